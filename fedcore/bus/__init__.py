@@ -1,0 +1,1 @@
+"""The only code that knows NATS: subjects, codec, blobs, journal and mailboxes."""

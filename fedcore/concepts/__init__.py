@@ -1,0 +1,1 @@
+"""Concept discovery and TCAV, after FedCAPE (Karamalla, University of Tartu, 2025)."""

@@ -1,0 +1,1 @@
+"""A site's files as a dataset, and splits for simulation."""

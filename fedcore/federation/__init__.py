@@ -1,0 +1,1 @@
+"""The round: tasks, quorum, sums and replay. No torch."""

@@ -1,0 +1,1 @@
+"""Starts nats-server, a coordinator and workers on one machine."""

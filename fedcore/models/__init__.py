@@ -1,0 +1,1 @@
+"""Classifiers and foundation models, by name. Modules that need torch are imported on first use."""

@@ -1,0 +1,1 @@
+"""SAM 2.1's automatic masks: our generator, and Meta's."""

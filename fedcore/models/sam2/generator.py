@@ -1,0 +1,64 @@
+"""SAM2's automatic masks: prompt on a grid of points, keep the confident and stable masks, drop the repeats."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torchvision.ops import nms
+
+from fedcore.models.compute import Precision, activation_type
+from fedcore.models.pretrained import load_transformer
+from fedcore.models.sam2.decoder import ImageDecoder, PointDecoder, grid
+from fedcore.models.sam2.encoder import ImageEncoder
+from fedcore.models.sam2.settings import BOX_OVERLAP, STABILITY, Quality
+
+SMALL = 0.1  # of the image. Points inside larger masks are still tried: a stamp may lie on a retina.
+
+
+class Sam2Segmenter:
+    def __init__(self, folder: Path, quality: Quality, device: torch.device, precision: Precision) -> None:
+        model = load_transformer("Sam2Model", folder, device)
+        self._quality = quality
+        self._encoder = ImageEncoder(model, quality.input_size, precision)
+        self._decoder = PointDecoder(model, quality.input_size, activation_type(precision))
+        points = grid(quality.points_per_side)
+        if quality.approximate:  # spread each batch over the image, so that what it finds spares later points
+            points = points[np.random.default_rng(0).permutation(len(points))]
+        self._points = points.to(device)
+        # On a CPU, a batch should fit the cache.
+        self._batch = 64 if device.type == "cuda" else 16 * 512**2 // quality.input_size**2
+
+    @torch.inference_mode()
+    def __call__(self, image: np.ndarray) -> np.ndarray:
+        """(height, width, 3) bytes to (masks, height, width) booleans, the most confident first."""
+        height, width = image.shape[:2]
+        decode = ImageDecoder(self._decoder, self._encoder(image))
+        found, confidences = [], []
+        waiting = self._points
+        while len(waiting):
+            batch, waiting = waiting[: self._batch], waiting[self._batch :]
+            masks, confidence = _stable(*decode(batch, self._quality.predicted_iou), (height, width))
+            found.append(masks)
+            confidences.append(confidence)
+            if self._quality.approximate:
+                settled = masks[masks.sum(dim=(1, 2)) < SMALL * height * width].any(dim=0)
+                waiting = waiting[~settled[(waiting[:, 1] * height).long(), (waiting[:, 0] * width).long()]]
+        masks = torch.cat(found)
+        return masks[nms(_boxes(masks), torch.cat(confidences), BOX_OVERLAP)].cpu().numpy()
+
+
+def _stable(logits: Tensor, confidence: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    logits = F.interpolate(logits[:, None], size, mode="bilinear")[:, 0]
+    core, reach = (logits > 1).sum(dim=(1, 2)), (logits > -1).sum(dim=(1, 2))
+    stable = core / reach >= STABILITY  # an empty mask gives NaN, and goes too
+    return (logits > 0)[stable], confidence[stable]
+
+
+def _boxes(masks: Tensor) -> Tensor:
+    """(masks, 4) as left, top, right and bottom pixel. torchvision's masks_to_boxes lists every pixel of each."""
+    columns, rows = masks.view(torch.uint8).amax(dim=1), masks.view(torch.uint8).amax(dim=2)
+    first = [line.argmax(dim=1) for line in (columns, rows)]
+    last = [line.shape[1] - 1 - line.flip(1).argmax(dim=1) for line in (columns, rows)]
+    return torch.stack(first + last, dim=1).float()

@@ -1,0 +1,1 @@
+"""The Experiment: its schema, and reading it from YAML."""

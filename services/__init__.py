@@ -1,0 +1,1 @@
+"""fedcore's programs. Installed as fedcore_services."""

@@ -1,0 +1,1 @@
+"""The program that answers tasks for one site or several."""
