@@ -1,0 +1,82 @@
+"""Reads an .npz file of images and labels, as MedMNIST and Keras write them."""
+
+import hashlib
+import zipfile
+import zlib
+from collections.abc import Collection
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from fedcore.data.manifest import SPLITS, Example, Manifest, Split, class_name, in_order, split_of
+from fedcore.errors import DataError, listing
+
+PAIRS: list[tuple[str, str, Split]] = [
+    *((f"{split}_images", f"{split}_labels", split) for split in SPLITS),
+    *((f"x_{split}", f"y_{split}", split) for split in SPLITS),
+    ("images", "labels", "train"),
+]
+
+
+def scan_arrays(path: Path, wanted: Collection[str] | None) -> Manifest:
+    arrays = load_arrays(path)
+    pairs = [pair for pair in PAIRS if pair[0] in arrays]
+    if not pairs:
+        raise DataError(
+            f"{path} holds {listing(arrays) or 'no arrays'}. Name the arrays train_images and train_labels "
+            "(val_ and test_ are optional), or images and labels."
+        )
+    present = frozenset(split for _, _, split in pairs)
+    examples = []
+    for images, labels, split in pairs:
+        _check_images(path, images, arrays[images])
+        if labels not in arrays or arrays[labels].shape not in [(len(arrays[images]),), (len(arrays[images]), 1)]:
+            raise DataError(f"{path} needs an array {labels} with one label for each of the rows of {images}.")
+        for row, label in enumerate(_label_names(path, arrays[labels].ravel())):
+            if wanted is None or label in wanted:
+                digest = row_digest(arrays[images][row])
+                examples.append(Example(images, row, label, digest, split_of(digest, split, present)))
+    return Manifest(root=str(path.absolute()), examples=in_order(examples))
+
+
+def load_arrays(path: Path) -> dict[str, np.ndarray]:
+    try:
+        return _load(path, path.stat().st_mtime_ns)
+    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
+        reason = "it holds Python objects, which are never unpickled" if "Object arrays" in str(error) else None
+        reason = reason or getattr(error, "strerror", None) or "it is damaged, or of another kind"
+        raise DataError(f"Cannot read {path}: {reason}. Save plain arrays with numpy.savez.") from None
+
+
+def row_digest(pixels: np.ndarray) -> str:
+    return hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).hexdigest()
+
+
+@lru_cache(maxsize=4)  # simulated sites share one file
+def _load(path: Path, _modified: int) -> dict[str, np.ndarray]:
+    with np.load(path, allow_pickle=False) as archive:
+        return dict(archive)
+
+
+def _check_images(path: Path, name: str, images: np.ndarray) -> None:
+    shaped = images.ndim == 3 or (images.ndim == 4 and images.shape[3] in (1, 3, 4))
+    if images.dtype != np.uint8 or not shaped or 0 in images.shape[1:]:
+        raise DataError(
+            f"{path}: {name} is {images.dtype} of shape {images.shape}. Save images as uint8 from 0 to 255, "
+            "shaped (images, height, width) or (images, height, width, 3)."
+        )
+
+
+def _label_names(path: Path, labels: np.ndarray) -> list[str]:
+    if labels.dtype.kind == "U":
+        return [class_name(label) for label in labels.tolist()]
+    if labels.dtype.kind not in "iub":
+        raise DataError(f"{path} has labels of type {labels.dtype}. Save them as whole numbers or as text.")
+    numbers = labels.astype(np.int64).tolist()
+    if not (legend := path.with_name("classes.txt")).is_file():
+        return [str(number) for number in numbers]
+    names = [class_name(line.strip()) for line in legend.read_text("utf-8-sig", errors="replace").splitlines()]
+    if unnamed := [number for number in numbers if not 0 <= number < len(names) or not names[number]]:
+        raise DataError(f"{legend} has no name for label {unnamed[0]}. Its first line names label 0, and so on.")
+    return [names[number] for number in numbers]

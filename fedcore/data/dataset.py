@@ -1,0 +1,86 @@
+"""Finds out what a path holds, and serves the images of a frozen manifest."""
+
+import hashlib
+import json
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fedcore.data.arrays import load_arrays, row_digest, scan_arrays
+from fedcore.data.folders import scan_folders, visible
+from fedcore.data.framing import Framing
+from fedcore.data.images import decode, from_array
+from fedcore.data.manifest import Example, Manifest, Progress, Split
+from fedcore.errors import DataError, listing
+from fedcore.files import replacing, write_whole
+
+MANIFEST = "manifest.json"
+LAYOUT = "Give a folder with one folder of images for each class (cat/1.jpg, dog/2.jpg), or an .npz file."
+
+
+def scan(path: Path, classes: Collection[str] | None = None, progress: Progress = lambda done, total: None) -> Manifest:
+    """Reads every image once. With `classes`, the other classes are left unread."""
+    if not path.exists():
+        raise DataError(f"{path} does not exist. {LAYOUT}")
+    if path.is_dir():
+        entries = visible(path)
+        archives = [entry for entry in entries if entry.suffix.lower() == ".npz"]
+        if len(archives) == 1 and not any(entry.is_dir() for entry in entries):
+            return scan(archives[0], classes)
+        manifest = scan_folders(path, classes, progress)
+    elif path.suffix.lower() == ".npz":
+        manifest = scan_arrays(path, classes)
+    else:
+        raise DataError(f"{path} is neither a folder nor an .npz file. {LAYOUT}")
+    if not manifest.examples:
+        among = f" of the classes {listing(classes)} (see spec.classes)" if classes else ""
+        example = "".join(f" {file} was skipped: {reason}." for file, reason in manifest.skipped[:1])
+        raise DataError(f"{path} holds no usable images{among}.{example} {LAYOUT}")
+    return manifest
+
+
+def freeze(manifest: Manifest, folder: Path) -> None:
+    write_whole(folder / MANIFEST, json.dumps(manifest.model_dump()))  # json, as file names need not be Unicode
+
+
+class Dataset:
+    """A site's data as one run sees it. `folder` holds the frozen manifest and resized copies of the images."""
+
+    def __init__(self, folder: Path) -> None:
+        self.manifest = Manifest.model_validate(json.loads((folder / MANIFEST).read_text()))
+        self._folder, self._root = folder, Path(self.manifest.root)
+
+    def examples(self, *splits: Split, label: str | None = None) -> list[Example]:
+        return [e for e in self.manifest.examples if e.split in splits and label in (None, e.label)]
+
+    def labels(self, split: Split, classes: Sequence[str]) -> np.ndarray:
+        index = {name: position for position, name in enumerate(classes)}
+        return np.array([index[example.label] for example in self.examples(split)], dtype=np.int64)
+
+    def image(self, example: Example) -> np.ndarray:
+        """(height, width, 3) bytes, as they were when the run began."""
+        try:
+            if example.row is None:
+                content = (self._root / example.file).read_bytes()
+                if hashlib.sha256(content).hexdigest() == example.digest:
+                    return decode(content)
+            elif row_digest(pixels := load_arrays(self._root)[example.file][example.row]) == example.digest:
+                return from_array(pixels)
+        except (OSError, LookupError):
+            pass
+        path = self._root / example.file if example.row is None else self._root
+        raise DataError(f"{path} has changed or gone since the run began. Put it back, or start a new run.")
+
+    def framed(self, split: Split, framing: Framing) -> np.ndarray:
+        """(images, size, size, 3), decoded once for the run and mapped from disk, so that any number fits."""
+        path = self._folder / f"{split}-{framing.size}-{framing.crop}-{framing.interpolation}.npy"
+        if not path.exists():
+            examples = self.examples(split)
+            with replacing(path) as draft:
+                shape = (len(examples), framing.size, framing.size, 3)
+                pixels = np.lib.format.open_memmap(draft, "w+", np.uint8, shape)
+                for row, example in enumerate(examples):
+                    pixels[row] = framing(self.image(example))
+                pixels.flush()
+        return np.load(path, mmap_mode="r")

@@ -1,0 +1,65 @@
+"""The list of a site's images with their labels and splits. A run freezes it, so later files change nothing."""
+
+import hashlib
+import unicodedata
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from fedcore.bus.values import Value
+
+Split = Literal["train", "val", "test"]
+SPLITS: tuple[Split, ...] = ("train", "val", "test")
+SHARES: dict[Split, float] = {"train": 0.70, "val": 0.15, "test": 0.15}
+Progress = Callable[[int, int], None]  # done, total
+
+
+class Example(NamedTuple):
+    file: str  # below the manifest's root, or the name of an array in an .npz file
+    row: int | None  # in that array
+    label: str
+    digest: str  # SHA-256 of the content
+    split: Split
+
+
+class Skipped(NamedTuple):
+    file: str
+    reason: str
+
+
+class Manifest(Value):
+    format: Literal[1] = 1
+    root: str
+    examples: list[Example]  # ordered by digest, so that names and the order of folders do not matter
+    skipped: list[Skipped] = []  # noqa: RUF012
+    empty_classes: list[str] = []  # noqa: RUF012
+
+    def fingerprint(self) -> str:
+        """Equal for two manifests exactly when they give a run the same data."""
+        content = [(example.digest, example.label, example.split) for example in self.examples]
+        return hashlib.sha256(repr(content).encode()).hexdigest()
+
+
+def in_order(examples: list[Example]) -> list[Example]:
+    return sorted(examples, key=lambda example: (example.digest, example.label, example.split))
+
+
+def uniform(digest: str, purpose: str) -> float:
+    """A number in [0, 1) that depends on an image's content alone, and is independent for each purpose."""
+    return (int.from_bytes(hashlib.sha256(f"{purpose}:{digest}".encode()).digest()[:8]) >> 11) / 2**53
+
+
+def split_of(digest: str, given: Split = "train", present: frozenset[Split] = frozenset()) -> Split:
+    """Keeps the splits that the data came with, and carves those that it lacks out of its training images."""
+    if given != "train":
+        return given
+    draw = uniform(digest, "split")
+    if draw < SHARES["test"] and "test" not in present:
+        return "test"
+    if draw >= 1 - SHARES["val"] and "val" not in present:
+        return "val"
+    return "train"
+
+
+def class_name(text: str) -> str:
+    """macOS and Linux spell "é" differently, and sites must still agree."""
+    return unicodedata.normalize("NFC", text.encode(errors="surrogateescape").decode(errors="replace"))
