@@ -40,13 +40,8 @@ NEEDED = re.compile(r"image_encoder|no_mem_embed|sam_mask_decoder|sam_prompt_enc
 
 class MetaSegmenter:
     def __init__(self, folder: Path, device: torch.device) -> None:
-        try:
-            from sam2.automatic_mask_generator import SAM2AutomaticMaskGenerator
-            from sam2.build_sam import build_sam2
-        except ImportError:
-            raise InputError(
-                'The segmenter "sam2-meta" needs the sam2 package. Install it with: pip install sam2==1.1.0'
-            ) from None
+        from sam2.automatic_mask_generator import SAM2AutomaticMaskGenerator
+        from sam2.build_sam import build_sam2
 
         backbone = json.loads((folder / "config.json").read_text())["vision_config"]["backbone_config"]
         size = CONFIG_BY_BLOCKS[sum(backbone["blocks_per_stage"])]

@@ -1,0 +1,55 @@
+"""nats-server's configuration: the hub's account has JetStream, and each site has an account of its own.
+
+Permissions within one account would not do. The server does not check reply subjects, so a site could have the
+server's own answers fill another's reply slot, write the journal or purge a stream.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from fedcore.bus import subjects
+from fedcore.bus.link import Login
+
+HUB = "HUB"
+
+
+def server_config(port: int, hub: Login, sites: Mapping[str, Login], sync_always: bool) -> str:
+    """For loopback. The store's folder is a flag of the server, so that no path needs quoting here."""
+    exports = [
+        {"service": subject, "accounts": [_account(site)], **({"response_type": "stream"} if streamed else {})}
+        for site in sites
+        for subject, streamed in subjects.site_services(site).items()
+    ]
+    accounts = {
+        HUB: {"jetstream": "enabled", "users": [_user(hub)], "exports": _merged(exports)},
+        **{_account(site): _site_account(site, login) for site, login in sites.items()},
+    }
+    # The server sets each site's upload cap aside in full, and would refuse streams beyond the free disk.
+    store = {"max_file_store": 2**60, "max_memory_store": 0, **({"sync_interval": "always"} if sync_always else {})}
+    return json.dumps({"host": "127.0.0.1", "port": port, "jetstream": store, "accounts": accounts}, indent=1)
+
+
+def _site_account(site: str, login: Login) -> dict[str, Any]:
+    services = list(subjects.site_services(site))
+    permissions = {"publish": {"allow": services}, "subscribe": {"allow": [f"{subjects.inbox(site)}.>"]}}
+    return {
+        "users": [{**_user(login), "permissions": permissions}],
+        "imports": [{"service": {"account": HUB, "subject": subject}} for subject in services],
+    }
+
+
+def _merged(exports: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """One export for each subject, naming every account that may use it."""
+    by_subject: dict[str, dict[str, Any]] = {}
+    for export in exports:
+        by_subject.setdefault(export["service"], {**export, "accounts": []})["accounts"] += export["accounts"]
+    return list(by_subject.values())
+
+
+def _account(site: str) -> str:
+    return f"SITE_{subjects.token(site)}"
+
+
+def _user(login: Login) -> dict[str, str]:
+    return {"user": login.user, "password": login.password}

@@ -1,0 +1,59 @@
+"""A classifier as plain data: a card that says how to build and feed it, and its weights. No torch."""
+
+import hashlib
+from pathlib import Path
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from fedcore.bus.values import Array, Value
+from fedcore.data.framing import IMAGENET_MEAN, IMAGENET_STD, Framing
+from fedcore.errors import InputError
+from fedcore.files import write_whole
+
+Weights = dict[str, Array]
+
+
+class Card(Value):
+    format: Literal[1] = 1
+    architecture: str
+    head: Literal["dense", "original"]  # ours, or the one that the pretrained model came with
+    width: int  # how many logits it gives
+    classes: list[str]
+    outputs: list[int]  # each class's logit
+    framing: Framing
+    mean: tuple[float, float, float] = IMAGENET_MEAN
+    std: tuple[float, float, float] = IMAGENET_STD
+
+
+class Classifier(Value):
+    card: Card
+    weights: Weights
+
+    def with_weights(self, weights: Weights) -> "Classifier":
+        return Classifier(card=self.card, weights=weights)
+
+    def save(self, path: Path) -> None:
+        write_whole(path, save(self.weights, metadata={"fedcore": self.card.model_dump_json()}))
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            with safe_open(path, "np") as stored:
+                card = Card.model_validate_json((stored.metadata() or {})["fedcore"])
+                return cls(card=card, weights={name: stored.get_tensor(name) for name in stored.keys()})  # noqa: SIM118
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"{path} cannot be read ({error}). Copy it again from the run that made it.") from None
+        except (KeyError, ValidationError):
+            raise InputError(f"{path} was written by a newer fedcore or by another program. Upgrade fedcore.") from None
+
+
+def weights_digest(weights: Weights) -> str:
+    digest = hashlib.sha256()
+    for name, array in sorted(weights.items()):
+        digest.update(f"{name}:{array.dtype.str}:{array.shape}:".encode())
+        digest.update(np.ascontiguousarray(array))
+    return digest.hexdigest()
