@@ -1,0 +1,33 @@
+"""Arrays that are dear to compute, kept on the site's disk by content hash and settings, across runs."""
+
+import hashlib
+import json
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from fedcore.files import replacing
+
+FORMAT = 1
+
+
+class Cache:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder / f"v{FORMAT}"
+
+    def array(self, kind: str, key: object, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        """`key` is JSON that holds everything on which the result depends."""
+        digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+        path = self._folder / kind / digest[:2] / f"{digest}.npz"
+        try:
+            with path.open("rb") as stream, np.load(stream, allow_pickle=False) as stored:
+                return stored["array"]
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error):
+            pass  # absent or damaged
+        array = compute()
+        with replacing(path) as draft, draft.open("wb") as stream:
+            np.savez_compressed(stream, array=array)
+        return array

@@ -1,0 +1,34 @@
+"""What a task sees of the site that it runs at."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fedcore.data.dataset import Dataset
+from fedcore.data.manifest import Progress
+from fedcore.federation.cache import Cache
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Site:
+    name: str
+    data: Dataset
+    cache: Cache
+    random: np.random.Generator  # from the seed, the site and the step
+    progress: Progress
+    memory: dict[str, Any]
+
+    def remember(self, key: str, compute: Callable[[], T]) -> T:
+        """Saves later tasks of the run the work. A restart forgets it, so `compute` must give the same again."""
+        if key not in self.memory:
+            self.memory[key] = compute()
+        return self.memory[key]
+
+
+def seeded(seed: int, *names: str) -> np.random.Generator:
+    return np.random.default_rng([seed, int.from_bytes(hashlib.sha256(repr(names).encode()).digest())])

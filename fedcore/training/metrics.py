@@ -1,0 +1,46 @@
+"""Accuracy, F1 and loss, from counts that add up across sites."""
+
+from typing import Annotated, Self
+
+import numpy as np
+
+from fedcore.bus.values import Array, Value
+from fedcore.federation.sums import Bounds
+
+
+class Metrics(Value):
+    accuracy: float
+    macro_f1: float
+    weighted_f1: float
+    loss: float
+
+
+class Tally(Value):
+    confusion: Annotated[Array, Bounds(low=0)]  # (true class, predicted class)
+    loss: Annotated[float, Bounds(low=0)]  # cross-entropy, summed
+
+    @classmethod
+    def zero(cls, classes: int) -> Self:
+        return cls(confusion=np.zeros((classes, classes), np.int64), loss=0)
+
+    @classmethod
+    def of(cls, logits: np.ndarray, labels: np.ndarray) -> Self:
+        confusion = np.zeros((logits.shape[1],) * 2, np.int64)
+        np.add.at(confusion, (labels, logits.argmax(axis=1)), 1)
+        return cls(confusion=confusion, loss=-log_softmax(logits)[np.arange(len(labels)), labels].sum())
+
+    def metrics(self) -> Metrics:
+        right, true, predicted = self.confusion.diagonal(), self.confusion.sum(axis=1), self.confusion.sum(axis=0)
+        seen = true + predicted > 0  # as in scikit-learn, a class that is neither present nor predicted has no F1
+        f1 = 2 * right[seen] / (true + predicted)[seen]
+        return Metrics(
+            accuracy=right.sum() / true.sum(),
+            macro_f1=f1.mean(),
+            weighted_f1=np.average(f1, weights=true[seen]),
+            loss=self.loss / true.sum(),
+        )
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
