@@ -28,3 +28,9 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_whole(path: Path, content: bytes | str) -> None:
     with replacing(path) as draft:
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def write_private(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.touch(mode=0o600)
+        draft.write_text(text)

@@ -38,5 +38,6 @@ class RunStatus(Value):
     stage: str = "Starting"
     progress: float = 0.0  # through the stage
     waiting: str | None = None
+    checks_passed: bool = False  # until then, a failed run has cost nothing
     failure: Failure | None = None
     results: Parcel | None = None

@@ -18,11 +18,11 @@ class Census(Value):
         return [site for site, holdings in self.sites.items() if any(map(holdings.count, splits))]
 
     def warnings(self) -> list[str]:
-        empty = [
-            f"{site} has no images of {listing(holdings.empty_classes)}, although it has a folder for them."
-            for site, holdings in self.sites.items()
-            if holdings.empty_classes
-        ]
+        sites_by_class: dict[str, list[str]] = {}
+        for site, holdings in self.sites.items():
+            for name in holdings.empty_classes:
+                sites_by_class.setdefault(name, []).append(site)
+        empty = [f'The folder "{name}" holds no usable images at {listing(at)}.' for name, at in sites_by_class.items()]
         idle = [site for site in self.sites if site not in self.sites_with("train")]
         return empty + ([f"No training images fell to {listing(idle)}."] if idle else [])
 

@@ -34,7 +34,7 @@ class Sharding:
             hands[edges[example.label].searchsorted(uniform(example.digest, f"site:{seed}"), "right")].append(example)
         # An unreadable file has no content to go by, and must be counted once.
         return [
-            Manifest(root=manifest.root, examples=hand, skipped=manifest.skipped[index::sites])
+            manifest.model_copy(update={"examples": hand, "skipped": manifest.skipped[index::sites]})
             for index, hand in enumerate(hands)
         ]
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from fedcore.bus.hub import Hub
+from fedcore.bus.messages import RunStatus
 from fedcore.federation.presence import Presence
 from fedcore.spec.experiment import Spec
 
@@ -29,3 +30,13 @@ class Run:
     hub: Hub
     presence: Presence
     stage: Stage = field(default_factory=Stage)
+    checks_passed: bool = False
+
+    def status(self, request: int) -> RunStatus:
+        return RunStatus(
+            request=request,
+            stage=self.stage.name,
+            progress=self.stage.progress,
+            waiting=self.stage.waiting,
+            checks_passed=self.checks_passed,
+        )

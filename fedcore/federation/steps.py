@@ -48,6 +48,10 @@ class Federation:
     def announce(self, stage: str, done: int = 0, total: int = 1) -> None:
         self._run.stage = Stage(stage, done, total)
 
+    def mark_checks_passed(self) -> None:
+        """From here on, the run holds work that is worth resuming."""
+        self._run.checks_passed = True
+
     async def gathered(self) -> "Federation":
         """Waits for participation.sites sites to show up, and makes them the run's sites."""
 

@@ -1,0 +1,53 @@
+"""Concept activation vectors, and the scores that they give (Kim et al. 2018)."""
+
+import warnings
+from typing import Annotated, Self
+
+import numpy as np
+
+from fedcore.bus.values import Array, Value
+from fedcore.federation.sums import Bounds
+
+
+class CavSums(Value):
+    weighted: Array  # (concepts, channels): each site's unit CAV times its number of curated segments
+
+    def averaged(self) -> np.ndarray:
+        return unit(self.weighted)
+
+
+class Sensitivities(Value):
+    """For each concept, over its class's held-out images."""
+
+    images: Annotated[Array, Bounds(low=0)]
+    positive: Annotated[Array, Bounds(low=0)]  # images whose logit rises along the CAV
+    cosine: Array  # between gradient and CAV, summed
+
+    @classmethod
+    def zero(cls, concepts: int) -> Self:
+        return cls(images=np.zeros(concepts, np.int64), positive=np.zeros(concepts, np.int64), cosine=np.zeros(concepts))
+
+    def count(self, gradients: np.ndarray, cavs: np.ndarray, concepts: np.ndarray) -> None:
+        """Adds images' `gradients` (images, channels) to those `concepts`."""
+        cosines = unit(gradients) @ cavs[concepts].T
+        self.images[concepts] += len(gradients)
+        self.positive[concepts] += (cosines > 0).sum(axis=0)
+        self.cosine[concepts] += cosines.sum(axis=0)
+
+
+def fit_cav(concept: np.ndarray, negatives: np.ndarray) -> np.ndarray:
+    """The unit normal of a class-balanced L2 logistic regression, pointing to the concept's activations."""
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import LogisticRegression
+
+    is_concept = np.arange(len(concept) + len(negatives)) < len(concept)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)  # the direction settles long before the length
+        model = LogisticRegression(class_weight="balanced", max_iter=500).fit(np.vstack([concept, negatives]), is_concept)
+    return unit(model.coef_[0])
+
+
+def unit(vectors: np.ndarray) -> np.ndarray:
+    """A vector of zeros stays one."""
+    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
+    return vectors / np.where(lengths > 0, lengths, 1)

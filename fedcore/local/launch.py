@@ -1,0 +1,135 @@
+"""`fedcore run`: checks the input, starts the programs, follows the run, and writes its folder."""
+
+import asyncio
+from pathlib import Path
+from typing import Protocol
+
+from fedcore.bus.codec import decode, pack
+from fedcore.bus.hub import Hub
+from fedcore.bus.link import Login, connect
+from fedcore.bus.messages import RunStatus
+from fedcore.bus.runs import Runs
+from fedcore.census.workflow import agree_on_classes
+from fedcore.data.manifest import Manifest, Progress
+from fedcore.errors import FedcoreError, InputError
+from fedcore.local.deployment import Deployment
+from fedcore.local.nats_server import find_server
+from fedcore.local.processes import Processes
+from fedcore.local.sources import Sources
+from fedcore.local.workspace import Workspace
+from fedcore.models.catalogue import weight_files
+from fedcore.models.weights import model_folder
+from fedcore.pipeline import Results
+from fedcore.report.folder import write_run_folder
+from fedcore.spec.classifiers import BUILT_IN
+from fedcore.spec.experiment import Experiment, Spec
+
+TICK = 0.1
+MOST_NAMED = 5
+
+
+class Watcher(Protocol):
+    def say(self, message: str) -> None: ...
+
+    def show(self, stage: str, progress: float, note: str | None = None) -> None: ...
+
+
+def run_locally(experiment: Experiment, sources: Sources, out: Path, watcher: Watcher) -> None:
+    """Starts a run in `out`, or resumes the same run there. Nothing is made until the input has been checked."""
+    experiment, workspace = experiment.for_sites(len(sources.paths)), Workspace(out)
+    _check_quorum(experiment.spec)
+    if earlier := workspace.identity():
+        workspace.check_same(earlier, experiment, None)
+    is_frozen = earlier and not workspace.is_finished and workspace.has_frozen(sources)
+    manifests = None if is_frozen else _read_data(sources, experiment.spec, watcher)
+    if not workspace.is_finished:
+        _fetch_models(experiment.spec, watcher)
+        server = find_server(watcher.say)
+
+    with workspace.held() as lock:
+        identity = workspace.identity() or workspace.claim(experiment, manifests or {})
+        workspace.check_same(identity, experiment, manifests)
+        if workspace.is_finished:
+            watcher.say(f"The run in {out} has already finished.")
+        else:
+            if earlier:
+                watcher.say(f"Resuming the run in {out}.")
+            if manifests:
+                workspace.freeze(identity.id, sources, manifests)
+            deployment = Deployment(workspace.work, list(sources.paths))
+            workers = deployment.workers([workspace.site(name) for name in sources.paths])
+            with Processes(workspace.logs, [lock]) as processes:
+                for program in (deployment.broker(server), deployment.coordinator(), *workers):
+                    processes.start(program)
+                outcome = asyncio.run(_supervise(processes, deployment.hub, identity.id, experiment, watcher))
+            if isinstance(outcome, RunStatus):
+                raise _failure(outcome, workspace, is_new=earlier is None)
+            watcher.show("Writing the report", 0)
+            write_run_folder(outcome, out)
+        workspace.tidy()
+
+
+def _check_quorum(spec: Spec) -> None:
+    quorum, sites = spec.participation.quorum, spec.participation.sites
+    if quorum and quorum > sites:
+        raise InputError(f"spec.participation.quorum is {quorum}, but there are only {sites} sites. Lower it.")
+
+
+def _read_data(sources: Sources, spec: Spec, watcher: Watcher) -> dict[str, Manifest]:
+    def progress_of(what: str) -> Progress:
+        return lambda done, total: watcher.show(f"Reading {what}", done / total)
+
+    manifests = sources.scan(spec, progress_of)
+    skipped = sorted((sources.paths[site] / file, why) for site in manifests for file, why in manifests[site].skipped)
+    for path, reason in skipped[:MOST_NAMED]:
+        watcher.say(f"Skipping {path}: {reason}.")
+    if len(skipped) > MOST_NAMED:
+        watcher.say(f'Skipping {len(skipped) - MOST_NAMED} more files. "fedcore data check PATH" lists them all.')
+    agree_on_classes({example.label for manifest in manifests.values() for example in manifest.examples}, spec)
+    return manifests
+
+
+def _fetch_models(spec: Spec, watcher: Watcher) -> None:
+    watcher.show("Finding the models (a first run downloads them)", 0)
+    if spec.model.pretrained and (weights := BUILT_IN[spec.model.name].weights):
+        model_folder(weights)
+    if spec.concepts:
+        weight_files(spec.concepts)
+
+
+async def _supervise(
+    processes: Processes, login: Login, run: str, experiment: Experiment, watcher: Watcher
+) -> Results | RunStatus:
+    """The results, or the status of a run that failed."""
+
+    async def follow() -> Results | RunStatus:
+        async with connect(login) as link:
+            runs, furthest = Runs(link), dict[str, float]()
+            request = await runs.submit(run, pack(experiment))
+            while True:
+                if (status := await runs.status(run)) and status.request == request:
+                    if status.results:
+                        return decode(Results, await Hub(link).kept(run).get(status.results))
+                    if status.failure:
+                        return status
+                    if status.progress > furthest.get(status.stage, -1):
+                        furthest[status.stage] = status.progress
+                        processes.note_progress()
+                    watcher.show(status.stage, status.progress, status.waiting)
+                await asyncio.sleep(TICK)
+
+    watcher.show("Starting", 0)
+    following = asyncio.create_task(follow())
+    while not following.done():
+        processes.revive(watcher.say)
+        await asyncio.wait([following], timeout=TICK)
+    return following.result()
+
+
+def _failure(status: RunStatus, workspace: Workspace, is_new: bool) -> FedcoreError:
+    assert status.failure
+    if not status.failure.bad_input:
+        return FedcoreError(f"{status.failure.message}\nThe logs are in {workspace.logs}. The same command resumes.")
+    if is_new and not status.checks_passed:
+        workspace.give_up()
+    return InputError(status.failure.message)

@@ -1,0 +1,81 @@
+"""Child processes that are restarted when they die, and that never outlive their parent.
+
+They share a process group with a shell that waits on a pipe from the parent. However the parent ends, even by
+kill -9, the pipe closes and the shell kills the group.
+"""
+
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from fedcore.errors import FedcoreError
+
+MOST_DEATHS = 5  # of one program with no progress in between
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    command: Sequence[str | Path]
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+class Processes:
+    def __init__(self, logs: Path, inherited: Sequence[int] = ()) -> None:
+        """Children hold the `inherited` descriptors, so that a lock on one lasts until they have all gone."""
+        self._logs, self._inherited = logs, inherited
+        self._programs: dict[str, Program] = {}
+        self._deaths: dict[str, int] = {}
+        self.running: dict[str, subprocess.Popen[bytes]] = {}
+
+    def __enter__(self) -> Self:
+        self._logs.mkdir(parents=True, exist_ok=True)
+        self._guardian = subprocess.Popen(["/bin/sh", "-c", "read line; kill -KILL 0"], stdin=subprocess.PIPE, process_group=0)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process in self.running.values():
+            process.terminate()
+        deadline = time.monotonic() + 3
+        while time.monotonic() < deadline and any(process.poll() is None for process in self.running.values()):
+            time.sleep(0.02)
+        for process in self.running.values():
+            process.kill()
+            process.wait()
+        self._guardian.communicate()
+
+    def start(self, program: Program) -> None:
+        self._programs[program.name] = program
+        with self._log(program.name).open("ab") as log:
+            self.running[program.name] = subprocess.Popen(
+                program.command,
+                env={**os.environ, **program.environment},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                process_group=self._guardian.pid,
+                pass_fds=self._inherited,
+            )
+
+    def revive(self, say: Callable[[str], None]) -> None:
+        for name, process in self.running.items():
+            if (status := process.poll()) is None:
+                continue
+            self._deaths[name] = self._deaths.get(name, 0) + 1
+            how = f"was stopped by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+            if self._deaths[name] >= MOST_DEATHS:
+                memory = " That often means too little memory: lower train.batchSize." if status == -signal.SIGKILL else ""
+                raise FedcoreError(f"{name} {how}, {MOST_DEATHS} times in a row.{memory} See {self._log(name)}.")
+            say(f"{name} {how}. Starting it again.")
+            self.start(self._programs[name])
+
+    def note_progress(self) -> None:
+        self._deaths.clear()
+
+    def _log(self, name: str) -> Path:
+        return self._logs / f"{name}.log"

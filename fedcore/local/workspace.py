@@ -1,0 +1,128 @@
+"""The run folder while a run is under way: whose it is, who holds it, and the broker's and sites' working files."""
+
+import fcntl
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import ValidationError
+
+from fedcore.bus.subjects import token
+from fedcore.bus.values import Value
+from fedcore.data.dataset import freeze
+from fedcore.data.manifest import Manifest
+from fedcore.errors import InputError
+from fedcore.federation.gate import Policy
+from fedcore.federation.host import SiteSettings
+from fedcore.files import cache_folder, write_whole
+from fedcore.local.sources import Sources
+from fedcore.report.folder import SUMMARY
+from fedcore.spec.experiment import Experiment
+
+ELSEWHERE = "Give another --out, or delete that folder."
+
+
+class Identity(Value):
+    format: Literal[1] = 1
+    id: str
+    experiment: dict[str, Any]
+    data: dict[str, str]  # each site's fingerprint
+
+
+class Workspace:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.work, self.logs = folder, folder / ".work", folder / "logs"
+        self._identity, self._sources = folder / "run.json", self.work / "sources.txt"
+
+    @property
+    def is_finished(self) -> bool:
+        return (self.folder / SUMMARY).exists()
+
+    def identity(self) -> Identity | None:
+        """None if a new run may go here."""
+        if self._identity.exists():
+            try:
+                return Identity.model_validate_json(self._identity.read_bytes())
+            except ValidationError:
+                raise InputError(f"{self._identity} is damaged, or from a newer fedcore. {ELSEWHERE}") from None
+        if self.folder.exists() and (not self.folder.is_dir() or any(self.folder.glob("[!.]*"))):
+            raise InputError(f"{self.folder} exists and is not a run folder. Give a new or empty folder as --out.")
+        return None
+
+    def has_frozen(self, sources: Sources) -> bool:
+        return self._sources.exists() and self._sources.read_text() == sources.describe()
+
+    def check_same(self, identity: Identity, experiment: Experiment, manifests: dict[str, Manifest] | None) -> None:
+        if difference := _difference(identity.experiment, experiment.as_written(), ""):
+            raise InputError(f"{self.folder} holds a different run: {difference}. {ELSEWHERE}")
+        if manifests is not None and _fingerprints(manifests) != identity.data:
+            raise InputError(f"{self.folder} holds a run on other data or other sites. {ELSEWHERE}")
+
+    def claim(self, experiment: Experiment, manifests: dict[str, Manifest]) -> Identity:
+        identity = Identity(id=uuid.uuid4().hex[:12], experiment=experiment.as_written(), data=_fingerprints(manifests))
+        write_whole(self._identity, identity.model_dump_json(indent=1))
+        return identity
+
+    def freeze(self, run: str, sources: Sources, manifests: dict[str, Manifest]) -> None:
+        """Done for the sites here, as one scan serves all the simulated ones."""
+        self.work.mkdir(mode=0o700, exist_ok=True)
+        for site, manifest in manifests.items():
+            freeze(manifest, self.site(site).run_folder(run))
+        write_whole(self._sources, sources.describe())
+
+    def site(self, name: str) -> SiteSettings:
+        state = self.work.absolute() / "sites" / token(name)
+        owner = Policy(thumbnails=True)  # a simulation has one owner, who may see everything
+        return SiteSettings(name=name, datasets={}, state=state, cache=cache_folder() / "segments", policy=owner)
+
+    def tidy(self) -> None:
+        shutil.rmtree(self.work, ignore_errors=True)
+
+    def give_up(self) -> None:
+        """Frees the folder of a run that never began, so that the corrected command can use it."""
+        self.tidy()
+        shutil.rmtree(self.logs, ignore_errors=True)
+        self._identity.unlink()
+
+    @contextmanager
+    def held(self) -> Iterator[int]:
+        """Yields the lock's descriptor. The short wait lets a killed run's processes finish dying."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self.folder, os.O_RDONLY)
+        except OSError as error:
+            raise InputError(f"Cannot make {self.folder}: {error.strerror}. Give another --out.") from None
+        try:
+            deadline = time.monotonic() + 3
+            while not _lock(descriptor):
+                if time.monotonic() > deadline:
+                    raise InputError(f"Another fedcore is running in {self.folder}. Wait for it, or stop it.")
+                time.sleep(0.05)
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+
+def _lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _fingerprints(manifests: dict[str, Manifest]) -> dict[str, str]:
+    return {site: manifest.fingerprint() for site, manifest in manifests.items()}
+
+
+def _difference(old: Any, new: Any, path: str) -> str | None:
+    if isinstance(old, dict) and isinstance(new, dict):
+        found = (_difference(old.get(key), new.get(key), f"{path}.{key}") for key in {**old, **new})
+        return next(filter(None, found), None)
+    was, now = ("absent" if side is None else "present" if isinstance(side, dict) else side for side in (old, new))
+    return None if old == new else f"{path[1:]} was {was}, and is now {now}"

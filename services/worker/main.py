@@ -1,0 +1,30 @@
+"""Answers the hub's tasks for the sites in its settings. It only dials out."""
+
+import asyncio
+
+import fedcore.pipeline  # noqa: F401  (registers every task)
+from fedcore.bus.link import connect
+from fedcore.bus.mailbox import Mailbox
+from fedcore.federation.answering import Answerer, Workbench
+from fedcore.federation.host import Host
+from fedcore.federation.settings import HostedSite, WorkerSettings
+
+from ..program import run_program
+
+
+async def serve(settings: WorkerSettings) -> None:
+    bench = Workbench()
+
+    async def serve_site(hosted: HostedSite) -> None:
+        async with connect(hosted.login, hosted.site.name) as link:
+            await Answerer(Mailbox(link, hosted.site.name), Host(hosted.site), bench).serve()
+
+    await asyncio.gather(*map(serve_site, settings.sites))
+
+
+def main() -> None:
+    run_program(__doc__, WorkerSettings, serve)
+
+
+if __name__ == "__main__":
+    main()
