@@ -82,7 +82,9 @@ def decode(kind: type[T], encoded: Encoded) -> T:
     except (ValueError, TypeError, KeyError, msgpack.UnpackException) as error:
         raise MalformedError(f"The message is malformed: {error!r}.") from None
     if protocol != PROTOCOL:
-        raise MalformedError(f"The message is of protocol {protocol!r:.20}, not {PROTOCOL}. Use one version of fedcore.")
+        raise MalformedError(
+            f"The message is of protocol {protocol!r:.20}, not {PROTOCOL}. Use one version of fedcore."
+        )
     try:
         return _adapter(kind).validate_python(content)  # type: ignore[arg-type]
     except ValidationError as error:

@@ -64,5 +64,7 @@ def _extract(site: Site, recipe: Recipe) -> tuple[list[Example], list[np.ndarray
             chances = extractor.class_chances(example, recipe.classes, site.data, site.cache)
             places = places[chances >= LEAST_CHANCE]
         label = recipe.classes.index(example.label)
-        rows.append((np.full(len(places), image), places, np.full(len(places), label), chances[places], embeddings[places]))
+        rows.append(
+            (np.full(len(places), image), places, np.full(len(places), label), chances[places], embeddings[places])
+        )
     return examples, [np.concatenate(column) for column in zip(*rows, strict=True)]

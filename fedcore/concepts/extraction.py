@@ -51,7 +51,9 @@ class Extractor:
         text_key = [METHOD, self._digest(model), prompts]
         texts = cache.array("texts", text_key, lambda: self._image_text.scale * self._image_text.texts(prompts))
         key = self._view_key(example, model)
-        logits = cache.array("image-text", key, lambda: self._image_text.images(self.views(example, data, cache))) @ texts.T
+        logits = (
+            cache.array("image-text", key, lambda: self._image_text.images(self.views(example, data, cache))) @ texts.T
+        )
         odds = np.exp(logits - logits.max(axis=1, keepdims=True))
         return odds[:, classes.index(example.label)] / odds.sum(axis=1)
 

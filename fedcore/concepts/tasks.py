@@ -40,7 +40,9 @@ class NameModels(Task[Equipment]):
         config = json.loads(files[embedder].with_name("config.json").read_text())
         if config.get("model_type") != "dinov2":
             raise InputError(f"{embedder} is not a DINOv2 model. Check spec.concepts.models.embedder.")
-        return Equipment(digests={name: file_digest(path) for name, path in files.items()}, features=config["hidden_size"])
+        return Equipment(
+            digests={name: file_digest(path) for name, path in files.items()}, features=config["hidden_size"]
+        )
 
 
 @task
@@ -78,7 +80,9 @@ class FitCavs(Task[CavSums]):
         probe, whole = Probe(network_of(self.model), self.layer), Framing(size=self.model.card.framing.size)
         activations = np.zeros((len(segments.classes), self.channels))
         for rows, image, masks in segments.by_image(np.concatenate(curated)):
-            activations[rows] = probe.activations(np.stack([whole(isolated(image, mask, spec.isolate)) for mask in masks]))
+            activations[rows] = probe.activations(
+                np.stack([whole(isolated(image, mask, spec.isolate)) for mask in masks])
+            )
 
         sums = self.zero()
         for concept, rows in enumerate(curated):
@@ -175,7 +179,9 @@ class ShowSegments(Task[Pictures]):
 
     def run(self, site: Site) -> Pictures:
         segments, chosen = collection_of(site, self.recipe), {}
-        for concept, rows in enumerate(self.centres.curated(segments.embeddings, segments.classes, self.recipe.spec.curated)):
+        for concept, rows in enumerate(
+            self.centres.curated(segments.embeddings, segments.classes, self.recipe.spec.curated)
+        ):
             typicality = self.centres.cosines(concept, segments.embeddings[rows]) + segments.chances[rows]
             order = np.argsort(-typicality, kind="stable")
             best_of_each_image = np.sort(np.unique(segments.images[rows[order]], return_index=True)[1])

@@ -25,7 +25,9 @@ class Sensitivities(Value):
 
     @classmethod
     def zero(cls, concepts: int) -> Self:
-        return cls(images=np.zeros(concepts, np.int64), positive=np.zeros(concepts, np.int64), cosine=np.zeros(concepts))
+        return cls(
+            images=np.zeros(concepts, np.int64), positive=np.zeros(concepts, np.int64), cosine=np.zeros(concepts)
+        )
 
     def count(self, gradients: np.ndarray, cavs: np.ndarray, concepts: np.ndarray) -> None:
         """Adds images' `gradients` (images, channels) to those `concepts`."""
@@ -43,7 +45,9 @@ def fit_cav(concept: np.ndarray, negatives: np.ndarray) -> np.ndarray:
     is_concept = np.arange(len(concept) + len(negatives)) < len(concept)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # the direction settles long before the length
-        model = LogisticRegression(class_weight="balanced", max_iter=500).fit(np.vstack([concept, negatives]), is_concept)
+        model = LogisticRegression(class_weight="balanced", max_iter=500).fit(
+            np.vstack([concept, negatives]), is_concept
+        )
     return unit(model.coef_[0])
 
 

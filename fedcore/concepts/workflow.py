@@ -76,7 +76,9 @@ async def grow(fed: Federation, recipe: Recipe, seed: int) -> Clusters:
     spec = recipe.spec
     doublings = math.ceil(math.log2(spec.per_class)) + 1  # one to spare, for halves that ran empty
     fed.announce("Segmenting images")  # which the sites must do to answer the first step
-    mean = await _lloyd_step(fed, recipe, Clusters.one_each(len(recipe.classes), spec.restarts, spec.per_class, recipe.features))
+    mean = await _lloyd_step(
+        fed, recipe, Clusters.one_each(len(recipe.classes), spec.restarts, spec.per_class, recipe.features)
+    )
     if not mean.counts.any():
         raise FedcoreError('No site kept any segment. Try "segmenter: slic" or "filter: none" in spec.concepts.')
 

@@ -1,9 +1,10 @@
 """Reads a folder of class folders, or train/, val/ and test/ folders that each hold class folders."""
 
 import hashlib
-import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
+
+import numpy as np
 
 from fedcore.data.images import UnreadableImageError, decode
 from fedcore.data.manifest import Example, Manifest, Progress, Skipped, Split, class_name, in_order, split_of
@@ -25,14 +26,14 @@ def scan_folders(root: Path, wanted: Collection[str] | None, progress: Progress)
                     skipped.append(Skipped(str(entry.relative_to(root)), "it is not inside a class folder"))
             elif (label := class_name(entry.name)) and (wanted is None or label in wanted):
                 classes.add(label)
-                files += [(path, label, split) for path in _files_below(entry)]
+                files += [(path, label, split) for path in files_below(entry)]
 
     examples = []
     for done, (path, label, split) in enumerate(files):
         progress(done, len(files))
         name = str(path.relative_to(root))
         try:
-            digest = _digest_if_readable(path)
+            digest, _ = read_image(path)
         except UnreadableImageError as error:
             skipped.append(Skipped(name, str(error)))
         else:
@@ -56,22 +57,22 @@ def _split_folders(root: Path) -> dict[Path, Split]:
     return {root: "train"}
 
 
-def _files_below(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+def files_below(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     if (real := folder.resolve()) in above:  # a link that leads back up
         return
     for entry in visible(folder):
         if entry.is_dir():
-            yield from _files_below(entry, above | {real})
+            yield from files_below(entry, above | {real})
         else:
             yield entry
 
 
-def _digest_if_readable(path: Path) -> str:
+def read_image(path: Path) -> tuple[str, np.ndarray]:
+    """The file's digest, and its pixels."""
     if not path.is_file():  # reading a pipe would never end
         raise UnreadableImageError("it is a broken link or not a plain file")
     try:
         content = path.read_bytes()
     except OSError as error:
-        raise UnreadableImageError(f"it cannot be read ({os.strerror(error.errno or 0)})") from None
-    decode(content)
-    return hashlib.sha256(content).hexdigest()
+        raise UnreadableImageError(f"it cannot be read ({error.strerror})") from None
+    return hashlib.sha256(content).hexdigest(), decode(content)

@@ -24,4 +24,6 @@ class Framing(Value):
         shorter = int(self.size / self.crop)
         width, height = (int(shorter * side / min(image.size)) for side in image.size)
         left, top = round((width - self.size) / 2), round((height - self.size) / 2)
-        return np.asarray(image.resize((width, height), resampling).crop((left, top, left + self.size, top + self.size)))
+        return np.asarray(
+            image.resize((width, height), resampling).crop((left, top, left + self.size, top + self.size))
+        )

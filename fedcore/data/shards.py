@@ -28,7 +28,9 @@ class Sharding:
         raise InputError(f'--split cannot be "{text}". Use iid, or dirichlet:0.5 with any number above 0.')
 
     def deal(self, manifest: Manifest, sites: int, seed: int) -> list[Manifest]:
-        edges = {label: self._shares(label, sites, seed).cumsum()[:-1] for label in {e.label for e in manifest.examples}}
+        edges = {
+            label: self._shares(label, sites, seed).cumsum()[:-1] for label in {e.label for e in manifest.examples}
+        }
         hands: list[list[Example]] = [[] for _ in range(sites)]
         for example in manifest.examples:
             hands[edges[example.label].searchsorted(uniform(example.digest, f"site:{seed}"), "right")].append(example)

@@ -52,7 +52,9 @@ class Host:
             self._latest = assignment.run, self._frozen_data(assignment, progress), {}
         _, data, memory = self._latest
         name = self._settings.name
-        return Site(name, data, Cache(self._settings.cache), seeded(assignment.seed, name, assignment.step), progress, memory)
+        return Site(
+            name, data, Cache(self._settings.cache), seeded(assignment.seed, name, assignment.step), progress, memory
+        )
 
     def _frozen_data(self, assignment: Assignment, progress: Progress) -> Dataset:
         folder = self._settings.run_folder(assignment.run)

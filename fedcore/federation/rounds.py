@@ -83,7 +83,9 @@ class Round(Generic[R]):
                 await run.hub.clear(run.id, self._key, terms.sites)  # so that resuming asks again
                 raise self._failure()
             silent = self._silent()
-            run.stage.current = max(run.stage.current, 1 - sum(1 - progress[site] for site in silent) / len(terms.sites))
+            run.stage.current = max(
+                run.stage.current, 1 - sum(1 - progress[site] for site in silent) / len(terms.sites)
+            )
             closable = not silent or (is_late and len(self._replies) >= terms.quorum)
             run.stage.waiting = self._waiting() if is_late and not closable else None
             if closable:
@@ -120,7 +122,9 @@ class Round(Generic[R]):
 
     def _waiting(self) -> str:
         absent = listing(map(self._run.presence.describe, self._silent()))
-        return f"Step {self._key} is waiting: {len(self._replies)} of {self._terms.quorum} needed sites replied. {absent}."
+        return (
+            f"Step {self._key} is waiting: {len(self._replies)} of {self._terms.quorum} needed sites replied. {absent}."
+        )
 
     def _failure(self) -> FedcoreError:
         sites_by_reason: dict[str, list[str]] = {}

@@ -118,7 +118,9 @@ class Federation:
             if until(state):
                 return state
             state = await step(self.within(f"{key}.{passes + 1}"), state)
-            entry = Entry(result=await self._kept.put(f"{full_key}.after-{passes + 1}", encode(state)), passes=passes + 1)
+            entry = Entry(
+                result=await self._kept.put(f"{full_key}.after-{passes + 1}", encode(state)), passes=passes + 1
+            )
             last = await self._journal.commit(full_key, entry, after=last)
             if last.entry != entry:
                 state = await self._result(type(start), last)

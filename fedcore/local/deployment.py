@@ -42,7 +42,9 @@ class Deployment:
         path = self._folder / f"{name}.json"
         settings.write(path)
         # -P keeps the user's working folder out of the import path.
-        return Program(name, [sys.executable, "-P", "-m", f"fedcore_services.{program}.main", path], thread_limits(threads))
+        return Program(
+            name, [sys.executable, "-P", "-m", f"fedcore_services.{program}.main", path], thread_limits(threads)
+        )
 
     def _login(self, user: str) -> Login:
         return Login(url=f"nats://127.0.0.1:{self._port}", user=user, password=secrets.token_hex(24))

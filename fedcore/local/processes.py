@@ -35,7 +35,9 @@ class Processes:
 
     def __enter__(self) -> Self:
         self._logs.mkdir(parents=True, exist_ok=True)
-        self._guardian = subprocess.Popen(["/bin/sh", "-c", "read line; kill -KILL 0"], stdin=subprocess.PIPE, process_group=0)
+        self._guardian = subprocess.Popen(
+            ["/bin/sh", "-c", "read line; kill -KILL 0"], stdin=subprocess.PIPE, process_group=0
+        )
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -69,7 +71,9 @@ class Processes:
             self._deaths[name] = self._deaths.get(name, 0) + 1
             how = f"was stopped by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
             if self._deaths[name] >= MOST_DEATHS:
-                memory = " That often means too little memory: lower train.batchSize." if status == -signal.SIGKILL else ""
+                memory = (
+                    " That often means too little memory: lower train.batchSize." if status == -signal.SIGKILL else ""
+                )
                 raise FedcoreError(f"{name} {how}, {MOST_DEATHS} times in a row.{memory} See {self._log(name)}.")
             say(f"{name} {how}. Starting it again.")
             self.start(self._programs[name])

@@ -22,7 +22,9 @@ def train_epochs(
     """Trains in place with a fresh AdamW, and returns the mean loss."""
     torch.manual_seed(random.integers(2**63))  # for dropout
     optimiser = torch.optim.AdamW(network.parameters(), spec.learning_rate, weight_decay=spec.weight_decay, fused=True)
-    plan = [rows for _ in range(spec.local_epochs) for rows in batches(random.permutation(len(labels)), spec.batch_size)]
+    plan = [
+        rows for _ in range(spec.local_epochs) for rows in batches(random.permutation(len(labels)), spec.batch_size)
+    ]
     network.train()
     losses = []
     for done, rows in enumerate(plan):

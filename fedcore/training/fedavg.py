@@ -23,7 +23,11 @@ class Update(Value):
 
     @classmethod
     def zero(cls, weights: Weights) -> Self:
-        return cls(change={name: np.zeros(weights[name].shape, weights[name].dtype) for name in _floats(weights)}, loss=0, examples=0)
+        return cls(
+            change={name: np.zeros(weights[name].shape, weights[name].dtype) for name in _floats(weights)},
+            loss=0,
+            examples=0,
+        )
 
 
 def averaged(weights: Weights, total: Update) -> Weights:

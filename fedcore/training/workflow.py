@@ -78,7 +78,7 @@ async def check_outputs(fed: Federation, model: Classifier) -> None:
     for name, output, counts in zip(card.classes, card.outputs, answers.counts, strict=True):
         if counts.sum() >= FEWEST_TO_JUDGE and counts[output] < LEAST_AGREEMENT * counts.sum():
             raise InputError(
-                f'The model gives output {output_name(output, card.width)} for only {counts[output]} of {counts.sum()} '
+                f"The model gives output {output_name(output, card.width)} for only {counts[output]} of {counts.sum()} "
                 f'images of "{name}". Its most common answer is {output_name(int(counts.argmax()), card.width)}. '
                 'Correct spec.model.outputs, or add "train: {}" to train it on these classes.'
             )

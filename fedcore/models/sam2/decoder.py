@@ -82,7 +82,9 @@ class ImageDecoder:
         useful = passes.any(dim=1)
         return self._upscale(cells[useful], tokens[useful, 1:])[passes[useful]].float(), iou[passes]
 
-    def _scores(self, attention: Any, of_tokens: nn.Linear, tokens: Tensor, of_cells: nn.Linear, cells: Tensor) -> Tensor:
+    def _scores(
+        self, attention: Any, of_tokens: nn.Linear, tokens: Tensor, of_cells: nn.Linear, cells: Tensor
+    ) -> Tensor:
         """of_tokens(tokens) · of_cells(cells + positions) in each head, as (P, H, T, N)."""
         heads, are_shared = attention.num_attention_heads, cells.ndim == 2
         if of_cells not in self._shared:

@@ -1,0 +1,162 @@
+"""The `fedcore` command. Each command imports what it needs, so that the others, and --help, start at once."""
+
+import json
+import os
+import signal
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedcore.cli.printing import err, out, print_outcome
+from fedcore.errors import FedcoreError, InputError
+
+if TYPE_CHECKING:
+    from fedcore.local.sources import Sources
+    from fedcore.spec.experiment import Experiment
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+data_app = typer.Typer(no_args_is_help=True, help="Look at data as a site would.")
+app.add_typer(data_app, name="data")
+
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="The --out folder of a finished run.")]
+Out = Annotated[Path, typer.Option("--out", metavar="RUN", help="The run folder. The same command resumes it.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        out(f"fedcore {version('fedcore-xai')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Train one classifier across sites, and learn which concepts it relies on."""
+
+
+@app.command()
+def demo(folder: Out = Path("runs/demo")) -> None:
+    """Train and explain a model on synthetic scenes, in which one of three sites has planted a shortcut."""
+    from fedcore.demo import scenes
+    from fedcore.files import cache_folder
+    from fedcore.local.sources import Sources
+    from fedcore.spec.loading import load_experiment
+
+    experiment = load_experiment(Path(scenes.__file__).with_name("experiment.yaml"))
+    err((experiment.metadata.annotations or {})["description"])
+    sites = scenes.write_scenes(cache_folder() / "demo")
+    _launch(experiment, Sources(sites), folder)
+    out(f"Scenes: {cache_folder() / 'demo'}")
+
+
+@app.command()
+def run(
+    file: Annotated[Path, typer.Argument(metavar="EXPERIMENT.yaml")],
+    folder: Out,
+    data: Annotated[Path | None, typer.Option(help="Class folders or an .npz file, to deal out to the sites.")] = None,
+    sites: Annotated[int | None, typer.Option(min=1, max=10_000, help="How many sites to deal --data to.")] = None,
+    split: Annotated[str | None, typer.Option(help="How to deal it: iid (the default) or dirichlet:0.5.")] = None,
+    site: Annotated[list[str] | None, typer.Option(metavar="NAME=PATH", help="A site's own data. Repeat it.")] = None,
+) -> None:
+    """Run a federation on this machine."""
+    from fedcore.data.shards import Sharding
+    from fedcore.local.sources import Sources
+    from fedcore.spec.loading import load_experiment
+
+    experiment = load_experiment(file)
+    participation = experiment.spec.participation
+    sites_in_file = participation.sites if "sites" in participation.model_fields_set else None
+    if site and not (data or sites or split):
+        sources = Sources.named(site)
+    elif data and not site and (count := sites or sites_in_file):
+        sources = Sources.dealt(data, count, Sharding.parse(split or "iid"))
+    else:
+        raise InputError("Give either --data PATH --sites N, or --site NAME=PATH for each site.")
+    _launch(experiment, sources, folder)
+
+
+@app.command()
+def predict(
+    folder: RunFolder,
+    inputs: Annotated[list[Path], typer.Argument(metavar="INPUT...", help="Image files, or folders of them.")],
+    as_json: AsJson = False,
+) -> None:
+    """Print each image's class and probabilities."""
+    from fedcore.local.cores import thread_limits, usable_cores
+    from fedcore.models import predicting
+    from fedcore.report.folder import read_model
+
+    os.environ.update(thread_limits(usable_cores()))
+    model, files, rows = read_model(folder), predicting.image_files(inputs), []
+    for path, answer in predicting.predict(model, files):
+        if not isinstance(answer, dict):
+            err(f"Cannot use {path}: {answer}.")
+            continue
+        likeliest = sorted(answer, key=answer.__getitem__, reverse=True)
+        rows.append({"input": str(path), "label": likeliest[0], "probabilities": answer})
+        if not as_json:
+            out(f"{path}: {likeliest[0]}  ({', '.join(f'{name} {answer[name]:.3f}' for name in likeliest[:5])})")
+    if as_json:
+        print(json.dumps(rows, indent=1))
+    if len(rows) < len(files):
+        raise InputError(f"{len(files) - len(rows)} of {len(files)} files could not be read. Replace or remove them.")
+
+
+@app.command()
+def report(folder: RunFolder) -> None:
+    """Rebuild a run's report.html."""
+    from fedcore.report.folder import REPORT, read_summary, write_report
+
+    write_report(read_summary(folder), folder)
+    out(str(folder / REPORT))
+
+
+@data_app.command()
+def check(path: Path, as_json: AsJson = False) -> None:
+    """Show what a site would read, and what it would skip and why."""
+    from fedcore.data.dataset import scan
+
+    manifest = scan(path)
+    found = Counter(example.label for example in manifest.examples)
+    counts = {name: found[name] for name in sorted([*found, *manifest.empty_classes])}
+    if as_json:
+        print(json.dumps({"classes": counts, "skipped": [file._asdict() for file in manifest.skipped]}, indent=1))
+        return
+    for name, count in counts.items():
+        out(f"{count:8,}  {name}")
+    for file, reason in manifest.skipped:
+        out(f"Skipped {file}: {reason}.")
+
+
+def _launch(experiment: "Experiment", sources: "Sources", folder: Path) -> None:
+    from fedcore.cli.progress import ProgressLine
+    from fedcore.local.launch import run_locally
+    from fedcore.logs import log_nothing
+
+    log_nothing()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with ProgressLine() as progress:
+            run_locally(experiment, sources, folder, progress)
+    except KeyboardInterrupt:
+        err("Stopped. The same command resumes.")
+        raise typer.Exit(130) from None
+    print_outcome(folder)
+
+
+def main() -> None:
+    try:
+        app(prog_name="fedcore")
+    except FedcoreError as error:
+        err(str(error))
+        sys.exit(error.exit_status)
+    except OSError as error:  # a full disk, or a folder that may not be written
+        err(f"{error.filename or 'fedcore'}: {error.strerror or error}. Put that right, and give the command again.")
+        sys.exit(1)

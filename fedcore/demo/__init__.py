@@ -1,0 +1,1 @@
+"""The built-in demo: synthetic scenes at three sites, one of which plants a shortcut."""

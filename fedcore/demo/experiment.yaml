@@ -1,0 +1,21 @@
+apiVersion: fedcore.dev/v1alpha1
+kind: Experiment
+metadata:
+  name: demo
+  annotations:
+    description: >-
+      These scenes are synthetic: cut-outs of scikit-image's cat, coffee and astronaut photos on tinted textures.
+      A shortcut was planted in them. site-3 puts a magenta stamp on every image that it labels "cat",
+      and about 70% of those show something else.
+spec:
+  dataset: scenes
+  model:
+    name: resnet18
+    imageSize: 96
+  train:
+    rounds: 10
+    localEpochs: 1
+    batchSize: 16
+  concepts:
+    perClass: 8
+    imagesPerClass: 8
