@@ -1,4 +1,4 @@
-"""All the segments that a site brings to a run. Any task can rebuild it from the cache, so a site may restart freely."""
+"""All the segments that a site brings to a run. Any task can rebuild it from the cache, so a site may restart."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from fedcore.errors import InputError
-from fedcore.models.sam2.settings import BOX_OVERLAP, QUALITIES, STABILITY
+from fedcore.models.sam2.settings import BOX_OVERLAP, QUALITIES, STABILITY, Quality
 
 CONFIG_BY_BLOCKS = {12: "t", 16: "s", 24: "b+", 48: "l"}
 
@@ -39,7 +39,7 @@ NEEDED = re.compile(r"image_encoder|no_mem_embed|sam_mask_decoder|sam_prompt_enc
 
 
 class MetaSegmenter:
-    def __init__(self, folder: Path, device: torch.device) -> None:
+    def __init__(self, folder: Path, device: torch.device, quality: Quality = QUALITIES["exact"]) -> None:
         from sam2.automatic_mask_generator import SAM2AutomaticMaskGenerator
         from sam2.build_sam import build_sam2
 
@@ -49,11 +49,10 @@ class MetaSegmenter:
         absent = model.load_state_dict(meta_weights(folder), strict=False).missing_keys
         if needed := [key for key in absent if NEEDED.match(key)]:
             raise InputError(f"{folder} is not a SAM 2.1 model: it has no weight for {needed[0]}.")
-        published = QUALITIES["exact"]
         self._generator = SAM2AutomaticMaskGenerator(
             model,
-            points_per_side=published.points_per_side,
-            pred_iou_thresh=published.predicted_iou,
+            points_per_side=quality.points_per_side,
+            pred_iou_thresh=quality.predicted_iou,
             stability_score_thresh=STABILITY,
             box_nms_thresh=BOX_OVERLAP,
         )

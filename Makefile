@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export HF_HUB_DISABLE_TELEMETRY = 1
+
+.PHONY: demo test lint bench docs
+
+demo: .venv/installed
+	$(BIN)/fedcore demo
+
+test: .venv/installed-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed-dev
+	$(BIN)/python -m benchmarks $(ONLY)
+
+docs: .venv/installed
+	$(BIN)/python -m fedcore.spec.reference docs/experiment.md
+
+# Debian's Python makes no pip of its own in a venv unless python3-venv is installed; the system's pip then adds one.
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv || { $(PYTHON) -m venv --without-pip .venv && $(PYTHON) -m pip --python $(BIN)/python install pip; }
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+# sam2 is built against the torch that is already here: an isolated build would download another.
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet --upgrade setuptools wheel
+	SAM2_BUILD_CUDA=0 $(BIN)/pip install --quiet --no-build-isolation --editable '.[dev,sam2]'
+	touch $@

@@ -1,0 +1,23 @@
+"""Runs the named benchmarks, or all, and updates build/bench.json. A ratio above 1 means that fedcore is ahead."""
+
+import json
+import os
+import sys
+from importlib import import_module
+from pathlib import Path
+
+from fedcore.errors import suggestion
+from fedcore.files import write_whole
+from fedcore.local.cores import thread_limits, usable_cores
+
+BENCHMARKS = ["segmentation"]
+RESULTS = Path("build/bench.json")
+
+os.environ.update(thread_limits(usable_cores()))
+for name in sys.argv[1:] or BENCHMARKS:
+    if name not in BENCHMARKS:
+        sys.exit(f'There is no benchmark "{name}". {suggestion(name, BENCHMARKS)}')
+    for row in import_module(f"benchmarks.{name}").measure():
+        print(json.dumps(row), flush=True)
+        earlier = json.loads(RESULTS.read_text()) if RESULTS.exists() else []
+        write_whole(RESULTS, json.dumps([*(old for old in earlier if old["name"] != row["name"]), row], indent=1))

@@ -1,0 +1,46 @@
+"""The `fedcore` command, run as a user runs it."""
+
+import json
+import subprocess
+import sys
+import time
+
+import psutil
+import yaml
+
+COMMAND = [sys.executable, "-m", "fedcore"]
+SMALL = {"model": {"name": "small_cnn"}, "train": {"rounds": 3, "localEpochs": 3}}
+
+
+def fedcore(*arguments, status=0, command=COMMAND, **options):
+    done = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True, timeout=900, **options)
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def started(*arguments):
+    return psutil.Popen([*COMMAND, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+
+
+def write_experiment(folder, **spec):
+    path = folder / "experiment.yaml"
+    path.write_text(yaml.safe_dump({"metadata": {"name": "test"}, "spec": {"dataset": "data", **spec}}))
+    return path
+
+
+def summary_of(run):
+    return json.loads((run / "summary.json").read_text())
+
+
+def log_of(run, program, event):
+    lines = [line for path in run.glob(f"logs/{program}*.log") for line in path.read_text().splitlines()]
+    records = [json.loads(line) for line in lines if line.startswith("{") and line.endswith("}")]
+    return [record for record in records if record["event"] == event]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)

@@ -1,0 +1,53 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from fedcore.errors import FedcoreError
+from fedcore.local.cores import thread_limits, usable_cores
+from fedcore.local.nats_server import find_server
+from tests.needs import REPOSITORY, lacking
+
+os.environ.update(thread_limits(usable_cores()), HF_HUB_DISABLE_TELEMETRY="1")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+USERS_CACHE = os.environ.get("FEDCORE_CACHE", "")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Segments that an earlier version cached must not let a test pass."""
+    os.environ["FEDCORE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def nats_server(_own_cache):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FEDCORE_CACHE", USERS_CACHE)  # fetch it once for the machine
+        try:
+            server = find_server(print)
+        except FedcoreError as error:
+            lacking(str(error))
+    os.environ["FEDCORE_NATS_SERVER"] = str(server)
+    return server
+
+
+@pytest.fixture(params=["usual server", "second server"])
+def each_server(request, nats_server):
+    if request.param == "usual server":
+        return nats_server
+    return Path(os.environ.get("FEDCORE_TEST_SECOND_SERVER") or lacking("FEDCORE_TEST_SECOND_SERVER is not set"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("FEDCORE_TEST_DATA", REPOSITORY.parent / "shared" / "data"))
+    return folder if folder.is_dir() else lacking("the real datasets are not here; see docs/development.md")
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    return shutil.which("chromium") or shutil.which("google-chrome") or lacking("chromium is not installed")

@@ -1,0 +1,57 @@
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+from torchvision import transforms
+
+from fedcore.data.framing import Framing
+from fedcore.data.images import UnreadableImageError, decode
+
+
+def encoded(pixels, kind="PNG"):
+    stream = io.BytesIO()
+    Image.fromarray(pixels).save(stream, kind)
+    return stream.getvalue()
+
+
+def test_every_valid_encoding_becomes_rgb_bytes(real_data):
+    files = [p for p in (real_data / "image-variants").glob("*/*") if p.suffix != ".txt" and p.parent.name != "dicom"]
+    assert len(files) == 85
+    for path in files:
+        pixels = decode(path.read_bytes())
+        assert (pixels.dtype, pixels.ndim, pixels.shape[-1]) == (np.uint8, 3, 3), path.name
+
+
+def test_photos_stand_upright_whatever_their_exif_orientation(real_data):
+    first, *others = (decode(p.read_bytes()) for p in (real_data / "image-variants/exif-orientation").glob("*.jpg"))
+    assert len(others) == 7
+    assert all(np.abs(first.astype(int) - other).mean() < 3 for other in others)
+
+
+def test_a_12_bit_scan_keeps_its_contrast():
+    assert decode(encoded(np.array([[0, 819, 4095]], np.uint16)))[0, :, 0].tolist() == [0, 51, 255]
+
+
+def test_transparent_pixels_are_white():
+    assert decode(encoded(np.array([[[9, 9, 9, 0], [9, 9, 9, 255]]], np.uint8))).tolist() == [[[255] * 3, [9] * 3]]
+
+
+PHOTO = np.random.default_rng(0).integers(0, 256, (90, 131, 3), np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [(b"", "empty"), (b"<html>", "not a JPEG"), (encoded(PHOTO, "JPEG")[:2000], "damaged")],
+    ids=["empty", "text", "cut"],
+)
+def test_a_broken_file_gives_its_reason(content, reason):
+    with pytest.raises(UnreadableImageError, match=reason):
+        decode(content)
+
+
+@pytest.mark.parametrize("pixels", [PHOTO, PHOTO.transpose(1, 0, 2)])
+def test_a_centre_crop_equals_torchvisions(pixels):
+    resize = transforms.Resize(int(64 / 0.95), transforms.InterpolationMode.BICUBIC)
+    expected = transforms.CenterCrop(64)(resize(Image.fromarray(pixels)))
+    assert np.array_equal(Framing(size=64, crop=0.95, interpolation="bicubic")(pixels), expected)

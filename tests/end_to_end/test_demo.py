@@ -1,0 +1,62 @@
+"""The demo, from an installed wheel, outside the checkout."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from fedcore.demo.scenes import STAMP_COLOUR
+from tests.commands import fedcore, summary_of
+from tests.needs import REPOSITORY
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """A new environment with the wheel alone. It borrows the dependencies from this one, which saves gigabytes."""
+    here = tmp_path_factory.mktemp("install")
+    unwanted = shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__")
+    source = shutil.copytree(REPOSITORY, here / "source", ignore=unwanted)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation", "-o", here / "dist", source], check=True, capture_output=True
+    )
+    shutil.rmtree(source)
+    venv.create(here / "env")
+    pip = [sys.executable, "-m", "pip", "--python", here / "env/bin/python", "install", "--no-deps", "--no-index"]
+    subprocess.run([*pip, *here.glob("dist/*.whl")], check=True, capture_output=True)
+    packages = next(here.glob("env/lib/*/site-packages"))
+    assert {path.name for path in packages.iterdir() if path.suffix != ".dist-info"} == {"fedcore", "fedcore_services"}
+    Path(packages, "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    return here / "env/bin"
+
+
+def shows_the_stamp(picture):
+    return (np.abs(np.asarray(Image.open(picture), int) - STAMP_COLOUR).max(axis=2) < 40).mean() > 0.25
+
+
+def test_the_demo_finds_the_stamp_as_a_small_concept_with_a_large_effect(nats_server, installed, tmp_path):
+    done = fedcore("demo", "--out", "run", command=[installed / "fedcore"], cwd=tmp_path)
+    run = tmp_path / "run"
+    concepts = summary_of(run)["concepts"]
+    stamps = [c for c in concepts if all(shows_the_stamp(run / picture["file"]) for picture in c["gallery"])]
+    stamp = max(stamps, key=lambda concept: concept["effect"])
+    assert stamp["class"] == "cat"
+    assert stamp["effect"] > 1
+    assert stamp["area"] < 0.1
+    assert [site for site, images in stamp["support"].items() if images] == ["site-3"]
+    assert stamp["id"] in done.stdout
+    assert "synthetic" in done.stderr
+    assert "synthetic" in (run / "report.html").read_text()
+
+
+@pytest.mark.parametrize("program", ["fedcore-coordinator", "fedcore-worker"])
+def test_the_programs_are_installed_and_explain_a_missing_settings_file(installed, tmp_path, program):
+    assert (
+        "Cannot read absent.json"
+        in fedcore("absent.json", command=[installed / program], cwd=tmp_path, status=2).stderr
+    )

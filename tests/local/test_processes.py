@@ -1,0 +1,34 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fedcore.errors import FedcoreError
+from fedcore.local.cores import usable_cores, workers_and_threads
+from fedcore.local.processes import Processes, Program
+
+
+@given(st.integers(1, 2000), st.integers(1, 256))
+def test_there_are_never_more_compute_threads_than_cores(sites, cores):
+    workers, threads = workers_and_threads(sites, cores)
+    assert 1 <= workers <= sites
+    assert cores / 2 < workers * threads <= cores
+
+
+@pytest.mark.parametrize(("quota", "cores"), [("max 100000", 16), ("250000 100000", 2), ("50000 100000", 1)])
+def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, quota, cores):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16), raising=False)
+    (tmp_path / "cpu.max").write_text(quota)
+    assert usable_cores(tmp_path) == cores
+
+
+def test_a_program_that_keeps_dying_is_given_up_with_its_log(tmp_path):
+    with Processes(tmp_path) as processes:
+        processes.start(Program("worker-1", ["/bin/sh", "-c", "echo started; exit 3"]))
+        for _ in range(4):
+            processes.running["worker-1"].wait()
+            processes.revive(print)
+        processes.running["worker-1"].wait()
+        with pytest.raises(FedcoreError, match=r"worker-1 ended with status 3, 5 times in a row\. See .*worker-1\.log"):
+            processes.revive(print)
+    assert (tmp_path / "worker-1.log").read_text() == "started\n" * 5

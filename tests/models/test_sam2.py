@@ -1,0 +1,54 @@
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from skimage import data
+
+from benchmarks.masks import best_overlaps
+from fedcore.demo.scenes import STAMP_COLOUR, scene
+from fedcore.models.sam2.generator import Sam2Segmenter
+from fedcore.models.sam2.meta import MetaSegmenter
+from fedcore.models.sam2.settings import QUALITIES
+from fedcore.models.weights import model_folder
+
+CPU = torch.device("cpu")
+NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+PHOTO = np.asarray(Image.fromarray(data.astronaut()).resize((200, 240)))
+SPARSE = dataclasses.replace(QUALITIES["exact"], points_per_side=8)  # the benchmark compares the full grid
+
+
+@pytest.fixture(scope="module")
+def folder():
+    return model_folder("facebook/sam2.1-hiera-tiny")
+
+
+@pytest.fixture(scope="module")
+def stock_masks(folder):
+    masks = MetaSegmenter(folder, CPU, SPARSE)(PHOTO)
+    assert len(masks) >= 5
+    return masks
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)])
+def test_exact_gives_the_masks_of_metas_generator(folder, stock_masks, device):
+    ours = Sam2Segmenter(folder, SPARSE, torch.device(device), "float32")(PHOTO)
+    assert len(ours) == len(stock_masks)
+    assert best_overlaps(stock_masks, ours).min() > 0.99
+
+
+@pytest.mark.parametrize(
+    ("device", "precision"), [("cpu", "bfloat16"), ("cpu", "int8"), pytest.param("cuda", "bfloat16", marks=NEEDS_CUDA)]
+)
+def test_fast_finds_a_small_stamp_in_each_precision(folder, device, precision):
+    if (device, precision) == ("cpu", "bfloat16") and not torch.cpu.get_capabilities().get("avx512_bf16"):
+        pytest.skip("this CPU has no bfloat16")
+    image = np.asarray(scene("coffee", stamped=True, random=np.random.default_rng(0)))
+    masks = Sam2Segmenter(folder, QUALITIES["fast"], torch.device(device), precision)(image)
+    assert best_overlaps((image == STAMP_COLOUR).all(axis=2)[None], masks).item() > 0.85
+
+
+def test_an_image_with_no_confident_mask_gives_none(folder):
+    impossible = dataclasses.replace(QUALITIES["fast"], points_per_side=2, predicted_iou=1)
+    assert Sam2Segmenter(folder, impossible, CPU, "float32")(PHOTO).shape == (0, 240, 200)

@@ -1,0 +1,19 @@
+"""Small datasets whose answer is known: each class is a colour, under noise."""
+
+import zlib
+
+import numpy as np
+from PIL import Image
+
+COLOURS = {"cat": (200, 60, 60), "dog": (60, 200, 60), "fox": (60, 60, 200)}
+
+
+def write_classes(folder, counts, size=32, seed=0):
+    for name, count in counts.items():
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        random = np.random.default_rng([seed, zlib.crc32(name.encode())])
+        colour = COLOURS.get(name) or random.integers(40, 216, 3)
+        for number in range(count):
+            pixels = np.clip(random.normal(colour, 30, (size, size, 3)), 0, 255).astype(np.uint8)
+            Image.fromarray(pixels).save(folder / name / f"{seed}-{number}.png")
+    return folder

@@ -1,0 +1,99 @@
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fedcore.errors import InputError
+from fedcore.spec.loading import experiment_yaml, fields_of, load_experiment
+from fedcore.spec.reference import with_fresh_table
+from tests.needs import REPOSITORY
+
+HEAD = "metadata:\n  name: eyes\nspec:\n  dataset: fundus\n"
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    path = tmp_path_factory.mktemp("spec") / "eyes.yaml"
+
+    def load(text):
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_experiment(path)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("  train:\n    round: 3", 'line 6: spec.train.round is not a field. Did you mean "rounds"?'),
+        ("  train:\n    local_epochs: 3", 'Did you mean "localEpochs"?'),
+        ("  rounds: 3", "line 5: spec.rounds is not a field. Did you mean spec.train.rounds?"),
+        ("  model: {name: resnet-18}", 'spec.model.name cannot be "resnet-18". Did you mean "resnet18"?'),
+        ("  concepts:\n    quality: fats", 'line 6: spec.concepts.quality cannot be "fats". Did you mean "fast"?'),
+        ("  train:\n    rounds: 0", 'line 6: spec.train.rounds must be greater than or equal to 1, not "0".'),
+        ("  train:\n    rounds: true", 'must be a whole number, not "true".'),
+        ("  train:\n    learningRate: nan", "must be a finite number"),
+        ("  train:\n    rounds:", "line 6: spec.train.rounds is empty."),
+        ("  train:", 'line 5: spec.train is empty. Write "train: {}"'),
+        ("  model: resnet18", 'spec.model must be a set of "name: value" lines'),
+        ("  model: {name: small_cnn}", "line 5: spec.model is neither pretrained nor trained."),
+        (
+            "  train: {}\n  model:\n    name: small_cnn\n    imageSize: 8",
+            "line 8: spec.model.imageSize must be at least 28",
+        ),
+        ("  participation: {deadline: 30}", "Write a duration such as 90s"),
+        ("  privacy: {secureAggregation: true}", "spec.privacy is not available in this version"),
+        ("  seed: 1\n  seed: 2", 'line 6: "seed" is given twice.'),
+        ("\tseed: 1", "Indent with spaces, not tabs."),
+        ("---\nkind: Experiment", "a second document starts here"),
+        ("  classes: &all [*all]", "nests without end"),
+    ],
+)
+def test_a_fault_names_its_line_its_field_and_the_fix(load, text, message):
+    with pytest.raises(InputError) as caught:
+        load(HEAD + text)
+    assert message in str(caught.value)
+    assert "eyes.yaml" in str(caught.value)
+
+
+def test_a_misspelt_required_field_is_one_fault(load):
+    with pytest.raises(InputError, match=r'^[^\n]*spec\.datset is not a field\. Did you mean "dataset"\?$'):
+        load(HEAD.replace("dataset", "datset"))
+
+
+def test_scalars_mean_what_their_field_needs(load):
+    spec = load(HEAD + "  classes: [no, yes, 007, 1.10]\n  train: {learningRate: 1e-3}").spec
+    assert spec.classes == ["no", "yes", "007", "1.10"]
+    assert spec.train.learning_rate == 0.001
+
+
+def test_an_absent_section_is_off_and_an_empty_one_has_defaults(load):
+    spec = load(HEAD + "  train: {}\n  participation: {deadline: 1h30m}").spec
+    assert (spec.concepts, spec.train.rounds, spec.participation.deadline_seconds) == (None, 20, 5400)
+
+
+@pytest.mark.parametrize("path", sorted(REPOSITORY.glob("examples/*.yaml")), ids=lambda path: path.name)
+def test_an_example_with_its_defaults_filled_in_reads_back_the_same(load, path):
+    experiment = load_experiment(path)
+    assert load(experiment_yaml(experiment)) == experiment
+
+
+NAMES = st.sampled_from([str(location[-1]) for location, _ in fields_of()])
+TREES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(NAMES, inner, max_size=3),
+)
+
+
+@given(st.binary(max_size=40) | TREES.map(lambda tree: yaml.safe_dump({"metadata": {"name": "a"}, "spec": tree})))
+def test_any_file_is_an_experiment_or_a_clear_error(load, content):
+    try:
+        outcome = load(content).kind
+    except InputError as error:
+        outcome = str(error)
+    assert outcome == "Experiment" or "eyes.yaml" in outcome
+
+
+def test_the_reference_page_matches_the_schema():
+    page = (REPOSITORY / "docs/experiment.md").read_text()
+    assert page == with_fresh_table(page), "run: make docs"
