@@ -178,7 +178,8 @@ class ShowSegments(Task[Pictures]):
     centres: Centres
 
     def run(self, site: Site) -> Pictures:
-        segments, chosen = collection_of(site, self.recipe), {}
+        segments = collection_of(site, self.recipe)
+        chosen: dict[int, tuple[int, float]] = {}  # concept and typicality, by row
         for concept, rows in enumerate(
             self.centres.curated(segments.embeddings, segments.classes, self.recipe.spec.curated)
         ):

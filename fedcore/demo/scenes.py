@@ -59,8 +59,8 @@ def _background(random: np.random.Generator) -> Image.Image:
 
 
 def _cut_out(subject: str, side: int, random: np.random.Generator) -> Image.Image:
-    x, y, radius = SUBJECTS[subject]
-    radius *= random.uniform(0.8, 1)
+    x, y, widest = SUBJECTS[subject]
+    radius = widest * random.uniform(0.8, 1)
     photo = _photo(subject).rotate(random.uniform(-20, 20), Image.Resampling.BILINEAR, center=(x, y))
     photo = photo.resize((side, side), box=(x - radius, y - radius, x + radius, y + radius))
     return ImageOps.mirror(photo) if random.random() < 0.5 else photo

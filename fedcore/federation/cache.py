@@ -28,6 +28,6 @@ class Cache:
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error):
             pass  # absent or damaged
         array = compute()
-        with replacing(path) as draft, draft.open("wb") as stream:
-            np.savez_compressed(stream, array=array)
+        with replacing(path) as draft, draft.open("wb") as sink:
+            np.savez_compressed(sink, array=array)
         return array

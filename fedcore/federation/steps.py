@@ -6,6 +6,7 @@ workflow from the top, and each step that is already in the journal returns at o
 
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from types import GenericAlias
 from typing import Any, TypeVar
 
 import structlog
@@ -90,7 +91,8 @@ class Federation:
         async def keep(replies: AsyncIterator[tuple[str, R]]) -> dict[str, R]:
             return {site: reply async for site, reply in replies}
 
-        return await self._round(key, task, dict[str, task.reply_type()], keep, optional)  # type: ignore[misc]
+        by_site: Any = GenericAlias(dict, (str, task.reply_type()))
+        return await self._round(key, task, by_site, keep, optional)
 
     async def attendance(self, key: str) -> Attendance:
         """Who counted in a round that has closed."""

@@ -55,5 +55,5 @@ def weights_digest(weights: Weights) -> str:
     digest = hashlib.sha256()
     for name, array in sorted(weights.items()):
         digest.update(f"{name}:{array.dtype.str}:{array.shape}:".encode())
-        digest.update(np.ascontiguousarray(array))
+        digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()
