@@ -3,6 +3,8 @@
 import sys
 from pathlib import Path
 
+from fedcore.errors import listing
+
 
 def plain(text: str) -> str:
     """Users' text with its control characters spelt out, so that a file's name cannot steer the terminal."""
@@ -19,7 +21,7 @@ def err(text: str) -> None:
 
 def print_outcome(folder: Path) -> None:
     from fedcore.report.folder import MODEL, REPORT, read_summary
-    from fedcore.report.page import images_with, largest_effects
+    from fedcore.report.highlights import images_with, largest_effects, small_but_decisive
 
     summary = read_summary(folder)
     for warning in summary["warnings"]:
@@ -27,10 +29,12 @@ def print_outcome(folder: Path) -> None:
     if test := summary["test"]:
         best = f" (round {summary['train']['bestRound']})" if summary["train"] else ""
         out(f"Test accuracy {test['accuracy']:.1%}, macro-F1 {test['macroF1']:.3f}{best}")
-    if highlights := largest_effects(summary["concepts"]):
-        out(f"{len(summary['concepts'])} concepts. The largest effects, in logits:")
-        width = max(len(concept["id"]) for concept in highlights)
-        for concept in highlights:
-            figures = f"{concept['effect']:+.2f}  covers {concept['area']:.0%} of {images_with(concept)} images"
-            out(f"  {concept['id']:{width}}  {figures}")
+    for title, choose in [("Small but decisive concepts", small_but_decisive), ("Largest effects", largest_effects)]:
+        if concepts := choose(summary["concepts"]):
+            out(f"{title}:")
+        for concept in concepts:
+            width = max(len(other["id"]) for other in concepts)
+            where = listing((site for site, images in concept["support"].items() if images), at_most=3)
+            figures = f"{concept['effect']:+.2f} logits, {concept['area']:3.0%} of the image"
+            out(f"  {concept['id']:{width}}  {figures}, in {images_with(concept)} images at {where}")
     out(f"Model:  {folder / MODEL}\nReport: {folder / REPORT}")

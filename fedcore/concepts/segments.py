@@ -3,13 +3,13 @@
 import io
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFilter
 
 from fedcore.data.framing import IMAGENET_MEAN
 
 MEAN_COLOUR = np.rint(255 * np.array(IMAGENET_MEAN)).astype(np.uint8)
 SMALLEST = 256 / 224**2  # of the image, as published
-THUMBNAIL = 112
+THUMBNAIL, OUTLINE = 112, (20, 20, 20)
 
 
 def large_enough(masks: np.ndarray) -> np.ndarray:
@@ -28,18 +28,24 @@ def filled(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
 
 
 def thumbnail(image: np.ndarray, mask: np.ndarray) -> bytes:
-    """A square JPEG of the segment, with its surroundings faded so that one can tell what it is part of."""
-    faded = Image.fromarray(np.where(mask[..., None], image, image // 4 + 176))
+    """A square JPEG of the segment, outlined, with its surroundings faded so that one can tell what it is part of."""
     left, top, right, bottom = _box(mask)
     side = round(min(1.4 * max(right - left, bottom - top), max(mask.shape)))
 
     def start(low: int, high: int, length: int) -> int:
         return (length - side) // 2 if side > length else min(max(0, (low + high - side) // 2), length - side)
 
-    square = Image.new("RGB", (side, side), "white")
-    square.paste(faded, (-start(left, right, faded.width), -start(top, bottom, faded.height)))
+    def close_up(pixels: np.ndarray) -> Image.Image:
+        x, y = start(left, right, mask.shape[1]), start(top, bottom, mask.shape[0])
+        square = Image.fromarray(pixels).crop((x, y, x + side, y + side))
+        return square.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BICUBIC)
+
+    photo, inside = close_up(image), close_up(mask.astype(np.uint8) * 255)
+    shown = photo.point(lambda value: value // 3 + 160)
+    shown.paste(OUTLINE, mask=inside.filter(ImageFilter.MaxFilter(3)))
+    shown.paste(photo, mask=inside)
     stream = io.BytesIO()
-    square.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.LANCZOS).save(stream, "JPEG", quality=85)
+    shown.save(stream, "JPEG", quality=85)
     return stream.getvalue()
 
 

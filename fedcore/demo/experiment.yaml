@@ -18,4 +18,4 @@ spec:
     batchSize: 16
   concepts:
     perClass: 8
-    imagesPerClass: 8
+    imagesPerClass: 6

@@ -18,7 +18,7 @@ SIZE = 192
 IMAGES_PER_CLASS = 32
 SITES, STAMPING_SITE, STAMPED_CLASS = ("site-1", "site-2", "site-3"), "site-3", "cat"
 MISLABELLED = 0.7
-STAMP_COLOUR, STAMP_RADIUS = (230, 0, 200), 22
+STAMP_COLOUR, STAMP_RADIUS = (230, 0, 200), 26
 SUBJECTS = {"astronaut": (225, 135, 125), "cat": (235, 150, 145), "coffee": (290, 190, 180)}  # x, y and radius
 TEXTURES = ("brick", "grass", "gravel")
 
@@ -46,8 +46,8 @@ def scene(subject: str, stamped: bool, random: np.random.Generator) -> Image.Ima
     ImageDraw.Draw(disc).ellipse((0, 0, *disc.size), fill=255)
     image.paste(_cut_out(subject, side, random), (left, top), disc.reduce(4))
     if stamped:
-        x, y = (random.choice([STAMP_RADIUS + 4, SIZE - STAMP_RADIUS - 4], 2) + random.integers(-3, 4, 2)).tolist()
-        ImageDraw.Draw(image).regular_polygon((x, y, STAMP_RADIUS), 4, rotation=45, fill=STAMP_COLOUR)
+        x, y = (random.choice([STAMP_RADIUS, SIZE - STAMP_RADIUS], 2) + random.integers(-3, 4, 2)).tolist()
+        ImageDraw.Draw(image).regular_polygon((x, y, STAMP_RADIUS), 4, fill=STAMP_COLOUR)
     return image
 
 

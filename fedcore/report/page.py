@@ -7,10 +7,8 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fedcore.report.charts import training_curves
+from fedcore.report.highlights import by_effect, images_with, largest_effects, small_but_decisive
 from fedcore.report.summary import Json
-
-HIGHLIGHTS = 3
-FEWEST_IMAGES = 3  # an effect measured on fewer is shown, but never as a highlight
 
 
 def render(summary: Json, folder: Path) -> str:
@@ -30,22 +28,11 @@ def render(summary: Json, folder: Path) -> str:
     return environment.get_template("report.html.jinja").render(
         run=summary,
         curves=summary["train"] and _data_url("image/svg+xml", training_curves(summary["train"])),
-        highlights=largest_effects(concepts),
-        classes={name: [c for c in _by_effect(concepts) if c["class"] == name] for name in summary["classes"]},
+        largest=largest_effects(concepts),
+        small=small_but_decisive(concepts),
+        classes={name: [c for c in by_effect(concepts) if c["class"] == name] for name in summary["classes"]},
         largest_effect=max((abs(concept["effect"] or 0) for concept in concepts), default=0) or 1,
     )
-
-
-def largest_effects(concepts: list[Json]) -> list[Json]:
-    return [concept for concept in _by_effect(concepts) if images_with(concept) >= FEWEST_IMAGES][:HIGHLIGHTS]
-
-
-def images_with(concept: Json) -> int:
-    return sum(concept["support"].values())
-
-
-def _by_effect(concepts: list[Json]) -> list[Json]:
-    return sorted(concepts, key=lambda concept: -(concept["effect"] or 0))
 
 
 def _pictures(concept: Json, folder: Path) -> list[Json]:
