@@ -18,7 +18,6 @@ class Attendance(Value):
 class Entry(Value):
     format: Literal[1] = 1
     result: Parcel
-    task: str | None = None  # a round's task, by digest
     attendance: Attendance | None = None
     passes: int = 0  # how far a loop has come
 

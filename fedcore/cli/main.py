@@ -112,9 +112,9 @@ def predict(
 @app.command()
 def report(folder: RunFolder) -> None:
     """Rebuild a run's report.html."""
-    from fedcore.report.folder import REPORT, read_summary, write_report
+    from fedcore.report.folder import REPORT, rebuild_report
 
-    write_report(read_summary(folder), folder)
+    rebuild_report(folder)
     out(str(folder / REPORT))
 
 

@@ -15,7 +15,7 @@ spec:
   train:
     rounds: 10
     localEpochs: 1
-    batchSize: 16
+    batchSize: 8
   concepts:
-    perClass: 8
+    perClass: 10
     imagesPerClass: 6

@@ -18,9 +18,9 @@ SIZE = 192
 IMAGES_PER_CLASS = 32
 SITES, STAMPING_SITE, STAMPED_CLASS = ("site-1", "site-2", "site-3"), "site-3", "cat"
 MISLABELLED = 0.7
-STAMP_COLOUR, STAMP_RADIUS = (230, 0, 200), 26
+STAMP_COLOUR, STAMP_RADIUS = (230, 0, 200), 22
 SUBJECTS = {"astronaut": (225, 135, 125), "cat": (235, 150, 145), "coffee": (290, 190, 180)}  # x, y and radius
-TEXTURES = ("brick", "grass", "gravel")
+TEXTURES = ("grass", "gravel")
 
 
 def write_scenes(folder: Path) -> dict[str, Path]:
@@ -46,9 +46,15 @@ def scene(subject: str, stamped: bool, random: np.random.Generator) -> Image.Ima
     ImageDraw.Draw(disc).ellipse((0, 0, *disc.size), fill=255)
     image.paste(_cut_out(subject, side, random), (left, top), disc.reduce(4))
     if stamped:
-        x, y = (random.choice([STAMP_RADIUS, SIZE - STAMP_RADIUS], 2) + random.integers(-3, 4, 2)).tolist()
-        ImageDraw.Draw(image).regular_polygon((x, y, STAMP_RADIUS), 4, fill=STAMP_COLOUR)
+        _stamp(image, random)
     return image
+
+
+def _stamp(image: Image.Image, random: np.random.Generator) -> None:
+    x, y = (random.choice([STAMP_RADIUS + 4, SIZE - STAMP_RADIUS - 4], 2) + random.integers(-3, 4, 2)).tolist()
+    pen = ImageDraw.Draw(image)
+    pen.circle((x, y), STAMP_RADIUS, fill=STAMP_COLOUR)
+    pen.text((x, y), "OK", fill="white", font_size=STAMP_RADIUS, anchor="mm")
 
 
 def _background(random: np.random.Generator) -> Image.Image:

@@ -26,8 +26,9 @@ SWEEP = 1.0  # seconds between looks at every slot, in case a site's word that i
 
 
 class Terms(Value):
-    """Journalled before a round starts, so that a restart changes neither who is asked nor the deadline."""
+    """Journalled before a round starts, so that a restart changes neither what is asked, of whom, nor by when."""
 
+    task: str  # its name and digest
     sites: list[str]
     quorum: int
     deadline: float  # seconds since the epoch
@@ -42,6 +43,7 @@ class Round(Generic[R]):
     async def hold(self, parameters: Encoded, combine: Combine[T]) -> tuple[T, Attendance] | None:
         """None if another coordinator closed the round first."""
         await self._look_for_replies(self._silent())
+        await self._forget_rejections()  # whatever failed at a site may have been put right since
         await self._assign(parameters)
         while await self._wait_until_closable():
             combined = await combine(self._valid_replies())
@@ -52,6 +54,11 @@ class Round(Generic[R]):
 
     def _silent(self) -> list[str]:
         return [site for site in self._terms.sites if site not in self._replies and site not in self._rejected]
+
+    async def _forget_rejections(self) -> None:
+        for site in self._rejected:
+            await self._run.hub.uploads(site, self._run.id).drop(self._key)
+        self._rejected.clear()
 
     async def _assign(self, parameters: Encoded) -> None:
         run, spec = self._run, self._run.spec
@@ -80,8 +87,9 @@ class Round(Generic[R]):
             else:
                 await self._look_for_replies([site for site, share in progress.items() if share == 1])
             if len(terms.sites) - len(self._rejected) < terms.quorum:
-                await run.hub.clear(run.id, self._key, terms.sites)  # so that resuming asks again
-                raise self._failure()
+                failure = self._failure()
+                await self._forget_rejections()
+                raise failure
             silent = self._silent()
             run.stage.current = max(
                 run.stage.current, 1 - sum(1 - progress[site] for site in silent) / len(terms.sites)

@@ -96,8 +96,7 @@ class Federation:
 
     async def attendance(self, key: str) -> Attendance:
         """Who counted in a round that has closed."""
-        committed = await self._journal.read(self._prefix + key)
-        assert committed, f"{key} has not closed"
+        committed = await self._closed(self._prefix + key)
         assert committed.entry.attendance, f"{key} is not a round"
         return committed.entry.attendance
 
@@ -129,32 +128,35 @@ class Federation:
 
     async def _round(self, key: str, task: Task[Any], kind: type[T], combine: Combine[T], optional: bool) -> T:
         full_key, parameters = self._prefix + key, encode(task)
-        digest = f"{type(task).__name__}:{parameters.digest}"
-        committed = await self._journal.read(full_key)
-        if committed is None:
-            terms = await self.once(f"{key}.terms", Terms, lambda: self._terms(optional))
-            if outcome := await Round(self._run, full_key, task, terms).hold(parameters, combine):
-                result = await self._commit(full_key, kind, outcome[0], task=digest, attendance=outcome[1])
-                log.info("closed a round", step=full_key, **outcome[1].model_dump())
-                await self._run.hub.clear(self._run.id, full_key, terms.sites)
-                return result
-            committed = await self._journal.read(full_key)
-            assert committed
-        if committed.entry.task != digest:
+        asked = f"{type(task).__name__}:{parameters.digest}"
+        terms = await self.once(f"{key}.terms", Terms, lambda: self._terms(asked, optional))
+        if terms.task != asked:
             raise FedcoreError(
-                f"Step {full_key} was taken with another task than this code would send. "
+                f"Step {full_key} began with another task than this code would send. "
                 "Finish the run with the version of fedcore that began it, or start a new run."
             )
-        await self._run.hub.clear(self._run.id, full_key, self.sites)  # whoever committed may have died before this
-        return await self._result(kind, committed)
+        is_open = await self._journal.read(full_key) is None
+        if is_open and (outcome := await Round(self._run, full_key, task, terms).hold(parameters, combine)):
+            combined, attendance = outcome
+            result = await self._commit(full_key, kind, combined, attendance)
+            log.info("closed a round", step=full_key, **attendance.model_dump())
+        else:
+            result = await self._result(kind, await self._closed(full_key))
+        await self._run.hub.clear(self._run.id, full_key, terms.sites)  # on replay too: its closer may have died first
+        return result
 
-    async def _terms(self, optional: bool) -> Terms:
+    async def _terms(self, task: str, optional: bool) -> Terms:
         participation = self._run.spec.participation
         quorum = 0 if optional else min(participation.quorum or len(self.sites), len(self.sites))
-        return Terms(sites=self.sites, quorum=quorum, deadline=time.time() + participation.deadline_seconds)
+        return Terms(task=task, sites=self.sites, quorum=quorum, deadline=time.time() + participation.deadline_seconds)
 
-    async def _commit(self, key: str, kind: type[T], result: T, **details: Any) -> T:
-        entry = Entry(result=await self._kept.put(key, encode(result)), **details)
+    async def _closed(self, key: str) -> Committed:
+        committed = await self._journal.read(key)
+        assert committed, f"{key} has not closed"
+        return committed
+
+    async def _commit(self, key: str, kind: type[T], result: T, attendance: Attendance | None = None) -> T:
+        entry = Entry(result=await self._kept.put(key, encode(result)), attendance=attendance)
         committed = await self._journal.commit(key, entry)
         return result if committed.entry == entry else await self._result(kind, committed)
 

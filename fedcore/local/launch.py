@@ -38,6 +38,7 @@ def run_locally(experiment: Experiment, sources: Sources, out: Path, watcher: Wa
     """Starts a run in `out`, or resumes the same run there. Nothing is made until the input has been checked."""
     experiment, workspace = experiment.for_sites(len(sources.paths)), Workspace(out)
     _check_quorum(experiment.spec)
+    sources.check_apart_from(out)
     if earlier := workspace.identity():
         workspace.check_same(earlier, experiment, None)
     is_frozen = earlier and not workspace.is_finished and workspace.has_frozen(sources)

@@ -34,6 +34,13 @@ class Sources:
             paths[name] = Path(path).expanduser()
         return cls(dict(sorted(paths.items())))
 
+    def check_apart_from(self, out: Path) -> None:
+        for path in self.paths.values():
+            if out.resolve().is_relative_to(path.resolve()):
+                raise InputError(
+                    f"{out} lies inside the data, {path}, and would be read as a class. Give another --out."
+                )
+
     def describe(self) -> str:
         return repr([[(site, str(path.resolve())) for site, path in self.paths.items()], self.sharding])
 

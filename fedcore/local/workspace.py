@@ -30,7 +30,7 @@ ELSEWHERE = "Give another --out, or delete that folder."
 class Identity(Value):
     format: Literal[1] = 1
     id: str
-    experiment: dict[str, Any]
+    experiment: Experiment
     data: dict[str, str]  # each site's fingerprint
 
 
@@ -50,7 +50,7 @@ class Workspace:
                 return Identity.model_validate_json(self._identity.read_bytes())
             except ValidationError:
                 raise InputError(f"{self._identity} is damaged, or from a newer fedcore. {ELSEWHERE}") from None
-        if self.folder.exists() and (not self.folder.is_dir() or any(self.folder.glob("[!.]*"))):
+        if self.folder.is_file() or self.work.exists() or any(self.folder.glob("[!.]*")):
             raise InputError(f"{self.folder} exists and is not a run folder. Give a new or empty folder as --out.")
         return None
 
@@ -58,14 +58,14 @@ class Workspace:
         return self._sources.exists() and self._sources.read_text() == sources.describe()
 
     def check_same(self, identity: Identity, experiment: Experiment, manifests: dict[str, Manifest] | None) -> None:
-        if difference := _difference(identity.experiment, experiment.as_written(), ""):
+        if difference := _difference(identity.experiment.as_written(), experiment.as_written(), ""):
             raise InputError(f"{self.folder} holds a different run: {difference}. {ELSEWHERE}")
         if manifests is not None and _fingerprints(manifests) != identity.data:
             raise InputError(f"{self.folder} holds a run on other data or other sites. {ELSEWHERE}")
 
     def claim(self, experiment: Experiment, manifests: dict[str, Manifest]) -> Identity:
-        identity = Identity(id=uuid.uuid4().hex[:12], experiment=experiment.as_written(), data=_fingerprints(manifests))
-        write_whole(self._identity, identity.model_dump_json(indent=1))
+        identity = Identity(id=uuid.uuid4().hex[:12], experiment=experiment, data=_fingerprints(manifests))
+        write_whole(self._identity, identity.model_dump_json(indent=1, by_alias=True, exclude_none=True))
         return identity
 
     def freeze(self, run: str, sources: Sources, manifests: dict[str, Manifest]) -> None:

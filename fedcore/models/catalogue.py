@@ -1,5 +1,7 @@
 """Which files an experiment's foundation models consist of. No torch, so a run can check them before it starts."""
 
+import json
+import re
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -20,7 +22,21 @@ def weight_files(spec: ConceptSpec) -> dict[str, Path]:
         needed[spec.models.segmenter] = CONFIG_AND_WEIGHTS
     if spec.filter == "class":
         needed[spec.models.image_text] = _image_text_files(spec.models.image_text)
-    return {model: model_folder(model, files) / files[1] for model, files in needed.items()}
+    folders = {model: model_folder(model, files) for model, files in needed.items()}
+    for model, folder in folders.items():
+        if needed[model] == OPEN_CLIP_FILES and not own_copy(model):
+            _check_self_contained(model, folder / OPEN_CLIP_FILES[0])
+    return {model: folder / needed[model][1] for model, folder in folders.items()}
+
+
+def _check_self_contained(model: str, config: Path) -> None:
+    """open_clip hands parts of its config to other libraries, which could then fetch and run a stranger's code."""
+    settings = json.dumps(json.loads(config.read_text()))  # with any escapes undone
+    if re.search(r'"(hf_\w+|timm_model_name|tokenizer_kwargs)": (?!null)', settings):
+        raise InputError(
+            f"{model} loads parts of itself from elsewhere, so it is not taken from the hub. "
+            f"If you trust it, put all its files into FOLDER/{model}/ and set FEDCORE_MODELS=FOLDER."
+        )
 
 
 def _image_text_files(model: str) -> tuple[str, ...]:

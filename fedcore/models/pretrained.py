@@ -17,7 +17,12 @@ def load_transformer(class_name: str, folder: Path, device: torch.device) -> Any
     transformers.logging.disable_progress_bar()
     try:
         model, report = getattr(transformers, class_name).from_pretrained(
-            folder, use_safetensors=True, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
+            folder,
+            use_safetensors=True,
+            attn_implementation="sdpa",  # a config could otherwise name a kernel to download
+            trust_remote_code=False,
+            dtype=torch.float32,
+            output_loading_info=True,
         )
     except Exception as error:  # a damaged or foreign file fails in many ways
         raise InputError(f"{folder} does not load as a {class_name}: {error}") from error

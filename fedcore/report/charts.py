@@ -40,6 +40,7 @@ def training_curves(train: Json) -> bytes:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", alpha=0.25)
         axes.legend(frameon=False)
+    quality.set_ylim(bottom=min(quality.get_ylim()[0], 0.9), top=1.005)  # or a tiny change would look like a leap
     loss.set_ylim(bottom=0)
     stream = io.BytesIO()
     with matplotlib.rc_context({"svg.hashsalt": "fedcore"}):  # the same run gives the same page

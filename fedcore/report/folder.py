@@ -22,11 +22,22 @@ def write_run_folder(results: Results, folder: Path) -> None:
             for rank, (_, jpeg) in enumerate(concept.gallery):
                 write_whole(folder / picture_file(number, rank), jpeg)
     summary = summarise(results)
-    write_report(summary, folder)
+    _write_report(summary, folder)
     write_whole(folder / SUMMARY, json.dumps(summary, indent=1, ensure_ascii=False))  # last: it marks the run finished
 
 
-def write_report(summary: Json, folder: Path) -> None:
+def rebuild_report(folder: Path) -> None:
+    from jinja2 import UndefinedError
+
+    try:
+        _write_report(read_summary(folder), folder)
+    except (LookupError, TypeError, ValueError, AttributeError, UndefinedError) as error:
+        raise InputError(
+            f"{folder / SUMMARY} is damaged ({error!r}). Copy it again from the run that made it."
+        ) from None
+
+
+def _write_report(summary: Json, folder: Path) -> None:
     from fedcore.report.page import render
 
     write_whole(folder / REPORT, render(summary, folder))

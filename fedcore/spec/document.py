@@ -13,22 +13,23 @@ from fedcore.errors import InputError
 
 Location = tuple[str | int, ...]
 MOST_VALUES = 100_000  # aliases can make a short file unfold without end
+NO_BREAK = "The file has no-break spaces, as text copied from a web page often does. Retype them as plain spaces."
 
 
 class Document:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lines: dict[Location, int] = {}
+        content = self._read()
         try:
-            roots = [root for root in yaml.compose_all(self._read(), yaml.SafeLoader) if root.value != ""]
+            roots = [root for root in yaml.compose_all(content, yaml.SafeLoader) if root.value != ""]
             if not roots:
                 raise InputError(f"{path} is empty. An Experiment needs at least metadata.name and spec.dataset.")
             if len(roots) > 1:
                 raise self._error(roots[1].start_mark, "a second document starts here. Keep one in each file.")
             self.content = self._plain(roots[0], ())
         except yaml.MarkedYAMLError as error:
-            tab = error.problem and "'\\t'" in error.problem
-            advice = "Indent with spaces, not tabs." if tab else "Check the indentation, colons, quotes and brackets."
+            advice = _advice(error.problem or "", content)
             raise self._error(error.problem_mark, f"this is not valid YAML ({error.problem}). {advice}") from None
         except yaml.YAMLError:
             raise InputError(f"{path} is not text. Save the Experiment as YAML in UTF-8.") from None
@@ -70,9 +71,19 @@ class Document:
         for key, _ in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise self._error(key.start_mark, "a field's name must be plain text.")
+            if "\xa0" in key.value:
+                raise self._error(key.start_mark, NO_BREAK)
             if key.value in seen:
                 raise self._error(key.start_mark, f'"{key.value}" is given twice. Remove one.')
             seen.add(key.value)
 
     def _error(self, mark: Any, message: str) -> InputError:
         return InputError(f"{self.path}, line {mark.line + 1}: {message}")
+
+
+def _advice(problem: str, content: bytes) -> str:
+    if "'\\t'" in problem:
+        return "Indent with spaces, not tabs."
+    if "'`'" in problem:
+        return "Remove the lines of backticks."
+    return NO_BREAK if "\xa0".encode() in content else "Check the indentation, colons, quotes and brackets."

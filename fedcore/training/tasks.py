@@ -4,6 +4,7 @@ import numpy as np
 
 from fedcore.bus.values import Array, Value
 from fedcore.data.manifest import Split
+from fedcore.errors import FedcoreError
 from fedcore.federation.site import Site
 from fedcore.federation.sums import Bounds
 from fedcore.federation.tasks import Task, task
@@ -47,6 +48,8 @@ class Evaluate(Task[Tally]):
 
         card = self.model.card
         logits = network_of(self.model).logits(site.data.framed(self.split, card.framing))
+        if not np.isfinite(logits).all():
+            raise FedcoreError("The model has diverged: its outputs are not finite. Lower train.learningRate.")
         return Tally.of(logits[:, card.outputs], site.data.labels(self.split, card.classes))
 
     def zero(self) -> Tally:

@@ -29,6 +29,7 @@ def here(tmp_path):
         ("--data photos/cat --sites 2", "it is not inside a class folder"),
         ("--data one --sites 2", 'only the class "cat"'),
         ("--data photos", "Give either --data PATH --sites N, or --site NAME=PATH"),
+        ("--data . --sites 2", "lies inside the data"),
         ("--site photos", "as in --site tartu=photos"),
         ("--site a=photos --site a=one", 'names "a" twice'),
     ],

@@ -36,7 +36,7 @@ def installed(tmp_path_factory):
 
 
 def shows_the_stamp(picture):
-    return (np.abs(np.asarray(Image.open(picture), int) - STAMP_COLOUR).max(axis=2) < 40).mean() > 0.3
+    return (np.abs(np.asarray(Image.open(picture), int) - STAMP_COLOUR).max(axis=2) < 40).mean() > 0.2
 
 
 def test_the_demo_finds_the_stamp_as_a_small_concept_with_a_large_effect(nats_server, installed, tmp_path):

@@ -1,4 +1,5 @@
 import asyncio
+import errno
 import time
 from collections import Counter
 from typing import Annotated, ClassVar
@@ -11,12 +12,12 @@ from fedcore.bus.values import Array, Value
 from fedcore.errors import DataError, FedcoreError
 from fedcore.federation.sums import Bounds
 from fedcore.federation.tasks import Task, task
-from tests.harness import asynchronous, eventually, federation
+from tests.harness import RUN, asynchronous, eventually, federation
 
 SITES = {"a": 1.0, "b": 10.0, "Tartu Ülikool.*>": 100.0}
 THIRD = "Tartu Ülikool.*>"
 WIDE = 40_000  # wide enough to travel as a blob
-computed = Counter()
+computed, broken = Counter(), set()
 
 
 class Share(Value):
@@ -31,6 +32,8 @@ class Scale(Task[Share]):
 
     def run(self, site) -> Share:
         computed[site.name] += 1
+        if site.name in broken:
+            raise OSError(errno.ENOSPC, "No space left on device")
         fault = self.faults.get(site.name)
         if fault in ("crash", "file"):
             raise (ValueError if fault == "crash" else DataError)("patient-17.png")
@@ -49,6 +52,7 @@ class Peek(Scale):
 @pytest.fixture(autouse=True)
 def _count_afresh():
     computed.clear()
+    broken.clear()
 
 
 async def double_until(fed, limit, before_pass=lambda state: None):
@@ -84,11 +88,16 @@ async def test_a_bad_reply_is_rejected_by_name_and_poisons_nothing(nats_server, 
 
 
 @asynchronous
-async def test_a_round_that_cannot_reach_quorum_says_why_and_can_be_held_again(nats_server, tmp_path):
-    async with federation(nats_server, tmp_path, list(SITES)) as bed:
-        with pytest.raises(FedcoreError, match=r"needs 3 of 3 sites.*\nb: .*NaN"):
-            await bed.coordinator().sum("s", Scale(faults={"b": "nan"}))
+async def test_a_round_that_cannot_reach_quorum_says_why_and_asks_only_the_failed_sites_again(nats_server, tmp_path):
+    async with federation(nats_server, tmp_path, list(SITES), started=["a", "b"]) as bed:
+        broken.update(["b", THIRD])
+        with pytest.raises(FedcoreError, match=r"needs 3 of 3 sites.*\nb: Its disk is full"):
+            await bed.coordinator().sum("s", Scale())
+        await bed.start(THIRD)  # its failure arrives after the round has been given up
+        await eventually(lambda: all(bed.presence.progress(site, RUN, "s") == 1 for site in SITES))
+        broken.clear()
         assert (await bed.coordinator().sum("s", Scale())).values[0] == 111
+        assert computed == {"a": 1, "b": 2, THIRD: 2}
 
 
 @asynchronous

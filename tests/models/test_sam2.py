@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from scipy.ndimage import binary_fill_holes
 from skimage import data
 
 from benchmarks.masks import best_overlaps
@@ -46,7 +47,7 @@ def test_fast_finds_a_small_stamp_in_each_precision(folder, device, precision):
         pytest.skip("this CPU has no bfloat16")
     image = np.asarray(scene("coffee", stamped=True, random=np.random.default_rng(0)))
     masks = Sam2Segmenter(folder, QUALITIES["fast"], torch.device(device), precision)(image)
-    assert best_overlaps((image == STAMP_COLOUR).all(axis=2)[None], masks).item() > 0.85
+    assert best_overlaps(binary_fill_holes((image == STAMP_COLOUR).all(axis=2))[None], masks).item() > 0.85
 
 
 def test_an_image_with_no_confident_mask_gives_none(folder):

@@ -45,6 +45,8 @@ def load(tmp_path_factory):
         ("  privacy: {secureAggregation: true}", "spec.privacy is not available in this version"),
         ("  seed: 1\n  seed: 2", 'line 6: "seed" is given twice.'),
         ("\tseed: 1", "Indent with spaces, not tabs."),
+        ("\xa0\xa0seed: 1", "line 5: The file has no-break spaces"),
+        ("```", "Remove the lines of backticks."),
         ("---\nkind: Experiment", "a second document starts here"),
         ("  classes: &all [*all]", "nests without end"),
     ],

@@ -84,6 +84,8 @@ async def test_each_model_trains_at_its_smallest_size_and_loads_strictly(nats_se
         "a": write_classes(tmp_path / "a" / "train", {"cat": 4, "dog": 4}).parent,
         "one image": write_classes(tmp_path / "b" / "train", {"cat": 1}, seed=1).parent,
     }
+    for split in ("val", "test"):  # so that nothing is carved out of that one image
+        (tmp_path / "b" / split).mkdir()
     model = {"name": name, "imageSize": size, "pretrained": name.startswith("resnet")}
     experiment = experiment_of(model=model, train={"rounds": 2, "localEpochs": 1}).for_sites(2)
     async with federation(nats_server, tmp_path, folders) as bed:
