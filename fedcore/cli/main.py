@@ -141,7 +141,8 @@ def _launch(experiment: "Experiment", sources: "Sources", folder: Path) -> None:
     from fedcore.logs import log_nothing
 
     log_nothing()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stop in (signal.SIGINT, signal.SIGTERM):  # a script's background job starts with SIGINT ignored
+        signal.signal(stop, signal.default_int_handler)
     try:
         with ProgressLine() as progress:
             run_locally(experiment, sources, folder, progress)

@@ -45,7 +45,7 @@ class ProgressLine:
             self._stage, self._began, self._logged, self._first_move = stage, now, now, None
             if not self._live:
                 self.say(stage)
-        detail = note or self._estimate(progress, now)
+        detail = self._estimate(progress, now) + (f". {note}" if note else "")
         if self._live:
             row = Table.grid(padding=(0, 1))
             row.add_row(self._spinner, Text(plain(stage)), ProgressBar(1, progress, width=24), Text(plain(detail)))

@@ -8,7 +8,7 @@ import pytest
 from tests.commands import fedcore, log_of, started, summary_of, wait_until, write_experiment
 from tests.pictures import write_classes
 
-ROUNDS, SITES = 4, 3
+ROUNDS, SITES = 5, 3
 
 
 @pytest.fixture(scope="module")
@@ -36,13 +36,23 @@ def steps_in(run, program, event):
     return [record["step"] for record in log_of(run, program, event)]
 
 
-def in_mid_round(command, run):
-    """Returns with the coordinator frozen, after a site has replied to round 2 and before that round has closed."""
-    launcher = started(*command, run)
-    wait_until(lambda: "train.2.fit" in steps_in(run, "worker", "replied"))
-    child(launcher, "coordinator").suspend()
-    assert "train.2.fit" not in steps_in(run, "coordinator", "closed a round")
-    return launcher
+@pytest.fixture
+def mid_round(command, tmp_path):
+    """A launcher whose coordinator is frozen after a site has replied to a round, and before that round has closed."""
+    launcher = started(*command, tmp_path)
+    try:
+        for step in (f"train.{number}.fit" for number in range(2, ROUNDS + 1)):
+            wait_until(lambda: step in steps_in(tmp_path, "worker", "replied"))  # noqa: B023
+            child(launcher, "coordinator.main").suspend()
+            if step not in steps_in(tmp_path, "coordinator", "closed a round"):
+                yield launcher, step
+                return
+            child(launcher, "coordinator.main").resume()
+        pytest.fail("every round closed before it could be caught")
+    finally:
+        if launcher.poll() is None:
+            launcher.kill()
+            launcher.communicate()
 
 
 def child(launcher, name):
@@ -60,8 +70,8 @@ def have_gone(processes):
 
 
 @pytest.mark.parametrize("victim", ["coordinator.main", "worker.main", "nats.conf"])
-def test_a_program_killed_in_mid_round_is_restarted_and_the_run_is_the_same(command, undisturbed, tmp_path, victim):
-    launcher = in_mid_round(command, tmp_path)
+def test_a_program_killed_in_mid_round_is_restarted_and_the_run_is_the_same(undisturbed, mid_round, tmp_path, victim):
+    launcher, step = mid_round
     coordinator = child(launcher, "coordinator.main")
     child(launcher, victim).kill()
     if victim != "coordinator.main":
@@ -71,12 +81,14 @@ def test_a_program_killed_in_mid_round_is_restarted_and_the_run_is_the_same(comm
     assert "was stopped by SIGKILL. Starting it again." in messages
     assert summary_of(tmp_path) == undisturbed
     if victim == "coordinator.main":
-        assert steps_in(tmp_path, "worker", "replied").count("train.2.fit") == SITES
+        assert steps_in(tmp_path, "worker", "replied").count(step) == SITES
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=["kill -9", "Ctrl-C"])
-def test_a_stopped_launcher_leaves_no_process_and_the_same_command_resumes(command, undisturbed, tmp_path, how):
-    launcher = in_mid_round(command, tmp_path)
+def test_a_stopped_launcher_leaves_no_process_and_the_same_command_resumes(
+    command, undisturbed, mid_round, tmp_path, how
+):
+    launcher, _ = mid_round
     children = launcher.children(recursive=True)
     assert len(children) >= 3
     launcher.send_signal(how)
@@ -90,10 +102,5 @@ def test_a_stopped_launcher_leaves_no_process_and_the_same_command_resumes(comma
     assert steps_in(tmp_path, "worker", "replied").count("train.1.fit") == SITES
 
 
-def test_a_second_command_cannot_enter_a_running_folder(command, tmp_path):
-    launcher = in_mid_round(command, tmp_path)
-    try:
-        assert "Another fedcore is running" in fedcore(*command, tmp_path, status=2).stderr
-    finally:
-        launcher.kill()
-        launcher.communicate()
+def test_a_second_command_cannot_enter_a_running_folder(command, mid_round, tmp_path):
+    assert "Another fedcore is running" in fedcore(*command, tmp_path, status=2).stderr
