@@ -55,7 +55,7 @@ def measure() -> Iterator[dict[str, Any]]:
 
 
 def _photos() -> dict[str, np.ndarray]:
-    """The first by digest: a sample that nobody chose. The qualities were tuned on the last five."""
+    """The first by digest: a sample that nobody chose."""
     folder = Path(os.environ.get("FEDCORE_TEST_DATA", "../shared/data"), "imagenet-nette5")
     if not folder.is_dir():
         sys.exit(f"{folder} is not here. docs/development.md says what FEDCORE_TEST_DATA must hold.")

@@ -5,6 +5,7 @@ depend on which other images were cached.
 """
 
 from collections.abc import Callable
+from dataclasses import astuple
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -65,7 +66,7 @@ class Extractor:
         spec = self._spec
         if spec.segmenter == "slic":
             return [METHOD, "slic"]
-        tuning = [spec.quality, self._sam2_precision] if spec.segmenter == "sam2" else []
+        tuning = [*astuple(QUALITIES[spec.quality]), self._sam2_precision] if spec.segmenter == "sam2" else []
         return [METHOD, spec.segmenter, self._digest(spec.models.segmenter), *tuning]
 
     @property

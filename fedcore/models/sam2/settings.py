@@ -17,5 +17,5 @@ class Quality:
 QUALITIES = {
     "exact": Quality(input_size=1024, points_per_side=32, predicted_iou=0.88, approximate=False),
     "fine": Quality(input_size=1024, points_per_side=16, predicted_iou=0.88, approximate=True),
-    "fast": Quality(input_size=576, points_per_side=16, predicted_iou=0.8, approximate=True),
+    "fast": Quality(input_size=576, points_per_side=20, predicted_iou=0.8, approximate=True),
 }
