@@ -23,7 +23,8 @@ from fedcore.models.sam2.meta import MetaSegmenter
 from fedcore.models.sam2.settings import QUALITIES
 from fedcore.models.weights import model_folder
 
-PHOTOS, TIMED = 12, 3
+PHOTOS = slice(12, 24)  # by digest. The first 12 and the last 5 were used to choose the settings of `fast`.
+TIMED = 3
 MATCH = 0.7  # the IoU at which a stock mask counts as found
 KEPT = Path("build/stock-masks")
 
@@ -55,12 +56,12 @@ def measure() -> Iterator[dict[str, Any]]:
 
 
 def _photos() -> dict[str, np.ndarray]:
-    """The first by digest: a sample that nobody chose."""
+    """In the order of their digests: a sample that nobody chose."""
     folder = Path(os.environ.get("FEDCORE_TEST_DATA", "../shared/data"), "imagenet-nette5")
     if not folder.is_dir():
         sys.exit(f"{folder} is not here. docs/development.md says what FEDCORE_TEST_DATA must hold.")
     by_digest = dict(map(read_image, folder.glob("*/*.jpg")))
-    return {digest: by_digest[digest] for digest in sorted(by_digest)[:PHOTOS]}
+    return {digest: by_digest[digest] for digest in sorted(by_digest)[PHOTOS]}
 
 
 def _stock(generator: MetaSegmenter, photos: dict[str, np.ndarray]) -> tuple[list[np.ndarray], float]:
