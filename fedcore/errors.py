@@ -1,6 +1,6 @@
 """The errors that users read. Each message names the cause and the fix, and is printed without a traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 
 
@@ -20,6 +20,10 @@ class DataError(InputError):
     """A site's files are wrong. The message may name one, so it stays at the site unless the policy says otherwise."""
 
 
+class OtherVersionError(FedcoreError):
+    """This code would replay a run differently from the code that began it. The message is a clause that says how."""
+
+
 def suggestion(given: str, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, or lists them when none is near."""
     names = {name.lower(): name for name in valid}
@@ -32,3 +36,18 @@ def listing(names: Iterable[str], at_most: int = 5) -> str:
     everything = list(names)
     rest = len(everything) - at_most
     return ", ".join(everything[:at_most]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def by_reason(reasons: Mapping[str, str], at_most: int = 5) -> list[str]:
+    """From each site's reason, lines such as "oslo, tartu: Its disk is full."."""
+    sites: dict[str, list[str]] = {}
+    for site, reason in sorted(reasons.items()):
+        sites.setdefault(reason, []).append(site)
+    lines = [f"{listing(names)}: {reason}" for reason, names in sites.items()]
+    return lines[:at_most] + ([f"There are {len(lines) - at_most} more reasons."] if len(lines) > at_most else [])
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

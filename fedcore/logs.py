@@ -2,8 +2,17 @@
 
 import logging
 import sys
+from contextlib import suppress
 
 import structlog
+
+
+class _Stderr(structlog.PrintLogger):
+    def msg(self, message: str) -> None:
+        with suppress(OSError):  # a full disk must be reported to the hub, and not end the program
+            super().msg(message)
+
+    info = warning = error = msg
 
 
 def log_as_json() -> None:
@@ -16,7 +25,7 @@ def log_as_json() -> None:
             structlog.processors.JSONRenderer(),
         ],
         wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
-        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _Stderr(sys.stderr),
     )
 
 

@@ -1,13 +1,16 @@
 """A whole run, from the top. A new analysis gets a line here, which also makes its tasks known to the workers."""
 
-import asyncio
+from importlib.metadata import version
 from typing import Literal
 
+from fedcore.bus.codec import decode
+from fedcore.bus.hub import Hub
+from fedcore.bus.journal import Attendance
 from fedcore.bus.values import Value
-from fedcore.census.workflow import Census, take_census
+from fedcore.census.workflow import Census, take_census, welcome
 from fedcore.concepts.findings import Findings
 from fedcore.concepts.workflow import discover, prepare
-from fedcore.errors import FedcoreError
+from fedcore.errors import OtherVersionError
 from fedcore.federation.steps import Federation
 from fedcore.models.classifier import Classifier, weights_digest
 from fedcore.spec.experiment import Experiment, Spec
@@ -18,8 +21,11 @@ WORKFLOW = 1  # raise it when the same journal would lead this code to other ste
 
 
 class Beginning(Value):
+    """Every version must be able to read this, so it never changes."""
+
     workflow: int
-    experiment: Experiment
+    version: str
+    experiment: str  # JSON
 
 
 class Results(Value):
@@ -29,53 +35,61 @@ class Results(Value):
     model: Classifier  # the best round's
     last_digest: str  # of the last round's weights
     history: History | None
+    best_round: int | None
     test: Metrics | None
     findings: Findings | None
+    steps: dict[str, Attendance]
 
 
 async def conduct(fed: Federation, experiment: Experiment) -> Results:
-    spec = await _begin(fed, experiment)
-    fed = await fed.gathered()
-    census = await take_census(fed, spec)
-    fed = fed.among(list(census.sites))
+    await _begin(fed, experiment)
+    spec = experiment.spec
+    census = await take_census(await fed.gathered(), spec)
+    fed = fed.among(census.sites)
     fed.announce("Loading the model")
-    model = await fed.once("model", Classifier, lambda: asyncio.to_thread(_starting_model, spec, census.classes))
+    model = await fed.compute("model", Classifier, lambda: _starting_model(spec, census.classes))
     if spec.train is None:
         await check_outputs(fed, model)
     plan = await prepare(fed.within("concepts"), model, spec.concepts) if spec.concepts else None
     fed.mark_checks_passed()
 
-    history, last_digest = None, weights_digest(model.weights)
-    if spec.train:
-        trained = await train(fed, census, model, spec.train)
-        model, history, last_digest = trained.best, trained.history, trained.last_digest
+    trained = await train(fed, census, model, spec.train) if spec.train else None
+    if trained:
+        model, census = trained.best, trained.census
     fed.announce("Testing")
-    test = await evaluate(fed, census, model, "test")
-    findings = await discover(fed.within("concepts"), model, plan, spec.seed) if plan else None
+    census = await welcome(fed, census)
+    test, findings = await evaluate(fed, census, model, "test"), None
+    if plan:
+        findings, census = await discover(fed.within("concepts"), census, model, plan, spec.seed)
     return Results(
         experiment=experiment,
         census=census,
         model=model,
-        last_digest=last_digest,
-        history=history,
+        last_digest=trained.last_digest if trained else weights_digest(model.weights),
+        history=trained.history if trained else None,
+        best_round=trained.best_round if trained else None,
         test=test,
         findings=findings,
+        steps=await fed.every_attendance(),
     )
 
 
-async def _begin(fed: Federation, experiment: Experiment) -> Spec:
-    async def this() -> Beginning:
-        return Beginning(workflow=WORKFLOW, experiment=experiment)
+def this_version() -> str:
+    return f"fedcore {version('fedcore-xai')} with workflow {WORKFLOW}"
 
-    first = await fed.once("begin", Beginning, this)
-    if first.workflow != WORKFLOW:
-        raise FedcoreError(
-            f"This run began with workflow {first.workflow}, and this fedcore has workflow {WORKFLOW}. "
-            "Finish it with the version of fedcore that began it."
-        )
-    if first.experiment != experiment:
-        raise FedcoreError("This run began with a different Experiment. Start a new run for the new one.")
-    return experiment.spec
+
+async def version_that_began(hub: Hub, run: str) -> str | None:
+    committed = await hub.journal(run).read("begin")
+    return decode(Beginning, await hub.kept(run).get(committed.entry.result)).version if committed else None
+
+
+async def _begin(fed: Federation, experiment: Experiment) -> None:
+    async def this() -> Beginning:
+        resolved = experiment.model_dump_json(by_alias=True, exclude_none=True)
+        return Beginning(workflow=WORKFLOW, version=this_version(), experiment=resolved)
+
+    if (await fed.once("begin", Beginning, this)).workflow != WORKFLOW:
+        raise OtherVersionError("it would take other steps than the run began with")
 
 
 def _starting_model(spec: Spec, classes: list[str]) -> Classifier:

@@ -21,10 +21,22 @@ def run_program(description: str | None, kind: type[S], serve: Callable[[S], Cor
     parser.add_argument("settings", type=Path, help="a JSON file; see docs/architecture.md")
     path = parser.parse_args().settings
     log_as_json()
-    for stop in (signal.SIGINT, signal.SIGTERM):  # any moment is safe to stop at, so do not wait for a computation
-        signal.signal(stop, lambda number, _frame: os._exit(128 + number))
     try:
-        asyncio.run(serve(kind.read(path)))
+        asyncio.run(_until_stopped(serve(kind.read(path))))
     except FedcoreError as error:
         print(error, file=sys.stderr)
         sys.exit(error.exit_status)
+
+
+async def _until_stopped(service: Coroutine[Any, Any, None]) -> None:
+    """Any moment is safe to stop at, so a signal leaves time to hand a lease over, but not to finish a computation."""
+    serving, signals = asyncio.create_task(service), asyncio.Queue[int]()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    signalled = asyncio.create_task(signals.get())
+    await asyncio.wait([serving, signalled], return_when=asyncio.FIRST_COMPLETED)
+    if signalled.done():
+        serving.cancel()
+        await asyncio.wait([serving], timeout=1)
+        os._exit(128 + signalled.result())
+    serving.result()

@@ -8,6 +8,7 @@ from hypothesis import settings
 from fedcore.errors import FedcoreError
 from fedcore.local.cores import thread_limits, usable_cores
 from fedcore.local.nats_server import find_server
+from tests import toys
 from tests.needs import REPOSITORY, lacking
 
 os.environ.update(thread_limits(usable_cores()), HF_HUB_DISABLE_TELEMETRY="1")
@@ -21,6 +22,12 @@ USERS_CACHE = os.environ.get("FEDCORE_CACHE", "")
 def _own_cache(tmp_path_factory):
     """Segments that an earlier version cached must not let a test pass."""
     os.environ["FEDCORE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _toys_count_afresh():
+    yield
+    toys.reset()
 
 
 @pytest.fixture(scope="session")

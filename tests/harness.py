@@ -2,11 +2,13 @@
 
 import asyncio
 import functools
+import inspect
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from fedcore.bus.hub import Hub
 from fedcore.bus.link import connect
 from fedcore.bus.mailbox import Mailbox
+from fedcore.bus.streams import Storage, Streams
 from fedcore.bus.subjects import token
 from fedcore.data.dataset import freeze
 from fedcore.data.manifest import Manifest
@@ -17,9 +19,10 @@ from fedcore.federation.presence import Presence
 from fedcore.federation.run import Run
 from fedcore.federation.steps import Federation
 from fedcore.files import cache_folder
-from fedcore.local.deployment import Deployment
+from fedcore.local.deployment import Deployment, Logins
 from fedcore.local.processes import Processes
 from fedcore.spec.experiment import Experiment
+from fedcore.waiting import alongside, stop
 
 RUN = "abc123"
 
@@ -41,52 +44,60 @@ class Testbed:
 
     def __init__(self, folder, data, deployment, processes, hub, stack):
         self.folder, self.data, self.deployment, self.processes, self.hub = folder, data, deployment, processes, hub
-        self.presence, self.workers = Presence(hub), {}
+        self.streams, self.workers = Streams(hub.link, Storage()), {}
+        self.presence = Presence(hub, self.streams)
         self._stack, self._bench = stack, Workbench()
 
     async def link_of(self, site):
-        return await self._stack.enter_async_context(connect(self.deployment.sites[site], site))
+        return await self._stack.enter_async_context(connect(self.deployment.logins.sites[site], site))
 
-    async def start(self, site, thumbnails=True):
+    async def start(self, site, thumbnails=True, bench=None, dataset="data"):
         settings = SiteSettings(
             name=site,
-            datasets={"data": self.data[site]} if self.data[site] else {},
+            datasets={dataset: self.data[site] or self.folder},
             state=self.folder / "state" / token(site),
             cache=cache_folder(),
             policy=Policy(thumbnails=thumbnails),
         )
         if not self.data[site]:
             freeze(Manifest(root="", examples=[]), settings.run_folder(RUN))
-        answerer = Answerer(Mailbox(await self.link_of(site), site), Host(settings), self._bench)
+        answerer = Answerer(Mailbox(await self.link_of(site), site), Host(settings), bench or self._bench)
         self.workers[site] = asyncio.create_task(answerer.serve())
 
     async def stop(self, site):
-        self.workers[site].cancel()
-        await asyncio.wait([self.workers.pop(site)])
+        await stop(self.workers.pop(site))
 
     def coordinator(self, spec=None, **participation):
         """A new one, which knows only what the broker holds."""
         self.run = Run(RUN, spec or experiment_of(participation=participation).spec, self.hub, self.presence)
         return Federation(self.run, list(self.data))
 
+    @asynccontextmanager
+    async def meanwhile(self, work):
+        task = asyncio.create_task(work)
+        try:
+            yield task
+        finally:
+            await stop(task)
+
     async def messages_in(self, stream):
-        return (await self.hub.link.jetstream.stream_info(stream)).state.messages
+        return (await self.hub.link.streams())[stream]["messages"]
 
 
 @asynccontextmanager
 async def federation(server, folder, sites, started=None):
     """`sites` is names, or each name's data."""
     data = sites if isinstance(sites, dict) else dict.fromkeys(sites)
-    deployment = Deployment(folder / "work", list(data))
+    deployment = Deployment(folder / "work", Logins.fresh(data))
     async with AsyncExitStack() as stack:
         processes = stack.enter_context(Processes(folder / "logs"))
         processes.start(deployment.broker(server))
-        hub = Hub(await stack.enter_async_context(connect(deployment.hub)))
-        await hub.prepare()
+        hub = Hub(await stack.enter_async_context(connect(deployment.logins.hub)))
         bed = Testbed(folder, data, deployment, processes, hub, stack)
-        await bed.presence.listen()
+        await bed.streams.prepare()
+        await stack.enter_async_context(alongside(bed.presence.serve()))
         for site in data:
-            await hub.admit(site)
+            await bed.streams.admit(site)
         for site in data if started is None else started:
             await bed.start(site)
         try:
@@ -97,5 +108,6 @@ async def federation(server, folder, sites, started=None):
 
 
 async def eventually(condition):
-    while not condition():  # noqa: ASYNC110
-        await asyncio.sleep(0.02)
+    async with asyncio.timeout(60):
+        while not (await met if inspect.isawaitable(met := condition()) else met):  # noqa: ASYNC110
+            await asyncio.sleep(0.02)

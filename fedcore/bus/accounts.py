@@ -4,17 +4,16 @@ Permissions within one account would not do. The server does not check reply sub
 server's own answers fill another's reply slot, write the journal or purge a stream.
 """
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
 from fedcore.bus import subjects
-from fedcore.bus.link import Login
+from fedcore.bus.connection import Login
 
 HUB = "HUB"
 
 
-def server_config(port: int, hub: Login, sites: Mapping[str, Login], sync_always: bool) -> str:
+def server_config(port: int, hub: Login, sites: Mapping[str, Login], sync_always: bool) -> dict[str, Any]:
     """For loopback. The store's folder is a flag of the server, so that no path needs quoting here."""
     exports = [
         {"service": subject, "accounts": [_account(site)], **({"response_type": "stream"} if streamed else {})}
@@ -27,7 +26,8 @@ def server_config(port: int, hub: Login, sites: Mapping[str, Login], sync_always
     }
     # The server sets each site's upload cap aside in full, and would refuse streams beyond the free disk.
     store = {"max_file_store": 2**60, "max_memory_store": 0, **({"sync_interval": "always"} if sync_always else {})}
-    return json.dumps({"host": "127.0.0.1", "port": port, "jetstream": store, "accounts": accounts}, indent=1)
+    slow_links = {"write_deadline": "60s"}
+    return {"host": "127.0.0.1", "port": port, "jetstream": store, "accounts": accounts, **slow_links}
 
 
 def _site_account(site: str, login: Login) -> dict[str, Any]:

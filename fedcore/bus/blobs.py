@@ -5,17 +5,17 @@ site's write could erase another's object.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Annotated
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from fedcore.bus.codec import Buffer, Encoded, MalformedError, digest_of
-from fedcore.bus.link import Link
+from fedcore.bus.link import BULKY, Link
 from fedcore.bus.values import Value
+from fedcore.waiting import stop
 
 CHUNK = 2**20 - 4096
-IN_FLIGHT = 8
 INLINE = 4096  # a body up to this size rides in the parcel itself
 
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
@@ -28,14 +28,22 @@ class Parcel(Value):
     body: bytes | Digest
     sizes: dict[Digest, Annotated[int, Field(ge=0)]]
 
+    @property
+    def size(self) -> int:
+        return sum(self.sizes.values()) + len(self.body)
 
-class BlobMissingError(MalformedError):
+
+class DamagedError(MalformedError):
+    """Sending it again may help."""
+
+
+class BlobMissingError(DamagedError):
     """Its step has closed, or its sender never finished."""
 
 
 class Blobs:
-    def __init__(self, link: Link, stream: str, prefix: str) -> None:
-        self._link, self._stream, self._prefix = link, stream, prefix
+    def __init__(self, link: Link, stream: str, prefix: str, may_ask_leader: bool = True) -> None:
+        self._link, self._stream, self._prefix, self._may_ask_leader = link, stream, prefix, may_ask_leader
 
     async def put(self, scope: str, encoded: Encoded) -> Parcel:
         inline = len(encoded.body) <= INLINE
@@ -46,7 +54,7 @@ class Blobs:
             chunk = bytes(blobs[digest][start : start + CHUNK])
             await self._link.put(self._subject(scope, digest, start), chunk, after=0)
 
-        await _each_chunk(sizes.items(), send)
+        await self._each_chunk(sizes.items(), send)
         return Parcel(scope=scope, body=bytes(encoded.body) if inline else encoded.digest, sizes=sizes)
 
     async def get(self, parcel: Parcel, at_hand: Mapping[str, Buffer] | None = None) -> Encoded:
@@ -55,36 +63,46 @@ class Blobs:
         fetched = {digest: bytearray(size) for digest, size in parcel.sizes.items() if digest not in known}
 
         async def fetch(digest: str, start: int) -> None:
-            stored = await self._link.last(self._stream, self._subject(parcel.scope, digest, start))
-            if stored is None or len(stored.content) != min(CHUNK, parcel.sizes[digest] - start):
+            subject, size = self._subject(parcel.scope, digest, start), min(CHUNK, parcel.sizes[digest] - start)
+            chunk = await self._link.peek(self._stream, subject, is_bulky=size > BULKY)
+            if chunk is None and self._may_ask_leader and (stored := await self._link.last(self._stream, subject)):
+                chunk = stored.content
+            if chunk is None or len(chunk) != size:
                 raise BlobMissingError(f"Part of blob {digest[:12]} is missing.")
-            fetched[digest][start : start + CHUNK] = stored.content
+            fetched[digest][start : start + CHUNK] = chunk
 
-        await _each_chunk([(digest, len(content)) for digest, content in fetched.items()], fetch)
+        await self._each_chunk([(digest, len(content)) for digest, content in fetched.items()], fetch)
         for digest, content in fetched.items():
-            if digest_of(content) != digest:
-                raise MalformedError(f"Blob {digest[:12]} does not match its digest.")
+            found = await asyncio.to_thread(digest_of, content) if len(content) > 16 * CHUNK else digest_of(content)
+            if found != digest:
+                raise DamagedError(f"Blob {digest[:12]} does not match its digest.")
         blobs: dict[str, Buffer] = {**known, **fetched}
         return Encoded(parcel.body if isinstance(parcel.body, bytes) else blobs.pop(parcel.body, b""), blobs)
 
-    async def drop(self, scope: str) -> None:
-        """`scope` may end in ".>" for every scope below it."""
-        await self._link.purge(self._stream, f"{self._prefix}.*.*.{scope}")
+    async def drop(self, scope: str, through: int | None = None) -> None:
+        """`scope` may end in ">" for every scope below it. What was stored after the sequence `through` stays."""
+        await self._link.purge(self._stream, f"{self._prefix}.*.*.{scope}", through)
 
     def _subject(self, scope: str, digest: str, start: int) -> str:
         return f"{self._prefix}.{digest}.{start // CHUNK}.{scope}"
 
+    async def _each_chunk(
+        self, sizes: Iterable[tuple[str, int]], move: Callable[[str, int], Coroutine[Any, Any, None]]
+    ) -> None:
+        """Several at once on a quick link, and one at a time on a slow one, so that pings still get through."""
+        moving: set[asyncio.Task[None]] = set()
 
-async def _each_chunk(sizes: Iterable[tuple[str, int]], move: Callable[[str, int], Awaitable[None]]) -> None:
-    chunks = ((digest, start) for digest, size in sizes for start in range(0, size, CHUNK))
+        async def until_fewer_than(limit: int) -> None:
+            while len(moving) >= limit:
+                for ended in (await asyncio.wait(moving, return_when=asyncio.FIRST_COMPLETED))[0]:
+                    moving.remove(ended)
+                    ended.result()
 
-    async def lane() -> None:
-        for digest, start in chunks:
-            await move(digest, start)
-
-    try:
-        async with asyncio.TaskGroup() as lanes:
-            for _ in range(IN_FLIGHT):
-                lanes.create_task(lane())
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
+        try:
+            for digest, size in sizes:
+                for start in range(0, size, CHUNK):
+                    await until_fewer_than(self._link.connection.bulky.at_once)
+                    moving.add(asyncio.create_task(move(digest, start)))
+            await until_fewer_than(1)
+        finally:
+            await stop(*moving)

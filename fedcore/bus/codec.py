@@ -30,6 +30,10 @@ class MalformedError(FedcoreError):
     """What arrived is not what its type or its digest says."""
 
 
+class ProtocolError(MalformedError):
+    """It comes from another version of fedcore."""
+
+
 @dataclass(frozen=True)
 class Encoded:
     body: Buffer
@@ -39,6 +43,10 @@ class Encoded:
     def digest(self) -> str:
         """Covers the buffers too, as the body names them."""
         return digest_of(self.body)
+
+    @property
+    def size(self) -> int:
+        return len(self.body) + sum(map(len, self.buffers.values()))
 
 
 def digest_of(content: Buffer) -> str:
@@ -82,9 +90,7 @@ def decode(kind: type[T], encoded: Encoded) -> T:
     except (ValueError, TypeError, KeyError, msgpack.UnpackException) as error:
         raise MalformedError(f"The message is malformed: {error!r}.") from None
     if protocol != PROTOCOL:
-        raise MalformedError(
-            f"The message is of protocol {protocol!r:.20}, not {PROTOCOL}. Use one version of fedcore."
-        )
+        raise ProtocolError(f"The message is of protocol {protocol!r:.20}, not {PROTOCOL}. Use one version of fedcore.")
     try:
         return _adapter(kind).validate_python(content)  # type: ignore[arg-type]
     except ValidationError as error:

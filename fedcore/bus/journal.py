@@ -1,18 +1,26 @@
 """A run's decisions, each written once. Whoever writes first wins, and every later writer adopts that entry."""
 
+import asyncio
+from collections.abc import AsyncIterator
 from typing import Literal, NamedTuple
+
+import structlog
+from pydantic import Field
 
 from fedcore.bus import subjects
 from fedcore.bus.blobs import Parcel
-from fedcore.bus.codec import pack, unpack
+from fedcore.bus.codec import digest_of, pack, unpack
 from fedcore.bus.link import Link
 from fedcore.bus.values import Value
+
+log = structlog.get_logger()
 
 
 class Attendance(Value):
     counted: list[str]
-    missing: list[str]
-    rejected: dict[str, str]  # why, by site
+    missing: dict[str, str]  # why, by site
+    rejected: dict[str, str]
+    staleness: dict[str, int] = Field(default_factory=dict)  # in a flush: how many versions behind each counted one was
 
 
 class Entry(Value):
@@ -20,6 +28,10 @@ class Entry(Value):
     result: Parcel
     attendance: Attendance | None = None
     passes: int = 0  # how far a loop has come
+
+    @property
+    def digest(self) -> str:
+        return digest_of(pack(self))[:16]
 
 
 class Committed(NamedTuple):
@@ -35,9 +47,20 @@ class Journal:
         stored = await self._link.last(subjects.JOURNAL, subjects.journal(self._run, key))
         return Committed(stored.sequence, unpack(Entry, stored.content)) if stored else None
 
+    async def entries(self) -> AsyncIterator[tuple[str, Committed]]:
+        """With their keys, in the order in which they were committed."""
+        prefix, after = subjects.journal(self._run, ""), 0
+        while stored := await self._link.first(subjects.JOURNAL, f"{prefix}>", after):
+            after = stored.sequence
+            yield stored.subject.removeprefix(prefix), Committed(after, unpack(Entry, stored.content))
+
     async def commit(self, key: str, entry: Entry, after: Committed | None = None) -> Committed:
         """Appends `entry` if `after` is still the key's last. Returns what stands, which may be a rival's."""
-        sequence = await self._link.put(subjects.journal(self._run, key), pack(entry), after.sequence if after else 0)
-        standing = Committed(sequence, entry) if sequence else await self.read(key)
-        assert standing, "the journal denies purges, so a taken slot stays taken"
-        return standing
+        expected = after.sequence if after else 0
+        while True:
+            sequence = await self._link.put(subjects.journal(self._run, key), pack(entry), expected)
+            standing = Committed(sequence, entry) if sequence else await self.read(key)
+            if standing and standing.sequence > expected:
+                log.info("committed", step=key, sequence=standing.sequence, digest=standing.entry.digest)
+                return standing
+            await asyncio.sleep(0.05)  # in a cluster, a rival's write can hold the slot before it can be read

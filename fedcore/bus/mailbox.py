@@ -1,18 +1,18 @@
 """A site's side of the bus. It only pulls, and only from the queue that the hub made for it."""
 
 import asyncio
+import uuid
 from collections.abc import AsyncIterator
-from contextlib import suppress
 
 import structlog
 from nats.aio.msg import Msg
-from nats.errors import Error as NatsError
 
 from fedcore.bus import subjects
 from fedcore.bus.blobs import Blobs
 from fedcore.bus.codec import MalformedError, pack, unpack
+from fedcore.bus.connection import Connection
 from fedcore.bus.link import Link
-from fedcore.bus.messages import Assignment, Reply, SiteStatus
+from fedcore.bus.messages import Assignment, Notice, Reply, SiteStatus
 
 POLL, PAUSE = 2.0, 0.2
 
@@ -22,56 +22,68 @@ log = structlog.get_logger()
 class Delivery:
     """A task that is this worker's for as long as it keeps saying so. If a word is lost, the task comes again."""
 
-    def __init__(self, message: Msg) -> None:
-        self._message = message
+    def __init__(self, connection: Connection, message: Msg) -> None:
+        self._connection, self._receipt = connection, message.reply
         self.assignment = unpack(Assignment, message.data)
 
     async def keep(self) -> None:
-        with suppress(NatsError):
-            await self._message.in_progress()
+        await self._connection.send(self._receipt, b"+WPI")
 
     async def finish(self) -> None:
-        with suppress(NatsError):
-            await self._message.ack()
+        await self._connection.send(self._receipt, b"+ACK")
 
 
 class Mailbox:
     def __init__(self, link: Link, site: str) -> None:
         self._link, self.site = link, site
+        self._unreadable: str | None = None
 
     async def deliveries(self) -> AsyncIterator[Delivery]:
-        client = self._link.client
-        inbox = await client.subscribe(client.new_inbox())
+        connection, arrived = self._link.connection, asyncio.Queue[Msg]()
+        inbox = f"{subjects.inbox(self.site)}.{uuid.uuid4().hex}"
         ask = f"$JS.API.CONSUMER.MSG.NEXT.{subjects.TASKS}.{subjects.token(self.site)}"
+        await connection.listen(inbox, arrived.put)
         while True:
+            await connection.until_up()
+            if arrived.empty():
+                await connection.send(ask, b'{"batch":1,"expires":%d}' % (POLL * 1e9), reply=inbox)
             try:
-                if not inbox.pending_msgs:
-                    await client.publish(ask, b'{"batch":1,"expires":%d}' % (POLL * 1e9), reply=inbox.subject)
-                message = await inbox.next_msg(timeout=POLL + 1)
-            except (TimeoutError, NatsError):
-                await asyncio.sleep(PAUSE)
+                async with asyncio.timeout(POLL + 0.5):
+                    message = await arrived.get()
+            except TimeoutError:
                 continue
             if not message.reply:  # a status. 408 ends a quiet poll; others mean that the queue is not there yet
                 if (message.headers or {}).get("Status") != "408":
                     await asyncio.sleep(PAUSE)
                 continue
             try:
-                delivery = Delivery(message)
+                delivery, self._unreadable = Delivery(connection, message), None
             except MalformedError as error:
                 log.error("cannot read a task", reason=str(error))
-                await message.term()
+                self._unreadable = f"It cannot read its task. {error!s:.500}"
+                await connection.send(message.reply, b"+ACK")
             else:
                 yield delivery
 
     def broadcast(self, run: str) -> Blobs:
-        return Blobs(self._link, subjects.BROADCAST, subjects.broadcast(run))
+        return Blobs(self._link, subjects.BROADCAST, subjects.broadcast(run), may_ask_leader=False)
 
     def uploads(self, run: str) -> Blobs:
         return Blobs(self._link, subjects.upload_stream(self.site), f"{subjects.uploads(self.site)}.{run}")
 
-    async def reply(self, assignment: Assignment, reply: Reply) -> None:
-        """The first reply to a step stands."""
-        await self._link.put(subjects.reply(self.site, assignment.run, assignment.step), pack(reply), after=0)
+    async def notice(self, run: str) -> Notice:
+        content = await self._link.peek(subjects.NOTICES, subjects.notice(run))
+        try:
+            return unpack(Notice, content) if content else Notice()
+        except MalformedError:
+            return Notice()
+
+    async def reply(self, assignment: Assignment, reply: Reply) -> bool:
+        """False if the step already has this site's reply. The first one stands."""
+        slot = subjects.reply(self.site, assignment.run, assignment.step)
+        return await self._link.put(slot, pack(reply), after=0) is not None
 
     async def announce(self, status: SiteStatus) -> None:
-        await self._link.announce(subjects.site_status(self.site), pack(status))
+        trouble = f"It cannot upload its reply. {self._link.trouble}" if self._link.trouble else self._unreadable
+        status = status.model_copy(update={"trouble": trouble})
+        await self._link.connection.send(subjects.site_status(self.site), pack(status))

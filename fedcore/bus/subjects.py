@@ -6,15 +6,47 @@ its owner's text, and only ever appears escaped.
 
 import re
 
-TASKS, BROADCAST, JOURNAL, KEPT, RUNS = "TASKS", "BROADCAST", "JOURNAL", "KEPT", "RUNS"
-HUB_STREAMS = {TASKS: "fc.task.>", BROADCAST: "fc.cast.>", JOURNAL: "fc.journal.>", KEPT: "fc.kept.>", RUNS: "fc.run.>"}
+TASKS, BROADCAST, NOTICES = "TASKS", "BROADCAST", "NOTICES"
+JOURNAL, KEPT, REQUESTS, STATUSES = "JOURNAL", "KEPT", "REQUESTS", "STATUSES"
+HUB_STREAMS = {
+    TASKS: "fc.task.>",
+    BROADCAST: "fc.cast.>",
+    NOTICES: "fc.notice.*",
+    JOURNAL: "fc.journal.>",
+    KEPT: "fc.kept.>",
+    STATUSES: "fc.run.*",
+    REQUESTS: "fc.request.*",  # last, so that a hub that takes requests is ready for the rest
+}
 EVERY_STATUS = "fc.status.*"
-EVERY_REQUEST = "fc.run.*.request"
+EVERY_REQUEST = HUB_STREAMS[REQUESTS]
+PROBE, PROBE_SIZE = "fc.run.probe", 4096
+
+_RUN, _SCOPE = r"(?P<run>[0-9a-f]+)", r"(?P<scope>[\w-]+(\.[\w-]+)*)"
+_TASK = re.compile(rf"fc\.task\.[^.]+\.{_RUN}\.{_SCOPE}")
+_BLOB = re.compile(rf"(?P<prefix>fc\.(cast|kept|up\.[\w-]+)\.{_RUN})\.[^.]+\.[^.]+\.{_SCOPE}")
 
 
 def token(site: str) -> str:
     """Safe in a subject, a stream's name and a path, even where the file system ignores case."""
     return re.sub(rb"[^a-z0-9-]", lambda found: b"_%02x" % found[0][0], site.encode()).decode()
+
+
+def site_of(escaped: str) -> str:
+    plain = re.sub(rb"_([0-9a-f]{2})", lambda found: bytes([int(found[1], 16)]), escaped.encode())
+    return plain.decode(errors="replace")
+
+
+def owner(subject: str) -> tuple[str, str, str] | None:
+    """The run and the step that a task or a chunk belongs to, and a filter for all that they have in its stream."""
+    if found := _TASK.fullmatch(subject):
+        return found["run"], found["scope"], tasks_of(found["run"], found["scope"])
+    if found := _BLOB.fullmatch(subject):
+        return found["run"], found["scope"], f"{found['prefix']}.*.*.{found['scope']}"
+    return None
+
+
+def tasks_of(run: str, step: str) -> str:
+    return f"fc.task.*.{run}.{step}"
 
 
 def task(site: str, run: str, step: str) -> str:
@@ -50,12 +82,16 @@ def kept(run: str) -> str:
     return f"fc.kept.{run}"
 
 
-def run_request(run: str) -> str:
-    return f"fc.run.{run}.request"
+def notice(run: str) -> str:
+    return f"fc.notice.{run}"
+
+
+def request(name: str) -> str:
+    return f"fc.request.{token(name)}"
 
 
 def run_status(run: str) -> str:
-    return f"fc.run.{run}.status"
+    return f"fc.run.{run}"
 
 
 def site_status(site: str) -> str:
@@ -72,6 +108,7 @@ def site_services(site: str) -> dict[str, bool]:
         f"{uploads(site)}.>": False,
         site_status(site): False,
         f"$JS.API.DIRECT.GET.{BROADCAST}.>": False,
+        f"$JS.API.DIRECT.GET.{NOTICES}.>": False,
         f"$JS.API.CONSUMER.MSG.NEXT.{TASKS}.{token(site)}": True,
         f"$JS.ACK.{TASKS}.{token(site)}.>": False,
     }

@@ -12,6 +12,7 @@ class Holdings(Value):
     images: dict[Split, dict[str, NonNegativeInt]]  # by class
     empty_classes: list[str]
     skipped: NonNegativeInt
+    other_classes: list[str]  # that the run does not have
 
     def count(self, split: Split) -> int:
         return sum(self.images.get(split, {}).values())
@@ -21,7 +22,19 @@ class Holdings(Value):
 class CountImages(Task[Holdings]):
     """Class names and counts leave."""
 
+    classes: list[str] | None = None  # once they are agreed
+
     def run(self, site: Site) -> Holdings:
         manifest = site.data.manifest
-        images = {split: dict(Counter(example.label for example in site.data.examples(split))) for split in SPLITS}
-        return Holdings(images=images, empty_classes=manifest.empty_classes, skipped=len(manifest.skipped))
+        held = {example.label for example in manifest.examples}
+        others = held - set(self.classes or held)
+        images = {
+            split: dict(Counter(example.label for example in site.data.examples(split) if example.label not in others))
+            for split in SPLITS
+        }
+        return Holdings(
+            images=images,
+            empty_classes=manifest.empty_classes,
+            skipped=len(manifest.skipped),
+            other_classes=sorted(others),
+        )

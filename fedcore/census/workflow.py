@@ -2,10 +2,12 @@
 
 from collections.abc import Collection
 
+from pydantic import Field
+
 from fedcore.bus.values import Value
 from fedcore.census.tasks import CountImages, Holdings
 from fedcore.data.manifest import Split
-from fedcore.errors import InputError, listing, suggestion
+from fedcore.errors import InputError, by_reason, listing, suggestion
 from fedcore.federation.steps import Federation
 from fedcore.spec.experiment import Spec
 
@@ -13,6 +15,7 @@ from fedcore.spec.experiment import Spec
 class Census(Value):
     classes: list[str]
     sites: dict[str, Holdings]
+    refused: dict[str, str] = Field(default_factory=dict)  # sites whose data could not be counted, and why
 
     def sites_with(self, *splits: Split) -> list[str]:
         return [site for site, holdings in self.sites.items() if any(map(holdings.count, splits))]
@@ -24,17 +27,38 @@ class Census(Value):
                 sites_by_class.setdefault(name, []).append(site)
         empty = [f'The folder "{name}" holds no usable images at {listing(at)}.' for name, at in sites_by_class.items()]
         idle = [site for site in self.sites if site not in self.sites_with("train")]
-        return empty + ([f"No training images fell to {listing(idle)}."] if idle else [])
+        refused = [f"Took no part: {line}" for line in by_reason(self.refused)]
+        unused = [
+            f"{site} joined after the classes were agreed, so its images of {listing(others)} were not used."
+            for site, holdings in self.sites.items()
+            if (others := holdings.other_classes)
+        ]
+        return empty + ([f"No training images fell to {listing(idle)}."] if idle else []) + refused + unused
 
 
 async def take_census(fed: Federation, spec: Spec) -> Census:
     fed.announce("Counting images")
     sites = await fed.collect("census", CountImages())
     found = {label for holdings in sites.values() for counts in holdings.images.values() for label in counts}
-    census = Census(classes=agree_on_classes(found, spec), sites=sites)
+    refused = (await fed.attendance("census")).rejected
+    census = Census(classes=agree_on_classes(found, spec), sites=sites, refused=refused)
     if not census.sites_with("train") and (spec.train or spec.concepts):
         raise InputError("No site has a training image. Add more images: about 70% of them are used for training.")
     return census
+
+
+async def welcome(fed: Federation, census: Census, with_refused: bool = True) -> Census:
+    """Counts in the sites that have come since. The classes stay as they were agreed."""
+    newcomers = await fed.newcomers("newcomers", [*census.sites, *([] if with_refused else census.refused)])
+    if not newcomers.sites:
+        return census
+    joined = await newcomers.collect("welcome", CountImages(classes=census.classes), optional=True)
+    refused = census.refused | (await fed.attendance("welcome")).rejected
+    return Census(
+        classes=census.classes,
+        sites=dict(sorted((census.sites | joined).items())),
+        refused={site: why for site, why in refused.items() if site not in joined},
+    )
 
 
 def agree_on_classes(found: Collection[str], spec: Spec) -> list[str]:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import sys
 from collections import Counter
 from pathlib import Path
@@ -10,7 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fedcore.cli import hub
 from fedcore.cli.printing import err, out, print_outcome
+from fedcore.cli.stopping import stoppable
 from fedcore.errors import FedcoreError, InputError
 
 if TYPE_CHECKING:
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 data_app = typer.Typer(no_args_is_help=True, help="Look at data as a site would.")
+app.add_typer(hub.commands)
+app.add_typer(hub.hub_app, name="hub")
 app.add_typer(data_app, name="data")
 
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="The --out folder of a finished run.")]
@@ -138,17 +141,9 @@ def check(path: Path, as_json: AsJson = False) -> None:
 def _launch(experiment: "Experiment", sources: "Sources", folder: Path) -> None:
     from fedcore.cli.progress import ProgressLine
     from fedcore.local.launch import run_locally
-    from fedcore.logs import log_nothing
 
-    log_nothing()
-    for stop in (signal.SIGINT, signal.SIGTERM):  # a script's background job starts with SIGINT ignored
-        signal.signal(stop, signal.default_int_handler)
-    try:
-        with ProgressLine() as progress:
-            run_locally(experiment, sources, folder, progress)
-    except KeyboardInterrupt:
-        err("Stopped. The same command resumes.")
-        raise typer.Exit(130) from None
+    with stoppable("Stopped. The same command resumes."), ProgressLine() as progress:
+        run_locally(experiment, sources, folder, progress)
     print_outcome(folder)
 
 

@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fedcore.cli.printing import plain
+from fedcore.errors import duration
 
 LOG_EVERY = 15.0
 
@@ -23,6 +24,7 @@ class ProgressLine:
         self._live = Live(console=self._console, transient=True, refresh_per_second=5) if sys.stderr.isatty() else None
         self._spinner = Spinner("dots")
         self._stage, self._began, self._logged = "", 0.0, 0.0
+        self._has_note = False
         self._first_move: tuple[float, float] | None = None  # when, and how far
 
     def __enter__(self) -> Self:
@@ -50,9 +52,10 @@ class ProgressLine:
             row = Table.grid(padding=(0, 1))
             row.add_row(self._spinner, Text(plain(stage)), ProgressBar(1, progress, width=24), Text(plain(detail)))
             self._live.update(row)
-        elif now - self._logged >= LOG_EVERY:
+        elif now - self._logged >= LOG_EVERY or (note and not self._has_note):
             self._logged = now
             self.say(f"{stage}: {detail}")
+        self._has_note = note is not None
 
     def _estimate(self, progress: float, now: float) -> str:
         """The pace counts from the first movement, as loading a model or resuming half-way says nothing of it."""
@@ -62,9 +65,3 @@ class ProgressLine:
         if progress <= start or now - since < 2:
             return f"{progress:.0%}"
         return f"{progress:.0%}, about {duration((1 - progress) * (now - since) / (progress - start))} left"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -7,7 +7,10 @@ import numpy as np
 
 from fedcore.bus.values import Value
 from fedcore.data.manifest import Example
+from fedcore.errors import InputError, listing
 from fedcore.federation.site import Site
+from fedcore.models.catalogue import weight_files
+from fedcore.models.weights import file_digest
 from fedcore.spec.experiment import ConceptSpec
 
 LEAST_CHANCE = 0.5  # for `filter: class`, as published
@@ -17,6 +20,7 @@ class Recipe(Value):
     spec: ConceptSpec
     classes: list[str]
     features: int  # the embedder's width
+    digests: dict[str, str]  # of the foundation models
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,10 @@ def collection_of(site: Site, recipe: Recipe) -> Collection:
 def _extract(site: Site, recipe: Recipe) -> tuple[list[Example], list[np.ndarray]]:
     from fedcore.concepts.extraction import extractor_for
 
+    if differing := [
+        name for name, path in weight_files(recipe.spec).items() if file_digest(path) != recipe.digests[name]
+    ]:
+        raise InputError(f"Its copy of {listing(differing)} differs from the other sites'. Give it the same files.")
     spec, extractor = recipe.spec, extractor_for(recipe.spec)
     examples = [e for name in recipe.classes for e in site.data.examples("train", label=name)[: spec.images_per_class]]
     nothing = np.empty(0, np.int64)

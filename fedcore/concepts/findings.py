@@ -20,7 +20,6 @@ class Dictionary(Value):
     """All that it takes to find these concepts in a new image."""
 
     recipe: Recipe
-    digests: dict[str, str]  # of the foundation models
     layer: str
     centres: Centres
     cavs: Array  # (concepts, channels)
@@ -36,7 +35,7 @@ class Dictionary(Value):
             "classes": self.recipe.classes,
             "layer": self.layer,
             "settings": self.recipe.spec.model_dump(by_alias=True, exclude_none=True),
-            "digests": self.digests,
+            "digests": self.recipe.digests,
         }
         arrays = {"centroids": self.centres.centroids, "classes": self.centres.classes, "cavs": self.cavs}
         write_whole(path, save(arrays, metadata={"fedcore": json.dumps(about)}))

@@ -1,11 +1,11 @@
 """Segment, embed, cluster, fit CAVs and score them."""
 
-import asyncio
 import math
 
 import numpy as np
 
 from fedcore.bus.values import Value
+from fedcore.census.workflow import Census, welcome
 from fedcore.concepts.collection import Recipe
 from fedcore.concepts.curation import Centres
 from fedcore.concepts.findings import Dictionary, Findings, describe
@@ -30,14 +30,13 @@ class Layer(Value):
 
 class Plan(Value):
     recipe: Recipe
-    digests: dict[str, str]
     layer: Layer
 
 
 async def prepare(fed: Federation, model: Classifier, spec: ConceptSpec) -> Plan:
     """Finds whatever would stop concept discovery, before hours go into training."""
     fed.announce("Checking the sites' models")
-    layer = await fed.once("layer", Layer, lambda: asyncio.to_thread(_inspect_layer, model, spec.layer))
+    layer = await fed.compute("layer", Layer, lambda: _inspect_layer(model, spec.layer))
     (first, agreed), *others = (await fed.collect("models", NameModels(spec=spec))).items()
     for site, equipment in others:
         if equipment != agreed:
@@ -46,13 +45,19 @@ async def prepare(fed: Federation, model: Classifier, spec: ConceptSpec) -> Plan
                 f"{first} and {site} have different copies of {listing(differing) or spec.models.embedder}, so their "
                 "numbers cannot be added. Give every site the same files, and start a new run."
             )
-    recipe = Recipe(spec=spec, classes=model.card.classes, features=agreed.features)
-    return Plan(recipe=recipe, digests=agreed.digests, layer=layer)
+    recipe = Recipe(spec=spec, classes=model.card.classes, features=agreed.features, digests=agreed.digests)
+    return Plan(recipe=recipe, layer=layer)
 
 
-async def discover(fed: Federation, model: Classifier, plan: Plan, seed: int) -> Findings:
+async def discover(
+    fed: Federation, census: Census, model: Classifier, plan: Plan, seed: int
+) -> tuple[Findings, Census]:
+    """A site that comes while the others segment, which is the long part, still joins."""
     recipe, layer = plan.recipe, plan.layer
-    centroids, classes = (await cluster(fed, recipe, await grow(fed, recipe, seed))).tightest()
+    start = await grow(fed.among(census.sites), recipe, seed)
+    census = await welcome(fed, census)
+    fed = fed.among(census.sites)
+    centroids, classes = (await cluster(fed, recipe, start)).tightest()
     centres = Centres(centroids=centroids, classes=classes)
 
     fed.announce("Fitting CAVs")
@@ -65,10 +70,11 @@ async def discover(fed: Federation, model: Classifier, plan: Plan, seed: int) ->
     fed.announce("Collecting galleries")
     pictures = await fed.collect("galleries", ShowSegments(recipe=recipe, centres=centres), optional=True)
 
-    dictionary = Dictionary(recipe=recipe, digests=plan.digests, layer=layer.name, centres=centres, cavs=cavs)
+    dictionary = Dictionary(recipe=recipe, layer=layer.name, centres=centres, cavs=cavs)
     bare = [name for label, name in enumerate(recipe.classes) if label not in classes]
     warnings = layer.warnings + ([f"There are no concepts for {listing(bare)}: no segments were kept."] if bare else [])
-    return Findings(dictionary=dictionary, concepts=describe(dictionary, scores, effects, pictures), warnings=warnings)
+    concepts = describe(dictionary, scores, effects, pictures)
+    return Findings(dictionary=dictionary, concepts=concepts, warnings=warnings), census
 
 
 async def grow(fed: Federation, recipe: Recipe, seed: int) -> Clusters:

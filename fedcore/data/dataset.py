@@ -54,9 +54,21 @@ class Dataset:
     def examples(self, *splits: Split, label: str | None = None) -> list[Example]:
         return [e for e in self.manifest.examples if e.split in splits and label in (None, e.label)]
 
-    def labels(self, split: Split, classes: Sequence[str]) -> np.ndarray:
+    def labelled(self, split: Split, classes: Sequence[str], framing: Framing) -> tuple[np.ndarray, np.ndarray]:
+        """The images of `classes` as (images, size, size, 3), and their indices in it.
+
+        They are decoded once for the run and mapped from disk, so that any number fits.
+        """
         index = {name: position for position, name in enumerate(classes)}
-        return np.array([index[example.label] for example in self.examples(split)], dtype=np.int64)
+        examples = [example for example in self.examples(split) if example.label in index]
+        path = self._folder / f"{split}-{len(examples)}-{framing.size}-{framing.crop}-{framing.interpolation}.npy"
+        if not path.exists():
+            with replacing(path) as draft, draft.open("wb") as sink:  # a full disk would kill a writer that maps it
+                shape = (len(examples), framing.size, framing.size, 3)
+                np.lib.format.write_array_header_1_0(sink, {"descr": "|u1", "fortran_order": False, "shape": shape})
+                for example in examples:
+                    sink.write(framing(self.image(example)).tobytes())
+        return np.load(path, mmap_mode="r"), np.array([index[example.label] for example in examples], np.int64)
 
     def image(self, example: Example) -> np.ndarray:
         """(height, width, 3) bytes, as they were when the run began."""
@@ -71,16 +83,3 @@ class Dataset:
             pass
         path = self._root / example.file if example.row is None else self._root
         raise DataError(f"{path} has changed or gone since the run began. Put it back, or start a new run.")
-
-    def framed(self, split: Split, framing: Framing) -> np.ndarray:
-        """(images, size, size, 3), decoded once for the run and mapped from disk, so that any number fits."""
-        path = self._folder / f"{split}-{framing.size}-{framing.crop}-{framing.interpolation}.npy"
-        if not path.exists():
-            examples = self.examples(split)
-            with replacing(path) as draft:
-                shape = (len(examples), framing.size, framing.size, 3)
-                pixels = np.lib.format.open_memmap(draft, "w+", np.uint8, shape)
-                for row, example in enumerate(examples):
-                    pixels[row] = framing(self.image(example))
-                pixels.flush()
-        return np.load(path, mmap_mode="r")

@@ -1,6 +1,7 @@
 """A worker's loop for one site: pull a task, compute it off the event loop, store the reply, then acknowledge."""
 
 import asyncio
+import threading
 import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -8,13 +9,21 @@ from concurrent.futures import ThreadPoolExecutor
 import structlog
 
 from fedcore.bus.blobs import BlobMissingError, Parcel
-from fedcore.bus.codec import Buffer
+from fedcore.bus.codec import Buffer, Encoded
 from fedcore.bus.mailbox import Delivery, Mailbox
-from fedcore.bus.messages import Assignment, Failure, Reply, SiteStatus
+from fedcore.bus.messages import ENDED, Assignment, Failure, Reply, SiteStatus
 from fedcore.errors import FedcoreError
 from fedcore.federation.host import Host
+from fedcore.waiting import alongside, first_of
 
-HEARTBEAT = 0.5
+HEARTBEAT, NOTICES_EVERY, TIDY_EVERY = 0.5, 0.5, 30.0
+FETCHES = 20  # of a task's data, which a lagging node of a cluster may not have yet
+
+log = structlog.get_logger()
+
+
+class UnwantedError(Exception):
+    """Unwinds a computation whose step has closed."""
 
 
 class Workbench:
@@ -29,53 +38,97 @@ class Workbench:
 class Answerer:
     def __init__(self, mailbox: Mailbox, host: Host, bench: Workbench) -> None:
         self._mailbox, self._host, self._bench = mailbox, host, bench
-        self._status = SiteStatus(site=mailbox.site)
         self._holding: Delivery | None = None
+        self._place, self._progress = ("", ""), 0.0  # a run and a step, and how far through it
 
     async def serve(self) -> None:
-        async with asyncio.TaskGroup() as group:
-            group.create_task(self._beat())
+        async with alongside(self._beat(), self._tidy()):
             async for delivery in self._mailbox.deliveries():
-                self._holding = delivery
-                await self._answer(delivery.assignment)
+                assignment, self._holding = delivery.assignment, delivery
+                self._place, self._progress = (assignment.run, assignment.step), 0
+                with structlog.contextvars.bound_contextvars(
+                    site=self._mailbox.site, run=assignment.run, step=assignment.step
+                ):
+                    if not await first_of(self._answer(assignment), self._until_closed(assignment)):
+                        log.info("dropped a task whose step has closed")
                 self._holding = None
                 await delivery.finish()
+                await self._announce()
 
     async def _beat(self) -> None:
         while True:
-            await self._mailbox.announce(self._status)
+            await self._announce()
             if self._holding:
                 await self._holding.keep()
             await asyncio.sleep(HEARTBEAT)
 
-    async def _answer(self, assignment: Assignment) -> None:
-        log = structlog.get_logger().bind(site=self._mailbox.site, run=assignment.run, step=assignment.step)
-        self._note(assignment, 0)
+    async def _announce(self) -> None:
+        run, step = self._place
+        site, datasets, is_busy = self._mailbox.site, self._host.datasets, self._holding is not None
+        await self._mailbox.announce(
+            SiteStatus(site=site, datasets=datasets, is_busy=is_busy, run=run, step=step, progress=self._progress)
+        )
+
+    async def _tidy(self) -> None:
+        while True:
+            await asyncio.sleep(TIDY_EVERY)
+            for run in self._host.untidy_runs():
+                if (await self._mailbox.notice(run)).closed_through == ENDED:
+                    await asyncio.get_running_loop().run_in_executor(self._bench.thread, self._host.tidy, run)
+
+    async def _until_closed(self, assignment: Assignment) -> None:
+        while True:
+            await asyncio.sleep(NOTICES_EVERY)
+            if await self._is_closed(assignment):
+                return
+
+    async def _is_closed(self, assignment: Assignment) -> bool:
+        return self._host.is_past(assignment) or (await self._mailbox.notice(assignment.run)).closes(assignment)
+
+    async def _answer(self, assignment: Assignment) -> bool:
+        """False if the reply is no longer wanted."""
         outcome: Parcel | Failure
         async with self._bench.turn:
+            if await self._is_closed(assignment):
+                return False
             began = time.monotonic()
             try:
-                outcome = await self._compute(assignment)
+                with self._host.attempt(assignment):
+                    reply = await self._compute(assignment, await self._fetch(assignment))
+                if await self._is_closed(assignment):
+                    return False
+                outcome = await self._mailbox.uploads(assignment.run).put(assignment.step, reply)
             except BlobMissingError:
-                log.info("skipped a task whose step has closed")
-                return
+                return False
             except Exception as error:
                 log.error("the task failed", reason=str(error), exc_info=not isinstance(error, FedcoreError))
                 outcome = self._host.gate.failure(error)
-        await self._mailbox.reply(assignment, Reply(outcome=outcome))
-        log.info("replied", task=assignment.task, seconds=round(time.monotonic() - began, 3))
-        self._note(assignment, 1)
-        await self._mailbox.announce(self._status)
+        is_first = await self._mailbox.reply(assignment, Reply(outcome=outcome))
+        event = "replied" if is_first else "the step already has this site's reply, and the first one stands"
+        log.info(event, task=assignment.task, seconds=round(time.monotonic() - began, 3))
+        self._progress = 1
+        return True
 
-    async def _compute(self, assignment: Assignment) -> Parcel:
+    async def _fetch(self, assignment: Assignment) -> Encoded:
+        broadcast = self._mailbox.broadcast(assignment.run)
+        for _ in range(FETCHES - 1):
+            try:
+                return await broadcast.get(assignment.parameters, self._bench.buffers)
+            except BlobMissingError:
+                await asyncio.sleep(0.1)
+        return await broadcast.get(assignment.parameters, self._bench.buffers)
+
+    async def _compute(self, assignment: Assignment, parameters: Encoded) -> Encoded:
+        unwanted = threading.Event()
+
         def progress(done: int, total: int) -> None:
-            self._note(assignment, min(done / total, 0.999))
+            if unwanted.is_set():
+                raise UnwantedError
+            self._progress = min(done / total, 0.999)
 
-        parameters = await self._mailbox.broadcast(assignment.run).get(assignment.parameters, self._bench.buffers)
         self._bench.buffers = parameters.buffers
-        loop = asyncio.get_running_loop()
-        reply = await loop.run_in_executor(self._bench.thread, self._host.answer, assignment, parameters, progress)
-        return await self._mailbox.uploads(assignment.run).put(assignment.step, reply)
-
-    def _note(self, assignment: Assignment, progress: float) -> None:
-        self._status = SiteStatus(site=self._mailbox.site, run=assignment.run, step=assignment.step, progress=progress)
+        try:
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._bench.thread, self._host.answer, assignment, parameters, progress)
+        finally:
+            unwanted.set()

@@ -24,13 +24,13 @@ class Gate:
         return task.run(site)
 
     def failure(self, error: Exception) -> Failure:
+        if isinstance(error, MemoryError) or any(words in str(error) for words in ("out of memory", "allocate memory")):
+            return Failure(message="It ran out of memory. Lower train.batchSize or model.imageSize.", may_pass=True)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return Failure(message="Its disk is full. Free some space.", may_pass=True)
         return Failure(message=self._wording(error), bad_input=isinstance(error, InputError))
 
     def _wording(self, error: Exception) -> str:
-        if isinstance(error, MemoryError) or any(words in str(error) for words in ("out of memory", "allocate memory")):
-            return "It ran out of memory. Lower train.batchSize or model.imageSize."
-        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
-            return "Its disk is full. Free some space."
         if isinstance(error, DataError) and not self._policy.thumbnails:
             return "It cannot read its data. Its own log says which file, and why."
         if isinstance(error, FedcoreError):

@@ -2,43 +2,115 @@
 
 import asyncio
 import time
-from contextlib import suppress
+from collections import deque
+from dataclasses import dataclass, field
+
+import structlog
 
 from fedcore.bus.hub import Hub
 from fedcore.bus.messages import SiteStatus
+from fedcore.bus.streams import Streams
+from fedcore.errors import FedcoreError, duration
+from fedcore.waiting import until_set
+
+AWAY_AFTER = 5.0  # seconds without a heartbeat
+ROLL_CALL = 1.5  # seconds of listening after which every site that is about has been heard
+
+log = structlog.get_logger()
+
+
+@dataclass
+class Sighting:
+    status: SiteStatus
+    heard: float
+    idle_since: float
+    replied: deque[tuple[str, str]] = field(default_factory=lambda: deque(maxlen=8))  # run and step
 
 
 class Presence:
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
-        self._latest: dict[str, tuple[SiteStatus, float]] = {}
-        self.news = asyncio.Event()  # set, and replaced, whenever a site is heard
+    def __init__(self, hub: Hub, streams: Streams) -> None:
+        self._hub, self._streams, self._began = hub, streams, time.monotonic()
+        self._seen: dict[str, Sighting] = {}
+        self._admitted: set[str] = set()
+        self._refused: dict[str, str] = {}
+        self._arrival = asyncio.Event()
+        self.news = asyncio.Event()  # set, and replaced, whenever a site replies or is admitted
 
-    async def listen(self) -> None:
+    async def serve(self) -> None:
+        """Listens, and makes each new site's queue."""
         await self._hub.listen_to_sites(self._hear)
+        while True:
+            self._arrival.clear()
+            for site in sorted(self._seen.keys() - self._admitted):
+                try:
+                    await self._streams.admit(site)
+                except FedcoreError as error:
+                    self._refused[site] = f"The hub cannot make its queue. {error}"
+                else:
+                    self._admitted.add(site)
+                    self._refused.pop(site, None)
+                    self._tell()
+            await until_set(self._arrival, AWAY_AFTER)
+
+    @property
+    def has_heard_all(self) -> bool:
+        return time.monotonic() - self._began > ROLL_CALL and not self._seen.keys() - self._admitted - {*self._refused}
 
     def sites(self) -> list[str]:
-        return sorted(self._latest)
+        return sorted(self._seen)
+
+    def offering(self, dataset: str) -> list[str]:
+        about = (site for site in self._admitted if not self.is_away(site))
+        return sorted(site for site in about if dataset in self._seen[site].status.datasets)
+
+    def is_away(self, site: str) -> bool:
+        return time.monotonic() - (self._seen[site].heard if site in self._seen else self._began) > AWAY_AFTER
+
+    def idle_for(self, site: str) -> float:
+        """How long it has been heard to have no task."""
+        seen = self._seen.get(site)
+        return seen.heard - seen.idle_since if seen and not self.is_away(site) else 0
 
     def progress(self, site: str, run: str, step: str) -> float:
-        status = self._latest[site][0] if site in self._latest else None
-        return status.progress if status and (status.run, status.step) == (run, step) else 0
+        if (seen := self._seen.get(site)) is None:
+            return 0
+        if (seen.status.run, seen.status.step) == (run, step):
+            return seen.status.progress
+        return (run, step) in seen.replied
 
-    def describe(self, site: str) -> str:
-        if site not in self._latest:
-            return f"{site} has not been seen"
-        silence = time.monotonic() - self._latest[site][1]
-        if silence < 10:
-            return f"{site} is still working"
-        return f"{site} was last seen {f'{silence:.0f} s' if silence < 120 else f'{silence / 60:.0f} min'} ago"
+    def trouble(self, site: str) -> str | None:
+        """What keeps it from answering, if anything does."""
+        if self.is_away(site):
+            seen = self._seen.get(site)
+            return (
+                f"It was last seen {duration(time.monotonic() - seen.heard)} ago." if seen else "It has not been seen."
+            )
+        return self._refused.get(site) or (self._seen[site].status.trouble if site in self._seen else None)
+
+    def describe(self, site: str, run: str) -> str:
+        if trouble := self.trouble(site):
+            return trouble
+        if site not in self._seen:
+            return "It has not been seen."
+        status = self._seen[site].status
+        if not status.is_busy:
+            return "It is idle."
+        return f"It is {status.progress:.0%} through its task." if status.run == run else "It is busy with another run."
 
     async def _hear(self, status: SiteStatus) -> None:
-        await self._hub.admit(status.site)
-        self._latest[status.site] = status, time.monotonic()
+        now, was_away = time.monotonic(), self.is_away(status.site)
+        if (seen := self._seen.get(status.site)) is None:
+            seen = self._seen[status.site] = Sighting(status, now, now)
+            self._arrival.set()
+        if status.is_busy or was_away:
+            seen.idle_since = now
+        if status.trouble and status.trouble != seen.status.trouble:
+            log.warning("a site has trouble", site=status.site, reason=status.trouble)
+        seen.status, seen.heard = status, now
+        if status.progress == 1 and (status.run, status.step) not in seen.replied:
+            seen.replied.append((status.run, status.step))
+            self._tell()
+
+    def _tell(self) -> None:
         heard, self.news = self.news, asyncio.Event()
         heard.set()
-
-
-async def until_set(event: asyncio.Event, at_most: float) -> None:
-    with suppress(TimeoutError):
-        await asyncio.wait_for(event.wait(), at_most)

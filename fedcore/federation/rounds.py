@@ -1,28 +1,28 @@
-"""One round: send a task to some sites, wait, check the replies and combine them.
+"""One round: send tasks to some sites, wait, check the replies and combine them.
 
-It closes when every site has answered, or at its deadline once a quorum has. It writes nothing down, so a coordinator
-that takes over just holds it again, and finds the replies that are already stored.
+It closes when it has enough replies, or with a quorum once nobody is left to wait for or its deadline has passed. It
+writes nothing down, so a coordinator that takes over just holds it again, and finds the replies already stored.
 """
 
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
-from fedcore.bus.blobs import Parcel
-from fedcore.bus.codec import Encoded, MalformedError, decode
-from fedcore.bus.hub import UPLOAD_CAP
+from fedcore.bus import streams
 from fedcore.bus.journal import Attendance
-from fedcore.bus.messages import Assignment, Failure
+from fedcore.bus.messages import Assignment
 from fedcore.bus.values import Value
-from fedcore.errors import FedcoreError, InputError, listing
-from fedcore.federation.presence import until_set
+from fedcore.errors import FedcoreError, InputError, by_reason
+from fedcore.federation.replies import Replies
 from fedcore.federation.run import Run
-from fedcore.federation.sums import check
 from fedcore.federation.tasks import R, Task
+from fedcore.waiting import until_set
 
 T = TypeVar("T")
 Combine = Callable[[AsyncIterator[tuple[str, Any]]], Awaitable[T]]
+TICK = 0.25
 SWEEP = 1.0  # seconds between looks at every slot, in case a site's word that it had replied was lost
+GRACE = 30.0  # at most, for a round whose deadline passed while nobody was holding it
 
 
 class Terms(Value):
@@ -30,116 +30,115 @@ class Terms(Value):
 
     task: str  # its name and digest
     sites: list[str]
+    enough: int  # replies with which it closes at once
     quorum: int
     deadline: float  # seconds since the epoch
+    excused: list[str]  # not waited for while they are away
 
 
 class Round(Generic[R]):
-    def __init__(self, run: Run, key: str, task: Task[R], terms: Terms) -> None:
-        self._run, self._key, self._task, self._terms = run, key, task, terms
-        self._replies: dict[str, Parcel] = {}
-        self._rejected: dict[str, Failure] = {}
+    def __init__(self, run: Run, key: str, task: Task[R], terms: Terms, asks: dict[str, Assignment]) -> None:
+        self._run, self._key, self._terms, self._asks = run, key, terms, asks
+        self._replies = Replies(run, task, asks)
+        self._deadline = terms.deadline
+        self._asked_at: dict[str, float] = {}
 
-    async def hold(self, parameters: Encoded, combine: Combine[T]) -> tuple[T, Attendance] | None:
+    async def hold(self, combine: Combine[T]) -> tuple[T, Attendance] | None:
         """None if another coordinator closed the round first."""
-        await self._look_for_replies(self._silent())
-        await self._forget_rejections()  # whatever failed at a site may have been put right since
-        await self._assign(parameters)
+        replies = self._replies
+        await replies.look(self._asks)
+        for site in replies.silent():
+            await self._ask(site)
+        if time.time() > self._deadline:
+            self._deadline = time.time() + min(GRACE, self._run.spec.participation.deadline_seconds)
         while await self._wait_until_closable():
-            combined = await combine(self._valid_replies())
-            if len(self._replies) >= self._terms.quorum:
-                reasons = {site: failure.message for site, failure in sorted(self._rejected.items())}
-                return combined, Attendance(counted=sorted(self._replies), missing=self._silent(), rejected=reasons)
+            chosen = self._chosen()
+            combined = await combine(replies.valid(chosen))
+            if set(self._chosen()) <= set(chosen) and self._is_closable():
+                self._run.stage.waiting = None
+                missing = {site: self._describe(site) for site in replies.silent()}
+                rejected = {site: failure.message for site, failure in sorted(replies.rejected.items())}
+                return combined, Attendance(counted=sorted(self._chosen()), missing=missing, rejected=rejected)
         return None
 
-    def _silent(self) -> list[str]:
-        return [site for site in self._terms.sites if site not in self._replies and site not in self._rejected]
+    def _chosen(self) -> list[str]:
+        """The oldest tasks first, so that quick sites do not crowd out a slow one."""
+        return sorted(self._replies.stored, key=lambda site: (self._asks[site].order, site))[: self._terms.enough]
 
-    async def _forget_rejections(self) -> None:
-        for site in self._rejected:
-            await self._run.hub.uploads(site, self._run.id).drop(self._key)
-        self._rejected.clear()
+    def _is_closable(self) -> bool:
+        terms, count = self._terms, len(self._replies.stored)
+        expected = (s for s in self._replies.silent() if not (s in terms.excused and self._run.presence.is_away(s)))
+        return count >= terms.enough or (count >= terms.quorum and (self._is_late() or not any(expected)))
 
-    async def _assign(self, parameters: Encoded) -> None:
-        run, spec = self._run, self._run.spec
-        assignment = Assignment(
-            run=run.id,
-            step=self._key,
-            dataset=spec.dataset,
-            classes=spec.classes,
-            seed=spec.seed,
-            task=type(self._task).__name__,
-            parameters=await run.hub.broadcast(run.id).put(self._key, parameters),
-        )
-        for site in self._silent():
-            await run.hub.assign(site, assignment)
+    def _is_late(self) -> bool:
+        return time.time() >= self._deadline
 
     async def _wait_until_closable(self) -> bool:
-        run, terms, swept = self._run, self._terms, time.monotonic()
+        run, replies, swept = self._run, self._replies, time.monotonic()
         while True:
-            news, is_late = run.presence.news, time.time() >= terms.deadline
-            progress = {site: run.presence.progress(site, run.id, self._key) for site in self._silent()}
-            if is_late or time.monotonic() - swept > SWEEP or len(terms.sites) - len(self._rejected) < terms.quorum:
+            news = run.presence.news
+            await replies.look([site for site in replies.awaited() if self._progress(site) == 1])
+            if time.monotonic() - swept > SWEEP or (self._is_closable() and len(replies.stored) < self._terms.enough):
                 if await run.hub.journal(run.id).read(self._key):
                     return False
-                await self._look_for_replies(self._silent())
+                await replies.look(replies.awaited())
+                await self._ask_those_who_lost_their_task()
                 swept = time.monotonic()
-            else:
-                await self._look_for_replies([site for site, share in progress.items() if share == 1])
-            if len(terms.sites) - len(self._rejected) < terms.quorum:
-                failure = self._failure()
-                await self._forget_rejections()
-                raise failure
-            silent = self._silent()
-            run.stage.current = max(
-                run.stage.current, 1 - sum(1 - progress[site] for site in silent) / len(terms.sites)
-            )
-            closable = not silent or (is_late and len(self._replies) >= terms.quorum)
-            run.stage.waiting = self._waiting() if is_late and not closable else None
-            if closable:
+            if self._is_closable():
                 return True
-            await until_set(news, SWEEP if is_late else min(SWEEP, terms.deadline - time.time()))
+            await self._mend_quorum()
+            done = len(self._asks) - sum(1 - self._progress(site) for site in replies.silent())
+            run.stage.current = max(run.stage.current, min(1, done / self._terms.enough))
+            await until_set(news, TICK)
 
-    async def _look_for_replies(self, sites: list[str]) -> None:
-        for site in sites:
-            try:
-                reply = await self._run.hub.reply(site, self._run.id, self._key)
-            except MalformedError as error:
-                self._rejected[site] = Failure(message=str(error))
-                continue
-            if reply and isinstance(reply.outcome, Failure):
-                self._rejected[site] = Failure(message=reply.outcome.message[:1000], bad_input=reply.outcome.bad_input)
-            elif reply and isinstance(reply.outcome, Parcel):
-                self._replies[site] = reply.outcome
+    async def _mend_quorum(self) -> None:
+        """Asks failed sites again if the round cannot do without them, and says for whom it waits."""
+        replies, quorum = self._replies, self._terms.quorum
+        if len(replies.stored) + len(replies.silent()) + len(replies.may_do_better()) < quorum:
+            # Whatever failed before this coordinator came may have been put right since.
+            if not (inherited := [site for site in replies.rejected if site not in self._asked_at]):
+                raise self._failure()
+            for site in inherited:
+                await self._ask_again(site)
+        well = [site for site in replies.silent() if not self._run.presence.trouble(site)]
+        is_stuck = len(replies.stored) + (0 if self._is_late() else len(well)) < quorum
+        self._run.stage.waiting = self._waiting() if is_stuck else None
+        for site in replies.due_again() if is_stuck else []:
+            await self._ask_again(site)
 
-    async def _valid_replies(self) -> AsyncIterator[tuple[str, R]]:
-        """One at a time and by name, whatever order they came in."""
-        zero = self._task.zero()
-        for site, parcel in sorted(self._replies.items()):
-            try:
-                if parcel.scope != self._key or sum(parcel.sizes.values()) > UPLOAD_CAP:
-                    raise MalformedError("It belongs to another step, or is too large.")
-                reply = decode(self._task.reply_type(), await self._run.hub.uploads(site, self._run.id).get(parcel))
-                if zero is not None:
-                    check(reply, zero)
-            except MalformedError as error:
-                del self._replies[site]
-                self._rejected[site] = Failure(message=f"Its reply was rejected: {error}")
-            else:
-                yield site, reply
+    async def _ask_those_who_lost_their_task(self) -> None:
+        """A queue gives a task out again after ACK_WAIT, so a site that stays idle for longer does not have it."""
+        for site in self._replies.awaited():
+            if min(self._run.presence.idle_for(site), time.monotonic() - self._asked_at[site]) > 1.5 * streams.ACK_WAIT:
+                await self._run.hub.withdraw(site, self._asks[site])
+                await self._ask(site)
+
+    async def _ask_again(self, site: str) -> None:
+        await self._replies.discard(site)
+        await self._run.hub.withdraw(site, self._asks[site])
+        await self._ask(site)
+
+    async def _ask(self, site: str) -> None:
+        await self._run.hub.assign(site, self._asks[site])
+        self._asked_at[site] = time.monotonic()
+
+    def _progress(self, site: str) -> float:
+        return self._run.presence.progress(site, self._run.id, self._asks[site].step)
+
+    def _describe(self, site: str) -> str:
+        if site in self._replies.rejected and not self._run.presence.is_away(site):
+            return self._replies.rejected[site].message
+        return self._run.presence.describe(site, self._run.id)
 
     def _waiting(self) -> str:
-        absent = listing(map(self._run.presence.describe, self._silent()))
-        return (
-            f"Step {self._key} is waiting: {len(self._replies)} of {self._terms.quorum} needed sites replied. {absent}."
-        )
+        stored, stage = self._replies.stored, self._run.stage
+        reasons = by_reason({site: self._describe(site) for site in self._asks if site not in stored})
+        replied = f"{len(stored)} of {self._terms.quorum} needed sites replied"
+        return f"{stage.title or stage.name} is waiting: {replied}. {' '.join(reasons)}"
 
     def _failure(self) -> FedcoreError:
-        sites_by_reason: dict[str, list[str]] = {}
-        for site, failure in sorted(self._rejected.items()):
-            sites_by_reason.setdefault(failure.message, []).append(site)
-        kind = InputError if all(failure.bad_input for failure in self._rejected.values()) else FedcoreError
-        return kind(
-            f"Step {self._key} needs {self._terms.quorum} of {len(self._terms.sites)} sites, and cannot have them.\n"
-            + "\n".join(f"{listing(sites)}: {reason}" for reason, sites in sites_by_reason.items())
-        )
+        rejected = self._replies.rejected
+        kind = InputError if all(failure.bad_input for failure in rejected.values()) else FedcoreError
+        reasons = by_reason({site: failure.message for site, failure in rejected.items()})
+        needs = f"Step {self._key} needs {self._terms.quorum} of {len(self._asks)} sites, and cannot have them."
+        return kind("\n".join([needs, *reasons]))

@@ -1,11 +1,18 @@
-"""What every step of one run shares: its identity, its connection, and how far it has come."""
+"""What every step of one run shares: its identity, its connection, and how far it has come.
+
+Nothing here needs to last. A replay of the journal sets it all again.
+"""
 
 from dataclasses import dataclass, field
 
 from fedcore.bus.hub import Hub
+from fedcore.bus.journal import Attendance
 from fedcore.bus.messages import RunStatus
+from fedcore.errors import by_reason
 from fedcore.federation.presence import Presence
 from fedcore.spec.experiment import Spec
+
+MOST_SHOWN = 100  # sites in a status
 
 
 @dataclass
@@ -15,7 +22,8 @@ class Stage:
     name: str = "Starting"
     done: int = 0
     total: int = 1
-    current: float = 0  # through the part after those that are done
+    title: str | None = None  # of the part under way, as in "Round 7"
+    current: float = 0  # through that part
     waiting: str | None = None
 
     @property
@@ -29,14 +37,36 @@ class Run:
     spec: Spec
     hub: Hub
     presence: Presence
+    most_asks: int | None = None
     stage: Stage = field(default_factory=Stage)
     checks_passed: bool = False
+    sites: set[str] = field(default_factory=set)
+    absent: set[str] = field(default_factory=set)  # missed the last round that they were asked to
+    still_open: list[int] = field(default_factory=list)  # the orders of tasks that outlive their round
+    faults: dict[str, tuple[str, str]] = field(default_factory=dict)  # a site's last rejection: the task, and why
+
+    def note(self, task: str, attendance: Attendance) -> None:
+        self.absent = self.absent - {*attendance.counted, *attendance.rejected} | {*attendance.missing}
+        self.faults |= {site: (task, why) for site, why in attendance.rejected.items()}
+        for site in attendance.counted:
+            if self.faults.get(site, (None,))[0] == task:
+                del self.faults[site]
 
     def status(self, request: int) -> RunStatus:
+        troubles = {site: why for site in self.sites if (why := self._trouble(site))}
+        shown = sorted(sorted(self.sites, key=lambda site: (site not in troubles, site))[:MOST_SHOWN])
         return RunStatus(
             request=request,
+            state="Running",
             stage=self.stage.name,
+            done=self.stage.done,
+            total=self.stage.total,
             progress=self.stage.progress,
-            waiting=self.stage.waiting,
+            waiting=self.hub.link.trouble or self.stage.waiting,
+            sites={site: troubles.get(site) or self.presence.describe(site, self.id) for site in shown},
+            troubles=by_reason(troubles),
             checks_passed=self.checks_passed,
         )
+
+    def _trouble(self, site: str) -> str | None:
+        return self.presence.trouble(site) or (self.faults[site][1] if site in self.faults else None)

@@ -1,12 +1,14 @@
 """The programs' settings files. They hold passwords, so only their owner may read them."""
 
 import json
+import socket
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
-from fedcore.bus.link import Login
+from fedcore.bus.connection import Login
+from fedcore.bus.streams import Storage
 from fedcore.bus.values import Value
 from fedcore.errors import InputError
 from fedcore.federation.host import SiteSettings
@@ -32,6 +34,10 @@ class Settings(Value):
 
 class CoordinatorSettings(Settings):
     login: Login
+    name: str = Field(
+        default_factory=socket.gethostname
+    )  # restarted under it, a coordinator takes its runs back at once
+    storage: Storage = Storage()
 
 
 class HostedSite(Value):

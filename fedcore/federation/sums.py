@@ -42,6 +42,11 @@ def check(reply: V, zero: V) -> None:
         raise MalformedError(f"{next(iter(declared))} is absent.")
 
 
+def size_of(zero: Value) -> int:
+    """An upper bound on the encoded size of a reply of the same shape."""
+    return sum(leaf.nbytes + len(path) + 256 for path, leaf, _ in _leaves(zero))
+
+
 class Sum(Generic[V]):
     """Adds in 64 bits and rounds once. The order still shows in the last bit, so add in the order of sites' names."""
 
@@ -52,9 +57,10 @@ class Sum(Generic[V]):
             for path, leaf, _ in _leaves(zero)
         }
 
-    def add(self, reply: V) -> None:
+    def add(self, reply: V, weight: float | None = None) -> None:
+        """Only a reply of floats can be weighted."""
         for path, leaf, _ in _leaves(reply):
-            self._totals[path] += leaf
+            self._totals[path] += leaf if weight is None else np.float64(weight) * leaf
 
     def total(self) -> V:
         def as_declared(path: str, leaf: Any) -> Any:

@@ -6,10 +6,13 @@ from typing import Any, ClassVar, Generic, TypeVar, get_type_hints
 from fedcore.bus.values import Value
 from fedcore.errors import FedcoreError
 from fedcore.federation.site import Site
+from fedcore.federation.sums import size_of
 
 R = TypeVar("R", bound=Value)
 T = TypeVar("T", bound="type[Task[Any]]")
 
+MOST_UNDECLARED = 2**28  # bytes, for a reply whose task declares no shapes
+SLACK = 2**16  # so that a reply of slightly the wrong shape is rejected for its shape
 _REGISTERED: dict[str, type["Task[Any]"]] = {}
 
 
@@ -24,6 +27,11 @@ class Task(Value, Generic[R]):
     def zero(self) -> R | None:
         """The sum of no replies. It declares a reply's shapes and types, and a task that is summed must have one."""
         return None
+
+    def most_bytes(self) -> int:
+        """A larger reply is rejected before it is fetched."""
+        zero = self.zero()
+        return MOST_UNDECLARED if zero is None else size_of(zero) + SLACK
 
     @classmethod
     def reply_type(cls) -> type[R]:

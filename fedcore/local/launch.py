@@ -4,18 +4,20 @@ import asyncio
 from pathlib import Path
 from typing import Protocol
 
-from fedcore.bus.codec import decode, pack
-from fedcore.bus.hub import Hub
-from fedcore.bus.link import Login, connect
-from fedcore.bus.messages import RunStatus
-from fedcore.bus.runs import Runs
+from fedcore.bus.connection import Login
+from fedcore.bus.link import connect
+from fedcore.bus.messages import Request
 from fedcore.census.workflow import agree_on_classes
 from fedcore.data.manifest import Manifest, Progress
 from fedcore.errors import FedcoreError, InputError
-from fedcore.local.deployment import Deployment
+from fedcore.hub.control import Control, Standing, failure_of, request_for
+from fedcore.local.deployment import Deployment, Logins
+from fedcore.local.locking import held
 from fedcore.local.nats_server import find_server
 from fedcore.local.processes import Processes
+from fedcore.local.pulling import results_of
 from fedcore.local.sources import Sources
+from fedcore.local.supervision import supervise
 from fedcore.local.workspace import Workspace
 from fedcore.models.catalogue import weight_files
 from fedcore.models.weights import model_folder
@@ -23,8 +25,9 @@ from fedcore.pipeline import Results
 from fedcore.report.folder import write_run_folder
 from fedcore.spec.classifiers import BUILT_IN
 from fedcore.spec.experiment import Experiment, Spec
+from fedcore.waiting import first_of
 
-TICK = 0.1
+MOST_ASKS = 4  # nobody else will free this machine's memory, so a run that lacks it should fail
 MOST_NAMED = 5
 
 
@@ -47,7 +50,7 @@ def run_locally(experiment: Experiment, sources: Sources, out: Path, watcher: Wa
         _fetch_models(experiment.spec, watcher)
         server = find_server(watcher.say)
 
-    with workspace.held() as lock:
+    with held(out) as lock:
         identity = workspace.identity() or workspace.claim(experiment, manifests or {})
         workspace.check_same(identity, experiment, manifests)
         if workspace.is_finished:
@@ -57,13 +60,15 @@ def run_locally(experiment: Experiment, sources: Sources, out: Path, watcher: Wa
                 watcher.say(f"Resuming the run in {out}.")
             if manifests:
                 workspace.freeze(identity.id, sources, manifests)
-            deployment = Deployment(workspace.work, list(sources.paths))
-            workers = deployment.workers([workspace.site(name) for name in sources.paths])
+            deployment = Deployment(workspace.work, Logins.fresh(sources.paths))
+            sites = [workspace.site(name, {experiment.spec.dataset: path}) for name, path in sources.paths.items()]
             with Processes(workspace.logs, [lock]) as processes:
-                for program in (deployment.broker(server), deployment.coordinator(), *workers):
+                for program in (deployment.broker(server), deployment.coordinator(), *deployment.workers(sites)):
                     processes.start(program)
-                outcome = asyncio.run(_supervise(processes, deployment.hub, identity.id, experiment, watcher))
-            if isinstance(outcome, RunStatus):
+                request = request_for(experiment, identity.id, MOST_ASKS)
+                following = _follow(deployment.logins.hub, request, processes, watcher)
+                outcome = asyncio.run(first_of(following, supervise(processes, out, watcher.say)))
+            if isinstance(outcome, Standing):
                 raise _failure(outcome, workspace, is_new=earlier is None)
             watcher.show("Writing the report", 0)
             write_run_folder(outcome, out)
@@ -98,39 +103,28 @@ def _fetch_models(spec: Spec, watcher: Watcher) -> None:
         weight_files(spec.concepts)
 
 
-async def _supervise(
-    processes: Processes, login: Login, run: str, experiment: Experiment, watcher: Watcher
-) -> Results | RunStatus:
-    """The results, or the status of a run that failed."""
-
-    async def follow() -> Results | RunStatus:
-        async with connect(login) as link:
-            runs, furthest = Runs(link), dict[str, float]()
-            request = await runs.submit(run, pack(experiment))
-            while True:
-                if (status := await runs.status(run)) and status.request == request:
-                    if status.results:
-                        return decode(Results, await Hub(link).kept(run).get(status.results))
-                    if status.failure:
-                        return status
-                    if status.progress > furthest.get(status.stage, -1):
-                        furthest[status.stage] = status.progress
-                        processes.note_progress()
-                    watcher.show(status.stage, status.progress, status.waiting)
-                await asyncio.sleep(TICK)
-
+async def _follow(login: Login, request: Request, processes: Processes, watcher: Watcher) -> Results | Standing:
+    """The results, or how a run stands that cannot go on."""
     watcher.show("Starting", 0)
-    following = asyncio.create_task(follow())
-    while not following.done():
-        processes.revive(watcher.say)
-        await asyncio.wait([following], timeout=TICK)
-    return following.result()
+    async with connect(login) as link:
+        control, furthest = Control(link), dict[str, float]()
+        await control.runs.ask(request, after=await control.runs.request(request.name))
+        async for standing in control.follow(request.name):
+            status = standing.status
+            if status.results or (standing.is_answered and status.failure):
+                break
+            if status.progress > furthest.get(status.stage, -1):
+                furthest[status.stage] = status.progress
+                processes.note_progress()
+            if standing.is_answered:
+                watcher.show(status.stage, status.progress, standing.store_trouble or status.waiting)
+        return await results_of(control, standing) if status.results else standing
 
 
-def _failure(status: RunStatus, workspace: Workspace, is_new: bool) -> FedcoreError:
-    assert status.failure
-    if not status.failure.bad_input:
-        return FedcoreError(f"{status.failure.message}\nThe logs are in {workspace.logs}. The same command resumes.")
-    if is_new and not status.checks_passed:
+def _failure(standing: Standing, workspace: Workspace, is_new: bool) -> FedcoreError:
+    failure = failure_of(standing)
+    if not isinstance(failure, InputError):
+        return FedcoreError(f"{failure}\nThe logs are in {workspace.logs}. The same command resumes.")
+    if is_new and not standing.status.checks_passed:
         workspace.give_up()
-    return InputError(status.failure.message)
+    return failure

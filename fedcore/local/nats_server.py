@@ -13,7 +13,7 @@ import urllib.request
 from collections.abc import Callable
 from pathlib import Path
 
-from fedcore.bus.link import check_version
+from fedcore.bus.connection import check_version
 from fedcore.errors import FedcoreError, InputError
 from fedcore.files import cache_folder, replacing
 

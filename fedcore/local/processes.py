@@ -16,6 +16,7 @@ from typing import Self
 from fedcore.errors import FedcoreError
 
 MOST_DEATHS = 5  # of one program with no progress in between
+START_UP = 10.0  # seconds
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,15 @@ class Program:
 
 
 class Processes:
-    def __init__(self, logs: Path, inherited: Sequence[int] = ()) -> None:
-        """Children hold the `inherited` descriptors, so that a lock on one lasts until they have all gone."""
-        self._logs, self._inherited = logs, inherited
-        self._programs: dict[str, Program] = {}
+    def __init__(self, logs: Path, inherited: Sequence[int] = (), is_standing: bool = False) -> None:
+        """Children hold the `inherited` descriptors, so that a lock on one lasts until they have all gone.
+
+        A standing set gives up only a program that cannot start at all.
+        """
+        self._logs, self._inherited, self._is_standing = logs, inherited, is_standing
         self._deaths: dict[str, int] = {}
+        self._started: dict[str, float] = {}
+        self.programs: dict[str, Program] = {}
         self.running: dict[str, subprocess.Popen[bytes]] = {}
 
     def __enter__(self) -> Self:
@@ -52,7 +57,7 @@ class Processes:
         self._guardian.communicate()
 
     def start(self, program: Program) -> None:
-        self._programs[program.name] = program
+        self.programs[program.name], self._started[program.name] = program, time.monotonic()
         with self._log(program.name).open("ab") as log:
             self.running[program.name] = subprocess.Popen(
                 program.command,
@@ -64,11 +69,18 @@ class Processes:
                 pass_fds=self._inherited,
             )
 
+    def kill(self, name: str) -> None:
+        """It stays down until it is started again."""
+        process = self.running.pop(name)
+        process.kill()
+        process.wait()
+
     def revive(self, say: Callable[[str], None]) -> None:
         for name, process in self.running.items():
             if (status := process.poll()) is None:
                 continue
-            self._deaths[name] = self._deaths.get(name, 0) + 1
+            could_start = status < 0 or status > 128 or time.monotonic() - self._started[name] > START_UP
+            self._deaths[name] = 0 if self._is_standing and could_start else self._deaths.get(name, 0) + 1
             how = f"was stopped by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
             if self._deaths[name] >= MOST_DEATHS:
                 memory = (
@@ -76,7 +88,7 @@ class Processes:
                 )
                 raise FedcoreError(f"{name} {how}, {MOST_DEATHS} times in a row.{memory} See {self._log(name)}.")
             say(f"{name} {how}. Starting it again.")
-            self.start(self._programs[name])
+            self.start(self.programs[name])
 
     def note_progress(self) -> None:
         self._deaths.clear()

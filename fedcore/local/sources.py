@@ -25,13 +25,10 @@ class Sources:
     @classmethod
     def named(cls, pairs: list[str]) -> Self:
         paths = {}
-        for pair in pairs:
-            name, _, path = pair.partition("=")
-            if not (name.strip() and path and name.isprintable()) or len(token(name)) > 200:
-                raise InputError(f"--site cannot be {pair!r}. Give a short name and a path, as in --site tartu=photos.")
+        for name, path in map(site_and_path, pairs):
             if name in paths:
                 raise InputError(f'--site names "{name}" twice. Give each site its own name.')
-            paths[name] = Path(path).expanduser()
+            paths[name] = path
         return cls(dict(sorted(paths.items())))
 
     def check_apart_from(self, out: Path) -> None:
@@ -50,3 +47,10 @@ class Sources:
         whole = scan(next(iter(self.paths.values())), spec.classes, progress_of("the data"))
         hands = self.sharding.deal(whole, len(self.paths), spec.seed)
         return dict(zip(self.paths, hands, strict=True))
+
+
+def site_and_path(pair: str) -> tuple[str, Path]:
+    name, _, path = pair.partition("=")
+    if not (name.strip() and path and name.isprintable()) or len(token(name)) > 200:
+        raise InputError(f"--site cannot be {pair!r}. Give a short name and a path, as in --site tartu=photos.")
+    return name, Path(path).expanduser()

@@ -1,12 +1,7 @@
-"""The run folder while a run is under way: whose it is, who holds it, and the broker's and sites' working files."""
+"""The run folder while a run is under way: whose it is, and the broker's and sites' working files."""
 
-import fcntl
-import os
 import shutil
-import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -63,8 +58,8 @@ class Workspace:
         if manifests is not None and _fingerprints(manifests) != identity.data:
             raise InputError(f"{self.folder} holds a run on other data or other sites. {ELSEWHERE}")
 
-    def claim(self, experiment: Experiment, manifests: dict[str, Manifest]) -> Identity:
-        identity = Identity(id=uuid.uuid4().hex[:12], experiment=experiment, data=_fingerprints(manifests))
+    def claim(self, experiment: Experiment, manifests: dict[str, Manifest], run: str | None = None) -> Identity:
+        identity = Identity(id=run or uuid.uuid4().hex[:12], experiment=experiment, data=_fingerprints(manifests))
         write_whole(self._identity, identity.model_dump_json(indent=1, by_alias=True, exclude_none=True))
         return identity
 
@@ -72,13 +67,13 @@ class Workspace:
         """Done for the sites here, as one scan serves all the simulated ones."""
         self.work.mkdir(mode=0o700, exist_ok=True)
         for site, manifest in manifests.items():
-            freeze(manifest, self.site(site).run_folder(run))
+            freeze(manifest, self.site(site, {}).run_folder(run))
         write_whole(self._sources, sources.describe())
 
-    def site(self, name: str) -> SiteSettings:
+    def site(self, name: str, datasets: dict[str, Path]) -> SiteSettings:
         state = self.work.absolute() / "sites" / token(name)
         owner = Policy(thumbnails=True)  # a simulation has one owner, who may see everything
-        return SiteSettings(name=name, datasets={}, state=state, cache=cache_folder() / "segments", policy=owner)
+        return SiteSettings(name=name, datasets=datasets, state=state, cache=cache_folder() / "segments", policy=owner)
 
     def tidy(self) -> None:
         shutil.rmtree(self.work, ignore_errors=True)
@@ -88,32 +83,6 @@ class Workspace:
         self.tidy()
         shutil.rmtree(self.logs, ignore_errors=True)
         self._identity.unlink()
-
-    @contextmanager
-    def held(self) -> Iterator[int]:
-        """Yields the lock's descriptor. The short wait lets a killed run's processes finish dying."""
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.folder, os.O_RDONLY)
-        except OSError as error:
-            raise InputError(f"Cannot make {self.folder}: {error.strerror}. Give another --out.") from None
-        try:
-            deadline = time.monotonic() + 3
-            while not _lock(descriptor):
-                if time.monotonic() > deadline:
-                    raise InputError(f"Another fedcore is running in {self.folder}. Wait for it, or stop it.")
-                time.sleep(0.05)
-            yield descriptor
-        finally:
-            os.close(descriptor)
-
-
-def _lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _fingerprints(manifests: dict[str, Manifest]) -> dict[str, str]:

@@ -8,6 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fedcore.report.charts import training_curves
 from fedcore.report.highlights import by_effect, images_with, largest_effects, small_but_decisive
+from fedcore.report.participation import Record, by_site
 from fedcore.report.summary import Json
 
 
@@ -28,6 +29,7 @@ def render(summary: Json, folder: Path) -> str:
     return environment.get_template("report.html.jinja").render(
         run=summary,
         curves=summary["train"] and _data_url("image/svg+xml", training_curves(summary["train"])),
+        records={site: Record() for site in summary["sites"]} | by_site(summary.get("steps", [])),
         largest=largest_effects(concepts),
         small=small_but_decisive(concepts),
         classes={name: [c for c in by_effect(concepts) if c["class"] == name] for name in summary["classes"]},

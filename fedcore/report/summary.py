@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from fedcore.bus.journal import Attendance
 from fedcore.concepts.findings import Concept
 from fedcore.data.manifest import SPLITS
+from fedcore.errors import listing
 from fedcore.pipeline import Results
+from fedcore.report.participation import never_trained
 from fedcore.training.metrics import Metrics
 from fedcore.training.workflow import RoundRecord
 
@@ -14,6 +17,8 @@ Json = dict[str, Any]
 
 def summarise(results: Results) -> Json:
     card, history, findings = results.model.card, results.history, results.findings
+    steps = [{"step": key, **_attendance(attendance)} for key, attendance in results.steps.items()]
+    unheard = never_trained(steps)
     return {
         "format": FORMAT,
         "name": results.experiment.metadata.name,
@@ -34,7 +39,7 @@ def summarise(results: Results) -> Json:
         "train": history
         and {
             "rounds": [_round(number, record) for number, record in enumerate(history.rounds, 1)],
-            "bestRound": history.best_round,
+            "bestRound": results.best_round,
             "test": _metrics(results.test),
         },
         "test": _metrics(results.test),
@@ -42,7 +47,10 @@ def summarise(results: Results) -> Json:
         "concepts": [_concept(n, concept) for n, concept in enumerate(findings.concepts if findings else [])],
         "shortcuts": [],
         "privacy": {"secureAggregation": False, "epsilon": None, "delta": None},
-        "warnings": results.census.warnings() + (findings.warnings if findings else []),
+        "steps": steps,
+        "warnings": results.census.warnings()
+        + ([f"No update from {listing(unheard)} counted in any round of training."] if unheard else [])
+        + (findings.warnings if findings else []),
     }
 
 
@@ -54,12 +62,19 @@ def picture_file(concept: int, rank: int) -> str:
 def _round(number: int, record: RoundRecord) -> Json:
     return {
         "round": number,
-        "sites": record.attendance.counted,
-        "missing": record.attendance.missing,
-        "rejected": list(record.attendance.rejected),
-        "reasons": record.attendance.rejected,
+        **_attendance(record.attendance),
         "trainLoss": record.train_loss,
         "val": _metrics(record.val),
+    }
+
+
+def _attendance(attendance: Attendance) -> Json:
+    return {
+        "sites": attendance.counted,
+        "missing": list(attendance.missing),
+        "rejected": list(attendance.rejected),
+        "reasons": attendance.missing | attendance.rejected,
+        **({"staleness": attendance.staleness} if attendance.staleness else {}),
     }
 
 

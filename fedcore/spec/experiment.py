@@ -98,7 +98,7 @@ class ModelSpec(Section):
 
 class Participation(Section):
     sites: Count = 1
-    """How many sites to wait for. `fedcore run` sets it."""
+    """How many sites to wait for before starting. Others may join later. `fedcore run` sets it."""
     fraction: float = Field(1.0, gt=0, le=1)
     """The share of sites that is sampled for each training round."""
     quorum: Count | None = None
@@ -125,8 +125,21 @@ class TrainSpec(Section):
     """AdamW's learning rate."""
     weight_decay: float = Field(1e-4, ge=0)
     """AdamW's weight decay."""
-    strategy: Literal["fedavg"] = "fedavg"
-    """How updates are combined."""
+    strategy: Literal["fedavg", "fedbuff"] = "fedavg"
+    """How updates are combined. `fedbuff` is asynchronous: a round is a flush of its buffer."""
+    buffer_size: Count | None = None
+    """For `fedbuff`: the updates in a flush. By default, half of the sampled sites."""
+    staleness_cap: int = Field(20, ge=0, le=1000)
+    """For `fedbuff`: how many flushes an update may lag behind and still count."""
+    server_learning_rate: float = Field(1.0, gt=0)
+    """For `fedbuff`: the size of the step that a flush takes."""
+
+    @model_validator(mode="after")
+    def _fits_the_strategy(self) -> Self:
+        for name in ("buffer_size", "staleness_cap", "server_learning_rate"):
+            if self.strategy != "fedbuff" and getattr(self, name) != TrainSpec.model_fields[name].default:
+                raise ConflictError(to_camel(name), 'applies only with "strategy: fedbuff". Add that, or remove it.')
+        return self
 
 
 class ConceptModels(Section):

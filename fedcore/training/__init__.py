@@ -1,1 +1,1 @@
-"""FedAvg and federated evaluation."""
+"""FedAvg, FedBuff and federated evaluation."""

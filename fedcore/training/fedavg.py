@@ -10,32 +10,48 @@ from fedcore.models.classifier import Weights
 
 
 class Update(Value):
-    """Each part is already weighted by the number of examples, so updates add up."""
+    """Each part is already weighted by the number of examples, so updates add up.
 
-    change: Weights  # float tensors only: a counter such as BatchNorm's has no meaningful average
+    A counter such as BatchNorm's has no meaningful average, and is left out. BatchNorm's statistics are sent whole and
+    not as changes: a mean of variances is a variance, however stale its parts are and whatever the server's step is.
+    """
+
+    change: Weights
+    means: Weights
+    variances: Annotated[Weights, Bounds(low=0)]
     loss: Annotated[float, Bounds(low=0)]
-    examples: Annotated[int, Bounds(low=1)]
+    examples: Annotated[float, Bounds(low=1)]
 
     @classmethod
     def between(cls, before: Weights, after: Weights, examples: int, loss: float) -> Self:
-        change = {name: np.asarray(examples * (after[name] - before[name])) for name in _floats(before)}
-        return cls(change=change, loss=examples * loss, examples=examples)
+        parameters, means, variances = _names(before)
+        return cls(
+            change={name: np.asarray(examples * (after[name] - before[name])) for name in parameters},
+            means={name: examples * after[name] for name in means},
+            variances={name: examples * after[name] for name in variances},
+            loss=examples * loss,
+            examples=examples,
+        )
 
     @classmethod
     def zero(cls, weights: Weights) -> Self:
-        return cls(
-            change={name: np.zeros(weights[name].shape, weights[name].dtype) for name in _floats(weights)},
-            loss=0,
-            examples=0,
+        change, means, variances = (
+            {name: np.zeros(weights[name].shape, weights[name].dtype) for name in names} for names in _names(weights)
         )
+        return cls(change=change, means=means, variances=variances, loss=0.0, examples=0.0)
 
 
 def averaged(weights: Weights, total: Update) -> Weights:
-    moved = {name: np.asarray(weights[name] + change / total.examples) for name, change in total.change.items()}
-    # Rounding in w + (v - w) can take a variance that fell to nothing just below it.
-    variances = {name: np.maximum(moved[name], 0) for name in moved if name.endswith("running_var")}
-    return {**weights, **moved, **variances}
+    return stepped(weights, total, total.examples)
 
 
-def _floats(weights: Weights) -> list[str]:
-    return [name for name, array in weights.items() if array.dtype.kind == "f"]
+def stepped(weights: Weights, total: Update, divisor: float) -> Weights:
+    moved = {name: np.asarray(weights[name] + change / divisor) for name, change in total.change.items()}
+    statistics = {name: summed / total.examples for name, summed in (total.means | total.variances).items()}
+    return weights | moved | statistics
+
+
+def _names(weights: Weights) -> tuple[list[str], list[str], list[str]]:
+    floats = [name for name, array in weights.items() if array.dtype.kind == "f"]
+    means, variances = ([name for name in floats if name.endswith(end)] for end in ("running_mean", "running_var"))
+    return [name for name in floats if not name.endswith(("running_mean", "running_var"))], means, variances

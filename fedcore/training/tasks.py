@@ -28,7 +28,7 @@ class Train(Task[Update]):
         from fedcore.training.epochs import train_epochs
 
         card, network = self.model.card, network_of(self.model)
-        images, labels = site.data.framed("train", card.framing), site.data.labels("train", card.classes)
+        images, labels = site.data.labelled("train", card.classes, card.framing)
         loss = train_epochs(network, images, labels, self.spec, site.random, site.progress)
         return Update.between(self.model.weights, network.weights(), len(labels), loss)
 
@@ -47,10 +47,11 @@ class Evaluate(Task[Tally]):
         from fedcore.models.networks import network_of
 
         card = self.model.card
-        logits = network_of(self.model).logits(site.data.framed(self.split, card.framing))
+        images, labels = site.data.labelled(self.split, card.classes, card.framing)
+        logits = network_of(self.model).logits(images)
         if not np.isfinite(logits).all():
             raise FedcoreError("The model has diverged: its outputs are not finite. Lower train.learningRate.")
-        return Tally.of(logits[:, card.outputs], site.data.labels(self.split, card.classes))
+        return Tally.of(logits[:, card.outputs], labels)
 
     def zero(self) -> Tally:
         return Tally.zero(len(self.model.card.classes))

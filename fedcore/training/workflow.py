@@ -1,14 +1,18 @@
-"""Rounds of FedAvg, each followed by validation. The best round by macro-F1 gives the run's model."""
+"""Rounds of training, each followed by validation. The best round by macro-F1 gives the run's model."""
+
+import math
 
 from fedcore.bus.journal import Attendance
 from fedcore.bus.values import Value
-from fedcore.census.workflow import Census
+from fedcore.census.workflow import Census, welcome
 from fedcore.data.manifest import Split
 from fedcore.errors import InputError
+from fedcore.federation.buffering import Pending
 from fedcore.federation.steps import Federation
 from fedcore.models.classifier import Classifier, Weights, weights_digest
 from fedcore.models.outputs import output_name
 from fedcore.spec.experiment import TrainSpec
+from fedcore.training import fedbuff
 from fedcore.training.fedavg import averaged
 from fedcore.training.metrics import Metrics
 from fedcore.training.tasks import CountAnswers, Evaluate, Train
@@ -29,40 +33,69 @@ class History(Value):
     @property
     def best_round(self) -> int:
         """From 1. Ties go to the lower loss, and with no validation images the last round is taken."""
-        ranks = [(r.val.macro_f1, -r.val.loss, n) if r.val else (0, 0, n) for n, r in enumerate(self.rounds, 1)]
-        return max(ranks)[2]
+        return max((_rank(record.val), number) for number, record in enumerate(self.rounds, 1))[1]
 
 
 class Checkpoint(Value):
+    census: Census
     history: History
     latest: Weights
     best: Weights
+    pending: Pending = Pending()
 
 
 class Trained(Value):
+    census: Census  # with the sites that joined on the way
     history: History
+    best_round: int
     best: Classifier
     last_digest: str
 
 
 async def train(fed: Federation, census: Census, start: Classifier, spec: TrainSpec) -> Trained:
     async def one_round(fed: Federation, state: Checkpoint) -> Checkpoint:
-        fed.announce("Training", len(state.history.rounds), spec.rounds)
-        trainers = fed.among(census.sites_with("train")).sampled()
-        update = await trainers.sum("fit", Train(model=start.with_weights(state.latest), spec=spec))
-        latest = averaged(state.latest, update)
-        record = RoundRecord(
-            attendance=await fed.attendance("fit"),
-            train_loss=update.loss / update.examples,
-            val=await evaluate(fed, census, start.with_weights(latest), "val"),
-        )
+        done = len(state.history.rounds)
+        fed.announce("Training", done, spec.rounds, f"Round {done + 1}")
+        fit = _buffered_round if spec.strategy == "fedbuff" else _averaged_round
+        latest, record, pending = await fit(fed, state, Train(model=start.with_weights(state.latest), spec=spec))
         history = History(rounds=[*state.history.rounds, record])
-        is_best = history.best_round == len(history.rounds)
-        return Checkpoint(history=history, latest=latest, best=latest if is_best else state.best)
+        best = latest if history.best_round == done + 1 else state.best
+        census = await welcome(fed, state.census, with_refused=False)
+        return Checkpoint(census=census, history=history, latest=latest, best=best, pending=pending)
 
-    first = Checkpoint(history=History(rounds=[]), latest=start.weights, best=start.weights)
+    first = Checkpoint(census=census, history=History(rounds=[]), latest=start.weights, best=start.weights)
     end = await fed.loop("train", first, one_round, until=lambda state: len(state.history.rounds) == spec.rounds)
-    return Trained(history=end.history, best=start.with_weights(end.best), last_digest=weights_digest(end.latest))
+    await fed.withdraw(end.pending)
+    best_round, best, last = end.history.best_round, start.with_weights(end.best), start.with_weights(end.latest)
+    if spec.strategy == "fedbuff" and best_round != spec.rounds:
+        # Its rounds were validated at different sites, so the best may only have met the easiest ones.
+        fed.announce("Choosing the best round")
+        of_best = await evaluate(fed.within("best"), end.census, best, "val")
+        if _rank(await evaluate(fed.within("last"), end.census, last, "val")) >= _rank(of_best):
+            best_round, best = spec.rounds, last
+    digest = weights_digest(end.latest)
+    return Trained(census=end.census, history=end.history, best_round=best_round, best=best, last_digest=digest)
+
+
+async def _averaged_round(fed: Federation, state: Checkpoint, task: Train) -> tuple[Weights, RoundRecord, Pending]:
+    total = await fed.among(state.census.sites_with("train")).sampled().sum("fit", task)
+    latest = averaged(state.latest, total)
+    val = await evaluate(fed, state.census, task.model.with_weights(latest), "val")
+    record = RoundRecord(attendance=await fed.attendance("fit"), train_loss=total.loss / total.examples, val=val)
+    return latest, record, state.pending
+
+
+async def _buffered_round(fed: Federation, state: Checkpoint, task: Train) -> tuple[Weights, RoundRecord, Pending]:
+    """Validated at the sites that counted in it. They are idle, and the others would keep it waiting."""
+    trainers, spec = fed.among(state.census.sites_with("train")), task.spec
+    size = spec.buffer_size or math.ceil(len(trainers.sampled().sites) / 2)
+    flush = await trainers.flush("fit", task, state.pending, fedbuff.weight_of, size, spec.staleness_cap)
+    total, attendance = flush.total, await fed.attendance("fit")
+    latest = fedbuff.flushed(state.latest, total, len(attendance.counted), spec.server_learning_rate)
+    idle = fed.among(set(attendance.counted) & set(state.census.sites_with("val")))
+    tally = await idle.sum("val", Evaluate(model=task.model.with_weights(latest), split="val"), optional=True)
+    val = tally.metrics() if tally.confusion.any() else None
+    return latest, RoundRecord(attendance=attendance, train_loss=total.loss / total.examples, val=val), flush.pending
 
 
 async def evaluate(fed: Federation, census: Census, model: Classifier, split: Split) -> Metrics | None:
@@ -82,3 +115,7 @@ async def check_outputs(fed: Federation, model: Classifier) -> None:
                 f'images of "{name}". Its most common answer is {output_name(int(counts.argmax()), card.width)}. '
                 'Correct spec.model.outputs, or add "train: {}" to train it on these classes.'
             )
+
+
+def _rank(val: Metrics | None) -> tuple[float, float]:
+    return (val.macro_f1, -val.loss) if val else (-1, 0)

@@ -12,7 +12,7 @@ async def test_a_site_reaches_only_its_own_subjects(each_server, tmp_path):
     async with federation(each_server, tmp_path, ["a", "b"], started=[]) as bed:
         await bed.hub.link.put(f"{subjects.kept(RUN)}.secret", b"results")
         await bed.hub.link.put(subjects.task("b", RUN, "s"), b"task")
-        client = (await bed.link_of("a")).client
+        client = (await bed.link_of("a")).connection.client
         forbidden = [
             subjects.reply("b", RUN, "s"),
             subjects.journal(RUN, "s"),
@@ -31,7 +31,7 @@ async def test_a_site_reaches_only_its_own_subjects(each_server, tmp_path):
 @asynchronous
 async def test_a_reply_subject_cannot_make_the_server_write_for_a_site(each_server, tmp_path, target):
     async with federation(each_server, tmp_path, ["a", "b"], started=[]) as bed:
-        client = (await bed.link_of("a")).client
+        client = (await bed.link_of("a")).connection.client
         await client.publish(subjects.reply("a", RUN, "one"), b"", reply=target)
         await client.request(subjects.reply("a", RUN, "two"), b"")
         assert [await bed.messages_in(s) for s in ("UP_a", "UP_b", "JOURNAL")] == [2, 0, 0]

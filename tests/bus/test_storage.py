@@ -2,7 +2,6 @@ import asyncio
 
 import numpy as np
 import pytest
-from nats.js.errors import APIError
 
 from fedcore.bus import subjects
 from fedcore.bus.blobs import CHUNK, BlobMissingError, Parcel
@@ -10,6 +9,7 @@ from fedcore.bus.codec import MalformedError, decode, encode
 from fedcore.bus.journal import Entry
 from fedcore.bus.mailbox import Mailbox
 from fedcore.bus.values import Array, Value
+from fedcore.errors import FedcoreError
 from tests.harness import RUN, asynchronous, federation
 
 
@@ -68,5 +68,5 @@ async def test_racing_writers_all_adopt_one_entry(each_server, tmp_path):
         assert await journal.commit("k", entry(200), after=first[0]) == second
         assert (await journal.read("k")).entry.passes == 100
         assert await bed.messages_in(subjects.JOURNAL) == 2
-        with pytest.raises(APIError, match="purge not permitted"):
+        with pytest.raises(FedcoreError, match="purge not permitted"):
             await bed.hub.link.purge(subjects.JOURNAL, subjects.journal(RUN, "k"))

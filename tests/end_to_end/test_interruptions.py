@@ -81,7 +81,7 @@ def test_a_program_killed_in_mid_round_is_restarted_and_the_run_is_the_same(undi
     assert "was stopped by SIGKILL. Starting it again." in messages
     assert summary_of(tmp_path) == undisturbed
     if victim == "coordinator.main":
-        assert steps_in(tmp_path, "worker", "replied").count(step) == SITES
+        assert steps_in(tmp_path, "worker", "computed").count(step) == SITES
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=["kill -9", "Ctrl-C"])
@@ -99,7 +99,7 @@ def test_a_stopped_launcher_leaves_no_process_and_the_same_command_resumes(
 
     assert "Resuming" in fedcore(*command, tmp_path).stderr
     assert summary_of(tmp_path) == undisturbed
-    assert steps_in(tmp_path, "worker", "replied").count("train.1.fit") == SITES
+    assert steps_in(tmp_path, "worker", "computed").count("train.1.fit") == SITES
 
 
 def test_a_second_command_cannot_enter_a_running_folder(command, mid_round, tmp_path):

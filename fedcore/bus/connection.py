@@ -1,0 +1,167 @@
+"""A connection to the broker that is made anew whenever it breaks.
+
+nats-py can reconnect by itself, but it then sends whatever it had buffered, however old, and it leaves requests to
+time out. Here a request fails as soon as its connection does, and nothing is sent unless its sender still means it.
+"""
+
+import asyncio
+import random
+import re
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+import structlog
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.errors import Error as NatsError
+
+from fedcore.bus import subjects
+from fedcore.bus.values import Value
+from fedcore.errors import FedcoreError, InputError
+
+OLDEST_SERVER = (2, 9)
+PAUSE = 0.25
+# Seconds between pings. The hub is near its broker and must fail over quickly; a site's ping may queue behind a chunk.
+HUB_PING, SITE_PING = 1.0, 8.0
+MISSED_PINGS = 3
+
+Listener = Callable[[Msg], Awaitable[None]]
+
+log = structlog.get_logger()
+
+
+class Login(Value):
+    url: str  # of one server, or of a cluster's with commas between
+    user: str
+    password: str
+
+
+class Pace:
+    """How long to wait for an answer, and how many requests to have under way, from how the last ones went."""
+
+    QUICKEST, SLOWEST, MOST_AT_ONCE = 3.0, 120.0, 8
+
+    def __init__(self) -> None:
+        self.timeout, self.at_once = self.QUICKEST, 1
+
+    def answered(self, seconds: float) -> None:
+        self.timeout = min(max(self.QUICKEST, 4 * seconds), self.SLOWEST)
+        self.at_once = min(self.at_once + 1, self.MOST_AT_ONCE) if seconds < 1 else max(1, self.at_once // 2)
+
+    def timed_out(self, after: float) -> None:
+        self.timeout, self.at_once = min(2 * after, self.SLOWEST), 1
+
+
+class Connection:
+    def __init__(self, login: Login, site: str | None) -> None:
+        self._login, self._site = login, site
+        self._listeners: dict[str, Listener] = {}
+        self._up = asyncio.Event()
+        self._lost: asyncio.Future[None] = asyncio.Future()
+        self.client = Client()
+        self.small, self.bulky = Pace(), Pace()
+
+    async def open(self, is_patient: bool) -> None:
+        urls, tries = self._login.url.split(","), 0
+        random.shuffle(urls)
+        while True:
+            try:
+                return await self._connect(urls[tries % len(urls)])
+            except (OSError, NatsError) as error:
+                tries += 1
+                if not is_patient and "authorization" in str(error).lower():
+                    raise InputError("The hub refused the user name or password. Check --hub.") from None
+                if not is_patient and tries == len(urls):
+                    raise FedcoreError(f"No hub answers at {self._login.url}. Start it, or check --hub.") from None
+                if tries.bit_count() == 1:  # ever more rarely
+                    log.warning("cannot reach the broker", tries=tries, error=repr(error))
+            await asyncio.sleep(min(PAUSE * tries / 4, 1))
+
+    async def keep_open(self) -> None:
+        while True:
+            await asyncio.sleep(PAUSE)
+            if not self.client.is_connected:
+                log.warning("lost the broker", error=repr(self.client.last_error))
+                await self.close()
+                await self.open(is_patient=True)
+
+    async def close(self) -> None:
+        self._up.clear()
+        if not self._lost.done():
+            self._lost.set_result(None)
+        await _hang_up(self.client)
+
+    async def until_up(self) -> None:
+        await self._up.wait()
+
+    async def request(self, subject: str, content: bytes, headers: dict[str, str] | None, is_bulky: bool) -> Msg:
+        pace, began = self.bulky if is_bulky else self.small, time.monotonic()
+        timeout = pace.timeout
+        asking = asyncio.create_task(self.client.request(subject, content, timeout=pace.SLOWEST, headers=headers))
+        either: list[asyncio.Future[Any]] = [asking, lost := self._lost]
+        try:
+            await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+            if asking.done() and not asking.cancelled():
+                answer = asking.result()
+                pace.answered(time.monotonic() - began)
+                return answer
+        except NatsError as error:
+            raise ConnectionError(repr(error)) from None
+        finally:
+            asking.cancel()
+        if not lost.done():
+            pace.timed_out(timeout)
+        raise ConnectionError("no answer")
+
+    async def send(self, subject: str, content: bytes, reply: str = "") -> None:
+        """Not stored, and not worth a retry: another will follow."""
+        with suppress(NatsError, OSError):
+            if self.client.is_connected:
+                await self.client.publish(subject, content, reply=reply)
+
+    async def listen(self, subject: str, listener: Listener) -> None:
+        self._listeners[subject] = listener
+        with suppress(NatsError):
+            if self._up.is_set():
+                await self.client.subscribe(subject, cb=listener)
+
+    async def _connect(self, url: str) -> None:
+        async def note(error: Exception) -> None:
+            if self._up.is_set():
+                log.warning("trouble with the broker", error=repr(error))
+
+        client = Client()
+        try:
+            await client.connect(
+                url,
+                user=self._login.user,
+                password=self._login.password,
+                inbox_prefix=subjects.inbox(self._site) if self._site else "_INBOX",
+                allow_reconnect=False,
+                max_reconnect_attempts=1,
+                reconnect_time_wait=0,
+                ping_interval=SITE_PING if self._site else HUB_PING,  # type: ignore[arg-type]
+                max_outstanding_pings=MISSED_PINGS,
+                error_cb=note,
+            )
+            version = client.connected_server_version
+            check_version(f"{version.major}.{version.minor}.{version.patch}")
+            for subject, listener in list(self._listeners.items()):
+                await client.subscribe(subject, cb=listener)
+        except BaseException:
+            await _hang_up(client)
+            raise
+        self.client, self._lost = client, asyncio.Future()
+        self._up.set()
+
+
+async def _hang_up(client: Client) -> None:
+    with suppress(Exception):  # it may never have connected, and a silent peer never lets it finish
+        await asyncio.wait_for(client.close(), 0.5)
+
+
+def check_version(version: str) -> None:
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_SERVER:
+        raise FedcoreError(f"nats-server {version} is too old. fedcore needs 2.9 or later.")

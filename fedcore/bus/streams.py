@@ -1,0 +1,75 @@
+"""The broker's streams and the sites' queues. The hub makes them all, as a site's account may make neither."""
+
+from collections.abc import AsyncIterator
+from typing import Any, NamedTuple
+
+from pydantic import Field
+
+from fedcore.bus import subjects
+from fedcore.bus.link import STREAM_EXISTS, Link
+from fedcore.bus.values import Value
+
+ACK_WAIT = 6.0  # seconds of silence after which a task is given out again
+LATEST_ONLY = {"max_msgs_per_subject": 1}
+
+
+class Storage(Value):
+    """For streams that do not exist yet. Those that do are left as they are."""
+
+    replicas: int = Field(1, ge=1, le=5)
+    upload_cap: int = Field(4 * 2**30, ge=2**20)  # bytes for each site, so that one cannot fill the store
+
+
+class Stash(NamedTuple):
+    """What one stream holds for one step."""
+
+    stream: str
+    run: str
+    scope: str
+    subjects: str  # a filter
+    site: str | None = None  # whose uploads they are
+
+
+class Streams:
+    def __init__(self, link: Link, storage: Storage) -> None:
+        self._link, self._storage = link, storage
+
+    async def prepare(self) -> None:
+        special: dict[str, dict[str, Any]] = {
+            subjects.TASKS: {"retention": "workqueue"},
+            subjects.JOURNAL: {"deny_purge": True, "deny_delete": True},
+            subjects.REQUESTS: LATEST_ONLY,
+            subjects.STATUSES: LATEST_ONLY,
+            subjects.NOTICES: LATEST_ONLY,
+        }
+        for name, subject in subjects.HUB_STREAMS.items():
+            await self._add(name, subject, **special.get(name, {}))
+
+    async def admit(self, site: str) -> None:
+        limits = {"max_bytes": self._storage.upload_cap, "discard": "new"}
+        await self._add(subjects.upload_stream(site), f"{subjects.uploads(site)}.>", **limits)
+        queue = {
+            "durable_name": subjects.token(site),
+            "filter_subject": subjects.every_task(site),
+            "deliver_policy": "all",
+            "ack_policy": "explicit",
+            "ack_wait": int(ACK_WAIT * 1e9),
+        }
+        await self._link.api(
+            f"CONSUMER.DURABLE.CREATE.{subjects.TASKS}.{subjects.token(site)}",
+            {"stream_name": subjects.TASKS, "config": queue},
+        )
+
+    async def _add(self, name: str, subject: str, **settings: Any) -> None:
+        config = {"name": name, "subjects": [subject], "allow_direct": True, "num_replicas": self._storage.replicas}
+        await self._link.api(f"STREAM.CREATE.{name}", config | settings, absent=STREAM_EXISTS)
+
+
+async def stashes(link: Link) -> AsyncIterator[Stash]:
+    """Every task and blob in the store."""
+    for stream, state in (await link.streams()).items():
+        is_upload = stream.startswith(subjects.upload_stream(""))
+        if state["messages"] and (is_upload or stream in (subjects.TASKS, subjects.BROADCAST, subjects.KEPT)):
+            site = subjects.site_of(stream.removeprefix(subjects.upload_stream(""))) if is_upload else None
+            for run, scope, every in sorted(set(filter(None, map(subjects.owner, await link.subjects(stream))))):
+                yield Stash(stream, run, scope, every, site)

@@ -1,0 +1,178 @@
+"""The commands that work against a standing hub."""
+
+import json
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+import typer
+
+from fedcore.cli.printing import err, out, print_outcome
+from fedcore.cli.stopping import stoppable
+from fedcore.errors import FedcoreError, InputError
+
+if TYPE_CHECKING:
+    from fedcore.bus.messages import Wish
+    from fedcore.hub.control import Control, Standing
+
+ANSWER_WITHIN = 8.0  # seconds; enough for a takeover
+
+T = TypeVar("T")
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The Experiment's metadata.name.")]
+HubOption = Annotated[
+    str | None,
+    typer.Option(
+        "--hub", metavar="URL", envvar="FEDCORE_HUB", help="A hub's folder, or nats://USER:PASSWORD@HOST:PORT."
+    ),
+]
+
+commands = typer.Typer()
+hub_app = typer.Typer(no_args_is_help=True, help="Keep a hub running on this machine.")
+
+
+@hub_app.command("run")
+def run_hub(
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Keeps the hub's runs and passwords.")],
+    site: Annotated[
+        list[str], typer.Option(metavar="NAME=PATH", help="A site's dataset, named as PATH's last part. Repeat it.")
+    ],
+    coordinators: Annotated[int, typer.Option(min=1, max=9, help="How many replicas.")] = 2,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="By default the last one, or any.")] = None,
+    workers: Annotated[
+        bool, typer.Option(help="Without, start each with: fedcore-worker FOLDER/sites/NAME.json")
+    ] = True,
+) -> None:
+    """Run a broker, coordinators and workers until stopped. The same command takes up their runs again."""
+    from fedcore.local import standing
+
+    with stoppable("Stopped. The same command takes up its runs again."):
+        standing.run_hub(folder, site, coordinators, port, workers, err)
+
+
+@commands.command()
+def submit(file: Annotated[Path, typer.Argument(metavar="EXPERIMENT.yaml")], hub: HubOption = None) -> None:
+    """Ask a hub to run an Experiment, and print its name."""
+    from fedcore.spec.loading import load_experiment
+
+    experiment = load_experiment(file)
+    name = experiment.metadata.name
+    is_new = _at(hub, lambda control: control.submit(experiment))
+    err(f'{"Submitted" if is_new else "The hub already has this Experiment"}. "fedcore watch {name}" follows it.')
+    out(name)
+
+
+@commands.command()
+def status(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="By default, every run.")] = None,
+    hub: HubOption = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show how a hub's runs stand, and what each is waiting for."""
+    from fedcore.cli import standings
+
+    async def look(control: "Control") -> list["Standing"]:
+        return await control.everything() if name is None else [await control.find(name)]
+
+    found = _at(hub, look)
+    if as_json:
+        rows = [standings.as_json(standing) for standing in found]
+        print(json.dumps(rows if name is None else rows[0], indent=1))
+    elif name is None:
+        standings.print_table(found)
+    else:
+        standings.print_one(found[0])
+
+
+@commands.command()
+def watch(name: Name, hub: HubOption = None) -> None:
+    """Follow a run until it ends. The status is 0 if it succeeded."""
+    from fedcore.cli.progress import ProgressLine
+    from fedcore.hub.control import failure_of
+
+    async def follow(control: "Control") -> "Standing":
+        with ProgressLine() as line:
+            async for standing in control.patient().follow(name):
+                if standing.has_ended or standing.state == "Failed":
+                    break
+                stage = standing.status.stage if standing.state in ("Running", "Waiting") else standing.state
+                line.show(stage, standing.status.progress, standing.message)
+        return standing
+
+    last = _at(hub, follow)
+    if last.state == "Failed":
+        failure = failure_of(last)
+        raise type(failure)(f'{failure}\nOnce that is put right, "fedcore resume {name}" goes on from there.')
+    if last.state == "Cancelled":
+        raise FedcoreError(f'The run "{name}" was cancelled.')
+    out(f'{name} has succeeded. "fedcore pull {name} --out RUN" fetches its model and report.')
+
+
+@commands.command()
+def suspend(name: Name, hub: HubOption = None) -> None:
+    """Pause a run. The sites finish the tasks that they have, and nothing is lost."""
+    _wish(hub, name, "suspend")
+
+
+@commands.command()
+def resume(name: Name, hub: HubOption = None) -> None:
+    """Go on with a run that is suspended or has failed."""
+    _wish(hub, name, "run")
+
+
+@commands.command()
+def cancel(name: Name, hub: HubOption = None) -> None:
+    """End a run for good, and free what it stored."""
+    _wish(hub, name, "cancel")
+
+
+@commands.command()
+def pull(
+    name: Name,
+    folder: Annotated[Path, typer.Option("--out", metavar="RUN", help="The run folder.")],
+    hub: HubOption = None,
+) -> None:
+    """Write a finished run's model, summary and report into a run folder."""
+    from fedcore.local.pulling import results_of, save_pulled
+    from fedcore.pipeline import Results
+
+    async def fetch(control: "Control") -> tuple[str, Results]:
+        standing = await control.find(name)
+        return standing.requested.request.id, await results_of(control, standing)
+
+    save_pulled(*_at(hub, fetch), folder)
+    print_outcome(folder)
+
+
+@commands.command()
+def delete(name: Name, hub: HubOption = None) -> None:
+    """Remove a run that has ended from a hub, with its results. Pull them first."""
+    _at(hub, lambda control: control.delete(name))
+    out(f"{name}: Deleted")
+
+
+def _wish(hub: str | None, name: str, wish: "Wish") -> None:
+    from fedcore.cli.standings import print_headline
+
+    async def ask(control: "Control") -> "Standing":
+        await control.wish(name, wish)
+        return await control.answer(name, ANSWER_WITHIN)
+
+    standing = _at(hub, ask)
+    print_headline(standing)
+    if wish == "cancel" and standing.state == "Succeeded":
+        raise InputError(f'The run finished first. "fedcore delete {name}" removes it.')
+
+
+def _at(hub: str | None, act: Callable[["Control"], Awaitable[T]]) -> T:
+    import asyncio
+
+    from fedcore.bus.link import connect
+    from fedcore.hub.address import login_for
+    from fedcore.hub.control import Control
+
+    async def connected() -> T:
+        async with connect(login_for(hub), is_patient=False) as link:
+            return await act(Control(link))
+
+    with stoppable("Stopped. The hub's runs go on."):
+        return asyncio.run(connected())

@@ -1,0 +1,61 @@
+"""What `fedcore status` prints."""
+
+from typing import Any
+
+from fedcore.cli.printing import err, out
+from fedcore.hub.control import Standing
+
+
+def as_json(standing: Standing) -> dict[str, Any]:
+    request, status = standing.requested.request, standing.status
+    return {
+        "name": request.name,
+        "id": request.id,
+        "state": standing.state,
+        "stage": status.stage,
+        "done": status.done,
+        "total": status.total,
+        "progress": status.progress,
+        "message": standing.message,
+        "coordinator": status.holder.name if status.holder else None,
+        "sites": status.sites,
+    }
+
+
+def print_table(standings: list[Standing]) -> None:
+    if not standings:
+        err('The hub has no runs. "fedcore submit EXPERIMENT.yaml" starts one.')
+        return
+    rows = [(standing.requested.request.name, standing.state, _stage(standing)) for standing in standings]
+    names, states = (max(5, *(len(row[column]) for row in rows)) for column in (0, 1))
+    out(f"{'NAME':{names}}  {'STATE':{states}}  STAGE")
+    for (name, state, stage), standing in zip(rows, standings, strict=True):
+        out(f"{name:{names}}  {state:{states}}  {stage}".rstrip())
+        for line in standing.message.splitlines() if standing.message else standing.status.troubles:
+            out(f"  {line}")
+
+
+def print_headline(standing: Standing) -> None:
+    out(", ".join(filter(None, [f"{standing.requested.request.name}: {standing.state}", _stage(standing)])))
+    if standing.message:
+        out(standing.message)
+
+
+def print_one(standing: Standing) -> None:
+    print_headline(standing)
+    status = standing.status
+    if status.holder:
+        out(f"Coordinator: {status.holder.name}")
+    for site, words in status.sites.items():
+        out(f"  {site:{max(map(len, status.sites))}}  {words}")
+
+
+def _stage(standing: Standing) -> str:
+    status = standing.status
+    if standing.has_ended or standing.state == "Pending":
+        return ""
+    return (
+        f"{status.stage} ({status.done} of {status.total})"
+        if status.total > 1
+        else f"{status.stage} ({status.progress:.0%})"
+    )

@@ -1,0 +1,28 @@
+"""The start of a run: waiting until enough sites that have its dataset are about."""
+
+import time
+
+from fedcore.errors import by_reason
+from fedcore.federation.run import Run, Stage
+from fedcore.waiting import until_set
+
+PATIENCE = 5.0  # seconds before the wait is worth a message
+
+
+async def gather(run: Run) -> list[str]:
+    """All that are wanted, or after the deadline a quorum. Sites that come later can still join."""
+    presence, participation, began = run.presence, run.spec.participation, time.monotonic()
+    wanted = max(participation.sites, participation.quorum or 1)
+    while True:
+        news, here, waited = presence.news, presence.offering(run.spec.dataset), time.monotonic() - began
+        needed = participation.quorum or wanted if waited > participation.deadline_seconds else wanted
+        if len(here) >= needed and presence.has_heard_all:
+            return here
+        run.stage = Stage("Waiting for the sites", min(len(here), wanted), wanted)
+        if waited > PATIENCE:
+            lacks = f'It has no dataset called "{run.spec.dataset}".'
+            others = by_reason({site: presence.trouble(site) or lacks for site in presence.sites() if site not in here})
+            run.stage.waiting = " ".join(
+                [f"The run is waiting: {len(here)} of {needed} needed sites are here.", *others]
+            )
+        await until_set(news, 0.25)

@@ -1,0 +1,112 @@
+"""The replies to one round: which are stored, which are rejected and why, and each one checked as it is read."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Iterable
+from typing import Generic
+
+import structlog
+
+from fedcore.bus.blobs import CHUNK, DamagedError, Parcel
+from fedcore.bus.codec import Encoded, MalformedError, ProtocolError, decode, unpack
+from fedcore.bus.messages import Assignment, Failure, Reply
+from fedcore.federation.run import Run
+from fedcore.federation.sums import check
+from fedcore.federation.tasks import R, Task
+
+LONGEST_PAUSE = 300.0  # before a site is asked again
+
+log = structlog.get_logger()
+
+
+class Replies(Generic[R]):
+    def __init__(self, run: Run, task: Task[R], asks: dict[str, Assignment]) -> None:
+        self._run, self._task, self._asks = run, task, asks
+        self.stored: dict[str, Parcel] = {}
+        self.rejected: dict[str, Failure] = {}  # a site that is asked again stays here until it does better
+        self._sequences: dict[str, int] = {}  # of each reply that is in its slot
+        self._rejected_at: dict[str, float] = {}
+        self._asked_again = Counter[str]()
+
+    def silent(self) -> list[str]:
+        return [site for site in self._asks if site not in self.stored and site not in self.rejected]
+
+    def awaited(self) -> list[str]:
+        """The silent, and those that have been asked again."""
+        return [site for site in self._asks if site not in self._sequences]
+
+    def may_do_better(self) -> list[str]:
+        most = self._run.most_asks
+        return [
+            site
+            for site, failure in self.rejected.items()
+            if site not in self._sequences or (failure.may_pass and not (most and self._asked_again[site] + 1 >= most))
+        ]
+
+    def due_again(self) -> list[str]:
+        def is_due(site: str) -> bool:
+            pause = min(2.0 ** min(self._asked_again[site] + 1, 16), LONGEST_PAUSE)
+            return site in self._sequences and time.monotonic() - self._rejected_at[site] > pause
+
+        return list(filter(is_due, self.may_do_better()))
+
+    async def look(self, sites: Iterable[str]) -> None:
+        for site in sites:
+            ask = self._asks[site]
+            if (found := await self._run.hub.reply(site, ask)) is None:
+                continue
+            self._sequences[site] = found.sequence
+            try:
+                outcome = unpack(Reply, found.content).outcome
+                if isinstance(outcome, Parcel):
+                    _check_envelope(outcome, ask)
+            except MalformedError as error:
+                outcome = _refusal(error)
+            if isinstance(outcome, Failure):
+                self._reject(site, outcome.model_copy(update={"message": outcome.message[:1000]}))
+            else:
+                self.stored[site] = outcome
+                self.rejected.pop(site, None)
+
+    async def discard(self, site: str) -> None:
+        """Empties a rejected site's slot, so that it can answer again. A newer reply is never touched."""
+        self._asked_again[site] += 1
+        await self._run.hub.uploads(site, self._run.id).drop(self._asks[site].step, through=self._sequences.pop(site))
+
+    async def valid(self, sites: Iterable[str]) -> AsyncIterator[tuple[str, R]]:
+        """One at a time and by name, whatever order they came in."""
+        zero = self._task.zero()
+
+        def read(encoded: Encoded) -> R:
+            reply = decode(self._task.reply_type(), encoded)
+            if zero is not None:
+                check(reply, zero)
+            return reply
+
+        for site in sorted(sites):
+            try:
+                encoded = await self._run.hub.uploads(site, self._run.id).get(self.stored[site])
+                reply = await asyncio.to_thread(read, encoded) if encoded.size > 16 * CHUNK else read(encoded)
+            except MalformedError as error:
+                del self.stored[site]
+                self._reject(site, _refusal(error))
+            else:
+                yield site, reply
+
+    def _reject(self, site: str, failure: Failure) -> None:
+        log.warning("rejected a reply", site=site, step=self._asks[site].step, reason=failure.message)
+        self.rejected[site], self._rejected_at[site] = failure, time.monotonic()
+        self._run.faults[site] = self._asks[site].task, failure.message
+
+
+def _check_envelope(parcel: Parcel, ask: Assignment) -> None:
+    if parcel.scope != ask.step:
+        raise MalformedError("It belongs to another step.")
+    if parcel.size > ask.most_bytes:
+        raise MalformedError(f"It has {parcel.size:,} bytes, and its task allows {ask.most_bytes:,}.")
+
+
+def _refusal(error: MalformedError) -> Failure:
+    may_pass = isinstance(error, DamagedError | ProtocolError)
+    return Failure(message=f"Its reply was rejected. {error!s:.500}", may_pass=may_pass)

@@ -1,0 +1,1 @@
+"""A standing hub: its coordinators, and the commands that steer it."""

@@ -1,0 +1,31 @@
+"""Where a hub is, and how to log in to it, from what a user gave as --hub."""
+
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from fedcore.bus.connection import Login
+from fedcore.errors import InputError
+from fedcore.federation.settings import CoordinatorSettings
+
+HUB_SETTINGS = "coordinator.json"
+FORMS = 'Give the folder of "fedcore hub run", a coordinator\'s settings file, or nats://USER:PASSWORD@HOST:PORT.'
+
+
+def login_for(hub: str | None) -> Login:
+    """No message quotes a URL, as it holds a password."""
+    if not hub:
+        raise InputError(f"Say which hub, with --hub or FEDCORE_HUB. {FORMS}")
+    if "://" not in hub and "@" not in hub:
+        path = Path(hub).expanduser()
+        if not (settings := path / HUB_SETTINGS if path.is_dir() else path).is_file():
+            raise InputError(f"{hub} is not a hub. {FORMS}")
+        return CoordinatorSettings.read(settings).login
+    try:
+        servers = [urlsplit(url.strip()) for url in hub.split(",")]
+        is_sound = all(url.scheme in ("nats", "tls") and url.hostname and url.port != 0 for url in servers)
+    except ValueError:
+        is_sound = False
+    if not (is_sound and servers[0].username and servers[0].password):
+        raise InputError(f"--hub is not a URL with a user and a password. {FORMS}")
+    urls = ",".join(f"{url.scheme}://{url.netloc.rpartition('@')[2]}" for url in servers)
+    return Login(url=urls, user=unquote(servers[0].username), password=unquote(servers[0].password))

@@ -1,0 +1,129 @@
+"""Answers one request under its run's lease: conducts, suspends or cancels the run, and says how it stands."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import structlog
+from pydantic import ValidationError
+
+from fedcore import pipeline
+from fedcore.bus.blobs import BlobMissingError, DamagedError
+from fedcore.bus.codec import MalformedError
+from fedcore.bus.hub import Hub
+from fedcore.bus.lease import Lease, LeaseLostError
+from fedcore.bus.messages import Failure, RunStatus
+from fedcore.bus.runs import Requested
+from fedcore.errors import FedcoreError, InputError, OtherVersionError
+from fedcore.federation.presence import Presence
+from fedcore.federation.records import encoded
+from fedcore.federation.run import Run
+from fedcore.federation.steps import Federation
+from fedcore.hub.ending import RESULTS, end, ending_of
+from fedcore.hub.janitor import sweep
+from fedcore.spec.experiment import Experiment
+from fedcore.waiting import stop
+
+TICK = 0.2
+REPLAYS = 5
+
+T = TypeVar("T")
+
+log = structlog.get_logger()
+
+
+class Conductor:
+    def __init__(self, hub: Hub, presence: Presence, lease: Lease, requested: Requested) -> None:
+        self._hub = Hub(hub.link.guarded(lease.until_held))
+        self._presence, self._lease = presence, lease
+        self._sequence, self._request = requested
+        self._run: Run | None = None
+        self._inherited = lease.status
+
+    async def answer(self) -> bool:
+        """False if another coordinator took the run."""
+        structlog.contextvars.bind_contextvars(run=self._request.id)
+        work = asyncio.create_task(self._outcome())
+        try:
+            await self._lease.hold(self._status())
+            log.info("took the lease", name=self._request.name)
+            while not (await asyncio.wait([work], timeout=TICK))[0]:
+                await self._lease.hold(self._status())
+            quiet: dict[str, Any] = {"waiting": None, "sites": {}, "troubles": []}
+            await self._lease.release(self._status().model_copy(update=quiet | work.result()))
+        except LeaseLostError:
+            log.info("another coordinator has the lease")
+            return False
+        except asyncio.CancelledError:
+            await stop(work)
+            with suppress(LeaseLostError, TimeoutError):  # so that a replica need not wait for the lease to lapse
+                await asyncio.wait_for(self._lease.release(self._status()), 0.5)
+            raise
+        finally:
+            await stop(work)
+        return True
+
+    def _status(self) -> RunStatus:
+        """Until a replay has caught up, the run stands where its last coordinator left it."""
+        if self._run and (self._run.checks_passed or not self._inherited.checks_passed):
+            return self._run.status(self._sequence)
+        fresh = {"state": "Running", "failure": None, "waiting": self._hub.link.trouble}
+        return self._inherited.model_copy(update={"request": self._sequence, **fresh})
+
+    async def _outcome(self) -> dict[str, Any]:
+        """The fields of the last status."""
+        await self._lease.until_held()
+        try:
+            return await self._fulfil()
+        except OtherVersionError as error:
+            began_with = await pipeline.version_that_began(self._hub, self._request.id)
+            message = (
+                f"This coordinator, {pipeline.this_version()}, cannot go on with the run: {error}. "
+                f"Nothing is lost: {began_with or 'the version that submitted it'} can finish it."
+            )
+            log.warning("suspended the run", reason=message)
+            return {"state": "Suspended", "failure": Failure(message=message)}
+        except Exception as error:
+            expected = isinstance(error, FedcoreError)
+            log.error("the run failed", reason=str(error), exc_info=not expected)
+            message = (
+                str(error) if expected else f"The coordinator failed with {error!r:.300}. Its log has the details."
+            )
+            return {"state": "Failed", "failure": Failure(message=message, bad_input=isinstance(error, InputError))}
+
+    async def _fulfil(self) -> dict[str, Any]:
+        hub, run, wish = self._hub, self._request.id, self._request.wish
+        if (ending := await ending_of(hub, run)) is None:
+            if wish == "suspend":
+                return {"state": "Suspended"}
+            results = await replaying(self._conduct) if wish == "run" else None
+            ending = await end(hub, run, await hub.kept(run).put(RESULTS, await encoded(results)) if results else None)
+        await sweep(hub, only=run)
+        if ending.results is None:
+            return {"state": "Cancelled"}
+        return {"state": "Succeeded", "results": ending.results, "stage": "Finished", "done": 1, "total": 1}
+
+    async def _conduct(self) -> pipeline.Results:
+        try:
+            experiment = Experiment.model_validate_json(self._request.experiment)
+        except ValidationError as error:
+            where = ".".join(map(str, error.errors()[0]["loc"]))
+            raise OtherVersionError(f"it cannot read {where} in the Experiment") from None
+        self._run = Run(self._request.id, experiment.spec, self._hub, self._presence, self._request.most_asks)
+        try:
+            return await pipeline.conduct(Federation(self._run), experiment)
+        except DamagedError:
+            raise
+        except MalformedError as error:
+            raise OtherVersionError(f"it cannot read a step in the journal ({error})") from None
+
+
+async def replaying(workflow: Callable[[], Awaitable[T]]) -> T:
+    """A rival's commit can supersede a result that is being read. A replay then jumps past it."""
+    for _ in range(REPLAYS - 1):
+        try:
+            return await workflow()
+        except BlobMissingError as error:
+            log.info("replaying", reason=str(error))
+    return await workflow()

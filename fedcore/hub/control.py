@@ -1,0 +1,152 @@
+"""What users ask of a hub. Each wish is one write to the broker, so it holds whether or not a coordinator is up."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+from fedcore.bus.hub import Hub
+from fedcore.bus.lease import RENEW_EVERY, TERM
+from fedcore.bus.link import Link, StoreFullError
+from fedcore.bus.messages import Request, RunStatus, Wish
+from fedcore.bus.runs import Requested, Runs
+from fedcore.bus.streams import stashes
+from fedcore.errors import FedcoreError, InputError, suggestion
+from fedcore.hub.ending import END, RESULTS
+from fedcore.spec.experiment import Experiment
+
+TICK = 0.2
+UNATTENDED_AFTER = 2 * TERM
+
+
+class Standing(NamedTuple):
+    requested: Requested
+    status: RunStatus
+    store_trouble: str | None = None
+
+    @property
+    def is_answered(self) -> bool:
+        return self.status.request >= self.requested.sequence
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status.state in ("Succeeded", "Cancelled")
+
+    @property
+    def silence(self) -> float:
+        """For how long a coordinator should have reported, and has not."""
+        is_due = self.status.state == "Running" or not (self.is_answered or self.has_ended)
+        return time.time() - self.status.written if is_due else 0
+
+    @property
+    def state(self) -> str:
+        wish = self.requested.request.wish
+        if not (self.is_answered or self.has_ended) or (wish != "run" and self.status.state == "Running"):
+            return {"run": "Pending", "suspend": "Suspending", "cancel": "Cancelling"}[wish]
+        return "Waiting" if self.status.state == "Running" and self.message else self.status.state
+
+    @property
+    def message(self) -> str | None:
+        if self.store_trouble:
+            return self.store_trouble
+        if not self.is_answered and not self.has_ended:
+            return "No coordinator has taken the request up yet."
+        if self.status.state == "Running" and self.silence > UNATTENDED_AFTER:
+            return "No coordinator is reporting on this run. It goes on when one is up."
+        return self.status.failure.message if self.status.failure else self.status.waiting
+
+
+class Control:
+    def __init__(self, link: Link) -> None:
+        self.hub, self.runs = Hub(link), Runs(link)
+
+    def patient(self) -> "Control":
+        """One that outlasts the broker's absence."""
+        return Control(self.hub.link.with_patience(True))
+
+    async def submit(self, experiment: Experiment) -> bool:
+        """False if the hub already has this very Experiment. Only a cancelled run gives up its name."""
+        name = experiment.metadata.name
+        request = request_for(experiment, uuid.uuid4().hex[:12])
+        standing = await self.runs.request(name)
+        if standing is None or (await self._standing(standing)).status.state == "Cancelled":
+            standing = await self.runs.ask(request, after=standing)
+        if standing is None or standing.request.experiment != request.experiment:
+            raise InputError(
+                f'The hub has a different Experiment called "{name}". Change metadata.name, '
+                f'or free the name with "fedcore cancel {name}" or, once it has succeeded, "fedcore delete {name}".'
+            )
+        return standing.request.id == request.id
+
+    async def find(self, name: str) -> Standing:
+        if requested := await self.runs.request(name[:100] or " "):
+            return await self._standing(requested)
+        names = [requested.request.name async for requested in self.runs.requests()]
+        advice = suggestion(name, names) if names else "It has none: submit one."
+        raise InputError(f'The hub has no run called "{name}". {advice}')
+
+    async def everything(self) -> list[Standing]:
+        found = [await self._standing(requested) async for requested in self.runs.requests()]
+        return sorted(found, key=lambda standing: standing.requested.request.name)
+
+    async def follow(self, name: str) -> AsyncIterator[Standing]:
+        while True:
+            yield await self.find(name)
+            await asyncio.sleep(TICK)
+
+    async def answer(self, name: str, within: float) -> Standing:
+        """How the run stands once a coordinator has done what was last asked, or when the time is up."""
+        deadline = time.monotonic() + within
+        async for standing in self.follow(name):
+            if standing.state not in ("Pending", "Suspending", "Cancelling") or time.monotonic() > deadline:
+                break
+        return standing
+
+    async def wish(self, name: str, wish: Wish) -> None:
+        while True:
+            standing = await self.find(name)
+            request = standing.requested.request
+            if request.wish == wish == "cancel" or (request.wish == wish and standing.state in ("Running", "Waiting")):
+                return
+            if standing.has_ended or request.wish == "cancel":
+                raise InputError(f'The run "{name}" has ended: it is {standing.state}. Submit a new one.')
+            try:
+                stands = await self.runs.ask(request.model_copy(update={"wish": wish}), after=standing.requested)
+            except StoreFullError:
+                if wish != "cancel" or not await self._drop_blobs(request.id, but=(END, RESULTS)):
+                    raise
+            else:
+                if stands and stands.request.wish == wish:
+                    return
+
+    async def delete(self, name: str) -> None:
+        """Its journal stays, as a journal is never purged."""
+        standing = await self.find(name)
+        if not standing.has_ended:
+            raise InputError(f'The run "{name}" is {standing.state}. Cancel it first: fedcore cancel {name}')
+        await self._drop_blobs(standing.requested.request.id)
+        await self.runs.forget(standing.requested)
+
+    async def _drop_blobs(self, run: str, but: tuple[str, ...] = ()) -> bool:
+        found = [stash async for stash in stashes(self.hub.link) if stash.run == run and stash.scope not in but]
+        for stash in found:
+            await self.hub.link.purge(stash.stream, stash.subjects)
+        return bool(found)
+
+    async def _standing(self, requested: Requested) -> Standing:
+        standing = Standing(requested, (await self.runs.status(requested.request.id)).status)
+        if standing.silence > 2 * RENEW_EVERY:
+            return standing._replace(store_trouble=await self.runs.store_trouble())
+        return standing
+
+
+def request_for(experiment: Experiment, run: str, most_asks: int | None = None) -> Request:
+    text = experiment.model_dump_json(by_alias=True, exclude_none=True)
+    return Request(name=experiment.metadata.name, id=run, experiment=text, most_asks=most_asks)
+
+
+def failure_of(standing: Standing) -> FedcoreError:
+    failure = standing.status.failure
+    assert failure
+    return (InputError if failure.bad_input else FedcoreError)(failure.message)

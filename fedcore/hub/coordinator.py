@@ -1,0 +1,77 @@
+"""One coordinator: it claims the runs that want conducting and that no other replica holds."""
+
+import asyncio
+import uuid
+from dataclasses import dataclass
+
+from fedcore.bus.hub import Hub
+from fedcore.bus.lease import Lease
+from fedcore.bus.link import Link
+from fedcore.bus.messages import Holder, RunStatus
+from fedcore.bus.runs import Requested, Runs
+from fedcore.bus.streams import Storage, Streams
+from fedcore.federation.presence import Presence
+from fedcore.hub.conductor import Conductor
+from fedcore.hub.janitor import keep_sweeping
+from fedcore.waiting import alongside, stop
+
+TICK = 0.2
+GIVE_WAY = 0.3  # seconds for each run already held, so that the least busy replica claims first
+
+
+@dataclass
+class Candidate:
+    requested: Requested
+    lease: Lease
+    work: asyncio.Task[bool] | None = None
+
+
+class Coordinator:
+    def __init__(self, link: Link, name: str, storage: Storage) -> None:
+        self._hub, self._runs, self._streams = Hub(link), Runs(link), Streams(link, storage)
+        self._presence = Presence(self._hub, self._streams)
+        self._holder = Holder(name=name, token=uuid.uuid4().hex)
+        self._candidates: dict[str, Candidate] = {}  # by run
+        self._read_through = 0
+
+    async def serve(self) -> None:
+        await self._streams.prepare()
+        async with alongside(self._presence.serve(), keep_sweeping(self._hub)):
+            try:
+                while True:
+                    await self._read_requests()
+                    for run in list(self._candidates):
+                        await self._consider(run)
+                    await asyncio.sleep(TICK)
+            finally:
+                await stop(*(candidate.work for candidate in self._candidates.values() if candidate.work))
+
+    async def _read_requests(self) -> None:
+        async for requested in self._runs.requests(self._read_through):
+            self._read_through, run = requested.sequence, requested.request.id
+            if (earlier := self._candidates.get(run)) and earlier.work:
+                await stop(earlier.work)
+            self._candidates[run] = Candidate(requested, Lease(self._runs, run, self._holder))
+
+    async def _consider(self, run: str) -> None:
+        candidate = self._candidates[run]
+        if candidate.work and not candidate.work.done():
+            return
+        has_answered = candidate.work is not None and candidate.work.result()
+        candidate.work = None
+        if has_answered or _is_answered(await candidate.lease.look(), candidate.requested):
+            del self._candidates[run]
+        elif candidate.lease.is_free(GIVE_WAY * sum(other.work is not None for other in self._candidates.values())):
+            standing = await self._runs.request(candidate.requested.request.name)
+            if standing == candidate.requested:
+                conductor = Conductor(self._hub, self._presence, candidate.lease, candidate.requested)
+                candidate.work = asyncio.create_task(conductor.answer())
+            elif standing is None or standing.sequence > candidate.requested.sequence:  # deleted, or replaced
+                del self._candidates[run]
+
+
+def _is_answered(status: RunStatus, requested: Requested) -> bool:
+    """A run that another coordinator's code did not fit is not: this one may be the version that it needs."""
+    if status.request != requested.sequence:
+        return status.request > requested.sequence
+    return status.state not in ("Pending", "Running") and not (status.state == "Suspended" and status.failure)

@@ -1,0 +1,37 @@
+"""One fedcore at a time in a folder."""
+
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fedcore.errors import InputError
+
+
+@contextmanager
+def held(folder: Path) -> Iterator[int]:
+    """Yields the lock's descriptor. The short wait lets a killed command's processes finish dying."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise InputError(f"Cannot make {folder}: {error.strerror}. Give another folder.") from None
+    try:
+        deadline = time.monotonic() + 3
+        while not _lock(descriptor):
+            if time.monotonic() > deadline:
+                raise InputError(f"Another fedcore is running in {folder}. Wait for it, or stop it.")
+            time.sleep(0.05)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

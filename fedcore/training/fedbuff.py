@@ -1,0 +1,15 @@
+"""Buffered asynchronous aggregation (Nguyen et al. 2022): every K updates, w += η·Σ s·Δ / K, s = 1/√(1 + staleness)."""
+
+import math
+
+from fedcore.models.classifier import Weights
+from fedcore.training.fedavg import Update, stepped
+
+
+def weight_of(update: Update, staleness: int) -> float:
+    """As in the paper, a site's size does not count, so this also undoes the update's own weighting."""
+    return 1 / math.sqrt(1 + staleness) / update.examples
+
+
+def flushed(weights: Weights, total: Update, updates: int, server_rate: float) -> Weights:
+    return stepped(weights, total, updates / server_rate)

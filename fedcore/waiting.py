@@ -1,0 +1,49 @@
+"""Waiting for asyncio's tasks and events, and stopping them."""
+
+import asyncio
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+Work = Coroutine[Any, Any, Any]
+
+
+async def until_set(event: asyncio.Event, at_most: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(at_most):
+            await event.wait()
+
+
+async def stop(*tasks: asyncio.Task[Any]) -> None:
+    """Cancels again and again, as nats-py can swallow a cancellation."""
+    while running := [task for task in tasks if not task.done()]:
+        for task in running:
+            task.cancel()
+        await asyncio.wait(running, timeout=1)
+    for task in tasks:
+        if not task.cancelled():
+            task.exception()  # nobody is waiting for it any more
+
+
+@asynccontextmanager
+async def alongside(*works: Work) -> AsyncIterator[None]:
+    """Runs `works` for as long as the block lasts. An error in one ends the block, and is raised as it is."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(work) for work in works]
+            try:
+                yield
+            finally:
+                await stop(*tasks)
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+
+
+async def first_of(*works: Work) -> Any:
+    """The outcome of the first to end. The others are stopped."""
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        await stop(*tasks)

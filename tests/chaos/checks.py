@@ -1,0 +1,49 @@
+"""What must hold after a run, whatever was done to it. Each check yields its complaints."""
+
+import asyncio
+from collections import Counter, defaultdict
+
+from fedcore.bus.streams import stashes
+from fedcore.hub.ending import END, RESULTS
+from fedcore.hub.janitor import SWEEP_EVERY
+
+
+def nothing_lost(journal, witness):
+    standing = {committed.sequence: (step, committed.entry.digest) for step, committed in journal}
+    for record in witness.said("committed"):
+        if standing.get(record["sequence"]) != (record["step"], record["digest"]):
+            yield f"lost: {record['step']} was committed at {record['sequence']}, and is not there"
+
+
+def nothing_twice(journal):
+    passes = defaultdict(list)
+    for step, committed in journal:
+        passes[step].append(committed.entry.passes)
+    for step, found in passes.items():
+        if found not in ([0], list(range(1, len(found) + 1))):
+            yield f"applied twice: {step} has entries for passes {found}"
+    updates = Counter(
+        (site, int(step.split(".")[1]) - staleness)
+        for step, committed in journal
+        if committed.entry.attendance
+        for site, staleness in committed.entry.attendance.staleness.items()
+    )
+    yield from (f"applied twice: {site}'s update from round {n}" for (site, n), times in updates.items() if times > 1)
+
+
+def no_work_repeated(witness):
+    done = Counter((record["site"], record["step"]) for record in witness.said("computed"))
+    yield from (f"repeated: {site} computed {step} {times} times" for (site, step), times in done.items() if times > 1)
+
+
+def same_results(summary, undisturbed):
+    yield from (f"differs: {key}" for key in undisturbed if key != "name" and summary[key] != undisturbed[key])
+
+
+async def leftovers(link, run):
+    for _ in range(int(3 * SWEEP_EVERY)):
+        left = [stash async for stash in stashes(link) if stash.run == run and stash.scope not in (END, RESULTS)]
+        if not left:
+            break
+        await asyncio.sleep(1)
+    return [f"left behind: {stash.scope} in {stash.stream}" for stash in left]

@@ -1,0 +1,16 @@
+"""The coordinator with its journal's compare-and-set taken out, to show that the suite notices."""
+
+from fedcore_services.coordinator.main import main
+
+from fedcore.bus.link import Link
+
+put = Link.put
+
+
+async def put_regardless(link, subject, content, after=None):
+    return await put(link, subject, content, None if subject.startswith("fc.journal.") else after)
+
+
+if __name__ == "__main__":
+    Link.put = put_regardless
+    main()
