@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test lint bench docs
+.PHONY: demo test lint bench chaos docs
 
 demo: .venv/installed
 	$(BIN)/fedcore demo
@@ -18,6 +18,9 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks $(ONLY)
+
+chaos: .venv/installed-dev
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 docs: .venv/installed
 	$(BIN)/python -m fedcore.spec.reference docs/experiment.md

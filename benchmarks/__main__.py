@@ -10,7 +10,7 @@ from fedcore.errors import suggestion
 from fedcore.files import write_whole
 from fedcore.local.cores import thread_limits, usable_cores
 
-BENCHMARKS = ["segmentation"]
+BENCHMARKS = ["recovery", "endurance", "dropout", "asynchrony", "segmentation"]
 RESULTS = Path("build/bench.json")
 
 os.environ.update(thread_limits(usable_cores()))

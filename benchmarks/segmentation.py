@@ -4,7 +4,6 @@ The stock masks take minutes a photo, so they are kept in build/stock-masks. Its
 afresh on a few photos, which is enough, as it prompts the same 1,024 points whatever a photo shows.
 """
 
-import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.data import real_data
 from benchmarks.masks import best_overlaps
 from fedcore.data.folders import read_image
 from fedcore.files import replacing
@@ -57,10 +57,7 @@ def measure() -> Iterator[dict[str, Any]]:
 
 def _photos() -> dict[str, np.ndarray]:
     """In the order of their digests: a sample that nobody chose."""
-    folder = Path(os.environ.get("FEDCORE_TEST_DATA", "../shared/data"), "imagenet-nette5")
-    if not folder.is_dir():
-        sys.exit(f"{folder} is not here. docs/development.md says what FEDCORE_TEST_DATA must hold.")
-    by_digest = dict(map(read_image, folder.glob("*/*.jpg")))
+    by_digest = dict(map(read_image, real_data("imagenet-nette5").glob("*/*.jpg")))
     return {digest: by_digest[digest] for digest in sorted(by_digest)[PHOTOS]}
 
 

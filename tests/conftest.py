@@ -44,8 +44,11 @@ def nats_server(_own_cache):
 
 @pytest.fixture(params=["usual server", "second server"])
 def each_server(request, nats_server):
-    if request.param == "usual server":
-        return nats_server
+    return nats_server if request.param == "usual server" else request.getfixturevalue("second_server")
+
+
+@pytest.fixture
+def second_server():
     return Path(os.environ.get("FEDCORE_TEST_SECOND_SERVER") or lacking("FEDCORE_TEST_SECOND_SERVER is not set"))
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import inspect
+import json
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from fedcore.bus.hub import Hub
@@ -10,8 +11,6 @@ from fedcore.bus.link import connect
 from fedcore.bus.mailbox import Mailbox
 from fedcore.bus.streams import Storage, Streams
 from fedcore.bus.subjects import token
-from fedcore.data.dataset import freeze
-from fedcore.data.manifest import Manifest
 from fedcore.federation.answering import Answerer, Workbench
 from fedcore.federation.gate import Policy
 from fedcore.federation.host import Host, SiteSettings
@@ -23,14 +22,18 @@ from fedcore.local.deployment import Deployment, Logins
 from fedcore.local.processes import Processes
 from fedcore.spec.experiment import Experiment
 from fedcore.waiting import alongside, stop
+from tests.pictures import write_classes
 
 RUN = "abc123"
 
 
-def asynchronous(test):
+def asynchronous(test=None, seconds=180):
+    if test is None:
+        return functools.partial(asynchronous, seconds=seconds)
+
     @functools.wraps(test)
     def run(*args, **kwargs):
-        asyncio.run(asyncio.wait_for(test(*args, **kwargs), 300))
+        asyncio.run(asyncio.wait_for(test(*args, **kwargs), seconds))
 
     return run
 
@@ -42,9 +45,9 @@ def experiment_of(**spec):
 class Testbed:
     __test__ = False
 
-    def __init__(self, folder, data, deployment, processes, hub, stack):
+    def __init__(self, folder, data, deployment, processes, hub, stack, storage):
         self.folder, self.data, self.deployment, self.processes, self.hub = folder, data, deployment, processes, hub
-        self.streams, self.workers = Streams(hub.link, Storage()), {}
+        self.streams, self.workers = Streams(hub.link, storage), {}
         self.presence = Presence(hub, self.streams)
         self._stack, self._bench = stack, Workbench()
 
@@ -54,13 +57,11 @@ class Testbed:
     async def start(self, site, thumbnails=True, bench=None, dataset="data"):
         settings = SiteSettings(
             name=site,
-            datasets={dataset: self.data[site] or self.folder},
+            datasets={dataset: self.data[site] or write_classes(self.folder / "few", {"cat": 1}, size=8)},
             state=self.folder / "state" / token(site),
             cache=cache_folder(),
             policy=Policy(thumbnails=thumbnails),
         )
-        if not self.data[site]:
-            freeze(Manifest(root="", examples=[]), settings.run_folder(RUN))
         answerer = Answerer(Mailbox(await self.link_of(site), site), Host(settings), bench or self._bench)
         self.workers[site] = asyncio.create_task(answerer.serve())
 
@@ -85,15 +86,19 @@ class Testbed:
 
 
 @asynccontextmanager
-async def federation(server, folder, sites, started=None):
+async def federation(server, folder, sites, started=None, store=None, **storage):
     """`sites` is names, or each name's data."""
     data = sites if isinstance(sites, dict) else dict.fromkeys(sites)
     deployment = Deployment(folder / "work", Logins.fresh(data))
     async with AsyncExitStack() as stack:
         processes = stack.enter_context(Processes(folder / "logs"))
-        processes.start(deployment.broker(server))
+        broker = deployment.broker(server)
+        if store:
+            config = json.loads((path := folder / "work/nats.conf").read_text())
+            path.write_text(json.dumps(config | {"jetstream": {"max_file_store": store}}))
+        processes.start(broker)
         hub = Hub(await stack.enter_async_context(connect(deployment.logins.hub)))
-        bed = Testbed(folder, data, deployment, processes, hub, stack)
+        bed = Testbed(folder, data, deployment, processes, hub, stack, Storage(**storage))
         await bed.streams.prepare()
         await stack.enter_async_context(alongside(bed.presence.serve()))
         for site in data:

@@ -47,7 +47,7 @@ class Pace:
         self.timeout, self.at_once = self.QUICKEST, 1
 
     def answered(self, seconds: float) -> None:
-        self.timeout = min(max(self.QUICKEST, 4 * seconds), self.SLOWEST)
+        self.timeout = min(max(self.QUICKEST, 4 * seconds, 0.8 * self.timeout), self.SLOWEST)
         self.at_once = min(self.at_once + 1, self.MOST_AT_ONCE) if seconds < 1 else max(1, self.at_once // 2)
 
     def timed_out(self, after: float) -> None:

@@ -52,7 +52,7 @@ async def welcome(fed: Federation, census: Census, with_refused: bool = True) ->
     newcomers = await fed.newcomers("newcomers", [*census.sites, *([] if with_refused else census.refused)])
     if not newcomers.sites:
         return census
-    joined = await newcomers.collect("welcome", CountImages(classes=census.classes), optional=True)
+    joined = await newcomers.collect("welcome", CountImages(classes=census.classes), wait_for="those present")
     refused = census.refused | (await fed.attendance("welcome")).rejected
     return Census(
         classes=census.classes,

@@ -68,7 +68,7 @@ async def discover(
     fed.announce("Measuring effects")
     effects = await fed.collect("effects", MeasureEffects(recipe=recipe, centres=centres, model=model))
     fed.announce("Collecting galleries")
-    pictures = await fed.collect("galleries", ShowSegments(recipe=recipe, centres=centres), optional=True)
+    pictures = await fed.collect("galleries", ShowSegments(recipe=recipe, centres=centres), wait_for="deadline")
 
     dictionary = Dictionary(recipe=recipe, layer=layer.name, centres=centres, cavs=cavs)
     bare = [name for label, name in enumerate(recipe.classes) if label not in classes]

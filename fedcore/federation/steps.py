@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from types import GenericAlias
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import structlog
 
@@ -25,6 +25,8 @@ from fedcore.federation.tasks import R, Task
 
 T = TypeVar("T")
 State = TypeVar("State", bound=Value)
+# Only the first needs any replies. The second waits for every site until the deadline, and the third not for one away.
+WaitFor = Literal["quorum", "deadline", "those present"]
 
 _ONE_AT_A_TIME = ThreadPoolExecutor(1)  # across runs, as torch's random state is the whole process's
 
@@ -76,8 +78,7 @@ class Federation:
         """`once`, for work that blocks."""
         return await self.once(key, kind, lambda: asyncio.get_running_loop().run_in_executor(_ONE_AT_A_TIME, work))
 
-    async def sum(self, key: str, task: Task[R], optional: bool = False) -> R:
-        """An `optional` round needs no quorum, and waits for no site that is away."""
+    async def sum(self, key: str, task: Task[R], wait_for: WaitFor = "quorum") -> R:
         zero = task.zero()
         if zero is None:
             raise TypeError(f"{type(task).__name__} cannot be summed, as it declares no zero().")
@@ -88,16 +89,16 @@ class Federation:
                 running.add(reply)
             return running.total()
 
-        return await self._round(key, task, task.reply_type(), add, optional)
+        return await self._round(key, task, task.reply_type(), add, wait_for)
 
-    async def collect(self, key: str, task: Task[R], optional: bool = False) -> dict[str, R]:
+    async def collect(self, key: str, task: Task[R], wait_for: WaitFor = "quorum") -> dict[str, R]:
         """Each site's reply by its name."""
 
         async def keep(replies: AsyncIterator[tuple[str, R]]) -> dict[str, R]:
             return {site: reply async for site, reply in replies}
 
         by_site: Any = GenericAlias(dict, (str, task.reply_type()))
-        return await self._round(key, task, by_site, keep, optional)
+        return await self._round(key, task, by_site, keep, wait_for)
 
     async def flush(
         self, key: str, task: Task[R], pending: Pending, weigh: Callable[[R, int], float], size: int, cap: int
@@ -148,10 +149,11 @@ class Federation:
             if last.entry != entry:
                 state = await records.result(type(start), last)
 
-    async def _round(self, key: str, task: Task[Any], kind: type[T], combine: Combine[T], optional: bool) -> T:
+    async def _round(self, key: str, task: Task[Any], kind: type[T], combine: Combine[T], wait_for: WaitFor) -> T:
         key, run, records, asked = self._prefix + key, self._run, self._records, len(self.sites)
-        quorum = 0 if optional else min(run.spec.participation.quorum or asked, asked)
-        opened = await records.open(key, task, self.sites, asked, quorum, self.sites if optional else run.absent)
+        quorum = min(run.spec.participation.quorum or asked, asked) if wait_for == "quorum" else 0
+        excused = self.sites if wait_for == "those present" else run.absent
+        opened = await records.open(key, task, self.sites, asked, quorum, excused)
         outcome = None
         if (committed := await records.journal.read(key)) is None:
             asks = dict.fromkeys(opened.terms.sites, await records.broadcast(key, task, opened))

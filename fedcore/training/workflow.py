@@ -93,7 +93,9 @@ async def _buffered_round(fed: Federation, state: Checkpoint, task: Train) -> tu
     total, attendance = flush.total, await fed.attendance("fit")
     latest = fedbuff.flushed(state.latest, total, len(attendance.counted), spec.server_learning_rate)
     idle = fed.among(set(attendance.counted) & set(state.census.sites_with("val")))
-    tally = await idle.sum("val", Evaluate(model=task.model.with_weights(latest), split="val"), optional=True)
+    tally = await idle.sum(
+        "val", Evaluate(model=task.model.with_weights(latest), split="val"), wait_for="those present"
+    )
     val = tally.metrics() if tally.confusion.any() else None
     return latest, RoundRecord(attendance=attendance, train_loss=total.loss / total.examples, val=val), flush.pending
 

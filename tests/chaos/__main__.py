@@ -14,12 +14,14 @@ from fedcore.logs import log_nothing
 from tests.chaos.cluster import cluster
 from tests.chaos.trial import plan, scenario_of, trial, write_datasets
 
+RESULTS = Path("build/chaos").absolute()
+
 
 async def main(options):
     server = Path(os.environ.get("FEDCORE_TEST_SECOND_SERVER") or find_server(print))
     if server_version(server) < (2, 10):
         sys.exit("A cluster needs nats-server 2.10 or later. Set FEDCORE_TEST_SECOND_SERVER to one.")
-    folder = Path("build", "chaos", f"from-{options.first}").absolute()
+    folder = RESULTS / f"from-{options.first}"
     shutil.rmtree(folder, ignore_errors=True)
     undisturbed, outcomes = {}, []
     async with cluster(server, folder, write_datasets(folder / "data"), options.break_cas) as hub:

@@ -90,5 +90,5 @@ async def test_no_pixel_or_file_name_leaves_a_site_that_forbids_thumbnails(nats_
     async with federation(nats_server, tmp_path, ["a"], started=[]) as bed:
         await bed.start("a", thumbnails=False)
         fed = bed.coordinator()
-        assert await fed.collect("s", secret, optional=True) == {}
+        assert await fed.collect("s", secret, wait_for="deadline") == {}
         assert "patient" not in (await fed.attendance("s")).rejected["a"]

@@ -1,0 +1,39 @@
+"""MNIST on five sites, one of them ten times slower: FedBuff against FedAvg.
+
+The quick sites are slowed too, to a share of the cores that they need not compete for.
+"""
+
+import asyncio
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
+from benchmarks.rig import digits, running
+
+SITES, QUICK, SLOW = 5, 2.5, 25.0
+FLUSHES = 24
+
+
+def measure() -> Iterator[dict[str, Any]]:
+    accuracy, seconds = asyncio.run(_best({}))
+    our_accuracy, our_seconds = asyncio.run(_best({"strategy": "fedbuff", "rounds": FLUSHES}))
+    yield {
+        "name": "asynchrony/fedbuff",
+        "ours": our_seconds,
+        "peer": seconds,
+        "unit": "s",
+        "ratio": seconds / our_seconds,
+        "accuracy": our_accuracy,
+        "peerAccuracy": accuracy,
+    }
+
+
+async def _best(train: dict[str, Any]) -> tuple[float, float]:
+    """The test accuracy of the run's model, and the time from submitting the run to committing that model."""
+    experiment = digits(train, participation={"sites": SITES})
+    async with running(experiment, SITES, lambda worker: ["--slower", str(QUICK if worker else SLOW)]) as rig:
+        results = await rig.results()
+        passes = sorted(line["timestamp"] for line in rig.said("coordinator", "committed") if line["step"] == "train")
+    assert results.test
+    assert results.best_round
+    return results.test.accuracy, datetime.fromisoformat(passes[results.best_round - 1]).timestamp() - rig.began

@@ -1,0 +1,33 @@
+"""MNIST on 10 sites, of which another 3 never answer in each round, against the same run with all of them."""
+
+import asyncio
+from collections.abc import Iterator
+from typing import Any
+
+from benchmarks.rig import digits, running
+
+SITES, DROPPING, SEEDS = 10, 3, (0, 1, 2)
+
+
+def measure() -> Iterator[dict[str, Any]]:
+    for seed in SEEDS:
+        whole, dropping = (asyncio.run(_accuracy(seed, count)) for count in (0, DROPPING))
+        yield {
+            "name": f"dropout/seed-{seed}",
+            "ours": dropping,
+            "peer": whole,
+            "unit": "accuracy",
+            "ratio": dropping / whole,
+        }
+
+
+async def _accuracy(seed: int, dropping: int) -> float:
+    participation = {"sites": SITES, "quorum": SITES - dropping, "deadline": "2s"}
+    experiment = digits(seed=seed, participation=participation)
+    async with running(experiment, 2, lambda _: ["--drop", str(dropping), str(SITES)]) as rig:
+        results = await rig.results()
+    assert results.test
+    assert results.history
+    assert len(results.steps["test"].counted) == SITES, "both runs must be tested on the same images"
+    assert {len(record.attendance.missing) for record in results.history.rounds} == {dropping}
+    return results.test.accuracy

@@ -1,0 +1,75 @@
+"""The real worker, slowed down or dropping out: `python -m benchmarks.worker SETTINGS [--slower F] [--drop K N]`."""
+
+import argparse
+import asyncio
+import sys
+import time
+from importlib import import_module
+from typing import Any
+
+import structlog
+
+from fedcore.bus.codec import Encoded
+from fedcore.bus.messages import Assignment
+from fedcore.data.manifest import Progress
+from fedcore.federation.answering import Answerer
+from fedcore.federation.host import Host
+from fedcore.federation.site import seeded
+from fedcore.logs import log_as_json
+
+
+def slow_down(factor: float) -> None:
+    """Every task takes `factor` times the processor time that it uses, as it would on a slower machine of its own."""
+    answer = Host.answer
+
+    def slowly(self: Host, assignment: Assignment, parameters: Encoded, progress: Progress) -> Encoded:
+        began, used = time.monotonic(), time.thread_time()
+
+        def paced(done: int, total: int) -> None:
+            progress(done, total)
+            time.sleep(max(0, began + factor * (time.thread_time() - used) - time.monotonic()))
+
+        reply = answer(self, assignment, parameters, paced)
+        paced(1, 1)
+        return reply
+
+    Host.answer = slowly  # type: ignore[method-assign]
+
+
+def drop_out(dropping: int, sites: int) -> None:
+    """In each round of training, another `dropping` of the `sites` never answer."""
+    answer = Answerer._answer
+
+    async def unless_dropped(self: Answerer, assignment: Assignment) -> bool:
+        loop, _, rest = assignment.step.partition(".")
+        dropped = seeded(assignment.seed, "dropout", rest.partition(".")[0]).permutation(sites)[:dropping]
+        if loop == "train" and self._mailbox.site in [f"site-{index + 1}" for index in dropped]:
+            await asyncio.Future[Any]()
+        return await answer(self, assignment)
+
+    Answerer._answer = unless_dropped  # type: ignore[method-assign]
+
+
+def warm_up() -> None:
+    """So that a slow site is not charged many times over for loading torch."""
+    import torch
+
+    torch.optim.AdamW([torch.zeros(1, requires_grad=True)], fused=True).step()
+    import_module("fedcore.training.epochs")
+    log_as_json()
+    structlog.get_logger().info("warm")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("settings")
+    parser.add_argument("--slower", type=float)
+    parser.add_argument("--drop", type=int, nargs=2)
+    options = parser.parse_args()
+    if options.slower:
+        slow_down(options.slower)
+    if options.drop:
+        drop_out(*options.drop)
+    warm_up()
+    sys.argv[1:] = [options.settings]
+    import_module("fedcore_services.worker.main").main()
