@@ -43,11 +43,12 @@ class Streams:
             subjects.NOTICES: LATEST_ONLY,
         }
         for name, subject in subjects.HUB_STREAMS.items():
-            await self._add(name, subject, **special.get(name, {}))
+            await self._add(self._link, name, subject, **special.get(name, {}))
 
     async def admit(self, site: str) -> None:
-        limits = {"max_bytes": self._storage.upload_cap, "discard": "new"}
-        await self._add(subjects.upload_stream(site), f"{subjects.uploads(site)}.>", **limits)
+        """Raises if it cannot, so that one site's trouble keeps no other out."""
+        link, limits = self._link.with_patience(False), {"max_bytes": self._storage.upload_cap, "discard": "new"}
+        await self._add(link, subjects.upload_stream(site), f"{subjects.uploads(site)}.>", **limits)
         queue = {
             "durable_name": subjects.token(site),
             "filter_subject": subjects.every_task(site),
@@ -55,14 +56,14 @@ class Streams:
             "ack_policy": "explicit",
             "ack_wait": int(ACK_WAIT * 1e9),
         }
-        await self._link.api(
+        await link.api(
             f"CONSUMER.DURABLE.CREATE.{subjects.TASKS}.{subjects.token(site)}",
             {"stream_name": subjects.TASKS, "config": queue},
         )
 
-    async def _add(self, name: str, subject: str, **settings: Any) -> None:
+    async def _add(self, link: Link, name: str, subject: str, **settings: Any) -> None:
         config = {"name": name, "subjects": [subject], "allow_direct": True, "num_replicas": self._storage.replicas}
-        await self._link.api(f"STREAM.CREATE.{name}", config | settings, absent=STREAM_EXISTS)
+        await link.api(f"STREAM.CREATE.{name}", config | settings, absent=STREAM_EXISTS)
 
 
 async def stashes(link: Link) -> AsyncIterator[Stash]:

@@ -21,7 +21,7 @@ EVERY_STATUS = "fc.status.*"
 EVERY_REQUEST = HUB_STREAMS[REQUESTS]
 PROBE, PROBE_SIZE = "fc.run.probe", 4096
 
-_RUN, _SCOPE = r"(?P<run>[0-9a-f]+)", r"(?P<scope>[\w-]+(\.[\w-]+)*)"
+_RUN, _SCOPE = r"(?P<run>[0-9a-f]+)", r"(?P<scope>[\w-]+(\.[\w-]+){0,20})"
 _TASK = re.compile(rf"fc\.task\.[^.]+\.{_RUN}\.{_SCOPE}")
 _BLOB = re.compile(rf"(?P<prefix>fc\.(cast|kept|up\.[\w-]+)\.{_RUN})\.[^.]+\.[^.]+\.{_SCOPE}")
 

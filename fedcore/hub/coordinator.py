@@ -4,6 +4,9 @@ import asyncio
 import uuid
 from dataclasses import dataclass
 
+import structlog
+
+from fedcore.bus.codec import MalformedError
 from fedcore.bus.hub import Hub
 from fedcore.bus.lease import Lease
 from fedcore.bus.link import Link
@@ -17,6 +20,8 @@ from fedcore.waiting import alongside, stop
 
 TICK = 0.2
 GIVE_WAY = 0.3  # seconds for each run already held, so that the least busy replica claims first
+
+log = structlog.get_logger()
 
 
 @dataclass
@@ -41,7 +46,11 @@ class Coordinator:
                 while True:
                     await self._read_requests()
                     for run in list(self._candidates):
-                        await self._consider(run)
+                        try:
+                            await self._consider(run)
+                        except MalformedError as error:
+                            log.error("left a run to the version that can read it", run=run, reason=str(error))
+                            del self._candidates[run]
                     await asyncio.sleep(TICK)
             finally:
                 await stop(*(candidate.work for candidate in self._candidates.values() if candidate.work))

@@ -4,14 +4,15 @@ It deletes only what a journal entry proves to be unwanted, so it needs no lease
 """
 
 import asyncio
+from contextlib import suppress
 
 import structlog
 
 from fedcore.bus import subjects
+from fedcore.bus.codec import MalformedError
 from fedcore.bus.hub import Hub
 from fedcore.bus.journal import Journal
 from fedcore.bus.streams import Stash, stashes
-from fedcore.errors import FedcoreError
 from fedcore.hub.ending import END, RESULTS
 
 SWEEP_EVERY = 10.0
@@ -22,16 +23,14 @@ log = structlog.get_logger()
 async def keep_sweeping(hub: Hub) -> None:
     while True:
         await asyncio.sleep(SWEEP_EVERY)
-        try:
-            await sweep(hub)
-        except FedcoreError as error:  # a journal of another version, which its own coordinator will sweep
-            log.warning("could not sweep", reason=str(error))
+        await sweep(hub)
 
 
 async def sweep(hub: Hub, only: str | None = None) -> None:
     async for stash in stashes(hub.link):
-        if only in (None, stash.run) and await _is_unwanted(hub.journal(stash.run), stash):
-            await hub.link.purge(stash.stream, stash.subjects)
+        with suppress(MalformedError):  # a journal of another version, which its own coordinator will sweep
+            if only in (None, stash.run) and await _is_unwanted(hub.journal(stash.run), stash):
+                await hub.link.purge(stash.stream, stash.subjects)
 
 
 async def _is_unwanted(journal: Journal, stash: Stash) -> bool:

@@ -3,14 +3,16 @@ import json
 import shutil
 import subprocess
 import sys
+from contextlib import asynccontextmanager
 
 import pytest
 
+from fedcore.bus.codec import pack
 from fedcore.bus.link import StoreFullError
+from fedcore.bus.messages import SiteStatus
 from fedcore.bus.streams import Storage
 from fedcore.hub.control import Control
 from fedcore.hub.coordinator import Coordinator
-from fedcore.local.nats_server import server_version
 from tests.commands import SMALL, write_experiment
 from tests.harness import asynchronous, eventually, experiment_of, federation
 from tests.needs import lacking
@@ -20,34 +22,56 @@ from tests.toys import Scale
 MIB = 2**20
 
 
-async def fill(link, subject):
+async def fill(link, subject, sizes=(MIB // 2, 2**12)):
     """Until the broker refuses."""
-    for size in (MIB // 2, 2**12):
+    for size in sizes:
         with pytest.raises(StoreFullError):  # noqa: PT012
             while True:
                 await link.with_patience(False).put(subject, bytes(size))
 
 
-@asynchronous
-async def test_a_full_store_pauses_a_run_with_a_message_until_there_is_space(each_server, tmp_path):
-    sites = {"a": write_classes(tmp_path / "a", {"cat": 10, "dog": 10})}
-    async with federation(each_server, tmp_path, sites, store=32 * MIB, upload_cap=4 * MIB) as bed:
-        control = Control(bed.hub.link)
+@asynccontextmanager
+async def paused_in_training(server, folder):
+    sites = {"a": write_classes(folder / "a", {"cat": 10, "dog": 10})}
+    async with federation(server, folder, sites, store=32 * MIB, upload_cap=4 * MIB) as bed:
+        control = Control(bed.hub.link.with_patience(False))
+
+        async def until(check):
+            async for standing in control.follow("test"):
+                if check(standing):
+                    return standing
+
         async with bed.meanwhile(Coordinator(bed.hub.link, "one", Storage(upload_cap=4 * MIB)).serve()):
-            await control.submit(experiment_of(model={"name": "small_cnn"}, train={"rounds": 15}))
-
-            async def stands(check):
-                return check(await control.find("test"))
-
-            await eventually(lambda: stands(lambda standing: standing.status.done))
+            await control.submit(experiment_of(model={"name": "small_cnn"}, train={"rounds": 30}))
+            await until(lambda standing: standing.status.stage == "Training" and standing.status.done)
             await fill(bed.hub.link, "fc.kept.filler")
-            await eventually(lambda: stands(lambda standing: "store is full" in (standing.message or "")))
-            assert (await control.find("test")).state == "Waiting"
-            await bed.hub.link.purge("KEPT", "fc.kept.filler")
-            if server_version(each_server) < (2, 10):  # which counts purged bytes as used until it restarts
-                bed.processes.kill("nats-server")
-                bed.processes.start(bed.processes.programs["nats-server"])
-            await eventually(lambda: stands(lambda standing: standing.state == "Succeeded"))
+            assert (await until(lambda standing: "store is full" in str(standing.message))).state == "Waiting"
+            yield bed, control, until
+
+
+@asynchronous(seconds=60)
+async def test_a_full_store_pauses_a_run_with_a_message_until_there_is_space(second_server, tmp_path):
+    async with paused_in_training(second_server, tmp_path) as (bed, _, until):
+        await bed.hub.link.purge("KEPT", "fc.kept.filler")
+        assert (await until(lambda standing: standing.has_ended)).state == "Succeeded"
+
+
+@asynchronous(seconds=60)
+async def test_a_run_can_be_cancelled_while_the_store_is_full(second_server, tmp_path):
+    async with paused_in_training(second_server, tmp_path) as (bed, control, until):
+        await fill(bed.hub.link, "fc.kept.filler", sizes=[1])
+        await control.wish("test", "cancel")
+        assert (await until(lambda standing: standing.has_ended)).state == "Cancelled"
+        assert await bed.hub.link.subjects("KEPT") == ["fc.kept.filler"]
+
+
+@asynchronous(seconds=60)
+async def test_a_site_for_which_the_store_has_no_room_is_named(second_server, tmp_path):
+    async with federation(second_server, tmp_path, ["a"], store=32 * MIB, upload_cap=20 * MIB) as bed:
+        await bed.hub.link.connection.send("fc.status.b", pack(SiteStatus(site="b")))
+        await eventually(
+            lambda: "The hub cannot make its queue. The hub's store is full" in str(bed.presence.trouble("b"))
+        )
 
 
 @asynchronous
