@@ -38,9 +38,7 @@ def run_hub(
     ],
     coordinators: Annotated[int, typer.Option(min=1, max=9, help="How many replicas.")] = 2,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="By default the last one, or any.")] = None,
-    workers: Annotated[
-        bool, typer.Option(help="Without, start each with: fedcore-worker FOLDER/sites/NAME.json")
-    ] = True,
+    workers: Annotated[bool, typer.Option(help="Without, start each site's fedcore-worker yourself.")] = True,
 ) -> None:
     """Run a broker, coordinators and workers until stopped. The same command takes up their runs again."""
     from fedcore.local import standing

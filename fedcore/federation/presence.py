@@ -87,15 +87,16 @@ class Presence:
             )
         return self._refused.get(site) or (self._seen[site].status.trouble if site in self._seen else None)
 
-    def describe(self, site: str, run: str) -> str:
+    def describe(self, site: str, run: str, verb: str = "is") -> str:
         if trouble := self.trouble(site):
             return trouble
         if site not in self._seen:
             return "It has not been seen."
         status = self._seen[site].status
         if not status.is_busy:
-            return "It is idle."
-        return f"It is {status.progress:.0%} through its task." if status.run == run else "It is busy with another run."
+            return f"It {verb} idle."
+        doing = f"{status.progress:.0%} through its task" if status.run == run else "busy with another run"
+        return f"It {verb} {doing}."
 
     async def _hear(self, status: SiteStatus) -> None:
         now, was_away = time.monotonic(), self.is_away(status.site)

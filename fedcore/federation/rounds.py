@@ -45,7 +45,7 @@ class Round(Generic[R]):
 
     async def hold(self, combine: Combine[T]) -> tuple[T, Attendance] | None:
         """None if another coordinator closed the round first."""
-        replies = self._replies
+        replies, self._run.is_replaying = self._replies, False
         await replies.look(self._asks)
         for site in replies.silent():
             await self._ask(site)
@@ -56,7 +56,7 @@ class Round(Generic[R]):
             combined = await combine(replies.valid(chosen))
             if set(self._chosen()) <= set(chosen) and self._is_closable():
                 self._run.stage.waiting = None
-                missing = {site: self._describe(site) for site in replies.silent()}
+                missing = {site: self._run.presence.describe(site, self._run.id, "was") for site in replies.silent()}
                 rejected = {site: failure.message for site, failure in sorted(replies.rejected.items())}
                 return combined, Attendance(counted=sorted(self._chosen()), missing=missing, rejected=rejected)
         return None
@@ -134,7 +134,7 @@ class Round(Generic[R]):
         stored, stage = self._replies.stored, self._run.stage
         reasons = by_reason({site: self._describe(site) for site in self._asks if site not in stored})
         replied = f"{len(stored)} of {self._terms.quorum} needed sites replied"
-        return f"{stage.title or stage.name} is waiting: {replied}. {' '.join(reasons)}"
+        return f"{stage.title or 'The run'} is waiting: {replied}. {' '.join(reasons)}"
 
     def _failure(self) -> FedcoreError:
         rejected = self._replies.rejected

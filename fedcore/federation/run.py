@@ -40,6 +40,7 @@ class Run:
     most_asks: int | None = None
     stage: Stage = field(default_factory=Stage)
     checks_passed: bool = False
+    is_replaying: bool = True  # until it comes to a round that is still open
     sites: set[str] = field(default_factory=set)
     absent: set[str] = field(default_factory=set)  # missed the last round that they were asked to
     still_open: list[int] = field(default_factory=list)  # the orders of tasks that outlive their round

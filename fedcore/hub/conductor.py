@@ -66,7 +66,7 @@ class Conductor:
 
     def _status(self) -> RunStatus:
         """Until a replay has caught up, the run stands where its last coordinator left it."""
-        if self._run and (self._run.checks_passed or not self._inherited.checks_passed):
+        if self._run and not (self._run.is_replaying and self._inherited.checks_passed):
             return self._run.status(self._sequence)
         fresh = {"state": "Running", "failure": None, "waiting": self._hub.link.trouble}
         return self._inherited.model_copy(update={"request": self._sequence, **fresh})

@@ -26,10 +26,13 @@ def render(summary: Json, folder: Path) -> str:
         }
         for number, concept in enumerate(summary["concepts"])
     ]
+    steps = summary.get("steps", [])
+    tested_at = next((step["sites"] for step in steps if step["step"] == "test"), summary["sites"])
     return environment.get_template("report.html.jinja").render(
         run=summary,
         curves=summary["train"] and _data_url("image/svg+xml", training_curves(summary["train"])),
-        records={site: Record() for site in summary["sites"]} | by_site(summary.get("steps", [])),
+        records={site: Record() for site in summary["sites"]} | by_site(steps),
+        tested=sum(counts["test"] for site, counts in summary["sites"].items() if site in tested_at),
         largest=largest_effects(concepts),
         small=small_but_decisive(concepts),
         classes={name: [c for c in by_effect(concepts) if c["class"] == name] for name in summary["classes"]},

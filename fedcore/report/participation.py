@@ -4,6 +4,15 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from fedcore.errors import listing
+
+RESULTS = {
+    "test": "The test figures",
+    "concepts.cavs": "The CAVs",
+    "concepts.scores": "The TCAV scores",
+    "concepts.effects": "The concepts' effects",
+}
+
 
 @dataclass
 class Record:
@@ -28,6 +37,14 @@ def by_site(steps: list[dict[str, Any]]) -> dict[str, Record]:
     return records
 
 
-def never_trained(steps: list[dict[str, Any]]) -> list[str]:
-    """Sites that were asked to train, and never counted."""
-    return sorted(site for site, record in by_site(steps).items() if record.trained[False] and not record.trained[True])
+def warnings(steps: list[dict[str, Any]]) -> list[str]:
+    """Where a result rests on fewer sites than the run had."""
+    unheard = sorted(
+        site for site, record in by_site(steps).items() if record.trained[False] and not record.trained[True]
+    )
+    gaps = [
+        f"{RESULTS[step['step']]} leave out {listing(sorted(step['reasons']))}, from which no reply counted."
+        for step in steps
+        if step["step"] in RESULTS and step["reasons"]
+    ]
+    return ([f"No update from {listing(unheard)} counted in any round of training."] if unheard else []) + gaps

@@ -5,9 +5,8 @@ from typing import Any
 from fedcore.bus.journal import Attendance
 from fedcore.concepts.findings import Concept
 from fedcore.data.manifest import SPLITS
-from fedcore.errors import listing
 from fedcore.pipeline import Results
-from fedcore.report.participation import never_trained
+from fedcore.report import participation
 from fedcore.training.metrics import Metrics
 from fedcore.training.workflow import RoundRecord
 
@@ -18,7 +17,6 @@ Json = dict[str, Any]
 def summarise(results: Results) -> Json:
     card, history, findings = results.model.card, results.history, results.findings
     steps = [{"step": key, **_attendance(attendance)} for key, attendance in results.steps.items()]
-    unheard = never_trained(steps)
     return {
         "format": FORMAT,
         "name": results.experiment.metadata.name,
@@ -48,9 +46,7 @@ def summarise(results: Results) -> Json:
         "shortcuts": [],
         "privacy": {"secureAggregation": False, "epsilon": None, "delta": None},
         "steps": steps,
-        "warnings": results.census.warnings()
-        + ([f"No update from {listing(unheard)} counted in any round of training."] if unheard else [])
-        + (findings.warnings if findings else []),
+        "warnings": results.census.warnings() + participation.warnings(steps) + (findings.warnings if findings else []),
     }
 
 

@@ -1,6 +1,7 @@
 """Rounds of training, each followed by validation. The best round by macro-F1 gives the run's model."""
 
 import math
+import zlib
 
 from fedcore.bus.journal import Attendance
 from fedcore.bus.values import Value
@@ -13,7 +14,7 @@ from fedcore.models.classifier import Classifier, Weights, weights_digest
 from fedcore.models.outputs import output_name
 from fedcore.spec.experiment import TrainSpec
 from fedcore.training import fedbuff
-from fedcore.training.fedavg import averaged
+from fedcore.training.fedavg import Update, averaged
 from fedcore.training.metrics import Metrics
 from fedcore.training.tasks import CountAnswers, Evaluate, Train
 
@@ -25,6 +26,7 @@ class RoundRecord(Value):
     attendance: Attendance
     train_loss: float
     val: Metrics | None
+    validators: int  # a checksum of the sites that counted in `val`
 
 
 class History(Value):
@@ -67,8 +69,8 @@ async def train(fed: Federation, census: Census, start: Classifier, spec: TrainS
     end = await fed.loop("train", first, one_round, until=lambda state: len(state.history.rounds) == spec.rounds)
     await fed.withdraw(end.pending)
     best_round, best, last = end.history.best_round, start.with_weights(end.best), start.with_weights(end.latest)
-    if spec.strategy == "fedbuff" and best_round != spec.rounds:
-        # Its rounds were validated at different sites, so the best may only have met the easiest ones.
+    if best_round != spec.rounds and len({record.validators for record in end.history.rounds}) > 1:
+        # The rounds were validated at different sites, so the best may only have met the easiest ones.
         fed.announce("Choosing the best round")
         of_best = await evaluate(fed.within("best"), end.census, best, "val")
         if _rank(await evaluate(fed.within("last"), end.census, last, "val")) >= _rank(of_best):
@@ -81,8 +83,7 @@ async def _averaged_round(fed: Federation, state: Checkpoint, task: Train) -> tu
     total = await fed.among(state.census.sites_with("train")).sampled().sum("fit", task)
     latest = averaged(state.latest, total)
     val = await evaluate(fed, state.census, task.model.with_weights(latest), "val")
-    record = RoundRecord(attendance=await fed.attendance("fit"), train_loss=total.loss / total.examples, val=val)
-    return latest, record, state.pending
+    return latest, await _record(fed, total, val), state.pending
 
 
 async def _buffered_round(fed: Federation, state: Checkpoint, task: Train) -> tuple[Weights, RoundRecord, Pending]:
@@ -97,7 +98,13 @@ async def _buffered_round(fed: Federation, state: Checkpoint, task: Train) -> tu
         "val", Evaluate(model=task.model.with_weights(latest), split="val"), wait_for="those present"
     )
     val = tally.metrics() if tally.confusion.any() else None
-    return latest, RoundRecord(attendance=attendance, train_loss=total.loss / total.examples, val=val), flush.pending
+    return latest, await _record(fed, total, val), flush.pending
+
+
+async def _record(fed: Federation, total: Update, val: Metrics | None) -> RoundRecord:
+    validators = zlib.crc32(repr((await fed.attendance("val")).counted).encode()) if val else 0
+    attendance, loss = await fed.attendance("fit"), total.loss / total.examples
+    return RoundRecord(attendance=attendance, train_loss=loss, val=val, validators=validators)
 
 
 async def evaluate(fed: Federation, census: Census, model: Classifier, split: Split) -> Metrics | None:

@@ -55,7 +55,7 @@ async def test_a_straggler_drops_its_task_when_the_round_closes_and_counts_in_th
         held_up.add("b")
         fed = bed.coordinator(quorum=1, deadline="2s")
         assert (await fed.sum("one", Scale())).values[0] == 1
-        assert (await fed.attendance("one")).missing == {"b": "It is 50% through its task."}
+        assert (await fed.attendance("one")).missing == {"b": "It was 50% through its task."}
         await eventually(lambda: bed.presence.idle_for("b") > 0)
         held_up.clear()
         assert (await bed.coordinator().sum("two", Scale())).values[0] == 11

@@ -41,6 +41,11 @@ def test_a_last_batch_of_one_joins_the_one_before(count, size, sizes):
     ("scores", "best"), [([(0.5, 1), (0.9, 2), (0.7, 0)], 2), ([(1, 0.2), (1, 0.1), (1, 0.3)], 2), ([None, None], 2)]
 )
 def test_the_best_round_has_the_top_macro_f1_then_the_lowest_loss(scores, best):
-    nobody = Attendance(counted=[], missing=[], rejected={})
+    nobody = Attendance(counted=[], missing={}, rejected={})
     metrics = [score and Metrics(accuracy=0, macro_f1=score[0], weighted_f1=0, loss=score[1]) for score in scores]
-    assert History(rounds=[RoundRecord(attendance=nobody, train_loss=0, val=val) for val in metrics]).best_round == best
+    assert (
+        History(
+            rounds=[RoundRecord(validators=0, attendance=nobody, train_loss=0, val=val) for val in metrics]
+        ).best_round
+        == best
+    )
