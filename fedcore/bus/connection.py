@@ -16,6 +16,7 @@ import structlog
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.errors import Error as NatsError
+from nats.errors import MaxPayloadError
 
 from fedcore.bus import subjects
 from fedcore.bus.values import Value
@@ -23,8 +24,8 @@ from fedcore.errors import FedcoreError, InputError
 
 OLDEST_SERVER = (2, 9)
 PAUSE = 0.25
-# Seconds between pings. The hub is near its broker and must fail over quickly; a site's ping may queue behind a chunk.
-HUB_PING, SITE_PING = 1.0, 8.0
+# Seconds between pings. A coordinator must fail over quickly. A site's or a user's ping may queue behind a chunk.
+NEAR_PING, FAR_PING = 1.0, 8.0
 MISSED_PINGS = 3
 
 Listener = Callable[[Msg], Awaitable[None]]
@@ -55,8 +56,8 @@ class Pace:
 
 
 class Connection:
-    def __init__(self, login: Login, site: str | None) -> None:
-        self._login, self._site = login, site
+    def __init__(self, login: Login, site: str | None, is_far: bool) -> None:
+        self._login, self._site, self._is_far = login, site, is_far
         self._listeners: dict[str, Listener] = {}
         self._up = asyncio.Event()
         self._lost: asyncio.Future[None] = asyncio.Future()
@@ -107,6 +108,10 @@ class Connection:
                 answer = asking.result()
                 pace.answered(time.monotonic() - began)
                 return answer
+        except MaxPayloadError:
+            raise FedcoreError(
+                f"The broker refuses a message of {len(content):,} bytes. Raise its max_payload."
+            ) from None
         except NatsError as error:
             raise ConnectionError(repr(error)) from None
         finally:
@@ -142,7 +147,7 @@ class Connection:
                 allow_reconnect=False,
                 max_reconnect_attempts=1,
                 reconnect_time_wait=0,
-                ping_interval=SITE_PING if self._site else HUB_PING,  # type: ignore[arg-type]
+                ping_interval=FAR_PING if self._is_far else NEAR_PING,  # type: ignore[arg-type]
                 max_outstanding_pings=MISSED_PINGS,
                 error_cb=note,
             )

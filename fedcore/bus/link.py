@@ -171,7 +171,7 @@ def _fault(error: Json) -> Exception:
 @asynccontextmanager
 async def connect(login: Login, site: str | None = None, is_patient: bool = True) -> AsyncIterator[Link]:
     """A patient link waits for the broker, at the start and ever after, for as long as it takes."""
-    connection = Connection(login, site)
+    connection = Connection(login, site, is_far=site is not None or not is_patient)
     await connection.open(is_patient)
     try:
         async with alongside(connection.keep_open()):

@@ -100,7 +100,7 @@ class Round(Generic[R]):
                 raise self._failure()
             for site in inherited:
                 await self._ask_again(site)
-        well = [site for site in replies.silent() if not self._run.presence.trouble(site)]
+        well = [site for site in replies.awaited() if not self._run.presence.trouble(site)]
         is_stuck = len(replies.stored) + (0 if self._is_late() else len(well)) < quorum
         self._run.stage.waiting = self._waiting() if is_stuck else None
         for site in replies.due_again() if is_stuck else []:
@@ -125,14 +125,14 @@ class Round(Generic[R]):
     def _progress(self, site: str) -> float:
         return self._run.presence.progress(site, self._run.id, self._asks[site].step)
 
-    def _describe(self, site: str) -> str:
-        if site in self._replies.rejected and not self._run.presence.is_away(site):
-            return self._replies.rejected[site].message
-        return self._run.presence.describe(site, self._run.id)
+    def _describe(self, site: str, awaited: set[str]) -> str:
+        if site in awaited or self._run.presence.is_away(site):
+            return self._run.presence.describe(site, self._run.id)
+        return self._replies.rejected[site].message
 
     def _waiting(self) -> str:
-        stored, stage = self._replies.stored, self._run.stage
-        reasons = by_reason({site: self._describe(site) for site in self._asks if site not in stored})
+        stored, awaited, stage = self._replies.stored, set(self._replies.awaited()), self._run.stage
+        reasons = by_reason({site: self._describe(site, awaited) for site in self._asks if site not in stored})
         replied = f"{len(stored)} of {self._terms.quorum} needed sites replied"
         return f"{stage.title or 'The run'} is waiting: {replied}. {' '.join(reasons)}"
 

@@ -17,13 +17,14 @@ from fedcore.hub.ending import END, RESULTS
 from fedcore.spec.experiment import Experiment
 
 TICK = 0.2
-UNATTENDED_AFTER = 2 * TERM
+OVERDUE = 2 * RENEW_EVERY
+UNATTENDED = "No coordinator is reporting on this run. It goes on when one is up."
 
 
 class Standing(NamedTuple):
     requested: Requested
     status: RunStatus
-    store_trouble: str | None = None
+    hub_trouble: str | None = None  # why the status is not being kept up
 
     @property
     def is_answered(self) -> bool:
@@ -34,12 +35,6 @@ class Standing(NamedTuple):
         return self.status.state in ("Succeeded", "Cancelled")
 
     @property
-    def silence(self) -> float:
-        """For how long a coordinator should have reported, and has not."""
-        is_due = self.status.state == "Running" or not (self.is_answered or self.has_ended)
-        return time.time() - self.status.written if is_due else 0
-
-    @property
     def state(self) -> str:
         wish = self.requested.request.wish
         if not (self.is_answered or self.has_ended) or (wish != "run" and self.status.state == "Running"):
@@ -48,12 +43,10 @@ class Standing(NamedTuple):
 
     @property
     def message(self) -> str | None:
-        if self.store_trouble:
-            return self.store_trouble
+        if self.hub_trouble:
+            return self.hub_trouble
         if not self.is_answered and not self.has_ended:
             return "No coordinator has taken the request up yet."
-        if self.status.state == "Running" and self.silence > UNATTENDED_AFTER:
-            return "No coordinator is reporting on this run. It goes on when one is up."
         return self.status.failure.message if self.status.failure else self.status.waiting
 
 
@@ -72,6 +65,8 @@ class Control:
         standing = await self.runs.request(name)
         if standing is None or (await self._standing(standing)).status.state == "Cancelled":
             standing = await self.runs.ask(request, after=standing)
+        if standing and standing.request.wish == "cancel":
+            raise InputError(f'A run called "{name}" was to be cancelled. "fedcore status {name}" says how it stands.')
         if standing is None or standing.request.experiment != request.experiment:
             raise InputError(
                 f'The hub has a different Experiment called "{name}". Change metadata.name, '
@@ -87,7 +82,7 @@ class Control:
         raise InputError(f'The hub has no run called "{name}". {advice}')
 
     async def everything(self) -> list[Standing]:
-        found = [await self._standing(requested) async for requested in self.runs.requests()]
+        found = await asyncio.gather(*[self._standing(requested) async for requested in self.runs.requests()])
         return sorted(found, key=lambda standing: standing.requested.request.name)
 
     async def follow(self, name: str) -> AsyncIterator[Standing]:
@@ -135,10 +130,18 @@ class Control:
         return bool(found)
 
     async def _standing(self, requested: Requested) -> Standing:
-        standing = Standing(requested, (await self.runs.status(requested.request.id)).status)
-        if standing.silence > 2 * RENEW_EVERY:
-            return standing._replace(store_trouble=await self.runs.store_trouble())
-        return standing
+        """This machine's clock can only suggest that a status is old. Watching it stand still confirms that."""
+        earlier = await self.runs.status(requested.request.id)
+        standing, age = Standing(requested, earlier.status), time.time() - earlier.status.written
+        if earlier.status.state == "Running" and age > OVERDUE:
+            await asyncio.sleep(OVERDUE)
+            if (latest := await self.runs.status(requested.request.id)) != earlier:
+                return Standing(requested, latest.status)
+            trouble = await self.runs.store_trouble() or (UNATTENDED if age > TERM else None)
+            return standing._replace(hub_trouble=trouble)
+        if standing.is_answered or standing.has_ended:
+            return standing
+        return standing._replace(hub_trouble=await self.runs.store_trouble())
 
 
 def request_for(experiment: Experiment, run: str, most_asks: int | None = None) -> Request:

@@ -117,7 +117,7 @@ async def _follow(login: Login, request: Request, processes: Processes, watcher:
                 furthest[status.stage] = status.progress
                 processes.note_progress()
             if standing.is_answered:
-                watcher.show(status.stage, status.progress, standing.store_trouble or status.waiting)
+                watcher.show(status.stage, status.progress, standing.message)
         return await results_of(control, standing) if status.results else standing
 
 

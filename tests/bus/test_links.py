@@ -27,7 +27,7 @@ async def test_a_task_of_many_times_the_ack_and_ping_limits_keeps_its_connection
 ):
     monkeypatch.setattr("fedcore.bus.streams.ACK_WAIT", 0.6)
     monkeypatch.setattr("fedcore.federation.answering.HEARTBEAT", 0.05)
-    monkeypatch.setattr("fedcore.bus.connection.SITE_PING", 0.2)
+    monkeypatch.setattr("fedcore.bus.connection.FAR_PING", 0.2)
     async with behind_a_proxy(each_server, tmp_path) as (bed, proxy):
         held_up.add("a")
         await bed.start("a")
@@ -44,7 +44,7 @@ async def test_a_task_of_many_times_the_ack_and_ping_limits_keeps_its_connection
 
 @asynchronous
 async def test_a_silent_link_is_noticed_and_made_anew(nats_server, tmp_path, monkeypatch):
-    monkeypatch.setattr("fedcore.bus.connection.SITE_PING", 0.2)
+    monkeypatch.setattr("fedcore.bus.connection.FAR_PING", 0.2)
     async with behind_a_proxy(nats_server, tmp_path) as (bed, proxy):
         await bed.start("a")
         proxy.flowing.clear()

@@ -1,0 +1,42 @@
+import asyncio
+import time
+
+import pytest
+
+from fedcore.bus.messages import RunStatus
+from fedcore.errors import InputError
+from fedcore.hub.control import Control
+from tests.harness import asynchronous, experiment_of, federation
+
+
+@asynchronous
+async def test_of_many_who_submit_the_same_experiment_one_starts_a_run(each_server, tmp_path):
+    async with federation(each_server, tmp_path, []) as bed:
+        control = Control(bed.hub.link)
+        assert sum(await asyncio.gather(*(control.submit(experiment_of()) for _ in range(10)))) == 1
+        assert [standing.state for standing in await control.everything()] == ["Pending"]
+        await control.wish("test", "cancel")
+        assert (await control.find("test")).state == "Cancelling"
+        with pytest.raises(InputError, match="was to be cancelled"):
+            await control.submit(experiment_of())
+
+
+@asynchronous
+async def test_a_run_with_no_coordinator_is_told_from_one_whose_clock_is_behind(nats_server, tmp_path, monkeypatch):
+    monkeypatch.setattr("fedcore.hub.control.OVERDUE", 0.5)
+    async with federation(nats_server, tmp_path, []) as bed:
+        control = Control(bed.hub.link)
+        await control.submit(experiment_of())
+        sequence, request = await control.runs.request("test")
+
+        async def report_an_hour_behind():
+            while True:
+                status = RunStatus(request=sequence, state="Running", written=time.time() - 3600)
+                await control.runs.report(request.id, status, (await control.runs.status(request.id)).sequence)
+                await asyncio.sleep(0.02)
+
+        async with bed.meanwhile(report_an_hour_behind()):
+            await asyncio.sleep(0.2)
+            assert (await control.find("test")).state == "Running"
+        await asyncio.sleep(0.1)
+        assert "No coordinator is reporting" in (await control.find("test")).message
