@@ -18,4 +18,4 @@ spec:
     batchSize: 8
   concepts:
     perClass: 10
-    imagesPerClass: 5
+    imagesPerClass: 4
