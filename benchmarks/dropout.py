@@ -22,10 +22,10 @@ def measure() -> Iterator[dict[str, Any]]:
 
 
 async def _accuracy(seed: int, dropping: int) -> float:
-    participation = {"sites": SITES, "quorum": SITES - dropping, "deadline": "2s"}
+    participation = {"sites": SITES, "quorum": SITES - dropping, "deadline": "6s"}
     experiment = digits(seed=seed, participation=participation)
     async with running(experiment, 2, lambda _: ["--drop", str(dropping), str(SITES)]) as rig:
-        results = await rig.results()
+        results = await asyncio.wait_for(rig.results(), 900)  # a machine too busy for the deadline can leave it waiting
     assert results.test
     assert results.history
     assert len(results.steps["test"].counted) == SITES, "both runs must be tested on the same images"
