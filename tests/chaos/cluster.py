@@ -15,7 +15,7 @@ from fedcore.federation.host import SiteSettings
 from fedcore.federation.settings import CoordinatorSettings, HostedSite, WorkerSettings
 from fedcore.files import write_private
 from fedcore.hub.control import Control
-from fedcore.local.deployment import Logins, free_port, service
+from fedcore.local.deployment import Logins, service
 from fedcore.local.processes import Processes, Program
 from tests.links import Proxy
 from tests.needs import REPOSITORY
@@ -33,8 +33,12 @@ class Cluster:
     links: dict = field(default_factory=dict)  # each program's proxies
 
 
-def port_of(probe):
-    return probe.getsockname()[1]
+def reserved_port(stack):
+    """Bound but not listening: a node can take it, and no proxy is given it before then or while the node is down."""
+    holder = stack.enter_context(socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
 
 
 @asynccontextmanager
@@ -55,9 +59,9 @@ async def cluster(server, folder, datasets, break_cas=False):
             return login.model_copy(update={"url": ",".join(f"nats://127.0.0.1:{port}" for port in ports)})
 
         # Nodes tell each other their addresses. Giving out one where nobody listens keeps every route on its proxy.
-        (nowhere := stack.enter_context(socket.socket())).bind(("127.0.0.1", 0))
+        nowhere = reserved_port(stack)
         for node in NODES:
-            client_ports[node], route_ports[node] = free_port(), free_port()
+            client_ports[node], route_ports[node] = reserved_port(stack), reserved_port(stack)
         routes = {(near, far): await proxy(route_ports[far], near, far) for near, far in permutations(NODES, 2)}
         for node in NODES:
             config = server_config(client_ports[node], logins.hub, logins.sites, sync_always=True)
@@ -65,7 +69,7 @@ async def cluster(server, folder, datasets, break_cas=False):
             config["cluster"] = {
                 "name": "chaos",
                 "listen": f"127.0.0.1:{route_ports[node]}",
-                "advertise": f"127.0.0.1:{port_of(nowhere)}",
+                "advertise": f"127.0.0.1:{nowhere}",
                 "no_advertise": True,
                 "routes": [f"nats://127.0.0.1:{port}" for (near, _), port in routes.items() if near == node],
             }
