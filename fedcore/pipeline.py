@@ -85,8 +85,7 @@ async def version_that_began(hub: Hub, run: str) -> str | None:
 
 async def _begin(fed: Federation, experiment: Experiment) -> None:
     async def this() -> Beginning:
-        resolved = experiment.model_dump_json(by_alias=True, exclude_none=True)
-        return Beginning(workflow=WORKFLOW, version=this_version(), experiment=resolved)
+        return Beginning(workflow=WORKFLOW, version=this_version(), experiment=experiment.as_json())
 
     if (await fed.once("begin", Beginning, this)).workflow != WORKFLOW:
         raise OtherVersionError("it would take other steps than the run began with")

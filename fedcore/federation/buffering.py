@@ -81,16 +81,8 @@ class Buffer:
         for site in working.keys() - _by_site(flushed.pending.waves).keys():
             await run.hub.withdraw(site, asks[site])
             await run.hub.uploads(site, run.id).drop(asks[site].step)
-        await self.close(wave for wave in waves if wave.assignment.order not in run.still_open)
+        await close_waves(run, (wave for wave in waves if wave.assignment.order not in run.still_open))
         return flushed
-
-    async def close(self, waves: Iterable[Wave]) -> None:
-        for wave in waves:
-            step, order = wave.assignment.step, wave.assignment.order
-            _, committed = await self._records.commit(step, type(None), None)
-            self._run.still_open = [other for other in self._run.still_open if other != order]
-            await self._records.tell_sites(committed)
-            await self._run.hub.clear(self._run.id, step, wave.sites)
 
     def _settle(self, heard: Attendance, waves: list[Wave], version: int) -> tuple[Attendance, Pending]:
         """A site that is still at work is not missing, until the next flush would find its task too stale."""
@@ -106,6 +98,16 @@ class Buffer:
         ended = {*answered, *stale}
         left = (wave.model_copy(update={"sites": [s for s in wave.sites if s not in ended]}) for wave in waves)
         return attendance, Pending(version=version + 1, waves=[wave for wave in left if wave.sites])
+
+
+async def close_waves(run: Run, waves: Iterable[Wave]) -> None:
+    records = Records(run)
+    for wave in waves:
+        step, order = wave.assignment.step, wave.assignment.order
+        _, committed = await records.commit(step, type(None), None)
+        run.still_open = [other for other in run.still_open if other != order]
+        await records.tell_sites(committed)
+        await run.hub.clear(run.id, step, wave.sites)
 
 
 def _by_site(waves: Iterable[Wave]) -> dict[str, Wave]:

@@ -14,7 +14,7 @@ import structlog
 
 from fedcore.bus.journal import Attendance, Entry
 from fedcore.bus.values import Value
-from fedcore.federation.buffering import Buffer, Flushed, Pending
+from fedcore.federation.buffering import Buffer, Flushed, Pending, close_waves
 from fedcore.federation.gathering import gather
 from fedcore.federation.records import Records, encoded
 from fedcore.federation.rounds import Combine, Round
@@ -112,7 +112,7 @@ class Federation:
 
     async def withdraw(self, pending: Pending) -> None:
         """Ends the tasks that the last flush left at the sites."""
-        await Buffer(self._run, 0, 0).close(pending.waves)
+        await close_waves(self._run, pending.waves)
 
     async def attendance(self, key: str) -> Attendance:
         """Who counted in a round that has closed."""

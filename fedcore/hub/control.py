@@ -145,8 +145,7 @@ class Control:
 
 
 def request_for(experiment: Experiment, run: str, most_asks: int | None = None) -> Request:
-    text = experiment.model_dump_json(by_alias=True, exclude_none=True)
-    return Request(name=experiment.metadata.name, id=run, experiment=text, most_asks=most_asks)
+    return Request(name=experiment.metadata.name, id=run, experiment=experiment.as_json(), most_asks=most_asks)
 
 
 def failure_of(standing: Standing) -> FedcoreError:

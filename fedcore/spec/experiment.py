@@ -226,3 +226,6 @@ class Experiment(Section):
     def as_written(self) -> dict[str, Any]:
         """With defaults filled in, under the names that users write."""
         return self.model_dump(by_alias=True, exclude_none=True)
+
+    def as_json(self) -> str:
+        return self.model_dump_json(by_alias=True, exclude_none=True)
