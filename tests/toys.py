@@ -47,6 +47,7 @@ class Scale(Task[Share]):
         while site.name in held_up:
             site.progress(1, 2)
             time.sleep(0.01)
+        site.progress(1, 2)  # or a task that was dropped during the last sleep would still finish
         fault = self.faults.get(site.name)
         if fault in ("crash", "file"):
             raise (ValueError if fault == "crash" else DataError)("patient-17.png")
