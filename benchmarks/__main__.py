@@ -11,6 +11,7 @@ from fedcore.files import write_whole
 from fedcore.local.cores import thread_limits, usable_cores
 
 BENCHMARKS = ["recovery", "endurance", "dropout", "asynchrony", "segmentation"]
+BENCHMARKS += ["throughput", "monitoring", "robustness", "backbones", "fundus"]
 RESULTS = Path("build/bench.json")
 
 os.environ.update(thread_limits(usable_cores()))

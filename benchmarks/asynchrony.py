@@ -34,6 +34,7 @@ async def _best(train: dict[str, Any]) -> tuple[float, float]:
     async with running(experiment, SITES, lambda worker: ["--slower", str(QUICK if worker else SLOW)]) as rig:
         results = await rig.results()
         passes = sorted(line["timestamp"] for line in rig.said("coordinator", "committed") if line["step"] == "train")
-    assert results.test
-    assert results.best_round
-    return results.test.accuracy, datetime.fromisoformat(passes[results.best_round - 1]).timestamp() - rig.began
+    assert results.evaluation.test
+    assert results.training
+    committed = datetime.fromisoformat(passes[results.training.best_round - 1])
+    return results.evaluation.test.accuracy, committed.timestamp() - rig.began

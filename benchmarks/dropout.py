@@ -26,8 +26,8 @@ async def _accuracy(seed: int, dropping: int) -> float:
     experiment = digits(seed=seed, participation=participation)
     async with running(experiment, 2, lambda _: ["--drop", str(dropping), str(SITES)]) as rig:
         results = await asyncio.wait_for(rig.results(), 900)  # a machine too busy for the deadline can leave it waiting
-    assert results.test
-    assert results.history
+    assert results.evaluation.test
+    assert results.training
     assert len(results.steps["test"].counted) == SITES, "both runs must be tested on the same images"
-    assert {len(record.attendance.missing) for record in results.history.rounds} == {dropping}
-    return results.test.accuracy
+    assert {len(record.attendance.missing) for record in results.training.history.rounds} == {dropping}
+    return results.evaluation.test.accuracy

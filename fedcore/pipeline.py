@@ -1,7 +1,7 @@
 """A whole run, from the top. A new analysis gets a line here, which also makes its tasks known to the workers."""
 
 from importlib.metadata import version
-from typing import Literal
+from typing import Any, Literal
 
 from fedcore.bus.codec import decode
 from fedcore.bus.hub import Hub
@@ -10,12 +10,20 @@ from fedcore.bus.values import Value
 from fedcore.census.workflow import Census, take_census, welcome
 from fedcore.concepts.findings import Findings
 from fedcore.concepts.workflow import discover, prepare
-from fedcore.errors import OtherVersionError
+from fedcore.errors import InputError, OtherVersionError
 from fedcore.federation.steps import Federation
-from fedcore.models.classifier import Classifier, weights_digest
-from fedcore.spec.experiment import Experiment, Spec
-from fedcore.training.metrics import Metrics
-from fedcore.training.workflow import History, check_outputs, evaluate, train
+from fedcore.models.classifier import Classifier, Upload, Weights
+from fedcore.monitor.readings import Reading
+from fedcore.monitor.workflow import Monitor, Monitored, Watched
+from fedcore.spec.experiment import Experiment, MonitorSpec, Spec
+from fedcore.training.baselines import check_can_pool, train_baselines
+from fedcore.training.checking import check_outputs
+from fedcore.training.history import History
+from fedcore.training.observers import NOBODY, Observer
+from fedcore.training.parts import Parts, parts_of
+from fedcore.training.strategies import check_enough_sites
+from fedcore.training.testing import Evaluation, evaluate
+from fedcore.training.workflow import Training, personal_layers
 
 WORKFLOW = 1  # raise it when the same journal would lead this code to other steps
 
@@ -28,50 +36,115 @@ class Beginning(Value):
     experiment: str  # JSON
 
 
+class Contender(Value):
+    """The run's own model or a baseline, each on the same images."""
+
+    kind: Literal["federated", "centralised", "alone"]
+    site: str | None = None  # that trained alone
+    best_round: int
+    evaluation: Evaluation
+    reading: Reading | None
+
+
+class Outcome(Value):
+    """Of training."""
+
+    history: History
+    best_round: int
+    final: Weights  # the last round's
+    personal: dict[str, Weights]  # by site
+
+
 class Results(Value):
     format: Literal[1] = 1
     experiment: Experiment
     census: Census
     model: Classifier  # the best round's
-    last_digest: str  # of the last round's weights
-    history: History | None
-    best_round: int | None
-    test: Metrics | None
+    training: Outcome | None
+    evaluation: Evaluation
+    contenders: list[Contender]
+    monitored: Monitored | None
     findings: Findings | None
     steps: dict[str, Attendance]
 
 
-async def conduct(fed: Federation, experiment: Experiment) -> Results:
+async def conduct(
+    fed: Federation, experiment: Experiment, upload: Upload | None = None, pool: str | None = None
+) -> Results:
     await _begin(fed, experiment)
     spec = experiment.spec
+    check_can_pool(spec.evaluation, pool)
     census = await take_census(await fed.gathered(), spec)
     fed = fed.among(census.sites)
     fed.announce("Loading the model")
-    model = await fed.compute("model", Classifier, lambda: _starting_model(spec, census.classes))
-    if spec.train is None:
-        await check_outputs(fed, model)
+    model = await fed.compute("model", Classifier, lambda: _starting_model(spec, census.classes, upload))
+    if spec.train is None or upload:
+        await check_outputs(fed, model, will_train=spec.train is not None)
+    needs_monitor = spec.monitor or spec.evaluation.baselines
+    monitor = await Monitor.prepared(fed, model, spec.monitor or MonitorSpec()) if needs_monitor else None
+    training = await _plan_training(fed, census, model, spec, monitor if spec.monitor else None)
     plan = await prepare(fed.within("concepts"), model, spec.concepts) if spec.concepts else None
     fed.mark_checks_passed()
 
-    trained = await train(fed, census, model, spec.train) if spec.train else None
-    if trained:
-        model, census = trained.best, trained.census
-    fed.announce("Testing")
+    outcome, monitored, findings, contenders = None, None, None, []
+    trained = await training.run(fed, census) if training else None
+    if training and trained:
+        model, census, personal = trained.best, trained.census, await personal_layers(fed, trained, training.parts)
+        outcome = Outcome(
+            history=trained.history, best_round=trained.best_round, final=trained.final, personal=personal
+        )
     census = await welcome(fed, census)
-    test, findings = await evaluate(fed, census, model, "test"), None
+    evaluation = await evaluate(fed, census, model, trained.personal_at if trained else {})
+    probed = fed.among(census.sites_with("val"))
+    if monitor and spec.monitor:
+        seen = trained.seen if trained else await monitor.observe(probed, model, Watched(next_round=0), None, "quorum")
+        monitored = await monitor.conclude(fed, model.card, seen, trained.best_round if trained else 0)
+    if monitor and training and trained and spec.evaluation.baselines:
+        reading = await monitor.measure(probed.within("federated"), model)
+        ours = Contender(kind="federated", best_round=trained.best_round, evaluation=evaluation, reading=reading)
+        contenders = [ours, *await _baselines(fed, census, training, monitor, spec, pool)]
     if plan:
         findings, census = await discover(fed.within("concepts"), census, model, plan, spec.seed)
     return Results(
         experiment=experiment,
         census=census,
         model=model,
-        last_digest=trained.last_digest if trained else weights_digest(model.weights),
-        history=trained.history if trained else None,
-        best_round=trained.best_round if trained else None,
-        test=test,
+        training=outcome,
+        evaluation=evaluation,
+        contenders=contenders,
+        monitored=monitored,
         findings=findings,
         steps=await fed.every_attendance(),
     )
+
+
+async def _plan_training(
+    fed: Federation, census: Census, model: Classifier, spec: Spec, monitor: Monitor | None
+) -> Training[Any] | None:
+    if (recipe := spec.train) is None:
+        return None
+    check_enough_sites(recipe, spec.participation, len(census.sites_with("train")))
+    parts = await fed.compute("parts", Parts, lambda: parts_of(model, recipe))
+    if monitor is None:
+        return Training(model, recipe, parts, NOBODY)
+    return Training(
+        model, recipe, parts, Observer(Watched(), monitor.observe, monitor.merit, monitor.preferences, monitor.news)
+    )
+
+
+async def _baselines(
+    fed: Federation, census: Census, training: Training[Any], monitor: Monitor, spec: Spec, pool: str | None
+) -> list[Contender]:
+    return [
+        Contender(
+            kind="centralised" if site is None else "alone",
+            site=site,
+            best_round=trained.best_round,
+            evaluation=await evaluate(place, census, trained.best, {}),
+            reading=await monitor.measure(place.among(census.sites_with("val")), trained.best),
+        )
+        async for place, site, trained in train_baselines(fed, census, training, spec.evaluation, pool)
+    ]
 
 
 def this_version() -> str:
@@ -91,7 +164,9 @@ async def _begin(fed: Federation, experiment: Experiment) -> None:
         raise OtherVersionError("it would take other steps than the run began with")
 
 
-def _starting_model(spec: Spec, classes: list[str]) -> Classifier:
+def _starting_model(spec: Spec, classes: list[str], upload: Upload | None) -> Classifier:
     from fedcore.models.starting import starting_classifier
 
-    return starting_classifier(spec, classes)
+    if spec.model.weights and upload is None:
+        raise InputError('The run has spec.model.weights, but came without that file. Use "fedcore submit".')
+    return starting_classifier(spec, classes, upload)

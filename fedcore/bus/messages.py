@@ -23,6 +23,7 @@ class Assignment(Value):
     task: str  # a registered name
     parameters: Parcel
     most_bytes: int  # of the reply
+    counted: list[str] = Field(default_factory=list)  # earlier steps whose staged state the site is to recall or keep
 
 
 class Failure(Value):
@@ -64,6 +65,8 @@ class Request(Value):
     experiment: str  # JSON, so that a coordinator of any version can read the rest
     wish: Wish = "run"
     most_asks: int | None = None  # of a site that keeps failing for a reason that may pass
+    upload: Parcel | None = None  # a model that was trained elsewhere
+    pool: str | None = None  # in a simulation: the site that has every image, for the centralised baseline
 
 
 class Holder(Value):
@@ -84,6 +87,7 @@ class RunStatus(Value):
     total: int = 1
     progress: float = 0.0  # through the stage
     waiting: str | None = None
+    news: str | None = None  # the latest round's figures
     sites: dict[str, str] = Field(default_factory=dict)  # how each stands, in words
     troubles: list[str] = Field(default_factory=list)  # the worst of those, whether or not they hold the run up
     checks_passed: bool = False  # until then, a failed run has cost nothing

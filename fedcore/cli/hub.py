@@ -50,11 +50,14 @@ def run_hub(
 @commands.command()
 def submit(file: Annotated[Path, typer.Argument(metavar="EXPERIMENT.yaml")], hub: HubOption = None) -> None:
     """Ask a hub to run an Experiment, and print its name."""
+    from fedcore.models.uploading import upload_for
     from fedcore.spec.loading import load_experiment
+    from fedcore.training.baselines import check_can_pool
 
     experiment = load_experiment(file)
-    name = experiment.metadata.name
-    is_new = _at(hub, lambda control: control.submit(experiment))
+    check_can_pool(experiment.spec.evaluation, pool=None)
+    name, upload = experiment.metadata.name, upload_for(experiment, file.parent)
+    is_new = _at(hub, lambda control: control.submit(experiment, upload))
     err(f'{"Submitted" if is_new else "The hub already has this Experiment"}. "fedcore watch {name}" follows it.')
     out(name)
 
@@ -93,7 +96,7 @@ def watch(name: Name, hub: HubOption = None) -> None:
                 if standing.has_ended or standing.state == "Failed":
                     break
                 stage = standing.status.stage if standing.state in ("Running", "Waiting") else standing.state
-                line.show(stage, standing.status.progress, standing.message)
+                line.show(stage, standing.status.progress, standing.message, standing.status.news)
         return standing
 
     last = _at(hub, follow)

@@ -1,7 +1,6 @@
 """The `fedcore` command. Each command imports what it needs, so that the others, and --help, start at once."""
 
 import json
-import os
 import sys
 from collections import Counter
 from pathlib import Path
@@ -9,24 +8,25 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedcore.cli import hub
+from fedcore.cli import hub, model
+from fedcore.cli.model import AsJson, RunFolder
 from fedcore.cli.printing import err, out, print_outcome
 from fedcore.cli.stopping import stoppable
 from fedcore.errors import FedcoreError, InputError
 
 if TYPE_CHECKING:
     from fedcore.local.sources import Sources
+    from fedcore.models.classifier import Upload
     from fedcore.spec.experiment import Experiment
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 data_app = typer.Typer(no_args_is_help=True, help="Look at data as a site would.")
+app.add_typer(model.commands)
 app.add_typer(hub.commands)
 app.add_typer(hub.hub_app, name="hub")
 app.add_typer(data_app, name="data")
 
-RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="The --out folder of a finished run.")]
 Out = Annotated[Path, typer.Option("--out", metavar="RUN", help="The run folder. The same command resumes it.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -41,7 +41,7 @@ def _print_version(wanted: bool) -> None:
 def options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Train one classifier across sites, and learn which concepts it relies on."""
+    """Train one classifier across sites, and learn where it looks and which concepts it relies on."""
 
 
 @app.command()
@@ -65,12 +65,15 @@ def run(
     folder: Out,
     data: Annotated[Path | None, typer.Option(help="Class folders or an .npz file, to deal out to the sites.")] = None,
     sites: Annotated[int | None, typer.Option(min=1, max=10_000, help="How many sites to deal --data to.")] = None,
-    split: Annotated[str | None, typer.Option(help="How to deal it: iid (the default) or dirichlet:0.5.")] = None,
+    split: Annotated[
+        str | None, typer.Option(help="How to deal it: iid (the default), dirichlet:0.5, quantity:0.5 or feature:0.5.")
+    ] = None,
     site: Annotated[list[str] | None, typer.Option(metavar="NAME=PATH", help="A site's own data. Repeat it.")] = None,
 ) -> None:
     """Run a federation on this machine."""
     from fedcore.data.shards import Sharding
     from fedcore.local.sources import Sources
+    from fedcore.models.uploading import upload_for
     from fedcore.spec.loading import load_experiment
 
     experiment = load_experiment(file)
@@ -82,34 +85,7 @@ def run(
         sources = Sources.dealt(data, count, Sharding.parse(split or "iid"))
     else:
         raise InputError("Give either --data PATH --sites N, or --site NAME=PATH for each site.")
-    _launch(experiment, sources, folder)
-
-
-@app.command()
-def predict(
-    folder: RunFolder,
-    inputs: Annotated[list[Path], typer.Argument(metavar="INPUT...", help="Image files, or folders of them.")],
-    as_json: AsJson = False,
-) -> None:
-    """Print each image's class and probabilities."""
-    from fedcore.local.cores import thread_limits, usable_cores
-    from fedcore.models import predicting
-    from fedcore.report.folder import read_model
-
-    os.environ.update(thread_limits(usable_cores()))
-    model, files, rows = read_model(folder), predicting.image_files(inputs), []
-    for path, answer in predicting.predict(model, files):
-        if not isinstance(answer, dict):
-            err(f"Cannot use {path}: {answer}.")
-            continue
-        likeliest = sorted(answer, key=answer.__getitem__, reverse=True)
-        rows.append({"input": str(path), "label": likeliest[0], "probabilities": answer})
-        if not as_json:
-            out(f"{path}: {likeliest[0]}  ({', '.join(f'{name} {answer[name]:.3f}' for name in likeliest[:5])})")
-    if as_json:
-        print(json.dumps(rows, indent=1))
-    if len(rows) < len(files):
-        raise InputError(f"{len(files) - len(rows)} of {len(files)} files could not be read. Replace or remove them.")
+    _launch(experiment, sources, folder, upload_for(experiment, file.parent))
 
 
 @app.command()
@@ -138,12 +114,12 @@ def check(path: Path, as_json: AsJson = False) -> None:
         out(f"Skipped {file}: {reason}.")
 
 
-def _launch(experiment: "Experiment", sources: "Sources", folder: Path) -> None:
+def _launch(experiment: "Experiment", sources: "Sources", folder: Path, upload: "Upload | None" = None) -> None:
     from fedcore.cli.progress import ProgressLine
     from fedcore.local.launch import run_locally
 
     with stoppable("Stopped. The same command resumes."), ProgressLine() as progress:
-        run_locally(experiment, sources, folder, progress)
+        run_locally(experiment, sources, folder, progress, upload)
     print_outcome(folder)
 
 

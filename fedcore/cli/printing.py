@@ -28,7 +28,17 @@ def print_outcome(folder: Path) -> None:
         err(f"Warning: {warning}")
     if test := summary["test"]:
         best = f" (round {summary['train']['bestRound']})" if summary["train"] else ""
-        out(f"Test accuracy {test['accuracy']:.1%}, macro-F1 {test['macroF1']:.3f}{best}")
+        out(f"Test {_scores(test)}{best}")
+    for title, part in [("With each site's own layers", "personalised"), ("At the held-out sites", "external")]:
+        if figures := summary[part]:
+            out(f"{title}: {_scores(figures)}")
+    for baseline in summary["baselines"]:
+        if baseline["kind"] != "federated" and baseline["test"]:
+            out(f"{baseline['site'] + ' alone' if baseline['site'] else 'Centralised'}: {_scores(baseline['test'])}")
+    for reading in summary["monitor"]["rounds"] if summary["monitor"] else []:
+        if reading["round"] == (summary["train"] or {}).get("bestRound", 0):
+            area, faithfulness = reading["deletionAuc"]["mean"], reading["faithfulness"]["mean"]
+            out(f"Grad-CAM's deletion AUC {area:.3f}, faithfulness {faithfulness:+.3f}")
     for title, choose in [("Small but decisive concepts", small_but_decisive), ("Largest effects", largest_effects)]:
         if concepts := choose(summary["concepts"]):
             out(f"{title}:")
@@ -38,3 +48,7 @@ def print_outcome(folder: Path) -> None:
             figures = f"{concept['effect']:+.2f} logits, {concept['area']:3.0%} of the image"
             out(f"  {concept['id']:{width}}  {figures}, in {images_with(concept)} images at {where}")
     out(f"Model:  {folder / MODEL}\nReport: {folder / REPORT}")
+
+
+def _scores(figures: dict[str, float]) -> str:
+    return f"accuracy {figures['accuracy']:.1%}, macro-F1 {figures['macroF1']:.3f}"

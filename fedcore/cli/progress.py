@@ -24,7 +24,7 @@ class ProgressLine:
         self._live = Live(console=self._console, transient=True, refresh_per_second=5) if sys.stderr.isatty() else None
         self._spinner = Spinner("dots")
         self._stage, self._began, self._logged = "", 0.0, 0.0
-        self._has_note = False
+        self._has_note, self._news = False, ""
         self._first_move: tuple[float, float] | None = None  # when, and how far
 
     def __enter__(self) -> Self:
@@ -39,8 +39,11 @@ class ProgressLine:
     def say(self, message: str) -> None:
         self._console.print(Text(plain(message)), soft_wrap=True)
 
-    def show(self, stage: str, progress: float, note: str | None = None) -> None:
+    def show(self, stage: str, progress: float, note: str | None = None, news: str | None = None) -> None:
         now = self._clock()
+        if news and news != self._news:
+            self._news, self._logged = news, now
+            self.say(news)
         if stage != self._stage:
             if self._live and self._stage and now - self._began >= 2:
                 self.say(f"{self._stage}: {duration(now - self._began)}")

@@ -17,6 +17,7 @@ def as_json(standing: Standing) -> dict[str, Any]:
         "total": status.total,
         "progress": status.progress,
         "message": standing.message,
+        "news": status.news,
         "coordinator": status.holder.name if status.holder else None,
         "sites": status.sites,
     }
@@ -44,6 +45,8 @@ def print_headline(standing: Standing) -> None:
 def print_one(standing: Standing) -> None:
     print_headline(standing)
     status = standing.status
+    if status.news:
+        out(status.news)
     if status.holder:
         out(f"Coordinator: {status.holder.name}")
     for site, words in status.sites.items():

@@ -35,7 +35,7 @@ class Extractor:
 
     def masks(self, example: Example, data: Dataset, cache: Cache) -> np.ndarray:
         """(segments, height, width), at the size of `working_image`."""
-        key = [example.digest, self._mask_settings]
+        key = [data.manifest.look_of(example), self._mask_settings]
         return cache.array("masks", key, lambda: large_enough(self._segmenter(working_image(example, data))))
 
     def views(self, example: Example, data: Dataset, cache: Cache) -> list[np.ndarray]:
@@ -43,7 +43,7 @@ class Extractor:
         return [isolated(image, mask, self._spec.isolate) for mask in self.masks(example, data, cache)]
 
     def embeddings(self, example: Example, data: Dataset, cache: Cache) -> np.ndarray:
-        key = [*self._view_key(example, self._spec.models.embedder), self._spec.embed_size]
+        key = [*self._view_key(example, data, self._spec.models.embedder), self._spec.embed_size]
         return cache.array("embeddings", key, lambda: self._embedder(self.views(example, data, cache)))
 
     def class_chances(self, example: Example, classes: list[str], data: Dataset, cache: Cache) -> np.ndarray:
@@ -51,15 +51,16 @@ class Extractor:
         model, prompts = self._spec.models.image_text, [f"a photo of a {name.replace('_', ' ')}" for name in classes]
         text_key = [METHOD, self._digest(model), prompts]
         texts = cache.array("texts", text_key, lambda: self._image_text.scale * self._image_text.texts(prompts))
-        key = self._view_key(example, model)
+        key = self._view_key(example, data, model)
         logits = (
             cache.array("image-text", key, lambda: self._image_text.images(self.views(example, data, cache))) @ texts.T
         )
         odds = np.exp(logits - logits.max(axis=1, keepdims=True))
         return odds[:, classes.index(example.label)] / odds.sum(axis=1)
 
-    def _view_key(self, example: Example, model: str) -> list[object]:
-        return [example.digest, self._mask_settings, self._spec.isolate, self._digest(model), self._precision]
+    def _view_key(self, example: Example, data: Dataset, model: str) -> list[object]:
+        look = data.manifest.look_of(example)
+        return [look, self._mask_settings, self._spec.isolate, self._digest(model), self._precision]
 
     @cached_property
     def _mask_settings(self) -> list[object]:

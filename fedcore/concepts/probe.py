@@ -1,13 +1,12 @@
 """Looks into a network at one layer: its activations, and a logit's gradient there, both averaged over space."""
 
-from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedcore.errors import InputError, suggestion
+from fedcore.models.layers import as_map, layer_named, logits_from
 from fedcore.models.networks import Network
 
 
@@ -17,38 +16,28 @@ class _FarEnough(Exception):
 
 class Probe:
     def __init__(self, network: Network, layer: str) -> None:
-        layers = dict(network.backbone.named_modules())
-        if not layer or layer not in layers:
-            blocks = [name for name, _ in network.backbone.named_children()]
-            advice = suggestion(layer, list(layers)[1:] if "." in layer else blocks)
-            raise InputError(f'spec.concepts.layer: {network.card.architecture} has no layer "{layer}". {advice}')
-        self._network, self._layer = network.requires_grad_(False), layers[layer]
+        self._network, self._layer = network, layer_named(network, layer, "spec.concepts.layer")
 
     @torch.inference_mode()
     def activations(self, framed: np.ndarray) -> np.ndarray:
         """(images, channels). The layers after the probe are not run."""
         found = []
 
-        def keep(output: Tensor) -> Tensor:
+        def keep(_module: object, _inputs: object, output: Tensor) -> None:
             found.append(_over_space(output))
             raise _FarEnough
 
         for batch in self._network.batches(framed):
-            with suppress(_FarEnough):
-                self._forward(batch, keep)
+            with suppress(_FarEnough), self._layer.register_forward_hook(keep):
+                self._network(batch)
         return np.concatenate(found)
 
     def gradients(self, framed: np.ndarray, output: int) -> np.ndarray:
-        """(images, channels). Only the layers after the probe keep anything for the backward pass."""
-        found, leaves = [], []
-
-        def cut(activation: Tensor) -> Tensor:
-            leaves.append(activation.detach().requires_grad_())
-            return leaves[-1].clone()  # an in-place ReLU may follow
-
+        """(images, channels)."""
+        found = []
         for batch in self._network.batches(framed):
-            logits = self._forward(batch, cut)
-            found.append(_over_space(torch.autograd.grad(logits[:, output].sum(), leaves.pop())[0]))
+            logits, leaf = logits_from(self._network, self._layer, batch)
+            found.append(_over_space(torch.autograd.grad(logits[:, output].sum(), leaf)[0]))
         return np.concatenate(found)
 
     def is_followed_by_a_line(self) -> bool:
@@ -59,10 +48,6 @@ class Probe:
         first, second = self.gradients(unlike, self._network.card.outputs[0])
         return bool(np.abs(first - second).max() <= 1e-6 * np.abs(first).max())
 
-    def _forward(self, batch: Tensor, at_layer: Callable[[Tensor], Tensor]) -> Tensor:
-        with self._layer.register_forward_hook(lambda _module, _inputs, output: at_layer(output)):
-            return self._network(batch)
-
 
 def _over_space(tensor: Tensor) -> np.ndarray:
-    return tensor.reshape(*tensor.shape[:2], -1).mean(dim=2).double().cpu().numpy()
+    return as_map(tensor).mean(dim=(2, 3)).double().cpu().numpy()

@@ -15,7 +15,7 @@ from fedcore.errors import FedcoreError, InputError, listing
 from fedcore.federation.site import seeded
 from fedcore.federation.steps import Federation
 from fedcore.models.classifier import Classifier
-from fedcore.spec.classifiers import BUILT_IN
+from fedcore.spec.classifiers import architecture_of
 from fedcore.spec.experiment import ConceptSpec
 
 STEPS_BETWEEN_SPLITS = 4
@@ -112,11 +112,13 @@ async def _lloyd_step(fed: Federation, recipe: Recipe, clusters: Clusters) -> Cl
 
 def _inspect_layer(model: Classifier, chosen: str | None) -> Layer:
     from fedcore.concepts.probe import Probe
+    from fedcore.models.layers import stage_before_last
     from fedcore.models.networks import network_of
 
-    usual, size = BUILT_IN[model.card.architecture].concept_layer, model.card.framing.size
+    network, size = network_of(model), model.card.framing.size
+    usual = architecture_of(model.card.architecture).concept_layer or stage_before_last(network)
     name = usual if chosen is None else chosen
-    probe = Probe(network_of(model), name)
+    probe = Probe(network, name)
     warning = (
         f"Only pooling and one linear layer follow {name}, so every TCAV score there is 0 or 1. "
         f"Set spec.concepts.layer to an earlier layer, such as {usual}."

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedcore.data.manifest import SPLITS, Example, Manifest, Split, class_name, in_order, split_of
+from fedcore.data.manifest import SPLITS, Example, Manifest, Origin, Split, class_name, in_order, split_of
 from fedcore.errors import DataError, listing
 
 PAIRS: list[tuple[str, str, Split]] = [
@@ -37,7 +37,7 @@ def scan_arrays(path: Path, wanted: Collection[str] | None) -> Manifest:
             if wanted is None or label in wanted:
                 digest = row_digest(arrays[images][row])
                 examples.append(Example(images, row, label, digest, split_of(digest, split, present)))
-    return Manifest(root=str(path.absolute()), examples=in_order(examples))
+    return Manifest(origins=[Origin(str(path.absolute()))], examples=in_order(examples))
 
 
 def load_arrays(path: Path) -> dict[str, np.ndarray]:

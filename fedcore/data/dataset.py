@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -45,41 +45,52 @@ def freeze(manifest: Manifest, folder: Path) -> None:
 
 
 class Dataset:
-    """A site's data as one run sees it. `folder` holds the frozen manifest and resized copies of the images."""
+    """A site's data as one run sees it. `folder` holds the frozen manifest and what is derived from the images."""
 
     def __init__(self, folder: Path) -> None:
         self.manifest = Manifest.model_validate(json.loads((folder / MANIFEST).read_text()))
-        self._folder, self._root = folder, Path(self.manifest.root)
+        self._folder = folder
 
     def examples(self, *splits: Split, label: str | None = None) -> list[Example]:
         return [e for e in self.manifest.examples if e.split in splits and label in (None, e.label)]
 
     def labelled(self, split: Split, classes: Sequence[str], framing: Framing) -> tuple[np.ndarray, np.ndarray]:
-        """The images of `classes` as (images, size, size, 3), and their indices in it.
-
-        They are decoded once for the run and mapped from disk, so that any number fits.
-        """
+        """The images of `classes` as (images, size, size, 3), and their indices in it."""
         index = {name: position for position, name in enumerate(classes)}
         examples = [example for example in self.examples(split) if example.label in index]
-        path = self._folder / f"{split}-{len(examples)}-{framing.size}-{framing.crop}-{framing.interpolation}.npy"
+        images = self.stored([split, classes, framing], len(examples), (framing(self.image(e)) for e in examples))
+        return images, np.array([index[example.label] for example in examples], np.int64)
+
+    def stored(self, key: object, count: int, rows: Iterable[np.ndarray]) -> np.ndarray:
+        """`count` rows as one array. They are made once for the run and mapped from disk, so that any number fits."""
+        if not count:
+            return np.empty(0)
+        path = self._folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.npy"
         if not path.exists():
             with replacing(path) as draft, draft.open("wb") as sink:  # a full disk would kill a writer that maps it
-                shape = (len(examples), framing.size, framing.size, 3)
-                np.lib.format.write_array_header_1_0(sink, {"descr": "|u1", "fortran_order": False, "shape": shape})
-                for example in examples:
-                    sink.write(framing(self.image(example)).tobytes())
-        return np.load(path, mmap_mode="r"), np.array([index[example.label] for example in examples], np.int64)
+                for row in rows:
+                    if not sink.tell():
+                        header = {"descr": row.dtype.str, "fortran_order": False, "shape": (count, *row.shape)}
+                        np.lib.format.write_array_header_1_0(sink, header)
+                    sink.write(row.tobytes())
+        return np.load(path, mmap_mode="r")
 
     def image(self, example: Example) -> np.ndarray:
         """(height, width, 3) bytes, as they were when the run began."""
-        try:
-            if example.row is None:
-                content = (self._root / example.file).read_bytes()
-                if hashlib.sha256(content).hexdigest() == example.digest:
-                    return decode(content)
-            elif row_digest(pixels := load_arrays(self._root)[example.file][example.row]) == example.digest:
-                return from_array(pixels)
-        except (OSError, LookupError):
-            pass
-        path = self._root / example.file if example.row is None else self._root
-        raise DataError(f"{path} has changed or gone since the run began. Put it back, or start a new run.")
+        root, camera = self.manifest.origins[example.origin]
+        pixels = _unchanged(Path(root), example)
+        return camera(pixels) if camera else pixels
+
+
+def _unchanged(root: Path, example: Example) -> np.ndarray:
+    try:
+        if example.row is None:
+            content = (root / example.file).read_bytes()
+            if hashlib.sha256(content).hexdigest() == example.digest:
+                return decode(content)
+        elif row_digest(pixels := load_arrays(root)[example.file][example.row]) == example.digest:
+            return from_array(pixels)
+    except (OSError, LookupError):
+        pass
+    path = root / example.file if example.row is None else root
+    raise DataError(f"{path} has changed or gone since the run began. Put it back, or start a new run.")

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fedcore.data.images import UnreadableImageError, decode
-from fedcore.data.manifest import Example, Manifest, Progress, Skipped, Split, class_name, in_order, split_of
+from fedcore.data.manifest import Example, Manifest, Origin, Progress, Skipped, Split, class_name, in_order, split_of
 from fedcore.errors import DataError
 
 SPLIT_FOLDERS: dict[str, Split] = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
@@ -39,7 +39,8 @@ def scan_folders(root: Path, wanted: Collection[str] | None, progress: Progress)
         else:
             examples.append(Example(name, None, label, digest, split_of(digest, split, present)))
     empty = sorted(classes - {example.label for example in examples})
-    return Manifest(root=str(root.absolute()), examples=in_order(examples), skipped=skipped, empty_classes=empty)
+    origins = [Origin(str(root.absolute()))]
+    return Manifest(origins=origins, examples=in_order(examples), skipped=skipped, empty_classes=empty)
 
 
 def visible(folder: Path) -> list[Path]:

@@ -13,17 +13,29 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 
 class Framing(Value):
     size: int
-    crop: float | None = None  # the share of the shorter side that a centre crop keeps; None squeezes the whole image
+    resize: tuple[int, ...] = ()  # before a centre crop: the shorter side, or height and width. () squeezes all of it.
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    is_grey: bool = False
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         """(height, width, 3) to (size, size, 3). Rounds as torchvision's Resize and CenterCrop do."""
-        image, resampling = Image.fromarray(pixels), Image.Resampling[self.interpolation.upper()]
-        if self.crop is None:
-            return np.asarray(image.resize((self.size, self.size), resampling))
-        shorter = int(self.size / self.crop)
-        width, height = (int(shorter * side / min(image.size)) for side in image.size)
-        left, top = round((width - self.size) / 2), round((height - self.size) / 2)
-        return np.asarray(
-            image.resize((width, height), resampling).crop((left, top, left + self.size, top + self.size))
-        )
+        image = Image.fromarray(pixels).convert("L" if self.is_grey else "RGB")
+        height, width = self._resized(*pixels.shape[:2])
+        top, left = round((height - self.size) / 2), round((width - self.size) / 2)
+        image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
+        return np.asarray(image.crop((left, top, left + self.size, top + self.size)).convert("RGB"))
+
+    def window(self, height: int, width: int) -> tuple[int, int, int, int]:
+        """The part of such an image that the model sees: left, top, right and bottom."""
+        resized_height, resized_width = self._resized(height, width)
+        left, top = int(width * (1 - self.size / resized_width) / 2), int(height * (1 - self.size / resized_height) / 2)
+        return left, top, width - left, height - top
+
+    def uncropped(self) -> "Framing":
+        """The largest square at the same scale, for augmentation to crop."""
+        return self.model_copy(update={"size": min(self.resize, default=self.size)})
+
+    def _resized(self, height: int, width: int) -> tuple[int, int]:
+        if len(self.resize) == 1:
+            return int(self.resize[0] * height / min(height, width)), int(self.resize[0] * width / min(height, width))
+        return (self.resize[0], self.resize[1]) if self.resize else (self.size, self.size)

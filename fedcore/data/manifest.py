@@ -2,10 +2,11 @@
 
 import hashlib
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 from fedcore.bus.values import Value
+from fedcore.data.cameras import Camera
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
@@ -13,12 +14,18 @@ SHARES: dict[Split, float] = {"train": 0.70, "val": 0.15, "test": 0.15}
 Progress = Callable[[int, int], None]  # done, total
 
 
+class Origin(NamedTuple):
+    root: str  # a folder or an .npz file
+    camera: Camera | None = None
+
+
 class Example(NamedTuple):
-    file: str  # below the manifest's root, or the name of an array in an .npz file
+    file: str  # below its origin's root, or the name of an array in an .npz file
     row: int | None  # in that array
     label: str
     digest: str  # SHA-256 of the content
     split: Split
+    origin: int = 0
 
 
 class Skipped(NamedTuple):
@@ -28,15 +35,29 @@ class Skipped(NamedTuple):
 
 class Manifest(Value):
     format: Literal[1] = 1
-    root: str
+    origins: list[Origin]  # one, unless sites have been pooled
     examples: list[Example]  # ordered by digest, so that names and the order of folders do not matter
     skipped: list[Skipped] = []  # noqa: RUF012
     empty_classes: list[str] = []  # noqa: RUF012
 
     def fingerprint(self) -> str:
         """Equal for two manifests exactly when they give a run the same data."""
-        content = [(example.digest, example.label, example.split) for example in self.examples]
+        content = [(self.look_of(example), example.label, example.split) for example in self.examples]
         return hashlib.sha256(repr(content).encode()).hexdigest()
+
+    def look_of(self, example: Example) -> str:
+        """Equal for two examples only if their pixels are."""
+        camera = self.origins[example.origin].camera
+        return example.digest + (camera.model_dump_json() if camera else "")
+
+
+def pooled(manifests: Iterable[Manifest]) -> Manifest:
+    origins: list[Origin] = []
+    examples = []
+    for manifest in manifests:
+        examples += [example._replace(origin=example.origin + len(origins)) for example in manifest.examples]
+        origins += manifest.origins
+    return Manifest(origins=origins, examples=in_order(examples))
 
 
 def in_order(examples: list[Example]) -> list[Example]:

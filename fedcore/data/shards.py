@@ -7,25 +7,36 @@ from typing import Self
 
 import numpy as np
 
+from fedcore.data.cameras import Camera
 from fedcore.data.manifest import Example, Manifest, uniform
 from fedcore.errors import InputError
+
+LARGEST = {"dirichlet": math.inf, "quantity": math.inf, "feature": 1}
 
 
 @dataclass(frozen=True)
 class Sharding:
-    concentration: float | None = None  # Dirichlet's alpha for each class's shares; None gives every site the same
+    """With no skew, every site gets the same share of each class."""
+
+    dirichlet: float | None = None  # alpha for each class's shares
+    quantity: float | None = None  # alpha for the sites' sizes
+    feature: float | None = None  # how much the sites' cameras differ
 
     @classmethod
     def parse(cls, text: str) -> Self:
         if text == "iid":
             return cls()
-        kind, _, number = text.partition(":")
         try:
-            if kind == "dirichlet" and 0 < float(number) < math.inf:
-                return cls(float(number))
-        except ValueError:
+            skews = {kind.strip(): float(number) for kind, number in (part.split(":") for part in text.split(","))}
+            is_sound = all(0 < number <= LARGEST[kind] and math.isfinite(number) for kind, number in skews.items())
+            if is_sound and len(skews) == text.count(":"):
+                return cls(**skews)
+        except (ValueError, KeyError):
             pass
-        raise InputError(f'--split cannot be "{text}". Use iid, or dirichlet:0.5 with any number above 0.')
+        raise InputError(
+            f'--split cannot be "{text}". Use iid, dirichlet:0.5 or quantity:0.5 with any number above 0, '
+            "feature:0.5 with a number up to 1, or several skews joined by commas."
+        )
 
     def deal(self, manifest: Manifest, sites: int, seed: int) -> list[Manifest]:
         edges = {
@@ -34,13 +45,26 @@ class Sharding:
         hands: list[list[Example]] = [[] for _ in range(sites)]
         for example in manifest.examples:
             hands[edges[example.label].searchsorted(uniform(example.digest, f"site:{seed}"), "right")].append(example)
-        # An unreadable file has no content to go by, and must be counted once.
         return [
-            manifest.model_copy(update={"examples": hand, "skipped": manifest.skipped[index::sites]})
+            manifest.model_copy(
+                update={
+                    "origins": [origin._replace(camera=self._camera(index, seed)) for origin in manifest.origins],
+                    "examples": hand,
+                    "skipped": manifest.skipped[index::sites],  # these have no content to go by, and must count once
+                }
+            )
             for index, hand in enumerate(hands)
         ]
 
     def _shares(self, label: str, sites: int, seed: int) -> np.ndarray:
-        if self.concentration is None:
-            return np.full(sites, 1 / sites)
-        return np.random.default_rng([seed, zlib.crc32(label.encode())]).dirichlet([self.concentration] * sites)
+        sizes = np.ones(sites)
+        if self.quantity:
+            sizes = sites * _random(seed, "/sizes").dirichlet([self.quantity] * sites)
+        return _random(seed, label).dirichlet(self.dirichlet * sizes) if self.dirichlet else sizes / sites
+
+    def _camera(self, site: int, seed: int) -> Camera | None:
+        return Camera.drawn(self.feature, _random(seed, f"/camera/{site}")) if self.feature else None
+
+
+def _random(seed: int, purpose: str) -> np.random.Generator:
+    return np.random.default_rng([seed, zlib.crc32(purpose.encode())])

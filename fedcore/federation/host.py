@@ -18,6 +18,7 @@ from fedcore.errors import FedcoreError, InputError
 from fedcore.federation.cache import Cache
 from fedcore.federation.gate import Gate, Policy
 from fedcore.federation.site import Site, seeded
+from fedcore.federation.state import State
 from fedcore.federation.tasks import task_named
 from fedcore.files import write_whole
 
@@ -103,9 +104,9 @@ class Host:
         data, memory = self._recent[run] = known or (self._frozen_data(assignment, progress), {})
         for oldest in list(self._recent)[:-RUNS_IN_MEMORY]:
             del self._recent[oldest]
-        return Site(
-            name, data, Cache(self._settings.cache), seeded(assignment.seed, name, assignment.step), progress, memory
-        )
+        random = seeded(assignment.seed, name, assignment.step)
+        state = State(self._settings.run_folder(run) / "staged", assignment.step, assignment.counted)
+        return Site(name, data, Cache(self._settings.cache), random, progress, memory, state)
 
     def _frozen_data(self, assignment: Assignment, progress: Progress) -> Dataset:
         folder = self._settings.run_folder(assignment.run)

@@ -39,6 +39,7 @@ class Run:
     presence: Presence
     most_asks: int | None = None
     stage: Stage = field(default_factory=Stage)
+    news: str | None = None
     checks_passed: bool = False
     is_replaying: bool = True  # until it comes to a round that is still open
     sites: set[str] = field(default_factory=set)
@@ -64,6 +65,7 @@ class Run:
             total=self.stage.total,
             progress=self.stage.progress,
             waiting=self.hub.link.trouble or self.stage.waiting,
+            news=self.news,
             sites={site: troubles.get(site) or self.presence.describe(site, self.id) for site in shown},
             troubles=by_reason(troubles),
             checks_passed=self.checks_passed,

@@ -10,6 +10,7 @@ import numpy as np
 from fedcore.data.dataset import Dataset
 from fedcore.data.manifest import Progress
 from fedcore.federation.cache import Cache
+from fedcore.federation.state import State
 
 T = TypeVar("T")
 
@@ -22,6 +23,7 @@ class Site:
     random: np.random.Generator  # from the seed, the site and the step
     progress: Progress
     memory: dict[str, Any]
+    state: State
 
     def remember(self, key: str, compute: Callable[[], T]) -> T:
         """Saves later tasks of the run the work. A restart forgets it, so `compute` must give the same again."""

@@ -5,7 +5,7 @@ workflow from the top, and each step that is already in the journal returns at o
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import GenericAlias
 from typing import Any, Literal, TypeVar
@@ -34,23 +34,36 @@ log = structlog.get_logger()
 
 
 class Federation:
-    def __init__(self, run: Run, sites: Iterable[str] = (), prefix: str = "") -> None:
+    def __init__(
+        self, run: Run, sites: Iterable[str] = (), prefix: str = "", staged: Sequence[Mapping[str, str]] = ()
+    ) -> None:
         self.sites = sorted(sites)
-        self._run, self._prefix, self._records = run, prefix, Records(run)
+        self._run, self._prefix, self._staged, self._records = run, prefix, staged, Records(run)
         run.sites.update(self.sites)
 
     def among(self, sites: Iterable[str]) -> "Federation":
-        return Federation(self._run, sites, self._prefix)
+        return Federation(self._run, sites, self._prefix, self._staged)
 
     def within(self, key: str) -> "Federation":
-        return Federation(self._run, self.sites, f"{self._prefix}{key}.")
+        return Federation(self._run, self.sites, f"{self._prefix}{key}.", self._staged)
 
-    def sampled(self) -> "Federation":
-        """The share of sites that participation.fraction asks for, drawn from the seed and this place in the run."""
-        return self.among(self._shuffled()[: self._run.spec.participation.sample_size(len(self.sites))])
+    def recalling(self, staged: Mapping[str, str], *kept: Mapping[str, str]) -> "Federation":
+        """Its tasks find what each site staged in the step that `staged` names. What `kept` names stays for later."""
+        return Federation(self._run, self.sites, self._prefix, [staged, *kept])
+
+    def sampled(self, preferences: Mapping[str, float] | None = None) -> "Federation":
+        """The share of sites that participation.fraction asks for, drawn from the seed and this place in the run.
+
+        Each draw takes a site in proportion to exp(its preference).
+        """
+        return self.among(self._shuffled(preferences)[: self._run.spec.participation.sample_size(len(self.sites))])
 
     def announce(self, stage: str, done: int = 0, total: int = 1, title: str | None = None) -> None:
         self._run.stage = Stage(stage, done, total, title)
+
+    def tell(self, news: str) -> None:
+        """For people who are watching the run."""
+        self._run.news = news
 
     def mark_checks_passed(self) -> None:
         """From here on, the run holds work that is worth resuming."""
@@ -89,7 +102,7 @@ class Federation:
                 running.add(reply)
             return running.total()
 
-        return await self._round(key, task, task.reply_type(), add, wait_for)
+        return await self.combine(key, task, task.reply_type(), add, wait_for)
 
     async def collect(self, key: str, task: Task[R], wait_for: WaitFor = "quorum") -> dict[str, R]:
         """Each site's reply by its name."""
@@ -98,7 +111,7 @@ class Federation:
             return {site: reply async for site, reply in replies}
 
         by_site: Any = GenericAlias(dict, (str, task.reply_type()))
-        return await self._round(key, task, by_site, keep, wait_for)
+        return await self.combine(key, task, by_site, keep, wait_for)
 
     async def flush(
         self, key: str, task: Task[R], pending: Pending, weigh: Callable[[R, int], float], size: int, cap: int
@@ -120,6 +133,10 @@ class Federation:
         assert committed, f"{key} has not closed"
         assert committed.entry.attendance, f"{key} is not a round"
         return committed.entry.attendance
+
+    async def staged_in(self, key: str) -> dict[str, str]:
+        """For `recalling`: the round's step, by each site whose reply counted in it."""
+        return dict.fromkeys((await self.attendance(key)).counted, self._prefix + key)
 
     async def every_attendance(self) -> dict[str, Attendance]:
         """By key, for all of the run's rounds so far."""
@@ -149,14 +166,18 @@ class Federation:
             if last.entry != entry:
                 state = await records.result(type(start), last)
 
-    async def _round(self, key: str, task: Task[Any], kind: type[T], combine: Combine[T], wait_for: WaitFor) -> T:
+    async def combine(
+        self, key: str, task: Task[Any], kind: type[T], combine: Combine[T], wait_for: WaitFor = "quorum"
+    ) -> T:
+        """A round. Only what `combine` makes of the replies is journalled, and it may be called more than once."""
         key, run, records, asked = self._prefix + key, self._run, self._records, len(self.sites)
         quorum = min(run.spec.participation.quorum or asked, asked) if wait_for == "quorum" else 0
         excused = self.sites if wait_for == "those present" else run.absent
         opened = await records.open(key, task, self.sites, asked, quorum, excused)
         outcome = None
         if (committed := await records.journal.read(key)) is None:
-            asks = dict.fromkeys(opened.terms.sites, await records.broadcast(key, task, opened))
+            shared = await records.broadcast(key, task, opened)
+            asks = {site: shared.model_copy(update={"counted": self._counted(site)}) for site in opened.terms.sites}
             outcome = await Round(run, key, task, opened.terms, asks).hold(combine)
         if outcome:
             result, committed = await records.commit(key, kind, *outcome)
@@ -171,5 +192,11 @@ class Federation:
         await run.hub.clear(run.id, key, opened.terms.sites)
         return result
 
-    def _shuffled(self) -> list[str]:
-        return [self.sites[index] for index in seeded(self._run.spec.seed, self._prefix).permutation(len(self.sites))]
+    def _counted(self, site: str) -> list[str]:
+        return [steps[site] for steps in self._staged if site in steps]
+
+    def _shuffled(self, preferences: Mapping[str, float] | None = None) -> list[str]:
+        random = seeded(self._run.spec.seed, self._prefix)
+        if preferences:
+            return sorted(self.sites, key=lambda site: -preferences.get(site, 0) - random.gumbel())
+        return [self.sites[index] for index in random.permutation(len(self.sites))]

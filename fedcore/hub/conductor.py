@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from fedcore import pipeline
 from fedcore.bus.blobs import BlobMissingError, DamagedError
-from fedcore.bus.codec import MalformedError
+from fedcore.bus.codec import MalformedError, decode
 from fedcore.bus.hub import Hub
 from fedcore.bus.lease import Lease, LeaseLostError
 from fedcore.bus.messages import Failure, RunStatus
@@ -22,6 +22,7 @@ from fedcore.federation.run import Run
 from fedcore.federation.steps import Federation
 from fedcore.hub.ending import RESULTS, end, ending_of
 from fedcore.hub.janitor import sweep
+from fedcore.models.classifier import Upload
 from fedcore.spec.experiment import Experiment
 from fedcore.waiting import stop
 
@@ -112,7 +113,9 @@ class Conductor:
             raise OtherVersionError(f"it cannot read {where} in the Experiment") from None
         self._run = Run(self._request.id, experiment.spec, self._hub, self._presence, self._request.most_asks)
         try:
-            return await pipeline.conduct(Federation(self._run), experiment)
+            parcel = self._request.upload
+            upload = decode(Upload, await self._hub.kept(self._request.id).get(parcel)) if parcel else None
+            return await pipeline.conduct(Federation(self._run), experiment, upload, self._request.pool)
         except DamagedError:
             raise
         except MalformedError as error:

@@ -13,10 +13,13 @@ from fedcore.bus.messages import Request, RunStatus, Wish
 from fedcore.bus.runs import Requested, Runs
 from fedcore.bus.streams import stashes
 from fedcore.errors import FedcoreError, InputError, suggestion
+from fedcore.federation.records import encoded
 from fedcore.hub.ending import END, RESULTS
+from fedcore.models.classifier import Upload
 from fedcore.spec.experiment import Experiment
 
 TICK = 0.2
+UPLOAD = "upload"  # its scope
 OVERDUE = 2 * RENEW_EVERY
 UNATTENDED = "No coordinator is reporting on this run. It goes on when one is up."
 
@@ -58,21 +61,31 @@ class Control:
         """One that outlasts the broker's absence."""
         return Control(self.hub.link.with_patience(True))
 
-    async def submit(self, experiment: Experiment) -> bool:
+    async def submit(self, experiment: Experiment, upload: Upload | None = None) -> bool:
         """False if the hub already has this very Experiment. Only a cancelled run gives up its name."""
         name = experiment.metadata.name
-        request = request_for(experiment, uuid.uuid4().hex[:12])
+        request = await self.with_upload(request_for(experiment, uuid.uuid4().hex[:12]), upload)
         standing = await self.runs.request(name)
         if standing is None or (await self._standing(standing)).status.state == "Cancelled":
             standing = await self.runs.ask(request, after=standing)
+        if upload and (standing is None or standing.request.id != request.id):
+            await self.hub.kept(request.id).drop(UPLOAD)
         if standing and standing.request.wish == "cancel":
             raise InputError(f'A run called "{name}" was to be cancelled. "fedcore status {name}" says how it stands.')
-        if standing is None or standing.request.experiment != request.experiment:
+        if standing is None or (standing.request.experiment, standing.request.upload) != (
+            request.experiment,
+            request.upload,
+        ):
             raise InputError(
                 f'The hub has a different Experiment called "{name}". Change metadata.name, '
                 f'or free the name with "fedcore cancel {name}" or, once it has succeeded, "fedcore delete {name}".'
             )
         return standing.request.id == request.id
+
+    async def with_upload(self, request: Request, upload: Upload | None) -> Request:
+        """Stores it where no site can read it. It goes with the run's other blobs when the run ends."""
+        parcel = await self.hub.kept(request.id).put(UPLOAD, await encoded(upload)) if upload else None
+        return request.model_copy(update={"upload": parcel})
 
     async def find(self, name: str) -> Standing:
         if requested := await self.runs.request(name[:100] or " "):
@@ -144,8 +157,9 @@ class Control:
         return standing._replace(hub_trouble=await self.runs.store_trouble())
 
 
-def request_for(experiment: Experiment, run: str, most_asks: int | None = None) -> Request:
-    return Request(name=experiment.metadata.name, id=run, experiment=experiment.as_json(), most_asks=most_asks)
+def request_for(experiment: Experiment, run: str, most_asks: int | None = None, pool: str | None = None) -> Request:
+    name = experiment.metadata.name
+    return Request(name=name, id=run, experiment=experiment.as_json(), most_asks=most_asks, pool=pool)
 
 
 def failure_of(standing: Standing) -> FedcoreError:

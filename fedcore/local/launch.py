@@ -7,8 +7,8 @@ from typing import Protocol
 from fedcore.bus.connection import Login
 from fedcore.bus.link import connect
 from fedcore.bus.messages import Request
-from fedcore.census.workflow import agree_on_classes
-from fedcore.data.manifest import Manifest, Progress
+from fedcore.census.workflow import agree_on_classes, check_held_out
+from fedcore.data.manifest import Manifest, Progress, pooled
 from fedcore.errors import FedcoreError, InputError
 from fedcore.hub.control import Control, Standing, failure_of, request_for
 from fedcore.local.deployment import Deployment, Logins
@@ -20,30 +20,35 @@ from fedcore.local.sources import Sources
 from fedcore.local.supervision import supervise
 from fedcore.local.workspace import Workspace
 from fedcore.models.catalogue import weight_files
-from fedcore.models.weights import model_folder
+from fedcore.models.classifier import Upload, weights_digest
 from fedcore.pipeline import Results
 from fedcore.report.folder import write_run_folder
-from fedcore.spec.classifiers import BUILT_IN
 from fedcore.spec.experiment import Experiment, Spec
 from fedcore.waiting import first_of
 
 MOST_ASKS = 4  # nobody else will free this machine's memory, so a run that lacks it should fail
 MOST_NAMED = 5
+POOL = "(all sites pooled)"  # it offers no dataset, so it never joins the federation
 
 
 class Watcher(Protocol):
     def say(self, message: str) -> None: ...
 
-    def show(self, stage: str, progress: float, note: str | None = None) -> None: ...
+    def show(self, stage: str, progress: float, note: str | None = None, news: str | None = None) -> None: ...
 
 
-def run_locally(experiment: Experiment, sources: Sources, out: Path, watcher: Watcher) -> None:
+def run_locally(
+    experiment: Experiment, sources: Sources, out: Path, watcher: Watcher, upload: Upload | None = None
+) -> None:
     """Starts a run in `out`, or resumes the same run there. Nothing is made until the input has been checked."""
     experiment, workspace = experiment.for_sites(len(sources.paths)), Workspace(out)
     _check_quorum(experiment.spec)
+    held_out = check_held_out(sources.paths, experiment.spec)
+    pools = [POOL] if "centralised" in (experiment.spec.evaluation.baselines or []) else []
+    weights = weights_digest(upload.weights) if upload else None
     sources.check_apart_from(out)
     if earlier := workspace.identity():
-        workspace.check_same(earlier, experiment, None)
+        workspace.check_same(earlier, experiment, None, weights)
     is_frozen = earlier and not workspace.is_finished and workspace.has_frozen(sources)
     manifests = None if is_frozen else _read_data(sources, experiment.spec, watcher)
     if not workspace.is_finished:
@@ -51,22 +56,26 @@ def run_locally(experiment: Experiment, sources: Sources, out: Path, watcher: Wa
         server = find_server(watcher.say)
 
     with held(out) as lock:
-        identity = workspace.identity() or workspace.claim(experiment, manifests or {})
-        workspace.check_same(identity, experiment, manifests)
+        identity = workspace.identity() or workspace.claim(experiment, manifests or {}, weights=weights)
+        workspace.check_same(identity, experiment, manifests, weights)
         if workspace.is_finished:
             watcher.say(f"The run in {out} has already finished.")
         else:
             if earlier:
                 watcher.say(f"Resuming the run in {out}.")
             if manifests:
-                workspace.freeze(identity.id, sources, manifests)
-            deployment = Deployment(workspace.work, Logins.fresh(sources.paths))
+                together = {
+                    pool: pooled(manifests[site] for site in manifests if site not in held_out) for pool in pools
+                }
+                workspace.freeze(identity.id, sources, manifests | together)
+            deployment = Deployment(workspace.work, Logins.fresh([*sources.paths, *pools]))
             sites = [workspace.site(name, {experiment.spec.dataset: path}) for name, path in sources.paths.items()]
+            sites += [workspace.site(pool, {}) for pool in pools]
             with Processes(workspace.logs, [lock]) as processes:
                 for program in (deployment.broker(server), deployment.coordinator(), *deployment.workers(sites)):
                     processes.start(program)
-                request = request_for(experiment, identity.id, MOST_ASKS)
-                following = _follow(deployment.logins.hub, request, processes, watcher)
+                request = request_for(experiment, identity.id, MOST_ASKS, *pools)
+                following = _follow(deployment.logins.hub, request, upload, processes, watcher)
                 outcome = asyncio.run(first_of(following, supervise(processes, out, watcher.say)))
             if isinstance(outcome, Standing):
                 raise _failure(outcome, workspace, is_new=earlier is None)
@@ -96,18 +105,19 @@ def _read_data(sources: Sources, spec: Spec, watcher: Watcher) -> dict[str, Mani
 
 
 def _fetch_models(spec: Spec, watcher: Watcher) -> None:
-    watcher.show("Finding the models (a first run downloads them)", 0)
-    if spec.model.pretrained and (weights := BUILT_IN[spec.model.name].weights):
-        model_folder(weights)
     if spec.concepts:
+        watcher.show("Finding the models (a first run downloads them)", 0)
         weight_files(spec.concepts)
 
 
-async def _follow(login: Login, request: Request, processes: Processes, watcher: Watcher) -> Results | Standing:
+async def _follow(
+    login: Login, request: Request, upload: Upload | None, processes: Processes, watcher: Watcher
+) -> Results | Standing:
     """The results, or how a run stands that cannot go on."""
     watcher.show("Starting", 0)
     async with connect(login) as link:
         control, furthest = Control(link), dict[str, float]()
+        request = await control.with_upload(request, upload)
         await control.runs.ask(request, after=await control.runs.request(request.name))
         async for standing in control.follow(request.name):
             status = standing.status
@@ -117,7 +127,7 @@ async def _follow(login: Login, request: Request, processes: Processes, watcher:
                 furthest[status.stage] = status.progress
                 processes.note_progress()
             if standing.is_answered:
-                watcher.show(status.stage, status.progress, standing.message)
+                watcher.show(status.stage, status.progress, standing.message, status.news)
         return await results_of(control, standing) if status.results else standing
 
 

@@ -27,6 +27,7 @@ class Identity(Value):
     id: str
     experiment: Experiment
     data: dict[str, str]  # each site's fingerprint
+    weights: str | None = None  # the digest of a model that was trained elsewhere
 
 
 class Workspace:
@@ -52,14 +53,23 @@ class Workspace:
     def has_frozen(self, sources: Sources) -> bool:
         return self._sources.exists() and self._sources.read_text() == sources.describe()
 
-    def check_same(self, identity: Identity, experiment: Experiment, manifests: dict[str, Manifest] | None) -> None:
+    def check_same(
+        self, identity: Identity, experiment: Experiment, manifests: dict[str, Manifest] | None, weights: str | None
+    ) -> None:
         if difference := _difference(identity.experiment.as_written(), experiment.as_written(), ""):
             raise InputError(f"{self.folder} holds a different run: {difference}. {ELSEWHERE}")
+        if weights != identity.weights:
+            raise InputError(
+                f"{self.folder} holds a run of other weights than {experiment.spec.model.weights}. {ELSEWHERE}"
+            )
         if manifests is not None and _fingerprints(manifests) != identity.data:
             raise InputError(f"{self.folder} holds a run on other data or other sites. {ELSEWHERE}")
 
-    def claim(self, experiment: Experiment, manifests: dict[str, Manifest], run: str | None = None) -> Identity:
-        identity = Identity(id=run or uuid.uuid4().hex[:12], experiment=experiment, data=_fingerprints(manifests))
+    def claim(
+        self, experiment: Experiment, manifests: dict[str, Manifest], run: str | None = None, weights: str | None = None
+    ) -> Identity:
+        run = run or uuid.uuid4().hex[:12]
+        identity = Identity(id=run, experiment=experiment, data=_fingerprints(manifests), weights=weights)
         write_whole(self._identity, identity.model_dump_json(indent=1, by_alias=True, exclude_none=True))
         return identity
 

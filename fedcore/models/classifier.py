@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 import numpy as np
-from pydantic import ValidationError
+from pydantic import ValidationError, field_validator
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
@@ -13,20 +13,50 @@ from fedcore.bus.values import Array, Value
 from fedcore.data.framing import IMAGENET_MEAN, IMAGENET_STD, Framing
 from fedcore.errors import InputError
 from fedcore.files import write_whole
+from fedcore.spec.model import HeadLayer, is_model_name
 
 Weights = dict[str, Array]
+
+
+class OwnHead(Value):
+    at: str  # the module that it replaces
+    layers: list[tuple[HeadLayer, tuple[int, ...]]]  # each with the shape of its weight
 
 
 class Card(Value):
     format: Literal[1] = 1
     architecture: str
-    head: Literal["dense", "original"]  # ours, or the one that the pretrained model came with
-    width: int  # how many logits it gives
+    head: Literal["dense", "original"]  # ours, or the one that the model came with
+    own_head: OwnHead | None = None  # for an original one that is not its architecture's
+    width: int  # how many outputs it has
     classes: list[str]
     outputs: list[int]  # each class's logit
     framing: Framing
-    mean: tuple[float, float, float] = IMAGENET_MEAN
-    std: tuple[float, float, float] = IMAGENET_STD
+    mean: tuple[float, ...] = IMAGENET_MEAN  # for each channel that it takes
+    std: tuple[float, ...] = IMAGENET_STD
+
+    @property
+    def logits(self) -> int:
+        """A single output is the second class's logit, beside a 0 for the first."""
+        return max(2, self.width)
+
+    @property
+    def is_plugin(self) -> bool:
+        return self.architecture.startswith("plugin:")
+
+    @field_validator("architecture")
+    @classmethod
+    def _names_installed_code(cls, name: str) -> str:
+        if not is_model_name(name):
+            raise ValueError("not a model's name")
+        return name
+
+
+class Upload(Value):
+    """A model that was trained elsewhere, as the command read it from its file."""
+
+    weights: Weights
+    card: Card | None = None  # if fedcore wrote that file
 
 
 class Classifier(Value):

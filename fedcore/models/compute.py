@@ -36,6 +36,14 @@ def quickest_precision(device: torch.device) -> Precision:
     return "int8" if features.get("avx2") else "float32"
 
 
+def mixed_type(device: torch.device) -> torch.dtype:
+    """For training. A GPU without bfloat16 still gains from float16, which needs its gradients scaled."""
+    is_older_gpu = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+    if is_older_gpu and not os.environ.get("FEDCORE_PRECISION"):
+        return torch.float16
+    return activation_type(quickest_precision(device))
+
+
 def activation_type(precision: Precision) -> torch.dtype:
     return torch.bfloat16 if precision == "bfloat16" else torch.float32
 

@@ -1,44 +1,78 @@
-"""The torch networks behind the classifiers' names."""
+"""A classifier as a torch network: a backbone, a neck in some, and a head."""
 
-from collections import OrderedDict
+import math
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedcore.models import blocks
+from fedcore.models.backbones import backbone_of, last_linear
 from fedcore.models.classifier import Card, Classifier, Weights
 from fedcore.models.compute import best_device
-from fedcore.models.pretrained import normalised
+from fedcore.spec.classifiers import BUILT_IN, architecture_of
 
-HEAD_WIDTH, HEAD_DROPOUT = 256, 0.3
 PIXELS_PER_BATCH = 16 * 224**2
+RESNET_STRIDE = 32
 
 
 class Network(nn.Module):
     def __init__(self, card: Card) -> None:
         super().__init__()
         self.card = card
-        self.backbone, features = _backbone(card)
-        self.head = _dense_head(features, card.width) if card.head == "dense" else nn.Identity()
+        self.backbone, features = backbone_of(card)
+        self.neck: nn.Module = nn.Identity()
+        if (neck := architecture_of(card.architecture).neck) == "attention":
+            self.neck = blocks.attention_neck(features)
+        elif neck == "transformer":
+            self.neck = blocks.TokenEncoder(features, cells=math.ceil(card.framing.size / RESNET_STRIDE) ** 2)
+            features = blocks.TOKEN_WIDTH
+        self.head = blocks.dense_head(features, card.width) if card.head == "dense" else nn.Identity()
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.head(self.backbone(inputs))
+        return self.after_backbone(self.backbone(inputs))
+
+    def after_backbone(self, features: Tensor) -> Tensor:
+        logits = self.head(self.neck(features))
+        return nn.functional.pad(logits, (1, 0)) if self.card.width == 1 else logits  # σ(z) is softmax(0, z)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def head_name(self) -> str:
+        if self.card.head == "dense":
+            return "head"
+        return f"backbone.{self.card.own_head.at if self.card.own_head else last_linear(self.backbone, self.card)}"
+
+    def pixels(self, framed: np.ndarray) -> Tensor:
+        """(images, size, size, 3) bytes as (images, 3, size, size) from 0 to 1, laid out channels-last."""
+        return (torch.tensor(framed, device=self.device).float() / 255).permute(0, 3, 1, 2)
+
+    def normalised(self, pixels: Tensor) -> Tensor:
+        mean, std = (pixels.new_tensor(numbers)[:, None, None] for numbers in (self.card.mean, self.card.std))
+        inputs = (pixels[:, : len(mean)] - mean) / std
+        # A plugin may call view(), which fails on channels-last.
+        return inputs.contiguous() if self.card.is_plugin else inputs.contiguous(memory_format=torch.channels_last)
 
     def inputs(self, framed: np.ndarray) -> Tensor:
-        return normalised(framed, self.card.mean, self.card.std, next(self.parameters()).device)
+        return self.normalised(self.pixels(framed))
+
+    @property
+    def batch_size(self) -> int:
+        """For inference, so that its memory does not depend on the image size."""
+        return min(256, max(1, PIXELS_PER_BATCH // self.card.framing.size**2))
 
     def batches(self, framed: np.ndarray) -> Iterator[Tensor]:
-        """Inputs in batches whose memory does not depend on the image size."""
-        size = min(256, max(1, PIXELS_PER_BATCH // self.card.framing.size**2))
-        for start in range(0, len(framed), size):
-            yield self.inputs(framed[start : start + size])
+        for start in range(0, len(framed), self.batch_size):
+            yield self.inputs(framed[start : start + self.batch_size])
 
     @torch.inference_mode()
     def logits(self, framed: np.ndarray) -> np.ndarray:
         """(images, size, size, 3) bytes to (images, outputs)."""
         rows = [self(batch).double().cpu().numpy() for batch in self.batches(framed)]
-        return np.concatenate([np.empty((0, self.card.width)), *rows])
+        return np.concatenate([np.empty((0, self.card.logits)), *rows])
 
     def weights(self) -> Weights:
         return {name: np.array(tensor.cpu().numpy(), order="C") for name, tensor in self.state_dict().items()}
@@ -46,31 +80,11 @@ class Network(nn.Module):
 
 def network_of(classifier: Classifier) -> Network:
     """Ready to evaluate, on the best device."""
-    with torch.device("meta"):  # the random start would be thrown away
-        network = Network(classifier.card)
-    network.load_state_dict({name: torch.tensor(array) for name, array in classifier.weights.items()}, assign=True)
-    return network.to(best_device(), memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
-
-
-def _backbone(card: Card) -> tuple[nn.Module, int]:
-    """It ends in global average pooling, and after that in the original head if the card keeps it."""
-    if card.architecture == "small_cnn":
-        blocks = {"block1": _block(3, 16), "block2": _block(16, 32), "block3": _block(32, 64)}
-        return nn.Sequential(OrderedDict(**blocks, pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten())), 64
-    import timm
-
-    backbone = timm.create_model(card.architecture, num_classes=card.width if card.head == "original" else 0)
-    return backbone, backbone.num_features
-
-
-def _block(inputs: int, outputs: int) -> nn.Sequential:
-    def layer(channels: int, stride: int) -> list[nn.Module]:
-        return [nn.Conv2d(channels, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
-
-    return nn.Sequential(*layer(inputs, stride=2), *layer(outputs, stride=1))
-
-
-def _dense_head(features: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Linear(features, HEAD_WIDTH), nn.ReLU(), nn.Dropout(HEAD_DROPOUT), nn.Linear(HEAD_WIDTH, outputs)
-    )
+    card, state = classifier.card, {name: torch.tensor(array) for name, array in classifier.weights.items()}
+    # The random start would be thrown away. But other models may tie weights, or have buffers that are not stored.
+    is_built_in = card.architecture in BUILT_IN
+    with torch.device("meta" if is_built_in else "cpu"):
+        network = Network(card)
+    network.load_state_dict(state, assign=is_built_in)
+    layout = torch.preserve_format if card.is_plugin else torch.channels_last
+    return network.to(best_device(), memory_format=layout).eval()  # type: ignore[call-overload]

@@ -1,10 +1,12 @@
-"""Matches a dataset's classes to the outputs of an ImageNet classifier."""
+"""Matches a dataset's classes to the outputs of a classifier that has its own head."""
 
 import re
 from difflib import get_close_matches
 from functools import cache
 
 from fedcore.errors import InputError, suggestion
+
+IMAGENET_WIDTH = 1000
 
 
 def match_outputs(classes: list[str], width: int, given: dict[str, int]) -> list[int]:
@@ -20,12 +22,25 @@ def match_outputs(classes: list[str], width: int, given: dict[str, int]) -> list
     return outputs
 
 
+def match_own_outputs(classes: list[str], width: int, given: dict[str, int]) -> list[int]:
+    """For a model that was trained on these classes: in ImageFolder's order, unless they are named by their numbers."""
+    if width == len(classes) and not given:
+        are_numbers = set(classes) == set(map(str, range(width)))
+        return [int(name) if are_numbers else sorted(classes).index(name) for name in classes]
+    if width != IMAGENET_WIDTH and (unplaced := [name for name in classes if name not in given]):
+        raise InputError(
+            f"The model has {width} outputs and the data has {len(classes)} classes. Give each class's index in "
+            f'spec.model.outputs, which lacks "{unplaced[0]}", or choose the classes with spec.classes.'
+        )
+    return match_outputs(classes, width, given)
+
+
 def output_name(output: int, width: int) -> str:
-    return f"{output} ({_imagenet()[output][1]})" if width == len(_imagenet()) else str(output)
+    return f"{output} ({_imagenet()[output][1]})" if width == IMAGENET_WIDTH else str(output)
 
 
 def _by_name(name: str, width: int) -> int:
-    labels = [[_plain(word) for word in words] for words in _imagenet()] if width == len(_imagenet()) else []
+    labels = [[_plain(word) for word in words] for words in _imagenet()] if width == IMAGENET_WIDTH else []
     found = [output for output, words in enumerate(labels) if _plain(name) in words[:2]]
     found = found or [output for output, words in enumerate(labels) if _plain(name) in words]
     if len(found) == 1:

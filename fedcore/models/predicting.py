@@ -1,7 +1,9 @@
 """A classifier's probabilities for image files."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +13,12 @@ from fedcore.errors import InputError
 from fedcore.models.classifier import Classifier
 
 AT_ONCE = 32
+
+
+class Photo(NamedTuple):
+    path: Path
+    digest: str
+    pixels: np.ndarray
 
 
 def image_files(inputs: list[Path]) -> list[Path]:
@@ -26,21 +34,24 @@ def image_files(inputs: list[Path]) -> list[Path]:
     return files
 
 
-def predict(model: Classifier, files: list[Path]) -> Iterator[tuple[Path, dict[str, float] | UnreadableImageError]]:
-    """Each file's probability for each of the run's classes, or why it cannot be read."""
+def readable(files: list[Path], refuse: Callable[[Path, UnreadableImageError], None]) -> Iterator[Photo]:
+    for path in files:
+        try:
+            yield Photo(path, *read_image(path))
+        except UnreadableImageError as error:
+            refuse(path, error)
+
+
+def predict(model: Classifier, photos: Iterable[Photo]) -> Iterator[tuple[Path, dict[str, float]]]:
+    """Each photo's probability for each of the run's classes."""
     import torch
 
     from fedcore.models.networks import network_of
 
     card, network = model.card, network_of(model)
-    for start in range(0, len(files), AT_ONCE):
-        readable, framed = [], []
-        for path in files[start : start + AT_ONCE]:
-            try:
-                framed.append(card.framing(read_image(path)[1]))
-                readable.append(path)
-            except UnreadableImageError as error:
-                yield path, error
-        chances = torch.from_numpy(network.logits(np.array(framed))[:, card.outputs]).softmax(dim=1)
-        for path, row in zip(readable, chances.tolist(), strict=True):
+    framed = ((photo.path, card.framing(photo.pixels)) for photo in photos)
+    while batch := list(islice(framed, AT_ONCE)):
+        paths, images = zip(*batch, strict=True)
+        chances = torch.from_numpy(network.logits(np.array(images))[:, card.outputs]).softmax(dim=1)
+        for path, row in zip(paths, chances.tolist(), strict=True):
             yield path, dict(zip(card.classes, row, strict=True))

@@ -15,10 +15,10 @@ from fedcore.errors import InputError
 CONFIG_AND_WEIGHTS = ("config.json", "model.safetensors")
 
 
-def model_folder(model: str, files: Sequence[str] = CONFIG_AND_WEIGHTS) -> Path:
+def model_folder(model: str, files: Sequence[str] = CONFIG_AND_WEIGHTS, or_else: str = "") -> Path:
     """The folder that holds `files` for a model such as "facebook/dinov2-small"."""
     if (folder := own_copy(model)) is None:
-        return [_download(model, name, files) for name in files][-1].parent
+        return [_download(model, name, files, or_else) for name in files][-1].parent
     if absent := [name for name in files if not (folder / name).is_file()]:
         raise InputError(f"{folder} has no {absent[0]}. The model {model} needs {', '.join(files)} there.")
     return folder
@@ -35,7 +35,7 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def _download(model: str, name: str, files: Sequence[str]) -> Path:
+def _download(model: str, name: str, files: Sequence[str], or_else: str) -> Path:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
@@ -47,7 +47,7 @@ def _download(model: str, name: str, files: Sequence[str]) -> Path:
     except Exception as error:  # the client raises its own errors, its HTTP library's and the system's
         raise InputError(
             f"The model {model} is not available: {_cause(error, name)}. To use a copy of your own, put "
-            f"{', '.join(files)} into FOLDER/{model}/ and set FEDCORE_MODELS=FOLDER."
+            f"{', '.join(files)} into FOLDER/{model}/ and set FEDCORE_MODELS=FOLDER. {or_else}".strip()
         ) from error
 
 

@@ -6,16 +6,26 @@ from pathlib import Path
 from fedcore.errors import InputError
 from fedcore.files import write_whole
 from fedcore.models.classifier import Classifier
+from fedcore.models.personal import save_personal, with_personal
 from fedcore.pipeline import Results
+from fedcore.report.readings import heatmap_files
 from fedcore.report.summary import FORMAT, Json, picture_file, summarise
-from fedcore.spec.loading import experiment_yaml
+from fedcore.spec.experiment import MonitorSpec
+from fedcore.spec.loading import experiment_yaml, load_experiment
 
 SUMMARY, MODEL, REPORT = "summary.json", "model.safetensors", "report.html"
+EXPERIMENT, FINAL, PERSONAL = "experiment.yaml", "final.safetensors", "personal.safetensors"
 
 
 def write_run_folder(results: Results, folder: Path) -> None:
-    write_whole(folder / "experiment.yaml", experiment_yaml(results.experiment))
+    write_whole(folder / EXPERIMENT, experiment_yaml(results.experiment))
     results.model.save(folder / MODEL)
+    if results.training:
+        results.model.with_weights(results.training.final).save(folder / FINAL)
+        if results.training.personal:
+            save_personal(results.training.personal, folder / PERSONAL)
+    for file, jpeg in heatmap_files(results.monitored) if results.monitored else []:
+        write_whole(folder / file, jpeg)
     if results.findings:
         results.findings.dictionary.save(folder / "dictionary.safetensors")
         for number, concept in enumerate(results.findings.concepts):
@@ -38,8 +48,10 @@ def rebuild_report(folder: Path) -> None:
 
 
 def _write_report(summary: Json, folder: Path) -> None:
+    from fedcore.report.events import write_events
     from fedcore.report.page import render
 
+    write_events(summary, folder / "tensorboard")
     write_whole(folder / REPORT, render(summary, folder))
 
 
@@ -58,6 +70,12 @@ def read_summary(folder: Path) -> Json:
     return summary
 
 
-def read_model(folder: Path) -> Classifier:
+def read_monitor_spec(folder: Path) -> MonitorSpec:
+    return load_experiment(folder / EXPERIMENT).spec.monitor or MonitorSpec()
+
+
+def read_model(folder: Path, site: str | None = None) -> Classifier:
+    """The best round's, with a `site`'s own layers if one is named."""
     read_summary(folder)
-    return Classifier.load(folder / MODEL)
+    model = Classifier.load(folder / MODEL)
+    return model if site is None else with_personal(model, folder / PERSONAL, site)

@@ -5,11 +5,14 @@ import re
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 
-from fedcore.report.charts import training_curves
+from fedcore.report.charts import monitor_curves, reliability_diagram, training_curves
 from fedcore.report.highlights import by_effect, images_with, largest_effects, small_but_decisive
 from fedcore.report.participation import Record, by_site
 from fedcore.report.summary import Json
+
+SVG = "image/svg+xml"
 
 
 def render(summary: Json, folder: Path) -> str:
@@ -17,22 +20,29 @@ def render(summary: Json, folder: Path) -> str:
         loader=PackageLoader("fedcore", "report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     environment.filters["figure"] = lambda number, style: "–" if number is None else format(number, style)
+    environment.filters["bold"] = Markup("<b>{}</b>").format
     concepts = [
         {
             **concept,
             "anchor": f"concept-{number}",
             "images": images_with(concept),
-            "pictures": _pictures(concept, folder),
+            "pictures": _pictures(concept["gallery"], folder),
         }
         for number, concept in enumerate(summary["concepts"])
     ]
-    steps = summary.get("steps", [])
-    tested_at = next((step["sites"] for step in steps if step["step"] == "test"), summary["sites"])
+    train, test, monitor = summary["train"], summary["test"], summary["monitor"] or {"rounds": [], "probes": []}
+    best_round, readings = train["bestRound"] if train else 0, monitor["rounds"]
     return environment.get_template("report.html.jinja").render(
         run=summary,
-        curves=summary["train"] and _data_url("image/svg+xml", training_curves(summary["train"])),
-        records={site: Record() for site in summary["sites"]} | by_site(steps),
-        tested=sum(counts["test"] for site, counts in summary["sites"].items() if site in tested_at),
+        curves=train and _data_url(SVG, training_curves(train)),
+        reliability=test and _data_url(SVG, reliability_diagram(test["calibration"]["bins"])),
+        monitor_curves=len(readings) > 1 and _data_url(SVG, monitor_curves(readings, best_round)),
+        reading=next((reading for reading in readings if reading["round"] == best_round), None),
+        probes=[
+            {**probe, "heatmaps": _pictures(probe["heatmaps"], folder)}
+            for probe in _pictures(monitor["probes"], folder)
+        ],
+        records={site: Record() for site in summary["sites"]} | by_site(summary["steps"]),
         largest=largest_effects(concepts),
         small=small_but_decisive(concepts),
         classes={name: [c for c in by_effect(concepts) if c["class"] == name] for name in summary["classes"]},
@@ -40,12 +50,12 @@ def render(summary: Json, folder: Path) -> str:
     )
 
 
-def _pictures(concept: Json, folder: Path) -> list[Json]:
+def _pictures(pictures: list[Json], folder: Path) -> list[Json]:
     """A folder may come from someone else, so its summary cannot pull any other file into the page."""
     return [
-        {"site": picture["site"], "url": _data_url("image/jpeg", path.read_bytes())}
-        for picture in concept["gallery"]
-        if re.fullmatch(r"galleries/\d+-\d+\.jpg", picture["file"])
+        {**picture, "url": _data_url("image/jpeg", path.read_bytes())}
+        for picture in pictures
+        if re.fullmatch(r"(galleries|heatmaps)/\d+-\d+\.jpg", picture["file"])
         and (path := folder / picture["file"]).is_file()
         and path.resolve().is_relative_to(folder.resolve())
     ]

@@ -8,6 +8,8 @@ from fedcore.errors import listing
 
 RESULTS = {
     "test": "The test figures",
+    "personalised": "The personalised figures",
+    "external": "The held-out figures",
     "concepts.cavs": "The CAVs",
     "concepts.scores": "The TCAV scores",
     "concepts.effects": "The concepts' effects",
@@ -31,7 +33,7 @@ def by_site(steps: list[dict[str, Any]]) -> dict[str, Record]:
             record.counted += has_counted
             record.missing += site in step["missing"]
             record.rejected += site in step["rejected"]
-            record.trained[has_counted] += step["step"].endswith(".fit")
+            record.trained[has_counted] += step["step"].startswith("train.") and step["step"].endswith(".fit")
             if not has_counted:
                 record.last_lapse = step["step"], step["reasons"][site]
     return records

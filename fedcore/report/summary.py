@@ -5,17 +5,19 @@ from typing import Any
 from fedcore.bus.journal import Attendance
 from fedcore.concepts.findings import Concept
 from fedcore.data.manifest import SPLITS
+from fedcore.models.classifier import weights_digest
 from fedcore.pipeline import Results
-from fedcore.report import participation
-from fedcore.training.metrics import Metrics
-from fedcore.training.workflow import RoundRecord
+from fedcore.report import figures, participation, readings
+from fedcore.training.history import RoundRecord
 
 FORMAT = 1
 Json = dict[str, Any]
 
 
 def summarise(results: Results) -> Json:
-    card, history, findings = results.model.card, results.history, results.findings
+    card, training, findings = results.model.card, results.training, results.findings
+    evaluation = figures.of_evaluation(results.evaluation, card.classes)
+    spec = results.experiment.spec
     steps = [{"step": key, **_attendance(attendance)} for key, attendance in results.steps.items()]
     return {
         "format": FORMAT,
@@ -27,26 +29,44 @@ def summarise(results: Results) -> Json:
             site: {**{split: holdings.count(split) for split in SPLITS}, "skipped": holdings.skipped}
             for site, holdings in results.census.sites.items()
         },
+        "heldOut": results.census.held_out,
         "model": {
-            "sha256": results.last_digest,
+            "sha256": weights_digest(training.final if training else results.model.weights),
             "name": card.architecture,
             "imageSize": card.framing.size,
             "outputs": dict(zip(card.classes, card.outputs, strict=True)),
             "conceptLayer": findings.dictionary.layer if findings else None,
         },
-        "train": history
+        "train": training
         and {
-            "rounds": [_round(number, record) for number, record in enumerate(history.rounds, 1)],
-            "bestRound": results.best_round,
-            "test": _metrics(results.test),
+            "rounds": [_round(number, record) for number, record in enumerate(training.history.rounds, 1)],
+            "bestRound": training.best_round,
+            "stoppedEarly": bool(spec.train and len(training.history.rounds) < spec.train.rounds),
+            "test": evaluation["test"],
         },
-        "test": _metrics(results.test),
-        "monitor": None,
+        **evaluation,
+        "baselines": [
+            {
+                "kind": contender.kind,
+                "site": contender.site,
+                "bestRound": contender.best_round,
+                "test": figures.of_pooled(contender.evaluation.test, card.classes),
+                "external": figures.of_pooled(contender.evaluation.external, card.classes),
+                **readings.spreads(contender.reading),
+            }
+            for contender in results.contenders
+        ],
+        "monitor": results.monitored and readings.of_monitor(results.monitored, training.history if training else None),
         "concepts": [_concept(n, concept) for n, concept in enumerate(findings.concepts if findings else [])],
         "shortcuts": [],
         "privacy": {"secureAggregation": False, "epsilon": None, "delta": None},
         "steps": steps,
-        "warnings": results.census.warnings() + participation.warnings(steps) + (findings.warnings if findings else []),
+        "warnings": [
+            *results.census.warnings(),
+            *participation.warnings(steps),
+            *(readings.warnings(results.monitored) if results.monitored else []),
+            *(findings.warnings if findings else []),
+        ],
     }
 
 
@@ -59,8 +79,11 @@ def _round(number: int, record: RoundRecord) -> Json:
     return {
         "round": number,
         **_attendance(record.attendance),
+        "learningRate": record.settings.learning_rate,
+        "localEpochs": record.settings.local_epochs,
+        "loss": record.settings.loss,
         "trainLoss": record.train_loss,
-        "val": _metrics(record.val),
+        "val": record.val and figures.of_metrics(record.val),
     }
 
 
@@ -71,17 +94,6 @@ def _attendance(attendance: Attendance) -> Json:
         "rejected": list(attendance.rejected),
         "reasons": attendance.missing | attendance.rejected,
         **({"staleness": attendance.staleness} if attendance.staleness else {}),
-    }
-
-
-def _metrics(metrics: Metrics | None) -> Json | None:
-    if metrics is None:
-        return None
-    return {
-        "accuracy": metrics.accuracy,
-        "macroF1": metrics.macro_f1,
-        "weightedF1": metrics.weighted_f1,
-        "loss": metrics.loss,
     }
 
 

@@ -3,97 +3,13 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
-from pydantic.alias_generators import to_camel
+from pydantic import Field, model_validator
 
-from fedcore.errors import suggestion
-from fedcore.spec.classifiers import BUILT_IN
+from fedcore.spec.model import ModelSpec
+from fedcore.spec.sections import ConflictError, Count, DatasetName, Duration, HubName, Name, Section
+from fedcore.spec.train import TrainSpec
 
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-
-
-class ConflictError(ValueError):
-    """Fields that are valid alone do not fit together. `field` is the one to point at, inside the section."""
-
-    def __init__(self, field: str, message: str) -> None:
-        super().__init__(message)
-        self.field = field
-
-
-def _shaped(pattern: str, complaint: str) -> AfterValidator:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text, re.ASCII):
-            raise ValueError(f'cannot be "{text}". {complaint}')
-        return text
-
-    return AfterValidator(check)
-
-
-Name = Annotated[
-    str,
-    _shaped(
-        r"[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?",
-        'Use up to 63 lower-case letters, digits, "-" and ".", with a letter or digit at each end.',
-    ),
-]
-DatasetName = Annotated[
-    str, _shaped(r"[^/\\]{1,200}", "Give a name, not a path: each site maps the name to its own files.")
-]
-Duration = Annotated[str, _shaped(r"(\d{1,9}(\.\d+)?[smhd])+", "Write a duration such as 90s, 30m or 1h30m.")]
-HubName = Annotated[
-    str,
-    _shaped(
-        r"\w[\w.-]*/\w[\w.-]*",
-        "Give a model's name as OWNER/NAME. For a local copy in FOLDER/OWNER/NAME, set FEDCORE_MODELS=FOLDER.",
-    ),
-]
-Count = Annotated[int, Field(ge=1, le=1_000_000)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        frozen=True,
-        extra="forbid",
-        alias_generator=to_camel,
-        validate_by_name=True,
-        allow_inf_nan=False,
-        use_attribute_docstrings=True,
-    )
-
-
-class ModelSpec(Section):
-    name: str = "resnet18"
-    """`small_cnn`, `resnet18`, `resnet50` or `inception_v3`."""
-    pretrained: bool = True
-    """Start from ImageNet weights. `small_cnn` has none, so its default is false."""
-    image_size: int = Field(224, le=4096)
-    """The side of the model's input in pixels. The default is 32 for `small_cnn` and 299 for `inception_v3`."""
-    outputs: dict[str, Annotated[int, Field(ge=0, le=1_000_000)]] | None = None
-    """With no `train`: a class's output index, as in `{church: 497}`, where its name or WordNet id does not match."""
-
-    @field_validator("name")
-    @classmethod
-    def _is_built_in(cls, name: str) -> str:
-        if name not in BUILT_IN:
-            raise ValueError(f'cannot be "{name}". {suggestion(name, BUILT_IN)}')
-        return name
-
-    @model_validator(mode="before")
-    @classmethod
-    def _with_its_own_defaults(cls, given: Any) -> Any:
-        if not isinstance(given, dict) or not (built_in := BUILT_IN.get(str(given.get("name")))):
-            return given
-        size = {} if "image_size" in given else {"imageSize": built_in.image_size}
-        return {"pretrained": built_in.weights is not None, **size, **given}
-
-    @model_validator(mode="after")
-    def _fits_the_network(self) -> Self:
-        built_in = BUILT_IN[self.name]
-        if self.pretrained and built_in.weights is None:
-            raise ConflictError("pretrained", f"cannot be true: {self.name} has no pretrained weights.")
-        if self.image_size < built_in.smallest_size:
-            raise ConflictError("imageSize", f"must be at least {built_in.smallest_size} for {self.name}.")
-        return self
 
 
 class Participation(Section):
@@ -114,32 +30,24 @@ class Participation(Section):
         return max(1, round(self.fraction * sites))
 
 
-class TrainSpec(Section):
-    rounds: Count = 20
-    """How many times the sites train and their updates are averaged."""
-    local_epochs: Count = 2
-    """Passes over a site's training images in each round."""
-    batch_size: Count = 8
-    """Images in each optimiser step."""
-    learning_rate: float = Field(1e-3, gt=0)
-    """AdamW's learning rate."""
-    weight_decay: float = Field(1e-4, ge=0)
-    """AdamW's weight decay."""
-    strategy: Literal["fedavg", "fedbuff"] = "fedavg"
-    """How updates are combined. `fedbuff` is asynchronous: a round is a flush of its buffer."""
-    buffer_size: Count | None = None
-    """For `fedbuff`: the updates in a flush. By default, half of the sampled sites."""
-    staleness_cap: int = Field(20, ge=0, le=1000)
-    """For `fedbuff`: how many flushes an update may lag behind and still count."""
-    server_learning_rate: float = Field(1.0, gt=0)
-    """For `fedbuff`: the size of the step that a flush takes."""
+class EvaluationSpec(Section):
+    held_out_sites: list[str] | None = None
+    """Sites that neither train nor validate. All their images test the model as an outsider's would."""
+    baselines: list[Literal["centralised", "alone"]] | None = None
+    """Also train on the pooled images (`fedcore run` only), or at each site alone, with the same recipe."""
 
-    @model_validator(mode="after")
-    def _fits_the_strategy(self) -> Self:
-        for name in ("buffer_size", "staleness_cap", "server_learning_rate"):
-            if self.strategy != "fedbuff" and getattr(self, name) != TrainSpec.model_fields[name].default:
-                raise ConflictError(to_camel(name), 'applies only with "strategy: fedbuff". Add that, or remove it.')
-        return self
+
+class MonitorSpec(Section):
+    probe_images: int = Field(16, ge=1, le=10_000)
+    """How many of its validation images each site explains in every round."""
+    deletion_steps: int = Field(8, ge=2, le=1024)
+    """In how many steps an image is deleted. The monitor's time grows in proportion."""
+    layer: str | None = None
+    """Where Grad-CAM looks. By default the last feature map, or in a ViT the last block's first norm."""
+    checkpoint_weight: float = Field(0.0, ge=0)
+    """The best round is the one with the highest macro-F1 + this × faithfulness."""
+    site_weight: float = Field(0.0, ge=0, le=1000)
+    """With `participation.fraction` below 1: a site is sampled in proportion to exp(this × its faithfulness)."""
 
 
 class ConceptModels(Section):
@@ -171,7 +79,7 @@ class ConceptSpec(Section):
     curated: int = Field(40, ge=2, le=10_000)
     """How many segments nearest a centroid stand for the concept at each site."""
     layer: str | None = None
-    """Where CAVs live. By default `layer3` in a ResNet, `Mixed_7a` in Inception and `block2` in `small_cnn`."""
+    """Where CAVs live. By default the stage before the last: `layer3` in a ResNet, `Mixed_7a` in Inception."""
     cav: Literal["averaged"] = "averaged"
     """How the sites' CAVs are combined: their mean, weighted by curated segments."""
     models: ConceptModels = ConceptModels()
@@ -187,16 +95,34 @@ class Spec(Section):
     model: ModelSpec = ModelSpec()
     participation: Participation = Participation()
     train: TrainSpec | None = None
+    evaluation: EvaluationSpec = EvaluationSpec()
+    monitor: MonitorSpec | None = None
     concepts: ConceptSpec | None = None
 
     @model_validator(mode="after")
     def _has_a_model_worth_explaining(self) -> Self:
-        if self.train is None and not self.model.pretrained:
+        model = self.model
+        if self.train is None and not (model.pretrained or model.weights):
             raise ConflictError("model", 'is neither pretrained nor trained. Add "train: {}" to the spec.')
-        if self.train is not None and self.model.outputs:
+        if self.train and model.outputs and not model.weights:
             raise ConflictError("model.outputs", "is for a model used as it is. Remove it, or remove spec.train.")
+        if self.train and self.train.freeze_backbone and not (model.pretrained or model.weights or model.is_plugin):
+            raise ConflictError("train.freezeBackbone", "would freeze random weights. Start from a pretrained model.")
         if self.classes and len(set(self.classes)) < len(self.classes):
             raise ConflictError("classes", "names a class twice. Remove the repeat.")
+        return self
+
+    @model_validator(mode="after")
+    def _trains_if_it_must(self) -> Self:
+        needs = 'applies only to training. Add "train: {}" to the spec, or remove it.'
+        if self.train is None and self.evaluation.baselines:
+            raise ConflictError("evaluation.baselines", needs)
+        if self.train is None and self.monitor and self.monitor.checkpoint_weight:
+            raise ConflictError("monitor.checkpointWeight", needs)
+        samples = self.train and self.train.strategy != "fedbuff" and self.participation.fraction < 1
+        if self.monitor and self.monitor.site_weight and not samples:
+            why = "applies only where rounds sample their sites. Set participation.fraction below 1, without fedbuff."
+            raise ConflictError("monitor.siteWeight", why)
         return self
 
 

@@ -11,10 +11,11 @@ from pydantic_core import ErrorDetails
 
 from fedcore.errors import InputError, suggestion
 from fedcore.spec.document import Document, Location
-from fedcore.spec.experiment import ConflictError, Experiment, Section
+from fedcore.spec.experiment import Experiment
+from fedcore.spec.sections import ConflictError, Section
 
 # Ignoring these would be worse than refusing them: someone might believe that privacy is on.
-NOT_YET = {"spec.monitor", "spec.provenance", "spec.privacy", "spec.model.weights"}
+NOT_YET = {"spec.provenance", "spec.privacy"}
 EXPECTED = {
     "int": "a whole number",
     "float": "a number",
@@ -22,6 +23,7 @@ EXPECTED = {
     "bool": "true or false",
     "string": "a single value",
     "list": "a list, such as [a, b]",
+    "tuple": "a list, such as [a, b]",
     "dict": 'a set of "name: value" lines',
     "model": 'a set of "name: value" lines',
 }
@@ -48,16 +50,32 @@ def fields_of(section: type[Section] = Experiment, at: Location = ()) -> Iterato
     for name, field in section.model_fields.items():
         location = (*at, field.alias or name)
         yield location, field
-        for kind in (field.annotation, *get_args(field.annotation)):
+        for kind in _within(field.annotation):
             if isinstance(kind, type) and issubclass(kind, Section):
                 yield from fields_of(kind, location)
 
 
+def _within(annotation: object) -> Iterator[object]:
+    """A type and all that it is made of, down to a Literal's values."""
+    yield annotation
+    for part in get_args(annotation):
+        yield from _within(part)
+
+
+def _in_schema(at: Location) -> Location:
+    """Without the positions in lists."""
+    return tuple(part for part in at if isinstance(part, str))
+
+
 def _empty_sections(document: Document) -> Iterator[tuple[Location, str]]:
-    spec = document.content.get("spec") if isinstance(document.content, dict) else None
-    for name in ("train", "concepts"):
-        if isinstance(spec, dict) and name in spec and spec[name] is None:
-            yield ("spec", name), f'is empty. Write "{name}: {{}}" to run it with defaults, or remove the line.'
+    """Such a section would be taken for absent, and not run."""
+    for at, field in fields_of():
+        parent = document.content
+        for name in at[:-1]:
+            parent = parent.get(name) if isinstance(parent, dict) else None
+        is_optional = any(isinstance(kind, type) and issubclass(kind, Section) for kind in get_args(field.annotation))
+        if is_optional and isinstance(parent, dict) and parent.get(at[-1], "") is None:
+            yield at, f'is empty. Write "{at[-1]}: {{}}" to run it with defaults, or remove the line.'
 
 
 def _without_echoes(faults: list[ErrorDetails]) -> list[ErrorDetails]:
@@ -80,9 +98,12 @@ def _explain(fault: ErrorDetails) -> tuple[Location, str]:
     if given is None:
         return at, "is empty. Give it a value, or remove the line."
     if kind == "literal_error":
-        return at, f'cannot be "{given}". {suggestion(str(given), get_args(dict(fields_of())[at].annotation))}'
+        valid = [part for part in _within(dict(fields_of())[_in_schema(at)].annotation) if isinstance(part, str)]
+        return at, f'cannot be "{given}". {suggestion(str(given), valid)}'
     if kind == "too_short":
         return at, f"needs at least {fault['ctx']['min_length']} entries."
+    if kind == "too_long":
+        return at, f"takes at most {fault['ctx']['max_length']} entries."
     expected = EXPECTED.get(kind.split("_")[0]) or fault["msg"].removeprefix("Input should be ")
     found = f'"{given[:60]}"' if isinstance(given, str) else "a list" if isinstance(given, list) else "a section"
     return at, f"must be {expected}, not {found}."
@@ -91,7 +112,7 @@ def _explain(fault: ErrorDetails) -> tuple[Location, str]:
 def _not_a_field(at: Location) -> str:
     if _dotted(at) in NOT_YET:
         return "is not available in this version of fedcore. Remove it."
-    known = [location for location, _ in fields_of()]
+    known, at = [location for location, _ in fields_of()], _in_schema(at)
     advice = suggestion(str(at[-1]), [str(location[-1]) for location in known if location[:-1] == at[:-1]])
     elsewhere = [_dotted(location) for location in known if location[-1] == at[-1]]
     if elsewhere and advice.startswith("Choose"):

@@ -22,9 +22,8 @@ def with_fresh_table(page: str) -> str:
 def _default(field: FieldInfo) -> str:
     if field.is_required():
         return "required"
-    return (
-        "" if field.default is None else f"`{str(field.default).lower() if field.default is True else field.default}`"
-    )
+    default = field.default
+    return "" if default is None else f"`{str(default).lower() if isinstance(default, bool) else default}`"
 
 
 if __name__ == "__main__":

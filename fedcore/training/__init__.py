@@ -1,1 +1,1 @@
-"""FedAvg, FedBuff and federated evaluation."""
+"""Federated training, its strategies, and evaluation."""

@@ -4,43 +4,61 @@ import math
 
 import numpy as np
 import torch
+from torch import nn
 
-from fedcore.data.manifest import Progress
 from fedcore.errors import FedcoreError
+from fedcore.federation.site import Site
 from fedcore.models.networks import Network
-from fedcore.spec.experiment import TrainSpec
+from fedcore.spec.train import TrainSpec
+from fedcore.training.feeding import feed
+from fedcore.training.losses import Criterion, inverse_frequencies
+from fedcore.training.optimising import Stepper
+from fedcore.training.parts import Parts
+from fedcore.training.schedule import Settings
 
 
-def train_epochs(
-    network: Network,
-    images: np.ndarray,
-    labels: np.ndarray,
-    spec: TrainSpec,
-    random: np.random.Generator,
-    progress: Progress,
-) -> float:
-    """Trains in place with a fresh AdamW, and returns the mean loss."""
-    torch.manual_seed(random.integers(2**63))  # for dropout
-    optimiser = torch.optim.AdamW(network.parameters(), spec.learning_rate, weight_decay=spec.weight_decay, fused=True)
-    plan = [
-        rows for _ in range(spec.local_epochs) for rows in batches(random.permutation(len(labels)), spec.batch_size)
-    ]
-    network.train()
+def train_epochs(network: Network, site: Site, spec: TrainSpec, settings: Settings, parts: Parts) -> tuple[float, int]:
+    """Trains in place with a fresh optimiser. Returns the mean loss, and how many training images the site has."""
+    forward, labels = feed(network, site, "train", parts.has_fixed_features, spec.augmentation)
+    torch.manual_seed(site.random.integers(2**63))  # for dropout
+    orders = (site.random.permutation(len(labels)) for _ in range(settings.local_epochs))
+    plan = [rows for order in orders for rows in batches(order, spec.batch_size, spec.drop_last)]
+    stepper = Stepper(_set_to_train(network, parts, has_single_images=len(plan[0]) == 1), spec, settings.learning_rate)
+    classes = len(network.card.classes)
+    weights = inverse_frequencies(labels, classes) if spec.class_weights else np.ones(classes)
+    gamma = spec.focal_gamma if settings.loss == "focal" else 0
+    criterion = Criterion(
+        torch.tensor(weights, dtype=torch.float32, device=network.device), gamma, spec.label_smoothing
+    )
+
     losses = []
     for done, rows in enumerate(plan):
-        progress(done, len(plan))
-        logits = network(network.inputs(images[rows]))
-        loss = torch.nn.functional.cross_entropy(logits, torch.from_numpy(labels[rows]).to(logits.device))
-        optimiser.zero_grad()
-        loss.backward()
-        optimiser.step()
+        site.progress(done, len(plan))
+        with stepper.precision:
+            logits = forward(rows)
+        loss = criterion(logits.float(), torch.from_numpy(labels[rows]).to(logits.device))
+        stepper.step(loss)
         losses.append(loss.detach() * len(rows))
-    mean = torch.stack(losses).sum().item() / (spec.local_epochs * len(labels))
+    mean = torch.stack(losses).sum().item() / sum(map(len, plan))
     if not math.isfinite(mean):
         raise FedcoreError("Its training diverged: the loss is not finite. Lower train.learningRate.")
-    return mean
+    return mean, len(labels)
 
 
-def batches(order: np.ndarray, size: int) -> list[np.ndarray]:
+def batches(order: np.ndarray, size: int, drop_last: bool = False) -> list[np.ndarray]:
     """A last batch of one joins the one before, as BatchNorm would learn nothing sound from it."""
+    if drop_last and len(order) > size:
+        order = order[: len(order) - len(order) % size]
     return np.split(order, range(size, len(order) - (size > 1), size))
+
+
+def _set_to_train(network: Network, parts: Parts, has_single_images: bool) -> list[torch.Tensor]:
+    """A frozen backbone stays as it is in evaluation, and so does BatchNorm when it would see one image at a time."""
+    trained = set(parts.parameters)
+    for name, parameter in network.named_parameters():
+        parameter.requires_grad_(name in trained)
+    for module in network.modules():  # from the top down, so a dropout follows the block that it is in
+        if parameters := list(module.parameters()):
+            is_blind = has_single_images and isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d)
+            module.train(any(parameter.requires_grad for parameter in parameters) and not is_blind)
+    return [parameter for parameter in network.parameters() if parameter.requires_grad]

@@ -12,4 +12,4 @@ def weight_of(update: Update, staleness: int) -> float:
 
 
 def flushed(weights: Weights, total: Update, updates: int, server_rate: float) -> Weights:
-    return stepped(weights, total, updates / server_rate)
+    return stepped(weights, {name: change * (server_rate / updates) for name, change in total.change.items()}, total)

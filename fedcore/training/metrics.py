@@ -31,14 +31,17 @@ class Tally(Value):
 
     def metrics(self) -> Metrics:
         right, true, predicted = self.confusion.diagonal(), self.confusion.sum(axis=1), self.confusion.sum(axis=0)
-        seen = true + predicted > 0  # as in scikit-learn, a class that is neither present nor predicted has no F1
-        f1 = 2 * right[seen] / (true + predicted)[seen]
+        macro, weighted = map(float, f1_scores(right, true, predicted))
         return Metrics(
-            accuracy=right.sum() / true.sum(),
-            macro_f1=f1.mean(),
-            weighted_f1=np.average(f1, weights=true[seen]),
-            loss=self.loss / true.sum(),
+            accuracy=right.sum() / true.sum(), macro_f1=macro, weighted_f1=weighted, loss=self.loss / true.sum()
         )
+
+
+def f1_scores(right: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Macro and weighted, from counts whose last axis is the classes."""
+    f1 = 2 * right / (true + predicted).clip(min=1)
+    seen = true + predicted > 0  # as in scikit-learn, a class that is neither present nor predicted has no F1
+    return f1.sum(axis=-1) / seen.sum(axis=-1), (f1 * true).sum(axis=-1) / true.sum(axis=-1)
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:

@@ -8,12 +8,19 @@ from fedcore.errors import FedcoreError
 from fedcore.federation.site import Site
 from fedcore.federation.sums import Bounds
 from fedcore.federation.tasks import Task, task
-from fedcore.models.classifier import Classifier
-from fedcore.spec.experiment import TrainSpec
+from fedcore.models.classifier import Classifier, Weights
+from fedcore.spec.train import TrainSpec
 from fedcore.training.fedavg import Update
 from fedcore.training.metrics import Tally
+from fedcore.training.parts import Parts
+from fedcore.training.schedule import Settings
+from fedcore.training.scores import Scores
 
 MOST_CHECKED = 50  # images of each class: enough to tell a right output from a wrong one
+
+
+class Personal(Value):
+    weights: Weights
 
 
 @task
@@ -22,39 +29,64 @@ class Train(Task[Update]):
 
     model: Classifier
     spec: TrainSpec
+    settings: Settings
+    parts: Parts
 
     def run(self, site: Site) -> Update:
         from fedcore.models.networks import network_of
         from fedcore.training.epochs import train_epochs
 
-        card, network = self.model.card, network_of(self.model)
-        images, labels = site.data.labelled("train", card.classes, card.framing)
-        loss = train_epochs(network, images, labels, self.spec, site.random, site.progress)
-        return Update.between(self.model.weights, network.weights(), len(labels), loss)
+        network = network_of(_personalised(self.model, site))
+        loss, examples = train_epochs(network, site, self.spec, self.settings, self.parts)
+        after = network.weights()
+        if self.parts.personal:
+            site.state.stage(Personal(weights={name: after[name] for name in self.parts.personal}))
+        return Update.between(self.model.weights, after, self.parts, examples, loss)
 
     def zero(self) -> Update:
-        return Update.zero(self.model.weights)
+        return Update.zero(self.model.weights, self.parts)
 
 
 @task
-class Evaluate(Task[Tally]):
+class Validate(Task[Tally]):
     """A confusion matrix and a summed loss leave."""
 
     model: Classifier
-    split: Split
+    has_fixed_features: bool
 
     def run(self, site: Site) -> Tally:
-        from fedcore.models.networks import network_of
-
-        card = self.model.card
-        images, labels = site.data.labelled(self.split, card.classes, card.framing)
-        logits = network_of(self.model).logits(images)
-        if not np.isfinite(logits).all():
-            raise FedcoreError("The model has diverged: its outputs are not finite. Lower train.learningRate.")
-        return Tally.of(logits[:, card.outputs], labels)
+        return Tally.of(*_answers(self.model, site, "val", self.has_fixed_features))
 
     def zero(self) -> Tally:
         return Tally.zero(len(self.model.card.classes))
+
+
+@task
+class Examine(Task[Scores]):
+    """A confusion matrix, a summed loss and histograms of the model's scores leave."""
+
+    model: Classifier
+    splits: list[Split]
+
+    def run(self, site: Site) -> Scores:
+        logits, labels = zip(*(_answers(self.model, site, split) for split in self.splits), strict=True)
+        return Scores.of(np.concatenate(logits), np.concatenate(labels))
+
+    def zero(self) -> Scores:
+        return Scores.zero(len(self.model.card.classes))
+
+
+@task
+class SendPersonal(Task[Personal]):
+    """The site's own layers leave, as they did within its updates."""
+
+    shared: Weights  # the global model's, for a site that has none
+
+    def run(self, site: Site) -> Personal:
+        return site.state.recall(Personal) or self.zero()
+
+    def zero(self) -> Personal:
+        return Personal(weights=self.shared)
 
 
 class Answers(Value):
@@ -79,4 +111,22 @@ class CountAnswers(Task[Answers]):
         return Answers(counts=counts)
 
     def zero(self) -> Answers:
-        return Answers(counts=np.zeros((len(self.model.card.classes), self.model.card.width), np.int64))
+        return Answers(counts=np.zeros((len(self.model.card.classes), self.model.card.logits), np.int64))
+
+
+def _personalised(model: Classifier, site: Site) -> Classifier:
+    """With the site's own layers, if the hub has named a step in which it staged some."""
+    own = site.state.recall(Personal)
+    return model.with_weights(model.weights | own.weights) if own else model
+
+
+def _answers(
+    model: Classifier, site: Site, split: Split, has_fixed_features: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    from fedcore.models.networks import network_of
+    from fedcore.training.feeding import logits_of
+
+    logits, labels = logits_of(network_of(_personalised(model, site)), site, split, has_fixed_features)
+    if not np.isfinite(logits).all():
+        raise FedcoreError("The model has diverged: its outputs are not finite. Lower train.learningRate.")
+    return logits, labels

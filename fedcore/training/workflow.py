@@ -1,130 +1,138 @@
 """Rounds of training, each followed by validation. The best round by macro-F1 gives the run's model."""
 
-import math
 import zlib
+from dataclasses import dataclass
+from typing import Any, Generic
 
-from fedcore.bus.journal import Attendance
+from pydantic import Field
+
 from fedcore.bus.values import Value
 from fedcore.census.workflow import Census, welcome
-from fedcore.data.manifest import Split
-from fedcore.errors import InputError
-from fedcore.federation.buffering import Pending
-from fedcore.federation.steps import Federation
-from fedcore.models.classifier import Classifier, Weights, weights_digest
-from fedcore.models.outputs import output_name
-from fedcore.spec.experiment import TrainSpec
-from fedcore.training import fedbuff
-from fedcore.training.fedavg import Update, averaged
+from fedcore.federation.steps import Federation, WaitFor
+from fedcore.models.classifier import Classifier, Weights
+from fedcore.spec.train import TrainSpec
+from fedcore.training.history import History, RoundRecord
 from fedcore.training.metrics import Metrics
-from fedcore.training.tasks import CountAnswers, Evaluate, Train
-
-LEAST_AGREEMENT = 0.1  # of a class's images whose top output is the class's own; chance is 0.001 on ImageNet
-FEWEST_TO_JUDGE = 5
-
-
-class RoundRecord(Value):
-    attendance: Attendance
-    train_loss: float
-    val: Metrics | None
-    validators: int  # a checksum of the sites that counted in `val`
+from fedcore.training.observers import Observer, Seen
+from fedcore.training.parts import Parts
+from fedcore.training.schedule import next_settings
+from fedcore.training.strategies import FIT, Memory, fit
+from fedcore.training.tasks import SendPersonal, Train, Validate
 
 
-class History(Value):
-    rounds: list[RoundRecord]
-
-    @property
-    def best_round(self) -> int:
-        """From 1. Ties go to the lower loss, and with no validation images the last round is taken."""
-        return max((_rank(record.val), number) for number, record in enumerate(self.rounds, 1))[1]
+class Snapshot(Value):
+    weights: Weights
+    personal_at: dict[str, str] = Field(default_factory=dict)  # by site: the step in which it staged its own layers
 
 
-class Checkpoint(Value):
+class Checkpoint(Value, Generic[Seen]):
     census: Census
     history: History
-    latest: Weights
-    best: Weights
-    pending: Pending = Pending()
+    latest: Snapshot
+    best: Snapshot
+    memory: Memory
+    seen: Seen
 
 
-class Trained(Value):
+@dataclass(frozen=True)
+class Trained(Generic[Seen]):
     census: Census  # with the sites that joined on the way
     history: History
     best_round: int
     best: Classifier
-    last_digest: str
+    personal_at: dict[str, str]  # in the best round
+    final: Weights
+    seen: Seen
 
 
-async def train(fed: Federation, census: Census, start: Classifier, spec: TrainSpec) -> Trained:
-    async def one_round(fed: Federation, state: Checkpoint) -> Checkpoint:
-        done = len(state.history.rounds)
-        fed.announce("Training", done, spec.rounds, f"Round {done + 1}")
-        fit = _buffered_round if spec.strategy == "fedbuff" else _averaged_round
-        latest, record, pending = await fit(fed, state, Train(model=start.with_weights(state.latest), spec=spec))
-        history = History(rounds=[*state.history.rounds, record])
-        best = latest if history.best_round == done + 1 else state.best
-        census = await welcome(fed, state.census, with_refused=False)
-        return Checkpoint(census=census, history=history, latest=latest, best=best, pending=pending)
+@dataclass(frozen=True)
+class Training(Generic[Seen]):
+    start: Classifier
+    spec: TrainSpec
+    parts: Parts
+    observer: Observer[Seen]
+    stage: str = "Training"
+    admits_newcomers: bool = True
 
-    first = Checkpoint(census=census, history=History(rounds=[]), latest=start.weights, best=start.weights)
-    end = await fed.loop("train", first, one_round, until=lambda state: len(state.history.rounds) == spec.rounds)
-    await fed.withdraw(end.pending)
-    best_round, best, last = end.history.best_round, start.with_weights(end.best), start.with_weights(end.latest)
-    if best_round != spec.rounds and len({record.validators for record in end.history.rounds}) > 1:
-        # The rounds were validated at different sites, so the best may only have met the easiest ones.
-        fed.announce("Choosing the best round")
-        of_best = await evaluate(fed.within("best"), end.census, best, "val")
-        if _rank(await evaluate(fed.within("last"), end.census, last, "val")) >= _rank(of_best):
-            best_round, best = spec.rounds, last
-    digest = weights_digest(end.latest)
-    return Trained(census=end.census, history=end.history, best_round=best_round, best=best, last_digest=digest)
+    async def run(self, fed: Federation, census: Census) -> Trained[Seen]:
+        kind: Any = Checkpoint[type(self.observer.start)]  # type: ignore[misc]
+        start, history = Snapshot(weights=self.start.weights), History(rounds=[])
+        first = kind(
+            census=census, history=history, latest=start, best=start, memory=Memory(), seen=self.observer.start
+        )
+        end = await fed.loop("train", first, self._round, until=lambda state: state.history.is_complete(self.spec))
+        await fed.withdraw(end.memory.pending)
+        self._tell(fed, end)
+        best_round, best = await self._choose(fed, end)
+        model = self.start.with_weights(best.weights)
+        return Trained(end.census, end.history, best_round, model, best.personal_at, end.latest.weights, end.seen)
+
+    async def _round(self, fed: Federation, state: Checkpoint[Seen]) -> Checkpoint[Seen]:
+        spec, observer, earlier = self.spec, self.observer, state.history.rounds
+        fed.announce(self.stage, len(earlier), spec.rounds, f"Round {len(earlier) + 1}")
+        self._tell(fed, state)
+        settings = next_settings(spec, [record.val.loss if record.val else None for record in earlier])
+        task = Train(
+            model=self.start.with_weights(state.latest.weights), spec=spec, settings=settings, parts=self.parts
+        )
+        trainers = fed.among(state.census.sites_with("train")).recalling(
+            state.latest.personal_at, state.best.personal_at
+        )
+        fitted = await fit(trainers, task, state.memory, observer.preferences(state.seen))
+        attendance, staged = await fed.attendance(FIT), await fed.staged_in(FIT) if self.parts.personal else {}
+        latest = Snapshot(weights=fitted.weights, personal_at=state.latest.personal_at | staged)
+
+        validators = fed.among(state.census.sites_with("val"))
+        wait_for: WaitFor = "quorum"
+        if spec.strategy == "fedbuff":  # the sites that counted are idle, and the others would keep the round waiting
+            validators, wait_for = fed.among(set(validators.sites) & set(attendance.counted)), "those present"
+        val = await self._validate(validators, latest, wait_for)
+        model = self.start.with_weights(latest.weights)
+        seen = await observer.observe(validators, model, state.seen, val.accuracy if val else None, wait_for)
+
+        record = RoundRecord(
+            attendance=attendance,
+            settings=settings,
+            train_loss=fitted.loss,
+            val=val,
+            validators=zlib.crc32(repr((await fed.attendance("val")).counted).encode()) if val else 0,
+            merit=observer.merit(seen),
+        )
+        history = History(rounds=[*earlier, record])
+        best = latest if history.best_round == len(history.rounds) else state.best
+        census = await welcome(fed, state.census, with_refused=False) if self.admits_newcomers else state.census
+        return type(state)(census=census, history=history, latest=latest, best=best, memory=fitted.memory, seen=seen)
+
+    async def _choose(self, fed: Federation, end: Checkpoint[Seen]) -> tuple[int, Snapshot]:
+        rounds, best_round = end.history.rounds, end.history.best_round
+        if best_round != len(rounds) and len({record.validators for record in rounds}) > 1:
+            # The rounds were validated at different sites, so the best may only have met the easiest ones.
+            fed.announce("Choosing the best round")
+            validators = fed.among(end.census.sites_with("val"))
+            of_best = rounds[best_round - 1].rank(await self._validate(validators.within("best"), end.best))
+            if rounds[-1].rank(await self._validate(validators.within("last"), end.latest)) >= of_best:
+                return len(rounds), end.latest
+        return best_round, end.best
+
+    async def _validate(self, fed: Federation, snapshot: Snapshot, wait_for: WaitFor = "quorum") -> Metrics | None:
+        if not fed.sites:
+            return None
+        task = Validate(
+            model=self.start.with_weights(snapshot.weights), has_fixed_features=self.parts.has_fixed_features
+        )
+        tally = await fed.recalling(snapshot.personal_at).sum("val", task, wait_for)
+        return tally.metrics() if tally.confusion.any() else None
+
+    def _tell(self, fed: Federation, state: Checkpoint[Seen]) -> None:
+        if (rounds := state.history.rounds) and (val := rounds[-1].val):
+            figures = f"Round {len(rounds)}: validation accuracy {val.accuracy:.1%}, macro-F1 {val.macro_f1:.3f}."
+            fed.tell(" ".join([figures, *self.observer.news(state.seen)]))
 
 
-async def _averaged_round(fed: Federation, state: Checkpoint, task: Train) -> tuple[Weights, RoundRecord, Pending]:
-    total = await fed.among(state.census.sites_with("train")).sampled().sum("fit", task)
-    latest = averaged(state.latest, total)
-    val = await evaluate(fed, state.census, task.model.with_weights(latest), "val")
-    return latest, await _record(fed, total, val), state.pending
-
-
-async def _buffered_round(fed: Federation, state: Checkpoint, task: Train) -> tuple[Weights, RoundRecord, Pending]:
-    """Validated at the sites that counted in it. They are idle, and the others would keep it waiting."""
-    trainers, spec = fed.among(state.census.sites_with("train")), task.spec
-    size = spec.buffer_size or math.ceil(len(trainers.sampled().sites) / 2)
-    flush = await trainers.flush("fit", task, state.pending, fedbuff.weight_of, size, spec.staleness_cap)
-    total, attendance = flush.total, await fed.attendance("fit")
-    latest = fedbuff.flushed(state.latest, total, len(attendance.counted), spec.server_learning_rate)
-    idle = fed.among(set(attendance.counted) & set(state.census.sites_with("val")))
-    tally = await idle.sum(
-        "val", Evaluate(model=task.model.with_weights(latest), split="val"), wait_for="those present"
-    )
-    val = tally.metrics() if tally.confusion.any() else None
-    return latest, await _record(fed, total, val), flush.pending
-
-
-async def _record(fed: Federation, total: Update, val: Metrics | None) -> RoundRecord:
-    validators = zlib.crc32(repr((await fed.attendance("val")).counted).encode()) if val else 0
-    attendance, loss = await fed.attendance("fit"), total.loss / total.examples
-    return RoundRecord(attendance=attendance, train_loss=loss, val=val, validators=validators)
-
-
-async def evaluate(fed: Federation, census: Census, model: Classifier, split: Split) -> Metrics | None:
-    if not (sites := census.sites_with(split)):
-        return None
-    return (await fed.among(sites).sum(split, Evaluate(model=model, split=split))).metrics()
-
-
-async def check_outputs(fed: Federation, model: Classifier) -> None:
-    """Explaining the wrong output gives scores that look fine and mean nothing, so test the mapping first."""
-    fed.announce("Checking the model's classes")
-    answers, card = await fed.sum("outputs", CountAnswers(model=model)), model.card
-    for name, output, counts in zip(card.classes, card.outputs, answers.counts, strict=True):
-        if counts.sum() >= FEWEST_TO_JUDGE and counts[output] < LEAST_AGREEMENT * counts.sum():
-            raise InputError(
-                f"The model gives output {output_name(output, card.width)} for only {counts[output]} of {counts.sum()} "
-                f'images of "{name}". Its most common answer is {output_name(int(counts.argmax()), card.width)}. '
-                'Correct spec.model.outputs, or add "train: {}" to train it on these classes.'
-            )
-
-
-def _rank(val: Metrics | None) -> tuple[float, float]:
-    return (val.macro_f1, -val.loss) if val else (-1, 0)
+async def personal_layers(fed: Federation, trained: Trained[Any], parts: Parts) -> dict[str, Weights]:
+    """Each site's own layers in the best round."""
+    if not trained.personal_at:
+        return {}
+    task = SendPersonal(shared={name: trained.best.weights[name] for name in parts.personal})
+    sent = await fed.among(trained.personal_at).recalling(trained.personal_at).collect("personal", task)
+    return {site: personal.weights for site, personal in sent.items()}

@@ -15,13 +15,11 @@ from fedcore.concepts import extraction
 from fedcore.concepts.collection import collection_of
 from fedcore.concepts.tasks import Equipment, NameModels
 from fedcore.concepts.workflow import cluster, grow
-from fedcore.data.dataset import Dataset, freeze, scan
+from fedcore.data.dataset import freeze, scan
 from fedcore.errors import InputError
-from fedcore.federation.cache import Cache
-from fedcore.federation.site import Site
-from fedcore.files import cache_folder
 from fedcore.models.weights import model_folder
 from fedcore.pipeline import conduct
+from tests import sites
 from tests.harness import asynchronous, experiment_of, federation
 
 CLASSES, OUTPUTS = ["church", "garbage_truck"], [497, 569]
@@ -54,7 +52,7 @@ def findings(nats_server, tmp_path_factory, folders):
 
 def site_of(data, folder, progress=lambda done, total: None):
     freeze(scan(data), folder)
-    return Site("site", Dataset(folder), Cache(cache_folder()), np.random.default_rng(0), progress, {})
+    return sites.site_at(folder, progress=progress)
 
 
 @pytest.fixture

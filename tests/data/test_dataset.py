@@ -1,10 +1,12 @@
 import os
 from collections import Counter
+from itertools import combinations
 
 import numpy as np
 import pytest
 
 from fedcore.data.dataset import Dataset, freeze, scan
+from fedcore.data.manifest import pooled
 from fedcore.data.shards import Sharding
 from fedcore.errors import DataError, InputError
 from tests.pictures import write_classes
@@ -20,7 +22,7 @@ def write_npz(path, count=2000, **arrays):
     return path
 
 
-@pytest.mark.parametrize("sharding", [Sharding(), Sharding(0.5)])
+@pytest.mark.parametrize("sharding", [Sharding(), Sharding(dirichlet=0.5, quantity=1)])
 def test_new_and_renamed_files_move_no_old_ones(tmp_path, sharding):
     before = places(scan(write_classes(tmp_path, {"cat": 30, "dog": 30}, size=4)), sharding)
     (tmp_path / "cat/0-0.png").rename(tmp_path / "cat/renamed.png")
@@ -41,9 +43,34 @@ def test_a_small_dirichlet_concentration_gives_a_class_to_one_site(tmp_path):
     assert max(sum(e.label == "0" for e in hand.examples) for hand in hands) > 990
 
 
-@pytest.mark.parametrize("text", ["dirichlet", "dirichlet:0", "dirichlet:nan", "random"])
+def test_quantity_skew_makes_sites_unequal_but_keeps_their_classes_even(tmp_path):
+    hands = Sharding.parse("quantity:1").deal(scan(write_npz(tmp_path / "a.npz", 6000)), 4, 0)
+    sizes = [len(hand.examples) for hand in hands]
+    assert (sum(sizes), max(sizes) > 2 * min(sizes)) == (6000, True)
+    for hand, size in zip(hands, sizes, strict=True):
+        assert sum(e.label == "0" for e in hand.examples) == pytest.approx(size / 2, abs=1.5 * size**0.5)
+
+
+def test_feature_skew_gives_each_site_a_camera_which_its_images_keep_when_pooled(tmp_path):
+    whole = scan(write_classes(tmp_path / "photos", {"cat": 30}))
+    hands = Sharding.parse("feature:0.8").deal(whole, 3, 0)
+    assert [hand.examples for hand in hands] == [hand.examples for hand in Sharding().deal(whole, 3, 0)]
+    seen = []
+    for number, manifest in enumerate([*hands, whole, pooled(hands)]):
+        freeze(manifest, tmp_path / str(number))
+        data = Dataset(tmp_path / str(number))
+        seen.append({data.manifest.look_of(e): tuple(data.image(e).mean(axis=(0, 1))) for e in data.manifest.examples})
+    colours = [np.mean(list(images.values()), axis=0) for images in seen[:4]]
+    assert min(np.abs(one - other).max() for one, other in combinations(colours, 2)) > 10
+    assert seen[4] == seen[0] | seen[1] | seen[2]
+    assert not seen[4].keys() & seen[3].keys()  # or they would share cached segments
+
+
+@pytest.mark.parametrize(
+    "text", ["dirichlet", "dirichlet:0", "dirichlet:nan", "random", "feature:2", "quantity:inf", "feature:1,feature:1"]
+)
 def test_an_unknown_split_shows_the_valid_ones(text):
-    with pytest.raises(InputError, match="Use iid, or dirichlet"):
+    with pytest.raises(InputError, match="Use iid, dirichlet"):
         Sharding.parse(text)
 
 

@@ -54,4 +54,4 @@ def test_a_broken_file_gives_its_reason(content, reason):
 def test_a_centre_crop_equals_torchvisions(pixels):
     resize = transforms.Resize(int(64 / 0.95), transforms.InterpolationMode.BICUBIC)
     expected = transforms.CenterCrop(64)(resize(Image.fromarray(pixels)))
-    assert np.array_equal(Framing(size=64, crop=0.95, interpolation="bicubic")(pixels), expected)
+    assert np.array_equal(Framing(size=64, resize=[67], interpolation="bicubic")(pixels), expected)

@@ -15,7 +15,7 @@ OTHER_VERSIONS = {
     "another workflow": ("import fedcore.pipeline; fedcore.pipeline.WORKFLOW = 2", "other steps"),
     "another task": (
         "import fedcore.training.workflow as w; T = w.Train\n"
-        "w.Train = lambda model, spec: T(model=model, spec=spec.model_copy(update={'batch_size': 3}))",
+        "w.Train = lambda spec, **rest: T(spec=spec.model_copy(update={'batch_size': 3}), **rest)",
         "step train.1.fit began with another task",
     ),
 }

@@ -2,7 +2,10 @@ import json
 import shutil
 
 import pytest
+from PIL import Image
 
+from fedcore.models.predicting import predict, readable
+from fedcore.report.folder import read_model
 from fedcore.spec.loading import load_experiment
 from tests.commands import SMALL, fedcore, summary_of, write_experiment
 from tests.needs import REPOSITORY
@@ -18,7 +21,9 @@ def finished(nats_server, tmp_path_factory):
     write_classes(here / "a", {"cat": 25, ODD_CLASS: 25, "fox": 25, "owl": 0})
     write_classes(here / "b", {"cat": 25, "fox": 25}, seed=1)
     (here / "b/cat/broken.jpg").write_bytes(b"\xff\xd8\xff\xe0 cut short")
-    write_experiment(here, **SMALL, concepts={"segmenter": "slic", "imagesPerClass": 1, "perClass": 2, "embedSize": 28})
+    concepts = {"segmenter": "slic", "imagesPerClass": 1, "perClass": 2, "embedSize": 28}
+    train, evaluation = SMALL["train"] | {"personalize": "head"}, {"baselines": ["centralised", "alone"]}
+    write_experiment(here, **SMALL | {"train": train}, evaluation=evaluation, monitor={}, concepts=concepts)
     return here, fedcore(*COMMAND, cwd=here)
 
 
@@ -32,6 +37,64 @@ def test_the_run_folder_holds_what_the_manual_says(finished):
     assert load_experiment(here / "my run/experiment.yaml") == load_experiment(here / "experiment.yaml").for_sites(2)
     assert not (here / "my run/.work").exists()
     assert "Report: my run/report.html" in done.stdout
+
+
+def test_baselines_train_on_the_pooled_and_on_each_sites_images_and_meet_the_same_test(finished):
+    summary = summary_of(finished[0] / "my run")
+    federated, centralised, _, oslo = baselines = summary["baselines"]
+    assert [(one["kind"], one["site"]) for one in baselines] == [
+        ("federated", None),
+        ("centralised", None),
+        ("alone", ODD_SITE),
+        ("alone", "oslo"),
+    ]
+    assert {one["test"]["images"] for one in baselines} == {sum(counts["test"] for counts in summary["sites"].values())}
+    assert (centralised["test"]["accuracy"], oslo["test"]["byClass"][ODD_CLASS]["sensitivity"]) == (1, 0)
+    assert federated["faithfulness"] == summary["monitor"]["rounds"][federated["bestRound"] - 1]["faithfulness"]
+    assert len({one["faithfulness"]["mean"] for one in baselines}) == 4
+
+
+def test_tensorboard_reads_every_rounds_figures(finished):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    summary, events = summary_of(run := finished[0] / "my run"), EventAccumulator(str(run / "tensorboard")).Reload()
+    for tag, expected in {
+        "val/loss": {record["round"]: record["val"]["loss"] for record in summary["train"]["rounds"]},
+        "drift/oslo": {r["round"]: r["bySite"]["oslo"]["drift"] for r in summary["monitor"]["rounds"][1:]},
+    }.items():
+        assert {event.step: event.value for event in events.Scalars(tag)} == pytest.approx(expected)
+
+
+def test_explain_draws_a_heatmap_for_each_image_with_a_sites_own_model(finished, tmp_path):
+    run, photos = finished[0] / "my run", write_classes(tmp_path / "photos", {"cat": 1, "fox": 1}, size=300, seed=9)
+    rows = json.loads(fedcore("explain", run, photos, "--site", "oslo", "--json", cwd=tmp_path).stdout)
+    assert [(row["label"], row["heatmap"]) for row in rows] == [
+        ("cat", "heatmaps/9-0.heatmap.png"),
+        ("fox", "heatmaps/9-0-2.heatmap.png"),
+    ]
+    assert Image.open(tmp_path / rows[1]["heatmap"]).size == (300, 300)
+    own, shared = (
+        next(predict(read_model(run, site), readable([photos / "cat/9-0.png"], print)))[1] for site in ("oslo", None)
+    )
+    assert rows[0]["probabilities"] == pytest.approx(own, rel=1e-3)
+    assert own != pytest.approx(shared, rel=1e-3)
+    assert 'Did you mean "oslo"?' in fedcore("explain", run, photos, "--site", "olso", status=2).stderr
+
+
+def test_a_state_dict_is_audited_as_it_is_and_other_weights_are_another_run(finished, tmp_path):
+    import torch
+
+    here, model = finished[0], read_model(finished[0] / "my run")
+    state = {name: torch.tensor(array) for name, array in model.weights.items()}
+    torch.save(state, tmp_path / "theirs.pt")
+    file = write_experiment(tmp_path, model={"name": "small_cnn", "weights": "theirs.pt"}, monitor={})
+    command = ["run", file, *COMMAND[2:-1], tmp_path / "audit"]
+    fedcore(*command, cwd=here)
+    audit, trained = summary_of(tmp_path / "audit"), summary_of(here / "my run")
+    assert audit["test"] == trained["test"]
+    assert audit["monitor"]["rounds"][0]["faithfulness"] == trained["baselines"][0]["faithfulness"]
+    torch.save(state | {"head.3.bias": torch.zeros(3)}, tmp_path / "theirs.pt")
+    assert "a run of other weights" in fedcore(*command, cwd=here, status=2).stderr
 
 
 def test_a_broken_image_and_an_empty_class_are_reported_and_the_run_goes_on(finished):
@@ -62,7 +125,7 @@ def test_the_same_command_does_nothing_and_another_run_is_refused(finished, tmp_
     assert "already finished" in fedcore(*COMMAND, cwd=here).stderr
     write_classes(here / "b", {"cat": 1}, seed=2)
     assert "a run on other data" in fedcore(*COMMAND, cwd=here, status=2).stderr
-    write_experiment(here, **SMALL, seed=5)
+    (here / "experiment.yaml").write_text((here / "experiment.yaml").read_text() + "  seed: 5\n")
     assert "spec.seed was 0, and is now 5" in fedcore(*COMMAND, cwd=here, status=2).stderr
     assert {path: path.stat().st_mtime_ns for path in (here / "my run").rglob("*")} == before
 
@@ -81,6 +144,9 @@ def test_the_report_shows_everything_offline_and_users_text_stays_text(finished,
         assert page.locator("#concepts h3").all_inner_texts() == summary["classes"]
         assert ODD_SITE in page.locator("#sites td").all_inner_texts()
         assert page.locator("#training img").count() == 1
+        assert page.locator("#baselines tr").count() == 5
+        assert page.locator("#monitor .strip img").count() == 2 * 4 * (1 + 3)
+        assert page.inner_text("#confusion tr:last-child td:last-child") == str(summary["test"]["confusion"][2][2])
         for number, concept in enumerate(summary["concepts"]):
             assert page.inner_text(f"#concept-{number} .tcav") == f"{concept['tcav']['score']:.2f}"
             assert page.locator(f"#concept-{number} img").count() == len(concept["gallery"]) > 0

@@ -2,10 +2,10 @@ from fedcore.census.workflow import take_census
 from fedcore.models.starting import starting_classifier
 from fedcore.report import participation
 from fedcore.training.metrics import Tally
-from fedcore.training.tasks import Evaluate
-from fedcore.training.workflow import train
+from fedcore.training.tasks import Validate
 from tests.harness import asynchronous, experiment_of, federation
 from tests.pictures import write_classes
+from tests.sites import train
 
 
 @asynchronous
@@ -22,7 +22,7 @@ async def test_a_round_that_only_the_easy_site_validated_is_not_taken_as_the_bes
         tally.confusion[0] = right, 20 - right
         return tally
 
-    monkeypatch.setattr(Evaluate, "run", evaluate)
+    monkeypatch.setattr(Validate, "run", evaluate)
     folders = {site: write_classes(tmp_path / site, {"cat": 15, "dog": 15}) for site in ("easy", "hard")}
     spec = experiment_of(model={"name": "small_cnn"}, train={"rounds": 3}, participation={"quorum": 1}).spec
     async with federation(nats_server, tmp_path, folders) as bed:

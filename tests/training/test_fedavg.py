@@ -1,7 +1,6 @@
 import copy
 
 import numpy as np
-import pytest
 import torch
 from PIL import Image
 
@@ -9,20 +8,22 @@ from fedcore.census.workflow import take_census
 from fedcore.data.dataset import scan
 from fedcore.federation.site import seeded
 from fedcore.federation.sums import Sum
-from fedcore.models.networks import Network, network_of
+from fedcore.models.networks import network_of
 from fedcore.models.starting import starting_classifier
-from fedcore.pipeline import conduct
 from fedcore.training.fedavg import Update, averaged
-from fedcore.training.workflow import train
+from fedcore.training.parts import Parts
 from tests.harness import asynchronous, experiment_of, federation
 from tests.pictures import write_classes
+from tests.sites import train
 
 
 def test_changes_are_weighted_by_examples_and_counters_are_left_alone():
     start = {"w": np.array([1, 1, 1], np.float32), "batches": np.array(7)}
-    running = Sum(Update.zero(start))
-    running.add(Update.between(start, {"w": np.array([5, 1, 1], np.float32), "batches": np.array(9)}, 1, loss=0))
-    running.add(Update.between(start, {"w": np.array([1, 5, 1], np.float32), "batches": np.array(99)}, 3, loss=0))
+    running = Sum(Update.zero(start, parts := Parts(parameters=["w"])))
+    running.add(Update.between(start, {"w": np.array([5, 1, 1], np.float32), "batches": np.array(9)}, parts, 1, loss=0))
+    running.add(
+        Update.between(start, {"w": np.array([1, 5, 1], np.float32), "batches": np.array(99)}, parts, 3, loss=0)
+    )
     end = averaged(start, running.total())
     assert (end["w"].tolist(), end["batches"]) == ([2, 4, 1], 7)
 
@@ -62,7 +63,7 @@ async def test_fedavg_over_the_bus_equals_a_plain_loop_and_a_site_without_a_clas
 ):
     holdings = {"a": {"cat": 12, "dog": 20, "fox": 12}, "b": {"cat": 10, "fox": 20}, "c": {"dog": 6}}
     folders = {site: write_classes(tmp_path / site, counts, seed=ord(site)) for site, counts in holdings.items()}
-    spec = experiment_of(model={"name": "small_cnn"}, train={"rounds": 3}).spec
+    spec = experiment_of(model={"name": "small_cnn"}, train={"rounds": 3, "mixedPrecision": False}).spec
     async with federation(nats_server, tmp_path, folders) as bed:
         census = await take_census(bed.coordinator(spec), spec)
         start = starting_classifier(spec, census.classes)
@@ -73,28 +74,3 @@ async def test_fedavg_over_the_bus_equals_a_plain_loop_and_a_site_without_a_clas
     for name, expected in plain_fedavg(start, folders, ["cat", "dog", "fox"], rounds=3).items():
         np.testing.assert_allclose(trained.best.weights[name], expected, atol=1e-6, err_msg=name)
     assert np.abs(trained.best.weights["head.3.weight"] - start.weights["head.3.weight"]).max() > 0.005
-
-
-@pytest.mark.parametrize(
-    ("name", "size"), [("small_cnn", 28), ("resnet18", 33), ("resnet50", 33), ("inception_v3", 107)]
-)
-@asynchronous
-async def test_each_model_trains_at_its_smallest_size_and_loads_strictly(nats_server, tmp_path, name, size):
-    folders = {
-        "a": write_classes(tmp_path / "a" / "train", {"cat": 4, "dog": 4}).parent,
-        "one image": write_classes(tmp_path / "b" / "train", {"cat": 1}, seed=1).parent,
-    }
-    for split in ("val", "test"):  # so that nothing is carved out of that one image
-        (tmp_path / "b" / split).mkdir()
-    model = {"name": name, "imageSize": size, "pretrained": name.startswith("resnet")}
-    experiment = experiment_of(model=model, train={"rounds": 2, "localEpochs": 1}).for_sites(2)
-    async with federation(nats_server, tmp_path, folders) as bed:
-        results = await conduct(bed.coordinator(experiment.spec), experiment)
-
-    assert [record.attendance.counted for record in results.history.rounds] == [["a", "one image"]] * 2
-    weights = results.model.weights
-    Network(results.model.card).load_state_dict({key: torch.tensor(array) for key, array in weights.items()})
-    assert {(a.dtype.name, a.shape) for key, a in weights.items() if key.endswith("num_batches_tracked")} == {
-        ("int64", ())
-    }
-    assert all(np.isfinite(array).all() for array in weights.values())

@@ -4,15 +4,14 @@ import numpy as np
 import pytest
 
 from fedcore.census.workflow import take_census
-from fedcore.data.dataset import Dataset
 from fedcore.federation.site import seeded
 from fedcore.federation.sums import Sum
 from fedcore.models.classifier import weights_digest
-from fedcore.models.networks import network_of
 from fedcore.models.starting import starting_classifier
-from fedcore.training import fedbuff, workflow
-from fedcore.training.epochs import train_epochs
+from fedcore.training import fedbuff
 from fedcore.training.fedavg import Update
+from fedcore.training.parts import Parts
+from tests import sites
 from tests.harness import RUN, asynchronous, experiment_of, federation
 from tests.pictures import write_classes
 
@@ -22,10 +21,10 @@ def test_a_flush_weighs_by_staleness_and_not_by_size_and_no_variance_turns_negat
         return {"w": np.array(w, np.float32), "n.running_var": np.array([variance], np.float32), "n.count": np.array(7)}
 
     old, now = weights([0, 0, 0], 1), weights([1, 1, 1], 0.125)
-    running = Sum(Update.zero(now))
+    running = Sum(Update.zero(now, parts := Parts(parameters=["w"], statistics=["n.running_var"])))
     for update, staleness in [
-        (Update.between(now, weights([5, 1, 1], 0.125), 1000, loss=0), 0),
-        (Update.between(old, weights([0, 4, 0], 0.5), 10, loss=0), 3),
+        (Update.between(now, weights([5, 1, 1], 0.125), parts, 1000, loss=0), 0),
+        (Update.between(old, weights([0, 4, 0], 0.5), parts, 10, loss=0), 3),
     ]:
         running.add(update, fedbuff.weight_of(update, staleness))
     end = fedbuff.flushed(now, running.total(), updates=2, server_rate=3)
@@ -44,20 +43,20 @@ async def test_fedbuff_over_the_bus_equals_a_plain_loop_with_the_same_arrivals(n
     async with federation(nats_server, tmp_path, folders) as bed:
         census = await take_census(bed.coordinator(spec), spec)
         start = starting_classifier(spec, census.classes)
-        trained = await workflow.train(bed.coordinator(spec), census, start, spec.train)
+        trained = await sites.train(bed.coordinator(spec), census, start, spec.train)
         assert [await bed.messages_in(stream) for stream in ("TASKS", "BROADCAST")] == [0, 0]
 
     versions, arrivals = [start.weights, *seen], [record.attendance.staleness for record in trained.history.rounds]
     assert max(max(flush.values()) for flush in arrivals) > 0
-    assert trained.last_digest == weights_digest(versions[-1])
+    assert weights_digest(trained.final) == weights_digest(versions[-1])
     for version, flush in enumerate(arrivals):
         expected = {name: array.astype(float) for name, array in versions[version].items() if name.endswith("weight")}
         for site, staleness in flush.items():
             began = versions[version - staleness]
-            network, data = network_of(start.with_weights(began)), Dataset(tmp_path / "state" / site / RUN)
             random = seeded(0, site, f"train.{version - staleness + 1}.fit.sent")
-            train_epochs(network, *data.labelled("train", census.classes, start.card.framing), spec.train, random, max)
+            task = sites.train_task(start.with_weights(began), **train)
+            change = task.run(sites.site_at(tmp_path / "state" / site / RUN, random)).mean_change()
             for name in expected:
-                expected[name] += 0.8 * (network.weights()[name] - began[name]) / math.sqrt(1 + staleness) / 2
+                expected[name] += 0.8 * change[name] / math.sqrt(1 + staleness) / 2
         for name, array in expected.items():
             np.testing.assert_allclose(versions[version + 1][name], array, atol=1e-6, err_msg=name)

@@ -7,9 +7,10 @@ from sklearn.metrics import accuracy_score, f1_score, log_loss
 
 from fedcore.bus.journal import Attendance
 from fedcore.federation.sums import Sum
-from fedcore.training.epochs import batches
+from fedcore.spec.train import TrainSpec
+from fedcore.training.history import History, RoundRecord
 from fedcore.training.metrics import Metrics, Tally
-from fedcore.training.workflow import History, RoundRecord
+from fedcore.training.schedule import next_settings
 
 
 @given(st.integers(0, 2**32), st.integers(1, 40))
@@ -31,21 +32,11 @@ def test_summed_tallies_give_scikit_learns_pooled_metrics(seed, count):
 
 
 @pytest.mark.parametrize(
-    ("count", "size", "sizes"), [(17, 8, [8, 9]), (18, 8, [8, 8, 2]), (16, 8, [8, 8]), (1, 8, [1]), (2, 1, [1, 1])]
-)
-def test_a_last_batch_of_one_joins_the_one_before(count, size, sizes):
-    assert [len(rows) for rows in batches(np.arange(count), size)] == sizes
-
-
-@pytest.mark.parametrize(
     ("scores", "best"), [([(0.5, 1), (0.9, 2), (0.7, 0)], 2), ([(1, 0.2), (1, 0.1), (1, 0.3)], 2), ([None, None], 2)]
 )
 def test_the_best_round_has_the_top_macro_f1_then_the_lowest_loss(scores, best):
     nobody = Attendance(counted=[], missing={}, rejected={})
     metrics = [score and Metrics(accuracy=0, macro_f1=score[0], weighted_f1=0, loss=score[1]) for score in scores]
-    assert (
-        History(
-            rounds=[RoundRecord(validators=0, attendance=nobody, train_loss=0, val=val) for val in metrics]
-        ).best_round
-        == best
-    )
+    settings = next_settings(TrainSpec(), [])
+    rounds = [RoundRecord(validators=0, attendance=nobody, settings=settings, train_loss=0, val=val) for val in metrics]
+    assert History(rounds=rounds).best_round == best

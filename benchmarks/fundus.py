@@ -1,0 +1,62 @@
+"""The published protocol with ResNet-18 at 128 px on four sites, against centralised training and each site alone.
+
+evaluation.baselines would train those one after another. Here each is a run of its own, so that all cores are busy, and
+its model is then audited at the four sites, on the same test and probe images as the federation's.
+"""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from benchmarks.data import real_data
+from benchmarks.runs import published, resnet_at, run
+from fedcore.data.dataset import scan
+from fedcore.data.manifest import Manifest
+from fedcore.data.shards import Sharding
+from fedcore.local.cores import usable_cores
+
+SITES, MODEL, FOLDER = 4, resnet_at(128), Path("build/fundus")
+
+
+def measure() -> Iterator[dict[str, Any]]:
+    data = real_data("fundus")
+    hands = Sharding().deal(scan(data), SITES, seed=0)
+    alone = {f"site-{number}": _linked(hand, data, f"data-{number}") for number, hand in enumerate(hands, 1)}
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        ours = pool.submit(run, FOLDER / "federated", published(MODEL), "--data", data, "--sites", SITES)
+        centralised = pool.submit(_baseline, "centralised", data)
+        lone = list(pool.map(_baseline, alone, alone.values()))
+    for name, peers in {"centralised": [centralised.result()], "alone": lone}.items():
+        score, scores = ours.result()["test"]["macroF1"], [peer["test"]["macroF1"] for peer in peers]
+        yield {
+            "name": f"fundus/{name}",
+            "ours": score,
+            "peer": fmean(scores),
+            "unit": "test macro-F1",
+            "ratio": score / fmean(scores),
+            "peers": scores,
+            "faithfulness": ours.result()["monitor"]["rounds"][ours.result()["train"]["bestRound"] - 1]["faithfulness"],
+            "peerFaithfulness": [peer["monitor"]["rounds"][0]["faithfulness"] for peer in peers],
+        }
+
+
+def _baseline(name: str, images: Path) -> dict[str, Any]:
+    run(FOLDER / name, published(MODEL, monitor=None), "--site", f"{name}={images}")
+    audit = published()
+    del audit["spec"]["train"]
+    audit["spec"]["model"] = {
+        "name": "resnet18",
+        "imageSize": MODEL["imageSize"],
+        "weights": f"{name}/model.safetensors",
+    }
+    return run(FOLDER / f"{name}-audit", audit, "--data", real_data("fundus"), "--sites", SITES)
+
+
+def _linked(hand: Manifest, data: Path, name: str) -> Path:
+    for example in hand.examples:
+        (link := FOLDER / name / example.split / example.file).parent.mkdir(parents=True, exist_ok=True)
+        if not link.is_symlink():
+            link.symlink_to(data / example.file)
+    return FOLDER / name

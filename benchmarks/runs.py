@@ -1,0 +1,34 @@
+"""Whole runs through the `fedcore` command, kept under build/, so that a benchmark that was stopped goes on."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+
+def published(model: dict[str, Any] | None = None, train: dict[str, Any] | None = None, **spec: Any) -> dict[str, Any]:
+    """examples/eye-disease.yaml, with changes. A section that is None is left out."""
+    experiment = yaml.safe_load(Path("examples/eye-disease.yaml").read_text())
+    given = experiment["spec"]
+    changed = given | {"model": given["model"] | (model or {}), "train": given["train"] | (train or {}), **spec}
+    return experiment | {"spec": {name: section for name, section in changed.items() if section is not None}}
+
+
+def resnet_at(size: int) -> dict[str, Any]:
+    return {"name": "resnet18", "imageSize": size, "preprocessing": {"resize": round(size * 256 / 224)}}
+
+
+def run(folder: Path, experiment: dict[str, Any], *arguments: object, threads: int | None = 1) -> dict[str, Any]:
+    """Its summary."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    (file := folder.with_suffix(".yaml")).write_text(yaml.safe_dump(experiment))
+    command = [sys.executable, "-m", "fedcore", "run", file, *arguments, "--out", folder]
+    environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+    with folder.with_suffix(".log").open("a") as log:
+        if subprocess.run(list(map(str, command)), env=environment, stdout=log, stderr=log).returncode:
+            sys.exit(f"A run failed: see {log.name}.")
+    return json.loads((folder / "summary.json").read_text())

@@ -1,0 +1,100 @@
+"""Builds a card's backbone from the code that is installed: timm's, torchvision's, a plugin's or our own."""
+
+from importlib.metadata import entry_points
+from typing import Any
+
+from torch import nn
+
+from fedcore.errors import InputError, suggestion
+from fedcore.models import blocks
+from fedcore.models.classifier import Card
+from fedcore.spec.classifiers import architecture_of
+
+PLUGINS = "fedcore.models"  # the group of entry points
+PLAIN = {"small_cnn": blocks.small_cnn, "custom_cnn": blocks.custom_cnn}
+# Whether these transform their input depends on how they were made, and their weights do not show it.
+UNKNOWABLE = {"googlenet", "inception_v3"}
+
+
+def backbone_of(card: Card) -> tuple[nn.Module, int]:
+    """With the width of its output: logits if the card keeps the original head, a map for a neck, or else features."""
+    architecture = architecture_of(card.architecture)
+    library, _, name = architecture.backbone.partition(":")
+    if library in PLAIN:
+        return PLAIN[library]()
+    if library == "timm":
+        backbone = _from_timm(name, card, is_pooled=architecture.neck is None)
+    else:
+        backbone = _from_torchvision(name, card) if library == "torchvision" else _from_plugin(name, card)
+    if card.own_head:
+        backbone.set_submodule(card.own_head.at, blocks.own_head(card.own_head))
+    if card.head == "original":
+        return backbone, card.width
+    if library == "timm":
+        return backbone, backbone.head_hidden_size
+    classifier = last_linear(backbone, card)
+    features = backbone.get_submodule(classifier).in_features
+    backbone.set_submodule(classifier, nn.Identity())
+    return backbone, features
+
+
+def last_linear(module: nn.Module, card: Card) -> str:
+    if not (names := [name for name, part in module.named_modules() if isinstance(part, nn.Linear)]):
+        raise InputError(
+            f"{card.architecture} does not end in a linear layer, so it has no head. Choose another model."
+        )
+    return names[-1]
+
+
+def check_in_timm(name: str) -> None:
+    import timm
+
+    if not timm.is_model(name):
+        raise InputError(f'timm {timm.__version__} has no model "{name}". {suggestion(name, timm.list_models())}')
+
+
+def _from_timm(name: str, card: Card, is_pooled: bool) -> Any:
+    import timm
+
+    check_in_timm(name)
+    name = name.partition(".")[0]  # the tag only chooses weights
+    options: dict[str, Any] = {"num_classes": card.width if card.head == "original" else 0}
+    options |= {} if is_pooled else {"global_pool": ""}
+    options |= {"in_chans": 1} if card.framing.is_grey else {}
+    usual = timm.get_pretrained_cfg(name)
+    if usual and usual.fixed_input_size:
+        options["img_size"] = card.framing.size
+    return timm.create_model(name, **options)
+
+
+def _from_torchvision(name: str, card: Card) -> Any:
+    from torchvision import models
+
+    if name not in (known := sorted(set(models.list_models(models)) - UNKNOWABLE)):
+        advice = "Offer it as a plugin." if name in UNKNOWABLE else suggestion(name, known)
+        raise InputError(f'fedcore cannot build "{name}" from torchvision. {advice}')
+    model = models.get_model(name, num_classes=card.width)
+    if card.framing.is_grey:
+        at, first = next((at, part) for at, part in model.named_modules() if isinstance(part, nn.Conv2d))
+        shape = first.out_channels, first.kernel_size, first.stride, first.padding
+        model.set_submodule(at, nn.Conv2d(1, *shape, bias=first.bias is not None))  # type: ignore[arg-type]
+    return model
+
+
+def _from_plugin(name: str, card: Card) -> Any:
+    installed = entry_points(group=PLUGINS)
+    if name not in installed.names:
+        advice = f" {suggestion(name, installed.names)}" if installed.names else ""
+        raise InputError(
+            f'No installed package offers the model "{name}" under the entry point "{PLUGINS}". '
+            f"Install it beside fedcore, at the hub and at every site.{advice}"
+        )
+    try:
+        model = installed[name].load()(card.width)
+    except Exception as error:  # it is anyone's code
+        raise InputError(
+            f"plugin:{name} failed with {error!r:.300}. It must take the number of outputs, and return a torch module."
+        ) from error
+    if not isinstance(model, nn.Module):
+        raise InputError(f"plugin:{name} returned a {type(model).__name__}. It must return a torch module.")
+    return model

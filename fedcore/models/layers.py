@@ -1,0 +1,90 @@
+"""Finds a network's feature maps by running it once, and takes gradients at one of them."""
+
+import math
+from collections import Counter
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+from torch import Tensor, nn
+
+from fedcore.errors import InputError, suggestion
+from fedcore.models.networks import Network
+
+FIRST_NORMS = (".norm1", ".ln_1")  # of a transformer's block, in timm and in torchvision
+
+
+def as_map(output: Tensor) -> Tensor:
+    """A layer's output as (images, channels, side, side). Images are square, which tells the layouts apart."""
+    if output.ndim == 3:  # tokens, of which the first few stand for no place
+        side = math.isqrt(output.shape[1])
+        return output[:, -(side**2) :].unflatten(1, (side, side)).permute(0, 3, 1, 2)
+    if output.ndim == 4 and output.shape[1] == output.shape[2] != output.shape[3]:
+        return output.permute(0, 3, 1, 2)
+    return output[..., None, None] if output.ndim == 2 else output
+
+
+def layer_named(network: Network, name: str, field: str) -> nn.Module:
+    layers = _layers(network)
+    if name not in layers:
+        advice = suggestion(name, [other for other in layers if "." in name or "." not in other])
+        raise InputError(f'{field}: {network.card.architecture} has no layer "{name}". {advice}')
+    return layers[name]
+
+
+def logits_from(network: Network, layer: nn.Module, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """The logits, and the layer's output as a leaf of their graph. Only later layers keep anything for the way back."""
+    leaves = []
+
+    def cut(_module: nn.Module, _inputs: object, output: Tensor) -> Tensor:
+        leaves.append(output.detach().requires_grad_())
+        return leaves[-1].clone()  # an in-place ReLU may follow
+
+    with layer.register_forward_hook(cut):
+        return network.requires_grad_(False)(inputs), leaves.pop()
+
+
+def feature_maps(network: Network) -> dict[str, int]:
+    """The side of each layer's map, in the order in which they are finished. A layer that is used twice has none."""
+    outputs: dict[str, object] = {}
+    calls, size = Counter[str](), network.card.framing.size
+
+    def note(name: str, _module: nn.Module, _inputs: object, output: object) -> None:
+        calls[name] += 1
+        outputs[name] = output
+
+    with ExitStack() as hooks:
+        for name, layer in _layers(network).items():
+            hooks.enter_context(layer.register_forward_hook(partial(note, name)))
+        network.logits(np.zeros((1, size, size, 3), np.uint8))
+    shapes = {name: as_map(out).shape for name, out in outputs.items() if isinstance(out, Tensor) and calls[name] == 1}
+    return {name: shape[2] for name, shape in shapes.items() if len(shape) == 4 and shape[2] == shape[3] > 1}
+
+
+def last_feature_map(network: Network) -> str:
+    """In a ViT the last block's first norm: later tokens no longer reach the class token, so their map is empty."""
+    layers = _layers(network)
+    names = [name for name in feature_maps(network) if not name.startswith("global_pool")]  # idle before a neck
+    in_backbone = [name for name in names if not name.startswith("neck.")]
+    if "neck.attention" in names:
+        return "neck.attention"
+    if not in_backbone:
+        raise InputError(f"{network.card.architecture} has no feature map at this size. Raise spec.model.imageSize.")
+    norms = [name for name in in_backbone if name.endswith(FIRST_NORMS) and isinstance(layers[name], nn.LayerNorm)]
+    return norms[-1] if norms else in_backbone[-1]
+
+
+def stage_before_last(network: Network) -> str:
+    """Early enough that something non-linear follows it. In a ViT, the block three quarters of the way up."""
+    maps = {name: side for name, side in feature_maps(network).items() if not name.startswith("neck.")}
+    last = last_feature_map(network)
+    if larger := [side for side in maps.values() if side > min(maps.values())]:
+        return min(reversed([name for name in maps if maps[name] == min(larger)]), key=lambda name: name.count("."))
+    blocks = [name.rpartition(".")[0] for name in maps if name.endswith(FIRST_NORMS)]
+    return blocks[len(blocks) * 3 // 4 - 1] if blocks else last
+
+
+def _layers(network: Network) -> dict[str, nn.Module]:
+    """The backbone's go by the names that its library gives them."""
+    named = [*network.backbone.named_modules(), *network.neck.named_modules(prefix="neck")]
+    return {name: layer for name, layer in named if name not in ("", "neck")}

@@ -1,0 +1,143 @@
+from collections.abc import Iterator
+from itertools import zip_longest
+from typing import Annotated, ClassVar, Self
+
+import numpy as np
+from PIL import Image
+from pydantic import Field
+
+from fedcore.bus.values import Array, Value
+from fedcore.data.manifest import Example
+from fedcore.federation.site import Site
+from fedcore.federation.sums import Bounds
+from fedcore.federation.tasks import Task, task
+from fedcore.models.classifier import Card, Classifier
+from fedcore.monitor.heatmaps import jpeg, overlaid
+
+SHOWN, THUMBNAIL = 4, 128  # of a site's probe images; pixels
+
+
+class ProbeSums(Value):
+    """Over a site's probe images."""
+
+    images: Annotated[int, Bounds(low=1)]
+    area: Annotated[float, Bounds(low=0)]
+    area_squared: Annotated[float, Bounds(low=0)]
+    faithfulness: float
+    faithfulness_squared: Annotated[float, Bounds(low=0)]
+    compared: Annotated[int, Bounds(low=0)]  # images that also have a map from an earlier round
+    drift: Annotated[float, Bounds(low=0)]  # 1 less the correlation between the two maps
+
+    @classmethod
+    def of(cls, area: np.ndarray, faithfulness: np.ndarray, drift: np.ndarray) -> Self:
+        return cls(
+            images=len(area),
+            area=area.sum(),
+            area_squared=area @ area,
+            faithfulness=faithfulness.sum(),
+            faithfulness_squared=faithfulness @ faithfulness,
+            compared=len(drift),
+            drift=drift.sum(),
+        )
+
+
+class Frame(Value):
+    labels: list[int]  # predicted
+    maps: Array
+
+
+class Maps(Value):
+    """They stay at the site."""
+
+    latest: Array  # (probe images, side, side)
+    frames: dict[str, Frame]  # of the images that may be shown, by round
+
+
+@task
+class Probe(Task[ProbeSums]):
+    """Grad-CAM and deletion on the site's probe images. Seven numbers leave."""
+
+    model: Classifier
+    layer: str
+    images: int
+    steps: int
+    round: int | None  # None for a model that is not the run's own, whose maps are not kept
+
+    def run(self, site: Site) -> ProbeSums:
+        from fedcore.models.layers import layer_named
+        from fedcore.models.networks import network_of
+        from fedcore.monitor.deletion import deletion
+        from fedcore.monitor.gradcam import grad_cam
+
+        card, network = self.model.card, network_of(self.model)
+        examples = probe_of(site, card, self.images)
+        framed = site.data.stored(
+            ["probe", self.images], len(examples), (card.framing(site.data.image(e)) for e in examples)
+        )
+
+        def digests() -> Iterator[str]:
+            for done, example in enumerate(examples):
+                site.progress(done, len(examples))
+                yield example.digest
+
+        explained = grad_cam(network, layer_named(network, self.layer, "spec.monitor.layer"), framed)
+        scores = deletion(network, framed, explained, self.steps, digests())
+        earlier = site.state.recall(Maps)
+        if self.round is not None:
+            frame = Frame(labels=explained.labels[:SHOWN].tolist(), maps=explained.maps[:SHOWN])
+            frames = (earlier.frames if earlier else {}) | {str(self.round): frame}
+            site.state.stage(Maps(latest=explained.maps, frames=frames))
+        return ProbeSums.of(*scores, drift_between(earlier.latest, explained.maps) if earlier else np.empty(0))
+
+    def zero(self) -> ProbeSums:
+        return ProbeSums.of(*np.empty((3, 0)))
+
+
+Jpeg = Annotated[bytes, Field(max_length=2**16)]
+
+
+class Strip(Value):
+    label: str
+    image: Jpeg
+    heatmaps: list[tuple[int, str, Jpeg]] = Field(max_length=100)  # a round, the class predicted in it, and its picture
+
+
+class Strips(Value):
+    strips: list[Strip] = Field(max_length=SHOWN)
+
+
+@task
+class ShowProbe(Task[Strips]):
+    """Thumbnails of a few probe images, with their heatmaps in some rounds, leave where the site's policy allows it."""
+
+    sends_pixels: ClassVar[bool] = True
+    card: Card
+    images: int
+    rounds: list[int]
+
+    def run(self, site: Site) -> Strips:
+        maps, classes, strips = site.state.recall(Maps), self.card.classes, []
+        frames = {number: maps.frames[str(number)] for number in self.rounds if maps and str(number) in maps.frames}
+        for index, example in enumerate(probe_of(site, self.card, self.images)[:SHOWN]):
+            image = Image.fromarray(self.card.framing(site.data.image(example))).resize((THUMBNAIL, THUMBNAIL))
+            heatmaps = [
+                (number, classes[frame.labels[index]], jpeg(overlaid(np.asarray(image), frame.maps[index])))
+                for number, frame in frames.items()
+            ]
+            strips.append(Strip(label=example.label, image=jpeg(image), heatmaps=heatmaps))
+        return Strips(strips=strips)
+
+
+def probe_of(site: Site, card: Card, images: int) -> list[Example]:
+    """A fixed sample of the validation images that takes the classes in turn, so that a rare one is watched too."""
+    turns = zip_longest(*(site.data.examples("val", label=name) for name in card.classes))
+    return [example for turn in turns for example in turn if example][:images]
+
+
+def drift_between(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """For each image, from 0 where its map has not moved to 2 where it is reversed. A flat map is unlike any other."""
+    centred = [
+        (maps - maps.mean(axis=(1, 2), keepdims=True)).reshape(len(maps), -1).astype(float) for maps in (before, after)
+    ]
+    lengths = np.prod([np.linalg.norm(maps, axis=1) for maps in centred], axis=0)
+    return (1 - (centred[0] * centred[1]).sum(axis=1) / np.where(lengths > 0, lengths, 1)).clip(0, 2)

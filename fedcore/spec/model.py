@@ -1,0 +1,96 @@
+"""spec.model: which classifier, where its weights come from, and how images are fed to it."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from fedcore.errors import suggestion
+from fedcore.spec.classifiers import BUILT_IN, LIBRARIES, architecture_of
+from fedcore.spec.sections import ConflictError, Section
+
+HeadLayer = Literal["linear", "batchnorm", "dropout", "relu", "gelu", "silu", "hardswish", "tanh"]
+_ONE_OR_A_LIST = BeforeValidator(lambda given: given if given is None or isinstance(given, list) else [given])
+
+
+def is_model_name(name: str) -> bool:
+    """A name also reaches sites and readers of run folders. With a "/" or a second ":", timm would fetch from it."""
+    return name in BUILT_IN or bool(re.fullmatch(rf"({'|'.join(LIBRARIES)}):\w[\w.-]{{0,199}}", name, re.ASCII))
+
+
+class Preprocessing(Section):
+    resize: Annotated[list[Annotated[int, Field(le=8192)]] | None, _ONE_OR_A_LIST] = Field(
+        None, min_length=1, max_length=2
+    )
+    """As torchvision's `Resize`: the shorter side, or `[height, width]`. A centre crop to `imageSize` follows."""
+    interpolation: Literal["bilinear", "bicubic"] | None = None
+    """`bilinear` or `bicubic`."""
+    channels: int = Field(3, ge=1, le=3)
+    """3, or 1 for a model with `weights` that takes grey images."""
+    mean: Annotated[list[float] | None, _ONE_OR_A_LIST] = None
+    """Subtracted from values between 0 and 1: one number, or one for each channel. By default ImageNet's."""
+    std: Annotated[list[Annotated[float, Field(gt=0)]] | None, _ONE_OR_A_LIST] = None
+    """What they are then divided by."""
+
+    @model_validator(mode="after")
+    def _has_a_number_for_each_channel(self) -> Self:
+        if self.channels == 2:
+            raise ConflictError("channels", "must be 1 or 3.")
+        for name, numbers in (("mean", self.mean), ("std", self.std)):
+            if numbers is None and self.channels == 1:
+                raise ConflictError(name, "is required with one channel. For none, write mean: 0 and std: 1.")
+            if numbers is not None and len(numbers) not in (1, self.channels):
+                raise ConflictError(name, f"has {len(numbers)} numbers. Give one, or one for each channel.")
+        return self
+
+
+class ModelSpec(Section):
+    name: str = "resnet18"
+    """A [built-in model](models.md), `timm:NAME`, `torchvision:NAME` or `plugin:NAME`."""
+    pretrained: bool = True
+    """Start from ImageNet weights. The default is false for a model that has none, and with `weights`."""
+    image_size: int = Field(224, le=4096)
+    """The side of the model's input in pixels. The default is 32 for `small_cnn` and 299 for `inception_v3`."""
+    weights: str | None = Field(None, min_length=1)
+    """A model trained elsewhere: a safetensors file or a state dict, relative to the Experiment's file."""
+    head: list[HeadLayer] | None = Field(None, min_length=1)
+    """With `weights`: the layers that replaced the classifier, such as `[linear, relu, dropout, linear]`."""
+    outputs: dict[str, Annotated[int, Field(ge=0, le=1_000_000)]] | None = None
+    """For a model with its own head: a class's output index, as in `{church: 497}`."""
+    preprocessing: Preprocessing = Preprocessing()
+
+    @property
+    def is_plugin(self) -> bool:
+        return self.name.startswith("plugin:")
+
+    @field_validator("name")
+    @classmethod
+    def _is_known(cls, name: str) -> str:
+        if not is_model_name(name):
+            advice = suggestion(name, BUILT_IN)
+            others = "" if advice.startswith("Did") else " Or write timm:NAME, torchvision:NAME or plugin:NAME."
+            raise ValueError(f'cannot be "{name}". {advice}{others}')
+        return name
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_its_own_defaults(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        architecture = architecture_of(str(given.get("name", cls.model_fields["name"].default)))
+        size = {} if "image_size" in given else {"imageSize": architecture.image_size}
+        return {"pretrained": architecture.weights is not None and not given.get("weights"), **size, **given}
+
+    @model_validator(mode="after")
+    def _fits_the_network(self) -> Self:
+        architecture = architecture_of(self.name)
+        if self.pretrained and architecture.weights is None:
+            raise ConflictError("pretrained", f"cannot be true: {self.name} has no pretrained weights.")
+        if self.image_size < architecture.smallest_size:
+            raise ConflictError("imageSize", f"must be at least {architecture.smallest_size} for {self.name}.")
+        if min(self.preprocessing.resize or [self.image_size]) < self.image_size:
+            raise ConflictError("preprocessing.resize", f"must be at least imageSize, {self.image_size}.")
+        self.refuse_unless(self.weights is not None, "weights: FILE", "head")
+        if self.preprocessing.channels == 1 and not (self.weights or self.is_plugin):
+            raise ConflictError("preprocessing.channels", "can be 1 only for a model with weights, or a plugin.")
+        return self

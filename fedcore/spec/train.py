@@ -1,0 +1,137 @@
+"""spec.train: what a site does in a round, and how the hub combines and steers the rounds."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from fedcore.spec.sections import ConflictError, Count, Section
+
+Loss = Literal["cross-entropy", "focal"]
+ROBUST = ("median", "trimmed-mean", "krum")
+ADAM_STEP = 0.003  # about how far FedAdam moves each weight in a round
+
+
+class Augmentation(Section):
+    crop: float = Field(0.8, gt=0, le=1)
+    """A random crop keeps at least this share of the area."""
+    flip: bool | None = None
+    """Mirror half of the images. By default yes, unless a class is named as a digit, a letter, "left" or "right"."""
+    rotation: float = Field(10.0, ge=0, le=180)
+    """Up to this many degrees either way."""
+    shift: float = Field(0.05, ge=0, le=0.5)
+    """Up to this share of the side either way."""
+    colour: float = Field(0.2, ge=0, le=1)
+    """Brightness, contrast and saturation each change by up to this share."""
+
+
+class Plateau(Section):
+    patience: int = Field(10, ge=0, le=1_000_000)
+    """The rate falls after more rounds than this with no new lowest validation loss."""
+    factor: float = Field(0.1, gt=0, lt=1)
+    """What the rate is then multiplied by."""
+
+
+class EarlyStopping(Section):
+    patience: Count = 5
+    """Training ends after this many rounds with no new best."""
+
+
+class Override(Section):
+    from_round: Count
+    """The first round that it holds for. Where entries overlap, the later one wins."""
+    to_round: Count | None = None
+    """The last. By default, the end of training."""
+    learning_rate: float | None = Field(None, gt=0)
+    """In place of `train.learningRate`. A plateau's cuts still apply."""
+    local_epochs: Count | None = None
+    """In place of `train.localEpochs`."""
+    loss: Loss | None = None
+    """In place of `train.loss`."""
+
+    @model_validator(mode="after")
+    def _runs_forwards(self) -> Self:
+        if (self.to_round or self.from_round) < self.from_round:
+            raise ConflictError("toRound", f"must be at least fromRound, {self.from_round}.")
+        return self
+
+
+class TrainSpec(Section):
+    rounds: Count = 20
+    """How many times the sites train and their updates are combined."""
+    local_epochs: Count = 2
+    """Passes over a site's training images in each round."""
+    batch_size: Count = 8
+    """Images in each optimiser step."""
+    drop_last: bool = False
+    """Leave out an epoch's last, partial batch, unless it is the only one."""
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    """`adamw` or `sgd`. It starts afresh in each round."""
+    learning_rate: float = Field(1e-3, gt=0)
+    """The sites' learning rate."""
+    weight_decay: float = Field(1e-4, ge=0)
+    """The optimiser's weight decay."""
+    momentum: float = Field(0.9, ge=0, lt=1)
+    """For `sgd`."""
+    loss: Loss = "cross-entropy"
+    """`cross-entropy` or `focal`."""
+    focal_gamma: float = Field(2.0, ge=0, le=100)
+    """For `focal`: how strongly easy images are played down."""
+    class_weights: bool = False
+    """Weigh each image by the inverse of its class's frequency at the site."""
+    label_smoothing: float = Field(0.0, ge=0, lt=1)
+    """The share of the target that is spread over all classes."""
+    augmentation: Augmentation | None = None
+    plateau: Plateau | None = None
+    early_stopping: EarlyStopping | None = None
+    overrides: list[Override] | None = None
+    freeze_backbone: bool = False
+    """Train only what follows the backbone. Without `augmentation`, each image's features are computed once."""
+    mixed_precision: bool = True
+    """Train in 16 bits on CUDA, and on processors that have bfloat16. Weights and evaluation stay float32."""
+    personalize: Literal["none", "batchnorm", "head"] = "none"
+    """Each site goes on with its own `batchnorm` layers, or its own `head`."""
+    strategy: Literal["fedavg", "fedprox", "fedavgm", "fedadam", "fedbuff", "median", "trimmed-mean", "krum"] = "fedavg"
+    """`fedavg`, `fedprox`, `fedavgm`, `fedadam`, `fedbuff`, `median`, `trimmed-mean` or `krum`."""
+    proximal_mu: float = Field(0.01, ge=0)
+    """For `fedprox`: how strongly a site is pulled back to the global model."""
+    server_learning_rate: float = Field(1.0, gt=0)
+    """For `fedavgm`, `fedbuff` and `fedadam`, whose default is 0.003: the size of the hub's step."""
+    server_momentum: float = Field(0.9, ge=0, lt=1)
+    """For `fedavgm`, and β₁ for `fedadam`."""
+    faulty_sites: Count = 1
+    """For `median`, `trimmed-mean` and `krum`: how many sites' updates may be wrong in any way."""
+    buffer_size: Count | None = None
+    """For `fedbuff`: the updates in a flush. By default, half of the sampled sites."""
+    staleness_cap: int = Field(20, ge=0, le=1000)
+    """For `fedbuff`: how many flushes an update may lag behind and still count."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_the_strategys_defaults(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("strategy") == "fedadam" and "server_learning_rate" not in given:
+            return {"serverLearningRate": ADAM_STEP, **given}
+        return given
+
+    @model_validator(mode="after")
+    def _has_nothing_that_would_be_ignored(self) -> Self:
+        for strategies, *names in [
+            (("fedprox",), "proximal_mu"),
+            (("fedavgm", "fedadam", "fedbuff"), "server_learning_rate"),
+            (("fedavgm", "fedadam"), "server_momentum"),
+            (ROBUST, "faulty_sites"),
+            (("fedbuff",), "buffer_size", "staleness_cap"),
+        ]:
+            condition = '" or "'.join(f"strategy: {name}" for name in strategies)
+            self.refuse_unless(self.strategy in strategies, condition, *map(str, names))
+        self.refuse_unless(self.optimizer == "sgd", "optimizer: sgd", "momentum")
+        overrides = self.overrides or []
+        self.refuse_unless("focal" in (self.loss, *(entry.loss for entry in overrides)), "loss: focal", "focal_gamma")
+        if late := [entry.from_round for entry in overrides if entry.from_round > self.rounds]:
+            raise ConflictError(
+                "overrides", f"starts at round {late[0]}, but there are {self.rounds}. Remove that one."
+            )
+        if self.personalize != "none" and self.strategy == "fedbuff":
+            raise ConflictError("personalize", "needs rounds that end together. Choose a strategy other than fedbuff.")
+        if self.personalize == "batchnorm" and self.freeze_backbone:
+            raise ConflictError("personalize", "cannot be batchnorm in a frozen backbone. Choose head.")
+        return self

@@ -1,0 +1,110 @@
+"""Test figures with 95% confidence intervals, from summed counts and histograms. Images count as independent."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from fedcore.bus.values import Value
+from fedcore.training.metrics import Metrics, f1_scores
+from fedcore.training.scores import Scores
+
+Z = 1.959964
+RESAMPLES = 2000
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+class ClassFigures(Value):
+    """The class against all others. A figure is None where it has no images to rest on."""
+
+    images: int
+    sensitivity: Estimate | None
+    specificity: Estimate | None
+    auroc: Estimate | None
+
+
+class Figures(Metrics):
+    images: int
+    intervals: dict[str, tuple[float, float]]  # of accuracy, macro_f1 and weighted_f1
+    classes: list[ClassFigures]
+    confusion: list[list[int]]
+    calibration_error: float
+    brier: float
+    reliability: list[tuple[int, float, float]]  # for each bin with images: how many, their accuracy and confidence
+
+
+def figures_of(scores: Scores) -> Figures:
+    confusion = scores.tally.confusion
+    images, right, true, predicted = (
+        int(confusion.sum()),
+        confusion.diagonal(),
+        confusion.sum(axis=1),
+        confusion.sum(axis=0),
+    )
+    accuracy = wilson(right.sum(), images)
+    assert accuracy
+    filled = scores.calibration[scores.calibration[:, 0] > 0]
+    return Figures(
+        **dict(scores.tally.metrics()),
+        images=images,
+        intervals={"accuracy": accuracy[1:], **_bootstrap(confusion)},
+        classes=[
+            ClassFigures(
+                images=true[label],
+                sensitivity=wilson(right[label], true[label]),
+                specificity=wilson(images - true[label] - predicted[label] + right[label], images - true[label]),
+                auroc=auroc(*scores.histograms[label]),
+            )
+            for label in range(len(confusion))
+        ],
+        confusion=confusion.tolist(),
+        calibration_error=np.abs(filled[:, 1] - filled[:, 2]).sum() / images,
+        brier=scores.squared_error / images,
+        reliability=[(int(count), hits / count, confidence / count) for count, hits, confidence in filled],
+    )
+
+
+def wilson(hits: int, trials: int) -> Estimate | None:
+    """Wilson's (1927) interval, which stays inside 0 to 1 and does not vanish at either end."""
+    if not trials:
+        return None
+    centre = (hits + Z**2 / 2) / (trials + Z**2)
+    reach = Z * math.sqrt(hits / trials * (trials - hits) + Z**2 / 4) / (trials + Z**2)
+    return Estimate(hits / trials, max(0, centre - reach), min(1, centre + reach))
+
+
+def auroc(others: np.ndarray, own: np.ndarray) -> Estimate | None:
+    """From two histograms, with DeLong's (1988) interval. Scores that share a bin count as ties."""
+    if not (others.any() and own.any()):
+        return None
+    beaten = (others.cumsum() - others / 2) / others.sum()  # by one of its own in each bin
+    beating = 1 - (own.cumsum() - own / 2) / own.sum()
+    area = float(np.average(beaten, weights=own))
+    if min(own.sum(), others.sum()) < 2:
+        return Estimate(area, 0, 1)
+    variance = sum(
+        np.average((v - area) ** 2, weights=n) / (n.sum() - 1) for v, n in [(beaten, own), (beating, others)]
+    )
+    return Estimate(area, max(0, area - Z * math.sqrt(variance)), min(1, area + Z * math.sqrt(variance)))
+
+
+def _bootstrap(confusion: np.ndarray) -> dict[str, tuple[float, float]]:
+    """Drawing a confusion matrix's cells is the same as drawing the images."""
+    rows, columns = confusion.nonzero()
+    images, each = confusion.sum(), np.eye(len(confusion), dtype=np.float32)
+    draws = (
+        np.random.default_rng(0).multinomial(images, confusion[rows, columns] / images, RESAMPLES).astype(np.float32)
+    )
+    on_diagonal = rows == columns
+    macro, weighted = f1_scores(
+        draws[:, on_diagonal] @ each[rows[on_diagonal]], draws @ each[rows], draws @ each[columns]
+    )
+    return {
+        name: (float(np.quantile(scores, 0.025)), float(np.quantile(scores, 0.975)))
+        for name, scores in {"macro_f1": macro, "weighted_f1": weighted}.items()
+    }

@@ -1,0 +1,32 @@
+"""What is recorded of each round, and which round is the best. Only validation images have a say in it."""
+
+from fedcore.bus.journal import Attendance
+from fedcore.bus.values import Value
+from fedcore.spec.train import TrainSpec
+from fedcore.training.metrics import Metrics
+from fedcore.training.schedule import Settings
+
+
+class RoundRecord(Value):
+    attendance: Attendance
+    settings: Settings
+    train_loss: float
+    val: Metrics | None
+    validators: int  # a checksum of the sites that counted in `val`
+    merit: float = 0  # an observer's addition to its macro-F1
+
+    def rank(self, val: Metrics | None) -> tuple[float, float]:
+        return (val.macro_f1 + self.merit, -val.loss) if val else (-float("inf"), 0)
+
+
+class History(Value):
+    rounds: list[RoundRecord]
+
+    @property
+    def best_round(self) -> int:
+        """From 1. Ties go to the lower loss, and with no validation images the last round is taken."""
+        return max((record.rank(record.val), number) for number, record in enumerate(self.rounds, 1))[1]
+
+    def is_complete(self, spec: TrainSpec) -> bool:
+        done, stopping = len(self.rounds), spec.early_stopping
+        return done == spec.rounds or bool(done and stopping and done - self.best_round >= stopping.patience)

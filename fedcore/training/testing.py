@@ -1,0 +1,54 @@
+"""Tests the run's model: at the sites that made it, with their own layers, and at the sites that were held out."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+
+from fedcore.bus.values import Value
+from fedcore.census.workflow import Census
+from fedcore.data.manifest import SPLITS, Split
+from fedcore.federation.steps import Federation
+from fedcore.federation.sums import Sum
+from fedcore.models.classifier import Classifier
+from fedcore.training.figures import Figures, figures_of
+from fedcore.training.scores import Scores
+from fedcore.training.tasks import Examine
+
+
+class Examination(Figures):
+    by_site: dict[str, Figures]
+
+
+class Evaluation(Value):
+    test: Examination | None
+    personalised: Examination | None
+    external: Examination | None
+
+
+async def evaluate(fed: Federation, census: Census, model: Classifier, personal_at: dict[str, str]) -> Evaluation:
+    fed.announce("Testing")
+    testers = fed.among(census.sites_with("test"))
+    return Evaluation(
+        test=await examine(testers, "test", model),
+        personalised=await examine(testers.recalling(personal_at), "personalised", model) if personal_at else None,
+        external=await examine(fed.among(census.held_out), "external", model, SPLITS),
+    )
+
+
+async def examine(
+    fed: Federation, key: str, model: Classifier, splits: Sequence[Split] = ("test",)
+) -> Examination | None:
+    task = Examine(model=model, splits=list(splits))
+
+    async def combine(replies: AsyncIterator[tuple[str, Scores]]) -> Examination | None:
+        running, by_site = Sum(task.zero()), {}
+        async for site, scores in replies:
+            if scores.tally.confusion.any():
+                running.add(scores)
+                by_site[site] = await asyncio.to_thread(figures_of, scores)
+        return (
+            Examination(**dict(await asyncio.to_thread(figures_of, running.total())), by_site=by_site)
+            if by_site
+            else None
+        )
+
+    return await fed.combine(key, task, Examination | None, combine) if fed.sites else None  # type: ignore[arg-type]

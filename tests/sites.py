@@ -1,0 +1,50 @@
+"""A site with no bus, for calling its tasks directly."""
+
+import numpy as np
+
+from fedcore.data.dataset import Dataset, freeze, scan
+from fedcore.federation.cache import Cache
+from fedcore.federation.site import Site
+from fedcore.federation.state import State
+from fedcore.files import cache_folder
+from fedcore.models.starting import starting_classifier
+from fedcore.training.observers import NOBODY
+from fedcore.training.parts import parts_of
+from fedcore.training.schedule import next_settings
+from fedcore.training.tasks import Train
+from fedcore.training.workflow import Training
+from tests.harness import experiment_of
+from tests.pictures import write_classes
+
+
+def site_at(folder, random=None, progress=lambda done, total: None):
+    """`folder` holds its frozen manifest."""
+    state = State(folder / "staged", "step", [])
+    return Site("site", Dataset(folder), Cache(cache_folder()), random or np.random.default_rng(0), progress, {}, state)
+
+
+def write_splits(folder, seed=0, **splits):
+    """Exactly these images in each split."""
+    for number, split in enumerate(("train", "val", "test")):
+        (folder / split).mkdir(parents=True)
+        write_classes(folder / split, splits.get(split, {}), seed=3 * seed + number)
+    return folder
+
+
+def site_with(folder, **splits):
+    freeze(scan(write_splits(folder / "images", **splits)), folder)
+    return site_at(folder)
+
+
+def model_of(name="small_cnn", classes=("cat", "dog"), **model):
+    spec = experiment_of(model={"name": name, "pretrained": False, **model}, train={}).spec
+    return starting_classifier(spec, list(classes))
+
+
+def train_task(model, **train):
+    spec = experiment_of(train=train).spec.train
+    return Train(model=model, spec=spec, settings=next_settings(spec, []), parts=parts_of(model, spec))
+
+
+async def train(fed, census, start, spec):
+    return await Training(start, spec, parts_of(start, spec), NOBODY).run(fed, census)

@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.special import softmax
+from scipy.stats import binomtest
+from sklearn.metrics import brier_score_loss, confusion_matrix, f1_score, recall_score, roc_auc_score
+
+from fedcore.federation.sums import Sum, check
+from fedcore.training.figures import auroc, figures_of
+from fedcore.training.scores import Scores
+
+
+def answers(seed, count, sureness=1.0):
+    random = np.random.default_rng(seed)
+    labels = np.concatenate([np.arange(3), random.integers(0, 3, count - 3)])
+    return sureness * (random.normal(size=(count, 3)) + np.eye(3)[labels]), labels
+
+
+def summed(logits, labels):
+    running = Sum(zero := Scores.zero(logits.shape[1]))
+    for rows in np.array_split(np.arange(len(labels)), 3):
+        check(scores := Scores.of(logits[rows], labels[rows]), zero)
+        running.add(scores)
+    return figures_of(running.total())
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 2**32), st.sampled_from([0.5, 1, 6]))
+def test_summed_counts_and_histograms_give_scikit_learns_pooled_figures(seed, sureness):
+    logits, labels = answers(seed, 300, sureness)
+    found, chances, predicted = summed(logits, labels), softmax(logits, axis=1), logits.argmax(axis=1)
+    assert found.confusion == confusion_matrix(labels, predicted).tolist()
+    assert found.brier == pytest.approx(brier_score_loss(labels, chances))
+    for label, figures in enumerate(found.classes):
+        assert figures.sensitivity.value == pytest.approx(recall_score(labels == label, predicted == label))
+        assert figures.specificity.value == pytest.approx(recall_score(labels != label, predicted != label))
+        assert figures.auroc.value == pytest.approx(roc_auc_score(labels == label, chances[:, label]), abs=0.002)
+    confidence, is_right = chances.max(axis=1), predicted == labels
+    bins = [(low / 15 < confidence) & (confidence <= (low + 1) / 15) for low in range(15)]
+    gaps = [rows.mean() * abs(is_right[rows].mean() - confidence[rows].mean()) for rows in bins if rows.any()]
+    assert found.calibration_error == pytest.approx(sum(gaps))
+    assert found.intervals["accuracy"] == pytest.approx(binomtest(is_right.sum(), 300).proportion_ci(method="wilson"))
+
+
+def test_the_f1_interval_is_that_of_resampling_the_images():
+    (logits, labels), random = answers(0, 200), np.random.default_rng(1)
+    draws = [
+        f1_score(labels[rows], logits[rows].argmax(axis=1), average="macro")
+        for rows in random.integers(0, 200, (400, 200))
+    ]
+    assert summed(logits, labels).intervals["macro_f1"] == pytest.approx(np.quantile(draws, [0.025, 0.975]), abs=0.012)
+
+
+def test_the_auroc_interval_equals_delongs_over_all_pairs():
+    random = np.random.default_rng(0)
+    others, own = random.integers(0, 8, 40), random.integers(2, 10, 25)
+    wins = (own[:, None] > others) + (own[:, None] == others) / 2
+    reach = 1.959964 * np.sqrt(wins.mean(axis=1).var(ddof=1) / 25 + wins.mean(axis=0).var(ddof=1) / 40)
+    found = auroc(np.bincount(others, minlength=10), np.bincount(own, minlength=10))
+    assert found == pytest.approx((wins.mean(), wins.mean() - reach, wins.mean() + reach))
+
+
+def test_one_class_alone_and_certain_answers_leave_gaps_and_no_nan():
+    found = summed(np.array([[1e4, -1e4]] * 3), np.zeros(3, int))
+    assert [(one.sensitivity is None, one.specificity is None, one.auroc) for one in found.classes] == [
+        (False, True, None),
+        (True, False, None),
+    ]
+    assert (found.accuracy, found.calibration_error, found.brier) == (1, 0, 0)
