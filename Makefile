@@ -7,8 +7,9 @@ export HF_HUB_DISABLE_TELEMETRY = 1
 demo: .venv/installed
 	$(BIN)/fedcore demo
 
+# Two files at a time, as many tests mostly wait. ARGS=-n0 runs them in one process.
 test: .venv/installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

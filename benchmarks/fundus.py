@@ -11,9 +11,8 @@ from statistics import fmean
 from typing import Any
 
 from benchmarks.data import real_data
-from benchmarks.runs import published, resnet_at, run
+from benchmarks.runs import linked, published, resnet_at, run
 from fedcore.data.dataset import scan
-from fedcore.data.manifest import Manifest
 from fedcore.data.shards import Sharding
 from fedcore.local.cores import usable_cores
 
@@ -23,7 +22,7 @@ SITES, MODEL, FOLDER = 4, resnet_at(128), Path("build/fundus")
 def measure() -> Iterator[dict[str, Any]]:
     data = real_data("fundus")
     hands = Sharding().deal(scan(data), SITES, seed=0)
-    alone = {f"site-{number}": _linked(hand, data, f"data-{number}") for number, hand in enumerate(hands, 1)}
+    alone = {f"site-{number}": linked(hand, FOLDER / f"data-{number}") for number, hand in enumerate(hands, 1)}
     with ThreadPoolExecutor(usable_cores()) as pool:
         ours = pool.submit(run, FOLDER / "federated", published(MODEL), "--data", data, "--sites", SITES)
         centralised = pool.submit(_baseline, "centralised", data)
@@ -52,11 +51,3 @@ def _baseline(name: str, images: Path) -> dict[str, Any]:
         "weights": f"{name}/model.safetensors",
     }
     return run(FOLDER / f"{name}-audit", audit, "--data", real_data("fundus"), "--sites", SITES)
-
-
-def _linked(hand: Manifest, data: Path, name: str) -> Path:
-    for example in hand.examples:
-        (link := FOLDER / name / example.split / example.file).parent.mkdir(parents=True, exist_ok=True)
-        if not link.is_symlink():
-            link.symlink_to(data / example.file)
-    return FOLDER / name

@@ -9,6 +9,8 @@ from typing import Any
 
 import yaml
 
+from fedcore.data.manifest import Manifest
+
 
 def published(model: dict[str, Any] | None = None, train: dict[str, Any] | None = None, **spec: Any) -> dict[str, Any]:
     """examples/eye-disease.yaml, with changes. A section that is None is left out."""
@@ -32,3 +34,12 @@ def run(folder: Path, experiment: dict[str, Any], *arguments: object, threads: i
         if subprocess.run(list(map(str, command)), env=environment, stdout=log, stderr=log).returncode:
             sys.exit(f"A run failed: see {log.name}.")
     return json.loads((folder / "summary.json").read_text())
+
+
+def linked(hand: Manifest, folder: Path) -> Path:
+    """One simulated site's share of a folder of images, as a folder of its own with the same splits."""
+    for example in hand.examples:
+        (link := folder / example.split / example.file).parent.mkdir(parents=True, exist_ok=True)
+        if not link.is_symlink():
+            link.symlink_to(Path(hand.origins[0].root, example.file))
+    return folder

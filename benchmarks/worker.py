@@ -1,4 +1,4 @@
-"""The real worker, slowed down or dropping out: `python -m benchmarks.worker SETTINGS [--slower F] [--drop K N]`."""
+"""The real worker with a handicap: `python -m benchmarks.worker SETTINGS [--slower F] [--drop K N] [--flip SCALE]`."""
 
 import argparse
 import asyncio
@@ -14,8 +14,10 @@ from fedcore.bus.messages import Assignment
 from fedcore.data.manifest import Progress
 from fedcore.federation.answering import Answerer
 from fedcore.federation.host import Host
-from fedcore.federation.site import seeded
+from fedcore.federation.site import Site, seeded
 from fedcore.logs import log_as_json
+from fedcore.training.fedavg import Update
+from fedcore.training.tasks import Train
 
 
 def slow_down(factor: float) -> None:
@@ -50,6 +52,18 @@ def drop_out(dropping: int, sites: int) -> None:
     Answerer._answer = unless_dropped  # type: ignore[method-assign]
 
 
+def flip_updates(site: str, scale: float) -> None:
+    """That site sends its change of the weights reversed and scaled."""
+    run = Train.run
+
+    def flipping(self: Train, here: Site) -> Update:
+        update = run(self, here)
+        flipped = {name: -scale * change for name, change in update.change.items()}
+        return update.model_copy(update={"change": flipped}) if here.name == site else update
+
+    Train.run = flipping  # type: ignore[method-assign, assignment]
+
+
 def warm_up() -> None:
     """So that a slow site is not charged many times over for loading torch."""
     import torch
@@ -65,11 +79,14 @@ if __name__ == "__main__":
     parser.add_argument("settings")
     parser.add_argument("--slower", type=float)
     parser.add_argument("--drop", type=int, nargs=2)
+    parser.add_argument("--flip", type=float)
     options = parser.parse_args()
     if options.slower:
         slow_down(options.slower)
     if options.drop:
         drop_out(*options.drop)
+    if options.flip:
+        flip_updates("site-1", options.flip)
     warm_up()
     sys.argv[1:] = [options.settings]
     import_module("fedcore_services.worker.main").main()

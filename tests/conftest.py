@@ -11,7 +11,8 @@ from fedcore.local.nats_server import find_server
 from tests import toys
 from tests.needs import REPOSITORY, lacking
 
-os.environ.update(thread_limits(usable_cores()), HF_HUB_DISABLE_TELEMETRY="1")
+THREADS = max(1, usable_cores() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+os.environ.update(thread_limits(THREADS), HF_HUB_DISABLE_TELEMETRY="1")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

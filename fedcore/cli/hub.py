@@ -56,7 +56,7 @@ def submit(file: Annotated[Path, typer.Argument(metavar="EXPERIMENT.yaml")], hub
 
     experiment = load_experiment(file)
     check_can_pool(experiment.spec.evaluation, pool=None)
-    name, upload = experiment.metadata.name, upload_for(experiment, file.parent)
+    name, upload = experiment.metadata.name, upload_for(experiment, file.parent, err)
     is_new = _at(hub, lambda control: control.submit(experiment, upload))
     err(f'{"Submitted" if is_new else "The hub already has this Experiment"}. "fedcore watch {name}" follows it.')
     out(name)

@@ -85,7 +85,7 @@ def run(
         sources = Sources.dealt(data, count, Sharding.parse(split or "iid"))
     else:
         raise InputError("Give either --data PATH --sites N, or --site NAME=PATH for each site.")
-    _launch(experiment, sources, folder, upload_for(experiment, file.parent))
+    _launch(experiment, sources, folder, upload_for(experiment, file.parent, err))
 
 
 @app.command()

@@ -64,21 +64,25 @@ def feature_maps(network: Network) -> dict[str, int]:
 def last_feature_map(network: Network) -> str:
     """In a ViT the last block's first norm: later tokens no longer reach the class token, so their map is empty."""
     layers = _layers(network)
-    names = [name for name in feature_maps(network) if not name.startswith("global_pool")]  # idle before a neck
-    in_backbone = [name for name in names if not name.startswith("neck.")]
-    if "neck.attention" in names:
+    if "neck.attention" in layers:
         return "neck.attention"
-    if not in_backbone:
+    # Before a neck, timm's pooling and classifier only hand the map on.
+    names = [name for name in feature_maps(network) if not name.startswith(("neck.", "global_pool"))]
+    if not (names := [name for name in names if not isinstance(layers[name], nn.Identity)]):
         raise InputError(f"{network.card.architecture} has no feature map at this size. Raise spec.model.imageSize.")
-    norms = [name for name in in_backbone if name.endswith(FIRST_NORMS) and isinstance(layers[name], nn.LayerNorm)]
-    return norms[-1] if norms else in_backbone[-1]
+    for name in reversed(names):
+        if isinstance(layers[name], nn.Conv2d):
+            break
+        if name.endswith(FIRST_NORMS) and isinstance(layers[name], nn.LayerNorm):
+            return name
+    return names[-1]
 
 
 def stage_before_last(network: Network) -> str:
     """Early enough that something non-linear follows it. In a ViT, the block three quarters of the way up."""
     maps = {name: side for name, side in feature_maps(network).items() if not name.startswith("neck.")}
     last = last_feature_map(network)
-    if larger := [side for side in maps.values() if side > min(maps.values())]:
+    if larger := [side for side in maps.values() if side > maps.get(last, min(maps.values()))]:
         return min(reversed([name for name in maps if maps[name] == min(larger)]), key=lambda name: name.count("."))
     blocks = [name.rpartition(".")[0] for name in maps if name.endswith(FIRST_NORMS)]
     return blocks[len(blocks) * 3 // 4 - 1] if blocks else last

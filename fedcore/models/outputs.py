@@ -50,7 +50,8 @@ def _by_name(name: str, width: int) -> int:
     hint = f" It may be {' or '.join(output_name(output, width) for output in candidates)}." if candidates else ""
     raise InputError(
         f'The class "{name}" matches {"several" if found else "none"} of the pretrained model\'s outputs.{hint} '
-        'Give its index in spec.model.outputs, leave it out of spec.classes, or add "train: {}" to train on it.'
+        'Give its index in spec.model.outputs, leave it out of spec.classes, or train a new head: add "train: {}", '
+        "with no spec.model.weights."
     )
 
 

@@ -1,7 +1,7 @@
 """Reads a file of weights into plain arrays, on the user's machine. Nothing in the file is ever run."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from fedcore.errors import InputError
 from fedcore.models.classifier import Classifier, Upload
 from fedcore.spec.experiment import Experiment
+from fedcore.spec.model import Preprocessing
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,7 +19,7 @@ NESTS = ("state_dict", "model_state_dict", "model_state", "model", "net")  # whe
 HOW = "Save the weights with torch.save(model.state_dict(), FILE), or as safetensors."
 
 
-def upload_for(experiment: Experiment, folder: Path) -> Upload | None:
+def upload_for(experiment: Experiment, folder: Path, say: Callable[[str], object]) -> Upload | None:
     """`folder` holds the Experiment's file."""
     if (given := experiment.spec.model.weights) is None:
         return None
@@ -28,6 +29,11 @@ def upload_for(experiment: Experiment, folder: Path) -> Upload | None:
         ours = Classifier.load(path)
         return Upload(card=ours.card, weights=ours.weights)
     tensors = {name: t.float() if t.is_floating_point() else t for name, t in read_tensors(path).items()}
+    if (model := experiment.spec.model).preprocessing == Preprocessing():
+        say(
+            f"{given} is taken to expect whole images, squeezed to {model.image_size} px and normalised as for ImageNet. "
+            "If it was trained otherwise, say how in spec.model.preprocessing."
+        )
     return Upload(weights={name: tensor.detach().numpy() for name, tensor in tensors.items()})
 
 
@@ -43,7 +49,7 @@ def read_tensors(path: Path) -> dict[str, "Tensor"]:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or 'it is damaged'}. {HOW}") from None
     except Exception as error:  # an unpickler fails in many ways
-        is_code = "Unsupported global" in str(error) or "TorchScript" in str(error)
+        is_code = "GLOBAL" in str(error) or "TorchScript" in str(error)
         reason = (
             "it holds Python objects, which are never unpickled" if is_code else "it is damaged, or of another kind"
         )

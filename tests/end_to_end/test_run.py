@@ -89,7 +89,7 @@ def test_a_state_dict_is_audited_as_it_is_and_other_weights_are_another_run(fini
     torch.save(state, tmp_path / "theirs.pt")
     file = write_experiment(tmp_path, model={"name": "small_cnn", "weights": "theirs.pt"}, monitor={})
     command = ["run", file, *COMMAND[2:-1], tmp_path / "audit"]
-    fedcore(*command, cwd=here)
+    assert "squeezed to 32 px and normalised as for ImageNet" in fedcore(*command, cwd=here).stderr
     audit, trained = summary_of(tmp_path / "audit"), summary_of(here / "my run")
     assert audit["test"] == trained["test"]
     assert audit["monitor"]["rounds"][0]["faithfulness"] == trained["baselines"][0]["faithfulness"]

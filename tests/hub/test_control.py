@@ -1,11 +1,14 @@
 import asyncio
 import time
 
+import numpy as np
 import pytest
 
+from fedcore.bus.codec import decode
 from fedcore.bus.messages import RunStatus
 from fedcore.errors import InputError
 from fedcore.hub.control import Control
+from fedcore.models.classifier import Upload
 from tests.harness import asynchronous, experiment_of, federation
 
 
@@ -19,6 +22,20 @@ async def test_of_many_who_submit_the_same_experiment_one_starts_a_run(each_serv
         assert (await control.find("test")).state == "Cancelling"
         with pytest.raises(InputError, match="was to be cancelled"):
             await control.submit(experiment_of())
+
+
+@asynchronous
+async def test_the_same_weights_are_stored_once_and_other_weights_are_another_experiment(nats_server, tmp_path):
+    experiment = experiment_of(model={"weights": "ours.pt"})
+    ones, zeros = (Upload(weights={"w": np.full(500_000, value, np.float32)}) for value in (1, 0))
+    async with federation(nats_server, tmp_path, []) as bed:
+        control = Control(bed.hub.link)
+        assert [await control.submit(experiment, ones) for _ in range(2)] == [True, False]
+        with pytest.raises(InputError, match="a different Experiment"):
+            await control.submit(experiment, zeros)
+        request = (await control.runs.request("test")).request
+        assert decode(Upload, await bed.hub.kept(request.id).get(request.upload)).weights["w"].all()
+        assert await bed.messages_in("KEPT") == 2  # chunks
 
 
 @asynchronous

@@ -51,7 +51,7 @@ def changed(model, **parts):
 
 def adopt(folder, classes=CLASSES, **model):
     experiment = experiment_of(model={"weights": "theirs", "imageSize": 48, **model})
-    return starting_classifier(experiment.spec, classes, upload_for(experiment, folder))
+    return starting_classifier(experiment.spec, classes, upload_for(experiment, folder, print))
 
 
 def wrapped(state, path):
@@ -111,7 +111,7 @@ def test_a_model_from_elsewhere_gives_the_originals_logits(tmp_path, case):
     original, photos = build(), [data.cat(), data.astronaut()]
     inputs = torch.stack([transforms.Compose(steps)(Image.fromarray(photo)) for photo in photos])
     for module in original.modules():
-        module.momentum = 0.9
+        module.momentum = 1
     original(torch.cat([inputs, inputs.flip(2)]))  # so that its statistics are its own
     save(original.eval().state_dict(), tmp_path / "theirs")
     adopt(tmp_path, **spec).save(tmp_path / "ours")

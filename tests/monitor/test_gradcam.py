@@ -109,7 +109,7 @@ def naive_area(network, image, label, order, cells_at_once):
 @pytest.mark.parametrize(("steps", "cells_at_once"), [(4, 4), (16, 1), (100, 1)])
 def test_deletion_equals_a_naive_loop_where_cells_differ_in_size(steps, cells_at_once):
     network, framed = prepared("small_cnn", 30)
-    network.head[3].weight.data *= 50
+    network.head[3].weight.data *= 8
     found = ours(network, framed)
     scores = deletion(network, framed, found, steps, ["a1", "b2"])
     for index, seed in enumerate([0xA1, 0xB2]):

@@ -76,10 +76,10 @@ async def run_of(server, folder, sites, **train):
         return await conduct(bed.coordinator(experiment.spec), experiment)
 
 
-@pytest.mark.parametrize(("strategy", "accuracy"), [("fedavg", 0.5), ("median", 1), ("krum", 1)])
+@pytest.mark.parametrize("strategy", ["fedavg", "median", "krum"])
 @asynchronous
 async def test_one_site_that_flips_and_scales_its_update_breaks_only_fedavg(
-    nats_server, tmp_path, monkeypatch, strategy, accuracy
+    nats_server, tmp_path, monkeypatch, strategy
 ):
     honest = Train.run
 
@@ -90,8 +90,8 @@ async def test_one_site_that_flips_and_scales_its_update_breaks_only_fedavg(
 
     monkeypatch.setattr(Train, "run", run)
     results = await run_of(nats_server, tmp_path, "abcde", strategy=strategy, rounds=2, localEpochs=3, batchSize=4)
-    found = results.evaluation.test.accuracy
-    assert found <= accuracy if strategy == "fedavg" else found == accuracy
+    last = results.training.history.rounds[-1].val
+    assert last.loss > np.log(2) if strategy == "fedavg" else (last.accuracy, last.loss < 0.3) == (1, True)
 
 
 @asynchronous

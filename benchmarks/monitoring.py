@@ -1,0 +1,38 @@
+"""What the monitor adds to a round of the published protocol, from the coordinator's own log.
+
+The four sites are alike, so one of them stands for all. EfficientNet starts from scratch, which costs the same.
+"""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from benchmarks.data import real_data
+from benchmarks.runs import linked, published, run
+from fedcore.data.dataset import scan
+from fedcore.data.shards import Sharding
+
+
+def measure() -> Iterator[dict[str, Any]]:
+    hand = Sharding().deal(scan(real_data("fundus")), 4, seed=0)[0]
+    with tempfile.TemporaryDirectory() as scratch:
+        images, folder = linked(hand, Path(scratch, "images")), Path(scratch, "run")
+        run(folder, published({"pretrained": False}, {"rounds": 1}), "--site", f"one={images}", threads=None)
+        monitored, unmonitored = seconds_in_rounds(folder)
+    yield {"name": "monitoring", "ours": monitored, "peer": unmonitored, "unit": "s", "ratio": unmonitored / monitored}
+
+
+def seconds_in_rounds(folder: Path) -> tuple[float, float]:
+    """From each round's start to the end of its monitoring, and to the end of its validation."""
+    lines = [
+        json.loads(line) for line in (folder / "logs/coordinator.log").read_text().splitlines() if '"committed"' in line
+    ]
+    at = {line["step"]: datetime.fromisoformat(line["timestamp"]).timestamp() for line in lines}
+    rounds = [step.removesuffix(".probe") for step in at if step.startswith("train.") and step.endswith(".probe")]
+    monitored, unmonitored = (
+        sum(at[f"{key}.{end}"] - at[f"{key}.fit.terms"] for key in rounds) for end in ("probe", "val")
+    )
+    return monitored, unmonitored
