@@ -31,8 +31,8 @@ def upload_for(experiment: Experiment, folder: Path, say: Callable[[str], object
     tensors = {name: t.float() if t.is_floating_point() else t for name, t in read_tensors(path).items()}
     if (model := experiment.spec.model).preprocessing == Preprocessing():
         say(
-            f"{given} is taken to expect whole images, squeezed to {model.image_size} px and normalised as for ImageNet. "
-            "If it was trained otherwise, say how in spec.model.preprocessing."
+            f"{given} is taken to expect whole images, squeezed to {model.image_size} px and normalised as for "
+            "ImageNet. If it was trained otherwise, say how in spec.model.preprocessing."
         )
     return Upload(weights={name: tensor.detach().numpy() for name, tensor in tensors.items()})
 
