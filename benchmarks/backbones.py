@@ -4,34 +4,38 @@ A backbone whose ImageNet weights cannot be had starts from scratch, and its row
 """
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks.data import real_data
-from benchmarks.runs import published, run
+from benchmarks.runs import linked, published, run
+from fedcore.data.dataset import scan
+from fedcore.data.shards import Sharding
 from fedcore.errors import InputError
+from fedcore.local.cores import usable_cores
 from fedcore.models.weights import model_folder, own_copy
 from fedcore.spec.classifiers import BUILT_IN
 
 SIZE, SHORT = 64, {"rounds": 3, "localEpochs": 1, "batchSize": 16}
+FOLDER = Path("build/backbones")
 
 
 def measure() -> Iterator[dict[str, Any]]:
-    for name, architecture in BUILT_IN.items():
-        size, pretrained = max(SIZE, architecture.smallest_size), _can_be_had(architecture.weights)
-        model = {"name": name, "pretrained": pretrained, "imageSize": size, "preprocessing": {}}
-        experiment = published(model, SHORT, monitor=None)
-        summary = run(Path("build/backbones", name), experiment, "--data", real_data("fundus"), "--sites", 4)
-        score, chance = summary["test"]["macroF1"], 1 / len(summary["classes"])
-        yield {
-            "name": f"backbones/{name}",
-            "ours": score,
-            "peer": chance,
-            "unit": "test macro-F1",
-            "ratio": score / chance,
-            "pretrained": pretrained,
-            "imageSize": size,
-        }
+    hands = Sharding().deal(scan(real_data("fundus")), 4, seed=0)[:2]
+    sites = [f"--site=site-{n}={linked(hand, FOLDER / f'data-{n}')}" for n, hand in enumerate(hands, 1)]
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        yield from pool.map(partial(_row, sites=sites), reversed(BUILT_IN))
+
+
+def _row(name: str, sites: list[str]) -> dict[str, Any]:
+    size, pretrained = max(SIZE, BUILT_IN[name].smallest_size), _can_be_had(BUILT_IN[name].weights)
+    model = {"name": name, "pretrained": pretrained, "imageSize": size, "preprocessing": {}}
+    summary = run(FOLDER / name, published(model, SHORT, monitor=None), *sites)
+    score, chance = summary["test"]["macroF1"], 1 / len(summary["classes"])
+    figures = {"ours": score, "peer": chance, "unit": "test macro-F1", "ratio": score / chance}
+    return {"name": f"backbones/{name}", **figures, "pretrained": pretrained, "imageSize": size}
 
 
 def _can_be_had(weights: str | None) -> bool:

@@ -1,7 +1,7 @@
 """A site's training against the loop that PyTorch's tutorials teach: float32, ImageFolder and torchvision's transforms.
 
-Both train the same ResNet-18 on the same fundus photographs with the published recipe, on all cores. Ours is a whole
-task: it also builds the network, makes the update and, the first time, decodes the images.
+Both train ResNet-18 for one round of the published recipe on one site's fundus photographs, on all cores. Ours is the
+whole of a first task: it also builds the network, decodes the images and makes the update.
 """
 
 import tempfile
@@ -18,6 +18,7 @@ from benchmarks.data import real_data
 from benchmarks.runs import published, resnet_at
 from fedcore.data.dataset import Dataset, freeze, scan
 from fedcore.data.manifest import Manifest
+from fedcore.data.shards import Sharding
 from fedcore.federation.cache import Cache
 from fedcore.federation.site import Site
 from fedcore.federation.state import State
@@ -28,21 +29,23 @@ from fedcore.training.parts import parts_of
 from fedcore.training.schedule import next_settings
 from fedcore.training.tasks import Train
 
-IMAGES, SIZE, REPEATS = 128, 128, 3
+SIZE, SITES = 128, 4
 
 
 def measure() -> Iterator[dict[str, Any]]:
     spec, whole = Experiment.model_validate(published(resnet_at(SIZE))).spec, scan(real_data("fundus"))
     assert spec.train
-    manifest = whole.model_copy(update={"examples": [e for e in whole.examples if e.split == "train"][:IMAGES]})
+    hand = Sharding().deal(whole, SITES, seed=0)[0]
+    manifest = hand.model_copy(update={"examples": [example for example in hand.examples if example.split == "train"]})
     model = starting_classifier(spec, sorted({example.label for example in whole.examples}))
     task = Train(
         model=model, spec=spec.train, settings=next_settings(spec.train, []), parts=parts_of(model, spec.train)
     )
     in_float32 = task.model_copy(update={"spec": spec.train.model_copy(update={"mixed_precision": False})})
-    # In turns, as the machine's speed drifts. Each one's best time counts.
-    seconds = [(_tutorial(task, manifest), _ours(task, manifest), _ours(in_float32, manifest)) for _ in range(REPEATS)]
-    peer, *speeds = IMAGES * spec.train.local_epochs / np.min(seconds, axis=0)
+    seconds = np.array([_tutorial(task, manifest), _ours(task, manifest), _ours(in_float32, manifest)])
+    peer, *speeds = (
+        len(manifest.examples) // spec.train.batch_size * spec.train.batch_size * spec.train.local_epochs / seconds
+    )
     for name, ours in zip(("throughput/mixed", "throughput/float32"), speeds, strict=True):
         yield {"name": name, "ours": ours, "peer": peer, "unit": "images/s", "ratio": ours / peer}
 

@@ -14,3 +14,4 @@ spec:
     localEpochs: 1
     batchSize: 32
     learningRate: 2e-3
+    mixedPrecision: false # it is for larger networks
