@@ -12,18 +12,17 @@ from fedcore.concepts.findings import Findings
 from fedcore.concepts.workflow import discover, prepare
 from fedcore.errors import InputError, OtherVersionError
 from fedcore.federation.steps import Federation
-from fedcore.models.classifier import Classifier, Upload, Weights
+from fedcore.models.classifier import Classifier, Upload
 from fedcore.monitor.readings import Reading
 from fedcore.monitor.workflow import Monitor, Monitored, Watched
 from fedcore.spec.experiment import Experiment, MonitorSpec, Spec
 from fedcore.training.baselines import check_can_pool, train_baselines
 from fedcore.training.checking import check_outputs
-from fedcore.training.history import History
 from fedcore.training.observers import NOBODY, Observer
 from fedcore.training.parts import Parts, parts_of
 from fedcore.training.strategies import check_enough_sites
 from fedcore.training.testing import Evaluation, evaluate
-from fedcore.training.workflow import Training, personal_layers
+from fedcore.training.workflow import Outcome, Training
 
 WORKFLOW = 1  # raise it when the same journal would lead this code to other steps
 
@@ -44,15 +43,6 @@ class Contender(Value):
     best_round: int
     evaluation: Evaluation
     reading: Reading | None
-
-
-class Outcome(Value):
-    """Of training."""
-
-    history: History
-    best_round: int
-    final: Weights  # the last round's
-    personal: dict[str, Weights]  # by site
 
 
 class Results(Value):
@@ -86,22 +76,20 @@ async def conduct(
     plan = await prepare(fed.within("concepts"), model, spec.concepts) if spec.concepts else None
     fed.mark_checks_passed()
 
-    outcome, monitored, findings, contenders = None, None, None, []
     trained = await training.run(fed, census) if training else None
-    if training and trained:
-        model, census, personal = trained.best, trained.census, await personal_layers(fed, trained, training.parts)
-        outcome = Outcome(
-            history=trained.history, best_round=trained.best_round, final=trained.final, personal=personal
-        )
+    if trained:
+        model, census = trained.best, trained.census
     census = await welcome(fed, census)
     evaluation = await evaluate(fed, census, model, trained.personal_at if trained else {})
-    probed = fed.among(census.sites_with("val"))
+    probed, monitored, findings, contenders = fed.among(census.sites_with("val")), None, None, []
     if monitor and spec.monitor:
         seen = trained.seen if trained else await monitor.observe(probed, model, Watched(next_round=0), None, "quorum")
-        monitored = await monitor.conclude(fed, model.card, seen, trained.best_round if trained else 0)
+        monitored = await monitor.conclude(fed, model.card, seen, trained.outcome.best_round if trained else 0)
     if monitor and training and trained and spec.evaluation.baselines:
         reading = await monitor.measure(probed.within("federated"), model)
-        ours = Contender(kind="federated", best_round=trained.best_round, evaluation=evaluation, reading=reading)
+        ours = Contender(
+            kind="federated", best_round=trained.outcome.best_round, evaluation=evaluation, reading=reading
+        )
         contenders = [ours, *await _baselines(fed, census, training, monitor, spec, pool)]
     if plan:
         findings, census = await discover(fed.within("concepts"), census, model, plan, spec.seed)
@@ -109,7 +97,7 @@ async def conduct(
         experiment=experiment,
         census=census,
         model=model,
-        training=outcome,
+        training=trained.outcome if trained else None,
         evaluation=evaluation,
         contenders=contenders,
         monitored=monitored,
@@ -127,9 +115,8 @@ async def _plan_training(
     parts = await fed.compute("parts", Parts, lambda: parts_of(model, recipe))
     if monitor is None:
         return Training(model, recipe, parts, NOBODY)
-    return Training(
-        model, recipe, parts, Observer(Watched(), monitor.observe, monitor.merit, monitor.preferences, monitor.news)
-    )
+    observer = Observer(Watched(), monitor.observe, monitor.merit, monitor.preferences, monitor.news)
+    return Training(model, recipe, parts, observer)
 
 
 async def _baselines(
@@ -139,7 +126,7 @@ async def _baselines(
         Contender(
             kind="centralised" if site is None else "alone",
             site=site,
-            best_round=trained.best_round,
+            best_round=trained.outcome.best_round,
             evaluation=await evaluate(place, census, trained.best, {}),
             reading=await monitor.measure(place.among(census.sites_with("val")), trained.best),
         )

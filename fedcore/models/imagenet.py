@@ -1,6 +1,7 @@
 """A model's ImageNet weights and the preprocessing that goes with them. If they cannot be had, the run stops."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from fedcore.models.uploading import read_tensors
 from fedcore.models.weights import model_folder, own_copy
 from fedcore.spec.classifiers import architecture_of
 
+OLD_DENSENET = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12])")  # torchvision's files have "norm.1" for "norm1"
 FROM_SCRATCH = 'To train it from scratch, write "pretrained: false" in spec.model.'
 
 
@@ -32,8 +34,9 @@ class Pretrained:
     def load_into(self, network: Network) -> None:
         """Weights to spare are fine: the original head, or Inception's auxiliary one."""
         wrong = f"{self.path} does not hold the weights of {network.card.architecture} at this image size"
+        state = {OLD_DENSENET.sub(r"\1\2", name): tensor for name, tensor in read_tensors(self.path).items()}
         try:
-            absent = network.backbone.load_state_dict(read_tensors(self.path), strict=False).missing_keys
+            absent = network.backbone.load_state_dict(state, strict=False).missing_keys
         except RuntimeError as error:
             raise InputError(f"{wrong} ({error!s:.200}). Check spec.model.imageSize, or replace the file.") from None
         if absent:

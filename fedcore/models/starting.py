@@ -36,7 +36,7 @@ def _card(model: ModelSpec, classes: list[str], source: Pretrained | None, as_it
     given, original = model.preprocessing, source if as_it_is else None
     framing = Framing(
         size=model.image_size,
-        resize=tuple(given.resize or ([int(model.image_size / original.crop)] if original else [])),
+        resize=tuple(given.resize or ([int(model.image_size / original.crop + 1e-9)] if original else [])),
         interpolation=given.interpolation or (original.interpolation if original else "bilinear"),
         is_grey=given.channels == 1,
     )

@@ -13,20 +13,22 @@ from fedcore.federation.sums import Bounds
 from fedcore.federation.tasks import Task, task
 from fedcore.models.classifier import Card, Classifier
 from fedcore.monitor.heatmaps import jpeg, overlaid
+from fedcore.spec.experiment import MOST_PROBED
 
 SHOWN, THUMBNAIL = 4, 128  # of a site's probe images; pixels
+Total = Annotated[float, Bounds(0, 2 * MOST_PROBED)]
 
 
 class ProbeSums(Value):
     """Over a site's probe images."""
 
-    images: Annotated[int, Bounds(low=1)]
-    area: Annotated[float, Bounds(low=0)]
-    area_squared: Annotated[float, Bounds(low=0)]
-    faithfulness: float
-    faithfulness_squared: Annotated[float, Bounds(low=0)]
-    compared: Annotated[int, Bounds(low=0)]  # images that also have a map from an earlier round
-    drift: Annotated[float, Bounds(low=0)]  # 1 less the correlation between the two maps
+    images: Annotated[int, Bounds(1, MOST_PROBED)]
+    area: Total
+    area_squared: Total
+    faithfulness: Annotated[float, Bounds(-MOST_PROBED, MOST_PROBED)]
+    faithfulness_squared: Total
+    compared: Annotated[int, Bounds(0, MOST_PROBED)]  # images that also have a map from an earlier round
+    drift: Total  # 1 less the correlation between the two maps
 
     @classmethod
     def of(cls, area: np.ndarray, faithfulness: np.ndarray, drift: np.ndarray) -> Self:

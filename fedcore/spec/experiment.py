@@ -10,6 +10,7 @@ from fedcore.spec.sections import ConflictError, Count, DatasetName, Duration, H
 from fedcore.spec.train import TrainSpec
 
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+MOST_PROBED = 10_000
 
 
 class Participation(Section):
@@ -38,7 +39,7 @@ class EvaluationSpec(Section):
 
 
 class MonitorSpec(Section):
-    probe_images: int = Field(16, ge=1, le=10_000)
+    probe_images: int = Field(16, ge=1, le=MOST_PROBED)
     """How many of its validation images each site explains in every round."""
     deletion_steps: int = Field(8, ge=2, le=1024)
     """In how many steps an image is deleted. The monitor's time grows in proportion."""

@@ -23,11 +23,13 @@ def feed(
     images, labels = site.data.labelled(split, card.classes, card.framing.uncropped() if augmentation else card.framing)
     if has_fixed_features and not augmentation:
         features = _features(network, site, split, images)
-        return lambda rows: network.after_backbone(torch.tensor(features[rows], device=network.device))[
-            :, card.outputs
-        ], labels
 
-    def forward(rows: np.ndarray) -> Tensor:
+        def from_features(rows: np.ndarray) -> Tensor:
+            return network.after_backbone(torch.tensor(features[rows], device=network.device))[:, card.outputs]
+
+        return from_features, labels
+
+    def from_images(rows: np.ndarray) -> Tensor:
         pixels = network.pixels(images[rows])
         if augmentation:
             with torch.autocast(network.device.type, enabled=False):  # 16 bits are too few for a pixel's place
@@ -35,7 +37,7 @@ def feed(
                 pixels = augmented(pixels, card.framing.size, augmentation, flip, site.random)
         return network(network.normalised(pixels))[:, card.outputs]
 
-    return forward, labels
+    return from_images, labels
 
 
 @torch.inference_mode()

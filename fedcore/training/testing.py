@@ -45,10 +45,8 @@ async def examine(
             if scores.tally.confusion.any():
                 running.add(scores)
                 by_site[site] = await asyncio.to_thread(figures_of, scores)
-        return (
-            Examination(**dict(await asyncio.to_thread(figures_of, running.total())), by_site=by_site)
-            if by_site
-            else None
-        )
+        if not by_site:
+            return None
+        return Examination(**dict(await asyncio.to_thread(figures_of, running.total())), by_site=by_site)
 
     return await fed.combine(key, task, Examination | None, combine) if fed.sites else None  # type: ignore[arg-type]

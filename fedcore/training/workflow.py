@@ -34,14 +34,19 @@ class Checkpoint(Value, Generic[Seen]):
     seen: Seen
 
 
+class Outcome(Value):
+    history: History
+    best_round: int
+    final: Weights  # the last round's
+    personal: dict[str, Weights]  # each site's own layers in the best round
+
+
 @dataclass(frozen=True)
 class Trained(Generic[Seen]):
     census: Census  # with the sites that joined on the way
-    history: History
-    best_round: int
     best: Classifier
     personal_at: dict[str, str]  # in the best round
-    final: Weights
+    outcome: Outcome
     seen: Seen
 
 
@@ -64,22 +69,22 @@ class Training(Generic[Seen]):
         await fed.withdraw(end.memory.pending)
         self._tell(fed, end)
         best_round, best = await self._choose(fed, end)
-        model = self.start.with_weights(best.weights)
-        return Trained(end.census, end.history, best_round, model, best.personal_at, end.latest.weights, end.seen)
+        personal = await self._personal_layers(fed, best)
+        outcome = Outcome(history=end.history, best_round=best_round, final=end.latest.weights, personal=personal)
+        return Trained(end.census, self.start.with_weights(best.weights), best.personal_at, outcome, end.seen)
 
     async def _round(self, fed: Federation, state: Checkpoint[Seen]) -> Checkpoint[Seen]:
         spec, observer, earlier = self.spec, self.observer, state.history.rounds
         fed.announce(self.stage, len(earlier), spec.rounds, f"Round {len(earlier) + 1}")
         self._tell(fed, state)
         settings = next_settings(spec, [record.val.loss if record.val else None for record in earlier])
-        task = Train(
-            model=self.start.with_weights(state.latest.weights), spec=spec, settings=settings, parts=self.parts
-        )
-        trainers = fed.among(state.census.sites_with("train")).recalling(
-            state.latest.personal_at, state.best.personal_at
-        )
-        fitted = await fit(trainers, task, state.memory, observer.preferences(state.seen))
-        attendance, staged = await fed.attendance(FIT), await fed.staged_in(FIT) if self.parts.personal else {}
+        model = self.start.with_weights(state.latest.weights)
+        task = Train(model=model, spec=spec, settings=settings, parts=self.parts)
+        trainers = fed.recalling(state.latest.personal_at, state.best.personal_at)
+        preferences = observer.preferences(state.seen)
+        fitted = await fit(trainers.among(state.census.sites_with("train")), task, state.memory, preferences)
+        attendance = await fed.attendance(FIT)
+        staged = await fed.staged_in(FIT) if self.parts.personal else {}
         latest = Snapshot(weights=fitted.weights, personal_at=state.latest.personal_at | staged)
 
         validators = fed.among(state.census.sites_with("val"))
@@ -117,22 +122,19 @@ class Training(Generic[Seen]):
     async def _validate(self, fed: Federation, snapshot: Snapshot, wait_for: WaitFor = "quorum") -> Metrics | None:
         if not fed.sites:
             return None
-        task = Validate(
-            model=self.start.with_weights(snapshot.weights), has_fixed_features=self.parts.has_fixed_features
-        )
+        model = self.start.with_weights(snapshot.weights)
+        task = Validate(model=model, has_fixed_features=self.parts.has_fixed_features)
         tally = await fed.recalling(snapshot.personal_at).sum("val", task, wait_for)
         return tally.metrics() if tally.confusion.any() else None
+
+    async def _personal_layers(self, fed: Federation, snapshot: Snapshot) -> dict[str, Weights]:
+        if not snapshot.personal_at:
+            return {}
+        task = SendPersonal(shared={name: snapshot.weights[name] for name in self.parts.personal})
+        sent = await fed.among(snapshot.personal_at).recalling(snapshot.personal_at).collect("personal", task)
+        return {site: personal.weights for site, personal in sent.items()}
 
     def _tell(self, fed: Federation, state: Checkpoint[Seen]) -> None:
         if (rounds := state.history.rounds) and (val := rounds[-1].val):
             figures = f"Round {len(rounds)}: validation accuracy {val.accuracy:.1%}, macro-F1 {val.macro_f1:.3f}."
             fed.tell(" ".join([figures, *self.observer.news(state.seen)]))
-
-
-async def personal_layers(fed: Federation, trained: Trained[Any], parts: Parts) -> dict[str, Weights]:
-    """Each site's own layers in the best round."""
-    if not trained.personal_at:
-        return {}
-    task = SendPersonal(shared={name: trained.best.weights[name] for name in parts.personal})
-    sent = await fed.among(trained.personal_at).recalling(trained.personal_at).collect("personal", task)
-    return {site: personal.weights for site, personal in sent.items()}

@@ -28,7 +28,7 @@ async def test_a_round_that_only_the_easy_site_validated_is_not_taken_as_the_bes
     async with federation(nats_server, tmp_path, folders) as bed:
         census = await take_census(bed.coordinator(spec), spec)
         trained = await train(bed.coordinator(spec), census, starting_classifier(spec, census.classes), spec.train)
-    assert (trained.history.best_round, trained.best_round) == (1, 3)
+    assert (trained.outcome.history.best_round, trained.outcome.best_round) == (1, 3)
 
 
 def test_results_that_leave_a_site_out_are_warned_of():

@@ -70,7 +70,7 @@ async def test_fedavg_over_the_bus_equals_a_plain_loop_and_a_site_without_a_clas
         trained = await train(bed.coordinator(spec), census, start, spec.train)
 
     assert census.classes == ["cat", "dog", "fox"]
-    assert trained.history.best_round == 3
+    assert trained.outcome.history.best_round == 3
     for name, expected in plain_fedavg(start, folders, ["cat", "dog", "fox"], rounds=3).items():
         np.testing.assert_allclose(trained.best.weights[name], expected, atol=1e-6, err_msg=name)
     assert np.abs(trained.best.weights["head.3.weight"] - start.weights["head.3.weight"]).max() > 0.005

@@ -46,9 +46,12 @@ async def test_fedbuff_over_the_bus_equals_a_plain_loop_with_the_same_arrivals(n
         trained = await sites.train(bed.coordinator(spec), census, start, spec.train)
         assert [await bed.messages_in(stream) for stream in ("TASKS", "BROADCAST")] == [0, 0]
 
-    versions, arrivals = [start.weights, *seen], [record.attendance.staleness for record in trained.history.rounds]
+    versions, arrivals = (
+        [start.weights, *seen],
+        [record.attendance.staleness for record in trained.outcome.history.rounds],
+    )
     assert max(max(flush.values()) for flush in arrivals) > 0
-    assert weights_digest(trained.final) == weights_digest(versions[-1])
+    assert weights_digest(trained.outcome.final) == weights_digest(versions[-1])
     for version, flush in enumerate(arrivals):
         expected = {name: array.astype(float) for name, array in versions[version].items() if name.endswith("weight")}
         for site, staleness in flush.items():
