@@ -6,11 +6,15 @@ the same, as a faulty one could claim any size.
 
 from collections.abc import Callable, Sequence
 from itertools import combinations
+from operator import attrgetter
 
 import numpy as np
 
 from fedcore.models.classifier import Weights
 from fedcore.training.fedavg import Update
+
+Part = Callable[[Update], Weights]
+PARTS: list[Part] = [attrgetter(name) for name in ("change", "means", "variances")]
 
 
 def sites_needed(strategy: str, faulty: int) -> int:
@@ -19,18 +23,16 @@ def sites_needed(strategy: str, faulty: int) -> int:
 
 def combined(updates: Sequence[Update], strategy: str, faulty: int) -> Update:
     """As the update of a single example."""
+    loss = float(np.median([update.loss / update.examples for update in updates]))
+    if strategy == "krum":
+        updates = [updates[krum(updates, faulty)]]  # whole, as its statistics fit its weights and no others
     trim = faulty if strategy == "trimmed-mean" else (len(updates) - 1) // 2  # which leaves the median
 
-    def middle(part: Callable[[Update], Weights]) -> Weights:
+    def middle(part: Part) -> Weights:
         return {name: trimmed_mean([part(u)[name] / u.examples for u in updates], trim) for name in part(updates[0])}
 
-    return Update(
-        change=updates[krum(updates, faulty)].mean_change() if strategy == "krum" else middle(lambda u: u.change),
-        means=middle(lambda u: u.means),
-        variances=middle(lambda u: u.variances),
-        loss=float(np.median([update.loss / update.examples for update in updates])),
-        examples=1,
-    )
+    change, means, variances = map(middle, PARTS)
+    return Update(change=change, means=means, variances=variances, loss=loss, examples=1)
 
 
 def trimmed_mean(values: Sequence[np.ndarray], trim: int) -> np.ndarray:
@@ -38,11 +40,18 @@ def trimmed_mean(values: Sequence[np.ndarray], trim: int) -> np.ndarray:
 
 
 def krum(updates: Sequence[Update], faulty: int) -> int:
-    """The update whose n − f − 2 nearest others are nearest."""
+    """The update whose n − f − 2 nearest others are nearest.
+
+    Each part is scored against the sites' median score, or a wrong change could hide in the spread of the variances.
+    """
+    scores = [_krum_scores(updates, part, faulty) for part in PARTS]
+    return int(np.argmin(sum(score / max(np.median(score), 1e-30) for score in scores)))
+
+
+def _krum_scores(updates: Sequence[Update], part: Part, faulty: int) -> np.ndarray:
     distances = np.zeros((len(updates),) * 2)
-    for name in updates[0].change:
-        changes = [update.change[name].astype(np.float64) / update.examples for update in updates]
+    for name in part(updates[0]):
+        values = [part(update)[name].astype(np.float64) / update.examples for update in updates]
         for one, other in combinations(range(len(updates)), 2):
-            distances[one, other] += np.square(changes[one] - changes[other]).sum()
-    nearest = np.sort(distances + distances.T, axis=1)[:, 1 : len(updates) - faulty - 1]  # the first is itself
-    return int(nearest.sum(axis=1).argmin())
+            distances[one, other] += np.square(values[one] - values[other]).sum()
+    return np.sort(distances + distances.T, axis=1)[:, 1 : len(updates) - faulty - 1].sum(axis=1)  # the first is itself

@@ -55,7 +55,16 @@ def test_robust_strategies_equal_their_definitions_whatever_sizes_are_claimed(se
         return sum(sorted(((end - other) ** 2).sum() for other in ends if (other != end).any())[: sites - faulty - 2])
 
     np.testing.assert_allclose(found["krum"]["w"], min(ends, key=score))
-    np.testing.assert_allclose(found["krum"]["n.running_var"], np.median(ends, axis=0))
+    np.testing.assert_allclose(found["krum"]["n.running_var"], found["krum"]["w"])
+
+
+@pytest.mark.parametrize(("spoilt", "by"), [("w", -10), ("n.running_var", 10)])
+def test_krum_sees_a_fault_in_one_part_whatever_the_scale_of_the_other(spoilt, by):
+    start, random = {"w": np.zeros(9), "n.running_var": np.ones(9)}, np.random.default_rng(0)
+    scales = {name: 1e-3 if name == spoilt else 1e3 for name in start}
+    ends = [{name: scale * random.uniform(1, 2, 9) for name, scale in scales.items()} for _ in range(4)]
+    central = {name: np.mean([end[name] for end in ends], axis=0) * (by if name == spoilt else 1) for name in start}
+    assert robust.krum([Update.between(start, end, PARTS, 1, 0) for end in [central, *ends]], 1) != 0
 
 
 @pytest.mark.parametrize(
