@@ -8,7 +8,7 @@ from fedcore.spec.sections import ConflictError, Count, Section
 
 Loss = Literal["cross-entropy", "focal"]
 ROBUST = ("median", "trimmed-mean", "krum")
-ADAM_STEP = 0.003  # about how far FedAdam moves each weight in a round
+ADAM_STEP = 0.01  # about how far FedAdam moves each weight in a round
 
 
 class Augmentation(Section):
@@ -95,7 +95,7 @@ class TrainSpec(Section):
     proximal_mu: float = Field(0.01, ge=0)
     """For `fedprox`: how strongly a site is pulled back to the global model."""
     server_learning_rate: float = Field(1.0, gt=0)
-    """For `fedavgm`, `fedbuff` and `fedadam`, whose default is 0.003: the size of the hub's step."""
+    """For `fedavgm`, `fedbuff` and `fedadam`, whose default is 0.01: the size of the hub's step."""
     server_momentum: float = Field(0.9, ge=0, lt=1)
     """For `fedavgm`, and β₁ for `fedadam`."""
     faulty_sites: Count = 1
