@@ -1,1 +1,1 @@
-"""Federated training and explanation. The public surface is the commands and the files that docs/ describes."""
+"""Federated training and explanation. The public surface is fedcore.api, the commands and their files."""

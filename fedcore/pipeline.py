@@ -12,16 +12,19 @@ from fedcore.concepts.findings import Findings
 from fedcore.concepts.workflow import discover, prepare
 from fedcore.errors import InputError, OtherVersionError
 from fedcore.federation.steps import Federation
-from fedcore.models.classifier import Classifier, Upload
+from fedcore.models.classifier import Classifier, Undoing, Upload
 from fedcore.monitor.readings import Reading
 from fedcore.monitor.workflow import Monitor, Monitored, Watched
+from fedcore.provenance.undoing import carried_on, without_the_site
+from fedcore.provenance.workflow import Provenance, trace_run
 from fedcore.spec.experiment import Experiment, MonitorSpec, Spec
 from fedcore.training.baselines import check_can_pool, train_baselines
-from fedcore.training.checking import check_outputs
+from fedcore.training.checking import check_kind, check_outputs
+from fedcore.training.ledger import Ledger
 from fedcore.training.observers import NOBODY, Observer
 from fedcore.training.parts import Parts, parts_of
 from fedcore.training.strategies import check_enough_sites
-from fedcore.training.testing import Evaluation, evaluate
+from fedcore.training.testing import Evaluation, Examination, evaluate, examine
 from fedcore.training.workflow import Outcome, Training
 
 WORKFLOW = 1  # raise it when the same journal would lead this code to other steps
@@ -45,6 +48,13 @@ class Contender(Value):
     reading: Reading | None
 
 
+class Undone(Value):
+    run: str
+    site: str
+    before: Examination | None
+    subtracted: Examination | None
+
+
 class Results(Value):
     format: Literal[1] = 1
     experiment: Experiment
@@ -55,6 +65,8 @@ class Results(Value):
     contenders: list[Contender]
     monitored: Monitored | None
     findings: Findings | None
+    provenance: Provenance | None
+    undone: Undone | None
     steps: dict[str, Attendance]
 
 
@@ -68,7 +80,12 @@ async def conduct(
     fed = fed.among(census.sites)
     fed.announce("Loading the model")
     model = await fed.compute("model", Classifier, lambda: _starting_model(spec, census.classes, upload))
-    if spec.train is None or upload:
+    check_kind(model.card, census, spec)
+    undone, undoing = None, upload.undoing if upload else None
+    if undoing:
+        census = census.model_copy(update={"classes": model.card.classes})  # the site may have had one to itself
+        model, undone = await _subtract(fed.among(census.sites_with("test")), model, undoing)
+    elif spec.train is None or upload:
         await check_outputs(fed, model, will_train=spec.train is not None)
     needs_monitor = spec.monitor or spec.evaluation.baselines
     monitor = await Monitor.prepared(fed, model, spec.monitor or MonitorSpec()) if needs_monitor else None
@@ -93,6 +110,11 @@ async def conduct(
         contenders = [ours, *await _baselines(fed, census, training, monitor, spec, pool)]
     if plan:
         findings, census = await discover(fed.within("concepts"), census, model, plan, spec.seed)
+    provenance = None
+    if trained and trained.statement and spec.provenance:
+        whole_run, rounds = trained.statement
+        kept = carried_on(undoing, whole_run) if undoing else whole_run, rounds
+        provenance = await trace_run(fed.within("provenance"), census, model, kept, findings, spec.provenance)
     return Results(
         experiment=experiment,
         census=census,
@@ -102,8 +124,17 @@ async def conduct(
         contenders=contenders,
         monitored=monitored,
         findings=findings,
+        provenance=provenance,
+        undone=undone,
         steps=await fed.every_attendance(),
     )
+
+
+async def _subtract(fed: Federation, model: Classifier, undoing: Undoing) -> tuple[Classifier, Undone]:
+    fed.announce(f"Taking {undoing.site} out of the model")
+    rest = without_the_site(model, undoing)
+    before, subtracted = await examine(fed, "before", model), await examine(fed, "subtracted", rest)
+    return rest, Undone(run=undoing.run, site=undoing.site, before=before, subtracted=subtracted)
 
 
 async def _plan_training(
@@ -111,12 +142,16 @@ async def _plan_training(
 ) -> Training[Any] | None:
     if (recipe := spec.train) is None:
         return None
-    check_enough_sites(recipe, spec.participation, len(census.sites_with("train")))
+    check_enough_sites(recipe, spec.participation, trainers := len(census.sites_with("train")))
     parts = await fed.compute("parts", Parts, lambda: parts_of(model, recipe))
+    ledger = None
+    if spec.provenance:
+        ledger = Ledger.of(model.weights, parts, recipe, spec.provenance)
+        ledger.check_size(trainers, spec.participation.sample_size(trainers), spec.provenance.max_gigabytes)
     if monitor is None:
-        return Training(model, recipe, parts, NOBODY)
+        return Training(model, recipe, parts, NOBODY, ledger)
     observer = Observer(Watched(), monitor.observe, monitor.merit, monitor.preferences, monitor.news)
-    return Training(model, recipe, parts, observer)
+    return Training(model, recipe, parts, observer, ledger)
 
 
 async def _baselines(
@@ -154,6 +189,8 @@ async def _begin(fed: Federation, experiment: Experiment) -> None:
 def _starting_model(spec: Spec, classes: list[str], upload: Upload | None) -> Classifier:
     from fedcore.models.starting import starting_classifier
 
+    if upload and upload.card and upload.undoing:
+        return Classifier(card=upload.card, weights=upload.weights)
     if spec.model.weights and upload is None:
         raise InputError('The run has spec.model.weights, but came without that file. Use "fedcore submit".')
     return starting_classifier(spec, classes, upload)

@@ -13,7 +13,7 @@ SMALL = {"model": {"name": "small_cnn"}, "train": {"rounds": 3, "localEpochs": 3
 
 
 def fedcore(*arguments, status=0, command=COMMAND, **options):
-    done = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True, timeout=900, **options)
+    done = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True, timeout=3000, **options)
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
     return done

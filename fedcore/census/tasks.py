@@ -13,6 +13,7 @@ class Holdings(Value):
     empty_classes: list[str]
     skipped: NonNegativeInt
     other_classes: list[str]  # that the run does not have
+    has_texts: bool = False
 
     def count(self, split: Split) -> int:
         return sum(self.images.get(split, {}).values())
@@ -37,4 +38,5 @@ class CountImages(Task[Holdings]):
             empty_classes=manifest.empty_classes,
             skipped=len(manifest.skipped),
             other_classes=sorted(others),
+            has_texts=manifest.has_texts,
         )

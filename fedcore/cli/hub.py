@@ -57,7 +57,7 @@ def submit(file: Annotated[Path, typer.Argument(metavar="EXPERIMENT.yaml")], hub
     experiment = load_experiment(file)
     check_can_pool(experiment.spec.evaluation, pool=None)
     name, upload = experiment.metadata.name, upload_for(experiment, file.parent, err)
-    is_new = _at(hub, lambda control: control.submit(experiment, upload))
+    is_new = at(hub, lambda control: control.submit(experiment, upload))
     err(f'{"Submitted" if is_new else "The hub already has this Experiment"}. "fedcore watch {name}" follows it.')
     out(name)
 
@@ -74,7 +74,7 @@ def status(
     async def look(control: "Control") -> list["Standing"]:
         return await control.everything() if name is None else [await control.find(name)]
 
-    found = _at(hub, look)
+    found = at(hub, look)
     if as_json:
         rows = [standings.as_json(standing) for standing in found]
         print(json.dumps(rows if name is None else rows[0], indent=1))
@@ -87,6 +87,11 @@ def status(
 @commands.command()
 def watch(name: Name, hub: HubOption = None) -> None:
     """Follow a run until it ends. The status is 0 if it succeeded."""
+    until_success(name, hub)
+    out(f'{name} has succeeded. "fedcore pull {name} --out RUN" fetches its model and report.')
+
+
+def until_success(name: str, hub: str | None) -> None:
     from fedcore.cli.progress import ProgressLine
     from fedcore.hub.control import failure_of
 
@@ -99,13 +104,12 @@ def watch(name: Name, hub: HubOption = None) -> None:
                 line.show(stage, standing.status.progress, standing.message, standing.status.news)
         return standing
 
-    last = _at(hub, follow)
+    last = at(hub, follow)
     if last.state == "Failed":
         failure = failure_of(last)
         raise type(failure)(f'{failure}\nOnce that is put right, "fedcore resume {name}" goes on from there.')
     if last.state == "Cancelled":
         raise FedcoreError(f'The run "{name}" was cancelled.')
-    out(f'{name} has succeeded. "fedcore pull {name} --out RUN" fetches its model and report.')
 
 
 @commands.command()
@@ -140,14 +144,14 @@ def pull(
         standing = await control.find(name)
         return standing.requested.request.id, await results_of(control, standing)
 
-    save_pulled(*_at(hub, fetch), folder)
+    save_pulled(*at(hub, fetch), folder)
     print_outcome(folder)
 
 
 @commands.command()
 def delete(name: Name, hub: HubOption = None) -> None:
     """Remove a run that has ended from a hub, with its results. Pull them first."""
-    _at(hub, lambda control: control.delete(name))
+    at(hub, lambda control: control.delete(name))
     out(f"{name}: Deleted")
 
 
@@ -158,13 +162,13 @@ def _wish(hub: str | None, name: str, wish: "Wish") -> None:
         await control.wish(name, wish)
         return await control.answer(name, ANSWER_WITHIN)
 
-    standing = _at(hub, ask)
+    standing = at(hub, ask)
     print_headline(standing)
     if wish == "cancel" and standing.state == "Succeeded":
         raise InputError(f'The run finished first. "fedcore delete {name}" removes it.')
 
 
-def _at(hub: str | None, act: Callable[["Control"], Awaitable[T]]) -> T:
+def at(hub: str | None, act: Callable[["Control"], Awaitable[T]]) -> T:
     import asyncio
 
     from fedcore.bus.link import connect

@@ -4,29 +4,23 @@ import json
 import sys
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from fedcore.cli import hub, model
+from fedcore.cli import hub, model, provenance
+from fedcore.cli.launching import Out, launch
 from fedcore.cli.model import AsJson, RunFolder
-from fedcore.cli.printing import err, out, print_outcome
-from fedcore.cli.stopping import stoppable
+from fedcore.cli.printing import err, out
 from fedcore.errors import FedcoreError, InputError
-
-if TYPE_CHECKING:
-    from fedcore.local.sources import Sources
-    from fedcore.models.classifier import Upload
-    from fedcore.spec.experiment import Experiment
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 data_app = typer.Typer(no_args_is_help=True, help="Look at data as a site would.")
 app.add_typer(model.commands)
+app.add_typer(provenance.commands)
 app.add_typer(hub.commands)
 app.add_typer(hub.hub_app, name="hub")
 app.add_typer(data_app, name="data")
-
-Out = Annotated[Path, typer.Option("--out", metavar="RUN", help="The run folder. The same command resumes it.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -41,7 +35,7 @@ def _print_version(wanted: bool) -> None:
 def options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Train one classifier across sites, and learn where it looks and which concepts it relies on."""
+    """Train one classifier across sites, and learn where it looks, what it relies on, and who taught it that."""
 
 
 @app.command()
@@ -55,7 +49,7 @@ def demo(folder: Out = Path("runs/demo")) -> None:
     experiment = load_experiment(Path(scenes.__file__).with_name("experiment.yaml"))
     err((experiment.metadata.annotations or {})["description"])
     sites = scenes.write_scenes(cache_folder() / "demo")
-    _launch(experiment, Sources(sites), folder)
+    launch(experiment, Sources(sites), folder)
     out(f"Scenes: {cache_folder() / 'demo'}")
 
 
@@ -63,10 +57,11 @@ def demo(folder: Out = Path("runs/demo")) -> None:
 def run(
     file: Annotated[Path, typer.Argument(metavar="EXPERIMENT.yaml")],
     folder: Out,
-    data: Annotated[Path | None, typer.Option(help="Class folders or an .npz file, to deal out to the sites.")] = None,
+    data: Annotated[Path | None, typer.Option(help="Class folders, an .npz file or a table, to deal out.")] = None,
     sites: Annotated[int | None, typer.Option(min=1, max=10_000, help="How many sites to deal --data to.")] = None,
     split: Annotated[
-        str | None, typer.Option(help="How to deal it: iid (the default), dirichlet:0.5, quantity:0.5 or feature:0.5.")
+        str | None,
+        typer.Option(help="How to deal it: iid (the default), dirichlet:0.5, quantity:0.5, feature:0.5, overlap:10."),
     ] = None,
     site: Annotated[list[str] | None, typer.Option(metavar="NAME=PATH", help="A site's own data. Repeat it.")] = None,
 ) -> None:
@@ -85,7 +80,7 @@ def run(
         sources = Sources.dealt(data, count, Sharding.parse(split or "iid"))
     else:
         raise InputError("Give either --data PATH --sites N, or --site NAME=PATH for each site.")
-    _launch(experiment, sources, folder, upload_for(experiment, file.parent, err))
+    launch(experiment, sources, folder, upload_for(experiment, file.parent, err))
 
 
 @app.command()
@@ -112,15 +107,6 @@ def check(path: Path, as_json: AsJson = False) -> None:
         out(f"{count:8,}  {name}")
     for file, reason in manifest.skipped:
         out(f"Skipped {file}: {reason}.")
-
-
-def _launch(experiment: "Experiment", sources: "Sources", folder: Path, upload: "Upload | None" = None) -> None:
-    from fedcore.cli.progress import ProgressLine
-    from fedcore.local.launch import run_locally
-
-    with stoppable("Stopped. The same command resumes."), ProgressLine() as progress:
-        run_locally(experiment, sources, folder, progress, upload)
-    print_outcome(folder)
 
 
 def main() -> None:

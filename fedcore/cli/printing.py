@@ -1,9 +1,13 @@
 """What the commands print."""
 
 import sys
+import textwrap
 from pathlib import Path
 
 from fedcore.errors import listing
+from fedcore.provenance.traces import Trace
+
+SITES_SHOWN = 5
 
 
 def plain(text: str) -> str:
@@ -19,6 +23,21 @@ def err(text: str) -> None:
     print(plain(text), file=sys.stderr)
 
 
+def shortened(name: str) -> str:
+    """A text on one line. A file's name stays whole."""
+    return textwrap.shorten(name, 80, placeholder=" …") if len(name.split()) > 12 else name
+
+
+def sites_in_words(trace: Trace) -> str:
+    shown, rest = trace.sites[:SITES_SHOWN], len(trace.sites) - SITES_SHOWN
+    width = max(len(one.site) for one in shown)
+    lines = [f"  {one.site:{width}}  {one.share:4.0%}  ({one.score:+.2f})" for one in shown]
+    lines += [f"  and {rest} more sites"] * (rest > 0)
+    if trace.change and trace.remainder and abs(trace.remainder) > max(0.02 * abs(trace.change), 0.01):
+        lines.append(f"  {trace.remainder:+.2f} of the change of {trace.change:+.2f} logits belongs to no one site.")
+    return "\n".join(lines if trace.conclusive else [*lines, "  Inconclusive: no site stands out."])
+
+
 def print_outcome(folder: Path) -> None:
     from fedcore.report.folder import MODEL, REPORT, read_summary
     from fedcore.report.highlights import images_with, largest_effects, small_but_decisive
@@ -29,6 +48,11 @@ def print_outcome(folder: Path) -> None:
     if test := summary["test"]:
         best = f" (round {summary['train']['bestRound']})" if summary["train"] else ""
         out(f"Test {_scores(test)}{best}")
+    if (undo := summary["undo"]) and undo["before"]:
+        out(f"Before {undo['site']} was taken out: {_scores(undo['before'])}")
+        out(f"With its updates subtracted, before repair: {_scores(undo['subtracted'])}")
+    if undo:
+        err("Undoing a site is an approximation. It does not guarantee that its data has left no trace.")
     for title, part in [("With each site's own layers", "personalised"), ("At the held-out sites", "external")]:
         if figures := summary[part]:
             out(f"{title}: {_scores(figures)}")
@@ -47,6 +71,12 @@ def print_outcome(folder: Path) -> None:
             where = listing((site for site, images in concept["support"].items() if images), at_most=3)
             figures = f"{concept['effect']:+.2f} logits, {concept['area']:3.0%} of the image"
             out(f"  {concept['id']:{width}}  {figures}, in {images_with(concept)} images at {where}")
+    for shortcut in summary["shortcuts"]:
+        out(f"Shortcut to check: {shortcut['site']} holds {shortcut['concept']}, and taught the model to use it.")
+    for suspect in summary["suspects"]:
+        out(
+            f"Labels to check: {suspect['site']} taught the model to take {suspect['class']} for {suspect['takenFor']}."
+        )
     out(f"Model:  {folder / MODEL}\nReport: {folder / REPORT}")
 
 

@@ -5,7 +5,7 @@ depend on which other images were cached.
 """
 
 from collections.abc import Callable
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from fedcore.models.catalogue import weight_files
 from fedcore.models.compute import Precision, best_device, quickest_precision
 from fedcore.models.embedder import Embedder
 from fedcore.models.image_text import ImageText, load_image_text
-from fedcore.models.sam2.settings import QUALITIES
+from fedcore.models.sam2.settings import QUALITIES, Quality
 from fedcore.models.weights import file_digest
 from fedcore.spec.experiment import ConceptSpec
 
@@ -67,12 +67,17 @@ class Extractor:
         spec = self._spec
         if spec.segmenter == "slic":
             return [METHOD, "slic"]
-        tuning = [*astuple(QUALITIES[spec.quality]), self._sam2_precision] if spec.segmenter == "sam2" else []
+        tuning = [*astuple(self._quality), self._sam2_precision] if spec.segmenter == "sam2" else []
         return [METHOD, spec.segmenter, self._digest(spec.models.segmenter), *tuning]
 
     @property
+    def _quality(self) -> Quality:
+        quality = QUALITIES[self._spec.quality]
+        return replace(quality, points_per_side=self._spec.points_per_side or quality.points_per_side)
+
+    @property
     def _sam2_precision(self) -> Precision:
-        return self._precision if QUALITIES[self._spec.quality].approximate else "float32"
+        return self._precision if self._quality.approximate else "float32"
 
     @cached_property
     def _segmenter(self) -> Callable[[np.ndarray], np.ndarray]:
@@ -87,7 +92,7 @@ class Extractor:
             return MetaSegmenter(folder, self._device)
         from fedcore.models.sam2.generator import Sam2Segmenter
 
-        return Sam2Segmenter(folder, QUALITIES[self._spec.quality], self._device, self._sam2_precision)
+        return Sam2Segmenter(folder, self._quality, self._device, self._sam2_precision)
 
     @cached_property
     def _embedder(self) -> Embedder:

@@ -15,13 +15,13 @@ Progress = Callable[[int, int], None]  # done, total
 
 
 class Origin(NamedTuple):
-    root: str  # a folder or an .npz file
+    root: str  # a folder, an .npz file or a table
     camera: Camera | None = None
 
 
 class Example(NamedTuple):
-    file: str  # below its origin's root, or the name of an array in an .npz file
-    row: int | None  # in that array
+    file: str  # below its origin's root, or the name of an array or a column
+    row: int | None  # in that array or column
     label: str
     digest: str  # SHA-256 of the content
     split: Split
@@ -39,6 +39,7 @@ class Manifest(Value):
     examples: list[Example]  # ordered by digest, so that names and the order of folders do not matter
     skipped: list[Skipped] = []  # noqa: RUF012
     empty_classes: list[str] = []  # noqa: RUF012
+    has_texts: bool = False  # in place of images
 
     def fingerprint(self) -> str:
         """Equal for two manifests exactly when they give a run the same data."""
@@ -53,11 +54,12 @@ class Manifest(Value):
 
 def pooled(manifests: Iterable[Manifest]) -> Manifest:
     origins: list[Origin] = []
-    examples = []
+    examples, has_texts = [], False
     for manifest in manifests:
+        has_texts = manifest.has_texts
         examples += [example._replace(origin=example.origin + len(origins)) for example in manifest.examples]
         origins += manifest.origins
-    return Manifest(origins=origins, examples=in_order(examples))
+    return Manifest(origins=origins, examples=in_order(examples), has_texts=has_texts)
 
 
 def in_order(examples: list[Example]) -> list[Example]:

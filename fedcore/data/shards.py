@@ -11,7 +11,7 @@ from fedcore.data.cameras import Camera
 from fedcore.data.manifest import Example, Manifest, uniform
 from fedcore.errors import InputError
 
-LARGEST = {"dirichlet": math.inf, "quantity": math.inf, "feature": 1}
+LARGEST = {"dirichlet": math.inf, "quantity": math.inf, "feature": 1, "overlap": 1000}
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Sharding:
     dirichlet: float | None = None  # alpha for each class's shares
     quantity: float | None = None  # alpha for the sites' sizes
     feature: float | None = None  # how much the sites' cameras differ
+    overlap: float = 1  # how often a training example is dealt
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -29,13 +30,13 @@ class Sharding:
         try:
             skews = {kind.strip(): float(number) for kind, number in (part.split(":") for part in text.split(","))}
             is_sound = all(0 < number <= LARGEST[kind] and math.isfinite(number) for kind, number in skews.items())
-            if is_sound and len(skews) == text.count(":"):
+            if is_sound and skews.get("overlap", 1) % 1 == 0 and len(skews) == text.count(":"):
                 return cls(**skews)
         except (ValueError, KeyError):
             pass
         raise InputError(
             f'--split cannot be "{text}". Use iid, dirichlet:0.5 or quantity:0.5 with any number above 0, '
-            "feature:0.5 with a number up to 1, or several skews joined by commas."
+            "feature:0.5 with a number up to 1, overlap:10 with a whole number, or several joined by commas."
         )
 
     def deal(self, manifest: Manifest, sites: int, seed: int) -> list[Manifest]:
@@ -44,7 +45,10 @@ class Sharding:
         }
         hands: list[list[Example]] = [[] for _ in range(sites)]
         for example in manifest.examples:
-            hands[edges[example.label].searchsorted(uniform(example.digest, f"site:{seed}"), "right")].append(example)
+            copies = range(1, int(self.overlap)) if example.split == "train" else []  # no test example counts twice
+            draws = [uniform(example.digest, f"site:{seed}{copy}") for copy in ("", *(f":{n}" for n in copies))]
+            for site in set(edges[example.label].searchsorted(draws, "right")):
+                hands[site].append(example)
         return [
             manifest.model_copy(
                 update={

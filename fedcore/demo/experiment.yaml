@@ -18,4 +18,9 @@ spec:
     batchSize: 8
   concepts:
     perClass: 10
-    imagesPerClass: 4
+    imagesPerClass: 6
+    pointsPerSide: 8 # the scenes hold nothing small
+  provenance:
+    keepRounds: 0
+    sampleSize: 2
+    leastEffect: 5

@@ -37,12 +37,14 @@ class Pending(Value):
 
 class Flushed(Value, Generic[R]):
     total: R
+    replies: dict[str, R]  # by site, if they were asked for
     pending: Pending
 
 
 class Buffer:
-    def __init__(self, run: Run, size: int, cap: int) -> None:
+    def __init__(self, run: Run, size: int, cap: int, keeps_replies: bool) -> None:
         self._run, self._records, self._size, self._cap = run, Records(run), size, cap
+        self._keeps_replies = keeps_replies
 
     async def flush(
         self, key: str, task: Task[R], shuffled: list[str], pending: Pending, weigh: Callable[[R, int], float]
@@ -59,17 +61,19 @@ class Buffer:
         working, zero = _by_site(waves), task.zero()
         assert zero is not None, "a buffered task declares its zero()"
 
-        async def add(replies: AsyncIterator[tuple[str, R]]) -> R:
-            running = Sum(zero)
+        async def add(replies: AsyncIterator[tuple[str, R]]) -> tuple[R, dict[str, R]]:
+            running, kept = Sum(zero), {}
             async for site, reply in replies:
                 running.add(reply, weigh(reply, pending.version - working[site].version))
-            return running.total()
+                if self._keeps_replies:
+                    kept[site] = reply
+            return running.total(), kept
 
         kind: Any = Flushed[task.reply_type()]  # type: ignore[misc]
         asks = {site: wave.assignment for site, wave in sorted(working.items())}
         if not await records.journal.read(key) and (held := await Round(run, key, task, opened.terms, asks).hold(add)):
-            attendance, left = self._settle(held[1], waves, pending.version)
-            await records.commit(key, kind, kind(total=held[0], pending=left), attendance)
+            (total, replies), (attendance, left) = held[0], self._settle(held[1], waves, pending.version)
+            await records.commit(key, kind, kind(total=total, replies=replies, pending=left), attendance)
             log.info("closed a round", step=key, **attendance.model_dump(exclude_defaults=True))
 
         committed = await records.journal.read(key)

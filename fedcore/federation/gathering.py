@@ -14,14 +14,15 @@ async def gather(run: Run) -> list[str]:
     presence, participation, began = run.presence, run.spec.participation, time.monotonic()
     wanted = max(participation.sites, participation.quorum or 1)
     while True:
-        news, here, waited = presence.news, presence.offering(run.spec.dataset), time.monotonic() - began
+        news, here, waited = presence.news, run.candidates(), time.monotonic() - began
         needed = participation.quorum or wanted if waited > participation.deadline_seconds else wanted
         if len(here) >= needed and presence.has_heard_all:
             return here
         run.stage = Stage("Waiting for the sites", min(len(here), wanted), wanted)
         if waited > PATIENCE:
             lacks = f'It has no dataset called "{run.spec.dataset}".'
-            others = by_reason({site: presence.trouble(site) or lacks for site in presence.sites() if site not in here})
+            reasons = {site: presence.trouble(site) or lacks for site in presence.sites() if site not in here}
+            others = by_reason(reasons | dict.fromkeys(participation.exclude or [], "It is excluded."))
             run.stage.waiting = " ".join(
                 [f"The run is waiting: {len(here)} of {needed} needed sites are here.", *others]
             )

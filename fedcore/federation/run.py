@@ -47,6 +47,11 @@ class Run:
     still_open: list[int] = field(default_factory=list)  # the orders of tasks that outlive their round
     faults: dict[str, tuple[str, str]] = field(default_factory=dict)  # a site's last rejection: the task, and why
 
+    def candidates(self) -> list[str]:
+        """The sites that are about now, have the dataset and may take part."""
+        excluded = self.spec.participation.exclude or []
+        return [site for site in self.presence.offering(self.spec.dataset) if site not in excluded]
+
     def note(self, task: str, attendance: Attendance) -> None:
         self.absent = self.absent - {*attendance.counted, *attendance.rejected} | {*attendance.missing}
         self.faults |= {site: (task, why) for site, why in attendance.rejected.items()}

@@ -19,6 +19,7 @@ from fedcore.federation.gathering import gather
 from fedcore.federation.records import Records, encoded
 from fedcore.federation.rounds import Combine, Round
 from fedcore.federation.run import Run, Stage
+from fedcore.federation.shelf import Shelf
 from fedcore.federation.site import seeded
 from fedcore.federation.sums import Sum
 from fedcore.federation.tasks import R, Task
@@ -39,6 +40,7 @@ class Federation:
     ) -> None:
         self.sites = sorted(sites)
         self._run, self._prefix, self._staged, self._records = run, prefix, staged, Records(run)
+        self.shelf = Shelf(self._records.kept)
         run.sites.update(self.sites)
 
     def among(self, sites: Iterable[str]) -> "Federation":
@@ -57,6 +59,11 @@ class Federation:
         Each draw takes a site in proportion to exp(its preference).
         """
         return self.among(self._shuffled(preferences)[: self._run.spec.participation.sample_size(len(self.sites))])
+
+    def panel(self) -> "Federation":
+        """At most participation.validators sites, and the same ones each time, so that their figures compare."""
+        seed, most = self._run.spec.seed, self._run.spec.participation.validators
+        return self.among(sorted(self.sites, key=lambda site: seeded(seed, "panel", site).random())[:most])
 
     def announce(self, stage: str, done: int = 0, total: int = 1, title: str | None = None) -> None:
         self._run.stage = Stage(stage, done, total, title)
@@ -77,7 +84,7 @@ class Federation:
         """The sites that are about now and have the dataset, other than those `known`."""
 
         async def look() -> list[str]:
-            return sorted(set(self._run.presence.offering(self._run.spec.dataset)) - set(known))
+            return sorted(set(self._run.candidates()) - set(known))
 
         return self.among(await self.once(key, list[str], look))
 
@@ -114,13 +121,20 @@ class Federation:
         return await self.combine(key, task, by_site, keep, wait_for)
 
     async def flush(
-        self, key: str, task: Task[R], pending: Pending, weigh: Callable[[R, int], float], size: int, cap: int
+        self,
+        key: str,
+        task: Task[R],
+        pending: Pending,
+        weigh: Callable[[R, int], float],
+        size: int,
+        cap: int,
+        keeps_replies: bool = False,
     ) -> Flushed[R]:
         """Sends `task` to the idle sites, and adds up the next `size` replies, to it or to earlier calls' tasks.
 
         Each is multiplied by `weigh(reply, staleness)`. A task that is more than `cap` flushes old is withdrawn.
         """
-        buffer = Buffer(self._run, size, cap)
+        buffer = Buffer(self._run, size, cap, keeps_replies)
         return await buffer.flush(self._prefix + key, task, self._shuffled(), pending, weigh)
 
     async def withdraw(self, pending: Pending) -> None:

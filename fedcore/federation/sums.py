@@ -4,7 +4,7 @@ A reply is a tree of values, lists and dicts whose leaves are numbers and arrays
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -68,6 +68,13 @@ class Sum(Generic[V]):
             return total.astype(leaf.dtype) if isinstance(leaf, np.ndarray) else total.item()
 
         return _rebuilt(self._zero, as_declared)
+
+
+def added(zero: V, replies: Iterable[V]) -> V:
+    running = Sum(zero)
+    for reply in replies:
+        running.add(reply)
+    return running.total()
 
 
 def _leaves(node: Any, path: str = "reply", bounds: Bounds = ANY) -> Iterator[tuple[str, np.ndarray, Bounds]]:

@@ -41,6 +41,7 @@ def run_locally(
     experiment: Experiment, sources: Sources, out: Path, watcher: Watcher, upload: Upload | None = None
 ) -> None:
     """Starts a run in `out`, or resumes the same run there. Nothing is made until the input has been checked."""
+    sources = sources.without(experiment.spec.participation.exclude or [])
     experiment, workspace = experiment.for_sites(len(sources.paths)), Workspace(out)
     _check_quorum(experiment.spec)
     held_out = check_held_out(sources.paths, experiment.spec)

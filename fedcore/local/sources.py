@@ -1,7 +1,9 @@
 """Where a simulation's sites get their data: one dataset dealt out, or a path each."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -9,14 +11,22 @@ from fedcore.bus.subjects import token
 from fedcore.data.dataset import scan
 from fedcore.data.manifest import Manifest, Progress
 from fedcore.data.shards import Sharding
-from fedcore.errors import InputError
+from fedcore.errors import InputError, suggestion
 from fedcore.spec.experiment import Spec
+
+FORMAT = 1
 
 
 @dataclass(frozen=True)
 class Sources:
-    paths: dict[str, Path]  # by site
+    offered: dict[str, Path]  # by site
     sharding: Sharding | None = None  # set when they all name the same dataset
+    excluded: tuple[str, ...] = ()
+
+    @cached_property
+    def paths(self) -> dict[str, Path]:
+        """Of the sites that take part."""
+        return {site: path for site, path in self.offered.items() if site not in self.excluded}
 
     @classmethod
     def dealt(cls, path: Path, sites: int, sharding: Sharding) -> Self:
@@ -31,6 +41,38 @@ class Sources:
             paths[name] = path
         return cls(dict(sorted(paths.items())))
 
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            stored = json.loads(path.read_bytes())
+            if stored["format"] != FORMAT:
+                raise InputError(f"{path} was written by a newer fedcore. Upgrade fedcore.")
+            sharding = None if stored["sharding"] is None else Sharding(**stored["sharding"])
+            return cls({site: Path(given) for site, given in stored["paths"].items()}, sharding)
+        except (ValueError, TypeError, KeyError, AttributeError):
+            raise InputError(f"{path} is damaged. Copy it again from the run that made it.") from None
+
+    def as_json(self) -> str:
+        paths = {site: str(path.resolve()) for site, path in self.offered.items()}
+        return json.dumps(
+            {"format": FORMAT, "paths": paths, "sharding": self.sharding and asdict(self.sharding)}, indent=1
+        )
+
+    def moved(self, places: list[str]) -> Self:
+        """Each is NAME=PATH, or for a dataset that is dealt out, its PATH."""
+        if self.sharding and places:
+            return replace(self, offered=dict.fromkeys(self.offered, Path(places[-1]).expanduser()))
+        moved = dict(map(site_and_path, places))
+        self._check_known(moved, "--data")
+        return replace(self, offered=self.offered | moved)
+
+    def without(self, sites: list[str]) -> Self:
+        """The others keep their shares of a dataset that is dealt out."""
+        self._check_known(sites, "spec.participation.exclude")
+        if not self.offered.keys() - sites:
+            raise InputError("spec.participation.exclude names every site. Leave at least one in.")
+        return replace(self, excluded=tuple(sites))
+
     def check_apart_from(self, out: Path) -> None:
         for path in self.paths.values():
             if out.resolve().is_relative_to(path.resolve()):
@@ -38,15 +80,17 @@ class Sources:
                     f"{out} lies inside the data, {path}, and would be read as a class. Give another --out."
                 )
 
-    def describe(self) -> str:
-        return repr([[(site, str(path.resolve())) for site, path in self.paths.items()], self.sharding])
-
     def scan(self, spec: Spec, progress_of: Callable[[str], Progress]) -> dict[str, Manifest]:
         if self.sharding is None:
             return {site: scan(path, spec.classes, progress_of(site)) for site, path in self.paths.items()}
         whole = scan(next(iter(self.paths.values())), spec.classes, progress_of("the data"))
-        hands = self.sharding.deal(whole, len(self.paths), spec.seed)
-        return dict(zip(self.paths, hands, strict=True))
+        hands = self.sharding.deal(whole, len(self.offered), spec.seed)
+        return {site: hand for site, hand in zip(self.offered, hands, strict=True) if site in self.paths}
+
+    def _check_known(self, sites: Iterable[str], where: str) -> None:
+        for site in sites:
+            if site not in self.offered:
+                raise InputError(f'{where} names "{site}", which is not here. {suggestion(site, self.offered)}')
 
 
 def site_and_path(pair: str) -> tuple[str, Path]:

@@ -1,6 +1,7 @@
 """`fedcore hub run`: a broker, coordinators and workers that stay up on this machine and take any number of runs."""
 
 import asyncio
+import re
 import socket
 from collections.abc import Callable
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from fedcore.bus.link import connect
 from fedcore.bus.runs import Runs
 from fedcore.bus.subjects import token
+from fedcore.data.dataset import LAYOUT
 from fedcore.errors import InputError
 from fedcore.federation.gate import Policy
 from fedcore.federation.host import SiteSettings
@@ -62,9 +64,9 @@ def _datasets(pairs: list[str]) -> dict[str, dict[str, Path]]:
     by_site: dict[str, dict[str, Path]] = {}
     for site, path in map(site_and_path, pairs):
         if not path.exists():
-            raise InputError(f"{path} does not exist. Give each site a folder of class folders, or an .npz file.")
+            raise InputError(f"{path} does not exist. {LAYOUT}")
         path = path.absolute()
-        name = (path.name if path.name != ".." else path.resolve().name).removesuffix(".npz")
+        name = re.sub(r"\.(npz|csv|tsv)$", "", path.name if path.name != ".." else path.resolve().name)
         if by_site.setdefault(site, {}).setdefault(name, path) != path:
             raise InputError(f'{site} has two datasets called "{name}". Rename one, or link to it under another name.')
     return by_site

@@ -33,7 +33,7 @@ class Identity(Value):
 class Workspace:
     def __init__(self, folder: Path) -> None:
         self.folder, self.work, self.logs = folder, folder / ".work", folder / "logs"
-        self._identity, self._sources = folder / "run.json", self.work / "sources.txt"
+        self._identity, self.sources = folder / "run.json", folder / "sources.json"
 
     @property
     def is_finished(self) -> bool:
@@ -51,7 +51,7 @@ class Workspace:
         return None
 
     def has_frozen(self, sources: Sources) -> bool:
-        return self._sources.exists() and self._sources.read_text() == sources.describe()
+        return self.work.exists() and self.sources.exists() and self.sources.read_text() == sources.as_json()
 
     def check_same(
         self, identity: Identity, experiment: Experiment, manifests: dict[str, Manifest] | None, weights: str | None
@@ -78,7 +78,7 @@ class Workspace:
         self.work.mkdir(mode=0o700, exist_ok=True)
         for site, manifest in manifests.items():
             freeze(manifest, self.site(site, {}).run_folder(run))
-        write_whole(self._sources, sources.describe())
+        write_whole(self.sources, sources.as_json())
 
     def site(self, name: str, datasets: dict[str, Path]) -> SiteSettings:
         state = self.work.absolute() / "sites" / token(name)
@@ -92,6 +92,7 @@ class Workspace:
         """Frees the folder of a run that never began, so that the corrected command can use it."""
         self.tidy()
         shutil.rmtree(self.logs, ignore_errors=True)
+        self.sources.unlink(missing_ok=True)
         self._identity.unlink()
 
 

@@ -46,7 +46,9 @@ def adopted(weights: Weights, card: Card, spec: ModelSpec) -> Network:
 def relabelled(model: Classifier, spec: ModelSpec, classes: list[str]) -> Classifier:
     """An earlier run's model, which knows its own architecture, preprocessing and classes."""
     card = model.card
-    if (spec.name, spec.image_size) != (card.architecture, card.framing.size):
+    if card.reads_texts and spec.name != card.architecture:
+        raise InputError(f'{spec.weights} is {card.architecture}. Write "name: {card.architecture}" in spec.model.')
+    if not card.reads_texts and (spec.name, spec.image_size) != (card.architecture, card.framing.size):
         raise InputError(
             f"{spec.weights} is {card.architecture} at {card.framing.size} px. "
             f'Write "name: {card.architecture}" and "imageSize: {card.framing.size}" in spec.model.'

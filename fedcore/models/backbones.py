@@ -1,4 +1,4 @@
-"""Builds a card's backbone from the code that is installed: timm's, torchvision's, a plugin's or our own."""
+"""Builds a card's backbone from the code that is installed: a library's, a plugin's or our own."""
 
 from importlib.metadata import entry_points
 from typing import Any
@@ -24,6 +24,12 @@ def backbone_of(card: Card) -> tuple[nn.Module, int]:
         return PLAIN[library]()
     if library == "timm":
         backbone = _from_timm(name, card, is_pooled=architecture.neck is None)
+    elif library == "hf":
+        from fedcore.models.hugging_face import backbone_for
+
+        backbone, width = backbone_for(card)
+        if width:
+            return backbone, width
     else:
         backbone = _from_torchvision(name, card) if library == "torchvision" else _from_plugin(name, card)
     if card.own_head:

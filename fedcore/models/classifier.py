@@ -11,8 +11,10 @@ from safetensors.numpy import save
 
 from fedcore.bus.values import Array, Value
 from fedcore.data.framing import IMAGENET_MEAN, IMAGENET_STD, Framing
+from fedcore.data.tokenising import Tokenising
 from fedcore.errors import InputError
 from fedcore.files import write_whole
+from fedcore.models.contributions import Contributions
 from fedcore.spec.model import HeadLayer, is_model_name
 
 Weights = dict[str, Array]
@@ -31,7 +33,8 @@ class Card(Value):
     width: int  # how many outputs it has
     classes: list[str]
     outputs: list[int]  # each class's logit
-    framing: Framing
+    preparation: Framing | Tokenising
+    config: str | None = None  # for an hf: model: JSON
     mean: tuple[float, ...] = IMAGENET_MEAN  # for each channel that it takes
     std: tuple[float, ...] = IMAGENET_STD
 
@@ -39,6 +42,16 @@ class Card(Value):
     def logits(self) -> int:
         """A single output is the second class's logit, beside a 0 for the first."""
         return max(2, self.width)
+
+    @property
+    def reads_texts(self) -> bool:
+        return isinstance(self.preparation, Tokenising)
+
+    @property
+    def framing(self) -> Framing:
+        if isinstance(self.preparation, Tokenising):
+            raise InputError(f"This is for models of images, and {self.architecture} reads texts.")
+        return self.preparation
 
     @property
     def is_plugin(self) -> bool:
@@ -52,11 +65,18 @@ class Card(Value):
         return name
 
 
+class Undoing(Value):
+    run: str  # the name of the one that is undone
+    site: str
+    contributions: Contributions  # up to its best round
+
+
 class Upload(Value):
     """A model that was trained elsewhere, as the command read it from its file."""
 
     weights: Weights
     card: Card | None = None  # if fedcore wrote that file
+    undoing: Undoing | None = None  # if it is an earlier run's, from which a site is to be taken out
 
 
 class Classifier(Value):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -22,14 +22,18 @@ OLD_DENSENET = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12])")  # torchvis
 FROM_SCRATCH = 'To train it from scratch, write "pretrained: false" in spec.model.'
 
 
+class Recipe(NamedTuple):
+    mean: Sequence[float]
+    std: Sequence[float]
+    crop: float | None  # the share of the shorter side that its centre crop keeps
+    interpolation: Literal["bilinear", "bicubic"]
+
+
 @dataclass(frozen=True)
 class Pretrained:
     path: Path
     width: int
-    mean: Sequence[float]
-    std: Sequence[float]
-    crop: float  # the share of the shorter side that its centre crop keeps
-    interpolation: Literal["bilinear", "bicubic"]
+    recipe: Recipe
 
     def load_into(self, network: Network) -> None:
         """Weights to spare are fine: the original head, or Inception's auxiliary one."""
@@ -62,10 +66,12 @@ def _of_timm(model: str) -> Pretrained:
     return Pretrained(
         path=folder / "model.safetensors",
         width=config.get("num_classes", 1000),
-        mean=recipe.get("mean", IMAGENET_MEAN),
-        std=recipe.get("std", IMAGENET_STD),
-        crop=recipe.get("crop_pct", 0.875),
-        interpolation=recipe.get("interpolation", "bicubic"),
+        recipe=Recipe(
+            mean=recipe.get("mean", IMAGENET_MEAN),
+            std=recipe.get("std", IMAGENET_STD),
+            crop=recipe.get("crop_pct", 0.875),
+            interpolation=recipe.get("interpolation", "bicubic"),
+        ),
     )
 
 
@@ -79,10 +85,7 @@ def _of_torchvision(model: str) -> Pretrained:
     return Pretrained(
         path=_torchvisions_file(f"torchvision/{model}", published.url),
         width=len(published.meta["categories"]),
-        mean=recipe.mean,
-        std=recipe.std,
-        crop=recipe.crop_size[0] / recipe.resize_size[0],
-        interpolation=recipe.interpolation.value,
+        recipe=Recipe(recipe.mean, recipe.std, recipe.crop_size[0] / recipe.resize_size[0], recipe.interpolation.value),
     )
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fedcore.errors import InputError, suggestion
 from fedcore.models.networks import Network
 
-FIRST_NORMS = (".norm1", ".ln_1")  # of a transformer's block, in timm and in torchvision
+FIRST_NORMS = (".norm1", ".ln_1", ".layernorm_before")  # of a block, in timm, torchvision and transformers
 
 
 def as_map(output: Tensor) -> Tensor:

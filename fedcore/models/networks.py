@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedcore.data.tokenising import NO_TOKEN, Tokenising
 from fedcore.models import blocks
 from fedcore.models.backbones import backbone_of, last_linear
 from fedcore.models.classifier import Card, Classifier, Weights
 from fedcore.models.compute import best_device
 from fedcore.spec.classifiers import BUILT_IN, architecture_of
 
-PIXELS_PER_BATCH = 16 * 224**2
+PIXELS_PER_BATCH, TOKENS_PER_BATCH = 16 * 224**2, 2048
 RESNET_STRIDE = 32
 
 
@@ -56,22 +58,27 @@ class Network(nn.Module):
         # A plugin may call view(), which fails on channels-last.
         return inputs.contiguous() if self.card.is_plugin else inputs.contiguous(memory_format=torch.channels_last)
 
-    def inputs(self, framed: np.ndarray) -> Tensor:
-        return self.normalised(self.pixels(framed))
+    def inputs(self, prepared: np.ndarray) -> Tensor:
+        if self.card.reads_texts:
+            longest = max(1, (prepared != NO_TOKEN).sum(axis=1).max())
+            return torch.tensor(prepared[:, :longest], dtype=torch.int64, device=self.device)
+        return self.normalised(self.pixels(prepared))
 
     @property
     def batch_size(self) -> int:
         """For inference, so that its memory does not depend on the image size."""
-        return min(256, max(1, PIXELS_PER_BATCH // self.card.framing.size**2))
+        if isinstance(preparation := self.card.preparation, Tokenising):
+            return max(1, TOKENS_PER_BATCH // preparation.most_tokens)
+        return min(256, max(1, PIXELS_PER_BATCH // preparation.size**2))
 
-    def batches(self, framed: np.ndarray) -> Iterator[Tensor]:
-        for start in range(0, len(framed), self.batch_size):
-            yield self.inputs(framed[start : start + self.batch_size])
+    def batches(self, prepared: np.ndarray) -> Iterator[Tensor]:
+        for start in range(0, len(prepared), self.batch_size):
+            yield self.inputs(prepared[start : start + self.batch_size])
 
     @torch.inference_mode()
-    def logits(self, framed: np.ndarray) -> np.ndarray:
-        """(images, size, size, 3) bytes to (images, outputs)."""
-        rows = [self(batch).double().cpu().numpy() for batch in self.batches(framed)]
+    def logits(self, prepared: np.ndarray) -> np.ndarray:
+        """(inputs, outputs), from (images, size, size, 3) bytes or (texts, tokens)."""
+        rows = [self(batch).double().cpu().numpy() for batch in self.batches(prepared)]
         return np.concatenate([np.empty((0, self.card.logits)), *rows])
 
     def weights(self) -> Weights:
@@ -83,8 +90,16 @@ def network_of(classifier: Classifier) -> Network:
     card, state = classifier.card, {name: torch.tensor(array) for name, array in classifier.weights.items()}
     # The random start would be thrown away. But other models may tie weights, or have buffers that are not stored.
     is_built_in = card.architecture in BUILT_IN
-    with torch.device("meta" if is_built_in else "cpu"):
+    with torch.device("meta" if is_built_in else "cpu"), _without_a_random_start(card):
         network = Network(card)
     network.load_state_dict(state, assign=is_built_in)
     layout = torch.preserve_format if card.is_plugin else torch.channels_last
     return network.to(best_device(), memory_format=layout).eval()  # type: ignore[call-overload]
+
+
+def _without_a_random_start(card: Card) -> AbstractContextManager[object]:
+    if not card.architecture.startswith("hf:"):
+        return nullcontext()
+    from transformers.initialization import no_init_weights
+
+    return no_init_weights()

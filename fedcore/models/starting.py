@@ -1,6 +1,7 @@
 """The classifier that a run starts from: one to train, a pretrained one as it is, or one that was trained elsewhere."""
 
-from typing import Any
+import json
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -9,50 +10,99 @@ from fedcore.data.framing import IMAGENET_MEAN, IMAGENET_STD, Framing
 from fedcore.errors import FedcoreError, InputError
 from fedcore.models.adopting import adopted, relabelled
 from fedcore.models.classifier import Card, Classifier, Upload
-from fedcore.models.imagenet import Pretrained, pretrained
+from fedcore.models.imagenet import Recipe, pretrained
 from fedcore.models.networks import Network
 from fedcore.models.outputs import match_outputs
 from fedcore.spec.experiment import Spec
 from fedcore.spec.model import ModelSpec
 
+if TYPE_CHECKING:
+    from fedcore.models.hugging_face import HubModel
+
+USUAL = Recipe(IMAGENET_MEAN, IMAGENET_STD, None, "bilinear")
+
 
 def starting_classifier(spec: Spec, classes: list[str], upload: Upload | None = None) -> Classifier:
     model = spec.model
-    source = pretrained(model.name) if model.pretrained and upload is None else None
-    card = _card(model, classes, source, as_it_is=spec.train is None)
+    if upload and upload.card:
+        return relabelled(Classifier(card=upload.card, weights=upload.weights), model, classes)
+    is_pretrained = model.pretrained and upload is None
+    build = _from_the_hub if model.name.startswith("hf:") else _from_a_library
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(spec.seed)
-        if upload and upload.card:
-            return relabelled(Classifier(card=upload.card, weights=upload.weights), model, classes)
-        network = adopted(upload.weights, card, model) if upload else Network(card)
-    if source:
-        source.load_into(network)
-    _try_out(network.eval())
+        network = build(spec, classes, upload, is_pretrained, as_it_is=is_pretrained and spec.train is None)
+    if not network.card.reads_texts:
+        _try_out(network.eval())
     return Classifier(card=network.card, weights=network.weights())
 
 
-def _card(model: ModelSpec, classes: list[str], source: Pretrained | None, as_it_is: bool) -> Card:
-    """A model to be trained sees the whole image, as a centre crop would hide the corners, where stamps lie."""
-    given, original = model.preprocessing, source if as_it_is else None
-    framing = Framing(
-        size=model.image_size,
-        resize=tuple(given.resize or ([int(model.image_size / original.crop + 1e-9)] if original else [])),
-        interpolation=given.interpolation or (original.interpolation if original else "bilinear"),
-        is_grey=given.channels == 1,
-    )
-    mean, std = (source.mean, source.std) if source else (IMAGENET_MEAN, IMAGENET_STD)
-    common: dict[str, Any] = {
-        "architecture": model.name,
-        "classes": classes,
-        "framing": framing,
-        "mean": np.broadcast_to(given.mean or mean, given.channels).tolist(),
-        "std": np.broadcast_to(given.std or std, given.channels).tolist(),
-    }
-    if original:
-        outputs = match_outputs(classes, original.width, model.outputs or {})
-        return Card(head="original", width=original.width, outputs=outputs, **common)
+def _from_a_library(
+    spec: Spec, classes: list[str], upload: Upload | None, is_pretrained: bool, as_it_is: bool
+) -> Network:
+    model, source = spec.model, pretrained(spec.model.name) if is_pretrained else None
+    reading = _for_images(model, source.recipe if source else USUAL, as_it_is)
+    network = _built(spec, _card(model, classes, reading, source.width if source and as_it_is else None, {}), upload)
+    if source:
+        source.load_into(network)
+    return network
+
+
+def _from_the_hub(
+    spec: Spec, classes: list[str], upload: Upload | None, is_pretrained: bool, as_it_is: bool
+) -> Network:
+    from fedcore.models.hugging_face import HubModel
+
+    model, source = spec.model, HubModel.named(spec.model.name.removeprefix("hf:"))
+    if source.reads_texts:
+        reading = _for_texts(spec, source)
+    else:
+        reading = _for_images(model, Recipe(**source.image_recipe()), as_it_is)
+    sized = {"image_size": model.image_size} if "image_size" in source.settings and not is_pretrained else {}
+    reading["config"] = json.dumps(source.settings | sized)
+    known = {label.casefold(): output for label, output in source.labels.items()}
+    named = {name: known[name.casefold()] for name in classes if name.casefold() in known}
+    network = _built(spec, _card(model, classes, reading, source.width if as_it_is else None, named), upload)
+    if is_pretrained:
+        source.load_into(network.backbone, with_its_head=as_it_is)
+    return network
+
+
+def _built(spec: Spec, card: Card, upload: Upload | None) -> Network:
+    torch.default_generator.manual_seed(spec.seed)
+    return adopted(upload.weights, card, spec.model) if upload else Network(card)
+
+
+def _card(
+    model: ModelSpec, classes: list[str], reading: dict[str, Any], width: int | None, named: dict[str, int]
+) -> Card:
+    """With a `width`, the model keeps its pretrained head, which may have `named` some of its outputs."""
+    common = {"architecture": model.name, "classes": classes, **reading}
+    if width:
+        outputs = match_outputs(classes, width, named | (model.outputs or {}))
+        return Card(head="original", width=width, outputs=outputs, **common)
     outputs = list(range(len(classes)))
     return Card(head="original" if model.is_plugin else "dense", width=len(classes), outputs=outputs, **common)
+
+
+def _for_images(model: ModelSpec, recipe: Recipe, as_it_is: bool) -> dict[str, Any]:
+    """A model to be trained sees the whole image, as a centre crop would hide the corners, where stamps lie."""
+    given, crop = model.preprocessing, recipe.crop if as_it_is else None
+    framing = Framing(
+        size=model.image_size,
+        resize=tuple(given.resize or ([int(model.image_size / crop + 1e-9)] if crop else [])),
+        interpolation=given.interpolation or (recipe.interpolation if as_it_is else "bilinear"),
+        is_grey=given.channels == 1,
+    )
+    return {
+        "preparation": framing,
+        "mean": np.broadcast_to(given.mean or recipe.mean, given.channels).tolist(),
+        "std": np.broadcast_to(given.std or recipe.std, given.channels).tolist(),
+    }
+
+
+def _for_texts(spec: Spec, source: "HubModel") -> dict[str, Any]:
+    if spec.model.preprocessing != type(spec.model.preprocessing)():
+        raise InputError(f"spec.model.preprocessing is for images, and {spec.model.name} reads texts. Remove it.")
+    return {"preparation": source.tokenising(spec.model.max_tokens)}
 
 
 def _try_out(network: Network) -> None:

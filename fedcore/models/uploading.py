@@ -29,7 +29,7 @@ def upload_for(experiment: Experiment, folder: Path, say: Callable[[str], object
         ours = Classifier.load(path)
         return Upload(card=ours.card, weights=ours.weights)
     tensors = {name: t.float() if t.is_floating_point() else t for name, t in read_tensors(path).items()}
-    if (model := experiment.spec.model).preprocessing == Preprocessing():
+    if (model := experiment.spec.model).preprocessing == Preprocessing() and not model.name.startswith("hf:"):
         say(
             f"{given} is taken to expect whole images, squeezed to {model.image_size} px and normalised as for "
             "ImageNet. If it was trained otherwise, say how in spec.model.preprocessing."

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -10,9 +9,9 @@ from PIL import Image
 from fedcore.data.images import within
 from fedcore.errors import InputError, suggestion
 from fedcore.models.classifier import Classifier
+from fedcore.models.inputs import Input
 from fedcore.models.layers import last_feature_map, layer_named
 from fedcore.models.networks import network_of
-from fedcore.models.predicting import Photo
 from fedcore.monitor.deletion import deletion
 from fedcore.monitor.gradcam import grad_cam
 from fedcore.monitor.heatmaps import overlaid
@@ -23,7 +22,7 @@ SMALLEST, LARGEST = 256, 1024  # a picture's longer side
 
 @dataclass(frozen=True)
 class Explanation:
-    path: Path
+    name: str
     chances: dict[str, float]
     explained: str  # the class
     saliency: np.ndarray  # (side, side), from 0 to 1
@@ -32,18 +31,21 @@ class Explanation:
     faithfulness: float
 
 
-def explain(model: Classifier, photos: Iterable[Photo], spec: MonitorSpec, label: str | None) -> Iterator[Explanation]:
-    card, network = model.card, network_of(model)
+def explain(
+    model: Classifier, photos: Iterable[Input], spec: MonitorSpec | None, label: str | None
+) -> Iterator[Explanation]:
+    card, network, spec = model.card, network_of(model), spec or MonitorSpec()
     if label is not None and label not in card.classes:
         raise InputError(f'--class cannot be "{label}". {suggestion(label, card.classes)}')
     layer = layer_named(network, spec.layer or last_feature_map(network), "spec.monitor.layer")
-    for path, digest, pixels in photos:
+    for name, digest, content in photos:
+        pixels = np.asarray(content)
         framed = card.framing(pixels)[None]
         found = grad_cam(network, layer, framed, None if label is None else card.classes.index(label))
         scores = deletion(network, framed, found, spec.deletion_steps, [digest])
         shown, saliency = _easy_to_see(pixels), np.maximum(found.maps[0], 0)
         yield Explanation(
-            path=path,
+            name=name,
             chances=dict(zip(card.classes, found.chances[0].tolist(), strict=True)),
             explained=card.classes[found.labels[0]],
             saliency=saliency / (saliency.max() or 1),

@@ -1,4 +1,4 @@
-"""Writes and reads the run folder. It holds no path of the machine, so it can be moved."""
+"""Writes and reads the run folder. Nothing in it depends on where it lies, so it can be moved."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,7 @@ from fedcore.models.personal import save_personal, with_personal
 from fedcore.pipeline import Results
 from fedcore.report.readings import heatmap_files
 from fedcore.report.summary import FORMAT, Json, picture_file, summarise
-from fedcore.spec.experiment import MonitorSpec
+from fedcore.spec.experiment import Experiment
 from fedcore.spec.loading import experiment_yaml, load_experiment
 
 SUMMARY, MODEL, REPORT = "summary.json", "model.safetensors", "report.html"
@@ -31,9 +31,17 @@ def write_run_folder(results: Results, folder: Path) -> None:
         for number, concept in enumerate(results.findings.concepts):
             for rank, (_, jpeg) in enumerate(concept.gallery):
                 write_whole(folder / picture_file(number, rank), jpeg)
+    if results.provenance:
+        results.provenance.whole_run.save(folder / contributions_file(None))
+        for number, updates in results.provenance.rounds:
+            updates.save(folder / contributions_file(number))
     summary = summarise(results)
     _write_report(summary, folder)
     write_whole(folder / SUMMARY, json.dumps(summary, indent=1, ensure_ascii=False))  # last: it marks the run finished
+
+
+def contributions_file(number: int | None) -> str:
+    return f"provenance/{'whole-run' if number is None else f'round-{number}'}.safetensors"
 
 
 def rebuild_report(folder: Path) -> None:
@@ -70,8 +78,9 @@ def read_summary(folder: Path) -> Json:
     return summary
 
 
-def read_monitor_spec(folder: Path) -> MonitorSpec:
-    return load_experiment(folder / EXPERIMENT).spec.monitor or MonitorSpec()
+def read_experiment(folder: Path) -> Experiment:
+    read_summary(folder)
+    return load_experiment(folder / EXPERIMENT)
 
 
 def read_model(folder: Path, site: str | None = None) -> Classifier:

@@ -43,6 +43,10 @@ def render(summary: Json, folder: Path) -> str:
             for probe in _pictures(monitor["probes"], folder)
         ],
         records={site: Record() for site in summary["sites"]} | by_site(summary["steps"]),
+        shortcuts=[
+            {**shortcut, "concept": next(c for c in concepts if c["id"] == shortcut["concept"])}
+            for shortcut in summary["shortcuts"]
+        ],
         largest=largest_effects(concepts),
         small=small_but_decisive(concepts),
         classes={name: [c for c in by_effect(concepts) if c["class"] == name] for name in summary["classes"]},

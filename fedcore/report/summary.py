@@ -7,7 +7,8 @@ from fedcore.concepts.findings import Concept
 from fedcore.data.manifest import SPLITS
 from fedcore.models.classifier import weights_digest
 from fedcore.pipeline import Results
-from fedcore.report import figures, participation, readings
+from fedcore.provenance.shares import Ranking
+from fedcore.report import figures, participation, provenance, readings
 from fedcore.training.history import RoundRecord
 
 FORMAT = 1
@@ -17,7 +18,8 @@ Json = dict[str, Any]
 def summarise(results: Results) -> Json:
     card, training, findings = results.model.card, results.training, results.findings
     evaluation = figures.of_evaluation(results.evaluation, card.classes)
-    spec = results.experiment.spec
+    spec, traced = results.experiment.spec, results.provenance
+    taught = traced.taught if traced else {}
     steps = [{"step": key, **_attendance(attendance)} for key, attendance in results.steps.items()]
     return {
         "format": FORMAT,
@@ -33,7 +35,7 @@ def summarise(results: Results) -> Json:
         "model": {
             "sha256": weights_digest(training.final if training else results.model.weights),
             "name": card.architecture,
-            "imageSize": card.framing.size,
+            "imageSize": None if card.reads_texts else card.framing.size,
             "outputs": dict(zip(card.classes, card.outputs, strict=True)),
             "conceptLayer": findings.dictionary.layer if findings else None,
         },
@@ -57,8 +59,14 @@ def summarise(results: Results) -> Json:
             for contender in results.contenders
         ],
         "monitor": results.monitored and readings.of_monitor(results.monitored, training.history if training else None),
-        "concepts": [_concept(n, concept) for n, concept in enumerate(findings.concepts if findings else [])],
-        "shortcuts": [],
+        "concepts": [
+            _concept(number, concept, taught.get(concept.id))
+            for number, concept in enumerate(findings.concepts if findings else [])
+        ],
+        "provenance": traced and provenance.of_provenance(traced, card.classes),
+        "suspects": provenance.suspects(traced, card.classes) if traced else [],
+        "shortcuts": [shortcut.model_dump() for shortcut in traced.shortcuts] if traced else [],
+        "undo": results.undone and provenance.of_undo(results.undone, results.evaluation.test, card.classes),
         "privacy": {"secureAggregation": False, "epsilon": None, "delta": None},
         "steps": steps,
         "warnings": [
@@ -97,7 +105,7 @@ def _attendance(attendance: Attendance) -> Json:
     }
 
 
-def _concept(number: int, concept: Concept) -> Json:
+def _concept(number: int, concept: Concept, taught: Ranking | None) -> Json:
     return {
         "id": concept.id,
         "class": concept.label,
@@ -112,7 +120,8 @@ def _concept(number: int, concept: Concept) -> Json:
             "significant": None,
             "bySite": concept.score_by_site,
         },
-        "taughtBy": [],
+        "taughtBy": provenance.of_ranking(taught),
+        "taughtByIsConclusive": bool(taught and taught.is_conclusive),
         "gallery": [
             {"site": site, "file": picture_file(number, rank)} for rank, (site, _) in enumerate(concept.gallery)
         ],

@@ -11,6 +11,7 @@ from fedcore.spec.train import TrainSpec
 
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 MOST_PROBED = 10_000
+GENTLE = 5e-5  # a pretrained transformer forgets all that it knew at the usual learning rate
 
 
 class Participation(Section):
@@ -22,6 +23,10 @@ class Participation(Section):
     """The replies that a round needs in order to close at its deadline. By default, all that were asked for."""
     deadline: Duration = "30m"
     """How long a round waits for every site. After that it closes as soon as it has a quorum."""
+    validators: Count = 100
+    """The most sites that validate and monitor a round. They are drawn once, from the seed."""
+    exclude: list[str] | None = None
+    """Sites that are asked nothing, even if they have the dataset."""
 
     @property
     def deadline_seconds(self) -> float:
@@ -67,6 +72,8 @@ class ConceptSpec(Section):
     """Our SAM2 generator, Meta's own (slow; needs the `sam2` package), or superpixels."""
     quality: Literal["fast", "fine", "exact"] = "fast"
     """For `sam2`: speed against recall. `exact` gives the masks of Meta's generator."""
+    points_per_side: int | None = Field(None, ge=1, le=128)
+    """For `sam2`: prompt on this grid, not the quality's own. A coarser one is quicker, and misses small things."""
     filter: Literal["none", "class"] = "none"
     """`class` keeps only segments that look like their image's class, and so drops stamps and backgrounds."""
     images_per_class: Count = 100
@@ -85,6 +92,22 @@ class ConceptSpec(Section):
     """How the sites' CAVs are combined: their mean, weighted by curated segments."""
     models: ConceptModels = ConceptModels()
 
+    @model_validator(mode="after")
+    def _has_no_setting_that_would_be_ignored(self) -> Self:
+        self.refuse_unless(self.segmenter == "sam2", "segmenter: sam2", "points_per_side")
+        return self
+
+
+class ProvenanceSpec(Section):
+    keep_rounds: int = Field(1, ge=0, le=1_000_000)
+    """For `fedcore trace --round`: of how many last rounds the single updates are kept. Above 0, so are the best's."""
+    max_gigabytes: float = Field(8.0, gt=0)
+    """The run does not start if provenance could keep more than this."""
+    sample_size: int = Field(8, ge=1, le=10_000)
+    """The most examples that a site takes for one concept, or for one kind of mistake. The time grows with it."""
+    least_effect: float = Field(0.0, ge=0)
+    """To save time, a concept with a smaller effect than this, either way, is traced only if it could be a shortcut."""
+
 
 class Spec(Section):
     dataset: DatasetName
@@ -99,6 +122,16 @@ class Spec(Section):
     evaluation: EvaluationSpec = EvaluationSpec()
     monitor: MonitorSpec | None = None
     concepts: ConceptSpec | None = None
+    provenance: ProvenanceSpec | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_a_rate_that_suits_the_model(cls, given: Any) -> Any:
+        model, train = (given.get(name) if isinstance(given, dict) else None for name in ("model", "train"))
+        if not (isinstance(model, dict) and isinstance(train, dict) and str(model.get("name")).startswith("hf:")):
+            return given
+        is_fresh = train.get("freezeBackbone") or (model.get("pretrained") is False and not model.get("weights"))
+        return given if is_fresh or "learning_rate" in train else {**given, "train": {"learningRate": GENTLE, **train}}
 
     @model_validator(mode="after")
     def _has_a_model_worth_explaining(self) -> Self:
@@ -120,6 +153,9 @@ class Spec(Section):
             raise ConflictError("evaluation.baselines", needs)
         if self.train is None and self.monitor and self.monitor.checkpoint_weight:
             raise ConflictError("monitor.checkpointWeight", needs)
+        if self.train is None and self.provenance:
+            why = "needs the sites' updates, and a model that was trained elsewhere has none to trace."
+            raise ConflictError("provenance", f'{why} Add "train: {{}}" to the spec, or remove it.')
         samples = self.train and self.train.strategy != "fedbuff" and self.participation.fraction < 1
         if self.monitor and self.monitor.site_weight and not samples:
             why = "applies only where rounds sample their sites. Set participation.fraction below 1, without fedbuff."

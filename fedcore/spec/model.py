@@ -15,7 +15,10 @@ _ONE_OR_A_LIST = BeforeValidator(lambda given: given if given is None or isinsta
 
 def is_model_name(name: str) -> bool:
     """A name also reaches sites and readers of run folders. With a "/" or a second ":", timm would fetch from it."""
-    return name in BUILT_IN or bool(re.fullmatch(rf"({'|'.join(LIBRARIES)}):\w[\w.-]{{0,199}}", name, re.ASCII))
+    word = r"\w[\w.-]{0,199}"
+    return name in BUILT_IN or bool(
+        re.fullmatch(rf"({'|'.join(LIBRARIES)}):{word}|hf:{word}(/{word})?", name, re.ASCII)
+    )
 
 
 class Preprocessing(Section):
@@ -46,11 +49,13 @@ class Preprocessing(Section):
 
 class ModelSpec(Section):
     name: str = "resnet18"
-    """A [built-in model](models.md), `timm:NAME`, `torchvision:NAME` or `plugin:NAME`."""
+    """A [built-in model](models.md), `timm:NAME`, `torchvision:NAME`, `hf:OWNER/NAME` or `plugin:NAME`."""
     pretrained: bool = True
-    """Start from ImageNet weights. The default is false for a model that has none, and with `weights`."""
+    """Start from pretrained weights. The default is false for a model that has none, and with `weights`."""
     image_size: int = Field(224, le=4096)
     """The side of the model's input in pixels. The default is 32 for `small_cnn` and 299 for `inception_v3`."""
+    max_tokens: int = Field(128, ge=4, le=2**16)
+    """For an `hf:` model of texts: how much of a text it reads."""
     weights: str | None = Field(None, min_length=1)
     """A model trained elsewhere: a safetensors file or a state dict, relative to the Experiment's file."""
     head: list[HeadLayer] | None = Field(None, min_length=1)
@@ -68,7 +73,9 @@ class ModelSpec(Section):
     def _is_known(cls, name: str) -> str:
         if not is_model_name(name):
             advice = suggestion(name, BUILT_IN)
-            others = "" if advice.startswith("Did") else " Or write timm:NAME, torchvision:NAME or plugin:NAME."
+            others = (
+                "" if advice.startswith("Did") else " Or write timm:NAME, torchvision:NAME, hf:NAME or plugin:NAME."
+            )
             raise ValueError(f'cannot be "{name}". {advice}{others}')
         return name
 
@@ -91,6 +98,7 @@ class ModelSpec(Section):
         if min(self.preprocessing.resize or [self.image_size]) < self.image_size:
             raise ConflictError("preprocessing.resize", f"must be at least imageSize, {self.image_size}.")
         self.refuse_unless(self.weights is not None, "weights: FILE", "head")
+        self.refuse_unless(self.name.startswith("hf:"), "name: hf:NAME", "max_tokens")
         if self.preprocessing.channels == 1 and not (self.weights or self.is_plugin):
             raise ConflictError("preprocessing.channels", "can be 1 only for a model with weights, or a plugin.")
         return self

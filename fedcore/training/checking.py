@@ -4,15 +4,35 @@ import json
 
 import numpy as np
 
-from fedcore.errors import InputError
+from fedcore.census.workflow import Census
+from fedcore.errors import InputError, listing
 from fedcore.federation.steps import Federation
 from fedcore.models.classifier import Card, Classifier
 from fedcore.models.outputs import IMAGENET_WIDTH, output_name
+from fedcore.spec.experiment import Spec
 from fedcore.training.tasks import CountAnswers
 
 LEAST_AGREEMENT = 0.1  # of a class's images whose top output is the class's own; chance is 0.001 on ImageNet
 FEWEST_TO_JUDGE = 5
 CLEARLY_BETTER, ABOVE_CHANCE = 0.2, 0.03  # in mean sensitivity
+
+
+def check_kind(card: Card, census: Census, spec: Spec) -> None:
+    if others := [site for site, holdings in census.sites.items() if holdings.has_texts != card.reads_texts]:
+        reads, has = ("texts", "images") if card.reads_texts else ("images", "texts")
+        fitting = "resnet18" if card.reads_texts else "hf:distilbert/distilbert-base-uncased"
+        raise InputError(
+            f"{card.architecture} reads {reads}, and the data at {listing(others)} holds {has}. "
+            f"Give other data, or set spec.model.name to a model such as {fitting}."
+        )
+    augmentation = spec.train and spec.train.augmentation
+    for name, section in {
+        "monitor": spec.monitor,
+        "concepts": spec.concepts,
+        "train.augmentation": augmentation,
+    }.items():
+        if section and card.reads_texts:
+            raise InputError(f"spec.{name} is for images, and {card.architecture} reads texts. Remove it.")
 
 
 async def check_outputs(fed: Federation, model: Classifier, will_train: bool) -> None:

@@ -6,9 +6,13 @@ from fedcore.models.classifier import Weights
 from fedcore.training.fedavg import Update, stepped
 
 
+def discount(staleness: int) -> float:
+    return 1 / math.sqrt(1 + staleness)
+
+
 def weight_of(update: Update, staleness: int) -> float:
     """As in the paper, a site's size does not count, so this also undoes the update's own weighting."""
-    return 1 / math.sqrt(1 + staleness) / update.examples
+    return discount(staleness) / update.examples
 
 
 def flushed(weights: Weights, total: Update, updates: int, server_rate: float) -> Weights:

@@ -28,3 +28,8 @@ def adam_step(moments: Moments, change: Weights, rate: float, beta: float) -> tu
         second[name] = np.asarray(BETA_2 * moments.second.get(name, TAU**2) + (1 - BETA_2) * delta**2)
     step = {name: rate * first[name] / (np.sqrt(second[name]) + TAU) for name in change}
     return step, Moments(first=first, second=second)
+
+
+def eventual_gain(moments: Moments, rate: float, beta: float) -> float | Weights:
+    """What a round's Δ is multiplied by, over this and all later steps. For FedAdam, if v were to stay as it is."""
+    return {name: rate / (np.sqrt(second) + TAU) for name, second in moments.second.items()} or rate / (1 - beta)

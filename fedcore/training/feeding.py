@@ -20,7 +20,8 @@ def feed(
 ) -> tuple[Forward, np.ndarray]:
     """With the split's labels."""
     card = network.card
-    images, labels = site.data.labelled(split, card.classes, card.framing.uncropped() if augmentation else card.framing)
+    how = card.framing.uncropped() if augmentation else card.preparation
+    images, labels = site.data.labelled(split, card.classes, how)
     if has_fixed_features and not augmentation:
         features = _features(network, site, split, images)
 
@@ -30,11 +31,11 @@ def feed(
         return from_features, labels
 
     def from_images(rows: np.ndarray) -> Tensor:
-        pixels = network.pixels(images[rows])
-        if augmentation:
-            with torch.autocast(network.device.type, enabled=False):  # 16 bits are too few for a pixel's place
-                flip = may_flip(augmentation, card.classes)
-                pixels = augmented(pixels, card.framing.size, augmentation, flip, site.random)
+        if not augmentation:
+            return network(network.inputs(images[rows]))[:, card.outputs]
+        with torch.autocast(network.device.type, enabled=False):  # 16 bits are too few for a pixel's place
+            flip = may_flip(augmentation, card.classes)
+            pixels = augmented(network.pixels(images[rows]), card.framing.size, augmentation, flip, site.random)
         return network(network.normalised(pixels))[:, card.outputs]
 
     return from_images, labels

@@ -25,8 +25,8 @@ def parts_of(model: Classifier, spec: TrainSpec) -> Parts:
     learns = {name: tensor.requires_grad for name, tensor in network.named_parameters(remove_duplicate=False)}
     changing = [
         name
-        for name, array in model.weights.items()
-        if array.dtype.kind == "f" and name.startswith(trained) and learns.get(name, True)
+        for name, tensor in network.state_dict().items()  # in the network's order, which a file does not keep
+        if tensor.is_floating_point() and name.startswith(trained) and learns.get(name, True)
     ]
     if not any(name in learns for name in changing):
         raise InputError(f"{model.card.architecture} has no weight that can be trained. Remove spec.train.")

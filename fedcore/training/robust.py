@@ -26,13 +26,24 @@ def combined(updates: Sequence[Update], strategy: str, faulty: int) -> Update:
     loss = float(np.median([update.loss / update.examples for update in updates]))
     if strategy == "krum":
         updates = [updates[krum(updates, faulty)]]  # whole, as its statistics fit its weights and no others
-    trim = faulty if strategy == "trimmed-mean" else (len(updates) - 1) // 2  # which leaves the median
+    trim = trim_of(strategy, len(updates), faulty)
 
     def middle(part: Part) -> Weights:
         return {name: trimmed_mean([part(u)[name] / u.examples for u in updates], trim) for name in part(updates[0])}
 
     change, means, variances = map(middle, PARTS)
     return Update(change=change, means=means, variances=variances, loss=loss, examples=1)
+
+
+def trim_of(strategy: str, updates: int, faulty: int) -> int:
+    """How many values go at each end."""
+    return faulty if strategy == "trimmed-mean" else (updates - 1) // 2  # which leaves the median
+
+
+def is_kept(values: Sequence[np.ndarray], trim: int) -> np.ndarray:
+    """For each of the values: does it count in their trimmed mean?"""
+    ranks = np.argsort(np.argsort(values, axis=0, kind="stable"), axis=0)
+    return (trim <= ranks) & (ranks < len(values) - trim)
 
 
 def trimmed_mean(values: Sequence[np.ndarray], trim: int) -> np.ndarray:

@@ -2,19 +2,22 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator
+from collections.abc import Iterator
+from statistics import fmean
 from typing import NamedTuple
 
 from fedcore.bus.values import Value
 from fedcore.errors import InputError
 from fedcore.federation.buffering import Pending
 from fedcore.federation.steps import Federation
+from fedcore.federation.sums import added
 from fedcore.models.classifier import Weights
 from fedcore.spec.experiment import Participation
 from fedcore.spec.train import ROBUST, TrainSpec
 from fedcore.training import fedbuff, robust
-from fedcore.training.fedavg import Update, averaged, stepped
-from fedcore.training.fedopt import Moments, adam_step, momentum_step
+from fedcore.training.credit import Credit, in_proportion, robustly
+from fedcore.training.fedavg import averaged, stepped
+from fedcore.training.fedopt import Moments, adam_step, eventual_gain, momentum_step
 from fedcore.training.tasks import Train
 
 FIT = "fit"
@@ -32,18 +35,16 @@ class Fitted(NamedTuple):
     weights: Weights
     loss: float
     memory: Memory
+    credits: Iterator[Credit]  # none, unless they were asked for
 
 
-async def fit(fed: Federation, task: Train, memory: Memory, preferences: dict[str, float]) -> Fitted:
-    spec, weights = task.spec, task.model.weights
-    if spec.strategy == "fedbuff":
-        return await _buffered(fed, task, memory)
+async def fit(fed: Federation, task: Train, memory: Memory, preferences: dict[str, float], credited: bool) -> Fitted:
+    if task.spec.strategy == "fedbuff":
+        return await _buffered(fed, task, memory, credited)
     fed = fed.sampled(preferences)
-    total = await (_robustly(fed, task) if spec.strategy in ROBUST else fed.sum(FIT, task))
-    if optimiser := SERVER_OPTIMISERS.get(spec.strategy):
-        step, moments = optimiser(memory.moments, total.mean_change(), spec.server_learning_rate, spec.server_momentum)
-        return Fitted(stepped(weights, step, total), total.loss / total.examples, Memory(moments=moments))
-    return Fitted(averaged(weights, total), total.loss / total.examples, memory)
+    if task.spec.strategy in ROBUST:
+        return await _robustly(fed, task, memory)
+    return await _by_the_mean(fed, task, memory, credited)
 
 
 def check_enough_sites(spec: TrainSpec, participation: Participation, trainers: int) -> None:
@@ -55,22 +56,34 @@ def check_enough_sites(spec: TrainSpec, participation: Participation, trainers: 
         )
 
 
-async def _robustly(fed: Federation, task: Train) -> Update:
-    strategy, faulty = task.spec.strategy, task.spec.faulty_sites
+async def _by_the_mean(fed: Federation, task: Train, memory: Memory, credited: bool) -> Fitted:
+    spec, before = task.spec, task.model.weights
+    updates = await fed.collect(FIT, task) if credited else {}
+    total = await asyncio.to_thread(added, task.zero(), updates.values()) if credited else await fed.sum(FIT, task)
+    step = total.mean_change()
+    gain: float | Weights = 1
+    if optimiser := SERVER_OPTIMISERS.get(spec.strategy):
+        step, moments = optimiser(memory.moments, step, spec.server_learning_rate, spec.server_momentum)
+        memory = Memory(moments=moments)
+        gain = eventual_gain(moments, spec.server_learning_rate, spec.server_momentum)
+    credits = in_proportion(before, updates, {site: update.examples for site, update in updates.items()}, gain)
+    return Fitted(stepped(before, step, total), total.loss / total.examples, memory, credits)
 
-    async def combine(replies: AsyncIterator[tuple[str, Update]]) -> Update:
-        updates = [update async for _, update in replies]
-        if len(updates) < robust.sites_needed(strategy, faulty):  # some were rejected, and the round stays open
-            return task.zero()
-        return await asyncio.to_thread(robust.combined, updates, strategy, faulty)
 
-    return await fed.combine(FIT, task, Update, combine)
+async def _robustly(fed: Federation, task: Train, memory: Memory) -> Fitted:
+    strategy, faulty, before = task.spec.strategy, task.spec.faulty_sites, task.model.weights
+    updates = await fed.collect(FIT, task)
+    total = await asyncio.to_thread(robust.combined, list(updates.values()), strategy, faulty)
+    credits = robustly(before, updates, strategy, faulty)
+    return Fitted(averaged(before, total), total.loss / total.examples, memory, credits)
 
 
-async def _buffered(fed: Federation, task: Train, memory: Memory) -> Fitted:
-    spec = task.spec
+async def _buffered(fed: Federation, task: Train, memory: Memory, credited: bool) -> Fitted:
+    spec, before = task.spec, task.model.weights
     size = spec.buffer_size or math.ceil(len(fed.sampled().sites) / 2)
-    flush = await fed.flush(FIT, task, memory.pending, fedbuff.weight_of, size, spec.staleness_cap)
-    total, updates = flush.total, len((await fed.attendance(FIT)).counted)
-    weights = fedbuff.flushed(task.model.weights, total, updates, spec.server_learning_rate)
-    return Fitted(weights, total.loss / total.examples, Memory(pending=flush.pending))
+    flush = await fed.flush(FIT, task, memory.pending, fedbuff.weight_of, size, spec.staleness_cap, credited)
+    total, staleness = flush.total, (await fed.attendance(FIT)).staleness
+    weights = fedbuff.flushed(before, total, len(staleness), spec.server_learning_rate)
+    shares = {site: fedbuff.discount(versions) for site, versions in staleness.items()}
+    credits = in_proportion(before, flush.replies, shares, spec.server_learning_rate * fmean(shares.values()))
+    return Fitted(weights, total.loss / total.examples, Memory(pending=flush.pending), credits)

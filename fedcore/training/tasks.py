@@ -106,7 +106,7 @@ class CountAnswers(Task[Answers]):
         for index, name in enumerate(card.classes):
             site.progress(index, len(card.classes))
             sample = site.data.examples("train", "val", label=name)[:MOST_CHECKED]
-            logits = network.logits(np.array([card.framing(site.data.image(example)) for example in sample]))
+            logits = network.logits(np.array([site.data.prepared(example, card.preparation) for example in sample]))
             np.add.at(counts[index], logits.argmax(axis=1), 1)
         return Answers(counts=counts)
 

@@ -12,6 +12,7 @@ from fedcore.federation.steps import Federation, WaitFor
 from fedcore.models.classifier import Classifier, Weights
 from fedcore.spec.train import TrainSpec
 from fedcore.training.history import History, RoundRecord
+from fedcore.training.ledger import Books, Ledger, Statement
 from fedcore.training.metrics import Metrics
 from fedcore.training.observers import Observer, Seen
 from fedcore.training.parts import Parts
@@ -23,6 +24,7 @@ from fedcore.training.tasks import SendPersonal, Train, Validate
 class Snapshot(Value):
     weights: Weights
     personal_at: dict[str, str] = Field(default_factory=dict)  # by site: the step in which it staged its own layers
+    books: Books = Books()
 
 
 class Checkpoint(Value, Generic[Seen]):
@@ -32,6 +34,7 @@ class Checkpoint(Value, Generic[Seen]):
     best: Snapshot
     memory: Memory
     seen: Seen
+    spent: list[str] = Field(default_factory=list)  # on the shelf, and referred to only by the checkpoint before
 
 
 class Outcome(Value):
@@ -48,6 +51,7 @@ class Trained(Generic[Seen]):
     personal_at: dict[str, str]  # in the best round
     outcome: Outcome
     seen: Seen
+    statement: Statement | None
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ class Training(Generic[Seen]):
     spec: TrainSpec
     parts: Parts
     observer: Observer[Seen]
+    ledger: Ledger | None = None
     stage: str = "Training"
     admits_newcomers: bool = True
 
@@ -71,26 +76,37 @@ class Training(Generic[Seen]):
         best_round, best = await self._choose(fed, end)
         personal = await self._personal_layers(fed, best)
         outcome = Outcome(history=end.history, best_round=best_round, final=end.latest.weights, personal=personal)
-        return Trained(end.census, self.start.with_weights(best.weights), best.personal_at, outcome, end.seen)
+        statement, books = None, best.books.of_one_round()
+        if self.ledger:
+            statement = await self.ledger.statement(fed.shelf, start.weights, books, best_round, end.latest.books)
+        return Trained(
+            end.census, self.start.with_weights(best.weights), best.personal_at, outcome, end.seen, statement
+        )
 
     async def _round(self, fed: Federation, state: Checkpoint[Seen]) -> Checkpoint[Seen]:
         spec, observer, earlier = self.spec, self.observer, state.history.rounds
         fed.announce(self.stage, len(earlier), spec.rounds, f"Round {len(earlier) + 1}")
         self._tell(fed, state)
+        await fed.shelf.drop(state.spent)
         settings = next_settings(spec, [record.val.loss if record.val else None for record in earlier])
         model = self.start.with_weights(state.latest.weights)
         task = Train(model=model, spec=spec, settings=settings, parts=self.parts)
-        trainers = fed.recalling(state.latest.personal_at, state.best.personal_at)
-        preferences = observer.preferences(state.seen)
-        fitted = await fit(trainers.among(state.census.sites_with("train")), task, state.memory, preferences)
+        trainers = fed.among(state.census.sites_with("train")).recalling(
+            state.latest.personal_at, state.best.personal_at
+        )
+        fitted = await fit(trainers, task, state.memory, observer.preferences(state.seen), credited=bool(self.ledger))
         attendance = await fed.attendance(FIT)
         staged = await fed.staged_in(FIT) if self.parts.personal else {}
-        latest = Snapshot(weights=fitted.weights, personal_at=state.latest.personal_at | staged)
+        books = state.latest.books
+        if self.ledger:
+            books = await self.ledger.enter(fed.shelf, books, len(earlier) + 1, fitted.credits, fitted.weights)
+        latest = Snapshot(weights=fitted.weights, personal_at=state.latest.personal_at | staged, books=books)
 
         validators = fed.among(state.census.sites_with("val"))
         wait_for: WaitFor = "quorum"
         if spec.strategy == "fedbuff":  # the sites that counted are idle, and the others would keep the round waiting
             validators, wait_for = fed.among(set(validators.sites) & set(attendance.counted)), "those present"
+        validators = validators.panel()
         val = await self._validate(validators, latest, wait_for)
         model = self.start.with_weights(latest.weights)
         seen = await observer.observe(validators, model, state.seen, val.accuracy if val else None, wait_for)
@@ -106,14 +122,17 @@ class Training(Generic[Seen]):
         history = History(rounds=[*earlier, record])
         best = latest if history.best_round == len(history.rounds) else state.best
         census = await welcome(fed, state.census, with_refused=False) if self.admits_newcomers else state.census
-        return type(state)(census=census, history=history, latest=latest, best=best, memory=fitted.memory, seen=seen)
+        spent = sorted(_on_the_shelf(state.latest, state.best) - _on_the_shelf(latest, best))
+        return type(state)(
+            census=census, history=history, latest=latest, best=best, memory=fitted.memory, seen=seen, spent=spent
+        )
 
     async def _choose(self, fed: Federation, end: Checkpoint[Seen]) -> tuple[int, Snapshot]:
         rounds, best_round = end.history.rounds, end.history.best_round
         if best_round != len(rounds) and len({record.validators for record in rounds}) > 1:
             # The rounds were validated at different sites, so the best may only have met the easiest ones.
             fed.announce("Choosing the best round")
-            validators = fed.among(end.census.sites_with("val"))
+            validators = fed.among(end.census.sites_with("val")).panel()
             of_best = rounds[best_round - 1].rank(await self._validate(validators.within("best"), end.best))
             if rounds[-1].rank(await self._validate(validators.within("last"), end.latest)) >= of_best:
                 return len(rounds), end.latest
@@ -138,3 +157,7 @@ class Training(Generic[Seen]):
         if (rounds := state.history.rounds) and (val := rounds[-1].val):
             figures = f"Round {len(rounds)}: validation accuracy {val.accuracy:.1%}, macro-F1 {val.macro_f1:.3f}."
             fed.tell(" ".join([figures, *self.observer.news(state.seen)]))
+
+
+def _on_the_shelf(latest: Snapshot, best: Snapshot) -> set[str]:
+    return latest.books.scopes() | best.books.of_one_round().scopes()

@@ -24,7 +24,7 @@ def here(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--data absent --sites 2", "absent does not exist. Give a folder with one folder of images for each class"),
+        ("--data absent --sites 2", "absent does not exist. Give a folder of class folders"),
         ("--data empty --sites 2", "empty holds no usable images."),
         ("--data photos/cat --sites 2", "it is not inside a class folder"),
         ("--data one --sites 2", 'only the class "cat"'),

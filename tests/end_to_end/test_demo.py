@@ -6,6 +6,7 @@ import sys
 import sysconfig
 import venv
 from pathlib import Path
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -39,7 +40,9 @@ def shows_the_stamp(picture):
     return (np.abs(np.asarray(Image.open(picture), int) - STAMP_COLOUR).max(axis=2) < 40).mean() > 0.2
 
 
-def test_the_demo_finds_the_stamp_as_a_small_concept_with_a_large_effect(nats_server, installed, tmp_path):
+def test_the_demo_finds_the_stamp_as_a_small_concept_with_a_large_effect_and_names_its_site(
+    nats_server, installed, tmp_path
+):
     done = fedcore("demo", "--out", "run", command=[installed / "fedcore"], cwd=tmp_path)
     run = tmp_path / "run"
     concepts = summary_of(run)["concepts"]
@@ -49,7 +52,8 @@ def test_the_demo_finds_the_stamp_as_a_small_concept_with_a_large_effect(nats_se
     assert stamp["effect"] > 1
     assert stamp["area"] < 0.1
     assert [site for site, images in stamp["support"].items() if images] == ["site-3"]
-    assert stamp["id"] in done.stdout
+    assert summary_of(run)["shortcuts"] == [{"concept": stamp["id"], "site": "site-3", "p": ANY}]
+    assert f"site-3 holds {stamp['id']}" in done.stdout
     assert "synthetic" in done.stderr
     assert "synthetic" in (run / "report.html").read_text()
 

@@ -4,7 +4,8 @@ import shutil
 import pytest
 from PIL import Image
 
-from fedcore.models.predicting import predict, readable
+from fedcore.models.inputs import read_inputs
+from fedcore.models.predicting import predict
 from fedcore.report.folder import read_model
 from fedcore.spec.loading import load_experiment
 from tests.commands import SMALL, fedcore, summary_of, write_experiment
@@ -73,9 +74,8 @@ def test_explain_draws_a_heatmap_for_each_image_with_a_sites_own_model(finished,
         ("fox", "heatmaps/9-0-2.heatmap.png"),
     ]
     assert Image.open(tmp_path / rows[1]["heatmap"]).size == (300, 300)
-    own, shared = (
-        next(predict(read_model(run, site), readable([photos / "cat/9-0.png"], print)))[1] for site in ("oslo", None)
-    )
+    cat = list(read_inputs(read_model(run).card, [photos / "cat/9-0.png"], print))
+    own, shared = (next(predict(read_model(run, site), cat))[1] for site in ("oslo", None))
     assert rows[0]["probabilities"] == pytest.approx(own, rel=1e-3)
     assert own != pytest.approx(shared, rel=1e-3)
     assert 'Did you mean "oslo"?' in fedcore("explain", run, photos, "--site", "olso", status=2).stderr

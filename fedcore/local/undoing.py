@@ -1,0 +1,34 @@
+"""`fedcore undo` is a run of its own, from an earlier run's model, in which one site takes no part."""
+
+import hashlib
+from pathlib import Path
+
+from fedcore.errors import InputError, suggestion
+from fedcore.models.classifier import Undoing, Upload, weights_digest
+from fedcore.report.folder import read_experiment, read_model, read_summary
+from fedcore.report.tracing import read_contributions
+from fedcore.spec.experiment import Experiment
+
+
+def repair_of(folder: Path, site: str, rounds: int) -> tuple[Experiment, Upload]:
+    earlier, model, sites = read_experiment(folder), read_model(folder), read_summary(folder)["sites"]
+    contributions = read_contributions(folder, model)
+    if site not in sites:
+        raise InputError(f'The run in {folder} has no site "{site}". {suggestion(site, sites)}')
+    if site not in contributions.sites:
+        raise InputError(f"No update of {site} is in the model of {folder}, so there is nothing to undo.")
+    if len(contributions.sites) == 1:
+        raise InputError(f"{site} alone trained the model of {folder}. Train a new one at other sites.")
+
+    written = earlier.as_written()
+    spec, participation = written["spec"], written["spec"]["participation"]
+    spec["train"] = {key: value for key, value in spec["train"].items() if key != "overrides"} | {"rounds": rounds}
+    spec["evaluation"].pop("baselines", None)
+    participation["exclude"] = [*participation.get("exclude", []), site]
+    participation["sites"] = min(participation["sites"], len(sites) - 1)
+    if "quorum" in participation:
+        participation["quorum"] = min(participation["quorum"], len(sites) - 1)
+    mark = hashlib.sha256(repr([weights_digest(model.weights), site, rounds]).encode()).hexdigest()[:6]
+    written["metadata"]["name"] = f"{earlier.metadata.name[:50].rstrip('.-')}-undo-{mark}"
+    undoing = Undoing(run=earlier.metadata.name, site=site, contributions=contributions)
+    return Experiment.model_validate(written), Upload(weights=model.weights, card=model.card, undoing=undoing)

@@ -1,0 +1,87 @@
+"""Who moved a model's weights, as plain data and as files of a run folder. No torch.
+
+The tensors that training changes lie end to end in one vector, so that a site's share of anything is a dot product.
+"""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from fedcore.bus.values import Array, Value
+from fedcore.errors import InputError
+from fedcore.files import replacing
+
+FORMAT = 1
+
+
+class Layout(Value):
+    parameters: dict[str, tuple[int, ...]]  # the shape of each
+    statistics: dict[str, tuple[int, ...]]  # such as BatchNorm's. They follow the parameters.
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, (self.parameters | self.statistics).values()))
+
+    @property
+    def first_statistic(self) -> int:
+        return sum(map(math.prod, self.parameters.values()))
+
+    def places(self) -> Iterator[tuple[str, slice, tuple[int, ...]]]:
+        start = 0
+        for name, shape in (self.parameters | self.statistics).items():
+            yield name, slice(start, start := start + math.prod(shape)), shape
+
+    def vector(self, weights: dict[str, Array]) -> np.ndarray:
+        return np.concatenate([np.ravel(weights[name]) for name, _, _ in self.places()], dtype=np.float32)
+
+    def weights(self, vector: np.ndarray) -> dict[str, Array]:
+        return {name: vector[place].reshape(shape) for name, place, shape in self.places()}
+
+
+class Contributions(Value):
+    """Over a whole run: the weights at its start, and each site's part in the change since.
+
+    In one round: the weights at its end, and each site's own update, not weighted.
+    """
+
+    layout: Layout
+    weights: Array  # (layout.size,)
+    sites: list[str]
+    by_site: Array  # (sites, layout.size)
+
+    def laid_out_as(self, layout: Layout) -> Self:
+        """`layout` has the same tensors, in any order."""
+        weights, *by_site = (layout.vector(self.layout.weights(row)) for row in (self.weights, *self.by_site))
+        return type(self)(layout=layout, weights=weights, sites=self.sites, by_site=np.stack(by_site))
+
+    def save(self, path: Path) -> None:
+        about = {"format": FORMAT, "sites": self.sites, "layout": self.layout.model_dump()}
+        with replacing(path) as draft:
+            save_file({"weights": self.weights, "bySite": self.by_site}, draft, {"fedcore": json.dumps(about)})
+
+    @classmethod
+    def load(cls, path: Path, model: dict[str, Array]) -> Self:
+        """`model` is the weights that it must fit."""
+        try:
+            with safe_open(path, "np") as stored:
+                about: Any = json.loads(stored.metadata()["fedcore"])
+                if about["format"] != FORMAT:
+                    raise InputError(f"{path} was written by a newer fedcore. Upgrade fedcore.")
+                weights, by_site = stored.get_tensor("weights"), stored.get_tensor("bySite")
+            found = cls(layout=about["layout"], weights=weights, sites=about["sites"], by_site=by_site)
+            found._check(model)
+        except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{path} cannot be read ({error!s:.200}). Copy it again from its run.") from None
+        return found
+
+    def _check(self, model: dict[str, Array]) -> None:
+        size = self.layout.size
+        is_whole = (self.weights.shape, self.by_site.shape) == ((size,), (len(self.sites), size))
+        if not is_whole or any(model[name].shape != shape for name, _, shape in self.layout.places()):
+            raise ValueError("it is of another model")

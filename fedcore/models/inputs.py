@@ -1,0 +1,70 @@
+"""What a user hands to a finished run's model: image files and folders, or texts, text files and tables of them."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from fedcore.data import tables
+from fedcore.data.folders import files_below, read_image
+from fedcore.data.images import UnreadableImageError
+from fedcore.errors import InputError
+from fedcore.models.classifier import Card
+
+Refuse = Callable[[str, str], None]  # told which input cannot be used, and why
+
+
+class Input(NamedTuple):
+    name: str
+    digest: str
+    content: np.ndarray | str  # an image's pixels, or a text
+
+
+def read_inputs(card: Card, given: Iterable[str], refuse: Refuse) -> Iterator[Input]:
+    """What does not exist stops it at once. What cannot be read does not keep the others from an answer."""
+    if card.reads_texts:
+        return iter([found for one in given for found in _texts(one, refuse)])
+    return _images([file for one in given for file in _files(Path(one), "image files")], refuse)
+
+
+def _files(path: Path, what: str) -> list[Path]:
+    """A folder stands for all the files below it."""
+    if not os.path.exists(path):  # noqa: PTH110  (Path.exists raises for a name that is too long)
+        raise InputError(f"{path} does not exist. Give {what}, or folders of them.")
+    if not (found := list(files_below(path)) if path.is_dir() else [path]):
+        raise InputError(f"{path} holds no files. Give {what}, or folders of them.")
+    return found
+
+
+def _images(files: list[Path], refuse: Refuse) -> Iterator[Input]:
+    for path in files:
+        try:
+            yield Input(str(path), *read_image(path))
+        except UnreadableImageError as error:
+            refuse(str(path), str(error))
+
+
+def _texts(given: str, refuse: Refuse) -> Iterator[Input]:
+    """A word that ends as a file's name does is taken for one, so that a misspelt name is not classified."""
+    looks_like_a_file = len(given.split()) == 1 and given.lower().endswith((".txt", *tables.SUFFIXES))
+    if not (looks_like_a_file or os.path.exists(given)):  # noqa: PTH110
+        yield from _text(given, given.encode(errors="replace").decode(), refuse)
+        return
+    for path in _files(Path(given), "texts, text files or tables"):
+        try:
+            if path.suffix.lower() not in tables.SUFFIXES:
+                yield from _text(str(path), tables.text_in(path), refuse)
+                continue
+            for line, cells, fault in tables.rows_of(path, tables.TEXT):
+                yield from _text(f"{path}:{line}", cells.get(tables.TEXT, ""), refuse, fault)
+        except InputError as error:
+            refuse(str(path), str(error).removeprefix(f"{path}").strip(" ,."))
+
+
+def _text(name: str, text: str, refuse: Refuse, fault: str | None = None) -> Iterator[Input]:
+    if fault or not text.strip():
+        refuse(name or '""', fault or "it is empty")
+    else:
+        yield Input(name, tables.text_digest(text), text)

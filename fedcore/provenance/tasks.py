@@ -1,0 +1,152 @@
+from abc import abstractmethod
+from collections.abc import Iterator
+from functools import partial
+from typing import Annotated
+
+import numpy as np
+
+from fedcore.bus.values import Array, Value
+from fedcore.concepts.collection import Recipe, collection_of
+from fedcore.concepts.curation import Centres
+from fedcore.concepts.segments import filled
+from fedcore.federation.site import Site
+from fedcore.federation.sums import Bounds
+from fedcore.federation.tasks import Task, task
+from fedcore.models.classifier import Classifier
+from fedcore.models.contributions import Layout
+from fedcore.provenance.questions import Question, margin, preference
+
+EDGES = np.sinh(np.linspace(-4, 4, 63))  # in logits
+Pair = tuple[int, int]  # of classes
+Sample = tuple[Question, int, int]  # a question, on how many examples it is put, and for how many they stand
+
+
+class Slopes(Value):
+    """For each of a task's scores, summed over the site's examples that have it."""
+
+    gradients: Array  # (scores, layout.size), each averaged along the line from the first weights to the model's
+    changes: Array
+    examples: Annotated[Array, Bounds(low=0)]
+
+
+class Differentiate(Task[Slopes]):
+    """A gradient for each score leaves. It tells about as much of its few examples as a step of training on them."""
+
+    model: Classifier
+    first: Array  # the weights that training began with
+    layout: Layout
+    sample_size: int
+
+    @property
+    @abstractmethod
+    def scores(self) -> int: ...
+
+    @abstractmethod
+    def samples(self, site: Site) -> Iterator[Sample | None]: ...
+
+    def run(self, site: Site) -> Slopes:
+        from fedcore.provenance.line import Line, Tolerance
+
+        line, slopes = Line(self.model, self.first, self.layout), self.zero()
+        for index, sample in enumerate(self.samples(site)):
+            if sample:
+                question, taken, held = sample
+                tolerance = Tolerance(share=0.05, logits=0.05 * taken, most_steps=32)  # finer than so small a sample
+                gradient, change = line.slope(question, tolerance, partial(site.progress, index, self.scores))
+                slopes.gradients[index], slopes.changes[index] = gradient * (held / taken), change * (held / taken)
+                slopes.examples[index] = held
+        return slopes
+
+    def zero(self) -> Slopes:
+        gradients = np.zeros((self.scores, self.layout.size), np.float32)
+        return Slopes(gradients=gradients, changes=np.zeros(self.scores), examples=np.zeros(self.scores, np.int64))
+
+
+@task
+class DifferentiateEffects(Differentiate):
+    """The scores are concepts' effects: how far the class's margin falls when their segments are filled in."""
+
+    recipe: Recipe
+    centres: Centres
+    concepts: list[int]
+
+    @property
+    def scores(self) -> int:
+        return len(self.concepts)
+
+    def samples(self, site: Site) -> Iterator[Sample | None]:
+        card, segments = self.model.card, collection_of(site, self.recipe)
+        owners = self.centres.owners(segments.embeddings, segments.classes)
+        for concept in self.concepts:
+            images = np.unique(segments.images[owners == concept])  # in the order of their digests, and so at random
+            rows = np.flatnonzero((owners == concept) & np.isin(segments.images, images[: self.sample_size]))
+            pairs = [
+                [card.framing(image), card.framing(filled(image, np.max(masks, axis=0)))]
+                for _, image, masks in segments.by_image(rows)
+            ]
+            factors = np.outer([1, -1] * len(pairs), margin(card, self.centres.classes[concept]))
+            yield (Question(np.concatenate(pairs), factors), len(pairs), len(images)) if pairs else None
+
+
+@task
+class DifferentiateMistakes(Differentiate):
+    """The scores are how far the model prefers its answer to the label, where it mistakes a validation example so."""
+
+    pairs: list[Pair]  # a label and an answer
+
+    @property
+    def scores(self) -> int:
+        return len(self.pairs)
+
+    def samples(self, site: Site) -> Iterator[Sample | None]:
+        inputs, labels, logits = _validation(self.model, site)
+        for label, answer in self.pairs:
+            rows = np.flatnonzero((labels == label) & (logits.argmax(axis=1) == answer))
+            taken = inputs[rows[: self.sample_size]]
+            factors = np.tile(preference(self.model.card, answer, over=label), (len(taken), 1))
+            yield (Question(taken, factors), len(taken), len(rows)) if len(rows) else None
+
+
+class Counts(Value):
+    counts: Annotated[Array, Bounds(0, 10**7)]
+
+
+@task
+class CountMistakes(Task[Counts]):
+    """The confusion matrix of the validation examples leaves."""
+
+    model: Classifier
+
+    def run(self, site: Site) -> Counts:
+        (_, labels, logits), confusion = _validation(self.model, site), self.zero()
+        np.add.at(confusion.counts, (labels, logits.argmax(axis=1)), 1)
+        return confusion
+
+    def zero(self) -> Counts:
+        return Counts(counts=np.zeros((len(self.model.card.classes),) * 2, np.int64))
+
+
+@task
+class SpreadPreferences(Task[Counts]):
+    """For each pair a histogram leaves: on examples of its second class, how far the model prefers it to the first."""
+
+    model: Classifier
+    pairs: list[Pair]
+
+    def run(self, site: Site) -> Counts:
+        (_, labels, logits), spread = _validation(self.model, site), self.zero()
+        for counts, (other, label) in zip(spread.counts, self.pairs, strict=True):
+            np.add.at(counts, EDGES.searchsorted((logits[:, label] - logits[:, other])[labels == label]), 1)
+        return spread
+
+    def zero(self) -> Counts:
+        return Counts(counts=np.zeros((len(self.pairs), len(EDGES) + 1), np.int64))
+
+
+def _validation(model: Classifier, site: Site) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Inputs, labels and logits. Provenance asks about one model in a run, so they are worked out once."""
+    from fedcore.models.networks import network_of
+
+    card = model.card
+    inputs, labels = site.data.labelled("val", card.classes, card.preparation)
+    return inputs, labels, site.remember("validation logits", lambda: network_of(model).logits(inputs)[:, card.outputs])

@@ -1,0 +1,74 @@
+import math
+
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from fedcore.concepts.findings import Concept
+from fedcore.models.networks import network_of
+from fedcore.pipeline import conduct
+from fedcore.provenance.shortcuts import chance_of
+from fedcore.provenance.suspects import compared
+from fedcore.report.summary import summarise
+from tests.harness import asynchronous, experiment_of, federation
+from tests.pictures import write_classes
+from tests.sites import model_of, write_splits
+
+THREE = {"cat": 14, "dog": 14, "fox": 14}
+
+
+def test_the_chance_of_a_concept_at_one_site_is_that_of_drawing_its_images_there():
+    concept = Concept.model_construct(support={"a": 5, "b": 1, "c": 0})
+    ways = math.comb(8, 5) * 16 + math.comb(8, 6)
+    assert chance_of(concept, "a", {"a": 8, "b": 8, "c": 8}) == pytest.approx(ways / math.comb(24, 6))
+    assert chance_of(concept, "a", {"a": 8, "b": 1, "c": 0}) > 0.9  # it simply has most of the class
+
+
+def test_a_sites_likeness_is_the_area_under_the_roc_curve_against_the_others():
+    random = np.random.default_rng(0)
+    values = {"a": random.integers(0, 6, 30), "b": random.integers(2, 9, 20), "c": random.integers(2, 9, 25)}
+    histograms = {site: np.bincount(own, minlength=9) for site, own in values.items()}
+    likeness, p = compared(histograms, "a")
+    assert likeness == pytest.approx(roc_auc_score(np.arange(75) >= 30, np.concatenate(list(values.values()))))
+    assert p < 0.001 < compared(histograms, "b")[1]
+    assert compared({"a": histograms["a"]}, "a")[1] == compared(histograms, "absent")[1] == 1
+
+
+@pytest.mark.parametrize("flipped", [10, 90], ids=["outvoted", "outvoting"])
+@asynchronous
+async def test_a_site_that_calls_its_dogs_foxes_is_named(nats_server, tmp_path, flipped):
+    sites = {name: write_splits(tmp_path / name, seed, train=THREE, val=THREE) for seed, name in enumerate("ab")}
+    sites["c"] = write_splits(tmp_path / "c", 2, train={"cat": 8, "fox": 4}, val={"fox": 2})
+    for seed, (split, count) in enumerate({"train": flipped, "val": 20}.items(), 20):
+        for file in write_classes(tmp_path / split, {"dog": count}, seed=seed).glob("dog/*"):
+            file.rename(sites["c"] / split / "fox" / file.name)
+    experiment = experiment_of(model={"name": "small_cnn"}, train={"rounds": 4}, provenance={}).for_sites(3)
+    async with federation(nats_server, tmp_path, sites) as bed:
+        summary = summarise(await conduct(bed.coordinator(experiment.spec), experiment))
+    mistake, first = summary["provenance"]["mistakes"][0], summary["provenance"]["responsibility"][0]
+    assert (mistake["class"], mistake["takenFor"]) == (("fox", "dog") if flipped == 10 else ("dog", "fox"))
+    for found in (*summary["suspects"], first):
+        assert (found["site"], found["class"], found["takenFor"]) == ("c", "dog", "fox")
+    assert len(summary["suspects"]) == 1
+
+
+@asynchronous
+async def test_a_concepts_teachers_add_up_to_the_change_in_its_effect(nats_server, tmp_path):
+    few = {"cat": 3, "dog": 3}
+    sites = {name: write_splits(tmp_path / name, seed, train=few) for seed, name in enumerate("ab")}
+    concepts = {"segmenter": "slic", "perClass": 1, "restarts": 1, "embedSize": 28}
+    spec = {
+        "model": {"name": "small_cnn"},
+        "train": {"rounds": 6, "localEpochs": 3},
+        "concepts": concepts,
+        "provenance": {},
+    }
+    experiment = experiment_of(**spec).for_sites(2)
+    async with federation(nats_server, tmp_path, sites) as bed:
+        summary = summarise(await conduct(bed.coordinator(experiment.spec), experiment))
+    untrained = network_of(model_of()).logits(np.random.default_rng(0).integers(0, 256, (9, 32, 32, 3), np.uint8))
+    assert np.ptp(untrained, axis=0).max() < 0.01  # so every effect began near 0
+    assert max(concept["effect"] for concept in summary["concepts"]) > 0.5
+    for concept in summary["concepts"]:
+        assert sum(row["score"] for row in concept["taughtBy"]) == pytest.approx(concept["effect"], abs=0.07, rel=0.05)
+    assert summary["shortcuts"] == summary["suspects"] == []

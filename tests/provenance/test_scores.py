@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+import torch
+from scipy.special import softmax
+
+from fedcore.models.contributions import Contributions, Layout
+from fedcore.models.inputs import Input
+from fedcore.models.networks import network_of
+from fedcore.provenance.line import Line, Tolerance
+from fedcore.provenance.neurons import Neurons
+from fedcore.provenance.questions import Question, margin
+from fedcore.provenance.shares import Ranking
+from fedcore.provenance.tracing import in_one_round, over_the_run
+from fedcore.spec.experiment import ProvenanceSpec
+from fedcore.training.ledger import Ledger
+from tests.provenance.oracle import site_by_site
+from tests.sites import model_of, train_task
+from tests.transformers_at_hand import saved
+
+SITES = ["a", "b", "c"]
+PHOTOS = list(np.random.default_rng(0).integers(0, 256, (2, 40, 40, 3), np.uint8))
+TEXTS = ["the cat purrs", "a dog barks the dog runs"]
+
+
+def layout_of(model) -> Layout:
+    task = train_task(model)
+    return Ledger.of(model.weights, task.parts, task.spec, ProvenanceSpec()).layout
+
+
+def moved(model, size):
+    """Random contributions that lead to the model."""
+    layout = layout_of(model)
+    by_site = size * np.random.default_rng(1).standard_normal((len(SITES), layout.size), np.float32)
+    return Contributions(layout=layout, weights=layout.vector(model.weights), sites=SITES, by_site=by_site)
+
+
+@pytest.fixture(params=["resnet18", "hvr18", "bert", "gpt2"])
+def case(request, tmp_path, monkeypatch):
+    if request.param in ("bert", "gpt2"):
+        saved(request.param, tmp_path, monkeypatch)
+        return model_of(f"hf:ours/{request.param}", pretrained=True), TEXTS
+    return model_of(request.param, imageSize=40), PHOTOS
+
+
+def test_the_closed_form_equals_running_each_layer_again_for_each_site(case):
+    model, contents = case
+    updates, network = moved(model, 0.01), network_of(model)
+    own = [updates.layout.weights(updates.weights + update) for update in (*updates.by_site, 0)]
+    own = [{name: torch.tensor(array) for name, array in weights.items()} for weights in own]
+    prepared = np.array([model.card.preparation(content) for content in contents])
+    labels = network.logits(prepared).argmax(axis=1)
+    traces = list(in_one_round(model, updates, [Input("", "", content) for content in contents], by_layer=True))
+    by_site = Neurons(model, updates, prepared[0]).by_site(prepared, labels)
+    for row, trace in enumerate(traces):
+        *scores, shared = site_by_site(network, own, network.inputs(prepared[row : row + 1]), labels[row])
+        expected, found = np.array(scores) - shared, sorted(trace.sites, key=lambda one: one.site)
+        close = {"rtol": 0, "atol": 1e-4 * np.abs(expected).max()}
+        np.testing.assert_allclose([list(one.layers.values()) for one in found], expected, **close)
+        np.testing.assert_allclose([one.score for one in found], expected.sum(axis=1), **close)
+        np.testing.assert_allclose(by_site[row], expected.sum(axis=1), **close)
+        np.testing.assert_allclose([one.share for one in found], softmax(np.sum(scores, axis=1)), atol=1e-4)
+
+
+def test_whole_run_shares_add_up_to_the_change_in_the_margin(case):
+    model, contents = case
+    whole = moved(model, 0.003)
+    whole = whole.model_copy(update={"weights": whole.weights - whole.by_site.sum(axis=0)})
+    first = model.with_weights(model.weights | whole.layout.weights(whole.weights))
+    trace = next(over_the_run(model, whole, [Input("", "", contents[1])], by_layer=True))
+    before, after = (network_of(one).logits(model.card.preparation(contents[1])[None])[0] for one in (first, model))
+    change = (after - after.mean() - before + before.mean())[after.argmax()]
+    assert trace.change == pytest.approx(change, abs=1e-5)
+    assert sum(one.score for one in trace.sites) == pytest.approx(change, rel=0.01, abs=0.002)
+    assert sum(trace.sites[0].layers.values()) == pytest.approx(trace.sites[0].score)
+
+
+def test_a_site_that_moved_only_batchnorms_statistics_gets_the_whole_change():
+    model = model_of()
+    layout = layout_of(model)
+    by_site = np.zeros((2, layout.size), np.float32)
+    by_site[1, layout.first_statistic :] = 0.3
+    last = model.with_weights(model.weights | layout.weights(layout.vector(model.weights) - by_site[1]))
+    question = Question(model.card.framing(PHOTOS[0])[None], margin(model.card, 0)[None])
+    gradient, change = Line(last, layout.vector(model.weights), layout).slope(question, Tolerance(0.005, 0, 512))
+    assert abs(change) > 0.01
+    assert -by_site @ gradient == pytest.approx([0, change], rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("scores", "is_conclusive"),
+    [([1, 3, -5], True), ([2.9, 3, -5], False), ([-1, -3, -5], False), ([0, 0, 0], False), ([2], True)],
+)
+def test_close_scores_are_inconclusive(scores, is_conclusive):
+    ranking = Ranking.of(SITES, np.array(scores, float))
+    assert ranking.is_conclusive == is_conclusive
+    assert [one.score for one in ranking.sites] == sorted(scores, reverse=True)
