@@ -62,9 +62,8 @@ def _rows(path: Path, _modified: int, needed: tuple[str, ...]) -> list[Row]:
     columns = [name.strip().lower() for name in next(records, (0, []))[1]]
     if any(columns.count(name) != 1 for name in needed):
         wanted = " and ".join(f'one "{name}"' for name in needed)
-        raise DataError(
-            f"{path} has the columns {listing(c[:30] for c in columns)}. Its first line must name {wanted}."
-        )
+        found = f"has the columns {listing(name[:30] for name in columns)}" if columns else "is empty"
+        raise DataError(f"{path} {found}. Its first line must name {wanted}.")
 
     def fault(cells: list[str]) -> str | None:
         if len(cells) != len(columns):
@@ -83,7 +82,7 @@ def _records(path: Path, content: str) -> Iterator[tuple[int, list[str]]]:
         records, line = [], 1
         try:
             for cells in reader:
-                records += [(line, cells)] if cells else []
+                records += [(line, cells)] if any(map(str.strip, cells)) else []
                 line = reader.line_num + 1
         except csv.Error:
             continue

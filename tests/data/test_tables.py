@@ -27,7 +27,7 @@ def test_bad_rows_are_skipped_by_their_line_and_given_splits_are_kept(tmp_path):
         '"two\nlines",a,test',
         "one, unquoted,a,train",
         ",a,train",
-        "",
+        " ,,",
         "x,,val",
         "y,b,dev",
         "z,b,val",
@@ -58,7 +58,7 @@ def test_a_quote_in_a_tsv_may_be_just_a_character(tmp_path):
         (b'text,label\nx,a\n"open,b\ny,a', "line 3: a quote is not closed"),
         (b"text,label\ncaf\xe9,a", "line 2: it is not UTF-8"),
         (b"text,label\n", "holds no usable texts"),
-        (b"", "Its first line must name"),
+        (b"", "is empty. Its first line must name"),
     ],
 )
 def test_a_table_that_cannot_be_read_says_why(tmp_path, content, message):
