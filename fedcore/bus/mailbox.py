@@ -38,23 +38,26 @@ class Mailbox:
         self._link, self.site = link, site
         self._unreadable: str | None = None
 
-    async def deliveries(self) -> AsyncIterator[Delivery]:
+    async def deliveries(self, slack: float = 1) -> AsyncIterator[Delivery]:
+        """Polls last `slack` times as long as usual, once the queue is known to answer."""
         connection, arrived = self._link.connection, asyncio.Queue[Msg]()
         inbox = f"{subjects.inbox(self.site)}.{uuid.uuid4().hex}"
         ask = f"$JS.API.CONSUMER.MSG.NEXT.{subjects.TASKS}.{subjects.token(self.site)}"
         await connection.listen(inbox, arrived.put)
+        poll = POLL
         while True:
             await connection.until_up()
             if arrived.empty():
-                await connection.send(ask, b'{"batch":1,"expires":%d}' % (POLL * 1e9), reply=inbox)
+                await connection.send(ask, b'{"batch":1,"expires":%d}' % (poll * 1e9), reply=inbox)
             try:
-                async with asyncio.timeout(POLL + 0.5):
-                    message = await arrived.get()
+                async with asyncio.timeout(poll + 0.5):
+                    message, poll = await arrived.get(), POLL * slack
             except TimeoutError:
+                poll = POLL
                 continue
             if not message.reply:  # a status. 408 ends a quiet poll; others mean that the queue is not there yet
                 if (message.headers or {}).get("Status") != "408":
-                    await asyncio.sleep(PAUSE)
+                    await asyncio.sleep(PAUSE * slack)
                 continue
             try:
                 delivery, self._unreadable = Delivery(connection, message), None

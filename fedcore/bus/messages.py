@@ -54,6 +54,7 @@ class SiteStatus(Value):
     step: str = ""
     progress: float = Field(0.0, ge=0, le=1)  # through that step's task; 1 once the reply is stored
     trouble: Sentence | None = None
+    slack: float = Field(1.0, ge=1, le=1000)  # its heartbeats are so many times rarer than usual
 
 
 class Request(Value):

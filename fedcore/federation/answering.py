@@ -12,11 +12,13 @@ from fedcore.bus.blobs import BlobMissingError, Parcel
 from fedcore.bus.codec import Buffer, Encoded
 from fedcore.bus.mailbox import Delivery, Mailbox
 from fedcore.bus.messages import ENDED, Assignment, Failure, Reply, SiteStatus
+from fedcore.bus.streams import ACK_WAIT
 from fedcore.errors import FedcoreError
 from fedcore.federation.host import Host
 from fedcore.waiting import alongside, first_of
 
 HEARTBEAT, NOTICES_EVERY, TIDY_EVERY = 0.5, 0.5, 30.0
+CROWD = 50  # sites in one process, beyond which they speak more rarely, or they would do little else
 FETCHES = 20  # of a task's data, which a lagging node of a cluster may not have yet
 
 log = structlog.get_logger()
@@ -29,7 +31,8 @@ class UnwantedError(Exception):
 class Workbench:
     """What the sites of one process share. One computes at a time, so its threads and random seeds are its own."""
 
-    def __init__(self) -> None:
+    def __init__(self, sites: int = 1) -> None:
+        self.slack = max(1, sites / CROWD)  # what the pauses between a site's words are multiplied by
         self.turn = asyncio.Lock()
         self.thread = ThreadPoolExecutor(1)  # always the same one: OpenMP gives each thread a team of its own
         self.buffers: Mapping[str, Buffer] = {}  # the last task's, which the next one often repeats
@@ -43,13 +46,16 @@ class Answerer:
 
     async def serve(self) -> None:
         async with alongside(self._beat(), self._tidy()):
-            async for delivery in self._mailbox.deliveries():
+            async for delivery in self._mailbox.deliveries(self._bench.slack):
                 assignment, self._holding = delivery.assignment, delivery
                 self._place, self._progress = (assignment.run, assignment.step), 0
                 with structlog.contextvars.bound_contextvars(
                     site=self._mailbox.site, run=assignment.run, step=assignment.step
                 ):
-                    if not await first_of(self._answer(assignment), self._until_closed(assignment)):
+                    await self._announce()
+                    if not await first_of(
+                        self._answer(assignment), self._until_closed(assignment), self._keep(delivery)
+                    ):
                         log.info("dropped a task whose step has closed")
                 self._holding = None
                 await delivery.finish()
@@ -58,16 +64,18 @@ class Answerer:
     async def _beat(self) -> None:
         while True:
             await self._announce()
-            if self._holding:
-                await self._holding.keep()
-            await asyncio.sleep(HEARTBEAT)
+            await asyncio.sleep(HEARTBEAT * self._bench.slack)
+
+    async def _keep(self, delivery: Delivery) -> None:
+        while True:
+            await asyncio.sleep(min(HEARTBEAT * self._bench.slack, ACK_WAIT / 3))
+            await delivery.keep()
 
     async def _announce(self) -> None:
         run, step = self._place
         site, datasets, is_busy = self._mailbox.site, self._host.datasets, self._holding is not None
-        await self._mailbox.announce(
-            SiteStatus(site=site, datasets=datasets, is_busy=is_busy, run=run, step=step, progress=self._progress)
-        )
+        doing = {"is_busy": is_busy, "run": run, "step": step, "progress": self._progress}
+        await self._mailbox.announce(SiteStatus(site=site, datasets=datasets, slack=self._bench.slack, **doing))
 
     async def _tidy(self) -> None:
         while True:
@@ -78,7 +86,7 @@ class Answerer:
 
     async def _until_closed(self, assignment: Assignment) -> None:
         while True:
-            await asyncio.sleep(NOTICES_EVERY)
+            await asyncio.sleep(NOTICES_EVERY * self._bench.slack)
             if await self._is_closed(assignment):
                 return
 

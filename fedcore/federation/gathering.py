@@ -21,7 +21,10 @@ async def gather(run: Run) -> list[str]:
         run.stage = Stage("Waiting for the sites", min(len(here), wanted), wanted)
         if waited > PATIENCE:
             lacks = f'It has no dataset called "{run.spec.dataset}".'
-            reasons = {site: presence.trouble(site) or lacks for site in presence.sites() if site not in here}
+            reasons = {
+                site: presence.trouble(site) or ("It is joining." if presence.offers(site, run.spec.dataset) else lacks)
+                for site in sorted({*presence.sites()} - {*here})
+            }
             others = by_reason(reasons | dict.fromkeys(participation.exclude or [], "It is excluded."))
             run.stage.waiting = " ".join(
                 [f"The run is waiting: {len(here)} of {needed} needed sites are here.", *others]

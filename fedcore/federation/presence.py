@@ -61,10 +61,11 @@ class Presence:
 
     def offering(self, dataset: str) -> list[str]:
         about = (site for site in self._admitted if not self.is_away(site))
-        return sorted(site for site in about if dataset in self._seen[site].status.datasets)
+        return sorted(site for site in about if self.offers(site, dataset))
 
     def is_away(self, site: str) -> bool:
-        return time.monotonic() - (self._seen[site].heard if site in self._seen else self._began) > AWAY_AFTER
+        heard, slack = (seen.heard, seen.status.slack) if (seen := self._seen.get(site)) else (self._began, 1)
+        return time.monotonic() - heard > AWAY_AFTER * slack
 
     def idle_for(self, site: str) -> float:
         """How long it has been heard to have no task."""
@@ -86,6 +87,9 @@ class Presence:
                 f"It was last seen {duration(time.monotonic() - seen.heard)} ago." if seen else "It has not been seen."
             )
         return self._refused.get(site) or (self._seen[site].status.trouble if site in self._seen else None)
+
+    def offers(self, site: str, dataset: str) -> bool:
+        return dataset in self._seen[site].status.datasets
 
     def describe(self, site: str, run: str, verb: str = "is") -> str:
         if trouble := self.trouble(site):

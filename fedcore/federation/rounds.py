@@ -4,6 +4,7 @@ It closes when it has enough replies, or with a quorum once nobody is left to wa
 writes nothing down, so a coordinator that takes over just holds it again, and finds the replies already stored.
 """
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Generic, TypeVar
@@ -22,6 +23,7 @@ T = TypeVar("T")
 Combine = Callable[[AsyncIterator[tuple[str, Any]]], Awaitable[T]]
 TICK = 0.25
 SWEEP = 1.0  # seconds between looks at every slot, in case a site's word that it had replied was lost
+PER_SITE = 0.0002  # seconds of rest after each look, so that watching a thousand sites does not take a whole core
 GRACE = 30.0  # at most, for a round whose deadline passed while nobody was holding it
 
 
@@ -75,10 +77,11 @@ class Round(Generic[R]):
 
     async def _wait_until_closable(self) -> bool:
         run, replies, swept = self._run, self._replies, time.monotonic()
+        sweep = SWEEP * max(1, len(self._asks) / 100)
         while True:
             news = run.presence.news
             await replies.look([site for site in replies.awaited() if self._progress(site) == 1])
-            if time.monotonic() - swept > SWEEP or (self._is_closable() and len(replies.stored) < self._terms.enough):
+            if time.monotonic() - swept > sweep or (self._is_closable() and len(replies.stored) < self._terms.enough):
                 if await run.hub.journal(run.id).read(self._key):
                     return False
                 await replies.look(replies.awaited())
@@ -89,6 +92,7 @@ class Round(Generic[R]):
             await self._mend_quorum()
             done = len(self._asks) - sum(1 - self._progress(site) for site in replies.silent())
             run.stage.current = max(run.stage.current, min(1, done / self._terms.enough))
+            await asyncio.sleep(PER_SITE * len(self._asks))
             await until_set(news, TICK)
 
     async def _mend_quorum(self) -> None:

@@ -13,7 +13,7 @@ from ..program import run_program
 
 
 async def serve(settings: WorkerSettings) -> None:
-    bench = Workbench()
+    bench = Workbench(len(settings.sites))
 
     async def serve_site(hosted: HostedSite) -> None:
         async with connect(hosted.login, hosted.site.name) as link:

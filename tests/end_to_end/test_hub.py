@@ -47,6 +47,19 @@ def computed_once(hub, run):
     return len(steps) == len(set(steps)) > 4 * LONG["rounds"]
 
 
+def test_a_pulled_run_is_undone_at_the_hubs_other_sites(hub, tmp_path):
+    hub.submit("traced", train=SHORT, provenance={})
+    hub.pull("traced")
+    undo = ["undo", hub.folder.parent / "traced", "--site", "oslo", "--rounds", 1, "--out", tmp_path / "undone"]
+    assert "Name their hub with --hub" in fedcore(*undo, status=2).stderr
+    hub.command(*undo)
+    summary = summary_of(tmp_path / "undone")
+    assert (summary["undo"]["site"], list(summary["sites"])) == ("oslo", ["tartu"])
+    assert {site for step in summary["steps"] for site in step["sites"]} == {"tartu"}
+    hub.command("delete", summary["name"])
+    hub.command("delete", "traced")
+
+
 def test_experiments_run_side_by_side_and_give_what_fedcore_run_gives(hub, datasets, tmp_path):
     assert hub.submit("pets", train=SHORT).stdout == "pets\n"
     hub.submit("wild", dataset="wild", participation={}, train=SHORT)

@@ -49,6 +49,19 @@ async def test_a_site_that_missed_a_round_and_is_still_away_costs_no_second_dead
 
 
 @asynchronous
+async def test_a_site_in_a_crowded_process_speaks_rarely_but_is_not_taken_for_away(nats_server, tmp_path, monkeypatch):
+    monkeypatch.setattr("fedcore.federation.presence.AWAY_AFTER", 1.0)
+    async with federation(nats_server, tmp_path, ["a", "b"], started=[]) as bed:
+        await bed.start("a")
+        await bed.start("b", bench=Workbench(sites=10_000))
+        assert (await bed.coordinator().sum("one", Scale())).values[0] == 11
+        await bed.stop("a")
+        await eventually(lambda: bed.presence.is_away("a"))
+        await asyncio.sleep(0.5)
+        assert not bed.presence.is_away("b")
+
+
+@asynchronous
 async def test_a_straggler_drops_its_task_when_the_round_closes_and_counts_in_the_next(nats_server, tmp_path):
     async with federation(nats_server, tmp_path, ["a", "b"], started=["a"]) as bed:
         await bed.start("b", bench=Workbench())
