@@ -1,6 +1,6 @@
 """The published protocol on four sites, against centralised training and each site alone.
 
-To suit a processor, the model is ResNet-18 at 128 px and a round is one epoch, not two.
+To suit a processor, the model is ResNet-18 at 128 px.
 
 evaluation.baselines would train those one after another. Here each is a run of its own, so that all cores are busy, and
 its model is then audited at the four sites, on the same test and probe images as the federation's.
@@ -19,7 +19,6 @@ from fedcore.data.shards import Sharding
 from fedcore.local.cores import usable_cores
 
 SITES, MODEL, FOLDER = 4, resnet_at(128), Path("build/fundus")
-TRAIN = {"localEpochs": 1}
 
 
 def measure() -> Iterator[dict[str, Any]]:
@@ -27,7 +26,7 @@ def measure() -> Iterator[dict[str, Any]]:
     hands = Sharding().deal(scan(data), SITES, seed=0)
     alone = {f"site-{number}": linked(hand, FOLDER / f"data-{number}") for number, hand in enumerate(hands, 1)}
     with ThreadPoolExecutor(usable_cores()) as pool:
-        ours = pool.submit(run, FOLDER / "federated", published(MODEL, TRAIN), "--data", data, "--sites", SITES)
+        ours = pool.submit(run, FOLDER / "federated", published(MODEL), "--data", data, "--sites", SITES)
         centralised = pool.submit(_baseline, "centralised", data)
         lone = list(pool.map(_baseline, alone, alone.values()))
     for name, peers in {"centralised": [centralised.result()], "alone": lone}.items():
@@ -45,7 +44,7 @@ def measure() -> Iterator[dict[str, Any]]:
 
 
 def _baseline(name: str, images: Path) -> dict[str, Any]:
-    run(FOLDER / name, published(MODEL, TRAIN, monitor=None), "--site", f"{name}={images}")
+    run(FOLDER / name, published(MODEL, monitor=None), "--site", f"{name}={images}")
     audit = published()
     del audit["spec"]["train"]
     audit["spec"]["model"] = {
