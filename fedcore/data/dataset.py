@@ -73,7 +73,7 @@ class Dataset:
     def prepared(self, example: Example, how: Framing | Tokenising) -> np.ndarray:
         if isinstance(how, Tokenising) != self.manifest.has_texts:
             raise InputError("Its dataset is not of the kind that the model reads: one has texts, the other images.")
-        return how(self._text(example)) if isinstance(how, Tokenising) else how(self.image(example))
+        return how(self.text(example)) if isinstance(how, Tokenising) else how(self.image(example))
 
     def stored(self, key: object, count: int, rows: Iterable[np.ndarray]) -> np.ndarray:
         """`count` rows as one array. They are made once for the run and mapped from disk, so that any number fits."""
@@ -95,7 +95,7 @@ class Dataset:
         pixels = _unchanged(Path(root), example)
         return camera(pixels) if camera else pixels
 
-    def _text(self, example: Example) -> str:
+    def text(self, example: Example) -> str:
         path, index = Path(self.manifest.origins[example.origin].root), example.row or 0
         for row in tables.rows_of(path, tables.TEXT, tables.LABEL)[index : index + 1]:
             if tables.text_digest(text := row.cells.get(tables.TEXT, "")) == example.digest:
