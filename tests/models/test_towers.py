@@ -54,7 +54,7 @@ def test_open_clip_from_a_local_folder_equals_open_clip_itself(tmp_path, monkeyp
 def test_a_hub_model_whose_config_would_load_code_is_refused(tmp_path, monkeypatch):
     config = {"model_cfg": {"text_cfg": {"hf_tokenizer_name": "a/b", "tokenizer_kwargs": {"trust_remote_code": True}}}}
     (tmp_path / "open_clip_config.json").write_text(json.dumps(config))
-    monkeypatch.setattr("fedcore.models.weights._download", lambda model, name, files: tmp_path / name)
+    monkeypatch.setattr("fedcore.models.weights._download", lambda model, name, *_: tmp_path / name)
     with pytest.raises(InputError, match="loads parts of itself from elsewhere"):
         image_text("stranger/clip")
 
