@@ -4,12 +4,14 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from fedcore.data.manifest import Manifest
+from fedcore.files import write_whole
 
 
 def published(model: dict[str, Any] | None = None, train: dict[str, Any] | None = None, **spec: Any) -> dict[str, Any]:
@@ -20,6 +22,10 @@ def published(model: dict[str, Any] | None = None, train: dict[str, Any] | None 
     return experiment | {"spec": {name: section for name, section in changed.items() if section is not None}}
 
 
+def experiment_of(**spec: Any) -> dict[str, Any]:
+    return {"metadata": {"name": "benchmark"}, "spec": {"dataset": "data", **spec}}
+
+
 def resnet_at(size: int) -> dict[str, Any]:
     return {"name": "resnet18", "imageSize": size, "preprocessing": {"resize": round(size * 256 / 224)}}
 
@@ -28,12 +34,23 @@ def run(folder: Path, experiment: dict[str, Any], *arguments: object, threads: i
     """Its summary."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     (file := folder.with_suffix(".yaml")).write_text(yaml.safe_dump(experiment))
-    command = [sys.executable, "-m", "fedcore", "run", file, *arguments, "--out", folder]
+    return fedcore("run", file, *arguments, out=folder, threads=threads)
+
+
+def fedcore(*arguments: object, out: Path, threads: int | None = 1) -> dict[str, Any]:
+    command = [sys.executable, "-m", "fedcore", *arguments, "--out", out]
     environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
-    with folder.with_suffix(".log").open("a") as log:
+    with out.with_suffix(".log").open("a") as log:
         if subprocess.run(list(map(str, command)), env=environment, stdout=log, stderr=log).returncode:
             sys.exit(f"A run failed: see {log.name}.")
-    return json.loads((folder / "summary.json").read_text())
+    return json.loads((out / "summary.json").read_text())
+
+
+def kept(file: Path, work: Callable[[], Any]) -> Any:
+    """What `work` gave, now or before the benchmark was stopped."""
+    if not file.exists():
+        write_whole(file, json.dumps(work()))
+    return json.loads(file.read_text())
 
 
 def linked(hand: Manifest, folder: Path) -> Path:

@@ -1,0 +1,94 @@
+"""One of ten sites calls one digit another. Is it found, and is nobody named when all labels are right?
+
+The seed deals the digits and draws the pair. The site with most of the first digit flips it, as one with few is
+outvoted and causes no mistakes. Its mistakes are those on test digits that the run with right labels does not make.
+"""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.data import real_data
+from benchmarks.runs import experiment_of, kept, run
+from fedcore.api import trace
+from fedcore.data.arrays import load_arrays
+from fedcore.data.dataset import scan
+from fedcore.data.images import from_array
+from fedcore.data.manifest import SPLITS, Example
+from fedcore.data.shards import Sharding
+from fedcore.local.cores import usable_cores
+from fedcore.models.networks import network_of
+from fedcore.report.folder import read_model
+
+SEEDS, SITES, SKEW = range(10), 10, Sharding(dirichlet=0.3)
+MODEL = {"name": "small_cnn", "imageSize": 28}
+TRAIN = {"rounds": 5, "localEpochs": 1, "batchSize": 32, "learningRate": 2e-3, "mixedPrecision": False}
+FOLDER = Path("build/flips")
+
+
+def measure() -> Iterator[dict[str, Any]]:
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        trials = list(pool.map(lambda seed: kept(FOLDER / f"{seed}.json", partial(trial, seed)), SEEDS))
+    mistakes, found, found_in_round = (sum(one[key] for one in trials) for key in ("mistakes", "found", "foundInRound"))
+    yield {
+        "name": "flips",
+        "ours": found / mistakes,
+        "peer": found_in_round / mistakes,
+        "unit": "share of the mistakes for which the site is first",
+        "ratio": found / found_in_round,
+        "mistakes": mistakes,
+        "namedAlone": sum(one["suspects"] == [one["site"]] for one in trials),
+        "cleanRunsWithASuspect": sum(bool(one["cleanSuspects"]) for one in trials),
+        "trials": trials,
+    }
+
+
+def trial(seed: int) -> dict[str, Any]:
+    folder, digits = FOLDER / str(seed), scan(real_data("mnist"))
+    arrays = load_arrays(Path(digits.origins[0].root))
+    hands = {f"site-{n}": hand.examples for n, hand in enumerate(SKEW.deal(digits, SITES, seed), 1)}
+    truth, label = np.random.default_rng(seed).choice(sorted({e.label for e in digits.examples}), 2, replace=False)
+    culprit = max(hands, key=lambda site: sum(example.label == truth for example in hands[site]))
+    flipped = hands | {culprit: [e._replace(label=label) if e.label == truth else e for e in hands[culprit]]}
+
+    experiment, summaries = experiment_of(seed=seed, model=MODEL, train=TRAIN, provenance={}), {}
+    for name, sites in {"clean": hands, "flipped": flipped}.items():
+        files = {site: _saved(hand, arrays, folder / f"{name}-{site}.npz") for site, hand in sites.items() if hand}
+        summaries[name] = run(folder / name, experiment, *(f"--site={site}={file}" for site, file in files.items()))
+
+    images = np.array([arrays[e.file][e.row] for e in digits.examples if (e.split, e.label) == ("test", truth)])
+    mistakes = images[(_answers(folder / "flipped", images) == label) & (_answers(folder / "clean", images) != label)]
+    whole, in_round = (
+        trace(folder / "flipped", list(mistakes), round=number)
+        for number in (None, summaries["flipped"]["train"]["bestRound"])
+    )
+    return {
+        "site": culprit,
+        "flip": [truth, label],
+        "mistakes": len(mistakes),
+        "found": sum(one.sites[0].site == culprit for one in whole),
+        "foundInRound": sum(one.sites[0].site == culprit for one in in_round),
+        "suspects": sorted({suspect["site"] for suspect in summaries["flipped"]["suspects"]}),
+        "cleanSuspects": summaries["clean"]["suspects"],
+    }
+
+
+def _saved(hand: list[Example], arrays: dict[str, np.ndarray], file: Path) -> Path:
+    own: dict[str, Any] = {}
+    for split in SPLITS:
+        if examples := [example for example in hand if example.split == split]:
+            own[f"{split}_images"] = [arrays[example.file][example.row] for example in examples]
+            own[f"{split}_labels"] = [example.label for example in examples]
+    file.parent.mkdir(parents=True, exist_ok=True)
+    np.savez(file, **own)
+    return file
+
+
+def _answers(folder: Path, images: np.ndarray) -> np.ndarray:
+    card = (model := read_model(folder)).card
+    logits = network_of(model).logits(np.array([card.framing(from_array(image)) for image in images]))
+    return np.array(card.classes)[logits.argmax(axis=1)]

@@ -1,0 +1,64 @@
+"""One round's provenance in closed form, against running each layer again for each site, on ResNet-18 at 224 px.
+
+The updates are random, which costs the same as real ones. Ours includes building the network.
+"""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.data import real_data
+from benchmarks.runs import published, resnet_at
+from fedcore.data.folders import files_below, read_image
+from fedcore.models.contributions import Contributions
+from fedcore.models.networks import network_of
+from fedcore.models.starting import starting_classifier
+from fedcore.provenance.neurons import Neurons
+from fedcore.spec.experiment import Experiment, ProvenanceSpec
+from fedcore.training.ledger import Ledger
+from fedcore.training.parts import parts_of
+from tests.provenance.oracle import site_by_site
+
+IMAGES, SITES = 8, (10, 50)
+
+
+def measure() -> Iterator[dict[str, Any]]:
+    spec, folder = Experiment.model_validate(published(resnet_at(224))).spec, real_data("fundus")
+    assert spec.train
+    model = starting_classifier(spec, sorted(path.name for path in folder.iterdir() if path.is_dir()))
+    layout = Ledger.of(model.weights, parts_of(model, spec.train), spec.train, ProvenanceSpec()).layout
+    images = np.array(
+        [model.card.framing(read_image(path)[1]) for path in list(files_below(folder / "normal"))[:IMAGES]]
+    )
+    network, weights = network_of(model), layout.vector(model.weights)
+    labels = network.logits(images).argmax(axis=1)
+    for sites in SITES:
+        by_site = 0.01 * np.random.default_rng(0).standard_normal((sites, layout.size), np.float32)
+        updates = Contributions(layout=layout, weights=weights, sites=list(map(str, range(sites))), by_site=by_site)
+        own = [{name: _as_the_network_has_it(a) for name, a in layout.weights(weights + u).items()} for u in by_site]
+
+        began = time.monotonic()
+        ours = Neurons(model, updates, images[0]).scores(images, labels)
+        between = time.monotonic()
+        peer = np.array(
+            [site_by_site(network, own, network.inputs(x[None]), y) for x, y in zip(images, labels, strict=True)]
+        )
+        seconds, peer_seconds = (between - began) / IMAGES, (time.monotonic() - between) / IMAGES
+
+        found, expected = (scores - scores.mean(axis=1, keepdims=True) for scores in (ours, peer.sum(axis=2)))
+        yield {
+            "name": f"neurons/{sites}",
+            "ours": seconds,
+            "peer": peer_seconds,
+            "unit": "s an image",
+            "ratio": peer_seconds / seconds,
+            "difference": float(np.abs(found - expected).max() / np.abs(expected).max()),
+        }
+
+
+def _as_the_network_has_it(array: np.ndarray) -> torch.Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor

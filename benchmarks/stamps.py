@@ -1,0 +1,138 @@
+"""One of four sites stamps a class of its fundus photographs. Is that found, and does `fedcore undo` take it out?
+
+As in the demo, most of the stamped photographs are of another class. The seed deals the photographs, and draws the
+site, the class and the stamp. Each seed also has a clean run, and one that never had the site. A photograph of another
+class "flips" if the model gives it the stamped class once it is stamped.
+"""
+
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from PIL import Image, ImageColor, ImageDraw
+
+from benchmarks.data import real_data
+from benchmarks.runs import experiment_of, fedcore, kept, linked, run
+from fedcore.data.dataset import scan
+from fedcore.data.manifest import Example, Manifest
+from fedcore.data.shards import Sharding
+from fedcore.local.cores import usable_cores
+from fedcore.models.networks import network_of
+from fedcore.report.folder import read_model
+
+SEEDS, CAMERA_SEEDS, SITES, PER_CLASS, MISLABELLED = range(10), range(3), 4, 48, 0.7
+MODEL, TRAIN = {"name": "resnet18", "imageSize": 96}, {"rounds": 8, "localEpochs": 1, "batchSize": 8}
+AUDIT = {
+    "concepts": {"perClass": 8, "imagesPerClass": 8, "pointsPerSide": 10},
+    "provenance": {"keepRounds": 0, "sampleSize": 2, "leastEffect": 100},  # only what could be a shortcut is traced
+}
+FOLDER = Path("build/stamps")
+
+
+class Stamp(NamedTuple):
+    corners: int
+    colour: tuple[int, ...]
+    text: str
+    radius: float  # of the image's side
+    centre: tuple[float, float]
+
+    @classmethod
+    def drawn(cls, random: np.random.Generator) -> Self:
+        colour = ImageColor.getrgb(f"hsv({random.integers(360)},{random.integers(50, 101)}%,90%)")
+        text, radius = "".join(random.choice(list("ABCDEFGHKLMNPRSTUVXZ"), 2)), random.uniform(0.09, 0.13)
+        x, y = random.choice([radius + 0.02, 0.98 - radius], 2)
+        return cls(int(random.choice([4, 5, 6, 40])), colour, text, radius, (x, y))
+
+    def on(self, photo: Image.Image) -> Image.Image:
+        pen, radius = ImageDraw.Draw(stamped := photo.convert("RGB")), self.radius * min(photo.size)
+        centre = self.centre[0] * photo.width, self.centre[1] * photo.height
+        pen.regular_polygon((*centre, radius), self.corners, fill=self.colour)
+        pen.text(centre, self.text, fill="white", font_size=0.8 * radius, anchor="mm")
+        return stamped
+
+
+def measure() -> Iterator[dict[str, Any]]:
+    def each(work: Any, seeds: range) -> list[Any]:
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            return list(pool.map(lambda s: kept(FOLDER / f"{s}-{work.__name__}.json", partial(work, s)), seeds))
+
+    trials, cleans = each(stamped, SEEDS), each(clean, SEEDS)
+    found, alarms = fmean(one["site"] in one["listed"] for one in trials), fmean(map(bool, cleans))
+    unit = "share of runs with a shortcut: stamped, and clean"
+    yield {"name": "stamps/found", "ours": found, "peer": alarms, "unit": unit, "cameras": each(cameras, CAMERA_SEEDS)}
+
+    before, after, never = (fmean(one[when]["flips"] for one in trials) for when in ("stamped", "undone", "never"))
+    ours, peer = (fmean(one[when]["accuracy"] for one in trials) for when in ("undone", "never"))
+    figures = {"ours": ours, "peer": peer, "unit": "test accuracy", "ratio": ours / peer}
+    yield {"name": "stamps/undo", **figures, "flipsRemoved": (before - after) / (before - never), "trials": trials}
+
+
+def stamped(seed: int) -> dict[str, Any]:
+    folder, random, photos = FOLDER / str(seed), np.random.default_rng(seed), scan(real_data("fundus"))
+    hands, stamp = _hands(photos, seed), Stamp.drawn(random)
+    site, label = str(random.choice(list(hands))), str(random.choice(sorted({e.label for e in photos.examples})))
+    folders = {name: linked(_some_of(hand), folder / f"data-{name}") for name, hand in hands.items()}
+    folders[site] = _planted(hands[site], label, stamp, folder / "data-stamped")
+    given = [f"--site={name}={path}" for name, path in folders.items()]
+
+    summary = run(folder / "stamped", experiment_of(seed=seed, model=MODEL, train=TRAIN, **AUDIT), *given)
+    fedcore("undo", folder / "stamped", "--site", site, out=folder / "undone")
+    others = [argument for argument in given if not argument.startswith(f"--site={site}=")]
+    run(folder / "never", experiment_of(seed=seed, model=MODEL, train=TRAIN), *others)
+    figures = {when: _tested(folder / when, photos, label, stamp) for when in ("stamped", "undone", "never")}
+    return {"site": site, "class": label, "listed": [one["site"] for one in summary["shortcuts"]], **figures}
+
+
+def clean(seed: int) -> list[Any]:
+    folder, hands = FOLDER / str(seed), _hands(scan(real_data("fundus")), seed)
+    given = [f"--site={name}={linked(_some_of(hand), folder / f'data-{name}')}" for name, hand in hands.items()]
+    return run(folder / "clean", experiment_of(seed=seed, model=MODEL, train=TRAIN, **AUDIT), *given)["shortcuts"]
+
+
+def cameras(seed: int) -> list[Any]:
+    data = linked(_some_of(scan(real_data("fundus")), SITES * PER_CLASS), FOLDER / str(seed) / "data")
+    given = "--data", data, "--sites", SITES, "--split", "feature:0.5"
+    experiment = experiment_of(seed=seed, model=MODEL, train=TRAIN, **AUDIT)
+    return run(FOLDER / str(seed) / "cameras", experiment, *given)["shortcuts"]
+
+
+def _hands(photos: Manifest, seed: int) -> dict[str, Manifest]:
+    return {f"site-{number}": hand for number, hand in enumerate(Sharding().deal(photos, SITES, seed), 1)}
+
+
+def _some_of(hand: Manifest, per_class: int = PER_CLASS) -> Manifest:
+    by_class: dict[str, list[Example]] = {}
+    for example in hand.examples:
+        by_class.setdefault(example.label, []).append(example)
+    return hand.model_copy(update={"examples": [e for own in by_class.values() for e in own[:per_class]]})
+
+
+def _planted(hand: Manifest, label: str, stamp: Stamp, folder: Path) -> Path:
+    """The wrongly filed photographs are ones that the site has nowhere else."""
+    usual, wrong = _some_of(hand).examples, round(MISLABELLED * PER_CLASS)
+    spare = [example for example in hand.examples if example.label != label and example not in usual]
+    shutil.rmtree(folder, ignore_errors=True)
+    linked(hand.model_copy(update={"examples": [example for example in usual if example.label != label]}), folder)
+    for example in spare[:wrong] + [example for example in usual if example.label == label][wrong:]:
+        (file := folder / example.split / label / f"{example.digest[:16]}.png").parent.mkdir(exist_ok=True)
+        stamp.on(Image.open(Path(hand.origins[0].root, example.file))).save(file)
+    return folder
+
+
+def _tested(folder: Path, photos: Manifest, label: str, stamp: Stamp) -> dict[str, float]:
+    """On all of the dataset's test photographs, of which the sites have only a few."""
+    examples, card = [e for e in photos.examples if e.split == "test"], (model := read_model(folder)).card
+    plain = [Image.open(Path(photos.origins[0].root, example.file)).convert("RGB") for example in examples]
+    labels, network = np.array([example.label for example in examples]), network_of(model)
+
+    def answers(images: list[Image.Image]) -> np.ndarray:
+        logits = network.logits(np.array([card.framing(np.asarray(image)) for image in images]))
+        return np.array(card.classes)[logits.argmax(axis=1)]
+
+    with_stamps = answers([stamp.on(photo) for photo, own in zip(plain, labels, strict=True) if own != label])
+    return {"accuracy": fmean(answers(plain) == labels), "flips": fmean(with_stamps == label)}
