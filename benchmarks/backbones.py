@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.data import real_data
+from benchmarks.data import by_site, real_data
 from benchmarks.runs import linked, published, run
 from fedcore.data.dataset import scan
 from fedcore.data.shards import Sharding
@@ -24,7 +24,7 @@ FOLDER = Path("build/backbones")
 
 def measure() -> Iterator[dict[str, Any]]:
     hands = Sharding().deal(scan(real_data("fundus")), 4, seed=0)[:2]
-    sites = [f"--site=site-{n}={linked(hand, FOLDER / f'data-{n}')}" for n, hand in enumerate(hands, 1)]
+    sites = [f"--site={site}={linked(hand, FOLDER / f'data-{site}')}" for site, hand in by_site(hands).items()]
     with ThreadPoolExecutor(usable_cores()) as pool:
         yield from pool.map(partial(_row, sites=sites), reversed(BUILT_IN))
 

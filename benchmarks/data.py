@@ -6,12 +6,19 @@ from pathlib import Path
 
 import numpy as np
 
+from fedcore.data.manifest import Manifest
+
 
 def real_data(name: str) -> Path:
     folder = Path(os.environ.get("FEDCORE_TEST_DATA", "../shared/data"), name).resolve()
     if not folder.is_dir():
         sys.exit(f"{folder} is not here. docs/development.md says what FEDCORE_TEST_DATA must hold.")
     return folder
+
+
+def by_site(hands: list[Manifest]) -> dict[str, Manifest]:
+    """Named as `fedcore run --sites` names them."""
+    return {f"site-{number}": hand for number, hand in enumerate(hands, 1)}
 
 
 def first_of(name: str, count: int, folder: Path) -> Path:

@@ -5,24 +5,19 @@ outvoted and causes no mistakes. Its mistakes are those on test digits that the 
 """
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks.data import real_data
-from benchmarks.runs import experiment_of, kept, run
+from benchmarks.data import by_site, real_data
+from benchmarks.runs import answers, experiment_of, for_each_seed, run
 from fedcore.api import trace
 from fedcore.data.arrays import load_arrays
 from fedcore.data.dataset import scan
 from fedcore.data.images import from_array
 from fedcore.data.manifest import SPLITS, Example
 from fedcore.data.shards import Sharding
-from fedcore.local.cores import usable_cores
-from fedcore.models.networks import network_of
-from fedcore.report.folder import read_model
 
 SEEDS, SITES, SKEW = range(10), 10, Sharding(dirichlet=0.3)
 MODEL = {"name": "small_cnn", "imageSize": 28}
@@ -31,8 +26,7 @@ FOLDER = Path("build/flips")
 
 
 def measure() -> Iterator[dict[str, Any]]:
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        trials = list(pool.map(lambda seed: kept(FOLDER / f"{seed}.json", partial(trial, seed)), SEEDS))
+    trials = for_each_seed(trial, SEEDS, FOLDER)
     mistakes, found, found_in_round = (sum(one[key] for one in trials) for key in ("mistakes", "found", "foundInRound"))
     yield {
         "name": "flips",
@@ -50,7 +44,7 @@ def measure() -> Iterator[dict[str, Any]]:
 def trial(seed: int) -> dict[str, Any]:
     folder, digits = FOLDER / str(seed), scan(real_data("mnist"))
     arrays = load_arrays(Path(digits.origins[0].root))
-    hands = {f"site-{n}": hand.examples for n, hand in enumerate(SKEW.deal(digits, SITES, seed), 1)}
+    hands = {site: hand.examples for site, hand in by_site(SKEW.deal(digits, SITES, seed)).items()}
     truth, label = np.random.default_rng(seed).choice(sorted({e.label for e in digits.examples}), 2, replace=False)
     culprit = max(hands, key=lambda site: sum(example.label == truth for example in hands[site]))
     flipped = hands | {culprit: [e._replace(label=label) if e.label == truth else e for e in hands[culprit]]}
@@ -60,8 +54,10 @@ def trial(seed: int) -> dict[str, Any]:
         files = {site: _saved(hand, arrays, folder / f"{name}-{site}.npz") for site, hand in sites.items() if hand}
         summaries[name] = run(folder / name, experiment, *(f"--site={site}={file}" for site, file in files.items()))
 
-    images = np.array([arrays[e.file][e.row] for e in digits.examples if (e.split, e.label) == ("test", truth)])
-    mistakes = images[(_answers(folder / "flipped", images) == label) & (_answers(folder / "clean", images) != label)]
+    images = np.array(
+        [from_array(arrays[e.file][e.row]) for e in digits.examples if (e.split, e.label) == ("test", truth)]
+    )
+    mistakes = images[(answers(folder / "flipped", images) == label) & (answers(folder / "clean", images) != label)]
     whole, in_round = (
         trace(folder / "flipped", list(mistakes), round=number)
         for number in (None, summaries["flipped"]["train"]["bestRound"])
@@ -86,9 +82,3 @@ def _saved(hand: list[Example], arrays: dict[str, np.ndarray], file: Path) -> Pa
     file.parent.mkdir(parents=True, exist_ok=True)
     np.savez(file, **own)
     return file
-
-
-def _answers(folder: Path, images: np.ndarray) -> np.ndarray:
-    card = (model := read_model(folder)).card
-    logits = network_of(model).logits(np.array([card.framing(from_array(image)) for image in images]))
-    return np.array(card.classes)[logits.argmax(axis=1)]

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from benchmarks.data import real_data
+from benchmarks.data import by_site, real_data
 from benchmarks.runs import linked, published, resnet_at, run
 from fedcore.data.dataset import scan
 from fedcore.data.shards import Sharding
@@ -24,7 +24,7 @@ SITES, MODEL, FOLDER = 4, resnet_at(128), Path("build/fundus")
 def measure() -> Iterator[dict[str, Any]]:
     data = real_data("fundus")
     hands = Sharding().deal(scan(data), SITES, seed=0)
-    alone = {f"site-{number}": linked(hand, FOLDER / f"data-{number}") for number, hand in enumerate(hands, 1)}
+    alone = {site: linked(hand, FOLDER / f"data-{site}") for site, hand in by_site(hands).items()}
     with ThreadPoolExecutor(usable_cores()) as pool:
         ours = pool.submit(run, FOLDER / "federated", published(MODEL), "--data", data, "--sites", SITES)
         centralised = pool.submit(_baseline, "centralised", data)

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from benchmarks.data import first_of
+from benchmarks.data import by_site, first_of
 from benchmarks.runs import experiment_of, kept, run
 from fedcore.data.dataset import Dataset, freeze, scan
 from fedcore.data.shards import Sharding
@@ -93,8 +93,8 @@ def judged_rounds(setting: Setting, folder: Path, seed: int = 0) -> list[Judged]
     run(folder, experiment, "--data", data, "--sites", setting.sites, "--split", setting.split)
     hands = Sharding.parse(setting.split).deal(manifest := scan(data), setting.sites, seed)
     held = {
-        f"site-{number}": Counter(example.label for example in hand.examples if example.split == "train")
-        for number, hand in enumerate(hands, 1)
+        site: Counter(example.label for example in hand.examples if example.split == "train")
+        for site, hand in by_site(hands).items()
     }
     freeze(manifest, folder.with_name(f"{folder.name}-test"))
     dataset, judged = Dataset(folder.with_name(f"{folder.name}-test")), []
@@ -124,8 +124,8 @@ def replayed(folder: Path, held: dict[str, Counter[str]]) -> Iterator[tuple[Clas
         examples = sum(held[site].total() for site in updates.sites)
         for site, update in zip(updates.sites, updates.by_site, strict=True):
             totals[site] = totals.get(site, 0) + update * (held[site].total() / examples)
-        by_site = np.stack(list(totals.values()))
-        whole = Contributions(layout=updates.layout, weights=first, sites=list(totals), by_site=by_site)
+        stacked = np.stack(list(totals.values()))
+        whole = Contributions(layout=updates.layout, weights=first, sites=list(totals), by_site=stacked)
         yield model.with_weights(model.weights | updates.layout.weights(updates.weights)), whole, updates
 
 

@@ -4,14 +4,20 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 
 from fedcore.data.manifest import Manifest
 from fedcore.files import write_whole
+from fedcore.local.cores import usable_cores
+from fedcore.models.inputs import Input
+from fedcore.report.folder import read_model
 
 
 def published(model: dict[str, Any] | None = None, train: dict[str, Any] | None = None, **spec: Any) -> dict[str, Any]:
@@ -51,6 +57,19 @@ def kept(file: Path, work: Callable[[], Any]) -> Any:
     if not file.exists():
         write_whole(file, json.dumps(work()))
     return json.loads(file.read_text())
+
+
+def for_each_seed(work: Callable[[int], Any], seeds: range, folder: Path) -> list[Any]:
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        return list(pool.map(lambda seed: kept(folder / f"{seed}-{work.__name__}.json", partial(work, seed)), seeds))
+
+
+def answers(folder: Path, images: Iterable[np.ndarray]) -> np.ndarray:
+    """The class that a finished run's model gives each image."""
+    from fedcore.models.predicting import predict
+
+    found = predict(read_model(folder), (Input("", "", image) for image in images))
+    return np.array([max(chances, key=chances.__getitem__) for _, chances in found])
 
 
 def linked(hand: Manifest, folder: Path) -> Path:

@@ -7,8 +7,7 @@ class "flips" if the model gives it the stamped class once it is stamped.
 
 import shutil
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple, Self
@@ -16,14 +15,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw
 
-from benchmarks.data import real_data
-from benchmarks.runs import experiment_of, fedcore, kept, linked, run
+from benchmarks.data import by_site, real_data
+from benchmarks.runs import answers, experiment_of, fedcore, for_each_seed, linked, run
 from fedcore.data.dataset import scan
 from fedcore.data.manifest import Example, Manifest
 from fedcore.data.shards import Sharding
-from fedcore.local.cores import usable_cores
-from fedcore.models.networks import network_of
-from fedcore.report.folder import read_model
 
 SEEDS, CAMERA_SEEDS, SITES, PER_CLASS, MISLABELLED = range(10), range(3), 4, 48, 0.7
 MODEL, TRAIN = {"name": "resnet18", "imageSize": 96}, {"rounds": 8, "localEpochs": 1, "batchSize": 8}
@@ -57,14 +53,11 @@ class Stamp(NamedTuple):
 
 
 def measure() -> Iterator[dict[str, Any]]:
-    def each(work: Any, seeds: range) -> list[Any]:
-        with ThreadPoolExecutor(usable_cores()) as pool:
-            return list(pool.map(lambda s: kept(FOLDER / f"{s}-{work.__name__}.json", partial(work, s)), seeds))
-
-    trials, cleans = each(stamped, SEEDS), each(clean, SEEDS)
+    trials, cleans = for_each_seed(stamped, SEEDS, FOLDER), for_each_seed(clean, SEEDS, FOLDER)
     found, alarms = fmean(one["site"] in one["listed"] for one in trials), fmean(map(bool, cleans))
     unit = "share of runs with a shortcut: stamped, and clean"
-    yield {"name": "stamps/found", "ours": found, "peer": alarms, "unit": unit, "cameras": each(cameras, CAMERA_SEEDS)}
+    with_cameras = for_each_seed(cameras, CAMERA_SEEDS, FOLDER)
+    yield {"name": "stamps/found", "ours": found, "peer": alarms, "unit": unit, "cameras": with_cameras}
 
     before, after, never = (fmean(one[when]["flips"] for one in trials) for when in ("stamped", "undone", "never"))
     ours, peer = (fmean(one[when]["accuracy"] for one in trials) for when in ("undone", "never"))
@@ -73,8 +66,8 @@ def measure() -> Iterator[dict[str, Any]]:
 
 
 def stamped(seed: int) -> dict[str, Any]:
-    folder, random, photos = FOLDER / str(seed), np.random.default_rng(seed), scan(real_data("fundus"))
-    hands, stamp = _hands(photos, seed), Stamp.drawn(random)
+    folder, random, photos = FOLDER / str(seed), np.random.default_rng(seed), _photos()
+    hands, stamp = _hands(seed), Stamp.drawn(random)
     site, label = str(random.choice(list(hands))), str(random.choice(sorted({e.label for e in photos.examples})))
     folders = {name: linked(_some_of(hand), folder / f"data-{name}") for name, hand in hands.items()}
     folders[site] = _planted(hands[site], label, stamp, folder / "data-stamped")
@@ -89,20 +82,25 @@ def stamped(seed: int) -> dict[str, Any]:
 
 
 def clean(seed: int) -> list[Any]:
-    folder, hands = FOLDER / str(seed), _hands(scan(real_data("fundus")), seed)
+    folder, hands = FOLDER / str(seed), _hands(seed)
     given = [f"--site={name}={linked(_some_of(hand), folder / f'data-{name}')}" for name, hand in hands.items()]
     return run(folder / "clean", experiment_of(seed=seed, model=MODEL, train=TRAIN, **AUDIT), *given)["shortcuts"]
 
 
 def cameras(seed: int) -> list[Any]:
-    data = linked(_some_of(scan(real_data("fundus")), SITES * PER_CLASS), FOLDER / str(seed) / "data")
+    data = linked(_some_of(_photos(), SITES * PER_CLASS), FOLDER / str(seed) / "data")
     given = "--data", data, "--sites", SITES, "--split", "feature:0.5"
     experiment = experiment_of(seed=seed, model=MODEL, train=TRAIN, **AUDIT)
     return run(FOLDER / str(seed) / "cameras", experiment, *given)["shortcuts"]
 
 
-def _hands(photos: Manifest, seed: int) -> dict[str, Manifest]:
-    return {f"site-{number}": hand for number, hand in enumerate(Sharding().deal(photos, SITES, seed), 1)}
+@cache
+def _photos() -> Manifest:
+    return scan(real_data("fundus"))
+
+
+def _hands(seed: int) -> dict[str, Manifest]:
+    return by_site(Sharding().deal(_photos(), SITES, seed))
 
 
 def _some_of(hand: Manifest, per_class: int = PER_CLASS) -> Manifest:
@@ -126,13 +124,11 @@ def _planted(hand: Manifest, label: str, stamp: Stamp, folder: Path) -> Path:
 
 def _tested(folder: Path, photos: Manifest, label: str, stamp: Stamp) -> dict[str, float]:
     """On all of the dataset's test photographs, of which the sites have only a few."""
-    examples, card = [e for e in photos.examples if e.split == "test"], (model := read_model(folder)).card
+    examples = [example for example in photos.examples if example.split == "test"]
     plain = [Image.open(Path(photos.origins[0].root, example.file)).convert("RGB") for example in examples]
-    labels, network = np.array([example.label for example in examples]), network_of(model)
-
-    def answers(images: list[Image.Image]) -> np.ndarray:
-        logits = network.logits(np.array([card.framing(np.asarray(image)) for image in images]))
-        return np.array(card.classes)[logits.argmax(axis=1)]
-
-    with_stamps = answers([stamp.on(photo) for photo, own in zip(plain, labels, strict=True) if own != label])
-    return {"accuracy": fmean(answers(plain) == labels), "flips": fmean(with_stamps == label)}
+    labels = np.array([example.label for example in examples])
+    with_stamps = [stamp.on(photo) for photo, own in zip(plain, labels, strict=True) if own != label]
+    return {
+        "accuracy": fmean(answers(folder, map(np.asarray, plain)) == labels),
+        "flips": fmean(answers(folder, map(np.asarray, with_stamps)) == label),
+    }
