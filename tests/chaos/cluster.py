@@ -1,5 +1,6 @@
 """A hub of real processes: three NATS nodes, two coordinators and three workers, with a proxy on every link."""
 
+import asyncio
 import json
 import socket
 import sys
@@ -23,6 +24,10 @@ from tests.needs import REPOSITORY
 NODES = ["node-1", "node-2", "node-3"]
 COORDINATORS = ["coordinator-1", "coordinator-2"]
 WORKERS = ["worker-a", "worker-b", "worker-c"]
+START_UP = 150  # seconds
+# As nats-server 2.10.27 starts, Raft's send loop can read the system account before it is set. That node then never
+# votes or joins. With one thread, the loop starts later.
+ONE_THREAD = {"GOMAXPROCS": "1"}
 
 
 @dataclass
@@ -74,7 +79,7 @@ async def cluster(server, folder, datasets, break_cas=False):
                 "routes": [f"nats://127.0.0.1:{port}" for (near, _), port in routes.items() if near == node],
             }
             write_private(path := folder / f"{node}.conf", json.dumps(config))
-            hub.processes.start(Program(node, [server, "--config", path, "--store_dir", folder / node]))
+            hub.processes.start(Program(node, [server, "--config", path, "--store_dir", folder / node], ONE_THREAD))
 
         for name in COORDINATORS:
             login = await through_proxies(logins.hub, name)
@@ -96,4 +101,14 @@ async def cluster(server, folder, datasets, break_cas=False):
 
         direct = ",".join(f"nats://127.0.0.1:{port}" for port in client_ports.values())
         hub.control = Control(await stack.enter_async_context(connect(logins.hub.model_copy(update={"url": direct}))))
+        await until_ready(hub)
         yield hub
+
+
+async def until_ready(hub):
+    try:
+        await asyncio.wait_for(hub.control.runs.request("none"), START_UP)
+    except TimeoutError:
+        logs = {name: (hub.folder / "logs" / f"{name}.log").read_text() for name in NODES + COORDINATORS}
+        ends = "".join(f"\n{name}:\n{log[-1500:]}" for name, log in logs.items())
+        raise AssertionError(f"The hub took no requests within {START_UP} s.{ends}") from None
