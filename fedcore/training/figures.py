@@ -90,7 +90,8 @@ def auroc(others: np.ndarray, own: np.ndarray) -> Estimate | None:
     variance = sum(
         np.average((v - area) ** 2, weights=n) / (n.sum() - 1) for v, n in [(beaten, own), (beating, others)]
     )
-    return Estimate(area, max(0, area - Z * math.sqrt(variance)), min(1, area + Z * math.sqrt(variance)))
+    reach = Z * math.sqrt(variance)
+    return Estimate(area, *_no_surer_than(min(own.sum(), others.sum()), area - reach, area + reach))
 
 
 def _bootstrap(confusion: np.ndarray) -> dict[str, tuple[float, float]]:
@@ -104,7 +105,15 @@ def _bootstrap(confusion: np.ndarray) -> dict[str, tuple[float, float]]:
     macro, weighted = f1_scores(
         draws[:, on_diagonal] @ each[rows[on_diagonal]], draws @ each[rows], draws @ each[columns]
     )
+    sizes = confusion.sum(axis=1)[confusion.any(axis=1)]
+    evenly = len(sizes) ** 2 / (1 / sizes).sum()  # what the images are worth when every class counts the same
     return {
-        name: (float(np.quantile(scores, 0.025)), float(np.quantile(scores, 0.975)))
-        for name, scores in {"macro_f1": macro, "weighted_f1": weighted}.items()
+        "macro_f1": _no_surer_than(evenly, *np.quantile(macro, [0.025, 0.975])),
+        "weighted_f1": _no_surer_than(images, *np.quantile(weighted, [0.025, 0.975])),
     }
+
+
+def _no_surer_than(trials: float, low: float, high: float) -> tuple[float, float]:
+    """With no mistakes there is no spread to measure. But so many faultless trials prove only Wilson's lower end."""
+    provable = trials / (trials + Z**2)
+    return float(np.clip(low, 0, provable)), float(np.clip(high, 1 - provable, 1))

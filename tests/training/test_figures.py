@@ -61,6 +61,26 @@ def test_the_auroc_interval_equals_delongs_over_all_pairs():
     assert found == pytest.approx((wins.mean(), wins.mean() - reach, wins.mean() + reach))
 
 
+def test_a_faultless_result_is_only_as_sure_as_its_images_make_it():
+    labels = np.repeat([0, 1], [36, 4])
+    found = summed(5 * np.eye(2)[labels], labels)
+    assert found.intervals["weighted_f1"] == pytest.approx(found.intervals["accuracy"])
+    assert found.classes[0].auroc == pytest.approx((1, *binomtest(4, 4).proportion_ci(method="wilson")))
+    assert found.classes[1].sensitivity.low < found.intervals["macro_f1"][0] < found.intervals["accuracy"][0]
+
+
+def test_the_intervals_of_a_good_model_on_few_images_hold_its_true_figures():
+    def sample(seed, each):
+        labels = np.repeat(np.arange(3), each)
+        return summed(np.random.default_rng(seed).normal(size=(3 * each, 3)) + 3 * np.eye(3)[labels], labels)
+
+    truth, samples = sample(0, 30_000), [sample(seed, 10) for seed in range(1, 101)]
+    assert sum(one.accuracy == 1 for one in samples) > 20
+    assert sum(one.intervals["macro_f1"][0] <= truth.macro_f1 <= one.intervals["macro_f1"][1] for one in samples) >= 90
+    areas = [one.classes[0].auroc for one in samples]
+    assert sum(area.low <= truth.classes[0].auroc.value <= area.high for area in areas) >= 90
+
+
 def test_one_class_alone_and_certain_answers_leave_gaps_and_no_nan():
     found = summed(np.array([[1e4, -1e4]] * 3), np.zeros(3, int))
     assert [(one.sensitivity is None, one.specificity is None, one.auroc) for one in found.classes] == [
