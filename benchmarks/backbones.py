@@ -19,6 +19,7 @@ from fedcore.models.weights import model_folder, own_copy
 from fedcore.spec.classifiers import BUILT_IN
 
 SIZE, SHORT = 64, {"rounds": 3, "localEpochs": 1, "batchSize": 16}
+SLOW_STARTERS, LONGER = ["efficientnet_b3", "efficientnet_b3_rca"], 10  # from scratch, three rounds teach them nothing
 FOLDER = Path("build/backbones")
 
 
@@ -27,15 +28,17 @@ def measure() -> Iterator[dict[str, Any]]:
     sites = [f"--site={site}={linked(hand, FOLDER / f'data-{site}')}" for site, hand in by_site(hands).items()]
     with ThreadPoolExecutor(usable_cores()) as pool:
         yield from pool.map(partial(_row, sites=sites), reversed(BUILT_IN))
+        yield from pool.map(partial(_row, sites=sites, rounds=LONGER), SLOW_STARTERS)
 
 
-def _row(name: str, sites: list[str]) -> dict[str, Any]:
+def _row(name: str, sites: list[str], rounds: int | None = None) -> dict[str, Any]:
     size, pretrained = max(SIZE, BUILT_IN[name].smallest_size), _can_be_had(BUILT_IN[name].weights)
     model = {"name": name, "pretrained": pretrained, "imageSize": size, "preprocessing": {}}
-    summary = run(FOLDER / name, published(model, SHORT, monitor=None), *sites)
+    row, train = (f"{name}-{rounds}", SHORT | {"rounds": rounds}) if rounds else (name, SHORT)
+    summary = run(FOLDER / row, published(model, train, monitor=None), *sites)
     score, chance = summary["test"]["macroF1"], 1 / len(summary["classes"])
     figures = {"ours": score, "peer": chance, "unit": "test macro-F1", "ratio": score / chance}
-    return {"name": f"backbones/{name}", **figures, "pretrained": pretrained, "imageSize": size}
+    return {"name": f"backbones/{row}", **figures, "pretrained": pretrained, "imageSize": size}
 
 
 def _can_be_had(weights: str | None) -> bool:
