@@ -150,7 +150,7 @@ async def _plan_training(
         ledger.check_size(trainers, spec.participation.sample_size(trainers), spec.provenance.max_gigabytes)
     if monitor is None:
         return Training(model, recipe, parts, NOBODY, ledger)
-    observer = Observer(Watched(), monitor.observe, monitor.merit, monitor.preferences, monitor.news)
+    observer = Observer(Watched(), monitor.observe, monitor.merit, monitor.preferences, monitor.news, monitor.scalars)
     return Training(model, recipe, parts, observer, ledger)
 
 

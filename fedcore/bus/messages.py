@@ -75,6 +75,11 @@ class Holder(Value):
     token: str  # the process's
 
 
+class Plotted(Value):
+    round: int
+    scalars: dict[str, float]  # by their tags in TensorBoard
+
+
 class RunStatus(Value):
     """How a run stands. It is also the run's lease: its holder rewrites it by compare-and-set."""
 
@@ -89,6 +94,7 @@ class RunStatus(Value):
     progress: float = 0.0  # through the stage
     waiting: str | None = None
     news: str | None = None  # the latest round's figures
+    plotted: Plotted | None = None  # the same, as numbers
     sites: dict[str, str] = Field(default_factory=dict)  # how each stands, in words
     troubles: list[str] = Field(default_factory=list)  # the worst of those, whether or not they hold the run up
     checks_passed: bool = False  # until then, a failed run has cost nothing

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from fedcore.bus.hub import Hub
 from fedcore.bus.journal import Attendance
-from fedcore.bus.messages import RunStatus
+from fedcore.bus.messages import Plotted, RunStatus
 from fedcore.errors import by_reason
 from fedcore.federation.presence import Presence
 from fedcore.spec.experiment import Spec
@@ -40,6 +40,7 @@ class Run:
     most_asks: int | None = None
     stage: Stage = field(default_factory=Stage)
     news: str | None = None
+    plotted: Plotted | None = None
     checks_passed: bool = False
     is_replaying: bool = True  # until it comes to a round that is still open
     sites: set[str] = field(default_factory=set)
@@ -71,6 +72,7 @@ class Run:
             progress=self.stage.progress,
             waiting=self.hub.link.trouble or self.stage.waiting,
             news=self.news,
+            plotted=self.plotted,
             sites={site: troubles.get(site) or self.presence.describe(site, self.id) for site in shown},
             troubles=by_reason(troubles),
             checks_passed=self.checks_passed,

@@ -13,6 +13,7 @@ from typing import Any, Literal, TypeVar
 import structlog
 
 from fedcore.bus.journal import Attendance, Entry
+from fedcore.bus.messages import Plotted
 from fedcore.bus.values import Value
 from fedcore.federation.buffering import Buffer, Flushed, Pending, close_waves
 from fedcore.federation.gathering import gather
@@ -71,6 +72,9 @@ class Federation:
     def tell(self, news: str) -> None:
         """For people who are watching the run."""
         self._run.news = news
+
+    def plot(self, number: int, scalars: dict[str, float]) -> None:
+        self._run.plotted = Plotted(round=number, scalars=scalars)
 
     def mark_checks_passed(self) -> None:
         """From here on, the run holds work that is worth resuming."""

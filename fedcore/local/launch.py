@@ -1,6 +1,7 @@
 """`fedcore run`: checks the input, starts the programs, follows the run, and writes its folder."""
 
 import asyncio
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -22,7 +23,7 @@ from fedcore.local.workspace import Workspace
 from fedcore.models.catalogue import weight_files
 from fedcore.models.classifier import Upload, weights_digest
 from fedcore.pipeline import Results
-from fedcore.report.folder import write_run_folder
+from fedcore.report.folder import plot_round, write_run_folder
 from fedcore.spec.experiment import Experiment, Spec
 from fedcore.waiting import first_of
 
@@ -76,7 +77,7 @@ def run_locally(
                 for program in (deployment.broker(server), deployment.coordinator(), *deployment.workers(sites)):
                     processes.start(program)
                 request = request_for(experiment, identity.id, MOST_ASKS, *pools)
-                following = _follow(deployment.logins.hub, request, upload, processes, watcher)
+                following = _follow(deployment.logins.hub, request, upload, processes, watcher, out)
                 outcome = asyncio.run(first_of(following, supervise(processes, out, watcher.say)))
             if isinstance(outcome, Standing):
                 raise _failure(outcome, workspace, is_new=earlier is None)
@@ -112,12 +113,12 @@ def _fetch_models(spec: Spec, watcher: Watcher) -> None:
 
 
 async def _follow(
-    login: Login, request: Request, upload: Upload | None, processes: Processes, watcher: Watcher
+    login: Login, request: Request, upload: Upload | None, processes: Processes, watcher: Watcher, out: Path
 ) -> Results | Standing:
     """The results, or how a run stands that cannot go on."""
     watcher.show("Starting", 0)
     async with connect(login) as link:
-        control, furthest = Control(link), dict[str, float]()
+        control, furthest, plotted = Control(link), dict[str, float](), None
         request = await control.with_upload(request, upload)
         await control.runs.ask(request, after=await control.runs.request(request.name))
         async for standing in control.follow(request.name):
@@ -127,6 +128,9 @@ async def _follow(
             if status.progress > furthest.get(status.stage, -1):
                 furthest[status.stage] = status.progress
                 processes.note_progress()
+            if status.plotted and status.plotted != plotted:
+                with suppress(OSError):  # a full disk pauses the run, and its end writes every round again
+                    plot_round(plotted := status.plotted, out)
             if standing.is_answered:
                 watcher.show(status.stage, status.progress, standing.message, status.news)
         return await results_of(control, standing) if status.results else standing

@@ -22,6 +22,10 @@ class Watched(Value):
     readings: list[Reading] = Field(default_factory=list)
     maps_at: dict[str, str] = Field(default_factory=dict)  # by site: the step in which it staged its maps
 
+    @property
+    def of_latest_round(self) -> Reading | None:
+        return next((reading for reading in self.readings[-1:] if reading.round == self.next_round - 1), None)
+
 
 class Monitored(Value):
     layer: str
@@ -61,11 +65,16 @@ class Monitor:
         return {site: self.spec.site_weight * (faithfulness - mean) for site, faithfulness in latest.items()}
 
     def news(self, seen: Watched) -> list[str]:
-        if not seen.readings or seen.readings[-1].round != seen.next_round - 1:
+        if not (latest := seen.of_latest_round):
             return []
         warning = divergence(seen.readings)
-        figure = f"Faithfulness {seen.readings[-1].faithfulness.mean:+.3f}."
+        figure = f"Faithfulness {latest.faithfulness.mean:+.3f}."
         return [figure, f"Warning: {warning.message}"] if warning and not divergence(seen.readings[:-1]) else [figure]
+
+    def scalars(self, seen: Watched) -> dict[str, float]:
+        if not (latest := seen.of_latest_round):
+            return {}
+        return {"monitor/deletionAuc": latest.area.mean, "monitor/faithfulness": latest.faithfulness.mean}
 
     async def conclude(self, fed: Federation, card: Card, seen: Watched, best_round: int) -> Monitored:
         numbers, strips = [reading.round for reading in seen.readings], {}

@@ -1,29 +1,43 @@
-"""A run's figures by round, as TensorBoard events."""
+"""A run's figures by round, as TensorBoard events.
 
-from collections.abc import Iterator
+Not through SummaryWriter, which would add a file at every resume and rebuild, and put this machine's name in it.
+"""
+
+import io
+import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.proto.summary_pb2 import Summary
-from tensorboardX.record_writer import RecordWriter
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 
-from fedcore.files import replacing
 from fedcore.report.summary import Json
 
-
-def write_events(summary: Json, folder: Path) -> None:
-    """Not through SummaryWriter, which would add a file at every rebuild, and put this machine's name in it."""
-    with replacing(folder / "events.out.tfevents.fedcore") as draft:
-        writer = RecordWriter(str(draft.absolute()))
-        writer.write(Event(file_version="brain.Event:2").SerializeToString())
-        for step, tag, value in _scalars(summary):
-            if isinstance(value, float):
-                scalar = Summary(value=[Summary.Value(tag=tag, simple_value=value)])
-                writer.write(Event(step=step, summary=scalar).SerializeToString())
-        writer.close()
+Scalar = tuple[int, str, object]  # a round, a tag and a figure
 
 
-def _scalars(summary: Json) -> Iterator[tuple[int, str, object]]:
+def add_events(scalars: Iterable[Scalar], since: int, path: Path) -> None:
+    """They replace what the file says from round `since` on. It only grows, so that TensorBoard can follow it."""
+    path.parent.mkdir(exist_ok=True)
+    events = [Event(step=since, session_log=SessionLog(status=SessionLog.START))] + [
+        Event(step=step, summary=Summary(value=[Summary.Value(tag=tag, simple_value=value)]))
+        for step, tag, value in scalars
+        if isinstance(value, float)
+    ]
+    size = path.stat().st_size if path.exists() else 0
+    writer = RecordWriter(records := io.BytesIO())
+    for event in events if size else [Event(file_version="brain.Event:2"), *events]:
+        writer.write(event.SerializeToString())
+    try:
+        with path.open("ab") as file:
+            file.write(records.getvalue())
+    except OSError:
+        os.truncate(path, size)  # half a record would hide all later ones
+        raise
+
+
+def scalars_of(summary: Json) -> Iterator[Scalar]:
     train, monitor = summary["train"] or {}, summary["monitor"] or {}
     for record in train.get("rounds", []):
         yield record["round"], "train/loss", record["trainLoss"]

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from fedcore.bus.messages import Plotted
 from fedcore.errors import InputError
 from fedcore.files import write_whole
 from fedcore.models.classifier import Classifier
@@ -15,6 +16,7 @@ from fedcore.spec.loading import experiment_yaml, load_experiment
 
 SUMMARY, MODEL, REPORT = "summary.json", "model.safetensors", "report.html"
 EXPERIMENT, FINAL, PERSONAL = "experiment.yaml", "final.safetensors", "personal.safetensors"
+EVENTS = "tensorboard/events.out.tfevents.fedcore"
 
 
 def write_run_folder(results: Results, folder: Path) -> None:
@@ -40,6 +42,13 @@ def write_run_folder(results: Results, folder: Path) -> None:
     write_whole(folder / SUMMARY, json.dumps(summary, indent=1, ensure_ascii=False))  # last: it marks the run finished
 
 
+def plot_round(plotted: Plotted, folder: Path) -> None:
+    """While the run is under way."""
+    from fedcore.report.events import add_events
+
+    add_events([(plotted.round, *scalar) for scalar in plotted.scalars.items()], plotted.round, folder / EVENTS)
+
+
 def contributions_file(number: int | None) -> str:
     return f"provenance/{'whole-run' if number is None else f'round-{number}'}.safetensors"
 
@@ -48,19 +57,22 @@ def rebuild_report(folder: Path) -> None:
     from jinja2 import UndefinedError
 
     try:
-        _write_report(read_summary(folder), folder)
+        _write_report(read_summary(folder), folder, is_rebuilt=True)
     except (LookupError, TypeError, ValueError, AttributeError, UndefinedError) as error:
         raise InputError(
             f"{folder / SUMMARY} is damaged ({error!r}). Copy it again from the run that made it."
         ) from None
 
 
-def _write_report(summary: Json, folder: Path) -> None:
-    from fedcore.report.events import write_events
+def _write_report(summary: Json, folder: Path, is_rebuilt: bool = False) -> None:
+    from fedcore.report.events import add_events, scalars_of
     from fedcore.report.page import render
 
-    write_events(summary, folder / "tensorboard")
-    write_whole(folder / REPORT, render(summary, folder))
+    page, scalars = render(summary, folder), list(scalars_of(summary))
+    if is_rebuilt:
+        (folder / EVENTS).unlink(missing_ok=True)
+    add_events(scalars, 0, folder / EVENTS)
+    write_whole(folder / REPORT, page)
 
 
 def read_summary(folder: Path) -> Json:

@@ -33,7 +33,7 @@ async def train_baselines(
     """Each with the place of its steps, and its site, or None if it is centralised."""
     recipe = training.spec.model_dump(exclude=OF_FEDERATING | {"server_learning_rate", "server_momentum"})
     parts = training.parts.model_copy(update={"personal": []})
-    alone = Training(training.start, TrainSpec(**recipe), parts, NOBODY, admits_newcomers=False)
+    alone = Training(training.start, TrainSpec(**recipe), parts, NOBODY, is_baseline=True)
     if pool and "centralised" in (spec.baselines or []):
         place = fed.within("centralised")
         holdings = await place.among([pool]).collect("census", CountImages())

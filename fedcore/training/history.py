@@ -1,5 +1,7 @@
 """What is recorded of each round, and which round is the best. Only validation images have a say in it."""
 
+from pydantic.alias_generators import to_camel
+
 from fedcore.bus.journal import Attendance
 from fedcore.bus.values import Value
 from fedcore.spec.train import TrainSpec
@@ -17,6 +19,10 @@ class RoundRecord(Value):
 
     def rank(self, val: Metrics | None) -> tuple[float, float]:
         return (val.macro_f1 + self.merit, -val.loss) if val else (-float("inf"), 0)
+
+    def scalars(self) -> dict[str, float]:
+        val = {f"val/{to_camel(name)}": value for name, value in self.val or ()}
+        return {"train/loss": self.train_loss, "train/learningRate": self.settings.learning_rate, **val}
 
 
 class History(Value):

@@ -21,6 +21,7 @@ class Observer(Generic[Seen]):
     merit: Callable[[Seen], float] = lambda seen: 0  # added to the latest round's macro-F1 in choosing the best
     preferences: Callable[[Seen], dict[str, float]] = lambda seen: {}  # by site: log-odds of being sampled
     news: Callable[[Seen], list[str]] = lambda seen: []  # of the latest round, for people to read
+    scalars: Callable[[Seen], dict[str, float]] = lambda seen: {}  # the same, to be plotted
 
 
 class Nothing(Value):

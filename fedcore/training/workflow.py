@@ -62,7 +62,7 @@ class Training(Generic[Seen]):
     observer: Observer[Seen]
     ledger: Ledger | None = None
     stage: str = "Training"
-    admits_newcomers: bool = True
+    is_baseline: bool = False
 
     async def run(self, fed: Federation, census: Census) -> Trained[Seen]:
         kind: Any = Checkpoint[type(self.observer.start)]  # type: ignore[misc]
@@ -121,7 +121,7 @@ class Training(Generic[Seen]):
         )
         history = History(rounds=[*earlier, record])
         best = latest if history.best_round == len(history.rounds) else state.best
-        census = await welcome(fed, state.census, with_refused=False) if self.admits_newcomers else state.census
+        census = state.census if self.is_baseline else await welcome(fed, state.census, with_refused=False)
         spent = sorted(_on_the_shelf(state.latest, state.best) - _on_the_shelf(latest, best))
         return type(state)(
             census=census, history=history, latest=latest, best=best, memory=fitted.memory, seen=seen, spent=spent
@@ -154,7 +154,9 @@ class Training(Generic[Seen]):
         return {site: personal.weights for site, personal in sent.items()}
 
     def _tell(self, fed: Federation, state: Checkpoint[Seen]) -> None:
-        if (rounds := state.history.rounds) and (val := rounds[-1].val):
+        if (rounds := state.history.rounds) and not self.is_baseline:
+            fed.plot(len(rounds), rounds[-1].scalars() | self.observer.scalars(state.seen))
+        if rounds and (val := rounds[-1].val):
             figures = f"Round {len(rounds)}: validation accuracy {val.accuracy:.1%}, macro-F1 {val.macro_f1:.3f}."
             fed.tell(" ".join([figures, *self.observer.news(state.seen)]))
 

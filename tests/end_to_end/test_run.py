@@ -6,7 +6,7 @@ from PIL import Image
 
 from fedcore.models.inputs import read_inputs
 from fedcore.models.predicting import predict
-from fedcore.report.folder import read_model
+from fedcore.report.folder import EVENTS, read_model
 from fedcore.spec.loading import load_experiment
 from tests.commands import SMALL, fedcore, summary_of, write_experiment
 from tests.needs import REPOSITORY
@@ -63,7 +63,20 @@ def test_tensorboard_reads_every_rounds_figures(finished):
         "val/loss": {record["round"]: record["val"]["loss"] for record in summary["train"]["rounds"]},
         "drift/oslo": {r["round"]: r["bySite"]["oslo"]["drift"] for r in summary["monitor"]["rounds"][1:]},
     }.items():
-        assert {event.step: event.value for event in events.Scalars(tag)} == pytest.approx(expected)
+        assert [event.step for event in events.Scalars(tag)] == list(expected)
+        assert [event.value for event in events.Scalars(tag)] == pytest.approx(list(expected.values()))
+
+
+def test_the_federations_rounds_were_plotted_as_they_came_and_no_baselines(finished):
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+    at_once, at_the_end = written = ([], [])
+    has_ended = False
+    for event in LegacyEventFileLoader(str(finished[0] / "my run" / EVENTS)).Load():
+        has_ended |= event.HasField("session_log") and event.step == 0
+        written[has_ended].extend((event.step, value.tag, value.simple_value) for value in event.summary.value)
+    assert {(3, "val/macroF1"), (3, "monitor/faithfulness")} <= {(step, tag) for step, tag, _ in at_once}
+    assert set(at_once) < set(at_the_end)
 
 
 def test_explain_draws_a_heatmap_for_each_image_with_a_sites_own_model(finished, tmp_path):
