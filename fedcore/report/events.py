@@ -20,12 +20,13 @@ Scalar = tuple[int, str, object]  # a round, a tag and a figure
 def add_events(scalars: Iterable[Scalar], since: int, path: Path) -> None:
     """They replace what the file says from round `since` on. It only grows, so that TensorBoard can follow it."""
     path.parent.mkdir(exist_ok=True)
+    path.touch()
     events = [Event(step=since, session_log=SessionLog(status=SessionLog.START))] + [
         Event(step=step, summary=Summary(value=[Summary.Value(tag=tag, simple_value=value)]))
         for step, tag, value in scalars
         if isinstance(value, float)
     ]
-    size = path.stat().st_size if path.exists() else 0
+    size = path.stat().st_size
     writer = RecordWriter(records := io.BytesIO())
     for event in events if size else [Event(file_version="brain.Event:2"), *events]:
         writer.write(event.SerializeToString())
