@@ -6,14 +6,9 @@ from typing import Any
 from pydantic.alias_generators import to_camel
 
 from fedcore.training.figures import Estimate, Figures
-from fedcore.training.metrics import Metrics
 from fedcore.training.testing import Evaluation, Examination
 
 BY_CLASS = ("sensitivity", "specificity", "auroc")
-
-
-def of_metrics(metrics: Metrics) -> dict[str, Any]:
-    return {to_camel(name): getattr(metrics, name) for name in Metrics.model_fields}
 
 
 def of_evaluation(evaluation: Evaluation, classes: list[str]) -> dict[str, Any]:
@@ -32,7 +27,7 @@ def _with_sites(examination: Examination, classes: list[str]) -> dict[str, Any]:
 def _of_figures(figures: Figures, classes: list[str]) -> dict[str, Any]:
     estimates = {name: [getattr(of_class, name) for of_class in figures.classes] for name in BY_CLASS}
     return {
-        **of_metrics(figures),
+        **figures.as_written(),
         **{name: _macro(estimates[name]) for name in BY_CLASS},
         "images": figures.images,
         "intervals": {to_camel(name): list(interval) for name, interval in figures.intervals.items()},

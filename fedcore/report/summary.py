@@ -91,7 +91,7 @@ def _round(number: int, record: RoundRecord) -> Json:
         "localEpochs": record.settings.local_epochs,
         "loss": record.settings.loss,
         "trainLoss": record.train_loss,
-        "val": record.val and figures.of_metrics(record.val),
+        "val": record.val and record.val.as_written(),
     }
 
 

@@ -1,7 +1,5 @@
 """What is recorded of each round, and which round is the best. Only validation images have a say in it."""
 
-from pydantic.alias_generators import to_camel
-
 from fedcore.bus.journal import Attendance
 from fedcore.bus.values import Value
 from fedcore.spec.train import TrainSpec
@@ -21,7 +19,7 @@ class RoundRecord(Value):
         return (val.macro_f1 + self.merit, -val.loss) if val else (-float("inf"), 0)
 
     def scalars(self) -> dict[str, float]:
-        val = {f"val/{to_camel(name)}": value for name, value in self.val or ()}
+        val = {f"val/{name}": value for name, value in self.val.as_written().items()} if self.val else {}
         return {"train/loss": self.train_loss, "train/learningRate": self.settings.learning_rate, **val}
 
 

@@ -3,6 +3,7 @@
 from typing import Annotated, Self
 
 import numpy as np
+from pydantic.alias_generators import to_camel
 
 from fedcore.bus.values import Array, Value
 from fedcore.federation.sums import Bounds
@@ -13,6 +14,10 @@ class Metrics(Value):
     macro_f1: float
     weighted_f1: float
     loss: float
+
+    def as_written(self) -> dict[str, float]:
+        """Named as in summary.json and TensorBoard."""
+        return {to_camel(name): getattr(self, name) for name in Metrics.model_fields}
 
 
 class Tally(Value):
