@@ -1,6 +1,6 @@
 """One round's provenance in closed form, against running each layer again for each site, on ResNet-18 at 224 px.
 
-The updates are random, which costs the same as real ones. Ours includes building the network.
+The updates are random, which costs the same as real ones. Each side's time includes building its network.
 """
 
 import time
@@ -22,7 +22,7 @@ from fedcore.training.ledger import Ledger
 from fedcore.training.parts import parts_of
 from tests.provenance.oracle import site_by_site
 
-IMAGES, SITES = 8, (10, 50)
+IMAGES, SITES = 20, (10, 50)
 
 
 def measure() -> Iterator[dict[str, Any]]:
@@ -33,8 +33,7 @@ def measure() -> Iterator[dict[str, Any]]:
     images = np.array(
         [model.card.framing(read_image(path)[1]) for path in list(files_below(folder / "normal"))[:IMAGES]]
     )
-    network, weights = network_of(model), layout.vector(model.weights)
-    labels = network.logits(images).argmax(axis=1)
+    weights, labels = layout.vector(model.weights), network_of(model).logits(images).argmax(axis=1)
     for sites in SITES:
         by_site = 0.01 * np.random.default_rng(0).standard_normal((sites, layout.size), np.float32)
         updates = Contributions(layout=layout, weights=weights, sites=list(map(str, range(sites))), by_site=by_site)
@@ -42,7 +41,7 @@ def measure() -> Iterator[dict[str, Any]]:
 
         began = time.monotonic()
         ours = Neurons(model, updates, images[0]).scores(images, labels)
-        between = time.monotonic()
+        between, network = time.monotonic(), network_of(model)
         peer = np.array(
             [site_by_site(network, own, network.inputs(x[None]), y) for x, y in zip(images, labels, strict=True)]
         )

@@ -5,22 +5,25 @@ The layers are linear in their weights, so but for a constant that is s_k = Σ_l
 """
 
 import math
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.func import functional_call, jvp
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Contributions
-from fedcore.models.networks import network_of
-from fedcore.provenance.vectors import changing_tensors, flattened
+from fedcore.models.networks import Network, network_of
+from fedcore.provenance.products import Call, products
+from fedcore.provenance.vectors import changing_tensors
 
 DECAY = 0.9  # β_l is this to the power of the number of later layers
-MOST_HELD = 2**27  # numbers in the gradients that meet the updates at once
 # In multiply-adds: moving a number through memory, and Python's own work for one layer.
 MOVE, CALL = 10, 2e6
 
@@ -30,19 +33,27 @@ class Neurons:
         """`example` is one prepared input, which shows the order of the layers."""
         self._network, self._layout = network_of(model), updates.layout
         self._updates = torch.from_numpy(np.require(updates.by_site, requirements="W"))
-        work, changing = self._work_by_layer(example), changing_tensors(self._network, updates.layout)
+        changing = changing_tensors(self._network, updates.layout)
+        work, has_rows = _survey(self._network, example)
         self._work = sum(work.values())
+        self._at_once = math.ceil(self._network.batch_size / 2) if has_rows else 1  # maps and their gradients are held
         self._tensors = {name: tensor for name, tensor in changing.items() if _layer_of(name) in work}
         for name in changing.keys() - self._tensors.keys():
             changing[name].requires_grad_(False)
-        self.layers = [layer for layer in work if layer in set(map(_layer_of, self._tensors))]
+        self._by_layer: dict[str, dict[str, Tensor]] = {}
+        for name, place, shape in updates.layout.places():
+            if name in self._tensors:
+                layer, _, parameter = name.rpartition(".")
+                self._by_layer.setdefault(layer, {})[parameter] = self._updates[:, place].view(-1, *shape)
+        self.layers = [layer for layer in work if layer in self._by_layer]
         self._betas = {layer: DECAY**later for later, layer in enumerate(reversed(work))}
 
     def scores(self, inputs: np.ndarray, outputs: np.ndarray) -> np.ndarray:
         """(inputs, sites), for one logit of each input, in whichever way is cheaper."""
         count, sites, size = len(inputs), len(self._updates), self._layout.size
         calls = CALL * len(self._betas)
-        by_input = count * (3 * (self._work + calls) + (3 * MOVE + sites) * size)
+        passes = math.ceil(count / self._at_once)
+        by_input = count * (3 * self._work + (MOVE + sites) * size) + passes * (3 * calls + MOVE * sites * size)
         by_site = sites * 4 * (count * self._work + calls + MOVE * size)
         if by_site < by_input:
             try:
@@ -52,24 +63,13 @@ class Neurons:
         return self.by_layer(inputs, outputs).sum(axis=2)
 
     def by_layer(self, inputs: np.ndarray, outputs: np.ndarray) -> np.ndarray:
-        """(inputs, sites, layers). One backward pass for each input serves every site."""
-        scores = torch.zeros(len(inputs), len(self._updates), len(self.layers), dtype=torch.float64)
-        at_once = min(len(inputs), max(1, MOST_HELD // self._layout.size))
-        held = np.zeros((at_once, self._layout.size), np.float32)
-        for start in range(0, len(inputs), at_once):
-            rows = range(start, min(start + at_once, len(inputs)))
-            for row in rows:
-                logit = self._network(self._network.inputs(inputs[row : row + 1]))[0, outputs[row]]
-                gradients = torch.autograd.grad(logit, list(self._tensors.values()), materialize_grads=True)
-                flattened(dict(zip(self._tensors, gradients, strict=True)), self._layout, held[row - start])
-            for name, place, _ in self._layout.places():
-                if name in self._tensors:
-                    layer, products = (
-                        _layer_of(name),
-                        self._updates[:, place] @ torch.from_numpy(held[: len(rows), place]).T,
-                    )
-                    scores[start : rows.stop, :, self.layers.index(layer)] += self._betas[layer] * products.T
-        return scores.numpy()
+        """(inputs, sites, layers). One backward pass serves every site."""
+        scores = np.zeros((len(inputs), len(self._updates), len(self.layers)))
+        for rows in (slice(start, start + self._at_once) for start in range(0, len(inputs), self._at_once)):
+            for layer, call in self._calls(inputs[rows], outputs[rows]):
+                updates = {name: update.to(self._network.device) for name, update in self._by_layer[layer].items()}
+                scores[rows, :, self.layers.index(layer)] += self._betas[layer] * products(call, updates).cpu().numpy()
+        return scores
 
     @torch.no_grad()
     def by_site(self, inputs: np.ndarray, outputs: np.ndarray) -> np.ndarray:
@@ -90,19 +90,46 @@ class Neurons:
             columns.append(torch.cat(slopes).cpu().numpy()[np.arange(len(inputs)), outputs])
         return np.stack(columns, axis=1).astype(float)
 
-    def _work_by_layer(self, example: np.ndarray) -> dict[str, int]:
-        """The multiply-adds of each layer that counts, in the order in which they run."""
-        work: dict[str, int] = {}
+    def _calls(self, inputs: np.ndarray, outputs: np.ndarray) -> list[tuple[str, Call]]:
+        seen = []
 
-        def note(name: str, layer: nn.Module, _inputs: object, output: Tensor) -> None:
-            work[name] = output.numel() * math.prod(getattr(layer.weight, "shape", ())[1:])
+        def note(name: str, layer: nn.Module, arguments: tuple[Any, ...], output: Tensor) -> Tensor:
+            if name in self._by_layer and output.requires_grad:
+                seen.append((name, layer, arguments, get_gradient_edge(output)))
+            return output.clone() if output._is_view() else output  # a ReLU in place would cut a view's edge off
 
-        with ExitStack() as hooks:
-            for name, layer in self._network.named_modules():
-                if has_neurons(layer):
-                    hooks.enter_context(layer.register_forward_hook(partial(note, name)))
-            self._network.logits(example[None])
-        return work
+        with _watching(self._network, note):
+            logits = self._network(self._network.inputs(inputs))[np.arange(len(inputs)), outputs]
+        influences = torch.autograd.grad(logits.sum(), [edge for *_, edge in seen], allow_unused=True) if seen else ()
+        return [
+            (name, Call(layer, arguments, influence, len(inputs)))
+            for (name, layer, arguments, _), influence in zip(seen, influences, strict=True)
+            if influence is not None
+        ]
+
+
+def _survey(network: Network, example: np.ndarray) -> tuple[dict[str, int], bool]:
+    """The multiply-adds of each layer that counts, in their order, and whether all have a row for each input."""
+    work, rows = dict[str, int](), set[int]()
+
+    def note(name: str, layer: nn.Module, _arguments: object, output: Tensor) -> None:
+        work[name] = output.numel() // 2 * math.prod(getattr(layer.weight, "shape", ())[1:])
+        rows.add(len(output))
+
+    with _watching(network, note), torch.no_grad():
+        network(network.inputs(np.stack([example, example])))
+    return work, rows == {2}
+
+
+def _watching(network: nn.Module, note: Callable[[str, nn.Module, Any, Tensor], Tensor | None]) -> ExitStack:
+    def hook(name: str, layer: nn.Module, arguments: Any, by_name: dict[str, Any], output: Tensor) -> Tensor | None:
+        return note(name, layer, (*arguments, *by_name.values()), output)
+
+    hooks = ExitStack()
+    for name, layer in network.named_modules():
+        if has_neurons(layer):
+            hooks.enter_context(layer.register_forward_hook(partial(hook, name), with_kwargs=True))
+    return hooks
 
 
 def has_neurons(layer: nn.Module) -> bool:

@@ -17,9 +17,9 @@ def changing_tensors(network: nn.Module, layout: Layout) -> dict[str, Tensor]:
     return {name: every[name].requires_grad_() for name in names.values()}
 
 
-def flattened(tensors: Mapping[str, Tensor], layout: Layout, out: np.ndarray | None = None) -> np.ndarray:
-    """Where `tensors` has none, `out` stays as it is."""
-    out = np.zeros(layout.size, np.float32) if out is None else out
+def flattened(tensors: Mapping[str, Tensor], layout: Layout) -> np.ndarray:
+    """It is 0 where `tensors` has none."""
+    out = np.zeros(layout.size, np.float32)
     for name, place, shape in layout.places():
         if name in tensors:
             torch.from_numpy(out[place]).view(shape).copy_(tensors[name])

@@ -17,7 +17,7 @@ from tests.provenance.oracle import site_by_site
 from tests.sites import model_of, train_task
 from tests.transformers_at_hand import saved
 
-SITES = ["a", "b", "c"]
+SITES, MODELS = ["a", "b", "c"], ["resnet18", "hvr18", "bert", "gpt2"]
 PHOTOS = list(np.random.default_rng(0).integers(0, 256, (2, 40, 40, 3), np.uint8))
 TEXTS = ["the cat purrs", "a dog barks the dog runs"]
 
@@ -34,14 +34,16 @@ def moved(model, size):
     return Contributions(layout=layout, weights=layout.vector(model.weights), sites=SITES, by_site=by_site)
 
 
-@pytest.fixture(params=["resnet18", "hvr18", "bert", "gpt2"])
+@pytest.fixture(params=MODELS)
 def case(request, tmp_path, monkeypatch):
     if request.param in ("bert", "gpt2"):
         saved(request.param, tmp_path, monkeypatch)
         return model_of(f"hf:ours/{request.param}", pretrained=True), TEXTS
-    return model_of(request.param, imageSize=40), PHOTOS
+    return model_of(request.param, imageSize=48), PHOTOS
 
 
+# XCiT works out its positions once for a whole batch, so that its inputs must go one by one.
+@pytest.mark.parametrize("case", [*MODELS, "timm:xcit_nano_12_p16_224"], indirect=True)
 def test_the_closed_form_equals_running_each_layer_again_for_each_site(case):
     model, contents = case
     updates, network = moved(model, 0.01), network_of(model)
