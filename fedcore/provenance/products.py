@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_weight
 
 FEW_PLACES = 256  # of a convolution's map. With more, torch's own gradient is quicker than unfolding its patches.
 BLOCK = 2**17  # numbers of one input's gradient that meet the updates at once, while they are still in the cache
@@ -50,7 +51,7 @@ def _of_convolution(layer: nn.Conv2d, given: Tensor, influence: Tensor, updates:
         patches = nn.functional.unfold(given, layer.weight.shape[2:], **geometry)
         return _of_matrix(influence.flatten(2), patches.mT.contiguous(), updates)
     gradients = [
-        nn.grad.conv2d_weight(one, layer.weight.shape, its, groups=layer.groups, **geometry).flatten()
+        conv2d_weight(one, layer.weight.shape, its, groups=layer.groups, **geometry).flatten()
         for one, its in zip(given.split(1), influence.split(1), strict=True)
     ]
     return torch.stack(gradients) @ updates.flatten(1).T
