@@ -41,7 +41,7 @@ class Inquiry(Value):
 
 
 async def inquire(fed: Federation, attributor: Attributor) -> Inquiry:
-    fed.announce("Tracing mistakes to sites")
+    fed.announce("Counting mistakes")
     model = attributor.model
     counted = await fed.collect("mistakes", CountMistakes(model=model)) if fed.sites else {}
     confusion = sum((own.counts for own in counted.values()), CountMistakes(model=model).zero().counts)
@@ -60,6 +60,7 @@ async def inquire(fed: Federation, attributor: Attributor) -> Inquiry:
     leads = [(pair, scores[pair]) for pair in pairs] + [
         ((answer, label), -scores[label, answer]) for label, answer in pairs
     ]
+    fed.announce("Comparing the sites' labels")
     spreads = await fed.collect("preferences", SpreadPreferences(model=model, pairs=[pair for pair, _ in leads]))
     suspects: dict[tuple[str, Pair], Suspect] = {}
     for index, ((truth, label), own) in enumerate(leads):
