@@ -25,6 +25,7 @@ chaos: .venv/installed-dev
 
 docs: .venv/installed
 	$(BIN)/python -m fedcore.spec.reference docs/experiment.md
+	$(BIN)/python -m fedcore.kube.crd k8s/crd.yaml
 
 # Debian's Python makes no pip of its own in a venv unless python3-venv is installed; the system's pip then adds one.
 $(BIN)/pip:

@@ -40,6 +40,12 @@ class CoordinatorSettings(Settings):
     storage: Storage = Storage()
 
 
+class OperatorSettings(Settings):
+    login: Login
+    namespace: str
+    kubeconfig: Path | None = None  # by default, the pod's service account
+
+
 class HostedSite(Value):
     login: Login
     site: SiteSettings

@@ -87,9 +87,13 @@ class Control:
         parcel = await self.hub.kept(request.id).put(UPLOAD, await encoded(upload)) if upload else None
         return request.model_copy(update={"upload": parcel})
 
+    async def look_for(self, name: str) -> Standing | None:
+        requested = await self.runs.request(name[:100] or " ")
+        return await self._standing(requested) if requested else None
+
     async def find(self, name: str) -> Standing:
-        if requested := await self.runs.request(name[:100] or " "):
-            return await self._standing(requested)
+        if standing := await self.look_for(name):
+            return standing
         names = [requested.request.name async for requested in self.runs.requests()]
         advice = suggestion(name, names) if names else "It has none: submit one."
         raise InputError(f'The hub has no run called "{name}". {advice}')
@@ -119,22 +123,29 @@ class Control:
                 return
             if standing.has_ended or request.wish == "cancel":
                 raise InputError(f'The run "{name}" has ended: it is {standing.state}. Submit a new one.')
-            try:
-                stands = await self.runs.ask(request.model_copy(update={"wish": wish}), after=standing.requested)
-            except StoreFullError:
-                if wish != "cancel" or not await self._drop_blobs(request.id, but=(END, RESULTS)):
-                    raise
-            else:
-                if stands and stands.request.wish == wish:
-                    return
+            if await self.try_wish(standing.requested, wish):
+                return
+
+    async def try_wish(self, requested: Requested, wish: Wish) -> bool:
+        """It changes nothing if someone else has asked anything of that name since."""
+        try:
+            stands = await self.runs.ask(requested.request.model_copy(update={"wish": wish}), after=requested)
+        except StoreFullError:
+            if wish != "cancel" or not await self._drop_blobs(requested.request.id, but=(END, RESULTS)):
+                raise
+            return False
+        return stands is not None and stands.request.wish == wish
 
     async def delete(self, name: str) -> None:
-        """Its journal stays, as a journal is never purged."""
         standing = await self.find(name)
         if not standing.has_ended:
             raise InputError(f'The run "{name}" is {standing.state}. Cancel it first: fedcore cancel {name}')
-        await self._drop_blobs(standing.requested.request.id)
-        await self.runs.forget(standing.requested)
+        await self.remove(standing.requested)
+
+    async def remove(self, ended: Requested) -> None:
+        """Its journal stays, as a journal is never purged."""
+        await self._drop_blobs(ended.request.id)
+        await self.runs.forget(ended)
 
     async def _drop_blobs(self, run: str, but: tuple[str, ...] = ()) -> bool:
         found = [stash async for stash in stashes(self.hub.link) if stash.run == run and stash.scope not in but]

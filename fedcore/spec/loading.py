@@ -1,8 +1,8 @@
 """Reads an Experiment, and words each fault with its file, line and field and the nearest valid name."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import yaml
 from pydantic import ValidationError
@@ -15,7 +15,7 @@ from fedcore.spec.experiment import Experiment
 from fedcore.spec.sections import ConflictError, Section
 
 # Ignoring these would be worse than refusing them: someone might believe that privacy is on.
-NOT_YET = {"spec.provenance", "spec.privacy"}
+NOT_YET = {"spec.privacy"}
 EXPECTED = {
     "int": "a whole number",
     "float": "a number",
@@ -31,13 +31,18 @@ EXPECTED = {
 
 def load_experiment(path: Path) -> Experiment:
     document = Document(path)
-    faults = list(_empty_sections(document))
+    return experiment_from(document.content, lambda at: f"{document.place(at)}: ")
+
+
+def experiment_from(content: Any, place: Callable[[Location], str] = lambda at: "") -> Experiment:
+    """Every scalar of `content` is text, as in a Document."""
+    faults = list(_empty_sections(content))
     try:
-        experiment = Experiment.model_validate(document.content, by_alias=True, by_name=False)
+        experiment = Experiment.model_validate(_without_suspend(content), by_alias=True, by_name=False)
     except ValidationError as error:
         faults += [_explain(fault) for fault in _without_echoes(error.errors())]
     if faults:
-        raise InputError("\n".join(f"{document.place(at)}: {_dotted(at)} {complaint}" for at, complaint in faults))
+        raise InputError("\n".join(f"{place(at)}{_dotted(at)} {complaint}" for at, complaint in faults))
     return experiment
 
 
@@ -67,10 +72,18 @@ def _in_schema(at: Location) -> Location:
     return tuple(part for part in at if isinstance(part, str))
 
 
-def _empty_sections(document: Document) -> Iterator[tuple[Location, str]]:
+def _without_suspend(content: Any) -> Any:
+    """It steers a run on Kubernetes, and is no part of what the run is."""
+    spec = content.get("spec") if isinstance(content, dict) else None
+    if not isinstance(spec, dict) or str(spec.get("suspend")).lower() != "false":
+        return content
+    return content | {"spec": {name: value for name, value in spec.items() if name != "suspend"}}
+
+
+def _empty_sections(content: Any) -> Iterator[tuple[Location, str]]:
     """Such a section would be taken for absent, and not run."""
     for at, field in fields_of():
-        parent = document.content
+        parent = content
         for name in at[:-1]:
             parent = parent.get(name) if isinstance(parent, dict) else None
         is_optional = any(isinstance(kind, type) and issubclass(kind, Section) for kind in get_args(field.annotation))
@@ -112,6 +125,8 @@ def _explain(fault: ErrorDetails) -> tuple[Location, str]:
 def _not_a_field(at: Location) -> str:
     if _dotted(at) in NOT_YET:
         return "is not available in this version of fedcore. Remove it."
+    if at == ("spec", "suspend"):
+        return 'is for kubectl. Remove it, or set it to false: "fedcore suspend" pauses a run.'
     known, at = [location for location, _ in fields_of()], _in_schema(at)
     advice = suggestion(str(at[-1]), [str(location[-1]) for location in known if location[:-1] == at[:-1]])
     elsewhere = [_dotted(location) for location in known if location[-1] == at[-1]]

@@ -10,7 +10,9 @@ from fedcore.spec.classifiers import BUILT_IN, LIBRARIES, architecture_of
 from fedcore.spec.sections import ConflictError, Section
 
 HeadLayer = Literal["linear", "batchnorm", "dropout", "relu", "gelu", "silu", "hardswish", "tanh"]
-_ONE_OR_A_LIST = BeforeValidator(lambda given: given if given is None or isinstance(given, list) else [given])
+_ONE_OR_A_LIST = BeforeValidator(
+    lambda given: given if given is None or isinstance(given, list) else [given], json_schema_input_type=Any
+)
 
 
 def is_model_name(name: str) -> bool:

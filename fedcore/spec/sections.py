@@ -1,10 +1,12 @@
 """What every section of the Experiment is made of."""
 
 import re
-from typing import Annotated
+from dataclasses import dataclass
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, GetJsonSchemaHandler
 from pydantic.alias_generators import to_camel
+from pydantic_core import CoreSchema, core_schema
 
 
 class ConflictError(ValueError):
@@ -15,29 +17,37 @@ class ConflictError(ValueError):
         self.field = field
 
 
-def _shaped(pattern: str, complaint: str) -> AfterValidator:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text, re.ASCII):
-            raise ValueError(f'cannot be "{text}". {complaint}')
-        return text
+@dataclass(frozen=True)
+class _Shaped:
+    pattern: str  # in the syntax that Python and Go share, as Kubernetes checks it too
+    complaint: str
 
-    return AfterValidator(check)
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        return core_schema.no_info_after_validator_function(self._checked, handler(source))
+
+    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        return handler(schema) | {"pattern": f"^{self.pattern}$"}
+
+    def _checked(self, text: str) -> str:
+        if not re.fullmatch(self.pattern, text, re.ASCII):
+            raise ValueError(f'cannot be "{text}". {self.complaint}')
+        return text
 
 
 Name = Annotated[
     str,
-    _shaped(
+    _Shaped(
         r"[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?",
         'Use up to 63 lower-case letters, digits, "-" and ".", with a letter or digit at each end.',
     ),
 ]
 DatasetName = Annotated[
-    str, _shaped(r"[^/\\]{1,200}", "Give a name, not a path: each site maps the name to its own files.")
+    str, _Shaped(r"[^/\\]{1,200}", "Give a name, not a path: each site maps the name to its own files.")
 ]
-Duration = Annotated[str, _shaped(r"(\d{1,9}(\.\d+)?[smhd])+", "Write a duration such as 90s, 30m or 1h30m.")]
+Duration = Annotated[str, _Shaped(r"(\d{1,9}(\.\d+)?[smhd])+", "Write a duration such as 90s, 30m or 1h30m.")]
 HubName = Annotated[
     str,
-    _shaped(
+    _Shaped(
         r"\w[\w.-]*/\w[\w.-]*",
         "Give a model's name as OWNER/NAME. For a local copy in FOLDER/OWNER/NAME, set FEDCORE_MODELS=FOLDER.",
     ),

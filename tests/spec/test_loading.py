@@ -42,6 +42,7 @@ def load(tmp_path_factory):
             "line 8: spec.model.imageSize must be at least 28",
         ),
         ("  participation: {deadline: 30}", "Write a duration such as 90s"),
+        ("  suspend: true", "spec.suspend is for kubectl"),
         ("  privacy: {secureAggregation: true}", "spec.privacy is not available in this version"),
         ("  monitor:", 'spec.monitor is empty. Write "monitor: {}"'),
         ("  train:\n    plateau:", 'line 6: spec.train.plateau is empty. Write "plateau: {}"'),

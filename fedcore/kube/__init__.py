@@ -1,0 +1,1 @@
+"""Experiments as Kubernetes resources: their definition, and the operator that runs them on a hub."""

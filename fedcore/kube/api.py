@@ -1,0 +1,117 @@
+"""The Experiments of one namespace, on Kubernetes' API server. A write fails if its resource has changed since."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+from kubernetes.aio import client, config, watch
+
+from fedcore.errors import FedcoreError, InputError
+from fedcore.kube.resource import GROUP, PLURAL, VERSION, Resource
+from fedcore.kube.status import Event, Status, timestamp
+
+PATIENCE = 20.0  # seconds
+WATCH_FOR = 300  # seconds, so that a link that has died in silence is noticed
+LONGEST_EVENT = 1000
+ADVICE = {
+    401: "Check the operator's credentials.",
+    403: "Give the operator the Role in k8s/operator-role.yaml.",
+    404: "Is k8s/crd.yaml applied?",
+}
+
+
+class ApiError(FedcoreError):
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Experiments:
+    def __init__(self, api: Any, namespace: str) -> None:
+        self._custom, self._core = client.CustomObjectsApi(api), client.CoreV1Api(api)
+        self._namespace, self._where = namespace, (GROUP, VERSION, namespace, PLURAL)
+
+    async def changed_names(self) -> AsyncIterator[str]:
+        """All that there are, and then each as it changes. It ends when the watch does."""
+        with _as_api_errors():
+            listed = await self._custom.list_namespaced_custom_object(*self._where, _request_timeout=PATIENCE)
+            for item in listed["items"]:
+                yield item["metadata"]["name"]
+            async with watch.Watch().stream(
+                self._custom.list_namespaced_custom_object,
+                *self._where,
+                resource_version=listed["metadata"]["resourceVersion"],
+                timeout_seconds=WATCH_FOR,
+                _request_timeout=WATCH_FOR + PATIENCE,
+            ) as changes:
+                async for change in changes:
+                    if isinstance(change, dict):  # a line that was cut short stays text
+                        yield change["raw_object"]["metadata"]["name"]
+
+    async def get(self, name: str) -> Resource | None:
+        try:
+            return await self._call(self._custom.get_namespaced_custom_object, name)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+        return None
+
+    async def set_finalizers(self, resource: Resource, finalizers: list[str]) -> Resource:
+        patch = {"metadata": {"finalizers": finalizers, "resourceVersion": resource.metadata["resourceVersion"]}}
+        method = self._custom.patch_namespaced_custom_object
+        return await self._call(method, resource.name, patch, _content_type="application/merge-patch+json")
+
+    async def set_status(self, resource: Resource, status: Status) -> None:
+        changed = resource.content | {"status": status.as_written()}
+        await self._call(self._custom.replace_namespaced_custom_object_status, resource.name, changed)
+
+    async def record(self, resource: Resource, event: Event) -> None:
+        about = {key: resource.content[key] for key in ("apiVersion", "kind")}
+        body = {
+            "metadata": {"generateName": f"{resource.name}-"},
+            "involvedObject": about | {key: resource.metadata[key] for key in ("name", "namespace", "uid")},
+            "type": event.type,
+            "reason": event.reason,
+            "message": event.message[:LONGEST_EVENT],
+            "source": {"component": "fedcore-operator"},
+            "firstTimestamp": timestamp(),
+            "lastTimestamp": timestamp(),
+        }
+        with _as_api_errors():
+            await self._core.create_namespaced_event(self._namespace, body, _request_timeout=PATIENCE)
+
+    async def _call(self, method: Any, *arguments: Any, **options: Any) -> Resource:
+        with _as_api_errors():
+            return Resource(await method(*self._where, *arguments, _request_timeout=PATIENCE, **options))
+
+
+@asynccontextmanager
+async def experiments_in(namespace: str, kubeconfig: Path | None) -> AsyncIterator[Experiments]:
+    """It never falls back on the user's own kubeconfig, which may name any cluster."""
+    settings = client.Configuration()
+    if kubeconfig:
+        try:
+            await config.load_kube_config(str(kubeconfig), client_configuration=settings, persist_config=False)
+        except Exception:  # its loader fails in many ways, and its words may quote a key
+            advice = f'"kubectl --kubeconfig {kubeconfig} version" must work.'
+            raise InputError(f"Cannot use {kubeconfig} as a kubeconfig: {advice}") from None
+    else:
+        try:
+            config.load_incluster_config(settings)
+        except config.ConfigException:
+            raise InputError('This is no pod with a service account. Name a "kubeconfig" in the settings.') from None
+    async with client.ApiClient(settings) as api:
+        yield Experiments(api, namespace)
+
+
+@contextmanager
+def _as_api_errors() -> Iterator[None]:
+    try:
+        yield
+    except client.ApiException as error:
+        words = f"The API server answers {error.status}, {error.reason}. {ADVICE.get(error.status, '')}"
+        raise ApiError(words.strip(), error.status) from None
+    except (aiohttp.ClientError, OSError) as error:
+        raise ApiError(f"The API server does not answer ({error!s:.200}).") from None

@@ -1,0 +1,90 @@
+"""An Experiment as the API server holds it, and the run that it stands for on the hub."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from fedcore.bus.messages import Request, Wish
+from fedcore.hub.control import request_for
+from fedcore.spec.loading import experiment_from
+from fedcore.training.baselines import check_can_pool
+
+GROUP, VERSION, PLURAL = "fedcore.dev", "v1alpha1", "experiments"
+FINALIZER = f"{GROUP}/run"
+OWNER = f"{GROUP}/resource"  # an annotation of the hub's copy: NAMESPACE/RUN
+APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+
+
+@dataclass(frozen=True)
+class Resource:
+    content: dict[str, Any]
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self.content["metadata"]
+
+    @property
+    def name(self) -> str:
+        return self.metadata["name"]
+
+    @property
+    def run(self) -> str:
+        """So a second submission is the same run, and a resource made again under the same name is another."""
+        return self.metadata["uid"].replace("-", "")
+
+    @property
+    def generation(self) -> int:
+        return self.metadata["generation"]
+
+    @property
+    def finalizers(self) -> list[str]:
+        return self.metadata.get("finalizers", [])
+
+    @property
+    def is_deleted(self) -> bool:
+        return "deletionTimestamp" in self.metadata
+
+    @property
+    def wish(self) -> Wish:
+        return "suspend" if self.content["spec"].get("suspend") else "run"
+
+    def request(self) -> Request:
+        """Raises InputError for the faults that the CRD cannot see, such as two fields that do not fit together."""
+        annotations = self.metadata.get("annotations", {})
+        shown = {name: text for name, text in annotations.items() if name == "description"}
+        metadata = {"name": self.name, "annotations": shown | {OWNER: self._owner_of(self.run)}}
+        spec = _with_empty_fields(self.content, _parsed(annotations.get(APPLIED, "")))["spec"]
+        spec = {name: _as_text(value) for name, value in spec.items() if name != "suspend"}
+        experiment = experiment_from({"metadata": metadata, "spec": spec})
+        check_can_pool(experiment.spec.evaluation, pool=None)
+        return request_for(experiment, self.run).model_copy(update={"wish": self.wish})
+
+    def succeeds(self, other: Request) -> bool:
+        """Was that run an earlier resource's of this name? A copy that someone pulled and submitted has another id."""
+        return json.loads(other.experiment)["metadata"].get("annotations", {}).get(OWNER) == self._owner_of(other.id)
+
+    def _owner_of(self, run: str) -> str:
+        return f"{self.metadata['namespace']}/{run}"
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return None
+
+
+def _with_empty_fields(stored: Any, applied: Any) -> Any:
+    """`kubectl apply` drops a line such as "train:", and the run would go ahead without training."""
+    if not (isinstance(stored, dict) and isinstance(applied, dict)):
+        return stored
+    empty = {name: None for name, value in applied.items() if value is None}
+    return empty | {name: _with_empty_fields(value, applied.get(name)) for name, value in stored.items()}
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _as_text(part) for name, part in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_text, value))
+    return value if value is None or isinstance(value, str) else json.dumps(value)

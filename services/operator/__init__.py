@@ -1,0 +1,1 @@
+"""The program that runs Kubernetes Experiments on a hub."""

@@ -1,0 +1,22 @@
+"""Runs a Kubernetes namespace's Experiments on a hub. It keeps no state, so it may be killed at any moment."""
+
+from fedcore.bus.link import connect
+from fedcore.federation.settings import OperatorSettings
+from fedcore.hub.control import Control
+from fedcore.kube.api import experiments_in
+from fedcore.kube.operator import Operator
+
+from ..program import run_program
+
+
+async def serve(settings: OperatorSettings) -> None:
+    async with experiments_in(settings.namespace, settings.kubeconfig) as experiments, connect(settings.login) as link:
+        await Operator(experiments, Control(link.with_patience(False))).serve()
+
+
+def main() -> None:
+    run_program(__doc__, OperatorSettings, serve)
+
+
+if __name__ == "__main__":
+    main()
