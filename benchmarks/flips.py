@@ -30,10 +30,10 @@ def measure() -> Iterator[dict[str, Any]]:
     mistakes, found, found_in_round = (sum(one[key] for one in trials) for key in ("mistakes", "found", "foundInRound"))
     yield {
         "name": "flips",
-        "ours": found / mistakes,
-        "peer": found_in_round / mistakes,
+        "ours": found / max(1, mistakes),
+        "peer": found_in_round / max(1, mistakes),
         "unit": "share of the mistakes for which the site is first",
-        "ratio": found / found_in_round,
+        "ratio": found / found_in_round if found_in_round else None,
         "mistakes": mistakes,
         "namedAlone": sum(one["suspects"] == [one["site"]] for one in trials),
         "cleanRunsWithASuspect": sum(bool(one["cleanSuspects"]) for one in trials),
@@ -67,6 +67,7 @@ def trial(seed: int) -> dict[str, Any]:
         "flip": [truth, label],
         "mistakes": len(mistakes),
         "found": sum(one.sites[0].site == culprit for one in whole),
+        "foundByAdded": sum(max(one.sites, key=lambda site: site.added or 0).site == culprit for one in whole),
         "foundInRound": sum(one.sites[0].site == culprit for one in in_round),
         "suspects": sorted({suspect["site"] for suspect in summaries["flipped"]["suspects"]}),
         "cleanSuspects": summaries["clean"]["suspects"],

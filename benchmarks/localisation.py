@@ -3,7 +3,8 @@
 After every round, both trace the same fresh test examples that the round's model gets right. The published measure asks
 that the first site holds 10 or more training examples of the label, and the strict one that no site holds more. Both
 scores choose among the sites of that round, which are all that TraceFL can name. `everyone` lets the whole run's score
-choose among all sites that have trained, as `fedcore trace` does. The label counts are only the judge.
+choose among all sites that have trained, as `fedcore trace` does. `added` ranks by plain integrated gradients. The
+label counts are only the judge.
 """
 
 import shutil
@@ -28,6 +29,7 @@ from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Contributions
 from fedcore.models.inputs import Input
 from fedcore.models.networks import network_of
+from fedcore.provenance.traces import SiteScore
 from fedcore.provenance.tracing import in_one_round, over_the_run
 from fedcore.report.folder import read_model
 from fedcore.report.tracing import read_contributions
@@ -104,6 +106,7 @@ def judged_rounds(setting: Setting, folder: Path, seed: int = 0) -> list[Judged]
         present = set(updates.sites)
         firsts = {
             "ours": [(t.label, next(one.site for one in t.sites if one.site in present)) for t in ours],
+            "added": [(t.label, max((o for o in t.sites if o.site in present), key=_added).site) for t in ours],
             "traceFL": [(t.label, t.sites[0].site) for t in peers],
             "random": [(t.label, site) for t in ours for site in present],
         }
@@ -161,6 +164,10 @@ def plot(rounds: list[Judged], file: Path) -> None:
     figure.axes[0].set_ylabel("% of traced predictions")
     figure.axes[0].legend()
     figure.savefig(file, metadata={"Date": None, "Creator": None})
+
+
+def _added(one: SiteScore) -> float:
+    return one.added or 0
 
 
 def _kept_rounds(setting: Setting) -> list[Judged]:

@@ -57,7 +57,8 @@ def measure() -> Iterator[dict[str, Any]]:
     found, alarms = fmean(one["site"] in one["listed"] for one in trials), fmean(map(bool, cleans))
     unit = "share of runs with a shortcut: stamped, and clean"
     with_cameras = for_each_seed(cameras, CAMERA_SEEDS, FOLDER)
-    yield {"name": "stamps/found", "ours": found, "peer": alarms, "unit": unit, "cameras": with_cameras}
+    figures = {"ours": found, "peer": alarms, "unit": unit, "ratio": found / alarms if alarms else None}
+    yield {"name": "stamps/found", **figures, "cameras": with_cameras}
 
     before, after, never = (fmean(one[when]["flips"] for one in trials) for when in ("stamped", "undone", "never"))
     ours, peer = (fmean(one[when]["accuracy"] for one in trials) for when in ("undone", "never"))

@@ -9,6 +9,7 @@ class SiteScore:
     score: float
     share: float
     layers: dict[str, float] | None  # the score's parts, in the network's order
+    added: float | None = None  # logits, by the site's updates over the whole run, with what all sites taught alike
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """`fedcore trace`: the sites behind single predictions."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 from scipy.special import softmax
@@ -10,6 +11,7 @@ from fedcore.models.contributions import Contributions
 from fedcore.models.inputs import Input
 from fedcore.models.networks import network_of
 from fedcore.models.predicting import in_batches
+from fedcore.provenance.credit import Credit
 from fedcore.provenance.line import Line, Tolerance
 from fedcore.provenance.neurons import Neurons
 from fedcore.provenance.questions import Question, margin
@@ -22,15 +24,15 @@ AT_ONCE = 64
 
 def over_the_run(model: Classifier, whole: Contributions, inputs: Iterable[Input], by_layer: bool) -> Iterator[Trace]:
     card, network, line = model.card, network_of(model), Line(model, whole.weights, whole.layout)
+    credit = Credit(whole)
     for (name,), prepared in in_batches(card, inputs, 1):
         label = int(network.logits(prepared)[0, card.outputs].argmax())
         gradient, change = line.slope(Question(prepared, margin(card, label)[None]), TOLERANCE)
-        layers: dict[str, np.ndarray] = {}
-        for tensor, place, _ in whole.layout.places():
-            layer, part = tensor.rpartition(".")[0], whole.by_site[:, place] @ gradient[place]
-            layers[layer] = layers.get(layer, 0) + part.astype(float)
+        layers = credit.by_layer(added := credit.added(gradient))
         scores = np.sum(list(layers.values()), axis=0)
         sites, conclusive = _ranked(whole.sites, scores, None, layers if by_layer else None)
+        logits = dict(zip(whole.sites, added.sum(axis=0).tolist(), strict=True))
+        sites = [replace(one, added=logits[one.site]) for one in sites]
         yield Trace(name, card.classes[label], sites, conclusive, change, change - float(scores.sum()))
 
 

@@ -6,6 +6,7 @@ from scipy.special import softmax
 from fedcore.models.contributions import Contributions, Layout
 from fedcore.models.inputs import Input
 from fedcore.models.networks import network_of
+from fedcore.provenance.credit import Credit
 from fedcore.provenance.line import Line, Tolerance
 from fedcore.provenance.neurons import Neurons
 from fedcore.provenance.questions import Question, margin
@@ -73,7 +74,37 @@ def test_whole_run_shares_add_up_to_the_change_in_the_margin(case):
     change = (after - after.mean() - before + before.mean())[after.argmax()]
     assert trace.change == pytest.approx(change, abs=1e-5)
     assert sum(one.score for one in trace.sites) == pytest.approx(change, rel=0.01, abs=0.002)
+    assert sum(one.added for one in trace.sites) == pytest.approx(change, rel=0.01, abs=0.002)
     assert sum(trace.sites[0].layers.values()) == pytest.approx(trace.sites[0].score)
+
+
+def credits_for(by_site, gradient):
+    layout = Layout(parameters={"a.weight": (2, 2), "a.bias": (2,), "b.weight": (3,)}, statistics={})
+    sites, first = list("abcd")[: len(by_site)], np.zeros(9, np.float32)
+    credit = Credit(Contributions(layout=layout, weights=first, sites=sites, by_site=np.float32(by_site)))
+    return credit.by_layer(credit.added(np.float32(gradient)))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_sites_credit_is_an_even_share_of_the_sum_and_its_own_rest(seed):
+    *by_site, gradient = np.random.default_rng(seed).normal(size=(4, 9))
+
+    def of_tensor(place):
+        parts = np.array(by_site)[:, place]
+        total = parts.sum(axis=0)
+        rests = [part - total * np.linalg.lstsq(total[:, None], part)[0] for part in parts]
+        return [(total / 3 + rest) @ gradient[place] for rest in rests] + [0]
+
+    found = credits_for([*by_site, np.zeros(9)], gradient)  # the last site, say one that Krum never chose, gets nothing
+    assert found["a"] == pytest.approx(np.add(of_tensor(slice(0, 4)), of_tensor(slice(4, 6))), abs=1e-4)
+    assert found["b"] == pytest.approx(of_tensor(slice(6, 9)), abs=1e-4)
+
+
+def test_a_small_site_that_alone_taught_something_comes_before_a_large_one():
+    common, own = np.eye(9)[0], np.eye(9)[1]
+    by_site, gradient = np.array([10 * common, common + own, common]), common + own
+    assert (by_site @ gradient).argmax() == 0
+    assert credits_for(by_site, gradient)["a"].argmax() == 1
 
 
 def test_a_site_that_moved_only_batchnorms_statistics_gets_the_whole_change():
