@@ -5,6 +5,7 @@ import sys
 from contextlib import suppress
 
 import structlog
+from structlog.typing import EventDict
 
 
 class _Stderr(structlog.PrintLogger):
@@ -16,8 +17,15 @@ class _Stderr(structlog.PrintLogger):
 
 
 def log_as_json() -> None:
+    from fedcore import metrics
+
+    def counted(_: object, level: str, event: EventDict) -> EventDict:
+        metrics.LOG_LINES.labels(level).inc()
+        return event
+
     structlog.configure(
         processors=[
+            counted,
             structlog.contextvars.merge_contextvars,
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper(fmt="iso"),

@@ -1,4 +1,4 @@
-"""What the programs share: one settings file, JSON logs, and errors as sentences."""
+"""What the programs share: one settings file, JSON logs, probes, and errors as sentences."""
 
 import argparse
 import asyncio
@@ -10,19 +10,28 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fedcore.errors import FedcoreError
-from fedcore.federation.settings import Settings
+from fedcore.federation.settings import ProgramSettings
 from fedcore.logs import log_as_json
 
-S = TypeVar("S", bound=Settings)
+from .health import Health
+
+S = TypeVar("S", bound=ProgramSettings)
 
 
-def run_program(description: str | None, kind: type[S], serve: Callable[[S], Coroutine[Any, Any, None]]) -> None:
+def run_program(
+    description: str | None, kind: type[S], serve: Callable[[S, Health], Coroutine[Any, Any, None]]
+) -> None:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("settings", type=Path, help="a JSON file; see docs/architecture.md")
     path = parser.parse_args().settings
     log_as_json()
+
+    async def probed(settings: S) -> None:
+        async with (health := Health()).served(settings.probes):
+            await serve(settings, health)
+
     try:
-        asyncio.run(_until_stopped(serve(kind.read(path))))
+        asyncio.run(_until_stopped(probed(kind.read(path))))
     except FedcoreError as error:
         print(error, file=sys.stderr)
         sys.exit(error.exit_status)

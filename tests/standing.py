@@ -48,6 +48,9 @@ class StandingHub:
     def program(self, name):
         return next(child for child in self.launcher.children() if f"{name}.json" in " ".join(child.cmdline()))
 
+    def broker(self):
+        return next(child for child in self.launcher.children() if child.name() == "nats-server")
+
     def said(self, program, event, run):
         return [record for record in log_of(self.folder, program, event) if record.get("run") == run]
 

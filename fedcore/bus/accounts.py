@@ -14,20 +14,33 @@ HUB = "HUB"
 
 
 def server_config(port: int, hub: Login, sites: Mapping[str, Login], sync_always: bool) -> dict[str, Any]:
-    """For loopback. The store's folder is a flag of the server, so that no path needs quoting here."""
+    """For loopback, and without the store's folder."""
+    # The server sets each site's upload cap aside in full, and would refuse streams beyond the free disk.
+    store = {"max_file_store": 2**60, "max_memory_store": 0, **({"sync_interval": "always"} if sync_always else {})}
+    slow_links = {"write_deadline": "60s"}
+    return {"host": "127.0.0.1", "port": port, "jetstream": store, "accounts": accounts_of(hub, sites), **slow_links}
+
+
+def accounts_of(hub: Login, sites: Mapping[str, Login]) -> dict[str, Any]:
     exports = [
         {"service": subject, "accounts": [_account(site)], **({"response_type": "stream"} if streamed else {})}
         for site in sites
         for subject, streamed in subjects.site_services(site).items()
     ]
-    accounts = {
+    return {
         HUB: {"jetstream": "enabled", "users": [_user(hub)], "exports": _merged(exports)},
         **{_account(site): _site_account(site, login) for site, login in sites.items()},
     }
-    # The server sets each site's upload cap aside in full, and would refuse streams beyond the free disk.
-    store = {"max_file_store": 2**60, "max_memory_store": 0, **({"sync_interval": "always"} if sync_always else {})}
-    slow_links = {"write_deadline": "60s"}
-    return {"host": "127.0.0.1", "port": port, "jetstream": store, "accounts": accounts, **slow_links}
+
+
+def witness_account(login: Login) -> dict[str, Any]:
+    """It can log in, and nothing more."""
+    nothing = {"deny": [">"]}
+    return {"WITNESS": {"users": [{**_user(login), "permissions": {"publish": nothing, "subscribe": nothing}}]}}
+
+
+def site_user(site: str) -> str:
+    return f"site-{subjects.token(site)}"
 
 
 def _site_account(site: str, login: Login) -> dict[str, Any]:

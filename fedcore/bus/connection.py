@@ -7,17 +7,21 @@ time out. Here a request fails as soon as its connection does, and nothing is se
 import asyncio
 import random
 import re
+import ssl
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import structlog
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.errors import Error as NatsError
-from nats.errors import MaxPayloadError
+from nats.errors import MaxPayloadError, SecureConnWantedError
+from pydantic import field_validator
 
+from fedcore import metrics
 from fedcore.bus import subjects
 from fedcore.bus.values import Value
 from fedcore.errors import FedcoreError, InputError
@@ -37,6 +41,15 @@ class Login(Value):
     url: str  # of one server, or of a cluster's with commas between
     user: str
     password: str
+    authority: str | None = None  # PEM. With one, only TLS with a certificate that it signed will do.
+
+    @field_validator("authority")
+    @classmethod
+    def _is_a_certificate(cls, authority: str | None) -> str | None:
+        try:
+            return authority if authority and _trusting(authority) else None
+        except (ssl.SSLError, TypeError):
+            raise ValueError("it is no certificate in PEM form") from None
 
 
 class Pace:
@@ -72,12 +85,12 @@ class Connection:
                 return await self._connect(urls[tries % len(urls)])
             except (OSError, NatsError) as error:
                 tries += 1
-                if not is_patient and "authorization" in str(error).lower():
-                    raise InputError("The hub refused the user name or password. Check --hub.") from None
+                if not is_patient and (refusal := _refusal(error)):
+                    raise InputError(f"{refusal} Check --hub.") from None
                 if not is_patient and tries == len(urls):
                     raise FedcoreError(f"No hub answers at {self._login.url}. Start it, or check --hub.") from None
                 if tries.bit_count() == 1:  # ever more rarely
-                    log.warning("cannot reach the broker", tries=tries, error=repr(error))
+                    log.warning("cannot reach the broker", tries=tries, error=_refusal(error) or repr(error))
             await asyncio.sleep(min(PAUSE * tries / 4, 1))
 
     async def keep_open(self) -> None:
@@ -85,6 +98,7 @@ class Connection:
             await asyncio.sleep(PAUSE)
             if not self.client.is_connected:
                 log.warning("lost the broker", error=repr(self.client.last_error))
+                metrics.BROKER_LOSSES.inc()
                 await self.close()
                 await self.open(is_patient=True)
 
@@ -93,6 +107,9 @@ class Connection:
         if not self._lost.done():
             self._lost.set_result(None)
         await _hang_up(self.client)
+
+    def hindrance(self) -> str | None:
+        return None if self._up.is_set() else "It cannot reach the broker. Its log says why."
 
     async def until_up(self) -> None:
         await self._up.wait()
@@ -143,6 +160,7 @@ class Connection:
                 url,
                 user=self._login.user,
                 password=self._login.password,
+                tls=_trusting(self._login.authority) if self._login.authority else None,
                 inbox_prefix=subjects.inbox(self._site) if self._site else "_INBOX",
                 allow_reconnect=False,
                 max_reconnect_attempts=1,
@@ -160,6 +178,19 @@ class Connection:
             raise
         self.client, self._lost = client, asyncio.Future()
         self._up.set()
+
+
+@cache
+def _trusting(authority: str) -> ssl.SSLContext:
+    return ssl.create_default_context(cadata=authority)
+
+
+def _refusal(error: Exception) -> str | None:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"The hub's certificate is not trusted: {error.verify_message.rstrip('.')}."
+    if isinstance(error, SecureConnWantedError):
+        return "The hub offers no TLS, so the password was not sent."
+    return "The hub refused the user name or password." if "authorization" in str(error).lower() else None
 
 
 async def _hang_up(client: Client) -> None:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import structlog
 from pydantic import Field
 
+from fedcore import metrics
 from fedcore.bus import subjects
 from fedcore.bus.blobs import Parcel
 from fedcore.bus.codec import digest_of, pack, unpack
@@ -62,5 +63,6 @@ class Journal:
             standing = Committed(sequence, entry) if sequence else await self.read(key)
             if standing and standing.sequence > expected:
                 log.info("committed", step=key, sequence=standing.sequence, digest=standing.entry.digest)
+                metrics.COMMITS.inc()
                 return standing
             await asyncio.sleep(0.05)  # in a cluster, a rival's write can hold the slot before it can be read

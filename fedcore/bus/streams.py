@@ -41,6 +41,7 @@ class Streams:
             subjects.REQUESTS: LATEST_ONLY,
             subjects.STATUSES: LATEST_ONLY,
             subjects.NOTICES: LATEST_ONLY,
+            subjects.SITES: LATEST_ONLY,
         }
         for name, subject in subjects.HUB_STREAMS.items():
             await self._add(self._link, name, subject, **special.get(name, {}))

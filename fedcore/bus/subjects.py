@@ -8,6 +8,7 @@ import re
 
 TASKS, BROADCAST, NOTICES = "TASKS", "BROADCAST", "NOTICES"
 JOURNAL, KEPT, REQUESTS, STATUSES = "JOURNAL", "KEPT", "REQUESTS", "STATUSES"
+SITES = "SITES"
 HUB_STREAMS = {
     TASKS: "fc.task.>",
     BROADCAST: "fc.cast.>",
@@ -15,9 +16,11 @@ HUB_STREAMS = {
     JOURNAL: "fc.journal.>",
     KEPT: "fc.kept.>",
     STATUSES: "fc.run.*",
+    SITES: "fc.sites.>",
     REQUESTS: "fc.request.*",  # last, so that a hub that takes requests is ready for the rest
 }
 EVERY_STATUS = "fc.status.*"
+EVERY_MEMBER, EVERY_DOOR = "fc.sites.member.*", "fc.sites.door.*"
 EVERY_REQUEST = HUB_STREAMS[REQUESTS]
 PROBE, PROBE_SIZE = "fc.run.probe", 4096
 
@@ -29,6 +32,10 @@ _BLOB = re.compile(rf"(?P<prefix>fc\.(cast|kept|up\.[\w-]+)\.{_RUN})\.[^.]+\.[^.
 def token(site: str) -> str:
     """Safe in a subject, a stream's name and a path, even where the file system ignores case."""
     return re.sub(rb"[^a-z0-9-]", lambda found: b"_%02x" % found[0][0], site.encode()).decode()
+
+
+def is_site_name(name: str) -> bool:
+    return bool(name.strip()) and name.isprintable() and len(token(name)) <= 200
 
 
 def site_of(escaped: str) -> str:
@@ -96,6 +103,14 @@ def run_status(run: str) -> str:
 
 def site_status(site: str) -> str:
     return f"fc.status.{token(site)}"
+
+
+def member(site: str) -> str:
+    return f"fc.sites.member.{token(site)}"
+
+
+def door(node: str) -> str:
+    return f"fc.sites.door.{token(node)}"
 
 
 def inbox(site: str) -> str:

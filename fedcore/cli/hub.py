@@ -12,6 +12,7 @@ from fedcore.cli.stopping import stoppable
 from fedcore.errors import FedcoreError, InputError
 
 if TYPE_CHECKING:
+    from fedcore.bus.link import Link
     from fedcore.bus.messages import Wish
     from fedcore.hub.control import Control, Standing
 
@@ -34,17 +35,21 @@ hub_app = typer.Typer(no_args_is_help=True, help="Keep a hub running on this mac
 def run_hub(
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Keeps the hub's runs and passwords.")],
     site: Annotated[
-        list[str], typer.Option(metavar="NAME=PATH", help="A site's dataset, named as PATH's last part. Repeat it.")
-    ],
+        list[str] | None,
+        typer.Option(metavar="NAME=PATH", help="A site's dataset, named as PATH's last part. Repeat it."),
+    ] = None,
     coordinators: Annotated[int, typer.Option(min=1, max=9, help="How many replicas.")] = 2,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="By default the last one, or any.")] = None,
     workers: Annotated[bool, typer.Option(help="Without, start each site's fedcore-worker yourself.")] = True,
+    address: Annotated[
+        str | None, typer.Option(metavar="HOST[:PORT]", help="Let sites on other machines in by this name, with TLS.")
+    ] = None,
 ) -> None:
     """Run a broker, coordinators and workers until stopped. The same command takes up their runs again."""
     from fedcore.local import standing
 
     with stoppable("Stopped. The same command takes up its runs again."):
-        standing.run_hub(folder, site, coordinators, port, workers, err)
+        standing.run_hub(folder, site or [], standing.Options(coordinators, workers, port, address), err)
 
 
 @commands.command()
@@ -169,15 +174,20 @@ def _wish(hub: str | None, name: str, wish: "Wish") -> None:
 
 
 def at(hub: str | None, act: Callable[["Control"], Awaitable[T]]) -> T:
+    from fedcore.hub.control import Control
+
+    return linked(hub, lambda link: act(Control(link)))
+
+
+def linked(hub: str | None, act: Callable[["Link"], Awaitable[T]]) -> T:
     import asyncio
 
     from fedcore.bus.link import connect
     from fedcore.hub.address import login_for
-    from fedcore.hub.control import Control
 
     async def connected() -> T:
         async with connect(login_for(hub), is_patient=False) as link:
-            return await act(Control(link))
+            return await act(link)
 
     with stoppable("Stopped. The hub's runs go on."):
         return asyncio.run(connected())

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from fedcore.cli import hub, model, provenance
+from fedcore.cli import hub, model, provenance, sites
 from fedcore.cli.launching import Out, launch
 from fedcore.cli.model import AsJson, RunFolder
 from fedcore.cli.printing import err, out
@@ -20,6 +20,7 @@ app.add_typer(model.commands)
 app.add_typer(provenance.commands)
 app.add_typer(hub.commands)
 app.add_typer(hub.hub_app, name="hub")
+app.add_typer(sites.site_app, name="site")
 app.add_typer(data_app, name="data")
 
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import structlog
 
+from fedcore import metrics
 from fedcore.bus.blobs import BlobMissingError, Parcel
 from fedcore.bus.codec import Buffer, Encoded
 from fedcore.bus.mailbox import Delivery, Mailbox
@@ -113,7 +114,8 @@ class Answerer:
                 outcome = self._host.gate.failure(error)
         is_first = await self._mailbox.reply(assignment, Reply(outcome=outcome))
         event = "replied" if is_first else "the step already has this site's reply, and the first one stands"
-        log.info(event, task=assignment.task, seconds=round(time.monotonic() - began, 3))
+        log.info(event, task=assignment.task, seconds=round(seconds := time.monotonic() - began, 3))
+        metrics.TASK_SECONDS.labels("failed" if isinstance(outcome, Failure) else "done").observe(seconds)
         self._progress = 1
         return True
 

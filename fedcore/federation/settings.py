@@ -3,9 +3,9 @@
 import json
 import socket
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError
 
 from fedcore.bus.connection import Login
 from fedcore.bus.streams import Storage
@@ -13,6 +13,16 @@ from fedcore.bus.values import Value
 from fedcore.errors import InputError
 from fedcore.federation.host import SiteSettings
 from fedcore.files import write_private
+
+
+def _from_its_file(login: Any) -> Any:
+    try:
+        return json.loads(Path(login).read_text()) if isinstance(login, str) else login
+    except (OSError, ValueError) as error:  # the path is not quoted: it may be a URL with a password
+        raise ValueError(f"the file that it names cannot be read ({getattr(error, 'strerror', 'no JSON')})") from None
+
+
+GivenLogin = Annotated[Login, BeforeValidator(_from_its_file)]
 
 
 class Settings(Value):
@@ -32,24 +42,42 @@ class Settings(Value):
             raise InputError(f"Cannot read {path} as JSON: {error}.") from None
 
 
-class CoordinatorSettings(Settings):
-    login: Login
+class Probes(Value):
+    host: str = "127.0.0.1"
+    port: int = Field(ge=1, le=65535)
+
+
+class ProgramSettings(Settings):
+    probes: Probes | None = None
+
+
+class CoordinatorSettings(ProgramSettings):
+    login: GivenLogin
     name: str = Field(
         default_factory=socket.gethostname
     )  # restarted under it, a coordinator takes its runs back at once
     storage: Storage = Storage()
 
 
-class OperatorSettings(Settings):
-    login: Login
+class DoorkeeperSettings(ProgramSettings):
+    login: GivenLogin  # the hub's
+    node: str  # the URL of the node beside it, and no other
+    url: str  # by which sites reach the hub
+    accounts: Path  # which the node's configuration includes
+    pid_file: Path  # the node's
+    name: str = Field(default_factory=socket.gethostname)
+
+
+class OperatorSettings(ProgramSettings):
+    login: GivenLogin
     namespace: str
     kubeconfig: Path | None = None  # by default, the pod's service account
 
 
 class HostedSite(Value):
-    login: Login
+    login: GivenLogin
     site: SiteSettings
 
 
-class WorkerSettings(Settings):
+class WorkerSettings(ProgramSettings):
     sites: list[HostedSite]

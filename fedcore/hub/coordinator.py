@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import structlog
 
+from fedcore import metrics
 from fedcore.bus.codec import MalformedError
 from fedcore.bus.hub import Hub
 from fedcore.bus.lease import Lease
@@ -38,9 +39,11 @@ class Coordinator:
         self._holder = Holder(name=name, token=uuid.uuid4().hex)
         self._candidates: dict[str, Candidate] = {}  # by run
         self._read_through = 0
+        self.has_streams = False
 
     async def serve(self) -> None:
         await self._streams.prepare()
+        self.has_streams = True
         async with alongside(self._presence.serve(), keep_sweeping(self._hub)):
             try:
                 while True:
@@ -51,9 +54,14 @@ class Coordinator:
                         except MalformedError as error:
                             log.error("left a run to the version that can read it", run=run, reason=str(error))
                             del self._candidates[run]
+                    metrics.RUNS_HELD.set(self._runs_held())
+                    metrics.SITES_PRESENT.set(sum(not self._presence.is_away(site) for site in self._presence.sites()))
                     await asyncio.sleep(TICK)
             finally:
                 await stop(*(candidate.work for candidate in self._candidates.values() if candidate.work))
+
+    def _runs_held(self) -> int:
+        return sum(candidate.work is not None for candidate in self._candidates.values())
 
     async def _read_requests(self) -> None:
         async for requested in self._runs.requests(self._read_through):
@@ -70,7 +78,7 @@ class Coordinator:
         candidate.work = None
         if has_answered or _is_answered(await candidate.lease.look(), candidate.requested):
             del self._candidates[run]
-        elif candidate.lease.is_free(GIVE_WAY * sum(other.work is not None for other in self._candidates.values())):
+        elif candidate.lease.is_free(GIVE_WAY * self._runs_held()):
             standing = await self._runs.request(candidate.requested.request.name)
             if standing == candidate.requested:
                 conductor = Conductor(self._hub, self._presence, candidate.lease, candidate.requested)

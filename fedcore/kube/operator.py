@@ -4,6 +4,7 @@ import asyncio
 
 import structlog
 
+from fedcore import metrics
 from fedcore.hub.control import Control
 from fedcore.kube.api import ApiError, Experiments
 from fedcore.kube.reconciling import Reconciler
@@ -22,6 +23,7 @@ class Operator:
 
     async def serve(self) -> None:
         pause = PAUSE
+        metrics.EXPERIMENTS.set_function(lambda: len(self._loops))
         try:
             while True:
                 try:

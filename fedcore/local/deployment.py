@@ -8,9 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
-from fedcore.bus.accounts import server_config
+from fedcore.bus.accounts import server_config, site_user
 from fedcore.bus.connection import Login
-from fedcore.bus.subjects import token
 from fedcore.federation.host import SiteSettings
 from fedcore.federation.settings import CoordinatorSettings, HostedSite, Settings, WorkerSettings
 from fedcore.files import write_private
@@ -29,9 +28,7 @@ class Logins(Settings):
     @classmethod
     def fresh(cls, sites: Iterable[str], port: int | None = None) -> Self:
         port = port or free_port()
-        return cls(
-            port=port, hub=_login("hub", port), sites={site: _login(f"site-{token(site)}", port) for site in sites}
-        )
+        return cls(port=port, hub=_login("hub", port), sites={site: _login(site_user(site), port) for site in sites})
 
 
 class Deployment:

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from fedcore.bus.subjects import token
+from fedcore.bus.subjects import is_site_name
 from fedcore.data.dataset import scan
 from fedcore.data.manifest import Manifest, Progress
 from fedcore.data.shards import Sharding
@@ -95,6 +95,6 @@ class Sources:
 
 def site_and_path(pair: str) -> tuple[str, Path]:
     name, _, path = pair.partition("=")
-    if not (name.strip() and path and name.isprintable()) or len(token(name)) > 200:
+    if not (is_site_name(name) and path):
         raise InputError(f"--site cannot be {pair!r}. Give a short name and a path, as in --site tartu=photos.")
     return name, Path(path).expanduser()

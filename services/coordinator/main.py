@@ -4,12 +4,15 @@ from fedcore.bus.link import connect
 from fedcore.federation.settings import CoordinatorSettings
 from fedcore.hub.coordinator import Coordinator
 
+from ..health import Health
 from ..program import run_program
 
 
-async def serve(settings: CoordinatorSettings) -> None:
+async def serve(settings: CoordinatorSettings, health: Health) -> None:
     async with connect(settings.login) as link:
-        await Coordinator(link, settings.name, settings.storage).serve()
+        coordinator = Coordinator(link, settings.name, settings.storage)
+        health.hindrance = lambda: link.connection.hindrance() if coordinator.has_streams else "It has no streams yet."
+        await coordinator.serve()
 
 
 def main() -> None:

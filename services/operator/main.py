@@ -6,11 +6,13 @@ from fedcore.hub.control import Control
 from fedcore.kube.api import experiments_in
 from fedcore.kube.operator import Operator
 
+from ..health import Health
 from ..program import run_program
 
 
-async def serve(settings: OperatorSettings) -> None:
+async def serve(settings: OperatorSettings, health: Health) -> None:
     async with experiments_in(settings.namespace, settings.kubeconfig) as experiments, connect(settings.login) as link:
+        health.hindrance = lambda: link.connection.hindrance() or experiments.hindrance
         await Operator(experiments, Control(link.with_patience(False))).serve()
 
 

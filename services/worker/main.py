@@ -9,14 +9,18 @@ from fedcore.federation.answering import Answerer, Workbench
 from fedcore.federation.host import Host
 from fedcore.federation.settings import HostedSite, WorkerSettings
 
+from ..health import Health
 from ..program import run_program
 
 
-async def serve(settings: WorkerSettings) -> None:
-    bench = Workbench(len(settings.sites))
+async def serve(settings: WorkerSettings, health: Health) -> None:
+    bench, connections = Workbench(len(settings.sites)), []
 
     async def serve_site(hosted: HostedSite) -> None:
         async with connect(hosted.login, hosted.site.name) as link:
+            connections.append(link.connection)
+            if len(connections) == len(settings.sites):
+                health.hindrance = lambda: next(filter(None, (one.hindrance() for one in connections)), None)
             await Answerer(Mailbox(link, hosted.site.name), Host(hosted.site), bench).serve()
 
     await asyncio.gather(*map(serve_site, settings.sites))

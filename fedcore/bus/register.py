@@ -1,0 +1,79 @@
+"""Which sites may come in, and how far each of the broker's nodes has caught up with that.
+
+Its records are JSON with a format of their own, as credentials must outlast any change of the protocol.
+"""
+
+from collections.abc import AsyncIterator
+from datetime import datetime
+from typing import Literal, NamedTuple, TypeVar
+
+from pydantic import ValidationError
+
+from fedcore.bus import subjects
+from fedcore.bus.link import Link, Stored
+from fedcore.bus.values import Value
+from fedcore.errors import FedcoreError
+
+R = TypeVar("R", bound=Value)
+
+
+class Member(Value):
+    format: Literal[1] = 1
+    name: str
+    password_hash: str | None  # bcrypt's; None once it is revoked
+    since: datetime  # when it was added, or revoked
+
+
+class Entry(NamedTuple):
+    sequence: int
+    member: Member
+
+
+class Door(Value):
+    """One node of the broker, as its doorkeeper reports it."""
+
+    format: Literal[1] = 1
+    name: str
+    url: str  # by which sites reach the hub
+    authority: str | None
+    own_sites: list[str] = []  # noqa: RUF012  (those of "fedcore hub run --site", which need no entry)
+    applied: int = 0  # the sequence of the last entry that is in force there
+
+
+class Register:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    async def entries(self, after: int = 0) -> AsyncIterator[Entry]:
+        """Each site's latest, oldest first."""
+        async for stored in self._all(subjects.EVERY_MEMBER, after):
+            yield Entry(stored.sequence, _read(Member, stored))
+
+    async def entry(self, site: str) -> Entry | None:
+        stored = await self._link.last(subjects.SITES, subjects.member(site))
+        return Entry(stored.sequence, _read(Member, stored)) if stored else None
+
+    async def enter(self, member: Member, after: Entry | None) -> Entry | None:
+        """Replaces the site's entry if that is still `after`. Returns what stands, which may be a rival's."""
+        content = member.model_dump_json().encode()
+        await self._link.put(subjects.member(member.name), content, after.sequence if after else 0)
+        return await self.entry(member.name)
+
+    async def doors(self) -> list[Door]:
+        latest = {stored.subject: _read(Door, stored) async for stored in self._all(subjects.EVERY_DOOR)}
+        return list(latest.values())
+
+    async def report(self, door: Door) -> None:
+        await self._link.put(subjects.door(door.name), door.model_dump_json().encode())
+
+    async def _all(self, subject: str, after: int = 0) -> AsyncIterator[Stored]:
+        while stored := await self._link.first(subjects.SITES, subject, after):
+            after = stored.sequence
+            yield stored
+
+
+def _read(kind: type[R], stored: Stored) -> R:
+    try:
+        return kind.model_validate_json(stored.content)
+    except ValidationError:
+        raise FedcoreError("The hub's register of sites was written by a newer fedcore. Upgrade fedcore.") from None

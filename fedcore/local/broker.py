@@ -1,0 +1,84 @@
+"""A standing hub's nats-server: where it listens, its passwords and certificate, and who is let in."""
+
+import json
+import re
+import signal
+import socket
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from fedcore.bus.accounts import server_config
+from fedcore.bus.register import Door
+from fedcore.errors import InputError
+from fedcore.files import write_private
+from fedcore.hub.doorkeeper import Doorkeeper
+from fedcore.local.certificates import certify
+from fedcore.local.deployment import BROKER, Logins
+from fedcore.local.nats_server import server_version
+from fedcore.local.processes import Processes, Program
+
+LOGINS = "logins.json"
+LOOPBACK = "127.0.0.1"
+
+
+class Broker:
+    def __init__(self, folder: Path, server: Path, sites: list[str], port: int | None, address: str | None) -> None:
+        """With an `address`, every link has TLS."""
+        host, outer_port = _host_and_port(address) if address else (LOOPBACK, None)
+        interface = LOOPBACK if host in (LOOPBACK, "localhost") else "0.0.0.0"
+        self.logins = logins = _logins(folder, sites, port or outer_port, interface)
+        self.work, self.url, self._server = folder.absolute() / "work", logins.hub.url, server
+        self.work.mkdir(mode=0o700, exist_ok=True)
+        can_sync = server_version(server) >= (2, 10)
+        self._config = server_config(logins.port, logins.hub, {}, can_sync) | {"host": interface}
+        self._config["jetstream"]["store_dir"] = str(self.work / "broker")  # given as a flag, it would stop a reload
+        if address:
+            certified = certify(folder.absolute() / "tls", [host, LOOPBACK])
+            self._config["tls"] = {"cert_file": str(certified.file), "key_file": str(certified.file), "timeout": 10}
+            secure = {"url": f"tls://{LOOPBACK}:{logins.port}", "authority": certified.authority}
+            own = {site: login.model_copy(update=secure) for site, login in logins.sites.items()}
+            self.logins = Logins(port=logins.port, hub=logins.hub.model_copy(update=secure), sites=own)
+            self.url = f"tls://{host}:{outer_port or logins.port}"
+
+    def program(self) -> Program:
+        """It lets no site in until its doorkeeper has read which are revoked."""
+        return Program(BROKER, [self._server, "--config", self._write(self._config)])
+
+    def doorkeeper(self, processes: Processes) -> Doorkeeper:
+        def reconfigure(accounts: dict[str, Any]) -> None:
+            self._write(self._config | {"accounts": accounts})
+            if running := processes.running.get(BROKER):
+                running.send_signal(signal.SIGHUP)
+
+        hub, own = self.logins.hub, self.logins.sites
+        door = Door(name="hub", url=self.url, authority=hub.authority, own_sites=sorted(own))
+        return Doorkeeper(hub, door, own, reconfigure)
+
+    def _write(self, config: dict[str, Any]) -> Path:
+        write_private(path := self.work / "nats.conf", json.dumps(config, indent=1, ensure_ascii=False))
+        return path
+
+
+def _host_and_port(address: str) -> tuple[str, int | None]:
+    try:
+        if re.fullmatch(r"[a-zA-Z0-9.-]+(:[1-9][0-9]*)?", address) and (parts := urlsplit(f"//{address}")).hostname:
+            return parts.hostname, parts.port
+    except ValueError:
+        pass
+    raise InputError(f"--address cannot be {address!r}. Give a name or an IPv4 address, as in hub.example.org:4222.")
+
+
+def _logins(folder: Path, sites: list[str], port: int | None, interface: str) -> Logins:
+    earlier = Logins.read(folder / LOGINS) if (folder / LOGINS).exists() else None
+    logins = Logins.fresh([*sites, *(earlier.sites if earlier else [])], port or (earlier.port if earlier else None))
+    if earlier and earlier.port == logins.port:
+        logins = Logins(port=logins.port, hub=earlier.hub, sites=logins.sites | earlier.sites)
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((interface, logins.port))
+        except OSError as error:
+            raise InputError(f"Cannot listen on port {logins.port}: {error.strerror}. Give another --port.") from None
+    logins.write(folder / LOGINS)
+    return logins

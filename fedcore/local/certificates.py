@@ -1,0 +1,76 @@
+"""A hub folder's own certificate authority, which its sites trust and nobody else need."""
+
+from datetime import UTC, datetime, timedelta
+from ipaddress import ip_address
+from pathlib import Path
+from typing import NamedTuple
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from fedcore.errors import InputError
+from fedcore.files import write_private
+
+LIFE = timedelta(days=3650)
+ISSUER = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "fedcore hub's authority")])
+SUBJECT = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "fedcore hub")])
+
+
+class Certified(NamedTuple):
+    file: Path  # the server's key and certificate
+    authority: str  # PEM
+
+
+def certify(folder: Path, hosts: list[str]) -> Certified:
+    """The server's certificate is new each time. The authority is kept, so that sites go on trusting it."""
+    signer, authority = _authority(folder / "authority.pem")
+    key = ec.generate_private_key(ec.SECP256R1())
+    certificate = (
+        _draft(SUBJECT, key)
+        .add_extension(x509.SubjectAlternativeName(map(_name, hosts)), critical=False)
+        .add_extension(x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+        .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), critical=False)
+        .sign(signer, hashes.SHA256())
+    )
+    _write(folder / "server.pem", key, certificate)
+    return Certified(folder / "server.pem", authority.public_bytes(serialization.Encoding.PEM).decode())
+
+
+def _authority(file: Path) -> tuple[ec.EllipticCurvePrivateKey, x509.Certificate]:
+    if not file.exists():
+        key = ec.generate_private_key(ec.SECP256R1())
+        others = "digital_signature content_commitment key_encipherment data_encipherment key_agreement crl_sign"
+        usage = dict.fromkeys([*others.split(), "encipher_only", "decipher_only"], False)
+        draft = (
+            _draft(ISSUER, key)
+            .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+            .add_extension(x509.KeyUsage(key_cert_sign=True, **usage), critical=True)
+        )
+        _write(file, key, draft.sign(key, hashes.SHA256()))
+    try:
+        stored = serialization.load_pem_private_key(file.read_bytes(), password=None)
+        if isinstance(stored, ec.EllipticCurvePrivateKey):
+            return stored, x509.load_pem_x509_certificate(file.read_bytes())
+    except (ValueError, TypeError):
+        pass
+    raise InputError(f"{file} is damaged. Restore it, or remove it and give every site new credentials.")
+
+
+def _draft(subject: x509.Name, key: ec.EllipticCurvePrivateKey) -> x509.CertificateBuilder:
+    start = datetime.now(UTC) - timedelta(days=1)  # a site's clock may be behind
+    draft = x509.CertificateBuilder(ISSUER, subject, key.public_key(), x509.random_serial_number(), start, start + LIFE)
+    return draft.add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+
+
+def _name(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)
+
+
+def _write(file: Path, key: ec.EllipticCurvePrivateKey, certificate: x509.Certificate) -> None:
+    pem = serialization.Encoding.PEM
+    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    write_private(file, (secret + certificate.public_bytes(pem)).decode())

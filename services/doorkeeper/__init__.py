@@ -1,0 +1,1 @@
+"""The program that keeps the accounts of one node of the broker."""

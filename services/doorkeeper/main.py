@@ -1,0 +1,46 @@
+"""Lets a hub's sites in at the nats-server beside it, and cuts revoked ones off. It may be killed at any moment."""
+
+import json
+import os
+import signal
+from typing import Any
+
+import structlog
+
+from fedcore.bus.accounts import accounts_of
+from fedcore.bus.register import Door
+from fedcore.federation.settings import DoorkeeperSettings
+from fedcore.files import write_private
+from fedcore.hub.doorkeeper import Doorkeeper
+
+from ..health import Health
+from ..program import run_program
+
+log = structlog.get_logger()
+
+
+async def serve(settings: DoorkeeperSettings, health: Health) -> None:
+    def write(accounts: dict[str, Any]) -> None:
+        write_private(settings.accounts, json.dumps(accounts, indent=1))
+
+    def reconfigure(accounts: dict[str, Any]) -> None:
+        write(accounts)
+        try:
+            os.kill(int(settings.pid_file.read_text()), signal.SIGHUP)
+        except (OSError, ValueError) as error:
+            log.warning("cannot signal the broker", error=repr(error))
+
+    login = settings.login.model_copy(update={"url": settings.node})
+    if not settings.accounts.exists():  # the node must be up before the register can be read
+        write(accounts_of(login, {}))
+    keeper = Doorkeeper(login, Door(name=settings.name, url=settings.url, authority=login.authority), {}, reconfigure)
+    health.hindrance = lambda: None if keeper.has_caught_up.is_set() else "The node does not have its accounts yet."
+    await keeper.serve()
+
+
+def main() -> None:
+    run_program(__doc__, DoorkeeperSettings, serve)
+
+
+if __name__ == "__main__":
+    main()
