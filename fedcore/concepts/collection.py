@@ -5,22 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedcore.bus.values import Value
+from fedcore.concepts.recipe import Recipe
 from fedcore.data.manifest import Example
-from fedcore.errors import InputError, listing
 from fedcore.federation.site import Site
-from fedcore.models.catalogue import weight_files
-from fedcore.models.weights import file_digest
 from fedcore.spec.experiment import ConceptSpec
 
 LEAST_CHANCE = 0.5  # for `filter: class`, as published
-
-
-class Recipe(Value):
-    spec: ConceptSpec
-    classes: list[str]
-    features: int  # the embedder's width
-    digests: dict[str, str]  # of the foundation models
 
 
 @dataclass(frozen=True)
@@ -44,7 +34,7 @@ class Collection:
         for done, image in enumerate(images):
             site.progress(done, len(images))
             here, example = rows[self.images[rows] == image], self.examples[image]
-            masks = extractor_for(self.spec).masks(example, site.data, site.cache)
+            masks = extractor_for(self.spec, site.precision).masks(example, site.data, site.cache)
             yield here, working_image(example, site.data), masks[self.places[here]]
 
 
@@ -55,17 +45,17 @@ def collection_of(site: Site, recipe: Recipe) -> Collection:
 
 def _extract(site: Site, recipe: Recipe) -> tuple[list[Example], list[np.ndarray]]:
     from fedcore.concepts.extraction import extractor_for
+    from fedcore.concepts.pooling import fill_cache
 
-    if differing := [
-        name for name, path in weight_files(recipe.spec).items() if file_digest(path) != recipe.digests[name]
-    ]:
-        raise InputError(f"Its copy of {listing(differing)} differs from the other sites'. Give it the same files.")
-    spec, extractor = recipe.spec, extractor_for(recipe.spec)
+    recipe.check_models()
+    spec, extractor = recipe.spec, extractor_for(recipe.spec, site.precision)
     examples = [e for name in recipe.classes for e in site.data.examples("train", label=name)[: spec.images_per_class]]
+    if site.pool:
+        fill_cache(site, site.pool, recipe, examples)
     nothing = np.empty(0, np.int64)
     rows = [(nothing, nothing, nothing, np.empty(0), np.empty((0, recipe.features)))]
     for image, example in enumerate(examples):
-        site.progress(image, len(examples))
+        site.progress(len(examples) if site.pool else image, len(examples))
         embeddings = extractor.embeddings(example, site.data, site.cache)
         chances, places = np.zeros(len(embeddings)), np.arange(len(embeddings))
         if spec.filter == "class" and len(embeddings):

@@ -29,9 +29,9 @@ METHOD = 1  # raise it when a change here or in the models gives other masks or 
 
 
 class Extractor:
-    def __init__(self, spec: ConceptSpec) -> None:
+    def __init__(self, spec: ConceptSpec, precision: Precision | None = None) -> None:
         self._spec, self._files, self._device = spec, weight_files(spec), best_device()
-        self._precision = quickest_precision(self._device)
+        self._precision = precision or quickest_precision(self._device)
 
     def masks(self, example: Example, data: Dataset, cache: Cache) -> np.ndarray:
         """(segments, height, width), at the size of `working_image`."""
@@ -110,9 +110,9 @@ class Extractor:
 
 
 @lru_cache(maxsize=1)
-def extractor_for(spec: ConceptSpec) -> Extractor:
+def extractor_for(spec: ConceptSpec, precision: Precision | None) -> Extractor:
     """The sites of one process share one copy of the models."""
-    return Extractor(spec)
+    return Extractor(spec, precision)
 
 
 def working_image(example: Example, data: Dataset) -> np.ndarray:

@@ -7,8 +7,8 @@ import numpy as np
 from safetensors.numpy import save
 
 from fedcore.bus.values import Array, Value
-from fedcore.concepts.collection import Recipe
 from fedcore.concepts.curation import Centres
+from fedcore.concepts.recipe import Recipe
 from fedcore.concepts.tasks import PICTURES, Effects, Pictures
 from fedcore.concepts.tcav import Sensitivities
 from fedcore.files import write_whole

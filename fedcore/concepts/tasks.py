@@ -5,9 +5,10 @@ import numpy as np
 from pydantic import Field, FiniteFloat
 
 from fedcore.bus.values import Array, Value
-from fedcore.concepts.collection import Recipe, collection_of
+from fedcore.concepts.collection import collection_of
 from fedcore.concepts.curation import Centres
 from fedcore.concepts.kmeans import ClusterSums
+from fedcore.concepts.recipe import Recipe
 from fedcore.concepts.segments import filled, isolated, thumbnail
 from fedcore.concepts.tcav import CavSums, Sensitivities, fit_cav
 from fedcore.data.framing import Framing

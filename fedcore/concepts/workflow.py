@@ -6,10 +6,10 @@ import numpy as np
 
 from fedcore.bus.values import Value
 from fedcore.census.workflow import Census, welcome
-from fedcore.concepts.collection import Recipe
 from fedcore.concepts.curation import Centres
 from fedcore.concepts.findings import Dictionary, Findings, describe
 from fedcore.concepts.kmeans import Clusters
+from fedcore.concepts.recipe import Recipe
 from fedcore.concepts.tasks import AssignSegments, FitCavs, MeasureEffects, NameModels, ScoreCavs, ShowSegments
 from fedcore.errors import FedcoreError, InputError, listing
 from fedcore.federation.site import seeded

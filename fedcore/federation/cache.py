@@ -22,12 +22,19 @@ class Cache:
         """`key` is JSON that holds everything on which the result depends."""
         digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
         path = self._folder / kind / digest[:2] / f"{digest}.npz"
-        try:
-            with path.open("rb") as stream, np.load(stream, allow_pickle=False) as stored:
-                return stored["array"]
-        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error):
-            pass  # absent or damaged
+        if (stored := _read(path)) is not None:
+            return stored
         array = compute()
+        if (stored := _read(path)) is not None:  # another machine's may differ a little, and others build on it
+            return stored
         with replacing(path) as draft, draft.open("wb") as sink:
             np.savez_compressed(sink, array=array)
         return array
+
+
+def _read(path: Path) -> np.ndarray | None:
+    try:
+        with path.open("rb") as stream, np.load(stream, allow_pickle=False) as stored:
+            return stored["array"]
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error):
+        return None  # absent or damaged

@@ -15,9 +15,10 @@ from fedcore.bus.values import Value
 from fedcore.data.dataset import MANIFEST, Dataset, freeze, scan
 from fedcore.data.manifest import Progress
 from fedcore.errors import FedcoreError, InputError
+from fedcore.federation.board import Board
 from fedcore.federation.cache import Cache
 from fedcore.federation.gate import Gate, Policy
-from fedcore.federation.site import Site, seeded
+from fedcore.federation.site import Pool, PoolPrecision, Site, seeded
 from fedcore.federation.state import State
 from fedcore.federation.tasks import task_named
 from fedcore.files import write_whole
@@ -28,12 +29,17 @@ RUNS_IN_MEMORY = 4
 log = structlog.get_logger()
 
 
+class PoolSettings(Value):
+    precision: PoolPrecision = "bfloat16"
+
+
 class SiteSettings(Value):
     name: str
     datasets: dict[str, Path]
     state: Path
     cache: Path
     policy: Policy = Policy()
+    pool: PoolSettings | None = None
 
     def run_folder(self, run: str) -> Path:
         return self.state / token(run)
@@ -43,6 +49,7 @@ class Host:
     def __init__(self, settings: SiteSettings) -> None:
         self.gate, self.datasets = Gate(settings.policy), sorted(settings.datasets)
         self._settings = settings
+        self._pool = Pool(Board(settings.cache), settings.pool.precision) if settings.pool else None
         self._recent: dict[str, tuple[Dataset, dict[str, Any]]] = {}  # by run, the latest last
 
     def is_past(self, assignment: Assignment) -> bool:
@@ -106,7 +113,7 @@ class Host:
             del self._recent[oldest]
         random = seeded(assignment.seed, name, assignment.step)
         state = State(self._settings.run_folder(run) / "staged", assignment.step, assignment.counted)
-        return Site(name, data, Cache(self._settings.cache), random, progress, memory, state)
+        return Site(name, data, Cache(self._settings.cache), random, progress, memory, state, self._pool)
 
     def _frozen_data(self, assignment: Assignment, progress: Progress) -> Dataset:
         folder = self._settings.run_folder(assignment.run)

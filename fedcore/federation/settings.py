@@ -74,6 +74,10 @@ class OperatorSettings(ProgramSettings):
     kubeconfig: Path | None = None  # by default, the pod's service account
 
 
+class InferenceSettings(ProgramSettings):
+    cache: Path  # the worker's
+
+
 class HostedSite(Value):
     login: GivenLogin
     site: SiteSettings

@@ -3,16 +3,23 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from fedcore.data.dataset import Dataset
 from fedcore.data.manifest import Progress
+from fedcore.federation.board import Board
 from fedcore.federation.cache import Cache
 from fedcore.federation.state import State
 
 T = TypeVar("T")
+PoolPrecision = Literal["bfloat16", "float32"]
+
+
+class Pool(NamedTuple):
+    board: Board
+    precision: PoolPrecision  # of the worker too, which would not find the replicas' results under another
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,12 @@ class Site:
     progress: Progress
     memory: dict[str, Any]
     state: State
+    pool: Pool | None = None
+
+    @property
+    def precision(self) -> PoolPrecision | None:
+        """Of the foundation models. None is the quickest that this machine has."""
+        return self.pool.precision if self.pool else None
 
     def remember(self, key: str, compute: Callable[[], T]) -> T:
         """Saves later tasks of the run the work. A restart forgets it, so `compute` must give the same again."""

@@ -1,0 +1,1 @@
+"""The program that a site's pool of GPUs runs."""

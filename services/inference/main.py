@@ -1,0 +1,87 @@
+"""One replica of a site's pool: it segments and embeds the worker's images. It may be killed at any moment."""
+
+import asyncio
+import socket
+import time
+import uuid
+
+import structlog
+
+from fedcore import metrics
+from fedcore.concepts.pooling import TICK, work_on
+from fedcore.errors import FedcoreError, InputError
+from fedcore.federation.board import SILENT_FOR, Board, Shard
+from fedcore.federation.cache import Cache
+from fedcore.federation.settings import InferenceSettings
+from fedcore.models.compute import best_device
+from fedcore.waiting import alongside
+
+from ..health import Health
+from ..program import run_program
+
+STUCK_AFTER = 1800.0  # seconds on one image, the models' download included
+
+log = structlog.get_logger()
+
+
+class Replica:
+    def __init__(self, settings: InferenceSettings) -> None:
+        self._board, self._cache = Board(settings.cache), Cache(settings.cache)
+        self._name, self._moved = f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}", time.monotonic()
+
+    async def serve(self) -> None:
+        self._board.beat(self._name)
+        log.info("joined the pool", replica=self._name, device=str(best_device()))
+        try:
+            async with alongside(self._beat()):
+                while True:
+                    self._move()
+                    if shard := await asyncio.to_thread(self._board.claim, self._name):
+                        await asyncio.to_thread(self._do, shard)
+                    else:
+                        await asyncio.sleep(TICK)
+        finally:
+            self._board.leave(self._name)  # so that its shard is free at once
+
+    def hindrance(self) -> str | None:
+        return "It is stuck on an image. Restart it." if time.monotonic() - self._moved > STUCK_AFTER else None
+
+    def _move(self) -> None:
+        self._moved = time.monotonic()
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(SILENT_FOR / 10)
+            if not self.hindrance():
+                self._board.beat(self._name)
+
+    def _do(self, shard: Shard) -> None:
+        """A shard that fails is left to the worker, which can tell the hub why."""
+        began, outcome = time.monotonic(), "done"
+        log.info("claimed a shard", shard=shard.number)
+        try:
+            work_on(shard, self._cache, self._move)
+        except Exception as error:
+            outcome = "failed"
+            log.error("left a shard to the worker", reason=str(error), exc_info=not isinstance(error, FedcoreError))
+        shard.settle()
+        log.info("settled a shard", shard=shard.number, seconds=round(seconds := time.monotonic() - began, 3))
+        metrics.SHARD_SECONDS.labels(outcome).observe(seconds)
+
+
+async def serve(settings: InferenceSettings, health: Health) -> None:
+    health.hindrance = (replica := Replica(settings)).hindrance
+    try:
+        await replica.serve()
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {settings.cache} ({error.strerror}). Give the worker's cache."
+        ) from None
+
+
+def main() -> None:
+    run_program(__doc__, InferenceSettings, serve)
+
+
+if __name__ == "__main__":
+    main()
