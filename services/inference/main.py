@@ -74,9 +74,7 @@ async def serve(settings: InferenceSettings, health: Health) -> None:
     try:
         await replica.serve()
     except OSError as error:
-        raise InputError(
-            f"Cannot write to {settings.cache} ({error.strerror}). Give the worker's cache."
-        ) from None
+        raise InputError(f"Cannot write to {settings.cache} ({error.strerror}). Give the worker's cache.") from None
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""A real Kubernetes API server on loopback, with the CRD and the operator's Role, and the real kubectl."""
+"""A real Kubernetes API server on loopback, with the CRD and the operator's Role, and the real kubectl and Helm."""
 
 import json
 import secrets
@@ -89,6 +89,19 @@ class ApiServer:
         command = [self._programs / "kubectl", *own, *arguments]
         done = subprocess.run(command, input=text, capture_output=True, text=True, timeout=300)
         assert succeeds in (None, done.returncode == 0), done.stdout + done.stderr
+        return done
+
+    def helm(self, *arguments, succeeds=True, text=None):
+        command = [
+            self._programs / "helm",
+            f"--kubeconfig={self.kubeconfig('admin')}",
+            "-n",
+            self.namespace,
+            *arguments,
+        ]
+        alone = {"HOME": str(self._folder)}  # without the user's plugins and settings
+        done = subprocess.run(command, input=text, capture_output=True, text=True, timeout=300, env=alone)
+        assert succeeds == (done.returncode == 0), done.stdout + done.stderr
         return done
 
     def apply(self, name="test", *options, succeeds=True, **spec):

@@ -1,0 +1,656 @@
+# `make docs` writes this file from the schema.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: experiments.fedcore.dev
+spec:
+  group: fedcore.dev
+  scope: Namespaced
+  names:
+    kind: Experiment
+    plural: experiments
+    singular: experiment
+    shortNames:
+    - exp
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Round
+      type: integer
+      jsonPath: .status.round
+    - name: Sites
+      type: integer
+      jsonPath: .status.sites
+    - name: Macro-F1
+      type: number
+      jsonPath: .status.macroF1
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Stage
+      type: string
+      jsonPath: .status.stage
+      priority: 1
+    - name: Message
+      type: string
+      jsonPath: .status.message
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        description: 'One federated run: what to train across the sites, and what to ask of the model.'
+        type: object
+        required:
+        - spec
+        properties:
+          metadata:
+            type: object
+            properties:
+              name:
+                type: string
+                pattern: ^[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?$
+          spec:
+            type: object
+            required:
+            - dataset
+            properties:
+              dataset:
+                description: A name that each site maps to its own files.
+                type: string
+                pattern: ^[^/\\]{1,200}$
+              classes:
+                description: The classes to use. By default, every class that any site has.
+                type: array
+                minItems: 2
+                items:
+                  x-kubernetes-int-or-string: true
+              seed:
+                description: Decides the initial weights, the order of images, the sampling of sites and the k-means starts.
+                type: integer
+                minimum: 0
+              model:
+                type: object
+                properties:
+                  name:
+                    description: A [built-in model](models.md), `timm:NAME`, `torchvision:NAME`, `hf:OWNER/NAME` or `plugin:NAME`.
+                    type: string
+                  pretrained:
+                    description: Start from pretrained weights. The default is false for a model that has none, and with `weights`.
+                    type: boolean
+                  imageSize:
+                    description: The side of the model's input in pixels. The default is 32 for `small_cnn` and 299 for `inception_v3`.
+                    type: integer
+                    maximum: 4096
+                  maxTokens:
+                    description: 'For an `hf:` model of texts: how much of a text it reads.'
+                    type: integer
+                    minimum: 4
+                    maximum: 65536
+                  weights:
+                    description: 'A model trained elsewhere: a safetensors file or a state dict, relative to the Experiment''s
+                      file.'
+                    type: string
+                    minLength: 1
+                    x-kubernetes-validations:
+                    - rule: 'false'
+                      message: names a file, which only "fedcore submit" can upload.
+                  head:
+                    description: 'With `weights`: the layers that replaced the classifier, such as `[linear, relu, dropout,
+                      linear]`.'
+                    type: array
+                    minItems: 1
+                    items:
+                      type: string
+                      enum:
+                      - linear
+                      - batchnorm
+                      - dropout
+                      - relu
+                      - gelu
+                      - silu
+                      - hardswish
+                      - tanh
+                  outputs:
+                    description: 'For a model with its own head: a class''s output index, as in `{church: 497}`.'
+                    type: object
+                    additionalProperties:
+                      type: integer
+                      minimum: 0
+                      maximum: 1000000
+                  preprocessing:
+                    type: object
+                    properties:
+                      resize:
+                        description: 'As torchvision''s `Resize`: the shorter side, or `[height, width]`. A centre crop to
+                          `imageSize` follows.'
+                        x-kubernetes-preserve-unknown-fields: true
+                      interpolation:
+                        description: '`bilinear` or `bicubic`.'
+                        type: string
+                        enum:
+                        - bilinear
+                        - bicubic
+                      channels:
+                        description: 3, or 1 for a model with `weights` that takes grey images.
+                        type: integer
+                        minimum: 1
+                        maximum: 3
+                      mean:
+                        description: 'Subtracted from values between 0 and 1: one number, or one for each channel. By default
+                          ImageNet''s.'
+                        x-kubernetes-preserve-unknown-fields: true
+                      std:
+                        description: What they are then divided by.
+                        x-kubernetes-preserve-unknown-fields: true
+              participation:
+                type: object
+                properties:
+                  sites:
+                    description: How many sites to wait for before starting. Others may join later. `fedcore run` sets it.
+                    type: integer
+                    minimum: 1
+                    maximum: 1000000
+                  fraction:
+                    description: The share of sites that is sampled for each training round.
+                    type: number
+                    minimum: 0
+                    exclusiveMinimum: true
+                    maximum: 1
+                  quorum:
+                    description: The replies that a round needs in order to close at its deadline. By default, all that were
+                      asked for.
+                    type: integer
+                    minimum: 1
+                    maximum: 1000000
+                  deadline:
+                    description: How long a round waits for every site. After that it closes as soon as it has a quorum.
+                    type: string
+                    pattern: ^(\d{1,9}(\.\d+)?[smhd])+$
+                  validators:
+                    description: The most sites that validate and monitor a round. They are drawn once, from the seed.
+                    type: integer
+                    minimum: 1
+                    maximum: 1000000
+                  exclude:
+                    description: Sites that are asked nothing, even if they have the dataset.
+                    type: array
+                    items:
+                      x-kubernetes-int-or-string: true
+              train:
+                type: object
+                properties:
+                  rounds:
+                    description: How many times the sites train and their updates are combined.
+                    type: integer
+                    minimum: 1
+                    maximum: 1000000
+                  localEpochs:
+                    description: Passes over a site's training images in each round.
+                    type: integer
+                    minimum: 1
+                    maximum: 1000000
+                  batchSize:
+                    description: Images in each optimiser step.
+                    type: integer
+                    minimum: 1
+                    maximum: 1000000
+                  dropLast:
+                    description: Leave out an epoch's last, partial batch, unless it is the only one.
+                    type: boolean
+                  optimizer:
+                    description: '`adamw` or `sgd`. It starts afresh in each round.'
+                    type: string
+                    enum:
+                    - adamw
+                    - sgd
+                  learningRate:
+                    description: The sites' learning rate. The default is 5e-5 for fine-tuning an `hf:` model.
+                    type: number
+                    minimum: 0
+                    exclusiveMinimum: true
+                  weightDecay:
+                    description: The optimiser's weight decay.
+                    type: number
+                    minimum: 0
+                  momentum:
+                    description: For `sgd`.
+                    type: number
+                    minimum: 0
+                    maximum: 1
+                    exclusiveMaximum: true
+                  loss:
+                    description: '`cross-entropy` or `focal`.'
+                    type: string
+                    enum:
+                    - cross-entropy
+                    - focal
+                  focalGamma:
+                    description: 'For `focal`: how strongly easy images are played down.'
+                    type: number
+                    minimum: 0
+                    maximum: 100
+                  classWeights:
+                    description: Weigh each image by the inverse of its class's frequency at the site.
+                    type: boolean
+                  labelSmoothing:
+                    description: The share of the target that is spread over all classes.
+                    type: number
+                    minimum: 0
+                    maximum: 1
+                    exclusiveMaximum: true
+                  augmentation:
+                    type: object
+                    properties:
+                      crop:
+                        description: A random crop keeps at least this share of the area.
+                        type: number
+                        minimum: 0
+                        exclusiveMinimum: true
+                        maximum: 1
+                      flip:
+                        description: Mirror half of the images. By default yes, unless a class is named as a digit, a letter,
+                          "left" or "right".
+                        type: boolean
+                      rotation:
+                        description: Up to this many degrees either way.
+                        type: number
+                        minimum: 0
+                        maximum: 180
+                      shift:
+                        description: Up to this share of the side either way.
+                        type: number
+                        minimum: 0
+                        maximum: 0.5
+                      colour:
+                        description: Brightness, contrast and saturation each change by up to this share.
+                        type: number
+                        minimum: 0
+                        maximum: 1
+                    nullable: true
+                  plateau:
+                    type: object
+                    properties:
+                      patience:
+                        description: The rate falls after more rounds than this with no new lowest validation loss.
+                        type: integer
+                        minimum: 0
+                        maximum: 1000000
+                      factor:
+                        description: What the rate is then multiplied by.
+                        type: number
+                        minimum: 0
+                        exclusiveMinimum: true
+                        maximum: 1
+                        exclusiveMaximum: true
+                    nullable: true
+                  earlyStopping:
+                    type: object
+                    properties:
+                      patience:
+                        description: Training ends after this many rounds with no new best.
+                        type: integer
+                        minimum: 1
+                        maximum: 1000000
+                    nullable: true
+                  overrides:
+                    type: array
+                    items:
+                      type: object
+                      required:
+                      - fromRound
+                      properties:
+                        fromRound:
+                          description: The first round that it holds for. Where entries overlap, the later one wins.
+                          type: integer
+                          minimum: 1
+                          maximum: 1000000
+                        toRound:
+                          description: The last. By default, the end of training.
+                          type: integer
+                          minimum: 1
+                          maximum: 1000000
+                        learningRate:
+                          description: In place of `train.learningRate`. A plateau's cuts still apply.
+                          type: number
+                          minimum: 0
+                          exclusiveMinimum: true
+                        localEpochs:
+                          description: In place of `train.localEpochs`.
+                          type: integer
+                          minimum: 1
+                          maximum: 1000000
+                        loss:
+                          description: In place of `train.loss`.
+                          type: string
+                          enum:
+                          - cross-entropy
+                          - focal
+                  freezeBackbone:
+                    description: Train only what follows the backbone. Without `augmentation`, each image's features are computed
+                      once.
+                    type: boolean
+                  mixedPrecision:
+                    description: Train in 16 bits on CUDA, and on processors that have bfloat16. Weights and evaluation stay
+                      float32.
+                    type: boolean
+                  personalize:
+                    description: Each site goes on with its own `batchnorm` layers, or its own `head`.
+                    type: string
+                    enum:
+                    - none
+                    - batchnorm
+                    - head
+                  strategy:
+                    description: '`fedavg`, `fedprox`, `fedavgm`, `fedadam`, `fedbuff`, `median`, `trimmed-mean` or `krum`.'
+                    type: string
+                    enum:
+                    - fedavg
+                    - fedprox
+                    - fedavgm
+                    - fedadam
+                    - fedbuff
+                    - median
+                    - trimmed-mean
+                    - krum
+                  proximalMu:
+                    description: 'For `fedprox`: how strongly a site is pulled back to the global model.'
+                    type: number
+                    minimum: 0
+                  serverLearningRate:
+                    description: 'For `fedavgm`, `fedbuff` and `fedadam`, whose default is 0.01: the size of the hub''s step.'
+                    type: number
+                    minimum: 0
+                    exclusiveMinimum: true
+                  serverMomentum:
+                    description: For `fedavgm`, and β₁ for `fedadam`.
+                    type: number
+                    minimum: 0
+                    maximum: 1
+                    exclusiveMaximum: true
+                  faultySites:
+                    description: 'For `median`, `trimmed-mean` and `krum`: how many sites'' updates may be wrong in any way.'
+                    type: integer
+                    minimum: 1
+                    maximum: 1000000
+                  bufferSize:
+                    description: 'For `fedbuff`: the updates in a flush. By default, half of the sampled sites.'
+                    type: integer
+                    minimum: 1
+                    maximum: 1000000
+                  stalenessCap:
+                    description: 'For `fedbuff`: how many flushes an update may lag behind and still count.'
+                    type: integer
+                    minimum: 0
+                    maximum: 1000
+                nullable: true
+              evaluation:
+                type: object
+                properties:
+                  heldOutSites:
+                    description: Sites that neither train nor validate. All their images test the model as an outsider's would.
+                    type: array
+                    items:
+                      x-kubernetes-int-or-string: true
+                  baselines:
+                    description: Also train on the pooled images (`fedcore run` only), or at each site alone, with the same
+                      recipe.
+                    type: array
+                    items:
+                      type: string
+                      enum:
+                      - centralised
+                      - alone
+              monitor:
+                type: object
+                properties:
+                  probeImages:
+                    description: How many of its validation images each site explains in every round.
+                    type: integer
+                    minimum: 1
+                    maximum: 10000
+                  deletionSteps:
+                    description: In how many steps an image is deleted. The monitor's time grows in proportion.
+                    type: integer
+                    minimum: 2
+                    maximum: 1024
+                  layer:
+                    description: Where Grad-CAM looks. By default the last feature map, or in a ViT the last block's first
+                      norm.
+                    type: string
+                  checkpointWeight:
+                    description: The best round is the one with the highest macro-F1 + this × faithfulness.
+                    type: number
+                    minimum: 0
+                  siteWeight:
+                    description: 'With `participation.fraction` below 1: a site is sampled in proportion to exp(this × its
+                      faithfulness).'
+                    type: number
+                    minimum: 0
+                    maximum: 1000
+                nullable: true
+              concepts:
+                type: object
+                properties:
+                  perClass:
+                    description: How many concepts to look for in each class.
+                    type: integer
+                    minimum: 1
+                    maximum: 256
+                  segmenter:
+                    description: Our SAM2 generator, Meta's own (slow; needs the `sam2` package), or superpixels.
+                    type: string
+                    enum:
+                    - sam2
+                    - sam2-meta
+                    - slic
+                  quality:
+                    description: 'For `sam2`: speed against recall. `exact` gives the masks of Meta''s generator.'
+                    type: string
+                    enum:
+                    - fast
+                    - fine
+                    - exact
+                  pointsPerSide:
+                    description: 'For `sam2`: prompt on this grid, not the quality''s own. A coarser one is quicker, and misses
+                      small things.'
+                    type: integer
+                    minimum: 1
+                    maximum: 128
+                  filter:
+                    description: '`class` keeps only segments that look like their image''s class, and so drops stamps and
+                      backgrounds.'
+                    type: string
+                    enum:
+                    - none
+                    - class
+                  imagesPerClass:
+                    description: The most training images of a class that a site segments.
+                    type: integer
+                    minimum: 1
+                    maximum: 1000000
+                  isolate:
+                    description: Show a segment on the mean colour and cropped to its box, or on black and uncropped.
+                    type: string
+                    enum:
+                    - crop
+                    - black
+                  embedSize:
+                    description: The side of the embedder's input in pixels.
+                    type: integer
+                    multipleOf: 14
+                    minimum: 28
+                    maximum: 518
+                  restarts:
+                    description: How many k-means starts to run side by side. Each class keeps its tightest.
+                    type: integer
+                    minimum: 1
+                    maximum: 32
+                  curated:
+                    description: How many segments nearest a centroid stand for the concept at each site.
+                    type: integer
+                    minimum: 2
+                    maximum: 10000
+                  layer:
+                    description: 'Where CAVs live. By default the stage before the last: `layer3` in a ResNet, `Mixed_7a`
+                      in Inception.'
+                    type: string
+                  cav:
+                    description: 'How the sites'' CAVs are combined: their mean, weighted by curated segments.'
+                    type: string
+                    enum:
+                    - averaged
+                  models:
+                    type: object
+                    properties:
+                      segmenter:
+                        description: A SAM 2.1 model in transformers' format.
+                        type: string
+                        pattern: ^\w[\w.-]*/\w[\w.-]*$
+                      imageText:
+                        description: 'For `filter: class`: a SigLIP model in transformers'' format, or a CLIP model in open_clip''s.'
+                        type: string
+                        pattern: ^\w[\w.-]*/\w[\w.-]*$
+                      embedder:
+                        description: A DINOv2 model in transformers' format.
+                        type: string
+                        pattern: ^\w[\w.-]*/\w[\w.-]*$
+                nullable: true
+              provenance:
+                type: object
+                properties:
+                  keepRounds:
+                    description: 'For `fedcore trace --round`: of how many last rounds the single updates are kept. Above
+                      0, so are the best''s.'
+                    type: integer
+                    minimum: 0
+                    maximum: 1000000
+                  maxGigabytes:
+                    description: The run does not start if provenance could keep more than this.
+                    type: number
+                    minimum: 0
+                    exclusiveMinimum: true
+                  sampleSize:
+                    description: The most examples that a site takes for one concept, or for one kind of mistake. The time
+                      grows with it.
+                    type: integer
+                    minimum: 1
+                    maximum: 10000
+                  leastEffect:
+                    description: To save time, a concept with a smaller effect than this, either way, is traced only if it
+                      could be a shortcut.
+                    type: number
+                    minimum: 0
+                nullable: true
+              privacy:
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-validations:
+                - rule: 'false'
+                  message: is not available in this version of fedcore. Remove it.
+              suspend:
+                description: Pauses the run. It is the only field that may change.
+                type: boolean
+            x-kubernetes-validations:
+            - rule: 'has(self.dataset) ? has(oldSelf.dataset) && self.dataset == oldSelf.dataset : !has(oldSelf.dataset)'
+              fieldPath: .dataset
+              message: cannot change. Give the Experiment another name, or delete it first.
+            - rule: 'has(self.classes) ? has(oldSelf.classes) && self.classes == oldSelf.classes : !has(oldSelf.classes)'
+              fieldPath: .classes
+              message: cannot change. Give the Experiment another name, or delete it first.
+            - rule: 'has(self.seed) ? has(oldSelf.seed) && self.seed == oldSelf.seed : !has(oldSelf.seed)'
+              fieldPath: .seed
+              message: cannot change. Give the Experiment another name, or delete it first.
+            - rule: 'has(self.model) ? has(oldSelf.model) && self.model == oldSelf.model : !has(oldSelf.model)'
+              fieldPath: .model
+              message: cannot change. Give the Experiment another name, or delete it first.
+            - rule: 'has(self.participation) ? has(oldSelf.participation) && self.participation == oldSelf.participation :
+                !has(oldSelf.participation)'
+              fieldPath: .participation
+              message: cannot change. Give the Experiment another name, or delete it first.
+            - rule: 'has(self.train) ? has(oldSelf.train) && self.train == oldSelf.train : !has(oldSelf.train)'
+              fieldPath: .train
+              message: cannot change. Give the Experiment another name, or delete it first.
+            - rule: 'has(self.evaluation) ? has(oldSelf.evaluation) && self.evaluation == oldSelf.evaluation : !has(oldSelf.evaluation)'
+              fieldPath: .evaluation
+              message: cannot change. Give the Experiment another name, or delete it first.
+            - rule: 'has(self.monitor) ? has(oldSelf.monitor) && self.monitor == oldSelf.monitor : !has(oldSelf.monitor)'
+              fieldPath: .monitor
+              message: cannot change. Give the Experiment another name, or delete it first.
+            - rule: 'has(self.concepts) ? has(oldSelf.concepts) && self.concepts == oldSelf.concepts : !has(oldSelf.concepts)'
+              fieldPath: .concepts
+              message: cannot change. Give the Experiment another name, or delete it first.
+            - rule: 'has(self.provenance) ? has(oldSelf.provenance) && self.provenance == oldSelf.provenance : !has(oldSelf.provenance)'
+              fieldPath: .provenance
+              message: cannot change. Give the Experiment another name, or delete it first.
+          status:
+            type: object
+            properties:
+              phase:
+                description: The run's state, as `fedcore status` gives it.
+                type: string
+              reason:
+                description: 'The phase, or what is in the way: Invalid, NameTaken, HubUnavailable or Removed.'
+                type: string
+              message:
+                description: What the run waits for, or why it failed.
+                type: string
+              run:
+                description: Its id on the hub, once the hub has it.
+                type: string
+              stage:
+                description: What it is doing.
+                type: string
+              percent:
+                description: Of that stage.
+                type: integer
+              round:
+                description: The latest training round that has ended.
+                type: integer
+              macroF1:
+                description: That round's, on the validation examples.
+                type: number
+              news:
+                description: That round's figures, in words.
+                type: string
+              sites:
+                description: How many take part, counted up to 100.
+                type: integer
+              troubles:
+                description: The sites that are away or failing, and why.
+                type: array
+                items:
+                  x-kubernetes-int-or-string: true
+              observedGeneration:
+                description: The generation of the spec that the hub has been told of.
+                type: integer
+              conditions:
+                description: Accepted, Succeeded, Failed and Suspended.
+                type: array
+                items:
+                  type: object
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - observedGeneration
+                  - lastTransitionTime
+                  properties:
+                    type:
+                      type: string
+                    status:
+                      type: string
+                    reason:
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      type: integer
+                    lastTransitionTime:
+                      type: string

@@ -1,0 +1,109 @@
+{{- if .Values.nats.enabled }}
+{{- $nats := list $ "nats" }}
+{{- with lookup "apps/v1" "StatefulSet" .Release.Namespace (print .Release.Name "-nats") }}
+{{- $installed := dig "metadata" "annotations" "fedcore.dev/replicas" "" . }}
+{{- if ne $installed (toString $.Values.nats.replicas) }}
+{{- fail (printf "nats.replicas must stay %s, as the streams were made for that many. Install a new hub instead." $installed) }}
+{{- end }}
+{{- end }}
+apiVersion: apps/v1
+kind: StatefulSet
+metadata: {{- include "hub.metadata" $nats | nindent 2 }}
+  annotations:
+    fedcore.dev/replicas: {{ quote .Values.nats.replicas }}
+spec:
+  serviceName: {{ .Release.Name }}-nodes
+  replicas: {{ .Values.nats.replicas }}
+  podManagementPolicy: Parallel # no node is ready without a quorum
+  selector:
+    matchLabels: {{- include "hub.selector" $nats | nindent 6 }}
+  template: {{- include "hub.pod" $nats | nindent 4 }}
+      shareProcessNamespace: true # the doorkeeper signals the node
+      initContainers:
+        - {{- include "hub.program" (list $ "doorkeeper") | nindent 10 }}
+            - {name: door, mountPath: /etc/door}
+          image: {{ quote .Values.operatorImage }}
+          restartPolicy: Always
+          resources:
+            requests: {cpu: 10m, memory: 96Mi}
+      containers:
+        - name: nats
+          image: {{ quote .Values.nats.image }}
+          command: [nats-server, --config, /etc/nats/nats.conf]
+          {{- include "hub.confined" . | nindent 10 }}
+          env:
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+          ports:
+            - {name: clients, containerPort: 4222}
+            - {name: routes, containerPort: 6222}
+          # A node that cannot join the others, or whose store has shut down, is restarted.
+          startupProbe:
+            httpGet: {scheme: HTTPS, port: 8222, path: /healthz}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 90
+          livenessProbe:
+            httpGet: {scheme: HTTPS, port: 8222, path: "/healthz?js-enabled-only=true"}
+            periodSeconds: 20
+            timeoutSeconds: 10
+          readinessProbe:
+            httpGet: {scheme: HTTPS, port: 8222, path: "/healthz?js-server-only=true"}
+            periodSeconds: 3
+            timeoutSeconds: 10
+          resources: {{ toJson .Values.nats.resources }}
+          volumeMounts:
+            - {name: settings, mountPath: /etc/nats, readOnly: true}
+            - {name: tls, mountPath: /etc/tls, readOnly: true}
+            - {name: door, mountPath: /etc/door}
+            - {name: store, mountPath: /store}
+      volumes: {{- include "hub.volumes" . | nindent 8 }}
+        - name: tls
+          secret: {secretName: {{ .Values.nats.tlsSecret | default (print .Release.Name "-tls") | quote }}, defaultMode: 0440}
+        - name: door
+          emptyDir: {medium: Memory}
+  volumeClaimTemplates:
+    - metadata: {name: store}
+      spec:
+        accessModes: [ReadWriteOnce]
+        {{- with .Values.nats.storageClass }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+        resources:
+          requests: {storage: {{ .Values.nats.gigabytes }}G}
+---
+# For the hub's own programs. A node is not ready before a coordinator has made the register of sites.
+apiVersion: v1
+kind: Service
+metadata: {{- include "hub.metadata" (list $ "nodes") | nindent 2 }}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector: {{- include "hub.selector" $nats | nindent 4 }}
+  ports:
+    - {name: clients, port: 4222}
+    - {name: routes, port: 6222}
+---
+apiVersion: v1
+kind: Service
+metadata: {{- include "hub.metadata" $nats | nindent 2 }}
+  annotations: {{ toJson .Values.access.annotations }}
+spec:
+  {{- with .Values.access }}
+  type: {{ .type }}
+  {{- if and .from (ne .type "ClusterIP") }}
+  externalTrafficPolicy: Local # so that the NetworkPolicy sees a site's own address
+  {{- end }}
+  {{- if and .from (eq .type "LoadBalancer") }}
+  loadBalancerSourceRanges: {{ toJson .from }}
+  {{- end }}
+  selector: {{- include "hub.selector" $nats | nindent 4 }}
+  ports:
+    - name: clients
+      port: {{ .port }}
+      targetPort: 4222
+      {{- if eq .type "NodePort" }}
+      nodePort: {{ .port }}
+      {{- end }}
+  {{- end }}
+{{- end }}

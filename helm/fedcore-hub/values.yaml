@@ -1,0 +1,56 @@
+# The two images of "make images".
+image: fedcore:0.1.0
+operatorImage: fedcore-operator:0.1.0
+imagePullPolicy: IfNotPresent
+imagePullSecrets: [] # names
+
+# The way in for sites in other clusters, and for the fedcore command.
+access:
+  host: "" # the name or IPv4 address that they dial. Without one, only this cluster's sites can join.
+  port: 4222 # with NodePort, the node's port
+  type: ClusterIP # or LoadBalancer, or NodePort
+  annotations: {}
+  from: [] # CIDRs. By default anyone may connect, and then needs a password.
+
+# A Secret whose login.json is {"url", "user", "password", "authority"}, in place of the one that the chart makes.
+loginSecret: ""
+
+nats:
+  enabled: true # false for a broker of your own, which loginSecret names
+  image: nats:2.12-alpine # 2.10.27 or later
+  replicas: 1 # or 3. It cannot be changed later.
+  gigabytes: 50 # of each node's volume. The store may take nine tenths.
+  storageClass: ""
+  tlsSecret: "" # tls.crt, tls.key and ca.crt, in place of those that the chart makes. It needs loginSecret.
+  resources:
+    requests: {cpu: 100m, memory: 512Mi}
+  nodeSelector: {}
+  tolerations: []
+
+# Each site may have this much waiting in the store, and the broker sets it aside in full: 50 GB hold 22 sites.
+uploadGigabytes: 2
+
+coordinator:
+  replicas: 2
+  resources:
+    requests: {cpu: 100m, memory: 1Gi}
+  nodeSelector: {}
+  tolerations: []
+
+# The coordinator makes a model's first weights. Without a claim, it downloads pretrained ones over port 443.
+models:
+  claim: "" # a PersistentVolumeClaim
+  path: "" # the folder in it that FEDCORE_MODELS is to name
+
+operator:
+  enabled: true # it runs the Experiments of the release's namespace
+  resources:
+    requests: {cpu: 20m, memory: 192Mi}
+  nodeSelector: {}
+  tolerations: []
+
+networkPolicy:
+  enabled: true
+  metricsFrom: [] # peers that may read port 8080, such as Prometheus' namespace
+  apiServerPorts: [443, 6443]
+  egress: [] # more rules for the coordinator and the operator

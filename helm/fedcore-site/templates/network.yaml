@@ -1,0 +1,34 @@
+{{- if .Values.networkPolicy.enabled }}
+{{- range $component := list "worker" "pool" }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{- include "site.metadata" (list $ $component) | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "site.selector" (list $ $component) | nindent 6 }}
+  policyTypes: [Ingress, Egress]
+  {{- with $.Values.networkPolicy.metricsFrom }}
+  ingress:
+    - {ports: [{port: 8080}], from: {{ toJson . }}}
+  {{- end }}
+  {{- $rules := $.Values.networkPolicy.egress }}
+  {{- if or (eq $component "worker") (not $.Values.models.claim) }}
+  {{- $rules = append $rules (dict "ports" (list (dict "port" 53 "protocol" "UDP") (dict "port" 53 "protocol" "TCP"))) }}
+  {{- end }}
+  {{- if not $.Values.models.claim }}
+  {{- $rules = append $rules (dict "ports" (list (dict "port" 443))) }}
+  {{- end }}
+  {{- if eq $component "worker" }}
+  {{- /* To a hub in this cluster, a policy sees its pod's port, 4222, and not its Service's. */}}
+  {{- range append (regexFindAll ":[0-9]+" $.Values.hub.url -1) ":4222" | uniq }}
+  {{- $rule := dict "ports" (list (dict "port" (trimPrefix ":" . | atoi))) }}
+  {{- with $.Values.networkPolicy.hub }}{{ $_ := set $rule "to" . }}{{ end }}
+  {{- $rules = append $rules $rule }}
+  {{- end }}
+  {{- end }}
+  {{- with $rules }}
+  egress: {{- toYaml . | nindent 4 }}
+  {{- end }}
+{{- end }}
+{{- end }}

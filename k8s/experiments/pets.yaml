@@ -1,0 +1,12 @@
+# A first Experiment, which needs no pretrained model. Any file in examples/ can be applied too.
+apiVersion: fedcore.dev/v1alpha1
+kind: Experiment
+metadata:
+  name: pets
+spec:
+  dataset: pets
+  model: {name: small_cnn}
+  participation: {sites: 2}
+  train: {rounds: 5}
+  monitor: {}
+  provenance: {}
