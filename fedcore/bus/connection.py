@@ -5,6 +5,7 @@ time out. Here a request fails as soon as its connection does, and nothing is se
 """
 
 import asyncio
+import logging
 import random
 import re
 import ssl
@@ -35,6 +36,8 @@ MISSED_PINGS = 3
 Listener = Callable[[Msg], Awaitable[None]]
 
 log = structlog.get_logger()
+# The way in which nats-py starts TLS makes asyncio warn, needlessly, whenever such a link is closed.
+logging.getLogger("asyncio").addFilter(lambda record: "eof_received() has no effect" not in str(record.msg))
 
 
 class Login(Value):

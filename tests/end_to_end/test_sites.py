@@ -32,7 +32,8 @@ def add(hub, name, folder):
 
 
 def states(hub):
-    return {row["name"]: row["state"] for row in json.loads(hub.command("site", "list", "--json").stdout)}
+    assert not (listed := hub.command("site", "list", "--json")).stderr
+    return {row["name"]: row["state"] for row in json.loads(listed.stdout)}
 
 
 def refusal_of(login):
