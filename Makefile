@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BUILD ?= docker build
+TAG ?= 0.1.0
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test lint bench chaos docs
+.PHONY: demo test test-cluster lint bench chaos docs images
 
 demo: .venv/installed
 	$(BIN)/fedcore demo
@@ -10,6 +12,9 @@ demo: .venv/installed
 # Two files at a time, as many tests mostly wait. ARGS=-n0 runs them in one process.
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-cluster: .venv/installed-dev
+	$(BIN)/python -m tests.cluster $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -26,6 +31,12 @@ chaos: .venv/installed-dev
 docs: .venv/installed
 	$(BIN)/python -m fedcore.spec.reference docs/experiment.md
 	$(BIN)/python -m fedcore.kube.crd k8s/crd.yaml
+	cp k8s/crd.yaml helm/fedcore-hub/crds/
+
+images:
+	$(BUILD) -f services/Dockerfile $(BASE:%=--build-arg BASE=%) --label version=$(TAG) -t $(REGISTRY:%=%/)fedcore:$(TAG) .
+	$(BUILD) -f services/operator/Dockerfile $(OPERATOR_BASE:%=--build-arg BASE=%) --label version=$(TAG) \
+		-t $(REGISTRY:%=%/)fedcore-operator:$(TAG) .
 
 # Debian's Python makes no pip of its own in a venv unless python3-venv is installed; the system's pip then adds one.
 $(BIN)/pip:
