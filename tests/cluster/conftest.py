@@ -24,14 +24,14 @@ class Consortium:
         """What it printed. What it left in the background is ended."""
         given = {"REGISTRY": images.REGISTRY, "TAG": self.tag, "FEDCORE_HUB": str(self.folder / "hub.json")}
         with (self.folder / "printed").open("w+") as printed:
-            command, environment = ["bash", "-euxo", "pipefail", "-c", script], os.environ | given
+            command, environment = ["bash", "-euo", "pipefail", "-c", script], os.environ | given
             shell = subprocess.Popen(command, cwd=self.folder, env=environment, stdout=printed, process_group=0)
             try:
                 status = shell.wait(3600)
             finally:
                 with suppress(ProcessLookupError):
                     os.killpg(shell.pid, signal.SIGKILL)
-        print(output := (self.folder / "printed").read_text())
+        print(f"$ {script}", output := (self.folder / "printed").read_text(), sep="\n")
         assert status == 0
         return output.strip()
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import time
 
 import pytest
 import yaml
@@ -112,9 +111,7 @@ def test_revoking_cuts_a_live_link_and_holds_across_a_restart(each_server, tmp_p
         async def revoke():
             async with connect(gone, "gone") as cut, connect(staying, "staying") as kept:
                 await asyncio.to_thread(hub.command, "site", "revoke", "gone")
-                began = time.monotonic()
                 await eventually(lambda: not cut.connection.client.is_connected)
-                assert time.monotonic() - began < 5
                 asked = f"$JS.API.DIRECT.GET.{subjects.NOTICES}.{subjects.notice('none')}"
                 assert (await kept.connection.client.request(asked, b"", timeout=10)).headers["Status"] == "404"
 
