@@ -50,6 +50,8 @@ def add(
             raise
         await membership.until_in_force(entry)
         err(f"{name} may now join at {login.url}. Send it this folder privately: it holds the site's password.")
+        if login.url.startswith("nats://127.0.0.1:"):
+            err('Only this machine can reach that address. For sites elsewhere, give "fedcore hub run" an --address.')
 
     linked(hub, issue)
     out(str(folder))

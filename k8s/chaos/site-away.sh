@@ -6,5 +6,9 @@ begin "${1:-quorum}"
 after_rounds 1
 kubectl scale deployment/tartu-worker --replicas=0
 after_rounds 4
+# On a quick machine the run would end before the pod has started.
+kubectl patch "experiment/$name" --type=merge -p '{"spec": {"suspend": true}}'
 kubectl scale deployment/tartu-worker --replicas=1
+kubectl rollout status deployment/tartu-worker
+kubectl patch "experiment/$name" --type=merge -p '{"spec": {"suspend": false}}'
 finish
