@@ -31,7 +31,8 @@ class Broker:
         self.work, self.url, self._server = folder.absolute() / "work", logins.hub.url, server
         self.work.mkdir(mode=0o700, exist_ok=True)
         can_sync = server_version(server) >= (2, 10)
-        self._config = server_config(logins.port, logins.hub, {}, can_sync) | {"host": interface}
+        self._config = server_config(logins.port, logins.hub, {}, can_sync)
+        self._config["host"] = interface
         self._config["jetstream"]["store_dir"] = str(self.work / "broker")  # given as a flag, it would stop a reload
         if address:
             certified = certify(folder.absolute() / "tls", [host, LOOPBACK])

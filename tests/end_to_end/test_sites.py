@@ -31,7 +31,8 @@ def add(hub, name, folder):
 
 
 def states(hub):
-    assert not (listed := hub.command("site", "list", "--json")).stderr
+    listed = hub.command("site", "list", "--json")
+    assert not listed.stderr
     return {row["name"]: row["state"] for row in json.loads(listed.stdout)}
 
 
