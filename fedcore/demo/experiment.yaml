@@ -17,7 +17,7 @@ spec:
     localEpochs: 1
     batchSize: 8
   concepts:
-    perClass: 10
+    perClass: 12 # with 10, bfloat16 puts other small things into the stamp's cluster
     imagesPerClass: 6
     pointsPerSide: 8 # the scenes hold nothing small
   provenance:
