@@ -14,13 +14,13 @@ from fedcore.bus.codec import MalformedError, decode
 from fedcore.bus.hub import Hub
 from fedcore.bus.lease import Lease, LeaseLostError
 from fedcore.bus.messages import Failure, RunStatus
-from fedcore.bus.runs import Requested
+from fedcore.bus.runs import Requested, Runs
 from fedcore.errors import FedcoreError, InputError, OtherVersionError
 from fedcore.federation.presence import Presence
 from fedcore.federation.records import encoded
 from fedcore.federation.run import Run
 from fedcore.federation.steps import Federation
-from fedcore.hub.ending import RESULTS, end, ending_of
+from fedcore.hub.ending import END, RESULTS, drop_blobs, end, ending_of
 from fedcore.hub.janitor import sweep
 from fedcore.models.classifier import Upload
 from fedcore.spec.experiment import Experiment
@@ -36,7 +36,7 @@ log = structlog.get_logger()
 
 class Conductor:
     def __init__(self, hub: Hub, presence: Presence, lease: Lease, requested: Requested) -> None:
-        self._hub = Hub(hub.link.guarded(lease.until_held))
+        self._hub, self._unguarded = Hub(hub.link.guarded(lease.until_held)), hub
         self._presence, self._lease = presence, lease
         self._sequence, self._request = requested
         self._run: Run | None = None
@@ -45,6 +45,8 @@ class Conductor:
     async def answer(self) -> bool:
         """False if another coordinator took the run."""
         structlog.contextvars.bind_contextvars(run=self._request.id)
+        if self._request.wish == "cancel" and await self._is_store_full():
+            await drop_blobs(self._unguarded, self._request.id, but=(END, RESULTS))  # or not even the lease would fit
         work = asyncio.create_task(self._outcome())
         try:
             await self._lease.hold(self._status())
@@ -64,6 +66,12 @@ class Conductor:
         finally:
             await stop(work)
         return True
+
+    async def _is_store_full(self) -> bool:
+        try:
+            return await Runs(self._unguarded.link).store_trouble() is not None
+        except FedcoreError:  # the broker is away, which the lease waits out
+            return False
 
     def _status(self) -> RunStatus:
         """Until a replay has caught up, the run stands where its last coordinator left it."""

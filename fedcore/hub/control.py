@@ -11,10 +11,9 @@ from fedcore.bus.lease import RENEW_EVERY, TERM
 from fedcore.bus.link import Link, StoreFullError
 from fedcore.bus.messages import Request, RunStatus, Wish
 from fedcore.bus.runs import Requested, Runs
-from fedcore.bus.streams import stashes
 from fedcore.errors import FedcoreError, InputError, suggestion
 from fedcore.federation.records import encoded
-from fedcore.hub.ending import END, RESULTS
+from fedcore.hub.ending import END, RESULTS, drop_blobs
 from fedcore.models.classifier import Upload
 from fedcore.spec.experiment import Experiment
 
@@ -131,7 +130,7 @@ class Control:
         try:
             stands = await self.runs.ask(requested.request.model_copy(update={"wish": wish}), after=requested)
         except StoreFullError:
-            if wish != "cancel" or not await self._drop_blobs(requested.request.id, but=(END, RESULTS)):
+            if wish != "cancel" or not await drop_blobs(self.hub, requested.request.id, but=(END, RESULTS)):
                 raise
             return False
         return stands is not None and stands.request.wish == wish
@@ -144,14 +143,8 @@ class Control:
 
     async def remove(self, ended: Requested) -> None:
         """Its journal stays, as a journal is never purged."""
-        await self._drop_blobs(ended.request.id)
+        await drop_blobs(self.hub, ended.request.id)
         await self.runs.forget(ended)
-
-    async def _drop_blobs(self, run: str, but: tuple[str, ...] = ()) -> bool:
-        found = [stash async for stash in stashes(self.hub.link) if stash.run == run and stash.scope not in but]
-        for stash in found:
-            await self.hub.link.purge(stash.stream, stash.subjects)
-        return bool(found)
 
     async def _standing(self, requested: Requested) -> Standing:
         """This machine's clock can only suggest that a status is old. Watching it stand still confirms that."""

@@ -5,6 +5,7 @@ from fedcore.bus.codec import decode, encode
 from fedcore.bus.hub import Hub
 from fedcore.bus.journal import Committed, Entry
 from fedcore.bus.messages import ENDED, Notice
+from fedcore.bus.streams import stashes
 from fedcore.bus.values import Value
 
 END, RESULTS = "end", "results"  # the scopes that outlast the run
@@ -27,3 +28,11 @@ async def ending_of(hub: Hub, run: str) -> Ending | None:
 async def _announced(hub: Hub, run: str, committed: Committed) -> Ending:
     await hub.post(run, Notice(closed_through=ENDED))
     return decode(Ending, await hub.kept(run).get(committed.entry.result))
+
+
+async def drop_blobs(hub: Hub, run: str, but: tuple[str, ...] = ()) -> bool:
+    """Whether there were any."""
+    found = [stash async for stash in stashes(hub.link) if stash.run == run and stash.scope not in but]
+    for stash in found:
+        await hub.link.purge(stash.stream, stash.subjects)
+    return bool(found)

@@ -66,6 +66,23 @@ async def test_a_run_can_be_cancelled_while_the_store_is_full(second_server, tmp
 
 
 @asynchronous(seconds=60)
+async def test_a_cancellation_is_answered_though_the_store_fills_just_after_it(second_server, tmp_path):
+    async with federation(second_server, tmp_path, ["a"], started=[], store=32 * MIB, upload_cap=4 * MIB) as bed:
+        control = Control(bed.hub.link.with_patience(False))
+        await control.submit(experiment_of(model={"name": "small_cnn"}, train={}))
+        run = (await control.runs.request("test")).request.id
+        await bed.hub.link.put(f"fc.kept.{run}.{'0' * 64}.0.model", bytes(MIB - 2**13))
+        await control.wish("test", "cancel")
+        await fill(bed.hub.link, "fc.kept.filler")
+
+        async def is_cancelled():
+            return (await control.runs.status(run)).status.state == "Cancelled"
+
+        async with bed.meanwhile(Coordinator(bed.hub.link, "one", Storage(upload_cap=4 * MIB)).serve()):
+            await eventually(is_cancelled)
+
+
+@asynchronous(seconds=60)
 async def test_a_site_for_which_the_store_has_no_room_is_named(second_server, tmp_path):
     async with federation(second_server, tmp_path, ["a"], store=32 * MIB, upload_cap=20 * MIB) as bed:
         await bed.hub.link.connection.send("fc.status.b", pack(SiteStatus(site="b")))
