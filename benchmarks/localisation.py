@@ -114,7 +114,8 @@ def judged_rounds(setting: Setting, folder: Path, seed: int = 0) -> list[Judged]
             {score: judge(pairs, {site: held[site] for site in present}) for score, pairs in firsts.items()}
             | {"everyone": judge([(t.label, t.sites[0].site) for t in ours], {s: held[s] for s in whole.sites})}
         )
-        judged[-1]["ours"]["remainder"] = fmean(abs((t.remainder or 0) / (t.change or 1)) for t in ours)
+        left, change = np.abs([(t.remainder or 0, t.change or 0) for t in ours]).T
+        judged[-1]["sum"] = {"remainder": left.sum() / change.sum(), "within2Percent": fmean(left <= 0.02 * change)}
     return judged
 
 
