@@ -9,7 +9,8 @@ from fedcore.bus.journal import Attendance
 from fedcore.bus.values import Value
 from fedcore.census.workflow import Census, take_census, welcome
 from fedcore.concepts.findings import Findings
-from fedcore.concepts.workflow import discover, prepare
+from fedcore.concepts.planning import prepare
+from fedcore.concepts.workflow import discover
 from fedcore.errors import InputError, OtherVersionError
 from fedcore.federation.steps import Federation
 from fedcore.models.classifier import Classifier, Undoing, Upload
@@ -27,7 +28,8 @@ from fedcore.training.strategies import check_enough_sites
 from fedcore.training.testing import Evaluation, Examination, evaluate, examine
 from fedcore.training.workflow import Outcome, Training
 
-WORKFLOW = 1  # raise it when the same journal would lead this code to other steps
+WORKFLOW = 2  # raise it when the same journal would lead this code to other steps
+SAME_BUT_FOR_CONCEPTS = {2: 1}  # a workflow, and the earlier one whose runs it can finish if they have no concepts
 
 
 class Beginning(Value):
@@ -74,7 +76,8 @@ async def conduct(
     fed: Federation, experiment: Experiment, upload: Upload | None = None, pool: str | None = None
 ) -> Results:
     await _begin(fed, experiment)
-    spec = experiment.spec
+    spec, earlier = experiment.spec, upload.dictionary if upload else None
+    upload = upload if upload and upload.weights else None
     check_can_pool(spec.evaluation, pool)
     census = await take_census(await fed.gathered(), spec)
     fed = fed.among(census.sites)
@@ -90,7 +93,7 @@ async def conduct(
     needs_monitor = spec.monitor or spec.evaluation.baselines
     monitor = await Monitor.prepared(fed, model, spec.monitor or MonitorSpec()) if needs_monitor else None
     training = await _plan_training(fed, census, model, spec, monitor if spec.monitor else None)
-    plan = await prepare(fed.within("concepts"), model, spec.concepts) if spec.concepts else None
+    plan = await prepare(fed.within("concepts"), model, spec.concepts, earlier) if spec.concepts else None
     fed.mark_checks_passed()
 
     trained = await training.run(fed, census) if training else None
@@ -109,7 +112,9 @@ async def conduct(
         )
         contenders = [ours, *await _baselines(fed, census, training, monitor, spec, pool)]
     if plan:
-        findings, census = await discover(fed.within("concepts"), census, model, plan, spec.seed)
+        findings, census = await discover(
+            fed.within("concepts"), census, model, plan, spec.seed, trained.kept if trained else {}
+        )
     provenance = None
     if trained and trained.statement and spec.provenance:
         whole_run, rounds = trained.statement
@@ -148,10 +153,11 @@ async def _plan_training(
     if spec.provenance:
         ledger = Ledger.of(model.weights, parts, recipe, spec.provenance)
         ledger.check_size(trainers, spec.participation.sample_size(trainers), spec.provenance.max_gigabytes)
+    every = spec.concepts.follow_every if spec.concepts else None
     if monitor is None:
-        return Training(model, recipe, parts, NOBODY, ledger)
+        return Training(model, recipe, parts, NOBODY, ledger, keep_every=every)
     observer = Observer(Watched(), monitor.observe, monitor.merit, monitor.preferences, monitor.news, monitor.scalars)
-    return Training(model, recipe, parts, observer, ledger)
+    return Training(model, recipe, parts, observer, ledger, keep_every=every)
 
 
 async def _baselines(
@@ -182,7 +188,8 @@ async def _begin(fed: Federation, experiment: Experiment) -> None:
     async def this() -> Beginning:
         return Beginning(workflow=WORKFLOW, version=this_version(), experiment=experiment.as_json())
 
-    if (await fed.once("begin", Beginning, this)).workflow != WORKFLOW:
+    began = (await fed.once("begin", Beginning, this)).workflow
+    if began != WORKFLOW and (experiment.spec.concepts or began != SAME_BUT_FOR_CONCEPTS.get(WORKFLOW)):
         raise OtherVersionError("it would take other steps than the run began with")
 
 

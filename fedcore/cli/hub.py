@@ -55,13 +55,13 @@ def run_hub(
 @commands.command()
 def submit(file: Annotated[Path, typer.Argument(metavar="EXPERIMENT.yaml")], hub: HubOption = None) -> None:
     """Ask a hub to run an Experiment, and print its name."""
-    from fedcore.models.uploading import upload_for
+    from fedcore.local.uploads import files_of
     from fedcore.spec.loading import load_experiment
     from fedcore.training.baselines import check_can_pool
 
     experiment = load_experiment(file)
     check_can_pool(experiment.spec.evaluation, pool=None)
-    name, upload = experiment.metadata.name, upload_for(experiment, file.parent, err)
+    name, upload = experiment.metadata.name, files_of(experiment, file.parent, err)
     is_new = at(hub, lambda control: control.submit(experiment, upload))
     err(f'{"Submitted" if is_new else "The hub already has this Experiment"}. "fedcore watch {name}" follows it.')
     out(name)

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from fedcore.cli import hub, model, provenance, sites
+from fedcore.cli import concepts, hub, model, provenance, sites
 from fedcore.cli.launching import Out, launch
 from fedcore.cli.model import AsJson, RunFolder
 from fedcore.cli.printing import err, out
@@ -21,6 +21,7 @@ app.add_typer(provenance.commands)
 app.add_typer(hub.commands)
 app.add_typer(hub.hub_app, name="hub")
 app.add_typer(sites.site_app, name="site")
+app.add_typer(concepts.concepts_app, name="concepts")
 app.add_typer(data_app, name="data")
 
 
@@ -69,7 +70,7 @@ def run(
     """Run a federation on this machine."""
     from fedcore.data.shards import Sharding
     from fedcore.local.sources import Sources
-    from fedcore.models.uploading import upload_for
+    from fedcore.local.uploads import files_of
     from fedcore.spec.loading import load_experiment
 
     experiment = load_experiment(file)
@@ -81,7 +82,7 @@ def run(
         sources = Sources.dealt(data, count, Sharding.parse(split or "iid"))
     else:
         raise InputError("Give either --data PATH --sites N, or --site NAME=PATH for each site.")
-    launch(experiment, sources, folder, upload_for(experiment, file.parent, err))
+    launch(experiment, sources, folder, files_of(experiment, file.parent, err))
 
 
 @app.command()
@@ -101,11 +102,15 @@ def check(path: Path, as_json: AsJson = False) -> None:
     manifest = scan(path)
     found = Counter(example.label for example in manifest.examples)
     counts = {name: found[name] for name in sorted([*found, *manifest.empty_classes])}
+    of_concepts = dict(sorted(Counter(example.label for example in manifest.concept_examples).items()))
     if as_json:
-        print(json.dumps({"classes": counts, "skipped": [file._asdict() for file in manifest.skipped]}, indent=1))
+        listed = {"classes": counts, "skipped": [file._asdict() for file in manifest.skipped]}
+        print(json.dumps(listed | ({"concepts": of_concepts} if of_concepts else {}), indent=1))
         return
     for name, count in counts.items():
         out(f"{count:8,}  {name}")
+    for name, count in of_concepts.items():
+        out(f"{count:8,}  {name} (examples of a concept)")
     for file, reason in manifest.skipped:
         out(f"Skipped {file}: {reason}.")
 

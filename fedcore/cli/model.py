@@ -15,6 +15,7 @@ from fedcore.errors import InputError
 from fedcore.files import replacing
 
 if TYPE_CHECKING:
+    from fedcore.concepts.recognising import Recogniser
     from fedcore.models.classifier import Card, Classifier
     from fedcore.models.inputs import Input
     from fedcore.monitor.explaining import Explanation
@@ -26,6 +27,7 @@ Inputs = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 AtSite = Annotated[str | None, typer.Option(metavar="NAME", help="With train.personalize: use this site's own layers.")]
 Row = dict[str, Any]
+CONCEPTS_SHOWN = 5
 
 commands = typer.Typer()
 
@@ -51,8 +53,9 @@ def explain(
     pictures: Annotated[Path, typer.Option("--out", metavar="FOLDER", help="For the heatmaps.")] = Path("heatmaps"),
     label: Annotated[str | None, typer.Option("--class", metavar="CLASS", help="By default the predicted one.")] = None,
     site: AtSite = None,
+    concepts: Annotated[bool, typer.Option(help="Segment each image, and look for the run's concepts.")] = True,
 ) -> None:
-    """Print each input's class and the sites that taught it, and draw where the model looked in an image."""
+    """Print each input's class, its concepts and the sites that taught it, and draw where the model looked."""
     model = _model(folder, site)
     from fedcore.report.folder import contributions_file, read_experiment
     from fedcore.report.tracing import tracer_of
@@ -68,10 +71,15 @@ def explain(
         from fedcore.monitor import explaining
 
         def with_heatmaps(images: Iterator["Input"]) -> Iterator[Row]:
-            for found in explaining.explain(model, images, spec.monitor, label):
-                yield _prediction(found.name, found.chances) | _heatmap(
+            recogniser = _recogniser(folder, model) if concepts and spec.concepts else None
+            images, same = tee(images)
+            for found, image in zip(explaining.explain(model, images, spec.monitor, label), same, strict=True):
+                row = _prediction(found.name, found.chances) | _heatmap(
                     found, pictures / _unused_name(found.name, taken)
                 )
+                if recogniser:
+                    row["concepts"] = [one._asdict() for one in recogniser.concepts_in(image.content, found.explained)]
+                yield row
 
         first, second = tee(readable)
         answers = (
@@ -133,6 +141,17 @@ def _model(folder: Path, site: str | None) -> "Classifier":
     return read_model(folder, site)
 
 
+def _recogniser(folder: Path, model: "Classifier") -> "Recogniser | None":
+    from fedcore.concepts.dictionary import Dictionary
+    from fedcore.concepts.recognising import Recogniser
+
+    try:
+        return Recogniser(Dictionary.load(folder), model)
+    except InputError as error:  # the rest of the answer needs no foundation model
+        err(f"Leaving out the concepts. {error}")
+        return None
+
+
 def _prediction(name: str, chances: dict[str, float]) -> Row:
     return {"input": name, "label": max(chances, key=chances.__getitem__), "probabilities": chances}
 
@@ -152,7 +171,11 @@ def _in_words(row: Row) -> str:
         return words
     figures = f"deletion AUC {row['deletionAuc']:.3f}, faithfulness {row['faithfulness']:+.3f}"
     remark = figures if any(map(any, row["map"])) else "empty, as no region speaks for that class"
-    return f"{words}\n  Heatmap for {row['explained']}: {row['heatmap']}  ({remark})"
+    lines = [words, f"  Heatmap for {row['explained']}: {row['heatmap']}  ({remark})"]
+    for one in row.get("concepts", [])[:CONCEPTS_SHOWN]:
+        name = f" ({one['name']})" if one["name"] else ""
+        lines.append(f"  Concept {one['id']}{name}: {one['effect']:+.2f} logits, {one['area']:.0%} of the image")
+    return "\n".join(lines)
 
 
 def _unused_name(image: str, taken: set[str]) -> str:

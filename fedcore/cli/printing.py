@@ -3,11 +3,13 @@
 import sys
 import textwrap
 from pathlib import Path
+from typing import Any
 
 from fedcore.errors import listing
 from fedcore.provenance.traces import Trace
 
 SITES_SHOWN = 5
+CHANGES = ("new", "drifted", "retired")
 
 
 def plain(text: str) -> str:
@@ -70,7 +72,9 @@ def print_outcome(folder: Path) -> None:
             width = max(len(other["id"]) for other in concepts)
             where = listing((site for site, images in concept["support"].items() if images), at_most=3)
             figures = f"{concept['effect']:+.2f} logits, {concept['area']:3.0%} of the image"
-            out(f"  {concept['id']:{width}}  {figures}, in {images_with(concept)} images at {where}")
+            name = f" ({concept['name']})" if concept["name"] else ""
+            out(f"  {concept['id']:{width}}  {figures}, in {images_with(concept)} images at {where}{name}")
+    _print_dictionary(summary.get("dictionary") or {})
     for shortcut in summary["shortcuts"]:
         out(f"Shortcut to check: {shortcut['site']} holds {shortcut['concept']}, and taught the model to use it.")
     for suspect in summary["suspects"]:
@@ -78,6 +82,16 @@ def print_outcome(folder: Path) -> None:
             f"Labels to check: {suspect['site']} taught the model to take {suspect['class']} for {suspect['takenFor']}."
         )
     out(f"Model:  {folder / MODEL}\nReport: {folder / REPORT}")
+
+
+def _print_dictionary(dictionary: dict[str, Any]) -> None:
+    if found := dictionary.get("completeness"):
+        right = f"{found['accuracy']:.0%} of {found['images']} test images right"
+        out(f"The concepts alone get {right}, and the model {found['modelAccuracy']:.0%}.")
+    if changes := dictionary.get("changes"):
+        kinds = {kind: [c["after"] or c["before"] for c in changes if c["status"] == kind] for kind in CHANGES}
+        told = "; ".join(f"{kind}: {listing(concepts)}" for kind, concepts in kinds.items() if concepts)
+        out(f"Version {dictionary['version']} of the dictionary, {told or 'with every concept as it was'}.")
 
 
 def _scores(figures: dict[str, float]) -> str:

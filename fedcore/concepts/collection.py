@@ -2,15 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fedcore.concepts.centres import Centres
 from fedcore.concepts.recipe import Recipe
-from fedcore.data.manifest import Example
+from fedcore.data.manifest import Example, Split
 from fedcore.federation.site import Site
-from fedcore.spec.experiment import ConceptSpec
+from fedcore.spec.concepts import ConceptSpec
 
-LEAST_CHANCE = 0.5  # for `filter: class`, as published
+if TYPE_CHECKING:
+    from fedcore.concepts.extraction import Extractor
+
+LEAST_CHANCE = 0.5  # to pass a filter, as published
 
 
 @dataclass(frozen=True)
@@ -28,14 +33,39 @@ class Collection:
 
     def by_image(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """For each image that has some of `rows`: those rows, the image, and their masks. Shows progress."""
-        from fedcore.concepts.extraction import extractor_for, working_image
+        from fedcore.concepts.extraction import working_image
 
         images, site = np.unique(self.images[rows]), self.site
         for done, image in enumerate(images):
             site.progress(done, len(images))
             here, example = rows[self.images[rows] == image], self.examples[image]
-            masks = extractor_for(self.spec, site.precision).masks(example, site.data, site.cache)
+            masks = _extractor(site, self.spec).masks(example, site.data, site.cache)
             yield here, working_image(example, site.data), masks[self.places[here]]
+
+    def typical(self, centres: Centres, most: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each concept, the rows that show it best, each from another image, and how typical they are."""
+        found = []
+        for concept, rows in enumerate(centres.curated(self.embeddings, self.classes, self.spec.curated)):
+            typicality = centres.cosines(concept, self.embeddings[rows]) + self.chances[rows]
+            order = np.argsort(-typicality, kind="stable")
+            best = order[np.sort(np.unique(self.images[rows[order]], return_index=True)[1])][:most]
+            found.append((rows[best], typicality[best]))
+        return found
+
+    def image_text_vectors(self, rows: np.ndarray) -> np.ndarray:
+        """For one or more sorted `rows`. Shows progress."""
+        extractor, site, vectors = _extractor(self.site, self.spec), self.site, []
+        for done, image in enumerate(images := np.unique(self.images[rows])):
+            site.progress(done, len(images))
+            example, places = self.examples[image], self.places[rows[self.images[rows] == image]].tolist()
+            if self.spec.reads_every_segment:
+                vectors += list(extractor.image_text_vectors(example, site.data, site.cache)[places])
+            else:
+                vectors += [extractor.image_text_vector(example, place, site.data, site.cache) for place in places]
+        return np.array(vectors)
+
+    def text_vectors(self, words: list[str]) -> np.ndarray:
+        return _extractor(self.site, self.spec).text_vectors(words, self.site.cache)
 
 
 def collection_of(site: Site, recipe: Recipe) -> Collection:
@@ -43,23 +73,36 @@ def collection_of(site: Site, recipe: Recipe) -> Collection:
     return Collection(site, recipe.spec, examples, *columns)
 
 
-def _extract(site: Site, recipe: Recipe) -> tuple[list[Example], list[np.ndarray]]:
-    from fedcore.concepts.extraction import extractor_for
+def segmented_examples(site: Site, recipe: Recipe, split: Split) -> list[Example]:
+    most = recipe.spec.images_per_class if split == "train" else recipe.spec.tested_per_class
+    return [example for name in recipe.classes for example in site.data.examples(split, label=name)[:most]]
+
+
+def embedded(site: Site, recipe: Recipe, examples: list[Example]) -> Iterator[np.ndarray]:
+    """Each image's segments' embeddings. Shows progress."""
     from fedcore.concepts.pooling import fill_cache
 
     recipe.check_models()
-    spec, extractor = recipe.spec, extractor_for(recipe.spec, site.precision)
-    examples = [e for name in recipe.classes for e in site.data.examples("train", label=name)[: spec.images_per_class]]
     if site.pool:
         fill_cache(site, site.pool, recipe, examples)
-    nothing = np.empty(0, np.int64)
+    for done, example in enumerate(examples):
+        site.progress(len(examples) if site.pool else done, len(examples))
+        yield _extractor(site, recipe.spec).embeddings(example, site.data, site.cache)
+
+
+def _extractor(site: Site, spec: ConceptSpec) -> "Extractor":
+    from fedcore.concepts.extraction import extractor_for
+
+    return extractor_for(spec, site.precision)
+
+
+def _extract(site: Site, recipe: Recipe) -> tuple[list[Example], list[np.ndarray]]:
+    examples, nothing = segmented_examples(site, recipe, "train"), np.empty(0, np.int64)
     rows = [(nothing, nothing, nothing, np.empty(0), np.empty((0, recipe.features)))]
-    for image, example in enumerate(examples):
-        site.progress(len(examples) if site.pool else image, len(examples))
-        embeddings = extractor.embeddings(example, site.data, site.cache)
+    for image, (example, embeddings) in enumerate(zip(examples, embedded(site, recipe, examples), strict=True)):
         chances, places = np.zeros(len(embeddings)), np.arange(len(embeddings))
-        if spec.filter == "class" and len(embeddings):
-            chances = extractor.class_chances(example, recipe.classes, site.data, site.cache)
+        if recipe.spec.filter != "none" and len(embeddings):
+            chances = _extractor(site, recipe.spec).chances(example, recipe, site.data, site.cache)
             places = places[chances >= LEAST_CHANCE]
         label = recipe.classes.index(example.label)
         rows.append(

@@ -6,31 +6,35 @@ depend on which other images were cached.
 
 from collections.abc import Callable
 from dataclasses import astuple, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
 import numpy as np
 
+from fedcore.concepts.recipe import Recipe
 from fedcore.concepts.segments import isolated, large_enough
 from fedcore.data.dataset import Dataset
 from fedcore.data.images import within
 from fedcore.data.manifest import Example
 from fedcore.federation.cache import Cache
-from fedcore.models.catalogue import weight_files
+from fedcore.models import plugins
+from fedcore.models.catalogue import digests_of, embedder_among, image_text_file, weight_files
 from fedcore.models.compute import Precision, best_device, quickest_precision
 from fedcore.models.embedder import Embedder
 from fedcore.models.image_text import ImageText, load_image_text
 from fedcore.models.sam2.settings import QUALITIES, Quality
 from fedcore.models.weights import file_digest
-from fedcore.spec.experiment import ConceptSpec
+from fedcore.spec.concepts import ConceptSpec
 
 WORKING_SIZE = 384  # the longest side at which masks are kept
+PROMPT = "a photo of a {}"
 METHOD = 1  # raise it when a change here or in the models gives other masks or vectors for the same settings
 
 
 class Extractor:
     def __init__(self, spec: ConceptSpec, precision: Precision | None = None) -> None:
         self._spec, self._files, self._device = spec, weight_files(spec), best_device()
+        self._digests = digests_of(spec)
         self._precision = precision or quickest_precision(self._device)
 
     def masks(self, example: Example, data: Dataset, cache: Cache) -> np.ndarray:
@@ -43,32 +47,59 @@ class Extractor:
         return [isolated(image, mask, self._spec.isolate) for mask in self.masks(example, data, cache)]
 
     def embeddings(self, example: Example, data: Dataset, cache: Cache) -> np.ndarray:
-        key = [*self._view_key(example, data, self._spec.models.embedder), self._spec.embed_size]
+        key = [*self._view_key(example, data, embedder_among(self._digests, self._spec)), self._spec.embed_size]
         return cache.array("embeddings", key, lambda: self._embedder(self.views(example, data, cache)))
 
-    def class_chances(self, example: Example, classes: list[str], data: Dataset, cache: Cache) -> np.ndarray:
-        """For an image with one segment or more: each segment's softmax over the class names, at its own class."""
-        model, prompts = self._spec.models.image_text, [f"a photo of a {name.replace('_', ' ')}" for name in classes]
-        text_key = [METHOD, self._digest(model), prompts]
-        texts = cache.array("texts", text_key, lambda: self._image_text.scale * self._image_text.texts(prompts))
-        key = self._view_key(example, data, model)
-        logits = (
-            cache.array("image-text", key, lambda: self._image_text.images(self.views(example, data, cache))) @ texts.T
-        )
-        odds = np.exp(logits - logits.max(axis=1, keepdims=True))
-        return odds[:, classes.index(example.label)] / odds.sum(axis=1)
+    def of_image(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Its masks and their embeddings, past the cache."""
+        masks = large_enough(self._segmenter(image))
+        return masks, self._embedder([isolated(image, mask, self._spec.isolate) for mask in masks])
 
-    def _view_key(self, example: Example, data: Dataset, model: str) -> list[object]:
-        look = data.manifest.look_of(example)
-        return [look, self._mask_settings, self._spec.isolate, self._digest(model), self._precision]
+    def chances(self, example: Example, recipe: Recipe, data: Dataset, cache: Cache) -> np.ndarray:
+        """For an image with one segment or more: how much each looks like the image's class, from 0 to 1."""
+        if plugins.is_plugin(name := self._spec.filter):
+            key = [*self._view_key(example, data, plugins.release_of("filter", name)), example.label]
+            return cache.array(
+                "filter", key, lambda: plugins.filtered(name, self.views(example, data, cache), example.label)
+            )
+        prompts = [PROMPT.format(name) for name in recipe.class_prompts]
+        key = [METHOD, self._image_text_digest, prompts]
+        texts = cache.array("texts", key, lambda: self._image_text.scale * self._image_text.texts(prompts))
+        logits = self.image_text_vectors(example, data, cache) @ texts.T
+        odds = np.exp(logits - logits.max(axis=1, keepdims=True))
+        return odds[:, recipe.classes.index(example.label)] / odds.sum(axis=1)
+
+    def image_text_vectors(self, example: Example, data: Dataset, cache: Cache) -> np.ndarray:
+        key = self._view_key(example, data, self._image_text_digest)
+        return cache.array("image-text", key, lambda: self._image_text.images(self.views(example, data, cache)))
+
+    def image_text_vector(self, example: Example, place: int, data: Dataset, cache: Cache) -> np.ndarray:
+        """Of one segment, as naming needs few of them."""
+        key = [*self._view_key(example, data, self._image_text_digest), place]
+        return cache.array(
+            "image-text", key, lambda: self._image_text.images([self.views(example, data, cache)[place]])[0]
+        )
+
+    def text_vectors(self, words: list[str], cache: Cache) -> np.ndarray:
+        prompts = [PROMPT.format(word.removeprefix("a ").removeprefix("an ")) for word in words]
+        return cache.array("words", [METHOD, self._image_text_digest, prompts], lambda: self._image_text.texts(prompts))
+
+    def _view_key(self, example: Example, data: Dataset, digest: str | None) -> list[object]:
+        return [data.manifest.look_of(example), self._mask_settings, self._spec.isolate, digest, self._precision]
 
     @cached_property
     def _mask_settings(self) -> list[object]:
         spec = self._spec
         if spec.segmenter == "slic":
             return [METHOD, "slic"]
+        if plugins.is_plugin(spec.segmenter):
+            return [METHOD, plugins.release_of("segmenter", spec.segmenter)]
         tuning = [*astuple(self._quality), self._sam2_precision] if spec.segmenter == "sam2" else []
-        return [METHOD, spec.segmenter, self._digest(spec.models.segmenter), *tuning]
+        return [METHOD, spec.segmenter, self._digests[spec.models.segmenter], *tuning]
+
+    @cached_property
+    def _image_text_digest(self) -> str:
+        return file_digest(image_text_file(self._spec))
 
     @property
     def _quality(self) -> Quality:
@@ -85,6 +116,8 @@ class Extractor:
             from fedcore.models.slic import superpixels
 
             return superpixels
+        if plugins.is_plugin(self._spec.segmenter):
+            return partial(plugins.segmented, self._spec.segmenter)
         folder = self._folder(self._spec.models.segmenter)
         if self._spec.segmenter == "sam2-meta":
             from fedcore.models.sam2.meta import MetaSegmenter
@@ -95,18 +128,17 @@ class Extractor:
         return Sam2Segmenter(folder, self._quality, self._device, self._sam2_precision)
 
     @cached_property
-    def _embedder(self) -> Embedder:
+    def _embedder(self) -> Callable[[list[np.ndarray]], np.ndarray]:
+        if plugins.is_plugin(self._spec.models.embedder):
+            return partial(plugins.embedded, self._spec.models.embedder)
         return Embedder(self._folder(self._spec.models.embedder), self._spec.embed_size, self._device, self._precision)
 
     @cached_property
     def _image_text(self) -> ImageText:
-        return load_image_text(self._folder(self._spec.models.image_text), self._device, self._precision)
+        return load_image_text(image_text_file(self._spec).parent, self._device, self._precision)
 
     def _folder(self, model: str) -> Path:
         return self._files[model].parent
-
-    def _digest(self, model: str) -> str:
-        return file_digest(self._files[model])
 
 
 @lru_cache(maxsize=1)

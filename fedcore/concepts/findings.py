@@ -1,88 +1,67 @@
-"""What concept discovery found: the dictionary, and each concept's figures put together from the sites' sums."""
+"""What concept discovery found: the dictionary, and each concept's figures."""
 
-import json
-from pathlib import Path
+from collections.abc import Collection
+from typing import Any, Literal
 
-import numpy as np
-from safetensors.numpy import save
+from pydantic import Field, model_validator
 
-from fedcore.bus.values import Array, Value
-from fedcore.concepts.curation import Centres
-from fedcore.concepts.recipe import Recipe
-from fedcore.concepts.tasks import PICTURES, Effects, Pictures
-from fedcore.concepts.tcav import Sensitivities
-from fedcore.files import write_whole
+from fedcore.bus.values import Value
+from fedcore.concepts.assessing import Interval, Tcav
+from fedcore.concepts.clustering import Curves
+from fedcore.concepts.comparing import Change
+from fedcore.concepts.completeness import Completeness
+from fedcore.concepts.dictionary import Dictionary
+from fedcore.concepts.galleries import Atlas
+from fedcore.concepts.naming import Naming
+from fedcore.spec.concepts import ConceptSpec
 
-DICTIONARY_FORMAT = 1
-
-
-class Dictionary(Value):
-    """All that it takes to find these concepts in a new image."""
-
-    recipe: Recipe
-    layer: str
-    centres: Centres
-    cavs: Array  # (concepts, channels)
-
-    def ids(self) -> list[str]:
-        labels = self.centres.classes
-        return [f"{self.recipe.classes[label]}/{np.sum(labels[: n + 1] == label)}" for n, label in enumerate(labels)]
-
-    def save(self, path: Path) -> None:
-        about = {
-            "format": DICTIONARY_FORMAT,
-            "ids": self.ids(),
-            "classes": self.recipe.classes,
-            "layer": self.layer,
-            "settings": self.recipe.spec.model_dump(by_alias=True, exclude_none=True),
-            "digests": self.recipe.digests,
-        }
-        arrays = {"centroids": self.centres.centroids, "classes": self.centres.classes, "cavs": self.cavs}
-        write_whole(path, save(arrays, metadata={"fedcore": json.dumps(about)}))
+Flag = Literal["one site", "few sites", "few images"]
 
 
 class Concept(Value):
     id: str
     label: str
+    source: Literal["found", "examples", "prompt"] = "found"
     support: dict[str, int]  # images that have it, by site
-    effect: float | None
-    area: float | None
-    score: float | None
-    sensitivity: float | None
-    score_by_site: dict[str, float]
-    gallery: list[tuple[str, bytes]]  # site and JPEG
+    flags: list[Flag] = Field(default_factory=list)
+    naming: Naming | None = None
+    silhouette: float | None = None
+    effect: float | None = None
+    effect_interval: Interval | None = None
+    area: float | None = None
+    tcav: Tcav
+    by_layer: dict[str, Tcav] = Field(default_factory=dict)  # at the further layers
+    by_round: list[tuple[int, Tcav]] = Field(default_factory=list)
+    gallery: list[tuple[str, bytes]] = Field(default_factory=list)  # site and JPEG
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_its_scores_together(cls, given: Any) -> Any:
+        """A hub may hold results that have three untested scores, and no `tcav`."""
+        if not isinstance(given, dict) or "tcav" in given:
+            return given
+        rest = dict(given)
+        tcav = {name: rest.pop(name, None) for name in ("score", "sensitivity")} | {
+            "by_site": rest.pop("score_by_site", {})
+        }
+        return rest | {"tcav": tcav}
 
 
 class Findings(Value):
     dictionary: Dictionary
-    concepts: list[Concept]
+    concepts: list[Concept]  # in the dictionary's order, and then the user's own
     warnings: list[str]
+    changes: list[Change] | None = None  # since the dictionary that the run started from
+    completeness: Completeness | None = None
+    curves: dict[str, Curves] = Field(default_factory=dict)
+    atlas: Atlas | None = None
 
 
-def describe(
-    dictionary: Dictionary, scores: dict[str, Sensitivities], effects: dict[str, Effects], shown: dict[str, Pictures]
-) -> list[Concept]:
-    pictures = sorted(((site, p) for site in shown for p in shown[site].pictures), key=lambda item: -item[1].typicality)
-    concepts = []
-    for n, (name, label) in enumerate(zip(dictionary.ids(), dictionary.centres.classes, strict=True)):
-        support = {site: int(sums.images[n]) for site, sums in effects.items()}
-        scored = {site: sums for site, sums in scores.items() if sums.images[n] and dictionary.cavs[n].any()}
-        held_out = sum(sums.images[n] for sums in scored.values())
-        concepts.append(
-            Concept(
-                id=name,
-                label=dictionary.recipe.classes[label],
-                support=support,
-                effect=_mean([sums.fall[n] for sums in effects.values()], sum(support.values())),
-                area=_mean([sums.area[n] for sums in effects.values()], sum(support.values())),
-                score=_mean([sums.positive[n] for sums in scored.values()], held_out),
-                sensitivity=_mean([sums.cosine[n] for sums in scored.values()], held_out),
-                score_by_site={site: sums.positive[n] / sums.images[n] for site, sums in scored.items()},
-                gallery=[(site, picture.jpeg) for site, picture in pictures if picture.concept == n][:PICTURES],
-            )
-        )
-    return concepts
-
-
-def _mean(sums: list[float], count: int) -> float | None:
-    return sum(sums) / count if count else None
+def flags_of(support: dict[str, int], could_have_it: Collection[str], spec: ConceptSpec) -> list[Flag]:
+    """Sites that lack the class say nothing of its concepts."""
+    sites, flags = sum(map(bool, support.values())), list[Flag]()
+    if 0 < sites < min(spec.least_sites, len(could_have_it)):
+        flags.append("one site" if sites == 1 else "few sites")
+    if sum(support.values()) < spec.least_images:
+        flags.append("few images")
+    return flags

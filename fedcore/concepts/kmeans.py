@@ -4,6 +4,7 @@ No segment is ever picked as a centroid. The start is the pooled mean, and clust
 (Linde, Buzo and Gray 1980). Every class and restart moves in the same round, so arrays begin (classes, restarts, K).
 """
 
+from collections.abc import Iterator
 from typing import Annotated, Self
 
 import numpy as np
@@ -26,62 +27,107 @@ class ClusterSums(Value):
     @classmethod
     def of(cls, embeddings: np.ndarray, classes: np.ndarray, centroids: np.ndarray, live: np.ndarray) -> Self:
         total = cls.zero(centroids)
-        for label in np.unique(classes):
-            points = embeddings[classes == label]
-            for restart in range(centroids.shape[1]):
-                owners = nearest(points, centroids[label, restart], live[label, restart])
-                members = owners == np.arange(centroids.shape[2])[:, None]
-                total.sums[label, restart], total.counts[label, restart] = members @ points, members.sum(axis=1)
+        for group, points, owners in assigned(embeddings, classes, centroids, live):
+            members = owners == np.arange(centroids.shape[2])[:, None]
+            total.sums[group], total.counts[group] = members @ points, members.sum(axis=1)
         return total
+
+    def capped(self, most: int) -> "ClusterSums":
+        """The same means, with the weight of at `most` so many segments."""
+        counts = self.counts.clip(max=most)
+        return ClusterSums(sums=self.sums * (counts / self.counts.clip(min=1))[..., None], counts=counts)
 
 
 class Clusters(Value):
     centroids: Array  # (classes, restarts, K, features)
     live: Array  # which of the K are in use
     counts: Array
-    steps: int = 0
+    wanted: Array  # (classes, restarts): clusters are split while there are fewer
+    history: Array  # (steps, classes, restarts): a segment's mean squared distance to its centroid
     settled: bool = False
 
     @classmethod
-    def one_each(cls, classes: int, restarts: int, k: int, features: int) -> Self:
-        """Its first step moves the one live centroid to the class's pooled mean."""
-        live = np.zeros((classes, restarts, k), bool)
+    def at(cls, centroids: np.ndarray, live: np.ndarray, wanted: np.ndarray | int = 0) -> Self:
+        groups = live.shape[:2]
+        counts, history = np.zeros(live.shape, np.int64), np.zeros((0, *groups))
+        return cls(centroids=centroids, live=live, counts=counts, wanted=np.full(groups, wanted), history=history)
+
+    @classmethod
+    def one_each(cls, classes: int, sizes: list[int], features: int) -> Self:
+        """With a restart for each of `sizes`. Its first step moves the one live centroid to the class's pooled mean."""
+        live = np.zeros((classes, len(sizes), max(sizes)), bool)
         live[..., 0] = True
-        return cls(centroids=np.zeros((*live.shape, features)), live=live, counts=np.zeros(live.shape, np.int64))
+        return cls.at(np.zeros((*live.shape, features)), live, np.array(sizes))
+
+    @property
+    def steps(self) -> int:
+        return len(self.history)
 
     @property
     def scatter(self) -> np.ndarray:
         """Each cluster's summed squared distance to its mean. Embeddings have length 1, so it needs no further sum."""
         return self.counts * (1 - (self.centroids**2).sum(axis=-1))
 
+    @property
+    def has_room(self) -> bool:
+        is_short = np.count_nonzero(self.counts, axis=-1) < self.wanted
+        return bool((is_short & (self.scatter > NO_SCATTER).any(axis=-1)).any())
+
     def moved_to(self, total: ClusterSums) -> "Clusters":
         counts = total.counts[..., None]
         centroids = np.where(counts > 0, total.sums / np.maximum(counts, 1), self.centroids)
         settled = np.allclose(centroids, self.centroids, rtol=0, atol=1e-12)
-        return Clusters(centroids=centroids, live=self.live, counts=total.counts, steps=self.steps + 1, settled=settled)
+        moved = self.model_copy(update={"centroids": centroids, "counts": total.counts, "settled": settled})
+        mean = moved.scatter.sum(axis=-1) / total.counts.sum(axis=-1).clip(min=1)
+        return moved.model_copy(update={"history": np.concatenate([self.history, mean[None]])})
 
     def split(self, random: np.random.Generator) -> "Clusters":
         """Halves the most scattered clusters by random planes, into the places that are unused or have run empty."""
         centroids, live, scatter = self.centroids.copy(), self.counts > 0, self.scatter
         for group in np.ndindex(live.shape[:2]):
             widest = [k for k in np.argsort(-scatter[group], kind="stable") if scatter[group][k] > NO_SCATTER]
-            for parent, child in zip(widest, np.flatnonzero(~live[group]), strict=False):
+            for parent, child in zip(widest, np.flatnonzero(~live[group][: self.wanted[group]]), strict=False):
                 nudge = NUDGE * random.standard_normal(centroids.shape[-1])
                 centroids[group][[parent, child]] = centroids[group][parent] + [nudge, -nudge]
                 live[group][child] = True
-        return Clusters(centroids=centroids, live=live, counts=self.counts, steps=self.steps)
+        return self.model_copy(update={"centroids": centroids, "live": live, "settled": False})
 
-    def tightest(self) -> tuple[np.ndarray, np.ndarray]:
-        """From each class's best restart, largest first: the centroids (concepts, features), and their classes."""
-        centroids, classes = [], []
-        for label, restart in enumerate(self.scatter.sum(axis=-1).argmin(axis=-1)):
-            counts = self.counts[label, restart]
-            order = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
-            centroids.append(self.centroids[label, restart, order])
-            classes.append(np.full(len(order), label))
-        return np.concatenate(centroids), np.concatenate(classes)
+    def tightest(self, restarts: int) -> "Clusters":
+        """Of each run of so many `restarts`, the one with the least scatter."""
+        scatter = self.scatter.sum(axis=-1).reshape(len(self.live), -1, restarts)
+        best = np.arange(len(self.live))[:, None], restarts * np.arange(scatter.shape[1]) + scatter.argmin(axis=-1)
+        return Clusters(
+            centroids=self.centroids[best],
+            live=self.counts[best] > 0,
+            counts=self.counts[best],
+            wanted=self.wanted[best],
+            history=self.history[:, *best],
+        )
 
 
-def nearest(points: np.ndarray, centroids: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+def assigned(
+    embeddings: np.ndarray, classes: np.ndarray, centroids: np.ndarray, live: np.ndarray
+) -> Iterator[tuple[tuple[int, int], np.ndarray, np.ndarray]]:
+    """For each class and restart that has a cluster: those two, the class's points, and each one's cluster."""
+    for label in np.unique(classes):
+        points = embeddings[classes == label]
+        for restart in np.flatnonzero(live[label].any(axis=1)).tolist():
+            yield (label, restart), points, nearest(points, centroids[label, restart], live[label, restart])
+
+
+def silhouettes(points: np.ndarray, owners: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Each point's, by cosine distance, from all sites' `sums` and `counts`. It is 0 for one that is alone.
+
+    Between unit vectors, the mean distance from x to a cluster is 1 − x·sum / count.
+    """
+    distances, own = counts - points @ sums.T, owners[:, None] == np.arange(len(counts))
+    within = distances[own] / (counts[owners] - 1).clip(min=1)  # x is at distance 0 from itself
+    without = np.where(own | (counts == 0), np.inf, distances / counts.clip(min=1)).min(axis=1)
+    is_defined = (counts[owners] > 1) & np.isfinite(without)
+    without = np.where(is_defined, without, 0)
+    return np.where(is_defined, (without - within) / np.maximum(within, without).clip(min=1e-12), 0).clip(-1, 1)
+
+
+def nearest(points: np.ndarray, centroids: np.ndarray, allowed: np.ndarray | bool = True) -> np.ndarray:
     """By Euclidean distance. `allowed` is (centroids,), or (points, centroids)."""
     return np.where(allowed, (centroids**2).sum(axis=1) - 2 * points @ centroids.T, np.inf).argmin(axis=1)

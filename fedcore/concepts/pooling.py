@@ -50,5 +50,5 @@ def work_on(shard: Shard, cache: Cache, tick: Callable[[], None]) -> None:
     extractor = extractor_for(job.recipe.spec, job.precision)
     for example in data.manifest.examples[shard.number * job.images_in_a_shard :][: job.images_in_a_shard]:
         tick()
-        if len(extractor.embeddings(example, data, cache)) and job.recipe.spec.filter == "class":
-            extractor.class_chances(example, job.recipe.classes, data, cache)
+        if len(extractor.embeddings(example, data, cache)) and job.recipe.spec.reads_every_segment:
+            extractor.image_text_vectors(example, data, cache)

@@ -2,9 +2,8 @@
 
 from fedcore.bus.values import Value
 from fedcore.errors import InputError, listing
-from fedcore.models.catalogue import weight_files
-from fedcore.models.weights import file_digest
-from fedcore.spec.experiment import ConceptSpec
+from fedcore.models.catalogue import digests_of
+from fedcore.spec.concepts import ConceptSpec
 
 
 class Recipe(Value):
@@ -13,7 +12,10 @@ class Recipe(Value):
     features: int  # the embedder's width
     digests: dict[str, str]  # of the foundation models
 
+    @property
+    def class_prompts(self) -> list[str]:
+        return [name.replace("_", " ") for name in self.classes]
+
     def check_models(self) -> None:
-        files = weight_files(self.spec)
-        if differing := [name for name, path in files.items() if file_digest(path) != self.digests[name]]:
+        if differing := [name for name, digest in digests_of(self.spec).items() if digest != self.digests.get(name)]:
             raise InputError(f"Its copy of {listing(differing)} differs from the other sites'. Give it the same files.")

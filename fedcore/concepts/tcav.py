@@ -22,19 +22,21 @@ class Sensitivities(Value):
     images: Annotated[Array, Bounds(low=0)]
     positive: Annotated[Array, Bounds(low=0)]  # images whose logit rises along the CAV
     cosine: Array  # between gradient and CAV, summed
+    square: Annotated[Array, Bounds(low=0)]  # of that cosine
 
     @classmethod
     def zero(cls, concepts: int) -> Self:
-        return cls(
-            images=np.zeros(concepts, np.int64), positive=np.zeros(concepts, np.int64), cosine=np.zeros(concepts)
-        )
+        images, positive = np.zeros((2, concepts), np.int64)
+        return cls(images=images, positive=positive, cosine=np.zeros(concepts), square=np.zeros(concepts))
 
     def count(self, gradients: np.ndarray, cavs: np.ndarray, concepts: np.ndarray) -> None:
-        """Adds images' `gradients` (images, channels) to those `concepts`."""
+        """Adds images' `gradients` (images, channels) to those of the `concepts` that have a CAV."""
+        concepts = concepts & cavs.any(axis=1)
         cosines = unit(gradients) @ cavs[concepts].T
         self.images[concepts] += len(gradients)
         self.positive[concepts] += (cosines > 0).sum(axis=0)
         self.cosine[concepts] += cosines.sum(axis=0)
+        self.square[concepts] += (cosines**2).sum(axis=0)
 
 
 def fit_cav(concept: np.ndarray, negatives: np.ndarray) -> np.ndarray:
@@ -42,13 +44,25 @@ def fit_cav(concept: np.ndarray, negatives: np.ndarray) -> np.ndarray:
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
 
-    is_concept = np.arange(len(concept) + len(negatives)) < len(concept)
+    if not (len(concept) and len(negatives)):
+        return np.zeros(concept.shape[1])
+    both, is_concept = (
+        np.vstack([concept, negatives], dtype=float),
+        np.arange(len(concept) + len(negatives)) < len(concept),
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # the direction settles long before the length
-        model = LogisticRegression(class_weight="balanced", max_iter=500).fit(
-            np.vstack([concept, negatives]), is_concept
-        )
+        model = LogisticRegression(class_weight="balanced", max_iter=500).fit(both - both.mean(axis=0), is_concept)
     return unit(model.coef_[0])
+
+
+def logistic_loss(
+    centred: np.ndarray, signs: np.ndarray, weights: np.ndarray, cav: np.ndarray
+) -> tuple[float, np.ndarray]:
+    """Summed over examples with those `weights`, and its gradient. The `cav`'s last number is its intercept."""
+    margins = signs * (centred @ cav[:-1] + cav[-1])
+    slopes = -weights * signs * np.exp(-np.logaddexp(0, margins))
+    return float(weights @ np.logaddexp(0, -margins)), np.append(slopes @ centred, slopes.sum())
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:

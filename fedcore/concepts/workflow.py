@@ -1,127 +1,142 @@
-"""Segment, embed, cluster, fit CAVs and score them."""
+"""Segment, embed and cluster; fit, score and test CAVs; name and show the concepts."""
 
-import math
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
-from fedcore.bus.values import Value
+from fedcore.bus.blobs import Parcel
 from fedcore.census.workflow import Census, welcome
-from fedcore.concepts.curation import Centres
-from fedcore.concepts.findings import Dictionary, Findings, describe
-from fedcore.concepts.kmeans import Clusters
+from fedcore.concepts.assessing import Assessment, assess, mean_interval
+from fedcore.concepts.clustering import Clustering, carry_on, cluster, grow, settle
+from fedcore.concepts.comparing import changes
+from fedcore.concepts.completeness import completeness
+from fedcore.concepts.curation import curate
+from fedcore.concepts.dictionary import Dictionary
+from fedcore.concepts.effects import Effects, MeasureEffects
+from fedcore.concepts.findings import Concept, Findings, flags_of
+from fedcore.concepts.galleries import atlas, galleries
+from fedcore.concepts.naming import name
+from fedcore.concepts.planning import Layer, Plan
 from fedcore.concepts.recipe import Recipe
-from fedcore.concepts.tasks import AssignSegments, FitCavs, MeasureEffects, NameModels, ScoreCavs, ShowSegments
-from fedcore.errors import FedcoreError, InputError, listing
-from fedcore.federation.site import seeded
+from fedcore.errors import listing
 from fedcore.federation.steps import Federation
 from fedcore.models.classifier import Classifier
-from fedcore.spec.classifiers import architecture_of
-from fedcore.spec.experiment import ConceptSpec
-
-STEPS_BETWEEN_SPLITS = 4
-MOST_STEPS = 100
-
-
-class Layer(Value):
-    name: str
-    channels: int
-    warnings: list[str]
-
-
-class Plan(Value):
-    recipe: Recipe
-    layer: Layer
-
-
-async def prepare(fed: Federation, model: Classifier, spec: ConceptSpec) -> Plan:
-    """Finds whatever would stop concept discovery, before hours go into training."""
-    fed.announce("Checking the sites' models")
-    layer = await fed.compute("layer", Layer, lambda: _inspect_layer(model, spec.layer))
-    (first, agreed), *others = (await fed.collect("models", NameModels(spec=spec))).items()
-    for site, equipment in others:
-        if equipment != agreed:
-            differing = [name for name, digest in agreed.digests.items() if equipment.digests.get(name) != digest]
-            raise InputError(
-                f"{first} and {site} have different copies of {listing(differing) or spec.models.embedder}, so their "
-                "numbers cannot be added. Give every site the same files, and start a new run."
-            )
-    recipe = Recipe(spec=spec, classes=model.card.classes, features=agreed.features, digests=agreed.digests)
-    return Plan(recipe=recipe, layer=layer)
 
 
 async def discover(
-    fed: Federation, census: Census, model: Classifier, plan: Plan, seed: int
+    fed: Federation, census: Census, model: Classifier, plan: Plan, seed: int, rounds: Mapping[int, Parcel]
 ) -> tuple[Findings, Census]:
-    """A site that comes while the others segment, which is the long part, still joins."""
-    recipe, layer = plan.recipe, plan.layer
+    """`rounds` has earlier models on the shelf. A site that comes while the others segment still joins."""
+    recipe, (layer, *further), earlier = plan
     start = await grow(fed.among(census.sites), recipe, seed)
     census = await welcome(fed, census)
     fed = fed.among(census.sites)
-    centroids, classes = (await cluster(fed, recipe, start)).tightest()
-    centres = Centres(centroids=centroids, classes=classes)
+    start = await carry_on(fed, recipe, earlier, start) if earlier else start
+    found = await settle(fed, recipe, await cluster(fed, recipe, start, seed), earlier)
+    centres, (targets, about) = found.centres, _targets(recipe, found)
 
-    fed.announce("Fitting CAVs")
-    fit = FitCavs(recipe=recipe, centres=centres, model=model, layer=layer.name, channels=layer.channels)
-    cavs = (await fed.sum("cavs", fit)).averaged()
-    fed.announce("Scoring with TCAV")
-    scores = await fed.collect("scores", ScoreCavs(model=model, layer=layer.name, cavs=cavs, classes=classes))
+    curation = await curate(fed, recipe, centres)
+    main = await assess(fed, curation, targets, model, layer)
+    by_layer, by_round = {}, {}
+    for index, other in enumerate(further):
+        by_layer[other.name] = await assess(
+            fed.within(f"layer-{index}"), curation, targets, model, other, f" at {other.name}"
+        )
+    for number, parcel in sorted(rounds.items()):
+        then, place = await fed.shelf.get(Classifier, parcel), fed.within(f"round-{number}")
+        by_round[number] = await assess(place, curation, targets, then, layer, f" for round {number}")
     fed.announce("Measuring effects")
-    effects = await fed.collect("effects", MeasureEffects(recipe=recipe, centres=centres, model=model))
-    fed.announce("Collecting galleries")
-    pictures = await fed.collect("galleries", ShowSegments(recipe=recipe, centres=centres), wait_for="deadline")
+    effects = await fed.collect("effects", MeasureEffects(curation=curation, model=model))
+    complete = await completeness(fed, recipe, centres, model)
+    namings, unnamed = await name(fed, recipe, centres)
 
-    dictionary = Dictionary(recipe=recipe, layer=layer.name, centres=centres, cavs=cavs)
-    bare = [name for label, name in enumerate(recipe.classes) if label not in classes]
-    warnings = layer.warnings + ([f"There are no concepts for {listing(bare)}: no segments were kept."] if bare else [])
-    concepts = describe(dictionary, scores, effects, pictures)
-    return Findings(dictionary=dictionary, concepts=concepts, warnings=warnings), census
-
-
-async def grow(fed: Federation, recipe: Recipe, seed: int) -> Clusters:
-    """A start for k-means that shows no single segment: the pooled mean, doubled until there are enough."""
-    spec = recipe.spec
-    doublings = math.ceil(math.log2(spec.per_class)) + 1  # one to spare, for halves that ran empty
-    fed.announce("Segmenting images")  # which the sites must do to answer the first step
-    mean = await _lloyd_step(
-        fed, recipe, Clusters.one_each(len(recipe.classes), spec.restarts, spec.per_class, recipe.features)
+    dictionary = Dictionary(
+        recipe=recipe,
+        layer=layer.name,
+        centres=centres,
+        ids=found.ids,
+        cavs=main.cavs[: len(centres)],
+        own_cavs=main.cavs[len(centres) :] if recipe.spec.own else None,
+        names={concept: naming.words[0][0] for concept, naming in zip(found.ids, namings, strict=True) if naming},
+        scores={
+            concept: one.score for concept, one in zip(found.ids, main.scores, strict=False) if one.score is not None
+        },
+        **_inherited(earlier, found.ids),
     )
-    if not mean.counts.any():
-        raise FedcoreError('No site kept any segment. Try "segmenter: slic" or "filter: none" in spec.concepts.')
-
-    async def step(fed: Federation, clusters: Clusters) -> Clusters:
-        fed.announce("Splitting clusters", clusters.steps - 1, doublings * STEPS_BETWEEN_SPLITS)
-        if (clusters.steps - 1) % STEPS_BETWEEN_SPLITS == 0:
-            clusters = clusters.split(seeded(seed, "split", str(clusters.steps)))
-        return await _lloyd_step(fed, recipe, clusters)
-
-    return await fed.loop("grow", mean, step, until=lambda clusters: clusters.steps > doublings * STEPS_BETWEEN_SPLITS)
-
-
-async def cluster(fed: Federation, recipe: Recipe, start: Clusters) -> Clusters:
-    async def step(fed: Federation, clusters: Clusters) -> Clusters:
-        fed.announce("Clustering", clusters.steps - start.steps, MOST_STEPS)
-        return await _lloyd_step(fed, recipe, clusters)
-
-    return await fed.loop("kmeans", start, step, until=lambda c: c.settled or c.steps == start.steps + MOST_STEPS)
-
-
-async def _lloyd_step(fed: Federation, recipe: Recipe, clusters: Clusters) -> Clusters:
-    total = await fed.sum("assign", AssignSegments(recipe=recipe, centroids=clusters.centroids, live=clusters.live))
-    return clusters.moved_to(total)
-
-
-def _inspect_layer(model: Classifier, chosen: str | None) -> Layer:
-    from fedcore.concepts.probe import Probe
-    from fedcore.models.layers import stage_before_last
-    from fedcore.models.networks import network_of
-
-    network, size = network_of(model), model.card.framing.size
-    usual = architecture_of(model.card.architecture).concept_layer or stage_before_last(network)
-    name = usual if chosen is None else chosen
-    probe = Probe(network, name)
-    warning = (
-        f"Only pooling and one linear layer follow {name}, so every TCAV score there is 0 or 1. "
-        f"Set spec.concepts.layer to an earlier layer, such as {usual}."
+    mapped = await atlas(fed, recipe, centres)
+    pictures = await galleries(fed, recipe, centres, [f"{id} {dictionary.name_of(id) or ''}" for id in found.ids])
+    for described, naming, gallery, silhouette in zip(about, namings, pictures, found.silhouettes, strict=False):
+        described |= {"naming": naming, "gallery": gallery, "silhouette": silhouette}
+    concepts = [
+        Concept(
+            **about[n],
+            **_presence(effects, concept, about[n], census, recipe),
+            tcav=main.scores[n],
+            by_layer={at: one.scores[n] for at, one in by_layer.items()},
+            by_round=[(number, one.scores[n]) for number, one in by_round.items()],
+        )
+        for n, (concept, _) in enumerate(targets)
+    ]
+    warners: tuple[Layer | Assessment, ...] = (*plan.layers, main, *by_layer.values(), *by_round.values())
+    findings = Findings(
+        dictionary=dictionary,
+        concepts=concepts,
+        warnings=[*(warning for one in warners for warning in one.warnings), *_warnings(concepts, recipe), *unnamed],
+        changes=changes(earlier, dictionary) if earlier else None,
+        completeness=complete,
+        curves=found.curves,
+        atlas=mapped,
     )
-    channels = probe.activations(np.zeros((1, size, size, 3), np.uint8)).shape[1]
-    return Layer(name=name, channels=channels, warnings=[warning] if probe.is_followed_by_a_line() else [])
+    return findings, census
+
+
+def _targets(recipe: Recipe, found: Clustering) -> tuple[np.ndarray, list[dict[str, Any]]]:
+    """Each concept with each class that it is scored for, and what such a pair is called."""
+    pairs, classes = list(enumerate(found.centres.classes)), recipe.classes
+    about = [{"id": concept, "label": classes[label]} for concept, (_, label) in zip(found.ids, pairs, strict=True)]
+    for concept, own in enumerate(recipe.spec.own or (), len(pairs)):
+        for label in dict.fromkeys(own.classes or classes):
+            pairs.append((concept, classes.index(label)))
+            about.append(
+                {"id": f"{label}/{own.name}", "label": label, "source": "prompt" if own.prompt else "examples"}
+            )
+    return np.array(pairs, np.int64), about
+
+
+def _inherited(earlier: Dictionary | None, ids: list[str]) -> dict[str, Any]:
+    if earlier is None:
+        return {}
+    return {
+        "renamed": {concept: given for concept, given in earlier.renamed.items() if concept in ids},
+        "retired": [*earlier.retired, *(concept for concept in earlier.ids if concept not in ids)],
+        "ancestors": [*earlier.ancestors, earlier.mark],
+    }
+
+
+def _presence(
+    effects: dict[str, Effects], n: int, about: dict[str, Any], census: Census, recipe: Recipe
+) -> dict[str, Any]:
+    support, is_found = {site: int(sums.images[n]) for site, sums in effects.items()}, "source" not in about
+    peers = [site for site in support if is_found and census.sites[site].images.get("train", {}).get(about["label"])]
+    figures: dict[str, Any] = {"support": support, "flags": flags_of(support, peers, recipe.spec)}
+    if is_found and (images := sum(support.values())):
+        fall, square, area = np.sum([(sums.fall[n], sums.square[n], sums.area[n]) for sums in effects.values()], axis=0)
+        figures |= {
+            "effect": fall / images,
+            "effect_interval": mean_interval(fall, square, images),
+            "area": area / images,
+        }
+    return figures
+
+
+def _warnings(concepts: list[Concept], recipe: Recipe) -> Iterator[str]:
+    if bare := [
+        label for label in recipe.classes if not any(c.label == label and c.source == "found" for c in concepts)
+    ]:
+        yield f"There are no concepts for {listing(bare)}: no segments were kept."
+    for site in sorted({site for concept in concepts for site in concept.support}):
+        if alone := [concept.id for concept in concepts if concept.flags == ["one site"] and concept.support.get(site)]:
+            yield f"Only {site} has {listing(alone)}. That may be a mark of the site, and not of the class."
+    if unmet := {c.id.rpartition("/")[2] for c in concepts if c.source == "prompt" and not any(c.support.values())}:
+        yield f"No segment fits the prompt of {listing(sorted(unmet))}. Try other words, or give a folder of examples."

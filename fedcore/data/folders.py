@@ -11,36 +11,49 @@ from fedcore.data.manifest import Example, Manifest, Origin, Progress, Skipped, 
 from fedcore.errors import DataError
 
 SPLIT_FOLDERS: dict[str, Split] = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+CONCEPTS = "_concepts"  # holds a folder of examples for each of the user's own concepts, and is no class
 CLUTTER = {"__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir"}
 
 
 def scan_folders(root: Path, wanted: Collection[str] | None, progress: Progress) -> Manifest:
     parts = _split_folders(root)
     present = frozenset(parts.values())
-    files: list[tuple[Path, str, Split]] = []
+    files: list[tuple[Path, str, Split | None]] = []  # a concept's example is in no split
     classes, skipped = set(), []
     for part, split in parts.items():
         for entry in visible(part):
             if not entry.is_dir():
                 if entry.suffix.lower() not in (".txt", ".md", ".csv", ".json", ".yaml"):
                     skipped.append(Skipped(str(entry.relative_to(root)), "it is not inside a class folder"))
-            elif (label := class_name(entry.name)) and (wanted is None or label in wanted):
+            elif (label := class_name(entry.name)) != CONCEPTS and (wanted is None or label in wanted):
                 classes.add(label)
                 files += [(path, label, split) for path in files_below(entry)]
 
-    examples = []
-    for done, (path, label, split) in enumerate(files):
+    for folder in visible(root / CONCEPTS) if (root / CONCEPTS).is_dir() else ():
+        if folder.is_dir():
+            files += [(path, class_name(folder.name), None) for path in files_below(folder)]
+
+    examples, of_concepts = [], []
+    for done, (path, label, given) in enumerate(files):
         progress(done, len(files))
         name = str(path.relative_to(root))
         try:
             digest, _ = read_image(path)
         except UnreadableImageError as error:
             skipped.append(Skipped(name, str(error)))
+            continue
+        if given:
+            examples.append(Example(name, None, label, digest, split_of(digest, given, present)))
         else:
-            examples.append(Example(name, None, label, digest, split_of(digest, split, present)))
+            of_concepts.append(Example(name, None, label, digest, "train"))
     empty = sorted(classes - {example.label for example in examples})
-    origins = [Origin(str(root.absolute()))]
-    return Manifest(origins=origins, examples=in_order(examples), skipped=skipped, empty_classes=empty)
+    return Manifest(
+        origins=[Origin(str(root.absolute()))],
+        examples=in_order(examples),
+        skipped=skipped,
+        empty_classes=empty,
+        concept_examples=in_order(of_concepts),
+    )
 
 
 def visible(folder: Path) -> list[Path]:
@@ -51,7 +64,7 @@ def visible(folder: Path) -> list[Path]:
 
 
 def _split_folders(root: Path) -> dict[Path, Split]:
-    folders = [entry for entry in visible(root) if entry.is_dir()]
+    folders = [entry for entry in visible(root) if entry.is_dir() and entry.name != CONCEPTS]
     names = {folder.name.lower() for folder in folders}
     if "train" in names and names <= SPLIT_FOLDERS.keys():
         return {folder: SPLIT_FOLDERS[folder.name.lower()] for folder in folders}

@@ -40,10 +40,12 @@ class Manifest(Value):
     skipped: list[Skipped] = []  # noqa: RUF012
     empty_classes: list[str] = []  # noqa: RUF012
     has_texts: bool = False  # in place of images
+    concept_examples: list[Example] = []  # noqa: RUF012  (of users' own concepts, whose folders are their labels)
 
     def fingerprint(self) -> str:
         """Equal for two manifests exactly when they give a run the same data."""
         content = [(self.look_of(example), example.label, example.split) for example in self.examples]
+        content += [(self.look_of(example), f"/{example.label}", "train") for example in self.concept_examples]
         return hashlib.sha256(repr(content).encode()).hexdigest()
 
     def look_of(self, example: Example) -> str:

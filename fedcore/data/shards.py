@@ -54,6 +54,9 @@ class Sharding:
                 update={
                     "origins": [origin._replace(camera=self._camera(index, seed)) for origin in manifest.origins],
                     "examples": hand,
+                    "concept_examples": [
+                        e for e in manifest.concept_examples if int(sites * uniform(e.digest, f"site:{seed}")) == index
+                    ],
                     "skipped": manifest.skipped[index::sites],  # these have no content to go by, and must count once
                 }
             )

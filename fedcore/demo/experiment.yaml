@@ -20,6 +20,9 @@ spec:
     perClass: 12 # with 10, bfloat16 puts other small things into the stamp's cluster
     imagesPerClass: 6
     pointsPerSide: 8 # the scenes hold nothing small
+    testImagesPerClass: 0
+    named: 1
+    vocabulary: [stamp, ruler, cat, fur, eye, cup, saucer, spoon, face, hair, space suit, helmet, flag, blurred wall]
   provenance:
     keepRounds: 0
     sampleSize: 2

@@ -113,7 +113,8 @@ class Host:
             del self._recent[oldest]
         random = seeded(assignment.seed, name, assignment.step)
         state = State(self._settings.run_folder(run) / "staged", assignment.step, assignment.counted)
-        return Site(name, data, Cache(self._settings.cache), random, progress, memory, state, self._pool)
+        gallery = self._settings.cache / "galleries" / token(name) / f"{token(run)}.html"
+        return Site(name, data, Cache(self._settings.cache), random, progress, memory, state, self._pool, gallery)
 
     def _frozen_data(self, assignment: Assignment, progress: Progress) -> Dataset:
         folder = self._settings.run_folder(assignment.run)

@@ -82,6 +82,7 @@ class Replies(Generic[R]):
             reply = decode(self._task.reply_type(), encoded)
             if zero is not None:
                 check(reply, zero)
+            self._task.vet(reply)
             return reply
 
         for site in sorted(sites):

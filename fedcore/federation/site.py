@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -32,6 +33,7 @@ class Site:
     memory: dict[str, Any]
     state: State
     pool: Pool | None = None
+    gallery: Path | None = None  # for a page of pictures that may not leave. It outlasts the run.
 
     @property
     def precision(self) -> PoolPrecision | None:

@@ -28,6 +28,9 @@ class Task(Value, Generic[R]):
         """The sum of no replies. It declares a reply's shapes and types, and a task that is summed must have one."""
         return None
 
+    def vet(self, reply: R) -> None:
+        """Raises MalformedError for a reply of the declared shapes that no honest site could have given."""
+
     def most_bytes(self) -> int:
         """A larger reply is rejected before it is fetched."""
         zero = self.zero()

@@ -21,6 +21,7 @@ HEADING = "# `make docs` writes this file from the schema.\n"
 AS_THEY_ARE = ("description", "type", "enum", "pattern", "required", "minLength", "minItems", "maxItems", "multipleOf")
 LARGEST_BOUND = 2**53  # Kubernetes holds bounds as doubles
 ANYTHING = {"x-kubernetes-preserve-unknown-fields": True}
+INT_OR_STRING = "x-kubernetes-int-or-string"
 COLUMNS = [
     {"name": "Phase", "type": "string", "jsonPath": ".status.phase"},
     {"name": "Round", "type": "integer", "jsonPath": ".status.round"},
@@ -73,7 +74,9 @@ def _spec() -> Schema:
         }
         for name in fields
     ]
-    fields["model"]["properties"]["weights"] |= _refused('names a file, which only "fedcore submit" can upload.')
+    uploaded = _refused('names a file, which only "fedcore submit" can upload.')
+    fields["model"]["properties"]["weights"] |= uploaded
+    fields["concepts"]["properties"]["dictionary"] |= uploaded
     for name in sorted(NOT_YET):  # an unknown field would be dropped in silence, unless the client asks for a check
         refusal = _refused("is not available in this version of fedcore. Remove it.")
         fields[name.removeprefix("spec.")] = {"type": "object", **ANYTHING, **refusal}
@@ -96,6 +99,8 @@ def _structural(given: Schema, definitions: dict[str, Schema]) -> Schema:
     given = next((choice for choice in choices if choice.get("type") != "null"), {}) | given
     if "$ref" in given:
         given = definitions[given["$ref"].rpartition("/")[2]] | given
+    if INT_OR_STRING in given:
+        return {key: given[key] for key in ("description", "pattern", INT_OR_STRING)} | _bounds(given)
     if "type" not in given:
         return {"description": given["description"], **ANYTHING}
     schema = {key: given[key] for key in AS_THEY_ARE if key in given} | _bounds(given)
@@ -103,9 +108,7 @@ def _structural(given: Schema, definitions: dict[str, Schema]) -> Schema:
         schema["enum"] = [given["const"]]
     if "items" in given:
         is_a_name = given["items"] == {"type": "string"}  # kubectl takes the classes in [0, 1] for numbers
-        schema["items"] = (
-            {"x-kubernetes-int-or-string": True} if is_a_name else _structural(given["items"], definitions)
-        )
+        schema["items"] = {INT_OR_STRING: True} if is_a_name else _structural(given["items"], definitions)
     if given.get("additionalProperties"):
         schema["additionalProperties"] = _structural(given["additionalProperties"], definitions)
     if "properties" in given:

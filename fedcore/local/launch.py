@@ -20,8 +20,8 @@ from fedcore.local.pulling import results_of
 from fedcore.local.sources import Sources
 from fedcore.local.supervision import supervise
 from fedcore.local.workspace import Workspace
-from fedcore.models.catalogue import weight_files
-from fedcore.models.classifier import Upload, weights_digest
+from fedcore.models.catalogue import digests_of, image_text_file
+from fedcore.models.classifier import Upload
 from fedcore.pipeline import Results
 from fedcore.report.folder import plot_round, write_run_folder
 from fedcore.spec.experiment import Experiment, Spec
@@ -47,7 +47,7 @@ def run_locally(
     _check_quorum(experiment.spec)
     held_out = check_held_out(sources.paths, experiment.spec)
     pools = [POOL] if "centralised" in (experiment.spec.evaluation.baselines or []) else []
-    weights = weights_digest(upload.weights) if upload else None
+    weights = upload.digest() if upload else None
     sources.check_apart_from(out)
     if earlier := workspace.identity():
         workspace.check_same(earlier, experiment, None, weights)
@@ -109,7 +109,10 @@ def _read_data(sources: Sources, spec: Spec, watcher: Watcher) -> dict[str, Mani
 def _fetch_models(spec: Spec, watcher: Watcher) -> None:
     if spec.concepts:
         watcher.show("Finding the models (a first run downloads them)", 0)
-        weight_files(spec.concepts)
+        digests_of(spec.concepts)
+        if spec.concepts.named:
+            with suppress(InputError):  # the run goes on without names, and says why
+                image_text_file(spec.concepts)
 
 
 async def _follow(

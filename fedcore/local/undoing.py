@@ -3,6 +3,7 @@
 import hashlib
 from pathlib import Path
 
+from fedcore.concepts.dictionary import dictionary_file
 from fedcore.errors import InputError, suggestion
 from fedcore.models.classifier import Undoing, Upload, weights_digest
 from fedcore.report.folder import read_experiment, read_model, read_summary
@@ -31,4 +32,9 @@ def repair_of(folder: Path, site: str, rounds: int) -> tuple[Experiment, Upload]
     mark = hashlib.sha256(repr([weights_digest(model.weights), site, rounds]).encode()).hexdigest()[:6]
     written["metadata"]["name"] = f"{earlier.metadata.name[:50].rstrip('.-')}-undo-{mark}"
     undoing = Undoing(run=earlier.metadata.name, site=site, contributions=contributions)
-    return Experiment.model_validate(written), Upload(weights=model.weights, card=model.card, undoing=undoing)
+    dictionary = None
+    if concepts := spec.get("concepts"):
+        concepts.pop("followEvery", None)
+        dictionary = dictionary_file(folder) if "dictionary" in concepts else None  # so that the ids stay
+    upload = Upload(weights=model.weights, card=model.card, undoing=undoing, dictionary=dictionary)
+    return Experiment.model_validate(written), upload

@@ -27,7 +27,7 @@ class Identity(Value):
     id: str
     experiment: Experiment
     data: dict[str, str]  # each site's fingerprint
-    weights: str | None = None  # the digest of a model that was trained elsewhere
+    weights: str | None = None  # the digest of what was uploaded
 
 
 class Workspace:
@@ -59,9 +59,10 @@ class Workspace:
         if difference := _difference(identity.experiment.as_written(), experiment.as_written(), ""):
             raise InputError(f"{self.folder} holds a different run: {difference}. {ELSEWHERE}")
         if weights != identity.weights:
-            raise InputError(
-                f"{self.folder} holds a run of other weights than {experiment.spec.model.weights}. {ELSEWHERE}"
-            )
+            spec = experiment.spec
+            files = {"weights": spec.model.weights, "concepts": spec.concepts and spec.concepts.dictionary}
+            other = " or ".join(f"other {kind} than {file}" for kind, file in files.items() if file)
+            raise InputError(f"{self.folder} holds a run of {other or 'another model'}. {ELSEWHERE}")
         if manifests is not None and _fingerprints(manifests) != identity.data:
             raise InputError(f"{self.folder} holds a run on other data or other sites. {ELSEWHERE}")
 

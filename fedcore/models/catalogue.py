@@ -6,27 +6,41 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from fedcore.errors import InputError
-from fedcore.models.weights import CONFIG_AND_WEIGHTS, model_folder, own_copy
-from fedcore.spec.experiment import ConceptSpec
+from fedcore.models.plugins import is_plugin, release_of
+from fedcore.models.weights import CONFIG_AND_WEIGHTS, file_digest, model_folder, own_copy
+from fedcore.spec.concepts import ConceptSpec
 
 SIGLIP_FILES = (*CONFIG_AND_WEIGHTS, "spiece.model", "tokenizer_config.json")
 OPEN_CLIP_FILES = ("open_clip_config.json", "open_clip_model.safetensors")
 
 
 def weight_files(spec: ConceptSpec) -> dict[str, Path]:
-    """The weights of each model that `spec` uses, by its name. Downloads what is not here yet."""
+    """The weights of each model that `spec` cannot do without, by its name. Downloads what is not here yet."""
     if spec.segmenter == "sam2-meta" and find_spec("sam2") is None:
         raise InputError('The segmenter "sam2-meta" needs the sam2 package. Install it with: pip install sam2==1.1.0')
-    needed: dict[str, tuple[str, ...]] = {spec.models.embedder: CONFIG_AND_WEIGHTS}
-    if spec.segmenter != "slic":
-        needed[spec.models.segmenter] = CONFIG_AND_WEIGHTS
-    if spec.filter == "class":
-        needed[spec.models.image_text] = _image_text_files(spec.models.image_text)
-    folders = {model: model_folder(model, files) for model, files in needed.items()}
-    for model, folder in folders.items():
-        if needed[model] == OPEN_CLIP_FILES and not own_copy(model):
-            _check_self_contained(model, folder / OPEN_CLIP_FILES[0])
-    return {model: folder / needed[model][1] for model, folder in folders.items()}
+    models = [] if is_plugin(spec.models.embedder) else [spec.models.embedder]
+    models += [spec.models.segmenter] if spec.segmenter.startswith("sam2") else []
+    files = {model: model_folder(model) / CONFIG_AND_WEIGHTS[1] for model in models}
+    return files | ({spec.models.image_text: image_text_file(spec)} if spec.reads_every_segment else {})
+
+
+def image_text_file(spec: ConceptSpec) -> Path:
+    model = spec.models.image_text
+    folder = model_folder(model, files := _image_text_files(model))
+    if files == OPEN_CLIP_FILES and not own_copy(model):
+        _check_self_contained(model, folder / OPEN_CLIP_FILES[0])
+    return folder / files[1]
+
+
+def digests_of(spec: ConceptSpec) -> dict[str, str]:
+    """What the sites must agree on: of each model the digest, and of each plugin the release."""
+    parts = {"segmenter": spec.segmenter, "filter": spec.filter, "embedder": spec.models.embedder}
+    releases = {f"{part} {name}": release_of(part, name) for part, name in parts.items() if is_plugin(name)}
+    return {model: file_digest(path) for model, path in weight_files(spec).items()} | releases
+
+
+def embedder_among(digests: dict[str, str], spec: ConceptSpec) -> str | None:
+    return digests.get(spec.models.embedder) or digests.get(f"embedder {spec.models.embedder}")
 
 
 def _check_self_contained(model: str, config: Path) -> None:

@@ -72,11 +72,16 @@ class Undoing(Value):
 
 
 class Upload(Value):
-    """A model that was trained elsewhere, as the command read it from its file."""
+    """What the command read from the files that an Experiment names."""
 
-    weights: Weights
+    weights: Weights  # of a model that was trained elsewhere, or none
     card: Card | None = None  # if fedcore wrote that file
     undoing: Undoing | None = None  # if it is an earlier run's, from which a site is to be taken out
+    dictionary: bytes | None = None  # the file of concepts to start from
+
+    def digest(self) -> str:
+        more = {"/dictionary": np.frombuffer(self.dictionary, np.uint8)} if self.dictionary else {}
+        return weights_digest(self.weights | more)
 
 
 class Classifier(Value):

@@ -38,7 +38,8 @@ class ImageText(ABC):
 
     @torch.inference_mode()
     def texts(self, texts: list[str]) -> np.ndarray:
-        return normalize(self._read(texts).float()).cpu().numpy()
+        vectors = [self._read(texts[start : start + BATCH]) for start in range(0, len(texts), BATCH)]
+        return normalize(torch.cat(vectors).float()).cpu().numpy()
 
     @abstractmethod
     def _see(self, inputs: Tensor) -> Tensor: ...

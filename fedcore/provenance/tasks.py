@@ -6,8 +6,8 @@ from typing import Annotated
 import numpy as np
 
 from fedcore.bus.values import Array, Value
+from fedcore.concepts.centres import Centres
 from fedcore.concepts.collection import collection_of
-from fedcore.concepts.curation import Centres
 from fedcore.concepts.recipe import Recipe
 from fedcore.concepts.segments import filled
 from fedcore.federation.site import Site

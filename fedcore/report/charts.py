@@ -31,7 +31,7 @@ def training_curves(train: Json) -> bytes:
         axes.legend(frameon=False)
     quality.set_ylim(bottom=min(quality.get_ylim()[0], 0.9), top=1.005)  # or a tiny change would look like a leap
     loss.set_ylim(bottom=0)
-    return _svg(figure)
+    return as_svg(figure)
 
 
 def monitor_curves(rounds: list[Json], best_round: int) -> bytes:
@@ -65,7 +65,7 @@ def monitor_curves(rounds: list[Json], best_round: int) -> bytes:
         axes.axhline(0, color=GREY, linewidth=0.8)
     area.set_ylim(0, 1)
     drift.set_ylim(bottom=0)
-    return _svg(figure)
+    return as_svg(figure)
 
 
 def reliability_diagram(bins: list[Json]) -> bytes:
@@ -76,7 +76,7 @@ def reliability_diagram(bins: list[Json]) -> bytes:
     axes.scatter([row["confidence"] for row in bins], [row["accuracy"] for row in bins], sizes, BLUE, clip_on=False)
     axes.set(xlabel="confidence", ylabel="share that is right", xlim=(0, 1.03), ylim=(0, 1.03))
     axes.spines[["top", "right"]].set_visible(False)
-    return _svg(figure)
+    return as_svg(figure)
 
 
 def _line(axes: Axes, points: Iterable[tuple[int, float | None]], colour: str, label: str | None = None) -> None:
@@ -93,7 +93,7 @@ def _by_round(axes: Axes, title: str) -> None:
     axes.grid(axis="y", alpha=0.25)
 
 
-def _svg(figure: Figure) -> bytes:
+def as_svg(figure: Figure) -> bytes:
     stream = io.BytesIO()
     # The same run gives the same page. Text is left to the browser, which has fonts for every site's name.
     with matplotlib.rc_context({"svg.hashsalt": "fedcore", "svg.fonttype": "none"}), warnings.catch_warnings():

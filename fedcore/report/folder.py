@@ -4,13 +4,15 @@ import json
 from pathlib import Path
 
 from fedcore.bus.messages import Plotted
+from fedcore.concepts import dictionary
 from fedcore.errors import InputError
 from fedcore.files import write_whole
 from fedcore.models.classifier import Classifier
 from fedcore.models.personal import save_personal, with_personal
 from fedcore.pipeline import Results
+from fedcore.report.concepts import picture_file
 from fedcore.report.readings import heatmap_files
-from fedcore.report.summary import FORMAT, Json, picture_file, summarise
+from fedcore.report.summary import FORMAT, Json, summarise
 from fedcore.spec.experiment import Experiment
 from fedcore.spec.loading import experiment_yaml, load_experiment
 
@@ -29,7 +31,7 @@ def write_run_folder(results: Results, folder: Path) -> None:
     for file, jpeg in heatmap_files(results.monitored) if results.monitored else []:
         write_whole(folder / file, jpeg)
     if results.findings:
-        results.findings.dictionary.save(folder / "dictionary.safetensors")
+        results.findings.dictionary.save(folder / dictionary.FILE)
         for number, concept in enumerate(results.findings.concepts):
             for rank, (_, jpeg) in enumerate(concept.gallery):
                 write_whole(folder / picture_file(number, rank), jpeg)
@@ -39,7 +41,11 @@ def write_run_folder(results: Results, folder: Path) -> None:
             updates.save(folder / contributions_file(number))
     summary = summarise(results)
     _write_report(summary, folder)
-    write_whole(folder / SUMMARY, json.dumps(summary, indent=1, ensure_ascii=False))  # last: it marks the run finished
+    write_summary(summary, folder)  # last: it marks the run finished
+
+
+def write_summary(summary: Json, folder: Path) -> None:
+    write_whole(folder / SUMMARY, json.dumps(summary, indent=1, ensure_ascii=False))
 
 
 def plot_round(plotted: Plotted, folder: Path) -> None:

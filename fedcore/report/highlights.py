@@ -26,4 +26,4 @@ def images_with(concept: Json) -> int:
 
 
 def _well_measured(concepts: list[Json]) -> list[Json]:
-    return [concept for concept in concepts if images_with(concept) >= FEWEST_IMAGES]
+    return [concept for concept in concepts if concept["effect"] is not None and images_with(concept) >= FEWEST_IMAGES]

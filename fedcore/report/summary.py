@@ -3,12 +3,10 @@
 from typing import Any
 
 from fedcore.bus.journal import Attendance
-from fedcore.concepts.findings import Concept
 from fedcore.data.manifest import SPLITS
 from fedcore.models.classifier import weights_digest
 from fedcore.pipeline import Results
-from fedcore.provenance.shares import Ranking
-from fedcore.report import figures, participation, provenance, readings
+from fedcore.report import concepts, figures, participation, provenance, readings
 from fedcore.training.history import RoundRecord
 
 FORMAT = 1
@@ -29,6 +27,10 @@ def summarise(results: Results) -> Json:
         "classes": card.classes,
         "sites": {
             site: {**{split: holdings.count(split) for split in SPLITS}, "skipped": holdings.skipped}
+            for site, holdings in results.census.sites.items()
+        },
+        "labels": {
+            site: {name: holdings.images.get("train", {}).get(name, 0) for name in card.classes}
             for site, holdings in results.census.sites.items()
         },
         "heldOut": results.census.held_out,
@@ -59,10 +61,8 @@ def summarise(results: Results) -> Json:
             for contender in results.contenders
         ],
         "monitor": results.monitored and readings.of_monitor(results.monitored, training.history if training else None),
-        "concepts": [
-            _concept(number, concept, taught.get(concept.id))
-            for number, concept in enumerate(findings.concepts if findings else [])
-        ],
+        "concepts": concepts.of_concepts(findings, taught) if findings else [],
+        "dictionary": findings and concepts.of_dictionary(findings),
         "provenance": traced and provenance.of_provenance(traced, card.classes),
         "suspects": provenance.suspects(traced, card.classes) if traced else [],
         "shortcuts": [shortcut.model_dump() for shortcut in traced.shortcuts] if traced else [],
@@ -76,11 +76,6 @@ def summarise(results: Results) -> Json:
             *(findings.warnings if findings else []),
         ],
     }
-
-
-def picture_file(concept: int, rank: int) -> str:
-    """By number, as a class's name is its owner's text and need not make a safe path."""
-    return f"galleries/{concept}-{rank}.jpg"
 
 
 def _round(number: int, record: RoundRecord) -> Json:
@@ -102,27 +97,4 @@ def _attendance(attendance: Attendance) -> Json:
         "rejected": list(attendance.rejected),
         "reasons": attendance.missing | attendance.rejected,
         **({"staleness": attendance.staleness} if attendance.staleness else {}),
-    }
-
-
-def _concept(number: int, concept: Concept, taught: Ranking | None) -> Json:
-    return {
-        "id": concept.id,
-        "class": concept.label,
-        "name": None,
-        "support": concept.support,
-        "effect": concept.effect,
-        "area": concept.area,
-        "tcav": {
-            "score": concept.score,
-            "sensitivity": concept.sensitivity,
-            "p": None,
-            "significant": None,
-            "bySite": concept.score_by_site,
-        },
-        "taughtBy": provenance.of_ranking(taught),
-        "taughtByIsConclusive": bool(taught and taught.is_conclusive),
-        "gallery": [
-            {"site": site, "file": picture_file(number, rank)} for rank, (site, _) in enumerate(concept.gallery)
-        ],
     }

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from fedcore.spec.concepts import ConceptSpec
 from fedcore.spec.model import ModelSpec
-from fedcore.spec.sections import ConflictError, Count, DatasetName, Duration, HubName, Name, Section
+from fedcore.spec.sections import ConflictError, Count, DatasetName, Duration, Name, Section
 from fedcore.spec.train import TrainSpec
 
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -54,48 +55,6 @@ class MonitorSpec(Section):
     """The best round is the one with the highest macro-F1 + this × faithfulness."""
     site_weight: float = Field(0.0, ge=0, le=1000)
     """With `participation.fraction` below 1: a site is sampled in proportion to exp(this × its faithfulness)."""
-
-
-class ConceptModels(Section):
-    segmenter: HubName = "facebook/sam2.1-hiera-tiny"
-    """A SAM 2.1 model in transformers' format."""
-    image_text: HubName = "google/siglip-base-patch16-224"
-    """For `filter: class`: a SigLIP model in transformers' format, or a CLIP model in open_clip's."""
-    embedder: HubName = "facebook/dinov2-small"
-    """A DINOv2 model in transformers' format."""
-
-
-class ConceptSpec(Section):
-    per_class: int = Field(15, ge=1, le=256)
-    """How many concepts to look for in each class."""
-    segmenter: Literal["sam2", "sam2-meta", "slic"] = "sam2"
-    """Our SAM2 generator, Meta's own (slow; needs the `sam2` package), or superpixels."""
-    quality: Literal["fast", "fine", "exact"] = "fast"
-    """For `sam2`: speed against recall. `exact` gives the masks of Meta's generator."""
-    points_per_side: int | None = Field(None, ge=1, le=128)
-    """For `sam2`: prompt on this grid, not the quality's own. A coarser one is quicker, and misses small things."""
-    filter: Literal["none", "class"] = "none"
-    """`class` keeps only segments that look like their image's class, and so drops stamps and backgrounds."""
-    images_per_class: Count = 100
-    """The most training images of a class that a site segments."""
-    isolate: Literal["crop", "black"] = "crop"
-    """Show a segment on the mean colour and cropped to its box, or on black and uncropped."""
-    embed_size: int = Field(112, ge=28, le=518, multiple_of=14)
-    """The side of the embedder's input in pixels."""
-    restarts: int = Field(3, ge=1, le=32)
-    """How many k-means starts to run side by side. Each class keeps its tightest."""
-    curated: int = Field(40, ge=2, le=10_000)
-    """How many segments nearest a centroid stand for the concept at each site."""
-    layer: str | None = None
-    """Where CAVs live. By default the stage before the last: `layer3` in a ResNet, `Mixed_7a` in Inception."""
-    cav: Literal["averaged"] = "averaged"
-    """How the sites' CAVs are combined: their mean, weighted by curated segments."""
-    models: ConceptModels = ConceptModels()
-
-    @model_validator(mode="after")
-    def _has_no_setting_that_would_be_ignored(self) -> Self:
-        self.refuse_unless(self.segmenter == "sam2", "segmenter: sam2", "points_per_side")
-        return self
 
 
 class ProvenanceSpec(Section):
@@ -153,6 +112,11 @@ class Spec(Section):
             raise ConflictError("evaluation.baselines", needs)
         if self.train is None and self.monitor and self.monitor.checkpoint_weight:
             raise ConflictError("monitor.checkpointWeight", needs)
+        if self.concepts and (every := self.concepts.follow_every):
+            if self.train is None:
+                raise ConflictError("concepts.followEvery", needs)
+            if every > self.train.rounds:
+                raise ConflictError("concepts.followEvery", f"is more than the {self.train.rounds} rounds. Lower it.")
         if self.train is None and self.provenance:
             why = "needs the sites' updates, and a model that was trained elsewhere has none to trace."
             raise ConflictError("provenance", f'{why} Add "train: {{}}" to the spec, or remove it.')

@@ -18,7 +18,7 @@ class ConflictError(ValueError):
 
 
 @dataclass(frozen=True)
-class _Shaped:
+class Shaped:
     pattern: str  # in the syntax that Python and Go share, as Kubernetes checks it too
     complaint: str
 
@@ -36,22 +36,15 @@ class _Shaped:
 
 Name = Annotated[
     str,
-    _Shaped(
+    Shaped(
         r"[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?",
         'Use up to 63 lower-case letters, digits, "-" and ".", with a letter or digit at each end.',
     ),
 ]
 DatasetName = Annotated[
-    str, _Shaped(r"[^/\\]{1,200}", "Give a name, not a path: each site maps the name to its own files.")
+    str, Shaped(r"[^/\\]{1,200}", "Give a name, not a path: each site maps the name to its own files.")
 ]
-Duration = Annotated[str, _Shaped(r"(\d{1,9}(\.\d+)?[smhd])+", "Write a duration such as 90s, 30m or 1h30m.")]
-HubName = Annotated[
-    str,
-    _Shaped(
-        r"\w[\w.-]*/\w[\w.-]*",
-        "Give a model's name as OWNER/NAME. For a local copy in FOLDER/OWNER/NAME, set FEDCORE_MODELS=FOLDER.",
-    ),
-]
+Duration = Annotated[str, Shaped(r"(\d{1,9}(\.\d+)?[smhd])+", "Write a duration such as 90s, 30m or 1h30m.")]
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
 
 

@@ -6,6 +6,7 @@ from typing import Any, Generic
 
 from pydantic import Field
 
+from fedcore.bus.blobs import Parcel
 from fedcore.bus.values import Value
 from fedcore.census.workflow import Census, welcome
 from fedcore.federation.steps import Federation, WaitFor
@@ -35,6 +36,7 @@ class Checkpoint(Value, Generic[Seen]):
     memory: Memory
     seen: Seen
     spent: list[str] = Field(default_factory=list)  # on the shelf, and referred to only by the checkpoint before
+    kept: dict[str, Parcel] = Field(default_factory=dict)  # on the shelf: some rounds' models, by number
 
 
 class Outcome(Value):
@@ -52,6 +54,7 @@ class Trained(Generic[Seen]):
     outcome: Outcome
     seen: Seen
     statement: Statement | None
+    kept: dict[int, Parcel]  # the Classifier of every `keep_every`th round
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ class Training(Generic[Seen]):
     ledger: Ledger | None = None
     stage: str = "Training"
     is_baseline: bool = False
+    keep_every: int | None = None
 
     async def run(self, fed: Federation, census: Census) -> Trained[Seen]:
         kind: Any = Checkpoint[type(self.observer.start)]  # type: ignore[misc]
@@ -79,9 +83,8 @@ class Training(Generic[Seen]):
         statement, books = None, best.books.of_one_round()
         if self.ledger:
             statement = await self.ledger.statement(fed.shelf, start.weights, books, best_round, end.latest.books)
-        return Trained(
-            end.census, self.start.with_weights(best.weights), best.personal_at, outcome, end.seen, statement
-        )
+        model, kept = self.start.with_weights(best.weights), {int(number): at for number, at in end.kept.items()}
+        return Trained(end.census, model, best.personal_at, outcome, end.seen, statement, kept)
 
     async def _round(self, fed: Federation, state: Checkpoint[Seen]) -> Checkpoint[Seen]:
         spec, observer, earlier = self.spec, self.observer, state.history.rounds
@@ -123,8 +126,18 @@ class Training(Generic[Seen]):
         best = latest if history.best_round == len(history.rounds) else state.best
         census = state.census if self.is_baseline else await welcome(fed, state.census, with_refused=False)
         spent = sorted(_on_the_shelf(state.latest, state.best) - _on_the_shelf(latest, best))
+        kept, number = state.kept, len(history.rounds)
+        if self.keep_every and number % self.keep_every == 0 and not self.is_baseline:
+            kept = kept | {str(number): await fed.shelf.put(f"model-{number}", model)}
         return type(state)(
-            census=census, history=history, latest=latest, best=best, memory=fitted.memory, seen=seen, spent=spent
+            census=census,
+            history=history,
+            latest=latest,
+            best=best,
+            memory=fitted.memory,
+            seen=seen,
+            spent=spent,
+            kept=kept,
         )
 
     async def _choose(self, fed: Federation, end: Checkpoint[Seen]) -> tuple[int, Snapshot]:

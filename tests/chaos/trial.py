@@ -23,7 +23,7 @@ from tests.pictures import write_classes
 
 TIME_LIMIT = 400
 TRAIN = {"rounds": 4, "localEpochs": 2}
-CONCEPTS = {"segmenter": "slic", "imagesPerClass": 1, "perClass": 2, "embedSize": 28, "restarts": 1}
+CONCEPTS = {"segmenter": "slic", "imagesPerClass": 1, "perClass": 2, "embedSize": 28, "named": 0, "restarts": 1}
 SCENARIOS = {
     "full quorum": {"train": TRAIN},
     "partial quorum": {"train": TRAIN, "participation": {"sites": 3, "quorum": 2, "deadline": "3s"}},

@@ -6,9 +6,9 @@ import time
 
 PHASES = {
     "segmenting": r"concepts\.assign",
-    "clustering": r"concepts\.(grow|kmeans|newcomers|welcome)",
-    "scoring": r"concepts\.(cavs|scores|effects)",
-    "ending": r"concepts\.galleries|end",
+    "clustering": r"concepts\.(grow|kmeans|newcomers|welcome|final|silhouettes)",
+    "scoring": r"concepts\.(typicality|pools|cavs|fit|scores|checks|effects|presence|completeness)",
+    "ending": r"concepts\.(planes|map|galleries)|end",
     "validating": r"train\.\d+\.val|best|last",
     "training": r"train",
     "testing": r"test|newcomers|welcome",

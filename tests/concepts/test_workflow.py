@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import timm
 import torch
+from fedcore.concepts.tasks import Equipment, NameModels
 from PIL import Image
 from sklearn.cluster import KMeans
 
 from fedcore.bus.codec import encode
 from fedcore.concepts import extraction
 from fedcore.concepts.collection import collection_of
-from fedcore.concepts.tasks import Equipment, NameModels
 from fedcore.concepts.workflow import cluster, grow
 from fedcore.data.dataset import freeze, scan
 from fedcore.errors import InputError

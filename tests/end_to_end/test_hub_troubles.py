@@ -12,7 +12,7 @@ def run(self, site) -> tasks.Update: os.kill(os.getpid(), signal.SIGKILL)
 tasks.Train.run = run
 """
 OTHER_VERSIONS = {
-    "another workflow": ("import fedcore.pipeline; fedcore.pipeline.WORKFLOW = 2", "other steps"),
+    "another workflow": ("import fedcore.pipeline; fedcore.pipeline.WORKFLOW += 1", "other steps"),
     "another task": (
         "import fedcore.training.workflow as w; T = w.Train\n"
         "w.Train = lambda spec, **rest: T(spec=spec.model_copy(update={'batch_size': 3}), **rest)",
@@ -34,7 +34,7 @@ def message_of(hub, name):
 
 
 def test_a_site_joins_late_leaves_and_returns_and_the_hub_is_restarted_meanwhile(datasets, tmp_path):
-    concepts = {"segmenter": "slic", "imagesPerClass": 1, "perClass": 2, "embedSize": 28}
+    concepts = {"segmenter": "slic", "imagesPerClass": 1, "perClass": 2, "embedSize": 28, "named": 0}
     with standing_hub(tmp_path / "hub", datasets, "--no-workers") as hub:
         hub.submit("pets", participation={"sites": 1}, train={"rounds": 30}, concepts=concepts)
         wait_until(lambda: "0 of 1 needed sites are here" in message_of(hub, "pets"))

@@ -22,7 +22,7 @@ def finished(nats_server, tmp_path_factory):
     write_classes(here / "a", {"cat": 25, ODD_CLASS: 25, "fox": 25, "owl": 0})
     write_classes(here / "b", {"cat": 25, "fox": 25}, seed=1)
     (here / "b/cat/broken.jpg").write_bytes(b"\xff\xd8\xff\xe0 cut short")
-    concepts = {"segmenter": "slic", "imagesPerClass": 1, "perClass": 2, "embedSize": 28}
+    concepts = {"segmenter": "slic", "imagesPerClass": 1, "perClass": 2, "embedSize": 28, "named": 0}
     train, evaluation = SMALL["train"] | {"personalize": "head"}, {"baselines": ["centralised", "alone"]}
     write_experiment(here, **SMALL | {"train": train}, evaluation=evaluation, monitor={}, concepts=concepts)
     return here, fedcore(*COMMAND, cwd=here)

@@ -56,7 +56,7 @@ async def test_a_site_that_calls_its_dogs_foxes_is_named(nats_server, tmp_path, 
 async def test_a_concepts_teachers_add_up_to_the_change_in_its_effect(nats_server, tmp_path):
     few = {"cat": 3, "dog": 3}
     sites = {name: write_splits(tmp_path / name, seed, train=few) for seed, name in enumerate("ab")}
-    concepts = {"segmenter": "slic", "perClass": 1, "restarts": 1, "embedSize": 28}
+    concepts = {"segmenter": "slic", "perClass": 1, "restarts": 1, "embedSize": 28, "named": 0}
     spec = {
         "model": {"name": "small_cnn"},
         "train": {"rounds": 6, "localEpochs": 3},

@@ -1,0 +1,29 @@
+"""What the benchmarks of concepts share: some of Imagenette, explained with a pretrained ResNet-18 as it is."""
+
+from pathlib import Path
+from typing import Any
+
+from benchmarks.data import real_data
+from benchmarks.runs import experiment_of, linked, run
+from fedcore.data.dataset import scan
+
+FOLDER = Path("build/concepts")
+PER_CLASS = {"train": 24, "val": 20, "test": 10}
+# Every training photo is segmented, however the photos are dealt. So all runs have the same segments.
+CONCEPTS = {"perClass": 8, "imagesPerClass": 1000, "testImagesPerClass": 0, "named": 0}
+
+
+def photos(name: str = "photos", skipping: int = 0) -> Path:
+    """The first of each class and split by digest, after `skipping` so many training photos."""
+    whole, examples = scan(real_data("imagenet-nette5")), []
+    for label in sorted({example.label for example in whole.examples}):
+        for split, count in PER_CLASS.items():
+            own = [example for example in whole.examples if (example.label, example.split) == (label, split)]
+            examples += own[skipping * (split == "train") :][:count]
+    return linked(whole.model_copy(update={"examples": examples}), FOLDER / name)
+
+
+def explained(name: str, *arguments: object, **concepts: Any) -> dict[str, Any]:
+    """The summary of a run in FOLDER / `name`. By default `photos()` are dealt evenly to three sites."""
+    experiment = experiment_of(model={"name": "resnet18"}, concepts=CONCEPTS | concepts)
+    return run(FOLDER / name, experiment, *(arguments or ("--data", photos(), "--sites", 3)), threads=None)

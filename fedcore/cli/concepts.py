@@ -1,0 +1,85 @@
+"""The commands for a finished run's concepts."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedcore.cli.model import AsJson, RunFolder
+from fedcore.cli.printing import err, out
+
+concepts_app = typer.Typer(no_args_is_help=True, help="Compare, rename and check a run's concepts.")
+
+
+@concepts_app.command()
+def diff(
+    before: Annotated[Path, typer.Argument(help="A run's folder, or its dictionary.safetensors.")],
+    after: Annotated[Path, typer.Argument(help="Another.")],
+    as_json: AsJson = False,
+) -> None:
+    """Match two dictionaries' concepts, and list those that are new, have drifted or are retired."""
+    from fedcore.concepts.comparing import changes, check_comparable
+    from fedcore.concepts.dictionary import Dictionary
+    from fedcore.report.concepts import of_change
+
+    old, new = Dictionary.load(before), Dictionary.load(after)
+    check_comparable(old, new, f"{before} and {after}", "Run one again with the other's settings.")
+    found = changes(old, new)
+    if as_json:
+        print(json.dumps(list(map(of_change, found)), indent=1))
+        return
+    for change in found:
+        if change.status != "same" or change.before != change.after:
+            ids = " -> ".join(dict.fromkeys(filter(None, (change.before, change.after))))
+            figures = [] if change.cosine is None else [f"cosine {change.cosine:.3f}"]
+            scores = " -> ".join(f"{score:.2f}" for score in change.scores if score is not None)
+            remarks = ", ".join(filter(None, [change.name, *figures, scores and f"TCAV {scores}"]))
+            out(f"{change.status:8} {ids}" + (f"  ({remarks})" if remarks else ""))
+    counts = Counter(change.status for change in found)
+    out(f"{counts['same']} the same, {counts['drifted']} drifted, {counts['new']} new, {counts['retired']} retired.")
+
+
+@concepts_app.command()
+def rename(
+    folder: RunFolder,
+    concept: Annotated[str, typer.Argument(metavar="ID", help="Such as church/3.")],
+    name: Annotated[str, typer.Argument(help='"" goes back to the name from the vocabulary.')],
+) -> None:
+    """Give a concept your own name. Later versions of the dictionary keep it."""
+    from fedcore.report import renaming
+
+    out(f"{concept}: {renaming.rename(folder, concept, name) or 'no name'}")
+
+
+@concepts_app.command()
+def sheet(
+    folder: RunFolder, page: Annotated[Path, typer.Option("--out", metavar="FILE.html")] = Path("sheet.html")
+) -> None:
+    """Write a sheet on which people tell each concept's pictures from a random mix."""
+    from fedcore.report.folder import read_summary
+    from fedcore.report.sheet import write_sheet
+
+    out(f"Sheet: {page}\nForm:  {write_sheet(read_summary(folder), folder, page)}")
+    err(f'Give each person both, and the filled forms to "fedcore concepts score {folder}". It shows real images.')
+
+
+@concepts_app.command()
+def score(
+    folder: RunFolder, forms: Annotated[list[Path], typer.Argument(metavar="FORM.csv...")], as_json: AsJson = False
+) -> None:
+    """Mark people's answers to the sheet."""
+    from fedcore.report.folder import read_summary
+    from fedcore.report.sheet import marked
+
+    marks = marked(read_summary(folder), forms)
+    if as_json:
+        print(json.dumps(marks, indent=1))
+        return
+    low, high = marks["interval"]
+    out(f"{marks['right']} of {marks['answers']} answers are right: {marks['share']:.0%} ({low:.0%} to {high:.0%}).")
+    out(f"Guessing gives 50%, and this many or more with p = {marks['p']:.2g}.")
+    for concept, own in marks["concepts"].items():
+        if 2 * own["right"] <= own["answers"]:
+            out(f"  {concept} was told from the mix in only {own['right']} of {own['answers']}")

@@ -1,0 +1,32 @@
+"""Which of a site's segments belong to each concept."""
+
+import numpy as np
+
+from fedcore.bus.values import Array, Value
+from fedcore.concepts.kmeans import nearest
+from fedcore.concepts.tcav import unit
+
+
+class Centres(Value):
+    centroids: Array  # (concepts, features)
+    classes: Array  # (concepts,)
+
+    def __len__(self) -> int:
+        return len(self.classes)
+
+    def owners(self, embeddings: np.ndarray, classes: np.ndarray) -> np.ndarray:
+        """Each segment's concept, among those of its class; -1 if its class has none."""
+        allowed = classes[:, None] == self.classes
+        return np.where(allowed.any(axis=1), nearest(embeddings, self.centroids, allowed), -1)
+
+    def cosines(self, concept: int, embeddings: np.ndarray) -> np.ndarray:
+        return embeddings @ unit(self.centroids[concept])
+
+    def curated(self, embeddings: np.ndarray, classes: np.ndarray, most: int) -> list[np.ndarray]:
+        """For each concept, the rows of its `most` nearest members, the nearest first."""
+        owners = self.owners(embeddings, classes)
+        members = [np.flatnonzero(owners == concept) for concept in range(len(self))]
+        return [
+            rows[np.argsort(-self.cosines(concept, embeddings[rows]), kind="stable")[:most]]
+            for concept, rows in enumerate(members)
+        ]

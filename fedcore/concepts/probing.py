@@ -1,0 +1,196 @@
+"""The tasks that fit, score and test CAVs at one layer of one model. The first stages activations for the others."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+import numpy as np
+
+from fedcore.bus.values import Array, Value
+from fedcore.concepts.curation import Curation
+from fedcore.concepts.descent import Losses
+from fedcore.concepts.significance import SHUFFLES, contrasts
+from fedcore.concepts.tcav import CavSums, Sensitivities, fit_cav, logistic_loss, unit
+from fedcore.federation.site import Site
+from fedcore.federation.sums import Bounds
+from fedcore.federation.tasks import Task, task
+from fedcore.models.classifier import Classifier
+
+IMAGES_AT_ONCE = 16
+Count = Annotated[Array, Bounds(0, 10**7)]
+
+
+class Probed(Value):
+    """It stays at the site."""
+
+    activations: Array  # (specimens, channels)
+    roles: Array  # (concepts, specimens): 1 for a positive, -1 for a negative, else 0
+    is_held_out: Array
+    images: Array
+
+    def sides(self, held_out: bool = False) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each concept, the activations of its positives and of its negatives."""
+        for roles in self.roles * (self.is_held_out == held_out):
+            yield self.activations[roles > 0].astype(float), self.activations[roles < 0].astype(float)
+
+
+def _recalled(site: Site, concepts: int, channels: int) -> Probed:
+    """A site that has lost its disk has no specimens."""
+    none = np.empty(0, np.int64)
+    nothing = Probed(activations=np.empty((0, channels)), roles=np.empty((concepts, 0)), is_held_out=none, images=none)
+    return site.state.recall(Probed) or nothing
+
+
+class Sides(Value):
+    """Of each concept's positives and negatives that are not held out."""
+
+    counts: Count  # (concepts, 2)
+    sums: Array  # (concepts, 2, channels)
+
+    @property
+    def midpoints(self) -> np.ndarray:
+        return (self.sums / self.counts.clip(min=1)[..., None]).mean(axis=1)
+
+
+@task
+class ProbeSpecimens(Task[Sides]):
+    """For each concept, the counts and summed activations of its positives and of its negatives leave."""
+
+    curation: Curation
+    model: Classifier
+    layer: str
+    channels: int
+
+    def run(self, site: Site) -> Sides:
+        from fedcore.concepts.probe import Probe
+        from fedcore.models.networks import network_of
+
+        specimens, probe = self.curation.specimens(site), Probe(network_of(self.model), self.layer)
+        choices = self.curation.choices(specimens)
+        rows = np.unique(np.concatenate([side for choice in choices for side in choice]))
+        batches = map(probe.activations, specimens.framed(rows, self.model.card.framing))
+        probed = Probed(
+            activations=np.concatenate([np.empty((0, self.channels)), *batches], dtype=np.float32),
+            roles=np.array(
+                [np.isin(rows, one.positives) * 1 - np.isin(rows, one.negatives) for one in choices], np.int8
+            ),
+            is_held_out=specimens.is_held_out[rows],
+            images=specimens.images[rows],
+        )
+        site.state.stage(probed)
+        found = self.zero()
+        for concept, sides in enumerate(probed.sides()):
+            found.counts[concept], found.sums[concept] = list(map(len, sides)), [side.sum(axis=0) for side in sides]
+        return found
+
+    def zero(self) -> Sides:
+        concepts = len(self.curation)
+        return Sides(counts=np.zeros((concepts, 2), np.int64), sums=np.zeros((concepts, 2, self.channels)))
+
+
+@task
+class DifferentiateCavs(Task[Losses]):
+    """For each concept, the summed logistic loss and its gradient leave."""
+
+    cavs: Array  # (concepts, channels + 1)
+    counts: Array  # (concepts, 2), at all sites
+    origins: Array  # (concepts, channels). Measuring from these changes only the intercepts, and saves many rounds.
+
+    def run(self, site: Site) -> Losses:
+        found = self.zero()
+        for n, sides in enumerate(_recalled(site, *self.origins.shape).sides()):
+            if (counts := self.counts[n]).all():
+                sizes = list(map(len, sides))
+                signs, weights = np.repeat([1, -1], sizes), np.repeat(counts.mean() / counts, sizes)
+                centred = np.vstack(sides) - self.origins[n]
+                found.losses[n], found.gradients[n] = logistic_loss(centred, signs, weights, self.cavs[n])
+                found.examples[n] = len(signs)
+        return found
+
+    def zero(self) -> Losses:
+        return Losses.zero(self.cavs)
+
+
+@task
+class FitCavs(Task[CavSums]):
+    """This site's own CAV for each concept, times the number of its positives, leaves."""
+
+    concepts: int
+    channels: int
+
+    def run(self, site: Site) -> CavSums:
+        sides = _recalled(site, self.concepts, self.channels).sides()
+        return CavSums(weighted=np.array([len(positives) * fit_cav(positives, others) for positives, others in sides]))
+
+    def zero(self) -> CavSums:
+        return CavSums(weighted=np.zeros((self.concepts, self.channels)))
+
+
+class Scored(Value):
+    shared: Sensitivities  # for each target
+    local: Sensitivities  # the same, with the site's own CAVs
+    gradients: Array  # (classes, channels): the sum of the images' unit gradients
+
+
+@task
+class ScoreCavs(Task[Scored]):
+    """Counts and sums of cosines for each concept, and a summed gradient for each class, leave."""
+
+    model: Classifier
+    layer: str
+    cavs: Array  # (concepts, channels)
+    targets: Array  # (targets, 2): a concept, and a class to score it for
+
+    def run(self, site: Site) -> Scored:
+        from fedcore.concepts.probe import Probe
+        from fedcore.models.networks import network_of
+
+        card, probe, found = self.model.card, Probe(network_of(self.model), self.layer), self.zero()
+        own = np.array([fit_cav(*sides) for sides in _recalled(site, *self.cavs.shape).sides()])
+        (concepts, classes), done, total = self.targets.T, 0, len(site.data.examples("val", "test"))
+        for label in np.unique(classes):
+            examples = site.data.examples("val", "test", label=card.classes[label])
+            for start in range(0, len(examples), IMAGES_AT_ONCE):
+                framed = np.stack([card.framing(site.data.image(e)) for e in examples[start : start + IMAGES_AT_ONCE]])
+                gradients = probe.gradients(framed, card.outputs[label])
+                found.shared.count(gradients, self.cavs[concepts], classes == label)
+                found.local.count(gradients, own[concepts], classes == label)
+                found.gradients[label] += unit(gradients).sum(axis=0)
+                site.progress(done := done + len(framed), total)
+        return found
+
+    def zero(self) -> Scored:
+        shared, local = (Sensitivities.zero(len(self.targets)) for _ in range(2))
+        return Scored(
+            shared=shared, local=local, gradients=np.zeros((len(self.model.card.classes), self.cavs.shape[1]))
+        )
+
+
+class Checks(Value):
+    contrasts: Array  # (targets, 1 + SHUFFLES)
+    held_out: Count  # (concepts, 2): positives and negatives
+    right: Count  # of those
+
+
+@task
+class CheckCavs(Task[Checks]):
+    """For each concept, a sum under each shuffle and four counts leave."""
+
+    cavs: Array
+    midpoints: Array  # (concepts, channels): the boundary passes through them
+    targets: Array
+    gradients: Array  # (classes, channels)
+
+    def run(self, site: Site) -> Checks:
+        probed, found = _recalled(site, *self.cavs.shape), self.zero()
+        for n, sides in enumerate(probed.sides(held_out=True)):
+            above, below = ((side - self.midpoints[n]) @ self.cavs[n] for side in sides)
+            found.held_out[n], found.right[n] = (len(above), len(below)), ((above > 0).sum(), (below <= 0).sum())
+        for row, (concept, label) in zip(found.contrasts, self.targets, strict=True):
+            rows = np.flatnonzero(roles := probed.roles[concept])
+            along = probed.activations[rows] @ self.gradients[label]
+            row[:] = contrasts(along, roles[rows] > 0, probed.images[rows], site.random)
+        return found
+
+    def zero(self) -> Checks:
+        held_out, right = np.zeros((2, len(self.cavs), 2), np.int64)
+        return Checks(contrasts=np.zeros((len(self.targets), 1 + SHUFFLES)), held_out=held_out, right=right)

@@ -1,0 +1,115 @@
+"""The concepts' part of summary.json."""
+
+from typing import Any
+
+from fedcore.concepts.assessing import Tcav
+from fedcore.concepts.comparing import Change
+from fedcore.concepts.findings import Concept, Findings
+from fedcore.concepts.significance import FALSE_DISCOVERIES
+from fedcore.provenance.shares import Ranking
+from fedcore.report import provenance
+from fedcore.training.figures import wilson
+
+Json = dict[str, Any]
+
+
+def picture_file(concept: int, rank: int) -> str:
+    """By number, as a class's name is its owner's text and need not make a safe path."""
+    return f"galleries/{concept}-{rank}.jpg"
+
+
+def of_concepts(findings: Findings, taught: dict[str, Ranking]) -> list[Json]:
+    return [
+        _concept(number, concept, findings.dictionary.name_of(concept.id), taught.get(concept.id))
+        for number, concept in enumerate(findings.concepts)
+    ]
+
+
+def of_dictionary(findings: Findings) -> Json:
+    dictionary, found, atlas = findings.dictionary, findings.completeness, findings.atlas
+    classes = {}
+    for name, curves in findings.curves.items():
+        rows, label = dictionary.of_class(name), dictionary.recipe.classes.index(name)
+        places = {dictionary.ids[row]: atlas.places[row].tolist() for row in rows} if atlas else {}
+        classes[name] = {
+            "concepts": curves.chosen,
+            "scatter": curves.scatter,
+            "silhouettes": [{"concepts": k, "mean": mean} for k, mean in curves.silhouettes],
+            "map": atlas and {"counts": atlas.counts[label].tolist(), "places": places},
+        }
+    return {
+        "version": dictionary.version,
+        "changes": findings.changes and list(map(of_change, findings.changes)),
+        "completeness": found
+        and {
+            "images": found.images,
+            "accuracy": found.by_concepts / found.images,
+            "interval": _wilson(found.by_concepts / found.images, found.images),
+            "modelAccuracy": found.by_model / found.images,
+            "chance": found.by_chance / found.images,
+            "agreement": found.agreed / found.images,
+            "score": found.score,
+        },
+        "classes": classes,
+    }
+
+
+def of_change(change: Change) -> Json:
+    about = change.model_dump(exclude={"cav_cosine", "scores"})
+    return about | {"cavCosine": change.cav_cosine, "tcavBefore": change.scores[0], "tcavAfter": change.scores[1]}
+
+
+def with_every_field(summary: Json) -> Json:
+    """A summary of the same format may lack the fields that it had no figures for."""
+    blank = _concept(0, Concept(id="", label="", support={}, tcav=Tcav()), None, None)
+    concepts = [blank | concept | {"tcav": blank["tcav"] | concept["tcav"]} for concept in summary["concepts"]]
+    return {"dictionary": None, "labels": {}} | summary | {"concepts": concepts}
+
+
+def _concept(number: int, concept: Concept, name: str | None, taught: Ranking | None) -> Json:
+    naming = concept.naming
+    return {
+        "id": concept.id,
+        "class": concept.label,
+        "name": name if concept.source == "found" else concept.id.rpartition("/")[2],
+        "words": [{"word": word, "cosine": cosine} for word, cosine in (naming.words if naming else [])],
+        "kind": naming and naming.kind,
+        "source": concept.source,
+        "support": concept.support,
+        "flags": concept.flags,
+        "silhouette": concept.silhouette,
+        "effect": concept.effect,
+        "effectInterval": concept.effect_interval and list(concept.effect_interval),
+        "area": concept.area,
+        "tcav": _tcav(concept.tcav),
+        "tcavByLayer": {layer: _tcav(one) for layer, one in concept.by_layer.items()},
+        "tcavByRound": [{"round": at, **_tcav(one)} for at, one in concept.by_round],
+        "taughtBy": provenance.of_ranking(taught),
+        "taughtByIsConclusive": bool(taught and taught.is_conclusive),
+        "gallery": [
+            {"site": site, "file": picture_file(number, rank)} for rank, (site, _) in enumerate(concept.gallery)
+        ],
+    }
+
+
+def _tcav(one: Tcav) -> Json:
+    return {
+        "score": one.score,
+        "interval": _wilson(one.score or 0, one.images),
+        "images": one.images,
+        "sensitivity": one.sensitivity,
+        "sensitivityInterval": one.sensitivity_interval and list(one.sensitivity_interval),
+        "p": one.p,
+        "q": one.q,
+        "z": one.z,
+        "significant": None if one.q is None else one.q <= FALSE_DISCOVERIES,
+        "cavAccuracy": one.accuracy,
+        "heldOut": one.held_out,
+        "bySite": one.by_site,
+        "localBySite": one.local_by_site,
+    }
+
+
+def _wilson(share: float, trials: int) -> list[float] | None:
+    estimate = wilson(round(share * trials), trials)
+    return [estimate.low, estimate.high] if estimate else None
