@@ -13,7 +13,7 @@ from fedcore.local.cores import thread_limits, usable_cores
 BENCHMARKS = ["recovery", "endurance", "dropout", "asynchrony", "segmentation"]
 BENCHMARKS += ["throughput", "monitoring", "robustness", "backbones", "fundus"]
 BENCHMARKS += ["neurons", "localisation", "flips", "stamps"]
-BENCHMARKS += ["pooled", "zebra", "newcomer", "superpixels"]
+BENCHMARKS += ["pooled", "newcomer", "superpixels"]
 RESULTS = Path("build/bench.json")
 
 os.environ.update(thread_limits(usable_cores()))

@@ -13,14 +13,14 @@ PER_CLASS = {"train": 24, "val": 20, "test": 10}
 CONCEPTS = {"perClass": 8, "imagesPerClass": 1000, "testImagesPerClass": 0, "named": 0}
 
 
-def photos(name: str = "photos", skipping: int = 0) -> Path:
-    """The first of each class and split by digest, after `skipping` so many training photos."""
+def photos() -> Path:
+    """The first of each class and split, by digest."""
     whole, examples = scan(real_data("imagenet-nette5")), []
     for label in sorted({example.label for example in whole.examples}):
         for split, count in PER_CLASS.items():
             own = [example for example in whole.examples if (example.label, example.split) == (label, split)]
-            examples += own[skipping * (split == "train") :][:count]
-    return linked(whole.model_copy(update={"examples": examples}), FOLDER / name)
+            examples += own[:count]
+    return linked(whole.model_copy(update={"examples": examples}), FOLDER / "photos")
 
 
 def explained(name: str, *arguments: object, **concepts: Any) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from fedcore.federation.sums import Bounds
 from fedcore.federation.tasks import Task
 
 MEMORY, MOST_PASSES = 8, 150
-TOLERANCE = 2e-3  # of the gradient to the weights. With the penalty, it bounds their distance from the best too.
+TOLERANCE = 1e-3  # of the gradient to the weights. With the penalty, that is about their distance from the best.
 ENOUGH, SHORTER = 1e-4, 0.3  # Armijo's constant, and what becomes of a step that fails it
 
 

@@ -62,10 +62,9 @@ class CountExamples(Task[Tallies]):
     """The number of examples in each of these folders leaves."""
 
     folders: list[str]
-    most: int
 
     def run(self, site: Site) -> Tallies:
-        return Tallies(counts=np.array([len(examples_in(site, name, self.most)) for name in self.folders], np.int64))
+        return Tallies(counts=np.array([len(examples_in(site, name)) for name in self.folders], np.int64))
 
     def zero(self) -> Tallies:
         return Tallies(counts=np.zeros(len(self.folders), np.int64))
@@ -105,7 +104,7 @@ async def _check_own_concepts(fed: Federation, recipe: Recipe) -> None:
         if name not in recipe.classes:
             raise InputError(f'spec.concepts.own names "{name}", which is no class. {suggestion(name, recipe.classes)}')
     if folders := recipe.spec.folders:
-        found = await fed.sum("examples", CountExamples(folders=folders, most=recipe.spec.images_per_class))
+        found = await fed.sum("examples", CountExamples(folders=folders))
         if empty := [f"{CONCEPTS}/{name}/" for name, count in zip(folders, found.counts, strict=True) if not count]:
             raise InputError(
                 f"No site has images in {listing(empty)}, which spec.concepts.own needs. Put the folder {CONCEPTS} "

@@ -19,8 +19,8 @@ AMONG_THE_BEST = 3  # a segment fits a prompt only if fewer words of the built-i
 AT_ONCE = 16
 
 
-def examples_in(site: Site, folder: str, most: int) -> list[Example]:
-    return [example for example in site.data.manifest.concept_examples if example.label == class_name(folder)][:most]
+def examples_in(site: Site, folder: str) -> list[Example]:
+    return [example for example in site.data.manifest.concept_examples if example.label == class_name(folder)]
 
 
 class Specimens:
@@ -30,7 +30,7 @@ class Specimens:
         self._examples, self.folders = list(segments.examples), {}
         self.whole = len(segments.images) + np.arange(len(segments.examples))
         for name in recipe.spec.folders:
-            examples = examples_in(site, name, recipe.spec.images_per_class)
+            examples = examples_in(site, name)[: recipe.spec.most_per_site]
             self.folders[name] = len(segments.images) + len(self._examples) + np.arange(len(examples))
             self._examples += examples
         self.images = np.concatenate([segments.images, np.arange(len(self._examples))])
@@ -45,8 +45,10 @@ class Specimens:
         members = centres.curated(segments.embeddings, segments.classes, self._spec.most_per_site)
         found = [(rows, centres.cosines(concept, segments.embeddings[rows])) for concept, rows in enumerate(members)]
         for own in self._spec.own or ():
-            rows = None if own.prompt else self.folders[own.name][: self._spec.most_per_site]
-            found.append(self._fitting(own.prompt or "") if rows is None else (rows, np.ones(len(rows))))
+            if own.prompt:
+                found.append(self._fitting(own.prompt))
+            else:
+                found.append((self.folders[own.name], np.ones(len(self.folders[own.name]))))
         return found
 
     def draws(self, rows: np.ndarray, purpose: str) -> np.ndarray:

@@ -18,7 +18,7 @@ from fedcore.provenance.questions import Question, margin
 from fedcore.provenance.shares import Ranking
 from fedcore.provenance.traces import SiteScore, Trace
 
-TOLERANCE = Tolerance(share=0.01, logits=0.002, most_steps=512)
+TOLERANCE = Tolerance(share=0.01, logits=1e-4, most_steps=512)
 AT_ONCE = 64
 
 

@@ -3,11 +3,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.cluster import KMeans
-from sklearn.metrics import adjusted_rand_score
+from sklearn.metrics import adjusted_rand_score, silhouette_samples
 
-from fedcore.concepts.kmeans import Clusters, ClusterSums, nearest
+from fedcore.bus.codec import MalformedError
+from fedcore.concepts.clustering import AssignSegments
+from fedcore.concepts.kmeans import Clusters, ClusterSums, nearest, silhouettes
 from fedcore.concepts.tcav import unit
-from fedcore.federation.sums import Sum
+from fedcore.federation.sums import Sum, added
 
 
 def step(clusters, points, sites=3):
@@ -18,7 +20,7 @@ def step(clusters, points, sites=3):
 
 
 def grown(points, k, restarts=1):
-    clusters, random = step(Clusters.one_each(1, restarts, k, points.shape[1]), points), np.random.default_rng(0)
+    clusters, random = step(Clusters.one_each(1, [k] * restarts, points.shape[1]), points), np.random.default_rng(0)
     for _ in range(5):
         clusters = clusters.split(random)
         for _ in range(4):
@@ -29,7 +31,7 @@ def grown(points, k, restarts=1):
 @given(st.integers(0, 2**32), st.integers(1, 7))
 def test_one_federated_step_is_one_lloyd_step_however_the_points_are_spread(seed, sites):
     points = unit(np.random.default_rng(seed).normal(size=(60, 5)))
-    start = Clusters(centroids=points[None, None, :4], live=np.ones((1, 1, 4), bool), counts=np.zeros((1, 1, 4), int))
+    start = Clusters.at(points[None, None, :4], np.ones((1, 1, 4), bool))
     expected = KMeans(4, init=points[:4], n_init=1, max_iter=1).fit(points).cluster_centers_
     np.testing.assert_allclose(step(start, points, sites).centroids[0, 0], expected, atol=1e-12)
 
@@ -38,16 +40,49 @@ def test_splitting_from_the_mean_finds_planted_groups():
     random = np.random.default_rng(1)
     truth = np.repeat(np.arange(6), [80, 60, 40, 30, 20, 20])
     points = unit(random.normal(size=(6, 32))[truth] + 0.2 * random.normal(size=(len(truth), 32)))
-    centroids, _ = grown(points, 6, restarts=8).tightest()
+    centroids = grown(points, 6, restarts=8).tightest(8).centroids[0, 0]
     assert adjusted_rand_score(truth, nearest(points, centroids, np.ones(len(centroids), bool))) == 1
 
 
 def test_scatter_needs_only_sums_and_counts():
     points = unit(np.random.default_rng(0).normal(size=(50, 4)))
-    mean = step(Clusters.one_each(1, 1, 1, 4), points)
+    mean = step(Clusters.one_each(1, [1], 4), points)
     assert mean.scatter.item() == pytest.approx(((points - points.mean(axis=0)) ** 2).sum())
 
 
 def test_fewer_distinct_segments_than_clusters_give_fewer_concepts():
-    centroids, _ = grown(np.repeat(np.eye(3), [3, 2, 1], axis=0), 15).tightest()
-    np.testing.assert_allclose(centroids, np.eye(3))
+    best = grown(np.repeat(np.eye(3), [3, 2, 1], axis=0), 15).tightest(1)
+    np.testing.assert_allclose(best.centroids[best.live][np.argsort(-best.counts[best.live])], np.eye(3))
+    assert not best.has_room
+
+
+def test_a_cluster_that_runs_empty_is_filled_by_splitting_the_widest():
+    points = unit(np.array([[1, 0.1], [1, -0.1], [0.5, 1], [-0.5, 1]]))
+    emptied = step(Clusters.at(np.array([[[[1.0, 0], [0, 1], [-1, -1]]]]), np.ones((1, 1, 3), bool), 3), points)
+    assert (emptied.counts.tolist(), emptied.has_room) == ([[[2, 2, 0]]], True)
+    assert step(emptied.split(np.random.default_rng(0)), points).counts.tolist() == [[[2, 1, 1]]]
+
+
+@given(st.integers(0, 2**32), st.integers(2, 12))
+def test_silhouettes_from_sums_and_counts_equal_scikit_learns(seed, k):
+    points = unit(np.random.default_rng(seed).normal(size=(30, 4)))
+    centroids, live = np.vstack([points[:k], [9, 9, 9, 9]]), np.ones((1, 1, k + 1), bool)  # the last stays empty
+    owners, total = nearest(points, centroids), ClusterSums.of(points, np.zeros(30, int), centroids[None, None], live)
+    found = silhouettes(points, owners, total.sums[0, 0], total.counts[0, 0])
+    np.testing.assert_allclose(found, silhouette_samples(points, owners, metric="cosine"), atol=1e-9)
+
+
+def test_a_large_site_weighs_no_more_than_the_cap_and_a_reply_that_claims_more_is_refused():
+    centroids, live = np.zeros((1, 1, 1, 2)), np.ones((1, 1, 1), bool)
+    large, small = (
+        ClusterSums.of(np.eye(2)[[axis] * n], np.zeros(n, int), centroids, live) for axis, n in [(0, 900), (1, 10)]
+    )
+    moved = Clusters.at(centroids, live).moved_to(
+        added(ClusterSums.zero(centroids), [large.capped(30), small.capped(30)])
+    )
+    assert moved.centroids[0, 0, 0] == pytest.approx([0.75, 0.25])
+    task = AssignSegments.model_construct(cap=30)
+    task.vet(large.capped(30))
+    for reply, why in [(large, "more than 30"), (ClusterSums(sums=large.sums, counts=small.counts), "longer")]:
+        with pytest.raises(MalformedError, match=why):
+            task.vet(reply)

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from fedcore.concepts.tasks import NameModels
 
 from fedcore.concepts import extraction, pooling
 from fedcore.concepts.collection import collection_of
+from fedcore.concepts.planning import NameModels
 from fedcore.concepts.recipe import Recipe
 from fedcore.data.dataset import freeze, scan
 from fedcore.errors import DataError

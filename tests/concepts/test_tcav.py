@@ -3,7 +3,8 @@ import pytest
 import torch
 from captum.attr import LayerActivation, LayerGradientXActivation
 
-from fedcore.concepts.curation import Centres
+from fedcore.concepts.centres import Centres
+from fedcore.concepts.curation import floors_of, rates_of
 from fedcore.concepts.probe import Probe
 from fedcore.concepts.segments import MEAN_COLOUR, isolated
 from fedcore.concepts.tcav import CavSums, Sensitivities, fit_cav
@@ -77,10 +78,11 @@ def test_curation_keeps_the_nearest_members_of_the_right_class():
 
 @pytest.mark.parametrize(("kin", "strangers", "expected"), [(20, 20, (5, 5)), (2, 20, (2, 8)), (20, 0, (10, 0))])
 def test_negatives_are_half_kin_and_half_strangers_where_there_are_enough(kin, strangers, expected):
-    centres = Centres(centroids=np.eye(3), classes=np.array([0, 0, 1]))
-    curated = [np.arange(10), 100 + np.arange(kin), 200 + np.arange(strangers)]
-    pools = centres.negatives(0, curated, np.random.default_rng(0)) // 100
-    assert np.bincount(pools, minlength=3).tolist() == [0, *expected]
+    assert rates_of(np.array([[10, kin, strangers]]), fewest=4)[0] * [kin, strangers] == pytest.approx(expected)
+
+
+def test_the_floor_is_the_highest_bin_that_leaves_enough():
+    assert floors_of(np.array([[9, 1, 2, 1], [9, 0, 0, 3], [0, 1, 1, 0]]), wanted=3).tolist() == [2, 3, 0]
 
 
 def test_a_segment_is_shown_cropped_on_the_mean_colour_or_whole_on_black():

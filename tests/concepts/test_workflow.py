@@ -7,14 +7,16 @@ import numpy as np
 import pytest
 import timm
 import torch
-from fedcore.concepts.tasks import Equipment, NameModels
+import transformers
 from PIL import Image
 from sklearn.cluster import KMeans
 
 from fedcore.bus.codec import encode
-from fedcore.concepts import extraction
+from fedcore.concepts import extraction, specimens
+from fedcore.concepts.clustering import cluster, grow
 from fedcore.concepts.collection import collection_of
-from fedcore.concepts.workflow import cluster, grow
+from fedcore.concepts.planning import Equipment, NameModels
+from fedcore.concepts.segments import isolated
 from fedcore.data.dataset import freeze, scan
 from fedcore.errors import InputError
 from fedcore.models.weights import model_folder
@@ -23,7 +25,8 @@ from tests import sites
 from tests.harness import asynchronous, experiment_of, federation
 
 CLASSES, OUTPUTS = ["church", "garbage_truck"], [497, 569]
-CONCEPTS = {"perClass": 4, "imagesPerClass": 2}
+WORDS = ["teapot", "wheel", "sky", "spire", "zebra", "window", "truck", "road", "tree", "violin", "building"]
+CONCEPTS = {"perClass": 4, "imagesPerClass": 2, "testImagesPerClass": 0, "named": 1, "vocabulary": WORDS}
 EXPERIMENT = experiment_of(model={"imageSize": 128}, concepts=CONCEPTS).for_sites(2)
 
 
@@ -80,7 +83,7 @@ async def test_federated_kmeans_equals_lloyd_on_the_pooled_embeddings(
         # The grown start has all but settled already. Shake it, so that Lloyd has a way to go.
         shake = 0.03 * np.random.default_rng(0).normal(size=grown.centroids.shape)
         start = grown.model_copy(update={"centroids": 0.1 * grown.centroids + 0.1 * shake, "settled": False})
-        end = await cluster(fed, recipe, start)
+        end = await cluster(fed, recipe, start, seed=0)
     assert end.steps > start.steps + 1
     for label, restart in np.ndindex(start.live.shape[:2]):
         pooled = np.concatenate([c.embeddings[c.classes == label] for c in collections])
@@ -102,8 +105,8 @@ def test_tcav_scores_equal_a_naive_loop_over_the_pooled_held_out_images(findings
                 gradients.append(torch.autograd.grad(logit, middle)[0].sum(dim=(0, 2, 3)).numpy())
         for number in np.flatnonzero(dictionary.centres.classes == label):
             cosines = np.array([g @ dictionary.cavs[number] / np.linalg.norm(g) for g in gradients])
-            assert findings.concepts[number].score == pytest.approx((cosines > 0).mean())
-            assert findings.concepts[number].sensitivity == pytest.approx(cosines.mean(), abs=1e-4)
+            assert findings.concepts[number].tcav.score == pytest.approx((cosines > 0).mean())
+            assert findings.concepts[number].tcav.sensitivity == pytest.approx(cosines.mean(), abs=1e-4)
 
 
 @torch.no_grad()
@@ -132,10 +135,32 @@ def test_effects_equal_a_naive_loop(findings, collections, resnet):
         assert concept.effect == pytest.approx(np.mean(falls[concept.id]), abs=1e-3)
 
 
+def test_names_are_the_words_nearest_the_segments_for_siglip_itself(findings, collections):
+    folder = model_folder("google/siglip-base-patch16-224")
+    siglip, tokenizer = (
+        transformers.SiglipModel.from_pretrained(folder),
+        transformers.SiglipTokenizer.from_pretrained(folder),
+    )
+    words = tokenizer(
+        [f"a photo of a {word}" for word in WORDS], padding="max_length", max_length=64, return_tensors="pt"
+    )
+    views = []
+    for collection in collections:
+        for _, image, masks in collection.by_image(collection.typical(findings.dictionary.centres, 1)[0][0]):
+            views.append(np.array(Image.fromarray(isolated(image, masks[0], "crop")).resize((224, 224), Image.BICUBIC)))
+    with torch.no_grad():
+        seen = siglip(words["input_ids"], torch.tensor(np.stack(views)).permute(0, 3, 1, 2) / 127.5 - 1)
+    expected = dict(zip(WORDS, (seen.image_embeds @ seen.text_embeds.T).mean(dim=0).tolist(), strict=True))
+    ours = dict(findings.concepts[0].naming.words)
+    assert list(ours.values()) == pytest.approx(sorted(expected.values(), reverse=True)[:4], abs=0.015)
+    assert ours == pytest.approx({word: expected[word] for word in ours}, abs=0.015)
+    assert {"wheel", "truck"} & {c.naming.words[0][0] for c in findings.concepts if c.label == "garbage_truck"}
+
+
 def test_sites_in_another_order_give_the_same_concepts_from_the_cache_alone(
     nats_server, tmp_path, folders, findings, monkeypatch
 ):
-    for model in ("_segmenter", "_embedder"):
+    for model in ("_segmenter", "_embedder", "_image_text"):
         monkeypatch.setattr(extraction.Extractor, model, property(lambda _: pytest.fail("it was not cached")))
     again = run(nats_server, tmp_path, dict(reversed(folders.items()))).findings
     assert encode(again).digest == encode(findings).digest
@@ -150,7 +175,7 @@ def test_the_class_filter_keeps_fewer_segments_and_a_linear_tail_is_warned_of(
     assert 0 < len(kept.classes) < len(collections[0].classes)
     assert kept.chances.min() >= 0.5
     assert "such as layer3" in found.warnings[0]
-    assert {concept.score for concept in found.concepts} <= {0, 1}
+    assert {concept.tcav.score for concept in found.concepts} - {None} in ({0}, {1}, {0, 1})
 
 
 def test_outputs_that_the_model_does_not_give_for_a_class_stop_the_run(nats_server, tmp_path, folders):
@@ -183,3 +208,16 @@ def test_grey_transparent_huge_and_tiny_photos_are_all_segmented_with_progress(t
     found = collection_of(site_of(tmp_path / "odd", tmp_path / "state", lambda *done: shown.append(done)), recipe)
     assert {found.examples[image].file[-6] for image in found.images} >= {"0", "1", "2"}
     assert shown == [(0, 4), (1, 4), (2, 4), (3, 4)]
+
+
+def test_a_prompt_takes_the_segments_that_fit_it_and_none_where_none_does(nats_server, tmp_path, folders, monkeypatch):
+    monkeypatch.setattr(specimens, "built_in_vocabulary", lambda: WORDS)  # the whole of it takes half a minute
+    own = [{"name": name, "prompt": f"a {name}", "classes": ["garbage_truck"]} for name in ("tyre", "jellyfish")]
+    experiment = experiment_of(model={"imageSize": 128}, concepts={**CONCEPTS, "own": own}).for_sites(2)
+    found = run(nats_server, tmp_path / "run", folders, experiment).findings
+    *_, tyre, jellyfish = found.concepts
+    assert (tyre.id, tyre.source, tyre.tcav.images > 0) == ("garbage_truck/tyre", "prompt", True)
+    assert sum(tyre.support.values()) > sum(jellyfish.support.values())
+    recipe, site = found.dictionary.recipe, site_of(folders["a"], tmp_path / "a")
+    best = specimens.Specimens(site, recipe, found.dictionary.centres).candidates[-2][0][0]
+    assert CLASSES[collection_of(site, recipe).classes[best]] == "garbage_truck"

@@ -97,7 +97,7 @@ spec:
                       file.'
                     type: string
                     minLength: 1
-                    x-kubernetes-validations:
+                    x-kubernetes-validations: &id001
                     - rule: 'false'
                       message: names a file, which only "fedcore submit" can upload.
                   head:
@@ -438,17 +438,16 @@ spec:
                 type: object
                 properties:
                   perClass:
-                    description: How many concepts to look for in each class.
-                    type: integer
+                    description: How many concepts to look for in each class. `auto` takes the number with the best silhouette.
+                    pattern: ^auto$
+                    x-kubernetes-int-or-string: true
                     minimum: 1
                     maximum: 256
                   segmenter:
-                    description: Our SAM2 generator, Meta's own (slow; needs the `sam2` package), or superpixels.
+                    description: '`sam2`, our generator; `sam2-meta`, Meta''s (slow; needs the `sam2` package); `slic`; or
+                      `plugin:NAME`.'
                     type: string
-                    enum:
-                    - sam2
-                    - sam2-meta
-                    - slic
+                    pattern: ^(sam2|sam2-meta|slic|plugin:\w[\w.-]*)$
                   quality:
                     description: 'For `sam2`: speed against recall. `exact` gives the masks of Meta''s generator.'
                     type: string
@@ -463,16 +462,20 @@ spec:
                     minimum: 1
                     maximum: 128
                   filter:
-                    description: '`class` keeps only segments that look like their image''s class, and so drops stamps and
-                      backgrounds.'
+                    description: '`class` keeps only segments that look like their class, and so drops stamps and backgrounds.
+                      Or `plugin:NAME`.'
                     type: string
-                    enum:
-                    - none
-                    - class
+                    pattern: ^(none|class|plugin:\w[\w.-]*)$
                   imagesPerClass:
                     description: The most training images of a class that a site segments.
                     type: integer
                     minimum: 1
+                    maximum: 1000000
+                  testImagesPerClass:
+                    description: The same of test images, for completeness. By default a quarter as many; 0 leaves completeness
+                      out.
+                    type: integer
+                    minimum: 0
                     maximum: 1000000
                   isolate:
                     description: Show a segment on the mean colour and cropped to its box, or on black and uncropped.
@@ -491,8 +494,24 @@ spec:
                     type: integer
                     minimum: 1
                     maximum: 32
+                  mostPerSite:
+                    description: No site weighs more than this many segments in a concept.
+                    type: integer
+                    minimum: 1
+                    maximum: 1000000
+                  leastSites:
+                    description: A concept that fewer sites have is flagged.
+                    type: integer
+                    minimum: 1
+                    maximum: 1000000
+                  leastImages:
+                    description: So is one that fewer images have.
+                    type: integer
+                    minimum: 1
+                    maximum: 1000000
                   curated:
-                    description: How many segments nearest a centroid stand for the concept at each site.
+                    description: 'How many segments nearest a centroid stand for the concept: in all, or with `cav: averaged`
+                      at each site.'
                     type: integer
                     minimum: 2
                     maximum: 10000
@@ -500,11 +519,73 @@ spec:
                     description: 'Where CAVs live. By default the stage before the last: `layer3` in a ResNet, `Mixed_7a`
                       in Inception.'
                     type: string
+                  moreLayers:
+                    description: Further layers at which to fit, score and test every concept.
+                    type: array
+                    maxItems: 32
+                    items:
+                      type: string
+                      minLength: 1
                   cav:
-                    description: 'How the sites'' CAVs are combined: their mean, weighted by curated segments.'
+                    description: One fit that equals the pooled one, or the weighted mean of the sites' own CAVs.
                     type: string
                     enum:
+                    - exact
                     - averaged
+                  followEvery:
+                    description: Also score the model of every so many training rounds. The hub keeps each of these until
+                      the run ends.
+                    type: integer
+                    minimum: 1
+                    maximum: 1000000
+                  named:
+                    description: How many of a concept's segments each site shows to the image-text model. With 0, concepts
+                      get no names.
+                    type: integer
+                    minimum: 0
+                    maximum: 1000
+                  vocabulary:
+                    description: The names to choose from. By default a built-in list of everyday things, textures and artefacts.
+                    type: array
+                    minItems: 2
+                    maxItems: 10000
+                    items:
+                      type: string
+                      minLength: 1
+                  own:
+                    description: Your own concepts, to score and test beside those that are found.
+                    type: array
+                    maxItems: 256
+                    items:
+                      type: object
+                      required:
+                      - name
+                      properties:
+                        name:
+                          description: Without a `prompt`, its examples are the images in `_concepts/NAME/` of the sites'
+                            data.
+                          type: string
+                          pattern: ^[^/\\]{1,100}$
+                        prompt:
+                          description: Its examples are the segments that best fit these words, such as "a ruler".
+                          type: string
+                          minLength: 1
+                        against:
+                          description: A folder of counter-examples in `_concepts/`. By default the sites' training images
+                            serve.
+                          type: string
+                          pattern: ^[^/\\]{1,100}$
+                        classes:
+                          description: The classes to score it for. By default, all.
+                          type: array
+                          minItems: 1
+                          maxItems: 1000
+                          items:
+                            x-kubernetes-int-or-string: true
+                  dictionary:
+                    description: An earlier run's folder, or its `dictionary.safetensors`, whose concepts keep their ids.
+                    type: string
+                    x-kubernetes-validations: *id001
                   models:
                     type: object
                     properties:
@@ -513,13 +594,14 @@ spec:
                         type: string
                         pattern: ^\w[\w.-]*/\w[\w.-]*$
                       imageText:
-                        description: 'For `filter: class`: a SigLIP model in transformers'' format, or a CLIP model in open_clip''s.'
+                        description: 'For names, prompts and `filter: class`: SigLIP in transformers'' format, or CLIP in
+                          open_clip''s.'
                         type: string
                         pattern: ^\w[\w.-]*/\w[\w.-]*$
                       embedder:
-                        description: A DINOv2 model in transformers' format.
+                        description: A DINOv2 model in transformers' format, or `plugin:NAME`.
                         type: string
-                        pattern: ^\w[\w.-]*/\w[\w.-]*$
+                        pattern: ^(\w[\w.-]*/\w[\w.-]*|plugin:\w[\w.-]*)$
                 nullable: true
               provenance:
                 type: object

@@ -1,0 +1,63 @@
+"""Pictures of four coloured tiles, and plugins that see just those, so that every concept is known beforehand."""
+
+import numpy as np
+from PIL import Image
+
+PLUGINS = {"segmenter": "plugin:tiles", "models": {"embedder": "plugin:colour"}, "named": 0}
+COLOURS = {
+    "red": (230, 20, 20),
+    "green": (20, 230, 20),
+    "blue": (20, 20, 230),
+    "yellow": (230, 230, 20),
+    "cyan": (20, 230, 230),
+    "magenta": (230, 20, 230),
+    "white": (230, 230, 230),
+    "black": (20, 20, 20),
+}
+ENTRY_POINTS = f"""
+[fedcore.segmenters]
+tiles = {__name__}:tiles
+[fedcore.embedders]
+colour = {__name__}:colour
+broken = builtins:len
+[fedcore.filters]
+reddish = {__name__}:reddish
+"""
+
+
+def tiles(image):
+    rows, columns = np.indices(image.shape[:2])
+    return 2 * (2 * rows // len(image)) + 2 * columns // image.shape[1] == np.arange(4)[:, None, None]
+
+
+def colour(views):
+    return [view.mean(axis=(0, 1)) - 127.25 for view in views]
+
+
+def reddish(views, label):
+    return [view[..., 0].mean() / 255 for view in views]
+
+
+def install(folder):
+    (about := folder / "tiles-1.0.dist-info").mkdir(parents=True)
+    (about / "METADATA").write_text("Metadata-Version: 2.1\nName: tiles\nVersion: 1.0\n")
+    (about / "entry_points.txt").write_text(ENTRY_POINTS)
+    return folder
+
+
+def write_tiles(folder, palettes, count, seed):
+    """`palettes` has each class's colours."""
+    random = np.random.default_rng(seed)
+    for name, palette in palettes.items():
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        for number in range(count):
+            four = np.array([COLOURS[one] for one in random.choice(palette, 4)]) + random.normal(0, 10, (4, 3))
+            pixels = four.reshape(2, 2, 3).repeat(16, axis=0).repeat(16, axis=1).clip(0, 255).astype(np.uint8)
+            Image.fromarray(pixels).save(folder / name / f"{seed}-{number}.png")
+    return folder
+
+
+def colours_of(dictionary):
+    """By id."""
+    nearest = (dictionary.centres.centroids @ (np.array(list(COLOURS.values())) - 127.25).T).argmax(axis=1)
+    return {concept: list(COLOURS)[index] for concept, index in zip(dictionary.ids, nearest, strict=True)}
