@@ -525,7 +525,7 @@ spec:
                     maxItems: 32
                     items:
                       type: string
-                      minLength: 1
+                      pattern: ^.{1,200}$
                   cav:
                     description: One fit that equals the pooled one, or the weighted mean of the sites' own CAVs.
                     type: string
@@ -551,7 +551,7 @@ spec:
                     maxItems: 10000
                     items:
                       type: string
-                      minLength: 1
+                      pattern: ^.{1,200}$
                   own:
                     description: Your own concepts, to score and test beside those that are found.
                     type: array
@@ -569,7 +569,7 @@ spec:
                         prompt:
                           description: Its examples are the segments that best fit these words, such as "a ruler".
                           type: string
-                          minLength: 1
+                          pattern: ^.{1,200}$
                         against:
                           description: A folder of counter-examples in `_concepts/`. By default the sites' training images
                             serve.

@@ -10,7 +10,7 @@ from pydantic import Field, FiniteFloat
 from fedcore.bus.values import Array, Value
 from fedcore.concepts.centres import Centres
 from fedcore.concepts.collection import collection_of
-from fedcore.concepts.curation import Tallies
+from fedcore.concepts.curation import Curation, Tallies
 from fedcore.concepts.recipe import Recipe
 from fedcore.concepts.segments import thumbnail
 from fedcore.federation.site import Site
@@ -39,17 +39,23 @@ class Pictures(Value):
     pictures: list[Picture]
 
 
-def _pictures(site: Site, recipe: Recipe, centres: Centres) -> list[Picture]:
-    segments = collection_of(site, recipe)
-    chosen = {
-        row: (concept, typicality)
-        for concept, typical in enumerate(segments.typical(centres, PICTURES))
-        for row, typicality in zip(*typical, strict=True)
+def _pictures(site: Site, curation: Curation) -> list[Picture]:
+    """Also of what each prompt has picked. A user knows what a folder of examples holds."""
+    segments = collection_of(site, curation.recipe)
+    shown = dict(enumerate(segments.typical(curation.centres, PICTURES)))
+    for concept, own in enumerate(curation.recipe.spec.own or (), len(shown)):
+        if own.prompt:
+            rows, typicality = curation.specimens(site).candidates[concept]
+            shown[concept] = rows[:PICTURES], typicality[:PICTURES]
+    jpegs = {
+        row: thumbnail(image, mask)
+        for rows, image, masks in segments.by_image(np.unique(np.concatenate([rows for rows, _ in shown.values()])))
+        for row, mask in zip(rows, masks, strict=True)
     }
     return [
-        Picture(concept=chosen[row][0], typicality=chosen[row][1], jpeg=thumbnail(image, mask))
-        for rows, image, masks in segments.by_image(np.array(sorted(chosen), np.int64))
-        for row, mask in zip(rows, masks, strict=True)
+        Picture(concept=concept, typicality=typicality, jpeg=jpegs[row])
+        for concept, typical in shown.items()
+        for row, typicality in zip(*typical, strict=True)
     ]
 
 
@@ -58,11 +64,10 @@ class ShowSegments(Task[Pictures]):
     """Thumbnails of each concept's most typical segments leave, where the site's policy allows it."""
 
     sends_pixels: ClassVar[bool] = True
-    recipe: Recipe
-    centres: Centres
+    curation: Curation
 
     def run(self, site: Site) -> Pictures:
-        return Pictures(pictures=_pictures(site, self.recipe, self.centres))
+        return Pictures(pictures=_pictures(site, self.curation))
 
 
 class Kept(Value):
@@ -73,15 +78,14 @@ class Kept(Value):
 class KeepGalleries(Task[Kept]):
     """Nothing leaves. The site writes its thumbnails into a page of its own."""
 
-    recipe: Recipe
-    centres: Centres
+    curation: Curation
     titles: list[str]
 
     def run(self, site: Site) -> Kept:
         from jinja2 import Template
 
         if site.gallery:
-            pictures = sorted(_pictures(site, self.recipe, self.centres), key=lambda picture: -picture.typicality)
+            pictures = sorted(_pictures(site, self.curation), key=lambda picture: -picture.typicality)
             rows = [
                 (title, [base64.b64encode(picture.jpeg).decode() for picture in pictures if picture.concept == n])
                 for n, title in enumerate(self.titles)
@@ -91,17 +95,15 @@ class KeepGalleries(Task[Kept]):
         return Kept()
 
 
-async def galleries(
-    fed: Federation, recipe: Recipe, centres: Centres, titles: list[str]
-) -> list[list[tuple[str, bytes]]]:
+async def galleries(fed: Federation, curation: Curation, titles: list[str]) -> list[list[tuple[str, bytes]]]:
     """For each concept, sites and their JPEGs, the most typical first."""
     fed.announce("Collecting galleries")
-    shown = await fed.collect("galleries", ShowSegments(recipe=recipe, centres=centres), wait_for="deadline")
+    shown = await fed.collect("galleries", ShowSegments(curation=curation), wait_for="deadline")
     if private := (await fed.attendance("galleries")).rejected:
-        keep = KeepGalleries(recipe=recipe, centres=centres, titles=titles)
+        keep = KeepGalleries(curation=curation, titles=titles)
         await fed.among(private).collect("galleries-at-home", keep, wait_for="deadline")
     pictures = sorted(((site, p) for site in shown for p in shown[site].pictures), key=lambda item: -item[1].typicality)
-    return [[(site, p.jpeg) for site, p in pictures if p.concept == n][:PICTURES] for n in range(len(centres))]
+    return [[(site, p.jpeg) for site, p in pictures if p.concept == n][:PICTURES] for n in range(len(curation))]
 
 
 class Planes(Value):

@@ -65,13 +65,15 @@ async def discover(
         **_inherited(earlier, found.ids),
     )
     mapped = await atlas(fed, recipe, centres)
-    pictures = await galleries(fed, recipe, centres, [f"{id} {dictionary.name_of(id) or ''}" for id in found.ids])
-    for described, naming, gallery, silhouette in zip(about, namings, pictures, found.silhouettes, strict=False):
-        described |= {"naming": naming, "gallery": gallery, "silhouette": silhouette}
+    titles = [f"{concept} {dictionary.name_of(concept) or ''}" for concept in found.ids]
+    pictures = await galleries(fed, curation, titles + [own.name for own in recipe.spec.own or ()])
+    for described, naming, silhouette in zip(about, namings, found.silhouettes, strict=False):
+        described |= {"naming": naming, "silhouette": silhouette}
     concepts = [
         Concept(
             **about[n],
             **_presence(effects, concept, about[n], census, recipe),
+            gallery=pictures[concept],
             tcav=main.scores[n],
             by_layer={at: one.scores[n] for at, one in by_layer.items()},
             by_round=[(number, one.scores[n]) for number, one in by_round.items()],

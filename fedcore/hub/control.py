@@ -71,10 +71,7 @@ class Control:
             await self.hub.kept(request.id).drop(UPLOAD)
         if standing and standing.request.wish == "cancel":
             raise InputError(f'A run called "{name}" was to be cancelled. "fedcore status {name}" says how it stands.')
-        if standing is None or (standing.request.experiment, standing.request.upload) != (
-            request.experiment,
-            request.upload,
-        ):
+        if standing is None or standing.request.upload != request.upload or not _asks_for(standing.request, experiment):
             raise InputError(
                 f'The hub has a different Experiment called "{name}". Change metadata.name, '
                 f'or free the name with "fedcore cancel {name}" or, once it has succeeded, "fedcore delete {name}".'
@@ -83,7 +80,9 @@ class Control:
 
     async def with_upload(self, request: Request, upload: Upload | None) -> Request:
         """Stores it where no site can read it. It goes with the run's other blobs when the run ends."""
-        parcel = await self.hub.kept(request.id).put(UPLOAD, await encoded(upload)) if upload else None
+        # Without a dictionary it has the digest that it had before there could be one, so that a repeat is recognised.
+        parts = {name: part for name, part in upload or () if name != "dictionary" or part}
+        parcel = await self.hub.kept(request.id).put(UPLOAD, await encoded(parts)) if upload else None
         return request.model_copy(update={"upload": parcel})
 
     async def look_for(self, name: str) -> Standing | None:
@@ -164,6 +163,15 @@ class Control:
 def request_for(experiment: Experiment, run: str, most_asks: int | None = None, pool: str | None = None) -> Request:
     name = experiment.metadata.name
     return Request(name=name, id=run, experiment=experiment.as_json(), most_asks=most_asks, pool=pool)
+
+
+def _asks_for(request: Request, experiment: Experiment) -> bool:
+    """Its text may lack fields that have been added since."""
+    try:
+        earlier = Experiment.model_validate_json(request.experiment)
+    except ValueError:
+        return False
+    return experiment.as_begun(earlier).as_json() == earlier.as_json()
 
 
 def failure_of(standing: Standing) -> FedcoreError:

@@ -50,6 +50,7 @@ def run_locally(
     weights = upload.digest() if upload else None
     sources.check_apart_from(out)
     if earlier := workspace.identity():
+        experiment = experiment.as_begun(earlier.experiment)
         workspace.check_same(earlier, experiment, None, weights)
     is_frozen = earlier and not workspace.is_finished and workspace.has_frozen(sources)
     manifests = None if is_frozen else _read_data(sources, experiment.spec, watcher)

@@ -27,10 +27,10 @@ def questions_of(summary: Json) -> list[Question]:
     def shuffled(items: list[Json], key: str, purpose: str) -> list[Json]:
         return sorted(items, key=lambda item: uniform(item[key], f"{summary['model']['sha256']} {purpose}"))
 
-    questions = []
-    for concept in shuffled(summary["concepts"], "id", "order"):
+    questions, found = [], [concept for concept in summary["concepts"] if concept.get("source", "found") == "found"]
+    for concept in shuffled(found, "id", "order"):
         name, own = concept["id"], shuffled(concept["gallery"], "file", "own")[:IN_A_ROW]
-        kin = [c for c in summary["concepts"] if c["class"] == concept["class"] and c["gallery"] and c is not concept]
+        kin = [c for c in found if c["class"] == concept["class"] and c["gallery"] and c is not concept]
         mixed = [shuffled(other["gallery"], "file", name)[0] for other in shuffled(kin, "id", name)[:IN_A_ROW]]
         if len(own) == len(mixed) == IN_A_ROW:
             is_first = uniform(name, f"{summary['model']['sha256']} side") < 0.5

@@ -26,7 +26,7 @@ PerClass = Annotated[
 ]
 HubName = Annotated[str, Shaped(ON_THE_HUB, HOW_TO_NAME)]
 Folder = Annotated[str, Shaped(r"[^/\\]{1,100}", "Give a name of up to 100 characters, not a path.")]
-Words = Annotated[str, Field(min_length=1, max_length=200)]
+Words = Annotated[str, Shaped(r".{1,200}", "Give one line of up to 200 characters.")]
 
 
 class ConceptModels(Section):

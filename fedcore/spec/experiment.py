@@ -150,6 +150,14 @@ class Experiment(Section):
         participation = self.spec.participation.model_copy(update={"sites": count})
         return self.model_copy(update={"spec": self.spec.model_copy(update={"participation": participation})})
 
+    def as_begun(self, earlier: "Experiment") -> Self:
+        """A file that leaves `cav` to the default still names the run that it began under another default."""
+        ours, theirs = self.spec.concepts, earlier.spec.concepts
+        if not (ours and theirs) or "cav" in ours.model_fields_set:
+            return self
+        concepts = ours.model_copy(update={"cav": theirs.cav})
+        return self.model_copy(update={"spec": self.spec.model_copy(update={"concepts": concepts})})
+
     def as_written(self) -> dict[str, Any]:
         """With defaults filled in, under the names that users write."""
         return self.model_dump(by_alias=True, exclude_none=True)

@@ -8,6 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from fedcore.bus.codec import decode, encode
+from fedcore.concepts.centres import Centres
 from fedcore.concepts.comparing import changes
 from fedcore.concepts.dictionary import FILE, Dictionary
 from fedcore.concepts.findings import Findings
@@ -132,6 +133,19 @@ def test_the_command_starts_from_a_dictionary_and_unchanged_data_changes_nothing
     assert "Version 2 of the dictionary, with every concept as it was." in fedcore(*command, cwd=tmp_path).stdout
     (folder / FILE).write_bytes((folder / FILE).read_bytes()[:-9])
     assert "is damaged" in fedcore(*command, cwd=tmp_path, status=2).stderr
+
+
+def test_a_class_that_the_dictionary_lacks_is_clustered_afresh(first, again, sites, tmp_path):
+    whole = first.findings.dictionary
+    rows = whole.of_class("dog")
+    centres = Centres(centroids=whole.centres.centroids[rows], classes=whole.centres.classes[rows])
+    dogs = whole.model_copy(update={"centres": centres, "cavs": whole.cavs[rows], "ids": [whole.ids[n] for n in rows]})
+    dogs.save(tmp_path / FILE)
+    found = again(sites, (tmp_path / FILE).read_bytes(), perClass=3)
+    assert [(one.status, one.after) for one in found.changes] == [
+        *(("new", f"cat/{number}") for number in (1, 2, 3)),
+        *(("same", concept) for concept in dogs.ids),
+    ]
 
 
 def test_a_plugin_filters(again, sites):

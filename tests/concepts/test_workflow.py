@@ -210,7 +210,7 @@ def test_grey_transparent_huge_and_tiny_photos_are_all_segmented_with_progress(t
     assert shown == [(0, 4), (1, 4), (2, 4), (3, 4)]
 
 
-def test_a_prompt_takes_the_segments_that_fit_it_and_none_where_none_does(nats_server, tmp_path, folders, monkeypatch):
+def test_a_prompt_takes_the_segments_that_fit_it_and_shows_them(nats_server, tmp_path, folders, monkeypatch):
     monkeypatch.setattr(specimens, "built_in_vocabulary", lambda: WORDS)  # the whole of it takes half a minute
     own = [{"name": name, "prompt": f"a {name}", "classes": ["garbage_truck"]} for name in ("tyre", "jellyfish")]
     experiment = experiment_of(model={"imageSize": 128}, concepts={**CONCEPTS, "own": own}).for_sites(2)
@@ -218,6 +218,7 @@ def test_a_prompt_takes_the_segments_that_fit_it_and_none_where_none_does(nats_s
     *_, tyre, jellyfish = found.concepts
     assert (tyre.id, tyre.source, tyre.tcav.images > 0) == ("garbage_truck/tyre", "prompt", True)
     assert sum(tyre.support.values()) > sum(jellyfish.support.values())
-    recipe, site = found.dictionary.recipe, site_of(folders["a"], tmp_path / "a")
+    assert tyre.gallery[0][0] == "b"
+    recipe, site = found.dictionary.recipe, site_of(folders["b"], tmp_path / "b")  # a's photos show no tyre
     best = specimens.Specimens(site, recipe, found.dictionary.centres).candidates[-2][0][0]
     assert CLASSES[collection_of(site, recipe).classes[best]] == "garbage_truck"
