@@ -21,10 +21,11 @@ from fedcore.data.dataset import scan
 from fedcore.data.manifest import Example, Manifest
 from fedcore.data.shards import Sharding
 
-SEEDS, CAMERA_SEEDS, SITES, PER_CLASS, MISLABELLED = range(10), range(2), 4, 48, 0.7
+SEEDS, CAMERA_SEEDS = range(10, 20), range(10, 12)  # lower ones have shaped the method
+SITES, PER_CLASS, MISLABELLED = 4, 48, 0.7
 MODEL, TRAIN = {"name": "resnet18", "imageSize": 96}, {"rounds": 8, "localEpochs": 1, "batchSize": 8}
 AUDIT = {
-    "concepts": {"perClass": 8, "imagesPerClass": 8, "pointsPerSide": 10, "named": 0, "testImagesPerClass": 0},
+    "concepts": {"perClass": 8, "imagesPerClass": 8, "named": 0, "testImagesPerClass": 0},
     "provenance": {"keepRounds": 0, "sampleSize": 2, "leastEffect": 100},  # only what could be a shortcut is traced
 }
 FOLDER = Path("build/stamps")

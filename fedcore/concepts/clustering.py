@@ -148,7 +148,7 @@ async def carry_on(fed: Federation, recipe: Recipe, earlier: Dictionary, fresh: 
 async def settle(fed: Federation, recipe: Recipe, clusters: Clusters, earlier: Dictionary | None) -> Clustering:
     """Each class keeps its tightest restart, and of several sizes the one with the best silhouette."""
     fed.announce("Measuring silhouettes")
-    best = clusters.tightest(recipe.spec.restarts)
+    best = clusters.tightest(recipe.spec.restarts).without_twins()
     total = await _sums(fed.within("final"), recipe, best)
     measure = MeasureSilhouettes(recipe=recipe, centroids=best.centroids, live=best.live, total=total)
     found = await fed.sum("silhouettes", measure)

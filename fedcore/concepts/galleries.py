@@ -19,7 +19,7 @@ from fedcore.federation.tasks import Task, task
 from fedcore.files import write_private
 
 PICTURES = 10  # of each concept
-CELLS, MARGIN = 24, 1.5  # along a side of the map, and how far it reaches beyond the furthest centroid
+CELLS, MARGIN = 24, 1.3  # along a side of the map, and how far it reaches beyond the furthest centroid
 PAGE = """<!doctype html><meta charset="utf-8"><title>Concepts at {{ site }}</title>
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:">
 <h1>Concepts at {{ site }}</h1><p>These pictures have not left the site.</p>

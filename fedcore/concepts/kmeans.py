@@ -5,14 +5,17 @@ No segment is ever picked as a centroid. The start is the pooled mean, and clust
 """
 
 from collections.abc import Iterator
+from itertools import combinations
 from typing import Annotated, Self
 
 import numpy as np
 
 from fedcore.bus.values import Array, Value
+from fedcore.concepts.tcav import unit
 from fedcore.federation.sums import Bounds
 
 NUDGE = 1e-3  # how far apart the halves of a split start; only its direction matters
+TWINS = 0.98  # a cosine between centroids
 NO_SCATTER = 1e-4  # below this, a cluster is one point, or copies of one
 
 
@@ -103,6 +106,16 @@ class Clusters(Value):
             wanted=self.wanted[best],
             history=self.history[:, *best],
         )
+
+    def without_twins(self) -> "Clusters":
+        """k-means will halve one thing to make up its number, and neither half of a stamp then has enough images."""
+        centroids, counts = self.centroids.copy(), self.counts.copy()
+        for group in zip(*np.nonzero(self.wanted), strict=True):
+            own, sizes = centroids[group], counts[group]
+            for pair in map(list, combinations(np.flatnonzero(sizes), 2)):
+                if sizes[pair].all() and unit(own[pair]).prod(axis=0).sum() >= TWINS:
+                    own[pair[0]], sizes[pair] = np.average(own[pair], 0, sizes[pair]), (sizes[pair].sum(), 0)
+        return self.model_copy(update={"centroids": centroids, "counts": counts, "live": counts > 0})
 
 
 def assigned(

@@ -16,6 +16,8 @@ from fedcore.federation.sums import Bounds
 from fedcore.federation.tasks import Task, task
 
 SHOWN = 4  # a name and its runners-up
+DISCOUNT = 0.5  # of a word's mean cosine to all concepts, as some, such as "shadow", are near any cut-out
+Kind = Literal["object", "context"]
 
 
 def built_in_vocabulary() -> list[str]:
@@ -52,7 +54,7 @@ class CompareWithWords(Task[Likeness]):
 
 class Naming(Value):
     words: list[tuple[str, float]]  # with their mean cosines, the best first
-    kind: Literal["object", "context"]
+    kind: Kind
 
 
 async def name(fed: Federation, recipe: Recipe, centres: Centres) -> tuple[list[Naming | None], list[str]]:
@@ -63,18 +65,17 @@ async def name(fed: Federation, recipe: Recipe, centres: Centres) -> tuple[list[
     vocabulary = list(dict.fromkeys(recipe.spec.vocabulary or built_in_vocabulary()))
     compare = CompareWithWords(recipe=recipe, centres=centres, words=vocabulary + recipe.class_prompts)
     total = await fed.sum("names", compare, wait_for="deadline")
-    namings = [
-        naming_of(cosines[: len(vocabulary)] / count, cosines[len(vocabulary) + label] / count, vocabulary)
-        if count
-        else None
-        for cosines, count, label in zip(total.cosines, total.segments, centres.classes, strict=True)
-    ]
+    namings = namings_of(total, centres.classes, vocabulary)
     refused = by_reason((await fed.attendance("names")).rejected)
     return namings, [f'Gave no names for concepts ("named: 0" asks for none): {line}' for line in refused]
 
 
-def naming_of(cosines: np.ndarray, of_its_class: float, vocabulary: list[str]) -> Naming:
-    """It is the object if its class's name would be among the words that are shown."""
-    best = np.argsort(-cosines, kind="stable")[: min(SHOWN, len(vocabulary))]
-    kind: Literal["object", "context"] = "object" if of_its_class >= cosines[best[-1]] else "context"
-    return Naming(words=[(vocabulary[index], cosines[index]) for index in best], kind=kind)
+def namings_of(total: Likeness, classes: np.ndarray, vocabulary: list[str]) -> list[Naming | None]:
+    """The classes' names follow the `vocabulary` in `total`. A concept is the object if its own is among the nearest."""
+    words, of_classes = np.split(total.cosines / total.segments.clip(min=1)[:, None], [len(vocabulary)], axis=1)
+    usual, namings = words.sum(axis=0) / max(1, np.count_nonzero(total.segments)), list[Naming | None]()
+    for cosines, own, count in zip(words, of_classes[np.arange(len(classes)), classes], total.segments, strict=True):
+        best = np.argsort(DISCOUNT * usual - cosines, kind="stable")[:SHOWN]
+        kind: Kind = "object" if np.count_nonzero(cosines > own) < len(best) else "context"
+        namings.append(Naming(words=[(vocabulary[n], cosines[n]) for n in best], kind=kind) if count else None)
+    return namings

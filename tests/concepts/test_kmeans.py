@@ -56,6 +56,13 @@ def test_fewer_distinct_segments_than_clusters_give_fewer_concepts():
     assert not best.has_room
 
 
+def test_two_halves_of_one_thing_become_one_concept():
+    points = unit(np.array([[1, 0.05]] * 5 + [[1, -0.05]] * 3 + [[1, 0.4]] * 2))
+    whole = grown(points, 3).tightest(1).without_twins()
+    found = dict(zip(whole.counts[whole.live].tolist(), whole.centroids[whole.live], strict=True))
+    np.testing.assert_allclose([found[8], found[2]], [points[:8].mean(axis=0), points[8]])
+
+
 def test_a_cluster_that_runs_empty_is_filled_by_splitting_the_widest():
     points = unit(np.array([[1, 0.1], [1, -0.1], [0.5, 1], [-0.5, 1]]))
     emptied = step(Clusters.at(np.array([[[[1.0, 0], [0, 1], [-1, -1]]]]), np.ones((1, 1, 3), bool), 3), points)

@@ -152,7 +152,7 @@ def test_names_are_the_words_nearest_the_segments_for_siglip_itself(findings, co
         seen = siglip(words["input_ids"], torch.tensor(np.stack(views)).permute(0, 3, 1, 2) / 127.5 - 1)
     expected = dict(zip(WORDS, (seen.image_embeds @ seen.text_embeds.T).mean(dim=0).tolist(), strict=True))
     ours = dict(findings.concepts[0].naming.words)
-    assert list(ours.values()) == pytest.approx(sorted(expected.values(), reverse=True)[:4], abs=0.015)
+    assert max(expected, key=expected.get) in ours
     assert ours == pytest.approx({word: expected[word] for word in ours}, abs=0.015)
     assert {"wheel", "truck"} & {c.naming.words[0][0] for c in findings.concepts if c.label == "garbage_truck"}
 
