@@ -71,7 +71,7 @@ async def name(fed: Federation, recipe: Recipe, centres: Centres) -> tuple[list[
 
 
 def namings_of(total: Likeness, classes: np.ndarray, vocabulary: list[str]) -> list[Naming | None]:
-    """The classes' names follow the `vocabulary` in `total`. A concept is the object if its own is among the nearest."""
+    """The classes' names follow the `vocabulary`. A concept is the object if its own is among the nearest."""
     words, of_classes = np.split(total.cosines / total.segments.clip(min=1)[:, None], [len(vocabulary)], axis=1)
     usual, namings = words.sum(axis=0) / max(1, np.count_nonzero(total.segments)), list[Naming | None]()
     for cosines, own, count in zip(words, of_classes[np.arange(len(classes)), classes], total.segments, strict=True):
