@@ -70,12 +70,12 @@ class Extractor:
         return odds[:, recipe.classes.index(example.label)] / odds.sum(axis=1)
 
     def image_text_vectors(self, example: Example, data: Dataset, cache: Cache) -> np.ndarray:
-        key = self._view_key(example, data, self._image_text_digest)
+        key = self._image_text_key(example, data)
         return cache.array("image-text", key, lambda: self._image_text.images(self.views(example, data, cache)))
 
     def image_text_vector(self, example: Example, place: int, data: Dataset, cache: Cache) -> np.ndarray:
         """Of one segment, as naming needs few of them."""
-        key = [*self._view_key(example, data, self._image_text_digest), place]
+        key = [*self._image_text_key(example, data), place]
         return cache.array(
             "image-text", key, lambda: self._image_text.images([self.views(example, data, cache)[place]])[0]
         )
@@ -86,6 +86,10 @@ class Extractor:
 
     def _view_key(self, example: Example, data: Dataset, digest: str | None) -> list[object]:
         return [data.manifest.look_of(example), self._mask_settings, self._spec.isolate, digest, self._precision]
+
+    def _image_text_key(self, example: Example, data: Dataset) -> list[object]:
+        *key, precision = self._view_key(example, data, self._image_text_digest)
+        return [*key, "float32" if precision == "int8" else precision]  # old caches have poor vectors under "int8"
 
     @cached_property
     def _mask_settings(self) -> list[object]:

@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 from fedcore.data.framing import Framing
 from fedcore.errors import InputError
 from fedcore.models.catalogue import OPEN_CLIP_FILES
-from fedcore.models.compute import Precision, activation_type, lower
+from fedcore.models.compute import Precision, activation_type
 from fedcore.models.pretrained import load_transformer, normalised
 
 BATCH = 16
@@ -59,8 +59,7 @@ class Siglip(ImageText):
         self._tokenizer = SiglipTokenizer.from_pretrained(folder)
         self._framing = Framing(size=self._model.config.vision_config.image_size, interpolation="bicubic")
         self.scale = self._model.logit_scale.exp().item()
-        self._model.vision_model.to(self._dtype)
-        lower(self._model.vision_model.encoder, precision)
+        self._model.vision_model.to(self._dtype)  # never int8, whose vectors had a cosine of only 0.8 to 0.9 to these
 
     def _see(self, inputs: Tensor) -> Tensor:
         return self._model.vision_model(pixel_values=inputs).pooler_output

@@ -2,6 +2,7 @@
 
 import pytest
 
+from fedcore.pipeline import WORKFLOW
 from tests.commands import wait_until
 from tests.pictures import write_classes
 from tests.standing import standing_hub
@@ -78,7 +79,7 @@ def test_a_changed_coordinator_suspends_an_old_run_and_the_old_version_finishes_
             hub.start("coordinator", "coordinator.json", prelude)
             wait_until(lambda: words in message_of(hub, "pets"))  # noqa: B023
             assert hub.status("pets")["state"] == "Suspended"
-            assert "with workflow 1 can finish it" in message_of(hub, "pets")
+            assert f"with workflow {WORKFLOW} can finish it" in message_of(hub, "pets")
         hub.start("worker", "sites/oslo.json")
         old.kill()  # and the hub starts that version again
         assert len(hub.pull("pets")["train"]["rounds"]) == 2

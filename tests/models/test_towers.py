@@ -14,7 +14,7 @@ from fedcore.models.catalogue import weight_files
 from fedcore.models.embedder import Embedder
 from fedcore.models.image_text import load_image_text
 from fedcore.models.weights import model_folder
-from fedcore.spec.experiment import ConceptModels, ConceptSpec
+from fedcore.spec.concepts import ConceptModels, ConceptSpec
 
 CPU = torch.device("cpu")
 PHOTOS = [
