@@ -75,7 +75,8 @@ def answers(folder: Path, images: Iterable[np.ndarray]) -> np.ndarray:
 def linked(hand: Manifest, folder: Path) -> Path:
     """One simulated site's share of a folder of images, as a folder of its own with the same splits."""
     for example in hand.examples:
-        (link := folder / example.split / example.file).parent.mkdir(parents=True, exist_ok=True)
+        link = folder / example.split / example.file.removeprefix(f"{example.split}/")
+        link.parent.mkdir(parents=True, exist_ok=True)
         if not link.is_symlink():
             link.symlink_to(Path(hand.origins[0].root, example.file))
     return folder
