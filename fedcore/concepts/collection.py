@@ -64,6 +64,14 @@ class Collection:
                 vectors += [extractor.image_text_vector(example, place, site.data, site.cache) for place in places]
         return np.array(vectors)
 
+    def box_vectors(self, rows: np.ndarray) -> np.ndarray:
+        """Shows progress."""
+        extractor, site, vectors = _extractor(self.site, self.spec), self.site, []
+        for done, (image, place) in enumerate(zip(self.images[rows], self.places[rows].tolist(), strict=True)):
+            site.progress(done, len(rows))
+            vectors.append(extractor.box_vector(self.examples[image], place, site.data, site.cache))
+        return np.array(vectors)
+
     def text_vectors(self, words: list[str]) -> np.ndarray:
         return _extractor(self.site, self.spec).text_vectors(words, self.site.cache)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from fedcore.concepts.recipe import Recipe
-from fedcore.concepts.segments import isolated, large_enough
+from fedcore.concepts.segments import boxed, isolated, large_enough
 from fedcore.data.dataset import Dataset
 from fedcore.data.images import within
 from fedcore.data.manifest import Example
@@ -79,6 +79,15 @@ class Extractor:
         return cache.array(
             "image-text", key, lambda: self._image_text.images([self.views(example, data, cache)[place]])[0]
         )
+
+    def box_vector(self, example: Example, place: int, data: Dataset, cache: Cache) -> np.ndarray:
+        """Of all that lies in one segment's bounding box."""
+
+        def see() -> np.ndarray:
+            box = boxed(working_image(example, data), self.masks(example, data, cache)[place])
+            return self._image_text.images([box])[0]
+
+        return cache.array("image-text", [*self._image_text_key(example, data), "box", place], see)
 
     def text_vectors(self, words: list[str], cache: Cache) -> np.ndarray:
         prompts = [PROMPT.format(word.removeprefix("a ").removeprefix("an ")) for word in words]

@@ -1,4 +1,7 @@
-"""Names for concepts: the words of a vocabulary that the image-text model finds nearest their typical segments."""
+"""Names for concepts: the words of a vocabulary that the image-text model finds nearest their typical segments.
+
+Each segment is seen twice. Cut out, a wheel is taken for a helmet. In its bounding box, a lawn is taken for its dog.
+"""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -26,13 +29,14 @@ def built_in_vocabulary() -> list[str]:
 
 
 class Likeness(Value):
-    cosines: Array  # (concepts, words), summed over segments
+    cut_out: Array  # (concepts, words): cosines, summed over segments
+    in_box: Array
     segments: Annotated[Array, Bounds(0, 1000)]
 
 
 @task
 class CompareWithWords(Task[Likeness]):
-    """For each concept and word, a sum of cosines over a few of its segments leaves."""
+    """For each concept and word, two sums of cosines over a few of its segments leave."""
 
     recipe: Recipe
     centres: Centres
@@ -42,14 +46,15 @@ class CompareWithWords(Task[Likeness]):
         segments, found = collection_of(site, self.recipe), self.zero()
         typical = segments.typical(self.centres, self.recipe.spec.named)
         if len(rows := np.sort(np.concatenate([rows for rows, _ in typical]))):
-            cosines = segments.image_text_vectors(rows) @ segments.text_vectors(self.words).T
-            for concept, (own, _) in enumerate(typical):
-                found.cosines[concept], found.segments[concept] = cosines[rows.searchsorted(own)].sum(axis=0), len(own)
+            members, words = np.array([np.isin(rows, own) for own, _ in typical]), segments.text_vectors(self.words).T
+            found.cut_out[:] = members @ segments.image_text_vectors(rows) @ words
+            found.in_box[:] = members @ segments.box_vectors(rows) @ words
+            found.segments[:] = members.sum(axis=1)
         return found
 
     def zero(self) -> Likeness:
-        concepts = len(self.centres)
-        return Likeness(cosines=np.zeros((concepts, len(self.words))), segments=np.zeros(concepts, np.int64))
+        cut_out, in_box = np.zeros((2, len(self.centres), len(self.words)))
+        return Likeness(cut_out=cut_out, in_box=in_box, segments=np.zeros(len(self.centres), np.int64))
 
 
 class Naming(Value):
@@ -71,11 +76,13 @@ async def name(fed: Federation, recipe: Recipe, centres: Centres) -> tuple[list[
 
 
 def namings_of(total: Likeness, classes: np.ndarray, vocabulary: list[str]) -> list[Naming | None]:
-    """The classes' names follow the `vocabulary`. A concept is the object if its own is among the nearest."""
-    words, of_classes = np.split(total.cosines / total.segments.clip(min=1)[:, None], [len(vocabulary)], axis=1)
+    """The classes' names follow the `vocabulary`. A concept is the object if, cut out, its own is among the nearest."""
+    words = (total.cut_out + total.in_box)[:, : len(vocabulary)] / (2 * total.segments.clip(min=1)[:, None])
+    alone, of_classes = np.split(total.cut_out, [len(vocabulary)], axis=1)
+    nearer = (alone > of_classes[np.arange(len(classes)), classes][:, None]).sum(axis=1)
     usual, namings = words.sum(axis=0) / max(1, np.count_nonzero(total.segments)), list[Naming | None]()
-    for cosines, own, count in zip(words, of_classes[np.arange(len(classes)), classes], total.segments, strict=True):
+    for cosines, rivals, count in zip(words, nearer, total.segments, strict=True):
         best = np.argsort(DISCOUNT * usual - cosines, kind="stable")[:SHOWN]
-        kind: Kind = "object" if np.count_nonzero(cosines > own) < len(best) else "context"
+        kind: Kind = "object" if rivals < len(best) else "context"
         namings.append(Naming(words=[(vocabulary[n], cosines[n]) for n in best], kind=kind) if count else None)
     return namings

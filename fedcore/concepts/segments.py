@@ -19,8 +19,12 @@ def large_enough(masks: np.ndarray) -> np.ndarray:
 def isolated(image: np.ndarray, mask: np.ndarray, style: str) -> np.ndarray:
     if style == "black":
         return image * mask[..., None]
+    return boxed(filled(image, ~mask), mask)
+
+
+def boxed(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
     left, top, right, bottom = _box(mask)
-    return filled(image, ~mask)[top:bottom, left:right]
+    return image[top:bottom, left:right]
 
 
 def filled(image: np.ndarray, mask: np.ndarray) -> np.ndarray:

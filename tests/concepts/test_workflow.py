@@ -147,7 +147,9 @@ def test_names_are_the_words_nearest_the_segments_for_siglip_itself(findings, co
     views = []
     for collection in collections:
         for _, image, masks in collection.by_image(collection.typical(findings.dictionary.centres, 1)[0][0]):
-            views.append(np.array(Image.fromarray(isolated(image, masks[0], "crop")).resize((224, 224), Image.BICUBIC)))
+            box = Image.fromarray(image).crop(Image.fromarray(masks[0]).getbbox())
+            for view in (Image.fromarray(isolated(image, masks[0], "crop")), box):
+                views.append(np.array(view.resize((224, 224), Image.BICUBIC)))
     with torch.no_grad():
         seen = siglip(words["input_ids"], torch.tensor(np.stack(views)).permute(0, 3, 1, 2) / 127.5 - 1)
     expected = dict(zip(WORDS, (seen.image_embeds @ seen.text_embeds.T).mean(dim=0).tolist(), strict=True))
