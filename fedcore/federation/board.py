@@ -47,17 +47,17 @@ class Board:
         """A worker that was killed finds its job again by `key`. A site has one job at a time."""
         job = self._jobs / f"{token(site)}.{hashlib.sha256(key.encode()).hexdigest()[:32]}"
         for other in set(self._jobs.glob(f"{token(site)}.*")) - {job}:
-            shutil.rmtree(other, ignore_errors=True)
+            _withdraw(other)
         try:
             describe(job)
             write_whole(job / "shards", str(shards))  # last, as it opens the job
             yield job
         finally:
-            shutil.rmtree(job, ignore_errors=True)
+            _withdraw(job)
 
     def unsettled(self, job: Path) -> list[Shard]:
         try:
-            count, settled = int((job / "shards").read_text()), {path.stem for path in job.glob("*.settled")}
+            settled, count = {path.stem for path in job.glob("*.settled")}, int((job / "shards").read_text())
         except (OSError, ValueError):  # not open yet, or withdrawn
             return []
         return [Shard(job, number) for number in range(count) if str(number) not in settled]
@@ -100,3 +100,10 @@ class Board:
         if file not in self._seen or self._seen[file][0] != content:
             self._seen[file] = content, now
         return now - self._seen[file][1] > SILENT_FOR
+
+
+def _withdraw(job: Path) -> None:
+    """It is closed first, or a shard whose marks had been removed would look unclaimed."""
+    with suppress(OSError):
+        (job / "shards").unlink()
+    shutil.rmtree(job, ignore_errors=True)

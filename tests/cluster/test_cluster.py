@@ -80,6 +80,7 @@ def test_the_pool_waits_for_a_gpu_node_and_then_does_the_workers_embedding(conso
         kubectl label node node1 nvidia.com/gpu.present=true""")
     waits_for("Insufficient nvidia.com/gpu")
     concepts = {"segmenter": "slic", "perClass": 2, "imagesPerClass": 6, "embedSize": 28, "named": 0}
+    concepts["testImagesPerClass"] = 0  # so that there is one shard for each replica
     spec = {"dataset": "pets", "model": {"name": "small_cnn"}, "train": {"rounds": 1}, "concepts": concepts}
     experiment = {"apiVersion": "fedcore.dev/v1alpha1", "kind": "Experiment", "metadata": {"name": "pooled"}}
     spec["participation"] = {"exclude": ["tartu"]}

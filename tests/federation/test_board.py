@@ -44,3 +44,14 @@ def test_a_restarted_worker_takes_up_its_job_or_replaces_it(tmp_path, key, left)
         with posted(tmp_path, 2, key) as job:
             assert [shard.number for shard in Board(tmp_path).unsettled(job)] == left
             assert list(job.parent.iterdir()) == [job]
+
+
+def test_a_job_that_is_half_removed_offers_no_shard(tmp_path, monkeypatch):
+    def remove_only_the_marks(job, **_):
+        for mark in job.glob("0.*"):
+            mark.unlink()
+
+    monkeypatch.setattr(board.shutil, "rmtree", remove_only_the_marks)
+    with posted(tmp_path, 1):
+        Board(tmp_path).claim("a").settle()
+    assert Board(tmp_path).claim("b") is None
