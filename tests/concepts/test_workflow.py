@@ -144,18 +144,21 @@ def test_names_are_the_words_nearest_the_segments_for_siglip_itself(findings, co
     words = tokenizer(
         [f"a photo of a {word}" for word in WORDS], padding="max_length", max_length=64, return_tensors="pt"
     )
-    views = []
+    views = [[] for _ in findings.concepts]
     for collection in collections:
-        for _, image, masks in collection.by_image(collection.typical(findings.dictionary.centres, 1)[0][0]):
-            box = Image.fromarray(image).crop(Image.fromarray(masks[0]).getbbox())
-            for view in (Image.fromarray(isolated(image, masks[0], "crop")), box):
-                views.append(np.array(view.resize((224, 224), Image.BICUBIC)))
+        for own, (rows, _) in zip(views, collection.typical(findings.dictionary.centres, 1), strict=True):
+            for _, image, masks in collection.by_image(rows):
+                box = Image.fromarray(image).crop(Image.fromarray(masks[0]).getbbox())
+                for view in (Image.fromarray(isolated(image, masks[0], "crop")), box):
+                    own.append(np.array(view.resize((224, 224), Image.BICUBIC)))
     with torch.no_grad():
-        seen = siglip(words["input_ids"], torch.tensor(np.stack(views)).permute(0, 3, 1, 2) / 127.5 - 1)
-    expected = dict(zip(WORDS, (seen.image_embeds @ seen.text_embeds.T).mean(dim=0).tolist(), strict=True))
-    ours = dict(findings.concepts[0].naming.words)
-    assert max(expected, key=expected.get) in ours
-    assert ours == pytest.approx({word: expected[word] for word in ours}, abs=0.015)
+        seen = siglip(words["input_ids"], torch.tensor(np.concatenate(views)).permute(0, 3, 1, 2) / 127.5 - 1)
+    by_concept = (seen.image_embeds @ seen.text_embeds.T).split([len(own) for own in views])
+    cosines = torch.stack([own.mean(dim=0) for own in by_concept]).numpy()
+    for concept, own, ranked in zip(findings.concepts, cosines, cosines - cosines.mean(axis=0) / 2, strict=True):
+        ours = [WORDS.index(word) for word, _ in concept.naming.words]
+        assert [cosine for _, cosine in concept.naming.words] == pytest.approx(own[ours], abs=0.005)
+        assert ranked[ours] == pytest.approx(np.sort(ranked)[::-1][:4], abs=0.005)  # near ties may fall either way
     assert {"wheel", "truck"} & {c.naming.words[0][0] for c in findings.concepts if c.label == "garbage_truck"}
 
 
