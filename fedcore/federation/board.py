@@ -56,6 +56,7 @@ class Board:
             _withdraw(job)
 
     def unsettled(self, job: Path) -> list[Shard]:
+        """The marks are read first: if the job is still open after that, none of them had been removed."""
         try:
             settled, count = {path.stem for path in job.glob("*.settled")}, int((job / "shards").read_text())
         except (OSError, ValueError):  # not open yet, or withdrawn
