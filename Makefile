@@ -29,7 +29,9 @@ chaos: .venv/installed-dev
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 docs: .venv/installed
-	$(BIN)/python -m fedcore.spec.reference docs/experiment.md
+	$(BIN)/python -m fedcore.spec.reference docs/experiment.md fedcore.spec.experiment:Experiment
+	$(BIN)/python -m fedcore.spec.reference docs/data.md fedcore.spec.dataset:DatasetSpec
+	$(BIN)/python -m fedcore.spec.reference docs/site.md fedcore.site.file:SiteFile
 	$(BIN)/python -m fedcore.kube.crd k8s/crd.yaml
 	cp k8s/crd.yaml helm/fedcore-hub/crds/
 

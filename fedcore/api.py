@@ -1,44 +1,139 @@
 """The Python interface. What this module names is kept in later releases; the other modules may change."""
 
 import os
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import structlog
 from PIL import Image
 
-from fedcore.data.images import from_array
+from fedcore.data.images import from_array, from_pillow
 from fedcore.errors import FedcoreError, InputError
+from fedcore.local.launch import run_locally
+from fedcore.local.progress import ProgressLine
+from fedcore.local.sources import Sources
+from fedcore.local.uploads import files_of
+from fedcore.logs import log_nothing
 from fedcore.models.classifier import Card
 from fedcore.models.inputs import Input, read_inputs
 from fedcore.provenance.traces import SiteScore, Trace
+from fedcore.report import answers
+from fedcore.report.answers import Explanation, Heatmap, Prediction
+from fedcore.report.findings import findings_of
+from fedcore.report.folder import REPORT, read_model, read_summary
+from fedcore.report.summary import with_every_field
 from fedcore.report.tracing import tracer_of
+from fedcore.spec.loading import as_text, experiment_from, load_experiment
 
-__all__ = ["FedcoreError", "InputError", "SiteScore", "Trace", "trace"]
+__all__ = ["Explanation", "FedcoreError", "Heatmap", "InputError", "Prediction", "Run", "SiteScore", "Trace"]
+__all__ += ["run", "trace"]
 
-_Given = str | os.PathLike[str] | np.ndarray | Image.Image
+_Path = str | os.PathLike[str]
+_Given = _Path | np.ndarray | Image.Image
+_Inputs = _Given | Iterable[_Given]
 
 
-def trace(
-    run: str | os.PathLike[str], inputs: _Given | Iterable[_Given], *, round: int | None = None, layers: bool = False
-) -> list[Trace]:
-    """The sites behind a finished run's predictions, as `fedcore trace` gives them.
+class Run:
+    """A finished run's folder.
 
-    An input is whatever the command takes, a PIL image, or a uint8 array of (height, width) or (height, width, 3).
-    Raises InputError if one cannot be used.
+    An input is whatever the commands take, a PIL image, or a uint8 array of (height, width) or (height, width, 3).
+    The methods take one or several, always give a list, and raise InputError if one cannot be used.
     """
-    card, tracer = tracer_of(Path(run), round, layers)
+
+    def __init__(self, folder: _Path) -> None:
+        self.folder = Path(folder).expanduser().absolute()
+        self.report = self.folder / REPORT
+        self.summary: dict[str, Any] = read_summary(self.folder)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r})"
+
+    @property
+    def findings(self) -> list[str]:
+        """The sentences that the report opens with."""
+        return [finding.sentence for finding in findings_of(with_every_field(self.summary))]
+
+    def predict(self, inputs: _Inputs, *, site: str | None = None) -> list[Prediction]:
+        """With train.personalize, `site` chooses that site's own layers."""
+        model = read_model(self.folder, site)
+        return list(answers.predictions(model, _read(model.card, inputs)))
+
+    def explain(
+        self, inputs: _Inputs, *, label: str | None = None, concepts: bool = True, site: str | None = None
+    ) -> list[Explanation]:
+        """`label` is the class to explain: by default, the predicted one."""
+        model = read_model(self.folder, site)
+        found = answers.explanations(
+            self.folder,
+            model,
+            _read(model.card, inputs),
+            label,
+            warnings.warn,
+            with_concepts=concepts,
+            with_sites=not site,
+        )
+        return list(found)
+
+    def trace(self, inputs: _Inputs, *, round: int | None = None, layers: bool = False) -> list[Trace]:
+        """The sites behind each prediction: over the whole run, or in one kept `round`."""
+        card, tracer = tracer_of(self.folder, round, layers)
+        return list(tracer(_read(card, inputs)))
+
+
+def run(
+    experiment: _Path | Mapping[str, Any],
+    *,
+    out: _Path,
+    data: _Path | Mapping[str, _Path],
+    sites: int | None = None,
+    split: str | None = None,
+    limit: int | None = None,
+    quiet: bool = False,
+) -> Run:
+    """Does what `fedcore run` does, and blocks until the end. The same call resumes.
+
+    `experiment` is a file or what it would hold. `data` is one dataset to deal to `sites`, or each site's own by name.
+    """
+    for name, count in (("sites", sites), ("limit", limit)):
+        if count is not None and not (isinstance(count, int | np.integer) and count >= 1):
+            raise InputError(f"{name} must be a whole number from 1, not {count!r}.")
+    if isinstance(experiment, Mapping):
+        asked, beside = experiment_from(as_text(experiment)), Path()
+    else:
+        asked, beside = load_experiment(file := Path(experiment).expanduser()), file.parent
+    if isinstance(data, Mapping):
+        if any("=" in name[1:] for name in data) or sites or split or not data:
+            raise InputError('Give each site\'s data under a name without "=", and then neither sites nor split.')
+        sources = Sources.given(asked.spec, None, None, None, [f"{n}={os.fspath(at)}" for n, at in data.items()], limit)
+    else:
+        sources = Sources.given(asked.spec, Path(data).expanduser(), sites, split, [], limit)
+    if not structlog.is_configured():
+        log_nothing()
+    with ProgressLine(is_quiet=quiet) as progress:
+        run_locally(asked, sources, Path(out).expanduser(), progress, files_of(asked, beside, progress.say))
+    return Run(out)
+
+
+def trace(run: _Path, inputs: _Inputs, *, round: int | None = None, layers: bool = False) -> list[Trace]:
+    """Short for `Run(run).trace(inputs)`."""
+    return Run(run).trace(inputs, round=round, layers=layers)
+
+
+def _read(card: Card, inputs: _Inputs) -> Iterator[Input]:
     several = [inputs] if isinstance(inputs, str | os.PathLike | np.ndarray | Image.Image) else inputs
-    return list(tracer(found for index, one in enumerate(several) for found in _read(card, one, f"inputs[{index}]")))
+    return (found for index, one in enumerate(several) for found in _read_one(card, one, f"inputs[{index}]"))
 
 
-def _read(card: Card, given: _Given, name: str) -> Iterable[Input]:
+def _read_one(card: Card, given: _Given, name: str) -> Iterable[Input]:
     def refuse(name: str, reason: str) -> None:
         raise InputError(f"Cannot use {name}: {reason}.")
 
     if isinstance(given, str | os.PathLike):
         return read_inputs(card, [os.fspath(given)], refuse)
-    pixels = np.asarray(given.convert("RGB") if isinstance(given, Image.Image) else given)
+    pixels = from_pillow(given) if isinstance(given, Image.Image) else np.asarray(given)
     if card.reads_texts:
         refuse(name, "the run's model reads texts")
     if pixels.dtype != np.uint8 or not pixels.size or pixels.ndim < 2 or pixels.shape[2:] not in [(), (1,), (3,), (4,)]:

@@ -30,7 +30,20 @@ def write_whole(path: Path, content: bytes | str) -> None:
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
-def write_private(path: Path, text: str) -> None:
+def write_private(path: Path, content: bytes | str, must_last: bool = False) -> None:
+    """What `must_last` is on the disk when this returns, so that not even a power failure brings the old file back."""
     with replacing(path) as draft:
         draft.touch(mode=0o600)
-        draft.write_text(text)
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)
+        if must_last:
+            _flush(draft)
+    if must_last:
+        _flush(path.parent)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

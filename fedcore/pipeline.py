@@ -1,24 +1,34 @@
 """A whole run, from the top. A new analysis gets a line here, which also makes its tasks known to the workers."""
 
+import asyncio
+import platform
 from importlib.metadata import version
 from typing import Any, Literal
 
+from pydantic import Field
+
+from fedcore import guarding
 from fedcore.bus.codec import decode
 from fedcore.bus.hub import Hub
 from fedcore.bus.journal import Attendance
-from fedcore.bus.values import Value
 from fedcore.census.workflow import Census, take_census, welcome
 from fedcore.concepts.findings import Findings
 from fedcore.concepts.planning import prepare
 from fedcore.concepts.workflow import discover
 from fedcore.errors import InputError, OtherVersionError
 from fedcore.federation.steps import Federation
-from fedcore.models.classifier import Classifier, Undoing, Upload
+from fedcore.handing_back import KeepResults, Scores, concept_scores
+from fedcore.models.accounts import Answers, Query
+from fedcore.models.classifier import Classifier, Undoing, Upload, weights_digest
 from fedcore.monitor.readings import Reading
 from fedcore.monitor.workflow import Monitor, Monitored, Watched
+from fedcore.plugged.analysis import Table
+from fedcore.plugged.workflow import analyses_of, run_analyses
+from fedcore.provenance.querying import put_to_the_sites
 from fedcore.provenance.undoing import carried_on, without_the_site
 from fedcore.provenance.workflow import Provenance, trace_run
 from fedcore.spec.experiment import Experiment, MonitorSpec, Spec
+from fedcore.spec.privacy import Spend
 from fedcore.training.baselines import check_can_pool, train_baselines
 from fedcore.training.checking import check_kind, check_outputs
 from fedcore.training.ledger import Ledger
@@ -27,6 +37,7 @@ from fedcore.training.parts import Parts, parts_of
 from fedcore.training.strategies import check_enough_sites
 from fedcore.training.testing import Evaluation, Examination, evaluate, examine
 from fedcore.training.workflow import Outcome, Training
+from fedcore.values import Value
 
 WORKFLOW = 2  # raise it when the same journal would lead this code to other steps
 SAME_BUT_FOR_CONCEPTS = {2: 1}  # a workflow, and the earlier one whose runs it can finish if they have no concepts
@@ -64,12 +75,16 @@ class Results(Value):
     model: Classifier  # the best round's
     training: Outcome | None
     evaluation: Evaluation
-    contenders: list[Contender]
+    contenders: list[Contender] = Field(default_factory=list)
     monitored: Monitored | None
-    findings: Findings | None
-    provenance: Provenance | None
-    undone: Undone | None
+    findings: Findings | None = None
+    provenance: Provenance | None = None
+    undone: Undone | None = None
     steps: dict[str, Attendance]
+    spent: dict[str, list[Spend]] = Field(default_factory=dict)  # of each site's privacy
+    analyses: dict[str, Table] = Field(default_factory=dict)  # those of plug-ins
+    start: str | None = None  # the digest of the first weights
+    versions: dict[str, str] = Field(default_factory=dict)  # at the coordinator that finished it
 
 
 async def conduct(
@@ -79,11 +94,14 @@ async def conduct(
     spec, earlier = experiment.spec, upload.dictionary if upload else None
     upload = upload if upload and upload.weights else None
     check_can_pool(spec.evaluation, pool)
+    analyses = analyses_of(spec)
     census = await take_census(await fed.gathered(), spec)
     fed = fed.among(census.sites)
+    guarding.check_enough_sites(census, spec)
     fed.announce("Loading the model")
     model = await fed.compute("model", Classifier, lambda: _starting_model(spec, census.classes, upload))
     check_kind(model.card, census, spec)
+    start = await asyncio.to_thread(weights_digest, model.weights)
     undone, undoing = None, upload.undoing if upload else None
     if undoing:
         census = census.model_copy(update={"classes": model.card.classes})  # the site may have had one to itself
@@ -94,6 +112,7 @@ async def conduct(
     monitor = await Monitor.prepared(fed, model, spec.monitor or MonitorSpec()) if needs_monitor else None
     training = await _plan_training(fed, census, model, spec, monitor if spec.monitor else None)
     plan = await prepare(fed.within("concepts"), model, spec.concepts, earlier) if spec.concepts else None
+    await guarding.forecast(fed, census, spec)
     fed.mark_checks_passed()
 
     trained = await training.run(fed, census) if training else None
@@ -113,13 +132,15 @@ async def conduct(
         contenders = [ours, *await _baselines(fed, census, training, monitor, spec, pool)]
     if plan:
         findings, census = await discover(
-            fed.within("concepts"), census, model, plan, spec.seed, trained.kept if trained else {}
+            fed.within("concepts"), census, model, plan, spec, trained.kept if trained else {}
         )
     provenance = None
     if trained and trained.statement and spec.provenance:
-        whole_run, rounds = trained.statement
-        kept = carried_on(undoing, whole_run) if undoing else whole_run, rounds
+        whole_run, rounds, keepers = trained.statement
+        kept = carried_on(undoing, whole_run) if undoing else whole_run, rounds, keepers
         provenance = await trace_run(fed.within("provenance"), census, model, kept, findings, spec.provenance)
+    tables = await run_analyses(fed.among(census.sites), analyses, model)
+    await _hand_back(fed, experiment, census, model, evaluation, findings, provenance)
     return Results(
         experiment=experiment,
         census=census,
@@ -131,8 +152,44 @@ async def conduct(
         findings=findings,
         provenance=provenance,
         undone=undone,
+        analyses=tables,
+        start=start,
+        versions=_versions(),
         steps=await fed.every_attendance(),
+        spent=guarding.spent(
+            census, spec, trained.outcome.history if trained else None, undoing.spent if undoing else None
+        ),
     )
+
+
+async def _hand_back(
+    fed: Federation,
+    experiment: Experiment,
+    census: Census,
+    model: Classifier,
+    evaluation: Evaluation,
+    findings: Findings | None,
+    provenance: Provenance | None,
+) -> None:
+    if keeping := census.keeping_results:
+        fed.announce("Handing the results to the sites")
+        test, kept_at = evaluation.test, provenance.kept_at if provenance else None
+        figures = test.model_dump(include={"images", "accuracy", "macro_f1"}) if test else {}
+        keep = KeepResults(
+            experiment=experiment.as_json(),
+            model=model,
+            concepts=findings.dictionary if findings else None,
+            scores=Scores(concepts=concept_scores(findings), **figures),
+            start=provenance.whole_run if provenance and kept_at else None,
+            keepers=kept_at.sites if kept_at else None,
+        )
+        await fed.among(keeping).collect("hand-back", keep, wait_for="those present")
+
+
+async def relay(fed: Federation, query: Query) -> Answers:
+    """A run that only asks the sites about an earlier one's model."""
+    fed.announce("Asking the sites")
+    return await put_to_the_sites(fed, "query", query, is_credited=True)
 
 
 async def _subtract(fed: Federation, model: Classifier, undoing: Undoing) -> tuple[Classifier, Undone]:
@@ -148,16 +205,18 @@ async def _plan_training(
     if (recipe := spec.train) is None:
         return None
     check_enough_sites(recipe, spec.participation, trainers := len(census.sites_with("train")))
-    parts = await fed.compute("parts", Parts, lambda: parts_of(model, recipe))
+    noise = guarding.noise_on_training(spec.privacy)
+    parts = await fed.compute("parts", Parts, lambda: parts_of(model, recipe, has_fixed_statistics=bool(noise)))
     ledger = None
     if spec.provenance:
         ledger = Ledger.of(model.weights, parts, recipe, spec.provenance)
-        ledger.check_size(trainers, spec.participation.sample_size(trainers), spec.provenance.max_gigabytes)
+        if not fed.is_secure:
+            ledger.check_size(trainers, spec.participation.sample_size(trainers), spec.provenance.max_gigabytes)
     every = spec.concepts.follow_every if spec.concepts else None
     if monitor is None:
-        return Training(model, recipe, parts, NOBODY, ledger, keep_every=every)
+        return Training(model, recipe, parts, NOBODY, ledger, keep_every=every, noise=noise)
     observer = Observer(Watched(), monitor.observe, monitor.merit, monitor.preferences, monitor.news, monitor.scalars)
-    return Training(model, recipe, parts, observer, ledger, keep_every=every)
+    return Training(model, recipe, parts, observer, ledger, keep_every=every, noise=noise)
 
 
 async def _baselines(
@@ -173,6 +232,11 @@ async def _baselines(
         )
         async for place, site, trained in train_baselines(fed, census, training, spec.evaluation, pool)
     ]
+
+
+def _versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("torch", "torchvision", "timm", "transformers", "numpy", "pillow")}
+    return {"fedcore": version("fedcore-xai"), "Python": platform.python_version(), **libraries}
 
 
 def this_version() -> str:

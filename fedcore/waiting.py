@@ -1,7 +1,9 @@
 """Waiting for asyncio's tasks and events, and stopping them."""
 
 import asyncio
+import threading
 from collections.abc import AsyncIterator, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -47,3 +49,28 @@ async def first_of(*works: Work) -> Any:
         return next(task for task in tasks if task.done()).result()
     finally:
         await stop(*tasks)
+
+
+def to_the_end(work: Work) -> Any:
+    """`asyncio.run`, but also where a loop is running, as in a notebook. An interruption cancels the work."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        return _in_another_thread(work)
+    return asyncio.run(work)
+
+
+def _in_another_thread(work: Work) -> Any:
+    interrupted = threading.Event()
+
+    async def until_interrupted() -> None:
+        while not interrupted.is_set():  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(asyncio.run, first_of(work, until_interrupted())).result()
+        finally:
+            interrupted.set()

@@ -12,26 +12,28 @@ from typing import Any, TypeVar
 from fedcore.errors import FedcoreError
 from fedcore.federation.settings import ProgramSettings
 from fedcore.logs import log_as_json
+from fedcore.waiting import alongside
 
 from .health import Health
+from .memory import reuse_freed_memory
 
 S = TypeVar("S", bound=ProgramSettings)
 
 
 def run_program(
-    description: str | None, kind: type[S], serve: Callable[[S, Health], Coroutine[Any, Any, None]]
+    description: str | None, read: Callable[[Path], S], serve: Callable[[S, Health], Coroutine[Any, Any, None]]
 ) -> None:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("settings", type=Path, help="a JSON file; see docs/architecture.md")
+    parser.add_argument("settings", type=Path, help="see docs/architecture.md")
     path = parser.parse_args().settings
     log_as_json()
 
     async def probed(settings: S) -> None:
-        async with (health := Health()).served(settings.probes):
+        async with (health := Health()).served(settings.probes), alongside(reuse_freed_memory()):
             await serve(settings, health)
 
     try:
-        asyncio.run(_until_stopped(probed(kind.read(path))))
+        asyncio.run(_until_stopped(probed(read(path))))
     except FedcoreError as error:
         print(error, file=sys.stderr)
         sys.exit(error.exit_status)

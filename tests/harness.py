@@ -12,14 +12,16 @@ from fedcore.bus.mailbox import Mailbox
 from fedcore.bus.streams import Storage, Streams
 from fedcore.bus.subjects import token
 from fedcore.federation.answering import Answerer, Workbench
-from fedcore.federation.gate import Policy
+from fedcore.federation.audit import audit_log
 from fedcore.federation.host import Host, SiteSettings
+from fedcore.federation.policy import OWNERS
 from fedcore.federation.presence import Presence
 from fedcore.federation.run import Run
 from fedcore.federation.steps import Federation
 from fedcore.files import cache_folder
 from fedcore.local.deployment import Deployment, Logins
 from fedcore.local.processes import Processes
+from fedcore.site.readiness import vet
 from fedcore.spec.experiment import Experiment
 from fedcore.waiting import alongside, stop
 from tests.pictures import write_classes
@@ -54,23 +56,27 @@ class Testbed:
     async def link_of(self, site):
         return await self._stack.enter_async_context(connect(self.deployment.logins.sites[site], site))
 
-    async def start(self, site, thumbnails=True, bench=None, dataset="data"):
+    async def start(self, site, thumbnails=True, bench=None, dataset="data", policy=None):
         settings = SiteSettings(
             name=site,
             datasets={dataset: self.data[site] or write_classes(self.folder / "few", {"cat": 1}, size=8)},
             state=self.folder / "state" / token(site),
             cache=cache_folder(),
-            policy=Policy(thumbnails=thumbnails),
+            policy=policy or OWNERS.model_copy(update={"thumbnails": thumbnails}),
         )
-        answerer = Answerer(Mailbox(await self.link_of(site), site), Host(settings), bench or self._bench)
+        answerer = Answerer(Mailbox(await self.link_of(site), site), Host(settings, vet), bench or self._bench)
         self.workers[site] = asyncio.create_task(answerer.serve())
+
+    def sent_by(self, site):
+        return list(audit_log(self.folder / "state" / token(site)))
 
     async def stop(self, site):
         await stop(self.workers.pop(site))
 
-    def coordinator(self, spec=None, **participation):
+    def coordinator(self, spec=None, privacy=None, **participation):
         """A new one, which knows only what the broker holds."""
-        self.run = Run(RUN, spec or experiment_of(participation=participation).spec, self.hub, self.presence)
+        spec = spec or experiment_of(participation=participation, privacy=privacy or {}).spec
+        self.run = Run(RUN, spec, self.hub, self.presence, name="test")
         return Federation(self.run, list(self.data))
 
     @asynccontextmanager

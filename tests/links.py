@@ -15,6 +15,7 @@ class Proxy:
         self.flowing.set()
         self.stall_at = None  # bytes on which to stop flowing
         self.connections = 0
+        self.recorded = None  # if it is a list, each direction of each connection adds its bytes to it
         self._open = set()
 
     async def __aenter__(self):
@@ -57,11 +58,15 @@ class Proxy:
         await asyncio.sleep(0.2)
 
     async def _carry(self, reader, writer):
-        on_the_way = asyncio.Queue(64)
+        on_the_way, carried = asyncio.Queue(64), bytearray()
+        if self.recorded is not None:
+            self.recorded.append(carried)
 
         async def take():
             with suppress(OSError):
                 while data := await reader.read(2**16):
+                    if self.recorded is not None:
+                        carried.extend(data)
                     if self.stall_at and self.stall_at in data:
                         self.flowing.clear()
                     await on_the_way.put((time.monotonic() + self.delay, data))

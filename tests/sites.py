@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from fedcore.data.dataset import Dataset, freeze, scan
+from fedcore.data.dataset import Dataset, freeze
+from fedcore.data.scanning import scan
 from fedcore.federation.cache import Cache
 from fedcore.federation.site import Site
 from fedcore.federation.state import State

@@ -7,13 +7,14 @@ from typing import Annotated, ClassVar
 
 import numpy as np
 
-from fedcore.bus.values import Array, Value
 from fedcore.errors import DataError
 from fedcore.federation.sums import Bounds
 from fedcore.federation.tasks import Task, task
+from fedcore.values import Array, Value
 
 THIRD = "Tartu Ülikool.*>"
 SITES = {"a": 1.0, "b": 10.0, THIRD: 100.0}
+FIVE = {**SITES, "d": 1000.0, "e": -0.25}
 WIDE = 40_000  # wide enough to travel as a blob
 
 computed, finished = Counter(), Counter()
@@ -51,7 +52,7 @@ class Scale(Task[Share]):
         fault = self.faults.get(site.name)
         if fault in ("crash", "file"):
             raise (ValueError if fault == "crash" else DataError)("patient-17.png")
-        value = np.nan if fault == "nan" else self.by * SITES[site.name]
+        value = np.nan if fault == "nan" else self.by * FIVE[site.name]
         finished[site.name] += 1
         width = {"shape": 3, "huge": 2 * WIDE}.get(fault, WIDE)
         return Share(values=np.full(width, value), examples=int(fault != "empty"))
@@ -62,7 +63,7 @@ class Scale(Task[Share]):
 
 @task
 class Peek(Scale):
-    sends_pixels: ClassVar[bool] = True
+    work: ClassVar[str] = "thumbnails"
 
 
 async def double_until(fed, limit, before_pass=lambda state: None):

@@ -1,10 +1,10 @@
-"""nats-server's configuration: the hub's account has JetStream, and each site has an account of its own.
+"""nats-server's configuration: the hub's account has JetStream, and each site and submitter has one of its own.
 
 Permissions within one account would not do. The server does not check reply subjects, so a site could have the
 server's own answers fill another's reply slot, write the journal or purge a stream.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from fedcore.bus import subjects
@@ -21,16 +21,19 @@ def server_config(port: int, hub: Login, sites: Mapping[str, Login], sync_always
     return {"host": "127.0.0.1", "port": port, "jetstream": store, "accounts": accounts_of(hub, sites), **slow_links}
 
 
-def accounts_of(hub: Login, sites: Mapping[str, Login]) -> dict[str, Any]:
+def accounts_of(hub: Login, sites: Mapping[str, Login], submitters: Collection[Login] = ()) -> dict[str, Any]:
     exports = [
         {"service": subject, "accounts": [_account(site)], **({"response_type": "stream"} if streamed else {})}
         for site in sites
         for subject, streamed in subjects.site_services(site).items()
     ]
-    return {
-        HUB: {"jetstream": "enabled", "users": [_user(hub)], "exports": _merged(exports)},
-        **{_account(site): _site_account(site, login) for site, login in sites.items()},
-    }
+    accounts = {_account(site): _site_account(site, login) for site, login in sites.items()}
+    for login in submitters:
+        services, account = subjects.submitter_services(sites), login.user
+        exports += [{"service": subject, "accounts": [account]} for subject in services]
+        imports = [one | {"to": subjects.as_imported(one["service"]["subject"])} for one in _imports(services)]
+        accounts[account] = {"users": [_user(login)], "imports": imports}
+    return {HUB: {"jetstream": "enabled", "users": [_user(hub)], "exports": _merged(exports)}, **accounts}
 
 
 def witness_account(login: Login) -> dict[str, Any]:
@@ -40,7 +43,15 @@ def witness_account(login: Login) -> dict[str, Any]:
 
 
 def site_user(site: str) -> str:
-    return f"site-{subjects.token(site)}"
+    return user_of(site, "site")
+
+
+def user_of(name: str, role: str) -> str:
+    return f"{role}-{subjects.token(name)}"
+
+
+def _imports(services: list[str]) -> list[dict[str, Any]]:
+    return [{"service": {"account": HUB, "subject": subject}} for subject in services]
 
 
 def _site_account(site: str, login: Login) -> dict[str, Any]:
@@ -48,7 +59,7 @@ def _site_account(site: str, login: Login) -> dict[str, Any]:
     permissions = {"publish": {"allow": services}, "subscribe": {"allow": [f"{subjects.inbox(site)}.>"]}}
     return {
         "users": [{**_user(login), "permissions": permissions}],
-        "imports": [{"service": {"account": HUB, "subject": subject}} for subject in services],
+        "imports": _imports(services),
     }
 
 

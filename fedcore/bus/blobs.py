@@ -12,19 +12,20 @@ from pydantic import Field
 
 from fedcore.bus.codec import Buffer, Encoded, MalformedError, digest_of
 from fedcore.bus.link import BULKY, Link
-from fedcore.bus.values import Value
+from fedcore.values import Value
 from fedcore.waiting import stop
 
 CHUNK = 2**20 - 4096
 INLINE = 4096  # a body up to this size rides in the parcel itself
 
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Scope = Annotated[str, Field(pattern=r"^[\w-]+(\.[\w-]+)*$")]
 
 
 class Parcel(Value):
     """A small reference to a stored value."""
 
-    scope: Annotated[str, Field(pattern=r"^[\w-]+(\.[\w-]+)*$")]  # the key of the step that owns the blobs
+    scope: Scope  # the key of the step that owns the blobs
     body: bytes | Digest
     sizes: dict[Digest, Annotated[int, Field(ge=0)]]
 
@@ -61,6 +62,7 @@ class Blobs:
         """Every blob is checked against its digest. Those `at_hand` are not fetched."""
         known = {digest: at_hand[digest] for digest in parcel.sizes if at_hand and digest in at_hand}
         fetched = {digest: bytearray(size) for digest, size in parcel.sizes.items() if digest not in known}
+        outstanding = {digest: len(content) for digest, content in fetched.items()}
 
         async def fetch(digest: str, start: int) -> None:
             subject, size = self._subject(parcel.scope, digest, start), min(CHUNK, parcel.sizes[digest] - start)
@@ -70,12 +72,13 @@ class Blobs:
             if chunk is None or len(chunk) != size:
                 raise BlobMissingError(f"Part of blob {digest[:12]} is missing.")
             fetched[digest][start : start + CHUNK] = chunk
+            outstanding[digest] -= size
+            if not outstanding[digest]:
+                await _verify(fetched[digest], digest)  # while the next ones arrive
 
-        await self._each_chunk([(digest, len(content)) for digest, content in fetched.items()], fetch)
-        for digest, content in fetched.items():
-            found = await asyncio.to_thread(digest_of, content) if len(content) > 16 * CHUNK else digest_of(content)
-            if found != digest:
-                raise DamagedError(f"Blob {digest[:12]} does not match its digest.")
+        for digest in (digest for digest, size in outstanding.items() if not size):
+            await _verify(b"", digest)
+        await self._each_chunk(list(outstanding.items()), fetch)
         blobs: dict[str, Buffer] = {**known, **fetched}
         return Encoded(parcel.body if isinstance(parcel.body, bytes) else blobs.pop(parcel.body, b""), blobs)
 
@@ -106,3 +109,8 @@ class Blobs:
             await until_fewer_than(1)
         finally:
             await stop(*moving)
+
+
+async def _verify(content: Buffer, digest: str) -> None:
+    if digest != (await asyncio.to_thread(digest_of, content) if len(content) > CHUNK else digest_of(content)):
+        raise DamagedError(f"Blob {digest[:12]} does not match its digest.")

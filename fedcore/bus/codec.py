@@ -12,15 +12,18 @@ from functools import cache
 from typing import Any, TypeVar
 
 import msgpack
-import numpy as np
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from fedcore.errors import FedcoreError
+from fedcore.values import as_sent
 
 PROTOCOL = 1
 ARRAY = 1  # msgpack extension code
 LARGE = 256 * 1024
-DTYPES = frozenset(np.dtype(code).newbyteorder("<").str for code in "?bBhHiIqQefd")
+LISTS, MAPS = {*range(0x90, 0xA0), 0xDC, 0xDD}, {*range(0x80, 0x90), 0xDE, 0xDF}  # their first bytes in msgpack
+MOST_AXES = 32
+MOST_FAULTS = 1000  # in one message, of which the first is worth finding
+DTYPES = frozenset({"|b1", "|i1", "|u1", *(f"<{kind}{size}" for kind in "iuf" for size in (2, 4, 8))})
 
 T = TypeVar("T")
 Buffer = bytes | bytearray | memoryview
@@ -58,7 +61,9 @@ def encode(value: object, large: float = LARGE) -> Encoded:
 
     def plain(item: object) -> object:
         if isinstance(item, BaseModel):
-            return dict(item)
+            return as_sent(item)
+        import numpy as np
+
         if isinstance(item, np.generic):
             return item.item()
         if not isinstance(item, np.ndarray) or (dtype := item.dtype.newbyteorder("<")).str not in DTYPES:
@@ -73,10 +78,17 @@ def encode(value: object, large: float = LARGE) -> Encoded:
     return Encoded(msgpack.packb([PROTOCOL, value], default=plain), buffers)
 
 
-def decode(kind: type[T], encoded: Encoded) -> T:
-    """Arrays are read-only views of what arrived."""
+def decode(kind: type[T], encoded: Encoded, most_items: int | None = None) -> T:
+    """Arrays are read-only views of what arrived.
 
-    def array(code: int, packed: bytes) -> np.ndarray:
+    An empty list takes one byte to send and sixty to hold, so what another party sent gets `most_items`.
+    """
+
+    def array(code: int, packed: bytes) -> object:
+        import numpy as np
+
+        if most_items:
+            _check_count(packed, MOST_AXES + 4)
         dtype, shape, content = msgpack.unpackb(packed)
         if code != ARRAY or dtype not in DTYPES or not all(type(side) is int and side >= 0 for side in shape):
             raise ValueError("an array of unknown type or shape")
@@ -86,14 +98,18 @@ def decode(kind: type[T], encoded: Encoded) -> T:
         return np.frombuffer(memoryview(content).toreadonly(), dtype).reshape(shape)
 
     try:
+        if most_items:
+            _check_count(encoded.body, most_items)
         protocol, content = msgpack.unpackb(encoded.body, ext_hook=array)
-    except (ValueError, TypeError, KeyError, msgpack.UnpackException) as error:
-        raise MalformedError(f"The message is malformed: {error!r}.") from None
+    except (ValueError, TypeError, LookupError, OverflowError, msgpack.UnpackException) as error:
+        raise MalformedError(f"The message is malformed: {error!r:.200}.") from None
     if protocol != PROTOCOL:
         raise ProtocolError(f"The message is of protocol {protocol!r:.20}, not {PROTOCOL}. Use one version of fedcore.")
     try:
         return _adapter(kind).validate_python(content)  # type: ignore[arg-type]
     except ValidationError as error:
+        if error.error_count() > MOST_FAULTS:
+            raise MalformedError(f"The message is malformed in {error.error_count():,} places.") from None
         fault = error.errors()[0]
         raise MalformedError(f"The message is malformed at {fault['loc']!r:.80}: {fault['msg']}.") from None
 
@@ -103,8 +119,24 @@ def pack(value: object) -> bytes:
     return bytes(encode(value, large=math.inf).body)
 
 
-def unpack(kind: type[T], content: bytes) -> T:
-    return decode(kind, Encoded(content))
+def unpack(kind: type[T], content: bytes, most_items: int | None = None) -> T:
+    return decode(kind, Encoded(content), most_items)
+
+
+def _check_count(content: Buffer, most: int) -> None:
+    """Before anything is built. msgpack's own limits are for each list, and lists can be nested."""
+    reader, read, declared = msgpack.Unpacker(max_buffer_size=max(1, len(content))), 0, 1
+    reader.feed(content)
+    while read < declared:
+        if (first := content[reader.tell()]) in LISTS:
+            declared += reader.read_array_header()
+        elif first in MAPS:
+            declared += 2 * reader.read_map_header()
+        else:
+            reader.skip()
+        if declared > most:
+            raise ValueError("it has too many parts")
+        read += 1
 
 
 @cache

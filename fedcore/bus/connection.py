@@ -19,19 +19,20 @@ import structlog
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.errors import Error as NatsError
-from nats.errors import MaxPayloadError, SecureConnWantedError
+from nats.errors import MaxPayloadError, NoServersError
 from pydantic import field_validator
 
 from fedcore import metrics
 from fedcore.bus import subjects
-from fedcore.bus.values import Value
+from fedcore.bus.diagnosing import diagnosis
 from fedcore.errors import FedcoreError, InputError
+from fedcore.values import Value
 
 OLDEST_SERVER = (2, 9)
 PAUSE = 0.25
 # Seconds between pings. A coordinator must fail over quickly. A site's or a user's ping may queue behind a chunk.
 NEAR_PING, FAR_PING = 1.0, 8.0
-MISSED_PINGS = 3
+MISSED_PINGS, FAR_GREETING = 3, 10
 
 Listener = Callable[[Msg], Awaitable[None]]
 
@@ -45,6 +46,7 @@ class Login(Value):
     user: str
     password: str
     authority: str | None = None  # PEM. With one, only TLS with a certificate that it signed will do.
+    proxy: str | None = None  # for a wss:// URL. By default the environment says.
 
     @field_validator("authority")
     @classmethod
@@ -88,12 +90,11 @@ class Connection:
                 return await self._connect(urls[tries % len(urls)])
             except (OSError, NatsError) as error:
                 tries += 1
-                if not is_patient and (refusal := _refusal(error)):
-                    raise InputError(f"{refusal} Check --hub.") from None
-                if not is_patient and tries == len(urls):
-                    raise FedcoreError(f"No hub answers at {self._login.url}. Start it, or check --hub.") from None
+                found = diagnosis(error, urls[(tries - 1) % len(urls)])
+                if not is_patient and (tries == len(urls) or isinstance(found, InputError)):
+                    raise found from None
                 if tries.bit_count() == 1:  # ever more rarely
-                    log.warning("cannot reach the broker", tries=tries, error=_refusal(error) or repr(error))
+                    log.warning("cannot reach the broker", tries=tries, error=str(found))
             await asyncio.sleep(min(PAUSE * tries / 4, 1))
 
     async def keep_open(self) -> None:
@@ -120,6 +121,7 @@ class Connection:
     async def request(self, subject: str, content: bytes, headers: dict[str, str] | None, is_bulky: bool) -> Msg:
         pace, began = self.bulky if is_bulky else self.small, time.monotonic()
         timeout = pace.timeout
+        subject = subjects.as_imported(subject) if self._login.user.startswith("submitter-") else subject
         asking = asyncio.create_task(self.client.request(subject, content, timeout=pace.SLOWEST, headers=headers))
         either: list[asyncio.Future[Any]] = [asking, lost := self._lost]
         try:
@@ -140,11 +142,11 @@ class Connection:
             pace.timed_out(timeout)
         raise ConnectionError("no answer")
 
-    async def send(self, subject: str, content: bytes, reply: str = "") -> None:
+    async def send(self, subject: str, content: bytes, reply: str = "", notes: dict[str, str] | None = None) -> None:
         """Not stored, and not worth a retry: another will follow."""
         with suppress(NatsError, OSError):
             if self.client.is_connected:
-                await self.client.publish(subject, content, reply=reply)
+                await self.client.publish(subject, content, reply=reply, headers=notes)
 
     async def listen(self, subject: str, listener: Listener) -> None:
         self._listeners[subject] = listener
@@ -154,10 +156,12 @@ class Connection:
 
     async def _connect(self, url: str) -> None:
         async def note(error: Exception) -> None:
+            causes[:] = causes or [error]
             if self._up.is_set():
                 log.warning("trouble with the broker", error=repr(error))
 
-        client = Client()
+        causes, is_web = list[Exception](), url.startswith("wss://")
+        client = _web_client(url, self._login.proxy) if is_web else Client()
         try:
             await client.connect(
                 url,
@@ -165,6 +169,7 @@ class Connection:
                 password=self._login.password,
                 tls=_trusting(self._login.authority) if self._login.authority else None,
                 inbox_prefix=subjects.inbox(self._site) if self._site else "_INBOX",
+                connect_timeout=FAR_GREETING if is_web else 2,
                 allow_reconnect=False,
                 max_reconnect_attempts=1,
                 reconnect_time_wait=0,
@@ -176,24 +181,24 @@ class Connection:
             check_version(f"{version.major}.{version.minor}.{version.patch}")
             for subject, listener in list(self._listeners.items()):
                 await client.subscribe(subject, cb=listener)
-        except BaseException:
+        except BaseException as error:
             await _hang_up(client)
+            if isinstance(error, NoServersError) and causes:  # which does not say why
+                raise causes[0] from None
             raise
         self.client, self._lost = client, asyncio.Future()
         self._up.set()
 
 
+def _web_client(url: str, proxy: str | None) -> Client:
+    from fedcore.bus.websocket import WebClient, proxy_for  # aiohttp is slow to import
+
+    return WebClient(proxy_for(url, proxy))
+
+
 @cache
 def _trusting(authority: str) -> ssl.SSLContext:
     return ssl.create_default_context(cadata=authority)
-
-
-def _refusal(error: Exception) -> str | None:
-    if isinstance(error, ssl.SSLCertVerificationError):
-        return f"The hub's certificate is not trusted: {error.verify_message.rstrip('.')}."
-    if isinstance(error, SecureConnWantedError):
-        return "The hub offers no TLS, so the password was not sent."
-    return "The hub refused the user name or password." if "authorization" in str(error).lower() else None
 
 
 async def _hang_up(client: Client) -> None:

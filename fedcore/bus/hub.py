@@ -1,6 +1,7 @@
 """The hub's side of the bus: it hands out tasks and reads replies."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 
 from nats.aio.msg import Msg
 
@@ -9,7 +10,18 @@ from fedcore.bus.blobs import Blobs
 from fedcore.bus.codec import MalformedError, pack, unpack
 from fedcore.bus.journal import Journal
 from fedcore.bus.link import Link, Stored
-from fedcore.bus.messages import Assignment, Notice, SiteStatus
+from fedcore.bus.messages import (
+    EXPERIMENT,
+    HOLDING,
+    MOST_ITEMS,
+    PROPOSED,
+    VERSION,
+    Assignment,
+    Notice,
+    Proposal,
+    Released,
+    SiteStatus,
+)
 
 
 class Hub:
@@ -20,7 +32,9 @@ class Hub:
         async def check(message: Msg) -> None:
             site = subjects.site_of(message.subject.rpartition(".")[2])  # the broker vouches for the subject alone
             try:
-                status = unpack(SiteStatus, message.data).model_copy(update={"site": site})
+                notes = message.headers or {}
+                about = {"version": notes.get(VERSION, "")[:60] or None, "holding": notes.get(HOLDING, "").split()}
+                status = unpack(SiteStatus, message.data, MOST_ITEMS).model_copy(update={"site": site, **about})
             except MalformedError as error:
                 status = SiteStatus(site=site, trouble=f"The hub cannot read what it sends. {error!s:.500}")
             await hear(status)
@@ -43,7 +57,21 @@ class Hub:
 
     async def assign(self, site: str, assignment: Assignment) -> None:
         """Does nothing if the task is still in the site's queue."""
-        await self.link.put(subjects.task(site, assignment.run, assignment.step), pack(assignment), after=0)
+        content = pack(assignment.model_copy(update={"experiment": None, "is_proposed": False}))
+        notes = {EXPERIMENT: assignment.experiment, PROPOSED: assignment.is_proposed and "yes"}
+        subject = subjects.task(site, assignment.run, assignment.step)
+        await self.link.put(subject, content, after=0, notes={name: note for name, note in notes.items() if note})
+
+    async def propose(self, proposal: Proposal) -> None:
+        await self.link.put(subjects.proposal(proposal.run), pack(proposal), after=0)
+
+    async def released(self, site: str, run: str) -> AsyncIterator[Released]:
+        """The oldest first. One that cannot be read is passed over."""
+        after = 0
+        while stored := await self.link.first(subjects.upload_stream(site), subjects.released(site, run), after):
+            after = stored.sequence
+            with suppress(MalformedError):
+                yield unpack(Released, stored.content, MOST_ITEMS)
 
     async def withdraw(self, site: str, assignment: Assignment) -> None:
         await self.link.purge(subjects.TASKS, subjects.task(site, assignment.run, assignment.step))

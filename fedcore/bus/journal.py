@@ -12,7 +12,7 @@ from fedcore.bus import subjects
 from fedcore.bus.blobs import Parcel
 from fedcore.bus.codec import digest_of, pack, unpack
 from fedcore.bus.link import Link
-from fedcore.bus.values import Value
+from fedcore.values import Value
 
 log = structlog.get_logger()
 

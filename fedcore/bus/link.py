@@ -55,13 +55,15 @@ class Link:
         """Shares the connection. One that is not patient raises where the other would wait."""
         return Link(self.connection, is_patient)
 
-    async def put(self, subject: str, content: bytes, after: int | None = None) -> int | None:
+    async def put(
+        self, subject: str, content: bytes, after: int | None = None, notes: dict[str, str] | None = None
+    ) -> int | None:
         """The new sequence; or None if `after` is given and is not the subject's last sequence (0 for none).
 
         A write whose first answer was lost also gives None, so read the subject to learn what stands.
         """
-        headers = None if after is None else {"Nats-Expected-Last-Subject-Sequence": str(after)}
-        answer = await self._call(subject, content, headers, writes=True, absent=WRONG_SEQUENCE)
+        headers = (notes or {}) | ({} if after is None else {"Nats-Expected-Last-Subject-Sequence": str(after)})
+        answer = await self._call(subject, content, headers or None, writes=True, absent=WRONG_SEQUENCE)
         return answer["seq"] if answer else None
 
     async def last(self, stream: str, subject: str) -> Stored | None:

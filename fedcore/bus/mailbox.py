@@ -3,18 +3,31 @@
 import asyncio
 import uuid
 from collections.abc import AsyncIterator
+from functools import cache
 
 import structlog
 from nats.aio.msg import Msg
 
 from fedcore.bus import subjects
 from fedcore.bus.blobs import Blobs
-from fedcore.bus.codec import MalformedError, pack, unpack
+from fedcore.bus.codec import PROTOCOL, MalformedError, pack, unpack
 from fedcore.bus.connection import Connection
 from fedcore.bus.link import Link
-from fedcore.bus.messages import Assignment, Notice, Reply, SiteStatus
+from fedcore.bus.messages import (
+    EXPERIMENT,
+    HOLDING,
+    MOST_ITEMS,
+    PROPOSED,
+    REVISION,
+    VERSION,
+    Assignment,
+    Notice,
+    Proposal,
+    Reply,
+    SiteStatus,
+)
 
-POLL, PAUSE = 2.0, 0.2
+POLL, PAUSE, POSTPONED = 2.0, 0.2, 2.0
 
 log = structlog.get_logger()
 
@@ -24,7 +37,13 @@ class Delivery:
 
     def __init__(self, connection: Connection, message: Msg) -> None:
         self._connection, self._receipt = connection, message.reply
-        self.assignment = unpack(Assignment, message.data)
+        notes = message.headers or {}
+        about = {"experiment": notes.get(EXPERIMENT, "")[:100], "is_proposed": PROPOSED in notes}
+        self.assignment = unpack(Assignment, message.data, MOST_ITEMS).model_copy(update=about)
+
+    async def postpone(self) -> None:
+        """It comes again after a while, and other tasks come meanwhile."""
+        await self._connection.send(self._receipt, b'-NAK {"delay":%d}' % (POSTPONED * 1e9))
 
     async def keep(self) -> None:
         await self._connection.send(self._receipt, b"+WPI")
@@ -77,9 +96,19 @@ class Mailbox:
     async def notice(self, run: str) -> Notice:
         content = await self._link.peek(subjects.NOTICES, subjects.notice(run))
         try:
-            return unpack(Notice, content) if content else Notice()
+            return unpack(Notice, content, MOST_ITEMS) if content else Notice()
         except MalformedError:
             return Notice()
+
+    async def proposal(self, run: str) -> Proposal | None:
+        content = await self._link.peek(subjects.NOTICES, subjects.proposal(run))
+        try:
+            return unpack(Proposal, content, MOST_ITEMS).model_copy(update={"run": run}) if content else None
+        except MalformedError:
+            return None
+
+    async def release(self, run: str, content: bytes) -> None:
+        await self._link.put(subjects.released(self.site, run), content)
 
     async def reply(self, assignment: Assignment, reply: Reply) -> bool:
         """False if the step already has this site's reply. The first one stands."""
@@ -88,5 +117,13 @@ class Mailbox:
 
     async def announce(self, status: SiteStatus) -> None:
         trouble = f"It cannot upload its reply. {self._link.trouble}" if self._link.trouble else self._unreadable
-        status = status.model_copy(update={"trouble": trouble})
-        await self._link.connection.send(subjects.site_status(self.site), pack(status))
+        notes = {VERSION: own_version()} | ({HOLDING: " ".join(status.holding[:100])} if status.holding else {})
+        status = status.model_copy(update={"trouble": trouble, "holding": None})
+        await self._link.connection.send(subjects.site_status(self.site), pack(status), notes=notes)
+
+
+@cache
+def own_version() -> str:
+    from importlib.metadata import version
+
+    return f"{version('fedcore-xai')}, protocol {PROTOCOL}.{REVISION}"

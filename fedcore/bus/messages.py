@@ -4,26 +4,72 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fedcore.bus.blobs import Parcel
-from fedcore.bus.values import Value
+from fedcore.bus.blobs import Parcel, Scope
+from fedcore.bus.codec import PROTOCOL, digest_of
+from fedcore.bus.signing import Signature
+from fedcore.values import IfSet, Value
 
 ENDED = 2**62
+MOST_ITEMS = 2**18  # in the lists and maps of one message from another party
+MOST_RELEASED = 100  # pictures in one message
+# Of the protocol, after its point. Hub and sites each speak the one before too. 1 brought proposals, the checks at the
+# census, classes in any spelling, plug-ins' analyses, and results for the sites.
+REVISION = 1
+# Headers, which a program of any version can ignore: a task's, and a heartbeat's.
+EXPERIMENT, PROPOSED = "Fedcore-Experiment", "Fedcore-Proposed"
+VERSION, HOLDING = "Fedcore-Version", "Fedcore-Holding"
 Sentence = Annotated[str, Field(max_length=1000)]
 State = Literal["Pending", "Running", "Suspended", "Succeeded", "Failed", "Cancelled"]
 Wish = Literal["run", "suspend", "cancel"]
 
 
+class Masking(Value):
+    session: str  # of the secure sum
+    peers: list[str]  # that have shared their secrets
+
+
 class Assignment(Value):
-    run: str
-    step: str
-    order: int  # where the step began in the journal. A site's next task shows that its earlier ones have closed.
-    dataset: str
+    run: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
+    step: Annotated[Scope, Field(max_length=1000)]
+    # Where the step began in the journal. A site's next task shows that its earlier ones have closed.
+    order: Annotated[int, Field(ge=0, le=ENDED)]
+    dataset: Sentence
     classes: list[str] | None  # those that the experiment limits itself to
     seed: int
-    task: str  # a registered name
+    task: Sentence  # a registered name
     parameters: Parcel
     most_bytes: int  # of the reply
     counted: list[str] = Field(default_factory=list)  # earlier steps whose staged state the site is to recall or keep
+    masking: Annotated[Masking | None, IfSet] = None
+    experiment: Annotated[str | None, IfSet] = None  # its name, for the site's audit log
+    is_proposed: Annotated[bool, IfSet] = False  # has the hub posted a Proposal?
+
+
+class Proposal(Value):
+    """What a run is, for its sites to look at before they answer anything."""
+
+    format: Literal[1] = 1
+    run: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
+    name: Annotated[str, Field(max_length=100)]
+    experiment: str  # JSON
+    upload: Sentence | None  # the digest of the files that came with it
+    signature: Signature | None = None
+
+    @property
+    def signed_parts(self) -> tuple[str | None, ...]:
+        return self.run, self.name, self.experiment, self.upload
+
+    @property
+    def signer(self) -> Signature | None:
+        """Only if the signature holds."""
+        return self.signature if self.signature and self.signature.holds_for(*self.signed_parts) else None
+
+
+class Released(Value):
+    """What a site's people have chosen to send about a finished run's concepts."""
+
+    names: dict[Sentence, Annotated[str, Field(max_length=200)]]  # by concept. An empty one takes a name back.
+    pictures: list[tuple[Sentence, Annotated[bytes, Field(max_length=2**16)]]] = Field(max_length=MOST_RELEASED)
 
 
 class Failure(Value):
@@ -55,6 +101,13 @@ class SiteStatus(Value):
     progress: float = Field(0.0, ge=0, le=1)  # through that step's task; 1 once the reply is stored
     trouble: Sentence | None = None
     slack: float = Field(1.0, ge=1, le=1000)  # its heartbeats are so many times rarer than usual
+    # These two travel as headers.
+    version: Annotated[str | None, IfSet] = None
+    holding: Annotated[list[str] | None, IfSet] = None  # the runs that wait for its owner's approval
+
+    @property
+    def release(self) -> str:
+        return self.version or f"protocol {PROTOCOL}.0"
 
 
 class Request(Value):
@@ -68,6 +121,15 @@ class Request(Value):
     most_asks: int | None = None  # of a site that keeps failing for a reason that may pass
     upload: Parcel | None = None  # a model that was trained elsewhere
     pool: str | None = None  # in a simulation: the site that has every image, for the centralised baseline
+    signature: Annotated[Signature | None, IfSet] = None
+
+    @property
+    def proposal(self) -> Proposal:
+        body = self.upload and self.upload.body
+        upload = digest_of(body) if isinstance(body, bytes) else body
+        return Proposal(
+            run=self.id, name=self.name, experiment=self.experiment, upload=upload, signature=self.signature
+        )
 
 
 class Holder(Value):
@@ -96,6 +158,7 @@ class RunStatus(Value):
     news: str | None = None  # the latest round's figures
     plotted: Plotted | None = None  # the same, as numbers
     sites: dict[str, str] = Field(default_factory=dict)  # how each stands, in words
+    versions: Annotated[dict[str, str] | None, IfSet] = None  # of those sites
     troubles: list[str] = Field(default_factory=list)  # the worst of those, whether or not they hold the run up
     checks_passed: bool = False  # until then, a failed run has cost nothing
     failure: Failure | None = None  # with the state Suspended, the run needs another version of fedcore

@@ -1,4 +1,4 @@
-"""Which sites may come in, and how far each of the broker's nodes has caught up with that.
+"""Which sites and submitters may come in, and how far each of the broker's nodes has caught up with that.
 
 Its records are JSON with a format of their own, as credentials must outlast any change of the protocol.
 """
@@ -11,9 +11,10 @@ from pydantic import ValidationError
 
 from fedcore.bus import subjects
 from fedcore.bus.link import Link, Stored
-from fedcore.bus.values import Value
 from fedcore.errors import FedcoreError
+from fedcore.values import Value
 
+Role = Literal["site", "submitter"]
 R = TypeVar("R", bound=Value)
 
 
@@ -22,11 +23,18 @@ class Member(Value):
     name: str
     password_hash: str | None  # bcrypt's; None once it is revoked
     since: datetime  # when it was added, or revoked
+    role: Role = "site"
+    key: str | None = None  # a submitter's public one
 
 
 class Entry(NamedTuple):
     sequence: int
     member: Member
+
+
+class Way(Value):
+    url: str
+    authority: str | None
 
 
 class Door(Value):
@@ -36,6 +44,7 @@ class Door(Value):
     name: str
     url: str  # by which sites reach the hub
     authority: str | None
+    web: Way | None = None  # over a WebSocket
     own_sites: list[str] = []  # noqa: RUF012  (those of "fedcore hub run --site", which need no entry)
     applied: int = 0  # the sequence of the last entry that is in force there
 
@@ -49,22 +58,24 @@ class Register:
         async for stored in self._all(subjects.EVERY_MEMBER, after):
             yield Entry(stored.sequence, _read(Member, stored))
 
-    async def entry(self, site: str) -> Entry | None:
-        stored = await self._link.last(subjects.SITES, subjects.member(site))
+    async def entry(self, name: str, role: Role = "site") -> Entry | None:
+        stored = await self._link.last(subjects.SITES, subjects.member(name, role))
         return Entry(stored.sequence, _read(Member, stored)) if stored else None
 
     async def enter(self, member: Member, after: Entry | None) -> Entry | None:
         """Replaces the site's entry if that is still `after`. Returns what stands, which may be a rival's."""
-        content = member.model_dump_json().encode()
-        await self._link.put(subjects.member(member.name), content, after.sequence if after else 0)
-        return await self.entry(member.name)
+        content = member.model_dump_json(exclude={"role", "key"} if member.role == "site" else None).encode()
+        await self._link.put(subjects.member(member.name, member.role), content, after.sequence if after else 0)
+        return await self.entry(member.name, member.role)
 
     async def doors(self) -> list[Door]:
         latest = {stored.subject: _read(Door, stored) async for stored in self._all(subjects.EVERY_DOOR)}
         return list(latest.values())
 
     async def report(self, door: Door) -> None:
-        await self._link.put(subjects.door(door.name), door.model_dump_json().encode())
+        await self._link.put(
+            subjects.door(door.name), door.model_dump_json(exclude=None if door.web else {"web"}).encode()
+        )
 
     async def _all(self, subject: str, after: int = 0) -> AsyncIterator[Stored]:
         while stored := await self._link.first(subjects.SITES, subject, after):

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from fedcore.bus import subjects
 from fedcore.bus.link import STREAM_EXISTS, Link
-from fedcore.bus.values import Value
+from fedcore.values import Value
 
 ACK_WAIT = 6.0  # seconds of silence after which a task is given out again
 LATEST_ONLY = {"max_msgs_per_subject": 1}

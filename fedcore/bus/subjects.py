@@ -5,6 +5,7 @@ its owner's text, and only ever appears escaped.
 """
 
 import re
+from collections.abc import Iterable
 
 TASKS, BROADCAST, NOTICES = "TASKS", "BROADCAST", "NOTICES"
 JOURNAL, KEPT, REQUESTS, STATUSES = "JOURNAL", "KEPT", "REQUESTS", "STATUSES"
@@ -93,6 +94,15 @@ def notice(run: str) -> str:
     return f"fc.notice.{run}"
 
 
+def proposal(run: str) -> str:
+    return f"fc.notice.{run}-proposal"
+
+
+def released(site: str, run: str) -> str:
+    """Unlike a blob's subject, so that it outlasts the run."""
+    return f"{uploads(site)}.released.{run}"
+
+
 def request(name: str) -> str:
     return f"fc.request.{token(name)}"
 
@@ -105,8 +115,9 @@ def site_status(site: str) -> str:
     return f"fc.status.{token(site)}"
 
 
-def member(site: str) -> str:
-    return f"fc.sites.member.{token(site)}"
+def member(name: str, role: str = "site") -> str:
+    """No site's token begins with two underscores."""
+    return f"fc.sites.member.{'' if role == 'site' else '__'}{token(name)}"
 
 
 def door(node: str) -> str:
@@ -127,3 +138,23 @@ def site_services(site: str) -> dict[str, bool]:
         f"$JS.API.CONSUMER.MSG.NEXT.{TASKS}.{token(site)}": True,
         f"$JS.ACK.{TASKS}.{token(site)}.>": False,
     }
+
+
+def submitter_services(sites: Iterable[str]) -> list[str]:
+    """Enough to ask for runs, follow, pull and delete them. It can write no task, journal or register."""
+    purged = [KEPT, REQUESTS, STATUSES, *map(upload_stream, sites)]
+    return [
+        EVERY_REQUEST,
+        PROBE,
+        "fc.kept.*.*.*.upload",
+        f"$JS.API.DIRECT.GET.{KEPT}.>",
+        "$JS.API.STREAM.MSG.GET.*",
+        "$JS.API.STREAM.INFO.*",
+        "$JS.API.STREAM.LIST",
+        *(f"$JS.API.STREAM.PURGE.{stream}" for stream in purged),
+    ]
+
+
+def as_imported(subject: str) -> str:
+    """In a submitter's account the server itself would answer these, and say that it has no JetStream."""
+    return f"fc.api.{subject.removeprefix('$JS.API.')}" if subject.startswith("$JS.API.STREAM.") else subject

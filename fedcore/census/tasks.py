@@ -1,11 +1,13 @@
 from collections import Counter
+from typing import Annotated, ClassVar
 
 from pydantic import NonNegativeInt
 
-from fedcore.bus.values import Value
-from fedcore.data.manifest import SPLITS, Split
-from fedcore.federation.site import Site
+from fedcore.data.manifest import SPLITS, TOO_FEW, Split
+from fedcore.data.naming import spelt_as
+from fedcore.federation.site import Introduction, Site
 from fedcore.federation.tasks import Task, task
+from fedcore.values import IfSet, Value
 
 
 class Holdings(Value):
@@ -14,29 +16,58 @@ class Holdings(Value):
     skipped: NonNegativeInt
     other_classes: list[str]  # that the run does not have
     has_texts: bool = False
+    withholds: Annotated[bool, IfSet] = False  # are some examples skipped, as their groups are too small?
+    introduction: Annotated[Introduction | None, IfSet] = None  # None from a site of protocol 1.0
+    # Under secure aggregation, in place of `images`:
+    totals: Annotated[dict[Split, NonNegativeInt] | None, IfSet] = None
+    names: Annotated[list[str] | None, IfSet] = None
+
+    @property
+    def classes(self) -> set[str]:
+        return {*(self.names or ()), *(label for counts in self.images.values() for label in counts)}
+
+    def spelt_as(self, classes: list[str]) -> "Holdings":
+        names = {name: name for name in self.classes} | spelt_as(self.classes, classes)
+        images = {split: {names[name]: n for name, n in counts.items()} for split, counts in self.images.items()}
+        return self.model_copy(update={"images": images, "names": self.names and sorted(set(names.values()))})
 
     def count(self, split: Split) -> int:
-        return sum(self.images.get(split, {}).values())
+        return self.totals.get(split, 0) if self.totals else sum(self.images.get(split, {}).values())
 
 
 @task
 class CountImages(Task[Holdings]):
-    """Class names and counts leave."""
+    """Class names, counts and the site's introduction leave."""
 
+    work: ClassVar[str] = "census"
     classes: list[str] | None = None  # once they are agreed
 
     def run(self, site: Site) -> Holdings:
         manifest = site.data.manifest
-        held = {example.label for example in manifest.examples}
-        others = held - set(self.classes or held)
         images = {
-            split: dict(Counter(example.label for example in site.data.examples(split) if example.label not in others))
+            split: dict(Counter(example.label for example in site.data.examples(split, classes=self.classes)))
             for split in SPLITS
         }
+        others = site.data.labels - spelt_as(site.data.labels, self.classes or site.data.labels).keys()
         return Holdings(
             images=images,
             empty_classes=manifest.empty_classes,
             skipped=len(manifest.skipped),
             other_classes=sorted(others),
             has_texts=manifest.has_texts,
+            withholds=any(skipped.reason == TOO_FEW for skipped in manifest.skipped),
+            introduction=site.introduce(),
         )
+
+
+@task
+class CountSplits(CountImages):
+    """Class names and the size of each split leave."""
+
+    stands_alone: ClassVar[bool] = True
+
+    def run(self, site: Site) -> Holdings:
+        held = super().run(site)
+        totals = {split: held.count(split) for split in SPLITS}
+        names = sorted(held.classes)
+        return held.model_copy(update={"images": {}, "totals": totals, "names": names})

@@ -1,15 +1,21 @@
 """Sites agree on classes by name, so a site that lacks one shifts no labels."""
 
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterable
+from itertools import combinations
 
 from pydantic import Field
 
-from fedcore.bus.values import Value
-from fedcore.census.tasks import CountImages, Holdings
+from fedcore.census.tasks import CountImages, CountSplits, Holdings
 from fedcore.data.manifest import Split
+from fedcore.data.naming import are_alike, spellings, spelt_as
 from fedcore.errors import InputError, by_reason, listing, suggestion
 from fedcore.federation.steps import Federation
+from fedcore.federation.undertaking import asks_of
 from fedcore.spec.experiment import Spec
+from fedcore.values import Value
+
+MOST_COMPARED, MOST_DOUBTS = 300, 5  # classes that not every site has, and warnings about them
 
 
 class Census(Value):
@@ -21,6 +27,25 @@ class Census(Value):
     def sites_with(self, *splits: Split) -> list[str]:
         """Other than those that are held out."""
         return [site for site, held in self.sites.items() if any(map(held.count, splits)) and site not in self.held_out]
+
+    @property
+    def keeping_results(self) -> list[str]:
+        return [site for site, held in self.sites.items() if held.introduction and held.introduction.keeps_results]
+
+    def doubts(self) -> list[str]:
+        """About classes with nearly one name, which no site has both of."""
+        holders: dict[str, list[str]] = {}
+        for site, holdings in sorted(self.sites.items()):
+            for name in holdings.classes:
+                holders.setdefault(name, []).append(site)
+        patchy = sorted(name for name, sites in holders.items() if len(sites) < len(self.sites))[:MOST_COMPARED]
+        pairs = (sorted(pair, key=lambda name: len(holders[name])) for pair in combinations(patchy, 2))
+        return [
+            f'"{rare}" at {listing(holders[rare])} and "{usual}" at {listing(holders[usual])} count as two classes. '
+            f'If they are one, rename it, or write classes: {{"{rare}": "{usual}"}} in the first\'s dataset file.'
+            for rare, usual in pairs
+            if are_alike(rare, usual) and set(holders[rare]).isdisjoint(holders[usual])
+        ][:MOST_DOUBTS]
 
     def warnings(self) -> list[str]:
         sites_by_class: dict[str, list[str]] = {}
@@ -35,19 +60,51 @@ class Census(Value):
             for site, holdings in self.sites.items()
             if (others := holdings.other_classes)
         ]
-        return empty + ([f"No training images fell to {listing(idle)}."] if idle else []) + refused + unused
+        if withholding := [site for site, holdings in self.sites.items() if holdings.withholds]:
+            unused.append(f"The policy of {listing(withholding)} leaves out a class where a split has too few of it.")
+        return (
+            self.doubts()
+            + empty
+            + ([f"No training images fell to {listing(idle)}."] if idle else [])
+            + refused
+            + unused
+        )
 
 
 async def take_census(fed: Federation, spec: Spec) -> Census:
     fed.announce("Counting images")
-    sites = await fed.collect("census", CountImages())
-    found = {label for holdings in sites.values() for counts in holdings.images.values() for label in counts}
-    refused = (await fed.attendance("census")).rejected
-    held_out = check_held_out(sites, spec)
-    census = Census(classes=agree_on_classes(found, spec), sites=sites, refused=refused, held_out=held_out)
+    sites = await fed.collect("census", _counting(fed))
+    census = census_of(sites, (await fed.attendance("census")).rejected, spec)
+    check_quorums(census, spec)
+    for doubt in census.doubts()[:1]:
+        fed.tell(f"Warning: {doubt}")
     if not census.sites_with("train") and (spec.train or spec.concepts):
         raise InputError("No site has a training image. Add more images: about 70% of them are used for training.")
     return census
+
+
+def census_of(counted: dict[str, Holdings], refused: dict[str, str], spec: Spec) -> Census:
+    rigid = {name for own in counted.values() if not own.introduction for name in own.classes}
+    classes = agree_on_classes((own.classes for own in counted.values()), spec, rigid)
+    sites = {site: holdings.spelt_as(classes) for site, holdings in counted.items()}
+    return Census(classes=classes, sites=sites, refused=refused, held_out=check_held_out(counted, spec))
+
+
+def check_quorums(census: Census, spec: Spec) -> None:
+    """For each kind of work, before any is done."""
+    for work in asks_of(spec):
+        asked = census.sites_with("train") if work == "train" else list(census.sites)
+        declined = {site: why for site in asked if (why := _declined(census.sites[site], work, spec))}
+        if len(asked) - len(declined) < (needed := min(spec.participation.quorum or len(asked), len(asked))):
+            enough = f'The run needs {needed} of {len(asked)} sites for its "{work}" work, and cannot have them.'
+            raise InputError("\n".join([enough, *by_reason(declined), "Put that right, and start a new run."]))
+
+
+def _declined(holdings: Holdings, work: str, spec: Spec) -> str | None:
+    if holdings.introduction:
+        return holdings.introduction.declines.get(work)
+    beyond_it = {"other": "spec.analyses", "train": spec.train and spec.train.compression and "train.compression"}
+    return f"Its fedcore is too old for {field}. Upgrade it." if (field := beyond_it.get(work)) else None
 
 
 async def welcome(fed: Federation, census: Census, with_refused: bool = True) -> Census:
@@ -55,7 +112,7 @@ async def welcome(fed: Federation, census: Census, with_refused: bool = True) ->
     newcomers = await fed.newcomers("newcomers", [*census.sites, *([] if with_refused else census.refused)])
     if not newcomers.sites:
         return census
-    joined = await newcomers.collect("welcome", CountImages(classes=census.classes), wait_for="those present")
+    joined = await newcomers.collect("welcome", _counting(fed, census.classes), wait_for="those present")
     refused = census.refused | (await fed.attendance("welcome")).rejected
     return Census(
         classes=census.classes,
@@ -63,6 +120,10 @@ async def welcome(fed: Federation, census: Census, with_refused: bool = True) ->
         refused={site: why for site, why in refused.items() if site not in joined},
         held_out=census.held_out,
     )
+
+
+def _counting(fed: Federation, classes: list[str] | None = None) -> CountImages:
+    return (CountSplits if fed.is_secure else CountImages)(classes=classes)
 
 
 def check_held_out(sites: Collection[str], spec: Spec) -> list[str]:
@@ -78,9 +139,12 @@ def check_held_out(sites: Collection[str], spec: Spec) -> list[str]:
     return held_out
 
 
-def agree_on_classes(found: Collection[str], spec: Spec) -> list[str]:
+def agree_on_classes(held: Iterable[Collection[str]], spec: Spec, rigid: Collection[str] = ()) -> list[str]:
+    """Each in the spelling of spec.classes, or else of most sites. An older site knows only its own, `rigid`, names."""
+    used = Counter(name for names in held for name in names)
+    found = {*spellings(used, [*(spec.classes or ()), *sorted(rigid)]).values(), *rigid}
     for name in spec.classes or []:
-        if name not in found:
+        if not spelt_as([name], found):
             raise InputError(f'No site has images of "{name}", which spec.classes names. {suggestion(name, found)}')
     if len(found) < 2:
         raise InputError(

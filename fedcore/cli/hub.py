@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from fedcore.cli.printing import err, out, print_outcome
+from fedcore.cli.starting import importing_quickly
 from fedcore.cli.stopping import stoppable
 from fedcore.errors import FedcoreError, InputError
 
 if TYPE_CHECKING:
+    from fedcore.bus.connection import Login
     from fedcore.bus.link import Link
     from fedcore.bus.messages import Wish
     from fedcore.hub.control import Control, Standing
@@ -22,9 +24,7 @@ T = TypeVar("T")
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The Experiment's metadata.name.")]
 HubOption = Annotated[
     str | None,
-    typer.Option(
-        "--hub", metavar="URL", envvar="FEDCORE_HUB", help="A hub's folder, or nats://USER:PASSWORD@HOST:PORT."
-    ),
+    typer.Option("--hub", metavar="URL", envvar="FEDCORE_HUB", help="A hub's folder, a submitter's file, or a URL."),
 ]
 
 commands = typer.Typer()
@@ -44,12 +44,16 @@ def run_hub(
     address: Annotated[
         str | None, typer.Option(metavar="HOST[:PORT]", help="Let sites on other machines in by this name, with TLS.")
     ] = None,
+    websocket: Annotated[
+        int | None,
+        typer.Option(metavar="PORT", min=1, max=65535, help="With --address: also take wss:// there, as on 443."),
+    ] = None,
 ) -> None:
     """Run a broker, coordinators and workers until stopped. The same command takes up their runs again."""
     from fedcore.local import standing
 
     with stoppable("Stopped. The same command takes up its runs again."):
-        standing.run_hub(folder, site or [], standing.Options(coordinators, workers, port, address), err)
+        standing.run_hub(folder, site or [], standing.Options(coordinators, workers, port, address, websocket), err)
 
 
 @commands.command()
@@ -74,7 +78,8 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show how a hub's runs stand, and what each is waiting for."""
-    from fedcore.cli import standings
+    with importing_quickly():
+        from fedcore.cli import standings
 
     async def look(control: "Control") -> list["Standing"]:
         return await control.everything() if name is None else [await control.find(name)]
@@ -97,8 +102,8 @@ def watch(name: Name, hub: HubOption = None) -> None:
 
 
 def until_success(name: str, hub: str | None) -> None:
-    from fedcore.cli.progress import ProgressLine
     from fedcore.hub.control import failure_of
+    from fedcore.local.progress import ProgressLine
 
     async def follow(control: "Control") -> "Standing":
         with ProgressLine() as line:
@@ -140,16 +145,25 @@ def pull(
     name: Name,
     folder: Annotated[Path, typer.Option("--out", metavar="RUN", help="The run folder.")],
     hub: HubOption = None,
+    so_far: Annotated[bool, typer.Option("--so-far", help="If it has not finished, write its report so far.")] = False,
 ) -> None:
     """Write a finished run's model, summary and report into a run folder."""
-    from fedcore.local.pulling import results_of, save_pulled
+    from fedcore.local import reporting
+    from fedcore.local.pulling import claimed, results_of
     from fedcore.pipeline import Results
+    from fedcore.report.folder import REPORT, write_run_folder
 
-    async def fetch(control: "Control") -> tuple[str, Results]:
-        standing = await control.find(name)
-        return standing.requested.request.id, await results_of(control, standing)
+    async def fetch(control: "Control") -> tuple["Standing", Results]:
+        if so_far and not (await control.find(name)).has_ended:
+            return await reporting.so_far(control, name)
+        return (standing := await control.find(name)), await results_of(control, standing)
 
-    save_pulled(*at(hub, fetch), folder)
+    standing, results = at(hub, fetch)
+    with claimed(standing.requested.request.id, results, folder):
+        if not standing.has_ended:
+            reporting.write_so_far(standing, results, folder)
+            return out(f"Report so far: {folder / REPORT}")
+        write_run_folder(results, folder)
     print_outcome(folder)
 
 
@@ -174,19 +188,28 @@ def _wish(hub: str | None, name: str, wish: "Wish") -> None:
 
 
 def at(hub: str | None, act: Callable[["Control"], Awaitable[T]]) -> T:
+    from fedcore.hub.address import access_to
     from fedcore.hub.control import Control
 
-    return linked(hub, lambda link: act(Control(link)))
+    access = access_to(hub)
+    return _linked(access.login, lambda link: act(Control(link, access.submitter)))
 
 
-def linked(hub: str | None, act: Callable[["Link"], Awaitable[T]]) -> T:
+def as_keeper(hub: str | None, act: Callable[["Link"], Awaitable[T]]) -> T:
+    from fedcore.hub.address import access_to
+
+    if (access := access_to(hub)).submitter:
+        raise InputError("A submitter has no say in who may join. Give the hub's own login as --hub.")
+    return _linked(access.login, act)
+
+
+def _linked(login: "Login", act: Callable[["Link"], Awaitable[T]]) -> T:
     import asyncio
 
     from fedcore.bus.link import connect
-    from fedcore.hub.address import login_for
 
     async def connected() -> T:
-        async with connect(login_for(hub), is_patient=False) as link:
+        async with connect(login, is_patient=False) as link:
             return await act(link)
 
     with stoppable("Stopped. The hub's runs go on."):

@@ -4,21 +4,26 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import starmap, tee
+from functools import partial
+from itertools import tee
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from fedcore.cli import hub
 from fedcore.cli.printing import err, out, shortened, sites_in_words
-from fedcore.errors import InputError
+from fedcore.cli.stopping import stoppable
+from fedcore.errors import FedcoreError, InputError, by_reason
 from fedcore.files import replacing
 
 if TYPE_CHECKING:
-    from fedcore.concepts.recognising import Recogniser
+    import numpy as np
+
+    from fedcore.models.accounts import Query
     from fedcore.models.classifier import Card, Classifier
     from fedcore.models.inputs import Input
-    from fedcore.monitor.explaining import Explanation
+    from fedcore.report.answers import Heatmap, Prediction
 
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="The --out folder of a finished run.")]
 Inputs = Annotated[
@@ -26,6 +31,10 @@ Inputs = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 AtSite = Annotated[str | None, typer.Option(metavar="NAME", help="With train.personalize: use this site's own layers.")]
+AskTheSites = Annotated[  # never from the environment, as something of the input then leaves
+    str | None,
+    typer.Option("--hub", metavar="URL", help="Under secure aggregation: send the sites each input's gradient."),
+]
 Row = dict[str, Any]
 CONCEPTS_SHOWN = 5
 
@@ -37,10 +46,10 @@ def predict(folder: RunFolder, inputs: Inputs, as_json: AsJson = False, site: At
     """Print each input's class and probabilities."""
     model = _model(folder, site)
     with answering(model.card, inputs, as_json) as (readable, rows):
-        from fedcore.models import predicting
+        from fedcore.report.answers import predictions
 
-        for name, chances in predicting.predict(model, readable):
-            rows.append(_prediction(name, chances))
+        for prediction in predictions(model, readable):
+            rows.append(_row(prediction))
             if not as_json:
                 out(_in_words(rows[-1]))
 
@@ -50,48 +59,43 @@ def explain(
     folder: RunFolder,
     inputs: Inputs,
     as_json: AsJson = False,
-    pictures: Annotated[Path, typer.Option("--out", metavar="FOLDER", help="For the heatmaps.")] = Path("heatmaps"),
+    pictures: Annotated[Path, typer.Option("--out", help="A folder for heatmaps, or an .html page.")] = Path(
+        "heatmaps"
+    ),
     label: Annotated[str | None, typer.Option("--class", metavar="CLASS", help="By default the predicted one.")] = None,
     site: AtSite = None,
     concepts: Annotated[bool, typer.Option(help="Segment each image, and look for the run's concepts.")] = True,
+    address: AskTheSites = None,
 ) -> None:
     """Print each input's class, its concepts and the sites that taught it, and draw where the model looked."""
     model = _model(folder, site)
-    from fedcore.report.folder import contributions_file, read_experiment
-    from fedcore.report.tracing import tracer_of
+    from fedcore.report.answers import explanations
 
-    spec, taken = read_experiment(folder).spec, set[str]()
-    tracer = (
-        tracer_of(folder, None, False)[1] if site is None and (folder / contributions_file(None)).exists() else None
-    )
-    if label and model.card.reads_texts:
-        raise InputError("--class chooses a heatmap, and a text has none. Leave it out.")
+    taken, cases, is_a_page = set[str](), [], pictures.suffix.lower() == ".html" and not pictures.is_dir()
+    relay = partial(relayed, folder, address) if address else None
     with answering(model.card, inputs, as_json) as (readable, rows):
-        from fedcore.models import predicting
-        from fedcore.monitor import explaining
-
-        def with_heatmaps(images: Iterator["Input"]) -> Iterator[Row]:
-            recogniser = _recogniser(folder, model) if concepts and spec.concepts else None
-            images, same = tee(images)
-            for found, image in zip(explaining.explain(model, images, spec.monitor, label), same, strict=True):
-                row = _prediction(found.name, found.chances) | _heatmap(
-                    found, pictures / _unused_name(found.name, taken)
-                )
-                if recogniser:
-                    row["concepts"] = [one._asdict() for one in recogniser.concepts_in(image.content, found.explained)]
-                yield row
-
         first, second = tee(readable)
-        answers = (
-            starmap(_prediction, predicting.predict(model, first)) if model.card.reads_texts else with_heatmaps(first)
+        answers = explanations(
+            folder, model, first, label, err, with_concepts=concepts, with_sites=not site, relay=relay
         )
-        for row, trace in zip(answers, tracer(second) if tracer else (None for _ in second), strict=True):
-            if trace:
+        for found, given in zip(answers, second, strict=True):
+            rows.append(row := _row(found))
+            cases += [(given, found)] * is_a_page
+            if found.heatmap:
+                place = pictures if is_a_page else _saved(found.heatmap, pictures / _unused_name(found.input, taken))
+                row |= _heatmap(found.heatmap, place)
+            if found.concepts is not None:
+                row["concepts"] = [one._asdict() for one in found.concepts]
+            if trace := found.trace:
                 sites = [{"site": one.site, "score": one.score, "share": one.share} for one in trace.sites]
                 row |= {"sites": sites, "conclusive": trace.conclusive}
-            rows.append(row)
             if not as_json:
                 out(_in_words(row) + (f"\n{sites_in_words(trace)}" if trace else ""))
+        if cases:
+            from fedcore.report.case import write_case
+
+            write_case(folder, cases, pictures)
+            err(f"Page: {pictures}")
 
 
 @commands.command()
@@ -134,6 +138,19 @@ def answering(card: "Card", inputs: list[str], as_json: bool) -> Iterator[tuple[
         )
 
 
+def relayed(folder: Path, address: str, query: "Query") -> dict[str, "np.ndarray"]:
+    from fedcore.hub.querying import ask_the_sites
+    from fedcore.report.folder import read_experiment
+
+    with stoppable("Stopped."):
+        answers = hub.at(address, lambda control: ask_the_sites(control, read_experiment(folder), query))
+    if not answers.scores:
+        raise FedcoreError("\n".join(["No site answered.", *by_reason(answers.reasons)]))
+    for line in by_reason(answers.reasons):
+        err(f"Left out: {line}")
+    return answers.scores
+
+
 def _model(folder: Path, site: str | None) -> "Classifier":
     limit_threads()
     from fedcore.report.folder import read_model
@@ -141,26 +158,19 @@ def _model(folder: Path, site: str | None) -> "Classifier":
     return read_model(folder, site)
 
 
-def _recogniser(folder: Path, model: "Classifier") -> "Recogniser | None":
-    from fedcore.concepts.dictionary import Dictionary
-    from fedcore.concepts.recognising import Recogniser
-
-    try:
-        return Recogniser(Dictionary.load(folder), model)
-    except InputError as error:  # the rest of the answer needs no foundation model
-        err(f"Leaving out the concepts. {error}")
-        return None
+def _row(found: "Prediction") -> Row:
+    return {"input": found.input, "label": found.label, "probabilities": found.probabilities}
 
 
-def _prediction(name: str, chances: dict[str, float]) -> Row:
-    return {"input": name, "label": max(chances, key=chances.__getitem__), "probabilities": chances}
+def _saved(heatmap: "Heatmap", path: Path) -> Path:
+    with replacing(path) as draft:
+        heatmap.picture.save(draft, "PNG")
+    return path
 
 
-def _heatmap(found: "Explanation", picture: Path) -> Row:
-    with replacing(picture) as draft:
-        found.picture.save(draft, "PNG")
-    scores = {"deletionAuc": found.deletion_area, "faithfulness": found.faithfulness}
-    return {"explained": found.explained, "heatmap": str(picture), "map": found.saliency.tolist(), **scores}
+def _heatmap(found: "Heatmap", picture: Path) -> Row:
+    scores = {"deletionAuc": found.deletion_auc, "faithfulness": found.faithfulness}
+    return {"explained": found.label, "heatmap": str(picture), "map": found.map.tolist(), **scores}
 
 
 def _in_words(row: Row) -> str:

@@ -7,14 +7,10 @@ from typing import Any
 
 from fedcore.errors import listing
 from fedcore.provenance.traces import Trace
+from fedcore.texts import plain
 
 SITES_SHOWN = 5
 CHANGES = ("new", "drifted", "retired")
-
-
-def plain(text: str) -> str:
-    """Users' text with its control characters spelt out, so that a file's name cannot steer the terminal."""
-    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 
 
 def out(text: str) -> None:
@@ -70,10 +66,12 @@ def print_outcome(folder: Path) -> None:
             out(f"{title}:")
         for concept in concepts:
             width = max(len(other["id"]) for other in concepts)
-            where = listing((site for site, images in concept["support"].items() if images), at_most=3)
+            where = listing((site for site, images in (concept["support"] or {}).items() if images), at_most=3)
             figures = f"{concept['effect']:+.2f} logits, {concept['area']:3.0%} of the image"
             name = f" ({concept['name']})" if concept["name"] else ""
-            out(f"  {concept['id']:{width}}  {figures}, in {images_with(concept)} images at {where}{name}")
+            out(
+                f"  {concept['id']:{width}}  {figures}, in {images_with(concept)} images{where and ' at '}{where}{name}"
+            )
     _print_dictionary(summary.get("dictionary") or {})
     for shortcut in summary["shortcuts"]:
         out(f"Shortcut to check: {shortcut['site']} holds {shortcut['concept']}, and taught the model to use it.")
@@ -81,6 +79,10 @@ def print_outcome(folder: Path) -> None:
         out(
             f"Labels to check: {suspect['site']} taught the model to take {suspect['class']} for {suspect['takenFor']}."
         )
+    if (privacy := summary["privacy"])["epsilon"] is not None:
+        outside = ", ".join(row["kind"] for row in privacy["outsideBudget"])
+        spent = f"ε = {privacy['epsilon']:,.2f} at δ = {privacy['delta']:g}"
+        out(f"Privacy: {spent}, for one {privacy['level']}. Released outside it: {outside}.")
     out(f"Model:  {folder / MODEL}\nReport: {folder / REPORT}")
 
 

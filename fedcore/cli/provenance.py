@@ -2,13 +2,14 @@
 
 import os
 from dataclasses import asdict
+from functools import partial
 from typing import Annotated
 
 import typer
 
 from fedcore.cli import hub
 from fedcore.cli.launching import Out, launch
-from fedcore.cli.model import AsJson, Inputs, RunFolder, answering, limit_threads
+from fedcore.cli.model import AsJson, AskTheSites, Inputs, RunFolder, answering, limit_threads, relayed
 from fedcore.cli.printing import err, out, shortened, sites_in_words
 from fedcore.errors import InputError
 
@@ -24,12 +25,13 @@ def trace(
     number: Annotated[int | None, typer.Option("--round", metavar="R", help="By TraceFL, in one kept round.")] = None,
     layers: Annotated[bool, typer.Option("--layers", help="Break each site's score down by layer.")] = False,
     as_json: AsJson = False,
+    address: AskTheSites = None,
 ) -> None:
     """Rank the sites by how much they taught the model each prediction."""
     limit_threads()
     from fedcore.report.tracing import tracer_of
 
-    card, tracer = tracer_of(folder, number, layers)
+    card, tracer = tracer_of(folder, number, layers, partial(relayed, folder, address) if address else None)
     with answering(card, inputs, as_json) as (readable, rows):
         for found in tracer(readable):
             rows.append(asdict(found, dict_factory=lambda fields: {k: v for k, v in fields if v is not None}))

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedcore.cli.hub import HubOption, linked
+from fedcore.cli import at_site
+from fedcore.cli.hub import HubOption, as_keeper
 from fedcore.cli.model import AsJson
 from fedcore.cli.printing import err, out
 from fedcore.errors import InputError
@@ -15,11 +16,14 @@ if TYPE_CHECKING:
     from fedcore.bus.connection import Login
     from fedcore.bus.link import Link
 
-VALUES, LOGIN = "values.yaml", "login.json"
+FILES = SITE, VALUES, LOGIN = "site.yaml", "values.yaml", "login.json"
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The site's name, as reports will show it.")]
 
-site_app = typer.Typer(no_args_is_help=True, help="Say which sites may join a hub.")
+site_app = typer.Typer(
+    no_args_is_help=True, help="At a hub, say which sites may join. At a site, run and watch over it."
+)
+site_app.add_typer(at_site.commands)
 
 
 @site_app.command()
@@ -28,9 +32,12 @@ def add(
     folder: Annotated[
         Path | None, typer.Option("--out", metavar="FOLDER", help="For its credentials. By default sites/NAME.")
     ] = None,
+    websocket: Annotated[
+        bool, typer.Option("--websocket", help="With the hub's wss:// address, for port 443.")
+    ] = False,
     hub: HubOption = None,
 ) -> None:
-    """Issue a site's credentials, with the values for its Helm chart."""
+    """Issue a site's credentials, with a starter site.yaml and the values for its Helm chart."""
     from fedcore.bus.subjects import is_site_name, token
     from fedcore.hub.membership import Membership
 
@@ -40,12 +47,13 @@ def add(
 
     async def issue(link: "Link") -> None:
         membership = Membership(link)
-        login, earlier = await membership.credentials_for(name)
-        _save(name, login, folder)
+        login, earlier = await membership.credentials_for(name, websocket)
+        others = [way.url for way in await membership.ways_in() if way and way.authority == login.authority]
+        _save(name, login, next((url for url in others if url != login.url), None), folder)
         try:
             entry = await membership.admit(name, login, earlier)
         except InputError:  # someone else's credentials stand
-            for file in (VALUES, LOGIN):
+            for file in FILES:
                 (folder / file).unlink()
             raise
         await membership.until_in_force(entry)
@@ -53,7 +61,7 @@ def add(
         if login.url.startswith("nats://127.0.0.1:"):
             err('Only this machine can reach that address. For sites elsewhere, give "fedcore hub run" an --address.')
 
-    linked(hub, issue)
+    as_keeper(hub, issue)
     out(str(folder))
 
 
@@ -62,7 +70,7 @@ def list_sites(hub: HubOption = None, as_json: AsJson = False) -> None:
     """Show a hub's sites, and which are connected."""
     from fedcore.hub.membership import Membership
 
-    sites = linked(hub, lambda link: Membership(link).sites())
+    sites = as_keeper(hub, lambda link: Membership(link).sites())
     if as_json:
         print(
             json.dumps([site._asdict() | {"since": site.since and site.since.isoformat()} for site in sites], indent=1)
@@ -71,9 +79,11 @@ def list_sites(hub: HubOption = None, as_json: AsJson = False) -> None:
         err('The hub has no sites. "fedcore site add NAME" issues credentials for one.')
     else:
         width = max(4, *(len(site.name) for site in sites))
-        out(f"{'NAME':{width}}  STATE      DATASETS")
+        versions = max(7, *(len(site.version or "") for site in sites))
+        out(f"{'NAME':{width}}  STATE      {'VERSION':{versions}}  DATASETS")
         for site in sites:
-            out(f"{site.name:{width}}  {site.state:9}  {', '.join(site.datasets)}".rstrip())
+            about = f"{site.state:9}  {site.version or '':{versions}}  {', '.join(site.datasets)}"
+            out(f"{site.name:{width}}  {about}".rstrip())
 
 
 @site_app.command()
@@ -85,18 +95,20 @@ def revoke(name: Name, hub: HubOption = None) -> None:
         membership = Membership(link)
         await membership.until_in_force(await membership.revoke(name))
 
-    linked(hub, cut_off)
+    as_keeper(hub, cut_off)
     out(f"{name}: Revoked")
 
 
-def _save(name: str, login: "Login", folder: Path) -> None:
+def _save(name: str, login: "Login", other_url: str | None, folder: Path) -> None:
     import yaml
 
     from fedcore.files import write_private
+    from fedcore.site.file import starter
 
-    if taken := [folder / file for file in (VALUES, LOGIN) if (folder / file).exists()]:
+    if taken := [folder / file for file in FILES if (folder / file).exists()]:
         raise InputError(f"{taken[0]} exists, and may hold other credentials. Remove it, or give another --out.")
     given = login.model_dump(exclude_none=True)
     values = yaml.safe_dump({"site": name, "hub": given}, sort_keys=False, default_style='"', width=float("inf"))
     write_private(folder / VALUES, f"# For the chart fedcore-site. It holds a password.\n{values}")
     write_private(folder / LOGIN, json.dumps(given, indent=1))
+    write_private(folder / SITE, starter(name, login.url, other_url))

@@ -20,6 +20,8 @@ def as_json(standing: Standing) -> dict[str, Any]:
         "news": status.news,
         "coordinator": status.holder.name if status.holder else None,
         "sites": status.sites,
+        "versions": status.versions or {},
+        "submitter": request.signature.name if request.signature else None,
     }
 
 
@@ -47,10 +49,13 @@ def print_one(standing: Standing) -> None:
     status = standing.status
     if status.news:
         out(status.news)
+    if signature := standing.requested.request.signature:
+        out(f"Submitted by: {signature.name}")
     if status.holder:
         out(f"Coordinator: {status.holder.name}")
     for site, words in status.sites.items():
-        out(f"  {site:{max(map(len, status.sites))}}  {words}")
+        version = f" ({status.versions.get(site)})" if status.versions else ""
+        out(f"  {site:{max(map(len, status.sites))}}  {words}{version}")
 
 
 def _stage(standing: Standing) -> str:

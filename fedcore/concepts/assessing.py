@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import Field
 
-from fedcore.bus.values import Value
 from fedcore.concepts.curation import Curation
 from fedcore.concepts.descent import MOST_PASSES, Descent, minimise
 from fedcore.concepts.planning import Layer
@@ -14,8 +13,8 @@ from fedcore.concepts.probing import CheckCavs, DifferentiateCavs, FitCavs, Prob
 from fedcore.concepts.significance import corrected, tested
 from fedcore.concepts.tcav import Sensitivities, unit
 from fedcore.federation.steps import Federation
-from fedcore.federation.sums import added
 from fedcore.models.classifier import Classifier
+from fedcore.values import Value
 
 Interval = tuple[float, float]  # 95%
 
@@ -27,8 +26,8 @@ class Tcav(Value):
     score: float | None = None
     sensitivity: float | None = None
     sensitivity_interval: Interval | None = None
-    by_site: dict[str, float] = Field(default_factory=dict)
-    local_by_site: dict[str, float] = Field(default_factory=dict)  # with each site's own CAV
+    by_site: dict[str, float] | None = Field(default_factory=dict)  # None under secure aggregation
+    local_by_site: dict[str, float] | None = Field(default_factory=dict)  # with each site's own CAV
     p: float | None = None
     q: float | None = None  # p, corrected for the number of concepts
     z: float | None = None  # above 0 if the concept speaks for the class
@@ -57,8 +56,7 @@ async def assess(
 
     fed.announce(f"Scoring with TCAV{where}")
     score = ScoreCavs(model=model, layer=layer.name, cavs=cavs, targets=targets)
-    by_site = await fed.collect("scores", score)
-    total = added(score.zero(), by_site.values())
+    total, by_site = await fed.itemise("scores", score)
     check = CheckCavs(cavs=cavs, midpoints=sides.midpoints, targets=targets, gradients=unit(total.gradients))
     checks = await fed.sum("checks", check)
     tests = [tested(row) or (None, None) for row in checks.contrasts]
@@ -71,8 +69,8 @@ async def assess(
                 score=total.shared.positive[n] / images if images else None,
                 sensitivity=total.shared.cosine[n] / images if images else None,
                 sensitivity_interval=mean_interval(total.shared.cosine[n], total.shared.square[n], images),
-                by_site=_scores({site: own.shared for site, own in by_site.items()}, n),
-                local_by_site=_scores({site: own.local for site, own in by_site.items()}, n),
+                by_site=by_site and _scores({site: own.shared for site, own in by_site.items()}, n),
+                local_by_site=by_site and _scores({site: own.local for site, own in by_site.items()}, n),
                 p=p,
                 q=q,
                 z=z,

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from fedcore.bus.values import Array, Value
 from fedcore.concepts.kmeans import nearest
 from fedcore.concepts.tcav import unit
+from fedcore.values import Array, Value
 
 
 class Centres(Value):

@@ -3,23 +3,23 @@
 import math
 from collections.abc import Sequence
 from itertools import count
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
 
 from fedcore.bus.codec import MalformedError
-from fedcore.bus.values import Array, Value
 from fedcore.concepts import novelty
 from fedcore.concepts.centres import Centres
-from fedcore.concepts.collection import collection_of
+from fedcore.concepts.collection import Collection, collection_of
 from fedcore.concepts.dictionary import Dictionary
 from fedcore.concepts.kmeans import Clusters, ClusterSums, assigned, silhouettes
 from fedcore.concepts.recipe import Recipe
 from fedcore.errors import FedcoreError
 from fedcore.federation.site import Site, seeded
 from fedcore.federation.steps import Federation
-from fedcore.federation.sums import Bounds
+from fedcore.federation.sums import GROUPS
 from fedcore.federation.tasks import Task, task
+from fedcore.values import Array, Value
 
 CANDIDATES = (4, 6, 8, 11, 15, 20, 25)  # for `perClass: auto`
 STEPS_BETWEEN_SPLITS, MOST_STEPS = 4, 100
@@ -30,6 +30,7 @@ MOST_SEARCHES, MOST_SCOUTING = 3, 12
 class AssignSegments(Task[ClusterSums]):
     """One Lloyd step on this site's segments. Only per-cluster sums and counts leave."""
 
+    work: ClassVar[str] = "clusters"
     recipe: Recipe
     centroids: Array  # (classes, restarts, K, features)
     live: Array
@@ -38,6 +39,7 @@ class AssignSegments(Task[ClusterSums]):
     def run(self, site: Site) -> ClusterSums:
         segments = collection_of(site, self.recipe)
         total = ClusterSums.of(segments.embeddings, segments.classes, self.centroids, self.live)
+        _leave_out_small_clusters(segments, self.centroids, self.live, total.sums, total.counts)
         return total.capped(self.cap) if self.cap else total
 
     def zero(self) -> ClusterSums:
@@ -52,13 +54,14 @@ class AssignSegments(Task[ClusterSums]):
 
 class Silhouettes(Value):
     sums: Array  # (classes, restarts, K)
-    counts: Annotated[Array, Bounds(low=0)]
+    counts: Annotated[Array, GROUPS]
 
 
 @task
 class MeasureSilhouettes(Task[Silhouettes]):
     """For each cluster, a count and the sum of its segments' silhouettes leave."""
 
+    work: ClassVar[str] = "clusters"
     recipe: Recipe
     centroids: Array
     live: Array
@@ -70,10 +73,20 @@ class MeasureSilhouettes(Task[Silhouettes]):
             each = silhouettes(points, owners, self.total.sums[group], self.total.counts[group])
             np.add.at(found.sums[group], owners, each)
             np.add.at(found.counts[group], owners, 1)
+        _leave_out_small_clusters(segments, self.centroids, self.live, found.sums, found.counts)
         return found
 
     def zero(self) -> Silhouettes:
         return Silhouettes(sums=np.zeros(self.live.shape), counts=np.zeros(self.live.shape, np.int64))
+
+
+def _leave_out_small_clusters(segments: Collection, centroids: np.ndarray, live: np.ndarray, *sums: np.ndarray) -> None:
+    if segments.site.least_group == 1:
+        return
+    for group, _, owners in assigned(segments.embeddings, segments.classes, centroids, live):
+        images = segments.images[segments.classes == group[0]]
+        for part in sums:
+            part[group][[k for k in np.unique(owners) if not segments.site.is_enough(images[owners == k])]] = 0
 
 
 class Curves(Value):
@@ -87,7 +100,7 @@ class Curves(Value):
 class Clustering(Value):
     centres: Centres
     ids: list[str]
-    silhouettes: list[float]  # of each concept
+    silhouettes: list[float | None]  # of each concept
     curves: dict[str, Curves]
 
 
@@ -151,7 +164,13 @@ async def settle(fed: Federation, recipe: Recipe, clusters: Clusters, earlier: D
     best = clusters.tightest(recipe.spec.restarts).without_twins()
     total = await _sums(fed.within("final"), recipe, best)
     measure = MeasureSilhouettes(recipe=recipe, centroids=best.centroids, live=best.live, total=total)
-    found = await fed.sum("silhouettes", measure)
+    return clustering_of(recipe, best, await fed.sum("silhouettes", measure), earlier)
+
+
+def clustering_of(
+    recipe: Recipe, best: Clusters, measured: Silhouettes | None, earlier: Dictionary | None
+) -> Clustering:
+    found = measured or Silhouettes(sums=np.zeros(best.live.shape), counts=best.counts)
     means, sizes = found.sums.sum(axis=2) / found.counts.sum(axis=2).clip(min=1), best.live.sum(axis=2)
     places, ids, curves = [], list[str](), {}
     for label, (name, size) in enumerate(zip(recipe.classes, means.argmax(axis=1), strict=True)):
@@ -163,9 +182,10 @@ async def settle(fed: Federation, recipe: Recipe, clusters: Clusters, earlier: D
         places += [(label, size, place) for place in order]
         if order:
             by_size = sorted(dict(zip(sizes[label].tolist(), means[label].tolist(), strict=True)).items())
-            curves[name] = Curves(scatter=best.history[:, label, size].tolist(), silhouettes=by_size, chosen=len(order))
+            scatter = best.history[:, label, size].tolist()
+            curves[name] = Curves(scatter=scatter, silhouettes=by_size if measured else [], chosen=len(order))
     at = tuple(np.transpose(places))
-    each = (found.sums[at] / found.counts[at].clip(min=1)).tolist()
+    each = (found.sums[at] / found.counts[at].clip(min=1)).tolist() if measured else [None] * len(ids)
     return Clustering(
         centres=Centres(centroids=best.centroids[at], classes=at[0]), ids=ids, silhouettes=each, curves=curves
     )

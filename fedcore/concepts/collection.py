@@ -42,6 +42,12 @@ class Collection:
             masks = _extractor(site, self.spec).masks(example, site.data, site.cache)
             yield here, working_image(example, site.data), masks[self.places[here]]
 
+    def owners(self, centres: Centres) -> np.ndarray:
+        """Each segment's concept; -1 if it has none, or one that too few of the site's images have."""
+        owners = centres.owners(self.embeddings, self.classes)
+        few = [concept for concept in np.unique(owners) if not self.site.is_enough(self.images[owners == concept])]
+        return np.where(np.isin(owners, few), -1, owners)
+
     def typical(self, centres: Centres, most: int) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each concept, the rows that show it best, each from another image, and how typical they are."""
         found = []
@@ -82,8 +88,9 @@ def collection_of(site: Site, recipe: Recipe) -> Collection:
 
 
 def segmented_examples(site: Site, recipe: Recipe, split: Split) -> list[Example]:
-    most = recipe.spec.images_per_class if split == "train" else recipe.spec.tested_per_class
-    return [example for name in recipe.classes for example in site.data.examples(split, label=name)[:most]]
+    asked = recipe.spec.images_per_class if split == "train" else recipe.spec.tested_per_class
+    most = max(asked, site.least_group)
+    return [example for name in recipe.classes for example in site.data.examples(split, classes=[name])[:most]]
 
 
 def embedded(site: Site, recipe: Recipe, examples: list[Example]) -> Iterator[np.ndarray]:
@@ -93,9 +100,10 @@ def embedded(site: Site, recipe: Recipe, examples: list[Example]) -> Iterator[np
     recipe.check_models()
     if site.pool:
         fill_cache(site, site.pool, recipe, examples)
-    for done, example in enumerate(examples):
+    extractor = _extractor(site, recipe.spec)
+    for done, example in enumerate(extractor.segmented(examples, site.data, site.cache)):
         site.progress(len(examples) if site.pool else done, len(examples))
-        yield _extractor(site, recipe.spec).embeddings(example, site.data, site.cache)
+        yield extractor.embeddings(example, site.data, site.cache)
 
 
 def _extractor(site: Site, spec: ConceptSpec) -> "Extractor":

@@ -4,11 +4,11 @@ from typing import Literal
 
 import numpy as np
 
-from fedcore.bus.values import Value
 from fedcore.concepts.dictionary import Dictionary
 from fedcore.concepts.novelty import GONE
 from fedcore.concepts.tcav import unit
 from fedcore.errors import InputError, listing
+from fedcore.values import Value
 
 DRIFTED = 0.95  # a cosine between centroids
 

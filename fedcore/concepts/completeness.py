@@ -1,8 +1,9 @@
 """How much of the task the concepts hold: a classifier that knows only which of them an image has, beside the model."""
 
+from typing import ClassVar
+
 import numpy as np
 
-from fedcore.bus.values import Array, Value
 from fedcore.concepts.centres import Centres
 from fedcore.concepts.collection import embedded, segmented_examples
 from fedcore.concepts.curation import Tallies
@@ -14,6 +15,7 @@ from fedcore.federation.site import Site
 from fedcore.federation.steps import Federation
 from fedcore.federation.tasks import Task, task
 from fedcore.models.classifier import Classifier
+from fedcore.values import Array, Value
 
 
 def _presence(site: Site, recipe: Recipe, centres: Centres, split: Split) -> tuple[np.ndarray, np.ndarray]:
@@ -43,6 +45,7 @@ def softmax_loss(present: np.ndarray, labels: np.ndarray, weights: np.ndarray) -
 class DifferentiatePresence(Task[Losses]):
     """The summed loss of a linear classifier on the concepts' presence, and its gradient, leave."""
 
+    work: ClassVar[str] = "concepts"
     recipe: Recipe
     centres: Centres
     weights: Array  # (1, (concepts + 1) × classes)
@@ -60,6 +63,7 @@ class DifferentiatePresence(Task[Losses]):
 class ComparePresence(Task[Tallies]):
     """For each class, four counts of test images leave: all, right by concepts, right by the model, and agreed."""
 
+    work: ClassVar[str] = "concepts"
     recipe: Recipe
     centres: Centres
     weights: Array  # (concepts + 1, classes)

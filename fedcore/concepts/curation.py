@@ -5,11 +5,10 @@ histograms, holds at every site, and negatives are drawn by their content's hash
 the same with its own numbers alone.
 """
 
-from typing import Annotated, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
 import numpy as np
 
-from fedcore.bus.values import Array, Value
 from fedcore.concepts.centres import Centres
 from fedcore.concepts.recipe import Recipe
 from fedcore.concepts.specimens import Specimens
@@ -17,6 +16,7 @@ from fedcore.federation.site import Site
 from fedcore.federation.steps import Federation
 from fedcore.federation.sums import Bounds
 from fedcore.federation.tasks import Task, task
+from fedcore.values import Array, Value
 
 BINS = 2048  # of typicality, from -1 to 1
 
@@ -41,7 +41,10 @@ class Curation(Value):
         return Specimens(site, self.recipe, self.centres)
 
     def histograms(self, specimens: Specimens) -> np.ndarray:
-        fitted = (_bins(typicality[~specimens.is_held_out[rows]]) for rows, typicality in specimens.candidates)
+        fitted = (
+            _bins(typicality[~specimens.is_held_out[rows] & np.isin(rows, specimens.if_enough(rows))])
+            for rows, typicality in specimens.candidates
+        )
         return np.array([np.bincount(bins, minlength=BINS) for bins in fitted])
 
     def pools(self, specimens: Specimens) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
@@ -72,7 +75,7 @@ class Curation(Value):
             return rows[specimens.draws(rows, f"negative {concept}") < rates[concept, pool]]
 
         return [
-            Choice(positives, np.concatenate([drawn(kin, n, 0), drawn(strangers, n, 1)]))
+            Choice(*map(specimens.if_enough, (positives, np.concatenate([drawn(kin, n, 0), drawn(strangers, n, 1)]))))
             for n, (positives, kin, strangers) in enumerate(pools)
         ]
 
@@ -97,6 +100,7 @@ class Tallies(Value):
 class SpreadTypicality(Task[Tallies]):
     """For each concept, a histogram of how typical its members are leaves."""
 
+    work: ClassVar[str] = "concepts"
     curation: Curation
 
     def run(self, site: Site) -> Tallies:
@@ -110,6 +114,7 @@ class SpreadTypicality(Task[Tallies]):
 class CountPools(Task[Tallies]):
     """For each concept, three counts leave."""
 
+    work: ClassVar[str] = "concepts"
     curation: Curation
 
     def run(self, site: Site) -> Tallies:
@@ -135,4 +140,5 @@ def _bins(typicality: np.ndarray) -> np.ndarray:
 
 
 def _sizes(pools: list[tuple[np.ndarray, np.ndarray, np.ndarray]], specimens: Specimens) -> np.ndarray:
-    return np.array([[np.count_nonzero(~specimens.is_held_out[rows]) for rows in three] for three in pools], np.int64)
+    sizes = [[np.count_nonzero(~specimens.is_held_out[specimens.if_enough(rows)]) for rows in three] for three in pools]
+    return np.array(sizes, np.int64)

@@ -8,10 +8,10 @@ from typing import Annotated, Self
 
 import numpy as np
 
-from fedcore.bus.values import Array, Value
 from fedcore.federation.steps import Federation
-from fedcore.federation.sums import Bounds
+from fedcore.federation.sums import GROUPS, Bounds
 from fedcore.federation.tasks import Task
+from fedcore.values import Array, Value
 
 MEMORY, MOST_PASSES = 8, 150
 TOLERANCE = 1e-3  # of the gradient to the weights. With the penalty, that is about their distance from the best.
@@ -21,7 +21,7 @@ ENOUGH, SHORTER = 1e-4, 0.3  # Armijo's constant, and what becomes of a step tha
 class Losses(Value):
     losses: Annotated[Array, Bounds(low=0)]  # (models,)
     gradients: Array  # (models, weights)
-    examples: Annotated[Array, Bounds(low=0)]
+    examples: Annotated[Array, GROUPS]
 
     @classmethod
     def zero(cls, weights: np.ndarray) -> Self:

@@ -10,12 +10,12 @@ from pydantic import Field, FiniteFloat, model_validator
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from fedcore.bus.values import Array, Value
 from fedcore.concepts.centres import Centres
 from fedcore.concepts.recipe import Recipe
 from fedcore.errors import InputError
 from fedcore.files import write_whole
 from fedcore.models.catalogue import embedder_among
+from fedcore.values import Array, Value
 
 FORMAT, FILE = 1, "dictionary.safetensors"
 LARGEST = 2**30  # bytes

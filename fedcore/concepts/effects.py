@@ -1,23 +1,23 @@
 """How far a class's margin falls when a concept's segments are filled in, and in how many images a concept lies."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
 
-from fedcore.bus.values import Array, Value
 from fedcore.concepts.collection import collection_of
 from fedcore.concepts.curation import Curation
 from fedcore.concepts.segments import filled
 from fedcore.federation.site import Site
-from fedcore.federation.sums import Bounds
+from fedcore.federation.sums import GROUPS, Bounds
 from fedcore.federation.tasks import Task, task
 from fedcore.models.classifier import Classifier
+from fedcore.values import Array, Value
 
 
 class Effects(Value):
     """For each concept, summed over the images that have it. The user's own have only the count."""
 
-    images: Annotated[Array, Bounds(low=0)]
+    images: Annotated[Array, GROUPS]
     fall: Array
     square: Annotated[Array, Bounds(low=0)]  # of the fall
     area: Annotated[Array, Bounds(low=0)]  # as a share of the image
@@ -41,6 +41,7 @@ def falls(logits: np.ndarray, output: int) -> np.ndarray:
 class MeasureEffects(Task[Effects]):
     """For each concept, a count of images and three sums over them leave."""
 
+    work: ClassVar[str] = "concepts"
     curation: Curation
     model: Classifier
 
@@ -49,7 +50,7 @@ class MeasureEffects(Task[Effects]):
 
         card, network, effects, centres = self.model.card, network_of(self.model), self.zero(), self.curation.centres
         segments = collection_of(site, self.curation.recipe)
-        owners = centres.owners(segments.embeddings, segments.classes)
+        owners = segments.owners(centres)
         for rows, image, masks in segments.by_image(np.flatnonzero(owners >= 0)):
             concepts, (versions, areas) = np.unique(owners[rows]), with_regions_filled(image, masks, owners[rows])
             logits = network.logits(np.stack([card.framing(version) for version in versions]))
@@ -62,6 +63,7 @@ class MeasureEffects(Task[Effects]):
         effects.images[len(centres) :] = [
             len(set(specimens.images[rows])) for rows, _ in specimens.candidates[len(centres) :]
         ]
+        effects.images[effects.images < site.least_group] = 0
         return effects
 
     def zero(self) -> Effects:

@@ -1,10 +1,10 @@
 """From an image to its segments and their embeddings, through the site's cache.
 
-A model is loaded only when something is not cached. Each image goes through a model on its own, so a result does not
-depend on which other images were cached.
+A model is loaded only when something is not cached. Each image goes through a model on its own, or in a batch of a
+fixed size, so a result does not depend on which other images were cached.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
@@ -27,6 +27,7 @@ from fedcore.models.weights import file_digest
 from fedcore.spec.concepts import ConceptSpec
 
 WORKING_SIZE = 384  # the longest side at which masks are kept
+AT_ONCE = {"cpu": 1, "cuda": 8}  # images that SAM2 encodes
 PROMPT = "a photo of a {}"
 METHOD = 1  # raise it when a change here or in the models gives other masks or vectors for the same settings
 
@@ -39,8 +40,19 @@ class Extractor:
 
     def masks(self, example: Example, data: Dataset, cache: Cache) -> np.ndarray:
         """(segments, height, width), at the size of `working_image`."""
-        key = [data.manifest.look_of(example), self._mask_settings]
-        return cache.array("masks", key, lambda: large_enough(self._segmenter(working_image(example, data))))
+        key = self._mask_key(example, data)
+        return cache.array("masks", key, lambda: large_enough(self._segmenter([working_image(example, data)])[0]))
+
+    def segmented(self, examples: Sequence[Example], data: Dataset, cache: Cache) -> Iterator[Example]:
+        """Each of the `examples`, once its masks are cached. They are made a batch at a time."""
+        at_once = AT_ONCE[self._device.type]
+        for start in range(0, len(examples), at_once):
+            batch = examples[start : start + at_once]
+            if new := [example for example in batch if not cache.has("masks", self._mask_key(example, data))]:
+                found = self._segmenter([working_image(example, data) for example in new])
+                for example, masks in zip(new, found, strict=True):
+                    cache.array("masks", self._mask_key(example, data), partial(large_enough, masks))
+            yield from batch
 
     def views(self, example: Example, data: Dataset, cache: Cache) -> list[np.ndarray]:
         image = working_image(example, data)
@@ -52,7 +64,7 @@ class Extractor:
 
     def of_image(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Its masks and their embeddings, past the cache."""
-        masks = large_enough(self._segmenter(image))
+        masks = large_enough(self._segmenter([image])[0])
         return masks, self._embedder([isolated(image, mask, self._spec.isolate) for mask in masks])
 
     def chances(self, example: Example, recipe: Recipe, data: Dataset, cache: Cache) -> np.ndarray:
@@ -93,8 +105,11 @@ class Extractor:
         prompts = [PROMPT.format(word.removeprefix("a ").removeprefix("an ")) for word in words]
         return cache.array("words", [METHOD, self._image_text_digest, prompts], lambda: self._image_text.texts(prompts))
 
+    def _mask_key(self, example: Example, data: Dataset) -> list[object]:
+        return [data.manifest.look_of(example), self._mask_settings]
+
     def _view_key(self, example: Example, data: Dataset, digest: str | None) -> list[object]:
-        return [data.manifest.look_of(example), self._mask_settings, self._spec.isolate, digest, self._precision]
+        return [*self._mask_key(example, data), self._spec.isolate, digest, self._precision]
 
     def _image_text_key(self, example: Example, data: Dataset) -> list[object]:
         *key, precision = self._view_key(example, data, self._image_text_digest)
@@ -124,21 +139,25 @@ class Extractor:
         return self._precision if self._quality.approximate else "float32"
 
     @cached_property
-    def _segmenter(self) -> Callable[[np.ndarray], np.ndarray]:
+    def _segmenter(self) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
+        if self._spec.segmenter != "sam2":
+            segment = self._other_segmenter()
+            return lambda images: list(map(segment, images))
+        from fedcore.models.sam2.generator import Sam2Segmenter
+
+        folder, device = self._folder(self._spec.models.segmenter), self._device
+        return Sam2Segmenter(folder, self._quality, device, self._sam2_precision, AT_ONCE[device.type])
+
+    def _other_segmenter(self) -> Callable[[np.ndarray], np.ndarray]:
         if self._spec.segmenter == "slic":
             from fedcore.models.slic import superpixels
 
             return superpixels
         if plugins.is_plugin(self._spec.segmenter):
             return partial(plugins.segmented, self._spec.segmenter)
-        folder = self._folder(self._spec.models.segmenter)
-        if self._spec.segmenter == "sam2-meta":
-            from fedcore.models.sam2.meta import MetaSegmenter
+        from fedcore.models.sam2.meta import MetaSegmenter
 
-            return MetaSegmenter(folder, self._device)
-        from fedcore.models.sam2.generator import Sam2Segmenter
-
-        return Sam2Segmenter(folder, self._quality, self._device, self._sam2_precision)
+        return MetaSegmenter(self._folder(self._spec.models.segmenter), self._device)
 
     @cached_property
     def _embedder(self) -> Callable[[list[np.ndarray]], np.ndarray]:

@@ -1,11 +1,10 @@
 """What concept discovery found: the dictionary, and each concept's figures."""
 
 from collections.abc import Collection
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import Field, model_validator
 
-from fedcore.bus.values import Value
 from fedcore.concepts.assessing import Interval, Tcav
 from fedcore.concepts.clustering import Curves
 from fedcore.concepts.comparing import Change
@@ -14,6 +13,7 @@ from fedcore.concepts.dictionary import Dictionary
 from fedcore.concepts.galleries import Atlas
 from fedcore.concepts.naming import Naming
 from fedcore.spec.concepts import ConceptSpec
+from fedcore.values import Value
 
 Flag = Literal["one site", "few sites", "few images"]
 
@@ -23,6 +23,7 @@ class Concept(Value):
     label: str
     source: Literal["found", "examples", "prompt"] = "found"
     support: dict[str, int]  # images that have it, by site
+    hidden_support: int | None = None  # their total, where secure aggregation leaves `support` empty
     flags: list[Flag] = Field(default_factory=list)
     naming: Naming | None = None
     silhouette: float | None = None
@@ -33,6 +34,11 @@ class Concept(Value):
     by_layer: dict[str, Tcav] = Field(default_factory=dict)  # at the further layers
     by_round: list[tuple[int, Tcav]] = Field(default_factory=list)
     gallery: list[tuple[str, bytes]] = Field(default_factory=list)  # site and JPEG
+    named_at: dict[str, str] = Field(default_factory=dict)  # by the site whose people gave the name
+
+    @property
+    def images(self) -> int:
+        return self.hidden_support or sum(self.support.values())
 
     @model_validator(mode="before")
     @classmethod
@@ -65,3 +71,13 @@ def flags_of(support: dict[str, int], could_have_it: Collection[str], spec: Conc
     if sum(support.values()) < spec.least_images:
         flags.append("few images")
     return flags
+
+
+class Present(NamedTuple):
+    """A concept in one new image."""
+
+    id: str
+    name: str | None
+    similarity: float  # of its nearest segment
+    area: float
+    effect: float  # on the margin of the class that is explained

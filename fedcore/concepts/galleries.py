@@ -7,7 +7,6 @@ import numpy as np
 import structlog
 from pydantic import Field, FiniteFloat
 
-from fedcore.bus.values import Array, Value
 from fedcore.concepts.centres import Centres
 from fedcore.concepts.collection import collection_of
 from fedcore.concepts.curation import Curation, Tallies
@@ -17,6 +16,7 @@ from fedcore.federation.site import Site
 from fedcore.federation.steps import Federation
 from fedcore.federation.tasks import Task, task
 from fedcore.files import write_private
+from fedcore.values import Array, Value
 
 PICTURES = 10  # of each concept
 CELLS, MARGIN = 24, 1.3  # along a side of the map, and how far it reaches beyond the furthest centroid
@@ -63,7 +63,8 @@ def _pictures(site: Site, curation: Curation) -> list[Picture]:
 class ShowSegments(Task[Pictures]):
     """Thumbnails of each concept's most typical segments leave, where the site's policy allows it."""
 
-    sends_pixels: ClassVar[bool] = True
+    work: ClassVar[str] = "thumbnails"
+    stands_alone: ClassVar[bool] = True
     curation: Curation
 
     def run(self, site: Site) -> Pictures:
@@ -78,6 +79,8 @@ class Kept(Value):
 class KeepGalleries(Task[Kept]):
     """Nothing leaves. The site writes its thumbnails into a page of its own."""
 
+    work: ClassVar[str] = "concepts"
+    stands_alone: ClassVar[bool] = True
     curation: Curation
     titles: list[str]
 
@@ -132,6 +135,7 @@ class Planes(Value):
 class MapSegments(Task[Tallies]):
     """For each class, the number of segments in each cell of a coarse grid leaves. No single embedding does."""
 
+    work: ClassVar[str] = "concepts"
     recipe: Recipe
     planes: Planes
 

@@ -10,9 +10,9 @@ from typing import Annotated, Self
 
 import numpy as np
 
-from fedcore.bus.values import Array, Value
 from fedcore.concepts.tcav import unit
-from fedcore.federation.sums import Bounds
+from fedcore.federation.sums import GROUPS
+from fedcore.values import Array, Value
 
 NUDGE = 1e-3  # how far apart the halves of a split start; only its direction matters
 TWINS = 0.98  # a cosine between centroids
@@ -21,7 +21,7 @@ NO_SCATTER = 1e-4  # below this, a cluster is one point, or copies of one
 
 class ClusterSums(Value):
     sums: Array  # (classes, restarts, K, features)
-    counts: Annotated[Array, Bounds(low=0)]
+    counts: Annotated[Array, GROUPS]
 
     @classmethod
     def zero(cls, centroids: np.ndarray) -> Self:
@@ -143,4 +143,4 @@ def silhouettes(points: np.ndarray, owners: np.ndarray, sums: np.ndarray, counts
 
 def nearest(points: np.ndarray, centroids: np.ndarray, allowed: np.ndarray | bool = True) -> np.ndarray:
     """By Euclidean distance. `allowed` is (centroids,), or (points, centroids)."""
-    return np.where(allowed, (centroids**2).sum(axis=1) - 2 * points @ centroids.T, np.inf).argmin(axis=1)
+    return np.where(allowed, (centroids**2).sum(axis=1) - points @ (2 * centroids.T), np.inf).argmin(axis=1)

@@ -4,11 +4,10 @@ Each segment is seen twice. Cut out, a wheel is taken for a helmet. In its bound
 """
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 
-from fedcore.bus.values import Array, Value
 from fedcore.concepts.centres import Centres
 from fedcore.concepts.collection import collection_of
 from fedcore.concepts.recipe import Recipe
@@ -17,6 +16,7 @@ from fedcore.federation.site import Site
 from fedcore.federation.steps import Federation
 from fedcore.federation.sums import Bounds
 from fedcore.federation.tasks import Task, task
+from fedcore.values import Array, Value
 
 SHOWN = 4  # a name and its runners-up
 DISCOUNT = 0.5  # of a word's mean cosine to all concepts, as some, such as "shadow", are near any cut-out
@@ -31,22 +31,24 @@ def built_in_vocabulary() -> list[str]:
 class Likeness(Value):
     cut_out: Array  # (concepts, words): cosines, summed over segments
     in_box: Array
-    segments: Annotated[Array, Bounds(0, 1000)]
+    segments: Annotated[Array, Bounds(0, 1000, are_groups=True)]
 
 
 @task
 class CompareWithWords(Task[Likeness]):
     """For each concept and word, two sums of cosines over a few of its segments leave."""
 
+    work: ClassVar[str] = "concepts"
     recipe: Recipe
     centres: Centres
     words: list[str]
 
     def run(self, site: Site) -> Likeness:
         segments, found = collection_of(site, self.recipe), self.zero()
-        typical = segments.typical(self.centres, self.recipe.spec.named)
-        if len(rows := np.sort(np.concatenate([rows for rows, _ in typical]))):
-            members, words = np.array([np.isin(rows, own) for own, _ in typical]), segments.text_vectors(self.words).T
+        best = segments.typical(self.centres, max(self.recipe.spec.named, site.least_group))
+        typical = [rows if len(rows) >= site.least_group else rows[:0] for rows, _ in best]
+        if len(rows := np.sort(np.concatenate(typical))):
+            members, words = np.array([np.isin(rows, own) for own in typical]), segments.text_vectors(self.words).T
             found.cut_out[:] = members @ segments.image_text_vectors(rows) @ words
             found.in_box[:] = members @ segments.box_vectors(rows) @ words
             found.segments[:] = members.sum(axis=1)

@@ -1,12 +1,11 @@
 """Finds whatever would stop concept discovery, before hours go into training."""
 
 import json
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
-from fedcore.bus.values import Value
 from fedcore.concepts.comparing import check_comparable
 from fedcore.concepts.curation import Tallies
 from fedcore.concepts.dictionary import Dictionary
@@ -22,6 +21,7 @@ from fedcore.models.catalogue import digests_of, weight_files
 from fedcore.models.classifier import Classifier
 from fedcore.spec.classifiers import architecture_of
 from fedcore.spec.concepts import ConceptSpec
+from fedcore.values import Value
 
 
 class Layer(Value):
@@ -45,6 +45,8 @@ class Equipment(Value):
 class NameModels(Task[Equipment]):
     """The digests of the site's foundation models leave."""
 
+    work: ClassVar[str] = "concepts"
+    stands_alone: ClassVar[bool] = True
     spec: ConceptSpec
 
     def run(self, site: Site) -> Equipment:
@@ -61,6 +63,7 @@ class NameModels(Task[Equipment]):
 class CountExamples(Task[Tallies]):
     """The number of examples in each of these folders leaves."""
 
+    work: ClassVar[str] = "concepts"
     folders: list[str]
 
     def run(self, site: Site) -> Tallies:

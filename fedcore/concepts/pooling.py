@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from fedcore.bus.values import Value
 from fedcore.concepts.extraction import extractor_for
 from fedcore.concepts.recipe import Recipe
 from fedcore.data.dataset import Dataset, freeze
@@ -13,6 +12,7 @@ from fedcore.federation.board import Shard
 from fedcore.federation.cache import Cache
 from fedcore.federation.site import Pool, PoolPrecision, Site
 from fedcore.files import write_whole
+from fedcore.values import Value
 
 IMAGES = 8  # in a shard
 TICK = 0.2
@@ -48,7 +48,8 @@ def work_on(shard: Shard, cache: Cache, tick: Callable[[], None]) -> None:
     job, data = Job.model_validate_json((shard.job / JOB).read_text()), Dataset(shard.job)
     job.recipe.check_models()
     extractor = extractor_for(job.recipe.spec, job.precision)
-    for example in data.manifest.examples[shard.number * job.images_in_a_shard :][: job.images_in_a_shard]:
+    examples = data.manifest.examples[shard.number * job.images_in_a_shard :][: job.images_in_a_shard]
+    for example in extractor.segmented(examples, data, cache):
         tick()
         if len(extractor.embeddings(example, data, cache)) and job.recipe.spec.reads_every_segment:
             extractor.image_text_vectors(example, data, cache)

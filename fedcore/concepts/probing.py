@@ -1,11 +1,10 @@
 """The tasks that fit, score and test CAVs at one layer of one model. The first stages activations for the others."""
 
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
 
-from fedcore.bus.values import Array, Value
 from fedcore.concepts.curation import Curation
 from fedcore.concepts.descent import Losses
 from fedcore.concepts.significance import SHUFFLES, contrasts
@@ -14,9 +13,11 @@ from fedcore.federation.site import Site
 from fedcore.federation.sums import Bounds
 from fedcore.federation.tasks import Task, task
 from fedcore.models.classifier import Classifier
+from fedcore.values import Array, Value
 
 IMAGES_AT_ONCE = 16
 Count = Annotated[Array, Bounds(0, 10**7)]
+Group = Annotated[Array, Bounds(0, 10**7, are_groups=True)]
 
 
 class Probed(Value):
@@ -43,7 +44,7 @@ def _recalled(site: Site, concepts: int, channels: int) -> Probed:
 class Sides(Value):
     """Of each concept's positives and negatives that are not held out."""
 
-    counts: Count  # (concepts, 2)
+    counts: Group  # (concepts, 2)
     sums: Array  # (concepts, 2, channels)
 
     @property
@@ -55,6 +56,7 @@ class Sides(Value):
 class ProbeSpecimens(Task[Sides]):
     """For each concept, the counts and summed activations of its positives and of its negatives leave."""
 
+    work: ClassVar[str] = "concepts"
     curation: Curation
     model: Classifier
     layer: str
@@ -91,6 +93,7 @@ class ProbeSpecimens(Task[Sides]):
 class DifferentiateCavs(Task[Losses]):
     """For each concept, the summed logistic loss and its gradient leave."""
 
+    work: ClassVar[str] = "concepts"
     cavs: Array  # (concepts, channels + 1)
     counts: Array  # (concepts, 2), at all sites
     origins: Array  # (concepts, channels). Measuring from these changes only the intercepts, and saves many rounds.
@@ -114,6 +117,7 @@ class DifferentiateCavs(Task[Losses]):
 class FitCavs(Task[CavSums]):
     """This site's own CAV for each concept, times the number of its positives, leaves."""
 
+    work: ClassVar[str] = "concepts"
     concepts: int
     channels: int
 
@@ -135,6 +139,7 @@ class Scored(Value):
 class ScoreCavs(Task[Scored]):
     """Counts and sums of cosines for each concept, and a summed gradient for each class, leave."""
 
+    work: ClassVar[str] = "concepts"
     model: Classifier
     layer: str
     cavs: Array  # (concepts, channels)
@@ -148,7 +153,7 @@ class ScoreCavs(Task[Scored]):
         own = np.array([fit_cav(*sides) for sides in _recalled(site, *self.cavs.shape).sides()])
         (concepts, classes), done, total = self.targets.T, 0, len(site.data.examples("val", "test"))
         for label in np.unique(classes):
-            examples = site.data.examples("val", "test", label=card.classes[label])
+            examples = site.data.examples("val", "test", classes=[card.classes[label]])
             for start in range(0, len(examples), IMAGES_AT_ONCE):
                 framed = np.stack([card.framing(site.data.image(e)) for e in examples[start : start + IMAGES_AT_ONCE]])
                 gradients = probe.gradients(framed, card.outputs[label])
@@ -167,7 +172,7 @@ class ScoreCavs(Task[Scored]):
 
 class Checks(Value):
     contrasts: Array  # (targets, 1 + SHUFFLES)
-    held_out: Count  # (concepts, 2): positives and negatives
+    held_out: Group  # (concepts, 2): positives and negatives
     right: Count  # of those
 
 
@@ -175,6 +180,7 @@ class Checks(Value):
 class CheckCavs(Task[Checks]):
     """For each concept, a sum under each shuffle and four counts leave."""
 
+    work: ClassVar[str] = "concepts"
     cavs: Array
     midpoints: Array  # (concepts, channels): the boundary passes through them
     targets: Array

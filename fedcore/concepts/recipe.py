@@ -1,9 +1,9 @@
 """What makes every site's segments comparable."""
 
-from fedcore.bus.values import Value
 from fedcore.errors import InputError, listing
 from fedcore.models.catalogue import digests_of
 from fedcore.spec.concepts import ConceptSpec
+from fedcore.values import Value
 
 
 class Recipe(Value):

@@ -1,13 +1,12 @@
 """The concepts of a dictionary that are present in one new image, for `fedcore explain`."""
 
-from typing import NamedTuple
-
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fedcore.concepts.dictionary import Dictionary
 from fedcore.concepts.effects import falls, with_regions_filled
 from fedcore.concepts.extraction import WORKING_SIZE, Extractor
+from fedcore.concepts.findings import Present
 from fedcore.concepts.kmeans import nearest
 from fedcore.concepts.tcav import unit
 from fedcore.data.images import within
@@ -17,14 +16,6 @@ from fedcore.models.classifier import Classifier
 from fedcore.models.networks import network_of
 
 NEAR = 0.75  # of the mean cosine of a concept's own segments, which is its centroid's length
-
-
-class Present(NamedTuple):
-    id: str
-    name: str | None
-    similarity: float  # of its nearest segment
-    area: float
-    effect: float  # on the margin of the class that is explained
 
 
 class Recogniser:

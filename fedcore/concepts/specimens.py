@@ -11,7 +11,8 @@ from fedcore.concepts.naming import built_in_vocabulary
 from fedcore.concepts.recipe import Recipe
 from fedcore.concepts.segments import isolated
 from fedcore.data.framing import Framing
-from fedcore.data.manifest import Example, class_name, uniform
+from fedcore.data.manifest import Example, uniform
+from fedcore.data.naming import class_key
 from fedcore.federation.site import Site
 
 HELD_OUT = 0.2  # of the images: no CAV is fitted on them, so that they can test it
@@ -20,7 +21,7 @@ AT_ONCE = 16
 
 
 def examples_in(site: Site, folder: str) -> list[Example]:
-    return [example for example in site.data.manifest.concept_examples if example.label == class_name(folder)]
+    return [example for example in site.data.manifest.concept_examples if class_key(example.label) == class_key(folder)]
 
 
 class Specimens:
@@ -35,8 +36,8 @@ class Specimens:
             self._examples += examples
         self.images = np.concatenate([segments.images, np.arange(len(self._examples))])
         self._places = np.concatenate([segments.places, np.full(len(self._examples), -1)])
-        digests = [example.digest for example in self._examples]
-        self.is_held_out = np.array([uniform(digest, "cav") < HELD_OUT for digest in digests], bool)[self.images]
+        draws = [uniform(example.unit, "cav") for example in self._examples]
+        self.is_held_out = (np.array(draws) < HELD_OUT)[self.images]
 
     @cached_property
     def candidates(self) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -50,6 +51,12 @@ class Specimens:
             else:
                 found.append((self.folders[own.name], np.ones(len(self.folders[own.name]))))
         return found
+
+    def if_enough(self, rows: np.ndarray) -> np.ndarray:
+        """Without those for fitting, or those held out, if they lie in too few images for a figure to leave."""
+        is_held_out = self.is_held_out[rows]
+        fitted, held_out = (self._site.is_enough(self.images[rows[is_held_out == side]]) for side in (False, True))
+        return rows[np.where(is_held_out, held_out, fitted)]
 
     def draws(self, rows: np.ndarray, purpose: str) -> np.ndarray:
         """From 0 to 1, by content alone, so that they are the same at whichever site an image lies."""

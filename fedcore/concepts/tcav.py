@@ -5,8 +5,8 @@ from typing import Annotated, Self
 
 import numpy as np
 
-from fedcore.bus.values import Array, Value
-from fedcore.federation.sums import Bounds
+from fedcore.federation.sums import GROUPS, Bounds
+from fedcore.values import Array, Value
 
 
 class CavSums(Value):
@@ -19,7 +19,7 @@ class CavSums(Value):
 class Sensitivities(Value):
     """For each concept, over its class's held-out images."""
 
-    images: Annotated[Array, Bounds(low=0)]
+    images: Annotated[Array, GROUPS]
     positive: Annotated[Array, Bounds(low=0)]  # images whose logit rises along the CAV
     cosine: Array  # between gradient and CAV, summed
     square: Annotated[Array, Bounds(low=0)]  # of that cosine

@@ -8,7 +8,7 @@ import numpy as np
 from fedcore.bus.blobs import Parcel
 from fedcore.census.workflow import Census, welcome
 from fedcore.concepts.assessing import Assessment, assess, mean_interval
-from fedcore.concepts.clustering import Clustering, carry_on, cluster, grow, settle
+from fedcore.concepts.clustering import Clustering, carry_on, cluster, clustering_of, grow, settle
 from fedcore.concepts.comparing import changes
 from fedcore.concepts.completeness import completeness
 from fedcore.concepts.curation import curate
@@ -17,23 +17,31 @@ from fedcore.concepts.effects import Effects, MeasureEffects
 from fedcore.concepts.findings import Concept, Findings, flags_of
 from fedcore.concepts.galleries import atlas, galleries
 from fedcore.concepts.naming import name
+from fedcore.concepts.noisy import cluster_with_noise
 from fedcore.concepts.planning import Layer, Plan
 from fedcore.concepts.recipe import Recipe
 from fedcore.errors import listing
 from fedcore.federation.steps import Federation
 from fedcore.models.classifier import Classifier
+from fedcore.spec.experiment import Spec
 
 
 async def discover(
-    fed: Federation, census: Census, model: Classifier, plan: Plan, seed: int, rounds: Mapping[int, Parcel]
+    fed: Federation, census: Census, model: Classifier, plan: Plan, spec: Spec, rounds: Mapping[int, Parcel]
 ) -> tuple[Findings, Census]:
     """`rounds` has earlier models on the shelf. A site that comes while the others segment still joins."""
-    recipe, (layer, *further), earlier = plan
-    start = await grow(fed.among(census.sites), recipe, seed)
-    census = await welcome(fed, census)
-    fed = fed.among(census.sites)
-    start = await carry_on(fed, recipe, earlier, start) if earlier else start
-    found = await settle(fed, recipe, await cluster(fed, recipe, start, seed), earlier)
+    (recipe, (layer, *further), earlier), privacy, seed = plan, spec.privacy, spec.seed
+    if privacy.noise_multiplier:
+        fed = fed.among(census.sites)
+        found = clustering_of(
+            recipe, (await cluster_with_noise(fed, recipe, privacy, seed)).without_twins(), None, None
+        )
+    else:
+        start = await grow(fed.among(census.sites), recipe, seed)
+        census = await welcome(fed, census)
+        fed = fed.among(census.sites)
+        start = await carry_on(fed, recipe, earlier, start) if earlier else start
+        found = await settle(fed, recipe, await cluster(fed, recipe, start, seed), earlier)
     centres, (targets, about) = found.centres, _targets(recipe, found)
 
     curation = await curate(fed, recipe, centres)
@@ -47,7 +55,7 @@ async def discover(
         then, place = await fed.shelf.get(Classifier, parcel), fed.within(f"round-{number}")
         by_round[number] = await assess(place, curation, targets, then, layer, f" for round {number}")
     fed.announce("Measuring effects")
-    effects = await fed.collect("effects", MeasureEffects(curation=curation, model=model))
+    effects = await fed.itemise("effects", MeasureEffects(curation=curation, model=model))
     complete = await completeness(fed, recipe, centres, model)
     namings, unnamed = await name(fed, recipe, centres)
 
@@ -72,7 +80,7 @@ async def discover(
     concepts = [
         Concept(
             **about[n],
-            **_presence(effects, concept, about[n], census, recipe),
+            **_presence(*effects, concept, about[n], census, recipe),
             gallery=pictures[concept],
             tcav=main.scores[n],
             by_layer={at: one.scores[n] for at, one in by_layer.items()},
@@ -81,10 +89,16 @@ async def discover(
         for n, (concept, _) in enumerate(targets)
     ]
     warners: tuple[Layer | Assessment, ...] = (*plan.layers, main, *by_layer.values(), *by_round.values())
+    warnings = [*(warning for one in warners for warning in one.warnings), *_warnings(concepts, recipe), *unnamed]
+    if privacy.noise_multiplier and 2 * len(centres) < (asked := int(recipe.spec.per_class) * len(recipe.classes)):
+        warnings.append(
+            f"Only {len(centres)} of {asked} concepts stood out from the noise. "
+            "Add images, or lower privacy.clusterNoiseMultiplier."
+        )
     findings = Findings(
         dictionary=dictionary,
         concepts=concepts,
-        warnings=[*(warning for one in warners for warning in one.warnings), *_warnings(concepts, recipe), *unnamed],
+        warnings=warnings,
         changes=changes(earlier, dictionary) if earlier else None,
         completeness=complete,
         curves=found.curves,
@@ -117,17 +131,19 @@ def _inherited(earlier: Dictionary | None, ids: list[str]) -> dict[str, Any]:
 
 
 def _presence(
-    effects: dict[str, Effects], n: int, about: dict[str, Any], census: Census, recipe: Recipe
+    total: Effects, by_site: dict[str, Effects] | None, n: int, about: dict[str, Any], census: Census, recipe: Recipe
 ) -> dict[str, Any]:
-    support, is_found = {site: int(sums.images[n]) for site, sums in effects.items()}, "source" not in about
+    images, is_found = int(total.images[n]), "source" not in about
+    support = {site: int(sums.images[n]) for site, sums in (by_site or {}).items()}
     peers = [site for site in support if is_found and census.sites[site].images.get("train", {}).get(about["label"])]
-    figures: dict[str, Any] = {"support": support, "flags": flags_of(support, peers, recipe.spec)}
-    if is_found and (images := sum(support.values())):
-        fall, square, area = np.sum([(sums.fall[n], sums.square[n], sums.area[n]) for sums in effects.values()], axis=0)
+    figures: dict[str, Any] = {"support": support, "flags": flags_of(support or {"": images}, peers, recipe.spec)}
+    if by_site is None:
+        figures["hidden_support"] = images
+    if is_found and images:
         figures |= {
-            "effect": fall / images,
-            "effect_interval": mean_interval(fall, square, images),
-            "area": area / images,
+            "effect": total.fall[n] / images,
+            "effect_interval": mean_interval(total.fall[n], total.square[n], images),
+            "area": total.area[n] / images,
         }
     return figures
 
@@ -140,5 +156,5 @@ def _warnings(concepts: list[Concept], recipe: Recipe) -> Iterator[str]:
     for site in sorted({site for concept in concepts for site in concept.support}):
         if alone := [concept.id for concept in concepts if concept.flags == ["one site"] and concept.support.get(site)]:
             yield f"Only {site} has {listing(alone)}. That may be a mark of the site, and not of the class."
-    if unmet := {c.id.rpartition("/")[2] for c in concepts if c.source == "prompt" and not any(c.support.values())}:
+    if unmet := {c.id.rpartition("/")[2] for c in concepts if c.source == "prompt" and not c.images}:
         yield f"No segment fits the prompt of {listing(sorted(unmet))}. Try other words, or give a folder of examples."

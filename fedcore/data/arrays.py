@@ -1,16 +1,19 @@
-"""Reads an .npz file of images and labels, as MedMNIST and Keras write them."""
+"""Lists an .npz file of images and labels, as MedMNIST and Keras write them."""
 
 import hashlib
 import zipfile
 import zlib
-from collections.abc import Collection
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
-from fedcore.data.manifest import SPLITS, Example, Manifest, Origin, Split, class_name, in_order, split_of
+from fedcore.data.listing import Entry, Listing
+from fedcore.data.manifest import SPLITS, Split
+from fedcore.data.naming import class_name
 from fedcore.errors import DataError, listing
+from fedcore.texts import text_in
 
 PAIRS: list[tuple[str, str, Split]] = [
     *((f"{split}_images", f"{split}_labels", split) for split in SPLITS),
@@ -19,7 +22,7 @@ PAIRS: list[tuple[str, str, Split]] = [
 ]
 
 
-def scan_arrays(path: Path, wanted: Collection[str] | None) -> Manifest:
+def list_arrays(path: Path) -> Listing:
     arrays = load_arrays(path)
     pairs = [pair for pair in PAIRS if pair[0] in arrays]
     if not pairs:
@@ -27,17 +30,23 @@ def scan_arrays(path: Path, wanted: Collection[str] | None) -> Manifest:
             f"{path} holds {listing(arrays) or 'no arrays'}. Name the arrays train_images and train_labels "
             "(val_ and test_ are optional), or images and labels."
         )
-    present = frozenset(split for _, _, split in pairs)
-    examples = []
-    for images, labels, split in pairs:
-        _check_images(path, images, arrays[images])
-        if labels not in arrays or arrays[labels].shape not in [(len(arrays[images]),), (len(arrays[images]), 1)]:
-            raise DataError(f"{path} needs an array {labels} with one label for each of the rows of {images}.")
-        for row, label in enumerate(_label_names(path, arrays[labels].ravel())):
-            if wanted is None or label in wanted:
-                digest = row_digest(arrays[images][row])
-                examples.append(Example(images, row, label, digest, split_of(digest, split, present)))
-    return Manifest(origins=[Origin(str(path.absolute()))], examples=in_order(examples))
+    return Listing([path], (entry for pair in pairs for entry in _entries(path, arrays, *pair)))
+
+
+def _entries(path: Path, arrays: dict[str, np.ndarray], images: str, labels: str, split: Split) -> Iterator[Entry]:
+    _check_images(path, images, arrays[images])
+    given = arrays.get(labels)
+    if given is None or given.ndim not in (1, 2) or len(given) != len(arrays[images]):
+        raise DataError(f"{path} needs an array {labels} with one label for each of the rows of {images}.")
+    if given.ndim == 2 and given.shape[1] != 1:
+        if given.dtype.kind not in "iubf" or not (np.isin(given, (0, 1)).all() and (given.sum(axis=1) == 1).all()):
+            raise DataError(f"{path}: {labels} gives an image several labels, or none. Save one class for each.")
+        given = given.argmax(axis=1)
+    for row, label in enumerate(_label_names(path, given.ravel())):
+        pixels, fault = arrays[images][row], None if label else "its label is empty"
+        yield Entry(
+            images, label, split, fault, row, row_digest(pixels), place=f"{images}[{row}]", side=min(pixels.shape[:2])
+        )
 
 
 def load_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -71,12 +80,16 @@ def _check_images(path: Path, name: str, images: np.ndarray) -> None:
 def _label_names(path: Path, labels: np.ndarray) -> list[str]:
     if labels.dtype.kind == "U":
         return [class_name(label) for label in labels.tolist()]
-    if labels.dtype.kind not in "iub":
+    if labels.dtype.kind == "S":
+        return [class_name(label.decode(errors="replace")) for label in labels.tolist()]
+    if labels.dtype.kind not in "iub" and not (
+        labels.dtype.kind == "f" and (np.abs(labels) < 2**31).all() and not (labels % 1).any()
+    ):
         raise DataError(f"{path} has labels of type {labels.dtype}. Save them as whole numbers or as text.")
     numbers = labels.astype(np.int64).tolist()
     if not (legend := path.with_name("classes.txt")).is_file():
         return [str(number) for number in numbers]
-    names = [class_name(line.strip()) for line in legend.read_text("utf-8-sig", errors="replace").splitlines()]
+    names = [class_name(line) for line in text_in(legend).splitlines()]
     if unnamed := [number for number in numbers if not 0 <= number < len(names) or not names[number]]:
         raise DataError(f"{legend} has no name for label {unnamed[0]}. Its first line names label 0, and so on.")
     return [names[number] for number in numbers]

@@ -5,7 +5,7 @@ from typing import Self
 import numpy as np
 from PIL import Image, ImageFilter
 
-from fedcore.bus.values import Value
+from fedcore.values import Value
 
 
 class Camera(Value):

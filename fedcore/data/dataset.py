@@ -1,50 +1,23 @@
-"""Finds out what a path holds, and serves the images or texts of a frozen manifest."""
+"""Serves the images or texts of a frozen manifest."""
 
 import hashlib
 import json
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from fedcore.data import tables
-from fedcore.data.arrays import load_arrays, row_digest, scan_arrays
-from fedcore.data.folders import scan_folders, visible
+from fedcore.data.arrays import load_arrays, row_digest
 from fedcore.data.framing import Framing
 from fedcore.data.images import decode, from_array
-from fedcore.data.manifest import Example, Manifest, Progress, Split
+from fedcore.data.labels import texts_by_digest
+from fedcore.data.manifest import Example, Manifest, Split
+from fedcore.data.naming import spelt_as
 from fedcore.data.tokenising import Tokenising
-from fedcore.errors import DataError, InputError, listing
+from fedcore.errors import DataError, InputError
 from fedcore.files import replacing, write_whole
 
 MANIFEST = "manifest.json"
-LAYOUT = "Give a folder of class folders (cat/1.jpg, dog/2.jpg), an .npz file, or a CSV or TSV table of texts."
-
-
-def scan(path: Path, classes: Collection[str] | None = None, progress: Progress = lambda done, total: None) -> Manifest:
-    """Reads every image once. With `classes`, the other classes are left unread."""
-    if not path.exists():
-        raise DataError(f"{path} does not exist. {LAYOUT}")
-    if path.is_dir():
-        entries = visible(path)
-        archives = [entry for entry in entries if entry.suffix.lower() == ".npz"]
-        archives = archives or [entry for entry in entries if entry.suffix.lower() in tables.SUFFIXES]
-        if len(archives) == 1 and not any(entry.is_dir() for entry in entries):
-            return scan(archives[0], classes)
-        manifest = scan_folders(path, classes, progress)
-    elif path.suffix.lower() == ".npz":
-        manifest = scan_arrays(path, classes)
-    elif path.suffix.lower() in tables.SUFFIXES:
-        manifest = tables.scan_table(path, classes)
-    else:
-        raise DataError(f"{path} is neither a folder nor an .npz file nor a table. {LAYOUT}")
-    if not manifest.examples:
-        among = f" of the classes {listing(classes)} (see spec.classes)" if classes else ""
-        example = "".join(f" {file} was skipped: {reason}." for file, reason in manifest.skipped[:1])
-        raise DataError(
-            f"{path} holds no usable {'texts' if manifest.has_texts else 'images'}{among}.{example} {LAYOUT}"
-        )
-    return manifest
 
 
 def freeze(manifest: Manifest, folder: Path) -> None:
@@ -56,17 +29,20 @@ class Dataset:
 
     def __init__(self, folder: Path) -> None:
         self.manifest = Manifest.model_validate(json.loads((folder / MANIFEST).read_text()))
-        self._folder = folder
+        self._folder, self.labels = folder, {example.label for example in self.manifest.examples}
 
-    def examples(self, *splits: Split, label: str | None = None) -> list[Example]:
-        return [e for e in self.manifest.examples if e.split in splits and label in (None, e.label)]
+    def examples(self, *splits: Split, classes: Sequence[str] | None = None) -> list[Example]:
+        """With `classes`, only theirs, and labelled in their spelling."""
+        names = spelt_as(self.labels, self.labels if classes is None else classes)
+        found = (e for e in self.manifest.examples if e.split in splits and e.label in names)
+        return [e if names[e.label] == e.label else e._replace(label=names[e.label]) for e in found]
 
     def labelled(
         self, split: Split, classes: Sequence[str], how: Framing | Tokenising
     ) -> tuple[np.ndarray, np.ndarray]:
         """The examples of `classes` as a model takes them, and their indices in it."""
         index = {name: position for position, name in enumerate(classes)}
-        examples = [example for example in self.examples(split) if example.label in index]
+        examples = self.examples(split, classes=classes)
         rows = self.stored([split, classes, how], len(examples), (self.prepared(example, how) for example in examples))
         return rows, np.array([index[example.label] for example in examples], np.int64)
 
@@ -91,16 +67,16 @@ class Dataset:
 
     def image(self, example: Example) -> np.ndarray:
         """(height, width, 3) bytes, as they were when the run began."""
-        root, camera = self.manifest.origins[example.origin]
+        root, camera, *_ = self.manifest.origins[example.origin]
         pixels = _unchanged(Path(root), example)
         return camera(pixels) if camera else pixels
 
     def text(self, example: Example) -> str:
-        path, index = Path(self.manifest.origins[example.origin].root), example.row or 0
-        for row in tables.rows_of(path, tables.TEXT, tables.LABEL)[index : index + 1]:
-            if tables.text_digest(text := row.cells.get(tables.TEXT, "")) == example.digest:
-                return text
-        raise _changed(path)
+        root, _, columns, encoding = self.manifest.origins[example.origin]
+        try:
+            return texts_by_digest(Path(root), Path(root).stat().st_mtime_ns, columns, encoding)[example.digest]
+        except (OSError, KeyError):
+            raise _changed(Path(root)) from None
 
 
 def _unchanged(root: Path, example: Example) -> np.ndarray:

@@ -1,22 +1,26 @@
 """The list of a site's images with their labels and splits. A run freezes it, so later files change nothing."""
 
 import hashlib
-import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
-from fedcore.bus.values import Value
 from fedcore.data.cameras import Camera
+from fedcore.spec.dataset import Columns
+from fedcore.values import Value
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
 SHARES: dict[Split, float] = {"train": 0.70, "val": 0.15, "test": 0.15}
+TOO_FEW = "its class has fewer examples in its split than the policy's leastGroup"
 Progress = Callable[[int, int], None]  # done, total
 
 
 class Origin(NamedTuple):
     root: str  # a folder, an .npz file or a table
     camera: Camera | None = None
+    columns: Columns = Columns()  # of a table of texts
+    encoding: str | None = None
 
 
 class Example(NamedTuple):
@@ -26,6 +30,12 @@ class Example(NamedTuple):
     digest: str  # SHA-256 of the content
     split: Split
     origin: int = 0
+    patient: str | None = None  # a digest of the name
+
+    @property
+    def unit(self) -> str:
+        """What decides its split and its simulated site."""
+        return self.patient or self.digest
 
 
 class Skipped(NamedTuple):
@@ -34,13 +44,27 @@ class Skipped(NamedTuple):
 
 
 class Manifest(Value):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2  # 1 has no patients, and its texts are digested as they are written
     origins: list[Origin]  # one, unless sites have been pooled
     examples: list[Example]  # ordered by digest, so that names and the order of folders do not matter
     skipped: list[Skipped] = []  # noqa: RUF012
     empty_classes: list[str] = []  # noqa: RUF012
     has_texts: bool = False  # in place of images
     concept_examples: list[Example] = []  # noqa: RUF012  (of users' own concepts, whose folders are their labels)
+    dataset: str | None = None  # the site's name for it
+    warnings: list[str] = []  # noqa: RUF012  (they may name files, so they stay at the site)
+
+    def without_groups_below(self, least: int) -> "Manifest":
+        """A class with too few distinct examples in a split is skipped there. So is such a concept's folder."""
+
+        def parted(examples: list[Example]) -> tuple[list[Example], list[Skipped]]:
+            sizes = Counter((label, split) for label, split, _ in {(e.label, e.split, e.digest) for e in examples})
+            few = [Skipped(e.file, TOO_FEW) for e in examples if sizes[e.label, e.split] < least]
+            return [e for e in examples if sizes[e.label, e.split] >= least], few
+
+        (examples, few), (of_concepts, more) = parted(self.examples), parted(self.concept_examples)
+        kept = {"examples": examples, "concept_examples": of_concepts, "skipped": [*self.skipped, *few, *more]}
+        return self.model_copy(update=kept)
 
     def fingerprint(self) -> str:
         """Equal for two manifests exactly when they give a run the same data."""
@@ -73,18 +97,13 @@ def uniform(digest: str, purpose: str) -> float:
     return (int.from_bytes(hashlib.sha256(f"{purpose}:{digest}".encode()).digest()[:8]) >> 11) / 2**53
 
 
-def split_of(digest: str, given: Split = "train", present: frozenset[Split] = frozenset()) -> Split:
+def split_of(unit: str, given: Split = "train", present: frozenset[Split] = frozenset()) -> Split:
     """Keeps the splits that the data came with, and carves those that it lacks out of its training images."""
     if given != "train":
         return given
-    draw = uniform(digest, "split")
+    draw = uniform(unit, "split")
     if draw < SHARES["test"] and "test" not in present:
         return "test"
     if draw >= 1 - SHARES["val"] and "val" not in present:
         return "val"
     return "train"
-
-
-def class_name(text: str) -> str:
-    """macOS and Linux spell "é" differently, and sites must still agree."""
-    return unicodedata.normalize("NFC", text.encode(errors="surrogateescape").decode(errors="replace"))

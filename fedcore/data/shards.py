@@ -1,8 +1,8 @@
-"""Deals one dataset out to simulated sites. An image's site depends on its content, so new files move no old ones."""
+"""Deals one dataset out to simulated sites. A site goes by content or patient, so new files move no old ones."""
 
 import math
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Self
 
 import numpy as np
@@ -39,15 +39,27 @@ class Sharding:
             "feature:0.5 with a number up to 1, overlap:10 with a whole number, or several joined by commas."
         )
 
+    def __str__(self) -> str:
+        skews = {
+            field.name: getattr(self, field.name)
+            for field in fields(self)
+            if getattr(self, field.name) != field.default
+        }
+        return ",".join(f"{kind}:{number}" for kind, number in skews.items()) or "iid"
+
     def deal(self, manifest: Manifest, sites: int, seed: int) -> list[Manifest]:
         edges = {
             label: self._shares(label, sites, seed).cumsum()[:-1] for label in {e.label for e in manifest.examples}
         }
+        # A patient with examples of several classes goes where the first of those would.
+        first = {
+            e.patient: e.label for e in sorted(manifest.examples, key=lambda e: e.label, reverse=True) if e.patient
+        }
         hands: list[list[Example]] = [[] for _ in range(sites)]
         for example in manifest.examples:
             copies = range(1, int(self.overlap)) if example.split == "train" else []  # no test example counts twice
-            draws = [uniform(example.digest, f"site:{seed}{copy}") for copy in ("", *(f":{n}" for n in copies))]
-            for site in set(edges[example.label].searchsorted(draws, "right")):
+            draws = [uniform(example.unit, f"site:{seed}{copy}") for copy in ("", *(f":{n}" for n in copies))]
+            for site in set(edges[first.get(example.patient or "", example.label)].searchsorted(draws, "right")):
                 hands[site].append(example)
         return [
             manifest.model_copy(

@@ -1,90 +1,149 @@
-"""Reads a CSV or TSV table of texts and their labels."""
+"""A CSV or TSV file's rows, however a spreadsheet saved them. It knows nothing of what the columns mean."""
 
 import csv
-import hashlib
-import io
-from collections.abc import Collection, Iterator
-from functools import lru_cache
+import re
+import unicodedata
+from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from fedcore.data.folders import SPLIT_FOLDERS
-from fedcore.data.manifest import Example, Manifest, Origin, Skipped, class_name, in_order, split_of
 from fedcore.errors import DataError, listing
+from fedcore.texts import encoding_of
 
 SUFFIXES = (".csv", ".tsv")
-TEXT, LABEL, SPLIT = "text", "label", "split"
+SEPARATORS = ",;\t|"
+MOST_TITLE_ROWS = 50
+WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # how .xlsx, .ods and .xls files begin
+
+Record = tuple[int, list[str]]  # the line where it starts, and its cells
+
+
+class Header(NamedTuple):
+    places: dict[str, int]  # of the columns that are read, by their role
+    is_a_row: bool = False  # the table has no header, and this is its first row
+
+
+Recogniser = Callable[[list[str]], Header | None]
 
 
 class Row(NamedTuple):
-    line: int  # where it starts
-    cells: dict[str, str]
+    line: int
+    cells: dict[str, str]  # by role
     fault: str | None
 
 
-def scan_table(path: Path, wanted: Collection[str] | None) -> Manifest:
-    rows, examples, skipped = rows_of(path, TEXT, LABEL), [], []
-    splits = [SPLIT_FOLDERS.get(row.cells.get(SPLIT, "").strip().lower() or "train") for row in rows]
-    present = frozenset(filter(None, splits))
-    for index, (row, split) in enumerate(zip(rows, splits, strict=True)):
-        if row.fault or split is None:
-            skipped.append(Skipped(f"line {row.line}", row.fault or "its split is not train, val or test"))
-        elif (label := class_name(row.cells[LABEL].strip())) and (wanted is None or label in wanted):
-            digest = text_digest(row.cells[TEXT])
-            examples.append(Example(TEXT, index, label, digest, split_of(digest, split, present)))
-    origins = [Origin(str(path.absolute()))]
-    return Manifest(origins=origins, examples=in_order(examples), skipped=skipped, has_texts=True)
-
-
-def rows_of(path: Path, *needed: str) -> list[Row]:
-    try:
-        return _rows(path, path.stat().st_mtime_ns, needed)
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}.") from None
-
-
-def text_digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
-
-
-def text_in(path: Path) -> str:
-    content = path.read_bytes()
-    try:
-        return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise DataError(f"{path}, line {line}: it is not UTF-8. Save the file in that encoding.") from None
-
-
-@lru_cache(maxsize=4)  # simulated sites share one file
-def _rows(path: Path, _modified: int, needed: tuple[str, ...]) -> list[Row]:
-    records = _records(path, text_in(path))
-    columns = [name.strip().lower() for name in next(records, (0, []))[1]]
-    if any(columns.count(name) != 1 for name in needed):
-        wanted = " and ".join(f'one "{name}"' for name in needed)
-        found = f"has the columns {listing(name[:30] for name in columns)}" if columns else "is empty"
-        raise DataError(f"{path} {found}. Its first line must name {wanted}.")
-
-    def fault(cells: list[str]) -> str | None:
-        if len(cells) != len(columns):
-            return f"it has {len(cells)} cells, not {len(columns)}; put a text that holds the separator in quotes"
-        return next((f"its {name} is empty" for name in needed if not cells[columns.index(name)].strip()), None)
-
-    return [Row(line, dict(zip(columns, cells, strict=False)), fault(cells)) for line, cells in records]
-
-
-def _records(path: Path, content: str) -> Iterator[tuple[int, list[str]]]:
-    """With the separator that the first line has most of, as Excel writes semicolons in many countries."""
-    separator = max(",\t;", key=content.partition("\n")[0].count)
-    csv.field_size_limit(2**31 - 1)
-    for quote in ('"', None) if separator == "\t" else ('"',):  # in many a TSV, a quote is just a character
-        reader = csv.reader(io.StringIO(content, newline=""), delimiter=separator, quotechar=quote, strict=True)
-        records, line = [], 1
+class Table:
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
+        self.path = path
         try:
-            for cells in reader:
-                records += [(line, cells)] if any(map(str.strip, cells)) else []
-                line = reader.line_num + 1
-        except csv.Error:
-            continue
-        return iter(records)
-    raise DataError(f'{path}, line {line}: a quote is not closed where its cell ends. Inside a text, write it as "".')
+            if not path.is_file():
+                raise DataError(f"Cannot read {path}: it is not there, or not a plain file.")
+            content = path.read_bytes()
+        except OSError as error:
+            raise DataError(f"Cannot read {path}: {error.strerror}.") from None
+        if content.startswith(WORKBOOKS):
+            raise DataError(f'{path} is a workbook. In the spreadsheet program, save it as "CSV UTF-8".')
+        self.encoding = encoding_of(path, content, encoding, ', or name its "encoding" in a dataset file')
+        self._dialect, self._start, self._names, self.header = _Dialect(","), 0, list[str](), Header({})
+        csv.field_size_limit(2**31 - 1)
+
+    def find_header(self, recognise: Recogniser) -> bool:
+        """The first row that is recognised, with whichever separator. The rows above it are a title."""
+        for line, separator, cells in self._openings():
+            if header := recognise(cells):
+                is_spaced = all(cell.startswith(" ") for cell in cells[1:] if cell) and any(cells[1:])
+                self._dialect = self._with_its_quote(_Dialect(separator, is_spaced), line)
+                self._start, self._names, self.header = line, list(map(column_key, cells)), header
+                return True
+        return False
+
+    def described(self) -> str:
+        """For a message that says that the header was not found."""
+        likeliest = max(
+            (cells for _, _, cells in self._openings()), key=lambda cells: sum(map(bool, cells)), default=[]
+        )
+        names = [cell.strip()[:30] for cell in likeliest if cell.strip()]
+        if any("\0" in name for name in names):
+            return "is not text"
+        return f"has the columns {listing(names, at_most=10)}" if names else "is empty"
+
+    def rows(self, *needed: str) -> Iterator[Row]:
+        places, width = self.header.places, len(self._names)
+        for line, cells in self._records(self._dialect, self._start):
+            if not self.header.is_a_row and all(_key_at(cells, at) == self._names[at] for at in places.values()):
+                continue  # the header, also where several tables have been joined
+            named = {role: _unwrapped(cells[at]) if at < len(cells) else "" for role, at in places.items()}
+            fault = next((f"its {role} is empty" for role in needed if not named[role].strip()), None)
+            if any(map(str.strip, cells[width:])):
+                fault = f"it has {len(cells)} cells, not {width}; put a cell that holds the separator in quotes"
+            yield Row(line, named, fault)
+
+    def _openings(self) -> list[tuple[int, str, list[str]]]:
+        """Line by line, so that a stray quote in a title cannot swallow the header."""
+        with self.path.open(encoding=self.encoding.name, newline="") as source:
+            lines = list(islice(((n, line) for n, line in enumerate(source, 1) if line.strip()), MOST_TITLE_ROWS))
+        return [
+            (number, separator, next(csv.reader([line.rstrip("\r\n")], delimiter=separator)))
+            for number, line in lines
+            if not re.fullmatch(r'"?sep=."?\s*', line)  # Excel's hint
+            for separator in sorted(SEPARATORS, key=line.count, reverse=True)
+            if separator in line or (separator == "," and not any(other in line for other in SEPARATORS))
+        ]
+
+    def _with_its_quote(self, dialect: "_Dialect", start: int) -> "_Dialect":
+        """In many a TSV, a quote is just a character."""
+        try:
+            if dialect.separator == "\t":
+                sum(1 for _ in self._records(dialect, start))
+        except DataError:
+            return dialect._replace(quote=None)
+        return dialect
+
+    def _records(self, dialect: "_Dialect", start: int) -> Iterator[Record]:
+        separator, is_spaced, quote = dialect
+        with self.path.open(encoding=self.encoding.name, newline="") as source:
+            lines, line = islice(source, start - 1, None), start
+            reader = csv.reader(lines, delimiter=separator, quotechar=quote, skipinitialspace=is_spaced, strict=True)
+            try:
+                for cells in reader:
+                    if any(cell.strip(" \t\r\n\xa0\x1a\ufeff") for cell in cells):
+                        yield line, cells
+                    line = start + reader.line_num
+            except csv.Error:
+                raise DataError(
+                    f'{self.path}, line {line}: a quote is not closed where its cell ends. Inside one, write it as "".'
+                ) from None
+
+
+class _Dialect(NamedTuple):
+    separator: str
+    is_spaced: bool = False  # does a space follow each separator?
+    quote: str | None = '"'
+
+
+def rows_of(path: Path, *needed: str) -> Iterator[Row]:
+    """Of a table whose columns have just these names."""
+
+    def recognise(cells: list[str]) -> Header | None:
+        keys = list(map(column_key, cells))
+        return Header({name: keys.index(name) for name in needed}) if all(keys.count(n) == 1 for n in needed) else None
+
+    if not (table := Table(path)).find_header(recognise):
+        wanted = " and ".join(f'one "{name}"' for name in needed)
+        raise DataError(f"{path} {table.described()}. Its header must name {wanted}.")
+    return table.rows(*needed)
+
+
+def column_key(name: str) -> str:
+    """Equal for "File Name", "file_name" and "fileName"."""
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold()))
+
+
+def _key_at(cells: list[str], at: int) -> str | None:
+    return column_key(cells[at][:200]) if at < len(cells) else None
+
+
+def _unwrapped(cell: str) -> str:
+    """Exporters write ="007", so that Excel keeps the zeros."""
+    return cell[2:-1] if cell.startswith('="') and cell.endswith('"') and cell.count('"') == 2 else cell

@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 from tokenizers import Tokenizer
 
-from fedcore.bus.values import Value
+from fedcore.values import Value
 
 NO_TOKEN = -1
 

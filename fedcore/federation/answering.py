@@ -48,6 +48,10 @@ class Answerer:
     async def serve(self) -> None:
         async with alongside(self._beat(), self._tidy()):
             async for delivery in self._mailbox.deliveries(self._bench.slack):
+                if await self._must_wait(delivery.assignment):
+                    await self._announce()
+                    await delivery.postpone()
+                    continue
                 assignment, self._holding = delivery.assignment, delivery
                 self._place, self._progress = (assignment.run, assignment.step), 0
                 with structlog.contextvars.bound_contextvars(
@@ -61,6 +65,19 @@ class Answerer:
                 self._holding = None
                 await delivery.finish()
                 await self._announce()
+
+    async def _must_wait(self, assignment: Assignment) -> bool:
+        """For the site's owner, or for a node of the broker that does not have the proposal yet."""
+        admission, run = self._host.admission, assignment.run
+        try:
+            if assignment.is_proposed and not admission.proposal(run):
+                if (proposal := await self._mailbox.proposal(run)) is None:
+                    return not await self._is_closed(assignment)
+                admission.receive(proposal)
+            return admission.holds(run)
+        except (OSError, FedcoreError) as error:
+            log.error("cannot tell whether a run is approved, and so holds it", run=run, reason=str(error))
+            return True
 
     async def _beat(self) -> None:
         while True:
@@ -76,11 +93,21 @@ class Answerer:
         run, step = self._place
         site, datasets, is_busy = self._mailbox.site, self._host.datasets, self._holding is not None
         doing = {"is_busy": is_busy, "run": run, "step": step, "progress": self._progress}
-        await self._mailbox.announce(SiteStatus(site=site, datasets=datasets, slack=self._bench.slack, **doing))
+        status = SiteStatus(site=site, datasets=datasets, slack=self._bench.slack, holding=self._held(), **doing)
+        await self._mailbox.announce(status)
+
+    def _held(self) -> list[str]:
+        try:
+            return self._host.admission.held()
+        except (OSError, FedcoreError):  # the next task logs why
+            return []
 
     async def _tidy(self) -> None:
         while True:
             await asyncio.sleep(TIDY_EVERY)
+            for run in self._held():
+                if (await self._mailbox.notice(run)).closed_through == ENDED:
+                    self._host.admission.forget(run)
             for run in self._host.untidy_runs():
                 if (await self._mailbox.notice(run)).closed_through == ENDED:
                     await asyncio.get_running_loop().run_in_executor(self._bench.thread, self._host.tidy, run)
@@ -102,6 +129,7 @@ class Answerer:
                 return False
             began = time.monotonic()
             try:
+                self._host.gate.check_envelope(assignment)
                 with self._host.attempt(assignment):
                     reply = await self._compute(assignment, await self._fetch(assignment))
                 if await self._is_closed(assignment):
@@ -111,7 +139,7 @@ class Answerer:
                 return False
             except Exception as error:
                 log.error("the task failed", reason=str(error), exc_info=not isinstance(error, FedcoreError))
-                outcome = self._host.gate.failure(error)
+                outcome = self._host.gate.failure(assignment, error)
         is_first = await self._mailbox.reply(assignment, Reply(outcome=outcome))
         event = "replied" if is_first else "the step already has this site's reply, and the first one stands"
         log.info(event, task=assignment.task, seconds=round(seconds := time.monotonic() - began, 3))

@@ -12,12 +12,12 @@ from pydantic import Field
 
 from fedcore.bus.journal import Attendance
 from fedcore.bus.messages import Assignment
-from fedcore.bus.values import Value
 from fedcore.federation.records import Records
 from fedcore.federation.rounds import Round
 from fedcore.federation.run import Run
 from fedcore.federation.sums import Sum
 from fedcore.federation.tasks import R, Task
+from fedcore.values import Value
 
 log = structlog.get_logger()
 

@@ -20,9 +20,7 @@ class Cache:
 
     def array(self, kind: str, key: object, compute: Callable[[], np.ndarray]) -> np.ndarray:
         """`key` is JSON that holds everything on which the result depends."""
-        digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
-        path = self._folder / kind / digest[:2] / f"{digest}.npz"
-        if (stored := _read(path)) is not None:
+        if (stored := _read(path := self._path(kind, key))) is not None:
             return stored
         array = compute()
         if (stored := _read(path)) is not None:  # another machine's may differ a little, and others build on it
@@ -30,6 +28,13 @@ class Cache:
         with replacing(path) as draft, draft.open("wb") as sink:
             np.savez_compressed(sink, array=array)
         return array
+
+    def has(self, kind: str, key: object) -> bool:
+        return self._path(kind, key).exists()
+
+    def _path(self, kind: str, key: object) -> Path:
+        digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+        return self._folder / kind / digest[:2] / f"{digest}.npz"
 
 
 def _read(path: Path) -> np.ndarray | None:

@@ -79,20 +79,28 @@ class Presence:
             return seen.status.progress
         return (run, step) in seen.replied
 
-    def trouble(self, site: str) -> str | None:
+    def holds(self, site: str, run: str) -> bool:
+        return site in self._seen and run in (self._seen[site].status.holding or ())
+
+    def version(self, site: str) -> str:
+        return self._seen[site].status.release if site in self._seen else "unknown"
+
+    def trouble(self, site: str, run: str = "") -> str | None:
         """What keeps it from answering, if anything does."""
         if self.is_away(site):
             seen = self._seen.get(site)
             return (
                 f"It was last seen {duration(time.monotonic() - seen.heard)} ago." if seen else "It has not been seen."
             )
+        if self.holds(site, run):
+            return "Its owner has not approved the run yet."
         return self._refused.get(site) or (self._seen[site].status.trouble if site in self._seen else None)
 
     def offers(self, site: str, dataset: str) -> bool:
         return dataset in self._seen[site].status.datasets
 
     def describe(self, site: str, run: str, verb: str = "is") -> str:
-        if trouble := self.trouble(site):
+        if trouble := self.trouble(site, run):
             return trouble
         if site not in self._seen:
             return "It has not been seen."

@@ -67,6 +67,8 @@ class Records:
             task=type(task).__name__,
             parameters=await run.hub.broadcast(run.id).put(key, opened.parameters),
             most_bytes=task.most_bytes(),
+            experiment=run.name,
+            is_proposed=run.is_proposed,
         )
 
     async def tell_sites(self, closed: Committed) -> None:

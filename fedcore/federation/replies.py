@@ -10,7 +10,7 @@ import structlog
 
 from fedcore.bus.blobs import CHUNK, DamagedError, Parcel
 from fedcore.bus.codec import Encoded, MalformedError, ProtocolError, decode, unpack
-from fedcore.bus.messages import Assignment, Failure, Reply
+from fedcore.bus.messages import MOST_ITEMS, Assignment, Failure, Reply
 from fedcore.federation.run import Run
 from fedcore.federation.sums import check
 from fedcore.federation.tasks import R, Task
@@ -58,7 +58,7 @@ class Replies(Generic[R]):
                 continue
             self._sequences[site] = found.sequence
             try:
-                outcome = unpack(Reply, found.content).outcome
+                outcome = unpack(Reply, found.content, MOST_ITEMS).outcome
                 if isinstance(outcome, Parcel):
                     _check_envelope(outcome, ask)
             except MalformedError as error:
@@ -79,7 +79,7 @@ class Replies(Generic[R]):
         zero = self._task.zero()
 
         def read(encoded: Encoded) -> R:
-            reply = decode(self._task.reply_type(), encoded)
+            reply = self._task.expanded(decode(self._task.reply_type(), encoded, MOST_ITEMS))
             if zero is not None:
                 check(reply, zero)
             self._task.vet(reply)
@@ -88,7 +88,7 @@ class Replies(Generic[R]):
         for site in sorted(sites):
             try:
                 encoded = await self._run.hub.uploads(site, self._run.id).get(self.stored[site])
-                reply = await asyncio.to_thread(read, encoded) if encoded.size > 16 * CHUNK else read(encoded)
+                reply = await asyncio.to_thread(read, encoded) if encoded.size > 4 * CHUNK else read(encoded)
             except MalformedError as error:
                 del self.stored[site]
                 self._reject(site, _refusal(error))

@@ -12,11 +12,11 @@ from typing import Any, Generic, TypeVar
 from fedcore.bus import streams
 from fedcore.bus.journal import Attendance
 from fedcore.bus.messages import Assignment
-from fedcore.bus.values import Value
 from fedcore.errors import FedcoreError, InputError, by_reason
 from fedcore.federation.replies import Replies
 from fedcore.federation.run import Run
 from fedcore.federation.tasks import R, Task
+from fedcore.values import Value
 from fedcore.waiting import until_set
 
 T = TypeVar("T")
@@ -39,7 +39,17 @@ class Terms(Value):
 
 
 class Round(Generic[R]):
-    def __init__(self, run: Run, key: str, task: Task[R], terms: Terms, asks: dict[str, Assignment]) -> None:
+    def __init__(
+        self,
+        run: Run,
+        key: str,
+        task: Task[R],
+        terms: Terms,
+        asks: dict[str, Assignment],
+        caveat: str = "",
+        is_brief: bool = False,
+    ) -> None:
+        self._caveats, self._is_brief = [caveat] if caveat else [], is_brief
         self._run, self._key, self._terms, self._asks = run, key, terms, asks
         self._replies = Replies(run, task, asks)
         self._deadline = terms.deadline
@@ -69,7 +79,7 @@ class Round(Generic[R]):
 
     def _is_closable(self) -> bool:
         terms, count = self._terms, len(self._replies.stored)
-        expected = (s for s in self._replies.silent() if not (s in terms.excused and self._run.presence.is_away(s)))
+        expected = (s for s in self._replies.silent() if not (s in terms.excused and self._run.is_out_of_reach(s)))
         return count >= terms.enough or (count >= terms.quorum and (self._is_late() or not any(expected)))
 
     def _is_late(self) -> bool:
@@ -91,7 +101,8 @@ class Round(Generic[R]):
                 return True
             await self._mend_quorum()
             done = len(self._asks) - sum(1 - self._progress(site) for site in replies.silent())
-            run.stage.current = max(run.stage.current, min(1, done / self._terms.enough))
+            if not self._is_brief:
+                run.stage.current = max(run.stage.current, min(1, done / self._terms.enough))
             await asyncio.sleep(PER_SITE * len(self._asks))
             await until_set(news, TICK)
 
@@ -104,7 +115,7 @@ class Round(Generic[R]):
                 raise self._failure()
             for site in inherited:
                 await self._ask_again(site)
-        well = [site for site in replies.awaited() if not self._run.presence.trouble(site)]
+        well = [site for site in replies.awaited() if not self._run.presence.trouble(site, self._run.id)]
         is_stuck = len(replies.stored) + (0 if self._is_late() else len(well)) < quorum
         self._run.stage.waiting = self._waiting() if is_stuck else None
         for site in replies.due_again() if is_stuck else []:
@@ -138,11 +149,11 @@ class Round(Generic[R]):
         stored, awaited, stage = self._replies.stored, set(self._replies.awaited()), self._run.stage
         reasons = by_reason({site: self._describe(site, awaited) for site in self._asks if site not in stored})
         replied = f"{len(stored)} of {self._terms.quorum} needed sites replied"
-        return f"{stage.title or 'The run'} is waiting: {replied}. {' '.join(reasons)}"
+        return f"{stage.title or 'The run'} is waiting: {replied}. {' '.join([*reasons, *self._caveats])}"
 
     def _failure(self) -> FedcoreError:
         rejected = self._replies.rejected
         kind = InputError if all(failure.bad_input for failure in rejected.values()) else FedcoreError
         reasons = by_reason({site: failure.message for site, failure in rejected.items()})
         needs = f"Step {self._key} needs {self._terms.quorum} of {len(self._asks)} sites, and cannot have them."
-        return kind("\n".join([needs, *reasons]))
+        return kind("\n".join([needs, *reasons, *self._caveats]))

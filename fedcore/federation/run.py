@@ -38,6 +38,8 @@ class Run:
     hub: Hub
     presence: Presence
     most_asks: int | None = None
+    name: str | None = None  # the Experiment's
+    is_proposed: bool = False
     stage: Stage = field(default_factory=Stage)
     news: str | None = None
     plotted: Plotted | None = None
@@ -46,12 +48,16 @@ class Run:
     sites: set[str] = field(default_factory=set)
     absent: set[str] = field(default_factory=set)  # missed the last round that they were asked to
     still_open: list[int] = field(default_factory=list)  # the orders of tasks that outlive their round
+    held_as: dict[str, str] = field(default_factory=dict)  # by key: the step that has a secure sum's attendance
     faults: dict[str, tuple[str, str]] = field(default_factory=dict)  # a site's last rejection: the task, and why
 
     def candidates(self) -> list[str]:
         """The sites that are about now, have the dataset and may take part."""
         excluded = self.spec.participation.exclude or []
         return [site for site in self.presence.offering(self.spec.dataset) if site not in excluded]
+
+    def is_out_of_reach(self, site: str) -> bool:
+        return self.presence.is_away(site) or self.presence.holds(site, self.id)
 
     def note(self, task: str, attendance: Attendance) -> None:
         self.absent = self.absent - {*attendance.counted, *attendance.rejected} | {*attendance.missing}
@@ -74,9 +80,10 @@ class Run:
             news=self.news,
             plotted=self.plotted,
             sites={site: troubles.get(site) or self.presence.describe(site, self.id) for site in shown},
+            versions={site: self.presence.version(site) for site in shown},
             troubles=by_reason(troubles),
             checks_passed=self.checks_passed,
         )
 
     def _trouble(self, site: str) -> str | None:
-        return self.presence.trouble(site) or (self.faults[site][1] if site in self.faults else None)
+        return self.presence.trouble(site, self.id) or (self.faults[site][1] if site in self.faults else None)

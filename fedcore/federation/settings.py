@@ -1,48 +1,20 @@
 """The programs' settings files. They hold passwords, so only their owner may read them."""
 
-import json
 import socket
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import Field
 
-from fedcore.bus.connection import Login
+from fedcore.bus.settings import GivenLogin, Settings
 from fedcore.bus.streams import Storage
-from fedcore.bus.values import Value
-from fedcore.errors import InputError
 from fedcore.federation.host import SiteSettings
-from fedcore.files import write_private
+from fedcore.federation.policy import Policy
+from fedcore.spec.sections import Section
+from fedcore.values import Value
 
 
-def _from_its_file(login: Any) -> Any:
-    try:
-        return json.loads(Path(login).read_text()) if isinstance(login, str) else login
-    except (OSError, ValueError) as error:  # the path is not quoted: it may be a URL with a password
-        raise ValueError(f"the file that it names cannot be read ({getattr(error, 'strerror', 'no JSON')})") from None
-
-
-GivenLogin = Annotated[Login, BeforeValidator(_from_its_file)]
-
-
-class Settings(Value):
-    format: Literal[1] = 1
-
-    def write(self, path: Path) -> None:
-        write_private(path, json.dumps(self.model_dump(), default=str, indent=1))
-
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        try:
-            return cls.model_validate(json.loads(path.read_text()))
-        except ValidationError as error:  # its own text would quote the passwords
-            fault = error.errors()[0]
-            raise InputError(f"{path}: {'.'.join(map(str, fault['loc']))}: {fault['msg']}.") from None
-        except (OSError, ValueError) as error:
-            raise InputError(f"Cannot read {path} as JSON: {error}.") from None
-
-
-class Probes(Value):
+class Probes(Section):
     host: str = "127.0.0.1"
     port: int = Field(ge=1, le=65535)
 
@@ -63,6 +35,8 @@ class DoorkeeperSettings(ProgramSettings):
     login: GivenLogin  # the hub's
     node: str  # the URL of the node beside it, and no other
     url: str  # by which sites reach the hub
+    web_url: str | None = None  # the same, over a WebSocket
+    web_authority: str | None = None  # PEM, if that has another certificate than the node's. Empty for the system's.
     accounts: Path  # which the node's configuration includes
     pid_file: Path  # the node's
     name: str = Field(default_factory=socket.gethostname)
@@ -84,4 +58,18 @@ class HostedSite(Value):
 
 
 class WorkerSettings(ProgramSettings):
+    format: Literal[1, 2] = 2  # type: ignore[assignment]
     sites: list[HostedSite]
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Format 1 had no least group. A file of that format keeps allowing any, unless it names one."""
+        settings = super().read(path)
+        if settings.format == 2 and "format" in settings.model_fields_set:
+            return settings
+        return settings.model_copy(update={"sites": list(map(_with_groups_of_any_size, settings.sites))})
+
+
+def _with_groups_of_any_size(hosted: HostedSite) -> HostedSite:
+    policy = Policy(**{"least_group": 1, **hosted.site.policy.model_dump(exclude_unset=True)})
+    return hosted.model_copy(update={"site": hosted.site.model_copy(update={"policy": policy})})

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from fedcore.bus.blobs import Blobs, Parcel
 from fedcore.bus.codec import decode
-from fedcore.bus.values import Value
 from fedcore.federation.records import encoded
+from fedcore.values import Value
 
 V = TypeVar("V", bound=Value)
 

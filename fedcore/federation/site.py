@@ -4,15 +4,19 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
+from pydantic import Field
 
+from fedcore.bus.messages import Sentence
 from fedcore.data.dataset import Dataset
 from fedcore.data.manifest import Progress
 from fedcore.federation.board import Board
 from fedcore.federation.cache import Cache
+from fedcore.federation.secure.vault import Vault
 from fedcore.federation.state import State
+from fedcore.values import Value
 
 T = TypeVar("T")
 PoolPrecision = Literal["bfloat16", "float32"]
@@ -21,6 +25,15 @@ PoolPrecision = Literal["bfloat16", "float32"]
 class Pool(NamedTuple):
     board: Board
     precision: PoolPrecision  # of the worker too, which would not find the replicas' results under another
+
+
+class Introduction(Value):
+    """What a site says of itself at the census, to a hub that has proposed its run."""
+
+    version: Sentence
+    fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None  # of all its data together
+    declines: dict[Sentence, Sentence]  # kinds of work, and why
+    keeps_results: bool
 
 
 @dataclass(frozen=True)
@@ -34,6 +47,19 @@ class Site:
     state: State
     pool: Pool | None = None
     gallery: Path | None = None  # for a page of pictures that may not leave. It outlasts the run.
+    least_group: int = 1  # a task leaves out any figure that would rest on fewer examples
+    run: str = ""
+    secrets: Path = Path("secrets")  # the run's
+    records: Path = Path()  # a folder that outlasts every run
+    introduce: Callable[[], Introduction | None] = lambda: None  # raises if the site cannot see the run through
+
+    @property
+    def vault(self) -> Vault:
+        return Vault(self.secrets, self.name)
+
+    def is_enough(self, examples: np.ndarray) -> bool:
+        """Are there so many distinct ones that a figure on them may leave?"""
+        return len(np.unique(examples)) >= self.least_group
 
     @property
     def precision(self) -> PoolPrecision | None:

@@ -11,8 +11,8 @@ from typing import TypeVar
 import structlog
 
 from fedcore.bus.codec import MalformedError, digest_of, pack, unpack
-from fedcore.bus.values import Value
 from fedcore.files import write_whole
+from fedcore.values import Value
 
 V = TypeVar("V", bound=Value)
 

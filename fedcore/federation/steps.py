@@ -7,23 +7,24 @@ workflow from the top, and each step that is already in the journal returns at o
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from types import GenericAlias
 from typing import Any, Literal, TypeVar
-
-import structlog
 
 from fedcore.bus.journal import Attendance, Entry
 from fedcore.bus.messages import Plotted
-from fedcore.bus.values import Value
+from fedcore.errors import InputError
+from fedcore.federation.asking import Asker, Call
 from fedcore.federation.buffering import Buffer, Flushed, Pending, close_waves
 from fedcore.federation.gathering import gather
+from fedcore.federation.noise import noised
 from fedcore.federation.records import Records, encoded
-from fedcore.federation.rounds import Combine, Round
+from fedcore.federation.rounds import Combine
 from fedcore.federation.run import Run, Stage
+from fedcore.federation.secure.summing import SecureSum, check_fit_for_a_secure_sum
 from fedcore.federation.shelf import Shelf
 from fedcore.federation.site import seeded
-from fedcore.federation.sums import Sum
+from fedcore.federation.sums import Sum, added
 from fedcore.federation.tasks import R, Task
+from fedcore.values import Value
 
 T = TypeVar("T")
 State = TypeVar("State", bound=Value)
@@ -32,8 +33,6 @@ WaitFor = Literal["quorum", "deadline", "those present"]
 
 _ONE_AT_A_TIME = ThreadPoolExecutor(1)  # across runs, as torch's random state is the whole process's
 
-log = structlog.get_logger()
-
 
 class Federation:
     def __init__(
@@ -41,8 +40,16 @@ class Federation:
     ) -> None:
         self.sites = sorted(sites)
         self._run, self._prefix, self._staged, self._records = run, prefix, staged, Records(run)
-        self.shelf = Shelf(self._records.kept)
+        self.shelf, self._asker = Shelf(self._records.kept), Asker(run)
         run.sites.update(self.sites)
+
+    @property
+    def run_id(self) -> str:
+        return self._run.id
+
+    @property
+    def is_secure(self) -> bool:
+        return self._run.spec.privacy.secure_aggregation
 
     def among(self, sites: Iterable[str]) -> "Federation":
         return Federation(self._run, sites, self._prefix, self._staged)
@@ -88,7 +95,9 @@ class Federation:
         """The sites that are about now and have the dataset, other than those `known`."""
 
         async def look() -> list[str]:
-            return sorted(set(self._run.candidates()) - set(known))
+            return sorted(
+                site for site in set(self._run.candidates()) - set(known) if not self._run.is_out_of_reach(site)
+            )
 
         return self.among(await self.once(key, list[str], look))
 
@@ -103,9 +112,14 @@ class Federation:
         return await self.once(key, kind, lambda: asyncio.get_running_loop().run_in_executor(_ONE_AT_A_TIME, work))
 
     async def sum(self, key: str, task: Task[R], wait_for: WaitFor = "quorum") -> R:
-        zero = task.zero()
-        if zero is None:
-            raise TypeError(f"{type(task).__name__} cannot be summed, as it declares no zero().")
+        zero = _zero_of(task)
+        if self.is_secure:
+            check_fit_for_a_secure_sum(
+                self.sites, privacy := self._run.spec.privacy, f"answer step {self._prefix}{key}"
+            )
+            secure = SecureSum(self._asker, task, zero, self._call(wait_for), privacy)
+            total, self._run.held_as[self._prefix + key] = await secure.total(self._prefix + key)
+            return total
 
         async def add(replies: AsyncIterator[tuple[str, R]]) -> R:
             running = Sum(zero)
@@ -113,16 +127,20 @@ class Federation:
                 running.add(reply)
             return running.total()
 
-        return await self.combine(key, task, task.reply_type(), add, wait_for)
+        return await self._with_noise(key, task, await self.combine(key, task, task.reply_type(), add, wait_for))
 
     async def collect(self, key: str, task: Task[R], wait_for: WaitFor = "quorum") -> dict[str, R]:
         """Each site's reply by its name."""
+        self._check_may_stand_alone(task)
+        return (await self._asker.collect(self._prefix + key, task, self._call(wait_for)))[0]
 
-        async def keep(replies: AsyncIterator[tuple[str, R]]) -> dict[str, R]:
-            return {site: reply async for site, reply in replies}
-
-        by_site: Any = GenericAlias(dict, (str, task.reply_type()))
-        return await self.combine(key, task, by_site, keep, wait_for)
+    async def itemise(self, key: str, task: Task[R], wait_for: WaitFor = "quorum") -> tuple[R, dict[str, R] | None]:
+        """The sum, and each site's reply unless the sum is secure."""
+        if self.is_secure:
+            return await self.sum(key, task, wait_for), None
+        by_site = await self.collect(key, task, wait_for)
+        total = await asyncio.to_thread(added, _zero_of(task), by_site.values())
+        return await self._with_noise(key, task, total), by_site
 
     async def flush(
         self,
@@ -147,14 +165,14 @@ class Federation:
 
     async def attendance(self, key: str) -> Attendance:
         """Who counted in a round that has closed."""
-        committed = await self._records.journal.read(self._prefix + key)
+        committed = await self._records.journal.read(self._step(key))
         assert committed, f"{key} has not closed"
         assert committed.entry.attendance, f"{key} is not a round"
         return committed.entry.attendance
 
     async def staged_in(self, key: str) -> dict[str, str]:
         """For `recalling`: the round's step, by each site whose reply counted in it."""
-        return dict.fromkeys((await self.attendance(key)).counted, self._prefix + key)
+        return dict.fromkeys((await self.attendance(key)).counted, self._step(key))
 
     async def every_attendance(self) -> dict[str, Attendance]:
         """By key, for all of the run's rounds so far."""
@@ -188,33 +206,35 @@ class Federation:
         self, key: str, task: Task[Any], kind: type[T], combine: Combine[T], wait_for: WaitFor = "quorum"
     ) -> T:
         """A round. Only what `combine` makes of the replies is journalled, and it may be called more than once."""
-        key, run, records, asked = self._prefix + key, self._run, self._records, len(self.sites)
-        quorum = min(run.spec.participation.quorum or asked, asked) if wait_for == "quorum" else 0
-        excused = self.sites if wait_for == "those present" else run.absent
-        opened = await records.open(key, task, self.sites, asked, quorum, excused)
-        outcome = None
-        if (committed := await records.journal.read(key)) is None:
-            shared = await records.broadcast(key, task, opened)
-            asks = {site: shared.model_copy(update={"counted": self._counted(site)}) for site in opened.terms.sites}
-            outcome = await Round(run, key, task, opened.terms, asks).hold(combine)
-        if outcome:
-            result, committed = await records.commit(key, kind, *outcome)
-            log.info("closed a round", step=key, **outcome[1].model_dump(exclude_defaults=True))
-        else:
-            committed = committed or await records.journal.read(key)
-            assert committed, "a rival closed it"
-            result = await records.result(kind, committed)
-        assert committed.entry.attendance
-        run.note(type(task).__name__, committed.entry.attendance)
-        await records.tell_sites(committed)  # on replay too: its closer may have died first
-        await run.hub.clear(run.id, key, opened.terms.sites)
-        return result
+        self._check_may_stand_alone(task)
+        return (await self._asker.ask(self._prefix + key, task, self._call(wait_for), kind, combine))[0]
 
-    def _counted(self, site: str) -> list[str]:
-        return [steps[site] for steps in self._staged if site in steps]
+    def _call(self, wait_for: WaitFor) -> Call:
+        run, asked = self._run, len(self.sites)
+        quorum = min(run.spec.participation.quorum or asked, asked) if wait_for == "quorum" else 0
+        return Call(self.sites, quorum, self.sites if wait_for == "those present" else run.absent, self._staged)
+
+    def _check_may_stand_alone(self, task: Task[Any]) -> None:
+        if self.is_secure and not task.stands_alone:
+            raise InputError(f"{type(task).__name__} needs each site's reply, which privacy.secureAggregation hides.")
+
+    async def _with_noise(self, key: str, task: Task[R], total: R) -> R:
+        """That which hides a whole site. It is a step, so that a replay draws none again."""
+        if (noise := task.noise_asked()) is None or noise.level != "site":
+            return total
+        return await self.compute(f"{key}.noise", type(total), lambda: noised(total, noise.deviation))
+
+    def _step(self, key: str) -> str:
+        return self._run.held_as.get(self._prefix + key, self._prefix + key)
 
     def _shuffled(self, preferences: Mapping[str, float] | None = None) -> list[str]:
         random = seeded(self._run.spec.seed, self._prefix)
         if preferences:
             return sorted(self.sites, key=lambda site: -preferences.get(site, 0) - random.gumbel())
         return [self.sites[index] for index in random.permutation(len(self.sites))]
+
+
+def _zero_of(task: Task[R]) -> R:
+    if (zero := task.zero()) is None:
+        raise TypeError(f"{type(task).__name__} cannot be summed, as it declares no zero().")
+    return zero

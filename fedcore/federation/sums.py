@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from fedcore.bus.codec import MalformedError
-from fedcore.bus.values import Value
+from fedcore.values import Value
 
 V = TypeVar("V", bound=Value)
 
@@ -22,14 +22,15 @@ class Bounds:
 
     low: float = -math.inf
     high: float = math.inf
+    are_groups: bool = False  # does each count the examples that some of the reply's figures rest on?
 
 
-ANY = Bounds()
+ANY, GROUPS = Bounds(), Bounds(low=0, are_groups=True)
 
 
 def check(reply: V, zero: V) -> None:
-    declared = {path: leaf for path, leaf, _ in _leaves(zero)}
-    for path, leaf, bounds in _leaves(reply):
+    declared = {path: leaf for path, leaf, _ in leaves(zero)}
+    for path, leaf, bounds in leaves(reply):
         if (expected := declared.pop(path, None)) is None:
             raise MalformedError(f"{path:.80} was not asked for.")
         if (leaf.shape, leaf.dtype) != (expected.shape, expected.dtype):
@@ -42,9 +43,15 @@ def check(reply: V, zero: V) -> None:
         raise MalformedError(f"{next(iter(declared))} is absent.")
 
 
+def smallest_group(reply: Value) -> float:
+    """Of those that are not empty."""
+    groups = (leaf[leaf > 0] for _, leaf, bounds in leaves(reply) if bounds.are_groups)
+    return min((sizes.min() for sizes in groups if sizes.size), default=math.inf)
+
+
 def size_of(zero: Value) -> int:
     """An upper bound on the encoded size of a reply of the same shape."""
-    return sum(leaf.nbytes + len(path) + 256 for path, leaf, _ in _leaves(zero))
+    return sum(leaf.nbytes + len(path) + 256 for path, leaf, _ in leaves(zero))
 
 
 class Sum(Generic[V]):
@@ -54,12 +61,12 @@ class Sum(Generic[V]):
         self._zero = zero
         self._totals = {
             path: np.zeros(leaf.shape, np.float64 if leaf.dtype.kind == "f" else np.int64)
-            for path, leaf, _ in _leaves(zero)
+            for path, leaf, _ in leaves(zero)
         }
 
     def add(self, reply: V, weight: float | None = None) -> None:
         """Only a reply of floats can be weighted."""
-        for path, leaf, _ in _leaves(reply):
+        for path, leaf, _ in leaves(reply):
             self._totals[path] += leaf if weight is None else np.float64(weight) * leaf
 
     def total(self) -> V:
@@ -67,7 +74,7 @@ class Sum(Generic[V]):
             total = self._totals[path]
             return total.astype(leaf.dtype) if isinstance(leaf, np.ndarray) else total.item()
 
-        return _rebuilt(self._zero, as_declared)
+        return rebuilt(self._zero, as_declared)
 
 
 def added(zero: V, replies: Iterable[V]) -> V:
@@ -77,23 +84,23 @@ def added(zero: V, replies: Iterable[V]) -> V:
     return running.total()
 
 
-def _leaves(node: Any, path: str = "reply", bounds: Bounds = ANY) -> Iterator[tuple[str, np.ndarray, Bounds]]:
+def leaves(node: Any, path: str = "reply", bounds: Bounds = ANY) -> Iterator[tuple[str, np.ndarray, Bounds]]:
     if isinstance(node, Value):
         for name, field in type(node).model_fields.items():
             own = next((note for note in field.metadata if isinstance(note, Bounds)), bounds)
-            yield from _leaves(getattr(node, name), f"{path}.{name}", own)
+            yield from leaves(getattr(node, name), f"{path}.{name}", own)
     elif isinstance(node, dict | list):
         for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _leaves(child, f"{path}[{key!r}]", bounds)
-    else:
+            yield from leaves(child, f"{path}[{key!r}]", bounds)
+    elif not isinstance(node, str | bytes | tuple | None):
         yield path, np.asarray(node), bounds
 
 
-def _rebuilt(node: Any, leaf: Callable[[str, Any], Any], path: str = "reply") -> Any:
+def rebuilt(node: Any, leaf: Callable[[str, Any], Any], path: str = "reply") -> Any:
     if isinstance(node, Value):
-        return type(node)(**{name: _rebuilt(child, leaf, f"{path}.{name}") for name, child in node})
+        return type(node)(**{name: rebuilt(child, leaf, f"{path}.{name}") for name, child in node})
     if isinstance(node, dict):
-        return {key: _rebuilt(child, leaf, f"{path}[{key!r}]") for key, child in node.items()}
+        return {key: rebuilt(child, leaf, f"{path}[{key!r}]") for key, child in node.items()}
     if isinstance(node, list):
-        return [_rebuilt(child, leaf, f"{path}[{index}]") for index, child in enumerate(node)]
-    return leaf(path, node)
+        return [rebuilt(child, leaf, f"{path}[{index}]") for index, child in enumerate(node)]
+    return None if node is None else leaf(path, node)

@@ -1,25 +1,41 @@
 """A task is a registered name with typed parameters. Only those travel: a site runs the code that it has installed."""
 
 from abc import abstractmethod
+from importlib.metadata import entry_points
 from typing import Any, ClassVar, Generic, TypeVar, get_type_hints
 
-from fedcore.bus.values import Value
+import structlog
+
 from fedcore.errors import FedcoreError
+from fedcore.federation.noise import Noise
 from fedcore.federation.site import Site
 from fedcore.federation.sums import size_of
+from fedcore.spec.privacy import Spend
+from fedcore.values import Value
 
 R = TypeVar("R", bound=Value)
 T = TypeVar("T", bound="type[Task[Any]]")
 
 MOST_UNDECLARED = 2**28  # bytes, for a reply whose task declares no shapes
 SLACK = 2**16  # so that a reply of slightly the wrong shape is rejected for its shape
+ANALYSES = "fedcore.analyses"  # the entry point under which packages add theirs
 _REGISTERED: dict[str, type["Task[Any]"]] = {}
+
+
+class Queries(Value):
+    run: str  # about whose model they are
+    count: int
+
+
+Cost = Spend | Queries
 
 
 class Task(Value, Generic[R]):
     """A subclass's docstring says what leaves the site."""
 
-    sends_pixels: ClassVar[bool] = False
+    work: ClassVar[str] = "other"  # its kind, as a site's policy and its audit log name it
+    stands_alone: ClassVar[bool] = False  # is its reply sent unmasked, even under secure aggregation?
+    adds_its_own_noise: ClassVar[bool] = False  # for one record. By default the gate does.
 
     @abstractmethod
     def run(self, site: Site) -> R: ...
@@ -28,8 +44,20 @@ class Task(Value, Generic[R]):
         """The sum of no replies. It declares a reply's shapes and types, and a task that is summed must have one."""
         return None
 
+    def expanded(self, reply: R) -> R:
+        """At the hub, before any check: a reply that `run` has compressed, in its declared shapes."""
+        return reply
+
     def vet(self, reply: R) -> None:
         """Raises MalformedError for a reply of the declared shapes that no honest site could have given."""
+
+    def noise_asked(self) -> Noise | None:
+        """To hide a record, `run` must keep each one's part within the bound. For a site, the gate clips the reply."""
+        return None
+
+    def cost(self, site: Site) -> Cost | None:
+        noise = self.noise_asked()
+        return Spend(noise_multiplier=noise.multiplier) if noise and noise.level == "record" else None
 
     def most_bytes(self) -> int:
         """A larger reply is rejected before it is fetched."""
@@ -49,5 +77,18 @@ def task(kind: T) -> T:
 
 def task_named(name: str) -> type[Task[Any]]:
     if name not in _REGISTERED:
-        raise FedcoreError(f"This site does not know the task {name!r:.60}. Install the hub's version of fedcore.")
+        _import_analyses()
+    if name not in _REGISTERED:
+        raise FedcoreError(
+            f"This site does not know the task {name!r:.60}. "
+            "Install the hub's version of fedcore, and the packages of the Experiment's analyses."
+        )
     return _REGISTERED[name]
+
+
+def _import_analyses() -> None:
+    for entry in entry_points(group=ANALYSES):
+        try:
+            entry.load()
+        except Exception:  # one broken package must not keep the others' tasks unknown
+            structlog.get_logger().error("cannot import an analysis", name=entry.name, exc_info=True)

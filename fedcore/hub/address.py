@@ -1,17 +1,32 @@
-"""Where a hub is, and how to log in to it, from what a user gave as --hub."""
+"""Where a hub is, and as whom to log in to it, from what a user gave as --hub."""
 
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from pydantic import ConfigDict
+
 from fedcore.bus.connection import Login
+from fedcore.bus.settings import GivenLogin, Settings
+from fedcore.bus.signing import Submitter
 from fedcore.errors import InputError
-from fedcore.federation.settings import CoordinatorSettings
 
 HUB_SETTINGS = "coordinator.json"
-FORMS = 'Give the folder of "fedcore hub run", a coordinator\'s settings file, or nats://USER:PASSWORD@HOST:PORT.'
+FORMS = (
+    "Give the folder of \"fedcore hub run\", a submitter's or a coordinator's file, or nats://USER:PASSWORD@HOST:PORT."
+)
+
+
+class Access(Settings):
+    model_config = ConfigDict(extra="ignore")  # a coordinator's settings have more
+    login: GivenLogin
+    submitter: Submitter | None = None  # without one, it is the hub's own login
 
 
 def login_for(hub: str | None) -> Login:
+    return access_to(hub).login
+
+
+def access_to(hub: str | None) -> Access:
     """No message quotes a URL, as it holds a password."""
     if not hub:
         raise InputError(f"Say which hub, with --hub or FEDCORE_HUB. {FORMS}")
@@ -19,13 +34,13 @@ def login_for(hub: str | None) -> Login:
         path = Path(hub).expanduser()
         if not (settings := path / HUB_SETTINGS if path.is_dir() else path).is_file():
             raise InputError(f"{hub} is not a hub. {FORMS}")
-        return CoordinatorSettings.read(settings).login
+        return Access.read(settings)
     try:
         servers = [urlsplit(url.strip()) for url in hub.split(",")]
-        is_sound = all(url.scheme in ("nats", "tls") and url.hostname and url.port != 0 for url in servers)
+        is_sound = all(url.scheme in ("nats", "tls", "wss") and url.hostname and url.port != 0 for url in servers)
     except ValueError:
         is_sound = False
     if not (is_sound and servers[0].username and servers[0].password):
         raise InputError(f"--hub is not a URL with a user and a password. {FORMS}")
     urls = ",".join(f"{url.scheme}://{url.netloc.rpartition('@')[2]}" for url in servers)
-    return Login(url=urls, user=unquote(servers[0].username), password=unquote(servers[0].password))
+    return Access(login=Login(url=urls, user=unquote(servers[0].username), password=unquote(servers[0].password)))

@@ -14,6 +14,7 @@ from fedcore.bus.codec import MalformedError, decode
 from fedcore.bus.hub import Hub
 from fedcore.bus.lease import Lease, LeaseLostError
 from fedcore.bus.messages import Failure, RunStatus
+from fedcore.bus.register import Register
 from fedcore.bus.runs import Requested, Runs
 from fedcore.errors import FedcoreError, InputError, OtherVersionError
 from fedcore.federation.presence import Presence
@@ -22,6 +23,7 @@ from fedcore.federation.run import Run
 from fedcore.federation.steps import Federation
 from fedcore.hub.ending import END, RESULTS, drop_blobs, end, ending_of
 from fedcore.hub.janitor import sweep
+from fedcore.models.accounts import Answers
 from fedcore.models.classifier import Upload
 from fedcore.spec.experiment import Experiment
 from fedcore.waiting import stop
@@ -53,7 +55,7 @@ class Conductor:
             log.info("took the lease", name=self._request.name)
             while not (await asyncio.wait([work], timeout=TICK))[0]:
                 await self._lease.hold(self._status())
-            quiet: dict[str, Any] = {"waiting": None, "sites": {}, "troubles": []}
+            quiet: dict[str, Any] = {"waiting": None, "sites": {}, "versions": None, "troubles": []}
             await self._lease.release(self._status().model_copy(update=quiet | work.result()))
         except LeaseLostError:
             log.info("another coordinator has the lease")
@@ -113,21 +115,34 @@ class Conductor:
             return {"state": "Cancelled"}
         return {"state": "Succeeded", "results": ending.results, "stage": "Finished", "done": 1, "total": 1}
 
-    async def _conduct(self) -> pipeline.Results:
+    async def _conduct(self) -> pipeline.Results | Answers:
         try:
             experiment = Experiment.model_validate_json(self._request.experiment)
         except ValidationError as error:
             where = ".".join(map(str, error.errors()[0]["loc"]))
             raise OtherVersionError(f"it cannot read {where} in the Experiment") from None
-        self._run = Run(self._request.id, experiment.spec, self._hub, self._presence, self._request.most_asks)
+        request = self._request
+        self._run = Run(request.id, experiment.spec, self._hub, self._presence, request.most_asks, request.name, True)
+        await self._propose()
         try:
             parcel = self._request.upload
             upload = decode(Upload, await self._hub.kept(self._request.id).get(parcel)) if parcel else None
+            if upload and upload.query:
+                return await pipeline.relay(Federation(self._run), upload.query)
             return await pipeline.conduct(Federation(self._run), experiment, upload, self._request.pool)
         except DamagedError:
             raise
         except MalformedError as error:
             raise OtherVersionError(f"it cannot read a step in the journal ({error})") from None
+
+    async def _propose(self) -> None:
+        """A signature is checked against the register once, so that revoking its submitter stops no run under way."""
+        proposal = self._request.proposal
+        if (signature := proposal.signature) and not await self._hub.journal(proposal.run).read("begin"):
+            entry = await Register(self._hub.link).entry(signature.name, "submitter")
+            if not (proposal.signer and entry and entry.member.key == signature.key):
+                raise InputError(f'The run is signed as "{signature.name}", but not with that submitter\'s key.')
+        await self._hub.propose(proposal)
 
 
 async def replaying(workflow: Callable[[], Awaitable[T]]) -> T:

@@ -4,18 +4,23 @@ import asyncio
 import time
 import uuid
 from collections.abc import AsyncIterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from fedcore.bus import subjects
+from fedcore.bus.codec import encode
 from fedcore.bus.hub import Hub
 from fedcore.bus.lease import RENEW_EVERY, TERM
 from fedcore.bus.link import Link, StoreFullError
 from fedcore.bus.messages import Request, RunStatus, Wish
 from fedcore.bus.runs import Requested, Runs
+from fedcore.bus.signing import Submitter
 from fedcore.errors import FedcoreError, InputError, suggestion
-from fedcore.federation.records import encoded
 from fedcore.hub.ending import END, RESULTS, drop_blobs
-from fedcore.models.classifier import Upload
-from fedcore.spec.experiment import Experiment
+from fedcore.values import as_sent
+
+if TYPE_CHECKING:  # "fedcore status" needs neither, and is to answer at once
+    from fedcore.models.classifier import Upload
+    from fedcore.spec.experiment import Experiment
 
 TICK = 0.2
 UPLOAD = "upload"  # its scope
@@ -53,17 +58,19 @@ class Standing(NamedTuple):
 
 
 class Control:
-    def __init__(self, link: Link) -> None:
-        self.hub, self.runs = Hub(link), Runs(link)
+    def __init__(self, link: Link, submitter: Submitter | None = None) -> None:
+        self.hub, self.runs, self._submitter = Hub(link), Runs(link), submitter
 
     def patient(self) -> "Control":
         """One that outlasts the broker's absence."""
-        return Control(self.hub.link.with_patience(True))
+        return Control(self.hub.link.with_patience(True), self._submitter)
 
-    async def submit(self, experiment: Experiment, upload: Upload | None = None) -> bool:
+    async def submit(self, experiment: "Experiment", upload: "Upload | None" = None) -> bool:
         """False if the hub already has this very Experiment. Only a cancelled run gives up its name."""
         name = experiment.metadata.name
         request = await self.with_upload(request_for(experiment, uuid.uuid4().hex[:12]), upload)
+        if self._submitter:
+            request = request.model_copy(update={"signature": self._submitter.sign(*request.proposal.signed_parts)})
         standing = await self.runs.request(name)
         if standing is None or (await self._standing(standing)).status.state == "Cancelled":
             standing = await self.runs.ask(request, after=standing)
@@ -78,11 +85,13 @@ class Control:
             )
         return standing.request.id == request.id
 
-    async def with_upload(self, request: Request, upload: Upload | None) -> Request:
+    async def with_upload(self, request: Request, upload: "Upload | None") -> Request:
         """Stores it where no site can read it. It goes with the run's other blobs when the run ends."""
         # Without a dictionary it has the digest that it had before there could be one, so that a repeat is recognised.
-        parts = {name: part for name, part in upload or () if name != "dictionary" or part}
-        parcel = await self.hub.kept(request.id).put(UPLOAD, await encoded(parts)) if upload else None
+        parts = {
+            name: part for name, part in (as_sent(upload) if upload else {}).items() if name != "dictionary" or part
+        }
+        parcel = await self.hub.kept(request.id).put(UPLOAD, await asyncio.to_thread(encode, parts)) if upload else None
         return request.model_copy(update={"upload": parcel})
 
     async def look_for(self, name: str) -> Standing | None:
@@ -143,6 +152,10 @@ class Control:
     async def remove(self, ended: Requested) -> None:
         """Its journal stays, as a journal is never purged."""
         await drop_blobs(self.hub, ended.request.id)
+        for stream in (name for name in await self.hub.link.streams() if name.startswith(subjects.upload_stream(""))):
+            site = subjects.site_of(stream.removeprefix(subjects.upload_stream("")))
+            if await self.hub.link.first(stream, released := subjects.released(site, ended.request.id)):
+                await self.hub.link.purge(stream, released)
         await self.runs.forget(ended)
 
     async def _standing(self, requested: Requested) -> Standing:
@@ -160,15 +173,15 @@ class Control:
         return standing._replace(hub_trouble=await self.runs.store_trouble())
 
 
-def request_for(experiment: Experiment, run: str, most_asks: int | None = None, pool: str | None = None) -> Request:
+def request_for(experiment: "Experiment", run: str, most_asks: int | None = None, pool: str | None = None) -> Request:
     name = experiment.metadata.name
     return Request(name=name, id=run, experiment=experiment.as_json(), most_asks=most_asks, pool=pool)
 
 
-def _asks_for(request: Request, experiment: Experiment) -> bool:
+def _asks_for(request: Request, experiment: "Experiment") -> bool:
     """Its text may lack fields that have been added since."""
     try:
-        earlier = Experiment.model_validate_json(request.experiment)
+        earlier = experiment.model_validate_json(request.experiment)
     except ValueError:
         return False
     return experiment.as_begun(earlier).as_json() == earlier.as_json()

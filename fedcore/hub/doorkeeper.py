@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 import structlog
 
 from fedcore import metrics
-from fedcore.bus.accounts import accounts_of, site_user, witness_account
+from fedcore.bus.accounts import accounts_of, user_of, witness_account
 from fedcore.bus.connection import Login
 from fedcore.bus.link import connect
-from fedcore.bus.register import Door, Register
+from fedcore.bus.register import Door, Member, Register
 from fedcore.errors import FedcoreError
 
 TICK = 0.3
@@ -25,7 +25,7 @@ class Doorkeeper:
     def __init__(self, login: Login, door: Door, own_sites: Mapping[str, Login], reconfigure: Reconfigure) -> None:
         """`login` is the hub's, with the URL of this node alone."""
         self._login, self._door, self._reconfigure = login, door, reconfigure
-        self._sites = dict(own_sites)
+        self._sites, self._submitters = dict(own_sites), dict[str, Login]()
         self.has_caught_up = asyncio.Event()
 
     async def serve(self) -> NoReturn:
@@ -33,11 +33,8 @@ class Doorkeeper:
             register, read_through, applied = Register(link), 0, None
             while True:
                 async for entry in register.entries(read_through):
-                    read_through, name = entry.sequence, entry.member.name
-                    if password_hash := entry.member.password_hash:
-                        self._sites[name] = Login(url=self._login.url, user=site_user(name), password=password_hash)
-                    else:
-                        self._sites.pop(name, None)
+                    read_through = entry.sequence
+                    self._note(entry.member)
                 if read_through != applied:
                     await self._apply()
                     self.has_caught_up.set()
@@ -45,10 +42,18 @@ class Doorkeeper:
                     await register.report(self._door.model_copy(update={"applied": applied}))
                 await asyncio.sleep(TICK)
 
+    def _note(self, member: Member) -> None:
+        admitted = self._sites if member.role == "site" else self._submitters
+        if member.password_hash:
+            user = user_of(member.name, member.role)
+            admitted[member.name] = Login(url=self._login.url, user=user, password=member.password_hash)
+        else:
+            admitted.pop(member.name, None)
+
     async def _apply(self) -> None:
         """A node does not say whether it took its new configuration, so that holds a login to try it with."""
         witness = self._login.model_copy(update={"user": "witness", "password": secrets.token_hex(24)})
-        accounts, tries = accounts_of(self._login, self._sites) | witness_account(witness), 1
+        accounts, tries = accounts_of(self._login, self._sites, self._submitters.values()) | witness_account(witness), 1
         while not await self._is_taken(accounts, witness):
             if (tries := tries + 1).bit_count() == 1 and tries > 2:  # ever more rarely
                 log.warning("the broker has not taken its accounts; see its log", tries=tries)

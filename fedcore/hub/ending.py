@@ -6,7 +6,7 @@ from fedcore.bus.hub import Hub
 from fedcore.bus.journal import Committed, Entry
 from fedcore.bus.messages import ENDED, Notice
 from fedcore.bus.streams import stashes
-from fedcore.bus.values import Value
+from fedcore.values import Value
 
 END, RESULTS = "end", "results"  # the scopes that outlast the run
 

@@ -1,4 +1,4 @@
-"""Adding, listing and revoking a hub's sites."""
+"""Adding, listing and revoking a hub's sites and submitters."""
 
 import asyncio
 import secrets
@@ -8,12 +8,12 @@ from typing import Literal, NamedTuple
 
 import bcrypt
 
-from fedcore.bus.accounts import site_user
+from fedcore.bus.accounts import user_of
 from fedcore.bus.connection import Login
 from fedcore.bus.hub import Hub
 from fedcore.bus.link import Link
 from fedcore.bus.messages import SiteStatus
-from fedcore.bus.register import Door, Entry, Member, Register
+from fedcore.bus.register import Door, Entry, Member, Register, Role, Way
 from fedcore.errors import FedcoreError, InputError, listing, suggestion
 from fedcore.federation.presence import ROLL_CALL
 
@@ -26,30 +26,40 @@ class Listed(NamedTuple):
     state: Literal["Connected", "Away", "Revoked"]
     since: datetime | None  # when it was added or revoked; None for a site of "fedcore hub run --site"
     datasets: list[str]
+    version: str | None = None
 
 
 class Membership:
-    def __init__(self, link: Link) -> None:
-        self._link, self._register = link, Register(link)
+    def __init__(self, link: Link, role: Role = "site") -> None:
+        self._link, self._register, self._role = link, Register(link), role
 
-    async def credentials_for(self, name: str) -> tuple[Login, Entry | None]:
+    async def ways_in(self) -> tuple[Way, Way | None]:
+        """Straight to the broker, and over a WebSocket."""
+        door = (await self._doors())[-1]
+        return Way(url=door.url, authority=door.authority), door.web
+
+    async def credentials_for(self, name: str, by_websocket: bool = False) -> tuple[Login, Entry | None]:
         """They are of no use until they are admitted, so that they can be saved first."""
-        doors, earlier = await self._doors(), await self._register.entry(name)
-        if earlier.member.password_hash if earlier else name in doors[-1].own_sites:
-            raise InputError(f'The hub already has a site "{name}". To give it new credentials, revoke it first.')
-        password = secrets.token_hex(24)
-        return Login(url=doors[-1].url, user=site_user(name), password=password, authority=doors[-1].authority), earlier
+        (straight, web), earlier = await self.ways_in(), await self._register.entry(name, self._role)
+        if earlier.member.password_hash if earlier else name in await self._own():
+            raise InputError(
+                f'The hub already has a {self._role} "{name}". To give it new credentials, revoke it first.'
+            )
+        if (way := web if by_websocket else straight) is None:
+            raise InputError(
+                'The hub has no wss:// address. Give "fedcore hub run" --websocket, or its chart an ingress.'
+            )
+        return Login(**dict(way), user=user_of(name, self._role), password=secrets.token_hex(24)), earlier
 
-    async def admit(self, name: str, login: Login, after: Entry | None) -> Entry:
-        return await self._enter(
-            name, bcrypt.hashpw(login.password.encode(), bcrypt.gensalt(HASH_COST)).decode(), after
-        )
+    async def admit(self, name: str, login: Login, after: Entry | None, key: str | None = None) -> Entry:
+        password_hash = bcrypt.hashpw(login.password.encode(), bcrypt.gensalt(HASH_COST)).decode()
+        return await self._enter(name, password_hash, after, key)
 
     async def revoke(self, name: str) -> Entry:
         if name not in (known := await self._everyone()):
             hint = suggestion(name, known) if known else "It has none yet."
-            raise InputError(f'The hub has no site "{name}". {hint}')
-        earlier = await self._register.entry(name)
+            raise InputError(f'The hub has no {self._role} "{name}". {hint}')
+        earlier = await self._register.entry(name, self._role)
         return earlier if earlier and not earlier.member.password_hash else await self._enter(name, None, earlier)
 
     async def until_in_force(self, entry: Entry) -> None:
@@ -75,21 +85,24 @@ class Membership:
             member, status = members.get(name), heard.get(name)
             since = member.since if member else None
             if status:  # whatever the register says, so that a revocation that is not in force shows
-                found.append(Listed(name, "Connected", since, status.datasets))
+                found.append(Listed(name, "Connected", since, status.datasets, status.release))
             else:
                 found.append(Listed(name, "Revoked" if member and not member.password_hash else "Away", since, []))
         return found
 
-    async def _enter(self, name: str, password_hash: str | None, after: Entry | None) -> Entry:
-        member = Member(name=name, password_hash=password_hash, since=datetime.now(UTC))
+    async def _enter(self, name: str, password_hash: str | None, after: Entry | None, key: str | None = None) -> Entry:
+        member = Member(name=name, password_hash=password_hash, since=datetime.now(UTC), role=self._role, key=key)
         entry = await self._register.enter(member, after)
         if entry is None or entry.member != member:
-            raise InputError(f'Someone else has just changed the site "{name}". See "fedcore site list".')
+            raise InputError(f'Someone else has just changed "{name}". See "fedcore {self._role} list".')
         return entry
 
     async def _everyone(self) -> dict[str, Member | None]:
-        own = dict.fromkeys((await self._doors())[-1].own_sites)
-        return own | {entry.member.name: entry.member async for entry in self._register.entries()}
+        members = {e.member.name: e.member async for e in self._register.entries() if e.member.role == self._role}
+        return dict.fromkeys(await self._own()) | members
+
+    async def _own(self) -> list[str]:
+        return (await self._doors())[-1].own_sites if self._role == "site" else []
 
     async def _doors(self) -> list[Door]:
         """The last has the latest news."""

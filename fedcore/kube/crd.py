@@ -13,7 +13,6 @@ from pydantic import BaseModel
 from fedcore.kube.resource import GROUP, PLURAL, VERSION
 from fedcore.kube.status import Status
 from fedcore.spec.experiment import Metadata, Spec
-from fedcore.spec.loading import NOT_YET
 
 Schema = dict[str, Any]
 
@@ -77,9 +76,8 @@ def _spec() -> Schema:
     uploaded = _refused('names a file, which only "fedcore submit" can upload.')
     fields["model"]["properties"]["weights"] |= uploaded
     fields["concepts"]["properties"]["dictionary"] |= uploaded
-    for name in sorted(NOT_YET):  # an unknown field would be dropped in silence, unless the client asks for a check
-        refusal = _refused("is not available in this version of fedcore. Remove it.")
-        fields[name.removeprefix("spec.")] = {"type": "object", **ANYTHING, **refusal}
+    # A rule cannot see a field without a type, and an analysis with no settings must not be dropped.
+    fields["analyses"]["additionalProperties"] |= {"type": "object", "nullable": True}
     fields["suspend"] = {"description": "Pauses the run. It is the only field that may change.", "type": "boolean"}
     return spec
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from fedcore.bus.messages import Request, Wish
 from fedcore.hub.control import request_for
-from fedcore.spec.loading import experiment_from
+from fedcore.spec.loading import as_text, experiment_from
 from fedcore.training.baselines import check_can_pool
 
 GROUP, VERSION, PLURAL = "fedcore.dev", "v1alpha1", "experiments"
@@ -54,7 +54,7 @@ class Resource:
         shown = {name: text for name, text in annotations.items() if name == "description"}
         metadata = {"name": self.name, "annotations": shown | {OWNER: self._owner_of(self.run)}}
         spec = _with_empty_fields(self.content, _parsed(annotations.get(APPLIED, "")))["spec"]
-        spec = {name: _as_text(value) for name, value in spec.items() if name != "suspend"}
+        spec = {name: as_text(value) for name, value in spec.items() if name != "suspend"}
         experiment = experiment_from({"metadata": metadata, "spec": spec})
         check_can_pool(experiment.spec.evaluation, pool=None)
         return request_for(experiment, self.run).model_copy(update={"wish": self.wish})
@@ -80,11 +80,3 @@ def _with_empty_fields(stored: Any, applied: Any) -> Any:
         return stored
     empty = {name: None for name, value in applied.items() if value is None}
     return empty | {name: _with_empty_fields(value, applied.get(name)) for name, value in stored.items()}
-
-
-def _as_text(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _as_text(part) for name, part in value.items()}
-    if isinstance(value, list):
-        return list(map(_as_text, value))
-    return value if value is None or isinstance(value, str) else json.dumps(value)

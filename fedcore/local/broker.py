@@ -9,12 +9,12 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from fedcore.bus.accounts import server_config
-from fedcore.bus.register import Door
+from fedcore.bus.register import Door, Way
 from fedcore.errors import InputError
 from fedcore.files import write_private
 from fedcore.hub.doorkeeper import Doorkeeper
 from fedcore.local.certificates import certify
-from fedcore.local.deployment import BROKER, Logins
+from fedcore.local.deployment import BROKER, KEEPS_ITS_PAGES, Logins
 from fedcore.local.nats_server import server_version
 from fedcore.local.processes import Processes, Program
 
@@ -29,6 +29,7 @@ class Broker:
         interface = LOOPBACK if host in (LOOPBACK, "localhost") else "0.0.0.0"
         self.logins = logins = _logins(folder, sites, port or outer_port, interface)
         self.work, self.url, self._server = folder.absolute() / "work", logins.hub.url, server
+        self.web: Way | None = None
         self.work.mkdir(mode=0o700, exist_ok=True)
         can_sync = server_version(server) >= (2, 10)
         self._config = server_config(logins.port, logins.hub, {}, can_sync)
@@ -42,9 +43,21 @@ class Broker:
             self.logins = Logins(port=logins.port, hub=logins.hub.model_copy(update=secure), sites=own)
             self.url = f"tls://{host}:{outer_port or logins.port}"
 
+    def open_websocket(self, port: int) -> None:
+        """With the same certificate."""
+        _check_free(self._config["host"], port, "--websocket", is_taken=port == self.logins.port)
+        self._config["websocket"] = {
+            "host": self._config["host"],
+            "port": port,
+            "tls": self._config["tls"],
+            "handshake_timeout": "10s",
+        }
+        url = f"wss://{urlsplit(self.url).hostname}{'' if port == 443 else f':{port}'}"
+        self.web = Way(url=url, authority=self.logins.hub.authority)
+
     def program(self) -> Program:
         """It lets no site in until its doorkeeper has read which are revoked."""
-        return Program(BROKER, [self._server, "--config", self._write(self._config)])
+        return Program(BROKER, [self._server, "--config", self._write(self._config)], KEEPS_ITS_PAGES)
 
     def doorkeeper(self, processes: Processes) -> Doorkeeper:
         def reconfigure(accounts: dict[str, Any]) -> None:
@@ -53,7 +66,7 @@ class Broker:
                 running.send_signal(signal.SIGHUP)
 
         hub, own = self.logins.hub, self.logins.sites
-        door = Door(name="hub", url=self.url, authority=hub.authority, own_sites=sorted(own))
+        door = Door(name="hub", url=self.url, authority=hub.authority, web=self.web, own_sites=sorted(own))
         return Doorkeeper(hub, door, own, reconfigure)
 
     def _write(self, config: dict[str, Any]) -> Path:
@@ -75,11 +88,17 @@ def _logins(folder: Path, sites: list[str], port: int | None, interface: str) ->
     logins = Logins.fresh([*sites, *(earlier.sites if earlier else [])], port or (earlier.port if earlier else None))
     if earlier and earlier.port == logins.port:
         logins = Logins(port=logins.port, hub=earlier.hub, sites=logins.sites | earlier.sites)
+    _check_free(interface, logins.port, "--port")
+    logins.write(folder / LOGINS)
+    return logins
+
+
+def _check_free(interface: str, port: int, flag: str, is_taken: bool = False) -> None:
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            probe.bind((interface, logins.port))
+            if is_taken:
+                raise OSError(0, "it is the broker's own")
+            probe.bind((interface, port))
         except OSError as error:
-            raise InputError(f"Cannot listen on port {logins.port}: {error.strerror}. Give another --port.") from None
-    logins.write(folder / LOGINS)
-    return logins
+            raise InputError(f"Cannot listen on port {port}: {error.strerror}. Give another {flag}.") from None

@@ -2,8 +2,13 @@
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fedcore.spec.experiment import Spec
 
 CORES_PER_WORKER = 4  # with fewer, another copy of the models costs more memory than it saves time
+LIGHT_SIZE, SITES_PER_LIGHT_WORKER, MEMORY_PER_LIGHT_WORKER = 64, 2, 2 * 2**30
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -21,8 +26,13 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return max(1, min(limits))
 
 
-def workers_and_threads(sites: int, cores: int) -> tuple[int, int]:
-    workers = min(sites, max(1, cores // CORES_PER_WORKER))
+def workers_and_threads(sites: int, cores: int, spec: "Spec | None" = None) -> tuple[int, int]:
+    """Light work hardly gains from a second thread, so it gets a worker for each core, as far as the memory goes."""
+    workers = max(1, cores // CORES_PER_WORKER)
+    if spec and spec.model.name == "small_cnn" and spec.model.image_size <= LIGHT_SIZE and spec.concepts is None:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        workers = max(workers, min(cores, sites // SITES_PER_LIGHT_WORKER, memory // MEMORY_PER_LIGHT_WORKER))
+    workers = min(sites, workers)
     return workers, cores // workers
 
 

@@ -10,14 +10,17 @@ from typing import Self
 
 from fedcore.bus.accounts import server_config, site_user
 from fedcore.bus.connection import Login
+from fedcore.bus.settings import Settings
 from fedcore.federation.host import SiteSettings
-from fedcore.federation.settings import CoordinatorSettings, HostedSite, Settings, WorkerSettings
+from fedcore.federation.settings import CoordinatorSettings, HostedSite, WorkerSettings
 from fedcore.files import write_private
 from fedcore.local.cores import thread_limits, usable_cores, workers_and_threads
 from fedcore.local.nats_server import server_version
 from fedcore.local.processes import Program
+from fedcore.spec.experiment import Spec
 
 BROKER = "nats-server"
+KEEPS_ITS_PAGES = {"GODEBUG": "madvdontneed=0"}  # until the kernel wants them, or each round faults them in again
 
 
 class Logins(Settings):
@@ -38,13 +41,13 @@ class Deployment:
     def broker(self, server: Path) -> Program:
         path, logins, can_sync = self._folder / "nats.conf", self.logins, server_version(server) >= (2, 10)
         write_private(path, json.dumps(server_config(logins.port, logins.hub, logins.sites, can_sync), indent=1))
-        return Program(BROKER, [server, "--config", path, "--store_dir", self._folder / "broker"])
+        return Program(BROKER, [server, "--config", path, "--store_dir", self._folder / "broker"], KEEPS_ITS_PAGES)
 
     def coordinator(self, name: str = "coordinator") -> Program:
         return service(self._folder, name, CoordinatorSettings(login=self.logins.hub, name=name), threads=1)
 
-    def workers(self, sites: list[SiteSettings]) -> list[Program]:
-        count, threads = workers_and_threads(len(sites), usable_cores())
+    def workers(self, sites: list[SiteSettings], spec: Spec | None = None) -> list[Program]:
+        count, threads = workers_and_threads(len(sites), usable_cores(), spec)
         hosted = [HostedSite(login=self.logins.sites[site.name], site=site) for site in sites]
         return [
             service(self._folder, f"worker-{index + 1}", WorkerSettings(sites=hosted[index::count]), threads)

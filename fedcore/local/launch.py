@@ -1,6 +1,6 @@
 """`fedcore run`: checks the input, starts the programs, follows the run, and writes its folder."""
 
-import asyncio
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
@@ -13,6 +13,7 @@ from fedcore.data.manifest import Manifest, Progress, pooled
 from fedcore.errors import FedcoreError, InputError
 from fedcore.hub.control import Control, Standing, failure_of, request_for
 from fedcore.local.deployment import Deployment, Logins
+from fedcore.local.estimating import Estimate, estimate
 from fedcore.local.locking import held
 from fedcore.local.nats_server import find_server
 from fedcore.local.processes import Processes
@@ -25,7 +26,7 @@ from fedcore.models.classifier import Upload
 from fedcore.pipeline import Results
 from fedcore.report.folder import plot_round, write_run_folder
 from fedcore.spec.experiment import Experiment, Spec
-from fedcore.waiting import first_of
+from fedcore.waiting import first_of, to_the_end
 
 MOST_ASKS = 4  # nobody else will free this machine's memory, so a run that lacks it should fail
 MOST_NAMED = 5
@@ -42,9 +43,7 @@ def run_locally(
     experiment: Experiment, sources: Sources, out: Path, watcher: Watcher, upload: Upload | None = None
 ) -> None:
     """Starts a run in `out`, or resumes the same run there. Nothing is made until the input has been checked."""
-    sources = sources.without(experiment.spec.participation.exclude or [])
-    experiment, workspace = experiment.for_sites(len(sources.paths)), Workspace(out)
-    _check_quorum(experiment.spec)
+    (experiment, sources), workspace = _fitted(experiment, sources), Workspace(out)
     held_out = check_held_out(sources.paths, experiment.spec)
     pools = [POOL] if "centralised" in (experiment.spec.evaluation.baselines or []) else []
     weights = upload.digest() if upload else None
@@ -75,22 +74,39 @@ def run_locally(
             sites = [workspace.site(name, {experiment.spec.dataset: path}) for name, path in sources.paths.items()]
             sites += [workspace.site(pool, {}) for pool in pools]
             with Processes(workspace.logs, [lock]) as processes:
-                for program in (deployment.broker(server), deployment.coordinator(), *deployment.workers(sites)):
+                workers = deployment.workers(sites, experiment.spec)
+                for program in (deployment.broker(server), deployment.coordinator(), *workers):
                     processes.start(program)
                 request = request_for(experiment, identity.id, MOST_ASKS, *pools)
                 following = _follow(deployment.logins.hub, request, upload, processes, watcher, out)
-                outcome = asyncio.run(first_of(following, supervise(processes, out, watcher.say)))
+                outcome = to_the_end(first_of(following, supervise(processes, out, watcher.say)))
             if isinstance(outcome, Standing):
                 raise _failure(outcome, workspace, is_new=earlier is None)
             watcher.show("Writing the report", 0)
-            write_run_folder(outcome, out)
+            write_run_folder(outcome, out, sources.described())
         workspace.tidy()
 
 
-def _check_quorum(spec: Spec) -> None:
-    quorum, sites = spec.participation.quorum, spec.participation.sites
+def estimate_locally(experiment: Experiment, sources: Sources, watcher: Watcher, upload: Upload | None) -> Estimate:
+    """Checks the input as a run would, and makes no folder."""
+    experiment, sources = _fitted(experiment, sources)
+    check_held_out(sources.paths, spec := experiment.spec)
+    manifests = _read_data(sources, spec, watcher)
+    _fetch_models(spec, watcher)
+    watcher.show("Timing a few examples", 0)
+    return estimate(spec, manifests, _classes_of(manifests, spec), upload)
+
+
+def _fitted(experiment: Experiment, sources: Sources) -> tuple[Experiment, Sources]:
+    sources = sources.without(experiment.spec.participation.exclude or [])
+    quorum, sites = experiment.spec.participation.quorum, len(sources.paths)
     if quorum and quorum > sites:
         raise InputError(f"spec.participation.quorum is {quorum}, but there are only {sites} sites. Lower it.")
+    return experiment.for_sites(sites), sources
+
+
+def _classes_of(manifests: dict[str, Manifest], spec: Spec) -> list[str]:
+    return agree_on_classes(({example.label for example in own.examples} for own in manifests.values()), spec)
 
 
 def _read_data(sources: Sources, spec: Spec, watcher: Watcher) -> dict[str, Manifest]:
@@ -98,13 +114,23 @@ def _read_data(sources: Sources, spec: Spec, watcher: Watcher) -> dict[str, Mani
         return lambda done, total: watcher.show(f"Reading {what}", done / total)
 
     manifests = sources.scan(spec, progress_of)
-    skipped = sorted((sources.paths[site] / file, why) for site in manifests for file, why in manifests[site].skipped)
-    for path, reason in skipped[:MOST_NAMED]:
-        watcher.say(f"Skipping {path}: {reason}.")
+    skipped = sorted(
+        (_placed(sources.paths[site], file), why) for site in manifests for file, why in manifests[site].skipped
+    )
+    for place, reason in skipped[:MOST_NAMED]:
+        watcher.say(f"Skipping {place}: {reason}.")
     if len(skipped) > MOST_NAMED:
         watcher.say(f'Skipping {len(skipped) - MOST_NAMED} more files. "fedcore data check PATH" lists them all.')
-    agree_on_classes({example.label for manifest in manifests.values() for example in manifest.examples}, spec)
+    for path, warning in dict.fromkeys(
+        (sources.paths[site], one) for site in manifests for one in manifests[site].warnings
+    ):
+        watcher.say(f"Warning about {path}: {warning}")
+    _classes_of(manifests, spec)
     return manifests
+
+
+def _placed(path: Path, file: str) -> str:
+    return str(path / file) if os.path.lexists(path / file) else f"{path}, {file}"
 
 
 def _fetch_models(spec: Spec, watcher: Watcher) -> None:

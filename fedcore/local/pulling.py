@@ -1,5 +1,7 @@
 """A finished run's results, from the broker into a run folder. `fedcore run` and `fedcore pull` both end here."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from fedcore.bus.codec import decode
@@ -8,7 +10,6 @@ from fedcore.hub.control import Control, Standing
 from fedcore.local.locking import held
 from fedcore.local.workspace import ELSEWHERE, Workspace
 from fedcore.pipeline import Results
-from fedcore.report.folder import write_run_folder
 
 
 async def results_of(control: Control, standing: Standing) -> Results:
@@ -16,13 +17,32 @@ async def results_of(control: Control, standing: Standing) -> Results:
     if parcel is None:
         advice = "" if standing.has_ended else f' "fedcore watch {request.name}" waits for them.'
         raise FedcoreError(f'The run "{request.name}" has no results: it is {standing.state}.{advice}')
-    return decode(Results, await control.hub.kept(request.id).get(parcel))
+    return await _with_releases(decode(Results, await control.hub.kept(request.id).get(parcel)), control, request.id)
 
 
-def save_pulled(run: str, results: Results, out: Path) -> None:
+async def _with_releases(results: Results, control: Control, run: str) -> Results:
+    """The names and pictures that the sites' people have sent since the run ended."""
+    if not (findings := results.findings):
+        return results
+    concepts = {concept.id: concept for concept in findings.concepts}
+    for site in results.census.keeping_results:
+        async for released in control.hub.released(site, run):
+            for concept in (concepts[name] for name in concepts.keys() & {*released.names, *dict(released.pictures)}):
+                named = concept.named_at | {site: released.names.get(concept.id, concept.named_at.get(site, ""))}
+                pictures = [(site, jpeg) for name, jpeg in released.pictures if name == concept.id]
+                changes = {
+                    "named_at": {by: name for by, name in named.items() if name},
+                    "gallery": list(dict.fromkeys([*concept.gallery, *pictures])),
+                }
+                concepts[concept.id] = concept.model_copy(update=changes)
+    return results.model_copy(update={"findings": findings.model_copy(update={"concepts": list(concepts.values())})})
+
+
+@contextmanager
+def claimed(run: str, results: Results, out: Path) -> Iterator[None]:
     workspace = Workspace(out)
     workspace.identity()
     with held(out):
         if (workspace.identity() or workspace.claim(results.experiment, {}, run)).id != run:
             raise InputError(f"{out} holds a different run. {ELSEWHERE}")
-        write_run_folder(results, out)
+        yield

@@ -1,6 +1,7 @@
 """Where a simulation's sites get their data: one dataset dealt out, or a path each."""
 
 import json
+import shlex
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -8,10 +9,11 @@ from pathlib import Path
 from typing import Self
 
 from fedcore.bus.subjects import is_site_name
-from fedcore.data.dataset import scan
 from fedcore.data.manifest import Manifest, Progress
+from fedcore.data.scanning import scan, spec_of
 from fedcore.data.shards import Sharding
 from fedcore.errors import InputError, suggestion
+from fedcore.report.summary import Local
 from fedcore.spec.experiment import Spec
 
 FORMAT = 1
@@ -22,11 +24,24 @@ class Sources:
     offered: dict[str, Path]  # by site
     sharding: Sharding | None = None  # set when they all name the same dataset
     excluded: tuple[str, ...] = ()
+    limit: int | None = None  # of the examples that are read from each dataset
 
     @cached_property
     def paths(self) -> dict[str, Path]:
         """Of the sites that take part."""
         return {site: path for site, path in self.offered.items() if site not in self.excluded}
+
+    @classmethod
+    def given(
+        cls, spec: Spec, data: Path | None, sites: int | None, split: str | None, pairs: list[str], limit: int | None
+    ) -> Self:
+        """As `fedcore run` takes them."""
+        count = sites or (spec.participation.sites if "sites" in spec.participation.model_fields_set else None)
+        if pairs and not (data or sites or split):
+            return replace(cls.named(pairs), limit=limit)
+        if data and count and not pairs:
+            return replace(cls.dealt(data, count, Sharding.parse(split or "iid")), limit=limit)
+        raise InputError("Give either --data PATH --sites N, or --site NAME=PATH for each site.")
 
     @classmethod
     def dealt(cls, path: Path, sites: int, sharding: Sharding) -> Self:
@@ -48,15 +63,25 @@ class Sources:
             if stored["format"] != FORMAT:
                 raise InputError(f"{path} was written by a newer fedcore. Upgrade fedcore.")
             sharding = None if stored["sharding"] is None else Sharding(**stored["sharding"])
-            return cls({site: Path(given) for site, given in stored["paths"].items()}, sharding)
+            return cls(
+                {site: Path(given) for site, given in stored["paths"].items()}, sharding, limit=stored.get("limit")
+            )
         except (ValueError, TypeError, KeyError, AttributeError):
             raise InputError(f"{path} is damaged. Copy it again from the run that made it.") from None
 
     def as_json(self) -> str:
         paths = {site: str(path.resolve()) for site, path in self.offered.items()}
-        return json.dumps(
-            {"format": FORMAT, "paths": paths, "sharding": self.sharding and asdict(self.sharding)}, indent=1
-        )
+        stored = {"format": FORMAT, "paths": paths, "sharding": self.sharding and asdict(self.sharding)}
+        return json.dumps(stored | ({"limit": self.limit} if self.limit else {}), indent=1)
+
+    def described(self) -> Local:
+        """Without the paths, as a report is passed around."""
+        if self.sharding:
+            data = ["--data", "PATH", "--sites", str(len(self.offered)), "--split", str(self.sharding)]
+        else:
+            data = [word for site in self.offered for word in ("--site", f"{site}=PATH")]
+        limit = ["--limit", str(self.limit)] if self.limit else []
+        return Local(shlex.join(["fedcore", "run", "experiment.yaml", *data, *limit, "--out", "RUN"]), self.limit)
 
     def moved(self, places: list[str]) -> Self:
         """Each is NAME=PATH, or for a dataset that is dealt out, its PATH."""
@@ -74,7 +99,7 @@ class Sources:
         return replace(self, excluded=tuple(sites))
 
     def check_apart_from(self, out: Path) -> None:
-        for path in self.paths.values():
+        for path in {spec_of(path).path for path in set(self.paths.values())}:
             if out.resolve().is_relative_to(path.resolve()):
                 raise InputError(
                     f"{out} lies inside the data, {path}, and would be read as a class. Give another --out."
@@ -82,8 +107,8 @@ class Sources:
 
     def scan(self, spec: Spec, progress_of: Callable[[str], Progress]) -> dict[str, Manifest]:
         if self.sharding is None:
-            return {site: scan(path, spec.classes, progress_of(site)) for site, path in self.paths.items()}
-        whole = scan(next(iter(self.paths.values())), spec.classes, progress_of("the data"))
+            return {site: scan(path, spec.classes, progress_of(site), self.limit) for site, path in self.paths.items()}
+        whole = scan(next(iter(self.paths.values())), spec.classes, progress_of("the data"), self.limit)
         hands = self.sharding.deal(whole, len(self.offered), spec.seed)
         return {site: hand for site, hand in zip(self.offered, hands, strict=True) if site in self.paths}
 
@@ -94,7 +119,8 @@ class Sources:
 
 
 def site_and_path(pair: str) -> tuple[str, Path]:
-    name, _, path = pair.partition("=")
+    rest, _, path = pair[1:].partition("=")
+    name = pair[:1] + rest  # which may begin with "="
     if not (is_site_name(name) and path):
         raise InputError(f"--site cannot be {pair!r}. Give a short name and a path, as in --site tartu=photos.")
     return name, Path(path).expanduser()

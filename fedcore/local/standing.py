@@ -10,10 +10,10 @@ from fedcore.bus.link import connect
 from fedcore.bus.register import Register
 from fedcore.bus.runs import Runs
 from fedcore.bus.subjects import token
-from fedcore.data.dataset import LAYOUT
+from fedcore.data.scanning import LAYOUT
 from fedcore.errors import InputError
-from fedcore.federation.gate import Policy
 from fedcore.federation.host import SiteSettings
+from fedcore.federation.policy import OWNERS
 from fedcore.federation.settings import CoordinatorSettings, HostedSite, WorkerSettings
 from fedcore.files import cache_folder
 from fedcore.hub.address import HUB_SETTINGS
@@ -24,6 +24,7 @@ from fedcore.local.nats_server import find_server
 from fedcore.local.processes import Processes
 from fedcore.local.sources import site_and_path
 from fedcore.local.supervision import supervise
+from fedcore.spec.dataset import DatasetSpec
 from fedcore.waiting import first_of
 
 
@@ -32,6 +33,7 @@ class Options(NamedTuple):
     with_workers: bool
     port: int | None
     address: str | None
+    web_port: int | None = None
 
 
 def run_hub(folder: Path, pairs: list[str], options: Options, say: Callable[[str], None]) -> None:
@@ -39,9 +41,13 @@ def run_hub(folder: Path, pairs: list[str], options: Options, say: Callable[[str
     sites = [_site(folder, name, datasets) for name, datasets in _datasets(pairs).items()]
     if not (folder / LOGINS).exists() and (folder.is_file() or any(folder.glob("[!.]*"))):
         raise InputError(f"{folder} exists and is not a hub's folder. Give a new or empty one.")
+    if options.web_port and not options.address:
+        raise InputError("--websocket needs the name by which sites reach the hub. Add --address HOST.")
     server = find_server(say)
     with held(folder) as lock:
         broker = Broker(folder, server, [site.name for site in sites], options.port, options.address)
+        if options.web_port:
+            broker.open_websocket(options.web_port)
         logins = broker.logins
         CoordinatorSettings(login=logins.hub).write(folder / HUB_SETTINGS)
         for site in sites:
@@ -60,7 +66,8 @@ def run_hub(folder: Path, pairs: list[str], options: Options, say: Callable[[str
                         say(f"{site.name} has been revoked, so its worker here is refused. Leave its --site out.")
                     else:
                         say(f"{site.name} has: {', '.join(site.datasets)}")
-            say(f"The hub is up at {broker.url}. Submit to it with: fedcore submit EXPERIMENT.yaml --hub {folder}")
+            urls = " and ".join([broker.url, *([broker.web.url] if broker.web else [])])
+            say(f"The hub is up at {urls}. Submit to it with: fedcore submit EXPERIMENT.yaml --hub {folder}")
             await asyncio.Future()
 
         with Processes(folder / "logs", [lock], is_standing=True) as processes:
@@ -76,12 +83,13 @@ def _datasets(pairs: list[str]) -> dict[str, dict[str, Path]]:
         if not path.exists():
             raise InputError(f"{path} does not exist. {LAYOUT}")
         path = path.absolute()
-        name = re.sub(r"\.(npz|csv|tsv)$", "", path.name if path.name != ".." else path.resolve().name)
+        name = re.sub(r"\.(npz|csv|tsv|ya?ml)$", "", path.name if path.name != ".." else path.resolve().name)
         if by_site.setdefault(site, {}).setdefault(name, path) != path:
             raise InputError(f'{site} has two datasets called "{name}". Rename one, or link to it under another name.')
     return by_site
 
 
 def _site(folder: Path, name: str, datasets: dict[str, Path]) -> SiteSettings:
-    state, owner = folder.absolute() / "work" / "sites" / token(name), Policy(thumbnails=True)
-    return SiteSettings(name=name, datasets=datasets, state=state, cache=cache_folder() / "segments", policy=owner)
+    state = folder.absolute() / "work" / "sites" / token(name)
+    specs = {dataset: DatasetSpec(path=path) for dataset, path in datasets.items()}
+    return SiteSettings(name=name, datasets=specs, state=state, cache=cache_folder() / "segments", policy=OWNERS)

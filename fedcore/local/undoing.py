@@ -13,7 +13,10 @@ from fedcore.spec.experiment import Experiment
 
 def repair_of(folder: Path, site: str, rounds: int) -> tuple[Experiment, Upload]:
     earlier, model, sites = read_experiment(folder), read_model(folder), read_summary(folder)["sites"]
-    contributions = read_contributions(folder, model)
+    contributions, privacy = read_contributions(folder, model), earlier.spec.privacy
+    if privacy.secure_aggregation or (privacy.noise_multiplier and privacy.level == "site"):
+        why = "secure aggregation hid them" if privacy.secure_aggregation else "that would void the run's ε"
+        raise InputError(f"A site's updates cannot be subtracted, as {why}. Run again, with participation.exclude.")
     if site not in sites:
         raise InputError(f'The run in {folder} has no site "{site}". {suggestion(site, sites)}')
     if site not in contributions.sites:
@@ -31,7 +34,8 @@ def repair_of(folder: Path, site: str, rounds: int) -> tuple[Experiment, Upload]
         participation["quorum"] = min(participation["quorum"], len(sites) - 1)
     mark = hashlib.sha256(repr([weights_digest(model.weights), site, rounds]).encode()).hexdigest()[:6]
     written["metadata"]["name"] = f"{earlier.metadata.name[:50].rstrip('.-')}-undo-{mark}"
-    undoing = Undoing(run=earlier.metadata.name, site=site, contributions=contributions)
+    spent = {name: own["spent"] for name, own in read_summary(folder)["privacy"].get("bySite", {}).items()}
+    undoing = Undoing(run=earlier.metadata.name, site=site, contributions=contributions, spent=spent or None)
     dictionary = None
     if concepts := spec.get("concepts"):
         concepts.pop("followEvery", None)

@@ -8,16 +8,17 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from fedcore.bus.subjects import token
-from fedcore.bus.values import Value
 from fedcore.data.dataset import freeze
 from fedcore.data.manifest import Manifest
 from fedcore.errors import InputError
-from fedcore.federation.gate import Policy
 from fedcore.federation.host import SiteSettings
+from fedcore.federation.policy import OWNERS
 from fedcore.files import cache_folder, write_whole
 from fedcore.local.sources import Sources
-from fedcore.report.folder import SUMMARY
+from fedcore.report.folder import SITES, SUMMARY, records_folder
+from fedcore.spec.dataset import DatasetSpec
 from fedcore.spec.experiment import Experiment
+from fedcore.values import Value
 
 ELSEWHERE = "Give another --out, or delete that folder."
 
@@ -82,9 +83,10 @@ class Workspace:
         write_whole(self.sources, sources.as_json())
 
     def site(self, name: str, datasets: dict[str, Path]) -> SiteSettings:
-        state = self.work.absolute() / "sites" / token(name)
-        owner = Policy(thumbnails=True)  # a simulation has one owner, who may see everything
-        return SiteSettings(name=name, datasets=datasets, state=state, cache=cache_folder() / "segments", policy=owner)
+        state, records = self.work.absolute() / "sites" / token(name), records_folder(self.folder.absolute(), name)
+        cache = cache_folder() / "segments"
+        specs = {dataset: DatasetSpec(path=path) for dataset, path in datasets.items()}
+        return SiteSettings(name=name, datasets=specs, state=state, cache=cache, records=records, policy=OWNERS)
 
     def tidy(self) -> None:
         shutil.rmtree(self.work, ignore_errors=True)
@@ -92,7 +94,8 @@ class Workspace:
     def give_up(self) -> None:
         """Frees the folder of a run that never began, so that the corrected command can use it."""
         self.tidy()
-        shutil.rmtree(self.logs, ignore_errors=True)
+        for folder in (self.logs, self.folder / SITES):
+            shutil.rmtree(folder, ignore_errors=True)
         self.sources.unlink(missing_ok=True)
         self._identity.unlink()
 

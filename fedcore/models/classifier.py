@@ -2,20 +2,22 @@
 
 import hashlib
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from pydantic import ValidationError, field_validator
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from fedcore.bus.values import Array, Value
 from fedcore.data.framing import IMAGENET_MEAN, IMAGENET_STD, Framing
 from fedcore.data.tokenising import Tokenising
 from fedcore.errors import InputError
 from fedcore.files import write_whole
+from fedcore.models.accounts import Query
 from fedcore.models.contributions import Contributions
 from fedcore.spec.model import HeadLayer, is_model_name
+from fedcore.spec.privacy import Spend
+from fedcore.values import Array, IfSet, Value
 
 Weights = dict[str, Array]
 
@@ -57,6 +59,10 @@ class Card(Value):
     def is_plugin(self) -> bool:
         return self.architecture.startswith("plugin:")
 
+    @property
+    def models_used(self) -> list[str]:
+        return [self.architecture]
+
     @field_validator("architecture")
     @classmethod
     def _names_installed_code(cls, name: str) -> str:
@@ -69,6 +75,7 @@ class Undoing(Value):
     run: str  # the name of the one that is undone
     site: str
     contributions: Contributions  # up to its best round
+    spent: Annotated[dict[str, list[Spend]] | None, IfSet] = None  # of each site's privacy, by that run
 
 
 class Upload(Value):
@@ -78,6 +85,7 @@ class Upload(Value):
     card: Card | None = None  # if fedcore wrote that file
     undoing: Undoing | None = None  # if it is an earlier run's, from which a site is to be taken out
     dictionary: bytes | None = None  # the file of concepts to start from
+    query: Annotated[Query | None, IfSet] = None  # if the sites are only to be asked about an earlier run's model
 
     def digest(self) -> str:
         more = {"/dictionary": np.frombuffer(self.dictionary, np.uint8)} if self.dictionary else {}

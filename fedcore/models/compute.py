@@ -2,10 +2,13 @@
 
 import os
 import warnings
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import Literal, cast, get_args
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedcore.errors import InputError, suggestion
 
@@ -44,6 +47,18 @@ def mixed_type(device: torch.device) -> torch.dtype:
     return activation_type(quickest_precision(device))
 
 
+def keep_depthwise_in_float32(network: torch.nn.Module) -> None:
+    """For training on a CPU, where most such convolutions take five to ten times as long in bfloat16."""
+
+    def in_float32(forward: Callable[[torch.Tensor], torch.Tensor], inputs: torch.Tensor) -> torch.Tensor:
+        with torch.autocast("cpu", enabled=False):
+            return forward(inputs.float()).to(inputs.dtype)
+
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.Conv2d) and layer.groups == layer.in_channels > 1:
+            layer.forward = partial(in_float32, layer.forward)  # type: ignore[method-assign]
+
+
 def activation_type(precision: Precision) -> torch.dtype:
     return torch.bfloat16 if precision == "bfloat16" else torch.float32
 
@@ -57,3 +72,11 @@ def lower(module: torch.nn.Module, precision: Precision) -> None:
         warnings.simplefilter("ignore")  # torch points to torchao, whose int8 is quick only after compiling
         weights = {torch.nn.Linear: torch.ao.quantization.per_channel_dynamic_qconfig}
         torch.ao.quantization.quantize_dynamic(module, weights, inplace=True)
+
+
+@contextmanager
+def fit_for_vmap() -> Iterator[None]:
+    """vmap would run the fused attention kernels one by one, and warns of each small operation that it runs so."""
+    with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        yield

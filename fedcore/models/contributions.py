@@ -13,9 +13,9 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from fedcore.bus.values import Array, Value
 from fedcore.errors import InputError
 from fedcore.files import replacing
+from fedcore.values import Array, Value
 
 FORMAT = 1
 

@@ -15,7 +15,7 @@ from fedcore.files import cache_folder, replacing
 from fedcore.models.backbones import check_in_timm
 from fedcore.models.networks import Network
 from fedcore.models.uploading import read_tensors
-from fedcore.models.weights import model_folder, own_copy
+from fedcore.models.weights import model_folder, note, own_copy
 from fedcore.spec.classifiers import architecture_of
 
 OLD_DENSENET = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12])")  # torchvision's files have "norm.1" for "norm1"
@@ -103,4 +103,4 @@ def _torchvisions_file(model: str, url: str) -> Path:
                 f"The model {model} is not available: {url} could not be downloaded ({error}). To use a copy of your "
                 f"own, put {name} into FOLDER/{model}/ and set FEDCORE_MODELS=FOLDER. {FROM_SCRATCH}"
             ) from None
-    return path
+    return note(model, path)

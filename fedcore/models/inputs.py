@@ -8,10 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from fedcore.data import tables
-from fedcore.data.folders import files_below, read_image
-from fedcore.data.images import UnreadableImageError
+from fedcore.data.columns import find_columns
+from fedcore.data.folders import files_below
+from fedcore.data.images import UnreadableImageError, read_image
+from fedcore.data.labels import text_digest, tidied
 from fedcore.errors import InputError
 from fedcore.models.classifier import Card
+from fedcore.spec.dataset import Columns
+from fedcore.texts import text_in
 
 Refuse = Callable[[str, str], None]  # told which input cannot be used, and why
 
@@ -33,7 +37,7 @@ def _files(path: Path, what: str) -> list[Path]:
     """A folder stands for all the files below it."""
     if not os.path.exists(path):  # noqa: PTH110  (Path.exists raises for a name that is too long)
         raise InputError(f"{path} does not exist. Give {what}, or folders of them.")
-    if not (found := list(files_below(path)) if path.is_dir() else [path]):
+    if not (found := sorted(files_below(path)) if path.is_dir() else [path]):
         raise InputError(f"{path} holds no files. Give {what}, or folders of them.")
     return found
 
@@ -41,7 +45,7 @@ def _files(path: Path, what: str) -> list[Path]:
 def _images(files: list[Path], refuse: Refuse) -> Iterator[Input]:
     for path in files:
         try:
-            yield Input(str(path), *read_image(path))
+            yield Input(str(path), *read_image(path)[:2])
         except UnreadableImageError as error:
             refuse(str(path), str(error))
 
@@ -55,10 +59,11 @@ def _texts(given: str, refuse: Refuse) -> Iterator[Input]:
     for path in _files(Path(given), "texts, text files or tables"):
         try:
             if path.suffix.lower() not in tables.SUFFIXES:
-                yield from _text(str(path), tables.text_in(path), refuse)
+                yield from _text(str(path), text_in(path), refuse)
                 continue
-            for line, cells, fault in tables.rows_of(path, tables.TEXT):
-                yield from _text(f"{path}:{line}", cells.get(tables.TEXT, ""), refuse, fault)
+            find_columns(table := tables.Table(path), Columns(), needs_labels=False)
+            for line, cells, fault in table.rows("text"):
+                yield from _text(f"{path}:{line}", cells["text"], refuse, fault)
         except InputError as error:
             refuse(str(path), str(error).removeprefix(f"{path}").strip(" ,."))
 
@@ -67,4 +72,4 @@ def _text(name: str, text: str, refuse: Refuse, fault: str | None = None) -> Ite
     if fault or not text.strip():
         refuse(name or '""', fault or "it is empty")
     else:
-        yield Input(name, tables.text_digest(text), text)
+        yield Input(name, text_digest(tidied(text)), tidied(text))

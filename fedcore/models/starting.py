@@ -9,6 +9,7 @@ import torch
 from fedcore.data.framing import IMAGENET_MEAN, IMAGENET_STD, Framing
 from fedcore.errors import FedcoreError, InputError
 from fedcore.models.adopting import adopted, relabelled
+from fedcore.models.calibrating import calibrated
 from fedcore.models.classifier import Card, Classifier, Upload
 from fedcore.models.imagenet import Recipe, pretrained
 from fedcore.models.networks import Network
@@ -32,7 +33,9 @@ def starting_classifier(spec: Spec, classes: list[str], upload: Upload | None = 
         network = build(spec, classes, upload, is_pretrained, as_it_is=is_pretrained and spec.train is None)
     if not network.card.reads_texts:
         _try_out(network.eval())
-    return Classifier(card=network.card, weights=network.weights())
+    start = Classifier(card=network.card, weights=network.weights())
+    needs_statistics = spec.privacy.noise_multiplier and not (is_pretrained or upload or network.card.reads_texts)
+    return calibrated(start, spec.seed) if needs_statistics and not network.card.is_plugin else start
 
 
 def _from_a_library(

@@ -6,22 +6,42 @@ Only JSON, tokenizer files and safetensors are fetched, one by one, so nothing t
 import hashlib
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
 from fedcore.errors import InputError
 
 CONFIG_AND_WEIGHTS = ("config.json", "model.safetensors")
+_NOTEBOOKS: list[dict[str, Path]] = []
 
 
 def model_folder(model: str, files: Sequence[str] = CONFIG_AND_WEIGHTS, or_else: str = "") -> Path:
     """The folder that holds `files` for a model such as "facebook/dinov2-small"."""
     if (folder := own_copy(model)) is None:
-        return [_download(model, name, files, or_else) for name in files][-1].parent
-    if absent := [name for name in files if not (folder / name).is_file()]:
+        folder = [_download(model, name, files, or_else) for name in files][-1].parent
+    elif absent := [name for name in files if not (folder / name).is_file()]:
         raise InputError(f"{folder} has no {absent[0]}. The model {model} needs {', '.join(files)} there.")
+    for name in files:
+        note(model, folder / name)
     return folder
+
+
+@contextmanager
+def noting() -> Iterator[dict[str, Path]]:
+    """The files that are asked for within the block, by their places in a folder of models."""
+    _NOTEBOOKS.append({})
+    try:
+        yield _NOTEBOOKS[-1]
+    finally:
+        _NOTEBOOKS.pop()
+
+
+def note(model: str, file: Path) -> Path:
+    for notebook in _NOTEBOOKS:
+        notebook[f"{model}/{file.name}"] = file
+    return file
 
 
 def own_copy(model: str) -> Path | None:
@@ -29,8 +49,13 @@ def own_copy(model: str) -> Path | None:
     return Path(root, model) if root and Path(root, model).is_dir() else None
 
 
-@cache
 def file_digest(path: Path) -> str:
+    about = path.stat()
+    return _digest(path, about.st_size, about.st_ctime_ns)
+
+
+@cache
+def _digest(path: Path, _size: int, _changed: int) -> str:
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
@@ -63,5 +88,5 @@ def _cause(error: BaseException, name: str) -> str:
             return f"the Hugging Face hub answered HTTP {status}"
         error, link = link, link.__cause__
     if os.environ.get("HF_HUB_OFFLINE", "0").lower() in ("1", "on", "yes", "true"):
-        return "it is not in the cache, and HF_HUB_OFFLINE is set"
+        return 'it is not here, and HF_HUB_OFFLINE or a site\'s "models" is set. "fedcore models fetch" gathers it'
     return f"it could not be downloaded from the Hugging Face hub ({error})"

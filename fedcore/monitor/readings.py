@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from statistics import StatisticsError, correlation, fmean
 from typing import NamedTuple, Self
 
-from fedcore.bus.values import Value
 from fedcore.monitor.tasks import ProbeSums
+from fedcore.values import Value
 
 WINDOW = 3  # rounds that are averaged, as one round's figure is noisy
 LEAST_RISE, LEAST_FALL = 0.01, 0.05  # of accuracy, and of faithfulness
@@ -27,6 +27,11 @@ class SiteReading(NamedTuple):
     faithfulness: float
     drift: float | None
 
+    @classmethod
+    def of(cls, sums: ProbeSums) -> Self:
+        drift = sums.drift / sums.compared if sums.compared else None
+        return cls(sums.area / sums.images, sums.faithfulness / sums.images, drift)
+
 
 class Reading(Value):
     round: int  # 0 for a model that was not trained here
@@ -34,25 +39,17 @@ class Reading(Value):
     images: int
     area: Spread
     faithfulness: Spread
-    sites: dict[str, SiteReading]
+    sites: dict[str, SiteReading] | None  # None under secure aggregation
 
     @classmethod
-    def of(cls, number: int, accuracy: float | None, sums: dict[str, ProbeSums]) -> Self:
-        images, parts = sum(part.images for part in sums.values()), sums.values()
+    def of(cls, number: int, accuracy: float | None, total: ProbeSums, by_site: dict[str, ProbeSums] | None) -> Self:
         return cls(
             round=number,
             accuracy=accuracy,
-            images=images,
-            area=Spread.of(images, sum(p.area for p in parts), sum(p.area_squared for p in parts)),
-            faithfulness=Spread.of(
-                images, sum(p.faithfulness for p in parts), sum(p.faithfulness_squared for p in parts)
-            ),
-            sites={
-                site: SiteReading(
-                    p.area / p.images, p.faithfulness / p.images, p.drift / p.compared if p.compared else None
-                )
-                for site, p in sums.items()
-            },
+            images=total.images,
+            area=Spread.of(total.images, total.area, total.area_squared),
+            faithfulness=Spread.of(total.images, total.faithfulness, total.faithfulness_squared),
+            sites=by_site and {site: SiteReading.of(sums) for site, sums in by_site.items()},
         )
 
 

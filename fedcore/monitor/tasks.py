@@ -6,7 +6,6 @@ import numpy as np
 from PIL import Image
 from pydantic import Field
 
-from fedcore.bus.values import Array, Value
 from fedcore.data.manifest import Example
 from fedcore.federation.site import Site
 from fedcore.federation.sums import Bounds
@@ -14,6 +13,7 @@ from fedcore.federation.tasks import Task, task
 from fedcore.models.classifier import Card, Classifier
 from fedcore.monitor.heatmaps import jpeg, overlaid
 from fedcore.spec.experiment import MOST_PROBED
+from fedcore.values import Array, Value
 
 SHOWN, THUMBNAIL = 4, 128  # of a site's probe images; pixels
 Total = Annotated[float, Bounds(0, 2 * MOST_PROBED)]
@@ -22,7 +22,7 @@ Total = Annotated[float, Bounds(0, 2 * MOST_PROBED)]
 class ProbeSums(Value):
     """Over a site's probe images."""
 
-    images: Annotated[int, Bounds(1, MOST_PROBED)]
+    images: Annotated[int, Bounds(1, MOST_PROBED, are_groups=True)]
     area: Total
     area_squared: Total
     faithfulness: Annotated[float, Bounds(-MOST_PROBED, MOST_PROBED)]
@@ -59,6 +59,7 @@ class Maps(Value):
 class Probe(Task[ProbeSums]):
     """Grad-CAM and deletion on the site's probe images. Seven numbers leave."""
 
+    work: ClassVar[str] = "monitor"
     model: Classifier
     layer: str
     images: int
@@ -72,9 +73,9 @@ class Probe(Task[ProbeSums]):
         from fedcore.monitor.gradcam import grad_cam
 
         card, network = self.model.card, network_of(self.model)
-        examples = probe_of(site, card, self.images)
+        examples = probe_of(site, card, max(self.images, site.least_group))
         framed = site.data.stored(
-            ["probe", self.images], len(examples), (card.framing(site.data.image(e)) for e in examples)
+            ["probe", len(examples)], len(examples), (card.framing(site.data.image(e)) for e in examples)
         )
 
         def digests() -> Iterator[str]:
@@ -112,7 +113,8 @@ class Strips(Value):
 class ShowProbe(Task[Strips]):
     """Thumbnails of a few probe images, with their heatmaps in some rounds, leave where the site's policy allows it."""
 
-    sends_pixels: ClassVar[bool] = True
+    work: ClassVar[str] = "thumbnails"
+    stands_alone: ClassVar[bool] = True
     card: Card
     images: int
     rounds: list[int]
@@ -132,7 +134,7 @@ class ShowProbe(Task[Strips]):
 
 def probe_of(site: Site, card: Card, images: int) -> list[Example]:
     """A fixed sample of the validation images that takes the classes in turn, so that a rare one is watched too."""
-    turns = zip_longest(*(site.data.examples("val", label=name) for name in card.classes))
+    turns = zip_longest(*(site.data.examples("val", classes=[name]) for name in card.classes))
     return [example for turn in turns for example in turn if example][:images]
 
 

@@ -6,13 +6,13 @@ from typing import Self
 import numpy as np
 from pydantic import Field
 
-from fedcore.bus.values import Value
 from fedcore.errors import InputError
 from fedcore.federation.steps import Federation, WaitFor
 from fedcore.models.classifier import Card, Classifier
 from fedcore.monitor.readings import Reading, divergence
 from fedcore.monitor.tasks import Probe, ShowProbe, Strip
 from fedcore.spec.experiment import MonitorSpec
+from fedcore.values import Value
 
 MOST_SITES_SHOWN, MOST_ROUNDS_SHOWN = 8, 7
 
@@ -46,13 +46,16 @@ class Monitor:
         self, fed: Federation, model: Classifier, seen: Watched, accuracy: float | None, wait_for: WaitFor
     ) -> Watched:
         number, readings, maps_at = seen.next_round, seen.readings, seen.maps_at
-        if fed.sites and (sums := await fed.recalling(maps_at).collect("probe", self._probe(model, number), wait_for)):
-            readings, maps_at = [*readings, Reading.of(number, accuracy, sums)], maps_at | await fed.staged_in("probe")
+        if fed.sites:
+            total, by_site = await fed.recalling(maps_at).itemise("probe", self._probe(model, number), wait_for)
+            if total.images:
+                readings = [*readings, Reading.of(number, accuracy, total, by_site)]
+                maps_at = maps_at | await fed.staged_in("probe")
         return Watched(next_round=number + 1, readings=readings, maps_at=maps_at)
 
     async def measure(self, fed: Federation, model: Classifier) -> Reading | None:
         """For another model, such as a baseline, on the same images."""
-        return Reading.of(0, None, await fed.collect("probe", self._probe(model, None))) if fed.sites else None
+        return Reading.of(0, None, *await fed.itemise("probe", self._probe(model, None))) if fed.sites else None
 
     def merit(self, seen: Watched) -> float:
         return self.spec.checkpoint_weight * seen.readings[-1].faithfulness.mean if seen.readings else 0
@@ -60,7 +63,7 @@ class Monitor:
     def preferences(self, seen: Watched) -> dict[str, float]:
         if not (self.spec.site_weight and seen.readings):
             return {}
-        latest = {site: own.faithfulness for reading in seen.readings for site, own in reading.sites.items()}
+        latest = {site: own.faithfulness for reading in seen.readings for site, own in (reading.sites or {}).items()}
         mean = seen.readings[-1].faithfulness.mean  # which a site with no figure is taken to have
         return {site: self.spec.site_weight * (faithfulness - mean) for site, faithfulness in latest.items()}
 

@@ -5,7 +5,8 @@ The layers are linear in their weights, so but for a constant that is s_k = Σ_l
 """
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -20,7 +21,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Contributions
 from fedcore.models.networks import Network, network_of
-from fedcore.provenance.products import Call, products
+from fedcore.provenance.products import Call, joined, products
 from fedcore.provenance.vectors import changing_tensors
 
 DECAY = 0.9  # β_l is this to the power of the number of later layers
@@ -36,7 +37,7 @@ class Neurons:
         changing = changing_tensors(self._network, updates.layout)
         work, has_rows = _survey(self._network, example)
         self._work = sum(work.values())
-        self._at_once = math.ceil(self._network.batch_size / 2) if has_rows else 1  # maps and their gradients are held
+        self._at_once = math.ceil(self._network.batch_size / 4) if has_rows else 1  # maps and their gradients are held
         self._tensors = {name: tensor for name, tensor in changing.items() if _layer_of(name) in work}
         for name in changing.keys() - self._tensors.keys():
             changing[name].requires_grad_(False)
@@ -53,7 +54,7 @@ class Neurons:
         count, sites, size = len(inputs), len(self._updates), self._layout.size
         calls = CALL * len(self._betas)
         passes = math.ceil(count / self._at_once)
-        by_input = count * (3 * self._work + (MOVE + sites) * size) + passes * (3 * calls + MOVE * sites * size)
+        by_input = count * (3 * self._work + (MOVE + sites) * size) + passes * 3 * calls + MOVE * sites * size
         by_site = sites * 4 * (count * self._work + calls + MOVE * size)
         if by_site < by_input:
             try:
@@ -65,10 +66,10 @@ class Neurons:
     def by_layer(self, inputs: np.ndarray, outputs: np.ndarray) -> np.ndarray:
         """(inputs, sites, layers). One backward pass serves every site."""
         scores = np.zeros((len(inputs), len(self._updates), len(self.layers)))
-        for rows in (slice(start, start + self._at_once) for start in range(0, len(inputs), self._at_once)):
-            for layer, call in self._calls(inputs[rows], outputs[rows]):
-                updates = {name: update.to(self._network.device) for name, update in self._by_layer[layer].items()}
-                scores[rows, :, self.layers.index(layer)] += self._betas[layer] * products(call, updates).cpu().numpy()
+        for layer, rows, call in self._gathered_calls(inputs, outputs):
+            updates = {name: update.to(self._network.device) for name, update in self._by_layer[layer].items()}
+            parts = self._betas[layer] * products(call, updates).cpu().numpy()
+            np.add.at(scores[:, :, self.layers.index(layer)], rows, parts)
         return scores
 
     @torch.no_grad()
@@ -90,12 +91,24 @@ class Neurons:
             columns.append(torch.cat(slopes).cpu().numpy()[np.arange(len(inputs)), outputs])
         return np.stack(columns, axis=1).astype(float)
 
+    def _gathered_calls(self, inputs: np.ndarray, outputs: np.ndarray) -> Iterator[tuple[str, np.ndarray, Call]]:
+        """A layer with small maps waits for the later passes, so that its updates are read once for all the inputs."""
+        waiting = defaultdict[tuple[str, torch.Size], list[tuple[np.ndarray, Call]]](list)
+        for rows in np.array_split(np.arange(len(inputs)), math.ceil(len(inputs) / self._at_once)):
+            for layer, call in self._calls(inputs[rows], outputs[rows]):
+                if call.can_wait:
+                    waiting[layer, call.arguments[0].shape[1:]].append((rows, call))
+                else:
+                    yield layer, rows, call
+        for (layer, _), parts in waiting.items():
+            yield layer, np.concatenate([rows for rows, _ in parts]), joined([call for _, call in parts])
+
     def _calls(self, inputs: np.ndarray, outputs: np.ndarray) -> list[tuple[str, Call]]:
         seen = []
 
         def note(name: str, layer: nn.Module, arguments: tuple[Any, ...], output: Tensor) -> Tensor:
             if name in self._by_layer and output.requires_grad:
-                seen.append((name, layer, arguments, get_gradient_edge(output)))
+                seen.append((name, layer, (arguments[0].detach(), *arguments[1:]), get_gradient_edge(output)))
             return output.clone() if output._is_view() else output  # a ReLU in place would cut a view's edge off
 
         with _watching(self._network, note):

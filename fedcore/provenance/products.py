@@ -3,7 +3,7 @@
 torch only gives the sum of a batch's gradients, and a pass for each input is much slower than one for the batch.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.grad import conv2d_weight
 
 FEW_PLACES = 256  # of a convolution's map. With more, torch's own gradient is quicker than unfolding its patches.
-BLOCK = 2**17  # numbers of one input's gradient that meet the updates at once, while they are still in the cache
+BLOCK = 2**18  # numbers of one input's gradient that meet the updates at once, while they are still in the cache
 
 
 class Call(NamedTuple):
@@ -19,6 +19,19 @@ class Call(NamedTuple):
     arguments: tuple[Any, ...]
     influence: Tensor  # ∂y/∂(the layer's output)
     inputs: int  # of the network. If several, they lie along the first axis.
+
+    @property
+    def can_wait(self) -> bool:
+        """Is it cheap to keep, and plain enough to be `joined` with the layer's other calls?"""
+        given, *others = self.arguments
+        weights = sum(parameter.numel() for parameter in self.layer.parameters())
+        is_small = 4 * (given.numel() + self.influence.numel()) < self.inputs * weights
+        return is_small and not others and len(given) == len(self.influence) == self.inputs
+
+
+def joined(calls: Sequence[Call]) -> Call:
+    given, influence = torch.cat([call.arguments[0] for call in calls]), torch.cat([call.influence for call in calls])
+    return Call(calls[0].layer, (given,), influence, len(given))
 
 
 @torch.no_grad()
@@ -48,13 +61,20 @@ def _of_matrix(influence: Tensor, patches: Tensor, updates: Tensor) -> Tensor:
 def _of_convolution(layer: nn.Conv2d, given: Tensor, influence: Tensor, updates: Tensor) -> Tensor:
     geometry: dict[str, Any] = {"stride": layer.stride, "padding": layer.padding, "dilation": layer.dilation}
     if layer.groups == 1 and influence[0, 0].numel() <= FEW_PLACES:
-        patches = nn.functional.unfold(given, layer.weight.shape[2:], **geometry)
-        return _of_matrix(influence.flatten(2), patches.mT.contiguous(), updates)
+        return _of_matrix(influence.flatten(2), _patches(layer, given), updates)
     gradients = [
         conv2d_weight(one, layer.weight.shape, its, groups=layer.groups, **geometry).flatten()
         for one, its in zip(given.split(1), influence.split(1), strict=True)
     ]
     return torch.stack(gradients) @ updates.flatten(1).T
+
+
+def _patches(layer: nn.Conv2d, given: Tensor) -> Tensor:
+    """(inputs, places, features), in one copy. torch's own unfold takes two, and is slow on small maps."""
+    windows = nn.functional.pad(given, [int(side) for side in layer.padding[::-1] for _ in range(2)])
+    for axis, size, stride, gap in zip((2, 3), layer.weight.shape[2:], layer.stride, layer.dilation, strict=True):
+        windows = windows.unfold(axis, gap * (size - 1) + 1, stride)[..., ::gap]
+    return windows.permute(0, 2, 3, 1, 4, 5).flatten(3).flatten(1, 2)
 
 
 def _is_plain(layer: nn.Conv2d) -> bool:

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from fedcore.bus.values import Value
+from fedcore.values import Value
 
 CLOSE = 0.8  # a runner-up with this much of the first site's share makes a ranking inconclusive
 

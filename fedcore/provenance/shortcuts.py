@@ -6,13 +6,13 @@ Neither a large effect nor a large share marks a shortcut, as some site always t
 from collections import Counter
 from collections.abc import Mapping
 
-from fedcore.bus.values import Value
 from fedcore.census.workflow import Census
 from fedcore.concepts.findings import Concept, Findings
 from fedcore.federation.steps import Federation
 from fedcore.provenance.attributing import Attributor
 from fedcore.provenance.shares import Ranking
 from fedcore.provenance.tasks import DifferentiateEffects
+from fedcore.values import Value
 
 LEVEL, LEAST_EFFECT = 0.01, 1.0  # after correcting for sites × concepts; in logits
 
@@ -47,7 +47,10 @@ def leads_in(findings: Findings, census: Census) -> list[Shortcut]:
     """The concepts that one site holds and the model uses. The largest effect is first."""
     most, leads = findings.dictionary.recipe.spec.images_per_class, []
     for concept in sorted(findings.concepts, key=lambda concept: -(concept.effect or 0)):
-        held = {site: min(most, census.sites[site].images["train"].get(concept.label, 0)) for site in concept.support}
+        held = {
+            site: max(having, min(most, census.sites[site].images["train"].get(concept.label, 0)))
+            for site, having in concept.support.items()
+        }
         for site in held if (concept.effect or 0) >= LEAST_EFFECT else ():
             if (p := chance_of(concept, site, held) * len(held) * len(findings.concepts)) < LEVEL:
                 leads.append(Shortcut(concept=concept.id, site=site, p=p))

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fedcore.bus.values import Value
 from fedcore.federation.steps import Federation
 from fedcore.provenance.attributing import Attributor
 from fedcore.provenance.shares import Ranking
 from fedcore.provenance.tasks import CountMistakes, DifferentiateMistakes, Pair, SpreadPreferences
+from fedcore.values import Value
 
 MOST_PAIRS = 5
 LEVEL = 0.01  # after correcting for the number of tests
@@ -43,16 +43,16 @@ class Inquiry(Value):
 async def inquire(fed: Federation, attributor: Attributor) -> Inquiry:
     fed.announce("Counting mistakes")
     model = attributor.model
-    counted = await fed.collect("mistakes", CountMistakes(model=model)) if fed.sites else {}
-    confusion = sum((own.counts for own in counted.values()), CountMistakes(model=model).zero().counts)
-    if not (pairs := most_common(confusion)):
+    count = CountMistakes(model=model)
+    total, counted = await fed.itemise("mistakes", count) if fed.sites else (count.zero(), {})
+    if not (pairs := most_common(confusion := total.counts)):
         return Inquiry(mistakes=[], overall=None, suspects=[])
 
     scores: dict[Pair, np.ndarray] = {}
     for done, start in enumerate(starts := range(0, len(pairs), attributor.at_once)):
         fed.announce("Tracing mistakes to sites", done, len(starts))
         some = pairs[start : start + attributor.at_once]
-        holdings = {site: sum(own.counts[pair] for pair in some) for site, own in counted.items()}
+        holdings = {site: sum(own.counts[pair] for pair in some) for site, own in (counted or {}).items()}
         means = await attributor.means(fed, f"mistakes-{start}", holdings, DifferentiateMistakes, pairs=some)
         scores |= zip(some, means, strict=True)
 
@@ -61,11 +61,12 @@ async def inquire(fed: Federation, attributor: Attributor) -> Inquiry:
         ((answer, label), -scores[label, answer]) for label, answer in pairs
     ]
     fed.announce("Comparing the sites' labels")
-    spreads = await fed.collect("preferences", SpreadPreferences(model=model, pairs=[pair for pair, _ in leads]))
+    spread = SpreadPreferences(model=model, pairs=[pair for pair, _ in leads])
+    spreads = {} if fed.is_secure else await fed.collect("preferences", spread)
     suspects: dict[tuple[str, Pair], Suspect] = {}
     for index, ((truth, label), own) in enumerate(leads):
         site = attributor.ranked(own).sites[0].site
-        likeness, p = compared({name: spread.counts[index] for name, spread in spreads.items()}, site)
+        likeness, p = compared({name: theirs.counts[index] for name, theirs in spreads.items()}, site)
         if own.max() > 0 and likeness >= LEAST_LIKENESS and p * len(leads) < LEVEL:
             suspects[site, (truth, label)] = Suspect(site=site, truth=truth, label=label, p=p * len(leads))
 

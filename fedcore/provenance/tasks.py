@@ -1,21 +1,21 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from functools import partial
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
 
-from fedcore.bus.values import Array, Value
 from fedcore.concepts.centres import Centres
 from fedcore.concepts.collection import collection_of
 from fedcore.concepts.recipe import Recipe
 from fedcore.concepts.segments import filled
 from fedcore.federation.site import Site
-from fedcore.federation.sums import Bounds
+from fedcore.federation.sums import GROUPS, Bounds
 from fedcore.federation.tasks import Task, task
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Layout
 from fedcore.provenance.questions import Question, margin, preference
+from fedcore.values import Array, Value
 
 EDGES = np.sinh(np.linspace(-4, 4, 63))  # in logits
 Pair = tuple[int, int]  # of classes
@@ -27,12 +27,13 @@ class Slopes(Value):
 
     gradients: Array  # (scores, layout.size), each averaged along the line from the first weights to the model's
     changes: Array
-    examples: Annotated[Array, Bounds(low=0)]
+    examples: Annotated[Array, GROUPS]
 
 
 class Differentiate(Task[Slopes]):
     """A gradient for each score leaves. It tells about as much of its few examples as a step of training on them."""
 
+    work: ClassVar[str] = "provenance"
     model: Classifier
     first: Array  # the weights that training began with
     layout: Layout
@@ -44,6 +45,9 @@ class Differentiate(Task[Slopes]):
 
     @abstractmethod
     def samples(self, site: Site) -> Iterator[Sample | None]: ...
+
+    def most(self, site: Site) -> int:
+        return max(self.sample_size, site.least_group)
 
     def run(self, site: Site) -> Slopes:
         from fedcore.provenance.line import Line, Tolerance
@@ -77,10 +81,10 @@ class DifferentiateEffects(Differentiate):
 
     def samples(self, site: Site) -> Iterator[Sample | None]:
         card, segments = self.model.card, collection_of(site, self.recipe)
-        owners = self.centres.owners(segments.embeddings, segments.classes)
+        owners = segments.owners(self.centres)
         for concept in self.concepts:
             images = np.unique(segments.images[owners == concept])  # in the order of their digests, and so at random
-            rows = np.flatnonzero((owners == concept) & np.isin(segments.images, images[: self.sample_size]))
+            rows = np.flatnonzero((owners == concept) & np.isin(segments.images, images[: self.most(site)]))
             pairs = [
                 [card.framing(image), card.framing(filled(image, np.max(masks, axis=0)))]
                 for _, image, masks in segments.by_image(rows)
@@ -103,9 +107,9 @@ class DifferentiateMistakes(Differentiate):
         inputs, labels, logits = _validation(self.model, site)
         for label, answer in self.pairs:
             rows = np.flatnonzero((labels == label) & (logits.argmax(axis=1) == answer))
-            taken = inputs[rows[: self.sample_size]]
+            taken = inputs[rows[: self.most(site)]]
             factors = np.tile(preference(self.model.card, answer, over=label), (len(taken), 1))
-            yield (Question(taken, factors), len(taken), len(rows)) if len(rows) else None
+            yield (Question(taken, factors), len(taken), len(rows)) if site.is_enough(rows) else None
 
 
 class Counts(Value):
@@ -116,6 +120,7 @@ class Counts(Value):
 class CountMistakes(Task[Counts]):
     """The confusion matrix of the validation examples leaves."""
 
+    work: ClassVar[str] = "provenance"
     model: Classifier
 
     def run(self, site: Site) -> Counts:
@@ -131,6 +136,7 @@ class CountMistakes(Task[Counts]):
 class SpreadPreferences(Task[Counts]):
     """For each pair a histogram leaves: on examples of its second class, how far the model prefers it to the first."""
 
+    work: ClassVar[str] = "provenance"
     model: Classifier
     pairs: list[Pair]
 

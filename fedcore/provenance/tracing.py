@@ -1,6 +1,6 @@
 """`fedcore trace`: the sites behind single predictions."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -19,7 +19,8 @@ from fedcore.provenance.shares import Ranking
 from fedcore.provenance.traces import SiteScore, Trace
 
 TOLERANCE = Tolerance(share=0.01, logits=1e-4, most_steps=512)
-AT_ONCE = 64
+AT_ONCE, MOST_IN_A_QUERY = 64, 2**26  # inputs; numbers
+Ask = Callable[[np.ndarray], dict[str, np.ndarray]]  # from gradients to each site's score for each
 
 
 def over_the_run(model: Classifier, whole: Contributions, inputs: Iterable[Input], by_layer: bool) -> Iterator[Trace]:
@@ -34,6 +35,21 @@ def over_the_run(model: Classifier, whole: Contributions, inputs: Iterable[Input
         logits = dict(zip(whole.sites, added.sum(axis=0).tolist(), strict=True))
         sites = [replace(one, added=logits[one.site]) for one in sites]
         yield Trace(name, card.classes[label], sites, conclusive, change, change - float(scores.sum()))
+
+
+def at_the_sites(model: Classifier, whole: Contributions, ask: Ask, inputs: Iterable[Input]) -> Iterator[Trace]:
+    """`over_the_run`, where each site has its own account. `whole` has only the first weights."""
+    card, network, line = model.card, network_of(model), Line(model, whole.weights, whole.layout)
+    for names, prepared in in_batches(card, inputs, max(1, min(AT_ONCE, MOST_IN_A_QUERY // whole.layout.size))):
+        labels = network.logits(prepared)[:, card.outputs].argmax(axis=1)
+        questions = (
+            Question(one[None], margin(card, label)[None]) for one, label in zip(prepared, labels, strict=True)
+        )
+        gradients, changes = zip(*(line.slope(question, TOLERANCE) for question in questions), strict=True)
+        answers = ask(np.stack(gradients))
+        for name, label, change, scores in zip(names, labels, changes, np.transpose([*answers.values()]), strict=True):
+            ranked = _ranked(list(answers), scores, None, None)
+            yield Trace(name, card.classes[label], *ranked, change, change - float(scores.sum()))
 
 
 def in_one_round(model: Classifier, updates: Contributions, inputs: Iterable[Input], by_layer: bool) -> Iterator[Trace]:

@@ -1,6 +1,5 @@
 """After training: the sites behind the model's mistakes, and behind its concepts."""
 
-from fedcore.bus.values import Value
 from fedcore.census.workflow import Census
 from fedcore.concepts.findings import Findings
 from fedcore.federation.steps import Federation
@@ -11,6 +10,12 @@ from fedcore.provenance.shares import Ranking
 from fedcore.provenance.shortcuts import Shortcut, confirmed, leads_in, teachers
 from fedcore.provenance.suspects import Inquiry, inquire
 from fedcore.spec.experiment import ProvenanceSpec
+from fedcore.values import Value
+
+
+class KeptAt(Value):
+    run: str
+    sites: list[str]
 
 
 class Provenance(Value):
@@ -19,20 +24,23 @@ class Provenance(Value):
     inquiry: Inquiry
     taught: dict[str, Ranking]  # by concept
     shortcuts: list[Shortcut]
+    kept_at: KeptAt | None = None  # under secure aggregation, where `whole_run` has no site
 
 
 async def trace_run(
     fed: Federation,
     census: Census,
     model: Classifier,
-    kept: tuple[Contributions, list[tuple[int, Contributions]]],
+    kept: tuple[Contributions, list[tuple[int, Contributions]], list[str] | None],
     findings: Findings | None,
     spec: ProvenanceSpec,
 ) -> Provenance:
-    whole_run, rounds = kept
-    attributor = Attributor(model, whole_run, spec.sample_size)
+    whole_run, rounds, keepers = kept
+    attributor = Attributor(model, whole_run, spec.sample_size, keepers)
     inquiry = await inquire(fed.among(census.sites_with("val")), attributor)
     leads = leads_in(findings, census) if findings else []
     taught = await teachers(fed, attributor, findings, spec.least_effect, leads) if findings else {}
-    found = confirmed(leads, taught)
-    return Provenance(whole_run=whole_run, rounds=rounds, inquiry=inquiry, taught=taught, shortcuts=found)
+    found, kept_at = confirmed(leads, taught), KeptAt(run=fed.run_id, sites=keepers) if keepers else None
+    return Provenance(
+        whole_run=whole_run, rounds=rounds, inquiry=inquiry, taught=taught, shortcuts=found, kept_at=kept_at
+    )

@@ -59,11 +59,10 @@ def of_change(change: Change) -> Json:
     return about | {"cavCosine": change.cav_cosine, "tcavBefore": change.scores[0], "tcavAfter": change.scores[1]}
 
 
-def with_every_field(summary: Json) -> Json:
-    """A summary of the same format may lack the fields that it had no figures for."""
+def completed(concepts: list[Json]) -> list[Json]:
     blank = _concept(0, Concept(id="", label="", support={}, tcav=Tcav()), None, None)
-    concepts = [blank | concept | {"tcav": blank["tcav"] | concept["tcav"]} for concept in summary["concepts"]]
-    return {"dictionary": None, "labels": {}} | summary | {"concepts": concepts}
+    del blank["images"]
+    return [blank | concept | {"tcav": blank["tcav"] | concept["tcav"]} for concept in concepts]
 
 
 def _concept(number: int, concept: Concept, name: str | None, taught: Ranking | None) -> Json:
@@ -72,10 +71,12 @@ def _concept(number: int, concept: Concept, name: str | None, taught: Ranking | 
         "id": concept.id,
         "class": concept.label,
         "name": name if concept.source == "found" else concept.id.rpartition("/")[2],
+        "namedAt": concept.named_at,
         "words": [{"word": word, "cosine": cosine} for word, cosine in (naming.words if naming else [])],
         "kind": naming and naming.kind,
         "source": concept.source,
-        "support": concept.support,
+        "support": concept.support if concept.hidden_support is None else None,
+        "images": concept.images,
         "flags": concept.flags,
         "silhouette": concept.silhouette,
         "effect": concept.effect,

@@ -48,7 +48,7 @@ def scalars_of(summary: Json) -> Iterator[Scalar]:
         for name in ("deletionAuc", "faithfulness"):
             yield reading["round"], f"monitor/{name}", reading[name]["mean"]
             yield reading["round"], f"monitor/{name}Std", reading[name]["std"]
-        for site, own in reading["bySite"].items():
+        for site, own in (reading["bySite"] or {}).items():
             yield from ((reading["round"], f"{name}/{site}", value) for name, value in own.items())
     for part in ("test", "personalised", "external"):
         yield from (

@@ -20,8 +20,8 @@ def of_pooled(figures: Figures | None, classes: list[str]) -> dict[str, Any] | N
 
 
 def _with_sites(examination: Examination, classes: list[str]) -> dict[str, Any]:
-    by_site = {site: _of_figures(figures, classes) for site, figures in examination.by_site.items()}
-    return {**_of_figures(examination, classes), "bySite": by_site}
+    by_site = {site: _of_figures(figures, classes) for site, figures in (examination.by_site or {}).items()}
+    return {**_of_figures(examination, classes), "bySite": by_site or None}
 
 
 def _of_figures(figures: Figures, classes: list[str]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ def by_effect(concepts: list[Json]) -> list[Json]:
 
 
 def images_with(concept: Json) -> int:
-    return sum(concept["support"].values())
+    return concept["images"] if concept["support"] is None else sum(concept["support"].values())
 
 
 def _well_measured(concepts: list[Json]) -> list[Json]:

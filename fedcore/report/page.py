@@ -1,26 +1,25 @@
 """report.html: one file that works offline and runs no script."""
 
-import base64
-import re
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from fedcore.report.charts import BLUE, ORANGE, monitor_curves, reliability_diagram, training_curves
-from fedcore.report.concept_charts import clustering_curves, concept_map, tcav_by_round
-from fedcore.report.concepts import with_every_field
+from fedcore.report import charts, concept_charts
+from fedcore.report.drawing import BLUE, ORANGE
+from fedcore.report.findings import concept_anchors, findings_of
 from fedcore.report.highlights import by_effect, images_with, largest_effects, small_but_decisive
 from fedcore.report.participation import Record, by_site
+from fedcore.report.pictures import data_url, thin_out, with_urls
 from fedcore.report.summary import Json
 
-SVG = "image/svg+xml"
 MOST_COLUMNS = 12
+MOST_BYTES = 14_500_000  # so that it can be mailed
 
 
 def templates() -> Environment:
     environment = Environment(
-        loader=PackageLoader("fedcore", "report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+        loader=PackageLoader("fedcore.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     environment.filters["figure"] = lambda number, style: "–" if number is None else format(number, style)
     environment.filters["bold"] = Markup("<b>{}</b>").format
@@ -29,67 +28,55 @@ def templates() -> Environment:
     return environment
 
 
-def render(summary: Json, folder: Path) -> str:
-    summary = with_every_field(summary)
+def render(run: Json, folder: Path, tables: dict[str, bytes], experiment: str | None) -> str:
+    """`run` is a summary with every field."""
+    anchors, readings = concept_anchors(run), (run["monitor"] or {}).get("rounds", [])
     concepts = [
-        {
-            **concept,
-            "anchor": f"concept-{number}",
-            "images": images_with(concept),
-            "pictures": with_urls(concept["gallery"], folder),
-        }
-        for number, concept in enumerate(summary["concepts"])
+        one | {"anchor": anchors[one["id"]], "images": images_with(one), "pictures": with_urls(one["gallery"], folder)}
+        for one in run["concepts"]
     ]
-    train, test, monitor = summary["train"], summary["test"], summary["monitor"] or {"rounds": [], "probes": []}
-    best_round, readings = train["bestRound"] if train else 0, monitor["rounds"]
-    classes = {name: [c for c in by_effect(concepts) if c["class"] == name] for name in summary["classes"]}
-    clustered = summary["dictionary"]["classes"] if summary["dictionary"] else {}
-    return (
-        templates()
-        .get_template("report.html.jinja")
-        .render(
-            run=summary,
-            curves=train and _data_url(SVG, training_curves(train)),
-            reliability=test and _data_url(SVG, reliability_diagram(test["calibration"]["bins"])),
-            monitor_curves=len(readings) > 1 and _data_url(SVG, monitor_curves(readings, best_round)),
-            reading=next((reading for reading in readings if reading["round"] == best_round), None),
-            probes=[
-                {**probe, "heatmaps": with_urls(probe["heatmaps"], folder)}
-                for probe in with_urls(monitor["probes"], folder)
-            ],
-            records={site: Record() for site in summary["sites"]} | by_site(summary["steps"]),
-            shortcuts=[
-                {**shortcut, "concept": next(c for c in concepts if c["id"] == shortcut["concept"])}
-                for shortcut in summary["shortcuts"]
-            ],
-            largest=largest_effects(concepts),
-            small=small_but_decisive(concepts),
-            classes=classes,
-            anchors={concept["id"]: concept["anchor"] for concept in concepts},
-            shown_sites=list(summary["sites"])[:MOST_COLUMNS],
-            concept_map=clustered and _data_url(SVG, concept_map(clustered, concepts)),
-            clustering=clustered and _data_url(SVG, clustering_curves(clustered, concepts)),
-            followed=any(concept["tcavByRound"] for concept in concepts) and _data_url(SVG, tcav_by_round(classes)),
-            largest_effect=max((abs(concept["effect"] or 0) for concept in concepts), default=0) or 1,
-        )
-    )
+    by_id, best_round = {one["id"]: one for one in concepts}, run["train"]["bestRound"] if run["train"] else 0
+    classes = {name: [one for one in by_effect(concepts) if one["class"] == name] for name in run["classes"]}
+    probes = with_urls((run["monitor"] or {}).get("probes", []), folder)
+    parts = {
+        "run": run,
+        "experiment": experiment,
+        "findings": findings_of(run),
+        "charts": _charts(run, classes, best_round),
+        "downloads": {name: data_url("text/csv", content) for name, content in tables.items()},
+        "reading": next((reading for reading in readings if reading["round"] == best_round), None),
+        "probes": [probe | {"heatmaps": with_urls(probe["heatmaps"], folder)} for probe in probes],
+        "records": {site: Record() for site in run["sites"]} | by_site(run["steps"]),
+        "shortcuts": [shortcut | {"concept": by_id[shortcut["concept"]]} for shortcut in run["shortcuts"]],
+        "largest": largest_effects(concepts),
+        "small": small_but_decisive(concepts),
+        "classes": classes,
+        "anchors": anchors,
+        "by_id": by_id,
+        "shown_sites": [] if run["privacy"]["secureAggregation"] else list(run["sites"])[:MOST_COLUMNS],
+        "largest_effect": max((abs(concept["effect"] or 0) for concept in concepts), default=0) or 1,
+    }
+    template = templates().get_template("report.html.jinja")
+    if (excess := len((page := template.render(parts, is_thinned=False)).encode()) - MOST_BYTES) <= 0:
+        return page
+    thin_out([concept["pictures"] for concept in by_effect(concepts)], excess + 1000)
+    return template.render(parts, is_thinned=True)
 
 
-def with_urls(pictures: list[Json], folder: Path) -> list[Json]:
-    """A folder may come from someone else, so its summary cannot pull any other file into the page."""
-    return [
-        {**picture, "url": _data_url("image/jpeg", path.read_bytes())}
-        for picture in pictures
-        if re.fullmatch(r"(galleries|heatmaps)/\d+-\d+\.jpg", picture["file"])
-        and (path := folder / picture["file"]).is_file()
-        and path.resolve().is_relative_to(folder.resolve())
-    ]
+def _charts(run: Json, classes: dict[str, list[Json]], best_round: int) -> Json:
+    train, test, readings = run["train"], run["test"], (run["monitor"] or {}).get("rounds", [])
+    clustered, is_followed = (run["dictionary"] or {}).get("classes"), any(c["tcavByRound"] for c in run["concepts"])
+    return {
+        "training": train and list(charts.training_curves(train)),
+        "timeline": train and [charts.timeline(train["rounds"])],
+        "reliability": test and charts.reliability_diagram(test["calibration"]["bins"]),
+        "monitor": len(readings) > 1 and list(charts.monitor_curves(readings, best_round)),
+        "maps": clustered and list(concept_charts.concept_maps(clustered, run["concepts"])),
+        "clustering": clustered and list(concept_charts.clustering_curves(clustered, run["concepts"])),
+        "followed": is_followed and list(concept_charts.tcav_by_round(classes)),
+    }
 
 
 def _shade(value: float) -> str:
     """Blue towards 1 and orange towards −1, and never too dark for the text on it."""
     return f"background: {ORANGE if value < 0 else BLUE}{round(120 * min(1, abs(value))):02x}"
-
-
-def _data_url(kind: str, content: bytes) -> str:
-    return f"data:{kind};base64,{base64.b64encode(content).decode()}"

@@ -23,6 +23,7 @@ def of_provenance(provenance: Provenance, classes: list[str]) -> dict[str, Any]:
 
     return {
         "rounds": [number for number, _ in provenance.rounds],
+        "keptAt": provenance.kept_at and provenance.kept_at.model_dump(),
         "mistakes": [
             {
                 **_pair(mistake, classes),

@@ -54,9 +54,9 @@ def heatmap_files(monitored: Monitored) -> Iterator[tuple[str, bytes]]:
 def _round(reading: Reading) -> dict[str, Any]:
     by_site = {
         site: {"deletionAuc": own.area, "faithfulness": own.faithfulness, "drift": own.drift}
-        for site, own in reading.sites.items()
+        for site, own in (reading.sites or {}).items()
     }
-    return {"round": reading.round, "images": reading.images, **spreads(reading), "bySite": by_site}
+    return {"round": reading.round, "images": reading.images, **spreads(reading), "bySite": by_site or None}
 
 
 def _strips(monitored: Monitored) -> list[tuple[str, Strip]]:

@@ -11,6 +11,7 @@ from fedcore.data.manifest import uniform
 from fedcore.data.tables import rows_of
 from fedcore.errors import InputError
 from fedcore.files import write_whole
+from fedcore.report.pictures import with_urls
 from fedcore.report.summary import Json
 from fedcore.training.figures import wilson
 
@@ -46,7 +47,7 @@ def questions_of(summary: Json) -> list[Question]:
 
 def write_sheet(summary: Json, folder: Path, page: Path) -> Path:
     """Gives the form that it writes beside the `page`."""
-    from fedcore.report.page import templates, with_urls
+    from fedcore.report.page import templates
 
     form, questions = page.with_suffix(".csv"), questions_of(summary)
     if page.suffix.lower() != ".html":

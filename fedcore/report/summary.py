@@ -1,19 +1,26 @@
 """A run's results as summary.json. docs/run-folder.md describes each field."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedcore.bus.journal import Attendance
 from fedcore.data.manifest import SPLITS
 from fedcore.models.classifier import weights_digest
 from fedcore.pipeline import Results
-from fedcore.report import concepts, figures, participation, provenance, readings
+from fedcore.report import concepts, figures, participation, privacy, provenance, readings
 from fedcore.training.history import RoundRecord
 
 FORMAT = 1
 Json = dict[str, Any]
 
 
-def summarise(results: Results) -> Json:
+class Local(NamedTuple):
+    """What only `fedcore run` knows of its run."""
+
+    command: str
+    limit: int | None
+
+
+def summarise(results: Results, local: Local | None = None) -> Json:
     card, training, findings = results.model.card, results.training, results.findings
     evaluation = figures.of_evaluation(results.evaluation, card.classes)
     spec, traced = results.experiment.spec, results.provenance
@@ -29,7 +36,9 @@ def summarise(results: Results) -> Json:
             site: {**{split: holdings.count(split) for split in SPLITS}, "skipped": holdings.skipped}
             for site, holdings in results.census.sites.items()
         },
-        "labels": {
+        "labels": None
+        if spec.privacy.secure_aggregation
+        else {
             site: {name: holdings.images.get("train", {}).get(name, 0) for name in card.classes}
             for site, holdings in results.census.sites.items()
         },
@@ -67,14 +76,46 @@ def summarise(results: Results) -> Json:
         "suspects": provenance.suspects(traced, card.classes) if traced else [],
         "shortcuts": [shortcut.model_dump() for shortcut in traced.shortcuts] if traced else [],
         "undo": results.undone and provenance.of_undo(results.undone, results.evaluation.test, card.classes),
-        "privacy": {"secureAggregation": False, "epsilon": None, "delta": None},
+        "privacy": privacy.of_privacy(results),
+        "analyses": {name: table.model_dump() for name, table in results.analyses.items()},
+        "reproduction": _reproduction(results) | {"command": local and local.command},
         "steps": steps,
         "warnings": [
+            *(
+                [f"This is a trial, on at most {local.limit:,} examples of each dataset."]
+                if local and local.limit
+                else []
+            ),
             *results.census.warnings(),
             *participation.warnings(steps),
             *(readings.warnings(results.monitored) if results.monitored else []),
             *(findings.warnings if findings else []),
         ],
+    }
+
+
+def with_every_field(summary: Json) -> Json:
+    """A summary of the same format may lack the fields that it had no figures for."""
+    made = {
+        "versions": {},
+        "models": {"last round": summary["model"]["sha256"]},
+        "data": {},
+        "sites": {},
+        "command": None,
+    }
+    blank = {"dictionary": None, "labels": {}, "analyses": {}, "reproduction": made, "soFar": None}
+    return blank | summary | {"concepts": concepts.completed(summary["concepts"])}
+
+
+def _reproduction(results: Results) -> Json:
+    introduced = {site: held.introduction for site, held in results.census.sites.items() if held.introduction}
+    models = {"starting weights": results.start, "model.safetensors": weights_digest(results.model.weights)}
+    models |= results.findings.dictionary.recipe.digests if results.findings else {}
+    return {
+        "versions": results.versions,
+        "models": {name: digest for name, digest in models.items() if digest},
+        "data": {site: own.fingerprint for site, own in introduced.items() if own.fingerprint},
+        "sites": {site: own.version for site, own in introduced.items()},
     }
 
 

@@ -118,6 +118,13 @@ class ConceptSpec(Section):
         return sorted({name for own in self.own or () if not own.prompt for name in (own.name, own.against) if name})
 
     @property
+    def models_used(self) -> list[str]:
+        plugins = [name for name in (self.segmenter, self.filter) if name.startswith("plugin:")]
+        segmenter = [self.models.segmenter] * self.segmenter.startswith("sam2")
+        image_text = [self.models.image_text] * bool(self.named or self.reads_every_segment)
+        return [self.models.embedder, *segmenter, *image_text, *plugins]
+
+    @property
     def reads_every_segment(self) -> bool:
         """With the image-text model."""
         return self.filter == "class" or any(concept.prompt for concept in self.own or ())

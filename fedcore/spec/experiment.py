@@ -3,10 +3,12 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, WithJsonSchema, model_validator
 
 from fedcore.spec.concepts import ConceptSpec
+from fedcore.spec.conflicts import privacy_conflicts
 from fedcore.spec.model import ModelSpec
+from fedcore.spec.privacy import PrivacySpec
 from fedcore.spec.sections import ConflictError, Count, DatasetName, Duration, Name, Section
 from fedcore.spec.train import TrainSpec
 
@@ -82,6 +84,9 @@ class Spec(Section):
     monitor: MonitorSpec | None = None
     concepts: ConceptSpec | None = None
     provenance: ProvenanceSpec | None = None
+    analyses: dict[str, Annotated[dict[str, Any], WithJsonSchema({"description": "Its settings."})]] | None = None
+    """Installed [plug-ins](plugins.md) by name, each with its settings, as in `{brightness: {bands: 4}}`."""
+    privacy: PrivacySpec = PrivacySpec()
 
     @model_validator(mode="before")
     @classmethod
@@ -124,6 +129,12 @@ class Spec(Section):
         if self.monitor and self.monitor.site_weight and not samples:
             why = "applies only where rounds sample their sites. Set participation.fraction below 1, without fedbuff."
             raise ConflictError("monitor.siteWeight", why)
+        return self
+
+    @model_validator(mode="after")
+    def _can_be_as_private_as_it_asks(self) -> Self:
+        for conflict in privacy_conflicts(self):
+            raise conflict
         return self
 
 

@@ -1,22 +1,24 @@
-"""Reads an Experiment, and words each fault with its file, line and field and the nearest valid name."""
+"""Reads a user's YAML file, and words each fault with its file, line and field and the nearest valid name."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args, get_origin
 
 import yaml
 from pydantic import ValidationError
+from pydantic.alias_generators import to_camel
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from fedcore.errors import InputError, suggestion
+from fedcore.errors import DataError, InputError, suggestion
+from fedcore.spec.dataset import DatasetSpec
 from fedcore.spec.document import Document, Location
 from fedcore.spec.experiment import Experiment
 from fedcore.spec.sections import ConflictError, Section
 
-# Ignoring these would be worse than refusing them: someone might believe that privacy is on.
-NOT_YET = {"spec.privacy"}
+MOST_FAULTS = 20
 EXPECTED = {
+    "path": "a path",
     "int": "a whole number",
     "float": "a number",
     "finite": "a finite number",
@@ -29,21 +31,81 @@ EXPECTED = {
 }
 
 
+S = TypeVar("S", bound=Section)
+Place = Callable[[Location], str]
+
+
 def load_experiment(path: Path) -> Experiment:
-    document = Document(path)
+    document = _in_camel_case(Document(path, "metadata.name and spec.dataset"), Experiment)
     return experiment_from(document.content, lambda at: f"{document.place(at)}: ")
 
 
-def experiment_from(content: Any, place: Callable[[Location], str] = lambda at: "") -> Experiment:
-    """Every scalar of `content` is text, as in a Document."""
-    faults = list(_empty_sections(content))
+def load_section(kind: type[S], path: Path, needs: str) -> S:
+    document = _in_camel_case(Document(path, needs), kind)
+    return section_from(kind, document.content, lambda at: f"{document.place(at)}: ")
+
+
+def load_dataset(path: Path) -> DatasetSpec:
+    document = _in_camel_case(Document(path, "a path"), DatasetSpec)
+    if isinstance(document.content, dict) and "spec" in document.content:
+        raise DataError(f"{path} is an Experiment. Give the data: a folder, a table, an .npz file or a dataset file.")
     try:
-        experiment = Experiment.model_validate(_without_suspend(content), by_alias=True, by_name=False)
+        spec = section_from(DatasetSpec, document.content, lambda at: f"{document.place(at)}: ")
+    except InputError as error:
+        raise DataError(str(error)) from None
+    return spec.model_copy(update={"path": path.parent / spec.path.expanduser()})
+
+
+def experiment_from(content: Any, place: Place = lambda at: "") -> Experiment:
+    """Every scalar of `content` is text, as in a Document."""
+    return section_from(Experiment, _without_suspend(content), place)
+
+
+def as_text(value: Any) -> Any:
+    """With every scalar as a YAML file would give it."""
+    if isinstance(value, Mapping):
+        return {str(name): as_text(part) for name, part in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(as_text, value))
+    return None if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def section_from(kind: type[S], content: Any, place: Place = lambda at: "", within: Location = ()) -> S:
+    faults = list(_empty_sections(content, kind))
+    try:
+        section = kind.model_validate(content, by_alias=True, by_name=False)
     except ValidationError as error:
-        faults += [_explain(fault) for fault in _without_echoes(error.errors())]
+        faults += [_explain(fault, kind) for fault in _without_echoes(error.errors())]
     if faults:
-        raise InputError("\n".join(f"{place(at)}{_dotted(at)} {complaint}" for at, complaint in faults))
-    return experiment
+        lines = (f"{place(at)}{_dotted((*within, *at))} {complaint}" for at, complaint in faults[:MOST_FAULTS])
+        raise InputError("\n".join(lines))
+    return section
+
+
+def _in_camel_case(document: Document, kind: type[Section]) -> Document:
+    """Takes learning_rate for learningRate. The keys of a map, such as classes' names, stay as they are."""
+    known = {location for location, _ in fields_of(kind)}
+
+    def is_a_field(at: Location) -> bool:
+        return (place := _in_schema(at, kind)) in known and place != _in_schema(at[:-1], kind)
+
+    def respelt(node: Any, at: Location) -> Any:
+        if isinstance(node, list):
+            return [respelt(item, (*at, index)) for index, item in enumerate(node)]
+        if not isinstance(node, dict):
+            return node
+        fields = {}
+        for key, value in node.items():
+            name = to_camel(key) if "_" in key and is_a_field((*at, to_camel(key))) else key
+            if name != key:
+                if name in node:
+                    raise InputError(f'{document.place((*at, key))}: "{key}" is "{name}" a second time. Remove one.')
+                document.alias((*at, key), name)
+            fields[name] = respelt(value, (*at, name))
+        return fields
+
+    document.content = respelt(document.content, ())
+    return document
 
 
 def experiment_yaml(experiment: Experiment) -> str:
@@ -67,9 +129,14 @@ def _within(annotation: object) -> Iterator[object]:
         yield from _within(part)
 
 
-def _in_schema(at: Location) -> Location:
-    """Without the positions in lists."""
-    return tuple(part for part in at if isinstance(part, str))
+def _in_schema(at: Location, section: type[Section]) -> Location:
+    """Without the positions in lists, and the keys of maps."""
+    maps = {location for location, field in fields_of(section) if dict in map(get_origin, _within(field.annotation))}
+    found, is_a_key = list[str | int](), False
+    for part in (part for part in at if isinstance(part, str)):
+        found += [] if is_a_key else [part]
+        is_a_key = not is_a_key and tuple(found) in maps
+    return tuple(found)
 
 
 def _without_suspend(content: Any) -> Any:
@@ -80,13 +147,14 @@ def _without_suspend(content: Any) -> Any:
     return content | {"spec": {name: value for name, value in spec.items() if name != "suspend"}}
 
 
-def _empty_sections(content: Any) -> Iterator[tuple[Location, str]]:
+def _empty_sections(content: Any, section: type[Section]) -> Iterator[tuple[Location, str]]:
     """Such a section would be taken for absent, and not run."""
-    for at, field in fields_of():
+    for at, field in fields_of(section):
         parent = content
         for name in at[:-1]:
             parent = parent.get(name) if isinstance(parent, dict) else None
         is_optional = any(isinstance(kind, type) and issubclass(kind, Section) for kind in get_args(field.annotation))
+        is_optional &= get_origin(field.annotation) is not dict
         if is_optional and isinstance(parent, dict) and parent.get(at[-1], "") is None:
             yield at, f'is empty. Write "{at[-1]}: {{}}" to run it with defaults, or remove the line.'
 
@@ -97,7 +165,7 @@ def _without_echoes(faults: list[ErrorDetails]) -> list[ErrorDetails]:
     return [fault for fault in faults if fault["type"] != "missing" or fault["loc"][:-1] not in misspelt]
 
 
-def _explain(fault: ErrorDetails) -> tuple[Location, str]:
+def _explain(fault: ErrorDetails, section: type[Section]) -> tuple[Location, str]:
     at, kind, given = fault["loc"], fault["type"], fault["input"]
     cause = fault.get("ctx", {}).get("error")
     if isinstance(cause, ConflictError):
@@ -105,13 +173,19 @@ def _explain(fault: ErrorDetails) -> tuple[Location, str]:
     if cause:
         return at, str(cause)
     if kind == "extra_forbidden":
-        return at, _not_a_field(at)
+        return at, _not_a_field(at, section)
     if kind == "missing":
         return at, "is required. Add it."
+    if given is None and at[:-1] == ("spec", "analyses"):
+        return at, f'is empty. Write "{at[-1]}: {{}}" to run it with defaults, or remove the line.'
     if given is None:
         return at, "is empty. Give it a value, or remove the line."
     if kind == "literal_error":
-        valid = [part for part in _within(dict(fields_of())[_in_schema(at)].annotation) if isinstance(part, str)]
+        valid = [
+            part
+            for part in _within(dict(fields_of(section))[_in_schema(at, section)].annotation)
+            if isinstance(part, str)
+        ]
         return at, f'cannot be "{given}". {suggestion(str(given), valid)}'
     if kind == "too_short":
         return at, f"needs at least {fault['ctx']['min_length']} entries."
@@ -122,12 +196,10 @@ def _explain(fault: ErrorDetails) -> tuple[Location, str]:
     return at, f"must be {expected}, not {found}."
 
 
-def _not_a_field(at: Location) -> str:
-    if _dotted(at) in NOT_YET:
-        return "is not available in this version of fedcore. Remove it."
+def _not_a_field(at: Location, section: type[Section]) -> str:
     if at == ("spec", "suspend"):
         return 'is for kubectl. Remove it, or set it to false: "fedcore suspend" pauses a run.'
-    known, at = [location for location, _ in fields_of()], _in_schema(at)
+    known, at = [location for location, _ in fields_of(section)], _in_schema(at, section)
     advice = suggestion(str(at[-1]), [str(location[-1]) for location in known if location[:-1] == at[:-1]])
     elsewhere = [_dotted(location) for location in known if location[-1] == at[-1]]
     if elsewhere and advice.startswith("Choose"):

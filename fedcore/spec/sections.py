@@ -56,6 +56,7 @@ class Section(BaseModel):
         validate_by_name=True,
         allow_inf_nan=False,
         use_attribute_docstrings=True,
+        defer_build=True,
     )
 
     def refuse_unless(self, applies: bool, condition: str, *names: str) -> None:

@@ -1,12 +1,14 @@
 """spec.train: what a site does in a round, and how the hub combines and steers the rounds."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from fedcore.spec.sections import ConflictError, Count, Section
+from fedcore.values import IfSet
 
 Loss = Literal["cross-entropy", "focal"]
+Compression = Literal["float16", "int8"]
 ROBUST = ("median", "trimmed-mean", "krum")
 ADAM_STEP = 0.01  # about how far FedAdam moves each weight in a round
 
@@ -88,6 +90,8 @@ class TrainSpec(Section):
     """Train only what follows the backbone. Without `augmentation`, each image's features are computed once."""
     mixed_precision: bool = True
     """Train in 16 bits on CUDA, and on processors that have bfloat16. Weights and evaluation stay float32."""
+    compression: Annotated[Compression | None, IfSet] = None
+    """Send each update as `float16`, or as `int8` with error feedback. By default it is float32."""
     personalize: Literal["none", "batchnorm", "head"] = "none"
     """Each site goes on with its own `batchnorm` layers, or its own `head`."""
     strategy: Literal["fedavg", "fedprox", "fedavgm", "fedadam", "fedbuff", "median", "trimmed-mean", "krum"] = "fedavg"
@@ -132,6 +136,8 @@ class TrainSpec(Section):
             )
         if self.personalize != "none" and self.strategy == "fedbuff":
             raise ConflictError("personalize", "needs rounds that end together. Choose a strategy other than fedbuff.")
+        if self.compression == "int8" and self.strategy == "fedbuff":
+            raise ConflictError("compression", "cannot be int8, as fedbuff has no error feedback. Use float16.")
         if self.personalize == "batchnorm" and self.freeze_backbone:
             raise ConflictError("personalize", "cannot be batchnorm in a frozen backbone. Choose head.")
         return self

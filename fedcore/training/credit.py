@@ -17,11 +17,18 @@ class Credit(NamedTuple):
 
 
 def in_proportion(
-    before: Weights, updates: Mapping[str, Update], shares: Mapping[str, float], gain: float | Weights = 1
+    before: Weights,
+    updates: Mapping[str, Update],
+    shares: Mapping[str, float],
+    gain: float | Weights = 1,
+    whole: float | None = None,
 ) -> Iterator[Credit]:
-    """For a mean, weighted by `shares`, which the hub's optimiser multiplies by `gain`. Statistics bypass that."""
+    """For a mean, weighted by `shares` of a `whole`, which the hub's optimiser multiplies by `gain`.
+
+    Statistics bypass that.
+    """
     for site, update in updates.items():
-        own, share = _own(before, update), shares[site] / sum(shares.values())
+        own, share = _own(before, update), shares[site] / (whole or sum(shares.values()))
         gains = gain if isinstance(gain, dict) else dict.fromkeys(update.change, gain)
         yield Credit(site, own, {name: share * gains.get(name, 1) * change for name, change in own.items()})
 
@@ -39,7 +46,6 @@ def robustly(before: Weights, updates: Mapping[str, Update], strategy: str, faul
 
 
 def _own(before: Weights, update: Update) -> Weights:
-    statistics = update.means | update.variances
     return update.mean_change() | {
-        name: np.asarray(summed / update.examples - before[name]) for name, summed in statistics.items()
+        name: np.asarray(summed / update.examples - before[name]) for name, summed in update.statistics.items()
     }

@@ -5,10 +5,11 @@ from typing import Annotated, Self
 
 import numpy as np
 
-from fedcore.bus.values import Value
 from fedcore.federation.sums import Bounds
 from fedcore.models.classifier import Weights
+from fedcore.training.compression import Compressed
 from fedcore.training.parts import Parts
+from fedcore.values import IfSet, Value
 
 
 class Update(Value):
@@ -23,10 +24,13 @@ class Update(Value):
     variances: Annotated[Weights, Bounds(low=0)]
     loss: Annotated[float, Bounds(low=0)]
     examples: Annotated[float, Bounds(low=1)]
+    compressed: Annotated[Compressed | None, IfSet] = None  # on its way to the hub, in place of `change`
 
     @classmethod
     def between(cls, before: Weights, after: Weights, parts: Parts, examples: int, loss: float) -> Self:
-        change = {name: np.asarray(examples * (after[name] - before[name])) for name in parts.parameters}
+        change = {name: np.asarray(after[name] - before[name]) for name in parts.parameters}
+        for array in change.values():
+            array *= examples
         return cls._of(change, lambda name: np.asarray(examples * after[name]), parts, examples * loss, examples)
 
     @classmethod
@@ -44,6 +48,10 @@ class Update(Value):
         means = {name: statistic(name) for name in parts.statistics if name not in variances}
         return cls(change=change, means=means, variances=variances, loss=loss, examples=examples)
 
+    @property
+    def statistics(self) -> Weights:
+        return self.means | self.variances
+
     def mean_change(self) -> Weights:
         return {name: change / self.examples for name, change in self.change.items()}
 
@@ -55,5 +63,5 @@ def averaged(weights: Weights, total: Update) -> Weights:
 def stepped(weights: Weights, step: Weights, total: Update) -> Weights:
     """The parameters take the strategy's `step`. The statistics bypass it, and become the sites' mean."""
     moved = {name: np.asarray(weights[name] + change) for name, change in step.items()}
-    statistics = {name: np.asarray(summed / total.examples) for name, summed in (total.means | total.variances).items()}
+    statistics = {name: np.asarray(summed / total.examples) for name, summed in total.statistics.items()}
     return weights | moved | statistics

@@ -3,8 +3,8 @@
 import numpy as np
 from pydantic import Field
 
-from fedcore.bus.values import Value
 from fedcore.models.classifier import Weights
+from fedcore.values import Value
 
 BETA_2, TAU = 0.99, 1e-3  # Reddi et al.'s choices
 

@@ -1,7 +1,5 @@
 """How a site's images reach the part of a network that still changes."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,44 +10,51 @@ from fedcore.models.networks import Network
 from fedcore.spec.train import Augmentation
 from fedcore.training.augmentation import augmented, may_flip
 
-Forward = Callable[[np.ndarray], Tensor]  # from some rows of a split to their logits for the run's classes
 
+class Feed:
+    def __init__(
+        self,
+        network: Network,
+        site: Site,
+        split: Split,
+        has_fixed_features: bool,
+        augmentation: Augmentation | None = None,
+    ) -> None:
+        self._network, self._augmentation, self._random, card = network, augmentation, site.random, network.card
+        how = card.framing.uncropped() if augmentation else card.preparation
+        self._images, self.labels = site.data.labelled(split, card.classes, how)
+        has_features = has_fixed_features and not augmentation
+        self._features = _features(network, site, split, self._images) if has_features else None
 
-def feed(
-    network: Network, site: Site, split: Split, has_fixed_features: bool, augmentation: Augmentation | None = None
-) -> tuple[Forward, np.ndarray]:
-    """With the split's labels."""
-    card = network.card
-    how = card.framing.uncropped() if augmentation else card.preparation
-    images, labels = site.data.labelled(split, card.classes, how)
-    if has_fixed_features and not augmentation:
-        features = _features(network, site, split, images)
+    def __call__(self, rows: np.ndarray) -> Tensor:
+        return self.logits(self.inputs(rows))
 
-        def from_features(rows: np.ndarray) -> Tensor:
-            return network.after_backbone(torch.tensor(features[rows], device=network.device))[:, card.outputs]
-
-        return from_features, labels
-
-    def from_images(rows: np.ndarray) -> Tensor:
+    def inputs(self, rows: np.ndarray) -> Tensor:
+        network, augmentation = self._network, self._augmentation
+        if self._features is not None:
+            return torch.tensor(self._features[rows], device=network.device)
         if not augmentation:
-            return network(network.inputs(images[rows]))[:, card.outputs]
+            return network.inputs(self._images[rows])
         with torch.autocast(network.device.type, enabled=False):  # 16 bits are too few for a pixel's place
-            flip = may_flip(augmentation, card.classes)
-            pixels = augmented(network.pixels(images[rows]), card.framing.size, augmentation, flip, site.random)
-        return network(network.normalised(pixels))[:, card.outputs]
+            size, flip = network.card.framing.size, may_flip(augmentation, network.card.classes)
+            pixels = augmented(network.pixels(self._images[rows]), size, augmentation, flip, self._random)
+        return network.normalised(pixels)
 
-    return from_images, labels
+    def logits(self, inputs: Tensor) -> Tensor:
+        """For the run's classes."""
+        network = self._network
+        return (network if self._features is None else network.after_backbone)(inputs)[:, network.card.outputs]
 
 
 @torch.inference_mode()
 def logits_of(network: Network, site: Site, split: Split, has_fixed_features: bool) -> tuple[np.ndarray, np.ndarray]:
     """(images, the run's classes), and the labels."""
-    forward, labels = feed(network, site, split, has_fixed_features)
+    labels = (feed := Feed(network, site, split, has_fixed_features)).labels
     logits = np.empty((len(labels), len(network.card.classes)))
     for start in range(0, len(labels), network.batch_size):
         site.progress(start, len(labels))
         rows = np.arange(start, min(start + network.batch_size, len(labels)))
-        logits[rows] = forward(rows).cpu().numpy()
+        logits[rows] = feed(rows).cpu().numpy()
     return logits, labels
 
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedcore.bus.values import Value
 from fedcore.training.metrics import Metrics, f1_scores
 from fedcore.training.scores import Scores
+from fedcore.values import Value
 
 Z = 1.959964
 RESAMPLES = 2000

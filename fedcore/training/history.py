@@ -1,16 +1,16 @@
 """What is recorded of each round, and which round is the best. Only validation images have a say in it."""
 
 from fedcore.bus.journal import Attendance
-from fedcore.bus.values import Value
 from fedcore.spec.train import TrainSpec
 from fedcore.training.metrics import Metrics
 from fedcore.training.schedule import Settings
+from fedcore.values import Value
 
 
 class RoundRecord(Value):
     attendance: Attendance
     settings: Settings
-    train_loss: float
+    train_loss: float | None  # with noise, it stays at the sites
     val: Metrics | None
     validators: int  # a checksum of the sites that counted in `val`
     merit: float = 0  # an observer's addition to its macro-F1
@@ -20,7 +20,8 @@ class RoundRecord(Value):
 
     def scalars(self) -> dict[str, float]:
         val = {f"val/{name}": value for name, value in self.val.as_written().items()} if self.val else {}
-        return {"train/loss": self.train_loss, "train/learningRate": self.settings.learning_rate, **val}
+        loss = {} if self.train_loss is None else {"train/loss": self.train_loss}
+        return {**loss, "train/learningRate": self.settings.learning_rate, **val}
 
 
 class History(Value):

@@ -13,7 +13,6 @@ import numpy as np
 from pydantic import Field
 
 from fedcore.bus.blobs import Parcel
-from fedcore.bus.values import Array, Value
 from fedcore.errors import InputError
 from fedcore.federation.shelf import Shelf
 from fedcore.models.classifier import Weights
@@ -22,6 +21,7 @@ from fedcore.spec.experiment import ProvenanceSpec
 from fedcore.spec.train import TrainSpec
 from fedcore.training.credit import Credit
 from fedcore.training.parts import Parts
+from fedcore.values import Array, Value
 
 
 class Account(Value):
@@ -59,6 +59,7 @@ class Books(Value):
 class Statement(NamedTuple):
     whole_run: Contributions  # up to the best round
     rounds: list[tuple[int, Contributions]]
+    keepers: list[str] | None = None  # the sites, where each has its own account and `whole_run` has none
 
 
 @dataclass(frozen=True)
@@ -69,11 +70,8 @@ class Ledger:
 
     @classmethod
     def of(cls, weights: Weights, parts: Parts, train: TrainSpec, spec: ProvenanceSpec) -> Self:
-        parameters, statistics = (
-            {n: weights[n].shape for n in names} for names in (parts.parameters, parts.statistics)
-        )
         momentum = train.server_momentum if train.strategy in ("fedavgm", "fedadam") else 0
-        return cls(Layout(parameters=parameters, statistics=statistics), min(spec.keep_rounds, train.rounds), momentum)
+        return cls(parts.layout(weights), min(spec.keep_rounds, train.rounds), momentum)
 
     def check_size(self, sites: int, sampled: int, most_gigabytes: float) -> None:
         each, rounds = 4 * self.layout.size / 1e9, self.keep_rounds and self.keep_rounds + 1

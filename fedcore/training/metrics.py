@@ -5,8 +5,8 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic.alias_generators import to_camel
 
-from fedcore.bus.values import Array, Value
 from fedcore.federation.sums import Bounds
+from fedcore.values import Array, Value
 
 
 class Metrics(Value):

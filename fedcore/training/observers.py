@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from fedcore.bus.values import Value
 from fedcore.federation.steps import Federation, WaitFor
 from fedcore.models.classifier import Classifier
+from fedcore.values import Value
 
 Seen = TypeVar("Seen", bound=Value)
 

@@ -1,5 +1,7 @@
 """One optimiser step, in mixed precision, with FedProx's pull towards the global model (Li et al. 2020)."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -23,7 +25,9 @@ class Stepper:
         )
 
     def step(self, loss: Tensor) -> None:
-        gradients = torch.autograd.grad(self._scaler.scale(loss), self._parameters, materialize_grads=True)
+        self.follow(torch.autograd.grad(self._scaler.scale(loss), self._parameters, materialize_grads=True))
+
+    def follow(self, gradients: Sequence[Tensor]) -> None:
         for view, parameter, gradient in zip(self._views, self._parameters, gradients, strict=True):
             view.grad = _as_stored(gradient, parameter).contiguous()
         if self._mu:

@@ -1,9 +1,12 @@
 """Which of a model's tensors training changes, and in what way. Worked out once, so that the rest needs no torch."""
 
-from fedcore.bus.values import Value
+from typing import Annotated
+
 from fedcore.errors import InputError
-from fedcore.models.classifier import Classifier
+from fedcore.models.classifier import Classifier, Weights
+from fedcore.models.contributions import Layout
 from fedcore.spec.train import TrainSpec
+from fedcore.values import IfSet, Value
 
 
 class Parts(Value):
@@ -13,9 +16,14 @@ class Parts(Value):
     statistics: list[str] = []  # noqa: RUF012  (float buffers)
     personal: list[str] = []  # noqa: RUF012  (those of either kind that each site keeps for itself)
     has_fixed_features: bool = False  # does the whole backbone stay as it is?
+    has_fixed_statistics: Annotated[bool, IfSet] = False  # with noise they do, as no clipping would bound them
+
+    def layout(self, weights: Weights) -> Layout:
+        parameters, statistics = ({n: weights[n].shape for n in names} for names in (self.parameters, self.statistics))
+        return Layout(parameters=parameters, statistics=statistics)
 
 
-def parts_of(model: Classifier, spec: TrainSpec) -> Parts:
+def parts_of(model: Classifier, spec: TrainSpec, has_fixed_statistics: bool = False) -> Parts:
     from torch import nn
 
     from fedcore.models.networks import network_of
@@ -26,7 +34,7 @@ def parts_of(model: Classifier, spec: TrainSpec) -> Parts:
     changing = [
         name
         for name, tensor in network.state_dict().items()  # in the network's order, which a file does not keep
-        if tensor.is_floating_point() and name.startswith(trained) and learns.get(name, True)
+        if tensor.is_floating_point() and name.startswith(trained) and learns.get(name, not has_fixed_statistics)
     ]
     if not any(name in learns for name in changing):
         raise InputError(f"{model.card.architecture} has no weight that can be trained. Remove spec.train.")
@@ -42,4 +50,5 @@ def parts_of(model: Classifier, spec: TrainSpec) -> Parts:
         statistics=[name for name in changing if name not in learns],
         personal=[name for name in changing if name.startswith(kept)],
         has_fixed_features=not any(name.startswith("backbone.") for name in changing),
+        has_fixed_statistics=has_fixed_statistics,
     )

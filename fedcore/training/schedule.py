@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from fedcore.bus.values import Value
 from fedcore.spec.train import Loss, Plateau, TrainSpec
+from fedcore.values import Value
 
 LEAST_GAIN = 1e-4  # of the lowest loss so far, as in torch's ReduceLROnPlateau
 

@@ -4,9 +4,9 @@ from typing import Annotated, Self
 
 import numpy as np
 
-from fedcore.bus.values import Array, Value
 from fedcore.federation.sums import Bounds
 from fedcore.training.metrics import Tally, log_softmax
+from fedcore.values import Array, Value
 
 # Even on asinh of the log-odds: 0.02 wide near a probability of a half, and a sure model's scores still spread out.
 EDGES = np.sinh(np.linspace(-5, 5, 511))

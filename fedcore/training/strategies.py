@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import NamedTuple
 
-from fedcore.bus.values import Value
 from fedcore.errors import InputError
 from fedcore.federation.buffering import Pending
 from fedcore.federation.steps import Federation
-from fedcore.federation.sums import added
 from fedcore.models.classifier import Weights
 from fedcore.spec.experiment import Participation
 from fedcore.spec.train import ROBUST, TrainSpec
@@ -19,6 +17,7 @@ from fedcore.training.credit import Credit, in_proportion, robustly
 from fedcore.training.fedavg import averaged, stepped
 from fedcore.training.fedopt import Moments, adam_step, eventual_gain, momentum_step
 from fedcore.training.tasks import Train
+from fedcore.values import Value
 
 FIT = "fit"
 SERVER_OPTIMISERS = {"fedavgm": momentum_step, "fedadam": adam_step}
@@ -36,6 +35,7 @@ class Fitted(NamedTuple):
     loss: float
     memory: Memory
     credits: Iterator[Credit]  # none, unless they were asked for
+    divisor: float = 1  # of the summed updates, in a plain mean
 
 
 async def fit(fed: Federation, task: Train, memory: Memory, preferences: dict[str, float], credited: bool) -> Fitted:
@@ -58,16 +58,18 @@ def check_enough_sites(spec: TrainSpec, participation: Participation, trainers: 
 
 async def _by_the_mean(fed: Federation, task: Train, memory: Memory, credited: bool) -> Fitted:
     spec, before = task.spec, task.model.weights
-    updates = await fed.collect(FIT, task) if credited else {}
-    total = await asyncio.to_thread(added, task.zero(), updates.values()) if credited else await fed.sum(FIT, task)
+    total, updates = await fed.itemise(FIT, task) if credited else (await fed.sum(FIT, task), None)
+    if task.noise and task.noise.level == "site":  # a divisor that no site's data can change (McMahan et al. 2018)
+        total = total.model_copy(update={"examples": len(fed.sites)})
     step = total.mean_change()
     gain: float | Weights = 1
     if optimiser := SERVER_OPTIMISERS.get(spec.strategy):
         step, moments = optimiser(memory.moments, step, spec.server_learning_rate, spec.server_momentum)
         memory = Memory(moments=moments)
         gain = eventual_gain(moments, spec.server_learning_rate, spec.server_momentum)
-    credits = in_proportion(before, updates, {site: update.examples for site, update in updates.items()}, gain)
-    return Fitted(stepped(before, step, total), total.loss / total.examples, memory, credits)
+    shares = {site: update.examples for site, update in (updates or {}).items()}
+    credits = in_proportion(before, updates or {}, shares, gain, whole=total.examples)
+    return Fitted(stepped(before, step, total), total.loss / total.examples, memory, credits, total.examples)
 
 
 async def _robustly(fed: Federation, task: Train, memory: Memory) -> Fitted:

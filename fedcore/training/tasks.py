@@ -1,20 +1,25 @@
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
 
-from fedcore.bus.values import Array, Value
 from fedcore.data.manifest import Split
 from fedcore.errors import FedcoreError
+from fedcore.federation.noise import Noise, clipped
 from fedcore.federation.site import Site
 from fedcore.federation.sums import Bounds
 from fedcore.federation.tasks import Task, task
 from fedcore.models.classifier import Classifier, Weights
-from fedcore.spec.train import TrainSpec
+from fedcore.spec.privacy import Spend
+from fedcore.spec.train import Compression, TrainSpec
+from fedcore.training import own_accounts
+from fedcore.training.compression import Compressed, Dropped
 from fedcore.training.fedavg import Update
 from fedcore.training.metrics import Tally
 from fedcore.training.parts import Parts
 from fedcore.training.schedule import Settings
 from fedcore.training.scores import Scores
+from fedcore.training.spending import spend_of_round
+from fedcore.values import Array, IfSet, Value
 
 MOST_CHECKED = 50  # images of each class: enough to tell a right output from a wrong one
 
@@ -27,30 +32,63 @@ class Personal(Value):
 class Train(Task[Update]):
     """Local epochs. The weighted change of the weights, the loss and the number of examples leave."""
 
+    work: ClassVar[str] = "train"
+    adds_its_own_noise: ClassVar[bool] = True
     model: Classifier
     spec: TrainSpec
     settings: Settings
     parts: Parts
+    noise: Annotated[Noise | None, IfSet] = None  # with it, no loss leaves
+    divisors: Annotated[list[float] | None, IfSet] = None  # of the earlier rounds, if the site keeps its own account
 
     def run(self, site: Site) -> Update:
         from fedcore.models.networks import network_of
+        from fedcore.training.dp_sgd import train_with_noise
         from fedcore.training.epochs import train_epochs
 
-        network = network_of(_personalised(self.model, site))
-        loss, examples = train_epochs(network, site, self.spec, self.settings, self.parts)
+        network = network_of(_personalised(self.model, site) if self.parts.personal else self.model)
+        before, noise = self.model.weights, self.noise
+        if noise and (self.parts.statistics or not self.parts.has_fixed_statistics):
+            raise FedcoreError("It will not send BatchNorm's statistics beside a noisy update.")
+        if noise and noise.level == "record":
+            loss, examples = 0.0, train_with_noise(network, site, self.spec, self.settings, self.parts, noise)
+        else:
+            loss, examples = train_epochs(network, site, self.spec, self.settings, self.parts)
         after = network.weights()
         if self.parts.personal:
             site.state.stage(Personal(weights={name: after[name] for name in self.parts.personal}))
-        return Update.between(self.model.weights, after, self.parts, examples, loss)
+        if noise and noise.level == "site":
+            update = clipped(Update.between(before, after, self.parts, examples=1, loss=0), noise.bound)
+        else:
+            update = Update.between(before, after, self.parts, examples, loss)
+        if self.divisors is not None:
+            own_accounts.enter(site, update, before, self.parts.layout(before), self.divisors)
+        return _compressed(update, self.spec.compression, site) if self.spec.compression else update
+
+    def expanded(self, reply: Update) -> Update:
+        if not (reply.compressed and self.spec.compression):
+            return reply
+        change = reply.compressed.expanded(self.zero().change, self.spec.compression)
+        return reply.model_copy(update={"change": change, "compressed": None})
 
     def zero(self) -> Update:
         return Update.zero(self.model.weights, self.parts)
+
+    def noise_asked(self) -> Noise | None:
+        return self.noise
+
+    def cost(self, site: Site) -> Spend | None:
+        if self.noise is None or self.noise.level != "record":
+            return None
+        examples = len(site.data.examples("train", classes=self.model.card.classes))
+        return spend_of_round(self.noise.multiplier, self.spec, self.settings, examples)
 
 
 @task
 class Validate(Task[Tally]):
     """A confusion matrix and a summed loss leave."""
 
+    work: ClassVar[str] = "evaluate"
     model: Classifier
     has_fixed_features: bool
 
@@ -65,6 +103,7 @@ class Validate(Task[Tally]):
 class Examine(Task[Scores]):
     """A confusion matrix, a summed loss and histograms of the model's scores leave."""
 
+    work: ClassVar[str] = "evaluate"
     model: Classifier
     splits: list[Split]
 
@@ -80,6 +119,7 @@ class Examine(Task[Scores]):
 class SendPersonal(Task[Personal]):
     """The site's own layers leave, as they did within its updates."""
 
+    work: ClassVar[str] = "train"
     shared: Weights  # the global model's, for a site that has none
 
     def run(self, site: Site) -> Personal:
@@ -97,6 +137,7 @@ class Answers(Value):
 class CountAnswers(Task[Answers]):
     """For a sample of each class, how often each output comes first. Only those counts leave."""
 
+    work: ClassVar[str] = "evaluate"
     model: Classifier
 
     def run(self, site: Site) -> Answers:
@@ -105,13 +146,24 @@ class CountAnswers(Task[Answers]):
         card, network, counts = self.model.card, network_of(self.model), self.zero().counts
         for index, name in enumerate(card.classes):
             site.progress(index, len(card.classes))
-            sample = site.data.examples("train", "val", label=name)[:MOST_CHECKED]
+            sample = site.data.examples("train", "val", classes=[name])[:MOST_CHECKED]
             logits = network.logits(np.array([site.data.prepared(example, card.preparation) for example in sample]))
             np.add.at(counts[index], logits.argmax(axis=1), 1)
         return Answers(counts=counts)
 
     def zero(self) -> Answers:
         return Answers(counts=np.zeros((len(self.model.card.classes), self.model.card.logits), np.int64))
+
+
+def _compressed(update: Update, how: Compression, site: Site) -> Update:
+    change, has_feedback = update.change, how == "int8"
+    if has_feedback and (dropped := site.state.recall(Dropped)):
+        change = {name: np.asarray(change[name] + dropped.change[name]) for name in change}
+    compressed = Compressed.of(change, how)
+    if has_feedback:
+        sent = compressed.expanded(change, how)
+        site.state.stage(Dropped(change={name: np.asarray(change[name] - sent[name]) for name in change}))
+    return update.model_copy(update={"change": {}, "compressed": compressed})
 
 
 def _personalised(model: Classifier, site: Site) -> Classifier:

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 
-from fedcore.bus.values import Value
 from fedcore.census.workflow import Census
 from fedcore.data.manifest import SPLITS, Split
 from fedcore.federation.steps import Federation
@@ -12,10 +11,11 @@ from fedcore.models.classifier import Classifier
 from fedcore.training.figures import Figures, figures_of
 from fedcore.training.scores import Scores
 from fedcore.training.tasks import Examine
+from fedcore.values import Value
 
 
 class Examination(Figures):
-    by_site: dict[str, Figures]
+    by_site: dict[str, Figures] | None  # None under secure aggregation
 
 
 class Evaluation(Value):
@@ -38,6 +38,10 @@ async def examine(
     fed: Federation, key: str, model: Classifier, splits: Sequence[Split] = ("test",)
 ) -> Examination | None:
     task = Examine(model=model, splits=list(splits))
+    if fed.is_secure and fed.sites:
+        if not (total := await fed.sum(key, task)).tally.confusion.any():
+            return None
+        return Examination(**dict(await asyncio.to_thread(figures_of, total)), by_site=None)
 
     async def combine(replies: AsyncIterator[tuple[str, Scores]]) -> Examination | None:
         running, by_site = Sum(task.zero()), {}

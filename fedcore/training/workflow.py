@@ -4,28 +4,41 @@ import zlib
 from dataclasses import dataclass
 from typing import Any, Generic
 
+import numpy as np
 from pydantic import Field
 
 from fedcore.bus.blobs import Parcel
-from fedcore.bus.values import Value
 from fedcore.census.workflow import Census, welcome
+from fedcore.federation.noise import Noise
 from fedcore.federation.steps import Federation, WaitFor
 from fedcore.models.classifier import Classifier, Weights
+from fedcore.models.contributions import Contributions
 from fedcore.spec.train import TrainSpec
 from fedcore.training.history import History, RoundRecord
 from fedcore.training.ledger import Books, Ledger, Statement
 from fedcore.training.metrics import Metrics
 from fedcore.training.observers import Observer, Seen
+from fedcore.training.own_accounts import CloseAccount
 from fedcore.training.parts import Parts
 from fedcore.training.schedule import next_settings
-from fedcore.training.strategies import FIT, Memory, fit
+from fedcore.training.strategies import FIT, Fitted, Memory, fit
 from fedcore.training.tasks import SendPersonal, Train, Validate
+from fedcore.values import Value
 
 
 class Snapshot(Value):
     weights: Weights
     personal_at: dict[str, str] = Field(default_factory=dict)  # by site: the step in which it staged its own layers
     books: Books = Books()
+    # Where the sites keep their own accounts: the step in which each staged its own, and each round's divisor.
+    accounts_at: dict[str, str] = Field(default_factory=dict)
+    divisors: list[float] = Field(default_factory=list)
+    dropped_at: dict[str, str] = Field(default_factory=dict)  # the step in which each staged what its rounding dropped
+
+    @property
+    def staged_at(self) -> dict[str, str]:
+        """Where a run has several kinds, they name the same steps."""
+        return self.personal_at or self.accounts_at or self.dropped_at
 
 
 class Checkpoint(Value, Generic[Seen]):
@@ -67,6 +80,7 @@ class Training(Generic[Seen]):
     stage: str = "Training"
     is_baseline: bool = False
     keep_every: int | None = None
+    noise: Noise | None = None
 
     async def run(self, fed: Federation, census: Census) -> Trained[Seen]:
         kind: Any = Checkpoint[type(self.observer.start)]  # type: ignore[misc]
@@ -81,7 +95,9 @@ class Training(Generic[Seen]):
         personal = await self._personal_layers(fed, best)
         outcome = Outcome(history=end.history, best_round=best_round, final=end.latest.weights, personal=personal)
         statement, books = None, best.books.of_one_round()
-        if self.ledger:
+        if self.ledger and fed.is_secure:
+            statement = await self._close_accounts(fed, best)
+        elif self.ledger:
             statement = await self.ledger.statement(fed.shelf, start.weights, books, best_round, end.latest.books)
         model, kept = self.start.with_weights(best.weights), {int(number): at for number, at in end.kept.items()}
         return Trained(end.census, model, best.personal_at, outcome, end.seen, statement, kept)
@@ -93,17 +109,12 @@ class Training(Generic[Seen]):
         await fed.shelf.drop(state.spent)
         settings = next_settings(spec, [record.val.loss if record.val else None for record in earlier])
         model = self.start.with_weights(state.latest.weights)
-        task = Train(model=model, spec=spec, settings=settings, parts=self.parts)
-        trainers = fed.among(state.census.sites_with("train")).recalling(
-            state.latest.personal_at, state.best.personal_at
-        )
+        divisors = state.latest.divisors if self.ledger and fed.is_secure else None
+        task = Train(model=model, spec=spec, settings=settings, parts=self.parts, noise=self.noise, divisors=divisors)
+        trainers = fed.among(state.census.sites_with("train")).recalling(state.latest.staged_at, state.best.staged_at)
         fitted = await fit(trainers, task, state.memory, observer.preferences(state.seen), credited=bool(self.ledger))
         attendance = await fed.attendance(FIT)
-        staged = await fed.staged_in(FIT) if self.parts.personal else {}
-        books = state.latest.books
-        if self.ledger:
-            books = await self.ledger.enter(fed.shelf, books, len(earlier) + 1, fitted.credits, fitted.weights)
-        latest = Snapshot(weights=fitted.weights, personal_at=state.latest.personal_at | staged, books=books)
+        latest = await self._snapshot(fed, state.latest, fitted, len(earlier) + 1)
 
         validators = fed.among(state.census.sites_with("val"))
         wait_for: WaitFor = "quorum"
@@ -117,7 +128,7 @@ class Training(Generic[Seen]):
         record = RoundRecord(
             attendance=attendance,
             settings=settings,
-            train_loss=fitted.loss,
+            train_loss=None if self.noise else fitted.loss,
             val=val,
             validators=zlib.crc32(repr((await fed.attendance("val")).counted).encode()) if val else 0,
             merit=observer.merit(seen),
@@ -139,6 +150,27 @@ class Training(Generic[Seen]):
             spent=spent,
             kept=kept,
         )
+
+    async def _snapshot(self, fed: Federation, before: Snapshot, fitted: Fitted, number: int) -> Snapshot:
+        changes: dict[str, Any] = {"weights": fitted.weights}
+        if self.parts.personal:
+            changes["personal_at"] = before.personal_at | await fed.staged_in(FIT)
+        if self.spec.compression == "int8":
+            changes["dropped_at"] = before.dropped_at | await fed.staged_in(FIT)
+        if self.ledger and fed.is_secure:
+            changes["accounts_at"] = before.accounts_at | await fed.staged_in(FIT)
+            changes["divisors"] = [*before.divisors, fitted.divisor]
+        elif self.ledger:
+            changes["books"] = await self.ledger.enter(fed.shelf, before.books, number, fitted.credits, fitted.weights)
+        return before.model_copy(update=changes)
+
+    async def _close_accounts(self, fed: Federation, best: Snapshot) -> Statement:
+        layout, keepers = self.parts.layout(best.weights), fed.among(best.accounts_at).recalling(best.accounts_at)
+        first, none = layout.vector(self.start.weights), np.empty((0, layout.size), np.float32)
+        change, sites = layout.vector(best.weights) - first, keepers.sites
+        close = CloseAccount(layout=layout, divisors=best.divisors, change=change, sites=len(sites))
+        await keepers.collect("accounts", close, "deadline")
+        return Statement(Contributions(layout=layout, weights=first, sites=[], by_site=none), [], sites)
 
     async def _choose(self, fed: Federation, end: Checkpoint[Seen]) -> tuple[int, Snapshot]:
         rounds, best_round = end.history.rounds, end.history.best_round

@@ -12,6 +12,14 @@ access:
   annotations: {}
   from: [] # CIDRs. By default anyone may connect, and then needs a password.
 
+# A second way in, for sites that can reach only port 443: a secure WebSocket.
+ingress:
+  host: "" # the name that they dial. Without one, there is no Ingress.
+  className: ""
+  annotations: {} # The controller must speak HTTPS to the broker. Those that tell ingress-nginx so are there already.
+  tlsSecret: "" # a certificate of your own for that name. By default the hub's authority signs one.
+  authority: "" # with tlsSecret: its authority, in PEM, unless the sites' systems trust it
+
 # A Secret whose login.json is {"url", "user", "password", "authority"}, in place of the one that the chart makes.
 loginSecret: ""
 

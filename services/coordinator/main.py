@@ -16,7 +16,7 @@ async def serve(settings: CoordinatorSettings, health: Health) -> None:
 
 
 def main() -> None:
-    run_program(__doc__, CoordinatorSettings, serve)
+    run_program(__doc__, CoordinatorSettings.read, serve)
 
 
 if __name__ == "__main__":

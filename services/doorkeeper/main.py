@@ -8,7 +8,7 @@ from typing import Any
 import structlog
 
 from fedcore.bus.accounts import accounts_of
-from fedcore.bus.register import Door
+from fedcore.bus.register import Door, Way
 from fedcore.federation.settings import DoorkeeperSettings
 from fedcore.files import write_private
 from fedcore.hub.doorkeeper import Doorkeeper
@@ -33,13 +33,16 @@ async def serve(settings: DoorkeeperSettings, health: Health) -> None:
     login = settings.login.model_copy(update={"url": settings.node})
     if not settings.accounts.exists():  # the node must be up before the register can be read
         write(accounts_of(login, {}))
-    keeper = Doorkeeper(login, Door(name=settings.name, url=settings.url, authority=login.authority), {}, reconfigure)
+    trusted = login.authority if settings.web_authority is None else settings.web_authority or None
+    web = Way(url=settings.web_url, authority=trusted) if settings.web_url else None
+    door = Door(name=settings.name, url=settings.url, authority=login.authority, web=web)
+    keeper = Doorkeeper(login, door, {}, reconfigure)
     health.hindrance = lambda: None if keeper.has_caught_up.is_set() else "The node does not have its accounts yet."
     await keeper.serve()
 
 
 def main() -> None:
-    run_program(__doc__, DoorkeeperSettings, serve)
+    run_program(__doc__, DoorkeeperSettings.read, serve)
 
 
 if __name__ == "__main__":

@@ -78,7 +78,7 @@ async def serve(settings: InferenceSettings, health: Health) -> None:
 
 
 def main() -> None:
-    run_program(__doc__, InferenceSettings, serve)
+    run_program(__doc__, InferenceSettings.read, serve)
 
 
 if __name__ == "__main__":

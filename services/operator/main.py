@@ -17,7 +17,7 @@ async def serve(settings: OperatorSettings, health: Health) -> None:
 
 
 def main() -> None:
-    run_program(__doc__, OperatorSettings, serve)
+    run_program(__doc__, OperatorSettings.read, serve)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ from fedcore.bus.mailbox import Mailbox
 from fedcore.federation.answering import Answerer, Workbench
 from fedcore.federation.host import Host
 from fedcore.federation.settings import HostedSite, WorkerSettings
+from fedcore.site.file import worker_settings
+from fedcore.site.readiness import vet
 
 from ..health import Health
 from ..program import run_program
@@ -21,13 +23,13 @@ async def serve(settings: WorkerSettings, health: Health) -> None:
             connections.append(link.connection)
             if len(connections) == len(settings.sites):
                 health.hindrance = lambda: next(filter(None, (one.hindrance() for one in connections)), None)
-            await Answerer(Mailbox(link, hosted.site.name), Host(hosted.site), bench).serve()
+            await Answerer(Mailbox(link, hosted.site.name), Host(hosted.site, vet), bench).serve()
 
     await asyncio.gather(*map(serve_site, settings.sites))
 
 
 def main() -> None:
-    run_program(__doc__, WorkerSettings, serve)
+    run_program(__doc__, worker_settings, serve)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 import re
+from typing import Annotated
 
 import msgpack
 import numpy as np
@@ -9,7 +10,7 @@ from hypothesis.extra import numpy as arrays
 
 from fedcore.bus.codec import Encoded, MalformedError, decode, encode, pack, unpack
 from fedcore.bus.subjects import token
-from fedcore.bus.values import Array, Value
+from fedcore.values import Array, IfSet, Value
 
 
 class Sample(Value):
@@ -64,3 +65,14 @@ def test_another_protocol_is_named():
 def test_a_sites_token_is_plain_and_stands_for_one_name(name):
     assert re.fullmatch(r"[a-z0-9_-]+", token(name))
     assert re.sub(rb"_(..)", lambda found: bytes.fromhex(found[1].decode()), token(name).encode()).decode() == name
+
+
+def test_a_field_that_is_sent_only_if_set_leaves_other_values_as_they_were():
+    class Before(Value):
+        size: int = 0
+
+    class After(Before):
+        extra: Annotated[list[int] | None, IfSet] = None
+
+    assert pack(After()) == pack(Before())
+    assert unpack(After, pack(After(extra=[]))).extra == []

@@ -8,8 +8,8 @@ from fedcore.bus.blobs import CHUNK, BlobMissingError, Parcel
 from fedcore.bus.codec import MalformedError, decode, encode
 from fedcore.bus.journal import Entry
 from fedcore.bus.mailbox import Mailbox
-from fedcore.bus.values import Array, Value
 from fedcore.errors import FedcoreError
+from fedcore.values import Array, Value
 from tests.harness import RUN, asynchronous, federation
 
 

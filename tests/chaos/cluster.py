@@ -11,8 +11,8 @@ from itertools import permutations
 from fedcore.bus.accounts import server_config
 from fedcore.bus.link import connect
 from fedcore.bus.streams import Storage
-from fedcore.federation.gate import Policy
 from fedcore.federation.host import SiteSettings
+from fedcore.federation.policy import OWNERS
 from fedcore.federation.settings import CoordinatorSettings, HostedSite, WorkerSettings
 from fedcore.files import write_private
 from fedcore.hub.control import Control
@@ -94,7 +94,7 @@ async def cluster(server, folder, datasets, break_cas=False):
                 datasets={"data": datasets[name]},
                 state=folder / name,
                 cache=folder / "cache" / name,
-                policy=Policy(thumbnails=True),
+                policy=OWNERS,
             )
             hosted = HostedSite(login=await through_proxies(logins.sites[name], name), site=site)
             hub.processes.start(service(folder, name, WorkerSettings(sites=[hosted]), 1))

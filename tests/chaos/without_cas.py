@@ -7,8 +7,8 @@ from fedcore.bus.link import Link
 put = Link.put
 
 
-async def put_regardless(link, subject, content, after=None):
-    return await put(link, subject, content, None if subject.startswith("fc.journal.") else after)
+async def put_regardless(link, subject, content, after=None, notes=None):
+    return await put(link, subject, content, None if subject.startswith("fc.journal.") else after, notes)
 
 
 if __name__ == "__main__":

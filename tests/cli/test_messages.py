@@ -1,12 +1,11 @@
-import json
 import os
 import subprocess
 import sys
 
 import pytest
 
-from fedcore.cli.printing import plain
-from fedcore.cli.progress import ProgressLine
+from fedcore.local.progress import ProgressLine
+from fedcore.texts import plain
 from tests.commands import SMALL, fedcore, write_experiment
 from tests.pictures import write_classes
 from tests.web import serving
@@ -63,14 +62,6 @@ def test_a_folder_with_other_files_is_never_used_for_a_run(here):
     assert [path.name for path in (here / "one").iterdir()] == ["cat"]
 
 
-def test_data_check_lists_counts_and_skipped_files(here):
-    (here / "photos/dog/bad.jpg").touch()
-    assert json.loads(fedcore("data", "check", here / "photos", "--json").stdout) == {
-        "classes": {"cat": 3, "dog": 3},
-        "skipped": [{"file": "dog/bad.jpg", "reason": "the file is empty"}],
-    }
-
-
 def test_the_command_and_the_launcher_import_no_torch():
     code = "import sys, fedcore.cli.main, fedcore.local.launch; print({'torch', 'sklearn'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
@@ -86,3 +77,12 @@ def test_time_left_follows_the_pace_since_a_resumed_stage_first_moved(capsys):
     for progress in (0, 0.5, 0.6):
         line.show("Training", progress)
     assert capsys.readouterr().err == "Training\nTraining: 60%, about 80 s left\n"
+
+
+def test_status_loads_no_slow_library(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "fedcore", "status", "--hub", "nats://a:b@127.0.0.1:1"]
+    said = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path).stderr
+    loaded = {line.rpartition("|")[2].strip() for line in said.splitlines()}
+    assert "No hub answers" in said
+    assert "nats.aio.client" in loaded
+    assert not loaded & {"numpy", "aiohttp.client", "rich.console"}

@@ -12,7 +12,8 @@ from fedcore.concepts import extraction, pooling
 from fedcore.concepts.collection import collection_of
 from fedcore.concepts.planning import NameModels
 from fedcore.concepts.recipe import Recipe
-from fedcore.data.dataset import freeze, scan
+from fedcore.data.dataset import freeze
+from fedcore.data.scanning import scan
 from fedcore.errors import DataError
 from fedcore.federation.board import Board
 from fedcore.federation.cache import Cache

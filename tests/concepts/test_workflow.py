@@ -17,7 +17,8 @@ from fedcore.concepts.clustering import cluster, grow
 from fedcore.concepts.collection import collection_of
 from fedcore.concepts.planning import Equipment, NameModels
 from fedcore.concepts.segments import isolated
-from fedcore.data.dataset import freeze, scan
+from fedcore.data.dataset import freeze
+from fedcore.data.scanning import scan
 from fedcore.errors import InputError
 from fedcore.models.weights import model_folder
 from fedcore.pipeline import conduct
@@ -97,7 +98,7 @@ def test_tcav_scores_equal_a_naive_loop_over_the_pooled_held_out_images(findings
     for label, name in enumerate(CLASSES):
         gradients = []
         for data in (collection.site.data for collection in collections):
-            for example in data.examples("val", "test", label=name):
+            for example in data.examples("val", "test", classes=[name]):
                 middle = model.forward_intermediates(
                     prepare(data.image(example)), indices=[3], intermediates_only=True
                 )[0]

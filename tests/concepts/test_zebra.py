@@ -9,8 +9,8 @@ from scipy.stats import binom
 from fedcore.concepts import significance
 from fedcore.concepts.probe import Probe
 from fedcore.concepts.tcav import unit
-from fedcore.data.dataset import scan
-from fedcore.data.folders import read_image
+from fedcore.data.images import read_image
+from fedcore.data.scanning import scan
 from fedcore.models.networks import network_of
 
 TEXTURES = ["striped", "dotted", "zigzagged"]

@@ -5,8 +5,9 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from fedcore.data.dataset import Dataset, freeze, scan
+from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.manifest import pooled
+from fedcore.data.scanning import scan
 from fedcore.data.shards import Sharding
 from fedcore.errors import DataError, InputError
 from tests.pictures import write_classes
@@ -113,11 +114,21 @@ def test_classes_txt_names_the_labels_of_an_npz_in_its_folder(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "labels",
+    [np.array([[0], [1], [1]], np.uint8), np.array([0.0, 1, 1]), np.eye(2)[[0, 1, 1]], np.array([b"0", b"1", b"1"])],
+)
+def test_an_npzs_labels_may_be_a_column_as_in_medmnist_or_floats_one_hot_or_bytes(tmp_path, labels):
+    manifest = scan(write_npz(tmp_path / "a.npz", count=3, train_labels=labels))
+    assert {e.row: e.label for e in manifest.examples} == {0: "0", 1: "1", 2: "1"}
+
+
+@pytest.mark.parametrize(
     ("arrays", "message"),
     [
         ({"train_labels": np.array([{}] * 4)}, "never unpickled"),
         ({"train_labels": np.zeros(3, int)}, "one label for each"),
-        ({"train_labels": np.zeros(4)}, "whole numbers or as text"),
+        ({"train_labels": np.full(4, 0.5)}, "whole numbers or as text"),
+        ({"train_labels": np.ones((4, 14), np.uint8)}, "several labels, or none"),
         ({"train_images": np.zeros((4, 8, 8))}, "Save images as uint8"),
         ({"train_images": np.zeros((4, 3, 8, 8), np.uint8)}, r"\(images, height, width, 3\)"),
     ],

@@ -1,4 +1,6 @@
 import io
+import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -16,8 +18,8 @@ def encoded(pixels, kind="PNG"):
 
 
 def test_every_valid_encoding_becomes_rgb_bytes(real_data):
-    files = [p for p in (real_data / "image-variants").glob("*/*") if p.suffix != ".txt" and p.parent.name != "dicom"]
-    assert len(files) == 85
+    files = [p for p in (real_data / "image-variants").glob("*/*") if p.suffix != ".txt"]
+    assert len(files) == 88
     for path in files:
         pixels = decode(path.read_bytes())
         assert (pixels.dtype, pixels.ndim, pixels.shape[-1]) == (np.uint8, 3, 3), path.name
@@ -48,6 +50,20 @@ PHOTO = np.random.default_rng(0).integers(0, 256, (90, 131, 3), np.uint8)
 def test_a_broken_file_gives_its_reason(content, reason):
     with pytest.raises(UnreadableImageError, match=reason):
         decode(content)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+def test_a_dim_picture_saved_in_16_bits_comes_back_as_it_was(kind):
+    grey = PHOTO[..., 0] // 2 + 20
+    assert np.array_equal(decode(encoded(grey.astype(np.uint16) * 257, kind)), decode(encoded(grey)))
+
+
+@pytest.mark.parametrize("side", [10_001, 60_000])
+def test_an_image_past_the_limit_is_refused_by_its_header_alone(side):
+    header = b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 0, 0, 0, 0)
+    small = encoded(PHOTO)
+    with pytest.raises(UnreadableImageError, match="over 100 million pixels"):
+        decode(small[:12] + header + struct.pack(">I", zlib.crc32(header)) + small[33:])
 
 
 @pytest.mark.parametrize("pixels", [PHOTO, PHOTO.transpose(1, 0, 2)])

@@ -1,15 +1,19 @@
 import csv
+import hashlib
+import json
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedcore.data.dataset import scan
+from fedcore.data.dataset import Dataset, freeze
+from fedcore.data.scanning import scan
 from fedcore.data.shards import Sharding
 from fedcore.data.tables import rows_of
 from fedcore.errors import DataError
 
 TEXTS = st.text(st.characters(codec="utf-8"), min_size=1).filter(str.strip)
+CLEAN = 'text,label\ncaf\xe9 au lait,drink\n"tea, hot",drink\nbread,food\n'
 
 
 @given(
@@ -29,7 +33,7 @@ def test_bad_rows_are_skipped_by_their_line_and_given_splits_are_kept(tmp_path):
         ",a,train",
         " ,,",
         "x,,val",
-        "y,b,dev",
+        "y,b,holdout",
         "z,b,val",
     ]
     (tmp_path / "notes.csv").write_text("\n".join(lines))
@@ -43,22 +47,75 @@ def test_bad_rows_are_skipped_by_their_line_and_given_splits_are_kept(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "sep=;\r\nText;Label\r\ncaf\xe9 au lait;drink\r\ntea, hot;drink\r\nbread;food\r\n".encode("cp1252"),
+        'A "menu\n\n,Sentence,Class,\n,cafe\u0301 au lait ,drink,\n,,,\n,"tea, hot",drink\n,bread,food'.encode(),
+        'text, label\rcaf\xe9 au lait, drink\r"tea, hot", drink\rtext, label\rbread, food'.encode("utf-8-sig"),
+        "n\tlabel\treview\n\tdrink\tcaf\xe9 au lait\n\tDrink \ttea, hot\n\tfood\tbread\n4\tN/A\tx\n\t4\tTotal:".encode(
+            "utf-16"
+        ),
+        CLEAN.encode("utf-16-le"),
+    ],
+    ids=["excel", "titled", "joined", "unicode text", "no mark"],
+)
+def test_texts_are_the_same_however_a_spreadsheet_saved_them(tmp_path, saved):
+    found = []
+    for name, content in [("clean", CLEAN.encode()), ("saved", saved)]:
+        (path := tmp_path / f"{name}.csv").write_bytes(content)
+        freeze(scan(path), tmp_path / name)
+        data = Dataset(tmp_path / name)
+        found.append({(data.text(example), example.label, example.split) for example in data.manifest.examples})
+    assert found[0] == found[1]
+    assert {row[:2] for row in found[1]} == {("caf\xe9 au lait", "drink"), ("tea, hot", "drink"), ("bread", "food")}
+
+
+def test_an_assumed_encoding_is_shown_and_a_dataset_file_overrules_it(tmp_path):
+    (tmp_path / "a.csv").write_bytes("Zdanie;Klasa\nx;\u0142an\n".encode("cp1250"))
+    (file := tmp_path / "a.yaml").write_text("path: a.csv\ncolumns: {text: zdanie, label: klasa}\n")
+    assert 'read as Windows-1252: line 2 then has "x;\xb3an"' in scan(file).warnings[0]
+    file.write_text(file.read_text() + "encoding: cp1250")
+    freeze(manifest := scan(file), tmp_path / "run")
+    (example,) = manifest.examples
+    assert (example.label, Dataset(tmp_path / "run").text(example), manifest.warnings) == ("\u0142an", "x", [])
+
+
+def test_a_folder_of_tables_named_as_splits_keeps_them(tmp_path):
+    for split in ("train", "dev", "test"):
+        (tmp_path / f"{split}.tsv").write_text(f"text\tlabel\n{split} text\ta\n")
+    freeze(scan(tmp_path), tmp_path / ".run")
+    data = Dataset(tmp_path / ".run")
+    texts = {example.split: data.text(example) for example in data.manifest.examples}
+    assert texts == {"train": "train text", "val": "dev text", "test": "test text"}
+
+
+def test_a_manifest_of_the_first_format_still_finds_its_texts(tmp_path):
+    (path := tmp_path / "a.csv").write_bytes(b'text,label\n" two\r\nlines ",a\n')
+    example = ["text", 0, "a", hashlib.sha256(b" two\r\nlines ").hexdigest(), "train", 0]
+    stored = {"format": 1, "origins": [[str(path), None]], "examples": [example], "has_texts": True}
+    (tmp_path / "manifest.json").write_text(json.dumps(stored))
+    data = Dataset(tmp_path)
+    assert list(map(data.text, data.examples("train"))) == [" two\r\nlines "]
+
+
 def test_a_quote_in_a_tsv_may_be_just_a_character(tmp_path):
     (path := tmp_path / "a.tsv").write_text('text\tlabel\n"Well" he said\ta\n')
-    assert rows_of(path, "text")[0].cells["text"] == '"Well" he said'
+    assert next(rows_of(path, "text")).cells["text"] == '"Well" he said'
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (
-            b"sentence,label\nx,a",
-            'has the columns sentence, label. Its first line must name one "text" and one "label"',
-        ),
+        (b"Satz,Klasse\nx,a", 'has the columns Satz, Klasse. Its header must name one "label", and one "file" or'),
+        (b"review,class,category\nx,a,b", 'the columns class, category could each be the label. Call one "label"'),
+        (b"text,label,Label\nx,a,b", "could each be the label"),
+        (b"PK\x03\x04", "is a workbook"),
+        (b"GIF89a\0\0,\0", "is not text"),
         (b'text,label\nx,a\n"open,b\ny,a', "line 3: a quote is not closed"),
-        (b"text,label\ncaf\xe9,a", "line 2: it is not UTF-8"),
+        ("text,label\n\u043a\u043e\u0448\u043a\u0430,a".encode("cp1251"), 'line 2: it is not UTF-8.*"encoding"'),
         (b"text,label\n", "holds no usable texts"),
-        (b"", "is empty. Its first line must name"),
+        (b"", "is empty. Its header must name"),
     ],
 )
 def test_a_table_that_cannot_be_read_says_why(tmp_path, content, message):

@@ -69,7 +69,9 @@ def test_experiments_run_side_by_side_and_give_what_fedcore_run_gives(hub, datas
 
     experiment = write_experiment(tmp_path, model={"name": "small_cnn"}, train=SHORT)
     fedcore("run", experiment, *(f"--site={site}={path}" for site, path in datasets[:2]), "--out", tmp_path / "run")
-    assert summary_of(tmp_path / "run") == pets | {"name": "test"}
+    local = summary_of(tmp_path / "run")
+    assert local["reproduction"]["command"].startswith("fedcore run")
+    assert local | {"reproduction": local["reproduction"] | {"command": None}} == pets | {"name": "test"}
     assert "cat" in fedcore("predict", hub.folder.parent / "pets", datasets[0][1] / "cat/0-0.png").stdout
     assert "holds a different run" in hub.command("pull", "pets", "--out", tmp_path / "run", status=2).stderr
 

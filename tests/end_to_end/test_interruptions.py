@@ -95,7 +95,7 @@ def test_a_stopped_launcher_leaves_no_process_and_the_same_command_resumes(
     messages = launcher.communicate(timeout=30)[1]
     wait_until(lambda: have_gone(children), seconds=10)
     assert "Traceback" not in messages
-    assert "has not finished" in fedcore("report", tmp_path, status=2).stderr
+    assert "is stopped" in fedcore("report", tmp_path, status=2).stderr
 
     assert "Resuming" in fedcore(*command, tmp_path).stderr
     assert summary_of(tmp_path) == undisturbed

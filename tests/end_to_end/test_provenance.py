@@ -10,7 +10,6 @@ from PIL import Image
 from fedcore import api
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Contributions
-from fedcore.report.page import render
 from tests.commands import fedcore, summary_of, write_experiment
 from tests.pictures import write_classes
 from tests.transformers_at_hand import saved
@@ -77,7 +76,7 @@ def test_undo_forgets_the_class_that_only_that_site_had_and_keeps_the_others_acc
     whole = Contributions.load(undone / "provenance/whole-run.safetensors", weights)
     assert whole.sites == ["oslo", "tartu"]
     np.testing.assert_allclose(whole.weights + whole.by_site.sum(axis=0), whole.layout.vector(weights), atol=1e-4)
-    page = render(summary, undone)
+    page = (undone / "report.html").read_text()
     assert "Without &lt;b&gt;fox &amp; co" in page
     assert ODD not in page
 

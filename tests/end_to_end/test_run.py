@@ -156,7 +156,7 @@ def test_the_report_shows_everything_offline_and_users_text_stays_text(finished,
         page.goto((run / "report.html").as_uri())
         assert page.locator("#concepts h3").all_inner_texts() == summary["classes"]
         assert ODD_SITE in page.locator("#sites td").all_inner_texts()
-        assert page.locator("#training img").count() == 1
+        assert page.locator("#training img").count() == 2
         assert page.locator("#baselines tr").count() == 5
         assert page.locator("#monitor .strip img").count() == 2 * 4 * (1 + 3)
         assert page.inner_text("#confusion tr:last-child td:last-child") == str(summary["test"]["confusion"][2][2])

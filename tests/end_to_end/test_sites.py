@@ -76,7 +76,8 @@ def test_a_run_waits_for_its_sites_and_outlasts_others_coming_and_going(hub, tmp
 
 def test_the_values_hold_the_login_and_only_their_owner_reads_them(hub, tmp_path):
     login = add(hub, "no", tmp_path)
-    assert yaml.safe_load((tmp_path / "values.yaml").read_text()) == {"site": "no", "hub": login.model_dump()}
+    values = yaml.safe_load((tmp_path / "values.yaml").read_text())
+    assert values == {"site": "no", "hub": login.model_dump(exclude={"proxy"})}
     assert login.url.startswith("tls://localhost:")
     assert {file.stat().st_mode & 0o077 for file in tmp_path.iterdir()} == {0}
     kept = [file for file in hub.folder.rglob("*") if file.is_file()]

@@ -16,12 +16,12 @@ from fedcore.bus.link import Link
 from fedcore.bus.mailbox import Mailbox
 from fedcore.bus.messages import Reply
 from fedcore.bus.streams import stashes
-from fedcore.bus.values import Value
 from fedcore.federation.buffering import Pending
 from fedcore.federation.run import Run
 from fedcore.federation.steps import Federation
 from fedcore.hub.conductor import replaying
 from fedcore.hub.janitor import sweep
+from fedcore.values import Value
 from tests.harness import asynchronous, experiment_of, federation
 from tests.toys import SITES, Scale, Share, computed, double_until
 

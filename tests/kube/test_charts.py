@@ -12,9 +12,12 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from fedcore.bus.accounts import site_user
 from fedcore.bus.connection import Login
 from fedcore.federation import settings
+from fedcore.federation.policy import Policy
 from fedcore.hub.address import login_for
+from fedcore.site.file import SiteFile
 from fedcore.spec.loading import load_experiment
 from tests.needs import REPOSITORY
 
@@ -22,15 +25,19 @@ HUB, SITE = REPOSITORY / "helm/fedcore-hub", REPOSITORY / "helm/fedcore-site"
 AWKWARD = 'Tartu "Ülikool": {{ .Values }} #1'
 A_SITE = {
     "site": AWKWARD,
-    "hub": {"url": "tls://hub.example.org:7422", "user": "site-tartu", "password": "007"},
-    "datasets": {"retina: 2025": {"claim": "photos", "path": "it's here"}, "no": {"claim": "photos"}},
+    "hub": {"url": "tls://hub.example.org:7422", "user": site_user(AWKWARD), "password": "007"},
+    "datasets": {
+        "retina: 2025": {"claim": "photos", "path": "it's here"},
+        "no": {"claim": "photos", "classes": {"<\U0001f408>": "cat"}},
+    },
 }
 WATCHED = {"networkPolicy": {"metricsFrom": [{"namespaceSelector": {}}]}, "imagePullSecrets": ["ours"]}
 OPEN = {"access": {"host": "192.0.2.7", "port": 7422, "type": "LoadBalancer", "from": ["198.51.100.0/24"]}}
 OFFLINE = {"models": {"claim": "models", "path": "all"}}
+BY_443 = {"ingress": {"host": "hub.example.org", "className": "nginx"}}
 VARIANTS = {
     "hub": (HUB, {}),
-    "large hub": (HUB, {"nats": {"replicas": 3}} | OPEN | OFFLINE | WATCHED),
+    "large hub": (HUB, {"nats": {"replicas": 3}} | OPEN | BY_443 | OFFLINE | WATCHED),
     "own broker": (HUB, {"nats": {"enabled": False}, "loginSecret": "ours"}),
     "site": (SITE, A_SITE),
     "large site": (SITE, A_SITE | {"pool": {"enabled": True}, "groups": [100]} | OFFLINE | WATCHED),
@@ -38,7 +45,7 @@ VARIANTS = {
 
 
 def rendered(kube, chart, values):
-    text = kube.helm("template", "one", chart, "-f-", text=json.dumps(values)).stdout
+    text = kube.helm("template", "one", chart, "-f-", text=json.dumps(values, ensure_ascii=False)).stdout
     return {(one["kind"], one["metadata"]["name"]): one for one in yaml.safe_load_all(text) if one}
 
 
@@ -74,15 +81,58 @@ def test_the_api_server_takes_everything_and_its_pods_are_restricted(kube, varia
     assert kube.kubectl("create", "-f-", text=yaml.safe_dump_all(pods)).stdout.count("created") == len(pods) > 0
 
 
-def test_a_sites_names_reach_its_programs_as_they_are(kube):
-    objects = rendered(kube, *VARIANTS["large site"])
-    files, login = objects["ConfigMap", "one-settings"]["data"], decoded(objects["Secret", "one-login"])["login.json"]
-    worker = json.loads(files["worker.json"])
-    worker["sites"][0]["login"] = json.loads(login)
-    (hosted,) = settings.WorkerSettings.model_validate(worker).sites
-    assert (hosted.site.name, hosted.login, hosted.site.policy.thumbnails) == (AWKWARD, Login(**A_SITE["hub"]), False)
-    assert str(hosted.site.datasets["retina: 2025"]) == "/data/photos/it's here"
-    assert settings.InferenceSettings.model_validate_json(files["pool.json"]).cache == hosted.site.cache
+def site_file(objects, folder):
+    """As its pod would read it."""
+    (folder / "login.json").write_text(decoded(objects["Secret", "one-login"])["login.json"])
+    text = objects["ConfigMap", "one-settings"]["data"]["site.yaml"]
+    (folder / "site.yaml").write_text(text.replace("/etc/fedcore/login/", ""))
+    return SiteFile.load(folder / "site.yaml")
+
+
+def test_a_sites_names_reach_its_programs_as_they_are(kube, tmp_path):
+    site = site_file(objects := rendered(kube, *VARIANTS["large site"]), tmp_path)
+    assert (site.name, site.login(), site.policy.thumbnails) == (AWKWARD, Login(**A_SITE["hub"]), False)
+    assert (str(site.datasets["retina: 2025"].path), str(site.models)) == ("/data/photos/it's here", "/data/models/all")
+    assert site.datasets["no"].classes == {"<\U0001f408>": "cat"}
+    pool = objects["ConfigMap", "one-settings"]["data"]["pool.json"]
+    assert settings.InferenceSettings.model_validate_json(pool).cache == site.settings().cache
+
+
+def test_every_field_of_a_policy_reaches_the_worker(kube, tmp_path):
+    lists = {"datasets": ["a"], "tasks": ["train"], "models": ["resnet*"], "submitters": ["abc"]}
+    policy = Policy(**lists, secureAggregation=True, epsilon=7.5, approval=True, mostQueries=10**7)
+    assert (
+        site_file(rendered(kube, SITE, A_SITE | {"policy": policy.model_dump(by_alias=True)}), tmp_path).policy
+        == policy
+    )
+
+
+def test_a_site_behind_a_proxy_may_reach_only_that(kube, tmp_path):
+    values = {"hub": A_SITE["hub"] | {"url": "wss://hub.example.org"}, "proxy": "http://proxy.example.org:3128"}
+    objects = rendered(kube, SITE, A_SITE | OFFLINE | values)
+    rules = objects["NetworkPolicy", "one-worker"]["spec"]["egress"]
+    assert {port["port"] for rule in rules for port in rule["ports"]} == {53, 3128}
+    assert site_file(objects, tmp_path).login().proxy == values["proxy"]
+
+
+def test_the_ingress_leads_to_a_websocket_that_the_broker_accepts_and_the_sites_trust(kube, second_server, tmp_path):
+    objects = rendered(kube, HUB, BY_443)
+    files, ingress = objects["ConfigMap", "one-settings"]["data"], objects["Ingress", "one-web"]["spec"]
+    backend = ingress["rules"][0]["http"]["paths"][0]["backend"]["service"]
+    (port,) = objects["Service", backend["name"]]["spec"]["ports"]
+    assert (port["name"], f'listen: "0.0.0.0:{port["targetPort"]}"' in files["nats.conf"]) == (
+        backend["port"]["name"],
+        True,
+    )
+    assert json.loads(files["doorkeeper.json"])["web_url"] == "wss://hub.example.org"
+    inner, outer = decoded(objects["Secret", "one-tls"]), decoded(objects["Secret", ingress["tls"][0]["secretName"]])
+    for name, text in (inner | {"outer.crt": outer["tls.crt"], "accounts.conf": "HUB {}"}).items():
+        (tmp_path / name).write_text(text)
+    config = files["nats.conf"].replace("/etc/tls", str(tmp_path)).replace("../door/", "")
+    (tmp_path / "nats.conf").write_text(config)
+    subprocess.run([second_server, "-t", "-c", tmp_path / "nats.conf"], env={"POD_NAME": "a"}, check=True)
+    verify = ["openssl", "verify", "-CAfile", "ca.crt", "-verify_hostname", "hub.example.org", "outer.crt"]
+    subprocess.run(verify, cwd=tmp_path, check=True)
 
 
 def test_an_offline_site_reaches_only_its_hub_and_its_pool_nothing(kube):
@@ -125,7 +175,9 @@ def test_an_upgrade_keeps_the_hubs_credentials_and_its_number_of_nodes(kube, tmp
     ],
 )
 def test_wrong_values_are_refused(kube, chart, values, words):
-    assert words in kube.helm("template", chart, "-f-", text=json.dumps(values), succeeds=False).stderr
+    assert (
+        words in kube.helm("template", chart, "-f-", text=json.dumps(values, ensure_ascii=False), succeeds=False).stderr
+    )
 
 
 def test_the_example_experiments_are_valid(kube):

@@ -48,11 +48,6 @@ def test_kubectl_refuses_what_one_field_shows_to_be_wrong(kube):
     assert "metadata.name" in kube.apply("a" * 64, succeeds=False).stderr
 
 
-def test_privacy_is_refused_even_where_unknown_fields_are_dropped(kube):
-    refusal = kube.apply("test", "--validate=false", succeeds=False, privacy={"secureAggregation": True})
-    assert "not available in this version" in refusal.stderr
-
-
 @pytest.mark.parametrize("how", ["apply", "create"])
 def test_an_empty_section_is_not_taken_for_an_absent_one(kube, how):
     with pytest.raises(InputError, match=r'spec.train is empty. Write "train: \{\}"'):
@@ -61,12 +56,14 @@ def test_an_empty_section_is_not_taken_for_an_absent_one(kube, how):
 
 def test_only_suspend_may_change(kube):
     spec = {"classes": [0, "b"], "model": {"preprocessing": {"mean": 0.5}}, "train": {"rounds": 2}}
+    spec["analyses"] = {"brightness": {"bands": 4}}
     kube.apply(**spec)
     for field, changed in [
         ("train", spec | {"train": {"rounds": 3}}),
         ("model", spec | {"model": {"preprocessing": {"mean": 0.4}}}),
         ("monitor", spec | {"monitor": {}}),
-        ("classes", {name: spec[name] for name in ("model", "train")}),
+        ("analyses", spec | {"analyses": {"brightness": {"bands": 5}}}),
+        ("classes", {name: spec[name] for name in ("model", "train", "analyses")}),
     ]:
         refusal = kube.apply(succeeds=False, **changed).stderr
         assert f"spec.{field}: " in refusal

@@ -5,11 +5,20 @@ from hypothesis import strategies as st
 from fedcore.errors import FedcoreError
 from fedcore.local.cores import usable_cores, workers_and_threads
 from fedcore.local.processes import Processes, Program
+from tests.harness import experiment_of
+
+LIGHT, HEAVY = (
+    experiment_of(model={"name": name, "imageSize": 64}, train={}).spec for name in ("small_cnn", "resnet18")
+)
 
 
-@given(st.integers(1, 2000), st.integers(1, 256))
-def test_there_are_never_more_compute_threads_than_cores(sites, cores):
-    workers, threads = workers_and_threads(sites, cores)
+def test_only_light_work_gets_a_worker_for_each_core():
+    assert [workers_and_threads(100, 2, spec) for spec in (LIGHT, HEAVY)] == [(2, 1), (1, 2)]
+
+
+@given(st.integers(1, 2000), st.integers(1, 256), st.sampled_from([LIGHT, HEAVY, None]))
+def test_there_are_never_more_compute_threads_than_cores(sites, cores, spec):
+    workers, threads = workers_and_threads(sites, cores, spec)
     assert 1 <= workers <= sites
     assert cores / 2 < workers * threads <= cores
 

@@ -34,7 +34,7 @@ def stock_masks(folder):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)])
 def test_exact_gives_the_masks_of_metas_generator(folder, stock_masks, device):
-    ours = Sam2Segmenter(folder, SPARSE, torch.device(device), "float32")(PHOTO)
+    [ours] = Sam2Segmenter(folder, SPARSE, torch.device(device), "float32")([PHOTO])
     assert len(ours) == len(stock_masks)
     assert best_overlaps(stock_masks, ours).min() > 0.99
 
@@ -46,10 +46,33 @@ def test_fast_finds_a_small_stamp_in_each_precision(folder, device, precision):
     if (device, precision) == ("cpu", "bfloat16") and not torch.cpu.get_capabilities().get("avx512_bf16"):
         pytest.skip("this CPU has no bfloat16")
     image = np.asarray(scene("coffee", stamped=True, random=np.random.default_rng(0)))
-    masks = Sam2Segmenter(folder, QUALITIES["fast"], torch.device(device), precision)(image)
+    [masks] = Sam2Segmenter(folder, QUALITIES["fast"], torch.device(device), precision)([image])
     assert best_overlaps(binary_fill_holes((image == STAMP_COLOUR).all(axis=2))[None], masks).item() > 0.85
 
 
 def test_an_image_with_no_confident_mask_gives_none(folder):
     impossible = dataclasses.replace(QUALITIES["fast"], points_per_side=2, predicted_iou=1)
-    assert Sam2Segmenter(folder, impossible, CPU, "float32")(PHOTO).shape == (0, 240, 200)
+    assert Sam2Segmenter(folder, impossible, CPU, "float32")([PHOTO])[0].shape == (0, 240, 200)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)])
+def test_a_batch_of_images_of_different_sizes_gives_each_its_own_masks(folder, device):
+    images, quality = [PHOTO, data.coffee()[::2, ::2], PHOTO], dataclasses.replace(QUALITIES["fast"], points_per_side=5)
+    alone, together = (Sam2Segmenter(folder, quality, torch.device(device), "float32", n) for n in (1, 2))
+    first, second, again = together(images)
+    assert np.array_equal(first, again)  # in other company
+    for expected, found in zip(alone(images[:2]), [first, second], strict=True):
+        assert len(found) == len(expected) > 0
+        assert best_overlaps(expected, found).min() > 0.99
+
+
+@NEEDS_CUDA
+def test_a_gpu_is_not_waited_for_point_by_point(folder):
+    segment = Sam2Segmenter(folder, QUALITIES["fast"], torch.device("cuda"), "bfloat16", at_once=8)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchronizing") as waits:
+            segment([PHOTO] * 8)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(waits) / 8 < QUALITIES["fast"].points_per_side ** 2 / 10

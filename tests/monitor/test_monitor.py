@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from fedcore.bus.codec import pack
+from fedcore.federation.sums import added
 from fedcore.models import networks
 from fedcore.models.classifier import weights_digest
 from fedcore.monitor.readings import Reading, correlation_with, worst_divergence
@@ -24,13 +25,17 @@ def sums(*faithfulness):
     return ProbeSums.of(np.full(len(faithfulness), 0.5), np.array(faithfulness), np.empty(0))
 
 
+def reading_of(number, accuracy, by_site):
+    return Reading.of(number, accuracy, added(sums(), by_site.values()), by_site)
+
+
 def readings(accuracies, means, spread=0.02):
     pairs = enumerate(zip(accuracies, means, strict=True), 1)
-    return [Reading.of(n, accuracy, {"a": sums(*[mean - spread, mean + spread] * 8)}) for n, (accuracy, mean) in pairs]
+    return [reading_of(n, accuracy, {"a": sums(*[mean - spread, mean + spread] * 8)}) for n, (accuracy, mean) in pairs]
 
 
 def test_summed_figures_are_those_of_the_pooled_images():
-    reading = Reading.of(1, None, {"a": sums(0.1), "b": sums(0.2, 0.6, -0.3)})
+    reading = reading_of(1, None, {"a": sums(0.1), "b": sums(0.2, 0.6, -0.3)})
     assert reading.faithfulness == pytest.approx((np.mean(pooled := [0.1, 0.2, 0.6, -0.3]), np.std(pooled)))
     assert reading.sites["b"].faithfulness == pytest.approx(0.5 / 3)
 
@@ -111,7 +116,7 @@ async def test_faithfulness_can_choose_the_checkpoint_and_the_sites(nats_server,
         training = (await conduct(bed.coordinator(experiment.spec), experiment)).training
 
         monitor = Monitor(MonitorSpec(site_weight=10), "block3")
-        seen = Watched(readings=[Reading.of(1, None, {"a": sums(0.0), "b": sums(0.1), "c": sums(0.2)})])
+        seen = Watched(readings=[reading_of(1, None, {"a": sums(0.0), "b": sums(0.1), "c": sums(0.2)})])
         fed, preferences = bed.coordinator(fraction=0.3), monitor.preferences(seen)
         drawn = Counter(fed.within(str(n)).sampled(preferences).sites[0] for n in range(2000))
     assert training.best_round == 2

@@ -73,9 +73,9 @@ async def test_the_best_rounds_accounts_are_kept_and_the_shelf_does_not_grow(nat
     async with federation(nats_server, tmp_path, sites_in(tmp_path, val={"cat": 1})) as bed:
         fed, start = bed.coordinator(spec), model_of()
         census = await take_census(fed, spec)
-        whole, rounds = (await training_of(start, spec, keep_rounds=2).run(fed, census)).statement
+        whole, rounds, _ = (await training_of(start, spec, keep_rounds=2).run(fed, census)).statement
         shelved = {name.rpartition(".")[2] for name in await bed.hub.link.subjects(subjects.KEPT) if "shelf-" in name}
-        replayed, _ = (await training_of(start, spec, keep_rounds=2).run(bed.coordinator(spec), census)).statement
+        replayed, *_ = (await training_of(start, spec, keep_rounds=2).run(bed.coordinator(spec), census)).statement
 
     by_round = [dict(sent[index : index + 2]) for index in range(0, len(sent), 2)]
     expected = {}

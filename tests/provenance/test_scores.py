@@ -78,6 +78,19 @@ def test_whole_run_shares_add_up_to_the_change_in_the_margin(case):
     assert sum(trace.sites[0].layers.values()) == pytest.approx(trace.sites[0].score)
 
 
+def test_many_places_at_once_give_the_gradient_of_one_after_another(case, monkeypatch):
+    model, contents = case
+    whole = moved(model, 0.003)
+    question = Question(model.card.preparation(contents[1])[None], margin(model.card, 0)[None])
+    line, passes = Line(model, whole.weights - whole.by_site.sum(axis=0), whole.layout), []
+    monkeypatch.setattr("fedcore.provenance.line.FEWEST_AT_ONCE", 2)
+    together = line.slope(question, Tolerance(0, 0, 8), lambda: passes.append("together"))
+    monkeypatch.setattr("fedcore.provenance.line.MOST_AT_ONCE", 1)
+    singly = line.slope(question, Tolerance(0, 0, 8), lambda: passes.append("singly"))
+    assert passes.count("together") < passes.count("singly") == 7
+    assert np.linalg.norm(together.gradient - singly.gradient) < 2e-3 * np.linalg.norm(singly.gradient)
+
+
 def credits_for(by_site, gradient):
     layout = Layout(parameters={"a.weight": (2, 2), "a.bias": (2,), "b.weight": (3,)}, statistics={})
     sites, first = list("abcd")[: len(by_site)], np.zeros(9, np.float32)

@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 
 from fedcore.errors import InputError
 from fedcore.spec.loading import experiment_yaml, fields_of, load_experiment
-from fedcore.spec.reference import with_fresh_table
 from tests.needs import REPOSITORY
 
 HEAD = "metadata:\n  name: eyes\nspec:\n  dataset: fundus\n"
@@ -26,7 +25,16 @@ def load(tmp_path_factory):
     ("text", "message"),
     [
         ("  train:\n    round: 3", 'line 6: spec.train.round is not a field. Did you mean "rounds"?'),
-        ("  train:\n    local_epochs: 3", 'Did you mean "localEpochs"?'),
+        ("  train:\n    local_epochs: 3\n    localEpochs: 3", 'line 6: "local_epochs" is "localEpochs" a second time'),
+        ("  train:\n    early_stopping:\n\n      patience: x", "line 8: spec.train.earlyStopping.patience must be"),
+        ("  analyses:\n    brightness:", 'spec.analyses.brightness is empty. Write "brightness: {}"'),
+        pytest.param("  classes: " + "[" * 5000, "line 5: it nests over 20 levels deep", id="deep"),
+        pytest.param("#" * 2**20, "is over 1 MiB", id="large"),
+        pytest.param(
+            "".join(f"  x{n}: &a{n} [{f'*a{n - 1}, ' * 9 if n else 0}]\n" for n in range(12)),
+            "100,000 values",
+            id="aliases",
+        ),
         ("  rounds: 3", "line 5: spec.rounds is not a field. Did you mean spec.train.rounds?"),
         ("  model: {name: resnet-18}", 'spec.model.name cannot be "resnet-18". Did you mean "resnet18"?'),
         ("  concepts:\n    quality: fats", 'line 6: spec.concepts.quality cannot be "fats". Did you mean "fast"?'),
@@ -53,7 +61,7 @@ def load(tmp_path_factory):
         ),
         ("  participation: {deadline: 30}", "Write a duration such as 90s"),
         ("  suspend: true", "spec.suspend is for kubectl"),
-        ("  privacy: {secureAggregation: true}", "spec.privacy is not available in this version"),
+        ("  privacy: {threshold: 3}", 'spec.privacy.threshold applies only with "secureAggregation: true"'),
         ("  monitor:", 'spec.monitor is empty. Write "monitor: {}"'),
         ("  train:\n    plateau:", 'line 6: spec.train.plateau is empty. Write "plateau: {}"'),
         ("  train: {proximalMu: 1}", 'proximalMu applies only with "strategy: fedprox"'),
@@ -92,6 +100,39 @@ def test_scalars_mean_what_their_field_needs(load):
     assert spec.train.learning_rate == 0.001
 
 
+CLEAN = (
+    HEAD
+    + """  classes: [caf\xe9, big_cat]
+  train:
+    learningRate: 0.001  # gentle
+    overrides:
+      - fromRound: 2
+        localEpochs: 1
+  analyses:
+    my_own: {some_key: 1}
+"""
+)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.replace("0.001", "1e-3"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.encode("cp1252"),
+        CLEAN.replace("  ", "\t"),
+        CLEAN.replace(": ", ":\t").replace("\n", "\t\n"),
+        CLEAN.replace("learningRate", "learning_rate").replace("fromRound", "from_round"),
+    ],
+    ids=["1e-3", "crlf", "bom", "utf-16", "windows", "tabs", "inner tabs", "snake_case"],
+)
+def test_a_file_means_the_same_however_it_was_typed_or_saved(load, saved):
+    assert (experiment := load(saved)) == load(CLEAN)
+    assert experiment.spec.analyses == {"my_own": {"some_key": "1"}}
+
+
 def test_an_absent_section_is_off_and_an_empty_one_has_defaults(load):
     spec = load(HEAD + "  train: {}\n  participation: {deadline: 1h30m}").spec
     assert (spec.concepts, spec.train.rounds, spec.participation.deadline_seconds) == (None, 20, 5400)
@@ -117,8 +158,3 @@ def test_any_file_is_an_experiment_or_a_clear_error(load, content):
     except InputError as error:
         outcome = str(error)
     assert outcome == "Experiment" or "eyes.yaml" in outcome
-
-
-def test_the_reference_page_matches_the_schema():
-    page = (REPOSITORY / "docs/experiment.md").read_text()
-    assert page == with_fresh_table(page), "run: make docs"

@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 
 from fedcore.census.workflow import take_census
-from fedcore.data.dataset import scan
+from fedcore.data.scanning import scan
 from fedcore.federation.site import seeded
 from fedcore.federation.sums import Sum
 from fedcore.models.networks import network_of

@@ -9,6 +9,7 @@ from torch.nn.functional import cross_entropy
 from torchvision.transforms.v2 import functional as oracle
 
 from fedcore.errors import InputError
+from fedcore.models.compute import keep_depthwise_in_float32
 from fedcore.models.networks import Network, network_of
 from fedcore.spec.classifiers import BUILT_IN
 from fedcore.spec.train import Augmentation, TrainSpec
@@ -209,3 +210,14 @@ def test_a_single_image_trains_where_the_last_feature_map_is_one_cell(tmp_path):
 def test_personal_batchnorm_is_refused_for_a_model_that_has_none():
     with pytest.raises(InputError, match="has no BatchNorm"):
         train_task(model_of("timm:test_vit", imageSize=32), personalize="batchnorm")
+
+
+def test_only_depthwise_convolutions_are_kept_in_float32():
+    torch.manual_seed(0)
+    layers = torch.nn.ModuleList([torch.nn.Conv2d(4, 4, 3, groups=4), torch.nn.Conv2d(4, 4, 3)])
+    inputs = torch.randn(2, 4, 8, 8)
+    in_float32 = [layer(inputs) for layer in layers]
+    keep_depthwise_in_float32(layers)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(layers[0](inputs), in_float32[0])
+        assert layers[0](inputs.bfloat16()).dtype == layers[1](inputs).dtype == torch.bfloat16

@@ -111,13 +111,13 @@ async def test_a_site_goes_on_from_the_layers_of_its_last_round_that_counted(nat
     scripted(monkeypatch, [9, 9, *[5] * 10])
     answer, recalled, staged = Gate.answer, [], []
 
-    def spoilt_in_round_2(self, task, site):
+    def spoilt_in_round_2(self, assignment, task, site):
         if site.name != "b" or not isinstance(task, tasks.Train):
-            return answer(self, task, site)
+            return answer(self, assignment, task, site)
         own, stage = site.state.recall(tasks.Personal), site.state.stage
         recalled.append(own and weights_digest(own.weights))
         site.state.stage = lambda value: (staged.append(weights_digest(value.weights)), stage(value))
-        update = answer(self, task, site)
+        update = answer(self, assignment, task, site)
         return update.model_copy(update={"loss": np.nan}) if len(staged) == 2 else update
 
     monkeypatch.setattr(Gate, "answer", spoilt_in_round_2)

@@ -1,9 +1,11 @@
 """SAM2's image encoder at any input size, without the work that only video needs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -49,9 +51,8 @@ class ImageEncoder:
         for part in (self._trunk, self._neck, self._narrow_fine, self._narrow_middle):
             lower(part, precision)
 
-    def __call__(self, image: np.ndarray) -> ImageFeatures:
-        pixels = normalised(image[None], IMAGENET_MEAN, IMAGENET_STD, self._positions.device)
-        pixels = F.interpolate(pixels, (self._size, self._size), mode="bilinear", antialias=True)
+    def __call__(self, images: Sequence[np.ndarray]) -> list[ImageFeatures]:
+        pixels = torch.cat([self._resized(image) for image in images])
         hidden = self._trunk.patch_embed(pixels.to(self._dtype)) + self._positions
         stages = []
         for index, block in enumerate(self._trunk.blocks):
@@ -60,8 +61,9 @@ class ImageEncoder:
                 stages.append(hidden.permute(0, 3, 1, 2))
         fine, middle, coarse, coarsest = (conv(x) for conv, x in zip(self._neck.convs[::-1], stages, strict=True))
         coarse = coarse + F.interpolate(coarsest, scale_factor=2.0)
-        return ImageFeatures(
-            coarse=coarse[0].permute(1, 2, 0) + self._no_prior,
-            middle=self._narrow_middle(middle)[0].permute(1, 2, 0),
-            fine=self._narrow_fine(fine)[0].permute(1, 2, 0),
-        )
+        maps = (x.permute(0, 2, 3, 1) for x in (coarse, self._narrow_middle(middle), self._narrow_fine(fine)))
+        return [ImageFeatures(own + self._no_prior, *finer) for own, *finer in zip(*maps, strict=True)]
+
+    def _resized(self, image: np.ndarray) -> Tensor:
+        pixels = normalised(image[None], IMAGENET_MEAN, IMAGENET_STD, self._positions.device)
+        return F.interpolate(pixels, (self._size, self._size), mode="bilinear", antialias=True)

@@ -1,5 +1,6 @@
 """SAM2's automatic masks: prompt on a grid of points, keep the confident and stable masks, drop the repeats."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,30 +12,40 @@ from torchvision.ops import nms
 from fedcore.models.compute import Precision, activation_type
 from fedcore.models.pretrained import load_transformer
 from fedcore.models.sam2.decoder import ImageDecoder, PointDecoder, grid
-from fedcore.models.sam2.encoder import ImageEncoder
+from fedcore.models.sam2.encoder import ImageEncoder, ImageFeatures
 from fedcore.models.sam2.settings import BOX_OVERLAP, STABILITY, Quality
 
 SMALL = 0.1  # of the image. Points inside larger masks are still tried: a stamp may lie on a retina.
 
 
 class Sam2Segmenter:
-    def __init__(self, folder: Path, quality: Quality, device: torch.device, precision: Precision) -> None:
+    def __init__(
+        self, folder: Path, quality: Quality, device: torch.device, precision: Precision, at_once: int = 1
+    ) -> None:
         model = load_transformer("Sam2Model", folder, device)
-        self._quality = quality
+        self._quality, self._at_once = quality, at_once
         self._encoder = ImageEncoder(model, quality.input_size, precision)
         self._decoder = PointDecoder(model, quality.input_size, activation_type(precision))
         points = grid(quality.points_per_side)
         if quality.approximate:  # spread each batch over the image, so that what it finds spares later points
             points = points[np.random.default_rng(0).permutation(len(points))]
         self._points = points.to(device)
-        # On a CPU, a batch should fit the cache.
-        self._batch = 64 if device.type == "cuda" else 16 * 512**2 // quality.input_size**2
+        # On a CPU, a batch of points should fit the cache. A GPU is only waited for between batches.
+        self._batch = (256 if device.type == "cuda" else 16) * 512**2 // quality.input_size**2
 
     @torch.inference_mode()
-    def __call__(self, image: np.ndarray) -> np.ndarray:
-        """(height, width, 3) bytes to (masks, height, width) booleans, the most confident first."""
-        height, width = image.shape[:2]
-        decode = ImageDecoder(self._decoder, self._encoder(image))
+    def __call__(self, images: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Each one's (height, width, 3) bytes to (masks, height, width) booleans, the most confident first."""
+        masks = []
+        for start in range(0, len(images), self._at_once):
+            some = list(images[start : start + self._at_once])
+            # Always a full batch: another shape may choose other kernels, which round differently.
+            encoded = self._encoder(some + some[-1:] * (self._at_once - len(some)))
+            masks += [self._masks(own, *image.shape[:2]) for image, own in zip(some, encoded, strict=False)]
+        return masks
+
+    def _masks(self, features: ImageFeatures, height: int, width: int) -> np.ndarray:
+        decode = ImageDecoder(self._decoder, features)
         found, confidences = [], []
         waiting = self._points
         while len(waiting):

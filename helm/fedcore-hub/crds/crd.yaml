@@ -339,6 +339,12 @@ spec:
                     description: Train in 16 bits on CUDA, and on processors that have bfloat16. Weights and evaluation stay
                       float32.
                     type: boolean
+                  compression:
+                    description: Send each update as `float16`, or as `int8` with error feedback. By default it is float32.
+                    type: string
+                    enum:
+                    - float16
+                    - int8
                   personalize:
                     description: Each site goes on with its own `batchnorm` layers, or its own `head`.
                     type: string
@@ -629,12 +635,61 @@ spec:
                     type: number
                     minimum: 0
                 nullable: true
+              analyses:
+                description: 'Installed [plug-ins](plugins.md) by name, each with its settings, as in `{brightness: {bands:
+                  4}}`.'
+                type: object
+                additionalProperties:
+                  description: Its settings.
+                  x-kubernetes-preserve-unknown-fields: true
+                  type: object
+                  nullable: true
               privacy:
                 type: object
-                x-kubernetes-preserve-unknown-fields: true
-                x-kubernetes-validations:
-                - rule: 'false'
-                  message: is not available in this version of fedcore. Remove it.
+                properties:
+                  secureAggregation:
+                    description: The hub learns the sums of the sites' replies, and no single reply.
+                    type: boolean
+                  threshold:
+                    description: The fewest sites whose sum may be revealed. It is never less than a majority of those asked,
+                      the default.
+                    type: integer
+                    minimum: 2
+                    maximum: 256
+                  level:
+                    description: 'What the noise hides: one `record`, or a whole `site`.'
+                    type: string
+                    enum:
+                    - record
+                    - site
+                  noiseMultiplier:
+                    description: The noise's standard deviation, as a multiple of `clip`. Clipping and noise apply only above
+                      0.
+                    type: number
+                    minimum: 0
+                    maximum: 1000
+                  clip:
+                    description: 'The greatest length of one example''s gradient, or with `level: site`, of one site''s update.'
+                    type: number
+                    minimum: 1.0e-06
+                    maximum: 1000000.0
+                  delta:
+                    description: The δ for which ε is stated. Keep it well below 1 / the number of examples, or of sites.
+                    type: number
+                    minimum: 1.0e-30
+                    maximum: 1
+                    exclusiveMaximum: true
+                  clusterNoiseMultiplier:
+                    description: The same for concept discovery, which samples nothing and so needs more. By default `noiseMultiplier`.
+                    type: number
+                    minimum: 0
+                    exclusiveMinimum: true
+                    maximum: 1000
+                  segmentsPerImage:
+                    description: 'With noise: how many of an image''s segments count in concept discovery.'
+                    type: integer
+                    minimum: 1
+                    maximum: 1000
               suspend:
                 description: Pauses the run. It is the only field that may change.
                 type: boolean
@@ -669,6 +724,12 @@ spec:
               message: cannot change. Give the Experiment another name, or delete it first.
             - rule: 'has(self.provenance) ? has(oldSelf.provenance) && self.provenance == oldSelf.provenance : !has(oldSelf.provenance)'
               fieldPath: .provenance
+              message: cannot change. Give the Experiment another name, or delete it first.
+            - rule: 'has(self.analyses) ? has(oldSelf.analyses) && self.analyses == oldSelf.analyses : !has(oldSelf.analyses)'
+              fieldPath: .analyses
+              message: cannot change. Give the Experiment another name, or delete it first.
+            - rule: 'has(self.privacy) ? has(oldSelf.privacy) && self.privacy == oldSelf.privacy : !has(oldSelf.privacy)'
+              fieldPath: .privacy
               message: cannot change. Give the Experiment another name, or delete it first.
           status:
             type: object

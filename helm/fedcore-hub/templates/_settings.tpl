@@ -33,6 +33,9 @@ tls://{{ .host | default (include "hub.service" $) }}:{{ .port }}
 {{- define "hub.settings.doorkeeper" -}}
 { {{ include "hub.settings.common" . }},
   "node": "tls://localhost:4222", "url": {{ include "hub.url" . | toJson }},
+  {{- with .Values.ingress }}{{ if .host }}
+  "web_url": "wss://{{ .host }}",{{ if .tlsSecret }} "web_authority": {{ toJson .authority }},{{ end }}
+  {{- end }}{{ end }}
   "accounts": "/etc/door/accounts.conf", "pid_file": "/etc/door/nats.pid" }
 {{- end }}
 
@@ -48,6 +51,17 @@ tls {
   key_file: "/etc/tls/tls.key"
   timeout: 10
 }
+{{- if .Values.ingress.host }}
+# And wss://{{ .Values.ingress.host }}, with the authority {{ print .Values.ingress.tlsSecret .Values.ingress.authority | sha256sum | trunc 8 }}.
+websocket {
+  listen: "0.0.0.0:8443"
+  handshake_timeout: "10s"
+  tls {
+    cert_file: "/etc/tls/tls.crt"
+    key_file: "/etc/tls/tls.key"
+  }
+}
+{{- end }}
 jetstream {
   store_dir: "/store"
   max_file_store: {{ mul .Values.nats.gigabytes 900000000 }}

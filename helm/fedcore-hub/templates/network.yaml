@@ -16,7 +16,7 @@ spec:
     {{- end }}
     {{- if eq $component "nats" }}
     - {ports: [{port: 6222}], from: [{{ toJson $nodes }}]}
-    - ports: [{port: 4222}]
+    - ports: [{port: 4222}{{ if $.Values.ingress.host }}, {port: 8443}{{ end }}]
       {{- with $.Values.access.from }}
       from:
         - namespaceSelector: {} # this cluster's pods

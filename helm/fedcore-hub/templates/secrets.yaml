@@ -51,6 +51,17 @@ data:
   {{- end }}
   host: {{ b64enc .Values.access.host | quote }}
 ---
+{{- if and .Values.ingress.host (not .Values.ingress.tlsSecret) }}
+{{- $outer := genSignedCert "fedcore hub" nil (list .Values.ingress.host) 3650 $authority }}
+apiVersion: v1
+kind: Secret
+metadata: {{- include "hub.metadata" (list $ "web") | nindent 2 }}
+type: kubernetes.io/tls
+data:
+  tls.crt: {{ b64enc $outer.Cert }}
+  tls.key: {{ b64enc $outer.Key }}
+---
+{{- end }}
 {{- $login := dict "user" "hub" "password" $password "authority" $authority.Cert }}
 {{- $inside := printf "tls://%s:4222" (include "hub.nodes" . | replace "," ":4222,tls://") }}
 {{- $outside := ternary (include "hub.url" .) "tls://localhost:4222" (ne .Values.access.host "") }}

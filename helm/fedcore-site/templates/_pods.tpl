@@ -68,7 +68,7 @@ spec:
     - name: {{ last . }}
       image: {{ quote $values.image }}
       imagePullPolicy: {{ $values.imagePullPolicy }}
-      command: [{{ ternary "fedcore-worker" "fedcore-inference" $isWorker }}, /etc/fedcore/settings/{{ last . }}.json]
+      command: [{{ ternary "fedcore-worker" "fedcore-inference" $isWorker }}, /etc/fedcore/settings/{{ ternary "site.yaml" "pool.json" $isWorker }}]
       securityContext:
         allowPrivilegeEscalation: false
         readOnlyRootFilesystem: true

@@ -21,7 +21,9 @@ spec:
   {{- end }}
   {{- if eq $component "worker" }}
   {{- /* To a hub in this cluster, a policy sees its pod's port, 4222, and not its Service's. */}}
-  {{- range append (regexFindAll ":[0-9]+" $.Values.hub.url -1) ":4222" | uniq }}
+  {{- $ports := append (regexFindAll ":[0-9]+" $.Values.hub.url -1) (ternary ":443" ":4222" (hasPrefix "wss:" $.Values.hub.url)) }}
+  {{- with $.Values.proxy }}{{ $ports = list (regexFind ":[0-9]+$" .) }}{{ end }}
+  {{- range uniq $ports }}
   {{- $rule := dict "ports" (list (dict "port" (trimPrefix ":" . | atoi))) }}
   {{- with $.Values.networkPolicy.hub }}{{ $_ := set $rule "to" . }}{{ end }}
   {{- $rules = append $rules $rule }}

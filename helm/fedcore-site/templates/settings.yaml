@@ -2,7 +2,7 @@ apiVersion: v1
 kind: ConfigMap
 metadata: {{- include "site.metadata" (list $ "settings") | nindent 2 }}
 data:
-  worker.json: | {{- include "site.settings" . | nindent 4 }}
+  site.yaml: | {{- include "site.settings" . | nindent 4 }}
   pool.json: |
     {"format": 1, "probes": {"host": "0.0.0.0", "port": 8080}, "cache": "/cache/segments"}
 {{- if not .Values.loginSecret }}

@@ -1,0 +1,39 @@
+"""A JSON file that holds a login, so that only its owner may read it."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, ValidationError
+
+from fedcore.bus.connection import Login
+from fedcore.errors import InputError
+from fedcore.files import write_private
+from fedcore.values import Value
+
+
+def _from_its_file(login: Any) -> Any:
+    try:
+        return json.loads(Path(login).read_text()) if isinstance(login, str) else login
+    except (OSError, ValueError) as error:  # the path is not quoted: it may be a URL with a password
+        raise ValueError(f"the file that it names cannot be read ({getattr(error, 'strerror', 'no JSON')})") from None
+
+
+GivenLogin = Annotated[Login, BeforeValidator(_from_its_file)]
+
+
+class Settings(Value):
+    format: Literal[1] = 1
+
+    def write(self, path: Path) -> None:
+        write_private(path, json.dumps(self.model_dump(), default=str, indent=1))
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            return cls.model_validate(json.loads(path.read_bytes()))
+        except ValidationError as error:  # its own text would quote the passwords
+            fault = error.errors()[0]
+            raise InputError(f"{path}: {'.'.join(map(str, fault['loc']))}: {fault['msg']}.") from None
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot read {path} as JSON: {error}.") from None

@@ -1,0 +1,184 @@
+"""The commands that a site's administrator gives there."""
+
+import getpass
+import json
+import os
+import shlex
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedcore.cli.audit import audit
+from fedcore.cli.model import AsJson
+from fedcore.cli.printing import err, out
+from fedcore.cli.stopping import stoppable
+from fedcore.errors import FedcoreError, InputError, suggestion
+
+if TYPE_CHECKING:
+    from fedcore.site.file import SiteFile
+
+File = Annotated[Path, typer.Argument(metavar="site.yaml")]
+Which = Annotated[str | None, typer.Argument(metavar="[NAME]", help="An experiment's name, or a run's id.")]
+Yes = Annotated[bool, typer.Option("--yes", help="Do not ask.")]
+
+commands = typer.Typer()
+commands.command()(audit)
+
+
+@commands.command()
+def run(file: File) -> None:
+    """Answer the hub's tasks until stopped. The site only dials out."""
+    from fedcore.local.cores import thread_limits, usable_cores
+    from fedcore.local.locking import held
+
+    site = _site(file)
+    err(f"{site.name} works for the hub at {site.login().url}. Its log follows.")
+    site.state.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with held(site.state) as lock:
+        os.set_inheritable(lock, True)
+        command = [sys.executable, "-P", "-m", "fedcore_services.worker.main", str(file.absolute())]
+        os.execve(sys.executable, command, os.environ | thread_limits(usable_cores()))
+
+
+@commands.command()
+def check(
+    file: File,
+    experiment: Annotated[Path | None, typer.Argument(metavar="[EXPERIMENT.yaml]", help="Also what it needs.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Test the connection, credentials, data, models, disk and policy, and say how to mend what fails."""
+    from fedcore.local.progress import ProgressLine
+    from fedcore.site.checking import check_site
+    from fedcore.spec.loading import load_experiment
+
+    site, spec = _site(file), load_experiment(experiment).spec if experiment else None
+    with stoppable("Stopped."), ProgressLine() as line:
+        found = list(check_site(site, spec, lambda done, total: line.show("Reading the data", done / total)))
+    if as_json:
+        print(json.dumps([one._asdict() for one in found], indent=1))
+    for one in [] if as_json else found:
+        out(f"{'ok' if one.ok else 'FAILED':8}{one.check:13}{one.message}")
+    if failed := sum(not one.ok for one in found):
+        raise FedcoreError(f"{failed} of {len(found)} checks failed.")
+
+
+@commands.command()
+def approve(
+    file: File,
+    name: Which = None,
+    refuse: Annotated[bool, typer.Option("--refuse", help="Turn it down, or take an approval back.")] = False,
+    yes: Yes = False,
+) -> None:
+    """Show who submitted a run and what it would release, and let it go ahead. Without a name, list the runs."""
+    from fedcore.federation.approvals import Approvals
+    from fedcore.local.progress import ProgressLine
+    from fedcore.site.describing import described, submitter_of
+
+    approvals = Approvals((site := _site(file)).state)
+    proposals = approvals.proposals()
+    if not proposals:
+        advice = "" if site.policy.approval else ' Its policy lacks "approval: true", so none will wait.'
+        if name is None:
+            return err(f"No run has been put to this site.{advice}")
+        raise InputError(f'No run has been put to this site, so none is called "{name}".{advice}')
+    if name is None:
+        for one in proposals:
+            made = approvals.decision(one.run)
+            state = (
+                f"{'Approved' if made.is_approved else 'Refused'} by {made.by}, {made.time:%Y-%m-%d}"
+                if made
+                else "Waiting"
+            )
+            out(_one_line(f"{one.run}  {one.name}: {state}. From {submitter_of(one)}."))
+        return None
+    if not (named := [one for one in proposals if name in (one.name, one.run)]):
+        raise InputError(
+            f'No run called "{name}" has been put to this site. {suggestion(name, (p.name for p in proposals))}'
+        )
+    if len(waiting := [one for one in named if not approvals.decision(one.run)]) > 1:
+        raise InputError(
+            f'Several runs called "{name}" are waiting. Give the id of one: {", ".join(p.run for p in waiting)}'
+        )
+    proposal = (waiting or named)[-1]
+    with stoppable("Stopped."):
+        if not refuse:
+            with ProgressLine() as line:
+                lines = list(described(site, proposal, lambda done, total: line.show("Reading the data", done / total)))
+            _show(lines)
+        _confirm(f"{'Refuse' if refuse else 'Approve'} it?", yes)
+    approvals.decide(proposal.run, proposal.name, not refuse, _account())
+    return out(_one_line(f"{proposal.name}: {'Refused' if refuse else 'Approved'}"))
+
+
+@commands.command()
+def report(
+    file: File,
+    name: Which = None,
+    page: Annotated[Path, typer.Option("--out", metavar="FILE")] = Path("site-report.html"),
+) -> None:
+    """Show a finished run's scores beside this site's own galleries and heatmaps. By default, the latest run's."""
+    from fedcore.site import results
+
+    if page.suffix.lower() != ".html":
+        raise InputError(f"--out cannot be {page}. Give a name that ends in .html.")
+    results.write_page(site := _site(file), kept := results.kept_at(site, name), page)
+    out(str(page))
+    models = f"FEDCORE_MODELS={shlex.quote(str(site.models))} " if site.models else ""
+    err(f"To explain one image here: {models}fedcore explain {shlex.quote(str(kept.folder))} IMAGE --out case.html")
+
+
+@commands.command()
+def release(
+    file: File,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="An experiment's name, or a run's id.")],
+    names: Annotated[list[str] | None, typer.Option("--name", metavar="CONCEPT=NAME", help="Repeat it.")] = None,
+    pictures: Annotated[list[int] | None, typer.Option("--picture", metavar="NUMBER", help="Repeat it.")] = None,
+    yes: Yes = False,
+) -> None:
+    """Send the hub your names for concepts, and the thumbnails that you choose from the site's report."""
+    from fedcore.site import results
+    from fedcore.waiting import to_the_end
+
+    kept = results.kept_at(site := _site(file), name)
+    released, files = results.chosen(kept, names or [], pictures or []), {p.number: p.file for p in kept.home.pictures}
+    _show(("Name", f"{concept}: {given or '(none)'}") for concept, given in released.names.items())
+    _show(("Picture", f"{number}, a part of {files[number]}") for number in dict.fromkeys(pictures or []))
+    with stoppable("Stopped."):
+        _confirm("Send these? They cannot be called back.", yes)
+        to_the_end(results.release(site, kept, released))
+    out(f'Released. They are in the report once "fedcore pull {kept.home.name}" is given again.')
+
+
+def _site(file: Path) -> "SiteFile":
+    from fedcore.site.file import SUFFIXES, SiteFile
+
+    if file.suffix.lower() not in SUFFIXES:
+        raise InputError(f'{file} is not a site.yaml. "fedcore site add" writes one at the hub.')
+    return SiteFile.load(file)
+
+
+def _show(lines: Iterable[tuple[str, str]]) -> None:
+    for title, text in lines:
+        out(f"{title:17}{_one_line(text)}")
+
+
+def _one_line(text: str) -> str:
+    """So that the hub's text cannot pass for a line of ours."""
+    return text.replace("\n", " ")
+
+
+def _confirm(question: str, is_given: bool) -> None:
+    if not (is_given or sys.stdin.isatty()):
+        raise InputError("Nothing was done, as nobody is there to ask. To go ahead, add --yes.")
+    if not (is_given or typer.confirm(question, err=True)):
+        raise FedcoreError("Nothing was done.")
+
+
+def _account() -> str:
+    try:
+        return os.environ.get("SUDO_USER") or getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return f"user {os.getuid()}"

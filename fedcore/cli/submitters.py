@@ -1,0 +1,90 @@
+"""The commands for who may submit runs to a hub."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedcore.cli.hub import HubOption, as_keeper
+from fedcore.cli.model import AsJson
+from fedcore.cli.printing import err, out
+from fedcore.errors import InputError
+
+if TYPE_CHECKING:
+    from fedcore.bus.link import Link
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="As the sites will see it.")]
+
+submitter_app = typer.Typer(no_args_is_help=True, help="Say who may submit runs to a hub under their own name.")
+
+
+@submitter_app.command()
+def add(
+    name: Name,
+    file: Annotated[Path | None, typer.Option("--out", metavar="FILE", help="By default NAME.json.")] = None,
+    websocket: Annotated[bool, typer.Option("--websocket", help="With the hub's wss:// address.")] = False,
+    hub: HubOption = None,
+) -> None:
+    """Issue a submitter's login and signing key, in a file for their --hub."""
+    from fedcore.bus.signing import Submitter, fingerprint_of
+    from fedcore.bus.subjects import is_site_name, token
+    from fedcore.files import write_private
+    from fedcore.hub.membership import Membership
+
+    if not is_site_name(name) or len(token(name)) > 150:
+        raise InputError(f"A submitter cannot be called {name!r:.80}. Give a short name.")
+    if (path := file or Path(f"{token(name)}.json")).exists():
+        raise InputError(f"{path} exists, and may hold other credentials. Remove it, or give another --out.")
+
+    async def issue(link: "Link") -> None:
+        membership = Membership(link, "submitter")
+        login, earlier = await membership.credentials_for(name, websocket)
+        given = {"format": 1, "login": login.model_dump(exclude_none=True), "submitter": submitter.model_dump()}
+        write_private(path, json.dumps(given, indent=1))
+        try:
+            entry = await membership.admit(name, login, earlier, submitter.key)
+        except InputError:  # someone else's credentials stand
+            path.unlink()
+            raise
+        await membership.until_in_force(entry)
+
+    submitter = Submitter(name=name)
+    as_keeper(hub, issue)
+    err(f"Send {name} this file privately, and keep no copy. Sites will see the key {fingerprint_of(submitter.key)}.")
+    out(str(path))
+
+
+@submitter_app.command("list")
+def list_submitters(hub: HubOption = None, as_json: AsJson = False) -> None:
+    """Show a hub's submitters, and their keys' fingerprints."""
+    from fedcore.bus.register import Register
+    from fedcore.bus.signing import fingerprint_of
+
+    async def read(link: "Link") -> list[dict[str, str | None]]:
+        members = [entry.member async for entry in Register(link).entries() if entry.member.role == "submitter"]
+        return [
+            {"name": one.name, "fingerprint": one.key and fingerprint_of(one.key), "since": one.since.isoformat()}
+            for one in sorted(members, key=lambda one: one.name)
+        ]
+
+    rows = as_keeper(hub, read)
+    if as_json:
+        print(json.dumps(rows, indent=1))
+    elif not rows:
+        err('The hub has no submitters. "fedcore submitter add NAME" issues credentials for one.')
+    for row in [] if as_json else rows:
+        out(f"{row['fingerprint'] or 'Revoked':31}{row['name']}")
+
+
+@submitter_app.command()
+def revoke(name: Name, hub: HubOption = None) -> None:
+    """Cut a submitter off. Their runs go on until someone cancels them."""
+    from fedcore.hub.membership import Membership
+
+    async def cut_off(link: "Link") -> None:
+        membership = Membership(link, "submitter")
+        await membership.until_in_force(await membership.revoke(name))
+
+    as_keeper(hub, cut_off)
+    out(f"{name}: Revoked")

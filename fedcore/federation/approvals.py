@@ -1,0 +1,64 @@
+"""The runs that have been put to a site, and what its owner has decided of each.
+
+A proposal is kept as it first came, so the hub cannot change it between the owner's look and the first task.
+"""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ValidationError
+
+from fedcore.bus.messages import Proposal
+from fedcore.bus.subjects import token
+from fedcore.errors import DataError
+from fedcore.federation.logbook import Logbook
+from fedcore.files import write_private
+from fedcore.spec.sections import Section
+
+
+class Decision(Section):
+    format: Literal[1] = 1
+    time: datetime
+    by: str  # the account on this machine
+    run: str
+    experiment: str
+    is_approved: bool
+
+
+class Approvals:
+    def __init__(self, records: Path) -> None:
+        self._folder, self._book = records / "proposals.d", Logbook(Decision, records / "decisions.jsonl")
+
+    def proposal(self, run: str) -> Proposal | None:
+        return _read(path) if (path := self._path(run)).exists() else None
+
+    def proposals(self) -> list[Proposal]:
+        """The oldest first."""
+        return [_read(path) for path in sorted(self._folder.glob("*.json"), key=lambda path: path.stat().st_mtime)]
+
+    def keep(self, proposal: Proposal) -> None:
+        write_private(self._path(proposal.run), proposal.model_dump_json(), must_last=True)
+
+    def forget(self, run: str) -> None:
+        """One that has ended undecided."""
+        if self.decision(run) is None:
+            self._path(run).unlink(missing_ok=True)
+
+    def decision(self, run: str) -> Decision | None:
+        """The latest stands."""
+        return {decision.run: decision for decision in self._book}.get(run)
+
+    def decide(self, run: str, experiment: str, is_approved: bool, by: str) -> None:
+        time = datetime.now(UTC).replace(microsecond=0)
+        self._book.append(Decision(time=time, by=by, run=run, experiment=experiment, is_approved=is_approved))
+
+    def _path(self, run: str) -> Path:
+        return self._folder / f"{token(run)}.json"
+
+
+def _read(path: Path) -> Proposal:
+    try:
+        return Proposal.model_validate_json(path.read_bytes())
+    except ValidationError:
+        raise DataError(f"{path} is damaged, or from a newer fedcore. Restore the file, or upgrade fedcore.") from None

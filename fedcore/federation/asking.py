@@ -1,0 +1,91 @@
+"""A round as a journalled step: its terms, then the round itself unless it has closed, then its outcome."""
+
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from types import GenericAlias
+from typing import Any, TypeVar
+
+import structlog
+
+from fedcore.bus.journal import Attendance
+from fedcore.bus.messages import Masking
+from fedcore.federation.records import Records
+from fedcore.federation.rounds import Combine, Round
+from fedcore.federation.run import Run
+from fedcore.federation.tasks import R, Task
+
+T = TypeVar("T")
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Call:
+    sites: list[str]
+    quorum: int
+    excused: Collection[str]  # not waited for while they are away
+    staged: Sequence[Mapping[str, str]] = ()
+    masking: Masking | None = None
+    expected: Task[Any] | None = None  # whose replies come, if not the task's own
+    earlier: Attendance | None = None  # of a round whose absentees are this one's too
+    caveat: str = ""  # on falling short of the quorum
+    is_brief: bool = False  # so it does not count as progress
+
+    def recalled_by(self, site: str) -> list[str]:
+        return [steps[site] for steps in self.staged if site in steps]
+
+
+class Asker:
+    def __init__(self, run: Run) -> None:
+        self._run, self._records = run, Records(run)
+
+    async def ask(
+        self, key: str, task: Task[Any], call: Call, kind: type[T], combine: Combine[T]
+    ) -> tuple[T, Attendance]:
+        """Only what `combine` makes of the replies is journalled, and it may be called more than once."""
+        run, records, expected = self._run, self._records, call.expected or task
+        opened = await records.open(key, task, call.sites, len(call.sites), call.quorum, call.excused)
+        outcome = None
+        if (committed := await records.journal.read(key)) is None:
+            shared = await records.broadcast(key, task, opened)
+            shared = shared.model_copy(update={"masking": call.masking, "most_bytes": expected.most_bytes()})
+            asks = {site: shared.model_copy(update={"counted": call.recalled_by(site)}) for site in opened.terms.sites}
+            outcome = await Round(run, key, expected, opened.terms, asks, call.caveat, call.is_brief).hold(combine)
+        if outcome:
+            result, committed = await records.commit(key, kind, outcome[0], _after(call.earlier, outcome[1]))
+            log.info("closed a round", step=key, **outcome[1].model_dump(exclude_defaults=True))
+        else:
+            committed = committed or await records.journal.read(key)
+            assert committed, "a rival closed it"
+            result = await records.result(kind, committed)
+        assert committed.entry.attendance
+        run.note(type(task).__name__, committed.entry.attendance)
+        await records.tell_sites(committed)  # on replay too: its closer may have died first
+        await run.hub.clear(run.id, key, opened.terms.sites)
+        return result, committed.entry.attendance
+
+    async def collect(self, key: str, task: Task[R], call: Call) -> tuple[dict[str, R], Attendance]:
+        by_site: Any = GenericAlias(dict, (str, task.reply_type()))
+        return await self.ask(key, task, call, by_site, keep_apart)
+
+    async def give_up(self, key: str, steps: list[str], sites: list[str]) -> None:
+        """Ends those of the `steps` that are still open."""
+        _, committed = await self._records.commit(f"{key}.given-up", type(None), None)
+        await self._records.tell_sites(committed)
+        for step in steps:
+            await self._run.hub.clear(self._run.id, step, sites)
+
+    async def is_given_up(self, key: str) -> bool:
+        return await self._records.journal.read(f"{key}.given-up") is not None
+
+
+async def keep_apart(replies: AsyncIterator[tuple[str, R]]) -> dict[str, R]:
+    return {site: reply async for site, reply in replies}
+
+
+def _after(earlier: Attendance | None, now: Attendance) -> Attendance:
+    if earlier is None:
+        return now
+    return Attendance(
+        counted=now.counted, missing=earlier.missing | now.missing, rejected=earlier.rejected | now.rejected
+    )

@@ -1,0 +1,71 @@
+"""An Experiment's privacy across its analyses: whether its sums can be secure, and what its noise spends."""
+
+from fedcore.census.workflow import Census
+from fedcore.concepts import noisy
+from fedcore.federation.accounting import epsilon_of
+from fedcore.federation.noise import Noise
+from fedcore.federation.secure.summing import check_fit_for_a_secure_sum
+from fedcore.federation.steps import Federation
+from fedcore.spec.experiment import Spec
+from fedcore.spec.privacy import PrivacySpec, Spend
+from fedcore.training.history import History
+from fedcore.training.spending import spends_at_most, spends_of
+
+FORECAST_SIZES = 8  # the smallest sites spend most
+Spent = dict[str, list[Spend]]  # by site
+
+
+def check_enough_sites(census: Census, spec: Spec) -> None:
+    """Before the run, and not at its last sum."""
+    participation, trainers = spec.participation, census.sites_with("train")
+    groups = {
+        "take part": list(census.sites) if spec.concepts or spec.provenance or not spec.train else [],
+        "train in a round": trainers[: participation.sample_size(len(trainers))] if spec.train else [],
+        "validate": census.sites_with("val")[: participation.validators] if spec.train or spec.monitor else [],
+        "test": census.sites_with("test"),
+        "be held out": census.held_out,
+    }
+    for doing, sites in groups.items():
+        if sites and spec.privacy.secure_aggregation:
+            check_fit_for_a_secure_sum(sites, spec.privacy, doing)
+
+
+def noise_on_training(privacy: PrivacySpec) -> Noise | None:
+    multiplier = privacy.noise_multiplier
+    return Noise(level=privacy.level, multiplier=multiplier, bound=privacy.clip) if multiplier else None
+
+
+async def forecast(fed: Federation, census: Census, spec: Spec) -> None:
+    """So that an ε which is too large is seen before it is spent."""
+    privacy = spec.privacy
+
+    def largest() -> float:
+        sizes = sorted({held.count("train") for held in census.sites.values()} - {0})
+        return max(epsilon_of(at_most(spec, size), privacy.delta) for size in sizes[:FORECAST_SIZES])
+
+    if privacy.noise_multiplier:
+        epsilon = await fed.compute("epsilon", float, largest)
+        fed.tell(f"The run will spend about ε = {epsilon:,.2f} at δ = {privacy.delta:g}, for one {privacy.level}.")
+
+
+def at_most(spec: Spec, examples: int) -> list[Spend]:
+    """At a site with so many training examples."""
+    return [
+        *(spends_at_most(examples, spec.train, spec.privacy) if spec.train and examples else []),
+        *_on_clusters(spec),
+    ]
+
+
+def spent(census: Census, spec: Spec, history: History | None, earlier: Spent | None) -> Spent:
+    """With what an `earlier` run spent on the model that this one began with."""
+    found = {site: list(spends) for site, spends in (earlier or {}).items()}
+    for site, held in census.sites.items() if spec.privacy.noise_multiplier else ():
+        own = found.setdefault(site, [])
+        if spec.train and history and site in census.sites_with("train"):
+            own += spends_of(site, held.count("train"), spec.train, spec.privacy, history)
+        own += _on_clusters(spec)
+    return found
+
+
+def _on_clusters(spec: Spec) -> list[Spend]:
+    return [noisy.spend_of(spec.concepts, spec.privacy)] if spec.concepts else []

@@ -1,0 +1,154 @@
+"""A run's last round: the sites that want them get its model and its pooled figures, and keep their own pictures."""
+
+import json
+from pathlib import Path
+from typing import ClassVar, Literal
+
+import numpy as np
+from PIL import Image
+
+from fedcore.bus.subjects import token
+from fedcore.concepts import dictionary
+from fedcore.concepts.collection import collection_of
+from fedcore.concepts.findings import Findings
+from fedcore.concepts.galleries import PICTURES, Kept
+from fedcore.concepts.segments import thumbnail
+from fedcore.data.manifest import Example
+from fedcore.federation.site import Site
+from fedcore.federation.tasks import Task, task
+from fedcore.files import write_private
+from fedcore.models.classifier import Classifier
+from fedcore.models.contributions import Contributions
+from fedcore.monitor.heatmaps import jpeg, overlaid
+from fedcore.monitor.tasks import probe_of
+from fedcore.spec.experiment import Experiment
+from fedcore.spec.loading import experiment_yaml
+from fedcore.values import Value
+
+RESULTS, HOME = "results.d", "home.json"  # no run's own folder has a dot in its name
+HEATMAPS, SIDE = 12, 160
+
+
+class ConceptScore(Value):
+    id: str
+    name: str | None
+    images: int
+    effect: float | None
+    area: float | None
+    tcav: float | None
+    q: float | None
+
+
+class Scores(Value):
+    """Of all sites together, as every site can read them."""
+
+    images: int = 0
+    accuracy: float | None = None
+    macro_f1: float | None = None
+    concepts: list[ConceptScore]
+
+
+class OwnPicture(Value):
+    number: int
+    file: str  # of the image that it is from
+    concept: str | None = None
+    label: str | None = None  # for a heatmap, with the model's answer
+    answer: str | None = None
+
+
+class Home(Value):
+    """What a site keeps of a run, beside its model and its pictures."""
+
+    format: Literal[1] = 1
+    run: str
+    name: str
+    scores: Scores
+    pictures: list[OwnPicture]
+    images: dict[str, int]  # its own that have each concept
+    keepers: list[str] | None  # under secure aggregation, the sites that can be asked who taught what
+
+
+@task
+class KeepResults(Task[Kept]):
+    """Nothing leaves."""
+
+    work: ClassVar[str] = "results"
+    stands_alone: ClassVar[bool] = True
+    experiment: str  # JSON
+    model: Classifier
+    concepts: dictionary.Dictionary | None
+    scores: Scores
+    start: Contributions | None  # of no site: the first weights, by which to put a query
+    keepers: list[str] | None
+
+    def run(self, site: Site) -> Kept:
+        experiment, folder = Experiment.model_validate_json(self.experiment), results_folder(site.records, site.run)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.model.save(folder / "model.safetensors")
+        write_private(folder / "experiment.yaml", experiment_yaml(experiment))
+        if self.start:
+            self.start.save(folder / "provenance" / "whole-run.safetensors")
+        pictures, images = list[OwnPicture](), dict[str, int]()
+
+        def keep(example: Example, content: bytes, **about: str) -> None:
+            place = example.file if example.row is None else f"{example.file}[{example.row}]"
+            pictures.append(OwnPicture(number=len(pictures) + 1, file=place.encode(errors="replace").decode(), **about))
+            write_private(picture_path(folder, len(pictures)), content)
+
+        if concepts := self.concepts:
+            concepts.save(folder / dictionary.FILE)
+            segments = collection_of(site, concepts.recipe)
+            owners = concepts.centres.owners(segments.embeddings, segments.classes)
+            for index, (rows, _) in enumerate(segments.typical(concepts.centres, PICTURES)):
+                images[concept := concepts.ids[index]] = len(set(segments.images[owners == index]))
+                for (row,), image, (mask,) in (next(segments.by_image(rows[n : n + 1])) for n in range(len(rows))):
+                    keep(segments.examples[segments.images[row]], thumbnail(image, mask), concept=concept)
+        for example, picture, answer in self._heatmaps(site, experiment):
+            keep(example, jpeg(picture), label=example.label, answer=answer)
+        about = {"run": site.run, "name": experiment.metadata.name, "keepers": self.keepers}
+        write_private(
+            folder / HOME, json.dumps(Home(**about, scores=self.scores, pictures=pictures, images=images).model_dump())
+        )
+        return Kept()
+
+    def _heatmaps(self, site: Site, experiment: Experiment) -> list[tuple[Example, Image.Image, str]]:
+        """Each image beside its heatmap. Only a monitored model is known to have a layer for them."""
+        from fedcore.models.layers import last_feature_map, layer_named
+        from fedcore.models.networks import network_of
+        from fedcore.monitor.gradcam import grad_cam
+
+        if not (
+            (monitor := experiment.spec.monitor) and (examples := probe_of(site, card := self.model.card, HEATMAPS))
+        ):
+            return []
+        network, framed = network_of(self.model), np.stack([card.framing(site.data.image(e)) for e in examples])
+        found = grad_cam(network, layer_named(network, monitor.layer or last_feature_map(network), "layer"), framed)
+        shown = [np.asarray(Image.fromarray(image).resize((SIDE, SIDE))) for image in framed]
+        pairs = [
+            np.hstack([image, np.asarray(overlaid(image, heat))]) for image, heat in zip(shown, found.maps, strict=True)
+        ]
+        return list(zip(examples, map(Image.fromarray, pairs), (card.classes[n] for n in found.labels), strict=True))
+
+
+def concept_scores(findings: Findings | None) -> list[ConceptScore]:
+    return [
+        ConceptScore(
+            id=one.id,
+            name=findings.dictionary.name_of(one.id),
+            images=one.images,
+            effect=one.effect,
+            area=one.area,
+            tcav=one.tcav.score,
+            q=one.tcav.q,
+        )
+        for one in (findings.concepts if findings else [])
+        if findings and one.source == "found"
+    ]
+
+
+def results_folder(records: Path, run: str) -> Path:
+    return records / RESULTS / token(run)
+
+
+def picture_path(folder: Path, number: int) -> Path:
+    return folder / "pictures" / f"{number}.jpg"

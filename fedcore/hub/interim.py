@@ -1,0 +1,49 @@
+"""What a run has found so far, read from its journal. It writes nothing, so the run does not notice."""
+
+from typing import Any
+
+from fedcore import guarding
+from fedcore.bus.codec import decode
+from fedcore.bus.hub import Hub
+from fedcore.bus.messages import Request
+from fedcore.census.tasks import Holdings
+from fedcore.census.workflow import census_of
+from fedcore.models.classifier import Classifier
+from fedcore.monitor.workflow import Monitored, Watched
+from fedcore.pipeline import Results
+from fedcore.spec.experiment import Experiment
+from fedcore.training.observers import Nothing
+from fedcore.training.testing import Evaluation, Examination
+from fedcore.training.workflow import Checkpoint, Outcome
+
+
+async def results_so_far(hub: Hub, request: Request) -> Results | None:
+    """None until the sites have been counted and the model has been made."""
+    journal, experiment = hub.journal(request.id), Experiment.model_validate_json(request.experiment)
+
+    async def step(key: str, kind: Any) -> Any:
+        committed = await journal.read(key)
+        return decode(kind, await hub.kept(request.id).get(committed.entry.result)) if committed else None
+
+    spec, steps = experiment.spec, {key: c.entry.attendance async for key, c in journal.entries() if c.entry.attendance}
+    if "census" not in steps or not (model := await step("model", Classifier)):
+        return None
+    training = monitored = None
+    if state := await step("train", Checkpoint[Watched] if spec.monitor else Checkpoint[Nothing]):
+        census, history, model = state.census, state.history, model.with_weights(state.best.weights)
+        training = Outcome(history=history, best_round=history.best_round, final=state.latest.weights, personal={})
+        if spec.monitor:
+            monitored = Monitored(layer=await step("monitor-layer", str), readings=state.seen.readings, strips={})
+    else:
+        census = census_of(await step("census", dict[str, Holdings]), steps["census"].rejected, spec)
+    test = None if spec.privacy.secure_aggregation else await step("test", Examination | None)
+    return Results(
+        experiment=experiment,
+        census=census,
+        model=model,
+        training=training,
+        evaluation=Evaluation(test=test, personalised=None, external=None),
+        monitored=monitored,
+        steps=steps,
+        spent=guarding.spent(census, spec, training.history if training else None, None),
+    )

@@ -1,0 +1,26 @@
+"""A question to the sites about a finished run's model. It is a run of one step, which is removed once it is read."""
+
+import uuid
+
+from fedcore.bus.codec import decode
+from fedcore.errors import FedcoreError
+from fedcore.hub.control import Control, failure_of
+from fedcore.models.accounts import Answers, Query
+from fedcore.models.classifier import Upload
+from fedcore.spec.experiment import Experiment, Metadata
+
+
+async def ask_the_sites(control: Control, about: Experiment, query: Query) -> Answers:
+    name = f"{about.metadata.name[:48].rstrip('.-')}-trace-{uuid.uuid4().hex[:8]}"
+    await control.submit(about.model_copy(update={"metadata": Metadata(name=name)}), Upload(weights={}, query=query))
+    async for standing in control.patient().follow(name):
+        if standing.has_ended or standing.status.failure:
+            break
+    if standing.status.failure:
+        await control.wish(name, "cancel")
+        raise failure_of(standing)
+    if standing.status.results is None:
+        raise FedcoreError(f'The question "{name}" was cancelled at the hub. Give the command again.')
+    answers = decode(Answers, await control.hub.kept(standing.requested.request.id).get(standing.status.results))
+    await control.remove(standing.requested)
+    return answers

@@ -1,0 +1,45 @@
+"""Finds the analyses that an Experiment names among the installed packages, and runs them."""
+
+from importlib.metadata import entry_points
+
+from fedcore.bus.subjects import token
+from fedcore.errors import InputError, suggestion
+from fedcore.federation.steps import Federation
+from fedcore.federation.tasks import ANALYSES
+from fedcore.models.classifier import Classifier
+from fedcore.plugged.analysis import Analysis, Table
+from fedcore.spec.experiment import Spec
+from fedcore.spec.loading import section_from
+
+
+def analyses_of(spec: Spec) -> dict[str, Analysis]:
+    return {
+        name: section_from(_kind(name), settings, within=("spec", "analyses", name))
+        for name, settings in sorted((spec.analyses or {}).items())
+    }
+
+
+async def run_analyses(fed: Federation, analyses: dict[str, Analysis], model: Classifier) -> dict[str, Table]:
+    tables = {}
+    for name, analysis in analyses.items():
+        fed.announce(f"Running {name}")
+        tables[name] = await analysis.run(fed.within(f"analyses.{token(name)}"), model)
+        if not isinstance(tables[name], Table):
+            raise InputError(f'The analysis "{name}" gave a {type(tables[name]).__name__}. It must return a Table.')
+    return tables
+
+
+def _kind(name: str) -> type[Analysis]:
+    if name not in (installed := entry_points(group=ANALYSES)).names:
+        advice = f" {suggestion(name, installed.names)}" if installed.names else ""
+        raise InputError(
+            f'spec.analyses names "{name}", but no installed package offers it under the entry point "{ANALYSES}". '
+            f"Install it beside fedcore at the hub and at every site.{advice}"
+        )
+    try:
+        kind = installed[name].load()
+    except Exception as error:  # it is anyone's code
+        raise InputError(f'The analysis "{name}" cannot be imported ({error!r:.300}). Mend its package.') from error
+    if not (isinstance(kind, type) and issubclass(kind, Analysis)):
+        raise InputError(f'The entry point "{name}" must name a subclass of fedcore.plugin.Analysis.')
+    return kind

@@ -1,0 +1,63 @@
+"""Privacy's part of summary.json: ε, and whatever a run released outside it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from fedcore.federation.accounting import epsilon_of, merged
+from fedcore.pipeline import Results
+
+
+def of_privacy(results: Results) -> dict[str, Any]:
+    privacy = results.experiment.spec.privacy
+    about = {"secureAggregation": privacy.secure_aggregation, "epsilon": None, "delta": None}
+    if not privacy.noise_multiplier:
+        return about
+    by_site: dict[str, Any] = {
+        site: {
+            "epsilon": epsilon_of(spends, privacy.delta),
+            "spent": [spend.model_dump(by_alias=True) for spend in merged(spends)],
+        }
+        for site, spends in results.spent.items()
+    }
+    return about | {
+        "epsilon": max((own["epsilon"] for own in by_site.values()), default=0.0),
+        "delta": privacy.delta,
+        "level": privacy.level,
+        "bySite": by_site,
+        "outsideBudget": [{"kind": kind, "what": what} for kind, what in _outside_the_budget(results)],
+    }
+
+
+def _outside_the_budget(results: Results) -> Iterator[tuple[str, str]]:
+    """By the kinds that the sites' policies and audit logs use."""
+    spec, findings, monitored = results.experiment.spec, results.findings, results.monitored
+    is_secure = spec.privacy.secure_aggregation
+    yield (
+        "census",
+        "Each site's class names, and its number of examples in each split."
+        if is_secure
+        else "Each site's class names, its number of examples in each class and split, and its data's fingerprint.",
+    )
+    yield (
+        "evaluate",
+        "Confusion matrices, losses and histograms on validation and test examples, which choose the best round.",
+    )
+    if spec.privacy.level == "site" and not is_secure:
+        if spec.train:
+            yield "train", "To the hub alone: each site's clipped update, before the hub adds the noise."
+        if findings:
+            yield "clusters", "To the hub alone: each site's clipped cluster sums, before the hub adds the noise."
+    if monitored:
+        yield "monitor", "Deletion AUC, faithfulness and drift on validation images."
+    if findings:
+        yield (
+            "concepts",
+            "Each concept's CAV, scores, support, effect and name, and the map. Most rest on training images.",
+        )
+    if results.provenance:
+        updates = ", and each site's part in the model before the noise" if spec.privacy.level == "site" else ""
+        yield "provenance", f"Gradients on a few examples for each mistake and concept{updates}."
+    if results.analyses:
+        yield "other", f"Whatever these analyses ask for: {', '.join(results.analyses)}."
+    if (findings and any(concept.gallery for concept in findings.concepts)) or (monitored and monitored.strips):
+        yield "thumbnails", "Pictures of real images, from the sites that allow them."

@@ -1,0 +1,151 @@
+"""`fedcore site check`: each thing that a site needs, tried for real. Nothing of its data leaves."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import NamedTuple
+
+from fedcore.bus.diagnosing import CredentialsError
+from fedcore.bus.link import connect
+from fedcore.bus.mailbox import Mailbox
+from fedcore.bus.websocket import proxy_for, without_password
+from fedcore.data.manifest import Manifest, Progress
+from fedcore.data.scanning import scan
+from fedcore.errors import FedcoreError, InputError, suggestion
+from fedcore.federation.allowances import Allowances
+from fedcore.federation.policy import RefusalError
+from fedcore.models.stockpile import SUMS, check_digests
+from fedcore.site import readiness
+from fedcore.site.file import SiteFile
+from fedcore.spec.experiment import Spec
+from fedcore.waiting import to_the_end
+
+LITTLE = 10**9  # bytes
+
+
+class Checked(NamedTuple):
+    check: str
+    ok: bool
+    message: str
+
+
+def check_site(site: SiteFile, spec: Spec | None, progress: Progress) -> Iterator[Checked]:
+    """With a `spec`, also whatever its run would need."""
+    site.use_its_models()
+
+    @cache
+    def data(name: str) -> Manifest:
+        if name not in site.datasets:
+            advice = suggestion(name, site.datasets) if site.datasets else ""
+            raise InputError(f'The site has no dataset called "{name}". Add it under "datasets". {advice}'.strip())
+        return scan(site.datasets[name], spec.classes if spec else None, progress)
+
+    yield from _the_way_in(site)
+    if not (names := [spec.dataset] if spec else list(site.datasets)):
+        yield Checked("data", False, 'The site has no dataset. Name one under "datasets".')
+    for name in names:
+        yield (found := _tried("data", partial(_described, name, partial(data, name), site.policy.least_group)))
+    usable = data(spec.dataset).without_groups_below(site.policy.least_group) if spec and found.ok else None
+    yield _tried("models", partial(_models, site, spec))
+    yield _tried("disk", partial(_disk, site, spec, usable))
+    yield _tried("policy", partial(_policy, site, spec, usable))
+
+
+def _tried(check: str, work: Callable[[], str]) -> Checked:
+    try:
+        return Checked(check, True, work())
+    except FedcoreError as error:
+        return Checked(check, False, str(error))
+
+
+def _the_way_in(site: SiteFile) -> Iterator[Checked]:
+    async def look() -> None:
+        async with connect(login, site.name, is_patient=False) as link:
+            await Mailbox(link, site.name).proposal("0")
+
+    try:
+        login = site.login()
+    except InputError as error:
+        yield from (
+            Checked("connection", False, "It needs the credentials."),
+            Checked("credentials", False, str(error)),
+        )
+        return
+    proxy = proxy_for(login.url, login.proxy) if login.url.startswith("wss://") else None
+    reached = Checked("connection", True, login.url + (f", through {without_password(proxy)}" if proxy else ""))
+    try:
+        to_the_end(look())
+    except CredentialsError as error:
+        yield from (reached, Checked("credentials", False, str(error)))
+    except FedcoreError as error:
+        yield from (Checked("connection", False, str(error)), Checked("credentials", False, "They need a connection."))
+    else:
+        is_open = site.credentials.stat().st_mode & 0o007
+        advice = f" Other users can read them: chmod 600 {site.credentials}" if is_open else ""
+        yield from (reached, Checked("credentials", True, f"The hub knows this site as {site.name}.{advice}"))
+
+
+def _described(name: str, data: Callable[[], Manifest], least_group: int) -> str:
+    try:
+        manifest = data().without_groups_below(least_group)
+    except FedcoreError as error:
+        raise InputError(f"{name}: {error}") from None
+    if not manifest.examples:
+        raise InputError(f"{name}: no class has the policy's leastGroup, {least_group}, in any split. Add examples.")
+    skipped = f' {len(manifest.skipped):,} are skipped: see "fedcore data check".' if manifest.skipped else ""
+    counted = f"{len(manifest.examples):,} examples of {len({example.label for example in manifest.examples})} classes"
+    return " ".join([f"{name}: {counted}.{skipped}", *manifest.warnings])
+
+
+def _models(site: SiteFile, spec: Spec | None) -> str:
+    if site.models and not site.models.is_dir():
+        raise InputError(f'{site.models} is not a folder. Fill it with "fedcore models fetch", or correct "models".')
+    files = check_digests()
+    for _, error in readiness.objections(site.settings(), spec) if spec else ():
+        if not isinstance(error, RefusalError):
+            raise error
+    if not site.models:
+        return "They are downloaded when a run needs them." if spec is None else "All that the run needs are here."
+    return f"{files} files match their digests." if files else f"{site.models} has no {SUMS} to check them by."
+
+
+def _disk(site: SiteFile, spec: Spec | None, manifest: Manifest | None) -> str:
+    settings = site.settings()
+    for folder in (settings.state, settings.cache):
+        try:  # it makes no folder, which might then belong to another user than the worker's
+            tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.parents) if path.exists())).close()
+        except OSError as error:
+            raise InputError(
+                f"Cannot write in {folder}: {error.strerror}. Give it to this user, or name another."
+            ) from None
+    if spec and manifest:
+        readiness.check_disk(settings, spec, manifest)
+    if (free := min(map(readiness.free_bytes, (settings.state, settings.cache)))) < LITTLE and not spec:
+        raise FedcoreError(f'Only {free / 10**6:,.0f} MB are free. Free some space, or move "state" to a larger disk.')
+    return f"{free / 10**9:,.1f} GB are free."
+
+
+def _policy(site: SiteFile, spec: Spec | None, manifest: Manifest | None) -> str:
+    policy = site.policy
+    for name in (name for name in policy.datasets or () if name not in site.datasets):
+        raise InputError(f'policy.datasets names "{name}", which the site does not have. Correct it.')
+    if spec and not policy.allows_dataset(spec.dataset):
+        raise RefusalError(f'policy.datasets does not allow "{spec.dataset}". Add it.')
+    for _, error in readiness.objections(site.settings(), spec) if spec else ():
+        if isinstance(error, RefusalError):
+            raise error
+    if spec and manifest:
+        readiness.check_budget(site.settings(), spec, manifest)
+    spent = Allowances(site.state, policy).epsilons() if policy.epsilon else {}
+    return " ".join(
+        [
+            "Each run waits for approval." if policy.approval else "Runs need no approval.",
+            "Thumbnails may leave." if policy.thumbnails else "No picture leaves.",
+            *(["Secure aggregation is required."] if policy.secure_aggregation else []),
+            *(
+                f"{name} has spent ε = {spent.get(name, 0):,.2f} of {policy.epsilon:g}."
+                for name in site.datasets
+                if policy.epsilon
+            ),
+        ]
+    )

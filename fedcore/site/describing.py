@@ -1,0 +1,70 @@
+"""A proposed run in an officer's words: who asks, and what would leave."""
+
+from collections.abc import Iterator
+
+from fedcore.bus.messages import Proposal
+from fedcore.data.manifest import Progress
+from fedcore.data.scanning import scan
+from fedcore.errors import FedcoreError, listing
+from fedcore.federation.undertaking import asks_of, experiment_in
+from fedcore.site import readiness
+from fedcore.site.file import SiteFile
+from fedcore.spec.experiment import Spec
+
+LEAVES = {
+    "train": "In each of {rounds} rounds, a change of the model's weights, which can give away examples",
+    "evaluate": "Counts of right and wrong answers by class, losses and histograms of scores",
+    "monitor": "In each round, seven sums over a few validation images",
+    "clusters": "Sums and counts of the embeddings of parts of images",
+    "concepts": "For each concept, sums of activations, gradients and scores",
+    "provenance": "Gradients on a few examples for each mistake and concept",
+    "other": "Whatever these installed analyses send: {analyses}",
+}
+
+
+def submitter_of(proposal: Proposal) -> str:
+    if signer := proposal.signer:
+        return f"{signer.name}, whose key has the fingerprint {signer.fingerprint}"
+    return "nobody who can be shown: it has no signature that holds"
+
+
+def described(site: SiteFile, proposal: Proposal, progress: Progress) -> Iterator[tuple[str, str]]:
+    """Titles and their lines."""
+    experiment, policy = experiment_in(proposal), site.policy
+    spec, asks = experiment.spec, asks_of(experiment.spec)
+    yield "Experiment", f"{experiment.metadata.name} (run {proposal.run})"
+    yield "Submitted by", submitter_of(proposal)
+    if about := (experiment.metadata.annotations or {}).get("description"):
+        yield "They say", about[:1000]
+    yield "Data", spec.dataset + (f", only the classes {listing(spec.classes, 20)}" if spec.classes else "")
+    models = list(dict.fromkeys(model for ask in asks.values() for model in ask.models))
+    yield "Models", ", ".join(models) + (", with weights of their own" if proposal.upload else "")
+    is_secure = spec.privacy.secure_aggregation
+    yield (
+        "Would leave",
+        "Class names, and counts by split" if is_secure else "Class names, counts and a digest of the dataset",
+    )
+    for work, ask in asks.items():
+        what = LEAVES[work].format(rounds=spec.train and spec.train.rounds, analyses=", ".join(spec.analyses or ()))
+        yield "", what + (f". With noise that hides one {spec.privacy.level}" if ask.noise else "")
+    shows = policy.thumbnails and (spec.monitor or spec.concepts)
+    yield "Pictures", "Thumbnails of real images would leave, as the policy allows" if shows else "None would leave"
+    yield "The hub sees", "Only sums over several sites" if is_secure else "This site's own replies"
+    yield from _outlook(site, spec, progress)
+
+
+def _outlook(site: SiteFile, spec: Spec, progress: Progress) -> Iterator[tuple[str, str]]:
+    site.use_its_models()
+    settings = site.settings()
+    troubles = [str(error) for _, error in readiness.objections(settings, spec)]
+    try:
+        if spec.privacy.noise_multiplier and spec.dataset in site.datasets:
+            found = scan(site.datasets[spec.dataset], spec.classes, progress)
+            if epsilons := readiness.forecast(
+                settings, spec, manifest := found.without_groups_below(site.policy.least_group)
+            ):
+                yield "Privacy", f"The dataset's ε would go from {epsilons[0]:,.2f} to at most {epsilons[1]:,.2f}"
+            readiness.check_budget(settings, spec, manifest)
+    except FedcoreError as error:
+        troubles.append(str(error))
+    yield from (("It would refuse", trouble) for trouble in dict.fromkeys(troubles))

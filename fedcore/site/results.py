@@ -1,0 +1,87 @@
+"""What a site keeps of finished runs: a page of its own pictures, and the few of them that its people let go."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple
+
+from fedcore.bus.codec import digest_of, pack
+from fedcore.bus.link import connect
+from fedcore.bus.mailbox import Mailbox
+from fedcore.bus.messages import MOST_RELEASED, Released
+from fedcore.errors import InputError, suggestion
+from fedcore.federation.audit import Release, audit_log
+from fedcore.files import write_private
+from fedcore.handing_back import HOME, RESULTS, Home, picture_path
+from fedcore.report.folder import read_experiment, read_home
+from fedcore.report.pictures import data_url
+from fedcore.site.file import SiteFile
+
+LONGEST_NAME, MOST_BYTES = 200, 900_000
+
+
+class Kept(NamedTuple):
+    folder: Path
+    home: Home
+
+
+def kept_at(site: SiteFile, name: str | None) -> Kept:
+    """By an experiment's name or a run's id. Of several, the latest."""
+    files = sorted((site.state / RESULTS).glob(f"*/{HOME}"), key=lambda path: path.stat().st_mtime)
+    if not (runs := [Kept(file.parent, read_home(file.parent)) for file in files]):
+        raise InputError("No run has finished at this site yet. Its results come with a run's last round.")
+    if not (named := [kept for kept in runs if name in (None, kept.home.name, kept.home.run)]):
+        raise InputError(
+            f'No run called "{name}" has finished here. {suggestion(name or "", (k.home.name for k in runs))}'
+        )
+    return named[-1]
+
+
+def write_page(site: SiteFile, kept: Kept, page: Path) -> None:
+    from fedcore.report.page import templates
+
+    pictures = [
+        dict(picture) | {"url": data_url("image/jpeg", picture_path(kept.folder, picture.number).read_bytes())}
+        for picture in kept.home.pictures
+    ]
+    concepts = sorted(kept.home.scores.concepts, key=lambda concept: -(concept.effect or 0))
+    template = templates().get_template("site.html.jinja")
+    write_private(page, template.render(site=site.name, home=kept.home, concepts=concepts, pictures=pictures))
+
+
+def chosen(kept: Kept, names: list[str], numbers: list[int]) -> Released:
+    """`names` are CONCEPT=NAME, and `numbers` those under the page's pictures."""
+    ids, given = [concept.id for concept in kept.home.scores.concepts], {}
+    for pair in names:
+        if not (concept := next((one for one in ids if pair.startswith(f"{one}=")), None)):
+            advice = suggestion(pair.partition("=")[0], ids) if ids else "The run found no concepts."
+            raise InputError(f"--name cannot be {pair!r:.80}. Write CONCEPT=NAME, with a concept of the run. {advice}")
+        given[concept] = pair.removeprefix(f"{concept}=").strip()
+        if len(given[concept]) > LONGEST_NAME or not given[concept].isprintable():
+            raise InputError(f"A name is one line of up to {LONGEST_NAME} characters. Give another.")
+    concept_of = {picture.number: picture.concept for picture in kept.home.pictures if picture.concept}
+    for number in (number for number in numbers if number not in concept_of):
+        raise InputError(f'No concept has a picture {number}. "fedcore site report" shows their numbers.')
+    if not (given or numbers):
+        raise InputError("Say what to release, with --name CONCEPT=NAME or --picture NUMBER.")
+    pictures = [(concept_of[n], picture_path(kept.folder, n).read_bytes()) for n in dict.fromkeys(numbers)]
+    if len(pictures) > MOST_RELEASED or sum(len(content) for _, content in pictures) > MOST_BYTES:
+        raise InputError("That is more than one message holds. Release the pictures in several goes.")
+    return Released(names=given, pictures=pictures)
+
+
+async def release(site: SiteFile, kept: Kept, released: Released) -> None:
+    """Like a reply, it is in the audit log before it leaves."""
+    async with connect(site.login(), site.name, is_patient=False) as link:
+        line = Release(
+            time=datetime.now(UTC).replace(microsecond=0),
+            experiment=kept.home.name,
+            run=kept.home.run,
+            step="released",
+            dataset=read_experiment(kept.folder).spec.dataset,
+            kind="thumbnails" if released.pictures else "names",
+            task="fedcore site release",
+            bytes=len(content := pack(released)),
+            digest=digest_of(content),
+        )
+        audit_log(site.state).append(line)
+        await Mailbox(link, site.name).release(kept.home.run, content)

@@ -1,0 +1,60 @@
+"""What an Experiment cannot have together with its privacy settings, and why."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from fedcore.spec.sections import ConflictError
+from fedcore.spec.train import ROBUST
+
+if TYPE_CHECKING:
+    from fedcore.spec.experiment import Spec
+
+
+def privacy_conflicts(spec: "Spec") -> Iterator[ConflictError]:
+    if spec.privacy.secure_aggregation:
+        for field, needs in _needs_of_single_sites(spec):
+            yield ConflictError(field, f"{needs}, which privacy.secureAggregation hides. Remove one of the two.")
+    if spec.privacy.noise_multiplier:
+        for field, why in _unfit_for_noise(spec):
+            yield ConflictError(field, f"{why}. Remove it, or set privacy.noiseMultiplier to 0.")
+
+
+def _needs_of_single_sites(spec: "Spec") -> Iterator[tuple[str, str]]:
+    if (train := spec.train) and train.strategy in (*ROBUST, "fedbuff"):
+        yield "train.strategy", f"is {train.strategy}, and needs each site's own update"
+    if train and train.personalize != "none":
+        yield "train.personalize", "sends the hub each site's own layers"
+    if train and train.compression:
+        yield "train.compression", "needs each site's own update to expand"
+    if spec.evaluation.baselines:
+        yield "evaluation.baselines", "needs the updates of a site that trains alone"
+    if len(set(spec.evaluation.held_out_sites or ())) == 1:
+        yield "evaluation.heldOutSites", "names one site, and so needs that site's own figures"
+    if spec.monitor and spec.monitor.site_weight:
+        yield "monitor.siteWeight", "needs each site's own faithfulness"
+    if spec.provenance and spec.provenance.keep_rounds > 1:
+        yield "provenance.keepRounds", "keeps each site's own updates"
+    if spec.provenance and train and train.strategy in ("fedavgm", "fedadam"):
+        yield "provenance", f"follows {train.strategy}'s momentum through each site's own updates"
+
+
+def _unfit_for_noise(spec: "Spec") -> Iterator[tuple[str, str]]:
+    train, concepts = spec.train, spec.concepts
+    if not (train or concepts):
+        yield "privacy", "adds noise to training and to concept discovery, and this has neither"
+    if spec.evaluation.baselines:
+        yield "evaluation.baselines", "would spend the sites' privacy again for each baseline"
+    if concepts and concepts.per_class == "auto":
+        yield "concepts.perClass", "is auto, which would spend the sites' privacy again for each number that it tries"
+    if concepts and concepts.dictionary:
+        yield "concepts.dictionary", "looks for new concepts in shifts that are smaller than the noise"
+    if train and train.personalize == "batchnorm":
+        yield "train.personalize", "keeps BatchNorm's statistics, which noise freezes"
+    if train and spec.privacy.level == "record" and train.class_weights:
+        yield "train.classWeights", "lets one example change the weight of all the others"
+    if train and spec.privacy.level == "site" and train.strategy in (*ROBUST, "fedbuff"):
+        yield "train.strategy", f'is {train.strategy}, and "level: site" needs the plain sum of a round\'s updates'
+    if train and spec.privacy.level == "site" and train.personalize != "none":
+        yield "train.personalize", 'sends the hub each site\'s own layers, which "level: site" is meant to hide'
+    if train and spec.privacy.level == "site" and train.compression:
+        yield "train.compression", 'could carry an update past the bound that "level: site" rests on'

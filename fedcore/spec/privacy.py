@@ -1,0 +1,47 @@
+"""The Experiment's `privacy` section."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from fedcore.spec.sections import Section
+
+MOST_IN_A_SECURE_SUM = 256  # sites. Each masks its reply once for every other.
+Level = Literal["record", "site"]
+
+
+class PrivacySpec(Section):
+    secure_aggregation: bool = False
+    """The hub learns the sums of the sites' replies, and no single reply."""
+    threshold: int | None = Field(None, ge=2, le=MOST_IN_A_SECURE_SUM)
+    """The fewest sites whose sum may be revealed. It is never less than a majority of those asked, the default."""
+    level: Level = "record"
+    """What the noise hides: one `record`, or a whole `site`."""
+    noise_multiplier: float = Field(0.0, ge=0, le=1000)
+    """The noise's standard deviation, as a multiple of `clip`. Clipping and noise apply only above 0."""
+    clip: float = Field(1.0, ge=1e-6, le=1e6)
+    """The greatest length of one example's gradient, or with `level: site`, of one site's update."""
+    delta: float = Field(1e-5, ge=1e-30, lt=1)
+    """The δ for which ε is stated. Keep it well below 1 / the number of examples, or of sites."""
+    cluster_noise_multiplier: float | None = Field(None, gt=0, le=1000)
+    """The same for concept discovery, which samples nothing and so needs more. By default `noiseMultiplier`."""
+    segments_per_image: int = Field(8, ge=1, le=1000)
+    """With noise: how many of an image's segments count in concept discovery."""
+
+    def threshold_among(self, sites: int) -> int:
+        return max(self.threshold or 2, sites // 2 + 1)
+
+    @model_validator(mode="after")
+    def _has_nothing_that_would_be_ignored(self) -> Self:
+        self.refuse_unless(self.secure_aggregation, "secureAggregation: true", "threshold")
+        of_noise = ("cluster_noise_multiplier", "segments_per_image")
+        self.refuse_unless(self.noise_multiplier > 0, "noiseMultiplier: 1", *of_noise)
+        return self
+
+
+class Spend(Section):
+    """So many steps of the Gaussian mechanism, each on a Poisson sample."""
+
+    noise_multiplier: float = Field(gt=0)
+    sample_rate: float = Field(1.0, gt=0, le=1)
+    steps: int = Field(1, ge=1)

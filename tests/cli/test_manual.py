@@ -1,0 +1,73 @@
+"""The manual names only commands, flags, fields and pages that exist. end_to_end/test_manual.py runs its commands."""
+
+import re
+import shlex
+import textwrap
+
+import pytest
+import typer
+
+from fedcore.cli.main import app
+from fedcore.site.file import SiteFile
+from fedcore.spec.dataset import DatasetSpec
+from fedcore.spec.experiment import Experiment
+from fedcore.spec.loading import load_section
+from fedcore.spec.reference import with_fresh_table
+from tests.manual import PAGES, blocks
+from tests.needs import REPOSITORY
+
+SCHEMAS = {"docs/experiment.md": Experiment, "docs/data.md": DatasetSpec, "docs/site.md": SiteFile}
+
+
+def unknown_in(line):
+    command, words = typer.main.get_command(app), shlex.split(line, comments=True)[1:]
+    while words and hasattr(command, "commands") and not words[0].startswith("-"):
+        if (command := command.commands.get(name := words.pop(0))) is None:
+            return [name]
+    flags = {flag for parameter in command.params for flag in (*parameter.opts, *parameter.secondary_opts)}
+    return [flag for flag in re.findall(r"--[a-z-]+", " ".join(words)) if flag not in {*flags, "--help"}]
+
+
+def anchors_of(path):
+    text = re.sub(r"^```.*?^```", "", path.read_text(), flags=re.MULTILINE | re.DOTALL)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", text)}
+
+
+def test_a_wrong_command_or_flag_would_be_noticed():
+    assert (unknown_in("fedcore site chek a"), unknown_in("fedcore init a [--sites 2]")) == (["chek"], ["--sites"])
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_its_commands_and_flags_exist(page):
+    lines = [line.strip() for block in blocks(page, "sh") for line in block.splitlines()]
+    lines += re.findall(r"`(fedcore [^`]+)`", (REPOSITORY / page).read_text())
+    assert {line: found for line in lines if line.startswith("fedcore ") and (found := unknown_in(line))} == {}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_its_links_lead_somewhere(page):
+    def leads(link):
+        file, _, anchor = link.partition("#")
+        path = here.parent / file if file else here
+        return path.exists() and (not anchor or anchor in anchors_of(path))
+
+    here = REPOSITORY / page
+    assert [link for link in re.findall(r"\]\((?!https:)([^)]+)\)", here.read_text()) if not leads(link)] == []
+
+
+@pytest.mark.parametrize(("page", "block"), [(page, block) for page in PAGES for block in blocks(page, "yaml")])
+def test_its_files_load(page, block, tmp_path):
+    """A part of an Experiment is put into a whole one."""
+    if page not in SCHEMAS:
+        part = textwrap.dedent(block.removeprefix("spec:\n"))
+        rest = {"dataset": "a", "train": "{}"} if "weights:" not in part else {}
+        part += "".join(f"{name}: {value}\n" for name, value in rest.items() if f"{name}:" not in part)
+        block = f"metadata: {{name: a}}\nspec:\n{textwrap.indent(part, '  ')}"
+    (file := tmp_path / "file.yaml").write_text(block)
+    assert load_section(schema := SCHEMAS.get(page, Experiment), file, "").__class__ is schema
+
+
+@pytest.mark.parametrize(("page", "schema"), SCHEMAS.items())
+def test_its_table_of_fields_is_the_schemas(page, schema):
+    text = (REPOSITORY / page).read_text()
+    assert text == with_fresh_table(text, schema), "run: make docs"

@@ -1,0 +1,125 @@
+"""Sites that differ, at one hub: one is a version behind, one asks for approval, and one declines some work."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+import yaml
+
+from fedcore.bus import subjects
+from fedcore.bus.link import connect
+from fedcore.hub.address import login_for
+from tests.commands import COMMAND, fedcore, wait_until
+from tests.needs import REPOSITORY
+from tests.pictures import write_classes
+from tests.standing import standing_hub
+
+PREVIOUS = "bc51e2e"  # the last commit of protocol 1.0
+TRAIN = {"rounds": 2, "localEpochs": 1}
+POLICIES = {"open": {}, "choosy": {"tasks": ["train", "evaluate", "provenance"]}, "guarded": {"approval": True}}
+
+
+@pytest.fixture(scope="module")
+def hub(nats_server, tmp_path_factory):
+    here = tmp_path_factory.mktemp("consortium")
+    with standing_hub(here / "hub", [], "--coordinators", 1) as running, (here / "sites.log").open("ab") as log:
+        for seed, (name, policy) in enumerate(POLICIES.items()):
+            running.command("site", "add", name, "--out", folder := here / name)
+            write_classes(folder / "photos", {"cat": 30, "dog": 30}, seed=seed)
+            datasets = dict.fromkeys(["pets", *(["mixed"] if name == "open" else [])], "photos")
+            (folder / "site.yaml").write_text(yaml.safe_dump({"name": name, "datasets": datasets, "policy": policy}))
+            running.own.append(psutil.Popen([*COMMAND, "site", "run", folder / "site.yaml"], stderr=log))
+        yield running
+
+
+def at(hub, site, *arguments, **options):
+    return fedcore(*arguments, cwd=hub.folder.parent / site, stdin=subprocess.DEVNULL, **options)
+
+
+def sent(hub, site, experiment):
+    lines = json.loads(at(hub, site, "site", "audit", "site.yaml", "--json").stdout)
+    return [line["kind"] for line in lines if line["experiment"] == experiment]
+
+
+def test_a_quorum_goes_on_without_a_site_that_waits_and_the_sites_can_trace_at_home(hub):
+    participation = {"sites": 3, "quorum": 2, "deadline": "2s"}
+    hub.submit("secure", train=TRAIN, provenance={}, participation=participation, privacy={"secureAggregation": True})
+    assert (list(hub.pull("secure")["sites"]), sent(hub, "guarded", "secure")) == (["choosy", "open"], [])
+
+    (kept,), before = (hub.folder.parent / "open/state/results.d").iterdir(), sent(hub, "choosy", "secure")
+    asking = "explain", kept, "photos/cat/0-0.png", "--json"
+    by_default = os.environ | {"FEDCORE_HUB": str(hub.folder)}
+    assert "sites" not in json.loads(at(hub, "open", *asking, env=by_default).stdout)[0]
+    assert sent(hub, "choosy", "secure") == before
+    (found,) = json.loads(at(hub, "open", *asking, "--hub", hub.folder).stdout)
+    assert sorted(row["site"] for row in found["sites"]) == ["choosy", "open"]
+
+
+def test_a_run_waits_for_approval_shows_itself_so_far_and_fails_when_refused(hub):
+    hub.submit("waiting", train=TRAIN, participation={"sites": 3})
+    wait_until(lambda: "approved" in (hub.status("waiting")["message"] or ""))
+    out = hub.folder.parent / "so-far"
+    assert "nothing to report yet" in hub.command("pull", "waiting", "--so-far", "--out", out, status=1).stderr
+    assert "waiting: Waiting. From nobody" in at(hub, "guarded", "site", "approve", "site.yaml").stdout
+    at(hub, "guarded", "site", "approve", "site.yaml", "waiting", "--refuse", "--yes")
+    assert "Its owner has refused this run" in hub.command("watch", "waiting", status=1).stderr
+    assert sent(hub, "guarded", "waiting") == ["error"]
+    hub.command("cancel", "waiting")
+
+
+@pytest.mark.parametrize("quorum", [None, 2])
+def test_what_a_site_will_decline_later_stops_the_run_before_it_trains(hub, quorum):
+    participation = {"sites": 2, "exclude": ["guarded"]} | ({"quorum": quorum} if quorum else {})
+    hub.submit(name := f"declined-{quorum or 0}", train=TRAIN, monitor={}, participation=participation)
+    assert 'does not allow "monitor" tasks' in hub.command("watch", name, status=2 if quorum else 1).stderr
+    assert sent(hub, "open", name) == ["census"]
+    hub.command("cancel", name)
+
+
+def test_a_run_in_mid_training_can_be_pulled_so_far(hub):
+    hub.submit("long", train={"rounds": 1000, "localEpochs": 1}, participation={"sites": 2, "exclude": ["guarded"]})
+    wait_until(lambda: hub.status("long")["done"] > 1)
+    hub.command("pull", "long", "--so-far", "--out", out := hub.folder.parent / "long")
+    hub.command("cancel", "long")
+    assert all(words in (out / "report.html").read_text() for words in ("has not finished", "rounds so far"))
+    assert not (out / "summary.json").exists()
+
+
+def test_a_site_of_the_previous_protocol_takes_part_and_shows_its_version(hub, tmp_path):
+    archive = subprocess.run(["git", "archive", PREVIOUS, "fedcore", "services"], cwd=REPOSITORY, capture_output=True)
+    if archive.returncode:
+        pytest.skip("this checkout has no history")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path, check=True)
+    (tmp_path / "services").rename(tmp_path / "fedcore_services")
+    hub.command("site", "add", "old", "--out", tmp_path)
+    write_classes(tmp_path / "photos", {"Cat": 30, "dog": 30}, seed=9)
+    site = {"name": "old", "datasets": {"mixed": "photos"}, "state": "state", "cache": "cache"}
+    (tmp_path / "worker.json").write_text(json.dumps({"format": 1, "sites": [{"login": "login.json", "site": site}]}))
+    hub.own.append(psutil.Popen([sys.executable, "-m", "fedcore_services.worker.main", "worker.json"], cwd=tmp_path))
+
+    hub.submit("mixed", dataset="mixed", train=TRAIN, monitor={"probeImages": 2}, provenance={})
+    summary = hub.pull("mixed")
+    versions = {row["name"]: row["version"] for row in json.loads(hub.command("site", "list", "--json").stdout)}
+    assert [record["sites"] for record in summary["train"]["rounds"]] == [["old", "open"]] * 2
+    assert summary["classes"] == ["Cat", "dog"]
+    assert ("protocol 1.0" in versions["old"], "protocol 1.1" in versions["open"]) == (True, True)
+
+
+def test_a_submitter_can_write_no_task_journal_or_register(hub, tmp_path):
+    hub.command("submitter", "add", "analysts", "--out", file := tmp_path / "analysts.json")
+
+    async def written(login, wanted):
+        async with connect(login_for(str(login))) as link, connect(login_for(str(hub.folder))) as keeper:
+            for subject in wanted.values():
+                await link.connection.client.publish(subject, b"forged")
+            await link.streams()
+            return [stream for stream, subject in wanted.items() if await keeper.last(stream, subject)]
+
+    journal = {subjects.JOURNAL: "fc.journal.none.step"}
+    others = {subjects.SITES: subjects.member("intruder"), subjects.TASKS: "fc.task.old.none.step"}
+    assert asyncio.run(written(file, journal | others)) == []
+    assert asyncio.run(written(hub.folder, journal)) == [subjects.JOURNAL]

@@ -1,0 +1,113 @@
+from itertools import combinations
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import kstest
+
+from fedcore.bus.messages import Masking
+from fedcore.errors import FedcoreError
+from fedcore.federation.secure import shamir
+from fedcore.federation.secure.vault import LOST, Vault
+from fedcore.federation.secure.words import as_words, from_words
+from fedcore.values import Array, Value
+
+HALF_A_STEP = 2.0**-25
+NAMES = ["a", "b", "c", "d"]
+
+
+class Mixed(Value):
+    named: dict[str, Array]
+    counts: Array
+    loss: float
+
+
+def mixed(values, counts=(0,), dtype=float):
+    return Mixed(named={"x": np.array(values, dtype), "y": np.zeros(2)}, counts=np.array(counts), loss=values[0])
+
+
+@given(st.binary(min_size=32, max_size=32), st.integers(2, 6), st.data())
+def test_any_threshold_of_shares_gives_the_secret_and_one_fewer_does_not(secret, holders, data):
+    threshold = data.draw(st.integers(2, holders))
+    shares = list(enumerate(shamir.split(secret, holders, threshold)))
+    assert {shamir.join(dict(some)) for some in combinations(shares, threshold)} == {secret}
+    assert secret not in {shamir.join(dict(some)) for some in combinations(shares, threshold - 1)}
+
+
+@given(st.lists(st.tuples(st.floats(-1e6, 1e6), st.integers(-(2**50), 2**50)), min_size=2, max_size=20))
+def test_a_sum_of_words_is_exact_for_integers_and_within_half_a_step_for_each_float(replies):
+    words = np.sum([as_words(mixed([value], [count]), len(replies)) for value, count in replies], axis=0)
+    total, (values, counts) = from_words(words, mixed([0.0])), zip(*replies, strict=True)
+    assert total.counts.tolist() == [sum(counts)]
+    assert total.named["x"][0] == total.loss == pytest.approx(sum(values), rel=1e-14, abs=len(values) * HALF_A_STEP)
+
+
+def test_twelve_sites_of_sixty_thousand_examples_have_the_right_mean():
+    own = np.random.default_rng(0).normal(size=(12, 1000)) * np.logspace(-6, 4, 1000)  # from a tiny step to a variance
+    weighted = np.float32(60_000 * own)
+    words = np.sum([as_words(mixed(row, dtype=np.float32), 12) for row in weighted], axis=0)
+    mean = from_words(words, mixed(np.zeros(1000))).named["x"] / 720_000
+    np.testing.assert_allclose(mean, weighted.sum(axis=0, dtype=float) / 720_000, rtol=1e-15, atol=HALF_A_STEP / 60_000)
+
+
+def test_the_order_of_a_dict_does_not_matter():
+    reply = mixed([1.5, 2.5])
+    turned = reply.model_copy(update={"named": dict(reversed(reply.named.items()))})
+    assert from_words(as_words(turned, 2), mixed([0.0, 0.0])).named["x"].tolist() == [1.5, 2.5]
+
+
+@pytest.mark.parametrize("value", [2.0**39 / 12, -1e30, np.nan])
+def test_a_number_that_could_overflow_the_sum_is_refused(value):
+    with pytest.raises(FedcoreError, match="no room"):
+        as_words(mixed([value]), 12)
+
+
+@pytest.fixture
+def sealed(tmp_path):
+    """What each of four sites has sealed for "a", with a threshold of three. Each call opens a vault afresh."""
+    roster = {name: Vault(tmp_path / name, name).public_keys("s") for name in NAMES}
+    return {name: Vault(tmp_path / name, name).sealed_shares("s", roster, 3)["a"] for name in NAMES}
+
+
+@pytest.fixture
+def vault(tmp_path, sealed):
+    return lambda: Vault(tmp_path / "a", "a")
+
+
+def test_a_masked_reply_is_uniform_and_its_masks_are_never_used_on_another(vault):
+    masking, reply = Masking(session="s", peers=NAMES), mixed(np.ones(50_000))
+    words = vault().masked(masking, reply).words
+    assert kstest(words / 2**64 + 0.5, "uniform").pvalue > 1e-9
+    assert (vault().masked(masking, reply).words == words).all()
+    for again in [(masking, mixed(np.zeros(50_000))), (Masking(session="s", peers=NAMES[:3]), reply)]:
+        with pytest.raises(FedcoreError, match=LOST):
+            vault().masked(*again)
+
+
+def test_a_restarted_site_never_gives_both_kinds_of_share_for_a_peer(vault, sealed):
+    vault().masked(Masking(session="s", peers=NAMES), mixed([1.0]))
+    given = vault().revealed_shares("s", NAMES, sealed)
+    with pytest.raises(FedcoreError, match="has given its shares for other replies"):
+        vault().revealed_shares("s", NAMES[:3], sealed)
+    assert vault().revealed_shares("s", NAMES, sealed) == given
+    assert list(given) == NAMES
+
+
+def test_a_site_helps_with_no_sum_of_fewer_than_the_threshold(vault, sealed, tmp_path):
+    with pytest.raises(FedcoreError, match="fewer sites than the threshold"):
+        vault().masked(Masking(session="s", peers=NAMES[:2]), mixed([1.0]))
+    vault().masked(Masking(session="s", peers=NAMES), mixed([1.0]))
+    with pytest.raises(FedcoreError, match="fewer replies than the threshold"):
+        vault().revealed_shares("s", NAMES[:2], sealed)
+    roster = {name: Vault(tmp_path / name, name).public_keys("next") for name in NAMES}
+    with pytest.raises(FedcoreError, match="no majority"):
+        vault().sealed_shares("next", roster, 2)
+    with pytest.raises(FedcoreError, match=LOST):  # the next sum's secrets have replaced the last's
+        vault().revealed_shares("s", NAMES, sealed)
+
+
+def test_a_share_that_was_changed_or_sealed_by_another_site_is_left_out(vault, sealed):
+    vault().masked(Masking(session="s", peers=NAMES), mixed([1.0]))
+    forged = sealed | {"b": sealed["c"], "d": sealed["d"][::-1]}
+    assert list(vault().revealed_shares("s", NAMES, forged)) == ["a", "c"]

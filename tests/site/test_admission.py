@@ -1,0 +1,92 @@
+"""A site against a hub that says one thing and asks another."""
+
+import pytest
+
+from fedcore.bus.blobs import Parcel
+from fedcore.bus.messages import Assignment, Masking, Proposal
+from fedcore.bus.signing import Submitter, fingerprint_of
+from fedcore.federation.admission import Admission
+from fedcore.federation.approvals import Approvals
+from fedcore.federation.noise import Noise
+from fedcore.federation.policy import Policy, RefusalError
+from tests.harness import experiment_of
+from tests.sites import model_of, train_task
+from tests.toys import Scale
+
+ANALYSTS = Submitter(name="analysts")
+SPEC = {"model": {"name": "small_cnn"}, "train": {}, "privacy": {"secureAggregation": True, "noiseMultiplier": 2}}
+ASSIGNMENT = Assignment(
+    run="r",
+    step="s",
+    order=1,
+    dataset="data",
+    classes=None,
+    seed=0,
+    task="Train",
+    parameters=Parcel.model_construct(),
+    most_bytes=1,
+    masking=Masking(session="s", peers=["a", "b"]),
+)
+
+
+def proposed(by=ANALYSTS, **spec):
+    proposal = Proposal(run="r", name="test", experiment=experiment_of(**SPEC | spec).model_dump_json(), upload=None)
+    return proposal.model_copy(update={"signature": by and by.sign(*proposal.signed_parts)})
+
+
+def training(model="small_cnn", level="record", multiplier=2):
+    noise = Noise(level=level, multiplier=multiplier, bound=1) if multiplier else None
+    return train_task(model_of(model)).model_copy(update={"noise": noise})
+
+
+@pytest.fixture
+def approved(tmp_path):
+    (admission := Admission(Policy(approval=True), tmp_path)).receive(proposed())
+    assert admission.holds("r")
+    Approvals(tmp_path).decide("r", "test", True, "officer")
+    assert not admission.holds("r")
+    admission.check(ASSIGNMENT, training())
+    return admission
+
+
+@pytest.mark.parametrize(
+    ("changes", "task", "words"),
+    [
+        ({"dataset": "other"}, training, "other data"),
+        ({"classes": ["cat"]}, training, "other data"),
+        ({"masking": None}, training, "a reply without masks"),
+        ({}, Scale, '"other" work'),
+        ({}, lambda: training("custom_cnn"), "another model"),
+        ({}, lambda: training(multiplier=0), "less noise"),
+        ({}, lambda: training(multiplier=1.9), "less noise"),
+        ({}, lambda: training(level="site"), "less noise"),
+        ({"run": "unheard-of"}, training, "this hub does not say"),
+    ],
+)
+def test_an_approval_covers_only_what_was_shown(approved, changes, task, words):
+    with pytest.raises(RefusalError, match=words):
+        approved.check(ASSIGNMENT.model_copy(update=changes), task())
+
+
+def test_an_approval_outlasts_a_restart_and_can_be_taken_back(approved, tmp_path):
+    (restarted := Admission(Policy(approval=True), tmp_path)).check(ASSIGNMENT, training())
+    Approvals(tmp_path).decide("r", "test", False, "officer")
+    with pytest.raises(RefusalError, match="has refused this run"):
+        restarted.check(ASSIGNMENT, training())
+
+
+@pytest.mark.parametrize(
+    "forged",
+    [
+        proposed(by=None),
+        proposed(by=Submitter(name="analysts")),
+        proposed().model_copy(update={"experiment": proposed(seed=1).experiment}),
+        proposed().model_copy(update={"upload": "0" * 64}),
+    ],
+)
+def test_only_a_listed_key_that_signed_this_very_run_is_let_in(tmp_path, forged):
+    (admission := Admission(Policy(submitters=[fingerprint_of(ANALYSTS.key)]), tmp_path)).receive(proposed())
+    admission.check(ASSIGNMENT, training())
+    admission.receive(forged)
+    with pytest.raises(RefusalError, match="none of them has signed"):
+        admission.check(ASSIGNMENT, training())
