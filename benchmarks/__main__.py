@@ -10,17 +10,17 @@ from fedcore.errors import suggestion
 from fedcore.files import write_whole
 from fedcore.local.cores import thread_limits, usable_cores
 
-BENCHMARKS = ["recovery", "endurance", "dropout", "asynchrony", "segmentation"]
-BENCHMARKS += ["throughput", "monitoring", "robustness", "backbones", "fundus"]
-BENCHMARKS += ["neurons", "localisation", "flips", "stamps"]
-BENCHMARKS += ["pooled", "newcomer", "superpixels"]
+BENCHMARKS = ["segmentation", "round-overhead", "server-memory", "simulation", "site-training", "tcav", "trace"]
+BENCHMARKS += ["compression", "scaling", "checking", "recovery", "endurance", "dropout", "asynchrony"]
+BENCHMARKS += ["monitoring", "robustness", "backbones", "fundus", "localisation", "flips", "stamps"]
+BENCHMARKS += ["pooled", "newcomer", "superpixels", "secure", "noise"]
 RESULTS = Path("build/bench.json")
 
 os.environ.update(thread_limits(usable_cores()))
 for name in sys.argv[1:] or BENCHMARKS:
     if name not in BENCHMARKS:
         sys.exit(f'There is no benchmark "{name}". {suggestion(name, BENCHMARKS)}')
-    for row in import_module(f"benchmarks.{name}").measure():
+    for row in import_module(f"benchmarks.{name.replace('-', '_')}").measure():
         print(json.dumps(row), flush=True)
         earlier = json.loads(RESULTS.read_text()) if RESULTS.exists() else []
         write_whole(RESULTS, json.dumps([*(old for old in earlier if old["name"] != row["name"]), row], indent=1))

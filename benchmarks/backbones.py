@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmarks.data import by_site, real_data
 from benchmarks.runs import linked, published, run
-from fedcore.data.dataset import scan
+from fedcore.data.scanning import scan
 from fedcore.data.shards import Sharding
 from fedcore.errors import InputError
 from fedcore.local.cores import usable_cores

@@ -14,9 +14,9 @@ from benchmarks.data import by_site, real_data
 from benchmarks.runs import answers, experiment_of, for_each_seed, run
 from fedcore.api import trace
 from fedcore.data.arrays import load_arrays
-from fedcore.data.dataset import scan
 from fedcore.data.images import from_array
 from fedcore.data.manifest import SPLITS, Example
+from fedcore.data.scanning import scan
 from fedcore.data.shards import Sharding
 
 SEEDS, SITES, SKEW = range(10), 10, Sharding(dirichlet=0.3)

@@ -14,7 +14,7 @@ from typing import Any
 
 from benchmarks.data import by_site, real_data
 from benchmarks.runs import linked, published, resnet_at, run
-from fedcore.data.dataset import scan
+from fedcore.data.scanning import scan
 from fedcore.data.shards import Sharding
 from fedcore.local.cores import usable_cores
 

@@ -22,7 +22,8 @@ import torch
 
 from benchmarks.data import by_site, first_of
 from benchmarks.runs import experiment_of, kept, run
-from fedcore.data.dataset import Dataset, freeze, scan
+from fedcore.data.dataset import Dataset, freeze
+from fedcore.data.scanning import scan
 from fedcore.data.shards import Sharding
 from fedcore.local.cores import usable_cores
 from fedcore.models.classifier import Classifier

@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.data import real_data
 from benchmarks.runs import linked, published, run
-from fedcore.data.dataset import scan
+from fedcore.data.scanning import scan
 from fedcore.data.shards import Sharding
 
 

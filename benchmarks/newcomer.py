@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.data import by_site, real_data
 from benchmarks.photos import FOLDER, PER_CLASS, explained, photos
 from benchmarks.runs import linked
-from fedcore.data.dataset import scan
+from fedcore.data.scanning import scan
 from fedcore.data.shards import Sharding
 
 ADDED, SITE, HOST = 10, "site-2", "church"

@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmarks.data import real_data
 from benchmarks.runs import experiment_of, linked, run
-from fedcore.data.dataset import scan
+from fedcore.data.scanning import scan
 
 FOLDER = Path("build/concepts")
 PER_CLASS = {"train": 24, "val": 20, "test": 10}

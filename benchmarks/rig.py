@@ -6,14 +6,17 @@ import sys
 import tempfile
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from benchmarks.data import real_data
 from fedcore.bus.link import connect
-from fedcore.data.dataset import freeze, scan
+from fedcore.data.dataset import freeze
+from fedcore.data.manifest import SPLITS, Split
+from fedcore.data.scanning import scan
 from fedcore.data.shards import Sharding
 from fedcore.federation.host import SiteSettings
 from fedcore.federation.settings import HostedSite, WorkerSettings
@@ -26,6 +29,7 @@ from fedcore.logs import log_nothing
 from fedcore.pipeline import Results
 from fedcore.spec.experiment import Experiment
 from fedcore.spec.loading import load_experiment
+from tests.links import Proxy
 
 RUN = "be"
 COORDINATORS = ["coordinator-1", "coordinator-2"]
@@ -50,8 +54,21 @@ class Rig:
         return await results_of(self.control, standing)
 
     def said(self, program: str, event: str) -> list[dict[str, Any]]:
-        lines = (line for log in self.folder.glob(f"logs/{program}*.log") for line in log.read_text().split("\n")[:-1])
-        return [json.loads(line) for line in lines if f'"event": "{event}"' in line]
+        return _said(self.folder, program, event)
+
+    def commits(self) -> list[tuple[str, float]]:
+        return commits_in(self.folder)
+
+
+def commits_in(folder: Path) -> list[tuple[str, float]]:
+    """Each one's key, and its time."""
+    lines = _said(folder, "coordinator", "committed")
+    return [(line["step"], datetime.fromisoformat(line["timestamp"]).timestamp()) for line in lines]
+
+
+def _said(folder: Path, program: str, event: str) -> list[dict[str, Any]]:
+    lines = (line for log in folder.glob(f"logs/{program}*.log") for line in log.read_text().split("\n")[:-1])
+    return [json.loads(line) for line in lines if f'"event": "{event}"' in line]
 
 
 def digits(train: dict[str, Any] | None = None, **spec: Any) -> Experiment:
@@ -67,19 +84,27 @@ async def running(
     workers: int,
     handicap: Callable[[int], Sequence[str]] = lambda worker: (),
     images: int | None = None,
+    splits: Sequence[Split] = SPLITS,
+    bytes_per_second: float | None = None,
 ) -> AsyncIterator[Rig]:
-    """`handicap` gives each worker's arguments for benchmarks.worker. A site keeps at most `images`."""
+    """`handicap` gives each worker's arguments for benchmarks.worker. A site keeps about `images`, of the `splits`."""
     log_nothing()
     spec, path = experiment.spec, real_data("mnist")
     hands = Sharding.parse("iid").deal(scan(path), spec.participation.sites, spec.seed)
     names = [f"site-{number}" for number in range(1, len(hands) + 1)]
-    with tempfile.TemporaryDirectory() as scratch, Processes((folder := Path(scratch)) / "logs") as processes:
-        deployment, hosted = Deployment(folder, Logins.fresh(names)), []
+    async with AsyncExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        processes = stack.enter_context(Processes(folder / "logs"))
+        deployment, hosted, through = Deployment(folder, Logins.fresh(names)), [], {}
+        if bytes_per_second:
+            (slow := await stack.enter_async_context(Proxy(deployment.logins.port))).bytes_per_second = bytes_per_second
+            through = {"url": f"nats://127.0.0.1:{slow.port}"}
         for name, hand in zip(names, hands, strict=True):
             site = SiteSettings(name=name, datasets={spec.dataset: path}, state=folder / name, cache=folder / "cache")
-            step = len(hand.examples) // images if images else 1
-            freeze(hand.model_copy(update={"examples": hand.examples[::step]}), site.run_folder(RUN))
-            hosted.append(HostedSite(login=deployment.logins.sites[name], site=site))
+            examples = [example for example in hand.examples if example.split in splits]
+            step = max(1, len(examples) // images) if images else 1
+            freeze(hand.model_copy(update={"examples": examples[::step]}), site.run_folder(RUN))
+            hosted.append(HostedSite(login=deployment.logins.sites[name].model_copy(update=through), site=site))
         for program in (deployment.broker(find_server(print)), *map(deployment.coordinator, COORDINATORS)):
             processes.start(program)
         for index in range(workers):

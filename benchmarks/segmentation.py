@@ -9,13 +9,14 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import mean
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from benchmarks.data import real_data
 from benchmarks.masks import best_overlaps
-from fedcore.data.folders import read_image
+from fedcore.concepts.extraction import AT_ONCE
+from fedcore.data.images import read_image
 from fedcore.files import replacing
 from fedcore.models.compute import Precision, best_device, quickest_precision
 from fedcore.models.sam2.generator import Sam2Segmenter
@@ -28,6 +29,8 @@ TIMED = 3
 MATCH = 0.7  # the IoU at which a stock mask counts as found
 KEPT = Path("build/stock-masks")
 
+T = TypeVar("T")
+
 
 def measure() -> Iterator[dict[str, Any]]:
     folder, device, photos = model_folder("facebook/sam2.1-hiera-tiny"), best_device(), _photos()
@@ -37,17 +40,20 @@ def measure() -> Iterator[dict[str, Any]]:
     if device.type == "cpu" and quickest == "bfloat16":
         settings.insert(1, ("fast", "int8"))  # what a CPU without bfloat16 would use
     for quality, precision in settings:
-        ours = Sam2Segmenter(folder, QUALITIES[quality], device, precision)
-        masks, seconds = zip(*(_timed(ours, photo) for photo in photos.values()), strict=True)
+        ours = Sam2Segmenter(folder, QUALITIES[quality], device, precision, AT_ONCE[device.type])
+        ours([next(iter(photos.values()))])  # the first call also chooses kernels
+        masks, seconds = _timed(ours, list(photos.values()))
         overlaps = [best_overlaps(theirs, found) for theirs, found in zip(stock_masks, masks, strict=True)]
+        confirmed = [best_overlaps(found, theirs) for theirs, found in zip(stock_masks, masks, strict=True)]
         pooled = np.concatenate(overlaps)
         yield {
             "name": f"segmentation/{quality}/{device.type}/{precision}",
-            "ours": mean(seconds),
+            "ours": seconds / len(photos),
             "peer": stock_seconds,
             "unit": "s/image",
-            "ratio": stock_seconds / mean(seconds),
+            "ratio": stock_seconds * len(photos) / seconds,
             "recall": float(np.mean(pooled >= MATCH)),
+            "precision": float(np.mean(np.concatenate(confirmed) >= MATCH)),
             "recallByPhoto": mean(float(np.mean(each >= MATCH)) for each in overlaps if len(each)),
             "lowestIou": float(pooled.min()),
             "masks": sum(map(len, masks)),
@@ -57,7 +63,7 @@ def measure() -> Iterator[dict[str, Any]]:
 
 def _photos() -> dict[str, np.ndarray]:
     """In the order of their digests: a sample that nobody chose."""
-    by_digest = dict(map(read_image, real_data("imagenet-nette5").glob("*/*.jpg")))
+    by_digest = dict(read_image(path)[:2] for path in real_data("imagenet-nette5").glob("*/*.jpg"))
     return {digest: by_digest[digest] for digest in sorted(by_digest)[PHOTOS]}
 
 
@@ -74,6 +80,6 @@ def _stock(generator: MetaSegmenter, photos: dict[str, np.ndarray]) -> tuple[lis
     return masks, mean(times)
 
 
-def _timed(segmenter: Callable[[np.ndarray], np.ndarray], photo: np.ndarray) -> tuple[np.ndarray, float]:
+def _timed(segmenter: Callable[[T], T], photos: T) -> tuple[T, float]:
     began = time.perf_counter()
-    return segmenter(photo), time.perf_counter() - began
+    return segmenter(photos), time.perf_counter() - began

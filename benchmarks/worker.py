@@ -1,4 +1,4 @@
-"""The real worker with a handicap: `python -m benchmarks.worker SETTINGS [--slower F] [--drop K N] [--flip SCALE]`."""
+"""The real worker, changed: `python -m benchmarks.worker SETTINGS [--slower F | --drop K N | --flip S | --idle]`."""
 
 import argparse
 import asyncio
@@ -64,6 +64,14 @@ def flip_updates(site: str, scale: float) -> None:
     Train.run = flipping  # type: ignore[method-assign, assignment]
 
 
+def skip_training() -> None:
+    def idly(self: Train, site: Site) -> Update:
+        weights = self.model.weights
+        return Update.between(weights, {name: array + 1e-5 for name, array in weights.items()}, self.parts, 500, 1)
+
+    Train.run = idly  # type: ignore[method-assign]
+
+
 def warm_up() -> None:
     """So that a slow site is not charged many times over for loading torch."""
     import torch
@@ -80,6 +88,7 @@ if __name__ == "__main__":
     parser.add_argument("--slower", type=float)
     parser.add_argument("--drop", type=int, nargs=2)
     parser.add_argument("--flip", type=float)
+    parser.add_argument("--idle", action="store_true")
     options = parser.parse_args()
     if options.slower:
         slow_down(options.slower)
@@ -87,6 +96,8 @@ if __name__ == "__main__":
         drop_out(*options.drop)
     if options.flip:
         flip_updates("site-1", options.flip)
+    if options.idle:
+        skip_training()
     warm_up()
     sys.argv[1:] = [options.settings]
     import_module("fedcore_services.worker.main").main()

@@ -1,6 +1,7 @@
 """One round's provenance in closed form, against running each layer again for each site, on ResNet-18 at 224 px.
 
 The updates are random, which costs the same as real ones. Each side's time includes building its network.
+The two take turns, and each one's median counts.
 """
 
 import time
@@ -12,7 +13,8 @@ import torch
 
 from benchmarks.data import real_data
 from benchmarks.runs import published, resnet_at
-from fedcore.data.folders import files_below, read_image
+from fedcore.data.folders import files_below
+from fedcore.data.images import read_image
 from fedcore.models.contributions import Contributions
 from fedcore.models.networks import network_of
 from fedcore.models.starting import starting_classifier
@@ -22,7 +24,7 @@ from fedcore.training.ledger import Ledger
 from fedcore.training.parts import parts_of
 from tests.provenance.oracle import site_by_site
 
-IMAGES, SITES = 20, (10, 50)
+IMAGES, SITES, TURNS = 20, (10, 50), 5
 
 
 def measure() -> Iterator[dict[str, Any]]:
@@ -31,7 +33,7 @@ def measure() -> Iterator[dict[str, Any]]:
     model = starting_classifier(spec, sorted(path.name for path in folder.iterdir() if path.is_dir()))
     layout = Ledger.of(model.weights, parts_of(model, spec.train), spec.train, ProvenanceSpec()).layout
     images = np.array(
-        [model.card.framing(read_image(path)[1]) for path in list(files_below(folder / "normal"))[:IMAGES]]
+        [model.card.framing(read_image(path)[1]) for path in sorted(files_below(folder / "normal"))[:IMAGES]]
     )
     weights, labels = layout.vector(model.weights), network_of(model).logits(images).argmax(axis=1)
     for sites in SITES:
@@ -39,21 +41,25 @@ def measure() -> Iterator[dict[str, Any]]:
         updates = Contributions(layout=layout, weights=weights, sites=list(map(str, range(sites))), by_site=by_site)
         own = [{name: _as_the_network_has_it(a) for name, a in layout.weights(weights + u).items()} for u in by_site]
 
-        began = time.monotonic()
-        ours = Neurons(model, updates, images[0]).scores(images, labels)
-        between, network = time.monotonic(), network_of(model)
-        peer = np.array(
-            [site_by_site(network, own, network.inputs(x[None]), y) for x, y in zip(images, labels, strict=True)]
-        )
-        seconds, peer_seconds = (between - began) / IMAGES, (time.monotonic() - between) / IMAGES
+        turns = []
+        for _ in range(TURNS):
+            began = time.monotonic()
+            ours = Neurons(model, updates, images[0]).scores(images, labels)
+            between, network = time.monotonic(), network_of(model)
+            peer = np.array(
+                [site_by_site(network, own, network.inputs(x[None]), y) for x, y in zip(images, labels, strict=True)]
+            )
+            turns.append([(between - began) / IMAGES, (time.monotonic() - between) / IMAGES])
+        seconds, peer_seconds = np.median(turns, axis=0).tolist()
 
         found, expected = (scores - scores.mean(axis=1, keepdims=True) for scores in (ours, peer.sum(axis=2)))
         yield {
-            "name": f"neurons/{sites}",
+            "name": f"trace/{sites}",
             "ours": seconds,
             "peer": peer_seconds,
             "unit": "s an image",
             "ratio": peer_seconds / seconds,
+            "ratios": [theirs / own for own, theirs in turns],
             "difference": float(np.abs(found - expected).max() / np.abs(expected).max()),
         }
 

@@ -1,0 +1,91 @@
+"""A site's training against the loop that PyTorch's tutorials teach, and against that loop tuned by hand.
+
+All train for one round of the published recipe on one site's fundus photographs, on all cores. Ours is the whole of a
+first task: it also builds the network and makes the update. The tutorial has float32, ImageFolder and torchvision's
+transforms. Tuned, it decodes each image once, and has channels-last, a fused optimiser and bfloat16 where we have it.
+"""
+
+import tempfile
+import time
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from torchvision import datasets, transforms
+
+from benchmarks.data import real_data
+from benchmarks.rows import Row, merit
+from benchmarks.runs import published, resnet_at
+from fedcore.data.dataset import Dataset, freeze
+from fedcore.data.manifest import Manifest
+from fedcore.data.scanning import scan
+from fedcore.data.shards import Sharding
+from fedcore.federation.cache import Cache
+from fedcore.federation.site import Site
+from fedcore.federation.state import State
+from fedcore.models.compute import best_device, mixed_type
+from fedcore.models.networks import Network
+from fedcore.models.starting import starting_classifier
+from fedcore.spec.experiment import Experiment
+from fedcore.training.parts import parts_of
+from fedcore.training.schedule import next_settings
+from fedcore.training.tasks import Train
+
+SIZE, SITES = 128, 4
+
+
+def measure() -> Iterator[Row]:
+    hand = Sharding().deal(whole := scan(real_data("fundus")), SITES, seed=0)[0]
+    manifest = hand.model_copy(update={"examples": [example for example in hand.examples if example.split == "train"]})
+    for name in ("resnet18", "mobilenetv3_large"):  # untrained, which takes as long
+        spec = Experiment.model_validate(published(resnet_at(SIZE) | {"name": name, "pretrained": False})).spec
+        recipe = spec.train
+        assert recipe
+        model = starting_classifier(spec, sorted({example.label for example in whole.examples}))
+        task = Train(model=model, spec=recipe, settings=next_settings(recipe, []), parts=parts_of(model, recipe))
+        images = len(manifest.examples) // recipe.batch_size * recipe.batch_size * recipe.local_epochs
+        ours, numbers = images / _ours(task, manifest), {"numbers": str(mixed_type(best_device()))}
+        for peer, is_tuned in [("tutorial", False), ("tuned", True)]:
+            theirs = images / _tutorial(task, manifest, is_tuned)
+            yield merit(f"site-training/{name}/{peer}", ours, theirs, "images/s") | numbers
+
+
+def _ours(task: Train, manifest: Manifest) -> float:
+    with tempfile.TemporaryDirectory() as scratch:
+        freeze(manifest, folder := Path(scratch))
+        random, state = np.random.default_rng(0), State(folder, "step", [])
+        site, began = Site("site", Dataset(folder), Cache(folder), random, lambda *_: None, {}, state), time.monotonic()
+        task.run(site)
+        return time.monotonic() - began
+
+
+def _tutorial(task: Train, manifest: Manifest, is_tuned: bool) -> float:
+    card, spec, root, device = task.model.card, task.spec, Path(manifest.origins[0].root), best_device()
+    layout, dtype = (torch.channels_last, mixed_type(device)) if is_tuned else (torch.contiguous_format, torch.float32)
+    network = Network(card).to(device, memory_format=layout)  # type: ignore[call-overload]
+    steps = [
+        transforms.RandomResizedCrop(SIZE, scale=(0.8, 1)),
+        transforms.RandomHorizontalFlip(),
+        transforms.RandomAffine(10, translate=(0.05, 0.05)),
+        transforms.ColorJitter(0.2, 0.2, 0.2),
+        transforms.ToTensor(),
+        transforms.Normalize(card.mean, card.std),
+    ]
+    files, read = {str(root / example.file) for example in manifest.examples}, datasets.folder.default_loader
+    images = datasets.ImageFolder(
+        root, transforms.Compose(steps), loader=cache(read) if is_tuned else read, is_valid_file=files.__contains__
+    )
+    loader = torch.utils.data.DataLoader(images, spec.batch_size, shuffle=True, drop_last=True)
+    optimiser = torch.optim.AdamW(network.parameters(), spec.learning_rate, fused=is_tuned or None)
+    began = time.monotonic()
+    for _ in range(spec.local_epochs):
+        for inputs, labels in loader:
+            optimiser.zero_grad()
+            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+                logits = network(inputs.to(device, memory_format=layout))
+            (loss := torch.nn.functional.cross_entropy(logits.float(), labels.to(device))).backward()
+            optimiser.step()
+    assert loss.isfinite()  # which also waits for a GPU
+    return time.monotonic() - began
