@@ -1,64 +1,70 @@
 """Our SAM2 generator against Meta's stock one, on real photos.
 
 The stock masks take minutes a photo, so they are kept in build/stock-masks. Its speed is not kept: every run times it
-afresh on a few photos, which is enough, as it prompts the same 1,024 points whatever a photo shows.
+afresh on a few photos, which is enough, as it prompts the same 1,024 points whatever a photo shows. Ours takes a share
+of the photos after each of those, so that a change in the machine's speed meets both.
 """
 
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from statistics import mean
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
+from fedcore_services.memory import keep_freed_memory
+from PIL import Image
 
 from benchmarks.data import real_data
 from benchmarks.masks import best_overlaps
-from fedcore.concepts.extraction import AT_ONCE
+from benchmarks.rows import Row, cost
+from benchmarks.stamps import Stamp
 from fedcore.data.images import read_image
 from fedcore.files import replacing
 from fedcore.models.compute import Precision, best_device, quickest_precision
 from fedcore.models.sam2.generator import Sam2Segmenter
 from fedcore.models.sam2.meta import MetaSegmenter
-from fedcore.models.sam2.settings import QUALITIES
+from fedcore.models.sam2.settings import AT_ONCE, QUALITIES
 from fedcore.models.weights import model_folder
 
-PHOTOS = slice(12, 24)  # by digest. The first 12 and the last 5 were used to choose the settings of `fast`.
-TIMED = 3
+PHOTOS = slice(24, 44)  # by digest. The first 24 and the last 5 were seen in choosing the settings.
+TIMED, RETINAS = 3, 12
 MATCH = 0.7  # the IoU at which a stock mask counts as found
 KEPT = Path("build/stock-masks")
 
 T = TypeVar("T")
 
 
-def measure() -> Iterator[dict[str, Any]]:
+def measure() -> Iterator[Row]:
+    keep_freed_memory()  # as a worker does. The peer has it too.
     folder, device, photos = model_folder("facebook/sam2.1-hiera-tiny"), best_device(), _photos()
-    stock_masks, stock_seconds = _stock(MetaSegmenter(folder, device), photos)
-    quickest = quickest_precision(device)
+    quickest, digests = quickest_precision(device), list(photos)
     settings: list[tuple[str, Precision]] = [("fast", quickest), ("fine", quickest), ("exact", "float32")]
     if device.type == "cpu" and quickest == "bfloat16":
         settings.insert(1, ("fast", "int8"))  # what a CPU without bfloat16 would use
-    for quality, precision in settings:
-        ours = Sam2Segmenter(folder, QUALITIES[quality], device, precision, AT_ONCE[device.type])
-        ours([next(iter(photos.values()))])  # the first call also chooses kernels
-        masks, seconds = _timed(ours, list(photos.values()))
-        overlaps = [best_overlaps(theirs, found) for theirs, found in zip(stock_masks, masks, strict=True)]
-        confirmed = [best_overlaps(found, theirs) for theirs, found in zip(stock_masks, masks, strict=True)]
-        pooled = np.concatenate(overlaps)
-        yield {
-            "name": f"segmentation/{quality}/{device.type}/{precision}",
-            "ours": seconds / len(photos),
-            "peer": stock_seconds,
-            "unit": "s/image",
-            "ratio": stock_seconds * len(photos) / seconds,
-            "recall": float(np.mean(pooled >= MATCH)),
-            "precision": float(np.mean(np.concatenate(confirmed) >= MATCH)),
-            "recallByPhoto": mean(float(np.mean(each >= MATCH)) for each in overlaps if len(each)),
-            "lowestIou": float(pooled.min()),
-            "masks": sum(map(len, masks)),
-            "stockMasks": len(pooled),
-        }
+    stock, stock_seconds = MetaSegmenter(folder, device), 0.0
+    ours = {key: Sam2Segmenter(folder, QUALITIES[key[0]], device, key[1], AT_ONCE[device.type]) for key in settings}
+    found, seconds = {key: dict[str, np.ndarray]() for key in settings}, dict.fromkeys(settings, 0.0)
+    stamps = {key: _stamps_found(ours[key]) for key in settings if key[0] == "fast"}  # which also chooses kernels
+    for turn in range(TIMED):
+        masks, took = _timed(partial(stock, photos[digests[turn]]))
+        print(f"The stock generator took {took:.1f} s.", file=sys.stderr)
+        _keep(digests[turn], masks)
+        stock_seconds += took
+        for key, segment in ours.items():
+            share = [digests[turn]] if key[0] == "exact" and device.type == "cpu" else digests[turn::TIMED]
+            own, took = _timed(partial(segment, [photos[digest] for digest in share]))
+            found[key] |= zip(share, own, strict=True)
+            seconds[key] += took
+
+    in_cache = MetaSegmenter(folder, device, points_per_batch=2)  # the same masks, and sooner
+    for digest in (digest for digest in digests if not _path(digest).exists()):
+        _keep(digest, in_cache(photos[digest]))
+    for key in settings:
+        name = f"segmentation/{key[0]}/{device.type}/{key[1]}"
+        row = cost(name, seconds[key] / len(found[key]), stock_seconds / TIMED, "s/image") | _agreement(found[key])
+        yield row | ({"stampsFound": [stamps[key], RETINAS]} if key in stamps else {})
 
 
 def _photos() -> dict[str, np.ndarray]:
@@ -67,19 +73,44 @@ def _photos() -> dict[str, np.ndarray]:
     return {digest: by_digest[digest] for digest in sorted(by_digest)[PHOTOS]}
 
 
-def _stock(generator: MetaSegmenter, photos: dict[str, np.ndarray]) -> tuple[list[np.ndarray], float]:
-    masks, times = [], []
-    for number, (digest, photo) in enumerate(photos.items()):
-        if not (path := KEPT / f"{digest}.npz").exists() or number < TIMED:
-            found, seconds = _timed(generator, photo)
-            times.append(seconds)
-            print(f"The stock generator took {seconds:.1f} s for photo {number + 1}.", file=sys.stderr)
-            with replacing(path) as draft, draft.open("wb") as stream:
-                np.savez_compressed(stream, masks=found)
-        masks.append(np.load(path)["masks"])
-    return masks, mean(times)
+def _agreement(found: dict[str, np.ndarray]) -> Row:
+    pairs = [(np.load(_path(digest))["masks"], masks) for digest, masks in found.items()]
+    recalled = np.concatenate([best_overlaps(theirs, own) for theirs, own in pairs])
+    confirmed = np.concatenate([best_overlaps(own, theirs) for theirs, own in pairs])
+    is_small = np.concatenate([theirs.mean(axis=(1, 2)) < 0.01 for theirs, _ in pairs])
+    return {
+        "photos": len(found),
+        "recall": float(np.mean(recalled >= MATCH)),
+        "recallOfSmall": [int(np.sum(recalled[is_small] >= MATCH)), int(is_small.sum())],
+        "precision": float(np.mean(confirmed >= MATCH)),
+        "lowestIou": float(recalled.min()),
+        "masks": len(confirmed),
+        "stockMasks": len(recalled),
+    }
 
 
-def _timed(segmenter: Callable[[T], T], photos: T) -> tuple[T, float]:
+def _stamps_found(segment: Sam2Segmenter) -> int:
+    """Each lies somewhere on a retina, and covers 0.5 to 2% of the image."""
+    random, found = np.random.default_rng(0), 0
+    files = sorted(real_data("fundus").glob("*/*"))
+    for index in random.choice(len(files), RETINAS, replace=False):
+        photo = Image.fromarray(read_image(files[index]).pixels)
+        stamp = Stamp.drawn(random)._replace(radius=random.uniform(0.05, 0.08), centre=random.uniform(0.3, 0.7, 2))
+        place = np.asarray(stamp.on(Image.new("RGB", photo.size))).any(axis=2)
+        [masks] = segment([np.asarray(stamp.on(photo))])
+        found += best_overlaps(place[None], masks).item() >= MATCH
+    return found
+
+
+def _path(digest: str) -> Path:
+    return KEPT / f"{digest}.npz"
+
+
+def _keep(digest: str, masks: np.ndarray) -> None:
+    with replacing(_path(digest)) as draft, draft.open("wb") as stream:
+        np.savez_compressed(stream, masks=masks)
+
+
+def _timed(work: Callable[[], T]) -> tuple[T, float]:
     began = time.perf_counter()
-    return segmenter(photos), time.perf_counter() - began
+    return work(), time.perf_counter() - began

@@ -6,14 +6,17 @@ import platform
 
 TRIM_THRESHOLD, MMAP_THRESHOLD, ARENA_MAX = -1, -3, -8  # mallopt's names for its settings
 GIVE_BACK_EVERY = 30.0  # seconds
+GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def keep_freed_memory() -> None:
+    if GLIBC:
+        for setting, value in {TRIM_THRESHOLD: 2**31 - 1, MMAP_THRESHOLD: 2**25, ARENA_MAX: 1}.items():
+            GLIBC.mallopt(setting, value)
 
 
 async def reuse_freed_memory() -> None:
-    if platform.libc_ver()[0] != "glibc":
-        return
-    glibc = ctypes.CDLL(None)
-    for setting, value in {TRIM_THRESHOLD: 2**31 - 1, MMAP_THRESHOLD: 2**25, ARENA_MAX: 1}.items():
-        glibc.mallopt(setting, value)
-    while True:
+    keep_freed_memory()
+    while GLIBC:
         await asyncio.sleep(GIVE_BACK_EVERY)
-        await asyncio.to_thread(glibc.malloc_trim, 0)
+        await asyncio.to_thread(GLIBC.malloc_trim, 0)

@@ -5,14 +5,14 @@ fixed size, so a result does not depend on which other images were cached.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple, replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
 import numpy as np
 
 from fedcore.concepts.recipe import Recipe
-from fedcore.concepts.segments import boxed, isolated, large_enough
+from fedcore.concepts.segmenters import Segmenter
+from fedcore.concepts.segments import boxed, isolated
 from fedcore.data.dataset import Dataset
 from fedcore.data.images import within
 from fedcore.data.manifest import Example
@@ -22,12 +22,10 @@ from fedcore.models.catalogue import digests_of, embedder_among, image_text_file
 from fedcore.models.compute import Precision, best_device, quickest_precision
 from fedcore.models.embedder import Embedder
 from fedcore.models.image_text import ImageText, load_image_text
-from fedcore.models.sam2.settings import QUALITIES, Quality
 from fedcore.models.weights import file_digest
 from fedcore.spec.concepts import ConceptSpec
 
 WORKING_SIZE = 384  # the longest side at which masks are kept
-AT_ONCE = {"cpu": 1, "cuda": 8}  # images that SAM2 encodes
 PROMPT = "a photo of a {}"
 METHOD = 1  # raise it when a change here or in the models gives other masks or vectors for the same settings
 
@@ -37,21 +35,22 @@ class Extractor:
         self._spec, self._files, self._device = spec, weight_files(spec), best_device()
         self._digests = digests_of(spec)
         self._precision = precision or quickest_precision(self._device)
+        self._segmenter = Segmenter(spec, self._precision)
 
     def masks(self, example: Example, data: Dataset, cache: Cache) -> np.ndarray:
         """(segments, height, width), at the size of `working_image`."""
         key = self._mask_key(example, data)
-        return cache.array("masks", key, lambda: large_enough(self._segmenter([working_image(example, data)])[0]))
+        return cache.array("masks", key, lambda: self._segmenter([working_image(example, data)])[0])
 
     def segmented(self, examples: Sequence[Example], data: Dataset, cache: Cache) -> Iterator[Example]:
         """Each of the `examples`, once its masks are cached. They are made a batch at a time."""
-        at_once = AT_ONCE[self._device.type]
+        at_once = self._segmenter.at_once
         for start in range(0, len(examples), at_once):
             batch = examples[start : start + at_once]
             if new := [example for example in batch if not cache.has("masks", self._mask_key(example, data))]:
                 found = self._segmenter([working_image(example, data) for example in new])
                 for example, masks in zip(new, found, strict=True):
-                    cache.array("masks", self._mask_key(example, data), partial(large_enough, masks))
+                    cache.array("masks", self._mask_key(example, data), masks.copy)
             yield from batch
 
     def views(self, example: Example, data: Dataset, cache: Cache) -> list[np.ndarray]:
@@ -64,7 +63,7 @@ class Extractor:
 
     def of_image(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Its masks and their embeddings, past the cache."""
-        masks = large_enough(self._segmenter([image])[0])
+        [masks] = self._segmenter([image])
         return masks, self._embedder([isolated(image, mask, self._spec.isolate) for mask in masks])
 
     def chances(self, example: Example, recipe: Recipe, data: Dataset, cache: Cache) -> np.ndarray:
@@ -117,47 +116,11 @@ class Extractor:
 
     @cached_property
     def _mask_settings(self) -> list[object]:
-        spec = self._spec
-        if spec.segmenter == "slic":
-            return [METHOD, "slic"]
-        if plugins.is_plugin(spec.segmenter):
-            return [METHOD, plugins.release_of("segmenter", spec.segmenter)]
-        tuning = [*astuple(self._quality), self._sam2_precision] if spec.segmenter == "sam2" else []
-        return [METHOD, spec.segmenter, self._digests[spec.models.segmenter], *tuning]
+        return [METHOD, *self._segmenter.settings(self._digests)]
 
     @cached_property
     def _image_text_digest(self) -> str:
         return file_digest(image_text_file(self._spec))
-
-    @property
-    def _quality(self) -> Quality:
-        quality = QUALITIES[self._spec.quality]
-        return replace(quality, points_per_side=self._spec.points_per_side or quality.points_per_side)
-
-    @property
-    def _sam2_precision(self) -> Precision:
-        return self._precision if self._quality.approximate else "float32"
-
-    @cached_property
-    def _segmenter(self) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
-        if self._spec.segmenter != "sam2":
-            segment = self._other_segmenter()
-            return lambda images: list(map(segment, images))
-        from fedcore.models.sam2.generator import Sam2Segmenter
-
-        folder, device = self._folder(self._spec.models.segmenter), self._device
-        return Sam2Segmenter(folder, self._quality, device, self._sam2_precision, AT_ONCE[device.type])
-
-    def _other_segmenter(self) -> Callable[[np.ndarray], np.ndarray]:
-        if self._spec.segmenter == "slic":
-            from fedcore.models.slic import superpixels
-
-            return superpixels
-        if plugins.is_plugin(self._spec.segmenter):
-            return partial(plugins.segmented, self._spec.segmenter)
-        from fedcore.models.sam2.meta import MetaSegmenter
-
-        return MetaSegmenter(self._folder(self._spec.models.segmenter), self._device)
 
     @cached_property
     def _embedder(self) -> Callable[[list[np.ndarray]], np.ndarray]:

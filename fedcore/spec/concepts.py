@@ -69,7 +69,7 @@ class ConceptSpec(Section):
     quality: Literal["fast", "fine", "exact"] = "fast"
     """For `sam2`: speed against recall. `exact` gives the masks of Meta's generator."""
     points_per_side: int | None = Field(None, ge=1, le=128)
-    """For `sam2`: prompt on this grid, not the quality's own. A coarser one is quicker, and misses small things."""
+    """For `sam2`: prompt on all of this grid, not at the quality's own points. A coarse one misses small things."""
     filter: Annotated[str, Shaped(f"(none|class|{PLUGIN})", "Choose from: none, class, plugin:NAME.")] = "none"
     """`class` keeps only segments that look like their class, and so drops stamps and backgrounds. Or `plugin:NAME`."""
     images_per_class: Count = 100

@@ -12,7 +12,7 @@ from PIL import Image
 from sklearn.cluster import KMeans
 
 from fedcore.bus.codec import encode
-from fedcore.concepts import extraction, specimens
+from fedcore.concepts import specimens
 from fedcore.concepts.clustering import cluster, grow
 from fedcore.concepts.collection import collection_of
 from fedcore.concepts.planning import Equipment, NameModels
@@ -166,8 +166,12 @@ def test_names_are_the_words_nearest_the_segments_for_siglip_itself(findings, co
 def test_sites_in_another_order_give_the_same_concepts_from_the_cache_alone(
     nats_server, tmp_path, folders, findings, monkeypatch
 ):
-    for model in ("_segmenter", "_embedder", "_image_text"):
-        monkeypatch.setattr(extraction.Extractor, model, property(lambda _: pytest.fail("it was not cached")))
+    for model in (
+        "segmenters.Segmenter._segment",
+        "extraction.Extractor._embedder",
+        "extraction.Extractor._image_text",
+    ):
+        monkeypatch.setattr(f"fedcore.concepts.{model}", property(lambda _: pytest.fail("it was not cached")))
     again = run(nats_server, tmp_path, dict(reversed(folders.items()))).findings
     assert encode(again).digest == encode(findings).digest
 

@@ -9,8 +9,10 @@ from skimage import data
 
 from benchmarks.masks import best_overlaps
 from fedcore.demo.scenes import STAMP_COLOUR, scene
+from fedcore.models.sam2.encoder import ImageFeatures
 from fedcore.models.sam2.generator import Sam2Segmenter
 from fedcore.models.sam2.meta import MetaSegmenter
+from fedcore.models.sam2.prompts import farthest_first, most_unlike
 from fedcore.models.sam2.settings import QUALITIES
 from fedcore.models.weights import model_folder
 
@@ -50,14 +52,31 @@ def test_fast_finds_a_small_stamp_in_each_precision(folder, device, precision):
     assert best_overlaps(binary_fill_holes((image == STAMP_COLOUR).all(axis=2))[None], masks).item() > 0.85
 
 
+def test_each_next_point_is_the_farthest_from_all_earlier_ones():
+    places = np.array([0, 1, 4, 5, 20])
+    assert farthest_first(np.abs(places[:, None] - places), 4) == [2, 4, 0, 1]  # 4 is the median
+
+
+def test_one_odd_cell_is_prompted_before_the_corners_of_a_plain_image():
+    coarse, middle = torch.zeros(8, 8, 256), torch.zeros(16, 16, 64)
+    coarse[2, 5] = 1
+    chosen = most_unlike(ImageFeatures(coarse, middle, fine=torch.zeros(32, 32, 32)), side=8, count=2)
+    assert chosen[1].tolist() == [5.5 / 8, 2.5 / 8]
+
+
+def test_a_blank_image_is_prompted_at_distinct_points():
+    blank = ImageFeatures(torch.zeros(8, 8, 256), torch.zeros(16, 16, 64), torch.zeros(32, 32, 32))
+    assert len(most_unlike(blank, side=8, count=20).unique(dim=0)) == 20
+
+
 def test_an_image_with_no_confident_mask_gives_none(folder):
-    impossible = dataclasses.replace(QUALITIES["fast"], points_per_side=2, predicted_iou=1)
+    impossible = dataclasses.replace(QUALITIES["fast"], prompts=4, predicted_iou=1)
     assert Sam2Segmenter(folder, impossible, CPU, "float32")([PHOTO])[0].shape == (0, 240, 200)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)])
 def test_a_batch_of_images_of_different_sizes_gives_each_its_own_masks(folder, device):
-    images, quality = [PHOTO, data.coffee()[::2, ::2], PHOTO], dataclasses.replace(QUALITIES["fast"], points_per_side=5)
+    images, quality = [PHOTO, data.coffee()[::2, ::2], PHOTO], dataclasses.replace(QUALITIES["fast"], prompts=25)
     alone, together = (Sam2Segmenter(folder, quality, torch.device(device), "float32", n) for n in (1, 2))
     first, second, again = together(images)
     assert np.array_equal(first, again)  # in other company
@@ -75,4 +94,4 @@ def test_a_gpu_is_not_waited_for_point_by_point(folder):
             segment([PHOTO] * 8)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert len(waits) / 8 < QUALITIES["fast"].points_per_side ** 2 / 10
+    assert len(waits) / 8 < QUALITIES["fast"].prompts / 4

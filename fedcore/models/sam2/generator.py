@@ -1,4 +1,4 @@
-"""SAM2's automatic masks: prompt on a grid of points, keep the confident and stable masks, drop the repeats."""
+"""SAM2's automatic masks: prompt at points of a grid, keep the confident and stable masks, drop the repeats."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +13,7 @@ from fedcore.models.compute import Precision, activation_type
 from fedcore.models.pretrained import load_transformer
 from fedcore.models.sam2.decoder import ImageDecoder, PointDecoder, grid
 from fedcore.models.sam2.encoder import ImageEncoder, ImageFeatures
+from fedcore.models.sam2.prompts import most_unlike
 from fedcore.models.sam2.settings import BOX_OVERLAP, STABILITY, Quality
 
 SMALL = 0.1  # of the image. Points inside larger masks are still tried: a stamp may lie on a retina.
@@ -26,10 +27,6 @@ class Sam2Segmenter:
         self._quality, self._at_once = quality, at_once
         self._encoder = ImageEncoder(model, quality.input_size, precision)
         self._decoder = PointDecoder(model, quality.input_size, activation_type(precision))
-        points = grid(quality.points_per_side)
-        if quality.approximate:  # spread each batch over the image, so that what it finds spares later points
-            points = points[np.random.default_rng(0).permutation(len(points))]
-        self._points = points.to(device)
         # On a CPU, a batch of points should fit the cache. A GPU is only waited for between batches.
         self._batch = (256 if device.type == "cuda" else 16) * 512**2 // quality.input_size**2
 
@@ -47,7 +44,7 @@ class Sam2Segmenter:
     def _masks(self, features: ImageFeatures, height: int, width: int) -> np.ndarray:
         decode = ImageDecoder(self._decoder, features)
         found, confidences = [], []
-        waiting = self._points
+        waiting = self._points(features)
         while len(waiting):
             batch, waiting = waiting[: self._batch], waiting[self._batch :]
             masks, confidence = _stable(*decode(batch, self._quality.predicted_iou), (height, width))
@@ -58,6 +55,14 @@ class Sam2Segmenter:
                 waiting = waiting[~settled[(waiting[:, 1] * height).long(), (waiting[:, 0] * width).long()]]
         masks = torch.cat(found)
         return masks[nms(_boxes(masks), torch.cat(confidences), BOX_OVERLAP)].cpu().numpy()
+
+    def _points(self, features: ImageFeatures) -> Tensor:
+        quality = self._quality
+        if quality.prompts:
+            return most_unlike(features, quality.points_per_side, quality.prompts)
+        points = grid(quality.points_per_side).to(features.coarse.device)
+        # Each batch is spread over the image, so that what it finds spares later points.
+        return points[np.random.default_rng(0).permutation(len(points))] if quality.approximate else points
 
 
 def _stable(logits: Tensor, confidence: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor]:

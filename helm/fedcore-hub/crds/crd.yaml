@@ -462,7 +462,7 @@ spec:
                     - fine
                     - exact
                   pointsPerSide:
-                    description: 'For `sam2`: prompt on this grid, not the quality''s own. A coarser one is quicker, and misses
+                    description: 'For `sam2`: prompt on all of this grid, not at the quality''s own points. A coarse one misses
                       small things.'
                     type: integer
                     minimum: 1
