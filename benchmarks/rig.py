@@ -26,7 +26,7 @@ from fedcore.local.nats_server import find_server
 from fedcore.local.processes import Processes
 from fedcore.local.pulling import results_of
 from fedcore.logs import log_nothing
-from fedcore.pipeline import Results
+from fedcore.results import Results
 from fedcore.spec.experiment import Experiment
 from fedcore.spec.loading import load_experiment
 from tests.links import Proxy

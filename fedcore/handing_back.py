@@ -8,22 +8,27 @@ import numpy as np
 from PIL import Image
 
 from fedcore.bus.subjects import token
+from fedcore.census.workflow import Census
 from fedcore.concepts import dictionary
 from fedcore.concepts.collection import collection_of
 from fedcore.concepts.findings import Findings
-from fedcore.concepts.galleries import PICTURES, Kept
+from fedcore.concepts.galleries import PICTURES
 from fedcore.concepts.segments import thumbnail
+from fedcore.data.images import jpeg
 from fedcore.data.manifest import Example
 from fedcore.federation.site import Site
+from fedcore.federation.steps import Federation
 from fedcore.federation.tasks import Task, task
 from fedcore.files import write_private
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Contributions
-from fedcore.monitor.heatmaps import jpeg, overlaid
+from fedcore.monitor.heatmaps import overlaid
 from fedcore.monitor.tasks import probe_of
+from fedcore.provenance.workflow import Provenance
 from fedcore.spec.experiment import Experiment
 from fedcore.spec.loading import experiment_yaml
-from fedcore.values import Value
+from fedcore.training.testing import Evaluation
+from fedcore.values import Nothing, Value
 
 RESULTS, HOME = "results.d", "home.json"  # no run's own folder has a dot in its name
 HEATMAPS, SIDE = 12, 160
@@ -69,7 +74,7 @@ class Home(Value):
 
 
 @task
-class KeepResults(Task[Kept]):
+class KeepResults(Task[Nothing]):
     """Nothing leaves."""
 
     work: ClassVar[str] = "results"
@@ -81,7 +86,7 @@ class KeepResults(Task[Kept]):
     start: Contributions | None  # of no site: the first weights, by which to put a query
     keepers: list[str] | None
 
-    def run(self, site: Site) -> Kept:
+    def run(self, site: Site) -> Nothing:
         experiment, folder = Experiment.model_validate_json(self.experiment), results_folder(site.records, site.run)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.model.save(folder / "model.safetensors")
@@ -109,7 +114,7 @@ class KeepResults(Task[Kept]):
         write_private(
             folder / HOME, json.dumps(Home(**about, scores=self.scores, pictures=pictures, images=images).model_dump())
         )
-        return Kept()
+        return Nothing()
 
     def _heatmaps(self, site: Site, experiment: Experiment) -> list[tuple[Example, Image.Image, str]]:
         """Each image beside its heatmap. Only a monitored model is known to have a layer for them."""
@@ -130,7 +135,31 @@ class KeepResults(Task[Kept]):
         return list(zip(examples, map(Image.fromarray, pairs), (card.classes[n] for n in found.labels), strict=True))
 
 
-def concept_scores(findings: Findings | None) -> list[ConceptScore]:
+async def hand_back(
+    fed: Federation,
+    experiment: Experiment,
+    census: Census,
+    model: Classifier,
+    evaluation: Evaluation,
+    findings: Findings | None,
+    provenance: Provenance | None,
+) -> None:
+    if keeping := census.keeping_results:
+        fed.announce("Handing the results to the sites")
+        test, kept_at = evaluation.test, provenance.kept_at if provenance else None
+        figures = test.model_dump(include={"images", "accuracy", "macro_f1"}) if test else {}
+        keep = KeepResults(
+            experiment=experiment.as_json(),
+            model=model,
+            concepts=findings.dictionary if findings else None,
+            scores=Scores(concepts=_concept_scores(findings), **figures),
+            start=provenance.whole_run if provenance and kept_at else None,
+            keepers=kept_at.sites if kept_at else None,
+        )
+        await fed.among(keeping).collect("hand-back", keep, wait_for="those present")
+
+
+def _concept_scores(findings: Findings | None) -> list[ConceptScore]:
     return [
         ConceptScore(
             id=one.id,

@@ -3,40 +3,34 @@
 import asyncio
 import platform
 from importlib.metadata import version
-from typing import Any, Literal
-
-from pydantic import Field
+from typing import Any
 
 from fedcore import guarding
 from fedcore.bus.codec import decode
 from fedcore.bus.hub import Hub
-from fedcore.bus.journal import Attendance
 from fedcore.census.workflow import Census, take_census, welcome
-from fedcore.concepts.findings import Findings
 from fedcore.concepts.planning import prepare
 from fedcore.concepts.workflow import discover
 from fedcore.errors import InputError, OtherVersionError
 from fedcore.federation.steps import Federation
-from fedcore.handing_back import KeepResults, Scores, concept_scores
+from fedcore.handing_back import hand_back
 from fedcore.models.accounts import Answers, Query
 from fedcore.models.classifier import Classifier, Undoing, Upload, weights_digest
-from fedcore.monitor.readings import Reading
-from fedcore.monitor.workflow import Monitor, Monitored, Watched
-from fedcore.plugged.analysis import Table
+from fedcore.monitor.workflow import Monitor, Watched
 from fedcore.plugged.workflow import analyses_of, run_analyses
 from fedcore.provenance.querying import put_to_the_sites
 from fedcore.provenance.undoing import carried_on, without_the_site
-from fedcore.provenance.workflow import Provenance, trace_run
+from fedcore.provenance.workflow import trace_run
+from fedcore.results import Contender, Results, Undone
 from fedcore.spec.experiment import Experiment, MonitorSpec, Spec
-from fedcore.spec.privacy import Spend
 from fedcore.training.baselines import check_can_pool, train_baselines
 from fedcore.training.checking import check_kind, check_outputs
 from fedcore.training.ledger import Ledger
 from fedcore.training.observers import NOBODY, Observer
 from fedcore.training.parts import Parts, parts_of
 from fedcore.training.strategies import check_enough_sites
-from fedcore.training.testing import Evaluation, Examination, evaluate, examine
-from fedcore.training.workflow import Outcome, Training
+from fedcore.training.testing import evaluate, examine
+from fedcore.training.workflow import Training
 from fedcore.values import Value
 
 WORKFLOW = 2  # raise it when the same journal would lead this code to other steps
@@ -49,42 +43,6 @@ class Beginning(Value):
     workflow: int
     version: str
     experiment: str  # JSON
-
-
-class Contender(Value):
-    """The run's own model or a baseline, each on the same images."""
-
-    kind: Literal["federated", "centralised", "alone"]
-    site: str | None = None  # that trained alone
-    best_round: int
-    evaluation: Evaluation
-    reading: Reading | None
-
-
-class Undone(Value):
-    run: str
-    site: str
-    before: Examination | None
-    subtracted: Examination | None
-
-
-class Results(Value):
-    format: Literal[1] = 1
-    experiment: Experiment
-    census: Census
-    model: Classifier  # the best round's
-    training: Outcome | None
-    evaluation: Evaluation
-    contenders: list[Contender] = Field(default_factory=list)
-    monitored: Monitored | None
-    findings: Findings | None = None
-    provenance: Provenance | None = None
-    undone: Undone | None = None
-    steps: dict[str, Attendance]
-    spent: dict[str, list[Spend]] = Field(default_factory=dict)  # of each site's privacy
-    analyses: dict[str, Table] = Field(default_factory=dict)  # those of plug-ins
-    start: str | None = None  # the digest of the first weights
-    versions: dict[str, str] = Field(default_factory=dict)  # at the coordinator that finished it
 
 
 async def conduct(
@@ -135,12 +93,12 @@ async def conduct(
             fed.within("concepts"), census, model, plan, spec, trained.kept if trained else {}
         )
     provenance = None
-    if trained and trained.statement and spec.provenance:
-        whole_run, rounds, keepers = trained.statement
-        kept = carried_on(undoing, whole_run) if undoing else whole_run, rounds, keepers
-        provenance = await trace_run(fed.within("provenance"), census, model, kept, findings, spec.provenance)
+    if trained and (statement := trained.statement) and spec.provenance:
+        if undoing:
+            statement = statement._replace(whole_run=carried_on(undoing, statement.whole_run))
+        provenance = await trace_run(fed.within("provenance"), census, model, statement, findings, spec.provenance)
     tables = await run_analyses(fed.among(census.sites), analyses, model)
-    await _hand_back(fed, experiment, census, model, evaluation, findings, provenance)
+    await hand_back(fed, experiment, census, model, evaluation, findings, provenance)
     return Results(
         experiment=experiment,
         census=census,
@@ -160,30 +118,6 @@ async def conduct(
             census, spec, trained.outcome.history if trained else None, undoing.spent if undoing else None
         ),
     )
-
-
-async def _hand_back(
-    fed: Federation,
-    experiment: Experiment,
-    census: Census,
-    model: Classifier,
-    evaluation: Evaluation,
-    findings: Findings | None,
-    provenance: Provenance | None,
-) -> None:
-    if keeping := census.keeping_results:
-        fed.announce("Handing the results to the sites")
-        test, kept_at = evaluation.test, provenance.kept_at if provenance else None
-        figures = test.model_dump(include={"images", "accuracy", "macro_f1"}) if test else {}
-        keep = KeepResults(
-            experiment=experiment.as_json(),
-            model=model,
-            concepts=findings.dictionary if findings else None,
-            scores=Scores(concepts=concept_scores(findings), **figures),
-            start=provenance.whole_run if provenance and kept_at else None,
-            keepers=kept_at.sites if kept_at else None,
-        )
-        await fed.among(keeping).collect("hand-back", keep, wait_for="those present")
 
 
 async def relay(fed: Federation, query: Query) -> Answers:
@@ -206,7 +140,7 @@ async def _plan_training(
         return None
     check_enough_sites(recipe, spec.participation, trainers := len(census.sites_with("train")))
     noise = guarding.noise_on_training(spec.privacy)
-    parts = await fed.compute("parts", Parts, lambda: parts_of(model, recipe, has_fixed_statistics=bool(noise)))
+    parts = await fed.compute("parts", Parts, lambda: parts_of(model, recipe, bool(noise)))
     ledger = None
     if spec.provenance:
         ledger = Ledger.of(model.weights, parts, recipe, spec.provenance)

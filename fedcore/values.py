@@ -18,8 +18,15 @@ else:
         return ndarray
 
 
+Json = dict[str, Any]
+
+
 class Value(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True, defer_build=True)
+
+
+class Nothing(Value):
+    pass
 
 
 class IfSet:

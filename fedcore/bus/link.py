@@ -8,13 +8,14 @@ import base64
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import structlog
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_random_exponential
 
 from fedcore.bus.connection import Connection, Login
 from fedcore.errors import FedcoreError
+from fedcore.values import Json
 from fedcore.waiting import alongside
 
 BULKY = 64 * 1024
@@ -25,7 +26,6 @@ OUT_OF_SPACE = {10002, 10023, 10047}
 REFUSED = {10110}  # a purge that the stream denies, which the server reports as its own fault
 PASSING = {10005, NO_STREAM, 10164}  # too few peers; not made yet; a rival's write is under way
 
-Json = dict[str, Any]
 
 log = structlog.get_logger()
 

@@ -70,8 +70,7 @@ class Streams:
 async def stashes(link: Link) -> AsyncIterator[Stash]:
     """Every task and blob in the store."""
     for stream, state in (await link.streams()).items():
-        is_upload = stream.startswith(subjects.upload_stream(""))
-        if state["messages"] and (is_upload or stream in (subjects.TASKS, subjects.BROADCAST, subjects.KEPT)):
-            site = subjects.site_of(stream.removeprefix(subjects.upload_stream(""))) if is_upload else None
+        site = subjects.uploader(stream)
+        if state["messages"] and (site or stream in (subjects.TASKS, subjects.BROADCAST, subjects.KEPT)):
             for run, scope, every in sorted(set(filter(None, map(subjects.owner, await link.subjects(stream))))):
                 yield Stash(stream, run, scope, every, site)

@@ -69,6 +69,11 @@ def upload_stream(site: str) -> str:
     return f"UP_{token(site)}"
 
 
+def uploader(stream: str) -> str | None:
+    """The site whose upload stream it is, if it is one."""
+    return site_of(stream.removeprefix("UP_")) if stream.startswith("UP_") else None
+
+
 def uploads(site: str) -> str:
     return f"fc.up.{token(site)}"
 

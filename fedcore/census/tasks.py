@@ -1,3 +1,5 @@
+"""What a site says of its data when a run begins."""
+
 from collections import Counter
 from typing import Annotated, ClassVar
 

@@ -1,7 +1,6 @@
 """The commands that a site's administrator gives there."""
 
 import getpass
-import json
 import os
 import shlex
 import sys
@@ -12,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedcore.cli.audit import audit
-from fedcore.cli.model import AsJson
-from fedcore.cli.printing import err, out
+from fedcore.cli.options import AsJson
+from fedcore.cli.printing import err, out, print_json
 from fedcore.cli.stopping import stoppable
 from fedcore.errors import FedcoreError, InputError, suggestion
 
@@ -58,7 +57,7 @@ def check(
     with stoppable("Stopped."), ProgressLine() as line:
         found = list(check_site(site, spec, lambda done, total: line.show("Reading the data", done / total)))
     if as_json:
-        print(json.dumps([one._asdict() for one in found], indent=1))
+        print_json([one._asdict() for one in found])
     for one in [] if as_json else found:
         out(f"{'ok' if one.ok else 'FAILED':8}{one.check:13}{one.message}")
     if failed := sum(not one.ok for one in found):

@@ -1,14 +1,13 @@
 """The command that shows a site's owner what has left it."""
 
-import json
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedcore.cli.model import AsJson
-from fedcore.cli.printing import err, out
+from fedcore.cli.options import AsJson
+from fedcore.cli.printing import aligned, err, out, print_json
 from fedcore.errors import InputError, listing, suggestion
 
 if TYPE_CHECKING:
@@ -33,11 +32,11 @@ def audit(
         raise InputError(f'Nothing has left for an experiment called "{experiment}". {advice}'.strip())
     releases = [one for one in releases if experiment in (None, one.experiment)]
     if as_json:
-        print(json.dumps([one.model_dump(mode="json", exclude={"format"}) for one in releases], indent=1))
+        print_json([one.model_dump(mode="json", exclude={"format"}) for one in releases])
     elif not releases:
         err("Nothing has left this site.")
     else:
-        _print(_each(releases) if every else _totals(releases))
+        out("\n".join(aligned(_each(releases) if every else _totals(releases))))
         for dataset, epsilon in Allowances(records, policy).epsilons().items():
             budget = f" of {policy.epsilon:g}" if policy.epsilon else ""
             out(f"Spent on {dataset}, over all runs: ε = {epsilon:,.2f}{budget} at δ = {policy.delta:g}")
@@ -90,10 +89,3 @@ def _about(one: "Release") -> tuple[str, ...]:
 
 def _time(one: "Release") -> str:
     return f"{one.time:%Y-%m-%d %H:%M:%S}"
-
-
-def _print(rows: list[list[str]]) -> None:
-    rows = [[" ".join(cell.split()) for cell in row] for row in rows]  # the hub's text cannot add a line
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        out("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

@@ -1,14 +1,13 @@
 """The commands for a finished run's concepts."""
 
-import json
 from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fedcore.cli.model import AsJson, RunFolder
-from fedcore.cli.printing import err, out
+from fedcore.cli.options import AsJson, RunFolder
+from fedcore.cli.printing import err, out, print_json
 
 concepts_app = typer.Typer(no_args_is_help=True, help="Compare, rename and check a run's concepts.")
 
@@ -28,7 +27,7 @@ def diff(
     check_comparable(old, new, f"{before} and {after}", "Run one again with the other's settings.")
     found = changes(old, new)
     if as_json:
-        print(json.dumps(list(map(of_change, found)), indent=1))
+        print_json(list(map(of_change, found)))
         return
     for change in found:
         if change.status != "same" or change.before != change.after:
@@ -75,7 +74,7 @@ def score(
 
     marks = marked(read_summary(folder), forms)
     if as_json:
-        print(json.dumps(marks, indent=1))
+        print_json(marks)
         return
     low, high = marks["interval"]
     out(f"{marks['right']} of {marks['answers']} answers are right: {marks['share']:.0%} ({low:.0%} to {high:.0%}).")

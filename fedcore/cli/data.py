@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedcore.cli.launching import Limit
-from fedcore.cli.model import AsJson
+from fedcore.cli.options import AsJson, Limit
 from fedcore.cli.printing import err, out
 from fedcore.cli.stopping import stoppable
 from fedcore.errors import InputError, listing

@@ -1,32 +1,25 @@
 """The commands that work against a standing hub."""
 
-import json
-from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedcore.cli.printing import err, out, print_outcome
+from fedcore.cli.options import AsJson, HubOption
+from fedcore.cli.outcome import print_outcome
+from fedcore.cli.printing import err, out, print_json
+from fedcore.cli.reaching import at
 from fedcore.cli.starting import importing_quickly
 from fedcore.cli.stopping import stoppable
 from fedcore.errors import FedcoreError, InputError
 
 if TYPE_CHECKING:
-    from fedcore.bus.connection import Login
-    from fedcore.bus.link import Link
     from fedcore.bus.messages import Wish
     from fedcore.hub.control import Control, Standing
 
 ANSWER_WITHIN = 8.0  # seconds; enough for a takeover
 
-T = TypeVar("T")
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The Experiment's metadata.name.")]
-HubOption = Annotated[
-    str | None,
-    typer.Option("--hub", metavar="URL", envvar="FEDCORE_HUB", help="A hub's folder, a submitter's file, or a URL."),
-]
-
 commands = typer.Typer()
 hub_app = typer.Typer(no_args_is_help=True, help="Keep a hub running on this machine.")
 
@@ -75,7 +68,7 @@ def submit(file: Annotated[Path, typer.Argument(metavar="EXPERIMENT.yaml")], hub
 def status(
     name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="By default, every run.")] = None,
     hub: HubOption = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show how a hub's runs stand, and what each is waiting for."""
     with importing_quickly():
@@ -87,7 +80,7 @@ def status(
     found = at(hub, look)
     if as_json:
         rows = [standings.as_json(standing) for standing in found]
-        print(json.dumps(rows if name is None else rows[0], indent=1))
+        print_json(rows if name is None else rows[0])
     elif name is None:
         standings.print_table(found)
     else:
@@ -150,8 +143,8 @@ def pull(
     """Write a finished run's model, summary and report into a run folder."""
     from fedcore.local import reporting
     from fedcore.local.pulling import claimed, results_of
-    from fedcore.pipeline import Results
     from fedcore.report.folder import REPORT, write_run_folder
+    from fedcore.results import Results
 
     async def fetch(control: "Control") -> tuple["Standing", Results]:
         if so_far and not (await control.find(name)).has_ended:
@@ -185,32 +178,3 @@ def _wish(hub: str | None, name: str, wish: "Wish") -> None:
     print_headline(standing)
     if wish == "cancel" and standing.state == "Succeeded":
         raise InputError(f'The run finished first. "fedcore delete {name}" removes it.')
-
-
-def at(hub: str | None, act: Callable[["Control"], Awaitable[T]]) -> T:
-    from fedcore.hub.address import access_to
-    from fedcore.hub.control import Control
-
-    access = access_to(hub)
-    return _linked(access.login, lambda link: act(Control(link, access.submitter)))
-
-
-def as_keeper(hub: str | None, act: Callable[["Link"], Awaitable[T]]) -> T:
-    from fedcore.hub.address import access_to
-
-    if (access := access_to(hub)).submitter:
-        raise InputError("A submitter has no say in who may join. Give the hub's own login as --hub.")
-    return _linked(access.login, act)
-
-
-def _linked(login: "Login", act: Callable[["Link"], Awaitable[T]]) -> T:
-    import asyncio
-
-    from fedcore.bus.link import connect
-
-    async def connected() -> T:
-        async with connect(login, is_patient=False) as link:
-            return await act(link)
-
-    with stoppable("Stopped. The hub's runs go on."):
-        return asyncio.run(connected())

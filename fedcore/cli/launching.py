@@ -1,12 +1,11 @@
 """What the commands that run a federation on this machine share."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
-
-from fedcore.cli.model import limit_threads
-from fedcore.cli.printing import out, print_outcome
+from fedcore.cli.outcome import print_outcome
+from fedcore.cli.printing import out
+from fedcore.cli.starting import limit_threads
 from fedcore.cli.stopping import stoppable
 from fedcore.errors import duration
 
@@ -14,11 +13,6 @@ if TYPE_CHECKING:
     from fedcore.local.sources import Sources
     from fedcore.models.classifier import Upload
     from fedcore.spec.experiment import Experiment
-
-Out = Annotated[Path, typer.Option("--out", metavar="RUN", help="The run folder. The same command resumes it.")]
-Limit = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help="Read only a sample of N examples of each dataset.")
-]
 
 
 def launch(experiment: "Experiment", sources: "Sources", folder: Path, upload: "Upload | None" = None) -> None:

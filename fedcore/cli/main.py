@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
-from fedcore.cli import concepts, hub, model, models, provenance, sites, submitters
+from fedcore.cli import concepts, fetching, hub, model, provenance, sites, submitters
 from fedcore.cli import data as data_commands
-from fedcore.cli.launching import Limit, Out, launch, rehearse
-from fedcore.cli.model import RunFolder
+from fedcore.cli.launching import launch, rehearse
+from fedcore.cli.options import Limit, Out, RunFolder
 from fedcore.cli.printing import err, out
 from fedcore.cli.stopping import stoppable
 from fedcore.errors import FedcoreError, InputError
@@ -24,7 +24,7 @@ app.add_typer(hub.commands)
 app.add_typer(hub.hub_app, name="hub")
 app.add_typer(sites.site_app, name="site")
 app.add_typer(submitters.submitter_app, name="submitter")
-app.add_typer(models.models_app, name="models")
+app.add_typer(fetching.models_app, name="models")
 app.add_typer(concepts.concepts_app, name="concepts")
 app.add_typer(data_commands.data_app, name="data")
 

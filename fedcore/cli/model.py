@@ -1,6 +1,5 @@
 """The commands that use a finished run's model."""
 
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,30 +10,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedcore.cli import hub
-from fedcore.cli.printing import err, out, shortened, sites_in_words
-from fedcore.cli.stopping import stoppable
-from fedcore.errors import FedcoreError, InputError, by_reason
+from fedcore.cli.options import AsJson, AskTheSites, AtSite, Inputs, RunFolder
+from fedcore.cli.printing import err, out, print_json, shortened, sites_in_words
+from fedcore.cli.reaching import relayed
+from fedcore.cli.starting import limit_threads
+from fedcore.errors import InputError
 from fedcore.files import replacing
 
 if TYPE_CHECKING:
-    import numpy as np
-
-    from fedcore.models.accounts import Query
     from fedcore.models.classifier import Card, Classifier
     from fedcore.models.inputs import Input
     from fedcore.report.answers import Heatmap, Prediction
 
-RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="The --out folder of a finished run.")]
-Inputs = Annotated[
-    list[str], typer.Argument(metavar="INPUT...", help="Files or folders. For a text model, also texts.")
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-AtSite = Annotated[str | None, typer.Option(metavar="NAME", help="With train.personalize: use this site's own layers.")]
-AskTheSites = Annotated[  # never from the environment, as something of the input then leaves
-    str | None,
-    typer.Option("--hub", metavar="URL", help="Under secure aggregation: send the sites each input's gradient."),
-]
 Row = dict[str, Any]
 CONCEPTS_SHOWN = 5
 
@@ -112,12 +99,6 @@ def export(
     out(f"Model: {file}\nIts classes and input: {about}")
 
 
-def limit_threads() -> None:
-    from fedcore.local.cores import thread_limits, usable_cores
-
-    os.environ.update(thread_limits(usable_cores()))
-
-
 @contextmanager
 def answering(card: "Card", inputs: list[str], as_json: bool) -> Iterator[tuple[Iterator["Input"], list[Row]]]:
     """The inputs that can be read, and a list for their rows. The others are named, and fail the command at its end."""
@@ -130,25 +111,12 @@ def answering(card: "Card", inputs: list[str], as_json: bool) -> Iterator[tuple[
     rows, refused = list[Row](), list[str]()
     yield read_inputs(card, inputs, refuse), rows
     if as_json:
-        print(json.dumps(rows, indent=1))
+        print_json(rows)
     if refused:
         what = "inputs" if card.reads_texts else "files"
         raise InputError(
             f"{len(refused)} of {len(refused) + len(rows)} {what} could not be read. Replace or remove them."
         )
-
-
-def relayed(folder: Path, address: str, query: "Query") -> dict[str, "np.ndarray"]:
-    from fedcore.hub.querying import ask_the_sites
-    from fedcore.report.folder import read_experiment
-
-    with stoppable("Stopped."):
-        answers = hub.at(address, lambda control: ask_the_sites(control, read_experiment(folder), query))
-    if not answers.scores:
-        raise FedcoreError("\n".join(["No site answered.", *by_reason(answers.reasons)]))
-    for line in by_reason(answers.reasons):
-        err(f"Left out: {line}")
-    return answers.scores
 
 
 def _model(folder: Path, site: str | None) -> "Classifier":

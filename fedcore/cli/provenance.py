@@ -8,9 +8,12 @@ from typing import Annotated
 import typer
 
 from fedcore.cli import hub
-from fedcore.cli.launching import Out, launch
-from fedcore.cli.model import AsJson, AskTheSites, Inputs, RunFolder, answering, limit_threads, relayed
+from fedcore.cli.launching import launch
+from fedcore.cli.model import answering
+from fedcore.cli.options import AsJson, AskTheSites, Inputs, Out, RunFolder
 from fedcore.cli.printing import err, out, shortened, sites_in_words
+from fedcore.cli.reaching import at, relayed
+from fedcore.cli.starting import limit_threads
 from fedcore.errors import InputError
 
 LAYERS_SHOWN = 5
@@ -70,7 +73,7 @@ def undo(
             f"The run in {folder} was not made here, and repair needs its sites. Name their hub with --hub."
         )
     Workspace(new_folder).identity()
-    hub.at(address, lambda control: control.submit(experiment, upload))
+    at(address, lambda control: control.submit(experiment, upload))
     err(f'The hub runs the repair as "{experiment.metadata.name}". The same command follows it again.')
     hub.until_success(experiment.metadata.name, address)
     hub.pull(experiment.metadata.name, new_folder, address)

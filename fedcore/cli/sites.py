@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedcore.cli import at_site
-from fedcore.cli.hub import HubOption, as_keeper
-from fedcore.cli.model import AsJson
-from fedcore.cli.printing import err, out
+from fedcore.cli.options import AsJson, HubOption
+from fedcore.cli.printing import aligned, err, out, print_json
+from fedcore.cli.reaching import as_keeper
 from fedcore.errors import InputError
 
 if TYPE_CHECKING:
@@ -72,18 +72,12 @@ def list_sites(hub: HubOption = None, as_json: AsJson = False) -> None:
 
     sites = as_keeper(hub, lambda link: Membership(link).sites())
     if as_json:
-        print(
-            json.dumps([site._asdict() | {"since": site.since and site.since.isoformat()} for site in sites], indent=1)
-        )
+        print_json([site._asdict() | {"since": site.since and site.since.isoformat()} for site in sites])
     elif not sites:
         err('The hub has no sites. "fedcore site add NAME" issues credentials for one.')
     else:
-        width = max(4, *(len(site.name) for site in sites))
-        versions = max(7, *(len(site.version or "") for site in sites))
-        out(f"{'NAME':{width}}  STATE      {'VERSION':{versions}}  DATASETS")
-        for site in sites:
-            about = f"{site.state:9}  {site.version or '':{versions}}  {', '.join(site.datasets)}"
-            out(f"{site.name:{width}}  {about}".rstrip())
+        rows = [(site.name, site.state, site.version or "", ", ".join(site.datasets)) for site in sites]
+        out("\n".join(aligned([("NAME", "STATE", "VERSION", "DATASETS"), *rows])))
 
 
 @site_app.command()
@@ -91,11 +85,7 @@ def revoke(name: Name, hub: HubOption = None) -> None:
     """Cut a site off. What it has already taught a model stays."""
     from fedcore.hub.membership import Membership
 
-    async def cut_off(link: "Link") -> None:
-        membership = Membership(link)
-        await membership.until_in_force(await membership.revoke(name))
-
-    as_keeper(hub, cut_off)
+    as_keeper(hub, lambda link: Membership(link).cut_off(name))
     out(f"{name}: Revoked")
 
 

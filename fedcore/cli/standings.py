@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedcore.cli.printing import err, out
+from fedcore.cli.printing import aligned, err, out
 from fedcore.hub.control import Standing
 
 
@@ -30,12 +30,12 @@ def print_table(standings: list[Standing]) -> None:
         err('The hub has no runs. "fedcore submit EXPERIMENT.yaml" starts one.')
         return
     rows = [(standing.requested.request.name, standing.state, _stage(standing)) for standing in standings]
-    names, states = (max(5, *(len(row[column]) for row in rows)) for column in (0, 1))
-    out(f"{'NAME':{names}}  {'STATE':{states}}  STAGE")
-    for (name, state, stage), standing in zip(rows, standings, strict=True):
-        out(f"{name:{names}}  {state:{states}}  {stage}".rstrip())
-        for line in standing.message.splitlines() if standing.message else standing.status.troubles:
-            out(f"  {line}")
+    header, *lines = aligned([("NAME", "STATE", "STAGE"), *rows])
+    out(header)
+    for line, standing in zip(lines, standings, strict=True):
+        out(line)
+        for remark in standing.message.splitlines() if standing.message else standing.status.troubles:
+            out(f"  {remark}")
 
 
 def print_headline(standing: Standing) -> None:
@@ -62,8 +62,5 @@ def _stage(standing: Standing) -> str:
     status = standing.status
     if standing.has_ended or standing.state == "Pending":
         return ""
-    return (
-        f"{status.stage} ({status.done} of {status.total})"
-        if status.total > 1
-        else f"{status.stage} ({status.progress:.0%})"
-    )
+    so_far = f"{status.done} of {status.total}" if status.total > 1 else f"{status.progress:.0%}"
+    return f"{status.stage} ({so_far})"

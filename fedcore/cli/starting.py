@@ -1,6 +1,7 @@
-"""Most of a short command's time goes into imports."""
+"""What a command does before it imports the rest."""
 
 import gc
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,10 @@ EXTRAS = {"aiohttp", "rich", "tornado"}  # nats-py, structlog and tenacity load 
 
 @contextmanager
 def importing_quickly() -> Iterator[None]:
-    """In the block the extras seem absent, and nothing looks for cycles. Later imports get them."""
+    """Most of a short command's time goes into imports.
+
+    In the block the extras seem absent, and nothing looks for cycles. Later imports get them.
+    """
     hidden = EXTRAS - sys.modules.keys()
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     gc.disable()
@@ -21,3 +25,9 @@ def importing_quickly() -> Iterator[None]:
         gc.enable()
         for name in hidden:
             del sys.modules[name]
+
+
+def limit_threads() -> None:
+    from fedcore.local.cores import thread_limits, usable_cores
+
+    os.environ.update(thread_limits(usable_cores()))

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedcore.cli.hub import HubOption, as_keeper
-from fedcore.cli.model import AsJson
-from fedcore.cli.printing import err, out
+from fedcore.cli.options import AsJson, HubOption
+from fedcore.cli.printing import err, out, print_json
+from fedcore.cli.reaching import as_keeper
 from fedcore.errors import InputError
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def list_submitters(hub: HubOption = None, as_json: AsJson = False) -> None:
 
     rows = as_keeper(hub, read)
     if as_json:
-        print(json.dumps(rows, indent=1))
+        print_json(rows)
     elif not rows:
         err('The hub has no submitters. "fedcore submitter add NAME" issues credentials for one.')
     for row in [] if as_json else rows:
@@ -82,9 +82,5 @@ def revoke(name: Name, hub: HubOption = None) -> None:
     """Cut a submitter off. Their runs go on until someone cancels them."""
     from fedcore.hub.membership import Membership
 
-    async def cut_off(link: "Link") -> None:
-        membership = Membership(link, "submitter")
-        await membership.until_in_force(await membership.revoke(name))
-
-    as_keeper(hub, cut_off)
+    as_keeper(hub, lambda link: Membership(link, "submitter").cut_off(name))
     out(f"{name}: Revoked")

@@ -6,13 +6,13 @@ import numpy as np
 
 from fedcore.concepts.centres import Centres
 from fedcore.concepts.collection import embedded, segmented_examples
-from fedcore.concepts.curation import Tallies
 from fedcore.concepts.descent import Descent, Losses, minimise
 from fedcore.concepts.kmeans import nearest
 from fedcore.concepts.recipe import Recipe
 from fedcore.data.manifest import Split
 from fedcore.federation.site import Site
 from fedcore.federation.steps import Federation
+from fedcore.federation.sums import Counts
 from fedcore.federation.tasks import Task, task
 from fedcore.models.classifier import Classifier
 from fedcore.values import Array, Value
@@ -60,7 +60,7 @@ class DifferentiatePresence(Task[Losses]):
 
 
 @task
-class ComparePresence(Task[Tallies]):
+class ComparePresence(Task[Counts]):
     """For each class, four counts of test images leave: all, right by concepts, right by the model, and agreed."""
 
     work: ClassVar[str] = "concepts"
@@ -69,7 +69,7 @@ class ComparePresence(Task[Tallies]):
     weights: Array  # (concepts + 1, classes)
     model: Classifier
 
-    def run(self, site: Site) -> Tallies:
+    def run(self, site: Site) -> Counts:
         from fedcore.models.networks import network_of
 
         (present, labels), found = _presence(site, self.recipe, self.centres, "test"), self.zero()
@@ -79,8 +79,8 @@ class ComparePresence(Task[Tallies]):
             found.counts[label] += [1, guess == label, answer == label, guess == answer]
         return found
 
-    def zero(self) -> Tallies:
-        return Tallies(counts=np.zeros((len(self.recipe.classes), 4), np.int64))
+    def zero(self) -> Counts:
+        return Counts(counts=np.zeros((len(self.recipe.classes), 4), np.int64))
 
 
 class Completeness(Value):

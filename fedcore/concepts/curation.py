@@ -5,7 +5,7 @@ histograms, holds at every site, and negatives are drawn by their content's hash
 the same with its own numbers alone.
 """
 
-from typing import Annotated, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from fedcore.concepts.recipe import Recipe
 from fedcore.concepts.specimens import Specimens
 from fedcore.federation.site import Site
 from fedcore.federation.steps import Federation
-from fedcore.federation.sums import Bounds
+from fedcore.federation.sums import Counts
 from fedcore.federation.tasks import Task, task
 from fedcore.values import Array, Value
 
@@ -54,10 +54,8 @@ class Curation(Value):
             rows[_bins(typical) >= floor] for (rows, typical), floor in zip(specimens.candidates, floors, strict=True)
         ]
         found, classes = len(self.centres), self.centres.classes
-        curated, owners = (
-            np.concatenate(taken[:found]),
-            np.repeat(np.arange(found), [len(rows) for rows in taken[:found]]),
-        )
+        curated = np.concatenate(taken[:found])
+        owners = np.repeat(np.arange(found), [len(rows) for rows in taken[:found]])
         pools = [
             (taken[n], curated[(classes[owners] == label) & (owners != n)], curated[classes[owners] != label])
             for n, label in enumerate(classes)
@@ -92,37 +90,33 @@ def rates_of(sizes: np.ndarray, fewest: int) -> np.ndarray:
     return np.stack([of_kin, wanted - of_kin], axis=1) / sizes[:, 1:].clip(min=1)
 
 
-class Tallies(Value):
-    counts: Annotated[Array, Bounds(0, 10**7)]
-
-
 @task
-class SpreadTypicality(Task[Tallies]):
+class SpreadTypicality(Task[Counts]):
     """For each concept, a histogram of how typical its members are leaves."""
 
     work: ClassVar[str] = "concepts"
     curation: Curation
 
-    def run(self, site: Site) -> Tallies:
-        return Tallies(counts=self.curation.histograms(self.curation.specimens(site)))
+    def run(self, site: Site) -> Counts:
+        return Counts(counts=self.curation.histograms(self.curation.specimens(site)))
 
-    def zero(self) -> Tallies:
-        return Tallies(counts=np.zeros((len(self.curation), BINS), np.int64))
+    def zero(self) -> Counts:
+        return Counts(counts=np.zeros((len(self.curation), BINS), np.int64))
 
 
 @task
-class CountPools(Task[Tallies]):
+class CountPools(Task[Counts]):
     """For each concept, three counts leave."""
 
     work: ClassVar[str] = "concepts"
     curation: Curation
 
-    def run(self, site: Site) -> Tallies:
+    def run(self, site: Site) -> Counts:
         specimens = self.curation.specimens(site)
-        return Tallies(counts=_sizes(self.curation.pools(specimens), specimens))
+        return Counts(counts=_sizes(self.curation.pools(specimens), specimens))
 
-    def zero(self) -> Tallies:
-        return Tallies(counts=np.zeros((len(self.curation), 3), np.int64))
+    def zero(self) -> Counts:
+        return Counts(counts=np.zeros((len(self.curation), 3), np.int64))
 
 
 async def curate(fed: Federation, recipe: Recipe, centres: Centres) -> Curation:

@@ -6,11 +6,11 @@ from typing import Any, Literal, NamedTuple
 from pydantic import Field, model_validator
 
 from fedcore.concepts.assessing import Interval, Tcav
+from fedcore.concepts.atlas import Atlas
 from fedcore.concepts.clustering import Curves
 from fedcore.concepts.comparing import Change
 from fedcore.concepts.completeness import Completeness
 from fedcore.concepts.dictionary import Dictionary
-from fedcore.concepts.galleries import Atlas
 from fedcore.concepts.naming import Naming
 from fedcore.spec.concepts import ConceptSpec
 from fedcore.values import Value

@@ -7,7 +7,6 @@ import numpy as np
 from pydantic import Field
 
 from fedcore.concepts.comparing import check_comparable
-from fedcore.concepts.curation import Tallies
 from fedcore.concepts.dictionary import Dictionary
 from fedcore.concepts.recipe import Recipe
 from fedcore.concepts.specimens import examples_in
@@ -15,6 +14,7 @@ from fedcore.data.folders import CONCEPTS
 from fedcore.errors import InputError, listing, suggestion
 from fedcore.federation.site import Site
 from fedcore.federation.steps import Federation
+from fedcore.federation.sums import Counts
 from fedcore.federation.tasks import Task, task
 from fedcore.models import plugins
 from fedcore.models.catalogue import digests_of, weight_files
@@ -60,24 +60,24 @@ class NameModels(Task[Equipment]):
 
 
 @task
-class CountExamples(Task[Tallies]):
+class CountExamples(Task[Counts]):
     """The number of examples in each of these folders leaves."""
 
     work: ClassVar[str] = "concepts"
     folders: list[str]
 
-    def run(self, site: Site) -> Tallies:
-        return Tallies(counts=np.array([len(examples_in(site, name)) for name in self.folders], np.int64))
+    def run(self, site: Site) -> Counts:
+        return Counts(counts=np.array([len(examples_in(site, name)) for name in self.folders], np.int64))
 
-    def zero(self) -> Tallies:
-        return Tallies(counts=np.zeros(len(self.folders), np.int64))
+    def zero(self) -> Counts:
+        return Counts(counts=np.zeros(len(self.folders), np.int64))
 
 
 async def prepare(fed: Federation, model: Classifier, spec: ConceptSpec, dictionary: bytes | None = None) -> Plan:
     fed.announce("Checking the sites' models")
     layer = await fed.compute("layer", Layer, lambda: _inspect_layer(model, spec.layer, "layer"))
     names = [name for name in dict.fromkeys(spec.more_layers or ()) if name != layer.name]
-    more = await fed.compute("layers", list[Layer], lambda: [_inspect_layer(model, n, "moreLayers") for n in names])
+    more = await fed.compute("layers", list[Layer], lambda: _inspect_more_layers(model, names))
     (first, agreed), *others = (await fed.collect("models", NameModels(spec=spec))).items()
     for site, equipment in others:
         if equipment != agreed:
@@ -113,6 +113,10 @@ async def _check_own_concepts(fed: Federation, recipe: Recipe) -> None:
                 f"No site has images in {listing(empty)}, which spec.concepts.own needs. Put the folder {CONCEPTS} "
                 'at the top of a site\'s data, or give the concept a "prompt".'
             )
+
+
+def _inspect_more_layers(model: Classifier, names: list[str]) -> list[Layer]:
+    return [_inspect_layer(model, name, "moreLayers") for name in names]
 
 
 def _inspect_layer(model: Classifier, chosen: str | None, field: str) -> Layer:

@@ -20,10 +20,8 @@ NEAR = 0.75  # of the mean cosine of a concept's own segments, which is its cent
 
 class Recogniser:
     def __init__(self, dictionary: Dictionary, model: Classifier) -> None:
-        spec, known = (
-            dictionary.recipe.spec.model_copy(update={"filter": "none", "own": None}),
-            dictionary.recipe.digests,
-        )
+        spec = dictionary.recipe.spec.model_copy(update={"filter": "none", "own": None})
+        known = dictionary.recipe.digests
         if differing := [name for name, digest in digests_of(spec).items() if digest != known.get(name)]:
             raise InputError(f"This machine's copy of {listing(differing)} is not the run's. Give it the same files.")
         self._dictionary, self._extractor, self._network = dictionary, Extractor(spec), network_of(model)

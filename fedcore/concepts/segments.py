@@ -1,11 +1,10 @@
 """What is done to an image with a mask: show the segment alone, fill it in, or point it out."""
 
-import io
-
 import numpy as np
 from PIL import Image, ImageFilter
 
 from fedcore.data.framing import IMAGENET_MEAN
+from fedcore.data.images import jpeg
 
 MEAN_COLOUR = np.rint(255 * np.array(IMAGENET_MEAN)).astype(np.uint8)
 SMALLEST = 256 / 224**2  # of the image, as published
@@ -48,9 +47,7 @@ def thumbnail(image: np.ndarray, mask: np.ndarray) -> bytes:
     shown = photo.point(lambda value: value // 3 + 160)
     shown.paste(OUTLINE, mask=inside.filter(ImageFilter.MaxFilter(3)))
     shown.paste(photo, mask=inside)
-    stream = io.BytesIO()
-    shown.save(stream, "JPEG", quality=85)
-    return stream.getvalue()
+    return jpeg(shown)
 
 
 def _box(mask: np.ndarray) -> tuple[int, int, int, int]:

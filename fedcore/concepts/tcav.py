@@ -46,10 +46,8 @@ def fit_cav(concept: np.ndarray, negatives: np.ndarray) -> np.ndarray:
 
     if not (len(concept) and len(negatives)):
         return np.zeros(concept.shape[1])
-    both, is_concept = (
-        np.vstack([concept, negatives], dtype=float),
-        np.arange(len(concept) + len(negatives)) < len(concept),
-    )
+    both = np.vstack([concept, negatives], dtype=float)
+    is_concept = np.arange(len(both)) < len(concept)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # the direction settles long before the length
         model = LogisticRegression(class_weight="balanced", max_iter=500).fit(both - both.mean(axis=0), is_concept)

@@ -8,6 +8,7 @@ import numpy as np
 from fedcore.bus.blobs import Parcel
 from fedcore.census.workflow import Census, welcome
 from fedcore.concepts.assessing import Assessment, assess, mean_interval
+from fedcore.concepts.atlas import atlas
 from fedcore.concepts.clustering import Clustering, carry_on, cluster, clustering_of, grow, settle
 from fedcore.concepts.comparing import changes
 from fedcore.concepts.completeness import completeness
@@ -15,7 +16,7 @@ from fedcore.concepts.curation import curate
 from fedcore.concepts.dictionary import Dictionary
 from fedcore.concepts.effects import Effects, MeasureEffects
 from fedcore.concepts.findings import Concept, Findings, flags_of
-from fedcore.concepts.galleries import atlas, galleries
+from fedcore.concepts.galleries import galleries
 from fedcore.concepts.naming import name
 from fedcore.concepts.noisy import cluster_with_noise
 from fedcore.concepts.planning import Layer, Plan
@@ -89,12 +90,8 @@ async def discover(
         for n, (concept, _) in enumerate(targets)
     ]
     warners: tuple[Layer | Assessment, ...] = (*plan.layers, main, *by_layer.values(), *by_round.values())
-    warnings = [*(warning for one in warners for warning in one.warnings), *_warnings(concepts, recipe), *unnamed]
-    if privacy.noise_multiplier and 2 * len(centres) < (asked := int(recipe.spec.per_class) * len(recipe.classes)):
-        warnings.append(
-            f"Only {len(centres)} of {asked} concepts stood out from the noise. "
-            "Add images, or lower privacy.clusterNoiseMultiplier."
-        )
+    of_concepts = _warnings(concepts, recipe, is_noisy=bool(privacy.noise_multiplier))
+    warnings = [*(warning for one in warners for warning in one.warnings), *of_concepts, *unnamed]
     findings = Findings(
         dictionary=dictionary,
         concepts=concepts,
@@ -148,13 +145,15 @@ def _presence(
     return figures
 
 
-def _warnings(concepts: list[Concept], recipe: Recipe) -> Iterator[str]:
-    if bare := [
-        label for label in recipe.classes if not any(c.label == label and c.source == "found" for c in concepts)
-    ]:
+def _warnings(concepts: list[Concept], recipe: Recipe, is_noisy: bool) -> Iterator[str]:
+    found = [concept for concept in concepts if concept.source == "found"]
+    if bare := [label for label in recipe.classes if not any(concept.label == label for concept in found)]:
         yield f"There are no concepts for {listing(bare)}: no segments were kept."
     for site in sorted({site for concept in concepts for site in concept.support}):
         if alone := [concept.id for concept in concepts if concept.flags == ["one site"] and concept.support.get(site)]:
             yield f"Only {site} has {listing(alone)}. That may be a mark of the site, and not of the class."
     if unmet := {c.id.rpartition("/")[2] for c in concepts if c.source == "prompt" and not c.images}:
         yield f"No segment fits the prompt of {listing(sorted(unmet))}. Try other words, or give a folder of examples."
+    if is_noisy and 2 * len(found) < (asked := int(recipe.spec.per_class) * len(recipe.classes)):
+        advice = "Add images, or lower privacy.clusterNoiseMultiplier."
+        yield f"Only {len(found)} of {asked} concepts stood out from the noise. {advice}"

@@ -54,10 +54,8 @@ def warnings(inventory: Inventory) -> Iterator[str]:
     trained = {label for (label,) in inventory.ask("SELECT DISTINCT label FROM usable WHERE split = 'train'")}
     if trained and (untrained := sorted(counts.keys() - trained)):
         yield f"No training example is of the class {listing(untrained)}. Add some, or check the name."
-    most, total = (
-        "SELECT count(*) FROM usable WHERE patient NOT NULL GROUP BY patient ORDER BY 1 DESC LIMIT 1",
-        sum(counts.values()),
-    )
+    most = "SELECT count(*) FROM usable WHERE patient NOT NULL GROUP BY patient ORDER BY 1 DESC LIMIT 1"
+    total = sum(counts.values())
     for (examples,) in inventory.ask(most):
         if examples > max(CROWDED * total, 10):
             yield f"One patient has {examples:,} of the {total:,} examples. Does that name stand in for many?"

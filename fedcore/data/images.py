@@ -62,6 +62,11 @@ def within(pixels: np.ndarray, longest_side: int) -> np.ndarray:
     return np.asarray(image)
 
 
+def jpeg(image: Image.Image, quality: int = 85) -> bytes:
+    image.save(stream := io.BytesIO(), "JPEG", quality=quality)
+    return stream.getvalue()
+
+
 def _decoded(content: bytes) -> tuple[np.ndarray, str | None]:
     if not content:
         raise UnreadableImageError("the file is empty")

@@ -25,9 +25,8 @@ class ProgramSettings(Settings):
 
 class CoordinatorSettings(ProgramSettings):
     login: GivenLogin
-    name: str = Field(
-        default_factory=socket.gethostname
-    )  # restarted under it, a coordinator takes its runs back at once
+    # Restarted under the same name, a coordinator takes its runs back at once.
+    name: str = Field(default_factory=socket.gethostname)
     storage: Storage = Storage()
 
 

@@ -6,12 +6,12 @@ A reply is a tree of values, lists and dicts whose leaves are numbers and arrays
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
 import numpy as np
 
 from fedcore.bus.codec import MalformedError
-from fedcore.values import Value
+from fedcore.values import Array, Value
 
 V = TypeVar("V", bound=Value)
 
@@ -26,6 +26,10 @@ class Bounds:
 
 
 ANY, GROUPS = Bounds(), Bounds(low=0, are_groups=True)
+
+
+class Counts(Value):
+    counts: Annotated[Array, Bounds(0, 10**7)]
 
 
 def check(reply: V, zero: V) -> None:

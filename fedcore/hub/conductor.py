@@ -25,6 +25,7 @@ from fedcore.hub.ending import END, RESULTS, drop_blobs, end, ending_of
 from fedcore.hub.janitor import sweep
 from fedcore.models.accounts import Answers
 from fedcore.models.classifier import Upload
+from fedcore.results import Results
 from fedcore.spec.experiment import Experiment
 from fedcore.waiting import stop
 
@@ -115,7 +116,7 @@ class Conductor:
             return {"state": "Cancelled"}
         return {"state": "Succeeded", "results": ending.results, "stage": "Finished", "done": 1, "total": 1}
 
-    async def _conduct(self) -> pipeline.Results | Answers:
+    async def _conduct(self) -> Results | Answers:
         try:
             experiment = Experiment.model_validate_json(self._request.experiment)
         except ValidationError as error:

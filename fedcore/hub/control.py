@@ -152,8 +152,8 @@ class Control:
     async def remove(self, ended: Requested) -> None:
         """Its journal stays, as a journal is never purged."""
         await drop_blobs(self.hub, ended.request.id)
-        for stream in (name for name in await self.hub.link.streams() if name.startswith(subjects.upload_stream(""))):
-            site = subjects.site_of(stream.removeprefix(subjects.upload_stream("")))
+        for site in filter(None, map(subjects.uploader, await self.hub.link.streams())):
+            stream = subjects.upload_stream(site)
             if await self.hub.link.first(stream, released := subjects.released(site, ended.request.id)):
                 await self.hub.link.purge(stream, released)
         await self.runs.forget(ended)

@@ -10,11 +10,11 @@ from fedcore.census.tasks import Holdings
 from fedcore.census.workflow import census_of
 from fedcore.models.classifier import Classifier
 from fedcore.monitor.workflow import Monitored, Watched
-from fedcore.pipeline import Results
+from fedcore.results import Results
 from fedcore.spec.experiment import Experiment
-from fedcore.training.observers import Nothing
 from fedcore.training.testing import Evaluation, Examination
 from fedcore.training.workflow import Checkpoint, Outcome
+from fedcore.values import Nothing
 
 
 async def results_so_far(hub: Hub, request: Request) -> Results | None:

@@ -62,6 +62,9 @@ class Membership:
         earlier = await self._register.entry(name, self._role)
         return earlier if earlier and not earlier.member.password_hash else await self._enter(name, None, earlier)
 
+    async def cut_off(self, name: str) -> None:
+        await self.until_in_force(await self.revoke(name))
+
     async def until_in_force(self, entry: Entry) -> None:
         deadline = time.monotonic() + CONFIRM_WITHIN
         while behind := [door.name for door in await self._doors() if door.applied < entry.sequence]:

@@ -23,8 +23,8 @@ from fedcore.local.supervision import supervise
 from fedcore.local.workspace import Workspace
 from fedcore.models.catalogue import digests_of, image_text_file
 from fedcore.models.classifier import Upload
-from fedcore.pipeline import Results
 from fedcore.report.folder import plot_round, write_run_folder
+from fedcore.results import Results
 from fedcore.spec.experiment import Experiment, Spec
 from fedcore.waiting import first_of, to_the_end
 

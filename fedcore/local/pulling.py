@@ -9,7 +9,7 @@ from fedcore.errors import FedcoreError, InputError
 from fedcore.hub.control import Control, Standing
 from fedcore.local.locking import held
 from fedcore.local.workspace import ELSEWHERE, Workspace
-from fedcore.pipeline import Results
+from fedcore.results import Results
 
 
 async def results_of(control: Control, standing: Standing) -> Results:

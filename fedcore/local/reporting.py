@@ -11,9 +11,9 @@ from fedcore.hub.interim import results_so_far
 from fedcore.local.locking import is_held
 from fedcore.local.sources import Sources
 from fedcore.local.workspace import Workspace
-from fedcore.pipeline import Results
 from fedcore.report.folder import REPORT, rebuild_report, write_report_so_far
 from fedcore.report.summary import Local
+from fedcore.results import Results
 from fedcore.waiting import to_the_end
 
 

@@ -1,11 +1,11 @@
 """Builds a card's backbone from the code that is installed: a library's, a plugin's or our own."""
 
-from importlib.metadata import entry_points
 from typing import Any
 
 from torch import nn
 
 from fedcore.errors import InputError, suggestion
+from fedcore.installed import entry_point
 from fedcore.models import blocks
 from fedcore.models.classifier import Card
 from fedcore.spec.classifiers import architecture_of
@@ -88,15 +88,9 @@ def _from_torchvision(name: str, card: Card) -> Any:
 
 
 def _from_plugin(name: str, card: Card) -> Any:
-    installed = entry_points(group=PLUGINS)
-    if name not in installed.names:
-        advice = f" {suggestion(name, installed.names)}" if installed.names else ""
-        raise InputError(
-            f'No installed package offers the model "{name}" under the entry point "{PLUGINS}". '
-            f"Install it beside fedcore, at the hub and at every site.{advice}"
-        )
+    entry = entry_point(PLUGINS, name)
     try:
-        model = installed[name].load()(card.width)
+        model = entry.load()(card.width)
     except Exception as error:  # it is anyone's code
         raise InputError(
             f"plugin:{name} failed with {error!r:.300}. It must take the number of outputs, and return a torch module."

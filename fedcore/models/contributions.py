@@ -7,7 +7,7 @@ import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -85,3 +85,9 @@ class Contributions(Value):
         is_whole = (self.weights.shape, self.by_site.shape) == ((size,), (len(self.sites), size))
         if not is_whole or any(model[name].shape != shape for name, _, shape in self.layout.places()):
             raise ValueError("it is of another model")
+
+
+class Statement(NamedTuple):
+    whole_run: Contributions  # up to the best round
+    rounds: list[tuple[int, Contributions]]
+    keepers: list[str] | None = None  # the sites, where each has its own account and `whole_run` has none

@@ -1,10 +1,11 @@
 """A user's own segmenter, filter or embedder: a function that an installed package offers under an entry point."""
 
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint
 
 import numpy as np
 
-from fedcore.errors import InputError, suggestion
+from fedcore.errors import InputError
+from fedcore.installed import entry_point
 
 CONTRACTS = {
     "segmenter": "take an image, and return booleans of (masks, height, width)",
@@ -24,9 +25,8 @@ def release_of(part: str, name: str) -> str:
 
 def segmented(name: str, image: np.ndarray) -> np.ndarray:
     masks = _call("segmenter", name, bool, image)
-    return _checked("segmenter", name, masks, not masks.size or masks.shape[1:] == image.shape[:2]).reshape(
-        -1, *image.shape[:2]
-    )
+    is_sound = not masks.size or masks.shape[1:] == image.shape[:2]
+    return _checked("segmenter", name, masks, is_sound).reshape(-1, *image.shape[:2])
 
 
 def filtered(name: str, views: list[np.ndarray], label: str) -> np.ndarray:
@@ -49,14 +49,7 @@ def width_of(embedder: str) -> int:
 
 
 def _entry(part: str, name: str) -> EntryPoint:
-    installed, name = entry_points(group=f"fedcore.{part}s"), name.removeprefix("plugin:")
-    if name not in installed.names:
-        advice = f" {suggestion(name, installed.names)}" if installed.names else ""
-        raise InputError(
-            f'No installed package offers "{name}" under the entry point "fedcore.{part}s". '
-            f"Install it beside fedcore at every site.{advice}"
-        )
-    return installed[name]
+    return entry_point(f"fedcore.{part}s", name.removeprefix("plugin:"), "at every site")
 
 
 def _call(part: str, name: str, dtype: type, *arguments: object) -> np.ndarray:

@@ -1,7 +1,5 @@
 """A Grad-CAM map, drawn over its image."""
 
-import io
-
 import numpy as np
 from PIL import Image
 
@@ -25,9 +23,3 @@ def overlaid(pixels: np.ndarray, saliency: np.ndarray, window: tuple[int, int, i
     shown = grey.point(lambda value: value // 3)
     shown.paste(seen, (left, top))
     return shown
-
-
-def jpeg(image: Image.Image) -> bytes:
-    stream = io.BytesIO()
-    image.save(stream, "JPEG", quality=85)
-    return stream.getvalue()

@@ -1,3 +1,5 @@
+"""What a site does for the monitor, on its probe images."""
+
 from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Annotated, ClassVar, Self
@@ -6,12 +8,13 @@ import numpy as np
 from PIL import Image
 from pydantic import Field
 
+from fedcore.data.images import jpeg
 from fedcore.data.manifest import Example
 from fedcore.federation.site import Site
 from fedcore.federation.sums import Bounds
 from fedcore.federation.tasks import Task, task
 from fedcore.models.classifier import Card, Classifier
-from fedcore.monitor.heatmaps import jpeg, overlaid
+from fedcore.monitor.heatmaps import overlaid
 from fedcore.spec.experiment import MOST_PROBED
 from fedcore.values import Array, Value
 

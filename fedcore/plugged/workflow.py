@@ -1,11 +1,10 @@
 """Finds the analyses that an Experiment names among the installed packages, and runs them."""
 
-from importlib.metadata import entry_points
-
 from fedcore.bus.subjects import token
-from fedcore.errors import InputError, suggestion
+from fedcore.errors import InputError
 from fedcore.federation.steps import Federation
 from fedcore.federation.tasks import ANALYSES
+from fedcore.installed import entry_point
 from fedcore.models.classifier import Classifier
 from fedcore.plugged.analysis import Analysis, Table
 from fedcore.spec.experiment import Spec
@@ -30,14 +29,9 @@ async def run_analyses(fed: Federation, analyses: dict[str, Analysis], model: Cl
 
 
 def _kind(name: str) -> type[Analysis]:
-    if name not in (installed := entry_points(group=ANALYSES)).names:
-        advice = f" {suggestion(name, installed.names)}" if installed.names else ""
-        raise InputError(
-            f'spec.analyses names "{name}", but no installed package offers it under the entry point "{ANALYSES}". '
-            f"Install it beside fedcore at the hub and at every site.{advice}"
-        )
+    entry = entry_point(ANALYSES, name)
     try:
-        kind = installed[name].load()
+        kind = entry.load()
     except Exception as error:  # it is anyone's code
         raise InputError(f'The analysis "{name}" cannot be imported ({error!r:.300}). Mend its package.') from error
     if not (isinstance(kind, type) and issubclass(kind, Analysis)):

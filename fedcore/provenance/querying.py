@@ -37,9 +37,7 @@ class WeighAccount(Task[Weighed]):
 
 async def put_to_the_sites(fed: Federation, key: str, query: Query, is_credited: bool) -> Answers:
     """A site that is away, or that has had enough queries, does not stop the others."""
-    task, asked = (
-        WeighAccount(of_run=query.run, gradients=query.gradients, is_credited=is_credited),
-        fed.among(query.sites),
-    )
+    task = WeighAccount(of_run=query.run, gradients=query.gradients, is_credited=is_credited)
+    asked = fed.among(query.sites)
     weighed, heard = await asked.collect(key, task, "those present"), await asked.attendance(key)
     return Answers(scores={site: own.scores for site, own in weighed.items()}, reasons=heard.missing | heard.rejected)

@@ -1,3 +1,5 @@
+"""What a site does for provenance: gradients along the run's line, and counts of the model's mistakes."""
+
 from abc import abstractmethod
 from collections.abc import Iterator
 from functools import partial
@@ -10,7 +12,7 @@ from fedcore.concepts.collection import collection_of
 from fedcore.concepts.recipe import Recipe
 from fedcore.concepts.segments import filled
 from fedcore.federation.site import Site
-from fedcore.federation.sums import GROUPS, Bounds
+from fedcore.federation.sums import GROUPS, Counts
 from fedcore.federation.tasks import Task, task
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Layout
@@ -110,10 +112,6 @@ class DifferentiateMistakes(Differentiate):
             taken = inputs[rows[: self.most(site)]]
             factors = np.tile(preference(self.model.card, answer, over=label), (len(taken), 1))
             yield (Question(taken, factors), len(taken), len(rows)) if site.is_enough(rows) else None
-
-
-class Counts(Value):
-    counts: Annotated[Array, Bounds(0, 10**7)]
 
 
 @task

@@ -4,7 +4,7 @@ from fedcore.census.workflow import Census
 from fedcore.concepts.findings import Findings
 from fedcore.federation.steps import Federation
 from fedcore.models.classifier import Classifier
-from fedcore.models.contributions import Contributions
+from fedcore.models.contributions import Contributions, Statement
 from fedcore.provenance.attributing import Attributor
 from fedcore.provenance.shares import Ranking
 from fedcore.provenance.shortcuts import Shortcut, confirmed, leads_in, teachers
@@ -31,11 +31,11 @@ async def trace_run(
     fed: Federation,
     census: Census,
     model: Classifier,
-    kept: tuple[Contributions, list[tuple[int, Contributions]], list[str] | None],
+    statement: Statement,
     findings: Findings | None,
     spec: ProvenanceSpec,
 ) -> Provenance:
-    whole_run, rounds, keepers = kept
+    whole_run, rounds, keepers = statement
     attributor = Attributor(model, whole_run, spec.sample_size, keepers)
     inquiry = await inquire(fed.among(census.sites_with("val")), attributor)
     leads = leads_in(findings, census) if findings else []

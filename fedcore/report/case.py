@@ -1,13 +1,12 @@
 """A page about single inputs, for whoever disputes the model's answer. It is one file with no script."""
 
-import io
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from fedcore.data.images import within
+from fedcore.data.images import jpeg, within
 from fedcore.files import write_private
 from fedcore.handing_back import HOME, picture_path
 from fedcore.models.inputs import Input
@@ -50,5 +49,4 @@ def _examples(folder: Path) -> dict[str, list[str]]:
 
 
 def _url(image: Image.Image) -> str:
-    image.save(stream := io.BytesIO(), "JPEG", quality=92)
-    return data_url("image/jpeg", stream.getvalue())
+    return data_url("image/jpeg", jpeg(image, quality=92))

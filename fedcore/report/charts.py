@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from matplotlib.axes import Axes
 
 from fedcore.report.drawing import BLUE, COLOURS, GREY, ORANGE, Chart, chart, legend, line, panel
-from fedcore.report.summary import Json
+from fedcore.values import Json
 
 MOST_ROWS = 40  # of the timeline
 FATES = {"sites": ("counted", "o", BLUE), "missing": ("missing", "x", ORANGE), "rejected": ("rejected", "^", "black")}

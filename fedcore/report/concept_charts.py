@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 
 from fedcore.report.drawing import COLOURS, ORANGE, Chart, chart, legend, line, panel
-from fedcore.report.summary import Json
+from fedcore.values import Json
 
 MOST_PANELS, FOLLOWED = 12, 5
 
@@ -31,10 +31,8 @@ def concept_maps(classes: dict[str, Json], concepts: list[Json]) -> Iterator[Cha
 
 def clustering_curves(classes: dict[str, Json], concepts: list[Json]) -> Iterator[Chart]:
     """With one number of clusters there is no curve of silhouettes, so each concept's own is shown."""
-    shown, falling = (
-        list(islice(classes, len(COLOURS))),
-        panel("Mean squared distance to the centroid", "round of k-means"),
-    )
+    shown = list(islice(classes, len(COLOURS)))
+    falling = panel("Mean squared distance to the centroid", "round of k-means")
     if has_choice := any(len(clustered["silhouettes"]) > 1 for clustered in classes.values()):
         silhouettes = panel("Mean silhouette (the ring marks the choice)", "concepts in the class")
     else:

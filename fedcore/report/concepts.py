@@ -1,7 +1,5 @@
 """The concepts' part of summary.json."""
 
-from typing import Any
-
 from fedcore.concepts.assessing import Tcav
 from fedcore.concepts.comparing import Change
 from fedcore.concepts.findings import Concept, Findings
@@ -9,8 +7,7 @@ from fedcore.concepts.significance import FALSE_DISCOVERIES
 from fedcore.provenance.shares import Ranking
 from fedcore.report import provenance
 from fedcore.training.figures import wilson
-
-Json = dict[str, Any]
+from fedcore.values import Json
 
 
 def picture_file(concept: int, rank: int) -> str:

@@ -12,7 +12,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from fedcore.report.summary import Json
+from fedcore.values import Json
 
 Scalar = tuple[int, str, object]  # a round, a tag and a figure
 

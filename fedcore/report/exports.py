@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from fedcore.report.highlights import images_with
 from fedcore.report.participation import by_site
-from fedcore.report.summary import Json
+from fedcore.values import Json
 
 Rows = Iterable[Sequence[object]]
 FIGURES = ["images", "accuracy", "macroF1", "weightedF1", "sensitivity", "specificity", "auroc"]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fedcore.errors import listing
 from fedcore.report.highlights import largest_effects, small_but_decisive
 from fedcore.report.participation import by_site
-from fedcore.report.summary import Json
+from fedcore.values import Json
 
 NOTABLE = 0.05  # a gap in accuracy. It must also lie outside the 95% intervals.
 WEAK_EPSILON = 20

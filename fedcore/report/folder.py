@@ -13,12 +13,13 @@ from fedcore.files import write_whole
 from fedcore.handing_back import HOME, Home
 from fedcore.models.classifier import Classifier
 from fedcore.models.personal import save_personal, with_personal
-from fedcore.pipeline import Results
 from fedcore.report.concepts import picture_file
 from fedcore.report.readings import heatmap_files
-from fedcore.report.summary import FORMAT, Json, Local, summarise, with_every_field
+from fedcore.report.summary import FORMAT, Local, summarise, with_every_field
+from fedcore.results import Results
 from fedcore.spec.experiment import Experiment
 from fedcore.spec.loading import experiment_yaml, load_experiment
+from fedcore.values import Json
 
 SUMMARY, MODEL, REPORT = "summary.json", "model.safetensors", "report.html"
 EXPERIMENT, FINAL, PERSONAL = "experiment.yaml", "final.safetensors", "personal.safetensors"

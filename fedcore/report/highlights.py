@@ -1,6 +1,6 @@
 """Which concepts to put first, on the page and in the terminal."""
 
-from fedcore.report.summary import Json
+from fedcore.values import Json
 
 SHOWN = 3
 FEWEST_IMAGES = 3  # an effect measured on fewer is listed, but never put first

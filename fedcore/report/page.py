@@ -11,7 +11,7 @@ from fedcore.report.findings import concept_anchors, findings_of
 from fedcore.report.highlights import by_effect, images_with, largest_effects, small_but_decisive
 from fedcore.report.participation import Record, by_site
 from fedcore.report.pictures import data_url, thin_out, with_urls
-from fedcore.report.summary import Json
+from fedcore.values import Json
 
 MOST_COLUMNS = 12
 MOST_BYTES = 14_500_000  # so that it can be mailed

@@ -5,7 +5,7 @@ import re
 from itertools import zip_longest
 from pathlib import Path
 
-from fedcore.report.summary import Json
+from fedcore.values import Json
 
 
 def data_url(kind: str, content: bytes) -> str:

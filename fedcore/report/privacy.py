@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fedcore.federation.accounting import epsilon_of, merged
-from fedcore.pipeline import Results
+from fedcore.results import Results
 
 
 def of_privacy(results: Results) -> dict[str, Any]:

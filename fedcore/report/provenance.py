@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from fedcore.pipeline import Undone
 from fedcore.provenance.shares import Ranking
 from fedcore.provenance.suspects import Mistake
 from fedcore.provenance.workflow import Provenance
 from fedcore.report.figures import of_pooled
+from fedcore.results import Undone
 from fedcore.training.figures import Figures
 
 MOST_LISTED = 100  # sites in one ranking

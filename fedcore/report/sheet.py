@@ -12,8 +12,8 @@ from fedcore.data.tables import rows_of
 from fedcore.errors import InputError
 from fedcore.files import write_whole
 from fedcore.report.pictures import with_urls
-from fedcore.report.summary import Json
 from fedcore.training.figures import wilson
+from fedcore.values import Json
 
 IN_A_ROW = 4
 

@@ -1,16 +1,16 @@
 """A run's results as summary.json. docs/run-folder.md describes each field."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fedcore.bus.journal import Attendance
 from fedcore.data.manifest import SPLITS
 from fedcore.models.classifier import weights_digest
-from fedcore.pipeline import Results
 from fedcore.report import concepts, figures, participation, privacy, provenance, readings
+from fedcore.results import Results
 from fedcore.training.history import RoundRecord
+from fedcore.values import Json
 
 FORMAT = 1
-Json = dict[str, Any]
 
 
 class Local(NamedTuple):

@@ -59,10 +59,8 @@ def tracer_of(folder: Path, number: int | None, by_layer: bool, relay: Relay | N
         contributions = Contributions.load(folder / contributions_file(None), model.weights)
         kept_at: Any = {"run": home.run, "sites": home.keepers}
     else:
-        contributions, kept_at = (
-            read_contributions(folder, model, number),
-            read_summary(folder)["provenance"].get("keptAt"),
-        )
+        contributions = read_contributions(folder, model, number)
+        kept_at = read_summary(folder)["provenance"].get("keptAt")
     if kept_at and by_layer:
         raise InputError("Under secure aggregation a site gives one number for an input. Leave out --layers.")
     if kept_at and not (relay or has_accounts(folder)):

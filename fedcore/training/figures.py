@@ -40,12 +40,8 @@ class Figures(Metrics):
 
 def figures_of(scores: Scores) -> Figures:
     confusion = scores.tally.confusion
-    images, right, true, predicted = (
-        int(confusion.sum()),
-        confusion.diagonal(),
-        confusion.sum(axis=1),
-        confusion.sum(axis=0),
-    )
+    images, right = int(confusion.sum()), confusion.diagonal()
+    true, predicted = confusion.sum(axis=1), confusion.sum(axis=0)
     accuracy = wilson(right.sum(), images)
     assert accuracy
     filled = scores.calibration[scores.calibration[:, 0] > 0]

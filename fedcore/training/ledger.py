@@ -7,7 +7,7 @@ import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 from pydantic import Field
@@ -16,7 +16,7 @@ from fedcore.bus.blobs import Parcel
 from fedcore.errors import InputError
 from fedcore.federation.shelf import Shelf
 from fedcore.models.classifier import Weights
-from fedcore.models.contributions import Contributions, Layout
+from fedcore.models.contributions import Contributions, Layout, Statement
 from fedcore.spec.experiment import ProvenanceSpec
 from fedcore.spec.train import TrainSpec
 from fedcore.training.credit import Credit
@@ -54,12 +54,6 @@ class Books(Value):
 
     def of_one_round(self) -> "Books":
         return Books(accounts=self.accounts, rounds=self.rounds[-1:])
-
-
-class Statement(NamedTuple):
-    whole_run: Contributions  # up to the best round
-    rounds: list[tuple[int, Contributions]]
-    keepers: list[str] | None = None  # the sites, where each has its own account and `whole_run` has none
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from fedcore.federation.steps import Federation, WaitFor
 from fedcore.models.classifier import Classifier
-from fedcore.values import Value
+from fedcore.values import Nothing, Value
 
 Seen = TypeVar("Seen", bound=Value)
 
@@ -22,10 +22,6 @@ class Observer(Generic[Seen]):
     preferences: Callable[[Seen], dict[str, float]] = lambda seen: {}  # by site: log-odds of being sampled
     news: Callable[[Seen], list[str]] = lambda seen: []  # of the latest round, for people to read
     scalars: Callable[[Seen], dict[str, float]] = lambda seen: {}  # the same, to be plotted
-
-
-class Nothing(Value):
-    pass
 
 
 async def _look_away(*_: object) -> Nothing:

@@ -14,7 +14,7 @@ from fedcore.models.accounts import OwnAccount
 from fedcore.models.classifier import Weights
 from fedcore.models.contributions import Layout
 from fedcore.training.fedavg import Update
-from fedcore.values import Array, Value
+from fedcore.values import Array, Nothing, Value
 
 
 class Running(Value):
@@ -29,12 +29,8 @@ def enter(site: Site, update: Update, before: Weights, layout: Layout, divisors:
     site.state.stage(Running(earlier=_total(site, layout, divisors), latest=latest, round=len(divisors)))
 
 
-class Closed(Value):
-    pass
-
-
 @task
-class CloseAccount(Task[Closed]):
+class CloseAccount(Task[Nothing]):
     """Nothing leaves. The site files its account up to the best round."""
 
     work: ClassVar[str] = "provenance"
@@ -44,14 +40,14 @@ class CloseAccount(Task[Closed]):
     change: Array  # of the weights, by all the sites
     sites: int
 
-    def run(self, site: Site) -> Closed:
+    def run(self, site: Site) -> Nothing:
         added = _total(site, self.layout, self.divisors)
         credited = added.copy()
         for _, place, _ in self.layout.places():
             if length := float((way := self.change[place]) @ way):
                 credited[place] -= (float(added[place] @ way) / length - 1 / self.sites) * way
         OwnAccount(added=added, credited=credited).save(site.records, site.run)
-        return Closed()
+        return Nothing()
 
 
 def _total(site: Site, layout: Layout, divisors: list[float]) -> np.ndarray:

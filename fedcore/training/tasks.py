@@ -1,3 +1,5 @@
+"""What a site does for training: local epochs, validation and testing."""
+
 from typing import Annotated, ClassVar
 
 import numpy as np

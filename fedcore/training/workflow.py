@@ -12,10 +12,10 @@ from fedcore.census.workflow import Census, welcome
 from fedcore.federation.noise import Noise
 from fedcore.federation.steps import Federation, WaitFor
 from fedcore.models.classifier import Classifier, Weights
-from fedcore.models.contributions import Contributions
+from fedcore.models.contributions import Contributions, Statement
 from fedcore.spec.train import TrainSpec
 from fedcore.training.history import History, RoundRecord
-from fedcore.training.ledger import Books, Ledger, Statement
+from fedcore.training.ledger import Books, Ledger
 from fedcore.training.metrics import Metrics
 from fedcore.training.observers import Observer, Seen
 from fedcore.training.own_accounts import CloseAccount

@@ -175,7 +175,11 @@ def net(outputs=3, **tensors):
         (lambda here: net(5), {}, "has 5 outputs and the data has 3 classes"),
         (lambda here: net(), {"imageSize": 40}, "does not turn images of 40 px into 3 logits"),
         (lambda here: net(), {"head": ["linear", "relu"]}, "spec.model.head does not fit the file"),
-        (lambda here: net(), {"name": "plugin:nett"}, 'offers the model "nett".*Did you mean "net"'),
+        (
+            lambda here: net(),
+            {"name": "plugin:nett"},
+            'offers "nett" under the entry point "fedcore.models".*Did you mean "net"',
+        ),
         (lambda here: net(), {"name": "plugin:broken"}, "must take the number of outputs"),
         (lambda here: net(), {"name": "timm:resnett18"}, 'Did you mean "resnet18"'),
         (

@@ -1,0 +1,73 @@
+"""What is printed when a run has finished."""
+
+from pathlib import Path
+from typing import Any
+
+from fedcore.cli.printing import err, out
+from fedcore.errors import listing
+
+CHANGES = ("new", "drifted", "retired")
+
+
+def print_outcome(folder: Path) -> None:
+    from fedcore.report.folder import MODEL, REPORT, read_summary
+    from fedcore.report.highlights import images_with, largest_effects, small_but_decisive
+
+    summary = read_summary(folder)
+    for warning in summary["warnings"]:
+        err(f"Warning: {warning}")
+    if test := summary["test"]:
+        best = f" (round {summary['train']['bestRound']})" if summary["train"] else ""
+        out(f"Test {_scores(test)}{best}")
+    if (undo := summary["undo"]) and undo["before"]:
+        out(f"Before {undo['site']} was taken out: {_scores(undo['before'])}")
+        out(f"With its updates subtracted, before repair: {_scores(undo['subtracted'])}")
+    if undo:
+        err("Undoing a site is an approximation. It does not guarantee that its data has left no trace.")
+    for title, part in [("With each site's own layers", "personalised"), ("At the held-out sites", "external")]:
+        if figures := summary[part]:
+            out(f"{title}: {_scores(figures)}")
+    for baseline in summary["baselines"]:
+        if baseline["kind"] != "federated" and baseline["test"]:
+            out(f"{baseline['site'] + ' alone' if baseline['site'] else 'Centralised'}: {_scores(baseline['test'])}")
+    for reading in summary["monitor"]["rounds"] if summary["monitor"] else []:
+        if reading["round"] == (summary["train"] or {}).get("bestRound", 0):
+            area, faithfulness = reading["deletionAuc"]["mean"], reading["faithfulness"]["mean"]
+            out(f"Grad-CAM's deletion AUC {area:.3f}, faithfulness {faithfulness:+.3f}")
+    for title, choose in [("Small but decisive concepts", small_but_decisive), ("Largest effects", largest_effects)]:
+        if concepts := choose(summary["concepts"]):
+            out(f"{title}:")
+        for concept in concepts:
+            width = max(len(other["id"]) for other in concepts)
+            where = listing((site for site, images in (concept["support"] or {}).items() if images), at_most=3)
+            figures = f"{concept['effect']:+.2f} logits, {concept['area']:3.0%} of the image"
+            name = f" ({concept['name']})" if concept["name"] else ""
+            out(
+                f"  {concept['id']:{width}}  {figures}, in {images_with(concept)} images{where and ' at '}{where}{name}"
+            )
+    _print_dictionary(summary.get("dictionary") or {})
+    for shortcut in summary["shortcuts"]:
+        out(f"Shortcut to check: {shortcut['site']} holds {shortcut['concept']}, and taught the model to use it.")
+    for suspect in summary["suspects"]:
+        out(
+            f"Labels to check: {suspect['site']} taught the model to take {suspect['class']} for {suspect['takenFor']}."
+        )
+    if (privacy := summary["privacy"])["epsilon"] is not None:
+        outside = ", ".join(row["kind"] for row in privacy["outsideBudget"])
+        spent = f"ε = {privacy['epsilon']:,.2f} at δ = {privacy['delta']:g}"
+        out(f"Privacy: {spent}, for one {privacy['level']}. Released outside it: {outside}.")
+    out(f"Model:  {folder / MODEL}\nReport: {folder / REPORT}")
+
+
+def _print_dictionary(dictionary: dict[str, Any]) -> None:
+    if found := dictionary.get("completeness"):
+        right = f"{found['accuracy']:.0%} of {found['images']} test images right"
+        out(f"The concepts alone get {right}, and the model {found['modelAccuracy']:.0%}.")
+    if changes := dictionary.get("changes"):
+        kinds = {kind: [c["after"] or c["before"] for c in changes if c["status"] == kind] for kind in CHANGES}
+        told = "; ".join(f"{kind}: {listing(concepts)}" for kind, concepts in kinds.items() if concepts)
+        out(f"Version {dictionary['version']} of the dictionary, {told or 'with every concept as it was'}.")
+
+
+def _scores(figures: dict[str, float]) -> str:
+    return f"accuracy {figures['accuracy']:.1%}, macro-F1 {figures['macroF1']:.3f}"

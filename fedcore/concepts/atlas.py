@@ -1,0 +1,70 @@
+"""A map of each class: its concepts on a plane, over the density of all sites' segments."""
+
+from typing import ClassVar
+
+import numpy as np
+
+from fedcore.concepts.centres import Centres
+from fedcore.concepts.collection import collection_of
+from fedcore.concepts.recipe import Recipe
+from fedcore.federation.site import Site
+from fedcore.federation.steps import Federation
+from fedcore.federation.sums import Counts
+from fedcore.federation.tasks import Task, task
+from fedcore.values import Array, Value
+
+CELLS, MARGIN = 24, 1.3  # along a side of the map, and how far it reaches beyond the furthest centroid
+
+
+class Planes(Value):
+    """For each class, the plane in which its centroids spread most, scaled so that the map runs from -1 to 1."""
+
+    origins: Array  # (classes, features)
+    axes: Array  # (classes, 2, features)
+
+    @classmethod
+    def through(cls, centres: Centres, classes: int) -> "Planes":
+        features = centres.centroids.shape[1]
+        planes = cls(origins=np.zeros((classes, features)), axes=np.zeros((classes, 2, features)))
+        for label in np.unique(centres.classes):
+            own = centres.centroids[centres.classes == label]
+            planes.origins[label] = own.mean(axis=0)
+            axes = np.linalg.svd(own - own.mean(axis=0), full_matrices=False)[2][:2]
+            reach = np.abs((own - own.mean(axis=0)) @ axes.T).max()
+            planes.axes[label, : len(axes)] = axes / (MARGIN * max(reach, 0.1))
+        return planes
+
+    def places(self, embeddings: np.ndarray, label: int) -> np.ndarray:
+        return (embeddings - self.origins[label]) @ self.axes[label].T
+
+
+@task
+class MapSegments(Task[Counts]):
+    """For each class, the number of segments in each cell of a coarse grid leaves. No single embedding does."""
+
+    work: ClassVar[str] = "concepts"
+    recipe: Recipe
+    planes: Planes
+
+    def run(self, site: Site) -> Counts:
+        segments, found = collection_of(site, self.recipe), self.zero()
+        for label, grid in enumerate(found.counts):
+            places = self.planes.places(segments.embeddings[segments.classes == label], label)
+            np.add.at(grid, tuple(((places + 1) / 2 * CELLS).astype(int).clip(0, CELLS - 1).T), 1)
+        return found
+
+    def zero(self) -> Counts:
+        return Counts(counts=np.zeros((len(self.recipe.classes), CELLS, CELLS), np.int64))
+
+
+class Atlas(Value):
+    counts: Array  # (classes, x, y)
+    places: Array  # (concepts, 2)
+
+
+async def atlas(fed: Federation, recipe: Recipe, centres: Centres) -> Atlas:
+    planes = await fed.compute("planes", Planes, lambda: Planes.through(centres, len(recipe.classes)))
+    places = [planes.places(*pair) for pair in zip(centres.centroids, centres.classes, strict=True)]
+    return Atlas(
+        counts=(await fed.sum("map", MapSegments(recipe=recipe, planes=planes))).counts, places=np.array(places)
+    )

@@ -1,0 +1,55 @@
+"""All that a finished run has found. The hub keeps it, and a run folder is written from it."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from fedcore.bus.journal import Attendance
+from fedcore.census.workflow import Census
+from fedcore.concepts.findings import Findings
+from fedcore.models.classifier import Classifier
+from fedcore.monitor.readings import Reading
+from fedcore.monitor.workflow import Monitored
+from fedcore.plugged.analysis import Table
+from fedcore.provenance.workflow import Provenance
+from fedcore.spec.experiment import Experiment
+from fedcore.spec.privacy import Spend
+from fedcore.training.testing import Evaluation, Examination
+from fedcore.training.workflow import Outcome
+from fedcore.values import Value
+
+
+class Contender(Value):
+    """The run's own model or a baseline, each on the same images."""
+
+    kind: Literal["federated", "centralised", "alone"]
+    site: str | None = None  # that trained alone
+    best_round: int
+    evaluation: Evaluation
+    reading: Reading | None
+
+
+class Undone(Value):
+    run: str
+    site: str
+    before: Examination | None
+    subtracted: Examination | None
+
+
+class Results(Value):
+    format: Literal[1] = 1
+    experiment: Experiment
+    census: Census
+    model: Classifier  # the best round's
+    training: Outcome | None
+    evaluation: Evaluation
+    contenders: list[Contender] = Field(default_factory=list)
+    monitored: Monitored | None
+    findings: Findings | None = None
+    provenance: Provenance | None = None
+    undone: Undone | None = None
+    steps: dict[str, Attendance]
+    spent: dict[str, list[Spend]] = Field(default_factory=dict)  # of each site's privacy
+    analyses: dict[str, Table] = Field(default_factory=dict)  # those of plug-ins
+    start: str | None = None  # the digest of the first weights
+    versions: dict[str, str] = Field(default_factory=dict)  # at the coordinator that finished it
