@@ -3,16 +3,22 @@
 All train for one round of the published recipe on one site's fundus photographs, on all cores. Ours is the whole of a
 first task: it also builds the network and makes the update. The tutorial has float32, ImageFolder and torchvision's
 transforms. Tuned, it decodes each image once, and has channels-last, a fused optimiser and bfloat16 where we have it.
+
+Each has a fresh process, and ours sets its allocator as a worker does. They take turns, as the machine's speed drifts.
 """
 
 import tempfile
 import time
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+from multiprocessing import get_context
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import torch
+from fedcore_services.memory import keep_freed_memory
 from torchvision import datasets, transforms
 
 from benchmarks.data import real_data
@@ -33,7 +39,7 @@ from fedcore.training.parts import parts_of
 from fedcore.training.schedule import next_settings
 from fedcore.training.tasks import Train
 
-SIZE, SITES = 128, 4
+SIZE, SITES, TURNS = 128, 4, 3
 
 
 def measure() -> Iterator[Row]:
@@ -46,13 +52,27 @@ def measure() -> Iterator[Row]:
         model = starting_classifier(spec, sorted({example.label for example in whole.examples}))
         task = Train(model=model, spec=recipe, settings=next_settings(recipe, []), parts=parts_of(model, recipe))
         images = len(manifest.examples) // recipe.batch_size * recipe.batch_size * recipe.local_epochs
-        ours, numbers = images / _ours(task, manifest), {"numbers": str(mixed_type(best_device()))}
-        for peer, is_tuned in [("tutorial", False), ("tuned", True)]:
-            theirs = images / _tutorial(task, manifest, is_tuned)
-            yield merit(f"site-training/{name}/{peer}", ours, theirs, "images/s") | numbers
+        loops = {
+            "ours": _ours,
+            "tutorial": partial(_tutorial, is_tuned=False),
+            "tuned": partial(_tutorial, is_tuned=True),
+        }
+        turns = [
+            {loop: _in_a_fresh_process(work, task, manifest) for loop, work in loops.items()} for _ in range(TURNS)
+        ]
+        speeds = {loop: images / median(turn[loop] for turn in turns) for loop in loops}
+        for peer in ("tutorial", "tuned"):
+            row = merit(f"site-training/{name}/{peer}", speeds["ours"], speeds[peer], "images/s")
+            yield row | {"numbers": str(mixed_type(best_device())), "turns": [t[peer] / t["ours"] for t in turns]}
+
+
+def _in_a_fresh_process(work: Callable[[Train, Manifest], float], task: Train, manifest: Manifest) -> float:
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(work, task, manifest).result()
 
 
 def _ours(task: Train, manifest: Manifest) -> float:
+    keep_freed_memory()
     with tempfile.TemporaryDirectory() as scratch:
         freeze(manifest, folder := Path(scratch))
         random, state = np.random.default_rng(0), State(folder, "step", [])

@@ -32,15 +32,15 @@ def train_epochs(network: Network, site: Site, spec: TrainSpec, settings: Settin
     if spec.mixed_precision and network.device.type == "cpu":
         keep_depthwise_in_float32(network)
 
-    losses = []
+    summed = torch.zeros((), dtype=torch.float64, device=network.device)
     for done, rows in enumerate(plan):
         site.progress(done, len(plan))
         with stepper.precision:
             logits = feed(rows)
         loss = criterion(logits.float(), torch.from_numpy(labels[rows]).to(logits.device))
         stepper.step(loss)
-        losses.append(loss.detach() * len(rows))
-    mean = torch.stack(losses).sum().item() / sum(map(len, plan))
+        summed += loss.detach() * len(rows)
+    mean = summed.item() / sum(map(len, plan))
     if not math.isfinite(mean):
         raise FedcoreError("Its training diverged: the loss is not finite. Lower train.learningRate.")
     return mean, len(labels)
