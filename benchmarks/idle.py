@@ -2,12 +2,15 @@
 
 import asyncio
 import re
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from benchmarks.rig import COORDINATORS, digits, running
+import psutil
+
+from benchmarks.rig import COORDINATORS, Rig, digits, running
 from fedcore.local.deployment import BROKER
 
 MODEL, ROUNDS = {"name": "resnet18", "imageSize": 40, "pretrained": False}, 5
@@ -16,8 +19,10 @@ MODEL, ROUNDS = {"name": "resnet18", "imageSize": 40, "pretrained": False}, 5
 class Idle(NamedTuple):
     seconds: float  # from one round's checkpoint to the next one's
     summing: float  # of that, from the round's first terms in the journal to its sum there
+    brokering: float  # seconds of processor time that the broker uses in a round
     coordinator: int  # the peak of its memory, in bytes
     broker: int
+    loading: int  # the same of the coordinator's child, which builds the model and ends before round 1
     shapes: list[tuple[int, ...]]
 
 
@@ -27,6 +32,7 @@ def idle_rounds(sites: int, workers: int, rounds: int = ROUNDS, **spec: Any) -> 
     async def measured() -> Idle:
         experiment = digits({"rounds": rounds}, **{"model": MODEL, "participation": {"sites": sites}} | spec)
         async with running(experiment, workers, lambda _: ["--idle"], images=20, splits=["train"]) as rig:
+            loading, used = await _watched(rig)
             weights = (await rig.results()).model.weights
             peaks = {name: peak_of(process.pid) for name, process in rig.processes.running.items()}
             commits = rig.commits()
@@ -36,10 +42,29 @@ def idle_rounds(sites: int, workers: int, rounds: int = ROUNDS, **spec: Any) -> 
             summing=median(max(times) - min(times) for times in fits),
             coordinator=max(peaks[name] for name in COORDINATORS),
             broker=peaks[BROKER],
+            loading=loading,
+            brokering=(used[max(used)] - used[min(used)]) / (max(used) - min(used)),
             shapes=[array.shape for array in weights.values() if array.dtype.kind == "f"],
         )
 
     return asyncio.run(measured())
+
+
+async def _watched(rig: Rig) -> tuple[int, dict[int, float]]:
+    """The peak of the coordinators' children, and the broker's processor time by the number of rounds done."""
+    broker, *coordinators = (psutil.Process(rig.processes.running[name].pid) for name in (BROKER, *COORDINATORS))
+    peak, used = 0, dict[int, float]()
+    async for standing in rig.control.follow(rig.name):
+        if standing.has_ended or standing.status.failure:
+            break
+        if standing.status.stage == "Training" and standing.status.done:
+            used.setdefault(standing.status.done, sum(broker.cpu_times()[:2]))
+        with suppress(OSError):
+            children = (
+                () if standing.status.checks_passed else (child for one in coordinators for child in one.children())
+            )
+            peak = max([peak, *(peak_of(child.pid) for child in children)])
+    return peak, used
 
 
 def peak_of(pid: int) -> int:

@@ -15,4 +15,5 @@ def measure() -> Iterator[Row]:
         ours = idle_rounds(sites, workers=4, rounds=ROUNDS)
         peer = flower(ours.shapes, "python", APPS / "legacy.py", sites, rounds).found["peak"]
         parts = {"coordinator": ours.coordinator / MIB, "broker": ours.broker / MIB}
-        yield cost(f"server-memory/{sites}", sum(parts.values()), peer / MIB, "MiB") | parts
+        row = cost(f"server-memory/{sites}", sum(parts.values()), peer / MIB, "MiB")
+        yield row | parts | {"loading": ours.loading / MIB}

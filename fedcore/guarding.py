@@ -37,14 +37,9 @@ def noise_on_training(privacy: PrivacySpec) -> Noise | None:
 
 async def forecast(fed: Federation, census: Census, spec: Spec) -> None:
     """So that an ε which is too large is seen before it is spent."""
-    privacy = spec.privacy
-
-    def largest() -> float:
-        sizes = sorted({held.count("train") for held in census.sites.values()} - {0})
-        return max(epsilon_of(at_most(spec, size), privacy.delta) for size in sizes[:FORECAST_SIZES])
-
-    if privacy.noise_multiplier:
-        epsilon = await fed.compute("epsilon", float, largest)
+    if (privacy := spec.privacy).noise_multiplier:
+        sizes = sorted({held.count("train") for held in census.sites.values()} - {0})[:FORECAST_SIZES]
+        epsilon = await fed.compute_with_torch("epsilon", float, _largest_epsilon, spec, sizes)  # Opacus imports it
         fed.tell(f"The run will spend about ε = {epsilon:,.2f} at δ = {privacy.delta:g}, for one {privacy.level}.")
 
 
@@ -65,6 +60,10 @@ def spent(census: Census, spec: Spec, history: History | None, earlier: Spent | 
             own += spends_of(site, held.count("train"), spec.train, spec.privacy, history)
         own += _on_clusters(spec)
     return found
+
+
+def _largest_epsilon(spec: Spec, sizes: list[int]) -> float:
+    return max(epsilon_of(at_most(spec, size), spec.privacy.delta) for size in sizes)
 
 
 def _on_clusters(spec: Spec) -> list[Spend]:

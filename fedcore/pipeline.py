@@ -57,7 +57,7 @@ async def conduct(
     fed = fed.among(census.sites)
     guarding.check_enough_sites(census, spec)
     fed.announce("Loading the model")
-    model = await fed.compute("model", Classifier, lambda: _starting_model(spec, census.classes, upload))
+    model = await fed.compute_with_torch("model", Classifier, _starting_model, spec, census.classes, upload)
     check_kind(model.card, census, spec)
     start = await asyncio.to_thread(weights_digest, model.weights)
     undone, undoing = None, upload.undoing if upload else None
@@ -140,7 +140,7 @@ async def _plan_training(
         return None
     check_enough_sites(recipe, spec.participation, trainers := len(census.sites_with("train")))
     noise = guarding.noise_on_training(spec.privacy)
-    parts = await fed.compute("parts", Parts, lambda: parts_of(model, recipe, bool(noise)))
+    parts = await fed.compute_with_torch("parts", Parts, parts_of, model, recipe, bool(noise))
     ledger = None
     if spec.provenance:
         ledger = Ledger.of(model.weights, parts, recipe, spec.provenance)

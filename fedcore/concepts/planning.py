@@ -75,9 +75,9 @@ class CountExamples(Task[Counts]):
 
 async def prepare(fed: Federation, model: Classifier, spec: ConceptSpec, dictionary: bytes | None = None) -> Plan:
     fed.announce("Checking the sites' models")
-    layer = await fed.compute("layer", Layer, lambda: _inspect_layer(model, spec.layer, "layer"))
+    layer = await fed.compute_with_torch("layer", Layer, _inspect_layer, model, spec.layer, "layer")
     names = [name for name in dict.fromkeys(spec.more_layers or ()) if name != layer.name]
-    more = await fed.compute("layers", list[Layer], lambda: _inspect_more_layers(model, names))
+    more = await fed.compute_with_torch("layers", list[Layer], _inspect_more_layers, model, names)
     (first, agreed), *others = (await fed.collect("models", NameModels(spec=spec))).items()
     for site, equipment in others:
         if equipment != agreed:

@@ -6,7 +6,7 @@ workflow from the top, and each step that is already in the journal returns at o
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 from fedcore.bus.journal import Attendance, Entry
@@ -24,14 +24,13 @@ from fedcore.federation.shelf import Shelf
 from fedcore.federation.site import seeded
 from fedcore.federation.sums import Sum, added
 from fedcore.federation.tasks import R, Task
+from fedcore.federation.workshop import WORKSHOP
 from fedcore.values import Value
 
 T = TypeVar("T")
 State = TypeVar("State", bound=Value)
 # Only the first needs any replies. The second waits for every site until the deadline, and the third not for one away.
 WaitFor = Literal["quorum", "deadline", "those present"]
-
-_ONE_AT_A_TIME = ThreadPoolExecutor(1)  # across runs, as torch's random state is the whole process's
 
 
 class Federation:
@@ -86,6 +85,7 @@ class Federation:
     def mark_checks_passed(self) -> None:
         """From here on, the run holds work that is worth resuming."""
         self._run.checks_passed = True
+        WORKSHOP.dismiss()
 
     async def gathered(self) -> "Federation":
         """Waits for participation.sites sites that have the dataset, and makes them the run's sites."""
@@ -109,7 +109,11 @@ class Federation:
 
     async def compute(self, key: str, kind: type[T], work: Callable[[], T]) -> T:
         """`once`, for work that blocks."""
-        return await self.once(key, kind, lambda: asyncio.get_running_loop().run_in_executor(_ONE_AT_A_TIME, work))
+        return await self.once(key, kind, lambda: WORKSHOP.do(work))
+
+    async def compute_with_torch(self, key: str, kind: type[T], work: Callable[..., T], *arguments: object) -> T:
+        """The same in another process, which ends once the run's checks have passed. `work` must have a name."""
+        return await self.once(key, kind, lambda: WORKSHOP.do_apart(partial(work, *arguments)))
 
     async def sum(self, key: str, task: Task[R], wait_for: WaitFor = "quorum") -> R:
         zero = _zero_of(task)

@@ -21,6 +21,7 @@ from fedcore.federation.presence import Presence
 from fedcore.federation.records import encoded
 from fedcore.federation.run import Run
 from fedcore.federation.steps import Federation
+from fedcore.federation.workshop import WORKSHOP
 from fedcore.hub.ending import END, RESULTS, drop_blobs, end, ending_of
 from fedcore.hub.janitor import sweep
 from fedcore.models.accounts import Answers
@@ -68,6 +69,7 @@ class Conductor:
             raise
         finally:
             await stop(work)
+            WORKSHOP.dismiss()
         return True
 
     async def _is_store_full(self) -> bool:

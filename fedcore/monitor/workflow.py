@@ -40,7 +40,7 @@ class Monitor:
 
     @classmethod
     async def prepared(cls, fed: Federation, model: Classifier, spec: MonitorSpec) -> Self:
-        return cls(spec, await fed.compute("monitor-layer", str, lambda: _checked_layer(model, spec.layer)))
+        return cls(spec, await fed.compute_with_torch("monitor-layer", str, _checked_layer, model, spec.layer))
 
     async def observe(
         self, fed: Federation, model: Classifier, seen: Watched, accuracy: float | None, wait_for: WaitFor

@@ -36,7 +36,7 @@ class Update(Value):
     @classmethod
     def zero(cls, weights: Weights, parts: Parts) -> Self:
         def zeros(name: str) -> np.ndarray:
-            return np.zeros(weights[name].shape, weights[name].dtype)
+            return np.broadcast_to(np.zeros((), weights[name].dtype), weights[name].shape)  # which takes no memory
 
         return cls._of({name: zeros(name) for name in parts.parameters}, zeros, parts, 0, 0)
 
