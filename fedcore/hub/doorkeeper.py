@@ -15,6 +15,7 @@ from fedcore.bus.register import Door, Member, Register
 from fedcore.errors import FedcoreError
 
 TICK = 0.3
+READINGS = 2  # a new account's imports work only after the second. Each drops the logins that are under way.
 
 Reconfigure = Callable[[dict[str, Any]], None]  # writes the accounts, and tells the node to read them
 
@@ -51,15 +52,18 @@ class Doorkeeper:
             admitted.pop(member.name, None)
 
     async def _apply(self) -> None:
+        for _ in range(READINGS):
+            await self._have_the_node_read()
+        metrics.SITES_ADMITTED.set(len(self._sites))
+        log.info("the broker has its accounts", sites=len(self._sites))
+
+    async def _have_the_node_read(self) -> None:
         """A node does not say whether it took its new configuration, so that holds a login to try it with."""
         witness = self._login.model_copy(update={"user": "witness", "password": secrets.token_hex(24)})
         accounts, tries = accounts_of(self._login, self._sites, self._submitters.values()) | witness_account(witness), 1
         while not await self._is_taken(accounts, witness):
             if (tries := tries + 1).bit_count() == 1 and tries > 2:  # ever more rarely
                 log.warning("the broker has not taken its accounts; see its log", tries=tries)
-        self._reconfigure(accounts)  # a new account's imports work only after a second reading
-        metrics.SITES_ADMITTED.set(len(self._sites))
-        log.info("the broker has its accounts", sites=len(self._sites))
 
     async def _is_taken(self, accounts: dict[str, Any], witness: Login) -> bool:
         self._reconfigure(accounts)

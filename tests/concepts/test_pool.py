@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fedcore.concepts import extraction, pooling
+from fedcore.concepts import pooling
 from fedcore.concepts.collection import collection_of
 from fedcore.concepts.planning import NameModels
 from fedcore.concepts.recipe import Recipe
@@ -66,8 +66,8 @@ def start_replicas(processes, folder, count):
 
 
 def forbid_models(patch):
-    for model in ("_segmenter", "_embedder"):
-        patch.setattr(extraction.Extractor, model, property(lambda _: pytest.fail("the worker did the pool's work")))
+    for model in ("segmenters.Segmenter._segment", "extraction.Extractor._embedder"):
+        patch.setattr(f"fedcore.concepts.{model}", property(lambda _: pytest.fail("the worker did the pool's work")))
 
 
 @pytest.fixture(scope="module")

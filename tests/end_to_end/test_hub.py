@@ -65,7 +65,7 @@ def test_experiments_run_side_by_side_and_give_what_fedcore_run_gives(hub, datas
     hub.submit("wild", dataset="wild", participation={}, train=SHORT)
     pets, wild = hub.pull("pets"), hub.pull("wild")
     assert (list(wild["sites"]), wild["classes"]) == (["tartu"], ["fox", "owl"])
-    assert "pets   Succeeded" in hub.command("status").stdout
+    assert "pets  Succeeded" in hub.command("status").stdout
 
     experiment = write_experiment(tmp_path, model={"name": "small_cnn"}, train=SHORT)
     fedcore("run", experiment, *(f"--site={site}={path}" for site, path in datasets[:2]), "--out", tmp_path / "run")
