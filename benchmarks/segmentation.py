@@ -95,8 +95,10 @@ def _stamps_found(segment: Sam2Segmenter) -> int:
     files = sorted(real_data("fundus").glob("*/*"))
     for index in random.choice(len(files), RETINAS, replace=False):
         photo = Image.fromarray(read_image(files[index]).pixels)
-        stamp = Stamp.drawn(random)._replace(radius=random.uniform(0.05, 0.08), centre=random.uniform(0.3, 0.7, 2))
-        place = np.asarray(stamp.on(Image.new("RGB", photo.size))).any(axis=2)
+        stamp = Stamp.drawn(random)._replace(
+            radius=random.uniform(0.05, 0.08), centre=(random.uniform(0.3, 0.7), random.uniform(0.3, 0.7))
+        )
+        place = np.asarray(stamp.on(Image.new("RGB", photo.size))).max(axis=2) > 0
         [masks] = segment([np.asarray(stamp.on(photo))])
         found += best_overlaps(place[None], masks).item() >= MATCH
     return found

@@ -40,6 +40,7 @@ from fedcore.training.schedule import next_settings
 from fedcore.training.tasks import Train
 
 SIZE, SITES, TURNS = 128, 4, 3
+Loop = Callable[[Train, Manifest], float]
 
 
 def measure() -> Iterator[Row]:
@@ -52,7 +53,7 @@ def measure() -> Iterator[Row]:
         model = starting_classifier(spec, sorted({example.label for example in whole.examples}))
         task = Train(model=model, spec=recipe, settings=next_settings(recipe, []), parts=parts_of(model, recipe))
         images = len(manifest.examples) // recipe.batch_size * recipe.batch_size * recipe.local_epochs
-        loops = {
+        loops: dict[str, Loop] = {
             "ours": _ours,
             "tutorial": partial(_tutorial, is_tuned=False),
             "tuned": partial(_tutorial, is_tuned=True),
@@ -66,7 +67,7 @@ def measure() -> Iterator[Row]:
             yield row | {"numbers": str(mixed_type(best_device())), "turns": [t[peer] / t["ours"] for t in turns]}
 
 
-def _in_a_fresh_process(work: Callable[[Train, Manifest], float], task: Train, manifest: Manifest) -> float:
+def _in_a_fresh_process(work: Loop, task: Train, manifest: Manifest) -> float:
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
         return process.submit(work, task, manifest).result()
 
