@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from fedcore.errors import FedcoreError
 from fedcore.federation.settings import ProgramSettings
+from fedcore.garbage import collect_rarely
 from fedcore.logs import log_as_json
 from fedcore.waiting import alongside
 
@@ -27,6 +28,7 @@ def run_program(
     parser.add_argument("settings", type=Path, help="see docs/architecture.md")
     path = parser.parse_args().settings
     log_as_json()
+    collect_rarely()
 
     async def probed(settings: S) -> None:
         async with (health := Health()).served(settings.probes), alongside(reuse_freed_memory()):

@@ -15,6 +15,7 @@ from fedcore.cli.options import Limit, Out, RunFolder
 from fedcore.cli.printing import err, out
 from fedcore.cli.stopping import stoppable
 from fedcore.errors import FedcoreError, InputError
+from fedcore.garbage import collect_rarely
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(data_commands.commands)
@@ -100,6 +101,7 @@ def report(folder: RunFolder) -> None:
 
 
 def main() -> None:
+    collect_rarely()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack a name's script
     try:

@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import IO, Any, TypeVar
 
 from fedcore.errors import FedcoreError
+from fedcore.garbage import collect_rarely
 
 T = TypeVar("T")
 
@@ -83,6 +84,7 @@ def _outcome(work: Callable[[], Any]) -> tuple[Any, Exception | None]:
 
 
 if __name__ == "__main__":
+    collect_rarely()
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that what a library prints is not taken for an answer
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):  # the coordinator has gone
