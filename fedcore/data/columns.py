@@ -41,7 +41,9 @@ def find_columns(table: Table, stated: Columns, needs_labels: bool = True) -> No
             places |= {role: found[role][0]} if found[role] else {}
         return Header(places)
 
-    if table.find_header(by_name) or (needs_labels and stated == Columns() and table.find_header(_by_content)):
+    if table.find_header(by_name):
+        return
+    if needs_labels and stated == Columns() and table.find_header(_by_content) and "label" in table.header.places:
         return
     if names := [name for _, name in stated if name]:
         raise DataError(
@@ -59,9 +61,11 @@ def _candidates(role: str, cells: list[str], stated: str | None) -> list[int]:
 
 
 def _by_content(cells: list[str]) -> Header | None:
-    """Two columns, one of images' names, can be read only one way, whatever they are called."""
+    """Two columns, one of images' names, can be read only one way, unless a header says that the other is no label."""
     filled = [at for at, cell in enumerate(cells) if cell.strip()]
     files = [at for at in filled if cells[at].strip().lower().endswith(IMAGE_SUFFIXES)]
+    if len(filled) == 2 and not files and any(_candidates(role, cells, None) for role in ("text", "split", "patient")):
+        return Header({})
     if len(filled) != 2 or len(files) != 1:
         return None
     return Header({"file": files[0], "label": sum(filled) - files[0]}, is_a_row=True)

@@ -110,6 +110,8 @@ def test_a_quote_in_a_tsv_may_be_just_a_character(tmp_path):
         (b"Satz,Klasse\nx,a", 'has the columns Satz, Klasse. Its header must name one "label", and one "file" or'),
         (b"review,class,category\nx,a,b", 'the columns class, category could each be the label. Call one "label"'),
         (b"text,label,Label\nx,a,b", "could each be the label"),
+        (b"file,patient\n1.jpg,p1", 'has the columns file, patient. Its header must name one "label"'),
+        (b"Set;Datei\ntrain;1.jpg", 'has the columns Set, Datei. Its header must name one "label"'),
         (b"PK\x03\x04", "is a workbook"),
         (b"GIF89a\0\0,\0", "is not text"),
         (b'text,label\nx,a\n"open,b\ny,a', "line 3: a quote is not closed"),
