@@ -63,9 +63,11 @@ def _candidates(role: str, cells: list[str], stated: str | None) -> list[int]:
 def _by_content(cells: list[str]) -> Header | None:
     """Two columns, one of images' names, can be read only one way, unless a header says that the other is no label."""
     filled = [at for at, cell in enumerate(cells) if cell.strip()]
+    if len(filled) != 2:
+        return None
     files = [at for at in filled if cells[at].strip().lower().endswith(IMAGE_SUFFIXES)]
-    if len(filled) == 2 and not files and any(_candidates(role, cells, None) for role in ("text", "split", "patient")):
-        return Header({})
-    if len(filled) != 2 or len(files) != 1:
+    if not files and any(_candidates(role, cells, None) for role in ("text", "split", "patient")):
+        return Header({})  # ends the search, or this row would pass for a title and the next for an image and its label
+    if len(files) != 1:
         return None
     return Header({"file": files[0], "label": sum(filled) - files[0]}, is_a_row=True)
