@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BUILD ?= docker build
-TAG ?= 0.1.0
+TAG ?= 0.2.0
 export HF_HUB_DISABLE_TELEMETRY = 1
 
 .PHONY: demo test test-cluster lint bench chaos docs images

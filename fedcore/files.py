@@ -1,5 +1,10 @@
-"""Where fedcore keeps things, and how it writes them so that a kill leaves the old file or the new one."""
+"""Where fedcore keeps things, and how it writes them so that a crash or a power cut leaves the old file or the new one.
 
+A write is durable unless its caller says otherwise: when it returns, the content and every name that leads to it are
+on the disk. Only a file that its reader can check and rebuild should be written with `durable=False`.
+"""
+
+import hashlib
 import os
 import uuid
 from collections.abc import Iterator
@@ -14,36 +19,52 @@ def cache_folder() -> Path:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yields a draft to write, which becomes `path` only if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     draft = path.with_name(f".{uuid.uuid4().hex}.draft")
     try:
         yield draft
+        if durable:
+            sync(draft)
         draft.replace(path)
+        if durable:
+            sync(path.parent)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def write_whole(path: Path, content: bytes | str) -> None:
-    with replacing(path) as draft:
+def write_whole(path: Path, content: bytes | str, durable: bool = True) -> None:
+    with replacing(path, durable) as draft:
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
-def write_private(path: Path, content: bytes | str, must_last: bool = False) -> None:
-    """What `must_last` is on the disk when this returns, so that not even a power failure brings the old file back."""
+def write_private(path: Path, content: bytes | str) -> None:
+    """Writes a file that only its owner can read."""
     with replacing(path) as draft:
         draft.touch(mode=0o600)
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
-        if must_last:
-            _flush(draft)
-    if must_last:
-        _flush(path.parent)
 
 
-def _flush(path: Path) -> None:
+def make_folder(path: Path, mode: int = 0o777) -> None:
+    """Makes a folder and its missing parents, durably. `mode` applies to the folder itself, if it is new."""
+    if not path.is_dir():
+        if not path.parent.exists():
+            make_folder(path.parent)
+        path.mkdir(mode, exist_ok=True)
+        sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    """Returns once a file's content, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def file_digest(path: Path) -> str:
+    """SHA-256, in hexadecimal."""
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -38,7 +38,7 @@ class Approvals:
         return [_read(path) for path in sorted(self._folder.glob("*.json"), key=lambda path: path.stat().st_mtime)]
 
     def keep(self, proposal: Proposal) -> None:
-        write_private(self._path(proposal.run), proposal.model_dump_json(), must_last=True)
+        write_private(self._path(proposal.run), proposal.model_dump_json())
 
     def forget(self, run: str) -> None:
         """One that has ended undecided."""

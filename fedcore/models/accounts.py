@@ -18,7 +18,7 @@ class OwnAccount(Value):
     credited: Array  # the same, with an even share of the direction that all sites took in place of its own
 
     def save(self, records: Path, run: str) -> None:
-        write_private(_path(records, run), pack(self), must_last=True)
+        write_private(_path(records, run), pack(self))
 
     @classmethod
     def load(cls, records: Path, run: str) -> Self:

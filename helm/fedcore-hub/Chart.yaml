@@ -2,6 +2,6 @@ apiVersion: v2
 name: fedcore-hub
 description: The hub of a fedcore federation, with its broker, coordinators and operator
 type: application
-version: 0.1.0
-appVersion: "0.1.0"
+version: 0.2.0
+appVersion: "0.2.0"
 kubeVersion: ">=1.29.0-0" # the doorkeeper is a sidecar that starts first

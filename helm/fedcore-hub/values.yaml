@@ -1,6 +1,6 @@
 # The two images of "make images".
-image: fedcore:0.1.0
-operatorImage: fedcore-operator:0.1.0
+image: fedcore:0.2.0
+operatorImage: fedcore-operator:0.2.0
 imagePullPolicy: IfNotPresent
 imagePullSecrets: [] # names
 

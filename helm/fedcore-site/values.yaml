@@ -11,7 +11,7 @@ proxy: "" # for a wss:// address: http://HOST:PORT
 # A Secret with the site's login.json, in place of hub.user, .password and .authority.
 loginSecret: ""
 
-image: fedcore:0.1.0
+image: fedcore:0.2.0
 imagePullPolicy: IfNotPresent
 imagePullSecrets: [] # names
 

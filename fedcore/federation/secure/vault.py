@@ -111,7 +111,7 @@ class Vault:
         return own if own.session == session else None
 
     def _keep(self, own: Secrets, **changes: Any) -> Secrets:
-        write_private(self._path, pack(own := own.model_copy(update=changes)), must_last=True)
+        write_private(self._path, pack(own := own.model_copy(update=changes)))
         return own
 
 
