@@ -56,7 +56,8 @@ def _imports(services: list[str]) -> list[dict[str, Any]]:
 
 def _site_account(site: str, login: Login) -> dict[str, Any]:
     services = list(subjects.site_services(site))
-    permissions = {"publish": {"allow": services}, "subscribe": {"allow": [f"{subjects.inbox(site)}.>"]}}
+    inbox = f"{subjects.inbox(site)}.>"  # never exported: two processes under one login find each other there
+    permissions = {"publish": {"allow": [*services, inbox]}, "subscribe": {"allow": [inbox]}}
     return {
         "users": [{**_user(login), "permissions": permissions}],
         "imports": _imports(services),
