@@ -10,6 +10,7 @@ from fedcore.federation.approvals import Approvals
 from fedcore.federation.policy import Policy, RefusalError
 from fedcore.federation.tasks import Task
 from fedcore.federation.undertaking import check_as_proposed, experiment_in
+from fedcore.spec.privacy import Consent
 
 MOST_REMEMBERED = 16
 
@@ -45,6 +46,11 @@ class Admission:
 
     def forget(self, run: str) -> None:
         self._approvals.forget(run)
+
+    def consents(self, run: str) -> frozenset[Consent]:
+        """What the policy consents to for every run, and the latest decision for this one."""
+        decision = self._approvals.decision(run) if self._policy.approval else None
+        return frozenset([*self._policy.consent, *(decision.consents if decision else ())])
 
     def check(self, assignment: Assignment, task: Task[Any]) -> None:
         policy, run = self._policy, assignment.run

@@ -3,17 +3,19 @@
 A proposal is kept as it first came, so the hub cannot change it between the owner's look and the first task.
 """
 
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from fedcore.bus.messages import Proposal
 from fedcore.bus.subjects import token
 from fedcore.errors import DataError
 from fedcore.federation.logbook import Logbook
 from fedcore.files import write_private
+from fedcore.spec.privacy import Consent
 from fedcore.spec.sections import Section
 
 
@@ -24,6 +26,7 @@ class Decision(Section):
     run: str
     experiment: str
     is_approved: bool
+    consents: list[Consent] = Field(default_factory=list)  # given with it, for this run alone
 
 
 class Approvals:
@@ -49,9 +52,12 @@ class Approvals:
         """The latest stands."""
         return {decision.run: decision for decision in self._book}.get(run)
 
-    def decide(self, run: str, experiment: str, is_approved: bool, by: str) -> None:
+    def decide(self, run: str, experiment: str, is_approved: bool, by: str, consents: Iterable[Consent] = ()) -> None:
         time = datetime.now(UTC).replace(microsecond=0)
-        self._book.append(Decision(time=time, by=by, run=run, experiment=experiment, is_approved=is_approved))
+        given = sorted(set(consents)) if is_approved else []
+        self._book.append(
+            Decision(time=time, by=by, run=run, experiment=experiment, is_approved=is_approved, consents=given)
+        )
 
     def _path(self, run: str) -> Path:
         return self._folder / f"{token(run)}.json"

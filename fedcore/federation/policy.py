@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from fedcore.errors import FedcoreError, listing
 from fedcore.federation.tasks import Task
-from fedcore.spec.privacy import MOST_IN_A_SECURE_SUM
+from fedcore.spec.privacy import MOST_IN_A_SECURE_SUM, Consent
 from fedcore.spec.sections import Section
 
 Work = Literal["train", "evaluate", "monitor", "clusters", "concepts", "provenance", "other"]
@@ -23,6 +23,8 @@ class RefusalError(FedcoreError):
 class Policy(Section):
     approval: bool = False
     """Must each run wait for `fedcore site approve`?"""
+    consent: list[Consent] = Field(default=[])
+    """Standing [consent](#consent) for every run, to single `updates` and to `gradients` on a few examples."""
     submitters: list[str] | None = None
     """The fingerprints of those whose runs it takes. By default, anyone's."""
     datasets: list[str] | None = None
@@ -76,7 +78,14 @@ class Policy(Section):
             )
 
 
-OWNERS = Policy(thumbnails=True, least_group=1, most_queries=10**9, most_gigabytes=1000)  # who has all sites' data
+OWNERS = Policy(  # of someone who has all sites' data
+    approval=False,
+    consent=["updates", "gradients"],
+    thumbnails=True,
+    least_group=1,
+    most_queries=10**9,
+    most_gigabytes=1000,
+)
 
 
 def _allowed(names: Any) -> str:

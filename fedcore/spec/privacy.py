@@ -8,6 +8,8 @@ from fedcore.spec.sections import Section
 
 MOST_IN_A_SECURE_SUM = 256  # sites. Each masks its reply once for every other.
 Level = Literal["record", "site"]
+# What a site sends only if its owner says so: its own updates without masks, and gradients on a few examples.
+Consent = Literal["updates", "gradients"]
 
 
 class PrivacySpec(Section):
