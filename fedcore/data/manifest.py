@@ -1,11 +1,12 @@
 """The list of a site's images with their labels and splits. A run freezes it, so later files change nothing."""
 
 import hashlib
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 from fedcore.data.cameras import Camera
+from fedcore.data.patients import count_patients
 from fedcore.spec.dataset import Columns
 from fedcore.values import Value
 
@@ -44,7 +45,7 @@ class Skipped(NamedTuple):
 
 
 class Manifest(Value):
-    format: Literal[1, 2] = 2  # 1 has no patients, and its texts are digested as they are written
+    format: Literal[2] = 2
     origins: list[Origin]  # one, unless sites have been pooled
     examples: list[Example]  # ordered by digest, so that names and the order of folders do not matter
     skipped: list[Skipped] = []  # noqa: RUF012
@@ -55,10 +56,13 @@ class Manifest(Value):
     warnings: list[str] = []  # noqa: RUF012  (they may name files, so they stay at the site)
 
     def without_groups_below(self, least: int) -> "Manifest":
-        """A class with too few distinct examples in a split is skipped there. So is such a concept's folder."""
+        """A class with too few patients in a split is skipped there. So is such a concept's folder."""
 
         def parted(examples: list[Example]) -> tuple[list[Example], list[Skipped]]:
-            sizes = Counter((label, split) for label, split, _ in {(e.label, e.split, e.digest) for e in examples})
+            groups = defaultdict(list)
+            for example in examples:
+                groups[example.label, example.split].append(example)
+            sizes = {key: count_patients(group) for key, group in groups.items()}
             few = [Skipped(e.file, TOO_FEW) for e in examples if sizes[e.label, e.split] < least]
             return [e for e in examples if sizes[e.label, e.split] >= least], few
 
