@@ -3,10 +3,10 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-from pydantic import Field, FiniteFloat, model_validator
+from pydantic import Field, FiniteFloat
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
@@ -33,15 +33,6 @@ class Dictionary(Value):
     scores: dict[str, FiniteFloat] = Field(default_factory=dict)  # TCAV
     retired: list[str] = Field(default_factory=list)  # ids that are never given again
     ancestors: list[str] = Field(default_factory=list)  # the marks of the earlier versions, the first one first
-
-    @model_validator(mode="before")
-    @classmethod
-    def _with_ids(cls, given: Any) -> Any:
-        """Results that a hub stored without ids are numbered in order."""
-        if not isinstance(given, dict) or "ids" in given:
-            return given
-        names, labels = dict(given["recipe"])["classes"], dict(given["centres"])["classes"]
-        return given | {"ids": [f"{names[label]}/{sum(labels[: n + 1] == label)}" for n, label in enumerate(labels)]}
 
     @property
     def version(self) -> int:

@@ -42,6 +42,7 @@ class MeasureEffects(Task[Effects]):
     """For each concept, a count of images and three sums over them leave."""
 
     work: ClassVar[str] = "concepts"
+    is_figure: ClassVar[bool] = True
     curation: Curation
     model: Classifier
 

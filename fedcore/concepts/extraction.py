@@ -112,7 +112,7 @@ class Extractor:
 
     def _image_text_key(self, example: Example, data: Dataset) -> list[object]:
         *key, precision = self._view_key(example, data, self._image_text_digest)
-        return [*key, "float32" if precision == "int8" else precision]  # old caches have poor vectors under "int8"
+        return [*key, "float32" if precision == "int8" else precision]  # this model is never quantised
 
     @cached_property
     def _mask_settings(self) -> list[object]:

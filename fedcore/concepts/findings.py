@@ -1,9 +1,9 @@
 """What concept discovery found: the dictionary, and each concept's figures."""
 
 from collections.abc import Collection
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from fedcore.concepts.assessing import Interval, Tcav
 from fedcore.concepts.atlas import Atlas
@@ -39,18 +39,6 @@ class Concept(Value):
     @property
     def images(self) -> int:
         return self.hidden_support or sum(self.support.values())
-
-    @model_validator(mode="before")
-    @classmethod
-    def _with_its_scores_together(cls, given: Any) -> Any:
-        """A hub may hold results that have three untested scores, and no `tcav`."""
-        if not isinstance(given, dict) or "tcav" in given:
-            return given
-        rest = dict(given)
-        tcav = {name: rest.pop(name, None) for name in ("score", "sensitivity")} | {
-            "by_site": rest.pop("score_by_site", {})
-        }
-        return rest | {"tcav": tcav}
 
 
 class Findings(Value):

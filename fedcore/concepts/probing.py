@@ -140,6 +140,7 @@ class ScoreCavs(Task[Scored]):
     """Counts and sums of cosines for each concept, and a summed gradient for each class, leave."""
 
     work: ClassVar[str] = "concepts"
+    is_figure: ClassVar[bool] = True
     model: Classifier
     layer: str
     cavs: Array  # (concepts, channels)

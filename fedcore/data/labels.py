@@ -57,9 +57,8 @@ def text_digest(text: str) -> str:
 
 @lru_cache(maxsize=4)  # simulated sites share one file
 def texts_by_digest(path: Path, _modified: int, columns: Columns, encoding: str | None) -> dict[str, str]:
-    """Also as they are written, which is how a manifest of format 1 knows them."""
-    written = (row.cells["text"] for row in _opened(path, columns, encoding).rows())
-    return {text_digest(form): form for text in written for form in {text, tidied(text)}}
+    texts = (tidied(row.cells["text"]) for row in _opened(path, columns, encoding).rows())
+    return {text_digest(text): text for text in texts}
 
 
 def _opened(path: Path, columns: Columns, encoding: str | None) -> Table:

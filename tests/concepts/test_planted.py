@@ -3,15 +3,11 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
-from fedcore.bus.codec import decode, encode
 from fedcore.concepts.centres import Centres
 from fedcore.concepts.comparing import changes
-from fedcore.concepts.dictionary import FILE, Dictionary
-from fedcore.concepts.findings import Findings
+from fedcore.concepts.dictionary import FILE
 from fedcore.errors import InputError
 from fedcore.files import cache_folder
 from fedcore.models.classifier import Upload
@@ -184,33 +180,3 @@ def test_the_sheet_hides_its_answers_and_a_filled_form_is_marked(folder, tmp_pat
     marks = json.loads(fedcore("concepts", "score", folder, form, "--json").stdout)
     assert (marks["right"], marks["answers"], marks["p"]) == (5, 6, pytest.approx(7 / 64))
     assert "may hold someone's answers" in fedcore("concepts", "sheet", folder, cwd=tmp_path, status=2).stderr
-
-
-def test_what_was_stored_before_concepts_were_tested_or_named_still_opens(first, folder):
-    recipe = {"spec": {"cav": "averaged"}, "classes": ["cat", "dog"], "features": 3, "digests": {}}
-    arrays = {"centroids": np.eye(3), "classes": np.array([0, 0, 1]), "cavs": np.eye(3)}
-    ids, scores = ["cat/1", "cat/2", "dog/1"], {"score": 0.5, "sensitivity": 0.1}
-    about = {
-        "format": 1,
-        "ids": ids,
-        "classes": ["cat", "dog"],
-        "layer": "l",
-        "settings": recipe["spec"],
-        "digests": {},
-    }
-    save_file(arrays, folder / FILE, {"fedcore": json.dumps(about)})
-    assert (Dictionary.load(folder).ids, Dictionary.load(folder).version) == (ids, 1)
-
-    plain = {"id": "cat/1", "support": {"a": 3}, "effect": 2.0, "area": 0.1, "gallery": []}
-    stored = {"recipe": recipe, "layer": "l", "cavs": arrays.pop("cavs"), "centres": arrays}
-    concept = plain | scores | {"label": "cat", "score_by_site": {"a": 0.5}}
-    findings = decode(Findings, encode({"dictionary": stored, "concepts": [concept], "warnings": []}))
-    assert (findings.dictionary.ids, findings.concepts[0].tcav.by_site) == (ids, {"a": 0.5})
-    write_run_folder(first.model_copy(update={"findings": findings}), folder)
-
-    summary = {key: value for key, value in summary_of(folder).items() if key not in ("dictionary", "labels")}
-    tcav = scores | {"p": None, "significant": None, "bySite": {"a": 0.5}}
-    summary["concepts"] = [plain | {"class": "cat", "name": None, "tcav": tcav, "taughtBy": []}]
-    (folder / "summary.json").write_text(json.dumps(summary))
-    fedcore("concepts", "rename", folder, "cat/1", "whisker")
-    assert "whisker" in (folder / "report.html").read_text()

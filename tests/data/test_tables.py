@@ -1,6 +1,4 @@
 import csv
-import hashlib
-import json
 
 import pytest
 from hypothesis import given
@@ -88,15 +86,6 @@ def test_a_folder_of_tables_named_as_splits_keeps_them(tmp_path):
     data = Dataset(tmp_path / ".run")
     texts = {example.split: data.text(example) for example in data.manifest.examples}
     assert texts == {"train": "train text", "val": "dev text", "test": "test text"}
-
-
-def test_a_manifest_of_the_first_format_still_finds_its_texts(tmp_path):
-    (path := tmp_path / "a.csv").write_bytes(b'text,label\n" two\r\nlines ",a\n')
-    example = ["text", 0, "a", hashlib.sha256(b" two\r\nlines ").hexdigest(), "train", 0]
-    stored = {"format": 1, "origins": [[str(path), None]], "examples": [example], "has_texts": True}
-    (tmp_path / "manifest.json").write_text(json.dumps(stored))
-    data = Dataset(tmp_path)
-    assert list(map(data.text, data.examples("train"))) == [" two\r\nlines "]
 
 
 def test_a_quote_in_a_tsv_may_be_just_a_character(tmp_path):
