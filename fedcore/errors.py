@@ -20,6 +20,17 @@ class DataError(InputError):
     """A site's files are wrong. The message may name one, so it stays at the site unless the policy says otherwise."""
 
 
+class DamagedFileError(InputError):
+    """A stored file is not the one that was written: it is corrupt, was edited, or belongs to another run."""
+
+    def __init__(self, file: object, reason: str = "it does not match its digest") -> None:
+        super().__init__(file, reason)
+        self.file, self.reason = file, reason
+
+    def __str__(self) -> str:
+        return f"{self.file} is damaged: {self.reason}. Copy it again from the run that made it, or pull the run again."
+
+
 class OtherVersionError(FedcoreError):
     """This code would replay a run differently from the code that began it. The message is a clause that says how."""
 

@@ -1,6 +1,5 @@
 """A classifier as plain data: a card that says how to build and feed it, and its weights. No torch."""
 
-import hashlib
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -11,10 +10,12 @@ from safetensors.numpy import save
 
 from fedcore.data.framing import IMAGENET_MEAN, IMAGENET_STD, Framing
 from fedcore.data.tokenising import Tokenising
-from fedcore.errors import InputError
+from fedcore.errors import DamagedFileError, InputError
 from fedcore.files import write_whole
 from fedcore.models.accounts import Query
 from fedcore.models.contributions import Contributions
+from fedcore.models.tensor_files import checked_metadata, metadata_with_digest
+from fedcore.models.tensor_files import weights_digest as weights_digest
 from fedcore.spec.model import HeadLayer, is_model_name
 from fedcore.spec.privacy import Spend
 from fedcore.values import Array, IfSet, Value
@@ -100,23 +101,19 @@ class Classifier(Value):
         return Classifier(card=self.card, weights=weights)
 
     def save(self, path: Path) -> None:
-        write_whole(path, save(self.weights, metadata={"fedcore": self.card.model_dump_json()}))
+        weights = {name: np.asarray(array, order="C") for name, array in self.weights.items()}  # as it saves the buffer
+        write_whole(path, save(weights, metadata_with_digest(self.card.model_dump(mode="json"), weights)))
 
     @classmethod
     def load(cls, path: Path) -> Self:
         try:
             with safe_open(path, "np") as stored:
-                card = Card.model_validate_json((stored.metadata() or {})["fedcore"])
-                return cls(card=card, weights={name: stored.get_tensor(name) for name in stored.keys()})  # noqa: SIM118
+                weights = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
+                about = checked_metadata(stored.metadata() or {}, weights, path)
+            return cls(card=Card.model_validate(about), weights=weights)
         except (OSError, SafetensorError) as error:
             raise InputError(f"{path} cannot be read ({error}). Copy it again from the run that made it.") from None
         except (KeyError, ValidationError):
             raise InputError(f"{path} was written by a newer fedcore or by another program. Upgrade fedcore.") from None
-
-
-def weights_digest(weights: Weights) -> str:
-    digest = hashlib.sha256()
-    for name, array in sorted(weights.items()):
-        digest.update(f"{name}:{array.dtype.str}:{array.shape}:".encode())
-        digest.update(np.ascontiguousarray(array).data)
-    return digest.hexdigest()
+        except (ValueError, TypeError):
+            raise DamagedFileError(path, "its metadata or a tensor's type cannot be read") from None
