@@ -33,10 +33,11 @@ def _toys_count_afresh():
 
 @pytest.fixture(scope="session")
 def nats_server(_own_cache):
+    """A supported server, as users get by default."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FEDCORE_CACHE", USERS_CACHE)  # fetch it once for the machine
         try:
-            server = find_server(print)
+            server = find_server(print, faces_network=True)
         except FedcoreError as error:
             lacking(str(error))
     os.environ["FEDCORE_NATS_SERVER"] = str(server)
@@ -50,6 +51,7 @@ def each_server(request, nats_server):
 
 @pytest.fixture
 def second_server():
+    """The oldest server that fedcore accepts, on loopback only."""
     return Path(os.environ.get("FEDCORE_TEST_SECOND_SERVER") or lacking("FEDCORE_TEST_SECOND_SERVER is not set"))
 
 

@@ -15,7 +15,7 @@ from fedcore.files import write_private
 from fedcore.hub.doorkeeper import Doorkeeper
 from fedcore.local.certificates import certify
 from fedcore.local.deployment import BROKER, KEEPS_ITS_PAGES, Logins
-from fedcore.local.nats_server import server_version
+from fedcore.local.nats_server import can_sync, check_supported
 from fedcore.local.processes import Processes, Program
 
 LOGINS = "logins.json"
@@ -24,15 +24,16 @@ LOOPBACK = "127.0.0.1"
 
 class Broker:
     def __init__(self, folder: Path, server: Path, sites: list[str], port: int | None, address: str | None) -> None:
-        """With an `address`, every link has TLS."""
+        """With an `address`, every link has TLS, and the server must be a supported one."""
         host, outer_port = _host_and_port(address) if address else (LOOPBACK, None)
+        if address:
+            check_supported(server)
         interface = LOOPBACK if host in (LOOPBACK, "localhost") else "0.0.0.0"
         self.logins = logins = _logins(folder, sites, port or outer_port, interface)
         self.work, self.url, self._server = folder.absolute() / "work", logins.hub.url, server
         self.web: Way | None = None
         self.work.mkdir(mode=0o700, exist_ok=True)
-        can_sync = server_version(server) >= (2, 10)
-        self._config = server_config(logins.port, logins.hub, {}, can_sync)
+        self._config = server_config(logins.port, logins.hub, {}, can_sync(server))
         self._config["host"] = interface
         self._config["jetstream"]["store_dir"] = str(self.work / "broker")  # given as a flag, it would stop a reload
         if address:

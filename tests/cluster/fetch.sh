@@ -41,4 +41,5 @@ packages() {
 }
 packages light "$repository/services/operator/requirements.txt"
 packages torch versions.txt
-cp "$("$repository/.ci/newer-nats")" nats-server
+python -c "import shutil; from fedcore.local.nats_server import find_server
+shutil.copy(find_server(print, faces_network=True), 'nats-server')"

@@ -115,7 +115,7 @@ def test_a_site_behind_a_proxy_may_reach_only_that(kube, tmp_path):
     assert site_file(objects, tmp_path).login().proxy == values["proxy"]
 
 
-def test_the_ingress_leads_to_a_websocket_that_the_broker_accepts_and_the_sites_trust(kube, second_server, tmp_path):
+def test_the_ingress_leads_to_a_websocket_that_the_broker_accepts_and_the_sites_trust(kube, nats_server, tmp_path):
     objects = rendered(kube, HUB, BY_443)
     files, ingress = objects["ConfigMap", "one-settings"]["data"], objects["Ingress", "one-web"]["spec"]
     backend = ingress["rules"][0]["http"]["paths"][0]["backend"]["service"]
@@ -130,7 +130,7 @@ def test_the_ingress_leads_to_a_websocket_that_the_broker_accepts_and_the_sites_
         (tmp_path / name).write_text(text)
     config = files["nats.conf"].replace("/etc/tls", str(tmp_path)).replace("../door/", "")
     (tmp_path / "nats.conf").write_text(config)
-    subprocess.run([second_server, "-t", "-c", tmp_path / "nats.conf"], env={"POD_NAME": "a"}, check=True)
+    subprocess.run([nats_server, "-t", "-c", tmp_path / "nats.conf"], env={"POD_NAME": "a"}, check=True)
     verify = ["openssl", "verify", "-CAfile", "ca.crt", "-verify_hostname", "hub.example.org", "outer.crt"]
     subprocess.run(verify, cwd=tmp_path, check=True)
 

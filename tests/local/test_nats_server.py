@@ -1,67 +1,145 @@
 import hashlib
 import shutil
+import subprocess
 import tarfile
-from pathlib import Path
 
 import pytest
 
 from fedcore.errors import FedcoreError, InputError
 from fedcore.local import nats_server as finder
+from fedcore.local.broker import Broker
 from tests.needs import lacking
 from tests.web import serving
 
 
+def write_server(path, prints):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\necho '{prints}'\n")
+    path.chmod(0o755)
+    return path
+
+
+def digest(path):
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
 @pytest.fixture
-def bare_machine(nats_server, tmp_path, monkeypatch):
-    usable = finder._is_usable
-    monkeypatch.delenv("FEDCORE_NATS_SERVER")
+def bare_machine(tmp_path, monkeypatch):
+    """It has no server but those that a test puts at `tmp_path / "installed"`. All downloads are from that folder."""
+    monkeypatch.delenv("FEDCORE_NATS_SERVER", raising=False)
     monkeypatch.setenv("FEDCORE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(finder, "_is_usable", lambda path: path.is_relative_to(tmp_path) and usable(path))
+    monkeypatch.setattr(finder, "_places", lambda: [tmp_path / "installed", tmp_path / "cache/bin/nats-server"])
+    with serving(tmp_path) as address:
+        monkeypatch.setattr(finder, "RELEASES", address)
+        yield address
 
 
 @pytest.fixture
-def release(bare_machine, nats_server, tmp_path, monkeypatch):
-    """A copy of the NATS project's release page, on a machine without apt."""
+def offline(bare_machine, monkeypatch):
     monkeypatch.setenv("PATH", "")
-    monkeypatch.setattr("platform.system", lambda: "Darwin")
-    monkeypatch.setattr("platform.machine", lambda: "arm64")
-    name = f"nats-server-{finder.RELEASE}-darwin-arm64"
-    (folder := tmp_path / "site" / finder.RELEASE).mkdir(parents=True)
-    with tarfile.open(archive := folder / f"{name}.tar.gz", "w:gz", compresslevel=1, dereference=True) as packed:
-        packed.add(nats_server, f"{name}/nats-server")
-    (folder / "SHA256SUMS").write_text(f"{hashlib.sha256(archive.read_bytes()).hexdigest()}  {archive.name}\n")
-    with serving(folder.parent) as address:
-        monkeypatch.setattr(finder, "RELEASES", address)
-        yield archive
+    monkeypatch.setattr("platform.system", lambda: "Linux")
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
 
 
-def test_a_release_is_fetched_once_and_announced(release, tmp_path):
-    said = []
-    assert finder.find_server(said.append) == tmp_path / "cache/bin/nats-server"
-    release.unlink()
-    assert finder.server_version(finder.find_server(said.append)) >= (2, 9)
+def publish(folder, platform):
+    """A release page, with an archive and the list of checksums that matches it."""
+    name = f"nats-server-{finder.RELEASE}-{platform}"
+    (page := folder / finder.RELEASE).mkdir()
+    with tarfile.open(archive := page / f"{name}.tar.gz", "w:gz") as packed:
+        packed.add(write_server(folder / "built", "nats-server: v2.15.1"), f"{name}/nats-server")
+    (page / "SHA256SUMS").write_text(f"{digest(archive)}  {archive.name}\n")
+    return archive
+
+
+def test_the_pinned_release_is_fetched_once_and_announced(offline, tmp_path, monkeypatch):
+    archive, said = publish(tmp_path, "linux-amd64"), []
+    monkeypatch.setitem(finder.RELEASE_SHA256, "linux-amd64", digest(archive))
+    assert finder.find_server(said.append, faces_network=True) == tmp_path / "cache/bin/nats-server"
+    archive.unlink()
+    assert finder.server_version(finder.find_server(said.append)) == (2, 15, 1)
     assert len(said) == 1
 
 
-def test_a_release_that_fails_its_checksum_is_not_kept(release, tmp_path):
-    release.write_bytes(release.read_bytes() + b"\0")
-    with pytest.raises(FedcoreError, match=r"(?s)published checksum.*Install it with: brew install nats-server"):
-        finder.find_server(print)
+@pytest.mark.parametrize("faces_network", [True, False])
+def test_a_release_that_matches_only_the_checksum_beside_it_is_not_kept(offline, tmp_path, faces_network):
+    publish(tmp_path, "linux-amd64")
+    with pytest.raises(FedcoreError, match=r"(?s)not match its pinned checksum.*set FEDCORE_NATS_SERVER"):
+        finder.find_server(print, faces_network)
     assert not list((tmp_path / "cache/bin").iterdir())
 
 
-def test_the_distributions_package_is_unpacked_into_the_cache(bare_machine, tmp_path, monkeypatch):
+def test_a_release_without_a_pinned_checksum_serves_loopback_only(offline, tmp_path, monkeypatch):
+    monkeypatch.setattr("platform.system", lambda: "Darwin")
+    archive = publish(tmp_path, "darwin-amd64")
+    archive.write_bytes((whole := archive.read_bytes()) + b"\0")
+    with pytest.raises(FedcoreError, match="not match its published checksum"):
+        finder.find_server(print)
+    archive.write_bytes(whole)
+    assert finder.server_version(finder.find_server(print)) == (2, 15, 1)
+    with pytest.raises(FedcoreError, match="brew install nats-server"):
+        finder.find_server(print, faces_network=True)
+
+
+@pytest.fixture
+def debian(bare_machine):
     if not shutil.which("apt-get"):
         lacking("there is no apt")
-    monkeypatch.setattr(finder, "from_release", lambda: pytest.fail("apt should have sufficed"))
-    assert finder.find_server(print) == tmp_path / "cache/bin/nats-server"
+
+
+def test_a_server_that_cannot_sync_gives_way_to_debians_supported_one(debian, tmp_path):
+    """This one asks the real mirror."""
+    write_server(tmp_path / "cache/bin/nats-server", "nats-server: v2.9.10")
+    assert finder.server_version(finder.find_server(print)) >= (2, 14)
+
+
+def test_a_package_is_taken_only_with_its_pinned_checksum(debian, bare_machine, tmp_path, monkeypatch):
+    write_server(tmp_path / "package/usr/sbin/nats-server", "nats-server: v2.15.1")
+    (tmp_path / "package/DEBIAN").mkdir(mode=0o755)
+    (tmp_path / "package/DEBIAN/control").write_text("Package: nats-server\nVersion: 1\nArchitecture: all\n")
+    (package := tmp_path / finder.PACKAGE.format(machine="amd64")).parent.mkdir(parents=True)
+    subprocess.run(["dpkg-deb", "--build", tmp_path / "package", package], check=True)
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    monkeypatch.setattr(finder, "_debian_mirror", lambda: bare_machine)
+    with pytest.raises(FedcoreError, match="from debian: the package does not match its pinned checksum"):
+        finder.find_server(print, faces_network=True)
+    monkeypatch.setitem(finder.PACKAGE_SHA256, "amd64", digest(package))
+    assert finder.find_server(print, faces_network=True) == tmp_path / "cache/bin/nats-server"
+
+
+def test_once_debian_has_dropped_the_pinned_package_its_signed_successor_is_taken(debian, monkeypatch):
+    """This one asks the real mirror."""
+    monkeypatch.setattr(finder, "PACKAGE_SHA256", {})
+    assert finder.server_version(finder.find_server(print, faces_network=True)) >= (2, 14)
+
+
+@pytest.mark.parametrize(("version", "is_warned"), [("2.9.10", True), ("2.10.27", False)])
+def test_offline_an_old_server_serves_loopback_but_no_network(offline, tmp_path, version, is_warned):
+    old, said = write_server(tmp_path / "installed", f"nats-server: v{version}"), []
+    assert finder.find_server(said.append) == old
+    assert any("a power cut can lose" in line for line in said) == is_warned
+    with pytest.raises(FedcoreError, match=r"(?s)2.14 or later.*no security fixes.*linux-amd64.tar.gz \(SHA-256 "):
+        finder.find_server(print, faces_network=True)
+
+
+def test_the_newest_server_on_the_machine_is_taken(offline, tmp_path):
+    write_server(tmp_path / "installed", "nats-server: v2.10.27")
+    newest = write_server(tmp_path / "cache/bin/nats-server", "nats-server: v2.14.0")
+    assert finder.find_server(pytest.fail) == newest
+
+
+def test_an_old_server_that_is_asked_for_never_faces_a_network(second_server, tmp_path, monkeypatch):
+    monkeypatch.setenv("FEDCORE_NATS_SERVER", str(second_server))
+    assert finder.find_server((said := []).append) == second_server
+    assert "a power cut can lose" in said[0]
+    with pytest.raises(InputError, match=r"must not face a network.*unset it"):
+        finder.find_server(print, faces_network=True)
+    with pytest.raises(InputError, match="must not face a network"):
+        Broker(tmp_path, second_server, [], None, "localhost")
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(("prints", "message"), [("nats-server: v2.8.4", "too old"), ("hello", "is not nats-server")])
 def test_a_wrong_setting_is_not_passed_over(tmp_path, monkeypatch, prints, message):
-    program = Path(tmp_path, "server")
-    program.write_text(f"#!/bin/sh\necho '{prints}'\n")
-    program.chmod(0o755)
-    monkeypatch.setenv("FEDCORE_NATS_SERVER", str(program))
+    monkeypatch.setenv("FEDCORE_NATS_SERVER", str(write_server(tmp_path / "server", prints)))
     with pytest.raises(InputError, match=message):
         finder.find_server(print)
