@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+CHECKED = b"fedcore checked file, format 1\n"  # then the SHA-256 of the rest
+
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("FEDCORE_CACHE"):
@@ -44,6 +46,27 @@ def write_private(path: Path, content: bytes | str) -> None:
     with replacing(path) as draft:
         draft.touch(mode=0o600)
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def write_checked(path: Path, *parts: bytes | bytearray | memoryview, durable: bool = True) -> None:
+    """Writes a file that only its owner can read, with a digest by which `read_checked` notices any damage."""
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    with replacing(path, durable) as draft:
+        draft.touch(mode=0o600)
+        with draft.open("wb") as stream:
+            stream.writelines([CHECKED, digest.digest(), *parts])
+
+
+def read_checked(path: Path) -> bytes | None:
+    """What `write_checked` wrote, or None if the file is absent or damaged."""
+    try:
+        with path.open("rb") as stream:
+            header, content = stream.read(len(CHECKED) + 32), stream.read()
+    except FileNotFoundError:
+        return None
+    return content if header == CHECKED + hashlib.sha256(content).digest() else None
 
 
 def make_folder(path: Path, mode: int = 0o777) -> None:

@@ -1,4 +1,4 @@
-"""Values as bytes: msgpack with a protocol version, and arrays as raw little-endian buffers.
+"""Values as bytes: msgpack with the version of its format, and arrays as raw little-endian buffers.
 
 A large array stays out of the body, which names it by digest. So it is hashed and sent without being copied into a
 message first, and a receiver that already has it need not fetch it.
@@ -17,7 +17,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from fedcore.errors import FedcoreError
 from fedcore.values import as_sent
 
-PROTOCOL = 1
+FORMAT = 1
 ARRAY = 1  # msgpack extension code
 LARGE = 256 * 1024
 LISTS, MAPS = {*range(0x90, 0xA0), 0xDC, 0xDD}, {*range(0x80, 0x90), 0xDE, 0xDF}  # their first bytes in msgpack
@@ -75,7 +75,7 @@ def encode(value: object, large: float = LARGE) -> Encoded:
         buffers[digest] = content
         return msgpack.ExtType(ARRAY, msgpack.packb([dtype.str, item.shape, digest]))
 
-    return Encoded(msgpack.packb([PROTOCOL, value], default=plain), buffers)
+    return Encoded(msgpack.packb([FORMAT, value], default=plain), buffers)
 
 
 def decode(kind: type[T], encoded: Encoded, most_items: int | None = None) -> T:
@@ -100,11 +100,11 @@ def decode(kind: type[T], encoded: Encoded, most_items: int | None = None) -> T:
     try:
         if most_items:
             _check_count(encoded.body, most_items)
-        protocol, content = msgpack.unpackb(encoded.body, ext_hook=array)
+        version, content = msgpack.unpackb(encoded.body, ext_hook=array)
     except (ValueError, TypeError, LookupError, OverflowError, msgpack.UnpackException) as error:
         raise MalformedError(f"The message is malformed: {error!r:.200}.") from None
-    if protocol != PROTOCOL:
-        raise ProtocolError(f"The message is of protocol {protocol!r:.20}, not {PROTOCOL}. Use one version of fedcore.")
+    if version != FORMAT:
+        raise ProtocolError(f"The message is of format {version!r:.20}, not {FORMAT}. Use one version of fedcore.")
     try:
         return _adapter(kind).validate_python(content)  # type: ignore[arg-type]
     except ValidationError as error:

@@ -118,6 +118,10 @@ class Connection:
     async def until_up(self) -> None:
         await self._up.wait()
 
+    async def until_lost(self) -> None:
+        """Returns when the present connection breaks, even if another has been made by then."""
+        await asyncio.shield(self._lost)
+
     async def request(self, subject: str, content: bytes, headers: dict[str, str] | None, is_bulky: bool) -> Msg:
         pace, began = self.bulky if is_bulky else self.small, time.monotonic()
         timeout = pace.timeout
@@ -149,9 +153,10 @@ class Connection:
                 await self.client.publish(subject, content, reply=reply, headers=notes)
 
     async def listen(self, subject: str, listener: Listener) -> None:
-        self._listeners[subject] = listener
+        """It outlasts the connection. To give the same listener again changes nothing."""
+        is_known, self._listeners[subject] = subject in self._listeners, listener
         with suppress(NatsError):
-            if self._up.is_set():
+            if self._up.is_set() and not is_known:
                 await self.client.subscribe(subject, cb=listener)
 
     async def _connect(self, url: str) -> None:

@@ -10,18 +10,9 @@ from fedcore.bus.blobs import Blobs
 from fedcore.bus.codec import MalformedError, pack, unpack
 from fedcore.bus.journal import Journal
 from fedcore.bus.link import Link, Stored
-from fedcore.bus.messages import (
-    EXPERIMENT,
-    HOLDING,
-    MOST_ITEMS,
-    PROPOSED,
-    VERSION,
-    Assignment,
-    Notice,
-    Proposal,
-    Released,
-    SiteStatus,
-)
+from fedcore.bus.messages import MOST_ITEMS, Assignment, Notice, Proposal, Released, SiteStatus
+from fedcore.bus.protocol import GREETING, VERSION_HEADER, incompatibility, own_version
+from fedcore.errors import FedcoreError
 
 
 class Hub:
@@ -31,13 +22,15 @@ class Hub:
     async def listen_to_sites(self, hear: Callable[[SiteStatus], Awaitable[None]]) -> None:
         async def check(message: Msg) -> None:
             site = subjects.site_of(message.subject.rpartition(".")[2])  # the broker vouches for the subject alone
+            version = (message.headers or {}).get(VERSION_HEADER, "")[:60] or None
             try:
-                notes = message.headers or {}
-                about = {"version": notes.get(VERSION, "")[:60] or None, "holding": notes.get(HOLDING, "").split()}
-                status = unpack(SiteStatus, message.data, MOST_ITEMS).model_copy(update={"site": site, **about})
+                trouble = incompatibility("site", version)
+                status = (
+                    SiteStatus(site=site, trouble=trouble) if trouble else unpack(SiteStatus, message.data, MOST_ITEMS)
+                )
             except MalformedError as error:
                 status = SiteStatus(site=site, trouble=f"The hub cannot read what it sends. {error!s:.500}")
-            await hear(status)
+            await hear(status.model_copy(update={"site": site, "version": version}))
 
         await self.link.connection.listen(subjects.EVERY_STATUS, check)
 
@@ -57,10 +50,13 @@ class Hub:
 
     async def assign(self, site: str, assignment: Assignment) -> None:
         """Does nothing if the task is still in the site's queue."""
-        content = pack(assignment.model_copy(update={"experiment": None, "is_proposed": False}))
-        notes = {EXPERIMENT: assignment.experiment, PROPOSED: assignment.is_proposed and "yes"}
         subject = subjects.task(site, assignment.run, assignment.step)
-        await self.link.put(subject, content, after=0, notes={name: note for name, note in notes.items() if note})
+        await self.link.put(subject, pack(assignment), after=0, notes={VERSION_HEADER: own_version()})
+
+    async def greet(self) -> None:
+        """Posts this hub's version for its sites. A hub whose store is full must still start, so that can fail."""
+        with suppress(FedcoreError):
+            await self.link.with_patience(False).put(subjects.notice(GREETING), own_version().encode())
 
     async def propose(self, proposal: Proposal) -> None:
         await self.link.put(subjects.proposal(proposal.run), pack(proposal), after=0)
@@ -90,6 +86,12 @@ class Hub:
                 return
             if await self.link.put(subjects.notice(run), pack(notice), stored.sequence if stored else 0):
                 return
+
+    async def retract_lost_notice(self, run: str) -> None:
+        """Takes back a notice that closes steps which the journal has lost, or the sites would drop their repeats."""
+        stored = await self.link.last(subjects.NOTICES, subjects.notice(run))
+        if stored and unpack(Notice, stored.content).closed_through > await self.journal(run).last_sequence():
+            await self.link.put(subjects.notice(run), pack(Notice()), stored.sequence)
 
     async def clear(self, run: str, step: str, sites: list[str]) -> None:
         """Removes a step's tasks, then its replies, then its broadcast, so that no task is left without its data."""

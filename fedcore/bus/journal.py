@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import structlog
 from pydantic import Field
@@ -12,7 +12,8 @@ from fedcore.bus import subjects
 from fedcore.bus.blobs import Parcel
 from fedcore.bus.codec import digest_of, pack, unpack
 from fedcore.bus.link import Link
-from fedcore.values import Value
+from fedcore.bus.messages import Setbacks
+from fedcore.values import IfSet, Value
 
 log = structlog.get_logger()
 
@@ -22,6 +23,7 @@ class Attendance(Value):
     missing: dict[str, str]  # why, by site
     rejected: dict[str, str]
     staleness: dict[str, int] = Field(default_factory=dict)  # in a flush: how many versions behind each counted one was
+    setbacks: Annotated[dict[str, Setbacks] | None, IfSet] = None  # by site
 
 
 class Entry(Value):
@@ -47,6 +49,11 @@ class Journal:
     async def read(self, key: str) -> Committed | None:
         stored = await self._link.last(subjects.JOURNAL, subjects.journal(self._run, key))
         return Committed(stored.sequence, unpack(Entry, stored.content)) if stored else None
+
+    async def last_sequence(self) -> int:
+        """Of the run's latest entry, or 0."""
+        stored = await self._link.last(subjects.JOURNAL, subjects.journal(self._run, ">"))
+        return stored.sequence if stored else 0
 
     async def entries(self) -> AsyncIterator[tuple[str, Committed]]:
         """With their keys, in the order in which they were committed."""

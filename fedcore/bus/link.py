@@ -22,6 +22,7 @@ BULKY = 64 * 1024
 SHORT_PATIENCE = 20.0  # seconds, for a command that someone is waiting on
 # JetStream's error codes
 WRONG_SEQUENCE, NO_MESSAGE, NO_STREAM, STREAM_EXISTS, STORE_FAILED = 10071, 10037, 10059, 10058, 10077
+NO_CONSUMER = 10014
 OUT_OF_SPACE = {10002, 10023, 10047}
 REFUSED = {10110}  # a purge that the stream denies, which the server reports as its own fault
 PASSING = {10005, NO_STREAM, 10164}  # too few peers; not made yet; a rival's write is under way
@@ -100,8 +101,9 @@ class Link:
                 break
         return found
 
-    async def api(self, call: str, body: Json, absent: int | None = None) -> Json:
-        return await self._call(f"$JS.API.{call}", json.dumps(body).encode(), writes=True, absent=absent) or {}
+    async def api(self, call: str, body: Json | None, absent: int | None = None) -> Json:
+        content = b"" if body is None else json.dumps(body).encode()
+        return await self._call(f"$JS.API.{call}", content, writes=True, absent=absent) or {}
 
     async def _get(self, stream: str, which: Json) -> Stored | None:
         """From the stream's leader."""

@@ -3,29 +3,18 @@
 import asyncio
 import uuid
 from collections.abc import AsyncIterator
-from functools import cache
 
 import structlog
 from nats.aio.msg import Msg
 
 from fedcore.bus import subjects
 from fedcore.bus.blobs import Blobs
-from fedcore.bus.codec import PROTOCOL, MalformedError, pack, unpack
+from fedcore.bus.codec import MalformedError, ProtocolError, pack, unpack
 from fedcore.bus.connection import Connection
+from fedcore.bus.exclusive_login import ExclusiveLogin
 from fedcore.bus.link import Link
-from fedcore.bus.messages import (
-    EXPERIMENT,
-    HOLDING,
-    MOST_ITEMS,
-    PROPOSED,
-    REVISION,
-    VERSION,
-    Assignment,
-    Notice,
-    Proposal,
-    Reply,
-    SiteStatus,
-)
+from fedcore.bus.messages import MOST_ITEMS, Assignment, Notice, Proposal, Reply, SiteStatus
+from fedcore.bus.protocol import GREETING, VERSION_HEADER, incompatibility, own_version
 
 POLL, PAUSE, POSTPONED = 2.0, 0.2, 2.0
 
@@ -37,9 +26,9 @@ class Delivery:
 
     def __init__(self, connection: Connection, message: Msg) -> None:
         self._connection, self._receipt = connection, message.reply
-        notes = message.headers or {}
-        about = {"experiment": notes.get(EXPERIMENT, "")[:100], "is_proposed": PROPOSED in notes}
-        self.assignment = unpack(Assignment, message.data, MOST_ITEMS).model_copy(update=about)
+        if reason := incompatibility("hub", (message.headers or {}).get(VERSION_HEADER)):
+            raise ProtocolError(reason)
+        self.assignment = unpack(Assignment, message.data, MOST_ITEMS)
 
     async def postpone(self) -> None:
         """It comes again after a while, and other tasks come meanwhile."""
@@ -55,6 +44,7 @@ class Delivery:
 class Mailbox:
     def __init__(self, link: Link, site: str) -> None:
         self._link, self.site = link, site
+        self.login = ExclusiveLogin(link.connection, site)
         self._unreadable: str | None = None
 
     async def deliveries(self, slack: float = 1) -> AsyncIterator[Delivery]:
@@ -81,9 +71,11 @@ class Mailbox:
             try:
                 delivery, self._unreadable = Delivery(connection, message), None
             except MalformedError as error:
+                await connection.send(message.reply, b"+ACK")
+                if isinstance(error, ProtocolError) and not incompatibility("hub", await self.hub_version()):
+                    continue  # the task is from before the hub's upgrade
                 log.error("cannot read a task", reason=str(error))
                 self._unreadable = f"It cannot read its task. {error!s:.500}"
-                await connection.send(message.reply, b"+ACK")
             else:
                 yield delivery
 
@@ -115,15 +107,13 @@ class Mailbox:
         slot = subjects.reply(self.site, assignment.run, assignment.step)
         return await self._link.put(slot, pack(reply), after=0) is not None
 
+    async def hub_version(self) -> str | None:
+        """None if no coordinator has said: none has started yet, or they are too old to."""
+        content = await self._link.peek(subjects.NOTICES, subjects.notice(GREETING))
+        return content.decode(errors="replace") if content else None
+
     async def announce(self, status: SiteStatus) -> None:
         trouble = f"It cannot upload its reply. {self._link.trouble}" if self._link.trouble else self._unreadable
-        notes = {VERSION: own_version()} | ({HOLDING: " ".join(status.holding[:100])} if status.holding else {})
-        status = status.model_copy(update={"trouble": trouble, "holding": None})
-        await self._link.connection.send(subjects.site_status(self.site), pack(status), notes=notes)
-
-
-@cache
-def own_version() -> str:
-    from importlib.metadata import version
-
-    return f"{version('fedcore-xai')}, protocol {PROTOCOL}.{REVISION}"
+        own = {"trouble": trouble or status.trouble, "refused_another_at": self.login.refused_another_at}
+        content, header = pack(status.model_copy(update=own)), {VERSION_HEADER: own_version()}
+        await self._link.connection.send(subjects.site_status(self.site), content, notes=header)

@@ -1,23 +1,19 @@
 """The small messages. Whatever is large is a parcel inside one."""
 
+import re
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from fedcore.bus.blobs import Parcel, Scope
-from fedcore.bus.codec import PROTOCOL, digest_of
+from fedcore.bus.codec import digest_of, pack
 from fedcore.bus.signing import Signature
 from fedcore.values import IfSet, Value
 
 ENDED = 2**62
 MOST_ITEMS = 2**18  # in the lists and maps of one message from another party
 MOST_RELEASED = 100  # pictures in one message
-# Of the protocol, after its point. Hub and sites each speak the one before too. 1 brought proposals, the checks at the
-# census, classes in any spelling, plug-ins' analyses, and results for the sites.
-REVISION = 1
-# Headers, which a program of any version can ignore: a task's, and a heartbeat's.
-EXPERIMENT, PROPOSED = "Fedcore-Experiment", "Fedcore-Proposed"
-VERSION, HOLDING = "Fedcore-Version", "Fedcore-Holding"
+RETRY = re.compile(r"\.again-\d+$")  # ends the key of a secure sum that was started afresh
 Sentence = Annotated[str, Field(max_length=1000)]
 State = Literal["Pending", "Running", "Suspended", "Succeeded", "Failed", "Cancelled"]
 Wish = Literal["run", "suspend", "cancel"]
@@ -41,8 +37,19 @@ class Assignment(Value):
     most_bytes: int  # of the reply
     counted: list[str] = Field(default_factory=list)  # earlier steps whose staged state the site is to recall or keep
     masking: Annotated[Masking | None, IfSet] = None
-    experiment: Annotated[str | None, IfSet] = None  # its name, for the site's audit log
-    is_proposed: Annotated[bool, IfSet] = False  # has the hub posted a Proposal?
+    experiment: Annotated[str, Field(max_length=100)] | None = None  # its name, for the site's audit log
+    is_proposed: bool = False  # has the hub posted a Proposal?
+    data_seal: Sentence | None = None  # of the data that the site had when it was counted
+
+    @property
+    def first_try(self) -> str:
+        """The step's key, the same for every try of a secure sum."""
+        return RETRY.sub("", self.step)
+
+    @property
+    def digest(self) -> str:
+        """Of all on which the reply depends. A hub that has lost some of its store can reuse a step's key."""
+        return digest_of(pack([self.step, self.task, self.parameters.body, self.masking, self.counted[:1]]))
 
 
 class Proposal(Value):
@@ -76,10 +83,20 @@ class Failure(Value):
     message: str
     bad_input: bool = False
     may_pass: bool = False  # is it worth asking again?
+    store_is_damaged: Annotated[bool, IfSet] = False  # of a run: the hub has lost something that it needs
+
+
+class Setbacks(Value):
+    """What kept a site's reply from being that of an undisturbed run."""
+
+    lost: list[Sentence] = Field(default_factory=list, max_length=10)  # kinds of staged state that it did without
+    repeats: int = Field(0, ge=0, le=10**6)  # earlier noisy replies to the same step, each of which spent privacy
 
 
 class Reply(Value):
     outcome: Parcel | Failure
+    answers: Sentence | None = None  # the digest of its assignment
+    setbacks: Setbacks | None = None
 
 
 class Notice(Value):
@@ -101,13 +118,10 @@ class SiteStatus(Value):
     progress: float = Field(0.0, ge=0, le=1)  # through that step's task; 1 once the reply is stored
     trouble: Sentence | None = None
     slack: float = Field(1.0, ge=1, le=1000)  # its heartbeats are so many times rarer than usual
-    # These two travel as headers.
-    version: Annotated[str | None, IfSet] = None
-    holding: Annotated[list[str] | None, IfSet] = None  # the runs that wait for its owner's approval
-
-    @property
-    def release(self) -> str:
-        return self.version or f"protocol {PROTOCOL}.0"
+    holding: list[str] = Field(default_factory=list)  # the runs that wait for its owner's approval
+    # When it last refused a second process under its login, in seconds since the epoch.
+    refused_another_at: Annotated[float | None, Field(ge=0, le=1e11), IfSet] = None
+    version: Annotated[str | None, IfSet] = None  # from the message's header
 
 
 class Request(Value):

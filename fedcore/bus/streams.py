@@ -1,12 +1,13 @@
 """The broker's streams and the sites' queues. The hub makes them all, as a site's account may make neither."""
 
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from pydantic import Field
 
 from fedcore.bus import subjects
-from fedcore.bus.link import STREAM_EXISTS, Link
+from fedcore.bus.link import NO_CONSUMER, STREAM_EXISTS, Link
 from fedcore.values import Value
 
 ACK_WAIT = 6.0  # seconds of silence after which a task is given out again
@@ -57,10 +58,15 @@ class Streams:
             "ack_policy": "explicit",
             "ack_wait": int(ACK_WAIT * 1e9),
         }
-        await link.api(
-            f"CONSUMER.DURABLE.CREATE.{subjects.TASKS}.{subjects.token(site)}",
-            {"stream_name": subjects.TASKS, "config": queue},
+        consumer = f"{subjects.TASKS}.{subjects.token(site)}"
+        create = partial(
+            link.api, f"CONSUMER.DURABLE.CREATE.{consumer}", {"stream_name": subjects.TASKS, "config": queue}
         )
+        delivered = (await create())["delivered"]["stream_seq"]
+        if delivered and delivered > (await link.api(f"STREAM.INFO.{subjects.TASKS}", {}))["state"]["last_seq"]:
+            # The stream has lost its last tasks, and the queue would pass over as many new ones.
+            await link.api(f"CONSUMER.DELETE.{consumer}", None, absent=NO_CONSUMER)
+            await create()
 
     async def _add(self, link: Link, name: str, subject: str, **settings: Any) -> None:
         config = {"name": name, "subjects": [subject], "allow_direct": True, "num_replicas": self._storage.replicas}

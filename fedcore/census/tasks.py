@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import NonNegativeInt
 
+from fedcore.bus.messages import Sentence
 from fedcore.data.manifest import SPLITS, TOO_FEW, Split
 from fedcore.data.naming import spelt_as
 from fedcore.federation.site import Introduction, Site
@@ -19,7 +20,8 @@ class Holdings(Value):
     other_classes: list[str]  # that the run does not have
     has_texts: bool = False
     withholds: Annotated[bool, IfSet] = False  # are some examples skipped, as their groups are too small?
-    introduction: Annotated[Introduction | None, IfSet] = None  # None from a site of protocol 1.0
+    introduction: Annotated[Introduction | None, IfSet] = None  # None in a run that was not proposed
+    data_seal: Annotated[Sentence | None, IfSet] = None
     # Under secure aggregation, in place of `images`:
     totals: Annotated[dict[Split, NonNegativeInt] | None, IfSet] = None
     names: Annotated[list[str] | None, IfSet] = None
@@ -39,7 +41,7 @@ class Holdings(Value):
 
 @task
 class CountImages(Task[Holdings]):
-    """Class names, counts and the site's introduction leave."""
+    """Class names, counts, the site's introduction and its data's seal leave."""
 
     work: ClassVar[str] = "census"
     classes: list[str] | None = None  # once they are agreed
@@ -59,6 +61,7 @@ class CountImages(Task[Holdings]):
             has_texts=manifest.has_texts,
             withholds=any(skipped.reason == TOO_FEW for skipped in manifest.skipped),
             introduction=site.introduce(),
+            data_seal=site.data_seal,
         )
 
 

@@ -32,6 +32,10 @@ class Census(Value):
     def keeping_results(self) -> list[str]:
         return [site for site, held in self.sites.items() if held.introduction and held.introduction.keeps_results]
 
+    @property
+    def data_seals(self) -> dict[str, str]:
+        return {site: held.data_seal for site, held in self.sites.items() if held.data_seal}
+
     def doubts(self) -> list[str]:
         """About classes with nearly one name, which no site has both of."""
         holders: dict[str, list[str]] = {}
@@ -75,6 +79,7 @@ async def take_census(fed: Federation, spec: Spec) -> Census:
     fed.announce("Counting images")
     sites = await fed.collect("census", _counting(fed))
     census = census_of(sites, (await fed.attendance("census")).rejected, spec)
+    fed.hold_to(census.data_seals)
     check_quorums(census, spec)
     for doubt in census.doubts()[:1]:
         fed.tell(f"Warning: {doubt}")
@@ -84,8 +89,7 @@ async def take_census(fed: Federation, spec: Spec) -> Census:
 
 
 def census_of(counted: dict[str, Holdings], refused: dict[str, str], spec: Spec) -> Census:
-    rigid = {name for own in counted.values() if not own.introduction for name in own.classes}
-    classes = agree_on_classes((own.classes for own in counted.values()), spec, rigid)
+    classes = agree_on_classes((own.classes for own in counted.values()), spec)
     sites = {site: holdings.spelt_as(classes) for site, holdings in counted.items()}
     return Census(classes=classes, sites=sites, refused=refused, held_out=check_held_out(counted, spec))
 
@@ -94,17 +98,14 @@ def check_quorums(census: Census, spec: Spec) -> None:
     """For each kind of work, before any is done."""
     for work in asks_of(spec):
         asked = census.sites_with("train") if work == "train" else list(census.sites)
-        declined = {site: why for site in asked if (why := _declined(census.sites[site], work, spec))}
+        declined = {site: why for site in asked if (why := _declined(census.sites[site], work))}
         if len(asked) - len(declined) < (needed := min(spec.participation.quorum or len(asked), len(asked))):
             enough = f'The run needs {needed} of {len(asked)} sites for its "{work}" work, and cannot have them.'
             raise InputError("\n".join([enough, *by_reason(declined), "Put that right, and start a new run."]))
 
 
-def _declined(holdings: Holdings, work: str, spec: Spec) -> str | None:
-    if holdings.introduction:
-        return holdings.introduction.declines.get(work)
-    beyond_it = {"other": "spec.analyses", "train": spec.train and spec.train.compression and "train.compression"}
-    return f"Its fedcore is too old for {field}. Upgrade it." if (field := beyond_it.get(work)) else None
+def _declined(holdings: Holdings, work: str) -> str | None:
+    return holdings.introduction.declines.get(work) if holdings.introduction else None
 
 
 async def welcome(fed: Federation, census: Census, with_refused: bool = True) -> Census:
@@ -114,12 +115,14 @@ async def welcome(fed: Federation, census: Census, with_refused: bool = True) ->
         return census
     joined = await newcomers.collect("welcome", _counting(fed, census.classes), wait_for="those present")
     refused = census.refused | (await fed.attendance("welcome")).rejected
-    return Census(
+    census = Census(
         classes=census.classes,
         sites=dict(sorted((census.sites | joined).items())),
         refused={site: why for site, why in refused.items() if site not in joined},
         held_out=census.held_out,
     )
+    fed.hold_to(census.data_seals)
+    return census
 
 
 def _counting(fed: Federation, classes: list[str] | None = None) -> CountImages:
@@ -139,10 +142,10 @@ def check_held_out(sites: Collection[str], spec: Spec) -> list[str]:
     return held_out
 
 
-def agree_on_classes(held: Iterable[Collection[str]], spec: Spec, rigid: Collection[str] = ()) -> list[str]:
-    """Each in the spelling of spec.classes, or else of most sites. An older site knows only its own, `rigid`, names."""
+def agree_on_classes(held: Iterable[Collection[str]], spec: Spec) -> list[str]:
+    """Each in the spelling of spec.classes, or else of most sites."""
     used = Counter(name for names in held for name in names)
-    found = {*spellings(used, [*(spec.classes or ()), *sorted(rigid)]).values(), *rigid}
+    found = set(spellings(used, spec.classes or ()).values())
     for name in spec.classes or []:
         if not spelt_as([name], found):
             raise InputError(f'No site has images of "{name}", which spec.classes names. {suggestion(name, found)}')

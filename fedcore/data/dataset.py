@@ -15,21 +15,46 @@ from fedcore.data.manifest import Example, Manifest, Split
 from fedcore.data.naming import spelt_as
 from fedcore.data.tokenising import Tokenising
 from fedcore.errors import DataError, InputError
-from fedcore.files import replacing, write_whole
+from fedcore.files import file_digest, replacing, write_whole
+from fedcore.values import Json
 
-MANIFEST = "manifest.json"
+MANIFEST, DIGEST = "manifest.json", "sha256"
+
+
+class DamagedManifestError(DataError):
+    pass
 
 
 def freeze(manifest: Manifest, folder: Path) -> None:
-    write_whole(folder / MANIFEST, json.dumps(manifest.model_dump()))  # json, as file names need not be Unicode
+    """Starts `folder` afresh: what was derived from another list of files must not outlast it."""
+    for derived in folder.glob("*.npy"):
+        derived.unlink()
+    fields = manifest.model_dump()
+    write_whole(folder / MANIFEST, json.dumps(fields | {DIGEST: _digest_of(fields)}))  # names need not be Unicode
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """Version 0.1 stored it without a digest."""
+    try:
+        fields = json.loads((folder / MANIFEST).read_bytes())
+        if (digest := fields.pop(DIGEST, None)) is None or digest == _digest_of(fields):
+            return Manifest.model_validate(fields)
+    except (ValueError, TypeError, AttributeError):
+        pass
+    raise DamagedManifestError(f"{folder / MANIFEST} is damaged.")
+
+
+def _digest_of(fields: Json) -> str:
+    return hashlib.sha256(json.dumps(fields).encode()).hexdigest()
 
 
 class Dataset:
     """A site's data as one run sees it. `folder` holds the frozen manifest and what is derived from the images."""
 
     def __init__(self, folder: Path) -> None:
-        self.manifest = Manifest.model_validate(json.loads((folder / MANIFEST).read_text()))
+        self.manifest = read_manifest(folder)
         self._folder, self.labels = folder, {example.label for example in self.manifest.examples}
+        self._verified: dict[Path, tuple[int, ...]] = {}  # each array's file as it stood when its digest was checked
 
     def examples(self, *splits: Split, classes: Sequence[str] | None = None) -> list[Example]:
         """With `classes`, only theirs, and labelled in their spelling."""
@@ -56,14 +81,21 @@ class Dataset:
         if not count:
             return np.empty(0)
         path = self._folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.npy"
-        if not path.exists():
-            with replacing(path) as draft, draft.open("wb") as sink:  # a full disk would kill a writer that maps it
-                for row in rows:
-                    if not sink.tell():
-                        header = {"descr": row.dtype.str, "fortran_order": False, "shape": (count, *row.shape)}
-                        np.lib.format.write_array_header_1_0(sink, header)
-                    sink.write(row.tobytes())
+        if not self._is_sound(path):
+            _write_rows(path, count, rows)
+            self._verified[path] = _stamp_of(path)
         return np.load(path, mmap_mode="r")
+
+    def _is_sound(self, path: Path) -> bool:
+        """A file is read through once in each process, and again if anything has written to it since."""
+        try:
+            if (stamp := _stamp_of(path)) != self._verified.get(path):
+                if file_digest(path).encode() != path.with_suffix(f".{DIGEST}").read_bytes():
+                    return False
+                self._verified[path] = stamp
+        except FileNotFoundError:
+            return False
+        return True
 
     def image(self, example: Example) -> np.ndarray:
         """(height, width, 3) bytes, as they were when the run began."""
@@ -77,6 +109,21 @@ class Dataset:
             return texts_by_digest(Path(root), Path(root).stat().st_mtime_ns, columns, encoding)[example.digest]
         except (OSError, KeyError):
             raise _changed(Path(root)) from None
+
+
+def _write_rows(path: Path, count: int, rows: Iterable[np.ndarray]) -> None:
+    """As an .npy file with its digest beside it. They are not mapped, as a full disk would then kill the process."""
+    with replacing(path, durable=False) as draft, draft.open("wb") as sink:
+        for row in rows:
+            if not sink.tell():
+                header = {"descr": row.dtype.str, "fortran_order": False, "shape": (count, *row.shape)}
+                np.lib.format.write_array_header_1_0(sink, header)
+            sink.write(row.tobytes())
+    write_whole(path.with_suffix(f".{DIGEST}"), file_digest(path), durable=False)
+
+
+def _stamp_of(path: Path) -> tuple[int, ...]:
+    return (status := path.stat()).st_ino, status.st_size, status.st_ctime_ns
 
 
 def _unchanged(root: Path, example: Example) -> np.ndarray:

@@ -16,11 +16,13 @@ from fedcore.bus.messages import ENDED, Assignment, Failure, Reply, SiteStatus
 from fedcore.bus.streams import ACK_WAIT
 from fedcore.errors import FedcoreError
 from fedcore.federation.host import Host
+from fedcore.federation.outbox import Answer
 from fedcore.waiting import alongside, first_of
 
 HEARTBEAT, NOTICES_EVERY, TIDY_EVERY = 0.5, 0.5, 30.0
 CROWD = 50  # sites in one process, beyond which they speak more rarely, or they would do little else
 FETCHES = 20  # of a task's data, which a lagging node of a cluster may not have yet
+NOTICE_LAG = 4.0  # seconds by which such a node's notices may be behind
 
 log = structlog.get_logger()
 
@@ -44,9 +46,11 @@ class Answerer:
         self._mailbox, self._host, self._bench = mailbox, host, bench
         self._holding: Delivery | None = None
         self._place, self._progress = ("", ""), 0.0  # a run and a step, and how far through it
+        self._trouble: str | None = None
 
     async def serve(self) -> None:
-        async with alongside(self._beat(), self._tidy()):
+        await self._mailbox.login.claim()
+        async with alongside(self._beat(), self._tidy(), self._mailbox.login.keep(self._bench.slack)):
             async for delivery in self._mailbox.deliveries(self._bench.slack):
                 if await self._must_wait(delivery.assignment):
                     await self._announce()
@@ -68,7 +72,7 @@ class Answerer:
 
     async def _must_wait(self, assignment: Assignment) -> bool:
         """For the site's owner, or for a node of the broker that does not have the proposal yet."""
-        admission, run = self._host.admission, assignment.run
+        admission, run, self._trouble = self._host.admission, assignment.run, None
         try:
             if assignment.is_proposed and not admission.proposal(run):
                 if (proposal := await self._mailbox.proposal(run)) is None:
@@ -77,6 +81,7 @@ class Answerer:
             return admission.holds(run)
         except (OSError, FedcoreError) as error:
             log.error("cannot tell whether a run is approved, and so holds it", run=run, reason=str(error))
+            self._trouble = "It cannot read or write its record of approvals. Its own log says why."
             return True
 
     async def _beat(self) -> None:
@@ -92,7 +97,7 @@ class Answerer:
     async def _announce(self) -> None:
         run, step = self._place
         site, datasets, is_busy = self._mailbox.site, self._host.datasets, self._holding is not None
-        doing = {"is_busy": is_busy, "run": run, "step": step, "progress": self._progress}
+        doing = {"is_busy": is_busy, "run": run, "step": step, "progress": self._progress, "trouble": self._trouble}
         status = SiteStatus(site=site, datasets=datasets, slack=self._bench.slack, holding=self._held(), **doing)
         await self._mailbox.announce(status)
 
@@ -119,11 +124,15 @@ class Answerer:
                 return
 
     async def _is_closed(self, assignment: Assignment) -> bool:
-        return self._host.is_past(assignment) or (await self._mailbox.notice(assignment.run)).closes(assignment)
+        return (await self._mailbox.notice(assignment.run)).closes(assignment)
 
     async def _answer(self, assignment: Assignment) -> bool:
         """False if the reply is no longer wanted."""
         outcome: Parcel | Failure
+        setbacks = None
+        if self._host.is_past(assignment) and not await self._is_closed(assignment):
+            await asyncio.sleep(NOTICE_LAG)  # in which a notice that closes it ends this
+            log.warning("repeats a step, as the hub has gone back in time")
         async with self._bench.turn:
             if await self._is_closed(assignment):
                 return False
@@ -131,7 +140,7 @@ class Answerer:
             try:
                 self._host.gate.check_envelope(assignment)
                 with self._host.attempt(assignment):
-                    reply = await self._compute(assignment, await self._fetch(assignment))
+                    reply, setbacks = await self._compute(assignment, await self._fetch(assignment))
                 if await self._is_closed(assignment):
                     return False
                 outcome = await self._mailbox.uploads(assignment.run).put(assignment.step, reply)
@@ -140,7 +149,8 @@ class Answerer:
             except Exception as error:
                 log.error("the task failed", reason=str(error), exc_info=not isinstance(error, FedcoreError))
                 outcome = self._host.gate.failure(assignment, error)
-        is_first = await self._mailbox.reply(assignment, Reply(outcome=outcome))
+        stored = Reply(outcome=outcome, answers=assignment.digest, setbacks=setbacks)
+        is_first = await self._mailbox.reply(assignment, stored)
         event = "replied" if is_first else "the step already has this site's reply, and the first one stands"
         log.info(event, task=assignment.task, seconds=round(seconds := time.monotonic() - began, 3))
         metrics.TASK_SECONDS.labels("failed" if isinstance(outcome, Failure) else "done").observe(seconds)
@@ -156,7 +166,7 @@ class Answerer:
                 await asyncio.sleep(0.1)
         return await broadcast.get(assignment.parameters, self._bench.buffers)
 
-    async def _compute(self, assignment: Assignment, parameters: Encoded) -> Encoded:
+    async def _compute(self, assignment: Assignment, parameters: Encoded) -> Answer:
         unwanted = threading.Event()
 
         def progress(done: int, total: int) -> None:

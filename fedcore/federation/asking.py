@@ -86,6 +86,5 @@ async def keep_apart(replies: AsyncIterator[tuple[str, R]]) -> dict[str, R]:
 def _after(earlier: Attendance | None, now: Attendance) -> Attendance:
     if earlier is None:
         return now
-    return Attendance(
-        counted=now.counted, missing=earlier.missing | now.missing, rejected=earlier.rejected | now.rejected
-    )
+    absent = {"missing": earlier.missing | now.missing, "rejected": earlier.rejected | now.rejected}
+    return now.model_copy(update=absent)

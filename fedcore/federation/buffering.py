@@ -98,6 +98,7 @@ class Buffer:
             missing={site: f"{too_old} {heard.missing.get(site, '')}".strip() for site in sorted(stale)},
             rejected=heard.rejected,
             staleness={site: version - working[site].version for site in heard.counted},
+            setbacks=heard.setbacks,
         )
         ended = {*answered, *stale}
         left = (wave.model_copy(update={"sites": [s for s in wave.sites if s not in ended]}) for wave in waves)

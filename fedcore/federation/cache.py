@@ -2,14 +2,12 @@
 
 import hashlib
 import json
-import zipfile
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-from fedcore.files import replacing
+from fedcore.files import make_folder, replacing
 
 FORMAT = 1
 
@@ -25,12 +23,13 @@ class Cache:
         array = compute()
         if (stored := _read(path)) is not None:  # another machine's may differ a little, and others build on it
             return stored
-        with replacing(path) as draft, draft.open("wb") as sink:
+        make_folder(self._folder, 0o700)
+        with replacing(path, durable=False) as draft, draft.open("wb") as sink:
             np.savez_compressed(sink, array=array)
         return array
 
     def has(self, kind: str, key: object) -> bool:
-        return self._path(kind, key).exists()
+        return _read(self._path(kind, key)) is not None
 
     def _path(self, kind: str, key: object) -> Path:
         digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
@@ -41,5 +40,5 @@ def _read(path: Path) -> np.ndarray | None:
     try:
         with path.open("rb") as stream, np.load(stream, allow_pickle=False) as stored:
             return stored["array"]
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error):
-        return None  # absent or damaged
+    except Exception:  # It is absent, or damaged: zip has a checksum, but its readers raise errors of many kinds.
+        return None

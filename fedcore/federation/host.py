@@ -4,29 +4,29 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import structlog
 
-from fedcore.bus.codec import Encoded, decode, encode
-from fedcore.bus.mailbox import own_version
-from fedcore.bus.messages import Assignment
+from fedcore.bus.codec import Encoded, decode, digest_of, encode
+from fedcore.bus.messages import Assignment, Setbacks
+from fedcore.bus.protocol import own_version
 from fedcore.bus.subjects import token
-from fedcore.data.dataset import MANIFEST, Dataset, freeze
+from fedcore.data.dataset import MANIFEST, Dataset
 from fedcore.data.manifest import Manifest, Progress
-from fedcore.data.scanning import scan
-from fedcore.errors import FedcoreError, InputError
+from fedcore.errors import FedcoreError
 from fedcore.federation.admission import Admission
 from fedcore.federation.board import Board
 from fedcore.federation.cache import Cache
 from fedcore.federation.gate import Gate
-from fedcore.federation.outbox import Outbox
+from fedcore.federation.outbox import Answer, Outbox
 from fedcore.federation.policy import Policy, RefusalError
+from fedcore.federation.run_data import RunData
 from fedcore.federation.site import Introduction, Pool, PoolPrecision, Site, seeded
 from fedcore.federation.state import State
 from fedcore.federation.tasks import task_named
 from fedcore.federation.undertaking import experiment_in
-from fedcore.files import write_whole
+from fedcore.files import make_folder, write_whole
 from fedcore.spec.dataset import DatasetSpec
 from fedcore.spec.experiment import Spec
 from fedcore.spec.sections import Section
@@ -35,6 +35,9 @@ from fedcore.values import Value
 MOST_CRASHES = 3
 RUNS_IN_MEMORY = 4
 MOST_ITEMS = 2**20  # in a task's lists and maps
+HISTORY_BYTES = 2**31  # of staged values that only a hub restored from a backup would ask for
+NOISY_STEPS = "noisy-steps"
+OUTLAST_A_RUN = (MANIFEST, NOISY_STEPS)
 
 log = structlog.get_logger()
 
@@ -52,6 +55,7 @@ class SiteSettings(Value):
     policy: Policy = Policy()
     pool: PoolSettings | None = None
     keeps_results: bool = False  # of each run: its model, and the site's own pictures
+    seal_secret: str | None = None  # for the seals of its data. By default, its password.
 
     @property
     def records_folder(self) -> Path:
@@ -64,14 +68,24 @@ class SiteSettings(Value):
 Vet = Callable[[SiteSettings, Spec, Manifest], dict[str, str]]  # gives the kinds of work that the site declines
 
 
+class OpenRun(NamedTuple):
+    data: Dataset
+    seal: str
+    memory: dict[str, Any]
+
+
 class Host:
-    def __init__(self, settings: SiteSettings, vet: Vet = lambda *_: {}) -> None:
+    def __init__(
+        self, settings: SiteSettings, vet: Vet = lambda *_: {}, password: str = "", history_bytes: int = HISTORY_BYTES
+    ) -> None:
+        secret = password if settings.seal_secret is None else settings.seal_secret
+        self._data = RunData(settings.datasets, settings.policy, settings.state, secret)
         self.admission, self._vet = Admission(settings.policy, settings.records_folder), vet
         self.gate = Gate(settings.policy, settings.records_folder)
         self.datasets = sorted(filter(settings.policy.allows_dataset, settings.datasets))
-        self._settings = settings
+        self._settings, self._history_bytes = settings, history_bytes
         self._pool = Pool(Board(settings.cache), settings.pool.precision) if settings.pool else None
-        self._recent: dict[str, tuple[Dataset, dict[str, Any]]] = {}  # by run, the latest last
+        self._recent: dict[str, OpenRun] = {}  # by run, the latest last
 
     def is_past(self, assignment: Assignment) -> bool:
         """Has this site already answered a later task of the run?"""
@@ -88,61 +102,76 @@ class Host:
                     f"This task crashed its worker {crashes} times, and was given up. "
                     "That often means too little memory: lower train.batchSize or model.imageSize."
                 )
-            write_whole(marks / f"{assignment.order}-{crashes}", b"")
+            for private in (self._settings.state, self._settings.records_folder, marks.parent):
+                make_folder(private, 0o700)
+            write_whole(marks / f"{assignment.order}-{crashes}", b"", durable=False)
             yield
         finally:
             shutil.rmtree(marks, ignore_errors=True)
 
-    def answer(self, assignment: Assignment, parameters: Encoded, progress: Progress) -> Encoded:
+    def answer(self, assignment: Assignment, parameters: Encoded, progress: Progress) -> Answer:
         """Blocks while it computes. A task that comes again is answered from the outbox, not computed twice."""
-        task, masking = decode(task_named(assignment.task), parameters, MOST_ITEMS), assignment.masking
-        self._settings.policy.check(task, is_masked=masking is not None)
+        task = decode(task_named(assignment.task), parameters, MOST_ITEMS)
+        self._settings.policy.check(task, is_masked=assignment.masking is not None)
         self.admission.check(assignment, task)
-        site = self._site(assignment, progress)
-        asked = encode([assignment.step, assignment.task, parameters.digest, *([masking] if masking else [])]).digest
-        outbox = Outbox(self._settings.run_folder(assignment.run))
-        if (reply := outbox.find(assignment.order, asked)) is None:
-            outbox.replace(assignment.order, asked, reply := encode(self.gate.answer(assignment, task, site)))
+        site, outbox = self._site(assignment, progress), Outbox(self._settings.run_folder(assignment.run))
+        if (answer := outbox.find(assignment.order, assignment.digest)) is None:
+            reply, has_noise = encode(self.gate.answer(assignment, task, site)), task.noise_asked() is not None
+            setbacks = Setbacks(
+                lost=sorted(site.state.lost), repeats=self._count_repeat(assignment) if has_noise else 0
+            )
+            answer = Answer(reply, None if setbacks == Setbacks() else setbacks)
+            outbox.replace(assignment.order, assignment.digest, answer, durable=has_noise)
             log.info("computed", site=self._settings.name, run=assignment.run, step=assignment.step)
-        return self.gate.release(assignment, task, site, reply)
+        return answer._replace(reply=self.gate.release(assignment, task, site, answer.reply))
 
     def untidy_runs(self) -> list[str]:
-        runs = (path.parent for path in self._settings.state.glob("*/*") if path.name != MANIFEST)
+        runs = (path.parent for path in self._settings.state.glob("*/*") if path.name not in OUTLAST_A_RUN)
         return sorted({run.name for run in runs if "." not in run.name})  # a folder with a dot is no run's
 
     def tidy(self, run: str) -> None:
-        """After a run's end, only its list of files is worth keeping."""
         self._recent.pop(run, None)
         for path in self._settings.run_folder(run).iterdir():
+            if path.name in OUTLAST_A_RUN:
+                continue
             if path.is_dir():
                 shutil.rmtree(path, ignore_errors=True)
-            elif path.name != MANIFEST:
+            else:
                 path.unlink()
 
+    def _count_repeat(self, assignment: Assignment) -> int:
+        """How many noisy replies to this step came before this one. The run's ε must count them all."""
+        marks, step = self._settings.run_folder(assignment.run) / NOISY_STEPS, digest_of(assignment.first_try.encode())
+        earlier = len(list(marks.glob(f"{step}-*")))
+        write_whole(marks / f"{step}-{earlier}", b"")
+        return earlier
+
     def _site(self, assignment: Assignment, progress: Progress) -> Site:
-        run, name = assignment.run, self._settings.name
-        known = self._recent.pop(run, None)
-        data, memory = self._recent[run] = known or (self._frozen_data(assignment, progress), {})
-        self._check_dataset(assignment.dataset, data.manifest.dataset)
+        settings, run = self._settings, assignment.run
+        name, folder, known = settings.name, settings.run_folder(run), self._recent.pop(run, None)
+        if not (known and assignment.data_seal in (None, known.seal) and (folder / MANIFEST).exists()):
+            known = OpenRun(*self._data.open(assignment, folder, progress), memory={})
+        self._recent[run] = known
+        self._check_dataset(assignment.dataset, known.data.manifest.dataset)
         for oldest in list(self._recent)[:-RUNS_IN_MEMORY]:
             del self._recent[oldest]
-        random = seeded(assignment.seed, name, assignment.step)
-        settings, folder = self._settings, self._settings.run_folder(run)
         return Site(
             name,
-            data,
+            known.data,
             Cache(settings.cache),
-            random,
+            seeded(assignment.seed, name, assignment.first_try),
             progress,
-            memory,
-            State(folder / "staged", assignment.step, assignment.counted),
+            known.memory,
+            State(folder / "staged", assignment.step, assignment.counted, self._history_bytes),
             self._pool,
             gallery=settings.cache / "galleries" / token(name) / f"{token(run)}.html",
-            least_group=settings.policy.least_group,
+            least_patients=settings.policy.least_group,
             run=run,
+            data_seal=known.seal,
+            consents=self.admission.consents(run),
             secrets=folder / "secrets",
             records=settings.records_folder,
-            introduce=lambda: self._introduction(run, data.manifest),
+            introduce=lambda: self._introduction(run, known.data.manifest),
         )
 
     def _introduction(self, run: str, manifest: Manifest) -> Introduction | None:
@@ -163,20 +192,3 @@ class Host:
         is_free = policy.datasets is None and policy.epsilon is None
         if not (is_free if frozen is None else frozen == asked and asked in self._settings.datasets):
             raise RefusalError(f'It does not offer the files that this run began with as "{asked}". Start a new run.')
-
-    def _frozen_data(self, assignment: Assignment, progress: Progress) -> Dataset:
-        folder, least = self._settings.run_folder(assignment.run), self._settings.policy.least_group
-        if not (folder / MANIFEST).exists():
-            if assignment.dataset not in self._settings.datasets:
-                raise InputError(f'It has no dataset called "{assignment.dataset}". Check spec.dataset.')
-            found = scan(self._settings.datasets[assignment.dataset], assignment.classes, progress)
-            for warning in found.warnings:
-                log.warning("data", site=self._settings.name, dataset=assignment.dataset, warning=warning)
-            for file, reason in found.skipped:
-                log.warning("skipped", site=self._settings.name, dataset=assignment.dataset, file=file, reason=reason)
-            if not (manifest := found.without_groups_below(least)).examples:
-                raise RefusalError(
-                    f"Its policy allows no figure on fewer than {least} examples, and no class has them."
-                )
-            freeze(manifest.model_copy(update={"dataset": assignment.dataset}), folder)
-        return Dataset(folder)

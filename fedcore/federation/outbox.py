@@ -1,11 +1,19 @@
 """A site's latest reply in a run, on its disk, so that a task that comes again is not computed twice."""
 
+import io
 from pathlib import Path
+from typing import NamedTuple
 
-from fedcore.bus.codec import Buffer, Encoded, MalformedError, digest_of, pack, unpack
-from fedcore.files import replacing
+from fedcore.bus.codec import Buffer, Encoded, pack, unpack
+from fedcore.bus.messages import Setbacks
+from fedcore.files import read_checked, write_checked
 
-HEAD = 4  # bytes that give the length of a file's index: its body, and the size of each buffer that follows
+HEAD = 4  # bytes that give the length of a file's index: all but the buffers, and the size of each buffer that follows
+
+
+class Answer(NamedTuple):
+    reply: Encoded
+    setbacks: Setbacks | None = None
 
 
 class Outbox:
@@ -15,21 +23,21 @@ class Outbox:
     def has_one_after(self, order: int) -> bool:
         return any(int(kept.name.partition("-")[0]) > order for kept in self._files())
 
-    def find(self, order: int, asked: str) -> Encoded | None:
-        """None also if a power failure has cut it short."""
-        try:
-            with (self._folder / f"{order}-{asked}").open("rb") as stream:
-                index = stream.read(int.from_bytes(stream.read(HEAD)))
-                body, sizes = unpack(tuple[bytes, dict[str, int]], index)
-                buffers: dict[str, Buffer] = {digest: stream.read(size) for digest, size in sizes.items()}
-        except (OSError, MalformedError):
+    def find(self, order: int, asked: str) -> Answer | None:
+        """None also if it is damaged."""
+        if (content := read_checked(self._folder / f"{order}-{asked}")) is None:
             return None
-        return Encoded(body, buffers) if all(digest_of(one) == name for name, one in buffers.items()) else None
+        stream = io.BytesIO(content)
+        index = stream.read(int.from_bytes(stream.read(HEAD)))
+        body, sizes, setbacks = unpack(tuple[bytes, dict[str, int], Setbacks | None], index)
+        buffers: dict[str, Buffer] = {digest: stream.read(size) for digest, size in sizes.items()}
+        return Answer(Encoded(body, buffers), setbacks)
 
-    def replace(self, order: int, asked: str, reply: Encoded) -> None:
-        index = pack([reply.body, {digest: len(content) for digest, content in reply.buffers.items()}])
-        with replacing(kept := self._folder / f"{order}-{asked}") as draft, draft.open("wb") as stream:
-            stream.writelines([len(index).to_bytes(HEAD), index, *reply.buffers.values()])
+    def replace(self, order: int, asked: str, answer: Answer, durable: bool = False) -> None:
+        """A reply needs to be `durable` only if computing it again would give another, as one with noise would."""
+        reply, kept = answer.reply, self._folder / f"{order}-{asked}"
+        index = pack([reply.body, {digest: len(content) for digest, content in reply.buffers.items()}, answer.setbacks])
+        write_checked(kept, len(index).to_bytes(HEAD), index, *reply.buffers.values(), durable=durable)
         for other in set(self._files()) - {kept}:
             other.unlink()
 

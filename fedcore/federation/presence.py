@@ -37,7 +37,9 @@ class Presence:
         self.news = asyncio.Event()  # set, and replaced, whenever a site replies or is admitted
 
     async def serve(self) -> None:
-        """Listens, and makes each new site's queue."""
+        """Listens, and makes each site's queue unless the broker still has it."""
+        self._admitted.clear()
+        self._began = time.monotonic()
         await self._hub.listen_to_sites(self._hear)
         while True:
             self._arrival.clear()
@@ -80,10 +82,10 @@ class Presence:
         return (run, step) in seen.replied
 
     def holds(self, site: str, run: str) -> bool:
-        return site in self._seen and run in (self._seen[site].status.holding or ())
+        return site in self._seen and run in self._seen[site].status.holding
 
     def version(self, site: str) -> str:
-        return self._seen[site].status.release if site in self._seen else "unknown"
+        return (site in self._seen and self._seen[site].status.version) or "unknown"
 
     def trouble(self, site: str, run: str = "") -> str | None:
         """What keeps it from answering, if anything does."""

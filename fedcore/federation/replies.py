@@ -10,7 +10,7 @@ import structlog
 
 from fedcore.bus.blobs import CHUNK, DamagedError, Parcel
 from fedcore.bus.codec import Encoded, MalformedError, ProtocolError, decode, unpack
-from fedcore.bus.messages import MOST_ITEMS, Assignment, Failure, Reply
+from fedcore.bus.messages import MOST_ITEMS, Assignment, Failure, Reply, Setbacks
 from fedcore.federation.run import Run
 from fedcore.federation.sums import check
 from fedcore.federation.tasks import R, Task
@@ -25,6 +25,7 @@ class Replies(Generic[R]):
         self._run, self._task, self._asks = run, task, asks
         self.stored: dict[str, Parcel] = {}
         self.rejected: dict[str, Failure] = {}  # a site that is asked again stays here until it does better
+        self.setbacks: dict[str, Setbacks] = {}
         self._sequences: dict[str, int] = {}  # of each reply that is in its slot
         self._rejected_at: dict[str, float] = {}
         self._asked_again = Counter[str]()
@@ -58,9 +59,13 @@ class Replies(Generic[R]):
                 continue
             self._sequences[site] = found.sequence
             try:
-                outcome = unpack(Reply, found.content, MOST_ITEMS).outcome
-                if isinstance(outcome, Parcel):
+                reply = unpack(Reply, found.content, MOST_ITEMS)
+                if reply.answers not in (None, ask.digest):
+                    raise DamagedError("It answers a task that the hub no longer has.")
+                if isinstance(outcome := reply.outcome, Parcel):
                     _check_envelope(outcome, ask)
+                if reply.setbacks:
+                    self.setbacks[site] = reply.setbacks
             except MalformedError as error:
                 outcome = _refusal(error)
             if isinstance(outcome, Failure):

@@ -50,6 +50,7 @@ class Round(Generic[R]):
         is_brief: bool = False,
     ) -> None:
         self._caveats, self._is_brief = [caveat] if caveat else [], is_brief
+        asks = {site: ask.model_copy(update={"data_seal": run.data_seals.get(site)}) for site, ask in asks.items()}
         self._run, self._key, self._terms, self._asks = run, key, terms, asks
         self._replies = Replies(run, task, asks)
         self._deadline = terms.deadline
@@ -67,10 +68,11 @@ class Round(Generic[R]):
             chosen = self._chosen()
             combined = await combine(replies.valid(chosen))
             if set(self._chosen()) <= set(chosen) and self._is_closable():
-                self._run.stage.waiting = None
+                self._run.stage.waiting, self._run.awaited = None, []
                 missing = {site: self._run.presence.describe(site, self._run.id, "was") for site in replies.silent()}
                 rejected = {site: failure.message for site, failure in sorted(replies.rejected.items())}
-                return combined, Attendance(counted=sorted(self._chosen()), missing=missing, rejected=rejected)
+                counted, setbacks = sorted(self._chosen()), dict(sorted(replies.setbacks.items())) or None
+                return combined, Attendance(counted=counted, missing=missing, rejected=rejected, setbacks=setbacks)
         return None
 
     def _chosen(self) -> list[str]:
@@ -101,6 +103,7 @@ class Round(Generic[R]):
                 return True
             await self._mend_quorum()
             done = len(self._asks) - sum(1 - self._progress(site) for site in replies.silent())
+            run.position, run.awaited = (self._key, done), replies.awaited()
             if not self._is_brief:
                 run.stage.current = max(run.stage.current, min(1, done / self._terms.enough))
             await asyncio.sleep(PER_SITE * len(self._asks))

@@ -50,6 +50,9 @@ class Run:
     still_open: list[int] = field(default_factory=list)  # the orders of tasks that outlive their round
     held_as: dict[str, str] = field(default_factory=dict)  # by key: the step that has a secure sum's attendance
     faults: dict[str, tuple[str, str]] = field(default_factory=dict)  # a site's last rejection: the task, and why
+    data_seals: dict[str, str] = field(default_factory=dict)  # of what each site had when it was counted
+    position: tuple[str, float] = ("", 0)  # the latest round's key, and how far its sites have come
+    awaited: list[str] = field(default_factory=list)  # in that round
 
     def candidates(self) -> list[str]:
         """The sites that are about now, have the dataset and may take part."""
@@ -58,6 +61,10 @@ class Run:
 
     def is_out_of_reach(self, site: str) -> bool:
         return self.presence.is_away(site) or self.presence.holds(site, self.id)
+
+    def awaited_sites(self) -> list[str]:
+        """Lines that say what the sites are doing for which the latest round waits."""
+        return by_reason({site: self.presence.describe(site, self.id) for site in self.awaited})
 
     def note(self, task: str, attendance: Attendance) -> None:
         self.absent = self.absent - {*attendance.counted, *attendance.rejected} | {*attendance.missing}

@@ -2,14 +2,13 @@
 
 import socket
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from fedcore.bus.settings import GivenLogin, Settings
 from fedcore.bus.streams import Storage
 from fedcore.federation.host import SiteSettings
-from fedcore.federation.policy import Policy
 from fedcore.spec.sections import Section
 from fedcore.values import Value
 
@@ -57,18 +56,12 @@ class HostedSite(Value):
 
 
 class WorkerSettings(ProgramSettings):
-    format: Literal[1, 2] = 2  # type: ignore[assignment]
+    format: Literal[2] = 2  # type: ignore[assignment]
     sites: list[HostedSite]
 
+    @field_validator("format", mode="before")
     @classmethod
-    def read(cls, path: Path) -> Self:
-        """Format 1 had no least group. A file of that format keeps allowing any, unless it names one."""
-        settings = super().read(path)
-        if settings.format == 2 and "format" in settings.model_fields_set:
-            return settings
-        return settings.model_copy(update={"sites": list(map(_with_groups_of_any_size, settings.sites))})
-
-
-def _with_groups_of_any_size(hosted: HostedSite) -> HostedSite:
-    policy = Policy(**{"least_group": 1, **hosted.site.policy.model_dump(exclude_unset=True)})
-    return hosted.model_copy(update={"site": hosted.site.model_copy(update={"policy": policy})})
+    def _is_not_the_first(cls, given: object) -> object:
+        if given == 1:
+            raise ValueError('format 1 is no longer read. Write "format": 2, which gives each site the default policy')
+        return given

@@ -1,7 +1,7 @@
 """What a task sees of the site that it runs at."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
@@ -10,8 +10,9 @@ import numpy as np
 from pydantic import Field
 
 from fedcore.bus.messages import Sentence
+from fedcore.data import patients
 from fedcore.data.dataset import Dataset
-from fedcore.data.manifest import Progress
+from fedcore.data.manifest import Example, Progress
 from fedcore.federation.board import Board
 from fedcore.federation.cache import Cache
 from fedcore.federation.secure.vault import Vault
@@ -47,8 +48,10 @@ class Site:
     state: State
     pool: Pool | None = None
     gallery: Path | None = None  # for a page of pictures that may not leave. It outlasts the run.
-    least_group: int = 1  # a task leaves out any figure that would rest on fewer examples
+    least_patients: int = 1  # the policy's leastGroup: a task leaves out any figure that would rest on fewer
     run: str = ""
+    data_seal: str | None = None  # by which the hub holds the site to this data for the whole run
+    consents: frozenset[str] = frozenset()  # what its owner has consented to for this run
     secrets: Path = Path("secrets")  # the run's
     records: Path = Path()  # a folder that outlasts every run
     introduce: Callable[[], Introduction | None] = lambda: None  # raises if the site cannot see the run through
@@ -56,6 +59,19 @@ class Site:
     @property
     def vault(self) -> Vault:
         return Vault(self.secrets, self.name)
+
+    @property
+    def least_group(self) -> int:
+        """The fewest examples that surely come from enough patients, for a task that does not know whose they are."""
+        examples = self.data.manifest.examples
+        return self.remember("least group", lambda: patients.examples_sure_to_span(examples, self.least_patients))
+
+    def has_enough_patients(self, examples: Iterable[Example]) -> bool:
+        return patients.count_patients(examples) >= self.least_patients
+
+    def sample(self, examples: Sequence[Example], size: int) -> list[Example]:
+        """About the first `size` examples, raised to enough patients. It is empty if there are too few."""
+        return patients.sample(examples, size, self.least_patients)
 
     def is_enough(self, examples: np.ndarray) -> bool:
         """Are there so many distinct ones that a figure on them may leave?"""

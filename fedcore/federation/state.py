@@ -1,17 +1,19 @@
 """What a site remembers from one task to a later one.
 
 A task stages a value under its step's key. The site cannot know whether that reply will count, so a later task recalls
-it only if the hub names the step. What is staged and no longer named is removed.
+it only if the hub names the step. What is no longer named stays for as long as there is room, in case
+the hub is restored from a backup and names it again.
 """
 
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
 import structlog
 
-from fedcore.bus.codec import MalformedError, digest_of, pack, unpack
-from fedcore.files import write_whole
+from fedcore.bus.codec import digest_of, pack, unpack
+from fedcore.files import read_checked, write_checked
 from fedcore.values import Value
 
 V = TypeVar("V", bound=Value)
@@ -20,23 +22,30 @@ log = structlog.get_logger()
 
 
 class State:
-    def __init__(self, folder: Path, step: str, counted: Sequence[str]) -> None:
-        """Of the `counted` steps, the first is the one to recall, and the others are kept for later."""
-        self._folder, self._step, self._counted = folder, step, counted
+    def __init__(self, folder: Path, step: str, counted: Sequence[str], history_bytes: int = 0) -> None:
+        """Of the `counted` steps, the first is the one to recall, and the others are kept for later.
+
+        Each kind of value may keep `history_bytes` of other steps'.
+        """
+        self._folder, self._step, self._counted, self._history_bytes = folder, step, counted, history_bytes
+        self.lost: set[str] = set()  # the kinds that a task has had to do without. The hub is told.
 
     def recall(self, kind: type[V]) -> V | None:
         if not self._counted:
             return None
-        try:
-            return unpack(kind, self._path(kind, self._counted[0]).read_bytes())
-        except (FileNotFoundError, MalformedError):  # a site that has lost its disk must still be able to go on
+        if (content := read_checked(self._path(kind, self._counted[0]))) is None:
             log.warning("has lost what it staged, and starts afresh", kind=kind.__name__, staged_in=self._counted[0])
+            self.lost.add(kind.__name__)
             return None
+        return unpack(kind, content)
 
     def stage(self, value: Value) -> None:
-        write_whole(path := self._path(type(value), self._step), pack(value))
-        for other in set(path.parent.iterdir()) - {path, *(self._path(type(value), step) for step in self._counted)}:
-            other.unlink()
+        write_checked(path := self._path(type(value), self._step), pack(value))
+        named = {path, *(self._path(type(value), step) for step in self._counted)}
+        room = min(self._history_bytes, shutil.disk_usage(path).free // 10)
+        for other in sorted(set(path.parent.iterdir()) - named, key=lambda file: -file.stat().st_mtime_ns):
+            if (room := room - other.stat().st_size) < 0:
+                other.unlink()
 
     def _path(self, kind: type[Value], step: str) -> Path:
         return self._folder / kind.__name__ / digest_of(step.encode())[:32]

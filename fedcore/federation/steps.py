@@ -72,6 +72,10 @@ class Federation:
         seed, most = self._run.spec.seed, self._run.spec.participation.validators
         return self.among(sorted(self.sites, key=lambda site: seeded(seed, "panel", site).random())[:most])
 
+    def hold_to(self, data_seals: Mapping[str, str]) -> None:
+        """From now on, each of these sites answers only while its data has that seal."""
+        self._run.data_seals |= data_seals
+
     def announce(self, stage: str, done: int = 0, total: int = 1, title: str | None = None) -> None:
         self._run.stage = Stage(stage, done, total, title)
 

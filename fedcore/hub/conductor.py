@@ -1,6 +1,7 @@
 """Answers one request under its run's lease: conducts, suspends or cancels the run, and says how it stands."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -16,7 +17,7 @@ from fedcore.bus.lease import Lease, LeaseLostError
 from fedcore.bus.messages import Failure, RunStatus
 from fedcore.bus.register import Register
 from fedcore.bus.runs import Requested, Runs
-from fedcore.errors import FedcoreError, InputError, OtherVersionError
+from fedcore.errors import FedcoreError, InputError, OtherVersionError, duration
 from fedcore.federation.presence import Presence
 from fedcore.federation.records import encoded
 from fedcore.federation.run import Run
@@ -32,6 +33,7 @@ from fedcore.waiting import stop
 
 TICK = 0.2
 REPLAYS = 5
+STALLED_AFTER = 120.0  # seconds without progress, after which the status says so
 
 T = TypeVar("T")
 
@@ -45,6 +47,8 @@ class Conductor:
         self._sequence, self._request = requested
         self._run: Run | None = None
         self._inherited = lease.status
+        self._position: object = None
+        self._moved_at = time.monotonic()
 
     async def answer(self) -> bool:
         """False if another coordinator took the run."""
@@ -79,6 +83,17 @@ class Conductor:
             return False
 
     def _status(self) -> RunStatus:
+        """Whatever holds a run up, even something unforeseen, it does not go on passing for one that is running."""
+        status, run = self._reported_status(), self._run
+        if (position := (status.stage, status.progress, run and run.position)) != self._position:
+            self._position, self._moved_at = position, time.monotonic()
+        if status.waiting or (still := time.monotonic() - self._moved_at) < STALLED_AFTER:
+            return status
+        causes = (run and run.awaited_sites()) or ["It waits for no site: the coordinator's log may say why."]
+        stalled = " ".join([f"The run has made no progress for {duration(still)}.", *causes])
+        return status.model_copy(update={"waiting": stalled})
+
+    def _reported_status(self) -> RunStatus:
         """Until a replay has caught up, the run stands where its last coordinator left it."""
         if self._run and not (self._run.is_replaying and self._inherited.checks_passed):
             return self._run.status(self._sequence)
@@ -90,11 +105,20 @@ class Conductor:
         await self._lease.until_held()
         try:
             return await self._fulfil()
+        except DamagedError as error:
+            message = (
+                f"The hub's store has lost part of this run. {error} Restore the hub from a backup, or start the "
+                f'run afresh: "fedcore cancel {self._request.name}", then submit it again.'
+            )
+            log.error("the run failed", reason=message)
+            return {"state": "Failed", "failure": Failure(message=message, store_is_damaged=True)}
         except OtherVersionError as error:
             began_with = await pipeline.version_that_began(self._hub, self._request.id)
             message = (
                 f"This coordinator, {pipeline.this_version()}, cannot go on with the run: {error}. "
-                f"Nothing is lost: {began_with or 'the version that submitted it'} can finish it."
+                f"Nothing is lost: {began_with or 'the version that submitted it'} can finish it, from the backup of "
+                "the hub and its sites that was made before the upgrade. "
+                f'"fedcore pull {self._request.name} --out RUN --so-far" writes its last committed model.'
             )
             log.warning("suspended the run", reason=message)
             return {"state": "Suspended", "failure": Failure(message=message)}
@@ -111,6 +135,7 @@ class Conductor:
         if (ending := await ending_of(hub, run)) is None:
             if wish == "suspend":
                 return {"state": "Suspended"}
+            await hub.retract_lost_notice(run)
             results = await replaying(self._conduct) if wish == "run" else None
             ending = await end(hub, run, await hub.kept(run).put(RESULTS, await encoded(results)) if results else None)
         await sweep(hub, only=run)

@@ -17,7 +17,7 @@ from fedcore.bus.streams import Storage, Streams
 from fedcore.federation.presence import Presence
 from fedcore.hub.conductor import Conductor
 from fedcore.hub.janitor import keep_sweeping
-from fedcore.waiting import alongside, stop
+from fedcore.waiting import alongside, first_of, stop
 
 TICK = 0.2
 GIVE_WAY = 0.3  # seconds for each run already held, so that the least busy replica claims first
@@ -42,7 +42,16 @@ class Coordinator:
         self.has_streams = False
 
     async def serve(self) -> None:
+        """The broker may come back with an older store, so after each new connection everything is read again."""
+        connection = self._hub.link.connection
+        while True:
+            await connection.until_up()
+            await first_of(self._serve_connection(), connection.until_lost())
+
+    async def _serve_connection(self) -> None:
+        self._candidates, self._read_through = {}, 0
         await self._streams.prepare()
+        await self._hub.greet()
         self.has_streams = True
         async with alongside(self._presence.serve(), keep_sweeping(self._hub)):
             try:
@@ -89,6 +98,6 @@ class Coordinator:
 
 def _is_answered(status: RunStatus, requested: Requested) -> bool:
     """A run that another coordinator's code did not fit is not: this one may be the version that it needs."""
-    if status.request != requested.sequence:
-        return status.request > requested.sequence
+    if status.request != requested.sequence:  # even a later request's: the store may have lost that one
+        return False
     return status.state not in ("Pending", "Running") and not (status.state == "Suspended" and status.failure)

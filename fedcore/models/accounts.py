@@ -8,7 +8,7 @@ import numpy as np
 from fedcore.bus.codec import MalformedError, pack, unpack
 from fedcore.bus.subjects import token
 from fedcore.errors import InputError
-from fedcore.files import write_private
+from fedcore.files import read_checked, write_checked
 from fedcore.values import Array, Value
 
 
@@ -18,12 +18,13 @@ class OwnAccount(Value):
     credited: Array  # the same, with an even share of the direction that all sites took in place of its own
 
     def save(self, records: Path, run: str) -> None:
-        write_private(_path(records, run), pack(self))
+        write_checked(_path(records, run), pack(self))
 
     @classmethod
     def load(cls, records: Path, run: str) -> Self:
+        """Version 0.1 stored it without a digest. A damaged file with one cannot pass for that."""
         try:
-            return unpack(cls, _path(records, run).read_bytes())
+            return unpack(cls, read_checked(path := _path(records, run)) or path.read_bytes())
         except (FileNotFoundError, MalformedError):
             raise InputError("It no longer has its account of that run.") from None
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from fedcore.bus.diagnosing import CredentialsError
 from fedcore.bus.link import connect
 from fedcore.bus.mailbox import Mailbox
+from fedcore.bus.protocol import incompatibility
 from fedcore.bus.websocket import proxy_for, without_password
 from fedcore.data.manifest import Manifest, Progress
 from fedcore.data.scanning import scan
@@ -21,6 +22,7 @@ from fedcore.spec.experiment import Spec
 from fedcore.waiting import to_the_end
 
 LITTLE = 10**9  # bytes
+NEVER_STARTED = "If it is up to date, none of its coordinators has started yet."
 
 
 class Checked(NamedTuple):
@@ -59,9 +61,9 @@ def _tried(check: str, work: Callable[[], str]) -> Checked:
 
 
 def _the_way_in(site: SiteFile) -> Iterator[Checked]:
-    async def look() -> None:
+    async def hub_version() -> str | None:
         async with connect(login, site.name, is_patient=False) as link:
-            await Mailbox(link, site.name).proposal("0")
+            return await Mailbox(link, site.name).hub_version()
 
     try:
         login = site.login()
@@ -74,12 +76,14 @@ def _the_way_in(site: SiteFile) -> Iterator[Checked]:
     proxy = proxy_for(login.url, login.proxy) if login.url.startswith("wss://") else None
     reached = Checked("connection", True, login.url + (f", through {without_password(proxy)}" if proxy else ""))
     try:
-        to_the_end(look())
+        version = to_the_end(hub_version())
     except CredentialsError as error:
         yield from (reached, Checked("credentials", False, str(error)))
     except FedcoreError as error:
         yield from (Checked("connection", False, str(error)), Checked("credentials", False, "They need a connection."))
     else:
+        if reason := incompatibility("hub", version):
+            reached = Checked("connection", False, reason if version else f"{reason} {NEVER_STARTED}")
         is_open = site.credentials.stat().st_mode & 0o007
         advice = f" Other users can read them: chmod 600 {site.credentials}" if is_open else ""
         yield from (reached, Checked("credentials", True, f"The hub knows this site as {site.name}.{advice}"))
@@ -91,7 +95,8 @@ def _described(name: str, data: Callable[[], Manifest], least_group: int) -> str
     except FedcoreError as error:
         raise InputError(f"{name}: {error}") from None
     if not manifest.examples:
-        raise InputError(f"{name}: no class has the policy's leastGroup, {least_group}, in any split. Add examples.")
+        few = f"no class has the policy's leastGroup, {least_group} patients, in any split"
+        raise InputError(f"{name}: {few}. Add examples.")
     skipped = f' {len(manifest.skipped):,} are skipped: see "fedcore data check".' if manifest.skipped else ""
     counted = f"{len(manifest.examples):,} examples of {len({example.label for example in manifest.examples})} classes"
     return " ".join([f"{name}: {counted}.{skipped}", *manifest.warnings])

@@ -6,7 +6,7 @@ import fedcore.pipeline  # noqa: F401  (registers every task)
 from fedcore.bus.link import connect
 from fedcore.bus.mailbox import Mailbox
 from fedcore.federation.answering import Answerer, Workbench
-from fedcore.federation.host import Host
+from fedcore.federation.host import HISTORY_BYTES, Host
 from fedcore.federation.settings import HostedSite, WorkerSettings
 from fedcore.site.file import worker_settings
 from fedcore.site.readiness import vet
@@ -23,7 +23,8 @@ async def serve(settings: WorkerSettings, health: Health) -> None:
             connections.append(link.connection)
             if len(connections) == len(settings.sites):
                 health.hindrance = lambda: next(filter(None, (one.hindrance() for one in connections)), None)
-            await Answerer(Mailbox(link, hosted.site.name), Host(hosted.site, vet), bench).serve()
+            host = Host(hosted.site, vet, hosted.login.password, HISTORY_BYTES // len(settings.sites))
+            await Answerer(Mailbox(link, hosted.site.name), host, bench).serve()
 
     await asyncio.gather(*map(serve_site, settings.sites))
 

@@ -56,8 +56,8 @@ def test_an_array_must_be_numbers_that_fill_its_shape(array):
         decode(Sample, Encoded(body))
 
 
-def test_another_protocol_is_named():
-    with pytest.raises(MalformedError, match="protocol 2, not 1"):
+def test_another_format_is_named():
+    with pytest.raises(MalformedError, match="format 2, not 1"):
         unpack(Sample, msgpack.packb([2, {}]))
 
 

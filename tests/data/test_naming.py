@@ -21,7 +21,7 @@ def census(held, **spec):
             empty_classes=[],
             skipped=0,
             other_classes=[],
-            introduction=None if site == "old" else NEW,
+            introduction=NEW,
         )
         for site, names in held.items()
     }
@@ -58,7 +58,6 @@ def test_sites_take_the_usual_spelling_in_whatever_order_they_come():
             [],
         )
     assert census(held, classes=["cat", "big dog"]).classes == ["big dog", "cat"]
-    assert census(held | {"old": ["cAt"]}).classes == ["big_dog", "cAt"]
 
 
 def test_a_near_miss_is_warned_of_unless_some_site_has_both():

@@ -11,6 +11,7 @@ from fedcore.bus import subjects
 from fedcore.bus.codec import encode, pack
 from fedcore.bus.mailbox import Mailbox
 from fedcore.bus.messages import Reply
+from fedcore.bus.protocol import VERSION_HEADER, own_version
 from fedcore.hub.janitor import sweep
 from tests.harness import RUN, asynchronous, eventually, federation
 from tests.toys import SITES, THIRD, WIDE, Scale, Share
@@ -37,7 +38,7 @@ async def of_another_step(link):
     return pack(Reply(outcome=await upload(link, scope="other")))
 
 
-async def of_another_protocol(link):
+async def of_another_format(link):
     return msgpack.packb([2, {}])
 
 
@@ -65,7 +66,7 @@ async def test_a_wrong_value_is_rejected_by_name_and_poisons_nothing(nats_server
         (truncated, "is missing"),
         (oversized, "its task allows"),
         (of_another_step, "another step"),
-        (of_another_protocol, "protocol 2, not 1"),
+        (of_another_format, "format 2, not 1"),
         (garbled, "malformed"),
     ],
 )
@@ -110,12 +111,16 @@ async def test_a_late_reply_is_rejected_with_its_reason_and_removed(each_server,
         assert (await bed.coordinator().sum("s", Scale())).values[0] == 101
 
 
+@pytest.mark.parametrize(("version", "older"), [("0.1.0, protocol 1.1", "site"), ("9.0.0, protocol 30", "hub")])
 @asynchronous
-async def test_a_site_of_another_protocol_is_named_as_the_reason_for_the_wait(nats_server, tmp_path):
+async def test_a_site_of_another_protocol_is_told_which_side_to_upgrade(nats_server, tmp_path, version, older):
     async with federation(nats_server, tmp_path, ["a", THIRD], started=["a"]) as bed:
         pending = asyncio.create_task(bed.coordinator().sum("s", Scale()))
-        await (await bed.link_of(THIRD)).connection.send(subjects.site_status(THIRD), msgpack.packb([2, {}]))
-        words = f"{THIRD}: The hub cannot read what it sends. The message is of protocol 2, not 1."
+        connection = (await bed.link_of(THIRD)).connection
+        await connection.send(subjects.site_status(THIRD), msgpack.packb([2, {}]), notes={VERSION_HEADER: version})
+        words = (
+            f"{THIRD}: The site has fedcore {version}, and the hub has fedcore {own_version()}. Upgrade the {older}."
+        )
         await eventually(lambda: words in (bed.run.stage.waiting or ""))
         await bed.start(THIRD)
         assert (await pending).values[0] == 101

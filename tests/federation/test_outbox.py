@@ -3,13 +3,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedcore.bus.codec import encode
-from fedcore.federation.outbox import Outbox
+from fedcore.bus.messages import Setbacks
+from fedcore.federation.outbox import Answer, Outbox
 
-REPLY = encode({"small": np.arange(3), "large": np.arange(40.0), "larger": np.arange(50.0)}, large=100)
+ARRAYS = {"small": np.arange(3), "large": np.arange(40.0), "larger": np.arange(50.0)}
+REPLY = Answer(encode(ARRAYS, large=100), Setbacks(lost=["Personal"], repeats=1))
 
 
 def test_the_latest_reply_comes_back_as_it_was_and_replaces_the_one_before(tmp_path):
-    (outbox := Outbox(tmp_path)).replace(7, "earlier", encode(1))
+    (outbox := Outbox(tmp_path)).replace(7, "earlier", Answer(encode(1)))
     outbox.replace(12, "asked", REPLY)
     assert outbox.find(12, "asked") == REPLY
     assert outbox.find(7, "earlier") is outbox.find(12, "otherwise") is None

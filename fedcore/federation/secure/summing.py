@@ -22,7 +22,7 @@ from fedcore.federation.secure.phases import (
     ShareSecrets,
     masks_to_remove,
 )
-from fedcore.federation.secure.vault import LOST
+from fedcore.federation.secure.vault import LOST, REFUSED
 from fedcore.federation.secure.words import WITNESSES, Masked, apply, count_words, from_words
 from fedcore.federation.tasks import R, Task
 from fedcore.spec.privacy import MOST_IN_A_SECURE_SUM, PrivacySpec
@@ -49,7 +49,11 @@ class SecureSum(Generic[R]):
         self._call = replace(call, quorum=call.quorum and max(call.quorum, self._threshold), caveat=caveat)
 
     async def total(self, key: str) -> tuple[R, str]:
-        """With the step whose attendance is the sum's. It starts afresh if a needed site has lost its secrets."""
+        """With the step whose attendance is the sum's.
+
+        It starts afresh, with new secrets, if a needed site has lost its own, or has used them in steps that the hub
+        has lost.
+        """
         tries = count(1)
         for attempt in count(1):
             place = key if attempt == 1 else f"{key}.again-{attempt}"
@@ -58,7 +62,7 @@ class SecureSum(Generic[R]):
             try:
                 return await self._attempt(place)
             except FedcoreError as error:
-                if not any(reason in str(error) for reason in (LOST, SPOILT)) or next(tries) > MOST_TRIES:
+                if not any(reason in str(error) for reason in (LOST, REFUSED, SPOILT)) or next(tries) > MOST_TRIES:
                     raise
                 steps = [f"{place}.keys", f"{place}.shares", place, f"{place}.unmask"]
                 await self._asker.give_up(place, steps, self._call.sites)

@@ -17,10 +17,11 @@ from fedcore.federation.keystream import KEY
 from fedcore.federation.secure import shamir
 from fedcore.federation.secure.keys import PublicKeys, agreed, pairwise_mask, public, seal, unseal
 from fedcore.federation.secure.words import Mask, Masked, apply, as_words
-from fedcore.files import write_private
+from fedcore.files import read_checked, write_checked
 from fedcore.values import Value
 
 LOST = "It no longer has what it needs for this secure sum."
+REFUSED = "It will not go on with this secure sum"
 
 
 class Secrets(Value):
@@ -105,16 +106,16 @@ class Vault:
 
     def _stored(self, session: str) -> Secrets | None:
         try:
-            own = unpack(Secrets, self._path.read_bytes())
-        except (FileNotFoundError, MalformedError):
+            own = unpack(Secrets, read_checked(self._path) or b"")
+        except MalformedError:
             return None
         return own if own.session == session else None
 
     def _keep(self, own: Secrets, **changes: Any) -> Secrets:
-        write_private(self._path, pack(own := own.model_copy(update=changes)))
+        write_checked(self._path, pack(own := own.model_copy(update=changes)))
         return own
 
 
 def _insist(holds: bool, otherwise: str) -> None:
     if not holds:
-        raise FedcoreError(f"It will not go on with this secure sum, as {otherwise}.")
+        raise FedcoreError(f"{REFUSED}, as {otherwise}.")
