@@ -24,7 +24,6 @@ from fedcore.report import answers
 from fedcore.report.answers import Explanation, Heatmap, Prediction
 from fedcore.report.findings import findings_of
 from fedcore.report.folder import REPORT, read_model, read_summary
-from fedcore.report.summary import with_every_field
 from fedcore.report.tracing import tracer_of
 from fedcore.spec.loading import as_text, experiment_from, load_experiment
 
@@ -37,7 +36,7 @@ _Inputs = _Given | Iterable[_Given]
 
 
 class Run:
-    """A finished run's folder.
+    """A run's folder: a finished one, or one that was stopped after its model had been tested.
 
     An input is whatever the commands take, a PIL image, or a uint8 array of (height, width) or (height, width, 3).
     The methods take one or several, always give a list, and raise InputError if one cannot be used.
@@ -46,7 +45,7 @@ class Run:
     def __init__(self, folder: _Path) -> None:
         self.folder = Path(folder).expanduser().absolute()
         self.report = self.folder / REPORT
-        self.summary: dict[str, Any] = read_summary(self.folder)
+        self.summary: dict[str, Any] = read_summary(self.folder, so_far=True)
 
     def __repr__(self) -> str:
         return f"Run({str(self.folder)!r})"
@@ -54,7 +53,7 @@ class Run:
     @property
     def findings(self) -> list[str]:
         """The sentences that the report opens with."""
-        return [finding.sentence for finding in findings_of(with_every_field(self.summary))]
+        return [finding.sentence for finding in findings_of(self.summary)]
 
     def predict(self, inputs: _Inputs, *, site: str | None = None) -> list[Prediction]:
         """With train.personalize, `site` chooses that site's own layers."""

@@ -1,11 +1,11 @@
 """A run's last round: the sites that want them get its model and its pooled figures, and keep their own pictures."""
 
-import json
 from pathlib import Path
 from typing import ClassVar, Literal
 
 import numpy as np
 from PIL import Image
+from pydantic import Field
 
 from fedcore.bus.subjects import token
 from fedcore.census.workflow import Census
@@ -16,10 +16,11 @@ from fedcore.concepts.galleries import PICTURES
 from fedcore.concepts.segments import thumbnail
 from fedcore.data.images import jpeg
 from fedcore.data.manifest import Example
+from fedcore.digests import json_with_digest
 from fedcore.federation.site import Site
 from fedcore.federation.steps import Federation
 from fedcore.federation.tasks import Task, task
-from fedcore.files import write_private
+from fedcore.files import file_digest, make_folder, write_private
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Contributions
 from fedcore.monitor.heatmaps import overlaid
@@ -71,6 +72,7 @@ class Home(Value):
     pictures: list[OwnPicture]
     images: dict[str, int]  # its own that have each concept
     keepers: list[str] | None  # under secure aggregation, the sites that can be asked who taught what
+    digests: dict[str, str] = Field(default_factory=dict)  # of the files beside it, by their paths
 
 
 @task
@@ -88,7 +90,8 @@ class KeepResults(Task[Nothing]):
 
     def run(self, site: Site) -> Nothing:
         experiment, folder = Experiment.model_validate_json(self.experiment), results_folder(site.records, site.run)
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_folder(folder.parent, 0o700)
+        make_folder(folder, 0o700)
         self.model.save(folder / "model.safetensors")
         write_private(folder / "experiment.yaml", experiment_yaml(experiment))
         if self.start:
@@ -111,9 +114,10 @@ class KeepResults(Task[Nothing]):
         for example, picture, answer in self._heatmaps(site, experiment):
             keep(example, jpeg(picture), label=example.label, answer=answer)
         about = {"run": site.run, "name": experiment.metadata.name, "keepers": self.keepers}
-        write_private(
-            folder / HOME, json.dumps(Home(**about, scores=self.scores, pictures=pictures, images=images).model_dump())
-        )
+        files = (path for path in sorted(folder.rglob("[!.]*")) if path.is_file() and path.name != HOME)
+        digests = {path.relative_to(folder).as_posix(): file_digest(path) for path in files}
+        home = Home(**about, scores=self.scores, pictures=pictures, images=images, digests=digests)
+        write_private(folder / HOME, json_with_digest(home.model_dump()))
         return Nothing()
 
     def _heatmaps(self, site: Site, experiment: Experiment) -> list[tuple[Example, Image.Image, str]]:

@@ -34,7 +34,8 @@ def summary_of(run):
 
 
 def log_of(run, program, event):
-    lines = [line for path in run.glob(f"logs/{program}*.log") for line in path.read_text().splitlines()]
+    logs = [path for place in (run, run / "private") for path in place.glob(f"logs/{program}*.log")]  # a hub's, a run's
+    lines = [line for path in logs for line in path.read_text().splitlines()]
     records = [json.loads(line) for line in lines if line.startswith("{") and line.endswith("}")]
     return [record for record in records if record["event"] == event]
 

@@ -57,7 +57,11 @@ def _records_at(place: Path) -> tuple[Path, "Policy"]:
             raise InputError(f"{place} is for {len(sites)} sites. Give the folder of one: {folders}")
         return sites[0].records_folder, sites[0].policy
     if not ((folder := place.parent if place.name == FILE else place) / FILE).is_file():
-        below = listing(sorted(str(log.parent) for deep in ("*", "sites/*") for log in place.glob(f"{deep}/{FILE}")))
+        below = listing(
+            sorted(
+                str(log.parent) for deep in ("*", "sites/*", "private/sites/*") for log in place.glob(f"{deep}/{FILE}")
+            )
+        )
         advice = (
             f"Give one site's folder: {below}" if below else "Give the worker's settings file, or its state folder."
         )

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fedcore.cli.options import AsJson, RunFolder
+from fedcore.cli.options import AsJson, RunFolder, place_for_pictures
 from fedcore.cli.printing import err, out, print_json
 
 concepts_app = typer.Typer(no_args_is_help=True, help="Compare, rename and check a run's concepts.")
@@ -20,10 +20,10 @@ def diff(
 ) -> None:
     """Match two dictionaries' concepts, and list those that are new, have drifted or are retired."""
     from fedcore.concepts.comparing import changes, check_comparable
-    from fedcore.concepts.dictionary import Dictionary
     from fedcore.report.concepts import of_change
+    from fedcore.report.folder import read_dictionary
 
-    old, new = Dictionary.load(before), Dictionary.load(after)
+    old, new = read_dictionary(before), read_dictionary(after)
     check_comparable(old, new, f"{before} and {after}", "Run one again with the other's settings.")
     found = changes(old, new)
     if as_json:
@@ -47,19 +47,25 @@ def rename(
     name: Annotated[str, typer.Argument(help='"" goes back to the name from the vocabulary.')],
 ) -> None:
     """Give a concept your own name. Later versions of the dictionary keep it."""
+    from fedcore.local.locking import held
     from fedcore.report import renaming
+    from fedcore.report.folder import read_summary
 
-    out(f"{concept}: {renaming.rename(folder, concept, name) or 'no name'}")
+    read_summary(folder)
+    with held(folder):
+        out(f"{concept}: {renaming.rename(folder, concept, name) or 'no name'}")
 
 
 @concepts_app.command()
 def sheet(
-    folder: RunFolder, page: Annotated[Path, typer.Option("--out", metavar="FILE.html")] = Path("sheet.html")
+    folder: RunFolder,
+    given: Annotated[Path | None, typer.Option("--out", metavar="FILE.html", help="By default sheet.html.")] = None,
 ) -> None:
     """Write a sheet on which people tell each concept's pictures from a random mix."""
     from fedcore.report.folder import read_summary
     from fedcore.report.sheet import write_sheet
 
+    page = place_for_pictures(given, "sheet.html", folder)
     out(f"Sheet: {page}\nForm:  {write_sheet(read_summary(folder), folder, page)}")
     err(f'Give each person both, and the filled forms to "fedcore concepts score {folder}". It shows real images.')
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedcore.cli.outcome import print_outcome
-from fedcore.cli.printing import out
+from fedcore.cli.printing import err, out
 from fedcore.cli.starting import limit_threads
 from fedcore.cli.stopping import stoppable
 from fedcore.errors import duration
@@ -18,9 +18,14 @@ if TYPE_CHECKING:
 def launch(experiment: "Experiment", sources: "Sources", folder: Path, upload: "Upload | None" = None) -> None:
     from fedcore.local.launch import run_locally
     from fedcore.local.progress import ProgressLine
+    from fedcore.report.layout import MODEL, SUMMARY_SO_FAR
 
-    with stoppable("Stopped. The same command resumes."), ProgressLine() as progress:
-        run_locally(experiment, sources, folder, progress, upload)
+    try:
+        with stoppable("Stopped. The same command resumes."), ProgressLine() as progress:
+            run_locally(experiment, sources, folder, progress, upload)
+    finally:
+        if (folder / SUMMARY_SO_FAR).exists():
+            err(f'The model is in {folder / MODEL}, and "fedcore predict", "export" and "report" can use it already.')
     print_outcome(folder)
 
 

@@ -1,5 +1,6 @@
 """The `fedcore` command. Each command imports what it needs, so that the others, and --help, start at once."""
 
+import errno
 import gc
 import io
 import sys
@@ -92,12 +93,20 @@ def run(
 
 
 @app.command()
-def report(folder: RunFolder) -> None:
+def report(
+    folder: RunFolder,
+    with_pictures: Annotated[
+        bool, typer.Option("--with-pictures", help="Write one file that holds the pictures, under RUN/private/.")
+    ] = False,
+) -> None:
     """Rebuild a run's report.html and tables. While the run is going, they show it as far as it has come."""
     from fedcore.local.reporting import report_on
+    from fedcore.report.folder import rebuild_report
 
     with stoppable("Stopped."):
-        out(str(report_on(folder)))
+        out(str(rebuild_report(folder, with_pictures=True) if with_pictures else report_on(folder)))
+    if with_pictures:
+        err("It shows real images. Share it only as you would the data.")
 
 
 def main() -> None:
@@ -110,7 +119,11 @@ def main() -> None:
         err(str(error))
         sys.exit(error.exit_status)
     except OSError as error:  # a full disk, or a folder that may not be written
-        err(f"{error.filename or 'fedcore'}: {error.strerror or error}. Put that right, and give the command again.")
+        advice = 'Raise "ulimit -n"' if error.errno == errno.EMFILE else "Put that right"
+        err(f"{error.filename or 'fedcore'}: {error.strerror or error}. {advice}, and give the command again.")
+        sys.exit(1)
+    except MemoryError:
+        err("fedcore ran out of memory. Free some, or use less data or a smaller model, and give the command again.")
         sys.exit(1)
     finally:
         gc.freeze()  # which spares the exit a search for cycles

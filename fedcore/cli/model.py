@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedcore.cli.options import AsJson, AskTheSites, AtSite, Inputs, RunFolder
+from fedcore.cli.options import AsJson, AskTheSites, AtSite, Inputs, RunFolder, place_for_pictures
 from fedcore.cli.printing import err, out, print_json, shortened, sites_in_words
 from fedcore.cli.reaching import relayed
 from fedcore.cli.starting import limit_threads
@@ -46,9 +46,9 @@ def explain(
     folder: RunFolder,
     inputs: Inputs,
     as_json: AsJson = False,
-    pictures: Annotated[Path, typer.Option("--out", help="A folder for heatmaps, or an .html page.")] = Path(
-        "heatmaps"
-    ),
+    chosen: Annotated[
+        Path | None, typer.Option("--out", help="A folder for heatmaps, by default heatmaps/, or an .html page.")
+    ] = None,
     label: Annotated[str | None, typer.Option("--class", metavar="CLASS", help="By default the predicted one.")] = None,
     site: AtSite = None,
     concepts: Annotated[bool, typer.Option(help="Segment each image, and look for the run's concepts.")] = True,
@@ -58,6 +58,7 @@ def explain(
     model = _model(folder, site)
     from fedcore.report.answers import explanations
 
+    pictures = place_for_pictures(chosen, "heatmaps", folder)
     taken, cases, is_a_page = set[str](), [], pictures.suffix.lower() == ".html" and not pictures.is_dir()
     relay = partial(relayed, folder, address) if address else None
     with answering(model.card, inputs, as_json) as (readable, rows):
@@ -132,6 +133,7 @@ def _row(found: "Prediction") -> Row:
 
 def _saved(heatmap: "Heatmap", path: Path) -> Path:
     with replacing(path) as draft:
+        draft.touch(mode=0o600)
         heatmap.picture.save(draft, "PNG")
     return path
 

@@ -23,3 +23,16 @@ Out = Annotated[Path, typer.Option("--out", metavar="RUN", help="The run folder.
 Limit = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Read only a sample of N examples of each dataset.")
 ]
+
+
+def place_for_pictures(given: Path | None, default: str, folder: Path) -> Path:
+    """Where a command writes pictures of patients. Its default is never the part of a run folder that is passed on."""
+    from fedcore.cli.printing import err
+    from fedcore.report.layout import PRIVATE, is_in_safe_part, make_private_folder
+
+    if given is None:
+        is_inside = is_in_safe_part(Path(default), folder)
+        return make_private_folder(folder) / "requested" / default if is_inside else Path(default)
+    if is_in_safe_part(given, folder):
+        err(f"Warning: {given} shows real images, and is not under {folder / PRIVATE}. Do not pass it on.")
+    return given

@@ -45,7 +45,7 @@ def print_outcome(folder: Path) -> None:
             out(
                 f"  {concept['id']:{width}}  {figures}, in {images_with(concept)} images{where and ' at '}{where}{name}"
             )
-    _print_dictionary(summary.get("dictionary") or {})
+    _print_dictionary(summary["dictionary"] or {})
     for shortcut in summary["shortcuts"]:
         out(f"Shortcut to check: {shortcut['site']} holds {shortcut['concept']}, and taught the model to use it.")
     for suspect in summary["suspects"]:

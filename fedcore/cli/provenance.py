@@ -57,16 +57,14 @@ def undo(
     ] = None,
 ) -> None:
     """Subtract one site's contribution, and repair the model without it. It is an approximation, not erasure."""
-    from fedcore.local.sources import Sources
-    from fedcore.local.undoing import repair_of
+    from fedcore.local.undoing import repair_of, sources_of
     from fedcore.local.workspace import Workspace
 
     if address and data:
         raise InputError("Give either --hub or --data: a hub's sites know where their own data is.")
     experiment, upload = repair_of(folder, site, rounds)
-    record = Workspace(folder).sources
-    if record.exists() and not address:
-        launch(experiment, Sources.load(record).moved(data or []), new_folder, upload)
+    if not address and (sources := sources_of(folder)):
+        launch(experiment, sources.moved(data or []), new_folder, upload)
         return
     if data or not (address := address or os.environ.get("FEDCORE_HUB")):
         raise InputError(

@@ -1,6 +1,9 @@
 """Lists an .npz file of images and labels, as MedMNIST and Keras write them."""
 
 import hashlib
+import lzma
+import math
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -20,6 +23,20 @@ PAIRS: list[tuple[str, str, Split]] = [
     *((f"x_{split}", f"y_{split}", split) for split in SPLITS),
     ("images", "labels", "train"),
 ]
+# RuntimeError is an encrypted zip, or an unknown compression. The last two come from an array's garbled header.
+UNREADABLE = (
+    OSError,
+    ValueError,
+    EOFError,
+    TypeError,
+    RuntimeError,
+    OverflowError,
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    SyntaxError,
+    tokenize.TokenError,
+)
 
 
 def list_arrays(path: Path) -> Listing:
@@ -52,7 +69,11 @@ def _entries(path: Path, arrays: dict[str, np.ndarray], images: str, labels: str
 def load_arrays(path: Path) -> dict[str, np.ndarray]:
     try:
         return _load(path, path.stat().st_mtime_ns)
-    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
+    except MemoryError:
+        raise DataError(
+            f"{path} is too large for this machine's memory. Save its images as files in class folders."
+        ) from None
+    except UNREADABLE as error:
         reason = "it holds Python objects, which are never unpickled" if "Object arrays" in str(error) else None
         reason = reason or getattr(error, "strerror", None) or "it is damaged, or of another kind"
         raise DataError(f"Cannot read {path}: {reason}. Save plain arrays with numpy.savez.") from None
@@ -64,8 +85,30 @@ def row_digest(pixels: np.ndarray) -> str:
 
 @lru_cache(maxsize=4)  # simulated sites share one file
 def _load(path: Path, _modified: int) -> dict[str, np.ndarray]:
-    with np.load(path, allow_pickle=False) as archive:
-        return dict(archive)
+    with zipfile.ZipFile(path) as archive:
+        members = [member for member in archive.infolist() if not member.is_dir()]
+        arrays = {member.filename.removesuffix(".npy"): _read_member(path, archive, member) for member in members}
+    if arrays and all(array is None for array in arrays.values()):
+        raise DataError(f"{path} is a zip of {listing(arrays, 3)}, and not of arrays. Unzip it, and give its folder.")
+    return {name: array for name, array in arrays.items() if array is not None}
+
+
+def _read_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray | None:
+    """None for what is no array. The header is checked against the member's size before any memory is taken."""
+    formats = np.lib.format
+    with archive.open(member) as stream:
+        if stream.read(len(formats.MAGIC_PREFIX)) != formats.MAGIC_PREFIX:
+            return None
+        stream.seek(0)
+        is_first = formats.read_magic(stream) == (1, 0)
+        shape, _, dtype = (formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0)(stream)
+        if not dtype.hasobject and math.prod(shape) * max(1, dtype.itemsize) > member.file_size:
+            raise DataError(
+                f"{path} is damaged: {member.filename} declares {dtype} of shape {shape}, and has only "
+                f"{member.file_size:,} bytes. Save it again with numpy.savez."
+            )
+        stream.seek(0)
+        return formats.read_array(stream, allow_pickle=False)
 
 
 def _check_images(path: Path, name: str, images: np.ndarray) -> None:

@@ -1,5 +1,6 @@
 """`fedcore run`: checks the input, starts the programs, follows the run, and writes its folder."""
 
+import asyncio
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -10,22 +11,27 @@ from fedcore.bus.link import connect
 from fedcore.bus.messages import Request
 from fedcore.census.workflow import agree_on_classes, check_held_out
 from fedcore.data.manifest import Manifest, Progress, pooled
-from fedcore.errors import FedcoreError, InputError
+from fedcore.errors import DamagedFileError, FedcoreError, InputError
 from fedcore.hub.control import Control, Standing, failure_of, request_for
+from fedcore.hub.interim import results_so_far
 from fedcore.local.deployment import Deployment, Logins
 from fedcore.local.estimating import Estimate, estimate
 from fedcore.local.locking import held
 from fedcore.local.nats_server import find_server
-from fedcore.local.processes import Processes
+from fedcore.local.processes import Processes, ensure_open_files
 from fedcore.local.pulling import results_of
 from fedcore.local.sources import Sources
 from fedcore.local.supervision import supervise
-from fedcore.local.workspace import Workspace
+from fedcore.local.workspace import Identity, Workspace
 from fedcore.models.catalogue import digests_of, image_text_file
 from fedcore.models.classifier import Upload
-from fedcore.report.folder import plot_round, write_run_folder
+from fedcore.report import layout
+from fedcore.report.folder import plot_round, write_results_so_far, write_run_folder
+from fedcore.report.repair import repair
+from fedcore.report.summary import Local
 from fedcore.results import Results
 from fedcore.spec.experiment import Experiment, Spec
+from fedcore.spec.loading import experiment_yaml
 from fedcore.waiting import first_of, to_the_end
 
 MOST_ASKS = 4  # nobody else will free this machine's memory, so a run that lacks it should fail
@@ -49,11 +55,11 @@ def run_locally(
     weights = upload.digest() if upload else None
     sources.check_apart_from(out)
     if earlier := workspace.identity():
-        experiment = experiment.as_begun(earlier.experiment)
         workspace.check_same(earlier, experiment, None, weights)
     is_frozen = earlier and not workspace.is_finished and workspace.has_frozen(sources)
     manifests = None if is_frozen else _read_data(sources, experiment.spec, watcher)
-    if not workspace.is_finished:
+    if not workspace.is_finished or workspace.work.exists():
+        ensure_open_files(len(sources.paths) + len(pools))
         _fetch_models(experiment.spec, watcher)
         server = find_server(watcher.say)
 
@@ -61,8 +67,10 @@ def run_locally(
         identity = workspace.identity() or workspace.claim(experiment, manifests or {}, weights=weights)
         workspace.check_same(identity, experiment, manifests, weights)
         if workspace.is_finished:
-            watcher.say(f"The run in {out} has already finished.")
-        else:
+            _check_finished(workspace, identity, sources, watcher)
+        if not workspace.is_finished:
+            workspace.record(identity)
+            layout.make_private_folder(out)
             if earlier:
                 watcher.say(f"Resuming the run in {out}.")
             if manifests:
@@ -78,13 +86,38 @@ def run_locally(
                 for program in (deployment.broker(server), deployment.coordinator(), *workers):
                     processes.start(program)
                 request = request_for(experiment, identity.id, MOST_ASKS, *pools)
-                following = _follow(deployment.logins.hub, request, upload, processes, watcher, out)
+                following = _follow(
+                    deployment.logins.hub, request, upload, processes, watcher, out, sources.described()
+                )
                 outcome = to_the_end(first_of(following, supervise(processes, out, watcher.say)))
             if isinstance(outcome, Standing):
                 raise _failure(outcome, workspace, is_new=earlier is None)
             watcher.show("Writing the report", 0)
+            workspace.sync_records()
             write_run_folder(outcome, out, sources.described())
         workspace.tidy()
+
+
+def _check_finished(workspace: Workspace, identity: Identity, sources: Sources, watcher: Watcher) -> None:
+    """Restores what is damaged. While the broker's store is still there, it does so by unfinishing the run."""
+    out = workspace.folder
+    try:
+        restored = repair(out, [experiment_yaml(identity.experiment).encode(), sources.as_json().encode()])
+    except DamagedFileError as error:
+        if not workspace.work.exists():
+            advice = "Put it back from a copy of the run, or run again with another --out."
+            raise InputError(f"{error.file} is damaged: {error.reason}. {advice}") from None
+        watcher.say(f"{error.file} is damaged. Writing the results again.")
+        (out / layout.SUMMARY).unlink()
+        return
+    if identity.format > 1:
+        workspace.record(identity)
+    for path in restored:
+        watcher.say(f"Restored {path}, which was damaged.")
+    unchecked = " It has no fingerprints of its data, so whether that is the same cannot be told." * (
+        identity.data is None
+    )
+    watcher.say(f"The run in {out} has already finished.{unchecked}")
 
 
 def estimate_locally(experiment: Experiment, sources: Sources, watcher: Watcher, upload: Upload | None) -> Estimate:
@@ -143,18 +176,27 @@ def _fetch_models(spec: Spec, watcher: Watcher) -> None:
 
 
 async def _follow(
-    login: Login, request: Request, upload: Upload | None, processes: Processes, watcher: Watcher, out: Path
+    login: Login,
+    request: Request,
+    upload: Upload | None,
+    processes: Processes,
+    watcher: Watcher,
+    out: Path,
+    local: Local,
 ) -> Results | Standing:
     """The results, or how a run stands that cannot go on."""
     watcher.show("Starting", 0)
     async with connect(login) as link:
         control, furthest, plotted = Control(link), dict[str, float](), None
+        stage, has_saved_model = None, False
         request = await control.with_upload(request, upload)
         await control.runs.ask(request, after=await control.runs.request(request.name))
         async for standing in control.follow(request.name):
             status = standing.status
             if status.results or (standing.is_answered and status.failure):
                 break
+            if status.stage != stage and standing.is_answered and not has_saved_model:
+                stage, has_saved_model = status.stage, await _save_tested_model(control, standing, out, local)
             if status.progress > furthest.get(status.stage, -1):
                 furthest[status.stage] = status.progress
                 processes.note_progress()
@@ -164,6 +206,20 @@ async def _follow(
             if standing.is_answered:
                 watcher.show(status.stage, status.progress, standing.message, status.news)
         return await results_of(control, standing) if status.results else standing
+
+
+async def _save_tested_model(control: Control, standing: Standing, out: Path, local: Local) -> bool:
+    """Writes the model and its figures once they exist, as the explanations that follow may take hours."""
+    request, status = standing.requested.request, standing.status
+    if not await control.hub.journal(request.id).read("tested"):
+        return False
+    if (results := await results_so_far(control.hub, request)) is None:
+        return False
+    stands = {"state": "Running", "soFar": {"stage": status.stage, "progress": status.progress, "message": None}}
+    with suppress(OSError):  # a full disk pauses the run, and the next stage tries again
+        await asyncio.to_thread(write_results_so_far, results, stands, out, local)
+        return True
+    return False
 
 
 def _failure(standing: Standing, workspace: Workspace, is_new: bool) -> FedcoreError:

@@ -8,13 +8,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fedcore.errors import InputError
+from fedcore.files import make_folder
 
 
 @contextmanager
 def held(folder: Path) -> Iterator[int]:
     """Yields the lock's descriptor. The short wait lets a killed command's processes finish dying."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
         descriptor = os.open(folder, os.O_RDONLY)
     except OSError as error:
         raise InputError(f"Cannot make {folder}: {error.strerror}. Give another folder.") from None

@@ -4,7 +4,9 @@ They share a process group with a shell that waits on a pipe from the parent. Ho
 kill -9, the pipe closes and the shell kills the group.
 """
 
+import json
 import os
+import resource
 import signal
 import subprocess
 import time
@@ -13,10 +15,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from fedcore.errors import FedcoreError
+from fedcore.errors import FedcoreError, InputError
 
 MOST_DEATHS = 5  # of one program with no progress in between
 START_UP = 10.0  # seconds
+OPEN_FILES, OPEN_FILES_PER_SITE = 64, 4  # that the broker needs at least
 
 
 @dataclass(frozen=True)
@@ -81,12 +84,13 @@ class Processes:
                 continue
             could_start = status < 0 or status > 128 or time.monotonic() - self._started[name] > START_UP
             self._deaths[name] = 0 if self._is_standing and could_start else self._deaths.get(name, 0) + 1
-            how = f"was stopped by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+            how = _how_it_ended(status)
             if self._deaths[name] >= MOST_DEATHS:
                 memory = (
                     " That often means too little memory: lower train.batchSize." if status == -signal.SIGKILL else ""
                 )
-                raise FedcoreError(f"{name} {how}, {MOST_DEATHS} times in a row.{memory} See {self._log(name)}.")
+                cause = f" It said: {words}\n" if status > 0 and (words := _last_words(self._log(name))) else " "
+                raise FedcoreError(f"{name} {how}, {MOST_DEATHS} times in a row.{memory}{cause}See {self._log(name)}.")
             say(f"{name} {how}. Starting it again.")
             self.start(self.programs[name])
 
@@ -95,3 +99,38 @@ class Processes:
 
     def _log(self, name: str) -> Path:
         return self._logs / f"{name}.log"
+
+
+def ensure_open_files(sites: int) -> None:
+    """Raises the limit on open files, which the children inherit, as far as the system allows."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = OPEN_FILES + OPEN_FILES_PER_SITE * sites
+    if hard != resource.RLIM_INFINITY and hard < needed:
+        raise InputError(
+            f"This shell allows {hard} open files, and a run at {sites} sites needs at least {needed}. "
+            f'Raise "ulimit -n", in a new shell if this one refuses, or use fewer sites.'
+        )
+    if soft != resource.RLIM_INFINITY and soft < 4 * needed:
+        wanted = 4 * needed if hard == resource.RLIM_INFINITY else min(4 * needed, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _how_it_ended(status: int) -> str:
+    if status >= 0:
+        return f"ended with status {status}"
+    return f"was stopped by {signal.Signals(-status).name if -status in set(signal.Signals) else f'signal {-status}'}"
+
+
+def _last_words(log: Path) -> str:
+    """The line of a program's log that best says why it ended: nats-server's fatal error, or else the last."""
+    with log.open("rb") as stream:
+        stream.seek(max(0, log.stat().st_size - 8192))
+        lines = [line.strip() for line in stream.read().decode(errors="replace").splitlines() if line.strip()]
+    for line in reversed(lines):
+        if "[FTL] " in line:
+            return line.partition("[FTL] ")[2][:300]
+    try:
+        record = json.loads(lines[-1])
+        return str(record.get("exception") or record["event"]).splitlines()[-1][:300]
+    except (ValueError, LookupError, AttributeError):
+        return lines[-1][:300] if lines else ""

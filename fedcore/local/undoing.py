@@ -3,12 +3,22 @@
 import hashlib
 from pathlib import Path
 
-from fedcore.concepts.dictionary import dictionary_file
 from fedcore.errors import InputError, suggestion
+from fedcore.local.sources import Sources
+from fedcore.local.uploads import checked_dictionary_file
 from fedcore.models.classifier import Undoing, Upload, weights_digest
 from fedcore.report.folder import read_experiment, read_model, read_summary
+from fedcore.report.integrity import Digests
+from fedcore.report.layout import SOURCES, private_part
 from fedcore.report.tracing import read_contributions
 from fedcore.spec.experiment import Experiment
+
+
+def sources_of(folder: Path) -> Sources | None:
+    """Where the run's data lay, if it was made on this machine."""
+    summary = read_summary(folder)
+    path = private_part(folder, summary) / SOURCES
+    return Sources.load(Digests(folder, summary).check(path)) if path.exists() else None
 
 
 def repair_of(folder: Path, site: str, rounds: int) -> tuple[Experiment, Upload]:
@@ -39,6 +49,6 @@ def repair_of(folder: Path, site: str, rounds: int) -> tuple[Experiment, Upload]
     dictionary = None
     if concepts := spec.get("concepts"):
         concepts.pop("followEvery", None)
-        dictionary = dictionary_file(folder) if "dictionary" in concepts else None  # so that the ids stay
+        dictionary = checked_dictionary_file(folder) if "dictionary" in concepts else None  # so that the ids stay
     upload = Upload(weights=model.weights, card=model.card, undoing=undoing, dictionary=dictionary)
     return Experiment.model_validate(written), upload

@@ -2,20 +2,23 @@
 
 import shutil
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import ValidationError
 
 from fedcore.bus.subjects import token
-from fedcore.data.dataset import freeze
+from fedcore.data.dataset import MANIFEST, freeze
 from fedcore.data.manifest import Manifest
-from fedcore.errors import InputError
+from fedcore.digests import DIGEST, json_with_digest, read_checked_json
+from fedcore.errors import DamagedFileError, InputError
 from fedcore.federation.host import SiteSettings
 from fedcore.federation.policy import OWNERS
-from fedcore.files import cache_folder, write_whole
+from fedcore.files import cache_folder, make_folder, sync, write_whole
 from fedcore.local.sources import Sources
-from fedcore.report.folder import SITES, SUMMARY, records_folder
+from fedcore.report import layout, old_folders
+from fedcore.report.integrity import digests_of
 from fedcore.spec.dataset import DatasetSpec
 from fedcore.spec.experiment import Experiment
 from fedcore.values import Value
@@ -24,35 +27,49 @@ ELSEWHERE = "Give another --out, or delete that folder."
 
 
 class Identity(Value):
-    format: Literal[1] = 1
+    """run.json, by which a command knows its own run. `private/` has a second copy, with the data's fingerprints."""
+
+    format: Literal[1, 2] = 2  # 1 is fedcore 0.1.0's, which has one copy
     id: str
     experiment: Experiment
-    data: dict[str, str]  # each site's fingerprint
+    data: dict[str, str] | None = None  # each site's fingerprint
     weights: str | None = None  # the digest of what was uploaded
 
 
 class Workspace:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.work, self.logs = folder, folder / ".work", folder / "logs"
-        self._identity, self.sources = folder / "run.json", folder / "sources.json"
+        self.folder, self.private = folder, folder / layout.PRIVATE
+        self.work, self.logs = self.private / layout.WORK, self.private / layout.LOGS
+        self.sources, self._frozen = self.private / layout.SOURCES, self.work / "frozen.json"
+        self._identities = [self.private / layout.IDENTITY, folder / layout.IDENTITY]
 
     @property
     def is_finished(self) -> bool:
-        return (self.folder / SUMMARY).exists()
+        return (self.folder / layout.SUMMARY).exists()
+
+    def check_version(self) -> None:
+        """Refuses a run that fedcore 0.1.0 began here and did not finish."""
+        if (self.folder / layout.WORK).exists() and not self.is_finished:
+            raise old_folders.unfinished(self.folder)
 
     def identity(self) -> Identity | None:
         """None if a new run may go here."""
-        if self._identity.exists():
-            try:
-                return Identity.model_validate_json(self._identity.read_bytes())
-            except ValidationError:
-                raise InputError(f"{self._identity} is damaged, or from a newer fedcore. {ELSEWHERE}") from None
-        if self.folder.is_file() or self.work.exists() or any(self.folder.glob("[!.]*")):
+        self.check_version()
+        if found := next(filter(None, map(_read_identity, self._identities)), None):
+            return found
+        for path in filter(Path.exists, reversed(self._identities)):
+            raise InputError(f"{path} is damaged, or from a newer fedcore. {ELSEWHERE}")
+        others = {*self.folder.glob("[!.]*"), *self.private.glob("[!.]*")} - {self.private}
+        if self.folder.is_file() or self.private.is_file() or self.work.exists() or others:
             raise InputError(f"{self.folder} exists and is not a run folder. Give a new or empty folder as --out.")
         return None
 
     def has_frozen(self, sources: Sources) -> bool:
-        return self.work.exists() and self.sources.exists() and self.sources.read_text() == sources.as_json()
+        """Whether the lists of the sites' files are all as they were written. If not, the data is read again."""
+        with suppress(OSError, DamagedFileError):
+            is_whole = read_checked_json(self._frozen).get("files") == self._frozen_digests()
+            return is_whole and self.sources.read_bytes() == sources.as_json().encode()
+        return False
 
     def check_same(
         self, identity: Identity, experiment: Experiment, manifests: dict[str, Manifest] | None, weights: str | None
@@ -64,7 +81,7 @@ class Workspace:
             files = {"weights": spec.model.weights, "concepts": spec.concepts and spec.concepts.dictionary}
             other = " or ".join(f"other {kind} than {file}" for kind, file in files.items() if file)
             raise InputError(f"{self.folder} holds a run of {other or 'another model'}. {ELSEWHERE}")
-        if manifests is not None and _fingerprints(manifests) != identity.data:
+        if manifests is not None and identity.data not in (None, _fingerprints(manifests)):
             raise InputError(f"{self.folder} holds a run on other data or other sites. {ELSEWHERE}")
 
     def claim(
@@ -72,32 +89,71 @@ class Workspace:
     ) -> Identity:
         run = run or uuid.uuid4().hex[:12]
         identity = Identity(id=run, experiment=experiment, data=_fingerprints(manifests), weights=weights)
-        write_whole(self._identity, identity.model_dump_json(indent=1, by_alias=True, exclude_none=True))
+        self.record(identity)
         return identity
+
+    def record(self, identity: Identity) -> None:
+        """Writes each copy of run.json that is missing or damaged."""
+        identity = identity.model_copy(update={"format": 2})
+        for path, own in zip(self._identities, [identity, identity.model_copy(update={"data": None})], strict=True):
+            if _read_identity(path) != own and (path.parent == self.folder or own.data is not None):
+                layout.make_private_folder(self.folder)
+                write_whole(path, json_with_digest(own.model_dump(mode="json", by_alias=True, exclude_none=True)))
 
     def freeze(self, run: str, sources: Sources, manifests: dict[str, Manifest]) -> None:
         """Done for the sites here, as one scan serves all the simulated ones."""
-        self.work.mkdir(mode=0o700, exist_ok=True)
+        make_folder(self.work, 0o700)
         for site, manifest in manifests.items():
             freeze(manifest, self.site(site, {}).run_folder(run))
         write_whole(self.sources, sources.as_json())
+        write_whole(self._frozen, json_with_digest({"format": 1, "files": self._frozen_digests()}))
 
     def site(self, name: str, datasets: dict[str, Path]) -> SiteSettings:
-        state, records = self.work.absolute() / "sites" / token(name), records_folder(self.folder.absolute(), name)
-        cache = cache_folder() / "segments"
+        state, records = (
+            self.work.absolute() / "sites" / token(name),
+            layout.records_folder(self.private.absolute(), name),
+        )
         specs = {dataset: DatasetSpec(path=path) for dataset, path in datasets.items()}
-        return SiteSettings(name=name, datasets=specs, state=state, cache=cache, records=records, policy=OWNERS)
+        return SiteSettings(
+            name=name, datasets=specs, state=state, cache=_segment_cache(), records=records, policy=OWNERS
+        )
+
+    def sync_records(self) -> None:
+        """Puts the logs and the sites' records on the disk, once their programs have ended."""
+        for top in filter(Path.exists, (self.logs, self.private / layout.SITES)):
+            for path in (*top.rglob("*"), top, self.private):
+                sync(path)
 
     def tidy(self) -> None:
-        shutil.rmtree(self.work, ignore_errors=True)
+        """Removes the working files. They are renamed first, so that a crash never leaves half of them in use."""
+        shutil.rmtree(removed := self.work.with_name(f"{layout.WORK}.removed"), ignore_errors=True)
+        if self.work.exists():
+            self.work.rename(removed)
+            sync(self.private)
+            shutil.rmtree(removed, ignore_errors=True)
 
     def give_up(self) -> None:
         """Frees the folder of a run that never began, so that the corrected command can use it."""
         self.tidy()
-        for folder in (self.logs, self.folder / SITES):
-            shutil.rmtree(folder, ignore_errors=True)
-        self.sources.unlink(missing_ok=True)
-        self._identity.unlink()
+        shutil.rmtree(self.private, ignore_errors=True)
+        (self.folder / layout.IDENTITY).unlink()
+
+    def _frozen_digests(self) -> dict[str, str]:
+        return digests_of(self.work, self.work.glob(f"sites/*/*/{MANIFEST}"))
+
+
+def _read_identity(path: Path) -> Identity | None:
+    with suppress(OSError, DamagedFileError, ValidationError):
+        return Identity.model_validate({key: value for key, value in read_checked_json(path).items() if key != DIGEST})
+    return None
+
+
+def _segment_cache() -> Path:
+    """It holds the outlines and embeddings of patients' images, so other users of the machine are kept out."""
+    make_folder(cache := cache_folder() / "segments", 0o700)
+    with suppress(PermissionError):  # another user's, who chose to share it
+        cache.chmod(0o700)
+    return cache
 
 
 def _fingerprints(manifests: dict[str, Manifest]) -> dict[str, str]:

@@ -19,8 +19,6 @@ def save_personal(by_site: dict[str, Weights], path: Path) -> None:
 
 
 def with_personal(model: Classifier, path: Path, site: str) -> Classifier:
-    if not path.exists():
-        raise InputError("This run has one model for all sites, as it had no train.personalize. Leave out --site.")
     try:
         with safe_open(path, "np") as stored:
             about = json.loads(stored.metadata()["fedcore"])

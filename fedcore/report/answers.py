@@ -9,12 +9,12 @@ import numpy as np
 from PIL import Image
 
 from fedcore.concepts.findings import Present
-from fedcore.errors import InputError
+from fedcore.errors import DamagedFileError, InputError
 from fedcore.models.classifier import Classifier
 from fedcore.models.inputs import Input
 from fedcore.provenance.traces import Trace
-from fedcore.report.folder import read_experiment
-from fedcore.report.tracing import Relay, can_trace_here, tracer_of
+from fedcore.report.folder import read_dictionary, read_experiment
+from fedcore.report.tracing import Relay, can_trace_here, tracer_of, why_no_sites
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,8 @@ def explanations(
     if label and model.card.reads_texts:
         raise InputError("--class chooses a heatmap, and a text has none. Leave it out.")
     tracer = tracer_of(folder, None, False, relay)[1] if relay or (with_sites and can_trace_here(folder)) else None
+    if with_sites and not tracer and (note := why_no_sites(folder)):
+        warn(note)
     first, second = tee(inputs)
     if model.card.reads_texts:
         found: Iterator[Explanation] = (Explanation(**vars(one)) for one in predictions(model, first))
@@ -79,13 +81,14 @@ def _of_images(
     with_concepts: bool,
     warn: Callable[[str], object],
 ) -> Iterator[Explanation]:
-    from fedcore.concepts.dictionary import Dictionary
     from fedcore.concepts.recognising import Recogniser
     from fedcore.monitor.explaining import explain
 
     spec, recogniser = read_experiment(folder).spec, None
     try:
-        recogniser = Recogniser(Dictionary.load(folder), model) if with_concepts and spec.concepts else None
+        recogniser = Recogniser(read_dictionary(folder), model) if with_concepts and spec.concepts else None
+    except DamagedFileError:
+        raise
     except InputError as error:  # the rest of the answer needs no foundation model
         warn(f"Leaving out the concepts. {error}")
     images, same = tee(inputs)

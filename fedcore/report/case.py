@@ -11,9 +11,9 @@ from fedcore.files import write_private
 from fedcore.handing_back import HOME, picture_path
 from fedcore.models.inputs import Input
 from fedcore.report.answers import Explanation
-from fedcore.report.folder import read_experiment, read_home, read_summary
+from fedcore.report.folder import checked_at_site, read_experiment, read_home, read_summary
 from fedcore.report.page import templates
-from fedcore.report.pictures import data_url, with_urls
+from fedcore.report.pictures import Pictures, data_url
 
 SIDE, EXAMPLES = 1024, 6
 
@@ -39,12 +39,16 @@ def write_case(folder: Path, cases: Iterable[tuple[Input, Explanation]], page: P
 def _examples(folder: Path) -> dict[str, list[str]]:
     """Each concept's pictures. At a site, its own."""
     if not (folder / HOME).exists():
-        galleries = {concept["id"]: concept["gallery"][:EXAMPLES] for concept in read_summary(folder)["concepts"]}
-        return {concept: [one["url"] for one in with_urls(gallery, folder)] for concept, gallery in galleries.items()}
+        pictures = Pictures(folder, summary := read_summary(folder, so_far=True), embed=True)
+        galleries = {
+            concept["id"]: pictures.with_urls(concept["gallery"][:EXAMPLES]) for concept in summary["concepts"]
+        }
+        return {concept: [one["url"] for one in gallery] for concept, gallery in galleries.items()}
     examples: dict[str, list[str]] = {}
-    for picture in read_home(folder).pictures:
+    for picture in (home := read_home(folder)).pictures:
         if picture.concept and len(own := examples.setdefault(picture.concept, [])) < EXAMPLES:
-            own.append(data_url("image/jpeg", picture_path(folder, picture.number).read_bytes()))
+            path = checked_at_site(folder, home, picture_path(folder, picture.number))
+            own.append(data_url("image/jpeg", path.read_bytes()))
     return examples
 
 

@@ -2,17 +2,19 @@
 
 from fedcore.concepts.assessing import Tcav
 from fedcore.concepts.comparing import Change
+from fedcore.concepts.dictionary import Dictionary
 from fedcore.concepts.findings import Concept, Findings
 from fedcore.concepts.significance import FALSE_DISCOVERIES
 from fedcore.provenance.shares import Ranking
 from fedcore.report import provenance
+from fedcore.report.layout import GALLERIES, PRIVATE
 from fedcore.training.figures import wilson
 from fedcore.values import Json
 
 
 def picture_file(concept: int, rank: int) -> str:
     """By number, as a class's name is its owner's text and need not make a safe path."""
-    return f"galleries/{concept}-{rank}.jpg"
+    return f"{PRIVATE}/{GALLERIES}/{concept}-{rank}.jpg"
 
 
 def of_concepts(findings: Findings, taught: dict[str, Ranking]) -> list[Json]:
@@ -56,10 +58,16 @@ def of_change(change: Change) -> Json:
     return about | {"cavCosine": change.cav_cosine, "tcavBefore": change.scores[0], "tcavAfter": change.scores[1]}
 
 
-def completed(concepts: list[Json]) -> list[Json]:
-    blank = _concept(0, Concept(id="", label="", support={}, tcav=Tcav()), None, None)
-    del blank["images"]
-    return [blank | concept | {"tcav": blank["tcav"] | concept["tcav"]} for concept in concepts]
+def with_names_from(dictionary: Dictionary, summary: Json) -> Json:
+    """The summary, with each concept named as the dictionary names it."""
+
+    def named(rows: list[Json], key: str) -> list[Json]:
+        return [row | {"name": dictionary.name_of(row[key])} if row[key] in dictionary.ids else row for row in rows]
+
+    about = summary["dictionary"] | {
+        "changes": (changes := summary["dictionary"]["changes"]) and named(changes, "after")
+    }
+    return summary | {"concepts": named(summary["concepts"], "id"), "dictionary": about}
 
 
 def _concept(number: int, concept: Concept, name: str | None, taught: Ranking | None) -> Json:

@@ -12,6 +12,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from fedcore.files import sync, write_whole
 from fedcore.values import Json
 
 Scalar = tuple[int, str, object]  # a round, a tag and a figure
@@ -19,23 +20,45 @@ Scalar = tuple[int, str, object]  # a round, a tag and a figure
 
 def add_events(scalars: Iterable[Scalar], since: int, path: Path) -> None:
     """They replace what the file says from round `since` on. It only grows, so that TensorBoard can follow it."""
-    path.parent.mkdir(exist_ok=True)
-    path.touch()
-    events = [Event(step=since, session_log=SessionLog(status=SessionLog.START))] + [
+    if not (size := path.stat().st_size if path.exists() else 0) or (since == 0 and not _is_whole(path)):
+        return replace_events(scalars, path)
+    try:
+        with path.open("ab") as file:
+            file.write(_records(_events(scalars, since)))
+        sync(path)
+    except OSError:
+        os.truncate(path, size)  # half a record would hide all later ones
+        raise
+
+
+def replace_events(scalars: Iterable[Scalar], path: Path) -> None:
+    write_whole(path, _records([Event(file_version="brain.Event:2"), *_events(scalars, 0)]))
+
+
+def _events(scalars: Iterable[Scalar], since: int) -> list[Event]:
+    return [Event(step=since, session_log=SessionLog(status=SessionLog.START))] + [
         Event(step=step, summary=Summary(value=[Summary.Value(tag=tag, simple_value=value)]))
         for step, tag, value in scalars
         if isinstance(value, float)
     ]
-    size = path.stat().st_size
+
+
+def _records(events: list[Event]) -> bytes:
     writer = RecordWriter(records := io.BytesIO())
-    for event in events if size else [Event(file_version="brain.Event:2"), *events]:
+    for event in events:
         writer.write(event.SerializeToString())
-    try:
-        with path.open("ab") as file:
-            file.write(records.getvalue())
-    except OSError:
-        os.truncate(path, size)  # half a record would hide all later ones
-        raise
+    return records.getvalue()
+
+
+def _is_whole(path: Path) -> bool:
+    """Whether every record has its checksums. A power cut may have torn the last one."""
+    content, start = path.read_bytes(), 0
+    writer = RecordWriter(again := io.BytesIO())
+    while start < len(content):  # a record is its length, a checksum, the event and another checksum
+        length = int.from_bytes(content[start : start + 8], "little")
+        writer.write(content[start + 12 : start + 12 + length])
+        start += 16 + length
+    return again.getvalue() == content
 
 
 def scalars_of(summary: Json) -> Iterator[Scalar]:

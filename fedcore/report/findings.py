@@ -51,7 +51,9 @@ def _performance(run: Json) -> Iterator[Finding]:
         else:
             yield Finding(f"{right} (95% interval: {low:.1%} to {high:.1%}).", "test")
     elif (train := run["train"]) and (val := train["rounds"][train["bestRound"] - 1]["val"]):
-        best = f"The best of {len(train['rounds'])} rounds{' so far' * bool(run['soFar'])}, round {train['bestRound']}"
+        best = (
+            f"The best of {len(train['rounds'])} rounds{' so far' * bool(run.get('soFar'))}, round {train['bestRound']}"
+        )
         yield Finding(f"{best}, gets {val['accuracy']:.1%} of the validation {examples} right.", "training")
 
 

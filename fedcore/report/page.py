@@ -1,6 +1,4 @@
-"""report.html: one file that works offline and runs no script."""
-
-from pathlib import Path
+"""report.html: a page that works offline and runs no script."""
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
@@ -10,7 +8,7 @@ from fedcore.report.drawing import BLUE, ORANGE
 from fedcore.report.findings import concept_anchors, findings_of
 from fedcore.report.highlights import by_effect, images_with, largest_effects, small_but_decisive
 from fedcore.report.participation import Record, by_site
-from fedcore.report.pictures import data_url, thin_out, with_urls
+from fedcore.report.pictures import Pictures, data_url, thin_out
 from fedcore.values import Json
 
 MOST_COLUMNS = 12
@@ -28,24 +26,26 @@ def templates() -> Environment:
     return environment
 
 
-def render(run: Json, folder: Path, tables: dict[str, bytes], experiment: str | None) -> str:
-    """`run` is a summary with every field."""
+def render(run: Json, pictures: Pictures, tables: dict[str, bytes], experiment: str | None) -> str:
+    """`run` is a summary."""
+    run = {"soFar": None} | run
     anchors, readings = concept_anchors(run), (run["monitor"] or {}).get("rounds", [])
     concepts = [
-        one | {"anchor": anchors[one["id"]], "images": images_with(one), "pictures": with_urls(one["gallery"], folder)}
+        one | {"anchor": anchors[one["id"]], "images": images_with(one), "pictures": pictures.with_urls(one["gallery"])}
         for one in run["concepts"]
     ]
     by_id, best_round = {one["id"]: one for one in concepts}, run["train"]["bestRound"] if run["train"] else 0
     classes = {name: [one for one in by_effect(concepts) if one["class"] == name] for name in run["classes"]}
-    probes = with_urls((run["monitor"] or {}).get("probes", []), folder)
+    probes = pictures.with_urls((run["monitor"] or {}).get("probes", []))
     parts = {
         "run": run,
         "experiment": experiment,
+        "picture_files": pictures,
         "findings": findings_of(run),
         "charts": _charts(run, classes, best_round),
         "downloads": {name: data_url("text/csv", content) for name, content in tables.items()},
         "reading": next((reading for reading in readings if reading["round"] == best_round), None),
-        "probes": [probe | {"heatmaps": with_urls(probe["heatmaps"], folder)} for probe in probes],
+        "probes": [probe | {"heatmaps": pictures.with_urls(probe["heatmaps"])} for probe in probes],
         "records": {site: Record() for site in run["sites"]} | by_site(run["steps"]),
         "shortcuts": [shortcut | {"concept": by_id[shortcut["concept"]]} for shortcut in run["shortcuts"]],
         "largest": largest_effects(concepts),
@@ -53,11 +53,12 @@ def render(run: Json, folder: Path, tables: dict[str, bytes], experiment: str | 
         "classes": classes,
         "anchors": anchors,
         "by_id": by_id,
-        "shown_sites": [] if run["privacy"]["secureAggregation"] else list(run["sites"])[:MOST_COLUMNS],
+        "shown_sites": [] if run["labels"] is None else list(run["sites"])[:MOST_COLUMNS],
         "largest_effect": max((abs(concept["effect"] or 0) for concept in concepts), default=0) or 1,
     }
     template = templates().get_template("report.html.jinja")
-    if (excess := len((page := template.render(parts, is_thinned=False)).encode()) - MOST_BYTES) <= 0:
+    page = template.render(parts, is_thinned=False)
+    if not pictures.embed or (excess := len(page.encode()) - MOST_BYTES) <= 0:
         return page
     thin_out([concept["pictures"] for concept in by_effect(concepts)], excess + 1000)
     return template.render(parts, is_thinned=True)

@@ -1,5 +1,6 @@
 """Who took part in a run's steps, by site, from summary.json's list of steps."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,9 @@ RESULTS = {
     "concepts.scores": "The TCAV scores",
     "concepts.effects": "The concepts' effects",
 }
+# How a site that allows thumbnails begins the details of an error, or else any absolute path.
+DETAILS = re.compile(r"It cannot read its data: |It failed with \w+ \(|(?<![\w.:/~])/[^\s/]+/")
+WITHHELD = "The details may name a file, and are in the site's own log."
 
 
 @dataclass
@@ -23,6 +27,15 @@ class Record:
     rejected: int = 0
     last_lapse: tuple[str, str] | None = None  # the step, and why
     trained: Counter[bool] = field(default_factory=Counter)  # training rounds, by whether it counted
+
+
+def without_details(reason: str) -> str:
+    """A site's reason, cut where it begins to quote a path or a library's message, which may name a patient."""
+    if not (found := DETAILS.search(reason)):
+        return reason
+    if found[0].startswith("It "):
+        return f"{reason[: found.end() - 2]}. {WITHHELD}"
+    return f"It failed on a file. {WITHHELD}"
 
 
 def by_site(steps: list[dict[str, Any]]) -> dict[str, Record]:

@@ -6,6 +6,7 @@ from typing import Any
 from fedcore.monitor.readings import Reading, correlation_with, worst_divergence
 from fedcore.monitor.tasks import Strip
 from fedcore.monitor.workflow import Monitored
+from fedcore.report.layout import HEATMAPS, PRIVATE
 from fedcore.training.history import History
 
 
@@ -64,4 +65,4 @@ def _strips(monitored: Monitored) -> list[tuple[str, Strip]]:
 
 
 def _file(strip: int, place: int) -> str:
-    return f"heatmaps/{strip}-{place}.jpg"
+    return f"{PRIVATE}/{HEATMAPS}/{strip}-{place}.jpg"

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from fedcore.data.manifest import uniform
 from fedcore.data.tables import rows_of
 from fedcore.errors import InputError
-from fedcore.files import write_whole
-from fedcore.report.pictures import with_urls
+from fedcore.files import write_private, write_whole
+from fedcore.report.layout import GALLERIES, private_part
+from fedcore.report.pictures import Pictures
 from fedcore.training.figures import wilson
 from fedcore.values import Json
 
@@ -28,7 +29,7 @@ def questions_of(summary: Json) -> list[Question]:
     def shuffled(items: list[Json], key: str, purpose: str) -> list[Json]:
         return sorted(items, key=lambda item: uniform(item[key], f"{summary['model']['sha256']} {purpose}"))
 
-    questions, found = [], [concept for concept in summary["concepts"] if concept.get("source", "found") == "found"]
+    questions, found = [], [concept for concept in summary["concepts"] if concept["source"] == "found"]
     for concept in shuffled(found, "id", "order"):
         name, own = concept["id"], shuffled(concept["gallery"], "file", "own")[:IN_A_ROW]
         kin = [c for c in found if c["class"] == concept["class"] and c["gallery"] and c is not concept]
@@ -55,10 +56,12 @@ def write_sheet(summary: Json, folder: Path, page: Path) -> Path:
     blank = "question,answer\n" + "".join(f"{number},\n" for number in range(1, len(questions) + 1))
     if form.exists() and form.read_bytes() != blank.encode():
         raise InputError(f"{form} exists, and may hold someone's answers. Give another --out.")
-    shown = [{letter: with_urls(row, folder) for letter, row in question.rows.items()} for question in questions]
+    (pictures := Pictures(folder, summary, embed=True)).check_present()
+    shown = [{letter: pictures.with_urls(row) for letter, row in question.rows.items()} for question in questions]
     if any(len(row) < IN_A_ROW for rows in shown for row in rows.values()):
-        raise InputError(f"{folder / 'galleries'} lacks some pictures. Copy it again from the run that made it.")
-    write_whole(page, templates().get_template("sheet.html.jinja").render(questions=shown, form=form.name))
+        galleries = private_part(folder, summary) / GALLERIES
+        raise InputError(f"{galleries} lacks some pictures. Copy it again from the run that made it.")
+    write_private(page, templates().get_template("sheet.html.jinja").render(questions=shown, form=form.name))
     write_whole(form, blank)
     return form
 

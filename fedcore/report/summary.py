@@ -6,6 +6,7 @@ from fedcore.bus.journal import Attendance
 from fedcore.data.manifest import SPLITS
 from fedcore.models.classifier import weights_digest
 from fedcore.report import concepts, figures, participation, privacy, provenance, readings
+from fedcore.report.participation import without_details
 from fedcore.results import Results
 from fedcore.training.history import RoundRecord
 from fedcore.values import Json
@@ -20,7 +21,9 @@ class Local(NamedTuple):
     limit: int | None
 
 
-def summarise(results: Results, local: Local | None = None) -> Json:
+def summarise(results: Results, local: Local | None = None, standing: Json | None = None) -> Json:
+    """`standing` has the `state` of an unfinished run, and how far it has come as `soFar`."""
+    refused = {site: without_details(why) for site, why in results.census.refused.items()}
     card, training, findings = results.model.card, results.training, results.findings
     evaluation = figures.of_evaluation(results.evaluation, card.classes)
     spec, traced = results.experiment.spec, results.provenance
@@ -86,25 +89,19 @@ def summarise(results: Results, local: Local | None = None) -> Json:
                 if local and local.limit
                 else []
             ),
-            *results.census.warnings(),
+            *results.census.model_copy(update={"refused": refused}).warnings(),
             *participation.warnings(steps),
             *(readings.warnings(results.monitored) if results.monitored else []),
             *(findings.warnings if findings else []),
         ],
+        **(_standing(standing) if standing else {}),
     }
 
 
-def with_every_field(summary: Json) -> Json:
-    """A summary of the same format may lack the fields that it had no figures for."""
-    made = {
-        "versions": {},
-        "models": {"last round": summary["model"]["sha256"]},
-        "data": {},
-        "sites": {},
-        "command": None,
-    }
-    blank = {"dictionary": None, "labels": {}, "analyses": {}, "reproduction": made, "soFar": None}
-    return blank | summary | {"concepts": concepts.completed(summary["concepts"])}
+def fingerprints_of(results: Results) -> dict[str, str]:
+    """Each site's digest of its data. Whoever knows all but one label could find it from this, so it is private."""
+    introduced = {site: held.introduction for site, held in results.census.sites.items() if held.introduction}
+    return {site: own.fingerprint for site, own in introduced.items() if own.fingerprint}
 
 
 def _reproduction(results: Results) -> Json:
@@ -114,9 +111,14 @@ def _reproduction(results: Results) -> Json:
     return {
         "versions": results.versions,
         "models": {name: digest for name, digest in models.items() if digest},
-        "data": {site: own.fingerprint for site, own in introduced.items() if own.fingerprint},
+        "data": {},  # see fingerprints_of
         "sites": {site: own.version for site, own in introduced.items()},
     }
+
+
+def _standing(standing: Json) -> Json:
+    message = standing["soFar"]["message"]
+    return standing | {"soFar": standing["soFar"] | {"message": message and without_details(message)}}
 
 
 def _round(number: int, record: RoundRecord) -> Json:
@@ -136,6 +138,6 @@ def _attendance(attendance: Attendance) -> Json:
         "sites": attendance.counted,
         "missing": list(attendance.missing),
         "rejected": list(attendance.rejected),
-        "reasons": attendance.missing | attendance.rejected,
+        "reasons": {site: without_details(why) for site, why in (attendance.missing | attendance.rejected).items()},
         **({"staleness": attendance.staleness} if attendance.staleness else {}),
     }

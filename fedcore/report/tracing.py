@@ -14,15 +14,10 @@ from fedcore.models.classifier import Card, Classifier
 from fedcore.models.contributions import Contributions
 from fedcore.models.inputs import Input
 from fedcore.provenance.traces import Trace
-from fedcore.report.folder import (
-    SITES,
-    contributions_file,
-    read_experiment,
-    read_home,
-    read_model,
-    read_summary,
-    records_folder,
-)
+from fedcore.report import old_folders
+from fedcore.report.folder import checked_at_site, read_experiment, read_home, read_model, read_summary
+from fedcore.report.integrity import Digests
+from fedcore.report.layout import PRIVATE, SITES, contributions_file, has_old_layout, private_part, records_folder
 
 Tracer = Callable[[Iterable[Input]], Iterator[Trace]]
 Relay = Callable[[Query], dict[str, np.ndarray]]  # gives each site's scores
@@ -45,9 +40,13 @@ def read_contributions(folder: Path, model: Classifier, number: int | None = Non
             f"The run did not keep the single updates of round {number}. {had}: spec.provenance.keepRounds says how "
             "many are kept. Leave out --round to trace over the whole run."
         )
-    if not (path := folder / contributions_file(number)).exists():
-        raise InputError(f"{path} is not there. Copy it from the run that made it, if its owner will share it.")
-    return Contributions.load(path, model.weights)
+    path = Digests(folder, summary).check(private_part(folder, summary) / contributions_file(number))
+    found = Contributions.load(path, model.weights)
+    if has_old_layout(summary) and number is None:
+        old_folders.check_whole_run(found, model, summary, read_experiment(folder).spec, path)
+    elif has_old_layout(summary) and number is not None:
+        old_folders.check_round(found, number, summary, path)
+    return found
 
 
 def tracer_of(folder: Path, number: int | None, by_layer: bool, relay: Relay | None = None) -> tuple[Card, Tracer]:
@@ -56,11 +55,13 @@ def tracer_of(folder: Path, number: int | None, by_layer: bool, relay: Relay | N
     if (folder / HOME).exists():
         if not (home := read_home(folder)).keepers or number is not None:
             raise InputError("The sites' updates are not at this site. Whoever pulled the run can trace an input.")
-        contributions = Contributions.load(folder / contributions_file(None), model.weights)
+        contributions = Contributions.load(
+            checked_at_site(folder, home, folder / contributions_file(None)), model.weights
+        )
         kept_at: Any = {"run": home.run, "sites": home.keepers}
     else:
         contributions = read_contributions(folder, model, number)
-        kept_at = read_summary(folder)["provenance"].get("keptAt")
+        kept_at = read_summary(folder)["provenance"]["keptAt"]
     if kept_at and by_layer:
         raise InputError("Under secure aggregation a site gives one number for an input. Leave out --layers.")
     if kept_at and not (relay or has_accounts(folder)):
@@ -81,17 +82,32 @@ def tracer_of(folder: Path, number: int | None, by_layer: bool, relay: Relay | N
 
 
 def can_trace_here(folder: Path) -> bool:
-    is_secure = read_experiment(folder).spec.privacy.secure_aggregation
-    return (folder / contributions_file(None)).exists() and (not is_secure or has_accounts(folder))
+    if (folder / HOME).exists() or not (summary := read_summary(folder, so_far=True))["provenance"]:
+        return False
+    has_updates = (private_part(folder, summary) / contributions_file(None)).exists()
+    return has_updates and (not summary["provenance"]["keptAt"] or has_accounts(folder))
+
+
+def why_no_sites(folder: Path) -> str | None:
+    """A warning, where the run could name the sites behind a prediction and this copy of it cannot."""
+    if (folder / HOME).exists() or not (summary := read_summary(folder, so_far=True))["provenance"]:
+        return None
+    if (path := private_part(folder, summary) / contributions_file(None)).exists():
+        return None
+    return f"Leaving out the sites that taught it, as {path} is not there."
 
 
 def has_accounts(folder: Path) -> bool:
     """A run on one machine has its sites' folders in its own."""
-    return any((folder / SITES).glob("*/account.*"))
+    return any(file for place in (folder, folder / PRIVATE) for file in (place / SITES).glob("*/account.*"))
 
 
 def _own_account(folder: Path, site: str, run: str) -> OwnAccount:
+    summary = read_summary(folder)
+    records = records_folder(private_part(folder, summary), site)
+    for path in records.glob("account.*"):
+        Digests(folder, summary).check(path)
     try:
-        return OwnAccount.load(records_folder(folder, site), run)
+        return OwnAccount.load(records, run)
     except InputError:
-        raise InputError(f"{records_folder(folder, site)} has no account. Copy it from the run that made it.") from None
+        raise InputError(f"{records} has no account. Copy it from the run that made it.") from None

@@ -12,7 +12,7 @@ from fedcore.errors import InputError, suggestion
 from fedcore.federation.audit import Release, audit_log
 from fedcore.files import write_private
 from fedcore.handing_back import HOME, RESULTS, Home, picture_path
-from fedcore.report.folder import read_experiment, read_home
+from fedcore.report.folder import checked_at_site, read_experiment, read_home
 from fedcore.report.pictures import data_url
 from fedcore.site.file import SiteFile
 
@@ -22,6 +22,9 @@ LONGEST_NAME, MOST_BYTES = 200, 900_000
 class Kept(NamedTuple):
     folder: Path
     home: Home
+
+    def picture(self, number: int) -> bytes:
+        return checked_at_site(self.folder, self.home, picture_path(self.folder, number)).read_bytes()
 
 
 def kept_at(site: SiteFile, name: str | None) -> Kept:
@@ -40,8 +43,7 @@ def write_page(site: SiteFile, kept: Kept, page: Path) -> None:
     from fedcore.report.page import templates
 
     pictures = [
-        dict(picture) | {"url": data_url("image/jpeg", picture_path(kept.folder, picture.number).read_bytes())}
-        for picture in kept.home.pictures
+        dict(picture) | {"url": data_url("image/jpeg", kept.picture(picture.number))} for picture in kept.home.pictures
     ]
     concepts = sorted(kept.home.scores.concepts, key=lambda concept: -(concept.effect or 0))
     template = templates().get_template("site.html.jinja")
@@ -63,7 +65,7 @@ def chosen(kept: Kept, names: list[str], numbers: list[int]) -> Released:
         raise InputError(f'No concept has a picture {number}. "fedcore site report" shows their numbers.')
     if not (given or numbers):
         raise InputError("Say what to release, with --name CONCEPT=NAME or --picture NUMBER.")
-    pictures = [(concept_of[n], picture_path(kept.folder, n).read_bytes()) for n in dict.fromkeys(numbers)]
+    pictures = [(concept_of[n], kept.picture(n)) for n in dict.fromkeys(numbers)]
     if len(pictures) > MOST_RELEASED or sum(len(content) for _, content in pictures) > MOST_BYTES:
         raise InputError("That is more than one message holds. Release the pictures in several goes.")
     return Released(names=given, pictures=pictures)

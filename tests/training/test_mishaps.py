@@ -11,7 +11,7 @@ from fedcore.models.classifier import Classifier, weights_digest
 from fedcore.models.networks import Network
 from fedcore.pipeline import conduct
 from fedcore.report.findings import findings_of
-from fedcore.report.summary import summarise, with_every_field
+from fedcore.report.summary import summarise
 from fedcore.training.fedavg import Update
 from fedcore.training.tasks import Train
 from tests.harness import asynchronous, eventually, experiment_of, federation
@@ -110,7 +110,7 @@ async def test_a_site_that_stops_in_round_1_and_starts_in_round_3_rejoins(nats_s
             return await combine(self, key, task, *rest, **more)
 
         monkeypatch.setattr(Federation, "combine", come_and_go)
-        summary = with_every_field(summarise(await conduct(fed, experiment)))
+        summary = summarise(await conduct(fed, experiment))
     taking_part = ["c" in record["sites"] for record in summary["train"]["rounds"]]
     assert (taking_part[:2], taking_part[-1]) == ([False, False], True)
     told = {finding.evidence: finding.sentence for finding in findings_of(summary)}

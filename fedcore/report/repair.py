@@ -1,0 +1,35 @@
+"""Checks every file of a finished run folder, and restores those of which it has another copy."""
+
+from pathlib import Path
+
+from fedcore.concepts import dictionary
+from fedcore.errors import DamagedFileError
+from fedcore.files import write_whole
+from fedcore.report import layout
+from fedcore.report.folder import read_dictionary, read_model, read_summary, rebuild_report
+from fedcore.report.integrity import Digests
+
+
+def repair(folder: Path, spare_contents: list[bytes]) -> list[Path]:
+    """Gives the files that it restored, and raises DamagedFileError for one that it cannot.
+
+    `spare_contents` are what some files may have held. A private file that is missing was deleted on purpose.
+    """
+    summary, restored = read_summary(folder), []
+    if layout.has_old_layout(summary):
+        read_model(folder)
+        return []
+    digests, models = Digests(folder, summary), [folder / layout.MODEL, folder / layout.FINAL]
+    for path in digests.files():
+        if not path.exists() and path.name not in (layout.MODEL, layout.EXPERIMENT, layout.SOURCES):
+            continue
+        if path.name == dictionary.FILE:
+            read_dictionary(folder)
+        elif not digests.matches(path):
+            twins = [other.read_bytes() for other in models if path in models and other.is_file()]
+            if (content := next((c for c in (*spare_contents, *twins) if digests.would_match(path, c)), None)) is None:
+                raise DamagedFileError(path, "it does not match its digest" if path.exists() else "it has gone")
+            write_whole(path, content)
+            restored.append(path)
+    rebuild_report(folder)
+    return restored
