@@ -1,11 +1,11 @@
 """Serves the images or texts of a frozen manifest."""
 
 import hashlib
-import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
+from pydantic import ValidationError
 
 from fedcore.data.arrays import load_arrays, row_digest
 from fedcore.data.framing import Framing
@@ -14,11 +14,11 @@ from fedcore.data.labels import texts_by_digest
 from fedcore.data.manifest import Example, Manifest, Split
 from fedcore.data.naming import spelt_as
 from fedcore.data.tokenising import Tokenising
-from fedcore.errors import DataError, InputError
+from fedcore.digests import DIGEST, json_with_digest, read_checked_json
+from fedcore.errors import DamagedFileError, DataError, InputError
 from fedcore.files import file_digest, replacing, write_whole
-from fedcore.values import Json
 
-MANIFEST, DIGEST = "manifest.json", "sha256"
+MANIFEST = "manifest.json"
 
 
 class DamagedManifestError(DataError):
@@ -29,23 +29,15 @@ def freeze(manifest: Manifest, folder: Path) -> None:
     """Starts `folder` afresh: what was derived from another list of files must not outlast it."""
     for derived in folder.glob("*.npy"):
         derived.unlink()
-    fields = manifest.model_dump()
-    write_whole(folder / MANIFEST, json.dumps(fields | {DIGEST: _digest_of(fields)}))  # names need not be Unicode
+    write_whole(folder / MANIFEST, json_with_digest(manifest.model_dump()))
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Version 0.1 stored it without a digest."""
     try:
-        fields = json.loads((folder / MANIFEST).read_bytes())
-        if (digest := fields.pop(DIGEST, None)) is None or digest == _digest_of(fields):
-            return Manifest.model_validate(fields)
-    except (ValueError, TypeError, AttributeError):
-        pass
-    raise DamagedManifestError(f"{folder / MANIFEST} is damaged.")
-
-
-def _digest_of(fields: Json) -> str:
-    return hashlib.sha256(json.dumps(fields).encode()).hexdigest()
+        fields = read_checked_json(folder / MANIFEST)
+        return Manifest.model_validate({name: value for name, value in fields.items() if name != DIGEST})
+    except (DamagedFileError, ValidationError):
+        raise DamagedManifestError(f"{folder / MANIFEST} is damaged.") from None
 
 
 class Dataset:

@@ -1,16 +1,21 @@
-"""A file of JSON lines that only grows. A line is on the disk before `append` returns."""
+"""A file of JSON lines that only grows. A line is on the disk before `append` returns, and carries its own checksum."""
 
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
+from fedcore.digests import json_digest
 from fedcore.errors import DataError
+from fedcore.files import make_folder, sync
+from fedcore.values import Json
 
 Line = TypeVar("Line", bound=BaseModel)
 TORN = b" <cut short>\n"  # ends a line that a crash left unfinished. What it was about never happened.
+CHECKSUM = "checksum"  # the lines of fedcore 0.1.0 have none
 
 
 class Logbook(Generic[Line]):
@@ -18,23 +23,38 @@ class Logbook(Generic[Line]):
         self._kind, self._path = kind, path
 
     def append(self, line: Line) -> None:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
+        fields = line.model_dump(mode="json", by_alias=True, exclude_none=True)
+        text = json.dumps(fields | {CHECKSUM: _checksum(fields)}, ensure_ascii=False, separators=(",", ":"))
+        make_folder(self._path.parent, 0o700)
         with self._path.open("a+b") as file:
             file.seek(max(0, file.tell() - 1))
-            is_torn = file.read(1) not in (b"", b"\n")
-            file.write(TORN * is_torn + line.model_dump_json(by_alias=True, exclude_none=True).encode() + b"\n")
+            last = file.read(1)
+            file.write(TORN * (last not in (b"", b"\n")) + text.encode() + b"\n")
             file.flush()
             os.fsync(file.fileno())
+        if not last:  # the file is new, and its name must last too
+            sync(self._path.parent)
 
     def __iter__(self) -> Iterator[Line]:
         if not self._path.exists():
             return
         with self._path.open("rb") as file:
             for number, text in enumerate(file, 1):
-                if text.endswith(TORN) or not text.endswith(b"\n") or text.isspace():
+                is_torn = text.endswith(TORN) or not text.endswith(b"\n")
+                if text.isspace() or (is_torn and b"\0" not in text):  # zeros may have taken the place of whole lines
                     continue
                 try:
-                    yield self._kind.model_validate_json(text)
-                except ValidationError:
+                    yield self._parsed(text)
+                except (ValueError, TypeError, AttributeError):
                     why = "is damaged, or from a newer fedcore. Restore the file, or upgrade fedcore."
                     raise DataError(f"{self._path}, line {number}, {why}") from None
+
+    def _parsed(self, text: bytes) -> Line:
+        fields = json.loads(text)
+        if fields.pop(CHECKSUM, None) not in (None, _checksum(fields)):
+            raise ValueError("its checksum is wrong")
+        return self._kind.model_validate_json(json.dumps(fields))
+
+
+def _checksum(fields: Json) -> str:
+    return json_digest(fields)[:12]
