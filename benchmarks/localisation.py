@@ -174,7 +174,7 @@ def _added(one: SiteScore) -> float:
 
 def _kept_rounds(setting: Setting) -> list[Judged]:
     rounds = kept(FOLDER / f"{setting.name}.json", partial(judged_rounds, setting, FOLDER / setting.name))
-    shutil.rmtree(FOLDER / setting.name / "provenance", ignore_errors=True)  # gigabytes
+    shutil.rmtree(FOLDER / setting.name / "private/provenance", ignore_errors=True)  # gigabytes
     return rounds
 
 

@@ -28,7 +28,9 @@ def measure() -> Iterator[dict[str, Any]]:
 def seconds_in_rounds(folder: Path) -> tuple[float, float]:
     """From each round's start to the end of its monitoring, and to the end of its validation."""
     lines = [
-        json.loads(line) for line in (folder / "logs/coordinator.log").read_text().splitlines() if '"committed"' in line
+        json.loads(line)
+        for line in (folder / "private/logs/coordinator.log").read_text().splitlines()
+        if '"committed"' in line
     ]
     at = {line["step"]: datetime.fromisoformat(line["timestamp"]).timestamp() for line in lines}
     rounds = [step.removesuffix(".probe") for step in at if step.startswith("train.") and step.endswith(".probe")]

@@ -10,6 +10,7 @@ CHANGES = ("new", "drifted", "retired")
 
 
 def print_outcome(folder: Path) -> None:
+    from fedcore.report.findings import is_traced, suspicion
     from fedcore.report.folder import MODEL, REPORT, read_summary
     from fedcore.report.highlights import images_with, largest_effects, small_but_decisive
 
@@ -47,11 +48,10 @@ def print_outcome(folder: Path) -> None:
             )
     _print_dictionary(summary["dictionary"] or {})
     for shortcut in summary["shortcuts"]:
-        out(f"Shortcut to check: {shortcut['site']} holds {shortcut['concept']}, and taught the model to use it.")
+        use = "taught the model to use it" if is_traced(summary) else "the model uses it"
+        out(f"Shortcut to check: {shortcut['site']} holds {shortcut['concept']}, and {use}.")
     for suspect in summary["suspects"]:
-        out(
-            f"Labels to check: {suspect['site']} taught the model to take {suspect['class']} for {suspect['takenFor']}."
-        )
+        out(f"Labels to check: {suspicion(suspect, is_traced(summary))}")
     if (privacy := summary["privacy"])["epsilon"] is not None:
         outside = ", ".join(row["kind"] for row in privacy["outsideBudget"])
         spent = f"ε = {privacy['epsilon']:,.2f} at δ = {privacy['delta']:g}"

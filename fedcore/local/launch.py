@@ -1,34 +1,31 @@
 """`fedcore run`: checks the input, starts the programs, follows the run, and writes its folder."""
 
-import asyncio
 import os
+import re
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
-from fedcore.bus.connection import Login
-from fedcore.bus.link import connect
+from fedcore.bus.codec import MalformedError
 from fedcore.bus.messages import Request
 from fedcore.census.workflow import agree_on_classes, check_held_out
 from fedcore.data.manifest import Manifest, Progress, pooled
 from fedcore.errors import DamagedFileError, FedcoreError, InputError
-from fedcore.hub.control import Control, Standing, failure_of, request_for
-from fedcore.hub.interim import results_so_far
-from fedcore.local.deployment import Deployment, Logins
+from fedcore.hub.control import Standing, failure_of, request_for
+from fedcore.local.deployment import BROKER, Deployment, Logins
 from fedcore.local.estimating import Estimate, estimate
+from fedcore.local.following import Watcher, follow
 from fedcore.local.locking import held
 from fedcore.local.nats_server import find_server
-from fedcore.local.processes import Processes, ensure_open_files
-from fedcore.local.pulling import results_of
+from fedcore.local.processes import Processes, ProgramError, ensure_open_files
 from fedcore.local.sources import Sources
 from fedcore.local.supervision import supervise
 from fedcore.local.workspace import Identity, Workspace
 from fedcore.models.catalogue import digests_of, image_text_file
 from fedcore.models.classifier import Upload
 from fedcore.report import layout
-from fedcore.report.folder import plot_round, write_results_so_far, write_run_folder
+from fedcore.report.folder import write_run_folder
 from fedcore.report.repair import repair
-from fedcore.report.summary import Local
 from fedcore.results import Results
 from fedcore.spec.experiment import Experiment, Spec
 from fedcore.spec.loading import experiment_yaml
@@ -36,13 +33,9 @@ from fedcore.waiting import first_of, to_the_end
 
 MOST_ASKS = 4  # nobody else will free this machine's memory, so a run that lacks it should fail
 MOST_NAMED = 5
+# What nats-server says when it cannot start on its store, unless the machine is to blame.
+DAMAGED_STORE = re.compile(r"^(?!.*(open files|no space|permission)).*(jetstream|panic)", re.IGNORECASE)
 POOL = "(all sites pooled)"  # it offers no dataset, so it never joins the federation
-
-
-class Watcher(Protocol):
-    def say(self, message: str) -> None: ...
-
-    def show(self, stage: str, progress: float, note: str | None = None, news: str | None = None) -> None: ...
 
 
 def run_locally(
@@ -78,24 +71,55 @@ def run_locally(
                     pool: pooled(manifests[site] for site in manifests if site not in held_out) for pool in pools
                 }
                 workspace.freeze(identity.id, sources, manifests | together)
-            deployment = Deployment(workspace.work, Logins.fresh([*sources.paths, *pools]))
-            sites = [workspace.site(name, {experiment.spec.dataset: path}) for name, path in sources.paths.items()]
-            sites += [workspace.site(pool, {}) for pool in pools]
-            with Processes(workspace.logs, [lock]) as processes:
-                workers = deployment.workers(sites, experiment.spec)
-                for program in (deployment.broker(server), deployment.coordinator(), *workers):
-                    processes.start(program)
-                request = request_for(experiment, identity.id, MOST_ASKS, *pools)
-                following = _follow(
-                    deployment.logins.hub, request, upload, processes, watcher, out, sources.described()
-                )
-                outcome = to_the_end(first_of(following, supervise(processes, out, watcher.say)))
+            request = request_for(experiment, identity.id, MOST_ASKS, *pools)
+            federation = _Federation(workspace, sources, pools, experiment.spec, server, lock)
+            outcome = federation.run_or_start_again(request, upload, watcher)
             if isinstance(outcome, Standing):
                 raise _failure(outcome, workspace, is_new=earlier is None)
             watcher.show("Writing the report", 0)
             workspace.sync_records()
             write_run_folder(outcome, out, sources.described())
         workspace.tidy()
+
+
+@dataclass(frozen=True)
+class _Federation:
+    """The broker, the coordinator and the workers of one run."""
+
+    workspace: Workspace
+    sources: Sources
+    pools: list[str]
+    spec: Spec
+    server: Path
+    lock: int
+
+    def run_or_start_again(self, request: Request, upload: Upload | None, watcher: Watcher) -> Results | Standing:
+        """With a new store the run keeps its id, so the sites record the privacy that the repeated steps spend."""
+        try:
+            outcome = self._run(request, upload, watcher)
+            if isinstance(outcome, Results) or not ((failure := outcome.status.failure) and failure.store_is_damaged):
+                return outcome
+        except MalformedError:
+            pass
+        except ProgramError as error:
+            if error.program != BROKER or not DAMAGED_STORE.search(error.last_words):
+                raise
+        watcher.say("The broker's store is damaged, so the run starts again from its first step.")
+        self.workspace.drop_store()
+        return self._run(request, upload, watcher)
+
+    def _run(self, request: Request, upload: Upload | None, watcher: Watcher) -> Results | Standing:
+        workspace, paths, out = self.workspace, self.sources.paths, self.workspace.folder
+        deployment = Deployment(workspace.work, Logins.fresh([*paths, *self.pools]))
+        sites = [workspace.site(name, {self.spec.dataset: path}) for name, path in paths.items()]
+        sites += [workspace.site(pool, {}) for pool in self.pools]
+        with Processes(workspace.logs, [self.lock]) as processes:
+            workers = deployment.workers(sites, self.spec)
+            for program in (deployment.broker(self.server), deployment.coordinator(), *workers):
+                processes.start(program)
+            login, local = deployment.logins.hub, self.sources.described()
+            following = follow(login, request, upload, processes, watcher, out, local)
+            return to_the_end(first_of(following, supervise(processes, out, watcher.say)))
 
 
 def _check_finished(workspace: Workspace, identity: Identity, sources: Sources, watcher: Watcher) -> None:
@@ -114,10 +138,9 @@ def _check_finished(workspace: Workspace, identity: Identity, sources: Sources, 
         workspace.record(identity)
     for path in restored:
         watcher.say(f"Restored {path}, which was damaged.")
-    unchecked = " It has no fingerprints of its data, so whether that is the same cannot be told." * (
-        identity.data is None
-    )
-    watcher.say(f"The run in {out} has already finished.{unchecked}")
+    watcher.say(f"The run in {out} has already finished.")
+    if identity.data is None:
+        watcher.say(f"Without {workspace.private / layout.IDENTITY}, whether it had the same data cannot be told.")
 
 
 def estimate_locally(experiment: Experiment, sources: Sources, watcher: Watcher, upload: Upload | None) -> Estimate:
@@ -175,57 +198,11 @@ def _fetch_models(spec: Spec, watcher: Watcher) -> None:
                 image_text_file(spec.concepts)
 
 
-async def _follow(
-    login: Login,
-    request: Request,
-    upload: Upload | None,
-    processes: Processes,
-    watcher: Watcher,
-    out: Path,
-    local: Local,
-) -> Results | Standing:
-    """The results, or how a run stands that cannot go on."""
-    watcher.show("Starting", 0)
-    async with connect(login) as link:
-        control, furthest, plotted = Control(link), dict[str, float](), None
-        stage, has_saved_model = None, False
-        request = await control.with_upload(request, upload)
-        await control.runs.ask(request, after=await control.runs.request(request.name))
-        async for standing in control.follow(request.name):
-            status = standing.status
-            if status.results or (standing.is_answered and status.failure):
-                break
-            if status.stage != stage and standing.is_answered and not has_saved_model:
-                stage, has_saved_model = status.stage, await _save_tested_model(control, standing, out, local)
-            if status.progress > furthest.get(status.stage, -1):
-                furthest[status.stage] = status.progress
-                processes.note_progress()
-            if status.plotted and status.plotted != plotted:
-                with suppress(OSError):  # a full disk pauses the run, and its end writes every round again
-                    plot_round(plotted := status.plotted, out)
-            if standing.is_answered:
-                watcher.show(status.stage, status.progress, standing.message, status.news)
-        return await results_of(control, standing) if status.results else standing
-
-
-async def _save_tested_model(control: Control, standing: Standing, out: Path, local: Local) -> bool:
-    """Writes the model and its figures once they exist, as the explanations that follow may take hours."""
-    request, status = standing.requested.request, standing.status
-    if not await control.hub.journal(request.id).read("tested"):
-        return False
-    if (results := await results_so_far(control.hub, request)) is None:
-        return False
-    stands = {"state": "Running", "soFar": {"stage": status.stage, "progress": status.progress, "message": None}}
-    with suppress(OSError):  # a full disk pauses the run, and the next stage tries again
-        await asyncio.to_thread(write_results_so_far, results, stands, out, local)
-        return True
-    return False
-
-
 def _failure(standing: Standing, workspace: Workspace, is_new: bool) -> FedcoreError:
     failure = failure_of(standing)
     if not isinstance(failure, InputError):
-        return FedcoreError(f"{failure}\nThe logs are in {workspace.logs}. The same command resumes.")
+        again = f"The same command resumes. To start afresh, delete {workspace.work} first."
+        return FedcoreError(f"{failure}\nThe logs are in {workspace.logs}. {again}")
     if is_new and not standing.status.checks_passed:
         workspace.give_up()
     return failure

@@ -22,6 +22,14 @@ START_UP = 10.0  # seconds
 OPEN_FILES, OPEN_FILES_PER_SITE = 64, 4  # that the broker needs at least
 
 
+class ProgramError(FedcoreError):
+    """A program keeps dying."""
+
+    def __init__(self, message: str, program: str, last_words: str) -> None:
+        super().__init__(message)
+        self.program, self.last_words = program, last_words
+
+
 @dataclass(frozen=True)
 class Program:
     name: str
@@ -38,6 +46,7 @@ class Processes:
         self._logs, self._inherited, self._is_standing = logs, inherited, is_standing
         self._deaths: dict[str, int] = {}
         self._started: dict[str, float] = {}
+        self._logged_before: dict[str, int] = {}  # bytes, by earlier starts
         self.programs: dict[str, Program] = {}
         self.running: dict[str, subprocess.Popen[bytes]] = {}
 
@@ -62,6 +71,7 @@ class Processes:
     def start(self, program: Program) -> None:
         self.programs[program.name], self._started[program.name] = program, time.monotonic()
         with self._log(program.name).open("ab") as log:
+            self._logged_before[program.name] = log.tell()
             self.running[program.name] = subprocess.Popen(
                 program.command,
                 env={**os.environ, **program.environment},
@@ -89,8 +99,10 @@ class Processes:
                 memory = (
                     " That often means too little memory: lower train.batchSize." if status == -signal.SIGKILL else ""
                 )
-                cause = f" It said: {words}\n" if status > 0 and (words := _last_words(self._log(name))) else " "
-                raise FedcoreError(f"{name} {how}, {MOST_DEATHS} times in a row.{memory}{cause}See {self._log(name)}.")
+                words = _last_words(self._log(name), self._logged_before[name]) if status > 0 else ""
+                cause = f" It said: {words}\n" if words else " "
+                message = f"{name} {how}, {MOST_DEATHS} times in a row.{memory}{cause}See {self._log(name)}."
+                raise ProgramError(message, name, words)
             say(f"{name} {how}. Starting it again.")
             self.start(self.programs[name])
 
@@ -121,14 +133,14 @@ def _how_it_ended(status: int) -> str:
     return f"was stopped by {signal.Signals(-status).name if -status in set(signal.Signals) else f'signal {-status}'}"
 
 
-def _last_words(log: Path) -> str:
+def _last_words(log: Path, start: int) -> str:
     """The line of a program's log that best says why it ended: nats-server's fatal error, or else the last."""
     with log.open("rb") as stream:
-        stream.seek(max(0, log.stat().st_size - 8192))
+        stream.seek(max(start, log.stat().st_size - 2**15))
         lines = [line.strip() for line in stream.read().decode(errors="replace").splitlines() if line.strip()]
     for line in reversed(lines):
-        if "[FTL] " in line:
-            return line.partition("[FTL] ")[2][:300]
+        if "[FTL] " in line or line.startswith("panic: "):
+            return line.rpartition("[FTL] ")[2][:300]
     try:
         record = json.loads(lines[-1])
         return str(record.get("exception") or record["event"]).splitlines()[-1][:300]

@@ -10,7 +10,7 @@ from fedcore.models.classifier import Undoing, Upload, weights_digest
 from fedcore.report.folder import read_experiment, read_model, read_summary
 from fedcore.report.integrity import Digests
 from fedcore.report.layout import SOURCES, private_part
-from fedcore.report.tracing import read_contributions
+from fedcore.report.tracing import TO_KEEP_UPDATES, read_contributions
 from fedcore.spec.experiment import Experiment
 
 
@@ -24,9 +24,9 @@ def sources_of(folder: Path) -> Sources | None:
 def repair_of(folder: Path, site: str, rounds: int) -> tuple[Experiment, Upload]:
     earlier, model, sites = read_experiment(folder), read_model(folder), read_summary(folder)["sites"]
     contributions, privacy = read_contributions(folder, model), earlier.spec.privacy
-    if privacy.secure_aggregation or (privacy.noise_multiplier and privacy.level == "site"):
-        why = "secure aggregation hid them" if privacy.secure_aggregation else "that would void the run's ε"
-        raise InputError(f"A site's updates cannot be subtracted, as {why}. Run again, with participation.exclude.")
+    if (is_hidden := not contributions.sites) or (privacy.noise_multiplier and privacy.level == "site"):
+        why = f"secure aggregation hid them. {TO_KEEP_UPDATES}" if is_hidden else "that would void the run's ε."
+        raise InputError(f"A site's updates cannot be subtracted, as {why} Run again, with participation.exclude.")
     if site not in sites:
         raise InputError(f'The run in {folder} has no site "{site}". {suggestion(site, sites)}')
     if site not in contributions.sites:

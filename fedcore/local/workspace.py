@@ -115,7 +115,13 @@ class Workspace:
         )
         specs = {dataset: DatasetSpec(path=path) for dataset, path in datasets.items()}
         return SiteSettings(
-            name=name, datasets=specs, state=state, cache=_segment_cache(), records=records, policy=OWNERS
+            name=name,
+            datasets=specs,
+            state=state,
+            cache=_segment_cache(),
+            records=records,
+            policy=OWNERS,
+            seal_secret="",  # as its login is new at each start
         )
 
     def sync_records(self) -> None:
@@ -131,6 +137,11 @@ class Workspace:
             self.work.rename(removed)
             sync(self.private)
             shutil.rmtree(removed, ignore_errors=True)
+
+    def drop_store(self) -> None:
+        """Removes the broker's store, and the results so far that came from it."""
+        (self.folder / layout.SUMMARY_SO_FAR).unlink(missing_ok=True)
+        shutil.rmtree(self.work / "broker", ignore_errors=True)
 
     def give_up(self) -> None:
         """Frees the folder of a run that never began, so that the corrected command can use it."""

@@ -20,7 +20,7 @@ Scalar = tuple[int, str, object]  # a round, a tag and a figure
 
 def add_events(scalars: Iterable[Scalar], since: int, path: Path) -> None:
     """They replace what the file says from round `since` on. It only grows, so that TensorBoard can follow it."""
-    if not (size := path.stat().st_size if path.exists() else 0) or (since == 0 and not _is_whole(path)):
+    if not (size := path.stat().st_size if path.exists() else 0) or (since == 0 and not is_whole(path)):
         return replace_events(scalars, path)
     try:
         with path.open("ab") as file:
@@ -50,15 +50,15 @@ def _records(events: list[Event]) -> bytes:
     return records.getvalue()
 
 
-def _is_whole(path: Path) -> bool:
+def is_whole(path: Path) -> bool:
     """Whether every record has its checksums. A power cut may have torn the last one."""
-    content, start = path.read_bytes(), 0
+    content, start = path.read_bytes() if path.is_file() else b"", 0
     writer = RecordWriter(again := io.BytesIO())
     while start < len(content):  # a record is its length, a checksum, the event and another checksum
         length = int.from_bytes(content[start : start + 8], "little")
         writer.write(content[start + 12 : start + 12 + length])
         start += 16 + length
-    return again.getvalue() == content
+    return bool(content) and again.getvalue() == content
 
 
 def scalars_of(summary: Json) -> Iterator[Scalar]:

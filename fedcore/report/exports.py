@@ -29,10 +29,7 @@ def _tables(run: Json) -> Iterator[tuple[str, Rows]]:
     yield "performance", _of(["part", "site", *FIGURES], ({**own, "part": p, "site": site} for p, site, own in places))
     by_class = ({**own, "part": part, "class": name} for part, all_ in parts for name, own in all_["byClass"].items())
     yield "classes", _of(["part", "class", "images", "sensitivity", "specificity", "auroc"], by_class)
-    yield (
-        "confusion",
-        [["class", *classes], *([c, *row] for c, row in zip(classes, test.get("confusion", []), strict=False))],
-    )
+    yield "confusion", _confusion(test, classes) if test else []
     yield (
         "baselines",
         _of(["kind", "site", "bestRound", *FIGURES], (one | (one["test"] or {}) for one in run["baselines"])),
@@ -49,6 +46,13 @@ def _tables(run: Json) -> Iterator[tuple[str, Rows]]:
     yield "participation", _of(["site", "counted", "missing", "rejected"], records)
     for number, table in enumerate(run["analyses"].values(), 1):
         yield f"analysis-{number}", [table["columns"], *table["rows"]]
+
+
+def _confusion(test: Json, classes: list[str]) -> Rows:
+    if test["confusion"] is None:
+        cells = ([classes[true], classes[predicted], count] for true, predicted, count in test["confusionCells"])
+        return [["class", "predicted", "count"], *cells]
+    return [["class", *classes], *([name, *row] for name, row in zip(classes, test["confusion"], strict=True))]
 
 
 def _rounds(run: Json) -> Rows:

@@ -9,6 +9,8 @@ from fedcore.training.figures import Estimate, Figures
 from fedcore.training.testing import Evaluation, Examination
 
 BY_CLASS = ("sensitivity", "specificity", "auroc")
+FEW_CLASSES = 30  # which always get whole confusion matrices
+MAX_CELLS = 250_000  # in one matrix, or in all the sites' together. Beyond that, only what has examples is written.
 
 
 def of_evaluation(evaluation: Evaluation, classes: list[str]) -> dict[str, Any]:
@@ -19,12 +21,23 @@ def of_pooled(figures: Figures | None, classes: list[str]) -> dict[str, Any] | N
     return _of_figures(figures, classes) if figures else None
 
 
+def confusion_cells(figures: dict[str, Any]) -> list[list[int]]:
+    """The true class, the predicted class and the count of each cell that is not empty, from either written form."""
+    if figures["confusion"] is None:
+        return figures["confusionCells"]
+    return [[true, column, n] for true, row in enumerate(figures["confusion"]) for column, n in enumerate(row) if n]
+
+
 def _with_sites(examination: Examination, classes: list[str]) -> dict[str, Any]:
-    by_site = {site: _of_figures(figures, classes) for site, figures in (examination.by_site or {}).items()}
+    sites = examination.by_site or {}
+    by_site = {site: _of_figures(figures, classes, len(sites)) for site, figures in sites.items()}
     return {**_of_figures(examination, classes), "bySite": by_site or None}
 
 
-def _of_figures(figures: Figures, classes: list[str]) -> dict[str, Any]:
+def _of_figures(figures: Figures, classes: list[str], matrices: int = 1) -> dict[str, Any]:
+    """`matrices` is how many such sets of figures are written side by side."""
+    is_whole = len(classes) <= FEW_CLASSES or matrices * len(classes) ** 2 <= MAX_CELLS
+    cells = {} if is_whole else {"confusionCells": [list(cell) for cell in figures.cells]}
     estimates = {name: [getattr(of_class, name) for of_class in figures.classes] for name in BY_CLASS}
     return {
         **figures.as_written(),
@@ -38,8 +51,10 @@ def _of_figures(figures: Figures, classes: list[str]) -> dict[str, Any]:
                 "intervals": {name: list(found[1:]) for name in BY_CLASS if (found := estimates[name][index])},
             }
             for index, (label, of_class) in enumerate(zip(classes, figures.classes, strict=True))
+            if is_whole or matrices == 1 or of_class.images
         },
-        "confusion": figures.confusion,
+        "confusion": figures.confusion if is_whole else None,
+        **cells,
         "calibration": {
             "ece": figures.calibration_error,
             "brier": figures.brier,

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fedcore.errors import listing
+from fedcore.report.figures import confusion_cells
 from fedcore.report.highlights import largest_effects, small_but_decisive
-from fedcore.report.participation import by_site
+from fedcore.report.participation import by_site, losses
 from fedcore.values import Json
 
 NOTABLE = 0.05  # a gap in accuracy. It must also lie outside the 95% intervals.
@@ -29,15 +30,27 @@ def concept_anchors(run: Json) -> dict[str, str]:
     return {concept["id"]: f"concept-{number}" for number, concept in enumerate(run["concepts"])}
 
 
+def is_traced(run: Json) -> bool:
+    """Whether the run could tell which site taught the model a concept or a mistake."""
+    return not (run["provenance"] or {}).get("notTraced")
+
+
 def _faults(run: Json) -> Iterator[Finding]:
     concepts = {concept["id"]: concept for concept in run["concepts"]}
     for number, shortcut in enumerate(run["shortcuts"], 1):
         concept, site = concepts[shortcut["concept"]], shortcut["site"]
-        sentence = f"The model relies on {_described(concept)} for class {concept['class']}; {site} taught it."
+        part = "taught" if is_traced(run) else "holds"
+        sentence = f"The model relies on {_described(concept)} for class {concept['class']}; {site} {part} it."
         yield Finding(f"{sentence} Hardly any other site's images have it.", f"shortcut-{number}", True, concept["id"])
     for one in run["suspects"]:
-        sentence = f"{one['site']} taught the model to take {one['class']} for {one['takenFor']}. Check its labels."
-        yield Finding(sentence, "provenance", True)
+        yield Finding(f"{suspicion(one, is_traced(run))} Check its labels.", "provenance", True)
+
+
+def suspicion(suspect: Json, is_traced: bool) -> str:
+    site, truth, label = suspect["site"], suspect["class"], suspect["takenFor"]
+    if is_traced:
+        return f"{site} taught the model to take {truth} for {label}."
+    return f"What {site} labels {label} looks more like {truth} than at the other sites."
 
 
 def _performance(run: Json) -> Iterator[Finding]:
@@ -45,7 +58,7 @@ def _performance(run: Json) -> Iterator[Finding]:
     if test := run["test"]:
         low, high = test["intervals"]["accuracy"]
         right = f"The model gets {test['accuracy']:.1%} of {test['images']:,} test {examples} right"
-        if low <= (commonest := max(map(sum, test["confusion"])) / test["images"]):
+        if low <= (commonest := max(own["images"] for own in test["byClass"].values()) / test["images"]):
             guess = f"That is not clearly better than always naming the most common class, which gets {commonest:.1%}."
             yield Finding(f"{right}. {guess}", "test", True)
         else:
@@ -73,8 +86,9 @@ def _gaps(run: Json) -> Iterator[Finding]:
             f"At the sites that took no part in training, accuracy is {external['accuracy']:.1%}.", "external"
         )
     if weak := {name: own["sensitivity"] for name, own in test["byClass"].items() if falls_short(own, "sensitivity")}:
-        row = test["confusion"][worst := run["classes"].index(name := min(weak, key=weak.__getitem__))]
-        other = run["classes"][max(set(range(len(row))) - {worst}, key=row.__getitem__)]
+        worst = run["classes"].index(name := min(weak, key=weak.__getitem__))
+        taken_for = {column: count for true, column, count in confusion_cells(test) if true == worst != column}
+        other = run["classes"][max(taken_for, key=taken_for.__getitem__)]
         sentence = f"The model finds only {weak[name]:.0%} of class {name}, and most often takes the rest for {other}."
         yield Finding(sentence, "by-class", True)
     if weak := {site: own["accuracy"] for site, own in (test["bySite"] or {}).items() if falls_short(own, "accuracy")}:
@@ -128,6 +142,7 @@ def _plugged(run: Json) -> Iterator[Finding]:
 
 
 def _participation(run: Json) -> Iterator[Finding]:
+    yield from (Finding(sentence, "participation", True) for sentence, matters in losses(run["steps"]) if matters)
     trained = {site: record.trained for site, record in sorted(by_site(run["steps"]).items()) if record.trained[False]}
     if lapses := [f"{site} in {rounds[False]} of {rounds.total()}" for site, rounds in trained.items()]:
         yield Finding(f"Some rounds of training went ahead without a site: {listing(lapses, 3)}.", "participation")
@@ -138,7 +153,9 @@ def _privacy(run: Json) -> Iterator[Finding]:
     if (epsilon := privacy["epsilon"]) is not None:
         whom = "training example" if privacy["level"] == "record" else "site"
         verdict = ", which is so large that it guarantees next to nothing" * (epsilon > WEAK_EPSILON)
-        yield Finding(f"Noise hides any one {whom} with ε = {epsilon:,.2f}{verdict}.", "privacy", bool(verdict))
+        where = "In the model" if run["train"] else "In the concepts' centroids"
+        sentence = f"{where}, noise hides any one {whom} with ε = {epsilon:,.2f}{verdict}."
+        yield Finding(f"{sentence} Counts and test figures have no noise.", "privacy", bool(verdict))
     if privacy["secureAggregation"]:
         yield Finding("The hub saw only the sums of the sites' updates, and no single one.", "privacy")
 

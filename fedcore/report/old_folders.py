@@ -21,7 +21,10 @@ NUMBER = int | float
 SCORES = {"accuracy": NUMBER, "macroF1": NUMBER}
 INTERVALS = {"intervals": {"*": [NUMBER]}}
 FIGURES = {**SCORES, **INTERVALS, "images": int, "confusion": [[int]], "bySite": ({"*": SCORES | INTERVALS},)}
-TESTED = (FIGURES | {"intervals": {"accuracy": [NUMBER]}, "byClass": {"*": INTERVALS | {"sensitivity": (NUMBER,)}}},)
+TESTED = (
+    FIGURES
+    | {"intervals": {"accuracy": [NUMBER]}, "byClass": {"*": INTERVALS | {"images": int, "sensitivity": (NUMBER,)}}},
+)
 SPREAD = {"mean": NUMBER, "std": NUMBER}
 CONCEPT = {"id": str, "class": str, "name": (str,), "namedAt": dict, "source": str, "support": (dict,), "images": int}
 CONCEPT_FIGURES = {"effect": (NUMBER,), "area": (NUMBER,), "tcav": {"score": (NUMBER,)}, "gallery": [{"file": str}]}

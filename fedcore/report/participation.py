@@ -19,6 +19,20 @@ RESULTS = {
 DETAILS = re.compile(r"It cannot read its data: |It failed with \w+ \(|(?<![\w.:/~])/[^\s/]+/")
 WITHHELD = "The details may name a file, and are in the site's own log."
 
+# What it means that a site lost a kind of staged state. None is for a kind that it rebuilds exactly.
+LOSSES = {
+    "Personal": "lost its own layers in step {step} and began them again from the shared model, so its personalised "
+    "figures differ from an undisturbed run's",
+    "Running": "lost its provenance account in step {step}, so its share of what the model learnt is understated",
+    "Dropped": "lost what compression had rounded away from its updates in step {step}, so the model differs a "
+    "little from an undisturbed run's",
+    "Maps": "lost its earlier heatmaps in step {step}, so its drift and strips have a gap",
+    "Probed": None,
+}
+OTHER_LOSS = (
+    "lost working files in step {step} and went on without them, so the results may differ from an undisturbed run's"
+)
+
 
 @dataclass
 class Record:
@@ -52,6 +66,17 @@ def by_site(steps: list[dict[str, Any]]) -> dict[str, Record]:
     return records
 
 
+def losses(steps: list[dict[str, Any]]) -> list[tuple[str, bool]]:
+    """A sentence for the first time that a site lost each kind of state, and whether that changes a result."""
+    found: dict[tuple[str, str], tuple[str, bool]] = {}
+    for step in steps:
+        for site, kinds in step.get("lost", {}).items():
+            for kind in kinds:
+                if words := LOSSES.get(kind, OTHER_LOSS):
+                    found.setdefault((site, words), (f"{site} {words.format(step=step['step'])}.", kind != "Maps"))
+    return list(found.values())
+
+
 def warnings(steps: list[dict[str, Any]]) -> list[str]:
     """Where a result rests on fewer sites than the run had."""
     unheard = sorted(
@@ -62,4 +87,5 @@ def warnings(steps: list[dict[str, Any]]) -> list[str]:
         for step in steps
         if step["step"] in RESULTS and step["reasons"]
     ]
+    gaps += [sentence for sentence, _ in losses(steps)]
     return ([f"No update from {listing(unheard)} counted in any round of training."] if unheard else []) + gaps

@@ -9,7 +9,6 @@ import re
 from itertools import zip_longest
 from pathlib import Path
 
-from fedcore.files import write_whole
 from fedcore.report import layout
 from fedcore.report.integrity import Digests, missing, run_digest
 from fedcore.values import Json
@@ -49,7 +48,8 @@ class Pictures:
 
     def write_style(self) -> None:
         if self._present:
-            write_whole(self._style, f".{self.page_class} {{ --pictures: block; --no-pictures: none; }}\n")
+            rule = f".{self.page_class} {{ --pictures: block; --no-pictures: none; }}\n"
+            layout.write_if_changed(self._style, rule.encode())
         elif self._named:
             self._style.unlink(missing_ok=True)
 

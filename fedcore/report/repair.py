@@ -6,8 +6,9 @@ from fedcore.concepts import dictionary
 from fedcore.errors import DamagedFileError
 from fedcore.files import write_whole
 from fedcore.report import layout
-from fedcore.report.folder import read_dictionary, read_model, read_summary, rebuild_report
+from fedcore.report.folder import read_dictionary, read_model, read_summary
 from fedcore.report.integrity import Digests
+from fedcore.report.report_files import write_page_and_tables
 
 
 def repair(folder: Path, spare_contents: list[bytes]) -> list[Path]:
@@ -15,6 +16,8 @@ def repair(folder: Path, spare_contents: list[bytes]) -> list[Path]:
 
     `spare_contents` are what some files may have held. A private file that is missing was deleted on purpose.
     """
+    from fedcore.report.events import is_whole, replace_events, scalars_of
+
     summary, restored = read_summary(folder), []
     if layout.has_old_layout(summary):
         read_model(folder)
@@ -31,5 +34,7 @@ def repair(folder: Path, spare_contents: list[bytes]) -> list[Path]:
                 raise DamagedFileError(path, "it does not match its digest" if path.exists() else "it has gone")
             write_whole(path, content)
             restored.append(path)
-    rebuild_report(folder)
+    write_page_and_tables(summary, folder, (folder / layout.EXPERIMENT).read_text("utf-8"))
+    if not is_whole(folder / layout.EVENTS):
+        replace_events(scalars_of(summary), folder / layout.EVENTS)
     return restored

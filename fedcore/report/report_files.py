@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fedcore.digests import read_checked_json
-from fedcore.files import write_private, write_whole
+from fedcore.files import write_private
 from fedcore.report import layout
 from fedcore.report.exports import csv_files
 from fedcore.report.integrity import Digests
@@ -37,9 +37,9 @@ def write_page_and_tables(summary: Json, folder: Path, experiment: str | None) -
     if layout.has_old_layout(summary) and pictures.lost:
         _keep_old_page(folder)
     pictures.write_style()
-    write_whole(folder / layout.REPORT, page)
+    layout.write_if_changed(folder / layout.REPORT, page.encode(errors="replace"))
     for name, content in tables.items():
-        write_whole(folder / layout.TABLES / f"{name}.csv", content)
+        layout.write_if_changed(folder / layout.TABLES / f"{name}.csv", content)
 
 
 def _write_page_with_pictures(summary: Json, folder: Path, experiment: str | None) -> Path:

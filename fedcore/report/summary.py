@@ -134,10 +134,16 @@ def _round(number: int, record: RoundRecord) -> Json:
 
 
 def _attendance(attendance: Attendance) -> Json:
+    setbacks = attendance.setbacks or {}
+    if_any = {
+        "staleness": attendance.staleness,
+        "lost": {site: own.lost for site, own in setbacks.items() if own.lost},
+        "repeats": {site: own.repeats for site, own in setbacks.items() if own.repeats},
+    }
     return {
         "sites": attendance.counted,
         "missing": list(attendance.missing),
         "rejected": list(attendance.rejected),
         "reasons": {site: without_details(why) for site, why in (attendance.missing | attendance.rejected).items()},
-        **({"staleness": attendance.staleness} if attendance.staleness else {}),
+        **{name: by_site for name, by_site in if_any.items() if by_site},
     }

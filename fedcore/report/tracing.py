@@ -21,6 +21,9 @@ from fedcore.report.layout import PRIVATE, SITES, contributions_file, has_old_la
 
 Tracer = Callable[[Iterable[Input]], Iterator[Trace]]
 Relay = Callable[[Query], dict[str, np.ndarray]]  # gives each site's scores
+TO_KEEP_UPDATES = (
+    'The hub keeps them only if all sites consent to single updates, in a run without "secureAggregation: true".'
+)
 
 
 def read_contributions(folder: Path, model: Classifier, number: int | None = None) -> Contributions:
@@ -30,9 +33,10 @@ def read_contributions(folder: Path, model: Classifier, number: int | None = Non
         raise InputError(f"The model of {folder} was trained elsewhere, so there are no sites' updates to trace.")
     if summary["provenance"] is None:
         raise InputError(f'The run in {folder} kept no updates. Add "provenance: {{}}" to its spec, and run it again.')
-    if number is not None and summary["privacy"]["secureAggregation"]:
+    if number is not None and summary["provenance"]["keptAt"]:
         raise InputError(
-            "Secure aggregation hid each round's single updates. Leave out --round to trace the whole run."
+            f"Secure aggregation hid each round's single updates. {TO_KEEP_UPDATES} "
+            "Leave out --round to trace the whole run."
         )
     if number is not None and number not in (kept := summary["provenance"]["rounds"]):
         had = f"It has those of round {listing(map(str, reversed(kept)))}" if kept else "It has those of no round"
@@ -46,6 +50,8 @@ def read_contributions(folder: Path, model: Classifier, number: int | None = Non
         old_folders.check_whole_run(found, model, summary, read_experiment(folder).spec, path)
     elif has_old_layout(summary) and number is not None:
         old_folders.check_round(found, number, summary, path)
+    if not (found.sites or summary["provenance"]["keptAt"]):  # masked updates under a server optimiser
+        raise InputError(" ".join(summary["provenance"].get("notTraced") or ["The run kept no site's updates."]))
     return found
 
 
@@ -84,8 +90,11 @@ def tracer_of(folder: Path, number: int | None, by_layer: bool, relay: Relay | N
 def can_trace_here(folder: Path) -> bool:
     if (folder / HOME).exists() or not (summary := read_summary(folder, so_far=True))["provenance"]:
         return False
-    has_updates = (private_part(folder, summary) / contributions_file(None)).exists()
-    return has_updates and (not summary["provenance"]["keptAt"] or has_accounts(folder))
+    if not (path := private_part(folder, summary) / contributions_file(None)).exists():
+        return False
+    if summary["provenance"]["keptAt"]:
+        return has_accounts(folder)
+    return bool(Contributions.load(Digests(folder, summary).check(path), read_model(folder).weights).sites)
 
 
 def why_no_sites(folder: Path) -> str | None:

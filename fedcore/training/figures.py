@@ -1,9 +1,10 @@
 """Test figures with 95% confidence intervals, from summed counts and histograms. Images count as independent."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from pydantic import model_validator
 
 from fedcore.training.metrics import Metrics, f1_scores
 from fedcore.training.scores import Scores
@@ -11,6 +12,7 @@ from fedcore.values import Value
 
 Z = 1.959964
 RESAMPLES = 2000
+MAX_DRAWN_CELLS = 2**20  # at a time, which bounds the bootstrap's memory
 
 
 class Estimate(NamedTuple):
@@ -32,10 +34,27 @@ class Figures(Metrics):
     images: int
     intervals: dict[str, tuple[float, float]]  # of accuracy, macro_f1 and weighted_f1
     classes: list[ClassFigures]
-    confusion: list[list[int]]
+    cells: list[tuple[int, int, int]]  # of the confusion matrix, if not empty: true class, predicted class, count
     calibration_error: float
     brier: float
     reliability: list[tuple[int, float, float]]  # for each bin with images: how many, their accuracy and confidence
+
+    @property
+    def confusion(self) -> list[list[int]]:
+        """The whole matrix. Its rows are the true classes."""
+        matrix = [[0] * len(self.classes) for _ in self.classes]
+        for true, predicted, count in self.cells:
+            matrix[true][predicted] = count
+        return matrix
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_whole_matrix(cls, given: Any) -> Any:
+        """fedcore 0.1.0 stored every cell, as `confusion`."""
+        if not (isinstance(given, dict) and "confusion" in given):
+            return given
+        rest = {name: part for name, part in given.items() if name != "confusion"}
+        return rest | {"cells": _cells_of(np.array(given["confusion"], np.int64))}
 
 
 def figures_of(scores: Scores) -> Figures:
@@ -58,7 +77,7 @@ def figures_of(scores: Scores) -> Figures:
             )
             for label in range(len(confusion))
         ],
-        confusion=confusion.tolist(),
+        cells=_cells_of(confusion),
         calibration_error=np.abs(filled[:, 1] - filled[:, 2]).sum() / images,
         brier=scores.squared_error / images,
         reliability=[(int(count), hits / count, confidence / count) for count, hits, confidence in filled],
@@ -90,17 +109,27 @@ def auroc(others: np.ndarray, own: np.ndarray) -> Estimate | None:
     return Estimate(area, *_no_surer_than(min(own.sum(), others.sum()), area - reach, area + reach))
 
 
+def _cells_of(confusion: np.ndarray) -> list[tuple[int, int, int]]:
+    rows, columns = confusion.nonzero()
+    return list(zip(rows.tolist(), columns.tolist(), confusion[rows, columns].tolist(), strict=True))
+
+
 def _bootstrap(confusion: np.ndarray) -> dict[str, tuple[float, float]]:
     """Drawing a confusion matrix's cells is the same as drawing the images."""
-    rows, columns = confusion.nonzero()
-    images, each = confusion.sum(), np.eye(len(confusion), dtype=np.float32)
-    draws = (
-        np.random.default_rng(0).multinomial(images, confusion[rows, columns] / images, RESAMPLES).astype(np.float32)
-    )
-    on_diagonal = rows == columns
-    macro, weighted = f1_scores(
-        draws[:, on_diagonal] @ each[rows[on_diagonal]], draws @ each[rows], draws @ each[columns]
-    )
+    (rows, columns), images, random = confusion.nonzero(), confusion.sum(), np.random.default_rng(0)
+    shares, classes, on_diagonal = confusion[rows, columns] / images, len(confusion), rows == columns
+
+    def by_class(draws: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        places = (classes * np.arange(len(draws))[:, None] + labels).ravel()
+        return np.bincount(places, draws.ravel(), len(draws) * classes).reshape(-1, classes).astype(np.float32)
+
+    def resample(count: int) -> tuple[np.ndarray, np.ndarray]:
+        draws = random.multinomial(images, shares, count)
+        right = by_class(draws[:, on_diagonal], rows[on_diagonal])
+        return f1_scores(right, by_class(draws, rows), by_class(draws, columns))
+
+    step = max(1, MAX_DRAWN_CELLS // max(len(rows), classes))
+    macro, weighted = np.hstack([resample(min(step, RESAMPLES - done)) for done in range(0, RESAMPLES, step)])
     sizes = confusion.sum(axis=1)[confusion.any(axis=1)]
     evenly = len(sizes) ** 2 / (1 / sizes).sum()  # what the images are worth when every class counts the same
     return {

@@ -1,0 +1,71 @@
+"""Follows a run on this machine: shows its progress, plots its rounds, and saves its model once that is tested."""
+
+import asyncio
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+from fedcore.bus.connection import Login
+from fedcore.bus.link import connect
+from fedcore.bus.messages import Request
+from fedcore.hub.control import Control, Standing
+from fedcore.hub.interim import results_so_far
+from fedcore.local.processes import Processes
+from fedcore.local.pulling import results_of
+from fedcore.models.classifier import Upload
+from fedcore.report.folder import plot_round, write_results_so_far
+from fedcore.report.summary import Local
+from fedcore.results import Results
+
+
+class Watcher(Protocol):
+    def say(self, message: str) -> None: ...
+
+    def show(self, stage: str, progress: float, note: str | None = None, news: str | None = None) -> None: ...
+
+
+async def follow(
+    login: Login,
+    request: Request,
+    upload: Upload | None,
+    processes: Processes,
+    watcher: Watcher,
+    out: Path,
+    local: Local,
+) -> Results | Standing:
+    """The results, or how a run stands that cannot go on."""
+    watcher.show("Starting", 0)
+    async with connect(login) as link:
+        control, furthest, plotted = Control(link), dict[str, float](), None
+        stage, has_saved_model = None, False
+        request = await control.with_upload(request, upload)
+        await control.runs.ask(request, after=await control.runs.request(request.name))
+        async for standing in control.follow(request.name):
+            status = standing.status
+            if status.results or (standing.is_answered and status.failure):
+                break
+            if status.stage != stage and standing.is_answered and not has_saved_model:
+                stage, has_saved_model = status.stage, await _save_tested_model(control, standing, out, local)
+            if status.progress > furthest.get(status.stage, -1):
+                furthest[status.stage] = status.progress
+                processes.note_progress()
+            if status.plotted and status.plotted != plotted:
+                with suppress(OSError):  # a full disk pauses the run, and its end writes every round again
+                    plot_round(plotted := status.plotted, out)
+            if standing.is_answered:
+                watcher.show(status.stage, status.progress, standing.message, status.news)
+        return await results_of(control, standing) if status.results else standing
+
+
+async def _save_tested_model(control: Control, standing: Standing, out: Path, local: Local) -> bool:
+    """Writes the model and its figures once they exist, as the explanations that follow may take hours."""
+    request, status = standing.requested.request, standing.status
+    if not await control.hub.journal(request.id).read("tested"):
+        return False
+    if (results := await results_so_far(control.hub, request)) is None:
+        return False
+    stands = {"state": "Running", "soFar": {"stage": status.stage, "progress": status.progress, "message": None}}
+    with suppress(OSError):  # a full disk pauses the run, and the next stage tries again
+        await asyncio.to_thread(write_results_so_far, results, stands, out, local)
+        return True
+    return False
