@@ -7,6 +7,9 @@ from fedcore.bus.streams import stashes
 from fedcore.hub.ending import END, RESULTS
 from fedcore.hub.janitor import SWEEP_EVERY
 
+# What cannot be rebuilt, and the only parts of the summary that may then differ.
+SPOILS = {"Running": ("provenance", "warnings"), "Maps": ("monitor", "warnings")}
+
 
 def nothing_lost(journal, witness):
     standing = {committed.sequence: (step, committed.entry.digest) for step, committed in journal}
@@ -31,13 +34,26 @@ def nothing_twice(journal):
     yield from (f"applied twice: {site}'s update from round {n}" for (site, n), times in updates.items() if times > 1)
 
 
-def no_work_repeated(witness):
-    done = Counter((record["site"], record["step"]) for record in witness.said("computed"))
+def no_work_repeated(witness, excused=()):
+    """The `excused` sites have lost files."""
+    done = Counter((said["site"], said["step"]) for said in witness.said("computed") if said["site"] not in excused)
     yield from (f"repeated: {site} computed {step} {times} times" for (site, step), times in done.items() if times > 1)
 
 
-def same_results(summary, undisturbed):
-    yield from (f"differs: {key}" for key in undisturbed if key != "name" and summary[key] != undisturbed[key])
+def same_results(summary, undisturbed, but=()):
+    yield from (f"differs: {key}" for key in undisturbed if key not in ("name", *but) and summary[key] != undisturbed[key])
+
+
+def reported_losses(summary):
+    """The kinds of state that sites have lost for good, each of which the report must own up to."""
+    return {kind for step in summary["steps"] for kinds in step.get("lost", {}).values() for kind in kinds} & {*SPOILS}
+
+
+def losses_are_told(summary):
+    for step in summary["steps"]:
+        for site, kinds in step.get("lost", {}).items():
+            if {*kinds} & {*SPOILS} and not any(f"{site} lost" in warning for warning in summary["warnings"]):
+                yield f"untold: {site} lost {kinds} in {step['step']}"
 
 
 async def leftovers(link, run):

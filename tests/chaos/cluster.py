@@ -1,11 +1,10 @@
 """A hub of real processes: three NATS nodes, two coordinators and three workers, with a proxy on every link."""
 
-import asyncio
 import json
 import socket
 import sys
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import permutations
 
 from fedcore.bus.accounts import server_config
@@ -17,25 +16,14 @@ from fedcore.federation.settings import CoordinatorSettings, HostedSite, WorkerS
 from fedcore.files import write_private
 from fedcore.hub.control import Control
 from fedcore.local.deployment import Logins, service
-from fedcore.local.processes import Processes, Program
+from fedcore.local.nats_server import can_sync
+from fedcore.local.processes import Program
+from tests.chaos.rig import HUB, WORKERS, empty_rig
 from tests.links import Proxy
 from tests.needs import REPOSITORY
 
 NODES = ["node-1", "node-2", "node-3"]
 COORDINATORS = ["coordinator-1", "coordinator-2"]
-WORKERS = ["worker-a", "worker-b", "worker-c"]
-START_UP = 150  # seconds
-# As nats-server 2.10.27 starts, Raft's send loop can read the system account before it is set. That node then never
-# votes or joins. With one thread, the loop starts later.
-ONE_THREAD = {"GOMAXPROCS": "1"}
-
-
-@dataclass
-class Cluster:
-    folder: object
-    processes: Processes
-    control: Control = None
-    links: dict = field(default_factory=dict)  # each program's proxies
 
 
 def reserved_port(stack):
@@ -47,11 +35,10 @@ def reserved_port(stack):
 
 
 @asynccontextmanager
-async def cluster(server, folder, datasets, break_cas=False):
-    """`datasets` is each worker's."""
+async def cluster(server, folder, break_cas=False):
     logins, client_ports, route_ports = Logins.fresh(WORKERS), {}, {}
     async with AsyncExitStack() as stack:
-        hub = Cluster(folder, stack.enter_context(Processes(folder / "logs")))
+        hub = empty_rig(stack, folder, [*COORDINATORS, *NODES], store="hub")
 
         async def proxy(target, *ends):
             made = await stack.enter_async_context(Proxy(target))
@@ -69,7 +56,7 @@ async def cluster(server, folder, datasets, break_cas=False):
             client_ports[node], route_ports[node] = reserved_port(stack), reserved_port(stack)
         routes = {(near, far): await proxy(route_ports[far], near, far) for near, far in permutations(NODES, 2)}
         for node in NODES:
-            config = server_config(client_ports[node], logins.hub, logins.sites, sync_always=True)
+            config = server_config(client_ports[node], logins.hub, logins.sites, sync_always=can_sync(server))
             config["server_name"] = node
             config["cluster"] = {
                 "name": "chaos",
@@ -79,7 +66,8 @@ async def cluster(server, folder, datasets, break_cas=False):
                 "routes": [f"nats://127.0.0.1:{port}" for (near, _), port in routes.items() if near == node],
             }
             write_private(path := folder / f"{node}.conf", json.dumps(config))
-            hub.processes.start(Program(node, [server, "--config", path, "--store_dir", folder / node], ONE_THREAD))
+            store = hub.disks[HUB].folder / hub.store / node
+            hub.processes.start(Program(node, [server, "--config", path, "--store_dir", store]))
 
         for name in COORDINATORS:
             login = await through_proxies(logins.hub, name)
@@ -91,9 +79,9 @@ async def cluster(server, folder, datasets, break_cas=False):
         for name in WORKERS:
             site = SiteSettings(
                 name=name,
-                datasets={"data": datasets[name]},
-                state=folder / name,
-                cache=folder / "cache" / name,
+                datasets={"data": hub.datasets[name]},
+                state=hub.state_of(name),
+                cache=hub.state_of(name) / "cache.d",
                 policy=OWNERS,
             )
             hosted = HostedSite(login=await through_proxies(logins.sites[name], name), site=site)
@@ -101,14 +89,5 @@ async def cluster(server, folder, datasets, break_cas=False):
 
         direct = ",".join(f"nats://127.0.0.1:{port}" for port in client_ports.values())
         hub.control = Control(await stack.enter_async_context(connect(logins.hub.model_copy(update={"url": direct}))))
-        await until_ready(hub)
+        await hub.until_ready()
         yield hub
-
-
-async def until_ready(hub):
-    try:
-        await asyncio.wait_for(hub.control.runs.request("none"), START_UP)
-    except TimeoutError:
-        logs = {name: (hub.folder / "logs" / f"{name}.log").read_text() for name in NODES + COORDINATORS}
-        ends = "".join(f"\n{name}:\n{log[-1500:]}" for name, log in logs.items())
-        raise AssertionError(f"The hub took no requests within {START_UP} s.{ends}") from None

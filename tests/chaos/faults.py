@@ -1,10 +1,14 @@
-"""Each fault strikes one program, lasts some seconds, and heals. Some outlast the lease and the tasks' ack limit."""
+"""Faults of processes and links. Each strikes one program, lasts some seconds, and heals.
+
+Some outlast the lease and the tasks' ack limit.
+"""
 
 import asyncio
 import signal
 
 from fedcore.bus.lease import TERM
-from tests.chaos.cluster import COORDINATORS, NODES, WORKERS
+from tests.chaos.cluster import COORDINATORS, NODES
+from tests.chaos.rig import WORKERS
 
 
 async def kill(hub, victim, seconds):
@@ -52,7 +56,7 @@ async def stall_commit(hub, victim, seconds):
 
 
 ON_ANY = [kill, kill, freeze, freeze, cut, silence, delay]
-MENU = [
+PROCESS_FAULTS = [
     *((fault, COORDINATORS) for fault in [*ON_ANY, stall_commit]),
     *((fault, WORKERS) for fault in ON_ANY),
     *((fault, NODES) for fault in ON_ANY),

@@ -6,37 +6,34 @@ The operating system still decides how things interleave, so a seed repeats a pl
 
 import asyncio
 import random
-import shutil
 import time
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from fedcore.local.pulling import results_of
 from fedcore.report.summary import summarise
 from fedcore.spec.experiment import Experiment
 from fedcore.waiting import alongside
 from tests.chaos import checks
-from tests.chaos.cluster import COORDINATORS, NODES, WORKERS
-from tests.chaos.faults import MENU
+from tests.chaos.cluster import COORDINATORS, NODES
+from tests.chaos.keeper import Keeper
+from tests.chaos.rig import HUB, WORKERS
+from tests.chaos.storage_faults import cut_power, damage, restore_backup, wipe, wipe_and_change_data
 from tests.chaos.witness import Witness, phase_of
-from tests.pictures import write_classes
 
-TIME_LIMIT = 400
+TIME_LIMIT = 900
 TRAIN = {"rounds": 4, "localEpochs": 2}
 CONCEPTS = {"segmenter": "slic", "imagesPerClass": 1, "perClass": 2, "embedSize": 28, "named": 0, "restarts": 1}
+PLAIN = {"concepts": CONCEPTS, "privacy": {"secureAggregation": False}}
 SCENARIOS = {
-    "full quorum": {"train": TRAIN},
-    "partial quorum": {"train": TRAIN, "participation": {"sites": 3, "quorum": 2, "deadline": "3s"}},
-    "fedbuff": {"train": {"rounds": 8, "strategy": "fedbuff", "stalenessCap": 3}},
+    "full quorum": {"train": TRAIN, **PLAIN},
+    "partial quorum": {"train": TRAIN, "participation": {"sites": 3, "quorum": 2, "deadline": "3s"}, **PLAIN},
+    "fedbuff": {"train": {"rounds": 8, "strategy": "fedbuff", "stalenessCap": 3}, **PLAIN},
+    "secure concepts": {"train": TRAIN, "concepts": CONCEPTS},
+    "secure provenance": {"train": TRAIN | {"rounds": 12}, "monitor": {"probeImages": 3}, "provenance": {}},
 }
-
-
-def write_datasets(folder):
-    return {name: write_classes(folder / name, {"cat": 20, "dog": 20}, seed=n) for n, name in enumerate(WORKERS)}
-
-
-def scenario_of(seed):
-    return {4: "partial quorum", 5: "fedbuff"}.get(seed % 6, "full quorum")
+DEPEND_ON_TIMING = ("partial quorum", "fedbuff")
+TAKE_THE_HUB_BACK = (restore_backup.__name__, damage.__name__)
+TAKE_FILES = (cut_power.__name__, wipe.__name__, wipe_and_change_data.__name__, damage.__name__)
 
 
 @dataclass
@@ -45,10 +42,17 @@ class Outcome:
     summary: dict = None
     commits: list = field(default_factory=list)  # each one's step, and how long it was in coming
     faults: list = field(default_factory=list)
+    advice: list = field(default_factory=list)  # that was followed
+    losses: list = field(default_factory=list)  # that the report owns up to
     complaints: list = field(default_factory=list)
 
 
-def plan(seed, count, undisturbed, menu=MENU):
+def experiment_of(name, scenario):
+    spec = {"dataset": "data", "model": {"name": "small_cnn"}, "participation": {"sites": 3}}
+    return Experiment.model_validate({"metadata": {"name": name}, "spec": spec | SCENARIOS[scenario]})
+
+
+def plan(seed, count, undisturbed, menu):
     """For each fault: after how many commits and how much longer, what, to whom, and for how long."""
     draw, by_phase = random.Random(seed), {}
     for index, (step, _) in enumerate(undisturbed.commits):
@@ -67,68 +71,99 @@ def plan(seed, count, undisturbed, menu=MENU):
     ]
 
 
-async def trial(hub, name, scenario, faults=(), undisturbed=None, concepts=CONCEPTS):
-    spec = {"dataset": "data", "model": {"name": "small_cnn"}, "participation": {"sites": 3}, "concepts": concepts}
-    experiment = Experiment.model_validate({"metadata": {"name": name}, "spec": spec | SCENARIOS[scenario]})
-    shutil.rmtree(hub.folder / "cache", ignore_errors=True)
-    witness, outcome, control, began = Witness(hub.folder / "logs"), Outcome(), hub.control, time.monotonic()
-    await control.submit(experiment)
-    run, struck = (await control.find(name)).requested.request.id, {}
+async def trial(rig, name, scenario, faults=(), undisturbed=None):
+    for site in WORKERS:
+        rig.wipe(site)
+    witness, outcome, struck, began = Witness(rig.folder / "logs"), Outcome(), {}, time.monotonic()
+    keeper = Keeper(rig, experiment_of(name, scenario), lambda victim: victim in _ill(struck))
 
     async def listen():
         while True:
-            witness.listen(run)
+            if keeper.runs:
+                witness.listen(keeper.runs)
             await asyncio.sleep(0.005)
 
     try:
-        async with asyncio.timeout(TIME_LIMIT), alongside(listen(), _inject(hub, witness, faults, struck, outcome)):
-            async for standing in control.follow(name):
-                if standing.has_ended or standing.status.failure:
-                    break
+        async with asyncio.timeout(TIME_LIMIT), alongside(listen(), _inject(rig, witness, faults, struck, outcome)):
+            results = await keeper.results()
     except TimeoutError:
-        outcome.complaints.append(f"never ended: {standing.status}")
-    outcome.seconds = time.monotonic() - began
+        outcome.complaints.append(f"never ended: {keeper.standing.message}, {keeper.standing.status}")
+        return outcome
+    finally:
+        keeper.put_the_data_back()
+        outcome.seconds, outcome.advice = time.monotonic() - began, keeper.advice
     await asyncio.gather(*struck.values())
-    if standing.status.failure:
-        outcome.complaints.append(f"failed: {standing.status.failure.message}")
-    if standing.status.results:
-        outcome.summary = summarise(await results_of(control, standing))
-        outcome.complaints += await checks.leftovers(control.hub.link, run)
-        if undisturbed and scenario == "full quorum":
-            outcome.complaints += checks.same_results(outcome.summary, undisturbed.summary)
+    if results is None:
+        outcome.complaints.append(f"stopped, and its advice was {keeper.advice[-1]}")
+        return outcome
 
-    journal = [entry async for entry in control.hub.journal(run).entries()]
-    witness.listen(run)
-    outcome.complaints += [*checks.nothing_lost(journal, witness), *checks.nothing_twice(journal)]
-    outcome.complaints += [*checks.no_work_repeated(witness), *witness.tracebacks]
-    outcome.complaints += [
-        f"{name} died" for name, process in hub.processes.running.items() if process.poll() is not None
-    ]
+    outcome.summary = summarise(results)
+    outcome.losses = sorted(checks.reported_losses(outcome.summary))
+    outcome.complaints += await checks.leftovers(rig.control.hub.link, keeper.runs[-1])
+    journal = [entry async for entry in rig.control.hub.journal(keeper.runs[-1]).entries()]
+    witness.listen(keeper.runs)
+    outcome.complaints += _complaints(outcome, journal, witness, None if scenario in DEPEND_ON_TIMING else undisturbed)
+    outcome.complaints += [f"{name} died" for name, one in rig.processes.running.items() if one.poll() is not None]
     timeline = [("", began), *(commit for _, commit in sorted(witness.commits.items()))]
     outcome.commits = [(step, max(0, at - before)) for (_, before), (step, at) in pairwise(timeline)]
     return outcome
 
 
-async def _inject(hub, witness, faults, struck, outcome):
+def _complaints(outcome, journal, witness, undisturbed):
+    """A hub that is taken back has lost steps, and a site that has lost files repeats work. No other fault may."""
+    went_back = any(one["victim"] == HUB and one["fault"] in TAKE_THE_HUB_BACK for one in outcome.faults)
+    bereft = {one["victim"] for one in outcome.faults if one["fault"] in TAKE_FILES} - {HUB}
+    yield from (*checks.nothing_twice(journal), *checks.losses_are_told(outcome.summary), *witness.tracebacks)
+    if not went_back:
+        yield from (*checks.nothing_lost(journal, witness), *checks.no_work_repeated(witness, excused=bereft))
+    if not went_back and all(one["fault"] not in TAKE_FILES[1:] for one in outcome.faults):
+        yield from (f"lost {kind}, though no file was wiped or damaged" for kind in outcome.losses)
+    if undisturbed:
+        spoilt = [key for kind in outcome.losses for key in checks.SPOILS[kind]]
+        repeated = ["steps"] if went_back or bereft else []  # which lists each try of a step
+        yield from checks.same_results(outcome.summary, undisturbed.summary, but=[*spoilt, *repeated])
+
+
+async def _inject(rig, witness, faults, struck, outcome):
     for at, later, menu, which, seconds in faults:
         while len(witness.commits) < at:  # noqa: ASYNC110
             await asyncio.sleep(0.002)
         await asyncio.sleep(later if len(witness.commits) == at else 0)
-        while not (choice := _choose(menu, which, witness.holder, struck)):  # noqa: ASYNC110
+        while not (choice := _choose(menu, which, witness, struck)):  # noqa: ASYNC110
             await asyncio.sleep(0.05)
         last = witness.commits[max(witness.commits)][0] if witness.commits else ""
         if last == "end":
             return
         fault, victim = choice
-        struck[victim] = asyncio.create_task(fault(hub, victim, seconds))
         outcome.faults.append({"fault": fault.__name__, "victim": victim, "after": last, "phase": phase_of(last)})
+        struck[victim] = asyncio.create_task(_strike(rig, fault, victim, seconds, outcome.faults[-1]), name=fault.__name__)
 
 
-def _choose(menu, which, holder, struck):
-    """The first on the menu that has a victim who is well. Two of the three nodes always are, or no store could be."""
-    ill = {victim for victim, fault in struck.items() if not fault.done()}
+async def _strike(rig, fault, victim, seconds, record):
+    if hit := await fault(rig, victim, seconds):
+        record["hit"] = hit
+
+
+def _choose(menu, which, witness, struck):
+    """The first on the menu that has a victim who is well."""
+    ill = _ill(struck)
     for fault, group in menu:
-        well = [victim for victim in group if victim not in ill]
-        if well and not (group is NODES and len(well) < len(NODES)):
+        if (well := [victim for victim in group if victim not in ill]) and _may_strike(fault, group, witness, struck):
+            holder = witness.holder
             return fault, holder if group is COORDINATORS and holder in well else well[int(which * len(well))]
     return None
+
+
+def _may_strike(fault, group, witness, struck):
+    """Two of three nodes are always well, or no store could be. Data changes only once it is surely counted."""
+    ill = _ill(struck)
+    if fault is wipe_and_change_data:
+        return HUB not in ill and any(step.startswith("train") for step, _ in witness.commits.values())
+    if group == [HUB]:
+        is_changed = any(struck[victim].get_name() == wipe_and_change_data.__name__ for victim in ill)
+        return not is_changed and ill <= {*WORKERS}
+    return group is WORKERS or not (HUB in ill or (group is NODES and ill & {*NODES}))
+
+
+def _ill(struck):
+    return {victim for victim, fault in struck.items() if not fault.done()}

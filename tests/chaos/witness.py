@@ -8,7 +8,8 @@ PHASES = {
     "segmenting": r"concepts\.assign",
     "clustering": r"concepts\.(grow|kmeans|newcomers|welcome|final|silhouettes)",
     "scoring": r"concepts\.(typicality|pools|cavs|fit|scores|checks|effects|presence|completeness)",
-    "ending": r"concepts\.(planes|map|galleries)|end",
+    "ending": r"concepts\.(planes|map|galleries)|hand-back|end",
+    "tracing": r"provenance|accounts",
     "validating": r"train\.\d+\.val|best|last",
     "training": r"train",
     "testing": r"test|newcomers|welcome",
@@ -22,12 +23,12 @@ def phase_of(step):
 
 class Witness:
     def __init__(self, logs):
-        self._read = {path: path.stat().st_size for path in logs.glob("[cw]*.log")}
+        self._read = {path: path.stat().st_size for path in logs.glob("[chw]*.log")}
         self.records, self.tracebacks = [], []
         self.commits = {}  # each one's step and time, by sequence
         self.holder = None
 
-    def listen(self, run):
+    def listen(self, runs):
         for path, offset in self._read.items():
             with path.open("rb") as stream:
                 stream.seek(offset)
@@ -36,7 +37,7 @@ class Witness:
             for line in whole.decode(errors="replace").splitlines():
                 if "Traceback" in line:
                     self.tracebacks.append(f"{path.name}: {line[:2000]}")
-                if line.startswith("{") and line.endswith("}") and (record := json.loads(line)).get("run") == run:
+                if line.startswith("{") and line.endswith("}") and (record := json.loads(line)).get("run") in runs:
                     self._note(path.stem, record)
 
     def said(self, event):

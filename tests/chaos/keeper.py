@@ -1,0 +1,98 @@
+"""The people at the hub and the sites. They approve the run, and otherwise do only what a message tells them to."""
+
+import asyncio
+
+from fedcore.errors import FedcoreError
+from fedcore.federation.approvals import Approvals
+from fedcore.local.pulling import results_of
+from tests.chaos.rig import HUB, WORKERS
+from tests.chaos.standing_hub import LAST_BACKUP
+
+
+class Keeper:
+    def __init__(self, rig, experiment, is_busy):
+        """`is_busy` says whether a fault has a party in its hands."""
+        self._rig, self._experiment, self._is_busy = rig, experiment, is_busy
+        self._name, self.runs, self.advice, self.standing = experiment.metadata.name, [], [], None
+
+    async def results(self):
+        """Once the run has succeeded and no fault is left to undo that. None if it has stopped with no good advice."""
+        control = self._rig.control
+        await control.submit(self._experiment)
+        while True:
+            await asyncio.sleep(0.2)
+            self._approve()
+            try:
+                self.standing = standing = await control.find(self._name)
+                if (run := standing.requested.request.id) not in self.runs:
+                    self.runs.append(run)
+                if standing.status.results:
+                    self.put_the_data_back()
+                    if not any(map(self._is_busy, [HUB, *WORKERS])):
+                        return await results_of(control, standing)
+                message, has_stopped = standing.message, standing.is_answered and standing.status.failure
+            except FedcoreError as error:
+                message, has_stopped = str(error), True
+            if message and not await self._follow(message) and has_stopped and not self._is_busy(HUB):
+                self.advice.append(f"no good: {message}")
+                return None
+
+    def put_the_data_back(self):
+        for image in [path for path in self._rig.set_aside if path.suffix == ".png"]:
+            image.write_bytes(self._rig.set_aside.pop(image))
+
+    def _approve(self):
+        for site in WORKERS:
+            approvals = Approvals(self._rig.state_of(site))
+            try:
+                undecided = [one for one in approvals.proposals() if approvals.decision(one.run) is None]
+            except FedcoreError:  # the hub's status will say so
+                continue
+            for proposal in undecided:
+                approvals.decide(proposal.run, proposal.name, True, "its owner")
+
+    async def _follow(self, message):
+        remedies = {
+            "Put back the data": self._resume_with_the_data,
+            "Its own log says": self._restore_the_sites_file,
+            "then submit it again": self._start_afresh,
+            "Restore the hub from a backup": self._restore_the_hub,
+            "The hub has no run called": self._submit,
+        }
+        for words, remedy in remedies.items():
+            if words in message:
+                await remedy()
+                self.advice += [words] * (self.advice[-1:] != [words])
+                return True
+        return False
+
+    async def _resume_with_the_data(self):
+        self.put_the_data_back()
+        await self._resume()
+
+    async def _restore_the_sites_file(self):
+        """Only one that the site's log names."""
+        said = "".join((self._rig.folder / "logs" / f"{site}.log").read_text() for site in WORKERS)
+        for path in [path for path in self._rig.set_aside if str(path) in said]:
+            if path.parent.exists():
+                path.write_bytes(self._rig.set_aside.pop(path))
+        await self._resume()
+
+    async def _resume(self):
+        if self.standing.state == "Failed":
+            await self._rig.control.wish(self._name, "run")
+
+    async def _start_afresh(self):
+        await self._rig.control.wish(self._name, "cancel")
+        await self._rig.control.answer(self._name, within=60)
+        await self._submit()
+
+    async def _restore_the_hub(self):
+        if not self._is_busy(HUB):
+            self._rig.kill(HUB)
+            self._rig.restore(LAST_BACKUP)
+            self._rig.start(HUB)
+
+    async def _submit(self):
+        self.put_the_data_back()
+        await self._rig.control.submit(self._experiment)
