@@ -9,14 +9,25 @@ from pydantic import Field
 from fedcore.concepts.curation import Curation
 from fedcore.concepts.descent import MOST_PASSES, Descent, minimise
 from fedcore.concepts.planning import Layer
-from fedcore.concepts.probing import CheckCavs, DifferentiateCavs, FitCavs, ProbeSpecimens, ScoreCavs, Sides
+from fedcore.concepts.probing import (
+    CheckCavs,
+    DifferentiateCavs,
+    FitCavs,
+    Probed,
+    ProbeSpecimens,
+    ScoreCavs,
+    Sides,
+    SumGradients,
+)
 from fedcore.concepts.significance import corrected, tested
 from fedcore.concepts.tcav import Sensitivities, unit
+from fedcore.errors import listing
 from fedcore.federation.steps import Federation
 from fedcore.models.classifier import Classifier
 from fedcore.values import Value
 
 Interval = tuple[float, float]  # 95%
+MAX_REPEATS = 3
 
 
 class Tcav(Value):
@@ -44,7 +55,20 @@ class Assessment(NamedTuple):
 async def assess(
     fed: Federation, curation: Curation, targets: np.ndarray, model: Classifier, layer: Layer, where: str = ""
 ) -> Assessment:
-    """`targets` pairs each concept with a class to score it for."""
+    """`targets` pairs each concept with a class to score it for. It starts again if a site loses its activations."""
+    for repeat in range(1 + MAX_REPEATS):
+        attempt = fed.within(f"again-{repeat}") if repeat else fed
+        found = await _assess_once(attempt, curation, targets, model, layer, where)
+        setbacks = (await attempt.attendance("checks")).setbacks or {}
+        if not (wiped := [site for site, own in setbacks.items() if Probed.__name__ in own.lost]):
+            return found
+    warning = f"The CAVs{where} lack the examples of {listing(wiped)}, whose state was lost again and again."
+    return found._replace(warnings=[*found.warnings, warning])
+
+
+async def _assess_once(
+    fed: Federation, curation: Curation, targets: np.ndarray, model: Classifier, layer: Layer, where: str
+) -> Assessment:
     fed.announce(f"Fitting CAVs{where}")
     probe = ProbeSpecimens(curation=curation, model=model, layer=layer.name, channels=layer.channels)
     sides = await fed.sum("cavs", probe)
@@ -57,7 +81,10 @@ async def assess(
     fed.announce(f"Scoring with TCAV{where}")
     score = ScoreCavs(model=model, layer=layer.name, cavs=cavs, targets=targets)
     total, by_site = await fed.itemise("scores", score)
-    check = CheckCavs(cavs=cavs, midpoints=sides.midpoints, targets=targets, gradients=unit(total.gradients))
+    gradients = await fed.sum(
+        "gradients", SumGradients(model=model, layer=layer.name, channels=layer.channels, labels=targets[:, 1])
+    )
+    check = CheckCavs(cavs=cavs, midpoints=sides.midpoints, targets=targets, gradients=unit(gradients.sums))
     checks = await fed.sum("checks", check)
     tests = [tested(row) or (None, None) for row in checks.contrasts]
     scores = []

@@ -40,17 +40,17 @@ class Planes(Value):
 
 @task
 class MapSegments(Task[Counts]):
-    """For each class, the number of segments in each cell of a coarse grid leaves. No single embedding does."""
+    """For each class, the number of segments in each cell of a coarse grid leaves. A group lies at its mean."""
 
     work: ClassVar[str] = "concepts"
     recipe: Recipe
     planes: Planes
 
     def run(self, site: Site) -> Counts:
-        segments, found = collection_of(site, self.recipe), self.zero()
+        (means, classes, sizes), found = collection_of(site, self.recipe).by_group(), self.zero()
         for label, grid in enumerate(found.counts):
-            places = self.planes.places(segments.embeddings[segments.classes == label], label)
-            np.add.at(grid, tuple(((places + 1) / 2 * CELLS).astype(int).clip(0, CELLS - 1).T), 1)
+            cells = ((self.planes.places(means[classes == label], label) + 1) / 2 * CELLS).astype(int)
+            np.add.at(grid, tuple(cells.clip(0, CELLS - 1).T), sizes[classes == label])
         return found
 
     def zero(self) -> Counts:

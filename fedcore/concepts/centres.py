@@ -21,12 +21,3 @@ class Centres(Value):
 
     def cosines(self, concept: int, embeddings: np.ndarray) -> np.ndarray:
         return embeddings @ unit(self.centroids[concept])
-
-    def curated(self, embeddings: np.ndarray, classes: np.ndarray, most: int) -> list[np.ndarray]:
-        """For each concept, the rows of its `most` nearest members, the nearest first."""
-        owners = self.owners(embeddings, classes)
-        members = [np.flatnonzero(owners == concept) for concept in range(len(self))]
-        return [
-            rows[np.argsort(-self.cosines(concept, embeddings[rows]), kind="stable")[:most]]
-            for concept, rows in enumerate(members)
-        ]

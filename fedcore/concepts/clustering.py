@@ -10,7 +10,7 @@ import numpy as np
 from fedcore.bus.codec import MalformedError
 from fedcore.concepts import novelty
 from fedcore.concepts.centres import Centres
-from fedcore.concepts.collection import Collection, collection_of
+from fedcore.concepts.collection import collection_of
 from fedcore.concepts.dictionary import Dictionary
 from fedcore.concepts.kmeans import Clusters, ClusterSums, assigned, silhouettes
 from fedcore.concepts.recipe import Recipe
@@ -28,7 +28,7 @@ MOST_SEARCHES, MOST_SCOUTING = 3, 12
 
 @task
 class AssignSegments(Task[ClusterSums]):
-    """One Lloyd step on this site's segments. Only per-cluster sums and counts leave."""
+    """One Lloyd step on this site's groups of segments. Each cluster's sum, count and spread leave."""
 
     work: ClassVar[str] = "clusters"
     recipe: Recipe
@@ -37,9 +37,7 @@ class AssignSegments(Task[ClusterSums]):
     cap: int | None = None  # on a site's weight in a cluster
 
     def run(self, site: Site) -> ClusterSums:
-        segments = collection_of(site, self.recipe)
-        total = ClusterSums.of(segments.embeddings, segments.classes, self.centroids, self.live)
-        _leave_out_small_clusters(segments, self.centroids, self.live, total.sums, total.counts)
+        total = ClusterSums.of(*collection_of(site, self.recipe).by_group(), self.centroids, self.live)
         return total.capped(self.cap) if self.cap else total
 
     def zero(self) -> ClusterSums:
@@ -68,25 +66,15 @@ class MeasureSilhouettes(Task[Silhouettes]):
     total: ClusterSums  # of all sites
 
     def run(self, site: Site) -> Silhouettes:
-        segments, found = collection_of(site, self.recipe), self.zero()
-        for group, points, owners in assigned(segments.embeddings, segments.classes, self.centroids, self.live):
-            each = silhouettes(points, owners, self.total.sums[group], self.total.counts[group])
-            np.add.at(found.sums[group], owners, each)
-            np.add.at(found.counts[group], owners, 1)
-        _leave_out_small_clusters(segments, self.centroids, self.live, found.sums, found.counts)
+        (means, classes, sizes), found = collection_of(site, self.recipe).by_group(), self.zero()
+        for start, points, owners in assigned(means, classes, self.centroids, self.live):
+            each = silhouettes(points, owners, self.total.sums[start], self.total.counts[start])
+            np.add.at(found.sums[start], owners, each * sizes[classes == start[0]])
+            np.add.at(found.counts[start], owners, sizes[classes == start[0]])
         return found
 
     def zero(self) -> Silhouettes:
         return Silhouettes(sums=np.zeros(self.live.shape), counts=np.zeros(self.live.shape, np.int64))
-
-
-def _leave_out_small_clusters(segments: Collection, centroids: np.ndarray, live: np.ndarray, *sums: np.ndarray) -> None:
-    if segments.site.least_group == 1:
-        return
-    for group, _, owners in assigned(segments.embeddings, segments.classes, centroids, live):
-        images = segments.images[segments.classes == group[0]]
-        for part in sums:
-            part[group][[k for k in np.unique(owners) if not segments.site.is_enough(images[owners == k])]] = 0
 
 
 class Curves(Value):

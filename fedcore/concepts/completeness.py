@@ -1,15 +1,18 @@
 """How much of the task the concepts hold: a classifier that knows only which of them an image has, beside the model."""
 
+from itertools import chain
 from typing import ClassVar
 
 import numpy as np
 
 from fedcore.concepts.centres import Centres
-from fedcore.concepts.collection import embedded, segmented_examples
+from fedcore.concepts.collection import embedded
 from fedcore.concepts.descent import Descent, Losses, minimise
 from fedcore.concepts.kmeans import nearest
+from fedcore.concepts.microaggregation import group_means
 from fedcore.concepts.recipe import Recipe
-from fedcore.data.manifest import Split
+from fedcore.concepts.sampling import image_groups, sampled_batches
+from fedcore.data.manifest import Example
 from fedcore.federation.site import Site
 from fedcore.federation.steps import Federation
 from fedcore.federation.sums import Counts
@@ -18,20 +21,22 @@ from fedcore.models.classifier import Classifier
 from fedcore.values import Array, Value
 
 
-def _presence(site: Site, recipe: Recipe, centres: Centres, split: Split) -> tuple[np.ndarray, np.ndarray]:
+def _presence(site: Site, recipe: Recipe, centres: Centres, examples: list[Example]) -> tuple[np.ndarray, np.ndarray]:
     """(images, concepts + 1) with a last column of ones, and the labels.
 
     The label must not show in it. So no segment is filtered, and each goes to the nearest concept of any class.
     """
+    present = np.zeros((len(examples), len(centres) + 1))
+    for row, embeddings in zip(present, embedded(site, recipe, examples), strict=True):
+        row[[*nearest(embeddings, centres.centroids), -1]] = 1
+    return present, np.array([recipe.classes.index(example.label) for example in examples], np.int64)
 
-    def work() -> tuple[np.ndarray, np.ndarray]:
-        examples = segmented_examples(site, recipe, split)
-        present = np.zeros((len(examples), len(centres) + 1))
-        for row, embeddings in zip(present, embedded(site, recipe, examples), strict=True):
-            row[[*nearest(embeddings, centres.centroids), -1]] = 1
-        return present, np.array([recipe.classes.index(example.label) for example in examples], np.int64)
 
-    return site.remember(f"presence {split} {hash(centres.centroids.tobytes())}", work)
+def _grouped_presence(site: Site, recipe: Recipe, centres: Centres) -> tuple[np.ndarray, np.ndarray]:
+    """To fit on. Each image has its group's mean, or many rounds' gradients could be solved for its concepts."""
+    batches = sampled_batches(site, recipe, recipe.splits[0])
+    present, labels = _presence(site, recipe, centres, list(chain.from_iterable(batches)))
+    return group_means(present, image_groups(site, batches)), labels
 
 
 def softmax_loss(present: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
@@ -51,7 +56,8 @@ class DifferentiatePresence(Task[Losses]):
     weights: Array  # (1, (concepts + 1) × classes)
 
     def run(self, site: Site) -> Losses:
-        present, labels = _presence(site, self.recipe, self.centres, "train")
+        key = f"presence {hash(self.centres.centroids.tobytes())}"
+        present, labels = site.remember(key, lambda: _grouped_presence(site, self.recipe, self.centres))
         loss, gradient = softmax_loss(present, labels, self.weights.reshape(len(self.centres) + 1, -1))
         return Losses(losses=np.array([loss]), gradients=gradient.reshape(1, -1), examples=np.array([len(labels)]))
 
@@ -72,8 +78,10 @@ class ComparePresence(Task[Counts]):
     def run(self, site: Site) -> Counts:
         from fedcore.models.networks import network_of
 
-        (present, labels), found = _presence(site, self.recipe, self.centres, "test"), self.zero()
-        card, network, examples = self.model.card, network_of(self.model), segmented_examples(site, self.recipe, "test")
+        by_class = (site.data.examples("test", classes=[name]) for name in self.recipe.classes)
+        examples = [e for own in by_class for e in site.sample(own, self.recipe.spec.tested_per_class)]
+        present, labels = _presence(site, self.recipe, self.centres, examples)
+        card, network, found = self.model.card, network_of(self.model), self.zero()
         for example, label, guess in zip(examples, labels, (present @ self.weights).argmax(axis=1), strict=True):
             answer = network.logits(card.framing(site.data.image(example))[None])[0, card.outputs].argmax()
             found.counts[label] += [1, guess == label, answer == label, guess == answer]

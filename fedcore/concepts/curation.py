@@ -41,10 +41,7 @@ class Curation(Value):
         return Specimens(site, self.recipe, self.centres)
 
     def histograms(self, specimens: Specimens) -> np.ndarray:
-        fitted = (
-            _bins(typicality[~specimens.is_held_out[rows] & np.isin(rows, specimens.if_enough(rows))])
-            for rows, typicality in specimens.candidates
-        )
+        fitted = (_bins(typicality[~specimens.is_held_out[rows]]) for rows, typicality in specimens.candidates)
         return np.array([np.bincount(bins, minlength=BINS) for bins in fitted])
 
     def pools(self, specimens: Specimens) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
@@ -73,7 +70,7 @@ class Curation(Value):
             return rows[specimens.draws(rows, f"negative {concept}") < rates[concept, pool]]
 
         return [
-            Choice(*map(specimens.if_enough, (positives, np.concatenate([drawn(kin, n, 0), drawn(strangers, n, 1)]))))
+            Choice(positives, np.concatenate([drawn(kin, n, 0), drawn(strangers, n, 1)]))
             for n, (positives, kin, strangers) in enumerate(pools)
         ]
 
@@ -134,5 +131,5 @@ def _bins(typicality: np.ndarray) -> np.ndarray:
 
 
 def _sizes(pools: list[tuple[np.ndarray, np.ndarray, np.ndarray]], specimens: Specimens) -> np.ndarray:
-    sizes = [[np.count_nonzero(~specimens.is_held_out[specimens.if_enough(rows)]) for rows in three] for three in pools]
+    sizes = [[np.count_nonzero(~specimens.is_held_out[rows]) for rows in three] for three in pools]
     return np.array(sizes, np.int64)

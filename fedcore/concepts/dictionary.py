@@ -15,6 +15,7 @@ from fedcore.concepts.recipe import Recipe
 from fedcore.errors import InputError
 from fedcore.files import write_whole
 from fedcore.models.catalogue import embedder_among
+from fedcore.models.tensor_files import checked_metadata, metadata_with_digest
 from fedcore.values import Array, Value
 
 FORMAT, FILE = 1, "dictionary.safetensors"
@@ -70,7 +71,7 @@ class Dictionary(Value):
         arrays = {"centroids": self.centres.centroids, "classes": self.centres.classes, "cavs": self.cavs}
         arrays |= {} if self.own_cavs is None else {"ownCavs": self.own_cavs}
         arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-        write_whole(path, save(arrays, metadata={"fedcore": json.dumps(about)}))
+        write_whole(path, save(arrays, metadata=metadata_with_digest(about, arrays)))
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -81,7 +82,7 @@ class Dictionary(Value):
     def parse(cls, content: bytes, name: str) -> Self:
         try:
             arrays, header = load(content), content[8 : 8 + int.from_bytes(content[:8], "little")]
-            about = json.loads(json.loads(header)["__metadata__"]["fedcore"])
+            about = checked_metadata(json.loads(header)["__metadata__"], arrays, name)
             if about.pop("format") != FORMAT:
                 raise InputError(f"{name} was written by a newer fedcore. Upgrade fedcore.")
             centres = Centres(centroids=arrays["centroids"], classes=arrays["classes"])

@@ -64,7 +64,6 @@ class MeasureEffects(Task[Effects]):
         effects.images[len(centres) :] = [
             len(set(specimens.images[rows])) for rows, _ in specimens.candidates[len(centres) :]
         ]
-        effects.images[effects.images < site.least_group] = 0
         return effects
 
     def zero(self) -> Effects:

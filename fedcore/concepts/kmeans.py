@@ -22,23 +22,31 @@ NO_SCATTER = 1e-4  # below this, a cluster is one point, or copies of one
 class ClusterSums(Value):
     sums: Array  # (classes, restarts, K, features)
     counts: Annotated[Array, GROUPS]
+    spread: Array  # the scatter within groups of segments, which no split can lessen
 
     @classmethod
     def zero(cls, centroids: np.ndarray) -> Self:
-        return cls(sums=np.zeros(centroids.shape), counts=np.zeros(centroids.shape[:-1], np.int64))
+        shape = centroids.shape[:-1]
+        return cls(sums=np.zeros(centroids.shape), counts=np.zeros(shape, np.int64), spread=np.zeros(shape))
 
     @classmethod
-    def of(cls, embeddings: np.ndarray, classes: np.ndarray, centroids: np.ndarray, live: np.ndarray) -> Self:
-        total = cls.zero(centroids)
-        for group, points, owners in assigned(embeddings, classes, centroids, live):
-            members = owners == np.arange(centroids.shape[2])[:, None]
-            total.sums[group], total.counts[group] = members @ points, members.sum(axis=1)
+    def of(
+        cls, means: np.ndarray, classes: np.ndarray, sizes: np.ndarray, centroids: np.ndarray, live: np.ndarray
+    ) -> Self:
+        """From groups of segments. Each goes whole to the centroid that is nearest its mean."""
+        total, spread = cls.zero(centroids), np.where(sizes > 1, 1 - (means**2).sum(axis=1), 0)
+        for start, points, owners in assigned(means, classes, centroids, live):
+            rows = classes == start[0]
+            weights = (owners == np.arange(centroids.shape[2])[:, None]) * sizes[rows]
+            total.sums[start], total.counts[start] = weights @ points, weights.sum(axis=1)
+            total.spread[start] = weights @ spread[rows]
         return total
 
     def capped(self, most: int) -> "ClusterSums":
         """The same means, with the weight of at `most` so many segments."""
         counts = self.counts.clip(max=most)
-        return ClusterSums(sums=self.sums * (counts / self.counts.clip(min=1))[..., None], counts=counts)
+        share = counts / self.counts.clip(min=1)
+        return ClusterSums(sums=self.sums * share[..., None], counts=counts, spread=self.spread * share)
 
 
 class Clusters(Value):
@@ -48,6 +56,7 @@ class Clusters(Value):
     wanted: Array  # (classes, restarts): clusters are split while there are fewer
     history: Array  # (steps, classes, restarts): a segment's mean squared distance to its centroid
     settled: bool = False
+    spread: Array | None = None  # as in the latest sums
 
     @classmethod
     def at(cls, centroids: np.ndarray, live: np.ndarray, wanted: np.ndarray | int = 0) -> Self:
@@ -72,21 +81,28 @@ class Clusters(Value):
         return self.counts * (1 - (self.centroids**2).sum(axis=-1))
 
     @property
+    def divisible_scatter(self) -> np.ndarray:
+        """The part that lies between groups of segments. A cluster of one group has none, and cannot be split."""
+        return self.scatter if self.spread is None else self.scatter - self.spread
+
+    @property
     def has_room(self) -> bool:
         is_short = np.count_nonzero(self.counts, axis=-1) < self.wanted
-        return bool((is_short & (self.scatter > NO_SCATTER).any(axis=-1)).any())
+        return bool((is_short & (self.divisible_scatter > NO_SCATTER).any(axis=-1)).any())
 
     def moved_to(self, total: ClusterSums) -> "Clusters":
         counts = total.counts[..., None]
         centroids = np.where(counts > 0, total.sums / np.maximum(counts, 1), self.centroids)
         settled = np.allclose(centroids, self.centroids, rtol=0, atol=1e-12)
-        moved = self.model_copy(update={"centroids": centroids, "counts": total.counts, "settled": settled})
+        moved = self.model_copy(
+            update={"centroids": centroids, "counts": total.counts, "spread": total.spread, "settled": settled}
+        )
         mean = moved.scatter.sum(axis=-1) / total.counts.sum(axis=-1).clip(min=1)
         return moved.model_copy(update={"history": np.concatenate([self.history, mean[None]])})
 
     def split(self, random: np.random.Generator) -> "Clusters":
         """Halves the most scattered clusters by random planes, into the places that are unused or have run empty."""
-        centroids, live, scatter = self.centroids.copy(), self.counts > 0, self.scatter
+        centroids, live, scatter = self.centroids.copy(), self.counts > 0, self.divisible_scatter
         for group in np.ndindex(live.shape[:2]):
             widest = [k for k in np.argsort(-scatter[group], kind="stable") if scatter[group][k] > NO_SCATTER]
             for parent, child in zip(widest, np.flatnonzero(~live[group][: self.wanted[group]]), strict=False):

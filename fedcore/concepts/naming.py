@@ -31,7 +31,7 @@ def built_in_vocabulary() -> list[str]:
 class Likeness(Value):
     cut_out: Array  # (concepts, words): cosines, summed over segments
     in_box: Array
-    segments: Annotated[Array, Bounds(0, 1000, are_groups=True)]
+    segments: Annotated[Array, Bounds(0, 10_000, are_groups=True)]
 
 
 @task
@@ -45,8 +45,7 @@ class CompareWithWords(Task[Likeness]):
 
     def run(self, site: Site) -> Likeness:
         segments, found = collection_of(site, self.recipe), self.zero()
-        best = segments.typical(self.centres, max(self.recipe.spec.named, site.least_group))
-        typical = [rows if len(rows) >= site.least_group else rows[:0] for rows, _ in best]
+        typical = segments.typical_groups(self.centres, self.recipe.spec.named)
         if len(rows := np.sort(np.concatenate(typical))):
             members, words = np.array([np.isin(rows, own) for own in typical]), segments.text_vectors(self.words).T
             found.cut_out[:] = members @ segments.image_text_vectors(rows) @ words

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedcore.concepts.collection import collection_of
+from fedcore.concepts.collection import ungrouped_collection_of
 from fedcore.concepts.kmeans import Clusters, ClusterSums, nearest
 from fedcore.concepts.recipe import Recipe
 from fedcore.federation.noise import Noise
@@ -37,7 +37,7 @@ class AssignWithNoise(Task[NoisySums]):
     noise: Noise
 
     def run(self, site: Site) -> NoisySums:
-        segments, total = collection_of(site, self.recipe), self.zero()
+        segments, total = ungrouped_collection_of(site, self.recipe), self.zero()
         for image in np.unique(segments.images):
             rows = _spread(np.flatnonzero(segments.images == image), self.segments_per_image)
             label, points = segments.classes[rows[0]], np.nan_to_num(segments.embeddings[rows], posinf=0, neginf=0)
@@ -103,4 +103,6 @@ def denoised(total: NoisySums, centroids: np.ndarray, live: np.ndarray, deviatio
     moved = centroids + (1 - of_noise).clip(min=LEAST_MOVE) * shifts
     moved *= LONGEST / np.linalg.norm(moved, axis=-1, keepdims=True).clip(min=LONGEST)
     whole = np.rint(counts[..., 0]).astype(np.int64) * is_kept
-    return ClusterSums(sums=(moved * whole[..., None])[:, None], counts=whole[:, None])
+    return ClusterSums(
+        sums=(moved * whole[..., None])[:, None], counts=whole[:, None], spread=np.zeros(whole.shape)[:, None]
+    )

@@ -7,12 +7,14 @@ import numpy as np
 
 from fedcore.concepts.curation import Curation
 from fedcore.concepts.descent import Losses
+from fedcore.concepts.microaggregation import group_means
 from fedcore.concepts.significance import SHUFFLES, contrasts
 from fedcore.concepts.tcav import CavSums, Sensitivities, fit_cav, logistic_loss, unit
 from fedcore.federation.site import Site
 from fedcore.federation.sums import Bounds
 from fedcore.federation.tasks import Task, task
 from fedcore.models.classifier import Classifier
+from fedcore.models.tensor_files import weights_digest
 from fedcore.values import Array, Value
 
 IMAGES_AT_ONCE = 16
@@ -23,10 +25,10 @@ Group = Annotated[Array, Bounds(0, 10**7, are_groups=True)]
 class Probed(Value):
     """It stays at the site."""
 
-    activations: Array  # (specimens, channels)
+    activations: Array  # (specimens, channels). One that a CAV is fitted on has the mean of its group.
     roles: Array  # (concepts, specimens): 1 for a positive, -1 for a negative, else 0
     is_held_out: Array
-    images: Array
+    units: Array  # what is shuffled whole
 
     def sides(self, held_out: bool = False) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each concept, the activations of its positives and of its negatives."""
@@ -35,9 +37,9 @@ class Probed(Value):
 
 
 def _recalled(site: Site, concepts: int, channels: int) -> Probed:
-    """A site that has lost its disk has no specimens."""
+    """A site that has lost its disk has no specimens. The hub is told, and has them probed again."""
     none = np.empty(0, np.int64)
-    nothing = Probed(activations=np.empty((0, channels)), roles=np.empty((concepts, 0)), is_held_out=none, images=none)
+    nothing = Probed(activations=np.empty((0, channels)), roles=np.empty((concepts, 0)), is_held_out=none, units=none)
     return site.state.recall(Probed) or nothing
 
 
@@ -70,13 +72,15 @@ class ProbeSpecimens(Task[Sides]):
         choices = self.curation.choices(specimens)
         rows = np.unique(np.concatenate([side for choice in choices for side in choice]))
         batches = map(probe.activations, specimens.framed(rows, self.model.card.framing))
+        activations = np.concatenate([np.empty((0, self.channels)), *batches], dtype=np.float32)
+        is_held_out = specimens.is_held_out[rows]
         probed = Probed(
-            activations=np.concatenate([np.empty((0, self.channels)), *batches], dtype=np.float32),
+            activations=np.where(is_held_out[:, None], activations, group_means(activations, specimens.groups[rows])),
             roles=np.array(
                 [np.isin(rows, one.positives) * 1 - np.isin(rows, one.negatives) for one in choices], np.int8
             ),
-            is_held_out=specimens.is_held_out[rows],
-            images=specimens.images[rows],
+            is_held_out=is_held_out,
+            units=specimens.units[rows],
         )
         site.state.stage(probed)
         found = self.zero()
@@ -132,12 +136,34 @@ class FitCavs(Task[CavSums]):
 class Scored(Value):
     shared: Sensitivities  # for each target
     local: Sensitivities  # the same, with the site's own CAVs
-    gradients: Array  # (classes, channels): the sum of the images' unit gradients
+
+
+class Gradients(Value):
+    sums: Array  # (classes, channels): of the validation and test images' unit gradients
+
+
+def _gradients(site: Site, model: Classifier, layer: str, labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """For each of the `labels`, batches of its validation and test images' gradients. Shows progress."""
+    from fedcore.concepts.probe import Probe
+    from fedcore.models.networks import network_of
+
+    card, probe = model.card, Probe(network_of(model), layer)
+    done, total = 0, len(site.data.examples("val", "test"))
+    for label in np.unique(labels):
+        examples = site.data.examples("val", "test", classes=[card.classes[label]])
+        for start in range(0, len(examples), IMAGES_AT_ONCE):
+            framed = np.stack([card.framing(site.data.image(e)) for e in examples[start : start + IMAGES_AT_ONCE]])
+            yield label, probe.gradients(framed, card.outputs[label])
+            site.progress(done := done + len(framed), total)
+
+
+def _gradients_key(model: Classifier, layer: str) -> str:
+    return f"gradients {layer} {weights_digest(model.weights)}"
 
 
 @task
 class ScoreCavs(Task[Scored]):
-    """Counts and sums of cosines for each concept, and a summed gradient for each class, leave."""
+    """Counts and sums of cosines for each concept leave."""
 
     work: ClassVar[str] = "concepts"
     is_figure: ClassVar[bool] = True
@@ -147,28 +173,40 @@ class ScoreCavs(Task[Scored]):
     targets: Array  # (targets, 2): a concept, and a class to score it for
 
     def run(self, site: Site) -> Scored:
-        from fedcore.concepts.probe import Probe
-        from fedcore.models.networks import network_of
-
-        card, probe, found = self.model.card, Probe(network_of(self.model), self.layer), self.zero()
         own = np.array([fit_cav(*sides) for sides in _recalled(site, *self.cavs.shape).sides()])
-        (concepts, classes), done, total = self.targets.T, 0, len(site.data.examples("val", "test"))
-        for label in np.unique(classes):
-            examples = site.data.examples("val", "test", classes=[card.classes[label]])
-            for start in range(0, len(examples), IMAGES_AT_ONCE):
-                framed = np.stack([card.framing(site.data.image(e)) for e in examples[start : start + IMAGES_AT_ONCE]])
-                gradients = probe.gradients(framed, card.outputs[label])
-                found.shared.count(gradients, self.cavs[concepts], classes == label)
-                found.local.count(gradients, own[concepts], classes == label)
-                found.gradients[label] += unit(gradients).sum(axis=0)
-                site.progress(done := done + len(framed), total)
+        (concepts, classes), found = self.targets.T, self.zero()
+        sums = np.zeros((len(self.model.card.classes), self.cavs.shape[1]))
+        for label, gradients in _gradients(site, self.model, self.layer, classes):
+            found.shared.count(gradients, self.cavs[concepts], classes == label)
+            found.local.count(gradients, own[concepts], classes == label)
+            sums[label] += unit(gradients).sum(axis=0)
+        site.memory[_gradients_key(self.model, self.layer)] = Gradients(sums=sums)
         return found
 
     def zero(self) -> Scored:
-        shared, local = (Sensitivities.zero(len(self.targets)) for _ in range(2))
-        return Scored(
-            shared=shared, local=local, gradients=np.zeros((len(self.model.card.classes), self.cavs.shape[1]))
-        )
+        return Scored(shared=Sensitivities.zero(len(self.targets)), local=Sensitivities.zero(len(self.targets)))
+
+
+@task
+class SumGradients(Task[Gradients]):
+    """A summed gradient for each class leaves. It is apart from the scores, as only its total is needed."""
+
+    work: ClassVar[str] = "concepts"
+    model: Classifier
+    layer: str
+    channels: int
+    labels: Array
+
+    def run(self, site: Site) -> Gradients:
+        if from_scoring := site.memory.pop(_gradients_key(self.model, self.layer), None):
+            return from_scoring
+        found = self.zero()
+        for label, gradients in _gradients(site, self.model, self.layer, self.labels):
+            found.sums[label] += unit(gradients).sum(axis=0)
+        return found
+
+    def zero(self) -> Gradients:
+        return Gradients(sums=np.zeros((len(self.model.card.classes), self.channels)))
 
 
 class Checks(Value):
@@ -195,7 +233,7 @@ class CheckCavs(Task[Checks]):
         for row, (concept, label) in zip(found.contrasts, self.targets, strict=True):
             rows = np.flatnonzero(roles := probed.roles[concept])
             along = probed.activations[rows] @ self.gradients[label]
-            row[:] = contrasts(along, roles[rows] > 0, probed.images[rows], site.random)
+            row[:] = contrasts(along, roles[rows] > 0, probed.units[rows], site.random)
         return found
 
     def zero(self) -> Checks:

@@ -1,9 +1,12 @@
 """What makes every site's segments comparable."""
 
+from typing import Annotated
+
+from fedcore.data.manifest import Split
 from fedcore.errors import InputError, listing
 from fedcore.models.catalogue import digests_of
 from fedcore.spec.concepts import ConceptSpec
-from fedcore.values import Value
+from fedcore.values import IfSet, Value
 
 
 class Recipe(Value):
@@ -11,6 +14,12 @@ class Recipe(Value):
     classes: list[str]
     features: int  # the embedder's width
     digests: dict[str, str]  # of the foundation models
+    spares_training_images: Annotated[bool, IfSet] = False  # as noise protects them, and these sums have none
+
+    @property
+    def splits(self) -> tuple[Split, ...]:
+        """Those whose images are segmented."""
+        return ("val", "test") if self.spares_training_images else ("train",)
 
     @property
     def class_prompts(self) -> list[str]:

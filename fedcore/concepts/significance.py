@@ -15,6 +15,7 @@ def contrasts(
     """One site's part of the statistic: as it is, and then after each shuffle.
 
     The segments of an image are alike, so whole images are shuffled. One that has the concept is no negative.
+    Groups of segments take the place of `images` where a site has them, as the shuffles' sums can be solved for each.
     """
     counts = is_concept | ~np.isin(images, images[is_concept])
     _, first, places, sizes = np.unique(images[counts], return_index=True, return_inverse=True, return_counts=True)

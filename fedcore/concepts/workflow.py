@@ -37,6 +37,7 @@ async def discover(
         found = clustering_of(
             recipe, (await cluster_with_noise(fed, recipe, privacy, seed)).without_twins(), None, None
         )
+        recipe = recipe.model_copy(update={"spares_training_images": True})
     else:
         start = await grow(fed.among(census.sites), recipe, seed)
         census = await welcome(fed, census)
@@ -61,7 +62,7 @@ async def discover(
     namings, unnamed = await name(fed, recipe, centres)
 
     dictionary = Dictionary(
-        recipe=recipe,
+        recipe=plan.recipe,
         layer=layer.name,
         centres=centres,
         ids=found.ids,
@@ -132,7 +133,11 @@ def _presence(
 ) -> dict[str, Any]:
     images, is_found = int(total.images[n]), "source" not in about
     support = {site: int(sums.images[n]) for site, sums in (by_site or {}).items()}
-    peers = [site for site in support if is_found and census.sites[site].images.get("train", {}).get(about["label"])]
+    peers = [
+        site
+        for site in support
+        if is_found and any(census.sites[site].images.get(split, {}).get(about["label"]) for split in recipe.splits)
+    ]
     figures: dict[str, Any] = {"support": support, "flags": flags_of(support or {"": images}, peers, recipe.spec)}
     if by_site is None:
         figures["hidden_support"] = images

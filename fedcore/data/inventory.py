@@ -118,7 +118,8 @@ class Inventory:
         )
 
     def concept_examples(self) -> Iterator[Example]:
-        query = "SELECT file, row, label, digest, 'train', 0, patient FROM entries WHERE fault IS NULL AND given IS NULL"
+        columns = "file, row, label, digest, 'train', 0, patient"
+        query = f"SELECT {columns} FROM entries WHERE fault IS NULL AND given IS NULL"
         return (Example(*row) for row in self.ask(f"{query} ORDER BY digest, label, file"))
 
     def skipped(self) -> Iterator[Skipped]:

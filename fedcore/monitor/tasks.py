@@ -76,7 +76,7 @@ class Probe(Task[ProbeSums]):
         from fedcore.monitor.gradcam import grad_cam
 
         card, network = self.model.card, network_of(self.model)
-        examples = probe_of(site, card, max(self.images, site.least_group))
+        examples = probe_of(site, card, self.images)
         framed = site.data.stored(
             ["probe", len(examples)], len(examples), (card.framing(site.data.image(e)) for e in examples)
         )
@@ -138,7 +138,7 @@ class ShowProbe(Task[Strips]):
 def probe_of(site: Site, card: Card, images: int) -> list[Example]:
     """A fixed sample of the validation images that takes the classes in turn, so that a rare one is watched too."""
     turns = zip_longest(*(site.data.examples("val", classes=[name]) for name in card.classes))
-    return [example for turn in turns for example in turn if example][:images]
+    return site.sample([example for turn in turns for example in turn if example], images)
 
 
 def drift_between(before: np.ndarray, after: np.ndarray) -> np.ndarray:

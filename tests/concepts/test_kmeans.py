@@ -12,10 +12,14 @@ from fedcore.concepts.tcav import unit
 from fedcore.federation.sums import Sum, added
 
 
+def sums_of(points, centroids, live):
+    return ClusterSums.of(points, np.zeros(len(points), int), np.ones(len(points), int), centroids, live)
+
+
 def step(clusters, points, sites=3):
     running = Sum(ClusterSums.zero(clusters.centroids))
     for share in np.array_split(points, sites):
-        running.add(ClusterSums.of(share, np.zeros(len(share), int), clusters.centroids, clusters.live))
+        running.add(sums_of(share, clusters.centroids, clusters.live))
     return clusters.moved_to(running.total())
 
 
@@ -74,22 +78,20 @@ def test_a_cluster_that_runs_empty_is_filled_by_splitting_the_widest():
 def test_silhouettes_from_sums_and_counts_equal_scikit_learns(seed, k):
     points = unit(np.random.default_rng(seed).normal(size=(30, 4)))
     centroids, live = np.vstack([points[:k], [9, 9, 9, 9]]), np.ones((1, 1, k + 1), bool)  # the last stays empty
-    owners, total = nearest(points, centroids), ClusterSums.of(points, np.zeros(30, int), centroids[None, None], live)
+    owners, total = nearest(points, centroids), sums_of(points, centroids[None, None], live)
     found = silhouettes(points, owners, total.sums[0, 0], total.counts[0, 0])
     np.testing.assert_allclose(found, silhouette_samples(points, owners, metric="cosine"), atol=1e-9)
 
 
 def test_a_large_site_weighs_no_more_than_the_cap_and_a_reply_that_claims_more_is_refused():
     centroids, live = np.zeros((1, 1, 1, 2)), np.ones((1, 1, 1), bool)
-    large, small = (
-        ClusterSums.of(np.eye(2)[[axis] * n], np.zeros(n, int), centroids, live) for axis, n in [(0, 900), (1, 10)]
-    )
+    large, small = (sums_of(np.eye(2)[[axis] * n], centroids, live) for axis, n in [(0, 900), (1, 10)])
     moved = Clusters.at(centroids, live).moved_to(
         added(ClusterSums.zero(centroids), [large.capped(30), small.capped(30)])
     )
     assert moved.centroids[0, 0, 0] == pytest.approx([0.75, 0.25])
     task = AssignSegments.model_construct(cap=30)
     task.vet(large.capped(30))
-    for reply, why in [(large, "more than 30"), (ClusterSums(sums=large.sums, counts=small.counts), "longer")]:
+    for reply, why in [(large, "more than 30"), (large.model_copy(update={"counts": small.counts}), "longer")]:
         with pytest.raises(MalformedError, match=why):
             task.vet(reply)

@@ -4,6 +4,7 @@ import torch
 from captum.attr import LayerActivation, LayerGradientXActivation
 
 from fedcore.concepts.centres import Centres
+from fedcore.concepts.collection import Collection
 from fedcore.concepts.curation import floors_of, rates_of
 from fedcore.concepts.probe import Probe
 from fedcore.concepts.segments import MEAN_COLOUR, isolated
@@ -73,7 +74,9 @@ def test_curation_keeps_the_nearest_members_of_the_right_class():
     centres = Centres(centroids=np.array([[1.0, 0], [0, 1], [1, 0]]), classes=np.array([0, 0, 1]))
     angles = np.radians([30, 10, 20, 80, 0, 0])
     embeddings, classes = np.stack([np.cos(angles), np.sin(angles)], axis=1), np.array([0, 0, 0, 0, 1, 2])
-    assert [rows.tolist() for rows in centres.curated(embeddings, classes, most=2)] == [[1, 2], [3], [4]]
+    rows = np.arange(6)
+    segments = Collection(None, None, [], rows, rows, rows, classes, rows, 0 * rows, embeddings, embeddings)
+    assert [rows.tolist() for rows in segments.members(centres, 2)] == [[1, 2], [3], [4]]
 
 
 @pytest.mark.parametrize(("kin", "strangers", "expected"), [(20, 20, (5, 5)), (2, 20, (2, 8)), (20, 0, (10, 0))])
