@@ -1,0 +1,62 @@
+"""Unpacks the data that fedcore 0.1.0 stored, and compares today's answers with the ones that it gave."""
+
+import contextlib
+import json
+import shlex
+import tarfile
+from functools import cache
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from fedcore.cli.main import app
+from fedcore.local.deployment import free_port
+
+ARCHIVE, PLUGINS = Path(__file__).with_name("0.1.0.tar.xz"), Path(__file__).with_name("plugins")
+RECORDED_PORT = "4222"
+
+
+def unpack(folder):
+    """The files as they were stored, except that the logins name a free port."""
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(folder, filter="tar")
+    port = str(free_port())
+    for name in ("hub/logins.json", "hub/coordinator.json", "analysts.json", "tartu/site.yaml", "*/login.json"):
+        for path in folder.glob(name):
+            text = path.read_text().replace(f"127.0.0.1:{RECORDED_PORT}", f"127.0.0.1:{port}")
+            path.write_text(text.replace(f'"port": {RECORDED_PORT}', f'"port": {port}'))
+    return folder
+
+
+@cache
+def recorded(name):
+    """`answers` has what each command printed, and `interface` the public names."""
+    with tarfile.open(ARCHIVE) as archive:
+        return json.load(archive.extractfile(f"{name}.json"))
+
+
+def fedcore_in(folder, command):
+    """What the command prints, parsed if it is JSON. It runs in this process, so torch is imported only once."""
+    with contextlib.chdir(folder):
+        printed = CliRunner().invoke(app, shlex.split(command), catch_exceptions=False)
+    assert printed.exit_code == 0, printed.output
+    return json.loads(printed.stdout) if "--json" in command else printed.stdout
+
+
+def assert_holds(now, then, place="answer"):
+    """A later version may add fields. Numbers may differ by the rounding of another processor."""
+    if isinstance(then, dict):
+        assert then.keys() <= now.keys(), place
+        for key in then:
+            assert_holds(now[key], then[key], f"{place}.{key}")
+    elif isinstance(then, list):
+        assert len(now) == len(then), place
+        for index, pair in enumerate(zip(now, then, strict=True)):
+            assert_holds(*pair, f"{place}[{index}]")
+    else:
+        assert now == (pytest.approx(then, rel=1e-4, abs=1e-4) if isinstance(then, float) else then), place
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
