@@ -1,4 +1,4 @@
-"""All that a finished run has found. The hub keeps it, and a run folder is written from it."""
+"""A run's results. The hub stores them, and a run folder is written from them."""
 
 from typing import Literal
 
@@ -53,3 +53,8 @@ class Results(Value):
     analyses: dict[str, Table] = Field(default_factory=dict)  # those of plug-ins
     start: str | None = None  # the digest of the first weights
     versions: dict[str, str] = Field(default_factory=dict)  # at the coordinator that finished it
+
+    @property
+    def has_usable_model(self) -> bool:
+        """False before the first round of training has been committed, while `model` is only the starting point."""
+        return bool(self.training or not self.experiment.spec.train)

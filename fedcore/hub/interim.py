@@ -1,4 +1,7 @@
-"""What a run has found so far, read from its journal. It writes nothing, so the run does not notice."""
+"""An unfinished run's results, read from its journal. It writes nothing, so the run does not notice.
+
+It replays no step, so it also reads a run that another version began and that this one cannot finish.
+"""
 
 from typing import Any
 
@@ -36,7 +39,11 @@ async def results_so_far(hub: Hub, request: Request) -> Results | None:
             monitored = Monitored(layer=await step("monitor-layer", str), readings=state.seen.readings, strips={})
     else:
         census = census_of(await step("census", dict[str, Holdings]), steps["census"].rejected, spec)
-    test = None if spec.privacy.secure_aggregation else await step("test", Examination | None)
+    if tested := await step("tested", Results):
+        return tested.model_copy(update={"steps": steps, "monitored": monitored})
+    # A strictly secure run journals sums in place of figures, and a second validation may have chosen another round.
+    has_figures = not spec.privacy.secure_aggregation and "last.val" not in steps
+    test = await step("test", Examination | None) if has_figures else None
     return Results(
         experiment=experiment,
         census=census,

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from fedcore.bus.blobs import DamagedError
 from fedcore.bus.codec import decode
 from fedcore.errors import FedcoreError, InputError
 from fedcore.hub.control import Control, Standing
@@ -17,7 +18,15 @@ async def results_of(control: Control, standing: Standing) -> Results:
     if parcel is None:
         advice = "" if standing.has_ended else f' "fedcore watch {request.name}" waits for them.'
         raise FedcoreError(f'The run "{request.name}" has no results: it is {standing.state}.{advice}')
-    return await _with_releases(decode(Results, await control.hub.kept(request.id).get(parcel)), control, request.id)
+    try:
+        stored = await control.hub.kept(request.id).get(parcel)
+    except DamagedError as error:
+        raise store_has_lost(request.name, error) from None
+    return await _with_releases(decode(Results, stored), control, request.id)
+
+
+def store_has_lost(name: str, error: DamagedError) -> DamagedError:
+    return DamagedError(f'The hub\'s store has lost part of the run "{name}". {error} Restore the hub from a backup.')
 
 
 async def _with_releases(results: Results, control: Control, run: str) -> Results:

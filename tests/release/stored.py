@@ -14,17 +14,18 @@ from fedcore.cli.main import app
 from fedcore.local.deployment import free_port
 
 ARCHIVE, PLUGINS = Path(__file__).with_name("0.1.0.tar.xz"), Path(__file__).with_name("plugins")
-RECORDED_PORT = "4222"
+RECORDED_PORT, RECORDED_FOLDER = "4222", "/srv/fedcore"
 
 
 def unpack(folder):
-    """The files as they were stored, except that the logins name a free port."""
+    """The files as they were stored, except that the settings name a free port and this folder."""
     with tarfile.open(ARCHIVE) as archive:
         archive.extractall(folder, filter="tar")
     port = str(free_port())
-    for name in ("hub/logins.json", "hub/coordinator.json", "analysts.json", "tartu/site.yaml", "*/login.json"):
+    for name in ("hub/*.json", "hub/sites/*.json", "analysts.json", "tartu/site.yaml", "*/login.json"):
         for path in folder.glob(name):
             text = path.read_text().replace(f"127.0.0.1:{RECORDED_PORT}", f"127.0.0.1:{port}")
+            text = text.replace(RECORDED_FOLDER, str(folder))
             path.write_text(text.replace(f'"port": {RECORDED_PORT}', f'"port": {port}'))
     return folder
 
