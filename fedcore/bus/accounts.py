@@ -4,13 +4,18 @@ Permissions within one account would not do. The server does not check reply sub
 server's own answers fill another's reply slot, write the journal or purge a stream.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from fedcore.bus import subjects
 from fedcore.bus.connection import Login
+from fedcore.bus.participants import Participants
+from fedcore.bus.protocol import GREETING
+from fedcore.bus.register import Member
 
 HUB = "HUB"
+# Every site imports these whole, and its allow list narrows them. So a new run changes no import.
+RUN_READS = [subjects.direct_get(stream, ">") for stream in (subjects.BROADCAST, subjects.NOTICES)]
 
 
 def server_config(port: int, hub: Login, sites: Mapping[str, Login], sync_always: bool) -> dict[str, Any]:
@@ -21,18 +26,38 @@ def server_config(port: int, hub: Login, sites: Mapping[str, Login], sync_always
     return {"host": "127.0.0.1", "port": port, "jetstream": store, "accounts": accounts_of(hub, sites), **slow_links}
 
 
-def accounts_of(hub: Login, sites: Mapping[str, Login], submitters: Collection[Login] = ()) -> dict[str, Any]:
-    exports = [
-        {"service": subject, "accounts": [_account(site)], **({"response_type": "stream"} if streamed else {})}
-        for site in sites
-        for subject, streamed in subjects.site_services(site).items()
-    ]
-    accounts = {_account(site): _site_account(site, login) for site, login in sites.items()}
-    for login in submitters:
-        services, account = subjects.submitter_services(sites), login.user
-        exports += [{"service": subject, "accounts": [account]} for subject in services]
-        imports = [one | {"to": subjects.as_imported(one["service"]["subject"])} for one in _imports(services)]
-        accounts[account] = {"users": [_user(login)], "imports": imports}
+def accounts_of(
+    hub: Login,
+    sites: Mapping[str, Login],
+    submitters: Collection[Member] = (),
+    runs: Collection[Participants] | None = None,
+) -> dict[str, Any]:
+    """The broker's accounts. A site may read only those of the `runs` that name it.
+
+    With no `runs`, the accounts are for a broker without a doorkeeper, whose sites may read every run.
+    """
+    reads = {site: list(RUN_READS) if runs is None else [_read_notice(GREETING)] for site in sites}
+    for run in runs or ():
+        for site, subject in _grants(run):
+            reads.get(site, []).append(subject)
+    accounts, exports = {}, []
+    for site, login in sites.items():
+        account, services = f"SITE_{subjects.token(site)}", subjects.site_services(site)
+        inbox = f"{subjects.inbox(site)}.>"  # never exported: two processes under one login find each other there
+        exports += [_export(subject, account, streamed) for subject, streamed in services.items()]
+        exports += [_export(subject, account) for subject in RUN_READS]
+        user = _user(login) | _allowed([*services, *reads[site], inbox], [inbox])
+        accounts[account] = {"users": [user], "imports": [_import(subject) for subject in (*services, *RUN_READS)]}
+    for member in submitters:
+        assert member.key
+        account, kinds = f"SUBMITTER_{member.key}", ["read"] if member.is_read_only else ["read", "steer"]
+        routes = {subjects.own_gateway(kind): subjects.gateway(member.name, member.key, kind) for kind in kinds}
+        exports += [_export(subject, account) for subject in routes.values()]
+        user = {"user": user_of(member.name, "submitter"), "password": member.password_hash}
+        accounts[account] = {
+            "users": [user | _allowed(list(routes), ["_INBOX.>"])],
+            "imports": [_import(subject) | {"to": own} for own, subject in routes.items()],
+        }
     return {HUB: {"jetstream": "enabled", "users": [_user(hub)], "exports": _merged(exports)}, **accounts}
 
 
@@ -50,18 +75,33 @@ def user_of(name: str, role: str) -> str:
     return f"{role}-{subjects.token(name)}"
 
 
-def _imports(services: list[str]) -> list[dict[str, Any]]:
-    return [{"service": {"account": HUB, "subject": subject}} for subject in services]
+def is_submitter(login: Login) -> bool:
+    return login.user.startswith(user_of("", "submitter"))
 
 
-def _site_account(site: str, login: Login) -> dict[str, Any]:
-    services = list(subjects.site_services(site))
-    inbox = f"{subjects.inbox(site)}.>"  # never exported: two processes under one login find each other there
-    permissions = {"publish": {"allow": [*services, inbox]}, "subscribe": {"allow": [inbox]}}
-    return {
-        "users": [{**_user(login), "permissions": permissions}],
-        "imports": _imports(services),
-    }
+def _grants(run: Participants) -> Iterator[tuple[str, str]]:
+    """Each site, with each subject that it may read. The run's id comes before any wildcard, so none widens it."""
+    for site in run.invited:
+        yield site, _read_notice(run.run)
+        yield site, subjects.direct_get(subjects.NOTICES, subjects.proposal(run.run))
+    for site in run.taking_part:
+        yield site, subjects.direct_get(subjects.BROADCAST, f"{subjects.broadcast(run.run)}.>")
+
+
+def _read_notice(run: str) -> str:
+    return subjects.direct_get(subjects.NOTICES, subjects.notice(run))
+
+
+def _export(subject: str, account: str, streamed: bool = False) -> dict[str, Any]:
+    return {"service": subject, "accounts": [account], **({"response_type": "stream"} if streamed else {})}
+
+
+def _import(subject: str) -> dict[str, Any]:
+    return {"service": {"account": HUB, "subject": subject}}
+
+
+def _allowed(publish: list[str], subscribe: list[str]) -> dict[str, Any]:
+    return {"permissions": {"publish": {"allow": publish}, "subscribe": {"allow": subscribe}}}
 
 
 def _merged(exports: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -72,9 +112,5 @@ def _merged(exports: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return list(by_subject.values())
 
 
-def _account(site: str) -> str:
-    return f"SITE_{subjects.token(site)}"
-
-
-def _user(login: Login) -> dict[str, str]:
+def _user(login: Login) -> dict[str, Any]:
     return {"user": login.user, "password": login.password}

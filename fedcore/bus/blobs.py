@@ -6,11 +6,12 @@ site's write could erase another's object.
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import Field
 
 from fedcore.bus.codec import Buffer, Encoded, MalformedError, digest_of
+from fedcore.bus.connection import ForbiddenError
 from fedcore.bus.link import BULKY, Link
 from fedcore.values import Value
 from fedcore.waiting import stop
@@ -33,6 +34,15 @@ class Parcel(Value):
     def size(self) -> int:
         return sum(self.sizes.values()) + len(self.body)
 
+    @classmethod
+    def of(cls, scope: str, encoded: Encoded, inline: int = INLINE) -> Self:
+        """The reference that `encoded` has once it is stored."""
+        sizes = {digest: len(content) for digest, content in encoded.buffers.items()}
+        if len(encoded.body) <= inline:
+            return cls(scope=scope, body=bytes(encoded.body), sizes=sizes)
+        digest = encoded.digest
+        return cls(scope=scope, body=digest, sizes=sizes | {digest: len(encoded.body)})
+
 
 class DamagedError(MalformedError):
     """Sending it again may help."""
@@ -46,17 +56,16 @@ class Blobs:
     def __init__(self, link: Link, stream: str, prefix: str, may_ask_leader: bool = True) -> None:
         self._link, self._stream, self._prefix, self._may_ask_leader = link, stream, prefix, may_ask_leader
 
-    async def put(self, scope: str, encoded: Encoded) -> Parcel:
-        inline = len(encoded.body) <= INLINE
-        blobs = {**encoded.buffers, **({} if inline else {encoded.digest: encoded.body})}
-        sizes = {digest: len(content) for digest, content in blobs.items()}
+    async def put(self, scope: str, encoded: Encoded, inline: int = INLINE) -> Parcel:
+        parcel = Parcel.of(scope, encoded, inline)
+        blobs = {**encoded.buffers, **({} if isinstance(parcel.body, bytes) else {parcel.body: encoded.body})}
 
         async def send(digest: str, start: int) -> None:
             chunk = bytes(blobs[digest][start : start + CHUNK])
             await self._link.put(self._subject(scope, digest, start), chunk, after=0)
 
-        await self._each_chunk(sizes.items(), send)
-        return Parcel(scope=scope, body=bytes(encoded.body) if inline else encoded.digest, sizes=sizes)
+        await self._each_chunk(parcel.sizes.items(), send)
+        return parcel
 
     async def get(self, parcel: Parcel, at_hand: Mapping[str, Buffer] | None = None) -> Encoded:
         """Every blob is checked against its digest. Those `at_hand` are not fetched."""
@@ -66,7 +75,10 @@ class Blobs:
 
         async def fetch(digest: str, start: int) -> None:
             subject, size = self._subject(parcel.scope, digest, start), min(CHUNK, parcel.sizes[digest] - start)
-            chunk = await self._link.peek(self._stream, subject, is_bulky=size > BULKY)
+            try:
+                chunk = await self._link.peek(self._stream, subject, is_bulky=size > BULKY)
+            except ForbiddenError:  # the run has ended, or this node of the broker has not let the site in on it yet
+                chunk = None
             if chunk is None and self._may_ask_leader and (stored := await self._link.last(self._stream, subject)):
                 chunk = stored.content
             if chunk is None or len(chunk) != size:

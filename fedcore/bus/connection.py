@@ -24,7 +24,7 @@ from pydantic import field_validator
 
 from fedcore import metrics
 from fedcore.bus import subjects
-from fedcore.bus.diagnosing import diagnosis
+from fedcore.bus.diagnosing import CredentialsError, diagnosis
 from fedcore.errors import FedcoreError, InputError
 from fedcore.values import Value
 
@@ -33,12 +33,19 @@ PAUSE = 0.25
 # Seconds between pings. A coordinator must fail over quickly. A site's or a user's ping may queue behind a chunk.
 NEAR_PING, FAR_PING = 1.0, 8.0
 MISSED_PINGS, FAR_GREETING = 3, 10
+# The broker turns away the logins that are under way when it reads its accounts again, as it does when a run starts.
+LOGIN_TRIES, LOGIN_PAUSE = 3, 0.17
+FORBIDDEN = re.compile(r'permissions violation for publish to "(?P<subject>.+)"', re.IGNORECASE)
 
 Listener = Callable[[Msg], Awaitable[None]]
 
 log = structlog.get_logger()
 # The way in which nats-py starts TLS makes asyncio warn, needlessly, whenever such a link is closed.
 logging.getLogger("asyncio").addFilter(lambda record: "eof_received() has no effect" not in str(record.msg))
+
+
+class ForbiddenError(FedcoreError):
+    """The broker's allow list does not let this login publish to a subject."""
 
 
 class Login(Value):
@@ -76,7 +83,8 @@ class Pace:
 class Connection:
     def __init__(self, login: Login, site: str | None, is_far: bool) -> None:
         self._login, self._site, self._is_far = login, site, is_far
-        self._listeners: dict[str, Listener] = {}
+        self._listeners: dict[str, tuple[Listener, str]] = {}  # each with its queue group
+        self._refusals: dict[asyncio.Future[None], str] = {}  # for each request under way, its subject in lower case
         self._up = asyncio.Event()
         self._lost: asyncio.Future[None] = asyncio.Future()
         self.client = Client()
@@ -91,7 +99,10 @@ class Connection:
             except (OSError, NatsError) as error:
                 tries += 1
                 found = diagnosis(error, urls[(tries - 1) % len(urls)])
-                if not is_patient and (tries == len(urls) or isinstance(found, InputError)):
+                if not is_patient and _may_be_a_reload(error, found) and tries < max(LOGIN_TRIES, len(urls)):
+                    await asyncio.sleep(LOGIN_PAUSE)
+                    continue
+                if not is_patient and (tries >= len(urls) or isinstance(found, InputError)):
                     raise found from None
                 if tries.bit_count() == 1:  # ever more rarely
                     log.warning("cannot reach the broker", tries=tries, error=str(found))
@@ -125,9 +136,9 @@ class Connection:
     async def request(self, subject: str, content: bytes, headers: dict[str, str] | None, is_bulky: bool) -> Msg:
         pace, began = self.bulky if is_bulky else self.small, time.monotonic()
         timeout = pace.timeout
-        subject = subjects.as_imported(subject) if self._login.user.startswith("submitter-") else subject
+        self._refusals[refused := asyncio.Future[None]()] = subject.lower()  # as nats-py reports it
         asking = asyncio.create_task(self.client.request(subject, content, timeout=pace.SLOWEST, headers=headers))
-        either: list[asyncio.Future[Any]] = [asking, lost := self._lost]
+        either: list[asyncio.Future[Any]] = [asking, refused, lost := self._lost]
         try:
             await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
             if asking.done() and not asking.cancelled():
@@ -142,6 +153,9 @@ class Connection:
             raise ConnectionError(repr(error)) from None
         finally:
             asking.cancel()
+            del self._refusals[refused]
+        if refused.done():
+            raise ForbiddenError(f"The broker does not let this login use {subject:.200}.")
         if not lost.done():
             pace.timed_out(timeout)
         raise ConnectionError("no answer")
@@ -152,17 +166,27 @@ class Connection:
             if self.client.is_connected:
                 await self.client.publish(subject, content, reply=reply, headers=notes)
 
-    async def listen(self, subject: str, listener: Listener) -> None:
+    async def listen(self, subject: str, listener: Listener, queue: str = "") -> None:
         """It outlasts the connection. To give the same listener again changes nothing."""
-        is_known, self._listeners[subject] = subject in self._listeners, listener
+        is_known, self._listeners[subject] = subject in self._listeners, (listener, queue)
         with suppress(NatsError):
             if self._up.is_set() and not is_known:
-                await self.client.subscribe(subject, cb=listener)
+                await self.client.subscribe(subject, queue, cb=listener)
+
+    def _fail_forbidden_requests(self, error: Exception) -> bool:
+        """Whether the error refuses a request. The broker sends no answer to one, so it would otherwise time out."""
+        if not (found := FORBIDDEN.search(str(error))):
+            return False
+        requests = [refused for refused, subject in self._refusals.items() if subject == found["subject"].lower()]
+        for refused in requests:
+            if not refused.done():
+                refused.set_result(None)
+        return bool(requests)
 
     async def _connect(self, url: str) -> None:
         async def note(error: Exception) -> None:
             causes[:] = causes or [error]
-            if self._up.is_set():
+            if self._up.is_set() and not self._fail_forbidden_requests(error):
                 log.warning("trouble with the broker", error=repr(error))
 
         causes, is_web = list[Exception](), url.startswith("wss://")
@@ -184,8 +208,8 @@ class Connection:
             )
             version = client.connected_server_version
             check_version(f"{version.major}.{version.minor}.{version.patch}")
-            for subject, listener in list(self._listeners.items()):
-                await client.subscribe(subject, cb=listener)
+            for subject, (listener, queue) in list(self._listeners.items()):
+                await client.subscribe(subject, queue, cb=listener)
         except BaseException as error:
             await _hang_up(client)
             if isinstance(error, NoServersError) and causes:  # which does not say why
@@ -193,6 +217,11 @@ class Connection:
             raise
         self.client, self._lost = client, asyncio.Future()
         self._up.set()
+
+
+def _may_be_a_reload(error: Exception, found: FedcoreError) -> bool:
+    """Whether a login was turned away or cut off by a broker that was reached."""
+    return isinstance(found, CredentialsError) or (isinstance(error, NatsError) and not isinstance(found, InputError))
 
 
 def _web_client(url: str, proxy: str | None) -> Client:

@@ -6,13 +6,16 @@ from contextlib import suppress
 from nats.aio.msg import Msg
 
 from fedcore.bus import subjects
-from fedcore.bus.blobs import Blobs
-from fedcore.bus.codec import MalformedError, pack, unpack
+from fedcore.bus.blobs import INLINE, Blobs, Parcel
+from fedcore.bus.codec import Encoded, MalformedError, pack, unpack
 from fedcore.bus.journal import Journal
 from fedcore.bus.link import Link, Stored
 from fedcore.bus.messages import MOST_ITEMS, Assignment, Notice, Proposal, Released, SiteStatus
+from fedcore.bus.participants import Grants
 from fedcore.bus.protocol import GREETING, VERSION_HEADER, incompatibility, own_version
 from fedcore.errors import FedcoreError
+
+CENSUS_INLINE = 2**19  # bytes: the names of some ten thousand classes
 
 
 class Hub:
@@ -38,8 +41,23 @@ class Hub:
         return Journal(self.link, run)
 
     def broadcast(self, run: str) -> Blobs:
-        """What every site can read."""
+        """What the sites that take part in the run can read."""
         return Blobs(self.link, subjects.BROADCAST, subjects.broadcast(run))
+
+    async def send_out(self, run: str, step: str, task: Encoded, sites: list[str], is_census: bool) -> Parcel:
+        """Stores a step's task, and has the broker let the `sites` read what they need to answer it.
+
+        The census goes to sites that may yet refuse the run. It rides in their own queues, so they get no broadcast.
+        """
+        parcel = await self.broadcast(run).put(step, task, CENSUS_INLINE if is_census else INLINE)
+        taking_part = []
+        if parcel.sizes:  # all who were counted at once, or a run that samples its sites would reload the broker often
+            census = await self.journal(run).read("census")
+            taking_part = [*sites, *(census.entry.attendance.counted if census and census.entry.attendance else ())]
+        grants = Grants(self.link)
+        if sequence := await grants.extend(run, sites, taking_part):
+            await grants.until_in_force(sequence)
+        return parcel
 
     def kept(self, run: str) -> Blobs:
         """What no site can read."""

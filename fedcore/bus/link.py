@@ -14,6 +14,7 @@ import structlog
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_random_exponential
 
 from fedcore.bus.connection import Connection, Login
+from fedcore.bus.subjects import direct_get
 from fedcore.errors import FedcoreError
 from fedcore.values import Json
 from fedcore.waiting import alongside
@@ -73,12 +74,18 @@ class Link:
     async def first(self, stream: str, subject: str, after: int = 0) -> Stored | None:
         return await self._get(stream, {"next_by_subj": subject, "seq": after + 1})
 
+    async def each(self, stream: str, subject: str, after: int = 0) -> AsyncIterator[Stored]:
+        """Every message that matches, oldest first."""
+        while stored := await self.first(stream, subject, after):
+            after = stored.sequence
+            yield stored
+
     async def peek(self, stream: str, subject: str, is_bulky: bool = False) -> bytes | None:
         """Quicker than `last`, and open to sites. In a cluster it may ask a node that lags."""
         async for attempt in self._attempts():
             with attempt:
                 await self._until_up()
-                answer = await self.connection.request(f"$JS.API.DIRECT.GET.{stream}.{subject}", b"", None, is_bulky)
+                answer = await self.connection.request(direct_get(stream, subject), b"", None, is_bulky)
                 headers = answer.headers or {}
                 if "Nats-Sequence" not in headers and headers.get("Status") != "404":
                     raise ConnectionError(f"reading {subject} gave {headers}")

@@ -10,10 +10,10 @@ from nats.aio.msg import Msg
 from fedcore.bus import subjects
 from fedcore.bus.blobs import Blobs
 from fedcore.bus.codec import MalformedError, ProtocolError, pack, unpack
-from fedcore.bus.connection import Connection
+from fedcore.bus.connection import Connection, ForbiddenError
 from fedcore.bus.exclusive_login import ExclusiveLogin
 from fedcore.bus.link import Link
-from fedcore.bus.messages import MOST_ITEMS, Assignment, Notice, Proposal, Reply, SiteStatus
+from fedcore.bus.messages import ENDED, MOST_ITEMS, Assignment, Notice, Proposal, Reply, SiteStatus
 from fedcore.bus.protocol import GREETING, VERSION_HEADER, incompatibility, own_version
 
 POLL, PAUSE, POSTPONED = 2.0, 0.2, 2.0
@@ -86,14 +86,22 @@ class Mailbox:
         return Blobs(self._link, subjects.upload_stream(self.site), f"{subjects.uploads(self.site)}.{run}")
 
     async def notice(self, run: str) -> Notice:
-        content = await self._link.peek(subjects.NOTICES, subjects.notice(run))
+        try:
+            content = await self._link.peek(subjects.NOTICES, subjects.notice(run))
+        except ForbiddenError:  # no longer, or not yet
+            has_ended = await self._link.peek(subjects.SITES, subjects.ended(self.site, run))
+            return Notice(closed_through=ENDED) if has_ended else Notice()
         try:
             return unpack(Notice, content, MOST_ITEMS) if content else Notice()
         except MalformedError:
             return Notice()
 
     async def proposal(self, run: str) -> Proposal | None:
-        content = await self._link.peek(subjects.NOTICES, subjects.proposal(run))
+        try:
+            content = await self._link.peek(subjects.NOTICES, subjects.proposal(run))
+        except ForbiddenError:
+            self._unreadable = "The broker does not let it read the run yet. The log of the hub's doorkeeper says why."
+            return None
         try:
             return unpack(Proposal, content, MOST_ITEMS).model_copy(update={"run": run}) if content else None
         except MalformedError:

@@ -17,6 +17,9 @@ from fedcore.values import Value
 Role = Literal["site", "submitter"]
 R = TypeVar("R", bound=Value)
 
+SUBMITTER_GIGABYTES = 8.0
+SUBMITTER_FIELDS = {"role", "key", "is_read_only", "gigabytes"}
+
 
 class Member(Value):
     format: Literal[1] = 1
@@ -25,6 +28,8 @@ class Member(Value):
     since: datetime  # when it was added, or revoked
     role: Role = "site"
     key: str | None = None  # a submitter's public one
+    is_read_only: bool = False  # a submitter who only reads the runs that are shared with them
+    gigabytes: float = SUBMITTER_GIGABYTES  # the most that a submitter's uploads and results may take in the store
 
 
 class Entry(NamedTuple):
@@ -55,35 +60,31 @@ class Register:
 
     async def entries(self, after: int = 0) -> AsyncIterator[Entry]:
         """Each site's latest, oldest first."""
-        async for stored in self._all(subjects.EVERY_MEMBER, after):
-            yield Entry(stored.sequence, _read(Member, stored))
+        async for stored in self._link.each(subjects.SITES, subjects.EVERY_MEMBER, after):
+            yield Entry(stored.sequence, parse(Member, stored))
 
     async def entry(self, name: str, role: Role = "site") -> Entry | None:
         stored = await self._link.last(subjects.SITES, subjects.member(name, role))
-        return Entry(stored.sequence, _read(Member, stored)) if stored else None
+        return Entry(stored.sequence, parse(Member, stored)) if stored else None
 
     async def enter(self, member: Member, after: Entry | None) -> Entry | None:
         """Replaces the site's entry if that is still `after`. Returns what stands, which may be a rival's."""
-        content = member.model_dump_json(exclude={"role", "key"} if member.role == "site" else None).encode()
+        content = member.model_dump_json(exclude=SUBMITTER_FIELDS if member.role == "site" else None).encode()
         await self._link.put(subjects.member(member.name, member.role), content, after.sequence if after else 0)
         return await self.entry(member.name, member.role)
 
     async def doors(self) -> list[Door]:
-        latest = {stored.subject: _read(Door, stored) async for stored in self._all(subjects.EVERY_DOOR)}
-        return list(latest.values())
+        reports = self._link.each(subjects.SITES, subjects.EVERY_DOOR)
+        return list({stored.subject: parse(Door, stored) async for stored in reports}.values())
 
     async def report(self, door: Door) -> None:
         await self._link.put(
             subjects.door(door.name), door.model_dump_json(exclude=None if door.web else {"web"}).encode()
         )
 
-    async def _all(self, subject: str, after: int = 0) -> AsyncIterator[Stored]:
-        while stored := await self._link.first(subjects.SITES, subject, after):
-            after = stored.sequence
-            yield stored
 
-
-def _read(kind: type[R], stored: Stored) -> R:
+def parse(kind: type[R], stored: Stored) -> R:
+    """One of the register's records."""
     try:
         return kind.model_validate_json(stored.content)
     except ValidationError:

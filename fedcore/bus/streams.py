@@ -1,16 +1,20 @@
 """The broker's streams and the sites' queues. The hub makes them all, as a site's account may make neither."""
 
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from pydantic import Field
 
 from fedcore.bus import subjects
-from fedcore.bus.link import NO_CONSUMER, STREAM_EXISTS, Link
-from fedcore.values import Value
+from fedcore.bus.link import NO_CONSUMER, NO_STREAM, STREAM_EXISTS, Link
+from fedcore.errors import FedcoreError
+from fedcore.values import Json, Value
 
 ACK_WAIT = 6.0  # seconds of silence after which a task is given out again
+MAX_QUEUES = 10**6  # one for each site. Unless a stream says so, nats-server 2.15 refuses its 1,001st.
+REVOKED = "Its site is revoked."  # describes an upload stream that has given up its reservation
 LATEST_ONLY = {"max_msgs_per_subject": 1}
 
 
@@ -37,7 +41,7 @@ class Streams:
 
     async def prepare(self) -> None:
         special: dict[str, dict[str, Any]] = {
-            subjects.TASKS: {"retention": "workqueue"},
+            subjects.TASKS: {"retention": "workqueue", "max_consumers": MAX_QUEUES},
             subjects.JOURNAL: {"deny_purge": True, "deny_delete": True},
             subjects.REQUESTS: LATEST_ONLY,
             subjects.STATUSES: LATEST_ONLY,
@@ -46,6 +50,9 @@ class Streams:
         }
         for name, subject in subjects.HUB_STREAMS.items():
             await self._add(self._link, name, subject, **special.get(name, {}))
+        if (await self._info(self._link, subjects.TASKS))["config"]["max_consumers"] < 0:
+            with suppress(FedcoreError):  # by an old server, which has no limit of its own to lift
+                await self._update(self._link, subjects.TASKS, max_consumers=MAX_QUEUES)
 
     async def admit(self, site: str) -> None:
         """Raises if it cannot, so that one site's trouble keeps no other out."""
@@ -67,6 +74,28 @@ class Streams:
             # The stream has lost its last tasks, and the queue would pass over as many new ones.
             await link.api(f"CONSUMER.DELETE.{consumer}", None, absent=NO_CONSUMER)
             await create()
+
+    async def reserve(self, site: str, is_revoked: bool) -> None:
+        """Gives up a revoked site's share of the store, and takes it again once the site has been added anew.
+
+        The stream stays, with what the site has released about finished runs.
+        """
+        link, stream = self._link.with_patience(False), subjects.upload_stream(site)
+        if not (info := await self._info(link, stream)):
+            return
+        config, held = info["config"], max(1, info["state"]["bytes"])  # 0 would mean no limit
+        if is_revoked and config["max_bytes"] > held:
+            await self._update(link, stream, max_bytes=held, description=REVOKED)
+        elif not is_revoked and config.get("description") == REVOKED:
+            await self._update(link, stream, max_bytes=max(held, self._storage.upload_cap), description="")
+
+    async def _info(self, link: Link, name: str) -> Json:
+        return await link.api(f"STREAM.INFO.{name}", {}, absent=None if name in subjects.HUB_STREAMS else NO_STREAM)
+
+    async def _update(self, link: Link, name: str, **settings: Any) -> None:
+        await link.with_patience(False).api(
+            f"STREAM.UPDATE.{name}", (await self._info(link, name))["config"] | settings
+        )
 
     async def _add(self, link: Link, name: str, subject: str, **settings: Any) -> None:
         config = {"name": name, "subjects": [subject], "allow_direct": True, "num_replicas": self._storage.replicas}

@@ -5,7 +5,6 @@ its owner's text, and only ever appears escaped.
 """
 
 import re
-from collections.abc import Iterable
 
 TASKS, BROADCAST, NOTICES = "TASKS", "BROADCAST", "NOTICES"
 JOURNAL, KEPT, REQUESTS, STATUSES = "JOURNAL", "KEPT", "REQUESTS", "STATUSES"
@@ -22,6 +21,9 @@ HUB_STREAMS = {
 }
 EVERY_STATUS = "fc.status.*"
 EVERY_MEMBER, EVERY_DOOR = "fc.sites.member.*", "fc.sites.door.*"
+EVERY_REGISTER_ENTRY = "fc.sites.*.*"  # members, doors and each run's participants
+OWNERS_ASSIGNED = "fc.sites.owner.state.assigned"  # present once the runs of fedcore 0.1 have their owners
+EVERY_GATEWAY_CALL = "fc.gateway.*.*.*"
 EVERY_REQUEST = HUB_STREAMS[REQUESTS]
 PROBE, PROBE_SIZE = "fc.run.probe", 4096
 
@@ -133,33 +135,44 @@ def inbox(site: str) -> str:
     return f"_INBOX_{token(site)}"
 
 
+def participants(run: str) -> str:
+    return f"fc.sites.run.{run}"
+
+
+def ended(site: str, run: str) -> str:
+    """Says that a run has ended to a site that may no longer read the run's own notice."""
+    return f"fc.sites.ended.{token(site)}.{run}"
+
+
+def ownership(run: str) -> str:
+    return f"fc.sites.owner.run.{run}"
+
+
+def draft(key: str, run: str) -> str:
+    return f"fc.sites.owner.draft.{key}.{run}"
+
+
+def gateway(name: str, key: str, access: str) -> str:
+    """Where a submitter's calls arrive in the hub's account. The broker adds the name and the key, not the caller."""
+    return f"fc.gateway.{token(name)}.{key}.{access}"
+
+
+def own_gateway(access: str) -> str:
+    """Where a submitter sends calls, within their own account."""
+    return f"fc.gateway.{access}"
+
+
+def direct_get(stream: str, subject: str) -> str:
+    return f"$JS.API.DIRECT.GET.{stream}.{subject}"
+
+
 def site_services(site: str) -> dict[str, bool]:
-    """All that a site may publish to, and whether the answer is a stream of messages."""
+    """What a site may always publish to, and whether the answer is a stream of messages."""
     return {
         f"{uploads(site)}.>": False,
         site_status(site): False,
-        f"$JS.API.DIRECT.GET.{BROADCAST}.>": False,
-        f"$JS.API.DIRECT.GET.{NOTICES}.>": False,
+        direct_get(SITES, ended(site, "*")): False,
         f"$JS.API.CONSUMER.MSG.NEXT.{TASKS}.{token(site)}": True,
         f"$JS.ACK.{TASKS}.{token(site)}.>": False,
+        f"$JS.ACK._.*.{TASKS}.{token(site)}.>": False,  # on a server with js_ack_fc_v2
     }
-
-
-def submitter_services(sites: Iterable[str]) -> list[str]:
-    """Enough to ask for runs, follow, pull and delete them. It can write no task, journal or register."""
-    purged = [KEPT, REQUESTS, STATUSES, *map(upload_stream, sites)]
-    return [
-        EVERY_REQUEST,
-        PROBE,
-        "fc.kept.*.*.*.upload",
-        f"$JS.API.DIRECT.GET.{KEPT}.>",
-        "$JS.API.STREAM.MSG.GET.*",
-        "$JS.API.STREAM.INFO.*",
-        "$JS.API.STREAM.LIST",
-        *(f"$JS.API.STREAM.PURGE.{stream}" for stream in purged),
-    ]
-
-
-def as_imported(subject: str) -> str:
-    """In a submitter's account the server itself would answer these, and say that it has no JetStream."""
-    return f"fc.api.{subject.removeprefix('$JS.API.')}" if subject.startswith("$JS.API.STREAM.") else subject

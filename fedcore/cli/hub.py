@@ -15,6 +15,7 @@ from fedcore.errors import FedcoreError, InputError
 
 if TYPE_CHECKING:
     from fedcore.bus.messages import Wish
+    from fedcore.bus.ownership import Ownership, Rights
     from fedcore.hub.control import Control, Standing
 
 ANSWER_WITHIN = 8.0  # seconds; enough for a takeover
@@ -41,12 +42,17 @@ def run_hub(
         int | None,
         typer.Option(metavar="PORT", min=1, max=65535, help="With --address: also take wss:// there, as on 443."),
     ] = None,
+    consent: Annotated[
+        list[str] | None,
+        typer.Option(metavar="updates|gradients", help="What the sites of --site consent to, until others join."),
+    ] = None,
 ) -> None:
     """Run a broker, coordinators and workers until stopped. The same command takes up their runs again."""
     from fedcore.local import standing
 
     with stoppable("Stopped. The same command takes up its runs again."):
-        standing.run_hub(folder, site or [], standing.Options(coordinators, workers, port, address, websocket), err)
+        options = standing.Options(coordinators, workers, port, address, websocket, consent or [])
+        standing.run_hub(folder, site or [], options, err)
 
 
 @commands.command()
@@ -165,6 +171,46 @@ def delete(name: Name, hub: HubOption = None) -> None:
     """Remove a run that has ended from a hub, with its results. Pull them first."""
     at(hub, lambda control: control.delete(name))
     out(f"{name}: Deleted")
+
+
+@commands.command()
+def share(
+    name: Name,
+    submitter: Annotated[
+        str | None, typer.Argument(metavar="[SUBMITTER]", help="Without one, show who has the run.")
+    ] = None,
+    read_only: Annotated[
+        bool, typer.Option("--read-only", help="They can show and pull it, but not steer it.")
+    ] = False,
+    hub: HubOption = None,
+) -> None:
+    """Let another submitter read and steer a run. Only its own submitter and the hub's keeper can."""
+    _share(hub, name, submitter, "read" if read_only else "steer")
+
+
+@commands.command()
+def unshare(name: Name, submitter: Annotated[str, typer.Argument(metavar="SUBMITTER")], hub: HubOption = None) -> None:
+    """Take a run away from someone with whom it was shared. They keep what they have pulled."""
+    _share(hub, name, submitter, "none")
+
+
+def _share(hub: str | None, name: str, submitter: str | None, rights: "Rights") -> None:
+    from fedcore.bus.subjects import is_site_name
+    from fedcore.cli.standings import print_ownership
+
+    async def change(control: "Control") -> "Ownership":
+        run = (await control.find(name)).requested.request.id
+        before = await control.owners.of(run)
+        if submitter is None:
+            return before
+        if rights == "none" and submitter not in [person.name for person in before.shared_with]:
+            raise InputError(f'The run is not shared with "{submitter}". "fedcore share {name}" shows who has it.')
+        await control.share(run, submitter, rights)
+        return await control.owners.of(run)
+
+    if submitter is not None and not is_site_name(submitter):
+        raise InputError(f"No submitter can be called {submitter!r:.80}.")
+    print_ownership(at(hub, change))
 
 
 def _wish(hub: str | None, name: str, wish: "Wish") -> None:

@@ -21,16 +21,17 @@ T = TypeVar("T")
 
 def at(hub: str | None, act: Callable[["Control"], Awaitable[T]]) -> T:
     from fedcore.hub.address import access_to
-    from fedcore.hub.control import Control
+    from fedcore.hub.submitter_control import control_for
 
     access = access_to(hub)
-    return _linked(access.login, lambda link: act(Control(link, access.submitter)))
+    return _linked(access.login, lambda link: act(control_for(link, access)))
 
 
 def as_keeper(hub: str | None, act: Callable[["Link"], Awaitable[T]]) -> T:
+    from fedcore.bus.accounts import is_submitter
     from fedcore.hub.address import access_to
 
-    if (access := access_to(hub)).submitter:
+    if is_submitter((access := access_to(hub)).login):
         raise InputError("A submitter has no say in who may join. Give the hub's own login as --hub.")
     return _linked(access.login, act)
 

@@ -77,12 +77,17 @@ def list_sites(hub: HubOption = None, as_json: AsJson = False) -> None:
         err('The hub has no sites. "fedcore site add NAME" issues credentials for one.')
     else:
         rows = [(site.name, site.state, site.version or "", ", ".join(site.datasets)) for site in sites]
-        out("\n".join(aligned([("NAME", "STATE", "VERSION", "DATASETS"), *rows])))
+        header, *lines = aligned([("NAME", "STATE", "VERSION", "DATASETS"), *rows])
+        out(header)
+        for line, site in zip(lines, sites, strict=True):
+            out(line)
+            if site.note:
+                out(f"  {' '.join(site.note.split())}")
 
 
 @site_app.command()
 def revoke(name: Name, hub: HubOption = None) -> None:
-    """Cut a site off. What it has already taught a model stays."""
+    """Cut a site off, and free its share of the store. What it has already taught a model stays."""
     from fedcore.hub.membership import Membership
 
     as_keeper(hub, lambda link: Membership(link).cut_off(name))

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from fedcore.bus.ownership import Ownership
+from fedcore.bus.signing import fingerprint_of
 from fedcore.cli.printing import aligned, err, out
 from fedcore.hub.control import Standing
 
@@ -56,6 +58,17 @@ def print_one(standing: Standing) -> None:
     for site, words in status.sites.items():
         version = f" ({status.versions.get(site)})" if status.versions else ""
         out(f"  {site:{max(map(len, status.sites))}}  {words}{version}")
+
+
+def print_ownership(ownership: Ownership) -> None:
+    """Names are listed with their keys' fingerprints, as a name that was revoked and added again has another key."""
+    people = [(ownership.owner, "Submitted it")] if ownership.owner else []
+    people += [(one, "Reads" if one.is_read_only else "Reads and steers") for one in ownership.shared_with]
+    if not people:
+        out("Only the hub's keeper has this run.")
+        return
+    rows = [(person.name, fingerprint_of(person.key), rights) for person, rights in people]
+    out("\n".join(aligned([("NAME", "KEY", "RIGHTS"), *rows])))
 
 
 def _stage(standing: Standing) -> str:

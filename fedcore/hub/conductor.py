@@ -1,6 +1,7 @@
 """Answers one request under its run's lease: conducts, suspends or cancels the run, and says how it stands."""
 
 import asyncio
+import re
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -15,6 +16,7 @@ from fedcore.bus.codec import MalformedError, decode
 from fedcore.bus.hub import Hub
 from fedcore.bus.lease import Lease, LeaseLostError
 from fedcore.bus.messages import Failure, RunStatus
+from fedcore.bus.ownership import Owners
 from fedcore.bus.register import Register
 from fedcore.bus.runs import Requested, Runs
 from fedcore.errors import FedcoreError, InputError, OtherVersionError, duration
@@ -156,12 +158,22 @@ class Conductor:
             parcel = self._request.upload
             upload = decode(Upload, await self._hub.kept(self._request.id).get(parcel)) if parcel else None
             if upload and upload.query:
+                await self._check_may_ask_about(upload.query.run)
                 return await pipeline.relay(Federation(self._run), upload.query)
             return await pipeline.conduct(Federation(self._run), experiment, upload, self._request.pool)
         except DamagedError:
             raise
         except MalformedError as error:
             raise OtherVersionError(f"it cannot read a step in the journal ({error})") from None
+
+    async def _check_may_ask_about(self, run: str) -> None:
+        """A query makes the sites answer about another run's model, which only that run's people may have them do."""
+        signature, is_id = self._request.signature, re.fullmatch(r"[\w-]{1,64}", run, re.ASCII)
+        if signature and not (is_id and (await Owners(self._hub.link).of(run)).lets_steer(signature.key)):
+            raise InputError(
+                "The sites can be asked only about a run that you may steer. Its submitter or the hub's keeper can "
+                'allow that with "fedcore share".'
+            )
 
     async def _propose(self) -> None:
         """A signature is checked against the register once, so that revoking its submitter stops no run under way."""

@@ -7,13 +7,14 @@ from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from fedcore.bus import subjects
-from fedcore.bus.codec import encode
+from fedcore.bus.codec import Encoded, encode
 from fedcore.bus.hub import Hub
 from fedcore.bus.lease import RENEW_EVERY, TERM
 from fedcore.bus.link import Link, StoreFullError
 from fedcore.bus.messages import Request, RunStatus, Wish
+from fedcore.bus.ownership import Owners, Person, Rights
+from fedcore.bus.register import Register
 from fedcore.bus.runs import Requested, Runs
-from fedcore.bus.signing import Submitter
 from fedcore.errors import FedcoreError, InputError, suggestion
 from fedcore.hub.ending import END, RESULTS, drop_blobs
 from fedcore.values import as_sent
@@ -58,24 +59,18 @@ class Standing(NamedTuple):
 
 
 class Control:
-    def __init__(self, link: Link, submitter: Submitter | None = None) -> None:
-        self.hub, self.runs, self._submitter = Hub(link), Runs(link), submitter
+    """With the hub's own login, which may do anything. A submitter has `SubmitterControl`."""
+
+    def __init__(self, link: Link) -> None:
+        self.hub, self.runs, self.owners = Hub(link), Runs(link), Owners(link)
 
     def patient(self) -> "Control":
         """One that outlasts the broker's absence."""
-        return Control(self.hub.link.with_patience(True), self._submitter)
+        return Control(self.hub.link.with_patience(True))
 
     async def submit(self, experiment: "Experiment", upload: "Upload | None" = None) -> bool:
         """False if the hub already has this very Experiment. Only a cancelled run gives up its name."""
-        name = experiment.metadata.name
-        request = await self.with_upload(request_for(experiment, uuid.uuid4().hex[:12]), upload)
-        if self._submitter:
-            request = request.model_copy(update={"signature": self._submitter.sign(*request.proposal.signed_parts)})
-        standing = await self.runs.request(name)
-        if standing is None or (await self._standing(standing)).status.state == "Cancelled":
-            standing = await self.runs.ask(request, after=standing)
-        if upload and (standing is None or standing.request.id != request.id):
-            await self.hub.kept(request.id).drop(UPLOAD)
+        name, (request, standing) = experiment.metadata.name, await self._submit(experiment, upload)
         if standing and standing.request.wish == "cancel":
             raise InputError(f'A run called "{name}" was to be cancelled. "fedcore status {name}" says how it stands.')
         if standing is None or standing.request.upload != request.upload or not _asks_for(standing.request, experiment):
@@ -85,14 +80,36 @@ class Control:
             )
         return standing.request.id == request.id
 
+    async def _submit(self, experiment: "Experiment", upload: "Upload | None") -> tuple[Request, Requested | None]:
+        """The new request, and the one that holds its name afterwards."""
+        request = await self.with_upload(request_for(experiment, uuid.uuid4().hex[:12]), upload)
+        standing = await self.enter(request, await self.runs.request(request.name))
+        if upload and (standing is None or standing.request.id != request.id):
+            await self.hub.kept(request.id).drop(UPLOAD)
+        return request, standing
+
+    async def enter(self, request: Request, holder: Requested | None) -> Requested | None:
+        """Stores a request unless `holder` has its name and is not cancelled. Returns the one that has it then."""
+        if holder and (await self.runs.status(holder.request.id)).status.state != "Cancelled":
+            return holder
+        return await self.runs.ask(request, after=holder)
+
     async def with_upload(self, request: Request, upload: "Upload | None") -> Request:
         """Stores it where no site can read it. It goes with the run's other blobs when the run ends."""
-        # Without a dictionary it has the digest that it had before there could be one, so that a repeat is recognised.
-        parts = {
-            name: part for name, part in (as_sent(upload) if upload else {}).items() if name != "dictionary" or part
-        }
-        parcel = await self.hub.kept(request.id).put(UPLOAD, await asyncio.to_thread(encode, parts)) if upload else None
+        parcel = await self.hub.kept(request.id).put(UPLOAD, await encoded_upload(upload)) if upload else None
         return request.model_copy(update={"upload": parcel})
+
+    async def share(self, run: str, submitter: str, rights: Rights) -> None:
+        """Lets a submitter steer or only read a run, or takes that back."""
+        if rights == "none":
+            return await self.owners.share(run, submitter, None)
+        entry = await Register(self.hub.link).entry(submitter, "submitter")
+        if entry is None or entry.member.key is None:
+            raise InputError(f'The hub has no submitter "{submitter}". Check the name with the hub\'s keeper.')
+        is_read_only = rights == "read" or entry.member.is_read_only
+        return await self.owners.share(
+            run, submitter, Person(name=submitter, key=entry.member.key, is_read_only=is_read_only)
+        )
 
     async def look_for(self, name: str) -> Standing | None:
         requested = await self.runs.request(name[:100] or " ")
@@ -173,6 +190,12 @@ class Control:
         return standing._replace(hub_trouble=await self.runs.store_trouble())
 
 
+async def encoded_upload(upload: "Upload") -> Encoded:
+    """Without a dictionary it has no such field, as stored uploads have none, so that a repeat is recognised."""
+    parts = {name: part for name, part in as_sent(upload).items() if name != "dictionary" or part}
+    return await asyncio.to_thread(encode, parts)
+
+
 def request_for(experiment: "Experiment", run: str, most_asks: int | None = None, pool: str | None = None) -> Request:
     name = experiment.metadata.name
     return Request(name=name, id=run, experiment=experiment.as_json(), most_asks=most_asks, pool=pool)
@@ -184,7 +207,7 @@ def _asks_for(request: Request, experiment: "Experiment") -> bool:
         earlier = experiment.model_validate_json(request.experiment)
     except ValueError:
         return False
-    return experiment.as_begun(earlier).as_json() == earlier.as_json()
+    return experiment.as_json() == earlier.as_json()
 
 
 def failure_of(standing: Standing) -> FedcoreError:

@@ -17,6 +17,7 @@ from fedcore.bus.streams import Storage, Streams
 from fedcore.federation.presence import Presence
 from fedcore.hub.conductor import Conductor
 from fedcore.hub.janitor import keep_sweeping
+from fedcore.hub.reservations import keep_reservations
 from fedcore.waiting import alongside, first_of, stop
 
 TICK = 0.2
@@ -53,7 +54,9 @@ class Coordinator:
         await self._streams.prepare()
         await self._hub.greet()
         self.has_streams = True
-        async with alongside(self._presence.serve(), keep_sweeping(self._hub)):
+        async with alongside(
+            self._presence.serve(), keep_sweeping(self._hub), keep_reservations(self._hub, self._streams)
+        ):
             try:
                 while True:
                     await self._read_requests()

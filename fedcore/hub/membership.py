@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from datetime import UTC, datetime
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import bcrypt
 
@@ -27,6 +27,7 @@ class Listed(NamedTuple):
     since: datetime | None  # when it was added or revoked; None for a site of "fedcore hub run --site"
     datasets: list[str]
     version: str | None = None
+    note: str | None = None  # its trouble, such as another protocol, or a second process under its login
 
 
 class Membership:
@@ -51,9 +52,10 @@ class Membership:
             )
         return Login(**dict(way), user=user_of(name, self._role), password=secrets.token_hex(24)), earlier
 
-    async def admit(self, name: str, login: Login, after: Entry | None, key: str | None = None) -> Entry:
+    async def admit(self, name: str, login: Login, after: Entry | None, **of_a_submitter: Any) -> Entry:
+        """A submitter has a `key`, and may have the other fields of `Member` that limit one."""
         password_hash = bcrypt.hashpw(login.password.encode(), bcrypt.gensalt(HASH_COST)).decode()
-        return await self._enter(name, password_hash, after, key)
+        return await self._enter(name, password_hash, after, **of_a_submitter)
 
     async def revoke(self, name: str) -> Entry:
         if name not in (known := await self._everyone()):
@@ -88,13 +90,13 @@ class Membership:
             member, status = members.get(name), heard.get(name)
             since = member.since if member else None
             if status:  # whatever the register says, so that a revocation that is not in force shows
-                found.append(Listed(name, "Connected", since, status.datasets, status.release))
+                found.append(Listed(name, "Connected", since, status.datasets, status.version, _note(status)))
             else:
                 found.append(Listed(name, "Revoked" if member and not member.password_hash else "Away", since, []))
         return found
 
-    async def _enter(self, name: str, password_hash: str | None, after: Entry | None, key: str | None = None) -> Entry:
-        member = Member(name=name, password_hash=password_hash, since=datetime.now(UTC), role=self._role, key=key)
+    async def _enter(self, name: str, password_hash: str | None, after: Entry | None, **fields: Any) -> Entry:
+        member = Member(name=name, password_hash=password_hash, since=datetime.now(UTC), role=self._role, **fields)
         entry = await self._register.enter(member, after)
         if entry is None or entry.member != member:
             raise InputError(f'Someone else has just changed "{name}". See "fedcore {self._role} list".')
@@ -114,3 +116,11 @@ class Membership:
         raise FedcoreError(
             "The hub's broker has no doorkeeper, so it cannot change its sites. Start fedcore-doorkeeper."
         )
+
+
+def _note(status: SiteStatus) -> str | None:
+    notes = [status.trouble] if status.trouble else []
+    if status.refused_another_at is not None:
+        when = datetime.fromtimestamp(status.refused_another_at, UTC)
+        notes.append(f"A second process under its login was refused at {when:%Y-%m-%d %H:%M:%S} UTC.")
+    return " ".join(notes) or None

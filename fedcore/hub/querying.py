@@ -12,7 +12,12 @@ from fedcore.spec.experiment import Experiment, Metadata
 
 async def ask_the_sites(control: Control, about: Experiment, query: Query) -> Answers:
     name = f"{about.metadata.name[:48].rstrip('.-')}-trace-{uuid.uuid4().hex[:8]}"
-    await control.submit(about.model_copy(update={"metadata": Metadata(name=name)}), Upload(weights={}, query=query))
+    description = (
+        f'Only a question about the finished run "{about.metadata.name}": '
+        f"each site answers {len(query.gradients)} inputs with one number each."
+    )
+    metadata = Metadata(name=name, annotations={"description": description})
+    await control.submit(about.model_copy(update={"metadata": metadata}), Upload(weights={}, query=query))
     async for standing in control.patient().follow(name):
         if standing.has_ended or standing.status.failure:
             break

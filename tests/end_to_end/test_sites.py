@@ -9,6 +9,7 @@ import yaml
 from fedcore.bus import subjects
 from fedcore.bus.connection import Login
 from fedcore.bus.link import connect
+from fedcore.bus.protocol import GREETING
 from fedcore.errors import InputError
 from fedcore.local.certificates import certify
 from fedcore.local.deployment import free_port
@@ -114,8 +115,8 @@ def test_revoking_cuts_a_live_link_and_holds_across_a_restart(each_server, tmp_p
             async with connect(gone, "gone") as cut, connect(staying, "staying") as kept:
                 await asyncio.to_thread(hub.command, "site", "revoke", "gone")
                 await eventually(lambda: not cut.connection.client.is_connected)
-                asked = f"$JS.API.DIRECT.GET.{subjects.NOTICES}.{subjects.notice('none')}"
-                assert (await kept.connection.client.request(asked, b"", timeout=10)).headers["Status"] == "404"
+                asked = subjects.direct_get(subjects.NOTICES, subjects.notice(GREETING))
+                assert b"protocol" in (await kept.connection.client.request(asked, b"", timeout=10)).data
 
         asyncio.run(revoke())
         assert "offers no TLS" in refusal_of(

@@ -50,15 +50,15 @@ async def paused_in_training(server, folder):
 
 
 @asynchronous(seconds=60)
-async def test_a_full_store_pauses_a_run_with_a_message_until_there_is_space(second_server, tmp_path):
-    async with paused_in_training(second_server, tmp_path) as (bed, _, until):
+async def test_a_full_store_pauses_a_run_with_a_message_until_there_is_space(nats_server, tmp_path):
+    async with paused_in_training(nats_server, tmp_path) as (bed, _, until):
         await bed.hub.link.purge("KEPT", "fc.kept.filler")
         assert (await until(lambda standing: standing.has_ended)).state == "Succeeded"
 
 
 @asynchronous(seconds=60)
-async def test_a_run_can_be_cancelled_while_the_store_is_full(second_server, tmp_path):
-    async with paused_in_training(second_server, tmp_path) as (bed, control, until):
+async def test_a_run_can_be_cancelled_while_the_store_is_full(nats_server, tmp_path):
+    async with paused_in_training(nats_server, tmp_path) as (bed, control, until):
         await fill(bed.hub.link, "fc.kept.filler", sizes=[1])
         await control.wish("test", "cancel")
         assert (await until(lambda standing: standing.has_ended)).state == "Cancelled"
@@ -66,8 +66,8 @@ async def test_a_run_can_be_cancelled_while_the_store_is_full(second_server, tmp
 
 
 @asynchronous(seconds=60)
-async def test_a_cancellation_is_answered_though_the_store_fills_just_after_it(second_server, tmp_path):
-    async with federation(second_server, tmp_path, ["a"], started=[], store=32 * MIB, upload_cap=4 * MIB) as bed:
+async def test_a_cancellation_is_answered_though_the_store_fills_just_after_it(nats_server, tmp_path):
+    async with federation(nats_server, tmp_path, ["a"], started=[], store=32 * MIB, upload_cap=4 * MIB) as bed:
         control = Control(bed.hub.link.with_patience(False))
         await control.submit(experiment_of(model={"name": "small_cnn"}, train={}))
         run = (await control.runs.request("test")).request.id
@@ -83,8 +83,8 @@ async def test_a_cancellation_is_answered_though_the_store_fills_just_after_it(s
 
 
 @asynchronous(seconds=60)
-async def test_a_site_for_which_the_store_has_no_room_is_named(second_server, tmp_path):
-    async with federation(second_server, tmp_path, ["a"], store=32 * MIB, upload_cap=20 * MIB) as bed:
+async def test_a_site_for_which_the_store_has_no_room_is_named(nats_server, tmp_path):
+    async with federation(nats_server, tmp_path, ["a"], store=32 * MIB, upload_cap=20 * MIB) as bed:
         await bed.hub.link.connection.send("fc.status.b", pack(SiteStatus(site="b")))
         await eventually(
             lambda: "The hub cannot make its queue. The hub's store is full" in str(bed.presence.trouble("b"))
@@ -106,7 +106,7 @@ import json, pathlib, subprocess, sys, time
 disk, command = pathlib.Path(sys.argv[1]), [sys.executable, "-m", "fedcore", *sys.argv[2:]]
 subprocess.run(["mount", "-t", "tmpfs", "-o", "size=128m", "small", disk], check=True)
 run = subprocess.Popen([*command, "--out", disk / "run"], stderr=subprocess.PIPE, text=True)
-while "train.2.fit" not in "".join(path.read_text() for path in disk.glob("run/logs/worker*")):
+while "train.2.fit" not in "".join(path.read_text() for path in disk.glob("run/private/logs/worker*")):
     time.sleep(0.02)
 subprocess.run(["dd", "if=/dev/zero", f"of={disk}/filler", "bs=1M"], capture_output=True)
 said = next(line for line in run.stderr if "Paused" in line)
