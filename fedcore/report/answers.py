@@ -10,10 +10,11 @@ from PIL import Image
 
 from fedcore.concepts.findings import Present
 from fedcore.errors import DamagedFileError, InputError
+from fedcore.handing_back import HOME
 from fedcore.models.classifier import Classifier
 from fedcore.models.inputs import Input
 from fedcore.provenance.traces import Trace
-from fedcore.report.folder import read_dictionary, read_experiment
+from fedcore.report.folder import read_dictionary, read_experiment, read_summary
 from fedcore.report.tracing import Relay, can_trace_here, tracer_of, why_no_sites
 
 
@@ -86,6 +87,8 @@ def _of_images(
 
     spec, recogniser = read_experiment(folder).spec, None
     try:
+        if with_concepts and spec.concepts and not (folder / HOME).exists():
+            read_summary(folder)  # an unfinished run has no dictionary yet
         recogniser = Recogniser(read_dictionary(folder), model) if with_concepts and spec.concepts else None
     except DamagedFileError:
         raise

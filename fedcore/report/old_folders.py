@@ -28,6 +28,9 @@ TESTED = (
 SPREAD = {"mean": NUMBER, "std": NUMBER}
 CONCEPT = {"id": str, "class": str, "name": (str,), "namedAt": dict, "source": str, "support": (dict,), "images": int}
 CONCEPT_FIGURES = {"effect": (NUMBER,), "area": (NUMBER,), "tcav": {"score": (NUMBER,)}, "gallery": [{"file": str}]}
+CHANGE = {"status": str, "before": (str,), "after": (str,)}
+COMPLETENESS = {"accuracy": NUMBER, "modelAccuracy": NUMBER, "images": int}
+NOISE = {"delta": NUMBER, "level": str, "outsideBudget": [{"kind": str}], "bySite": {"*": {"spent": list}}}
 SHAPE = {
     "name": str,
     "state": str,
@@ -42,7 +45,7 @@ SHAPE = {
     "baselines": [{"kind": str, "site": (str,), "test": (SCORES,)}],
     "monitor": ({"rounds": [{"round": int, "images": int, "deletionAuc": SPREAD, "faithfulness": SPREAD}]},),
     "concepts": [CONCEPT | CONCEPT_FIGURES],
-    "dictionary": ({"version": int, "changes": (list,), "completeness": (dict,)},),
+    "dictionary": ({"version": int, "changes": ([CHANGE],), "completeness": (COMPLETENESS,)},),
     "provenance": ({"rounds": [int], "keptAt": ({"run": str, "sites": [str]},)},),
     "suspects": [{"site": str, "class": str, "takenFor": str}],
     "shortcuts": [{"site": str, "concept": str}],
@@ -57,7 +60,10 @@ MOVED = (layout.GALLERIES, layout.HEATMAPS, layout.PROVENANCE, layout.PERSONAL, 
 
 
 def check_summary(summary: Json, path: Path) -> None:
-    if field := _first_misfit(summary, SHAPE, ""):
+    field = _first_misfit(summary, SHAPE, "")
+    if not field and summary["privacy"]["epsilon"] is not None:
+        field = _first_misfit(summary["privacy"], NOISE, ".privacy")
+    if field:
         raise DamagedFileError(path, f"its field {field[1:]} is missing or of the wrong type")
 
 

@@ -10,6 +10,7 @@ from PIL import Image
 from fedcore import api
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Contributions
+from fedcore.report.folder import write_summary
 from tests.commands import fedcore, summary_of, write_experiment
 from tests.pictures import write_classes
 from tests.transformers_at_hand import saved
@@ -53,10 +54,10 @@ def test_what_cannot_be_traced_says_why(run, tmp_path):
     assert "It has those of round 5, 4" in refusal(run, round=99)
     assert "it is float64 (8, 8)" in refusal(run, np.zeros((8, 8)))
     copy = shutil.copytree(run, tmp_path / "copy")
-    (copy / "provenance/whole-run.safetensors").write_bytes(b"cut short")
-    assert "whole-run.safetensors cannot be read" in refusal(copy)
+    (copy / "private/provenance/whole-run.safetensors").write_bytes(b"cut short")
+    assert "whole-run.safetensors is damaged" in refusal(copy)
     for absent, words in [("provenance", 'Add "provenance: {}"'), ("train", "was trained elsewhere")]:
-        (copy / "summary.json").write_text(json.dumps(summary_of(run) | {absent: None}))
+        write_summary(summary_of(run) | {absent: None}, copy)
         assert words in refusal(copy)
     assert 'Did you mean "oslo"?' in fedcore("undo", run, "--site", "olso", "--out", tmp_path / "no", status=2).stderr
 
@@ -73,7 +74,7 @@ def test_undo_forgets_the_class_that_only_that_site_had_and_keeps_the_others_acc
     foxes = write_classes(tmp_path, {"fox": 2}, seed=9) / "fox"
     assert "fox" not in {trace.label for trace in api.trace(undone, foxes)}
     weights = Classifier.load(undone / "model.safetensors").weights
-    whole = Contributions.load(undone / "provenance/whole-run.safetensors", weights)
+    whole = Contributions.load(undone / "private/provenance/whole-run.safetensors", weights)
     assert whole.sites == ["oslo", "tartu"]
     np.testing.assert_allclose(whole.weights + whole.by_site.sum(axis=0), whole.layout.vector(weights), atol=1e-4)
     page = (undone / "report.html").read_text()

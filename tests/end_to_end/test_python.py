@@ -102,7 +102,7 @@ def test_an_interruption_inside_a_running_loop_leaves_no_process_and_the_call_re
         return api.run(experiment, data=data, out=tmp_path / "run", limit=40, quiet=True)
 
     def interrupt():
-        while not any(path.stat().st_size for path in tmp_path.glob("run/logs/coordinator.log")):
+        while not any(path.stat().st_size for path in tmp_path.glob("run/private/logs/coordinator.log")):
             time.sleep(0.01)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 

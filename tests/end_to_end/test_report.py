@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import re
 import shutil
 
@@ -11,8 +10,8 @@ import pytest
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
-from fedcore.data.scanning import scan
-from fedcore.report.folder import rebuild_report
+from fedcore.report.folder import rebuild_report, write_summary
+from fedcore.report.integrity import write_private_digests
 from tests.commands import SMALL, fedcore, log_of, started, summary_of, wait_until, write_experiment
 from tests.pictures import write_classes
 
@@ -65,7 +64,8 @@ def visit(browser):
         page.on("console", lambda message: troubles.append(message.text))
         page.on("pageerror", lambda error: troubles.append(error))
         page.on("dialog", lambda dialog: (troubles.append(dialog.message), dialog.dismiss()))
-        page.on("request", lambda sent: sent.url.startswith(("data:", path.as_uri())) or troubles.append(sent.url))
+        own = ("data:", path.as_uri(), f"{path.parent.as_uri()}/private/")
+        page.on("request", lambda sent: sent.url.startswith(own) or troubles.append(sent.url))
         page.goto(path.as_uri())
         return page
 
@@ -105,7 +105,7 @@ def test_it_opens_with_findings_whose_links_all_lead_somewhere(made, visit):
 
 def test_it_says_how_to_reproduce_the_run(made, visit):
     text = visit(made[0] / "report.html").inner_text("#reproducing")
-    assert scan(made[0].parent / "data-0/labels.csv").fingerprint() in text
+    assert "private/fingerprints.json" in text
     assert fedcore("--version").stdout.strip() in text
     assert "--site '<script>alert(1)</script>=PATH'" in text
     assert "facebook/dinov2-small" in text
@@ -148,19 +148,23 @@ def test_it_can_be_built_while_the_run_is_going(made, visit):
 def test_ten_classes_of_many_concepts_stay_under_15_mb(made, visit, tmp_path):
     run, summary, random = shutil.copytree(made[0], tmp_path / "run"), summary_of(made[0]), np.random.default_rng(0)
     for rank in range(10):  # noise is the worst that a thumbnail can be
-        Image.fromarray(random.integers(0, 256, (112, 112, 3), np.uint8)).save(run / f"galleries/0-{rank}.jpg")
-    gallery, classes = [{"site": "a", "file": f"galleries/0-{rank}.jpg"} for rank in range(10)], list("abcdefghij")
+        Image.fromarray(random.integers(0, 256, (112, 112, 3), np.uint8)).save(run / f"private/galleries/0-{rank}.jpg")
+    gallery, classes = (
+        [{"site": "a", "file": f"private/galleries/0-{rank}.jpg"} for rank in range(10)],
+        list("abcdefghij"),
+    )
     many = [{"id": f"{name}/{n}", "class": name, "gallery": gallery} for name in classes for n in range(30)]
     summary |= {"classes": classes, "concepts": [summary["concepts"][0] | one for one in many], "shortcuts": []}
-    (run / "summary.json").write_text(json.dumps(summary | {"labels": None, "test": None, "dictionary": None}))
-    rebuild_report(run)
-    assert 14e6 < (run / "report.html").stat().st_size < 15e6
-    assert visit(run / "report.html").locator("#concepts article:has(img)").count() == 300
+    write_private_digests(run, summary, [*run.glob("private/*/*.jpg"), run / "private/fingerprints.json"])
+    write_summary(summary | {"labels": None, "test": None, "dictionary": None}, run)
+    page = rebuild_report(run, with_pictures=True)
+    assert 14e6 < page.stat().st_size < 15e6
+    assert visit(page).locator("#concepts article:has(img)").count() == 300
 
 
 def test_a_stopped_run_has_no_report_and_says_how_to_go_on(made, tmp_path):
     run = shutil.copytree(made[0], tmp_path / "run")
     (run / "summary.json").unlink()
-    (run / ".work").mkdir()
-    (run / ".work/coordinator.json").touch()
+    (run / "private/.work").mkdir()
+    (run / "private/.work/coordinator.json").touch()
     assert "is stopped. Give the command that began it again" in fedcore("report", run, status=2).stderr

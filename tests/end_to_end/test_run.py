@@ -36,7 +36,7 @@ def test_the_run_folder_holds_what_the_manual_says(finished):
     assert [record["sites"] for record in summary["train"]["rounds"]] == [[ODD_SITE, "oslo"]] * 3
     assert [concept["id"] for concept in summary["concepts"]][2:] == ["cat/1", "cat/2", "fox/1", "fox/2"]
     assert load_experiment(here / "my run/experiment.yaml") == load_experiment(here / "experiment.yaml").for_sites(2)
-    assert not (here / "my run/.work").exists()
+    assert not (here / "my run/private/.work").exists()
     assert "Report: my run/report.html" in done.stdout
 
 
@@ -165,7 +165,8 @@ def test_the_report_shows_everything_offline_and_users_text_stays_text(finished,
             assert page.locator(f"#concept-{number} img").count() == len(concept["gallery"]) > 0
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
-    assert [url for url in requests if not url.startswith("data:")] == [(run / "report.html").as_uri()]
+    own = ("data:", f"{run.as_uri()}/private/")
+    assert [url for url in requests if not url.startswith(own)] == [(run / "report.html").as_uri()]
 
 
 def test_a_fault_found_before_any_work_leaves_the_folder_free_for_the_corrected_command(nats_server, tmp_path):

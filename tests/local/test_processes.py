@@ -38,6 +38,7 @@ def test_a_program_that_keeps_dying_is_given_up_with_its_log(tmp_path):
             processes.running["worker-1"].wait()
             processes.revive(print)
         processes.running["worker-1"].wait()
-        with pytest.raises(FedcoreError, match=r"worker-1 ended with status 3, 5 times in a row\. See .*worker-1\.log"):
+        message = r"worker-1 ended with status 3, 5 times in a row\. It said: started\nSee .*worker-1\.log"
+        with pytest.raises(FedcoreError, match=message):
             processes.revive(print)
     assert (tmp_path / "worker-1.log").read_text() == "started\n" * 5
