@@ -144,12 +144,15 @@ def pull(
     name: Name,
     folder: Annotated[Path, typer.Option("--out", metavar="RUN", help="The run folder.")],
     hub: HubOption = None,
-    so_far: Annotated[bool, typer.Option("--so-far", help="If it has not finished, write its report so far.")] = False,
+    so_far: Annotated[
+        bool,
+        typer.Option("--so-far", help="If it has not finished, write its last committed model and its report so far."),
+    ] = False,
 ) -> None:
     """Write a finished run's model, summary and report into a run folder."""
     from fedcore.local import reporting
     from fedcore.local.pulling import claimed, results_of
-    from fedcore.report.folder import REPORT, write_run_folder
+    from fedcore.report.folder import MODEL, REPORT, write_run_folder
     from fedcore.results import Results
 
     async def fetch(control: "Control") -> tuple["Standing", Results]:
@@ -161,6 +164,10 @@ def pull(
     with claimed(standing.requested.request.id, results, folder):
         if not standing.has_ended:
             reporting.write_so_far(standing, results, folder)
+            if results.has_usable_model:
+                out(f"Model so far: {folder / MODEL}")
+            else:
+                err("No round of training has been committed yet, so there is no model.")
             return out(f"Report so far: {folder / REPORT}")
         write_run_folder(results, folder)
     print_outcome(folder)

@@ -39,7 +39,7 @@ from fedcore.hub.control import UPLOAD, Control
 MAX_CALLS = 256  # of one submitter, being answered at once. Others are dropped, and their sender tries again.
 MAX_RUNS = 200  # that one submitter has at the hub
 # The steps whose outcome "fedcore pull" needs. The others can hold single sites' replies, and stay at the hub.
-PULLED = r"(begin|census|model|monitor-layer|test|train(\.after-\d+)?|results|end)"
+PULLED = r"(begin|census|model|monitor-layer|test|tested|train(\.after-\d+)?|results|end)"
 
 _RUN = r"(?P<run>[0-9a-f]{1,64})"
 _JOURNAL = re.compile(rf"fc\.journal\.{_RUN}\.(>|[\w-]+(\.[\w-]+)*)", re.ASCII)
