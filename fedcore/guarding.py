@@ -1,5 +1,9 @@
 """An Experiment's privacy across its analyses: whether its sums can be secure, and what its noise spends."""
 
+import re
+from collections.abc import Mapping
+
+from fedcore.bus.journal import Attendance
 from fedcore.census.workflow import Census
 from fedcore.concepts import noisy
 from fedcore.federation.accounting import epsilon_of
@@ -9,9 +13,10 @@ from fedcore.federation.steps import Federation
 from fedcore.spec.experiment import Spec
 from fedcore.spec.privacy import PrivacySpec, Spend
 from fedcore.training.history import History
-from fedcore.training.spending import spends_at_most, spends_of
+from fedcore.training.spending import repeats_of, spends_at_most, spends_of
 
 FORECAST_SIZES = 8  # the smallest sites spend most
+NOISY_CLUSTERING = re.compile(r"(concepts\.noisy-kmeans\.\d+\.assign)(\.again-\d+)?")  # a step, and its later tries
 Spent = dict[str, list[Spend]]  # by site
 
 
@@ -51,15 +56,31 @@ def at_most(spec: Spec, examples: int) -> list[Spend]:
     ]
 
 
-def spent(census: Census, spec: Spec, history: History | None, earlier: Spent | None) -> Spent:
-    """With what an `earlier` run spent on the model that this one began with."""
+def spent(
+    census: Census,
+    spec: Spec,
+    history: History | None,
+    earlier: Spent | None,
+    steps: Mapping[str, Attendance] | None = None,
+) -> Spent:
+    """With what an `earlier` run spent on the model that this one began with, and what repeats of `steps` spent."""
     found = {site: list(spends) for site, spends in (earlier or {}).items()}
     for site, held in census.sites.items() if spec.privacy.noise_multiplier else ():
         own = found.setdefault(site, [])
         if spec.train and history and site in census.sites_with("train"):
             own += spends_of(site, held.count("train"), spec.train, spec.privacy, history)
-        own += _on_clusters(spec)
+        again = _repeats_of_clustering(site, steps or {})
+        own += [spend.model_copy(update={"steps": spend.steps + again}) for spend in _on_clusters(spec)]
     return found
+
+
+def _repeats_of_clustering(site: str, steps: Mapping[str, Attendance]) -> int:
+    """Each try of a step counts the replies to all the tries before it."""
+    repeats: dict[str, int] = {}
+    for key, attendance in steps.items():
+        if step := NOISY_CLUSTERING.fullmatch(key):
+            repeats[step[1]] = max(repeats.get(step[1], 0), repeats_of(site, attendance))
+    return sum(repeats.values())
 
 
 def _largest_epsilon(spec: Spec, sizes: list[int]) -> float:

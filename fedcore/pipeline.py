@@ -8,6 +8,7 @@ from typing import Any
 from fedcore import guarding
 from fedcore.bus.codec import decode
 from fedcore.bus.hub import Hub
+from fedcore.census.consent import protected
 from fedcore.census.workflow import Census, take_census, welcome
 from fedcore.concepts.planning import prepare
 from fedcore.concepts.workflow import discover
@@ -33,8 +34,7 @@ from fedcore.training.testing import evaluate, examine
 from fedcore.training.workflow import Training
 from fedcore.values import Value
 
-WORKFLOW = 2  # raise it when the same journal would lead this code to other steps
-SAME_BUT_FOR_CONCEPTS = {2: 1}  # a workflow, and the earlier one whose runs it can finish if they have no concepts
+WORKFLOW = 3  # raise it when the same journal would lead this code to other steps
 
 
 class Beginning(Value):
@@ -54,7 +54,8 @@ async def conduct(
     check_can_pool(spec.evaluation, pool)
     analyses = analyses_of(spec)
     census = await take_census(await fed.gathered(), spec)
-    fed = fed.among(census.sites)
+    census = await protected(fed, census, spec, is_undo=bool(upload and upload.undoing))
+    fed = fed.among(census.sites).under(census.protection_of(spec))
     guarding.check_enough_sites(census, spec)
     fed.announce("Loading the model")
     model = await fed.compute_with_torch("model", Classifier, _starting_model, spec, census.classes, upload)
@@ -78,6 +79,22 @@ async def conduct(
         model, census = trained.best, trained.census
     census = await welcome(fed, census)
     evaluation = await evaluate(fed, census, model, trained.personal_at if trained else {})
+    history = trained.outcome.history if trained else None
+    tested = Results(
+        experiment=experiment,
+        census=census,
+        model=model,
+        training=trained.outcome if trained else None,
+        evaluation=evaluation,
+        monitored=None,
+        undone=undone,
+        start=start,
+        versions=_versions(),
+        steps={},
+        spent=guarding.spent(census, spec, history, undoing.spent if undoing else None),
+    )
+    if monitor or plan or spec.provenance or analyses:  # these may take hours, and the model is usable without them
+        await fed.compute("tested", Results, lambda: tested)
     probed, monitored, findings, contenders = fed.among(census.sites_with("val")), None, None, []
     if monitor and spec.monitor:
         seen = trained.seen if trained else await monitor.observe(probed, model, Watched(next_round=0), None, "quorum")
@@ -96,27 +113,21 @@ async def conduct(
     if trained and (statement := trained.statement) and spec.provenance:
         if undoing:
             statement = statement._replace(whole_run=carried_on(undoing, statement.whole_run))
-        provenance = await trace_run(fed.within("provenance"), census, model, statement, findings, spec.provenance)
+        provenance = await trace_run(fed.within("provenance"), census, model, statement, findings, spec)
     tables = await run_analyses(fed.among(census.sites), analyses, model)
     await hand_back(fed, experiment, census, model, evaluation, findings, provenance)
-    return Results(
-        experiment=experiment,
-        census=census,
-        model=model,
-        training=trained.outcome if trained else None,
-        evaluation=evaluation,
-        contenders=contenders,
-        monitored=monitored,
-        findings=findings,
-        provenance=provenance,
-        undone=undone,
-        analyses=tables,
-        start=start,
-        versions=_versions(),
-        steps=await fed.every_attendance(),
-        spent=guarding.spent(
-            census, spec, trained.outcome.history if trained else None, undoing.spent if undoing else None
-        ),
+    steps = await fed.every_attendance()
+    return tested.model_copy(
+        update={
+            "census": census,
+            "contenders": contenders,
+            "monitored": monitored,
+            "findings": findings,
+            "provenance": provenance,
+            "analyses": tables,
+            "steps": steps,
+            "spent": guarding.spent(census, spec, history, undoing.spent if undoing else None, steps),
+        }
     )
 
 
@@ -144,7 +155,7 @@ async def _plan_training(
     ledger = None
     if spec.provenance:
         ledger = Ledger.of(model.weights, parts, recipe, spec.provenance)
-        if not fed.is_secure:
+        if not fed.masks_updates:
             ledger.check_size(trainers, spec.participation.sample_size(trainers), spec.provenance.max_gigabytes)
     every = spec.concepts.follow_every if spec.concepts else None
     if monitor is None:
@@ -186,8 +197,7 @@ async def _begin(fed: Federation, experiment: Experiment) -> None:
     async def this() -> Beginning:
         return Beginning(workflow=WORKFLOW, version=this_version(), experiment=experiment.as_json())
 
-    began = (await fed.once("begin", Beginning, this)).workflow
-    if began != WORKFLOW and (experiment.spec.concepts or began != SAME_BUT_FOR_CONCEPTS.get(WORKFLOW)):
+    if (await fed.once("begin", Beginning, this)).workflow != WORKFLOW:
         raise OtherVersionError("it would take other steps than the run began with")
 
 

@@ -3,14 +3,15 @@
 from collections import Counter
 from typing import Annotated, ClassVar
 
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
 from fedcore.bus.messages import Sentence
 from fedcore.data.manifest import SPLITS, TOO_FEW, Split
 from fedcore.data.naming import spelt_as
+from fedcore.federation.policy import RefusalError, lack_of_consent
 from fedcore.federation.site import Introduction, Site
 from fedcore.federation.tasks import Task, task
-from fedcore.values import IfSet, Value
+from fedcore.values import IfSet, Nothing, Value
 
 
 class Holdings(Value):
@@ -22,6 +23,7 @@ class Holdings(Value):
     withholds: Annotated[bool, IfSet] = False  # are some examples skipped, as their groups are too small?
     introduction: Annotated[Introduction | None, IfSet] = None  # None in a run that was not proposed
     data_seal: Annotated[Sentence | None, IfSet] = None
+    consents: list[Sentence] = Field(default_factory=list)  # that its owner has given for this run
     # Under secure aggregation, in place of `images`:
     totals: Annotated[dict[Split, NonNegativeInt] | None, IfSet] = None
     names: Annotated[list[str] | None, IfSet] = None
@@ -59,6 +61,7 @@ class CountImages(Task[Holdings]):
             skipped=len(manifest.skipped),
             other_classes=sorted(others),
             has_texts=manifest.has_texts,
+            consents=sorted(site.consents),
             withholds=any(skipped.reason == TOO_FEW for skipped in manifest.skipped),
             introduction=site.introduce(),
             data_seal=site.data_seal,
@@ -76,3 +79,17 @@ class CountSplits(CountImages):
         totals = {split: held.count(split) for split in SPLITS}
         names = sorted(held.classes)
         return held.model_copy(update={"images": {}, "totals": totals, "names": names})
+
+
+@task
+class RequireConsent(Task[Nothing]):
+    """Nothing leaves. A site refuses it unless it consents to single updates, and a resumed run asks it again."""
+
+    work: ClassVar[str] = "census"
+    stands_alone: ClassVar[bool] = True
+    reason: Sentence
+
+    def run(self, site: Site) -> Nothing:
+        if "updates" not in site.consents:
+            raise RefusalError(f"{lack_of_consent('updates', site.run)} {self.reason}")
+        return Nothing()

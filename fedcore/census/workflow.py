@@ -10,12 +10,15 @@ from fedcore.census.tasks import CountImages, CountSplits, Holdings
 from fedcore.data.manifest import Split
 from fedcore.data.naming import are_alike, spellings, spelt_as
 from fedcore.errors import InputError, by_reason, listing, suggestion
+from fedcore.federation.protection import Protection
 from fedcore.federation.steps import Federation
 from fedcore.federation.undertaking import asks_of
 from fedcore.spec.experiment import Spec
+from fedcore.spec.privacy import Consent
 from fedcore.values import Value
 
 MOST_COMPARED, MOST_DOUBTS = 300, 5  # classes that not every site has, and warnings about them
+NO_CONSENT = "The run reads single updates, to which its owner has not consented."
 
 
 class Census(Value):
@@ -23,10 +26,17 @@ class Census(Value):
     sites: dict[str, Holdings]
     refused: dict[str, str] = Field(default_factory=dict)  # sites whose data could not be counted, and why
     held_out: list[str] = Field(default_factory=list)
+    protection: Protection | None = None  # once it is decided
 
     def sites_with(self, *splits: Split) -> list[str]:
         """Other than those that are held out."""
         return [site for site, held in self.sites.items() if any(map(held.count, splits)) and site not in self.held_out]
+
+    def protection_of(self, spec: Spec) -> Protection:
+        return self.protection or Protection.asked_by(spec)
+
+    def without_consent(self, consent: Consent, sites: Iterable[str]) -> list[str]:
+        return [site for site in sites if consent not in self.sites[site].consents]
 
     @property
     def keeping_results(self) -> list[str]:
@@ -115,12 +125,12 @@ async def welcome(fed: Federation, census: Census, with_refused: bool = True) ->
         return census
     joined = await newcomers.collect("welcome", _counting(fed, census.classes), wait_for="those present")
     refused = census.refused | (await fed.attendance("welcome")).rejected
-    census = Census(
-        classes=census.classes,
-        sites=dict(sorted((census.sites | joined).items())),
-        refused={site: why for site, why in refused.items() if site not in joined},
-        held_out=census.held_out,
-    )
+    if fed.protection.needs_consent:
+        refused |= {site: NO_CONSENT for site, held in joined.items() if "updates" not in held.consents}
+        joined = {site: held for site, held in joined.items() if "updates" in held.consents}
+    sites = dict(sorted((census.sites | joined).items()))
+    refused = {site: why for site, why in refused.items() if site not in joined}
+    census = census.model_copy(update={"sites": sites, "refused": refused})
     fed.hold_to(census.data_seals)
     return census
 

@@ -18,6 +18,7 @@ from fedcore.errors import FedcoreError, InputError, suggestion
 
 if TYPE_CHECKING:
     from fedcore.site.file import SiteFile
+    from fedcore.spec.privacy import Consent
 
 File = Annotated[Path, typer.Argument(metavar="site.yaml")]
 Which = Annotated[str | None, typer.Argument(metavar="[NAME]", help="An experiment's name, or a run's id.")]
@@ -69,6 +70,10 @@ def approve(
     file: File,
     name: Which = None,
     refuse: Annotated[bool, typer.Option("--refuse", help="Turn it down, or take an approval back.")] = False,
+    consents: Annotated[
+        list[str] | None,
+        typer.Option("--consent", metavar="updates|gradients", help="Also let these leave in this run. Repeat it."),
+    ] = None,
     yes: Yes = False,
 ) -> None:
     """Show who submitted a run and what it would release, and let it go ahead. Without a name, list the runs."""
@@ -76,10 +81,11 @@ def approve(
     from fedcore.local.progress import ProgressLine
     from fedcore.site.describing import described, submitter_of
 
+    given = _consents(consents or [], is_approval=name is not None and not refuse)
     approvals = Approvals((site := _site(file)).state)
     proposals = approvals.proposals()
     if not proposals:
-        advice = "" if site.policy.approval else ' Its policy lacks "approval: true", so none will wait.'
+        advice = "" if site.policy.approval else ' Its policy has "approval: false", so none will wait.'
         if name is None:
             return err(f"No run has been put to this site.{advice}")
         raise InputError(f'No run has been put to this site, so none is called "{name}".{advice}')
@@ -91,6 +97,7 @@ def approve(
                 if made
                 else "Waiting"
             )
+            state += f", with consent to {' and '.join(made.consents)}" if made and made.consents else ""
             out(_one_line(f"{one.run}  {one.name}: {state}. From {submitter_of(one)}."))
         return None
     if not (named := [one for one in proposals if name in (one.name, one.run)]):
@@ -105,10 +112,12 @@ def approve(
     with stoppable("Stopped."):
         if not refuse:
             with ProgressLine() as line:
-                lines = list(described(site, proposal, lambda done, total: line.show("Reading the data", done / total)))
+                lines = list(
+                    described(site, proposal, given, lambda done, of: line.show("Reading the data", done / of))
+                )
             _show(lines)
         _confirm(f"{'Refuse' if refuse else 'Approve'} it?", yes)
-    approvals.decide(proposal.run, proposal.name, not refuse, _account())
+    approvals.decide(proposal.run, proposal.name, not refuse, _account(), given)
     return out(_one_line(f"{proposal.name}: {'Refused' if refuse else 'Approved'}"))
 
 
@@ -157,6 +166,16 @@ def _site(file: Path) -> "SiteFile":
     if file.suffix.lower() not in SUFFIXES:
         raise InputError(f'{file} is not a site.yaml. "fedcore site add" writes one at the hub.')
     return SiteFile.load(file)
+
+
+def _consents(words: list[str], is_approval: bool) -> list["Consent"]:
+    from fedcore.federation.policy import CONSENTED_TO
+
+    if words and not is_approval:
+        raise InputError("--consent goes with the approval of one run. Name the run, and leave out --refuse.")
+    if unknown := [word for word in words if word not in CONSENTED_TO]:
+        raise InputError(f'--consent cannot be "{unknown[0]}". Give --consent updates, --consent gradients, or both.')
+    return [consent for consent in CONSENTED_TO if consent in words]
 
 
 def _show(lines: Iterable[tuple[str, str]]) -> None:

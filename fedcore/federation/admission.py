@@ -7,7 +7,7 @@ import structlog
 
 from fedcore.bus.messages import Assignment, Proposal
 from fedcore.federation.approvals import Approvals
-from fedcore.federation.policy import Policy, RefusalError
+from fedcore.federation.policy import Policy, RefusalError, lack_of_consent
 from fedcore.federation.tasks import Task
 from fedcore.federation.undertaking import check_as_proposed, experiment_in
 from fedcore.spec.privacy import Consent
@@ -53,6 +53,12 @@ class Admission:
         return frozenset([*self._policy.consent, *(decision.consents if decision else ())])
 
     def check(self, assignment: Assignment, task: Task[Any]) -> None:
+        self._check_admitted(assignment, task)
+        needed = task.consent_needed(is_masked=assignment.masking is not None)
+        if needed and needed not in self.consents(assignment.run):
+            raise RefusalError(lack_of_consent(needed, assignment.run))
+
+    def _check_admitted(self, assignment: Assignment, task: Task[Any]) -> None:
         policy, run = self._policy, assignment.run
         if not (policy.approval or policy.submitters is not None):
             return

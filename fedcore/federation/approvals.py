@@ -12,7 +12,8 @@ from pydantic import Field, ValidationError
 
 from fedcore.bus.messages import Proposal
 from fedcore.bus.subjects import token
-from fedcore.errors import DataError
+from fedcore.digests import DIGEST, json_with_digest, read_checked_json
+from fedcore.errors import DamagedFileError, DataError
 from fedcore.federation.logbook import Logbook
 from fedcore.files import write_private
 from fedcore.spec.privacy import Consent
@@ -41,7 +42,7 @@ class Approvals:
         return [_read(path) for path in sorted(self._folder.glob("*.json"), key=lambda path: path.stat().st_mtime)]
 
     def keep(self, proposal: Proposal) -> None:
-        write_private(self._path(proposal.run), proposal.model_dump_json())
+        write_private(self._path(proposal.run), json_with_digest(proposal.model_dump(mode="json")))
 
     def forget(self, run: str) -> None:
         """One that has ended undecided."""
@@ -65,6 +66,6 @@ class Approvals:
 
 def _read(path: Path) -> Proposal:
     try:
-        return Proposal.model_validate_json(path.read_bytes())
-    except ValidationError:
+        return Proposal.model_validate({key: part for key, part in read_checked_json(path).items() if key != DIGEST})
+    except (DamagedFileError, ValidationError):
         raise DataError(f"{path} is damaged, or from a newer fedcore. Restore the file, or upgrade fedcore.") from None

@@ -48,8 +48,9 @@ class Gate:
                 f"revealed with {threshold}. Raise spec.privacy.threshold."
             )
         reply = task.run(site)
-        if smallest_group(reply) < self._policy.least_group:
-            raise RefusalError(f"Its policy allows no figure on fewer than {self._policy.least_group} examples.")
+        # A plugin counts examples, without knowing whose they are.
+        if smallest_group(reply) < (site.least_group if task.work == "other" else site.least_patients):
+            raise RefusalError(f"Its policy allows no figure on fewer than {self._policy.least_group} patients.")
         reply = _with_noise(task, reply, threshold)
         if not masking:
             return reply
@@ -87,7 +88,9 @@ class Gate:
         return Failure(message=message, bad_input=isinstance(error, InputError))
 
     def _wording(self, error: Exception) -> str:
-        if isinstance(error, DataError) and not self._policy.thumbnails:
+        if isinstance(error, DataError) and self._policy.thumbnails:
+            return f"It cannot read its data: {error}"
+        if isinstance(error, DataError):
             return "It cannot read its data. Its own log says which file, and why."
         if isinstance(error, FedcoreError):
             return str(error)

@@ -14,14 +14,23 @@ from fedcore.spec.sections import Section
 Work = Literal["train", "evaluate", "monitor", "clusters", "concepts", "provenance", "other"]
 # No run can do without the first two, nothing leaves in the third, and the last has a rule of its own.
 ALWAYS = ("census", "keys", "results", "thumbnails")
+CONSENTED_TO: dict[Consent, str] = {"updates": "single updates", "gradients": "gradients on a few examples"}
 
 
 class RefusalError(FedcoreError):
     pass
 
 
+def lack_of_consent(consent: Consent, run: str) -> str:
+    """A site's reason for refusing, with the two ways to put it right."""
+    return (
+        f'Its owner has not consented to {CONSENTED_TO[consent]}. They can give "fedcore site approve site.yaml {run} '
+        f'--consent {consent}", or add {consent} to policy.consent and restart the site. Then resume the run.'
+    )
+
+
 class Policy(Section):
-    approval: bool = False
+    approval: bool = True
     """Must each run wait for `fedcore site approve`?"""
     consent: list[Consent] = Field(default=[])
     """Standing [consent](#consent) for every run, to single `updates` and to `gradients` on a few examples."""
@@ -37,7 +46,7 @@ class Policy(Section):
     thumbnails: bool = False
     """May pixels leave, and may an error quote a file's name?"""
     least_group: int = Field(3, ge=1)
-    """The fewest examples behind any figure that leaves."""
+    """The fewest patients behind any figure that leaves. An image with no known patient counts as one."""
     secure_aggregation: bool = False
     """Is it required?"""
     least_sites: int = Field(2, ge=2, le=MOST_IN_A_SECURE_SUM)

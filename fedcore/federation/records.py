@@ -65,7 +65,9 @@ class Records:
             classes=spec.classes,
             seed=spec.seed,
             task=type(task).__name__,
-            parameters=await run.hub.broadcast(run.id).put(key, opened.parameters),
+            parameters=await run.hub.send_out(
+                run.id, key, opened.parameters, opened.terms.sites, task.work == "census"
+            ),
             most_bytes=task.most_bytes(),
             experiment=run.name,
             is_proposed=run.is_proposed,

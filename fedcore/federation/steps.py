@@ -16,6 +16,7 @@ from fedcore.federation.asking import Asker, Call
 from fedcore.federation.buffering import Buffer, Flushed, Pending, close_waves
 from fedcore.federation.gathering import gather
 from fedcore.federation.noise import noised
+from fedcore.federation.protection import Protection
 from fedcore.federation.records import Records, encoded
 from fedcore.federation.rounds import Combine
 from fedcore.federation.run import Run, Stage
@@ -25,6 +26,7 @@ from fedcore.federation.site import seeded
 from fedcore.federation.sums import Sum, added
 from fedcore.federation.tasks import R, Task
 from fedcore.federation.workshop import WORKSHOP
+from fedcore.spec.privacy import MOST_IN_A_SECURE_SUM
 from fedcore.values import Value
 
 T = TypeVar("T")
@@ -35,9 +37,14 @@ WaitFor = Literal["quorum", "deadline", "those present"]
 
 class Federation:
     def __init__(
-        self, run: Run, sites: Iterable[str] = (), prefix: str = "", staged: Sequence[Mapping[str, str]] = ()
+        self,
+        run: Run,
+        sites: Iterable[str] = (),
+        prefix: str = "",
+        staged: Sequence[Mapping[str, str]] = (),
+        protection: Protection | None = None,
     ) -> None:
-        self.sites = sorted(sites)
+        self.sites, self.protection = sorted(sites), protection or Protection.asked_by(run.spec)
         self._run, self._prefix, self._staged, self._records = run, prefix, staged, Records(run)
         self.shelf, self._asker = Shelf(self._records.kept), Asker(run)
         run.sites.update(self.sites)
@@ -48,17 +55,38 @@ class Federation:
 
     @property
     def is_secure(self) -> bool:
-        return self._run.spec.privacy.secure_aggregation
+        """Is even a site's own figure hidden, as with `secureAggregation: true`?"""
+        return self.protection.is_strict
+
+    @property
+    def masks_totals(self) -> bool:
+        return self.protection.masks_totals
+
+    @property
+    def masks_updates(self) -> bool:
+        return self.protection.masks_updates
+
+    @property
+    def can_mask(self) -> bool:
+        """Are these sites neither too few nor too many for a secure sum?"""
+        return self._run.spec.privacy.threshold_among(len(self.sites)) <= len(self.sites) <= MOST_IN_A_SECURE_SUM
+
+    def masks(self, task: Task[Any]) -> bool:
+        """Would `sum` be a secure sum? Figures that may leave by site are added in the open where none can be held."""
+        return self._must_mask(task) or (self.masks_totals and self.can_mask and task.work != "train")
+
+    def under(self, protection: Protection) -> "Federation":
+        return Federation(self._run, self.sites, self._prefix, self._staged, protection)
 
     def among(self, sites: Iterable[str]) -> "Federation":
-        return Federation(self._run, sites, self._prefix, self._staged)
+        return Federation(self._run, sites, self._prefix, self._staged, self.protection)
 
     def within(self, key: str) -> "Federation":
-        return Federation(self._run, self.sites, f"{self._prefix}{key}.", self._staged)
+        return Federation(self._run, self.sites, f"{self._prefix}{key}.", self._staged, self.protection)
 
     def recalling(self, staged: Mapping[str, str], *kept: Mapping[str, str]) -> "Federation":
         """Its tasks find what each site staged in the step that `staged` names. What `kept` names stays for later."""
-        return Federation(self._run, self.sites, self._prefix, [staged, *kept])
+        return Federation(self._run, self.sites, self._prefix, [staged, *kept], self.protection)
 
     def sampled(self, preferences: Mapping[str, float] | None = None) -> "Federation":
         """The share of sites that participation.fraction asks for, drawn from the seed and this place in the run.
@@ -121,7 +149,7 @@ class Federation:
 
     async def sum(self, key: str, task: Task[R], wait_for: WaitFor = "quorum") -> R:
         zero = _zero_of(task)
-        if self.is_secure:
+        if self.masks(task):
             check_fit_for_a_secure_sum(
                 self.sites, privacy := self._run.spec.privacy, f"answer step {self._prefix}{key}"
             )
@@ -143,8 +171,8 @@ class Federation:
         return (await self._asker.collect(self._prefix + key, task, self._call(wait_for)))[0]
 
     async def itemise(self, key: str, task: Task[R], wait_for: WaitFor = "quorum") -> tuple[R, dict[str, R] | None]:
-        """The sum, and each site's reply unless the sum is secure."""
-        if self.is_secure:
+        """The sum, and each site's reply unless that must stay hidden."""
+        if self._must_mask(task):
             return await self.sum(key, task, wait_for), None
         by_site = await self.collect(key, task, wait_for)
         total = await asyncio.to_thread(added, _zero_of(task), by_site.values())
@@ -222,8 +250,12 @@ class Federation:
         quorum = min(run.spec.participation.quorum or asked, asked) if wait_for == "quorum" else 0
         return Call(self.sites, quorum, self.sites if wait_for == "those present" else run.absent, self._staged)
 
+    def _must_mask(self, task: Task[Any]) -> bool:
+        is_hidden = self.masks_updates if task.work == "train" else self.masks_totals
+        return self.is_secure or (is_hidden and task.consent_needed(is_masked=False) == "updates")
+
     def _check_may_stand_alone(self, task: Task[Any]) -> None:
-        if self.is_secure and not task.stands_alone:
+        if self._must_mask(task) and not task.stands_alone:
             raise InputError(f"{type(task).__name__} needs each site's reply, which privacy.secureAggregation hides.")
 
     async def _with_noise(self, key: str, task: Task[R], total: R) -> R:

@@ -10,7 +10,7 @@ from fedcore.errors import FedcoreError
 from fedcore.federation.noise import Noise
 from fedcore.federation.site import Site
 from fedcore.federation.sums import size_of
-from fedcore.spec.privacy import Spend
+from fedcore.spec.privacy import Consent, Spend
 from fedcore.values import Value
 
 R = TypeVar("R", bound=Value)
@@ -19,6 +19,7 @@ T = TypeVar("T", bound="type[Task[Any]]")
 MOST_UNDECLARED = 2**28  # bytes, for a reply whose task declares no shapes
 SLACK = 2**16  # so that a reply of slightly the wrong shape is rejected for its shape
 ANALYSES = "fedcore.analyses"  # the entry point under which packages add theirs
+REVEALING = ("train", "clusters", "concepts")  # kinds of work whose replies can give away the examples behind them
 _REGISTERED: dict[str, type["Task[Any]"]] = {}
 
 
@@ -35,6 +36,7 @@ class Task(Value, Generic[R]):
 
     work: ClassVar[str] = "other"  # its kind, as a site's policy and its audit log name it
     stands_alone: ClassVar[bool] = False  # is its reply sent unmasked, even under secure aggregation?
+    is_figure: ClassVar[bool] = False  # is its reply only counts and scores, though its kind of work is revealing?
     adds_its_own_noise: ClassVar[bool] = False  # for one record. By default the gate does.
 
     @abstractmethod
@@ -50,6 +52,11 @@ class Task(Value, Generic[R]):
 
     def vet(self, reply: R) -> None:
         """Raises MalformedError for a reply of the declared shapes that no honest site could have given."""
+
+    def consent_needed(self, is_masked: bool) -> Consent | None:
+        """What a site's owner must have consented to before this reply may leave."""
+        is_revealing = self.work in REVEALING and not (self.is_figure or self.stands_alone)
+        return "updates" if is_revealing and not is_masked else None
 
     def noise_asked(self) -> Noise | None:
         """To hide a record, `run` must keep each one's part within the bound. For a site, the gate clips the reply."""

@@ -50,6 +50,7 @@ def check_as_proposed(spec: Spec, assignment: Assignment, task: Task[Any]) -> No
         (not spec.model.weights and not named.issuperset(models_in(task)), "another model"),
         (privacy.secure_aggregation and not (assignment.masking or task.stands_alone), "a reply without masks"),
         (least and not (noise and noise.level == privacy.level and noise.multiplier >= least), "less noise"),
+        (privacy.noise_multiplier and task.consent_needed(is_masked=True), "gradients without noise"),
     ]:
         if is_other:
             raise RefusalError(f"The task asks for {what}, which is not in the Experiment that was proposed.")

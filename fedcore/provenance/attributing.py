@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,6 +20,8 @@ from fedcore.values import Array, Value
 MOST_IN_A_REPLY = 2**26  # numbers
 MOST_ASKED = 32  # sites
 
+D = TypeVar("D", bound=Differentiate)
+
 
 class Attributed(Value):
     """Summed over examples."""
@@ -32,38 +35,65 @@ class Attributor:
     model: Classifier
     contributions: Contributions
     sample_size: int
-    keepers: list[str] | None = None  # the sites, where each has its own account
+    keepers: list[str] | None  # the sites, where each has its own account
+    consenting: list[str]  # the sites that may be asked for gradients
+    all_consent: bool
+    unanswered: dict[str, str] = field(default_factory=dict)  # the keepers that gave no answer to a query, and why
+
+    @property
+    def is_complete(self) -> bool:
+        """Do the rankings so far rest on every site's examples, and hold every site?"""
+        return self.all_consent and not self.unanswered
 
     @property
     def at_once(self) -> int:
         """How many scores one task may ask for."""
         return max(1, MOST_IN_A_REPLY // self.contributions.layout.size // (2 if self.keepers else 1))
 
+    def task(self, kind: type[D], **what: Any) -> D:
+        first, layout = self.contributions.weights, self.contributions.layout
+        return kind(model=self.model, first=first, layout=layout, sample_size=self.sample_size, **what)
+
     async def means(
-        self, fed: Federation, key: str, holdings: Mapping[str, int], kind: type[Differentiate], **what: Any
-    ) -> np.ndarray:
-        """(scores, sites), for the mean example. It asks the sites with the largest `holdings` of such examples."""
-        first, layout, by_site = self.contributions.weights, self.contributions.layout, self.contributions.by_site
-        task = kind(model=self.model, first=first, layout=layout, sample_size=self.sample_size, **what)
-        if self.keepers:
-            slopes = await fed.sum(key, task)
-            means = slopes.gradients / slopes.examples.clip(min=1)[:, None].astype(np.float32)
-            query = Query(run=fed.run_id, sites=self.keepers, gradients=means)
-            answered = (await put_to_the_sites(fed, f"{key}-weighed", query, is_credited=False)).scores
-            return np.transpose([answered.get(site, np.zeros(task.scores)) for site in self.keepers])
+        self, fed: Federation, key: str, holdings: Mapping[str, int], task: Differentiate
+    ) -> list[np.ndarray | None]:
+        """For each score, the sites' parts in it for the mean example, or None if no site sent a gradient for it.
 
-        async def combine(replies: AsyncIterator[tuple[str, Slopes]]) -> Attributed:
-            scores, examples = np.zeros((task.scores, len(by_site))), np.zeros(task.scores, np.int64)
-            async for _, slopes in replies:
-                scores += await asyncio.to_thread(np.matmul, slopes.gradients, by_site.T)
-                examples += slopes.examples
-            return Attributed(scores=scores, examples=examples)
+        It asks the consenting sites with the largest `holdings` of such examples, or all of them if those are hidden.
+        """
+        holders = sorted((site for site in self.consenting if holdings.get(site)), key=lambda s: (-holdings[s], s))
+        asked = fed.among(set(fed.sites) & set(self.consenting) if fed.is_secure else holders[:MOST_ASKED])
+        if not (asked.can_mask if fed.is_secure else asked.sites):
+            return [None] * task.scores
+        if self.keepers or asked.masks(task):
+            slopes = await asked.sum(key, task)
+            scores, examples = await self._of_the_sum(fed, key, slopes), slopes.examples
+        else:
+            total = await asked.combine(key, task, Attributed, partial(self._of_each_reply, task))
+            scores, examples = total.scores / total.examples.clip(min=1)[:, None], total.examples
+        return [own if count else None for own, count in zip(scores, examples, strict=True)]
 
-        asked = sorted((site for site in holdings if holdings[site]), key=lambda site: (-holdings[site], site))
-        if not asked:
-            return np.zeros((task.scores, len(by_site)))
-        total = await fed.among(asked[:MOST_ASKED]).combine(key, task, Attributed, combine)
-        return total.scores / total.examples.clip(min=1)[:, None]
+    def ranked(self, scores: np.ndarray | None) -> Ranking:
+        if scores is None:
+            return Ranking(sites=[])
+        sites = self.keepers or self.contributions.sites
+        known = [index for index, site in enumerate(sites) if site not in self.unanswered]
+        ranking = Ranking.of([sites[index] for index in known], scores[known])
+        return ranking.model_copy(update={"is_partial": bool(self.unanswered)})
 
-    def ranked(self, scores: np.ndarray) -> Ranking:
-        return Ranking.of(self.keepers or self.contributions.sites, scores)
+    async def _of_the_sum(self, fed: Federation, key: str, slopes: Slopes) -> np.ndarray:
+        means = slopes.gradients / slopes.examples.clip(min=1)[:, None].astype(np.float32)
+        if not self.keepers:
+            return (await asyncio.to_thread(np.matmul, means, self.contributions.by_site.T)).astype(float)
+        query = Query(run=fed.run_id, sites=self.keepers, gradients=means)
+        answers = await put_to_the_sites(fed, f"{key}-weighed", query, is_credited=False)
+        self.unanswered.update(answers.reasons)
+        return np.transpose([answers.scores.get(site, np.zeros(len(means))) for site in self.keepers])
+
+    async def _of_each_reply(self, task: Differentiate, replies: AsyncIterator[tuple[str, Slopes]]) -> Attributed:
+        by_site = self.contributions.by_site
+        scores, examples = np.zeros((task.scores, len(by_site))), np.zeros(task.scores, np.int64)
+        async for _, slopes in replies:
+            scores += await asyncio.to_thread(np.matmul, slopes.gradients, by_site.T)
+            examples += slopes.examples
+        return Attributed(scores=scores, examples=examples)

@@ -1,5 +1,6 @@
 """Provenance under secure aggregation. Each site has its own account, and answers a gradient with one number."""
 
+import math
 from typing import ClassVar
 
 import numpy as np
@@ -9,6 +10,10 @@ from fedcore.federation.steps import Federation
 from fedcore.federation.tasks import Queries, Task, task
 from fedcore.models.accounts import Answers, OwnAccount, Query
 from fedcore.values import Array, Value
+
+# As many answers as a model has weights would give a site's summed updates away. So at a site that has not consented
+# to single updates, a query about a smaller model than this counts several times.
+MIN_WEIGHTS = 10_000
 
 
 class Weighed(Value):
@@ -32,7 +37,8 @@ class WeighAccount(Task[Weighed]):
         return Weighed(scores=np.zeros(len(self.gradients)))
 
     def cost(self, site: Site) -> Queries:
-        return Queries(run=self.of_run, count=len(self.gradients))
+        times = 1 if "updates" in site.consents else math.ceil(MIN_WEIGHTS / max(1, self.gradients.shape[-1]))
+        return Queries(run=self.of_run, count=times * len(self.gradients))
 
 
 async def put_to_the_sites(fed: Federation, key: str, query: Query, is_credited: bool) -> Answers:

@@ -18,6 +18,7 @@ class Share(Value):
 
 class Ranking(Value):
     sites: list[Share]  # the most responsible first
+    is_partial: bool = False  # is a site missing from it?
 
     @classmethod
     def of(cls, sites: Sequence[str], scores: np.ndarray, shares: np.ndarray | None = None) -> Self:
@@ -29,7 +30,7 @@ class Ranking(Value):
     @property
     def is_conclusive(self) -> bool:
         first, second = [*(one.share for one in self.sites[:2]), 0, 0][:2]
-        return second < CLOSE * first
+        return not self.is_partial and second < CLOSE * first
 
     def score_of(self, site: str) -> float:
         return next((one.score for one in self.sites if one.site == site), 0)

@@ -4,14 +4,16 @@ Neither a large effect nor a large share marks a shortcut, as some site always t
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from fedcore.census.tasks import Holdings
 from fedcore.census.workflow import Census
 from fedcore.concepts.findings import Concept, Findings
+from fedcore.data.manifest import Split
 from fedcore.federation.steps import Federation
 from fedcore.provenance.attributing import Attributor
 from fedcore.provenance.shares import Ranking
-from fedcore.provenance.tasks import DifferentiateEffects
+from fedcore.provenance.tasks import DifferentiateEffects, WeighOwnEffects
 from fedcore.values import Value
 
 LEVEL, LEAST_EFFECT = 0.01, 1.0  # after correcting for sites × concepts; in logits
@@ -27,7 +29,7 @@ async def teachers(
     fed: Federation, attributor: Attributor, findings: Findings, least: float, leads: list[Shortcut]
 ) -> dict[str, Ranking]:
     """By id, for the concepts whose effect is at `least` so large, either way, and for the `leads`."""
-    concepts, dictionary, taught = findings.concepts, findings.dictionary, dict[str, Ranking]()
+    concepts, taught = findings.concepts, dict[str, Ranking]()
     wanted = [
         index
         for index, concept in enumerate(concepts)
@@ -37,30 +39,73 @@ async def teachers(
         fed.announce("Tracing concepts to sites", done, len(starts))
         some = wanted[start : start + attributor.at_once]
         holdings = sum((Counter(concepts[n].support) for n in some), Counter())
-        what = {"recipe": dictionary.recipe, "centres": dictionary.centres, "concepts": some}
-        means = await attributor.means(fed, f"concepts-{start}", holdings, DifferentiateEffects, **what)
+        means = await attributor.means(fed, f"concepts-{start}", holdings, _effects(attributor, findings, some))
         taught |= {concepts[n].id: attributor.ranked(scores) for n, scores in zip(some, means, strict=True)}
     return taught
 
 
-def leads_in(findings: Findings, census: Census) -> list[Shortcut]:
-    """The concepts that one site holds and the model uses. The largest effect is first."""
+def leads_in(findings: Findings, census: Census, splits: Sequence[Split], must_stand_out: bool) -> list[Shortcut]:
+    """The concepts that one site holds and the model uses. The largest effect is first.
+
+    `splits` are those whose images the concepts were counted in. Where nothing will say which site taught a concept
+    most, it `must_stand_out` at its site, or one that two sites share would be listed for both.
+    """
     most, leads = findings.dictionary.recipe.spec.images_per_class, []
     for concept in sorted(findings.concepts, key=lambda concept: -(concept.effect or 0)):
         held = {
-            site: max(having, min(most, census.sites[site].images["train"].get(concept.label, 0)))
+            site: max(having, min(most, _images(census.sites[site], splits, concept.label)))
             for site, having in concept.support.items()
         }
         for site in held if (concept.effect or 0) >= LEAST_EFFECT else ():
+            if must_stand_out and not stands_out(concept.support, held, site):
+                continue
             if (p := chance_of(concept, site, held) * len(held) * len(findings.concepts)) < LEVEL:
                 leads.append(Shortcut(concept=concept.id, site=site, p=p))
     return leads
 
 
+def stands_out(support: Mapping[str, int], segmented: Mapping[str, int], site: str) -> bool:
+    """Is the concept at least twice as common among this site's images as among any other's?"""
+    rates = {name: having / max(1, segmented[name]) for name, having in support.items()}
+    return all(rates[site] >= 2 * rate for name, rate in rates.items() if name != site)
+
+
+def _images(holdings: Holdings, splits: Sequence[Split], label: str) -> int:
+    return sum(holdings.images.get(split, {}).get(label, 0) for split in splits)
+
+
 def confirmed(leads: list[Shortcut], taught: Mapping[str, Ranking]) -> list[Shortcut]:
     """Those that the same site taught most."""
-    firsts = {concept: ranking.sites[0] for concept, ranking in taught.items()}
-    return [lead for lead in leads if firsts[lead.concept].site == lead.site and firsts[lead.concept].score > 0]
+    firsts = {
+        concept: first.site for concept, ranking in taught.items() for first in ranking.sites[:1] if first.score > 0
+    }
+    return [lead for lead in leads if firsts.get(lead.concept) == lead.site]
+
+
+async def confirmed_at_the_sites(
+    fed: Federation, attributor: Attributor, findings: Findings, leads: list[Shortcut]
+) -> list[Shortcut]:
+    """Without gradients: those that the same site taught more than the average site did, by its own account.
+
+    A lead stands if its site does not answer, as nothing then speaks against it.
+    """
+    keepers, places = attributor.keepers or [], {concept.id: n for n, concept in enumerate(findings.concepts)}
+    found = []
+    for number, lead in enumerate(leads):
+        fed.announce("Checking shortcuts", number, len(leads))
+        if lead.site in keepers:
+            task = WeighOwnEffects(effects=_effects(attributor, findings, [places[lead.concept]]))
+            part = (await fed.among([lead.site]).collect(f"lead-{number}", task, "those present")).get(lead.site)
+            if part is None or part.added[0] > max(0, part.changes[0] / len(keepers)):
+                found.append(lead)
+    return found
+
+
+def _effects(attributor: Attributor, findings: Findings, concepts: list[int]) -> DifferentiateEffects:
+    dictionary = findings.dictionary
+    return attributor.task(
+        DifferentiateEffects, recipe=dictionary.recipe, centres=dictionary.centres, concepts=concepts
+    )
 
 
 def chance_of(concept: Concept, site: str, segmented: Mapping[str, int]) -> float:

@@ -2,6 +2,8 @@
 
 Having taught a mistake is no sign of that: a site with many nines and no fours teaches that fours are nines. So a site
 is named only if the examples that it labels "nine" also look more like fours than the other sites' nines do.
+
+That test needs only histograms. Where the mistakes cannot be traced, as that takes gradients, every site is tested.
 """
 
 from collections.abc import Mapping
@@ -42,44 +44,69 @@ class Inquiry(Value):
 
 async def inquire(fed: Federation, attributor: Attributor) -> Inquiry:
     fed.announce("Counting mistakes")
-    model = attributor.model
-    count = CountMistakes(model=model)
-    total, counted = await fed.itemise("mistakes", count) if fed.sites else (count.zero(), {})
+    count, counted = CountMistakes(model=attributor.model), None
+    if not fed.sites:
+        total = count.zero()
+    elif attributor.consenting:  # each site's own counts say which of them to ask for gradients
+        total, counted = await fed.itemise("mistakes", count)
+    else:
+        total = await fed.sum("mistakes", count)
     if not (pairs := most_common(confusion := total.counts)):
         return Inquiry(mistakes=[], overall=None, suspects=[])
 
-    scores: dict[Pair, np.ndarray] = {}
+    traced: dict[Pair, np.ndarray] = {}
     for done, start in enumerate(starts := range(0, len(pairs), attributor.at_once)):
         fed.announce("Tracing mistakes to sites", done, len(starts))
         some = pairs[start : start + attributor.at_once]
         holdings = {site: sum(own.counts[pair] for pair in some) for site, own in (counted or {}).items()}
-        means = await attributor.means(fed, f"mistakes-{start}", holdings, DifferentiateMistakes, pairs=some)
-        scores |= zip(some, means, strict=True)
+        task = attributor.task(DifferentiateMistakes, pairs=some)
+        means = await attributor.means(fed, f"mistakes-{start}", holdings, task)
+        traced |= {pair: scores for pair, scores in zip(some, means, strict=True) if scores is not None}
 
-    # Where the other sites outvote the one with wrong labels, the "mistakes" are its own, and it taught their opposite.
-    leads = [(pair, scores[pair]) for pair in pairs] + [
-        ((answer, label), -scores[label, answer]) for label, answer in pairs
-    ]
-    fed.announce("Comparing the sites' labels")
-    spread = SpreadPreferences(model=model, pairs=[pair for pair, _ in leads])
-    spreads = {} if fed.is_secure else await fed.collect("preferences", spread)
-    suspects: dict[tuple[str, Pair], Suspect] = {}
-    for index, ((truth, label), own) in enumerate(leads):
-        site = attributor.ranked(own).sites[0].site
-        likeness, p = compared({name: theirs.counts[index] for name, theirs in spreads.items()}, site)
-        if own.max() > 0 and likeness >= LEAST_LIKENESS and p * len(leads) < LEVEL:
-            suspects[site, (truth, label)] = Suspect(site=site, truth=truth, label=label, p=p * len(leads))
-
-    mislabelled = {(suspect.label, suspect.truth) for suspect in suspects.values()}
-    weights = [confusion[pair] * (-1 if pair in mislabelled else 1) for pair in pairs]
+    suspects = [] if fed.is_secure else await _suspects(fed, attributor, pairs, traced)
+    mislabelled = {(suspect.label, suspect.truth) for suspect in suspects}
+    weights = [confusion[pair] * (-1 if pair in mislabelled else 1) for pair in traced]
+    rankings = {pair: attributor.ranked(traced.get(pair)) for pair in pairs}
     return Inquiry(
         mistakes=[
-            Mistake(label=a, answer=b, count=confusion[a, b], of=confusion[a].sum(), ranking=attributor.ranked(own))
-            for (a, b), own in scores.items()
+            Mistake(label=a, answer=b, count=confusion[a, b], of=confusion[a].sum(), ranking=ranking)
+            for (a, b), ranking in rankings.items()
         ],
-        overall=attributor.ranked(np.dot(weights, list(scores.values())) / np.abs(weights).sum()),
-        suspects=sorted(suspects.values(), key=lambda suspect: suspect.p),
+        overall=attributor.ranked(np.dot(weights, list(traced.values())) / np.abs(weights).sum()) if traced else None,
+        suspects=suspects,
     )
+
+
+async def _suspects(
+    fed: Federation, attributor: Attributor, pairs: list[Pair], traced: Mapping[Pair, np.ndarray]
+) -> list[Suspect]:
+    # Where the other sites outvote the one with wrong labels, the "mistakes" are its own, and it taught their opposite.
+    leads = [*pairs, *((answer, label) for label, answer in pairs)]
+    fed.announce("Comparing the sites' labels")
+    spreads = await fed.collect("preferences", SpreadPreferences(model=attributor.model, pairs=leads))
+    histograms = {site: own.counts for site, own in spreads.items()}
+    if not attributor.is_complete:
+        return outliers(leads, histograms, [list(histograms)] * len(leads))
+    teachers = [
+        [first.site for first in attributor.ranked(sign * traced[pair]).sites[:1] if first.score > 0]
+        if pair in traced
+        else []
+        for sign in (1, -1)
+        for pair in pairs
+    ]
+    return outliers(leads, histograms, teachers)
+
+
+def outliers(leads: list[Pair], histograms: Mapping[str, np.ndarray], candidates: list[list[str]]) -> list[Suspect]:
+    """Tests each lead's `candidates` against all other sites, with Bonferroni's correction. The surest is first."""
+    tests, found = sum(max(1, len(sites)) for sites in candidates), dict[tuple[str, Pair], Suspect]()
+    for index, ((truth, label), sites) in enumerate(zip(leads, candidates, strict=True)):
+        of_lead = {site: own[index] for site, own in histograms.items()}
+        for site in sites:
+            likeness, p = compared(of_lead, site)
+            if likeness >= LEAST_LIKENESS and p * tests < LEVEL:
+                found[site, (truth, label)] = Suspect(site=site, truth=truth, label=label, p=p * tests)
+    return sorted(found.values(), key=lambda suspect: suspect.p)
 
 
 def most_common(confusion: np.ndarray) -> list[Pair]:

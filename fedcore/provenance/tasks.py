@@ -13,10 +13,12 @@ from fedcore.concepts.recipe import Recipe
 from fedcore.concepts.segments import filled
 from fedcore.federation.site import Site
 from fedcore.federation.sums import GROUPS, Counts
-from fedcore.federation.tasks import Task, task
+from fedcore.federation.tasks import Queries, Task, task
+from fedcore.models.accounts import OwnAccount
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Layout
 from fedcore.provenance.questions import Question, margin, preference
+from fedcore.spec.privacy import Consent
 from fedcore.values import Array, Value
 
 EDGES = np.sinh(np.linspace(-4, 4, 63))  # in logits
@@ -48,8 +50,9 @@ class Differentiate(Task[Slopes]):
     @abstractmethod
     def samples(self, site: Site) -> Iterator[Sample | None]: ...
 
-    def most(self, site: Site) -> int:
-        return max(self.sample_size, site.least_group)
+    def consent_needed(self, is_masked: bool) -> Consent:
+        """Masks do not help: a secure sum of gradients on a handful of examples still picks those examples out."""
+        return "gradients"
 
     def run(self, site: Site) -> Slopes:
         from fedcore.provenance.line import Line, Tolerance
@@ -86,13 +89,42 @@ class DifferentiateEffects(Differentiate):
         owners = segments.owners(self.centres)
         for concept in self.concepts:
             images = np.unique(segments.images[owners == concept])  # in the order of their digests, and so at random
-            rows = np.flatnonzero((owners == concept) & np.isin(segments.images, images[: self.most(site)]))
+            taken = site.sample([segments.examples[image] for image in images], self.sample_size)
+            rows = np.flatnonzero((owners == concept) & np.isin(segments.images, images[: len(taken)]))
             pairs = [
                 [card.framing(image), card.framing(filled(image, np.max(masks, axis=0)))]
                 for _, image, masks in segments.by_image(rows)
             ]
             factors = np.outer([1, -1] * len(pairs), margin(card, self.centres.classes[concept]))
             yield (Question(np.concatenate(pairs), factors), len(pairs), len(images)) if pairs else None
+
+
+class OwnPart(Value):
+    """For each concept, summed over the site's images that have it."""
+
+    added: Array  # to the concept's effect, by the site's own updates
+    changes: Array  # of that effect, by all sites' updates
+    examples: Annotated[Array, GROUPS]
+
+
+@task
+class WeighOwnEffects(Task[OwnPart]):
+    """Two numbers and a count leave for each concept. The site takes the gradients, and keeps them to itself."""
+
+    work: ClassVar[str] = "provenance"
+    effects: DifferentiateEffects
+
+    def run(self, site: Site) -> OwnPart:
+        account, slopes = OwnAccount.load(site.records, site.run), self.effects.run(site)
+        added = account.scores(slopes.gradients, is_credited=False)
+        return OwnPart(added=added, changes=slopes.changes, examples=slopes.examples)
+
+    def zero(self) -> OwnPart:
+        added, changes = np.zeros((2, self.effects.scores))
+        return OwnPart(added=added, changes=changes, examples=np.zeros(self.effects.scores, np.int64))
+
+    def cost(self, site: Site) -> Queries:
+        return Queries(run=site.run, count=self.effects.scores)
 
 
 @task
@@ -107,11 +139,12 @@ class DifferentiateMistakes(Differentiate):
 
     def samples(self, site: Site) -> Iterator[Sample | None]:
         inputs, labels, logits = _validation(self.model, site)
+        examples = site.data.examples("val", classes=self.model.card.classes)
         for label, answer in self.pairs:
             rows = np.flatnonzero((labels == label) & (logits.argmax(axis=1) == answer))
-            taken = inputs[rows[: self.most(site)]]
+            taken = inputs[rows[: len(site.sample([examples[row] for row in rows], self.sample_size))]]
             factors = np.tile(preference(self.model.card, answer, over=label), (len(taken), 1))
-            yield (Question(taken, factors), len(taken), len(rows)) if site.is_enough(rows) else None
+            yield (Question(taken, factors), len(taken), len(rows)) if len(taken) else None
 
 
 @task

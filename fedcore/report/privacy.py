@@ -9,7 +9,7 @@ from fedcore.results import Results
 
 def of_privacy(results: Results) -> dict[str, Any]:
     privacy = results.experiment.spec.privacy
-    about = {"secureAggregation": privacy.secure_aggregation, "epsilon": None, "delta": None}
+    about = _of_masks(results) | {"epsilon": None, "delta": None}
     if not privacy.noise_multiplier:
         return about
     by_site: dict[str, Any] = {
@@ -28,35 +28,52 @@ def of_privacy(results: Results) -> dict[str, Any]:
     }
 
 
+def _of_masks(results: Results) -> dict[str, Any]:
+    """`secureSums` names the kinds of work that were masked, in a run that also has figures by site."""
+    spec = results.experiment.spec
+    protection = results.census.protection_of(spec)
+    if results.census.protection is None and spec.privacy.secure_aggregation is None:  # a run that has only begun
+        return {"secureAggregation": False, "secureSums": []}
+    if protection.is_strict or not protection.masks_totals:
+        return {"secureAggregation": protection.is_strict}
+    kinds = [
+        *(["train"] if spec.train and protection.masks_updates else []),
+        *(["clusters", "concepts"] if spec.concepts else []),
+    ]
+    return {"secureAggregation": bool(kinds) and protection.masks_updates, "secureSums": kinds}
+
+
 def _outside_the_budget(results: Results) -> Iterator[tuple[str, str]]:
     """By the kinds that the sites' policies and audit logs use."""
     spec, findings, monitored = results.experiment.spec, results.findings, results.monitored
-    is_secure = spec.privacy.secure_aggregation
+    protection = results.census.protection_of(spec)
+    is_older = results.census.protection is None  # the results of version 0.1, which released more beside its noise
     yield (
         "census",
         "Each site's class names, and its number of examples in each split."
-        if is_secure
+        if protection.is_strict
         else "Each site's class names, its number of examples in each class and split, and its data's fingerprint.",
     )
     yield (
         "evaluate",
         "Confusion matrices, losses and histograms on validation and test examples, which choose the best round.",
     )
-    if spec.privacy.level == "site" and not is_secure:
-        if spec.train:
+    if spec.privacy.level == "site":
+        if spec.train and not protection.masks_updates:
             yield "train", "To the hub alone: each site's clipped update, before the hub adds the noise."
-        if findings:
+        if findings and not protection.masks_totals:
             yield "clusters", "To the hub alone: each site's clipped cluster sums, before the hub adds the noise."
     if monitored:
         yield "monitor", "Deletion AUC, faithfulness and drift on validation images."
     if findings:
-        yield (
-            "concepts",
-            "Each concept's CAV, scores, support, effect and name, and the map. Most rest on training images.",
-        )
+        images = "Most rest on training images" if is_older else "They rest on validation and test images"
+        yield "concepts", f"Each concept's CAV, scores, support, effect and name, and the map. {images}."
     if results.provenance:
+        what = "Counts of mistakes and histograms of scores, on validation examples"
+        if is_older:
+            what = "Gradients on a few examples for each mistake and concept, training images among them"
         updates = ", and each site's part in the model before the noise" if spec.privacy.level == "site" else ""
-        yield "provenance", f"Gradients on a few examples for each mistake and concept{updates}."
+        yield "provenance", f"{what}{updates}."
     if results.analyses:
         yield "other", f"Whatever these analyses ask for: {', '.join(results.analyses)}."
     if (findings and any(concept.gallery for concept in findings.concepts)) or (monitored and monitored.strips):

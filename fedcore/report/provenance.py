@@ -24,6 +24,7 @@ def of_provenance(provenance: Provenance, classes: list[str]) -> dict[str, Any]:
     return {
         "rounds": [number for number, _ in provenance.rounds],
         "keptAt": provenance.kept_at and provenance.kept_at.model_dump(),
+        "notTraced": provenance.not_traced,
         "mistakes": [
             {
                 **_pair(mistake, classes),

@@ -36,7 +36,7 @@ def objections(site: SiteSettings, spec: Spec) -> Iterator[tuple[Work, FedcoreEr
     for work, ask in _asked_of(site, spec).items():
         try:
             is_noised = bool(ask.noise) and spec.privacy.level == "record"
-            site.policy.check_work(work, ask.models, spec.privacy.secure_aggregation, is_noised)
+            site.policy.check_work(work, ask.models, bool(spec.privacy.secure_aggregation), is_noised)
             _check_installed(work, spec)
         except FedcoreError as error:
             yield work, error

@@ -19,7 +19,8 @@ def privacy_conflicts(spec: "Spec") -> Iterator[ConflictError]:
             yield ConflictError(field, f"{why}. Remove it, or set privacy.noiseMultiplier to 0.")
 
 
-def _needs_of_single_sites(spec: "Spec") -> Iterator[tuple[str, str]]:
+def needs_of_single_updates(spec: "Spec") -> Iterator[tuple[str, str]]:
+    """The fields that cannot work on a secure sum of updates, each with the reason."""
     if (train := spec.train) and train.strategy in (*ROBUST, "fedbuff"):
         yield "train.strategy", f"is {train.strategy}, and needs each site's own update"
     if train and train.personalize != "none":
@@ -28,6 +29,11 @@ def _needs_of_single_sites(spec: "Spec") -> Iterator[tuple[str, str]]:
         yield "train.compression", "needs each site's own update to expand"
     if spec.evaluation.baselines:
         yield "evaluation.baselines", "needs the updates of a site that trains alone"
+
+
+def _needs_of_single_sites(spec: "Spec") -> Iterator[tuple[str, str]]:
+    train = spec.train
+    yield from needs_of_single_updates(spec)
     if len(set(spec.evaluation.held_out_sites or ())) == 1:
         yield "evaluation.heldOutSites", "names one site, and so needs that site's own figures"
     if spec.monitor and spec.monitor.site_weight:

@@ -158,16 +158,12 @@ class Experiment(Section):
     spec: Spec
 
     def for_sites(self, count: int) -> Self:
-        participation = self.spec.participation.model_copy(update={"sites": count})
-        return self.model_copy(update={"spec": self.spec.model_copy(update={"participation": participation})})
-
-    def as_begun(self, earlier: "Experiment") -> Self:
-        """A file that leaves `cav` to the default still names the run that it began under another default."""
-        ours, theirs = self.spec.concepts, earlier.spec.concepts
-        if not (ours and theirs) or "cav" in ours.model_fields_set:
-            return self
-        concepts = ours.model_copy(update={"cav": theirs.cav})
-        return self.model_copy(update={"spec": self.spec.model_copy(update={"concepts": concepts})})
+        """The Experiment on so many sites of one owner. They have nothing to hide, so sums are plain unless it asks."""
+        spec, is_secure = self.spec, bool(self.spec.privacy.secure_aggregation)
+        participation = spec.participation.model_copy(update={"sites": count})
+        privacy = spec.privacy.model_copy(update={"secure_aggregation": is_secure})
+        spec = spec.model_copy(update={"participation": participation, "privacy": privacy})
+        return self.model_copy(update={"spec": spec})
 
     def as_written(self) -> dict[str, Any]:
         """With defaults filled in, under the names that users write."""

@@ -13,8 +13,9 @@ Consent = Literal["updates", "gradients"]
 
 
 class PrivacySpec(Section):
-    secure_aggregation: bool = False
-    """The hub learns the sums of the sites' replies, and no single reply."""
+    secure_aggregation: bool | None = None
+    """By default a hub gets updates and other totals through a secure sum, and figures by site as they are. `true`
+    hides those figures too. `false`, the default of `fedcore run`, hides nothing, and needs each site's consent."""
     threshold: int | None = Field(None, ge=2, le=MOST_IN_A_SECURE_SUM)
     """The fewest sites whose sum may be revealed. It is never less than a majority of those asked, the default."""
     level: Level = "record"
@@ -35,7 +36,7 @@ class PrivacySpec(Section):
 
     @model_validator(mode="after")
     def _has_nothing_that_would_be_ignored(self) -> Self:
-        self.refuse_unless(self.secure_aggregation, "secureAggregation: true", "threshold")
+        self.refuse_unless(bool(self.secure_aggregation), "secureAggregation: true", "threshold")
         of_noise = ("cluster_noise_multiplier", "segments_per_image")
         self.refuse_unless(self.noise_multiplier > 0, "noiseMultiplier: 1", *of_noise)
         return self

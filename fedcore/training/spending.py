@@ -1,5 +1,6 @@
 """What training with noise spends of each site's privacy."""
 
+from fedcore.bus.journal import Attendance
 from fedcore.spec.privacy import PrivacySpec, Spend
 from fedcore.spec.train import TrainSpec
 from fedcore.training.history import History
@@ -18,7 +19,14 @@ def spends_of(site: str, examples: int, spec: TrainSpec, privacy: PrivacySpec, h
         _spend(spec, privacy, record.settings, examples)
         for record in history.rounds
         if spec.strategy == "fedbuff" or site in (*(was := record.attendance).counted, *was.missing, *was.rejected)
+        for _ in range(1 + repeats_of(site, record.attendance))
     ]
+
+
+def repeats_of(site: str, attendance: Attendance) -> int:
+    """How many noisy replies the site had already given to this step, which the hub lost or could not use."""
+    setbacks = (attendance.setbacks or {}).get(site)
+    return setbacks.repeats if setbacks else 0
 
 
 def spends_at_most(examples: int, spec: TrainSpec, privacy: PrivacySpec) -> list[Spend]:

@@ -149,6 +149,8 @@ class CountAnswers(Task[Answers]):
         for index, name in enumerate(card.classes):
             site.progress(index, len(card.classes))
             sample = site.data.examples("train", "val", classes=[name])[:MOST_CHECKED]
+            if not site.has_enough_patients(sample):
+                continue
             logits = network.logits(np.array([site.data.prepared(example, card.preparation) for example in sample]))
             np.add.at(counts[index], logits.argmax(axis=1), 1)
         return Answers(counts=counts)

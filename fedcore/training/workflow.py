@@ -21,7 +21,7 @@ from fedcore.training.observers import Observer, Seen
 from fedcore.training.own_accounts import CloseAccount
 from fedcore.training.parts import Parts
 from fedcore.training.schedule import next_settings
-from fedcore.training.strategies import FIT, Fitted, Memory, fit
+from fedcore.training.strategies import FIT, SERVER_OPTIMISERS, Fitted, Memory, fit
 from fedcore.training.tasks import SendPersonal, Train, Validate
 from fedcore.values import Value
 
@@ -89,13 +89,14 @@ class Training(Generic[Seen]):
             census=census, history=history, latest=start, best=start, memory=Memory(), seen=self.observer.start
         )
         end = await fed.loop("train", first, self._round, until=lambda state: state.history.is_complete(self.spec))
+        fed.hold_to(end.census.data_seals)
         await fed.withdraw(end.memory.pending)
         self._tell(fed, end)
         best_round, best = await self._choose(fed, end)
         personal = await self._personal_layers(fed, best)
         outcome = Outcome(history=end.history, best_round=best_round, final=end.latest.weights, personal=personal)
         statement, books = None, best.books.of_one_round()
-        if self.ledger and fed.is_secure:
+        if self.ledger and fed.masks_updates:
             statement = await self._close_accounts(fed, best)
         elif self.ledger:
             statement = await self.ledger.statement(fed.shelf, start.weights, books, best_round, end.latest.books)
@@ -103,13 +104,14 @@ class Training(Generic[Seen]):
         return Trained(end.census, model, best.personal_at, outcome, end.seen, statement, kept)
 
     async def _round(self, fed: Federation, state: Checkpoint[Seen]) -> Checkpoint[Seen]:
+        fed.hold_to(state.census.data_seals)  # a replay jumps over the step that welcomed a late site
         spec, observer, earlier = self.spec, self.observer, state.history.rounds
         fed.announce(self.stage, len(earlier), spec.rounds, f"Round {len(earlier) + 1}")
         self._tell(fed, state)
         await fed.shelf.drop(state.spent)
         settings = next_settings(spec, [record.val.loss if record.val else None for record in earlier])
         model = self.start.with_weights(state.latest.weights)
-        divisors = state.latest.divisors if self.ledger and fed.is_secure else None
+        divisors = state.latest.divisors if self._sites_keep_accounts(fed) else None
         task = Train(model=model, spec=spec, settings=settings, parts=self.parts, noise=self.noise, divisors=divisors)
         trainers = fed.among(state.census.sites_with("train")).recalling(state.latest.staged_at, state.best.staged_at)
         fitted = await fit(trainers, task, state.memory, observer.preferences(state.seen), credited=bool(self.ledger))
@@ -157,20 +159,25 @@ class Training(Generic[Seen]):
             changes["personal_at"] = before.personal_at | await fed.staged_in(FIT)
         if self.spec.compression == "int8":
             changes["dropped_at"] = before.dropped_at | await fed.staged_in(FIT)
-        if self.ledger and fed.is_secure:
+        if self._sites_keep_accounts(fed):
             changes["accounts_at"] = before.accounts_at | await fed.staged_in(FIT)
             changes["divisors"] = [*before.divisors, fitted.divisor]
-        elif self.ledger:
+        elif self.ledger and not fed.masks_updates:
             changes["books"] = await self.ledger.enter(fed.shelf, before.books, number, fitted.credits, fitted.weights)
         return before.model_copy(update=changes)
+
+    def _sites_keep_accounts(self, fed: Federation) -> bool:
+        """A site can tell its own part only in a plain mean. What the hub's optimiser makes of it, nobody can."""
+        return bool(self.ledger) and fed.masks_updates and self.spec.strategy not in SERVER_OPTIMISERS
 
     async def _close_accounts(self, fed: Federation, best: Snapshot) -> Statement:
         layout, keepers = self.parts.layout(best.weights), fed.among(best.accounts_at).recalling(best.accounts_at)
         first, none = layout.vector(self.start.weights), np.empty((0, layout.size), np.float32)
         change, sites = layout.vector(best.weights) - first, keepers.sites
         close = CloseAccount(layout=layout, divisors=best.divisors, change=change, sites=len(sites))
-        await keepers.collect("accounts", close, "deadline")
-        return Statement(Contributions(layout=layout, weights=first, sites=[], by_site=none), [], sites)
+        if sites:
+            await keepers.collect("accounts", close, "deadline")
+        return Statement(Contributions(layout=layout, weights=first, sites=[], by_site=none), [], sites or None)
 
     async def _choose(self, fed: Federation, end: Checkpoint[Seen]) -> tuple[int, Snapshot]:
         rounds, best_round = end.history.rounds, end.history.best_round

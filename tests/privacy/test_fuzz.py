@@ -7,10 +7,10 @@ import pytest
 from fedcore.bus import subjects
 from fedcore.bus.codec import encode, pack
 from fedcore.bus.messages import Reply, SiteStatus
-from fedcore.federation.policy import Policy
 from tests.harness import RUN, asynchronous, eventually, federation
 from tests.needs import REPOSITORY
 from tests.privacy.fuzz import PARCEL, TASK, bombs, damaged
+from tests.privacy.hubs import BOTH, deployed
 from tests.toys import Scale
 
 MESSAGE = 2**20 - 2**13  # about the most that the broker takes
@@ -28,7 +28,7 @@ def test_damaged_and_swollen_messages_are_refused_within_a_cap_on_memory_and_tim
 async def test_a_worker_outlives_whatever_is_in_its_queue(nats_server, tmp_path, monkeypatch):
     monkeypatch.setattr("fedcore.federation.answering.FETCHES", 1)
     async with federation(nats_server, tmp_path, ["a"], started=[]) as bed:
-        await bed.start("a", policy=Policy(leastGroup=1))
+        await bed.start("a", policy=deployed(*BOTH, leastGroup=1))
         chance, parameters = random.Random(0), pack(Scale(faults={"b": "nan"}))
         sound = TASK.model_copy(
             update={"run": "f00", "parameters": await bed.hub.broadcast("f00").put("s", encode(Scale()))}

@@ -22,6 +22,7 @@ from fedcore.training.tasks import Validate
 from fedcore.values import Array, Value
 from tests.commands import fedcore
 from tests.harness import asynchronous, eventually, federation
+from tests.privacy.hubs import deployed
 from tests.sites import model_of, train_task, write_splits
 from tests.toys import SITES, Scale, computed
 
@@ -74,16 +75,16 @@ def validation():
         ({"secureAggregation": True}, CountImages, "requires secure aggregation"),
         ({"epsilon": 8}, lambda: train_task(model_of()), 'does not allow "train" tasks outside it'),
         ({"epsilon": 8}, lambda: Noisy(noise=Noise(level="site", multiplier=9, bound=1)), "level: record"),
-        ({"epsilon": 1}, Noisy, "allows ε = 1 on this dataset"),
+        ({"epsilon": 1, "consent": ["updates"]}, Noisy, "allows ε = 1 on this dataset"),
         ({"mostGigabytes": 1e-4}, validation, "allows tasks of 0.0001 GB"),
-        ({}, Careless, "no figure on fewer than 3 examples"),
+        ({}, Careless, "no figure on fewer than 3 patients"),
         ({"leastGroup": 4}, CountImages, "no class has them"),
     ],
 )
 @asynchronous
 async def test_a_refusal_is_all_that_leaves_and_shows_in_the_status(nats_server, tmp_path, data, policy, asked, words):
     async with federation(nats_server, tmp_path, {"a": data, "b": data}, started=["b"]) as bed:
-        await bed.start("a", policy=Policy(**policy))
+        await bed.start("a", policy=deployed(**policy))
         assert list(await bed.coordinator(quorum=1).collect("s", asked())) == ["b"]
         assert words in bed.run.status(0).sites["a"]
         assert [(one.kind, words in one.message) for one in bed.sent_by("a")] == [("error", True)]
@@ -91,7 +92,7 @@ async def test_a_refusal_is_all_that_leaves_and_shows_in_the_status(nats_server,
 
 @asynchronous
 async def test_a_strict_site_answers_what_its_policy_allows(nats_server, tmp_path, data):
-    strict = Policy(
+    strict = deployed(
         datasets=["data"], tasks=["evaluate"], models=["small_*"], secureAggregation=True, leastSites=3, epsilon=1
     )
     async with federation(nats_server, tmp_path, dict.fromkeys(SITES, data), started=[]) as bed:
@@ -108,7 +109,7 @@ async def test_a_strict_site_answers_what_its_policy_allows(nats_server, tmp_pat
 @asynchronous
 async def test_small_classes_are_left_out_and_the_hub_is_told_so(nats_server, tmp_path, data):
     async with federation(nats_server, tmp_path, {"a": data}, started=[]) as bed:
-        await bed.start("a", policy=Policy())
+        await bed.start("a", policy=deployed())
         (held,) = (await bed.coordinator().collect("s", CountImages())).values()
         assert (held.images, held.withholds) == ({"train": ENOUGH, "val": {"cat": 3}, "test": ENOUGH}, True)
 
@@ -145,7 +146,7 @@ async def test_a_task_that_comes_again_draws_no_noise_and_spends_nothing(nats_se
 
 @asynchronous
 async def test_the_budget_outlasts_a_restart_and_then_runs_out(nats_server, tmp_path, data):
-    policy = Policy(epsilon=opacus_epsilon(4, 2) + 0.01)
+    policy = deployed("updates", epsilon=opacus_epsilon(4, 2) + 0.01)
     async with federation(nats_server, tmp_path, {"a": data}, started=[]) as bed:
         for key in ("first", "second"):
             await bed.start("a", policy=policy)
@@ -196,15 +197,16 @@ async def test_nothing_leaves_that_cannot_be_logged(nats_server, tmp_path):
             await bed.coordinator().sum("s", Scale())
 
 
-@pytest.mark.parametrize(
-    ("about", "policy", "least"),
-    [({"format": 2}, {}, 3), ({"format": 1}, {}, 1), ({}, {}, 1), ({"format": 1}, {"leastGroup": 5}, 5)],
-)
-def test_settings_of_the_first_format_keep_their_meaning(tmp_path, about, policy, least):
-    site = {"name": "a", "datasets": {}, "state": "s", "cache": "c", "policy": policy | {"thumbnails": True}}
+@pytest.mark.parametrize("about", [{"format": 2}, {}])
+def test_a_workers_settings_have_the_deployed_policy_and_format_1_is_refused(tmp_path, about):
+    site = {"name": "a", "datasets": {}, "state": "s", "cache": "c"}
     login = {"url": "nats://127.0.0.1:1", "user": "a", "password": "b"}
     (path := tmp_path / "worker.json").write_text(json.dumps(about | {"sites": [{"login": login, "site": site}]}))
-    assert WorkerSettings.read(path).sites[0].site.policy == Policy(thumbnails=True, leastGroup=least)
+    policy = WorkerSettings.read(path).sites[0].site.policy
+    assert (policy.approval, policy.consent, policy.thumbnails, policy.least_group) == (True, [], False, 3)
+    path.write_text(json.dumps({"format": 1, "sites": [{"login": login, "site": site}]}))
+    with pytest.raises(FedcoreError, match="format 1 is no longer read"):
+        WorkerSettings.read(path)
 
 
 @asynchronous
@@ -212,7 +214,24 @@ async def test_a_site_answers_only_so_many_queries_about_a_run(nats_server, tmp_
     OwnAccount(added=np.float32([1, 2]), credited=np.float32([3, 4])).save(tmp_path / "state/a", "earlier")
     query = Query(run="earlier", sites=["a"], gradients=np.eye(2, dtype=np.float32))
     async with federation(nats_server, tmp_path, {"a": data}, started=[]) as bed:
-        await bed.start("a", policy=Policy(mostQueries=3))
+        await bed.start("a", policy=deployed("updates", mostQueries=3))
         first, second = [await put_to_the_sites(bed.coordinator(), key, query, is_credited=True) for key in "12"]
     assert (first.scores["a"].tolist(), second.scores) == ([3, 4], {})
     assert "It has answered 2, and this has 2 more" in second.reasons["a"]
+
+
+@asynchronous
+async def test_without_consent_the_answers_about_a_small_model_cannot_give_its_updates_away(
+    nats_server, tmp_path, data
+):
+    """500 answers would be all of a model with 500 weights, and the policy's 1,000 queries would allow them."""
+    account, unit = np.ones(500, np.float32), np.eye(500, dtype=np.float32)
+    OwnAccount(added=account, credited=account).save(tmp_path / "state/a", "earlier")
+    queries = {
+        key: Query(run="earlier", sites=["a"], gradients=rows)
+        for key, rows in {"1": unit[:50], "2": unit[50:51]}.items()
+    }
+    async with federation(nats_server, tmp_path, {"a": data}, started=[]) as bed:
+        await bed.start("a", policy=deployed())
+        tenth, more = [await put_to_the_sites(bed.coordinator(), key, query, True) for key, query in queries.items()]
+    assert (len(tenth.scores["a"]), more.scores) == (50, {})

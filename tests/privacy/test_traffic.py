@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fedcore.federation.policy import OWNERS, Policy
+from fedcore.federation.policy import OWNERS
 from fedcore.pipeline import conduct
 from tests.concepts.tiles import PLUGINS, write_tiles
 from tests.harness import asynchronous, experiment_of, federation
 from tests.links import Proxy
 from tests.privacy.conftest import PALETTES
+from tests.privacy.hubs import BOTH, deployed
 
 NAME = "patient-zq"
 SPEC = {
@@ -55,7 +56,9 @@ def leaks_in(traffic, folders):
 
 
 @pytest.mark.usefixtures("_plugins")
-@pytest.mark.parametrize(("policy", "leaks"), [(Policy(), set()), (OWNERS, {"JPEG"})], ids=["default", "thumbnails"])
+@pytest.mark.parametrize(
+    ("policy", "leaks"), [(deployed(*BOTH), set()), (OWNERS, {"JPEG"})], ids=["default", "thumbnails"]
+)
 @asynchronous
 async def test_no_pixel_and_no_file_name_is_in_a_whole_runs_traffic(nats_server, tmp_path, policy, leaks):
     sites = {site: write_patients(tmp_path / "data" / site, seed) for seed, site in enumerate("ab")}

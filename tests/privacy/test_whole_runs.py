@@ -80,7 +80,7 @@ def test_one_image_moves_the_cluster_sums_by_no_more_than_the_bound(monkeypatch,
 
     def sums(rows):
         segments = SimpleNamespace(images=images[rows], classes=0 * images[rows], embeddings=embeddings[rows])
-        monkeypatch.setattr("fedcore.concepts.noisy.collection_of", lambda *_: segments)
+        monkeypatch.setattr("fedcore.concepts.noisy.ungrouped_collection_of", lambda *_: segments)
         return task.run(None).sums
 
     assert [np.linalg.norm(sums(images >= 0) - sums(images != gone)) for gone in range(6)] == pytest.approx([bound] * 6)
@@ -101,10 +101,10 @@ def test_epsilon_and_what_lies_outside_it_agree_with_the_sites_own_logs(tiled, t
     assert all(f"ε = {epsilon:.2f}" in text for text in (printed.stdout, (out / "report.html").read_text()))
     assert summary["train"]["rounds"][0]["trainLoss"] is None
 
-    sent = json.loads(fedcore("site", "audit", out / "sites/a", "--json").stdout)
+    sent = json.loads(fedcore("site", "audit", out / "private/sites/a", "--json").stdout)
     assert {row["kind"] for row in found["outsideBudget"]} == {row["kind"] for row in sent if not row["noise"]}
     if level == "record":
-        assert f"ε = {epsilon:.2f}" in fedcore("site", "audit", out / "sites/a").stdout
+        assert f"ε = {epsilon:.2f}" in fedcore("site", "audit", out / "private/sites/a").stdout
     else:
         assert "void the run's ε" in fedcore("undo", out, "--site", "a", "--out", tmp_path / "no", status=2).stderr
 

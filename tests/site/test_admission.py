@@ -85,7 +85,9 @@ def test_an_approval_outlasts_a_restart_and_can_be_taken_back(approved, tmp_path
     ],
 )
 def test_only_a_listed_key_that_signed_this_very_run_is_let_in(tmp_path, forged):
-    (admission := Admission(Policy(submitters=[fingerprint_of(ANALYSTS.key)]), tmp_path)).receive(proposed())
+    (admission := Admission(Policy(approval=False, submitters=[fingerprint_of(ANALYSTS.key)]), tmp_path)).receive(
+        proposed()
+    )
     admission.check(ASSIGNMENT, training())
     admission.receive(forged)
     with pytest.raises(RefusalError, match="none of them has signed"):
