@@ -32,8 +32,7 @@ docs: .venv/installed
 	$(BIN)/python -m fedcore.spec.reference docs/experiment.md fedcore.spec.experiment:Experiment
 	$(BIN)/python -m fedcore.spec.reference docs/data.md fedcore.spec.dataset:DatasetSpec
 	$(BIN)/python -m fedcore.spec.reference docs/site.md fedcore.site.file:SiteFile
-	$(BIN)/python -m fedcore.kube.crd k8s/crd.yaml
-	cp k8s/crd.yaml helm/fedcore-hub/crds/
+	$(BIN)/python -m fedcore.kube.crd
 
 images:
 	$(BUILD) -f services/Dockerfile $(BASE:%=--build-arg BASE=%) --label version=$(TAG) -t $(REGISTRY:%=%/)fedcore:$(TAG) .

@@ -48,6 +48,7 @@ spec:
         type: object
         required:
         - spec
+        x-kubernetes-preserve-unknown-fields: true
         properties:
           metadata:
             type: object
@@ -148,6 +149,8 @@ spec:
                       std:
                         description: What they are then divided by.
                         x-kubernetes-preserve-unknown-fields: true
+                    x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-preserve-unknown-fields: true
               participation:
                 type: object
                 properties:
@@ -182,6 +185,7 @@ spec:
                     type: array
                     items:
                       x-kubernetes-int-or-string: true
+                x-kubernetes-preserve-unknown-fields: true
               train:
                 type: object
                 properties:
@@ -273,6 +277,7 @@ spec:
                         minimum: 0
                         maximum: 1
                     nullable: true
+                    x-kubernetes-preserve-unknown-fields: true
                   plateau:
                     type: object
                     properties:
@@ -289,6 +294,7 @@ spec:
                         maximum: 1
                         exclusiveMaximum: true
                     nullable: true
+                    x-kubernetes-preserve-unknown-fields: true
                   earlyStopping:
                     type: object
                     properties:
@@ -298,6 +304,7 @@ spec:
                         minimum: 1
                         maximum: 1000000
                     nullable: true
+                    x-kubernetes-preserve-unknown-fields: true
                   overrides:
                     type: array
                     items:
@@ -331,6 +338,7 @@ spec:
                           enum:
                           - cross-entropy
                           - focal
+                      x-kubernetes-preserve-unknown-fields: true
                   freezeBackbone:
                     description: Train only what follows the backbone. Without `augmentation`, each image's features are computed
                       once.
@@ -395,6 +403,7 @@ spec:
                     minimum: 0
                     maximum: 1000
                 nullable: true
+                x-kubernetes-preserve-unknown-fields: true
               evaluation:
                 type: object
                 properties:
@@ -412,6 +421,7 @@ spec:
                       enum:
                       - centralised
                       - alone
+                x-kubernetes-preserve-unknown-fields: true
               monitor:
                 type: object
                 properties:
@@ -440,6 +450,7 @@ spec:
                     minimum: 0
                     maximum: 1000
                 nullable: true
+                x-kubernetes-preserve-unknown-fields: true
               concepts:
                 type: object
                 properties:
@@ -588,6 +599,7 @@ spec:
                           maxItems: 1000
                           items:
                             x-kubernetes-int-or-string: true
+                      x-kubernetes-preserve-unknown-fields: true
                   dictionary:
                     description: An earlier run's folder, or its `dictionary.safetensors`, whose concepts keep their ids.
                     type: string
@@ -608,7 +620,9 @@ spec:
                         description: A DINOv2 model in transformers' format, or `plugin:NAME`.
                         type: string
                         pattern: ^(\w[\w.-]*/\w[\w.-]*|plugin:\w[\w.-]*)$
+                    x-kubernetes-preserve-unknown-fields: true
                 nullable: true
+                x-kubernetes-preserve-unknown-fields: true
               provenance:
                 type: object
                 properties:
@@ -635,6 +649,7 @@ spec:
                     type: number
                     minimum: 0
                 nullable: true
+                x-kubernetes-preserve-unknown-fields: true
               analyses:
                 description: 'Installed [plug-ins](plugins.md) by name, each with its settings, as in `{brightness: {bands:
                   4}}`.'
@@ -648,7 +663,11 @@ spec:
                 type: object
                 properties:
                   secureAggregation:
-                    description: The hub learns the sums of the sites' replies, and no single reply.
+                    description: 'By default a hub gets updates and other totals through a secure sum, and figures by site
+                      as they are. `true`
+
+                      hides those figures too. `false`, the default of `fedcore run`, hides nothing, and needs each site''s
+                      consent.'
                     type: boolean
                   threshold:
                     description: The fewest sites whose sum may be revealed. It is never less than a majority of those asked,
@@ -690,9 +709,11 @@ spec:
                     type: integer
                     minimum: 1
                     maximum: 1000
+                x-kubernetes-preserve-unknown-fields: true
               suspend:
                 description: Pauses the run. It is the only field that may change.
                 type: boolean
+            x-kubernetes-preserve-unknown-fields: true
             x-kubernetes-validations:
             - rule: 'has(self.dataset) ? has(oldSelf.dataset) && self.dataset == oldSelf.dataset : !has(oldSelf.dataset)'
               fieldPath: .dataset
@@ -731,6 +752,8 @@ spec:
             - rule: 'has(self.privacy) ? has(oldSelf.privacy) && self.privacy == oldSelf.privacy : !has(oldSelf.privacy)'
               fieldPath: .privacy
               message: cannot change. Give the Experiment another name, or delete it first.
+            - rule: 'dyn(self).size() - (has(self.suspend) ? 1 : 0) == dyn(oldSelf).size() - (has(oldSelf.suspend) ? 1 : 0)'
+              message: only "suspend" can be added or removed. Is a field misspelt?
           status:
             type: object
             properties:
@@ -797,3 +820,137 @@ spec:
                       type: integer
                     lastTransitionTime:
                       type: string
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: known-fields.experiments.fedcore.dev
+spec:
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - fedcore.dev
+      apiVersions:
+      - v1alpha1
+      resources:
+      - experiments
+      operations:
+      - CREATE
+      - UPDATE
+  matchConditions:
+  - name: is-strict
+    expression: has(request.options.fieldValidation) && request.options.fieldValidation == 'Strict'
+  - name: has-a-new-spec
+    expression: oldObject == null || dyn(object).spec != dyn(oldObject).spec
+  variables:
+  - name: experiment
+    expression: '[dyn(object)]'
+  - name: experiment_unknown
+    expression: variables.experiment.map(one, one.filter(key, !(key in ['apiVersion', 'kind', 'metadata', 'spec', 'status'])).map(key,
+      'unknown field "' + key + '". ').join()).join()
+  - name: experiment_spec
+    expression: variables.experiment.map(one, 'spec' in one && one['spec'] != null, one['spec'])
+  - name: experiment_spec_unknown
+    expression: variables.experiment_spec.map(one, one.filter(key, !(key in ['dataset', 'classes', 'seed', 'model', 'participation',
+      'train', 'evaluation', 'monitor', 'concepts', 'provenance', 'analyses', 'privacy', 'suspend'])).map(key, 'unknown field
+      "spec.' + key + '". ').join()).join()
+  - name: experiment_spec_model
+    expression: variables.experiment_spec.map(one, 'model' in one && one['model'] != null, one['model'])
+  - name: experiment_spec_model_unknown
+    expression: variables.experiment_spec_model.map(one, one.filter(key, !(key in ['name', 'pretrained', 'imageSize', 'maxTokens',
+      'weights', 'head', 'outputs', 'preprocessing'])).map(key, 'unknown field "spec.model.' + key + '". ').join()).join()
+  - name: experiment_spec_model_preprocessing
+    expression: variables.experiment_spec_model.map(one, 'preprocessing' in one && one['preprocessing'] != null, one['preprocessing'])
+  - name: experiment_spec_model_preprocessing_unknown
+    expression: variables.experiment_spec_model_preprocessing.map(one, one.filter(key, !(key in ['resize', 'interpolation',
+      'channels', 'mean', 'std'])).map(key, 'unknown field "spec.model.preprocessing.' + key + '". ').join()).join()
+  - name: experiment_spec_participation
+    expression: variables.experiment_spec.map(one, 'participation' in one && one['participation'] != null, one['participation'])
+  - name: experiment_spec_participation_unknown
+    expression: variables.experiment_spec_participation.map(one, one.filter(key, !(key in ['sites', 'fraction', 'quorum',
+      'deadline', 'validators', 'exclude'])).map(key, 'unknown field "spec.participation.' + key + '". ').join()).join()
+  - name: experiment_spec_train
+    expression: variables.experiment_spec.map(one, 'train' in one && one['train'] != null, one['train'])
+  - name: experiment_spec_train_unknown
+    expression: variables.experiment_spec_train.map(one, one.filter(key, !(key in ['rounds', 'localEpochs', 'batchSize', 'dropLast',
+      'optimizer', 'learningRate', 'weightDecay', 'momentum', 'loss', 'focalGamma', 'classWeights', 'labelSmoothing', 'augmentation',
+      'plateau', 'earlyStopping', 'overrides', 'freezeBackbone', 'mixedPrecision', 'compression', 'personalize', 'strategy',
+      'proximalMu', 'serverLearningRate', 'serverMomentum', 'faultySites', 'bufferSize', 'stalenessCap'])).map(key, 'unknown
+      field "spec.train.' + key + '". ').join()).join()
+  - name: experiment_spec_train_augmentation
+    expression: variables.experiment_spec_train.map(one, 'augmentation' in one && one['augmentation'] != null, one['augmentation'])
+  - name: experiment_spec_train_augmentation_unknown
+    expression: variables.experiment_spec_train_augmentation.map(one, one.filter(key, !(key in ['crop', 'flip', 'rotation',
+      'shift', 'colour'])).map(key, 'unknown field "spec.train.augmentation.' + key + '". ').join()).join()
+  - name: experiment_spec_train_plateau
+    expression: variables.experiment_spec_train.map(one, 'plateau' in one && one['plateau'] != null, one['plateau'])
+  - name: experiment_spec_train_plateau_unknown
+    expression: variables.experiment_spec_train_plateau.map(one, one.filter(key, !(key in ['patience', 'factor'])).map(key,
+      'unknown field "spec.train.plateau.' + key + '". ').join()).join()
+  - name: experiment_spec_train_earlyStopping
+    expression: variables.experiment_spec_train.map(one, 'earlyStopping' in one && one['earlyStopping'] != null, one['earlyStopping'])
+  - name: experiment_spec_train_earlyStopping_unknown
+    expression: variables.experiment_spec_train_earlyStopping.map(one, one.filter(key, !(key in ['patience'])).map(key, 'unknown
+      field "spec.train.earlyStopping.' + key + '". ').join()).join()
+  - name: experiment_spec_train_overrides
+    expression: variables.experiment_spec_train.map(one, 'overrides' in one && one['overrides'] != null, one['overrides'])[?0].orValue([])
+  - name: experiment_spec_train_overrides_unknown
+    expression: variables.experiment_spec_train_overrides.map(one, one.filter(key, !(key in ['fromRound', 'toRound', 'learningRate',
+      'localEpochs', 'loss'])).map(key, 'unknown field "spec.train.overrides[].' + key + '". ').join()).join()
+  - name: experiment_spec_evaluation
+    expression: variables.experiment_spec.map(one, 'evaluation' in one && one['evaluation'] != null, one['evaluation'])
+  - name: experiment_spec_evaluation_unknown
+    expression: variables.experiment_spec_evaluation.map(one, one.filter(key, !(key in ['heldOutSites', 'baselines'])).map(key,
+      'unknown field "spec.evaluation.' + key + '". ').join()).join()
+  - name: experiment_spec_monitor
+    expression: variables.experiment_spec.map(one, 'monitor' in one && one['monitor'] != null, one['monitor'])
+  - name: experiment_spec_monitor_unknown
+    expression: variables.experiment_spec_monitor.map(one, one.filter(key, !(key in ['probeImages', 'deletionSteps', 'layer',
+      'checkpointWeight', 'siteWeight'])).map(key, 'unknown field "spec.monitor.' + key + '". ').join()).join()
+  - name: experiment_spec_concepts
+    expression: variables.experiment_spec.map(one, 'concepts' in one && one['concepts'] != null, one['concepts'])
+  - name: experiment_spec_concepts_unknown
+    expression: variables.experiment_spec_concepts.map(one, one.filter(key, !(key in ['perClass', 'segmenter', 'quality',
+      'pointsPerSide', 'filter', 'imagesPerClass', 'testImagesPerClass', 'isolate', 'embedSize', 'restarts', 'mostPerSite',
+      'leastSites', 'leastImages', 'curated', 'layer', 'moreLayers', 'cav', 'followEvery', 'named', 'vocabulary', 'own', 'dictionary',
+      'models'])).map(key, 'unknown field "spec.concepts.' + key + '". ').join()).join()
+  - name: experiment_spec_concepts_own
+    expression: variables.experiment_spec_concepts.map(one, 'own' in one && one['own'] != null, one['own'])[?0].orValue([])
+  - name: experiment_spec_concepts_own_unknown
+    expression: variables.experiment_spec_concepts_own.map(one, one.filter(key, !(key in ['name', 'prompt', 'against', 'classes'])).map(key,
+      'unknown field "spec.concepts.own[].' + key + '". ').join()).join()
+  - name: experiment_spec_concepts_models
+    expression: variables.experiment_spec_concepts.map(one, 'models' in one && one['models'] != null, one['models'])
+  - name: experiment_spec_concepts_models_unknown
+    expression: variables.experiment_spec_concepts_models.map(one, one.filter(key, !(key in ['segmenter', 'imageText', 'embedder'])).map(key,
+      'unknown field "spec.concepts.models.' + key + '". ').join()).join()
+  - name: experiment_spec_provenance
+    expression: variables.experiment_spec.map(one, 'provenance' in one && one['provenance'] != null, one['provenance'])
+  - name: experiment_spec_provenance_unknown
+    expression: variables.experiment_spec_provenance.map(one, one.filter(key, !(key in ['keepRounds', 'maxGigabytes', 'sampleSize',
+      'leastEffect'])).map(key, 'unknown field "spec.provenance.' + key + '". ').join()).join()
+  - name: experiment_spec_privacy
+    expression: variables.experiment_spec.map(one, 'privacy' in one && one['privacy'] != null, one['privacy'])
+  - name: experiment_spec_privacy_unknown
+    expression: variables.experiment_spec_privacy.map(one, one.filter(key, !(key in ['secureAggregation', 'threshold', 'level',
+      'noiseMultiplier', 'clip', 'delta', 'clusterNoiseMultiplier', 'segmentsPerImage'])).map(key, 'unknown field "spec.privacy.'
+      + key + '". ').join()).join()
+  - name: faults
+    expression: variables.experiment_unknown + variables.experiment_spec_unknown + variables.experiment_spec_model_unknown
+      + variables.experiment_spec_model_preprocessing_unknown + variables.experiment_spec_participation_unknown + variables.experiment_spec_train_unknown
+      + variables.experiment_spec_train_augmentation_unknown + variables.experiment_spec_train_plateau_unknown + variables.experiment_spec_train_earlyStopping_unknown
+      + variables.experiment_spec_train_overrides_unknown + variables.experiment_spec_evaluation_unknown + variables.experiment_spec_monitor_unknown
+      + variables.experiment_spec_concepts_unknown + variables.experiment_spec_concepts_own_unknown + variables.experiment_spec_concepts_models_unknown
+      + variables.experiment_spec_provenance_unknown + variables.experiment_spec_privacy_unknown
+  validations:
+  - expression: variables.faults == ''
+    messageExpression: variables.faults
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: known-fields.experiments.fedcore.dev
+spec:
+  policyName: known-fields.experiments.fedcore.dev
+  validationActions:
+  - Deny

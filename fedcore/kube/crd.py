@@ -1,15 +1,16 @@
-"""Writes k8s/crd.yaml from the Experiment's schema: `make docs`.
+"""Writes k8s/crd.yaml, and the hub chart's copies of its parts, from the Experiment's schema: `make docs`.
 
 It sets no defaults. Some depend on other fields, and the API server would fix them in what it stores.
+It keeps unknown fields, so that the operator sees a misspelt one: `admission.py`.
 """
 
-import sys
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import BaseModel
 
+from fedcore.kube.admission import known_fields_policy
 from fedcore.kube.resource import GROUP, PLURAL, VERSION
 from fedcore.kube.status import Status
 from fedcore.spec.experiment import Metadata, Spec
@@ -32,12 +33,27 @@ COLUMNS = [
 ]
 
 
-def crd_yaml() -> str:
+def generated_files() -> dict[str, str]:
+    """Their text, by their paths in the checkout."""
+    definition, policy, binding = _documents()
+    files = {
+        "k8s/crd.yaml": [definition, policy, binding],
+        "helm/fedcore-hub/crds/crd.yaml": [definition],
+        "helm/fedcore-hub/files/known-fields.yaml": [policy["spec"]],
+    }
+    return {
+        path: HEADING + yaml.safe_dump_all(documents, sort_keys=False, allow_unicode=True, width=120)
+        for path, documents in files.items()
+    }
+
+
+def _documents() -> list[Schema]:
     name = {"type": "string", "pattern": _schema_of(Metadata)["properties"]["name"]["pattern"]}
     schema = {
         "description": "One federated run: what to train across the sites, and what to ask of the model.",
         "type": "object",
         "required": ["spec"],
+        **ANYTHING,
         "properties": {
             "metadata": {"type": "object", "properties": {"name": name}},
             "spec": _spec(),
@@ -59,11 +75,11 @@ def crd_yaml() -> str:
         "metadata": {"name": f"{PLURAL}.{GROUP}"},
         "spec": {"group": GROUP, "scope": "Namespaced", "names": names, "versions": [version]},
     }
-    return HEADING + yaml.safe_dump(definition, sort_keys=False, allow_unicode=True, width=120)
+    return [definition, *known_fields_policy(schema)]
 
 
 def _spec() -> Schema:
-    spec = _schema_of(Spec)
+    spec = _keeping_unknown_fields(_schema_of(Spec))
     fields = spec["properties"]
     spec["x-kubernetes-validations"] = [
         {
@@ -73,6 +89,10 @@ def _spec() -> Schema:
         }
         for name in fields
     ]
+    # A rule cannot name an unknown field, but it can count them.
+    counts = [f"dyn({one}).size() - (has({one}.suspend) ? 1 : 0)" for one in ("self", "oldSelf")]
+    only_suspend = 'only "suspend" can be added or removed. Is a field misspelt?'
+    spec["x-kubernetes-validations"].append({"rule": " == ".join(counts), "message": only_suspend})
     uploaded = _refused('names a file, which only "fedcore submit" can upload.')
     fields["model"]["properties"]["weights"] |= uploaded
     fields["concepts"]["properties"]["dictionary"] |= uploaded
@@ -80,6 +100,15 @@ def _spec() -> Schema:
     fields["analyses"]["additionalProperties"] |= {"type": "object", "nullable": True}
     fields["suspend"] = {"description": "Pauses the run. It is the only field that may change.", "type": "boolean"}
     return spec
+
+
+def _keeping_unknown_fields(schema: Schema) -> Schema:
+    """The mark is not inherited, so every section gets it."""
+    kept = {key: _keeping_unknown_fields(schema[key]) for key in ("items", "additionalProperties") if key in schema}
+    if "properties" in schema:
+        fields = {name: _keeping_unknown_fields(part) for name, part in schema["properties"].items()}
+        kept |= {"properties": fields, **ANYTHING}
+    return schema | kept
 
 
 def _refused(message: str) -> Schema:
@@ -125,4 +154,5 @@ def _bounds(given: Schema) -> Schema:
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_text(crd_yaml())
+    for path, text in generated_files().items():
+        Path(path).write_text(text)

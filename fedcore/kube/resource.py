@@ -13,6 +13,7 @@ GROUP, VERSION, PLURAL = "fedcore.dev", "v1alpha1", "experiments"
 FINALIZER = f"{GROUP}/run"
 OWNER = f"{GROUP}/resource"  # an annotation of the hub's copy: NAMESPACE/RUN
 APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+OF_KUBERNETES = ("apiVersion", "kind", "status")
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,14 @@ class Resource:
         return "suspend" if self.content["spec"].get("suspend") else "run"
 
     def request(self) -> Request:
-        """Raises InputError for the faults that the CRD cannot see, such as two fields that do not fit together."""
+        """Raises InputError for the faults that the CRD cannot see, such as a misspelt field or two that conflict."""
         annotations = self.metadata.get("annotations", {})
         shown = {name: text for name, text in annotations.items() if name == "description"}
         metadata = {"name": self.name, "annotations": shown | {OWNER: self._owner_of(self.run)}}
         spec = _with_empty_fields(self.content, _parsed(annotations.get(APPLIED, "")))["spec"]
         spec = {name: as_text(value) for name, value in spec.items() if name != "suspend"}
-        experiment = experiment_from({"metadata": metadata, "spec": spec})
+        strays = {name: value for name, value in self.content.items() if name not in OF_KUBERNETES}
+        experiment = experiment_from(strays | {"metadata": metadata, "spec": spec})
         check_can_pool(experiment.spec.evaluation, pool=None)
         return request_for(experiment, self.run).model_copy(update={"wish": self.wish})
 

@@ -45,6 +45,7 @@ class ApiServer:
         self.start()
         self.kubectl("apply", "-f", REPOSITORY / "k8s/crd.yaml")
         wait_until(lambda: self.kubectl("get", "experiments", succeeds=None).returncode == 0)
+        wait_until(lambda: self.apply("test", "--dry-run=server", succeeds=None, misspelt=1).returncode)
 
     def start(self):
         key, cert = self._folder / "key", self._folder / "cert"
@@ -108,6 +109,14 @@ class ApiServer:
         head = {"apiVersion": "fedcore.dev/v1alpha1", "kind": "Experiment", "metadata": {"name": name}}
         text = json.dumps(head | {"spec": {"dataset": "pets", **spec}})
         return self.kubectl("apply", "-f-", *options, succeeds=succeeds, text=text)
+
+    def create_claim(self, name, mode="ReadWriteOnce", **spec):
+        spec |= {"accessModes": [mode], "resources": {"requests": {"storage": "50G"}}}
+        claim = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": spec}
+        self.kubectl("create", "-f-", text=json.dumps(claim))
+
+    def read(self, resource):
+        return json.loads(self.kubectl("get", resource, "-o=json").stdout)
 
     def get(self, name="test"):
         return json.loads(self.kubectl("get", "experiment", name, "-o=json").stdout)

@@ -1,12 +1,14 @@
 import json
+import re
 
 import pytest
+import yaml
 
 from fedcore.errors import InputError
-from fedcore.kube.crd import crd_yaml
+from fedcore.kube.crd import generated_files
 from fedcore.kube.resource import Resource
 from fedcore.spec.experiment import Experiment
-from fedcore.spec.loading import experiment_yaml, load_experiment
+from fedcore.spec.loading import experiment_yaml, fields_of, load_experiment
 from tests.needs import REPOSITORY
 
 HEAD = "apiVersion: fedcore.dev/v1alpha1\nkind: Experiment\nmetadata: {name: test}\nspec:\n  dataset: pets\n"
@@ -24,7 +26,8 @@ def as_stored(kube, text, how="apply"):
 
 
 def test_the_crd_is_that_of_the_schema():
-    assert (REPOSITORY / "k8s/crd.yaml").read_text() == crd_yaml(), "run: make docs"
+    for path, text in generated_files().items():
+        assert (REPOSITORY / path).read_text() == text, "run: make docs"
 
 
 def test_a_file_means_the_same_through_kubectl(kube, tmp_path):
@@ -46,6 +49,41 @@ def test_kubectl_refuses_what_one_field_shows_to_be_wrong(kube):
     ]:
         assert words in kube.apply(succeeds=False, **spec).stderr
     assert "metadata.name" in kube.apply("a" * 64, succeeds=False).stderr
+
+
+LISTS = {("spec", "train", "overrides"): {"fromRound": 2}, ("spec", "concepts", "own"): {"name": "ear"}}
+
+
+def misspelt_at_every_depth():
+    """For each section of the schema, its dotted path, and an Experiment with an unknown field there."""
+    for place in sorted({at[:-1] for at, _ in fields_of() if at[0] == "spec"}):
+        content = section = yaml.safe_load(HEAD)
+        for name in place:
+            section = section.setdefault(name, {})
+        section["mispelt"] = 1.1
+        if entry := LISTS.get(place):
+            content["spec"][place[1]][place[2]] = [entry, section | entry]
+        yield ".".join((*place, "mispelt")), content
+
+
+def test_a_misspelt_field_is_refused_by_kubectl_and_reaches_the_operator_from_other_clients(kube):
+    cases = dict(misspelt_at_every_depth())
+    assert {"mispelt", "spec.privacy.mispelt", "spec.train.overrides.mispelt"} < set(cases)
+    send, text = ["create", "-f-", "--dry-run=server", "-o=json"], yaml.safe_dump_all(cases.values())
+    refusals = kube.kubectl(*send, text=text, succeeds=False).stderr.replace("[]", "")
+    assert re.findall('unknown field "(.*?)"', refusals) == list(cases)
+
+    kept = kube.kubectl(*send[:-1], "-o=yaml", "--validate=false", text=text).stdout
+    for path, content in zip(cases, yaml.safe_load_all(kept), strict=True):
+        with pytest.raises(InputError, match=path.replace(".mispelt", r"(\.1)?\.mispelt") + " is not a field"):
+            Resource(content).request()
+
+
+def test_a_misspelt_field_cannot_be_added_later(kube):
+    kube.apply(privacy={})
+    for change, words in [({"suspnd": True}, "misspelt"), ({"privacy": {"noiseMultipler": 1.1}}, "cannot change")]:
+        patch = f"-p={json.dumps({'spec': change})}"
+        assert words in kube.kubectl("patch", "experiment/test", "--type=merge", patch, succeeds=False).stderr
 
 
 @pytest.mark.parametrize("how", ["apply", "create"])

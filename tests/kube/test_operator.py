@@ -4,6 +4,7 @@ from asyncio import to_thread
 from contextlib import asynccontextmanager
 
 import pytest
+from kubernetes import client, config
 from structlog.testing import capture_logs
 
 from fedcore.bus.messages import Failure, RunStatus
@@ -204,3 +205,19 @@ async def test_credentials_that_do_not_serve_are_named(kube, tmp_path):
             await to_thread((tmp_path / "config").write_text, content)
         with pytest.raises(InputError, match=r"Cannot use .*config as a kubeconfig"):
             await experiments_in("default", tmp_path / "config").__aenter__()
+
+
+@asynchronous
+async def test_a_misspelt_privacy_setting_from_the_python_client_makes_the_experiment_invalid(kube, bench):
+    head = {"apiVersion": "fedcore.dev/v1alpha1", "kind": "Experiment", "metadata": {"name": "test"}}
+    body = head | {"spec": {"dataset": "pets", "train": {}, "privacy": {"noiseMultipler": 1.1}}}
+    with config.new_client_from_config(str(kube.kubeconfig("admin"))) as api:
+        where = "fedcore.dev", "v1alpha1", kube.namespace, "experiments"
+        client.CustomObjectsApi(api).create_namespaced_custom_object(*where, body)
+    async with bench() as b:
+        status = await b.reconcile()
+        assert (status.phase, status.reason) == ("Failed", "Invalid")
+        assert 'spec.privacy.noiseMultipler is not a field. Did you mean "noiseMultiplier"?' in status.message
+        assert await b.request() is None
+        await to_thread(kube.kubectl, "delete", "experiment/test", "--wait=false")
+        assert await b.reconcile() is None

@@ -48,6 +48,7 @@ spec:
         type: object
         required:
         - spec
+        x-kubernetes-preserve-unknown-fields: true
         properties:
           metadata:
             type: object
@@ -148,6 +149,8 @@ spec:
                       std:
                         description: What they are then divided by.
                         x-kubernetes-preserve-unknown-fields: true
+                    x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-preserve-unknown-fields: true
               participation:
                 type: object
                 properties:
@@ -182,6 +185,7 @@ spec:
                     type: array
                     items:
                       x-kubernetes-int-or-string: true
+                x-kubernetes-preserve-unknown-fields: true
               train:
                 type: object
                 properties:
@@ -273,6 +277,7 @@ spec:
                         minimum: 0
                         maximum: 1
                     nullable: true
+                    x-kubernetes-preserve-unknown-fields: true
                   plateau:
                     type: object
                     properties:
@@ -289,6 +294,7 @@ spec:
                         maximum: 1
                         exclusiveMaximum: true
                     nullable: true
+                    x-kubernetes-preserve-unknown-fields: true
                   earlyStopping:
                     type: object
                     properties:
@@ -298,6 +304,7 @@ spec:
                         minimum: 1
                         maximum: 1000000
                     nullable: true
+                    x-kubernetes-preserve-unknown-fields: true
                   overrides:
                     type: array
                     items:
@@ -331,6 +338,7 @@ spec:
                           enum:
                           - cross-entropy
                           - focal
+                      x-kubernetes-preserve-unknown-fields: true
                   freezeBackbone:
                     description: Train only what follows the backbone. Without `augmentation`, each image's features are computed
                       once.
@@ -395,6 +403,7 @@ spec:
                     minimum: 0
                     maximum: 1000
                 nullable: true
+                x-kubernetes-preserve-unknown-fields: true
               evaluation:
                 type: object
                 properties:
@@ -412,6 +421,7 @@ spec:
                       enum:
                       - centralised
                       - alone
+                x-kubernetes-preserve-unknown-fields: true
               monitor:
                 type: object
                 properties:
@@ -440,6 +450,7 @@ spec:
                     minimum: 0
                     maximum: 1000
                 nullable: true
+                x-kubernetes-preserve-unknown-fields: true
               concepts:
                 type: object
                 properties:
@@ -588,6 +599,7 @@ spec:
                           maxItems: 1000
                           items:
                             x-kubernetes-int-or-string: true
+                      x-kubernetes-preserve-unknown-fields: true
                   dictionary:
                     description: An earlier run's folder, or its `dictionary.safetensors`, whose concepts keep their ids.
                     type: string
@@ -608,7 +620,9 @@ spec:
                         description: A DINOv2 model in transformers' format, or `plugin:NAME`.
                         type: string
                         pattern: ^(\w[\w.-]*/\w[\w.-]*|plugin:\w[\w.-]*)$
+                    x-kubernetes-preserve-unknown-fields: true
                 nullable: true
+                x-kubernetes-preserve-unknown-fields: true
               provenance:
                 type: object
                 properties:
@@ -635,6 +649,7 @@ spec:
                     type: number
                     minimum: 0
                 nullable: true
+                x-kubernetes-preserve-unknown-fields: true
               analyses:
                 description: 'Installed [plug-ins](plugins.md) by name, each with its settings, as in `{brightness: {bands:
                   4}}`.'
@@ -648,7 +663,11 @@ spec:
                 type: object
                 properties:
                   secureAggregation:
-                    description: The hub learns the sums of the sites' replies, and no single reply.
+                    description: 'By default a hub gets updates and other totals through a secure sum, and figures by site
+                      as they are. `true`
+
+                      hides those figures too. `false`, the default of `fedcore run`, hides nothing, and needs each site''s
+                      consent.'
                     type: boolean
                   threshold:
                     description: The fewest sites whose sum may be revealed. It is never less than a majority of those asked,
@@ -690,9 +709,11 @@ spec:
                     type: integer
                     minimum: 1
                     maximum: 1000
+                x-kubernetes-preserve-unknown-fields: true
               suspend:
                 description: Pauses the run. It is the only field that may change.
                 type: boolean
+            x-kubernetes-preserve-unknown-fields: true
             x-kubernetes-validations:
             - rule: 'has(self.dataset) ? has(oldSelf.dataset) && self.dataset == oldSelf.dataset : !has(oldSelf.dataset)'
               fieldPath: .dataset
@@ -731,6 +752,8 @@ spec:
             - rule: 'has(self.privacy) ? has(oldSelf.privacy) && self.privacy == oldSelf.privacy : !has(oldSelf.privacy)'
               fieldPath: .privacy
               message: cannot change. Give the Experiment another name, or delete it first.
+            - rule: 'dyn(self).size() - (has(self.suspend) ? 1 : 0) == dyn(oldSelf).size() - (has(oldSelf.suspend) ? 1 : 0)'
+              message: only "suspend" can be added or removed. Is a field misspelt?
           status:
             type: object
             properties:
