@@ -1,6 +1,8 @@
-"""The Experiments of one namespace, on Kubernetes' API server. A write fails if its resource has changed since."""
+"""Kubernetes' API server: the Experiments of one namespace, and the Secrets and claims that the chart's Jobs set up."""
 
-from collections.abc import AsyncIterator, Iterator
+import base64
+import json
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from fedcore.kube.status import Event, Status, timestamp
 PATIENCE = 20.0  # seconds
 WATCH_FOR = 300  # seconds, so that a link that has died in silence is noticed
 LONGEST_EVENT = 1000
+MERGE = {"_content_type": "application/merge-patch+json"}
 ADVICE = {
     401: "Check the operator's credentials.",
     403: "Give the operator the Role in k8s/operator-role.yaml.",
@@ -29,6 +32,8 @@ class ApiError(FedcoreError):
 
 
 class Experiments:
+    """A write fails if its resource has changed since it was read."""
+
     def __init__(self, api: Any, namespace: str) -> None:
         self._custom, self._core = client.CustomObjectsApi(api), client.CoreV1Api(api)
         self._namespace, self._where = namespace, (GROUP, VERSION, namespace, PLURAL)
@@ -71,7 +76,7 @@ class Experiments:
     async def set_finalizers(self, resource: Resource, finalizers: list[str]) -> Resource:
         patch = {"metadata": {"finalizers": finalizers, "resourceVersion": resource.metadata["resourceVersion"]}}
         method = self._custom.patch_namespaced_custom_object
-        return await self._call(method, resource.name, patch, _content_type="application/merge-patch+json")
+        return await self._call(method, resource.name, patch, **MERGE)
 
     async def set_status(self, resource: Resource, status: Status) -> None:
         changed = resource.content | {"status": status.as_written()}
@@ -97,8 +102,49 @@ class Experiments:
             return Resource(await method(*self._where, *arguments, _request_timeout=PATIENCE, **options))
 
 
+class Namespace:
+    """The Secrets and PersistentVolumeClaims of one namespace."""
+
+    def __init__(self, api: Any, name: str) -> None:
+        self._core, self._name = client.CoreV1Api(api), name
+
+    async def secret(self, name: str) -> dict[str, str] | None:
+        try:
+            found = await self._call(self._core.read_namespaced_secret, name=name)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return None
+        return {key: base64.b64decode(value or "").decode() for key, value in (found.data or {}).items()}
+
+    async def create_secret(self, name: str, data: dict[str, str], kind: str = "Opaque") -> None:
+        """It fails if there is one of that name."""
+        body = {"metadata": {"name": name}, "type": kind, "stringData": data}
+        await self._call(self._core.create_namespaced_secret, body=body)
+
+    async def put_secret(self, name: str, data: dict[str, str], kind: str = "Opaque") -> None:
+        if await self.secret(name) is None:
+            await self.create_secret(name, data, kind)
+        else:
+            await self._call(self._core.patch_namespaced_secret, name=name, body={"stringData": data}, **MERGE)
+
+    async def resize_claim(self, name: str, size: str) -> None:
+        body = {"spec": {"resources": {"requests": {"storage": size}}}}
+        await self._call(self._core.patch_namespaced_persistent_volume_claim, name=name, body=body, **MERGE)
+
+    async def _call(self, method: Any, **options: Any) -> Any:
+        with _as_api_errors(_own_words):
+            return await method(namespace=self._name, _request_timeout=PATIENCE, **options)
+
+
 @asynccontextmanager
 async def experiments_in(namespace: str, kubeconfig: Path | None) -> AsyncIterator[Experiments]:
+    async with api_client(kubeconfig) as api:
+        yield Experiments(api, namespace)
+
+
+@asynccontextmanager
+async def api_client(kubeconfig: Path | None) -> AsyncIterator[Any]:
     """It never falls back on the user's own kubeconfig, which may name any cluster."""
     settings = client.Configuration()
     if kubeconfig:
@@ -113,15 +159,26 @@ async def experiments_in(namespace: str, kubeconfig: Path | None) -> AsyncIterat
         except config.ConfigException:
             raise InputError('This is no pod with a service account. Name a "kubeconfig" in the settings.') from None
     async with client.ApiClient(settings) as api:
-        yield Experiments(api, namespace)
+        yield api
+
+
+def _own_words(error: client.ApiException) -> str:
+    try:
+        return str(json.loads(error.body)["message"])
+    except (TypeError, ValueError, KeyError):
+        return ""
+
+
+def _advice(error: client.ApiException) -> str:
+    return ADVICE.get(error.status, "")
 
 
 @contextmanager
-def _as_api_errors() -> Iterator[None]:
+def _as_api_errors(explain: Callable[[client.ApiException], str] = _advice) -> Iterator[None]:
     try:
         yield
     except client.ApiException as error:
-        words = f"The API server answers {error.status}, {error.reason}. {ADVICE.get(error.status, '')}"
+        words = f"The API server answers {error.status}, {error.reason}. {explain(error)}"
         raise ApiError(words.strip(), error.status) from None
     except (aiohttp.ClientError, OSError) as error:
         raise ApiError(f"The API server does not answer ({error!s:.200}).") from None

@@ -10,13 +10,17 @@ access:
   port: 4222 # with NodePort, the node's port
   type: ClusterIP # or LoadBalancer, or NodePort
   annotations: {}
-  from: [] # CIDRs. By default anyone may connect, and then needs a password.
+  from: [] # CIDRs, for both ways in. By default anyone may connect, and then needs a password.
 
 # A second way in, for sites that can reach only port 443: a secure WebSocket.
 ingress:
-  host: "" # the name that they dial. Without one, there is no Ingress.
+  host: "" # the name that they dial. Without one, this way is closed.
+  # none: no Ingress, but a LoadBalancer Service that leads straight to the broker.
+  # traefik, haproxy or ingress-nginx: the chart tells it to speak HTTPS to the broker, and to keep to access.from.
+  # other: your own annotations do both. With access.from, one of these must be named.
+  controller: ""
   className: ""
-  annotations: {} # The controller must speak HTTPS to the broker. Those that tell ingress-nginx so are there already.
+  annotations: {} # of the Ingress, or with "none" of the Service
   tlsSecret: "" # a certificate of your own for that name. By default the hub's authority signs one.
   authority: "" # with tlsSecret: its authority, in PEM, unless the sites' systems trust it
 
@@ -25,13 +29,15 @@ loginSecret: ""
 
 nats:
   enabled: true # false for a broker of your own, which loginSecret names
-  image: nats:2.12-alpine # 2.10.27 or later
+  image: nats:2.15.1-alpine # 2.14 or later, as older ones get no security fixes
   replicas: 1 # or 3. It cannot be changed later.
-  gigabytes: 50 # of each node's volume. The store may take nine tenths.
-  storageClass: ""
+  gigabytes: 50 # of each node's volume. The store may take nine tenths. An upgrade may raise it.
+  initialGigabytes: 0 # Only for renders without a cluster, once gigabytes is raised: what it was at installation.
+  storageClass: "" # It cannot be changed later.
   tlsSecret: "" # tls.crt, tls.key and ca.crt, in place of those that the chart makes. It needs loginSecret.
   resources:
     requests: {cpu: 100m, memory: 512Mi}
+  env: [] # such as GOMEMLIMIT
   nodeSelector: {}
   tolerations: []
 
@@ -49,11 +55,19 @@ coordinator:
 models:
   claim: "" # a PersistentVolumeClaim
   path: "" # the folder in it that FEDCORE_MODELS is to name
+  accessMode: "" # By default the claim's own, or ReadWriteOnce if Helm cannot see it. That puts all coordinators on one node.
+
+# For the coordinators, which are the only pods that download anything.
+proxy: "" # http://HOST:PORT
+env: [] # as in a container, such as {name: HF_TOKEN, valueFrom: {secretKeyRef: {name: hugging-face, key: token}}}
+envFrom: []
 
 operator:
   enabled: true # it runs the Experiments of the release's namespace
+  admissionPolicy: true # kubectl then refuses a misspelt field at once. It takes rights over the whole cluster to install.
   resources:
     requests: {cpu: 20m, memory: 192Mi}
+  env: []
   nodeSelector: {}
   tolerations: []
 
@@ -61,4 +75,4 @@ networkPolicy:
   enabled: true
   metricsFrom: [] # peers that may read port 8080, such as Prometheus' namespace
   apiServerPorts: [443, 6443]
-  egress: [] # more rules for the coordinator and the operator
+  egress: [] # more rules for the coordinator and the operator, as for a proxy that only a Secret names

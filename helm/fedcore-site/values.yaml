@@ -6,7 +6,11 @@ hub:
   password: ""
   authority: "" # PEM. Without one, the system's authorities are trusted.
 
-proxy: "" # for a wss:// address: http://HOST:PORT
+proxy: "" # http://HOST:PORT, for a wss:// address and for downloading models
+
+# For the worker and the pool.
+env: [] # as in a container, such as {name: HF_TOKEN, valueFrom: {secretKeyRef: {name: hugging-face, key: token}}}
+envFrom: []
 
 # A Secret with the site's login.json, in place of hub.user, .password and .authority.
 loginSecret: ""
@@ -20,15 +24,17 @@ datasets: {}
 #  fundus:
 #    claim: photographs # a PersistentVolumeClaim
 #    path: 2025/retina # the folder or file in it; by default the whole volume
+#    accessMode: ReadOnlyMany # by default the claim's own, or ReadWriteOnce if Helm cannot see it
 #    classes: {katarakt: cataract} # and any other field of a dataset file: see docs/data.md
 
 groups: [] # ids that may read the data, if user 10001 may not
 
 # The site holds to it whatever the hub asks. docs/site.md has every field.
 policy:
-  approval: false # must each run wait for "fedcore site approve"?
+  approval: true # must each run wait for "fedcore site approve"?
+  consent: [] # what every run may have without asking: updates, gradients
   thumbnails: false # may pixels and file names leave?
-  leastGroup: 3 # the fewest examples behind any figure that leaves
+  leastGroup: 3 # the fewest patients behind any figure that leaves
   secureAggregation: false # is it required?
 #  epsilon: 8 # a privacy budget for each dataset, over all runs
 #  tasks: [train, evaluate]
@@ -38,13 +44,14 @@ policy:
 models:
   claim: ""
   path: "" # the folder in it that FEDCORE_MODELS is to name
+  accessMode: "" # as for a dataset
 
 # Segments, embeddings, decoded images, results, the audit log and the spent budget. It outlasts the release.
 cache:
   claim: "" # by default the chart makes one
   gigabytes: 20
   storageClass: ""
-  accessMode: ReadWriteOnce # with ReadWriteMany, the pool's replicas may be on any node
+  accessMode: ReadWriteOnce # or ReadWriteMany
 
 worker:
   resources: # it uses as many cores as its limit, or else all of the node's
@@ -53,8 +60,10 @@ worker:
   tolerations: []
 
 # Replicas that do the worker's segmentation and embedding. While none runs, the worker does it.
+# They share the worker's node if any volume that they mount is ReadWriteOnce: the cache, the models or a dataset.
 pool:
   enabled: false
+  datasets: [] # those that it mounts and works on. By default, all that the policy allows.
   replicas: 1
   precision: bfloat16 # or float32, for GPUs without it
   resources:
@@ -68,4 +77,4 @@ networkPolicy:
   enabled: true
   metricsFrom: [] # peers that may read port 8080, such as Prometheus' namespace
   hub: [] # peers, such as an ipBlock, to which the worker's link is limited
-  egress: [] # more rules
+  egress: [] # more rules, as for a proxy that only a Secret names

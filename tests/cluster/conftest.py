@@ -66,6 +66,8 @@ def own_namespace(consortium):
         if images.NAMED_REGISTRY:
             consortium.shell("kubectl -n fedcore delete experiments --all --timeout=5m || true")
             consortium.shell("kubectl delete namespace fedcore --ignore-not-found")
+            policies = "validatingadmissionpolicy,validatingadmissionpolicybinding"
+            consortium.shell(f"kubectl delete {policies} known-fields.hub.fedcore.fedcore.dev --ignore-not-found")
 
 
 @pytest.fixture(scope="session")

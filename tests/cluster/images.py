@@ -3,10 +3,12 @@
 import json
 import os
 import subprocess
+from pathlib import Path
 
+from fedcore.files import file_digest
 from tests.needs import REPOSITORY
 
-KEPT = REPOSITORY / "build/cluster"
+KEPT = Path(os.environ.get("FEDCORE_TEST_CLUSTER_CACHE") or REPOSITORY / "build/cluster").absolute()
 NAMED_REGISTRY = os.environ.get("FEDCORE_TEST_KUBECONFIG") and os.environ.get("FEDCORE_TEST_REGISTRY")
 REGISTRY = NAMED_REGISTRY or "localhost"
 PACKAGES = "/opt/venv/lib/python3.11/site-packages"
@@ -32,9 +34,11 @@ def provide(tag):
 
 
 def stand_in_for(nats_image):
-    """The private cluster can pull nothing, so Debian 13's nats-server takes the official image's name."""
-    _commit("localhost/nats", {KEPT / "nats-server": "/usr/local/bin/"})
-    said("buildah", "push", "--quiet", "localhost/nats", f"docker-archive:/var/tmp/nats.tar:{nats_image}")
+    """The private cluster can pull nothing, so the nats-server that fedcore fetches takes the official image's name."""
+    name = _commit(
+        f"localhost/nats:{file_digest(KEPT / 'nats-server')[:12]}", {KEPT / "nats-server": "/usr/local/bin/"}
+    )
+    said("buildah", "push", "--quiet", name, f"docker-archive:/var/tmp/nats.tar:{nats_image}")
     said("ctr", "-n=k8s.io", "images", "import", "/var/tmp/nats.tar")
 
 

@@ -104,7 +104,7 @@ start coredns
 
 {
   echo '{apiVersion: storage.k8s.io/v1, kind: StorageClass, provisioner: kubernetes.io/no-provisioner,
-    volumeBindingMode: WaitForFirstConsumer,
+    volumeBindingMode: WaitForFirstConsumer, allowVolumeExpansion: true,
     metadata: {name: folders, annotations: {storageclass.kubernetes.io/is-default-class: "true"}}}'
   for number in $(seq 20); do
     mkdir "/var/tmp/volume-$number"

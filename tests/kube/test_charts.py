@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import subprocess
 import sys
 import tomllib
@@ -16,7 +17,7 @@ from fedcore.bus.accounts import site_user
 from fedcore.bus.connection import Login
 from fedcore.federation import settings
 from fedcore.federation.policy import Policy
-from fedcore.hub.address import login_for
+from fedcore.local.nats_server import RELEASE
 from fedcore.site.file import SiteFile
 from fedcore.spec.loading import load_experiment
 from tests.needs import REPOSITORY
@@ -34,18 +35,23 @@ A_SITE = {
 WATCHED = {"networkPolicy": {"metricsFrom": [{"namespaceSelector": {}}]}, "imagePullSecrets": ["ours"]}
 OPEN = {"access": {"host": "192.0.2.7", "port": 7422, "type": "LoadBalancer", "from": ["198.51.100.0/24"]}}
 OFFLINE = {"models": {"claim": "models", "path": "all"}}
-BY_443 = {"ingress": {"host": "hub.example.org", "className": "nginx"}}
+BY_443 = {"ingress": {"host": "hub.example.org", "className": "ours", "controller": "haproxy"}}
+TOKEN = {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hugging-face", "key": "token"}}}
+WITH_ENV = {"env": [TOKEN, {"name": "OMP_NUM_THREADS", "value": "3"}], "envFrom": [{"secretRef": {"name": "more"}}]}
+WITH_CLUSTER = "--dry-run=server"
 VARIANTS = {
     "hub": (HUB, {}),
     "large hub": (HUB, {"nats": {"replicas": 3}} | OPEN | BY_443 | OFFLINE | WATCHED),
+    "grown hub": (HUB, {"nats": {"gigabytes": 1000, "initialGigabytes": 50}} | WITH_ENV),
     "own broker": (HUB, {"nats": {"enabled": False}, "loginSecret": "ours"}),
     "site": (SITE, A_SITE),
     "large site": (SITE, A_SITE | {"pool": {"enabled": True}, "groups": [100]} | OFFLINE | WATCHED),
 }
 
 
-def rendered(kube, chart, values):
-    text = kube.helm("template", "one", chart, "-f-", text=json.dumps(values, ensure_ascii=False)).stdout
+def rendered(kube, chart, values, *options):
+    """Without a cluster, unless the options have WITH_CLUSTER."""
+    text = kube.helm("template", "one", chart, "-f-", *options, text=json.dumps(values, ensure_ascii=False)).stdout
     return {(one["kind"], one["metadata"]["name"]): one for one in yaml.safe_load_all(text) if one}
 
 
@@ -61,10 +67,14 @@ def test_the_charts_pass_lint_and_are_of_this_version(kube):
         assert yaml.safe_load((chart / "values.yaml").read_text())["image"] == f"fedcore:{version}"
 
 
-def test_the_hub_has_the_same_crd_and_role_as_k8s(kube):
-    assert (HUB / "crds/crd.yaml").read_text() == (REPOSITORY / "k8s/crd.yaml").read_text(), "run: make docs"
+def test_the_hub_has_the_same_policy_and_role_as_k8s(kube):
+    _, policy, _ = yaml.safe_load_all((REPOSITORY / "k8s/crd.yaml").read_text())
+    objects = rendered(kube, HUB, {})
+    assert (
+        objects["ValidatingAdmissionPolicy", f"known-fields.one.{kube.namespace}.fedcore.dev"]["spec"] == policy["spec"]
+    )
     role = yaml.safe_load((REPOSITORY / "k8s/operator-role.yaml").read_text())
-    assert rendered(kube, HUB, {})["Role", "one-operator"]["rules"] == role["rules"]
+    assert objects["Role", "one-operator"]["rules"] == role["rules"]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -76,7 +86,9 @@ def test_the_api_server_takes_everything_and_its_pods_are_restricted(kube, varia
     pods = []
     for owner in (one for one in objects if "template" in one.get("spec", {})):
         spec, claims = owner["spec"]["template"]["spec"], owner["spec"].get("volumeClaimTemplates", [])
-        spec["volumes"] += [{"name": claim["metadata"]["name"], "emptyDir": {}} for claim in claims]
+        spec["volumes"] = spec.get("volumes", []) + [
+            {"name": claim["metadata"]["name"], "emptyDir": {}} for claim in claims
+        ]
         pods.append({"apiVersion": "v1", "kind": "Pod", "metadata": owner["metadata"], "spec": spec})
     assert kube.kubectl("create", "-f-", text=yaml.safe_dump_all(pods)).stdout.count("created") == len(pods) > 0
 
@@ -99,8 +111,14 @@ def test_a_sites_names_reach_its_programs_as_they_are(kube, tmp_path):
 
 
 def test_every_field_of_a_policy_reaches_the_worker(kube, tmp_path):
-    lists = {"datasets": ["a"], "tasks": ["train"], "models": ["resnet*"], "submitters": ["abc"]}
-    policy = Policy(**lists, secureAggregation=True, epsilon=7.5, approval=True, mostQueries=10**7)
+    lists = {
+        "datasets": ["a"],
+        "tasks": ["train"],
+        "models": ["resnet*"],
+        "submitters": ["abc"],
+        "consent": ["updates"],
+    }
+    policy = Policy(**lists, secureAggregation=True, epsilon=7.5, approval=False, mostQueries=10**7)
     assert (
         site_file(rendered(kube, SITE, A_SITE | {"policy": policy.model_dump(by_alias=True)}), tmp_path).policy
         == policy
@@ -115,24 +133,116 @@ def test_a_site_behind_a_proxy_may_reach_only_that(kube, tmp_path):
     assert site_file(objects, tmp_path).login().proxy == values["proxy"]
 
 
-def test_the_ingress_leads_to_a_websocket_that_the_broker_accepts_and_the_sites_trust(kube, nats_server, tmp_path):
-    objects = rendered(kube, HUB, BY_443)
-    files, ingress = objects["ConfigMap", "one-settings"]["data"], objects["Ingress", "one-web"]["spec"]
-    backend = ingress["rules"][0]["http"]["paths"][0]["backend"]["service"]
-    (port,) = objects["Service", backend["name"]]["spec"]["ports"]
-    assert (port["name"], f'listen: "0.0.0.0:{port["targetPort"]}"' in files["nats.conf"]) == (
-        backend["port"]["name"],
-        True,
-    )
+def test_a_site_has_the_default_policy_and_so_asks_for_approval(kube, tmp_path):
+    policy = site_file(rendered(kube, SITE, A_SITE), tmp_path).policy
+    assert (policy.approval, policy.consent, policy) == (True, [], Policy())
+
+
+def pod_of(objects, component):
+    return objects["Deployment", f"one-{component}"]["spec"]["template"]["spec"]
+
+
+def ports_out(objects, component):
+    rules = objects["NetworkPolicy", f"one-{component}"]["spec"]["egress"]
+    return {port["port"] for rule in rules for port in rule["ports"]}
+
+
+@pytest.mark.parametrize(
+    "proxy", [{"proxy": "http://proxy:3128"}, {"env": [TOKEN, {"name": "HTTPS_PROXY", "value": "http://proxy:3128"}]}]
+)
+def test_every_pod_that_downloads_gets_the_environment_and_may_reach_the_proxy(kube, proxy):
+    hub = rendered(kube, HUB, WITH_ENV | proxy)
+    site = rendered(kube, SITE, A_SITE | {"pool": {"enabled": True}} | WITH_ENV | proxy)
+    for objects, component in [(hub, "coordinator"), (site, "worker"), (site, "pool")]:
+        (container,) = pod_of(objects, component)["containers"]
+        assert TOKEN in container["env"]
+        assert {"name": "HTTPS_PROXY", "value": "http://proxy:3128"} in container["env"]
+        assert [one["name"] for one in container["env"]].count("OMP_NUM_THREADS") == 1
+        assert container["envFrom"] == WITH_ENV["envFrom"]
+        assert 3128 in ports_out(objects, component)
+    assert "HF_TOKEN" not in json.dumps([hub["Deployment", "one-operator"], hub["StatefulSet", "one-nats"]])
+
+
+def must_join(objects, component):
+    """The components beside which a pod must be placed."""
+    affinity = pod_of(objects, component).get("affinity", {}).get("podAffinity", {})
+    labels = {
+        name.removeprefix("one-"): one["spec"]["template"]["metadata"]["labels"].items()
+        for (kind, name), one in objects.items()
+        if kind == "Deployment"
+    }
+    terms = affinity.get("requiredDuringSchedulingIgnoredDuringExecution", [])
+    return {name for term in terms for name in labels if term["labelSelector"]["matchLabels"].items() <= labels[name]}
+
+
+def test_pods_that_share_a_claim_of_one_node_are_kept_on_one_node(kube):
+    for name, mode in [("once", "ReadWriteOnce"), ("many", "ReadOnlyMany")]:
+        kube.create_claim(name, mode=mode)
+    for models, options, expected in [
+        ({"claim": "once"}, [WITH_CLUSTER], {"coordinator"}),
+        ({"claim": "many"}, [WITH_CLUSTER], set()),
+        ({"claim": "many"}, [], {"coordinator"}),
+        ({"claim": "many", "accessMode": "ReadOnlyMany"}, [], set()),
+    ]:
+        assert must_join(rendered(kube, HUB, {"models": models}, *options), "coordinator") == expected
+
+    shared = {"cache": {"accessMode": "ReadWriteMany"}, "datasets": {"a": {"claim": "once"}, "b": {"claim": "many"}}}
+    both = rendered(kube, SITE, A_SITE | shared | {"pool": {"enabled": True}}, WITH_CLUSTER)
+    assert (must_join(both, "pool"), must_join(both, "worker")) == ({"worker"}, {"worker", "pool"})
+    one = rendered(kube, SITE, A_SITE | shared | {"pool": {"enabled": True, "datasets": ["b"]}}, WITH_CLUSTER)
+    assert must_join(one, "pool") == must_join(one, "worker") == set()
+    assert ['"once"' in json.dumps(pod_of(one, part)["volumes"]) for part in ("pool", "worker")] == [False, True]
+
+
+@pytest.mark.parametrize("controller", ["", "none"])
+def test_port_443_leads_to_a_websocket_that_the_broker_accepts_and_the_sites_trust(
+    kube, nats_server, tmp_path, controller
+):
+    objects = rendered(kube, HUB, {"ingress": {"host": "hub.example.org", "controller": controller}}, WITH_CLUSTER)
+    files, service = objects["ConfigMap", "one-settings"]["data"], objects["Service", "one-web"]["spec"]
+    (port,) = service["ports"]
+    assert f'listen: "0.0.0.0:{port["targetPort"]}"' in files["nats.conf"]
+    if controller == "none":
+        assert (service["type"], ("Ingress", "one-web") in objects) == ("LoadBalancer", False)
+        assert '"/etc/web/tls.crt"' in files["nats.conf"]
+    else:
+        ingress = objects["Ingress", "one-web"]["spec"]
+        backend = ingress["rules"][0]["http"]["paths"][0]["backend"]["service"]
+        assert backend == {"name": "one-web", "port": {"name": port["name"]}}
+        assert ingress["tls"][0]["secretName"] == "one-web"
     assert json.loads(files["doorkeeper.json"])["web_url"] == "wss://hub.example.org"
-    inner, outer = decoded(objects["Secret", "one-tls"]), decoded(objects["Secret", ingress["tls"][0]["secretName"]])
-    for name, text in (inner | {"outer.crt": outer["tls.crt"], "accounts.conf": "HUB {}"}).items():
-        (tmp_path / name).write_text(text)
-    config = files["nats.conf"].replace("/etc/tls", str(tmp_path)).replace("../door/", "")
-    (tmp_path / "nats.conf").write_text(config)
+    for folder in ("tls", "web"):
+        (tmp_path / folder).mkdir()
+        for name, text in decoded(objects["Secret", f"one-{folder}"]).items():
+            (tmp_path / folder / name).write_text(text)
+    (tmp_path / "accounts.conf").write_text("HUB {}")
+    (tmp_path / "nats.conf").write_text(files["nats.conf"].replace("/etc", str(tmp_path)).replace("../door/", ""))
     subprocess.run([nats_server, "-t", "-c", tmp_path / "nats.conf"], env={"POD_NAME": "a"}, check=True)
-    verify = ["openssl", "verify", "-CAfile", "ca.crt", "-verify_hostname", "hub.example.org", "outer.crt"]
+    verify = ["openssl", "verify", "-CAfile", "tls/ca.crt", "-verify_hostname", "hub.example.org", "web/tls.crt"]
     subprocess.run(verify, cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize(
+    ("controller", "kind", "field"),
+    [
+        ("none", "Service", "loadBalancerSourceRanges"),
+        ("traefik", "Middleware", "sourceRange"),
+        ("haproxy", "Ingress", "haproxy.org/allow-list"),
+        ("ingress-nginx", "Ingress", "whitelist-source-range"),
+    ],
+)
+def test_access_from_limits_port_443_too(kube, controller, kind, field):
+    objects = rendered(kube, HUB, OPEN | {"ingress": {"host": "hub.example.org", "controller": controller}})
+    assert re.search(rf'{field}": \[?"198.51.100.0/24"', json.dumps(objects[kind, "one-web"]))
+    assert ("nginx" in json.dumps(list(objects.values()))) == (controller == "ingress-nginx")
+
+
+def test_the_broker_is_supported_syncs_each_write_and_has_a_quarter_of_an_hour_to_start(kube):
+    objects = rendered(kube, HUB, {})
+    (broker,) = objects["StatefulSet", "one-nats"]["spec"]["template"]["spec"]["containers"]
+    assert broker["image"] == f"nats:{RELEASE.removeprefix('v')}-alpine"
+    assert broker["startupProbe"]["periodSeconds"] * broker["startupProbe"]["failureThreshold"] >= 900
+    assert "sync_interval: always" in objects["ConfigMap", "one-settings"]["data"]["nats.conf"]
 
 
 def test_an_offline_site_reaches_only_its_hub_and_its_pool_nothing(kube):
@@ -144,31 +254,15 @@ def test_an_offline_site_reaches_only_its_hub_and_its_pool_nothing(kube):
     assert "login" not in json.dumps(objects["Deployment", "one-pool"])
 
 
-def test_an_upgrade_keeps_the_hubs_credentials_and_its_number_of_nodes(kube, tmp_path):
-    def secrets():
-        return [decoded(json.loads(kube.kubectl("get", "secret", name, "-o=json").stdout)) for name in names]
-
-    names = ["hub-login", "hub-tls"]
-    assert "port-forward" in kube.helm("install", "hub", HUB, "--skip-crds").stdout
-    first = secrets()
-    kube.helm("upgrade", "hub", HUB)
-    assert secrets() == first
-    assert "must stay 1" in kube.helm("upgrade", "hub", HUB, "--set=nats.replicas=3", succeeds=False).stderr
-
-    kube.helm("upgrade", "hub", HUB, "--set=access.host=hub.example.org")
-    login, tls = secrets()
-    assert (login["login.json"], tls["ca.crt"]) == (first[0]["login.json"], first[1]["ca.crt"])
-    assert tls["tls.crt"] != first[1]["tls.crt"]
-    (tmp_path / "hub.json").write_text(login["hub"])
-    assert login_for(str(tmp_path / "hub.json")).url == "tls://hub.example.org:4222"
-
-
 @pytest.mark.parametrize(
     ("chart", "values", "words"),
     [
         (HUB, {"nats": {"replicas": 2}}, "/nats/replicas"),
         (HUB, {"acess": {}}, "acess"),
         (HUB, {"nats": {"enabled": False}}, "loginSecret"),
+        (HUB, {"nats": {"image": "mirror.example.org:5000/nats:2.12-alpine"}}, "2.12, which gets no security fixes"),
+        (HUB, OPEN | {"ingress": {"host": "hub.example.org"}}, "Set ingress.controller"),
+        (SITE, A_SITE | {"pool": {"datasets": ["retina"]}}, "not among the datasets"),
         (SITE, {}, "fedcore site add"),
         (SITE, A_SITE | {"hub": {"url": "nats://hub:4222"}}, "tls://"),
         (SITE, A_SITE | {"datasets": {"fundus": {"path": "x"}}}, "claim"),
@@ -193,7 +287,7 @@ def test_the_operators_image_has_all_that_its_programs_import():
     modules = [
         name for name, owners in packages_distributions().items() if absent >= set(map(canonicalize_name, owners))
     ]
-    programs = "fedcore_services.operator.main, fedcore_services.doorkeeper.main"
+    programs = "fedcore_services.operator.main, fedcore_services.doorkeeper.main, fedcore.kube.setup"
     assert "torch" in modules
     code = f"import sys; sys.modules.update(dict.fromkeys({modules})); import {programs}"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -22,28 +22,33 @@ metadata:
     prometheus.io/port: "8080"
 spec:
   automountServiceAccountToken: {{ eq (last .) "operator" }}
-  enableServiceLinks: false
-  securityContext:
-    runAsNonRoot: true
-    runAsUser: 10001
-    runAsGroup: 10001
-    fsGroup: 10001
-    fsGroupChangePolicy: OnRootMismatch
-    seccompProfile: {type: RuntimeDefault}
-  {{- with $root.Values.imagePullSecrets }}
-  imagePullSecrets:
-    {{- range . }}
-    - name: {{ quote . }}
-    {{- end }}
-  {{- end }}
-  nodeSelector: {{ toJson $own.nodeSelector }}
-  tolerations: {{ toJson $own.tolerations }}
+  {{- include "hub.placed" (list $root $own) | nindent 2 }}
   topologySpreadConstraints:
     - topologyKey: kubernetes.io/hostname
       maxSkew: 1
       whenUnsatisfiable: ScheduleAnyway
       labelSelector:
         matchLabels: {{- include "hub.selector" . | nindent 10 }}
+{{- end }}
+
+{{/* Who a pod runs as, and where. It takes (list $ VALUES), where those are its component's. */}}
+{{- define "hub.placed" -}}
+enableServiceLinks: false
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+{{- with (first .).Values.imagePullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+nodeSelector: {{ toJson (last .).nodeSelector }}
+tolerations: {{ toJson (last .).tolerations }}
 {{- end }}
 
 {{- define "hub.confined" -}}

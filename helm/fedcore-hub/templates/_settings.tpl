@@ -16,6 +16,15 @@ tls://{{ .host | default (include "hub.service" $) }}:{{ .port }}
 {{- end }}
 {{- end }}
 
+{{/* Not empty if sites on port 443 reach the broker with no Ingress between. */}}
+{{- define "hub.servesWebItself" -}}
+{{ if and .Values.ingress.host (eq .Values.ingress.controller "none") }}true{{ end }}
+{{- end }}
+
+{{- define "hub.webSecret" -}}
+{{ .Values.ingress.tlsSecret | default (print .Release.Name "-web") }}
+{{- end }}
+
 {{- define "hub.settings.common" -}}
 "format": 1, "login": "/etc/fedcore/login/login.json", "probes": {"host": "0.0.0.0", "port": 8080}
 {{- end }}
@@ -56,9 +65,10 @@ tls {
 websocket {
   listen: "0.0.0.0:8443"
   handshake_timeout: "10s"
+  {{- $folder := ternary "/etc/tls" "/etc/web" (empty (include "hub.servesWebItself" .)) }}
   tls {
-    cert_file: "/etc/tls/tls.crt"
-    key_file: "/etc/tls/tls.key"
+    cert_file: "{{ $folder }}/tls.crt"
+    key_file: "{{ $folder }}/tls.key"
   }
 }
 {{- end }}

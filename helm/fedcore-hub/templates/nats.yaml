@@ -1,16 +1,15 @@
 {{- if .Values.nats.enabled }}
 {{- $nats := list $ "nats" }}
-{{- with lookup "apps/v1" "StatefulSet" .Release.Namespace (print .Release.Name "-nats") }}
-{{- $installed := dig "metadata" "annotations" "fedcore.dev/replicas" "" . }}
-{{- if ne $installed (toString $.Values.nats.replicas) }}
-{{- fail (printf "nats.replicas must stay %s, as the streams were made for that many. Install a new hub instead." $installed) }}
-{{- end }}
-{{- end }}
+{{- $installed := lookup "apps/v1" "StatefulSet" .Release.Namespace (print .Release.Name "-nats") }}
+{{- /* The size in the template of the claims cannot change, so grow.yaml enlarges the claims themselves. */}}
+{{- $size := printf "%dG" (.Values.nats.initialGigabytes | default .Values.nats.gigabytes | int) }}
+{{- with $installed }}{{ $size = (first .spec.volumeClaimTemplates).spec.resources.requests.storage }}{{ end }}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata: {{- include "hub.metadata" $nats | nindent 2 }}
   annotations:
     fedcore.dev/replicas: {{ quote .Values.nats.replicas }}
+    fedcore.dev/gigabytes: {{ quote .Values.nats.gigabytes }}
 spec:
   serviceName: {{ .Release.Name }}-nodes
   replicas: {{ .Values.nats.replicas }}
@@ -34,6 +33,9 @@ spec:
           env:
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            {{- range .Values.nats.env }}
+            - {{ toJson . }}
+            {{- end }}
           ports:
             - {name: clients, containerPort: 4222}
             - {name: routes, containerPort: 6222}
@@ -42,7 +44,7 @@ spec:
             httpGet: {scheme: HTTPS, port: 8222, path: /healthz}
             periodSeconds: 2
             timeoutSeconds: 5
-            failureThreshold: 90
+            failureThreshold: 450 # 15 minutes, as a large store is read through after a crash
           livenessProbe:
             httpGet: {scheme: HTTPS, port: 8222, path: "/healthz?js-enabled-only=true"}
             periodSeconds: 20
@@ -57,9 +59,16 @@ spec:
             - {name: tls, mountPath: /etc/tls, readOnly: true}
             - {name: door, mountPath: /etc/door}
             - {name: store, mountPath: /store}
+            {{- if include "hub.servesWebItself" . }}
+            - {name: web, mountPath: /etc/web, readOnly: true}
+            {{- end }}
       volumes: {{- include "hub.volumes" . | nindent 8 }}
         - name: tls
           secret: {secretName: {{ .Values.nats.tlsSecret | default (print .Release.Name "-tls") | quote }}, defaultMode: 0440}
+        {{- if include "hub.servesWebItself" . }}
+        - name: web
+          secret: {secretName: {{ include "hub.webSecret" . | quote }}, defaultMode: 0440}
+        {{- end }}
         - name: door
           emptyDir: {medium: Memory}
   volumeClaimTemplates:
@@ -70,7 +79,7 @@ spec:
         storageClassName: {{ quote . }}
         {{- end }}
         resources:
-          requests: {storage: {{ .Values.nats.gigabytes }}G}
+          requests: {storage: {{ quote $size }}}
 ---
 # For the hub's own programs. A node is not ready before a coordinator has made the register of sites.
 apiVersion: v1

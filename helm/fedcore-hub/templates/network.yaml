@@ -40,7 +40,9 @@ spec:
     - ports: [{port: {{ . }}}]
     {{- end }}
     {{- else if not $.Values.models.claim }}
-    - ports: [{port: 443}]
+    {{- range append (include "hub.proxyPorts" $.Values | fromJsonArray) 443 | uniq }}
+    - ports: [{port: {{ . }}}]
+    {{- end }}
     {{- end }}
     {{- range $.Values.networkPolicy.egress }}
     - {{ toJson . }}

@@ -14,6 +14,7 @@ spec:
         - {{- include "hub.program" $operator | nindent 10 }}
           image: {{ quote .Values.operatorImage }}
           resources: {{ toJson .Values.operator.resources }}
+          env: {{ toJson .Values.operator.env }}
       volumes: {{- include "hub.volumes" . | nindent 8 }}
 ---
 apiVersion: v1

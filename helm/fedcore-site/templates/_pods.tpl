@@ -10,10 +10,36 @@ name: {{ (first .).Release.Name }}-{{ last . }}
 labels: {{- include "site.selector" . | nindent 2 }}
 {{- end }}
 
-{{- define "site.beside" -}}
-topologyKey: kubernetes.io/hostname
-labelSelector:
-  matchLabels: {{- include "site.selector" . | nindent 4 }}
+{{/* The models' and the datasets' volumes that a pod mounts, as JSON. The pool has only the datasets that it works on. */}}
+{{- define "site.volumes" -}}
+{{- $values := (first .).Values }}
+{{- $volumes := list }}
+{{- if $values.models.claim }}{{ $volumes = list $values.models }}{{ end }}
+{{- $names := keys $values.datasets }}
+{{- if eq (last .) "pool" }}{{ $names = $values.pool.datasets | default $values.policy.datasets | default $names }}{{ end }}
+{{- range $name, $dataset := $values.datasets }}
+{{- if has $name $names }}{{ $volumes = append $volumes $dataset }}{{ end }}
+{{- end }}
+{{- toJson $volumes }}
+{{- end }}
+
+{{/* Not empty if the pool mounts a volume that is attached to one node at a time. It takes $. */}}
+{{- define "site.sharesOneNode" -}}
+{{- if .Values.pool.enabled }}
+{{- if eq .Values.cache.accessMode "ReadWriteOnce" }}true{{ end }}
+{{- range include "site.volumes" (list $ "pool") | fromJsonArray }}{{ include "site.isOnOneNode" (list $ .) }}{{ end }}
+{{- end }}
+{{- end }}
+
+{{/* The chart's own variables. It takes $. */}}
+{{- define "site.ownEnv" }}
+- name: OMP_NUM_THREADS # torch does not see a container's quota
+  valueFrom: {resourceFieldRef: {resource: limits.cpu}}
+- {name: XDG_CACHE_HOME, value: /cache/downloads}
+{{- with .Values.models.claim }}
+- {name: FEDCORE_MODELS, value: {{ printf "/data/%s/%s" . $.Values.models.path | quote }}}
+- {name: HF_HUB_OFFLINE, value: "1"}
+{{- end }}
 {{- end }}
 
 {{/* A pod's template. Both kinds see the data and the cache at the same paths, and only the worker has the login. */}}
@@ -22,9 +48,9 @@ labelSelector:
 {{- $values := $root.Values }}
 {{- $own := get $values (last .) }}
 {{- $isWorker := eq (last .) "worker" }}
-{{- $claims := list $values.models.claim }}
-{{- range $values.datasets }}{{ $claims = append $claims .claim }}{{ end }}
-{{- $claims = $claims | compact | uniq -}}
+{{- $claims := list }}
+{{- range include "site.volumes" . | fromJsonArray }}{{ $claims = append $claims .claim }}{{ end }}
+{{- $claims = $claims | uniq -}}
 metadata:
   labels: {{- include "site.selector" . | nindent 4 }}
   annotations:
@@ -52,17 +78,15 @@ spec:
   {{- end }}
   nodeSelector: {{ toJson $own.nodeSelector }}
   tolerations: {{ toJson $own.tolerations }}
-  {{- if and $values.pool.enabled (eq $values.cache.accessMode "ReadWriteOnce") }}
-  affinity: # such a volume is on one node at a time
+  {{- if include "site.sharesOneNode" $root }}
+  {{- /* The pool follows the worker. A new worker follows the pool that holds its volumes, or goes anywhere if none does. */}}
+  {{- $beside := include "site.selector" (list $root "worker") | fromYaml }}
+  affinity:
     podAffinity:
-      {{- if $isWorker }}
-      preferredDuringSchedulingIgnoredDuringExecution:
-        - weight: 100
-          podAffinityTerm: {{- include "site.beside" (list $root "pool") | nindent 12 }}
-      {{- else }}
       requiredDuringSchedulingIgnoredDuringExecution:
-        - {{- include "site.beside" (list $root "worker") | nindent 10 }}
-      {{- end }}
+        - topologyKey: kubernetes.io/hostname
+          labelSelector:
+            matchLabels: {{ ternary (omit $beside "app.kubernetes.io/component") $beside $isWorker | toJson }}
   {{- end }}
   containers:
     - name: {{ last . }}
@@ -74,14 +98,8 @@ spec:
         readOnlyRootFilesystem: true
         capabilities: {drop: [ALL]}
       resources: {{ toJson $own.resources }}
-      env:
-        - name: OMP_NUM_THREADS # torch does not see a container's quota
-          valueFrom: {resourceFieldRef: {resource: limits.cpu}}
-        - {name: XDG_CACHE_HOME, value: /cache/downloads}
-        {{- with $values.models.claim }}
-        - {name: FEDCORE_MODELS, value: {{ printf "/data/%s/%s" . $values.models.path | quote }}}
-        - {name: HF_HUB_OFFLINE, value: "1"}
-        {{- end }}
+      env: {{ include "site.env" (list $values (include "site.ownEnv" $root | fromYamlArray)) }}
+      envFrom: {{ toJson $values.envFrom }}
       ports:
         - {name: probes, containerPort: 8080}
       startupProbe: {httpGet: {path: /livez, port: 8080}, periodSeconds: 2, timeoutSeconds: 2, failureThreshold: 150}

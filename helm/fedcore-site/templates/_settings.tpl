@@ -3,7 +3,7 @@
 {{- $datasets := dict }}
 {{- range $name, $given := .Values.datasets }}
 {{- $path := printf "/data/%s/%s" $given.claim ($given.path | default "") }}
-{{- $_ := set $datasets $name (merge (dict "path" $path) (omit $given "claim" "path")) }}
+{{- $_ := set $datasets $name (merge (dict "path" $path) (omit $given "claim" "path" "accessMode")) }}
 {{- end }}
 {{- $name := required "The site has no name. Give the values.yaml that \"fedcore site add\" wrote, with -f." .Values.site }}
 {{- $site := dict "format" 1 "name" $name "credentials" "/etc/fedcore/login/login.json" "datasets" $datasets }}

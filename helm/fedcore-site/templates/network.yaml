@@ -1,4 +1,5 @@
 {{- if .Values.networkPolicy.enabled }}
+{{- $proxies := include "site.proxyPorts" .Values | fromJsonArray }}
 {{- range $component := list "worker" "pool" }}
 ---
 apiVersion: networking.k8s.io/v1
@@ -17,12 +18,17 @@ spec:
   {{- $rules = append $rules (dict "ports" (list (dict "port" 53 "protocol" "UDP") (dict "port" 53 "protocol" "TCP"))) }}
   {{- end }}
   {{- if not $.Values.models.claim }}
-  {{- $rules = append $rules (dict "ports" (list (dict "port" 443))) }}
+  {{- range append $proxies 443 | uniq }}
+  {{- $rules = append $rules (dict "ports" (list (dict "port" .))) }}
+  {{- end }}
   {{- end }}
   {{- if eq $component "worker" }}
   {{- /* To a hub in this cluster, a policy sees its pod's port, 4222, and not its Service's. */}}
   {{- $ports := append (regexFindAll ":[0-9]+" $.Values.hub.url -1) (ternary ":443" ":4222" (hasPrefix "wss:" $.Values.hub.url)) }}
   {{- with $.Values.proxy }}{{ $ports = list (regexFind ":[0-9]+$" .) }}{{ end }}
+  {{- if and (hasPrefix "wss:" $.Values.hub.url) (not $.Values.proxy) }}
+  {{- range $proxies }}{{ $ports = append $ports (print ":" .) }}{{ end }}
+  {{- end }}
   {{- range uniq $ports }}
   {{- $rule := dict "ports" (list (dict "port" (trimPrefix ":" . | atoi))) }}
   {{- with $.Values.networkPolicy.hub }}{{ $_ := set $rule "to" . }}{{ end }}
