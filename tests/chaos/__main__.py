@@ -43,11 +43,15 @@ async def trials_on_a_hub(part, server, folder, seeds, options):
                     undisturbed[scenario] = await trial(rig, scenario.replace(" ", "-"), scenario)
                     assert not undisturbed[scenario].complaints, undisturbed[scenario].complaints
                 faults = plan(seed, options.faults, undisturbed[scenario], menu)
-                if options.only == [stall_commit.__name__]:  # it does harm only if a rival takes the same step meanwhile
+                if options.only == [
+                    stall_commit.__name__
+                ]:  # it does harm only if a rival takes the same step meanwhile
                     faults = [(12, 0, [(stall_commit, COORDINATORS)], 0, 0)]
                 outcome = await trial(rig, f"seed-{seed}", scenario, faults, undisturbed[scenario])
                 yield seed, scenario, outcome
-                if outcome.summary is None or any(fault["fault"] == "damage" and fault["victim"] == "hub" for fault in outcome.faults):
+                if outcome.summary is None or any(
+                    fault["fault"] == "damage" and fault["victim"] == "hub" for fault in outcome.faults
+                ):
                     break
 
 
@@ -75,7 +79,10 @@ async def main(options):
             with (folder / "results.jsonl").open("a") as results:
                 print(json.dumps(row), file=results)
             verdict = "".join(f"\n  {complaint}" for complaint in outcome.complaints) or " passed"
-            print(f"{part}, seed {seed}, {scenario}: {len(outcome.faults)} faults, {outcome.seconds:.0f} s:{verdict}", flush=True)
+            print(
+                f"{part}, seed {seed}, {scenario}: {len(outcome.faults)} faults, {outcome.seconds:.0f} s:{verdict}",
+                flush=True,
+            )
     return sum_up(outcomes, options.out)
 
 

@@ -41,7 +41,9 @@ def no_work_repeated(witness, excused=()):
 
 
 def same_results(summary, undisturbed, but=()):
-    yield from (f"differs: {key}" for key in undisturbed if key not in ("name", *but) and summary[key] != undisturbed[key])
+    yield from (
+        f"differs: {key}" for key in undisturbed if key not in ("name", *but) and summary[key] != undisturbed[key]
+    )
 
 
 def reported_losses(summary):

@@ -53,7 +53,9 @@ def launcher_trial(folder, scenario, seed=0, faults=0, undisturbed=None):
             outcome.complaints += checks.losses_are_told(outcome.summary)
     if undisturbed and outcome.summary:
         spoilt = [key for kind in outcome.losses for key in checks.SPOILS[kind]]
-        outcome.complaints += checks.same_results(outcome.summary, undisturbed.summary, but=["steps", "sha256", *spoilt])
+        outcome.complaints += checks.same_results(
+            outcome.summary, undisturbed.summary, but=["steps", "sha256", *spoilt]
+        )
     outcome.complaints += ["a traceback"] * ("Traceback" in launcher.said())
     outcome.seconds = time.monotonic() - began
     return outcome
@@ -76,7 +78,11 @@ class Launcher:
         """Until it has ended, or has committed something new and come so far."""
         deadline, earlier = time.monotonic() + TIME_LIMIT, len(self._committed())
         while process.poll() is None and time.monotonic() < deadline:
-            if commits is not None and len(self._committed()) > earlier and self._committed()[-1]["sequence"] >= commits:
+            if (
+                commits is not None
+                and len(self._committed()) > earlier
+                and self._committed()[-1]["sequence"] >= commits
+            ):
                 return
             time.sleep(0.05)
 
@@ -110,4 +116,8 @@ class Launcher:
     def _committed(self):
         log = self._workspace.logs / "coordinator.log"
         lines = log.read_text(errors="replace").splitlines() if log.exists() else []
-        return [json.loads(line) for line in lines if line.count("{") == 1 and '"committed"' in line and line[::len(line) - 1] == "{}"]
+        return [
+            json.loads(line)
+            for line in lines
+            if line.count("{") == 1 and '"committed"' in line and line[:: len(line) - 1] == "{}"
+        ]

@@ -136,7 +136,9 @@ async def _inject(rig, witness, faults, struck, outcome):
             return
         fault, victim = choice
         outcome.faults.append({"fault": fault.__name__, "victim": victim, "after": last, "phase": phase_of(last)})
-        struck[victim] = asyncio.create_task(_strike(rig, fault, victim, seconds, outcome.faults[-1]), name=fault.__name__)
+        struck[victim] = asyncio.create_task(
+            _strike(rig, fault, victim, seconds, outcome.faults[-1]), name=fault.__name__
+        )
 
 
 async def _strike(rig, fault, victim, seconds, record):
