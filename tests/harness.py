@@ -56,6 +56,10 @@ class Testbed:
     async def link_of(self, site):
         return await self._stack.enter_async_context(connect(self.deployment.logins.sites[site], site))
 
+    async def hub_link(self):
+        """Another connection with the hub's login."""
+        return await self._stack.enter_async_context(connect(self.deployment.logins.hub))
+
     async def start(self, site, thumbnails=True, bench=None, dataset="data", policy=None):
         settings = SiteSettings(
             name=site,
@@ -64,8 +68,15 @@ class Testbed:
             cache=cache_folder(),
             policy=policy or OWNERS.model_copy(update={"thumbnails": thumbnails}),
         )
-        answerer = Answerer(Mailbox(await self.link_of(site), site), Host(settings, vet), bench or self._bench)
-        self.workers[site] = asyncio.create_task(answerer.serve())
+        host, connected = Host(settings, vet), asyncio.Event()
+
+        async def serve():
+            async with connect(self.deployment.logins.sites[site], site) as link:
+                connected.set()
+                await Answerer(Mailbox(link, site), host, bench or self._bench).serve()
+
+        self.workers[site] = asyncio.create_task(serve())
+        await connected.wait()
 
     def sent_by(self, site):
         return list(audit_log(self.folder / "state" / token(site)))

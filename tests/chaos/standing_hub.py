@@ -1,4 +1,4 @@
-"""A hub and sites as the manual sets them up: `fedcore hub run`, and each site with its site.yaml and default policy."""
+"""A hub and sites as the manual sets them up: `fedcore hub run`, and each site with the default policy."""
 
 import asyncio
 import shutil

@@ -10,7 +10,7 @@ PHASES = {
     "scoring": r"concepts\.(typicality|pools|cavs|fit|scores|checks|effects|presence|completeness)",
     "ending": r"concepts\.(planes|map|galleries)|hand-back|end",
     "tracing": r"provenance|accounts",
-    "validating": r"train\.\d+\.val|best|last",
+    "validating": r"train\.\d+\.val|best|last|heatmaps",
     "training": r"train",
     "testing": r"test|newcomers|welcome",
     "starting": r"",

@@ -1,0 +1,99 @@
+"""A hub whose store has gone back in time or is damaged, under a coordinator and sites that have not."""
+
+from collections import defaultdict
+
+import pytest
+
+from fedcore.bus.subjects import token
+from fedcore.federation.allowances import Charge
+from fedcore.federation.logbook import Logbook
+from fedcore.federation.secure.vault import Vault
+from tests.durability.bed import PASSES, TOTAL, toy_hub
+from tests.harness import asynchronous, eventually
+from tests.toys import computed, held_up
+
+
+@pytest.mark.parametrize("is_secure", [False, True])
+@asynchronous
+async def test_a_backup_nine_rounds_old_repeats_them_with_what_the_sites_had_staged(
+    nats_server, tmp_path, monkeypatch, is_secure
+):
+    async with toy_hub(nats_server, tmp_path, monkeypatch) as hub:
+        await hub.submit(pause_after=2, privacy={"secureAggregation": is_secure})
+        await hub.back_up()
+        await hub.until_paused(11)
+        await hub.restore()
+        assert await hub.total() == TOTAL
+        assert computed["a"] == PASSES + 9
+        assert await hub.setbacks() == {}
+
+
+@asynchronous
+async def test_rounds_repeated_from_the_middle_of_a_secure_sum_are_charged_and_reuse_no_mask(
+    nats_server, tmp_path, monkeypatch
+):
+    replies_by_mask, masked = defaultdict(set), Vault.masked
+
+    def watched(vault, masking, reply):
+        sent = masked(vault, masking, reply)
+        replies_by_mask[vault.public_keys(masking.session).masking].add(sent.words.tobytes())
+        return sent
+
+    monkeypatch.setattr(Vault, "masked", watched)
+    async with toy_hub(nats_server, tmp_path, monkeypatch) as hub:
+        hub.has_noise = True
+        await hub.submit(pause_after=2, privacy={"secureAggregation": True})
+        held_up.add("a")
+        hub.pause_after = 5
+        await eventually(lambda: computed["a"] == 3)  # its keys and shares are in the backup, and its reply is not
+        await hub.back_up()
+        held_up.clear()
+        await hub.until_paused(5)
+        await hub.restore()
+        assert await hub.total() == pytest.approx(TOTAL, abs=0.1)
+
+        assert {len(replies) for replies in replies_by_mask.values()} == {1}
+        sent = {line.digest for line in hub.bed.sent_by("a") if line.noise}
+        charges = Logbook(Charge, tmp_path / "state" / token("a") / "spent.jsonl")
+        assert {charge.reply.split()[-1] for charge in charges} == sent
+        repeats = sum(sites["a"].repeats for sites in (await hub.setbacks()).values() if "a" in sites)
+        assert (len(sent), repeats) == (PASSES + 3, 3)
+
+
+@pytest.mark.parametrize("stream", ["JOURNAL", "KEPT", "TASKS", "NOTICES", "STATUSES", "BROADCAST", "UP_a"])
+@asynchronous
+async def test_a_truncated_file_of_the_store_is_recovered_from_or_has_advice_that_works(
+    nats_server, tmp_path, monkeypatch, stream
+):
+    async with toy_hub(nats_server, tmp_path, monkeypatch) as hub:
+        await hub.submit(pause_after=4)
+        held_up.add("b")
+        hub.pause_after = None
+        await eventually(lambda: computed["b"] == 5)
+        async with hub.broker_down():
+            assert (blocks := list(hub.store.glob(f"**/{stream}/msgs/*.blk")))
+            for block in blocks:
+                block.write_bytes(block.read_bytes()[: block.stat().st_size // 2])
+        held_up.clear()
+        if failure := (await hub.standing()).status.failure:
+            assert '"fedcore cancel test", then submit it again' in failure.message
+            await hub.control.wish("test", "cancel")
+            await hub.standing()
+            await hub.submit()
+        assert await hub.total() == TOTAL
+
+
+@asynchronous
+async def test_a_run_that_makes_no_progress_says_so_and_for_whom(nats_server, tmp_path, monkeypatch):
+    monkeypatch.setattr("fedcore.hub.conductor.STALLED_AFTER", 1.5)
+    async with toy_hub(nats_server, tmp_path, monkeypatch) as hub:
+        await hub.submit(pause_after=1)
+        held_up.add("b")
+        hub.pause_after = None
+        async for standing in hub.control.follow("test"):
+            if "b: It is 50% through its task." in (standing.message or ""):
+                break
+        assert standing.state == "Waiting"
+        assert standing.message.startswith("The run has made no progress for ")
+        held_up.clear()
+        assert await hub.total() == TOTAL
