@@ -48,7 +48,7 @@ class Policy(Section):
     least_group: int = Field(3, ge=1)
     """The fewest patients behind any figure that leaves. An image with no known patient counts as one."""
     secure_aggregation: bool = False
-    """Is it required?"""
+    """Must a run have `secureAggregation: true`, which hides this site's figures too?"""
     least_sites: int = Field(2, ge=2, le=MOST_IN_A_SECURE_SUM)
     """The lowest threshold of a secure sum that it joins."""
     epsilon: float | None = Field(None, gt=0)
@@ -58,7 +58,7 @@ class Policy(Section):
     outside_budget: list[Work] = Field(default=["evaluate"])
     """With `epsilon`: the kinds that may leave without noise. Concepts need `concepts` here."""
     most_queries: int = Field(1000, ge=0)
-    """Under secure aggregation: how often it says what its part in an answer of one run's model is."""
+    """Where it keeps its own updates: how often it says what its part in an answer of one run's model is."""
     most_gigabytes: float = Field(4.0, gt=0)
     """The largest task that it fetches."""
 

@@ -172,7 +172,7 @@ def test_they_train_and_find_concepts_though_the_proxy_is_restarted(consortium, 
 def test_nothing_leaves_before_the_officer_has_seen_who_asks_for_what(consortium, finished):
     assert finished["audit"] == finished["audit after a look"] == []
     assert finished["status"]["sites"]["guarded"] == "Its owner has not approved the run yet."
-    assert set(finished["status"]["versions"].values()) == {f"{fedcore('--version').stdout.split()[1]}, protocol 1.1"}
+    assert set(finished["status"]["versions"].values()) == {f"{fedcore('--version').stdout.split()[1]}, protocol 2"}
     fingerprint = consortium.issued.split()[-1].rstrip(".")
     spent = summary_of(consortium.here / "pulled")["privacy"]["bySite"]["guarded"]["epsilon"]
     for words in [
@@ -181,7 +181,7 @@ def test_nothing_leaves_before_the_officer_has_seen_who_asks_for_what(consortium
         f"at most {spent:,.2f}",
     ]:
         assert words in finished["shown"]
-    assert "train" in {line["kind"] for line in consortium.audit("guarded")}
+    assert {line["masked"] for line in consortium.audit("guarded") if line["kind"] in ("train", "clusters")} == {True}
 
 
 def test_a_site_sees_its_own_pictures_and_only_those_that_it_releases_leave(consortium, finished, chromium):

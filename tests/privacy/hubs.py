@@ -20,10 +20,10 @@ def on_a_hub(sites, participation=(), **spec):
 
 
 @asynccontextmanager
-async def hub_of(server, folder, sites, consents=()):
+async def hub_of(server, folder, sites, consents=(), started=None):
     """`consents` has those of some sites, by name."""
     async with federation(server, folder, sites, started=[]) as bed:
-        for site in sites:
+        for site in started or sites:
             await bed.start(site, policy=deployed(*dict(consents).get(site, ())))
         yield bed
 

@@ -154,6 +154,16 @@ async def test_with_a_quorum_it_goes_on_without_the_site_that_does_not_consent(n
 
 
 @asynchronous
+async def test_a_site_that_does_not_say_its_part_is_named_and_not_taken_for_zero(nats_server, tmp_path, small):
+    async with hub_of(nats_server, tmp_path, small, started="ab", consents=dict.fromkeys("ab", ("gradients",))) as bed:
+        await bed.start("c", policy=deployed("gradients", mostQueries=0))
+        traced = summarise(await run_at(bed, on_a_hub(small, train=BRIEF, provenance={})))["provenance"]
+    assert "missing from the rankings. c: Its policy allows 0 queries" in traced["notTraced"][0]
+    assert {row["site"] for row in traced["mistakes"][0]["sites"]} == {"a", "b"}
+    assert not traced["mistakes"][0]["conclusive"]
+
+
+@asynchronous
 async def test_two_sites_and_one_validator_need_no_consent(nats_server, tmp_path, small):
     sites = {site: small[site] for site in "ab"}
     async with hub_of(nats_server, tmp_path, sites) as bed:

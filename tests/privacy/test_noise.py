@@ -8,6 +8,7 @@ from torch.nn.functional import cross_entropy
 
 from fedcore import guarding
 from fedcore.bus.journal import Attendance
+from fedcore.bus.messages import Setbacks
 from fedcore.census.tasks import Holdings
 from fedcore.census.workflow import Census
 from fedcore.federation.accounting import epsilon_of
@@ -135,3 +136,21 @@ def test_a_repair_adds_to_what_the_earlier_run_spent_and_a_late_reply_counts():
     census = Census(classes=["cat"], sites=dict.fromkeys("abc", held))
     spent = guarding.spent(census, spec, History(rounds=[record]), {"a": [earlier], "gone": [earlier]})
     assert spent == {"a": [earlier, a_round], "b": [a_round], "c": [], "gone": [earlier]}
+
+
+def test_a_noisy_step_that_a_site_computed_again_is_spent_again():
+    def attended(repeats):
+        return Attendance(counted=["a", "b"], missing={}, rejected={}, setbacks={"a": Setbacks(repeats=repeats)})
+
+    spec = experiment_of(train={"rounds": 1}, concepts={"perClass": 2}, privacy={"noiseMultiplier": 1}).spec
+    held = Holdings(images={"train": {"cat": 8}}, empty_classes=[], skipped=0, other_classes=[])
+    record = RoundRecord(
+        attendance=attended(1), settings=next_settings(spec.train, []), train_loss=None, val=None, validators=0
+    )
+    step = "concepts.noisy-kmeans.1.assign"
+    steps = {step: attended(1), f"{step}.again-2": attended(2), "concepts.noisy-kmeans.2.assign": attended(1)}
+    spent = guarding.spent(
+        Census(classes=["cat"], sites=dict.fromkeys("ab", held)), spec, History(rounds=[record]), None, steps
+    )
+    # A round is 2 epochs of one batch, and k-means for 2 clusters takes 4 steps.
+    assert {site: [spend.steps for spend in own] for site, own in spent.items()} == {"a": [2, 2, 4 + 3], "b": [2, 4]}

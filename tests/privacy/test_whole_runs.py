@@ -102,6 +102,7 @@ def test_epsilon_and_what_lies_outside_it_agree_with_the_sites_own_logs(tiled, t
     assert summary["train"]["rounds"][0]["trainLoss"] is None
 
     sent = json.loads(fedcore("site", "audit", out / "private/sites/a", "--json").stdout)
+    assert not {row["task"] for row in sent} & {"DifferentiateEffects", "DifferentiateMistakes", "WeighOwnEffects"}
     assert {row["kind"] for row in found["outsideBudget"]} == {row["kind"] for row in sent if not row["noise"]}
     if level == "record":
         assert f"ε = {epsilon:.2f}" in fedcore("site", "audit", out / "private/sites/a").stdout
@@ -117,7 +118,7 @@ def test_the_sites_answer_a_trace_as_the_hubs_own_ledger_would(tmp_path):
         for seed, (site, own) in enumerate(holdings.items())
     ]
     fox, spec = tmp_path / "b/pets/train/fox", {"train": TRAIN | {"rounds": 3}, "provenance": {}}
-    with standing_hub(tmp_path / "hub", data, "--coordinators=1") as hub:
+    with standing_hub(tmp_path / "hub", data, "--coordinators=1", "--consent=updates") as hub:
         for name, privacy in {"plain": {}, "secure": SECURE}.items():
             hub.submit(name, **spec, participation={"sites": 3, "fraction": 0.6}, privacy=privacy)
             hub.pull(name)

@@ -8,10 +8,11 @@ from fedcore.concepts.findings import Concept
 from fedcore.models.networks import network_of
 from fedcore.pipeline import conduct
 from fedcore.provenance.shortcuts import chance_of
-from fedcore.provenance.suspects import compared
+from fedcore.provenance.suspects import compared, outliers
 from fedcore.report.summary import summarise
 from tests.harness import asynchronous, experiment_of, federation
 from tests.pictures import write_classes
+from tests.privacy.hubs import hub_of, masked, on_a_hub, run_at, unmasked
 from tests.sites import model_of, write_splits
 
 THREE = {"cat": 14, "dog": 14, "fox": 14}
@@ -34,14 +35,39 @@ def test_a_sites_likeness_is_the_area_under_the_roc_curve_against_the_others():
     assert compared({"a": histograms["a"]}, "a")[1] == compared(histograms, "absent")[1] == 1
 
 
-@pytest.mark.parametrize("flipped", [10, 90], ids=["outvoted", "outvoting"])
-@asynchronous
-async def test_a_site_that_calls_its_dogs_foxes_is_named(nats_server, tmp_path, flipped):
+def test_testing_every_site_raises_a_false_alarm_no_more_often_than_its_level():
+    """All 8 sites draw from one distribution. Uncorrected, 80 tests at 1% would often name one."""
+    random, leads, sites = np.random.default_rng(0), [(0, 1)] * 10, list("abcdefgh")
+    alarms = 0
+    for _ in range(40):
+        histograms = {site: random.multinomial(20, np.full(16, 1 / 16), len(leads)) for site in sites}
+        alarms += bool(outliers(leads, histograms, [sites] * len(leads)))
+    assert alarms <= 2  # three of 40 have a chance below 1% at that level
+
+
+def with_dogs_called_foxes(tmp_path, flipped):
     sites = {name: write_splits(tmp_path / name, seed, train=THREE, val=THREE) for seed, name in enumerate("ab")}
     sites["c"] = write_splits(tmp_path / "c", 2, train={"cat": 8, "fox": 4}, val={"fox": 2})
     for seed, (split, count) in enumerate({"train": flipped, "val": 20}.items(), 20):
         for file in write_classes(tmp_path / split, {"dog": count}, seed=seed).glob("dog/*"):
             file.rename(sites["c"] / split / "fox" / file.name)
+    return sites
+
+
+@pytest.mark.parametrize("flipped", [10, 90], ids=["outvoted", "outvoting"])
+@asynchronous
+async def test_wrong_labels_are_found_on_a_hub_whose_sites_consent_to_nothing(nats_server, tmp_path, flipped):
+    sites = with_dogs_called_foxes(tmp_path, flipped)
+    async with hub_of(nats_server, tmp_path, sites) as bed:
+        summary = summarise(await run_at(bed, on_a_hub(sites, train={"rounds": 4}, provenance={})))
+        assert "DifferentiateMistakes" not in masked(bed) | unmasked(bed)
+    assert [(one["site"], one["class"], one["takenFor"]) for one in summary["suspects"]] == [("c", "dog", "fox")]
+
+
+@pytest.mark.parametrize("flipped", [10, 90], ids=["outvoted", "outvoting"])
+@asynchronous
+async def test_a_site_that_calls_its_dogs_foxes_is_named(nats_server, tmp_path, flipped):
+    sites = with_dogs_called_foxes(tmp_path, flipped)
     experiment = experiment_of(model={"name": "small_cnn"}, train={"rounds": 4}, provenance={}).for_sites(3)
     async with federation(nats_server, tmp_path, sites) as bed:
         summary = summarise(await conduct(bed.coordinator(experiment.spec), experiment))

@@ -1,0 +1,100 @@
+"""`fedcore site approve`: what it shows, what it records, and what the site then lets leave."""
+
+import json
+
+import numpy as np
+import pytest
+
+from fedcore.errors import DataError
+from fedcore.federation.admission import Admission
+from fedcore.federation.approvals import Approvals
+from fedcore.federation.policy import Policy, RefusalError
+from fedcore.provenance.tasks import DifferentiateMistakes
+from fedcore.site.describing import described
+from fedcore.site.file import SiteFile
+from fedcore.training.parts import parts_of
+from tests.commands import fedcore
+from tests.site.test_admission import ASSIGNMENT, proposed, training
+
+UNMASKED = ASSIGNMENT.model_copy(update={"masking": None})
+
+
+def gradients():
+    train = training()
+    layout = parts_of(train.model, train.spec).layout(train.model.weights)
+    return DifferentiateMistakes(model=train.model, first=np.zeros(1), layout=layout, sample_size=8, pairs=[(0, 1)])
+
+
+def allowed_by(admission):
+    asked = {
+        "masked updates": (ASSIGNMENT, training(multiplier=0)),
+        "updates": (UNMASKED, training(multiplier=0)),
+        "gradients": (ASSIGNMENT, gradients()),
+    }
+    allowed = set()
+    for name, (assignment, task) in asked.items():
+        try:
+            admission.check(assignment, task)
+            allowed.add(name)
+        except RefusalError:
+            pass
+    return allowed
+
+
+@pytest.fixture
+def file(tmp_path):
+    """With no policy."""
+    (path := tmp_path / "site.yaml").write_text("name: tartu\ndatasets: {data: photos}\n")
+    return path
+
+
+def test_a_site_waits_by_default_and_only_the_flag_gives_consent(file):
+    site = SiteFile.load(file)
+    (admission := Admission(site.policy, site.state)).receive(proposed(privacy={}, provenance={}))
+    assert (admission.holds("r"), allowed_by(admission)) == (True, set())
+
+    shown = fedcore("site", "approve", file, "test", "--yes").stdout
+    assert all(f"None leave without --consent {word}" in shown for word in ("updates", "gradients"))
+    assert allowed_by(admission) == {"masked updates"}
+
+    shown = fedcore("site", "approve", file, "test", "--consent", "gradients", "--yes").stdout
+    assert "Gradients        Consent is given with this approval" in shown
+    assert allowed_by(admission) == {"masked updates", "gradients"}
+    assert "with consent to gradients" in fedcore("site", "approve", file).stdout
+    assert admission.consents("another") == set()
+
+    Approvals(site.state).decide("r", "test", True, "officer", ["updates"])
+    assert allowed_by(admission) == {"masked updates", "updates"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"), [(["test", "--consent=all"], 'cannot be "all"'), (["--consent=updates"], "Name the run")]
+)
+def test_a_consent_that_means_nothing_is_refused(file, arguments, words):
+    assert words in fedcore("site", "approve", file, *arguments, "--yes", status=2).stderr
+
+
+@pytest.mark.parametrize("consent", [[], ["updates"], ["gradients"]])
+def test_a_site_that_asks_for_no_approval_has_only_its_policys_consent(tmp_path, consent):
+    assert allowed_by(Admission(Policy(approval=False, consent=consent), tmp_path)) == {"masked updates", *consent}
+
+
+def test_consent_does_not_let_gradients_leave_a_run_with_noise(tmp_path):
+    (admission := Admission(Policy(), tmp_path)).receive(proposed(provenance={}))
+    Approvals(tmp_path).decide("r", "test", True, "officer", ["gradients"])
+    with pytest.raises(RefusalError, match="gradients without noise"):
+        admission.check(ASSIGNMENT, gradients())
+
+
+def test_the_officer_is_told_why_a_run_needs_single_updates(file):
+    lines = dict(described(SiteFile.load(file), proposed(privacy={}, train={"strategy": "krum"}), [], lambda *_: None))
+    assert "cannot take part without them, as train.strategy is krum" in lines["Single updates"]
+    assert "Gradients" not in lines
+
+
+def test_a_proposal_that_has_changed_on_the_disk_is_not_taken_for_the_approved_one(tmp_path):
+    (approvals := Approvals(tmp_path)).keep(proposed())
+    (path,) = tmp_path.glob("proposals.d/*.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"experiment": proposed(seed=1).experiment}))
+    with pytest.raises(DataError, match="is damaged"):
+        approvals.proposal("r")
