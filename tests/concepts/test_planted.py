@@ -2,13 +2,19 @@
 
 import json
 import shutil
+from collections import defaultdict
 
 import pytest
 
+from fedcore.bus.codec import encode
 from fedcore.concepts.centres import Centres
 from fedcore.concepts.comparing import changes
 from fedcore.concepts.dictionary import FILE
+from fedcore.concepts.probing import Probed
+from fedcore.data.dataset import Dataset
 from fedcore.errors import InputError
+from fedcore.federation.gate import Gate
+from fedcore.federation.state import State
 from fedcore.files import cache_folder
 from fedcore.models.classifier import Upload
 from fedcore.report.folder import write_run_folder
@@ -142,6 +148,40 @@ def test_a_class_that_the_dictionary_lacks_is_clustered_afresh(first, again, sit
         *(("new", f"cat/{number}") for number in (1, 2, 3)),
         *(("same", concept) for concept in dogs.ids),
     ]
+
+
+def test_a_site_that_loses_its_activations_is_probed_again_and_nothing_changes(again, sites, monkeypatch):
+    expected, wipes = again(sites, perClass=2, restarts=1, cav="averaged"), []
+
+    def recall(state, kind, recall=State.recall):
+        if not wipes:
+            wipes.append(kind)
+            shutil.rmtree(state._folder)
+        return recall(state, kind)
+
+    monkeypatch.setattr(State, "recall", recall)
+    assert encode(again(sites, perClass=2, restarts=1, cav="averaged")).digest == encode(expected).digest
+    assert wipes == [Probed]
+
+
+def test_with_noise_no_training_image_is_read_for_a_sum_without_it(run, sites, monkeypatch):
+    splits, doing = defaultdict(set), {}
+
+    def answer(gate, assignment, task, site, answer=Gate.answer):
+        doing[site.data] = task.work
+        return answer(gate, assignment, task, site)
+
+    def image(data, example, image=Dataset.image):
+        splits[doing.get(data)].add(example.split)
+        return image(data, example)
+
+    monkeypatch.setattr(Gate, "answer", answer)
+    monkeypatch.setattr(Dataset, "image", image)
+    privacy = {"noiseMultiplier": 1, "clusterNoiseMultiplier": 0.01}
+    spec = {"model": {"name": "small_cnn"}, "train": {"rounds": 1, "localEpochs": 1}, "privacy": privacy}
+    found = run(sites, {"perClass": 2, "cav": "averaged", "testImagesPerClass": 0}, **spec).findings
+    assert (splits["train"], splits["concepts"]) == ({"train"}, {"val", "test"})
+    assert any(concept.effect is not None and concept.tcav.score is not None for concept in found.concepts)
 
 
 def test_a_plugin_filters(again, sites):

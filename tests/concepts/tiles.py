@@ -19,6 +19,7 @@ ENTRY_POINTS = f"""
 tiles = {__name__}:tiles
 [fedcore.embedders]
 colour = {__name__}:colour
+pixels = {__name__}:pixels
 broken = builtins:len
 [fedcore.filters]
 reddish = {__name__}:reddish
@@ -32,6 +33,11 @@ def tiles(image):
 
 def colour(views):
     return [view.mean(axis=(0, 1)) - 127.25 for view in views]
+
+
+def pixels(views):
+    """So many features that a site's segments are linearly independent, if they have some grain."""
+    return [np.asarray(Image.fromarray(view).resize((16, 16))).ravel() - 127.25 for view in views]
 
 
 def reddish(views, label):
@@ -55,6 +61,23 @@ def write_tiles(folder, palettes, count, seed):
             pixels = four.reshape(2, 2, 3).repeat(16, axis=0).repeat(16, axis=1).clip(0, 255).astype(np.uint8)
             Image.fromarray(pixels).save(folder / name / f"{seed}-{number}.png")
     return folder
+
+
+def write_patients(folder, palettes, patients, seed):
+    """A table of grainy tiles, two images for each patient. `patients` has their number in each split of a class."""
+    random, rows = np.random.default_rng(seed), ["file,label,split,patient"]
+    folder.mkdir(parents=True)
+    for name, palette in palettes.items():
+        for split, count in patients.items():
+            for patient, visit in np.ndindex(count, 2):
+                four = np.array([COLOURS[one] for one in random.choice(palette, 4)]).reshape(2, 2, 3)
+                grainy = random.normal(four.repeat(16, axis=0).repeat(16, axis=1), 40).clip(0, 255)
+                Image.fromarray(grainy.astype(np.uint8)).save(
+                    folder / (file := f"{name}-{split}-{patient}-{visit}.png")
+                )
+                rows.append(f"{file},{name},{split},{name}-{split}-{patient}")
+    (folder / "labels.csv").write_text("\n".join(rows))
+    return folder / "labels.csv"
 
 
 def colours_of(dictionary):

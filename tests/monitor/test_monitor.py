@@ -1,11 +1,14 @@
 import gc
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 from fedcore.bus.codec import pack
+from fedcore.data.dataset import freeze
+from fedcore.data.manifest import Example, Manifest
 from fedcore.federation.sums import added
 from fedcore.models import networks
 from fedcore.models.classifier import weights_digest
@@ -16,7 +19,7 @@ from fedcore.pipeline import conduct
 from fedcore.report.summary import summarise
 from fedcore.spec.experiment import MonitorSpec
 from tests.harness import asynchronous, experiment_of, federation
-from tests.sites import model_of, site_with, write_splits
+from tests.sites import model_of, site_at, site_with, write_splits
 
 BOTH = {"cat": 4, "dog": 4}
 
@@ -66,6 +69,12 @@ def test_the_correlation_with_f1_is_pearsons_and_absent_when_nothing_moves():
 def test_a_probe_takes_validation_images_of_every_class_in_turn(tmp_path):
     probe = probe_of(site_with(tmp_path, train=BOTH, val={"cat": 9, "dog": 2}, test=BOTH), model_of().card, 6)
     assert Counter((example.split, example.label) for example in probe) == {("val", "cat"): 4, ("val", "dog"): 2}
+
+
+def test_a_probe_is_raised_to_enough_patients(tmp_path):
+    examples = [Example("f", None, "cat", str(n), "val", 0, patient) for n, patient in enumerate("aaaabacdef")]
+    freeze(Manifest(origins=[], examples=examples), tmp_path)
+    assert probe_of(replace(site_at(tmp_path), least_patients=3), model_of().card, 4) == examples[:7]
 
 
 def test_a_hundred_probes_send_only_numbers_and_leave_no_hook_and_no_tensor(tmp_path, monkeypatch):
