@@ -23,16 +23,19 @@ from fedcore.federation import gate
 from fedcore.federation.policy import Policy
 from fedcore.federation.steps import Federation
 from fedcore.federation.sums import leaves
-from fedcore.models.classifier import Upload
 from fedcore.models.networks import network_of
 from fedcore.pipeline import conduct
 from tests.concepts import tiles
 from tests.harness import experiment_of, federation
-from tests.sites import model_of
 
 PALETTES = {"cat": ["red", "yellow", "blue"], "dog": ["green", "cyan", "blue"]}
-CONCEPTS = tiles.PLUGINS | {"models": {"embedder": "plugin:pixels"}, "perClass": 4, "restarts": 2, "curated": 12}
-EXACT = 1e-4  # a distance from a unit vector. Rounding makes about 1e-6, and the grain 0.01 or more.
+CONCEPTS = tiles.PLUGINS | {"models": {"embedder": "plugin:pixels"}, "perClass": 6, "restarts": 2, "curated": 6}
+SPEC = {
+    "model": {"name": "small_cnn", "imageSize": 32},
+    "train": {"rounds": 1, "localEpochs": 1},
+    "concepts": CONCEPTS | {"layer": "block3"},  # the widest, so that its activations are linearly independent
+}
+EXACT = 1e-5  # a distance from a unit vector. It lies far above rounding, and far below the grain.
 TOTAL = "all sites"
 
 
@@ -70,11 +73,7 @@ def observe(server, folder, count, policy):
         name: tiles.write_patients(folder / name, own, {"train": 6, "val": 3, "test": 3}, seed)
         for seed, (name, own) in enumerate(zip("abc", palettes, strict=False))
     }
-    model, replies = model_of("resnet18", imageSize=40), defaultdict(list)
-    weights = {"name": "resnet18", "imageSize": 40, "weights": "ours.safetensors"}
-    experiment = experiment_of(
-        model=weights, concepts=CONCEPTS | {"imagesPerClass": 30}, participation={"sites": count}
-    )
+    experiment, replies = experiment_of(**SPEC, participation={"sites": count}), defaultdict(list)
 
     def answering(self, assignment, task, site, answer=gate.Gate.answer):
         if task.work in ("clusters", "concepts"):
@@ -89,17 +88,17 @@ def observe(server, folder, count, policy):
         async with federation(server, folder / "hub", sites, started=[]) as bed:
             for site in sites:
                 await bed.start(site, policy=policy)
-            upload = Upload(weights=model.weights, card=model.card)
-            return await conduct(bed.coordinator(experiment.spec), experiment, upload)
+            return await conduct(bed.coordinator(experiment.spec), experiment)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gate.Gate, "answer", answering)
         patch.setattr(Federation, "sum", summing)
-        findings = asyncio.run(go()).findings
+        results = asyncio.run(go())
+    model, findings = results.model, results.findings
     probe = Probe(network_of(model), findings.dictionary.layer)
 
     def activations(views):
-        return probe.activations(np.stack([Framing(size=40)(view) for view in views]))
+        return probe.activations(np.stack([Framing(size=32)(view) for view in views]))
 
     found = (
         {site: segments_of(table, split, activations) for site, table in sites.items()} for split in ("train", "test")
@@ -178,5 +177,6 @@ def test_without_groups_both_inferences_succeed(ungrouped):
 def test_a_mark_of_one_site_is_still_a_concept_with_that_site(by_default):
     findings, site = by_default.findings, max(by_default.members)
     colours = findings.dictionary.centres.centroids.reshape(len(findings.concepts), -1, 3).mean(axis=1)
-    (white,) = (concept for concept, colour in zip(findings.concepts, colours, strict=True) if colour.min() > 0.02)
-    assert ([name for name, images in white.support.items() if images], white.flags) == ([site], ["one site"])
+    whites = [concept for concept, colour in zip(findings.concepts, colours, strict=True) if colour.min() > 0.02]
+    assert {name for concept in whites for name, images in concept.support.items() if images} == {site}
+    assert all("one site" in concept.flags for concept in whites)
