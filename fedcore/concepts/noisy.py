@@ -75,7 +75,7 @@ async def cluster_with_noise(fed: Federation, recipe: Recipe, privacy: PrivacySp
     noise = Noise(level=privacy.level, multiplier=spend.noise_multiplier, bound=images * bound_of_an_image(most))
     adders: float = len(fed.sites)
     if privacy.level == "site":
-        adders = adders / privacy.threshold_among(len(fed.sites)) if fed.is_secure else 1
+        adders = adders / privacy.threshold_among(len(fed.sites)) if fed.masks_totals else 1
 
     async def step(fed: Federation, clusters: Clusters) -> Clusters:
         fed.announce("Clustering with noise" if clusters.steps else "Segmenting images", clusters.steps, spend.steps)

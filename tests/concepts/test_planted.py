@@ -154,7 +154,7 @@ def test_a_site_that_loses_its_activations_is_probed_again_and_nothing_changes(a
     expected, wipes = again(sites, perClass=2, restarts=1, cav="averaged"), []
 
     def recall(state, kind, recall=State.recall):
-        if not wipes:
+        if kind is Probed and not wipes:
             wipes.append(kind)
             shutil.rmtree(state._folder)
         return recall(state, kind)
