@@ -45,7 +45,7 @@ class Gate:
         if threshold and threshold < self._policy.least_sites:
             raise RefusalError(
                 f"Its policy requires {self._policy.least_sites} sites in a secure sum, and this one could be "
-                f"revealed with {threshold}. Raise spec.privacy.threshold."
+                f'revealed with {threshold}. Raise spec.privacy.threshold, with "secureAggregation: true".'
             )
         reply = task.run(site)
         # A plugin counts examples, without knowing whose they are.

@@ -54,9 +54,11 @@ def _outside_the_budget(results: Results) -> Iterator[tuple[str, str]]:
         if protection.is_strict
         else "Each site's class names, its number of examples in each class and split, and its data's fingerprint.",
     )
+    figures = "Confusion matrices, losses and histograms on validation and test examples, which choose the best round."
+    is_checked = spec.model.weights or not spec.train
     yield (
         "evaluate",
-        "Confusion matrices, losses and histograms on validation and test examples, which choose the best round.",
+        figures + (" Counts of the starting model's answers, on training examples too." if is_checked else ""),
     )
     if spec.privacy.level == "site":
         if spec.train and not protection.masks_updates:

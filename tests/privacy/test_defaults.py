@@ -163,6 +163,24 @@ async def test_a_site_that_does_not_say_its_part_is_named_and_not_taken_for_zero
     assert not traced["mistakes"][0]["conclusive"]
 
 
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {"train": BRIEF | {"rounds": 3, "strategy": "fedbuff"}, "provenance": {}},
+        {"train": BRIEF | {"personalize": "head"}, "evaluation": {"heldOutSites": ["c"], "baselines": ["alone"]}},
+    ],
+    ids=["fedbuff", "personal layers, baselines and a held-out site"],
+)
+@asynchronous
+async def test_with_consent_to_single_updates_other_totals_stay_masked(nats_server, tmp_path, small, spec):
+    consents = dict.fromkeys("abc" if "provenance" in spec else "ab", ("updates",))
+    async with hub_of(nats_server, tmp_path, small, consents) as bed:
+        summary = summarise(await run_at(bed, on_a_hub(small, **spec)))
+        assert ("Train" in masked(bed), "Validate" in masked(bed)) == (False, True)
+    assert all(record["val"] for record in summary["train"]["rounds"])
+    assert (list(summary["sites"]), summary["privacy"]["secureAggregation"]) == (list(small), False)
+
+
 @asynchronous
 async def test_two_sites_and_one_validator_need_no_consent(nats_server, tmp_path, small):
     sites = {site: small[site] for site in "ab"}
