@@ -43,7 +43,7 @@ class ExclusiveLogin:
     def __init__(self, connection: Connection, site: str) -> None:
         self._connection, self._site, self._subject = connection, site, f"{subjects.inbox(site)}.processes"
         self._process, self._started, self._began = uuid.uuid4().hex, time.time(), time.monotonic()
-        self._refused = asyncio.Event()
+        self._refused, self._has_stopped = asyncio.Event(), False
         self.refused_another_at: float | None = None  # seconds since the epoch
 
     async def claim(self) -> None:
@@ -53,8 +53,11 @@ class ExclusiveLogin:
 
     async def keep(self, slack: float = 1) -> NoReturn:
         """Raises once a senior process is heard, as when a broken link to it heals."""
-        while True:
-            await self._announce(ANNOUNCE_EVERY * slack)
+        try:
+            while True:
+                await self._announce(ANNOUNCE_EVERY * slack)
+        finally:
+            self._has_stopped = True
 
     async def _announce(self, wait: float) -> None:
         await self._connection.send(self._subject, pack(self._announcement()))
@@ -75,8 +78,9 @@ class ExclusiveLogin:
         except MalformedError:
             return
         if other.refuses == self._process:
+            self._has_stopped = True
             self._refused.set()
-        elif other.process != self._process and not self._refused.is_set() and self._announcement().rank < other.rank:
+        elif other.process != self._process and not self._has_stopped and self._announcement().rank < other.rank:
             log.warning("refused a second process under this site's login", site=self._site)
             self.refused_another_at = time.time()
             await self._connection.send(self._subject, pack(self._announcement(refuses=other.process)))

@@ -145,6 +145,7 @@ def _policy(site: SiteFile, spec: Spec | None, manifest: Manifest | None) -> str
     return " ".join(
         [
             "Each run waits for approval." if policy.approval else "Runs need no approval.",
+            *([f"It consents in advance to: {', '.join(policy.consent)}."] if policy.consent else []),
             "Thumbnails may leave." if policy.thumbnails else "No picture leaves.",
             *(["Secure aggregation is required."] if policy.secure_aggregation else []),
             *(

@@ -60,7 +60,11 @@ async def trials_of_the_launcher(part, server, folder, seeds, options):
     undisturbed = launcher_trial(folder / "undisturbed", scenario)
     assert not undisturbed.complaints, undisturbed.complaints
     for seed in seeds:
-        yield seed, scenario, launcher_trial(folder / f"seed-{seed}", scenario, seed, options.faults, undisturbed)
+        yield (
+            seed,
+            scenario,
+            launcher_trial(folder / f"seed-{seed}", scenario, seed, options.faults, undisturbed, options.only),
+        )
 
 
 async def main(options):
@@ -102,7 +106,7 @@ parser.add_argument("--part", action="append", choices=list(TURNS), help="by def
 parser.add_argument("--first", type=int, default=0, help="the first seed, to repeat a run or go on from one")
 parser.add_argument("--runs", type=int, help="of each part")
 parser.add_argument("--faults", type=int, default=10, help="in each run")
-parser.add_argument("--only", action="append", help="a kind of fault, for the parts with a hub")
+parser.add_argument("--only", action="append", help="a kind of fault")
 parser.add_argument("--scenario", choices=list(SCENARIOS))
 parser.add_argument("--break-cas", action="store_true", help="take the journal's compare-and-set out")
 parser.add_argument("--without-sync", action="store_true", help="take every sync out")

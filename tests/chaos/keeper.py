@@ -2,8 +2,10 @@
 
 import asyncio
 
+from fedcore.bus.register import Register
 from fedcore.errors import FedcoreError
 from fedcore.federation.approvals import Approvals
+from fedcore.hub.membership import Membership
 from fedcore.local.pulling import results_of
 from tests.chaos.rig import HUB, WORKERS
 from tests.chaos.standing_hub import LAST_BACKUP
@@ -22,6 +24,7 @@ class Keeper:
         while True:
             await asyncio.sleep(0.2)
             self._approve()
+            await self._renew_refused_logins()
             try:
                 self.standing = standing = await control.find(self._name)
                 if (run := standing.requested.request.id) not in self.runs:
@@ -38,8 +41,11 @@ class Keeper:
                 return None
 
     def put_the_data_back(self):
-        for image in [path for path in self._rig.set_aside if path.suffix == ".png"]:
+        """Whether any had changed."""
+        images = [path for path in self._rig.set_aside if path.suffix == ".png"]
+        for image in images:
             image.write_bytes(self._rig.set_aside.pop(image))
+        return bool(images)
 
     def _approve(self):
         for site in WORKERS:
@@ -50,6 +56,21 @@ class Keeper:
                 continue
             for proposal in undecided:
                 approvals.decide(proposal.run, proposal.name, True, "its owner")
+
+    async def _renew_refused_logins(self):
+        """A site whose entry the hub's store has lost is told to ask for new credentials."""
+        rig, words = self._rig, "ask its keeper for new ones"
+        for site in (site for site in WORKERS if HUB in rig.hub_programs and not any(map(self._is_busy, [HUB, site]))):
+            said = (rig.folder / "logs" / f"{site}.log").read_text().splitlines()[-1:]
+            if words in "".join(said) and await Register(rig.control.hub.link).entry(site) is None:
+                membership = Membership(rig.control.hub.link)
+                login, earlier = await membership.credentials_for(site)
+                await membership.until_in_force(await membership.admit(site, login, earlier))
+                (rig.folder / site / "login.json").write_text(login.model_dump_json(exclude_none=True))
+                if not self._is_busy(site):
+                    rig.kill(site)
+                    rig.start(site)
+                self.advice.append(words)
 
     async def _follow(self, message):
         remedies = {
@@ -67,8 +88,11 @@ class Keeper:
         return False
 
     async def _resume_with_the_data(self):
-        self.put_the_data_back()
-        await self._resume()
+        """If no data has changed, it is the credentials that are new, and so a new run is the way."""
+        if self.put_the_data_back() or "ask its keeper for new ones" not in self.advice:
+            await self._resume()
+        elif self.standing.state == "Failed":
+            await self._start_afresh()
 
     async def _restore_the_sites_file(self):
         """Only one that the site's log names."""

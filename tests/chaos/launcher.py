@@ -6,6 +6,7 @@ After each fault the user gives the same command again. The last power cut comes
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import time
@@ -23,7 +24,7 @@ from tests.commands import COMMAND
 FAULTS = ["cut_power", "cut_power", "damage_store", "damage_site", "wipe_site"]
 
 
-def launcher_trial(folder, scenario, seed=0, faults=0, undisturbed=None):
+def launcher_trial(folder, scenario, seed=0, faults=0, undisturbed=None, only=None):
     draw, outcome, began = random.Random(seed), Outcome(), time.monotonic()
     with mounted_disk(folder / "disk") as disk:
         launcher = Launcher(folder, disk, scenario)
@@ -34,7 +35,7 @@ def launcher_trial(folder, scenario, seed=0, faults=0, undisturbed=None):
             time.sleep(draw.uniform(0, 0.3))
             if process.poll() is not None:
                 break
-            outcome.faults.append(launcher.strike(process, draw.choice(FAULTS), draw))
+            outcome.faults.append(launcher.strike(process, draw.choice(only or FAULTS), draw))
         launcher.wait_for(process := launcher.started())
         if process.poll() != 0:
             kill_all(freeze_tree(process.pid))
@@ -116,8 +117,4 @@ class Launcher:
     def _committed(self):
         log = self._workspace.logs / "coordinator.log"
         lines = log.read_text(errors="replace").splitlines() if log.exists() else []
-        return [
-            json.loads(line)
-            for line in lines
-            if line.count("{") == 1 and '"committed"' in line and line[:: len(line) - 1] == "{}"
-        ]
+        return [json.loads(line) for line in lines if re.fullmatch(r'\{[^{\0]*"committed"[^{\0]*\}', line)]

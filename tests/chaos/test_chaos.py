@@ -1,31 +1,52 @@
-"""A short run of the chaos suite, and a proof that it can fail. `make chaos` is the long one."""
+"""Short runs of the chaos suite, and proofs that it can fail. `make chaos` is the long one."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
 
 from fedcore.bus.journal import Attendance, Committed, Entry
 from tests.chaos import checks
-from tests.chaos.cluster import COORDINATORS, cluster
-from tests.chaos.faults import stall_commit
-from tests.chaos.trial import plan, trial, write_datasets
-from tests.harness import asynchronous
-
-STALL = [(stall_commit, COORDINATORS)]
+from tests.needs import REPOSITORY, lacking
 
 
-@asynchronous(seconds=900)
-async def test_faults_in_every_phase_change_nothing(second_server, tmp_path):
-    async with cluster(second_server, tmp_path, write_datasets(tmp_path / "data")) as hub:
-        undisturbed = await trial(hub, "undisturbed", "full quorum")
-        assert not undisturbed.complaints
-        for name, faults in [("any", plan(0, 8, undisturbed)), ("stalled", [(12, 0, STALL, 0, 0)])]:
-            outcome = await trial(hub, name, "full quorum", faults, undisturbed)
-            assert not outcome.complaints
-            assert len(outcome.faults) >= max(1, len(faults) // 2)
+@pytest.fixture
+def chaos(nats_server, tmp_path):
+    if os.geteuid():
+        lacking("the chaos suite mounts disks of its own, and so needs root")
+
+    def run(part, *options):
+        command = [sys.executable, "-m", "tests.chaos", "--part", part, "--runs", "1", "--out", tmp_path, *options]
+        done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, timeout=2400, check=False)
+        assert "Traceback" not in done.stderr, done.stderr
+        outcome = json.loads((tmp_path / f"{part}-0/results.jsonl").read_text())
+        assert done.returncode == bool(outcome["complaints"])
+        return outcome
+
+    return run
 
 
-@asynchronous(seconds=600)
-async def test_without_compare_and_set_a_stalled_commit_is_applied_twice(second_server, tmp_path):
-    async with cluster(second_server, tmp_path, write_datasets(tmp_path / "data"), break_cas=True) as hub:
-        outcome = await trial(hub, "stalled", "full quorum", [(12, 0, STALL, 0, 0)])
-        assert any(complaint.startswith("applied twice") for complaint in outcome.complaints), outcome.complaints
+def test_faults_in_every_phase_change_nothing_on_a_cluster(chaos):
+    outcome = chaos("cluster", "--faults", "8")
+    assert not outcome["complaints"]
+    assert len(outcome["faults"]) >= 4
+
+
+def test_a_stalled_commit_is_applied_twice_only_without_compare_and_set(chaos):
+    stalled = ["--only", "stall_commit", "--scenario", "training"]
+    assert not chaos("cluster", *stalled)["complaints"]
+    assert any(line.startswith("applied twice") for line in chaos("cluster", *stalled, "--break-cas")["complaints"])
+
+
+def test_power_cuts_lose_a_finished_run_only_without_the_syncs(chaos, second_server):
+    outcome = chaos("launcher", "--scenario", "training", "--faults", "2", "--only", "cut_power")
+    assert not outcome["complaints"]
+    assert [fault["fault"] for fault in outcome["faults"]] == ["cut_power"] * 2
+    (complaint,) = chaos("launcher", "--scenario", "training", "--faults", "1", "--without-sync")["complaints"]
+    assert complaint.startswith("lost after it had succeeded")
+    assert "model.safetensors" in complaint
 
 
 class Said:
@@ -43,3 +64,4 @@ def test_the_other_checks_can_fail_too():
     assert not list(checks.nothing_twice([("train.1.fit", flush(0)), ("train.2.fit", flush(0))]))
     assert list(checks.no_work_repeated(Said(*[{"site": "a", "step": "s"}] * 2)))
     assert list(checks.same_results({"model": 1}, {"model": 2}))
+    assert list(checks.losses_are_told({"steps": [{"step": "s", "lost": {"a": ["Running"]}}], "warnings": []}))

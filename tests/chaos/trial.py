@@ -28,6 +28,7 @@ SCENARIOS = {
     "full quorum": {"train": TRAIN, **PLAIN},
     "partial quorum": {"train": TRAIN, "participation": {"sites": 3, "quorum": 2, "deadline": "3s"}, **PLAIN},
     "fedbuff": {"train": {"rounds": 8, "strategy": "fedbuff", "stalenessCap": 3}, **PLAIN},
+    "training": {"train": TRAIN, "privacy": PLAIN["privacy"]},
     "secure concepts": {"train": TRAIN, "concepts": CONCEPTS},
     "secure provenance": {"train": TRAIN | {"rounds": 12}, "monitor": {"probeImages": 3}, "provenance": {}},
 }
