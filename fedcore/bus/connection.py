@@ -34,7 +34,7 @@ PAUSE = 0.25
 NEAR_PING, FAR_PING = 1.0, 8.0
 MISSED_PINGS, FAR_GREETING = 3, 10
 # The broker turns away the logins that are under way when it reads its accounts again, as it does when a run starts.
-LOGIN_TRIES, LOGIN_PAUSE = 3, 0.17
+LOGIN_TRIES, LOGIN_PAUSE = 4, 0.15
 FORBIDDEN = re.compile(r'permissions violation for publish to "(?P<subject>.+)"', re.IGNORECASE)
 
 Listener = Callable[[Msg], Awaitable[None]]
@@ -221,7 +221,9 @@ class Connection:
 
 def _may_be_a_reload(error: Exception, found: FedcoreError) -> bool:
     """Whether a login was turned away or cut off by a broker that was reached."""
-    return isinstance(found, CredentialsError) or (isinstance(error, NatsError) and not isinstance(found, InputError))
+    if isinstance(found, InputError):
+        return isinstance(found, CredentialsError)
+    return isinstance(error, NatsError | ConnectionResetError | BrokenPipeError)
 
 
 def _web_client(url: str, proxy: str | None) -> Client:

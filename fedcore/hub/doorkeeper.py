@@ -88,7 +88,7 @@ class Doorkeeper:
             else:
                 sites.pop(site.name, None)
         submitters = [member for member in members if member.role == "submitter" and member.password_hash]
-        if (accounts := accounts_of(self._login, sites, submitters)) == self._in_force:
+        if (accounts := accounts_of(self._login, sites, submitters, runs)) == self._in_force:
             return
         # A new account's imports work only after a second reading. Each reading drops the logins that are under way.
         readings, self._in_force = 1 if accounts.keys() <= self._in_force.keys() else 2, {}

@@ -104,7 +104,8 @@ class Gateway:
             case Share():
                 if not (await self._owners.of(call.run)).is_owned_by(caller.key):
                     raise InputError("Only a run's submitter, or the hub's keeper, can say whom it is shared with.")
-                return await self._control.share(call.run, call.submitter, call.rights)
+                await self._control.share(call.run, call.submitter, call.rights)
+                return None
             case _:
                 assert_never(call)
 
