@@ -4,18 +4,23 @@ from collections.abc import Iterator
 from itertools import islice
 
 import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.patches import PathPatch
+from matplotlib.path import Path
 
 from fedcore.report.drawing import COLOURS, ORANGE, Chart, chart, legend, line, panel
 from fedcore.values import Json
 
 MOST_PANELS, FOLLOWED = 12, 5
+SHADES = 12
 
 
 def concept_maps(classes: dict[str, Json], concepts: list[Json]) -> Iterator[Chart]:
     names = {concept["id"]: concept["name"] for concept in concepts}
     for name, clustered in islice(classes.items(), MOST_PANELS):
         axes, counts = panel(name[:40], None, (3.5, 3.7)), np.array(clustered["map"]["counts"], float)
-        axes.imshow(np.sqrt(counts.T), "Blues", origin="lower", extent=(-1, 1, -1, 1), vmax=1.6 * counts.max() ** 0.5)
+        _shade_cells(axes, counts)
         written: list[tuple[float, float]] = []
         for concept, (x, y) in clustered["map"]["places"].items():
             axes.plot(x, y, "o", color=ORANGE, ms=4)
@@ -58,3 +63,14 @@ def tcav_by_round(by_class: dict[str, list[Json]]) -> Iterator[Chart]:
         legend(axes, [f"{concept['id'].rpartition('/')[2]} {concept['name'] or ''}" for concept in concepts])
         axes.set_ylim(-0.04, 1.04)
         yield chart(axes, f"TCAV scores of {name} by training round")
+
+
+def _shade_cells(axes: Axes, counts: np.ndarray) -> None:
+    """Draws a histogram over the square from -1 to 1 as shapes, so that the safe report holds no bitmap at all."""
+    axes.set(xlim=(-1, 1), ylim=(-1, 1), aspect="equal", facecolor=colormaps["Blues"](0.0))
+    shades = np.ceil(SHADES * np.sqrt(counts / max(1, counts.max())))
+    corners = np.array([(0, 0), (1, 0), (1, 1), (0, 1)])
+    for shade in np.unique(shades[shades > 0]):
+        squares = 2 * (np.argwhere(shades == shade)[:, None] + corners) / counts.shape - 1
+        colour = colormaps["Blues"](shade / SHADES / 1.6)
+        axes.add_patch(PathPatch(Path.make_compound_path_from_polys(squares), facecolor=colour, linewidth=0))

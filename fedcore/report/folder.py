@@ -201,7 +201,8 @@ def read_model(folder: Path, site: str | None = None) -> Classifier:
 
 def read_dictionary(path: Path) -> Dictionary:
     """From a run folder, whose own it must be, or from a file that lies anywhere."""
-    found, folder = Dictionary.load(path), path.parent if path.name == dictionary.FILE else path
+    found = Dictionary.load(file if (file := path / dictionary.FILE).is_file() else path)
+    folder = path.parent if path.name == dictionary.FILE else path
     if (folder / HOME).exists():
         checked_at_site(folder, read_home(folder), folder / dictionary.FILE)
     elif (folder / SUMMARY).exists():

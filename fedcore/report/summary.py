@@ -93,6 +93,7 @@ def summarise(results: Results, local: Local | None = None, standing: Json | Non
             *participation.warnings(steps),
             *(readings.warnings(results.monitored) if results.monitored else []),
             *(findings.warnings if findings else []),
+            *(traced.not_traced if traced else []),
         ],
         **(_standing(standing) if standing else {}),
     }
