@@ -104,7 +104,8 @@ def _spec() -> Schema:
 
 def _keeping_unknown_fields(schema: Schema) -> Schema:
     """The mark is not inherited, so every section gets it."""
-    kept = {key: _keeping_unknown_fields(schema[key]) for key in ("items", "additionalProperties") if key in schema}
+    holders = schema.keys() & {"items", "additionalProperties"}
+    kept: Schema = {key: _keeping_unknown_fields(schema[key]) for key in holders}
     if "properties" in schema:
         fields = {name: _keeping_unknown_fields(part) for name, part in schema["properties"].items()}
         kept |= {"properties": fields, **ANYTHING}
