@@ -17,6 +17,7 @@ from fedcore.local.certificates import certify
 from fedcore.local.deployment import BROKER, KEEPS_ITS_PAGES, Logins
 from fedcore.local.nats_server import can_sync, check_supported
 from fedcore.local.processes import Processes, Program
+from fedcore.local.queues import forget_queues
 
 LOGINS = "logins.json"
 LOOPBACK = "127.0.0.1"
@@ -58,6 +59,7 @@ class Broker:
 
     def program(self) -> Program:
         """It lets no site in until its doorkeeper has read which are revoked."""
+        forget_queues(self.work / "broker")
         return Program(BROKER, [self._server, "--config", self._write(self._config)], KEEPS_ITS_PAGES)
 
     def doorkeeper(self, processes: Processes) -> Doorkeeper:
