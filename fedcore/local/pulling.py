@@ -52,6 +52,7 @@ def claimed(run: str, results: Results, out: Path) -> Iterator[None]:
     workspace = Workspace(out)
     workspace.identity()
     with held(out):
-        if (workspace.identity() or workspace.claim(results.experiment, {}, run)).id != run:
+        if (identity := workspace.identity() or workspace.claim(results.experiment, {}, run)).id != run:
             raise InputError(f"{out} holds a different run. {ELSEWHERE}")
+        workspace.record(identity)
         yield
