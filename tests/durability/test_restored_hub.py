@@ -71,7 +71,8 @@ async def test_a_truncated_file_of_the_store_is_recovered_from_or_has_advice_tha
         hub.pause_after = None
         await eventually(lambda: computed["b"] == 5)
         async with hub.broker_down():
-            assert (blocks := list(hub.store.glob(f"**/{stream}/msgs/*.blk")))
+            blocks = list(hub.store.glob(f"**/{stream}/msgs/*.blk"))
+            assert blocks
             for block in blocks:
                 block.write_bytes(block.read_bytes()[: block.stat().st_size // 2])
         held_up.clear()
@@ -80,6 +81,17 @@ async def test_a_truncated_file_of_the_store_is_recovered_from_or_has_advice_tha
             await hub.control.wish("test", "cancel")
             await hub.standing()
             await hub.submit()
+        assert await hub.total() == TOTAL
+
+
+@asynchronous
+async def test_a_broker_that_is_started_anew_gets_past_a_damaged_queue(nats_server, tmp_path, monkeypatch):
+    async with toy_hub(nats_server, tmp_path, monkeypatch) as hub:
+        await hub.submit(pause_after=4)
+        async with hub.broker_down():
+            (state,) = hub.store.glob("**/TASKS/obs/b/o.dat")
+            state.write_bytes(state.read_bytes()[:3])
+            hub.bed.deployment.broker(nats_server)
         assert await hub.total() == TOTAL
 
 
