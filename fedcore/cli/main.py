@@ -14,7 +14,7 @@ from fedcore.cli import data as data_commands
 from fedcore.cli.launching import launch, rehearse
 from fedcore.cli.options import Limit, Out, RunFolder
 from fedcore.cli.printing import err, out
-from fedcore.cli.stopping import stoppable
+from fedcore.cli.stopping import Stopped, stoppable
 from fedcore.errors import FedcoreError, InputError
 from fedcore.garbage import collect_rarely
 
@@ -115,6 +115,10 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack a name's script
     try:
         app(prog_name="fedcore")
+    except SystemExit as ending:
+        if ending.code == 130 and not isinstance(ending.__context__, Stopped):  # typer ends in silence on Ctrl-C
+            err("Stopped.")
+        raise
     except FedcoreError as error:
         err(str(error))
         sys.exit(error.exit_status)

@@ -9,6 +9,10 @@ import typer
 from fedcore.cli.printing import err
 
 
+class Stopped(typer.Exit):
+    """The user has been told what became of the command."""
+
+
 @contextmanager
 def stoppable(farewell: str) -> Iterator[None]:
     from fedcore.logs import log_nothing
@@ -20,4 +24,4 @@ def stoppable(farewell: str) -> Iterator[None]:
         yield
     except KeyboardInterrupt:
         err(farewell)
-        raise typer.Exit(130) from None
+        raise Stopped(130) from None

@@ -15,8 +15,9 @@ from fedcore.federation.host import SiteSettings
 from fedcore.federation.settings import CoordinatorSettings, HostedSite, WorkerSettings
 from fedcore.files import write_private
 from fedcore.local.cores import thread_limits, usable_cores, workers_and_threads
-from fedcore.local.nats_server import server_version
+from fedcore.local.nats_server import can_sync
 from fedcore.local.processes import Program
+from fedcore.local.queues import forget_queues
 from fedcore.spec.experiment import Spec
 
 BROKER = "nats-server"
@@ -39,8 +40,11 @@ class Deployment:
         self._folder, self.logins = folder.absolute(), logins
 
     def broker(self, server: Path) -> Program:
-        path, logins, can_sync = self._folder / "nats.conf", self.logins, server_version(server) >= (2, 10)
-        write_private(path, json.dumps(server_config(logins.port, logins.hub, logins.sites, can_sync), indent=1))
+        path, logins = self._folder / "nats.conf", self.logins
+        forget_queues(self._folder / "broker")
+        write_private(
+            path, json.dumps(server_config(logins.port, logins.hub, logins.sites, can_sync(server)), indent=1)
+        )
         return Program(BROKER, [server, "--config", path, "--store_dir", self._folder / "broker"], KEEPS_ITS_PAGES)
 
     def coordinator(self, name: str = "coordinator") -> Program:

@@ -95,6 +95,7 @@ def test_a_stopped_launcher_leaves_no_process_and_the_same_command_resumes(
     messages = launcher.communicate(timeout=30)[1]
     wait_until(lambda: have_gone(children), seconds=10)
     assert "Traceback" not in messages
+    assert messages.count("Stopped.") == (how == signal.SIGINT)
     assert "is stopped" in fedcore("report", tmp_path, status=2).stderr
 
     assert "Resuming" in fedcore(*command, tmp_path).stderr

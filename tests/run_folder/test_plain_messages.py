@@ -74,7 +74,8 @@ runpy.run_module("fedcore", run_name="__main__")
 """
     write_experiment(tmp_path, **SMALL)
     arguments = ["run", "experiment.yaml", "--site=a=absent", "--out=run"]
-    fedcore(*arguments, command=[sys.executable, "-c", script], cwd=tmp_path, status=130)
+    done = fedcore(*arguments, command=[sys.executable, "-c", script], cwd=tmp_path, status=130)
+    assert done.stderr.count("Stopped.") == 1
 
 
 def test_a_low_limit_on_open_files_is_named_before_anything_is_made(tmp_path):
