@@ -13,13 +13,21 @@ from fedcore.bus.link import connect
 from fedcore.hub.address import login_for
 from tests.commands import fedcore, log_of, started, wait_until
 
+FULL_CONSENT = ("--consent", "updates", "--consent", "gradients")  # as the sites of "fedcore run" give
+
 
 class StandingHub:
     def __init__(self, folder, launcher):
-        self.folder, self.launcher, self.own = folder, launcher, []
+        self.folder, self.launcher, self.own, self.login = folder, launcher, [], folder
+
+    def used_by(self, submitter_file):
+        """The same hub, through a submitter's login."""
+        other = StandingHub(self.folder, self.launcher)
+        other.login = submitter_file
+        return other
 
     def command(self, *arguments, **options):
-        return fedcore(*arguments, "--hub", self.folder, **options)
+        return fedcore(*arguments, "--hub", self.login, **options)
 
     def submit(self, name, status=0, **spec):
         spec = {"dataset": "pets", "model": {"name": "small_cnn"}, "participation": {"sites": 2}} | spec

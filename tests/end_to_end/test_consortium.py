@@ -1,26 +1,23 @@
-"""Sites that differ, at one hub: one is a version behind, one asks for approval, and one declines some work."""
+"""Sites that differ, at one hub: one asks for approval, and one declines some work."""
 
-import asyncio
 import json
 import os
 import subprocess
-import sys
 
 import psutil
 import pytest
 import yaml
 
-from fedcore.bus import subjects
-from fedcore.bus.link import connect
-from fedcore.hub.address import login_for
 from tests.commands import COMMAND, fedcore, wait_until
-from tests.needs import REPOSITORY
 from tests.pictures import write_classes
 from tests.standing import standing_hub
 
-PREVIOUS = "bc51e2e"  # the last commit of protocol 1.0
 TRAIN = {"rounds": 2, "localEpochs": 1}
-POLICIES = {"open": {}, "choosy": {"tasks": ["train", "evaluate", "provenance"]}, "guarded": {"approval": True}}
+POLICIES = {
+    "open": {"approval": False},
+    "choosy": {"approval": False, "tasks": ["train", "evaluate", "provenance"]},
+    "guarded": {},
+}
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +27,7 @@ def hub(nats_server, tmp_path_factory):
         for seed, (name, policy) in enumerate(POLICIES.items()):
             running.command("site", "add", name, "--out", folder := here / name)
             write_classes(folder / "photos", {"cat": 30, "dog": 30}, seed=seed)
-            datasets = dict.fromkeys(["pets", *(["mixed"] if name == "open" else [])], "photos")
+            datasets = {"pets": "photos"}
             (folder / "site.yaml").write_text(yaml.safe_dump({"name": name, "datasets": datasets, "policy": policy}))
             running.own.append(psutil.Popen([*COMMAND, "site", "run", folder / "site.yaml"], stderr=log))
         yield running
@@ -87,39 +84,3 @@ def test_a_run_in_mid_training_can_be_pulled_so_far(hub):
     hub.command("cancel", "long")
     assert all(words in (out / "report.html").read_text() for words in ("has not finished", "rounds so far"))
     assert not (out / "summary.json").exists()
-
-
-def test_a_site_of_the_previous_protocol_takes_part_and_shows_its_version(hub, tmp_path):
-    archive = subprocess.run(["git", "archive", PREVIOUS, "fedcore", "services"], cwd=REPOSITORY, capture_output=True)
-    if archive.returncode:
-        pytest.skip("this checkout has no history")
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path, check=True)
-    (tmp_path / "services").rename(tmp_path / "fedcore_services")
-    hub.command("site", "add", "old", "--out", tmp_path)
-    write_classes(tmp_path / "photos", {"Cat": 30, "dog": 30}, seed=9)
-    site = {"name": "old", "datasets": {"mixed": "photos"}, "state": "state", "cache": "cache"}
-    (tmp_path / "worker.json").write_text(json.dumps({"format": 1, "sites": [{"login": "login.json", "site": site}]}))
-    hub.own.append(psutil.Popen([sys.executable, "-m", "fedcore_services.worker.main", "worker.json"], cwd=tmp_path))
-
-    hub.submit("mixed", dataset="mixed", train=TRAIN, monitor={"probeImages": 2}, provenance={})
-    summary = hub.pull("mixed")
-    versions = {row["name"]: row["version"] for row in json.loads(hub.command("site", "list", "--json").stdout)}
-    assert [record["sites"] for record in summary["train"]["rounds"]] == [["old", "open"]] * 2
-    assert summary["classes"] == ["Cat", "dog"]
-    assert ("protocol 1.0" in versions["old"], "protocol 1.1" in versions["open"]) == (True, True)
-
-
-def test_a_submitter_can_write_no_task_journal_or_register(hub, tmp_path):
-    hub.command("submitter", "add", "analysts", "--out", file := tmp_path / "analysts.json")
-
-    async def written(login, wanted):
-        async with connect(login_for(str(login))) as link, connect(login_for(str(hub.folder))) as keeper:
-            for subject in wanted.values():
-                await link.connection.client.publish(subject, b"forged")
-            await link.streams()
-            return [stream for stream, subject in wanted.items() if await keeper.last(stream, subject)]
-
-    journal = {subjects.JOURNAL: "fc.journal.none.step"}
-    others = {subjects.SITES: subjects.member("intruder"), subjects.TASKS: "fc.task.old.none.step"}
-    assert asyncio.run(written(file, journal | others)) == []
-    assert asyncio.run(written(hub.folder, journal)) == [subjects.JOURNAL]

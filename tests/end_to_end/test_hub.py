@@ -8,7 +8,7 @@ import pytest
 from fedcore.local.deployment import free_port
 from tests.commands import fedcore, summary_of, wait_until, write_experiment
 from tests.pictures import write_classes
-from tests.standing import standing_hub
+from tests.standing import FULL_CONSENT, standing_hub
 
 SHORT, LONG = {"rounds": 3}, {"rounds": 25, "localEpochs": 3}
 
@@ -25,7 +25,7 @@ def datasets(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def hub(nats_server, datasets, tmp_path_factory):
-    with standing_hub(tmp_path_factory.mktemp("standing") / "hub", datasets) as running:
+    with standing_hub(tmp_path_factory.mktemp("standing") / "hub", datasets, *FULL_CONSENT) as running:
         yield running
 
 
@@ -61,7 +61,7 @@ def test_a_pulled_run_is_undone_at_the_hubs_other_sites(hub, tmp_path):
 
 
 def test_experiments_run_side_by_side_and_give_what_fedcore_run_gives(hub, datasets, tmp_path):
-    assert hub.submit("pets", train=SHORT).stdout == "pets\n"
+    assert hub.submit("pets", train=SHORT, privacy={"secureAggregation": False}).stdout == "pets\n"
     hub.submit("wild", dataset="wild", participation={}, train=SHORT)
     pets, wild = hub.pull("pets"), hub.pull("wild")
     assert (list(wild["sites"]), wild["classes"]) == (["tartu"], ["fox", "owl"])

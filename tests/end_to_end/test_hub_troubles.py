@@ -5,7 +5,7 @@ import pytest
 from fedcore.pipeline import WORKFLOW
 from tests.commands import wait_until
 from tests.pictures import write_classes
-from tests.standing import standing_hub
+from tests.standing import FULL_CONSENT, standing_hub
 
 CRASH_IN_TRAINING = """
 import os, signal, fedcore.training.tasks as tasks
@@ -36,7 +36,7 @@ def message_of(hub, name):
 
 def test_a_site_joins_late_leaves_and_returns_and_the_hub_is_restarted_meanwhile(datasets, tmp_path):
     concepts = {"segmenter": "slic", "imagesPerClass": 1, "perClass": 2, "embedSize": 28, "named": 0}
-    with standing_hub(tmp_path / "hub", datasets, "--no-workers") as hub:
+    with standing_hub(tmp_path / "hub", datasets, *FULL_CONSENT, "--no-workers") as hub:
         hub.submit("pets", participation={"sites": 1}, train={"rounds": 30}, concepts=concepts)
         wait_until(lambda: "0 of 1 needed sites are here" in message_of(hub, "pets"))
         oslo, run = hub.start("worker", "sites/oslo.json"), hub.status("pets")["id"]
@@ -50,7 +50,7 @@ def test_a_site_joins_late_leaves_and_returns_and_the_hub_is_restarted_meanwhile
         wait_until(
             lambda: "is waiting: 1 of 2 needed sites replied. tartu: It was last seen" in message_of(hub, "pets")
         )
-    with standing_hub(tmp_path / "hub", datasets) as hub:
+    with standing_hub(tmp_path / "hub", datasets, *FULL_CONSENT) as hub:
         summary = hub.pull("pets")
     sites = [record["sites"] for record in summary["train"]["rounds"]]
     assert (sites[0], sites[-1], summary["classes"]) == (["oslo"], ["oslo", "tartu"], ["cat", "dog"])
@@ -60,7 +60,7 @@ def test_a_site_joins_late_leaves_and_returns_and_the_hub_is_restarted_meanwhile
 
 
 def test_a_task_that_keeps_crashing_a_worker_is_given_up_and_reported(datasets, tmp_path):
-    with standing_hub(tmp_path / "hub", datasets, "--no-workers") as hub:
+    with standing_hub(tmp_path / "hub", datasets, *FULL_CONSENT, "--no-workers") as hub:
         hub.submit("pets", participation={"sites": 1}, train={"rounds": 1})
         for _ in range(3):
             hub.start("worker", "sites/oslo.json", CRASH_IN_TRAINING).wait(120)
@@ -71,7 +71,7 @@ def test_a_task_that_keeps_crashing_a_worker_is_given_up_and_reported(datasets, 
 
 
 def test_a_changed_coordinator_suspends_an_old_run_and_the_old_version_finishes_it(datasets, tmp_path):
-    with standing_hub(tmp_path / "hub", datasets, "--no-workers", "--coordinators", "1") as hub:
+    with standing_hub(tmp_path / "hub", datasets, *FULL_CONSENT, "--no-workers", "--coordinators", "1") as hub:
         hub.submit("pets", participation={"sites": 1}, train={"rounds": 2})
         hub.start("worker", "sites/oslo.json", CRASH_IN_TRAINING).wait(120)
         (old := hub.program("coordinator-1")).suspend()

@@ -55,8 +55,10 @@ def test_a_run_waits_for_its_sites_and_outlasts_others_coming_and_going(hub, tmp
         add(hub, name, folder := tmp_path / str(seed))
         data = write_classes(folder / "pets", {"cat": 20, "dog": 20}, seed=seed)
         site = {"name": name, "datasets": {"pets": str(data)}, "state": f"{folder}/state", "cache": f"{folder}/cache"}
-        hosted.append({"login": str(folder / "login.json"), "site": site})
-    (settings := tmp_path / "worker.json").write_text(json.dumps({"sites": hosted, "probes": {"port": port}}))
+        hosted.append({"login": str(folder / "login.json"), "site": site | {"policy": {"approval": False}}})
+    (settings := tmp_path / "worker.json").write_text(
+        json.dumps({"format": 2, "sites": hosted, "probes": {"port": port}})
+    )
     hub.start("worker", settings)
     wait_until(lambda: hub.status("pets")["done"] > 0)
     add(hub, "passing", tmp_path / "passing")
