@@ -165,6 +165,7 @@ class IncomingCall:
         self._connection, self._message = connection, message
         _, _, name, key, self._access = message.subject.split(".")
         self.caller = Caller(name=subjects.site_of(name), key=key)
+        self.size = max(len(message.data), 2**14)  # bytes, roughly, that it takes to keep the call waiting
 
     async def answer_with(self, handle: Handler) -> None:
         """No call, however it fails, stops the program that answers it."""

@@ -36,7 +36,8 @@ class Standing(NamedTuple):
 
     @property
     def is_answered(self) -> bool:
-        return self.status.request >= self.requested.sequence
+        """A status that answers a later request does not count: a restored store may have lost that request."""
+        return self.status.request == self.requested.sequence
 
     @property
     def has_ended(self) -> bool:

@@ -36,7 +36,8 @@ from fedcore.bus.runs import Requested
 from fedcore.errors import InputError
 from fedcore.hub.control import UPLOAD, Control
 
-MAX_CALLS = 256  # of one submitter, being answered at once. Others are dropped, and their sender tries again.
+MAX_CALLS = 8  # of one submitter that are answered at once
+MAX_BACKLOG = 2**24  # bytes of one submitter's calls that wait. Others are dropped, and their sender tries again.
 MAX_RUNS = 200  # that one submitter has at the hub
 # The steps whose outcome "fedcore pull" needs. The others can hold single sites' replies, and stay at the hub.
 PULLED = r"(begin|census|model|monitor-layer|test|tested|train(\.after-\d+)?|results|end)"
@@ -62,17 +63,17 @@ class Gateway:
         self._drafting: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by key
 
     async def serve(self) -> NoReturn:
-        under_way = Counter[str]()
+        """One submitter's calls, however many, neither hold up another's nor fill the doorkeeper's memory."""
+        backlog, slots = Counter[str](), defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(MAX_CALLS))
 
         async def answer(incoming: IncomingCall) -> None:
-            try:
+            async with slots[incoming.caller.key]:
                 await incoming.answer_with(self._handle)
-            finally:
-                under_way[incoming.caller.key] -= 1
+            backlog[incoming.caller.key] -= incoming.size
 
         def receive(incoming: IncomingCall) -> None:
-            if under_way[incoming.caller.key] < MAX_CALLS and not stopped.done():
-                under_way[incoming.caller.key] += 1
+            if backlog[incoming.caller.key] < MAX_BACKLOG and not stopped.done():
+                backlog[incoming.caller.key] += incoming.size
                 calls.create_task(answer(incoming))
 
         stopped = asyncio.Future[NoReturn]()  # only by cancellation

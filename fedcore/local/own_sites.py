@@ -63,7 +63,7 @@ class OwnSites:
     def _lock_out_trusting_workers(self) -> None:
         """A new password for each site that is not deployed yet, as a worker that the user started cannot be told."""
         stored = Logins.read(self._folder / LOGINS)
-        fresh = Logins.fresh([name for name in stored.sites if not self._site_file(name).exists()], stored.port).sites
+        fresh = Logins.fresh([name for name in stored.sites if not self._login_file(name).exists()], stored.port).sites
         stored.model_copy(update={"sites": stored.sites | fresh}).write(self._folder / LOGINS)
         renewed = {
             name: self._logins.sites[name].model_copy(update={"password": fresh[name].password}) for name in fresh
@@ -90,7 +90,7 @@ class OwnSites:
             "cache": str(places.cache),
             "policy": policy.model_dump(mode="json", by_alias=True, exclude_none=True),
         }
-        write_private(file.with_name("login.json"), self._logins.sites[name].model_dump_json(exclude_none=True))
+        write_private(self._login_file(name), self._logins.sites[name].model_dump_json(exclude_none=True))
         write_private(file, HEADER + yaml.safe_dump(fields, sort_keys=False, allow_unicode=True))
         return SiteFile.load(file).settings()
 
@@ -103,3 +103,6 @@ class OwnSites:
 
     def _site_file(self, name: str) -> Path:
         return self._folder / "sites" / token(name) / "site.yaml"
+
+    def _login_file(self, name: str) -> Path:
+        return self._site_file(name).with_name("login.json")

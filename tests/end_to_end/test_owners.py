@@ -13,8 +13,7 @@ from tests.hub.test_doorkeeper import may_enter
 from tests.pictures import write_classes
 from tests.standing import standing_hub
 
-CONCEPTS = {"segmenter": "slic", "imagesPerClass": 4, "perClass": 2, "embedSize": 28, "named": 0}
-RUN = {"train": {"rounds": 1, "localEpochs": 1}, "concepts": CONCEPTS, "provenance": {}}
+RUN = {"train": {"rounds": 1, "localEpochs": 1}, "monitor": {"probeImages": 4}, "provenance": {}}
 SITES = ("oslo", "tartu")
 
 
