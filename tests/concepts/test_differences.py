@@ -91,6 +91,7 @@ def observe(server, folder, count, policy):
             return await conduct(bed.coordinator(experiment.spec), experiment)
 
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FEDCORE_CACHE", str(folder / "cache"))  # where the sites keep their galleries
         patch.setattr(gate.Gate, "answer", answering)
         patch.setattr(Federation, "sum", summing)
         results = asyncio.run(go())
