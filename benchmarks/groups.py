@@ -1,6 +1,6 @@
 """What a `leastGroup` of 3 does to the concepts of real photos, beside what another seed does.
 
-Two sites have 100 churches each, and the second has stamped a fifth of them. Their tasks run in this process.
+Two sites each segment 30 of their 100 churches, and the second has stamped a fifth. Their tasks run in this process.
 """
 
 import asyncio
@@ -40,7 +40,7 @@ from fedcore.models.starting import starting_classifier
 from fedcore.spec.concepts import ConceptSpec
 from fedcore.spec.experiment import Spec
 
-FOLDER, PHOTOS, SAMPLES, SEEDS = Path("build/groups"), 100, (30, 100), range(5)
+FOLDER, PHOTOS, SAMPLES, SEEDS = Path("build/groups"), 100, (30,), range(5)
 STAMP = Stamp.drawn(np.random.default_rng(0))
 
 
