@@ -57,7 +57,7 @@ class InProcess:
         return self
 
     async def sum(self, _: str, task: Task[Any]) -> Any:
-        return added(task.zero(), [task.run(site) for site in self.members])
+        return added(cast(Any, task.zero()), [task.run(site) for site in self.members])
 
     async def loop(self, _: str, state: Any, step: Callable[..., Awaitable[Any]], until: Callable[..., bool]) -> Any:
         while not until(state):
