@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import yaml
 
+from fedcore.data.dataset import read_manifest
 from fedcore.models.classifier import Classifier, weights_digest
 from tests.commands import COMMAND, summary_of, wait_until
 from tests.release.stored import assert_holds, fedcore_in, files_in, recorded
@@ -132,3 +133,27 @@ def test_the_site_takes_a_new_run_and_adds_it_to_its_old_records(typed, stored):
     assert list(summary_of(stored / "runs/next")["sites"]) == ["oslo", "riga", "tartu"]
     assert typed("site audit tartu/site.yaml --all --json")[: len(earlier)] == earlier
     assert before < spent() < 2 * before  # Rényi composition of two equal runs
+
+
+def test_a_new_run_gives_up_its_best_model_so_far(typed, stored, tmp_path):
+    """Under the default masks. Its predictions on the validation images must give the best round's accuracy."""
+    experiment = yaml.safe_load((stored / "experiments/unfinished.yaml").read_text())
+    experiment["spec"]["train"]["rounds"] = 1000
+    (stored / "long.yaml").write_text(yaml.safe_dump(experiment | {"metadata": {"name": "long"}}))
+    typed(f"submit long.yaml {SUBMITTER}")
+    approve(typed, "long")
+    wait_until(lambda: (now := typed(f"status long --json {SUBMITTER}"))["stage"] == "Training" and now["done"] > 1)
+    typed(f"pull long --out {tmp_path} --so-far {SUBMITTER}")
+    typed(f"cancel long {SUBMITTER}")
+
+    run = typed(f"status long --json {SUBMITTER}")["id"]
+    states = {"oslo": "hub/work/sites/oslo", "riga": "hub/work/sites/riga", "tartu": "tartu/state"}
+    labels = {
+        f"data/{site}/tiles/{example.file}": example.label
+        for site, state in states.items()
+        for example in read_manifest(stored / state / run).examples
+        if example.split == "val"
+    }
+    hits = [one["label"] == labels[one["input"]] for one in typed(f"predict {tmp_path} {' '.join(labels)} --json")]
+    train = json.loads((tmp_path / "summary-so-far.json").read_text())["train"]
+    assert sum(hits) / len(hits) == pytest.approx(train["rounds"][train["bestRound"] - 1]["val"]["accuracy"])
