@@ -19,7 +19,7 @@ from fedcore.models.accounts import Answers, Query
 from fedcore.models.classifier import Classifier, Undoing, Upload, weights_digest
 from fedcore.monitor.workflow import Monitor, Watched
 from fedcore.plugged.workflow import analyses_of, run_analyses
-from fedcore.provenance.querying import put_to_the_sites
+from fedcore.provenance.querying import answers_to
 from fedcore.provenance.undoing import carried_on, without_the_site
 from fedcore.provenance.workflow import trace_run
 from fedcore.results import Contender, Results, Undone
@@ -134,7 +134,7 @@ async def conduct(
 async def relay(fed: Federation, query: Query) -> Answers:
     """A run that only asks the sites about an earlier one's model."""
     fed.announce("Asking the sites")
-    return await put_to_the_sites(fed, "query", query, is_credited=True)
+    return await answers_to(fed, query)
 
 
 async def _subtract(fed: Federation, model: Classifier, undoing: Undoing) -> tuple[Classifier, Undone]:

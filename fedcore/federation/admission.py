@@ -1,15 +1,17 @@
 """Whether a site works for a run at all: who submitted it, and whether the site's owner has approved it."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import structlog
 
 from fedcore.bus.messages import Assignment, Proposal
+from fedcore.errors import FedcoreError
 from fedcore.federation.approvals import Approvals
 from fedcore.federation.policy import Policy, RefusalError, lack_of_consent
 from fedcore.federation.tasks import Task
-from fedcore.federation.undertaking import check_as_proposed, experiment_in
+from fedcore.federation.undertaking import check_as_proposed, experiment_in, queried_run
 from fedcore.spec.privacy import Consent
 
 MOST_REMEMBERED = 16
@@ -24,11 +26,14 @@ class Admission:
         self._held: set[str] = set()
 
     def proposal(self, run: str) -> Proposal | None:
-        return self._approvals.proposal(run) if self._policy.approval else self._recent.get(run)
+        recent = self._recent.get(run)
+        if not self._policy.approval:
+            return recent
+        return self._approvals.proposal(run) or (recent if recent and self._is_covered(recent) else None)
 
     def receive(self, proposal: Proposal) -> None:
         self._recent = dict([*self._recent.items(), (proposal.run, proposal)][-MOST_REMEMBERED:])
-        if self._policy.approval and self._is_from_a_submitter(proposal):
+        if self._policy.approval and self._is_from_a_submitter(proposal) and not self._is_covered(proposal):
             self._approvals.keep(proposal)
 
     def holds(self, run: str) -> bool:
@@ -66,10 +71,27 @@ class Admission:
             raise RefusalError("Its policy needs to know what a run is, and this hub does not say. Upgrade the hub.")
         if not self._is_from_a_submitter(proposal):
             raise RefusalError("Its policy allows only certain submitters, and none of them has signed this run.")
-        if policy.approval and not ((decision := self._approvals.decision(run)) and decision.is_approved):
+        if policy.approval and not (self._is_approved(run) or self._is_covered(proposal)):
             raise RefusalError("Its owner has refused this run.")
+        if task.run_asked_about() not in ([about] if (about := queried_run(proposal)) else [None, run]):
+            raise RefusalError("The task is not about the run that was proposed.")
         check_as_proposed(experiment_in(proposal).spec, assignment, task)
+
+    def _is_approved(self, run: str) -> bool:
+        return bool((decision := self._approvals.decision(run)) and decision.is_approved)
+
+    def _is_covered(self, query: Proposal) -> bool:
+        """Is it a query about an approved run, from that run's own submitter? The approval showed that they may ask."""
+        with suppress(FedcoreError):  # an Experiment that cannot be read is left to the owner
+            if (about := queried_run(query)) and self._is_approved(about) and not self._approvals.decision(query.run):
+                approved = self._approvals.proposal(about)
+                return approved is not None and _key_of(approved) == _key_of(query)
+        return False
 
     def _is_from_a_submitter(self, proposal: Proposal) -> bool:
         allowed = self._policy.submitters
         return allowed is None or (proposal.signer is not None and proposal.signer.fingerprint in allowed)
+
+
+def _key_of(proposal: Proposal) -> str | None:
+    return signer.key if (signer := proposal.signer) else None

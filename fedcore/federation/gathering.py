@@ -2,7 +2,7 @@
 
 import time
 
-from fedcore.errors import by_reason
+from fedcore.errors import by_reason, listing
 from fedcore.federation.run import Run, Stage
 from fedcore.waiting import until_set
 
@@ -30,3 +30,17 @@ async def gather(run: Run) -> list[str]:
                 [f"The run is waiting: {len(here)} of {needed} needed sites are here.", *others]
             )
         await until_set(news, 0.25)
+
+
+async def wait_for_approvals(run: Run, sites: list[str]) -> list[str]:
+    """Those of the sites that held the run at first. One that goes away is not waited for."""
+
+    def holding() -> list[str]:
+        return [site for site in sites if run.presence.holds(site, run.id) and not run.presence.is_away(site)]
+
+    held, deadline = holding(), time.monotonic() + run.spec.participation.deadline_seconds
+    while (undecided := holding()) and time.monotonic() < deadline:
+        run.stage.waiting = f'Waiting for "fedcore site approve site.yaml {run.id}" at {listing(undecided)}.'
+        await until_set(run.presence.news, 0.25)
+    run.stage.waiting = None
+    return held

@@ -14,7 +14,7 @@ from fedcore.bus.messages import Plotted
 from fedcore.errors import InputError
 from fedcore.federation.asking import Asker, Call
 from fedcore.federation.buffering import Buffer, Flushed, Pending, close_waves
-from fedcore.federation.gathering import gather
+from fedcore.federation.gathering import gather, wait_for_approvals
 from fedcore.federation.noise import noised
 from fedcore.federation.protection import Protection
 from fedcore.federation.records import Records, encoded
@@ -132,6 +132,10 @@ class Federation:
             )
 
         return self.among(await self.once(key, list[str], look))
+
+    async def awaiting_approval(self, key: str) -> list[str]:
+        """The sites that hold the run for their owners' approval. It waits for them until the deadline."""
+        return await self.once(key, list[str], lambda: wait_for_approvals(self._run, self.sites))
 
     async def once(self, key: str, kind: type[T], decide: Callable[[], Awaitable[T]]) -> T:
         """A decision of the coordinator's own, which a replay must not take again."""

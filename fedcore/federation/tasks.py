@@ -58,6 +58,10 @@ class Task(Value, Generic[R]):
         is_revealing = self.work in REVEALING and not (self.is_figure or self.stands_alone)
         return "updates" if is_revealing and not is_masked else None
 
+    def run_asked_about(self) -> str | None:
+        """For a query: the run about whose model it asks."""
+        return None
+
     def noise_asked(self) -> Noise | None:
         """To hide a record, `run` must keep each one's part within the bound. For a site, the gate clips the reply."""
         return None

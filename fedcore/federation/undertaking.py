@@ -10,6 +10,8 @@ from fedcore.federation.policy import ALWAYS, RefusalError, Work, models_in
 from fedcore.federation.tasks import Task
 from fedcore.spec.experiment import Experiment, Spec
 
+QUERY_ABOUT = "fedcore.dev/query-about"  # an annotation: the run is only a query about the run that it names
+
 
 class Ask(NamedTuple):
     models: list[str]
@@ -22,6 +24,10 @@ def experiment_in(proposal: Proposal) -> Experiment:
     except ValidationError as error:
         where = ".".join(map(str, error.errors()[0]["loc"]))
         raise FedcoreError(f"This site's fedcore cannot read {where:.100} in the Experiment. Upgrade it.") from None
+
+
+def queried_run(proposal: Proposal) -> str | None:
+    return (experiment_in(proposal).metadata.annotations or {}).get(QUERY_ABOUT)
 
 
 def asks_of(spec: Spec) -> dict[Work, Ask]:

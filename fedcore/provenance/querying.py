@@ -36,6 +36,9 @@ class WeighAccount(Task[Weighed]):
     def zero(self) -> Weighed:
         return Weighed(scores=np.zeros(len(self.gradients)))
 
+    def run_asked_about(self) -> str:
+        return self.of_run
+
     def cost(self, site: Site) -> Queries:
         times = 1 if "updates" in site.consents else math.ceil(MIN_WEIGHTS / max(1, self.gradients.shape[-1]))
         return Queries(run=self.of_run, count=times * len(self.gradients))
@@ -47,3 +50,13 @@ async def put_to_the_sites(fed: Federation, key: str, query: Query, is_credited:
     asked = fed.among(query.sites)
     weighed, heard = await asked.collect(key, task, "those present"), await asked.attendance(key)
     return Answers(scores={site: own.scores for site, own in weighed.items()}, reasons=heard.missing | heard.rejected)
+
+
+async def answers_to(fed: Federation, query: Query) -> Answers:
+    """A query as a run of its own. Sites whose owners must approve it are asked again once they have decided."""
+    first = await put_to_the_sites(fed, "query", query, is_credited=True)
+    if not (late := await fed.among(first.reasons).awaiting_approval("approvals")):
+        return first
+    second = await put_to_the_sites(fed, "query-again", query.model_copy(update={"sites": late}), is_credited=True)
+    reasons = {site: why for site, why in first.reasons.items() if site not in late}
+    return Answers(scores=first.scores | second.scores, reasons=reasons | second.reasons)

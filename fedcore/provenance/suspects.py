@@ -18,6 +18,7 @@ from fedcore.values import Value
 
 MOST_PAIRS = 5
 LEVEL = 0.01  # after correcting for the number of tests
+LEANING_LEVEL = 0.05  # uncorrected, as this test only ever clears a site
 LEAST_LIKENESS = 0.6  # the chance that one of the site's examples looks more like the other class than another site's
 
 
@@ -86,7 +87,8 @@ async def _suspects(
     spreads = await fed.collect("preferences", SpreadPreferences(model=attributor.model, pairs=leads))
     histograms = {site: own.counts for site, own in spreads.items()}
     if not attributor.is_complete:
-        return outliers(leads, histograms, [list(histograms)] * len(leads))
+        found = outliers(leads, histograms, [list(histograms)] * len(leads))
+        return [suspect for suspect in found if not leans_as_a_whole(suspect, leads, histograms)]
     teachers = [
         [first.site for first in attributor.ranked(sign * traced[pair]).sites[:1] if first.score > 0]
         if pair in traced
@@ -107,6 +109,16 @@ def outliers(leads: list[Pair], histograms: Mapping[str, np.ndarray], candidates
             if likeness >= LEAST_LIKENESS and p * tests < LEVEL:
                 found[site, (truth, label)] = Suspect(site=site, truth=truth, label=label, p=p * tests)
     return sorted(found.values(), key=lambda suspect: suspect.p)
+
+
+def leans_as_a_whole(suspect: Suspect, leads: list[Pair], histograms: Mapping[str, np.ndarray]) -> bool:
+    """Do even the site's examples of `truth` look more like it than the other sites' do?
+
+    Then all its images lean that way, as under another camera. Wrong labels would leave those examples as they are.
+    """
+    reverse = leads.index((suspect.label, suspect.truth))
+    likeness, p = compared({site: own[reverse] for site, own in histograms.items()}, suspect.site)
+    return likeness < 0.5 and p > 1 - LEANING_LEVEL
 
 
 def most_common(confusion: np.ndarray) -> list[Pair]:

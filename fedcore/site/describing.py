@@ -7,7 +7,7 @@ from fedcore.data.manifest import Progress
 from fedcore.data.scanning import scan
 from fedcore.errors import FedcoreError, listing
 from fedcore.federation.protection import reasons_for_single_updates
-from fedcore.federation.undertaking import asks_of, experiment_in
+from fedcore.federation.undertaking import asks_of, experiment_in, queried_run
 from fedcore.site import readiness
 from fedcore.site.file import SiteFile
 from fedcore.spec.experiment import Spec
@@ -19,7 +19,7 @@ LEAVES = {
     "monitor": "In each round, seven sums over a few validation images",
     "clusters": "Sums and counts of the embeddings of parts of images",
     "concepts": "For each concept, sums of activations, gradients and scores",
-    "provenance": "Counts of mistakes, histograms of scores, and up to {queries:,} numbers on its part in the model",
+    "provenance": "Counts of mistakes and histograms. Now or later, up to {queries:,} numbers on its part in the model",
     "other": "Whatever these installed analyses send: {analyses}",
 }
 
@@ -40,6 +40,9 @@ def described(
     yield "Submitted by", submitter_of(proposal)
     if about := (experiment.metadata.annotations or {}).get("description"):
         yield "They say", about[:1000]
+    if earlier := queried_run(proposal):
+        yield "Would leave", f"Only one number for each input, on this site's part in the model of run {earlier:.64}"
+        return
     yield "Data", spec.dataset + (f", only the classes {listing(spec.classes, 20)}" if spec.classes else "")
     models = list(dict.fromkeys(model for ask in asks.values() for model in ask.models))
     yield "Models", ", ".join(models) + (", with weights of their own" if proposal.upload else "")

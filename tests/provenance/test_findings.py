@@ -8,7 +8,7 @@ from fedcore.concepts.findings import Concept
 from fedcore.models.networks import network_of
 from fedcore.pipeline import conduct
 from fedcore.provenance.shortcuts import chance_of
-from fedcore.provenance.suspects import compared, outliers
+from fedcore.provenance.suspects import compared, leans_as_a_whole, outliers
 from fedcore.report.summary import summarise
 from tests.harness import asynchronous, experiment_of, federation
 from tests.pictures import write_classes
@@ -43,6 +43,20 @@ def test_testing_every_site_raises_a_false_alarm_no_more_often_than_its_level():
         histograms = {site: random.multinomial(20, np.full(16, 1 / 16), len(leads)) for site in sites}
         alarms += bool(outliers(leads, histograms, [sites] * len(leads)))
     assert alarms <= 2  # three of 40 have a chance below 1% at that level
+
+
+@pytest.mark.parametrize(("shift_of_its_dogs", "is_cleared"), [(0, False), (4, True)], ids=["labels", "camera"])
+def test_a_site_is_cleared_if_all_its_images_lean_one_way(shift_of_its_dogs, is_cleared):
+    """At c, foxes look more like dogs than elsewhere. Under another camera, its dogs do too."""
+    leads, usual = [(0, 1), (1, 0)], np.bincount(np.repeat([5, 6, 7, 8], 10), minlength=16)
+    histograms = {
+        "a": [usual, usual],
+        "b": [usual, usual],
+        "c": [np.roll(usual, -4), np.roll(usual, shift_of_its_dogs)],
+    }
+    found = outliers(leads, histograms, [list(histograms)] * 2)
+    assert "c" in [suspect.site for suspect in found]
+    assert [one.site for one in found if not leans_as_a_whole(one, leads, histograms)] == ([] if is_cleared else ["c"])
 
 
 def with_dogs_called_foxes(tmp_path, flipped):

@@ -5,16 +5,23 @@ import json
 import numpy as np
 import pytest
 
+from fedcore.bus.messages import Proposal
+from fedcore.bus.signing import Submitter
 from fedcore.errors import DataError
 from fedcore.federation.admission import Admission
 from fedcore.federation.approvals import Approvals
 from fedcore.federation.policy import Policy, RefusalError
+from fedcore.federation.undertaking import QUERY_ABOUT
+from fedcore.models.accounts import OwnAccount, Query
+from fedcore.pipeline import relay
+from fedcore.provenance.querying import WeighAccount
 from fedcore.provenance.tasks import DifferentiateMistakes
 from fedcore.site.describing import described
 from fedcore.site.file import SiteFile
 from fedcore.training.parts import parts_of
 from tests.commands import fedcore
-from tests.site.test_admission import ASSIGNMENT, proposed, training
+from tests.harness import RUN, asynchronous, eventually, experiment_of, federation
+from tests.site.test_admission import ANALYSTS, ASSIGNMENT, proposed, training
 
 UNMASKED = ASSIGNMENT.model_copy(update={"masking": None})
 
@@ -98,3 +105,51 @@ def test_a_proposal_that_has_changed_on_the_disk_is_not_taken_for_the_approved_o
     path.write_text(json.dumps(json.loads(path.read_text()) | {"experiment": proposed(seed=1).experiment}))
     with pytest.raises(DataError, match="is damaged"):
         approvals.proposal("r")
+
+
+def query_about(run, by=ANALYSTS):
+    written = experiment_of(provenance={}, train={}).as_written() | {
+        "metadata": {"name": "query", "annotations": {QUERY_ABOUT: run}}
+    }
+    proposal = Proposal(run=RUN, name="query", experiment=json.dumps(written), upload=None)
+    return proposal.model_copy(update={"signature": by.sign(*proposal.signed_parts)})
+
+
+def test_an_approval_covers_its_submitters_queries_about_that_run_and_nothing_else(tmp_path):
+    def weighing(run):
+        return WeighAccount(of_run=run, gradients=np.eye(2), is_credited=True)
+
+    (admission := Admission(Policy(), tmp_path)).receive(proposed(privacy={}, provenance={}))
+    Approvals(tmp_path).decide("r", "test", True, "officer")
+    with pytest.raises(RefusalError, match="not about the run"):
+        admission.check(UNMASKED, weighing("another"))
+    admission.receive(query_about("r"))
+    assert not admission.holds(RUN)
+    asked = ASSIGNMENT.model_copy(update={"run": RUN})
+    for task in (weighing("another"), training()):
+        with pytest.raises(RefusalError, match="not about the run"):
+            admission.check(asked, task)
+    for other in (query_about("another"), query_about("r", by=Submitter(name="analysts"))):
+        admission.receive(other)
+        assert admission.holds(RUN)
+        admission.forget(RUN)
+
+
+@asynchronous
+async def test_a_query_waits_for_a_site_whose_approval_does_not_cover_it(nats_server, tmp_path):
+    async with federation(nats_server, tmp_path, ["a", "b"], started=[]) as bed:
+        for site in "ab":
+            OwnAccount(added=np.float32([1, 2]), credited=np.float32([3, 4])).save(tmp_path / "state" / site, "r")
+            await bed.start(site, policy=Policy(consent=["updates"], leastGroup=1))
+        (at_a := Approvals(tmp_path / "state/a")).keep(proposed())
+        at_a.decide("r", "test", True, "officer")
+        await bed.hub.propose(query_about("r", ANALYSTS))
+        fed = bed.coordinator()
+        bed.run.is_proposed = True
+        query = Query(run="r", sites=["a", "b"], gradients=np.eye(2, dtype=np.float32))
+        async with bed.meanwhile(relay(fed, query)) as pending:
+            await eventually(lambda: f'approve site.yaml {RUN}" at b.' in (bed.run.stage.waiting or ""))
+            Approvals(tmp_path / "state/b").decide(RUN, "query", True, "officer")
+            answers = await pending
+    assert {site: scores.tolist() for site, scores in answers.scores.items()} == {"a": [3, 4], "b": [3, 4]}
+    assert (answers.reasons, [one.run for one in at_a.proposals()]) == ({}, ["r"])
