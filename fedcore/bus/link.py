@@ -23,7 +23,7 @@ BULKY = 64 * 1024
 SHORT_PATIENCE = 20.0  # seconds, for a command that someone is waiting on
 # JetStream's error codes
 WRONG_SEQUENCE, NO_MESSAGE, NO_STREAM, STREAM_EXISTS, STORE_FAILED = 10071, 10037, 10059, 10058, 10077
-NO_CONSUMER = 10014
+NO_CONSUMER, DAMAGED_CONSUMER = 10014, 10104
 OUT_OF_SPACE = {10002, 10023, 10047}
 REFUSED = {10110}  # a purge that the stream denies, which the server reports as its own fault
 PASSING = {10005, NO_STREAM, 10164}  # too few peers; not made yet; a rival's write is under way
@@ -173,6 +173,11 @@ def _fault(error: Json) -> Exception:
     if code in OUT_OF_SPACE or (code == STORE_FAILED and ("exceeded" in words or "no space" in words)):
         return StoreFullError(
             f"The hub's store is full ({words}). Enlarge it, or cancel or delete a run. Paused runs then go on."
+        )
+    if code == DAMAGED_CONSUMER and "corrupt" in words:
+        return FedcoreError(
+            "The broker's files for that queue are damaged. Stop it, delete streams/TASKS/obs in its store, "
+            "and start it again."
         )
     if code in PASSING or (error.get("code", 0) >= 500 and code not in REFUSED):
         return ConnectionError(words)

@@ -13,7 +13,7 @@ from fedcore.values import IfSet, Value
 ENDED = 2**62
 MOST_ITEMS = 2**18  # in the lists and maps of one message from another party
 MOST_RELEASED = 100  # pictures in one message
-RETRY = re.compile(r"\.again-\d+$")  # ends the key of a secure sum that was started afresh
+RETRY = re.compile(r"\.again-\d+(?=\.|$)")  # in the key of a secure sum or an assessment that was started afresh
 Sentence = Annotated[str, Field(max_length=1000)]
 State = Literal["Pending", "Running", "Suspended", "Succeeded", "Failed", "Cancelled"]
 Wish = Literal["run", "suspend", "cancel"]

@@ -41,7 +41,7 @@ def relayed(folder: Path, address: str, query: "Query") -> dict[str, "np.ndarray
     from fedcore.report.folder import read_experiment
 
     with stoppable("Stopped."):
-        answers = at(address, lambda control: ask_the_sites(control, read_experiment(folder), query))
+        answers = at(address, lambda control: ask_the_sites(control, read_experiment(folder), query, err))
     if not answers.scores:
         raise FedcoreError("\n".join(["No site answered.", *by_reason(answers.reasons)]))
     for line in by_reason(answers.reasons):

@@ -1,24 +1,31 @@
 """A question to the sites about a finished run's model. It is a run of one step, which is removed once it is read."""
 
 import uuid
+from collections.abc import Callable
 
 from fedcore.bus.codec import decode
 from fedcore.errors import FedcoreError
+from fedcore.federation.undertaking import QUERY_ABOUT
 from fedcore.hub.control import Control, failure_of
 from fedcore.models.accounts import Answers, Query
 from fedcore.models.classifier import Upload
 from fedcore.spec.experiment import Experiment, Metadata
 
 
-async def ask_the_sites(control: Control, about: Experiment, query: Query) -> Answers:
+async def ask_the_sites(
+    control: Control, about: Experiment, query: Query, say: Callable[[str], None] = lambda _: None
+) -> Answers:
     name = f"{about.metadata.name[:48].rstrip('.-')}-trace-{uuid.uuid4().hex[:8]}"
     description = (
         f'Only a question about the finished run "{about.metadata.name}": '
         f"each site answers {len(query.gradients)} inputs with one number each."
     )
-    metadata = Metadata(name=name, annotations={"description": description})
+    metadata = Metadata(name=name, annotations={"description": description, QUERY_ABOUT: query.run})
     await control.submit(about.model_copy(update={"metadata": metadata}), Upload(weights={}, query=query))
+    said = None
     async for standing in control.patient().follow(name):
+        if (waiting := standing.status.waiting) and waiting != said:
+            say(said := waiting)
         if standing.has_ended or standing.status.failure:
             break
     if standing.status.failure:

@@ -8,7 +8,7 @@ from fedcore import pipeline
 from fedcore.bus.codec import decode
 from fedcore.bus.messages import RunStatus
 from fedcore.errors import InputError, OtherVersionError
-from fedcore.hub.control import Control, request_for
+from fedcore.hub.control import Control
 from fedcore.models.classifier import Upload
 from tests.harness import asynchronous, experiment_of, federation
 
@@ -26,25 +26,13 @@ async def test_of_many_who_submit_the_same_experiment_one_starts_a_run(each_serv
 
 
 @asynchronous
-async def test_a_file_still_names_the_run_that_it_began_under_other_defaults(nats_server, tmp_path):
-    earlier = experiment_of(concepts={"cav": "averaged"})
-    request = request_for(earlier, "abc").model_copy(update={"experiment": earlier.model_dump_json(exclude_unset=True)})
-    async with federation(nats_server, tmp_path, []) as bed:
-        await (control := Control(bed.hub.link)).runs.ask(request, after=None)
-        assert not await control.submit(experiment_of(concepts={}))
-        with pytest.raises(InputError, match="a different Experiment"):
-            await control.submit(experiment_of(concepts={"cav": "exact"}))
-
-
-@asynchronous
-async def test_a_run_that_the_first_workflow_began_goes_on_unless_it_has_concepts(nats_server, tmp_path, monkeypatch):
+async def test_a_run_that_another_workflow_began_is_not_replayed(nats_server, tmp_path, monkeypatch):
     async with federation(nats_server, tmp_path, []) as bed:
         with monkeypatch.context() as patch:
-            patch.setattr(pipeline, "WORKFLOW", 1)
+            patch.setattr(pipeline, "WORKFLOW", pipeline.WORKFLOW - 1)
             await pipeline._begin(bed.coordinator(), experiment_of())
-        await pipeline._begin(bed.coordinator(), experiment_of())
         with pytest.raises(OtherVersionError):
-            await pipeline._begin(bed.coordinator(), experiment_of(concepts={}))
+            await pipeline._begin(bed.coordinator(), experiment_of())
 
 
 @asynchronous
