@@ -21,7 +21,7 @@ Scalar = tuple[int, str, object]  # a round, a tag and a figure
 def add_events(scalars: Iterable[Scalar], since: int, path: Path) -> None:
     """They replace what the file says from round `since` on. It only grows, so that TensorBoard can follow it."""
     if not (size := path.stat().st_size if path.exists() else 0) or (since == 0 and not is_whole(path)):
-        return replace_events(scalars, path)
+        return replace_events(scalars, path, since)
     try:
         with path.open("ab") as file:
             file.write(_records(_events(scalars, since)))
@@ -31,8 +31,8 @@ def add_events(scalars: Iterable[Scalar], since: int, path: Path) -> None:
         raise
 
 
-def replace_events(scalars: Iterable[Scalar], path: Path) -> None:
-    write_whole(path, _records([Event(file_version="brain.Event:2"), *_events(scalars, 0)]))
+def replace_events(scalars: Iterable[Scalar], path: Path, since: int = 0) -> None:
+    write_whole(path, _records([Event(file_version="brain.Event:2"), *_events(scalars, since)]))
 
 
 def _events(scalars: Iterable[Scalar], since: int) -> list[Event]:

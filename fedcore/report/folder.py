@@ -54,7 +54,7 @@ def write_results_so_far(results: Results, standing: Json, folder: Path, local: 
 
 def write_report_so_far(results: Results, standing: Json, folder: Path, local: Local | None) -> None:
     """Only the page and the tables, which is safe while another process writes the run's other files."""
-    summary = summarise(results, local, standing) | {"digests": {}}
+    summary: Json = summarise(results, local, standing) | {"digests": {}}
     write_page_and_tables(summary, folder, experiment_yaml(results.experiment))
 
 
