@@ -19,6 +19,7 @@ from fedcore.data.manifest import SPLITS, Split
 from fedcore.data.scanning import scan
 from fedcore.data.shards import Sharding
 from fedcore.federation.host import SiteSettings
+from fedcore.federation.policy import Policy
 from fedcore.federation.settings import HostedSite, WorkerSettings
 from fedcore.hub.control import Control, request_for
 from fedcore.local.deployment import Deployment, Logins, service
@@ -33,6 +34,7 @@ from tests.links import Proxy
 
 RUN = "be"
 COORDINATORS = ["coordinator-1", "coordinator-2"]
+CONSENTING = Policy(approval=False, consent=["updates", "gradients"])
 
 
 @dataclass
@@ -89,6 +91,7 @@ async def running(
 ) -> AsyncIterator[Rig]:
     """`handicap` gives each worker's arguments for benchmarks.worker. A site keeps about `images`, of the `splits`."""
     log_nothing()
+    experiment = experiment.for_sites(experiment.spec.participation.sites)  # plain, unless it asks for secure sums
     spec, path = experiment.spec, real_data("mnist")
     hands = Sharding.parse("iid").deal(scan(path), spec.participation.sites, spec.seed)
     names = [f"site-{number}" for number in range(1, len(hands) + 1)]
@@ -100,7 +103,8 @@ async def running(
             (slow := await stack.enter_async_context(Proxy(deployment.logins.port))).bytes_per_second = bytes_per_second
             through = {"url": f"nats://127.0.0.1:{slow.port}"}
         for name, hand in zip(names, hands, strict=True):
-            site = SiteSettings(name=name, datasets={spec.dataset: path}, state=folder / name, cache=folder / "cache")
+            state, cache = folder / name, folder / "cache"
+            site = SiteSettings(name=name, datasets={spec.dataset: path}, state=state, cache=cache, policy=CONSENTING)
             examples = [example for example in hand.examples if example.split in splits]
             step = max(1, len(examples) // images) if images else 1
             freeze(hand.model_copy(update={"examples": examples[::step]}), site.run_folder(RUN))

@@ -14,6 +14,7 @@ from fedcore.bus.messages import Assignment
 from fedcore.data.manifest import Progress
 from fedcore.federation.answering import Answerer
 from fedcore.federation.host import Host
+from fedcore.federation.outbox import Answer
 from fedcore.federation.site import Site, seeded
 from fedcore.logs import log_as_json
 from fedcore.training.fedavg import Update
@@ -24,7 +25,7 @@ def slow_down(factor: float) -> None:
     """Every task takes `factor` times the processor time that it uses, as it would on a slower machine of its own."""
     answer = Host.answer
 
-    def slowly(self: Host, assignment: Assignment, parameters: Encoded, progress: Progress) -> Encoded:
+    def slowly(self: Host, assignment: Assignment, parameters: Encoded, progress: Progress) -> Answer:
         began, used = time.monotonic(), time.thread_time()
 
         def paced(done: int, total: int) -> None:

@@ -2,7 +2,8 @@
 
 A run's first task freezes the list of files. The site tells the hub that list's seal, a keyed digest, and every later
 task names it. A site that has lost the list reads its files again, and goes on only if they have the same seal. The key
-comes from the site's password, which outlasts its state and which the hub does not keep, so a seal confirms no guess.
+comes from the site's password, which outlasts its state. The hub stores only that password's hash, so nothing that it
+stores can confirm a guess at the data by its seal.
 """
 
 import hmac
