@@ -167,11 +167,17 @@ class Connection:
                 await self.client.publish(subject, content, reply=reply, headers=notes)
 
     async def listen(self, subject: str, listener: Listener, queue: str = "") -> None:
-        """It outlasts the connection. To give the same listener again changes nothing."""
+        """It outlasts the connection. A later listener on the same subject takes the place of this one."""
         is_known, self._listeners[subject] = subject in self._listeners, (listener, queue)
         with suppress(NatsError):
             if self._up.is_set() and not is_known:
-                await self.client.subscribe(subject, queue, cb=listener)
+                await self._subscribe(self.client, subject)
+
+    async def _subscribe(self, client: Client, subject: str) -> None:
+        async def deliver(message: Msg) -> None:
+            await self._listeners[subject][0](message)
+
+        await client.subscribe(subject, self._listeners[subject][1], cb=deliver)
 
     def _fail_forbidden_requests(self, error: Exception) -> bool:
         """Whether the error refuses a request. The broker sends no answer to one, so it would otherwise time out."""
@@ -208,8 +214,8 @@ class Connection:
             )
             version = client.connected_server_version
             check_version(f"{version.major}.{version.minor}.{version.patch}")
-            for subject, (listener, queue) in list(self._listeners.items()):
-                await client.subscribe(subject, queue, cb=listener)
+            for subject in list(self._listeners):
+                await self._subscribe(client, subject)
         except BaseException as error:
             await _hang_up(client)
             if isinstance(error, NoServersError) and causes:  # which does not say why

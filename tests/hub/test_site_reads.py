@@ -19,7 +19,7 @@ from fedcore.hub.membership import Membership
 from fedcore.local.deployment import BROKER
 from fedcore.values import Array
 from tests import toys
-from tests.harness import RUN, asynchronous, eventually
+from tests.harness import RUN, asynchronous, eventually, experiment_of
 from tests.hub.guarded import guarded_hub, last_sequences, raw_answers
 from tests.hub.test_doorkeeper import may_enter
 from tests.toys import WIDE, Scale
@@ -168,9 +168,10 @@ async def test_the_doorkeeper_follows_a_broker_that_comes_back_with_an_older_sto
     store, backup = tmp_path / "work/broker", tmp_path / "backup"
     async with guarded_hub(nats_server, tmp_path) as bed:
         members = Membership(bed.hub.link)
-        early = await add("early")
+        early, alice = await add("early"), await bed.add_submitter("alice")
         await restart(lambda: shutil.copytree(store, backup))
         lost = [await add("lost"), await add("also lost")]
         await restart(lambda: (shutil.rmtree(store), backup.rename(store)))
         later = await add("later")  # at a sequence that the doorkeeper had already passed
         assert [await may_enter(login) for login in (early, later, *lost)] == [True, True, False, False]
+        assert await alice.submit(experiment_of())  # the gateway is back too
