@@ -25,7 +25,8 @@ from fedcore.hub.gateway import Gateway
 from fedcore.waiting import alongside, first_of
 
 TICK = 0.1
-READ_WITHIN = 0.3  # seconds that a node is given to read its configuration
+# Seconds that a node is given to read its configuration. To ask too early would only make it start again.
+READ_WITHIN, READ_PER_ACCOUNT = 0.3, 0.002
 
 Accounts = dict[str, Any]
 Reconfigure = Callable[[Accounts], None]  # writes the accounts, and tells the node to read them
@@ -108,7 +109,7 @@ class Doorkeeper:
 
     async def _is_taken(self, accounts: Accounts, witness: Login) -> bool:
         self._reconfigure(accounts)
-        await asyncio.sleep(READ_WITHIN)
+        await asyncio.sleep(READ_WITHIN + READ_PER_ACCOUNT * len(accounts))
         try:
             async with connect(witness, is_patient=False):
                 return True
