@@ -41,14 +41,14 @@ def stored(monkeypatch):
     """Every value that anyone puts on the broker: tasks, replies and the journal's results, deleted later or not."""
     values, put = [], Blobs.put
 
-    async def recording(self, scope, encoded):
+    async def recording(self, scope, encoded, *more):
         def array(code, packed):
             dtype, shape, content = msgpack.unpackb(packed)
             content = encoded.buffers[content] if isinstance(content, str) else content
             return np.frombuffer(bytes(content), dtype).reshape(shape)
 
         values.append(msgpack.unpackb(encoded.body, ext_hook=array))
-        return await put(self, scope, encoded)
+        return await put(self, scope, encoded, *more)
 
     monkeypatch.setattr(Blobs, "put", recording)
     return values
