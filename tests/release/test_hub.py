@@ -16,6 +16,7 @@ from tests.release.stored import assert_holds, fedcore_in, files_in, recorded
 from tests.standing import standing_hub
 
 KEEPER, SUBMITTER = "--hub hub", "--hub analysts.json"
+OWN_SITES = ["hub/sites/oslo/site.yaml", "hub/sites/riga/site.yaml"]
 UNFINISHED = ["unfinished", "unfinished-secure"]
 
 
@@ -34,14 +35,13 @@ def typed(stored, nats_server):
         assert "Traceback" not in path.read_text(), path
 
 
-def approve(typed, name):
+def approve(typed, name, files=("tartu/site.yaml", *OWN_SITES)):
     """The upgrade step: on a hub that has submitters, its own sites ask for approval too. `name` is a pattern."""
 
     def waiting(file):
-        listed = re.findall(rf"(?m)^(\w+)  {name}: Waiting", typed(f"site approve {file}"))
-        return set(listed) - set(recorded("answers")["site approve tartu/site.yaml"].split())
+        return re.findall(rf"(?m)^(\w+)  {name}: Waiting", typed(f"site approve {file}"))
 
-    for file in ("tartu/site.yaml", "hub/sites/oslo/site.yaml", "hub/sites/riga/site.yaml"):
+    for file in files:
         wait_until(partial(waiting, file))
         typed(f"site approve {file} {waiting(file).pop()} --yes")
 
@@ -116,6 +116,23 @@ def test_the_same_experiment_is_still_known_as_the_run_that_it_began(typed, stor
     for file in ("unmasked.yaml", "experiments/finished-secure.yaml"):
         typed(f"submit {file} {SUBMITTER}")
     assert [run["id"] for run in typed(f"status --json {SUBMITTER}")] == [run["id"] for run in before]
+
+
+def test_the_sites_answer_a_trace_from_the_accounts_that_they_kept(typed, stored):
+    command = f"trace runs/finished-secure new --json {SUBMITTER}"
+    with subprocess.Popen([*COMMAND, *shlex.split(command)], cwd=stored, stdout=subprocess.PIPE) as tracing:
+        try:
+            approve(typed, r"finished-secure-trace-\w+", OWN_SITES)  # tartu's old approval covers the query
+            traces = json.loads(tracing.communicate(timeout=300)[0])
+        finally:
+            tracing.kill()
+
+    for now, then in zip(traces, recorded("answers")[command], strict=True):
+        scores = {one["site"]: one["score"] for one in now["sites"]}
+        assert_holds(scores, {one["site"]: one["score"] for one in then["sites"]})
+        # tartu had not approved the recorded query, so its score was that trace's remainder.
+        assert scores["tartu"] + now["remainder"] == pytest.approx(then["remainder"], abs=1e-3)
+        assert abs(now["remainder"]) <= 0.02 * abs(now["change"])
 
 
 def test_the_site_takes_a_new_run_and_adds_it_to_its_old_records(typed, stored):
