@@ -43,7 +43,14 @@ def stand_in_for(nats_image):
 
 
 def _base(kind):
-    return _commit(f"localhost/{kind}:{(KEPT / f'{kind}.tag').read_text().strip()}", {KEPT / kind: PACKAGES})
+    """Its layer is put into the layout as it is. buildah would otherwise compress it anew for each image on it."""
+    name = _commit(f"localhost/{kind}:{(KEPT / f'{kind}.tag').read_text().strip()}", {KEPT / kind: PACKAGES})
+    (digest,) = json.loads(said("buildah", "inspect", "--type=image", name))["OCIv1"]["rootfs"]["diff_ids"]
+    if not (blob := KEPT / "layout/blobs" / digest.replace(":", "/")).exists():
+        said("buildah", "push", "--quiet", "--disable-compression", name, f"dir:{KEPT / 'exported'}")
+        blob.parent.mkdir(parents=True, exist_ok=True)
+        (KEPT / "exported" / blob.name).rename(blob)
+    return name
 
 
 def _commit(name, additions):

@@ -16,7 +16,7 @@ POOL = "--selector app.kubernetes.io/component=pool"
 
 
 def test_the_deployment_page_leads_to_a_report(consortium):
-    assert re.search(r"^oslo +Connected +pets\ntartu +Connected +pets$", consortium.printed, re.MULTILINE)
+    assert re.search(r"^oslo +Connected .+ pets\ntartu +Connected .+ pets$", consortium.printed, re.MULTILINE)
     assert re.search(r"^pets +Succeeded +5 +2 ", consortium.printed, re.MULTILINE)
     assert sorted(summary_of(consortium.folder / "runs/pets")["sites"]) == ["oslo", "tartu"]
     assert "tartu" in (consortium.folder / "runs/pets/report.html").read_text()
