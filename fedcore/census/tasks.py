@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Annotated, ClassVar
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from fedcore.bus.messages import Sentence
 from fedcore.data.manifest import SPLITS, TOO_FEW, Split
@@ -23,6 +23,7 @@ class Holdings(Value):
     withholds: Annotated[bool, IfSet] = False  # are some examples skipped, as their groups are too small?
     introduction: Annotated[Introduction | None, IfSet] = None  # None in a run that was not proposed
     data_seal: Annotated[Sentence | None, IfSet] = None
+    least_group: PositiveInt = 1  # its policy's
     consents: list[Sentence] = Field(default_factory=list)  # that its owner has given for this run
     # Under secure aggregation, in place of `images`:
     totals: Annotated[dict[Split, NonNegativeInt] | None, IfSet] = None
@@ -61,6 +62,7 @@ class CountImages(Task[Holdings]):
             skipped=len(manifest.skipped),
             other_classes=sorted(others),
             has_texts=manifest.has_texts,
+            least_group=site.least_patients,
             consents=sorted(site.consents),
             withholds=any(skipped.reason == TOO_FEW for skipped in manifest.skipped),
             introduction=site.introduce(),

@@ -17,6 +17,7 @@ from fedcore.provenance.tasks import DifferentiateEffects, WeighOwnEffects
 from fedcore.values import Value
 
 LEVEL, LEAST_EFFECT = 0.01, 1.0  # after correcting for sites × concepts; in logits
+GROUP_LEVEL = 0.05  # uncorrected, for the same test on whole groups of patients
 
 
 class Shortcut(Value):
@@ -51,6 +52,7 @@ def leads_in(findings: Findings, census: Census, splits: Sequence[Split], must_s
     most, it `must_stand_out` at its site, or one that two sites share would be listed for both.
     """
     most, leads = findings.dictionary.recipe.spec.images_per_class, []
+    sizes = {site: holdings.least_group for site, holdings in census.sites.items()}
     for concept in sorted(findings.concepts, key=lambda concept: -(concept.effect or 0)):
         held = {
             site: max(having, min(most, _images(census.sites[site], splits, concept.label)))
@@ -59,7 +61,8 @@ def leads_in(findings: Findings, census: Census, splits: Sequence[Split], must_s
         for site in held if (concept.effect or 0) >= LEAST_EFFECT else ():
             if must_stand_out and not stands_out(concept.support, held, site):
                 continue
-            if (p := chance_of(concept, site, held) * len(held) * len(findings.concepts)) < LEVEL:
+            p = chance_of(concept, site, held) * len(held) * len(findings.concepts)
+            if p < LEVEL and chance_in_groups(concept, site, held, sizes) < GROUP_LEVEL:
                 leads.append(Shortcut(concept=concept.id, site=site, p=p))
     return leads
 
@@ -114,3 +117,15 @@ def chance_of(concept: Concept, site: str, segmented: Mapping[str, int]) -> floa
 
     everywhere, there = sum(concept.support.values()), concept.support.get(site, 0)
     return float(hypergeom.sf(there - 1, sum(segmented.values()), everywhere, segmented.get(site, 0)))
+
+
+def chance_in_groups(concept: Concept, site: str, segmented: Mapping[str, int], sizes: Mapping[str, int]) -> float:
+    """`chance_of`, counted in groups of each site's size.
+
+    A group's segments fall to a concept together, so a stray group or two would otherwise pass for many images.
+    """
+
+    def in_groups(images: Mapping[str, int]) -> dict[str, int]:
+        return {name: round(count / sizes[name]) for name, count in images.items()}
+
+    return chance_of(concept.model_copy(update={"support": in_groups(concept.support)}), site, in_groups(segmented))

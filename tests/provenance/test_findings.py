@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 from fedcore.concepts.findings import Concept
 from fedcore.models.networks import network_of
 from fedcore.pipeline import conduct
-from fedcore.provenance.shortcuts import chance_of
+from fedcore.provenance.shortcuts import chance_in_groups, chance_of
 from fedcore.provenance.suspects import compared, leans_as_a_whole, outliers
 from fedcore.report.summary import summarise
 from tests.harness import asynchronous, experiment_of, federation
@@ -23,6 +23,12 @@ def test_the_chance_of_a_concept_at_one_site_is_that_of_drawing_its_images_there
     ways = math.comb(8, 5) * 16 + math.comb(8, 6)
     assert chance_of(concept, "a", {"a": 8, "b": 8, "c": 8}) == pytest.approx(ways / math.comb(24, 6))
     assert chance_of(concept, "a", {"a": 8, "b": 1, "c": 0}) > 0.9  # it simply has most of the class
+
+
+def test_two_stray_groups_of_patients_count_as_two_draws_and_not_as_six():
+    concept, segmented = Concept.model_construct(support={"a": 6, "b": 0, "c": 0}), dict.fromkeys("abc", 27)
+    assert chance_in_groups(concept, "a", segmented, dict.fromkeys("abc", 3)) == pytest.approx(9 / 27 * 8 / 26)
+    assert chance_in_groups(concept, "a", segmented, dict.fromkeys("abc", 1)) == chance_of(concept, "a", segmented)
 
 
 def test_a_sites_likeness_is_the_area_under_the_roc_curve_against_the_others():
