@@ -32,7 +32,12 @@ def hub(nats_server, datasets, tmp_path_factory):
 @pytest.fixture(scope="module")
 def undisturbed(hub):
     hub.submit("undisturbed", train=LONG)
-    return hub.pull("undisturbed")
+    return unnamed(hub.pull("undisturbed"))
+
+
+def unnamed(summary):
+    """Without the run's name, and the digests of the two files that hold it."""
+    return summary | {"name": None, "sha256": None, "digests": summary["digests"] | {"experiment.yaml": None}}
 
 
 def under_way(hub, name):
@@ -71,7 +76,7 @@ def test_experiments_run_side_by_side_and_give_what_fedcore_run_gives(hub, datas
     fedcore("run", experiment, *(f"--site={site}={path}" for site, path in datasets[:2]), "--out", tmp_path / "run")
     local = summary_of(tmp_path / "run")
     assert local["reproduction"]["command"].startswith("fedcore run")
-    assert local | {"reproduction": local["reproduction"] | {"command": None}} == pets | {"name": "test"}
+    assert unnamed(local) | {"reproduction": local["reproduction"] | {"command": None}} == unnamed(pets)
     assert "cat" in fedcore("predict", hub.folder.parent / "pets", datasets[0][1] / "cat/0-0.png").stdout
     assert "holds a different run" in hub.command("pull", "pets", "--out", tmp_path / "run", status=2).stderr
 
@@ -83,7 +88,7 @@ def test_a_suspended_run_takes_no_step_until_it_is_resumed(hub, undisturbed):
     assert "has no results: it is Suspended" in hub.command("pull", "paused", "--out", "x", status=1).stderr
     assert len(hub.said("coordinator", "committed", run)) == commits
     hub.command("resume", "paused")
-    assert hub.pull("paused") == undisturbed | {"name": "paused"}
+    assert unnamed(hub.pull("paused")) == undisturbed
     assert computed_once(hub, run)
 
 
@@ -92,7 +97,7 @@ def test_a_replica_takes_over_and_a_frozen_coordinator_that_wakes_changes_nothin
     run = under_way(hub, name := f"handed-{how.value}")
     first = next(name for name in ("coordinator-1", "coordinator-2") if hub.said(name, "took the lease", run))
     (victim := hub.program(first)).send_signal(how)
-    assert hub.pull(name) == undisturbed | {"name": name}
+    assert unnamed(hub.pull(name)) == undisturbed
     if how == signal.SIGSTOP:
         before = hub.store()
         victim.resume()
