@@ -35,6 +35,7 @@ def test_a_misspelt_field_is_refused_or_invalid(consortium):
 
 def test_a_submitter_owns_their_run_which_waits_for_approval(consortium):
     printed = consortium.at_the_hub("""for name in ana ben; do fedcore submitter add $name --out $name.json; done
+        sed -i s/hub-nats.fedcore.svc/localhost/ ana.json ben.json
         fedcore submit k8s/experiments/quorum.yaml --hub ana.json
         for _ in $(seq 100); do fedcore status quorum --hub ana.json | grep -i approv && break; sleep 1; done
         echo "Ben sees $(fedcore status --json --hub ben.json)"
