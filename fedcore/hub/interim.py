@@ -6,11 +6,14 @@ It replays no step, so it also reads a run that another version began and that t
 from typing import Any
 
 from fedcore import guarding
+from fedcore.bus.blobs import BlobMissingError
 from fedcore.bus.codec import decode
 from fedcore.bus.hub import Hub
 from fedcore.bus.messages import Request
 from fedcore.census.tasks import Holdings
 from fedcore.census.workflow import census_of
+from fedcore.errors import FedcoreError
+from fedcore.hub.ending import END
 from fedcore.models.classifier import Classifier
 from fedcore.monitor.workflow import Monitored, Watched
 from fedcore.results import Results
@@ -20,8 +23,21 @@ from fedcore.training.workflow import Checkpoint, Outcome
 from fedcore.values import Nothing
 
 
+class HasEndedError(FedcoreError):
+    """The run has ended meanwhile, and its steps' blobs have gone. That is no damage."""
+
+
 async def results_so_far(hub: Hub, request: Request) -> Results | None:
     """None until the sites have been counted and the model has been made."""
+    try:
+        return await _read(hub, request)
+    except BlobMissingError:
+        if await hub.journal(request.id).read(END):
+            raise HasEndedError(f'The run "{request.name}" has just ended. Give the command again.') from None
+        raise
+
+
+async def _read(hub: Hub, request: Request) -> Results | None:
     journal, experiment = hub.journal(request.id), Experiment.model_validate_json(request.experiment)
 
     async def step(key: str, kind: Any) -> Any:

@@ -9,7 +9,7 @@ from fedcore.bus.connection import Login
 from fedcore.bus.link import connect
 from fedcore.bus.messages import Request
 from fedcore.hub.control import Control, Standing
-from fedcore.hub.interim import results_so_far
+from fedcore.hub.interim import HasEndedError, results_so_far
 from fedcore.local.processes import Processes
 from fedcore.local.pulling import results_of
 from fedcore.models.classifier import Upload
@@ -62,10 +62,9 @@ async def _save_tested_model(control: Control, standing: Standing, out: Path, lo
     request, status = standing.requested.request, standing.status
     if not await control.hub.journal(request.id).read("tested"):
         return False
-    if (results := await results_so_far(control.hub, request)) is None:
-        return False
     stands = {"state": "Running", "soFar": {"stage": status.stage, "progress": status.progress, "message": None}}
-    with suppress(OSError):  # a full disk pauses the run, and the next stage tries again
-        await asyncio.to_thread(write_results_so_far, results, stands, out, local)
-        return True
+    with suppress(HasEndedError, OSError):  # a full disk pauses the run, and the next stage tries again
+        if results := await results_so_far(control.hub, request):
+            await asyncio.to_thread(write_results_so_far, results, stands, out, local)
+            return True
     return False

@@ -41,9 +41,17 @@ def no_work_repeated(witness, excused=()):
 
 
 def same_results(summary, undisturbed, but=()):
+    found = _without_losses(summary)
     yield from (
-        f"differs: {key}" for key in undisturbed if key not in ("name", *but) and summary[key] != undisturbed[key]
+        f"differs: {key}" for key in undisturbed if key not in ("name", *but) and found[key] != undisturbed[key]
     )
+
+
+def _without_losses(part):
+    """A round in which a site did without something says so. `losses_are_told` checks that."""
+    if isinstance(part, dict):
+        return {key: _without_losses(value) for key, value in part.items() if key != "lost"}
+    return list(map(_without_losses, part)) if isinstance(part, list) else part
 
 
 def reported_losses(summary):

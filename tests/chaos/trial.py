@@ -82,7 +82,7 @@ async def trial(rig, name, scenario, faults=(), undisturbed=None):
         while True:
             if keeper.runs:
                 witness.listen(keeper.runs)
-            await asyncio.sleep(0.005)
+            await asyncio.sleep(0.02)
 
     try:
         async with asyncio.timeout(TIME_LIMIT), alongside(listen(), _inject(rig, witness, faults, struck, outcome)):
@@ -128,7 +128,7 @@ def _complaints(outcome, journal, witness, undisturbed):
 async def _inject(rig, witness, faults, struck, outcome):
     for at, later, menu, which, seconds in faults:
         while len(witness.commits) < at:  # noqa: ASYNC110
-            await asyncio.sleep(0.002)
+            await asyncio.sleep(0.01)
         await asyncio.sleep(later if len(witness.commits) == at else 0)
         while not (choice := _choose(menu, which, witness, struck)):  # noqa: ASYNC110
             await asyncio.sleep(0.05)

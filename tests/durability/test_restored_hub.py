@@ -4,13 +4,17 @@ from collections import defaultdict
 
 import pytest
 
+from fedcore.bus.blobs import BlobMissingError
 from fedcore.bus.subjects import token
 from fedcore.federation.allowances import Charge
 from fedcore.federation.logbook import Logbook
 from fedcore.federation.secure.vault import Vault
+from fedcore.hub.control import request_for
+from fedcore.hub.ending import end
+from fedcore.hub.interim import HasEndedError, results_so_far
 from tests.durability.bed import PASSES, TOTAL, toy_hub
-from tests.harness import asynchronous, eventually
-from tests.toys import computed, held_up
+from tests.harness import RUN, asynchronous, eventually, experiment_of, federation
+from tests.toys import Scale, computed, held_up
 
 
 @pytest.mark.parametrize("is_secure", [False, True])
@@ -93,6 +97,20 @@ async def test_a_broker_that_is_started_anew_gets_past_a_damaged_queue(nats_serv
             state.write_bytes(state.read_bytes()[:3])
             hub.bed.deployment.broker(nats_server)
         assert await hub.total() == TOTAL
+
+
+@asynchronous
+async def test_blobs_that_went_with_the_end_of_a_run_are_not_taken_for_damage(nats_server, tmp_path):
+    async with federation(nats_server, tmp_path, ["a"]) as bed:
+        fed, request = bed.coordinator(), request_for(experiment_of(), RUN)
+        await fed.sum("census", Scale())
+        await fed.sum("model", Scale())
+        await bed.hub.kept(RUN).drop("model")
+        with pytest.raises(BlobMissingError):
+            await results_so_far(bed.hub, request)
+        await end(bed.hub, RUN, None)
+        with pytest.raises(HasEndedError):
+            await results_so_far(bed.hub, request)
 
 
 @asynchronous
