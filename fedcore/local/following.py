@@ -37,15 +37,16 @@ async def follow(
     watcher.show("Starting", 0)
     async with connect(login) as link:
         control, furthest, plotted = Control(link), dict[str, float](), None
-        stage, has_saved_model = None, False
+        tried_in, has_saved_model = None, False
         request = await control.with_upload(request, upload)
         await control.runs.ask(request, after=await control.runs.request(request.name))
         async for standing in control.follow(request.name):
             status = standing.status
             if status.results or (standing.is_answered and status.failure):
                 break
-            if status.stage != stage and standing.is_answered and not has_saved_model:
-                stage, has_saved_model = status.stage, await _save_tested_model(control, standing, out, local)
+            is_due = standing.is_answered and not has_saved_model and status.stage != tried_in
+            if is_due and await control.hub.journal(request.id).read("tested"):
+                tried_in, has_saved_model = status.stage, await _save_tested_model(control, standing, out, local)
             if status.progress > furthest.get(status.stage, -1):
                 furthest[status.stage] = status.progress
                 processes.note_progress()
@@ -60,8 +61,6 @@ async def follow(
 async def _save_tested_model(control: Control, standing: Standing, out: Path, local: Local) -> bool:
     """Writes the model and its figures once they exist, as the explanations that follow may take hours."""
     request, status = standing.requested.request, standing.status
-    if not await control.hub.journal(request.id).read("tested"):
-        return False
     stands = {"state": "Running", "soFar": {"stage": status.stage, "progress": status.progress, "message": None}}
     with suppress(HasEndedError, OSError):  # a full disk pauses the run, and the next stage tries again
         if results := await results_so_far(control.hub, request):

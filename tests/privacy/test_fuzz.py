@@ -7,6 +7,7 @@ import pytest
 from fedcore.bus import subjects
 from fedcore.bus.codec import encode, pack
 from fedcore.bus.messages import Reply, SiteStatus
+from fedcore.bus.protocol import VERSION_HEADER, own_version
 from tests.harness import RUN, asynchronous, eventually, federation
 from tests.needs import REPOSITORY
 from tests.privacy.fuzz import PARCEL, TASK, bombs, damaged
@@ -41,7 +42,8 @@ async def test_a_worker_outlives_whatever_is_in_its_queue(nats_server, tmp_path,
             odd = sound.parameters.model_copy(update={"body": damaged(parameters, chance)})
             queue += [damaged(pack(sound), chance), pack(sound.model_copy(update={"parameters": odd}))]
         for number, content in enumerate(queue):
-            await bed.hub.link.put(subjects.task("a", "f00", f"s{number}"), content)
+            subject = subjects.task("a", "f00", f"s{number}")
+            await bed.hub.link.put(subject, content, notes={VERSION_HEADER: own_version()})
         assert (await bed.coordinator().sum("after", Scale())).values[0] == 1
         assert "allows tasks of 4 GB" in bed.sent_by("a")[0].message
         assert sum(one.kind == "error" for one in bed.sent_by("a")) > 50
@@ -59,7 +61,8 @@ async def test_a_round_outlives_whatever_a_site_says(nats_server, tmp_path):
             )
             said = [pack(Reply(outcome=parcel)), damaged(pack(Reply(outcome=parcel)), chance)][number % 2]
             await link.put(subjects.reply("b", RUN, step), swollen[number] if number < len(swollen) else said)
-            await link.connection.send(subjects.site_status("b"), damaged(pack(SiteStatus(site="b")), chance))
+            heartbeat = damaged(pack(SiteStatus(site="b")), chance)
+            await link.connection.send(subjects.site_status("b"), heartbeat, notes={VERSION_HEADER: own_version()})
             assert (await fed.sum(step, Scale())).values[0] == 1
             assert list((await fed.attendance(step)).rejected) == ["b"]
         await eventually(lambda: "b" in bed.presence.sites())

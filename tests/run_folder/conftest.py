@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.commands import fedcore, started, wait_until, write_experiment
+from tests.commands import fedcore, log_of, started, wait_until, write_experiment
 from tests.pictures import write_classes
 
 PATIENT = "Doe-Jane"  # in the name of every file
@@ -37,8 +37,13 @@ def made(nats_server, tmp_path_factory):
     command, run = ["run", experiment, *(f"--site={site}={here}/ward-{site}" for site in "ab"), "--out"], here / "run"
     with started(*command, run) as launcher:
         try:
-            assert any(line.startswith("Segmenting images") for line in launcher.stderr)
+            wait_until(
+                lambda: any(commit["step"] == "tested" for commit in log_of(run, "coordinator", "committed")), 600
+            )
             children = launcher.children(recursive=True)
+            for worker in (child for child in children if "fedcore_services.worker.main" in child.cmdline()):
+                worker.suspend()  # or the run might end first
+            wait_until((run / "summary-so-far.json").exists)
         finally:
             launcher.kill()
     wait_until(lambda: not any(child.is_running() and child.status() != "zombie" for child in children))
