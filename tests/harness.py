@@ -13,7 +13,7 @@ from fedcore.bus.streams import Storage, Streams
 from fedcore.bus.subjects import token
 from fedcore.federation.answering import Answerer, Workbench
 from fedcore.federation.audit import audit_log
-from fedcore.federation.host import Host, SiteSettings
+from fedcore.federation.host import HISTORY_BYTES, Host, SiteSettings
 from fedcore.federation.policy import OWNERS
 from fedcore.federation.presence import Presence
 from fedcore.federation.run import Run
@@ -68,7 +68,7 @@ class Testbed:
             cache=cache_folder(),
             policy=policy or OWNERS.model_copy(update={"thumbnails": thumbnails}),
         )
-        host, connected = Host(settings, vet), asyncio.Event()
+        host, connected = Host(settings, vet, history_bytes=HISTORY_BYTES), asyncio.Event()
 
         async def serve():
             async with connect(self.deployment.logins.sites[site], site) as link:

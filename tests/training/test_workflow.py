@@ -121,6 +121,7 @@ async def test_a_site_goes_on_from_the_layers_of_its_last_round_that_counted(nat
         return update.model_copy(update={"loss": np.nan}) if len(staged) == 2 else update
 
     monkeypatch.setattr(Gate, "answer", spoilt_in_round_2)
+    monkeypatch.setattr("tests.harness.HISTORY_BYTES", 0)  # so that it keeps only what the hub names
     sites = {site: write_splits(tmp_path / site, ord(site), **ALL) for site in "ab"}
     spec = {"train": {"rounds": 5, "personalize": "batchnorm"}, "participation": {"quorum": 1}}
     results = await run_on(nats_server, tmp_path, sites, **spec)
