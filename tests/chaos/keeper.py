@@ -5,6 +5,7 @@ import asyncio
 from fedcore.bus.register import Register
 from fedcore.errors import FedcoreError
 from fedcore.federation.approvals import Approvals
+from fedcore.files import write_whole
 from fedcore.hub.membership import Membership
 from fedcore.local.pulling import results_of
 from tests.chaos.rig import HUB, WORKERS
@@ -95,11 +96,11 @@ class Keeper:
             await self._start_afresh()
 
     async def _restore_the_sites_file(self):
-        """Only one that the site's log names."""
+        """Only one that the site's log names. It is synced, or a later power cut would bring the damage back."""
         said = "".join((self._rig.folder / "logs" / f"{site}.log").read_text() for site in WORKERS)
         for path in [path for path in self._rig.set_aside if str(path) in said]:
             if path.parent.exists():
-                path.write_bytes(self._rig.set_aside.pop(path))
+                write_whole(path, self._rig.set_aside.pop(path))
         await self._resume()
 
     async def _resume(self):
