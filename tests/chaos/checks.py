@@ -41,17 +41,16 @@ def no_work_repeated(witness, excused=()):
 
 
 def same_results(summary, undisturbed, but=()):
-    found = _without_losses(summary)
-    yield from (
-        f"differs: {key}" for key in undisturbed if key not in ("name", *but) and found[key] != undisturbed[key]
-    )
+    for key in (key for key in undisturbed if key not in ("name", *but)):
+        if (found := _comparable(summary[key])) != (expected := _comparable(undisturbed[key])):
+            yield f"differs: {key} is {found!s:.300}, not {expected!s:.300}"
 
 
-def _without_losses(part):
-    """A round in which a site did without something says so. `losses_are_told` checks that."""
+def _comparable(part):
+    """Without the run's id, and without a round's word that a site lost something, which `losses_are_told` checks."""
     if isinstance(part, dict):
-        return {key: _without_losses(value) for key, value in part.items() if key != "lost"}
-    return list(map(_without_losses, part)) if isinstance(part, list) else part
+        return {key: _comparable(value) for key, value in part.items() if key not in ("run", "lost")}
+    return list(map(_comparable, part)) if isinstance(part, list) else part
 
 
 def reported_losses(summary):
