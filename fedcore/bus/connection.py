@@ -80,6 +80,19 @@ class Pace:
         self.timeout, self.at_once = min(2 * after, self.SLOWEST), 1
 
 
+class BrokerClient(Client):
+    """nats-py's client stops closing half-way if its last write fails or stalls, and leaves its tasks running."""
+
+    async def _close(self, status: int, do_cbs: bool = True) -> None:
+        if self._transport and self._pending and not self.is_closed:
+            unsent, self._pending, self._pending_data_size = self._pending, [], 0
+            with suppress(OSError):  # a timeout too
+                self._transport.writelines(unsent)
+                await asyncio.wait_for(self._transport.drain(), PAUSE)
+        self._pending, self._pending_data_size = [], 0
+        await super()._close(status, do_cbs)
+
+
 class Connection:
     def __init__(self, login: Login, site: str | None, is_far: bool) -> None:
         self._login, self._site, self._is_far = login, site, is_far
@@ -196,7 +209,7 @@ class Connection:
                 log.warning("trouble with the broker", error=repr(error))
 
         causes, is_web = list[Exception](), url.startswith("wss://")
-        client = _web_client(url, self._login.proxy) if is_web else Client()
+        client = _web_client(url, self._login.proxy) if is_web else BrokerClient()
         try:
             await client.connect(
                 url,

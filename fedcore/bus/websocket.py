@@ -9,15 +9,15 @@ from urllib.parse import ParseResult, urlsplit
 from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
 
 import aiohttp
-from nats.aio.client import Client
 from nats.aio.transport import Transport
 
+from fedcore.bus.connection import BrokerClient
 from fedcore.bus.diagnosing import BlockedError
 
 HANDSHAKE = 15.0  # seconds
 
 
-class WebClient(Client):
+class WebClient(BrokerClient):
     def __init__(self, proxy: str | None) -> None:
         super().__init__()
         self._proxy = proxy

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 import numpy as np
 
 from fedcore.bus.codec import encode
+from fedcore.bus.connection import Connection
 from fedcore.bus.link import connect
 from fedcore.bus.mailbox import Mailbox
 from tests.harness import RUN, asynchronous, eventually, federation
@@ -51,6 +52,22 @@ async def test_a_silent_link_is_noticed_and_made_anew(nats_server, tmp_path, mon
         await eventually(lambda: proxy.connections > 1)
         proxy.heal()
         assert (await bed.coordinator().sum("s", Scale())).values[0] == 1
+
+
+@asynchronous
+async def test_a_link_that_breaks_with_a_message_unsent_leaves_no_task_behind(nats_server, tmp_path):
+    async with behind_a_proxy(nats_server, tmp_path) as (bed, _):
+        connection, before = Connection(bed.deployment.logins.hub, None, is_far=False), asyncio.all_tasks()
+        await connection.open(is_patient=False)
+        await connection.listen("anything", asyncio.Queue().put)
+        its_tasks = asyncio.all_tasks() - before
+        connection.client._flusher_task.cancel()  # as if it were still busy with an earlier message
+        await connection.send("anywhere", b"unsent")
+        connection.client._transport._io_writer.transport.abort()
+        await connection.close()
+        await asyncio.sleep(0.05)
+        assert its_tasks
+        assert all(task.done() for task in its_tasks)
 
 
 @asynchronous
