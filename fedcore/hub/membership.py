@@ -110,12 +110,15 @@ class Membership:
         return (await self._doors())[-1].own_sites if self._role == "site" else []
 
     async def _doors(self) -> list[Door]:
-        """The last has the latest news."""
-        if doors := await self._register.doors():
-            return doors
-        raise FedcoreError(
-            "The hub's broker has no doorkeeper, so it cannot change its sites. Start fedcore-doorkeeper."
-        )
+        """The last has the latest news. A doorkeeper that has just started takes a moment to report."""
+        deadline = time.monotonic() + CONFIRM_WITHIN
+        while not (doors := await self._register.doors()):
+            if time.monotonic() > deadline:
+                raise FedcoreError(
+                    "The hub's broker has no doorkeeper, so it cannot change its sites. Start fedcore-doorkeeper."
+                )
+            await asyncio.sleep(0.1)
+        return doors
 
 
 def _note(status: SiteStatus) -> str | None:
