@@ -4,14 +4,17 @@ A write is durable unless its caller says otherwise: when it returns, the conten
 on the disk. Only a file that its reader can check and rebuild should be written with `durable=False`.
 """
 
+import fcntl
 import hashlib
 import os
+import struct
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 CHECKED = b"fedcore checked file, format 1\n"  # then the SHA-256 of the rest
+FS_IOC_GETFLAGS, FS_IOC_SETFLAGS, FS_SYNC_FL = 0x80086601, 0x40086602, 0x8  # from linux/fs.h
 
 
 def cache_folder() -> Path:
@@ -85,6 +88,19 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def make_synchronous(folder: Path) -> None:
+    """Has Linux sync every write below a folder, to later files too, as `chattr -R +S` does."""
+    make_folder(folder)
+    for path in [folder, *folder.rglob("*")]:
+        with suppress(FileNotFoundError):  # its writer may be running
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                flags, _ = struct.unpack("ii", fcntl.ioctl(descriptor, FS_IOC_GETFLAGS, bytes(8)))
+                fcntl.ioctl(descriptor, FS_IOC_SETFLAGS, struct.pack("ii", flags | FS_SYNC_FL, 0))
+            finally:
+                os.close(descriptor)
 
 
 def file_digest(path: Path) -> str:

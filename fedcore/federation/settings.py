@@ -37,6 +37,7 @@ class DoorkeeperSettings(ProgramSettings):
     web_authority: str | None = None  # PEM, if that has another certificate than the node's. Empty for the system's.
     accounts: Path  # which the node's configuration includes
     pid_file: Path  # the node's
+    replicated_store: Path | None = None  # the "jetstream" folder in the node's store, if it is one of a cluster
     name: str = Field(default_factory=socket.gethostname)
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from pathlib import Path
 from typing import Any
 
 import structlog
@@ -10,7 +11,7 @@ import structlog
 from fedcore.bus.accounts import accounts_of
 from fedcore.bus.register import Door, Way
 from fedcore.federation.settings import DoorkeeperSettings
-from fedcore.files import write_private
+from fedcore.files import make_synchronous, write_private
 from fedcore.hub.doorkeeper import Doorkeeper
 
 from ..health import Health
@@ -30,6 +31,8 @@ async def serve(settings: DoorkeeperSettings, health: Health) -> None:
         except (OSError, ValueError) as error:
             log.warning("cannot signal the broker", error=repr(error))
 
+    if settings.replicated_store:
+        protect_replicated_store(settings.replicated_store)
     login = settings.login.model_copy(update={"url": settings.node})
     if not settings.accounts.exists():  # the node must be up before the register can be read
         write(accounts_of(login, {}))
@@ -39,6 +42,17 @@ async def serve(settings: DoorkeeperSettings, health: Health) -> None:
     keeper = Doorkeeper(login, door, {}, reconfigure)
     health.hindrance = lambda: None if keeper.has_caught_up.is_set() else "The node does not have its accounts yet."
     await keeper.serve()
+
+
+def protect_replicated_store(folder: Path) -> None:
+    """nats-server 2.15 syncs a replicated stream's log, but not the record that it writes before it deletes a block.
+
+    If every node then loses power, each waits for ever to fetch that block from a leader.
+    """
+    try:
+        make_synchronous(folder)
+    except OSError as error:
+        log.warning("the store may not survive a power cut of all nodes; mount it with sync", error=repr(error))
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from fedcore.bus.streams import Storage
 from fedcore.federation.host import SiteSettings
 from fedcore.federation.policy import OWNERS
 from fedcore.federation.settings import CoordinatorSettings, HostedSite, WorkerSettings
-from fedcore.files import write_private
+from fedcore.files import make_synchronous, write_private
 from fedcore.hub.control import Control
 from fedcore.local.deployment import Logins, service
 from fedcore.local.nats_server import can_sync
@@ -39,6 +39,8 @@ async def cluster(server, folder, break_cas=False):
     logins, client_ports, route_ports = Logins.fresh(WORKERS), {}, {}
     async with AsyncExitStack() as stack:
         hub = empty_rig(stack, folder, [*COORDINATORS, *NODES], store="hub")
+        if can_sync(server):
+            make_synchronous(hub.disks[HUB].folder)  # as each node's doorkeeper does in the chart
 
         async def proxy(target, *ends):
             made = await stack.enter_async_context(Proxy(target))

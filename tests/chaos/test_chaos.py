@@ -8,15 +8,19 @@ import sys
 import pytest
 
 from fedcore.bus.journal import Attendance, Committed, Entry
+from fedcore.local.nats_server import server_version
 from tests.chaos import checks
 from tests.needs import REPOSITORY, lacking
 
 
 @pytest.fixture
-def chaos(nats_server, tmp_path):
+def root():
     if os.geteuid():
         lacking("the chaos suite mounts disks of its own, and so needs root")
 
+
+@pytest.fixture
+def chaos(root, nats_server, tmp_path):
     def run(part, *options):
         command = [sys.executable, "-m", "tests.chaos", "--part", part, "--runs", "1", "--out", tmp_path, *options]
         done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, timeout=2400, check=False)
@@ -47,6 +51,16 @@ def test_power_cuts_lose_a_finished_run_only_without_the_syncs(chaos, second_ser
     (complaint,) = chaos("launcher", "--scenario", "training", "--faults", "1", "--without-sync")["complaints"]
     assert complaint.startswith("lost after it had succeeded")
     assert "model.safetensors" in complaint
+
+
+def test_three_nodes_come_back_from_a_power_cut_after_a_purge(root, nats_server, tmp_path):
+    def after_the_cut(folder, *options):
+        command = ["unshare", "--mount", sys.executable, "-m", "tests.chaos.purged_stream", nats_server]
+        return subprocess.check_output([*command, tmp_path / folder, *options], cwd=REPOSITORY, text=True, timeout=300)
+
+    assert after_the_cut("protected", "--protect") == "acknowledged\n"
+    if server_version(nats_server) == (2, 15, 1):  # a later one may not need the protection
+        assert after_the_cut("bare") == "every node waits for a leader\n"
 
 
 class Said:

@@ -1,6 +1,7 @@
 """fedcore-doorkeeper beside a nats-server whose configuration includes its file, as in the hub's chart."""
 
 import asyncio
+import subprocess
 import sys
 
 import pytest
@@ -17,6 +18,10 @@ from tests.harness import asynchronous, eventually
 from tests.probes import fetched
 
 
+def is_synchronous(path):
+    return "S" in subprocess.check_output(["lsattr", path], text=True).split()[0]
+
+
 async def may_enter(login):
     try:
         async with connect(login, is_patient=False):
@@ -29,6 +34,9 @@ async def may_enter(login):
 async def test_a_revocation_made_while_it_is_down_is_said_to_wait_and_then_holds(each_server, tmp_path, monkeypatch):
     logins, port, accounts = Logins.fresh([]), free_port(), tmp_path / "accounts.conf"
     hub, files = logins.hub, {"accounts": accounts, "pid_file": tmp_path / "pid"}
+    (restored := tmp_path / "jetstream/restored").parent.mkdir()
+    restored.touch()
+    files["replicated_store"] = restored.parent
     settings = DoorkeeperSettings(login=hub, node=hub.url, url=hub.url, probes=Probes(port=port), **files)
     settings.write(tmp_path / "doorkeeper.json")
     (tmp_path / "nats.conf").write_text(
@@ -42,12 +50,16 @@ async def test_a_revocation_made_while_it_is_down_is_said_to_wait_and_then_holds
         processes.start(program)
         await eventually(accounts.exists)
         assert fetched(port, "/readyz")[0] == 503
+        assert is_synchronous(restored)
         processes.start(Program("nats-server", [each_server, "--config", tmp_path / "nats.conf"]))
         async with connect(hub) as link:
             await Streams(link, Storage()).prepare()
-            await eventually(lambda: fetched(port, "/readyz")[0] == 200)
             members = Membership(link)
-            login, _ = await members.credentials_for("oslo")
+            login, _ = await members.credentials_for("oslo")  # before the doorkeeper has reported
+            assert fetched(port, "/readyz")[0] == 200
+            blocks = list(restored.parent.rglob("*.blk"))
+            assert blocks
+            assert all(map(is_synchronous, blocks))
             assert not await may_enter(login)
             await members.until_in_force(await members.admit("oslo", login, None))
             assert await may_enter(login)

@@ -93,6 +93,15 @@ def test_the_api_server_takes_everything_and_its_pods_are_restricted(kube, varia
     assert kube.kubectl("create", "-f-", text=yaml.safe_dump_all(pods)).stdout.count("created") == len(pods) > 0
 
 
+def test_the_doorkeeper_of_a_replicated_node_is_given_its_store(kube):
+    objects = rendered(kube, *VARIANTS["large hub"])
+    pod = objects["StatefulSet", "one-nats"]["spec"]["template"]["spec"]
+    files = {name: text for one in objects.values() for name, text in one.get("data", {}).items()}
+    assert json.loads(files["doorkeeper.json"])["replicated_store"] == "/store/jetstream"
+    assert 'store_dir: "/store"' in files["nats.conf"]
+    assert {"name": "store", "mountPath": "/store"} in pod["initContainers"][0]["volumeMounts"]
+
+
 def site_file(objects, folder):
     """As its pod would read it."""
     (folder / "login.json").write_text(decoded(objects["Secret", "one-login"])["login.json"])

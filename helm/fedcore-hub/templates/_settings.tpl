@@ -45,6 +45,9 @@ tls://{{ .host | default (include "hub.service" $) }}:{{ .port }}
   {{- with .Values.ingress }}{{ if .host }}
   "web_url": "wss://{{ .host }}",{{ if .tlsSecret }} "web_authority": {{ toJson .authority }},{{ end }}
   {{- end }}{{ end }}
+  {{- if gt (int .Values.nats.replicas) 1 }}
+  "replicated_store": "/store/jetstream",
+  {{- end }}
   "accounts": "/etc/door/accounts.conf", "pid_file": "/etc/door/nats.pid" }
 {{- end }}
 

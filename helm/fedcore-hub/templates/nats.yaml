@@ -21,6 +21,9 @@ spec:
       initContainers:
         - {{- include "hub.program" (list $ "doorkeeper") | nindent 10 }}
             - {name: door, mountPath: /etc/door}
+            {{- if gt (int .Values.nats.replicas) 1 }}
+            - {name: store, mountPath: /store}
+            {{- end }}
           image: {{ quote .Values.operatorImage }}
           restartPolicy: Always
           resources:
