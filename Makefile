@@ -4,7 +4,7 @@ BUILD ?= docker build
 TAG ?= 0.2.0
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test test-cluster lint bench chaos docs images
+.PHONY: demo test test-cluster lint bench chaos golden docs images
 
 demo: .venv/installed
 	$(BIN)/fedcore demo
@@ -27,6 +27,9 @@ bench: .venv/installed-dev
 
 chaos: .venv/installed-dev
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+golden: .venv/installed-dev
+	$(BIN)/python -m tests.golden $(ARGS)
 
 docs: .venv/installed
 	$(BIN)/python -m fedcore.spec.reference docs/experiment.md fedcore.spec.experiment:Experiment
