@@ -8,6 +8,7 @@ class FedcoreError(Exception):
     """The run cannot go on."""
 
     exit_status = 1
+    code: str | None = None  # for a failure that the hub acts on. It travels with the message, which may be reworded.
 
 
 class InputError(FedcoreError):
@@ -29,6 +30,20 @@ class DamagedFileError(InputError):
 
     def __str__(self) -> str:
         return f"{self.file} is damaged: {self.reason}. Copy it again from the run that made it, or pull the run again."
+
+
+class SecureSumError(FedcoreError):
+    """A secure sum cannot be finished with the secrets that it began with. One with new secrets may succeed."""
+
+    code = "secure-sum"
+
+
+class QuorumError(FedcoreError):
+    """A round cannot have enough valid replies. `codes` are those of the sites' failures."""
+
+    def __init__(self, message: str, codes: Iterable[str | None]) -> None:
+        super().__init__(message)
+        self.codes = set(codes)
 
 
 class OtherVersionError(FedcoreError):

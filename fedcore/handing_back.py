@@ -75,7 +75,7 @@ class Home(Value):
     digests: dict[str, str] = Field(default_factory=dict)  # of the files beside it, by their paths
 
 
-@task
+@task("KeepResults")
 class KeepResults(Task[Nothing]):
     """Nothing leaves."""
 

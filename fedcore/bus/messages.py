@@ -84,6 +84,7 @@ class Failure(Value):
     bad_input: bool = False
     may_pass: bool = False  # is it worth asking again?
     store_is_damaged: Annotated[bool, IfSet] = False  # of a run: the hub has lost something that it needs
+    code: Annotated[Sentence | None, IfSet] = None  # of the FedcoreError
 
 
 class Setbacks(Value):

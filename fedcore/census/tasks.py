@@ -42,7 +42,7 @@ class Holdings(Value):
         return self.totals.get(split, 0) if self.totals else sum(self.images.get(split, {}).values())
 
 
-@task
+@task("CountImages")
 class CountImages(Task[Holdings]):
     """Class names, counts, the site's introduction and its data's seal leave."""
 
@@ -70,7 +70,7 @@ class CountImages(Task[Holdings]):
         )
 
 
-@task
+@task("CountSplits")
 class CountSplits(CountImages):
     """Class names and the size of each split leave."""
 
@@ -83,7 +83,7 @@ class CountSplits(CountImages):
         return held.model_copy(update={"images": {}, "totals": totals, "names": names})
 
 
-@task
+@task("RequireConsent")
 class RequireConsent(Task[Nothing]):
     """Nothing leaves. A site refuses it unless it consents to single updates, and a resumed run asks it again."""
 

@@ -22,6 +22,7 @@ from fedcore.concepts.probing import (
 from fedcore.concepts.significance import corrected, tested
 from fedcore.concepts.tcav import Sensitivities, unit
 from fedcore.errors import listing
+from fedcore.federation.state import staged_name
 from fedcore.federation.steps import Federation
 from fedcore.models.classifier import Classifier
 from fedcore.values import Value
@@ -60,7 +61,7 @@ async def assess(
         attempt = fed.within(f"again-{repeat}") if repeat else fed
         found = await _assess_once(attempt, curation, targets, model, layer, where)
         setbacks = (await attempt.attendance("checks")).setbacks or {}
-        if not (wiped := [site for site, own in setbacks.items() if Probed.__name__ in own.lost]):
+        if not (wiped := [site for site, own in setbacks.items() if staged_name(Probed) in own.lost]):
             return found
     warning = f"The CAVs{where} lack the examples of {listing(wiped)}, whose state was lost again and again."
     return found._replace(warnings=[*found.warnings, warning])

@@ -38,7 +38,7 @@ class Planes(Value):
         return (embeddings - self.origins[label]) @ self.axes[label].T
 
 
-@task
+@task("MapSegments")
 class MapSegments(Task[Counts]):
     """For each class, the number of segments in each cell of a coarse grid leaves. A group lies at its mean."""
 

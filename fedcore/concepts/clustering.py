@@ -26,7 +26,7 @@ STEPS_BETWEEN_SPLITS, MOST_STEPS = 4, 100
 MOST_SEARCHES, MOST_SCOUTING = 3, 12
 
 
-@task
+@task("AssignSegments")
 class AssignSegments(Task[ClusterSums]):
     """One Lloyd step on this site's groups of segments. Each cluster's sum, count and spread leave."""
 
@@ -55,7 +55,7 @@ class Silhouettes(Value):
     counts: Annotated[Array, GROUPS]
 
 
-@task
+@task("MeasureSilhouettes")
 class MeasureSilhouettes(Task[Silhouettes]):
     """For each cluster, a count and the sum of its segments' silhouettes leave."""
 

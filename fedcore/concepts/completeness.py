@@ -46,7 +46,7 @@ def softmax_loss(present: np.ndarray, labels: np.ndarray, weights: np.ndarray) -
     return max(0.0, -float(logs[truth].sum())), present.T @ (np.exp(logs) - truth)
 
 
-@task
+@task("DifferentiatePresence")
 class DifferentiatePresence(Task[Losses]):
     """The summed loss of a linear classifier on the concepts' presence, and its gradient, leave."""
 
@@ -65,7 +65,7 @@ class DifferentiatePresence(Task[Losses]):
         return Losses.zero(self.weights)
 
 
-@task
+@task("ComparePresence")
 class ComparePresence(Task[Counts]):
     """For each class, four counts of test images leave: all, right by concepts, right by the model, and agreed."""
 

@@ -87,7 +87,7 @@ def rates_of(sizes: np.ndarray, fewest: int) -> np.ndarray:
     return np.stack([of_kin, wanted - of_kin], axis=1) / sizes[:, 1:].clip(min=1)
 
 
-@task
+@task("SpreadTypicality")
 class SpreadTypicality(Task[Counts]):
     """For each concept, a histogram of how typical its members are leaves."""
 
@@ -101,7 +101,7 @@ class SpreadTypicality(Task[Counts]):
         return Counts(counts=np.zeros((len(self.curation), BINS), np.int64))
 
 
-@task
+@task("CountPools")
 class CountPools(Task[Counts]):
     """For each concept, three counts leave."""
 

@@ -37,7 +37,7 @@ def falls(logits: np.ndarray, output: int) -> np.ndarray:
     return margins[0] - margins[1:]
 
 
-@task
+@task("MeasureEffects")
 class MeasureEffects(Task[Effects]):
     """For each concept, a count of images and three sums over them leave."""
 

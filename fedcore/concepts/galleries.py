@@ -57,7 +57,7 @@ def _pictures(site: Site, curation: Curation) -> list[Picture]:
     ]
 
 
-@task
+@task("ShowSegments")
 class ShowSegments(Task[Pictures]):
     """Thumbnails of each concept's most typical segments leave, where the site's policy allows it."""
 
@@ -69,7 +69,7 @@ class ShowSegments(Task[Pictures]):
         return Pictures(pictures=_pictures(site, self.curation))
 
 
-@task
+@task("KeepGalleries")
 class KeepGalleries(Task[Nothing]):
     """Nothing leaves. The site writes its thumbnails into a page of its own."""
 

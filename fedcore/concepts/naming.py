@@ -34,7 +34,7 @@ class Likeness(Value):
     segments: Annotated[Array, Bounds(0, 10_000, are_groups=True)]
 
 
-@task
+@task("CompareWithWords")
 class CompareWithWords(Task[Likeness]):
     """For each concept and word, two sums of cosines over a few of its segments leave."""
 

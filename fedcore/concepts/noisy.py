@@ -25,7 +25,7 @@ class NoisySums(Value):
     sums: Array  # (classes, K, features + 1). The last is the count, times COUNT.
 
 
-@task
+@task("AssignWithNoise")
 class AssignWithNoise(Task[NoisySums]):
     """One Lloyd step. Per-cluster sums and counts leave, with noise that hides any one image, or the whole site."""
 

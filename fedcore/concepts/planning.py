@@ -41,7 +41,7 @@ class Equipment(Value):
     features: int = Field(ge=1, le=2**16)
 
 
-@task
+@task("NameModels")
 class NameModels(Task[Equipment]):
     """The digests of the site's foundation models leave."""
 
@@ -59,7 +59,7 @@ class NameModels(Task[Equipment]):
         return Equipment(digests=digests, features=config["hidden_size"])
 
 
-@task
+@task("CountExamples")
 class CountExamples(Task[Counts]):
     """The number of examples in each of these folders leaves."""
 

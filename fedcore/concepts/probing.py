@@ -11,6 +11,7 @@ from fedcore.concepts.microaggregation import group_means
 from fedcore.concepts.significance import SHUFFLES, contrasts
 from fedcore.concepts.tcav import CavSums, Sensitivities, fit_cav, logistic_loss, unit
 from fedcore.federation.site import Site
+from fedcore.federation.state import staged
 from fedcore.federation.sums import Bounds
 from fedcore.federation.tasks import Task, task
 from fedcore.models.classifier import Classifier
@@ -22,6 +23,7 @@ Count = Annotated[Array, Bounds(0, 10**7)]
 Group = Annotated[Array, Bounds(0, 10**7, are_groups=True)]
 
 
+@staged("Probed")
 class Probed(Value):
     """It stays at the site."""
 
@@ -54,7 +56,7 @@ class Sides(Value):
         return (self.sums / self.counts.clip(min=1)[..., None]).mean(axis=1)
 
 
-@task
+@task("ProbeSpecimens")
 class ProbeSpecimens(Task[Sides]):
     """For each concept, the counts and summed activations of its positives and of its negatives leave."""
 
@@ -93,7 +95,7 @@ class ProbeSpecimens(Task[Sides]):
         return Sides(counts=np.zeros((concepts, 2), np.int64), sums=np.zeros((concepts, 2, self.channels)))
 
 
-@task
+@task("DifferentiateCavs")
 class DifferentiateCavs(Task[Losses]):
     """For each concept, the summed logistic loss and its gradient leave."""
 
@@ -117,7 +119,7 @@ class DifferentiateCavs(Task[Losses]):
         return Losses.zero(self.cavs)
 
 
-@task
+@task("FitCavs")
 class FitCavs(Task[CavSums]):
     """This site's own CAV for each concept, times the number of its positives, leaves."""
 
@@ -161,7 +163,7 @@ def _gradients_key(model: Classifier, layer: str) -> str:
     return f"gradients {layer} {weights_digest(model.weights)}"
 
 
-@task
+@task("ScoreCavs")
 class ScoreCavs(Task[Scored]):
     """Counts and sums of cosines for each concept leave."""
 
@@ -187,7 +189,7 @@ class ScoreCavs(Task[Scored]):
         return Scored(shared=Sensitivities.zero(len(self.targets)), local=Sensitivities.zero(len(self.targets)))
 
 
-@task
+@task("SumGradients")
 class SumGradients(Task[Gradients]):
     """A summed gradient for each class leaves. It is apart from the scores, as only its total is needed."""
 
@@ -215,7 +217,7 @@ class Checks(Value):
     right: Count  # of those
 
 
-@task
+@task("CheckCavs")
 class CheckCavs(Task[Checks]):
     """For each concept, a sum under each shuffle and four counts leave."""
 

@@ -59,7 +59,7 @@ class Asker:
             assert committed, "a rival closed it"
             result = await records.result(kind, committed)
         assert committed.entry.attendance
-        run.note(type(task).__name__, committed.entry.attendance)
+        run.note(task.task_name, committed.entry.attendance)
         await records.tell_sites(committed)  # on replay too: its closer may have died first
         await run.hub.clear(run.id, key, opened.terms.sites)
         return result, committed.entry.attendance

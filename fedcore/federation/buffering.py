@@ -80,7 +80,7 @@ class Buffer:
         assert committed
         assert committed.entry.attendance
         flushed = await records.result(kind, committed)
-        run.note(type(task).__name__, committed.entry.attendance)
+        run.note(task.task_name, committed.entry.attendance)
         run.still_open = [wave.assignment.order for wave in flushed.pending.waves]
         for site in working.keys() - _by_site(flushed.pending.waves).keys():
             await run.hub.withdraw(site, asks[site])

@@ -85,7 +85,8 @@ class Gate:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             return DISK_IS_FULL
         message = self._wording(error).encode(errors="replace").decode()  # a file's name need not be Unicode
-        return Failure(message=message, bad_input=isinstance(error, InputError))
+        code = error.code if isinstance(error, FedcoreError) else None
+        return Failure(message=message, bad_input=isinstance(error, InputError), code=code)
 
     def _wording(self, error: Exception) -> str:
         if isinstance(error, DataError) and self._policy.thumbnails:
@@ -110,7 +111,7 @@ def _with_noise(task: Task[Any], reply: Value, threshold: int | None) -> Value:
 
 def _check_as_the_hub_would(task: Task[Any], reply: Value) -> None:
     if (zero := task.zero()) is None:
-        raise FedcoreError(f"{type(task).__name__} cannot be summed.")
+        raise FedcoreError(f"{task.task_name} cannot be summed.")
     try:
         check(reply, zero)
         task.vet(reply)

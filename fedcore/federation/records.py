@@ -43,7 +43,7 @@ class Records:
     ) -> Opened:
         """Journals a round's terms, or finds them, and checks that this code asks what the round began with."""
         parameters = await encoded(task)
-        asked = f"{type(task).__name__}:{parameters.digest}"
+        asked = f"{task.task_name}:{parameters.digest}"
         if committed := await self.journal.read(f"{key}.terms"):
             terms = await self.result(Terms, committed)
         else:
@@ -64,7 +64,7 @@ class Records:
             dataset=spec.dataset,
             classes=spec.classes,
             seed=spec.seed,
-            task=type(task).__name__,
+            task=task.task_name,
             parameters=await run.hub.send_out(
                 run.id, key, opened.parameters, opened.terms.sites, task.work == "census"
             ),

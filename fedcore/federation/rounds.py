@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 from fedcore.bus import streams
 from fedcore.bus.journal import Attendance
 from fedcore.bus.messages import Assignment
-from fedcore.errors import FedcoreError, InputError, by_reason
+from fedcore.errors import FedcoreError, InputError, QuorumError, by_reason
 from fedcore.federation.replies import Replies
 from fedcore.federation.run import Run
 from fedcore.federation.tasks import R, Task
@@ -156,7 +156,9 @@ class Round(Generic[R]):
 
     def _failure(self) -> FedcoreError:
         rejected = self._replies.rejected
-        kind = InputError if all(failure.bad_input for failure in rejected.values()) else FedcoreError
         reasons = by_reason({site: failure.message for site, failure in rejected.items()})
         needs = f"Step {self._key} needs {self._terms.quorum} of {len(self._asks)} sites, and cannot have them."
-        return kind("\n".join([needs, *reasons, *self._caveats]))
+        message = "\n".join([needs, *reasons, *self._caveats])
+        if all(failure.bad_input for failure in rejected.values()):
+            return InputError(message)
+        return QuorumError(message, (failure.code for failure in rejected.values()))

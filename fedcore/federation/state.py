@@ -6,7 +6,7 @@ the hub is restored from a backup and names it again.
 """
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,6 +19,21 @@ from fedcore.values import Value
 V = TypeVar("V", bound=Value)
 
 log = structlog.get_logger()
+_STAGED_NAMES: dict[type[Value], str] = {}
+
+
+def staged(name: str) -> Callable[[type[V]], type[V]]:
+    """Names a kind of value that tasks stage. Sites' folders and the journal hold the name, so it never changes."""
+
+    def register(kind: type[V]) -> type[V]:
+        _STAGED_NAMES[kind] = name
+        return kind
+
+    return register
+
+
+def staged_name(kind: type[Value]) -> str:
+    return _STAGED_NAMES[kind]
 
 
 class State:
@@ -34,8 +49,10 @@ class State:
         if not self._counted:
             return None
         if (content := read_checked(self._path(kind, self._counted[0]))) is None:
-            log.warning("has lost what it staged, and starts afresh", kind=kind.__name__, staged_in=self._counted[0])
-            self.lost.add(kind.__name__)
+            log.warning(
+                "has lost what it staged, and starts afresh", kind=staged_name(kind), staged_in=self._counted[0]
+            )
+            self.lost.add(staged_name(kind))
             return None
         return unpack(kind, content)
 
@@ -48,4 +65,4 @@ class State:
                 other.unlink()
 
     def _path(self, kind: type[Value], step: str) -> Path:
-        return self._folder / kind.__name__ / digest_of(step.encode())[:32]
+        return self._folder / staged_name(kind) / digest_of(step.encode())[:32]

@@ -260,7 +260,7 @@ class Federation:
 
     def _check_may_stand_alone(self, task: Task[Any]) -> None:
         if self._must_mask(task) and not task.stands_alone:
-            raise InputError(f"{type(task).__name__} needs each site's reply, which privacy.secureAggregation hides.")
+            raise InputError(f"{task.task_name} needs each site's reply, which privacy.secureAggregation hides.")
 
     async def _with_noise(self, key: str, task: Task[R], total: R) -> R:
         """That which hides a whole site. It is a step, so that a replay draws none again."""
@@ -280,5 +280,5 @@ class Federation:
 
 def _zero_of(task: Task[R]) -> R:
     if (zero := task.zero()) is None:
-        raise TypeError(f"{type(task).__name__} cannot be summed, as it declares no zero().")
+        raise TypeError(f"{task.task_name} cannot be summed, as it declares no zero().")
     return zero

@@ -1,8 +1,9 @@
 """A task is a registered name with typed parameters. Only those travel: a site runs the code that it has installed."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from importlib.metadata import entry_points
-from typing import Any, ClassVar, Generic, TypeVar, get_type_hints
+from typing import Any, ClassVar, Generic, TypeVar, get_type_hints, overload
 
 import structlog
 
@@ -34,6 +35,7 @@ Cost = Spend | Queries
 class Task(Value, Generic[R]):
     """A subclass's docstring says what leaves the site."""
 
+    task_name: ClassVar[str] = "a task without @task"
     work: ClassVar[str] = "other"  # its kind, as a site's policy and its audit log name it
     stands_alone: ClassVar[bool] = False  # is its reply sent unmasked, even under secure aggregation?
     is_figure: ClassVar[bool] = False  # is its reply only counts and scores, though its kind of work is revealing?
@@ -80,10 +82,31 @@ class Task(Value, Generic[R]):
         return get_type_hints(cls.run)["return"]
 
 
-def task(kind: T) -> T:
-    if _REGISTERED.setdefault(kind.__name__, kind) is not kind:
-        raise TypeError(f"Two tasks are called {kind.__name__}.")
-    return kind
+@overload
+def task(name: str, /) -> Callable[[T], T]: ...
+@overload
+def task(kind: T, /) -> T: ...
+def task(given: str | T, /) -> T | Callable[[T], T]:
+    """Registers a `Task` under the name by which the hub asks for it and the journal and audit logs record it.
+
+    Args:
+        given: The name, which must be unique. Used bare, the decorator takes the class's name.
+
+    Returns:
+        The class, or a decorator for it.
+
+    Example:
+        >>> @task("brightness.CountBands")
+        ... class CountBands(Task[Bands]): ...
+    """
+
+    def register(kind: T) -> T:
+        kind.task_name = given if isinstance(given, str) else kind.__name__
+        if _REGISTERED.setdefault(kind.task_name, kind) is not kind:
+            raise TypeError(f"Two tasks are called {kind.task_name}.")
+        return kind
+
+    return register if isinstance(given, str) else register(given)
 
 
 def task_named(name: str) -> type[Task[Any]]:

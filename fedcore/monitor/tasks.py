@@ -11,6 +11,7 @@ from pydantic import Field
 from fedcore.data.images import jpeg
 from fedcore.data.manifest import Example
 from fedcore.federation.site import Site
+from fedcore.federation.state import staged
 from fedcore.federation.sums import Bounds
 from fedcore.federation.tasks import Task, task
 from fedcore.models.classifier import Card, Classifier
@@ -51,6 +52,7 @@ class Frame(Value):
     maps: Array
 
 
+@staged("Maps")
 class Maps(Value):
     """They stay at the site."""
 
@@ -58,7 +60,7 @@ class Maps(Value):
     frames: dict[str, Frame]  # of the images that may be shown, by round
 
 
-@task
+@task("Probe")
 class Probe(Task[ProbeSums]):
     """Grad-CAM and deletion on the site's probe images. Seven numbers leave."""
 
@@ -112,7 +114,7 @@ class Strips(Value):
     strips: list[Strip] = Field(max_length=SHOWN)
 
 
-@task
+@task("ShowProbe")
 class ShowProbe(Task[Strips]):
     """Thumbnails of a few probe images, with their heatmaps in some rounds, leave where the site's policy allows it."""
 

@@ -20,7 +20,7 @@ class Weighed(Value):
     scores: Array
 
 
-@task
+@task("WeighAccount")
 class WeighAccount(Task[Weighed]):
     """For each gradient, its product with the site's summed updates leaves. Enough of them would give those away."""
 

@@ -72,7 +72,7 @@ class Differentiate(Task[Slopes]):
         return Slopes(gradients=gradients, changes=np.zeros(self.scores), examples=np.zeros(self.scores, np.int64))
 
 
-@task
+@task("DifferentiateEffects")
 class DifferentiateEffects(Differentiate):
     """The scores are concepts' effects: how far the class's margin falls when their segments are filled in."""
 
@@ -107,7 +107,7 @@ class OwnPart(Value):
     examples: Annotated[Array, GROUPS]
 
 
-@task
+@task("WeighOwnEffects")
 class WeighOwnEffects(Task[OwnPart]):
     """Two numbers and a count leave for each concept. The site takes the gradients, and keeps them to itself."""
 
@@ -127,7 +127,7 @@ class WeighOwnEffects(Task[OwnPart]):
         return Queries(run=site.run, count=self.effects.scores)
 
 
-@task
+@task("DifferentiateMistakes")
 class DifferentiateMistakes(Differentiate):
     """The scores are how far the model prefers its answer to the label, where it mistakes a validation example so."""
 
@@ -147,7 +147,7 @@ class DifferentiateMistakes(Differentiate):
             yield (Question(taken, factors), len(taken), len(rows)) if len(taken) else None
 
 
-@task
+@task("CountMistakes")
 class CountMistakes(Task[Counts]):
     """The confusion matrix of the validation examples leaves."""
 
@@ -163,7 +163,7 @@ class CountMistakes(Task[Counts]):
         return Counts(counts=np.zeros((len(self.model.card.classes),) * 2, np.int64))
 
 
-@task
+@task("SpreadPreferences")
 class SpreadPreferences(Task[Counts]):
     """For each pair a histogram leaves: on examples of its second class, how far the model prefers it to the first."""
 

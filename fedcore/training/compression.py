@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 
 from fedcore.bus.codec import MalformedError
+from fedcore.federation.state import staged
 from fedcore.models.classifier import Weights
 from fedcore.spec.train import Compression
 from fedcore.values import Array, Value
@@ -50,6 +51,7 @@ class Compressed(Value):
         return change
 
 
+@staged("Dropped")
 class Dropped(Value):
     """By a site's last rounding, weighted as its change is."""
 

@@ -9,6 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from fedcore.federation.site import Site
+from fedcore.federation.state import staged
 from fedcore.federation.tasks import Task, task
 from fedcore.models.accounts import OwnAccount
 from fedcore.models.classifier import Weights
@@ -17,6 +18,7 @@ from fedcore.training.fedavg import Update
 from fedcore.values import Array, Nothing, Value
 
 
+@staged("Running")
 class Running(Value):
     earlier: Array
     latest: Array  # not yet divided
@@ -29,7 +31,7 @@ def enter(site: Site, update: Update, before: Weights, layout: Layout, divisors:
     site.state.stage(Running(earlier=_total(site, layout, divisors), latest=latest, round=len(divisors)))
 
 
-@task
+@task("CloseAccount")
 class CloseAccount(Task[Nothing]):
     """Nothing leaves. The site files its account up to the best round."""
 

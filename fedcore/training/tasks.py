@@ -8,6 +8,7 @@ from fedcore.data.manifest import Split
 from fedcore.errors import FedcoreError
 from fedcore.federation.noise import Noise, clipped
 from fedcore.federation.site import Site
+from fedcore.federation.state import staged
 from fedcore.federation.sums import Bounds
 from fedcore.federation.tasks import Task, task
 from fedcore.models.classifier import Classifier, Weights
@@ -26,11 +27,12 @@ from fedcore.values import Array, IfSet, Value
 MOST_CHECKED = 50  # images of each class: enough to tell a right output from a wrong one
 
 
+@staged("Personal")
 class Personal(Value):
     weights: Weights
 
 
-@task
+@task("Train")
 class Train(Task[Update]):
     """Local epochs. The weighted change of the weights, the loss and the number of examples leave."""
 
@@ -86,7 +88,7 @@ class Train(Task[Update]):
         return spend_of_round(self.noise.multiplier, self.spec, self.settings, examples)
 
 
-@task
+@task("Validate")
 class Validate(Task[Tally]):
     """A confusion matrix and a summed loss leave."""
 
@@ -101,7 +103,7 @@ class Validate(Task[Tally]):
         return Tally.zero(len(self.model.card.classes))
 
 
-@task
+@task("Examine")
 class Examine(Task[Scores]):
     """A confusion matrix, a summed loss and histograms of the model's scores leave."""
 
@@ -117,7 +119,7 @@ class Examine(Task[Scores]):
         return Scores.zero(len(self.model.card.classes))
 
 
-@task
+@task("SendPersonal")
 class SendPersonal(Task[Personal]):
     """The site's own layers leave, as they did within its updates."""
 
@@ -135,7 +137,7 @@ class Answers(Value):
     counts: Annotated[Array, Bounds(0, MOST_CHECKED)]  # (classes, all of the model's outputs)
 
 
-@task
+@task("CountAnswers")
 class CountAnswers(Task[Answers]):
     """For a sample of each class, how often each output comes first. Only those counts leave."""
 

@@ -10,6 +10,7 @@ from fedcore.bus.codec import decode
 from fedcore.bus.streams import Storage
 from fedcore.census.workflow import take_census
 from fedcore.federation.noise import Noise
+from fedcore.federation.state import staged
 from fedcore.federation.tasks import task
 from fedcore.hub.control import Control
 from fedcore.hub.coordinator import Coordinator
@@ -24,6 +25,7 @@ PASSES = 12
 TOTAL = sum(SITES.values()) * sum(range(1, PASSES + 1))  # in pass n, each site adds n times its own number
 
 
+@staged("Memory")
 class Memory(Value):
     passes: int
 

@@ -30,7 +30,7 @@ class Phase(Task[R]):
         return MOST_BYTES
 
 
-@task
+@task("AdvertiseKeys")
 class AdvertiseKeys(Phase[PublicKeys]):
     """Two fresh public keys leave."""
 
@@ -46,7 +46,7 @@ class SealedShares(Value):
     to: dict[str, Sealed]
 
 
-@task
+@task("ShareSecrets")
 class ShareSecrets(Phase[SealedShares]):
     """For each site, a share of this site's seed and one of its key leave, sealed so that only it can read them."""
 
@@ -65,7 +65,7 @@ class Shares(Value):
     of: dict[str, Share]
 
 
-@task
+@task("RevealShares")
 class RevealShares(Phase[Shares]):
     """A share of each survivor's seed leaves, and a share of the key of each site whose reply did not come."""
 

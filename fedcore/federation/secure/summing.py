@@ -11,7 +11,7 @@ from typing import Any, Generic
 
 from fedcore.bus.journal import Attendance
 from fedcore.bus.messages import Masking
-from fedcore.errors import FedcoreError, InputError, listing
+from fedcore.errors import InputError, QuorumError, SecureSumError, listing
 from fedcore.federation.asking import Asker, Call, keep_apart
 from fedcore.federation.rounds import Combine
 from fedcore.federation.secure.phases import (
@@ -22,7 +22,6 @@ from fedcore.federation.secure.phases import (
     ShareSecrets,
     masks_to_remove,
 )
-from fedcore.federation.secure.vault import LOST, REFUSED
 from fedcore.federation.secure.words import WITNESSES, Masked, apply, count_words, from_words
 from fedcore.federation.tasks import R, Task
 from fedcore.spec.privacy import MOST_IN_A_SECURE_SUM, PrivacySpec
@@ -61,8 +60,9 @@ class SecureSum(Generic[R]):
                 continue
             try:
                 return await self._attempt(place)
-            except FedcoreError as error:
-                if not any(reason in str(error) for reason in (LOST, REFUSED, SPOILT)) or next(tries) > MOST_TRIES:
+            except (SecureSumError, QuorumError) as error:
+                needs_new_secrets = isinstance(error, SecureSumError) or SecureSumError.code in error.codes
+                if not needs_new_secrets or next(tries) > MOST_TRIES:
                     raise
                 steps = [f"{place}.keys", f"{place}.shares", place, f"{place}.unmask"]
                 await self._asker.give_up(place, steps, self._call.sites)
@@ -90,7 +90,7 @@ class SecureSum(Generic[R]):
         def unmasked(revealed: Mapping[str, Shares]) -> R:
             apply(masks_to_remove(share, reveal, revealed), words := masked.words.copy())
             if words[-WITNESSES:].any():
-                raise FedcoreError(SPOILT)
+                raise SecureSumError(SPOILT)
             return from_words(words, self._zero)
 
         async def unmask(replies: AsyncIterator[tuple[str, Shares]]) -> R:

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from fedcore.bus.codec import MalformedError, digest_of, pack, unpack
 from fedcore.bus.messages import Masking
-from fedcore.errors import FedcoreError
+from fedcore.errors import SecureSumError
 from fedcore.federation.keystream import KEY
 from fedcore.federation.secure import shamir
 from fedcore.federation.secure.keys import PublicKeys, agreed, pairwise_mask, public, seal, unseal
@@ -21,7 +21,6 @@ from fedcore.files import read_checked, write_checked
 from fedcore.values import Value
 
 LOST = "It no longer has what it needs for this secure sum."
-REFUSED = "It will not go on with this secure sum"
 
 
 class Secrets(Value):
@@ -56,7 +55,7 @@ class Vault:
         if own.roster is None:
             keys = {key for theirs in roster.values() for key in (theirs.sealing, theirs.masking)}
             if roster.get(self._site) != own.public_keys:
-                raise FedcoreError(LOST)
+                raise SecureSumError(LOST)
             _insist(len(keys) == 2 * len(roster), "two keys are the same")
             _insist(max(1, len(roster) / 2) < threshold <= len(roster), "the threshold is no majority of the sites")
             of_seed, of_key = (shamir.split(secret, len(roster), threshold) for secret in (own.seed, own.masking))
@@ -81,7 +80,7 @@ class Vault:
         apply([Mask(own.seed, is_added=True), *pairwise], words)
         digest = digest_of(words.view("u1").data)
         if own.reply not in (None, digest):  # the difference between the two would have no mask on it
-            raise FedcoreError(LOST)
+            raise SecureSumError(LOST)
         self._keep(own, peers=peers, reply=digest)
         return Masked(words=words)
 
@@ -101,7 +100,7 @@ class Vault:
 
     def _secrets(self, session: str) -> Secrets:
         if (own := self._stored(session)) is None:
-            raise FedcoreError(LOST)
+            raise SecureSumError(LOST)
         return own
 
     def _stored(self, session: str) -> Secrets | None:
@@ -118,4 +117,4 @@ class Vault:
 
 def _insist(holds: bool, otherwise: str) -> None:
     if not holds:
-        raise FedcoreError(f"{REFUSED}, as {otherwise}.")
+        raise SecureSumError(f"It will not go on with this secure sum, as {otherwise}.")
