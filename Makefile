@@ -34,7 +34,7 @@ golden: .venv/installed-dev
 docs: .venv/installed
 	$(BIN)/python -m fedcore.spec.reference docs/experiment.md fedcore.spec.experiment:Experiment
 	$(BIN)/python -m fedcore.spec.reference docs/data.md fedcore.spec.dataset:DatasetSpec
-	$(BIN)/python -m fedcore.spec.reference docs/site.md fedcore.site.file:SiteFile
+	$(BIN)/python -m fedcore.spec.reference docs/site.md fedcore.site.config:SiteFile
 	$(BIN)/python -m fedcore.kube.crd
 
 images:

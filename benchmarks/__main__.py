@@ -6,8 +6,8 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-from fedcore.errors import suggestion
-from fedcore.files import write_whole
+from fedcore.core.errors import suggestion
+from fedcore.core.files import write_whole
 from fedcore.local.cores import thread_limits, usable_cores
 
 BENCHMARKS = ["segmentation", "round-overhead", "server-memory", "simulation", "site-training", "tcav", "trace"]

@@ -11,11 +11,11 @@ from typing import Any
 
 from benchmarks.data import by_site, real_data
 from benchmarks.runs import linked, published, run
+from fedcore.core.errors import InputError
+from fedcore.data.partition import Sharding
 from fedcore.data.scanning import scan
-from fedcore.data.shards import Sharding
-from fedcore.errors import InputError
 from fedcore.local.cores import usable_cores
-from fedcore.models.weights import model_folder, own_copy
+from fedcore.models.download import model_folder, own_copy
 from fedcore.spec.classifiers import BUILT_IN
 
 SIZE, SHORT = 64, {"rounds": 3, "localEpochs": 1, "batchSize": 16}

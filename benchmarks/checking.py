@@ -14,7 +14,7 @@ from PIL import Image
 from benchmarks.data import real_data
 from benchmarks.idle import peak_of
 from benchmarks.rows import MIB, Row, cost
-from fedcore.data.arrays import load_arrays
+from fedcore.data.readers.arrays import load_arrays
 
 FOLDER, SIZES, TURNS = Path("build/checking"), (10_000, 100_000), 11
 COMMAND = [str(Path(sys.executable).with_name("fedcore"))]

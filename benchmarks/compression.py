@@ -11,7 +11,7 @@ from benchmarks.idle import MODEL
 from benchmarks.rig import digits, running
 from benchmarks.rows import Row, cost, merit
 from benchmarks.runs import run
-from fedcore.federation.audit import audit_log
+from fedcore.site.audit_log import audit_log
 
 FOLDER, WAYS, SEEDS = Path("build/compression"), (None, "float16", "int8"), range(2)
 LINK = 50e6 / 8  # bytes a second, each way

@@ -13,11 +13,11 @@ import numpy as np
 from benchmarks.data import by_site, real_data
 from benchmarks.runs import answers, experiment_of, for_each_seed, run
 from fedcore.api import trace
-from fedcore.data.arrays import load_arrays
-from fedcore.data.images import from_array
 from fedcore.data.manifest import SPLITS, Example
+from fedcore.data.partition import Sharding
+from fedcore.data.readers.arrays import load_arrays
+from fedcore.data.readers.images import from_array
 from fedcore.data.scanning import scan
-from fedcore.data.shards import Sharding
 
 SEEDS, SITES, SKEW = range(10), 10, Sharding(dirichlet=0.3)
 MODEL = {"name": "small_cnn", "imageSize": 28}

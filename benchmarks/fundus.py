@@ -14,8 +14,8 @@ from typing import Any
 
 from benchmarks.data import by_site, real_data
 from benchmarks.runs import linked, published, resnet_at, run
+from fedcore.data.partition import Sharding
 from fedcore.data.scanning import scan
-from fedcore.data.shards import Sharding
 from fedcore.local.cores import usable_cores
 
 SITES, MODEL, FOLDER = 4, resnet_at(128), Path("build/fundus")

@@ -18,25 +18,24 @@ from scipy.optimize import linear_sum_assignment
 
 from benchmarks.data import real_data
 from benchmarks.stamps import Stamp
-from fedcore.concepts.centres import Centres
-from fedcore.concepts.clustering import cluster, grow, settle
-from fedcore.concepts.collection import Collection, collection_of
-from fedcore.concepts.curation import curate
-from fedcore.concepts.probing import Probed, ProbeSpecimens
-from fedcore.concepts.recipe import Recipe
-from fedcore.concepts.tcav import fit_cav, unit
+from fedcore.analyses.concepts.clustering import cluster, grow, settle
+from fedcore.analyses.concepts.kmeans import Centres
+from fedcore.analyses.concepts.recipe import Recipe
+from fedcore.analyses.concepts.segmentation.collection import Collection, collection_of
+from fedcore.analyses.concepts.tcav.cav import fit_cav, unit
+from fedcore.analyses.concepts.tcav.examples import curate
+from fedcore.analyses.concepts.tcav.tasks import Probed, ProbeSpecimens
+from fedcore.core.files import cache_folder
+from fedcore.data.cache import Cache
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.manifest import uniform
 from fedcore.data.scanning import scan
-from fedcore.federation.cache import Cache
-from fedcore.federation.site import Site
-from fedcore.federation.state import State
-from fedcore.federation.steps import Federation
-from fedcore.federation.sums import added
-from fedcore.federation.tasks import Task
-from fedcore.files import cache_folder
-from fedcore.models.catalogue import digests_of
-from fedcore.models.starting import starting_classifier
+from fedcore.models.factory import starting_classifier
+from fedcore.models.foundation.catalogue import digests_of
+from fedcore.protocol.federation import Federation
+from fedcore.protocol.site import Site, State
+from fedcore.protocol.sums import added
+from fedcore.protocol.tasks import Task
 from fedcore.spec.concepts import ConceptSpec
 from fedcore.spec.experiment import Spec
 
@@ -75,7 +74,7 @@ def measure() -> Iterator[dict[str, Any]]:
         ours, peers = ([asyncio.run(_centres(sites, recipe, seed)) for seed in SEEDS] for sites in (grouped, exact))
         explained, at_best = (fmean(_explained(singles, one) for one in found) for found in (ours, peers))
         cavs = [asyncio.run(_cavs(sites, recipe, ours[0])) for sites in (grouped, exact)]
-        with patch("fedcore.concepts.specimens.uniform", lambda name, purpose: uniform(name, f"{purpose} again")):
+        with patch("fedcore.data.manifest.uniform", lambda name, purpose: uniform(name, f"{purpose} again")):
             redrawn = asyncio.run(_cavs(exact, recipe, ours[0]))  # other negatives, and other images held out
         yield {
             "name": f"groups/{images}",

@@ -22,18 +22,18 @@ import torch
 
 from benchmarks.data import by_site, first_of
 from benchmarks.runs import experiment_of, kept, run
+from fedcore.analyses.provenance.rankings import SiteScore
+from fedcore.analyses.provenance.tracing import in_one_round, over_the_run
 from fedcore.data.dataset import Dataset, freeze
+from fedcore.data.partition import Sharding
 from fedcore.data.scanning import scan
-from fedcore.data.shards import Sharding
 from fedcore.local.cores import usable_cores
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Contributions
 from fedcore.models.inputs import Input
 from fedcore.models.networks import network_of
-from fedcore.provenance.traces import SiteScore
-from fedcore.provenance.tracing import in_one_round, over_the_run
-from fedcore.report.folder import read_model
-from fedcore.report.tracing import read_contributions
+from fedcore.runs.folder import read_model
+from fedcore.runs.inference import read_contributions
 
 ROUNDS, ENOUGH = 5, 10
 FOLDER = Path("build/localisation")

@@ -12,8 +12,8 @@ from typing import Any
 
 from benchmarks.data import real_data
 from benchmarks.runs import linked, published, run
+from fedcore.data.partition import Sharding
 from fedcore.data.scanning import scan
-from fedcore.data.shards import Sharding
 
 
 def measure() -> Iterator[dict[str, Any]]:

@@ -10,8 +10,8 @@ from typing import Any
 from benchmarks.data import by_site, real_data
 from benchmarks.photos import FOLDER, PER_CLASS, explained, photos
 from benchmarks.runs import linked
+from fedcore.data.partition import Sharding
 from fedcore.data.scanning import scan
-from fedcore.data.shards import Sharding
 
 ADDED, SITE, HOST = 10, "site-2", "church"
 

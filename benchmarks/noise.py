@@ -18,12 +18,12 @@ from benchmarks.data import real_data
 from benchmarks.localisation import judge, right_answers
 from benchmarks.rows import merit
 from benchmarks.runs import experiment_of, kept, resnet_at, run
-from fedcore.concepts.comparing import changes
-from fedcore.concepts.dictionary import Dictionary
+from fedcore.analyses.concepts.changes import changes
+from fedcore.analyses.concepts.dictionary import Dictionary
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.scanning import scan
-from fedcore.report.folder import read_model
-from fedcore.report.tracing import tracer_of
+from fedcore.runs.folder import read_model
+from fedcore.runs.inference import tracer_of
 
 FOLDER, TRACED = Path("build/noise"), 100
 UNMEASURED = {"testImagesPerClass": 0, "named": 0, "cav": "averaged", "curated": 5}  # and so made quick

@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fedcore.files import write_whole
+from fedcore.core.files import write_whole
 
 FLOWER, APPS, FOLDER = "flwr[simulation]==1.42.0", Path(__file__).with_name("flower"), Path("build/flower").absolute()
 APART = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]

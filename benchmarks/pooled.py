@@ -5,8 +5,8 @@ from statistics import fmean
 from typing import Any
 
 from benchmarks.photos import FOLDER, explained, photos
-from fedcore.concepts.comparing import changes
-from fedcore.concepts.dictionary import Dictionary
+from fedcore.analyses.concepts.changes import changes
+from fedcore.analyses.concepts.dictionary import Dictionary
 
 
 def measure() -> Iterator[dict[str, Any]]:

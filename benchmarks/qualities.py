@@ -10,8 +10,8 @@ from statistics import fmean
 from benchmarks.photos import CONCEPTS, FOLDER, photos
 from benchmarks.rows import Row, merit
 from benchmarks.runs import experiment_of, run
-from fedcore.concepts.comparing import changes
-from fedcore.concepts.dictionary import Dictionary
+from fedcore.analyses.concepts.changes import changes
+from fedcore.analyses.concepts.dictionary import Dictionary
 
 CLASSES, IMAGES, PER_CLASS = ["english_springer", "garbage_truck"], 12, 5
 

@@ -13,21 +13,20 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.data import real_data
-from fedcore.bus.link import connect
+from fedcore.bus.jetstream import connect
+from fedcore.core.logs import log_nothing
 from fedcore.data.dataset import freeze
 from fedcore.data.manifest import SPLITS, Split
+from fedcore.data.partition import Sharding
 from fedcore.data.scanning import scan
-from fedcore.data.shards import Sharding
-from fedcore.federation.host import SiteSettings
-from fedcore.federation.policy import Policy
-from fedcore.federation.settings import HostedSite, WorkerSettings
-from fedcore.hub.control import Control, request_for
+from fedcore.hub.client import Control, request_for
 from fedcore.local.deployment import Deployment, Logins, service
 from fedcore.local.nats_server import find_server
 from fedcore.local.processes import Processes
-from fedcore.local.pulling import results_of
-from fedcore.logs import log_nothing
-from fedcore.results import Results
+from fedcore.local.results import results_of
+from fedcore.pipeline.results import Results
+from fedcore.site.config import HostedSite, SiteSettings, WorkerSettings
+from fedcore.site.policy import Policy
 from fedcore.spec.experiment import Experiment
 from fedcore.spec.loading import load_experiment
 from tests.links import Proxy

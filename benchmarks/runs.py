@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import yaml
 
+from fedcore.core.files import write_whole
 from fedcore.data.manifest import Manifest
-from fedcore.files import write_whole
 from fedcore.local.cores import usable_cores
 from fedcore.models.inputs import Input
-from fedcore.report.folder import read_model
+from fedcore.runs.folder import read_model
 
 
 def published(model: dict[str, Any] | None = None, train: dict[str, Any] | None = None, **spec: Any) -> dict[str, Any]:

@@ -20,13 +20,13 @@ from benchmarks.data import real_data
 from benchmarks.masks import best_overlaps
 from benchmarks.rows import Row, cost
 from benchmarks.stamps import Stamp
-from fedcore.data.images import read_image
-from fedcore.files import replacing
-from fedcore.models.compute import Precision, best_device, quickest_precision
-from fedcore.models.sam2.generator import Sam2Segmenter
-from fedcore.models.sam2.meta import MetaSegmenter
-from fedcore.models.sam2.settings import AT_ONCE, QUALITIES
-from fedcore.models.weights import model_folder
+from fedcore.core.files import replacing
+from fedcore.data.readers.images import read_image
+from fedcore.models.devices import Precision, best_device, quickest_precision
+from fedcore.models.download import model_folder
+from fedcore.models.foundation.sam2.generator import Sam2Segmenter
+from fedcore.models.foundation.sam2.meta import MetaSegmenter
+from fedcore.models.foundation.sam2.settings import AT_ONCE, QUALITIES
 
 PHOTOS = slice(24, 44)  # by digest. The first 24 and the last 5 were seen in choosing the settings.
 TIMED, RETINAS = 3, 12

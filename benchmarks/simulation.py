@@ -14,11 +14,11 @@ from benchmarks import peer
 from benchmarks.data import real_data
 from benchmarks.rows import Row, cost
 from benchmarks.runs import experiment_of, run
-from fedcore.data.arrays import load_arrays
-from fedcore.data.images import from_array
 from fedcore.data.manifest import Manifest, Split
+from fedcore.data.partition import Sharding
+from fedcore.data.readers.arrays import load_arrays
+from fedcore.data.readers.images import from_array
 from fedcore.data.scanning import scan
-from fedcore.data.shards import Sharding
 
 FOLDER, SITES, SAMPLED = Path("build/simulation"), 100, 10
 TRAIN = {"rounds": 20, "localEpochs": 1, "batchSize": 16, "learningRate": 2e-3, "mixedPrecision": False}

@@ -24,20 +24,19 @@ from torchvision import datasets, transforms
 from benchmarks.data import real_data
 from benchmarks.rows import Row, merit
 from benchmarks.runs import published, resnet_at
+from fedcore.analyses.training.history import next_settings
+from fedcore.analyses.training.tasks import Train
+from fedcore.analyses.training.trainable import parts_of
+from fedcore.data.cache import Cache
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.manifest import Manifest
+from fedcore.data.partition import Sharding
 from fedcore.data.scanning import scan
-from fedcore.data.shards import Sharding
-from fedcore.federation.cache import Cache
-from fedcore.federation.site import Site
-from fedcore.federation.state import State
-from fedcore.models.compute import best_device, mixed_type
+from fedcore.models.devices import best_device, mixed_type
+from fedcore.models.factory import starting_classifier
 from fedcore.models.networks import Network
-from fedcore.models.starting import starting_classifier
+from fedcore.protocol.site import Site, State
 from fedcore.spec.experiment import Experiment
-from fedcore.training.parts import parts_of
-from fedcore.training.schedule import next_settings
-from fedcore.training.tasks import Train
 
 SIZE, SITES, TURNS = 128, 4, 3
 Loop = Callable[[Train, Manifest], float]

@@ -18,8 +18,8 @@ from PIL import Image, ImageColor, ImageDraw
 from benchmarks.data import by_site, real_data
 from benchmarks.runs import answers, experiment_of, fedcore, for_each_seed, linked, run
 from fedcore.data.manifest import Example, Manifest
+from fedcore.data.partition import Sharding
 from fedcore.data.scanning import scan
-from fedcore.data.shards import Sharding
 
 SEEDS, CAMERA_SEEDS = range(10, 20), range(10, 12)  # lower ones have shaped the method
 SITES, PER_CLASS, MISLABELLED = 4, 48, 0.7

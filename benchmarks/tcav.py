@@ -17,12 +17,12 @@ from captum.concept import TCAV, Concept
 from benchmarks.data import real_data
 from benchmarks.rows import Row, cost
 from benchmarks.runs import experiment_of
-from fedcore.concepts.probe import Probe
-from fedcore.concepts.tcav import Sensitivities, fit_cav
-from fedcore.data.images import read_image
+from fedcore.analyses.concepts.tcav.activations import Probe
+from fedcore.analyses.concepts.tcav.cav import Sensitivities, fit_cav
+from fedcore.data.readers.images import read_image
 from fedcore.models.classifier import Classifier
+from fedcore.models.factory import starting_classifier
 from fedcore.models.networks import network_of
-from fedcore.models.starting import starting_classifier
 from fedcore.spec.experiment import Experiment
 
 CONCEPTS, NEGATIVES, EACH, SCORED, LAYER = 45, 20, 10, 30, "layer3"

@@ -13,15 +13,15 @@ import torch
 
 from benchmarks.data import real_data
 from benchmarks.runs import published, resnet_at
-from fedcore.data.folders import files_below
-from fedcore.data.images import read_image
+from fedcore.analyses.provenance.tracefl import Neurons
+from fedcore.analyses.training.contributions import Ledger
+from fedcore.analyses.training.trainable import parts_of
+from fedcore.data.readers.folders import files_below
+from fedcore.data.readers.images import read_image
 from fedcore.models.contributions import Contributions
+from fedcore.models.factory import starting_classifier
 from fedcore.models.networks import network_of
-from fedcore.models.starting import starting_classifier
-from fedcore.provenance.neurons import Neurons
 from fedcore.spec.experiment import Experiment, ProvenanceSpec
-from fedcore.training.ledger import Ledger
-from fedcore.training.parts import parts_of
 from tests.provenance.oracle import site_by_site
 
 IMAGES, SITES, TURNS = 20, (10, 50), 5

@@ -9,16 +9,15 @@ from typing import Any
 
 import structlog
 
+from fedcore.analyses.training.tasks import Train
+from fedcore.analyses.training.update import Update
 from fedcore.bus.codec import Encoded
 from fedcore.bus.messages import Assignment
+from fedcore.core.logs import log_as_json
 from fedcore.data.manifest import Progress
-from fedcore.federation.answering import Answerer
-from fedcore.federation.host import Host
-from fedcore.federation.outbox import Answer
-from fedcore.federation.site import Site, seeded
-from fedcore.logs import log_as_json
-from fedcore.training.fedavg import Update
-from fedcore.training.tasks import Train
+from fedcore.protocol.site import Site, seeded
+from fedcore.site.executor import Answer, Host
+from fedcore.site.worker import Answerer
 
 
 def slow_down(factor: float) -> None:
@@ -78,7 +77,7 @@ def warm_up() -> None:
     import torch
 
     torch.optim.AdamW([torch.zeros(1, requires_grad=True)], fused=True).step()
-    import_module("fedcore.training.epochs")
+    import_module("fedcore.analyses.training.local_trainer")
     log_as_json()
     structlog.get_logger().info("warm")
 

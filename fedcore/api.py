@@ -10,21 +10,21 @@ import numpy as np
 import structlog
 from PIL import Image
 
-from fedcore.data.images import from_array, from_pillow
-from fedcore.errors import FedcoreError, InputError
+from fedcore.analyses.provenance.rankings import SiteScore, Trace
+from fedcore.core.errors import FedcoreError, InputError
+from fedcore.core.logs import log_nothing
+from fedcore.data.readers.images import from_array, from_pillow
 from fedcore.local.launch import run_locally
 from fedcore.local.progress import ProgressLine
 from fedcore.local.sources import Sources
 from fedcore.local.uploads import files_of
-from fedcore.logs import log_nothing
 from fedcore.models.classifier import Card
 from fedcore.models.inputs import Input, read_inputs
-from fedcore.provenance.traces import SiteScore, Trace
-from fedcore.report import answers
-from fedcore.report.answers import Explanation, Heatmap, Prediction
-from fedcore.report.findings import findings_of
-from fedcore.report.folder import REPORT, read_model, read_summary
-from fedcore.report.tracing import tracer_of
+from fedcore.runs import inference
+from fedcore.runs.findings import findings_of
+from fedcore.runs.folder import read_model, read_summary
+from fedcore.runs.inference import Explanation, Heatmap, Prediction, tracer_of
+from fedcore.runs.layout import REPORT
 from fedcore.spec.loading import as_text, experiment_from, load_experiment
 
 __all__ = ["Explanation", "FedcoreError", "Heatmap", "InputError", "Prediction", "Run", "SiteScore", "Trace"]
@@ -58,14 +58,14 @@ class Run:
     def predict(self, inputs: _Inputs, *, site: str | None = None) -> list[Prediction]:
         """With train.personalize, `site` chooses that site's own layers."""
         model = read_model(self.folder, site)
-        return list(answers.predictions(model, _read(model.card, inputs)))
+        return list(inference.predictions(model, _read(model.card, inputs)))
 
     def explain(
         self, inputs: _Inputs, *, label: str | None = None, concepts: bool = True, site: str | None = None
     ) -> list[Explanation]:
         """`label` is the class to explain: by default, the predicted one."""
         model = read_model(self.folder, site)
-        found = answers.explanations(
+        found = inference.explanations(
             self.folder,
             model,
             _read(model.card, inputs),

@@ -1,12 +1,12 @@
 """All that a package needs to add an analysis. docs/plugins.md says which members later releases keep."""
 
-from fedcore.federation.site import Site
-from fedcore.federation.steps import Federation
-from fedcore.federation.sums import GROUPS, Bounds
-from fedcore.federation.tasks import Task, task
+from fedcore.analyses.base import Analysis, Table, answers
+from fedcore.core.values import Array, Value
 from fedcore.models.classifier import Classifier
-from fedcore.plugged.analysis import Analysis, Table, answers
-from fedcore.values import Array, Value
+from fedcore.protocol.federation import Federation
+from fedcore.protocol.site import Site
+from fedcore.protocol.sums import GROUPS, Bounds
+from fedcore.protocol.tasks import Task, task
 
 __all__ = ["GROUPS", "Analysis", "Array", "Bounds", "Classifier", "Federation", "Site", "Table", "Task", "Value"]
 __all__ += ["answers", "task"]

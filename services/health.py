@@ -6,9 +6,9 @@ from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from fedcore import metrics
-from fedcore.errors import InputError
-from fedcore.federation.settings import Probes
+from fedcore.bus.settings import Probes
+from fedcore.core import prometheus
+from fedcore.core.errors import InputError
 
 Hindrance = Callable[[], str | None]  # says why the program cannot do its work just now
 
@@ -16,7 +16,7 @@ Hindrance = Callable[[], str | None]  # says why the program cannot do its work 
 class Health:
     def __init__(self) -> None:
         self.hindrance: Hindrance = lambda: "It is starting, or waiting for the broker."
-        metrics.READY.set_function(lambda: self.hindrance() is None)
+        prometheus.READY.set_function(lambda: self.hindrance() is None)
 
     @asynccontextmanager
     async def served(self, probes: Probes | None) -> AsyncIterator[None]:

@@ -9,11 +9,11 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fedcore.errors import FedcoreError
-from fedcore.federation.settings import ProgramSettings
-from fedcore.garbage import collect_rarely
-from fedcore.logs import log_as_json
-from fedcore.waiting import alongside
+from fedcore.bus.settings import ProgramSettings
+from fedcore.core.aio import alongside
+from fedcore.core.errors import FedcoreError
+from fedcore.core.logs import log_as_json
+from fedcore.core.process import collect_rarely
 
 from .health import Health
 from .memory import reuse_freed_memory

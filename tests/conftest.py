@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from fedcore.errors import FedcoreError
+from fedcore.core.errors import FedcoreError
 from fedcore.local.cores import thread_limits, usable_cores
 from fedcore.local.nats_server import find_server
 from tests import toys

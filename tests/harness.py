@@ -6,24 +6,25 @@ import inspect
 import json
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from fedcore.bus.hub import Hub
-from fedcore.bus.link import connect
-from fedcore.bus.mailbox import Mailbox
+from fedcore.bus.hub_side import Hub
+from fedcore.bus.jetstream import connect
+from fedcore.bus.site_side import Mailbox
 from fedcore.bus.streams import Storage, Streams
 from fedcore.bus.subjects import token
-from fedcore.federation.answering import Answerer, Workbench
-from fedcore.federation.audit import audit_log
-from fedcore.federation.host import HISTORY_BYTES, Host, SiteSettings
-from fedcore.federation.policy import OWNERS
+from fedcore.core.aio import alongside, stop
+from fedcore.core.files import cache_folder
+from fedcore.federation.federation import JournalledFederation
 from fedcore.federation.presence import Presence
 from fedcore.federation.run import Run
-from fedcore.federation.steps import Federation
-from fedcore.files import cache_folder
 from fedcore.local.deployment import Deployment, Logins
 from fedcore.local.processes import Processes
-from fedcore.site.readiness import vet
+from fedcore.site.audit_log import audit_log
+from fedcore.site.config import SiteSettings
+from fedcore.site.executor import HISTORY_BYTES, Host
+from fedcore.site.policy import OWNERS
+from fedcore.site.preflight import vet
+from fedcore.site.worker import Answerer, Workbench
 from fedcore.spec.experiment import Experiment
-from fedcore.waiting import alongside, stop
 from tests.pictures import write_classes
 
 RUN = "abc123"
@@ -88,7 +89,7 @@ class Testbed:
         """A new one, which knows only what the broker holds."""
         spec = spec or experiment_of(participation=participation, privacy=privacy or {}).spec
         self.run = Run(RUN, spec, self.hub, self.presence, name="test")
-        return Federation(self.run, list(self.data))
+        return JournalledFederation(self.run, list(self.data))
 
     @asynccontextmanager
     async def meanwhile(self, work):

@@ -4,7 +4,7 @@ import asyncio
 import time
 from contextlib import suppress
 
-from fedcore.waiting import first_of, stop
+from fedcore.core.aio import first_of, stop
 
 
 class Proxy:

@@ -2,18 +2,16 @@
 
 import numpy as np
 
+from fedcore.analyses.training.history import next_settings
+from fedcore.analyses.training.tasks import Train
+from fedcore.analyses.training.trainable import parts_of
+from fedcore.analyses.training.workflow import NOBODY, Training
+from fedcore.core.files import cache_folder
+from fedcore.data.cache import Cache
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.scanning import scan
-from fedcore.federation.cache import Cache
-from fedcore.federation.site import Site
-from fedcore.federation.state import State
-from fedcore.files import cache_folder
-from fedcore.models.starting import starting_classifier
-from fedcore.training.observers import NOBODY
-from fedcore.training.parts import parts_of
-from fedcore.training.schedule import next_settings
-from fedcore.training.tasks import Train
-from fedcore.training.workflow import Training
+from fedcore.models.factory import starting_classifier
+from fedcore.protocol.site import Site, State
 from tests.harness import experiment_of
 from tests.pictures import write_classes
 

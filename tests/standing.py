@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import psutil
 import yaml
 
-from fedcore.bus.link import connect
-from fedcore.hub.address import login_for
+from fedcore.bus.jetstream import connect
+from fedcore.hub.config import login_for
 from tests.commands import fedcore, log_of, started, wait_until
 
 FULL_CONSENT = ("--consent", "updates", "--consent", "gradients")  # as the sites of "fedcore run" give

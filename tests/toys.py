@@ -7,10 +7,10 @@ from typing import Annotated, ClassVar
 
 import numpy as np
 
-from fedcore.errors import DataError
-from fedcore.federation.sums import Bounds
-from fedcore.federation.tasks import Task, task
-from fedcore.values import Array, Value
+from fedcore.core.errors import DataError
+from fedcore.core.values import Array, Value
+from fedcore.protocol.sums import Bounds
+from fedcore.protocol.tasks import Task, task
 
 THIRD = "Tartu Ülikool.*>"
 SITES = {"a": 1.0, "b": 10.0, THIRD: 100.0}

@@ -9,8 +9,8 @@ from typing import Any
 
 from fedcore.bus import subjects
 from fedcore.bus.connection import Login
-from fedcore.bus.participants import Participants
-from fedcore.bus.protocol import GREETING
+from fedcore.bus.messages import GREETING
+from fedcore.bus.ownership import Participants
 from fedcore.bus.register import Member
 
 HUB = "HUB"

@@ -12,9 +12,9 @@ from pydantic import Field
 
 from fedcore.bus.codec import Buffer, Encoded, MalformedError, digest_of
 from fedcore.bus.connection import ForbiddenError
-from fedcore.bus.link import BULKY, Link
-from fedcore.values import Value
-from fedcore.waiting import stop
+from fedcore.bus.jetstream import BULKY, Link
+from fedcore.core.aio import stop
+from fedcore.core.values import Value
 
 CHUNK = 2**20 - 4096
 INLINE = 4096  # a body up to this size rides in the parcel itself

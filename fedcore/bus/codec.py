@@ -4,6 +4,7 @@ A large array stays out of the body, which names it by digest. So it is hashed a
 message first, and a receiver that already has it need not fetch it.
 """
 
+import asyncio
 import hashlib
 import math
 from collections.abc import Mapping
@@ -14,8 +15,8 @@ from typing import Any, TypeVar
 import msgpack
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from fedcore.errors import FedcoreError
-from fedcore.values import as_sent
+from fedcore.core.errors import FedcoreError
+from fedcore.core.values import as_sent
 
 FORMAT = 1
 ARRAY = 1  # msgpack extension code
@@ -24,7 +25,6 @@ LISTS, MAPS = {*range(0x90, 0xA0), 0xDC, 0xDD}, {*range(0x80, 0x90), 0xDE, 0xDF}
 MOST_AXES = 32
 MOST_FAULTS = 1000  # in one message, of which the first is worth finding
 DTYPES = frozenset({"|b1", "|i1", "|u1", *(f"<{kind}{size}" for kind in "iuf" for size in (2, 4, 8))})
-
 T = TypeVar("T")
 Buffer = bytes | bytearray | memoryview
 
@@ -121,6 +121,11 @@ def pack(value: object) -> bytes:
 
 def unpack(kind: type[T], content: bytes, most_items: int | None = None) -> T:
     return decode(kind, Encoded(content), most_items)
+
+
+async def encoded(value: object) -> Encoded:
+    """Off the event loop: hashing a large model there would let the lease lapse."""
+    return await asyncio.to_thread(encode, value)
 
 
 def _check_count(content: Buffer, most: int) -> None:

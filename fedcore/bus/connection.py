@@ -22,11 +22,11 @@ from nats.errors import Error as NatsError
 from nats.errors import MaxPayloadError, NoServersError
 from pydantic import field_validator
 
-from fedcore import metrics
 from fedcore.bus import subjects
-from fedcore.bus.diagnosing import CredentialsError, diagnosis
-from fedcore.errors import FedcoreError, InputError
-from fedcore.values import Value
+from fedcore.bus.connection_errors import CredentialsError, diagnosis
+from fedcore.core import prometheus
+from fedcore.core.errors import FedcoreError, InputError
+from fedcore.core.values import Value
 
 OLDEST_SERVER = (2, 9)
 PAUSE = 0.25
@@ -126,7 +126,7 @@ class Connection:
             await asyncio.sleep(PAUSE)
             if not self.client.is_connected:
                 log.warning("lost the broker", error=repr(self.client.last_error))
-                metrics.BROKER_LOSSES.inc()
+                prometheus.BROKER_LOSSES.inc()
                 await self.close()
                 await self.open(is_patient=True)
 

@@ -16,9 +16,9 @@ from nats.aio.msg import Msg
 from fedcore.bus import subjects
 from fedcore.bus.codec import MalformedError, pack, unpack
 from fedcore.bus.connection import Connection
-from fedcore.errors import InputError
-from fedcore.values import Value
-from fedcore.waiting import until_set
+from fedcore.core.aio import until_set
+from fedcore.core.errors import InputError
+from fedcore.core.values import Value
 
 ANNOUNCE_EVERY = 2.0  # seconds
 FIRST_WAIT = 0.25  # seconds in which a new process listens for a refusal before it takes any task

@@ -16,12 +16,12 @@ from fedcore.bus import subjects
 from fedcore.bus.blobs import Parcel
 from fedcore.bus.codec import pack, unpack
 from fedcore.bus.connection import Connection, ForbiddenError
-from fedcore.bus.link import BULKY, Link, Stored, StoreFullError
+from fedcore.bus.jetstream import BULKY, Link, Stored, StoreFullError
 from fedcore.bus.messages import MOST_ITEMS, Wish
 from fedcore.bus.ownership import Rights
 from fedcore.bus.signing import Signature
-from fedcore.errors import FedcoreError, InputError
-from fedcore.values import Value
+from fedcore.core.errors import FedcoreError, InputError
+from fedcore.core.values import Value
 
 READ_ONLY = "This login is read-only: it can show and pull the runs that are shared with it, and nothing else."
 

@@ -7,13 +7,13 @@ from typing import Annotated, Literal, NamedTuple
 import structlog
 from pydantic import Field
 
-from fedcore import metrics
 from fedcore.bus import subjects
 from fedcore.bus.blobs import Parcel
 from fedcore.bus.codec import digest_of, pack, unpack
-from fedcore.bus.link import Link
+from fedcore.bus.jetstream import Link
 from fedcore.bus.messages import Setbacks
-from fedcore.values import IfSet, Value
+from fedcore.core import prometheus
+from fedcore.core.values import IfSet, Value
 
 log = structlog.get_logger()
 
@@ -70,6 +70,6 @@ class Journal:
             standing = Committed(sequence, entry) if sequence else await self.read(key)
             if standing and standing.sequence > expected:
                 log.info("committed", step=key, sequence=standing.sequence, digest=standing.entry.digest)
-                metrics.COMMITS.inc()
+                prometheus.COMMITS.inc()
                 return standing
             await asyncio.sleep(0.05)  # in a cluster, a rival's write can hold the slot before it can be read

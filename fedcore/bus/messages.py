@@ -1,6 +1,12 @@
-"""The small messages. Whatever is large is a parcel inside one."""
+"""The version of what a hub and its sites say to each other. They work together only if theirs is the same.
+
+Each side names its version in a header, which is the one part of a message that every version can read.
+
+The small messages. Whatever is large is a parcel inside one.
+"""
 
 import re
+from functools import cache
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -8,8 +14,11 @@ from pydantic import Field
 from fedcore.bus.blobs import Parcel, Scope
 from fedcore.bus.codec import digest_of, pack
 from fedcore.bus.signing import Signature
-from fedcore.values import IfSet, Value
+from fedcore.core.values import IfSet, Value
 
+PROTOCOL = 2
+VERSION_HEADER = "Fedcore-Version"
+GREETING = "hub"  # the notice that holds the hub's version, where a site can read it before it has any task
 ENDED = 2**62
 MOST_ITEMS = 2**18  # in the lists and maps of one message from another party
 MOST_RELEASED = 100  # pictures in one message
@@ -17,6 +26,25 @@ RETRY = re.compile(r"\.again-\d+(?=\.|$)")  # in the key of a secure sum or an a
 Sentence = Annotated[str, Field(max_length=1000)]
 State = Literal["Pending", "Running", "Suspended", "Succeeded", "Failed", "Cancelled"]
 Wish = Literal["run", "suspend", "cancel"]
+
+
+@cache
+def own_version() -> str:
+    from importlib.metadata import version
+
+    return f"{version('fedcore-xai')}, protocol {PROTOCOL}"
+
+
+def incompatibility(peer: Literal["hub", "site"], version: str | None) -> str | None:
+    """Says which side to upgrade, if the peer's `version` is of another protocol. One that names none is older."""
+    named = re.search(r"protocol (\d{1,6})", version or "")
+    if (theirs := int(named[1]) if named else 0) == PROTOCOL:
+        return None
+    this = "site" if peer == "hub" else "hub"
+    return (
+        f"The {peer} has {f'fedcore {version:.60}' if named else 'an older fedcore'}, and the {this} has "
+        f"fedcore {own_version()}. Upgrade the {peer if theirs < PROTOCOL else this}."
+    )
 
 
 class Masking(Value):

@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple, TypeVar
 from pydantic import ValidationError
 
 from fedcore.bus import subjects
-from fedcore.bus.link import Link, Stored
-from fedcore.errors import FedcoreError
-from fedcore.values import Value
+from fedcore.bus.jetstream import Link, Stored
+from fedcore.core.errors import FedcoreError
+from fedcore.core.values import Value
 
 Role = Literal["site", "submitter"]
 R = TypeVar("R", bound=Value)

@@ -7,7 +7,7 @@ import structlog
 
 from fedcore.bus import subjects
 from fedcore.bus.codec import MalformedError, pack, unpack
-from fedcore.bus.link import Link, StoreFullError
+from fedcore.bus.jetstream import Link, StoreFullError
 from fedcore.bus.messages import Request, RunStatus
 
 log = structlog.get_logger()

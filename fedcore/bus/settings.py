@@ -4,12 +4,13 @@ import json
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError
 
 from fedcore.bus.connection import Login
-from fedcore.errors import InputError
-from fedcore.files import write_private
-from fedcore.values import Value
+from fedcore.core.errors import InputError
+from fedcore.core.files import write_private
+from fedcore.core.values import Value
+from fedcore.spec.sections import Section
 
 
 def _from_its_file(login: Any) -> Any:
@@ -37,3 +38,12 @@ class Settings(Value):
             raise InputError(f"{path}: {'.'.join(map(str, fault['loc']))}: {fault['msg']}.") from None
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot read {path} as JSON: {error}.") from None
+
+
+class Probes(Section):
+    host: str = "127.0.0.1"
+    port: int = Field(ge=1, le=65535)
+
+
+class ProgramSettings(Settings):
+    probes: Probes | None = None

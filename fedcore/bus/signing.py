@@ -8,7 +8,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from fedcore.values import Value
+from fedcore.core.values import Value
 
 Key = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]  # Ed25519
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from pydantic import Field
 
 from fedcore.bus import subjects
-from fedcore.bus.link import NO_CONSUMER, NO_STREAM, STREAM_EXISTS, Link
-from fedcore.errors import FedcoreError
-from fedcore.values import Json, Value
+from fedcore.bus.jetstream import NO_CONSUMER, NO_STREAM, STREAM_EXISTS, Link
+from fedcore.core.errors import FedcoreError
+from fedcore.core.values import Json, Value
 
 ACK_WAIT = 6.0  # seconds of silence after which a task is given out again
 MAX_QUEUES = 10**6  # one for each site. Unless a stream says so, nats-server 2.15 refuses its 1,001st.

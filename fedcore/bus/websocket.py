@@ -12,7 +12,7 @@ import aiohttp
 from nats.aio.transport import Transport
 
 from fedcore.bus.connection import BrokerClient
-from fedcore.bus.diagnosing import BlockedError
+from fedcore.bus.connection_errors import BlockedError
 
 HANDSHAKE = 15.0  # seconds
 

@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fedcore.cli.options import AsJson, RunFolder, place_for_pictures
-from fedcore.cli.printing import err, out, print_json
+from fedcore.cli.common import AsJson, RunFolder, err, out, place_for_pictures, print_json
 
 concepts_app = typer.Typer(no_args_is_help=True, help="Compare, rename and check a run's concepts.")
 
@@ -19,9 +18,9 @@ def diff(
     as_json: AsJson = False,
 ) -> None:
     """Match two dictionaries' concepts, and list those that are new, have drifted or are retired."""
-    from fedcore.concepts.comparing import changes, check_comparable
-    from fedcore.report.concepts import of_change
-    from fedcore.report.folder import read_dictionary
+    from fedcore.analyses.concepts.changes import changes, check_comparable
+    from fedcore.analyses.concepts.section import of_change
+    from fedcore.runs.folder import read_dictionary
 
     old, new = read_dictionary(before), read_dictionary(after)
     check_comparable(old, new, f"{before} and {after}", "Run one again with the other's settings.")
@@ -47,9 +46,9 @@ def rename(
     name: Annotated[str, typer.Argument(help='"" goes back to the name from the vocabulary.')],
 ) -> None:
     """Give a concept your own name. Later versions of the dictionary keep it."""
-    from fedcore.local.locking import held
-    from fedcore.report import renaming
-    from fedcore.report.folder import read_summary
+    from fedcore.core.locking import held
+    from fedcore.runs import folder as renaming
+    from fedcore.runs.folder import read_summary
 
     read_summary(folder)
     with held(folder):
@@ -62,8 +61,8 @@ def sheet(
     given: Annotated[Path | None, typer.Option("--out", metavar="FILE.html", help="By default sheet.html.")] = None,
 ) -> None:
     """Write a sheet on which people tell each concept's pictures from a random mix."""
-    from fedcore.report.folder import read_summary
-    from fedcore.report.sheet import write_sheet
+    from fedcore.runs.folder import read_summary
+    from fedcore.runs.human_study import write_sheet
 
     page = place_for_pictures(given, "sheet.html", folder)
     out(f"Sheet: {page}\nForm:  {write_sheet(read_summary(folder), folder, page)}")
@@ -75,8 +74,8 @@ def score(
     folder: RunFolder, forms: Annotated[list[Path], typer.Argument(metavar="FORM.csv...")], as_json: AsJson = False
 ) -> None:
     """Mark people's answers to the sheet."""
-    from fedcore.report.folder import read_summary
-    from fedcore.report.sheet import marked
+    from fedcore.runs.folder import read_summary
+    from fedcore.runs.human_study import marked
 
     marks = marked(read_summary(folder), forms)
     if as_json:

@@ -10,10 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedcore.cli.options import AsJson, Limit
-from fedcore.cli.printing import err, out
-from fedcore.cli.stopping import stoppable
-from fedcore.errors import InputError, listing
+from fedcore.cli.common import AsJson, Limit, err, out, stoppable
+from fedcore.core.errors import InputError, listing
 
 if TYPE_CHECKING:
     from fedcore.data.scanning import Stock
@@ -40,8 +38,8 @@ def init(
     ),
 ) -> None:
     """Write an Experiment that fits a dataset."""
-    from fedcore.files import write_whole
-    from fedcore.local.starter import starter
+    from fedcore.cli.init import starter
+    from fedcore.core.files import write_whole
 
     if file.exists():
         raise InputError(f"{file} exists. Give another --out, or delete it.")
@@ -81,7 +79,7 @@ def _by_split(stock: "Stock") -> dict[str, dict[str, int]]:
 
 
 def _print_words(stock: "Stock") -> None:
-    from fedcore.data import checking
+    from fedcore.data import quality
 
     inventory, by_split = stock.inventory, _by_split(stock)
     out(f"{'All':>8}{'Train':>9}{'Val':>8}{'Test':>8}  Class")
@@ -94,8 +92,8 @@ def _print_words(stock: "Stock") -> None:
     for file, reason in inventory.skipped():
         out(f"Skipped {file}: {reason}.")
     for title, groups, about in [
-        ("The same in several splits", checking.duplicates(inventory), "split"),
-        ("The same with different labels", checking.conflicts(inventory), "label"),
+        ("The same in several splits", quality.duplicates(inventory), "split"),
+        ("The same with different labels", quality.conflicts(inventory), "label"),
     ]:
         for copies in islice(groups, GROUPS_SHOWN):
             out(f"{title}: {listing(f'{copy.file} ({getattr(copy, about)})' for copy in copies)}")
@@ -106,21 +104,21 @@ def _print_words(stock: "Stock") -> None:
 
 
 def _print_json(stock: "Stock") -> None:
-    from fedcore.data import checking
+    from fedcore.data import quality
 
     inventory, by_split = stock.inventory, _by_split(stock)
     fields = {
         "classes": {name: sum(counts.values()) for name, counts in by_split.items()},
         "splits": by_split,
         "patients": inventory.patients() or None,
-        "imbalance": checking.imbalance(inventory.classes()),
+        "imbalance": quality.imbalance(inventory.classes()),
         "warnings": _warnings(stock),
         **({"concepts": concepts} if (concepts := inventory.concepts()) else {}),
     }
     print(json.dumps(fields, indent=1).removesuffix("\n}"), end="")
     _print_list("skipped", (file._asdict() for file in inventory.skipped()))
-    _print_list("duplicates", ([copy._asdict() for copy in copies] for copies in checking.duplicates(inventory)))
-    _print_list("conflicts", ([copy._asdict() for copy in copies] for copies in checking.conflicts(inventory)))
+    _print_list("duplicates", ([copy._asdict() for copy in copies] for copies in quality.duplicates(inventory)))
+    _print_list("conflicts", ([copy._asdict() for copy in copies] for copies in quality.conflicts(inventory)))
     print("\n}")
 
 

@@ -5,18 +5,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedcore.cli.options import AsJson, HubOption
-from fedcore.cli.outcome import print_outcome
-from fedcore.cli.printing import err, out, print_json
-from fedcore.cli.reaching import at
-from fedcore.cli.starting import importing_quickly
-from fedcore.cli.stopping import stoppable
-from fedcore.errors import FedcoreError, InputError
+from fedcore.cli.common import AsJson, HubOption, at, err, importing_quickly, out, print_json, stoppable
+from fedcore.cli.run import print_outcome
+from fedcore.core.errors import FedcoreError, InputError
 
 if TYPE_CHECKING:
     from fedcore.bus.messages import Wish
     from fedcore.bus.ownership import Ownership, Rights
-    from fedcore.hub.control import Control, Standing
+    from fedcore.hub.client import Control, Standing
 
 ANSWER_WITHIN = 8.0  # seconds; enough for a takeover
 
@@ -48,19 +44,19 @@ def run_hub(
     ] = None,
 ) -> None:
     """Run a broker, coordinators and workers until stopped. The same command takes up their runs again."""
-    from fedcore.local import standing
+    from fedcore.local import hub_server
 
     with stoppable("Stopped. The same command takes up its runs again."):
-        options = standing.Options(coordinators, workers, port, address, websocket, consent or [])
-        standing.run_hub(folder, site or [], options, err)
+        options = hub_server.Options(coordinators, workers, port, address, websocket, consent or [])
+        hub_server.run_hub(folder, site or [], options, err)
 
 
 @commands.command()
 def submit(file: Annotated[Path, typer.Argument(metavar="EXPERIMENT.yaml")], hub: HubOption = None) -> None:
     """Ask a hub to run an Experiment, and print its name."""
     from fedcore.local.uploads import files_of
+    from fedcore.spec.experiment import check_can_pool
     from fedcore.spec.loading import load_experiment
-    from fedcore.training.baselines import check_can_pool
 
     experiment = load_experiment(file)
     check_can_pool(experiment.spec.evaluation, pool=None)
@@ -78,7 +74,7 @@ def status(
 ) -> None:
     """Show how a hub's runs stand, and what each is waiting for."""
     with importing_quickly():
-        from fedcore.cli import standings
+        from fedcore.cli import status as standings
 
     async def look(control: "Control") -> list["Standing"]:
         return await control.everything() if name is None else [await control.find(name)]
@@ -101,7 +97,7 @@ def watch(name: Name, hub: HubOption = None) -> None:
 
 
 def until_success(name: str, hub: str | None) -> None:
-    from fedcore.hub.control import failure_of
+    from fedcore.hub.client import failure_of
     from fedcore.local.progress import ProgressLine
 
     async def follow(control: "Control") -> "Standing":
@@ -150,10 +146,11 @@ def pull(
     ] = False,
 ) -> None:
     """Write a finished run's model, summary and report into a run folder."""
-    from fedcore.local import reporting
-    from fedcore.local.pulling import claimed, results_of
-    from fedcore.report.folder import MODEL, REPORT, write_run_folder
-    from fedcore.results import Results
+    from fedcore.local import results as reporting
+    from fedcore.local.results import claimed, results_of
+    from fedcore.pipeline.results import Results
+    from fedcore.runs.folder import write_run_folder
+    from fedcore.runs.layout import MODEL, REPORT
 
     async def fetch(control: "Control") -> tuple["Standing", Results]:
         if so_far and not (await control.find(name)).has_ended:
@@ -203,7 +200,7 @@ def unshare(name: Name, submitter: Annotated[str, typer.Argument(metavar="SUBMIT
 
 def _share(hub: str | None, name: str, submitter: str | None, rights: "Rights") -> None:
     from fedcore.bus.subjects import is_site_name
-    from fedcore.cli.standings import print_ownership
+    from fedcore.cli.status import print_ownership
 
     async def change(control: "Control") -> "Ownership":
         run = (await control.find(name)).requested.request.id
@@ -221,7 +218,7 @@ def _share(hub: str | None, name: str, submitter: str | None, rights: "Rights") 
 
 
 def _wish(hub: str | None, name: str, wish: "Wish") -> None:
-    from fedcore.cli.standings import print_headline
+    from fedcore.cli.status import print_headline
 
     async def ask(control: "Control") -> "Standing":
         await control.wish(name, wish)

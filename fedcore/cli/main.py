@@ -9,24 +9,22 @@ from typing import Annotated
 
 import typer
 
-from fedcore.cli import concepts, fetching, hub, model, provenance, sites, submitters
+from fedcore.cli import concepts, hub, models, provenance, sites, submitters
 from fedcore.cli import data as data_commands
-from fedcore.cli.launching import launch, rehearse
-from fedcore.cli.options import Limit, Out, RunFolder
-from fedcore.cli.printing import err, out
-from fedcore.cli.stopping import Stopped, stoppable
-from fedcore.errors import FedcoreError, InputError
-from fedcore.garbage import collect_rarely
+from fedcore.cli.common import Limit, Out, RunFolder, Stopped, err, out, stoppable
+from fedcore.cli.run import launch, rehearse
+from fedcore.core.errors import FedcoreError, InputError
+from fedcore.core.process import collect_rarely
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(data_commands.commands)
-app.add_typer(model.commands)
+app.add_typer(models.commands)
 app.add_typer(provenance.commands)
 app.add_typer(hub.commands)
 app.add_typer(hub.hub_app, name="hub")
 app.add_typer(sites.site_app, name="site")
 app.add_typer(submitters.submitter_app, name="submitter")
-app.add_typer(fetching.models_app, name="models")
+app.add_typer(models.models_app, name="models")
 app.add_typer(concepts.concepts_app, name="concepts")
 app.add_typer(data_commands.data_app, name="data")
 
@@ -49,8 +47,8 @@ def options(
 @app.command()
 def demo(folder: Out = Path("runs/demo")) -> None:
     """Train and explain a model on synthetic scenes, in which one of three sites has planted a shortcut."""
+    from fedcore.core.files import cache_folder
     from fedcore.demo import scenes
-    from fedcore.files import cache_folder
     from fedcore.local.sources import Sources
     from fedcore.spec.loading import load_experiment
 
@@ -100,8 +98,8 @@ def report(
     ] = False,
 ) -> None:
     """Rebuild a run's report.html and tables. While the run is going, they show it as far as it has come."""
-    from fedcore.local.reporting import report_on
-    from fedcore.report.folder import rebuild_report
+    from fedcore.local.results import report_on
+    from fedcore.runs.folder import rebuild_report
 
     with stoppable("Stopped."):
         out(str(rebuild_report(folder, with_pictures=True) if with_pictures else report_on(folder)))

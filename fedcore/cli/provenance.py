@@ -8,13 +8,23 @@ from typing import Annotated
 import typer
 
 from fedcore.cli import hub
-from fedcore.cli.launching import launch
-from fedcore.cli.model import answering
-from fedcore.cli.options import AsJson, AskTheSites, Inputs, Out, RunFolder
-from fedcore.cli.printing import err, out, shortened, sites_in_words
-from fedcore.cli.reaching import at, relayed
-from fedcore.cli.starting import limit_threads
-from fedcore.errors import InputError
+from fedcore.cli.common import (
+    AsJson,
+    AskTheSites,
+    Inputs,
+    Out,
+    RunFolder,
+    at,
+    err,
+    limit_threads,
+    out,
+    relayed,
+    shortened,
+    sites_in_words,
+)
+from fedcore.cli.models import answering
+from fedcore.cli.run import launch
+from fedcore.core.errors import InputError
 
 LAYERS_SHOWN = 5
 
@@ -32,7 +42,7 @@ def trace(
 ) -> None:
     """Rank the sites by how much they taught the model each prediction."""
     limit_threads()
-    from fedcore.report.tracing import tracer_of
+    from fedcore.runs.inference import tracer_of
 
     card, tracer = tracer_of(folder, number, layers, partial(relayed, folder, address) if address else None)
     with answering(card, inputs, as_json) as (readable, rows):
@@ -57,7 +67,7 @@ def undo(
     ] = None,
 ) -> None:
     """Subtract one site's contribution, and repair the model without it. It is an approximation, not erasure."""
-    from fedcore.local.undoing import repair_of, sources_of
+    from fedcore.local.uploads import repair_of, sources_of
     from fedcore.local.workspace import Workspace
 
     if address and data:

@@ -6,15 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedcore.cli import at_site
-from fedcore.cli.options import AsJson, HubOption
-from fedcore.cli.printing import aligned, err, out, print_json
-from fedcore.cli.reaching import as_keeper
-from fedcore.errors import InputError
+from fedcore.cli import site as at_site
+from fedcore.cli.common import AsJson, HubOption, aligned, as_keeper, err, out, print_json
+from fedcore.core.errors import InputError
 
 if TYPE_CHECKING:
     from fedcore.bus.connection import Login
-    from fedcore.bus.link import Link
+    from fedcore.bus.jetstream import Link
 
 FILES = SITE, VALUES, LOGIN = "site.yaml", "values.yaml", "login.json"
 
@@ -97,8 +95,8 @@ def revoke(name: Name, hub: HubOption = None) -> None:
 def _save(name: str, login: "Login", other_url: str | None, folder: Path) -> None:
     import yaml
 
-    from fedcore.files import write_private
-    from fedcore.site.file import starter
+    from fedcore.core.files import write_private
+    from fedcore.site.config import starter
 
     if taken := [folder / file for file in FILES if (folder / file).exists()]:
         raise InputError(f"{taken[0]} exists, and may hold other credentials. Remove it, or give another --out.")

@@ -7,13 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedcore.cli.options import AsJson, HubOption
-from fedcore.cli.printing import err, out, print_json
-from fedcore.cli.reaching import as_keeper
-from fedcore.errors import InputError
+from fedcore.cli.common import AsJson, HubOption, as_keeper, err, out, print_json
+from fedcore.core.errors import InputError
 
 if TYPE_CHECKING:
-    from fedcore.bus.link import Link
+    from fedcore.bus.jetstream import Link
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="As the sites will see it.")]
 
@@ -36,7 +34,7 @@ def add(
     """Issue a submitter's login and signing key, in a file for their --hub."""
     from fedcore.bus.signing import Submitter, fingerprint_of
     from fedcore.bus.subjects import is_site_name, token
-    from fedcore.files import write_private
+    from fedcore.core.files import write_private
     from fedcore.hub.membership import Membership
 
     if not is_site_name(name) or len(token(name)) > 150:

@@ -7,16 +7,14 @@ from pathlib import Path
 import numpy as np
 from pydantic import ValidationError
 
-from fedcore.data.arrays import load_arrays, row_digest
-from fedcore.data.framing import Framing
-from fedcore.data.images import decode, from_array
-from fedcore.data.labels import texts_by_digest
+from fedcore.core.errors import DamagedFileError, DataError, InputError
+from fedcore.core.files import DIGEST, file_digest, json_with_digest, read_checked_json, replacing, write_whole
+from fedcore.data.class_names import spelt_as
 from fedcore.data.manifest import Example, Manifest, Split
-from fedcore.data.naming import spelt_as
-from fedcore.data.tokenising import Tokenising
-from fedcore.digests import DIGEST, json_with_digest, read_checked_json
-from fedcore.errors import DamagedFileError, DataError, InputError
-from fedcore.files import file_digest, replacing, write_whole
+from fedcore.data.preprocessing import Framing, Tokenising
+from fedcore.data.readers.arrays import load_arrays, row_digest
+from fedcore.data.readers.images import decode, from_array
+from fedcore.data.readers.label_tables import texts_by_digest
 
 MANIFEST = "manifest.json"
 

@@ -4,8 +4,8 @@ import sqlite3
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-from fedcore.data.listing import Entry, Listing
 from fedcore.data.manifest import Example, Skipped, split_of, uniform
+from fedcore.data.readers.entries import Entry, Listing
 
 SCHEMA = """
 CREATE TABLE entries (file, label, given, fault, row, digest, patient, origin, place, look, side, split);

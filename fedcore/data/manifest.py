@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
-from fedcore.data.cameras import Camera
+from fedcore.core.values import Value
+from fedcore.data.partition import Camera
 from fedcore.data.patients import count_patients
 from fedcore.spec.dataset import Columns
-from fedcore.values import Value
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")

@@ -8,16 +8,17 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from fedcore.data import checking, tables
-from fedcore.data.arrays import list_arrays, row_digest
-from fedcore.data.folders import folders_in, list_folders, visible
-from fedcore.data.images import UnreadableImageError, read_image
+from fedcore.core.errors import DataError, FedcoreError, listing
+from fedcore.data import quality
+from fedcore.data.class_names import class_key, class_name, renamed, spelt_as
 from fedcore.data.inventory import Inventory
-from fedcore.data.labels import list_tables, names_images
-from fedcore.data.listing import Listing, split_named
 from fedcore.data.manifest import Manifest, Origin, Progress
-from fedcore.data.naming import class_key, class_name, renamed, spelt_as
-from fedcore.errors import DataError, FedcoreError, listing
+from fedcore.data.readers import tables
+from fedcore.data.readers.arrays import list_arrays, row_digest
+from fedcore.data.readers.entries import Listing, split_named
+from fedcore.data.readers.folders import folders_in, list_folders, visible
+from fedcore.data.readers.images import UnreadableImageError, read_image
+from fedcore.data.readers.label_tables import list_tables, names_images
 from fedcore.spec.dataset import NO_PATIENTS, Columns, DatasetSpec
 from fedcore.spec.loading import load_dataset
 
@@ -75,7 +76,7 @@ def stock_of(
             inventory.split()
             origins = [Origin(str(root.absolute()), None, spec.columns, spec.encoding) for root in found.roots]
             empty = [] if limit else sorted(wanted - inventory.classes().keys())
-            yield Stock(inventory, origins, found.has_texts, empty, [*found.warnings, *checking.warnings(inventory)])
+            yield Stock(inventory, origins, found.has_texts, empty, [*found.warnings, *quality.warnings(inventory)])
     except sqlite3.OperationalError as error:
         raise FedcoreError(f"Cannot keep the list of files ({error}). Give TMPDIR a folder that has space.") from None
 

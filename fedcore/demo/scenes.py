@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageOps
 
-from fedcore.files import write_whole
+from fedcore.core.files import write_whole
 
 SIZE = 192
 IMAGES_PER_CLASS = 32

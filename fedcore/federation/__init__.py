@@ -1,1 +1,1 @@
-"""The round: tasks, quorum, sums and replay. No torch."""
+"""The hub's round engine. It sends tasks to the sites, combines their replies and journals each step."""

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 import structlog
 
-from fedcore.bus.hub import Hub
+from fedcore.bus.hub_side import Hub
 from fedcore.bus.messages import SiteStatus
 from fedcore.bus.streams import Streams
-from fedcore.errors import FedcoreError, duration
-from fedcore.waiting import until_set
+from fedcore.core.aio import until_set
+from fedcore.core.errors import FedcoreError, duration
 
 AWAY_AFTER = 5.0  # seconds without a heartbeat
 ROLL_CALL = 1.5  # seconds of listening after which every site that is about has been heard

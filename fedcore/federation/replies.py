@@ -12,8 +12,8 @@ from fedcore.bus.blobs import CHUNK, DamagedError, Parcel
 from fedcore.bus.codec import Encoded, MalformedError, ProtocolError, decode, unpack
 from fedcore.bus.messages import MOST_ITEMS, Assignment, Failure, Reply, Setbacks
 from fedcore.federation.run import Run
-from fedcore.federation.sums import check
-from fedcore.federation.tasks import R, Task
+from fedcore.protocol.sums import check
+from fedcore.protocol.tasks import R, Task
 
 LONGEST_PAUSE = 300.0  # before a site is asked again
 

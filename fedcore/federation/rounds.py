@@ -6,21 +6,20 @@ writes nothing down, so a coordinator that takes over just holds it again, and f
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from fedcore.bus import streams
 from fedcore.bus.journal import Attendance
 from fedcore.bus.messages import Assignment
-from fedcore.errors import FedcoreError, InputError, QuorumError, by_reason
+from fedcore.core.aio import until_set
+from fedcore.core.errors import FedcoreError, InputError, QuorumError, by_reason
+from fedcore.core.values import Value
 from fedcore.federation.replies import Replies
 from fedcore.federation.run import Run
-from fedcore.federation.tasks import R, Task
-from fedcore.values import Value
-from fedcore.waiting import until_set
+from fedcore.protocol.federation import Combine
+from fedcore.protocol.tasks import R, Task
 
 T = TypeVar("T")
-Combine = Callable[[AsyncIterator[tuple[str, Any]]], Awaitable[T]]
 TICK = 0.25
 SWEEP = 1.0  # seconds between looks at every slot, in case a site's word that it had replied was lost
 PER_SITE = 0.0002  # seconds of rest after each look, so that watching a thousand sites does not take a whole core

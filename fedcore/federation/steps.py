@@ -1,284 +1,158 @@
-"""`Federation`, the object that a workflow talks to.
+"""A run's steps as typed values: the journal's entries, and the blobs that they refer to.
 
-Every call is a step with a key, and its outcome is journalled once. A coordinator keeps nothing else: it runs the
-workflow from the top, and each step that is already in the journal returns at once. A run takes one step at a time.
+A round as a journalled step: its terms, then the round itself unless it has closed, then its outcome.
 """
 
-import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
-from functools import partial
-from typing import Any, Literal, TypeVar
+import time
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from types import GenericAlias
+from typing import Any, NamedTuple, TypeVar
 
-from fedcore.bus.journal import Attendance, Entry
-from fedcore.bus.messages import Plotted
-from fedcore.errors import InputError
-from fedcore.federation.asking import Asker, Call
-from fedcore.federation.buffering import Buffer, Flushed, Pending, close_waves
-from fedcore.federation.gathering import gather, wait_for_approvals
-from fedcore.federation.noise import noised
-from fedcore.federation.protection import Protection
-from fedcore.federation.records import Records, encoded
-from fedcore.federation.rounds import Combine
-from fedcore.federation.run import Run, Stage
-from fedcore.federation.secure.summing import SecureSum, check_fit_for_a_secure_sum
-from fedcore.federation.shelf import Shelf
-from fedcore.federation.site import seeded
-from fedcore.federation.sums import Sum, added
-from fedcore.federation.tasks import R, Task
-from fedcore.federation.workshop import WORKSHOP
-from fedcore.spec.privacy import MOST_IN_A_SECURE_SUM
-from fedcore.values import Value
+import structlog
+
+from fedcore.bus.codec import Encoded, decode, encoded
+from fedcore.bus.journal import Attendance, Committed, Entry
+from fedcore.bus.messages import Assignment, Masking, Notice
+from fedcore.core.errors import OtherVersionError
+from fedcore.federation.rounds import Round, Terms
+from fedcore.federation.run import Run
+from fedcore.protocol.federation import Combine
+from fedcore.protocol.tasks import R, Task
 
 T = TypeVar("T")
-State = TypeVar("State", bound=Value)
-# Only the first needs any replies. The second waits for every site until the deadline, and the third not for one away.
-WaitFor = Literal["quorum", "deadline", "those present"]
+
+log = structlog.get_logger()
 
 
-class Federation:
-    def __init__(
-        self,
-        run: Run,
-        sites: Iterable[str] = (),
-        prefix: str = "",
-        staged: Sequence[Mapping[str, str]] = (),
-        protection: Protection | None = None,
-    ) -> None:
-        self.sites, self.protection = sorted(sites), protection or Protection.asked_by(run.spec)
-        self._run, self._prefix, self._staged, self._records = run, prefix, staged, Records(run)
-        self.shelf, self._asker = Shelf(self._records.kept), Asker(run)
-        run.sites.update(self.sites)
-
-    @property
-    def run_id(self) -> str:
-        return self._run.id
-
-    @property
-    def is_secure(self) -> bool:
-        """Is even a site's own figure hidden, as with `secureAggregation: true`?"""
-        return self.protection.is_strict
-
-    @property
-    def masks_totals(self) -> bool:
-        return self.protection.masks_totals
-
-    @property
-    def masks_updates(self) -> bool:
-        return self.protection.masks_updates
-
-    @property
-    def can_mask(self) -> bool:
-        """Are these sites neither too few nor too many for a secure sum?"""
-        return self._run.spec.privacy.threshold_among(len(self.sites)) <= len(self.sites) <= MOST_IN_A_SECURE_SUM
-
-    def masks(self, task: Task[Any]) -> bool:
-        """Would `sum` be a secure sum? Figures that may leave by site are added in the open where none can be held."""
-        return self._must_mask(task) or (self.masks_totals and self.can_mask and task.work != "train")
-
-    def under(self, protection: Protection) -> "Federation":
-        return Federation(self._run, self.sites, self._prefix, self._staged, protection)
-
-    def among(self, sites: Iterable[str]) -> "Federation":
-        return Federation(self._run, sites, self._prefix, self._staged, self.protection)
-
-    def within(self, key: str) -> "Federation":
-        return Federation(self._run, self.sites, f"{self._prefix}{key}.", self._staged, self.protection)
-
-    def recalling(self, staged: Mapping[str, str], *kept: Mapping[str, str]) -> "Federation":
-        """Its tasks find what each site staged in the step that `staged` names. What `kept` names stays for later."""
-        return Federation(self._run, self.sites, self._prefix, [staged, *kept], self.protection)
-
-    def sampled(self, preferences: Mapping[str, float] | None = None) -> "Federation":
-        """The share of sites that participation.fraction asks for, drawn from the seed and this place in the run.
-
-        Each draw takes a site in proportion to exp(its preference).
-        """
-        return self.among(self._shuffled(preferences)[: self._run.spec.participation.sample_size(len(self.sites))])
-
-    def panel(self) -> "Federation":
-        """At most participation.validators sites, and the same ones each time, so that their figures compare."""
-        seed, most = self._run.spec.seed, self._run.spec.participation.validators
-        return self.among(sorted(self.sites, key=lambda site: seeded(seed, "panel", site).random())[:most])
-
-    def hold_to(self, data_seals: Mapping[str, str]) -> None:
-        """From now on, each of these sites answers only while its data has that seal."""
-        self._run.data_seals |= data_seals
-
-    def announce(self, stage: str, done: int = 0, total: int = 1, title: str | None = None) -> None:
-        self._run.stage = Stage(stage, done, total, title)
-
-    def tell(self, news: str) -> None:
-        """For people who are watching the run."""
-        self._run.news = news
-
-    def plot(self, number: int, scalars: dict[str, float]) -> None:
-        self._run.plotted = Plotted(round=number, scalars=scalars)
-
-    def mark_checks_passed(self) -> None:
-        """From here on, the run holds work that is worth resuming."""
-        self._run.checks_passed = True
-        WORKSHOP.dismiss()
-
-    async def gathered(self) -> "Federation":
-        """Waits for participation.sites sites that have the dataset, and makes them the run's sites."""
-        return self.among(await self.once("sites", list[str], lambda: gather(self._run)))
-
-    async def newcomers(self, key: str, known: Iterable[str]) -> "Federation":
-        """The sites that are about now and have the dataset, other than those `known`."""
-
-        async def look() -> list[str]:
-            return sorted(
-                site for site in set(self._run.candidates()) - set(known) if not self._run.is_out_of_reach(site)
-            )
-
-        return self.among(await self.once(key, list[str], look))
-
-    async def awaiting_approval(self, key: str) -> list[str]:
-        """The sites that hold the run for their owners' approval. It waits for them until the deadline."""
-        return await self.once(key, list[str], lambda: wait_for_approvals(self._run, self.sites))
-
-    async def once(self, key: str, kind: type[T], decide: Callable[[], Awaitable[T]]) -> T:
-        """A decision of the coordinator's own, which a replay must not take again."""
-        if committed := await self._records.journal.read(self._prefix + key):
-            return await self._records.result(kind, committed)
-        return (await self._records.commit(self._prefix + key, kind, await decide()))[0]
-
-    async def compute(self, key: str, kind: type[T], work: Callable[[], T]) -> T:
-        """`once`, for work that blocks."""
-        return await self.once(key, kind, lambda: WORKSHOP.do(work))
-
-    async def compute_with_torch(self, key: str, kind: type[T], work: Callable[..., T], *arguments: object) -> T:
-        """The same in another process, which ends once the run's checks have passed. `work` must have a name."""
-        return await self.once(key, kind, lambda: WORKSHOP.do_apart(partial(work, *arguments)))
-
-    async def sum(self, key: str, task: Task[R], wait_for: WaitFor = "quorum") -> R:
-        zero = _zero_of(task)
-        if self.masks(task):
-            check_fit_for_a_secure_sum(
-                self.sites, privacy := self._run.spec.privacy, f"answer step {self._prefix}{key}"
-            )
-            secure = SecureSum(self._asker, task, zero, self._call(wait_for), privacy)
-            total, self._run.held_as[self._prefix + key] = await secure.total(self._prefix + key)
-            return total
-
-        async def add(replies: AsyncIterator[tuple[str, R]]) -> R:
-            running = Sum(zero)
-            async for _, reply in replies:
-                running.add(reply)
-            return running.total()
-
-        return await self._with_noise(key, task, await self.combine(key, task, task.reply_type(), add, wait_for))
-
-    async def collect(self, key: str, task: Task[R], wait_for: WaitFor = "quorum") -> dict[str, R]:
-        """Each site's reply by its name."""
-        self._check_may_stand_alone(task)
-        return (await self._asker.collect(self._prefix + key, task, self._call(wait_for)))[0]
-
-    async def itemise(self, key: str, task: Task[R], wait_for: WaitFor = "quorum") -> tuple[R, dict[str, R] | None]:
-        """The sum, and each site's reply unless that must stay hidden."""
-        if self._must_mask(task):
-            return await self.sum(key, task, wait_for), None
-        by_site = await self.collect(key, task, wait_for)
-        total = await asyncio.to_thread(added, _zero_of(task), by_site.values())
-        return await self._with_noise(key, task, total), by_site
-
-    async def flush(
-        self,
-        key: str,
-        task: Task[R],
-        pending: Pending,
-        weigh: Callable[[R, int], float],
-        size: int,
-        cap: int,
-        keeps_replies: bool = False,
-    ) -> Flushed[R]:
-        """Sends `task` to the idle sites, and adds up the next `size` replies, to it or to earlier calls' tasks.
-
-        Each is multiplied by `weigh(reply, staleness)`. A task that is more than `cap` flushes old is withdrawn.
-        """
-        buffer = Buffer(self._run, size, cap, keeps_replies)
-        return await buffer.flush(self._prefix + key, task, self._shuffled(), pending, weigh)
-
-    async def withdraw(self, pending: Pending) -> None:
-        """Ends the tasks that the last flush left at the sites."""
-        await close_waves(self._run, pending.waves)
-
-    async def attendance(self, key: str) -> Attendance:
-        """Who counted in a round that has closed."""
-        committed = await self._records.journal.read(self._step(key))
-        assert committed, f"{key} has not closed"
-        assert committed.entry.attendance, f"{key} is not a round"
-        return committed.entry.attendance
-
-    async def staged_in(self, key: str) -> dict[str, str]:
-        """For `recalling`: the round's step, by each site whose reply counted in it."""
-        return dict.fromkeys((await self.attendance(key)).counted, self._step(key))
-
-    async def every_attendance(self) -> dict[str, Attendance]:
-        """By key, for all of the run's rounds so far."""
-        return {key: c.entry.attendance async for key, c in self._records.journal.entries() if c.entry.attendance}
-
-    async def loop(
-        self,
-        key: str,
-        start: State,
-        step: Callable[["Federation", State], Awaitable[State]],
-        until: Callable[[State], bool],
-    ) -> State:
-        """Commits the state after each pass. A replay jumps to the last, so the passes before it can be deleted."""
-        full_key, records = self._prefix + key, self._records
-        last = await records.journal.read(full_key)
-        state = await records.result(type(start), last) if last else start
-        while True:
-            passes = last.entry.passes if last else 0
-            if passes:
-                await records.kept.drop(f"{full_key}.{passes}.>")
-                await records.kept.drop(f"{full_key}.after-{passes - 1}")
-            if until(state):
-                return state
-            state = await step(self.within(f"{key}.{passes + 1}"), state)
-            parcel = await records.kept.put(f"{full_key}.after-{passes + 1}", await encoded(state))
-            last = await records.journal.commit(full_key, entry := Entry(result=parcel, passes=passes + 1), after=last)
-            if last.entry != entry:
-                state = await records.result(type(start), last)
-
-    async def combine(
-        self, key: str, task: Task[Any], kind: type[T], combine: Combine[T], wait_for: WaitFor = "quorum"
-    ) -> T:
-        """A round. Only what `combine` makes of the replies is journalled, and it may be called more than once."""
-        self._check_may_stand_alone(task)
-        return (await self._asker.ask(self._prefix + key, task, self._call(wait_for), kind, combine))[0]
-
-    def _call(self, wait_for: WaitFor) -> Call:
-        run, asked = self._run, len(self.sites)
-        quorum = min(run.spec.participation.quorum or asked, asked) if wait_for == "quorum" else 0
-        return Call(self.sites, quorum, self.sites if wait_for == "those present" else run.absent, self._staged)
-
-    def _must_mask(self, task: Task[Any]) -> bool:
-        is_hidden = self.masks_updates if task.work == "train" else self.masks_totals
-        return self.is_secure or (is_hidden and task.consent_needed(is_masked=False) == "updates")
-
-    def _check_may_stand_alone(self, task: Task[Any]) -> None:
-        if self._must_mask(task) and not task.stands_alone:
-            raise InputError(f"{task.task_name} needs each site's reply, which privacy.secureAggregation hides.")
-
-    async def _with_noise(self, key: str, task: Task[R], total: R) -> R:
-        """That which hides a whole site. It is a step, so that a replay draws none again."""
-        if (noise := task.noise_asked()) is None or noise.level != "site":
-            return total
-        return await self.compute(f"{key}.noise", type(total), lambda: noised(total, noise.deviation))
-
-    def _step(self, key: str) -> str:
-        return self._run.held_as.get(self._prefix + key, self._prefix + key)
-
-    def _shuffled(self, preferences: Mapping[str, float] | None = None) -> list[str]:
-        random = seeded(self._run.spec.seed, self._prefix)
-        if preferences:
-            return sorted(self.sites, key=lambda site: -preferences.get(site, 0) - random.gumbel())
-        return [self.sites[index] for index in random.permutation(len(self.sites))]
+class Opened(NamedTuple):
+    terms: Terms
+    order: int
+    parameters: Encoded
 
 
-def _zero_of(task: Task[R]) -> R:
-    if (zero := task.zero()) is None:
-        raise TypeError(f"{task.task_name} cannot be summed, as it declares no zero().")
-    return zero
+class Records:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.journal, self.kept = run.hub.journal(run.id), run.hub.kept(run.id)
+
+    async def result(self, kind: type[T], committed: Committed) -> T:
+        return decode(kind, await self.kept.get(committed.entry.result))
+
+    async def commit(
+        self, key: str, kind: type[T], result: T, attendance: Attendance | None = None
+    ) -> tuple[T, Committed]:
+        """What stands, which may be a rival's."""
+        entry = Entry(result=await self.kept.put(key, await encoded(result)), attendance=attendance)
+        committed = await self.journal.commit(key, entry)
+        return result if committed.entry == entry else await self.result(kind, committed), committed
+
+    async def open(
+        self, key: str, task: Task[Any], sites: list[str], enough: int, quorum: int, excused: Collection[str] = ()
+    ) -> Opened:
+        """Journals a round's terms, or finds them, and checks that this code asks what the round began with."""
+        parameters = await encoded(task)
+        asked = f"{task.task_name}:{parameters.digest}"
+        if committed := await self.journal.read(f"{key}.terms"):
+            terms = await self.result(Terms, committed)
+        else:
+            deadline = time.time() + self._run.spec.participation.deadline_seconds
+            excused = sorted(set(excused) & set(sites))
+            terms = Terms(task=asked, sites=sites, enough=enough, quorum=quorum, deadline=deadline, excused=excused)
+            terms, committed = await self.commit(f"{key}.terms", Terms, terms)
+        if terms.task != asked:
+            raise OtherVersionError(f"step {key} began with another task than it would send")
+        return Opened(terms, committed.sequence, parameters)
+
+    async def broadcast(self, key: str, task: Task[Any], opened: Opened) -> Assignment:
+        run, spec = self._run, self._run.spec
+        return Assignment(
+            run=run.id,
+            step=key,
+            order=opened.order,
+            dataset=spec.dataset,
+            classes=spec.classes,
+            seed=spec.seed,
+            task=task.task_name,
+            parameters=await run.hub.send_out(
+                run.id, key, opened.parameters, opened.terms.sites, task.work == "census"
+            ),
+            most_bytes=task.most_bytes(),
+            experiment=run.name,
+            is_proposed=run.is_proposed,
+        )
+
+    async def tell_sites(self, closed: Committed) -> None:
+        """So that a straggler drops what it is computing, and is in time for the next round."""
+        await self._run.hub.post(self._run.id, Notice(closed_through=closed.sequence, still_open=self._run.still_open))
+
+
+@dataclass(frozen=True)
+class Call:
+    sites: list[str]
+    quorum: int
+    excused: Collection[str]  # not waited for while they are away
+    staged: Sequence[Mapping[str, str]] = ()
+    masking: Masking | None = None
+    expected: Task[Any] | None = None  # whose replies come, if not the task's own
+    earlier: Attendance | None = None  # of a round whose absentees are this one's too
+    caveat: str = ""  # on falling short of the quorum
+    is_brief: bool = False  # so it does not count as progress
+
+    def recalled_by(self, site: str) -> list[str]:
+        return [steps[site] for steps in self.staged if site in steps]
+
+
+class Asker:
+    def __init__(self, run: Run) -> None:
+        self._run, self._records = run, Records(run)
+
+    async def ask(
+        self, key: str, task: Task[Any], call: Call, kind: type[T], combine: Combine[T]
+    ) -> tuple[T, Attendance]:
+        """Only what `combine` makes of the replies is journalled, and it may be called more than once."""
+        run, records, expected = self._run, self._records, call.expected or task
+        opened = await records.open(key, task, call.sites, len(call.sites), call.quorum, call.excused)
+        outcome = None
+        if (committed := await records.journal.read(key)) is None:
+            shared = await records.broadcast(key, task, opened)
+            shared = shared.model_copy(update={"masking": call.masking, "most_bytes": expected.most_bytes()})
+            asks = {site: shared.model_copy(update={"counted": call.recalled_by(site)}) for site in opened.terms.sites}
+            outcome = await Round(run, key, expected, opened.terms, asks, call.caveat, call.is_brief).hold(combine)
+        if outcome:
+            result, committed = await records.commit(key, kind, outcome[0], _after(call.earlier, outcome[1]))
+            log.info("closed a round", step=key, **outcome[1].model_dump(exclude_defaults=True))
+        else:
+            committed = committed or await records.journal.read(key)
+            assert committed, "a rival closed it"
+            result = await records.result(kind, committed)
+        assert committed.entry.attendance
+        run.note(task.task_name, committed.entry.attendance)
+        await records.tell_sites(committed)  # on replay too: its closer may have died first
+        await run.hub.clear(run.id, key, opened.terms.sites)
+        return result, committed.entry.attendance
+
+    async def collect(self, key: str, task: Task[R], call: Call) -> tuple[dict[str, R], Attendance]:
+        by_site: Any = GenericAlias(dict, (str, task.reply_type()))
+        return await self.ask(key, task, call, by_site, keep_apart)
+
+    async def give_up(self, key: str, steps: list[str], sites: list[str]) -> None:
+        """Ends those of the `steps` that are still open."""
+        _, committed = await self._records.commit(f"{key}.given-up", type(None), None)
+        await self._records.tell_sites(committed)
+        for step in steps:
+            await self._run.hub.clear(self._run.id, step, sites)
+
+    async def is_given_up(self, key: str) -> bool:
+        return await self._records.journal.read(f"{key}.given-up") is not None
+
+
+async def keep_apart(replies: AsyncIterator[tuple[str, R]]) -> dict[str, R]:
+    return {site: reply async for site, reply in replies}
+
+
+def _after(earlier: Attendance | None, now: Attendance) -> Attendance:
+    if earlier is None:
+        return now
+    absent = {"missing": earlier.missing | now.missing, "rejected": earlier.rejected | now.rejected}
+    return now.model_copy(update=absent)

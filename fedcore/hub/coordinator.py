@@ -6,19 +6,18 @@ from dataclasses import dataclass
 
 import structlog
 
-from fedcore import metrics
 from fedcore.bus.codec import MalformedError
-from fedcore.bus.hub import Hub
+from fedcore.bus.hub_side import Hub
+from fedcore.bus.jetstream import Link
 from fedcore.bus.lease import Lease
-from fedcore.bus.link import Link
 from fedcore.bus.messages import Holder, RunStatus
 from fedcore.bus.runs import Requested, Runs
 from fedcore.bus.streams import Storage, Streams
+from fedcore.core import prometheus
+from fedcore.core.aio import alongside, first_of, stop
 from fedcore.federation.presence import Presence
-from fedcore.hub.conductor import Conductor
-from fedcore.hub.janitor import keep_sweeping
-from fedcore.hub.reservations import keep_reservations
-from fedcore.waiting import alongside, first_of, stop
+from fedcore.hub.cleanup import keep_reservations, keep_sweeping
+from fedcore.hub.run_controller import Conductor
 
 TICK = 0.2
 GIVE_WAY = 0.3  # seconds for each run already held, so that the least busy replica claims first
@@ -66,8 +65,10 @@ class Coordinator:
                         except MalformedError as error:
                             log.error("left a run to the version that can read it", run=run, reason=str(error))
                             del self._candidates[run]
-                    metrics.RUNS_HELD.set(self._runs_held())
-                    metrics.SITES_PRESENT.set(sum(not self._presence.is_away(site) for site in self._presence.sites()))
+                    prometheus.RUNS_HELD.set(self._runs_held())
+                    prometheus.SITES_PRESENT.set(
+                        sum(not self._presence.is_away(site) for site in self._presence.sites())
+                    )
                     await asyncio.sleep(TICK)
             finally:
                 await stop(*(candidate.work for candidate in self._candidates.values() if candidate.work))

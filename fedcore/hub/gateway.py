@@ -27,14 +27,14 @@ from fedcore.bus.gateway import (
     Submit,
     listen_to_submitters,
 )
+from fedcore.bus.jetstream import Link, Stored
 from fedcore.bus.journal import Entry
-from fedcore.bus.link import Link, Stored
 from fedcore.bus.messages import Request
 from fedcore.bus.ownership import Draft, Owners, Person
 from fedcore.bus.register import Register
 from fedcore.bus.runs import Requested
-from fedcore.errors import InputError
-from fedcore.hub.control import UPLOAD, Control
+from fedcore.core.errors import InputError
+from fedcore.hub.client import UPLOAD, Control
 
 MAX_CALLS = 8  # of one submitter that are answered at once
 MAX_BACKLOG = 2**24  # bytes of one submitter's calls that wait. Others are dropped, and their sender tries again.

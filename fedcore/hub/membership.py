@@ -10,11 +10,11 @@ import bcrypt
 
 from fedcore.bus.accounts import user_of
 from fedcore.bus.connection import Login
-from fedcore.bus.hub import Hub
-from fedcore.bus.link import Link
+from fedcore.bus.hub_side import Hub
+from fedcore.bus.jetstream import Link
 from fedcore.bus.messages import SiteStatus
 from fedcore.bus.register import Door, Entry, Member, Register, Role, Way
-from fedcore.errors import FedcoreError, InputError, listing, suggestion
+from fedcore.core.errors import FedcoreError, InputError, listing, suggestion
 from fedcore.federation.presence import ROLL_CALL
 
 CONFIRM_WITHIN = 20.0  # seconds

@@ -10,7 +10,7 @@ from typing import Any
 import aiohttp
 from kubernetes.aio import client, config, watch
 
-from fedcore.errors import FedcoreError, InputError
+from fedcore.core.errors import FedcoreError, InputError
 from fedcore.kube.resource import GROUP, PLURAL, VERSION, Resource
 from fedcore.kube.status import Event, Status, timestamp
 

@@ -1,19 +1,115 @@
-"""The operator: a loop for each Experiment. The watch only wakes them, so a change that it misses is merely late."""
+"""One look at one Experiment. What is done depends only on how the resource and the hub stand now.
+
+The operator: a loop for each Experiment. The watch only wakes them, so a change that it misses is merely late.
+"""
 
 import asyncio
 
 import structlog
 
-from fedcore import metrics
-from fedcore.hub.control import Control
+from fedcore.core import prometheus
+from fedcore.core.aio import stop, until_set
+from fedcore.core.errors import FedcoreError, InputError
+from fedcore.hub.cleanup import END
+from fedcore.hub.client import Control, Standing
 from fedcore.kube.api import ApiError, Experiments
-from fedcore.kube.reconciling import Reconciler
-from fedcore.waiting import stop, until_set
+from fedcore.kube.resource import FINALIZER, Resource
+from fedcore.kube.status import Status, events_between
 
+TAKEN = (
+    'The hub has another run called "{0}". This one starts once that is cancelled or deleted: "fedcore status {0}" '
+    "shows it. Or give this Experiment another name."
+)
+REMOVED = "The hub no longer has this run or its results. To run it again, delete the Experiment and apply it anew."
 PAUSE, LONGEST_PAUSE, SETTLED_PAUSE = 1.0, 8.0, 60.0  # seconds
 CONFLICT = 409
 
 log = structlog.get_logger()
+
+
+class Reconciler:
+    def __init__(self, experiments: Experiments, control: Control) -> None:
+        self._experiments, self._control = experiments, control
+
+    async def reconcile(self, name: str) -> Status | None:
+        """None once the resource is gone, or no longer ours to look after."""
+        # The hub is read first. If it then has another resource's run, that resource is older than ours, and so gone.
+        found: Standing | FedcoreError | None
+        try:
+            found = await self._control.look_for(name)
+        except FedcoreError as error:
+            found = error
+        resource = await self._experiments.get(name)
+        if resource is None or (resource.is_deleted and FINALIZER not in resource.finalizers):
+            return None
+        if FINALIZER not in resource.finalizers:
+            resource = await self._experiments.set_finalizers(resource, [*resource.finalizers, FINALIZER])
+
+        before = Status.of(resource)
+        try:
+            if isinstance(found, FedcoreError):
+                raise found
+            after = await self._steer(resource, before, found)
+        except FedcoreError as error:
+            after = before.saying(before.phase, "HubUnavailable", str(error), before.observed_generation)
+
+        if after is None:
+            await self._experiments.set_finalizers(resource, [one for one in resource.finalizers if one != FINALIZER])
+        elif after != before:
+            await self._report(resource, before, after)
+        return after
+
+    async def _steer(self, resource: Resource, status: Status, found: Standing | None) -> Status | None:
+        is_ours = found is not None and found.requested.request.id == resource.run
+        if resource.is_deleted:
+            left = await self._end(found) if found and is_ours else None
+            return status.mirroring(left, resource.generation) if left else None
+        if not (found and is_ours):
+            return await self._start(resource, status, found)
+
+        wish = found.requested.request.wish
+        is_retried = found.state == "Failed" and 0 < status.observed_generation < resource.generation
+        if not found.has_ended and wish != "cancel" and (wish != resource.wish or is_retried):
+            if not await self._control.try_wish(found.requested, resource.wish):
+                return status
+            found = await self._control.find(resource.name)
+        return status.mirroring(found, resource.generation)
+
+    async def _start(self, resource: Resource, status: Status, other: Standing | None) -> Status:
+        generation = resource.generation
+        if status.has_ended or await self._control.hub.journal(resource.run).read(END):
+            return status.saying(status.phase if status.has_ended else "Failed", "Removed", REMOVED, generation)
+        try:
+            request = resource.request()
+        except InputError as error:
+            return status.saying("Failed", "Invalid", str(error), generation)
+        if other and resource.succeeds(other.requested.request):  # its finalizer was taken off by hand
+            other = await self._end(other)
+        if other and other.state != "Cancelled":
+            return status.saying("Pending", "NameTaken", TAKEN.format(resource.name), generation)
+        stands = await self._control.runs.ask(request, after=other.requested if other else None)
+        if stands is None or stands.request.id != resource.run:
+            return status
+        log.info("submitted a run", name=resource.name, run=resource.run)
+        return status.mirroring(await self._control.find(resource.name), generation)
+
+    async def _end(self, standing: Standing) -> Standing | None:
+        """Takes the run a step towards being cancelled and removed, and gives what is left of it."""
+        if standing.has_ended:
+            await self._control.remove(standing.requested)
+            log.info("removed a run", name=standing.requested.request.name, run=standing.requested.request.id)
+            return None
+        if standing.requested.request.wish != "cancel":
+            await self._control.try_wish(standing.requested, "cancel")
+        return standing
+
+    async def _report(self, resource: Resource, before: Status, after: Status) -> None:
+        await self._experiments.set_status(resource, after)
+        try:
+            for event in events_between(before, after):
+                await self._experiments.record(resource, event)
+        except ApiError as error:
+            log.warning("could not record an event", name=resource.name, reason=str(error))
 
 
 class Operator:
@@ -23,7 +119,7 @@ class Operator:
 
     async def serve(self) -> None:
         pause = PAUSE
-        metrics.EXPERIMENTS.set_function(lambda: len(self._loops))
+        prometheus.EXPERIMENTS.set_function(lambda: len(self._loops))
         try:
             while True:
                 try:

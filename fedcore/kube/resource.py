@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedcore.bus.messages import Request, Wish
-from fedcore.hub.control import request_for
+from fedcore.hub.client import request_for
+from fedcore.spec.experiment import check_can_pool
 from fedcore.spec.loading import as_text, experiment_from
-from fedcore.training.baselines import check_can_pool
 
 GROUP, VERSION, PLURAL = "fedcore.dev", "v1alpha1", "experiments"
 FINALIZER = f"{GROUP}/run"

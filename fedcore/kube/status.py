@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
-from fedcore.hub.control import Standing
+from fedcore.hub.client import Standing
 from fedcore.kube.resource import Resource
 
 MIRRORED = ("Succeeded", "Failed", "Suspended")  # the phases that are conditions too

@@ -10,14 +10,13 @@ from urllib.parse import urlsplit
 
 from fedcore.bus.accounts import server_config
 from fedcore.bus.register import Door, Way
-from fedcore.errors import InputError
-from fedcore.files import write_private
-from fedcore.hub.doorkeeper import Doorkeeper
+from fedcore.core.errors import InputError
+from fedcore.core.files import write_private
+from fedcore.hub.account_sync import Doorkeeper
 from fedcore.local.certificates import certify
-from fedcore.local.deployment import BROKER, KEEPS_ITS_PAGES, Logins
+from fedcore.local.deployment import BROKER, KEEPS_ITS_PAGES, Logins, forget_queues
 from fedcore.local.nats_server import can_sync, check_supported
 from fedcore.local.processes import Processes, Program
-from fedcore.local.queues import forget_queues
 
 LOGINS = "logins.json"
 LOOPBACK = "127.0.0.1"

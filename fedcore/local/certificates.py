@@ -9,8 +9,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from fedcore.errors import InputError
-from fedcore.files import write_private
+from fedcore.core.errors import InputError
+from fedcore.core.files import write_private
 
 LIFE = timedelta(days=3650)
 ISSUER = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "fedcore hub's authority")])

@@ -1,23 +1,28 @@
-"""The programs of a federation on one machine. They are the ones that a cluster runs."""
+"""The programs of a federation on one machine. They are the ones that a cluster runs.
 
+The state of the sites' queues in a single broker's store.
+"""
+
+import asyncio
 import json
 import secrets
+import shutil
 import socket
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Self
+from typing import NoReturn, Self
 
-from fedcore.bus.accounts import server_config, site_user
+from fedcore.bus import subjects
+from fedcore.bus.accounts import HUB, server_config, site_user
 from fedcore.bus.connection import Login
 from fedcore.bus.settings import Settings
-from fedcore.federation.host import SiteSettings
-from fedcore.federation.settings import CoordinatorSettings, HostedSite, WorkerSettings
-from fedcore.files import write_private
+from fedcore.core.files import write_private
+from fedcore.hub.config import CoordinatorSettings
 from fedcore.local.cores import thread_limits, usable_cores, workers_and_threads
 from fedcore.local.nats_server import can_sync
-from fedcore.local.processes import Program
-from fedcore.local.queues import forget_queues
+from fedcore.local.processes import FULL, ROOMY, TICK, Processes, Program
+from fedcore.site.config import HostedSite, SiteSettings, WorkerSettings
 from fedcore.spec.experiment import Spec
 
 BROKER = "nats-server"
@@ -70,6 +75,29 @@ def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def forget_queues(store: Path) -> None:
+    """Removes what the stopped broker remembers of its deliveries. The tasks stay, and are delivered again.
+
+    The coordinator makes each queue anew, but only if none is in the way: nats-server can neither use nor delete one
+    whose files are damaged.
+    """
+    shutil.rmtree(store / "jetstream" / HUB / "streams" / subjects.TASKS / "obs", ignore_errors=True)
+
+
+async def supervise(processes: Processes, store: Path, say: Callable[[str], None]) -> NoReturn:
+    """Restarts whatever dies. A broker that meets a full disk turns its store off for good, so it is stopped first."""
+    while True:
+        if shutil.disk_usage(store).free < FULL:
+            processes.kill(BROKER)
+            say(f"Paused: the disk that holds {store} is full. Free {ROOMY >> 20} MiB, and it goes on by itself.")
+            while shutil.disk_usage(store).free < ROOMY:  # noqa: ASYNC110
+                await asyncio.sleep(1)
+            say("There is space again. Going on.")
+            processes.start(processes.programs[BROKER])
+        processes.revive(say)
+        await asyncio.sleep(TICK)
 
 
 def _login(user: str, port: int) -> Login:

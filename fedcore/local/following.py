@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Protocol
 
 from fedcore.bus.connection import Login
-from fedcore.bus.link import connect
+from fedcore.bus.jetstream import connect
 from fedcore.bus.messages import Request
-from fedcore.hub.control import Control, Standing
-from fedcore.hub.interim import HasEndedError, results_so_far
+from fedcore.hub.client import Control, Standing
+from fedcore.hub.partial_results import HasEndedError, results_so_far
 from fedcore.local.processes import Processes
-from fedcore.local.pulling import results_of
+from fedcore.local.results import results_of
 from fedcore.models.classifier import Upload
-from fedcore.report.folder import plot_round, write_results_so_far
-from fedcore.report.summary import Local
-from fedcore.results import Results
+from fedcore.pipeline.results import Results
+from fedcore.runs.folder import plot_round, write_results_so_far
+from fedcore.runs.summary import Local
 
 
 class Watcher(Protocol):

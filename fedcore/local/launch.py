@@ -6,30 +6,29 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedcore.analyses.census.workflow import agree_on_classes, check_held_out
 from fedcore.bus.codec import MalformedError
 from fedcore.bus.messages import Request
-from fedcore.census.workflow import agree_on_classes, check_held_out
+from fedcore.core.aio import first_of, to_the_end
+from fedcore.core.errors import DamagedFileError, FedcoreError, InputError
+from fedcore.core.locking import held
 from fedcore.data.manifest import Manifest, Progress, pooled
-from fedcore.errors import DamagedFileError, FedcoreError, InputError
-from fedcore.hub.control import Standing, failure_of, request_for
-from fedcore.local.deployment import BROKER, Deployment, Logins
-from fedcore.local.estimating import Estimate, estimate
+from fedcore.hub.client import Standing, failure_of, request_for
+from fedcore.local.deployment import BROKER, Deployment, Logins, supervise
+from fedcore.local.dry_run import Estimate, estimate
 from fedcore.local.following import Watcher, follow
-from fedcore.local.locking import held
 from fedcore.local.nats_server import find_server
 from fedcore.local.processes import Processes, ProgramError, ensure_open_files
 from fedcore.local.sources import Sources
-from fedcore.local.supervision import supervise
 from fedcore.local.workspace import Identity, Workspace
-from fedcore.models.catalogue import digests_of, image_text_file
 from fedcore.models.classifier import Upload
-from fedcore.report import layout
-from fedcore.report.folder import write_run_folder
-from fedcore.report.repair import repair
-from fedcore.results import Results
+from fedcore.models.foundation.catalogue import digests_of, image_text_file
+from fedcore.pipeline.results import Results
+from fedcore.runs import layout
+from fedcore.runs.folder import write_run_folder
+from fedcore.runs.repair import repair
 from fedcore.spec.experiment import Experiment, Spec
 from fedcore.spec.loading import experiment_yaml
-from fedcore.waiting import first_of, to_the_end
 
 MOST_ASKS = 4  # nobody else will free this machine's memory, so a run that lacks it should fail
 MOST_NAMED = 5

@@ -20,8 +20,8 @@ from http.client import HTTPException
 from pathlib import Path
 
 from fedcore.bus.connection import check_version
-from fedcore.errors import FedcoreError, InputError
-from fedcore.files import cache_folder, file_digest, replacing
+from fedcore.core.errors import FedcoreError, InputError
+from fedcore.core.files import cache_folder, file_digest, replacing
 
 Version = tuple[int, ...]
 Source = Callable[[], bytes]

@@ -11,14 +11,12 @@ import yaml
 
 from fedcore.bus.connection import Login
 from fedcore.bus.subjects import token
-from fedcore.federation.host import SiteSettings
-from fedcore.federation.policy import OWNERS, Policy
-from fedcore.federation.settings import HostedSite, WorkerSettings
-from fedcore.files import cache_folder, write_private
+from fedcore.core.files import cache_folder, write_private
 from fedcore.local.broker import LOGINS
 from fedcore.local.deployment import Deployment, Logins
 from fedcore.local.processes import Processes
-from fedcore.site.file import FORMAT, SiteFile
+from fedcore.site.config import FORMAT, HostedSite, SiteFile, SiteSettings, WorkerSettings
+from fedcore.site.policy import OWNERS, Policy
 from fedcore.spec.dataset import DatasetSpec
 from fedcore.spec.privacy import Consent
 

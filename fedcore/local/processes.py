@@ -2,6 +2,8 @@
 
 They share a process group with a shell that waits on a pipe from the parent. However the parent ends, even by
 kill -9, the pipe closes and the shell kills the group.
+
+Keeps a machine's programs running while something else is awaited.
 """
 
 import json
@@ -15,11 +17,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from fedcore.errors import FedcoreError, InputError
+from fedcore.core.errors import FedcoreError, InputError
 
 MOST_DEATHS = 5  # of one program with no progress in between
 START_UP = 10.0  # seconds
 OPEN_FILES, OPEN_FILES_PER_SITE = 64, 4  # that the broker needs at least
+TICK = 0.1
+FULL, ROOMY = 16 * 2**20, 64 * 2**20  # free bytes
 
 
 class ProgramError(FedcoreError):

@@ -12,8 +12,8 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from fedcore.errors import duration
-from fedcore.texts import plain
+from fedcore.core.errors import duration
+from fedcore.core.text import plain
 
 LOG_EVERY = 15.0
 

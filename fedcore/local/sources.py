@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Self
 
 from fedcore.bus.subjects import is_site_name
+from fedcore.core.errors import InputError, suggestion
 from fedcore.data.manifest import Manifest, Progress
+from fedcore.data.partition import Sharding
 from fedcore.data.scanning import scan, spec_of
-from fedcore.data.shards import Sharding
-from fedcore.errors import InputError, suggestion
-from fedcore.report.summary import Local
+from fedcore.runs.summary import Local
 from fedcore.spec.experiment import Spec
 
 FORMAT = 1

@@ -1,12 +1,22 @@
-"""Reads the files that an Experiment names, on the user's machine: no path ever travels."""
+"""Reads the files that an Experiment names, on the user's machine: no path ever travels.
 
+`fedcore undo` is a run of its own, from an earlier run's model, in which one site takes no part.
+"""
+
+import hashlib
 from collections.abc import Callable
 from pathlib import Path
 
-from fedcore.concepts.dictionary import dictionary_file
-from fedcore.models.classifier import Upload
-from fedcore.models.uploading import upload_for
-from fedcore.report.folder import read_dictionary
+from fedcore.analyses.concepts.dictionary import dictionary_file
+from fedcore.core.errors import InputError, suggestion
+from fedcore.local.sources import Sources
+from fedcore.models.checkpoint_files import upload_for
+from fedcore.models.classifier import Undoing, Upload
+from fedcore.models.tensor_files import weights_digest
+from fedcore.runs.folder import read_dictionary, read_experiment, read_model, read_summary
+from fedcore.runs.inference import TO_KEEP_UPDATES, read_contributions
+from fedcore.runs.integrity import Digests
+from fedcore.runs.layout import SOURCES, private_part
 from fedcore.spec.experiment import Experiment
 
 
@@ -23,3 +33,43 @@ def checked_dictionary_file(path: Path) -> bytes:
     """The content of a dictionary's file. In a run folder, it must be that run's."""
     read_dictionary(path)
     return dictionary_file(path)
+
+
+def sources_of(folder: Path) -> Sources | None:
+    """Where the run's data lay, if it was made on this machine."""
+    summary = read_summary(folder)
+    path = private_part(folder, summary) / SOURCES
+    return Sources.load(Digests(folder, summary).check(path)) if path.exists() else None
+
+
+def repair_of(folder: Path, site: str, rounds: int) -> tuple[Experiment, Upload]:
+    earlier, model, sites = read_experiment(folder), read_model(folder), read_summary(folder)["sites"]
+    contributions, privacy = read_contributions(folder, model), earlier.spec.privacy
+    if (is_hidden := not contributions.sites) or (privacy.noise_multiplier and privacy.level == "site"):
+        why = f"secure aggregation hid them. {TO_KEEP_UPDATES}" if is_hidden else "that would void the run's ε."
+        raise InputError(f"A site's updates cannot be subtracted, as {why} Run again, with participation.exclude.")
+    if site not in sites:
+        raise InputError(f'The run in {folder} has no site "{site}". {suggestion(site, sites)}')
+    if site not in contributions.sites:
+        raise InputError(f"No update of {site} is in the model of {folder}, so there is nothing to undo.")
+    if len(contributions.sites) == 1:
+        raise InputError(f"{site} alone trained the model of {folder}. Train a new one at other sites.")
+
+    written = earlier.as_written()
+    spec, participation = written["spec"], written["spec"]["participation"]
+    spec["train"] = {key: value for key, value in spec["train"].items() if key != "overrides"} | {"rounds": rounds}
+    spec["evaluation"].pop("baselines", None)
+    participation["exclude"] = [*participation.get("exclude", []), site]
+    participation["sites"] = min(participation["sites"], len(sites) - 1)
+    if "quorum" in participation:
+        participation["quorum"] = min(participation["quorum"], len(sites) - 1)
+    mark = hashlib.sha256(repr([weights_digest(model.weights), site, rounds]).encode()).hexdigest()[:6]
+    written["metadata"]["name"] = f"{earlier.metadata.name[:50].rstrip('.-')}-undo-{mark}"
+    spent = {name: own["spent"] for name, own in read_summary(folder)["privacy"].get("bySite", {}).items()}
+    undoing = Undoing(run=earlier.metadata.name, site=site, contributions=contributions, spent=spent or None)
+    dictionary = None
+    if concepts := spec.get("concepts"):
+        concepts.pop("followEvery", None)
+        dictionary = checked_dictionary_file(folder) if "dictionary" in concepts else None  # so that the ids stay
+    upload = Upload(weights=model.weights, card=model.card, undoing=undoing, dictionary=dictionary)
+    return Experiment.model_validate(written), upload

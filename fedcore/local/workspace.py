@@ -9,19 +9,18 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from fedcore.bus.subjects import token
+from fedcore.core.errors import DamagedFileError, InputError
+from fedcore.core.files import DIGEST, cache_folder, json_with_digest, make_folder, read_checked_json, sync, write_whole
+from fedcore.core.values import Value
 from fedcore.data.dataset import MANIFEST, freeze
 from fedcore.data.manifest import Manifest
-from fedcore.digests import DIGEST, json_with_digest, read_checked_json
-from fedcore.errors import DamagedFileError, InputError
-from fedcore.federation.host import SiteSettings
-from fedcore.federation.policy import OWNERS
-from fedcore.files import cache_folder, make_folder, sync, write_whole
 from fedcore.local.sources import Sources
-from fedcore.report import layout, old_folders
-from fedcore.report.integrity import digests_of
+from fedcore.runs import layout, migrations
+from fedcore.runs.integrity import digests_of
+from fedcore.site.config import SiteSettings
+from fedcore.site.policy import OWNERS
 from fedcore.spec.dataset import DatasetSpec
 from fedcore.spec.experiment import Experiment
-from fedcore.values import Value
 
 ELSEWHERE = "Give another --out, or delete that folder."
 
@@ -50,7 +49,7 @@ class Workspace:
     def check_version(self) -> None:
         """Refuses a run that fedcore 0.1.0 began here and did not finish."""
         if (self.folder / layout.WORK).exists() and not self.is_finished:
-            raise old_folders.unfinished(self.folder)
+            raise migrations.unfinished(self.folder)
 
     def identity(self) -> Identity | None:
         """None if a new run may go here."""

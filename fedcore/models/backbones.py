@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from fedcore.errors import InputError, suggestion
-from fedcore.installed import entry_point
+from fedcore.core.entry_points import entry_point
+from fedcore.core.errors import InputError, suggestion
 from fedcore.models import blocks
 from fedcore.models.classifier import Card
 from fedcore.spec.classifiers import architecture_of

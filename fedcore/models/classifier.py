@@ -1,5 +1,9 @@
-"""A classifier as plain data: a card that says how to build and feed it, and its weights. No torch."""
+"""A classifier as plain data: a card that says how to build and feed it, and its weights. No torch.
 
+The layers that each site kept for itself, in one file beside the global model.
+"""
+
+import json
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -8,19 +12,18 @@ from pydantic import ValidationError, field_validator
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from fedcore.data.framing import IMAGENET_MEAN, IMAGENET_STD, Framing
-from fedcore.data.tokenising import Tokenising
-from fedcore.errors import DamagedFileError, InputError
-from fedcore.files import write_whole
-from fedcore.models.accounts import Query
-from fedcore.models.contributions import Contributions
+from fedcore.core.errors import DamagedFileError, InputError, suggestion
+from fedcore.core.files import write_whole
+from fedcore.core.values import Array, IfSet, Value
+from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Framing, Tokenising
+from fedcore.models.contributions import Contributions, Query
 from fedcore.models.tensor_files import checked_metadata, metadata_with_digest
 from fedcore.models.tensor_files import weights_digest as weights_digest
 from fedcore.spec.model import HeadLayer, is_model_name
 from fedcore.spec.privacy import Spend
-from fedcore.values import Array, IfSet, Value
 
 Weights = dict[str, Array]
+FORMAT = 1
 
 
 class OwnHead(Value):
@@ -117,3 +120,23 @@ class Classifier(Value):
             raise InputError(f"{path} was written by a newer fedcore or by another program. Upgrade fedcore.") from None
         except (ValueError, TypeError):
             raise DamagedFileError(path, "its metadata or a tensor's type cannot be read") from None
+
+
+def save_personal(by_site: dict[str, Weights], path: Path) -> None:
+    arrays = {f"{index}/{name}": array for index, own in enumerate(by_site.values()) for name, array in own.items()}
+    write_whole(path, save(arrays, metadata={"fedcore": json.dumps({"format": FORMAT, "sites": list(by_site)})}))
+
+
+def with_personal(model: Classifier, path: Path, site: str) -> Classifier:
+    try:
+        with safe_open(path, "np") as stored:
+            about = json.loads(stored.metadata()["fedcore"])
+            if about["format"] != FORMAT:
+                raise InputError(f"{path} was written by a newer fedcore. Upgrade fedcore.")
+            if site not in about["sites"]:
+                raise InputError(f'"{site}" has no layers of its own in this run. {suggestion(site, about["sites"])}')
+            prefix = f"{about['sites'].index(site)}/"
+            own = {key.removeprefix(prefix): stored.get_tensor(key) for key in stored.keys() if key.startswith(prefix)}  # noqa: SIM118
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} cannot be read ({error}). Copy it again from the run that made it.") from None
+    return model.with_weights(model.weights | own)

@@ -1,21 +1,25 @@
 """Who moved a model's weights, as plain data and as files of a run folder. No torch.
 
 The tensors that training changes lie end to end in one vector, so that a site's share of anything is a dot product.
+
+A site's own part in a model, which under secure aggregation only that site has. It outlasts the run. No torch.
 """
 
 import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from fedcore.errors import InputError
-from fedcore.files import replacing
-from fedcore.values import Array, Value
+from fedcore.bus.codec import MalformedError, pack, unpack
+from fedcore.bus.subjects import token
+from fedcore.core.errors import InputError
+from fedcore.core.files import read_checked, replacing, write_checked
+from fedcore.core.values import Array, Value
 
 FORMAT = 1
 
@@ -91,3 +95,42 @@ class Statement(NamedTuple):
     whole_run: Contributions  # up to the best round
     rounds: list[tuple[int, Contributions]]
     keepers: list[str] | None = None  # the sites, where each has its own account and `whole_run` has none
+
+
+class OwnAccount(Value):
+    format: Literal[1] = 1
+    added: Array  # (layout.size,): the sum of its weighted updates
+    credited: Array  # the same, with an even share of the direction that all sites took in place of its own
+
+    def save(self, records: Path, run: str) -> None:
+        write_checked(_path(records, run), pack(self))
+
+    @classmethod
+    def load(cls, records: Path, run: str) -> Self:
+        """Version 0.1 stored it without a digest. A damaged file with one cannot pass for that."""
+        try:
+            return unpack(cls, read_checked(path := _path(records, run)) or path.read_bytes())
+        except (FileNotFoundError, MalformedError):
+            raise InputError("It no longer has its account of that run.") from None
+
+    def scores(self, gradients: np.ndarray, is_credited: bool) -> np.ndarray:
+        if gradients.shape[1:] != self.added.shape:
+            raise InputError("Its account of that run is of another model.")
+        return (gradients @ (self.credited if is_credited else self.added)).astype(float)
+
+
+class Query(Value):
+    """What `fedcore trace` asks the sites."""
+
+    run: str
+    sites: list[str]
+    gradients: Array  # (inputs, layout.size)
+
+
+class Answers(Value):
+    scores: dict[str, Array]  # by site, one for each input
+    reasons: dict[str, str]  # why the other sites gave none
+
+
+def _path(records: Path, run: str) -> Path:
+    return records / f"account.{token(run)}"

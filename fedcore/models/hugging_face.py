@@ -12,11 +12,10 @@ from typing import Any, Self
 import transformers
 from torch import Tensor, nn
 
-from fedcore.data.framing import IMAGENET_MEAN, IMAGENET_STD
-from fedcore.data.tokenising import NO_TOKEN, Tokenising
-from fedcore.errors import InputError, listing
+from fedcore.core.errors import InputError, listing
+from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, NO_TOKEN, Tokenising
 from fedcore.models.classifier import Card
-from fedcore.models.weights import model_folder
+from fedcore.models.download import model_folder
 
 FOR_TEXTS = ("bert", "distilbert", "roberta", "xlm-roberta", "albert", "electra", "gpt2")
 FOR_IMAGES = ("vit", "swin", "dinov2", "resnet", "convnext")

@@ -9,13 +9,13 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from fedcore.data.framing import IMAGENET_MEAN, IMAGENET_STD
-from fedcore.errors import InputError, suggestion
-from fedcore.files import cache_folder, replacing
+from fedcore.core.errors import InputError, suggestion
+from fedcore.core.files import cache_folder, replacing
+from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from fedcore.models.backbones import check_in_timm
+from fedcore.models.checkpoint_files import read_tensors
+from fedcore.models.download import model_folder, note, own_copy
 from fedcore.models.networks import Network
-from fedcore.models.uploading import read_tensors
-from fedcore.models.weights import model_folder, note, own_copy
 from fedcore.spec.classifiers import architecture_of
 
 OLD_DENSENET = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12])")  # torchvision's files have "norm.1" for "norm1"

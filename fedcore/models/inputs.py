@@ -7,15 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedcore.data import tables
-from fedcore.data.columns import find_columns
-from fedcore.data.folders import files_below
-from fedcore.data.images import UnreadableImageError, read_image
-from fedcore.data.labels import text_digest, tidied
-from fedcore.errors import InputError
+from fedcore.core.errors import InputError
+from fedcore.core.text import text_in
+from fedcore.data.readers import tables
+from fedcore.data.readers.folders import files_below
+from fedcore.data.readers.images import UnreadableImageError, read_image
+from fedcore.data.readers.label_tables import find_columns, text_digest, tidied
 from fedcore.models.classifier import Card
 from fedcore.spec.dataset import Columns
-from fedcore.texts import text_in
 
 Refuse = Callable[[str, str], None]  # told which input cannot be used, and why
 

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor, nn
 
-from fedcore.errors import InputError, suggestion
+from fedcore.core.errors import InputError, suggestion
 from fedcore.models.networks import Network
 
 FIRST_NORMS = (".norm1", ".ln_1", ".layernorm_before")  # of a block, in timm, torchvision and transformers

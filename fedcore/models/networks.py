@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedcore.data.tokenising import NO_TOKEN, Tokenising
+from fedcore.data.preprocessing import NO_TOKEN, Tokenising
 from fedcore.models import blocks
 from fedcore.models.backbones import backbone_of, last_linear
 from fedcore.models.classifier import Card, Classifier, Weights
-from fedcore.models.compute import best_device
+from fedcore.models.devices import best_device
 from fedcore.spec.classifiers import BUILT_IN, architecture_of
 
 PIXELS_PER_BATCH, TOKENS_PER_BATCH = 16 * 224**2, 2048

@@ -4,7 +4,7 @@ import re
 from difflib import get_close_matches
 from functools import cache
 
-from fedcore.errors import InputError, suggestion
+from fedcore.core.errors import InputError, suggestion
 
 IMAGENET_WIDTH = 1000
 

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fedcore.digests import DIGEST, json_digest
-from fedcore.errors import DamagedFileError
-from fedcore.values import Array, Json
+from fedcore.core.errors import DamagedFileError
+from fedcore.core.files import DIGEST, json_digest
+from fedcore.core.values import Array, Json
 
 KEY = "fedcore"
 

@@ -1,89 +1,63 @@
-"""The report's charts of training, the monitor and who took part."""
+"""What the report's charts share. Each is an SVG of its own, so that a phone can stack them and keep them legible."""
 
-from collections import Counter
-from collections.abc import Iterator
+import io
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
+import matplotlib
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
-from fedcore.report.drawing import BLUE, COLOURS, GREY, ORANGE, Chart, chart, legend, line, panel
-from fedcore.values import Json
+from fedcore.core.text import data_url
 
-MOST_ROWS = 40  # of the timeline
-FATES = {"sites": ("counted", "o", BLUE), "missing": ("missing", "x", ORANGE), "rejected": ("rejected", "^", "black")}
-
-
-def training_curves(train: Json) -> Iterator[Chart]:
-    rounds, quality, loss = train["rounds"], panel("Validation"), panel("Loss")
-    for axes, key, series in [(quality, "accuracy", 0), (quality, "macroF1", 1), (loss, "loss", 0)]:
-        line(axes, ((record["round"], record["val"][key]) for record in rounds if record["val"]), series)
-    if has_loss := rounds[0]["trainLoss"] is not None:
-        line(loss, ((record["round"], record["trainLoss"]) for record in rounds), 1)
-    quality.set_ylim(bottom=min(quality.get_ylim()[0], 0.9), top=1.005)  # or a tiny change would look like a leap
-    loss.set_ylim(bottom=0)
-    for axes, names in [(quality, ["accuracy", "macro-F1"]), (loss, ["validation", *["training"] * has_loss])]:
-        _mark_best(axes, train["bestRound"])
-        legend(axes, [*names, "best round"])
-    yield chart(quality, "Validation accuracy and macro-F1 by round")
-    yield chart(loss, "Loss by round")
+BLUE, ORANGE, GREY = "#1f5fa8", "#c2571a", "#6b7280"
+# Okabe and Ito's colours. Each series also has its own marker and dashes, for print and for those who see no colour.
+COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999933"]
+MARKERS, DASHES = "os^DvPX*", ["-", "--", "-.", ":"]
 
 
-def monitor_curves(rounds: list[Json], best_round: int) -> Iterator[Chart]:
-    for key, title in [
-        ("faithfulness", "Faithfulness (higher is better)"),
-        ("deletionAuc", "Deletion AUC (lower is better)"),
-    ]:
-        line(axes := panel(title), ((reading["round"], reading[key]["mean"]) for reading in rounds))
-        low, high = ([reading[key]["mean"] + side * reading[key]["std"] for reading in rounds] for side in (-1, 1))
-        axes.fill_between([reading["round"] for reading in rounds], low, high, color=BLUE, alpha=0.15, linewidth=0)
-        axes.axhline(0, color=GREY, linewidth=0.8) if key == "faithfulness" else axes.set_ylim(0, 1)
-        _mark_best(axes, best_round)
-        yield chart(axes)
-    sites = sorted({site for reading in rounds for site in reading["bySite"] or ()})[:100]
-    for key, title in [
-        ("faithfulness", "Faithfulness at each site"),
-        ("drift", "Drift of each site's heatmaps"),
-    ] * bool(sites):
-        axes, is_legible = panel(title), len(sites) <= len(COLOURS)
-        for index, site in enumerate(sites):
-            points = ((one["round"], one["bySite"][site][key]) for one in rounds if site in one["bySite"])
-            line(axes, points, index if is_legible else None)
-        if is_legible:
-            legend(axes, sites)
-        axes.axhline(0, color=GREY, linewidth=0.8)
-        _mark_best(axes, best_round)
-        yield chart(axes)
+class Chart(NamedTuple):
+    about: str
+    url: str
 
 
-def reliability_diagram(bins: list[Json]) -> Chart:
-    axes, most = panel("", None, (3.6, 3.4)), max(row["images"] for row in bins)
-    axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.8)
-    sizes = [6 + 200 * row["images"] / most for row in bins]
-    axes.scatter([row["confidence"] for row in bins], [row["accuracy"] for row in bins], sizes, BLUE, clip_on=False)
-    axes.set(xlabel="confidence", ylabel="share that is right", xlim=(0, 1.03), ylim=(0, 1.03))
-    return chart(axes, "The share of right answers against the model's confidence")
+def panel(title: str, along: str | None = "round", size: tuple[float, float] = (4.6, 3.0)) -> Axes:
+    axes = Figure(figsize=size, layout="constrained").subplots()
+    axes.set_title(title, loc="left", fontsize=11, parse_math=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    if along:
+        axes.set_xlabel(along)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.grid(axis="y", alpha=0.25)
+    return axes
 
 
-def timeline(rounds: list[Json]) -> Chart:
-    """Of many sites, those that lapsed most often."""
-    lapses = Counter(site for record in rounds for site in record["reasons"])
-    asked = {site for record in rounds for fate in FATES for site in record[fate]}
-    shown = sorted(
-        sorted(asked, key=lambda site: (-lapses[site], site))[:MOST_ROWS], key=lambda site: (len(site), site)
-    )
-    rows, title = {site: row for row, site in enumerate(shown)}, "Each site's update in each round of training"
-    axes = panel(
-        title if len(shown) == len(asked) else f"{len(shown)} of the {len(asked):,} sites",
-        size=(4.6, 1.1 + 0.22 * len(rows)),
-    )
-    for fate, (_, marker, colour) in FATES.items():
-        places = [(record["round"], rows[site]) for record in rounds for site in record[fate] if site in rows]
-        size = 6 if fate != "sites" else max(1.5, min(6, 150 / len(rounds)))
-        axes.plot([x for x, _ in places], [y for _, y in places], marker, color=colour, ms=size)
-    axes.set_yticks(list(rows.values()), [site[:16] for site in rows], parse_math=False)
-    axes.set(xlim=(0.5, len(rounds) + 0.5), ylim=(len(rows) - 0.5, -0.5))
-    legend(axes, [name for name, _, _ in FATES.values()])
-    return chart(axes, title)
+def line(axes: Axes, points: Iterable[tuple[int, float | None]], series: int | None = 0) -> None:
+    """With no `series`, it is one of too many to tell apart."""
+    known = {number: value for number, value in points if value is not None}
+    if series is None:
+        axes.plot(list(known), list(known.values()), color=f"{GREY}55")
+        return
+    style = {"color": COLOURS[series], "marker": MARKERS[series], "linestyle": DASHES[series % len(DASHES)]}
+    axes.plot(list(known), list(known.values()), ms=4, markevery=1 + len(known) // 20, **style)  # type: ignore[arg-type]
 
 
-def _mark_best(axes: Axes, best_round: int) -> None:
-    axes.axvline(best_round, color=GREY, linestyle=":", linewidth=1)
+def legend(axes: Axes, names: Sequence[str]) -> None:
+    """Of its first lines. By hand, as matplotlib hides a label that starts with "_", and reads "$" as mathematics."""
+    short = [name if len(name) <= 24 else f"{name[:23]}…" for name in names]
+    columns = 3 if max(map(len, short), default=0) <= 12 else 2
+    (figure := axes.figure).set_figheight(figure.get_figheight() + 0.2 * -(-len(short) // columns))  # type: ignore[union-attr]
+    drawn = figure.legend(axes.lines[: len(short)], short, loc="outside lower center", ncols=columns, frameon=False)
+    for text in drawn.get_texts():
+        text.set(parse_math=False, fontsize=9)
+
+
+def chart(axes: Axes, about: str | None = None) -> Chart:
+    stream = io.BytesIO()
+    # The same run gives the same page. Text is left to the browser, which has fonts for every site's name.
+    with matplotlib.rc_context({"svg.hashsalt": "fedcore", "svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        axes.figure.savefig(stream, format="svg", metadata={"Date": None})  # type: ignore[union-attr]
+    return Chart(about or axes.get_title("left"), data_url("image/svg+xml", stream.getvalue()))

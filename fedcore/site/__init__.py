@@ -1,1 +1,1 @@
-"""What a site's administrator and its clinicians do there."""
+"""All that runs only at a site: the worker, its policy and approvals, and the one way out."""

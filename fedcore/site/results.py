@@ -4,17 +4,17 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
+from fedcore.analyses.site_results import HOME, RESULTS, Home, picture_path
 from fedcore.bus.codec import digest_of, pack
-from fedcore.bus.link import connect
-from fedcore.bus.mailbox import Mailbox
+from fedcore.bus.jetstream import connect
 from fedcore.bus.messages import MOST_RELEASED, Released
-from fedcore.errors import InputError, suggestion
-from fedcore.federation.audit import Release, audit_log
-from fedcore.files import write_private
-from fedcore.handing_back import HOME, RESULTS, Home, picture_path
-from fedcore.report.folder import checked_at_site, read_experiment, read_home
-from fedcore.report.pictures import data_url
-from fedcore.site.file import SiteFile
+from fedcore.bus.site_side import Mailbox
+from fedcore.core.errors import InputError, suggestion
+from fedcore.core.files import write_private
+from fedcore.core.text import data_url
+from fedcore.runs.folder import checked_at_site, read_experiment, read_home
+from fedcore.site.audit_log import Release, audit_log
+from fedcore.site.config import SiteFile
 
 LONGEST_NAME, MOST_BYTES = 200, 900_000
 
@@ -40,7 +40,7 @@ def kept_at(site: SiteFile, name: str | None) -> Kept:
 
 
 def write_page(site: SiteFile, kept: Kept, page: Path) -> None:
-    from fedcore.report.page import templates
+    from fedcore.runs.page import templates
 
     pictures = [
         dict(picture) | {"url": data_url("image/jpeg", kept.picture(picture.number))} for picture in kept.home.pictures

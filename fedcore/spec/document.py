@@ -10,8 +10,8 @@ from typing import Any
 
 import yaml
 
-from fedcore.errors import InputError
-from fedcore.texts import encoding_of
+from fedcore.core.errors import InputError
+from fedcore.core.text import encoding_of
 
 Location = tuple[str | int, ...]
 MOST_BYTES, MOST_LEVELS = 2**20, 20

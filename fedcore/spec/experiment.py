@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, WithJsonSchema, model_validator
 
+from fedcore.core.errors import InputError
 from fedcore.spec.concepts import ConceptSpec
 from fedcore.spec.conflicts import privacy_conflicts
 from fedcore.spec.model import ModelSpec
@@ -171,3 +172,11 @@ class Experiment(Section):
 
     def as_json(self) -> str:
         return self.model_dump_json(by_alias=True, exclude_none=True)
+
+
+def check_can_pool(spec: EvaluationSpec, pool: str | None) -> None:
+    if "centralised" in (spec.baselines or []) and pool is None:
+        raise InputError(
+            'The baseline "centralised" needs every image in one place, which only "fedcore run" has. '
+            "Remove it from spec.evaluation.baselines."
+        )

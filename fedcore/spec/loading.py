@@ -10,7 +10,7 @@ from pydantic.alias_generators import to_camel
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from fedcore.errors import DataError, InputError, suggestion
+from fedcore.core.errors import DataError, InputError, suggestion
 from fedcore.spec.dataset import DatasetSpec
 from fedcore.spec.document import Document, Location
 from fedcore.spec.experiment import Experiment

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from fedcore.errors import suggestion
+from fedcore.core.errors import suggestion
 from fedcore.spec.classifiers import BUILT_IN, LIBRARIES, architecture_of
 from fedcore.spec.sections import ConflictError, Section
 

@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from fedcore.core.errors import InputError, listing
 from fedcore.spec.sections import Section
 
 MOST_IN_A_SECURE_SUM = 256  # sites. Each masks its reply once for every other.
@@ -48,3 +49,13 @@ class Spend(Section):
     noise_multiplier: float = Field(gt=0)
     sample_rate: float = Field(1.0, gt=0, le=1)
     steps: int = Field(1, ge=1)
+
+
+def check_fit_for_a_secure_sum(sites: list[str], privacy: PrivacySpec, doing: str) -> None:
+    if len(sites) > MOST_IN_A_SECURE_SUM:
+        raise InputError(f"A secure sum takes up to {MOST_IN_A_SECURE_SUM} sites, and {len(sites)} would {doing}.")
+    if len(sites) < (threshold := privacy.threshold_among(len(sites))):
+        raise InputError(
+            f"A secure sum needs {threshold} sites, and only {listing(sites)} would {doing}. Add sites or data, or "
+            "remove spec.privacy.secureAggregation."
+        )

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from fedcore.core.values import IfSet
 from fedcore.spec.sections import ConflictError, Count, Section
-from fedcore.values import IfSet
 
 Loss = Literal["cross-entropy", "focal"]
 Compression = Literal["float16", "int8"]

@@ -1,7 +1,7 @@
 """Conducts the runs that the broker holds requests for. It keeps no state, so it may be killed at any moment."""
 
-from fedcore.bus.link import connect
-from fedcore.federation.settings import CoordinatorSettings
+from fedcore.bus.jetstream import connect
+from fedcore.hub.config import CoordinatorSettings
 from fedcore.hub.coordinator import Coordinator
 
 from ..health import Health

@@ -10,9 +10,9 @@ import structlog
 
 from fedcore.bus.accounts import accounts_of
 from fedcore.bus.register import Door, Way
-from fedcore.federation.settings import DoorkeeperSettings
-from fedcore.files import make_synchronous, write_private
-from fedcore.hub.doorkeeper import Doorkeeper
+from fedcore.core.files import make_synchronous, write_private
+from fedcore.hub.account_sync import Doorkeeper
+from fedcore.hub.config import DoorkeeperSettings
 
 from ..health import Health
 from ..program import run_program

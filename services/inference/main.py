@@ -7,14 +7,14 @@ import uuid
 
 import structlog
 
-from fedcore import metrics
-from fedcore.concepts.pooling import TICK, work_on
-from fedcore.errors import FedcoreError, InputError
-from fedcore.federation.board import SILENT_FOR, Board, Shard
-from fedcore.federation.cache import Cache
-from fedcore.federation.settings import InferenceSettings
-from fedcore.models.compute import best_device
-from fedcore.waiting import alongside
+from fedcore.analyses.concepts.segmentation.extraction import TICK, work_on
+from fedcore.core import prometheus
+from fedcore.core.aio import alongside
+from fedcore.core.errors import FedcoreError, InputError
+from fedcore.data.cache import Cache
+from fedcore.models.devices import best_device
+from fedcore.protocol.gpu_queue import SILENT_FOR, Board, Shard
+from fedcore.site.config import InferenceSettings
 
 from ..health import Health
 from ..program import run_program
@@ -66,7 +66,7 @@ class Replica:
             log.error("left a shard to the worker", reason=str(error), exc_info=not isinstance(error, FedcoreError))
         shard.settle()
         log.info("settled a shard", shard=shard.number, seconds=round(seconds := time.monotonic() - began, 3))
-        metrics.SHARD_SECONDS.labels(outcome).observe(seconds)
+        prometheus.SHARD_SECONDS.labels(outcome).observe(seconds)
 
 
 async def serve(settings: InferenceSettings, health: Health) -> None:

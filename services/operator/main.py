@@ -1,8 +1,8 @@
 """Runs a Kubernetes namespace's Experiments on a hub. It keeps no state, so it may be killed at any moment."""
 
-from fedcore.bus.link import connect
-from fedcore.federation.settings import OperatorSettings
-from fedcore.hub.control import Control
+from fedcore.bus.jetstream import connect
+from fedcore.hub.client import Control
+from fedcore.hub.config import OperatorSettings
 from fedcore.kube.api import experiments_in
 from fedcore.kube.operator import Operator
 

@@ -2,14 +2,13 @@
 
 import asyncio
 
-import fedcore.pipeline  # noqa: F401  (registers every task)
-from fedcore.bus.link import connect
-from fedcore.bus.mailbox import Mailbox
-from fedcore.federation.answering import Answerer, Workbench
-from fedcore.federation.host import HISTORY_BYTES, Host
-from fedcore.federation.settings import HostedSite, WorkerSettings
-from fedcore.site.file import worker_settings
-from fedcore.site.readiness import vet
+import fedcore.pipeline.conduct  # noqa: F401  (registers every task)
+from fedcore.bus.jetstream import connect
+from fedcore.bus.site_side import Mailbox
+from fedcore.site.config import HostedSite, WorkerSettings, worker_settings
+from fedcore.site.executor import HISTORY_BYTES, Host
+from fedcore.site.preflight import vet
+from fedcore.site.worker import Answerer, Workbench
 
 from ..health import Health
 from ..program import run_program

@@ -10,7 +10,7 @@ from hypothesis.extra import numpy as arrays
 
 from fedcore.bus.codec import Encoded, MalformedError, decode, encode, pack, unpack
 from fedcore.bus.subjects import token
-from fedcore.values import Array, IfSet, Value
+from fedcore.core.values import Array, IfSet, Value
 
 
 class Sample(Value):

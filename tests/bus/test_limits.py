@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from fedcore.bus import subjects
-from fedcore.bus.link import StoreFullError
+from fedcore.bus.jetstream import StoreFullError
 from fedcore.bus.streams import Storage
 from fedcore.hub.coordinator import Coordinator
 from fedcore.hub.membership import Membership

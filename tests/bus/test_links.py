@@ -7,8 +7,8 @@ import numpy as np
 
 from fedcore.bus.codec import encode
 from fedcore.bus.connection import Connection
-from fedcore.bus.link import connect
-from fedcore.bus.mailbox import Mailbox
+from fedcore.bus.jetstream import connect
+from fedcore.bus.site_side import Mailbox
 from tests.harness import RUN, asynchronous, eventually, federation
 from tests.links import Proxy
 from tests.toys import Scale, Share, computed, held_up
@@ -27,7 +27,7 @@ async def test_a_task_of_many_times_the_ack_and_ping_limits_keeps_its_connection
     each_server, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("fedcore.bus.streams.ACK_WAIT", 0.6)
-    monkeypatch.setattr("fedcore.federation.answering.HEARTBEAT", 0.05)
+    monkeypatch.setattr("fedcore.site.worker.HEARTBEAT", 0.05)
     monkeypatch.setattr("fedcore.bus.connection.FAR_PING", 0.2)
     async with behind_a_proxy(each_server, tmp_path) as (bed, proxy):
         held_up.add("a")

@@ -7,9 +7,9 @@ from fedcore.bus import subjects
 from fedcore.bus.blobs import CHUNK, BlobMissingError, Parcel
 from fedcore.bus.codec import MalformedError, decode, encode
 from fedcore.bus.journal import Entry
-from fedcore.bus.mailbox import Mailbox
-from fedcore.errors import FedcoreError
-from fedcore.values import Array, Value
+from fedcore.bus.site_side import Mailbox
+from fedcore.core.errors import FedcoreError
+from fedcore.core.values import Array, Value
 from tests.harness import RUN, asynchronous, federation
 
 

@@ -10,8 +10,8 @@ from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
+from fedcore.core.logs import log_nothing
 from fedcore.local.nats_server import find_server
-from fedcore.logs import log_nothing
 from tests.chaos.cluster import COORDINATORS, cluster
 from tests.chaos.faults import PROCESS_FAULTS, stall_commit
 from tests.chaos.launcher import launcher_trial

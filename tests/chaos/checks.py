@@ -4,8 +4,7 @@ import asyncio
 from collections import Counter, defaultdict
 
 from fedcore.bus.streams import stashes
-from fedcore.hub.ending import END, RESULTS
-from fedcore.hub.janitor import SWEEP_EVERY
+from fedcore.hub.cleanup import END, RESULTS, SWEEP_EVERY
 
 # What cannot be rebuilt, and the only parts of the summary that may then differ.
 SPOILS = {"Running": ("provenance", "warnings"), "Maps": ("monitor", "warnings")}

@@ -8,16 +8,16 @@ from dataclasses import replace
 from itertools import permutations
 
 from fedcore.bus.accounts import server_config
-from fedcore.bus.link import connect
+from fedcore.bus.jetstream import connect
 from fedcore.bus.streams import Storage
-from fedcore.federation.host import SiteSettings
-from fedcore.federation.policy import OWNERS
-from fedcore.federation.settings import CoordinatorSettings, HostedSite, WorkerSettings
-from fedcore.files import make_synchronous, write_private
-from fedcore.hub.control import Control
+from fedcore.core.files import make_synchronous, write_private
+from fedcore.hub.client import Control
+from fedcore.hub.config import CoordinatorSettings
 from fedcore.local.deployment import Logins, service
 from fedcore.local.nats_server import can_sync
 from fedcore.local.processes import Program
+from fedcore.site.config import HostedSite, SiteSettings, WorkerSettings
+from fedcore.site.policy import OWNERS
 from tests.chaos.rig import HUB, WORKERS, empty_rig
 from tests.links import Proxy
 from tests.needs import REPOSITORY

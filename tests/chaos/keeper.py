@@ -3,11 +3,11 @@
 import asyncio
 
 from fedcore.bus.register import Register
-from fedcore.errors import FedcoreError
-from fedcore.federation.approvals import Approvals
-from fedcore.files import write_whole
+from fedcore.core.errors import FedcoreError
+from fedcore.core.files import write_whole
 from fedcore.hub.membership import Membership
-from fedcore.local.pulling import results_of
+from fedcore.local.results import results_of
+from fedcore.site.approval import Approvals
 from tests.chaos.rig import HUB, WORKERS
 from tests.chaos.standing_hub import LAST_BACKUP
 

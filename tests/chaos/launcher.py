@@ -11,7 +11,7 @@ import shutil
 import subprocess
 import time
 
-from fedcore.files import file_digest
+from fedcore.core.files import file_digest
 from fedcore.local.workspace import Workspace
 from fedcore.spec.loading import experiment_yaml
 from tests.chaos import checks

@@ -13,11 +13,11 @@ from pathlib import Path
 from fedcore_services.doorkeeper.main import protect_replicated_store
 
 from fedcore.bus.accounts import server_config
-from fedcore.bus.link import connect
+from fedcore.bus.jetstream import connect
+from fedcore.core.aio import first_of
+from fedcore.core.logs import log_nothing
 from fedcore.local.deployment import Logins
 from fedcore.local.processes import Program
-from fedcore.logs import log_nothing
-from fedcore.waiting import first_of
 from tests.chaos.cluster import NODES, reserved_port
 from tests.chaos.rig import HUB, empty_rig
 from tests.harness import eventually

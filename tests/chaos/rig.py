@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from fedcore.hub.control import Control
+from fedcore.hub.client import Control
 from fedcore.local.processes import Processes
 from tests.chaos.disks import mounted_disk
 from tests.pictures import write_classes

@@ -6,9 +6,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import yaml
 
-from fedcore.bus.link import connect
-from fedcore.hub.address import HUB_SETTINGS, login_for
-from fedcore.hub.control import Control
+from fedcore.bus.jetstream import connect
+from fedcore.hub.client import Control
+from fedcore.hub.config import HUB_SETTINGS, login_for
 from fedcore.local.cores import thread_limits
 from fedcore.local.processes import Program
 from tests.chaos.rig import HUB, WORKERS, empty_rig

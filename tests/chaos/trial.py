@@ -10,9 +10,9 @@ import time
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from fedcore.report.summary import summarise
+from fedcore.core.aio import alongside
+from fedcore.runs.summary import summarise
 from fedcore.spec.experiment import Experiment
-from fedcore.waiting import alongside
 from tests.chaos import checks
 from tests.chaos.cluster import COORDINATORS, NODES
 from tests.chaos.keeper import Keeper

@@ -2,7 +2,7 @@
 
 from fedcore_services.coordinator.main import main
 
-from fedcore.bus.link import Link
+from fedcore.bus.jetstream import Link
 
 put = Link.put
 

@@ -8,7 +8,7 @@ import pytest
 import typer
 
 from fedcore.cli.main import app
-from fedcore.site.file import SiteFile
+from fedcore.site.config import SiteFile
 from fedcore.spec.dataset import DatasetSpec
 from fedcore.spec.experiment import Experiment
 from fedcore.spec.loading import load_section

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from fedcore.core.text import plain
 from fedcore.local.progress import ProgressLine
-from fedcore.texts import plain
 from tests.commands import SMALL, fedcore, write_experiment
 from tests.pictures import write_classes
 from tests.web import serving

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from fedcore.models.weights import model_folder
+from fedcore.models.download import model_folder
 from tests.cluster.images import KEPT
 
 HERE = Path(__file__).parent

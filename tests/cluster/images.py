@@ -5,7 +5,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from fedcore.files import file_digest
+from fedcore.core.files import file_digest
 from tests.needs import REPOSITORY
 
 KEPT = Path(os.environ.get("FEDCORE_TEST_CLUSTER_CACHE") or REPOSITORY / "build/cluster").absolute()

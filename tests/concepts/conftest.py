@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from fedcore.pipeline import conduct
+from fedcore.pipeline.conduct import conduct
 from tests.concepts import tiles
 from tests.harness import experiment_of, federation
 from tests.needs import REPOSITORY

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression
 
-from fedcore.concepts.completeness import softmax_loss
-from fedcore.concepts.descent import MOST_PASSES, Descent, Losses
-from fedcore.concepts.tcav import logistic_loss
+from fedcore.analyses.concepts.completeness import softmax_loss
+from fedcore.analyses.concepts.lbfgs import MOST_PASSES, Descent, Losses
+from fedcore.analyses.concepts.tcav.cav import logistic_loss
 
 
 def minimised(start, intercepts, losses_at):

@@ -13,18 +13,18 @@ import numpy as np
 import pytest
 from scipy.linalg import orth
 
-from fedcore.concepts.kmeans import ClusterSums
-from fedcore.concepts.probe import Probe
-from fedcore.concepts.tcav import unit
+from fedcore.analyses.concepts.kmeans import ClusterSums
+from fedcore.analyses.concepts.tcav.activations import Probe
+from fedcore.analyses.concepts.tcav.cav import unit
 from fedcore.data.dataset import Dataset, freeze
-from fedcore.data.framing import Framing
+from fedcore.data.preprocessing import Framing
 from fedcore.data.scanning import scan
-from fedcore.federation import gate
-from fedcore.federation.policy import Policy
-from fedcore.federation.steps import Federation
-from fedcore.federation.sums import leaves
+from fedcore.federation.federation import JournalledFederation
 from fedcore.models.networks import network_of
-from fedcore.pipeline import conduct
+from fedcore.pipeline.conduct import conduct
+from fedcore.protocol.sums import leaves
+from fedcore.site import egress
+from fedcore.site.policy import Policy
 from tests.concepts import tiles
 from tests.harness import experiment_of, federation
 
@@ -75,12 +75,12 @@ def observe(server, folder, count, policy):
     }
     experiment, replies = experiment_of(**SPEC, participation={"sites": count}), defaultdict(list)
 
-    def answering(self, assignment, task, site, answer=gate.Gate.answer):
+    def answering(self, assignment, task, site, answer=egress.Gate.answer):
         if task.work in ("clusters", "concepts"):
             replies[site.name].append(task.run(site))
         return answer(self, assignment, task, site)
 
-    async def summing(self, *arguments, add=Federation.sum, **options):
+    async def summing(self, *arguments, add=JournalledFederation.sum, **options):
         replies[TOTAL].append(total := await add(self, *arguments, **options))
         return total
 
@@ -92,8 +92,8 @@ def observe(server, folder, count, policy):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FEDCORE_CACHE", str(folder / "cache"))  # where the sites keep their galleries
-        patch.setattr(gate.Gate, "answer", answering)
-        patch.setattr(Federation, "sum", summing)
+        patch.setattr(egress.Gate, "answer", answering)
+        patch.setattr(JournalledFederation, "sum", summing)
         results = asyncio.run(go())
     model, findings = results.model, results.findings
     probe = Probe(network_of(model), findings.dictionary.layer)

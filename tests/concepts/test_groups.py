@@ -8,18 +8,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedcore.concepts.atlas import MapSegments, Planes
-from fedcore.concepts.centres import Centres
-from fedcore.concepts.collection import Collection, collection_of
-from fedcore.concepts.completeness import DifferentiatePresence
-from fedcore.concepts.curation import Curation, SpreadTypicality
-from fedcore.concepts.kmeans import Clusters, ClusterSums
-from fedcore.concepts.microaggregation import NO_GROUP, microaggregate
-from fedcore.concepts.recipe import Recipe
-from fedcore.concepts.tcav import unit
+from fedcore.analyses.concepts.completeness import DifferentiatePresence
+from fedcore.analyses.concepts.kmeans import Centres, Clusters, ClusterSums
+from fedcore.analyses.concepts.microaggregation import NO_GROUP, microaggregate
+from fedcore.analyses.concepts.projection import MapSegments, Planes
+from fedcore.analyses.concepts.recipe import Recipe
+from fedcore.analyses.concepts.segmentation.collection import Collection, collection_of
+from fedcore.analyses.concepts.tcav.cav import unit
+from fedcore.analyses.concepts.tcav.examples import Curation, SpreadTypicality
 from fedcore.data.dataset import freeze
 from fedcore.data.scanning import scan
-from fedcore.models.catalogue import digests_of
+from fedcore.models.foundation.catalogue import digests_of
 from fedcore.spec.concepts import ConceptSpec
 from tests.concepts import tiles
 from tests.sites import site_at
@@ -135,7 +134,7 @@ def test_completeness_gradients_do_not_tell_which_image_of_a_group_has_a_concept
         def embedded(site, recipe, examples):
             return [*first_two, *[centres.centroids[1:2]] * (len(examples) - 2)]
 
-        monkeypatch.setattr("fedcore.concepts.completeness.embedded", embedded)
+        monkeypatch.setattr("fedcore.analyses.concepts.segmentation.collection.embedded", embedded)
         return task.run(replace(site, least_patients=least, memory={})).gradients
 
     apart, together = [red[None], blue[None]], [np.array([red, blue]), np.empty((0, 3))]

@@ -5,11 +5,11 @@ from hypothesis import strategies as st
 from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score, silhouette_samples
 
+from fedcore.analyses.concepts.clustering import AssignSegments
+from fedcore.analyses.concepts.kmeans import Clusters, ClusterSums, nearest, silhouettes
+from fedcore.analyses.concepts.tcav.cav import unit
 from fedcore.bus.codec import MalformedError
-from fedcore.concepts.clustering import AssignSegments
-from fedcore.concepts.kmeans import Clusters, ClusterSums, nearest, silhouettes
-from fedcore.concepts.tcav import unit
-from fedcore.federation.sums import Sum, added
+from fedcore.protocol.sums import Sum, added
 
 
 def sums_of(points, centroids, live):

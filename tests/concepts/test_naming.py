@@ -1,6 +1,6 @@
 import numpy as np
 
-from fedcore.concepts.naming import Likeness, built_in_vocabulary, namings_of
+from fedcore.analyses.concepts.naming import Likeness, built_in_vocabulary, namings_of
 
 
 def test_a_word_near_everything_loses_a_box_makes_no_object_and_an_unseen_concept_has_no_name():

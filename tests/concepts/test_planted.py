@@ -6,19 +6,19 @@ from collections import defaultdict
 
 import pytest
 
+from fedcore.analyses.concepts.changes import changes
+from fedcore.analyses.concepts.dictionary import FILE
+from fedcore.analyses.concepts.kmeans import Centres
+from fedcore.analyses.concepts.tcav.tasks import Probed
 from fedcore.bus.codec import encode
-from fedcore.concepts.centres import Centres
-from fedcore.concepts.comparing import changes
-from fedcore.concepts.dictionary import FILE
-from fedcore.concepts.probing import Probed
+from fedcore.core.errors import InputError
+from fedcore.core.files import cache_folder
 from fedcore.data.dataset import Dataset
-from fedcore.errors import InputError
-from fedcore.federation.gate import Gate
-from fedcore.federation.state import State
-from fedcore.files import cache_folder
 from fedcore.models.classifier import Upload
-from fedcore.report.folder import write_run_folder
-from fedcore.report.sheet import questions_of
+from fedcore.protocol.site import State
+from fedcore.runs.folder import write_run_folder
+from fedcore.runs.human_study import questions_of
+from fedcore.site.egress import Gate
 from tests.commands import fedcore, summary_of, write_experiment
 from tests.concepts.tiles import PLUGINS, colours_of, write_tiles
 

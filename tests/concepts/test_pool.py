@@ -8,18 +8,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fedcore.concepts import pooling
-from fedcore.concepts.collection import collection_of
-from fedcore.concepts.planning import NameModels
-from fedcore.concepts.recipe import Recipe
+from fedcore.analyses.concepts.planning import NameModels
+from fedcore.analyses.concepts.recipe import Recipe
+from fedcore.analyses.concepts.segmentation import extraction as pooling
+from fedcore.analyses.concepts.segmentation.collection import collection_of
+from fedcore.core.errors import DataError
+from fedcore.data.cache import Cache
 from fedcore.data.dataset import freeze
 from fedcore.data.scanning import scan
-from fedcore.errors import DataError
-from fedcore.federation.board import Board
-from fedcore.federation.cache import Cache
-from fedcore.federation.settings import InferenceSettings
-from fedcore.federation.site import Pool
 from fedcore.local.processes import Processes, Program
+from fedcore.protocol.gpu_queue import Board
+from fedcore.protocol.site import Pool
+from fedcore.site.config import InferenceSettings
 from tests.commands import log_of, wait_until
 from tests.harness import experiment_of
 from tests.sites import site_at
@@ -67,7 +67,10 @@ def start_replicas(processes, folder, count):
 
 def forbid_models(patch):
     for model in ("segmenters.Segmenter._segment", "extraction.Extractor._embedder"):
-        patch.setattr(f"fedcore.concepts.{model}", property(lambda _: pytest.fail("the worker did the pool's work")))
+        patch.setattr(
+            f"fedcore.analyses.concepts.segmentation.{model}",
+            property(lambda _: pytest.fail("the worker did the pool's work")),
+        )
 
 
 @pytest.fixture(scope="module")

@@ -3,15 +3,15 @@ import pytest
 import torch
 from captum.attr import LayerActivation, LayerGradientXActivation
 
-from fedcore.concepts.centres import Centres
-from fedcore.concepts.collection import Collection
-from fedcore.concepts.curation import floors_of, rates_of
-from fedcore.concepts.probe import Probe
-from fedcore.concepts.segments import MEAN_COLOUR, isolated
-from fedcore.concepts.tcav import CavSums, Sensitivities, fit_cav
-from fedcore.errors import InputError
+from fedcore.analyses.concepts.kmeans import Centres
+from fedcore.analyses.concepts.segmentation.collection import Collection
+from fedcore.analyses.concepts.segmentation.masks import MEAN_COLOUR, isolated
+from fedcore.analyses.concepts.tcav.activations import Probe
+from fedcore.analyses.concepts.tcav.cav import CavSums, Sensitivities, fit_cav
+from fedcore.analyses.concepts.tcav.examples import floors_of, rates_of
+from fedcore.core.errors import InputError
+from fedcore.models.factory import starting_classifier
 from fedcore.models.networks import network_of
-from fedcore.models.starting import starting_classifier
 from tests.harness import experiment_of
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (3, 64, 64, 3), np.uint8)

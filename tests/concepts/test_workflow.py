@@ -11,17 +11,17 @@ import transformers
 from PIL import Image
 from sklearn.cluster import KMeans
 
+from fedcore.analyses.concepts.clustering import cluster, grow
+from fedcore.analyses.concepts.planning import Equipment, NameModels
+from fedcore.analyses.concepts.segmentation.collection import collection_of
+from fedcore.analyses.concepts.segmentation.masks import isolated
+from fedcore.analyses.concepts.tcav import examples as specimens
 from fedcore.bus.codec import encode
-from fedcore.concepts import specimens
-from fedcore.concepts.clustering import cluster, grow
-from fedcore.concepts.collection import collection_of
-from fedcore.concepts.planning import Equipment, NameModels
-from fedcore.concepts.segments import isolated
+from fedcore.core.errors import InputError
 from fedcore.data.dataset import freeze
 from fedcore.data.scanning import scan
-from fedcore.errors import InputError
-from fedcore.models.weights import model_folder
-from fedcore.pipeline import conduct
+from fedcore.models.download import model_folder
+from fedcore.pipeline.conduct import conduct
 from tests import sites
 from tests.harness import asynchronous, experiment_of, federation
 
@@ -173,7 +173,9 @@ def test_sites_in_another_order_give_the_same_concepts_from_the_cache_alone(
         "extraction.Extractor._embedder",
         "extraction.Extractor._image_text",
     ):
-        monkeypatch.setattr(f"fedcore.concepts.{model}", property(lambda _: pytest.fail("it was not cached")))
+        monkeypatch.setattr(
+            f"fedcore.analyses.concepts.segmentation.{model}", property(lambda _: pytest.fail("it was not cached"))
+        )
     again = run(nats_server, tmp_path, dict(reversed(folders.items()))).findings
     assert encode(again).digest == encode(findings).digest
 

@@ -6,10 +6,10 @@ import torch
 from captum.concept import TCAV, Classifier, Concept
 from scipy.stats import binom
 
-from fedcore.concepts import significance
-from fedcore.concepts.probe import Probe
-from fedcore.concepts.tcav import unit
-from fedcore.data.images import read_image
+from fedcore.analyses.concepts.tcav import cav as significance
+from fedcore.analyses.concepts.tcav.activations import Probe
+from fedcore.analyses.concepts.tcav.cav import unit
+from fedcore.data.readers.images import read_image
 from fedcore.data.scanning import scan
 from fedcore.models.networks import network_of
 

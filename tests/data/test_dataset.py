@@ -5,11 +5,11 @@ from itertools import combinations
 import numpy as np
 import pytest
 
+from fedcore.core.errors import DataError, InputError
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.manifest import pooled
+from fedcore.data.partition import Sharding
 from fedcore.data.scanning import scan
-from fedcore.data.shards import Sharding
-from fedcore.errors import DataError, InputError
 from tests.pictures import write_classes
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pydicom
 import pytest
 
-from fedcore.data.images import UnreadableImageError, decode
+from fedcore.data.readers.images import UnreadableImageError, decode
 from tests.pictures import dicom
 
 STORED = np.random.default_rng(0).integers(0, 2000, (9, 7), np.uint16)

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 from torchvision import transforms
 
-from fedcore.data.framing import Framing
-from fedcore.data.images import UnreadableImageError, decode
+from fedcore.data.preprocessing import Framing
+from fedcore.data.readers.images import UnreadableImageError, decode
 
 
 def encoded(pixels, kind="PNG"):

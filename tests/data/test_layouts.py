@@ -4,9 +4,9 @@ import os
 
 import pytest
 
+from fedcore.core.errors import DataError
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.scanning import scan
-from fedcore.errors import DataError
 from tests.pictures import write_classes
 
 

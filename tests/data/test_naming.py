@@ -2,11 +2,11 @@ from itertools import permutations
 
 import pytest
 
-from fedcore.census.tasks import Holdings
-from fedcore.census.workflow import census_of
-from fedcore.data.naming import class_key
+from fedcore.analyses.census.tasks import Holdings
+from fedcore.analyses.census.workflow import census_of
+from fedcore.data.class_names import class_key
 from fedcore.data.scanning import scan
-from fedcore.federation.site import Introduction
+from fedcore.protocol.site import Introduction
 from fedcore.spec.dataset import DatasetSpec
 from tests.harness import experiment_of
 from tests.pictures import write_classes

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from fedcore.data.dataset import freeze
 from fedcore.data.manifest import Example, Manifest
+from fedcore.data.partition import Sharding
 from fedcore.data.patients import examples_sure_to_span, sample
 from fedcore.data.scanning import scan
-from fedcore.data.shards import Sharding
 from fedcore.spec.dataset import DatasetSpec
 from tests.pictures import dicom
 from tests.sites import site_at

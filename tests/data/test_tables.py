@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedcore.core.errors import DataError
 from fedcore.data.dataset import Dataset, freeze
+from fedcore.data.partition import Sharding
+from fedcore.data.readers.tables import rows_of
 from fedcore.data.scanning import scan
-from fedcore.data.shards import Sharding
-from fedcore.data.tables import rows_of
-from fedcore.errors import DataError
 
 TEXTS = st.text(st.characters(codec="utf-8"), min_size=1).filter(str.strip)
 CLEAN = 'text,label\ncaf\xe9 au lait,drink\n"tea, hot",drink\nbread,food\n'

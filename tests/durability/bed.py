@@ -5,18 +5,17 @@ from contextlib import asynccontextmanager
 
 import numpy as np
 
-from fedcore import pipeline
+from fedcore.analyses.census.workflow import take_census
 from fedcore.bus.codec import decode
 from fedcore.bus.streams import Storage
-from fedcore.census.workflow import take_census
-from fedcore.federation.noise import Noise
-from fedcore.federation.state import staged
-from fedcore.federation.tasks import task
-from fedcore.hub.control import Control
+from fedcore.core.aio import alongside
+from fedcore.core.values import Value
+from fedcore.hub.client import Control
 from fedcore.hub.coordinator import Coordinator
 from fedcore.local.deployment import BROKER
-from fedcore.values import Value
-from fedcore.waiting import alongside
+from fedcore.pipeline import conduct as pipeline
+from fedcore.protocol.site import staged
+from fedcore.protocol.tasks import Noise, task
 from tests.harness import eventually, experiment_of, federation
 from tests.pictures import write_classes
 from tests.toys import SITES, WIDE, Scale, Share
@@ -116,7 +115,7 @@ class ToyHub:
 @asynccontextmanager
 async def toy_hub(server, folder, monkeypatch):
     data = {site: write_classes(folder / f"data-{n}", {"cat": 4, "dog": 4}, 8, n) for n, site in enumerate(SITES)}
-    monkeypatch.setattr("fedcore.federation.answering.NOTICE_LAG", 0.2)
+    monkeypatch.setattr("fedcore.site.worker.NOTICE_LAG", 0.2)
     async with federation(server, folder, data) as bed:
         monkeypatch.setattr(pipeline, "conduct", (hub := ToyHub(bed)).conduct)
         async with alongside(Coordinator(await bed.hub_link(), "one", Storage()).serve()):

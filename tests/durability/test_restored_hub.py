@@ -6,12 +6,12 @@ import pytest
 
 from fedcore.bus.blobs import BlobMissingError
 from fedcore.bus.subjects import token
-from fedcore.federation.allowances import Charge
-from fedcore.federation.logbook import Logbook
-from fedcore.federation.secure.vault import Vault
-from fedcore.hub.control import request_for
-from fedcore.hub.ending import end
-from fedcore.hub.interim import HasEndedError, results_so_far
+from fedcore.hub.cleanup import end
+from fedcore.hub.client import request_for
+from fedcore.hub.partial_results import HasEndedError, results_so_far
+from fedcore.privacy.secagg.client import Vault
+from fedcore.site.audit_log import Logbook
+from fedcore.site.budget import Charge
 from tests.durability.bed import PASSES, TOTAL, toy_hub
 from tests.harness import RUN, asynchronous, eventually, experiment_of, federation
 from tests.toys import Scale, computed, held_up
@@ -115,7 +115,7 @@ async def test_blobs_that_went_with_the_end_of_a_run_are_not_taken_for_damage(na
 
 @asynchronous
 async def test_a_run_that_makes_no_progress_says_so_and_for_whom(nats_server, tmp_path, monkeypatch):
-    monkeypatch.setattr("fedcore.hub.conductor.STALLED_AFTER", 1.5)
+    monkeypatch.setattr("fedcore.hub.run_controller.STALLED_AFTER", 1.5)
     async with toy_hub(nats_server, tmp_path, monkeypatch) as hub:
         await hub.submit(pause_after=1)
         held_up.add("b")

@@ -9,17 +9,16 @@ from hypothesis import strategies as st
 
 from fedcore.bus import subjects
 from fedcore.bus.codec import pack
-from fedcore.bus.hub import Hub
-from fedcore.bus.messages import Setbacks
-from fedcore.bus.protocol import GREETING
+from fedcore.bus.hub_side import Hub
+from fedcore.bus.messages import GREETING, Setbacks
+from fedcore.core.errors import DataError, InputError
+from fedcore.core.files import read_checked, write_checked
+from fedcore.data.cache import Cache
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.scanning import scan
-from fedcore.errors import DataError, InputError
-from fedcore.federation.allowances import Charge
-from fedcore.federation.cache import Cache
-from fedcore.federation.logbook import Logbook
-from fedcore.federation.state import State
-from fedcore.files import read_checked, write_checked
+from fedcore.protocol.site import State
+from fedcore.site.audit_log import Logbook
+from fedcore.site.budget import Charge
 from fedcore.spec.privacy import Spend
 from tests.durability.bed import PASSES, TOTAL, Memory, toy_hub
 from tests.harness import RUN, asynchronous, eventually, federation

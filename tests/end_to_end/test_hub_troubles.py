@@ -2,20 +2,20 @@
 
 import pytest
 
-from fedcore.pipeline import WORKFLOW
+from fedcore.pipeline.conduct import WORKFLOW
 from tests.commands import wait_until
 from tests.pictures import write_classes
 from tests.standing import FULL_CONSENT, standing_hub
 
 CRASH_IN_TRAINING = """
-import os, signal, fedcore.training.tasks as tasks
+import os, signal, fedcore.analyses.training.tasks as tasks
 def run(self, site) -> tasks.Update: os.kill(os.getpid(), signal.SIGKILL)
 tasks.Train.run = run
 """
 OTHER_VERSIONS = {
-    "another workflow": ("import fedcore.pipeline; fedcore.pipeline.WORKFLOW += 1", "other steps"),
+    "another workflow": ("import fedcore.pipeline.conduct as c; c.WORKFLOW += 1", "other steps"),
     "another task": (
-        "import fedcore.training.workflow as w; T = w.Train\n"
+        "import fedcore.analyses.training.workflow as w; T = w.Train\n"
         "w.Train = lambda spec, **rest: T(spec=spec.model_copy(update={'batch_size': 3}), **rest)",
         "step train.1.fit began with another task",
     ),

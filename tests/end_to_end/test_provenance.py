@@ -10,7 +10,7 @@ from PIL import Image
 from fedcore import api
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Contributions
-from fedcore.report.folder import write_summary
+from fedcore.runs.folder import write_summary
 from tests.commands import fedcore, summary_of, write_experiment
 from tests.pictures import write_classes
 from tests.transformers_at_hand import saved

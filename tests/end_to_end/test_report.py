@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
-from fedcore.report.folder import rebuild_report, write_summary
-from fedcore.report.integrity import write_private_digests
+from fedcore.runs.folder import rebuild_report, write_summary
+from fedcore.runs.integrity import write_private_digests
 from tests.commands import SMALL, fedcore, log_of, started, summary_of, wait_until, write_experiment
 from tests.pictures import write_classes
 

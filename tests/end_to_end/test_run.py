@@ -6,7 +6,8 @@ from PIL import Image
 
 from fedcore.models.inputs import read_inputs
 from fedcore.models.predicting import predict
-from fedcore.report.folder import EVENTS, read_model
+from fedcore.runs.folder import read_model
+from fedcore.runs.layout import EVENTS
 from fedcore.spec.loading import load_experiment
 from tests.commands import SMALL, fedcore, summary_of, write_experiment
 from tests.needs import REPOSITORY

@@ -8,9 +8,9 @@ import yaml
 
 from fedcore.bus import subjects
 from fedcore.bus.connection import Login
-from fedcore.bus.link import connect
-from fedcore.bus.protocol import GREETING
-from fedcore.errors import InputError
+from fedcore.bus.jetstream import connect
+from fedcore.bus.messages import GREETING
+from fedcore.core.errors import InputError
 from fedcore.local.certificates import certify
 from fedcore.local.deployment import free_port
 from tests.commands import fedcore, wait_until

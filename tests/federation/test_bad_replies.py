@@ -9,10 +9,9 @@ from structlog.testing import capture_logs
 
 from fedcore.bus import subjects
 from fedcore.bus.codec import encode, pack
-from fedcore.bus.mailbox import Mailbox
-from fedcore.bus.messages import Reply
-from fedcore.bus.protocol import VERSION_HEADER, own_version
-from fedcore.hub.janitor import sweep
+from fedcore.bus.messages import VERSION_HEADER, Reply, own_version
+from fedcore.bus.site_side import Mailbox
+from fedcore.hub.cleanup import sweep
 from tests.harness import RUN, asynchronous, eventually, federation
 from tests.toys import SITES, THIRD, WIDE, Scale, Share
 

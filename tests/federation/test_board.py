@@ -2,8 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fedcore.federation import board
-from fedcore.federation.board import MOST_CLAIMS, Board
+from fedcore.protocol import gpu_queue as board
+from fedcore.protocol.gpu_queue import MOST_CLAIMS, Board
 
 
 def posted(folder, shards, key="key"):

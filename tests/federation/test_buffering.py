@@ -2,9 +2,9 @@ import math
 
 import pytest
 
-from fedcore.federation.answering import Workbench
-from fedcore.federation.buffering import Pending
 from fedcore.federation.presence import Presence
+from fedcore.protocol.federation import Pending
+from fedcore.site.worker import Workbench
 from tests.harness import RUN, asynchronous, eventually, federation
 from tests.toys import Scale, computed, finished, held_up
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from fedcore.bus.codec import encode
 from fedcore.bus.messages import Setbacks
-from fedcore.federation.outbox import Answer, Outbox
+from fedcore.site.executor import Answer, Outbox
 
 ARRAYS = {"small": np.arange(3), "large": np.arange(40.0), "larger": np.arange(50.0)}
 REPLY = Answer(encode(ARRAYS, large=100), Setbacks(lost=["Personal"], repeats=1))

@@ -3,9 +3,9 @@ import time
 
 import pytest
 
-from fedcore.errors import FedcoreError
-from fedcore.federation.answering import Workbench
-from fedcore.waiting import stop
+from fedcore.core.aio import stop
+from fedcore.core.errors import FedcoreError
+from fedcore.site.worker import Workbench
 from tests.harness import asynchronous, eventually, federation
 from tests.toys import SITES, THIRD, Scale, ailing, computed, finished, full_disk, held_up
 
@@ -152,7 +152,7 @@ async def test_a_task_that_the_broker_lost_is_sent_again(each_server, tmp_path, 
 async def test_a_run_starts_with_the_sites_that_have_its_dataset_or_after_its_deadline_a_quorum(
     nats_server, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("fedcore.federation.gathering.PATIENCE", 0)
+    monkeypatch.setattr("fedcore.federation.run.PATIENCE", 0)
     async with federation(nats_server, tmp_path, list(SITES), started=["a"]) as bed:
         await bed.start("b", dataset="other")
         pending = asyncio.create_task(bed.coordinator(sites=3, quorum=2, deadline="1s").gathered())

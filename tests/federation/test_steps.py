@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from fedcore.bus.mailbox import Delivery
-from fedcore.errors import OtherVersionError
+from fedcore.bus.site_side import Delivery
+from fedcore.core.errors import OtherVersionError
 from tests.harness import asynchronous, eventually, federation
 from tests.toys import SITES, Peek, Scale, computed, double_until
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedcore.bus.codec import MalformedError
-from fedcore.federation.sums import Bounds, Sum, check
-from fedcore.values import Array, Value
+from fedcore.core.values import Array, Value
+from fedcore.protocol.sums import Bounds, Sum, check
 
 
 class Reply(Value):

@@ -9,8 +9,8 @@ import psutil
 PRELUDE = """
 import asyncio, operator, os, sys
 from functools import partial
-from fedcore.errors import FedcoreError
-from fedcore.federation.workshop import WORKSHOP
+from fedcore.core.errors import FedcoreError
+from fedcore.federation.torch_process import WORKSHOP
 
 def apart(*call):
     try:
@@ -36,7 +36,7 @@ print(first == second, len({os.getpid(), first, third}), os.path.exists(f"/proc/
 
 def test_errors_come_back_and_a_childs_death_or_chatter_spoils_no_later_work():
     program = """
-from fedcore.installed import entry_point
+from fedcore.core.entry_points import entry_point
 print(apart(entry_point, "fedcore.models", "absent"))
 print(apart(operator.truediv, 1, 0))
 print(apart(os._exit, 9))
@@ -51,7 +51,7 @@ print(apart(os.write, 1, b"chatter"), apart(operator.add, 2, 3))
 
 def test_a_model_is_built_without_torch_in_the_coordinator():
     program = """
-from fedcore.pipeline import _starting_model
+from fedcore.pipeline.conduct import _starting_model
 from fedcore.spec.experiment import Spec
 model = apart(_starting_model, Spec(dataset="d", model={"name": "small_cnn"}, train={}), ["a", "b"], None)
 print(model.weights["head.3.weight"].shape, "torch" in sys.modules)

@@ -4,17 +4,17 @@ import asyncio
 import json
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from fedcore.bus.hub import Hub
-from fedcore.bus.link import connect
+from fedcore.bus.hub_side import Hub
+from fedcore.bus.jetstream import connect
 from fedcore.bus.register import Register
 from fedcore.bus.signing import Submitter
 from fedcore.bus.streams import Storage
+from fedcore.core.aio import alongside
+from fedcore.hub.client import SubmitterControl
 from fedcore.hub.membership import Membership
-from fedcore.hub.submitter_control import SubmitterControl
 from fedcore.local.broker import Broker
 from fedcore.local.deployment import Deployment
 from fedcore.local.processes import Processes
-from fedcore.waiting import alongside
 from tests.harness import Testbed, eventually
 
 

@@ -4,12 +4,12 @@ import time
 import numpy as np
 import pytest
 
-from fedcore import pipeline
 from fedcore.bus.codec import decode
 from fedcore.bus.messages import RunStatus
-from fedcore.errors import InputError, OtherVersionError
-from fedcore.hub.control import Control
+from fedcore.core.errors import InputError, OtherVersionError
+from fedcore.hub.client import Control
 from fedcore.models.classifier import Upload
+from fedcore.pipeline import conduct as pipeline
 from tests.harness import asynchronous, experiment_of, federation
 
 
@@ -51,7 +51,7 @@ async def test_the_same_weights_are_stored_once_and_other_weights_are_another_ex
 
 @asynchronous
 async def test_a_run_with_no_coordinator_is_told_from_one_whose_clock_is_behind(nats_server, tmp_path, monkeypatch):
-    monkeypatch.setattr("fedcore.hub.control.OVERDUE", 0.5)
+    monkeypatch.setattr("fedcore.hub.client.OVERDUE", 0.5)
     async with federation(nats_server, tmp_path, []) as bed:
         control = Control(bed.hub.link)
         await control.submit(experiment_of())

@@ -6,11 +6,12 @@ import sys
 
 import pytest
 
-from fedcore.bus.link import connect
+from fedcore.bus.jetstream import connect
+from fedcore.bus.settings import Probes
 from fedcore.bus.streams import Storage, Streams
-from fedcore.errors import FedcoreError, InputError
-from fedcore.federation.settings import DoorkeeperSettings, Probes
+from fedcore.core.errors import FedcoreError, InputError
 from fedcore.hub import membership
+from fedcore.hub.config import DoorkeeperSettings
 from fedcore.hub.membership import Membership
 from fedcore.local.deployment import Logins, free_port
 from fedcore.local.processes import Processes, Program

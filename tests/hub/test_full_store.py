@@ -8,10 +8,10 @@ from contextlib import asynccontextmanager
 import pytest
 
 from fedcore.bus.codec import pack
-from fedcore.bus.link import StoreFullError
+from fedcore.bus.jetstream import StoreFullError
 from fedcore.bus.messages import SiteStatus
 from fedcore.bus.streams import Storage
-from fedcore.hub.control import Control
+from fedcore.hub.client import Control
 from fedcore.hub.coordinator import Coordinator
 from tests.commands import SMALL, write_experiment
 from tests.harness import asynchronous, eventually, experiment_of, federation

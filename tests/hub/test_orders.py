@@ -11,17 +11,17 @@ from hypothesis import strategies as st
 
 from fedcore.bus import subjects
 from fedcore.bus.codec import encode, pack
-from fedcore.bus.hub import Hub
-from fedcore.bus.link import Link
-from fedcore.bus.mailbox import Mailbox
+from fedcore.bus.hub_side import Hub
+from fedcore.bus.jetstream import Link
 from fedcore.bus.messages import Reply
+from fedcore.bus.site_side import Mailbox
 from fedcore.bus.streams import stashes
-from fedcore.federation.buffering import Pending
+from fedcore.core.values import Value
+from fedcore.federation.federation import JournalledFederation
 from fedcore.federation.run import Run
-from fedcore.federation.steps import Federation
-from fedcore.hub.conductor import replaying
-from fedcore.hub.janitor import sweep
-from fedcore.values import Value
+from fedcore.hub.cleanup import sweep
+from fedcore.hub.run_controller import replaying
+from fedcore.protocol.federation import Pending
 from tests.harness import asynchronous, experiment_of, federation
 from tests.toys import SITES, Scale, Share, computed, double_until
 
@@ -54,7 +54,7 @@ class Unreliable:
 
 
 def coordinator(bed, run, connection):
-    return Federation(Run(run, experiment_of().spec, Hub(Link(connection)), bed.presence), bed.data)
+    return JournalledFederation(Run(run, experiment_of().spec, Hub(Link(connection)), bed.presence), bed.data)
 
 
 async def leftovers(bed, run):

@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from fedcore.errors import InputError
+from fedcore.core.errors import InputError
 from fedcore.local.broker import LOGINS
 from fedcore.local.deployment import Logins
 from fedcore.local.own_sites import OwnSites
-from fedcore.site.file import SiteFile, worker_settings
+from fedcore.site.config import SiteFile, worker_settings
 
 
 def start(folder, has_outsiders):

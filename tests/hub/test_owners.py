@@ -14,14 +14,14 @@ from fedcore.bus.messages import Released, RunStatus
 from fedcore.bus.runs import Runs
 from fedcore.bus.signing import Submitter
 from fedcore.bus.streams import Storage
-from fedcore.errors import FedcoreError, InputError
-from fedcore.hub.control import Control, request_for
+from fedcore.core.errors import FedcoreError, InputError
+from fedcore.hub.client import Control, request_for
 from fedcore.hub.coordinator import Coordinator
-from fedcore.hub.earlier_runs import assign_owners
 from fedcore.hub.membership import Membership
-from fedcore.hub.querying import ask_the_sites
-from fedcore.models.accounts import Query
+from fedcore.hub.migrations import assign_owners
+from fedcore.hub.queries import ask_the_sites
 from fedcore.models.classifier import Upload
+from fedcore.models.contributions import Query
 from fedcore.spec.experiment import Metadata
 from tests.harness import asynchronous, experiment_of, federation
 from tests.hub.guarded import guarded_hub, last_sequences, raw_answers
@@ -241,7 +241,7 @@ async def test_the_sites_are_asked_only_about_a_run_that_the_asker_may_steer(nat
         await alice.share(run, "eve", "read")
         await alice.delete("pets")  # its sites still have their accounts
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("fedcore.pipeline.relay", put_to_the_sites)
+            patch.setattr("fedcore.pipeline.conduct.relay", put_to_the_sites)
             async with bed.meanwhile(Coordinator(bed.hub.link, "one", Storage()).serve()):
                 for control, about, words in [(eve, run, "may steer"), (eve, "*", "may steer"), (alice, run, "were")]:
                     query = Query(run=about, sites=["a"], gradients=np.zeros((1, 2), np.float32))

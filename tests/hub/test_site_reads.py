@@ -8,16 +8,16 @@ import numpy as np
 
 from fedcore.bus import subjects
 from fedcore.bus.codec import encode
-from fedcore.bus.link import connect
-from fedcore.bus.mailbox import Mailbox
+from fedcore.bus.jetstream import connect
 from fedcore.bus.messages import ENDED, Notice, Proposal
-from fedcore.bus.participants import Grants
+from fedcore.bus.ownership import Grants
 from fedcore.bus.register import Register
-from fedcore.federation.tasks import task
-from fedcore.hub.ending import end
+from fedcore.bus.site_side import Mailbox
+from fedcore.core.values import Array
+from fedcore.hub.cleanup import end
 from fedcore.hub.membership import Membership
 from fedcore.local.deployment import BROKER
-from fedcore.values import Array
+from fedcore.protocol.tasks import task
 from tests import toys
 from tests.harness import RUN, asynchronous, eventually, experiment_of
 from tests.hub.guarded import guarded_hub, last_sequences, raw_answers

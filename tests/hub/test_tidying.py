@@ -4,8 +4,7 @@ from hypothesis import strategies as st
 from fedcore.bus import subjects
 from fedcore.bus.codec import encode
 from fedcore.bus.streams import stashes
-from fedcore.hub.ending import end
-from fedcore.hub.janitor import sweep
+from fedcore.hub.cleanup import end, sweep
 from tests.harness import RUN, asynchronous, eventually, federation
 from tests.toys import Scale, double_until
 
@@ -41,7 +40,7 @@ async def test_a_site_keeps_only_its_list_of_files_once_a_run_has_ended(nats_ser
     def kept():
         return sorted(path.name for path in (tmp_path / "state/a" / RUN).iterdir())
 
-    monkeypatch.setattr("fedcore.federation.answering.TIDY_EVERY", 0.01)
+    monkeypatch.setattr("fedcore.site.worker.TIDY_EVERY", 0.01)
     async with federation(nats_server, tmp_path, ["a"]) as bed:
         await double_until(bed.coordinator(), 16)
         assert kept() == ["manifest.json", "outbox"]

@@ -15,10 +15,9 @@ from packaging.utils import canonicalize_name
 
 from fedcore.bus.accounts import site_user
 from fedcore.bus.connection import Login
-from fedcore.federation import settings
-from fedcore.federation.policy import Policy
 from fedcore.local.nats_server import RELEASE
-from fedcore.site.file import SiteFile
+from fedcore.site.config import InferenceSettings, SiteFile
+from fedcore.site.policy import Policy
 from fedcore.spec.loading import load_experiment
 from tests.needs import REPOSITORY
 
@@ -116,7 +115,7 @@ def test_a_sites_names_reach_its_programs_as_they_are(kube, tmp_path):
     assert (str(site.datasets["retina: 2025"].path), str(site.models)) == ("/data/photos/it's here", "/data/models/all")
     assert site.datasets["no"].classes == {"<\U0001f408>": "cat"}
     pool = objects["ConfigMap", "one-settings"]["data"]["pool.json"]
-    assert settings.InferenceSettings.model_validate_json(pool).cache == site.settings().cache
+    assert InferenceSettings.model_validate_json(pool).cache == site.settings().cache
 
 
 def test_every_field_of_a_policy_reaches_the_worker(kube, tmp_path):

@@ -4,7 +4,7 @@ import re
 import pytest
 import yaml
 
-from fedcore.errors import InputError
+from fedcore.core.errors import InputError
 from fedcore.kube.crd import generated_files
 from fedcore.kube.resource import Resource
 from fedcore.spec.experiment import Experiment

@@ -9,14 +9,13 @@ from structlog.testing import capture_logs
 
 from fedcore.bus.messages import Failure, RunStatus
 from fedcore.bus.streams import Storage
-from fedcore.errors import InputError
-from fedcore.hub.control import Control
+from fedcore.core.aio import alongside
+from fedcore.core.errors import InputError
+from fedcore.hub.client import Control
 from fedcore.hub.coordinator import Coordinator
 from fedcore.kube.api import ApiError, experiments_in
-from fedcore.kube.operator import Operator
-from fedcore.kube.reconciling import Reconciler
+from fedcore.kube.operator import Operator, Reconciler
 from fedcore.spec.experiment import Experiment
-from fedcore.waiting import alongside
 from tests.harness import asynchronous, eventually, federation
 
 NO_FINALIZER = "patch", "experiment/test", "--type=merge", '-p={"metadata": {"finalizers": null}}'
@@ -160,7 +159,7 @@ async def test_a_run_that_was_deleted_at_the_hub_is_not_run_again(kube, bench):
 
 @asynchronous
 async def test_an_absent_hub_shows_in_the_status(kube, bench, monkeypatch):
-    monkeypatch.setattr("fedcore.bus.link.SHORT_PATIENCE", 0.5)
+    monkeypatch.setattr("fedcore.bus.jetstream.SHORT_PATIENCE", 0.5)
     kube.apply()
     async with bench() as b:
         first = await b.reconcile()

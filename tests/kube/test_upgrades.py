@@ -7,7 +7,7 @@ import sys
 import pytest
 import yaml
 
-from fedcore.hub.address import login_for
+from fedcore.hub.config import login_for
 from tests.kube.test_charts import A_SITE, BY_443, HUB, SITE, WITH_CLUSTER, decoded, rendered
 from tests.needs import REPOSITORY
 

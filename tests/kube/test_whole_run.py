@@ -2,8 +2,7 @@
 
 import json
 
-from fedcore.federation.settings import OperatorSettings
-from fedcore.hub.address import login_for
+from fedcore.hub.config import OperatorSettings, login_for
 from tests.pictures import write_classes
 from tests.standing import standing_hub
 

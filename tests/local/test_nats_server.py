@@ -5,7 +5,7 @@ import tarfile
 
 import pytest
 
-from fedcore.errors import FedcoreError, InputError
+from fedcore.core.errors import FedcoreError, InputError
 from fedcore.local import nats_server as finder
 from fedcore.local.broker import Broker
 from tests.needs import lacking

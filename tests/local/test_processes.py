@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedcore.errors import FedcoreError
+from fedcore.core.errors import FedcoreError
 from fedcore.local.cores import usable_cores, workers_and_threads
 from fedcore.local.processes import Processes, Program
 from tests.harness import experiment_of

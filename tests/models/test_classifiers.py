@@ -8,12 +8,13 @@ from PIL import Image
 from safetensors.torch import save_file
 from skimage import data
 
-from fedcore.concepts.probe import Probe
-from fedcore.errors import InputError
-from fedcore.models.classifier import Classifier, weights_digest
+from fedcore.analyses.concepts.tcav.activations import Probe
+from fedcore.core.errors import InputError
+from fedcore.models.classifier import Classifier
+from fedcore.models.factory import starting_classifier
 from fedcore.models.networks import network_of
 from fedcore.models.outputs import match_outputs
-from fedcore.models.starting import starting_classifier
+from fedcore.models.tensor_files import weights_digest
 from tests.harness import experiment_of
 
 

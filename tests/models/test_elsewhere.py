@@ -15,15 +15,15 @@ from skimage import data
 from torch import nn
 from torchvision import models, transforms
 
-from fedcore.errors import InputError
+from fedcore.analyses.attribution.gradcam import grad_cam
+from fedcore.analyses.training.update import averaged
+from fedcore.core.errors import InputError
+from fedcore.models.checkpoint_files import upload_for
 from fedcore.models.classifier import Classifier
-from fedcore.models.exporting import export
+from fedcore.models.factory import starting_classifier
 from fedcore.models.layers import last_feature_map, layer_named, stage_before_last
 from fedcore.models.networks import network_of
-from fedcore.models.starting import starting_classifier
-from fedcore.models.uploading import upload_for
-from fedcore.monitor.gradcam import grad_cam
-from fedcore.training.fedavg import averaged
+from fedcore.runs.export import export
 from tests import plugins
 from tests.harness import experiment_of
 from tests.sites import model_of, site_with, train_task

@@ -5,13 +5,13 @@ import pytest
 import torch
 import transformers
 
-from fedcore.errors import InputError
+from fedcore.analyses.attribution.gradcam import grad_cam
+from fedcore.core.errors import InputError
 from fedcore.models.classifier import Classifier
+from fedcore.models.factory import starting_classifier
 from fedcore.models.hugging_face import FOR_IMAGES, FOR_TEXTS
 from fedcore.models.layers import last_feature_map, layer_named
 from fedcore.models.networks import network_of
-from fedcore.models.starting import starting_classifier
-from fedcore.monitor.gradcam import grad_cam
 from tests.harness import experiment_of
 from tests.sites import model_of
 from tests.transformers_at_hand import WORDS, saved

@@ -9,11 +9,11 @@ from PIL import Image
 from safetensors.torch import save_file
 from skimage import data
 
-from fedcore.errors import InputError
-from fedcore.models.catalogue import weight_files
-from fedcore.models.embedder import Embedder
-from fedcore.models.image_text import load_image_text
-from fedcore.models.weights import model_folder
+from fedcore.core.errors import InputError
+from fedcore.models.download import model_folder
+from fedcore.models.foundation.catalogue import weight_files
+from fedcore.models.foundation.clip import load_image_text
+from fedcore.models.foundation.dinov2 import Embedder
 from fedcore.spec.concepts import ConceptModels, ConceptSpec
 
 CPU = torch.device("cpu")
@@ -54,7 +54,7 @@ def test_open_clip_from_a_local_folder_equals_open_clip_itself(tmp_path, monkeyp
 def test_a_hub_model_whose_config_would_load_code_is_refused(tmp_path, monkeypatch):
     config = {"model_cfg": {"text_cfg": {"hf_tokenizer_name": "a/b", "tokenizer_kwargs": {"trust_remote_code": True}}}}
     (tmp_path / "open_clip_config.json").write_text(json.dumps(config))
-    monkeypatch.setattr("fedcore.models.weights._download", lambda model, name, *_: tmp_path / name)
+    monkeypatch.setattr("fedcore.models.download._download", lambda model, name, *_: tmp_path / name)
     with pytest.raises(InputError, match="loads parts of itself from elsewhere"):
         image_text("stranger/clip")
 

@@ -6,11 +6,11 @@ from PIL import Image
 from skimage import data
 from torch import nn
 
+from fedcore.analyses.attribution.deletion import deletion
+from fedcore.analyses.attribution.gradcam import Explained, grad_cam
+from fedcore.analyses.attribution.tasks import overlaid
 from fedcore.models.layers import last_feature_map, layer_named
 from fedcore.models.networks import network_of
-from fedcore.monitor.deletion import deletion
-from fedcore.monitor.gradcam import Explained, grad_cam
-from fedcore.monitor.heatmaps import overlaid
 from fedcore.spec.classifiers import BUILT_IN
 from tests.sites import model_of
 
@@ -123,7 +123,7 @@ def test_deletion_equals_a_naive_loop_where_cells_differ_in_size(steps, cells_at
 
 
 def test_a_pretrained_models_order_beats_a_random_one_and_its_reverse_loses(real_data):
-    from fedcore.models.starting import starting_classifier
+    from fedcore.models.factory import starting_classifier
     from tests.harness import experiment_of
 
     classes = ["church", "english_springer", "garbage_truck", "golf_ball", "parachute"]

@@ -6,17 +6,17 @@ import numpy as np
 import pytest
 import torch
 
+from fedcore.analyses.attribution.faithfulness import Reading, correlation_with, worst_divergence
+from fedcore.analyses.attribution.tasks import Probe, ProbeSums, drift_between, probe_of
+from fedcore.analyses.attribution.workflow import Monitor, Watched
 from fedcore.bus.codec import pack
 from fedcore.data.dataset import freeze
 from fedcore.data.manifest import Example, Manifest
-from fedcore.federation.sums import added
 from fedcore.models import networks
-from fedcore.models.classifier import weights_digest
-from fedcore.monitor.readings import Reading, correlation_with, worst_divergence
-from fedcore.monitor.tasks import Probe, ProbeSums, drift_between, probe_of
-from fedcore.monitor.workflow import Monitor, Watched
-from fedcore.pipeline import conduct
-from fedcore.report.summary import summarise
+from fedcore.models.tensor_files import weights_digest
+from fedcore.pipeline.conduct import conduct
+from fedcore.protocol.sums import added
+from fedcore.runs.summary import summarise
 from fedcore.spec.experiment import MonitorSpec
 from tests.harness import asynchronous, experiment_of, federation
 from tests.sites import model_of, site_at, site_with, write_splits

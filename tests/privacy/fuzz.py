@@ -8,15 +8,15 @@ from collections import Counter
 import msgpack
 import numpy as np
 
+from fedcore.analyses.census.tasks import Holdings
+from fedcore.analyses.training.update import Update
 from fedcore.bus.blobs import Parcel
 from fedcore.bus.codec import MalformedError, pack, unpack
 from fedcore.bus.messages import MOST_ITEMS, Assignment, Failure, Masking, Notice, Reply, SiteStatus
-from fedcore.census.tasks import Holdings
-from fedcore.federation.secure.keys import PublicKeys
-from fedcore.federation.secure.phases import SealedShares, ShareSecrets
-from fedcore.federation.secure.words import Masked
-from fedcore.federation.sums import check
-from fedcore.training.fedavg import Update
+from fedcore.privacy.secagg.fixed_point import Masked
+from fedcore.privacy.secagg.keys import PublicKeys
+from fedcore.privacy.secagg.tasks import SealedShares, ShareSecrets
+from fedcore.protocol.sums import check
 
 MEMORY, SECONDS = 256 * 2**20, 120  # beyond what the program has at its start; of processor time
 KEYS = PublicKeys(sealing=bytes(32), masking=bytes(32))

@@ -2,8 +2,8 @@
 
 from contextlib import asynccontextmanager
 
-from fedcore.federation.policy import Policy
-from fedcore.pipeline import conduct
+from fedcore.pipeline.conduct import conduct
+from fedcore.site.policy import Policy
 from tests.harness import experiment_of, federation
 
 BOTH = ["updates", "gradients"]

@@ -6,16 +6,15 @@ import numpy as np
 import pytest
 
 from fedcore import api
-from fedcore.census.consent import protected
-from fedcore.census.tasks import Holdings
-from fedcore.census.workflow import Census, welcome
-from fedcore.errors import FedcoreError, InputError
-from fedcore.federation.protection import Protection
+from fedcore.analyses.census.tasks import Holdings
+from fedcore.analyses.census.workflow import Census, protected, welcome
+from fedcore.core.errors import FedcoreError, InputError
+from fedcore.federation.federation import JournalledFederation
 from fedcore.federation.run import Run
-from fedcore.federation.steps import Federation
-from fedcore.local.undoing import repair_of
-from fedcore.report.folder import write_run_folder
-from fedcore.report.summary import summarise
+from fedcore.local.uploads import repair_of
+from fedcore.protocol.federation import Protection
+from fedcore.runs.folder import write_run_folder
+from fedcore.runs.summary import summarise
 from tests.concepts.tiles import PLUGINS, colours_of, write_tiles
 from tests.harness import asynchronous, eventually
 from tests.privacy.hubs import BOTH, deployed, hub_of, masked, on_a_hub, run_at, unmasked
@@ -242,7 +241,7 @@ async def test_what_is_masked_and_what_needs_consent(monkeypatch, sites, spec, w
         census = Census(classes=list(FEW), sites={f"site-{number}": held for number in range(sites)})
         try:
             found = (
-                await protected(Federation(Run("r", asked, Mock(), Mock())), census, asked, is_undo=False)
+                await protected(JournalledFederation(Run("r", asked, Mock(), Mock())), census, asked, is_undo=False)
             ).protection
         except Asked as reason:
             return str(reason)
@@ -251,7 +250,7 @@ async def test_what_is_masked_and_what_needs_consent(monkeypatch, sites, spec, w
             found.masks_totals, found.masks_updates
         ]
 
-    monkeypatch.setattr(Federation, "collect", ask)
+    monkeypatch.setattr(JournalledFederation, "collect", ask)
     asked = on_a_hub(range(sites), **{"train": {}} | spec).spec
     bare = await outcome([])
     assert bare == "all" if without_consent == "all" else without_consent in bare

@@ -6,8 +6,7 @@ import pytest
 
 from fedcore.bus import subjects
 from fedcore.bus.codec import encode, pack
-from fedcore.bus.messages import Reply, SiteStatus
-from fedcore.bus.protocol import VERSION_HEADER, own_version
+from fedcore.bus.messages import VERSION_HEADER, Reply, SiteStatus, own_version
 from tests.harness import RUN, asynchronous, eventually, federation
 from tests.needs import REPOSITORY
 from tests.privacy.fuzz import PARCEL, TASK, bombs, damaged
@@ -27,7 +26,7 @@ def test_damaged_and_swollen_messages_are_refused_within_a_cap_on_memory_and_tim
 @pytest.mark.usefixtures("_quick_redelivery")
 @asynchronous
 async def test_a_worker_outlives_whatever_is_in_its_queue(nats_server, tmp_path, monkeypatch):
-    monkeypatch.setattr("fedcore.federation.answering.FETCHES", 1)
+    monkeypatch.setattr("fedcore.site.worker.FETCHES", 1)
     async with federation(nats_server, tmp_path, ["a"], started=[]) as bed:
         await bed.start("a", policy=deployed(*BOTH, leastGroup=1))
         chance, parameters = random.Random(0), pack(Scale(faults={"b": "nan"}))

@@ -7,11 +7,11 @@ from PIL import Image
 from scipy.optimize import nnls
 from scipy.stats import hypergeom
 
+from fedcore.analyses.provenance.integrated_gradients import Line, Tolerance
+from fedcore.analyses.provenance.questions import Question, preference
 from fedcore.bus.blobs import Blobs
-from fedcore.federation.secure.words import UNIT
 from fedcore.models.networks import network_of
-from fedcore.provenance.line import Line, Tolerance
-from fedcore.provenance.questions import Question, preference
+from fedcore.privacy.secagg.fixed_point import UNIT
 from tests.harness import asynchronous
 from tests.privacy.hubs import hub_of, on_a_hub, run_at
 

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from scipy.stats import kstest
 
 from fedcore.bus.messages import Masking
-from fedcore.errors import FedcoreError
-from fedcore.federation.secure import shamir
-from fedcore.federation.secure.vault import LOST, Vault
-from fedcore.federation.secure.words import as_words, from_words
-from fedcore.values import Array, Value
+from fedcore.core.errors import FedcoreError
+from fedcore.core.values import Array, Value
+from fedcore.privacy.secagg import shamir
+from fedcore.privacy.secagg.client import LOST, Vault
+from fedcore.privacy.secagg.fixed_point import as_words, from_words
 
 HALF_A_STEP = 2.0**-25
 NAMES = ["a", "b", "c", "d"]

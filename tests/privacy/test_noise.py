@@ -6,21 +6,20 @@ from scipy.optimize import brentq
 from scipy.stats import kstest, norm
 from torch.nn.functional import cross_entropy
 
-from fedcore import guarding
+from fedcore.analyses.census.tasks import Holdings
+from fedcore.analyses.census.workflow import Census
+from fedcore.analyses.training.dp_sgd import Clipper
+from fedcore.analyses.training.history import History, RoundRecord, next_settings
+from fedcore.analyses.training.trainable import parts_of
 from fedcore.bus.journal import Attendance
 from fedcore.bus.messages import Setbacks
-from fedcore.census.tasks import Holdings
-from fedcore.census.workflow import Census
-from fedcore.federation.accounting import epsilon_of
-from fedcore.federation.keystream import Keystream
-from fedcore.federation.noise import Noise
+from fedcore.models.factory import starting_classifier
 from fedcore.models.networks import network_of
-from fedcore.models.starting import starting_classifier
+from fedcore.pipeline import privacy_budget
+from fedcore.privacy.accountant import epsilon_of
+from fedcore.privacy.csprng import Keystream
+from fedcore.protocol.tasks import Noise
 from fedcore.spec.privacy import Spend
-from fedcore.training.dp_sgd import Clipper
-from fedcore.training.history import History, RoundRecord
-from fedcore.training.parts import parts_of
-from fedcore.training.schedule import next_settings
 from tests.harness import experiment_of
 from tests.sites import model_of, site_with, train_task
 from tests.transformers_at_hand import saved
@@ -134,7 +133,7 @@ def test_a_repair_adds_to_what_the_earlier_run_spent_and_a_late_reply_counts():
     )
     earlier, a_round = Spend(noise_multiplier=1), Spend(noise_multiplier=2, sample_rate=0.25, steps=4)
     census = Census(classes=["cat"], sites=dict.fromkeys("abc", held))
-    spent = guarding.spent(census, spec, History(rounds=[record]), {"a": [earlier], "gone": [earlier]})
+    spent = privacy_budget.spent(census, spec, History(rounds=[record]), {"a": [earlier], "gone": [earlier]})
     assert spent == {"a": [earlier, a_round], "b": [a_round], "c": [], "gone": [earlier]}
 
 
@@ -149,7 +148,7 @@ def test_a_noisy_step_that_a_site_computed_again_is_spent_again():
     )
     step = "concepts.noisy-kmeans.1.assign"
     steps = {step: attended(1), f"{step}.again-2": attended(2), "concepts.noisy-kmeans.2.assign": attended(1)}
-    spent = guarding.spent(
+    spent = privacy_budget.spent(
         Census(classes=["cat"], sites=dict.fromkeys("ab", held)), spec, History(rounds=[record]), None, steps
     )
     # A round is 2 epochs of one batch, and k-means for 2 clusters takes 4 steps.

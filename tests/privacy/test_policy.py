@@ -5,21 +5,20 @@ import numpy as np
 import pytest
 from opacus.accountants import RDPAccountant
 
+from fedcore.analyses.census.tasks import CountImages
+from fedcore.analyses.evaluation.tasks import Validate
+from fedcore.analyses.provenance.site_scores import put_to_the_sites
 from fedcore.bus.codec import encode
-from fedcore.bus.mailbox import Delivery
-from fedcore.census.tasks import CountImages
-from fedcore.errors import FedcoreError
-from fedcore.federation.allowances import Allowances
-from fedcore.federation.audit import audit_log
-from fedcore.federation.noise import Noise
-from fedcore.federation.policy import Policy
-from fedcore.federation.settings import WorkerSettings
-from fedcore.federation.sums import GROUPS
-from fedcore.federation.tasks import Task, task
-from fedcore.models.accounts import OwnAccount, Query
-from fedcore.provenance.querying import put_to_the_sites
-from fedcore.training.tasks import Validate
-from fedcore.values import Array, Value
+from fedcore.bus.site_side import Delivery
+from fedcore.core.errors import FedcoreError
+from fedcore.core.values import Array, Value
+from fedcore.models.contributions import OwnAccount, Query
+from fedcore.protocol.sums import GROUPS
+from fedcore.protocol.tasks import Noise, Task, task
+from fedcore.site.audit_log import audit_log
+from fedcore.site.budget import Allowances
+from fedcore.site.config import WorkerSettings
+from fedcore.site.policy import Policy
 from tests.commands import fedcore
 from tests.harness import asynchronous, eventually, federation
 from tests.privacy.hubs import deployed

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fedcore.errors import FedcoreError, InputError
-from fedcore.federation.host import Host
-from fedcore.federation.secure.phases import RevealShares, Shares
+from fedcore.core.errors import FedcoreError, InputError
+from fedcore.privacy.secagg.tasks import RevealShares, Shares
+from fedcore.site.executor import Host
 from tests.harness import RUN, asynchronous, eventually, federation
 from tests.toys import FIVE, SITES, Scale, computed, double_until
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fedcore.federation.policy import OWNERS
-from fedcore.pipeline import conduct
+from fedcore.pipeline.conduct import conduct
+from fedcore.site.policy import OWNERS
 from tests.concepts.tiles import PLUGINS, write_tiles
 from tests.harness import asynchronous, experiment_of, federation
 from tests.links import Proxy

@@ -8,12 +8,12 @@ import pytest
 from opacus.accountants import RDPAccountant
 
 from fedcore import api
-from fedcore.concepts.noisy import AssignWithNoise, bound_of_an_image
-from fedcore.concepts.recipe import Recipe
-from fedcore.errors import InputError
-from fedcore.federation.noise import Noise
-from fedcore.report.folder import write_run_folder
-from fedcore.report.summary import summarise
+from fedcore.analyses.concepts.dp_kmeans import AssignWithNoise, bound_of_an_image
+from fedcore.analyses.concepts.recipe import Recipe
+from fedcore.core.errors import InputError
+from fedcore.protocol.tasks import Noise
+from fedcore.runs.folder import write_run_folder
+from fedcore.runs.summary import summarise
 from tests.commands import fedcore, summary_of, write_experiment
 from tests.concepts.tiles import PLUGINS, colours_of
 from tests.harness import experiment_of
@@ -80,7 +80,9 @@ def test_one_image_moves_the_cluster_sums_by_no_more_than_the_bound(monkeypatch,
 
     def sums(rows):
         segments = SimpleNamespace(images=images[rows], classes=0 * images[rows], embeddings=embeddings[rows])
-        monkeypatch.setattr("fedcore.concepts.noisy.ungrouped_collection_of", lambda *_: segments)
+        monkeypatch.setattr(
+            "fedcore.analyses.concepts.segmentation.collection.ungrouped_collection_of", lambda *_: segments
+        )
         return task.run(None).sums
 
     assert [np.linalg.norm(sums(images >= 0) - sums(images != gone)) for gone in range(6)] == pytest.approx([bound] * 6)

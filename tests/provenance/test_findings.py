@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from fedcore.concepts.findings import Concept
+from fedcore.analyses.concepts.findings import Concept
+from fedcore.analyses.provenance.label_noise import compared, leans_as_a_whole, outliers
+from fedcore.analyses.provenance.shortcuts import chance_in_groups, chance_of
 from fedcore.models.networks import network_of
-from fedcore.pipeline import conduct
-from fedcore.provenance.shortcuts import chance_in_groups, chance_of
-from fedcore.provenance.suspects import compared, leans_as_a_whole, outliers
-from fedcore.report.summary import summarise
+from fedcore.pipeline.conduct import conduct
+from fedcore.runs.summary import summarise
 from tests.harness import asynchronous, experiment_of, federation
 from tests.pictures import write_classes
 from tests.privacy.hubs import hub_of, masked, on_a_hub, run_at, unmasked

@@ -1,16 +1,15 @@
 import numpy as np
 import pytest
 
+from fedcore.analyses.census.workflow import take_census
+from fedcore.analyses.training import tasks
+from fedcore.analyses.training.contributions import Ledger
+from fedcore.analyses.training.trainable import parts_of
+from fedcore.analyses.training.update import Update
+from fedcore.analyses.training.workflow import NOBODY, Training
 from fedcore.bus import subjects
-from fedcore.census.workflow import take_census
-from fedcore.errors import InputError
+from fedcore.core.errors import InputError
 from fedcore.spec.experiment import ProvenanceSpec
-from fedcore.training import tasks
-from fedcore.training.fedavg import Update
-from fedcore.training.ledger import Ledger
-from fedcore.training.observers import NOBODY
-from fedcore.training.parts import parts_of
-from fedcore.training.workflow import Training
 from tests.harness import asynchronous, experiment_of, federation
 from tests.sites import model_of, write_splits
 from tests.training.test_workflow import scripted

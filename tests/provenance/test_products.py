@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from fedcore.provenance.products import Call, products
+from fedcore.analyses.provenance.tracefl import Call, products
 
 INPUTS, SITES = 3, 2
 

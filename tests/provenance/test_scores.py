@@ -3,17 +3,16 @@ import pytest
 import torch
 from scipy.special import softmax
 
+from fedcore.analyses.provenance.integrated_gradients import Line, Tolerance
+from fedcore.analyses.provenance.questions import Question, margin
+from fedcore.analyses.provenance.rankings import Ranking
+from fedcore.analyses.provenance.tracefl import Neurons
+from fedcore.analyses.provenance.tracing import Credit, in_one_round, over_the_run
+from fedcore.analyses.training.contributions import Ledger
 from fedcore.models.contributions import Contributions, Layout
 from fedcore.models.inputs import Input
 from fedcore.models.networks import network_of
-from fedcore.provenance.credit import Credit
-from fedcore.provenance.line import Line, Tolerance
-from fedcore.provenance.neurons import Neurons
-from fedcore.provenance.questions import Question, margin
-from fedcore.provenance.shares import Ranking
-from fedcore.provenance.tracing import in_one_round, over_the_run
 from fedcore.spec.experiment import ProvenanceSpec
-from fedcore.training.ledger import Ledger
 from tests.provenance.oracle import site_by_site
 from tests.sites import model_of, train_task
 from tests.transformers_at_hand import saved
@@ -83,9 +82,9 @@ def test_many_places_at_once_give_the_gradient_of_one_after_another(case, monkey
     whole = moved(model, 0.003)
     question = Question(model.card.preparation(contents[1])[None], margin(model.card, 0)[None])
     line, passes = Line(model, whole.weights - whole.by_site.sum(axis=0), whole.layout), []
-    monkeypatch.setattr("fedcore.provenance.line.FEWEST_AT_ONCE", 2)
+    monkeypatch.setattr("fedcore.analyses.provenance.integrated_gradients.FEWEST_AT_ONCE", 2)
     together = line.slope(question, Tolerance(0, 0, 8), lambda: passes.append("together"))
-    monkeypatch.setattr("fedcore.provenance.line.MOST_AT_ONCE", 1)
+    monkeypatch.setattr("fedcore.analyses.provenance.integrated_gradients.MOST_AT_ONCE", 1)
     singly = line.slope(question, Tolerance(0, 0, 8), lambda: passes.append("singly"))
     assert passes.count("together") < passes.count("singly") == 7
     assert np.linalg.norm(together.gradient - singly.gradient) < 2e-3 * np.linalg.norm(singly.gradient)

@@ -9,7 +9,7 @@ import typer
 
 from fedcore import api, plugin
 from fedcore.cli.main import app
-from fedcore.site.file import SiteFile
+from fedcore.site.config import SiteFile
 from fedcore.spec.dataset import DatasetSpec
 from fedcore.spec.experiment import Experiment
 
@@ -61,7 +61,7 @@ def python_names():
 
 def networks():
     """A digest of each built-in network's tensor names and shapes, which its stored models must go on fitting."""
-    from fedcore.models.starting import starting_classifier
+    from fedcore.models.factory import starting_classifier
 
     for name in NETWORKS:
         spec = {"dataset": "any", "model": {"name": name, "pretrained": False}, "train": {}}

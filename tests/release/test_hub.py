@@ -10,7 +10,8 @@ import pytest
 import yaml
 
 from fedcore.data.dataset import read_manifest
-from fedcore.models.classifier import Classifier, weights_digest
+from fedcore.models.classifier import Classifier
+from fedcore.models.tensor_files import weights_digest
 from tests.commands import COMMAND, summary_of, wait_until
 from tests.release.stored import assert_holds, fedcore_in, files_in, recorded
 from tests.standing import standing_hub

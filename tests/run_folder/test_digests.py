@@ -6,13 +6,13 @@ import shutil
 import pytest
 
 from fedcore import api
-from fedcore.concepts.dictionary import Dictionary
-from fedcore.errors import DamagedFileError
-from fedcore.local.undoing import sources_of
+from fedcore.analyses.concepts.dictionary import Dictionary
+from fedcore.core.errors import DamagedFileError
+from fedcore.local.uploads import sources_of
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Contributions
-from fedcore.report import renaming
-from fedcore.report.folder import read_dictionary, read_experiment, read_model, rebuild_report
+from fedcore.runs import folder as renaming
+from fedcore.runs.folder import read_dictionary, read_experiment, read_model, rebuild_report
 from tests.commands import fedcore, summary_of
 
 USES = {

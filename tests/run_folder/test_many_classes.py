@@ -4,11 +4,11 @@ import json
 
 import numpy as np
 
+from fedcore.analyses.evaluation.intervals import Figures, figures_of
+from fedcore.analyses.evaluation.section import confusion_cells, of_evaluation
+from fedcore.analyses.evaluation.statistics import Scores
+from fedcore.analyses.evaluation.workflow import Evaluation, Examination
 from fedcore.bus.codec import pack, unpack
-from fedcore.report.figures import confusion_cells, of_evaluation
-from fedcore.training.figures import Figures, figures_of
-from fedcore.training.scores import Scores
-from fedcore.training.testing import Evaluation, Examination
 
 
 def figures(classes, examples):

@@ -6,11 +6,11 @@ import shutil
 import pytest
 
 from fedcore import api
-from fedcore.concepts.dictionary import Dictionary
-from fedcore.errors import DamagedFileError
+from fedcore.analyses.concepts.dictionary import Dictionary
+from fedcore.core.errors import DamagedFileError
 from fedcore.models.contributions import Contributions
-from fedcore.report.folder import read_dictionary, read_model, read_summary, rebuild_report
-from fedcore.report.tracing import read_contributions
+from fedcore.runs.folder import read_dictionary, read_model, read_summary, rebuild_report
+from fedcore.runs.inference import read_contributions
 from tests.commands import summary_of
 from tests.release.stored import fedcore_in, unpack
 
@@ -66,7 +66,7 @@ def without_each_field(node):
 
 @pytest.mark.parametrize("name", ["explained", "noised", "undone"])
 def test_a_summary_that_lacks_any_one_field_works_or_is_called_damaged(runs, tmp_path, name):
-    from fedcore.cli.outcome import print_outcome
+    from fedcore.cli.run import print_outcome
 
     old, refusals = shutil.copytree(runs / name, tmp_path / "old"), []
     for summary in without_each_field(summary_of(old)):

@@ -9,10 +9,10 @@ import zipfile
 import numpy as np
 import pytest
 
-from fedcore.data.arrays import list_arrays
-from fedcore.errors import DataError, FedcoreError
+from fedcore.analyses.census.section import losses
+from fedcore.core.errors import DataError, FedcoreError
+from fedcore.data.readers.arrays import list_arrays
 from fedcore.local.processes import Processes, Program
-from fedcore.report.participation import losses
 from tests.commands import SMALL, fedcore, write_experiment
 from tests.pictures import write_classes
 

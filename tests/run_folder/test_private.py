@@ -11,13 +11,13 @@ from playwright.sync_api import sync_playwright
 from safetensors.numpy import load_file
 
 from fedcore import api
+from fedcore.analyses.census.section import without_details
 from fedcore.bus.messages import Assignment
+from fedcore.core.errors import DataError
+from fedcore.core.files import cache_folder, file_digest
 from fedcore.data.scanning import scan
-from fedcore.errors import DataError
-from fedcore.federation.gate import Gate
-from fedcore.federation.policy import OWNERS
-from fedcore.files import cache_folder, file_digest
-from fedcore.report.participation import without_details
+from fedcore.site.egress import Gate
+from fedcore.site.policy import OWNERS
 from tests.commands import fedcore, summary_of
 from tests.run_folder.conftest import PATIENT
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import pytest
 
-from fedcore.errors import DamagedFileError
-from fedcore.handing_back import KeepResults, Scores, results_folder
-from fedcore.pipeline import conduct
-from fedcore.report.folder import read_home, read_model, write_run_folder
-from fedcore.report.repair import repair
+from fedcore.analyses.site_results import KeepResults, Scores, results_folder
+from fedcore.core.errors import DamagedFileError
+from fedcore.pipeline.conduct import conduct
+from fedcore.runs.folder import read_home, read_model, write_run_folder
+from fedcore.runs.repair import repair
 from fedcore.site.results import Kept
 from tests.harness import experiment_of, federation
 from tests.sites import model_of, site_with, write_splits

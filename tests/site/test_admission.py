@@ -5,10 +5,10 @@ import pytest
 from fedcore.bus.blobs import Parcel
 from fedcore.bus.messages import Assignment, Masking, Proposal
 from fedcore.bus.signing import Submitter, fingerprint_of
-from fedcore.federation.admission import Admission
-from fedcore.federation.approvals import Approvals
-from fedcore.federation.noise import Noise
-from fedcore.federation.policy import Policy, RefusalError
+from fedcore.protocol.disclosures import RefusalError
+from fedcore.protocol.tasks import Noise
+from fedcore.site.approval import Admission, Approvals
+from fedcore.site.policy import Policy
 from tests.harness import experiment_of
 from tests.sites import model_of, train_task
 from tests.toys import Scale

@@ -5,20 +5,19 @@ import json
 import numpy as np
 import pytest
 
+from fedcore.analyses.provenance.site_scores import WeighAccount
+from fedcore.analyses.provenance.tasks import DifferentiateMistakes
+from fedcore.analyses.training.trainable import parts_of
 from fedcore.bus.messages import Proposal
 from fedcore.bus.signing import Submitter
-from fedcore.errors import DataError
-from fedcore.federation.admission import Admission
-from fedcore.federation.approvals import Approvals
-from fedcore.federation.policy import Policy, RefusalError
-from fedcore.federation.undertaking import QUERY_ABOUT
-from fedcore.models.accounts import OwnAccount, Query
-from fedcore.pipeline import relay
-from fedcore.provenance.querying import WeighAccount
-from fedcore.provenance.tasks import DifferentiateMistakes
-from fedcore.site.describing import described
-from fedcore.site.file import SiteFile
-from fedcore.training.parts import parts_of
+from fedcore.core.errors import DataError
+from fedcore.models.contributions import OwnAccount, Query
+from fedcore.pipeline.conduct import relay
+from fedcore.protocol.disclosures import QUERY_ABOUT, RefusalError
+from fedcore.site.approval import Admission, Approvals
+from fedcore.site.config import SiteFile
+from fedcore.site.policy import Policy
+from fedcore.site.run_description import described
 from tests.commands import fedcore
 from tests.harness import RUN, asynchronous, eventually, experiment_of, federation
 from tests.site.test_admission import ANALYSTS, ASSIGNMENT, proposed, training

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from fedcore.errors import InputError
-from fedcore.site.file import SiteFile, starter
+from fedcore.core.errors import InputError
+from fedcore.site.config import SiteFile, starter
 
 LOGIN = {"url": "tls://hub.example.org:4222", "user": "site-tartu", "password": "hunter2"}
 

@@ -11,8 +11,8 @@ from tests.commands import fedcore, write_experiment
 LOADING = """
 import sys
 from pathlib import Path
-from fedcore.models.catalogue import digests_of, image_text_file
-from fedcore.models.starting import starting_classifier
+from fedcore.models.foundation.catalogue import digests_of, image_text_file
+from fedcore.models.factory import starting_classifier
 from fedcore.spec.loading import load_experiment
 spec = load_experiment(Path(sys.argv[1])).spec
 starting_classifier(spec, ["a", "b"])

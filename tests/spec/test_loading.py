@@ -3,7 +3,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedcore.errors import InputError
+from fedcore.core.errors import InputError
 from fedcore.spec.loading import experiment_yaml, fields_of, load_experiment
 from tests.needs import REPOSITORY
 

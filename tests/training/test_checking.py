@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from fedcore.errors import InputError
-from fedcore.training.checking import check_outputs
-from fedcore.training.tasks import Answers
+from fedcore.analyses.evaluation.sanity_checks import check_outputs
+from fedcore.analyses.evaluation.tasks import Answers
+from fedcore.core.errors import InputError
 from tests.harness import asynchronous
 from tests.sites import model_of
 

@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedcore.analyses.training.compression import BLOCK, Compressed
+from fedcore.analyses.training.tasks import Train
+from fedcore.analyses.training.update import Update
 from fedcore.bus.codec import MalformedError, encode, pack, unpack
 from fedcore.bus.messages import Proposal
-from fedcore.federation.gate import Gate
-from fedcore.pipeline import conduct
-from fedcore.training.compression import BLOCK, Compressed
-from fedcore.training.fedavg import Update
-from fedcore.training.tasks import Train
+from fedcore.pipeline.conduct import conduct
+from fedcore.site.egress import Gate
 from tests.harness import RUN, asynchronous, experiment_of, federation
 from tests.sites import model_of, site_with, train_task, write_splits
 

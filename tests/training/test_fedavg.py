@@ -4,14 +4,14 @@ import numpy as np
 import torch
 from PIL import Image
 
-from fedcore.census.workflow import take_census
+from fedcore.analyses.census.workflow import take_census
+from fedcore.analyses.training.trainable import Parts
+from fedcore.analyses.training.update import Update, averaged
 from fedcore.data.scanning import scan
-from fedcore.federation.site import seeded
-from fedcore.federation.sums import Sum
+from fedcore.models.factory import starting_classifier
 from fedcore.models.networks import network_of
-from fedcore.models.starting import starting_classifier
-from fedcore.training.fedavg import Update, averaged
-from fedcore.training.parts import Parts
+from fedcore.protocol.site import seeded
+from fedcore.protocol.sums import Sum
 from tests.harness import asynchronous, experiment_of, federation
 from tests.pictures import write_classes
 from tests.sites import train

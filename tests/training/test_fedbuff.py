@@ -3,14 +3,14 @@ import math
 import numpy as np
 import pytest
 
-from fedcore.census.workflow import take_census
-from fedcore.federation.site import seeded
-from fedcore.federation.sums import Sum
-from fedcore.models.classifier import weights_digest
-from fedcore.models.starting import starting_classifier
-from fedcore.training import fedbuff
-from fedcore.training.fedavg import Update
-from fedcore.training.parts import Parts
+from fedcore.analyses.census.workflow import take_census
+from fedcore.analyses.training.strategies import fedbuff
+from fedcore.analyses.training.trainable import Parts
+from fedcore.analyses.training.update import Update
+from fedcore.models.factory import starting_classifier
+from fedcore.models.tensor_files import weights_digest
+from fedcore.protocol.site import seeded
+from fedcore.protocol.sums import Sum
 from tests import sites
 from tests.harness import RUN, asynchronous, experiment_of, federation
 from tests.pictures import write_classes

@@ -6,9 +6,9 @@ from scipy.special import softmax
 from scipy.stats import binomtest
 from sklearn.metrics import brier_score_loss, confusion_matrix, f1_score, recall_score, roc_auc_score
 
-from fedcore.federation.sums import Sum, check
-from fedcore.training.figures import auroc, figures_of
-from fedcore.training.scores import Scores
+from fedcore.analyses.evaluation.intervals import auroc, figures_of
+from fedcore.analyses.evaluation.statistics import Scores
+from fedcore.protocol.sums import Sum, check
 
 
 def answers(seed, count, sureness=1.0):

@@ -5,12 +5,11 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 from sklearn.metrics import accuracy_score, f1_score, log_loss
 
+from fedcore.analyses.evaluation.statistics import Metrics, Tally
+from fedcore.analyses.training.history import History, RoundRecord, next_settings
 from fedcore.bus.journal import Attendance
-from fedcore.federation.sums import Sum
+from fedcore.protocol.sums import Sum
 from fedcore.spec.train import TrainSpec
-from fedcore.training.history import History, RoundRecord
-from fedcore.training.metrics import Metrics, Tally
-from fedcore.training.schedule import next_settings
 
 
 @given(st.integers(0, 2**32), st.integers(1, 40))

@@ -6,14 +6,15 @@ import numpy as np
 import pytest
 import torch
 
-from fedcore.federation.steps import Federation
-from fedcore.models.classifier import Classifier, weights_digest
+from fedcore.analyses.training.tasks import Train
+from fedcore.analyses.training.update import Update
+from fedcore.federation.federation import JournalledFederation
+from fedcore.models.classifier import Classifier
 from fedcore.models.networks import Network
-from fedcore.pipeline import conduct
-from fedcore.report.findings import findings_of
-from fedcore.report.summary import summarise
-from fedcore.training.fedavg import Update
-from fedcore.training.tasks import Train
+from fedcore.models.tensor_files import weights_digest
+from fedcore.pipeline.conduct import conduct
+from fedcore.runs.findings import findings_of
+from fedcore.runs.summary import summarise
 from tests.harness import asynchronous, eventually, experiment_of, federation
 from tests.sites import write_splits
 
@@ -77,7 +78,7 @@ async def test_a_coordinator_that_dies_after_two_of_three_fedadam_replies_change
     async with federation(nats_server, tmp_path / "rough", sites) as bed:
         fed = bed.coordinator(experiment.spec)
         with pytest.MonkeyPatch.context() as patch:
-            second_round, go_on, combine = asyncio.Event(), asyncio.Event(), Federation.combine
+            second_round, go_on, combine = asyncio.Event(), asyncio.Event(), JournalledFederation.combine
 
             async def pause(self, key, task, *rest, **more):
                 if isinstance(task, Train) and trained("a"):
@@ -85,7 +86,7 @@ async def test_a_coordinator_that_dies_after_two_of_three_fedadam_replies_change
                     await go_on.wait()
                 return await combine(self, key, task, *rest, **more)
 
-            patch.setattr(Federation, "combine", pause)
+            patch.setattr(JournalledFederation, "combine", pause)
             async with bed.meanwhile(conduct(fed, experiment)):
                 await second_round.wait()  # by now it has moments to lose
                 await bed.stop("c")
@@ -101,7 +102,7 @@ async def test_a_coordinator_that_dies_after_two_of_three_fedadam_replies_change
 async def test_a_site_that_stops_in_round_1_and_starts_in_round_3_rejoins(nats_server, tmp_path, sites, monkeypatch):
     experiment = small(5, participation={"quorum": 2, "deadline": "5s"})
     async with federation(nats_server, tmp_path, sites) as bed:
-        fed, combine, rounds = bed.coordinator(experiment.spec), Federation.combine, []
+        fed, combine, rounds = bed.coordinator(experiment.spec), JournalledFederation.combine, []
 
         async def come_and_go(self, key, task, *rest, **more):
             rounds.extend([key] * isinstance(task, Train))
@@ -109,7 +110,7 @@ async def test_a_site_that_stops_in_round_1_and_starts_in_round_3_rejoins(nats_s
                 await (bed.stop if len(rounds) == 1 else bed.start)("c")
             return await combine(self, key, task, *rest, **more)
 
-        monkeypatch.setattr(Federation, "combine", come_and_go)
+        monkeypatch.setattr(JournalledFederation, "combine", come_and_go)
         summary = summarise(await conduct(fed, experiment))
     taking_part = ["c" in record["sites"] for record in summary["train"]["rounds"]]
     assert (taking_part[:2], taking_part[-1]) == ([False, False], True)

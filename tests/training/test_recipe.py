@@ -8,16 +8,15 @@ from skimage import data
 from torch.nn.functional import cross_entropy
 from torchvision.transforms.v2 import functional as oracle
 
-from fedcore.errors import InputError
-from fedcore.models.compute import keep_depthwise_in_float32
+from fedcore.analyses.loader import augmented, may_flip
+from fedcore.analyses.training.history import next_settings
+from fedcore.analyses.training.local_trainer import Criterion, batches, inverse_frequencies
+from fedcore.analyses.training.update import averaged
+from fedcore.core.errors import InputError
+from fedcore.models.devices import keep_depthwise_in_float32
 from fedcore.models.networks import Network, network_of
 from fedcore.spec.classifiers import BUILT_IN
 from fedcore.spec.train import Augmentation, TrainSpec
-from fedcore.training.augmentation import augmented, may_flip
-from fedcore.training.epochs import batches
-from fedcore.training.fedavg import averaged
-from fedcore.training.losses import Criterion, inverse_frequencies
-from fedcore.training.schedule import next_settings
 from tests.sites import model_of, site_at, site_with, train_task
 
 STILL = {"crop": 1, "rotation": 0, "shift": 0, "colour": 0}
@@ -163,7 +162,7 @@ def test_sgd_with_the_proximal_term_equals_a_plain_loop_on_fedproxs_objective(tm
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_mixed_precision_takes_nearly_the_float32_step(tmp_path, monkeypatch, device, dtype):
     monkeypatch.setattr("fedcore.models.networks.best_device", lambda: torch.device(device))
-    monkeypatch.setattr("fedcore.training.optimising.mixed_type", lambda device: dtype)
+    monkeypatch.setattr("fedcore.models.devices.mixed_type", lambda device: dtype)
     monkeypatch.setattr("fedcore.models.blocks.HEAD_DROPOUT", 0)
     model, _ = model_of(), site_with(tmp_path, train={"cat": 4, "dog": 4})
     recipe = {"optimizer": "sgd", "strategy": "fedprox", "proximalMu": 100}

@@ -5,16 +5,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import trim_mean
 
-from fedcore.errors import InputError
-from fedcore.pipeline import conduct
+from fedcore.analyses.training.strategies import robust
+from fedcore.analyses.training.strategies.base import check_enough_sites
+from fedcore.analyses.training.strategies.fedopt import Moments, adam_step, momentum_step
+from fedcore.analyses.training.tasks import Train
+from fedcore.analyses.training.trainable import Parts
+from fedcore.analyses.training.update import Update, averaged
+from fedcore.core.errors import InputError
+from fedcore.pipeline.conduct import conduct
 from fedcore.spec.experiment import Participation
 from fedcore.spec.train import ROBUST, TrainSpec
-from fedcore.training import robust
-from fedcore.training.fedavg import Update, averaged
-from fedcore.training.fedopt import Moments, adam_step, momentum_step
-from fedcore.training.parts import Parts
-from fedcore.training.strategies import check_enough_sites
-from fedcore.training.tasks import Train
 from tests.harness import asynchronous, experiment_of, federation
 from tests.sites import write_splits
 

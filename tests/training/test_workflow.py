@@ -3,14 +3,15 @@ import shutil
 import numpy as np
 import pytest
 
-from fedcore.errors import InputError
-from fedcore.federation.gate import Gate
-from fedcore.models.classifier import weights_digest
-from fedcore.pipeline import conduct
-from fedcore.report.summary import summarise
-from fedcore.training import tasks
-from fedcore.training.fedavg import Update
-from fedcore.training.metrics import Tally
+from fedcore.analyses.evaluation.statistics import Tally
+from fedcore.analyses.evaluation.tasks import Personal, Validate
+from fedcore.analyses.training.tasks import Train
+from fedcore.analyses.training.update import Update
+from fedcore.core.errors import InputError
+from fedcore.models.tensor_files import weights_digest
+from fedcore.pipeline.conduct import conduct
+from fedcore.runs.summary import summarise
+from fedcore.site.egress import Gate
 from tests.harness import asynchronous, experiment_of, federation
 from tests.sites import write_splits
 
@@ -32,7 +33,7 @@ def scripted(monkeypatch, rights):
         right = next(script)
         return Tally(confusion=np.array([[right, 10 - right], [0, 10]]), loss=10 - right)
 
-    monkeypatch.setattr(tasks.Validate, "run", validate)
+    monkeypatch.setattr(Validate, "run", validate)
 
 
 @asynchronous
@@ -40,13 +41,13 @@ async def test_training_stops_early_lowers_its_rate_and_keeps_the_best_and_the_f
     nats_server, tmp_path, monkeypatch
 ):
     scripted(monkeypatch, [5, 9, 7, 8, 6, 10])
-    honest, given = tasks.Train.run, []
+    honest, given = Train.run, []
 
     def run(self, site) -> Update:
         given.append(self)
         return honest(self, site)
 
-    monkeypatch.setattr(tasks.Train, "run", run)
+    monkeypatch.setattr(Train, "run", run)
     train = {
         "earlyStopping": {"patience": 3},
         "plateau": {"patience": 1},
@@ -112,9 +113,9 @@ async def test_a_site_goes_on_from_the_layers_of_its_last_round_that_counted(nat
     answer, recalled, staged = Gate.answer, [], []
 
     def spoilt_in_round_2(self, assignment, task, site):
-        if site.name != "b" or not isinstance(task, tasks.Train):
+        if site.name != "b" or not isinstance(task, Train):
             return answer(self, assignment, task, site)
-        own, stage = site.state.recall(tasks.Personal), site.state.stage
+        own, stage = site.state.recall(Personal), site.state.stage
         recalled.append(own and weights_digest(own.weights))
         site.state.stage = lambda value: (staged.append(weights_digest(value.weights)), stage(value))
         update = answer(self, assignment, task, site)

@@ -1,0 +1,91 @@
+"""The monitor's figures for a round, and what they say over the rounds."""
+
+import math
+from collections.abc import Sequence
+from statistics import StatisticsError, correlation, fmean
+from typing import NamedTuple, Self
+
+from fedcore.analyses.attribution.tasks import ProbeSums
+from fedcore.core.values import Value
+
+WINDOW = 3  # rounds that are averaged, as one round's figure is noisy
+LEAST_RISE, LEAST_FALL = 0.01, 0.05  # of accuracy, and of faithfulness
+
+
+class Spread(NamedTuple):
+    mean: float
+    std: float  # across images
+
+    @classmethod
+    def of(cls, count: int, total: float, squared: float) -> Self:
+        mean = total / count
+        return cls(mean, math.sqrt(max(0, squared / count - mean * mean)))
+
+
+class SiteReading(NamedTuple):
+    area: float
+    faithfulness: float
+    drift: float | None
+
+    @classmethod
+    def of(cls, sums: ProbeSums) -> Self:
+        drift = sums.drift / sums.compared if sums.compared else None
+        return cls(sums.area / sums.images, sums.faithfulness / sums.images, drift)
+
+
+class Reading(Value):
+    round: int  # 0 for a model that was not trained here
+    accuracy: float | None  # on the validation images
+    images: int
+    area: Spread
+    faithfulness: Spread
+    sites: dict[str, SiteReading] | None  # None under secure aggregation
+
+    @classmethod
+    def of(cls, number: int, accuracy: float | None, total: ProbeSums, by_site: dict[str, ProbeSums] | None) -> Self:
+        return cls(
+            round=number,
+            accuracy=accuracy,
+            images=total.images,
+            area=Spread.of(total.images, total.area, total.area_squared),
+            faithfulness=Spread.of(total.images, total.faithfulness, total.faithfulness_squared),
+            sites=by_site and {site: SiteReading.of(sums) for site, sums in by_site.items()},
+        )
+
+
+class Divergence(NamedTuple):
+    fall: float
+    message: str
+
+
+def divergence(readings: Sequence[Reading]) -> Divergence | None:
+    """Is the model now more accurate than at some earlier time, and yet clearly less faithful?"""
+    validated = [reading for reading in readings if reading.accuracy is not None]
+    now, found = validated[-WINDOW:], []
+    for start in range(len(validated) - 2 * WINDOW + 1):
+        then = validated[start : start + WINDOW]
+        was, is_ = (fmean(reading.accuracy or 0 for reading in part) for part in (then, now))
+        high, low = (fmean(reading.faithfulness.mean for reading in part) for part in (then, now))
+        # The same images are probed in every round, so averaging rounds does not shrink their sampling error.
+        error = math.hypot(*(fmean(r.faithfulness.std / math.sqrt(r.images) for r in part) for part in (then, now)))
+        if is_ - was >= LEAST_RISE and high - low >= max(LEAST_FALL, 2 * error):
+            message = (
+                f"From rounds {then[0].round}–{then[-1].round} to {now[0].round}–{now[-1].round}, accuracy rose from "
+                f"{was:.1%} to {is_:.1%} while faithfulness fell from {high:.2f} to {low:.2f}. The heatmaps explain "
+                "less of what the model goes by: look at them, and consider monitor.checkpointWeight."
+            )
+            found.append(Divergence(high - low, message))
+    return max(found, default=None)
+
+
+def worst_divergence(readings: Sequence[Reading]) -> Divergence | None:
+    return max(filter(None, (divergence(readings[:end]) for end in range(len(readings) + 1))), default=None)
+
+
+def correlation_with(readings: Sequence[Reading], scores: dict[int, float]) -> float | None:
+    """Pearson's, over the rounds, between faithfulness and each round's score."""
+    pairs = [(reading.faithfulness.mean, scores[reading.round]) for reading in readings if reading.round in scores]
+    try:
+        return correlation(*zip(*pairs, strict=True)) if len(pairs) > 2 else None
+    except StatisticsError:  # one of them never changed
+        return None

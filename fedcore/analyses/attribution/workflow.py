@@ -1,0 +1,110 @@
+"""After each round, every site explains the global model on its probe images and sends a few numbers."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from pydantic import Field
+
+from fedcore.analyses.attribution.faithfulness import Reading, divergence
+from fedcore.analyses.attribution.tasks import Probe, ShowProbe, Strip
+from fedcore.core.errors import InputError
+from fedcore.core.values import Value
+from fedcore.models.classifier import Card, Classifier
+from fedcore.protocol.federation import Federation, WaitFor
+from fedcore.spec.experiment import MonitorSpec
+
+MOST_SITES_SHOWN, MOST_ROUNDS_SHOWN = 8, 7
+
+
+class Watched(Value):
+    next_round: int = 1
+    readings: list[Reading] = Field(default_factory=list)
+    maps_at: dict[str, str] = Field(default_factory=dict)  # by site: the step in which it staged its maps
+
+    @property
+    def of_latest_round(self) -> Reading | None:
+        return next((reading for reading in self.readings[-1:] if reading.round == self.next_round - 1), None)
+
+
+class Monitored(Value):
+    layer: str
+    readings: list[Reading]
+    strips: dict[str, list[Strip]]
+
+
+@dataclass(frozen=True)
+class Monitor:
+    spec: MonitorSpec
+    layer: str
+
+    @classmethod
+    async def prepared(cls, fed: Federation, model: Classifier, spec: MonitorSpec) -> Self:
+        return cls(spec, await fed.compute_with_torch("monitor-layer", str, _checked_layer, model, spec.layer))
+
+    async def observe(
+        self, fed: Federation, model: Classifier, seen: Watched, accuracy: float | None, wait_for: WaitFor
+    ) -> Watched:
+        number, readings, maps_at = seen.next_round, seen.readings, seen.maps_at
+        if fed.sites:
+            total, by_site = await fed.recalling(maps_at).itemise("probe", self._probe(model, number), wait_for)
+            if total.images:
+                readings = [*readings, Reading.of(number, accuracy, total, by_site)]
+                maps_at = maps_at | await fed.staged_in("probe")
+        return Watched(next_round=number + 1, readings=readings, maps_at=maps_at)
+
+    async def measure(self, fed: Federation, model: Classifier) -> Reading | None:
+        """For another model, such as a baseline, on the same images."""
+        return Reading.of(0, None, *await fed.itemise("probe", self._probe(model, None))) if fed.sites else None
+
+    def merit(self, seen: Watched) -> float:
+        return self.spec.checkpoint_weight * seen.readings[-1].faithfulness.mean if seen.readings else 0
+
+    def preferences(self, seen: Watched) -> dict[str, float]:
+        if not (self.spec.site_weight and seen.readings):
+            return {}
+        latest = {site: own.faithfulness for reading in seen.readings for site, own in (reading.sites or {}).items()}
+        mean = seen.readings[-1].faithfulness.mean  # which a site with no figure is taken to have
+        return {site: self.spec.site_weight * (faithfulness - mean) for site, faithfulness in latest.items()}
+
+    def news(self, seen: Watched) -> list[str]:
+        if not (latest := seen.of_latest_round):
+            return []
+        warning = divergence(seen.readings)
+        figure = f"Faithfulness {latest.faithfulness.mean:+.3f}."
+        return [figure, f"Warning: {warning.message}"] if warning and not divergence(seen.readings[:-1]) else [figure]
+
+    def scalars(self, seen: Watched) -> dict[str, float]:
+        if not (latest := seen.of_latest_round):
+            return {}
+        return {"monitor/deletionAuc": latest.area.mean, "monitor/faithfulness": latest.faithfulness.mean}
+
+    async def conclude(self, fed: Federation, card: Card, seen: Watched, best_round: int) -> Monitored:
+        numbers, strips = [reading.round for reading in seen.readings], {}
+        if numbers:
+            fed.announce("Collecting heatmaps")
+            places = np.linspace(0, len(numbers) - 1, MOST_ROUNDS_SHOWN).round().astype(int)
+            rounds = sorted({best_round, *(numbers[place] for place in places)})
+            showing = fed.among(sorted(seen.maps_at)[:MOST_SITES_SHOWN]).recalling(seen.maps_at)
+            task = ShowProbe(card=card, images=self.spec.probe_images, rounds=rounds)
+            strips = {site: sent.strips for site, sent in (await showing.collect("heatmaps", task, "deadline")).items()}
+        return Monitored(layer=self.layer, readings=seen.readings, strips=strips)
+
+    def _probe(self, model: Classifier, number: int | None) -> Probe:
+        images, steps = self.spec.probe_images, self.spec.deletion_steps
+        return Probe(model=model, layer=self.layer, images=images, steps=steps, round=number)
+
+
+def _checked_layer(model: Classifier, chosen: str | None) -> str:
+    from fedcore.models.layers import feature_maps, last_feature_map, layer_named
+    from fedcore.models.networks import network_of
+
+    network = network_of(model)
+    if chosen is None:
+        return last_feature_map(network)
+    layer_named(network, chosen, "spec.monitor.layer")
+    if chosen not in feature_maps(network):
+        raise InputError(
+            f"spec.monitor.layer: {chosen} gives no feature map. Choose one such as {last_feature_map(network)}."
+        )
+    return chosen

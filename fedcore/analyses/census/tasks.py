@@ -1,0 +1,97 @@
+"""What a site says of its data when a run begins."""
+
+from collections import Counter
+from typing import Annotated, ClassVar
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from fedcore.bus.messages import Sentence
+from fedcore.core.values import IfSet, Nothing, Value
+from fedcore.data.class_names import spelt_as
+from fedcore.data.manifest import SPLITS, TOO_FEW, Split
+from fedcore.protocol.disclosures import RefusalError, lack_of_consent
+from fedcore.protocol.site import Introduction, Site
+from fedcore.protocol.tasks import Task, task
+
+
+class Holdings(Value):
+    images: dict[Split, dict[str, NonNegativeInt]]  # by class
+    empty_classes: list[str]
+    skipped: NonNegativeInt
+    other_classes: list[str]  # that the run does not have
+    has_texts: bool = False
+    withholds: Annotated[bool, IfSet] = False  # are some examples skipped, as their groups are too small?
+    introduction: Annotated[Introduction | None, IfSet] = None  # None in a run that was not proposed
+    data_seal: Annotated[Sentence | None, IfSet] = None
+    least_group: PositiveInt = 1  # its policy's
+    consents: list[Sentence] = Field(default_factory=list)  # that its owner has given for this run
+    # Under secure aggregation, in place of `images`:
+    totals: Annotated[dict[Split, NonNegativeInt] | None, IfSet] = None
+    names: Annotated[list[str] | None, IfSet] = None
+
+    @property
+    def classes(self) -> set[str]:
+        return {*(self.names or ()), *(label for counts in self.images.values() for label in counts)}
+
+    def spelt_as(self, classes: list[str]) -> "Holdings":
+        names = {name: name for name in self.classes} | spelt_as(self.classes, classes)
+        images = {split: {names[name]: n for name, n in counts.items()} for split, counts in self.images.items()}
+        return self.model_copy(update={"images": images, "names": self.names and sorted(set(names.values()))})
+
+    def count(self, split: Split) -> int:
+        return self.totals.get(split, 0) if self.totals else sum(self.images.get(split, {}).values())
+
+
+@task("CountImages")
+class CountImages(Task[Holdings]):
+    """Class names, counts, the site's introduction and its data's seal leave."""
+
+    work: ClassVar[str] = "census"
+    classes: list[str] | None = None  # once they are agreed
+
+    def run(self, site: Site) -> Holdings:
+        manifest = site.data.manifest
+        images = {
+            split: dict(Counter(example.label for example in site.data.examples(split, classes=self.classes)))
+            for split in SPLITS
+        }
+        others = site.data.labels - spelt_as(site.data.labels, self.classes or site.data.labels).keys()
+        return Holdings(
+            images=images,
+            empty_classes=manifest.empty_classes,
+            skipped=len(manifest.skipped),
+            other_classes=sorted(others),
+            has_texts=manifest.has_texts,
+            least_group=site.least_patients,
+            consents=sorted(site.consents),
+            withholds=any(skipped.reason == TOO_FEW for skipped in manifest.skipped),
+            introduction=site.introduce(),
+            data_seal=site.data_seal,
+        )
+
+
+@task("CountSplits")
+class CountSplits(CountImages):
+    """Class names and the size of each split leave."""
+
+    stands_alone: ClassVar[bool] = True
+
+    def run(self, site: Site) -> Holdings:
+        held = super().run(site)
+        totals = {split: held.count(split) for split in SPLITS}
+        names = sorted(held.classes)
+        return held.model_copy(update={"images": {}, "totals": totals, "names": names})
+
+
+@task("RequireConsent")
+class RequireConsent(Task[Nothing]):
+    """Nothing leaves. A site refuses it unless it consents to single updates, and a resumed run asks it again."""
+
+    work: ClassVar[str] = "census"
+    stands_alone: ClassVar[bool] = True
+    reason: Sentence
+
+    def run(self, site: Site) -> Nothing:
+        if "updates" not in site.consents:
+            raise RefusalError(f"{lack_of_consent('updates', site.run)} {self.reason}")
+        return Nothing()

@@ -1,0 +1,258 @@
+"""Sites agree on classes by name, so a site that lacks one shifts no labels.
+
+Decides from the census which sums are secure, and gets the sites' consent where some cannot be.
+
+The census is journalled, so a replay decides the same.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from itertools import combinations
+
+from pydantic import Field
+
+from fedcore.analyses.census.tasks import CountImages, CountSplits, Holdings, RequireConsent
+from fedcore.core.errors import InputError, by_reason, listing, suggestion
+from fedcore.core.values import Value
+from fedcore.data.class_names import are_alike, spellings, spelt_as
+from fedcore.data.manifest import Split
+from fedcore.protocol.disclosures import asks_of, reasons_for_single_updates
+from fedcore.protocol.federation import Federation, Protection
+from fedcore.spec.experiment import Spec
+from fedcore.spec.privacy import MOST_IN_A_SECURE_SUM, Consent
+
+MOST_COMPARED, MOST_DOUBTS = 300, 5  # classes that not every site has, and warnings about them
+NO_CONSENT = "The run reads single updates, to which its owner has not consented."
+# Two sites can each work out the other's update from the sum, so masks are worth their cost only to one that asks.
+MIN_SITES_MASKED_DESPITE_CONSENT = 3
+
+
+class Census(Value):
+    classes: list[str]
+    sites: dict[str, Holdings]
+    refused: dict[str, str] = Field(default_factory=dict)  # sites whose data could not be counted, and why
+    held_out: list[str] = Field(default_factory=list)
+    protection: Protection | None = None  # once it is decided
+
+    def sites_with(self, *splits: Split) -> list[str]:
+        """Other than those that are held out."""
+        return [site for site, held in self.sites.items() if any(map(held.count, splits)) and site not in self.held_out]
+
+    def protection_of(self, spec: Spec) -> Protection:
+        return self.protection or Protection.asked_by(spec)
+
+    def without_consent(self, consent: Consent, sites: Iterable[str]) -> list[str]:
+        return [site for site in sites if consent not in self.sites[site].consents]
+
+    @property
+    def keeping_results(self) -> list[str]:
+        return [site for site, held in self.sites.items() if held.introduction and held.introduction.keeps_results]
+
+    @property
+    def data_seals(self) -> dict[str, str]:
+        return {site: held.data_seal for site, held in self.sites.items() if held.data_seal}
+
+    def doubts(self) -> list[str]:
+        """About classes with nearly one name, which no site has both of."""
+        holders: dict[str, list[str]] = {}
+        for site, holdings in sorted(self.sites.items()):
+            for name in holdings.classes:
+                holders.setdefault(name, []).append(site)
+        patchy = sorted(name for name, sites in holders.items() if len(sites) < len(self.sites))[:MOST_COMPARED]
+        pairs = (sorted(pair, key=lambda name: len(holders[name])) for pair in combinations(patchy, 2))
+        return [
+            f'"{rare}" at {listing(holders[rare])} and "{usual}" at {listing(holders[usual])} count as two classes. '
+            f'If they are one, rename it, or write classes: {{"{rare}": "{usual}"}} in the first\'s dataset file.'
+            for rare, usual in pairs
+            if are_alike(rare, usual) and set(holders[rare]).isdisjoint(holders[usual])
+        ][:MOST_DOUBTS]
+
+    def warnings(self) -> list[str]:
+        sites_by_class: dict[str, list[str]] = {}
+        for site, holdings in self.sites.items():
+            for name in holdings.empty_classes:
+                sites_by_class.setdefault(name, []).append(site)
+        empty = [f'The folder "{name}" holds no usable images at {listing(at)}.' for name, at in sites_by_class.items()]
+        idle = sorted(self.sites.keys() - {*self.sites_with("train"), *self.held_out})
+        refused = [f"Took no part: {line}" for line in by_reason(self.refused)]
+        unused = [
+            f"{site} joined after the classes were agreed, so its images of {listing(others)} were not used."
+            for site, holdings in self.sites.items()
+            if (others := holdings.other_classes)
+        ]
+        if withholding := [site for site, holdings in self.sites.items() if holdings.withholds]:
+            unused.append(f"The policy of {listing(withholding)} leaves out a class where a split has too few of it.")
+        return (
+            self.doubts()
+            + empty
+            + ([f"No training images fell to {listing(idle)}."] if idle else [])
+            + refused
+            + unused
+        )
+
+
+async def take_census(fed: Federation, spec: Spec) -> Census:
+    fed.announce("Counting images")
+    sites = await fed.collect("census", _counting(fed))
+    census = census_of(sites, (await fed.attendance("census")).rejected, spec)
+    fed.hold_to(census.data_seals)
+    check_quorums(census, spec)
+    for doubt in census.doubts()[:1]:
+        fed.tell(f"Warning: {doubt}")
+    if not census.sites_with("train") and (spec.train or spec.concepts):
+        raise InputError("No site has a training image. Add more images: about 70% of them are used for training.")
+    return census
+
+
+def census_of(counted: dict[str, Holdings], refused: dict[str, str], spec: Spec) -> Census:
+    classes = agree_on_classes((own.classes for own in counted.values()), spec)
+    sites = {site: holdings.spelt_as(classes) for site, holdings in counted.items()}
+    return Census(classes=classes, sites=sites, refused=refused, held_out=check_held_out(counted, spec))
+
+
+def check_quorums(census: Census, spec: Spec) -> None:
+    """For each kind of work, before any is done."""
+    for work in asks_of(spec):
+        asked = census.sites_with("train") if work == "train" else list(census.sites)
+        declined = {site: why for site in asked if (why := _declined(census.sites[site], work))}
+        if len(asked) - len(declined) < (needed := min(spec.participation.quorum or len(asked), len(asked))):
+            enough = f'The run needs {needed} of {len(asked)} sites for its "{work}" work, and cannot have them.'
+            raise InputError("\n".join([enough, *by_reason(declined), "Put that right, and start a new run."]))
+
+
+async def welcome(fed: Federation, census: Census, with_refused: bool = True) -> Census:
+    """Counts in the sites that have come since. The classes stay as they were agreed."""
+    newcomers = await fed.newcomers("newcomers", [*census.sites, *([] if with_refused else census.refused)])
+    if not newcomers.sites:
+        return census
+    joined = await newcomers.collect("welcome", _counting(fed, census.classes), wait_for="those present")
+    refused = census.refused | (await fed.attendance("welcome")).rejected
+    if fed.protection.needs_consent:
+        refused |= {site: NO_CONSENT for site, held in joined.items() if "updates" not in held.consents}
+        joined = {site: held for site, held in joined.items() if "updates" in held.consents}
+    sites = dict(sorted((census.sites | joined).items()))
+    refused = {site: why for site, why in refused.items() if site not in joined}
+    census = census.model_copy(update={"sites": sites, "refused": refused})
+    fed.hold_to(census.data_seals)
+    return census
+
+
+def check_held_out(sites: Collection[str], spec: Spec) -> list[str]:
+    """They must be there from the start, or a misspelt name would let the real site train."""
+    held_out = sorted(set(spec.evaluation.held_out_sites or []))
+    for name in held_out:
+        if name not in sites:
+            raise InputError(
+                f'spec.evaluation.heldOutSites names "{name}", which is not here. {suggestion(name, sites)}'
+            )
+    if len(held_out) == len(sites):
+        raise InputError("spec.evaluation.heldOutSites names every site. Leave at least one in.")
+    return held_out
+
+
+def agree_on_classes(held: Iterable[Collection[str]], spec: Spec) -> list[str]:
+    """Each in the spelling of spec.classes, or else of most sites."""
+    used = Counter(name for names in held for name in names)
+    found = set(spellings(used, spec.classes or ()).values())
+    for name in spec.classes or []:
+        if not spelt_as([name], found):
+            raise InputError(f'No site has images of "{name}", which spec.classes names. {suggestion(name, found)}')
+    if len(found) < 2:
+        raise InputError(
+            f'The data has only the class "{listing(found)}". A classifier needs two or more: '
+            "give the folder that directly holds the class folders."
+        )
+    return sorted(found, key=lambda name: (0, len(name), name) if name.isdecimal() else (1, 0, name))
+
+
+async def protected(fed: Federation, census: Census, spec: Spec, is_undo: bool) -> Census:
+    """The census with the run's protection, and without the sites whose consent it needs and does not have."""
+    if spec.privacy.secure_aggregation:
+        return census.model_copy(update={"protection": Protection.asked_by(spec)})
+    for_concepts = next(_obstacles_to_concepts(census, spec), None)
+    for_training = next(_obstacles_to_training(census, spec, is_undo), None)
+    if for_concepts:
+        census = await _with_consent(fed.among(census.sites), census, for_concepts)
+    elif for_training:
+        census = await _with_consent(fed.among(census.sites_with("train")), census, for_training)
+
+    masks_totals = not (for_concepts or _is_plain(census, spec))
+    keeps_ledger = bool(spec.provenance) and not census.without_consent("updates", census.sites_with("train"))
+    masks_updates = masks_totals and not (for_training or keeps_ledger)
+    needs_consent = bool((spec.train and not masks_updates) or (spec.concepts and not masks_totals))
+    protection = Protection(masks_totals=masks_totals, masks_updates=masks_updates, needs_consent=needs_consent)
+    return census.model_copy(update={"protection": protection})
+
+
+def _declined(holdings: Holdings, work: str) -> str | None:
+    return holdings.introduction.declines.get(work) if holdings.introduction else None
+
+
+def _counting(fed: Federation, classes: list[str] | None = None) -> CountImages:
+    return (CountSplits if fed.protection.is_strict else CountImages)(classes=classes)
+
+
+def _is_plain(census: Census, spec: Spec) -> bool:
+    """Where all sites consent, a run also goes without masks if it is tiny, or if masks would raise its quorum."""
+    sites, participation = len(census.sites), spec.participation
+    if spec.privacy.secure_aggregation is False or sites == 1:
+        return True
+    raises_quorum = (participation.quorum or sites) < spec.privacy.threshold_among(sites)
+    all_consent = not census.without_consent("updates", census.sites)
+    return all_consent and (sites < MIN_SITES_MASKED_DESPITE_CONSENT or raises_quorum)
+
+
+def _obstacles_to_training(census: Census, spec: Spec, is_undo: bool) -> Iterator[str]:
+    """Why the updates cannot go through a secure sum, each with what the submitter can do about it."""
+    if spec.train is None:
+        return
+    for reason in reasons_for_single_updates(spec):
+        yield f"The run needs them, as {reason}. Or submit it without that setting."
+    if is_undo:
+        yield "An undo needs them, to carry each site's part in the model on."
+    trainers = census.sites_with("train")
+    sampled = spec.participation.sample_size(len(trainers))
+    if sampled > MOST_IN_A_SECURE_SUM:
+        advice = "Or submit it with a lower participation.fraction."
+        yield f"The run needs them, as a secure sum takes up to {MOST_IN_A_SECURE_SUM} sites, not {sampled}. {advice}"
+    if min(sampled, _willing(census, trainers, "train")) < spec.privacy.threshold_among(sampled):
+        advice = "a higher participation.fraction" if sampled < len(trainers) else "more sites that train"
+        yield f"The run needs them, as too few sites train in a round for a secure sum. Or submit it with {advice}."
+
+
+def _obstacles_to_concepts(census: Census, spec: Spec) -> Iterator[str]:
+    """The same for the sums of clusters and CAVs, which count as single updates when they have no masks."""
+    if spec.concepts is None:
+        return
+    sites = list(census.sites)
+    willing = min(_willing(census, sites, work) for work in ("clusters", "concepts"))
+    if spec.privacy.secure_aggregation is False:
+        yield "The run needs them, as privacy.secureAggregation is false. Or submit it without that setting."
+    if len(sites) > MOST_IN_A_SECURE_SUM:
+        advice = "Or submit it with some sites under participation.exclude."
+        yield f"Concepts need them, as a secure sum takes up to {MOST_IN_A_SECURE_SUM} sites. {advice}"
+    if willing < spec.privacy.threshold_among(len(sites)):
+        yield "Concepts need them, as too few sites take part for a secure sum. Or submit the run with more sites."
+
+
+def _willing(census: Census, sites: list[str], work: str) -> int:
+    """How many of the sites have a policy that allows this kind of work."""
+    introductions = (census.sites[site].introduction for site in sites)
+    return sum(not (introduction and work in introduction.declines) for introduction in introductions)
+
+
+async def _with_consent(fed: Federation, census: Census, reason: str) -> Census:
+    """A round that fails unless a quorum of its sites consents. The others are left out of the run."""
+    if not (lacking := census.without_consent("updates", fed.sites)):
+        return census
+    fed.announce("Asking for consent")
+    agreed = await fed.collect("consent", RequireConsent(reason=reason))
+    sites, refused = dict(census.sites), dict(census.refused)
+    for site in lacking:
+        if site in agreed:
+            sites[site] = sites[site].model_copy(update={"consents": [*sites[site].consents, "updates"]})
+        else:
+            refused[site] = NO_CONSENT
+            del sites[site]
+    held_out = [site for site in census.held_out if site in sites]
+    return census.model_copy(update={"sites": sites, "refused": refused, "held_out": held_out})

@@ -1,0 +1,123 @@
+"""A run's concepts as a file: all that it takes to find them in a new image, or to carry them into a later run."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from pydantic import Field, FiniteFloat
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
+
+from fedcore.analyses.concepts.kmeans import Centres
+from fedcore.analyses.concepts.recipe import Recipe
+from fedcore.core.errors import InputError
+from fedcore.core.files import write_whole
+from fedcore.core.values import Array, Value
+from fedcore.models.foundation.catalogue import embedder_among
+from fedcore.models.tensor_files import checked_metadata, metadata_with_digest
+
+FORMAT, FILE = 1, "dictionary.safetensors"
+LARGEST = 2**30  # bytes
+
+
+class Dictionary(Value):
+    recipe: Recipe
+    layer: str
+    centres: Centres
+    cavs: Array  # (concepts, channels)
+    ids: list[str]  # CLASS/N
+    own_cavs: Array | None = None  # of the user's own concepts, in their order
+    names: dict[str, str] = Field(default_factory=dict)  # by id, from the vocabulary
+    renamed: dict[str, str] = Field(default_factory=dict)  # by users. These pass to later versions.
+    scores: dict[str, FiniteFloat] = Field(default_factory=dict)  # TCAV
+    retired: list[str] = Field(default_factory=list)  # ids that are never given again
+    ancestors: list[str] = Field(default_factory=list)  # the marks of the earlier versions, the first one first
+
+    @property
+    def version(self) -> int:
+        return 1 + len(self.ancestors)
+
+    @property
+    def mark(self) -> str:
+        return hashlib.sha256(json.dumps(self.ids).encode() + self.centres.centroids.tobytes()).hexdigest()[:16]
+
+    @property
+    def space(self) -> dict[str, object]:
+        """Centroids compare only where these are equal."""
+        spec = self.recipe.spec
+        embedder = embedder_among(self.recipe.digests, spec)
+        return {"models.embedder": embedder, "embedSize": spec.embed_size, "isolate": spec.isolate}
+
+    def name_of(self, concept: str) -> str | None:
+        return self.renamed.get(concept) or self.names.get(concept)
+
+    def of_class(self, name: str) -> list[int]:
+        return [row for row, label in enumerate(self.centres.classes) if self.recipe.classes[label] == name]
+
+    def next_number(self, name: str) -> int:
+        parts = (concept.rpartition("/") for concept in (*self.ids, *self.retired))
+        return 1 + max((int(number) for label, _, number in parts if label == name), default=0)
+
+    def save(self, path: Path) -> None:
+        about = {
+            "format": FORMAT,
+            "classes": self.recipe.classes,
+            "settings": self.recipe.spec.model_dump(by_alias=True, exclude_none=True),
+            "digests": self.recipe.digests,
+            **self.model_dump(exclude={"recipe", "centres", "cavs", "own_cavs"}),
+        }
+        arrays = {"centroids": self.centres.centroids, "classes": self.centres.classes, "cavs": self.cavs}
+        arrays |= {} if self.own_cavs is None else {"ownCavs": self.own_cavs}
+        arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+        write_whole(path, save(arrays, metadata=metadata_with_digest(about, arrays)))
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        """From the file, or from the run folder that holds it."""
+        return cls.parse(_content(path), str(path))
+
+    @classmethod
+    def parse(cls, content: bytes, name: str) -> Self:
+        try:
+            arrays, header = load(content), content[8 : 8 + int.from_bytes(content[:8], "little")]
+            about = checked_metadata(json.loads(header)["__metadata__"], arrays, name)
+            if about.pop("format") != FORMAT:
+                raise InputError(f"{name} was written by a newer fedcore. Upgrade fedcore.")
+            centres = Centres(centroids=arrays["centroids"], classes=arrays["classes"])
+            (_, features), classes = centres.centroids.shape, about.pop("classes")
+            recipe = Recipe(
+                spec=about.pop("settings"), classes=classes, features=features, digests=about.pop("digests")
+            )
+            found = cls(recipe=recipe, centres=centres, cavs=arrays["cavs"], own_cavs=arrays.get("ownCavs"), **about)
+            if found._is_sound():
+                return found
+        except (SafetensorError, ValueError, LookupError, TypeError, AttributeError):
+            pass
+        raise InputError(f"{name} is damaged, or no dictionary of concepts. Give a run's folder or its {FILE}.")
+
+    def _is_sound(self) -> bool:
+        centres, numbers = self.centres, [concept.rpartition("/")[2] for concept in (*self.ids, *self.retired)]
+        return bool(
+            0 < len(set(self.ids)) == len(self.ids) == len(centres.centroids) == len(self.cavs)
+            and [concept.rpartition("/")[0] for concept in self.ids]
+            == [self.recipe.classes[n] for n in centres.classes]
+            and all(number.isdecimal() and len(number) < 10 for number in numbers)
+            and self.cavs.ndim == 2
+            and np.isfinite(centres.centroids).all()
+            and np.isfinite(self.cavs).all()
+        )
+
+
+def dictionary_file(path: Path) -> bytes:
+    """As it is, once it is known to be sound."""
+    Dictionary.parse(content := _content(path), str(path))
+    return content
+
+
+def _content(path: Path) -> bytes:
+    if not (file := path / FILE if path.is_dir() else path).is_file():
+        raise InputError(f'There is no {file}. Give the folder of a finished run that had "concepts" in its spec.')
+    with file.open("rb") as stream:
+        return stream.read(LARGEST)

@@ -1,0 +1,71 @@
+"""What concept discovery found: the dictionary, and each concept's figures."""
+
+from collections.abc import Collection
+from typing import Literal, NamedTuple
+
+from pydantic import Field
+
+from fedcore.analyses.concepts.changes import Change
+from fedcore.analyses.concepts.clustering import Curves
+from fedcore.analyses.concepts.completeness import Completeness
+from fedcore.analyses.concepts.dictionary import Dictionary
+from fedcore.analyses.concepts.naming import Naming
+from fedcore.analyses.concepts.projection import Atlas
+from fedcore.analyses.concepts.tcav.workflow import Interval, Tcav
+from fedcore.core.values import Value
+from fedcore.spec.concepts import ConceptSpec
+
+Flag = Literal["one site", "few sites", "few images"]
+
+
+class Concept(Value):
+    id: str
+    label: str
+    source: Literal["found", "examples", "prompt"] = "found"
+    support: dict[str, int]  # images that have it, by site
+    hidden_support: int | None = None  # their total, where secure aggregation leaves `support` empty
+    flags: list[Flag] = Field(default_factory=list)
+    naming: Naming | None = None
+    silhouette: float | None = None
+    effect: float | None = None
+    effect_interval: Interval | None = None
+    area: float | None = None
+    tcav: Tcav
+    by_layer: dict[str, Tcav] = Field(default_factory=dict)  # at the further layers
+    by_round: list[tuple[int, Tcav]] = Field(default_factory=list)
+    gallery: list[tuple[str, bytes]] = Field(default_factory=list)  # site and JPEG
+    named_at: dict[str, str] = Field(default_factory=dict)  # by the site whose people gave the name
+
+    @property
+    def images(self) -> int:
+        return self.hidden_support or sum(self.support.values())
+
+
+class Findings(Value):
+    dictionary: Dictionary
+    concepts: list[Concept]  # in the dictionary's order, and then the user's own
+    warnings: list[str]
+    changes: list[Change] | None = None  # since the dictionary that the run started from
+    completeness: Completeness | None = None
+    curves: dict[str, Curves] = Field(default_factory=dict)
+    atlas: Atlas | None = None
+
+
+def flags_of(support: dict[str, int], could_have_it: Collection[str], spec: ConceptSpec) -> list[Flag]:
+    """Sites that lack the class say nothing of its concepts."""
+    sites, flags = sum(map(bool, support.values())), list[Flag]()
+    if 0 < sites < min(spec.least_sites, len(could_have_it)):
+        flags.append("one site" if sites == 1 else "few sites")
+    if sum(support.values()) < spec.least_images:
+        flags.append("few images")
+    return flags
+
+
+class Present(NamedTuple):
+    """A concept in one new image."""
+
+    id: str
+    name: str | None
+    similarity: float  # of its nearest segment
+    area: float
+    effect: float  # on the margin of the class that is explained

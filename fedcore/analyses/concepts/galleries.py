@@ -1,0 +1,103 @@
+"""Pictures of concepts: thumbnails where a site lets them leave, and a page at the site where not."""
+
+import base64
+from typing import ClassVar
+
+import numpy as np
+import structlog
+from pydantic import Field, FiniteFloat
+
+from fedcore.analyses.concepts.segmentation.collection import collection_of
+from fedcore.analyses.concepts.segmentation.masks import thumbnail
+from fedcore.analyses.concepts.tcav.examples import Curation
+from fedcore.core.files import write_private
+from fedcore.core.values import Nothing, Value
+from fedcore.protocol.federation import Federation
+from fedcore.protocol.site import Site
+from fedcore.protocol.tasks import Task, task
+
+PICTURES = 10  # of each concept
+
+PAGE = """<!doctype html><meta charset="utf-8"><title>Concepts at {{ site }}</title>
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:">
+<h1>Concepts at {{ site }}</h1><p>These pictures have not left the site.</p>
+{% for title, pictures in rows if pictures %}<h2>{{ title }}</h2>
+{% for jpeg in pictures %}<img src="data:image/jpeg;base64,{{ jpeg }}" alt="A segment"> {% endfor %}{% endfor %}"""
+
+log = structlog.get_logger()
+
+
+class Picture(Value):
+    concept: int
+    typicality: FiniteFloat
+    jpeg: bytes = Field(max_length=2**16)
+
+
+class Pictures(Value):
+    pictures: list[Picture]
+
+
+def _pictures(site: Site, curation: Curation) -> list[Picture]:
+    """Also of what each prompt has picked. A user knows what a folder of examples holds."""
+    segments = collection_of(site, curation.recipe)
+    shown = dict(enumerate(segments.typical(curation.centres, PICTURES)))
+    for concept, own in enumerate(curation.recipe.spec.own or (), len(shown)):
+        if own.prompt:
+            rows, typicality = curation.specimens(site).candidates[concept]
+            shown[concept] = rows[:PICTURES], typicality[:PICTURES]
+    jpegs = {
+        row: thumbnail(image, mask)
+        for rows, image, masks in segments.by_image(np.unique(np.concatenate([rows for rows, _ in shown.values()])))
+        for row, mask in zip(rows, masks, strict=True)
+    }
+    return [
+        Picture(concept=concept, typicality=typicality, jpeg=jpegs[row])
+        for concept, typical in shown.items()
+        for row, typicality in zip(*typical, strict=True)
+    ]
+
+
+@task("ShowSegments")
+class ShowSegments(Task[Pictures]):
+    """Thumbnails of each concept's most typical segments leave, where the site's policy allows it."""
+
+    work: ClassVar[str] = "thumbnails"
+    stands_alone: ClassVar[bool] = True
+    curation: Curation
+
+    def run(self, site: Site) -> Pictures:
+        return Pictures(pictures=_pictures(site, self.curation))
+
+
+@task("KeepGalleries")
+class KeepGalleries(Task[Nothing]):
+    """Nothing leaves. The site writes its thumbnails into a page of its own."""
+
+    work: ClassVar[str] = "concepts"
+    stands_alone: ClassVar[bool] = True
+    curation: Curation
+    titles: list[str]
+
+    def run(self, site: Site) -> Nothing:
+        from jinja2 import Template
+
+        if site.gallery:
+            pictures = sorted(_pictures(site, self.curation), key=lambda picture: -picture.typicality)
+            rows = [
+                (title, [base64.b64encode(picture.jpeg).decode() for picture in pictures if picture.concept == n])
+                for n, title in enumerate(self.titles)
+            ]
+            write_private(site.gallery, Template(PAGE, autoescape=True).render(site=site.name, rows=rows))
+            log.info("kept its galleries at the site", page=str(site.gallery))
+        return Nothing()
+
+
+async def galleries(fed: Federation, curation: Curation, titles: list[str]) -> list[list[tuple[str, bytes]]]:
+    """For each concept, sites and their JPEGs, the most typical first."""
+    fed.announce("Collecting galleries")
+    shown = await fed.collect("galleries", ShowSegments(curation=curation), wait_for="deadline")
+    if private := (await fed.attendance("galleries")).rejected:
+        keep = KeepGalleries(curation=curation, titles=titles)
+        await fed.among(private).collect("galleries-at-home", keep, wait_for="deadline")
+    pictures = sorted(((site, p) for site in shown for p in shown[site].pictures), key=lambda item: -item[1].typicality)
+    return [[(site, p.jpeg) for site, p in pictures if p.concept == n][:PICTURES] for n in range(len(curation))]

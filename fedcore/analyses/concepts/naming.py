@@ -1,0 +1,89 @@
+"""Names for concepts: the words of a vocabulary that the image-text model finds nearest their typical segments.
+
+Each segment is seen twice. Cut out, a wheel is taken for a helmet. In its bounding box, a lawn is taken for its dog.
+"""
+
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal
+
+import numpy as np
+
+from fedcore.analyses.concepts.kmeans import Centres
+from fedcore.analyses.concepts.recipe import Recipe
+from fedcore.analyses.concepts.segmentation.collection import collection_of
+from fedcore.core.errors import by_reason
+from fedcore.core.values import Array, Value
+from fedcore.protocol.federation import Federation
+from fedcore.protocol.site import Site
+from fedcore.protocol.sums import Bounds
+from fedcore.protocol.tasks import Task, task
+
+SHOWN = 4  # a name and its runners-up
+DISCOUNT = 0.5  # of a word's mean cosine to all concepts, as some, such as "shadow", are near any cut-out
+Kind = Literal["object", "context"]
+
+
+def built_in_vocabulary() -> list[str]:
+    lines = Path(__file__).with_name("vocabulary.txt").read_text().splitlines()
+    return [word.strip() for line in lines if line and not line.startswith("#") for word in line.split(",")]
+
+
+class Likeness(Value):
+    cut_out: Array  # (concepts, words): cosines, summed over segments
+    in_box: Array
+    segments: Annotated[Array, Bounds(0, 10_000, are_groups=True)]
+
+
+@task("CompareWithWords")
+class CompareWithWords(Task[Likeness]):
+    """For each concept and word, two sums of cosines over a few of its segments leave."""
+
+    work: ClassVar[str] = "concepts"
+    recipe: Recipe
+    centres: Centres
+    words: list[str]
+
+    def run(self, site: Site) -> Likeness:
+        segments, found = collection_of(site, self.recipe), self.zero()
+        typical = segments.typical_groups(self.centres, self.recipe.spec.named)
+        if len(rows := np.sort(np.concatenate(typical))):
+            members, words = np.array([np.isin(rows, own) for own in typical]), segments.text_vectors(self.words).T
+            found.cut_out[:] = members @ segments.image_text_vectors(rows) @ words
+            found.in_box[:] = members @ segments.box_vectors(rows) @ words
+            found.segments[:] = members.sum(axis=1)
+        return found
+
+    def zero(self) -> Likeness:
+        cut_out, in_box = np.zeros((2, len(self.centres), len(self.words)))
+        return Likeness(cut_out=cut_out, in_box=in_box, segments=np.zeros(len(self.centres), np.int64))
+
+
+class Naming(Value):
+    words: list[tuple[str, float]]  # with their mean cosines, the best first
+    kind: Kind
+
+
+async def name(fed: Federation, recipe: Recipe, centres: Centres) -> tuple[list[Naming | None], list[str]]:
+    """With warnings: a site that lacks the model does not stop the run."""
+    if not recipe.spec.named:
+        return [None] * len(centres), []
+    fed.announce("Naming concepts")
+    vocabulary = list(dict.fromkeys(recipe.spec.vocabulary or built_in_vocabulary()))
+    compare = CompareWithWords(recipe=recipe, centres=centres, words=vocabulary + recipe.class_prompts)
+    total = await fed.sum("names", compare, wait_for="deadline")
+    namings = namings_of(total, centres.classes, vocabulary)
+    refused = by_reason((await fed.attendance("names")).rejected)
+    return namings, [f'Gave no names for concepts ("named: 0" asks for none): {line}' for line in refused]
+
+
+def namings_of(total: Likeness, classes: np.ndarray, vocabulary: list[str]) -> list[Naming | None]:
+    """The classes' names follow the `vocabulary`. A concept is the object if, cut out, its own is among the nearest."""
+    words = (total.cut_out + total.in_box)[:, : len(vocabulary)] / (2 * total.segments.clip(min=1)[:, None])
+    alone, of_classes = np.split(total.cut_out, [len(vocabulary)], axis=1)
+    nearer = (alone > of_classes[np.arange(len(classes)), classes][:, None]).sum(axis=1)
+    usual, namings = words.sum(axis=0) / max(1, np.count_nonzero(total.segments)), list[Naming | None]()
+    for cosines, rivals, count in zip(words, nearer, total.segments, strict=True):
+        best = np.argsort(DISCOUNT * usual - cosines, kind="stable")[:SHOWN]
+        kind: Kind = "object" if rivals < len(best) else "context"
+        namings.append(Naming(words=[(vocabulary[n], cosines[n]) for n in best], kind=kind) if count else None)
+    return namings

@@ -1,0 +1,30 @@
+"""What makes every site's segments comparable."""
+
+from typing import Annotated
+
+from fedcore.core.errors import InputError, listing
+from fedcore.core.values import IfSet, Value
+from fedcore.data.manifest import Split
+from fedcore.models.foundation.catalogue import digests_of
+from fedcore.spec.concepts import ConceptSpec
+
+
+class Recipe(Value):
+    spec: ConceptSpec
+    classes: list[str]
+    features: int  # the embedder's width
+    digests: dict[str, str]  # of the foundation models
+    spares_training_images: Annotated[bool, IfSet] = False  # as noise protects them, and these sums have none
+
+    @property
+    def splits(self) -> tuple[Split, ...]:
+        """Those whose images are segmented."""
+        return ("val", "test") if self.spares_training_images else ("train",)
+
+    @property
+    def class_prompts(self) -> list[str]:
+        return [name.replace("_", " ") for name in self.classes]
+
+    def check_models(self) -> None:
+        if differing := [name for name, digest in digests_of(self.spec).items() if digest != self.digests.get(name)]:
+            raise InputError(f"Its copy of {listing(differing)} differs from the other sites'. Give it the same files.")

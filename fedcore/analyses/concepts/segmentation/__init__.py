@@ -1,0 +1,1 @@
+"""From a site's images to segments and their embeddings."""

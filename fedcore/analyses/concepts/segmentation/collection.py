@@ -1,0 +1,214 @@
+"""Which images a site segments, and the fixed groups in which whole images enter sums.
+
+Under a `leastGroup`, a class's images are cut into batches that depend on the data alone, and a sample is a number of
+whole batches. No group reaches across two batches, so runs with different `imagesPerClass` share their groups.
+
+All the segments that a site brings to a run. Any task can rebuild it from the cache, so a site may restart.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, count
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fedcore.analyses.concepts.kmeans import Centres
+from fedcore.analyses.concepts.microaggregation import NO_GROUP, first_groups, group_means, microaggregate
+from fedcore.analyses.concepts.recipe import Recipe
+from fedcore.data.manifest import Example, Split
+from fedcore.data.patients import blocks, patient_numbers
+from fedcore.protocol.site import Site
+from fedcore.spec.concepts import ConceptSpec
+
+if TYPE_CHECKING:
+    from fedcore.analyses.concepts.segmentation.extraction import Extractor
+
+FIRST_BATCH_ENDS, BATCH = (8, 30), 100  # in images. Later batches end at multiples of the last.
+LEAST_CHANCE = 0.5  # to pass a filter, as published
+
+
+def sampled_batches(site: Site, recipe: Recipe, *splits: Split) -> list[list[Example]]:
+    """Each class's first batches, until they hold `imagesPerClass` images."""
+    asked, batches = recipe.spec.images_per_class, []
+    for name in recipe.classes:
+        examples = site.data.examples(*splits, classes=[name])
+        if site.least_patients == 1:
+            batches.append(examples[:asked])
+        else:
+            spans = blocks(examples, site.least_patients, chain(FIRST_BATCH_ENDS, count(BATCH, BATCH)))
+            batches += [examples[span.start : span.stop] for span in spans if span.start < asked]
+    return batches
+
+
+def image_groups(site: Site, batches: list[list[Example]]) -> np.ndarray:
+    """For each image of the `batches` in turn, the position of the first image of its group."""
+    if site.least_patients == 1:
+        return np.arange(sum(map(len, batches)))
+    sizes = np.array([len(span) for batch in batches for span in blocks(batch, site.least_patients)], np.int64)
+    return np.repeat(sizes.cumsum() - sizes, sizes)
+
+
+@dataclass(frozen=True)
+class Collection:
+    """From `images` on, each array has one row for each segment.
+
+    Whatever leaves the site must treat a group's segments alike. With a `leastGroup` of 1, each is a group of its own.
+    """
+
+    site: Site
+    spec: ConceptSpec
+    examples: list[Example]
+    image_groups: np.ndarray  # for each of `examples`
+    images: np.ndarray  # which of `examples` it lies in
+    places: np.ndarray  # which of that image's masks it is
+    classes: np.ndarray
+    groups: np.ndarray  # the row of its group's first segment
+    chances: np.ndarray  # how much its group looks like its class; 0 with no filter
+    embeddings: np.ndarray  # its group's mean
+    own_embeddings: np.ndarray  # only for choosing pictures
+
+    def by_group(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each group's mean embedding, class and size."""
+        rows, sizes = np.unique(self.groups, return_counts=True)
+        return self.embeddings[rows], self.classes[rows], sizes
+
+    def by_image(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """For each image that has some of `rows`: those rows, the image, and their masks. Shows progress."""
+        from fedcore.analyses.concepts.segmentation.extraction import working_image
+
+        images, site = np.unique(self.images[rows]), self.site
+        for done, image in enumerate(images):
+            site.progress(done, len(images))
+            here, example = rows[self.images[rows] == image], self.examples[image]
+            masks = _extractor(site, self.spec).masks(example, site.data, site.cache)
+            yield here, working_image(example, site.data), masks[self.places[here]]
+
+    def owners(self, centres: Centres) -> np.ndarray:
+        """Each segment's concept, which is its group's; -1 if it has none."""
+        return centres.owners(self.embeddings, self.classes)[self.groups]
+
+    def cosines(self, centres: Centres, concept: int, rows: np.ndarray) -> np.ndarray:
+        """To a centroid, for the `rows` of whole groups. Not even rounding tells a group's segments apart."""
+        return group_means(centres.cosines(concept, self.embeddings[rows]), self.groups[rows])
+
+    def members(self, centres: Centres, count: int) -> list[np.ndarray]:
+        """For each concept, the rows of its `count` nearest members and the rest of their groups, the nearest first."""
+        owners, found = self.owners(centres), []
+        for concept in range(len(centres)):
+            rows = np.flatnonzero(owners == concept)
+            ranked = rows[np.argsort(-self.cosines(centres, concept, rows), kind="stable")]
+            found.append(first_groups(ranked, self.groups, count))
+        return found
+
+    def typical(self, centres: Centres, most: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each concept's pictures: its best rows, each from another image, and how typical they are."""
+        found = []
+        for concept, rows in enumerate(self.members(centres, self.spec.curated)):
+            typicality = centres.cosines(concept, self.own_embeddings[rows]) + self.chances[rows]
+            order = np.argsort(-typicality, kind="stable")
+            best = order[np.sort(np.unique(self.images[rows[order]], return_index=True)[1])][:most]
+            found.append((rows[best], typicality[best]))
+        return found
+
+    def typical_groups(self, centres: Centres, count: int) -> list[np.ndarray]:
+        """For sums over each concept's most typical segments: `count` rows, and the rest of their groups."""
+        if self.site.least_patients == 1:
+            return [rows for rows, _ in self.typical(centres, count)]
+        found = []
+        for concept, rows in enumerate(self.members(centres, self.spec.curated)):
+            typicality = self.cosines(centres, concept, rows) + self.chances[rows]
+            found.append(first_groups(rows[np.argsort(-typicality, kind="stable")], self.groups, count))
+        return found
+
+    def image_text_vectors(self, rows: np.ndarray) -> np.ndarray:
+        """For one or more sorted `rows`. Shows progress."""
+        extractor, site, vectors = _extractor(self.site, self.spec), self.site, []
+        for done, image in enumerate(images := np.unique(self.images[rows])):
+            site.progress(done, len(images))
+            example, places = self.examples[image], self.places[rows[self.images[rows] == image]].tolist()
+            if self.spec.reads_every_segment:
+                vectors += list(extractor.image_text_vectors(example, site.data, site.cache)[places])
+            else:
+                vectors += [extractor.image_text_vector(example, place, site.data, site.cache) for place in places]
+        return np.array(vectors)
+
+    def box_vectors(self, rows: np.ndarray) -> np.ndarray:
+        """Shows progress."""
+        extractor, site, vectors = _extractor(self.site, self.spec), self.site, []
+        for done, (image, place) in enumerate(zip(self.images[rows], self.places[rows].tolist(), strict=True)):
+            site.progress(done, len(rows))
+            vectors.append(extractor.box_vector(self.examples[image], place, site.data, site.cache))
+        return np.array(vectors)
+
+    def text_vectors(self, words: list[str]) -> np.ndarray:
+        return _extractor(self.site, self.spec).text_vectors(words, self.site.cache)
+
+
+def collection_of(site: Site, recipe: Recipe) -> Collection:
+    key = f"segments {site.least_patients} {recipe.model_dump_json()}"
+    examples, arrays = site.remember(key, lambda: _collect(site, recipe))
+    return Collection(site, recipe.spec, examples, *arrays)
+
+
+def ungrouped_collection_of(site: Site, recipe: Recipe) -> Collection:
+    """For sums with noise, whose bound on one image's part would not hold if that image could change the groups."""
+    return collection_of(replace(site, least_patients=1), recipe)
+
+
+def embedded(site: Site, recipe: Recipe, examples: list[Example]) -> Iterator[np.ndarray]:
+    """Each image's segments' embeddings. Shows progress."""
+    from fedcore.analyses.concepts.segmentation.extraction import fill_cache
+
+    recipe.check_models()
+    if site.pool:
+        fill_cache(site, site.pool, recipe, examples)
+    extractor = _extractor(site, recipe.spec)
+    for done, example in enumerate(extractor.segmented(examples, site.data, site.cache)):
+        site.progress(len(examples) if site.pool else done, len(examples))
+        yield extractor.embeddings(example, site.data, site.cache)
+
+
+def _extractor(site: Site, spec: ConceptSpec) -> "Extractor":
+    from fedcore.analyses.concepts.segmentation.extraction import extractor_for
+
+    return extractor_for(spec, site.precision)
+
+
+def _collect(site: Site, recipe: Recipe) -> tuple[list[Example], list[np.ndarray]]:
+    batches = sampled_batches(site, recipe, *recipe.splits)
+    examples = list(chain.from_iterable(batches))
+    images, places, classes, chances, embeddings = _extract(site, recipe, examples)
+    groups = _partition(site, batches, images, embeddings)
+    chances, is_kept = group_means(chances, groups), groups != NO_GROUP
+    if recipe.spec.filter != "none":  # after the grouping, so that runs with and without a filter share their groups
+        is_kept &= chances >= LEAST_CHANCE
+    _, first_rows, numbers = np.unique(groups[is_kept], return_index=True, return_inverse=True)
+    groups, embeddings = first_rows[numbers], embeddings[is_kept]
+    arrays = [image_groups(site, batches), images[is_kept], places[is_kept], classes[is_kept], groups, chances[is_kept]]
+    return examples, [*arrays, group_means(embeddings, groups), embeddings]
+
+
+def _extract(site: Site, recipe: Recipe, examples: list[Example]) -> list[np.ndarray]:
+    """Each segment's image, place, class, chance and embedding."""
+    nothing = np.empty(0, np.int64)
+    rows = [(nothing, nothing, nothing, np.empty(0), np.empty((0, recipe.features)))]
+    for image, (example, embeddings) in enumerate(zip(examples, embedded(site, recipe, examples), strict=True)):
+        places, chances = np.arange(len(embeddings)), np.zeros(len(embeddings))
+        if recipe.spec.filter != "none" and len(embeddings):
+            chances = _extractor(site, recipe.spec).chances(example, recipe, site.data, site.cache)
+        label = recipe.classes.index(example.label)
+        rows.append((np.full(len(places), image), places, np.full(len(places), label), chances, embeddings))
+    return [np.concatenate(column) for column in zip(*rows, strict=True)]
+
+
+def _partition(site: Site, batches: list[list[Example]], images: np.ndarray, embeddings: np.ndarray) -> np.ndarray:
+    """Each segment's group, within its batch of images."""
+    groups, first = np.arange(len(images)), 0
+    for done, batch in enumerate(batches if site.least_patients > 1 else ()):
+        site.progress(done, len(batches))
+        rows = np.flatnonzero((first <= images) & (images < first + len(batch)))
+        patients = np.array(patient_numbers(batch))[images[rows] - first]
+        found = microaggregate(embeddings[rows], patients, site.least_patients)
+        groups[rows], first = np.where(found == NO_GROUP, NO_GROUP, rows[found]), first + len(batch)
+    return groups

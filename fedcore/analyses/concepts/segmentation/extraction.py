@@ -1,0 +1,192 @@
+"""From an image to its segments and their embeddings, through the site's cache.
+
+A model is loaded only when something is not cached. Each image goes through a model on its own, or in a batch of a
+fixed size, so a result does not depend on which other images were cached.
+
+Segmentation and embedding as shards that a site's pool shares. What a shard gives goes into the site's cache.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
+
+import numpy as np
+
+from fedcore.analyses.concepts.recipe import Recipe
+from fedcore.analyses.concepts.segmentation.masks import boxed, isolated
+from fedcore.analyses.concepts.segmentation.segmenters import Segmenter
+from fedcore.core.files import write_whole
+from fedcore.core.values import Value
+from fedcore.data.cache import Cache
+from fedcore.data.dataset import Dataset, freeze
+from fedcore.data.manifest import Example
+from fedcore.data.readers.images import within
+from fedcore.models.devices import Precision, best_device, quickest_precision
+from fedcore.models.download import file_digest
+from fedcore.models.foundation import plugins
+from fedcore.models.foundation.catalogue import digests_of, embedder_among, image_text_file, weight_files
+from fedcore.models.foundation.clip import ImageText, load_image_text
+from fedcore.models.foundation.dinov2 import Embedder
+from fedcore.protocol.gpu_queue import Shard
+from fedcore.protocol.site import Pool, PoolPrecision, Site
+from fedcore.spec.concepts import ConceptSpec
+
+WORKING_SIZE = 384  # the longest side at which masks are kept
+PROMPT = "a photo of a {}"
+METHOD = 1  # raise it when a change here or in the models gives other masks or vectors for the same settings
+IMAGES = 8  # in a shard
+TICK = 0.2
+JOB = "job.json"
+
+
+class Extractor:
+    def __init__(self, spec: ConceptSpec, precision: Precision | None = None) -> None:
+        self._spec, self._files, self._device = spec, weight_files(spec), best_device()
+        self._digests = digests_of(spec)
+        self._precision = precision or quickest_precision(self._device)
+        self._segmenter = Segmenter(spec, self._precision)
+
+    def masks(self, example: Example, data: Dataset, cache: Cache) -> np.ndarray:
+        """(segments, height, width), at the size of `working_image`."""
+        key = self._mask_key(example, data)
+        return cache.array("masks", key, lambda: self._segmenter([working_image(example, data)])[0])
+
+    def segmented(self, examples: Sequence[Example], data: Dataset, cache: Cache) -> Iterator[Example]:
+        """Each of the `examples`, once its masks are cached. They are made a batch at a time."""
+        at_once = self._segmenter.at_once
+        for start in range(0, len(examples), at_once):
+            batch = examples[start : start + at_once]
+            if new := [example for example in batch if not cache.has("masks", self._mask_key(example, data))]:
+                found = self._segmenter([working_image(example, data) for example in new])
+                for example, masks in zip(new, found, strict=True):
+                    cache.array("masks", self._mask_key(example, data), masks.copy)
+            yield from batch
+
+    def views(self, example: Example, data: Dataset, cache: Cache) -> list[np.ndarray]:
+        image = working_image(example, data)
+        return [isolated(image, mask, self._spec.isolate) for mask in self.masks(example, data, cache)]
+
+    def embeddings(self, example: Example, data: Dataset, cache: Cache) -> np.ndarray:
+        key = [*self._view_key(example, data, embedder_among(self._digests, self._spec)), self._spec.embed_size]
+        return cache.array("embeddings", key, lambda: self._embedder(self.views(example, data, cache)))
+
+    def of_image(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Its masks and their embeddings, past the cache."""
+        [masks] = self._segmenter([image])
+        return masks, self._embedder([isolated(image, mask, self._spec.isolate) for mask in masks])
+
+    def chances(self, example: Example, recipe: Recipe, data: Dataset, cache: Cache) -> np.ndarray:
+        """For an image with one segment or more: how much each looks like the image's class, from 0 to 1."""
+        if plugins.is_plugin(name := self._spec.filter):
+            key = [*self._view_key(example, data, plugins.release_of("filter", name)), example.label]
+            return cache.array(
+                "filter", key, lambda: plugins.filtered(name, self.views(example, data, cache), example.label)
+            )
+        prompts = [PROMPT.format(name) for name in recipe.class_prompts]
+        key = [METHOD, self._image_text_digest, prompts]
+        texts = cache.array("texts", key, lambda: self._image_text.scale * self._image_text.texts(prompts))
+        logits = self.image_text_vectors(example, data, cache) @ texts.T
+        odds = np.exp(logits - logits.max(axis=1, keepdims=True))
+        return odds[:, recipe.classes.index(example.label)] / odds.sum(axis=1)
+
+    def image_text_vectors(self, example: Example, data: Dataset, cache: Cache) -> np.ndarray:
+        key = self._image_text_key(example, data)
+        return cache.array("image-text", key, lambda: self._image_text.images(self.views(example, data, cache)))
+
+    def image_text_vector(self, example: Example, place: int, data: Dataset, cache: Cache) -> np.ndarray:
+        """Of one segment, as naming needs few of them."""
+        key = [*self._image_text_key(example, data), place]
+        return cache.array(
+            "image-text", key, lambda: self._image_text.images([self.views(example, data, cache)[place]])[0]
+        )
+
+    def box_vector(self, example: Example, place: int, data: Dataset, cache: Cache) -> np.ndarray:
+        """Of all that lies in one segment's bounding box."""
+
+        def see() -> np.ndarray:
+            box = boxed(working_image(example, data), self.masks(example, data, cache)[place])
+            return self._image_text.images([box])[0]
+
+        return cache.array("image-text", [*self._image_text_key(example, data), "box", place], see)
+
+    def text_vectors(self, words: list[str], cache: Cache) -> np.ndarray:
+        prompts = [PROMPT.format(word.removeprefix("a ").removeprefix("an ")) for word in words]
+        return cache.array("words", [METHOD, self._image_text_digest, prompts], lambda: self._image_text.texts(prompts))
+
+    def _mask_key(self, example: Example, data: Dataset) -> list[object]:
+        return [data.manifest.look_of(example), self._mask_settings]
+
+    def _view_key(self, example: Example, data: Dataset, digest: str | None) -> list[object]:
+        return [*self._mask_key(example, data), self._spec.isolate, digest, self._precision]
+
+    def _image_text_key(self, example: Example, data: Dataset) -> list[object]:
+        *key, precision = self._view_key(example, data, self._image_text_digest)
+        return [*key, "float32" if precision == "int8" else precision]  # this model is never quantised
+
+    @cached_property
+    def _mask_settings(self) -> list[object]:
+        return [METHOD, *self._segmenter.settings(self._digests)]
+
+    @cached_property
+    def _image_text_digest(self) -> str:
+        return file_digest(image_text_file(self._spec))
+
+    @cached_property
+    def _embedder(self) -> Callable[[list[np.ndarray]], np.ndarray]:
+        if plugins.is_plugin(self._spec.models.embedder):
+            return partial(plugins.embedded, self._spec.models.embedder)
+        return Embedder(self._folder(self._spec.models.embedder), self._spec.embed_size, self._device, self._precision)
+
+    @cached_property
+    def _image_text(self) -> ImageText:
+        return load_image_text(image_text_file(self._spec).parent, self._device, self._precision)
+
+    def _folder(self, model: str) -> Path:
+        return self._files[model].parent
+
+
+@lru_cache(maxsize=1)
+def extractor_for(spec: ConceptSpec, precision: Precision | None) -> Extractor:
+    """The sites of one process share one copy of the models."""
+    return Extractor(spec, precision)
+
+
+def working_image(example: Example, data: Dataset) -> np.ndarray:
+    return within(data.image(example), WORKING_SIZE)
+
+
+class Job(Value):
+    recipe: Recipe
+    precision: PoolPrecision
+    images_in_a_shard: int
+
+
+def fill_cache(site: Site, pool: Pool, recipe: Recipe, examples: list[Example]) -> None:
+    """While the pool has no replica, the worker takes shards itself."""
+    job = Job(recipe=recipe, precision=pool.precision, images_in_a_shard=IMAGES)
+    manifest, shards = site.data.manifest.model_copy(update={"examples": examples}), -(-len(examples) // IMAGES)
+
+    def describe(folder: Path) -> None:
+        freeze(manifest, folder)
+        write_whole(folder / JOB, job.model_dump_json())
+
+    with pool.board.posted(site.name, job.model_dump_json() + manifest.fingerprint(), shards, describe) as folder:
+        while left := pool.board.unsettled(folder):
+            site.progress(done := shards - len(left), shards)
+            if pool.board.has_replicas():
+                time.sleep(TICK)
+            else:
+                work_on(left[-1], site.cache, lambda: site.progress(done, shards))
+                left[-1].settle()
+
+
+def work_on(shard: Shard, cache: Cache, tick: Callable[[], None]) -> None:
+    job, data = Job.model_validate_json((shard.job / JOB).read_text()), Dataset(shard.job)
+    job.recipe.check_models()
+    extractor = extractor_for(job.recipe.spec, job.precision)
+    examples = data.manifest.examples[shard.number * job.images_in_a_shard :][: job.images_in_a_shard]
+    for example in extractor.segmented(examples, data, cache):
+        tick()
+        if len(extractor.embeddings(example, data, cache)) and job.recipe.spec.reads_every_segment:
+            extractor.image_text_vectors(example, data, cache)

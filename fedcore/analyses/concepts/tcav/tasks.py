@@ -1,0 +1,241 @@
+"""The tasks that fit, score and test CAVs at one layer of one model. The first stages activations for the others."""
+
+from collections.abc import Iterator
+from typing import Annotated, ClassVar
+
+import numpy as np
+
+from fedcore.analyses.concepts.lbfgs import Losses
+from fedcore.analyses.concepts.microaggregation import group_means
+from fedcore.analyses.concepts.tcav.cav import SHUFFLES, CavSums, Sensitivities, contrasts, fit_cav, logistic_loss, unit
+from fedcore.analyses.concepts.tcav.examples import Curation
+from fedcore.core.values import Array, Value
+from fedcore.models.classifier import Classifier
+from fedcore.models.tensor_files import weights_digest
+from fedcore.protocol.site import Site, staged
+from fedcore.protocol.sums import Bounds
+from fedcore.protocol.tasks import Task, task
+
+IMAGES_AT_ONCE = 16
+Count = Annotated[Array, Bounds(0, 10**7)]
+Group = Annotated[Array, Bounds(0, 10**7, are_groups=True)]
+
+
+@staged("Probed")
+class Probed(Value):
+    """It stays at the site."""
+
+    activations: Array  # (specimens, channels). One that a CAV is fitted on has the mean of its group.
+    roles: Array  # (concepts, specimens): 1 for a positive, -1 for a negative, else 0
+    is_held_out: Array
+    units: Array  # what is shuffled whole
+
+    def sides(self, held_out: bool = False) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each concept, the activations of its positives and of its negatives."""
+        for roles in self.roles * (self.is_held_out == held_out):
+            yield self.activations[roles > 0].astype(float), self.activations[roles < 0].astype(float)
+
+
+def _recalled(site: Site, concepts: int, channels: int) -> Probed:
+    """A site that has lost its disk has no specimens. The hub is told, and has them probed again."""
+    none = np.empty(0, np.int64)
+    nothing = Probed(activations=np.empty((0, channels)), roles=np.empty((concepts, 0)), is_held_out=none, units=none)
+    return site.state.recall(Probed) or nothing
+
+
+class Sides(Value):
+    """Of each concept's positives and negatives that are not held out."""
+
+    counts: Group  # (concepts, 2)
+    sums: Array  # (concepts, 2, channels)
+
+    @property
+    def midpoints(self) -> np.ndarray:
+        return (self.sums / self.counts.clip(min=1)[..., None]).mean(axis=1)
+
+
+@task("ProbeSpecimens")
+class ProbeSpecimens(Task[Sides]):
+    """For each concept, the counts and summed activations of its positives and of its negatives leave."""
+
+    work: ClassVar[str] = "concepts"
+    curation: Curation
+    model: Classifier
+    layer: str
+    channels: int
+
+    def run(self, site: Site) -> Sides:
+        from fedcore.analyses.concepts.tcav.activations import Probe
+        from fedcore.models.networks import network_of
+
+        specimens, probe = self.curation.specimens(site), Probe(network_of(self.model), self.layer)
+        choices = self.curation.choices(specimens)
+        rows = np.unique(np.concatenate([side for choice in choices for side in choice]))
+        batches = map(probe.activations, specimens.framed(rows, self.model.card.framing))
+        activations = np.concatenate([np.empty((0, self.channels)), *batches], dtype=np.float32)
+        is_held_out = specimens.is_held_out[rows]
+        probed = Probed(
+            activations=np.where(is_held_out[:, None], activations, group_means(activations, specimens.groups[rows])),
+            roles=np.array(
+                [np.isin(rows, one.positives) * 1 - np.isin(rows, one.negatives) for one in choices], np.int8
+            ),
+            is_held_out=is_held_out,
+            units=specimens.units[rows],
+        )
+        site.state.stage(probed)
+        found = self.zero()
+        for concept, sides in enumerate(probed.sides()):
+            found.counts[concept], found.sums[concept] = list(map(len, sides)), [side.sum(axis=0) for side in sides]
+        return found
+
+    def zero(self) -> Sides:
+        concepts = len(self.curation)
+        return Sides(counts=np.zeros((concepts, 2), np.int64), sums=np.zeros((concepts, 2, self.channels)))
+
+
+@task("DifferentiateCavs")
+class DifferentiateCavs(Task[Losses]):
+    """For each concept, the summed logistic loss and its gradient leave."""
+
+    work: ClassVar[str] = "concepts"
+    cavs: Array  # (concepts, channels + 1)
+    counts: Array  # (concepts, 2), at all sites
+    origins: Array  # (concepts, channels). Measuring from these changes only the intercepts, and saves many rounds.
+
+    def run(self, site: Site) -> Losses:
+        found = self.zero()
+        for n, sides in enumerate(_recalled(site, *self.origins.shape).sides()):
+            if (counts := self.counts[n]).all():
+                sizes = list(map(len, sides))
+                signs, weights = np.repeat([1, -1], sizes), np.repeat(counts.mean() / counts, sizes)
+                centred = np.vstack(sides) - self.origins[n]
+                found.losses[n], found.gradients[n] = logistic_loss(centred, signs, weights, self.cavs[n])
+                found.examples[n] = len(signs)
+        return found
+
+    def zero(self) -> Losses:
+        return Losses.zero(self.cavs)
+
+
+@task("FitCavs")
+class FitCavs(Task[CavSums]):
+    """This site's own CAV for each concept, times the number of its positives, leaves."""
+
+    work: ClassVar[str] = "concepts"
+    concepts: int
+    channels: int
+
+    def run(self, site: Site) -> CavSums:
+        sides = _recalled(site, self.concepts, self.channels).sides()
+        return CavSums(weighted=np.array([len(positives) * fit_cav(positives, others) for positives, others in sides]))
+
+    def zero(self) -> CavSums:
+        return CavSums(weighted=np.zeros((self.concepts, self.channels)))
+
+
+class Scored(Value):
+    shared: Sensitivities  # for each target
+    local: Sensitivities  # the same, with the site's own CAVs
+
+
+class Gradients(Value):
+    sums: Array  # (classes, channels): of the validation and test images' unit gradients
+
+
+def _gradients(site: Site, model: Classifier, layer: str, labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """For each of the `labels`, batches of its validation and test images' gradients. Shows progress."""
+    from fedcore.analyses.concepts.tcav.activations import Probe
+    from fedcore.models.networks import network_of
+
+    card, probe = model.card, Probe(network_of(model), layer)
+    done, total = 0, len(site.data.examples("val", "test"))
+    for label in np.unique(labels):
+        examples = site.data.examples("val", "test", classes=[card.classes[label]])
+        for start in range(0, len(examples), IMAGES_AT_ONCE):
+            framed = np.stack([card.framing(site.data.image(e)) for e in examples[start : start + IMAGES_AT_ONCE]])
+            yield label, probe.gradients(framed, card.outputs[label])
+            site.progress(done := done + len(framed), total)
+
+
+def _gradients_key(model: Classifier, layer: str) -> str:
+    return f"gradients {layer} {weights_digest(model.weights)}"
+
+
+@task("ScoreCavs")
+class ScoreCavs(Task[Scored]):
+    """Counts and sums of cosines for each concept leave."""
+
+    work: ClassVar[str] = "concepts"
+    is_figure: ClassVar[bool] = True
+    model: Classifier
+    layer: str
+    cavs: Array  # (concepts, channels)
+    targets: Array  # (targets, 2): a concept, and a class to score it for
+
+    def run(self, site: Site) -> Scored:
+        own = np.array([fit_cav(*sides) for sides in _recalled(site, *self.cavs.shape).sides()])
+        (concepts, classes), found = self.targets.T, self.zero()
+        sums = np.zeros((len(self.model.card.classes), self.cavs.shape[1]))
+        for label, gradients in _gradients(site, self.model, self.layer, classes):
+            found.shared.count(gradients, self.cavs[concepts], classes == label)
+            found.local.count(gradients, own[concepts], classes == label)
+            sums[label] += unit(gradients).sum(axis=0)
+        site.memory[_gradients_key(self.model, self.layer)] = Gradients(sums=sums)
+        return found
+
+    def zero(self) -> Scored:
+        return Scored(shared=Sensitivities.zero(len(self.targets)), local=Sensitivities.zero(len(self.targets)))
+
+
+@task("SumGradients")
+class SumGradients(Task[Gradients]):
+    """A summed gradient for each class leaves. It is apart from the scores, as only its total is needed."""
+
+    work: ClassVar[str] = "concepts"
+    model: Classifier
+    layer: str
+    channels: int
+    labels: Array
+
+    def run(self, site: Site) -> Gradients:
+        if from_scoring := site.memory.pop(_gradients_key(self.model, self.layer), None):
+            return from_scoring
+        found = self.zero()
+        for label, gradients in _gradients(site, self.model, self.layer, self.labels):
+            found.sums[label] += unit(gradients).sum(axis=0)
+        return found
+
+    def zero(self) -> Gradients:
+        return Gradients(sums=np.zeros((len(self.model.card.classes), self.channels)))
+
+
+class Checks(Value):
+    contrasts: Array  # (targets, 1 + SHUFFLES)
+    held_out: Group  # (concepts, 2): positives and negatives
+    right: Count  # of those
+
+
+@task("CheckCavs")
+class CheckCavs(Task[Checks]):
+    """For each concept, a sum under each shuffle and four counts leave."""
+
+    work: ClassVar[str] = "concepts"
+    cavs: Array
+    midpoints: Array  # (concepts, channels): the boundary passes through them
+    targets: Array
+    gradients: Array  # (classes, channels)
+
+    def run(self, site: Site) -> Checks:
+        probed, found = _recalled(site, *self.cavs.shape), self.zero()
+        for n, sides in enumerate(probed.sides(held_out=True)):
+            above, below = ((side - self.midpoints[n]) @ self.cavs[n] for side in sides)
+            found.held_out[n], found.right[n] = (len(above), len(below)), ((above > 0).sum(), (below <= 0).sum())
+        for row, (concept, label) in zip(found.contrasts, self.targets, strict=True):
+            rows = np.flatnonzero(roles := probed.roles[concept])
+            along = probed.activations[rows] @ self.gradients[label]
+            row[:] = contrasts(along, roles[rows] > 0, probed.units[rows], site.random)
+        return found
+
+    def zero(self) -> Checks:
+        held_out, right = np.zeros((2, len(self.cavs), 2), np.int64)
+        return Checks(contrasts=np.zeros((len(self.targets), 1 + SHUFFLES)), held_out=held_out, right=right)

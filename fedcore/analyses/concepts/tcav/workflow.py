@@ -1,0 +1,133 @@
+"""Every concept's CAV, TCAV score and significance, at one layer of one model."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from fedcore.analyses.concepts.lbfgs import MOST_PASSES, Descent, minimise
+from fedcore.analyses.concepts.planning import Layer
+from fedcore.analyses.concepts.tcav.cav import Sensitivities, corrected, tested, unit
+from fedcore.analyses.concepts.tcav.examples import Curation
+from fedcore.analyses.concepts.tcav.tasks import (
+    CheckCavs,
+    DifferentiateCavs,
+    FitCavs,
+    Probed,
+    ProbeSpecimens,
+    ScoreCavs,
+    Sides,
+    SumGradients,
+)
+from fedcore.core.errors import listing
+from fedcore.core.values import Value
+from fedcore.models.classifier import Classifier
+from fedcore.protocol.federation import Federation
+from fedcore.protocol.site import staged_name
+
+Interval = tuple[float, float]  # 95%
+MAX_REPEATS = 3
+
+
+class Tcav(Value):
+    """Of one concept for one class. A figure with nothing to rest on is None."""
+
+    images: int = 0
+    score: float | None = None
+    sensitivity: float | None = None
+    sensitivity_interval: Interval | None = None
+    by_site: dict[str, float] | None = Field(default_factory=dict)  # None under secure aggregation
+    local_by_site: dict[str, float] | None = Field(default_factory=dict)  # with each site's own CAV
+    p: float | None = None
+    q: float | None = None  # p, corrected for the number of concepts
+    z: float | None = None  # above 0 if the concept speaks for the class
+    accuracy: float | None = None  # of the CAV on held-out specimens, balanced
+    held_out: int = 0  # positives among those
+
+
+class Assessment(NamedTuple):
+    cavs: np.ndarray  # (concepts, channels)
+    scores: list[Tcav]  # for each target
+    warnings: list[str]
+
+
+async def assess(
+    fed: Federation, curation: Curation, targets: np.ndarray, model: Classifier, layer: Layer, where: str = ""
+) -> Assessment:
+    """`targets` pairs each concept with a class to score it for. It starts again if a site loses its activations."""
+    for repeat in range(1 + MAX_REPEATS):
+        attempt = fed.within(f"again-{repeat}") if repeat else fed
+        found = await _assess_once(attempt, curation, targets, model, layer, where)
+        setbacks = (await attempt.attendance("checks")).setbacks or {}
+        if not (wiped := [site for site, own in setbacks.items() if staged_name(Probed) in own.lost]):
+            return found
+    warning = f"The CAVs{where} lack the examples of {listing(wiped)}, whose state was lost again and again."
+    return found._replace(warnings=[*found.warnings, warning])
+
+
+async def _assess_once(
+    fed: Federation, curation: Curation, targets: np.ndarray, model: Classifier, layer: Layer, where: str
+) -> Assessment:
+    fed.announce(f"Fitting CAVs{where}")
+    probe = ProbeSpecimens(curation=curation, model=model, layer=layer.name, channels=layer.channels)
+    sides = await fed.sum("cavs", probe)
+    fed = fed.recalling(await fed.staged_in("cavs"))
+    if curation.recipe.spec.cav == "exact":
+        cavs, unsettled = await _exact(fed, sides)
+    else:
+        cavs, unsettled = (await fed.sum("fit", FitCavs(concepts=len(curation), channels=layer.channels))).averaged(), 0
+
+    fed.announce(f"Scoring with TCAV{where}")
+    score = ScoreCavs(model=model, layer=layer.name, cavs=cavs, targets=targets)
+    total, by_site = await fed.itemise("scores", score)
+    gradients = await fed.sum(
+        "gradients", SumGradients(model=model, layer=layer.name, channels=layer.channels, labels=targets[:, 1])
+    )
+    check = CheckCavs(cavs=cavs, midpoints=sides.midpoints, targets=targets, gradients=unit(gradients.sums))
+    checks = await fed.sum("checks", check)
+    tests = [tested(row) or (None, None) for row in checks.contrasts]
+    scores = []
+    for n, ((concept, _), (p, z), q) in enumerate(zip(targets, tests, corrected([p for p, _ in tests]), strict=True)):
+        images, held_out = int(total.shared.images[n]), checks.held_out[concept]
+        scores.append(
+            Tcav(
+                images=images,
+                score=total.shared.positive[n] / images if images else None,
+                sensitivity=total.shared.cosine[n] / images if images else None,
+                sensitivity_interval=mean_interval(total.shared.cosine[n], total.shared.square[n], images),
+                by_site=by_site and _scores({site: own.shared for site, own in by_site.items()}, n),
+                local_by_site=by_site and _scores({site: own.local for site, own in by_site.items()}, n),
+                p=p,
+                q=q,
+                z=z,
+                accuracy=np.mean(checks.right[concept] / held_out) if held_out.all() and cavs[concept].any() else None,
+                held_out=held_out[0],
+            )
+        )
+    warning = f"{unsettled} CAVs{where} had not settled after {MOST_PASSES} rounds, and may differ from the pooled fit."
+    return Assessment(cavs, scores, [warning] if unsettled else [])
+
+
+def mean_interval(summed: float, squares: float, count: int) -> Interval | None:
+    """Student's."""
+    from scipy.stats import t
+
+    if count < 2:
+        return None
+    reach = t.ppf(0.975, count - 1) * math.sqrt(max(0, squares - summed**2 / count) / (count - 1) / count)
+    return summed / count - reach, summed / count + reach
+
+
+async def _exact(fed: Federation, sides: Sides) -> tuple[np.ndarray, int]:
+    """With the number that have not settled."""
+    concepts, channels = (origins := sides.midpoints).shape
+    start = Descent.from_zero(concepts, channels + 1)
+    end = await minimise(
+        fed, "fit", start, 1, lambda at: DifferentiateCavs(cavs=at, counts=sides.counts, origins=origins)
+    )
+    return unit(end.weights[:, :-1]), int((~end.is_done).sum())
+
+
+def _scores(by_site: dict[str, Sensitivities], n: int) -> dict[str, float]:
+    return {site: sums.positive[n] / sums.images[n] for site, sums in by_site.items() if sums.images[n]}

@@ -1,0 +1,164 @@
+"""Segment, embed and cluster; fit, score and test CAVs; name and show the concepts."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from fedcore.analyses.census.workflow import Census, welcome
+from fedcore.analyses.concepts.changes import changes
+from fedcore.analyses.concepts.clustering import Clustering, carry_on, cluster, clustering_of, grow, settle
+from fedcore.analyses.concepts.completeness import completeness
+from fedcore.analyses.concepts.dictionary import Dictionary
+from fedcore.analyses.concepts.dp_kmeans import cluster_with_noise
+from fedcore.analyses.concepts.effects import Effects, MeasureEffects
+from fedcore.analyses.concepts.findings import Concept, Findings, flags_of
+from fedcore.analyses.concepts.galleries import galleries
+from fedcore.analyses.concepts.naming import name
+from fedcore.analyses.concepts.planning import Layer, Plan
+from fedcore.analyses.concepts.projection import atlas
+from fedcore.analyses.concepts.recipe import Recipe
+from fedcore.analyses.concepts.tcav.examples import curate
+from fedcore.analyses.concepts.tcav.workflow import Assessment, assess, mean_interval
+from fedcore.bus.blobs import Parcel
+from fedcore.core.errors import listing
+from fedcore.models.classifier import Classifier
+from fedcore.protocol.federation import Federation
+from fedcore.spec.experiment import Spec
+
+
+async def discover(
+    fed: Federation, census: Census, model: Classifier, plan: Plan, spec: Spec, rounds: Mapping[int, Parcel]
+) -> tuple[Findings, Census]:
+    """`rounds` has earlier models on the shelf. A site that comes while the others segment still joins."""
+    (recipe, (layer, *further), earlier), privacy, seed = plan, spec.privacy, spec.seed
+    if privacy.noise_multiplier:
+        fed = fed.among(census.sites)
+        found = clustering_of(
+            recipe, (await cluster_with_noise(fed, recipe, privacy, seed)).without_twins(), None, None
+        )
+        recipe = recipe.model_copy(update={"spares_training_images": True})
+    else:
+        start = await grow(fed.among(census.sites), recipe, seed)
+        census = await welcome(fed, census)
+        fed = fed.among(census.sites)
+        start = await carry_on(fed, recipe, earlier, start) if earlier else start
+        found = await settle(fed, recipe, await cluster(fed, recipe, start, seed), earlier)
+    centres, (targets, about) = found.centres, _targets(recipe, found)
+
+    curation = await curate(fed, recipe, centres)
+    main = await assess(fed, curation, targets, model, layer)
+    by_layer, by_round = {}, {}
+    for index, other in enumerate(further):
+        by_layer[other.name] = await assess(
+            fed.within(f"layer-{index}"), curation, targets, model, other, f" at {other.name}"
+        )
+    for number, parcel in sorted(rounds.items()):
+        then, place = await fed.shelf.get(Classifier, parcel), fed.within(f"round-{number}")
+        by_round[number] = await assess(place, curation, targets, then, layer, f" for round {number}")
+    fed.announce("Measuring effects")
+    effects = await fed.itemise("effects", MeasureEffects(curation=curation, model=model))
+    complete = await completeness(fed, recipe, centres, model)
+    namings, unnamed = await name(fed, recipe, centres)
+
+    dictionary = Dictionary(
+        recipe=plan.recipe,
+        layer=layer.name,
+        centres=centres,
+        ids=found.ids,
+        cavs=main.cavs[: len(centres)],
+        own_cavs=main.cavs[len(centres) :] if recipe.spec.own else None,
+        names={concept: naming.words[0][0] for concept, naming in zip(found.ids, namings, strict=True) if naming},
+        scores={
+            concept: one.score for concept, one in zip(found.ids, main.scores, strict=False) if one.score is not None
+        },
+        **_inherited(earlier, found.ids),
+    )
+    mapped = await atlas(fed, recipe, centres)
+    titles = [f"{concept} {dictionary.name_of(concept) or ''}" for concept in found.ids]
+    pictures = await galleries(fed, curation, titles + [own.name for own in recipe.spec.own or ()])
+    for described, naming, silhouette in zip(about, namings, found.silhouettes, strict=False):
+        described |= {"naming": naming, "silhouette": silhouette}
+    concepts = [
+        Concept(
+            **about[n],
+            **_presence(*effects, concept, about[n], census, recipe),
+            gallery=pictures[concept],
+            tcav=main.scores[n],
+            by_layer={at: one.scores[n] for at, one in by_layer.items()},
+            by_round=[(number, one.scores[n]) for number, one in by_round.items()],
+        )
+        for n, (concept, _) in enumerate(targets)
+    ]
+    warners: tuple[Layer | Assessment, ...] = (*plan.layers, main, *by_layer.values(), *by_round.values())
+    of_concepts = _warnings(concepts, recipe, is_noisy=bool(privacy.noise_multiplier))
+    warnings = [*(warning for one in warners for warning in one.warnings), *of_concepts, *unnamed]
+    findings = Findings(
+        dictionary=dictionary,
+        concepts=concepts,
+        warnings=warnings,
+        changes=changes(earlier, dictionary) if earlier else None,
+        completeness=complete,
+        curves=found.curves,
+        atlas=mapped,
+    )
+    return findings, census
+
+
+def _targets(recipe: Recipe, found: Clustering) -> tuple[np.ndarray, list[dict[str, Any]]]:
+    """Each concept with each class that it is scored for, and what such a pair is called."""
+    pairs, classes = list(enumerate(found.centres.classes)), recipe.classes
+    about = [{"id": concept, "label": classes[label]} for concept, (_, label) in zip(found.ids, pairs, strict=True)]
+    for concept, own in enumerate(recipe.spec.own or (), len(pairs)):
+        for label in dict.fromkeys(own.classes or classes):
+            pairs.append((concept, classes.index(label)))
+            about.append(
+                {"id": f"{label}/{own.name}", "label": label, "source": "prompt" if own.prompt else "examples"}
+            )
+    return np.array(pairs, np.int64), about
+
+
+def _inherited(earlier: Dictionary | None, ids: list[str]) -> dict[str, Any]:
+    if earlier is None:
+        return {}
+    return {
+        "renamed": {concept: given for concept, given in earlier.renamed.items() if concept in ids},
+        "retired": [*earlier.retired, *(concept for concept in earlier.ids if concept not in ids)],
+        "ancestors": [*earlier.ancestors, earlier.mark],
+    }
+
+
+def _presence(
+    total: Effects, by_site: dict[str, Effects] | None, n: int, about: dict[str, Any], census: Census, recipe: Recipe
+) -> dict[str, Any]:
+    images, is_found = int(total.images[n]), "source" not in about
+    support = {site: int(sums.images[n]) for site, sums in (by_site or {}).items()}
+    peers = [
+        site
+        for site in support
+        if is_found and any(census.sites[site].images.get(split, {}).get(about["label"]) for split in recipe.splits)
+    ]
+    figures: dict[str, Any] = {"support": support, "flags": flags_of(support or {"": images}, peers, recipe.spec)}
+    if by_site is None:
+        figures["hidden_support"] = images
+    if is_found and images:
+        figures |= {
+            "effect": total.fall[n] / images,
+            "effect_interval": mean_interval(total.fall[n], total.square[n], images),
+            "area": total.area[n] / images,
+        }
+    return figures
+
+
+def _warnings(concepts: list[Concept], recipe: Recipe, is_noisy: bool) -> Iterator[str]:
+    found = [concept for concept in concepts if concept.source == "found"]
+    if bare := [label for label in recipe.classes if not any(concept.label == label for concept in found)]:
+        yield f"There are no concepts for {listing(bare)}: no segments were kept."
+    for site in sorted({site for concept in concepts for site in concept.support}):
+        if alone := [concept.id for concept in concepts if concept.flags == ["one site"] and concept.support.get(site)]:
+            yield f"Only {site} has {listing(alone)}. That may be a mark of the site, and not of the class."
+    if unmet := {c.id.rpartition("/")[2] for c in concepts if c.source == "prompt" and not c.images}:
+        yield f"No segment fits the prompt of {listing(sorted(unmet))}. Try other words, or give a folder of examples."
+    if is_noisy and 2 * len(found) < (asked := int(recipe.spec.per_class) * len(recipe.classes)):
+        advice = "Add images, or lower privacy.clusterNoiseMultiplier."
+        yield f"Only {len(found)} of {asked} concepts stood out from the noise. {advice}"

@@ -1,0 +1,1 @@
+"""Evaluation: a model's metrics on the sites' validation and test data, with confidence intervals."""

@@ -1,0 +1,143 @@
+"""Test figures with 95% confidence intervals, from summed counts and histograms. Images count as independent."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from pydantic import model_validator
+
+from fedcore.analyses.evaluation.statistics import Metrics, Scores, f1_scores
+from fedcore.core.values import Value
+
+Z = 1.959964
+RESAMPLES = 2000
+MAX_DRAWN_CELLS = 2**20  # at a time, which bounds the bootstrap's memory
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+class ClassFigures(Value):
+    """The class against all others. A figure is None where it has no images to rest on."""
+
+    images: int
+    sensitivity: Estimate | None
+    specificity: Estimate | None
+    auroc: Estimate | None
+
+
+class Figures(Metrics):
+    images: int
+    intervals: dict[str, tuple[float, float]]  # of accuracy, macro_f1 and weighted_f1
+    classes: list[ClassFigures]
+    cells: list[tuple[int, int, int]]  # of the confusion matrix, if not empty: true class, predicted class, count
+    calibration_error: float
+    brier: float
+    reliability: list[tuple[int, float, float]]  # for each bin with images: how many, their accuracy and confidence
+
+    @property
+    def confusion(self) -> list[list[int]]:
+        """The whole matrix. Its rows are the true classes."""
+        matrix = [[0] * len(self.classes) for _ in self.classes]
+        for true, predicted, count in self.cells:
+            matrix[true][predicted] = count
+        return matrix
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_whole_matrix(cls, given: Any) -> Any:
+        """fedcore 0.1.0 stored every cell, as `confusion`."""
+        if not (isinstance(given, dict) and "confusion" in given):
+            return given
+        rest = {name: part for name, part in given.items() if name != "confusion"}
+        return rest | {"cells": _cells_of(np.array(given["confusion"], np.int64))}
+
+
+def figures_of(scores: Scores) -> Figures:
+    confusion = scores.tally.confusion
+    images, right = int(confusion.sum()), confusion.diagonal()
+    true, predicted = confusion.sum(axis=1), confusion.sum(axis=0)
+    accuracy = wilson(right.sum(), images)
+    assert accuracy
+    filled = scores.calibration[scores.calibration[:, 0] > 0]
+    return Figures(
+        **dict(scores.tally.metrics()),
+        images=images,
+        intervals={"accuracy": accuracy[1:], **_bootstrap(confusion)},
+        classes=[
+            ClassFigures(
+                images=true[label],
+                sensitivity=wilson(right[label], true[label]),
+                specificity=wilson(images - true[label] - predicted[label] + right[label], images - true[label]),
+                auroc=auroc(*scores.histograms[label]),
+            )
+            for label in range(len(confusion))
+        ],
+        cells=_cells_of(confusion),
+        calibration_error=np.abs(filled[:, 1] - filled[:, 2]).sum() / images,
+        brier=scores.squared_error / images,
+        reliability=[(int(count), hits / count, confidence / count) for count, hits, confidence in filled],
+    )
+
+
+def wilson(hits: int, trials: int) -> Estimate | None:
+    """Wilson's (1927) interval, which stays inside 0 to 1 and does not vanish at either end."""
+    if not trials:
+        return None
+    centre = (hits + Z**2 / 2) / (trials + Z**2)
+    reach = Z * math.sqrt(hits / trials * (trials - hits) + Z**2 / 4) / (trials + Z**2)
+    return Estimate(hits / trials, max(0, centre - reach), min(1, centre + reach))
+
+
+def auroc(others: np.ndarray, own: np.ndarray) -> Estimate | None:
+    """From two histograms, with DeLong's (1988) interval. Scores that share a bin count as ties."""
+    if not (others.any() and own.any()):
+        return None
+    beaten = (others.cumsum() - others / 2) / others.sum()  # by one of its own in each bin
+    beating = 1 - (own.cumsum() - own / 2) / own.sum()
+    area = float(np.average(beaten, weights=own))
+    if min(own.sum(), others.sum()) < 2:
+        return Estimate(area, 0, 1)
+    variance = sum(
+        np.average((v - area) ** 2, weights=n) / (n.sum() - 1) for v, n in [(beaten, own), (beating, others)]
+    )
+    reach = Z * math.sqrt(variance)
+    return Estimate(area, *_no_surer_than(min(own.sum(), others.sum()), area - reach, area + reach))
+
+
+def _cells_of(confusion: np.ndarray) -> list[tuple[int, int, int]]:
+    rows, columns = confusion.nonzero()
+    return list(zip(rows.tolist(), columns.tolist(), confusion[rows, columns].tolist(), strict=True))
+
+
+def _bootstrap(confusion: np.ndarray) -> dict[str, tuple[float, float]]:
+    """Drawing a confusion matrix's cells is the same as drawing the images."""
+    (rows, columns), images, random = confusion.nonzero(), confusion.sum(), np.random.default_rng(0)
+    shares, classes, on_diagonal = confusion[rows, columns] / images, len(confusion), rows == columns
+
+    def by_class(draws: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        places = (classes * np.arange(len(draws))[:, None] + labels).ravel()
+        return np.bincount(places, draws.ravel(), len(draws) * classes).reshape(-1, classes).astype(np.float32)
+
+    def resample(count: int) -> tuple[np.ndarray, np.ndarray]:
+        draws = random.multinomial(images, shares, count)
+        right = by_class(draws[:, on_diagonal], rows[on_diagonal])
+        return f1_scores(right, by_class(draws, rows), by_class(draws, columns))
+
+    step = max(1, MAX_DRAWN_CELLS // max(len(rows), classes))
+    macro, weighted = np.hstack([resample(min(step, RESAMPLES - done)) for done in range(0, RESAMPLES, step)])
+    sizes = confusion.sum(axis=1)[confusion.any(axis=1)]
+    evenly = len(sizes) ** 2 / (1 / sizes).sum()  # what the images are worth when every class counts the same
+    return {
+        "macro_f1": _no_surer_than(evenly, *np.quantile(macro, [0.025, 0.975])),
+        "weighted_f1": _no_surer_than(images, *np.quantile(weighted, [0.025, 0.975])),
+    }
+
+
+def _no_surer_than(trials: float, low: float, high: float) -> tuple[float, float]:
+    """With no mistakes there is no spread to measure. But so many faultless trials prove only Wilson's lower end."""
+    provable = trials / (trials + Z**2)
+    return float(np.clip(low, 0, provable)), float(np.clip(high, 1 - provable, 1))

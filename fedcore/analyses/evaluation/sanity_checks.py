@@ -1,0 +1,78 @@
+"""Explaining the wrong output gives scores that look fine and mean nothing, so a model's classes are tested first."""
+
+import json
+
+import numpy as np
+
+from fedcore.analyses.census.workflow import Census
+from fedcore.analyses.evaluation.tasks import CountAnswers
+from fedcore.core.errors import InputError, listing
+from fedcore.models.classifier import Card, Classifier
+from fedcore.models.outputs import IMAGENET_WIDTH, output_name
+from fedcore.protocol.federation import Federation
+from fedcore.spec.experiment import Spec
+
+LEAST_AGREEMENT = 0.1  # of a class's images whose top output is the class's own; chance is 0.001 on ImageNet
+FEWEST_TO_JUDGE = 5
+CLEARLY_BETTER, ABOVE_CHANCE = 0.2, 0.03  # in mean sensitivity
+
+
+def check_kind(card: Card, census: Census, spec: Spec) -> None:
+    if others := [site for site, holdings in census.sites.items() if holdings.has_texts != card.reads_texts]:
+        reads, has = ("texts", "images") if card.reads_texts else ("images", "texts")
+        fitting = "resnet18" if card.reads_texts else "hf:distilbert/distilbert-base-uncased"
+        raise InputError(
+            f"{card.architecture} reads {reads}, and the data at {listing(others)} holds {has}. "
+            f"Give other data, or set spec.model.name to a model such as {fitting}."
+        )
+    augmentation = spec.train and spec.train.augmentation
+    for name, section in {
+        "monitor": spec.monitor,
+        "concepts": spec.concepts,
+        "train.augmentation": augmentation,
+    }.items():
+        if section and card.reads_texts:
+            raise InputError(f"spec.{name} is for images, and {card.architecture} reads texts. Remove it.")
+
+
+async def check_outputs(fed: Federation, model: Classifier, will_train: bool) -> None:
+    """A model that is to be trained may be poor, but its classes must not be swapped."""
+    fed.announce("Checking the model's classes")
+    counts, card = (await fed.sum("outputs", CountAnswers(model=model))).counts, model.card
+    if card.width != IMAGENET_WIDTH:
+        _check_as_a_whole(counts, card, will_train)
+    elif not will_train:
+        _check_each_class(counts, card)
+
+
+def _check_each_class(answers: np.ndarray, card: Card) -> None:
+    for name, output, counts in zip(card.classes, card.outputs, answers, strict=True):
+        if counts.sum() >= FEWEST_TO_JUDGE and counts[output] < LEAST_AGREEMENT * counts.sum():
+            raise InputError(
+                f"The model gives output {output_name(output, card.width)} for only {counts[output]} of {counts.sum()} "
+                f'images of "{name}". Its most common answer is {output_name(int(counts.argmax()), card.width)}. '
+                'Correct spec.model.outputs, or add "train: {}" to train it on these classes.'
+            )
+
+
+def _check_as_a_whole(counts: np.ndarray, card: Card, will_train: bool) -> None:
+    """A model that misses one class altogether is worth auditing, so no single class stops the run."""
+    from scipy.optimize import linear_sum_assignment
+
+    judged = counts.sum(axis=1) >= FEWEST_TO_JUDGE
+    if judged.sum() < 2:
+        return
+    shares, classes = counts / counts.sum(axis=1, keepdims=True).clip(min=1), np.arange(len(counts))
+    _, likeliest = linear_sum_assignment(shares, maximize=True)
+    given, best = (shares[classes, outputs][judged].mean() for outputs in (card.outputs, likeliest))
+    if best - given > CLEARLY_BETTER:
+        outputs = json.dumps(dict(zip(card.classes, likeliest.tolist(), strict=True)), ensure_ascii=False)
+        raise InputError(
+            f"The model's classes seem to be in another order: it gets {given:.0%} of each class right on average, and "
+            f"would get {best:.0%} with this in spec.model:\noutputs: {outputs}"
+        )
+    if not will_train and given < 1 / card.logits + ABOVE_CHANCE:
+        raise InputError(
+            f"The model gets {given:.0%} of each class right on average, which is chance. Check that "
+            "spec.model.imageSize, preprocessing and head are those that it was trained with."
+        )

@@ -1,0 +1,56 @@
+"""Tests the run's model: at the sites that made it, with their own layers, and at the sites that were held out."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+
+from fedcore.analyses.census.workflow import Census
+from fedcore.analyses.evaluation.intervals import Figures, figures_of
+from fedcore.analyses.evaluation.statistics import Scores
+from fedcore.analyses.evaluation.tasks import Examine
+from fedcore.core.values import Value
+from fedcore.data.manifest import SPLITS, Split
+from fedcore.models.classifier import Classifier
+from fedcore.protocol.federation import Federation
+from fedcore.protocol.sums import Sum
+
+
+class Examination(Figures):
+    by_site: dict[str, Figures] | None  # None under secure aggregation
+
+
+class Evaluation(Value):
+    test: Examination | None
+    personalised: Examination | None
+    external: Examination | None
+
+
+async def evaluate(fed: Federation, census: Census, model: Classifier, personal_at: dict[str, str]) -> Evaluation:
+    fed.announce("Testing")
+    testers = fed.among(census.sites_with("test"))
+    return Evaluation(
+        test=await examine(testers, "test", model),
+        personalised=await examine(testers.recalling(personal_at), "personalised", model) if personal_at else None,
+        external=await examine(fed.among(census.held_out), "external", model, SPLITS),
+    )
+
+
+async def examine(
+    fed: Federation, key: str, model: Classifier, splits: Sequence[Split] = ("test",)
+) -> Examination | None:
+    task = Examine(model=model, splits=list(splits))
+    if fed.protection.is_strict and fed.sites:
+        if not (total := await fed.sum(key, task)).tally.confusion.any():
+            return None
+        return Examination(**dict(await asyncio.to_thread(figures_of, total)), by_site=None)
+
+    async def combine(replies: AsyncIterator[tuple[str, Scores]]) -> Examination | None:
+        running, by_site = Sum(task.zero()), {}
+        async for site, scores in replies:
+            if scores.tally.confusion.any():
+                running.add(scores)
+                by_site[site] = await asyncio.to_thread(figures_of, scores)
+        if not by_site:
+            return None
+        return Examination(**dict(await asyncio.to_thread(figures_of, running.total())), by_site=by_site)
+
+    return await fed.combine(key, task, Examination | None, combine) if fed.sites else None  # type: ignore[arg-type]

@@ -1,0 +1,105 @@
+"""Random crops, flips, turns, shifts and colours. A whole batch is resampled once, on the device that trains.
+
+How a site's images reach the part of a network that still changes.
+"""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import affine_grid, grid_sample
+
+from fedcore.data.manifest import Split
+from fedcore.models.networks import Network
+from fedcore.protocol.site import Site
+from fedcore.spec.train import Augmentation
+
+LUMA = (0.299, 0.587, 0.114)
+MIRRORING_CHANGES = re.compile(
+    r"\d+|[^\W\d]|zero|one|two|three|four|five|six|seven|eight|nine|(.*[\W_])?(left|right)([\W_].*)?", re.IGNORECASE
+)
+
+
+def may_flip(spec: Augmentation, classes: Sequence[str]) -> bool:
+    return not any(map(MIRRORING_CHANGES.fullmatch, classes)) if spec.flip is None else spec.flip
+
+
+def augmented(pixels: Tensor, size: int, spec: Augmentation, flip: bool, random: np.random.Generator) -> Tensor:
+    """(images, 3, side, side) to (images, 3, size, size), both from 0 to 1. What comes from outside is black."""
+    views = pixels.new_tensor(_views(len(pixels), spec, flip, random))
+    pixels = grid_sample(pixels, affine_grid(views, [len(pixels), 3, size, size], False), align_corners=False)
+    brightness, contrast, saturation = pixels.new_tensor(
+        1 + spec.colour * random.uniform(-1, 1, (3, len(pixels), 1, 1, 1))
+    )
+    pixels = (pixels * brightness).clamp(0, 1)
+    pixels = _grey(pixels).mean(dim=(2, 3), keepdim=True).lerp(pixels, contrast).clamp(0, 1)
+    return _grey(pixels).lerp(pixels, saturation).clamp(0, 1)
+
+
+class Feed:
+    def __init__(
+        self,
+        network: Network,
+        site: Site,
+        split: Split,
+        has_fixed_features: bool,
+        augmentation: Augmentation | None = None,
+    ) -> None:
+        self._network, self._augmentation, self._random, card = network, augmentation, site.random, network.card
+        how = card.framing.uncropped() if augmentation else card.preparation
+        self._images, self.labels = site.data.labelled(split, card.classes, how)
+        has_features = has_fixed_features and not augmentation
+        self._features = _features(network, site, split, self._images) if has_features else None
+
+    def __call__(self, rows: np.ndarray) -> Tensor:
+        return self.logits(self.inputs(rows))
+
+    def inputs(self, rows: np.ndarray) -> Tensor:
+        network, augmentation = self._network, self._augmentation
+        if self._features is not None:
+            return torch.tensor(self._features[rows], device=network.device)
+        if not augmentation:
+            return network.inputs(self._images[rows])
+        with torch.autocast(network.device.type, enabled=False):  # 16 bits are too few for a pixel's place
+            size, flip = network.card.framing.size, may_flip(augmentation, network.card.classes)
+            pixels = augmented(network.pixels(self._images[rows]), size, augmentation, flip, self._random)
+        return network.normalised(pixels)
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        """For the run's classes."""
+        network = self._network
+        return (network if self._features is None else network.after_backbone)(inputs)[:, network.card.outputs]
+
+
+@torch.inference_mode()
+def logits_of(network: Network, site: Site, split: Split, has_fixed_features: bool) -> tuple[np.ndarray, np.ndarray]:
+    """(images, the run's classes), and the labels."""
+    labels = (feed := Feed(network, site, split, has_fixed_features)).labels
+    logits = np.empty((len(labels), len(network.card.classes)))
+    for start in range(0, len(labels), network.batch_size):
+        site.progress(start, len(labels))
+        rows = np.arange(start, min(start + network.batch_size, len(labels)))
+        logits[rows] = feed(rows).cpu().numpy()
+    return logits, labels
+
+
+def _views(count: int, spec: Augmentation, flip: bool, random: np.random.Generator) -> np.ndarray:
+    """(count, 2, 3): where in the image, which spans -1 to 1, each point of the result lies."""
+    side = np.sqrt(random.uniform(spec.crop, 1, count))
+    angle = np.radians(spec.rotation * random.uniform(-1, 1, count))
+    mirror = random.choice([1, -1 if flip else 1], count)
+    x, y = (1 - side) * random.uniform(-1, 1, (2, count)) + 2 * spec.shift * side * random.uniform(-1, 1, (2, count))
+    cos, sin = side * np.cos(angle), side * np.sin(angle)
+    return np.array([[mirror * cos, -sin, x], [mirror * sin, cos, y]]).transpose(2, 0, 1)
+
+
+def _grey(pixels: Tensor) -> Tensor:
+    return (pixels * pixels.new_tensor(LUMA)[:, None, None]).sum(dim=1, keepdim=True)
+
+
+def _features(network: Network, site: Site, split: Split, images: np.ndarray) -> np.ndarray:
+    with torch.inference_mode():
+        rows = (row for batch in network.batches(images) for row in network.backbone(batch).cpu().numpy())
+        return site.data.stored(["features", split], len(images), rows)

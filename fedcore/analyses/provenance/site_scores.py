@@ -1,0 +1,151 @@
+"""Provenance under secure aggregation. Each site has its own account, and answers a gradient with one number.
+
+Shares of scores that only the sites can compute. They send gradients, and never see each other's contributions.
+"""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+
+from fedcore.analyses.provenance.rankings import Ranking
+from fedcore.analyses.provenance.tasks import Differentiate, Slopes
+from fedcore.core.values import Array, Value
+from fedcore.models.classifier import Classifier
+from fedcore.models.contributions import Answers, Contributions, OwnAccount, Query
+from fedcore.protocol.federation import Federation
+from fedcore.protocol.site import Site
+from fedcore.protocol.tasks import Queries, Task, task
+
+# As many answers as a model has weights would give a site's summed updates away. So at a site that has not consented
+# to single updates, a query about a smaller model than this counts several times.
+MIN_WEIGHTS = 10_000
+MOST_IN_A_REPLY = 2**26  # numbers
+MOST_ASKED = 32  # sites
+D = TypeVar("D", bound=Differentiate)
+
+
+class Weighed(Value):
+    scores: Array
+
+
+@task("WeighAccount")
+class WeighAccount(Task[Weighed]):
+    """For each gradient, its product with the site's summed updates leaves. Enough of them would give those away."""
+
+    work: ClassVar[str] = "provenance"
+    stands_alone: ClassVar[bool] = True
+    of_run: str
+    gradients: Array  # (queries, layout.size)
+    is_credited: bool
+
+    def run(self, site: Site) -> Weighed:
+        return Weighed(scores=OwnAccount.load(site.records, self.of_run).scores(self.gradients, self.is_credited))
+
+    def zero(self) -> Weighed:
+        return Weighed(scores=np.zeros(len(self.gradients)))
+
+    def run_asked_about(self) -> str:
+        return self.of_run
+
+    def cost(self, site: Site) -> Queries:
+        times = 1 if "updates" in site.consents else math.ceil(MIN_WEIGHTS / max(1, self.gradients.shape[-1]))
+        return Queries(run=self.of_run, count=times * len(self.gradients))
+
+
+async def put_to_the_sites(fed: Federation, key: str, query: Query, is_credited: bool) -> Answers:
+    """A site that is away, or that has had enough queries, does not stop the others."""
+    task = WeighAccount(of_run=query.run, gradients=query.gradients, is_credited=is_credited)
+    asked = fed.among(query.sites)
+    weighed, heard = await asked.collect(key, task, "those present"), await asked.attendance(key)
+    return Answers(scores={site: own.scores for site, own in weighed.items()}, reasons=heard.missing | heard.rejected)
+
+
+async def answers_to(fed: Federation, query: Query) -> Answers:
+    """A query as a run of its own. Sites whose owners must approve it are asked again once they have decided."""
+    first = await put_to_the_sites(fed, "query", query, is_credited=True)
+    if not (late := await fed.among(first.reasons).awaiting_approval("approvals")):
+        return first
+    second = await put_to_the_sites(fed, "query-again", query.model_copy(update={"sites": late}), is_credited=True)
+    reasons = {site: why for site, why in first.reasons.items() if site not in late}
+    return Answers(scores=first.scores | second.scores, reasons=reasons | second.reasons)
+
+
+class Attributed(Value):
+    """Summed over examples."""
+
+    scores: Array  # (scores, sites)
+    examples: Array  # (scores,)
+
+
+@dataclass(frozen=True)
+class Attributor:
+    model: Classifier
+    contributions: Contributions
+    sample_size: int
+    keepers: list[str] | None  # the sites, where each has its own account
+    consenting: list[str]  # the sites that may be asked for gradients
+    all_consent: bool
+    unanswered: dict[str, str] = field(default_factory=dict)  # the keepers that gave no answer to a query, and why
+
+    @property
+    def is_complete(self) -> bool:
+        """Do the rankings so far rest on every site's examples, and hold every site?"""
+        return self.all_consent and not self.unanswered
+
+    @property
+    def at_once(self) -> int:
+        """How many scores one task may ask for."""
+        return max(1, MOST_IN_A_REPLY // self.contributions.layout.size // (2 if self.keepers else 1))
+
+    def task(self, kind: type[D], **what: Any) -> D:
+        first, layout = self.contributions.weights, self.contributions.layout
+        return kind(model=self.model, first=first, layout=layout, sample_size=self.sample_size, **what)
+
+    async def means(
+        self, fed: Federation, key: str, holdings: Mapping[str, int], task: Differentiate
+    ) -> list[np.ndarray | None]:
+        """For each score, the sites' parts in it for the mean example, or None if no site sent a gradient for it.
+
+        It asks the consenting sites with the largest `holdings` of such examples, or all of them if those are hidden.
+        """
+        holders = sorted((site for site in self.consenting if holdings.get(site)), key=lambda s: (-holdings[s], s))
+        asked = fed.among(set(fed.sites) & set(self.consenting) if fed.protection.is_strict else holders[:MOST_ASKED])
+        if not (asked.can_mask if fed.protection.is_strict else asked.sites):
+            return [None] * task.scores
+        if self.keepers or asked.masks(task):
+            slopes = await asked.sum(key, task)
+            scores, examples = await self._of_the_sum(fed, key, slopes), slopes.examples
+        else:
+            total = await asked.combine(key, task, Attributed, partial(self._of_each_reply, task))
+            scores, examples = total.scores / total.examples.clip(min=1)[:, None], total.examples
+        return [own if count else None for own, count in zip(scores, examples, strict=True)]
+
+    def ranked(self, scores: np.ndarray | None) -> Ranking:
+        if scores is None:
+            return Ranking(sites=[])
+        sites = self.keepers or self.contributions.sites
+        known = [index for index, site in enumerate(sites) if site not in self.unanswered]
+        ranking = Ranking.of([sites[index] for index in known], scores[known])
+        return ranking.model_copy(update={"is_partial": bool(self.unanswered)})
+
+    async def _of_the_sum(self, fed: Federation, key: str, slopes: Slopes) -> np.ndarray:
+        means = slopes.gradients / slopes.examples.clip(min=1)[:, None].astype(np.float32)
+        if not self.keepers:
+            return (await asyncio.to_thread(np.matmul, means, self.contributions.by_site.T)).astype(float)
+        query = Query(run=fed.run_id, sites=self.keepers, gradients=means)
+        answers = await put_to_the_sites(fed, f"{key}-weighed", query, is_credited=False)
+        self.unanswered.update(answers.reasons)
+        return np.transpose([answers.scores.get(site, np.zeros(len(means))) for site in self.keepers])
+
+    async def _of_each_reply(self, task: Differentiate, replies: AsyncIterator[tuple[str, Slopes]]) -> Attributed:
+        by_site = self.contributions.by_site
+        scores, examples = np.zeros((task.scores, len(by_site))), np.zeros(task.scores, np.int64)
+        async for _, slopes in replies:
+            scores += await asyncio.to_thread(np.matmul, slopes.gradients, by_site.T)
+            examples += slopes.examples
+        return Attributed(scores=scores, examples=examples)

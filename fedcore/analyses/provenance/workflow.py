@@ -1,0 +1,89 @@
+"""After training: the sites behind the model's mistakes, and behind its concepts."""
+
+from pydantic import Field
+
+from fedcore.analyses.census.workflow import Census
+from fedcore.analyses.concepts.findings import Findings
+from fedcore.analyses.provenance.label_noise import Inquiry, inquire
+from fedcore.analyses.provenance.rankings import Ranking
+from fedcore.analyses.provenance.shortcuts import Shortcut, confirmed, confirmed_at_the_sites, leads_in, teachers
+from fedcore.analyses.provenance.site_scores import Attributor
+from fedcore.core.errors import by_reason, listing
+from fedcore.core.values import Value
+from fedcore.data.manifest import Split
+from fedcore.models.classifier import Classifier
+from fedcore.models.contributions import Contributions, Statement
+from fedcore.protocol.federation import Federation
+from fedcore.spec.experiment import Spec
+
+
+class KeptAt(Value):
+    run: str
+    sites: list[str]
+
+
+class Provenance(Value):
+    whole_run: Contributions  # up to the best round
+    rounds: list[tuple[int, Contributions]]
+    inquiry: Inquiry
+    taught: dict[str, Ranking]  # by concept
+    shortcuts: list[Shortcut]
+    kept_at: KeptAt | None = None  # under secure aggregation, where `whole_run` has no site
+    not_traced: list[str] = Field(default_factory=list)  # sentences on what was left out, and why
+
+
+async def trace_run(
+    fed: Federation, census: Census, model: Classifier, statement: Statement, findings: Findings | None, spec: Spec
+) -> Provenance:
+    assert spec.provenance
+    whole_run, rounds, keepers = statement
+    consenting, not_traced = _sources_of_gradients(fed, census, statement, spec)
+    attributor = Attributor(model, whole_run, spec.provenance.sample_size, keepers, consenting, not not_traced)
+    inquiry = await inquire(fed.among(census.sites_with("val")), attributor)
+    taught, shortcuts = dict[str, Ranking](), list[Shortcut]()
+    if findings:
+        splits: list[Split] = ["val", "test"] if spec.privacy.noise_multiplier else ["train"]
+        leads = leads_in(findings, census, splits, must_stand_out=False)
+        if consenting:
+            taught = await teachers(fed, attributor, findings, spec.provenance.least_effect, leads)
+        if attributor.is_complete:
+            shortcuts = confirmed(leads, taught)
+        else:
+            shortcuts = leads_in(findings, census, splits, must_stand_out=True)
+            if keepers and not spec.privacy.noise_multiplier:
+                shortcuts = await confirmed_at_the_sites(fed, attributor, findings, shortcuts)
+    not_traced += [
+        f"A site's part in the model is missing from the rankings. {line}" for line in by_reason(attributor.unanswered)
+    ]
+    return Provenance(
+        whole_run=whole_run,
+        rounds=rounds,
+        inquiry=inquiry,
+        taught=taught,
+        shortcuts=shortcuts,
+        kept_at=KeptAt(run=fed.run_id, sites=keepers) if keepers else None,
+        not_traced=not_traced,
+    )
+
+
+def _sources_of_gradients(
+    fed: Federation, census: Census, statement: Statement, spec: Spec
+) -> tuple[list[str], list[str]]:
+    """The sites that may be asked for gradients on a few examples. If that is not all of them, also why."""
+    untraced = (
+        "Mistakes and concepts were not traced to sites" if spec.concepts else "Mistakes were not traced to sites"
+    )
+    if spec.train and not (statement.keepers or statement.whole_run.sites):
+        lacking = listing(census.without_consent("updates", census.sites_with("train")))
+        why = f"With {spec.train.strategy} that takes single updates, to which {lacking} did not consent."
+        return [], [f"Nothing was traced to sites, and no prediction can be. {why}"]
+    if spec.privacy.noise_multiplier:
+        return [], [f"{untraced}. That takes gradients on a few examples, and with noise on none leaves a site."]
+    involved = list(census.sites) if spec.concepts else census.sites_with("val")
+    consenting = sorted(set(involved) - set(refusing := census.without_consent("gradients", involved)))
+    if not refusing:
+        return consenting, []
+    why = f"{listing(refusing)} did not consent to gradients on a few examples."
+    if not (fed.among(consenting).can_mask if fed.protection.is_strict else consenting):
+        return [], [f"{untraced}, as {why}"]
+    return consenting, [f"Tracing rests on the examples of {listing(consenting)} alone, as {why}"]

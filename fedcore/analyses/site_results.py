@@ -1,0 +1,185 @@
+"""A run's last round: the sites that want them get its model and its pooled figures, and keep their own pictures."""
+
+from pathlib import Path
+from typing import ClassVar, Literal
+
+import numpy as np
+from PIL import Image
+from pydantic import Field
+
+from fedcore.analyses.attribution.tasks import overlaid, probe_of
+from fedcore.analyses.census.workflow import Census
+from fedcore.analyses.concepts import dictionary
+from fedcore.analyses.concepts.findings import Findings
+from fedcore.analyses.concepts.galleries import PICTURES
+from fedcore.analyses.concepts.segmentation.collection import collection_of
+from fedcore.analyses.concepts.segmentation.masks import thumbnail
+from fedcore.analyses.evaluation.workflow import Evaluation
+from fedcore.analyses.provenance.workflow import Provenance
+from fedcore.bus.subjects import token
+from fedcore.core.files import file_digest, json_with_digest, make_folder, write_private
+from fedcore.core.values import Nothing, Value
+from fedcore.data.manifest import Example
+from fedcore.data.readers.images import jpeg
+from fedcore.models.classifier import Classifier
+from fedcore.models.contributions import Contributions
+from fedcore.protocol.federation import Federation
+from fedcore.protocol.site import Site
+from fedcore.protocol.tasks import Task, task
+from fedcore.spec.experiment import Experiment
+from fedcore.spec.loading import experiment_yaml
+
+RESULTS, HOME = "results.d", "home.json"  # no run's own folder has a dot in its name
+HEATMAPS, SIDE = 12, 160
+
+
+class ConceptScore(Value):
+    id: str
+    name: str | None
+    images: int
+    effect: float | None
+    area: float | None
+    tcav: float | None
+    q: float | None
+
+
+class Scores(Value):
+    """Of all sites together, as every site can read them."""
+
+    images: int = 0
+    accuracy: float | None = None
+    macro_f1: float | None = None
+    concepts: list[ConceptScore]
+
+
+class OwnPicture(Value):
+    number: int
+    file: str  # of the image that it is from
+    concept: str | None = None
+    label: str | None = None  # for a heatmap, with the model's answer
+    answer: str | None = None
+
+
+class Home(Value):
+    """What a site keeps of a run, beside its model and its pictures."""
+
+    format: Literal[1] = 1
+    run: str
+    name: str
+    scores: Scores
+    pictures: list[OwnPicture]
+    images: dict[str, int]  # its own that have each concept
+    keepers: list[str] | None  # under secure aggregation, the sites that can be asked who taught what
+    digests: dict[str, str] = Field(default_factory=dict)  # of the files beside it, by their paths
+
+
+@task("KeepResults")
+class KeepResults(Task[Nothing]):
+    """Nothing leaves."""
+
+    work: ClassVar[str] = "results"
+    stands_alone: ClassVar[bool] = True
+    experiment: str  # JSON
+    model: Classifier
+    concepts: dictionary.Dictionary | None
+    scores: Scores
+    start: Contributions | None  # of no site: the first weights, by which to put a query
+    keepers: list[str] | None
+
+    def run(self, site: Site) -> Nothing:
+        experiment, folder = Experiment.model_validate_json(self.experiment), results_folder(site.records, site.run)
+        make_folder(folder.parent, 0o700)
+        make_folder(folder, 0o700)
+        self.model.save(folder / "model.safetensors")
+        write_private(folder / "experiment.yaml", experiment_yaml(experiment))
+        if self.start:
+            self.start.save(folder / "provenance" / "whole-run.safetensors")
+        pictures, images = list[OwnPicture](), dict[str, int]()
+
+        def keep(example: Example, content: bytes, **about: str) -> None:
+            place = example.file if example.row is None else f"{example.file}[{example.row}]"
+            pictures.append(OwnPicture(number=len(pictures) + 1, file=place.encode(errors="replace").decode(), **about))
+            write_private(picture_path(folder, len(pictures)), content)
+
+        if concepts := self.concepts:
+            concepts.save(folder / dictionary.FILE)
+            segments = collection_of(site, concepts.recipe)
+            owners = concepts.centres.owners(segments.embeddings, segments.classes)
+            for index, (rows, _) in enumerate(segments.typical(concepts.centres, PICTURES)):
+                images[concept := concepts.ids[index]] = len(set(segments.images[owners == index]))
+                for (row,), image, (mask,) in (next(segments.by_image(rows[n : n + 1])) for n in range(len(rows))):
+                    keep(segments.examples[segments.images[row]], thumbnail(image, mask), concept=concept)
+        for example, picture, answer in self._heatmaps(site, experiment):
+            keep(example, jpeg(picture), label=example.label, answer=answer)
+        about = {"run": site.run, "name": experiment.metadata.name, "keepers": self.keepers}
+        files = (path for path in sorted(folder.rglob("[!.]*")) if path.is_file() and path.name != HOME)
+        digests = {path.relative_to(folder).as_posix(): file_digest(path) for path in files}
+        home = Home(**about, scores=self.scores, pictures=pictures, images=images, digests=digests)
+        write_private(folder / HOME, json_with_digest(home.model_dump()))
+        return Nothing()
+
+    def _heatmaps(self, site: Site, experiment: Experiment) -> list[tuple[Example, Image.Image, str]]:
+        """Each image beside its heatmap. Only a monitored model is known to have a layer for them."""
+        from fedcore.analyses.attribution.gradcam import grad_cam
+        from fedcore.models.layers import last_feature_map, layer_named
+        from fedcore.models.networks import network_of
+
+        if not (
+            (monitor := experiment.spec.monitor) and (examples := probe_of(site, card := self.model.card, HEATMAPS))
+        ):
+            return []
+        network, framed = network_of(self.model), np.stack([card.framing(site.data.image(e)) for e in examples])
+        found = grad_cam(network, layer_named(network, monitor.layer or last_feature_map(network), "layer"), framed)
+        shown = [np.asarray(Image.fromarray(image).resize((SIDE, SIDE))) for image in framed]
+        pairs = [
+            np.hstack([image, np.asarray(overlaid(image, heat))]) for image, heat in zip(shown, found.maps, strict=True)
+        ]
+        return list(zip(examples, map(Image.fromarray, pairs), (card.classes[n] for n in found.labels), strict=True))
+
+
+async def hand_back(
+    fed: Federation,
+    experiment: Experiment,
+    census: Census,
+    model: Classifier,
+    evaluation: Evaluation,
+    findings: Findings | None,
+    provenance: Provenance | None,
+) -> None:
+    if keeping := census.keeping_results:
+        fed.announce("Handing the results to the sites")
+        test, kept_at = evaluation.test, provenance.kept_at if provenance else None
+        figures = test.model_dump(include={"images", "accuracy", "macro_f1"}) if test else {}
+        keep = KeepResults(
+            experiment=experiment.as_json(),
+            model=model,
+            concepts=findings.dictionary if findings else None,
+            scores=Scores(concepts=_concept_scores(findings), **figures),
+            start=provenance.whole_run if provenance and kept_at else None,
+            keepers=kept_at.sites if kept_at else None,
+        )
+        await fed.among(keeping).collect("hand-back", keep, wait_for="those present")
+
+
+def _concept_scores(findings: Findings | None) -> list[ConceptScore]:
+    return [
+        ConceptScore(
+            id=one.id,
+            name=findings.dictionary.name_of(one.id),
+            images=one.images,
+            effect=one.effect,
+            area=one.area,
+            tcav=one.tcav.score,
+            q=one.tcav.q,
+        )
+        for one in (findings.concepts if findings else [])
+        if findings and one.source == "found"
+    ]
+
+
+def results_folder(records: Path, run: str) -> Path:
+    return records / RESULTS / token(run)
+
+
+def picture_path(folder: Path, number: int) -> Path:
+    return folder / "pictures" / f"{number}.jpg"

@@ -1,0 +1,90 @@
+"""DP-SGD (Abadi et al. 2016): each step takes a Poisson sample, clips each example's gradient, and noises their sum."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, grad, vmap
+
+from fedcore.analyses.loader import Feed
+from fedcore.analyses.training.history import Settings, spend_of_round
+from fedcore.analyses.training.local_trainer import Stepper, criterion_of, set_to_train
+from fedcore.analyses.training.trainable import Parts
+from fedcore.models.devices import fit_for_vmap
+from fedcore.models.networks import Network
+from fedcore.privacy.csprng import Keystream
+from fedcore.protocol.site import Site
+from fedcore.protocol.tasks import Noise
+from fedcore.spec.train import TrainSpec
+
+MOST_HELD = 2**26  # numbers of single examples' gradients
+Loss = Callable[[Tensor, Tensor], Tensor]  # of a batch of inputs and their labels
+
+
+def train_with_noise(
+    network: Network, site: Site, spec: TrainSpec, settings: Settings, parts: Parts, noise: Noise
+) -> int:
+    """Trains in place. Returns how many training examples the site has."""
+    # Whoever knew the draws for dropout and augmentation could tell from them where an example fell in its batch.
+    site, secret = replace(site, random=np.random.default_rng()), Keystream()
+    torch.manual_seed(site.random.integers(2**63))
+    feed = Feed(network, site, "train", parts.has_fixed_features, spec.augmentation)
+    examples, parameters = len(feed.labels), set_to_train(network, parts, with_batch_norm=False)
+    for module in network.modules():  # any layer that could keep count of what it sees
+        if any(buffer.is_floating_point() for buffer in module.buffers(recurse=False)):
+            module.training = False
+    stepper = Stepper(parameters, spec.model_copy(update={"mixed_precision": False}), settings.learning_rate)
+    criterion = criterion_of(network, spec, settings, np.ones(len(network.card.classes)))
+    clipper = Clipper(network, lambda inputs, labels: criterion(feed.logits(inputs), labels), noise.bound)
+    spend = spend_of_round(noise.multiplier, spec, settings, examples)
+    for step in range(spend.steps):
+        site.progress(step, spend.steps)
+        rows = np.flatnonzero(secret.uniform(examples) <= spend.sample_rate)
+        sums = [torch.from_numpy(secret.normal(p.numel())).to(p.device).view(p.shape) for p in parameters]
+        torch._foreach_mul_(sums, noise.deviation)
+        for start in range(0, len(rows), clipper.at_once):
+            some = rows[start : start + clipper.at_once]
+            labels = torch.from_numpy(feed.labels[some]).to(network.device)
+            torch._foreach_add_(sums, clipper.summed(feed.inputs(some), labels))
+        stepper.follow([summed / (spend.sample_rate * examples) for summed in sums])
+    return examples
+
+
+class Clipper(nn.Module):
+    """Each example goes through the network alone, so that no layer can mix it with another."""
+
+    def __init__(self, network: Network, loss: Loss, bound: float) -> None:
+        super().__init__()
+        self.network, self._loss, self._bound = network, loss, bound
+        self._trained = {name: tensor for name, tensor in self.named_parameters() if tensor.requires_grad}
+        self.at_once = max(1, min(network.batch_size, MOST_HELD // sum(map(torch.numel, self._trained.values()))))
+
+    def forward(self, given: Tensor, label: Tensor) -> Tensor:
+        return self._loss(given[None], label[None])
+
+    def summed(self, inputs: Tensor, labels: Tensor) -> list[Tensor]:
+        gradients = self._side_by_side(inputs, labels) or list(self._one_by_one(inputs, labels))
+        lengths = torch.stack([part.reshape(len(labels), -1).norm(dim=1) for part in gradients]).norm(dim=0)
+        factors = (self._bound / lengths).clamp(max=1).nan_to_num(0)
+        if not lengths.isfinite().all():  # such an example counts for nothing: an error would give it away
+            gradients = [part.nan_to_num(0, 0, 0) for part in gradients]
+        return [torch.tensordot(factors, part, dims=1) for part in gradients]
+
+    def _side_by_side(self, inputs: Tensor, labels: Tensor) -> list[Tensor] | None:
+        gradient = grad(lambda weights, *example: functional_call(self, weights, example))
+        weights = {name: tensor.detach() for name, tensor in self._trained.items()}
+        try:
+            with fit_for_vmap():
+                return list(vmap(gradient, (None, 0, 0), randomness="different")(weights, inputs, labels).values())
+        except RuntimeError:  # vmap cannot follow some operation
+            return None
+
+    def _one_by_one(self, inputs: Tensor, labels: Tensor) -> Iterator[Tensor]:
+        parameters = list(self._trained.values())
+        by_example = [
+            torch.autograd.grad(self(*example), parameters, materialize_grads=True)
+            for example in zip(inputs, labels, strict=True)
+        ]
+        return map(torch.stack, zip(*by_example, strict=True))

@@ -1,0 +1,106 @@
+"""What the hub tells the sites for one round: the recipe, with its overrides and the cuts that a plateau has earned.
+
+What is recorded of each round, and which round is the best. Only validation images have a say in it.
+
+What training with noise spends of each site's privacy.
+"""
+
+import math
+from collections.abc import Sequence
+
+from fedcore.analyses.evaluation.statistics import Metrics
+from fedcore.bus.journal import Attendance
+from fedcore.core.values import Value
+from fedcore.spec.privacy import PrivacySpec, Spend
+from fedcore.spec.train import Loss, Plateau, TrainSpec
+
+LEAST_GAIN = 1e-4  # of the lowest loss so far, as in torch's ReduceLROnPlateau
+
+
+class Settings(Value):
+    learning_rate: float
+    local_epochs: int
+    loss: Loss
+
+
+def next_settings(spec: TrainSpec, val_losses: Sequence[float | None]) -> Settings:
+    """`val_losses` has an entry for each round so far."""
+    number, names = len(val_losses) + 1, set(Settings.model_fields)
+    chosen = spec.model_dump(include=names)
+    for override in spec.overrides or []:
+        if override.from_round <= number <= (override.to_round or number):
+            chosen |= override.model_dump(include=names, exclude_none=True)
+    if spec.plateau:
+        chosen["learning_rate"] *= spec.plateau.factor ** _cuts(spec.plateau, val_losses)
+    return Settings(**chosen)
+
+
+class RoundRecord(Value):
+    attendance: Attendance
+    settings: Settings
+    train_loss: float | None  # with noise, it stays at the sites
+    val: Metrics | None
+    validators: int  # a checksum of the sites that counted in `val`
+    merit: float = 0  # an observer's addition to its macro-F1
+
+    def rank(self, val: Metrics | None) -> tuple[float, float]:
+        return (val.macro_f1 + self.merit, -val.loss) if val else (-float("inf"), 0)
+
+    def scalars(self) -> dict[str, float]:
+        val = {f"val/{name}": value for name, value in self.val.as_written().items()} if self.val else {}
+        loss = {} if self.train_loss is None else {"train/loss": self.train_loss}
+        return {**loss, "train/learningRate": self.settings.learning_rate, **val}
+
+
+class History(Value):
+    rounds: list[RoundRecord]
+
+    @property
+    def best_round(self) -> int:
+        """From 1. Ties go to the lower loss, and with no validation images the last round is taken."""
+        return max((record.rank(record.val), number) for number, record in enumerate(self.rounds, 1))[1]
+
+    def is_complete(self, spec: TrainSpec) -> bool:
+        done, stopping = len(self.rounds), spec.early_stopping
+        return done == spec.rounds or bool(done and stopping and done - self.best_round >= stopping.patience)
+
+
+def spend_of_round(multiplier: float, spec: TrainSpec, settings: Settings, examples: int) -> Spend:
+    """For one record. A batch has `batchSize` examples on average."""
+    steps = settings.local_epochs * max(1, round(examples / spec.batch_size))
+    return Spend(noise_multiplier=multiplier, sample_rate=spec.batch_size / max(examples, spec.batch_size), steps=steps)
+
+
+def spends_of(site: str, examples: int, spec: TrainSpec, privacy: PrivacySpec, history: History) -> list[Spend]:
+    """A round in which the site was asked counts, even if its reply came too late. With `fedbuff`, every round does."""
+    return [
+        _spend(spec, privacy, record.settings, examples)
+        for record in history.rounds
+        if spec.strategy == "fedbuff" or site in (*(was := record.attendance).counted, *was.missing, *was.rejected)
+        for _ in range(1 + repeats_of(site, record.attendance))
+    ]
+
+
+def repeats_of(site: str, attendance: Attendance) -> int:
+    """How many noisy replies the site had already given to this step, which the hub lost or could not use."""
+    setbacks = (attendance.setbacks or {}).get(site)
+    return setbacks.repeats if setbacks else 0
+
+
+def spends_at_most(examples: int, spec: TrainSpec, privacy: PrivacySpec) -> list[Spend]:
+    return [_spend(spec, privacy, next_settings(spec, [None] * done), examples) for done in range(spec.rounds)]
+
+
+def _cuts(plateau: Plateau, val_losses: Sequence[float | None]) -> int:
+    lowest, waited, cuts = math.inf, 0, 0
+    for loss in (loss for loss in val_losses if loss is not None):
+        lowest, waited = (loss, 0) if loss < lowest * (1 - LEAST_GAIN) else (lowest, waited + 1)
+        if waited > plateau.patience:
+            waited, cuts = 0, cuts + 1
+    return cuts
+
+
+def _spend(spec: TrainSpec, privacy: PrivacySpec, settings: Settings, examples: int) -> Spend:
+    if privacy.level == "site":  # who is sampled is no secret, so it hides nothing
+        return Spend(noise_multiplier=privacy.noise_multiplier)
+    return spend_of_round(privacy.noise_multiplier, spec, settings, examples)

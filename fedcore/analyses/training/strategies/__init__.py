@@ -1,0 +1,1 @@
+"""Aggregation strategies, one method in each file."""

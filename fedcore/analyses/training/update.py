@@ -1,0 +1,96 @@
+"""Federated averaging (McMahan et al. 2017): w += Σ n·Δ / Σ n."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, NamedTuple, Self
+
+import numpy as np
+
+from fedcore.analyses.training.compression import Compressed
+from fedcore.analyses.training.trainable import Parts
+from fedcore.core.values import IfSet, Value
+from fedcore.models.classifier import Weights
+from fedcore.protocol.sums import Bounds
+
+
+class Update(Value):
+    """Each part is already weighted by the number of examples, so updates add up.
+
+    Statistics are sent whole and not as changes: a mean of variances is a variance, however stale its parts are and
+    whatever the server's step is.
+    """
+
+    change: Weights
+    means: Weights  # and any other float buffer
+    variances: Annotated[Weights, Bounds(low=0)]
+    loss: Annotated[float, Bounds(low=0)]
+    examples: Annotated[float, Bounds(low=1)]
+    compressed: Annotated[Compressed | None, IfSet] = None  # on its way to the hub, in place of `change`
+
+    @classmethod
+    def between(cls, before: Weights, after: Weights, parts: Parts, examples: int, loss: float) -> Self:
+        change = {name: np.asarray(after[name] - before[name]) for name in parts.parameters}
+        for array in change.values():
+            array *= examples
+        return cls._of(change, lambda name: np.asarray(examples * after[name]), parts, examples * loss, examples)
+
+    @classmethod
+    def zero(cls, weights: Weights, parts: Parts) -> Self:
+        def zeros(name: str) -> np.ndarray:
+            return np.broadcast_to(np.zeros((), weights[name].dtype), weights[name].shape)  # which takes no memory
+
+        return cls._of({name: zeros(name) for name in parts.parameters}, zeros, parts, 0, 0)
+
+    @classmethod
+    def _of(
+        cls, change: Weights, statistic: Callable[[str], np.ndarray], parts: Parts, loss: float, examples: float
+    ) -> Self:
+        variances = {name: statistic(name) for name in parts.statistics if name.endswith("running_var")}
+        means = {name: statistic(name) for name in parts.statistics if name not in variances}
+        return cls(change=change, means=means, variances=variances, loss=loss, examples=examples)
+
+    @property
+    def statistics(self) -> Weights:
+        return self.means | self.variances
+
+    def mean_change(self) -> Weights:
+        return {name: change / self.examples for name, change in self.change.items()}
+
+
+def averaged(weights: Weights, total: Update) -> Weights:
+    return stepped(weights, total.mean_change(), total)
+
+
+def stepped(weights: Weights, step: Weights, total: Update) -> Weights:
+    """The parameters take the strategy's `step`. The statistics bypass it, and become the sites' mean."""
+    moved = {name: np.asarray(weights[name] + change) for name, change in step.items()}
+    statistics = {name: np.asarray(summed / total.examples) for name, summed in total.statistics.items()}
+    return weights | moved | statistics
+
+
+class Credit(NamedTuple):
+    site: str
+    update: Weights  # from the global weights to the site's own
+    step: Weights  # its part in their change, once any momentum has run out
+
+
+def in_proportion(
+    before: Weights,
+    updates: Mapping[str, Update],
+    shares: Mapping[str, float],
+    gain: float | Weights = 1,
+    whole: float | None = None,
+) -> Iterator[Credit]:
+    """For a mean, weighted by `shares` of a `whole`, which the hub's optimiser multiplies by `gain`.
+
+    Statistics bypass that.
+    """
+    for site, update in updates.items():
+        own, share = own_change(before, update), shares[site] / (whole or sum(shares.values()))
+        gains = gain if isinstance(gain, dict) else dict.fromkeys(update.change, gain)
+        yield Credit(site, own, {name: share * gains.get(name, 1) * change for name, change in own.items()})
+
+
+def own_change(before: Weights, update: Update) -> Weights:
+    return update.mean_change() | {
+        name: np.asarray(summed / update.examples - before[name]) for name, summed in update.statistics.items()
+    }

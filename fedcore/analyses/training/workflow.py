@@ -1,0 +1,241 @@
+"""How another analysis looks at the model after each round, and has a say in training, without training knowing it.
+
+Rounds of training, each followed by validation. The best round by macro-F1 gives the run's model.
+"""
+
+import zlib
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from pydantic import Field
+
+from fedcore.analyses.census.workflow import Census, welcome
+from fedcore.analyses.evaluation.statistics import Metrics
+from fedcore.analyses.evaluation.tasks import Validate
+from fedcore.analyses.training.contributions import Books, CloseAccount, Ledger
+from fedcore.analyses.training.history import History, RoundRecord, next_settings
+from fedcore.analyses.training.strategies.base import FIT, SERVER_OPTIMISERS, Fitted, Memory, fit
+from fedcore.analyses.training.tasks import SendPersonal, Train
+from fedcore.analyses.training.trainable import Parts
+from fedcore.bus.blobs import Parcel
+from fedcore.core.values import Nothing, Value
+from fedcore.models.classifier import Classifier, Weights
+from fedcore.models.contributions import Contributions, Statement
+from fedcore.protocol.federation import Federation, WaitFor
+from fedcore.protocol.tasks import Noise
+from fedcore.spec.train import TrainSpec
+
+Seen = TypeVar("Seen", bound=Value)
+
+
+@dataclass(frozen=True)
+class Observer(Generic[Seen]):
+    """What it has `Seen` is committed with each round."""
+
+    start: Seen
+    # Given the sites that validated, the model, what it had seen, their accuracy, and how long to wait for them.
+    observe: Callable[[Federation, Classifier, Seen, float | None, WaitFor], Awaitable[Seen]]
+    merit: Callable[[Seen], float] = lambda seen: 0  # added to the latest round's macro-F1 in choosing the best
+    preferences: Callable[[Seen], dict[str, float]] = lambda seen: {}  # by site: log-odds of being sampled
+    news: Callable[[Seen], list[str]] = lambda seen: []  # of the latest round, for people to read
+    scalars: Callable[[Seen], dict[str, float]] = lambda seen: {}  # the same, to be plotted
+
+
+async def _look_away(*_: object) -> Nothing:
+    return Nothing()
+
+
+NOBODY = Observer(Nothing(), _look_away)
+
+
+class Snapshot(Value):
+    weights: Weights
+    personal_at: dict[str, str] = Field(default_factory=dict)  # by site: the step in which it staged its own layers
+    books: Books = Books()
+    # Where the sites keep their own accounts: the step in which each staged its own, and each round's divisor.
+    accounts_at: dict[str, str] = Field(default_factory=dict)
+    divisors: list[float] = Field(default_factory=list)
+    dropped_at: dict[str, str] = Field(default_factory=dict)  # the step in which each staged what its rounding dropped
+
+    @property
+    def staged_at(self) -> dict[str, str]:
+        """Where a run has several kinds, they name the same steps."""
+        return self.personal_at or self.accounts_at or self.dropped_at
+
+
+class Checkpoint(Value, Generic[Seen]):
+    census: Census
+    history: History
+    latest: Snapshot
+    best: Snapshot
+    memory: Memory
+    seen: Seen
+    spent: list[str] = Field(default_factory=list)  # on the shelf, and referred to only by the checkpoint before
+    kept: dict[str, Parcel] = Field(default_factory=dict)  # on the shelf: some rounds' models, by number
+
+
+class Outcome(Value):
+    history: History
+    best_round: int
+    final: Weights  # the last round's
+    personal: dict[str, Weights]  # each site's own layers in the best round
+
+
+@dataclass(frozen=True)
+class Trained(Generic[Seen]):
+    census: Census  # with the sites that joined on the way
+    best: Classifier
+    personal_at: dict[str, str]  # in the best round
+    outcome: Outcome
+    seen: Seen
+    statement: Statement | None
+    kept: dict[int, Parcel]  # the Classifier of every `keep_every`th round
+
+
+@dataclass(frozen=True)
+class Training(Generic[Seen]):
+    start: Classifier
+    spec: TrainSpec
+    parts: Parts
+    observer: Observer[Seen]
+    ledger: Ledger | None = None
+    stage: str = "Training"
+    is_baseline: bool = False
+    keep_every: int | None = None
+    noise: Noise | None = None
+
+    async def run(self, fed: Federation, census: Census) -> Trained[Seen]:
+        kind: Any = Checkpoint[type(self.observer.start)]  # type: ignore[misc]
+        start, history = Snapshot(weights=self.start.weights), History(rounds=[])
+        first = kind(
+            census=census, history=history, latest=start, best=start, memory=Memory(), seen=self.observer.start
+        )
+        end = await fed.loop("train", first, self._round, until=lambda state: state.history.is_complete(self.spec))
+        fed.hold_to(end.census.data_seals)
+        await fed.withdraw(end.memory.pending)
+        self._tell(fed, end)
+        best_round, best = await self._choose(fed, end)
+        personal = await self._personal_layers(fed, best)
+        outcome = Outcome(history=end.history, best_round=best_round, final=end.latest.weights, personal=personal)
+        statement, books = None, best.books.of_one_round()
+        if self.ledger and fed.protection.masks_updates:
+            statement = await self._close_accounts(fed, best)
+        elif self.ledger:
+            statement = await self.ledger.statement(fed.shelf, start.weights, books, best_round, end.latest.books)
+        model, kept = self.start.with_weights(best.weights), {int(number): at for number, at in end.kept.items()}
+        return Trained(end.census, model, best.personal_at, outcome, end.seen, statement, kept)
+
+    async def _round(self, fed: Federation, state: Checkpoint[Seen]) -> Checkpoint[Seen]:
+        fed.hold_to(state.census.data_seals)  # a replay jumps over the step that welcomed a late site
+        spec, observer, earlier = self.spec, self.observer, state.history.rounds
+        fed.announce(self.stage, len(earlier), spec.rounds, f"Round {len(earlier) + 1}")
+        self._tell(fed, state)
+        await fed.shelf.drop(state.spent)
+        settings = next_settings(spec, [record.val.loss if record.val else None for record in earlier])
+        model = self.start.with_weights(state.latest.weights)
+        divisors = state.latest.divisors if self._sites_keep_accounts(fed) else None
+        task = Train(model=model, spec=spec, settings=settings, parts=self.parts, noise=self.noise, divisors=divisors)
+        trainers = fed.among(state.census.sites_with("train")).recalling(state.latest.staged_at, state.best.staged_at)
+        fitted = await fit(trainers, task, state.memory, observer.preferences(state.seen), credited=bool(self.ledger))
+        attendance = await fed.attendance(FIT)
+        latest = await self._snapshot(fed, state.latest, fitted, len(earlier) + 1)
+
+        validators = fed.among(state.census.sites_with("val"))
+        wait_for: WaitFor = "quorum"
+        if spec.strategy == "fedbuff":  # the sites that counted are idle, and the others would keep the round waiting
+            validators, wait_for = fed.among(set(validators.sites) & set(attendance.counted)), "those present"
+        validators = validators.panel()
+        val = await self._validate(validators, latest, wait_for)
+        model = self.start.with_weights(latest.weights)
+        seen = await observer.observe(validators, model, state.seen, val.accuracy if val else None, wait_for)
+
+        record = RoundRecord(
+            attendance=attendance,
+            settings=settings,
+            train_loss=None if self.noise else fitted.loss,
+            val=val,
+            validators=zlib.crc32(repr((await fed.attendance("val")).counted).encode()) if val else 0,
+            merit=observer.merit(seen),
+        )
+        history = History(rounds=[*earlier, record])
+        best = latest if history.best_round == len(history.rounds) else state.best
+        census = state.census if self.is_baseline else await welcome(fed, state.census, with_refused=False)
+        spent = sorted(_on_the_shelf(state.latest, state.best) - _on_the_shelf(latest, best))
+        kept, number = state.kept, len(history.rounds)
+        if self.keep_every and number % self.keep_every == 0 and not self.is_baseline:
+            kept = kept | {str(number): await fed.shelf.put(f"model-{number}", model)}
+        return type(state)(
+            census=census,
+            history=history,
+            latest=latest,
+            best=best,
+            memory=fitted.memory,
+            seen=seen,
+            spent=spent,
+            kept=kept,
+        )
+
+    async def _snapshot(self, fed: Federation, before: Snapshot, fitted: Fitted, number: int) -> Snapshot:
+        changes: dict[str, Any] = {"weights": fitted.weights}
+        if self.parts.personal:
+            changes["personal_at"] = before.personal_at | await fed.staged_in(FIT)
+        if self.spec.compression == "int8":
+            changes["dropped_at"] = before.dropped_at | await fed.staged_in(FIT)
+        if self._sites_keep_accounts(fed):
+            changes["accounts_at"] = before.accounts_at | await fed.staged_in(FIT)
+            changes["divisors"] = [*before.divisors, fitted.divisor]
+        elif self.ledger and not fed.protection.masks_updates:
+            changes["books"] = await self.ledger.enter(fed.shelf, before.books, number, fitted.credits, fitted.weights)
+        return before.model_copy(update=changes)
+
+    def _sites_keep_accounts(self, fed: Federation) -> bool:
+        """A site can tell its own part only in a plain mean. What the hub's optimiser makes of it, nobody can."""
+        return bool(self.ledger) and fed.protection.masks_updates and self.spec.strategy not in SERVER_OPTIMISERS
+
+    async def _close_accounts(self, fed: Federation, best: Snapshot) -> Statement:
+        layout, keepers = self.parts.layout(best.weights), fed.among(best.accounts_at).recalling(best.accounts_at)
+        first, none = layout.vector(self.start.weights), np.empty((0, layout.size), np.float32)
+        change, sites = layout.vector(best.weights) - first, keepers.sites
+        close = CloseAccount(layout=layout, divisors=best.divisors, change=change, sites=len(sites))
+        if sites:
+            await keepers.collect("accounts", close, "deadline")
+        return Statement(Contributions(layout=layout, weights=first, sites=[], by_site=none), [], sites or None)
+
+    async def _choose(self, fed: Federation, end: Checkpoint[Seen]) -> tuple[int, Snapshot]:
+        rounds, best_round = end.history.rounds, end.history.best_round
+        if best_round != len(rounds) and len({record.validators for record in rounds}) > 1:
+            # The rounds were validated at different sites, so the best may only have met the easiest ones.
+            fed.announce("Choosing the best round")
+            validators = fed.among(end.census.sites_with("val")).panel()
+            of_best = rounds[best_round - 1].rank(await self._validate(validators.within("best"), end.best))
+            if rounds[-1].rank(await self._validate(validators.within("last"), end.latest)) >= of_best:
+                return len(rounds), end.latest
+        return best_round, end.best
+
+    async def _validate(self, fed: Federation, snapshot: Snapshot, wait_for: WaitFor = "quorum") -> Metrics | None:
+        if not fed.sites:
+            return None
+        model = self.start.with_weights(snapshot.weights)
+        task = Validate(model=model, has_fixed_features=self.parts.has_fixed_features)
+        tally = await fed.recalling(snapshot.personal_at).sum("val", task, wait_for)
+        return tally.metrics() if tally.confusion.any() else None
+
+    async def _personal_layers(self, fed: Federation, snapshot: Snapshot) -> dict[str, Weights]:
+        if not snapshot.personal_at:
+            return {}
+        task = SendPersonal(shared={name: snapshot.weights[name] for name in self.parts.personal})
+        sent = await fed.among(snapshot.personal_at).recalling(snapshot.personal_at).collect("personal", task)
+        return {site: personal.weights for site, personal in sent.items()}
+
+    def _tell(self, fed: Federation, state: Checkpoint[Seen]) -> None:
+        if (rounds := state.history.rounds) and not self.is_baseline:
+            fed.plot(len(rounds), rounds[-1].scalars() | self.observer.scalars(state.seen))
+        if rounds and (val := rounds[-1].val):
+            figures = f"Round {len(rounds)}: validation accuracy {val.accuracy:.1%}, macro-F1 {val.macro_f1:.3f}."
+            fed.tell(" ".join([figures, *self.observer.news(state.seen)]))
+
+
+def _on_the_shelf(latest: Snapshot, best: Snapshot) -> set[str]:
+    return latest.books.scopes() | best.books.of_one_round().scopes()

@@ -1,0 +1,129 @@
+"""The hub's side of the bus: it hands out tasks and reads replies."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+
+from nats.aio.msg import Msg
+
+from fedcore.bus import subjects
+from fedcore.bus.blobs import INLINE, Blobs, Parcel
+from fedcore.bus.codec import Encoded, MalformedError, pack, unpack
+from fedcore.bus.jetstream import Link, Stored
+from fedcore.bus.journal import Journal
+from fedcore.bus.messages import (
+    GREETING,
+    MOST_ITEMS,
+    VERSION_HEADER,
+    Assignment,
+    Notice,
+    Proposal,
+    Released,
+    SiteStatus,
+    incompatibility,
+    own_version,
+)
+from fedcore.bus.ownership import Grants
+from fedcore.core.errors import FedcoreError
+
+CENSUS_INLINE = 2**19  # bytes: the names of some ten thousand classes
+
+
+class Hub:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+
+    async def listen_to_sites(self, hear: Callable[[SiteStatus], Awaitable[None]]) -> None:
+        async def check(message: Msg) -> None:
+            site = subjects.site_of(message.subject.rpartition(".")[2])  # the broker vouches for the subject alone
+            version = (message.headers or {}).get(VERSION_HEADER, "")[:60] or None
+            try:
+                trouble = incompatibility("site", version)
+                status = (
+                    SiteStatus(site=site, trouble=trouble) if trouble else unpack(SiteStatus, message.data, MOST_ITEMS)
+                )
+            except MalformedError as error:
+                status = SiteStatus(site=site, trouble=f"The hub cannot read what it sends. {error!s:.500}")
+            await hear(status.model_copy(update={"site": site, "version": version}))
+
+        await self.link.connection.listen(subjects.EVERY_STATUS, check)
+
+    def journal(self, run: str) -> Journal:
+        return Journal(self.link, run)
+
+    def broadcast(self, run: str) -> Blobs:
+        """What the sites that take part in the run can read."""
+        return Blobs(self.link, subjects.BROADCAST, subjects.broadcast(run))
+
+    async def send_out(self, run: str, step: str, task: Encoded, sites: list[str], is_census: bool) -> Parcel:
+        """Stores a step's task, and has the broker let the `sites` read what they need to answer it.
+
+        The census goes to sites that may yet refuse the run. It rides in their own queues, so they get no broadcast.
+        """
+        parcel = await self.broadcast(run).put(step, task, CENSUS_INLINE if is_census else INLINE)
+        taking_part = []
+        if parcel.sizes:  # all who were counted at once, or a run that samples its sites would reload the broker often
+            census = await self.journal(run).read("census")
+            taking_part = [*sites, *(census.entry.attendance.counted if census and census.entry.attendance else ())]
+        grants = Grants(self.link)
+        if sequence := await grants.extend(run, sites, taking_part):
+            await grants.until_in_force(sequence)
+        return parcel
+
+    def kept(self, run: str) -> Blobs:
+        """What no site can read."""
+        return Blobs(self.link, subjects.KEPT, subjects.kept(run))
+
+    def uploads(self, site: str, run: str) -> Blobs:
+        return Blobs(self.link, subjects.upload_stream(site), f"{subjects.uploads(site)}.{run}")
+
+    async def assign(self, site: str, assignment: Assignment) -> None:
+        """Does nothing if the task is still in the site's queue."""
+        subject = subjects.task(site, assignment.run, assignment.step)
+        await self.link.put(subject, pack(assignment), after=0, notes={VERSION_HEADER: own_version()})
+
+    async def greet(self) -> None:
+        """Posts this hub's version for its sites. A hub whose store is full must still start, so that can fail."""
+        with suppress(FedcoreError):
+            await self.link.with_patience(False).put(subjects.notice(GREETING), own_version().encode())
+
+    async def propose(self, proposal: Proposal) -> None:
+        await self.link.put(subjects.proposal(proposal.run), pack(proposal), after=0)
+
+    async def released(self, site: str, run: str) -> AsyncIterator[Released]:
+        """The oldest first. One that cannot be read is passed over."""
+        after = 0
+        while stored := await self.link.first(subjects.upload_stream(site), subjects.released(site, run), after):
+            after = stored.sequence
+            with suppress(MalformedError):
+                yield unpack(Released, stored.content, MOST_ITEMS)
+
+    async def withdraw(self, site: str, assignment: Assignment) -> None:
+        await self.link.purge(subjects.TASKS, subjects.task(site, assignment.run, assignment.step))
+
+    async def reply(self, site: str, assignment: Assignment) -> Stored | None:
+        """The first, so that a duplicate changes nothing."""
+        return await self.link.first(
+            subjects.upload_stream(site), subjects.reply(site, assignment.run, assignment.step)
+        )
+
+    async def post(self, run: str, notice: Notice) -> None:
+        """Never replaces a later notice."""
+        while True:
+            stored = await self.link.last(subjects.NOTICES, subjects.notice(run))
+            if stored and unpack(Notice, stored.content).closed_through >= notice.closed_through:
+                return
+            if await self.link.put(subjects.notice(run), pack(notice), stored.sequence if stored else 0):
+                return
+
+    async def retract_lost_notice(self, run: str) -> None:
+        """Takes back a notice that closes steps which the journal has lost, or the sites would drop their repeats."""
+        stored = await self.link.last(subjects.NOTICES, subjects.notice(run))
+        if stored and unpack(Notice, stored.content).closed_through > await self.journal(run).last_sequence():
+            await self.link.put(subjects.notice(run), pack(Notice()), stored.sequence)
+
+    async def clear(self, run: str, step: str, sites: list[str]) -> None:
+        """Removes a step's tasks, then its replies, then its broadcast, so that no task is left without its data."""
+        await self.link.purge(subjects.TASKS, subjects.tasks_of(run, step))
+        for site in sites:
+            await self.uploads(site, run).drop(step)
+        await self.broadcast(run).drop(step)

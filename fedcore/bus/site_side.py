@@ -1,0 +1,138 @@
+"""A site's side of the bus. It only pulls, and only from the queue that the hub made for it."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncIterator
+
+import structlog
+from nats.aio.msg import Msg
+
+from fedcore.bus import subjects
+from fedcore.bus.blobs import Blobs
+from fedcore.bus.codec import MalformedError, ProtocolError, pack, unpack
+from fedcore.bus.connection import Connection, ForbiddenError
+from fedcore.bus.exclusive_login import ExclusiveLogin
+from fedcore.bus.jetstream import Link
+from fedcore.bus.messages import (
+    ENDED,
+    GREETING,
+    MOST_ITEMS,
+    VERSION_HEADER,
+    Assignment,
+    Notice,
+    Proposal,
+    Reply,
+    SiteStatus,
+    incompatibility,
+    own_version,
+)
+
+POLL, PAUSE, POSTPONED = 2.0, 0.2, 2.0
+
+log = structlog.get_logger()
+
+
+class Delivery:
+    """A task that is this worker's for as long as it keeps saying so. If a word is lost, the task comes again."""
+
+    def __init__(self, connection: Connection, message: Msg) -> None:
+        self._connection, self._receipt = connection, message.reply
+        if reason := incompatibility("hub", (message.headers or {}).get(VERSION_HEADER)):
+            raise ProtocolError(reason)
+        self.assignment = unpack(Assignment, message.data, MOST_ITEMS)
+
+    async def postpone(self) -> None:
+        """It comes again after a while, and other tasks come meanwhile."""
+        await self._connection.send(self._receipt, b'-NAK {"delay":%d}' % (POSTPONED * 1e9))
+
+    async def keep(self) -> None:
+        await self._connection.send(self._receipt, b"+WPI")
+
+    async def finish(self) -> None:
+        await self._connection.send(self._receipt, b"+ACK")
+
+
+class Mailbox:
+    def __init__(self, link: Link, site: str) -> None:
+        self._link, self.site = link, site
+        self.login = ExclusiveLogin(link.connection, site)
+        self._unreadable: str | None = None
+
+    async def deliveries(self, slack: float = 1) -> AsyncIterator[Delivery]:
+        """Polls last `slack` times as long as usual, once the queue is known to answer."""
+        connection, arrived = self._link.connection, asyncio.Queue[Msg]()
+        inbox = f"{subjects.inbox(self.site)}.{uuid.uuid4().hex}"
+        ask = f"$JS.API.CONSUMER.MSG.NEXT.{subjects.TASKS}.{subjects.token(self.site)}"
+        await connection.listen(inbox, arrived.put)
+        poll = POLL
+        while True:
+            await connection.until_up()
+            if arrived.empty():
+                await connection.send(ask, b'{"batch":1,"expires":%d}' % (poll * 1e9), reply=inbox)
+            try:
+                async with asyncio.timeout(poll + 0.5):
+                    message, poll = await arrived.get(), POLL * slack
+            except TimeoutError:
+                poll = POLL
+                continue
+            if not message.reply:  # a status. 408 ends a quiet poll; others mean that the queue is not there yet
+                if (message.headers or {}).get("Status") != "408":
+                    await asyncio.sleep(PAUSE * slack)
+                continue
+            try:
+                delivery, self._unreadable = Delivery(connection, message), None
+            except MalformedError as error:
+                await connection.send(message.reply, b"+ACK")
+                if isinstance(error, ProtocolError) and not incompatibility("hub", await self.hub_version()):
+                    continue  # the task is from before the hub's upgrade
+                log.error("cannot read a task", reason=str(error))
+                self._unreadable = f"It cannot read its task. {error!s:.500}"
+            else:
+                yield delivery
+
+    def broadcast(self, run: str) -> Blobs:
+        return Blobs(self._link, subjects.BROADCAST, subjects.broadcast(run), may_ask_leader=False)
+
+    def uploads(self, run: str) -> Blobs:
+        return Blobs(self._link, subjects.upload_stream(self.site), f"{subjects.uploads(self.site)}.{run}")
+
+    async def notice(self, run: str) -> Notice:
+        try:
+            content = await self._link.peek(subjects.NOTICES, subjects.notice(run))
+        except ForbiddenError:  # no longer, or not yet
+            has_ended = await self._link.peek(subjects.SITES, subjects.ended(self.site, run))
+            return Notice(closed_through=ENDED) if has_ended else Notice()
+        try:
+            return unpack(Notice, content, MOST_ITEMS) if content else Notice()
+        except MalformedError:
+            return Notice()
+
+    async def proposal(self, run: str) -> Proposal | None:
+        try:
+            content = await self._link.peek(subjects.NOTICES, subjects.proposal(run))
+        except ForbiddenError:
+            self._unreadable = "The broker does not let it read the run yet. The log of the hub's doorkeeper says why."
+            return None
+        try:
+            return unpack(Proposal, content, MOST_ITEMS).model_copy(update={"run": run}) if content else None
+        except MalformedError:
+            return None
+
+    async def release(self, run: str, content: bytes) -> None:
+        await self._link.put(subjects.released(self.site, run), content)
+
+    async def reply(self, assignment: Assignment, reply: Reply) -> bool:
+        """False if the step already has this site's reply. The first one stands."""
+        slot = subjects.reply(self.site, assignment.run, assignment.step)
+        return await self._link.put(slot, pack(reply), after=0) is not None
+
+    async def hub_version(self) -> str | None:
+        """None if no coordinator has said: none has started yet, or they are too old to."""
+        content = await self._link.peek(subjects.NOTICES, subjects.notice(GREETING))
+        return content.decode(errors="replace") if content else None
+
+    async def announce(self, status: SiteStatus) -> None:
+        trouble = f"It cannot upload its reply. {self._link.trouble}" if self._link.trouble else self._unreadable
+        own = {"trouble": trouble or status.trouble, "refused_another_at": self.login.refused_another_at}
+        content, header = pack(status.model_copy(update=own)), {VERSION_HEADER: own_version()}
+        await self._link.connection.send(subjects.site_status(self.site), content, notes=header)

@@ -1,0 +1,188 @@
+"""What the commands print.
+
+How a command that keeps running ends on Ctrl-C.
+
+The arguments and options that several commands have.
+
+What a command does before it imports the rest.
+
+How a command reaches a standing hub.
+"""
+
+import gc
+import json
+import os
+import signal
+import sys
+import textwrap
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+import typer
+
+from fedcore.core.errors import FedcoreError, InputError, by_reason
+from fedcore.core.text import plain
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from fedcore.analyses.provenance.rankings import Trace
+    from fedcore.bus.connection import Login
+    from fedcore.bus.jetstream import Link
+    from fedcore.hub.client import Control
+    from fedcore.models.contributions import Query
+
+SITES_SHOWN = 5
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="The --out folder of a finished run.")]
+Inputs = Annotated[
+    list[str], typer.Argument(metavar="INPUT...", help="Files or folders. For a text model, also texts.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+AtSite = Annotated[str | None, typer.Option(metavar="NAME", help="With train.personalize: use this site's own layers.")]
+AskTheSites = Annotated[  # never from the environment, as something of the input then leaves
+    str | None,
+    typer.Option("--hub", metavar="URL", help="Under secure aggregation: send the sites each input's gradient."),
+]
+HubOption = Annotated[
+    str | None,
+    typer.Option("--hub", metavar="URL", envvar="FEDCORE_HUB", help="A hub's folder, a submitter's file, or a URL."),
+]
+Out = Annotated[Path, typer.Option("--out", metavar="RUN", help="The run folder. The same command resumes it.")]
+Limit = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Read only a sample of N examples of each dataset.")
+]
+EXTRAS = {"aiohttp", "rich", "tornado"}  # nats-py, structlog and tenacity load them if they can, for parts we never use
+T = TypeVar("T")
+
+
+def out(text: str) -> None:
+    print(plain(text))
+
+
+def err(text: str) -> None:
+    print(plain(text), file=sys.stderr)
+
+
+def print_json(content: object) -> None:
+    print(json.dumps(content, indent=1))
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A line for each row, whatever its cells hold: another party's text cannot add one."""
+    rows = [[cell.replace("\n", " ") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def shortened(name: str) -> str:
+    """A text on one line. A file's name stays whole."""
+    return textwrap.shorten(name, 80, placeholder=" …") if len(name.split()) > 12 else name
+
+
+def sites_in_words(trace: "Trace") -> str:
+    shown, rest = trace.sites[:SITES_SHOWN], len(trace.sites) - SITES_SHOWN
+    width = max(len(one.site) for one in shown)
+    lines = [f"  {one.site:{width}}  {one.share:4.0%}  ({one.score:+.2f})" for one in shown]
+    lines += [f"  and {rest} more sites"] * (rest > 0)
+    if trace.change and trace.remainder and abs(trace.remainder) > max(0.02 * abs(trace.change), 0.01):
+        lines.append(f"  {trace.remainder:+.2f} of the change of {trace.change:+.2f} logits belongs to no one site.")
+    return "\n".join(lines if trace.conclusive else [*lines, "  Inconclusive: no site stands out."])
+
+
+class Stopped(typer.Exit):
+    """The user has been told what became of the command."""
+
+
+@contextmanager
+def stoppable(farewell: str) -> Iterator[None]:
+    from fedcore.core.logs import log_nothing
+
+    log_nothing()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's background job starts with it ignored
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        yield
+    except KeyboardInterrupt:
+        err(farewell)
+        raise Stopped(130) from None
+
+
+def place_for_pictures(given: Path | None, default: str, folder: Path) -> Path:
+    """Where a command writes pictures of patients. Its default is never the part of a run folder that is passed on."""
+    from fedcore.runs.layout import PRIVATE, is_in_safe_part, make_private_folder
+
+    if given is None:
+        is_inside = is_in_safe_part(Path(default), folder)
+        return make_private_folder(folder) / "requested" / default if is_inside else Path(default)
+    if is_in_safe_part(given, folder):
+        err(f"Warning: {given} shows real images, and is not under {folder / PRIVATE}. Do not pass it on.")
+    return given
+
+
+@contextmanager
+def importing_quickly() -> Iterator[None]:
+    """Most of a short command's time goes into imports.
+
+    In the block the extras seem absent, and nothing looks for cycles. Later imports get them.
+    """
+    hidden = EXTRAS - sys.modules.keys()
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        for name in hidden:
+            del sys.modules[name]
+
+
+def limit_threads() -> None:
+    from fedcore.local.cores import thread_limits, usable_cores
+
+    os.environ.update(thread_limits(usable_cores()))
+
+
+def at(hub: str | None, act: Callable[["Control"], Awaitable[T]]) -> T:
+    from fedcore.hub.client import control_for
+    from fedcore.hub.config import access_to
+
+    access = access_to(hub)
+    return _linked(access.login, lambda link: act(control_for(link, access)))
+
+
+def as_keeper(hub: str | None, act: Callable[["Link"], Awaitable[T]]) -> T:
+    from fedcore.bus.accounts import is_submitter
+    from fedcore.hub.config import access_to
+
+    if is_submitter((access := access_to(hub)).login):
+        raise InputError("A submitter has no say in who may join. Give the hub's own login as --hub.")
+    return _linked(access.login, act)
+
+
+def relayed(folder: Path, address: str, query: "Query") -> dict[str, "np.ndarray"]:
+    from fedcore.hub.queries import ask_the_sites
+    from fedcore.runs.folder import read_experiment
+
+    with stoppable("Stopped."):
+        answers = at(address, lambda control: ask_the_sites(control, read_experiment(folder), query, err))
+    if not answers.scores:
+        raise FedcoreError("\n".join(["No site answered.", *by_reason(answers.reasons)]))
+    for line in by_reason(answers.reasons):
+        err(f"Left out: {line}")
+    return answers.scores
+
+
+def _linked(login: "Login", act: Callable[["Link"], Awaitable[T]]) -> T:
+    import asyncio
+
+    from fedcore.bus.jetstream import connect
+
+    async def connected() -> T:
+        async with connect(login, is_patient=False) as link:
+            return await act(link)
+
+    with stoppable("Stopped. The hub's runs go on."):
+        return asyncio.run(connected())

@@ -1,0 +1,73 @@
+"""`fedcore init`: an Experiment that suits a dataset's kind, size and balance, with a word on each choice."""
+
+import re
+import unicodedata
+from pathlib import Path
+
+from fedcore.core.errors import InputError
+from fedcore.data.quality import LOPSIDED, imbalance
+from fedcore.data.scanning import Stock
+
+TINY, SEGMENTABLE = 64, 96  # an image's shorter side
+SEGMENTED = 100  # images at a site, of all classes together
+FOR_TEXTS = "hf:distilbert/distilbert-base-uncased"
+
+
+def starter(path: Path, stock: Stock) -> tuple[str, str]:
+    """The Experiment's name, and its file."""
+    counts, name = stock.inventory.classes(), _name_for(path)
+    if len(counts) < 2:
+        raise InputError(f"{path} has only one class. Give the folder that directly holds the class folders.")
+    total, side = sum(counts.values()), stock.inventory.usual_side()
+    if stock.has_texts:
+        model = [
+            f"name: {FOR_TEXTS}  # for English. Any BERT or GPT-2 model on the Hugging Face hub will do.",
+            "maxTokens: 128",
+        ]
+        train = ["rounds: 3", "localEpochs: 1", "batchSize: 16"]
+    elif side <= TINY:
+        model = [f"name: small_cnn  # the images are about {side} px", f"imageSize: {max(28, side)}"]
+        train = ["rounds: 10", f"localEpochs: {1 if total > 10_000 else 3}", f"batchSize: {32 if total > 1000 else 8}"]
+    else:
+        model = [
+            "name: resnet18  # it starts from ImageNet's weights",
+            f"imageSize: {min(224, side - side % 32)}  # half as many take a quarter of the time",
+        ]
+        train = ["rounds: 10", "localEpochs: 1", f"batchSize: {16 if total > 1000 else 8}", "learningRate: 3e-4"]
+    if (ratio := imbalance(counts)) >= LOPSIDED:
+        train.append(f"classWeights: true  # the largest class is {ratio:.0f} times the smallest")
+    sections = [] if stock.has_texts else ["monitor: {}  # where the model looks, round by round"]
+    if not stock.has_texts and side >= SEGMENTABLE:
+        images = max(3, min(30, SEGMENTED // len(counts), total // len(counts) // 4))
+        sections += [
+            "concepts:  # what it relies on",
+            f"  imagesPerClass: {images}  # at each site. Each takes seconds on a CPU.",
+        ]
+        sections += [
+            f"  perClass: {min(10, images)}",
+            "provenance:  # which site taught it that",
+            "  leastEffect: 1  # trace only the concepts that matter",
+        ]
+    else:
+        sections.append("provenance: {}  # which site taught the model what")
+    lines = [
+        f"# For {total:,} {'texts' if stock.has_texts else 'images'} in {len(counts)} classes.",
+        "apiVersion: fedcore.dev/v1alpha1",
+        "kind: Experiment",
+        "metadata:",
+        f'  name: "{name}"',
+        "spec:",
+        f'  dataset: "{name}"  # a name that each site maps to its own files',
+        "  model:",
+        *(f"    {line}" for line in model),
+        "  train:",
+        *(f"    {line}" for line in train),
+        *(f"  {line}" for line in sections),
+    ]
+    return name, "\n".join([*lines, ""])
+
+
+def _name_for(path: Path) -> str:
+    given = path.resolve().name if path.is_dir() else path.stem
+    plain = unicodedata.normalize("NFKD", given).encode("ascii", "ignore").decode().lower()
+    return re.sub(r"[^a-z0-9]+", "-", plain)[:63].strip("-") or "data"

@@ -1,0 +1,109 @@
+"""What is printed when a run has finished.
+
+What the commands that run a federation on this machine share.
+"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedcore.cli.common import err, limit_threads, out, stoppable
+from fedcore.core.errors import duration, listing
+
+if TYPE_CHECKING:
+    from fedcore.local.sources import Sources
+    from fedcore.models.classifier import Upload
+    from fedcore.spec.experiment import Experiment
+
+CHANGES = ("new", "drifted", "retired")
+
+
+def print_outcome(folder: Path) -> None:
+    from fedcore.analyses.concepts.section import images_with, largest_effects, small_but_decisive
+    from fedcore.runs.findings import is_traced, suspicion
+    from fedcore.runs.folder import read_summary
+    from fedcore.runs.layout import MODEL, REPORT
+
+    summary = read_summary(folder)
+    for warning in summary["warnings"]:
+        err(f"Warning: {warning}")
+    if test := summary["test"]:
+        best = f" (round {summary['train']['bestRound']})" if summary["train"] else ""
+        out(f"Test {_scores(test)}{best}")
+    if (undo := summary["undo"]) and undo["before"]:
+        out(f"Before {undo['site']} was taken out: {_scores(undo['before'])}")
+        out(f"With its updates subtracted, before repair: {_scores(undo['subtracted'])}")
+    if undo:
+        err("Undoing a site is an approximation. It does not guarantee that its data has left no trace.")
+    for title, part in [("With each site's own layers", "personalised"), ("At the held-out sites", "external")]:
+        if figures := summary[part]:
+            out(f"{title}: {_scores(figures)}")
+    for baseline in summary["baselines"]:
+        if baseline["kind"] != "federated" and baseline["test"]:
+            out(f"{baseline['site'] + ' alone' if baseline['site'] else 'Centralised'}: {_scores(baseline['test'])}")
+    for reading in summary["monitor"]["rounds"] if summary["monitor"] else []:
+        if reading["round"] == (summary["train"] or {}).get("bestRound", 0):
+            area, faithfulness = reading["deletionAuc"]["mean"], reading["faithfulness"]["mean"]
+            out(f"Grad-CAM's deletion AUC {area:.3f}, faithfulness {faithfulness:+.3f}")
+    for title, choose in [("Small but decisive concepts", small_but_decisive), ("Largest effects", largest_effects)]:
+        if concepts := choose(summary["concepts"]):
+            out(f"{title}:")
+        for concept in concepts:
+            width = max(len(other["id"]) for other in concepts)
+            where = listing((site for site, images in (concept["support"] or {}).items() if images), at_most=3)
+            figures = f"{concept['effect']:+.2f} logits, {concept['area']:3.0%} of the image"
+            name = f" ({concept['name']})" if concept["name"] else ""
+            out(
+                f"  {concept['id']:{width}}  {figures}, in {images_with(concept)} images{where and ' at '}{where}{name}"
+            )
+    _print_dictionary(summary["dictionary"] or {})
+    for shortcut in summary["shortcuts"]:
+        use = "taught the model to use it" if is_traced(summary) else "the model uses it"
+        out(f"Shortcut to check: {shortcut['site']} holds {shortcut['concept']}, and {use}.")
+    for suspect in summary["suspects"]:
+        out(f"Labels to check: {suspicion(suspect, is_traced(summary))}")
+    if (privacy := summary["privacy"])["epsilon"] is not None:
+        outside = ", ".join(row["kind"] for row in privacy["outsideBudget"])
+        spent = f"ε = {privacy['epsilon']:,.2f} at δ = {privacy['delta']:g}"
+        out(f"Privacy: {spent}, for one {privacy['level']}. Released outside it: {outside}.")
+    out(f"Model:  {folder / MODEL}\nReport: {folder / REPORT}")
+
+
+def launch(experiment: "Experiment", sources: "Sources", folder: Path, upload: "Upload | None" = None) -> None:
+    from fedcore.local.launch import run_locally
+    from fedcore.local.progress import ProgressLine
+    from fedcore.runs.layout import MODEL, SUMMARY_SO_FAR
+
+    try:
+        with stoppable("Stopped. The same command resumes."), ProgressLine() as progress:
+            run_locally(experiment, sources, folder, progress, upload)
+    finally:
+        if (folder / SUMMARY_SO_FAR).exists():
+            err(f'The model is in {folder / MODEL}, and "fedcore predict", "export" and "report" can use it already.')
+    print_outcome(folder)
+
+
+def rehearse(experiment: "Experiment", sources: "Sources", upload: "Upload | None") -> None:
+    from fedcore.local.launch import estimate_locally
+    from fedcore.local.progress import ProgressLine
+
+    limit_threads()
+    with stoppable("Stopped."), ProgressLine() as progress:
+        seconds, memory, disk = estimate_locally(experiment, sources, progress, upload)
+    for stage, time in [*seconds.items(), ("In all", sum(seconds.values()))]:
+        out(f"{stage:24}{duration(time):>8}")
+    out(f"{'Memory':24}{memory / 10**9:5.1f} GB\n{'Disk':24}{disk / 10**9:5.1f} GB")
+    out("These are estimates for this machine, from a few examples. Nothing was run.")
+
+
+def _print_dictionary(dictionary: dict[str, Any]) -> None:
+    if found := dictionary.get("completeness"):
+        right = f"{found['accuracy']:.0%} of {found['images']} test images right"
+        out(f"The concepts alone get {right}, and the model {found['modelAccuracy']:.0%}.")
+    if changes := dictionary.get("changes"):
+        kinds = {kind: [c["after"] or c["before"] for c in changes if c["status"] == kind] for kind in CHANGES}
+        told = "; ".join(f"{kind}: {listing(concepts)}" for kind, concepts in kinds.items() if concepts)
+        out(f"Version {dictionary['version']} of the dictionary, {told or 'with every concept as it was'}.")
+
+
+def _scores(figures: dict[str, float]) -> str:
+    return f"accuracy {figures['accuracy']:.1%}, macro-F1 {figures['macroF1']:.3f}"

@@ -1,0 +1,79 @@
+"""What `fedcore status` prints."""
+
+from typing import Any
+
+from fedcore.bus.ownership import Ownership
+from fedcore.bus.signing import fingerprint_of
+from fedcore.cli.common import aligned, err, out
+from fedcore.hub.client import Standing
+
+
+def as_json(standing: Standing) -> dict[str, Any]:
+    request, status = standing.requested.request, standing.status
+    return {
+        "name": request.name,
+        "id": request.id,
+        "state": standing.state,
+        "stage": status.stage,
+        "done": status.done,
+        "total": status.total,
+        "progress": status.progress,
+        "message": standing.message,
+        "news": status.news,
+        "coordinator": status.holder.name if status.holder else None,
+        "sites": status.sites,
+        "versions": status.versions or {},
+        "submitter": request.signature.name if request.signature else None,
+    }
+
+
+def print_table(standings: list[Standing]) -> None:
+    if not standings:
+        err('The hub has no runs. "fedcore submit EXPERIMENT.yaml" starts one.')
+        return
+    rows = [(standing.requested.request.name, standing.state, _stage(standing)) for standing in standings]
+    header, *lines = aligned([("NAME", "STATE", "STAGE"), *rows])
+    out(header)
+    for line, standing in zip(lines, standings, strict=True):
+        out(line)
+        for remark in standing.message.splitlines() if standing.message else standing.status.troubles:
+            out(f"  {remark}")
+
+
+def print_headline(standing: Standing) -> None:
+    out(", ".join(filter(None, [f"{standing.requested.request.name}: {standing.state}", _stage(standing)])))
+    if standing.message:
+        out(standing.message)
+
+
+def print_one(standing: Standing) -> None:
+    print_headline(standing)
+    status = standing.status
+    if status.news:
+        out(status.news)
+    if signature := standing.requested.request.signature:
+        out(f"Submitted by: {signature.name}")
+    if status.holder:
+        out(f"Coordinator: {status.holder.name}")
+    for site, words in status.sites.items():
+        version = f" ({status.versions.get(site)})" if status.versions else ""
+        out(f"  {site:{max(map(len, status.sites))}}  {words}{version}")
+
+
+def print_ownership(ownership: Ownership) -> None:
+    """Names are listed with their keys' fingerprints, as a name that was revoked and added again has another key."""
+    people = [(ownership.owner, "Submitted it")] if ownership.owner else []
+    people += [(one, "Reads" if one.is_read_only else "Reads and steers") for one in ownership.shared_with]
+    if not people:
+        out("Only the hub's keeper has this run.")
+        return
+    rows = [(person.name, fingerprint_of(person.key), rights) for person, rights in people]
+    out("\n".join(aligned([("NAME", "KEY", "RIGHTS"), *rows])))
+
+
+def _stage(standing: Standing) -> str:
+    status = standing.status
+    if standing.has_ended or standing.state == "Pending":
+        return ""
+    so_far = f"{status.done} of {status.total}" if status.total > 1 else f"{status.progress:.0%}"
+    return f"{status.stage} ({so_far})"

@@ -1,0 +1,1 @@
+"""Errors, files, values and logs, which every other package may use."""

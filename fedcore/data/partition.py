@@ -1,0 +1,109 @@
+"""A simulated site's own camera, so that sites differ in how their images look and not only in what they show.
+
+Deals one dataset out to simulated sites. A site goes by content or patient, so new files move no old ones.
+"""
+
+import math
+import zlib
+from dataclasses import dataclass, fields
+from typing import Self
+
+import numpy as np
+from PIL import Image, ImageFilter
+
+from fedcore.core.errors import InputError
+from fedcore.core.values import Value
+from fedcore.data.manifest import Example, Manifest, uniform
+
+LARGEST = {"dirichlet": math.inf, "quantity": math.inf, "feature": 1, "overlap": 1000}
+
+
+class Camera(Value):
+    gains: tuple[float, float, float]  # of red, green and blue
+    gamma: float
+    blur: float  # the radius, as a share of the longer side
+
+    @classmethod
+    def drawn(cls, strength: float, random: np.random.Generator) -> Self:
+        red, green, blue, gamma = (2 ** (strength * random.uniform(-1, 1, 4))).tolist()
+        return cls(gains=(red, green, blue), gamma=gamma, blur=strength * random.uniform(0, 0.01))
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        response = np.outer(self.gains, np.linspace(0, 1, 256) ** self.gamma).clip(0, 1)
+        image = Image.fromarray(pixels).filter(ImageFilter.GaussianBlur(self.blur * max(pixels.shape[:2])))
+        return np.asarray(image.point(np.rint(255 * response).astype(int).ravel().tolist()))
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """With no skew, every site gets the same share of each class."""
+
+    dirichlet: float | None = None  # alpha for each class's shares
+    quantity: float | None = None  # alpha for the sites' sizes
+    feature: float | None = None  # how much the sites' cameras differ
+    overlap: float = 1  # how often a training example is dealt
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if text == "iid":
+            return cls()
+        try:
+            skews = {kind.strip(): float(number) for kind, number in (part.split(":") for part in text.split(","))}
+            is_sound = all(0 < number <= LARGEST[kind] and math.isfinite(number) for kind, number in skews.items())
+            if is_sound and skews.get("overlap", 1) % 1 == 0 and len(skews) == text.count(":"):
+                return cls(**skews)
+        except (ValueError, KeyError):
+            pass
+        raise InputError(
+            f'--split cannot be "{text}". Use iid, dirichlet:0.5 or quantity:0.5 with any number above 0, '
+            "feature:0.5 with a number up to 1, overlap:10 with a whole number, or several joined by commas."
+        )
+
+    def __str__(self) -> str:
+        skews = {
+            field.name: getattr(self, field.name)
+            for field in fields(self)
+            if getattr(self, field.name) != field.default
+        }
+        return ",".join(f"{kind}:{number}" for kind, number in skews.items()) or "iid"
+
+    def deal(self, manifest: Manifest, sites: int, seed: int) -> list[Manifest]:
+        edges = {
+            label: self._shares(label, sites, seed).cumsum()[:-1] for label in {e.label for e in manifest.examples}
+        }
+        # A patient with examples of several classes goes where the first of those would.
+        first = {
+            e.patient: e.label for e in sorted(manifest.examples, key=lambda e: e.label, reverse=True) if e.patient
+        }
+        hands: list[list[Example]] = [[] for _ in range(sites)]
+        for example in manifest.examples:
+            copies = range(1, int(self.overlap)) if example.split == "train" else []  # no test example counts twice
+            draws = [uniform(example.unit, f"site:{seed}{copy}") for copy in ("", *(f":{n}" for n in copies))]
+            for site in set(edges[first.get(example.patient or "", example.label)].searchsorted(draws, "right")):
+                hands[site].append(example)
+        return [
+            manifest.model_copy(
+                update={
+                    "origins": [origin._replace(camera=self._camera(index, seed)) for origin in manifest.origins],
+                    "examples": hand,
+                    "concept_examples": [
+                        e for e in manifest.concept_examples if int(sites * uniform(e.digest, f"site:{seed}")) == index
+                    ],
+                    "skipped": manifest.skipped[index::sites],  # these have no content to go by, and must count once
+                }
+            )
+            for index, hand in enumerate(hands)
+        ]
+
+    def _shares(self, label: str, sites: int, seed: int) -> np.ndarray:
+        sizes = np.ones(sites)
+        if self.quantity:
+            sizes = sites * _random(seed, "/sizes").dirichlet([self.quantity] * sites)
+        return _random(seed, label).dirichlet(self.dirichlet * sizes) if self.dirichlet else sizes / sites
+
+    def _camera(self, site: int, seed: int) -> Camera | None:
+        return Camera.drawn(self.feature, _random(seed, f"/camera/{site}")) if self.feature else None
+
+
+def _random(seed: int, purpose: str) -> np.random.Generator:
+    return np.random.default_rng([seed, zlib.crc32(purpose.encode())])

@@ -1,0 +1,75 @@
+"""What in a dataset would make a run's figures mislead: copies across splits, labels that conflict, and imbalance."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+from fedcore.core.errors import listing
+from fedcore.data.class_names import are_alike
+from fedcore.data.inventory import Inventory
+
+LOPSIDED = 5  # times as many examples in the largest class as in the smallest
+MOST_COPIES = 100  # that are named for one example
+CROWDED = 0.25  # the share of all examples that one patient has
+
+
+class Copy(NamedTuple):
+    file: str
+    label: str
+    split: str
+
+
+def duplicates(inventory: Inventory) -> Iterator[list[Copy]]:
+    """Examples with the same pixels or text, in more than one split."""
+    return _copies(inventory, "split")
+
+
+def conflicts(inventory: Inventory) -> Iterator[list[Copy]]:
+    """The same, with more than one label."""
+    return _copies(inventory, "label")
+
+
+def imbalance(counts: dict[str, int]) -> float:
+    return max(counts.values()) / min(counts.values())
+
+
+def warnings(inventory: Inventory) -> Iterator[str]:
+    counts = inventory.classes()
+    if leaked := inventory.count(f"({_differing('split')})"):
+        yield f"{_examples(leaked)} in more than one split, which flatters the test figures. Remove the copies."
+    if torn := inventory.count(f"({_differing('label')})"):
+        yield f"{_examples(torn)} filed under more than one class. Decide on one, and remove the other copies."
+    by_size = sorted(counts, key=lambda name: (counts[name], name))
+    for rare in by_size[:100]:
+        for common in (name for name in by_size if counts[name] >= LOPSIDED * counts[rare] and are_alike(name, rare)):
+            yield (
+                f'Is "{rare}" ({counts[rare]:,}) a slip for "{common}" ({counts[common]:,})? '
+                f'If so, correct it, or write it under "classes" in a dataset file.'
+            )
+    if imbalance(counts) >= LOPSIDED:
+        yield (
+            f'The classes are uneven: "{by_size[-1]}" has {counts[by_size[-1]]:,} examples, and "{by_size[0]}" '
+            f"{counts[by_size[0]]:,}. Read macro-F1 rather than accuracy, and consider train.classWeights."
+        )
+    trained = {label for (label,) in inventory.ask("SELECT DISTINCT label FROM usable WHERE split = 'train'")}
+    if trained and (untrained := sorted(counts.keys() - trained)):
+        yield f"No training example is of the class {listing(untrained)}. Add some, or check the name."
+    most = "SELECT count(*) FROM usable WHERE patient NOT NULL GROUP BY patient ORDER BY 1 DESC LIMIT 1"
+    total = sum(counts.values())
+    for (examples,) in inventory.ask(most):
+        if examples > max(CROWDED * total, 10):
+            yield f"One patient has {examples:,} of the {total:,} examples. Does that name stand in for many?"
+
+
+def _differing(column: str) -> str:
+    return f"SELECT look FROM usable GROUP BY look HAVING count(DISTINCT {column}) > 1"
+
+
+def _copies(inventory: Inventory, column: str) -> Iterator[list[Copy]]:
+    query = f"SELECT look, name, label, split FROM named WHERE look IN ({_differing(column)}) ORDER BY look, name"
+    for _, rows in groupby(inventory.ask(query), key=lambda row: row[0]):
+        yield [Copy(*row[1:]) for _, row in zip(range(MOST_COPIES), rows, strict=False)]
+
+
+def _examples(count: int) -> str:
+    return "1 example is" if count == 1 else f"{count:,} examples are"

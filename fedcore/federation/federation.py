@@ -1,0 +1,231 @@
+"""The hub's implementation of `Federation`, which turns each call into journalled steps."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from fedcore.bus.codec import encoded
+from fedcore.bus.journal import Attendance, Entry
+from fedcore.bus.messages import Plotted
+from fedcore.core.errors import InputError
+from fedcore.core.values import Value
+from fedcore.federation.async_rounds import Buffer, close_waves
+from fedcore.federation.run import Run, Stage, gather, wait_for_approvals
+from fedcore.federation.secagg import SecureSum
+from fedcore.federation.steps import Asker, Call, Records
+from fedcore.federation.torch_process import WORKSHOP
+from fedcore.privacy.gaussian import noised
+from fedcore.protocol.federation import Combine, Federation, Flushed, Pending, Protection, Shelf, WaitFor
+from fedcore.protocol.site import seeded
+from fedcore.protocol.sums import Sum, added
+from fedcore.protocol.tasks import R, Task
+from fedcore.spec.privacy import MOST_IN_A_SECURE_SUM, check_fit_for_a_secure_sum
+
+T = TypeVar("T")
+State = TypeVar("State", bound=Value)
+
+
+class JournalledFederation(Federation):
+    def __init__(
+        self,
+        run: Run,
+        sites: Iterable[str] = (),
+        prefix: str = "",
+        staged: Sequence[Mapping[str, str]] = (),
+        protection: Protection | None = None,
+    ) -> None:
+        self.sites, self.protection = sorted(sites), protection or Protection.asked_by(run.spec)
+        self._run, self._prefix, self._staged, self._records = run, prefix, staged, Records(run)
+        self.shelf, self._asker = Shelf(self._records.kept), Asker(run)
+        self.run_id = run.id
+        run.sites.update(self.sites)
+
+    @property
+    def can_mask(self) -> bool:
+        return self._run.spec.privacy.threshold_among(len(self.sites)) <= len(self.sites) <= MOST_IN_A_SECURE_SUM
+
+    def masks(self, task: Task[Any]) -> bool:
+        return self._must_mask(task) or (self.protection.masks_totals and self.can_mask and task.work != "train")
+
+    def under(self, protection: Protection) -> Federation:
+        return JournalledFederation(self._run, self.sites, self._prefix, self._staged, protection)
+
+    def among(self, sites: Iterable[str]) -> Federation:
+        return JournalledFederation(self._run, sites, self._prefix, self._staged, self.protection)
+
+    def within(self, key: str) -> Federation:
+        return JournalledFederation(self._run, self.sites, f"{self._prefix}{key}.", self._staged, self.protection)
+
+    def recalling(self, staged: Mapping[str, str], *kept: Mapping[str, str]) -> Federation:
+        return JournalledFederation(self._run, self.sites, self._prefix, [staged, *kept], self.protection)
+
+    def sampled(self, preferences: Mapping[str, float] | None = None) -> Federation:
+        return self.among(self._shuffled(preferences)[: self._run.spec.participation.sample_size(len(self.sites))])
+
+    def panel(self) -> Federation:
+        seed, most = self._run.spec.seed, self._run.spec.participation.validators
+        return self.among(sorted(self.sites, key=lambda site: seeded(seed, "panel", site).random())[:most])
+
+    def hold_to(self, data_seals: Mapping[str, str]) -> None:
+        self._run.data_seals |= data_seals
+
+    def announce(self, stage: str, done: int = 0, total: int = 1, title: str | None = None) -> None:
+        self._run.stage = Stage(stage, done, total, title)
+
+    def tell(self, news: str) -> None:
+        self._run.news = news
+
+    def plot(self, number: int, scalars: dict[str, float]) -> None:
+        self._run.plotted = Plotted(round=number, scalars=scalars)
+
+    def mark_checks_passed(self) -> None:
+        self._run.checks_passed = True
+        WORKSHOP.dismiss()
+
+    async def gathered(self) -> Federation:
+        return self.among(await self.once("sites", list[str], lambda: gather(self._run)))
+
+    async def newcomers(self, key: str, known: Iterable[str]) -> Federation:
+
+        async def look() -> list[str]:
+            return sorted(
+                site for site in set(self._run.candidates()) - set(known) if not self._run.is_out_of_reach(site)
+            )
+
+        return self.among(await self.once(key, list[str], look))
+
+    async def awaiting_approval(self, key: str) -> list[str]:
+        return await self.once(key, list[str], lambda: wait_for_approvals(self._run, self.sites))
+
+    async def once(self, key: str, kind: type[T], decide: Callable[[], Awaitable[T]]) -> T:
+        if committed := await self._records.journal.read(self._prefix + key):
+            return await self._records.result(kind, committed)
+        return (await self._records.commit(self._prefix + key, kind, await decide()))[0]
+
+    async def compute(self, key: str, kind: type[T], work: Callable[[], T]) -> T:
+        return await self.once(key, kind, lambda: WORKSHOP.do(work))
+
+    async def compute_with_torch(self, key: str, kind: type[T], work: Callable[..., T], *arguments: object) -> T:
+        return await self.once(key, kind, lambda: WORKSHOP.do_apart(partial(work, *arguments)))
+
+    async def sum(self, key: str, task: Task[R], wait_for: WaitFor = "quorum") -> R:
+        zero = _zero_of(task)
+        if self.masks(task):
+            check_fit_for_a_secure_sum(
+                self.sites, privacy := self._run.spec.privacy, f"answer step {self._prefix}{key}"
+            )
+            secure = SecureSum(self._asker, task, zero, self._call(wait_for), privacy)
+            total, self._run.held_as[self._prefix + key] = await secure.total(self._prefix + key)
+            return total
+
+        async def add(replies: AsyncIterator[tuple[str, R]]) -> R:
+            running = Sum(zero)
+            async for _, reply in replies:
+                running.add(reply)
+            return running.total()
+
+        return await self._with_noise(key, task, await self.combine(key, task, task.reply_type(), add, wait_for))
+
+    async def collect(self, key: str, task: Task[R], wait_for: WaitFor = "quorum") -> dict[str, R]:
+        self._check_may_stand_alone(task)
+        return (await self._asker.collect(self._prefix + key, task, self._call(wait_for)))[0]
+
+    async def itemise(self, key: str, task: Task[R], wait_for: WaitFor = "quorum") -> tuple[R, dict[str, R] | None]:
+        if self._must_mask(task):
+            return await self.sum(key, task, wait_for), None
+        by_site = await self.collect(key, task, wait_for)
+        total = await asyncio.to_thread(added, _zero_of(task), by_site.values())
+        return await self._with_noise(key, task, total), by_site
+
+    async def flush(
+        self,
+        key: str,
+        task: Task[R],
+        pending: Pending,
+        weigh: Callable[[R, int], float],
+        size: int,
+        cap: int,
+        keeps_replies: bool = False,
+    ) -> Flushed[R]:
+        buffer = Buffer(self._run, size, cap, keeps_replies)
+        return await buffer.flush(self._prefix + key, task, self._shuffled(), pending, weigh)
+
+    async def withdraw(self, pending: Pending) -> None:
+        await close_waves(self._run, pending.waves)
+
+    async def attendance(self, key: str) -> Attendance:
+        committed = await self._records.journal.read(self._step(key))
+        assert committed, f"{key} has not closed"
+        assert committed.entry.attendance, f"{key} is not a round"
+        return committed.entry.attendance
+
+    async def staged_in(self, key: str) -> dict[str, str]:
+        return dict.fromkeys((await self.attendance(key)).counted, self._step(key))
+
+    async def every_attendance(self) -> dict[str, Attendance]:
+        return {key: c.entry.attendance async for key, c in self._records.journal.entries() if c.entry.attendance}
+
+    async def loop(
+        self,
+        key: str,
+        start: State,
+        step: Callable[[Federation, State], Awaitable[State]],
+        until: Callable[[State], bool],
+    ) -> State:
+        """As a replay jumps to the last pass, the steps of those before it are deleted."""
+        full_key, records = self._prefix + key, self._records
+        last = await records.journal.read(full_key)
+        state = await records.result(type(start), last) if last else start
+        while True:
+            passes = last.entry.passes if last else 0
+            if passes:
+                await records.kept.drop(f"{full_key}.{passes}.>")
+                await records.kept.drop(f"{full_key}.after-{passes - 1}")
+            if until(state):
+                return state
+            state = await step(self.within(f"{key}.{passes + 1}"), state)
+            parcel = await records.kept.put(f"{full_key}.after-{passes + 1}", await encoded(state))
+            last = await records.journal.commit(full_key, entry := Entry(result=parcel, passes=passes + 1), after=last)
+            if last.entry != entry:
+                state = await records.result(type(start), last)
+
+    async def combine(
+        self, key: str, task: Task[Any], kind: type[T], combine: Combine[T], wait_for: WaitFor = "quorum"
+    ) -> T:
+        self._check_may_stand_alone(task)
+        return (await self._asker.ask(self._prefix + key, task, self._call(wait_for), kind, combine))[0]
+
+    def _call(self, wait_for: WaitFor) -> Call:
+        run, asked = self._run, len(self.sites)
+        quorum = min(run.spec.participation.quorum or asked, asked) if wait_for == "quorum" else 0
+        return Call(self.sites, quorum, self.sites if wait_for == "those present" else run.absent, self._staged)
+
+    def _must_mask(self, task: Task[Any]) -> bool:
+        is_hidden = self.protection.masks_updates if task.work == "train" else self.protection.masks_totals
+        return self.protection.is_strict or (is_hidden and task.consent_needed(is_masked=False) == "updates")
+
+    def _check_may_stand_alone(self, task: Task[Any]) -> None:
+        if self._must_mask(task) and not task.stands_alone:
+            raise InputError(f"{task.task_name} needs each site's reply, which privacy.secureAggregation hides.")
+
+    async def _with_noise(self, key: str, task: Task[R], total: R) -> R:
+        """Site-level differential privacy: Gaussian noise on the sum. It is a step, so a replay draws none again."""
+        if (noise := task.noise_asked()) is None or noise.level != "site":
+            return total
+        return await self.compute(f"{key}.noise", type(total), lambda: noised(total, noise.deviation))
+
+    def _step(self, key: str) -> str:
+        return self._run.held_as.get(self._prefix + key, self._prefix + key)
+
+    def _shuffled(self, preferences: Mapping[str, float] | None = None) -> list[str]:
+        random = seeded(self._run.spec.seed, self._prefix)
+        if preferences:
+            return sorted(self.sites, key=lambda site: -preferences.get(site, 0) - random.gumbel())
+        return [self.sites[index] for index in random.permutation(len(self.sites))]
+
+
+def _zero_of(task: Task[R]) -> R:
+    if (zero := task.zero()) is None:
+        raise TypeError(f"{task.task_name} cannot be summed, as it declares no zero().")
+    return zero

@@ -1,0 +1,119 @@
+"""A run's last step. Success and cancellation write the same key, so exactly one of them happens.
+
+Removes what a closed step's own clean-up missed: late replies, and the last writes of a replaced coordinator.
+
+It deletes only what a journal entry proves to be unwanted, so it needs no lease, and any replica may do it at any time.
+
+Frees the share of the store that a revoked site had reserved for its uploads, and restores it if it comes back.
+"""
+
+import asyncio
+import time
+from contextlib import suppress
+from typing import NoReturn
+
+import structlog
+
+from fedcore.bus import subjects
+from fedcore.bus.blobs import Parcel
+from fedcore.bus.codec import MalformedError, decode, encode
+from fedcore.bus.hub_side import Hub
+from fedcore.bus.journal import Committed, Entry, Journal
+from fedcore.bus.messages import ENDED, Notice
+from fedcore.bus.register import Register
+from fedcore.bus.streams import Stash, Streams, stashes
+from fedcore.core.errors import FedcoreError
+from fedcore.core.values import Value
+
+END, RESULTS = "end", "results"  # the scopes that outlast the run
+SWEEP_EVERY = 10.0
+TICK = 1.0
+REPEAT_EVERY = 30.0  # seconds. It mends what failed, and what a rival with older news of the register has done.
+
+log = structlog.get_logger()
+
+
+class Ending(Value):
+    results: Parcel | None  # None if the run was cancelled
+
+
+async def end(hub: Hub, run: str, results: Parcel | None) -> Ending:
+    entry = Entry(result=await hub.kept(run).put(END, encode(Ending(results=results))))
+    return await _announced(hub, run, await hub.journal(run).commit(END, entry))
+
+
+async def ending_of(hub: Hub, run: str) -> Ending | None:
+    committed = await hub.journal(run).read(END)
+    return await _announced(hub, run, committed) if committed else None
+
+
+async def drop_blobs(hub: Hub, run: str, but: tuple[str, ...] = ()) -> bool:
+    """Whether there were any."""
+    found = [stash async for stash in stashes(hub.link) if stash.run == run and stash.scope not in but]
+    for stash in found:
+        await hub.link.purge(stash.stream, stash.subjects)
+    return bool(found)
+
+
+async def keep_sweeping(hub: Hub) -> None:
+    while True:
+        await asyncio.sleep(SWEEP_EVERY)
+        await sweep(hub)
+
+
+async def sweep(hub: Hub, only: str | None = None) -> None:
+    async for stash in stashes(hub.link):
+        with suppress(MalformedError):  # a journal of another version, which its own coordinator will sweep
+            if only in (None, stash.run) and await _is_unwanted(hub.journal(stash.run), stash):
+                await hub.link.purge(stash.stream, stash.subjects)
+
+
+async def keep_reservations(hub: Hub, streams: Streams) -> NoReturn:
+    followed, due = None, 0.0
+    while True:
+        latest = await hub.link.last(subjects.SITES, subjects.EVERY_MEMBER)
+        if latest != followed or time.monotonic() > due:
+            followed, due = latest, time.monotonic() + REPEAT_EVERY
+            try:
+                await _follow(Register(hub.link), streams)
+            except FedcoreError as error:
+                log.error("cannot read the register", reason=str(error))
+        await asyncio.sleep(TICK)
+
+
+async def _announced(hub: Hub, run: str, committed: Committed) -> Ending:
+    await hub.post(run, Notice(closed_through=ENDED))
+    return decode(Ending, await hub.kept(run).get(committed.entry.result))
+
+
+async def _is_unwanted(journal: Journal, stash: Stash) -> bool:
+    if stash.stream == subjects.KEPT:
+        is_pinned = stash.scope in (END, RESULTS)
+        return not is_pinned and (await journal.read(END) is not None or await _is_superseded(journal, stash.scope))
+    closed = await journal.read(stash.scope)
+    if closed and closed.entry.attendance and stash.site in closed.entry.attendance.missing:
+        reason = "It came after its step had closed."
+        log.warning("rejected a reply", run=stash.run, site=stash.site, step=stash.scope, reason=reason)
+    return (closed or await journal.read(END)) is not None
+
+
+async def _is_superseded(journal: Journal, scope: str) -> bool:
+    """A loop's commit supersedes its earlier states, `KEY.after-N`, and the steps within its passes, `KEY.N.STEP`."""
+    parts = scope.split(".")
+    for depth, part in enumerate(parts[1:], 1):
+        number = part.removeprefix("after-")
+        if number.isdecimal() and (loop := await journal.read(".".join(parts[:depth]))):
+            newest_unwanted = loop.entry.passes if number == part else loop.entry.passes - 1
+            if int(number) <= newest_unwanted:
+                return True
+    return False
+
+
+async def _follow(register: Register, streams: Streams) -> None:
+    """The revoked come first, as the others may need their room."""
+    sites = [entry.member async for entry in register.entries() if entry.member.role == "site"]
+    for site in sorted(sites, key=lambda site: site.password_hash is not None):
+        try:
+            await streams.reserve(site.name, is_revoked=site.password_hash is None)
+        except FedcoreError as error:
+            log.warning("cannot change a site's share of the store", site=site.name, reason=str(error))

@@ -1,0 +1,76 @@
+"""The programs' settings files. They hold passwords, so only their owner may read them.
+
+Where a hub is, and as whom to log in to it, from what a user gave as --hub.
+"""
+
+import socket
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from pydantic import ConfigDict, Field
+
+from fedcore.bus.connection import Login
+from fedcore.bus.settings import GivenLogin, ProgramSettings, Settings
+from fedcore.bus.signing import Submitter
+from fedcore.bus.streams import Storage
+from fedcore.core.errors import InputError
+
+HUB_SETTINGS = "coordinator.json"
+FORMS = (
+    "Give the folder of \"fedcore hub run\", a submitter's or a coordinator's file, or nats://USER:PASSWORD@HOST:PORT."
+)
+
+
+class CoordinatorSettings(ProgramSettings):
+    login: GivenLogin
+    # Restarted under the same name, a coordinator takes its runs back at once.
+    name: str = Field(default_factory=socket.gethostname)
+    storage: Storage = Storage()
+
+
+class DoorkeeperSettings(ProgramSettings):
+    login: GivenLogin  # the hub's
+    node: str  # the URL of the node beside it, and no other
+    url: str  # by which sites reach the hub
+    web_url: str | None = None  # the same, over a WebSocket
+    web_authority: str | None = None  # PEM, if that has another certificate than the node's. Empty for the system's.
+    accounts: Path  # which the node's configuration includes
+    pid_file: Path  # the node's
+    replicated_store: Path | None = None  # the "jetstream" folder in the node's store, if it is one of a cluster
+    name: str = Field(default_factory=socket.gethostname)
+
+
+class OperatorSettings(ProgramSettings):
+    login: GivenLogin
+    namespace: str
+    kubeconfig: Path | None = None  # by default, the pod's service account
+
+
+class Access(Settings):
+    model_config = ConfigDict(extra="ignore")  # a coordinator's settings have more
+    login: GivenLogin
+    submitter: Submitter | None = None  # without one, it is the hub's own login
+
+
+def login_for(hub: str | None) -> Login:
+    return access_to(hub).login
+
+
+def access_to(hub: str | None) -> Access:
+    """No message quotes a URL, as it holds a password."""
+    if not hub:
+        raise InputError(f"Say which hub, with --hub or FEDCORE_HUB. {FORMS}")
+    if "://" not in hub and "@" not in hub:
+        path = Path(hub).expanduser()
+        if not (settings := path / HUB_SETTINGS if path.is_dir() else path).is_file():
+            raise InputError(f"{hub} is not a hub. {FORMS}")
+        return Access.read(settings)
+    try:
+        servers = [urlsplit(url.strip()) for url in hub.split(",")]
+        is_sound = all(url.scheme in ("nats", "tls", "wss") and url.hostname and url.port != 0 for url in servers)
+    except ValueError:
+        is_sound = False
+    if not (is_sound and servers[0].username and servers[0].password):
+        raise InputError(f"--hub is not a URL with a user and a password. {FORMS}")
+    urls = ",".join(f"{url.scheme}://{url.netloc.rpartition('@')[2]}" for url in servers)
+    return Access(login=Login(url=urls, user=unquote(servers[0].username), password=unquote(servers[0].password)))

@@ -1,0 +1,38 @@
+"""A question to the sites about a finished run's model. It is a run of one step, which is removed once it is read."""
+
+import uuid
+from collections.abc import Callable
+
+from fedcore.bus.codec import decode
+from fedcore.core.errors import FedcoreError
+from fedcore.hub.client import Control, failure_of
+from fedcore.models.classifier import Upload
+from fedcore.models.contributions import Answers, Query
+from fedcore.protocol.disclosures import QUERY_ABOUT
+from fedcore.spec.experiment import Experiment, Metadata
+
+
+async def ask_the_sites(
+    control: Control, about: Experiment, query: Query, say: Callable[[str], None] = lambda _: None
+) -> Answers:
+    name = f"{about.metadata.name[:48].rstrip('.-')}-trace-{uuid.uuid4().hex[:8]}"
+    description = (
+        f'Only a question about the finished run "{about.metadata.name}": '
+        f"each site answers {len(query.gradients)} inputs with one number each."
+    )
+    metadata = Metadata(name=name, annotations={"description": description, QUERY_ABOUT: query.run})
+    await control.submit(about.model_copy(update={"metadata": metadata}), Upload(weights={}, query=query))
+    said = None
+    async for standing in control.patient().follow(name):
+        if (waiting := standing.status.waiting) and waiting != said:
+            say(said := waiting)
+        if standing.has_ended or standing.status.failure:
+            break
+    if standing.status.failure:
+        await control.wish(name, "cancel")
+        raise failure_of(standing)
+    if standing.status.results is None:
+        raise FedcoreError(f'The question "{name}" was cancelled at the hub. Give the command again.')
+    answers = decode(Answers, await control.hub.kept(standing.requested.request.id).get(standing.status.results))
+    await control.remove(standing.requested)
+    return answers

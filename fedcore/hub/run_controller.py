@@ -1,0 +1,193 @@
+"""Answers one request under its run's lease: conducts, suspends or cancels the run, and says how it stands."""
+
+import asyncio
+import re
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import structlog
+from pydantic import ValidationError
+
+from fedcore.bus.blobs import BlobMissingError, DamagedError
+from fedcore.bus.codec import MalformedError, decode, encoded
+from fedcore.bus.hub_side import Hub
+from fedcore.bus.lease import Lease, LeaseLostError
+from fedcore.bus.messages import Failure, RunStatus
+from fedcore.bus.ownership import Owners
+from fedcore.bus.register import Register
+from fedcore.bus.runs import Requested, Runs
+from fedcore.core.aio import stop
+from fedcore.core.errors import FedcoreError, InputError, OtherVersionError, duration
+from fedcore.federation.federation import JournalledFederation
+from fedcore.federation.presence import Presence
+from fedcore.federation.run import Run
+from fedcore.federation.torch_process import WORKSHOP
+from fedcore.hub.cleanup import END, RESULTS, drop_blobs, end, ending_of, sweep
+from fedcore.models.classifier import Upload
+from fedcore.models.contributions import Answers
+from fedcore.pipeline import conduct
+from fedcore.pipeline.results import Results
+from fedcore.spec.experiment import Experiment
+
+TICK = 0.2
+REPLAYS = 5
+STALLED_AFTER = 120.0  # seconds without progress, after which the status says so
+
+T = TypeVar("T")
+
+log = structlog.get_logger()
+
+
+class Conductor:
+    def __init__(self, hub: Hub, presence: Presence, lease: Lease, requested: Requested) -> None:
+        self._hub, self._unguarded = Hub(hub.link.guarded(lease.until_held)), hub
+        self._presence, self._lease = presence, lease
+        self._sequence, self._request = requested
+        self._run: Run | None = None
+        self._inherited = lease.status
+        self._position: object = None
+        self._moved_at = time.monotonic()
+
+    async def answer(self) -> bool:
+        """False if another coordinator took the run."""
+        structlog.contextvars.bind_contextvars(run=self._request.id)
+        if self._request.wish == "cancel" and await self._is_store_full():
+            await drop_blobs(self._unguarded, self._request.id, but=(END, RESULTS))  # or not even the lease would fit
+        work = asyncio.create_task(self._outcome())
+        try:
+            await self._lease.hold(self._status())
+            log.info("took the lease", name=self._request.name)
+            while not (await asyncio.wait([work], timeout=TICK))[0]:
+                await self._lease.hold(self._status())
+            quiet: dict[str, Any] = {"waiting": None, "sites": {}, "versions": None, "troubles": []}
+            await self._lease.release(self._status().model_copy(update=quiet | work.result()))
+        except LeaseLostError:
+            log.info("another coordinator has the lease")
+            return False
+        except asyncio.CancelledError:
+            await stop(work)
+            with suppress(LeaseLostError, TimeoutError):  # so that a replica need not wait for the lease to lapse
+                await asyncio.wait_for(self._lease.release(self._status()), 0.5)
+            raise
+        finally:
+            await stop(work)
+            WORKSHOP.dismiss()
+        return True
+
+    async def _is_store_full(self) -> bool:
+        try:
+            return await Runs(self._unguarded.link).store_trouble() is not None
+        except FedcoreError:  # the broker is away, which the lease waits out
+            return False
+
+    def _status(self) -> RunStatus:
+        """Whatever holds a run up, even something unforeseen, it does not go on passing for one that is running."""
+        status, run = self._reported_status(), self._run
+        if (position := (status.stage, status.progress, run and run.position)) != self._position:
+            self._position, self._moved_at = position, time.monotonic()
+        if status.waiting or (still := time.monotonic() - self._moved_at) < STALLED_AFTER:
+            return status
+        causes = (run and run.awaited_sites()) or ["It waits for no site: the coordinator's log may say why."]
+        stalled = " ".join([f"The run has made no progress for {duration(still)}.", *causes])
+        return status.model_copy(update={"waiting": stalled})
+
+    def _reported_status(self) -> RunStatus:
+        """Until a replay has caught up, the run stands where its last coordinator left it."""
+        if self._run and not (self._run.is_replaying and self._inherited.checks_passed):
+            return self._run.status(self._sequence)
+        fresh = {"state": "Running", "failure": None, "waiting": self._hub.link.trouble}
+        return self._inherited.model_copy(update={"request": self._sequence, **fresh})
+
+    async def _outcome(self) -> dict[str, Any]:
+        """The fields of the last status."""
+        await self._lease.until_held()
+        try:
+            return await self._fulfil()
+        except DamagedError as error:
+            message = (
+                f"The hub's store has lost part of this run. {error} Restore the hub from a backup, or start the "
+                f'run afresh: "fedcore cancel {self._request.name}", then submit it again.'
+            )
+            log.error("the run failed", reason=message)
+            return {"state": "Failed", "failure": Failure(message=message, store_is_damaged=True)}
+        except OtherVersionError as error:
+            began_with = await conduct.version_that_began(self._hub, self._request.id)
+            message = (
+                f"This coordinator, {conduct.this_version()}, cannot go on with the run: {error}. "
+                f"Nothing is lost: {began_with or 'the version that submitted it'} can finish it, from the backup of "
+                "the hub and its sites that was made before the upgrade. "
+                f'"fedcore pull {self._request.name} --out RUN --so-far" writes its last committed model.'
+            )
+            log.warning("suspended the run", reason=message)
+            return {"state": "Suspended", "failure": Failure(message=message)}
+        except Exception as error:
+            expected = isinstance(error, FedcoreError)
+            log.error("the run failed", reason=str(error), exc_info=not expected)
+            message = (
+                str(error) if expected else f"The coordinator failed with {error!r:.300}. Its log has the details."
+            )
+            return {"state": "Failed", "failure": Failure(message=message, bad_input=isinstance(error, InputError))}
+
+    async def _fulfil(self) -> dict[str, Any]:
+        hub, run, wish = self._hub, self._request.id, self._request.wish
+        if (ending := await ending_of(hub, run)) is None:
+            if wish == "suspend":
+                return {"state": "Suspended"}
+            await hub.retract_lost_notice(run)
+            results = await replaying(self._conduct) if wish == "run" else None
+            ending = await end(hub, run, await hub.kept(run).put(RESULTS, await encoded(results)) if results else None)
+        await sweep(hub, only=run)
+        if ending.results is None:
+            return {"state": "Cancelled"}
+        return {"state": "Succeeded", "results": ending.results, "stage": "Finished", "done": 1, "total": 1}
+
+    async def _conduct(self) -> Results | Answers:
+        try:
+            experiment = Experiment.model_validate_json(self._request.experiment)
+        except ValidationError as error:
+            where = ".".join(map(str, error.errors()[0]["loc"]))
+            raise OtherVersionError(f"it cannot read {where} in the Experiment") from None
+        request = self._request
+        self._run = Run(request.id, experiment.spec, self._hub, self._presence, request.most_asks, request.name, True)
+        await self._propose()
+        try:
+            parcel = self._request.upload
+            upload = decode(Upload, await self._hub.kept(self._request.id).get(parcel)) if parcel else None
+            if upload and upload.query:
+                await self._check_may_ask_about(upload.query.run)
+                return await conduct.relay(JournalledFederation(self._run), upload.query)
+            return await conduct.conduct(JournalledFederation(self._run), experiment, upload, self._request.pool)
+        except DamagedError:
+            raise
+        except MalformedError as error:
+            raise OtherVersionError(f"it cannot read a step in the journal ({error})") from None
+
+    async def _check_may_ask_about(self, run: str) -> None:
+        """A query makes the sites answer about another run's model, which only that run's people may have them do."""
+        signature, is_id = self._request.signature, re.fullmatch(r"[\w-]{1,64}", run, re.ASCII)
+        if signature and not (is_id and (await Owners(self._hub.link).of(run)).lets_steer(signature.key)):
+            raise InputError(
+                "The sites can be asked only about a run that you may steer. Its submitter or the hub's keeper can "
+                'allow that with "fedcore share".'
+            )
+
+    async def _propose(self) -> None:
+        """A signature is checked against the register once, so that revoking its submitter stops no run under way."""
+        proposal = self._request.proposal
+        if (signature := proposal.signature) and not await self._hub.journal(proposal.run).read("begin"):
+            entry = await Register(self._hub.link).entry(signature.name, "submitter")
+            if not (proposal.signer and entry and entry.member.key == signature.key):
+                raise InputError(f'The run is signed as "{signature.name}", but not with that submitter\'s key.')
+        await self._hub.propose(proposal)
+
+
+async def replaying(workflow: Callable[[], Awaitable[T]]) -> T:
+    """A rival's commit can supersede a result that is being read. A replay then jumps past it."""
+    for _ in range(REPLAYS - 1):
+        try:
+            return await workflow()
+        except BlobMissingError as error:
+            log.info("replaying", reason=str(error))
+    return await workflow()

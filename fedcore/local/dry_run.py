@@ -1,0 +1,184 @@
+"""`fedcore run --dry-run`: times each kind of work on a few examples, and multiplies by how often a run does it."""
+
+import math
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from fedcore.analyses.provenance.label_noise import MOST_PAIRS
+from fedcore.data.cache import Cache
+from fedcore.data.dataset import Dataset, freeze
+from fedcore.data.manifest import Example, Manifest, Split, pooled
+from fedcore.local.cores import usable_cores, workers_and_threads
+from fedcore.models.classifier import Classifier, Upload
+from fedcore.protocol.site import Site, State, seeded
+from fedcore.spec.concepts import ConceptSpec
+from fedcore.spec.experiment import Spec
+from fedcore.spec.train import TrainSpec
+
+SAMPLED, SEGMENTED = 48, 3  # examples that are timed
+START_UP = 15.0  # seconds, for the programs and the report
+LINE_POINTS = 20  # at which provenance takes a gradient: it needs 7 to 31
+HUB = 600 * 2**20  # the memory of the coordinator, the broker and the command, before any model
+
+
+class Estimate(NamedTuple):
+    seconds: dict[str, float]  # by stage
+    memory: int
+    disk: int
+
+
+class Costs(NamedTuple):
+    """In seconds for one example."""
+
+    reading: float
+    answering: float
+    differentiating: float
+
+
+def estimate(spec: Spec, sites: dict[str, Manifest], classes: list[str], upload: Upload | None) -> Estimate:
+    """It is for a run that finds nothing in the cache."""
+    from fedcore.models.factory import starting_classifier
+
+    model = starting_classifier(spec, classes, upload if upload and upload.weights else None)
+    everything = pooled(sites.values())
+    size = sum(array.nbytes for array in model.weights.values())
+    workers, threads = workers_and_threads(len(sites), usable_cores(), spec)
+    with tempfile.TemporaryDirectory() as folder:
+        site = _trial_site(everything, Path(folder))
+        costs, row = _costs(model, site, threads)
+        seconds = _seconds(spec, sites, classes, model, site, costs, size)
+    kept = len(sites) * (2 + 2 * spec.provenance.keep_rounds) if spec.provenance else 0  # copies of the model
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return Estimate(
+        seconds={"Starting and reporting": START_UP} | {stage: time / workers for stage, time in seconds.items()},
+        memory=workers * peak + HUB + (10 + kept) * size,
+        disk=len(everything.examples) * row + (6 + 2 * len(sites) + 2 * kept) * size,
+    )
+
+
+def _seconds(
+    spec: Spec, sites: dict[str, Manifest], classes: list[str], model: Classifier, site: Site, costs: Costs, size: int
+) -> dict[str, float]:
+    def held(split: Split, most: float = math.inf) -> list[float]:
+        return [min(most, sum(example.split == split for example in own.examples)) for own in sites.values()]
+
+    train, val, test = (sum(held(split)) for split in ("train", "val", "test"))
+    rounds, validating = spec.train.rounds if spec.train else 1, min(1, spec.participation.validators / len(sites))
+    seconds = {"Reading": (train * bool(spec.train) + val + test) * costs.reading}
+    if spec.train:
+        once, each = _training(model, site, spec, spec.train)
+        exchange = 0.03 + size / 10**8 * (2 if spec.privacy.secure_aggregation else 1)  # a site's turn, on the bus
+        validation = 0 if spec.train.freeze_backbone else val * costs.answering * validating
+        a_round = spec.participation.fraction * (train * spec.train.local_epochs * each + 2 * len(sites) * exchange)
+        seconds["Training"] = (train + val) * once + rounds * (a_round + validation)
+        seconds["Baselines"] = len(spec.evaluation.baselines or []) * seconds["Training"]
+    if monitor := spec.monitor:
+        an_image = (2 * monitor.deletion_steps + 1) * costs.answering
+        seconds["Monitor"] = rounds * validating * sum(held("val", monitor.probe_images)) * an_image
+    seconds["Testing"] = test * costs.answering
+    traced = min(MOST_PAIRS, len(classes) * (len(classes) - 1)) * len(sites)
+    if concepts := spec.concepts:
+        images = [_capped(own, "train", concepts.images_per_class) for own in sites.values()]
+        tested = sum(_capped(own, "test", concepts.tested_per_class) for own in sites.values())
+        loading, an_image, segments, a_name = _segmenting(concepts, site)
+        found = len(classes) * (10 if concepts.per_class == "auto" else concepts.per_class)
+        models = 1 + len(concepts.more_layers or ()) + rounds // (concepts.follow_every or rounds + 1)
+        named = min(found * len(sites) * concepts.named, sum(images) * segments)
+        probing = (
+            sum(images) * segments * (1 + models) * costs.answering + models * (val + test) * costs.differentiating
+        )
+        seconds["Concepts"] = loading + (sum(images) + tested) * an_image + probing + named * a_name + 5 * models
+        if spec.provenance:
+            pairs = min(found * len(sites) * spec.provenance.sample_size, sum(images) * segments / 2)
+            traced += round(2 * pairs / (4 if spec.provenance.least_effect else 1))
+    if spec.provenance and spec.train:
+        a_point = costs.differentiating if not spec.train.freeze_backbone else costs.answering / LINE_POINTS
+        seconds["Provenance"] = val * costs.answering + traced * LINE_POINTS * a_point
+    return {stage: time for stage, time in seconds.items() if time}
+
+
+def _trial_site(everything: Manifest, folder: Path) -> Site:
+    sample = [example._replace(split="train") for example in everything.examples[:SAMPLED]]
+    freeze(everything.model_copy(update={"examples": sample, "skipped": []}), folder)
+    state = State(folder / "staged", "trial", [])
+    return Site("trial", Dataset(folder), Cache(folder / "cache"), seeded(0), lambda done, total: None, {}, state)
+
+
+def _costs(model: Classifier, site: Site, threads: int) -> tuple[Costs, int]:
+    """And the bytes that a site stores for one example."""
+    import torch
+
+    from fedcore.models.networks import network_of
+
+    torch.set_num_threads(threads)
+    card, network, examples = model.card, network_of(model), site.data.examples("train")
+    site.data.prepared(examples[0], card.preparation)  # the first may load a whole .npz file
+    began = time.perf_counter()
+    rows = np.stack([site.data.prepared(example, card.preparation) for example in examples])
+    reading, batch, few = time.perf_counter() - began, rows[: network.batch_size], rows[:8]
+    answering = _timed(lambda: network.logits(batch))
+    differentiating = _timed(lambda: network(network.inputs(few)).sum().backward())
+    return Costs(reading / len(rows), answering / len(batch), differentiating / len(few)), rows[0].nbytes
+
+
+def _training(model: Classifier, site: Site, spec: Spec, recipe: TrainSpec) -> tuple[float, float]:
+    """Seconds for an example: once in the run, as for a frozen backbone's features, and in each epoch."""
+    from fedcore.analyses.training.history import next_settings
+    from fedcore.analyses.training.tasks import Train
+    from fedcore.analyses.training.trainable import parts_of
+    from fedcore.pipeline.privacy_budget import noise_on_training
+
+    noise, examples = noise_on_training(spec.privacy), len(site.data.examples("train"))
+    parts, settings = parts_of(model, recipe, has_fixed_statistics=bool(noise)), next_settings(recipe, [])
+
+    def seconds_for(epochs: int) -> float:
+        own = settings.model_copy(update={"local_epochs": epochs})
+        return _timed(partial(Train(model=model, spec=recipe, settings=own, parts=parts, noise=noise).run, site), 1)
+
+    first, one, three = map(seconds_for, (1, 1, 3))
+    return max(0, first - one) / examples * parts.has_fixed_features, max(three - one, three / 3) / 2 / examples
+
+
+def _segmenting(spec: ConceptSpec, site: Site) -> tuple[float, float, float, float]:
+    """Seconds to load the models and for an image, its number of segments, and seconds to show one for a name."""
+    from fedcore.analyses.concepts.segmentation.extraction import Extractor
+
+    extractor, data, cache = Extractor(spec), site.data, site.cache
+
+    def embed(example: Example) -> tuple[float, int]:
+        began, segments = time.perf_counter(), len(extractor.embeddings(example, data, cache))
+        if segments and spec.reads_every_segment:
+            extractor.image_text_vectors(example, data, cache)
+        return time.perf_counter() - began, segments
+
+    examples = data.examples("train")[: 1 + SEGMENTED]
+    times, segments = zip(*map(embed, examples), strict=True)
+    an_image, a_name, loading = float(np.median(times)), 0.0, times[0]
+    if spec.named and (shown := [example for example, count in zip(examples, segments, strict=True) if count]):
+        looks = [_timed(partial(extractor.box_vector, one, 0, data, cache), turns=1) for one in shown]
+        vocabulary = 10 * _timed(partial(extractor.text_vectors, ["a thing"] * 32, cache), turns=1)
+        a_name, loading = min(looks), loading + looks[0] + vocabulary
+    return loading, an_image, float(np.mean(segments)), a_name
+
+
+def _capped(manifest: Manifest, split: Split, most: int) -> int:
+    _, counts = np.unique(
+        [example.label for example in manifest.examples if example.split == split], return_counts=True
+    )
+    return int(counts.clip(max=most).sum())
+
+
+def _timed(work: Callable[[], object], turns: int = 2) -> float:
+    """The last turn, as the first also warms up."""
+    for _ in range(turns):
+        began = time.perf_counter()
+        work()
+    return time.perf_counter() - began

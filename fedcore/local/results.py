@@ -1,0 +1,119 @@
+"""A finished run's results, from the broker into a run folder. `fedcore run` and `fedcore pull` both end here.
+
+A run's report at any time: from its folder once it has finished, and from its hub until then.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fedcore.bus.blobs import DamagedError
+from fedcore.bus.codec import decode
+from fedcore.bus.jetstream import connect
+from fedcore.core.aio import to_the_end
+from fedcore.core.errors import FedcoreError, InputError
+from fedcore.core.locking import held, is_held
+from fedcore.core.values import Json
+from fedcore.hub.client import Control, Standing
+from fedcore.hub.config import HUB_SETTINGS, login_for
+from fedcore.hub.partial_results import results_so_far
+from fedcore.hub.run_controller import replaying
+from fedcore.local.sources import Sources
+from fedcore.local.workspace import ELSEWHERE, Workspace
+from fedcore.pipeline.results import Results
+from fedcore.runs.folder import rebuild_report, write_report_so_far, write_results_so_far
+from fedcore.runs.layout import REPORT, SUMMARY_SO_FAR
+
+
+async def results_of(control: Control, standing: Standing) -> Results:
+    request, parcel = standing.requested.request, standing.status.results
+    if parcel is None:
+        advice = "" if standing.has_ended else f' "fedcore watch {request.name}" waits for them.'
+        raise FedcoreError(f'The run "{request.name}" has no results: it is {standing.state}.{advice}')
+    try:
+        stored = await control.hub.kept(request.id).get(parcel)
+    except DamagedError as error:
+        raise store_has_lost(request.name, error) from None
+    return await _with_releases(decode(Results, stored), control, request.id)
+
+
+def store_has_lost(name: str, error: DamagedError) -> DamagedError:
+    return DamagedError(f'The hub\'s store has lost part of the run "{name}". {error} Restore the hub from a backup.')
+
+
+@contextmanager
+def claimed(run: str, results: Results, out: Path) -> Iterator[None]:
+    workspace = Workspace(out)
+    workspace.identity()
+    with held(out):
+        if (identity := workspace.identity() or workspace.claim(results.experiment, {}, run)).id != run:
+            raise InputError(f"{out} holds a different run. {ELSEWHERE}")
+        workspace.record(identity)
+        yield
+
+
+def report_on(folder: Path) -> Path:
+    workspace = Workspace(folder)
+    if not workspace.is_finished and (workspace.work / HUB_SETTINGS).exists() and (identity := workspace.identity()):
+        if not is_held(folder):
+            if (folder / SUMMARY_SO_FAR).exists():
+                return rebuild_report(folder)
+            raise InputError(f"The run in {folder} is stopped. Give the command that began it again to resume.")
+        try:
+            standing, results = to_the_end(_ask_its_hub(workspace, identity.experiment.metadata.name))
+            write_report_so_far(results, _progress(standing), folder, Sources.load(workspace.sources).described())
+        except FedcoreError:
+            if not workspace.is_finished:
+                raise
+        if not workspace.is_finished:  # else the run's own report may just have been overwritten
+            return folder / REPORT
+    return rebuild_report(folder)
+
+
+async def so_far(control: Control, name: str) -> tuple[Standing, Results]:
+    standing = await control.find(name)
+    if standing.has_ended:
+        raise FedcoreError(f'The run "{name}" has just ended: it is {standing.state}. Give the command again.')
+    try:
+        results = await replaying(lambda: results_so_far(control.hub, standing.requested.request))
+    except DamagedError as error:
+        raise store_has_lost(name, error) from None
+    if results is None:
+        raise FedcoreError(f'The run "{name}" has nothing to report yet. Try again once it has counted its data.')
+    return standing, results
+
+
+def write_so_far(standing: Standing, results: Results, folder: Path) -> None:
+    """Writes an unfinished run's report, and its last committed model if it has one. The caller holds the lock."""
+    if Workspace(folder).is_finished:  # the hub has been restored from a backup since
+        raise InputError(f"{folder} already holds the finished run, which the hub does not. Give another --out.")
+    write = write_results_so_far if results.has_usable_model else write_report_so_far
+    write(results, _progress(standing), folder, None)
+
+
+async def _with_releases(results: Results, control: Control, run: str) -> Results:
+    """The names and pictures that the sites' people have sent since the run ended."""
+    if not (findings := results.findings):
+        return results
+    concepts = {concept.id: concept for concept in findings.concepts}
+    for site in results.census.keeping_results:
+        async for released in control.hub.released(site, run):
+            for concept in (concepts[name] for name in concepts.keys() & {*released.names, *dict(released.pictures)}):
+                named = concept.named_at | {site: released.names.get(concept.id, concept.named_at.get(site, ""))}
+                pictures = [(site, jpeg) for name, jpeg in released.pictures if name == concept.id]
+                changes = {
+                    "named_at": {by: name for by, name in named.items() if name},
+                    "gallery": list(dict.fromkeys([*concept.gallery, *pictures])),
+                }
+                concepts[concept.id] = concept.model_copy(update=changes)
+    return results.model_copy(update={"findings": findings.model_copy(update={"concepts": list(concepts.values())})})
+
+
+def _progress(standing: Standing) -> Json:
+    stands = {"stage": standing.status.stage, "progress": standing.status.progress, "message": standing.message}
+    return {"state": standing.state, "soFar": stands}
+
+
+async def _ask_its_hub(workspace: Workspace, name: str) -> tuple[Standing, Results]:
+    async with connect(login_for(str(workspace.work)), is_patient=False) as link:
+        return await so_far(Control(link), name)

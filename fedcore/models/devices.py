@@ -1,0 +1,82 @@
+"""Which device runs the models, and the quickest number format that it has."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Literal, cast, get_args
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fedcore.core.errors import InputError, suggestion
+
+Precision = Literal["float32", "bfloat16", "int8"]
+
+
+@cache
+def best_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    # A repeated run must give the same weights, and `exact` segmentation must be true float32.
+    torch.backends.cudnn.deterministic = True
+    torch.backends.cudnn.allow_tf32 = False
+    return torch.device("cuda")
+
+
+def quickest_precision(device: torch.device) -> Precision:
+    if chosen := os.environ.get("FEDCORE_PRECISION"):
+        valid = [name for name in get_args(Precision) if name != "int8" or device.type == "cpu"]
+        if chosen not in valid:
+            raise InputError(f'FEDCORE_PRECISION cannot be "{chosen}" here. {suggestion(chosen, valid)}')
+        return cast(Precision, chosen)
+    if device.type == "cuda":
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+    features = torch.cpu.get_capabilities()
+    if features.get("avx512_bf16") or features.get("amx_bf16"):
+        return "bfloat16"
+    return "int8" if features.get("avx2") else "float32"
+
+
+def mixed_type(device: torch.device) -> torch.dtype:
+    """For training. A GPU without bfloat16 still gains from float16, which needs its gradients scaled."""
+    is_older_gpu = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+    if is_older_gpu and not os.environ.get("FEDCORE_PRECISION"):
+        return torch.float16
+    return activation_type(quickest_precision(device))
+
+
+def keep_depthwise_in_float32(network: torch.nn.Module) -> None:
+    """For training on a CPU, where most such convolutions take five to ten times as long in bfloat16."""
+
+    def in_float32(forward: Callable[[torch.Tensor], torch.Tensor], inputs: torch.Tensor) -> torch.Tensor:
+        with torch.autocast("cpu", enabled=False):
+            return forward(inputs.float()).to(inputs.dtype)
+
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.Conv2d) and layer.groups == layer.in_channels > 1:
+            layer.forward = partial(in_float32, layer.forward)  # type: ignore[method-assign]
+
+
+def activation_type(precision: Precision) -> torch.dtype:
+    return torch.bfloat16 if precision == "bfloat16" else torch.float32
+
+
+def lower(module: torch.nn.Module, precision: Precision) -> None:
+    """Converts `module` in place. With int8 only its linear layers change, and it still takes float32."""
+    if precision != "int8":
+        module.to(activation_type(precision))
+        return
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch points to torchao, whose int8 is quick only after compiling
+        weights = {torch.nn.Linear: torch.ao.quantization.per_channel_dynamic_qconfig}
+        torch.ao.quantization.quantize_dynamic(module, weights, inplace=True)
+
+
+@contextmanager
+def fit_for_vmap() -> Iterator[None]:
+    """vmap would run the fused attention kernels one by one, and warns of each small operation that it runs so."""
+    with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        yield

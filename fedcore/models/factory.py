@@ -1,0 +1,155 @@
+"""The classifier that a run starts from: one to train, a pretrained one as it is, or one that was trained elsewhere.
+
+Statistics for the BatchNorm layers of an untrained network, from synthetic pictures and nobody's data.
+
+Frozen as they start, at a mean of 0 and a variance of 1, they would let the signal fade from layer to layer.
+"""
+
+import json
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedcore.core.errors import FedcoreError, InputError
+from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Framing
+from fedcore.models.checkpoints import adopted, relabelled
+from fedcore.models.classifier import Card, Classifier, Upload
+from fedcore.models.imagenet import Recipe, pretrained
+from fedcore.models.networks import Network, network_of
+from fedcore.models.outputs import match_outputs
+from fedcore.spec.experiment import Spec
+from fedcore.spec.model import ModelSpec
+
+if TYPE_CHECKING:
+    from fedcore.models.hugging_face import HubModel
+
+USUAL = Recipe(IMAGENET_MEAN, IMAGENET_STD, None, "bilinear")
+PICTURES, GRAINS = 64, (2, 4, 8, 16)  # cells along a side
+
+
+def starting_classifier(spec: Spec, classes: list[str], upload: Upload | None = None) -> Classifier:
+    model = spec.model
+    if upload and upload.card:
+        return relabelled(Classifier(card=upload.card, weights=upload.weights), model, classes)
+    is_pretrained = model.pretrained and upload is None
+    build = _from_the_hub if model.name.startswith("hf:") else _from_a_library
+    with torch.random.fork_rng(devices=[]):
+        network = build(spec, classes, upload, is_pretrained, as_it_is=is_pretrained and spec.train is None)
+    if not network.card.reads_texts:
+        _try_out(network.eval())
+    start = Classifier(card=network.card, weights=network.weights())
+    needs_statistics = spec.privacy.noise_multiplier and not (is_pretrained or upload or network.card.reads_texts)
+    return calibrated(start, spec.seed) if needs_statistics and not network.card.is_plugin else start
+
+
+@torch.no_grad()
+def calibrated(model: Classifier, seed: int) -> Classifier:
+    network = network_of(model)
+    if not (layers := [part for part in network.modules() if isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d)]):
+        return model
+    for layer in layers:
+        layer.train().momentum = None  # a plain mean over the batches
+    pictures = _blotches(model.card.framing.size, torch.Generator().manual_seed(seed))
+    for batch in pictures.split(max(8, network.batch_size)):
+        network(network.normalised(batch.to(network.device)))
+    return model.with_weights(network.weights())
+
+
+def _from_a_library(
+    spec: Spec, classes: list[str], upload: Upload | None, is_pretrained: bool, as_it_is: bool
+) -> Network:
+    model, source = spec.model, pretrained(spec.model.name) if is_pretrained else None
+    reading = _for_images(model, source.recipe if source else USUAL, as_it_is)
+    network = _built(spec, _card(model, classes, reading, source.width if source and as_it_is else None, {}), upload)
+    if source:
+        source.load_into(network)
+    return network
+
+
+def _from_the_hub(
+    spec: Spec, classes: list[str], upload: Upload | None, is_pretrained: bool, as_it_is: bool
+) -> Network:
+    from fedcore.models.hugging_face import HubModel
+
+    model, source = spec.model, HubModel.named(spec.model.name.removeprefix("hf:"))
+    if source.reads_texts:
+        reading = _for_texts(spec, source)
+    else:
+        reading = _for_images(model, Recipe(**source.image_recipe()), as_it_is)
+    sized = {"image_size": model.image_size} if "image_size" in source.settings and not is_pretrained else {}
+    reading["config"] = json.dumps(source.settings | sized)
+    known = {label.casefold(): output for label, output in source.labels.items()}
+    named = {name: known[name.casefold()] for name in classes if name.casefold() in known}
+    network = _built(spec, _card(model, classes, reading, source.width if as_it_is else None, named), upload)
+    if is_pretrained:
+        source.load_into(network.backbone, with_its_head=as_it_is)
+    return network
+
+
+def _built(spec: Spec, card: Card, upload: Upload | None) -> Network:
+    torch.default_generator.manual_seed(spec.seed)
+    return adopted(upload.weights, card, spec.model) if upload else Network(card)
+
+
+def _card(
+    model: ModelSpec, classes: list[str], reading: dict[str, Any], width: int | None, named: dict[str, int]
+) -> Card:
+    """With a `width`, the model keeps its pretrained head, which may have `named` some of its outputs."""
+    common = {"architecture": model.name, "classes": classes, **reading}
+    if width:
+        outputs = match_outputs(classes, width, named | (model.outputs or {}))
+        return Card(head="original", width=width, outputs=outputs, **common)
+    outputs = list(range(len(classes)))
+    return Card(head="original" if model.is_plugin else "dense", width=len(classes), outputs=outputs, **common)
+
+
+def _for_images(model: ModelSpec, recipe: Recipe, as_it_is: bool) -> dict[str, Any]:
+    """A model to be trained sees the whole image, as a centre crop would hide the corners, where stamps lie."""
+    given, crop = model.preprocessing, recipe.crop if as_it_is else None
+    framing = Framing(
+        size=model.image_size,
+        resize=tuple(given.resize or ([int(model.image_size / crop + 1e-9)] if crop else [])),
+        interpolation=given.interpolation or (recipe.interpolation if as_it_is else "bilinear"),
+        is_grey=given.channels == 1,
+    )
+    return {
+        "preparation": framing,
+        "mean": np.broadcast_to(given.mean or recipe.mean, given.channels).tolist(),
+        "std": np.broadcast_to(given.std or recipe.std, given.channels).tolist(),
+    }
+
+
+def _for_texts(spec: Spec, source: "HubModel") -> dict[str, Any]:
+    if spec.model.preprocessing != type(spec.model.preprocessing)():
+        raise InputError(f"spec.model.preprocessing is for images, and {spec.model.name} reads texts. Remove it.")
+    return {"preparation": source.tokenising(spec.model.max_tokens)}
+
+
+def _try_out(network: Network) -> None:
+    """At the hub, so that a model that cannot take these images is not found out at every site."""
+    card, size = network.card, network.card.framing.size
+    try:
+        shape = network.logits(np.zeros((2, size, size, 3), np.uint8)).shape
+    except (FedcoreError, MemoryError):
+        raise
+    except Exception as error:  # each library objects in its own way
+        raise InputError(
+            f"{card.architecture} does not turn images of {size} px into {card.width} logits ({error!s:.300}). "
+            "Check spec.model.imageSize and spec.model.preprocessing.channels."
+        ) from error
+    if shape != (2, card.logits):
+        raise InputError(
+            f"{card.architecture} gives logits of shape {shape} for 2 images. It must give a row for each."
+        )
+
+
+def _blotches(size: int, random: torch.Generator) -> torch.Tensor:
+    """As photographs do, they have detail of every size, and colours that mostly rise and fall together."""
+
+    def of_grain(cells: int) -> torch.Tensor:
+        grey, tint = (torch.randn(PICTURES, channels, cells, cells, generator=random) for channels in (1, 3))
+        return nn.functional.interpolate(grey + tint / 3, size, mode="bilinear")
+
+    return torch.stack([of_grain(cells) for cells in GRAINS]).sum(dim=0).sigmoid()

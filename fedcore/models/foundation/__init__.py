@@ -1,0 +1,1 @@
+"""Pretrained foundation models that segment, embed and name concepts: SAM2, DINOv2 and CLIP."""

@@ -1,0 +1,59 @@
+"""Which files an experiment's foundation models consist of. No torch, so a run can check them before it starts."""
+
+import json
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+from fedcore.core.errors import InputError
+from fedcore.models.download import CONFIG_AND_WEIGHTS, file_digest, model_folder, own_copy
+from fedcore.models.foundation.plugins import is_plugin, release_of
+from fedcore.spec.concepts import ConceptSpec
+
+SIGLIP_FILES = (*CONFIG_AND_WEIGHTS, "spiece.model", "tokenizer_config.json")
+OPEN_CLIP_FILES = ("open_clip_config.json", "open_clip_model.safetensors")
+
+
+def weight_files(spec: ConceptSpec) -> dict[str, Path]:
+    """The weights of each model that `spec` cannot do without, by its name. Downloads what is not here yet."""
+    if spec.segmenter == "sam2-meta" and find_spec("sam2") is None:
+        raise InputError('The segmenter "sam2-meta" needs the sam2 package. Install it with: pip install sam2==1.1.0')
+    models = [] if is_plugin(spec.models.embedder) else [spec.models.embedder]
+    models += [spec.models.segmenter] if spec.segmenter.startswith("sam2") else []
+    files = {model: model_folder(model) / CONFIG_AND_WEIGHTS[1] for model in models}
+    return files | ({spec.models.image_text: image_text_file(spec)} if spec.reads_every_segment else {})
+
+
+def image_text_file(spec: ConceptSpec) -> Path:
+    model = spec.models.image_text
+    folder = model_folder(model, files := _image_text_files(model))
+    if files == OPEN_CLIP_FILES and not own_copy(model):
+        _check_self_contained(model, folder / OPEN_CLIP_FILES[0])
+    return folder / files[1]
+
+
+def digests_of(spec: ConceptSpec) -> dict[str, str]:
+    """What the sites must agree on: of each model the digest, and of each plugin the release."""
+    parts = {"segmenter": spec.segmenter, "filter": spec.filter, "embedder": spec.models.embedder}
+    releases = {f"{part} {name}": release_of(part, name) for part, name in parts.items() if is_plugin(name)}
+    return {model: file_digest(path) for model, path in weight_files(spec).items()} | releases
+
+
+def embedder_among(digests: dict[str, str], spec: ConceptSpec) -> str | None:
+    return digests.get(spec.models.embedder) or digests.get(f"embedder {spec.models.embedder}")
+
+
+def _check_self_contained(model: str, config: Path) -> None:
+    """open_clip hands parts of its config to other libraries, which could then fetch and run a stranger's code."""
+    settings = json.dumps(json.loads(config.read_text()))  # with any escapes undone
+    if re.search(r'"(hf_\w+|timm_model_name|tokenizer_kwargs)": (?!null)', settings):
+        raise InputError(
+            f"{model} loads parts of itself from elsewhere, so it is not taken from the hub. "
+            f"If you trust it, put all its files into FOLDER/{model}/ and set FEDCORE_MODELS=FOLDER."
+        )
+
+
+def _image_text_files(model: str) -> tuple[str, ...]:
+    if folder := own_copy(model):
+        return OPEN_CLIP_FILES if (folder / OPEN_CLIP_FILES[0]).exists() else SIGLIP_FILES
+    return SIGLIP_FILES if "siglip" in model.lower() and not model.startswith("timm/") else OPEN_CLIP_FILES

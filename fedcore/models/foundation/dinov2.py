@@ -1,0 +1,32 @@
+"""DINOv2: a segment's look as a unit vector."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Framing
+from fedcore.models.devices import Precision, activation_type
+from fedcore.models.foundation.loading import load_transformer, normalised
+
+BATCH = 32
+
+
+class Embedder:
+    def __init__(self, folder: Path, size: int, device: torch.device, precision: Precision) -> None:
+        self._model = load_transformer("Dinov2Model", folder, device)
+        self._framing, self._device = Framing(size=size, interpolation="bicubic"), device
+        # int8 would move the vectors of a site that has it away from those of a site that has not.
+        self._dtype = activation_type(precision)
+        self._model.to(self._dtype)
+        self.width: int = self._model.config.hidden_size
+
+    @torch.inference_mode()
+    def __call__(self, images: list[np.ndarray]) -> np.ndarray:
+        """(images, width), each row of length 1."""
+        vectors = [torch.empty(0, self.width)]
+        for start in range(0, len(images), BATCH):
+            framed = np.stack([self._framing(image) for image in images[start : start + BATCH]])
+            inputs = normalised(framed, IMAGENET_MEAN, IMAGENET_STD, self._device).to(self._dtype)
+            vectors.append(self._model(pixel_values=inputs).pooler_output.float().cpu())
+        return torch.nn.functional.normalize(torch.cat(vectors)).numpy()

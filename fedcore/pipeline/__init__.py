@@ -1,0 +1,1 @@
+"""A whole run: its analyses in order, their results, and its privacy budget."""

@@ -1,0 +1,89 @@
+"""An Experiment's privacy across its analyses: whether its sums can be secure, and what its noise spends."""
+
+import re
+from collections.abc import Mapping
+
+from fedcore.analyses.census.workflow import Census
+from fedcore.analyses.concepts import dp_kmeans
+from fedcore.analyses.training.history import History, repeats_of, spends_at_most, spends_of
+from fedcore.bus.journal import Attendance
+from fedcore.privacy.accountant import epsilon_of
+from fedcore.protocol.federation import Federation
+from fedcore.protocol.tasks import Noise
+from fedcore.spec.experiment import Spec
+from fedcore.spec.privacy import PrivacySpec, Spend, check_fit_for_a_secure_sum
+
+FORECAST_SIZES = 8  # the smallest sites spend most
+NOISY_CLUSTERING = re.compile(r"(concepts\.noisy-kmeans\.\d+\.assign)(\.again-\d+)?")  # a step, and its later tries
+Spent = dict[str, list[Spend]]  # by site
+
+
+def check_enough_sites(census: Census, spec: Spec) -> None:
+    """Before the run, and not at its last sum."""
+    participation, trainers = spec.participation, census.sites_with("train")
+    groups = {
+        "take part": list(census.sites) if spec.concepts or spec.provenance or not spec.train else [],
+        "train in a round": trainers[: participation.sample_size(len(trainers))] if spec.train else [],
+        "validate": census.sites_with("val")[: participation.validators] if spec.train or spec.monitor else [],
+        "test": census.sites_with("test"),
+        "be held out": census.held_out,
+    }
+    for doing, sites in groups.items():
+        if sites and spec.privacy.secure_aggregation:
+            check_fit_for_a_secure_sum(sites, spec.privacy, doing)
+
+
+def noise_on_training(privacy: PrivacySpec) -> Noise | None:
+    multiplier = privacy.noise_multiplier
+    return Noise(level=privacy.level, multiplier=multiplier, bound=privacy.clip) if multiplier else None
+
+
+async def forecast(fed: Federation, census: Census, spec: Spec) -> None:
+    """So that an ε which is too large is seen before it is spent."""
+    if (privacy := spec.privacy).noise_multiplier:
+        sizes = sorted({held.count("train") for held in census.sites.values()} - {0})[:FORECAST_SIZES]
+        epsilon = await fed.compute_with_torch("epsilon", float, _largest_epsilon, spec, sizes)  # Opacus imports it
+        fed.tell(f"The run will spend about ε = {epsilon:,.2f} at δ = {privacy.delta:g}, for one {privacy.level}.")
+
+
+def at_most(spec: Spec, examples: int) -> list[Spend]:
+    """At a site with so many training examples."""
+    return [
+        *(spends_at_most(examples, spec.train, spec.privacy) if spec.train and examples else []),
+        *_on_clusters(spec),
+    ]
+
+
+def spent(
+    census: Census,
+    spec: Spec,
+    history: History | None,
+    earlier: Spent | None,
+    steps: Mapping[str, Attendance] | None = None,
+) -> Spent:
+    """With what an `earlier` run spent on the model that this one began with, and what repeats of `steps` spent."""
+    found = {site: list(spends) for site, spends in (earlier or {}).items()}
+    for site, held in census.sites.items() if spec.privacy.noise_multiplier else ():
+        own = found.setdefault(site, [])
+        if spec.train and history and site in census.sites_with("train"):
+            own += spends_of(site, held.count("train"), spec.train, spec.privacy, history)
+        again = _repeats_of_clustering(site, steps or {})
+        own += [spend.model_copy(update={"steps": spend.steps + again}) for spend in _on_clusters(spec)]
+    return found
+
+
+def _repeats_of_clustering(site: str, steps: Mapping[str, Attendance]) -> int:
+    """Each try of a step counts the replies to all the tries before it."""
+    repeats: dict[str, int] = {}
+    for key, attendance in steps.items():
+        if step := NOISY_CLUSTERING.fullmatch(key):
+            repeats[step[1]] = max(repeats.get(step[1], 0), repeats_of(site, attendance))
+    return sum(repeats.values())
+
+
+def _largest_epsilon(spec: Spec, sizes: list[int]) -> float:
+    return max(epsilon_of(at_most(spec, size), spec.privacy.delta) for size in sizes)
+
+
+def _on_clusters(spec: Spec) -> list[Spend]:
+    return [dp_kmeans.spend_of(spec.concepts, spec.privacy)] if spec.concepts else []

@@ -1,0 +1,60 @@
+"""A run's results. The hub stores them, and a run folder is written from them."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from fedcore.analyses.attribution.faithfulness import Reading
+from fedcore.analyses.attribution.workflow import Monitored
+from fedcore.analyses.base import Table
+from fedcore.analyses.census.workflow import Census
+from fedcore.analyses.concepts.findings import Findings
+from fedcore.analyses.evaluation.workflow import Evaluation, Examination
+from fedcore.analyses.provenance.workflow import Provenance
+from fedcore.analyses.training.workflow import Outcome
+from fedcore.bus.journal import Attendance
+from fedcore.core.values import Value
+from fedcore.models.classifier import Classifier
+from fedcore.spec.experiment import Experiment
+from fedcore.spec.privacy import Spend
+
+
+class Contender(Value):
+    """The run's own model or a baseline, each on the same images."""
+
+    kind: Literal["federated", "centralised", "alone"]
+    site: str | None = None  # that trained alone
+    best_round: int
+    evaluation: Evaluation
+    reading: Reading | None
+
+
+class Undone(Value):
+    run: str
+    site: str
+    before: Examination | None
+    subtracted: Examination | None
+
+
+class Results(Value):
+    format: Literal[1] = 1
+    experiment: Experiment
+    census: Census
+    model: Classifier  # the best round's
+    training: Outcome | None
+    evaluation: Evaluation
+    contenders: list[Contender] = Field(default_factory=list)
+    monitored: Monitored | None
+    findings: Findings | None = None
+    provenance: Provenance | None = None
+    undone: Undone | None = None
+    steps: dict[str, Attendance]
+    spent: dict[str, list[Spend]] = Field(default_factory=dict)  # of each site's privacy
+    analyses: dict[str, Table] = Field(default_factory=dict)  # those of plug-ins
+    start: str | None = None  # the digest of the first weights
+    versions: dict[str, str] = Field(default_factory=dict)  # at the coordinator that finished it
+
+    @property
+    def has_usable_model(self) -> bool:
+        """False before the first round of training has been committed, while `model` is only the starting point."""
+        return bool(self.training or not self.experiment.spec.train)

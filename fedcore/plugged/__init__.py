@@ -1,1 +1,0 @@
-"""Analyses that users' packages add."""

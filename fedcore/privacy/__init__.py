@@ -1,0 +1,1 @@
+"""Differential privacy's mechanism and accountant, and secure aggregation."""

@@ -1,0 +1,33 @@
+"""The Gaussian mechanism on a reply's arrays. Its other numbers must not depend on what is to be hidden."""
+
+import math
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fedcore.core.values import Value
+from fedcore.privacy.csprng import Keystream
+from fedcore.protocol.sums import leaves, rebuilt
+
+V = TypeVar("V", bound=Value)
+
+
+def length_of(reply: Value) -> float:
+    return math.sqrt(sum(np.square(leaf, dtype=float).sum() for _, leaf, _ in leaves(reply) if leaf.ndim))
+
+
+def clipped(reply: V, bound: float) -> V:
+    factor = bound / max(bound, length_of(reply))
+    return rebuilt(reply, lambda _, leaf: np.asarray(factor * leaf) if isinstance(leaf, np.ndarray) else leaf)
+
+
+def noised(reply: V, deviation: float) -> V:
+    random = Keystream()
+
+    def with_noise(_: str, leaf: Any) -> Any:
+        if not isinstance(leaf, np.ndarray):
+            return leaf
+        assert leaf.dtype.kind == "f", "a task with noise declares floats"
+        return np.asarray(leaf + deviation * random.normal(leaf.size).reshape(leaf.shape), leaf.dtype)
+
+    return rebuilt(reply, with_noise)

@@ -1,0 +1,125 @@
+"""A site's secrets for one secure sum, and what it has done with them.
+
+Each answer is on the disk before it leaves. So however often it is asked, and whatever restarts, a site masks one
+reply with its masks, and gives for a peer either a share of its own mask or a share of its key, never both.
+"""
+
+import secrets
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field
+
+from fedcore.bus.codec import MalformedError, digest_of, pack, unpack
+from fedcore.bus.messages import Masking
+from fedcore.core.errors import SecureSumError
+from fedcore.core.files import read_checked, write_checked
+from fedcore.core.values import Value
+from fedcore.privacy.csprng import KEY
+from fedcore.privacy.secagg import shamir
+from fedcore.privacy.secagg.fixed_point import Mask, Masked, apply, as_words
+from fedcore.privacy.secagg.keys import PublicKeys, agreed, pairwise_mask, public, seal, unseal
+from fedcore.protocol.site import Site
+
+LOST = "It no longer has what it needs for this secure sum."
+
+
+class Secrets(Value):
+    format: Literal[1] = 1
+    session: str
+    sealing: bytes = Field(default_factory=lambda: secrets.token_bytes(KEY))
+    masking: bytes = Field(default_factory=lambda: secrets.token_bytes(KEY))
+    seed: bytes = Field(default_factory=lambda: secrets.token_bytes(KEY))  # of the site's own mask
+    roster: dict[str, PublicKeys] | None = None
+    threshold: int = 0
+    sealed: dict[str, bytes] = Field(default_factory=dict)  # by the site that may open them
+    peers: list[str] | None = None  # with which it has masked, itself included
+    reply: str | None = None  # the digest of what it has masked
+    survivors: list[str] | None = None
+
+    @property
+    def public_keys(self) -> PublicKeys:
+        return PublicKeys(sealing=public(self.sealing), masking=public(self.masking))
+
+
+class Vault:
+    """It holds one sum's secrets at a time. Those of the next replace them for good."""
+
+    def __init__(self, path: Path, site: str) -> None:
+        self._path, self._site = path, site
+
+    @classmethod
+    def at(cls, site: Site) -> Self:
+        return cls(site.secrets, site.name)
+
+    def public_keys(self, session: str) -> PublicKeys:
+        return (self._stored(session) or self._keep(Secrets(session=session))).public_keys
+
+    def sealed_shares(self, session: str, roster: dict[str, PublicKeys], threshold: int) -> dict[str, bytes]:
+        own = self._secrets(session)
+        if own.roster is None:
+            keys = {key for theirs in roster.values() for key in (theirs.sealing, theirs.masking)}
+            if roster.get(self._site) != own.public_keys:
+                raise SecureSumError(LOST)
+            _insist(len(keys) == 2 * len(roster), "two keys are the same")
+            _insist(max(1, len(roster) / 2) < threshold <= len(roster), "the threshold is no majority of the sites")
+            of_seed, of_key = (shamir.split(secret, len(roster), threshold) for secret in (own.seed, own.masking))
+            sealed = {
+                site: seal(agreed(own.sealing, roster[site].sealing, "from", self._site, "to", site), one + other)
+                for site, one, other in zip(sorted(roster), of_seed, of_key, strict=True)
+            }
+            own = self._keep(own, roster=roster, threshold=threshold, sealed=sealed)
+        _insist((own.roster, own.threshold) == (roster, threshold), "it has shared its secrets among other sites")
+        return own.sealed
+
+    def threshold(self, session: str) -> int:
+        return self._secrets(session).threshold
+
+    def masked(self, masking: Masking, reply: Value) -> Masked:
+        own, peers = self._secrets(masking.session), sorted(set(masking.peers))
+        roster = own.roster or {}
+        _insist(self._site in peers and set(peers) <= roster.keys(), "it has not shared its secrets with those sites")
+        _insist(len(peers) >= own.threshold, "there are fewer sites than the threshold")
+        words = as_words(reply, len(peers))
+        pairwise = (pairwise_mask(self._site, own.masking, peer, roster[peer]) for peer in peers if peer != self._site)
+        apply([Mask(own.seed, is_added=True), *pairwise], words)
+        digest = digest_of(words.view("u1").data)
+        if own.reply not in (None, digest):  # the difference between the two would have no mask on it
+            raise SecureSumError(LOST)
+        self._keep(own, peers=peers, reply=digest)
+        return Masked(words=words)
+
+    def revealed_shares(self, session: str, survivors: list[str], sealed: dict[str, bytes]) -> dict[str, bytes]:
+        """Of each survivor's seed, and of each other peer's key. `sealed` is by the site that sealed it."""
+        own, survivors = self._secrets(session), sorted(set(survivors))
+        roster, peers = own.roster or {}, own.peers or []
+        _insist(self._site in survivors and set(survivors) <= set(peers), "it has masked no reply with those sites")
+        _insist(len(survivors) >= own.threshold, "there are fewer replies than the threshold")
+        _insist(own.survivors in (None, survivors), "it has given its shares for other replies")
+        self._keep(own, survivors=survivors)
+        shares = {}
+        for peer in sealed.keys() & peers:
+            if both := unseal(agreed(own.sealing, roster[peer].sealing, "from", peer, "to", self._site), sealed[peer]):
+                shares[peer] = both[: shamir.SHARE] if peer in survivors else both[shamir.SHARE :]
+        return dict(sorted(shares.items()))
+
+    def _secrets(self, session: str) -> Secrets:
+        if (own := self._stored(session)) is None:
+            raise SecureSumError(LOST)
+        return own
+
+    def _stored(self, session: str) -> Secrets | None:
+        try:
+            own = unpack(Secrets, read_checked(self._path) or b"")
+        except MalformedError:
+            return None
+        return own if own.session == session else None
+
+    def _keep(self, own: Secrets, **changes: Any) -> Secrets:
+        write_checked(self._path, pack(own := own.model_copy(update=changes)))
+        return own
+
+
+def _insist(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise SecureSumError(f"It will not go on with this secure sum, as {otherwise}.")

@@ -1,0 +1,41 @@
+"""Shamir's sharing of a 32-byte secret. Any `threshold` of the shares give it, and fewer say nothing of it."""
+
+import math
+import secrets
+from collections.abc import Mapping
+from functools import lru_cache
+
+from fedcore.privacy.csprng import KEY
+
+PRIME = 2**256 + 297  # the first that is larger than every secret
+SHARE = KEY + 1  # bytes
+
+
+def split(secret: bytes, holders: int, threshold: int) -> list[bytes]:
+    """A random polynomial's values at 1, 2, …. The secret is its value at 0."""
+    coefficients = [*(secrets.randbelow(PRIME) for _ in range(threshold - 1)), int.from_bytes(secret)]
+
+    def at(place: int) -> int:
+        value = 0
+        for coefficient in coefficients:
+            value = (value * place + coefficient) % PRIME
+        return value
+
+    return [at(holder + 1).to_bytes(SHARE) for holder in range(holders)]
+
+
+def join(shares: Mapping[int, bytes]) -> bytes:
+    """From shares by their holders' indices. Too few, or a wrong one, give random bytes."""
+    terms = zip(_factors(tuple(shares)), shares.values(), strict=True)
+    return (sum(factor * int.from_bytes(share) for factor, share in terms) % PRIME).to_bytes(SHARE)[-KEY:]
+
+
+@lru_cache(8)
+def _factors(holders: tuple[int, ...]) -> list[int]:
+    """Lagrange's, for the value at 0."""
+
+    def factor(own: int) -> int:
+        others = [other for other in holders if other != own]
+        return math.prod(other + 1 for other in others) * pow(math.prod(other - own for other in others), -1, PRIME)
+
+    return [factor(own) % PRIME for own in holders]

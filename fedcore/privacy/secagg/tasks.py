@@ -1,0 +1,104 @@
+"""The tasks around a masked reply. None of them touches the site's data."""
+
+import secrets
+from collections.abc import Mapping
+from typing import Annotated, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from fedcore.bus.codec import MalformedError
+from fedcore.core.values import Value
+from fedcore.privacy.csprng import KEY
+from fedcore.privacy.secagg import shamir
+from fedcore.privacy.secagg.client import Vault
+from fedcore.privacy.secagg.fixed_point import Mask, Masked
+from fedcore.privacy.secagg.keys import PublicKeys, Sealed, Share, agreed, pairwise_mask
+from fedcore.protocol.site import Site
+from fedcore.protocol.tasks import R, Task, task
+from fedcore.spec.privacy import MOST_IN_A_SECURE_SUM
+
+MOST_BYTES = 512 * MOST_IN_A_SECURE_SUM
+Roster = Annotated[dict[str, PublicKeys], Field(max_length=MOST_IN_A_SECURE_SUM)]
+
+
+class Phase(Task[R]):
+    work: ClassVar[str] = "keys"
+    stands_alone: ClassVar[bool] = True
+    session: str
+
+    def most_bytes(self) -> int:
+        return MOST_BYTES
+
+
+@task("AdvertiseKeys")
+class AdvertiseKeys(Phase[PublicKeys]):
+    """Two fresh public keys leave."""
+
+    def run(self, site: Site) -> PublicKeys:
+        return Vault.at(site).public_keys(self.session)
+
+    def vet(self, reply: PublicKeys) -> None:
+        for key in (reply.sealing, reply.masking):
+            agreed(secrets.token_bytes(KEY), key)
+
+
+class SealedShares(Value):
+    to: dict[str, Sealed]
+
+
+@task("ShareSecrets")
+class ShareSecrets(Phase[SealedShares]):
+    """For each site, a share of this site's seed and one of its key leave, sealed so that only it can read them."""
+
+    roster: Roster
+    threshold: int
+
+    def run(self, site: Site) -> SealedShares:
+        return SealedShares(to=Vault.at(site).sealed_shares(self.session, self.roster, self.threshold))
+
+    def vet(self, reply: SealedShares) -> None:
+        if reply.to.keys() != self.roster.keys():
+            raise MalformedError("Its shares are not for the sites of this sum.")
+
+
+class Shares(Value):
+    of: dict[str, Share]
+
+
+@task("RevealShares")
+class RevealShares(Phase[Shares]):
+    """A share of each survivor's seed leaves, and a share of the key of each site whose reply did not come."""
+
+    survivors: list[str]
+    sealed: dict[str, SealedShares]  # by the site that sealed them
+
+    def run(self, site: Site) -> Shares:
+        own = {peer: shares.to[site.name] for peer, shares in self.sealed.items() if site.name in shares.to}
+        return Shares(of=Vault.at(site).revealed_shares(self.session, self.survivors, own))
+
+
+class AnyMasked(Task[Masked]):
+    """It is never sent. The hub checks a masked reply against it, and not against the task that was."""
+
+    words: int
+
+    def run(self, site: Site) -> Masked:
+        raise NotImplementedError
+
+    def zero(self) -> Masked:
+        return Masked(words=np.zeros(self.words, np.int64))
+
+
+def masks_to_remove(shared: ShareSecrets, asked: RevealShares, revealed: Mapping[str, Shares]) -> list[Mask]:
+    """Each survivor's own, and those that it has in common with sites whose replies did not come."""
+    roster, masks = shared.roster, list[Mask]()
+    holders = {site: index for index, site in enumerate(sorted(roster))}
+    for site in asked.sealed:
+        shares = [(holders[holder], given.of[site]) for holder, given in revealed.items() if site in given.of]
+        secret = shamir.join(dict(shares[: shared.threshold]))
+        if site in asked.survivors:
+            masks.append(Mask(secret, is_added=False))
+        else:
+            masks += [pairwise_mask(site, secret, peer, roster[peer]) for peer in asked.survivors]
+    return masks

@@ -1,0 +1,1 @@
+"""What the hub and the sites share: tasks, sums, disclosures, and each side's view of the other."""

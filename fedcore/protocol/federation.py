@@ -1,0 +1,231 @@
+"""`Federation`: the sites of a run, as an analysis or a strategy sees them.
+
+Every call with a `key` is a step, whose outcome is journalled once. A coordinator keeps nothing else: it runs the
+workflow from the top, and each step that is already in the journal returns at once. A run takes one step at a time.
+
+Sites load analyses too, for their tasks. So this is only the interface, and the hub's `federation` package has the code.
+"""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from typing import Any, Generic, Literal, Protocol, Self, TypeVar
+
+from pydantic import Field
+
+from fedcore.bus.blobs import Blobs, Parcel
+from fedcore.bus.codec import decode, encoded
+from fedcore.bus.journal import Attendance
+from fedcore.bus.messages import Assignment
+from fedcore.core.values import Value
+from fedcore.protocol.tasks import R, Task
+from fedcore.spec.experiment import Spec
+
+T = TypeVar("T")
+V = TypeVar("V", bound=Value)
+Combine = Callable[[AsyncIterator[tuple[str, Any]]], Awaitable[T]]
+# Only the first needs any replies. The second waits for every site until the deadline, and the third not for one away.
+WaitFor = Literal["quorum", "deadline", "those present"]
+
+
+class Protection(Value):
+    """Which of a run's replies go through the secure sum, as decided once from the census. By default, none do."""
+
+    masks_totals: bool = False  # does a sum other than the training updates' go through the secure sum?
+    masks_updates: bool = False
+    is_strict: bool = False  # are the figures by site hidden too, as with `secureAggregation: true`?
+    needs_consent: bool = False  # must a site that joins later have consented to single updates?
+
+    @classmethod
+    def asked_by(cls, spec: Spec) -> Self:
+        """What holds until the census has been taken."""
+        is_strict = bool(spec.privacy.secure_aggregation)
+        return cls(masks_totals=is_strict, masks_updates=is_strict, is_strict=is_strict)
+
+
+class Wave(Value):
+    """The tasks that one asynchronous round sent out."""
+
+    version: int  # how many flushes came before it
+    assignment: Assignment
+    sites: list[str]  # that still have the task
+
+
+class Pending(Value):
+    """The tasks that are still at the sites after a flush. Keep it in the loop's state, for the next flush."""
+
+    version: int = 0
+    waves: list[Wave] = Field(default_factory=list)
+
+
+class Flushed(Value, Generic[R]):
+    """The outcome of an asynchronous round."""
+
+    total: R
+    replies: dict[str, R]  # by site, if they were asked for
+    pending: Pending
+
+
+class Shelf:
+    """Large values that a loop's state refers to but does not hold, as most passes leave them as they are.
+
+    No site can read them, and they are deleted when the run ends.
+    """
+
+    def __init__(self, blobs: Blobs) -> None:
+        self._blobs = blobs
+
+    async def put(self, name: str, value: Value) -> Parcel:
+        """Stores a value. Each pass of a loop must use names of its own."""
+        return await self._blobs.put(f"shelf-{name}", await encoded(value))
+
+    async def get(self, kind: type[V], parcel: Parcel) -> V:
+        return decode(kind, await self._blobs.get(parcel))
+
+    async def drop(self, scopes: Iterable[str]) -> None:
+        """Deletes values. Call it only once a state that no longer refers to them has been committed."""
+        for scope in scopes:
+            await self._blobs.drop(scope)
+
+
+class Federation(Protocol):
+    """Some of a run's sites, and the steps that can be taken with them.
+
+    Example:
+        >>> async def run(self, fed: Federation, model: Classifier) -> Table:
+        ...     total = await fed.sum("bands", CountBands(model=model))
+    """
+
+    sites: list[str]  # sorted
+    run_id: str
+    protection: Protection
+    shelf: Shelf
+
+    # Rounds
+
+    async def sum(self, key: str, task: Task[R], wait_for: WaitFor = "quorum") -> R:
+        """Sends a task to the sites and adds up their replies, through the secure sum where the run has one.
+
+        Args:
+            key: Names the step. No other step at this place in the run may have it.
+            task: What each site computes. It must declare its `zero()`.
+            wait_for: When the round closes.
+
+        Returns:
+            The sum of the replies that counted.
+        """
+
+    async def collect(self, key: str, task: Task[R], wait_for: WaitFor = "quorum") -> dict[str, R]:
+        """Sends a task to the sites, and keeps their replies apart. The arguments are those of `sum`.
+
+        Returns:
+            Each site's reply by its name.
+
+        Raises:
+            InputError: Secure aggregation hides single replies to this task.
+        """
+
+    async def itemise(self, key: str, task: Task[R], wait_for: WaitFor = "quorum") -> tuple[R, dict[str, R] | None]:
+        """The sum, and each site's reply unless that must stay hidden."""
+
+    async def combine(
+        self, key: str, task: Task[Any], kind: type[T], combine: Combine[T], wait_for: WaitFor = "quorum"
+    ) -> T:
+        """A round of which only what `combine` makes of the replies is journalled. It may be called more than once."""
+
+    async def flush(
+        self,
+        key: str,
+        task: Task[R],
+        pending: Pending,
+        weigh: Callable[[R, int], float],
+        size: int,
+        cap: int,
+        keeps_replies: bool = False,
+    ) -> Flushed[R]:
+        """Sends `task` to the idle sites, and adds up the next `size` replies, to it or to earlier calls' tasks.
+
+        Each is multiplied by `weigh(reply, staleness)`. A task that is more than `cap` flushes old is withdrawn.
+        """
+
+    async def withdraw(self, pending: Pending) -> None:
+        """Ends the tasks that the last flush left at the sites."""
+
+    async def attendance(self, key: str) -> Attendance:
+        """Which sites counted in a round that has closed, and why the others did not."""
+
+    async def every_attendance(self) -> dict[str, Attendance]:
+        """The same by key, for all of the run's rounds so far."""
+
+    async def staged_in(self, key: str) -> dict[str, str]:
+        """The round's step, by each site whose reply counted in it. `recalling` takes this."""
+
+    # Steps that ask no site
+
+    async def once(self, key: str, kind: type[T], decide: Callable[[], Awaitable[T]]) -> T:
+        """Journals a decision of the coordinator's own, which a replay must not take again."""
+
+    async def compute(self, key: str, kind: type[T], work: Callable[[], T]) -> T:
+        """`once`, for work that blocks."""
+
+    async def compute_with_torch(self, key: str, kind: type[T], work: Callable[..., T], *arguments: object) -> T:
+        """`compute` in a child process, which ends once the run's checks have passed. `work` must be importable."""
+
+    async def loop(
+        self, key: str, start: V, step: Callable[["Federation", V], Awaitable[V]], until: Callable[[V], bool]
+    ) -> V:
+        """Repeats `step`, and commits the state after each pass. A replay jumps to the last state."""
+
+    async def gathered(self) -> "Federation":
+        """Waits for participation.sites sites that have the dataset, and makes them the run's sites."""
+
+    async def newcomers(self, key: str, known: Iterable[str]) -> "Federation":
+        """The sites that are online now and have the dataset, other than those `known`."""
+
+    async def awaiting_approval(self, key: str) -> list[str]:
+        """The sites that hold the run for their owners' approval. It waits for them until the deadline."""
+
+    # Other views of the same run
+
+    def among(self, sites: Iterable[str]) -> "Federation":
+        """A view that asks these sites."""
+
+    def within(self, key: str) -> "Federation":
+        """A view whose steps' keys begin with this one."""
+
+    def under(self, protection: Protection) -> "Federation":
+        """A view that masks what `protection` says."""
+
+    def recalling(self, staged: Mapping[str, str], *kept: Mapping[str, str]) -> "Federation":
+        """A view whose tasks find what each site staged in the step that `staged` names. `kept` stays for later."""
+
+    def sampled(self, preferences: Mapping[str, float] | None = None) -> "Federation":
+        """The share of sites that participation.fraction asks for, drawn from the seed and this place in the run.
+
+        Each draw takes a site in proportion to exp(its preference).
+        """
+
+    def panel(self) -> "Federation":
+        """At most participation.validators sites, and the same ones each time, so that their metrics compare."""
+
+    @property
+    def can_mask(self) -> bool:
+        """Whether these sites are neither too few nor too many for a secure sum."""
+
+    def masks(self, task: Task[Any]) -> bool:
+        """Whether `sum` would be a secure sum. What may leave by site is added in the open where none can be held."""
+
+    def hold_to(self, data_seals: Mapping[str, str]) -> None:
+        """From now on, each of these sites answers only while its data has that seal."""
+
+    # What people who watch the run see
+
+    def announce(self, stage: str, done: int = 0, total: int = 1, title: str | None = None) -> None:
+        """Names the stage under way, and how many of its parts are done."""
+
+    def tell(self, news: str) -> None:
+        """Sets the status line."""
+
+    def plot(self, number: int, scalars: dict[str, float]) -> None:
+        """Gives a round's metrics, by their tags in TensorBoard."""
+
+    def mark_checks_passed(self) -> None:
+        """From here on, the run holds work that is worth resuming."""

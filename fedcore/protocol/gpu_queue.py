@@ -1,0 +1,110 @@
+"""Work that a site's worker shares with its pool, as files on a volume that they all mount.
+
+A job is a folder of numbered shards. A replica claims one by creating a file, which only one can do, and the claim
+holds for as long as the replica's pulse changes. No clocks are compared. Claims only save work: results go to the
+cache, and the worker computes whatever it does not find there.
+"""
+
+import hashlib
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from fedcore.bus.subjects import token
+from fedcore.core.files import write_whole
+
+FORMAT = 1
+SILENT_FOR = 10.0  # seconds, after which a replica is taken for lost
+MOST_CLAIMS = 3  # of one shard, which may be what kills its replicas
+
+
+class Shard(NamedTuple):
+    job: Path
+    number: int
+
+    def claim(self, attempt: int) -> Path:
+        return self.job / f"{self.number}.claim-{attempt}"
+
+    def attempts(self) -> int:
+        return next((attempt for attempt in range(MOST_CLAIMS) if not self.claim(attempt).exists()), MOST_CLAIMS)
+
+    def settle(self) -> None:
+        with suppress(FileNotFoundError):  # the job was withdrawn
+            (self.job / f"{self.number}.settled").touch()
+
+
+class Board:
+    def __init__(self, cache: Path) -> None:
+        self._jobs, self._pulses = (cache / "pool" / f"v{FORMAT}" / name for name in ("jobs", "pulses"))
+        self._seen: dict[Path, tuple[str, float]] = {}  # each file's content, and since when
+
+    @contextmanager
+    def posted(self, site: str, key: str, shards: int, describe: Callable[[Path], None]) -> Iterator[Path]:
+        """A worker that was killed finds its job again by `key`. A site has one job at a time."""
+        job = self._jobs / f"{token(site)}.{hashlib.sha256(key.encode()).hexdigest()[:32]}"
+        for other in set(self._jobs.glob(f"{token(site)}.*")) - {job}:
+            _withdraw(other)
+        try:
+            describe(job)
+            write_whole(job / "shards", str(shards))  # last, as it opens the job
+            yield job
+        finally:
+            _withdraw(job)
+
+    def unsettled(self, job: Path) -> list[Shard]:
+        """The marks are read first: if the job is still open after that, none of them had been removed."""
+        try:
+            settled, count = {path.stem for path in job.glob("*.settled")}, int((job / "shards").read_text())
+        except (OSError, ValueError):  # not open yet, or withdrawn
+            return []
+        return [Shard(job, number) for number in range(count) if str(number) not in settled]
+
+    def claim(self, replica: str) -> Shard | None:
+        for shard in (shard for job in sorted(self._jobs.glob("*.*")) for shard in self.unsettled(job)):
+            with suppress(FileExistsError, FileNotFoundError):  # another was quicker, or the job was withdrawn
+                if (attempt := shard.attempts()) and not self._is_lost(shard.claim(attempt - 1)):
+                    continue
+                if attempt == MOST_CLAIMS:
+                    shard.settle()
+                    continue
+                with shard.claim(attempt).open("x") as claim:
+                    claim.write(replica)
+                return shard
+        return None
+
+    def beat(self, replica: str) -> None:
+        write_whole(self._pulses / replica, uuid.uuid4().hex)
+
+    def leave(self, replica: str) -> None:
+        (self._pulses / replica).unlink(missing_ok=True)
+
+    def has_replicas(self) -> bool:
+        return sum(not self._is_gone(pulse.name) for pulse in self._pulses.glob("[!.]*")) > 0
+
+    def _is_lost(self, claim: Path) -> bool:
+        return self._is_gone(replica) if (replica := claim.read_text()) else self._is_still(claim)
+
+    def _is_gone(self, replica: str) -> bool:
+        with suppress(FileNotFoundError):
+            if not self._is_still(self._pulses / replica):
+                return False
+            self.leave(replica)
+        return True
+
+    def _is_still(self, file: Path) -> bool:
+        """By content, as a network volume may cache a file's times."""
+        content, now = file.read_text(), time.monotonic()
+        if file not in self._seen or self._seen[file][0] != content:
+            self._seen[file] = content, now
+        return now - self._seen[file][1] > SILENT_FOR
+
+
+def _withdraw(job: Path) -> None:
+    """It is closed first, or a shard whose marks had been removed would look unclaimed."""
+    with suppress(OSError):
+        (job / "shards").unlink()
+    shutil.rmtree(job, ignore_errors=True)

@@ -1,0 +1,148 @@
+"""What a site remembers from one task to a later one.
+
+A task stages a value under its step's key. The site cannot know whether that reply will count, so a later task recalls
+it only if the hub names the step. What is no longer named stays for as long as there is room, in case
+the hub is restored from a backup and names it again.
+
+What a task sees of the site that it runs at.
+"""
+
+import hashlib
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+
+import numpy as np
+import structlog
+from pydantic import Field
+
+from fedcore.bus.codec import digest_of, pack, unpack
+from fedcore.bus.messages import Sentence
+from fedcore.core.files import read_checked, write_checked
+from fedcore.core.values import Value
+from fedcore.data import patients
+from fedcore.data.cache import Cache
+from fedcore.data.dataset import Dataset
+from fedcore.data.manifest import Example, Progress
+from fedcore.protocol.gpu_queue import Board
+
+V = TypeVar("V", bound=Value)
+_STAGED_NAMES: dict[type[Value], str] = {}
+T = TypeVar("T")
+PoolPrecision = Literal["bfloat16", "float32"]
+
+log = structlog.get_logger()
+
+
+def staged(name: str) -> Callable[[type[V]], type[V]]:
+    """Names a kind of value that tasks stage. Sites' folders and the journal hold the name, so it never changes."""
+
+    def register(kind: type[V]) -> type[V]:
+        _STAGED_NAMES[kind] = name
+        return kind
+
+    return register
+
+
+def staged_name(kind: type[Value]) -> str:
+    return _STAGED_NAMES[kind]
+
+
+class State:
+    def __init__(self, folder: Path, step: str, counted: Sequence[str], history_bytes: int = 0) -> None:
+        """Of the `counted` steps, the first is the one to recall, and the others are kept for later.
+
+        Each kind of value may keep `history_bytes` of other steps'.
+        """
+        self._folder, self._step, self._counted, self._history_bytes = folder, step, counted, history_bytes
+        self.lost: set[str] = set()  # the kinds that a task has had to do without. The hub is told.
+
+    def recall(self, kind: type[V]) -> V | None:
+        if not self._counted:
+            return None
+        if (content := read_checked(self._path(kind, self._counted[0]))) is None:
+            log.warning(
+                "has lost what it staged, and starts afresh", kind=staged_name(kind), staged_in=self._counted[0]
+            )
+            self.lost.add(staged_name(kind))
+            return None
+        return unpack(kind, content)
+
+    def stage(self, value: Value) -> None:
+        write_checked(path := self._path(type(value), self._step), pack(value))
+        named = {path, *(self._path(type(value), step) for step in self._counted)}
+        room = min(self._history_bytes, shutil.disk_usage(path).free // 10)
+        for other in sorted(set(path.parent.iterdir()) - named, key=lambda file: -file.stat().st_mtime_ns):
+            if (room := room - other.stat().st_size) < 0:
+                other.unlink()
+
+    def _path(self, kind: type[Value], step: str) -> Path:
+        return self._folder / staged_name(kind) / digest_of(step.encode())[:32]
+
+
+class Pool(NamedTuple):
+    board: Board
+    precision: PoolPrecision  # of the worker too, which would not find the replicas' results under another
+
+
+class Introduction(Value):
+    """What a site says of itself at the census, to a hub that has proposed its run."""
+
+    version: Sentence
+    fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None  # of all its data together
+    declines: dict[Sentence, Sentence]  # kinds of work, and why
+    keeps_results: bool
+
+
+@dataclass(frozen=True)
+class Site:
+    name: str
+    data: Dataset
+    cache: Cache
+    random: np.random.Generator  # from the seed, the site and the step
+    progress: Progress
+    memory: dict[str, Any]
+    state: State
+    pool: Pool | None = None
+    gallery: Path | None = None  # for a page of pictures that may not leave. It outlasts the run.
+    least_patients: int = 1  # the policy's leastGroup: a task leaves out any figure that would rest on fewer
+    run: str = ""
+    data_seal: str | None = None  # by which the hub holds the site to this data for the whole run
+    consents: frozenset[str] = frozenset()  # what its owner has consented to for this run
+    secrets: Path = Path("secrets")  # the run's
+    records: Path = Path()  # a folder that outlasts every run
+    introduce: Callable[[], Introduction | None] = lambda: None  # raises if the site cannot see the run through
+
+    @property
+    def least_group(self) -> int:
+        """The fewest examples that surely come from enough patients, for a task that does not know whose they are."""
+        examples = self.data.manifest.examples
+        return self.remember("least group", lambda: patients.examples_sure_to_span(examples, self.least_patients))
+
+    def has_enough_patients(self, examples: Iterable[Example]) -> bool:
+        return patients.count_patients(examples) >= self.least_patients
+
+    def sample(self, examples: Sequence[Example], size: int) -> list[Example]:
+        """About the first `size` examples, raised to enough patients. It is empty if there are too few."""
+        return patients.sample(examples, size, self.least_patients)
+
+    def is_enough(self, examples: np.ndarray) -> bool:
+        """Are there so many distinct ones that a figure on them may leave?"""
+        return len(np.unique(examples)) >= self.least_group
+
+    @property
+    def precision(self) -> PoolPrecision | None:
+        """Of the foundation models. None is the quickest that this machine has."""
+        return self.pool.precision if self.pool else None
+
+    def remember(self, key: str, compute: Callable[[], T]) -> T:
+        """Saves later tasks of the run the work. A restart forgets it, so `compute` must give the same again."""
+        if key not in self.memory:
+            self.memory[key] = compute()
+        return self.memory[key]
+
+
+def seeded(seed: int, *names: str) -> np.random.Generator:
+    return np.random.default_rng([seed, int.from_bytes(hashlib.sha256(repr(names).encode()).digest())])

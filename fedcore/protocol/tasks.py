@@ -1,0 +1,137 @@
+"""A task is a registered name with typed parameters. Only those travel: a site runs the code that it has installed."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from importlib.metadata import entry_points
+from typing import Any, ClassVar, Generic, TypeVar, get_type_hints, overload
+
+import structlog
+from pydantic import Field
+
+from fedcore.core.errors import FedcoreError
+from fedcore.core.values import Value
+from fedcore.protocol.site import Site
+from fedcore.protocol.sums import size_of
+from fedcore.spec.privacy import Consent, Level, Spend
+
+R = TypeVar("R", bound=Value)
+T = TypeVar("T", bound="type[Task[Any]]")
+MOST_UNDECLARED = 2**28  # bytes, for a reply whose task declares no shapes
+SLACK = 2**16  # so that a reply of slightly the wrong shape is rejected for its shape
+ANALYSES = "fedcore.analyses"  # the entry point under which packages add theirs
+REVEALING = ("train", "clusters", "concepts")  # kinds of work whose replies can give away the examples behind them
+_REGISTERED: dict[str, type["Task[Any]"]] = {}
+
+
+class Noise(Value):
+    level: Level
+    multiplier: float = Field(gt=0, le=1e6)
+    bound: float = Field(ge=1e-6, le=1e12)  # on the length of one record's part in a sum, or of one site's
+
+    @property
+    def deviation(self) -> float:
+        return self.multiplier * self.bound
+
+
+class Queries(Value):
+    run: str  # about whose model they are
+    count: int
+
+
+Cost = Spend | Queries
+
+
+class Task(Value, Generic[R]):
+    """A subclass's docstring says what leaves the site."""
+
+    task_name: ClassVar[str] = "a task without @task"
+    work: ClassVar[str] = "other"  # its kind, as a site's policy and its audit log name it
+    stands_alone: ClassVar[bool] = False  # is its reply sent unmasked, even under secure aggregation?
+    is_figure: ClassVar[bool] = False  # is its reply only counts and scores, though its kind of work is revealing?
+    adds_its_own_noise: ClassVar[bool] = False  # for one record. By default the gate does.
+
+    @abstractmethod
+    def run(self, site: Site) -> R: ...
+
+    def zero(self) -> R | None:
+        """The sum of no replies. It declares a reply's shapes and types, and a task that is summed must have one."""
+        return None
+
+    def expanded(self, reply: R) -> R:
+        """At the hub, before any check: a reply that `run` has compressed, in its declared shapes."""
+        return reply
+
+    def vet(self, reply: R) -> None:
+        """Raises MalformedError for a reply of the declared shapes that no honest site could have given."""
+
+    def consent_needed(self, is_masked: bool) -> Consent | None:
+        """What a site's owner must have consented to before this reply may leave."""
+        is_revealing = self.work in REVEALING and not (self.is_figure or self.stands_alone)
+        return "updates" if is_revealing and not is_masked else None
+
+    def run_asked_about(self) -> str | None:
+        """For a query: the run about whose model it asks."""
+        return None
+
+    def noise_asked(self) -> Noise | None:
+        """To hide a record, `run` must keep each one's part within the bound. For a site, the gate clips the reply."""
+        return None
+
+    def cost(self, site: Site) -> Cost | None:
+        noise = self.noise_asked()
+        return Spend(noise_multiplier=noise.multiplier) if noise and noise.level == "record" else None
+
+    def most_bytes(self) -> int:
+        """A larger reply is rejected before it is fetched."""
+        zero = self.zero()
+        return MOST_UNDECLARED if zero is None else size_of(zero) + SLACK
+
+    @classmethod
+    def reply_type(cls) -> type[R]:
+        return get_type_hints(cls.run)["return"]
+
+
+@overload
+def task(name: str, /) -> Callable[[T], T]: ...
+@overload
+def task(kind: T, /) -> T: ...
+def task(given: str | T, /) -> T | Callable[[T], T]:
+    """Registers a `Task` under the name by which the hub asks for it and the journal and audit logs record it.
+
+    Args:
+        given: The name, which must be unique. Used bare, the decorator takes the class's name.
+
+    Returns:
+        The class, or a decorator for it.
+
+    Example:
+        >>> @task("brightness.CountBands")
+        ... class CountBands(Task[Bands]): ...
+    """
+
+    def register(kind: T) -> T:
+        kind.task_name = given if isinstance(given, str) else kind.__name__
+        if _REGISTERED.setdefault(kind.task_name, kind) is not kind:
+            raise TypeError(f"Two tasks are called {kind.task_name}.")
+        return kind
+
+    return register if isinstance(given, str) else register(given)
+
+
+def task_named(name: str) -> type[Task[Any]]:
+    if name not in _REGISTERED:
+        _import_analyses()
+    if name not in _REGISTERED:
+        raise FedcoreError(
+            f"This site does not know the task {name!r:.60}. "
+            "Install the hub's version of fedcore, and the packages of the Experiment's analyses."
+        )
+    return _REGISTERED[name]
+
+
+def _import_analyses() -> None:
+    for entry in entry_points(group=ANALYSES):
+        try:
+            entry.load()
+        except Exception:  # one broken package must not keep the others' tasks unknown
+            structlog.get_logger().error("cannot import an analysis", name=entry.name, exc_info=True)

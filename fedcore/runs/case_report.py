@@ -1,0 +1,57 @@
+"""A page about single inputs, for whoever disputes the model's answer. It is one file with no script."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from fedcore.analyses.site_results import HOME, picture_path
+from fedcore.core.files import write_private
+from fedcore.core.text import data_url
+from fedcore.data.readers.images import jpeg, within
+from fedcore.models.inputs import Input
+from fedcore.runs.folder import checked_at_site, read_experiment, read_home, read_summary
+from fedcore.runs.inference import Explanation
+from fedcore.runs.page import templates
+from fedcore.runs.pictures import Pictures
+
+SIDE, EXAMPLES = 1024, 6
+
+
+def write_case(folder: Path, cases: Iterable[tuple[Input, Explanation]], page: Path) -> None:
+    shown = [
+        {
+            "found": found,
+            "text": given.content if isinstance(given.content, str) else None,
+            "image": None
+            if isinstance(given.content, str)
+            else _url(Image.fromarray(within(np.asarray(given.content), SIDE))),
+            "heatmap": found.heatmap and _url(found.heatmap.picture),
+        }
+        for given, found in cases
+    ]
+    name = read_experiment(folder).metadata.name
+    write_private(
+        page, templates().get_template("case.html.jinja").render(name=name, cases=shown, examples=_examples(folder))
+    )
+
+
+def _examples(folder: Path) -> dict[str, list[str]]:
+    """Each concept's pictures. At a site, its own."""
+    if not (folder / HOME).exists():
+        pictures = Pictures(folder, summary := read_summary(folder, so_far=True), embed=True)
+        galleries = {
+            concept["id"]: pictures.with_urls(concept["gallery"][:EXAMPLES]) for concept in summary["concepts"]
+        }
+        return {concept: [one["url"] for one in gallery] for concept, gallery in galleries.items()}
+    examples: dict[str, list[str]] = {}
+    for picture in (home := read_home(folder)).pictures:
+        if picture.concept and len(own := examples.setdefault(picture.concept, [])) < EXAMPLES:
+            path = checked_at_site(folder, home, picture_path(folder, picture.number))
+            own.append(data_url("image/jpeg", path.read_bytes()))
+    return examples
+
+
+def _url(image: Image.Image) -> str:
+    return data_url("image/jpeg", jpeg(image, quality=92))

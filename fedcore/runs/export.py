@@ -1,0 +1,74 @@
+"""Writes a classifier as a program that needs no fedcore, with a JSON file that says how to feed it."""
+
+import json
+import logging
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from fedcore.core.errors import FedcoreError, InputError
+from fedcore.core.files import replacing, write_whole
+from fedcore.models.classifier import Card, Classifier
+from fedcore.models.networks import Network, network_of
+
+FORMAT = 1
+
+
+class Standalone(nn.Module):
+    """From (images, 3, size, size) between 0 and 1, to the logits of the run's classes."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.network(self.network.normalised(pixels))[:, self.network.card.outputs]
+
+
+def export(model: Classifier, path: Path) -> Path:
+    """Returns the JSON file."""
+    if path.suffix not in (".onnx", ".pt2"):
+        raise InputError(f"--out cannot be {path}. End it in .onnx, or in .pt2 for torch.export.")
+    if path.suffix == ".onnx" and not (find_spec("onnx") and find_spec("onnxscript")):
+        raise InputError("ONNX needs two more packages. Install them with: pip install onnx onnxscript")
+    size = model.card.framing.size
+    module = Standalone(network_of(model).to("cpu", memory_format=torch.contiguous_format)).eval()  # type: ignore[call-overload]
+    example, shapes = (torch.zeros(2, 3, size, size),), [{0: torch.export.Dim.DYNAMIC}]
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with replacing(path) as draft, warnings.catch_warnings(action="ignore"):
+        try:
+            if path.suffix == ".onnx":
+                names = {"input_names": ["pixels"], "output_names": ["logits"]}
+                converted = torch.onnx.export(module, example, dynamic_shapes=shapes, verbose=False, **names)  # type: ignore[arg-type]
+                assert converted
+                draft.write_bytes(converted.model_proto.SerializeToString())
+            else:
+                with draft.open("wb") as sink:
+                    torch.export.save(torch.export.export(module, example, dynamic_shapes=shapes), sink)
+        except OSError:
+            raise
+        except Exception as error:  # a plugin may do anything
+            raise FedcoreError(
+                f"torch cannot export {model.card.architecture}: {error!s:.300}\nIts weights are in model.safetensors."
+            ) from error
+    write_whole(
+        about := path.with_name(f"{path.name}.json"), json.dumps(_about(model.card), indent=1, ensure_ascii=False)
+    )
+    return about
+
+
+def _about(card: Card) -> dict[str, object]:
+    framing = card.framing
+    return {
+        "format": FORMAT,
+        "classes": card.classes,
+        "grayscale": framing.is_grey,
+        "resize": framing.resize or [framing.size, framing.size],
+        "interpolation": framing.interpolation,
+        "centerCrop": framing.size,
+        "input": "float32 (images, 3, centerCrop, centerCrop), RGB from 0 to 1. The model normalises it.",
+        "output": "float32 (images, classes) logits",
+    }

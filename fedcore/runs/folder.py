@@ -1,0 +1,228 @@
+"""Writes and reads the run folder. Nothing in it depends on where it lies, so it can be moved.
+
+A user's own name for a concept, in a finished run's dictionary, summary and report.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from fedcore.analyses.attribution.section import heatmap_files
+from fedcore.analyses.concepts import dictionary
+from fedcore.analyses.concepts.dictionary import FILE, Dictionary
+from fedcore.analyses.concepts.section import picture_file, with_names_from
+from fedcore.analyses.site_results import HOME, Home
+from fedcore.bus.messages import Plotted
+from fedcore.core.errors import DamagedFileError, InputError, suggestion
+from fedcore.core.files import file_digest, json_with_digest, make_folder, read_checked_json, sync, write_whole
+from fedcore.core.values import Json
+from fedcore.models.classifier import Classifier, save_personal, with_personal
+from fedcore.pipeline.results import Results
+from fedcore.runs import layout, migrations
+from fedcore.runs.integrity import (
+    OF_ANOTHER_RUN,
+    Digests,
+    dictionary_digest,
+    digests_of,
+    missing,
+    write_private_digests,
+)
+from fedcore.runs.layout import EVENTS, EXPERIMENT, MODEL, REPORT, SUMMARY, SUMMARY_SO_FAR
+from fedcore.runs.report import write_page_and_tables, write_report
+from fedcore.runs.summary import FORMAT, Local, fingerprints_of, summarise
+from fedcore.spec.experiment import Experiment
+from fedcore.spec.loading import experiment_yaml, load_experiment
+
+__all__ = ["EVENTS", "MODEL", "REPORT", "SUMMARY", "SUMMARY_SO_FAR"]
+LONGEST = 200
+
+
+def write_run_folder(results: Results, folder: Path, local: Local | None = None) -> None:
+    """Everything is on the disk before summary.json, which marks the run as finished."""
+    summary = _write_files(results, summarise(results, local), folder)
+    write_report(summary, folder, experiment_yaml(results.experiment), keep_events=True)
+    write_summary(summary, folder)
+    (folder / SUMMARY_SO_FAR).unlink(missing_ok=True)
+
+
+def write_results_so_far(results: Results, standing: Json, folder: Path, local: Local | None = None) -> None:
+    """An unfinished run's model, figures and report. The caller must hold the folder's lock."""
+    summary = _write_files(results, summarise(results, local, standing), folder)
+    write_page_and_tables(summary, folder, experiment_yaml(results.experiment))
+    write_whole(folder / SUMMARY_SO_FAR, json_with_digest(summary))
+
+
+def write_report_so_far(results: Results, standing: Json, folder: Path, local: Local | None) -> None:
+    """Only the page and the tables, which is safe while another process writes the run's other files."""
+    summary: Json = summarise(results, local, standing) | {"digests": {}}
+    write_page_and_tables(summary, folder, experiment_yaml(results.experiment))
+
+
+def write_summary(summary: Json, folder: Path) -> None:
+    write_whole(folder / SUMMARY, json_with_digest(summary))
+
+
+def plot_round(plotted: Plotted, folder: Path) -> None:
+    """While the run is under way."""
+    from fedcore.runs.tensorboard import add_events
+
+    add_events([(plotted.round, *scalar) for scalar in plotted.scalars.items()], plotted.round, folder / EVENTS)
+
+
+def rebuild_report(folder: Path, with_pictures: bool = False) -> Path:
+    """Gives the page. With pictures, it is a second page under `private/`."""
+    from jinja2 import UndefinedError
+
+    summary, experiment = read_summary(folder, so_far=True), None
+    if (path := folder / EXPERIMENT).is_file() and not path.is_symlink():  # the folder may come from someone else
+        experiment = Digests(folder, summary).check(path).read_text("utf-8", errors="replace")
+    has_names = summary["dictionary"] and (folder / dictionary.FILE).exists()
+    if has_names and (renamed := with_names_from(read_dictionary(folder), summary)) != summary:
+        write_summary(summary := renamed, folder)  # the dictionary is written first when a concept is renamed
+    try:
+        return write_report(summary, folder, experiment, with_pictures=with_pictures)
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, UndefinedError) as error:
+        raise DamagedFileError(folder / SUMMARY, f"a field is missing or wrong ({error!r})") from None
+
+
+def read_summary(folder: Path, so_far: bool = False) -> Json:
+    """With `so_far`, also that of a run which has its model but has not finished."""
+    if not (path := folder / SUMMARY).is_file() and not (so_far and (path := folder / SUMMARY_SO_FAR).is_file()):
+        raise _why_no_summary(folder)
+    summary = read_checked_json(path)
+    if not isinstance(version := summary.get("format"), int):
+        raise DamagedFileError(path, "it has no format")
+    if version != FORMAT:
+        raise InputError(f"{path} has format {version}, and this fedcore reads format {FORMAT}. Upgrade fedcore.")
+    if layout.has_old_layout(summary) or "sha256" not in summary:
+        migrations.check_summary(summary, path)
+    return summary
+
+
+def read_home(folder: Path) -> Home:
+    stored = read_checked_json(folder / HOME)
+    try:
+        return Home.model_validate({key: value for key, value in stored.items() if key != "sha256"})
+    except ValidationError:
+        raise InputError(f"{folder / HOME} is damaged, or from a newer fedcore. Upgrade fedcore.") from None
+
+
+def checked_at_site(folder: Path, home: Home, path: Path) -> Path:
+    """Gives `path`, if it is the file that the site was handed. A copy that fedcore 0.1.0 kept has no digests."""
+    if not path.is_file():
+        raise missing(folder, path)
+    if home.digests and file_digest(path) != home.digests.get(path.relative_to(folder).as_posix()):
+        raise DamagedFileError(path, OF_ANOTHER_RUN)
+    return path
+
+
+def read_experiment(folder: Path) -> Experiment:
+    if (folder / HOME).exists():
+        return load_experiment(checked_at_site(folder, read_home(folder), folder / EXPERIMENT))
+    return load_experiment(Digests(folder, read_summary(folder, so_far=True)).check(folder / EXPERIMENT))
+
+
+def read_model(folder: Path, site: str | None = None) -> Classifier:
+    """The best round's, with a `site`'s own layers if one is named."""
+    if (folder / HOME).exists():
+        model = Classifier.load(checked_at_site(folder, read_home(folder), folder / MODEL))
+        if site is not None:
+            raise InputError("A site's own copy of a run has only the shared model. Leave out --site.")
+        return model
+    digests = Digests(folder, summary := read_summary(folder, so_far=True))
+    model = Classifier.load(digests.check(folder / MODEL))
+    if layout.has_old_layout(summary):
+        migrations.check_model(model, summary, folder / MODEL)
+    if site is None:
+        return model
+    if not ((train := read_experiment(folder).spec.train) and train.personalize != "none"):
+        raise InputError("This run has one model for all sites, as it had no train.personalize. Leave out --site.")
+    return with_personal(model, digests.check(layout.private_part(folder, summary) / layout.PERSONAL), site)
+
+
+def read_dictionary(path: Path) -> Dictionary:
+    """From a run folder, whose own it must be, or from a file that lies anywhere."""
+    found = Dictionary.load(file if (file := path / dictionary.FILE).is_file() else path)
+    folder = path.parent if path.name == dictionary.FILE else path
+    if (folder / HOME).exists():
+        checked_at_site(folder, read_home(folder), folder / dictionary.FILE)
+    elif (folder / SUMMARY).exists():
+        if layout.has_old_layout(summary := read_summary(folder)):
+            migrations.check_dictionary(found, summary, folder / dictionary.FILE)
+        else:
+            Digests(folder, summary).check_dictionary(found)
+    return found
+
+
+def rename(folder: Path, concept: str, name: str) -> str | None:
+    """An empty `name` goes back to the vocabulary's. Gives the name that now stands."""
+    dictionary, name = read_dictionary(folder), name.strip()
+    if concept not in dictionary.ids:
+        raise InputError(f'The run in {folder} found no concept "{concept}". {suggestion(concept, dictionary.ids)}')
+    if len(name) > LONGEST or not name.isprintable():
+        raise InputError(f"A name is one line of up to {LONGEST} characters. Give another.")
+    renamed = {other: given for other, given in (dictionary.renamed | {concept: name}).items() if given}
+    (dictionary := dictionary.model_copy(update={"renamed": renamed})).save(folder / FILE)
+    rebuild_report(folder)  # which takes the names from the dictionary, also after a crash here
+    return dictionary.name_of(concept)
+
+
+def _write_files(results: Results, summary: Json, folder: Path) -> Json:
+    """Writes the models, pictures and updates, and gives the summary with their digests."""
+    make_folder(folder)
+    migrations.move_private_files(folder)
+    write_whole(folder / EXPERIMENT, experiment_yaml(results.experiment))
+    results.model.save(folder / MODEL)
+    if results.training:
+        results.model.with_weights(results.training.final).save(folder / layout.FINAL)
+    digests = digests_of(
+        folder, (folder / name for name in [EXPERIMENT, MODEL, *[layout.FINAL] * bool(results.training)])
+    )
+    if results.findings:
+        found = _with_earlier_names(results.findings.dictionary, folder)
+        found.save(folder / dictionary.FILE)
+        digests[dictionary.FILE], summary = dictionary_digest(found), with_names_from(found, summary)
+    summary = summary | {"digests": digests}
+    write_private_digests(folder, summary, list(_write_private_files(results, folder)))
+    return summary
+
+
+def _write_private_files(results: Results, folder: Path) -> Iterator[Path]:
+    """Yields each file that the folder now has under `private/` and that no longer changes."""
+    private, findings, provenance = folder / layout.PRIVATE, results.findings, results.provenance
+    contents = dict(heatmap_files(results.monitored) if results.monitored else [])
+    for number, concept in enumerate(findings.concepts if findings else []):
+        contents |= {picture_file(number, rank): jpeg for rank, (_, jpeg) in enumerate(concept.gallery)}
+    fingerprints = json_with_digest({"format": 1, "data": fingerprints_of(results)})
+    for name, content in (contents | {f"{layout.PRIVATE}/{layout.FINGERPRINTS}": fingerprints.encode()}).items():
+        write_whole(folder / name, content)
+        yield folder / name
+    if results.training and results.training.personal:
+        save_personal(results.training.personal, private / layout.PERSONAL)
+        yield private / layout.PERSONAL
+    for round_number, updates in [(None, provenance.whole_run), *provenance.rounds] if provenance else []:
+        updates.save(path := private / layout.contributions_file(round_number))
+        yield path
+    for path in (*private.glob(layout.SOURCES), *private.glob(f"{layout.SITES}/*/account.*")):
+        sync(path)
+        yield path
+
+
+def _with_earlier_names(found: Dictionary, folder: Path) -> Dictionary:
+    """Pulling a run again keeps the names that its user has given to concepts since."""
+    with suppress(InputError):
+        if dictionary_digest(earlier := Dictionary.load(folder)) == dictionary_digest(found):
+            return found.model_copy(update={"renamed": earlier.renamed})
+    return found
+
+
+def _why_no_summary(folder: Path) -> InputError:
+    if (folder / HOME).exists():
+        return InputError(f'{folder} is a site\'s own copy of a run. "fedcore site report" shows it.')
+    if (folder / layout.WORK).exists():
+        return migrations.unfinished(folder)
+    if (folder / layout.IDENTITY).exists():
+        return InputError(f"The run in {folder} has not finished. Give the command that began it again to resume.")
+    return InputError(f"{folder} is not a run folder: it has no {SUMMARY}. Give the --out folder of a run.")

@@ -1,0 +1,217 @@
+"""What a finished run's model says of new inputs. The commands and the Python interface both answer from here.
+
+A run folder's contributions, for tracing and undoing. Whoever has these files has each site's updates.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import starmap, tee
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from fedcore.analyses.concepts.findings import Present
+from fedcore.analyses.provenance.rankings import Trace
+from fedcore.analyses.site_results import HOME
+from fedcore.core.errors import DamagedFileError, InputError, listing
+from fedcore.models.classifier import Card, Classifier
+from fedcore.models.contributions import Contributions, OwnAccount, Query
+from fedcore.models.inputs import Input
+from fedcore.runs import migrations
+from fedcore.runs.folder import checked_at_site, read_dictionary, read_experiment, read_home, read_model, read_summary
+from fedcore.runs.integrity import Digests
+from fedcore.runs.layout import PRIVATE, SITES, contributions_file, has_old_layout, private_part, records_folder
+
+Tracer = Callable[[Iterable[Input]], Iterator[Trace]]
+Relay = Callable[[Query], dict[str, np.ndarray]]  # gives each site's scores
+TO_KEEP_UPDATES = (
+    'The hub keeps them only if all sites consent to single updates, in a run without "secureAggregation: true".'
+)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    input: str
+    label: str
+    probabilities: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Heatmap:
+    label: str  # the class that it explains
+    picture: Image.Image = field(repr=False)  # over the image
+    map: np.ndarray = field(repr=False)  # (side, side), from 0 to 1
+    deletion_auc: float
+    faithfulness: float
+
+
+@dataclass(frozen=True)
+class Explanation(Prediction):
+    """A part is None where the run cannot give it."""
+
+    heatmap: Heatmap | None = None
+    concepts: list[Present] | None = None
+    trace: Trace | None = None
+
+
+def predictions(model: Classifier, inputs: Iterable[Input]) -> Iterator[Prediction]:
+    from fedcore.models.predicting import predict
+
+    return starmap(_prediction, predict(model, inputs))
+
+
+def explanations(
+    folder: Path,
+    model: Classifier,
+    inputs: Iterable[Input],
+    label: str | None,
+    warn: Callable[[str], object],
+    *,
+    with_concepts: bool,
+    with_sites: bool,
+    relay: Relay | None = None,
+) -> Iterator[Explanation]:
+    if label and model.card.reads_texts:
+        raise InputError("--class chooses a heatmap, and a text has none. Leave it out.")
+    tracer = tracer_of(folder, None, False, relay)[1] if relay or (with_sites and can_trace_here(folder)) else None
+    if with_sites and not tracer and (note := why_no_sites(folder)):
+        warn(note)
+    first, second = tee(inputs)
+    if model.card.reads_texts:
+        found: Iterator[Explanation] = (Explanation(**vars(one)) for one in predictions(model, first))
+    else:
+        found = _of_images(folder, model, first, label, with_concepts, warn)
+    for one, trace in zip(found, tracer(second) if tracer else (None for _ in second), strict=True):
+        yield replace(one, trace=trace)
+
+
+def read_contributions(folder: Path, model: Classifier, number: int | None = None) -> Contributions:
+    """Of one round, or by default of the whole run."""
+    summary = read_summary(folder)
+    if summary["train"] is None:
+        raise InputError(f"The model of {folder} was trained elsewhere, so there are no sites' updates to trace.")
+    if summary["provenance"] is None:
+        raise InputError(f'The run in {folder} kept no updates. Add "provenance: {{}}" to its spec, and run it again.')
+    if number is not None and summary["provenance"]["keptAt"]:
+        raise InputError(
+            f"Secure aggregation hid each round's single updates. {TO_KEEP_UPDATES} "
+            "Leave out --round to trace the whole run."
+        )
+    if number is not None and number not in (kept := summary["provenance"]["rounds"]):
+        had = f"It has those of round {listing(map(str, reversed(kept)))}" if kept else "It has those of no round"
+        raise InputError(
+            f"The run did not keep the single updates of round {number}. {had}: spec.provenance.keepRounds says how "
+            "many are kept. Leave out --round to trace over the whole run."
+        )
+    path = Digests(folder, summary).check(private_part(folder, summary) / contributions_file(number))
+    found = Contributions.load(path, model.weights)
+    if has_old_layout(summary) and number is None:
+        migrations.check_whole_run(found, model, summary, read_experiment(folder).spec, path)
+    elif has_old_layout(summary) and number is not None:
+        migrations.check_round(found, number, summary, path)
+    if not (found.sites or summary["provenance"]["keptAt"]):  # masked updates under a server optimiser
+        raise InputError(" ".join(summary["provenance"].get("notTraced") or ["The run kept no site's updates."]))
+    return found
+
+
+def tracer_of(folder: Path, number: int | None, by_layer: bool, relay: Relay | None = None) -> tuple[Card, Tracer]:
+    """`relay` reaches a hub's sites, for a run whose accounts they keep."""
+    model = read_model(folder)
+    if (folder / HOME).exists():
+        if not (home := read_home(folder)).keepers or number is not None:
+            raise InputError("The sites' updates are not at this site. Whoever pulled the run can trace an input.")
+        contributions = Contributions.load(
+            checked_at_site(folder, home, folder / contributions_file(None)), model.weights
+        )
+        kept_at: Any = {"run": home.run, "sites": home.keepers}
+    else:
+        contributions = read_contributions(folder, model, number)
+        kept_at = read_summary(folder)["provenance"]["keptAt"]
+    if kept_at and by_layer:
+        raise InputError("Under secure aggregation a site gives one number for an input. Leave out --layers.")
+    if kept_at and not (relay or has_accounts(folder)):
+        raise InputError(
+            f'The run in {folder} left each site\'s updates at that site. Give "fedcore trace" their --hub.'
+        )
+    from fedcore.analyses.provenance.tracing import at_the_sites, in_one_round, over_the_run
+
+    def ask(gradients: np.ndarray) -> dict[str, np.ndarray]:
+        if relay and not has_accounts(folder):
+            return relay(Query(**kept_at, gradients=gradients))
+        return {site: _own_account(folder, site, kept_at["run"]).scores(gradients, True) for site in kept_at["sites"]}
+
+    if kept_at:
+        return model.card, partial(at_the_sites, model, contributions, ask)
+    tracing = over_the_run if number is None else in_one_round
+    return model.card, partial(tracing, model, contributions, by_layer=by_layer)
+
+
+def can_trace_here(folder: Path) -> bool:
+    if (folder / HOME).exists() or not (summary := read_summary(folder, so_far=True))["provenance"]:
+        return False
+    if not (path := private_part(folder, summary) / contributions_file(None)).exists():
+        return False
+    if summary["provenance"]["keptAt"]:
+        return has_accounts(folder)
+    return bool(Contributions.load(Digests(folder, summary).check(path), read_model(folder).weights).sites)
+
+
+def why_no_sites(folder: Path) -> str | None:
+    """A warning, where the run could name the sites behind a prediction and this copy of it cannot."""
+    if (folder / HOME).exists() or not (summary := read_summary(folder, so_far=True))["provenance"]:
+        return None
+    if (path := private_part(folder, summary) / contributions_file(None)).exists():
+        return None
+    return f"Leaving out the sites that taught it, as {path} is not there."
+
+
+def has_accounts(folder: Path) -> bool:
+    """A run on one machine has its sites' folders in its own."""
+    return any(file for place in (folder, folder / PRIVATE) for file in (place / SITES).glob("*/account.*"))
+
+
+def _of_images(
+    folder: Path,
+    model: Classifier,
+    inputs: Iterator[Input],
+    label: str | None,
+    with_concepts: bool,
+    warn: Callable[[str], object],
+) -> Iterator[Explanation]:
+    from fedcore.analyses.attribution.explain import explain
+    from fedcore.analyses.concepts.recognition import Recogniser
+
+    spec, recogniser = read_experiment(folder).spec, None
+    try:
+        if with_concepts and spec.concepts and not (folder / HOME).exists():
+            read_summary(folder)  # an unfinished run has no dictionary yet
+        recogniser = Recogniser(read_dictionary(folder), model) if with_concepts and spec.concepts else None
+    except DamagedFileError:
+        raise
+    except InputError as error:  # the rest of the answer needs no foundation model
+        warn(f"Leaving out the concepts. {error}")
+    images, same = tee(inputs)
+    for one, image in zip(explain(model, images, spec.monitor, label), same, strict=True):
+        yield Explanation(
+            **vars(_prediction(one.name, one.chances)),
+            heatmap=Heatmap(one.explained, one.picture, one.saliency, one.deletion_area, one.faithfulness),
+            concepts=recogniser.concepts_in(image.content, one.explained) if recogniser else None,
+        )
+
+
+def _prediction(name: str, chances: dict[str, float]) -> Prediction:
+    return Prediction(name, max(chances, key=chances.__getitem__), chances)
+
+
+def _own_account(folder: Path, site: str, run: str) -> OwnAccount:
+    summary = read_summary(folder)
+    records = records_folder(private_part(folder, summary), site)
+    for path in records.glob("account.*"):
+        Digests(folder, summary).check(path)
+    try:
+        return OwnAccount.load(records, run)
+    except InputError:
+        raise InputError(f"{records} has no account. Copy it from the run that made it.") from None

@@ -1,0 +1,58 @@
+"""The names of a run folder's files. All that shows or could rebuild a patient's data lies under `private/`."""
+
+from pathlib import Path
+
+from fedcore.bus.subjects import token
+from fedcore.core.files import make_folder, write_whole
+from fedcore.core.values import Json
+
+SUMMARY, SUMMARY_SO_FAR, REPORT = "summary.json", "summary-so-far.json", "report.html"
+EXPERIMENT, IDENTITY = "experiment.yaml", "run.json"
+MODEL, FINAL = "model.safetensors", "final.safetensors"
+TABLES, EVENTS = "tables", "tensorboard/events.out.tfevents.fedcore"
+
+PRIVATE = "private"
+# Below it:
+GALLERIES, HEATMAPS, PROVENANCE, PERSONAL = "galleries", "heatmaps", "provenance", "personal.safetensors"
+SITES, LOGS, SOURCES, WORK = "sites", "logs", "sources.json", ".work"
+DIGESTS, FINGERPRINTS = "digests.json", "fingerprints.json"
+PICTURES_STYLE, REPORT_WITH_PICTURES = "pictures.css", "report-with-pictures.html"
+
+
+def has_old_layout(summary: Json) -> bool:
+    """Whether fedcore 0.1.0 wrote the folder. It kept the private files beside the others, and listed no digests."""
+    return "digests" not in summary
+
+
+def private_part(folder: Path, summary: Json) -> Path:
+    """Where this run's private files are to be found."""
+    return folder if has_old_layout(summary) else folder / PRIVATE
+
+
+def make_private_folder(folder: Path) -> Path:
+    """Makes `private/`, or closes it to other users again: a copy may have lost its mode."""
+    make_folder(private := folder / PRIVATE, 0o700)
+    if private.stat().st_mode & 0o077:
+        private.chmod(0o700)
+    return private
+
+
+def write_if_changed(path: Path, content: bytes) -> None:
+    if not (path.is_file() and path.read_bytes() == content):
+        write_whole(path, content)
+
+
+def is_in_safe_part(path: Path, folder: Path) -> bool:
+    """Whether `path` would be passed on with a copy of the run folder that leaves out `private/`."""
+    path, folder = path.resolve(), folder.resolve()
+    return (folder / IDENTITY).exists() and path.is_relative_to(folder) and not path.is_relative_to(folder / PRIVATE)
+
+
+def contributions_file(number: int | None) -> str:
+    """The file of one round's updates, or of the whole run's, below the private part."""
+    return f"{PROVENANCE}/{'whole-run' if number is None else f'round-{number}'}.safetensors"
+
+
+def records_folder(private: Path, site: str) -> Path:
+    """In a run on one machine: the site's audit log, and its summed updates."""
+    return private / SITES / token(site)

@@ -1,0 +1,86 @@
+"""A file of JSON lines that only grows. A line is on the disk before `append` returns, and carries its own checksum.
+
+A site's record of everything that it has sent. Each line is written before what it describes leaves.
+"""
+
+import json
+import os
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Generic, Literal, TypeVar
+
+from pydantic import BaseModel
+
+from fedcore.core.errors import DataError
+from fedcore.core.files import json_digest, make_folder, sync
+from fedcore.core.values import Json
+from fedcore.spec.privacy import Level
+from fedcore.spec.sections import Section
+
+Line = TypeVar("Line", bound=BaseModel)
+TORN = b" <cut short>\n"  # ends a line that a crash left unfinished. What it was about never happened.
+CHECKSUM = "checksum"  # the lines of fedcore 0.1.0 have none
+FILE = "audit.jsonl"
+
+
+class Logbook(Generic[Line]):
+    def __init__(self, kind: type[Line], path: Path) -> None:
+        self._kind, self._path = kind, path
+
+    def append(self, line: Line) -> None:
+        fields = line.model_dump(mode="json", by_alias=True, exclude_none=True)
+        text = json.dumps(fields | {CHECKSUM: _checksum(fields)}, ensure_ascii=False, separators=(",", ":"))
+        make_folder(self._path.parent, 0o700)
+        with self._path.open("a+b") as file:
+            file.seek(max(0, file.tell() - 1))
+            last = file.read(1)
+            file.write(TORN * (last not in (b"", b"\n")) + text.encode() + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        if not last:  # the file is new, and its name must last too
+            sync(self._path.parent)
+
+    def __iter__(self) -> Iterator[Line]:
+        if not self._path.exists():
+            return
+        with self._path.open("rb") as file:
+            for number, text in enumerate(file, 1):
+                is_torn = text.endswith(TORN) or not text.endswith(b"\n")
+                if text.isspace() or (is_torn and b"\0" not in text):  # zeros may have taken the place of whole lines
+                    continue
+                try:
+                    yield self._parsed(text)
+                except (ValueError, TypeError, AttributeError):
+                    why = "is damaged, or from a newer fedcore. Restore the file, or upgrade fedcore."
+                    raise DataError(f"{self._path}, line {number}, {why}") from None
+
+    def _parsed(self, text: bytes) -> Line:
+        fields = json.loads(text)
+        if fields.pop(CHECKSUM, None) not in (None, _checksum(fields)):
+            raise ValueError("its checksum is wrong")
+        return self._kind.model_validate_json(json.dumps(fields))
+
+
+class Release(Section):
+    format: Literal[1] = 1
+    time: datetime
+    experiment: str  # as the hub names it
+    run: str
+    step: str
+    dataset: str
+    kind: str  # of work, or "error"
+    task: str
+    bytes: int
+    digest: str  # SHA-256
+    masked: bool = False
+    noise: Level | None = None
+    message: str | None = None  # of an error
+
+
+def audit_log(records: Path) -> Logbook[Release]:
+    return Logbook(Release, records / FILE)
+
+
+def _checksum(fields: Json) -> str:
+    return json_digest(fields)[:12]

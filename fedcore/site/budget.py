@@ -1,0 +1,65 @@
+"""What a site has spent: of each dataset's privacy budget, and of the queries about each run's model.
+
+It lasts across runs and never rolls back. A reply is charged by its digest, so sending the same one again is free.
+"""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from fedcore.privacy.accountant import epsilon_of
+from fedcore.protocol.disclosures import RefusalError
+from fedcore.protocol.tasks import Cost, Queries
+from fedcore.site.audit_log import Logbook
+from fedcore.site.policy import Policy
+from fedcore.spec.privacy import Spend
+from fedcore.spec.sections import Section
+
+
+class Charge(Section):
+    format: Literal[1] = 1
+    dataset: str
+    reply: str  # its step and digest
+    cost: Cost
+
+
+class Allowances:
+    def __init__(self, records: Path, policy: Policy) -> None:
+        self._book, self._policy = Logbook(Charge, records / "spent.jsonl"), policy
+
+    def epsilons(self) -> dict[str, float]:
+        """By dataset, at the policy's δ."""
+        datasets = sorted({charge.dataset for charge in self._charges.values() if isinstance(charge.cost, Spend)})
+        return {dataset: self.epsilon_with(dataset, []) for dataset in datasets}
+
+    def epsilon_with(self, dataset: str, more: list[Spend]) -> float:
+        return epsilon_of([*self._spends(dataset), *more], self._policy.delta)
+
+    def check(self, dataset: str, cost: Cost) -> None:
+        policy = self._policy
+        if isinstance(cost, Queries):
+            costs = (charge.cost for charge in self._charges.values())
+            asked = sum(earlier.count for earlier in costs if isinstance(earlier, Queries) and earlier.run == cost.run)
+            if asked + cost.count > policy.most_queries:
+                raise RefusalError(
+                    f"Its policy allows {policy.most_queries:,} queries about a run's model. It has answered "
+                    f"{asked:,}, and this has {cost.count:,} more. The site can raise mostQueries."
+                )
+        elif policy.epsilon and (then := self.epsilon_with(dataset, [cost])) > policy.epsilon:
+            raise RefusalError(
+                f"Its policy allows ε = {policy.epsilon:g} on this dataset, over all runs, and this task would bring "
+                f"it to {then:,.2f}. Train for fewer rounds, or raise spec.privacy.noiseMultiplier."
+            )
+
+    def charge(self, dataset: str, reply: str, cost: Cost) -> None:
+        if reply not in self._charges:
+            self.check(dataset, cost)
+            self._book.append(charge := Charge(dataset=dataset, reply=reply, cost=cost))
+            self._charges[reply] = charge
+
+    @cached_property
+    def _charges(self) -> dict[str, Charge]:
+        return {charge.reply: charge for charge in self._book}
+
+    def _spends(self, dataset: str) -> list[Spend]:
+        return [c.cost for c in self._charges.values() if c.dataset == dataset and isinstance(c.cost, Spend)]

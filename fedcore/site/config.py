@@ -1,0 +1,189 @@
+"""site.yaml: all that one site's administrator sets. Its paths are relative to it."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, ValidationError, field_validator
+
+from fedcore.bus.accounts import site_user
+from fedcore.bus.connection import Login
+from fedcore.bus.settings import GivenLogin, Probes, ProgramSettings
+from fedcore.bus.subjects import is_site_name, token
+from fedcore.core.errors import InputError
+from fedcore.core.values import Value
+from fedcore.protocol.site import PoolPrecision
+from fedcore.site.policy import Policy
+from fedcore.spec.dataset import DatasetSpec
+from fedcore.spec.loading import load_section
+from fedcore.spec.sections import Section, Shaped
+
+FORMAT, SUFFIXES = 1, (".yaml", ".yml")
+ADDRESS = r"(tls|wss|nats)://[^,@ ]+"
+
+
+class PoolSettings(Section):
+    precision: PoolPrecision = "bfloat16"
+
+
+class SiteSettings(Value):
+    name: str
+    datasets: dict[str, DatasetSpec]
+    state: Path
+    cache: Path
+    records: Path | None = None  # for the audit log, and all else that outlasts runs. By default, `state`.
+    policy: Policy = Policy()
+    pool: PoolSettings | None = None
+    keeps_results: bool = False  # of each run: its model, and the site's own pictures
+    seal_secret: str | None = None  # for the seals of its data. By default, its password.
+
+    @property
+    def records_folder(self) -> Path:
+        return self.records or self.state
+
+    def run_folder(self, run: str) -> Path:
+        return self.state / token(run)
+
+
+class InferenceSettings(ProgramSettings):
+    cache: Path  # the worker's
+
+
+class HostedSite(Value):
+    login: GivenLogin
+    site: SiteSettings
+
+
+class WorkerSettings(ProgramSettings):
+    format: Literal[2] = 2  # type: ignore[assignment]
+    sites: list[HostedSite]
+
+    @field_validator("format", mode="before")
+    @classmethod
+    def _is_not_the_first(cls, given: object) -> object:
+        if given == 1:
+            raise ValueError('format 1 is no longer read. Write "format": 2, which gives each site the default policy')
+        return given
+
+
+class SiteFile(Section):
+    format: int = FORMAT
+    """The version of this file's format."""
+    name: str
+    """As the hub knows the site."""
+    hub: Annotated[str, Shaped(f"{ADDRESS}(,{ADDRESS})*", "Write tls://HOST:PORT or wss://HOST.")] | None = None
+    """`tls://HOST:PORT`, or `wss://HOST` for port 443. By default, the address in the credentials."""
+    credentials: Path = Path("login.json")
+    """The file that the hub's keeper sent."""
+    authority: Path | None = None
+    """A PEM file of certificates to trust beside the hub's own, as for a proxy that opens TLS."""
+    proxy: str | None = None
+    """For `wss://`: `http://[USER:PASSWORD@]HOST:PORT`. By default `HTTPS_PROXY` and `NO_PROXY` decide."""
+    datasets: dict[str, DatasetSpec] = Field(default_factory=dict)
+    """By the name that an Experiment's `spec.dataset` gives: a path, or the fields of a [dataset file](data.md)."""
+    models: Path | None = None
+    """A folder from `fedcore models fetch`. With one, nothing is downloaded."""
+    state: Path = Path("state")
+    """For the audit log, approvals, the spent budget, runs and their results. Back it up."""
+    cache: Path | None = None
+    """For segments and embeddings. By default, in `state`."""
+    policy: Policy = Policy()
+    probes: Probes | None = None
+    """A `host` and `port` at which to serve [health checks and metrics](architecture.md#the-programs)."""
+    pool: PoolSettings | None = None
+    """`{}` shares the segmenting with [a pool of GPUs](concepts.md#a-pool-of-gpus)."""
+
+    @field_validator("format")
+    @classmethod
+    def _is_known(cls, given: int) -> int:
+        if given != FORMAT:
+            raise ValueError(f"is {given}, and this fedcore reads {FORMAT}. Upgrade fedcore.")
+        return given
+
+    @field_validator("name")
+    @classmethod
+    def _can_be_a_sites(cls, name: str) -> str:
+        if not is_site_name(name):
+            raise ValueError('must be the name that "fedcore site add" was given.')
+        return name
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        given, here = load_section(cls, path, "the site's name"), path.absolute().parent
+        paths = {name: here / value.expanduser() for name, value in given if isinstance(value, Path)}
+        datasets = {
+            name: spec.model_copy(update={"path": here / spec.path.expanduser()})
+            for name, spec in given.datasets.items()
+        }
+        return given.model_copy(update=paths | {"datasets": datasets})
+
+    def login(self) -> Login:
+        """No message quotes the file, as it holds a password."""
+        try:
+            stored = json.loads(self.credentials.read_bytes())
+            extra = [self.authority.read_text(errors="replace")] if self.authority else []
+            trusted = "\n".join(filter(None, [stored.get("authority"), *extra])) or None
+            login = Login(**stored | {"url": self.hub or stored["url"], "authority": trusted, "proxy": self.proxy})
+        except OSError as error:
+            raise InputError(
+                f"Cannot read {error.filename}: {error.strerror}. Put it there, or correct its path."
+            ) from None
+        except (ValidationError, ValueError, TypeError, KeyError, AttributeError):
+            which = f"{self.credentials} or {self.authority}" if self.authority else self.credentials
+            raise InputError(f"{which} is damaged. Copy it again, unchanged, from whoever sent it.") from None
+        if login.user != site_user(self.name):
+            raise InputError(
+                f'{self.credentials} is not for the site "{self.name}". Check the name, or ask for its own.'
+            )
+        return login
+
+    def settings(self) -> SiteSettings:
+        return SiteSettings(
+            name=self.name,
+            datasets=self.datasets,
+            state=self.state,
+            cache=self.cache or self.state / "cache.d",
+            policy=self.policy,
+            pool=self.pool,
+            keeps_results=True,
+        )
+
+    def use_its_models(self) -> None:
+        """Before anything has asked the model hub's client."""
+        if self.models:
+            os.environ.update(FEDCORE_MODELS=str(self.models), HF_HUB_OFFLINE="1")
+
+
+def worker_settings(path: Path) -> WorkerSettings:
+    """From a site.yaml, or from the JSON by which one worker can serve many sites."""
+    if path.suffix.lower() not in SUFFIXES:
+        return WorkerSettings.read(path)
+    (site := SiteFile.load(path)).use_its_models()
+    return WorkerSettings(probes=site.probes, sites=[HostedSite(login=site.login(), site=site.settings())])
+
+
+def starter(name: str, url: str, other_url: str | None) -> str:
+    other = f"# hub: {other_url}  # the hub's other address\n" if other_url else ""
+    return f"""\
+# "fedcore site check site.yaml" tests all of this. Paths are relative to this file.
+format: {FORMAT}
+name: {json.dumps(name, ensure_ascii=False)}
+hub: {url}
+{other}credentials: login.json
+# proxy: http://proxy.example.org:3128  # for a wss:// address. By default, HTTPS_PROXY.
+
+datasets:  # under the names that the consortium has agreed on
+  example: /path/to/class-folders
+
+# models: models  # a folder from "fedcore models fetch". With one, nothing is downloaded.
+state: state
+
+policy:
+  approval: true  # each run waits for "fedcore site approve"
+  consent: []  # for every run: updates, gradients. "fedcore site approve --consent" gives it for one.
+  thumbnails: false  # may pixels and file names leave?
+  leastGroup: 3  # the fewest patients behind any figure that leaves
+  # secureAggregation: true
+  # epsilon: 8  # a privacy budget for each dataset, over all runs
+"""

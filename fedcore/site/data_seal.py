@@ -1,0 +1,72 @@
+"""The data that a site holds to for a whole run, even if it loses its disk in between.
+
+A run's first task freezes the list of files. The site tells the hub that list's seal, a keyed digest, and every later
+task names it. A site that has lost the list reads its files again, and goes on only if they have the same seal. The key
+comes from the site's password, which outlasts its state. The hub stores only that password's hash, so nothing that it
+stores can confirm a guess at the data by its seal.
+"""
+
+import hmac
+from pathlib import Path
+
+import structlog
+
+from fedcore.bus.messages import Assignment
+from fedcore.core.errors import InputError
+from fedcore.core.files import read_checked, write_checked
+from fedcore.data.dataset import DamagedManifestError, Dataset, freeze
+from fedcore.data.manifest import Manifest, Progress
+from fedcore.data.scanning import scan
+from fedcore.protocol.disclosures import RefusalError
+from fedcore.site.policy import Policy
+from fedcore.spec.dataset import DatasetSpec
+
+KEY_FILE = "seal.key"
+CHANGED = (
+    "Its data is not what it had when the run began: it has lost its state and its files have changed since, or "
+    "another machine has its login. Put back the data and the credentials that it began with and resume, or start a "
+    "new run."
+)
+
+log = structlog.get_logger()
+
+
+class RunData:
+    def __init__(self, datasets: dict[str, DatasetSpec], policy: Policy, state: Path, secret: str) -> None:
+        self._datasets, self._policy, self._key_file, self._secret = datasets, policy, state / KEY_FILE, secret
+
+    def open(self, assignment: Assignment, folder: Path, progress: Progress) -> tuple[Dataset, str]:
+        """The run's data, frozen in `folder`, and its seal. Data that has changed is not frozen."""
+        try:
+            data = Dataset(folder)
+            if assignment.data_seal in (None, seal := self._seal(assignment.run, data.manifest)):
+                return data, seal
+        except DamagedManifestError:
+            log.warning("has a damaged list of files, and reads its data again")
+        except FileNotFoundError:
+            pass
+        manifest = self._scanned(assignment, progress)
+        if assignment.data_seal not in (None, seal := self._seal(assignment.run, manifest)):
+            raise InputError(CHANGED)
+        freeze(manifest, folder)
+        return Dataset(folder), seal
+
+    def _scanned(self, assignment: Assignment, progress: Progress) -> Manifest:
+        name, least = assignment.dataset, self._policy.least_group
+        if name not in self._datasets:
+            raise InputError(f'It has no dataset called "{name}". Check spec.dataset.')
+        found = scan(self._datasets[name], assignment.classes, progress)
+        for warning in found.warnings:
+            log.warning("data", dataset=name, warning=warning)
+        for file, reason in found.skipped:
+            log.warning("skipped", dataset=name, file=file, reason=reason)
+        if not (manifest := found.without_groups_below(least)).examples:
+            raise RefusalError(f"Its policy allows no figure on fewer than {least} patients, and no class has them.")
+        return manifest.model_copy(update={"dataset": name})
+
+    def _seal(self, run: str, manifest: Manifest) -> str:
+        """The key is stored, so that new credentials alone do not change a seal."""
+        if (key := read_checked(self._key_file)) is None:
+            write_checked(self._key_file, key := hmac.digest(self._secret.encode(), b"fedcore data seal", "sha256"))
+        patients = [example.patient for example in (*manifest.examples, *manifest.concept_examples)]
+        return hmac.digest(key, repr([run, manifest.fingerprint(), patients]).encode(), "sha256").hex()

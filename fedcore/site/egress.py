@@ -1,0 +1,121 @@
+"""The one way out of a site. Every reply and every error passes here: checked, noised, masked, charged and logged."""
+
+import errno
+import math
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from fedcore.bus.codec import Encoded, MalformedError, encode
+from fedcore.bus.messages import Assignment, Failure
+from fedcore.core.errors import DataError, FedcoreError, InputError
+from fedcore.core.values import Value
+from fedcore.privacy.gaussian import clipped, noised
+from fedcore.privacy.secagg.client import Vault
+from fedcore.protocol.disclosures import RefusalError
+from fedcore.protocol.site import Site
+from fedcore.protocol.sums import check, smallest_group
+from fedcore.protocol.tasks import Task
+from fedcore.site.audit_log import Release, audit_log
+from fedcore.site.budget import Allowances
+from fedcore.site.policy import Policy
+
+DISK_IS_FULL = Failure(message="Its disk is full. Free some space.", may_pass=True)
+CANNOT_LOG = Failure(message="It cannot write its audit log, and so sends nothing. Its own log says why.")
+
+
+class Gate:
+    def __init__(self, policy: Policy, records: Path) -> None:
+        self._policy, self._allowances, self._audit = policy, Allowances(records, policy), audit_log(records)
+
+    def check_envelope(self, assignment: Assignment) -> None:
+        """Before anything of the task is fetched."""
+        if not self._policy.allows_dataset(assignment.dataset):
+            raise RefusalError(f'Its policy does not allow the dataset "{assignment.dataset}".')
+        if (size := assignment.parameters.size) > 1e9 * self._policy.most_gigabytes:
+            raise RefusalError(
+                f"Its policy allows tasks of {self._policy.most_gigabytes:g} GB, and this has {size / 1e9:,.1f}. "
+                "Choose a smaller model, or the site can raise mostGigabytes."
+            )
+
+    def answer(self, assignment: Assignment, task: Task[Any], site: Site) -> Value:
+        if cost := task.cost(site):
+            self._allowances.check(assignment.dataset, cost)
+        masking = assignment.masking
+        threshold = Vault.at(site).threshold(masking.session) if masking else None
+        if threshold and threshold < self._policy.least_sites:
+            raise RefusalError(
+                f"Its policy requires {self._policy.least_sites} sites in a secure sum, and this one could be "
+                f'revealed with {threshold}. Raise spec.privacy.threshold, with "secureAggregation: true".'
+            )
+        reply = task.run(site)
+        # A plugin counts examples, without knowing whose they are.
+        if smallest_group(reply) < (site.least_group if task.work == "other" else site.least_patients):
+            raise RefusalError(f"Its policy allows no figure on fewer than {self._policy.least_group} patients.")
+        reply = _with_noise(task, reply, threshold)
+        if not masking:
+            return reply
+        _check_as_the_hub_would(task, reply)
+        return Vault.at(site).masked(masking, reply)
+
+    def release(self, assignment: Assignment, task: Task[Any], site: Site, encoded: Encoded) -> Encoded:
+        if encoded.size > assignment.most_bytes:
+            raise FedcoreError(f"Its reply has {encoded.size:,} bytes, and its task allows {assignment.most_bytes:,}.")
+        if cost := task.cost(site):
+            self._allowances.charge(assignment.dataset, f"{assignment.run} {assignment.step} {encoded.digest}", cost)
+        noise, is_masked = task.noise_asked(), assignment.masking is not None
+        level = noise.level if noise and (noise.level == "record" or is_masked) else None
+        self._log(assignment, encoded, kind=task.work, masked=is_masked, noise=level)
+        return encoded
+
+    def failure(self, assignment: Assignment, error: Exception) -> Failure:
+        failure = self._failure(error)
+        with suppress(OSError):
+            self._log(assignment, encode(failure), kind="error", message=failure.message)
+            return failure
+        return failure if failure == DISK_IS_FULL else CANNOT_LOG  # fixed words, which say nothing of the data
+
+    def _log(self, assignment: Assignment, sent: Encoded, **about: Any) -> None:
+        place = assignment.model_dump(include={"run", "step", "dataset", "task"})
+        time, name = datetime.now(UTC).replace(microsecond=0), assignment.experiment or ""
+        self._audit.append(Release(time=time, experiment=name, bytes=sent.size, digest=sent.digest, **place, **about))
+
+    def _failure(self, error: Exception) -> Failure:
+        if isinstance(error, MemoryError) or any(words in str(error) for words in ("out of memory", "allocate memory")):
+            return Failure(message="It ran out of memory. Lower train.batchSize or model.imageSize.", may_pass=True)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return DISK_IS_FULL
+        message = self._wording(error).encode(errors="replace").decode()  # a file's name need not be Unicode
+        code = error.code if isinstance(error, FedcoreError) else None
+        return Failure(message=message, bad_input=isinstance(error, InputError), code=code)
+
+    def _wording(self, error: Exception) -> str:
+        if isinstance(error, DataError) and self._policy.thumbnails:
+            return f"It cannot read its data: {error}"
+        if isinstance(error, DataError):
+            return "It cannot read its data. Its own log says which file, and why."
+        if isinstance(error, FedcoreError):
+            return str(error)
+        detail = f" ({error!s:.300})" if self._policy.thumbnails else ""  # a library's message may quote anything
+        return f"It failed with {type(error).__name__}{detail}. Its own log has the details."
+
+
+def _with_noise(task: Task[Any], reply: Value, threshold: int | None) -> Value:
+    """The noise that hides a whole site belongs on the sum. The hub adds it, or in a secure sum each site a part."""
+    if (noise := task.noise_asked()) is None:
+        return reply
+    if noise.level == "record":
+        return reply if task.adds_its_own_noise else noised(reply, noise.deviation)
+    reply = clipped(reply, noise.bound)
+    return noised(reply, noise.deviation / math.sqrt(threshold)) if threshold else reply
+
+
+def _check_as_the_hub_would(task: Task[Any], reply: Value) -> None:
+    if (zero := task.zero()) is None:
+        raise FedcoreError(f"{task.task_name} cannot be summed.")
+    try:
+        check(reply, zero)
+        task.vet(reply)
+    except MalformedError as error:
+        raise FedcoreError(f"It held its reply back. {error}") from None

@@ -1,0 +1,202 @@
+"""A site's latest reply in a run, on its disk, so that a task that comes again is not computed twice.
+
+Runs tasks for one site, and keeps what the site must not lose: each run's frozen files, and its latest reply.
+"""
+
+import io
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import structlog
+
+from fedcore.bus.codec import Buffer, Encoded, decode, digest_of, encode, pack, unpack
+from fedcore.bus.messages import Assignment, Setbacks, own_version
+from fedcore.bus.subjects import token
+from fedcore.core.errors import FedcoreError
+from fedcore.core.files import make_folder, read_checked, write_checked, write_whole
+from fedcore.data.cache import Cache
+from fedcore.data.dataset import MANIFEST, Dataset
+from fedcore.data.manifest import Manifest, Progress
+from fedcore.protocol.disclosures import RefusalError, experiment_in
+from fedcore.protocol.gpu_queue import Board
+from fedcore.protocol.site import Introduction, Pool, Site, State, seeded
+from fedcore.protocol.tasks import task_named
+from fedcore.site.approval import Admission
+from fedcore.site.config import SiteSettings
+from fedcore.site.data_seal import RunData
+from fedcore.site.egress import Gate
+from fedcore.spec.experiment import Spec
+
+HEAD = 4  # bytes that give the length of a file's index: all but the buffers, and the size of each buffer that follows
+MOST_CRASHES = 3
+RUNS_IN_MEMORY = 4
+MOST_ITEMS = 2**20  # in a task's lists and maps
+HISTORY_BYTES = 2**31  # of staged values that only a hub restored from a backup would ask for
+NOISY_STEPS = "noisy-steps"
+OUTLAST_A_RUN = (MANIFEST, NOISY_STEPS)
+Vet = Callable[[SiteSettings, Spec, Manifest], dict[str, str]]  # gives the kinds of work that the site declines
+
+log = structlog.get_logger()
+
+
+class Answer(NamedTuple):
+    reply: Encoded
+    setbacks: Setbacks | None = None
+
+
+class Outbox:
+    def __init__(self, run_folder: Path) -> None:
+        self._folder = run_folder / "outbox"
+
+    def has_one_after(self, order: int) -> bool:
+        return any(int(kept.name.partition("-")[0]) > order for kept in self._files())
+
+    def find(self, order: int, asked: str) -> Answer | None:
+        """None also if it is damaged."""
+        if (content := read_checked(self._folder / f"{order}-{asked}")) is None:
+            return None
+        stream = io.BytesIO(content)
+        index = stream.read(int.from_bytes(stream.read(HEAD)))
+        body, sizes, setbacks = unpack(tuple[bytes, dict[str, int], Setbacks | None], index)
+        buffers: dict[str, Buffer] = {digest: stream.read(size) for digest, size in sizes.items()}
+        return Answer(Encoded(body, buffers), setbacks)
+
+    def replace(self, order: int, asked: str, answer: Answer, durable: bool = False) -> None:
+        """A reply needs to be `durable` only if computing it again would give another, as one with noise would."""
+        reply, kept = answer.reply, self._folder / f"{order}-{asked}"
+        index = pack([reply.body, {digest: len(content) for digest, content in reply.buffers.items()}, answer.setbacks])
+        write_checked(kept, len(index).to_bytes(HEAD), index, *reply.buffers.values(), durable=durable)
+        for other in set(self._files()) - {kept}:
+            other.unlink()
+
+    def _files(self) -> list[Path]:
+        return list(self._folder.glob("[0-9]*-*"))
+
+
+class OpenRun(NamedTuple):
+    data: Dataset
+    seal: str
+    memory: dict[str, Any]
+
+
+class Host:
+    def __init__(
+        self, settings: SiteSettings, vet: Vet = lambda *_: {}, password: str = "", history_bytes: int = HISTORY_BYTES
+    ) -> None:
+        secret = password if settings.seal_secret is None else settings.seal_secret
+        self._data = RunData(settings.datasets, settings.policy, settings.state, secret)
+        self.admission, self._vet = Admission(settings.policy, settings.records_folder), vet
+        self.gate = Gate(settings.policy, settings.records_folder)
+        self.datasets = sorted(filter(settings.policy.allows_dataset, settings.datasets))
+        self._settings, self._history_bytes = settings, history_bytes
+        self._pool = Pool(Board(settings.cache), settings.pool.precision) if settings.pool else None
+        self._recent: dict[str, OpenRun] = {}  # by run, the latest last
+
+    def is_past(self, assignment: Assignment) -> bool:
+        """Has this site already answered a later task of the run?"""
+        return Outbox(self._settings.run_folder(assignment.run)).has_one_after(assignment.order)
+
+    @contextmanager
+    def attempt(self, assignment: Assignment) -> Iterator[None]:
+        """Leaves a mark on disk that only a crash does not remove, and gives up a task that has left too many."""
+        marks = self._settings.run_folder(assignment.run) / "attempts"
+        try:
+            crashes = len(list(marks.glob(f"{assignment.order}-*")))
+            if crashes >= MOST_CRASHES:
+                raise FedcoreError(
+                    f"This task crashed its worker {crashes} times, and was given up. "
+                    "That often means too little memory: lower train.batchSize or model.imageSize."
+                )
+            for private in (self._settings.state, self._settings.records_folder, marks.parent):
+                make_folder(private, 0o700)
+            write_whole(marks / f"{assignment.order}-{crashes}", b"", durable=False)
+            yield
+        finally:
+            shutil.rmtree(marks, ignore_errors=True)
+
+    def answer(self, assignment: Assignment, parameters: Encoded, progress: Progress) -> Answer:
+        """Blocks while it computes. A task that comes again is answered from the outbox, not computed twice."""
+        task = decode(task_named(assignment.task), parameters, MOST_ITEMS)
+        self._settings.policy.check(task, is_masked=assignment.masking is not None)
+        self.admission.check(assignment, task)
+        site, outbox = self._site(assignment, progress), Outbox(self._settings.run_folder(assignment.run))
+        if (answer := outbox.find(assignment.order, assignment.digest)) is None:
+            reply, has_noise = encode(self.gate.answer(assignment, task, site)), task.noise_asked() is not None
+            setbacks = Setbacks(
+                lost=sorted(site.state.lost), repeats=self._count_repeat(assignment) if has_noise else 0
+            )
+            answer = Answer(reply, None if setbacks == Setbacks() else setbacks)
+            outbox.replace(assignment.order, assignment.digest, answer, durable=has_noise)
+            log.info("computed", site=self._settings.name, run=assignment.run, step=assignment.step)
+        return answer._replace(reply=self.gate.release(assignment, task, site, answer.reply))
+
+    def untidy_runs(self) -> list[str]:
+        runs = (path.parent for path in self._settings.state.glob("*/*") if path.name not in OUTLAST_A_RUN)
+        return sorted({run.name for run in runs if "." not in run.name})  # a folder with a dot is no run's
+
+    def tidy(self, run: str) -> None:
+        self._recent.pop(run, None)
+        for path in self._settings.run_folder(run).iterdir():
+            if path.name in OUTLAST_A_RUN:
+                continue
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink()
+
+    def _count_repeat(self, assignment: Assignment) -> int:
+        """How many noisy replies to this step came before this one. The run's ε must count them all."""
+        marks, step = self._settings.run_folder(assignment.run) / NOISY_STEPS, digest_of(assignment.first_try.encode())
+        earlier = len(list(marks.glob(f"{step}-*")))
+        write_whole(marks / f"{step}-{earlier}", b"")
+        return earlier
+
+    def _site(self, assignment: Assignment, progress: Progress) -> Site:
+        settings, run = self._settings, assignment.run
+        name, folder, known = settings.name, settings.run_folder(run), self._recent.pop(run, None)
+        if not (known and assignment.data_seal in (None, known.seal) and (folder / MANIFEST).exists()):
+            known = OpenRun(*self._data.open(assignment, folder, progress), memory={})
+        self._recent[run] = known
+        self._check_dataset(assignment.dataset, known.data.manifest.dataset)
+        for oldest in list(self._recent)[:-RUNS_IN_MEMORY]:
+            del self._recent[oldest]
+        return Site(
+            name,
+            known.data,
+            Cache(settings.cache),
+            seeded(assignment.seed, name, assignment.first_try),
+            progress,
+            known.memory,
+            State(folder / "staged", assignment.step, assignment.counted, self._history_bytes),
+            self._pool,
+            gallery=settings.cache / "galleries" / token(name) / f"{token(run)}.html",
+            least_patients=settings.policy.least_group,
+            run=run,
+            data_seal=known.seal,
+            consents=self.admission.consents(run),
+            secrets=folder / "secrets",
+            records=settings.records_folder,
+            introduce=lambda: self._introduction(run, known.data.manifest),
+        )
+
+    def _introduction(self, run: str, manifest: Manifest) -> Introduction | None:
+        if (proposal := self.admission.proposal(run)) is None:
+            return None
+        settings, spec = self._settings, experiment_in(proposal).spec
+        is_discreet = settings.policy.epsilon or spec.privacy.secure_aggregation  # a digest can confirm a guess
+        return Introduction(
+            version=own_version(),
+            fingerprint=None if is_discreet else manifest.fingerprint(),
+            declines=self._vet(settings, spec, manifest),
+            keeps_results=settings.keeps_results,
+        )
+
+    def _check_dataset(self, asked: str, frozen: str | None) -> None:
+        """A run keeps its list of files, so naming an old run must not open a dataset, or spend another's budget."""
+        policy = self._settings.policy
+        is_free = policy.datasets is None and policy.epsilon is None
+        if not (is_free if frozen is None else frozen == asked and asked in self._settings.datasets):
+            raise RefusalError(f'It does not offer the files that this run began with as "{asked}". Start a new run.')

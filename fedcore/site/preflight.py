@@ -1,0 +1,239 @@
+"""Can this site see a run through? The worker asks that before it answers the census, and so does `site check`.
+
+`fedcore site check`: each thing that a site needs, tried for real. Nothing of its data leaves.
+"""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple
+
+from fedcore.analyses.external import analyses_of
+from fedcore.bus.connection_errors import CredentialsError
+from fedcore.bus.jetstream import connect
+from fedcore.bus.messages import incompatibility
+from fedcore.bus.site_side import Mailbox
+from fedcore.bus.websocket import proxy_for, without_password
+from fedcore.core.aio import to_the_end
+from fedcore.core.errors import FedcoreError, InputError, suggestion
+from fedcore.data.manifest import Manifest, Progress
+from fedcore.data.scanning import scan
+from fedcore.models.foundation.catalogue import digests_of
+from fedcore.models.foundation.plugins import is_plugin, release_of
+from fedcore.models.offline_bundle import SUMS, check_digests
+from fedcore.pipeline import privacy_budget
+from fedcore.protocol.disclosures import Ask, RefusalError, Work, asks_of
+from fedcore.site.budget import Allowances
+from fedcore.site.config import SiteFile, SiteSettings
+from fedcore.spec.experiment import Spec
+
+TRIFLE = 64 * 2**20  # bytes. A run that needs fewer is left to find a full disk for itself, and to wait for space.
+A_SEGMENTED_IMAGE = 2**17  # bytes of masks and vectors
+LITTLE = 10**9  # bytes
+NEVER_STARTED = "If it is up to date, none of its coordinators has started yet."
+
+
+def vet(site: SiteSettings, spec: Spec, manifest: Manifest) -> dict[str, str]:
+    """The kinds of work that it will not do, and why. Raises if the run cannot do with less than all of it."""
+    check_disk(site, spec, manifest)
+    check_budget(site, spec, manifest)
+    declined = dict(objections(site, spec))
+    if declined and spec.participation.quorum is None:
+        kind = InputError if all(isinstance(error, InputError) for error in declined.values()) else FedcoreError
+        raise kind(" ".join(dict.fromkeys(map(str, declined.values()))))
+    return {work: str(error)[:1000] for work, error in declined.items()}
+
+
+def objections(site: SiteSettings, spec: Spec) -> Iterator[tuple[Work, FedcoreError]]:
+    for work, ask in _asked_of(site, spec).items():
+        try:
+            is_noised = bool(ask.noise) and spec.privacy.level == "record"
+            site.policy.check_work(work, ask.models, bool(spec.privacy.secure_aggregation), is_noised)
+            _check_installed(work, spec)
+        except FedcoreError as error:
+            yield work, error
+
+
+def check_disk(site: SiteSettings, spec: Spec, manifest: Manifest) -> None:
+    an_example = 4 * spec.model.max_tokens if manifest.has_texts else 3 * spec.model.image_size**2
+    used = [example for example in manifest.examples if spec.train or example.split != "train"]
+    most = spec.concepts.images_per_class * len({example.label for example in used}) if spec.concepts else 0
+    segmented = min(len(manifest.examples), most)
+    for folder, needed in [(site.state, len(used) * an_example), (site.cache, segmented * A_SEGMENTED_IMAGE)]:
+        if needed > max(free := free_bytes(folder), TRIFLE):
+            raise FedcoreError(
+                f"Its disk has {free / 10**9:.1f} GB free, and the run needs about {needed / 10**9:.1f}. "
+                "Free some space, or lower spec.model.imageSize."
+            )
+
+
+def check_budget(site: SiteSettings, spec: Spec, manifest: Manifest) -> None:
+    if (budget := site.policy.epsilon) and (epsilons := forecast(site, spec, manifest)) and epsilons[1] > budget:
+        raise RefusalError(
+            f"Its policy allows ε = {budget:g} on this dataset, over all runs. {epsilons[0]:,.2f} is spent, and "
+            f"this run would bring it to {epsilons[1]:,.2f}. Train for fewer rounds, or with more noise."
+        )
+
+
+def forecast(site: SiteSettings, spec: Spec, manifest: Manifest) -> tuple[float, float] | None:
+    """The dataset's ε now, and at most after the run. None if the run hides no single record."""
+    if not spec.privacy.noise_multiplier or spec.privacy.level != "record":
+        return None
+    trained = sum(example.split == "train" for example in manifest.examples) * ("train" in _asked_of(site, spec))
+    ledger = Allowances(site.records_folder, site.policy)
+    return ledger.epsilon_with(spec.dataset, []), ledger.epsilon_with(
+        spec.dataset, privacy_budget.at_most(spec, trained)
+    )
+
+
+def free_bytes(folder: Path) -> int:
+    return shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
+
+
+class Checked(NamedTuple):
+    check: str
+    ok: bool
+    message: str
+
+
+def check_site(site: SiteFile, spec: Spec | None, progress: Progress) -> Iterator[Checked]:
+    """With a `spec`, also whatever its run would need."""
+    site.use_its_models()
+
+    @cache
+    def data(name: str) -> Manifest:
+        if name not in site.datasets:
+            advice = suggestion(name, site.datasets) if site.datasets else ""
+            raise InputError(f'The site has no dataset called "{name}". Add it under "datasets". {advice}'.strip())
+        return scan(site.datasets[name], spec.classes if spec else None, progress)
+
+    yield from _the_way_in(site)
+    if not (names := [spec.dataset] if spec else list(site.datasets)):
+        yield Checked("data", False, 'The site has no dataset. Name one under "datasets".')
+    for name in names:
+        yield (found := _tried("data", partial(_described, name, partial(data, name), site.policy.least_group)))
+    usable = data(spec.dataset).without_groups_below(site.policy.least_group) if spec and found.ok else None
+    yield _tried("models", partial(_models, site, spec))
+    yield _tried("disk", partial(_disk, site, spec, usable))
+    yield _tried("policy", partial(_policy, site, spec, usable))
+
+
+def _asked_of(site: SiteSettings, spec: Spec) -> dict[Work, Ask]:
+    spared = ("train", "monitor") if site.name in (spec.evaluation.held_out_sites or []) else ()
+    return {work: ask for work, ask in asks_of(spec).items() if work not in spared}
+
+
+def _check_installed(work: Work, spec: Spec) -> None:
+    if work == "evaluate" and is_plugin(spec.model.name):
+        release_of("model", spec.model.name)
+    if work in ("clusters", "concepts") and spec.concepts:
+        check_digests(spec.concepts.models_used)
+        digests_of(spec.concepts)
+    if work == "other":
+        analyses_of(spec)
+
+
+def _tried(check: str, work: Callable[[], str]) -> Checked:
+    try:
+        return Checked(check, True, work())
+    except FedcoreError as error:
+        return Checked(check, False, str(error))
+
+
+def _the_way_in(site: SiteFile) -> Iterator[Checked]:
+    async def hub_version() -> str | None:
+        async with connect(login, site.name, is_patient=False) as link:
+            return await Mailbox(link, site.name).hub_version()
+
+    try:
+        login = site.login()
+    except InputError as error:
+        yield from (
+            Checked("connection", False, "It needs the credentials."),
+            Checked("credentials", False, str(error)),
+        )
+        return
+    proxy = proxy_for(login.url, login.proxy) if login.url.startswith("wss://") else None
+    reached = Checked("connection", True, login.url + (f", through {without_password(proxy)}" if proxy else ""))
+    try:
+        version = to_the_end(hub_version())
+    except CredentialsError as error:
+        yield from (reached, Checked("credentials", False, str(error)))
+    except FedcoreError as error:
+        yield from (Checked("connection", False, str(error)), Checked("credentials", False, "They need a connection."))
+    else:
+        if reason := incompatibility("hub", version):
+            reached = Checked("connection", False, reason if version else f"{reason} {NEVER_STARTED}")
+        is_open = site.credentials.stat().st_mode & 0o007
+        advice = f" Other users can read them: chmod 600 {site.credentials}" if is_open else ""
+        yield from (reached, Checked("credentials", True, f"The hub knows this site as {site.name}.{advice}"))
+
+
+def _described(name: str, data: Callable[[], Manifest], least_group: int) -> str:
+    try:
+        manifest = data().without_groups_below(least_group)
+    except FedcoreError as error:
+        raise InputError(f"{name}: {error}") from None
+    if not manifest.examples:
+        few = f"no class has the policy's leastGroup, {least_group} patients, in any split"
+        raise InputError(f"{name}: {few}. Add examples.")
+    skipped = f' {len(manifest.skipped):,} are skipped: see "fedcore data check".' if manifest.skipped else ""
+    counted = f"{len(manifest.examples):,} examples of {len({example.label for example in manifest.examples})} classes"
+    return " ".join([f"{name}: {counted}.{skipped}", *manifest.warnings])
+
+
+def _models(site: SiteFile, spec: Spec | None) -> str:
+    if site.models and not site.models.is_dir():
+        raise InputError(f'{site.models} is not a folder. Fill it with "fedcore models fetch", or correct "models".')
+    files = check_digests()
+    for _, error in objections(site.settings(), spec) if spec else ():
+        if not isinstance(error, RefusalError):
+            raise error
+    if not site.models:
+        return "They are downloaded when a run needs them." if spec is None else "All that the run needs are here."
+    return f"{files} files match their digests." if files else f"{site.models} has no {SUMS} to check them by."
+
+
+def _disk(site: SiteFile, spec: Spec | None, manifest: Manifest | None) -> str:
+    settings = site.settings()
+    for folder in (settings.state, settings.cache):
+        try:  # it makes no folder, which might then belong to another user than the worker's
+            tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.parents) if path.exists())).close()
+        except OSError as error:
+            raise InputError(
+                f"Cannot write in {folder}: {error.strerror}. Give it to this user, or name another."
+            ) from None
+    if spec and manifest:
+        check_disk(settings, spec, manifest)
+    if (free := min(map(free_bytes, (settings.state, settings.cache)))) < LITTLE and not spec:
+        raise FedcoreError(f'Only {free / 10**6:,.0f} MB are free. Free some space, or move "state" to a larger disk.')
+    return f"{free / 10**9:,.1f} GB are free."
+
+
+def _policy(site: SiteFile, spec: Spec | None, manifest: Manifest | None) -> str:
+    policy = site.policy
+    for name in (name for name in policy.datasets or () if name not in site.datasets):
+        raise InputError(f'policy.datasets names "{name}", which the site does not have. Correct it.')
+    if spec and not policy.allows_dataset(spec.dataset):
+        raise RefusalError(f'policy.datasets does not allow "{spec.dataset}". Add it.')
+    for _, error in objections(site.settings(), spec) if spec else ():
+        if isinstance(error, RefusalError):
+            raise error
+    if spec and manifest:
+        check_budget(site.settings(), spec, manifest)
+    spent = Allowances(site.state, policy).epsilons() if policy.epsilon else {}
+    return " ".join(
+        [
+            "Each run waits for approval." if policy.approval else "Runs need no approval.",
+            *([f"It consents in advance to: {', '.join(policy.consent)}."] if policy.consent else []),
+            "Thumbnails may leave." if policy.thumbnails else "No picture leaves.",
+            *(["Secure aggregation is required."] if policy.secure_aggregation else []),
+            *(
+                f"{name} has spent ε = {spent.get(name, 0):,.2f} of {policy.epsilon:g}."
+                for name in site.datasets
+                if policy.epsilon
+            ),
+        ]
+    )

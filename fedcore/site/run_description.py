@@ -1,0 +1,116 @@
+"""A proposed run in an officer's words: who asks, and what would leave."""
+
+from collections.abc import Collection, Iterator
+
+from fedcore.bus.messages import Proposal
+from fedcore.core.errors import FedcoreError, listing
+from fedcore.data.manifest import Progress
+from fedcore.data.scanning import scan
+from fedcore.protocol.disclosures import asks_of, experiment_in, queried_run, reasons_for_single_updates
+from fedcore.site import preflight
+from fedcore.site.config import SiteFile
+from fedcore.spec.experiment import Spec
+from fedcore.spec.privacy import Consent
+
+LEAVES = {
+    "train": "In each of {rounds} rounds, a change of the model's weights, which can give away examples",
+    "evaluate": "Counts of right and wrong answers by class, losses and histograms of scores",
+    "monitor": "In each round, seven sums over a few validation images",
+    "clusters": "Sums and counts of the embeddings of parts of images",
+    "concepts": "For each concept, sums of activations, gradients and scores",
+    "provenance": "Counts of mistakes and histograms. Now or later, up to {queries:,} numbers on its part in the model",
+    "other": "Whatever these installed analyses send: {analyses}",
+}
+
+
+def submitter_of(proposal: Proposal) -> str:
+    if signer := proposal.signer:
+        return f"{signer.name}, whose key has the fingerprint {signer.fingerprint}"
+    return "nobody who can be shown: it has no signature that holds"
+
+
+def described(
+    site: SiteFile, proposal: Proposal, consents: Collection[Consent], progress: Progress
+) -> Iterator[tuple[str, str]]:
+    """Titles and their lines. `consents` are those that the owner is about to give with the approval."""
+    experiment, policy = experiment_in(proposal), site.policy
+    spec, asks = experiment.spec, asks_of(experiment.spec)
+    yield "Experiment", f"{experiment.metadata.name} (run {proposal.run})"
+    yield "Submitted by", submitter_of(proposal)
+    if about := (experiment.metadata.annotations or {}).get("description"):
+        yield "They say", about[:1000]
+    if earlier := queried_run(proposal):
+        yield "Would leave", f"Only one number for each input, on this site's part in the model of run {earlier:.64}"
+        return
+    yield "Data", spec.dataset + (f", only the classes {listing(spec.classes, 20)}" if spec.classes else "")
+    models = list(dict.fromkeys(model for ask in asks.values() for model in ask.models))
+    yield "Models", ", ".join(models) + (", with weights of their own" if proposal.upload else "")
+    is_secure = spec.privacy.secure_aggregation
+    yield (
+        "Would leave",
+        "Class names, and counts by split" if is_secure else "Class names, counts and a digest of the dataset",
+    )
+    rounds, analyses = spec.train and spec.train.rounds, ", ".join(spec.analyses or ())
+    for work, ask in asks.items():
+        what = LEAVES[work].format(rounds=rounds, analyses=analyses, queries=policy.most_queries)
+        yield "", what + (f". With noise that hides one {spec.privacy.level}" if ask.noise else "")
+    shows = policy.thumbnails and (spec.monitor or spec.concepts)
+    yield "Pictures", "Thumbnails of real images would leave, as the policy allows" if shows else "None would leave"
+    consents = {*consents, *policy.consent}
+    yield "The hub sees", _seen_by_the_hub(spec, "updates" in consents)
+    for consent, title, uses in [
+        ("updates", "Single updates", _uses_of_updates(spec)),
+        ("gradients", "Gradients", _uses_of_gradients(spec)),
+    ]:
+        if uses:
+            how = "in the policy" if consent in policy.consent else "with this approval"
+            given = f"Consent is given {how}" if consent in consents else f"None leave without --consent {consent}"
+            yield title, f"{given}. {uses}"
+    yield from _outlook(site, spec, progress)
+
+
+def _seen_by_the_hub(spec: Spec, has_consent: bool) -> str:
+    if spec.privacy.secure_aggregation:
+        return "Only sums over several sites"
+    if not (spec.train or spec.concepts):
+        return "This site's own counts and scores"
+    if has_consent:
+        return "This site's own replies, updates included"
+    return "This site's own counts and scores. Updates, embeddings and activations only as sums over several sites"
+
+
+def _uses_of_updates(spec: Spec) -> str | None:
+    if spec.privacy.secure_aggregation or not (spec.train or spec.concepts):
+        return None
+    if reasons := list(reasons_for_single_updates(spec)):
+        return f"The site cannot take part without them, as {reasons[0]}"
+    needs = "The run needs them only if a sum would have one site or more than 256"
+    if spec.provenance:
+        return f"{needs}, or if it is an undo. If all sites consent, the hub and the submitter keep them, for tracing"
+    return needs
+
+
+def _uses_of_gradients(spec: Spec) -> str | None:
+    if not spec.provenance or spec.privacy.noise_multiplier:
+        return None
+    return (
+        f"They trace mistakes and concepts to sites. Each rests on about {spec.provenance.sample_size} examples or "
+        "fewer, and can show the hub and the other sites which patients those are. The run goes on without them"
+    )
+
+
+def _outlook(site: SiteFile, spec: Spec, progress: Progress) -> Iterator[tuple[str, str]]:
+    site.use_its_models()
+    settings = site.settings()
+    troubles = [str(error) for _, error in preflight.objections(settings, spec)]
+    try:
+        if spec.privacy.noise_multiplier and spec.dataset in site.datasets:
+            found = scan(site.datasets[spec.dataset], spec.classes, progress)
+            if epsilons := preflight.forecast(
+                settings, spec, manifest := found.without_groups_below(site.policy.least_group)
+            ):
+                yield "Privacy", f"The dataset's ε would go from {epsilons[0]:,.2f} to at most {epsilons[1]:,.2f}"
+            preflight.check_budget(settings, spec, manifest)
+    except FedcoreError as error:
+        troubles.append(str(error))
+    yield from (("It would refuse", trouble) for trouble in dict.fromkeys(troubles))
