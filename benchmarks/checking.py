@@ -18,7 +18,7 @@ from fedcore.data.readers.arrays import load_arrays
 
 FOLDER, SIZES, TURNS = Path("build/checking"), (10_000, 100_000), 11
 COMMAND = [str(Path(sys.executable).with_name("fedcore"))]
-MOST_SECONDS = 0.5
+MAX_SECONDS = 0.5
 
 
 def measure() -> Iterator[Row]:
@@ -27,8 +27,8 @@ def measure() -> Iterator[Row]:
         (few_seconds, few_bytes), (seconds, peak) = (_cost("data", "check", at / inner, "--json") for at in folders)
         yield cost(f"checking/{kind}-time", seconds, 10 * few_seconds, "s, against ten times that of a tenth")
         yield cost(f"checking/{kind}-memory", peak / MIB, few_bytes / MIB, "MiB, against that of a tenth")
-    yield cost("checking/help", median(_cost("--help")[0] for _ in range(TURNS)), MOST_SECONDS, "s, against the goal")
-    yield cost("checking/status", _status(), MOST_SECONDS, "s, against the goal")
+    yield cost("checking/help", median(_cost("--help")[0] for _ in range(TURNS)), MAX_SECONDS, "s, against the goal")
+    yield cost("checking/status", _status(), MAX_SECONDS, "s, against the goal")
 
 
 def _written(count: int) -> Path:

@@ -24,7 +24,7 @@ from fedcore.analyses.concepts.recipe import Recipe
 from fedcore.analyses.concepts.segmentation.collection import Collection, collection_of
 from fedcore.analyses.concepts.tcav.cav import fit_cav, unit
 from fedcore.analyses.concepts.tcav.examples import curate
-from fedcore.analyses.concepts.tcav.tasks import Probed, ProbeSpecimens
+from fedcore.analyses.concepts.tcav.tasks import Probed, ProbeExamples
 from fedcore.core.files import cache_folder
 from fedcore.data.cache import Cache
 from fedcore.data.dataset import Dataset, freeze
@@ -113,7 +113,7 @@ async def _cavs(sites: list[Site], recipe: Recipe, centres: Centres) -> np.ndarr
     model = starting_classifier(Spec(dataset="data", model={"imageSize": 128}, monitor={}), ["church", "zebra"])
     by_site = []
     for site in sites:
-        ProbeSpecimens(curation=curation, model=model, layer="layer3", channels=256).run(site)
+        ProbeExamples(curation=curation, model=model, layer="layer3", channels=256).run(site)
         by_site.append(list(cast(Probed, site.state.recall(Probed)).sides()))
     return np.array([fit_cav(*map(np.vstack, zip(*sides, strict=True))) for sides in zip(*by_site, strict=True)])
 

@@ -19,7 +19,7 @@ from fedcore.data.dataset import freeze
 from fedcore.data.manifest import SPLITS, Split
 from fedcore.data.partition import Sharding
 from fedcore.data.scanning import scan
-from fedcore.hub.client import Control, request_for
+from fedcore.hub.client import HubClient, request_for
 from fedcore.local.deployment import Deployment, Logins, service
 from fedcore.local.nats_server import find_server
 from fedcore.local.processes import Processes
@@ -40,7 +40,7 @@ CONSENTING = Policy(approval=False, consent=["updates", "gradients"])
 class Rig:
     folder: Path
     processes: Processes
-    control: Control
+    control: HubClient
     name: str
     began: float  # seconds since the epoch
 
@@ -115,7 +115,7 @@ async def running(
             command = [sys.executable, "-m", "benchmarks.worker", program.command[-1], *handicap(index)]
             processes.start(replace(program, command=command))
         async with connect(deployment.logins.hub) as link:
-            rig = Rig(folder, processes, Control(link), experiment.metadata.name, 0)
+            rig = Rig(folder, processes, HubClient(link), experiment.metadata.name, 0)
             while len(rig.said("worker", "warm")) < workers:  # noqa: ASYNC110
                 await asyncio.sleep(0.1)
             rig.began = time.time()

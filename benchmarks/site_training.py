@@ -26,7 +26,7 @@ from benchmarks.rows import Row, merit
 from benchmarks.runs import published, resnet_at
 from fedcore.analyses.training.history import next_settings
 from fedcore.analyses.training.tasks import Train
-from fedcore.analyses.training.trainable import parts_of
+from fedcore.analyses.training.trainable import trainable_of
 from fedcore.data.cache import Cache
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.manifest import Manifest
@@ -50,7 +50,7 @@ def measure() -> Iterator[Row]:
         recipe = spec.train
         assert recipe
         model = starting_classifier(spec, sorted({example.label for example in whole.examples}))
-        task = Train(model=model, spec=recipe, settings=next_settings(recipe, []), parts=parts_of(model, recipe))
+        task = Train(model=model, spec=recipe, settings=next_settings(recipe, []), parts=trainable_of(model, recipe))
         images = len(manifest.examples) // recipe.batch_size * recipe.batch_size * recipe.local_epochs
         loops: dict[str, Loop] = {
             "ours": _ours,

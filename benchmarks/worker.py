@@ -16,15 +16,15 @@ from fedcore.bus.messages import Assignment
 from fedcore.core.logs import log_as_json
 from fedcore.data.manifest import Progress
 from fedcore.protocol.site import Site, seeded
-from fedcore.site.executor import Answer, Host
-from fedcore.site.worker import Answerer
+from fedcore.site.executor import Answer, Executor
+from fedcore.site.worker import Worker
 
 
 def slow_down(factor: float) -> None:
     """Every task takes `factor` times the processor time that it uses, as it would on a slower machine of its own."""
-    answer = Host.answer
+    answer = Executor.answer
 
-    def slowly(self: Host, assignment: Assignment, parameters: Encoded, progress: Progress) -> Answer:
+    def slowly(self: Executor, assignment: Assignment, parameters: Encoded, progress: Progress) -> Answer:
         began, used = time.monotonic(), time.thread_time()
 
         def paced(done: int, total: int) -> None:
@@ -35,21 +35,21 @@ def slow_down(factor: float) -> None:
         paced(1, 1)
         return reply
 
-    Host.answer = slowly  # type: ignore[method-assign]
+    Executor.answer = slowly  # type: ignore[method-assign]
 
 
 def drop_out(dropping: int, sites: int) -> None:
     """In each round of training, another `dropping` of the `sites` never answer."""
-    answer = Answerer._answer
+    answer = Worker._answer
 
-    async def unless_dropped(self: Answerer, assignment: Assignment) -> bool:
+    async def unless_dropped(self: Worker, assignment: Assignment) -> bool:
         loop, _, rest = assignment.step.partition(".")
         dropped = seeded(assignment.seed, "dropout", rest.partition(".")[0]).permutation(sites)[:dropping]
         if loop == "train" and self._mailbox.site in [f"site-{index + 1}" for index in dropped]:
             await asyncio.Future[Any]()
         return await answer(self, assignment)
 
-    Answerer._answer = unless_dropped  # type: ignore[method-assign]
+    Worker._answer = unless_dropped  # type: ignore[method-assign]
 
 
 def flip_updates(site: str, scale: float) -> None:

@@ -18,7 +18,7 @@ from fedcore.local.launch import run_locally
 from fedcore.local.progress import ProgressLine
 from fedcore.local.sources import Sources
 from fedcore.local.uploads import files_of
-from fedcore.models.classifier import Card
+from fedcore.models.classifier import ModelConfig
 from fedcore.models.inputs import Input, read_inputs
 from fedcore.runs import inference
 from fedcore.runs.findings import findings_of
@@ -121,12 +121,12 @@ def trace(run: _Path, inputs: _Inputs, *, round: int | None = None, layers: bool
     return Run(run).trace(inputs, round=round, layers=layers)
 
 
-def _read(card: Card, inputs: _Inputs) -> Iterator[Input]:
+def _read(card: ModelConfig, inputs: _Inputs) -> Iterator[Input]:
     several = [inputs] if isinstance(inputs, str | os.PathLike | np.ndarray | Image.Image) else inputs
     return (found for index, one in enumerate(several) for found in _read_one(card, one, f"inputs[{index}]"))
 
 
-def _read_one(card: Card, given: _Given, name: str) -> Iterable[Input]:
+def _read_one(card: ModelConfig, given: _Given, name: str) -> Iterable[Input]:
     def refuse(name: str, reason: str) -> None:
         raise InputError(f"Cannot use {name}: {reason}.")
 

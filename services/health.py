@@ -15,8 +15,8 @@ Hindrance = Callable[[], str | None]  # says why the program cannot do its work 
 
 class Health:
     def __init__(self) -> None:
-        self.hindrance: Hindrance = lambda: "It is starting, or waiting for the broker."
-        prometheus.READY.set_function(lambda: self.hindrance() is None)
+        self.unready_reason: Hindrance = lambda: "It is starting, or waiting for the broker."
+        prometheus.READY.set_function(lambda: self.unready_reason() is None)
 
     @asynccontextmanager
     async def served(self, probes: Probes | None) -> AsyncIterator[None]:
@@ -29,8 +29,8 @@ class Health:
             return web.Response(text="ok")
 
         async def ready(_: Any) -> web.Response:
-            hindrance = self.hindrance()
-            return web.Response(text=hindrance or "ok", status=503 if hindrance else 200)
+            unready_reason = self.unready_reason()
+            return web.Response(text=unready_reason or "ok", status=503 if unready_reason else 200)
 
         async def figures(_: Any) -> web.Response:
             return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})

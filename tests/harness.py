@@ -6,9 +6,9 @@ import inspect
 import json
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from fedcore.bus.hub_side import Hub
+from fedcore.bus.hub_side import HubSide
 from fedcore.bus.jetstream import connect
-from fedcore.bus.site_side import Mailbox
+from fedcore.bus.site_side import SiteSide
 from fedcore.bus.streams import Storage, Streams
 from fedcore.bus.subjects import token
 from fedcore.core.aio import alongside, stop
@@ -20,10 +20,10 @@ from fedcore.local.deployment import Deployment, Logins
 from fedcore.local.processes import Processes
 from fedcore.site.audit_log import audit_log
 from fedcore.site.config import SiteSettings
-from fedcore.site.executor import HISTORY_BYTES, Host
+from fedcore.site.executor import HISTORY_BYTES, Executor
 from fedcore.site.policy import OWNERS
-from fedcore.site.preflight import vet
-from fedcore.site.worker import Answerer, Workbench
+from fedcore.site.preflight import check_run
+from fedcore.site.worker import ComputeSlot, Worker
 from fedcore.spec.experiment import Experiment
 from tests.pictures import write_classes
 
@@ -52,7 +52,7 @@ class Testbed:
         self.folder, self.data, self.deployment, self.processes, self.hub = folder, data, deployment, processes, hub
         self.streams, self.workers = Streams(hub.link, storage), {}
         self.presence = Presence(hub, self.streams)
-        self._stack, self._bench = stack, Workbench()
+        self._stack, self._bench = stack, ComputeSlot()
 
     async def link_of(self, site):
         return await self._stack.enter_async_context(connect(self.deployment.logins.sites[site], site))
@@ -69,12 +69,12 @@ class Testbed:
             cache=cache_folder(),
             policy=policy or OWNERS.model_copy(update={"thumbnails": thumbnails}),
         )
-        host, connected = Host(settings, vet, history_bytes=HISTORY_BYTES), asyncio.Event()
+        host, connected = Executor(settings, check_run, history_bytes=HISTORY_BYTES), asyncio.Event()
 
         async def serve():
             async with connect(self.deployment.logins.sites[site], site) as link:
                 connected.set()
-                await Answerer(Mailbox(link, site), host, bench or self._bench).serve()
+                await Worker(SiteSide(link, site), host, bench or self._bench).serve()
 
         self.workers[site] = asyncio.create_task(serve())
         await connected.wait()
@@ -115,7 +115,7 @@ async def federation(server, folder, sites, started=None, store=None, **storage)
             config = json.loads((path := folder / "work/nats.conf").read_text())
             path.write_text(json.dumps(config | {"jetstream": {"max_file_store": store}}))
         processes.start(broker)
-        hub = Hub(await stack.enter_async_context(connect(deployment.logins.hub)))
+        hub = HubSide(await stack.enter_async_context(connect(deployment.logins.hub)))
         bed = Testbed(folder, data, deployment, processes, hub, stack, Storage(**storage))
         await bed.streams.prepare()
         await stack.enter_async_context(alongside(bed.presence.serve()))

@@ -4,7 +4,7 @@ import numpy as np
 
 from fedcore.analyses.training.history import next_settings
 from fedcore.analyses.training.tasks import Train
-from fedcore.analyses.training.trainable import parts_of
+from fedcore.analyses.training.trainable import trainable_of
 from fedcore.analyses.training.workflow import NOBODY, Training
 from fedcore.core.files import cache_folder
 from fedcore.data.cache import Cache
@@ -42,8 +42,8 @@ def model_of(name="small_cnn", classes=("cat", "dog"), **model):
 
 def train_task(model, **train):
     spec = experiment_of(train=train).spec.train
-    return Train(model=model, spec=spec, settings=next_settings(spec, []), parts=parts_of(model, spec))
+    return Train(model=model, spec=spec, settings=next_settings(spec, []), parts=trainable_of(model, spec))
 
 
 async def train(fed, census, start, spec):
-    return await Training(start, spec, parts_of(start, spec), NOBODY).run(fed, census)
+    return await Training(start, spec, trainable_of(start, spec), NOBODY).run(fed, census)

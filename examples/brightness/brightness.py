@@ -8,19 +8,19 @@ from pydantic import Field
 from fedcore.plugin import GROUPS, Analysis, Array, Classifier, Federation, Site, Table, Task, Value, answers, task
 
 
-class Tally(Value):
+class ConfusionStats(Value):
     images: Annotated[Array, GROUPS]  # (bands,). GROUPS lets a site check each against its leastGroup.
     right: Array
 
 
 @task
-class TallyByBrightness(Task[Tally]):
+class TallyByBrightness(Task[ConfusionStats]):
     """Two counts for each band of brightness leave."""
 
     model: Classifier
     bands: int
 
-    def run(self, site: Site) -> Tally:
+    def run(self, site: Site) -> ConfusionStats:
         tally = self.zero()
         for image, label, logits in answers(self.model, site):
             band = int(np.mean(np.asarray(image)) / 256 * self.bands)
@@ -30,8 +30,8 @@ class TallyByBrightness(Task[Tally]):
         tally.images[too_few] = tally.right[too_few] = 0
         return tally
 
-    def zero(self) -> Tally:
-        return Tally(images=np.zeros(self.bands, np.int64), right=np.zeros(self.bands, np.int64))
+    def zero(self) -> ConfusionStats:
+        return ConfusionStats(images=np.zeros(self.bands, np.int64), right=np.zeros(self.bands, np.int64))
 
 
 class Brightness(Analysis):

@@ -38,7 +38,7 @@ def augmented(pixels: Tensor, size: int, spec: Augmentation, flip: bool, random:
     return _grey(pixels).lerp(pixels, saturation).clamp(0, 1)
 
 
-class Feed:
+class Loader:
     def __init__(
         self,
         network: Network,
@@ -76,7 +76,7 @@ class Feed:
 @torch.inference_mode()
 def logits_of(network: Network, site: Site, split: Split, has_fixed_features: bool) -> tuple[np.ndarray, np.ndarray]:
     """(images, the run's classes), and the labels."""
-    labels = (feed := Feed(network, site, split, has_fixed_features)).labels
+    labels = (feed := Loader(network, site, split, has_fixed_features)).labels
     logits = np.empty((len(labels), len(network.card.classes)))
     for start in range(0, len(labels), network.batch_size):
         site.progress(start, len(labels))

@@ -78,7 +78,7 @@ class KeepResults(Task[Nothing]):
     """Nothing leaves."""
 
     work: ClassVar[str] = "results"
-    stands_alone: ClassVar[bool] = True
+    allow_unmasked: ClassVar[bool] = True
     experiment: str  # JSON
     model: Classifier
     concepts: dictionary.Dictionary | None

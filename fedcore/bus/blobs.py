@@ -12,7 +12,7 @@ from pydantic import Field
 
 from fedcore.bus.codec import Buffer, Encoded, MalformedError, digest_of
 from fedcore.bus.connection import ForbiddenError
-from fedcore.bus.jetstream import BULKY, Link
+from fedcore.bus.jetstream import BULKY, JetStream
 from fedcore.core.aio import stop
 from fedcore.core.values import Value
 
@@ -23,7 +23,7 @@ Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Scope = Annotated[str, Field(pattern=r"^[\w-]+(\.[\w-]+)*$")]
 
 
-class Parcel(Value):
+class BlobRef(Value):
     """A small reference to a stored value."""
 
     scope: Scope  # the key of the step that owns the blobs
@@ -53,11 +53,11 @@ class BlobMissingError(DamagedError):
 
 
 class Blobs:
-    def __init__(self, link: Link, stream: str, prefix: str, may_ask_leader: bool = True) -> None:
+    def __init__(self, link: JetStream, stream: str, prefix: str, may_ask_leader: bool = True) -> None:
         self._link, self._stream, self._prefix, self._may_ask_leader = link, stream, prefix, may_ask_leader
 
-    async def put(self, scope: str, encoded: Encoded, inline: int = INLINE) -> Parcel:
-        parcel = Parcel.of(scope, encoded, inline)
+    async def put(self, scope: str, encoded: Encoded, inline: int = INLINE) -> BlobRef:
+        parcel = BlobRef.of(scope, encoded, inline)
         blobs = {**encoded.buffers, **({} if isinstance(parcel.body, bytes) else {parcel.body: encoded.body})}
 
         async def send(digest: str, start: int) -> None:
@@ -67,7 +67,7 @@ class Blobs:
         await self._each_chunk(parcel.sizes.items(), send)
         return parcel
 
-    async def get(self, parcel: Parcel, at_hand: Mapping[str, Buffer] | None = None) -> Encoded:
+    async def get(self, parcel: BlobRef, at_hand: Mapping[str, Buffer] | None = None) -> Encoded:
         """Every blob is checked against its digest. Those `at_hand` are not fetched."""
         known = {digest: at_hand[digest] for digest in parcel.sizes if at_hand and digest in at_hand}
         fetched = {digest: bytearray(size) for digest, size in parcel.sizes.items() if digest not in known}

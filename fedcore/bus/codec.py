@@ -22,8 +22,8 @@ FORMAT = 1
 ARRAY = 1  # msgpack extension code
 LARGE = 256 * 1024
 LISTS, MAPS = {*range(0x90, 0xA0), 0xDC, 0xDD}, {*range(0x80, 0x90), 0xDE, 0xDF}  # their first bytes in msgpack
-MOST_AXES = 32
-MOST_FAULTS = 1000  # in one message, of which the first is worth finding
+MAX_AXES = 32
+MAX_FAULTS = 1000  # in one message, of which the first is worth finding
 DTYPES = frozenset({"|b1", "|i1", "|u1", *(f"<{kind}{size}" for kind in "iuf" for size in (2, 4, 8))})
 T = TypeVar("T")
 Buffer = bytes | bytearray | memoryview
@@ -88,7 +88,7 @@ def decode(kind: type[T], encoded: Encoded, most_items: int | None = None) -> T:
         import numpy as np
 
         if most_items:
-            _check_count(packed, MOST_AXES + 4)
+            _check_count(packed, MAX_AXES + 4)
         dtype, shape, content = msgpack.unpackb(packed)
         if code != ARRAY or dtype not in DTYPES or not all(type(side) is int and side >= 0 for side in shape):
             raise ValueError("an array of unknown type or shape")
@@ -108,7 +108,7 @@ def decode(kind: type[T], encoded: Encoded, most_items: int | None = None) -> T:
     try:
         return _adapter(kind).validate_python(content)  # type: ignore[arg-type]
     except ValidationError as error:
-        if error.error_count() > MOST_FAULTS:
+        if error.error_count() > MAX_FAULTS:
             raise MalformedError(f"The message is malformed in {error.error_count():,} places.") from None
         fault = error.errors()[0]
         raise MalformedError(f"The message is malformed at {fault['loc']!r:.80}: {fault['msg']}.") from None

@@ -64,17 +64,17 @@ class Login(Value):
             raise ValueError("it is no certificate in PEM form") from None
 
 
-class Pace:
+class AdaptiveTimeout:
     """How long to wait for an answer, and how many requests to have under way, from how the last ones went."""
 
-    QUICKEST, SLOWEST, MOST_AT_ONCE = 3.0, 120.0, 8
+    QUICKEST, SLOWEST, MAX_AT_ONCE = 3.0, 120.0, 8
 
     def __init__(self) -> None:
         self.timeout, self.at_once = self.QUICKEST, 1
 
     def answered(self, seconds: float) -> None:
         self.timeout = min(max(self.QUICKEST, 4 * seconds, 0.8 * self.timeout), self.SLOWEST)
-        self.at_once = min(self.at_once + 1, self.MOST_AT_ONCE) if seconds < 1 else max(1, self.at_once // 2)
+        self.at_once = min(self.at_once + 1, self.MAX_AT_ONCE) if seconds < 1 else max(1, self.at_once // 2)
 
     def timed_out(self, after: float) -> None:
         self.timeout, self.at_once = min(2 * after, self.SLOWEST), 1
@@ -101,7 +101,7 @@ class Connection:
         self._up = asyncio.Event()
         self._lost: asyncio.Future[None] = asyncio.Future()
         self.client = Client()
-        self.small, self.bulky = Pace(), Pace()
+        self.small, self.bulky = AdaptiveTimeout(), AdaptiveTimeout()
 
     async def open(self, is_patient: bool) -> None:
         urls, tries = self._login.url.split(","), 0
@@ -136,7 +136,7 @@ class Connection:
             self._lost.set_result(None)
         await _hang_up(self.client)
 
-    def hindrance(self) -> str | None:
+    def unready_reason(self) -> str | None:
         return None if self._up.is_set() else "It cannot reach the broker. Its log says why."
 
     async def until_up(self) -> None:

@@ -13,11 +13,11 @@ from nats.aio.msg import Msg
 from pydantic import Field
 
 from fedcore.bus import subjects
-from fedcore.bus.blobs import Parcel
+from fedcore.bus.blobs import BlobRef
 from fedcore.bus.codec import pack, unpack
 from fedcore.bus.connection import Connection, ForbiddenError
-from fedcore.bus.jetstream import BULKY, Link, Stored, StoreFullError
-from fedcore.bus.messages import MOST_ITEMS, Wish
+from fedcore.bus.jetstream import BULKY, JetStream, Stored, StoreFullError
+from fedcore.bus.messages import MAX_ITEMS, DesiredState
 from fedcore.bus.ownership import Rights
 from fedcore.bus.signing import Signature
 from fedcore.core.errors import FedcoreError, InputError
@@ -59,7 +59,7 @@ class OpenDraft(SteeringCall):
 
     call: Literal["draft"] = "draft"
     name: RunName
-    upload: Parcel | None
+    upload: BlobRef | None
 
 
 class PutChunk(SteeringCall):
@@ -82,7 +82,7 @@ class Steer(SteeringCall):
     call: Literal["steer"] = "steer"
     name: RunName
     sequence: Sequence
-    action: Wish | Literal["remove"]
+    action: DesiredState | Literal["remove"]
 
 
 class Share(SteeringCall):
@@ -112,7 +112,7 @@ class Caller(Value):
     key: str
 
 
-class GatewayLink(Link):
+class GatewayJetStream(JetStream):
     """A submitter's link. It reads as any link does, but finds only what belongs to that submitter's runs."""
 
     async def call(self, kind: type[T], call: Call, is_bulky: bool = False) -> T:
@@ -131,8 +131,8 @@ class GatewayLink(Link):
             raise {"input": InputError, "full store": StoreFullError, "other": FedcoreError}[answer.cause](answer.error)
         return unpack(kind, answer.result)
 
-    def with_patience(self, is_patient: bool) -> "GatewayLink":
-        return GatewayLink(self.connection, is_patient)
+    def with_patience(self, is_patient: bool) -> "GatewayJetStream":
+        return GatewayJetStream(self.connection, is_patient)
 
     async def last(self, stream: str, subject: str) -> Stored | None:
         return await self._read(Read(subject=subject), is_bulky=stream == subjects.KEPT)
@@ -170,7 +170,7 @@ class IncomingCall:
     async def answer_with(self, handle: Handler) -> None:
         """No call, however it fails, stops the program that answers it."""
         try:
-            call = unpack(Envelope, self._message.data, MOST_ITEMS).body
+            call = unpack(Envelope, self._message.data, MAX_ITEMS).body
             if call.access != self._access:
                 raise InputError(READ_ONLY)
             answer = Answer(result=pack(await handle(self.caller, call)))

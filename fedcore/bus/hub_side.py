@@ -6,13 +6,13 @@ from contextlib import suppress
 from nats.aio.msg import Msg
 
 from fedcore.bus import subjects
-from fedcore.bus.blobs import INLINE, Blobs, Parcel
+from fedcore.bus.blobs import INLINE, BlobRef, Blobs
 from fedcore.bus.codec import Encoded, MalformedError, pack, unpack
-from fedcore.bus.jetstream import Link, Stored
+from fedcore.bus.jetstream import JetStream, Stored
 from fedcore.bus.journal import Journal
 from fedcore.bus.messages import (
     GREETING,
-    MOST_ITEMS,
+    MAX_ITEMS,
     VERSION_HEADER,
     Assignment,
     Notice,
@@ -28,8 +28,8 @@ from fedcore.core.errors import FedcoreError
 CENSUS_INLINE = 2**19  # bytes: the names of some ten thousand classes
 
 
-class Hub:
-    def __init__(self, link: Link) -> None:
+class HubSide:
+    def __init__(self, link: JetStream) -> None:
         self.link = link
 
     async def listen_to_sites(self, hear: Callable[[SiteStatus], Awaitable[None]]) -> None:
@@ -39,7 +39,7 @@ class Hub:
             try:
                 trouble = incompatibility("site", version)
                 status = (
-                    SiteStatus(site=site, trouble=trouble) if trouble else unpack(SiteStatus, message.data, MOST_ITEMS)
+                    SiteStatus(site=site, trouble=trouble) if trouble else unpack(SiteStatus, message.data, MAX_ITEMS)
                 )
             except MalformedError as error:
                 status = SiteStatus(site=site, trouble=f"The hub cannot read what it sends. {error!s:.500}")
@@ -54,7 +54,7 @@ class Hub:
         """What the sites that take part in the run can read."""
         return Blobs(self.link, subjects.BROADCAST, subjects.broadcast(run))
 
-    async def send_out(self, run: str, step: str, task: Encoded, sites: list[str], is_census: bool) -> Parcel:
+    async def send_out(self, run: str, step: str, task: Encoded, sites: list[str], is_census: bool) -> BlobRef:
         """Stores a step's task, and has the broker let the `sites` read what they need to answer it.
 
         The census goes to sites that may yet refuse the run. It rides in their own queues, so they get no broadcast.
@@ -95,7 +95,7 @@ class Hub:
         while stored := await self.link.first(subjects.upload_stream(site), subjects.released(site, run), after):
             after = stored.sequence
             with suppress(MalformedError):
-                yield unpack(Released, stored.content, MOST_ITEMS)
+                yield unpack(Released, stored.content, MAX_ITEMS)
 
     async def withdraw(self, site: str, assignment: Assignment) -> None:
         await self.link.purge(subjects.TASKS, subjects.task(site, assignment.run, assignment.step))

@@ -42,20 +42,20 @@ class StoreFullError(FedcoreError):
     pass
 
 
-class Link:
+class JetStream:
     def __init__(
         self, connection: Connection, is_patient: bool = True, guard: Callable[[], Awaitable[None]] | None = None
     ) -> None:
         self.connection, self._is_patient, self._guard = connection, is_patient, guard
         self.trouble: str | None = None  # set while a write is waiting for space
 
-    def guarded(self, guard: Callable[[], Awaitable[None]]) -> "Link":
+    def guarded(self, guard: Callable[[], Awaitable[None]]) -> "JetStream":
         """Shares the connection. Every try of a write first waits for `guard`."""
-        return Link(self.connection, self._is_patient, guard)
+        return JetStream(self.connection, self._is_patient, guard)
 
-    def with_patience(self, is_patient: bool) -> "Link":
+    def with_patience(self, is_patient: bool) -> "JetStream":
         """Shares the connection. One that is not patient raises where the other would wait."""
-        return Link(self.connection, is_patient)
+        return JetStream(self.connection, is_patient)
 
     async def put(
         self, subject: str, content: bytes, after: int | None = None, notes: dict[str, str] | None = None
@@ -185,12 +185,12 @@ def _fault(error: Json) -> Exception:
 
 
 @asynccontextmanager
-async def connect(login: Login, site: str | None = None, is_patient: bool = True) -> AsyncIterator[Link]:
+async def connect(login: Login, site: str | None = None, is_patient: bool = True) -> AsyncIterator[JetStream]:
     """A patient link waits for the broker, at the start and ever after, for as long as it takes."""
     connection = Connection(login, site, is_far=site is not None or not is_patient)
     await connection.open(is_patient)
     try:
         async with alongside(connection.keep_open()):
-            yield Link(connection, is_patient)
+            yield JetStream(connection, is_patient)
     finally:
         await connection.close()

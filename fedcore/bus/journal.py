@@ -8,9 +8,9 @@ import structlog
 from pydantic import Field
 
 from fedcore.bus import subjects
-from fedcore.bus.blobs import Parcel
+from fedcore.bus.blobs import BlobRef
 from fedcore.bus.codec import digest_of, pack, unpack
-from fedcore.bus.jetstream import Link
+from fedcore.bus.jetstream import JetStream
 from fedcore.bus.messages import Setbacks
 from fedcore.core import prometheus
 from fedcore.core.values import IfSet, Value
@@ -18,7 +18,7 @@ from fedcore.core.values import IfSet, Value
 log = structlog.get_logger()
 
 
-class Attendance(Value):
+class Participation(Value):
     counted: list[str]
     missing: dict[str, str]  # why, by site
     rejected: dict[str, str]
@@ -28,8 +28,8 @@ class Attendance(Value):
 
 class Entry(Value):
     format: Literal[1] = 1
-    result: Parcel
-    attendance: Attendance | None = None
+    result: BlobRef
+    attendance: Participation | None = None
     passes: int = 0  # how far a loop has come
 
     @property
@@ -43,7 +43,7 @@ class Committed(NamedTuple):
 
 
 class Journal:
-    def __init__(self, link: Link, run: str) -> None:
+    def __init__(self, link: JetStream, run: str) -> None:
         self._link, self._run = link, run
 
     async def read(self, key: str) -> Committed | None:

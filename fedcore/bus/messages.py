@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fedcore.bus.blobs import Parcel, Scope
+from fedcore.bus.blobs import BlobRef, Scope
 from fedcore.bus.codec import digest_of, pack
 from fedcore.bus.signing import Signature
 from fedcore.core.values import IfSet, Value
@@ -20,12 +20,12 @@ PROTOCOL = 2
 VERSION_HEADER = "Fedcore-Version"
 GREETING = "hub"  # the notice that holds the hub's version, where a site can read it before it has any task
 ENDED = 2**62
-MOST_ITEMS = 2**18  # in the lists and maps of one message from another party
-MOST_RELEASED = 100  # pictures in one message
+MAX_ITEMS = 2**18  # in the lists and maps of one message from another party
+MAX_RELEASED = 100  # pictures in one message
 RETRY = re.compile(r"\.again-\d+(?=\.|$)")  # in the key of a secure sum or an assessment that was started afresh
 Sentence = Annotated[str, Field(max_length=1000)]
 State = Literal["Pending", "Running", "Suspended", "Succeeded", "Failed", "Cancelled"]
-Wish = Literal["run", "suspend", "cancel"]
+DesiredState = Literal["run", "suspend", "cancel"]
 
 
 @cache
@@ -61,7 +61,7 @@ class Assignment(Value):
     classes: list[str] | None  # those that the experiment limits itself to
     seed: int
     task: Sentence  # a registered name
-    parameters: Parcel
+    parameters: BlobRef
     most_bytes: int  # of the reply
     counted: list[str] = Field(default_factory=list)  # earlier steps whose staged state the site is to recall or keep
     masking: Annotated[Masking | None, IfSet] = None
@@ -104,7 +104,7 @@ class Released(Value):
     """What a site's people have chosen to send about a finished run's concepts."""
 
     names: dict[Sentence, Annotated[str, Field(max_length=200)]]  # by concept. An empty one takes a name back.
-    pictures: list[tuple[Sentence, Annotated[bytes, Field(max_length=2**16)]]] = Field(max_length=MOST_RELEASED)
+    pictures: list[tuple[Sentence, Annotated[bytes, Field(max_length=2**16)]]] = Field(max_length=MAX_RELEASED)
 
 
 class Failure(Value):
@@ -123,7 +123,7 @@ class Setbacks(Value):
 
 
 class Reply(Value):
-    outcome: Parcel | Failure
+    outcome: BlobRef | Failure
     answers: Sentence | None = None  # the digest of its assignment
     setbacks: Setbacks | None = None
 
@@ -160,9 +160,9 @@ class Request(Value):
     name: str
     id: str
     experiment: str  # JSON, so that a coordinator of any version can read the rest
-    wish: Wish = "run"
+    wish: DesiredState = "run"
     most_asks: int | None = None  # of a site that keeps failing for a reason that may pass
-    upload: Parcel | None = None  # a model that was trained elsewhere
+    upload: BlobRef | None = None  # a model that was trained elsewhere
     pool: str | None = None  # in a simulation: the site that has every image, for the centralised baseline
     signature: Annotated[Signature | None, IfSet] = None
 
@@ -205,4 +205,4 @@ class RunStatus(Value):
     troubles: list[str] = Field(default_factory=list)  # the worst of those, whether or not they hold the run up
     checks_passed: bool = False  # until then, a failed run has cost nothing
     failure: Failure | None = None  # with the state Suspended, the run needs another version of fedcore
-    results: Parcel | None = None
+    results: BlobRef | None = None

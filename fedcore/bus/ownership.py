@@ -16,9 +16,9 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from fedcore.bus import subjects
-from fedcore.bus.blobs import Parcel
+from fedcore.bus.blobs import BlobRef
 from fedcore.bus.codec import pack, unpack
-from fedcore.bus.jetstream import Link
+from fedcore.bus.jetstream import JetStream
 from fedcore.bus.register import Register, parse
 from fedcore.bus.signing import Key
 from fedcore.core.values import Value
@@ -54,13 +54,13 @@ class Draft(Value):
     format: Literal[1] = 1
     run: str
     name: str
-    upload: Parcel | None
+    upload: BlobRef | None
 
 
 class Owners:
     """The stored `Ownership` of each run, and each submitter's drafts."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: JetStream) -> None:
         self._link = link
 
     async def of(self, run: str) -> Ownership:
@@ -109,7 +109,7 @@ class Participants(Value):
 class Grants:
     """The stored `Participants` of the runs that are under way."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: JetStream) -> None:
         self._link = link
 
     async def extend(self, run: str, invited: Collection[str], taking_part: Collection[str] = ()) -> int | None:

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, TypeVar
 from pydantic import ValidationError
 
 from fedcore.bus import subjects
-from fedcore.bus.jetstream import Link, Stored
+from fedcore.bus.jetstream import JetStream, Stored
 from fedcore.core.errors import FedcoreError
 from fedcore.core.values import Value
 
@@ -37,25 +37,25 @@ class Entry(NamedTuple):
     member: Member
 
 
-class Way(Value):
+class Endpoint(Value):
     url: str
     authority: str | None
 
 
-class Door(Value):
+class BrokerNode(Value):
     """One node of the broker, as its doorkeeper reports it."""
 
     format: Literal[1] = 1
     name: str
     url: str  # by which sites reach the hub
     authority: str | None
-    web: Way | None = None  # over a WebSocket
+    web: Endpoint | None = None  # over a WebSocket
     own_sites: list[str] = []  # noqa: RUF012  (those of "fedcore hub run --site", which need no entry)
     applied: int = 0  # the sequence of the last entry that is in force there
 
 
 class Register:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: JetStream) -> None:
         self._link = link
 
     async def entries(self, after: int = 0) -> AsyncIterator[Entry]:
@@ -73,11 +73,11 @@ class Register:
         await self._link.put(subjects.member(member.name, member.role), content, after.sequence if after else 0)
         return await self.entry(member.name, member.role)
 
-    async def doors(self) -> list[Door]:
+    async def doors(self) -> list[BrokerNode]:
         reports = self._link.each(subjects.SITES, subjects.EVERY_DOOR)
-        return list({stored.subject: parse(Door, stored) async for stored in reports}.values())
+        return list({stored.subject: parse(BrokerNode, stored) async for stored in reports}.values())
 
-    async def report(self, door: Door) -> None:
+    async def report(self, door: BrokerNode) -> None:
         await self._link.put(
             subjects.door(door.name), door.model_dump_json(exclude=None if door.web else {"web"}).encode()
         )

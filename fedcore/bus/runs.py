@@ -7,7 +7,7 @@ import structlog
 
 from fedcore.bus import subjects
 from fedcore.bus.codec import MalformedError, pack, unpack
-from fedcore.bus.jetstream import Link, StoreFullError
+from fedcore.bus.jetstream import JetStream, StoreFullError
 from fedcore.bus.messages import Request, RunStatus
 
 log = structlog.get_logger()
@@ -24,7 +24,7 @@ class Reported(NamedTuple):
 
 
 class Runs:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: JetStream) -> None:
         self._link = link
 
     async def ask(self, request: Request, after: Requested | None) -> Requested | None:

@@ -12,11 +12,11 @@ from fedcore.bus.blobs import Blobs
 from fedcore.bus.codec import MalformedError, ProtocolError, pack, unpack
 from fedcore.bus.connection import Connection, ForbiddenError
 from fedcore.bus.exclusive_login import ExclusiveLogin
-from fedcore.bus.jetstream import Link
+from fedcore.bus.jetstream import JetStream
 from fedcore.bus.messages import (
     ENDED,
     GREETING,
-    MOST_ITEMS,
+    MAX_ITEMS,
     VERSION_HEADER,
     Assignment,
     Notice,
@@ -39,7 +39,7 @@ class Delivery:
         self._connection, self._receipt = connection, message.reply
         if reason := incompatibility("hub", (message.headers or {}).get(VERSION_HEADER)):
             raise ProtocolError(reason)
-        self.assignment = unpack(Assignment, message.data, MOST_ITEMS)
+        self.assignment = unpack(Assignment, message.data, MAX_ITEMS)
 
     async def postpone(self) -> None:
         """It comes again after a while, and other tasks come meanwhile."""
@@ -52,8 +52,8 @@ class Delivery:
         await self._connection.send(self._receipt, b"+ACK")
 
 
-class Mailbox:
-    def __init__(self, link: Link, site: str) -> None:
+class SiteSide:
+    def __init__(self, link: JetStream, site: str) -> None:
         self._link, self.site = link, site
         self.login = ExclusiveLogin(link.connection, site)
         self._unreadable: str | None = None
@@ -103,7 +103,7 @@ class Mailbox:
             has_ended = await self._link.peek(subjects.SITES, subjects.ended(self.site, run))
             return Notice(closed_through=ENDED) if has_ended else Notice()
         try:
-            return unpack(Notice, content, MOST_ITEMS) if content else Notice()
+            return unpack(Notice, content, MAX_ITEMS) if content else Notice()
         except MalformedError:
             return Notice()
 
@@ -114,7 +114,7 @@ class Mailbox:
             self._unreadable = "The broker does not let it read the run yet. The log of the hub's doorkeeper says why."
             return None
         try:
-            return unpack(Proposal, content, MOST_ITEMS).model_copy(update={"run": run}) if content else None
+            return unpack(Proposal, content, MAX_ITEMS).model_copy(update={"run": run}) if content else None
         except MalformedError:
             return None
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pydantic import Field
 
 from fedcore.bus import subjects
-from fedcore.bus.jetstream import NO_CONSUMER, NO_STREAM, STREAM_EXISTS, Link
+from fedcore.bus.jetstream import NO_CONSUMER, NO_STREAM, STREAM_EXISTS, JetStream
 from fedcore.core.errors import FedcoreError
 from fedcore.core.values import Json, Value
 
@@ -25,7 +25,7 @@ class Storage(Value):
     upload_cap: int = Field(4 * 2**30, ge=2**20)  # bytes for each site, so that one cannot fill the store
 
 
-class Stash(NamedTuple):
+class StoredStep(NamedTuple):
     """What one stream holds for one step."""
 
     stream: str
@@ -36,7 +36,7 @@ class Stash(NamedTuple):
 
 
 class Streams:
-    def __init__(self, link: Link, storage: Storage) -> None:
+    def __init__(self, link: JetStream, storage: Storage) -> None:
         self._link, self._storage = link, storage
 
     async def prepare(self) -> None:
@@ -89,23 +89,23 @@ class Streams:
         elif not is_revoked and config.get("description") == REVOKED:
             await self._update(link, stream, max_bytes=max(held, self._storage.upload_cap), description="")
 
-    async def _info(self, link: Link, name: str) -> Json:
+    async def _info(self, link: JetStream, name: str) -> Json:
         return await link.api(f"STREAM.INFO.{name}", {}, absent=None if name in subjects.HUB_STREAMS else NO_STREAM)
 
-    async def _update(self, link: Link, name: str, **settings: Any) -> None:
+    async def _update(self, link: JetStream, name: str, **settings: Any) -> None:
         await link.with_patience(False).api(
             f"STREAM.UPDATE.{name}", (await self._info(link, name))["config"] | settings
         )
 
-    async def _add(self, link: Link, name: str, subject: str, **settings: Any) -> None:
+    async def _add(self, link: JetStream, name: str, subject: str, **settings: Any) -> None:
         config = {"name": name, "subjects": [subject], "allow_direct": True, "num_replicas": self._storage.replicas}
         await link.api(f"STREAM.CREATE.{name}", config | settings, absent=STREAM_EXISTS)
 
 
-async def stashes(link: Link) -> AsyncIterator[Stash]:
+async def stored_steps(link: JetStream) -> AsyncIterator[StoredStep]:
     """Every task and blob in the store."""
     for stream, state in (await link.streams()).items():
         site = subjects.uploader(stream)
         if state["messages"] and (site or stream in (subjects.TASKS, subjects.BROADCAST, subjects.KEPT)):
             for run, scope, every in sorted(set(filter(None, map(subjects.owner, await link.subjects(stream))))):
-                yield Stash(stream, run, scope, every, site)
+                yield StoredStep(stream, run, scope, every, site)

@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 
     from fedcore.analyses.provenance.rankings import Trace
     from fedcore.bus.connection import Login
-    from fedcore.bus.jetstream import Link
-    from fedcore.hub.client import Control
+    from fedcore.bus.jetstream import JetStream
+    from fedcore.hub.client import HubClient
     from fedcore.models.contributions import Query
 
 SITES_SHOWN = 5
@@ -145,15 +145,15 @@ def limit_threads() -> None:
     os.environ.update(thread_limits(usable_cores()))
 
 
-def at(hub: str | None, act: Callable[["Control"], Awaitable[T]]) -> T:
-    from fedcore.hub.client import control_for
+def at(hub: str | None, act: Callable[["HubClient"], Awaitable[T]]) -> T:
+    from fedcore.hub.client import client_for
     from fedcore.hub.config import access_to
 
     access = access_to(hub)
-    return _linked(access.login, lambda link: act(control_for(link, access)))
+    return _linked(access.login, lambda link: act(client_for(link, access)))
 
 
-def as_keeper(hub: str | None, act: Callable[["Link"], Awaitable[T]]) -> T:
+def as_keeper(hub: str | None, act: Callable[["JetStream"], Awaitable[T]]) -> T:
     from fedcore.bus.accounts import is_submitter
     from fedcore.hub.config import access_to
 
@@ -175,7 +175,7 @@ def relayed(folder: Path, address: str, query: "Query") -> dict[str, "np.ndarray
     return answers.scores
 
 
-def _linked(login: "Login", act: Callable[["Link"], Awaitable[T]]) -> T:
+def _linked(login: "Login", act: Callable[["JetStream"], Awaitable[T]]) -> T:
     import asyncio
 
     from fedcore.bus.jetstream import connect

@@ -10,9 +10,9 @@ from fedcore.cli.run import print_outcome
 from fedcore.core.errors import FedcoreError, InputError
 
 if TYPE_CHECKING:
-    from fedcore.bus.messages import Wish
+    from fedcore.bus.messages import DesiredState
     from fedcore.bus.ownership import Ownership, Rights
-    from fedcore.hub.client import Control, Standing
+    from fedcore.hub.client import HubClient, RunView
 
 ANSWER_WITHIN = 8.0  # seconds; enough for a takeover
 
@@ -76,7 +76,7 @@ def status(
     with importing_quickly():
         from fedcore.cli import status as standings
 
-    async def look(control: "Control") -> list["Standing"]:
+    async def look(control: "HubClient") -> list["RunView"]:
         return await control.everything() if name is None else [await control.find(name)]
 
     found = at(hub, look)
@@ -100,7 +100,7 @@ def until_success(name: str, hub: str | None) -> None:
     from fedcore.hub.client import failure_of
     from fedcore.local.progress import ProgressLine
 
-    async def follow(control: "Control") -> "Standing":
+    async def follow(control: "HubClient") -> "RunView":
         with ProgressLine() as line:
             async for standing in control.patient().follow(name):
                 if standing.has_ended or standing.state == "Failed":
@@ -152,7 +152,7 @@ def pull(
     from fedcore.runs.folder import write_run_folder
     from fedcore.runs.layout import MODEL, REPORT
 
-    async def fetch(control: "Control") -> tuple["Standing", Results]:
+    async def fetch(control: "HubClient") -> tuple["RunView", Results]:
         if so_far and not (await control.find(name)).has_ended:
             return await reporting.so_far(control, name)
         return (standing := await control.find(name)), await results_of(control, standing)
@@ -202,7 +202,7 @@ def _share(hub: str | None, name: str, submitter: str | None, rights: "Rights") 
     from fedcore.bus.subjects import is_site_name
     from fedcore.cli.status import print_ownership
 
-    async def change(control: "Control") -> "Ownership":
+    async def change(control: "HubClient") -> "Ownership":
         run = (await control.find(name)).requested.request.id
         before = await control.owners.of(run)
         if submitter is None:
@@ -217,10 +217,10 @@ def _share(hub: str | None, name: str, submitter: str | None, rights: "Rights") 
     print_ownership(at(hub, change))
 
 
-def _wish(hub: str | None, name: str, wish: "Wish") -> None:
+def _wish(hub: str | None, name: str, wish: "DesiredState") -> None:
     from fedcore.cli.status import print_headline
 
-    async def ask(control: "Control") -> "Standing":
+    async def ask(control: "HubClient") -> "RunView":
         await control.wish(name, wish)
         return await control.answer(name, ANSWER_WITHIN)
 

@@ -33,7 +33,7 @@ from fedcore.core.errors import InputError
 from fedcore.core.files import replacing
 
 if TYPE_CHECKING:
-    from fedcore.models.classifier import Card, Classifier
+    from fedcore.models.classifier import Classifier, ModelConfig
     from fedcore.models.inputs import Input
     from fedcore.runs.inference import Heatmap, Prediction
 
@@ -116,7 +116,7 @@ def export(
 
 
 @contextmanager
-def answering(card: "Card", inputs: list[str], as_json: bool) -> Iterator[tuple[Iterator["Input"], list[Row]]]:
+def answering(card: "ModelConfig", inputs: list[str], as_json: bool) -> Iterator[tuple[Iterator["Input"], list[Row]]]:
     """The inputs that can be read, and a list for their rows. The others are named, and fail the command at its end."""
     from fedcore.models.inputs import read_inputs
 

@@ -170,7 +170,7 @@ def audit(
 ) -> None:
     """Show what has left a site: when, to which experiment, of what kind, how large, and with what digest."""
     from fedcore.site.audit_log import audit_log
-    from fedcore.site.budget import Allowances
+    from fedcore.site.budget import Budget
 
     records, policy = _records_at(place)
     releases = list(audit_log(records))
@@ -184,7 +184,7 @@ def audit(
         err("Nothing has left this site.")
     else:
         out("\n".join(aligned(_each(releases) if every else _totals(releases))))
-        for dataset, epsilon in Allowances(records, policy).epsilons().items():
+        for dataset, epsilon in Budget(records, policy).epsilons().items():
             budget = f" of {policy.epsilon:g}" if policy.epsilon else ""
             out(f"Spent on {dataset}, over all runs: ε = {epsilon:,.2f}{budget} at δ = {policy.delta:g}")
 

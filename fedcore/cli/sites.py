@@ -12,7 +12,7 @@ from fedcore.core.errors import InputError
 
 if TYPE_CHECKING:
     from fedcore.bus.connection import Login
-    from fedcore.bus.jetstream import Link
+    from fedcore.bus.jetstream import JetStream
 
 FILES = SITE, VALUES, LOGIN = "site.yaml", "values.yaml", "login.json"
 
@@ -43,7 +43,7 @@ def add(
         raise InputError(f"A site cannot be called {name!r:.80}. Give a short name, such as tartu.")
     folder = folder or Path("sites", token(name))
 
-    async def issue(link: "Link") -> None:
+    async def issue(link: "JetStream") -> None:
         membership = Membership(link)
         login, earlier = await membership.credentials_for(name, websocket)
         others = [way.url for way in await membership.ways_in() if way and way.authority == login.authority]

@@ -5,10 +5,10 @@ from typing import Any
 from fedcore.bus.ownership import Ownership
 from fedcore.bus.signing import fingerprint_of
 from fedcore.cli.common import aligned, err, out
-from fedcore.hub.client import Standing
+from fedcore.hub.client import RunView
 
 
-def as_json(standing: Standing) -> dict[str, Any]:
+def as_json(standing: RunView) -> dict[str, Any]:
     request, status = standing.requested.request, standing.status
     return {
         "name": request.name,
@@ -27,7 +27,7 @@ def as_json(standing: Standing) -> dict[str, Any]:
     }
 
 
-def print_table(standings: list[Standing]) -> None:
+def print_table(standings: list[RunView]) -> None:
     if not standings:
         err('The hub has no runs. "fedcore submit EXPERIMENT.yaml" starts one.')
         return
@@ -40,13 +40,13 @@ def print_table(standings: list[Standing]) -> None:
             out(f"  {remark}")
 
 
-def print_headline(standing: Standing) -> None:
+def print_headline(standing: RunView) -> None:
     out(", ".join(filter(None, [f"{standing.requested.request.name}: {standing.state}", _stage(standing)])))
     if standing.message:
         out(standing.message)
 
 
-def print_one(standing: Standing) -> None:
+def print_one(standing: RunView) -> None:
     print_headline(standing)
     status = standing.status
     if status.news:
@@ -71,7 +71,7 @@ def print_ownership(ownership: Ownership) -> None:
     out("\n".join(aligned([("NAME", "KEY", "RIGHTS"), *rows])))
 
 
-def _stage(standing: Standing) -> str:
+def _stage(standing: RunView) -> str:
     status = standing.status
     if standing.has_ended or standing.state == "Pending":
         return ""

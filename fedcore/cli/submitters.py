@@ -11,7 +11,7 @@ from fedcore.cli.common import AsJson, HubOption, as_keeper, err, out, print_jso
 from fedcore.core.errors import InputError
 
 if TYPE_CHECKING:
-    from fedcore.bus.jetstream import Link
+    from fedcore.bus.jetstream import JetStream
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="As the sites will see it.")]
 
@@ -44,7 +44,7 @@ def add(
     if (path := file or Path(f"{token(name)}.json")).exists():
         raise InputError(f"{path} exists, and may hold other credentials. Remove it, or give another --out.")
 
-    async def issue(link: "Link") -> None:
+    async def issue(link: "JetStream") -> None:
         membership = Membership(link, "submitter")
         login, earlier = await membership.credentials_for(name, websocket)
         given = {"format": 1, "login": login.model_dump(exclude_none=True), "submitter": submitter.model_dump()}
@@ -68,7 +68,7 @@ def list_submitters(hub: HubOption = None, as_json: AsJson = False) -> None:
     from fedcore.bus.register import Register
     from fedcore.bus.signing import fingerprint_of
 
-    async def read(link: "Link") -> list[dict[str, Any]]:
+    async def read(link: "JetStream") -> list[dict[str, Any]]:
         members = [entry.member async for entry in Register(link).entries() if entry.member.role == "submitter"]
         return [
             {"name": one.name, "fingerprint": one.key and fingerprint_of(one.key), "since": one.since.isoformat()}

@@ -11,7 +11,7 @@ from fedcore.core.errors import DamagedFileError, DataError, InputError
 from fedcore.core.files import DIGEST, file_digest, json_with_digest, read_checked_json, replacing, write_whole
 from fedcore.data.class_names import spelt_as
 from fedcore.data.manifest import Example, Manifest, Split
-from fedcore.data.preprocessing import Framing, Tokenising
+from fedcore.data.preprocessing import ResizeCrop, Tokenize
 from fedcore.data.readers.arrays import load_arrays, row_digest
 from fedcore.data.readers.images import decode, from_array
 from fedcore.data.readers.label_tables import texts_by_digest
@@ -53,7 +53,7 @@ class Dataset:
         return [e if names[e.label] == e.label else e._replace(label=names[e.label]) for e in found]
 
     def labelled(
-        self, split: Split, classes: Sequence[str], how: Framing | Tokenising
+        self, split: Split, classes: Sequence[str], how: ResizeCrop | Tokenize
     ) -> tuple[np.ndarray, np.ndarray]:
         """The examples of `classes` as a model takes them, and their indices in it."""
         index = {name: position for position, name in enumerate(classes)}
@@ -61,10 +61,10 @@ class Dataset:
         rows = self.stored([split, classes, how], len(examples), (self.prepared(example, how) for example in examples))
         return rows, np.array([index[example.label] for example in examples], np.int64)
 
-    def prepared(self, example: Example, how: Framing | Tokenising) -> np.ndarray:
-        if isinstance(how, Tokenising) != self.manifest.has_texts:
+    def prepared(self, example: Example, how: ResizeCrop | Tokenize) -> np.ndarray:
+        if isinstance(how, Tokenize) != self.manifest.has_texts:
             raise InputError("Its dataset is not of the kind that the model reads: one has texts, the other images.")
-        return how(self.text(example)) if isinstance(how, Tokenising) else how(self.image(example))
+        return how(self.text(example)) if isinstance(how, Tokenize) else how(self.image(example))
 
     def stored(self, key: object, count: int, rows: Iterable[np.ndarray]) -> np.ndarray:
         """`count` rows as one array. They are made once for the run and mapped from disk, so that any number fits."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 from fedcore.core.values import Value
-from fedcore.data.partition import Camera
+from fedcore.data.domain_shift import Camera
 from fedcore.data.patients import count_patients
 from fedcore.spec.dataset import Columns
 

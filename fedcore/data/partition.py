@@ -1,7 +1,4 @@
-"""A simulated site's own camera, so that sites differ in how their images look and not only in what they show.
-
-Deals one dataset out to simulated sites. A site goes by content or patient, so new files move no old ones.
-"""
+"""Partitions one dataset among simulated sites. A site goes by content or patient, so new files move no old ones."""
 
 import math
 import zlib
@@ -9,29 +6,12 @@ from dataclasses import dataclass, fields
 from typing import Self
 
 import numpy as np
-from PIL import Image, ImageFilter
 
 from fedcore.core.errors import InputError
-from fedcore.core.values import Value
+from fedcore.data.domain_shift import Camera
 from fedcore.data.manifest import Example, Manifest, uniform
 
 LARGEST = {"dirichlet": math.inf, "quantity": math.inf, "feature": 1, "overlap": 1000}
-
-
-class Camera(Value):
-    gains: tuple[float, float, float]  # of red, green and blue
-    gamma: float
-    blur: float  # the radius, as a share of the longer side
-
-    @classmethod
-    def drawn(cls, strength: float, random: np.random.Generator) -> Self:
-        red, green, blue, gamma = (2 ** (strength * random.uniform(-1, 1, 4))).tolist()
-        return cls(gains=(red, green, blue), gamma=gamma, blur=strength * random.uniform(0, 0.01))
-
-    def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        response = np.outer(self.gains, np.linspace(0, 1, 256) ** self.gamma).clip(0, 1)
-        image = Image.fromarray(pixels).filter(ImageFilter.GaussianBlur(self.blur * max(pixels.shape[:2])))
-        return np.asarray(image.point(np.rint(255 * response).astype(int).ravel().tolist()))
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 NO_TOKEN = -1
 
 
-class Framing(Value):
+class ResizeCrop(Value):
     size: int
     resize: tuple[int, ...] = ()  # before a centre crop: the shorter side, or height and width. () squeezes all of it.
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
@@ -38,7 +38,7 @@ class Framing(Value):
         left, top = int(width * (1 - self.size / resized_width) / 2), int(height * (1 - self.size / resized_height) / 2)
         return left, top, width - left, height - top
 
-    def uncropped(self) -> "Framing":
+    def uncropped(self) -> "ResizeCrop":
         """The largest square at the same scale, for augmentation to crop."""
         return self.model_copy(update={"size": min(self.resize, default=self.size)})
 
@@ -48,7 +48,7 @@ class Framing(Value):
         return (self.resize[0], self.resize[1]) if self.resize else (self.size, self.size)
 
 
-class Tokenising(Value):
+class Tokenize(Value):
     tokenizer: str  # the model's tokenizer.json, so that neither a site nor a run folder needs a download
     most_tokens: int = Field(ge=1, le=2**16)
 

@@ -9,7 +9,7 @@ from fedcore.data.class_names import are_alike
 from fedcore.data.inventory import Inventory
 
 LOPSIDED = 5  # times as many examples in the largest class as in the smallest
-MOST_COPIES = 100  # that are named for one example
+MAX_COPIES = 100  # that are named for one example
 CROWDED = 0.25  # the share of all examples that one patient has
 
 
@@ -68,7 +68,7 @@ def _differing(column: str) -> str:
 def _copies(inventory: Inventory, column: str) -> Iterator[list[Copy]]:
     query = f"SELECT look, name, label, split FROM named WHERE look IN ({_differing(column)}) ORDER BY look, name"
     for _, rows in groupby(inventory.ask(query), key=lambda row: row[0]):
-        yield [Copy(*row[1:]) for _, row in zip(range(MOST_COPIES), rows, strict=False)]
+        yield [Copy(*row[1:]) for _, row in zip(range(MAX_COPIES), rows, strict=False)]
 
 
 def _examples(count: int) -> str:

@@ -9,10 +9,10 @@ from typing import Any
 
 import structlog
 
-from fedcore.bus.journal import Attendance
+from fedcore.bus.journal import Participation
 from fedcore.federation.rounds import Round
 from fedcore.federation.run import Run
-from fedcore.federation.steps import Records
+from fedcore.federation.steps import StepStore
 from fedcore.protocol.federation import Flushed, Pending, Wave
 from fedcore.protocol.sums import Sum
 from fedcore.protocol.tasks import R, Task
@@ -22,7 +22,7 @@ log = structlog.get_logger()
 
 class Buffer:
     def __init__(self, run: Run, size: int, cap: int, keeps_replies: bool) -> None:
-        self._run, self._records, self._size, self._cap = run, Records(run), size, cap
+        self._run, self._records, self._size, self._cap = run, StepStore(run), size, cap
         self._keeps_replies = keeps_replies
 
     async def flush(
@@ -67,12 +67,12 @@ class Buffer:
         await close_waves(run, (wave for wave in waves if wave.assignment.order not in run.still_open))
         return flushed
 
-    def _settle(self, heard: Attendance, waves: list[Wave], version: int) -> tuple[Attendance, Pending]:
+    def _settle(self, heard: Participation, waves: list[Wave], version: int) -> tuple[Participation, Pending]:
         """A site that is still at work is not missing, until the next flush would find its task too stale."""
         working, answered = _by_site(waves), {*heard.counted, *heard.rejected}
         stale = [site for site, wave in working.items() if version - wave.version >= self._cap and site not in answered]
         too_old = f"Its task was withdrawn, as its update would be more than {self._cap} versions stale."
-        attendance = Attendance(
+        attendance = Participation(
             counted=heard.counted,
             missing={site: f"{too_old} {heard.missing.get(site, '')}".strip() for site in sorted(stale)},
             rejected=heard.rejected,
@@ -85,7 +85,7 @@ class Buffer:
 
 
 async def close_waves(run: Run, waves: Iterable[Wave]) -> None:
-    records = Records(run)
+    records = StepStore(run)
     for wave in waves:
         step, order = wave.assignment.step, wave.assignment.order
         _, committed = await records.commit(step, type(None), None)

@@ -6,21 +6,21 @@ from functools import partial
 from typing import Any, TypeVar
 
 from fedcore.bus.codec import encoded
-from fedcore.bus.journal import Attendance, Entry
+from fedcore.bus.journal import Entry, Participation
 from fedcore.bus.messages import Plotted
 from fedcore.core.errors import InputError
 from fedcore.core.values import Value
 from fedcore.federation.async_rounds import Buffer, close_waves
 from fedcore.federation.run import Run, Stage, gather, wait_for_approvals
 from fedcore.federation.secagg import SecureSum
-from fedcore.federation.steps import Asker, Call, Records
-from fedcore.federation.torch_process import WORKSHOP
+from fedcore.federation.steps import Call, RoundRunner, StepStore
+from fedcore.federation.torch_process import TORCH_PROCESS
 from fedcore.privacy.gaussian import noised
-from fedcore.protocol.federation import Combine, Federation, Flushed, Pending, Protection, Shelf, WaitFor
+from fedcore.protocol.federation import ArtifactStore, Combine, Federation, Flushed, Pending, Protection, WaitFor
 from fedcore.protocol.site import seeded
 from fedcore.protocol.sums import Sum, added
 from fedcore.protocol.tasks import R, Task
-from fedcore.spec.privacy import MOST_IN_A_SECURE_SUM, check_fit_for_a_secure_sum
+from fedcore.spec.privacy import MAX_SECAGG_SITES, check_fit_for_a_secure_sum
 
 T = TypeVar("T")
 State = TypeVar("State", bound=Value)
@@ -36,14 +36,14 @@ class JournalledFederation(Federation):
         protection: Protection | None = None,
     ) -> None:
         self.sites, self.protection = sorted(sites), protection or Protection.asked_by(run.spec)
-        self._run, self._prefix, self._staged, self._records = run, prefix, staged, Records(run)
-        self.shelf, self._asker = Shelf(self._records.kept), Asker(run)
+        self._run, self._prefix, self._staged, self._records = run, prefix, staged, StepStore(run)
+        self.artifacts, self._asker = ArtifactStore(self._records.kept), RoundRunner(run)
         self.run_id = run.id
         run.sites.update(self.sites)
 
     @property
     def can_mask(self) -> bool:
-        return self._run.spec.privacy.threshold_among(len(self.sites)) <= len(self.sites) <= MOST_IN_A_SECURE_SUM
+        return self._run.spec.privacy.threshold_among(len(self.sites)) <= len(self.sites) <= MAX_SECAGG_SITES
 
     def masks(self, task: Task[Any]) -> bool:
         return self._must_mask(task) or (self.protection.masks_totals and self.can_mask and task.work != "train")
@@ -81,7 +81,7 @@ class JournalledFederation(Federation):
 
     def mark_checks_passed(self) -> None:
         self._run.checks_passed = True
-        WORKSHOP.dismiss()
+        TORCH_PROCESS.dismiss()
 
     async def gathered(self) -> Federation:
         return self.among(await self.once("sites", list[str], lambda: gather(self._run)))
@@ -104,10 +104,10 @@ class JournalledFederation(Federation):
         return (await self._records.commit(self._prefix + key, kind, await decide()))[0]
 
     async def compute(self, key: str, kind: type[T], work: Callable[[], T]) -> T:
-        return await self.once(key, kind, lambda: WORKSHOP.do(work))
+        return await self.once(key, kind, lambda: TORCH_PROCESS.do(work))
 
     async def compute_with_torch(self, key: str, kind: type[T], work: Callable[..., T], *arguments: object) -> T:
-        return await self.once(key, kind, lambda: WORKSHOP.do_apart(partial(work, *arguments)))
+        return await self.once(key, kind, lambda: TORCH_PROCESS.do_apart(partial(work, *arguments)))
 
     async def sum(self, key: str, task: Task[R], wait_for: WaitFor = "quorum") -> R:
         zero = _zero_of(task)
@@ -154,7 +154,7 @@ class JournalledFederation(Federation):
     async def withdraw(self, pending: Pending) -> None:
         await close_waves(self._run, pending.waves)
 
-    async def attendance(self, key: str) -> Attendance:
+    async def attendance(self, key: str) -> Participation:
         committed = await self._records.journal.read(self._step(key))
         assert committed, f"{key} has not closed"
         assert committed.entry.attendance, f"{key} is not a round"
@@ -163,7 +163,7 @@ class JournalledFederation(Federation):
     async def staged_in(self, key: str) -> dict[str, str]:
         return dict.fromkeys((await self.attendance(key)).counted, self._step(key))
 
-    async def every_attendance(self) -> dict[str, Attendance]:
+    async def participation_by_step(self) -> dict[str, Participation]:
         return {key: c.entry.attendance async for key, c in self._records.journal.entries() if c.entry.attendance}
 
     async def loop(
@@ -206,7 +206,7 @@ class JournalledFederation(Federation):
         return self.protection.is_strict or (is_hidden and task.consent_needed(is_masked=False) == "updates")
 
     def _check_may_stand_alone(self, task: Task[Any]) -> None:
-        if self._must_mask(task) and not task.stands_alone:
+        if self._must_mask(task) and not task.allow_unmasked:
             raise InputError(f"{task.task_name} needs each site's reply, which privacy.secureAggregation hides.")
 
     async def _with_noise(self, key: str, task: Task[R], total: R) -> R:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import structlog
 
-from fedcore.bus.hub_side import Hub
+from fedcore.bus.hub_side import HubSide
 from fedcore.bus.messages import SiteStatus
 from fedcore.bus.streams import Streams
 from fedcore.core.aio import until_set
@@ -28,7 +28,7 @@ class Sighting:
 
 
 class Presence:
-    def __init__(self, hub: Hub, streams: Streams) -> None:
+    def __init__(self, hub: HubSide, streams: Streams) -> None:
         self._hub, self._streams, self._began = hub, streams, time.monotonic()
         self._seen: dict[str, Sighting] = {}
         self._admitted: set[str] = set()

@@ -8,9 +8,9 @@ from typing import Generic
 
 import structlog
 
-from fedcore.bus.blobs import CHUNK, DamagedError, Parcel
+from fedcore.bus.blobs import CHUNK, BlobRef, DamagedError
 from fedcore.bus.codec import Encoded, MalformedError, ProtocolError, decode, unpack
-from fedcore.bus.messages import MOST_ITEMS, Assignment, Failure, Reply, Setbacks
+from fedcore.bus.messages import MAX_ITEMS, Assignment, Failure, Reply, Setbacks
 from fedcore.federation.run import Run
 from fedcore.protocol.sums import check
 from fedcore.protocol.tasks import R, Task
@@ -23,7 +23,7 @@ log = structlog.get_logger()
 class Replies(Generic[R]):
     def __init__(self, run: Run, task: Task[R], asks: dict[str, Assignment]) -> None:
         self._run, self._task, self._asks = run, task, asks
-        self.stored: dict[str, Parcel] = {}
+        self.stored: dict[str, BlobRef] = {}
         self.rejected: dict[str, Failure] = {}  # a site that is asked again stays here until it does better
         self.setbacks: dict[str, Setbacks] = {}
         self._sequences: dict[str, int] = {}  # of each reply that is in its slot
@@ -59,10 +59,10 @@ class Replies(Generic[R]):
                 continue
             self._sequences[site] = found.sequence
             try:
-                reply = unpack(Reply, found.content, MOST_ITEMS)
+                reply = unpack(Reply, found.content, MAX_ITEMS)
                 if reply.answers not in (None, ask.digest):
                     raise DamagedError("It answers a task that the hub no longer has.")
-                if isinstance(outcome := reply.outcome, Parcel):
+                if isinstance(outcome := reply.outcome, BlobRef):
                     _check_envelope(outcome, ask)
                 if reply.setbacks:
                     self.setbacks[site] = reply.setbacks
@@ -84,10 +84,10 @@ class Replies(Generic[R]):
         zero = self._task.zero()
 
         def read(encoded: Encoded) -> R:
-            reply = self._task.expanded(decode(self._task.reply_type(), encoded, MOST_ITEMS))
+            reply = self._task.expanded(decode(self._task.reply_type(), encoded, MAX_ITEMS))
             if zero is not None:
                 check(reply, zero)
-            self._task.vet(reply)
+            self._task.validate_reply(reply)
             return reply
 
         for site in sorted(sites):
@@ -106,7 +106,7 @@ class Replies(Generic[R]):
         self._run.faults[site] = self._asks[site].task, failure.message
 
 
-def _check_envelope(parcel: Parcel, ask: Assignment) -> None:
+def _check_envelope(parcel: BlobRef, ask: Assignment) -> None:
     if parcel.scope != ask.step:
         raise MalformedError("It belongs to another step.")
     if parcel.size > ask.most_bytes:

@@ -9,7 +9,7 @@ import time
 from typing import Generic, TypeVar
 
 from fedcore.bus import streams
-from fedcore.bus.journal import Attendance
+from fedcore.bus.journal import Participation
 from fedcore.bus.messages import Assignment
 from fedcore.core.aio import until_set
 from fedcore.core.errors import FedcoreError, InputError, QuorumError, by_reason
@@ -55,7 +55,7 @@ class Round(Generic[R]):
         self._deadline = terms.deadline
         self._asked_at: dict[str, float] = {}
 
-    async def hold(self, combine: Combine[T]) -> tuple[T, Attendance] | None:
+    async def hold(self, combine: Combine[T]) -> tuple[T, Participation] | None:
         """None if another coordinator closed the round first."""
         replies, self._run.is_replaying = self._replies, False
         await replies.look(self._asks)
@@ -71,7 +71,7 @@ class Round(Generic[R]):
                 missing = {site: self._run.presence.describe(site, self._run.id, "was") for site in replies.silent()}
                 rejected = {site: failure.message for site, failure in sorted(replies.rejected.items())}
                 counted, setbacks = sorted(self._chosen()), dict(sorted(replies.setbacks.items())) or None
-                return combined, Attendance(counted=counted, missing=missing, rejected=rejected, setbacks=setbacks)
+                return combined, Participation(counted=counted, missing=missing, rejected=rejected, setbacks=setbacks)
         return None
 
     def _chosen(self) -> list[str]:

@@ -8,15 +8,15 @@ The start of a run: waiting until enough sites that have its dataset are about.
 import time
 from dataclasses import dataclass, field
 
-from fedcore.bus.hub_side import Hub
-from fedcore.bus.journal import Attendance
+from fedcore.bus.hub_side import HubSide
+from fedcore.bus.journal import Participation
 from fedcore.bus.messages import Plotted, RunStatus
 from fedcore.core.aio import until_set
 from fedcore.core.errors import by_reason, listing
 from fedcore.federation.presence import Presence
 from fedcore.spec.experiment import Spec
 
-MOST_SHOWN = 100  # sites in a status
+MAX_SHOWN = 100  # sites in a status
 PATIENCE = 5.0  # seconds before the wait is worth a message
 
 
@@ -40,7 +40,7 @@ class Stage:
 class Run:
     id: str
     spec: Spec
-    hub: Hub
+    hub: HubSide
     presence: Presence
     most_asks: int | None = None
     name: str | None = None  # the Experiment's
@@ -71,7 +71,7 @@ class Run:
         """Lines that say what the sites are doing for which the latest round waits."""
         return by_reason({site: self.presence.describe(site, self.id) for site in self.awaited})
 
-    def note(self, task: str, attendance: Attendance) -> None:
+    def note(self, task: str, attendance: Participation) -> None:
         self.absent = self.absent - {*attendance.counted, *attendance.rejected} | {*attendance.missing}
         self.faults |= {site: (task, why) for site, why in attendance.rejected.items()}
         for site in attendance.counted:
@@ -80,7 +80,7 @@ class Run:
 
     def status(self, request: int) -> RunStatus:
         troubles = {site: why for site in self.sites if (why := self._trouble(site))}
-        shown = sorted(sorted(self.sites, key=lambda site: (site not in troubles, site))[:MOST_SHOWN])
+        shown = sorted(sorted(self.sites, key=lambda site: (site not in troubles, site))[:MAX_SHOWN])
         return RunStatus(
             request=request,
             state="Running",

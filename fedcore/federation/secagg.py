@@ -9,22 +9,22 @@ from dataclasses import replace
 from itertools import count
 from typing import Any, Generic
 
-from fedcore.bus.journal import Attendance
+from fedcore.bus.journal import Participation
 from fedcore.bus.messages import Masking
 from fedcore.core.errors import QuorumError, SecureSumError
-from fedcore.federation.steps import Asker, Call, keep_apart
+from fedcore.federation.steps import Call, RoundRunner, keep_apart
 from fedcore.privacy.secagg.fixed_point import WITNESSES, Masked, apply, count_words, from_words
 from fedcore.privacy.secagg.tasks import AdvertiseKeys, AnyMasked, RevealShares, Shares, ShareSecrets, masks_to_remove
 from fedcore.protocol.federation import Combine
 from fedcore.protocol.tasks import R, Task
 from fedcore.spec.privacy import PrivacySpec
 
-MOST_TRIES = 3
+MAX_TRIES = 3
 SPOILT = "A secure sum did not come out: a site sent a wrong share or a wrong mask, and the masks hide which."
 
 
 class SecureSum(Generic[R]):
-    def __init__(self, asker: Asker, task: Task[R], zero: R, call: Call, privacy: PrivacySpec) -> None:
+    def __init__(self, asker: RoundRunner, task: Task[R], zero: R, call: Call, privacy: PrivacySpec) -> None:
         self._asker, self._task, self._zero = asker, task, zero
         self._threshold = privacy.threshold_among(len(call.sites))
         caveat = f"A secure sum of fewer than {self._threshold} sites reveals nothing."
@@ -45,7 +45,7 @@ class SecureSum(Generic[R]):
                 return await self._attempt(place)
             except (SecureSumError, QuorumError) as error:
                 needs_new_secrets = isinstance(error, SecureSumError) or SecureSumError.code in error.codes
-                if not needs_new_secrets or next(tries) > MOST_TRIES:
+                if not needs_new_secrets or next(tries) > MAX_TRIES:
                     raise
                 steps = [f"{place}.keys", f"{place}.shares", place, f"{place}.unmask"]
                 await self._asker.give_up(place, steps, self._call.sites)
@@ -83,11 +83,11 @@ class SecureSum(Generic[R]):
         last = Call(heard.counted, threshold, excused=heard.counted, caveat=call.caveat, is_brief=True)
         return (await asker.ask(f"{key}.unmask", reveal, last, type(self._zero), unmask))[0], key
 
-    async def _collect(self, key: str, task: Task[Any], call: Call) -> tuple[dict[str, Any], Attendance]:
+    async def _collect(self, key: str, task: Task[Any], call: Call) -> tuple[dict[str, Any], Participation]:
         return await self._asker.collect(key, task, replace(call, staged=(), is_brief=True))
 
 
-def _going_on(call: Call, heard: Attendance) -> Call:
+def _going_on(call: Call, heard: Participation) -> Call:
     return replace(call, sites=heard.counted, earlier=heard)
 
 

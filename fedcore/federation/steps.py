@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import structlog
 
 from fedcore.bus.codec import Encoded, decode, encoded
-from fedcore.bus.journal import Attendance, Committed, Entry
+from fedcore.bus.journal import Committed, Entry, Participation
 from fedcore.bus.messages import Assignment, Masking, Notice
 from fedcore.core.errors import OtherVersionError
 from fedcore.federation.rounds import Round, Terms
@@ -31,7 +31,7 @@ class Opened(NamedTuple):
     parameters: Encoded
 
 
-class Records:
+class StepStore:
     def __init__(self, run: Run) -> None:
         self._run = run
         self.journal, self.kept = run.hub.journal(run.id), run.hub.kept(run.id)
@@ -40,7 +40,7 @@ class Records:
         return decode(kind, await self.kept.get(committed.entry.result))
 
     async def commit(
-        self, key: str, kind: type[T], result: T, attendance: Attendance | None = None
+        self, key: str, kind: type[T], result: T, attendance: Participation | None = None
     ) -> tuple[T, Committed]:
         """What stands, which may be a rival's."""
         entry = Entry(result=await self.kept.put(key, await encoded(result)), attendance=attendance)
@@ -95,7 +95,7 @@ class Call:
     staged: Sequence[Mapping[str, str]] = ()
     masking: Masking | None = None
     expected: Task[Any] | None = None  # whose replies come, if not the task's own
-    earlier: Attendance | None = None  # of a round whose absentees are this one's too
+    earlier: Participation | None = None  # of a round whose absentees are this one's too
     caveat: str = ""  # on falling short of the quorum
     is_brief: bool = False  # so it does not count as progress
 
@@ -103,13 +103,13 @@ class Call:
         return [steps[site] for steps in self.staged if site in steps]
 
 
-class Asker:
+class RoundRunner:
     def __init__(self, run: Run) -> None:
-        self._run, self._records = run, Records(run)
+        self._run, self._records = run, StepStore(run)
 
     async def ask(
         self, key: str, task: Task[Any], call: Call, kind: type[T], combine: Combine[T]
-    ) -> tuple[T, Attendance]:
+    ) -> tuple[T, Participation]:
         """Only what `combine` makes of the replies is journalled, and it may be called more than once."""
         run, records, expected = self._run, self._records, call.expected or task
         opened = await records.open(key, task, call.sites, len(call.sites), call.quorum, call.excused)
@@ -132,7 +132,7 @@ class Asker:
         await run.hub.clear(run.id, key, opened.terms.sites)
         return result, committed.entry.attendance
 
-    async def collect(self, key: str, task: Task[R], call: Call) -> tuple[dict[str, R], Attendance]:
+    async def collect(self, key: str, task: Task[R], call: Call) -> tuple[dict[str, R], Participation]:
         by_site: Any = GenericAlias(dict, (str, task.reply_type()))
         return await self.ask(key, task, call, by_site, keep_apart)
 
@@ -151,7 +151,7 @@ async def keep_apart(replies: AsyncIterator[tuple[str, R]]) -> dict[str, R]:
     return {site: reply async for site, reply in replies}
 
 
-def _after(earlier: Attendance | None, now: Attendance) -> Attendance:
+def _after(earlier: Participation | None, now: Participation) -> Participation:
     if earlier is None:
         return now
     absent = {"missing": earlier.missing | now.missing, "rejected": earlier.rejected | now.rejected}

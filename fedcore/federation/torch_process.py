@@ -20,7 +20,7 @@ from fedcore.core.process import collect_rarely
 T = TypeVar("T")
 
 
-class Workshop:
+class TorchProcess:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)  # across runs, as torch's random state is the whole process's
         self._child: subprocess.Popen[bytes] | None = None
@@ -65,7 +65,7 @@ class Workshop:
                 child.kill()
 
 
-WORKSHOP = Workshop()
+TORCH_PROCESS = TorchProcess()
 
 
 def _send(value: object, pipe: IO[bytes]) -> None:

@@ -14,10 +14,10 @@ from fedcore.bus import subjects
 from fedcore.bus.accounts import accounts_of, site_user, witness_account
 from fedcore.bus.codec import unpack
 from fedcore.bus.connection import Login
-from fedcore.bus.jetstream import Link, connect
+from fedcore.bus.jetstream import JetStream, connect
 from fedcore.bus.messages import ENDED, Notice
 from fedcore.bus.ownership import Grants, Participants
-from fedcore.bus.register import Door, Member, Register, parse
+from fedcore.bus.register import BrokerNode, Member, Register, parse
 from fedcore.core import prometheus
 from fedcore.core.aio import alongside, first_of
 from fedcore.core.errors import FedcoreError
@@ -36,8 +36,10 @@ OwnSites = Callable[[bool], Mapping[str, Login]]
 log = structlog.get_logger()
 
 
-class Doorkeeper:
-    def __init__(self, login: Login, door: Door, own_sites: Mapping[str, Login], reconfigure: Reconfigure) -> None:
+class AccountSync:
+    def __init__(
+        self, login: Login, door: BrokerNode, own_sites: Mapping[str, Login], reconfigure: Reconfigure
+    ) -> None:
         """`login` is the hub's, with the URL of this node alone."""
         self._login, self._door, self._own_sites, self._reconfigure = login, door, own_sites, reconfigure
         self._in_force: Accounts = {}
@@ -50,7 +52,7 @@ class Doorkeeper:
                 await link.connection.until_up()
                 await first_of(self._follow(link, own_sites), link.connection.until_lost())
 
-    async def _follow(self, link: Link, own_sites: OwnSites | None) -> NoReturn:
+    async def _follow(self, link: JetStream, own_sites: OwnSites | None) -> NoReturn:
         members, runs, read_through, applied = dict[str, Member](), dict[str, Participants](), 0, None
         async with alongside(self._serve_submitters(link)):
             while True:
@@ -70,11 +72,11 @@ class Doorkeeper:
                     await self._report(link, applied := latest)
                 await asyncio.sleep(TICK)
 
-    async def _serve_submitters(self, link: Link) -> NoReturn:
+    async def _serve_submitters(self, link: JetStream) -> NoReturn:
         await assign_owners(link)
         await Gateway(link).serve()
 
-    async def _report(self, link: Link, applied: int) -> None:
+    async def _report(self, link: JetStream, applied: int) -> None:
         await Register(link).report(self._door.model_copy(update={"applied": applied}))
 
     def _is_outsider(self, member: Member) -> bool:
@@ -117,7 +119,7 @@ class Doorkeeper:
             return False
 
 
-async def _retire_if_ended(link: Link, run: Participants) -> bool:
+async def _retire_if_ended(link: JetStream, run: Participants) -> bool:
     """Whether the run's grants can go. That waits until the node must read its accounts anyway."""
     link = link.with_patience(False)  # a full store must not hold up a revocation
     try:

@@ -15,13 +15,13 @@ from typing import NoReturn
 import structlog
 
 from fedcore.bus import subjects
-from fedcore.bus.blobs import Parcel
+from fedcore.bus.blobs import BlobRef
 from fedcore.bus.codec import MalformedError, decode, encode
-from fedcore.bus.hub_side import Hub
+from fedcore.bus.hub_side import HubSide
 from fedcore.bus.journal import Committed, Entry, Journal
 from fedcore.bus.messages import ENDED, Notice
 from fedcore.bus.register import Register
-from fedcore.bus.streams import Stash, Streams, stashes
+from fedcore.bus.streams import StoredStep, Streams, stored_steps
 from fedcore.core.errors import FedcoreError
 from fedcore.core.values import Value
 
@@ -34,41 +34,41 @@ log = structlog.get_logger()
 
 
 class Ending(Value):
-    results: Parcel | None  # None if the run was cancelled
+    results: BlobRef | None  # None if the run was cancelled
 
 
-async def end(hub: Hub, run: str, results: Parcel | None) -> Ending:
+async def end(hub: HubSide, run: str, results: BlobRef | None) -> Ending:
     entry = Entry(result=await hub.kept(run).put(END, encode(Ending(results=results))))
     return await _announced(hub, run, await hub.journal(run).commit(END, entry))
 
 
-async def ending_of(hub: Hub, run: str) -> Ending | None:
+async def ending_of(hub: HubSide, run: str) -> Ending | None:
     committed = await hub.journal(run).read(END)
     return await _announced(hub, run, committed) if committed else None
 
 
-async def drop_blobs(hub: Hub, run: str, but: tuple[str, ...] = ()) -> bool:
+async def drop_blobs(hub: HubSide, run: str, but: tuple[str, ...] = ()) -> bool:
     """Whether there were any."""
-    found = [stash async for stash in stashes(hub.link) if stash.run == run and stash.scope not in but]
+    found = [stash async for stash in stored_steps(hub.link) if stash.run == run and stash.scope not in but]
     for stash in found:
         await hub.link.purge(stash.stream, stash.subjects)
     return bool(found)
 
 
-async def keep_sweeping(hub: Hub) -> None:
+async def keep_sweeping(hub: HubSide) -> None:
     while True:
         await asyncio.sleep(SWEEP_EVERY)
         await sweep(hub)
 
 
-async def sweep(hub: Hub, only: str | None = None) -> None:
-    async for stash in stashes(hub.link):
+async def sweep(hub: HubSide, only: str | None = None) -> None:
+    async for stash in stored_steps(hub.link):
         with suppress(MalformedError):  # a journal of another version, which its own coordinator will sweep
             if only in (None, stash.run) and await _is_unwanted(hub.journal(stash.run), stash):
                 await hub.link.purge(stash.stream, stash.subjects)
 
 
-async def keep_reservations(hub: Hub, streams: Streams) -> NoReturn:
+async def keep_reservations(hub: HubSide, streams: Streams) -> NoReturn:
     followed, due = None, 0.0
     while True:
         latest = await hub.link.last(subjects.SITES, subjects.EVERY_MEMBER)
@@ -81,12 +81,12 @@ async def keep_reservations(hub: Hub, streams: Streams) -> NoReturn:
         await asyncio.sleep(TICK)
 
 
-async def _announced(hub: Hub, run: str, committed: Committed) -> Ending:
+async def _announced(hub: HubSide, run: str, committed: Committed) -> Ending:
     await hub.post(run, Notice(closed_through=ENDED))
     return decode(Ending, await hub.kept(run).get(committed.entry.result))
 
 
-async def _is_unwanted(journal: Journal, stash: Stash) -> bool:
+async def _is_unwanted(journal: Journal, stash: StoredStep) -> bool:
     if stash.stream == subjects.KEPT:
         is_pinned = stash.scope in (END, RESULTS)
         return not is_pinned and (await journal.read(END) is not None or await _is_superseded(journal, stash.scope))

@@ -1,6 +1,6 @@
 """What users ask of a hub. Each wish is one write to the broker, so it holds whether or not a coordinator is up.
 
-`Control` for a submitter, who asks the hub's gateway for what the keeper's login does in the store itself.
+`HubClient` for a submitter, who asks the hub's gateway for what the keeper's login does in the store itself.
 """
 
 import asyncio
@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from fedcore.bus import subjects
 from fedcore.bus.accounts import is_submitter
-from fedcore.bus.blobs import Parcel
+from fedcore.bus.blobs import BlobRef
 from fedcore.bus.codec import Encoded, encode
-from fedcore.bus.gateway import GatewayLink, OpenDraft, Share, Steer, Submit
-from fedcore.bus.hub_side import Hub
-from fedcore.bus.jetstream import Link, StoreFullError
+from fedcore.bus.gateway import GatewayJetStream, OpenDraft, Share, Steer, Submit
+from fedcore.bus.hub_side import HubSide
+from fedcore.bus.jetstream import JetStream, StoreFullError
 from fedcore.bus.lease import RENEW_EVERY, TERM
-from fedcore.bus.messages import Request, RunStatus, Wish
+from fedcore.bus.messages import DesiredState, Request, RunStatus
 from fedcore.bus.ownership import Owners, Person, Rights
 from fedcore.bus.register import Register
 from fedcore.bus.runs import Requested, Runs
@@ -37,7 +37,7 @@ OVERDUE = 2 * RENEW_EVERY
 UNATTENDED = "No coordinator is reporting on this run. It goes on when one is up."
 
 
-class Standing(NamedTuple):
+class RunView(NamedTuple):
     requested: Requested
     status: RunStatus
     hub_trouble: str | None = None  # why the status is not being kept up
@@ -67,15 +67,15 @@ class Standing(NamedTuple):
         return self.status.failure.message if self.status.failure else self.status.waiting
 
 
-class Control:
-    """With the hub's own login, which may do anything. A submitter has `SubmitterControl`."""
+class HubClient:
+    """With the hub's own login, which may do anything. A submitter has `SubmitterClient`."""
 
-    def __init__(self, link: Link) -> None:
-        self.hub, self.runs, self.owners = Hub(link), Runs(link), Owners(link)
+    def __init__(self, link: JetStream) -> None:
+        self.hub, self.runs, self.owners = HubSide(link), Runs(link), Owners(link)
 
-    def patient(self) -> "Control":
+    def patient(self) -> "HubClient":
         """One that outlasts the broker's absence."""
-        return Control(self.hub.link.with_patience(True))
+        return HubClient(self.hub.link.with_patience(True))
 
     async def submit(self, experiment: "Experiment", upload: "Upload | None" = None) -> bool:
         """False if the hub already has this very Experiment. Only a cancelled run gives up its name."""
@@ -120,27 +120,27 @@ class Control:
             run, submitter, Person(name=submitter, key=entry.member.key, is_read_only=is_read_only)
         )
 
-    async def look_for(self, name: str) -> Standing | None:
+    async def look_for(self, name: str) -> RunView | None:
         requested = await self.runs.request(name[:100] or " ")
         return await self._standing(requested) if requested else None
 
-    async def find(self, name: str) -> Standing:
+    async def find(self, name: str) -> RunView:
         if standing := await self.look_for(name):
             return standing
         names = [requested.request.name async for requested in self.runs.requests()]
         advice = suggestion(name, names) if names else "It has none: submit one."
         raise InputError(f'The hub has no run called "{name}". {advice}')
 
-    async def everything(self) -> list[Standing]:
+    async def everything(self) -> list[RunView]:
         found = await asyncio.gather(*[self._standing(requested) async for requested in self.runs.requests()])
         return sorted(found, key=lambda standing: standing.requested.request.name)
 
-    async def follow(self, name: str) -> AsyncIterator[Standing]:
+    async def follow(self, name: str) -> AsyncIterator[RunView]:
         while True:
             yield await self.find(name)
             await asyncio.sleep(TICK)
 
-    async def answer(self, name: str, within: float) -> Standing:
+    async def answer(self, name: str, within: float) -> RunView:
         """How the run stands once a coordinator has done what was last asked, or when the time is up."""
         deadline = time.monotonic() + within
         async for standing in self.follow(name):
@@ -148,7 +148,7 @@ class Control:
                 break
         return standing
 
-    async def wish(self, name: str, wish: Wish) -> None:
+    async def wish(self, name: str, wish: DesiredState) -> None:
         while True:
             standing = await self.find(name)
             request = standing.requested.request
@@ -159,7 +159,7 @@ class Control:
             if await self.try_wish(standing.requested, wish):
                 return
 
-    async def try_wish(self, requested: Requested, wish: Wish) -> bool:
+    async def try_wish(self, requested: Requested, wish: DesiredState) -> bool:
         """It changes nothing if someone else has asked anything of that name since."""
         try:
             stands = await self.runs.ask(requested.request.model_copy(update={"wish": wish}), after=requested)
@@ -184,14 +184,14 @@ class Control:
                 await self.hub.link.purge(stream, released)
         await self.runs.forget(ended)
 
-    async def _standing(self, requested: Requested) -> Standing:
+    async def _standing(self, requested: Requested) -> RunView:
         """This machine's clock can only suggest that a status is old. Watching it stand still confirms that."""
         earlier = await self.runs.status(requested.request.id)
-        standing, age = Standing(requested, earlier.status), time.time() - earlier.status.written
+        standing, age = RunView(requested, earlier.status), time.time() - earlier.status.written
         if earlier.status.state == "Running" and age > OVERDUE:
             await asyncio.sleep(OVERDUE)
             if (latest := await self.runs.status(requested.request.id)) != earlier:
-                return Standing(requested, latest.status)
+                return RunView(requested, latest.status)
             trouble = await self.runs.store_trouble() or (UNATTENDED if age > TERM else None)
             return standing._replace(hub_trouble=trouble)
         if standing.is_answered or standing.has_ended:
@@ -210,21 +210,21 @@ def request_for(experiment: "Experiment", run: str, most_asks: int | None = None
     return Request(name=name, id=run, experiment=experiment.as_json(), most_asks=most_asks, pool=pool)
 
 
-def failure_of(standing: Standing) -> FedcoreError:
+def failure_of(standing: RunView) -> FedcoreError:
     failure = standing.status.failure
     assert failure
     return (InputError if failure.bad_input else FedcoreError)(failure.message)
 
 
-class SubmitterControl(Control):
-    def __init__(self, link: Link, submitter: Submitter | None, is_patient: bool = False) -> None:
-        self._link, self._submitter = GatewayLink(link.connection, is_patient), submitter
+class SubmitterClient(HubClient):
+    def __init__(self, link: JetStream, submitter: Submitter | None, is_patient: bool = False) -> None:
+        self._link, self._submitter = GatewayJetStream(link.connection, is_patient), submitter
         super().__init__(self._link)
 
-    def patient(self) -> "SubmitterControl":
-        return SubmitterControl(self._link, self._submitter, is_patient=True)
+    def patient(self) -> "SubmitterClient":
+        return SubmitterClient(self._link, self._submitter, is_patient=True)
 
-    async def try_wish(self, requested: Requested, wish: Wish) -> bool:
+    async def try_wish(self, requested: Requested, wish: DesiredState) -> bool:
         return await self._link.call(bool, Steer(name=requested.request.name, sequence=requested.sequence, action=wish))
 
     async def remove(self, ended: Requested) -> None:
@@ -237,7 +237,7 @@ class SubmitterControl(Control):
         if self._submitter is None:
             raise InputError('A run must be signed. Give the file from "fedcore submitter add" as --hub, not a URL.')
         files, name = await encoded_upload(upload) if upload else None, experiment.metadata.name
-        parcel = Parcel.of(UPLOAD, files) if files else None
+        parcel = BlobRef.of(UPLOAD, files) if files else None
         run = await self._link.call(str, OpenDraft(name=name, upload=parcel))
         if files:
             await self.hub.kept(run).put(UPLOAD, files)
@@ -247,9 +247,9 @@ class SubmitterControl(Control):
         return request, await self._link.call(Requested | None, call)  # type: ignore[arg-type]
 
 
-def control_for(link: Link, access: Access) -> Control:
+def client_for(link: JetStream, access: Access) -> HubClient:
     """The kind that suits the login. The choice gives no rights: the broker refuses a submitter the other kind."""
-    return SubmitterControl(link, access.submitter) if is_submitter(access.login) else Control(link)
+    return SubmitterClient(link, access.submitter) if is_submitter(access.login) else HubClient(link)
 
 
 def _asks_for(request: Request, experiment: "Experiment") -> bool:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import structlog
 
 from fedcore.bus.codec import MalformedError
-from fedcore.bus.hub_side import Hub
-from fedcore.bus.jetstream import Link
+from fedcore.bus.hub_side import HubSide
+from fedcore.bus.jetstream import JetStream
 from fedcore.bus.lease import Lease
 from fedcore.bus.messages import Holder, RunStatus
 from fedcore.bus.runs import Requested, Runs
@@ -17,7 +17,7 @@ from fedcore.core import prometheus
 from fedcore.core.aio import alongside, first_of, stop
 from fedcore.federation.presence import Presence
 from fedcore.hub.cleanup import keep_reservations, keep_sweeping
-from fedcore.hub.run_controller import Conductor
+from fedcore.hub.run_controller import RunController
 
 TICK = 0.2
 GIVE_WAY = 0.3  # seconds for each run already held, so that the least busy replica claims first
@@ -33,8 +33,8 @@ class Candidate:
 
 
 class Coordinator:
-    def __init__(self, link: Link, name: str, storage: Storage) -> None:
-        self._hub, self._runs, self._streams = Hub(link), Runs(link), Streams(link, storage)
+    def __init__(self, link: JetStream, name: str, storage: Storage) -> None:
+        self._hub, self._runs, self._streams = HubSide(link), Runs(link), Streams(link, storage)
         self._presence = Presence(self._hub, self._streams)
         self._holder = Holder(name=name, token=uuid.uuid4().hex)
         self._candidates: dict[str, Candidate] = {}  # by run
@@ -94,7 +94,7 @@ class Coordinator:
         elif candidate.lease.is_free(GIVE_WAY * self._runs_held()):
             standing = await self._runs.request(candidate.requested.request.name)
             if standing == candidate.requested:
-                conductor = Conductor(self._hub, self._presence, candidate.lease, candidate.requested)
+                conductor = RunController(self._hub, self._presence, candidate.lease, candidate.requested)
                 candidate.work = asyncio.create_task(conductor.answer())
             elif standing is None or standing.sequence > candidate.requested.sequence:  # deleted, or replaced
                 del self._candidates[run]

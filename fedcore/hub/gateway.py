@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from typing import NoReturn, assert_never
 
 from fedcore.bus import subjects
-from fedcore.bus.blobs import CHUNK, Parcel
+from fedcore.bus.blobs import CHUNK, BlobRef
 from fedcore.bus.codec import MalformedError, pack, unpack
 from fedcore.bus.gateway import (
     READ_ONLY,
@@ -27,14 +27,14 @@ from fedcore.bus.gateway import (
     Submit,
     listen_to_submitters,
 )
-from fedcore.bus.jetstream import Link, Stored
+from fedcore.bus.jetstream import JetStream, Stored
 from fedcore.bus.journal import Entry
 from fedcore.bus.messages import Request
 from fedcore.bus.ownership import Draft, Owners, Person
 from fedcore.bus.register import Register
 from fedcore.bus.runs import Requested
 from fedcore.core.errors import InputError
-from fedcore.hub.client import UPLOAD, Control
+from fedcore.hub.client import UPLOAD, HubClient
 
 MAX_CALLS = 8  # of one submitter that are answered at once
 MAX_BACKLOG = 2**24  # bytes of one submitter's calls that wait. Others are dropped, and their sender tries again.
@@ -57,9 +57,9 @@ NO_DRAFT = "The hub is not expecting this run's files, or no longer. Submit it a
 
 
 class Gateway:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: JetStream) -> None:
         self._link = link = link.with_patience(False)
-        self._control, self._owners = Control(link), Owners(link)
+        self._control, self._owners = HubClient(link), Owners(link)
         self._drafting: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by key
 
     async def serve(self) -> NoReturn:
@@ -251,5 +251,5 @@ def _without_replies(stored: Stored, run: str) -> Stored:
     """A journal entry with only its attendance, unless its step is pulled. A small outcome rides in the entry."""
     if re.fullmatch(PULLED, stored.subject.removeprefix(subjects.journal(run, ""))):
         return stored
-    withheld = Parcel(scope="withheld", body=b"", sizes={})
+    withheld = BlobRef(scope="withheld", body=b"", sizes={})
     return stored._replace(content=pack(unpack(Entry, stored.content).model_copy(update={"result": withheld})))

@@ -10,10 +10,10 @@ import bcrypt
 
 from fedcore.bus.accounts import user_of
 from fedcore.bus.connection import Login
-from fedcore.bus.hub_side import Hub
-from fedcore.bus.jetstream import Link
+from fedcore.bus.hub_side import HubSide
+from fedcore.bus.jetstream import JetStream
 from fedcore.bus.messages import SiteStatus
-from fedcore.bus.register import Door, Entry, Member, Register, Role, Way
+from fedcore.bus.register import BrokerNode, Endpoint, Entry, Member, Register, Role
 from fedcore.core.errors import FedcoreError, InputError, listing, suggestion
 from fedcore.federation.presence import ROLL_CALL
 
@@ -31,13 +31,13 @@ class Listed(NamedTuple):
 
 
 class Membership:
-    def __init__(self, link: Link, role: Role = "site") -> None:
+    def __init__(self, link: JetStream, role: Role = "site") -> None:
         self._link, self._register, self._role = link, Register(link), role
 
-    async def ways_in(self) -> tuple[Way, Way | None]:
+    async def ways_in(self) -> tuple[Endpoint, Endpoint | None]:
         """Straight to the broker, and over a WebSocket."""
         door = (await self._doors())[-1]
-        return Way(url=door.url, authority=door.authority), door.web
+        return Endpoint(url=door.url, authority=door.authority), door.web
 
     async def credentials_for(self, name: str, by_websocket: bool = False) -> tuple[Login, Entry | None]:
         """They are of no use until they are admitted, so that they can be saved first."""
@@ -83,7 +83,7 @@ class Membership:
         async def hear(status: SiteStatus) -> None:
             heard[status.site] = status
 
-        await Hub(self._link).listen_to_sites(hear)
+        await HubSide(self._link).listen_to_sites(hear)
         await asyncio.sleep(ROLL_CALL)
         members, found = await self._everyone(), []
         for name in sorted(members.keys() | heard.keys()):
@@ -109,7 +109,7 @@ class Membership:
     async def _own(self) -> list[str]:
         return (await self._doors())[-1].own_sites if self._role == "site" else []
 
-    async def _doors(self) -> list[Door]:
+    async def _doors(self) -> list[BrokerNode]:
         """The last has the latest news. A doorkeeper that has just started takes a moment to report."""
         deadline = time.monotonic() + CONFIRM_WITHIN
         while not (doors := await self._register.doors()):

@@ -4,14 +4,14 @@ from contextlib import suppress
 
 from fedcore.bus import subjects
 from fedcore.bus.codec import MalformedError, unpack
-from fedcore.bus.jetstream import Link
+from fedcore.bus.jetstream import JetStream
 from fedcore.bus.journal import Journal
 from fedcore.bus.messages import Proposal
 from fedcore.bus.ownership import Grants, Owners, Person
 from fedcore.bus.runs import Runs
 
 
-async def assign_owners(link: Link) -> None:
+async def assign_owners(link: JetStream) -> None:
     """Gives each run to whoever signed it, once for each store.
 
     The proposal that a run's sites saw comes first: any submitter could then store a request with another run's id.

@@ -8,11 +8,11 @@ from typing import Any
 from fedcore.analyses.attribution.workflow import Monitored, Watched
 from fedcore.analyses.census.tasks import Holdings
 from fedcore.analyses.census.workflow import census_of
-from fedcore.analyses.evaluation.workflow import Evaluation, Examination
+from fedcore.analyses.evaluation.workflow import Evaluation, EvaluationResult
 from fedcore.analyses.training.workflow import Checkpoint, Outcome
 from fedcore.bus.blobs import BlobMissingError
 from fedcore.bus.codec import decode
-from fedcore.bus.hub_side import Hub
+from fedcore.bus.hub_side import HubSide
 from fedcore.bus.messages import Request
 from fedcore.core.errors import FedcoreError
 from fedcore.core.values import Nothing
@@ -27,7 +27,7 @@ class HasEndedError(FedcoreError):
     """The run has ended meanwhile, and its steps' blobs have gone. That is no damage."""
 
 
-async def results_so_far(hub: Hub, request: Request) -> Results | None:
+async def results_so_far(hub: HubSide, request: Request) -> Results | None:
     """None until the sites have been counted and the model has been made."""
     try:
         return await _read(hub, request)
@@ -37,7 +37,7 @@ async def results_so_far(hub: Hub, request: Request) -> Results | None:
         raise
 
 
-async def _read(hub: Hub, request: Request) -> Results | None:
+async def _read(hub: HubSide, request: Request) -> Results | None:
     journal, experiment = hub.journal(request.id), Experiment.model_validate_json(request.experiment)
 
     async def step(key: str, kind: Any) -> Any:
@@ -59,7 +59,7 @@ async def _read(hub: Hub, request: Request) -> Results | None:
         return tested.model_copy(update={"steps": steps, "monitored": monitored})
     # A strictly secure run journals sums in place of figures, and a second validation may have chosen another round.
     has_figures = not spec.privacy.secure_aggregation and "last.val" not in steps
-    test = await step("test", Examination | None) if has_figures else None
+    test = await step("test", EvaluationResult | None) if has_figures else None
     return Results(
         experiment=experiment,
         census=census,

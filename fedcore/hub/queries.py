@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from fedcore.bus.codec import decode
 from fedcore.core.errors import FedcoreError
-from fedcore.hub.client import Control, failure_of
+from fedcore.hub.client import HubClient, failure_of
 from fedcore.models.classifier import Upload
 from fedcore.models.contributions import Answers, Query
 from fedcore.protocol.disclosures import QUERY_ABOUT
@@ -13,7 +13,7 @@ from fedcore.spec.experiment import Experiment, Metadata
 
 
 async def ask_the_sites(
-    control: Control, about: Experiment, query: Query, say: Callable[[str], None] = lambda _: None
+    control: HubClient, about: Experiment, query: Query, say: Callable[[str], None] = lambda _: None
 ) -> Answers:
     name = f"{about.metadata.name[:48].rstrip('.-')}-trace-{uuid.uuid4().hex[:8]}"
     description = (

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from fedcore.bus.blobs import BlobMissingError, DamagedError
 from fedcore.bus.codec import MalformedError, decode, encoded
-from fedcore.bus.hub_side import Hub
+from fedcore.bus.hub_side import HubSide
 from fedcore.bus.lease import Lease, LeaseLostError
 from fedcore.bus.messages import Failure, RunStatus
 from fedcore.bus.ownership import Owners
@@ -23,7 +23,7 @@ from fedcore.core.errors import FedcoreError, InputError, OtherVersionError, dur
 from fedcore.federation.federation import JournalledFederation
 from fedcore.federation.presence import Presence
 from fedcore.federation.run import Run
-from fedcore.federation.torch_process import WORKSHOP
+from fedcore.federation.torch_process import TORCH_PROCESS
 from fedcore.hub.cleanup import END, RESULTS, drop_blobs, end, ending_of, sweep
 from fedcore.models.classifier import Upload
 from fedcore.models.contributions import Answers
@@ -40,9 +40,9 @@ T = TypeVar("T")
 log = structlog.get_logger()
 
 
-class Conductor:
-    def __init__(self, hub: Hub, presence: Presence, lease: Lease, requested: Requested) -> None:
-        self._hub, self._unguarded = Hub(hub.link.guarded(lease.until_held)), hub
+class RunController:
+    def __init__(self, hub: HubSide, presence: Presence, lease: Lease, requested: Requested) -> None:
+        self._hub, self._unguarded = HubSide(hub.link.guarded(lease.until_held)), hub
         self._presence, self._lease = presence, lease
         self._sequence, self._request = requested
         self._run: Run | None = None
@@ -73,7 +73,7 @@ class Conductor:
             raise
         finally:
             await stop(work)
-            WORKSHOP.dismiss()
+            TORCH_PROCESS.dismiss()
         return True
 
     async def _is_store_full(self) -> bool:

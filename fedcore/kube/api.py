@@ -37,7 +37,7 @@ class Experiments:
     def __init__(self, api: Any, namespace: str) -> None:
         self._custom, self._core = client.CustomObjectsApi(api), client.CoreV1Api(api)
         self._namespace, self._where = namespace, (GROUP, VERSION, namespace, PLURAL)
-        self.hindrance: str | None = "It has not listed the Experiments yet."
+        self.unready_reason: str | None = "It has not listed the Experiments yet."
 
     async def changed_names(self) -> AsyncIterator[str]:
         """All that there are, and then each as it changes. It ends when the watch does."""
@@ -45,13 +45,13 @@ class Experiments:
             async for name in self._listed_and_watched():
                 yield name
         except ApiError as error:
-            self.hindrance = str(error)
+            self.unready_reason = str(error)
             raise
 
     async def _listed_and_watched(self) -> AsyncIterator[str]:
         with _as_api_errors():
             listed = await self._custom.list_namespaced_custom_object(*self._where, _request_timeout=PATIENCE)
-            self.hindrance = None
+            self.unready_reason = None
             for item in listed["items"]:
                 yield item["metadata"]["name"]
             async with watch.Watch().stream(

@@ -11,7 +11,7 @@ from fedcore.core import prometheus
 from fedcore.core.aio import stop, until_set
 from fedcore.core.errors import FedcoreError, InputError
 from fedcore.hub.cleanup import END
-from fedcore.hub.client import Control, Standing
+from fedcore.hub.client import HubClient, RunView
 from fedcore.kube.api import ApiError, Experiments
 from fedcore.kube.resource import FINALIZER, Resource
 from fedcore.kube.status import Status, events_between
@@ -28,13 +28,13 @@ log = structlog.get_logger()
 
 
 class Reconciler:
-    def __init__(self, experiments: Experiments, control: Control) -> None:
+    def __init__(self, experiments: Experiments, control: HubClient) -> None:
         self._experiments, self._control = experiments, control
 
     async def reconcile(self, name: str) -> Status | None:
         """None once the resource is gone, or no longer ours to look after."""
         # The hub is read first. If it then has another resource's run, that resource is older than ours, and so gone.
-        found: Standing | FedcoreError | None
+        found: RunView | FedcoreError | None
         try:
             found = await self._control.look_for(name)
         except FedcoreError as error:
@@ -59,7 +59,7 @@ class Reconciler:
             await self._report(resource, before, after)
         return after
 
-    async def _steer(self, resource: Resource, status: Status, found: Standing | None) -> Status | None:
+    async def _steer(self, resource: Resource, status: Status, found: RunView | None) -> Status | None:
         is_ours = found is not None and found.requested.request.id == resource.run
         if resource.is_deleted:
             left = await self._end(found) if found and is_ours else None
@@ -75,7 +75,7 @@ class Reconciler:
             found = await self._control.find(resource.name)
         return status.mirroring(found, resource.generation)
 
-    async def _start(self, resource: Resource, status: Status, other: Standing | None) -> Status:
+    async def _start(self, resource: Resource, status: Status, other: RunView | None) -> Status:
         generation = resource.generation
         if status.has_ended or await self._control.hub.journal(resource.run).read(END):
             return status.saying(status.phase if status.has_ended else "Failed", "Removed", REMOVED, generation)
@@ -93,7 +93,7 @@ class Reconciler:
         log.info("submitted a run", name=resource.name, run=resource.run)
         return status.mirroring(await self._control.find(resource.name), generation)
 
-    async def _end(self, standing: Standing) -> Standing | None:
+    async def _end(self, standing: RunView) -> RunView | None:
         """Takes the run a step towards being cancelled and removed, and gives what is left of it."""
         if standing.has_ended:
             await self._control.remove(standing.requested)
@@ -113,7 +113,7 @@ class Reconciler:
 
 
 class Operator:
-    def __init__(self, experiments: Experiments, control: Control) -> None:
+    def __init__(self, experiments: Experiments, control: HubClient) -> None:
         self._experiments, self._reconciler = experiments, Reconciler(experiments, control)
         self._loops: dict[str, tuple[asyncio.Task[None], asyncio.Event]] = {}
 

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from fedcore.bus.messages import Request, Wish
+from fedcore.bus.messages import DesiredState, Request
 from fedcore.hub.client import request_for
 from fedcore.spec.experiment import check_can_pool
 from fedcore.spec.loading import as_text, experiment_from
@@ -46,7 +46,7 @@ class Resource:
         return "deletionTimestamp" in self.metadata
 
     @property
-    def wish(self) -> Wish:
+    def wish(self) -> DesiredState:
         return "suspend" if self.content["spec"].get("suspend") else "run"
 
     def request(self) -> Request:

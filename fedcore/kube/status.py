@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
-from fedcore.hub.client import Standing
+from fedcore.hub.client import RunView
 from fedcore.kube.resource import Resource
 
 MIRRORED = ("Succeeded", "Failed", "Suspended")  # the phases that are conditions too
@@ -69,7 +69,7 @@ class Status(_Part):
     def is_settled(self) -> bool:
         return self.reason in ("Succeeded", "Cancelled", "Invalid", "Removed")
 
-    def mirroring(self, standing: Standing, generation: int) -> Self:
+    def mirroring(self, standing: RunView, generation: int) -> Self:
         status, plotted = standing.status, standing.status.plotted
         score = plotted.scalars.get("val/macroF1") if plotted else None
         figures = {

@@ -9,10 +9,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from fedcore.bus.accounts import server_config
-from fedcore.bus.register import Door, Way
+from fedcore.bus.register import BrokerNode, Endpoint
 from fedcore.core.errors import InputError
 from fedcore.core.files import write_private
-from fedcore.hub.account_sync import Doorkeeper
+from fedcore.hub.account_sync import AccountSync
 from fedcore.local.certificates import certify
 from fedcore.local.deployment import BROKER, KEEPS_ITS_PAGES, Logins, forget_queues
 from fedcore.local.nats_server import can_sync, check_supported
@@ -31,7 +31,7 @@ class Broker:
         interface = LOOPBACK if host in (LOOPBACK, "localhost") else "0.0.0.0"
         self.logins = logins = _logins(folder, sites, port or outer_port, interface)
         self.work, self.url, self._server = folder.absolute() / "work", logins.hub.url, server
-        self.web: Way | None = None
+        self.web: Endpoint | None = None
         self.work.mkdir(mode=0o700, exist_ok=True)
         self._config = server_config(logins.port, logins.hub, {}, can_sync(server))
         self._config["host"] = interface
@@ -54,22 +54,22 @@ class Broker:
             "handshake_timeout": "10s",
         }
         url = f"wss://{urlsplit(self.url).hostname}{'' if port == 443 else f':{port}'}"
-        self.web = Way(url=url, authority=self.logins.hub.authority)
+        self.web = Endpoint(url=url, authority=self.logins.hub.authority)
 
     def program(self) -> Program:
         """It lets no site in until its doorkeeper has read which are revoked."""
         forget_queues(self.work / "broker")
         return Program(BROKER, [self._server, "--config", self._write(self._config)], KEEPS_ITS_PAGES)
 
-    def doorkeeper(self, processes: Processes) -> Doorkeeper:
+    def doorkeeper(self, processes: Processes) -> AccountSync:
         def reconfigure(accounts: dict[str, Any]) -> None:
             self._write(self._config | {"accounts": accounts})
             if running := processes.running.get(BROKER):
                 running.send_signal(signal.SIGHUP)
 
         hub, own = self.logins.hub, self.logins.sites
-        door = Door(name="hub", url=self.url, authority=hub.authority, web=self.web, own_sites=sorted(own))
-        return Doorkeeper(hub, door, own, reconfigure)
+        door = BrokerNode(name="hub", url=self.url, authority=hub.authority, web=self.web, own_sites=sorted(own))
+        return AccountSync(hub, door, own, reconfigure)
 
     def _write(self, config: dict[str, Any]) -> Path:
         write_private(path := self.work / "nats.conf", json.dumps(config, indent=1, ensure_ascii=False))

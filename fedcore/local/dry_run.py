@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedcore.analyses.provenance.label_noise import MOST_PAIRS
+from fedcore.analyses.provenance.label_noise import MAX_PAIRS
 from fedcore.data.cache import Cache
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.manifest import Example, Manifest, Split, pooled
@@ -84,7 +84,7 @@ def _seconds(
         an_image = (2 * monitor.deletion_steps + 1) * costs.answering
         seconds["Monitor"] = rounds * validating * sum(held("val", monitor.probe_images)) * an_image
     seconds["Testing"] = test * costs.answering
-    traced = min(MOST_PAIRS, len(classes) * (len(classes) - 1)) * len(sites)
+    traced = min(MAX_PAIRS, len(classes) * (len(classes) - 1)) * len(sites)
     if concepts := spec.concepts:
         images = [_capped(own, "train", concepts.images_per_class) for own in sites.values()]
         tested = sum(_capped(own, "test", concepts.tested_per_class) for own in sites.values())
@@ -133,11 +133,11 @@ def _training(model: Classifier, site: Site, spec: Spec, recipe: TrainSpec) -> t
     """Seconds for an example: once in the run, as for a frozen backbone's features, and in each epoch."""
     from fedcore.analyses.training.history import next_settings
     from fedcore.analyses.training.tasks import Train
-    from fedcore.analyses.training.trainable import parts_of
+    from fedcore.analyses.training.trainable import trainable_of
     from fedcore.pipeline.privacy_budget import noise_on_training
 
     noise, examples = noise_on_training(spec.privacy), len(site.data.examples("train"))
-    parts, settings = parts_of(model, recipe, has_fixed_statistics=bool(noise)), next_settings(recipe, [])
+    parts, settings = trainable_of(model, recipe, has_fixed_statistics=bool(noise)), next_settings(recipe, [])
 
     def seconds_for(epochs: int) -> float:
         own = settings.model_copy(update={"local_epochs": epochs})

@@ -8,7 +8,7 @@ from typing import Protocol
 from fedcore.bus.connection import Login
 from fedcore.bus.jetstream import connect
 from fedcore.bus.messages import Request
-from fedcore.hub.client import Control, Standing
+from fedcore.hub.client import HubClient, RunView
 from fedcore.hub.partial_results import HasEndedError, results_so_far
 from fedcore.local.processes import Processes
 from fedcore.local.results import results_of
@@ -32,11 +32,11 @@ async def follow(
     watcher: Watcher,
     out: Path,
     local: Local,
-) -> Results | Standing:
+) -> Results | RunView:
     """The results, or how a run stands that cannot go on."""
     watcher.show("Starting", 0)
     async with connect(login) as link:
-        control, furthest, plotted = Control(link), dict[str, float](), None
+        control, furthest, plotted = HubClient(link), dict[str, float](), None
         tried_in, has_saved_model = None, False
         request = await control.with_upload(request, upload)
         await control.runs.ask(request, after=await control.runs.request(request.name))
@@ -58,7 +58,7 @@ async def follow(
         return await results_of(control, standing) if status.results else standing
 
 
-async def _save_tested_model(control: Control, standing: Standing, out: Path, local: Local) -> bool:
+async def _save_tested_model(control: HubClient, standing: RunView, out: Path, local: Local) -> bool:
     """Writes the model and its figures once they exist, as the explanations that follow may take hours."""
     request, status = standing.requested.request, standing.status
     stands = {"state": "Running", "soFar": {"stage": status.stage, "progress": status.progress, "message": None}}

@@ -13,7 +13,7 @@ from fedcore.core.aio import first_of, to_the_end
 from fedcore.core.errors import DamagedFileError, FedcoreError, InputError
 from fedcore.core.locking import held
 from fedcore.data.manifest import Manifest, Progress, pooled
-from fedcore.hub.client import Standing, failure_of, request_for
+from fedcore.hub.client import RunView, failure_of, request_for
 from fedcore.local.deployment import BROKER, Deployment, Logins, supervise
 from fedcore.local.dry_run import Estimate, estimate
 from fedcore.local.following import Watcher, follow
@@ -30,8 +30,8 @@ from fedcore.runs.repair import repair
 from fedcore.spec.experiment import Experiment, Spec
 from fedcore.spec.loading import experiment_yaml
 
-MOST_ASKS = 4  # nobody else will free this machine's memory, so a run that lacks it should fail
-MOST_NAMED = 5
+MAX_ASKS = 4  # nobody else will free this machine's memory, so a run that lacks it should fail
+MAX_NAMED = 5
 # What nats-server says when it cannot start on its store, unless the machine is to blame.
 DAMAGED_STORE = re.compile(r"^(?!.*(open files|no space|permission)).*(jetstream|panic)", re.IGNORECASE)
 POOL = "(all sites pooled)"  # it offers no dataset, so it never joins the federation
@@ -70,10 +70,10 @@ def run_locally(
                     pool: pooled(manifests[site] for site in manifests if site not in held_out) for pool in pools
                 }
                 workspace.freeze(identity.id, sources, manifests | together)
-            request = request_for(experiment, identity.id, MOST_ASKS, *pools)
+            request = request_for(experiment, identity.id, MAX_ASKS, *pools)
             federation = _Federation(workspace, sources, pools, experiment.spec, server, lock)
             outcome = federation.run_or_start_again(request, upload, watcher)
-            if isinstance(outcome, Standing):
+            if isinstance(outcome, RunView):
                 raise _failure(outcome, workspace, is_new=earlier is None)
             watcher.show("Writing the report", 0)
             workspace.sync_records()
@@ -92,7 +92,7 @@ class _Federation:
     server: Path
     lock: int
 
-    def run_or_start_again(self, request: Request, upload: Upload | None, watcher: Watcher) -> Results | Standing:
+    def run_or_start_again(self, request: Request, upload: Upload | None, watcher: Watcher) -> Results | RunView:
         """With a new store the run keeps its id, so the sites record the privacy that the repeated steps spend."""
         try:
             outcome = self._run(request, upload, watcher)
@@ -107,7 +107,7 @@ class _Federation:
         self.workspace.drop_store()
         return self._run(request, upload, watcher)
 
-    def _run(self, request: Request, upload: Upload | None, watcher: Watcher) -> Results | Standing:
+    def _run(self, request: Request, upload: Upload | None, watcher: Watcher) -> Results | RunView:
         workspace, paths, out = self.workspace, self.sources.paths, self.workspace.folder
         deployment = Deployment(workspace.work, Logins.fresh([*paths, *self.pools]))
         sites = [workspace.site(name, {self.spec.dataset: path}) for name, path in paths.items()]
@@ -172,10 +172,10 @@ def _read_data(sources: Sources, spec: Spec, watcher: Watcher) -> dict[str, Mani
     skipped = sorted(
         (_placed(sources.paths[site], file), why) for site in manifests for file, why in manifests[site].skipped
     )
-    for place, reason in skipped[:MOST_NAMED]:
+    for place, reason in skipped[:MAX_NAMED]:
         watcher.say(f"Skipping {place}: {reason}.")
-    if len(skipped) > MOST_NAMED:
-        watcher.say(f'Skipping {len(skipped) - MOST_NAMED} more files. "fedcore data check PATH" lists them all.')
+    if len(skipped) > MAX_NAMED:
+        watcher.say(f'Skipping {len(skipped) - MAX_NAMED} more files. "fedcore data check PATH" lists them all.')
     for path, warning in dict.fromkeys(
         (sources.paths[site], one) for site in manifests for one in manifests[site].warnings
     ):
@@ -197,7 +197,7 @@ def _fetch_models(spec: Spec, watcher: Watcher) -> None:
                 image_text_file(spec.concepts)
 
 
-def _failure(standing: Standing, workspace: Workspace, is_new: bool) -> FedcoreError:
+def _failure(standing: RunView, workspace: Workspace, is_new: bool) -> FedcoreError:
     failure = failure_of(standing)
     if not isinstance(failure, InputError):
         again = f"The same command resumes. To start afresh, delete {workspace.work} first."

@@ -19,7 +19,7 @@ from typing import Self
 
 from fedcore.core.errors import FedcoreError, InputError
 
-MOST_DEATHS = 5  # of one program with no progress in between
+MAX_DEATHS = 5  # of one program with no progress in between
 START_UP = 10.0  # seconds
 OPEN_FILES, OPEN_FILES_PER_SITE = 64, 4  # that the broker needs at least
 TICK = 0.1
@@ -99,13 +99,13 @@ class Processes:
             could_start = status < 0 or status > 128 or time.monotonic() - self._started[name] > START_UP
             self._deaths[name] = 0 if self._is_standing and could_start else self._deaths.get(name, 0) + 1
             how = _how_it_ended(status)
-            if self._deaths[name] >= MOST_DEATHS:
+            if self._deaths[name] >= MAX_DEATHS:
                 memory = (
                     " That often means too little memory: lower train.batchSize." if status == -signal.SIGKILL else ""
                 )
                 words = _last_words(self._log(name), self._logged_before[name]) if status > 0 else ""
                 cause = f" It said: {words}\n" if words else " "
-                message = f"{name} {how}, {MOST_DEATHS} times in a row.{memory}{cause}See {self._log(name)}."
+                message = f"{name} {how}, {MAX_DEATHS} times in a row.{memory}{cause}See {self._log(name)}."
                 raise ProgramError(message, name, words)
             say(f"{name} {how}. Starting it again.")
             self.start(self.programs[name])

@@ -14,7 +14,7 @@ from fedcore.core.aio import to_the_end
 from fedcore.core.errors import FedcoreError, InputError
 from fedcore.core.locking import held, is_held
 from fedcore.core.values import Json
-from fedcore.hub.client import Control, Standing
+from fedcore.hub.client import HubClient, RunView
 from fedcore.hub.config import HUB_SETTINGS, login_for
 from fedcore.hub.partial_results import results_so_far
 from fedcore.hub.run_controller import replaying
@@ -25,7 +25,7 @@ from fedcore.runs.folder import rebuild_report, write_report_so_far, write_resul
 from fedcore.runs.layout import REPORT, SUMMARY_SO_FAR
 
 
-async def results_of(control: Control, standing: Standing) -> Results:
+async def results_of(control: HubClient, standing: RunView) -> Results:
     request, parcel = standing.requested.request, standing.status.results
     if parcel is None:
         advice = "" if standing.has_ended else f' "fedcore watch {request.name}" waits for them.'
@@ -70,7 +70,7 @@ def report_on(folder: Path) -> Path:
     return rebuild_report(folder)
 
 
-async def so_far(control: Control, name: str) -> tuple[Standing, Results]:
+async def so_far(control: HubClient, name: str) -> tuple[RunView, Results]:
     standing = await control.find(name)
     if standing.has_ended:
         raise FedcoreError(f'The run "{name}" has just ended: it is {standing.state}. Give the command again.')
@@ -83,7 +83,7 @@ async def so_far(control: Control, name: str) -> tuple[Standing, Results]:
     return standing, results
 
 
-def write_so_far(standing: Standing, results: Results, folder: Path) -> None:
+def write_so_far(standing: RunView, results: Results, folder: Path) -> None:
     """Writes an unfinished run's report, and its last committed model if it has one. The caller holds the lock."""
     if Workspace(folder).is_finished:  # the hub has been restored from a backup since
         raise InputError(f"{folder} already holds the finished run, which the hub does not. Give another --out.")
@@ -91,7 +91,7 @@ def write_so_far(standing: Standing, results: Results, folder: Path) -> None:
     write(results, _progress(standing), folder, None)
 
 
-async def _with_releases(results: Results, control: Control, run: str) -> Results:
+async def _with_releases(results: Results, control: HubClient, run: str) -> Results:
     """The names and pictures that the sites' people have sent since the run ended."""
     if not (findings := results.findings):
         return results
@@ -109,11 +109,11 @@ async def _with_releases(results: Results, control: Control, run: str) -> Result
     return results.model_copy(update={"findings": findings.model_copy(update={"concepts": list(concepts.values())})})
 
 
-def _progress(standing: Standing) -> Json:
+def _progress(standing: RunView) -> Json:
     stands = {"stage": standing.status.stage, "progress": standing.status.progress, "message": standing.message}
     return {"state": standing.state, "soFar": stands}
 
 
-async def _ask_its_hub(workspace: Workspace, name: str) -> tuple[Standing, Results]:
+async def _ask_its_hub(workspace: Workspace, name: str) -> tuple[RunView, Results]:
     async with connect(login_for(str(workspace.work)), is_patient=False) as link:
-        return await so_far(Control(link), name)
+        return await so_far(HubClient(link), name)

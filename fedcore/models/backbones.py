@@ -7,7 +7,7 @@ from torch import nn
 from fedcore.core.entry_points import entry_point
 from fedcore.core.errors import InputError, suggestion
 from fedcore.models import blocks
-from fedcore.models.classifier import Card
+from fedcore.models.classifier import ModelConfig
 from fedcore.spec.classifiers import architecture_of
 
 PLUGINS = "fedcore.models"  # the group of entry points
@@ -16,7 +16,7 @@ PLAIN = {"small_cnn": blocks.small_cnn, "custom_cnn": blocks.custom_cnn}
 UNKNOWABLE = {"googlenet", "inception_v3"}
 
 
-def backbone_of(card: Card) -> tuple[nn.Module, int]:
+def backbone_of(card: ModelConfig) -> tuple[nn.Module, int]:
     """With the width of its output: logits if the card keeps the original head, a map for a neck, or else features."""
     architecture = architecture_of(card.architecture)
     library, _, name = architecture.backbone.partition(":")
@@ -44,7 +44,7 @@ def backbone_of(card: Card) -> tuple[nn.Module, int]:
     return backbone, features
 
 
-def last_linear(module: nn.Module, card: Card) -> str:
+def last_linear(module: nn.Module, card: ModelConfig) -> str:
     if not (names := [name for name, part in module.named_modules() if isinstance(part, nn.Linear)]):
         raise InputError(
             f"{card.architecture} does not end in a linear layer, so it has no head. Choose another model."
@@ -59,7 +59,7 @@ def check_in_timm(name: str) -> None:
         raise InputError(f'timm {timm.__version__} has no model "{name}". {suggestion(name, timm.list_models())}')
 
 
-def _from_timm(name: str, card: Card, is_pooled: bool) -> Any:
+def _from_timm(name: str, card: ModelConfig, is_pooled: bool) -> Any:
     import timm
 
     check_in_timm(name)
@@ -73,7 +73,7 @@ def _from_timm(name: str, card: Card, is_pooled: bool) -> Any:
     return timm.create_model(name, **options)
 
 
-def _from_torchvision(name: str, card: Card) -> Any:
+def _from_torchvision(name: str, card: ModelConfig) -> Any:
     from torchvision import models
 
     if name not in (known := sorted(set(models.list_models(models)) - UNKNOWABLE)):
@@ -87,7 +87,7 @@ def _from_torchvision(name: str, card: Card) -> Any:
     return model
 
 
-def _from_plugin(name: str, card: Card) -> Any:
+def _from_plugin(name: str, card: ModelConfig) -> Any:
     entry = entry_point(PLUGINS, name)
     try:
         model = entry.load()(card.width)

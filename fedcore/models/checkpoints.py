@@ -12,7 +12,7 @@ from torch import nn
 
 from fedcore.core.errors import InputError, listing, suggestion
 from fedcore.models.backbones import PLAIN, last_linear
-from fedcore.models.classifier import Card, Classifier, OwnHead, Weights
+from fedcore.models.classifier import Classifier, ModelConfig, OwnHead, Weights
 from fedcore.models.networks import Network
 from fedcore.models.outputs import match_outputs, match_own_outputs
 from fedcore.spec.classifiers import architecture_of
@@ -21,7 +21,7 @@ from fedcore.spec.model import HeadLayer, ModelSpec, Preprocessing
 COUNTER = "num_batches_tracked"  # it changes no logit, and other frameworks' averaging spoils it
 
 
-def adopted(weights: Weights, card: Card, spec: ModelSpec) -> Network:
+def adopted(weights: Weights, card: ModelConfig, spec: ModelSpec) -> Network:
     architecture = architecture_of(card.architecture)
     is_ours = architecture.backbone in PLAIN or architecture.neck is not None  # and so has no head but our own
 

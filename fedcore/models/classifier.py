@@ -15,7 +15,7 @@ from safetensors.numpy import save
 from fedcore.core.errors import DamagedFileError, InputError, suggestion
 from fedcore.core.files import write_whole
 from fedcore.core.values import Array, IfSet, Value
-from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Framing, Tokenising
+from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, ResizeCrop, Tokenize
 from fedcore.models.contributions import Contributions, Query
 from fedcore.models.tensor_files import checked_metadata, metadata_with_digest
 from fedcore.models.tensor_files import weights_digest as weights_digest
@@ -31,7 +31,7 @@ class OwnHead(Value):
     layers: list[tuple[HeadLayer, tuple[int, ...]]]  # each with the shape of its weight
 
 
-class Card(Value):
+class ModelConfig(Value):
     format: Literal[1] = 1
     architecture: str
     head: Literal["dense", "original"]  # ours, or the one that the model came with
@@ -39,7 +39,7 @@ class Card(Value):
     width: int  # how many outputs it has
     classes: list[str]
     outputs: list[int]  # each class's logit
-    preparation: Framing | Tokenising
+    preparation: ResizeCrop | Tokenize
     config: str | None = None  # for an hf: model: JSON
     mean: tuple[float, ...] = IMAGENET_MEAN  # for each channel that it takes
     std: tuple[float, ...] = IMAGENET_STD
@@ -51,11 +51,11 @@ class Card(Value):
 
     @property
     def reads_texts(self) -> bool:
-        return isinstance(self.preparation, Tokenising)
+        return isinstance(self.preparation, Tokenize)
 
     @property
-    def framing(self) -> Framing:
-        if isinstance(self.preparation, Tokenising):
+    def framing(self) -> ResizeCrop:
+        if isinstance(self.preparation, Tokenize):
             raise InputError(f"This is for models of images, and {self.architecture} reads texts.")
         return self.preparation
 
@@ -86,7 +86,7 @@ class Upload(Value):
     """What the command read from the files that an Experiment names."""
 
     weights: Weights  # of a model that was trained elsewhere, or none
-    card: Card | None = None  # if fedcore wrote that file
+    card: ModelConfig | None = None  # if fedcore wrote that file
     undoing: Undoing | None = None  # if it is an earlier run's, from which a site is to be taken out
     dictionary: bytes | None = None  # the file of concepts to start from
     query: Annotated[Query | None, IfSet] = None  # if the sites are only to be asked about an earlier run's model
@@ -97,7 +97,7 @@ class Upload(Value):
 
 
 class Classifier(Value):
-    card: Card
+    card: ModelConfig
     weights: Weights
 
     def with_weights(self, weights: Weights) -> "Classifier":
@@ -113,7 +113,7 @@ class Classifier(Value):
             with safe_open(path, "np") as stored:
                 weights = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
                 about = checked_metadata(stored.metadata() or {}, weights, path)
-            return cls(card=Card.model_validate(about), weights=weights)
+            return cls(card=ModelConfig.model_validate(about), weights=weights)
         except (OSError, SafetensorError) as error:
             raise InputError(f"{path} cannot be read ({error}). Copy it again from the run that made it.") from None
         except (KeyError, ValidationError):

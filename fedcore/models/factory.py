@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from fedcore.core.errors import FedcoreError, InputError
-from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Framing
+from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, ResizeCrop
 from fedcore.models.checkpoints import adopted, relabelled
-from fedcore.models.classifier import Card, Classifier, Upload
+from fedcore.models.classifier import Classifier, ModelConfig, Upload
 from fedcore.models.imagenet import Recipe, pretrained
 from fedcore.models.networks import Network, network_of
 from fedcore.models.outputs import match_outputs
@@ -88,27 +88,27 @@ def _from_the_hub(
     return network
 
 
-def _built(spec: Spec, card: Card, upload: Upload | None) -> Network:
+def _built(spec: Spec, card: ModelConfig, upload: Upload | None) -> Network:
     torch.default_generator.manual_seed(spec.seed)
     return adopted(upload.weights, card, spec.model) if upload else Network(card)
 
 
 def _card(
     model: ModelSpec, classes: list[str], reading: dict[str, Any], width: int | None, named: dict[str, int]
-) -> Card:
+) -> ModelConfig:
     """With a `width`, the model keeps its pretrained head, which may have `named` some of its outputs."""
     common = {"architecture": model.name, "classes": classes, **reading}
     if width:
         outputs = match_outputs(classes, width, named | (model.outputs or {}))
-        return Card(head="original", width=width, outputs=outputs, **common)
+        return ModelConfig(head="original", width=width, outputs=outputs, **common)
     outputs = list(range(len(classes)))
-    return Card(head="original" if model.is_plugin else "dense", width=len(classes), outputs=outputs, **common)
+    return ModelConfig(head="original" if model.is_plugin else "dense", width=len(classes), outputs=outputs, **common)
 
 
 def _for_images(model: ModelSpec, recipe: Recipe, as_it_is: bool) -> dict[str, Any]:
     """A model to be trained sees the whole image, as a centre crop would hide the corners, where stamps lie."""
     given, crop = model.preprocessing, recipe.crop if as_it_is else None
-    framing = Framing(
+    framing = ResizeCrop(
         size=model.image_size,
         resize=tuple(given.resize or ([int(model.image_size / crop + 1e-9)] if crop else [])),
         interpolation=given.interpolation or (recipe.interpolation if as_it_is else "bilinear"),

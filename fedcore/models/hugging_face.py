@@ -13,8 +13,8 @@ import transformers
 from torch import Tensor, nn
 
 from fedcore.core.errors import InputError, listing
-from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, NO_TOKEN, Tokenising
-from fedcore.models.classifier import Card
+from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, NO_TOKEN, Tokenize
+from fedcore.models.classifier import ModelConfig
 from fedcore.models.download import model_folder
 
 FOR_TEXTS = ("bert", "distilbert", "roberta", "xlm-roberta", "albert", "electra", "gpt2")
@@ -45,11 +45,11 @@ class HubModel:
     def width(self) -> int:
         return max(self.labels.values(), default=1) + 1
 
-    def tokenising(self, most_tokens: int) -> Tokenising:
+    def tokenising(self, most_tokens: int) -> Tokenize:
         longest = _config(self.settings).max_position_embeddings - 2 * ("roberta" in self.settings["model_type"])
         if most_tokens > longest:
             raise InputError(f"spec.model.maxTokens is {most_tokens}, and hf:{self.name} takes {longest}. Lower it.")
-        return Tokenising(tokenizer=self._tokenizer(), most_tokens=most_tokens)
+        return Tokenize(tokenizer=self._tokenizer(), most_tokens=most_tokens)
 
     def image_recipe(self) -> dict[str, Any]:
         """Its normalisation, and the share of the shorter side that its centre crop keeps, or None for no crop."""
@@ -93,7 +93,7 @@ class HubModel:
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer.to_str()
 
 
-def backbone_for(card: Card) -> tuple[nn.Module, int | None]:
+def backbone_for(card: ModelConfig) -> tuple[nn.Module, int | None]:
     """It takes and gives plain tensors. With the width of a text's features, or None if it ends in its own head."""
     config = _config(_safe_settings(json.loads(card.config or "{}"), card.architecture), card.width)
     if config.model_type in FOR_IMAGES:

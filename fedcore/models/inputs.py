@@ -13,7 +13,7 @@ from fedcore.data.readers import tables
 from fedcore.data.readers.folders import files_below
 from fedcore.data.readers.images import UnreadableImageError, read_image
 from fedcore.data.readers.label_tables import find_columns, text_digest, tidied
-from fedcore.models.classifier import Card
+from fedcore.models.classifier import ModelConfig
 from fedcore.spec.dataset import Columns
 
 Refuse = Callable[[str, str], None]  # told which input cannot be used, and why
@@ -25,7 +25,7 @@ class Input(NamedTuple):
     content: np.ndarray | str  # an image's pixels, or a text
 
 
-def read_inputs(card: Card, given: Iterable[str], refuse: Refuse) -> Iterator[Input]:
+def read_inputs(card: ModelConfig, given: Iterable[str], refuse: Refuse) -> Iterator[Input]:
     """What does not exist stops it at once. What cannot be read does not keep the others from an answer."""
     if card.reads_texts:
         return iter([found for one in given for found in _texts(one, refuse)])

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedcore.data.preprocessing import NO_TOKEN, Tokenising
+from fedcore.data.preprocessing import NO_TOKEN, Tokenize
 from fedcore.models import blocks
 from fedcore.models.backbones import backbone_of, last_linear
-from fedcore.models.classifier import Card, Classifier, Weights
+from fedcore.models.classifier import Classifier, ModelConfig, Weights
 from fedcore.models.devices import best_device
 from fedcore.spec.classifiers import BUILT_IN, architecture_of
 
@@ -20,7 +20,7 @@ RESNET_STRIDE = 32
 
 
 class Network(nn.Module):
-    def __init__(self, card: Card) -> None:
+    def __init__(self, card: ModelConfig) -> None:
         super().__init__()
         self.card = card
         self.backbone, features = backbone_of(card)
@@ -67,7 +67,7 @@ class Network(nn.Module):
     @property
     def batch_size(self) -> int:
         """For inference, so that its memory does not depend on the image size."""
-        if isinstance(preparation := self.card.preparation, Tokenising):
+        if isinstance(preparation := self.card.preparation, Tokenize):
             return max(1, TOKENS_PER_BATCH // preparation.most_tokens)
         return min(256, max(1, PIXELS_PER_BATCH // preparation.size**2))
 
@@ -97,7 +97,7 @@ def network_of(classifier: Classifier) -> Network:
     return network.to(best_device(), memory_format=layout).eval()  # type: ignore[call-overload]
 
 
-def _without_a_random_start(card: Card) -> AbstractContextManager[object]:
+def _without_a_random_start(card: ModelConfig) -> AbstractContextManager[object]:
     if not card.architecture.startswith("hf:"):
         return nullcontext()
     from transformers.initialization import no_init_weights

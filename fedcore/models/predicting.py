@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 import torch
 
-from fedcore.models.classifier import Card, Classifier
+from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.models.inputs import Input
 from fedcore.models.networks import network_of
 
@@ -20,7 +20,7 @@ def predict(model: Classifier, inputs: Iterable[Input]) -> Iterator[tuple[str, d
             yield name, dict(zip(card.classes, row, strict=True))
 
 
-def in_batches(card: Card, inputs: Iterable[Input], size: int) -> Iterator[tuple[tuple[str, ...], np.ndarray]]:
+def in_batches(card: ModelConfig, inputs: Iterable[Input], size: int) -> Iterator[tuple[tuple[str, ...], np.ndarray]]:
     """Names, and the inputs as the model takes them."""
     prepared = ((one.name, card.preparation(one.content)) for one in inputs)  # type: ignore[arg-type]
     while batch := list(islice(prepared, size)):

@@ -13,23 +13,23 @@ from fedcore.analyses.evaluation.sanity_checks import check_kind, check_outputs
 from fedcore.analyses.evaluation.workflow import evaluate, examine
 from fedcore.analyses.external import analyses_of, run_analyses
 from fedcore.analyses.provenance.site_scores import answers_to
-from fedcore.analyses.provenance.unlearning import carried_on, without_the_site
+from fedcore.analyses.provenance.unlearning import Undone, carried_on, without_the_site
 from fedcore.analyses.provenance.workflow import trace_run
 from fedcore.analyses.site_results import hand_back
 from fedcore.analyses.training.baselines import train_baselines
 from fedcore.analyses.training.contributions import Ledger
 from fedcore.analyses.training.strategies.base import check_enough_sites
-from fedcore.analyses.training.trainable import Parts, parts_of
+from fedcore.analyses.training.trainable import Trainable, trainable_of
 from fedcore.analyses.training.workflow import NOBODY, Observer, Training
 from fedcore.bus.codec import decode
-from fedcore.bus.hub_side import Hub
+from fedcore.bus.hub_side import HubSide
 from fedcore.core.errors import InputError, OtherVersionError
 from fedcore.core.values import Value
 from fedcore.models.classifier import Classifier, Undoing, Upload
 from fedcore.models.contributions import Answers, Query
 from fedcore.models.tensor_files import weights_digest
 from fedcore.pipeline import privacy_budget
-from fedcore.pipeline.results import Contender, Results, Undone
+from fedcore.pipeline.results import Baseline, Results
 from fedcore.protocol.federation import Federation
 from fedcore.spec.experiment import Experiment, MonitorSpec, Spec, check_can_pool
 
@@ -100,9 +100,7 @@ async def conduct(
         monitored = await monitor.conclude(fed, model.card, seen, trained.outcome.best_round if trained else 0)
     if monitor and training and trained and spec.evaluation.baselines:
         reading = await monitor.measure(probed.within("federated"), model)
-        ours = Contender(
-            kind="federated", best_round=trained.outcome.best_round, evaluation=evaluation, reading=reading
-        )
+        ours = Baseline(kind="federated", best_round=trained.outcome.best_round, evaluation=evaluation, reading=reading)
         contenders = [ours, *await _baselines(fed, census, training, monitor, spec, pool)]
     if plan:
         findings, census = await discover(
@@ -115,7 +113,7 @@ async def conduct(
         provenance = await trace_run(fed.within("provenance"), census, model, statement, findings, spec)
     tables = await run_analyses(fed.among(census.sites), analyses, model)
     await hand_back(fed, experiment, census, model, evaluation, findings, provenance)
-    steps = await fed.every_attendance()
+    steps = await fed.participation_by_step()
     return tested.model_copy(
         update={
             "census": census,
@@ -150,7 +148,7 @@ async def _plan_training(
         return None
     check_enough_sites(recipe, spec.participation, trainers := len(census.sites_with("train")))
     noise = privacy_budget.noise_on_training(spec.privacy)
-    parts = await fed.compute_with_torch("parts", Parts, parts_of, model, recipe, bool(noise))
+    parts = await fed.compute_with_torch("parts", Trainable, trainable_of, model, recipe, bool(noise))
     ledger = None
     if spec.provenance:
         ledger = Ledger.of(model.weights, parts, recipe, spec.provenance)
@@ -165,9 +163,9 @@ async def _plan_training(
 
 async def _baselines(
     fed: Federation, census: Census, training: Training[Any], monitor: Monitor, spec: Spec, pool: str | None
-) -> list[Contender]:
+) -> list[Baseline]:
     return [
-        Contender(
+        Baseline(
             kind="centralised" if site is None else "alone",
             site=site,
             best_round=trained.outcome.best_round,
@@ -187,7 +185,7 @@ def this_version() -> str:
     return f"fedcore {version('fedcore-xai')} with workflow {WORKFLOW}"
 
 
-async def version_that_began(hub: Hub, run: str) -> str | None:
+async def version_that_began(hub: HubSide, run: str) -> str | None:
     committed = await hub.journal(run).read("begin")
     return decode(Beginning, await hub.kept(run).get(committed.entry.result)).version if committed else None
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from fedcore.analyses.census.workflow import Census
 from fedcore.analyses.concepts import dp_kmeans
 from fedcore.analyses.training.history import History, repeats_of, spends_at_most, spends_of
-from fedcore.bus.journal import Attendance
+from fedcore.bus.journal import Participation
 from fedcore.privacy.accountant import epsilon_of
 from fedcore.protocol.federation import Federation
 from fedcore.protocol.tasks import Noise
@@ -59,7 +59,7 @@ def spent(
     spec: Spec,
     history: History | None,
     earlier: Spent | None,
-    steps: Mapping[str, Attendance] | None = None,
+    steps: Mapping[str, Participation] | None = None,
 ) -> Spent:
     """With what an `earlier` run spent on the model that this one began with, and what repeats of `steps` spent."""
     found = {site: list(spends) for site, spends in (earlier or {}).items()}
@@ -72,7 +72,7 @@ def spent(
     return found
 
 
-def _repeats_of_clustering(site: str, steps: Mapping[str, Attendance]) -> int:
+def _repeats_of_clustering(site: str, steps: Mapping[str, Participation]) -> int:
     """Each try of a step counts the replies to all the tries before it."""
     repeats: dict[str, int] = {}
     for key, attendance in steps.items():

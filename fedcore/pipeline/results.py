@@ -9,17 +9,18 @@ from fedcore.analyses.attribution.workflow import Monitored
 from fedcore.analyses.base import Table
 from fedcore.analyses.census.workflow import Census
 from fedcore.analyses.concepts.findings import Findings
-from fedcore.analyses.evaluation.workflow import Evaluation, Examination
+from fedcore.analyses.evaluation.workflow import Evaluation
+from fedcore.analyses.provenance.unlearning import Undone
 from fedcore.analyses.provenance.workflow import Provenance
 from fedcore.analyses.training.workflow import Outcome
-from fedcore.bus.journal import Attendance
+from fedcore.bus.journal import Participation
 from fedcore.core.values import Value
 from fedcore.models.classifier import Classifier
 from fedcore.spec.experiment import Experiment
 from fedcore.spec.privacy import Spend
 
 
-class Contender(Value):
+class Baseline(Value):
     """The run's own model or a baseline, each on the same images."""
 
     kind: Literal["federated", "centralised", "alone"]
@@ -29,13 +30,6 @@ class Contender(Value):
     reading: Reading | None
 
 
-class Undone(Value):
-    run: str
-    site: str
-    before: Examination | None
-    subtracted: Examination | None
-
-
 class Results(Value):
     format: Literal[1] = 1
     experiment: Experiment
@@ -43,12 +37,12 @@ class Results(Value):
     model: Classifier  # the best round's
     training: Outcome | None
     evaluation: Evaluation
-    contenders: list[Contender] = Field(default_factory=list)
+    contenders: list[Baseline] = Field(default_factory=list)
     monitored: Monitored | None
     findings: Findings | None = None
     provenance: Provenance | None = None
     undone: Undone | None = None
-    steps: dict[str, Attendance]
+    steps: dict[str, Participation]
     spent: dict[str, list[Spend]] = Field(default_factory=dict)  # of each site's privacy
     analyses: dict[str, Table] = Field(default_factory=dict)  # those of plug-ins
     start: str | None = None  # the digest of the first weights

@@ -12,12 +12,12 @@ from fedcore.protocol.sums import leaves, rebuilt
 V = TypeVar("V", bound=Value)
 
 
-def length_of(reply: Value) -> float:
+def l2_norm(reply: Value) -> float:
     return math.sqrt(sum(np.square(leaf, dtype=float).sum() for _, leaf, _ in leaves(reply) if leaf.ndim))
 
 
 def clipped(reply: V, bound: float) -> V:
-    factor = bound / max(bound, length_of(reply))
+    factor = bound / max(bound, l2_norm(reply))
     return rebuilt(reply, lambda _, leaf: np.asarray(factor * leaf) if isinstance(leaf, np.ndarray) else leaf)
 
 

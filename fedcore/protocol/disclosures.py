@@ -80,7 +80,7 @@ def check_as_proposed(spec: Spec, assignment: Assignment, task: Task[Any]) -> No
         (assignment.dataset != spec.dataset or assignment.classes != spec.classes, "other data"),
         (task.work not in (*asks, *ALWAYS), f'"{task.work}" work'),
         (not spec.model.weights and not named.issuperset(models_in(task)), "another model"),
-        (privacy.secure_aggregation and not (assignment.masking or task.stands_alone), "a reply without masks"),
+        (privacy.secure_aggregation and not (assignment.masking or task.allow_unmasked), "a reply without masks"),
         (least and not (noise and noise.level == privacy.level and noise.multiplier >= least), "less noise"),
         (privacy.noise_multiplier and task.consent_needed(is_masked=True), "gradients without noise"),
     ]:

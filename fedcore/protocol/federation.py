@@ -3,7 +3,7 @@
 Every call with a `key` is a step, whose outcome is journalled once. A coordinator keeps nothing else: it runs the
 workflow from the top, and each step that is already in the journal returns at once. A run takes one step at a time.
 
-Sites load analyses too, for their tasks. So this is only the interface, and the hub's `federation` package has the code.
+Sites load analyses too, for their tasks. So this is only the interface, which the hub implements.
 """
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
@@ -11,9 +11,9 @@ from typing import Any, Generic, Literal, Protocol, Self, TypeVar
 
 from pydantic import Field
 
-from fedcore.bus.blobs import Blobs, Parcel
+from fedcore.bus.blobs import BlobRef, Blobs
 from fedcore.bus.codec import decode, encoded
-from fedcore.bus.journal import Attendance
+from fedcore.bus.journal import Participation
 from fedcore.bus.messages import Assignment
 from fedcore.core.values import Value
 from fedcore.protocol.tasks import R, Task
@@ -64,7 +64,7 @@ class Flushed(Value, Generic[R]):
     pending: Pending
 
 
-class Shelf:
+class ArtifactStore:
     """Large values that a loop's state refers to but does not hold, as most passes leave them as they are.
 
     No site can read them, and they are deleted when the run ends.
@@ -73,11 +73,11 @@ class Shelf:
     def __init__(self, blobs: Blobs) -> None:
         self._blobs = blobs
 
-    async def put(self, name: str, value: Value) -> Parcel:
+    async def put(self, name: str, value: Value) -> BlobRef:
         """Stores a value. Each pass of a loop must use names of its own."""
         return await self._blobs.put(f"shelf-{name}", await encoded(value))
 
-    async def get(self, kind: type[V], parcel: Parcel) -> V:
+    async def get(self, kind: type[V], parcel: BlobRef) -> V:
         return decode(kind, await self._blobs.get(parcel))
 
     async def drop(self, scopes: Iterable[str]) -> None:
@@ -97,7 +97,7 @@ class Federation(Protocol):
     sites: list[str]  # sorted
     run_id: str
     protection: Protection
-    shelf: Shelf
+    artifacts: ArtifactStore
 
     # Rounds
 
@@ -149,10 +149,10 @@ class Federation(Protocol):
     async def withdraw(self, pending: Pending) -> None:
         """Ends the tasks that the last flush left at the sites."""
 
-    async def attendance(self, key: str) -> Attendance:
+    async def attendance(self, key: str) -> Participation:
         """Which sites counted in a round that has closed, and why the others did not."""
 
-    async def every_attendance(self) -> dict[str, Attendance]:
+    async def participation_by_step(self) -> dict[str, Participation]:
         """The same by key, for all of the run's rounds so far."""
 
     async def staged_in(self, key: str) -> dict[str, str]:

@@ -19,7 +19,7 @@ from fedcore.core.files import write_whole
 
 FORMAT = 1
 SILENT_FOR = 10.0  # seconds, after which a replica is taken for lost
-MOST_CLAIMS = 3  # of one shard, which may be what kills its replicas
+MAX_CLAIMS = 3  # of one shard, which may be what kills its replicas
 
 
 class Shard(NamedTuple):
@@ -30,14 +30,14 @@ class Shard(NamedTuple):
         return self.job / f"{self.number}.claim-{attempt}"
 
     def attempts(self) -> int:
-        return next((attempt for attempt in range(MOST_CLAIMS) if not self.claim(attempt).exists()), MOST_CLAIMS)
+        return next((attempt for attempt in range(MAX_CLAIMS) if not self.claim(attempt).exists()), MAX_CLAIMS)
 
     def settle(self) -> None:
         with suppress(FileNotFoundError):  # the job was withdrawn
             (self.job / f"{self.number}.settled").touch()
 
 
-class Board:
+class GpuQueue:
     def __init__(self, cache: Path) -> None:
         self._jobs, self._pulses = (cache / "pool" / f"v{FORMAT}" / name for name in ("jobs", "pulses"))
         self._seen: dict[Path, tuple[str, float]] = {}  # each file's content, and since when
@@ -68,7 +68,7 @@ class Board:
             with suppress(FileExistsError, FileNotFoundError):  # another was quicker, or the job was withdrawn
                 if (attempt := shard.attempts()) and not self._is_lost(shard.claim(attempt - 1)):
                     continue
-                if attempt == MOST_CLAIMS:
+                if attempt == MAX_CLAIMS:
                     shard.settle()
                     continue
                 with shard.claim(attempt).open("x") as claim:

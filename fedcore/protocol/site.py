@@ -26,7 +26,7 @@ from fedcore.data import patients
 from fedcore.data.cache import Cache
 from fedcore.data.dataset import Dataset
 from fedcore.data.manifest import Example, Progress
-from fedcore.protocol.gpu_queue import Board
+from fedcore.protocol.gpu_queue import GpuQueue
 
 V = TypeVar("V", bound=Value)
 _STAGED_NAMES: dict[type[Value], str] = {}
@@ -83,7 +83,7 @@ class State:
 
 
 class Pool(NamedTuple):
-    board: Board
+    board: GpuQueue
     precision: PoolPrecision  # of the worker too, which would not find the replicas' results under another
 
 

@@ -16,7 +16,7 @@ from fedcore.spec.privacy import Consent, Level, Spend
 
 R = TypeVar("R", bound=Value)
 T = TypeVar("T", bound="type[Task[Any]]")
-MOST_UNDECLARED = 2**28  # bytes, for a reply whose task declares no shapes
+MAX_UNDECLARED = 2**28  # bytes, for a reply whose task declares no shapes
 SLACK = 2**16  # so that a reply of slightly the wrong shape is rejected for its shape
 ANALYSES = "fedcore.analyses"  # the entry point under which packages add theirs
 REVEALING = ("train", "clusters", "concepts")  # kinds of work whose replies can give away the examples behind them
@@ -46,7 +46,7 @@ class Task(Value, Generic[R]):
 
     task_name: ClassVar[str] = "a task without @task"
     work: ClassVar[str] = "other"  # its kind, as a site's policy and its audit log name it
-    stands_alone: ClassVar[bool] = False  # is its reply sent unmasked, even under secure aggregation?
+    allow_unmasked: ClassVar[bool] = False  # is its reply sent unmasked, even under secure aggregation?
     is_figure: ClassVar[bool] = False  # is its reply only counts and scores, though its kind of work is revealing?
     adds_its_own_noise: ClassVar[bool] = False  # for one record. By default the gate does.
 
@@ -61,12 +61,12 @@ class Task(Value, Generic[R]):
         """At the hub, before any check: a reply that `run` has compressed, in its declared shapes."""
         return reply
 
-    def vet(self, reply: R) -> None:
+    def validate_reply(self, reply: R) -> None:
         """Raises MalformedError for a reply of the declared shapes that no honest site could have given."""
 
     def consent_needed(self, is_masked: bool) -> Consent | None:
         """What a site's owner must have consented to before this reply may leave."""
-        is_revealing = self.work in REVEALING and not (self.is_figure or self.stands_alone)
+        is_revealing = self.work in REVEALING and not (self.is_figure or self.allow_unmasked)
         return "updates" if is_revealing and not is_masked else None
 
     def run_asked_about(self) -> str | None:
@@ -84,7 +84,7 @@ class Task(Value, Generic[R]):
     def most_bytes(self) -> int:
         """A larger reply is rejected before it is fetched."""
         zero = self.zero()
-        return MOST_UNDECLARED if zero is None else size_of(zero) + SLACK
+        return MAX_UNDECLARED if zero is None else size_of(zero) + SLACK
 
     @classmethod
     def reply_type(cls) -> type[R]:

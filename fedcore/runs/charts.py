@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from fedcore.core.values import Json
 from fedcore.report.charts import BLUE, COLOURS, GREY, ORANGE, Chart, chart, legend, line, panel
 
-MOST_ROWS = 40  # of the timeline
+MAX_ROWS = 40  # of the timeline
 FATES = {"sites": ("counted", "o", BLUE), "missing": ("missing", "x", ORANGE), "rejected": ("rejected", "^", "black")}
 
 
@@ -67,9 +67,7 @@ def timeline(rounds: list[Json]) -> Chart:
     """Of many sites, those that lapsed most often."""
     lapses = Counter(site for record in rounds for site in record["reasons"])
     asked = {site for record in rounds for fate in FATES for site in record[fate]}
-    shown = sorted(
-        sorted(asked, key=lambda site: (-lapses[site], site))[:MOST_ROWS], key=lambda site: (len(site), site)
-    )
+    shown = sorted(sorted(asked, key=lambda site: (-lapses[site], site))[:MAX_ROWS], key=lambda site: (len(site), site))
     rows, title = {site: row for row, site in enumerate(shown)}, "Each site's update in each round of training"
     axes = panel(
         title if len(shown) == len(asked) else f"{len(shown)} of the {len(asked):,} sites",

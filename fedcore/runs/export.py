@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fedcore.core.errors import FedcoreError, InputError
 from fedcore.core.files import replacing, write_whole
-from fedcore.models.classifier import Card, Classifier
+from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.models.networks import Network, network_of
 
 FORMAT = 1
@@ -60,7 +60,7 @@ def export(model: Classifier, path: Path) -> Path:
     return about
 
 
-def _about(card: Card) -> dict[str, object]:
+def _about(card: ModelConfig) -> dict[str, object]:
     framing = card.framing
     return {
         "format": FORMAT,

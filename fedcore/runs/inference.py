@@ -17,7 +17,7 @@ from fedcore.analyses.concepts.findings import Present
 from fedcore.analyses.provenance.rankings import Trace
 from fedcore.analyses.site_results import HOME
 from fedcore.core.errors import DamagedFileError, InputError, listing
-from fedcore.models.classifier import Card, Classifier
+from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.models.contributions import Contributions, OwnAccount, Query
 from fedcore.models.inputs import Input
 from fedcore.runs import migrations
@@ -117,7 +117,9 @@ def read_contributions(folder: Path, model: Classifier, number: int | None = Non
     return found
 
 
-def tracer_of(folder: Path, number: int | None, by_layer: bool, relay: Relay | None = None) -> tuple[Card, Tracer]:
+def tracer_of(
+    folder: Path, number: int | None, by_layer: bool, relay: Relay | None = None
+) -> tuple[ModelConfig, Tracer]:
     """`relay` reaches a hub's sites, for a run whose accounts they keep."""
     model = read_model(folder)
     if (folder / HOME).exists():

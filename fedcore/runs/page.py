@@ -13,8 +13,8 @@ from fedcore.runs import charts
 from fedcore.runs.findings import concept_anchors, findings_of
 from fedcore.runs.pictures import Pictures, thin_out
 
-MOST_COLUMNS = 12
-MOST_BYTES = 14_500_000  # so that it can be mailed
+MAX_COLUMNS = 12
+MAX_BYTES = 14_500_000  # so that it can be mailed
 
 
 def templates() -> Environment:
@@ -55,12 +55,12 @@ def render(run: Json, pictures: Pictures, tables: dict[str, bytes], experiment: 
         "classes": classes,
         "anchors": anchors,
         "by_id": by_id,
-        "shown_sites": [] if run["labels"] is None else list(run["sites"])[:MOST_COLUMNS],
+        "shown_sites": [] if run["labels"] is None else list(run["sites"])[:MAX_COLUMNS],
         "largest_effect": max((abs(concept["effect"] or 0) for concept in concepts), default=0) or 1,
     }
     template = templates().get_template("report.html.jinja")
     page = template.render(parts, is_thinned=False)
-    if not pictures.embed or (excess := len(page.encode()) - MOST_BYTES) <= 0:
+    if not pictures.embed or (excess := len(page.encode()) - MAX_BYTES) <= 0:
         return page
     thin_out([concept["pictures"] for concept in by_effect(concepts)], excess + 1000)
     return template.render(parts, is_thinned=True)

@@ -9,7 +9,7 @@ from fedcore.analyses.concepts import section as concepts
 from fedcore.analyses.evaluation import section as figures
 from fedcore.analyses.provenance import section as provenance
 from fedcore.analyses.training.history import RoundRecord
-from fedcore.bus.journal import Attendance
+from fedcore.bus.journal import Participation
 from fedcore.core.values import Json
 from fedcore.data.manifest import SPLITS
 from fedcore.models.tensor_files import weights_digest
@@ -139,7 +139,7 @@ def _round(number: int, record: RoundRecord) -> Json:
     }
 
 
-def _attendance(attendance: Attendance) -> Json:
+def _attendance(attendance: Participation) -> Json:
     setbacks = attendance.setbacks or {}
     if_any = {
         "staleness": attendance.staleness,

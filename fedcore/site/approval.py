@@ -20,12 +20,12 @@ from fedcore.core.errors import DamagedFileError, DataError, FedcoreError
 from fedcore.core.files import DIGEST, json_with_digest, read_checked_json, write_private
 from fedcore.protocol.disclosures import RefusalError, check_as_proposed, experiment_in, lack_of_consent, queried_run
 from fedcore.protocol.tasks import Task
-from fedcore.site.audit_log import Logbook
+from fedcore.site.audit_log import AppendOnlyLog
 from fedcore.site.policy import Policy
 from fedcore.spec.privacy import Consent
 from fedcore.spec.sections import Section
 
-MOST_REMEMBERED = 16
+MAX_REMEMBERED = 16
 
 log = structlog.get_logger()
 
@@ -42,7 +42,7 @@ class Decision(Section):
 
 class Approvals:
     def __init__(self, records: Path) -> None:
-        self._folder, self._book = records / "proposals.d", Logbook(Decision, records / "decisions.jsonl")
+        self._folder, self._book = records / "proposals.d", AppendOnlyLog(Decision, records / "decisions.jsonl")
 
     def proposal(self, run: str) -> Proposal | None:
         return _read(path) if (path := self._path(run)).exists() else None
@@ -74,7 +74,7 @@ class Approvals:
         return self._folder / f"{token(run)}.json"
 
 
-class Admission:
+class RunApproval:
     def __init__(self, policy: Policy, records: Path) -> None:
         self._policy, self._approvals = policy, Approvals(records)
         self._recent: dict[str, Proposal] = {}
@@ -87,7 +87,7 @@ class Admission:
         return self._approvals.proposal(run) or (recent if recent and self._is_covered(recent) else None)
 
     def receive(self, proposal: Proposal) -> None:
-        self._recent = dict([*self._recent.items(), (proposal.run, proposal)][-MOST_REMEMBERED:])
+        self._recent = dict([*self._recent.items(), (proposal.run, proposal)][-MAX_REMEMBERED:])
         if self._policy.approval and self._is_from_a_submitter(proposal) and not self._is_covered(proposal):
             self._approvals.keep(proposal)
 

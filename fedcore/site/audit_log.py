@@ -24,7 +24,7 @@ CHECKSUM = "checksum"  # the lines of fedcore 0.1.0 have none
 FILE = "audit.jsonl"
 
 
-class Logbook(Generic[Line]):
+class AppendOnlyLog(Generic[Line]):
     def __init__(self, kind: type[Line], path: Path) -> None:
         self._kind, self._path = kind, path
 
@@ -78,8 +78,8 @@ class Release(Section):
     message: str | None = None  # of an error
 
 
-def audit_log(records: Path) -> Logbook[Release]:
-    return Logbook(Release, records / FILE)
+def audit_log(records: Path) -> AppendOnlyLog[Release]:
+    return AppendOnlyLog(Release, records / FILE)
 
 
 def _checksum(fields: Json) -> str:

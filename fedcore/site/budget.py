@@ -10,7 +10,7 @@ from typing import Literal
 from fedcore.privacy.accountant import epsilon_of
 from fedcore.protocol.disclosures import RefusalError
 from fedcore.protocol.tasks import Cost, Queries
-from fedcore.site.audit_log import Logbook
+from fedcore.site.audit_log import AppendOnlyLog
 from fedcore.site.policy import Policy
 from fedcore.spec.privacy import Spend
 from fedcore.spec.sections import Section
@@ -23,9 +23,9 @@ class Charge(Section):
     cost: Cost
 
 
-class Allowances:
+class Budget:
     def __init__(self, records: Path, policy: Policy) -> None:
-        self._book, self._policy = Logbook(Charge, records / "spent.jsonl"), policy
+        self._book, self._policy = AppendOnlyLog(Charge, records / "spent.jsonl"), policy
 
     def epsilons(self) -> dict[str, float]:
         """By dataset, at the policy's δ."""

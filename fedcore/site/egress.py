@@ -12,22 +12,22 @@ from fedcore.bus.messages import Assignment, Failure
 from fedcore.core.errors import DataError, FedcoreError, InputError
 from fedcore.core.values import Value
 from fedcore.privacy.gaussian import clipped, noised
-from fedcore.privacy.secagg.client import Vault
+from fedcore.privacy.secagg.client import SecAggClient
 from fedcore.protocol.disclosures import RefusalError
 from fedcore.protocol.site import Site
 from fedcore.protocol.sums import check, smallest_group
 from fedcore.protocol.tasks import Task
 from fedcore.site.audit_log import Release, audit_log
-from fedcore.site.budget import Allowances
+from fedcore.site.budget import Budget
 from fedcore.site.policy import Policy
 
 DISK_IS_FULL = Failure(message="Its disk is full. Free some space.", may_pass=True)
 CANNOT_LOG = Failure(message="It cannot write its audit log, and so sends nothing. Its own log says why.")
 
 
-class Gate:
+class Egress:
     def __init__(self, policy: Policy, records: Path) -> None:
-        self._policy, self._allowances, self._audit = policy, Allowances(records, policy), audit_log(records)
+        self._policy, self._allowances, self._audit = policy, Budget(records, policy), audit_log(records)
 
     def check_envelope(self, assignment: Assignment) -> None:
         """Before anything of the task is fetched."""
@@ -43,7 +43,7 @@ class Gate:
         if cost := task.cost(site):
             self._allowances.check(assignment.dataset, cost)
         masking = assignment.masking
-        threshold = Vault.at(site).threshold(masking.session) if masking else None
+        threshold = SecAggClient.at(site).threshold(masking.session) if masking else None
         if threshold and threshold < self._policy.least_sites:
             raise RefusalError(
                 f"Its policy requires {self._policy.least_sites} sites in a secure sum, and this one could be "
@@ -57,7 +57,7 @@ class Gate:
         if not masking:
             return reply
         _check_as_the_hub_would(task, reply)
-        return Vault.at(site).masked(masking, reply)
+        return SecAggClient.at(site).masked(masking, reply)
 
     def release(self, assignment: Assignment, task: Task[Any], site: Site, encoded: Encoded) -> Encoded:
         if encoded.size > assignment.most_bytes:
@@ -116,6 +116,6 @@ def _check_as_the_hub_would(task: Task[Any], reply: Value) -> None:
         raise FedcoreError(f"{task.task_name} cannot be summed.")
     try:
         check(reply, zero)
-        task.vet(reply)
+        task.validate_reply(reply)
     except MalformedError as error:
         raise FedcoreError(f"It held its reply back. {error}") from None

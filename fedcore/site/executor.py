@@ -21,23 +21,23 @@ from fedcore.data.cache import Cache
 from fedcore.data.dataset import MANIFEST, Dataset
 from fedcore.data.manifest import Manifest, Progress
 from fedcore.protocol.disclosures import RefusalError, experiment_in
-from fedcore.protocol.gpu_queue import Board
+from fedcore.protocol.gpu_queue import GpuQueue
 from fedcore.protocol.site import Introduction, Pool, Site, State, seeded
 from fedcore.protocol.tasks import task_named
-from fedcore.site.approval import Admission
+from fedcore.site.approval import RunApproval
 from fedcore.site.config import SiteSettings
 from fedcore.site.data_seal import RunData
-from fedcore.site.egress import Gate
+from fedcore.site.egress import Egress
 from fedcore.spec.experiment import Spec
 
 HEAD = 4  # bytes that give the length of a file's index: all but the buffers, and the size of each buffer that follows
-MOST_CRASHES = 3
+MAX_CRASHES = 3
 RUNS_IN_MEMORY = 4
-MOST_ITEMS = 2**20  # in a task's lists and maps
+MAX_ITEMS = 2**20  # in a task's lists and maps
 HISTORY_BYTES = 2**31  # of staged values that only a hub restored from a backup would ask for
 NOISY_STEPS = "noisy-steps"
 OUTLAST_A_RUN = (MANIFEST, NOISY_STEPS)
-Vet = Callable[[SiteSettings, Spec, Manifest], dict[str, str]]  # gives the kinds of work that the site declines
+RunCheck = Callable[[SiteSettings, Spec, Manifest], dict[str, str]]  # gives the kinds of work that the site declines
 
 log = structlog.get_logger()
 
@@ -82,17 +82,21 @@ class OpenRun(NamedTuple):
     memory: dict[str, Any]
 
 
-class Host:
+class Executor:
     def __init__(
-        self, settings: SiteSettings, vet: Vet = lambda *_: {}, password: str = "", history_bytes: int = HISTORY_BYTES
+        self,
+        settings: SiteSettings,
+        check_run: RunCheck = lambda *_: {},
+        password: str = "",
+        history_bytes: int = HISTORY_BYTES,
     ) -> None:
         secret = password if settings.seal_secret is None else settings.seal_secret
         self._data = RunData(settings.datasets, settings.policy, settings.state, secret)
-        self.admission, self._vet = Admission(settings.policy, settings.records_folder), vet
-        self.gate = Gate(settings.policy, settings.records_folder)
+        self.admission, self._check_run = RunApproval(settings.policy, settings.records_folder), check_run
+        self.gate = Egress(settings.policy, settings.records_folder)
         self.datasets = sorted(filter(settings.policy.allows_dataset, settings.datasets))
         self._settings, self._history_bytes = settings, history_bytes
-        self._pool = Pool(Board(settings.cache), settings.pool.precision) if settings.pool else None
+        self._pool = Pool(GpuQueue(settings.cache), settings.pool.precision) if settings.pool else None
         self._recent: dict[str, OpenRun] = {}  # by run, the latest last
 
     def is_past(self, assignment: Assignment) -> bool:
@@ -105,7 +109,7 @@ class Host:
         marks = self._settings.run_folder(assignment.run) / "attempts"
         try:
             crashes = len(list(marks.glob(f"{assignment.order}-*")))
-            if crashes >= MOST_CRASHES:
+            if crashes >= MAX_CRASHES:
                 raise FedcoreError(
                     f"This task crashed its worker {crashes} times, and was given up. "
                     "That often means too little memory: lower train.batchSize or model.imageSize."
@@ -119,7 +123,7 @@ class Host:
 
     def answer(self, assignment: Assignment, parameters: Encoded, progress: Progress) -> Answer:
         """Blocks while it computes. A task that comes again is answered from the outbox, not computed twice."""
-        task = decode(task_named(assignment.task), parameters, MOST_ITEMS)
+        task = decode(task_named(assignment.task), parameters, MAX_ITEMS)
         self._settings.policy.check(task, is_masked=assignment.masking is not None)
         self.admission.check(assignment, task)
         site, outbox = self._site(assignment, progress), Outbox(self._settings.run_folder(assignment.run))
@@ -190,7 +194,7 @@ class Host:
         return Introduction(
             version=own_version(),
             fingerprint=None if is_discreet else manifest.fingerprint(),
-            declines=self._vet(settings, spec, manifest),
+            declines=self._check_run(settings, spec, manifest),
             keeps_results=settings.keeps_results,
         )
 

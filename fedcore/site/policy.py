@@ -9,7 +9,7 @@ from pydantic import Field
 from fedcore.core.errors import listing
 from fedcore.protocol.disclosures import ALWAYS, RefusalError, Work, models_in
 from fedcore.protocol.tasks import Task
-from fedcore.spec.privacy import MOST_IN_A_SECURE_SUM, Consent
+from fedcore.spec.privacy import MAX_SECAGG_SITES, Consent
 from fedcore.spec.sections import Section
 
 
@@ -33,7 +33,7 @@ class Policy(Section):
     """The fewest patients behind any figure that leaves. An image with no known patient counts as one."""
     secure_aggregation: bool = False
     """Must a run have `secureAggregation: true`, which hides this site's figures too?"""
-    least_sites: int = Field(2, ge=2, le=MOST_IN_A_SECURE_SUM)
+    least_sites: int = Field(2, ge=2, le=MAX_SECAGG_SITES)
     """The lowest threshold of a secure sum that it joins."""
     epsilon: float | None = Field(None, gt=0)
     """A privacy budget for each dataset's name, over all runs. It requires noise at `level: record`."""
@@ -51,7 +51,7 @@ class Policy(Section):
 
     def check(self, task: Task[Any], is_masked: bool) -> None:
         is_noised = (noise := task.noise_asked()) is not None and noise.level == "record"
-        self.check_work(task.work, models_in(task), is_masked or task.stands_alone, is_noised)
+        self.check_work(task.work, models_in(task), is_masked or task.allow_unmasked, is_noised)
 
     def check_work(self, work: str, models: Iterable[str], is_hidden: bool, is_noised: bool) -> None:
         if work == "thumbnails" and not self.thumbnails:

@@ -14,7 +14,7 @@ from fedcore.analyses.external import analyses_of
 from fedcore.bus.connection_errors import CredentialsError
 from fedcore.bus.jetstream import connect
 from fedcore.bus.messages import incompatibility
-from fedcore.bus.site_side import Mailbox
+from fedcore.bus.site_side import SiteSide
 from fedcore.bus.websocket import proxy_for, without_password
 from fedcore.core.aio import to_the_end
 from fedcore.core.errors import FedcoreError, InputError, suggestion
@@ -25,7 +25,7 @@ from fedcore.models.foundation.plugins import is_plugin, release_of
 from fedcore.models.offline_bundle import SUMS, check_digests
 from fedcore.pipeline import privacy_budget
 from fedcore.protocol.disclosures import Ask, RefusalError, Work, asks_of
-from fedcore.site.budget import Allowances
+from fedcore.site.budget import Budget
 from fedcore.site.config import SiteFile, SiteSettings
 from fedcore.spec.experiment import Spec
 
@@ -35,7 +35,7 @@ LITTLE = 10**9  # bytes
 NEVER_STARTED = "If it is up to date, none of its coordinators has started yet."
 
 
-def vet(site: SiteSettings, spec: Spec, manifest: Manifest) -> dict[str, str]:
+def check_run(site: SiteSettings, spec: Spec, manifest: Manifest) -> dict[str, str]:
     """The kinds of work that it will not do, and why. Raises if the run cannot do with less than all of it."""
     check_disk(site, spec, manifest)
     check_budget(site, spec, manifest)
@@ -82,7 +82,7 @@ def forecast(site: SiteSettings, spec: Spec, manifest: Manifest) -> tuple[float,
     if not spec.privacy.noise_multiplier or spec.privacy.level != "record":
         return None
     trained = sum(example.split == "train" for example in manifest.examples) * ("train" in _asked_of(site, spec))
-    ledger = Allowances(site.records_folder, site.policy)
+    ledger = Budget(site.records_folder, site.policy)
     return ledger.epsilon_with(spec.dataset, []), ledger.epsilon_with(
         spec.dataset, privacy_budget.at_most(spec, trained)
     )
@@ -145,7 +145,7 @@ def _tried(check: str, work: Callable[[], str]) -> Checked:
 def _the_way_in(site: SiteFile) -> Iterator[Checked]:
     async def hub_version() -> str | None:
         async with connect(login, site.name, is_patient=False) as link:
-            return await Mailbox(link, site.name).hub_version()
+            return await SiteSide(link, site.name).hub_version()
 
     try:
         login = site.login()
@@ -223,7 +223,7 @@ def _policy(site: SiteFile, spec: Spec | None, manifest: Manifest | None) -> str
             raise error
     if spec and manifest:
         check_budget(site.settings(), spec, manifest)
-    spent = Allowances(site.state, policy).epsilons() if policy.epsilon else {}
+    spent = Budget(site.state, policy).epsilons() if policy.epsilon else {}
     return " ".join(
         [
             "Each run waits for approval." if policy.approval else "Runs need no approval.",

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from fedcore.analyses.site_results import HOME, RESULTS, Home, picture_path
 from fedcore.bus.codec import digest_of, pack
 from fedcore.bus.jetstream import connect
-from fedcore.bus.messages import MOST_RELEASED, Released
-from fedcore.bus.site_side import Mailbox
+from fedcore.bus.messages import MAX_RELEASED, Released
+from fedcore.bus.site_side import SiteSide
 from fedcore.core.errors import InputError, suggestion
 from fedcore.core.files import write_private
 from fedcore.core.text import data_url
@@ -16,7 +16,7 @@ from fedcore.runs.folder import checked_at_site, read_experiment, read_home
 from fedcore.site.audit_log import Release, audit_log
 from fedcore.site.config import SiteFile
 
-LONGEST_NAME, MOST_BYTES = 200, 900_000
+LONGEST_NAME, MAX_BYTES = 200, 900_000
 
 
 class Kept(NamedTuple):
@@ -66,7 +66,7 @@ def chosen(kept: Kept, names: list[str], numbers: list[int]) -> Released:
     if not (given or numbers):
         raise InputError("Say what to release, with --name CONCEPT=NAME or --picture NUMBER.")
     pictures = [(concept_of[n], kept.picture(n)) for n in dict.fromkeys(numbers)]
-    if len(pictures) > MOST_RELEASED or sum(len(content) for _, content in pictures) > MOST_BYTES:
+    if len(pictures) > MAX_RELEASED or sum(len(content) for _, content in pictures) > MAX_BYTES:
         raise InputError("That is more than one message holds. Release the pictures in several goes.")
     return Released(names=given, pictures=pictures)
 
@@ -86,4 +86,4 @@ async def release(site: SiteFile, kept: Kept, released: Released) -> None:
             digest=digest_of(content),
         )
         audit_log(site.state).append(line)
-        await Mailbox(link, site.name).release(kept.home.run, content)
+        await SiteSide(link, site.name).release(kept.home.run, content)

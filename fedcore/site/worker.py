@@ -8,15 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import structlog
 
-from fedcore.bus.blobs import BlobMissingError, Parcel
+from fedcore.bus.blobs import BlobMissingError, BlobRef
 from fedcore.bus.codec import Buffer, Encoded
 from fedcore.bus.messages import ENDED, Assignment, Failure, Reply, SiteStatus
-from fedcore.bus.site_side import Delivery, Mailbox
+from fedcore.bus.site_side import Delivery, SiteSide
 from fedcore.bus.streams import ACK_WAIT
 from fedcore.core import prometheus
 from fedcore.core.aio import alongside, first_of
 from fedcore.core.errors import FedcoreError
-from fedcore.site.executor import Answer, Host
+from fedcore.site.executor import Answer, Executor
 
 HEARTBEAT, NOTICES_EVERY, TIDY_EVERY = 0.5, 0.5, 30.0
 CROWD = 50  # sites in one process, beyond which they speak more rarely, or they would do little else
@@ -30,7 +30,7 @@ class UnwantedError(Exception):
     """Unwinds a computation whose step has closed."""
 
 
-class Workbench:
+class ComputeSlot:
     """What the sites of one process share. One computes at a time, so its threads and random seeds are its own."""
 
     def __init__(self, sites: int = 1) -> None:
@@ -40,8 +40,8 @@ class Workbench:
         self.buffers: Mapping[str, Buffer] = {}  # the last task's, which the next one often repeats
 
 
-class Answerer:
-    def __init__(self, mailbox: Mailbox, host: Host, bench: Workbench) -> None:
+class Worker:
+    def __init__(self, mailbox: SiteSide, host: Executor, bench: ComputeSlot) -> None:
         self._mailbox, self._host, self._bench = mailbox, host, bench
         self._holding: Delivery | None = None
         self._place, self._progress = ("", ""), 0.0  # a run and a step, and how far through it
@@ -127,7 +127,7 @@ class Answerer:
 
     async def _answer(self, assignment: Assignment) -> bool:
         """False if the reply is no longer wanted."""
-        outcome: Parcel | Failure
+        outcome: BlobRef | Failure
         setbacks = None
         if self._host.is_past(assignment) and not await self._is_closed(assignment):
             await asyncio.sleep(NOTICE_LAG)  # in which a notice that closes it ends this

@@ -6,7 +6,7 @@ from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
 
 from fedcore.spec.sections import ConflictError, Count, Section, Shaped
 
-MOST_PER_CLASS = 256
+MAX_PER_CLASS = 256
 ON_THE_HUB, PLUGIN = r"\w[\w.-]*/\w[\w.-]*", r"plugin:\w[\w.-]*"
 HOW_TO_NAME = "Give a model's name as OWNER/NAME. For a local copy in FOLDER/OWNER/NAME, set FEDCORE_MODELS=FOLDER."
 
@@ -14,15 +14,15 @@ HOW_TO_NAME = "Give a model's name as OWNER/NAME. For a local copy in FOLDER/OWN
 def _count_or_auto(given: object) -> int | str:
     if given == "auto":
         return "auto"
-    if not (str(given).isdecimal() and 1 <= int(str(given)[:9]) <= MOST_PER_CLASS):
-        raise ValueError(f'must be a whole number from 1 to {MOST_PER_CLASS}, or "auto", not "{given!s:.60}".')
+    if not (str(given).isdecimal() and 1 <= int(str(given)[:9]) <= MAX_PER_CLASS):
+        raise ValueError(f'must be a whole number from 1 to {MAX_PER_CLASS}, or "auto", not "{given!s:.60}".')
     return int(str(given))
 
 
 PerClass = Annotated[
     int | Literal["auto"],
     PlainValidator(_count_or_auto),
-    WithJsonSchema({"x-kubernetes-int-or-string": True, "minimum": 1, "maximum": MOST_PER_CLASS, "pattern": "^auto$"}),
+    WithJsonSchema({"x-kubernetes-int-or-string": True, "minimum": 1, "maximum": MAX_PER_CLASS, "pattern": "^auto$"}),
 ]
 HubName = Annotated[str, Shaped(ON_THE_HUB, HOW_TO_NAME)]
 Folder = Annotated[str, Shaped(r"[^/\\]{1,100}", "Give a name of up to 100 characters, not a path.")]

@@ -14,8 +14,8 @@ from fedcore.core.errors import InputError
 from fedcore.core.text import encoding_of
 
 Location = tuple[str | int, ...]
-MOST_BYTES, MOST_LEVELS = 2**20, 20
-MOST_VALUES = 100_000  # aliases can make a short file unfold without end
+MAX_BYTES, MAX_LEVELS = 2**20, 20
+MAX_VALUES = 100_000  # aliases can make a short file unfold without end
 NO_BREAK = "The file has no-break spaces, as text copied from a web page often does. Retype them as plain spaces."
 
 
@@ -53,10 +53,10 @@ class Document:
     def _read(self) -> str:
         try:
             with self.path.open("rb") as source:
-                content = source.read(MOST_BYTES + 1)
+                content = source.read(MAX_BYTES + 1)
         except OSError as error:
             raise InputError(f"Cannot read {self.path}: {error.strerror}. Give the path of a YAML file.") from None
-        if len(content) > MOST_BYTES:
+        if len(content) > MAX_BYTES:
             raise InputError(f"{self.path} is over 1 MiB, which no such file needs. Is it the right one?")
         return content.decode(encoding_of(self.path, content).name)
 
@@ -65,8 +65,8 @@ class Document:
             level = 0
             for event in yaml.parse(content, yaml.SafeLoader):  # before anything recurses
                 level += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-                if level > MOST_LEVELS:
-                    raise self._error(event.start_mark, f"it nests over {MOST_LEVELS} levels deep. Check the brackets.")
+                if level > MAX_LEVELS:
+                    raise self._error(event.start_mark, f"it nests over {MAX_LEVELS} levels deep. Check the brackets.")
         except yaml.MarkedYAMLError:
             if (spaced := _without_tabs(content)) == content:
                 raise
@@ -75,11 +75,9 @@ class Document:
 
     def _plain(self, node: yaml.Node, location: Location) -> Any:
         self._lines.setdefault(location, node.start_mark.line + 1)
-        if len(self._lines) > MOST_VALUES:
-            raise InputError(
-                f"{self.path} holds more than {MOST_VALUES:,} values. Remove the aliases that repeat them."
-            )
-        if len(location) > MOST_LEVELS:
+        if len(self._lines) > MAX_VALUES:
+            raise InputError(f"{self.path} holds more than {MAX_VALUES:,} values. Remove the aliases that repeat them.")
+        if len(location) > MAX_LEVELS:
             raise InputError(f"{self.path} nests without end. Remove the alias that refers to itself.")
         if isinstance(node, yaml.ScalarNode):
             return None if node.tag.endswith(":null") else node.value

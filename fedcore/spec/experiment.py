@@ -14,11 +14,11 @@ from fedcore.spec.sections import ConflictError, Count, DatasetName, Duration, N
 from fedcore.spec.train import TrainSpec
 
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-MOST_PROBED = 10_000
+MAX_PROBED = 10_000
 GENTLE = 5e-5  # a pretrained transformer forgets all that it knew at the usual learning rate
 
 
-class Participation(Section):
+class ParticipationSpec(Section):
     sites: Count = 1
     """How many sites to wait for before starting. Others may join later. `fedcore run` sets it."""
     fraction: float = Field(1.0, gt=0, le=1)
@@ -48,7 +48,7 @@ class EvaluationSpec(Section):
 
 
 class MonitorSpec(Section):
-    probe_images: int = Field(16, ge=1, le=MOST_PROBED)
+    probe_images: int = Field(16, ge=1, le=MAX_PROBED)
     """How many of its validation images each site explains in every round."""
     deletion_steps: int = Field(8, ge=2, le=1024)
     """In how many steps an image is deleted. The monitor's time grows in proportion."""
@@ -79,7 +79,7 @@ class Spec(Section):
     seed: int = Field(0, ge=0, lt=2**63)
     """Decides the initial weights, the order of images, the sampling of sites and the k-means starts."""
     model: ModelSpec = ModelSpec()
-    participation: Participation = Participation()
+    participation: ParticipationSpec = ParticipationSpec()
     train: TrainSpec | None = None
     evaluation: EvaluationSpec = EvaluationSpec()
     monitor: MonitorSpec | None = None

@@ -16,7 +16,7 @@ from fedcore.spec.document import Document, Location
 from fedcore.spec.experiment import Experiment
 from fedcore.spec.sections import ConflictError, Section
 
-MOST_FAULTS = 20
+MAX_FAULTS = 20
 EXPECTED = {
     "path": "a path",
     "int": "a whole number",
@@ -77,7 +77,7 @@ def section_from(kind: type[S], content: Any, place: Place = lambda at: "", with
     except ValidationError as error:
         faults += [_explain(fault, kind) for fault in _without_echoes(error.errors())]
     if faults:
-        lines = (f"{place(at)}{_dotted((*within, *at))} {complaint}" for at, complaint in faults[:MOST_FAULTS])
+        lines = (f"{place(at)}{_dotted((*within, *at))} {complaint}" for at, complaint in faults[:MAX_FAULTS])
         raise InputError("\n".join(lines))
     return section
 

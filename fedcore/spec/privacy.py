@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from fedcore.core.errors import InputError, listing
 from fedcore.spec.sections import Section
 
-MOST_IN_A_SECURE_SUM = 256  # sites. Each masks its reply once for every other.
+MAX_SECAGG_SITES = 256  # sites. Each masks its reply once for every other.
 Level = Literal["record", "site"]
 # What a site sends only if its owner says so: its own updates without masks, and gradients on a few examples.
 Consent = Literal["updates", "gradients"]
@@ -17,7 +17,7 @@ class PrivacySpec(Section):
     secure_aggregation: bool | None = None
     """By default a hub gets updates and other totals through a secure sum, and figures by site as they are. `true`
     hides those figures too. `false`, the default of `fedcore run`, hides nothing, and needs each site's consent."""
-    threshold: int | None = Field(None, ge=2, le=MOST_IN_A_SECURE_SUM)
+    threshold: int | None = Field(None, ge=2, le=MAX_SECAGG_SITES)
     """The fewest sites whose sum may be revealed. It is never less than a majority of those asked, the default."""
     level: Level = "record"
     """What the noise hides: one `record`, or a whole `site`."""
@@ -52,8 +52,8 @@ class Spend(Section):
 
 
 def check_fit_for_a_secure_sum(sites: list[str], privacy: PrivacySpec, doing: str) -> None:
-    if len(sites) > MOST_IN_A_SECURE_SUM:
-        raise InputError(f"A secure sum takes up to {MOST_IN_A_SECURE_SUM} sites, and {len(sites)} would {doing}.")
+    if len(sites) > MAX_SECAGG_SITES:
+        raise InputError(f"A secure sum takes up to {MAX_SECAGG_SITES} sites, and {len(sites)} would {doing}.")
     if len(sites) < (threshold := privacy.threshold_among(len(sites))):
         raise InputError(
             f"A secure sum needs {threshold} sites, and only {listing(sites)} would {doing}. Add sites or data, or "

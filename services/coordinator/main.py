@@ -11,7 +11,9 @@ from ..program import run_program
 async def serve(settings: CoordinatorSettings, health: Health) -> None:
     async with connect(settings.login) as link:
         coordinator = Coordinator(link, settings.name, settings.storage)
-        health.hindrance = lambda: link.connection.hindrance() if coordinator.has_streams else "It has no streams yet."
+        health.unready_reason = lambda: (
+            link.connection.unready_reason() if coordinator.has_streams else "It has no streams yet."
+        )
         await coordinator.serve()
 
 

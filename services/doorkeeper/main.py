@@ -9,9 +9,9 @@ from typing import Any
 import structlog
 
 from fedcore.bus.accounts import accounts_of
-from fedcore.bus.register import Door, Way
+from fedcore.bus.register import BrokerNode, Endpoint
 from fedcore.core.files import make_synchronous, write_private
-from fedcore.hub.account_sync import Doorkeeper
+from fedcore.hub.account_sync import AccountSync
 from fedcore.hub.config import DoorkeeperSettings
 
 from ..health import Health
@@ -37,10 +37,12 @@ async def serve(settings: DoorkeeperSettings, health: Health) -> None:
     if not settings.accounts.exists():  # the node must be up before the register can be read
         write(accounts_of(login, {}))
     trusted = login.authority if settings.web_authority is None else settings.web_authority or None
-    web = Way(url=settings.web_url, authority=trusted) if settings.web_url else None
-    door = Door(name=settings.name, url=settings.url, authority=login.authority, web=web)
-    keeper = Doorkeeper(login, door, {}, reconfigure)
-    health.hindrance = lambda: None if keeper.has_caught_up.is_set() else "The node does not have its accounts yet."
+    web = Endpoint(url=settings.web_url, authority=trusted) if settings.web_url else None
+    door = BrokerNode(name=settings.name, url=settings.url, authority=login.authority, web=web)
+    keeper = AccountSync(login, door, {}, reconfigure)
+    health.unready_reason = lambda: (
+        None if keeper.has_caught_up.is_set() else "The node does not have its accounts yet."
+    )
     await keeper.serve()
 
 

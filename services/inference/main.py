@@ -13,7 +13,7 @@ from fedcore.core.aio import alongside
 from fedcore.core.errors import FedcoreError, InputError
 from fedcore.data.cache import Cache
 from fedcore.models.devices import best_device
-from fedcore.protocol.gpu_queue import SILENT_FOR, Board, Shard
+from fedcore.protocol.gpu_queue import SILENT_FOR, GpuQueue, Shard
 from fedcore.site.config import InferenceSettings
 
 from ..health import Health
@@ -26,7 +26,7 @@ log = structlog.get_logger()
 
 class Replica:
     def __init__(self, settings: InferenceSettings) -> None:
-        self._board, self._cache = Board(settings.cache), Cache(settings.cache)
+        self._board, self._cache = GpuQueue(settings.cache), Cache(settings.cache)
         self._name, self._moved = f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}", time.monotonic()
 
     async def serve(self) -> None:
@@ -43,7 +43,7 @@ class Replica:
         finally:
             self._board.leave(self._name)  # so that its shard is free at once
 
-    def hindrance(self) -> str | None:
+    def unready_reason(self) -> str | None:
         return "It is stuck on an image. Restart it." if time.monotonic() - self._moved > STUCK_AFTER else None
 
     def _move(self) -> None:
@@ -52,7 +52,7 @@ class Replica:
     async def _beat(self) -> None:
         while True:
             await asyncio.sleep(SILENT_FOR / 10)
-            if not self.hindrance():
+            if not self.unready_reason():
                 self._board.beat(self._name)
 
     def _do(self, shard: Shard) -> None:
@@ -70,7 +70,7 @@ class Replica:
 
 
 async def serve(settings: InferenceSettings, health: Health) -> None:
-    health.hindrance = (replica := Replica(settings)).hindrance
+    health.unready_reason = (replica := Replica(settings)).unready_reason
     try:
         await replica.serve()
     except OSError as error:

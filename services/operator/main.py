@@ -1,7 +1,7 @@
 """Runs a Kubernetes namespace's Experiments on a hub. It keeps no state, so it may be killed at any moment."""
 
 from fedcore.bus.jetstream import connect
-from fedcore.hub.client import Control
+from fedcore.hub.client import HubClient
 from fedcore.hub.config import OperatorSettings
 from fedcore.kube.api import experiments_in
 from fedcore.kube.operator import Operator
@@ -12,8 +12,8 @@ from ..program import run_program
 
 async def serve(settings: OperatorSettings, health: Health) -> None:
     async with experiments_in(settings.namespace, settings.kubeconfig) as experiments, connect(settings.login) as link:
-        health.hindrance = lambda: link.connection.hindrance() or experiments.hindrance
-        await Operator(experiments, Control(link.with_patience(False))).serve()
+        health.unready_reason = lambda: link.connection.unready_reason() or experiments.unready_reason
+        await Operator(experiments, HubClient(link.with_patience(False))).serve()
 
 
 def main() -> None:

@@ -4,26 +4,26 @@ import asyncio
 
 import fedcore.pipeline.conduct  # noqa: F401  (registers every task)
 from fedcore.bus.jetstream import connect
-from fedcore.bus.site_side import Mailbox
+from fedcore.bus.site_side import SiteSide
 from fedcore.site.config import HostedSite, WorkerSettings, worker_settings
-from fedcore.site.executor import HISTORY_BYTES, Host
-from fedcore.site.preflight import vet
-from fedcore.site.worker import Answerer, Workbench
+from fedcore.site.executor import HISTORY_BYTES, Executor
+from fedcore.site.preflight import check_run
+from fedcore.site.worker import ComputeSlot, Worker
 
 from ..health import Health
 from ..program import run_program
 
 
 async def serve(settings: WorkerSettings, health: Health) -> None:
-    bench, connections = Workbench(len(settings.sites)), []
+    bench, connections = ComputeSlot(len(settings.sites)), []
 
     async def serve_site(hosted: HostedSite) -> None:
         async with connect(hosted.login, hosted.site.name) as link:
             connections.append(link.connection)
             if len(connections) == len(settings.sites):
-                health.hindrance = lambda: next(filter(None, (one.hindrance() for one in connections)), None)
-            host = Host(hosted.site, vet, hosted.login.password, HISTORY_BYTES // len(settings.sites))
-            await Answerer(Mailbox(link, hosted.site.name), host, bench).serve()
+                health.unready_reason = lambda: next(filter(None, (one.unready_reason() for one in connections)), None)
+            host = Executor(hosted.site, check_run, hosted.login.password, HISTORY_BYTES // len(settings.sites))
+            await Worker(SiteSide(link, hosted.site.name), host, bench).serve()
 
     await asyncio.gather(*map(serve_site, settings.sites))
 

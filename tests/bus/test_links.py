@@ -8,7 +8,7 @@ import numpy as np
 from fedcore.bus.codec import encode
 from fedcore.bus.connection import Connection
 from fedcore.bus.jetstream import connect
-from fedcore.bus.site_side import Mailbox
+from fedcore.bus.site_side import SiteSide
 from tests.harness import RUN, asynchronous, eventually, federation
 from tests.links import Proxy
 from tests.toys import Scale, Share, computed, held_up
@@ -34,7 +34,7 @@ async def test_a_task_of_many_times_the_ack_and_ping_limits_keeps_its_connection
         await bed.start("a")
         pending = asyncio.create_task(bed.coordinator().sum("s", Scale()))
         await eventually(lambda: computed["a"])
-        rival = Mailbox(await bed.link_of("a"), "a").deliveries()
+        rival = SiteSide(await bed.link_of("a"), "a").deliveries()
         async with bed.meanwhile(anext(rival)) as stolen:
             await asyncio.sleep(6)
             assert not stolen.done()
@@ -86,13 +86,13 @@ async def test_a_site_outlasts_a_broker_that_is_gone_for_more_than_the_default_r
 
 @asynchronous
 async def test_a_blob_crosses_a_link_on_which_each_chunk_outlasts_the_first_timeout(nats_server, tmp_path, monkeypatch):
-    monkeypatch.setattr("fedcore.bus.connection.Pace.QUICKEST", 0.3)
+    monkeypatch.setattr("fedcore.bus.connection.AdaptiveTimeout.QUICKEST", 0.3)
     value = Share(values=np.random.default_rng(0).random(400_000))
     async with (
         behind_a_proxy(nats_server, tmp_path) as (bed, proxy),
         connect(bed.deployment.logins.sites["a"], "a") as link,
     ):
         proxy.bytes_per_second = 2**20
-        parcel = await Mailbox(link, "a").uploads(RUN).put("s", encode(value))
+        parcel = await SiteSide(link, "a").uploads(RUN).put("s", encode(value))
         assert (await bed.hub.uploads("a", RUN).get(parcel)).buffers == encode(value).buffers
         assert link.connection.bulky.timeout > 1

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from fedcore.bus import subjects
-from fedcore.bus.blobs import CHUNK, BlobMissingError, Parcel
+from fedcore.bus.blobs import CHUNK, BlobMissingError, BlobRef
 from fedcore.bus.codec import MalformedError, decode, encode
 from fedcore.bus.journal import Entry
-from fedcore.bus.site_side import Mailbox
+from fedcore.bus.site_side import SiteSide
 from fedcore.core.errors import FedcoreError
 from fedcore.core.values import Array, Value
 from tests.harness import RUN, asynchronous, federation
@@ -22,13 +22,13 @@ def noise(size):
 
 
 def entry(passes):
-    return Entry(result=Parcel(scope="s", body=b"", sizes={}), passes=passes)
+    return Entry(result=BlobRef(scope="s", body=b"", sizes={}), passes=passes)
 
 
 @asynchronous
 async def test_values_around_the_chunk_size_travel_both_ways(each_server, tmp_path):
     async with federation(each_server, tmp_path, ["a"], started=[]) as bed:
-        site = Mailbox(await bed.link_of("a"), "a")
+        site = SiteSide(await bed.link_of("a"), "a")
         for size in (0, 5000, CHUNK - 1, CHUNK, CHUNK + 1, 3 * CHUNK):
             down = await site.broadcast(RUN).get(await bed.hub.broadcast(RUN).put("s", encode(noise(size))))
             up = await bed.hub.uploads("a", RUN).get(await site.uploads(RUN).put("s", down))
@@ -39,7 +39,7 @@ async def test_values_around_the_chunk_size_travel_both_ways(each_server, tmp_pa
 async def test_a_550_mb_model_passes_a_broker_with_default_limits(nats_server, tmp_path):
     model = noise(550 * 10**6)
     async with federation(nats_server, tmp_path, ["a"], started=[]) as bed:
-        parcel = await Mailbox(await bed.link_of("a"), "a").uploads(RUN).put("s", encode(model))
+        parcel = await SiteSide(await bed.link_of("a"), "a").uploads(RUN).put("s", encode(model))
         assert np.array_equal(decode(Tensor, await bed.hub.uploads("a", RUN).get(parcel)).array, model.array)
         await bed.hub.uploads("a", RUN).drop("s")
         assert await bed.messages_in("UP_a") == 0

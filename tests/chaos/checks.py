@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter, defaultdict
 
-from fedcore.bus.streams import stashes
+from fedcore.bus.streams import stored_steps
 from fedcore.hub.cleanup import END, RESULTS, SWEEP_EVERY
 
 # What cannot be rebuilt, and the only parts of the summary that may then differ.
@@ -66,7 +66,7 @@ def losses_are_told(summary):
 
 async def leftovers(link, run):
     for _ in range(int(3 * SWEEP_EVERY)):
-        left = [stash async for stash in stashes(link) if stash.run == run and stash.scope not in (END, RESULTS)]
+        left = [stash async for stash in stored_steps(link) if stash.run == run and stash.scope not in (END, RESULTS)]
         if not left:
             break
         await asyncio.sleep(1)

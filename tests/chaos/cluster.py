@@ -11,7 +11,7 @@ from fedcore.bus.accounts import server_config
 from fedcore.bus.jetstream import connect
 from fedcore.bus.streams import Storage
 from fedcore.core.files import make_synchronous, write_private
-from fedcore.hub.client import Control
+from fedcore.hub.client import HubClient
 from fedcore.hub.config import CoordinatorSettings
 from fedcore.local.deployment import Logins, service
 from fedcore.local.nats_server import can_sync
@@ -90,6 +90,6 @@ async def cluster(server, folder, break_cas=False):
             hub.processes.start(service(folder, name, WorkerSettings(sites=[hosted]), 1))
 
         direct = ",".join(f"nats://127.0.0.1:{port}" for port in client_ports.values())
-        hub.control = Control(await stack.enter_async_context(connect(logins.hub.model_copy(update={"url": direct}))))
+        hub.control = HubClient(await stack.enter_async_context(connect(logins.hub.model_copy(update={"url": direct}))))
         await hub.until_ready()
         yield hub

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from fedcore.hub.client import Control
+from fedcore.hub.client import HubClient
 from fedcore.local.processes import Processes
 from tests.chaos.disks import mounted_disk
 from tests.pictures import write_classes
@@ -25,7 +25,7 @@ class Rig:
     datasets: dict  # by site
     hub_programs: list
     store: str  # the broker's files, below the hub's disk
-    control: Control = None
+    control: HubClient = None
     links: dict = field(default_factory=dict)  # each program's proxies
     set_aside: dict = field(default_factory=dict)  # what each file held before a fault damaged or changed it
 

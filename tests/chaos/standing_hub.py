@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import yaml
 
 from fedcore.bus.jetstream import connect
-from fedcore.hub.client import Control
+from fedcore.hub.client import HubClient
 from fedcore.hub.config import HUB_SETTINGS, login_for
 from fedcore.local.cores import thread_limits
 from fedcore.local.processes import Program
@@ -35,6 +35,6 @@ async def standing_hub(folder):
         rig.back_up(LAST_BACKUP)
         rig.disks[HUB].sync()
         rig.start(HUB)
-        rig.control = Control(await stack.enter_async_context(connect(login_for(str(home / HUB_SETTINGS)))))
+        rig.control = HubClient(await stack.enter_async_context(connect(login_for(str(home / HUB_SETTINGS)))))
         await rig.until_ready()
         yield rig

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from fedcore.bus.journal import Attendance, Committed, Entry
+from fedcore.bus.journal import Committed, Entry, Participation
 from fedcore.local.nats_server import server_version
 from tests.chaos import checks
 from tests.needs import REPOSITORY, lacking
@@ -70,7 +70,7 @@ class Said:
 
 def test_the_other_checks_can_fail_too():
     def flush(staleness):
-        attendance = Attendance(counted=["a"], missing={}, rejected={}, staleness={"a": staleness})
+        attendance = Participation(counted=["a"], missing={}, rejected={}, staleness={"a": staleness})
         return Committed(1, Entry(result={"scope": "s", "body": b"", "sizes": {}}, attendance=attendance))
 
     assert list(checks.nothing_lost([], Said({"sequence": 1, "step": "s", "digest": "0"})))

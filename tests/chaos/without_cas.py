@@ -2,9 +2,9 @@
 
 from fedcore_services.coordinator.main import main
 
-from fedcore.bus.jetstream import Link
+from fedcore.bus.jetstream import JetStream
 
-put = Link.put
+put = JetStream.put
 
 
 async def put_regardless(link, subject, content, after=None, notes=None):
@@ -12,5 +12,5 @@ async def put_regardless(link, subject, content, after=None, notes=None):
 
 
 if __name__ == "__main__":
-    Link.put = put_regardless
+    JetStream.put = put_regardless
     main()

@@ -3,13 +3,13 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 from fedcore.analyses.concepts.completeness import softmax_loss
-from fedcore.analyses.concepts.lbfgs import MOST_PASSES, Descent, Losses
+from fedcore.analyses.concepts.lbfgs import MAX_PASSES, Descent, Losses
 from fedcore.analyses.concepts.tcav.cav import logistic_loss
 
 
 def minimised(start, intercepts, losses_at):
     while not start.is_done.all():
-        assert start.passes < MOST_PASSES
+        assert start.passes < MAX_PASSES
         losses, gradients, examples = map(np.array, zip(*losses_at(start), strict=True))
         start = start.after(Losses(losses=losses, gradients=gradients, examples=examples), intercepts)
     return start.weights

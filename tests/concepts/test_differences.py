@@ -17,7 +17,7 @@ from fedcore.analyses.concepts.kmeans import ClusterSums
 from fedcore.analyses.concepts.tcav.activations import Probe
 from fedcore.analyses.concepts.tcav.cav import unit
 from fedcore.data.dataset import Dataset, freeze
-from fedcore.data.preprocessing import Framing
+from fedcore.data.preprocessing import ResizeCrop
 from fedcore.data.scanning import scan
 from fedcore.federation.federation import JournalledFederation
 from fedcore.models.networks import network_of
@@ -75,7 +75,7 @@ def observe(server, folder, count, policy):
     }
     experiment, replies = experiment_of(**SPEC, participation={"sites": count}), defaultdict(list)
 
-    def answering(self, assignment, task, site, answer=egress.Gate.answer):
+    def answering(self, assignment, task, site, answer=egress.Egress.answer):
         if task.work in ("clusters", "concepts"):
             replies[site.name].append(task.run(site))
         return answer(self, assignment, task, site)
@@ -92,14 +92,14 @@ def observe(server, folder, count, policy):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FEDCORE_CACHE", str(folder / "cache"))  # where the sites keep their galleries
-        patch.setattr(egress.Gate, "answer", answering)
+        patch.setattr(egress.Egress, "answer", answering)
         patch.setattr(JournalledFederation, "sum", summing)
         results = asyncio.run(go())
     model, findings = results.model, results.findings
     probe = Probe(network_of(model), findings.dictionary.layer)
 
     def activations(views):
-        return probe.activations(np.stack([Framing(size=32)(view) for view in views]))
+        return probe.activations(np.stack([ResizeCrop(size=32)(view) for view in views]))
 
     found = (
         {site: segments_of(table, split, activations) for site, table in sites.items()} for split in ("train", "test")

@@ -91,7 +91,7 @@ def test_a_large_site_weighs_no_more_than_the_cap_and_a_reply_that_claims_more_i
     )
     assert moved.centroids[0, 0, 0] == pytest.approx([0.75, 0.25])
     task = AssignSegments.model_construct(cap=30)
-    task.vet(large.capped(30))
+    task.validate_reply(large.capped(30))
     for reply, why in [(large, "more than 30"), (large.model_copy(update={"counts": small.counts}), "longer")]:
         with pytest.raises(MalformedError, match=why):
-            task.vet(reply)
+            task.validate_reply(reply)

@@ -18,7 +18,7 @@ from fedcore.models.classifier import Upload
 from fedcore.protocol.site import State
 from fedcore.runs.folder import write_run_folder
 from fedcore.runs.human_study import questions_of
-from fedcore.site.egress import Gate
+from fedcore.site.egress import Egress
 from tests.commands import fedcore, summary_of, write_experiment
 from tests.concepts.tiles import PLUGINS, colours_of, write_tiles
 
@@ -167,7 +167,7 @@ def test_a_site_that_loses_its_activations_is_probed_again_and_nothing_changes(a
 def test_with_noise_no_training_image_is_read_for_a_sum_without_it(run, sites, monkeypatch):
     splits, doing = defaultdict(set), {}
 
-    def answer(gate, assignment, task, site, answer=Gate.answer):
+    def answer(gate, assignment, task, site, answer=Egress.answer):
         doing[site.data] = task.work
         return answer(gate, assignment, task, site)
 
@@ -175,7 +175,7 @@ def test_with_noise_no_training_image_is_read_for_a_sum_without_it(run, sites, m
         splits[doing.get(data)].add(example.split)
         return image(data, example)
 
-    monkeypatch.setattr(Gate, "answer", answer)
+    monkeypatch.setattr(Egress, "answer", answer)
     monkeypatch.setattr(Dataset, "image", image)
     privacy = {"noiseMultiplier": 1, "clusterNoiseMultiplier": 0.01}
     spec = {"model": {"name": "small_cnn"}, "train": {"rounds": 1, "localEpochs": 1}, "privacy": privacy}

@@ -17,7 +17,7 @@ from fedcore.data.cache import Cache
 from fedcore.data.dataset import freeze
 from fedcore.data.scanning import scan
 from fedcore.local.processes import Processes, Program
-from fedcore.protocol.gpu_queue import Board
+from fedcore.protocol.gpu_queue import GpuQueue
 from fedcore.protocol.site import Pool
 from fedcore.site.config import InferenceSettings
 from tests.commands import log_of, wait_until
@@ -54,7 +54,7 @@ def recipe():
 
 def pooled_site(photos, folder):
     freeze(scan(photos), folder)
-    return replace(site_at(folder), cache=Cache(folder / "cache"), pool=Pool(Board(folder / "cache"), "float32"))
+    return replace(site_at(folder), cache=Cache(folder / "cache"), pool=Pool(GpuQueue(folder / "cache"), "float32"))
 
 
 def start_replicas(processes, folder, count):

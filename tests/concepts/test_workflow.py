@@ -234,5 +234,5 @@ def test_a_prompt_takes_the_segments_that_fit_it_and_shows_them(nats_server, tmp
     assert sum(tyre.support.values()) > sum(jellyfish.support.values())
     assert tyre.gallery[0][0] == "b"
     recipe, site = found.dictionary.recipe, site_of(folders["b"], tmp_path / "b")  # a's photos show no tyre
-    best = specimens.Specimens(site, recipe, found.dictionary.centres).candidates[-2][0][0]
+    best = specimens.Examples(site, recipe, found.dictionary.centres).candidates[-2][0][0]
     assert CLASSES[collection_of(site, recipe).classes[best]] == "garbage_truck"

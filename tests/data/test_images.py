@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 from torchvision import transforms
 
-from fedcore.data.preprocessing import Framing
+from fedcore.data.preprocessing import ResizeCrop
 from fedcore.data.readers.images import UnreadableImageError, decode
 
 
@@ -70,4 +70,4 @@ def test_an_image_past_the_limit_is_refused_by_its_header_alone(side):
 def test_a_centre_crop_equals_torchvisions(pixels):
     resize = transforms.Resize(int(64 / 0.95), transforms.InterpolationMode.BICUBIC)
     expected = transforms.CenterCrop(64)(resize(Image.fromarray(pixels)))
-    assert np.array_equal(Framing(size=64, resize=[67], interpolation="bicubic")(pixels), expected)
+    assert np.array_equal(ResizeCrop(size=64, resize=[67], interpolation="bicubic")(pixels), expected)

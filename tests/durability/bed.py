@@ -10,7 +10,7 @@ from fedcore.bus.codec import decode
 from fedcore.bus.streams import Storage
 from fedcore.core.aio import alongside
 from fedcore.core.values import Value
-from fedcore.hub.client import Control
+from fedcore.hub.client import HubClient
 from fedcore.hub.coordinator import Coordinator
 from fedcore.local.deployment import BROKER
 from fedcore.pipeline import conduct as pipeline
@@ -52,7 +52,7 @@ class Progress(Value):
 
 class ToyHub:
     def __init__(self, bed):
-        self.bed, self.control, self.store = bed, Control(bed.hub.link), bed.folder / "work/broker"
+        self.bed, self.control, self.store = bed, HubClient(bed.hub.link), bed.folder / "work/broker"
         self.passes, self.pause_after, self.has_noise = 0, None, False
 
     async def conduct(self, fed, experiment, *_):

@@ -9,8 +9,8 @@ from fedcore.bus.subjects import token
 from fedcore.hub.cleanup import end
 from fedcore.hub.client import request_for
 from fedcore.hub.partial_results import HasEndedError, results_so_far
-from fedcore.privacy.secagg.client import Vault
-from fedcore.site.audit_log import Logbook
+from fedcore.privacy.secagg.client import SecAggClient
+from fedcore.site.audit_log import AppendOnlyLog
 from fedcore.site.budget import Charge
 from tests.durability.bed import PASSES, TOTAL, toy_hub
 from tests.harness import RUN, asynchronous, eventually, experiment_of, federation
@@ -36,14 +36,14 @@ async def test_a_backup_nine_rounds_old_repeats_them_with_what_the_sites_had_sta
 async def test_rounds_repeated_from_the_middle_of_a_secure_sum_are_charged_and_reuse_no_mask(
     nats_server, tmp_path, monkeypatch
 ):
-    replies_by_mask, masked = defaultdict(set), Vault.masked
+    replies_by_mask, masked = defaultdict(set), SecAggClient.masked
 
     def watched(vault, masking, reply):
         sent = masked(vault, masking, reply)
         replies_by_mask[vault.public_keys(masking.session).masking].add(sent.words.tobytes())
         return sent
 
-    monkeypatch.setattr(Vault, "masked", watched)
+    monkeypatch.setattr(SecAggClient, "masked", watched)
     async with toy_hub(nats_server, tmp_path, monkeypatch) as hub:
         hub.has_noise = True
         await hub.submit(pause_after=2, privacy={"secureAggregation": True})
@@ -58,7 +58,7 @@ async def test_rounds_repeated_from_the_middle_of_a_secure_sum_are_charged_and_r
 
         assert {len(replies) for replies in replies_by_mask.values()} == {1}
         sent = {line.digest for line in hub.bed.sent_by("a") if line.noise}
-        charges = Logbook(Charge, tmp_path / "state" / token("a") / "spent.jsonl")
+        charges = AppendOnlyLog(Charge, tmp_path / "state" / token("a") / "spent.jsonl")
         assert {charge.reply.split()[-1] for charge in charges} == sent
         repeats = sum(sites["a"].repeats for sites in (await hub.setbacks()).values() if "a" in sites)
         assert (len(sent), repeats) == (PASSES + 3, 3)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from fedcore.bus import subjects
 from fedcore.bus.codec import pack
-from fedcore.bus.hub_side import Hub
+from fedcore.bus.hub_side import HubSide
 from fedcore.bus.messages import GREETING, Setbacks
 from fedcore.core.errors import DataError, InputError
 from fedcore.core.files import read_checked, write_checked
@@ -17,7 +17,7 @@ from fedcore.data.cache import Cache
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.scanning import scan
 from fedcore.protocol.site import State
-from fedcore.site.audit_log import Logbook
+from fedcore.site.audit_log import AppendOnlyLog
 from fedcore.site.budget import Charge
 from fedcore.spec.privacy import Spend
 from tests.durability.bed import PASSES, TOTAL, Memory, toy_hub
@@ -92,7 +92,7 @@ async def test_a_second_process_under_one_login_is_refused_and_the_hub_hears_of_
         second, bed.workers["a"] = bed.workers["a"], first
         with pytest.raises(InputError, match='Another process is already connected to the hub as the site "a"'):
             await second
-        await Hub(await bed.hub_link()).listen_to_sites(hear)
+        await HubSide(await bed.hub_link()).listen_to_sites(hear)
         await eventually(lambda: any(status.refused_another_at for status in heard))
         assert (await bed.coordinator().sum("after", Scale())).values[0] == 1
 
@@ -143,7 +143,7 @@ def test_damaged_arrays_are_computed_again(tmp_path_factory, how, share):
 
 @given(how=st.sampled_from(["zeroed", "flipped"]), share=st.floats(0, 0.99))
 def test_a_damaged_ledger_is_never_read_as_less_spent(tmp_path_factory, how, share):
-    book = Logbook(Charge, path := tmp_path_factory.mktemp("ledger") / "spent.jsonl")
+    book = AppendOnlyLog(Charge, path := tmp_path_factory.mktemp("ledger") / "spent.jsonl")
     for number in range(3):
         book.append(Charge(dataset="data", reply=str(number), cost=Spend(noise_multiplier=1.5, steps=64)))
     assert len(list(book)) == 3

@@ -10,7 +10,7 @@ from structlog.testing import capture_logs
 from fedcore.bus import subjects
 from fedcore.bus.codec import encode, pack
 from fedcore.bus.messages import VERSION_HEADER, Reply, own_version
-from fedcore.bus.site_side import Mailbox
+from fedcore.bus.site_side import SiteSide
 from fedcore.hub.cleanup import sweep
 from tests.harness import RUN, asynchronous, eventually, federation
 from tests.toys import SITES, THIRD, WIDE, Scale, Share
@@ -19,7 +19,7 @@ SLOT = subjects.reply("b", RUN, "s")
 
 
 async def upload(link, value=10.0, width=WIDE, scope="s"):
-    return await Mailbox(link, "b").uploads(RUN).put(scope, encode(Share(values=np.full(width, value))))
+    return await SiteSide(link, "b").uploads(RUN).put(scope, encode(Share(values=np.full(width, value))))
 
 
 async def truncated(link):

@@ -16,7 +16,7 @@ async def test_sum_adds_and_collect_keeps_apart_and_neither_leaves_anything_behi
         assert (total.values[0], total.examples) == (222, 3)
         assert {site: share.values[0] for site, share in each.items()} == SITES
         assert [await bed.messages_in(stream) for stream in ("TASKS", "BROADCAST", "UP_a")] == [0, 0, 0]
-        assert list(await fed.every_attendance()) == ["sum", "each"]
+        assert list(await fed.participation_by_step()) == ["sum", "each"]
 
 
 @asynchronous

@@ -10,11 +10,11 @@ PRELUDE = """
 import asyncio, operator, os, sys
 from functools import partial
 from fedcore.core.errors import FedcoreError
-from fedcore.federation.torch_process import WORKSHOP
+from fedcore.federation.torch_process import TORCH_PROCESS
 
 def apart(*call):
     try:
-        return asyncio.run(WORKSHOP.do_apart(partial(*call)))
+        return asyncio.run(TORCH_PROCESS.do_apart(partial(*call)))
     except Exception as error:
         return f"{type(error).__name__}: {error}"
 """
@@ -27,7 +27,7 @@ def said_by(program):
 def test_one_child_does_the_work_until_it_is_dismissed():
     program = """
 first, second = apart(os.getpid), apart(os.getpid)
-WORKSHOP.dismiss()
+TORCH_PROCESS.dismiss()
 third = apart(os.getpid)
 print(first == second, len({os.getpid(), first, third}), os.path.exists(f"/proc/{first}"))
 """

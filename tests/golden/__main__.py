@@ -16,6 +16,8 @@ from tests.golden.experiments import EXPERIMENTS, site_options, spec_of, write_i
 from tests.needs import REPOSITORY
 
 COMPARED = {".safetensors", ".csv", ".jpg", ".png"}
+# A run's id is random, and these hold it, or a digest over it.
+RUN_ID_FIELDS = {"summary.json/sha256", "summary.json/provenance/keptAt/run"}
 
 
 def source_of(commit, folder):
@@ -61,7 +63,7 @@ def differing_fields(before, after, place):
     if isinstance(before, dict) and isinstance(after, dict):
         for key in sorted(before.keys() | after.keys()):
             yield from differing_fields(before.get(key), after.get(key), f"{place}/{key}")
-    elif before != after:
+    elif before != after and place not in RUN_ID_FIELDS:
         yield f"{place}: {before!r:.80} became {after!r:.80}"
 
 

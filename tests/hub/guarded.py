@@ -4,13 +4,13 @@ import asyncio
 import json
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from fedcore.bus.hub_side import Hub
+from fedcore.bus.hub_side import HubSide
 from fedcore.bus.jetstream import connect
 from fedcore.bus.register import Register
 from fedcore.bus.signing import Submitter
 from fedcore.bus.streams import Storage
 from fedcore.core.aio import alongside
-from fedcore.hub.client import SubmitterControl
+from fedcore.hub.client import SubmitterClient
 from fedcore.hub.membership import Membership
 from fedcore.local.broker import Broker
 from fedcore.local.deployment import Deployment
@@ -23,7 +23,7 @@ class GuardedBed(Testbed):
         members, submitter = Membership(self.hub.link, "submitter"), Submitter(name=name)
         login, earlier = await members.credentials_for(name)
         await members.until_in_force(await members.admit(name, login, earlier, key=submitter.key, **limits))
-        control = SubmitterControl(await self._stack.enter_async_context(connect(login, is_patient=False)), submitter)
+        control = SubmitterClient(await self._stack.enter_async_context(connect(login, is_patient=False)), submitter)
         control.submitter, control.call = submitter, control.hub.link.call
         return control
 
@@ -36,7 +36,7 @@ async def guarded_hub(server, folder, sites=(), started=(), store=None, **storag
     async with AsyncExitStack() as stack:
         processes = stack.enter_context(Processes(folder / "logs"))
         processes.start(broker.program())
-        hub = Hub(await stack.enter_async_context(connect(broker.logins.hub)))
+        hub = HubSide(await stack.enter_async_context(connect(broker.logins.hub)))
         deployment = Deployment(broker.work, broker.logins)
         bed = GuardedBed(folder, dict.fromkeys(sites), deployment, processes, hub, stack, Storage(**storage))
         await bed.streams.prepare()

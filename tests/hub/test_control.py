@@ -7,7 +7,7 @@ import pytest
 from fedcore.bus.codec import decode
 from fedcore.bus.messages import RunStatus
 from fedcore.core.errors import InputError, OtherVersionError
-from fedcore.hub.client import Control
+from fedcore.hub.client import HubClient
 from fedcore.models.classifier import Upload
 from fedcore.pipeline import conduct as pipeline
 from tests.harness import asynchronous, experiment_of, federation
@@ -16,7 +16,7 @@ from tests.harness import asynchronous, experiment_of, federation
 @asynchronous
 async def test_of_many_who_submit_the_same_experiment_one_starts_a_run(each_server, tmp_path):
     async with federation(each_server, tmp_path, []) as bed:
-        control = Control(bed.hub.link)
+        control = HubClient(bed.hub.link)
         assert sum(await asyncio.gather(*(control.submit(experiment_of()) for _ in range(10)))) == 1
         assert [standing.state for standing in await control.everything()] == ["Pending"]
         await control.wish("test", "cancel")
@@ -40,7 +40,7 @@ async def test_the_same_weights_are_stored_once_and_other_weights_are_another_ex
     experiment = experiment_of(model={"weights": "ours.pt"})
     ones, zeros = (Upload(weights={"w": np.full(500_000, value, np.float32)}) for value in (1, 0))
     async with federation(nats_server, tmp_path, []) as bed:
-        control = Control(bed.hub.link)
+        control = HubClient(bed.hub.link)
         assert [await control.submit(experiment, ones) for _ in range(2)] == [True, False]
         with pytest.raises(InputError, match="a different Experiment"):
             await control.submit(experiment, zeros)
@@ -53,7 +53,7 @@ async def test_the_same_weights_are_stored_once_and_other_weights_are_another_ex
 async def test_a_run_with_no_coordinator_is_told_from_one_whose_clock_is_behind(nats_server, tmp_path, monkeypatch):
     monkeypatch.setattr("fedcore.hub.client.OVERDUE", 0.5)
     async with federation(nats_server, tmp_path, []) as bed:
-        control = Control(bed.hub.link)
+        control = HubClient(bed.hub.link)
         await control.submit(experiment_of())
         sequence, request = await control.runs.request("test")
 

@@ -11,7 +11,7 @@ from fedcore.bus.codec import pack
 from fedcore.bus.jetstream import StoreFullError
 from fedcore.bus.messages import SiteStatus
 from fedcore.bus.streams import Storage
-from fedcore.hub.client import Control
+from fedcore.hub.client import HubClient
 from fedcore.hub.coordinator import Coordinator
 from tests.commands import SMALL, write_experiment
 from tests.harness import asynchronous, eventually, experiment_of, federation
@@ -34,7 +34,7 @@ async def fill(link, subject, sizes=(MIB // 2, 2**12)):
 async def paused_in_training(server, folder):
     sites = {"a": write_classes(folder / "a", {"cat": 10, "dog": 10})}
     async with federation(server, folder, sites, store=32 * MIB, upload_cap=4 * MIB) as bed:
-        control = Control(bed.hub.link.with_patience(False))
+        control = HubClient(bed.hub.link.with_patience(False))
 
         async def until(check):
             async for standing in control.follow("test"):
@@ -68,7 +68,7 @@ async def test_a_run_can_be_cancelled_while_the_store_is_full(nats_server, tmp_p
 @asynchronous(seconds=60)
 async def test_a_cancellation_is_answered_though_the_store_fills_just_after_it(nats_server, tmp_path):
     async with federation(nats_server, tmp_path, ["a"], started=[], store=32 * MIB, upload_cap=4 * MIB) as bed:
-        control = Control(bed.hub.link.with_patience(False))
+        control = HubClient(bed.hub.link.with_patience(False))
         await control.submit(experiment_of(model={"name": "small_cnn"}, train={}))
         run = (await control.runs.request("test")).request.id
         await bed.hub.link.put(f"fc.kept.{run}.{'0' * 64}.0.model", bytes(MIB - 2**13))

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from fedcore.bus import subjects
 from fedcore.bus.codec import encode, pack
-from fedcore.bus.hub_side import Hub
-from fedcore.bus.jetstream import Link
+from fedcore.bus.hub_side import HubSide
+from fedcore.bus.jetstream import JetStream
 from fedcore.bus.messages import Reply
-from fedcore.bus.site_side import Mailbox
-from fedcore.bus.streams import stashes
+from fedcore.bus.site_side import SiteSide
+from fedcore.bus.streams import stored_steps
 from fedcore.core.values import Value
 from fedcore.federation.federation import JournalledFederation
 from fedcore.federation.run import Run
@@ -54,12 +54,12 @@ class Unreliable:
 
 
 def coordinator(bed, run, connection):
-    return JournalledFederation(Run(run, experiment_of().spec, Hub(Link(connection)), bed.presence), bed.data)
+    return JournalledFederation(Run(run, experiment_of().spec, HubSide(JetStream(connection)), bed.presence), bed.data)
 
 
 async def leftovers(bed, run):
     await sweep(bed.hub, only=run)
-    return {(stash.stream, stash.scope) async for stash in stashes(bed.hub.link) if stash.run == run}
+    return {(stash.stream, stash.scope) async for stash in stored_steps(bed.hub.link) if stash.run == run}
 
 
 class Buffered(Value):
@@ -103,7 +103,7 @@ def test_a_sum_is_the_same_to_the_bit_for_any_order_and_duplicates(shared, order
     values = dict(zip(sorted(SITES), [1e16, 1.0, -1e16], strict=True))  # their sum depends on the order
 
     async def send(site, value):
-        parcel = await Mailbox(links[site], site).uploads(run).put("s", encode(Share(values=np.full(40_000, value))))
+        parcel = await SiteSide(links[site], site).uploads(run).put("s", encode(Share(values=np.full(40_000, value))))
         await links[site].put(subjects.reply(site, run, "s"), pack(Reply(outcome=parcel)))
 
     async def check():

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 from fedcore.bus import subjects
-from fedcore.bus.blobs import CHUNK, Parcel
+from fedcore.bus.blobs import CHUNK, BlobRef
 from fedcore.bus.codec import decode, encode, pack, unpack
 from fedcore.bus.gateway import Answer, Envelope, OpenDraft, PutChunk, Read, Share, Steer, Submit
-from fedcore.bus.journal import Attendance, Entry
+from fedcore.bus.journal import Entry, Participation
 from fedcore.bus.messages import Released, RunStatus
 from fedcore.bus.runs import Runs
 from fedcore.bus.signing import Submitter
 from fedcore.bus.streams import Storage
 from fedcore.core.errors import FedcoreError, InputError
-from fedcore.hub.client import Control, request_for
+from fedcore.hub.client import HubClient, request_for
 from fedcore.hub.coordinator import Coordinator
 from fedcore.hub.membership import Membership
 from fedcore.hub.migrations import assign_owners
@@ -41,7 +41,7 @@ def weights(megabytes, value=1):
 async def finish(bed, name):
     """Stores what a run that has succeeded leaves, and a step with single sites' replies. Gives its id."""
     hub, (sequence, request) = bed.hub, await Runs(bed.hub.link).request(name)
-    run, attendance = request.id, Attendance(counted=["a"], missing={}, rejected={})
+    run, attendance = request.id, Participation(counted=["a"], missing={}, rejected={})
     for step, reply in (("kmeans.1.assign", REPLY), ("train.1.fit", REPLY * 1000)):
         entry = Entry(result=await hub.kept(run).put(step, encode(reply)), attendance=attendance)
         await hub.journal(run).commit(step, entry)
@@ -140,7 +140,7 @@ async def test_a_second_submitter_can_forge_nothing_that_steers_or_replaces_a_ru
             return Submit(run=run, name=name, experiment=text, signature=signer.sign(run, name, text, None))
 
         impostor = Submitter(name="alice", secret=eve.submitter.secret)
-        foreign = Parcel(scope="results", body=b"", sizes={})
+        foreign = BlobRef(scope="results", body=b"", sizes={})
         for call, words in [
             (OpenDraft(name="secret", upload=None), "Someone else's run"),
             (submission(waiting, "secret", eve.submitter), "Someone else's run"),
@@ -196,10 +196,10 @@ async def test_sharing_gives_just_the_rights_named_and_follows_the_key_not_the_n
         await Membership(bed.hub.link, "submitter").cut_off("alice")
         namesake = await bed.add_submitter("alice")
         assert await namesake.look_for("pets") is None
-        await Control(bed.hub.link).share(run, "alice", "steer")
+        await HubClient(bed.hub.link).share(run, "alice", "steer")
         assert (await pulled(namesake, "pets") == await pulled(reader, "pets")).all()
         await namesake.delete("pets")
-        assert await Control(bed.hub.link).everything() == []
+        assert await HubClient(bed.hub.link).everything() == []
 
 
 @asynchronous
@@ -211,7 +211,7 @@ async def test_a_submitter_cannot_fill_the_store(nats_server, tmp_path, monkeypa
         eve = await bed.add_submitter("eve", gigabytes=5 / 1024)
         for value in range(3):  # submissions that are abandoned once their files are up
             files = encode(weights(3, value))
-            run = await eve.call(str, OpenDraft(name="abandoned", upload=Parcel.of("upload", files)))
+            run = await eve.call(str, OpenDraft(name="abandoned", upload=BlobRef.of("upload", files)))
             (digest,) = (await eve.hub.kept(run).put("upload", files)).sizes
         for subject, size in ((f"{digest}.4", CHUNK), (f"{digest}.3", CHUNK), (f"{'0' * 64}.0", 1)):
             with pytest.raises(InputError, match="not expecting"):
@@ -266,5 +266,5 @@ async def test_a_run_from_before_there_were_owners_goes_to_whoever_signed_what_i
         for request in begun:
             await bed.hub.propose(request.proposal)
         await assign_owners(bed.hub.link)
-        owners = [(await Control(bed.hub.link).owners.of(run)).owner for run in ("aa", "bb", "cc", "dd")]
+        owners = [(await HubClient(bed.hub.link).owners.of(run)).owner for run in ("aa", "bb", "cc", "dd")]
         assert [owner and owner.key for owner in owners] == [alice.key, None, eve.key, None]

@@ -12,7 +12,7 @@ from fedcore.bus.jetstream import connect
 from fedcore.bus.messages import ENDED, Notice, Proposal
 from fedcore.bus.ownership import Grants
 from fedcore.bus.register import Register
-from fedcore.bus.site_side import Mailbox
+from fedcore.bus.site_side import SiteSide
 from fedcore.core.values import Array
 from fedcore.hub.cleanup import end
 from fedcore.hub.membership import Membership
@@ -127,7 +127,7 @@ async def test_a_site_learns_that_a_run_has_ended_after_its_grant_has_gone(each_
         await in_force(bed.hub.link, OTHER)
         assert await can_read(bed, "a", gets) == [False] * 3
         assert RUN not in (tmp_path / "work/nats.conf").read_text()
-        a, b = [Mailbox(await bed.link_of(site), site) for site in "ab"]
+        a, b = [SiteSide(await bed.link_of(site), site) for site in "ab"]
         assert [(await site.notice(RUN)).closed_through for site in (a, b)] == [ENDED, 0]
         assert [(await site.notice(OTHER)).closed_through for site in (a, b)] == [0, 1]
 
@@ -144,7 +144,7 @@ async def test_logins_and_requests_outlast_the_reloads_that_runs_cause(each_serv
         async def log_in():
             while not runs.done():
                 async with connect(bed.deployment.logins.sites["a"], "a", is_patient=False) as link:
-                    versions.append(await Mailbox(link, "a").hub_version())
+                    versions.append(await SiteSide(link, "a").hub_version())
 
         runs, versions = asyncio.create_task(start_runs()), []
         await asyncio.gather(runs, *(log_in() for _ in range(4)))

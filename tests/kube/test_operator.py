@@ -11,7 +11,7 @@ from fedcore.bus.messages import Failure, RunStatus
 from fedcore.bus.streams import Storage
 from fedcore.core.aio import alongside
 from fedcore.core.errors import InputError
-from fedcore.hub.client import Control
+from fedcore.hub.client import HubClient
 from fedcore.hub.coordinator import Coordinator
 from fedcore.kube.api import ApiError, experiments_in
 from fedcore.kube.operator import Operator, Reconciler
@@ -23,7 +23,7 @@ NO_FINALIZER = "patch", "experiment/test", "--type=merge", '-p={"metadata": {"fi
 
 class Bench:
     def __init__(self, bed, experiments):
-        self.bed, self.experiments, self.control = bed, experiments, Control(bed.hub.link.with_patience(False))
+        self.bed, self.experiments, self.control = bed, experiments, HubClient(bed.hub.link.with_patience(False))
 
     def coordinator(self):
         return alongside(Coordinator(self.bed.hub.link, "one", Storage()).serve())

@@ -10,9 +10,9 @@ import numpy as np
 
 from fedcore.analyses.census.tasks import Holdings
 from fedcore.analyses.training.update import Update
-from fedcore.bus.blobs import Parcel
+from fedcore.bus.blobs import BlobRef
 from fedcore.bus.codec import MalformedError, pack, unpack
-from fedcore.bus.messages import MOST_ITEMS, Assignment, Failure, Masking, Notice, Reply, SiteStatus
+from fedcore.bus.messages import MAX_ITEMS, Assignment, Failure, Masking, Notice, Reply, SiteStatus
 from fedcore.privacy.secagg.fixed_point import Masked
 from fedcore.privacy.secagg.keys import PublicKeys
 from fedcore.privacy.secagg.tasks import SealedShares, ShareSecrets
@@ -20,7 +20,7 @@ from fedcore.protocol.sums import check
 
 MEMORY, SECONDS = 256 * 2**20, 120  # beyond what the program has at its start; of processor time
 KEYS = PublicKeys(sealing=bytes(32), masking=bytes(32))
-PARCEL = Parcel(scope="s", body=b"", sizes={"0" * 64: 5})
+PARCEL = BlobRef(scope="s", body=b"", sizes={"0" * 64: 5})
 TASK = Assignment(
     run="abc123", step="s", order=1, dataset="data", classes=None, seed=0, task="Scale", parameters=PARCEL, most_bytes=9
 )
@@ -89,7 +89,7 @@ def main():
 
     def read(sound, content):
         try:
-            value = unpack(type(sound), content, MOST_ITEMS)
+            value = unpack(type(sound), content, MAX_ITEMS)
             if isinstance(sound, Update | Masked):
                 check(value, sound)
         except MalformedError as error:

@@ -10,7 +10,7 @@ from fedcore.bus.messages import Masking
 from fedcore.core.errors import FedcoreError
 from fedcore.core.values import Array, Value
 from fedcore.privacy.secagg import shamir
-from fedcore.privacy.secagg.client import LOST, Vault
+from fedcore.privacy.secagg.client import LOST, SecAggClient
 from fedcore.privacy.secagg.fixed_point import as_words, from_words
 
 HALF_A_STEP = 2.0**-25
@@ -66,13 +66,13 @@ def test_a_number_that_could_overflow_the_sum_is_refused(value):
 @pytest.fixture
 def sealed(tmp_path):
     """What each of four sites has sealed for "a", with a threshold of three. Each call opens a vault afresh."""
-    roster = {name: Vault(tmp_path / name, name).public_keys("s") for name in NAMES}
-    return {name: Vault(tmp_path / name, name).sealed_shares("s", roster, 3)["a"] for name in NAMES}
+    roster = {name: SecAggClient(tmp_path / name, name).public_keys("s") for name in NAMES}
+    return {name: SecAggClient(tmp_path / name, name).sealed_shares("s", roster, 3)["a"] for name in NAMES}
 
 
 @pytest.fixture
 def vault(tmp_path, sealed):
-    return lambda: Vault(tmp_path / "a", "a")
+    return lambda: SecAggClient(tmp_path / "a", "a")
 
 
 def test_a_masked_reply_is_uniform_and_its_masks_are_never_used_on_another(vault):
@@ -100,7 +100,7 @@ def test_a_site_helps_with_no_sum_of_fewer_than_the_threshold(vault, sealed, tmp
     vault().masked(Masking(session="s", peers=NAMES), mixed([1.0]))
     with pytest.raises(FedcoreError, match="fewer replies than the threshold"):
         vault().revealed_shares("s", NAMES[:2], sealed)
-    roster = {name: Vault(tmp_path / name, name).public_keys("next") for name in NAMES}
+    roster = {name: SecAggClient(tmp_path / name, name).public_keys("next") for name in NAMES}
     with pytest.raises(FedcoreError, match="no majority"):
         vault().sealed_shares("next", roster, 2)
     with pytest.raises(FedcoreError, match=LOST):  # the next sum's secrets have replaced the last's

@@ -10,8 +10,8 @@ from fedcore.analyses.census.tasks import Holdings
 from fedcore.analyses.census.workflow import Census
 from fedcore.analyses.training.dp_sgd import Clipper
 from fedcore.analyses.training.history import History, RoundRecord, next_settings
-from fedcore.analyses.training.trainable import parts_of
-from fedcore.bus.journal import Attendance
+from fedcore.analyses.training.trainable import trainable_of
+from fedcore.bus.journal import Participation
 from fedcore.bus.messages import Setbacks
 from fedcore.models.factory import starting_classifier
 from fedcore.models.networks import network_of
@@ -82,7 +82,7 @@ def test_each_examples_gradient_is_clipped_as_a_plain_loop_clips_it(name, can_vm
 
 def noisy_update(site, multiplier, bound, level="record", **train):
     plain = train_task(model := model_of(), **SGD | train)
-    noise, parts = Noise(level=level, multiplier=multiplier, bound=bound), parts_of(model, plain.spec, True)
+    noise, parts = Noise(level=level, multiplier=multiplier, bound=bound), trainable_of(model, plain.spec, True)
     task = plain.model_copy(update={"noise": noise, "parts": parts})
     update = task.run(site)
     assert (update.loss, update.statistics) == (0, {})
@@ -127,7 +127,7 @@ def test_an_untrained_network_gets_statistics_that_keep_its_signal_alive():
 def test_a_repair_adds_to_what_the_earlier_run_spent_and_a_late_reply_counts():
     spec = experiment_of(train={"localEpochs": 1}, privacy={"noiseMultiplier": 2}).spec
     held = Holdings(images={"train": {"cat": 32}}, empty_classes=[], skipped=0, other_classes=[])
-    heard = Attendance(counted=["a"], missing={"b": "late"}, rejected={})
+    heard = Participation(counted=["a"], missing={"b": "late"}, rejected={})
     record = RoundRecord(
         attendance=heard, settings=next_settings(spec.train, []), train_loss=None, val=None, validators=0
     )
@@ -139,7 +139,7 @@ def test_a_repair_adds_to_what_the_earlier_run_spent_and_a_late_reply_counts():
 
 def test_a_noisy_step_that_a_site_computed_again_is_spent_again():
     def attended(repeats):
-        return Attendance(counted=["a", "b"], missing={}, rejected={}, setbacks={"a": Setbacks(repeats=repeats)})
+        return Participation(counted=["a", "b"], missing={}, rejected={}, setbacks={"a": Setbacks(repeats=repeats)})
 
     spec = experiment_of(train={"rounds": 1}, concepts={"perClass": 2}, privacy={"noiseMultiplier": 1}).spec
     held = Holdings(images={"train": {"cat": 8}}, empty_classes=[], skipped=0, other_classes=[])

@@ -16,7 +16,7 @@ from fedcore.models.contributions import OwnAccount, Query
 from fedcore.protocol.sums import GROUPS
 from fedcore.protocol.tasks import Noise, Task, task
 from fedcore.site.audit_log import audit_log
-from fedcore.site.budget import Allowances
+from fedcore.site.budget import Budget
 from fedcore.site.config import WorkerSettings
 from fedcore.site.policy import Policy
 from tests.commands import fedcore
@@ -140,7 +140,7 @@ async def test_a_task_that_comes_again_draws_no_noise_and_spends_nothing(nats_se
         assert (reply.values.mean(), reply.values.std()) == pytest.approx((1, 2), abs=0.07)
         assert {(one.digest, one.noise) for one in bed.sent_by("a")} == {(encode(reply).digest, "record")}
         assert computed["a"] == 1
-        assert Allowances(tmp_path / "state/a", Policy()).epsilons() == {"data": pytest.approx(opacus_epsilon(4, 1))}
+        assert Budget(tmp_path / "state/a", Policy()).epsilons() == {"data": pytest.approx(opacus_epsilon(4, 1))}
 
 
 @asynchronous

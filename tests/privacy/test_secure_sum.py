@@ -8,7 +8,7 @@ import pytest
 
 from fedcore.core.errors import FedcoreError, InputError
 from fedcore.privacy.secagg.tasks import RevealShares, Shares
-from fedcore.site.executor import Host
+from fedcore.site.executor import Executor
 from tests.harness import RUN, asynchronous, eventually, federation
 from tests.toys import FIVE, SITES, Scale, computed, double_until
 
@@ -22,7 +22,7 @@ BY = 1 / 3  # which no fixed point holds exactly
 @pytest.fixture
 def faults(monkeypatch):
     """By site: the task at which it `fails`, or at which it `hangs` for as long as it is listed."""
-    faults, answer = SimpleNamespace(fails={}, hangs={}, fired=set()), Host.answer
+    faults, answer = SimpleNamespace(fails={}, hangs={}, fired=set()), Executor.answer
 
     def with_faults(host, assignment, parameters, progress):
         site = host._settings.name
@@ -35,7 +35,7 @@ def faults(monkeypatch):
             time.sleep(0.01)
         return answer(host, assignment, parameters, progress)
 
-    monkeypatch.setattr(Host, "answer", with_faults)
+    monkeypatch.setattr(Executor, "answer", with_faults)
     return faults
 
 

@@ -4,7 +4,7 @@ import pytest
 from fedcore.analyses.census.workflow import take_census
 from fedcore.analyses.training import tasks
 from fedcore.analyses.training.contributions import Ledger
-from fedcore.analyses.training.trainable import parts_of
+from fedcore.analyses.training.trainable import trainable_of
 from fedcore.analyses.training.update import Update
 from fedcore.analyses.training.workflow import NOBODY, Training
 from fedcore.bus import subjects
@@ -18,7 +18,7 @@ SIZES = {"a": 1, "b": 2, "c": 3, "d": 4, "e": 5}
 
 
 def training_of(start, spec, **provenance):
-    parts = parts_of(start, spec.train)
+    parts = trainable_of(start, spec.train)
     return Training(
         start, spec.train, parts, NOBODY, Ledger.of(start.weights, parts, spec.train, ProvenanceSpec(**provenance))
     )

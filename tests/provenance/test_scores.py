@@ -82,9 +82,9 @@ def test_many_places_at_once_give_the_gradient_of_one_after_another(case, monkey
     whole = moved(model, 0.003)
     question = Question(model.card.preparation(contents[1])[None], margin(model.card, 0)[None])
     line, passes = Line(model, whole.weights - whole.by_site.sum(axis=0), whole.layout), []
-    monkeypatch.setattr("fedcore.analyses.provenance.integrated_gradients.FEWEST_AT_ONCE", 2)
+    monkeypatch.setattr("fedcore.analyses.provenance.integrated_gradients.MIN_AT_ONCE", 2)
     together = line.slope(question, Tolerance(0, 0, 8), lambda: passes.append("together"))
-    monkeypatch.setattr("fedcore.analyses.provenance.integrated_gradients.MOST_AT_ONCE", 1)
+    monkeypatch.setattr("fedcore.analyses.provenance.integrated_gradients.MAX_AT_ONCE", 1)
     singly = line.slope(question, Tolerance(0, 0, 8), lambda: passes.append("singly"))
     assert passes.count("together") < passes.count("singly") == 7
     assert np.linalg.norm(together.gradient - singly.gradient) < 2e-3 * np.linalg.norm(singly.gradient)

@@ -4,10 +4,10 @@ import json
 
 import numpy as np
 
-from fedcore.analyses.evaluation.intervals import Figures, figures_of
+from fedcore.analyses.evaluation.intervals import Metrics, metrics_of
 from fedcore.analyses.evaluation.section import confusion_cells, of_evaluation
 from fedcore.analyses.evaluation.statistics import Scores
-from fedcore.analyses.evaluation.workflow import Evaluation, Examination
+from fedcore.analyses.evaluation.workflow import Evaluation, EvaluationResult
 from fedcore.bus.codec import pack, unpack
 
 
@@ -15,11 +15,11 @@ def figures(classes, examples):
     random = np.random.default_rng(0)
     logits, labels = random.normal(size=(examples, classes)), random.integers(0, classes, examples)
     pairs, counts = np.unique(np.stack([labels, logits.argmax(axis=1)], axis=1), axis=0, return_counts=True)
-    return figures_of(Scores.of(logits, labels)), np.column_stack([pairs, counts]).tolist()
+    return metrics_of(Scores.of(logits, labels)), np.column_stack([pairs, counts]).tolist()
 
 
 def written(one, sites):
-    test = Examination(**dict(one), by_site={f"site-{number}": one for number in range(sites)})
+    test = EvaluationResult(**dict(one), by_site={f"site-{number}": one for number in range(sites)})
     evaluation = Evaluation(test=test, personalised=None, external=None)
     return of_evaluation(evaluation, [str(label) for label in range(len(one.classes))])["test"]
 
@@ -43,4 +43,4 @@ def test_few_classes_keep_whole_matrices_at_any_number_of_sites():
 def test_figures_that_were_stored_with_a_whole_matrix_are_read():
     one, _ = figures(3, 20)
     stored = {name: part for name, part in one if name != "cells"} | {"confusion": one.confusion}
-    assert unpack(Figures, pack(stored)) == one
+    assert unpack(Metrics, pack(stored)) == one

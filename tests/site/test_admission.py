@@ -2,12 +2,12 @@
 
 import pytest
 
-from fedcore.bus.blobs import Parcel
+from fedcore.bus.blobs import BlobRef
 from fedcore.bus.messages import Assignment, Masking, Proposal
 from fedcore.bus.signing import Submitter, fingerprint_of
 from fedcore.protocol.disclosures import RefusalError
 from fedcore.protocol.tasks import Noise
-from fedcore.site.approval import Admission, Approvals
+from fedcore.site.approval import Approvals, RunApproval
 from fedcore.site.policy import Policy
 from tests.harness import experiment_of
 from tests.sites import model_of, train_task
@@ -23,7 +23,7 @@ ASSIGNMENT = Assignment(
     classes=None,
     seed=0,
     task="Train",
-    parameters=Parcel.model_construct(),
+    parameters=BlobRef.model_construct(),
     most_bytes=1,
     masking=Masking(session="s", peers=["a", "b"]),
 )
@@ -41,7 +41,7 @@ def training(model="small_cnn", level="record", multiplier=2):
 
 @pytest.fixture
 def approved(tmp_path):
-    (admission := Admission(Policy(approval=True), tmp_path)).receive(proposed())
+    (admission := RunApproval(Policy(approval=True), tmp_path)).receive(proposed())
     assert admission.holds("r")
     Approvals(tmp_path).decide("r", "test", True, "officer")
     assert not admission.holds("r")
@@ -69,7 +69,7 @@ def test_an_approval_covers_only_what_was_shown(approved, changes, task, words):
 
 
 def test_an_approval_outlasts_a_restart_and_can_be_taken_back(approved, tmp_path):
-    (restarted := Admission(Policy(approval=True), tmp_path)).check(ASSIGNMENT, training())
+    (restarted := RunApproval(Policy(approval=True), tmp_path)).check(ASSIGNMENT, training())
     Approvals(tmp_path).decide("r", "test", False, "officer")
     with pytest.raises(RefusalError, match="has refused this run"):
         restarted.check(ASSIGNMENT, training())
@@ -85,7 +85,7 @@ def test_an_approval_outlasts_a_restart_and_can_be_taken_back(approved, tmp_path
     ],
 )
 def test_only_a_listed_key_that_signed_this_very_run_is_let_in(tmp_path, forged):
-    (admission := Admission(Policy(approval=False, submitters=[fingerprint_of(ANALYSTS.key)]), tmp_path)).receive(
+    (admission := RunApproval(Policy(approval=False, submitters=[fingerprint_of(ANALYSTS.key)]), tmp_path)).receive(
         proposed()
     )
     admission.check(ASSIGNMENT, training())

@@ -7,14 +7,14 @@ import pytest
 
 from fedcore.analyses.provenance.site_scores import WeighAccount
 from fedcore.analyses.provenance.tasks import DifferentiateMistakes
-from fedcore.analyses.training.trainable import parts_of
+from fedcore.analyses.training.trainable import trainable_of
 from fedcore.bus.messages import Proposal
 from fedcore.bus.signing import Submitter
 from fedcore.core.errors import DataError
 from fedcore.models.contributions import OwnAccount, Query
 from fedcore.pipeline.conduct import relay
 from fedcore.protocol.disclosures import QUERY_ABOUT, RefusalError
-from fedcore.site.approval import Admission, Approvals
+from fedcore.site.approval import Approvals, RunApproval
 from fedcore.site.config import SiteFile
 from fedcore.site.policy import Policy
 from fedcore.site.run_description import described
@@ -27,7 +27,7 @@ UNMASKED = ASSIGNMENT.model_copy(update={"masking": None})
 
 def gradients():
     train = training()
-    layout = parts_of(train.model, train.spec).layout(train.model.weights)
+    layout = trainable_of(train.model, train.spec).layout(train.model.weights)
     return DifferentiateMistakes(model=train.model, first=np.zeros(1), layout=layout, sample_size=8, pairs=[(0, 1)])
 
 
@@ -56,7 +56,7 @@ def file(tmp_path):
 
 def test_a_site_waits_by_default_and_only_the_flag_gives_consent(file):
     site = SiteFile.load(file)
-    (admission := Admission(site.policy, site.state)).receive(proposed(privacy={}, provenance={}))
+    (admission := RunApproval(site.policy, site.state)).receive(proposed(privacy={}, provenance={}))
     assert (admission.holds("r"), allowed_by(admission)) == (True, set())
 
     shown = fedcore("site", "approve", file, "test", "--yes").stdout
@@ -82,11 +82,11 @@ def test_a_consent_that_means_nothing_is_refused(file, arguments, words):
 
 @pytest.mark.parametrize("consent", [[], ["updates"], ["gradients"]])
 def test_a_site_that_asks_for_no_approval_has_only_its_policys_consent(tmp_path, consent):
-    assert allowed_by(Admission(Policy(approval=False, consent=consent), tmp_path)) == {"masked updates", *consent}
+    assert allowed_by(RunApproval(Policy(approval=False, consent=consent), tmp_path)) == {"masked updates", *consent}
 
 
 def test_consent_does_not_let_gradients_leave_a_run_with_noise(tmp_path):
-    (admission := Admission(Policy(), tmp_path)).receive(proposed(provenance={}))
+    (admission := RunApproval(Policy(), tmp_path)).receive(proposed(provenance={}))
     Approvals(tmp_path).decide("r", "test", True, "officer", ["gradients"])
     with pytest.raises(RefusalError, match="gradients without noise"):
         admission.check(ASSIGNMENT, gradients())
@@ -118,7 +118,7 @@ def test_an_approval_covers_its_submitters_queries_about_that_run_and_nothing_el
     def weighing(run):
         return WeighAccount(of_run=run, gradients=np.eye(2), is_credited=True)
 
-    (admission := Admission(Policy(), tmp_path)).receive(proposed(privacy={}, provenance={}))
+    (admission := RunApproval(Policy(), tmp_path)).receive(proposed(privacy={}, provenance={}))
     Approvals(tmp_path).decide("r", "test", True, "officer")
     with pytest.raises(RefusalError, match="not about the run"):
         admission.check(UNMASKED, weighing("another"))

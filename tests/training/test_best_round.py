@@ -1,6 +1,6 @@
 from fedcore.analyses.census import section as participation
 from fedcore.analyses.census.workflow import take_census
-from fedcore.analyses.evaluation.statistics import Tally
+from fedcore.analyses.evaluation.statistics import ConfusionStats
 from fedcore.analyses.evaluation.tasks import Validate
 from fedcore.models.factory import starting_classifier
 from tests.harness import asynchronous, experiment_of, federation
@@ -12,9 +12,9 @@ from tests.sites import train
 async def test_a_round_that_only_the_easy_site_validated_is_not_taken_as_the_best(nats_server, tmp_path, monkeypatch):
     asked = []
 
-    def evaluate(self, site) -> Tally:
+    def evaluate(self, site) -> ConfusionStats:
         """The hard site fails in round 1, and after that gets 6, then 7, 8 and 9 of 20 right."""
-        tally = Tally.zero(2)
+        tally = ConfusionStats.zero(2)
         asked.extend([site.name] * (site.name == "hard"))
         if site.name == "hard" and len(asked) == 1:
             raise MemoryError

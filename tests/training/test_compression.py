@@ -11,7 +11,7 @@ from fedcore.analyses.training.update import Update
 from fedcore.bus.codec import MalformedError, encode, pack, unpack
 from fedcore.bus.messages import Proposal
 from fedcore.pipeline.conduct import conduct
-from fedcore.site.egress import Gate
+from fedcore.site.egress import Egress
 from tests.harness import RUN, asynchronous, experiment_of, federation
 from tests.sites import model_of, site_with, train_task, write_splits
 
@@ -46,7 +46,7 @@ def test_a_real_update_takes_half_and_a_quarter_of_the_bytes(tmp_path):
 @asynchronous
 async def test_a_change_too_small_for_8_bits_adds_up_over_the_rounds_that_counted(nats_server, tmp_path, monkeypatch):
     """Each round moves one weight by 1 and its neighbour by 0.002, a quarter of a step. Round 2's reply is lost."""
-    between, answer, name = Update.between, Gate.answer, "head.0.bias"
+    between, answer, name = Update.between, Egress.answer, "head.0.bias"
 
     def scripted(before, after, parts, examples, loss):
         step = np.zeros_like(before[name])
@@ -59,7 +59,7 @@ async def test_a_change_too_small_for_8_bits_adds_up_over_the_rounds_that_counte
         return reply.model_copy(update={"loss": np.nan}) if is_spoilt else reply
 
     monkeypatch.setattr(Update, "between", scripted)
-    monkeypatch.setattr(Gate, "answer", spoilt_in_round_2)
+    monkeypatch.setattr(Egress, "answer", spoilt_in_round_2)
     train = {"rounds": 8, "localEpochs": 1, "compression": "int8"}
     experiment = experiment_of(model={"name": "small_cnn"}, train=train, participation={"sites": 2, "quorum": 1})
     async with federation(nats_server, tmp_path, dict.fromkeys("ab", write_splits(tmp_path / "d", train=BOTH))) as bed:

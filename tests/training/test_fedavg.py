@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 
 from fedcore.analyses.census.workflow import take_census
-from fedcore.analyses.training.trainable import Parts
+from fedcore.analyses.training.trainable import Trainable
 from fedcore.analyses.training.update import Update, averaged
 from fedcore.data.scanning import scan
 from fedcore.models.factory import starting_classifier
@@ -19,7 +19,7 @@ from tests.sites import train
 
 def test_changes_are_weighted_by_examples_and_counters_are_left_alone():
     start = {"w": np.array([1, 1, 1], np.float32), "batches": np.array(7)}
-    running = Sum(Update.zero(start, parts := Parts(parameters=["w"])))
+    running = Sum(Update.zero(start, parts := Trainable(parameters=["w"])))
     running.add(Update.between(start, {"w": np.array([5, 1, 1], np.float32), "batches": np.array(9)}, parts, 1, loss=0))
     running.add(
         Update.between(start, {"w": np.array([1, 5, 1], np.float32), "batches": np.array(99)}, parts, 3, loss=0)

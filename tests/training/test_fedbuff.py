@@ -5,7 +5,7 @@ import pytest
 
 from fedcore.analyses.census.workflow import take_census
 from fedcore.analyses.training.strategies import fedbuff
-from fedcore.analyses.training.trainable import Parts
+from fedcore.analyses.training.trainable import Trainable
 from fedcore.analyses.training.update import Update
 from fedcore.models.factory import starting_classifier
 from fedcore.models.tensor_files import weights_digest
@@ -21,7 +21,7 @@ def test_a_flush_weighs_by_staleness_and_not_by_size_and_no_variance_turns_negat
         return {"w": np.array(w, np.float32), "n.running_var": np.array([variance], np.float32), "n.count": np.array(7)}
 
     old, now = weights([0, 0, 0], 1), weights([1, 1, 1], 0.125)
-    running = Sum(Update.zero(now, parts := Parts(parameters=["w"], statistics=["n.running_var"])))
+    running = Sum(Update.zero(now, parts := Trainable(parameters=["w"], statistics=["n.running_var"])))
     for update, staleness in [
         (Update.between(now, weights([5, 1, 1], 0.125), parts, 1000, loss=0), 0),
         (Update.between(old, weights([0, 4, 0], 0.5), parts, 10, loss=0), 3),

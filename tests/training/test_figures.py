@@ -6,7 +6,7 @@ from scipy.special import softmax
 from scipy.stats import binomtest
 from sklearn.metrics import brier_score_loss, confusion_matrix, f1_score, recall_score, roc_auc_score
 
-from fedcore.analyses.evaluation.intervals import auroc, figures_of
+from fedcore.analyses.evaluation.intervals import auroc, metrics_of
 from fedcore.analyses.evaluation.statistics import Scores
 from fedcore.protocol.sums import Sum, check
 
@@ -22,7 +22,7 @@ def summed(logits, labels):
     for rows in np.array_split(np.arange(len(labels)), 3):
         check(scores := Scores.of(logits[rows], labels[rows]), zero)
         running.add(scores)
-    return figures_of(running.total())
+    return metrics_of(running.total())
 
 
 @settings(max_examples=15)

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 from sklearn.metrics import accuracy_score, f1_score, log_loss
 
-from fedcore.analyses.evaluation.statistics import Metrics, Tally
+from fedcore.analyses.evaluation.statistics import ConfusionStats, ValidationMetrics
 from fedcore.analyses.training.history import History, RoundRecord, next_settings
-from fedcore.bus.journal import Attendance
+from fedcore.bus.journal import Participation
 from fedcore.protocol.sums import Sum
 from fedcore.spec.train import TrainSpec
 
@@ -16,9 +16,9 @@ from fedcore.spec.train import TrainSpec
 def test_summed_tallies_give_scikit_learns_pooled_metrics(seed, count):
     random = np.random.default_rng(seed)
     logits, labels = random.normal(size=(count, 5)), random.integers(0, 4, count)
-    running = Sum(Tally.zero(5))
+    running = Sum(ConfusionStats.zero(5))
     for rows in np.array_split(np.arange(count), 3):
-        running.add(Tally.of(logits[rows], labels[rows]))
+        running.add(ConfusionStats.of(logits[rows], labels[rows]))
     predicted = logits.argmax(axis=1)
     assert running.total().metrics().model_dump() == pytest.approx(
         {
@@ -34,8 +34,10 @@ def test_summed_tallies_give_scikit_learns_pooled_metrics(seed, count):
     ("scores", "best"), [([(0.5, 1), (0.9, 2), (0.7, 0)], 2), ([(1, 0.2), (1, 0.1), (1, 0.3)], 2), ([None, None], 2)]
 )
 def test_the_best_round_has_the_top_macro_f1_then_the_lowest_loss(scores, best):
-    nobody = Attendance(counted=[], missing={}, rejected={})
-    metrics = [score and Metrics(accuracy=0, macro_f1=score[0], weighted_f1=0, loss=score[1]) for score in scores]
+    nobody = Participation(counted=[], missing={}, rejected={})
+    metrics = [
+        score and ValidationMetrics(accuracy=0, macro_f1=score[0], weighted_f1=0, loss=score[1]) for score in scores
+    ]
     settings = next_settings(TrainSpec(), [])
     rounds = [RoundRecord(validators=0, attendance=nobody, settings=settings, train_loss=0, val=val) for val in metrics]
     assert History(rounds=rounds).best_round == best

@@ -9,17 +9,17 @@ from fedcore.analyses.training.strategies import robust
 from fedcore.analyses.training.strategies.base import check_enough_sites
 from fedcore.analyses.training.strategies.fedopt import Moments, adam_step, momentum_step
 from fedcore.analyses.training.tasks import Train
-from fedcore.analyses.training.trainable import Parts
+from fedcore.analyses.training.trainable import Trainable
 from fedcore.analyses.training.update import Update, averaged
 from fedcore.core.errors import InputError
 from fedcore.pipeline.conduct import conduct
-from fedcore.spec.experiment import Participation
+from fedcore.spec.experiment import ParticipationSpec
 from fedcore.spec.train import ROBUST, TrainSpec
 from tests.harness import asynchronous, experiment_of, federation
 from tests.sites import write_splits
 
 BOTH = {"cat": 8, "dog": 8}
-PARTS = Parts(parameters=["w"], statistics=["n.running_var"])
+PARTS = Trainable(parameters=["w"], statistics=["n.running_var"])
 
 
 def test_fedavgm_is_sgd_with_momentum_on_the_negated_change():
@@ -73,7 +73,7 @@ def test_krum_sees_a_fault_in_one_part_whatever_the_scale_of_the_other(spoilt, b
 )
 def test_a_robust_strategy_refuses_rounds_that_could_be_too_small(strategy, participation, sites, needed):
     with pytest.raises(InputError, match=f"needs {needed} sites in every round"):
-        check_enough_sites(TrainSpec(strategy=strategy), Participation(**participation), sites)
+        check_enough_sites(TrainSpec(strategy=strategy), ParticipationSpec(**participation), sites)
 
 
 async def run_of(server, folder, sites, **train):

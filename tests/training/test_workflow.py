@@ -3,7 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
-from fedcore.analyses.evaluation.statistics import Tally
+from fedcore.analyses.evaluation.statistics import ConfusionStats
 from fedcore.analyses.evaluation.tasks import Personal, Validate
 from fedcore.analyses.training.tasks import Train
 from fedcore.analyses.training.update import Update
@@ -11,7 +11,7 @@ from fedcore.core.errors import InputError
 from fedcore.models.tensor_files import weights_digest
 from fedcore.pipeline.conduct import conduct
 from fedcore.runs.summary import summarise
-from fedcore.site.egress import Gate
+from fedcore.site.egress import Egress
 from tests.harness import asynchronous, experiment_of, federation
 from tests.sites import write_splits
 
@@ -29,9 +29,9 @@ def scripted(monkeypatch, rights):
     """Validation gets that many of 10 right in each round."""
     script = iter(rights)
 
-    def validate(self, site) -> Tally:
+    def validate(self, site) -> ConfusionStats:
         right = next(script)
-        return Tally(confusion=np.array([[right, 10 - right], [0, 10]]), loss=10 - right)
+        return ConfusionStats(confusion=np.array([[right, 10 - right], [0, 10]]), loss=10 - right)
 
     monkeypatch.setattr(Validate, "run", validate)
 
@@ -110,7 +110,7 @@ async def test_personal_heads_serve_two_sites_that_name_the_same_things_the_othe
 @asynchronous
 async def test_a_site_goes_on_from_the_layers_of_its_last_round_that_counted(nats_server, tmp_path, monkeypatch):
     scripted(monkeypatch, [9, 9, *[5] * 10])
-    answer, recalled, staged = Gate.answer, [], []
+    answer, recalled, staged = Egress.answer, [], []
 
     def spoilt_in_round_2(self, assignment, task, site):
         if site.name != "b" or not isinstance(task, Train):
@@ -121,7 +121,7 @@ async def test_a_site_goes_on_from_the_layers_of_its_last_round_that_counted(nat
         update = answer(self, assignment, task, site)
         return update.model_copy(update={"loss": np.nan}) if len(staged) == 2 else update
 
-    monkeypatch.setattr(Gate, "answer", spoilt_in_round_2)
+    monkeypatch.setattr(Egress, "answer", spoilt_in_round_2)
     monkeypatch.setattr("tests.harness.HISTORY_BYTES", 0)  # so that it keeps only what the hub names
     sites = {site: write_splits(tmp_path / site, ord(site), **ALL) for site in "ab"}
     spec = {"train": {"rounds": 5, "personalize": "batchnorm"}, "participation": {"quorum": 1}}

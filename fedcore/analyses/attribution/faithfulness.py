@@ -9,7 +9,7 @@ from fedcore.analyses.attribution.tasks import ProbeSums
 from fedcore.core.values import Value
 
 WINDOW = 3  # rounds that are averaged, as one round's figure is noisy
-LEAST_RISE, LEAST_FALL = 0.01, 0.05  # of accuracy, and of faithfulness
+MIN_RISE, MIN_FALL = 0.01, 0.05  # of accuracy, and of faithfulness
 
 
 class Spread(NamedTuple):
@@ -68,7 +68,7 @@ def divergence(readings: Sequence[Reading]) -> Divergence | None:
         high, low = (fmean(reading.faithfulness.mean for reading in part) for part in (then, now))
         # The same images are probed in every round, so averaging rounds does not shrink their sampling error.
         error = math.hypot(*(fmean(r.faithfulness.std / math.sqrt(r.images) for r in part) for part in (then, now)))
-        if is_ - was >= LEAST_RISE and high - low >= max(LEAST_FALL, 2 * error):
+        if is_ - was >= MIN_RISE and high - low >= max(MIN_FALL, 2 * error):
             message = (
                 f"From rounds {then[0].round}–{then[-1].round} to {now[0].round}–{now[-1].round}, accuracy rose from "
                 f"{was:.1%} to {is_:.1%} while faithfulness fell from {high:.2f} to {low:.2f}. The heatmaps explain "

@@ -14,15 +14,15 @@ from pydantic import Field
 from fedcore.core.values import Array, Value
 from fedcore.data.manifest import Example
 from fedcore.data.readers.images import jpeg
-from fedcore.models.classifier import Card, Classifier
+from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.protocol.site import Site, staged
 from fedcore.protocol.sums import Bounds
 from fedcore.protocol.tasks import Task, task
-from fedcore.spec.experiment import MOST_PROBED
+from fedcore.spec.experiment import MAX_PROBED
 
 COLOURS = "inferno"  # it grows lighter all the way, so it reads the same in grey and with any colour vision
 SHOWN, THUMBNAIL = 4, 128  # of a site's probe images; pixels
-Total = Annotated[float, Bounds(0, 2 * MOST_PROBED)]
+Total = Annotated[float, Bounds(0, 2 * MAX_PROBED)]
 
 
 def overlaid(pixels: np.ndarray, saliency: np.ndarray, window: tuple[int, int, int, int] | None = None) -> Image.Image:
@@ -47,12 +47,12 @@ def overlaid(pixels: np.ndarray, saliency: np.ndarray, window: tuple[int, int, i
 class ProbeSums(Value):
     """Over a site's probe images."""
 
-    images: Annotated[int, Bounds(1, MOST_PROBED, are_groups=True)]
+    images: Annotated[int, Bounds(1, MAX_PROBED, are_groups=True)]
     area: Total
     area_squared: Total
-    faithfulness: Annotated[float, Bounds(-MOST_PROBED, MOST_PROBED)]
+    faithfulness: Annotated[float, Bounds(-MAX_PROBED, MAX_PROBED)]
     faithfulness_squared: Total
-    compared: Annotated[int, Bounds(0, MOST_PROBED)]  # images that also have a map from an earlier round
+    compared: Annotated[int, Bounds(0, MAX_PROBED)]  # images that also have a map from an earlier round
     drift: Total  # 1 less the correlation between the two maps
 
     @classmethod
@@ -140,8 +140,8 @@ class ShowProbe(Task[Strips]):
     """Thumbnails of a few probe images, with their heatmaps in some rounds, leave where the site's policy allows it."""
 
     work: ClassVar[str] = "thumbnails"
-    stands_alone: ClassVar[bool] = True
-    card: Card
+    allow_unmasked: ClassVar[bool] = True
+    card: ModelConfig
     images: int
     rounds: list[int]
 
@@ -158,7 +158,7 @@ class ShowProbe(Task[Strips]):
         return Strips(strips=strips)
 
 
-def probe_of(site: Site, card: Card, images: int) -> list[Example]:
+def probe_of(site: Site, card: ModelConfig, images: int) -> list[Example]:
     """A fixed sample of the validation images that takes the classes in turn, so that a rare one is watched too."""
     turns = zip_longest(*(site.data.examples("val", classes=[name]) for name in card.classes))
     return site.sample([example for turn in turns for example in turn if example], images)

@@ -10,11 +10,11 @@ from fedcore.analyses.attribution.faithfulness import Reading, divergence
 from fedcore.analyses.attribution.tasks import Probe, ShowProbe, Strip
 from fedcore.core.errors import InputError
 from fedcore.core.values import Value
-from fedcore.models.classifier import Card, Classifier
+from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.protocol.federation import Federation, WaitFor
 from fedcore.spec.experiment import MonitorSpec
 
-MOST_SITES_SHOWN, MOST_ROUNDS_SHOWN = 8, 7
+MAX_SITES_SHOWN, MAX_ROUNDS_SHOWN = 8, 7
 
 
 class Watched(Value):
@@ -79,13 +79,13 @@ class Monitor:
             return {}
         return {"monitor/deletionAuc": latest.area.mean, "monitor/faithfulness": latest.faithfulness.mean}
 
-    async def conclude(self, fed: Federation, card: Card, seen: Watched, best_round: int) -> Monitored:
+    async def conclude(self, fed: Federation, card: ModelConfig, seen: Watched, best_round: int) -> Monitored:
         numbers, strips = [reading.round for reading in seen.readings], {}
         if numbers:
             fed.announce("Collecting heatmaps")
-            places = np.linspace(0, len(numbers) - 1, MOST_ROUNDS_SHOWN).round().astype(int)
+            places = np.linspace(0, len(numbers) - 1, MAX_ROUNDS_SHOWN).round().astype(int)
             rounds = sorted({best_round, *(numbers[place] for place in places)})
-            showing = fed.among(sorted(seen.maps_at)[:MOST_SITES_SHOWN]).recalling(seen.maps_at)
+            showing = fed.among(sorted(seen.maps_at)[:MAX_SITES_SHOWN]).recalling(seen.maps_at)
             task = ShowProbe(card=card, images=self.spec.probe_images, rounds=rounds)
             strips = {site: sent.strips for site, sent in (await showing.collect("heatmaps", task, "deadline")).items()}
         return Monitored(layer=self.layer, readings=seen.readings, strips=strips)

@@ -74,7 +74,7 @@ class CountImages(Task[Holdings]):
 class CountSplits(CountImages):
     """Class names and the size of each split leave."""
 
-    stands_alone: ClassVar[bool] = True
+    allow_unmasked: ClassVar[bool] = True
 
     def run(self, site: Site) -> Holdings:
         held = super().run(site)
@@ -88,7 +88,7 @@ class RequireConsent(Task[Nothing]):
     """Nothing leaves. A site refuses it unless it consents to single updates, and a resumed run asks it again."""
 
     work: ClassVar[str] = "census"
-    stands_alone: ClassVar[bool] = True
+    allow_unmasked: ClassVar[bool] = True
     reason: Sentence
 
     def run(self, site: Site) -> Nothing:

@@ -19,9 +19,9 @@ from fedcore.data.manifest import Split
 from fedcore.protocol.disclosures import asks_of, reasons_for_single_updates
 from fedcore.protocol.federation import Federation, Protection
 from fedcore.spec.experiment import Spec
-from fedcore.spec.privacy import MOST_IN_A_SECURE_SUM, Consent
+from fedcore.spec.privacy import MAX_SECAGG_SITES, Consent
 
-MOST_COMPARED, MOST_DOUBTS = 300, 5  # classes that not every site has, and warnings about them
+MAX_COMPARED, MAX_DOUBTS = 300, 5  # classes that not every site has, and warnings about them
 NO_CONSENT = "The run reads single updates, to which its owner has not consented."
 # Two sites can each work out the other's update from the sum, so masks are worth their cost only to one that asks.
 MIN_SITES_MASKED_DESPITE_CONSENT = 3
@@ -58,14 +58,14 @@ class Census(Value):
         for site, holdings in sorted(self.sites.items()):
             for name in holdings.classes:
                 holders.setdefault(name, []).append(site)
-        patchy = sorted(name for name, sites in holders.items() if len(sites) < len(self.sites))[:MOST_COMPARED]
+        patchy = sorted(name for name, sites in holders.items() if len(sites) < len(self.sites))[:MAX_COMPARED]
         pairs = (sorted(pair, key=lambda name: len(holders[name])) for pair in combinations(patchy, 2))
         return [
             f'"{rare}" at {listing(holders[rare])} and "{usual}" at {listing(holders[usual])} count as two classes. '
             f'If they are one, rename it, or write classes: {{"{rare}": "{usual}"}} in the first\'s dataset file.'
             for rare, usual in pairs
             if are_alike(rare, usual) and set(holders[rare]).isdisjoint(holders[usual])
-        ][:MOST_DOUBTS]
+        ][:MAX_DOUBTS]
 
     def warnings(self) -> list[str]:
         sites_by_class: dict[str, list[str]] = {}
@@ -212,9 +212,9 @@ def _obstacles_to_training(census: Census, spec: Spec, is_undo: bool) -> Iterato
         yield "An undo needs them, to carry each site's part in the model on."
     trainers = census.sites_with("train")
     sampled = spec.participation.sample_size(len(trainers))
-    if sampled > MOST_IN_A_SECURE_SUM:
+    if sampled > MAX_SECAGG_SITES:
         advice = "Or submit it with a lower participation.fraction."
-        yield f"The run needs them, as a secure sum takes up to {MOST_IN_A_SECURE_SUM} sites, not {sampled}. {advice}"
+        yield f"The run needs them, as a secure sum takes up to {MAX_SECAGG_SITES} sites, not {sampled}. {advice}"
     if min(sampled, _willing(census, trainers, "train")) < spec.privacy.threshold_among(sampled):
         advice = "a higher participation.fraction" if sampled < len(trainers) else "more sites that train"
         yield f"The run needs them, as too few sites train in a round for a secure sum. Or submit it with {advice}."
@@ -228,9 +228,9 @@ def _obstacles_to_concepts(census: Census, spec: Spec) -> Iterator[str]:
     willing = min(_willing(census, sites, work) for work in ("clusters", "concepts"))
     if spec.privacy.secure_aggregation is False:
         yield "The run needs them, as privacy.secureAggregation is false. Or submit it without that setting."
-    if len(sites) > MOST_IN_A_SECURE_SUM:
+    if len(sites) > MAX_SECAGG_SITES:
         advice = "Or submit it with some sites under participation.exclude."
-        yield f"Concepts need them, as a secure sum takes up to {MOST_IN_A_SECURE_SUM} sites. {advice}"
+        yield f"Concepts need them, as a secure sum takes up to {MAX_SECAGG_SITES} sites. {advice}"
     if willing < spec.privacy.threshold_among(len(sites)):
         yield "Concepts need them, as too few sites take part for a secure sum. Or submit the run with more sites."
 

@@ -18,7 +18,7 @@ from fedcore.core.errors import InputError, listing
 from fedcore.core.values import Value
 
 SCOUTS = 6  # for each class
-LEAST_SURPLUS = 0.8  # the share of a scout's segments that the old centroids cannot account for
+MIN_SURPLUS = 0.8  # the share of a scout's segments that the old centroids cannot account for
 SAME = 0.8  # a cosine from which a scout has only found a known concept that has drifted
 GONE = 0.7  # a concept is retired when the mean of its segments is further from its centroid than this cosine
 DRIFTED = 0.95  # a cosine between centroids
@@ -54,7 +54,7 @@ def discoveries(scouting: Clusters, total: ClusterSums, fewest: int) -> list[lis
     for label, new in enumerate(found):
         old = scouting.centroids[label, 0][scouting.live[label, 0]]
         for scout in np.argsort(-size[label], kind="stable"):
-            if (count := total.counts[label, scout, -1]) >= fewest and surplus[label, scout] >= LEAST_SURPLUS:
+            if (count := total.counts[label, scout, -1]) >= fewest and surplus[label, scout] >= MIN_SURPLUS:
                 centroid = total.sums[label, scout, -1] / count
                 if (unit(np.vstack([old, *new])) @ unit(centroid)).max() < SAME:
                     new.append(centroid)

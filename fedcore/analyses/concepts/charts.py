@@ -12,13 +12,13 @@ from matplotlib.path import Path
 from fedcore.core.values import Json
 from fedcore.report.charts import COLOURS, ORANGE, Chart, chart, legend, line, panel
 
-MOST_PANELS, FOLLOWED = 12, 5
+MAX_PANELS, FOLLOWED = 12, 5
 SHADES = 12
 
 
 def concept_maps(classes: dict[str, Json], concepts: list[Json]) -> Iterator[Chart]:
     names = {concept["id"]: concept["name"] for concept in concepts}
-    for name, clustered in islice(classes.items(), MOST_PANELS):
+    for name, clustered in islice(classes.items(), MAX_PANELS):
         axes, counts = panel(name[:40], None, (3.5, 3.7)), np.array(clustered["map"]["counts"], float)
         _shade_cells(axes, counts)
         written: list[tuple[float, float]] = []
@@ -56,7 +56,7 @@ def clustering_curves(classes: dict[str, Json], concepts: list[Json]) -> Iterato
 
 def tcav_by_round(by_class: dict[str, list[Json]]) -> Iterator[Chart]:
     """Of each class's first concepts."""
-    for name in islice(filter(by_class.get, by_class), MOST_PANELS):
+    for name in islice(filter(by_class.get, by_class), MAX_PANELS):
         axes, concepts = panel(name[:40]), by_class[name][:FOLLOWED]
         for series, concept in enumerate(concepts):
             line(axes, ((row["round"], row["score"]) for row in concept["tcavByRound"]), series)

@@ -21,8 +21,8 @@ from fedcore.protocol.sums import GROUPS
 from fedcore.protocol.tasks import Task, task
 
 CANDIDATES = (4, 6, 8, 11, 15, 20, 25)  # for `perClass: auto`
-STEPS_BETWEEN_SPLITS, MOST_STEPS = 4, 100
-MOST_SEARCHES, MOST_SCOUTING = 3, 12
+STEPS_BETWEEN_SPLITS, MAX_STEPS = 4, 100
+MAX_SEARCHES, MAX_SCOUTING = 3, 12
 
 
 @task("AssignSegments")
@@ -42,7 +42,7 @@ class AssignSegments(Task[ClusterSums]):
     def zero(self) -> ClusterSums:
         return ClusterSums.zero(self.centroids)
 
-    def vet(self, reply: ClusterSums) -> None:
+    def validate_reply(self, reply: ClusterSums) -> None:
         if self.cap and reply.counts.max() > self.cap:
             raise MalformedError(f"It claims more than {self.cap} segments in a cluster.")
         if (np.linalg.norm(reply.sums, axis=-1) > 1.001 * reply.counts).any():
@@ -114,19 +114,19 @@ async def grow(fed: Federation, recipe: Recipe, seed: int) -> Clusters:
 
 async def cluster(fed: Federation, recipe: Recipe, start: Clusters, seed: int) -> Clusters:
     async def step(fed: Federation, clusters: Clusters) -> Clusters:
-        fed.announce("Clustering", clusters.steps - start.steps, MOST_STEPS)
+        fed.announce("Clustering", clusters.steps - start.steps, MAX_STEPS)
         if clusters.steps > start.steps and clusters.has_room:  # one has run empty
             clusters = clusters.split(seeded(seed, "split", str(clusters.steps)))
         return clusters.moved_to(await _sums(fed, recipe, clusters, recipe.spec.most_per_site))
 
-    return await fed.loop("kmeans", start, step, until=lambda c: c.settled or c.steps == start.steps + MOST_STEPS)
+    return await fed.loop("kmeans", start, step, until=lambda c: c.settled or c.steps == start.steps + MAX_STEPS)
 
 
 async def carry_on(fed: Federation, recipe: Recipe, earlier: Dictionary, fresh: Clusters) -> Clusters:
     """A start in which each earlier concept keeps its place, with new ones after them. A new class keeps `fresh`'s."""
     fed.announce("Looking for new concepts")
     rows = [list(earlier.centres.centroids[earlier.of_class(name)]) for name in recipe.classes]
-    for search in range(MOST_SEARCHES):
+    for search in range(MAX_SEARCHES):
         found = await _search(fed.within(f"search-{search}"), recipe, _padded(rows, recipe))
         rows = [old + new for old, new in zip(rows, found, strict=True)]
         if not any(found):
@@ -183,7 +183,7 @@ async def _search(fed: Federation, recipe: Recipe, known: Clusters) -> list[list
         return changes.advanced(scouting, await _sums(fed, recipe, scouting))
 
     start = changes.scouts_for(known, await _sums(fed, recipe, known))
-    end = await fed.loop("scouts", start, step, until=lambda state: state.settled or state.steps == MOST_SCOUTING)
+    end = await fed.loop("scouts", start, step, until=lambda state: state.settled or state.steps == MAX_SCOUTING)
     return changes.discoveries(end, await _sums(fed.within("final"), recipe, end), recipe.spec.least_images)
 
 

@@ -17,7 +17,7 @@ from fedcore.spec.privacy import PrivacySpec, Spend
 
 STEPS_BETWEEN_SPLITS = 2
 COUNT = 0.3  # what a segment adds to a count. Being one number, that needs less of the bound than a sum of hundreds.
-LEAST_MOVE, LONGEST = 0.1, 0.99  # of the way to a noisy mean; of a centroid, as a mean of unit vectors is no longer
+MIN_MOVE, LONGEST = 0.1, 0.99  # of the way to a noisy mean; of a centroid, as a mean of unit vectors is no longer
 
 
 class NoisySums(Value):
@@ -99,7 +99,7 @@ def denoised(total: NoisySums, centroids: np.ndarray, live: np.ndarray, deviatio
     counts = counts.clip(min=1)[..., None]
     shifts = total.sums[..., :-1] / counts - centroids
     of_noise = centroids.shape[-1] * (deviation / counts) ** 2 / (shifts**2).sum(axis=-1, keepdims=True).clip(min=1e-30)
-    moved = centroids + (1 - of_noise).clip(min=LEAST_MOVE) * shifts
+    moved = centroids + (1 - of_noise).clip(min=MIN_MOVE) * shifts
     moved *= LONGEST / np.linalg.norm(moved, axis=-1, keepdims=True).clip(min=LONGEST)
     whole = np.rint(counts[..., 0]).astype(np.int64) * is_kept
     return ClusterSums(

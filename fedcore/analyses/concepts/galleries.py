@@ -62,7 +62,7 @@ class ShowSegments(Task[Pictures]):
     """Thumbnails of each concept's most typical segments leave, where the site's policy allows it."""
 
     work: ClassVar[str] = "thumbnails"
-    stands_alone: ClassVar[bool] = True
+    allow_unmasked: ClassVar[bool] = True
     curation: Curation
 
     def run(self, site: Site) -> Pictures:
@@ -74,7 +74,7 @@ class KeepGalleries(Task[Nothing]):
     """Nothing leaves. The site writes its thumbnails into a page of its own."""
 
     work: ClassVar[str] = "concepts"
-    stands_alone: ClassVar[bool] = True
+    allow_unmasked: ClassVar[bool] = True
     curation: Curation
     titles: list[str]
 

@@ -13,7 +13,7 @@ from fedcore.protocol.federation import Federation
 from fedcore.protocol.sums import GROUPS, Bounds
 from fedcore.protocol.tasks import Task
 
-MEMORY, MOST_PASSES = 8, 150
+MEMORY, MAX_PASSES = 8, 150
 TOLERANCE = 1e-3  # of the gradient to the weights. With the penalty, that is about their distance from the best.
 ENOUGH, SHORTER = 1e-4, 0.3  # Armijo's constant, and what becomes of a step that fails it
 
@@ -76,7 +76,7 @@ async def minimise(
     async def step(fed: Federation, descent: Descent) -> Descent:
         return descent.after(await fed.sum("losses", task_at(descent.trial)), intercepts)
 
-    return await fed.loop(key, start, step, until=lambda end: bool(end.is_done.all()) or end.passes == MOST_PASSES)
+    return await fed.loop(key, start, step, until=lambda end: bool(end.is_done.all()) or end.passes == MAX_PASSES)
 
 
 def _direction(gradients: np.ndarray, moves: np.ndarray, turns: np.ndarray) -> np.ndarray:

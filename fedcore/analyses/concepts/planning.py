@@ -46,7 +46,7 @@ class NameModels(Task[Equipment]):
     """The digests of the site's foundation models leave."""
 
     work: ClassVar[str] = "concepts"
-    stands_alone: ClassVar[bool] = True
+    allow_unmasked: ClassVar[bool] = True
     spec: ConceptSpec
 
     def run(self, site: Site) -> Equipment:

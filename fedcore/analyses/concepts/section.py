@@ -15,7 +15,7 @@ from fedcore.core.values import Json
 from fedcore.runs.layout import GALLERIES, PRIVATE
 
 SHOWN = 3
-FEWEST_IMAGES = 3  # an effect measured on fewer is listed, but never put first
+MIN_IMAGES = 3  # an effect measured on fewer is listed, but never put first
 SMALL, DECISIVE = 0.1, 1.0  # a share of the image, and logits
 
 
@@ -147,4 +147,4 @@ def _wilson(share: float, trials: int) -> list[float] | None:
 
 
 def _well_measured(concepts: list[Json]) -> list[Json]:
-    return [concept for concept in concepts if concept["effect"] is not None and images_with(concept) >= FEWEST_IMAGES]
+    return [concept for concept in concepts if concept["effect"] is not None and images_with(concept) >= MIN_IMAGES]

@@ -20,7 +20,7 @@ from fedcore.analyses.concepts.projection import atlas
 from fedcore.analyses.concepts.recipe import Recipe
 from fedcore.analyses.concepts.tcav.examples import curate
 from fedcore.analyses.concepts.tcav.workflow import Assessment, assess, mean_interval
-from fedcore.bus.blobs import Parcel
+from fedcore.bus.blobs import BlobRef
 from fedcore.core.errors import listing
 from fedcore.models.classifier import Classifier
 from fedcore.protocol.federation import Federation
@@ -28,7 +28,7 @@ from fedcore.spec.experiment import Spec
 
 
 async def discover(
-    fed: Federation, census: Census, model: Classifier, plan: Plan, spec: Spec, rounds: Mapping[int, Parcel]
+    fed: Federation, census: Census, model: Classifier, plan: Plan, spec: Spec, rounds: Mapping[int, BlobRef]
 ) -> tuple[Findings, Census]:
     """`rounds` has earlier models on the shelf. A site that comes while the others segment still joins."""
     (recipe, (layer, *further), earlier), privacy, seed = plan, spec.privacy, spec.seed
@@ -54,7 +54,7 @@ async def discover(
             fed.within(f"layer-{index}"), curation, targets, model, other, f" at {other.name}"
         )
     for number, parcel in sorted(rounds.items()):
-        then, place = await fed.shelf.get(Classifier, parcel), fed.within(f"round-{number}")
+        then, place = await fed.artifacts.get(Classifier, parcel), fed.within(f"round-{number}")
         by_round[number] = await assess(place, curation, targets, then, layer, f" for round {number}")
     fed.announce("Measuring effects")
     effects = await fed.itemise("effects", MeasureEffects(curation=curation, model=model))

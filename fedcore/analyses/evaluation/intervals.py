@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import model_validator
 
-from fedcore.analyses.evaluation.statistics import Metrics, Scores, f1_scores
+from fedcore.analyses.evaluation.statistics import Scores, ValidationMetrics, f1_scores
 from fedcore.core.values import Value
 
 Z = 1.959964
@@ -20,7 +20,7 @@ class Estimate(NamedTuple):
     high: float
 
 
-class ClassFigures(Value):
+class ClassMetrics(Value):
     """The class against all others. A figure is None where it has no images to rest on."""
 
     images: int
@@ -29,10 +29,10 @@ class ClassFigures(Value):
     auroc: Estimate | None
 
 
-class Figures(Metrics):
+class Metrics(ValidationMetrics):
     images: int
     intervals: dict[str, tuple[float, float]]  # of accuracy, macro_f1 and weighted_f1
-    classes: list[ClassFigures]
+    classes: list[ClassMetrics]
     cells: list[tuple[int, int, int]]  # of the confusion matrix, if not empty: true class, predicted class, count
     calibration_error: float
     brier: float
@@ -56,19 +56,19 @@ class Figures(Metrics):
         return rest | {"cells": _cells_of(np.array(given["confusion"], np.int64))}
 
 
-def figures_of(scores: Scores) -> Figures:
+def metrics_of(scores: Scores) -> Metrics:
     confusion = scores.tally.confusion
     images, right = int(confusion.sum()), confusion.diagonal()
     true, predicted = confusion.sum(axis=1), confusion.sum(axis=0)
     accuracy = wilson(right.sum(), images)
     assert accuracy
     filled = scores.calibration[scores.calibration[:, 0] > 0]
-    return Figures(
+    return Metrics(
         **dict(scores.tally.metrics()),
         images=images,
         intervals={"accuracy": accuracy[1:], **_bootstrap(confusion)},
         classes=[
-            ClassFigures(
+            ClassMetrics(
                 images=true[label],
                 sensitivity=wilson(right[label], true[label]),
                 specificity=wilson(images - true[label] - predicted[label] + right[label], images - true[label]),

@@ -7,17 +7,17 @@ import numpy as np
 from fedcore.analyses.census.workflow import Census
 from fedcore.analyses.evaluation.tasks import CountAnswers
 from fedcore.core.errors import InputError, listing
-from fedcore.models.classifier import Card, Classifier
+from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.models.outputs import IMAGENET_WIDTH, output_name
 from fedcore.protocol.federation import Federation
 from fedcore.spec.experiment import Spec
 
-LEAST_AGREEMENT = 0.1  # of a class's images whose top output is the class's own; chance is 0.001 on ImageNet
-FEWEST_TO_JUDGE = 5
+MIN_AGREEMENT = 0.1  # of a class's images whose top output is the class's own; chance is 0.001 on ImageNet
+MIN_TO_JUDGE = 5
 CLEARLY_BETTER, ABOVE_CHANCE = 0.2, 0.03  # in mean sensitivity
 
 
-def check_kind(card: Card, census: Census, spec: Spec) -> None:
+def check_kind(card: ModelConfig, census: Census, spec: Spec) -> None:
     if others := [site for site, holdings in census.sites.items() if holdings.has_texts != card.reads_texts]:
         reads, has = ("texts", "images") if card.reads_texts else ("images", "texts")
         fitting = "resnet18" if card.reads_texts else "hf:distilbert/distilbert-base-uncased"
@@ -45,9 +45,9 @@ async def check_outputs(fed: Federation, model: Classifier, will_train: bool) ->
         _check_each_class(counts, card)
 
 
-def _check_each_class(answers: np.ndarray, card: Card) -> None:
+def _check_each_class(answers: np.ndarray, card: ModelConfig) -> None:
     for name, output, counts in zip(card.classes, card.outputs, answers, strict=True):
-        if counts.sum() >= FEWEST_TO_JUDGE and counts[output] < LEAST_AGREEMENT * counts.sum():
+        if counts.sum() >= MIN_TO_JUDGE and counts[output] < MIN_AGREEMENT * counts.sum():
             raise InputError(
                 f"The model gives output {output_name(output, card.width)} for only {counts[output]} of {counts.sum()} "
                 f'images of "{name}". Its most common answer is {output_name(int(counts.argmax()), card.width)}. '
@@ -55,11 +55,11 @@ def _check_each_class(answers: np.ndarray, card: Card) -> None:
             )
 
 
-def _check_as_a_whole(counts: np.ndarray, card: Card, will_train: bool) -> None:
+def _check_as_a_whole(counts: np.ndarray, card: ModelConfig, will_train: bool) -> None:
     """A model that misses one class altogether is worth auditing, so no single class stops the run."""
     from scipy.optimize import linear_sum_assignment
 
-    judged = counts.sum(axis=1) >= FEWEST_TO_JUDGE
+    judged = counts.sum(axis=1) >= MIN_TO_JUDGE
     if judged.sum() < 2:
         return
     shares, classes = counts / counts.sum(axis=1, keepdims=True).clip(min=1), np.arange(len(counts))

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic.alias_generators import to_camel
 
-from fedcore.analyses.evaluation.intervals import Estimate, Figures
-from fedcore.analyses.evaluation.workflow import Evaluation, Examination
+from fedcore.analyses.evaluation.intervals import Estimate, Metrics
+from fedcore.analyses.evaluation.workflow import Evaluation, EvaluationResult
 
 BY_CLASS = ("sensitivity", "specificity", "auroc")
 FEW_CLASSES = 30  # which always get whole confusion matrices
@@ -17,7 +17,7 @@ def of_evaluation(evaluation: Evaluation, classes: list[str]) -> dict[str, Any]:
     return {name: examination and _with_sites(examination, classes) for name, examination in evaluation}
 
 
-def of_pooled(figures: Figures | None, classes: list[str]) -> dict[str, Any] | None:
+def of_pooled(figures: Metrics | None, classes: list[str]) -> dict[str, Any] | None:
     return _of_figures(figures, classes) if figures else None
 
 
@@ -28,13 +28,13 @@ def confusion_cells(figures: dict[str, Any]) -> list[list[int]]:
     return [[true, column, n] for true, row in enumerate(figures["confusion"]) for column, n in enumerate(row) if n]
 
 
-def _with_sites(examination: Examination, classes: list[str]) -> dict[str, Any]:
+def _with_sites(examination: EvaluationResult, classes: list[str]) -> dict[str, Any]:
     sites = examination.by_site or {}
     by_site = {site: _of_figures(figures, classes, len(sites)) for site, figures in sites.items()}
     return {**_of_figures(examination, classes), "bySite": by_site or None}
 
 
-def _of_figures(figures: Figures, classes: list[str], matrices: int = 1) -> dict[str, Any]:
+def _of_figures(figures: Metrics, classes: list[str], matrices: int = 1) -> dict[str, Any]:
     """`matrices` is how many such sets of figures are written side by side."""
     is_whole = len(classes) <= FEW_CLASSES or matrices * len(classes) ** 2 <= MAX_CELLS
     cells = {} if is_whole else {"confusionCells": [list(cell) for cell in figures.cells]}

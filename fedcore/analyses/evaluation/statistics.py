@@ -16,7 +16,7 @@ EDGES = np.sinh(np.linspace(-5, 5, 511))
 CONFIDENCE_BINS = 15
 
 
-class Metrics(Value):
+class ValidationMetrics(Value):
     accuracy: float
     macro_f1: float
     weighted_f1: float
@@ -24,10 +24,10 @@ class Metrics(Value):
 
     def as_written(self) -> dict[str, float]:
         """Named as in summary.json and TensorBoard."""
-        return {to_camel(name): getattr(self, name) for name in Metrics.model_fields}
+        return {to_camel(name): getattr(self, name) for name in ValidationMetrics.model_fields}
 
 
-class Tally(Value):
+class ConfusionStats(Value):
     confusion: Annotated[Array, Bounds(low=0)]  # (true class, predicted class)
     loss: Annotated[float, Bounds(low=0)]  # cross-entropy, summed
 
@@ -41,10 +41,10 @@ class Tally(Value):
         np.add.at(confusion, (labels, logits.argmax(axis=1)), 1)
         return cls(confusion=confusion, loss=-log_softmax(logits)[np.arange(len(labels)), labels].sum())
 
-    def metrics(self) -> Metrics:
+    def metrics(self) -> ValidationMetrics:
         right, true, predicted = self.confusion.diagonal(), self.confusion.sum(axis=1), self.confusion.sum(axis=0)
         macro, weighted = map(float, f1_scores(right, true, predicted))
-        return Metrics(
+        return ValidationMetrics(
             accuracy=right.sum() / true.sum(), macro_f1=macro, weighted_f1=weighted, loss=self.loss / true.sum()
         )
 
@@ -62,7 +62,7 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 
 
 class Scores(Value):
-    tally: Tally
+    tally: ConfusionStats
     histograms: Annotated[Array, Bounds(low=0)]  # (classes, other classes' images and its own, bins of its log-odds)
     calibration: Annotated[Array, Bounds(low=0)]  # (bins of the top probability, images and right ones and its sum)
     squared_error: Annotated[float, Bounds(low=0)]  # of the probabilities, summed
@@ -84,5 +84,8 @@ class Scores(Value):
         np.add.at(calibration, np.ceil(confidence * CONFIDENCE_BINS).astype(int) - 1, rows)
         squared_error = np.square(chances - is_own).sum()
         return cls(
-            tally=Tally.of(logits, labels), histograms=histograms, calibration=calibration, squared_error=squared_error
+            tally=ConfusionStats.of(logits, labels),
+            histograms=histograms,
+            calibration=calibration,
+            squared_error=squared_error,
         )

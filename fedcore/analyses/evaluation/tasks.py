@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar
 
 import numpy as np
 
-from fedcore.analyses.evaluation.statistics import Scores, Tally
+from fedcore.analyses.evaluation.statistics import ConfusionStats, Scores
 from fedcore.core.errors import FedcoreError
 from fedcore.core.values import Array, Value
 from fedcore.data.manifest import Split
@@ -13,7 +13,7 @@ from fedcore.protocol.site import Site, staged
 from fedcore.protocol.sums import Bounds
 from fedcore.protocol.tasks import Task, task
 
-MOST_CHECKED = 50  # images of each class: enough to tell a right output from a wrong one
+MAX_CHECKED = 50  # images of each class: enough to tell a right output from a wrong one
 
 
 @staged("Personal")
@@ -22,22 +22,22 @@ class Personal(Value):
 
 
 @task("Validate")
-class Validate(Task[Tally]):
+class Validate(Task[ConfusionStats]):
     """A confusion matrix and a summed loss leave."""
 
     work: ClassVar[str] = "evaluate"
     model: Classifier
     has_fixed_features: bool
 
-    def run(self, site: Site) -> Tally:
-        return Tally.of(*_answers(self.model, site, "val", self.has_fixed_features))
+    def run(self, site: Site) -> ConfusionStats:
+        return ConfusionStats.of(*_answers(self.model, site, "val", self.has_fixed_features))
 
-    def zero(self) -> Tally:
-        return Tally.zero(len(self.model.card.classes))
+    def zero(self) -> ConfusionStats:
+        return ConfusionStats.zero(len(self.model.card.classes))
 
 
 @task("Examine")
-class Examine(Task[Scores]):
+class Evaluate(Task[Scores]):
     """A confusion matrix, a summed loss and histograms of the model's scores leave."""
 
     work: ClassVar[str] = "evaluate"
@@ -53,7 +53,7 @@ class Examine(Task[Scores]):
 
 
 class Answers(Value):
-    counts: Annotated[Array, Bounds(0, MOST_CHECKED)]  # (classes, all of the model's outputs)
+    counts: Annotated[Array, Bounds(0, MAX_CHECKED)]  # (classes, all of the model's outputs)
 
 
 @task("CountAnswers")
@@ -69,7 +69,7 @@ class CountAnswers(Task[Answers]):
         card, network, counts = self.model.card, network_of(self.model), self.zero().counts
         for index, name in enumerate(card.classes):
             site.progress(index, len(card.classes))
-            sample = site.data.examples("train", "val", classes=[name])[:MOST_CHECKED]
+            sample = site.data.examples("train", "val", classes=[name])[:MAX_CHECKED]
             if not site.has_enough_patients(sample):
                 continue
             logits = network.logits(np.array([site.data.prepared(example, card.preparation) for example in sample]))

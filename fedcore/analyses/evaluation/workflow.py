@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 
 from fedcore.analyses.census.workflow import Census
-from fedcore.analyses.evaluation.intervals import Figures, figures_of
+from fedcore.analyses.evaluation.intervals import Metrics, metrics_of
 from fedcore.analyses.evaluation.statistics import Scores
-from fedcore.analyses.evaluation.tasks import Examine
+from fedcore.analyses.evaluation.tasks import Evaluate
 from fedcore.core.values import Value
 from fedcore.data.manifest import SPLITS, Split
 from fedcore.models.classifier import Classifier
@@ -14,14 +14,14 @@ from fedcore.protocol.federation import Federation
 from fedcore.protocol.sums import Sum
 
 
-class Examination(Figures):
-    by_site: dict[str, Figures] | None  # None under secure aggregation
+class EvaluationResult(Metrics):
+    by_site: dict[str, Metrics] | None  # None under secure aggregation
 
 
 class Evaluation(Value):
-    test: Examination | None
-    personalised: Examination | None
-    external: Examination | None
+    test: EvaluationResult | None
+    personalised: EvaluationResult | None
+    external: EvaluationResult | None
 
 
 async def evaluate(fed: Federation, census: Census, model: Classifier, personal_at: dict[str, str]) -> Evaluation:
@@ -36,21 +36,21 @@ async def evaluate(fed: Federation, census: Census, model: Classifier, personal_
 
 async def examine(
     fed: Federation, key: str, model: Classifier, splits: Sequence[Split] = ("test",)
-) -> Examination | None:
-    task = Examine(model=model, splits=list(splits))
+) -> EvaluationResult | None:
+    task = Evaluate(model=model, splits=list(splits))
     if fed.protection.is_strict and fed.sites:
         if not (total := await fed.sum(key, task)).tally.confusion.any():
             return None
-        return Examination(**dict(await asyncio.to_thread(figures_of, total)), by_site=None)
+        return EvaluationResult(**dict(await asyncio.to_thread(metrics_of, total)), by_site=None)
 
-    async def combine(replies: AsyncIterator[tuple[str, Scores]]) -> Examination | None:
+    async def combine(replies: AsyncIterator[tuple[str, Scores]]) -> EvaluationResult | None:
         running, by_site = Sum(task.zero()), {}
         async for site, scores in replies:
             if scores.tally.confusion.any():
                 running.add(scores)
-                by_site[site] = await asyncio.to_thread(figures_of, scores)
+                by_site[site] = await asyncio.to_thread(metrics_of, scores)
         if not by_site:
             return None
-        return Examination(**dict(await asyncio.to_thread(figures_of, running.total())), by_site=by_site)
+        return EvaluationResult(**dict(await asyncio.to_thread(metrics_of, running.total())), by_site=by_site)
 
-    return await fed.combine(key, task, Examination | None, combine) if fed.sites else None  # type: ignore[arg-type]
+    return await fed.combine(key, task, EvaluationResult | None, combine) if fed.sites else None  # type: ignore[arg-type]

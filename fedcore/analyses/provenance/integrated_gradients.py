@@ -27,7 +27,7 @@ from fedcore.models.networks import network_of
 
 _SAME_AT_EVERY_PLACE = {Tensor.dtype.__get__, Tensor.shape.__get__, Tensor.device.__get__}  # type: ignore[attr-defined]
 FIRST_STEPS = 8
-FEWEST_AT_ONCE, MOST_AT_ONCE = 8, 32  # places. Each takes more arithmetic together than alone, and far less traffic.
+MIN_AT_ONCE, MAX_AT_ONCE = 8, 32  # places. Each takes more arithmetic together than alone, and far less traffic.
 Batches = list[tuple[Tensor, Tensor]]  # inputs, or a frozen backbone's features of them, and their logits' factors
 
 
@@ -142,8 +142,8 @@ class Line:
         """One, for large inputs, and for a network that does not give the score `before` when it is `Moved`."""
         room = self._network.batch_size // (4 * len(batches[0][0]))
         try:
-            if room >= FEWEST_AT_ONCE and math.isclose(self._together(batches, np.zeros(1)), before, rel_tol=1e-3):
-                return min(room, MOST_AT_ONCE)
+            if room >= MIN_AT_ONCE and math.isclose(self._together(batches, np.zeros(1)), before, rel_tol=1e-3):
+                return min(room, MAX_AT_ONCE)
         except RuntimeError:  # vmap cannot follow some operation
             pass
         return 1

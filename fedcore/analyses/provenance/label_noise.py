@@ -16,10 +16,10 @@ from fedcore.analyses.provenance.tasks import CountMistakes, DifferentiateMistak
 from fedcore.core.values import Value
 from fedcore.protocol.federation import Federation
 
-MOST_PAIRS = 5
+MAX_PAIRS = 5
 LEVEL = 0.01  # after correcting for the number of tests
 LEANING_LEVEL = 0.05  # uncorrected, as this test only ever clears a site
-LEAST_LIKENESS = 0.6  # the chance that one of the site's examples looks more like the other class than another site's
+MIN_SIMILARITY = 0.6  # the chance that one of the site's examples looks more like the other class than another site's
 
 
 class Mistake(Value):
@@ -106,7 +106,7 @@ def outliers(leads: list[Pair], histograms: Mapping[str, np.ndarray], candidates
         of_lead = {site: own[index] for site, own in histograms.items()}
         for site in sites:
             likeness, p = compared(of_lead, site)
-            if likeness >= LEAST_LIKENESS and p * tests < LEVEL:
+            if likeness >= MIN_SIMILARITY and p * tests < LEVEL:
                 found[site, (truth, label)] = Suspect(site=site, truth=truth, label=label, p=p * tests)
     return sorted(found.values(), key=lambda suspect: suspect.p)
 
@@ -123,7 +123,7 @@ def leans_as_a_whole(suspect: Suspect, leads: list[Pair], histograms: Mapping[st
 
 def most_common(confusion: np.ndarray) -> list[Pair]:
     wrong = confusion - np.diag(confusion.diagonal())
-    order = np.argsort(-wrong, axis=None, kind="stable")[:MOST_PAIRS]
+    order = np.argsort(-wrong, axis=None, kind="stable")[:MAX_PAIRS]
     return [divmod(int(cell), len(wrong)) for cell in order if wrong.flat[cell]]
 
 

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from fedcore.analyses.evaluation.intervals import Figures
+from fedcore.analyses.evaluation.intervals import Metrics
 from fedcore.analyses.evaluation.section import of_pooled
 from fedcore.analyses.provenance.label_noise import Mistake
 from fedcore.analyses.provenance.rankings import Ranking
+from fedcore.analyses.provenance.unlearning import Undone
 from fedcore.analyses.provenance.workflow import Provenance
-from fedcore.pipeline.results import Undone
 
-MOST_LISTED = 100  # sites in one ranking
+MAX_LISTED = 100  # sites in one ranking
 
 
 def of_provenance(provenance: Provenance, classes: list[str]) -> dict[str, Any]:
@@ -47,10 +47,10 @@ def suspects(provenance: Provenance, classes: list[str]) -> list[dict[str, Any]]
 
 
 def of_ranking(ranking: Ranking | None) -> list[dict[str, Any]]:
-    return [one.model_dump() for one in ranking.sites[:MOST_LISTED]] if ranking else []
+    return [one.model_dump() for one in ranking.sites[:MAX_LISTED]] if ranking else []
 
 
-def of_undo(undone: Undone, repaired: Figures | None, classes: list[str]) -> dict[str, Any]:
+def of_undo(undone: Undone, repaired: Metrics | None, classes: list[str]) -> dict[str, Any]:
     stages = {"before": undone.before, "subtracted": undone.subtracted, "after": repaired}
     return {"run": undone.run, "site": undone.site, **{name: of_pooled(one, classes) for name, one in stages.items()}}
 

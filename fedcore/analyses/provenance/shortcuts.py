@@ -16,7 +16,7 @@ from fedcore.core.values import Value
 from fedcore.data.manifest import Split
 from fedcore.protocol.federation import Federation
 
-LEVEL, LEAST_EFFECT = 0.01, 1.0  # after correcting for sites × concepts; in logits
+LEVEL, MIN_EFFECT = 0.01, 1.0  # after correcting for sites × concepts; in logits
 GROUP_LEVEL = 0.05  # uncorrected, for the same test on whole groups of patients
 
 
@@ -58,7 +58,7 @@ def leads_in(findings: Findings, census: Census, splits: Sequence[Split], must_s
             site: max(having, min(most, _images(census.sites[site], splits, concept.label)))
             for site, having in concept.support.items()
         }
-        for site in held if (concept.effect or 0) >= LEAST_EFFECT else ():
+        for site in held if (concept.effect or 0) >= MIN_EFFECT else ():
             if must_stand_out and not stands_out(concept.support, held, site):
                 continue
             p = chance_of(concept, site, held) * len(held) * len(findings.concepts)

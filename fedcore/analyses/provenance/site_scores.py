@@ -24,8 +24,8 @@ from fedcore.protocol.tasks import Queries, Task, task
 # As many answers as a model has weights would give a site's summed updates away. So at a site that has not consented
 # to single updates, a query about a smaller model than this counts several times.
 MIN_WEIGHTS = 10_000
-MOST_IN_A_REPLY = 2**26  # numbers
-MOST_ASKED = 32  # sites
+MAX_IN_A_REPLY = 2**26  # numbers
+MAX_ASKED = 32  # sites
 D = TypeVar("D", bound=Differentiate)
 
 
@@ -38,7 +38,7 @@ class WeighAccount(Task[Weighed]):
     """For each gradient, its product with the site's summed updates leaves. Enough of them would give those away."""
 
     work: ClassVar[str] = "provenance"
-    stands_alone: ClassVar[bool] = True
+    allow_unmasked: ClassVar[bool] = True
     of_run: str
     gradients: Array  # (queries, layout.size)
     is_credited: bool
@@ -100,7 +100,7 @@ class Attributor:
     @property
     def at_once(self) -> int:
         """How many scores one task may ask for."""
-        return max(1, MOST_IN_A_REPLY // self.contributions.layout.size // (2 if self.keepers else 1))
+        return max(1, MAX_IN_A_REPLY // self.contributions.layout.size // (2 if self.keepers else 1))
 
     def task(self, kind: type[D], **what: Any) -> D:
         first, layout = self.contributions.weights, self.contributions.layout
@@ -114,7 +114,7 @@ class Attributor:
         It asks the consenting sites with the largest `holdings` of such examples, or all of them if those are hidden.
         """
         holders = sorted((site for site in self.consenting if holdings.get(site)), key=lambda s: (-holdings[s], s))
-        asked = fed.among(set(fed.sites) & set(self.consenting) if fed.protection.is_strict else holders[:MOST_ASKED])
+        asked = fed.among(set(fed.sites) & set(self.consenting) if fed.protection.is_strict else holders[:MAX_ASKED])
         if not (asked.can_mask if fed.protection.is_strict else asked.sites):
             return [None] * task.scores
         if self.keepers or asked.masks(task):

@@ -24,7 +24,7 @@ from fedcore.models.networks import network_of
 from fedcore.models.predicting import in_batches
 
 TOLERANCE = Tolerance(share=0.01, logits=1e-4, most_steps=512)
-AT_ONCE, MOST_IN_A_QUERY = 64, 2**26  # inputs; numbers
+AT_ONCE, MAX_IN_A_QUERY = 64, 2**26  # inputs; numbers
 Ask = Callable[[np.ndarray], dict[str, np.ndarray]]  # from gradients to each site's score for each
 
 
@@ -65,7 +65,7 @@ def over_the_run(model: Classifier, whole: Contributions, inputs: Iterable[Input
 def at_the_sites(model: Classifier, whole: Contributions, ask: Ask, inputs: Iterable[Input]) -> Iterator[Trace]:
     """`over_the_run`, where each site has its own account. `whole` has only the first weights."""
     card, network, line = model.card, network_of(model), Line(model, whole.weights, whole.layout)
-    for names, prepared in in_batches(card, inputs, max(1, min(AT_ONCE, MOST_IN_A_QUERY // whole.layout.size))):
+    for names, prepared in in_batches(card, inputs, max(1, min(AT_ONCE, MAX_IN_A_QUERY // whole.layout.size))):
         labels = network.logits(prepared)[:, card.outputs].argmax(axis=1)
         questions = (
             Question(one[None], margin(card, label)[None]) for one, label in zip(prepared, labels, strict=True)

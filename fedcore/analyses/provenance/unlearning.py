@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from fedcore.analyses.evaluation.workflow import EvaluationResult
+from fedcore.core.values import Value
 from fedcore.models.classifier import Classifier, Undoing
 from fedcore.models.contributions import Contributions
 
@@ -26,3 +28,10 @@ def carried_on(undoing: Undoing, repair: Contributions) -> Contributions:
     left = earlier.by_site[earlier.sites.index(undoing.site), layout.first_statistic :]
     by_site[[rows[site] for site in repair.sites], layout.first_statistic :] += left / len(repair.sites)
     return Contributions(layout=layout, weights=earlier.weights, sites=sites, by_site=by_site)
+
+
+class Undone(Value):
+    run: str
+    site: str
+    before: EvaluationResult | None
+    subtracted: EvaluationResult | None

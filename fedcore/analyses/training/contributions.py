@@ -17,14 +17,14 @@ from typing import ClassVar, Self
 import numpy as np
 from pydantic import Field
 
-from fedcore.analyses.training.trainable import Parts
+from fedcore.analyses.training.trainable import Trainable
 from fedcore.analyses.training.update import Credit, Update
-from fedcore.bus.blobs import Parcel
+from fedcore.bus.blobs import BlobRef
 from fedcore.core.errors import InputError
 from fedcore.core.values import Array, Nothing, Value
 from fedcore.models.classifier import Weights
 from fedcore.models.contributions import Contributions, Layout, OwnAccount, Statement
-from fedcore.protocol.federation import Shelf
+from fedcore.protocol.federation import ArtifactStore
 from fedcore.protocol.site import Site, staged
 from fedcore.protocol.tasks import Task, task
 from fedcore.spec.experiment import ProvenanceSpec
@@ -45,14 +45,14 @@ class Vector(Value):
 
 class KeptRound(Value):
     number: int
-    weights: Parcel
-    updates: dict[str, Parcel]
+    weights: BlobRef
+    updates: dict[str, BlobRef]
 
 
 class Books(Value):
     """As they stood after some round."""
 
-    accounts: dict[str, Parcel] = Field(default_factory=dict)
+    accounts: dict[str, BlobRef] = Field(default_factory=dict)
     rounds: list[KeptRound] = Field(default_factory=list)
 
     def scopes(self) -> set[str]:
@@ -70,7 +70,7 @@ class Ledger:
     momentum: float
 
     @classmethod
-    def of(cls, weights: Weights, parts: Parts, train: TrainSpec, spec: ProvenanceSpec) -> Self:
+    def of(cls, weights: Weights, parts: Trainable, train: TrainSpec, spec: ProvenanceSpec) -> Self:
         momentum = train.server_momentum if train.strategy in ("fedavgm", "fedadam") else 0
         return cls(parts.layout(weights), min(spec.keep_rounds, train.rounds), momentum)
 
@@ -83,31 +83,37 @@ class Ledger:
                 f"{fewer} spec.provenance.maxGigabytes from {most_gigabytes:g}. A smaller or frozen model needs less."
             )
 
-    async def enter(self, shelf: Shelf, books: Books, number: int, credits: Iterator[Credit], after: Weights) -> Books:
+    async def enter(
+        self, artifacts: ArtifactStore, books: Books, number: int, credits: Iterator[Credit], after: Weights
+    ) -> Books:
         accounts, updates = dict(books.accounts), {}
         places = (f"{number}-{index}" for index in count())
         while credit := await asyncio.to_thread(next, credits, None):
             site, place = credit.site, next(places)
-            earlier = await shelf.get(Account, accounts[site]) if site in accounts else None
+            earlier = await artifacts.get(Account, accounts[site]) if site in accounts else None
             account = await asyncio.to_thread(self._credited, earlier, credit.step, number)
-            accounts[site] = await shelf.put(f"account-{place}", account)
+            accounts[site] = await artifacts.put(f"account-{place}", account)
             if self.keep_rounds:
-                updates[site] = await shelf.put(f"update-{place}", self._as_value(credit.update))
+                updates[site] = await artifacts.put(f"update-{place}", self._as_value(credit.update))
         if not self.keep_rounds:
             return Books(accounts=accounts)
-        weights = await shelf.put(f"weights-{number}", self._as_value(after))
+        weights = await artifacts.put(f"weights-{number}", self._as_value(after))
         kept = KeptRound(number=number, weights=weights, updates=updates)
         return Books(accounts=accounts, rounds=[*books.rounds, kept][-self.keep_rounds :])
 
-    async def statement(self, shelf: Shelf, start: Weights, best: Books, best_round: int, latest: Books) -> Statement:
+    async def statement(
+        self, artifacts: ArtifactStore, start: Weights, best: Books, best_round: int, latest: Books
+    ) -> Statement:
         sites = sorted(best.accounts)
         totals = np.empty((len(sites), self.layout.size), np.float32)
         for row, site in zip(totals, sites, strict=True):
-            account = await shelf.get(Account, best.accounts[site])
+            account = await artifacts.get(Account, best.accounts[site])
             row[:] = account.total - self._owed(account, best_round)
         whole_run = Contributions(layout=self.layout, weights=self.layout.vector(start), sites=sites, by_site=totals)
         kept = {one.number: one for one in (*best.rounds, *latest.rounds)}
-        return Statement(whole_run, [(number, await self._of_round(shelf, kept[number])) for number in sorted(kept)])
+        return Statement(
+            whole_run, [(number, await self._of_round(artifacts, kept[number])) for number in sorted(kept)]
+        )
 
     def _credited(self, earlier: Account | None, step: Weights, number: int) -> Account:
         total, owed = self.layout.vector(step), None
@@ -120,11 +126,11 @@ class Ledger:
     def _owed(self, account: Account, number: int) -> np.ndarray | int:
         return 0 if account.owed is None else account.owed * self.momentum ** (number - account.round)
 
-    async def _of_round(self, shelf: Shelf, kept: KeptRound) -> Contributions:
+    async def _of_round(self, artifacts: ArtifactStore, kept: KeptRound) -> Contributions:
         updates = np.empty((len(kept.updates), self.layout.size), np.float32)
         for row, parcel in zip(updates, kept.updates.values(), strict=True):
-            row[:] = (await shelf.get(Vector, parcel)).values
-        weights = (await shelf.get(Vector, kept.weights)).values
+            row[:] = (await artifacts.get(Vector, parcel)).values
+        weights = (await artifacts.get(Vector, kept.weights)).values
         return Contributions(layout=self.layout, weights=weights, sites=list(kept.updates), by_site=updates)
 
     def _as_value(self, weights: Weights) -> Vector:
@@ -149,7 +155,7 @@ class CloseAccount(Task[Nothing]):
     """Nothing leaves. The site files its account up to the best round."""
 
     work: ClassVar[str] = "provenance"
-    stands_alone: ClassVar[bool] = True
+    allow_unmasked: ClassVar[bool] = True
     layout: Layout
     divisors: list[float]
     change: Array  # of the weights, by all the sites

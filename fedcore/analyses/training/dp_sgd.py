@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 
-from fedcore.analyses.loader import Feed
+from fedcore.analyses.loader import Loader
 from fedcore.analyses.training.history import Settings, spend_of_round
 from fedcore.analyses.training.local_trainer import Stepper, criterion_of, set_to_train
-from fedcore.analyses.training.trainable import Parts
+from fedcore.analyses.training.trainable import Trainable
 from fedcore.models.devices import fit_for_vmap
 from fedcore.models.networks import Network
 from fedcore.privacy.csprng import Keystream
@@ -19,18 +19,18 @@ from fedcore.protocol.site import Site
 from fedcore.protocol.tasks import Noise
 from fedcore.spec.train import TrainSpec
 
-MOST_HELD = 2**26  # numbers of single examples' gradients
+MAX_HELD = 2**26  # numbers of single examples' gradients
 Loss = Callable[[Tensor, Tensor], Tensor]  # of a batch of inputs and their labels
 
 
 def train_with_noise(
-    network: Network, site: Site, spec: TrainSpec, settings: Settings, parts: Parts, noise: Noise
+    network: Network, site: Site, spec: TrainSpec, settings: Settings, parts: Trainable, noise: Noise
 ) -> int:
     """Trains in place. Returns how many training examples the site has."""
     # Whoever knew the draws for dropout and augmentation could tell from them where an example fell in its batch.
     site, secret = replace(site, random=np.random.default_rng()), Keystream()
     torch.manual_seed(site.random.integers(2**63))
-    feed = Feed(network, site, "train", parts.has_fixed_features, spec.augmentation)
+    feed = Loader(network, site, "train", parts.has_fixed_features, spec.augmentation)
     examples, parameters = len(feed.labels), set_to_train(network, parts, with_batch_norm=False)
     for module in network.modules():  # any layer that could keep count of what it sees
         if any(buffer.is_floating_point() for buffer in module.buffers(recurse=False)):
@@ -59,7 +59,7 @@ class Clipper(nn.Module):
         super().__init__()
         self.network, self._loss, self._bound = network, loss, bound
         self._trained = {name: tensor for name, tensor in self.named_parameters() if tensor.requires_grad}
-        self.at_once = max(1, min(network.batch_size, MOST_HELD // sum(map(torch.numel, self._trained.values()))))
+        self.at_once = max(1, min(network.batch_size, MAX_HELD // sum(map(torch.numel, self._trained.values()))))
 
     def forward(self, given: Tensor, label: Tensor) -> Tensor:
         return self._loss(given[None], label[None])

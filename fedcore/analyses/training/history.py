@@ -8,13 +8,13 @@ What training with noise spends of each site's privacy.
 import math
 from collections.abc import Sequence
 
-from fedcore.analyses.evaluation.statistics import Metrics
-from fedcore.bus.journal import Attendance
+from fedcore.analyses.evaluation.statistics import ValidationMetrics
+from fedcore.bus.journal import Participation
 from fedcore.core.values import Value
 from fedcore.spec.privacy import PrivacySpec, Spend
 from fedcore.spec.train import Loss, Plateau, TrainSpec
 
-LEAST_GAIN = 1e-4  # of the lowest loss so far, as in torch's ReduceLROnPlateau
+MIN_GAIN = 1e-4  # of the lowest loss so far, as in torch's ReduceLROnPlateau
 
 
 class Settings(Value):
@@ -36,14 +36,14 @@ def next_settings(spec: TrainSpec, val_losses: Sequence[float | None]) -> Settin
 
 
 class RoundRecord(Value):
-    attendance: Attendance
+    attendance: Participation
     settings: Settings
     train_loss: float | None  # with noise, it stays at the sites
-    val: Metrics | None
+    val: ValidationMetrics | None
     validators: int  # a checksum of the sites that counted in `val`
     merit: float = 0  # an observer's addition to its macro-F1
 
-    def rank(self, val: Metrics | None) -> tuple[float, float]:
+    def rank(self, val: ValidationMetrics | None) -> tuple[float, float]:
         return (val.macro_f1 + self.merit, -val.loss) if val else (-float("inf"), 0)
 
     def scalars(self) -> dict[str, float]:
@@ -81,7 +81,7 @@ def spends_of(site: str, examples: int, spec: TrainSpec, privacy: PrivacySpec, h
     ]
 
 
-def repeats_of(site: str, attendance: Attendance) -> int:
+def repeats_of(site: str, attendance: Participation) -> int:
     """How many noisy replies the site had already given to this step, which the hub lost or could not use."""
     setbacks = (attendance.setbacks or {}).get(site)
     return setbacks.repeats if setbacks else 0
@@ -94,7 +94,7 @@ def spends_at_most(examples: int, spec: TrainSpec, privacy: PrivacySpec) -> list
 def _cuts(plateau: Plateau, val_losses: Sequence[float | None]) -> int:
     lowest, waited, cuts = math.inf, 0, 0
     for loss in (loss for loss in val_losses if loss is not None):
-        lowest, waited = (loss, 0) if loss < lowest * (1 - LEAST_GAIN) else (lowest, waited + 1)
+        lowest, waited = (loss, 0) if loss < lowest * (1 - MIN_GAIN) else (lowest, waited + 1)
         if waited > plateau.patience:
             waited, cuts = 0, cuts + 1
     return cuts

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from fedcore.analyses.loader import Feed
+from fedcore.analyses.loader import Loader
 from fedcore.analyses.training.history import Settings
-from fedcore.analyses.training.trainable import Parts
+from fedcore.analyses.training.trainable import Trainable
 from fedcore.core.errors import FedcoreError
 from fedcore.models.devices import keep_depthwise_in_float32, mixed_type
 from fedcore.models.networks import Network
@@ -72,9 +72,11 @@ class Stepper:
         self._scaler.update()
 
 
-def train_epochs(network: Network, site: Site, spec: TrainSpec, settings: Settings, parts: Parts) -> tuple[float, int]:
+def train_epochs(
+    network: Network, site: Site, spec: TrainSpec, settings: Settings, parts: Trainable
+) -> tuple[float, int]:
     """Trains in place with a fresh optimiser. Returns the mean loss, and how many training images the site has."""
-    labels = (feed := Feed(network, site, "train", parts.has_fixed_features, spec.augmentation)).labels
+    labels = (feed := Loader(network, site, "train", parts.has_fixed_features, spec.augmentation)).labels
     torch.manual_seed(site.random.integers(2**63))  # for dropout
     orders = (site.random.permutation(len(labels)) for _ in range(settings.local_epochs))
     plan = [rows for order in orders for rows in batches(order, spec.batch_size, spec.drop_last)]
@@ -112,7 +114,7 @@ def criterion_of(network: Network, spec: TrainSpec, settings: Settings, weights:
     return Criterion(torch.tensor(weights, dtype=torch.float32, device=network.device), gamma, spec.label_smoothing)
 
 
-def set_to_train(network: Network, parts: Parts, with_batch_norm: bool) -> list[torch.Tensor]:
+def set_to_train(network: Network, parts: Trainable, with_batch_norm: bool) -> list[torch.Tensor]:
     """A frozen backbone stays as it is in evaluation. So does BatchNorm, unless it is asked for."""
     trained = set(parts.parameters)
     for name, parameter in network.named_parameters():

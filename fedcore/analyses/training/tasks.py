@@ -8,7 +8,7 @@ from fedcore.analyses.evaluation.tasks import Personal, personalised
 from fedcore.analyses.training import contributions
 from fedcore.analyses.training.compression import Compressed, Dropped
 from fedcore.analyses.training.history import Settings, spend_of_round
-from fedcore.analyses.training.trainable import Parts
+from fedcore.analyses.training.trainable import Trainable
 from fedcore.analyses.training.update import Update
 from fedcore.core.errors import FedcoreError
 from fedcore.core.values import IfSet
@@ -29,7 +29,7 @@ class Train(Task[Update]):
     model: Classifier
     spec: TrainSpec
     settings: Settings
-    parts: Parts
+    parts: Trainable
     noise: Annotated[Noise | None, IfSet] = None  # with it, no loss leaves
     divisors: Annotated[list[float] | None, IfSet] = None  # of the earlier rounds, if the site keeps its own account
 

@@ -9,7 +9,7 @@ from fedcore.models.contributions import Layout
 from fedcore.spec.train import TrainSpec
 
 
-class Parts(Value):
+class Trainable(Value):
     """A counter such as BatchNorm's is in none of these, as it has no meaningful average."""
 
     parameters: list[str]
@@ -23,7 +23,7 @@ class Parts(Value):
         return Layout(parameters=parameters, statistics=statistics)
 
 
-def parts_of(model: Classifier, spec: TrainSpec, has_fixed_statistics: bool = False) -> Parts:
+def trainable_of(model: Classifier, spec: TrainSpec, has_fixed_statistics: bool = False) -> Trainable:
     from torch import nn
 
     from fedcore.models.networks import network_of
@@ -45,7 +45,7 @@ def parts_of(model: Classifier, spec: TrainSpec, has_fixed_statistics: bool = Fa
         )
         if not kept:
             raise InputError(f'spec.train.personalize: {model.card.architecture} has no BatchNorm. Choose "head".')
-    return Parts(
+    return Trainable(
         parameters=[name for name in changing if name in learns],
         statistics=[name for name in changing if name not in learns],
         personal=[name for name in changing if name.startswith(kept)],

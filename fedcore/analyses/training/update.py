@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple, Self
 import numpy as np
 
 from fedcore.analyses.training.compression import Compressed
-from fedcore.analyses.training.trainable import Parts
+from fedcore.analyses.training.trainable import Trainable
 from fedcore.core.values import IfSet, Value
 from fedcore.models.classifier import Weights
 from fedcore.protocol.sums import Bounds
@@ -27,14 +27,14 @@ class Update(Value):
     compressed: Annotated[Compressed | None, IfSet] = None  # on its way to the hub, in place of `change`
 
     @classmethod
-    def between(cls, before: Weights, after: Weights, parts: Parts, examples: int, loss: float) -> Self:
+    def between(cls, before: Weights, after: Weights, parts: Trainable, examples: int, loss: float) -> Self:
         change = {name: np.asarray(after[name] - before[name]) for name in parts.parameters}
         for array in change.values():
             array *= examples
         return cls._of(change, lambda name: np.asarray(examples * after[name]), parts, examples * loss, examples)
 
     @classmethod
-    def zero(cls, weights: Weights, parts: Parts) -> Self:
+    def zero(cls, weights: Weights, parts: Trainable) -> Self:
         def zeros(name: str) -> np.ndarray:
             return np.broadcast_to(np.zeros((), weights[name].dtype), weights[name].shape)  # which takes no memory
 
@@ -42,7 +42,7 @@ class Update(Value):
 
     @classmethod
     def _of(
-        cls, change: Weights, statistic: Callable[[str], np.ndarray], parts: Parts, loss: float, examples: float
+        cls, change: Weights, statistic: Callable[[str], np.ndarray], parts: Trainable, loss: float, examples: float
     ) -> Self:
         variances = {name: statistic(name) for name in parts.statistics if name.endswith("running_var")}
         means = {name: statistic(name) for name in parts.statistics if name not in variances}

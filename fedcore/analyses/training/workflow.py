@@ -12,14 +12,14 @@ import numpy as np
 from pydantic import Field
 
 from fedcore.analyses.census.workflow import Census, welcome
-from fedcore.analyses.evaluation.statistics import Metrics
+from fedcore.analyses.evaluation.statistics import ValidationMetrics
 from fedcore.analyses.evaluation.tasks import Validate
 from fedcore.analyses.training.contributions import Books, CloseAccount, Ledger
 from fedcore.analyses.training.history import History, RoundRecord, next_settings
 from fedcore.analyses.training.strategies.base import FIT, SERVER_OPTIMISERS, Fitted, Memory, fit
 from fedcore.analyses.training.tasks import SendPersonal, Train
-from fedcore.analyses.training.trainable import Parts
-from fedcore.bus.blobs import Parcel
+from fedcore.analyses.training.trainable import Trainable
+from fedcore.bus.blobs import BlobRef
 from fedcore.core.values import Nothing, Value
 from fedcore.models.classifier import Classifier, Weights
 from fedcore.models.contributions import Contributions, Statement
@@ -73,7 +73,7 @@ class Checkpoint(Value, Generic[Seen]):
     memory: Memory
     seen: Seen
     spent: list[str] = Field(default_factory=list)  # on the shelf, and referred to only by the checkpoint before
-    kept: dict[str, Parcel] = Field(default_factory=dict)  # on the shelf: some rounds' models, by number
+    kept: dict[str, BlobRef] = Field(default_factory=dict)  # on the shelf: some rounds' models, by number
 
 
 class Outcome(Value):
@@ -91,14 +91,14 @@ class Trained(Generic[Seen]):
     outcome: Outcome
     seen: Seen
     statement: Statement | None
-    kept: dict[int, Parcel]  # the Classifier of every `keep_every`th round
+    kept: dict[int, BlobRef]  # the Classifier of every `keep_every`th round
 
 
 @dataclass(frozen=True)
 class Training(Generic[Seen]):
     start: Classifier
     spec: TrainSpec
-    parts: Parts
+    parts: Trainable
     observer: Observer[Seen]
     ledger: Ledger | None = None
     stage: str = "Training"
@@ -123,7 +123,7 @@ class Training(Generic[Seen]):
         if self.ledger and fed.protection.masks_updates:
             statement = await self._close_accounts(fed, best)
         elif self.ledger:
-            statement = await self.ledger.statement(fed.shelf, start.weights, books, best_round, end.latest.books)
+            statement = await self.ledger.statement(fed.artifacts, start.weights, books, best_round, end.latest.books)
         model, kept = self.start.with_weights(best.weights), {int(number): at for number, at in end.kept.items()}
         return Trained(end.census, model, best.personal_at, outcome, end.seen, statement, kept)
 
@@ -132,7 +132,7 @@ class Training(Generic[Seen]):
         spec, observer, earlier = self.spec, self.observer, state.history.rounds
         fed.announce(self.stage, len(earlier), spec.rounds, f"Round {len(earlier) + 1}")
         self._tell(fed, state)
-        await fed.shelf.drop(state.spent)
+        await fed.artifacts.drop(state.spent)
         settings = next_settings(spec, [record.val.loss if record.val else None for record in earlier])
         model = self.start.with_weights(state.latest.weights)
         divisors = state.latest.divisors if self._sites_keep_accounts(fed) else None
@@ -165,7 +165,7 @@ class Training(Generic[Seen]):
         spent = sorted(_on_the_shelf(state.latest, state.best) - _on_the_shelf(latest, best))
         kept, number = state.kept, len(history.rounds)
         if self.keep_every and number % self.keep_every == 0 and not self.is_baseline:
-            kept = kept | {str(number): await fed.shelf.put(f"model-{number}", model)}
+            kept = kept | {str(number): await fed.artifacts.put(f"model-{number}", model)}
         return type(state)(
             census=census,
             history=history,
@@ -187,7 +187,9 @@ class Training(Generic[Seen]):
             changes["accounts_at"] = before.accounts_at | await fed.staged_in(FIT)
             changes["divisors"] = [*before.divisors, fitted.divisor]
         elif self.ledger and not fed.protection.masks_updates:
-            changes["books"] = await self.ledger.enter(fed.shelf, before.books, number, fitted.credits, fitted.weights)
+            changes["books"] = await self.ledger.enter(
+                fed.artifacts, before.books, number, fitted.credits, fitted.weights
+            )
         return before.model_copy(update=changes)
 
     def _sites_keep_accounts(self, fed: Federation) -> bool:
@@ -214,7 +216,9 @@ class Training(Generic[Seen]):
                 return len(rounds), end.latest
         return best_round, end.best
 
-    async def _validate(self, fed: Federation, snapshot: Snapshot, wait_for: WaitFor = "quorum") -> Metrics | None:
+    async def _validate(
+        self, fed: Federation, snapshot: Snapshot, wait_for: WaitFor = "quorum"
+    ) -> ValidationMetrics | None:
         if not fed.sites:
             return None
         model = self.start.with_weights(snapshot.weights)

@@ -13,8 +13,8 @@ from fedcore.data.readers.dicom import Dicom, is_dicom
 
 # Pillow can open more, but some of those formats run a program to do it.
 FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", "PPM")
-MOST_PIXELS, MOST_BYTES = 100_000_000, 2**30
-TOO_LARGE = f"it has over {MOST_PIXELS // 10**6} million pixels; scale it down"
+MAX_PIXELS, MAX_BYTES = 100_000_000, 2**30
+TOO_LARGE = f"it has over {MAX_PIXELS // 10**6} million pixels; scale it down"
 PHOTOMETRIC, WHITE_IS_ZERO = 262, 0  # a TIFF tag, and one of its values
 
 
@@ -32,7 +32,7 @@ def read_image(path: Path) -> Picture:
     try:
         if not path.is_file():  # reading a pipe would never end
             raise UnreadableImageError("it is a broken link or not a plain file")
-        if path.stat().st_size > MOST_BYTES:
+        if path.stat().st_size > MAX_BYTES:
             raise UnreadableImageError("the file is over 1 GiB; scale it down")
         content = path.read_bytes()
     except OSError as error:
@@ -96,7 +96,7 @@ def _from_dicom(file: Dicom) -> tuple[np.ndarray, str | None]:
 
 
 def _check_size(width: int, height: int) -> None:
-    if width * height > MOST_PIXELS:
+    if width * height > MAX_PIXELS:
         raise UnreadableImageError(TOO_LARGE)
 
 

@@ -14,7 +14,7 @@ from fedcore.core.errors import DataError, listing, suggestion
 from fedcore.data.class_names import class_name
 from fedcore.data.readers.entries import Entry, Listing, split_named
 from fedcore.data.readers.folders import concept_entries
-from fedcore.data.readers.paths import Locator, NotFoundError
+from fedcore.data.readers.paths import IMAGE_SUFFIXES, Locator, NotFoundError
 from fedcore.data.readers.tables import Header, Row, Table, column_key
 from fedcore.spec.dataset import Columns, DatasetSpec
 
@@ -27,7 +27,6 @@ NAMES = {
     "split": "set subset partition",
     "patient": "patientid subjectid personid participant participantid mrn",
 }
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif", ".ppm", ".pgm", ".dcm", ".dicom")
 IN_A_FILE = "in a dataset file, as in columns: {{{role}: {name}}}"
 NO_VALUE = re.compile(r"na|n/a|nan|null|<na>|#n/a|#(name\?|value!|ref!|div/0!|null!|num!)", re.IGNORECASE)
 TOTAL = re.compile(r"\W*((grand |sub)?totals?|sum|summe|gesamt)\W+[\d.,]+", re.IGNORECASE)  # a text and a label

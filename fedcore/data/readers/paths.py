@@ -8,7 +8,8 @@ from pathlib import Path
 
 from fedcore.core.errors import listing
 from fedcore.data.readers.folders import folders_in
-from fedcore.data.readers.label_tables import IMAGE_SUFFIXES
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif", ".ppm", ".pgm", ".dcm", ".dicom")
 
 
 class NotFoundError(LookupError):

@@ -13,7 +13,7 @@ from fedcore.core.text import encoding_of
 
 SUFFIXES = (".csv", ".tsv")
 SEPARATORS = ",;\t|"
-MOST_TITLE_ROWS = 50
+MAX_TITLE_ROWS = 50
 WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # how .xlsx, .ods and .xls files begin
 
 Record = tuple[int, list[str]]  # the line where it starts, and its cells
@@ -82,7 +82,7 @@ class Table:
     def _openings(self) -> list[tuple[int, str, list[str]]]:
         """Line by line, so that a stray quote in a title cannot swallow the header."""
         with self.path.open(encoding=self.encoding.name, newline="") as source:
-            lines = list(islice(((n, line) for n, line in enumerate(source, 1) if line.strip()), MOST_TITLE_ROWS))
+            lines = list(islice(((n, line) for n, line in enumerate(source, 1) if line.strip()), MAX_TITLE_ROWS))
         return [
             (number, separator, next(csv.reader([line.rstrip("\r\n")], delimiter=separator)))
             for number, line in lines

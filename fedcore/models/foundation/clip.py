@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedcore.core.errors import InputError
-from fedcore.data.preprocessing import Framing
+from fedcore.data.preprocessing import ResizeCrop
 from fedcore.models.devices import Precision, activation_type
 from fedcore.models.foundation.catalogue import OPEN_CLIP_FILES
 from fedcore.models.foundation.loading import load_transformer, normalised
@@ -20,7 +20,7 @@ BATCH = 16
 
 class ImageText(ABC):
     scale: float  # a cosine times this is a logit
-    _framing: Framing
+    _framing: ResizeCrop
     _mean: Sequence[float]
     _std: Sequence[float]
 
@@ -57,7 +57,7 @@ class Siglip(ImageText):
         super().__init__(device, precision)
         self._model = load_transformer("SiglipModel", folder, device)
         self._tokenizer = SiglipTokenizer.from_pretrained(folder)
-        self._framing = Framing(size=self._model.config.vision_config.image_size, interpolation="bicubic")
+        self._framing = ResizeCrop(size=self._model.config.vision_config.image_size, interpolation="bicubic")
         self.scale = self._model.logit_scale.exp().item()
         self._model.vision_model.to(self._dtype)  # never int8, whose vectors had a cosine of only 0.8 to 0.9 to these
 
@@ -82,7 +82,7 @@ class OpenClip(ImageText):
         except Exception as error:  # a damaged or foreign file fails in many ways
             raise InputError(f"{folder} does not load in open_clip: {error}") from error
         recipe = open_clip.get_model_preprocess_cfg(self._model)
-        self._framing = Framing(size=int(np.max(recipe["size"])), interpolation="bicubic")
+        self._framing = ResizeCrop(size=int(np.max(recipe["size"])), interpolation="bicubic")
         self._mean, self._std = recipe["mean"], recipe["std"]
         self.scale = self._model.logit_scale.exp().item()
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Framing
+from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, ResizeCrop
 from fedcore.models.devices import Precision, activation_type
 from fedcore.models.foundation.loading import load_transformer, normalised
 
@@ -15,7 +15,7 @@ BATCH = 32
 class Embedder:
     def __init__(self, folder: Path, size: int, device: torch.device, precision: Precision) -> None:
         self._model = load_transformer("Dinov2Model", folder, device)
-        self._framing, self._device = Framing(size=size, interpolation="bicubic"), device
+        self._framing, self._device = ResizeCrop(size=size, interpolation="bicubic"), device
         # int8 would move the vectors of a site that has it away from those of a site that has not.
         self._dtype = activation_type(precision)
         self._model.to(self._dtype)

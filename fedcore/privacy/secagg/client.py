@@ -42,7 +42,7 @@ class Secrets(Value):
         return PublicKeys(sealing=public(self.sealing), masking=public(self.masking))
 
 
-class Vault:
+class SecAggClient:
     """It holds one sum's secrets at a time. Those of the next replace them for good."""
 
     def __init__(self, path: Path, site: str) -> None:

@@ -11,24 +11,24 @@ from fedcore.bus.codec import MalformedError
 from fedcore.core.values import Value
 from fedcore.privacy.csprng import KEY
 from fedcore.privacy.secagg import shamir
-from fedcore.privacy.secagg.client import Vault
+from fedcore.privacy.secagg.client import SecAggClient
 from fedcore.privacy.secagg.fixed_point import Mask, Masked
 from fedcore.privacy.secagg.keys import PublicKeys, Sealed, Share, agreed, pairwise_mask
 from fedcore.protocol.site import Site
 from fedcore.protocol.tasks import R, Task, task
-from fedcore.spec.privacy import MOST_IN_A_SECURE_SUM
+from fedcore.spec.privacy import MAX_SECAGG_SITES
 
-MOST_BYTES = 512 * MOST_IN_A_SECURE_SUM
-Roster = Annotated[dict[str, PublicKeys], Field(max_length=MOST_IN_A_SECURE_SUM)]
+MAX_BYTES = 512 * MAX_SECAGG_SITES
+Roster = Annotated[dict[str, PublicKeys], Field(max_length=MAX_SECAGG_SITES)]
 
 
 class Phase(Task[R]):
     work: ClassVar[str] = "keys"
-    stands_alone: ClassVar[bool] = True
+    allow_unmasked: ClassVar[bool] = True
     session: str
 
     def most_bytes(self) -> int:
-        return MOST_BYTES
+        return MAX_BYTES
 
 
 @task("AdvertiseKeys")
@@ -36,9 +36,9 @@ class AdvertiseKeys(Phase[PublicKeys]):
     """Two fresh public keys leave."""
 
     def run(self, site: Site) -> PublicKeys:
-        return Vault.at(site).public_keys(self.session)
+        return SecAggClient.at(site).public_keys(self.session)
 
-    def vet(self, reply: PublicKeys) -> None:
+    def validate_reply(self, reply: PublicKeys) -> None:
         for key in (reply.sealing, reply.masking):
             agreed(secrets.token_bytes(KEY), key)
 
@@ -55,9 +55,9 @@ class ShareSecrets(Phase[SealedShares]):
     threshold: int
 
     def run(self, site: Site) -> SealedShares:
-        return SealedShares(to=Vault.at(site).sealed_shares(self.session, self.roster, self.threshold))
+        return SealedShares(to=SecAggClient.at(site).sealed_shares(self.session, self.roster, self.threshold))
 
-    def vet(self, reply: SealedShares) -> None:
+    def validate_reply(self, reply: SealedShares) -> None:
         if reply.to.keys() != self.roster.keys():
             raise MalformedError("Its shares are not for the sites of this sum.")
 
@@ -75,7 +75,7 @@ class RevealShares(Phase[Shares]):
 
     def run(self, site: Site) -> Shares:
         own = {peer: shares.to[site.name] for peer, shares in self.sealed.items() if site.name in shares.to}
-        return Shares(of=Vault.at(site).revealed_shares(self.session, self.survivors, own))
+        return Shares(of=SecAggClient.at(site).revealed_shares(self.session, self.survivors, own))
 
 
 class AnyMasked(Task[Masked]):

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from fedcore.analyses.concepts.segmentation.extraction import Extractor
 
 FIRST_BATCH_ENDS, BATCH = (8, 30), 100  # in images. Later batches end at multiples of the last.
-LEAST_CHANCE = 0.5  # to pass a filter, as published
+MIN_PROBABILITY = 0.5  # to pass a filter, as published
 
 
 def sampled_batches(site: Site, recipe: Recipe, *splits: Split) -> list[list[Example]]:
@@ -182,7 +182,7 @@ def _collect(site: Site, recipe: Recipe) -> tuple[list[Example], list[np.ndarray
     groups = _partition(site, batches, images, embeddings)
     chances, is_kept = group_means(chances, groups), groups != NO_GROUP
     if recipe.spec.filter != "none":  # after the grouping, so that runs with and without a filter share their groups
-        is_kept &= chances >= LEAST_CHANCE
+        is_kept &= chances >= MIN_PROBABILITY
     _, first_rows, numbers = np.unique(groups[is_kept], return_index=True, return_inverse=True)
     groups, embeddings = first_rows[numbers], embeddings[is_kept]
     arrays = [image_groups(site, batches), images[is_kept], places[is_kept], classes[is_kept], groups, chances[is_kept]]

@@ -22,7 +22,7 @@ from fedcore.analyses.concepts.segmentation.masks import isolated
 from fedcore.core.values import Array, Value
 from fedcore.data.class_names import class_key
 from fedcore.data.manifest import Example, uniform
-from fedcore.data.preprocessing import Framing
+from fedcore.data.preprocessing import ResizeCrop
 from fedcore.protocol.federation import Federation
 from fedcore.protocol.site import Site
 from fedcore.protocol.sums import Counts
@@ -38,7 +38,7 @@ def examples_in(site: Site, folder: str) -> list[Example]:
     return [example for example in site.data.manifest.concept_examples if class_key(example.label) == class_key(folder)]
 
 
-class Specimens:
+class Examples:
     """Every set of rows that it gives is made of whole `groups`, each of which is numbered by its first row."""
 
     def __init__(self, site: Site, recipe: Recipe, centres: Centres) -> None:
@@ -88,9 +88,9 @@ class Specimens:
         names = (f"{self._examples[self.images[row]].digest}/{self._places[row]}" for row in self.groups[rows])
         return np.array([uniform(name, purpose) for name in names])
 
-    def framed(self, rows: np.ndarray, framing: Framing) -> Iterator[np.ndarray]:
+    def framed(self, rows: np.ndarray, framing: ResizeCrop) -> Iterator[np.ndarray]:
         """Batches of the sorted `rows`, as the model is to see them. A segment is never cropped further."""
-        are_segments, uncropped = self._places[rows] >= 0, Framing(size=framing.size)
+        are_segments, uncropped = self._places[rows] >= 0, ResizeCrop(size=framing.size)
         for _, image, masks in self._segments.by_image(rows[are_segments]):
             yield np.stack([uncropped(isolated(image, mask, self._spec.isolate)) for mask in masks])
         whole = self.images[rows[~are_segments]]
@@ -126,14 +126,14 @@ class Curation(Value):
     def __len__(self) -> int:
         return len(self.centres) + len(self.recipe.spec.own or ())
 
-    def specimens(self, site: Site) -> Specimens:
-        return Specimens(site, self.recipe, self.centres)
+    def specimens(self, site: Site) -> Examples:
+        return Examples(site, self.recipe, self.centres)
 
-    def histograms(self, specimens: Specimens) -> np.ndarray:
+    def histograms(self, specimens: Examples) -> np.ndarray:
         fitted = (_bins(typicality[~specimens.is_held_out[rows]]) for rows, typicality in specimens.candidates)
         return np.array([np.bincount(bins, minlength=BINS) for bins in fitted])
 
-    def pools(self, specimens: Specimens) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    def pools(self, specimens: Examples) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """For each concept: its positives, and the kin and strangers from which its negatives are drawn."""
         floors = floors_of(self.histograms(specimens), self.recipe.spec.curated) if self.floors is None else self.floors
         taken = [
@@ -151,7 +151,7 @@ class Curation(Value):
             pools.append((rows, rows[:0], np.setdiff1d(others, rows)))
         return pools
 
-    def choices(self, specimens: Specimens) -> list[Choice]:
+    def choices(self, specimens: Examples) -> list[Choice]:
         pools = self.pools(specimens)
         rates = rates_of(_sizes(pools, specimens) if self.sizes is None else self.sizes, self.recipe.spec.curated)
 
@@ -219,6 +219,6 @@ def _bins(typicality: np.ndarray) -> np.ndarray:
     return ((typicality + 1) / 2 * BINS).astype(np.int64).clip(0, BINS - 1)
 
 
-def _sizes(pools: list[tuple[np.ndarray, np.ndarray, np.ndarray]], specimens: Specimens) -> np.ndarray:
+def _sizes(pools: list[tuple[np.ndarray, np.ndarray, np.ndarray]], specimens: Examples) -> np.ndarray:
     sizes = [[np.count_nonzero(~specimens.is_held_out[rows]) for rows in three] for three in pools]
     return np.array(sizes, np.int64)

@@ -55,7 +55,7 @@ class Sides(Value):
 
 
 @task("ProbeSpecimens")
-class ProbeSpecimens(Task[Sides]):
+class ProbeExamples(Task[Sides]):
     """For each concept, the counts and summed activations of its positives and of its negatives leave."""
 
     work: ClassVar[str] = "concepts"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import Field
 
-from fedcore.analyses.concepts.lbfgs import MOST_PASSES, Descent, minimise
+from fedcore.analyses.concepts.lbfgs import MAX_PASSES, Descent, minimise
 from fedcore.analyses.concepts.planning import Layer
 from fedcore.analyses.concepts.tcav.cav import Sensitivities, corrected, tested, unit
 from fedcore.analyses.concepts.tcav.examples import Curation
@@ -15,7 +15,7 @@ from fedcore.analyses.concepts.tcav.tasks import (
     DifferentiateCavs,
     FitCavs,
     Probed,
-    ProbeSpecimens,
+    ProbeExamples,
     ScoreCavs,
     Sides,
     SumGradients,
@@ -70,7 +70,7 @@ async def _assess_once(
     fed: Federation, curation: Curation, targets: np.ndarray, model: Classifier, layer: Layer, where: str
 ) -> Assessment:
     fed.announce(f"Fitting CAVs{where}")
-    probe = ProbeSpecimens(curation=curation, model=model, layer=layer.name, channels=layer.channels)
+    probe = ProbeExamples(curation=curation, model=model, layer=layer.name, channels=layer.channels)
     sides = await fed.sum("cavs", probe)
     fed = fed.recalling(await fed.staged_in("cavs"))
     if curation.recipe.spec.cav == "exact":
@@ -105,7 +105,7 @@ async def _assess_once(
                 held_out=held_out[0],
             )
         )
-    warning = f"{unsettled} CAVs{where} had not settled after {MOST_PASSES} rounds, and may differ from the pooled fit."
+    warning = f"{unsettled} CAVs{where} had not settled after {MAX_PASSES} rounds, and may differ from the pooled fit."
     return Assessment(cavs, scores, [warning] if unsettled else [])
 
 

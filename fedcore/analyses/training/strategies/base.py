@@ -15,7 +15,7 @@ from fedcore.core.errors import InputError
 from fedcore.core.values import Value
 from fedcore.models.classifier import Weights
 from fedcore.protocol.federation import Federation, Pending
-from fedcore.spec.experiment import Participation
+from fedcore.spec.experiment import ParticipationSpec
 from fedcore.spec.train import ROBUST, TrainSpec
 
 FIT = "fit"
@@ -46,7 +46,7 @@ async def fit(fed: Federation, task: Train, memory: Memory, preferences: dict[st
     return await _by_the_mean(fed, task, memory, credited)
 
 
-def check_enough_sites(spec: TrainSpec, participation: Participation, trainers: int) -> None:
+def check_enough_sites(spec: TrainSpec, participation: ParticipationSpec, trainers: int) -> None:
     fewest = min(participation.sample_size(trainers), participation.quorum or trainers)
     if spec.strategy in ROBUST and fewest < (needed := robust.sites_needed(spec.strategy, spec.faulty_sites)):
         raise InputError(
