@@ -32,9 +32,9 @@ golden: .venv/installed-dev
 	$(BIN)/python -m tests.golden $(ARGS)
 
 docs: .venv/installed
-	$(BIN)/python -m fedcore.spec.reference docs/experiment.md fedcore.spec.experiment:Experiment
-	$(BIN)/python -m fedcore.spec.reference docs/data.md fedcore.spec.dataset:DatasetSpec
-	$(BIN)/python -m fedcore.spec.reference docs/site.md fedcore.site.config:SiteFile
+	$(BIN)/python -m fedcore.spec.reference docs/reference/experiment.md fedcore.spec.experiment:Experiment
+	$(BIN)/python -m fedcore.spec.reference docs/reference/data-formats.md fedcore.spec.dataset:DatasetSpec
+	$(BIN)/python -m fedcore.spec.reference docs/reference/site-configuration.md fedcore.site.config:SiteFile
 	$(BIN)/python -m fedcore.kube.crd
 
 images:

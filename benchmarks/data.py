@@ -12,7 +12,7 @@ from fedcore.data.manifest import Manifest
 def real_data(name: str) -> Path:
     folder = Path(os.environ.get("FEDCORE_TEST_DATA", "../shared/data"), name).resolve()
     if not folder.is_dir():
-        sys.exit(f"{folder} is not here. docs/development.md says what FEDCORE_TEST_DATA must hold.")
+        sys.exit(f"{folder} is not here. docs/how-to/develop-and-test.md says what FEDCORE_TEST_DATA must hold.")
     return folder
 
 

@@ -1,8 +1,10 @@
 # The protocol of "Explainable AI Model Using Federated Learning for Eye Disease Diagnostics" (Farid, Daffodil
 # International University), for a folder of fundus photographs with one folder for each diagnosis:
 #   fedcore run examples/eye-disease.yaml --data fundus --sites 4 --out runs/eyes
-# It wants a GPU. On a processor, use resnet18 with imageSize 128 and resize 146: docs/performance.md has the figures.
-# Images are split 70/15/15 by fedcore. docs/training.md says where fedcore differs from the publication.
+# It wants a GPU. On a processor, use resnet18 with imageSize 128 and resize 146:
+# docs/reference/performance.md has the figures.
+# Images are split 70/15/15 by fedcore.
+# docs/explanation/federated-training.md says where fedcore differs from the publication.
 apiVersion: fedcore.dev/v1alpha1
 kind: Experiment
 metadata:

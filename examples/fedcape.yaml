@@ -1,7 +1,7 @@
 # The models and settings of FedCAPE (Karamalla, University of Tartu, 2025). It wants a GPU.
 #   fedcore run examples/fedcape.yaml --data imagenet-classes --sites 3 --out runs/fedcape
 # `quality: exact` is its 32 x 32 points, predicted IoU 0.88 and stability 0.8.
-# docs/concepts.md says where fedcore differs from the publication.
+# docs/explanation/concept-explanations.md says where fedcore differs from the publication.
 apiVersion: fedcore.dev/v1alpha1
 kind: Experiment
 metadata:

@@ -1,4 +1,4 @@
-"""All that a package needs to add an analysis. docs/plugins.md says which members later releases keep."""
+"""All that a package needs to add an analysis. docs/how-to/add-an-analysis.md lists the stable members."""
 
 from fedcore.analyses.base import Analysis, Table, answers
 from fedcore.core.values import Array, Value

@@ -25,7 +25,7 @@ def run_program(
     description: str | None, read: Callable[[Path], S], serve: Callable[[S, Health], Coroutine[Any, Any, None]]
 ) -> None:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("settings", type=Path, help="see docs/architecture.md")
+    parser.add_argument("settings", type=Path, help="see docs/reference/services.md")
     path = parser.parse_args().settings
     log_as_json()
     collect_rarely()

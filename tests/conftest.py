@@ -58,7 +58,7 @@ def second_server():
 @pytest.fixture(scope="session")
 def real_data():
     folder = Path(os.environ.get("FEDCORE_TEST_DATA", REPOSITORY.parent / "shared" / "data"))
-    return folder if folder.is_dir() else lacking("the real datasets are not here; see docs/development.md")
+    return folder if folder.is_dir() else lacking("the real datasets are not here; see docs/how-to/develop-and-test.md")
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""Every subject and stream. docs/architecture.md says who may use which.
+"""Every subject and stream. docs/explanation/architecture.md says who may use which.
 
 A run's id is hexadecimal, and a step's key is tokens joined by dots, so keys nest as subjects do. A site's name is
 its owner's text, and only ever appears escaped.

@@ -1,4 +1,4 @@
-"""A run's results as summary.json. docs/run-folder.md describes each field."""
+"""A run's results as summary.json. docs/reference/run-folder.md describes each field."""
 
 from typing import NamedTuple
 

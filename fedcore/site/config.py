@@ -81,7 +81,7 @@ class SiteFile(Section):
     proxy: str | None = None
     """For `wss://`: `http://[USER:PASSWORD@]HOST:PORT`. By default `HTTPS_PROXY` and `NO_PROXY` decide."""
     datasets: dict[str, DatasetSpec] = Field(default_factory=dict)
-    """By the name that an Experiment's `spec.dataset` gives: a path, or the fields of a [dataset file](data.md)."""
+    """By the name that an Experiment's `spec.dataset` gives: a path, or a [dataset file](data-formats.md)'s fields."""
     models: Path | None = None
     """A folder from `fedcore models fetch`. With one, nothing is downloaded."""
     state: Path = Path("state")
@@ -90,9 +90,9 @@ class SiteFile(Section):
     """For segments and embeddings. By default, in `state`."""
     policy: Policy = Policy()
     probes: Probes | None = None
-    """A `host` and `port` at which to serve [health checks and metrics](architecture.md#the-programs)."""
+    """A `host` and `port` at which to serve [health checks and metrics](services.md)."""
     pool: PoolSettings | None = None
-    """`{}` shares the segmenting with [a pool of GPUs](concepts.md#a-pool-of-gpus)."""
+    """`{}` shares the segmenting with [a pool of GPUs](../how-to/customise-concepts.md#a-pool-of-gpus)."""
 
     @field_validator("format")
     @classmethod

@@ -17,13 +17,14 @@ class Policy(Section):
     approval: bool = True
     """Must each run wait for `fedcore site approve`?"""
     consent: list[Consent] = Field(default=[])
-    """Standing [consent](#consent) for every run, to single `updates` and to `gradients` on a few examples."""
+    """Standing [consent](../how-to/run-a-site.md#consent) for every run, to single `updates` and to `gradients` on a
+    few examples."""
     submitters: list[str] | None = None
     """The fingerprints of those whose runs it takes. By default, anyone's."""
     datasets: list[str] | None = None
     """Those that may be used. By default, all."""
     tasks: list[Work] | None = None
-    """The [kinds of work](#what-has-left) that it does. By default, all."""
+    """The [kinds of work](../how-to/run-a-site.md#the-audit-log) that it does. By default, all."""
     models: list[str] | None = None
     """Names of the classifiers, foundation models and plugins that it runs, in which `*` stands for anything. The hub
     sends an `hf:` model's config, so to allow one is to allow any architecture that transformers has."""

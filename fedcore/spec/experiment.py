@@ -1,4 +1,4 @@
-"""The Experiment's schema: the one source for validation and for docs/experiment.md."""
+"""The Experiment's schema: the one source for validation and for docs/reference/experiment.md."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -86,7 +86,8 @@ class Spec(Section):
     concepts: ConceptSpec | None = None
     provenance: ProvenanceSpec | None = None
     analyses: dict[str, Annotated[dict[str, Any], WithJsonSchema({"description": "Its settings."})]] | None = None
-    """Installed [plug-ins](plugins.md) by name, each with its settings, as in `{brightness: {bands: 4}}`."""
+    """Installed [plug-ins](../how-to/add-an-analysis.md) by name, each with its settings, as in
+    `{brightness: {bands: 4}}`."""
     privacy: PrivacySpec = PrivacySpec()
 
     @model_validator(mode="before")

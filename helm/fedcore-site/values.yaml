@@ -25,11 +25,11 @@ datasets: {}
 #    claim: photographs # a PersistentVolumeClaim
 #    path: 2025/retina # the folder or file in it; by default the whole volume
 #    accessMode: ReadOnlyMany # by default the claim's own, or ReadWriteOnce if Helm cannot see it
-#    classes: {katarakt: cataract} # and any other field of a dataset file: see docs/data.md
+#    classes: {katarakt: cataract} # and any other field of a dataset file: see docs/reference/data-formats.md
 
 groups: [] # ids that may read the data, if user 10001 may not
 
-# The site holds to it whatever the hub asks. docs/site.md has every field.
+# The site holds to it whatever the hub asks. docs/reference/site-configuration.md has every field.
 policy:
   approval: true # must each run wait for "fedcore site approve"?
   consent: [] # what every run may have without asking: updates, gradients

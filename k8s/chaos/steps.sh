@@ -1,4 +1,4 @@
-# What the scenarios share. They disturb the releases of docs/deployment.md, in $NAMESPACE.
+# What the scenarios share. They disturb the releases of docs/how-to/deploy-on-kubernetes.md, in $NAMESPACE.
 # shellcheck shell=bash
 set -euo pipefail
 kubectl() { command kubectl -n "${NAMESPACE:-fedcore}" "$@"; }

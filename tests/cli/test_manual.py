@@ -16,7 +16,12 @@ from fedcore.spec.reference import with_fresh_table
 from tests.manual import PAGES, blocks
 from tests.needs import REPOSITORY
 
-SCHEMAS = {"docs/experiment.md": Experiment, "docs/data.md": DatasetSpec, "docs/site.md": SiteFile}
+SCHEMAS = {
+    "docs/reference/experiment.md": Experiment,
+    "docs/reference/data-formats.md": DatasetSpec,
+    "docs/reference/site-configuration.md": SiteFile,
+}
+WHOLE_FILES = SCHEMAS | {"docs/how-to/run-a-site.md": SiteFile}
 
 
 def unknown_in(line):
@@ -55,16 +60,28 @@ def test_its_links_lead_somewhere(page):
     assert [link for link in re.findall(r"\]\((?!https:)([^)]+)\)", here.read_text()) if not leads(link)] == []
 
 
+@pytest.mark.parametrize("page", PAGES)
+def test_its_source_files_exist(page):
+    """A path starts at the repository, or at the package."""
+    paths = re.findall(r"`([\w./-]+/[\w.-]+\.py)`", (REPOSITORY / page).read_text())
+    assert [path for path in paths if not any((REPOSITORY / top / path).exists() for top in ("", "fedcore"))] == []
+
+
+def test_the_index_links_every_page():
+    links = re.findall(r"\]\(([^)#]+)", (REPOSITORY / "docs/README.md").read_text())
+    assert set(PAGES) - {f"docs/{link}" for link in links} == {"README.md", "docs/README.md"}
+
+
 @pytest.mark.parametrize(("page", "block"), [(page, block) for page in PAGES for block in blocks(page, "yaml")])
 def test_its_files_load(page, block, tmp_path):
     """A part of an Experiment is put into a whole one."""
-    if page not in SCHEMAS:
+    if page not in WHOLE_FILES:
         part = textwrap.dedent(block.removeprefix("spec:\n"))
         rest = {"dataset": "a", "train": "{}"} if "weights:" not in part else {}
         part += "".join(f"{name}: {value}\n" for name, value in rest.items() if f"{name}:" not in part)
         block = f"metadata: {{name: a}}\nspec:\n{textwrap.indent(part, '  ')}"
     (file := tmp_path / "file.yaml").write_text(block)
-    assert load_section(schema := SCHEMAS.get(page, Experiment), file, "").__class__ is schema
+    assert load_section(schema := WHOLE_FILES.get(page, Experiment), file, "").__class__ is schema
 
 
 @pytest.mark.parametrize(("page", "schema"), SCHEMAS.items())

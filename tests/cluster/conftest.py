@@ -1,4 +1,4 @@
-"""The releases of docs/deployment.md, installed by that page's own commands."""
+"""The releases of docs/how-to/deploy-on-kubernetes.md, installed by that page's own commands."""
 
 import os
 import re
@@ -52,7 +52,8 @@ class Consortium:
 
 
 def page_commands():
-    section = (REPOSITORY / "docs/deployment.md").read_text().split("## From nothing")[1].split("\n## ")[0]
+    page = (REPOSITORY / "docs/how-to/deploy-on-kubernetes.md").read_text()
+    section = page.split("## From nothing")[1].split("\n## ")[0]
     return "".join(re.findall(r"```sh\n(.*?)```", section, re.DOTALL))
 
 

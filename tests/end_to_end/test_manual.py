@@ -12,7 +12,15 @@ from tests.commands import summary_of, wait_until
 from tests.manual import blocks
 from tests.pictures import write_classes
 
-LOCAL = ["README.md", *(f"docs/{name}.md" for name in ("data", "commands", "report", "monitor", "provenance"))]
+LOCAL = [
+    "README.md",
+    "docs/reference/data-formats.md",
+    "docs/reference/cli.md",
+    "docs/reference/report.md",
+    "docs/explanation/attribution.md",
+    "docs/explanation/provenance.md",
+    "docs/how-to/unlearn-a-site.md",
+]
 
 
 def typed(script, folder, **options):
@@ -38,7 +46,7 @@ def test_the_commands_for_a_hub(nats_server, tmp_path):
         write_classes(tmp_path / site / "pets", {"cat": 10, "dog": 10}, seed=seed)
     spec = "{dataset: pets, model: {name: small_cnn}, train: {rounds: 1}, participation: {sites: 2}}"
     (tmp_path / "pets.yaml").write_text(f"{{metadata: {{name: pets}}, spec: {spec}}}")
-    starting, *rest = blocks("docs/hub.md", "sh")[0].splitlines()
+    starting, *rest = blocks("docs/how-to/run-a-hub.md", "sh")[0].splitlines()
     hub = typed(f"exec {starting.removesuffix('&')}", tmp_path, stderr=subprocess.PIPE)
     try:
         assert any("The hub is up" in line for line in hub.stderr)

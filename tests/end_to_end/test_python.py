@@ -45,7 +45,7 @@ def notebook(nats_server, installed, tmp_path_factory):
         Image.open(path).point(lambda value: value // 3).save(path)
     shutil.copy(write_classes(here / "more", {"dog": 1}, seed=5) / "dog/5-0.png", here / "new.jpg")
     write_experiment(here, **SMALL, monitor={}, provenance={}, analyses={"brightness": {"bands": 5}})
-    cells = ["import asyncio; asyncio.get_running_loop()", *blocks("docs/python.md", "python")]
+    cells = ["import asyncio; asyncio.get_running_loop()", *blocks("docs/reference/python-api.md", "python")]
     book = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
     environment = os.environ | {"PYTHONPATH": installed, "IPYTHONDIR": str(here / ".ipython")}
     NotebookClient(book, timeout=600, resources={"metadata": {"path": here}}).execute(env=environment)

@@ -1,4 +1,4 @@
-"""What each value of `concepts.quality` means. docs/performance.md has the speed and recall of each."""
+"""What each value of `concepts.quality` means. docs/reference/performance.md has the speed and recall of each."""
 
 from dataclasses import dataclass
 
