@@ -1,17 +1,17 @@
-"""Random crops, flips, turns, shifts and colours. A whole batch is resampled once, on the device that trains.
+"""Feeds a site's examples to a network: in training batches, with augmentation, or in one pass for inference.
 
-How a site's images reach the part of a network that still changes.
+Augmentation resamples a whole batch at once, on the training device. This module imports torch, so import it lazily.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import affine_grid, grid_sample
 
-from fedcore.data.manifest import Split
+from fedcore.data.manifest import Example, Split
 from fedcore.models.networks import Network
 from fedcore.protocol.site import Site
 from fedcore.spec.train import Augmentation
@@ -22,23 +22,9 @@ MIRRORING_CHANGES = re.compile(
 )
 
 
-def may_flip(spec: Augmentation, classes: Sequence[str]) -> bool:
-    return not any(map(MIRRORING_CHANGES.fullmatch, classes)) if spec.flip is None else spec.flip
-
-
-def augmented(pixels: Tensor, size: int, spec: Augmentation, flip: bool, random: np.random.Generator) -> Tensor:
-    """(images, 3, side, side) to (images, 3, size, size), both from 0 to 1. What comes from outside is black."""
-    views = pixels.new_tensor(_views(len(pixels), spec, flip, random))
-    pixels = grid_sample(pixels, affine_grid(views, [len(pixels), 3, size, size], False), align_corners=False)
-    brightness, contrast, saturation = pixels.new_tensor(
-        1 + spec.colour * random.uniform(-1, 1, (3, len(pixels), 1, 1, 1))
-    )
-    pixels = (pixels * brightness).clamp(0, 1)
-    pixels = _grey(pixels).mean(dim=(2, 3), keepdim=True).lerp(pixels, contrast).clamp(0, 1)
-    return _grey(pixels).lerp(pixels, saturation).clamp(0, 1)
-
-
 class Loader:
+    """Batches of one split, by row. With a frozen backbone and no augmentation, it serves cached backbone features."""
+
     def __init__(
         self,
         network: Network,
@@ -48,8 +34,8 @@ class Loader:
         augmentation: Augmentation | None = None,
     ) -> None:
         self._network, self._augmentation, self._random, card = network, augmentation, site.random, network.card
-        how = card.framing.uncropped() if augmentation else card.preparation
-        self._images, self.labels = site.data.labelled(split, card.classes, how)
+        preprocessing = card.framing.uncropped() if augmentation else card.preparation
+        self._images, self.labels = site.data.labelled(split, card.classes, preprocessing)
         has_features = has_fixed_features and not augmentation
         self._features = _features(network, site, split, self._images) if has_features else None
 
@@ -62,31 +48,67 @@ class Loader:
             return torch.tensor(self._features[rows], device=network.device)
         if not augmentation:
             return network.inputs(self._images[rows])
-        with torch.autocast(network.device.type, enabled=False):  # 16 bits are too few for a pixel's place
+        with torch.autocast(network.device.type, enabled=False):  # 16 bits cannot address a pixel exactly
             size, flip = network.card.framing.size, may_flip(augmentation, network.card.classes)
             pixels = augmented(network.pixels(self._images[rows]), size, augmentation, flip, self._random)
         return network.normalised(pixels)
 
     def logits(self, inputs: Tensor) -> Tensor:
-        """For the run's classes."""
+        """The logits of the run's classes, for a batch from `inputs`."""
         network = self._network
         return (network if self._features is None else network.after_backbone)(inputs)[:, network.card.outputs]
 
 
 @torch.inference_mode()
-def logits_of(network: Network, site: Site, split: Split, has_fixed_features: bool) -> tuple[np.ndarray, np.ndarray]:
-    """(images, the run's classes), and the labels."""
-    labels = (feed := Loader(network, site, split, has_fixed_features)).labels
+def logits_of(
+    network: Network, site: Site, split: Split, has_fixed_features: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """Runs the model over a whole split, from the site's cache. Returns logits (examples, classes) and the labels."""
+    labels = (loader := Loader(network, site, split, has_fixed_features)).labels
     logits = np.empty((len(labels), len(network.card.classes)))
-    for start in range(0, len(labels), network.batch_size):
-        site.progress(start, len(labels))
-        rows = np.arange(start, min(start + network.batch_size, len(labels)))
-        logits[rows] = feed(rows).cpu().numpy()
+    for rows in _inference_batches(network, site, len(labels)):
+        logits[rows] = loader(np.arange(rows.start, rows.stop)).cpu().numpy()
     return logits, labels
 
 
+def logits_by_example(
+    network: Network, site: Site, examples: Sequence[Example]
+) -> Iterator[tuple[Example, np.ndarray]]:
+    """Runs the model over some examples, reading a batch at a time. Yields each with the logits of the classes."""
+    card = network.card
+    for rows in _inference_batches(network, site, len(examples)):
+        logits = network.logits(np.stack([site.data.prepared(example, card.preparation) for example in examples[rows]]))
+        yield from zip(examples[rows], logits[:, card.outputs], strict=True)
+
+
+def _inference_batches(network: Network, site: Site, count: int) -> Iterator[slice]:
+    for start in range(0, count, network.batch_size):
+        site.progress(start, count)
+        yield slice(start, min(start + network.batch_size, count))
+
+
+def may_flip(spec: Augmentation, classes: Sequence[str]) -> bool:
+    """Unless the spec decides, images are flipped only if no class is a number, a letter, "left" or "right"."""
+    return not any(map(MIRRORING_CHANGES.fullmatch, classes)) if spec.flip is None else spec.flip
+
+
+def augmented(pixels: Tensor, size: int, spec: Augmentation, flip: bool, random: np.random.Generator) -> Tensor:
+    """Random crops, flips, rotations, shifts and colour jitter. Points outside the image become black.
+
+    It maps (images, 3, side, side) to (images, 3, size, size), both from 0 to 1.
+    """
+    views = pixels.new_tensor(_views(len(pixels), spec, flip, random))
+    pixels = grid_sample(pixels, affine_grid(views, [len(pixels), 3, size, size], False), align_corners=False)
+    brightness, contrast, saturation = pixels.new_tensor(
+        1 + spec.colour * random.uniform(-1, 1, (3, len(pixels), 1, 1, 1))
+    )
+    pixels = (pixels * brightness).clamp(0, 1)
+    pixels = _grey(pixels).mean(dim=(2, 3), keepdim=True).lerp(pixels, contrast).clamp(0, 1)
+    return _grey(pixels).lerp(pixels, saturation).clamp(0, 1)
+
+
 def _views(count: int, spec: Augmentation, flip: bool, random: np.random.Generator) -> np.ndarray:
-    """(count, 2, 3): where in the image, which spans -1 to 1, each point of the result lies."""
+    """Random affine matrices (count, 2, 3) from output to input coordinates, which span -1 to 1."""
     side = np.sqrt(random.uniform(spec.crop, 1, count))
     angle = np.radians(spec.rotation * random.uniform(-1, 1, count))
     mirror = random.choice([1, -1 if flip else 1], count)

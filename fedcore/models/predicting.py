@@ -1,28 +1,41 @@
-"""A classifier's probabilities for a user's inputs."""
+"""Prediction: a model's problem, and its class probabilities for a user's inputs. Importing this needs no torch."""
 
 from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import islice
 
 import numpy as np
-import torch
 
+from fedcore.core.entry_points import entry_point
 from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.models.inputs import Input
-from fedcore.models.networks import network_of
+from fedcore.problems.base import PROBLEMS, Problem
+
+
+def problem_of(card: ModelConfig) -> Problem:
+    """The problem that a model solves. A stored model does not name one, because every model is multiclass."""
+    return _installed_problem("multiclass")
 
 
 def predict(model: Classifier, inputs: Iterable[Input]) -> Iterator[tuple[str, dict[str, float]]]:
     """Each input's name, and its probability for each of the run's classes."""
+    from fedcore.models.networks import network_of
+
     card, network = model.card, network_of(model)
     for names, prepared in in_batches(card, inputs, 32):
-        chances = torch.from_numpy(network.logits(prepared)[:, card.outputs]).softmax(dim=1)
-        for name, row in zip(names, chances.tolist(), strict=True):
+        probabilities = problem_of(card).predict(network.logits(prepared)[:, card.outputs]).probabilities
+        for name, row in zip(names, probabilities.tolist(), strict=True):
             yield name, dict(zip(card.classes, row, strict=True))
 
 
 def in_batches(card: ModelConfig, inputs: Iterable[Input], size: int) -> Iterator[tuple[tuple[str, ...], np.ndarray]]:
-    """Names, and the inputs as the model takes them."""
+    """Batches of the inputs' names and their preprocessed contents."""
     prepared = ((one.name, card.preparation(one.content)) for one in inputs)  # type: ignore[arg-type]
     while batch := list(islice(prepared, size)):
         names, rows = zip(*batch, strict=True)
         yield names, np.array(rows)
+
+
+@cache
+def _installed_problem(name: str) -> Problem:
+    return entry_point(PROBLEMS, name).load()()

@@ -6,9 +6,9 @@ import numpy as np
 
 from fedcore.analyses.evaluation.intervals import Metrics, metrics_of
 from fedcore.analyses.evaluation.section import confusion_cells, of_evaluation
-from fedcore.analyses.evaluation.statistics import Scores
 from fedcore.analyses.evaluation.workflow import Evaluation, EvaluationResult
 from fedcore.bus.codec import pack, unpack
+from fedcore.problems.multiclass import Scores
 
 
 def figures(classes, examples):

@@ -1,8 +1,8 @@
 from fedcore.analyses.census import section as participation
 from fedcore.analyses.census.workflow import take_census
-from fedcore.analyses.evaluation.statistics import ConfusionStats
 from fedcore.analyses.evaluation.tasks import Validate
 from fedcore.models.factory import starting_classifier
+from fedcore.problems.multiclass import ConfusionStats
 from tests.harness import asynchronous, experiment_of, federation
 from tests.pictures import write_classes
 from tests.sites import train

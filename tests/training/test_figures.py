@@ -7,7 +7,7 @@ from scipy.stats import binomtest
 from sklearn.metrics import brier_score_loss, confusion_matrix, f1_score, recall_score, roc_auc_score
 
 from fedcore.analyses.evaluation.intervals import auroc, metrics_of
-from fedcore.analyses.evaluation.statistics import Scores
+from fedcore.problems.multiclass import Scores
 from fedcore.protocol.sums import Sum, check
 
 

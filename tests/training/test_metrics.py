@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 from sklearn.metrics import accuracy_score, f1_score, log_loss
 
-from fedcore.analyses.evaluation.statistics import ConfusionStats, ValidationMetrics
 from fedcore.analyses.training.history import History, RoundRecord, next_settings
 from fedcore.bus.journal import Participation
+from fedcore.problems.multiclass import ConfusionStats, ValidationMetrics
 from fedcore.protocol.sums import Sum
 from fedcore.spec.train import TrainSpec
 

@@ -3,13 +3,13 @@ import shutil
 import numpy as np
 import pytest
 
-from fedcore.analyses.evaluation.statistics import ConfusionStats
 from fedcore.analyses.evaluation.tasks import Personal, Validate
 from fedcore.analyses.training.tasks import Train
 from fedcore.analyses.training.update import Update
 from fedcore.core.errors import InputError
 from fedcore.models.tensor_files import weights_digest
 from fedcore.pipeline.conduct import conduct
+from fedcore.problems.multiclass import ConfusionStats
 from fedcore.runs.summary import summarise
 from fedcore.site.egress import Egress
 from tests.harness import asynchronous, experiment_of, federation

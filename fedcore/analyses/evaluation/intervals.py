@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import model_validator
 
-from fedcore.analyses.evaluation.statistics import Scores, ValidationMetrics, f1_scores
 from fedcore.core.values import Value
+from fedcore.problems.multiclass import Scores, ValidationMetrics, f1_scores
 
 Z = 1.959964
 RESAMPLES = 2000

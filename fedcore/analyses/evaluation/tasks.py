@@ -4,11 +4,11 @@ from typing import Annotated, ClassVar
 
 import numpy as np
 
-from fedcore.analyses.evaluation.statistics import ConfusionStats, Scores
 from fedcore.core.errors import FedcoreError
 from fedcore.core.values import Array, Value
 from fedcore.data.manifest import Split
 from fedcore.models.classifier import Classifier, Weights
+from fedcore.problems.multiclass import ConfusionStats, Scores
 from fedcore.protocol.site import Site, staged
 from fedcore.protocol.sums import Bounds
 from fedcore.protocol.tasks import Task, task

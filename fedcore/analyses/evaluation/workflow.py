@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator, Sequence
 
 from fedcore.analyses.census.workflow import Census
 from fedcore.analyses.evaluation.intervals import Metrics, metrics_of
-from fedcore.analyses.evaluation.statistics import Scores
 from fedcore.analyses.evaluation.tasks import Evaluate
 from fedcore.core.values import Value
 from fedcore.data.manifest import SPLITS, Split
 from fedcore.models.classifier import Classifier
+from fedcore.problems.multiclass import Scores
 from fedcore.protocol.federation import Federation
 from fedcore.protocol.sums import Sum
 

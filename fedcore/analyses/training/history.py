@@ -8,9 +8,9 @@ What training with noise spends of each site's privacy.
 import math
 from collections.abc import Sequence
 
-from fedcore.analyses.evaluation.statistics import ValidationMetrics
 from fedcore.bus.journal import Participation
 from fedcore.core.values import Value
+from fedcore.problems.multiclass import ValidationMetrics
 from fedcore.spec.privacy import PrivacySpec, Spend
 from fedcore.spec.train import Loss, Plateau, TrainSpec
 

@@ -12,7 +12,6 @@ import numpy as np
 from pydantic import Field
 
 from fedcore.analyses.census.workflow import Census, welcome
-from fedcore.analyses.evaluation.statistics import ValidationMetrics
 from fedcore.analyses.evaluation.tasks import Validate
 from fedcore.analyses.training.contributions import Books, CloseAccount, Ledger
 from fedcore.analyses.training.history import History, RoundRecord, next_settings
@@ -23,6 +22,7 @@ from fedcore.bus.blobs import BlobRef
 from fedcore.core.values import Nothing, Value
 from fedcore.models.classifier import Classifier, Weights
 from fedcore.models.contributions import Contributions, Statement
+from fedcore.problems.multiclass import ValidationMetrics
 from fedcore.protocol.federation import Federation, WaitFor
 from fedcore.protocol.tasks import Noise
 from fedcore.spec.train import TrainSpec
