@@ -1,30 +1,93 @@
-"""What a run has said that it will ask of a site. A site that approved it holds it to that."""
+"""What each kind of work discloses, and which kinds an Experiment asks of a site.
+
+Every task has a kind, `Task.work`. `DISCLOSURES` is the one table of kinds, from which the site's policy, the consent
+rule and the approval text are derived.
+"""
 
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
-from fedcore.bus.messages import Assignment, Proposal
+from fedcore.bus.messages import Proposal
 from fedcore.core.errors import FedcoreError
-from fedcore.protocol.tasks import Task
 from fedcore.spec.conflicts import needs_of_single_updates
 from fedcore.spec.experiment import Experiment, Spec
 from fedcore.spec.privacy import Consent
 
+
+class Disclosure(NamedTuple):
+    """What one kind of work discloses. Its texts are templates for `str.format`."""
+
+    in_approval: str = ""  # what would leave, as a site's owner reads it before approving a run
+    in_report: str = ""  # what left without noise, as the report of a differentially private run lists it
+    is_revealing: bool = False  # can a reply give away its examples? If so, it needs a mask or the owner's consent.
+    is_exempt: bool = False  # from the policy's `tasks` and `epsilon`, and from having to be in the proposal
+
+
+DISCLOSURES: dict[str, Disclosure] = {
+    "train": Disclosure(
+        "In each of {rounds} rounds, a change of the model's weights, which can give away examples",
+        "To the hub alone: each site's clipped update, before the hub adds the noise.",
+        is_revealing=True,
+    ),
+    "evaluate": Disclosure(
+        "Counts of right and wrong answers by class, losses and histograms of scores",
+        "Confusion matrices, losses and histograms on validation and test examples, which choose the best round.",
+    ),
+    "monitor": Disclosure(
+        "In each round, seven sums over a few validation images",
+        "Deletion AUC, faithfulness and drift on validation images.",
+    ),
+    "clusters": Disclosure(
+        "Sums and counts of the embeddings of parts of images",
+        "To the hub alone: each site's clipped cluster sums, before the hub adds the noise.",
+        is_revealing=True,
+    ),
+    "concepts": Disclosure(
+        "For each concept, sums of activations, gradients and scores",
+        "Each concept's CAV, scores, support, effect and name, and the map. {images}.",
+        is_revealing=True,
+    ),
+    "provenance": Disclosure(
+        "Counts of mistakes and histograms. Now or later, up to {queries:,} numbers on its part in the model",
+        "Counts of mistakes and histograms of scores, on validation examples",
+    ),
+    "other": Disclosure(
+        "Whatever these installed analyses send: {analyses}", "Whatever these analyses ask for: {analyses}."
+    ),
+    "census": Disclosure(  # every run needs one
+        "Class names, counts and a digest of the dataset",
+        "Each site's class names, its number of examples in each class and split, and its data's fingerprint.",
+        is_exempt=True,
+    ),
+    "keys": Disclosure(is_exempt=True),  # the keys and shares of secure aggregation, which hold no data
+    "results": Disclosure(is_exempt=True),  # only an acknowledgement leaves
+    "thumbnails": Disclosure(  # the policy's `thumbnails` governs them
+        "Thumbnails of real images would leave, as the policy allows",
+        "Pictures of real images, from the sites that allow them.",
+        is_exempt=True,
+    ),
+    "names": Disclosure(),  # no task has this kind: a site's people send them with `fedcore site release`
+}
+STRICT_CENSUS = DISCLOSURES["census"]._replace(  # with `secureAggregation: true`
+    in_approval="Class names, and counts by split",
+    in_report="Each site's class names, and its number of examples in each split.",
+)
+EXEMPT = tuple(kind for kind, disclosure in DISCLOSURES.items() if disclosure.is_exempt)
+REVEALING = tuple(kind for kind, disclosure in DISCLOSURES.items() if disclosure.is_revealing)
+# The kinds that an Experiment asks for and a policy can name.
 Work = Literal["train", "evaluate", "monitor", "clusters", "concepts", "provenance", "other"]
-# No run can do without the first two, nothing leaves in the third, and the last has a rule of its own.
-ALWAYS = ("census", "keys", "results", "thumbnails")
 CONSENTED_TO: dict[Consent, str] = {"updates": "single updates", "gradients": "gradients on a few examples"}
 QUERY_ABOUT = "fedcore.dev/query-about"  # an annotation: the run is only a query about the run that it names
 
 
 class RefusalError(FedcoreError):
-    pass
+    """A site's policy or its owner does not allow what a task asks for."""
 
 
 def lack_of_consent(consent: Consent, run: str) -> str:
-    """A site's reason for refusing, with the two ways to put it right."""
+    """The message with which a site refuses for want of consent. It names both ways to give it."""
     return (
         f'Its owner has not consented to {CONSENTED_TO[consent]}. They can give "fedcore site approve site.yaml {run} '
         f'--consent {consent}", or add {consent} to policy.consent and restart the site. Then resume the run.'
@@ -32,7 +95,7 @@ def lack_of_consent(consent: Consent, run: str) -> str:
 
 
 def models_in(value: BaseModel) -> Iterator[str]:
-    """Any part of a task that makes the site run a model says so, with `models_used`."""
+    """The names of the models that a task would run. Each of its parts declares its own, as `models_used`."""
     yield from getattr(value, "models_used", ())
     for _, part in value:
         if isinstance(part, BaseModel):
@@ -40,8 +103,10 @@ def models_in(value: BaseModel) -> Iterator[str]:
 
 
 class Ask(NamedTuple):
+    """What an Experiment asks of a site for one kind of work."""
+
     models: list[str]
-    noise: float = 0  # its multiplier
+    noise: float = 0  # the noise multiplier
 
 
 def experiment_in(proposal: Proposal) -> Experiment:
@@ -53,10 +118,12 @@ def experiment_in(proposal: Proposal) -> Experiment:
 
 
 def queried_run(proposal: Proposal) -> str | None:
+    """The earlier run that this one queries, or None for an ordinary run."""
     return (experiment_in(proposal).metadata.annotations or {}).get(QUERY_ABOUT)
 
 
 def asks_of(spec: Spec) -> dict[Work, Ask]:
+    """The kinds of work that an Experiment needs, apart from the exempt ones."""
     model, privacy = [spec.model.name], spec.privacy
     asks: dict[Work, Ask] = {"train": Ask(model, privacy.noise_multiplier)} if spec.train else {}
     asks["evaluate"] = Ask(model)
@@ -70,22 +137,6 @@ def asks_of(spec: Spec) -> dict[Work, Ask]:
     if spec.analyses:
         asks["other"] = Ask(model)
     return asks
-
-
-def check_as_proposed(spec: Spec, assignment: Assignment, task: Task[Any]) -> None:
-    asks, noise, privacy = asks_of(spec), task.noise_asked(), spec.privacy
-    least = next((ask.noise for work, ask in asks.items() if work == task.work), 0)
-    named = {model for ask in asks.values() for model in ask.models}
-    for is_other, what in [
-        (assignment.dataset != spec.dataset or assignment.classes != spec.classes, "other data"),
-        (task.work not in (*asks, *ALWAYS), f'"{task.work}" work'),
-        (not spec.model.weights and not named.issuperset(models_in(task)), "another model"),
-        (privacy.secure_aggregation and not (assignment.masking or task.allow_unmasked), "a reply without masks"),
-        (least and not (noise and noise.level == privacy.level and noise.multiplier >= least), "less noise"),
-        (privacy.noise_multiplier and task.consent_needed(is_masked=True), "gradients without noise"),
-    ]:
-        if is_other:
-            raise RefusalError(f"The task asks for {what}, which is not in the Experiment that was proposed.")
 
 
 def reasons_for_single_updates(spec: Spec) -> Iterator[str]:

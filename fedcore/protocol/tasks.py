@@ -10,6 +10,7 @@ from pydantic import Field
 
 from fedcore.core.errors import FedcoreError
 from fedcore.core.values import Value
+from fedcore.protocol.disclosures import REVEALING
 from fedcore.protocol.site import Site
 from fedcore.protocol.sums import size_of
 from fedcore.spec.privacy import Consent, Level, Spend
@@ -19,7 +20,6 @@ T = TypeVar("T", bound="type[Task[Any]]")
 MAX_UNDECLARED = 2**28  # bytes, for a reply whose task declares no shapes
 SLACK = 2**16  # so that a reply of slightly the wrong shape is rejected for its shape
 ANALYSES = "fedcore.analyses"  # the entry point under which packages add theirs
-REVEALING = ("train", "clusters", "concepts")  # kinds of work whose replies can give away the examples behind them
 _REGISTERED: dict[str, type["Task[Any]"]] = {}
 
 

@@ -18,10 +18,19 @@ from fedcore.bus.messages import Assignment, Proposal
 from fedcore.bus.subjects import token
 from fedcore.core.errors import DamagedFileError, DataError, FedcoreError
 from fedcore.core.files import DIGEST, json_with_digest, read_checked_json, write_private
-from fedcore.protocol.disclosures import RefusalError, check_as_proposed, experiment_in, lack_of_consent, queried_run
+from fedcore.protocol.disclosures import (
+    EXEMPT,
+    RefusalError,
+    asks_of,
+    experiment_in,
+    lack_of_consent,
+    models_in,
+    queried_run,
+)
 from fedcore.protocol.tasks import Task
 from fedcore.site.audit_log import AppendOnlyLog
 from fedcore.site.policy import Policy
+from fedcore.spec.experiment import Spec
 from fedcore.spec.privacy import Consent
 from fedcore.spec.sections import Section
 
@@ -130,7 +139,7 @@ class RunApproval:
             raise RefusalError("Its owner has refused this run.")
         if task.run_asked_about() not in ([about] if (about := queried_run(proposal)) else [None, run]):
             raise RefusalError("The task is not about the run that was proposed.")
-        check_as_proposed(experiment_in(proposal).spec, assignment, task)
+        _check_as_proposed(experiment_in(proposal).spec, assignment, task)
 
     def _is_approved(self, run: str) -> bool:
         return bool((decision := self._approvals.decision(run)) and decision.is_approved)
@@ -146,6 +155,23 @@ class RunApproval:
     def _is_from_a_submitter(self, proposal: Proposal) -> bool:
         allowed = self._policy.submitters
         return allowed is None or (proposal.signer is not None and proposal.signer.fingerprint in allowed)
+
+
+def _check_as_proposed(spec: Spec, assignment: Assignment, task: Task[Any]) -> None:
+    """Refuses a task that would disclose more than the proposed Experiment says."""
+    asks, noise, privacy = asks_of(spec), task.noise_asked(), spec.privacy
+    min_noise = next((ask.noise for work, ask in asks.items() if work == task.work), 0)
+    named = {model for ask in asks.values() for model in ask.models}
+    for is_other, what in [
+        (assignment.dataset != spec.dataset or assignment.classes != spec.classes, "other data"),
+        (task.work not in (*asks, *EXEMPT), f'"{task.work}" work'),
+        (not spec.model.weights and not named.issuperset(models_in(task)), "another model"),
+        (privacy.secure_aggregation and not (assignment.masking or task.allow_unmasked), "a reply without masks"),
+        (min_noise and not (noise and noise.level == privacy.level and noise.multiplier >= min_noise), "less noise"),
+        (privacy.noise_multiplier and task.consent_needed(is_masked=True), "gradients without noise"),
+    ]:
+        if is_other:
+            raise RefusalError(f"The task asks for {what}, which is not in the Experiment that was proposed.")
 
 
 def _read(path: Path) -> Proposal:

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import Field
 
 from fedcore.core.errors import listing
-from fedcore.protocol.disclosures import ALWAYS, RefusalError, Work, models_in
+from fedcore.protocol.disclosures import EXEMPT, RefusalError, Work, models_in
 from fedcore.protocol.tasks import Task
 from fedcore.spec.privacy import MAX_SECAGG_SITES, Consent
 from fedcore.spec.sections import Section
@@ -57,14 +57,14 @@ class Policy(Section):
     def check_work(self, work: str, models: Iterable[str], is_hidden: bool, is_noised: bool) -> None:
         if work == "thumbnails" and not self.thumbnails:
             raise RefusalError("Its policy does not allow thumbnails.")
-        if not (self.tasks is None or work in (*self.tasks, *ALWAYS)):
+        if not (self.tasks is None or work in (*self.tasks, *EXEMPT)):
             raise RefusalError(f'Its policy does not allow "{work}" tasks, only: {_allowed(self.tasks)}.')
         for model in models if self.models is not None else ():
             if not any(fnmatchcase(model, pattern) for pattern in self.models or ()):
                 raise RefusalError(f"Its policy does not allow the model {model:.200}, only: {_allowed(self.models)}.")
         if self.secure_aggregation and not is_hidden:
             raise RefusalError('Its policy requires secure aggregation. Set "secureAggregation: true" in spec.privacy.')
-        if self.epsilon and not (is_noised or work in (*self.outside_budget, *ALWAYS)):
+        if self.epsilon and not (is_noised or work in (*self.outside_budget, *EXEMPT)):
             advice = 'Set spec.privacy.noiseMultiplier, with "level: record".'
             raise RefusalError(
                 f'Its policy has a privacy budget, and does not allow "{work}" tasks outside it. '

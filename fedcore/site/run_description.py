@@ -6,21 +6,18 @@ from fedcore.bus.messages import Proposal
 from fedcore.core.errors import FedcoreError, listing
 from fedcore.data.manifest import Progress
 from fedcore.data.scanning import scan
-from fedcore.protocol.disclosures import asks_of, experiment_in, queried_run, reasons_for_single_updates
+from fedcore.protocol.disclosures import (
+    DISCLOSURES,
+    STRICT_CENSUS,
+    asks_of,
+    experiment_in,
+    queried_run,
+    reasons_for_single_updates,
+)
 from fedcore.site import preflight
 from fedcore.site.config import SiteFile
 from fedcore.spec.experiment import Spec
 from fedcore.spec.privacy import Consent
-
-LEAVES = {
-    "train": "In each of {rounds} rounds, a change of the model's weights, which can give away examples",
-    "evaluate": "Counts of right and wrong answers by class, losses and histograms of scores",
-    "monitor": "In each round, seven sums over a few validation images",
-    "clusters": "Sums and counts of the embeddings of parts of images",
-    "concepts": "For each concept, sums of activations, gradients and scores",
-    "provenance": "Counts of mistakes and histograms. Now or later, up to {queries:,} numbers on its part in the model",
-    "other": "Whatever these installed analyses send: {analyses}",
-}
 
 
 def submitter_of(proposal: Proposal) -> str:
@@ -45,17 +42,13 @@ def described(
     yield "Data", spec.dataset + (f", only the classes {listing(spec.classes, 20)}" if spec.classes else "")
     models = list(dict.fromkeys(model for ask in asks.values() for model in ask.models))
     yield "Models", ", ".join(models) + (", with weights of their own" if proposal.upload else "")
-    is_secure = spec.privacy.secure_aggregation
-    yield (
-        "Would leave",
-        "Class names, and counts by split" if is_secure else "Class names, counts and a digest of the dataset",
-    )
+    yield "Would leave", (STRICT_CENSUS if spec.privacy.secure_aggregation else DISCLOSURES["census"]).in_approval
     rounds, analyses = spec.train and spec.train.rounds, ", ".join(spec.analyses or ())
     for work, ask in asks.items():
-        what = LEAVES[work].format(rounds=rounds, analyses=analyses, queries=policy.most_queries)
+        what = DISCLOSURES[work].in_approval.format(rounds=rounds, analyses=analyses, queries=policy.most_queries)
         yield "", what + (f". With noise that hides one {spec.privacy.level}" if ask.noise else "")
     shows = policy.thumbnails and (spec.monitor or spec.concepts)
-    yield "Pictures", "Thumbnails of real images would leave, as the policy allows" if shows else "None would leave"
+    yield "Pictures", DISCLOSURES["thumbnails"].in_approval if shows else "None would leave"
     consents = {*consents, *policy.consent}
     yield "The hub sees", _seen_by_the_hub(spec, "updates" in consents)
     for consent, title, uses in [
