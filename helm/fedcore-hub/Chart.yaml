@@ -4,4 +4,4 @@ description: The hub of a fedcore federation, with its broker, coordinators and 
 type: application
 version: 0.2.0
 appVersion: "0.2.0"
-kubeVersion: ">=1.29.0-0" # the doorkeeper is a sidecar that starts first
+kubeVersion: ">=1.29.0-0" # the doorkeeper, which syncs the broker's accounts, is a sidecar that starts first

@@ -4,19 +4,19 @@ operatorImage: fedcore-operator:0.2.0
 imagePullPolicy: IfNotPresent
 imagePullSecrets: [] # names
 
-# The way in for sites in other clusters, and for the fedcore command.
+# The endpoint for sites in other clusters, and for the fedcore command.
 access:
   host: "" # the name or IPv4 address that they dial. Without one, only this cluster's sites can join.
   port: 4222 # with NodePort, the node's port
   type: ClusterIP # or LoadBalancer, or NodePort
   annotations: {}
-  from: [] # CIDRs, for both ways in. By default anyone may connect, and then needs a password.
+  from: [] # CIDRs, for both endpoints. By default anyone may connect, and then needs a password.
 
-# A second way in, for sites that can reach only port 443: a secure WebSocket.
+# A second endpoint, for sites that can reach only port 443: a secure WebSocket.
 ingress:
-  host: "" # the name that they dial. Without one, this way is closed.
+  host: "" # the name that they dial. Without one, this endpoint is disabled.
   # none: no Ingress, but a LoadBalancer Service that leads straight to the broker.
-  # traefik, haproxy or ingress-nginx: the chart tells it to speak HTTPS to the broker, and to keep to access.from.
+  # traefik, haproxy or ingress-nginx: the chart tells it to speak HTTPS to the broker, and to enforce access.from.
   # other: your own annotations do both. With access.from, one of these must be named.
   controller: ""
   className: ""
@@ -41,7 +41,7 @@ nats:
   nodeSelector: {}
   tolerations: []
 
-# Each site may have this much waiting in the store, and the broker sets it aside in full: 50 GB hold 22 sites.
+# Each site's upload quota in the store. The broker reserves it in full: 50 GB hold 22 sites.
 uploadGigabytes: 2
 
 coordinator:

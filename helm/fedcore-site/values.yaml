@@ -29,12 +29,12 @@ datasets: {}
 
 groups: [] # ids that may read the data, if user 10001 may not
 
-# The site holds to it whatever the hub asks. docs/reference/site-configuration.md has every field.
+# The site enforces this whatever the hub asks. docs/reference/site-configuration.md has every field.
 policy:
   approval: true # must each run wait for "fedcore site approve"?
-  consent: [] # what every run may have without asking: updates, gradients
+  consent: [] # standing consent for every run: updates, gradients
   thumbnails: false # may pixels and file names leave?
-  leastGroup: 3 # the fewest patients behind any figure that leaves
+  leastGroup: 3 # the minimum group size: the fewest patients behind any figure that leaves
   secureAggregation: false # is it required?
 #  epsilon: 8 # a privacy budget for each dataset, over all runs
 #  tasks: [train, evaluate]

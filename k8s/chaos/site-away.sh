@@ -2,7 +2,7 @@
 # Scales a site to zero and back, while the other trains on. With the argument "asynchronous", under FedBuff.
 . "$(dirname "$0")/steps.sh"
 
-begin "${1:-quorum}" --consent updates # a site that trains alone is hidden by no sum
+begin "${1:-quorum}" --consent updates # secure aggregation cannot hide the update of a site that trains alone
 after_rounds 1
 kubectl scale deployment/tartu-worker --replicas=0
 after_rounds 4
