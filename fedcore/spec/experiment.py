@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, WithJsonSchema, model_validator
 
 from fedcore.core.errors import InputError
+from fedcore.core.values import IfSet
 from fedcore.spec.concepts import ConceptSpec
 from fedcore.spec.conflicts import privacy_conflicts
 from fedcore.spec.model import ModelSpec
@@ -15,7 +16,7 @@ from fedcore.spec.train import TrainSpec
 
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 MAX_PROBED = 10_000
-GENTLE = 5e-5  # a pretrained transformer forgets all that it knew at the usual learning rate
+FINE_TUNING_RATE = 5e-5  # at the default learning rate, a pretrained transformer forgets its pretraining
 
 
 class ParticipationSpec(Section):
@@ -52,6 +53,8 @@ class MonitorSpec(Section):
     """How many of its validation images each site explains in every round."""
     deletion_steps: int = Field(8, ge=2, le=1024)
     """In how many steps an image is deleted. The monitor's time grows in proportion."""
+    method: Annotated[str | None, IfSet] = None
+    """The attribution method: `grad-cam` by default, `integrated-gradients`, `occlusion`, or an installed package's."""
     layer: str | None = None
     """Where Grad-CAM looks. By default the last feature map, or in a ViT the last block's first norm."""
     checkpoint_weight: float = Field(0.0, ge=0)
@@ -92,15 +95,19 @@ class Spec(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_a_rate_that_suits_the_model(cls, given: Any) -> Any:
+    def _default_learning_rate_for_transformers(cls, given: Any) -> Any:
         model, train = (given.get(name) if isinstance(given, dict) else None for name in ("model", "train"))
         if not (isinstance(model, dict) and isinstance(train, dict) and str(model.get("name")).startswith("hf:")):
             return given
-        is_fresh = train.get("freezeBackbone") or (model.get("pretrained") is False and not model.get("weights"))
-        return given if is_fresh or "learning_rate" in train else {**given, "train": {"learningRate": GENTLE, **train}}
+        is_from_scratch = train.get("freezeBackbone") or (model.get("pretrained") is False and not model.get("weights"))
+        return (
+            given
+            if is_from_scratch or "learning_rate" in train
+            else {**given, "train": {"learningRate": FINE_TUNING_RATE, **train}}
+        )
 
     @model_validator(mode="after")
-    def _has_a_model_worth_explaining(self) -> Self:
+    def _check_model(self) -> Self:
         model = self.model
         if self.train is None and not (model.pretrained or model.weights):
             raise ConflictError("model", 'is neither pretrained nor trained. Add "train: {}" to the spec.')
@@ -113,7 +120,7 @@ class Spec(Section):
         return self
 
     @model_validator(mode="after")
-    def _trains_if_it_must(self) -> Self:
+    def _check_settings_that_need_training(self) -> Self:
         needs = 'applies only to training. Add "train: {}" to the spec, or remove it.'
         if self.train is None and self.evaluation.baselines:
             raise ConflictError("evaluation.baselines", needs)
@@ -134,7 +141,7 @@ class Spec(Section):
         return self
 
     @model_validator(mode="after")
-    def _can_be_as_private_as_it_asks(self) -> Self:
+    def _check_privacy(self) -> Self:
         for conflict in privacy_conflicts(self):
             raise conflict
         return self
@@ -160,7 +167,7 @@ class Experiment(Section):
     spec: Spec
 
     def for_sites(self, count: int) -> Self:
-        """The Experiment on so many sites of one owner. They have nothing to hide, so sums are plain unless it asks."""
+        """The Experiment for `count` sites of one owner. Secure aggregation is off unless the Experiment sets it."""
         spec, is_secure = self.spec, bool(self.spec.privacy.secure_aggregation)
         participation = spec.participation.model_copy(update={"sites": count})
         privacy = spec.privacy.model_copy(update={"secure_aggregation": is_secure})
@@ -168,7 +175,7 @@ class Experiment(Section):
         return self.model_copy(update={"spec": spec})
 
     def as_written(self) -> dict[str, Any]:
-        """With defaults filled in, under the names that users write."""
+        """The Experiment as a dict, with defaults filled in and under the field names that users write."""
         return self.model_dump(by_alias=True, exclude_none=True)
 
     def as_json(self) -> str:

@@ -15,15 +15,16 @@ from skimage import data
 from torch import nn
 from torchvision import models, transforms
 
-from fedcore.analyses.attribution.gradcam import grad_cam
+from fedcore.analyses.attribution.base import saliency_maps
 from fedcore.analyses.training.update import averaged
 from fedcore.core.errors import InputError
 from fedcore.models.checkpoint_files import upload_for
 from fedcore.models.classifier import Classifier
 from fedcore.models.factory import starting_classifier
-from fedcore.models.layers import last_feature_map, layer_named, stage_before_last
+from fedcore.models.layers import stage_before_last
 from fedcore.models.networks import network_of
 from fedcore.runs.export import export
+from fedcore.spec.experiment import MonitorSpec
 from tests import plugins
 from tests.harness import experiment_of
 from tests.sites import model_of, site_with, train_task
@@ -127,10 +128,8 @@ def test_a_single_output_is_a_sigmoid_and_both_its_classes_have_a_map(tmp_path):
         adopt(tmp_path, ["ill", "well"], name="plugin:net", imageSize=32, outputs={"ill": 1, "well": 0})
     )
     framed = network.card.framing(data.cat())[None]
-    ill, well = (
-        grad_cam(network, layer_named(network, last_feature_map(network), ""), framed, label) for label in (0, 1)
-    )
-    assert ill.chances[0, 0] == pytest.approx(original(network.inputs(framed).cpu()).sigmoid().item())
+    ill, well = (saliency_maps(network, framed, MonitorSpec(), label) for label in (0, 1))
+    assert ill.probabilities[0, 0] == pytest.approx(original(network.inputs(framed).cpu()).sigmoid().item())
     assert ill.maps.any()
     np.testing.assert_allclose(ill.maps, -well.maps)
 

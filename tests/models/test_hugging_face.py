@@ -5,13 +5,13 @@ import pytest
 import torch
 import transformers
 
-from fedcore.analyses.attribution.gradcam import grad_cam
+from fedcore.analyses.attribution.base import saliency_maps
 from fedcore.core.errors import InputError
 from fedcore.models.classifier import Classifier
 from fedcore.models.factory import starting_classifier
 from fedcore.models.hugging_face import FOR_IMAGES, FOR_TEXTS
-from fedcore.models.layers import last_feature_map, layer_named
 from fedcore.models.networks import network_of
+from fedcore.spec.experiment import MonitorSpec
 from tests.harness import experiment_of
 from tests.sites import model_of
 from tests.transformers_at_hand import WORDS, saved
@@ -51,7 +51,7 @@ def test_an_image_model_gives_transformers_logits_and_a_heatmap(kind, tmp_path, 
         expected = original(torch.tensor(photos).permute(0, 3, 1, 2) / 127.5 - 1).logits
     np.testing.assert_allclose(logits_of(as_it_is(f"hf:ours/{kind}", imageSize=32), photos), expected, atol=1e-4)
     network = network_of(model_of(f"hf:ours/{kind}", pretrained=True, imageSize=32))
-    assert grad_cam(network, layer_named(network, last_feature_map(network), ""), photos).maps.std() > 0
+    assert saliency_maps(network, photos, MonitorSpec()).maps.std() > 0
 
 
 def test_the_real_distilbert_reads_sentiment_from_its_saved_file_alone(tmp_path, monkeypatch):

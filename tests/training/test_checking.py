@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 
 from fedcore.analyses.evaluation.sanity_checks import check_outputs
-from fedcore.analyses.evaluation.tasks import Answers
+from fedcore.analyses.evaluation.tasks import PredictionCounts
 from fedcore.core.errors import InputError
 from tests.harness import asynchronous
 from tests.sites import model_of
 
 
-class Answering:
+class FakeFederation:
     def __init__(self, counts):
         self.counts = np.array(counts)
 
@@ -16,7 +16,7 @@ class Answering:
         pass
 
     async def sum(self, key, task):
-        return Answers(counts=self.counts)
+        return PredictionCounts(counts=self.counts)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ class Answering:
 async def test_swapped_classes_and_chance_stop_an_audit_but_a_weak_class_does_not(counts, will_train, message):
     said = ""
     try:
-        await check_outputs(Answering(counts), model_of(classes="abc"), will_train)
+        await check_outputs(FakeFederation(counts), model_of(classes="abc"), will_train)
     except InputError as error:
         said = str(error)
     assert message in said

@@ -11,7 +11,7 @@ from fedcore.problems.multiclass import Scores
 from fedcore.protocol.sums import Sum, check
 
 
-def answers(seed, count, sureness=1.0):
+def predictions(seed, count, sureness=1.0):
     random = np.random.default_rng(seed)
     labels = np.concatenate([np.arange(3), random.integers(0, 3, count - 3)])
     return sureness * (random.normal(size=(count, 3)) + np.eye(3)[labels]), labels
@@ -28,15 +28,15 @@ def summed(logits, labels):
 @settings(max_examples=15)
 @given(st.integers(0, 2**32), st.sampled_from([0.5, 1, 6]))
 def test_summed_counts_and_histograms_give_scikit_learns_pooled_figures(seed, sureness):
-    logits, labels = answers(seed, 300, sureness)
-    found, chances, predicted = summed(logits, labels), softmax(logits, axis=1), logits.argmax(axis=1)
+    logits, labels = predictions(seed, 300, sureness)
+    found, probabilities, predicted = summed(logits, labels), softmax(logits, axis=1), logits.argmax(axis=1)
     assert found.confusion == confusion_matrix(labels, predicted).tolist()
-    assert found.brier == pytest.approx(brier_score_loss(labels, chances))
+    assert found.brier == pytest.approx(brier_score_loss(labels, probabilities))
     for label, figures in enumerate(found.classes):
         assert figures.sensitivity.value == pytest.approx(recall_score(labels == label, predicted == label))
         assert figures.specificity.value == pytest.approx(recall_score(labels != label, predicted != label))
-        assert figures.auroc.value == pytest.approx(roc_auc_score(labels == label, chances[:, label]), abs=0.002)
-    confidence, is_right = chances.max(axis=1), predicted == labels
+        assert figures.auroc.value == pytest.approx(roc_auc_score(labels == label, probabilities[:, label]), abs=0.002)
+    confidence, is_right = probabilities.max(axis=1), predicted == labels
     bins = [(low / 15 < confidence) & (confidence <= (low + 1) / 15) for low in range(15)]
     gaps = [rows.mean() * abs(is_right[rows].mean() - confidence[rows].mean()) for rows in bins if rows.any()]
     assert found.calibration_error == pytest.approx(sum(gaps))
@@ -44,7 +44,7 @@ def test_summed_counts_and_histograms_give_scikit_learns_pooled_figures(seed, su
 
 
 def test_the_f1_interval_is_that_of_resampling_the_images():
-    (logits, labels), random = answers(0, 200), np.random.default_rng(1)
+    (logits, labels), random = predictions(0, 200), np.random.default_rng(1)
     draws = [
         f1_score(labels[rows], logits[rows].argmax(axis=1), average="macro")
         for rows in random.integers(0, 200, (400, 200))

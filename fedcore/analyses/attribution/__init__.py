@@ -1,1 +1,1 @@
-"""Where the model looks, round by round, and whether that is what it goes by."""
+"""Attribution: saliency maps of the model in each round, and how faithful they are to it."""

@@ -1,4 +1,4 @@
-"""The monitor's figures for a round, and what they say over the rounds."""
+"""The monitor's metrics for each round, and the warning when faithfulness falls while accuracy rises."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 from fedcore.analyses.attribution.tasks import ProbeSums
 from fedcore.core.values import Value
 
-WINDOW = 3  # rounds that are averaged, as one round's figure is noisy
+WINDOW = 3  # rounds that are averaged, as one round's metrics are noisy
 MIN_RISE, MIN_FALL = 0.01, 0.05  # of accuracy, and of faithfulness
 
 
@@ -34,6 +34,8 @@ class SiteReading(NamedTuple):
 
 
 class Reading(Value):
+    """The deletion AUC and faithfulness of one round's model, over all sites' probe images."""
+
     round: int  # 0 for a model that was not trained here
     accuracy: float | None  # on the validation images
     images: int
@@ -59,19 +61,19 @@ class Divergence(NamedTuple):
 
 
 def divergence(readings: Sequence[Reading]) -> Divergence | None:
-    """Is the model now more accurate than at some earlier time, and yet clearly less faithful?"""
+    """A warning if the model is now more accurate than in some earlier rounds, yet clearly less faithful."""
     validated = [reading for reading in readings if reading.accuracy is not None]
     now, found = validated[-WINDOW:], []
     for start in range(len(validated) - 2 * WINDOW + 1):
         then = validated[start : start + WINDOW]
-        was, is_ = (fmean(reading.accuracy or 0 for reading in part) for part in (then, now))
+        before, after = (fmean(reading.accuracy or 0 for reading in part) for part in (then, now))
         high, low = (fmean(reading.faithfulness.mean for reading in part) for part in (then, now))
         # The same images are probed in every round, so averaging rounds does not shrink their sampling error.
         error = math.hypot(*(fmean(r.faithfulness.std / math.sqrt(r.images) for r in part) for part in (then, now)))
-        if is_ - was >= MIN_RISE and high - low >= max(MIN_FALL, 2 * error):
+        if after - before >= MIN_RISE and high - low >= max(MIN_FALL, 2 * error):
             message = (
                 f"From rounds {then[0].round}–{then[-1].round} to {now[0].round}–{now[-1].round}, accuracy rose from "
-                f"{was:.1%} to {is_:.1%} while faithfulness fell from {high:.2f} to {low:.2f}. The heatmaps explain "
+                f"{before:.1%} to {after:.1%} while faithfulness fell from {high:.2f} to {low:.2f}. The heatmaps explain "
                 "less of what the model goes by: look at them, and consider monitor.checkpointWeight."
             )
             found.append(Divergence(high - low, message))
@@ -83,7 +85,7 @@ def worst_divergence(readings: Sequence[Reading]) -> Divergence | None:
 
 
 def correlation_with(readings: Sequence[Reading], scores: dict[int, float]) -> float | None:
-    """Pearson's, over the rounds, between faithfulness and each round's score."""
+    """The Pearson correlation, over the rounds, between faithfulness and each round's score."""
     pairs = [(reading.faithfulness.mean, scores[reading.round]) for reading in readings if reading.round in scores]
     try:
         return correlation(*zip(*pairs, strict=True)) if len(pairs) > 2 else None

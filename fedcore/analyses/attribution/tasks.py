@@ -1,7 +1,4 @@
-"""A Grad-CAM map, drawn over its image.
-
-What a site does for the monitor, on its probe images.
-"""
+"""The monitor's tasks: a site explains the model on its probe images, a fixed sample of its validation split."""
 
 from collections.abc import Iterator
 from itertools import zip_longest
@@ -11,41 +8,24 @@ import numpy as np
 from PIL import Image
 from pydantic import Field
 
-from fedcore.core.values import Array, Value
+from fedcore.analyses.attribution.base import saliency_maps
+from fedcore.core.values import Array, IfSet, Value
 from fedcore.data.manifest import Example
 from fedcore.data.readers.images import jpeg
 from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.protocol.site import Site, staged
 from fedcore.protocol.sums import Bounds
 from fedcore.protocol.tasks import Task, task
-from fedcore.spec.experiment import MAX_PROBED
+from fedcore.spec.experiment import MAX_PROBED, MonitorSpec
 
-COLOURS = "inferno"  # it grows lighter all the way, so it reads the same in grey and with any colour vision
-SHOWN, THUMBNAIL = 4, 128  # of a site's probe images; pixels
+COLOUR_MAP = "inferno"  # its lightness rises steadily, so it reads the same in grey and with any colour vision
+MAX_SHOWN = 4  # how many of a site's probe images get thumbnails
+THUMBNAIL_SIDE = 128  # pixels
 Total = Annotated[float, Bounds(0, 2 * MAX_PROBED)]
 
 
-def overlaid(pixels: np.ndarray, saliency: np.ndarray, window: tuple[int, int, int, int] | None = None) -> Image.Image:
-    """The image turns grey, so that all colour is the map's. What lies outside the model's `window` is darkened."""
-    from matplotlib import colormaps
-
-    left, top, right, bottom = window or (0, 0, pixels.shape[1], pixels.shape[0])
-    heat = np.maximum(saliency, 0) / (saliency.max() if saliency.max() > 0 else 1)
-    heat = np.asarray(
-        Image.fromarray(heat.astype(np.float32)).resize((right - left, bottom - top), Image.Resampling.BICUBIC)
-    )
-    heat, grey = heat.clip(0, 1), Image.fromarray(pixels).convert("L").convert("RGB")
-    colours = Image.fromarray(colormaps[COLOURS](0.15 + 0.8 * heat, bytes=True)[..., :3])
-    seen = Image.composite(
-        colours, grey.crop((left, top, right, bottom)), Image.fromarray((150 * heat**0.5).astype(np.uint8))
-    )
-    shown = grey.point(lambda value: value // 3)
-    shown.paste(seen, (left, top))
-    return shown
-
-
 class ProbeSums(Value):
-    """Over a site's probe images."""
+    """Sums of the deletion scores and of the drift over a site's probe images."""
 
     images: Annotated[int, Bounds(1, MAX_PROBED, are_groups=True)]
     area: Total
@@ -75,7 +55,7 @@ class Frame(Value):
 
 @staged("Maps")
 class Maps(Value):
-    """They stay at the site."""
+    """The saliency maps that a site keeps between rounds. They stay at the site."""
 
     latest: Array  # (probe images, side, side)
     frames: dict[str, Frame]  # of the images that may be shown, by round
@@ -83,24 +63,23 @@ class Maps(Value):
 
 @task("Probe")
 class Probe(Task[ProbeSums]):
-    """Grad-CAM and deletion on the site's probe images. Seven numbers leave."""
+    """Attribution and deletion on the site's probe images. Seven numbers leave."""
 
     work: ClassVar[str] = "monitor"
     model: Classifier
-    layer: str
+    layer: str  # empty for a method that needs none
     images: int
     steps: int
     round: int | None  # None for a model that is not the run's own, whose maps are not kept
+    method: Annotated[str | None, IfSet] = None
 
     def run(self, site: Site) -> ProbeSums:
         from fedcore.analyses.attribution.deletion import deletion
-        from fedcore.analyses.attribution.gradcam import grad_cam
-        from fedcore.models.layers import layer_named
         from fedcore.models.networks import network_of
 
         card, network = self.model.card, network_of(self.model)
         examples = probe_of(site, card, self.images)
-        framed = site.data.stored(
+        images = site.data.stored(
             ["probe", len(examples)], len(examples), (card.framing(site.data.image(e)) for e in examples)
         )
 
@@ -109,14 +88,14 @@ class Probe(Task[ProbeSums]):
                 site.progress(done, len(examples))
                 yield example.digest
 
-        explained = grad_cam(network, layer_named(network, self.layer, "spec.monitor.layer"), framed)
-        scores = deletion(network, framed, explained, self.steps, digests())
+        saliency = saliency_maps(network, images, MonitorSpec(method=self.method, layer=self.layer))
+        scores = deletion(network, images, saliency, self.steps, digests())
         earlier = site.state.recall(Maps)
         if self.round is not None:
-            frame = Frame(labels=explained.labels[:SHOWN].tolist(), maps=explained.maps[:SHOWN])
+            frame = Frame(labels=saliency.labels[:MAX_SHOWN].tolist(), maps=saliency.maps[:MAX_SHOWN])
             frames = (earlier.frames if earlier else {}) | {str(self.round): frame}
-            site.state.stage(Maps(latest=explained.maps, frames=frames))
-        return ProbeSums.of(*scores, drift_between(earlier.latest, explained.maps) if earlier else np.empty(0))
+            site.state.stage(Maps(latest=saliency.maps, frames=frames))
+        return ProbeSums.of(*scores, drift_between(earlier.latest, saliency.maps) if earlier else np.empty(0))
 
     def zero(self) -> ProbeSums:
         return ProbeSums.of(*np.empty((3, 0)))
@@ -126,13 +105,15 @@ Jpeg = Annotated[bytes, Field(max_length=2**16)]
 
 
 class Strip(Value):
+    """A probe image's thumbnail, and its heatmaps over the rounds."""
+
     label: str
     image: Jpeg
     heatmaps: list[tuple[int, str, Jpeg]] = Field(max_length=100)  # a round, the class predicted in it, and its picture
 
 
 class Strips(Value):
-    strips: list[Strip] = Field(max_length=SHOWN)
+    strips: list[Strip] = Field(max_length=MAX_SHOWN)
 
 
 @task("ShowProbe")
@@ -148,8 +129,10 @@ class ShowProbe(Task[Strips]):
     def run(self, site: Site) -> Strips:
         maps, classes, strips = site.state.recall(Maps), self.card.classes, []
         frames = {number: maps.frames[str(number)] for number in self.rounds if maps and str(number) in maps.frames}
-        for index, example in enumerate(probe_of(site, self.card, self.images)[:SHOWN]):
-            image = Image.fromarray(self.card.framing(site.data.image(example))).resize((THUMBNAIL, THUMBNAIL))
+        for index, example in enumerate(probe_of(site, self.card, self.images)[:MAX_SHOWN]):
+            image = Image.fromarray(self.card.framing(site.data.image(example))).resize(
+                (THUMBNAIL_SIDE, THUMBNAIL_SIDE)
+            )
             heatmaps = [
                 (number, classes[frame.labels[index]], jpeg(overlaid(np.asarray(image), frame.maps[index])))
                 for number, frame in frames.items()
@@ -159,15 +142,34 @@ class ShowProbe(Task[Strips]):
 
 
 def probe_of(site: Site, card: ModelConfig, images: int) -> list[Example]:
-    """A fixed sample of the validation images that takes the classes in turn, so that a rare one is watched too."""
+    """A fixed sample of the validation images, drawn round-robin from the classes so that rare ones are included."""
     turns = zip_longest(*(site.data.examples("val", classes=[name]) for name in card.classes))
     return site.sample([example for turn in turns for example in turn if example], images)
 
 
 def drift_between(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """For each image, from 0 where its map has not moved to 2 where it is reversed. A flat map is unlike any other."""
+    """1 less the correlation of each image's two maps: 0 if unchanged, 2 if reversed, and 1 if either is flat."""
     centred = [
         (maps - maps.mean(axis=(1, 2), keepdims=True)).reshape(len(maps), -1).astype(float) for maps in (before, after)
     ]
-    lengths = np.prod([np.linalg.norm(maps, axis=1) for maps in centred], axis=0)
-    return (1 - (centred[0] * centred[1]).sum(axis=1) / np.where(lengths > 0, lengths, 1)).clip(0, 2)
+    norms = np.prod([np.linalg.norm(maps, axis=1) for maps in centred], axis=0)
+    return (1 - (centred[0] * centred[1]).sum(axis=1) / np.where(norms > 0, norms, 1)).clip(0, 2)
+
+
+def overlaid(pixels: np.ndarray, saliency: np.ndarray, window: tuple[int, int, int, int] | None = None) -> Image.Image:
+    """Draws a saliency map over a grey copy of its image. What lies outside the model's `window` is darkened."""
+    from matplotlib import colormaps
+
+    left, top, right, bottom = window or (0, 0, pixels.shape[1], pixels.shape[0])
+    heat = np.maximum(saliency, 0) / (saliency.max() if saliency.max() > 0 else 1)
+    heat = np.asarray(
+        Image.fromarray(heat.astype(np.float32)).resize((right - left, bottom - top), Image.Resampling.BICUBIC)
+    )
+    heat, grey = heat.clip(0, 1), Image.fromarray(pixels).convert("L").convert("RGB")
+    colours = Image.fromarray(colormaps[COLOUR_MAP](0.15 + 0.8 * heat, bytes=True)[..., :3])
+    seen = Image.composite(
+        colours, grey.crop((left, top, right, bottom)), Image.fromarray((150 * heat**0.5).astype(np.uint8))
+    )
+    shown = grey.point(lambda value: value // 3)
+    shown.paste(seen, (left, top))
+    return shown

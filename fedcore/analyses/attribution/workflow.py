@@ -1,4 +1,4 @@
-"""After each round, every site explains the global model on its probe images and sends a few numbers."""
+"""The monitor at the hub: after each round, sites explain the global model and send sums of its deletion scores."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -6,9 +6,9 @@ from typing import Self
 import numpy as np
 from pydantic import Field
 
+from fedcore.analyses.attribution.base import checked_layer
 from fedcore.analyses.attribution.faithfulness import Reading, divergence
 from fedcore.analyses.attribution.tasks import Probe, ShowProbe, Strip
-from fedcore.core.errors import InputError
 from fedcore.core.values import Value
 from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.protocol.federation import Federation, WaitFor
@@ -18,6 +18,8 @@ MAX_SITES_SHOWN, MAX_ROUNDS_SHOWN = 8, 7
 
 
 class Watched(Value):
+    """The monitor's state between rounds, which is checkpointed with the training."""
+
     next_round: int = 1
     readings: list[Reading] = Field(default_factory=list)
     maps_at: dict[str, str] = Field(default_factory=dict)  # by site: the step in which it staged its maps
@@ -28,7 +30,9 @@ class Watched(Value):
 
 
 class Monitored(Value):
-    layer: str
+    """The monitor's result."""
+
+    layer: str  # empty for a method that needs none
     readings: list[Reading]
     strips: dict[str, list[Strip]]
 
@@ -40,7 +44,8 @@ class Monitor:
 
     @classmethod
     async def prepared(cls, fed: Federation, model: Classifier, spec: MonitorSpec) -> Self:
-        return cls(spec, await fed.compute_with_torch("monitor-layer", str, _checked_layer, model, spec.layer))
+        """Checks the method and its layer, so that a mistake in either stops the run before it trains."""
+        return cls(spec, await fed.compute_with_torch("monitor-layer", str, _checked_layer, model, spec))
 
     async def observe(
         self, fed: Federation, model: Classifier, seen: Watched, accuracy: float | None, wait_for: WaitFor
@@ -54,25 +59,28 @@ class Monitor:
         return Watched(next_round=number + 1, readings=readings, maps_at=maps_at)
 
     async def measure(self, fed: Federation, model: Classifier) -> Reading | None:
-        """For another model, such as a baseline, on the same images."""
+        """Scores another model, such as a baseline, on the same images. Its maps are not kept."""
         return Reading.of(0, None, *await fed.itemise("probe", self._probe(model, None))) if fed.sites else None
 
     def merit(self, seen: Watched) -> float:
+        """The bonus that is added to macro-F1 when the best round is chosen."""
         return self.spec.checkpoint_weight * seen.readings[-1].faithfulness.mean if seen.readings else 0
 
     def preferences(self, seen: Watched) -> dict[str, float]:
+        """The log of each site's weight when the next round samples its sites."""
         if not (self.spec.site_weight and seen.readings):
             return {}
         latest = {site: own.faithfulness for reading in seen.readings for site, own in (reading.sites or {}).items()}
-        mean = seen.readings[-1].faithfulness.mean  # which a site with no figure is taken to have
+        mean = seen.readings[-1].faithfulness.mean  # a site that has not been probed counts as average
         return {site: self.spec.site_weight * (faithfulness - mean) for site, faithfulness in latest.items()}
 
     def news(self, seen: Watched) -> list[str]:
+        """Sentences for the status line. A warning appears only in the round in which it first applies."""
         if not (latest := seen.of_latest_round):
             return []
         warning = divergence(seen.readings)
-        figure = f"Faithfulness {latest.faithfulness.mean:+.3f}."
-        return [figure, f"Warning: {warning.message}"] if warning and not divergence(seen.readings[:-1]) else [figure]
+        line = f"Faithfulness {latest.faithfulness.mean:+.3f}."
+        return [line, f"Warning: {warning.message}"] if warning and not divergence(seen.readings[:-1]) else [line]
 
     def scalars(self, seen: Watched) -> dict[str, float]:
         if not (latest := seen.of_latest_round):
@@ -83,8 +91,8 @@ class Monitor:
         numbers, strips = [reading.round for reading in seen.readings], {}
         if numbers:
             fed.announce("Collecting heatmaps")
-            places = np.linspace(0, len(numbers) - 1, MAX_ROUNDS_SHOWN).round().astype(int)
-            rounds = sorted({best_round, *(numbers[place] for place in places)})
+            indices = np.linspace(0, len(numbers) - 1, MAX_ROUNDS_SHOWN).round().astype(int)
+            rounds = sorted({best_round, *(numbers[index] for index in indices)})
             showing = fed.among(sorted(seen.maps_at)[:MAX_SITES_SHOWN]).recalling(seen.maps_at)
             task = ShowProbe(card=card, images=self.spec.probe_images, rounds=rounds)
             strips = {site: sent.strips for site, sent in (await showing.collect("heatmaps", task, "deadline")).items()}
@@ -92,19 +100,10 @@ class Monitor:
 
     def _probe(self, model: Classifier, number: int | None) -> Probe:
         images, steps = self.spec.probe_images, self.spec.deletion_steps
-        return Probe(model=model, layer=self.layer, images=images, steps=steps, round=number)
+        return Probe(model=model, layer=self.layer, images=images, steps=steps, round=number, method=self.spec.method)
 
 
-def _checked_layer(model: Classifier, chosen: str | None) -> str:
-    from fedcore.models.layers import feature_maps, last_feature_map, layer_named
+def _checked_layer(model: Classifier, spec: MonitorSpec) -> str:
     from fedcore.models.networks import network_of
 
-    network = network_of(model)
-    if chosen is None:
-        return last_feature_map(network)
-    layer_named(network, chosen, "spec.monitor.layer")
-    if chosen not in feature_maps(network):
-        raise InputError(
-            f"spec.monitor.layer: {chosen} gives no feature map. Choose one such as {last_feature_map(network)}."
-        )
-    return chosen
+    return checked_layer(network_of(model), spec)

@@ -1,4 +1,4 @@
-"""Test figures with 95% confidence intervals, from summed counts and histograms. Images count as independent."""
+"""Test metrics with 95% confidence intervals, from summed counts and histograms. Examples count as independent."""
 
 import math
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ class Estimate(NamedTuple):
 
 
 class ClassMetrics(Value):
-    """The class against all others. A figure is None where it has no images to rest on."""
+    """One-vs-rest metrics of a class. A metric is None if there are no examples to compute it from."""
 
     images: int
     sensitivity: Estimate | None
@@ -48,7 +48,7 @@ class Metrics(ValidationMetrics):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_a_whole_matrix(cls, given: Any) -> Any:
+    def _from_dense_matrix(cls, given: Any) -> Any:
         """fedcore 0.1.0 stored every cell, as `confusion`."""
         if not (isinstance(given, dict) and "confusion" in given):
             return given
@@ -58,9 +58,9 @@ class Metrics(ValidationMetrics):
 
 def metrics_of(scores: Scores) -> Metrics:
     confusion = scores.tally.confusion
-    images, right = int(confusion.sum()), confusion.diagonal()
+    images, correct = int(confusion.sum()), confusion.diagonal()
     true, predicted = confusion.sum(axis=1), confusion.sum(axis=0)
-    accuracy = wilson(right.sum(), images)
+    accuracy = wilson(correct.sum(), images)
     assert accuracy
     filled = scores.calibration[scores.calibration[:, 0] > 0]
     return Metrics(
@@ -70,8 +70,8 @@ def metrics_of(scores: Scores) -> Metrics:
         classes=[
             ClassMetrics(
                 images=true[label],
-                sensitivity=wilson(right[label], true[label]),
-                specificity=wilson(images - true[label] - predicted[label] + right[label], images - true[label]),
+                sensitivity=wilson(correct[label], true[label]),
+                specificity=wilson(images - true[label] - predicted[label] + correct[label], images - true[label]),
                 auroc=auroc(*scores.histograms[label]),
             )
             for label in range(len(confusion))
@@ -88,24 +88,25 @@ def wilson(hits: int, trials: int) -> Estimate | None:
     if not trials:
         return None
     centre = (hits + Z**2 / 2) / (trials + Z**2)
-    reach = Z * math.sqrt(hits / trials * (trials - hits) + Z**2 / 4) / (trials + Z**2)
-    return Estimate(hits / trials, max(0, centre - reach), min(1, centre + reach))
+    half_width = Z * math.sqrt(hits / trials * (trials - hits) + Z**2 / 4) / (trials + Z**2)
+    return Estimate(hits / trials, max(0, centre - half_width), min(1, centre + half_width))
 
 
-def auroc(others: np.ndarray, own: np.ndarray) -> Estimate | None:
-    """From two histograms, with DeLong's (1988) interval. Scores that share a bin count as ties."""
-    if not (others.any() and own.any()):
+def auroc(negatives: np.ndarray, positives: np.ndarray) -> Estimate | None:
+    """The AUROC from two histograms, with DeLong's (1988) interval. Scores that share a bin count as ties."""
+    if not (negatives.any() and positives.any()):
         return None
-    beaten = (others.cumsum() - others / 2) / others.sum()  # by one of its own in each bin
-    beating = 1 - (own.cumsum() - own / 2) / own.sum()
-    area = float(np.average(beaten, weights=own))
-    if min(own.sum(), others.sum()) < 2:
+    positive_places = (negatives.cumsum() - negatives / 2) / negatives.sum()  # DeLong's placement values, for each bin
+    negative_places = 1 - (positives.cumsum() - positives / 2) / positives.sum()
+    area = float(np.average(positive_places, weights=positives))
+    if min(positives.sum(), negatives.sum()) < 2:
         return Estimate(area, 0, 1)
     variance = sum(
-        np.average((v - area) ** 2, weights=n) / (n.sum() - 1) for v, n in [(beaten, own), (beating, others)]
+        np.average((v - area) ** 2, weights=n) / (n.sum() - 1)
+        for v, n in [(positive_places, positives), (negative_places, negatives)]
     )
-    reach = Z * math.sqrt(variance)
-    return Estimate(area, *_no_surer_than(min(own.sum(), others.sum()), area - reach, area + reach))
+    half_width = Z * math.sqrt(variance)
+    return Estimate(area, *_widened(min(positives.sum(), negatives.sum()), area - half_width, area + half_width))
 
 
 def _cells_of(confusion: np.ndarray) -> list[tuple[int, int, int]]:
@@ -114,7 +115,7 @@ def _cells_of(confusion: np.ndarray) -> list[tuple[int, int, int]]:
 
 
 def _bootstrap(confusion: np.ndarray) -> dict[str, tuple[float, float]]:
-    """Drawing a confusion matrix's cells is the same as drawing the images."""
+    """Bootstrap intervals of the F1 scores. Resampling the confusion matrix's cells equals resampling the examples."""
     (rows, columns), images, random = confusion.nonzero(), confusion.sum(), np.random.default_rng(0)
     shares, classes, on_diagonal = confusion[rows, columns] / images, len(confusion), rows == columns
 
@@ -124,20 +125,20 @@ def _bootstrap(confusion: np.ndarray) -> dict[str, tuple[float, float]]:
 
     def resample(count: int) -> tuple[np.ndarray, np.ndarray]:
         draws = random.multinomial(images, shares, count)
-        right = by_class(draws[:, on_diagonal], rows[on_diagonal])
-        return f1_scores(right, by_class(draws, rows), by_class(draws, columns))
+        correct = by_class(draws[:, on_diagonal], rows[on_diagonal])
+        return f1_scores(correct, by_class(draws, rows), by_class(draws, columns))
 
     step = max(1, MAX_DRAWN_CELLS // max(len(rows), classes))
     macro, weighted = np.hstack([resample(min(step, RESAMPLES - done)) for done in range(0, RESAMPLES, step)])
     sizes = confusion.sum(axis=1)[confusion.any(axis=1)]
-    evenly = len(sizes) ** 2 / (1 / sizes).sum()  # what the images are worth when every class counts the same
+    effective_size = len(sizes) ** 2 / (1 / sizes).sum()  # the effective sample size when classes weigh the same
     return {
-        "macro_f1": _no_surer_than(evenly, *np.quantile(macro, [0.025, 0.975])),
-        "weighted_f1": _no_surer_than(images, *np.quantile(weighted, [0.025, 0.975])),
+        "macro_f1": _widened(effective_size, *np.quantile(macro, [0.025, 0.975])),
+        "weighted_f1": _widened(images, *np.quantile(weighted, [0.025, 0.975])),
     }
 
 
-def _no_surer_than(trials: float, low: float, high: float) -> tuple[float, float]:
-    """With no mistakes there is no spread to measure. But so many faultless trials prove only Wilson's lower end."""
+def _widened(trials: float, low: float, high: float) -> tuple[float, float]:
+    """Widens an interval that has collapsed for lack of errors: faultless trials prove only Wilson's lower bound."""
     provable = trials / (trials + Z**2)
     return float(np.clip(low, 0, provable)), float(np.clip(high, 1 - provable, 1))

@@ -1,11 +1,14 @@
-"""Explaining the wrong output gives scores that look fine and mean nothing, so a model's classes are tested first."""
+"""Checks, before a run starts, that the model suits the data and that its outputs match the classes.
+
+Explaining the wrong output would give scores that look plausible and mean nothing.
+"""
 
 import json
 
 import numpy as np
 
 from fedcore.analyses.census.workflow import Census
-from fedcore.analyses.evaluation.tasks import CountAnswers
+from fedcore.analyses.evaluation.tasks import CountPredictions
 from fedcore.core.errors import InputError, listing
 from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.models.outputs import IMAGENET_WIDTH, output_name
@@ -18,6 +21,7 @@ CLEARLY_BETTER, ABOVE_CHANCE = 0.2, 0.03  # in mean sensitivity
 
 
 def check_kind(card: ModelConfig, census: Census, spec: Spec) -> None:
+    """Raises unless the model, the sites' data and the spec agree on the modality: images or texts."""
     if others := [site for site, holdings in census.sites.items() if holdings.has_texts != card.reads_texts]:
         reads, has = ("texts", "images") if card.reads_texts else ("images", "texts")
         fitting = "resnet18" if card.reads_texts else "hf:distilbert/distilbert-base-uncased"
@@ -36,17 +40,17 @@ def check_kind(card: ModelConfig, census: Census, spec: Spec) -> None:
 
 
 async def check_outputs(fed: Federation, model: Classifier, will_train: bool) -> None:
-    """A model that is to be trained may be poor, but its classes must not be swapped."""
+    """Raises if the outputs do not match the classes. A model that will be trained may be poor, but not permuted."""
     fed.announce("Checking the model's classes")
-    counts, card = (await fed.sum("outputs", CountAnswers(model=model))).counts, model.card
+    counts, card = (await fed.sum("outputs", CountPredictions(model=model))).counts, model.card
     if card.width != IMAGENET_WIDTH:
-        _check_as_a_whole(counts, card, will_train)
+        _check_mean_sensitivity(counts, card, will_train)
     elif not will_train:
         _check_each_class(counts, card)
 
 
-def _check_each_class(answers: np.ndarray, card: ModelConfig) -> None:
-    for name, output, counts in zip(card.classes, card.outputs, answers, strict=True):
+def _check_each_class(predictions: np.ndarray, card: ModelConfig) -> None:
+    for name, output, counts in zip(card.classes, card.outputs, predictions, strict=True):
         if counts.sum() >= MIN_TO_JUDGE and counts[output] < MIN_AGREEMENT * counts.sum():
             raise InputError(
                 f"The model gives output {output_name(output, card.width)} for only {counts[output]} of {counts.sum()} "
@@ -55,18 +59,18 @@ def _check_each_class(answers: np.ndarray, card: ModelConfig) -> None:
             )
 
 
-def _check_as_a_whole(counts: np.ndarray, card: ModelConfig, will_train: bool) -> None:
-    """A model that misses one class altogether is worth auditing, so no single class stops the run."""
+def _check_mean_sensitivity(counts: np.ndarray, card: ModelConfig, will_train: bool) -> None:
+    """Judges the mean sensitivity. A model that misses one class is worth auditing, so no single class stops a run."""
     from scipy.optimize import linear_sum_assignment
 
     judged = counts.sum(axis=1) >= MIN_TO_JUDGE
     if judged.sum() < 2:
         return
     shares, classes = counts / counts.sum(axis=1, keepdims=True).clip(min=1), np.arange(len(counts))
-    _, likeliest = linear_sum_assignment(shares, maximize=True)
-    given, best = (shares[classes, outputs][judged].mean() for outputs in (card.outputs, likeliest))
+    _, best_order = linear_sum_assignment(shares, maximize=True)
+    given, best = (shares[classes, outputs][judged].mean() for outputs in (card.outputs, best_order))
     if best - given > CLEARLY_BETTER:
-        outputs = json.dumps(dict(zip(card.classes, likeliest.tolist(), strict=True)), ensure_ascii=False)
+        outputs = json.dumps(dict(zip(card.classes, best_order.tolist(), strict=True)), ensure_ascii=False)
         raise InputError(
             f"The model's classes seem to be in another order: it gets {given:.0%} of each class right on average, and "
             f"would get {best:.0%} with this in spec.model:\noutputs: {outputs}"

@@ -1,6 +1,6 @@
-"""What a site does for evaluation: it runs a model on its own examples, and counts the outcomes."""
+"""Evaluation's tasks: a site runs a model on its own examples, and sends summable statistics of the predictions."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
@@ -8,6 +8,8 @@ from fedcore.core.errors import FedcoreError
 from fedcore.core.values import Array, Value
 from fedcore.data.manifest import Split
 from fedcore.models.classifier import Classifier, Weights
+from fedcore.models.predicting import problem_of
+from fedcore.problems.base import Metric
 from fedcore.problems.multiclass import ConfusionStats, Scores
 from fedcore.protocol.site import Site, staged
 from fedcore.protocol.sums import Bounds
@@ -18,52 +20,56 @@ MAX_CHECKED = 50  # images of each class: enough to tell a right output from a w
 
 @staged("Personal")
 class Personal(Value):
+    """A site's personalised layers. They stay at the site."""
+
     weights: Weights
 
 
 @task("Validate")
 class Validate(Task[ConfusionStats]):
-    """A confusion matrix and a summed loss leave."""
+    """Evaluates the validation split. A confusion matrix and a summed loss leave the site."""
 
     work: ClassVar[str] = "evaluate"
     model: Classifier
     has_fixed_features: bool
 
     def run(self, site: Site) -> ConfusionStats:
-        return ConfusionStats.of(*_answers(self.model, site, "val", self.has_fixed_features))
+        return _metric(self.model, "validation").of(
+            *_logits_and_labels(self.model, site, "val", self.has_fixed_features)
+        )
 
     def zero(self) -> ConfusionStats:
-        return ConfusionStats.zero(len(self.model.card.classes))
+        return _metric(self.model, "validation").zero(len(self.model.card.classes))
 
 
 @task("Examine")
 class Evaluate(Task[Scores]):
-    """A confusion matrix, a summed loss and histograms of the model's scores leave."""
+    """Tests the model. A confusion matrix, a summed loss and histograms of its scores leave the site."""
 
     work: ClassVar[str] = "evaluate"
     model: Classifier
     splits: list[Split]
 
     def run(self, site: Site) -> Scores:
-        logits, labels = zip(*(_answers(self.model, site, split) for split in self.splits), strict=True)
-        return Scores.of(np.concatenate(logits), np.concatenate(labels))
+        logits, labels = zip(*(_logits_and_labels(self.model, site, split) for split in self.splits), strict=True)
+        return _metric(self.model, "test").of(np.concatenate(logits), np.concatenate(labels))
 
     def zero(self) -> Scores:
-        return Scores.zero(len(self.model.card.classes))
+        return _metric(self.model, "test").zero(len(self.model.card.classes))
 
 
-class Answers(Value):
+class PredictionCounts(Value):
     counts: Annotated[Array, Bounds(0, MAX_CHECKED)]  # (classes, all of the model's outputs)
 
 
 @task("CountAnswers")
-class CountAnswers(Task[Answers]):
-    """For a sample of each class, how often each output comes first. Only those counts leave."""
+class CountPredictions(Task[PredictionCounts]):
+    """Counts how often each output is predicted for a sample of each class. Only those counts leave the site."""
 
     work: ClassVar[str] = "evaluate"
     model: Classifier
 
-    def run(self, site: Site) -> Answers:
+    def run(self, site: Site) -> PredictionCounts:
         from fedcore.models.networks import network_of
 
         card, network, counts = self.model.card, network_of(self.model), self.zero().counts
@@ -73,20 +79,24 @@ class CountAnswers(Task[Answers]):
             if not site.has_enough_patients(sample):
                 continue
             logits = network.logits(np.array([site.data.prepared(example, card.preparation) for example in sample]))
-            np.add.at(counts[index], logits.argmax(axis=1), 1)
-        return Answers(counts=counts)
+            np.add.at(counts[index], problem_of(card).predict(logits).labels, 1)
+        return PredictionCounts(counts=counts)
 
-    def zero(self) -> Answers:
-        return Answers(counts=np.zeros((len(self.model.card.classes), self.model.card.logits), np.int64))
+    def zero(self) -> PredictionCounts:
+        return PredictionCounts(counts=np.zeros((len(self.model.card.classes), self.model.card.logits), np.int64))
 
 
 def personalised(model: Classifier, site: Site) -> Classifier:
-    """With the site's own layers, if the hub has named a step in which it staged some."""
+    """The model with the site's personalised layers, if the hub has named a step in which the site staged some."""
     own = site.state.recall(Personal)
     return model.with_weights(model.weights | own.weights) if own else model
 
 
-def _answers(
+def _metric(model: Classifier, name: str) -> Metric[Any]:
+    return problem_of(model.card).metrics[name]
+
+
+def _logits_and_labels(
     model: Classifier, site: Site, split: Split, has_fixed_features: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
     from fedcore.analyses.loader import logits_of

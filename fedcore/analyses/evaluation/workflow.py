@@ -1,4 +1,4 @@
-"""Tests the run's model: at the sites that made it, with their own layers, and at the sites that were held out."""
+"""Tests the run's model at the training sites, again with their personalised layers, and at the held-out sites."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -37,6 +37,7 @@ async def evaluate(fed: Federation, census: Census, model: Classifier, personal_
 async def examine(
     fed: Federation, key: str, model: Classifier, splits: Sequence[Split] = ("test",)
 ) -> EvaluationResult | None:
+    """Pooled metrics of the splits, and each site's where protection allows it. None if there are no examples."""
     task = Evaluate(model=model, splits=list(splits))
     if fed.protection.is_strict and fed.sites:
         if not (total := await fed.sum(key, task)).tally.confusion.any():
