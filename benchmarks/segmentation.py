@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-from fedcore_services.memory import keep_freed_memory
 from PIL import Image
 
 from benchmarks.data import real_data
@@ -21,6 +20,7 @@ from benchmarks.masks import best_overlaps
 from benchmarks.rows import Row, cost
 from benchmarks.stamps import Stamp
 from fedcore.core.files import replacing
+from fedcore.core.process import keep_freed_memory
 from fedcore.data.readers.images import read_image
 from fedcore.models.devices import Precision, best_device, quickest_precision
 from fedcore.models.download import model_folder

@@ -18,7 +18,6 @@ from statistics import median
 
 import numpy as np
 import torch
-from fedcore_services.memory import keep_freed_memory
 from torchvision import datasets, transforms
 
 from benchmarks.data import real_data
@@ -27,6 +26,7 @@ from benchmarks.runs import published, resnet_at
 from fedcore.analyses.training.history import next_settings
 from fedcore.analyses.training.tasks import Train
 from fedcore.analyses.training.trainable import trainable_of
+from fedcore.core.process import keep_freed_memory
 from fedcore.data.cache import Cache
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.manifest import Manifest

@@ -1,1 +1,1 @@
-"""The only code that knows NATS: subjects, codec, blobs, journal and mailboxes."""
+"""The message bus between a hub and its sites. It is the only package that imports NATS."""

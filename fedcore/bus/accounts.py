@@ -1,7 +1,7 @@
-"""nats-server's configuration: the hub's account has JetStream, and each site and submitter has one of its own.
+"""nats-server's accounts: the hub's has JetStream, and each site and submitter has one of its own.
 
-Permissions within one account would not do. The server does not check reply subjects, so a site could have the
-server's own answers fill another's reply slot, write the journal or purge a stream.
+Permissions within one account would not be enough. The server does not check reply subjects, so a site could make the
+server's own responses fill another site's reply slot, write to the journal or purge a stream.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -19,8 +19,8 @@ RUN_READS = [subjects.direct_get(stream, ">") for stream in (subjects.BROADCAST,
 
 
 def server_config(port: int, hub: Login, sites: Mapping[str, Login], sync_always: bool) -> dict[str, Any]:
-    """For loopback, and without the store's folder."""
-    # The server sets each site's upload cap aside in full, and would refuse streams beyond the free disk.
+    """Returns the configuration of a broker on loopback. The caller adds the store's folder."""
+    # The server reserves each site's upload cap in full, and would refuse streams beyond the free disk space.
     store = {"max_file_store": 2**60, "max_memory_store": 0, **({"sync_interval": "always"} if sync_always else {})}
     slow_links = {"write_deadline": "60s"}
     return {"host": "127.0.0.1", "port": port, "jetstream": store, "accounts": accounts_of(hub, sites), **slow_links}
@@ -32,7 +32,7 @@ def accounts_of(
     submitters: Collection[Member] = (),
     runs: Collection[Participants] | None = None,
 ) -> dict[str, Any]:
-    """The broker's accounts. A site may read only those of the `runs` that name it.
+    """Returns the broker's accounts. A site may read only those of the `runs` that name it.
 
     With no `runs`, the accounts are for a broker without a doorkeeper, whose sites may read every run.
     """
@@ -61,8 +61,8 @@ def accounts_of(
     return {HUB: {"jetstream": "enabled", "users": [_user(hub)], "exports": _merged(exports)}, **accounts}
 
 
-def witness_account(login: Login) -> dict[str, Any]:
-    """It can log in, and nothing more."""
+def canary_account(login: Login) -> dict[str, Any]:
+    """Returns an account that can log in and do nothing else. It shows whether a node has reloaded its accounts."""
     nothing = {"deny": [">"]}
     return {"WITNESS": {"users": [{**_user(login), "permissions": {"publish": nothing, "subscribe": nothing}}]}}
 
@@ -80,7 +80,7 @@ def is_submitter(login: Login) -> bool:
 
 
 def _grants(run: Participants) -> Iterator[tuple[str, str]]:
-    """Each site, with each subject that it may read. The run's id comes before any wildcard, so none widens it."""
+    """Yields each site with each subject that it may read. The run's id precedes any wildcard, so none widens it."""
     for site in run.invited:
         yield site, _read_notice(run.run)
         yield site, subjects.direct_get(subjects.NOTICES, subjects.proposal(run.run))
@@ -105,7 +105,7 @@ def _allowed(publish: list[str], subscribe: list[str]) -> dict[str, Any]:
 
 
 def _merged(exports: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """One export for each subject, naming every account that may use it."""
+    """Merges the exports into one for each subject, which names every account that may use it."""
     by_subject: dict[str, dict[str, Any]] = {}
     for export in exports:
         by_subject.setdefault(export["service"], {**export, "accounts": []})["accounts"] += export["accounts"]

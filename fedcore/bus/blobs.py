@@ -1,7 +1,7 @@
-"""Values of any size through a broker whose messages hold 1 MiB: one subject for each chunk, named by digest.
+"""Content-addressed storage for values of any size, on a broker whose messages hold 1 MiB.
 
-nats-py's ObjectStore does not fit. Its reads take quadratic time and make consumers, which sites may not do, and one
-site's write could erase another's object.
+Each chunk has its own subject. nats-py's ObjectStore is unsuitable: its reads take quadratic time and create consumers,
+which sites may not do, and one site's write could erase another's object.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from fedcore.core.aio import stop
 from fedcore.core.values import Value
 
 CHUNK = 2**20 - 4096
-INLINE = 4096  # a body up to this size rides in the parcel itself
+INLINE = 4096  # a body up to this size is inlined in its BlobRef
 
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Scope = Annotated[str, Field(pattern=r"^[\w-]+(\.[\w-]+)*$")]
@@ -36,7 +36,7 @@ class BlobRef(Value):
 
     @classmethod
     def of(cls, scope: str, encoded: Encoded, inline: int = INLINE) -> Self:
-        """The reference that `encoded` has once it is stored."""
+        """Returns the reference that `encoded` has once it is stored."""
         sizes = {digest: len(content) for digest, content in encoded.buffers.items()}
         if len(encoded.body) <= inline:
             return cls(scope=scope, body=bytes(encoded.body), sizes=sizes)
@@ -45,41 +45,43 @@ class BlobRef(Value):
 
 
 class DamagedError(MalformedError):
-    """Sending it again may help."""
+    """A blob is corrupt or incomplete. Sending it again may help."""
 
 
 class BlobMissingError(DamagedError):
-    """Its step has closed, or its sender never finished."""
+    """A chunk is missing, because its step has closed or its sender never finished."""
 
 
 class Blobs:
-    def __init__(self, link: JetStream, stream: str, prefix: str, may_ask_leader: bool = True) -> None:
-        self._link, self._stream, self._prefix, self._may_ask_leader = link, stream, prefix, may_ask_leader
+    """The blobs under one subject prefix of one stream."""
+
+    def __init__(self, js: JetStream, stream: str, prefix: str, may_ask_leader: bool = True) -> None:
+        self._js, self._stream, self._prefix, self._may_ask_leader = js, stream, prefix, may_ask_leader
 
     async def put(self, scope: str, encoded: Encoded, inline: int = INLINE) -> BlobRef:
-        parcel = BlobRef.of(scope, encoded, inline)
-        blobs = {**encoded.buffers, **({} if isinstance(parcel.body, bytes) else {parcel.body: encoded.body})}
+        ref = BlobRef.of(scope, encoded, inline)
+        blobs = {**encoded.buffers, **({} if isinstance(ref.body, bytes) else {ref.body: encoded.body})}
 
         async def send(digest: str, start: int) -> None:
             chunk = bytes(blobs[digest][start : start + CHUNK])
-            await self._link.put(self._subject(scope, digest, start), chunk, after=0)
+            await self._js.put(self._subject(scope, digest, start), chunk, after=0)
 
-        await self._each_chunk(parcel.sizes.items(), send)
-        return parcel
+        await self._each_chunk(ref.sizes.items(), send)
+        return ref
 
-    async def get(self, parcel: BlobRef, at_hand: Mapping[str, Buffer] | None = None) -> Encoded:
-        """Every blob is checked against its digest. Those `at_hand` are not fetched."""
-        known = {digest: at_hand[digest] for digest in parcel.sizes if at_hand and digest in at_hand}
-        fetched = {digest: bytearray(size) for digest, size in parcel.sizes.items() if digest not in known}
+    async def get(self, ref: BlobRef, cached: Mapping[str, Buffer] | None = None) -> Encoded:
+        """Fetches a value and checks each blob against its digest. Blobs that are `cached` are not fetched."""
+        known = {digest: cached[digest] for digest in ref.sizes if cached and digest in cached}
+        fetched = {digest: bytearray(size) for digest, size in ref.sizes.items() if digest not in known}
         outstanding = {digest: len(content) for digest, content in fetched.items()}
 
         async def fetch(digest: str, start: int) -> None:
-            subject, size = self._subject(parcel.scope, digest, start), min(CHUNK, parcel.sizes[digest] - start)
+            subject, size = self._subject(ref.scope, digest, start), min(CHUNK, ref.sizes[digest] - start)
             try:
-                chunk = await self._link.peek(self._stream, subject, is_bulky=size > BULKY)
-            except ForbiddenError:  # the run has ended, or this node of the broker has not let the site in on it yet
+                chunk = await self._js.peek(self._stream, subject, is_bulky=size > BULKY)
+            except ForbiddenError:  # the run has ended, or this broker node has not granted the site access yet
                 chunk = None
-            if chunk is None and self._may_ask_leader and (stored := await self._link.last(self._stream, subject)):
+            if chunk is None and self._may_ask_leader and (stored := await self._js.last(self._stream, subject)):
                 chunk = stored.content
             if chunk is None or len(chunk) != size:
                 raise BlobMissingError(f"Part of blob {digest[:12]} is missing.")
@@ -92,11 +94,11 @@ class Blobs:
             await _verify(b"", digest)
         await self._each_chunk(list(outstanding.items()), fetch)
         blobs: dict[str, Buffer] = {**known, **fetched}
-        return Encoded(parcel.body if isinstance(parcel.body, bytes) else blobs.pop(parcel.body, b""), blobs)
+        return Encoded(ref.body if isinstance(ref.body, bytes) else blobs.pop(ref.body, b""), blobs)
 
     async def drop(self, scope: str, through: int | None = None) -> None:
-        """`scope` may end in ">" for every scope below it. What was stored after the sequence `through` stays."""
-        await self._link.purge(self._stream, f"{self._prefix}.*.*.{scope}", through)
+        """Deletes a scope's blobs, except those stored after the sequence `through`. A final ">" matches subscopes."""
+        await self._js.purge(self._stream, f"{self._prefix}.*.*.{scope}", through)
 
     def _subject(self, scope: str, digest: str, start: int) -> str:
         return f"{self._prefix}.{digest}.{start // CHUNK}.{scope}"
@@ -104,7 +106,7 @@ class Blobs:
     async def _each_chunk(
         self, sizes: Iterable[tuple[str, int]], move: Callable[[str, int], Coroutine[Any, Any, None]]
     ) -> None:
-        """Several at once on a quick link, and one at a time on a slow one, so that pings still get through."""
+        """Transfers chunks concurrently on a fast link, and one at a time on a slow one, so that pings get through."""
         moving: set[asyncio.Task[None]] = set()
 
         async def until_fewer_than(limit: int) -> None:
@@ -116,7 +118,7 @@ class Blobs:
         try:
             for digest, size in sizes:
                 for start in range(0, size, CHUNK):
-                    await until_fewer_than(self._link.connection.bulky.at_once)
+                    await until_fewer_than(self._js.connection.bulky.at_once)
                     moving.add(asyncio.create_task(move(digest, start)))
             await until_fewer_than(1)
         finally:

@@ -1,4 +1,4 @@
-"""Values as bytes: msgpack with the version of its format, and arrays as raw little-endian buffers.
+"""Serialisation of values: versioned msgpack, with arrays as raw little-endian buffers.
 
 A large array stays out of the body, which names it by digest. So it is hashed and sent without being copied into a
 message first, and a receiver that already has it need not fetch it.
@@ -23,18 +23,18 @@ ARRAY = 1  # msgpack extension code
 LARGE = 256 * 1024
 LISTS, MAPS = {*range(0x90, 0xA0), 0xDC, 0xDD}, {*range(0x80, 0x90), 0xDE, 0xDF}  # their first bytes in msgpack
 MAX_AXES = 32
-MAX_FAULTS = 1000  # in one message, of which the first is worth finding
+MAX_FAULTS = 1000  # validation errors in one message, above which the first is not looked up
 DTYPES = frozenset({"|b1", "|i1", "|u1", *(f"<{kind}{size}" for kind in "iuf" for size in (2, 4, 8))})
 T = TypeVar("T")
 Buffer = bytes | bytearray | memoryview
 
 
 class MalformedError(FedcoreError):
-    """What arrived is not what its type or its digest says."""
+    """A message does not match its type or its digest."""
 
 
 class ProtocolError(MalformedError):
-    """It comes from another version of fedcore."""
+    """A message comes from an incompatible version of fedcore."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Encoded:
 
     @property
     def digest(self) -> str:
-        """Covers the buffers too, as the body names them."""
+        """The digest of the body. It covers the buffers too, as the body names them by their digests."""
         return digest_of(self.body)
 
     @property
@@ -78,16 +78,16 @@ def encode(value: object, large: float = LARGE) -> Encoded:
     return Encoded(msgpack.packb([FORMAT, value], default=plain), buffers)
 
 
-def decode(kind: type[T], encoded: Encoded, most_items: int | None = None) -> T:
-    """Arrays are read-only views of what arrived.
+def decode(kind: type[T], encoded: Encoded, max_items: int | None = None) -> T:
+    """Parses and validates a value. Its arrays are read-only views of the received bytes.
 
-    An empty list takes one byte to send and sixty to hold, so what another party sent gets `most_items`.
+    Pass `max_items` for a message from another party: an empty list takes one byte to send and sixty in memory.
     """
 
     def array(code: int, packed: bytes) -> object:
         import numpy as np
 
-        if most_items:
+        if max_items:
             _check_count(packed, MAX_AXES + 4)
         dtype, shape, content = msgpack.unpackb(packed)
         if code != ARRAY or dtype not in DTYPES or not all(type(side) is int and side >= 0 for side in shape):
@@ -98,8 +98,8 @@ def decode(kind: type[T], encoded: Encoded, most_items: int | None = None) -> T:
         return np.frombuffer(memoryview(content).toreadonly(), dtype).reshape(shape)
 
     try:
-        if most_items:
-            _check_count(encoded.body, most_items)
+        if max_items:
+            _check_count(encoded.body, max_items)
         version, content = msgpack.unpackb(encoded.body, ext_hook=array)
     except (ValueError, TypeError, LookupError, OverflowError, msgpack.UnpackException) as error:
         raise MalformedError(f"The message is malformed: {error!r:.200}.") from None
@@ -115,21 +115,21 @@ def decode(kind: type[T], encoded: Encoded, most_items: int | None = None) -> T:
 
 
 def pack(value: object) -> bytes:
-    """One self-contained string of bytes, arrays included."""
+    """Serialises a value into one self-contained byte string, arrays included."""
     return bytes(encode(value, large=math.inf).body)
 
 
-def unpack(kind: type[T], content: bytes, most_items: int | None = None) -> T:
-    return decode(kind, Encoded(content), most_items)
+def unpack(kind: type[T], content: bytes, max_items: int | None = None) -> T:
+    return decode(kind, Encoded(content), max_items)
 
 
 async def encoded(value: object) -> Encoded:
-    """Off the event loop: hashing a large model there would let the lease lapse."""
+    """Encodes in a thread, as hashing a large model on the event loop would let the lease expire."""
     return await asyncio.to_thread(encode, value)
 
 
-def _check_count(content: Buffer, most: int) -> None:
-    """Before anything is built. msgpack's own limits are for each list, and lists can be nested."""
+def _check_count(content: Buffer, limit: int) -> None:
+    """Counts the items before any is built. msgpack's own limits apply to each list, and lists can be nested."""
     reader, read, declared = msgpack.Unpacker(max_buffer_size=max(1, len(content))), 0, 1
     reader.feed(content)
     while read < declared:
@@ -139,7 +139,7 @@ def _check_count(content: Buffer, most: int) -> None:
             declared += 2 * reader.read_map_header()
         else:
             reader.skip()
-        if declared > most:
+        if declared > limit:
             raise ValueError("it has too many parts")
         read += 1
 

@@ -1,8 +1,8 @@
-"""Keeps a site's login to one process. Two would share its tasks between them, perhaps with different data.
+"""Limits a site's login to one process. Two would split its tasks between them, perhaps with different data.
 
 The processes under one login share an account at the broker, so they hear each other with no coordinator's help. Each
-keeps announcing itself, and the senior one tells the other to stop. Only a live process can do that, so one that has
-been killed never keeps its successor out.
+keeps announcing itself, and the older one tells the other to stop. Only a live process can do that, so one that has
+been killed never locks its successor out.
 """
 
 import asyncio
@@ -35,7 +35,7 @@ class Announcement(Value):
 
     @property
     def rank(self) -> tuple[bool, float, str]:
-        """The lowest is the senior."""
+        """The sort key of processes. The lowest keeps the login."""
         return self.is_new, self.started, self.process
 
 
@@ -52,7 +52,7 @@ class ExclusiveLogin:
         await self._announce(FIRST_WAIT)
 
     async def keep(self, slack: float = 1) -> NoReturn:
-        """Raises once a senior process is heard, as when a broken link to it heals."""
+        """Keeps announcing this process. Raises once an older one is heard, as when a network partition heals."""
         try:
             while True:
                 await self._announce(ANNOUNCE_EVERY * slack)
@@ -65,7 +65,7 @@ class ExclusiveLogin:
         if self._refused.is_set():
             raise InputError(
                 f'Another process is already connected to the hub as the site "{self._site}", so this one stops. '
-                "Stop that one first, or ask the hub's keeper for a login of this machine's own."
+                "Stop that one first, or ask the hub's administrator for a login of this machine's own."
             )
 
     def _announcement(self, refuses: str | None = None) -> Announcement:

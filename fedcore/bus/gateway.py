@@ -1,8 +1,8 @@
-"""The calls by which a submitter uses a hub, and the link that carries them. `hub/gateway.py` answers them.
+"""The remote calls by which a submitter uses a hub, and their transport. `hub/gateway.py` handles them.
 
 The broker lets a submitter reach no stream. They may publish to two subjects, one to read and one to steer, and the
 broker adds their name and key to each call on its way into the hub's account. Allow lists over the streams themselves
-would not do: they cannot look inside a request, and nats-server 2.9 lets a `>` in a direct get pass for a `*`.
+would not be enough: they cannot look inside a request, and nats-server 2.9 treats a `>` in a direct get as a `*`.
 """
 
 from collections.abc import Awaitable, Callable
@@ -43,7 +43,7 @@ class SteeringCall(Value):
 
 
 class Read(ReadingCall):
-    """The subject's last message, or its first one after the sequence `after`."""
+    """Reads the subject's last message, or its first one after the sequence `after`."""
 
     call: Literal["read"] = "read"
     subject: Subject
@@ -55,7 +55,7 @@ class ProbeStore(ReadingCall):
 
 
 class OpenDraft(SteeringCall):
-    """Asks for a new run's id. The hub chooses it, so that no run can pass for another."""
+    """Asks for a new run's id. The hub chooses it, so that no run can impersonate another."""
 
     call: Literal["draft"] = "draft"
     name: RunName
@@ -106,14 +106,14 @@ class Answer(Value):
 
 
 class Caller(Value):
-    """Who sent a call, as the broker vouches."""
+    """The sender of a call, as authenticated by the broker."""
 
     name: str
     key: str
 
 
 class GatewayJetStream(JetStream):
-    """A submitter's link. It reads as any link does, but finds only what belongs to that submitter's runs."""
+    """JetStream for a submitter. Its operations go through the gateway, and find only that submitter's runs."""
 
     async def call(self, kind: type[T], call: Call, is_bulky: bool = False) -> T:
         subject, content = subjects.own_gateway(call.access), pack(Envelope(body=call))
@@ -165,10 +165,10 @@ class IncomingCall:
         self._connection, self._message = connection, message
         _, _, name, key, self._access = message.subject.split(".")
         self.caller = Caller(name=subjects.site_of(name), key=key)
-        self.size = max(len(message.data), 2**14)  # bytes, roughly, that it takes to keep the call waiting
+        self.size = max(len(message.data), 2**14)  # the approximate bytes of memory that the queued call takes
 
     async def answer_with(self, handle: Handler) -> None:
-        """No call, however it fails, stops the program that answers it."""
+        """Handles the call and sends the response. No failure of a call stops the program."""
         try:
             call = unpack(Envelope, self._message.data, MAX_ITEMS).body
             if call.access != self._access:
@@ -186,7 +186,7 @@ class IncomingCall:
 
 
 async def listen_to_submitters(connection: Connection, receive: Callable[[IncomingCall], None]) -> None:
-    """Of a cluster's doorkeepers, one receives each call."""
+    """Subscribes to submitters' calls in a queue group, so that one of a cluster's doorkeepers receives each."""
 
     async def deliver(message: Msg) -> None:
         receive(IncomingCall(connection, message))

@@ -1,4 +1,4 @@
-"""The hub's side of the bus: it hands out tasks and reads replies."""
+"""The hub's side of the bus: it assigns tasks to sites and reads their replies."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
@@ -29,12 +29,12 @@ CENSUS_INLINE = 2**19  # bytes: the names of some ten thousand classes
 
 
 class HubSide:
-    def __init__(self, link: JetStream) -> None:
-        self.link = link
+    def __init__(self, js: JetStream) -> None:
+        self.link = js
 
-    async def listen_to_sites(self, hear: Callable[[SiteStatus], Awaitable[None]]) -> None:
+    async def listen_to_sites(self, on_status: Callable[[SiteStatus], Awaitable[None]]) -> None:
         async def check(message: Msg) -> None:
-            site = subjects.site_of(message.subject.rpartition(".")[2])  # the broker vouches for the subject alone
+            site = subjects.site_of(message.subject.rpartition(".")[2])  # the broker authenticates only the subject
             version = (message.headers or {}).get(VERSION_HEADER, "")[:60] or None
             try:
                 trouble = incompatibility("site", version)
@@ -43,7 +43,7 @@ class HubSide:
                 )
             except MalformedError as error:
                 status = SiteStatus(site=site, trouble=f"The hub cannot read what it sends. {error!s:.500}")
-            await hear(status.model_copy(update={"site": site, "version": version}))
+            await on_status(status.model_copy(update={"site": site, "version": version}))
 
         await self.link.connection.listen(subjects.EVERY_STATUS, check)
 
@@ -51,38 +51,39 @@ class HubSide:
         return Journal(self.link, run)
 
     def broadcast(self, run: str) -> Blobs:
-        """What the sites that take part in the run can read."""
+        """The blobs that the run's participating sites can read."""
         return Blobs(self.link, subjects.BROADCAST, subjects.broadcast(run))
 
     async def send_out(self, run: str, step: str, task: Encoded, sites: list[str], is_census: bool) -> BlobRef:
         """Stores a step's task, and has the broker let the `sites` read what they need to answer it.
 
-        The census goes to sites that may yet refuse the run. It rides in their own queues, so they get no broadcast.
+        The census goes to sites that may yet refuse the run. It is inlined in their own queues, so they get no access
+        to the broadcast.
         """
-        parcel = await self.broadcast(run).put(step, task, CENSUS_INLINE if is_census else INLINE)
+        ref = await self.broadcast(run).put(step, task, CENSUS_INLINE if is_census else INLINE)
         taking_part = []
-        if parcel.sizes:  # all who were counted at once, or a run that samples its sites would reload the broker often
+        if ref.sizes:  # grant all counted sites at once, or a run that samples its sites would reload the broker often
             census = await self.journal(run).read("census")
             taking_part = [*sites, *(census.entry.attendance.counted if census and census.entry.attendance else ())]
         grants = Grants(self.link)
         if sequence := await grants.extend(run, sites, taking_part):
             await grants.until_in_force(sequence)
-        return parcel
+        return ref
 
     def kept(self, run: str) -> Blobs:
-        """What no site can read."""
+        """The blobs that stay at the hub. No site can read them."""
         return Blobs(self.link, subjects.KEPT, subjects.kept(run))
 
     def uploads(self, site: str, run: str) -> Blobs:
         return Blobs(self.link, subjects.upload_stream(site), f"{subjects.uploads(site)}.{run}")
 
     async def assign(self, site: str, assignment: Assignment) -> None:
-        """Does nothing if the task is still in the site's queue."""
+        """Queues a task for a site, unless it is still in the queue."""
         subject = subjects.task(site, assignment.run, assignment.step)
         await self.link.put(subject, pack(assignment), after=0, notes={VERSION_HEADER: own_version()})
 
     async def greet(self) -> None:
-        """Posts this hub's version for its sites. A hub whose store is full must still start, so that can fail."""
+        """Publishes this hub's version for its sites. Failure is ignored, as a hub with a full store must start."""
         with suppress(FedcoreError):
             await self.link.with_patience(False).put(subjects.notice(GREETING), own_version().encode())
 
@@ -90,10 +91,8 @@ class HubSide:
         await self.link.put(subjects.proposal(proposal.run), pack(proposal), after=0)
 
     async def released(self, site: str, run: str) -> AsyncIterator[Released]:
-        """The oldest first. One that cannot be read is passed over."""
-        after = 0
-        while stored := await self.link.first(subjects.upload_stream(site), subjects.released(site, run), after):
-            after = stored.sequence
+        """Yields what the site has released about a run, oldest first. A malformed message is skipped."""
+        async for stored in self.link.each(subjects.upload_stream(site), subjects.released(site, run)):
             with suppress(MalformedError):
                 yield unpack(Released, stored.content, MAX_ITEMS)
 
@@ -101,13 +100,13 @@ class HubSide:
         await self.link.purge(subjects.TASKS, subjects.task(site, assignment.run, assignment.step))
 
     async def reply(self, site: str, assignment: Assignment) -> Stored | None:
-        """The first, so that a duplicate changes nothing."""
+        """Returns the site's first reply, so that a duplicate changes nothing."""
         return await self.link.first(
             subjects.upload_stream(site), subjects.reply(site, assignment.run, assignment.step)
         )
 
     async def post(self, run: str, notice: Notice) -> None:
-        """Never replaces a later notice."""
+        """Publishes the run's notice, unless a later one is already stored."""
         while True:
             stored = await self.link.last(subjects.NOTICES, subjects.notice(run))
             if stored and unpack(Notice, stored.content).closed_through >= notice.closed_through:
@@ -116,7 +115,7 @@ class HubSide:
                 return
 
     async def retract_lost_notice(self, run: str) -> None:
-        """Takes back a notice that closes steps which the journal has lost, or the sites would drop their repeats."""
+        """Resets a notice that closes steps which the journal has lost, or the sites would drop the repeated tasks."""
         stored = await self.link.last(subjects.NOTICES, subjects.notice(run))
         if stored and unpack(Notice, stored.content).closed_through > await self.journal(run).last_sequence():
             await self.link.put(subjects.notice(run), pack(Notice()), stored.sequence)

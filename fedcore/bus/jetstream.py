@@ -1,6 +1,6 @@
-"""The few JetStream operations that fedcore needs, each retried until it is answered.
+"""The few JetStream operations that fedcore needs, each retried until the broker responds.
 
-Everything here is safe to repeat, so a lost answer, a restarted broker or a full store costs only time.
+All are idempotent, so a lost response, a restarted broker or a full store costs only time.
 """
 
 import asyncio
@@ -20,13 +20,13 @@ from fedcore.core.errors import FedcoreError
 from fedcore.core.values import Json
 
 BULKY = 64 * 1024
-SHORT_PATIENCE = 20.0  # seconds, for a command that someone is waiting on
+COMMAND_TIMEOUT = 20.0  # seconds, for a command that a user is waiting on
 # JetStream's error codes
 WRONG_SEQUENCE, NO_MESSAGE, NO_STREAM, STREAM_EXISTS, STORE_FAILED = 10071, 10037, 10059, 10058, 10077
 NO_CONSUMER, DAMAGED_CONSUMER = 10014, 10104
 OUT_OF_SPACE = {10002, 10023, 10047}
 REFUSED = {10110}  # a purge that the stream denies, which the server reports as its own fault
-PASSING = {10005, NO_STREAM, 10164}  # too few peers; not made yet; a rival's write is under way
+TRANSIENT = {10005, NO_STREAM, 10164}  # too few peers; not created yet; a concurrent write is under way
 
 
 log = structlog.get_logger()
@@ -39,30 +39,31 @@ class Stored(NamedTuple):
 
 
 class StoreFullError(FedcoreError):
-    pass
+    """The broker's store has no room for a write."""
 
 
 class JetStream:
     def __init__(
         self, connection: Connection, is_patient: bool = True, guard: Callable[[], Awaitable[None]] | None = None
     ) -> None:
-        self.connection, self._is_patient, self._guard = connection, is_patient, guard
+        self.connection, self._retry_forever, self._guard = connection, is_patient, guard
         self.trouble: str | None = None  # set while a write is waiting for space
 
     def guarded(self, guard: Callable[[], Awaitable[None]]) -> "JetStream":
-        """Shares the connection. Every try of a write first waits for `guard`."""
-        return JetStream(self.connection, self._is_patient, guard)
+        """Returns a client on the same connection, in which every attempt at a write first waits for `guard`."""
+        return JetStream(self.connection, self._retry_forever, guard)
 
     def with_patience(self, is_patient: bool) -> "JetStream":
-        """Shares the connection. One that is not patient raises where the other would wait."""
+        """Returns a client on the same connection, which either retries for ever or gives up and raises."""
         return JetStream(self.connection, is_patient)
 
     async def put(
         self, subject: str, content: bytes, after: int | None = None, notes: dict[str, str] | None = None
     ) -> int | None:
-        """The new sequence; or None if `after` is given and is not the subject's last sequence (0 for none).
+        """Stores a message and returns its sequence. With `after`, the write is a compare-and-set.
 
-        A write whose first answer was lost also gives None, so read the subject to learn what stands.
+        It returns None if `after` is not the subject's last sequence (0 for none). A write whose first response was
+        lost also returns None, so read the subject to learn what is stored.
         """
         headers = (notes or {}) | ({} if after is None else {"Nats-Expected-Last-Subject-Sequence": str(after)})
         answer = await self._call(subject, content, headers or None, writes=True, absent=WRONG_SEQUENCE)
@@ -75,13 +76,13 @@ class JetStream:
         return await self._get(stream, {"next_by_subj": subject, "seq": after + 1})
 
     async def each(self, stream: str, subject: str, after: int = 0) -> AsyncIterator[Stored]:
-        """Every message that matches, oldest first."""
+        """Yields every message that matches, oldest first."""
         while stored := await self.first(stream, subject, after):
             after = stored.sequence
             yield stored
 
     async def peek(self, stream: str, subject: str, is_bulky: bool = False) -> bytes | None:
-        """Quicker than `last`, and open to sites. In a cluster it may ask a node that lags."""
+        """Reads by direct get, which is faster than `last` and open to sites. In a cluster it may be stale."""
         async for attempt in self._attempts():
             with attempt:
                 await self._until_up()
@@ -99,7 +100,7 @@ class JetStream:
         return list(info["state"].get("subjects", ())) if info else []
 
     async def streams(self) -> dict[str, Json]:
-        """Each one's state, by its name."""
+        """Returns each stream's state, by its name."""
         found: dict[str, Json] = {}
         while page := (await self.api("STREAM.LIST", {"offset": len(found)}))["streams"]:
             known = len(found)
@@ -113,7 +114,7 @@ class JetStream:
         return await self._call(f"$JS.API.{call}", content, writes=True, absent=absent) or {}
 
     async def _get(self, stream: str, which: Json) -> Stored | None:
-        """From the stream's leader."""
+        """Reads from the stream's leader."""
         answer = await self._call(f"$JS.API.STREAM.MSG.GET.{stream}", json.dumps(which).encode(), absent=NO_MESSAGE)
         if answer is None:
             return None
@@ -149,7 +150,7 @@ class JetStream:
 
     async def _until_up(self) -> None:
         try:
-            async with asyncio.timeout(None if self._is_patient else SHORT_PATIENCE):
+            async with asyncio.timeout(None if self._retry_forever else COMMAND_TIMEOUT):
                 await self.connection.until_up()
         except TimeoutError:
             raise ConnectionError("not connected") from None
@@ -157,37 +158,37 @@ class JetStream:
     def _attempts(self) -> AsyncRetrying:
         def note(state: RetryCallState) -> None:
             error = state.outcome.exception() if state.outcome else None
-            if not self._is_patient and (state.seconds_since_start or 0) > SHORT_PATIENCE:
+            if not self._retry_forever and (state.seconds_since_start or 0) > COMMAND_TIMEOUT:
                 raise FedcoreError(f"The hub does not answer ({error}). Check its broker and its coordinator.")
-            if state.attempt_number.bit_count() == 1:  # ever more rarely
+            if state.attempt_number.bit_count() == 1:  # at powers of two
                 log.warning("asking the broker again", tries=state.attempt_number, error=str(error))
 
-        passing = (ConnectionError, StoreFullError) if self._is_patient else ConnectionError
+        transient = (ConnectionError, StoreFullError) if self._retry_forever else ConnectionError
         return AsyncRetrying(
-            retry=retry_if_exception_type(passing), wait=wait_random_exponential(0.05, 1), before_sleep=note
+            retry=retry_if_exception_type(transient), wait=wait_random_exponential(0.05, 1), before_sleep=note
         )
 
 
 def _fault(error: Json) -> Exception:
-    code, words = error.get("err_code"), error.get("description", "")
-    if code in OUT_OF_SPACE or (code == STORE_FAILED and ("exceeded" in words or "no space" in words)):
+    code, description = error.get("err_code"), error.get("description", "")
+    if code in OUT_OF_SPACE or (code == STORE_FAILED and ("exceeded" in description or "no space" in description)):
         return StoreFullError(
-            f"The hub's store is full ({words}). Enlarge it, or cancel or delete a run. Paused runs then go on."
+            f"The hub's store is full ({description}). Enlarge it, or cancel or delete a run. Paused runs then go on."
         )
-    if code == DAMAGED_CONSUMER and "corrupt" in words:
+    if code == DAMAGED_CONSUMER and "corrupt" in description:
         return FedcoreError(
             "The broker's files for that queue are damaged. Stop it, delete streams/TASKS/obs in its store, "
             "and start it again."
         )
-    if code in PASSING or (error.get("code", 0) >= 500 and code not in REFUSED):
-        return ConnectionError(words)
-    return FedcoreError(f"The broker refused a request: {words} (error {code}).")
+    if code in TRANSIENT or (error.get("code", 0) >= 500 and code not in REFUSED):
+        return ConnectionError(description)
+    return FedcoreError(f"The broker refused a request: {description} (error {code}).")
 
 
 @asynccontextmanager
 async def connect(login: Login, site: str | None = None, is_patient: bool = True) -> AsyncIterator[JetStream]:
-    """A patient link waits for the broker, at the start and ever after, for as long as it takes."""
-    connection = Connection(login, site, is_far=site is not None or not is_patient)
+    """Connects to the broker. By default it waits for the broker for as long as it takes, at the start and later."""
+    connection = Connection(login, site, is_remote=site is not None or not is_patient)
     await connection.open(is_patient)
     try:
         async with alongside(connection.keep_open()):

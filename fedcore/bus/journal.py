@@ -1,4 +1,4 @@
-"""A run's decisions, each written once. Whoever writes first wins, and every later writer adopts that entry."""
+"""A run's write-once log of decisions. The first writer of a step wins, and every later writer adopts its entry."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -19,10 +19,12 @@ log = structlog.get_logger()
 
 
 class Participation(Value):
+    """Which sites' replies a round counted, and why the others were not."""
+
     counted: list[str]
-    missing: dict[str, str]  # why, by site
+    missing: dict[str, str]  # the reason, by site
     rejected: dict[str, str]
-    staleness: dict[str, int] = Field(default_factory=dict)  # in a flush: how many versions behind each counted one was
+    staleness: dict[str, int] = Field(default_factory=dict)  # in an asynchronous round: versions behind, by site
     setbacks: Annotated[dict[str, Setbacks] | None, IfSet] = None  # by site
 
 
@@ -30,7 +32,7 @@ class Entry(Value):
     format: Literal[1] = 1
     result: BlobRef
     attendance: Participation | None = None
-    passes: int = 0  # how far a loop has come
+    passes: int = 0  # a loop's completed iterations
 
     @property
     def digest(self) -> str:
@@ -43,33 +45,35 @@ class Committed(NamedTuple):
 
 
 class Journal:
-    def __init__(self, link: JetStream, run: str) -> None:
-        self._link, self._run = link, run
+    def __init__(self, js: JetStream, run: str) -> None:
+        self._js, self._run = js, run
 
     async def read(self, key: str) -> Committed | None:
-        stored = await self._link.last(subjects.JOURNAL, subjects.journal(self._run, key))
+        stored = await self._js.last(subjects.JOURNAL, subjects.journal(self._run, key))
         return Committed(stored.sequence, unpack(Entry, stored.content)) if stored else None
 
     async def last_sequence(self) -> int:
-        """Of the run's latest entry, or 0."""
-        stored = await self._link.last(subjects.JOURNAL, subjects.journal(self._run, ">"))
+        """Returns the sequence of the run's latest entry, or 0."""
+        stored = await self._js.last(subjects.JOURNAL, subjects.journal(self._run, ">"))
         return stored.sequence if stored else 0
 
     async def entries(self) -> AsyncIterator[tuple[str, Committed]]:
-        """With their keys, in the order in which they were committed."""
-        prefix, after = subjects.journal(self._run, ""), 0
-        while stored := await self._link.first(subjects.JOURNAL, f"{prefix}>", after):
-            after = stored.sequence
-            yield stored.subject.removeprefix(prefix), Committed(after, unpack(Entry, stored.content))
+        """Yields the entries with their keys, in commit order."""
+        prefix = subjects.journal(self._run, "")
+        async for stored in self._js.each(subjects.JOURNAL, f"{prefix}>"):
+            yield stored.subject.removeprefix(prefix), Committed(stored.sequence, unpack(Entry, stored.content))
 
     async def commit(self, key: str, entry: Entry, after: Committed | None = None) -> Committed:
-        """Appends `entry` if `after` is still the key's last. Returns what stands, which may be a rival's."""
+        """Appends `entry` if `after` is still the key's last entry.
+
+        Returns the committed entry. Another replica may have written it first.
+        """
         expected = after.sequence if after else 0
         while True:
-            sequence = await self._link.put(subjects.journal(self._run, key), pack(entry), expected)
-            standing = Committed(sequence, entry) if sequence else await self.read(key)
-            if standing and standing.sequence > expected:
-                log.info("committed", step=key, sequence=standing.sequence, digest=standing.entry.digest)
+            sequence = await self._js.put(subjects.journal(self._run, key), pack(entry), expected)
+            committed = Committed(sequence, entry) if sequence else await self.read(key)
+            if committed and committed.sequence > expected:
+                log.info("committed", step=key, sequence=committed.sequence, digest=committed.entry.digest)
                 prometheus.COMMITS.inc()
-                return standing
-            await asyncio.sleep(0.05)  # in a cluster, a rival's write can hold the slot before it can be read
+                return committed
+            await asyncio.sleep(0.05)  # in a cluster, a concurrent write can hold the slot before it can be read

@@ -1,7 +1,7 @@
-"""Which coordinator conducts a run. The lease is the run's status, which its holder rewrites by compare-and-set.
+"""The lease that elects one coordinator for a run. It is the run's status, rewritten by compare-and-set.
 
-No clocks are compared: a rival takes over once it has itself watched the status stand still for `TERM`. The lease only
-saves work. What keeps a woken coordinator from doing harm is the journal's compare-and-set.
+No clocks are compared: another replica takes over once it has itself seen the status unchanged for `TERM`. The lease
+only avoids duplicate work. The journal's compare-and-set is what keeps a stale coordinator from doing harm.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ RENEW_EVERY = 1.0
 
 
 class LeaseLostError(Exception):
-    pass
+    """Another coordinator has taken the lease."""
 
 
 class Lease:
@@ -23,7 +23,7 @@ class Lease:
         self._runs, self._run, self._holder = runs, run, holder
         self._seen: Reported | None = None
         self._seen_since = self._renewed = -TERM
-        self._renewal = asyncio.Event()  # set, and replaced, at each one
+        self._renewal = asyncio.Event()  # set, and replaced, at each renewal
         self._may_succeed_itself = True
 
     @property
@@ -33,20 +33,20 @@ class Lease:
     async def look(self) -> RunStatus:
         latest = await self._runs.status(self._run)
         if self._seen is None or latest.sequence != self._seen.sequence:
-            # Once it moves under another token, a holder of the same name is a live twin and not a dead forerunner.
+            # If it changes under another token, a holder of the same name is alive, and not our dead predecessor.
             self._may_succeed_itself &= self._seen is None
             self._seen, self._seen_since = latest, time.monotonic()
         return latest.status
 
     def is_free(self, for_at_least: float = 0) -> bool:
-        """As of the last look. `for_at_least` lets a less busy coordinator go first."""
+        """Whether the lease could be taken at the last `look`. `for_at_least` lets a less busy replica go first."""
         holder, still = self.status.holder, time.monotonic() - self._seen_since
         if holder == self._holder or (holder and holder.name == self._holder.name and self._may_succeed_itself):
             return True
         return still >= for_at_least + (TERM if holder else 0)
 
     async def hold(self, status: RunStatus) -> None:
-        """Takes or renews it, if it is due or there is news."""
+        """Takes or renews the lease, if a renewal is due or the status has changed."""
         status = status.model_copy(update={"holder": self._holder, "written": self.status.written})
         if status != self.status or time.monotonic() - self._renewed > RENEW_EVERY:
             began = time.monotonic()
@@ -60,7 +60,7 @@ class Lease:
         await self._write(status.model_copy(update={"holder": None}))
 
     async def until_held(self) -> None:
-        """Holds back a coordinator that may have been replaced, until it has found out."""
+        """Blocks a coordinator that may have been replaced, until it has renewed the lease."""
         while time.monotonic() - self._renewed > TERM - RENEW_EVERY:
             await self._renewal.wait()
 
@@ -68,10 +68,10 @@ class Lease:
         status = status.model_copy(update={"written": time.time()})
         self._may_succeed_itself = False
         while not (sequence := await self._runs.report(self._run, status, self._seen.sequence if self._seen else 0)):
-            standing = await self.look()
-            if standing == status:  # the write landed, and its answer was lost
+            current = await self.look()
+            if current == status:  # the write succeeded, and its response was lost
                 return
-            if standing.holder != self._holder:
+            if current.holder != self._holder:
                 self._renewed = -TERM
                 raise LeaseLostError
             await asyncio.sleep(0.02)

@@ -1,8 +1,7 @@
-"""The version of what a hub and its sites say to each other. They work together only if theirs is the same.
+"""The control messages between a hub, its sites and its users. Anything large is a `BlobRef` inside one.
 
-Each side names its version in a header, which is the one part of a message that every version can read.
-
-The small messages. Whatever is large is a parcel inside one.
+A hub and a site work together only if their protocol versions are equal. Each names its version in a header, which is
+the one part of a message that every version can read.
 """
 
 import re
@@ -36,7 +35,7 @@ def own_version() -> str:
 
 
 def incompatibility(peer: Literal["hub", "site"], version: str | None) -> str | None:
-    """Says which side to upgrade, if the peer's `version` is of another protocol. One that names none is older."""
+    """Says which side to upgrade, if the peer's `version` has another protocol. A peer that names none is older."""
     named = re.search(r"protocol (\d{1,6})", version or "")
     if (theirs := int(named[1]) if named else 0) == PROTOCOL:
         return None
@@ -48,11 +47,15 @@ def incompatibility(peer: Literal["hub", "site"], version: str | None) -> str | 
 
 
 class Masking(Value):
+    """The secure aggregation session for which a site must mask its reply."""
+
     session: str  # of the secure sum
     peers: list[str]  # that have shared their secrets
 
 
 class Assignment(Value):
+    """One task for one site, as it waits in the site's queue."""
+
     run: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
     step: Annotated[Scope, Field(max_length=1000)]
     # Where the step began in the journal. A site's next task shows that its earlier ones have closed.
@@ -62,11 +65,11 @@ class Assignment(Value):
     seed: int
     task: Sentence  # a registered name
     parameters: BlobRef
-    most_bytes: int  # of the reply
+    most_bytes: int  # the size limit of the reply
     counted: list[str] = Field(default_factory=list)  # earlier steps whose staged state the site is to recall or keep
     masking: Annotated[Masking | None, IfSet] = None
     experiment: Annotated[str, Field(max_length=100)] | None = None  # its name, for the site's audit log
-    is_proposed: bool = False  # has the hub posted a Proposal?
+    is_proposed: bool = False  # whether the hub has posted a Proposal
     data_seal: Sentence | None = None  # of the data that the site had when it was counted
 
     @property
@@ -76,12 +79,12 @@ class Assignment(Value):
 
     @property
     def digest(self) -> str:
-        """Of all on which the reply depends. A hub that has lost some of its store can reuse a step's key."""
+        """A digest of all that the reply depends on. A hub that has lost some of its store can reuse a step's key."""
         return digest_of(pack([self.step, self.task, self.parameters.body, self.masking, self.counted[:1]]))
 
 
 class Proposal(Value):
-    """What a run is, for its sites to look at before they answer anything."""
+    """The description of a run, which its sites can inspect before they answer any task."""
 
     format: Literal[1] = 1
     run: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
@@ -96,27 +99,27 @@ class Proposal(Value):
 
     @property
     def signer(self) -> Signature | None:
-        """Only if the signature holds."""
+        """The signature, if there is one and it is valid."""
         return self.signature if self.signature and self.signature.holds_for(*self.signed_parts) else None
 
 
 class Released(Value):
-    """What a site's people have chosen to send about a finished run's concepts."""
+    """The names and pictures that a site's staff have chosen to send about a finished run's concepts."""
 
-    names: dict[Sentence, Annotated[str, Field(max_length=200)]]  # by concept. An empty one takes a name back.
+    names: dict[Sentence, Annotated[str, Field(max_length=200)]]  # by concept. An empty name withdraws the earlier.
     pictures: list[tuple[Sentence, Annotated[bytes, Field(max_length=2**16)]]] = Field(max_length=MAX_RELEASED)
 
 
 class Failure(Value):
     message: str
     bad_input: bool = False
-    may_pass: bool = False  # is it worth asking again?
+    may_pass: bool = False  # whether the failure may be transient, and so worth a retry
     store_is_damaged: Annotated[bool, IfSet] = False  # of a run: the hub has lost something that it needs
     code: Annotated[Sentence | None, IfSet] = None  # of the FedcoreError
 
 
 class Setbacks(Value):
-    """What kept a site's reply from being that of an undisturbed run."""
+    """The faults that made a site's reply differ from that of an undisturbed run."""
 
     lost: list[Sentence] = Field(default_factory=list, max_length=10)  # kinds of staged state that it did without
     repeats: int = Field(0, ge=0, le=10**6)  # earlier noisy replies to the same step, each of which spent privacy
@@ -129,9 +132,9 @@ class Reply(Value):
 
 
 class Notice(Value):
-    """Tells a run's sites which tasks are no longer wanted. An old notice is never wrong, only behind."""
+    """Tells a run's sites which tasks are no longer wanted. A stale notice is incomplete, but never wrong."""
 
-    closed_through: int = 0  # an order
+    closed_through: int = 0  # compared with `Assignment.order`
     still_open: list[int] = Field(default_factory=list)
 
     def closes(self, assignment: Assignment) -> bool:
@@ -139,6 +142,8 @@ class Notice(Value):
 
 
 class SiteStatus(Value):
+    """A site's heartbeat."""
+
     site: str
     datasets: list[str] = Field(default_factory=list)
     is_busy: bool = False
@@ -146,7 +151,7 @@ class SiteStatus(Value):
     step: str = ""
     progress: float = Field(0.0, ge=0, le=1)  # through that step's task; 1 once the reply is stored
     trouble: Sentence | None = None
-    slack: float = Field(1.0, ge=1, le=1000)  # its heartbeats are so many times rarer than usual
+    slack: float = Field(1.0, ge=1, le=1000)  # the factor by which its heartbeat interval is stretched
     holding: list[str] = Field(default_factory=list)  # the runs that wait for its owner's approval
     # When it last refused a second process under its login, in seconds since the epoch.
     refused_another_at: Annotated[float | None, Field(ge=0, le=1e11), IfSet] = None
@@ -154,14 +159,14 @@ class SiteStatus(Value):
 
 
 class Request(Value):
-    """What users want of a run. They alone write it."""
+    """A run's Experiment and desired state. Only users write it."""
 
     format: Literal[1] = 1
     name: str
     id: str
     experiment: str  # JSON, so that a coordinator of any version can read the rest
     wish: DesiredState = "run"
-    most_asks: int | None = None  # of a site that keeps failing for a reason that may pass
+    most_asks: int | None = None  # the attempts allowed to a site whose failures may be transient
     upload: BlobRef | None = None  # a model that was trained elsewhere
     pool: str | None = None  # in a simulation: the site that has every image, for the centralised baseline
     signature: Annotated[Signature | None, IfSet] = None
@@ -176,8 +181,10 @@ class Request(Value):
 
 
 class Holder(Value):
-    name: str  # the coordinator's, which it keeps when it is restarted
-    token: str  # the process's
+    """The coordinator that holds a lease."""
+
+    name: str  # kept when the coordinator is restarted
+    token: str  # unique to the process
 
 
 class Plotted(Value):
@@ -186,7 +193,7 @@ class Plotted(Value):
 
 
 class RunStatus(Value):
-    """How a run stands. It is also the run's lease: its holder rewrites it by compare-and-set."""
+    """A run's observed state. It is also the run's lease: its holder rewrites it by compare-and-set."""
 
     format: Literal[1] = 1
     request: int = 0  # the sequence of the request that this answers
@@ -198,9 +205,9 @@ class RunStatus(Value):
     total: int = 1
     progress: float = 0.0  # through the stage
     waiting: str | None = None
-    news: str | None = None  # the latest round's figures
+    news: str | None = None  # the latest round's metrics, as a status line
     plotted: Plotted | None = None  # the same, as numbers
-    sites: dict[str, str] = Field(default_factory=dict)  # how each stands, in words
+    sites: dict[str, str] = Field(default_factory=dict)  # each site's state, in words
     versions: Annotated[dict[str, str] | None, IfSet] = None  # of those sites
     troubles: list[str] = Field(default_factory=list)  # the worst of those, whether or not they hold the run up
     checks_passed: bool = False  # until then, a failed run has cost nothing

@@ -1,11 +1,11 @@
-"""Whose each run is. Submitters are known by their keys, so a name that is revoked and added again inherits nothing.
+"""Access control for runs: which submitters own or share each run, and which sites may read it.
 
-A run's record outlasts the run, as its sites can still be asked about its model. A run without one is the keeper's.
+Submitters are identified by their keys, so a name that is revoked and added again inherits nothing. A run's `Ownership`
+outlasts the run, as its sites can still be asked about its model. A run without one belongs to the hub's administrator.
 
-Which sites may read each run. The coordinator records it, and each doorkeeper turns it into allow lists.
-
-A site is invited when the hub first asks it anything, and may then read the run's proposal and notice. It may read
-what the run broadcasts, such as the model, only once it takes part: a site that refuses the run never does.
+The coordinator records a run's `Participants`, and each doorkeeper turns them into allow lists. A site is invited when
+the hub first asks it anything, and may then read the run's proposal and notice. It may read what the run broadcasts,
+such as the model, only once it takes part: a site that refuses the run never does.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ from fedcore.bus.signing import Key
 from fedcore.core.values import Value
 
 Rights = Literal["steer", "read", "none"]
-IN_FORCE_WITHIN = 3.0  # seconds. After that the run goes on, and a site at a node that lags tries again by itself.
+IN_FORCE_WITHIN = 3.0  # seconds. After that the run goes on, and a site at a lagging node retries by itself.
 
 
 class Person(Value):
@@ -35,7 +35,7 @@ class Person(Value):
 
 class Ownership(Value):
     format: Literal[1] = 1
-    owner: Person | None = None  # None for the hub's keeper
+    owner: Person | None = None  # None for the hub's administrator
     shared_with: list[Person] = Field(default_factory=list)
 
     def is_owned_by(self, key: str) -> bool:
@@ -60,43 +60,43 @@ class Draft(Value):
 class Owners:
     """The stored `Ownership` of each run, and each submitter's drafts."""
 
-    def __init__(self, link: JetStream) -> None:
-        self._link = link
+    def __init__(self, js: JetStream) -> None:
+        self._js = js
 
     async def of(self, run: str) -> Ownership:
-        stored = await self._link.last(subjects.SITES, subjects.ownership(run))
+        stored = await self._js.last(subjects.SITES, subjects.ownership(run))
         return parse(Ownership, stored) if stored else Ownership()
 
     async def assign(self, run: str, owner: Person | None) -> None:
-        """Does nothing if the run already has a record."""
-        await self._link.put(subjects.ownership(run), Ownership(owner=owner).model_dump_json().encode(), after=0)
+        """Records the run's owner, unless it already has a record."""
+        await self._js.put(subjects.ownership(run), Ownership(owner=owner).model_dump_json().encode(), after=0)
 
     async def share(self, run: str, name: str, person: Person | None) -> None:
-        """Replaces whatever was shared under that name. With no `person`, it only takes that away."""
+        """Replaces the share under that name. With no `person`, it only removes the share."""
         while True:
-            stored = await self._link.last(subjects.SITES, subjects.ownership(run))
+            stored = await self._js.last(subjects.SITES, subjects.ownership(run))
             before = parse(Ownership, stored) if stored else Ownership()
             people = [one for one in before.shared_with if one.name != name] + ([person] if person else [])
             content = before.model_copy(update={"shared_with": people}).model_dump_json().encode()
-            if await self._link.put(subjects.ownership(run), content, stored.sequence if stored else 0):
+            if await self._js.put(subjects.ownership(run), content, stored.sequence if stored else 0):
                 return
 
     async def forget(self, run: str) -> None:
-        await self._link.purge(subjects.SITES, subjects.ownership(run))
+        await self._js.purge(subjects.SITES, subjects.ownership(run))
 
     async def add_draft(self, key: str, draft: Draft) -> None:
-        await self._link.put(subjects.draft(key, draft.run), pack(draft))
+        await self._js.put(subjects.draft(key, draft.run), pack(draft))
 
     async def draft(self, key: str, run: str) -> Draft | None:
-        stored = await self._link.last(subjects.SITES, subjects.draft(key, run))
+        stored = await self._js.last(subjects.SITES, subjects.draft(key, run))
         return unpack(Draft, stored.content) if stored else None
 
     async def drafts(self, key: str) -> AsyncIterator[Draft]:
-        async for stored in self._link.each(subjects.SITES, subjects.draft(key, "*")):
+        async for stored in self._js.each(subjects.SITES, subjects.draft(key, "*")):
             yield unpack(Draft, stored.content)
 
     async def drop_draft(self, key: str, run: str) -> None:
-        await self._link.purge(subjects.SITES, subjects.draft(key, run))
+        await self._js.purge(subjects.SITES, subjects.draft(key, run))
 
 
 class Participants(Value):
@@ -109,14 +109,14 @@ class Participants(Value):
 class Grants:
     """The stored `Participants` of the runs that are under way."""
 
-    def __init__(self, link: JetStream) -> None:
-        self._link = link
+    def __init__(self, js: JetStream) -> None:
+        self._js = js
 
     async def extend(self, run: str, invited: Collection[str], taking_part: Collection[str] = ()) -> int | None:
         """Adds sites to a run. Returns the new record's sequence, or None if the stored one has them all."""
         subject = subjects.participants(run)
         while True:
-            stored = await self._link.last(subjects.SITES, subject)
+            stored = await self._js.last(subjects.SITES, subject)
             before = parse(Participants, stored) if stored else Participants(run=run)
             after = Participants(
                 run=run,
@@ -126,18 +126,18 @@ class Grants:
             if after == before:
                 return None
             content = after.model_dump_json().encode()
-            if sequence := await self._link.put(subject, content, stored.sequence if stored else 0):
+            if sequence := await self._js.put(subject, content, stored.sequence if stored else 0):
                 return sequence
 
     async def until_in_force(self, sequence: int) -> None:
-        """Waits briefly for every node of the broker. One without a doorkeeper is not waited for."""
+        """Waits briefly until every broker node has applied a record. A node without a doorkeeper is not awaited."""
         with suppress(TimeoutError):
             async with asyncio.timeout(IN_FORCE_WITHIN):
-                while any(door.applied < sequence for door in await Register(self._link).doors()):  # noqa: ASYNC110
+                while any(node.applied < sequence for node in await Register(self._js).nodes()):  # noqa: ASYNC110
                     await asyncio.sleep(0.05)
 
     async def retire(self, ended: Participants) -> None:
-        """Removes a run that has ended. Each of its sites is first left word, so that one that is away can tidy up."""
+        """Removes an ended run's grants. Each site is first left a marker, so that an offline one can clean up."""
         for site in ended.invited:
-            await self._link.put(subjects.ended(site, ended.run), b"ended", after=0)
-        await self._link.purge(subjects.SITES, subjects.participants(ended.run))
+            await self._js.put(subjects.ended(site, ended.run), b"ended", after=0)
+        await self._js.purge(subjects.SITES, subjects.participants(ended.run))

@@ -1,4 +1,4 @@
-"""Which sites and submitters may come in, and how far each of the broker's nodes has caught up with that.
+"""The register of the sites and submitters that may log in, and of how far each broker node has applied it.
 
 Its records are JSON with a format of their own, as credentials must outlast any change of the protocol.
 """
@@ -24,12 +24,12 @@ SUBMITTER_FIELDS = {"role", "key", "is_read_only", "gigabytes"}
 class Member(Value):
     format: Literal[1] = 1
     name: str
-    password_hash: str | None  # bcrypt's; None once it is revoked
-    since: datetime  # when it was added, or revoked
+    password_hash: str | None  # None once the member is revoked
+    since: datetime  # when it was added or revoked
     role: Role = "site"
-    key: str | None = None  # a submitter's public one
-    is_read_only: bool = False  # a submitter who only reads the runs that are shared with them
-    gigabytes: float = SUBMITTER_GIGABYTES  # the most that a submitter's uploads and results may take in the store
+    key: str | None = None  # a submitter's public key
+    is_read_only: bool = False  # whether a submitter may only read the runs that are shared with them
+    gigabytes: float = SUBMITTER_GIGABYTES  # the quota for a submitter's uploads and results
 
 
 class Entry(NamedTuple):
@@ -55,36 +55,36 @@ class BrokerNode(Value):
 
 
 class Register:
-    def __init__(self, link: JetStream) -> None:
-        self._link = link
+    def __init__(self, js: JetStream) -> None:
+        self._js = js
 
     async def entries(self, after: int = 0) -> AsyncIterator[Entry]:
-        """Each site's latest, oldest first."""
-        async for stored in self._link.each(subjects.SITES, subjects.EVERY_MEMBER, after):
+        """Yields each member's latest entry, oldest first."""
+        async for stored in self._js.each(subjects.SITES, subjects.EVERY_MEMBER, after):
             yield Entry(stored.sequence, parse(Member, stored))
 
     async def entry(self, name: str, role: Role = "site") -> Entry | None:
-        stored = await self._link.last(subjects.SITES, subjects.member(name, role))
+        stored = await self._js.last(subjects.SITES, subjects.member(name, role))
         return Entry(stored.sequence, parse(Member, stored)) if stored else None
 
     async def enter(self, member: Member, after: Entry | None) -> Entry | None:
-        """Replaces the site's entry if that is still `after`. Returns what stands, which may be a rival's."""
+        """Replaces the member's entry if it is still `after`. Returns the stored one, which may be another's."""
         content = member.model_dump_json(exclude=SUBMITTER_FIELDS if member.role == "site" else None).encode()
-        await self._link.put(subjects.member(member.name, member.role), content, after.sequence if after else 0)
+        await self._js.put(subjects.member(member.name, member.role), content, after.sequence if after else 0)
         return await self.entry(member.name, member.role)
 
-    async def doors(self) -> list[BrokerNode]:
-        reports = self._link.each(subjects.SITES, subjects.EVERY_DOOR)
+    async def nodes(self) -> list[BrokerNode]:
+        reports = self._js.each(subjects.SITES, subjects.EVERY_NODE)
         return list({stored.subject: parse(BrokerNode, stored) async for stored in reports}.values())
 
-    async def report(self, door: BrokerNode) -> None:
-        await self._link.put(
-            subjects.door(door.name), door.model_dump_json(exclude=None if door.web else {"web"}).encode()
+    async def report(self, node: BrokerNode) -> None:
+        await self._js.put(
+            subjects.broker_node(node.name), node.model_dump_json(exclude=None if node.web else {"web"}).encode()
         )
 
 
 def parse(kind: type[R], stored: Stored) -> R:
-    """One of the register's records."""
+    """Parses one of the register's records."""
     try:
         return kind.model_validate_json(stored.content)
     except ValidationError:

@@ -1,4 +1,4 @@
-"""A JSON file that holds a login, so that only its owner may read it."""
+"""The base of the programs' JSON settings files. They hold a login, so only their owner may read them."""
 
 import json
 from pathlib import Path
@@ -41,6 +41,8 @@ class Settings(Value):
 
 
 class Probes(Section):
+    """Where a program serves its health probes and metrics."""
+
     host: str = "127.0.0.1"
     port: int = Field(ge=1, le=65535)
 

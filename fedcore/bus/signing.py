@@ -14,7 +14,7 @@ Key = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]  # Ed25519
 
 
 class Signature(Value):
-    name: Annotated[str, Field(max_length=200)]  # as the submitter gives it. Only the key proves anything.
+    name: Annotated[str, Field(max_length=200)]  # as the submitter claims. Only the key proves anything.
     key: Key
     mark: Annotated[str, Field(pattern=r"^[0-9a-f]{128}$")]
 
@@ -51,7 +51,7 @@ class Submitter(Value):
 
 
 def fingerprint_of(key: str) -> str:
-    """Short enough to read out over the telephone."""
+    """Returns a digest of a public key that is short enough to read out over the telephone."""
     letters = base64.b32encode(hashlib.sha256(bytes.fromhex(key)).digest()).decode().lower()
     return "-".join(letters[start : start + 5] for start in range(0, 25, 5))
 

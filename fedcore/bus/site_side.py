@@ -1,4 +1,4 @@
-"""A site's side of the bus. It only pulls, and only from the queue that the hub made for it."""
+"""A site's side of the bus. It only pulls tasks, and only from the queue that the hub made for it."""
 
 import asyncio
 import uuid
@@ -33,7 +33,7 @@ log = structlog.get_logger()
 
 
 class Delivery:
-    """A task that is this worker's for as long as it keeps saying so. If a word is lost, the task comes again."""
+    """A delivered task. The broker redelivers it unless the worker keeps reporting that it is in progress."""
 
     def __init__(self, connection: Connection, message: Msg) -> None:
         self._connection, self._receipt = connection, message.reply
@@ -42,7 +42,7 @@ class Delivery:
         self.assignment = unpack(Assignment, message.data, MAX_ITEMS)
 
     async def postpone(self) -> None:
-        """It comes again after a while, and other tasks come meanwhile."""
+        """Has the task redelivered after a delay, so that other tasks come first."""
         await self._connection.send(self._receipt, b'-NAK {"delay":%d}' % (POSTPONED * 1e9))
 
     async def keep(self) -> None:
@@ -53,14 +53,14 @@ class Delivery:
 
 
 class SiteSide:
-    def __init__(self, link: JetStream, site: str) -> None:
-        self._link, self.site = link, site
-        self.login = ExclusiveLogin(link.connection, site)
+    def __init__(self, js: JetStream, site: str) -> None:
+        self._js, self.site = js, site
+        self.login = ExclusiveLogin(js.connection, site)
         self._unreadable: str | None = None
 
     async def deliveries(self, slack: float = 1) -> AsyncIterator[Delivery]:
-        """Polls last `slack` times as long as usual, once the queue is known to answer."""
-        connection, arrived = self._link.connection, asyncio.Queue[Msg]()
+        """Yields the site's tasks by long polling. Once the queue responds, polls last `slack` times as long."""
+        connection, arrived = self._js.connection, asyncio.Queue[Msg]()
         inbox = f"{subjects.inbox(self.site)}.{uuid.uuid4().hex}"
         ask = f"$JS.API.CONSUMER.MSG.NEXT.{subjects.TASKS}.{subjects.token(self.site)}"
         await connection.listen(inbox, arrived.put)
@@ -75,7 +75,7 @@ class SiteSide:
             except TimeoutError:
                 poll = POLL
                 continue
-            if not message.reply:  # a status. 408 ends a quiet poll; others mean that the queue is not there yet
+            if not message.reply:  # a status. 408 ends an empty poll; others mean that the queue is not there yet
                 if (message.headers or {}).get("Status") != "408":
                     await asyncio.sleep(PAUSE * slack)
                 continue
@@ -91,16 +91,16 @@ class SiteSide:
                 yield delivery
 
     def broadcast(self, run: str) -> Blobs:
-        return Blobs(self._link, subjects.BROADCAST, subjects.broadcast(run), may_ask_leader=False)
+        return Blobs(self._js, subjects.BROADCAST, subjects.broadcast(run), may_ask_leader=False)
 
     def uploads(self, run: str) -> Blobs:
-        return Blobs(self._link, subjects.upload_stream(self.site), f"{subjects.uploads(self.site)}.{run}")
+        return Blobs(self._js, subjects.upload_stream(self.site), f"{subjects.uploads(self.site)}.{run}")
 
     async def notice(self, run: str) -> Notice:
         try:
-            content = await self._link.peek(subjects.NOTICES, subjects.notice(run))
-        except ForbiddenError:  # no longer, or not yet
-            has_ended = await self._link.peek(subjects.SITES, subjects.ended(self.site, run))
+            content = await self._js.peek(subjects.NOTICES, subjects.notice(run))
+        except ForbiddenError:  # its access has ended, or has not begun yet
+            has_ended = await self._js.peek(subjects.SITES, subjects.ended(self.site, run))
             return Notice(closed_through=ENDED) if has_ended else Notice()
         try:
             return unpack(Notice, content, MAX_ITEMS) if content else Notice()
@@ -109,7 +109,7 @@ class SiteSide:
 
     async def proposal(self, run: str) -> Proposal | None:
         try:
-            content = await self._link.peek(subjects.NOTICES, subjects.proposal(run))
+            content = await self._js.peek(subjects.NOTICES, subjects.proposal(run))
         except ForbiddenError:
             self._unreadable = "The broker does not let it read the run yet. The log of the hub's doorkeeper says why."
             return None
@@ -119,20 +119,20 @@ class SiteSide:
             return None
 
     async def release(self, run: str, content: bytes) -> None:
-        await self._link.put(subjects.released(self.site, run), content)
+        await self._js.put(subjects.released(self.site, run), content)
 
     async def reply(self, assignment: Assignment, reply: Reply) -> bool:
-        """False if the step already has this site's reply. The first one stands."""
+        """Stores a reply. Returns False if the step already has one from this site, as the first one counts."""
         slot = subjects.reply(self.site, assignment.run, assignment.step)
-        return await self._link.put(slot, pack(reply), after=0) is not None
+        return await self._js.put(slot, pack(reply), after=0) is not None
 
     async def hub_version(self) -> str | None:
-        """None if no coordinator has said: none has started yet, or they are too old to."""
-        content = await self._link.peek(subjects.NOTICES, subjects.notice(GREETING))
+        """Returns the hub's version, or None if no coordinator has started yet or they are too old to publish it."""
+        content = await self._js.peek(subjects.NOTICES, subjects.notice(GREETING))
         return content.decode(errors="replace") if content else None
 
     async def announce(self, status: SiteStatus) -> None:
-        trouble = f"It cannot upload its reply. {self._link.trouble}" if self._link.trouble else self._unreadable
+        trouble = f"It cannot upload its reply. {self._js.trouble}" if self._js.trouble else self._unreadable
         own = {"trouble": trouble or status.trouble, "refused_another_at": self.login.refused_another_at}
         content, header = pack(status.model_copy(update=own)), {VERSION_HEADER: own_version()}
-        await self._link.connection.send(subjects.site_status(self.site), content, notes=header)
+        await self._js.connection.send(subjects.site_status(self.site), content, notes=header)

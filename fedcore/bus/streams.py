@@ -1,4 +1,4 @@
-"""The broker's streams and the sites' queues. The hub makes them all, as a site's account may make neither."""
+"""The broker's streams and the sites' queues. The hub creates them all, as a site's account may create neither."""
 
 from collections.abc import AsyncIterator
 from contextlib import suppress
@@ -12,14 +12,14 @@ from fedcore.bus.jetstream import NO_CONSUMER, NO_STREAM, STREAM_EXISTS, JetStre
 from fedcore.core.errors import FedcoreError
 from fedcore.core.values import Json, Value
 
-ACK_WAIT = 6.0  # seconds of silence after which a task is given out again
+ACK_WAIT = 6.0  # seconds of silence after which a task is redelivered
 MAX_QUEUES = 10**6  # one for each site. Unless a stream says so, nats-server 2.15 refuses its 1,001st.
 REVOKED = "Its site is revoked."  # describes an upload stream that has given up its reservation
 LATEST_ONLY = {"max_msgs_per_subject": 1}
 
 
 class Storage(Value):
-    """For streams that do not exist yet. Those that do are left as they are."""
+    """The settings of new streams. Existing streams are left as they are."""
 
     replicas: int = Field(1, ge=1, le=5)
     upload_cap: int = Field(4 * 2**30, ge=2**20)  # bytes for each site, so that one cannot fill the store
@@ -36,8 +36,8 @@ class StoredStep(NamedTuple):
 
 
 class Streams:
-    def __init__(self, link: JetStream, storage: Storage) -> None:
-        self._link, self._storage = link, storage
+    def __init__(self, js: JetStream, storage: Storage) -> None:
+        self._js, self._storage = js, storage
 
     async def prepare(self) -> None:
         special: dict[str, dict[str, Any]] = {
@@ -49,15 +49,15 @@ class Streams:
             subjects.SITES: LATEST_ONLY,
         }
         for name, subject in subjects.HUB_STREAMS.items():
-            await self._add(self._link, name, subject, **special.get(name, {}))
-        if (await self._info(self._link, subjects.TASKS))["config"]["max_consumers"] < 0:
+            await self._add(self._js, name, subject, **special.get(name, {}))
+        if (await self._info(self._js, subjects.TASKS))["config"]["max_consumers"] < 0:
             with suppress(FedcoreError):  # by an old server, which has no limit of its own to lift
-                await self._update(self._link, subjects.TASKS, max_consumers=MAX_QUEUES)
+                await self._update(self._js, subjects.TASKS, max_consumers=MAX_QUEUES)
 
     async def admit(self, site: str) -> None:
-        """Raises if it cannot, so that one site's trouble keeps no other out."""
-        link, limits = self._link.with_patience(False), {"max_bytes": self._storage.upload_cap, "discard": "new"}
-        await self._add(link, subjects.upload_stream(site), f"{subjects.uploads(site)}.>", **limits)
+        """Creates a site's upload stream and queue. It raises and does not wait, so that it blocks no other site."""
+        js, limits = self._js.with_patience(False), {"max_bytes": self._storage.upload_cap, "discard": "new"}
+        await self._add(js, subjects.upload_stream(site), f"{subjects.uploads(site)}.>", **limits)
         queue = {
             "durable_name": subjects.token(site),
             "filter_subject": subjects.every_task(site),
@@ -67,45 +67,43 @@ class Streams:
         }
         consumer = f"{subjects.TASKS}.{subjects.token(site)}"
         create = partial(
-            link.api, f"CONSUMER.DURABLE.CREATE.{consumer}", {"stream_name": subjects.TASKS, "config": queue}
+            js.api, f"CONSUMER.DURABLE.CREATE.{consumer}", {"stream_name": subjects.TASKS, "config": queue}
         )
         delivered = (await create())["delivered"]["stream_seq"]
-        if delivered and delivered > (await link.api(f"STREAM.INFO.{subjects.TASKS}", {}))["state"]["last_seq"]:
-            # The stream has lost its last tasks, and the queue would pass over as many new ones.
-            await link.api(f"CONSUMER.DELETE.{consumer}", None, absent=NO_CONSUMER)
+        if delivered and delivered > (await js.api(f"STREAM.INFO.{subjects.TASKS}", {}))["state"]["last_seq"]:
+            # The stream has lost its last tasks, and the queue would skip as many new ones.
+            await js.api(f"CONSUMER.DELETE.{consumer}", None, absent=NO_CONSUMER)
             await create()
 
     async def reserve(self, site: str, is_revoked: bool) -> None:
-        """Gives up a revoked site's share of the store, and takes it again once the site has been added anew.
+        """Frees a revoked site's share of the store, or reserves it again once the site has been added anew.
 
         The stream stays, with what the site has released about finished runs.
         """
-        link, stream = self._link.with_patience(False), subjects.upload_stream(site)
-        if not (info := await self._info(link, stream)):
+        js, stream = self._js.with_patience(False), subjects.upload_stream(site)
+        if not (info := await self._info(js, stream)):
             return
         config, held = info["config"], max(1, info["state"]["bytes"])  # 0 would mean no limit
         if is_revoked and config["max_bytes"] > held:
-            await self._update(link, stream, max_bytes=held, description=REVOKED)
+            await self._update(js, stream, max_bytes=held, description=REVOKED)
         elif not is_revoked and config.get("description") == REVOKED:
-            await self._update(link, stream, max_bytes=max(held, self._storage.upload_cap), description="")
+            await self._update(js, stream, max_bytes=max(held, self._storage.upload_cap), description="")
 
-    async def _info(self, link: JetStream, name: str) -> Json:
-        return await link.api(f"STREAM.INFO.{name}", {}, absent=None if name in subjects.HUB_STREAMS else NO_STREAM)
+    async def _info(self, js: JetStream, name: str) -> Json:
+        return await js.api(f"STREAM.INFO.{name}", {}, absent=None if name in subjects.HUB_STREAMS else NO_STREAM)
 
-    async def _update(self, link: JetStream, name: str, **settings: Any) -> None:
-        await link.with_patience(False).api(
-            f"STREAM.UPDATE.{name}", (await self._info(link, name))["config"] | settings
-        )
+    async def _update(self, js: JetStream, name: str, **settings: Any) -> None:
+        await js.with_patience(False).api(f"STREAM.UPDATE.{name}", (await self._info(js, name))["config"] | settings)
 
-    async def _add(self, link: JetStream, name: str, subject: str, **settings: Any) -> None:
+    async def _add(self, js: JetStream, name: str, subject: str, **settings: Any) -> None:
         config = {"name": name, "subjects": [subject], "allow_direct": True, "num_replicas": self._storage.replicas}
-        await link.api(f"STREAM.CREATE.{name}", config | settings, absent=STREAM_EXISTS)
+        await js.api(f"STREAM.CREATE.{name}", config | settings, absent=STREAM_EXISTS)
 
 
-async def stored_steps(link: JetStream) -> AsyncIterator[StoredStep]:
-    """Every task and blob in the store."""
-    for stream, state in (await link.streams()).items():
+async def stored_steps(js: JetStream) -> AsyncIterator[StoredStep]:
+    """Yields every step that has tasks or blobs in the store."""
+    for stream, state in (await js.streams()).items():
         site = subjects.uploader(stream)
         if state["messages"] and (site or stream in (subjects.TASKS, subjects.BROADCAST, subjects.KEPT)):
-            for run, scope, every in sorted(set(filter(None, map(subjects.owner, await link.subjects(stream))))):
+            for run, scope, every in sorted(set(filter(None, map(subjects.owner, await js.subjects(stream))))):
                 yield StoredStep(stream, run, scope, every, site)

@@ -20,8 +20,8 @@ HUB_STREAMS = {
     REQUESTS: "fc.request.*",  # last, so that a hub that takes requests is ready for the rest
 }
 EVERY_STATUS = "fc.status.*"
-EVERY_MEMBER, EVERY_DOOR = "fc.sites.member.*", "fc.sites.door.*"
-EVERY_REGISTER_ENTRY = "fc.sites.*.*"  # members, doors and each run's participants
+EVERY_MEMBER, EVERY_NODE = "fc.sites.member.*", "fc.sites.door.*"
+EVERY_REGISTER_ENTRY = "fc.sites.*.*"  # members, broker nodes and each run's participants
 OWNERS_ASSIGNED = "fc.sites.owner.state.assigned"  # present once the runs of fedcore 0.1 have their owners
 EVERY_GATEWAY_CALL = "fc.gateway.*.*.*"
 EVERY_REQUEST = HUB_STREAMS[REQUESTS]
@@ -33,7 +33,7 @@ _BLOB = re.compile(rf"(?P<prefix>fc\.(cast|kept|up\.[\w-]+)\.{_RUN})\.[^.]+\.[^.
 
 
 def token(site: str) -> str:
-    """Safe in a subject, a stream's name and a path, even where the file system ignores case."""
+    """Escapes a name for use in a subject, a stream's name and a path, even where the file system ignores case."""
     return re.sub(rb"[^a-z0-9-]", lambda found: b"_%02x" % found[0][0], site.encode()).decode()
 
 
@@ -47,7 +47,7 @@ def site_of(escaped: str) -> str:
 
 
 def owner(subject: str) -> tuple[str, str, str] | None:
-    """The run and the step that a task or a chunk belongs to, and a filter for all that they have in its stream."""
+    """Returns the run and the step of a task or a chunk, and a filter for all that the step has in that stream."""
     if found := _TASK.fullmatch(subject):
         return found["run"], found["scope"], tasks_of(found["run"], found["scope"])
     if found := _BLOB.fullmatch(subject):
@@ -72,7 +72,7 @@ def upload_stream(site: str) -> str:
 
 
 def uploader(stream: str) -> str | None:
-    """The site whose upload stream it is, if it is one."""
+    """Returns the site that owns an upload stream, or None for any other stream."""
     return site_of(stream.removeprefix("UP_")) if stream.startswith("UP_") else None
 
 
@@ -81,7 +81,7 @@ def uploads(site: str) -> str:
 
 
 def reply(site: str, run: str, step: str) -> str:
-    """Shaped like a blob's subject, so that one purge takes a reply and its blobs."""
+    """The subject of a reply. It is shaped like a blob's, so that one purge removes a reply and its blobs."""
     return f"{uploads(site)}.{run}.reply.0.{step}"
 
 
@@ -106,7 +106,7 @@ def proposal(run: str) -> str:
 
 
 def released(site: str, run: str) -> str:
-    """Unlike a blob's subject, so that it outlasts the run."""
+    """The subject of a site's releases. It is not shaped like a blob's, so that it outlasts the run."""
     return f"{uploads(site)}.released.{run}"
 
 
@@ -123,11 +123,11 @@ def site_status(site: str) -> str:
 
 
 def member(name: str, role: str = "site") -> str:
-    """No site's token begins with two underscores."""
+    """The subject of a register entry. A submitter's begins with two underscores, as no site's token does."""
     return f"fc.sites.member.{'' if role == 'site' else '__'}{token(name)}"
 
 
-def door(node: str) -> str:
+def broker_node(node: str) -> str:
     return f"fc.sites.door.{token(node)}"
 
 
@@ -140,7 +140,7 @@ def participants(run: str) -> str:
 
 
 def ended(site: str, run: str) -> str:
-    """Says that a run has ended to a site that may no longer read the run's own notice."""
+    """The subject that marks a run as ended, for a site that may no longer read the run's own notice."""
     return f"fc.sites.ended.{token(site)}.{run}"
 
 
@@ -153,12 +153,12 @@ def draft(key: str, run: str) -> str:
 
 
 def gateway(name: str, key: str, access: str) -> str:
-    """Where a submitter's calls arrive in the hub's account. The broker adds the name and the key, not the caller."""
+    """The subject of a submitter's calls in the hub's account. The broker adds the name and key, not the caller."""
     return f"fc.gateway.{token(name)}.{key}.{access}"
 
 
 def own_gateway(access: str) -> str:
-    """Where a submitter sends calls, within their own account."""
+    """The subject to which a submitter sends calls, within their own account."""
     return f"fc.gateway.{access}"
 
 
@@ -167,7 +167,7 @@ def direct_get(stream: str, subject: str) -> str:
 
 
 def site_services(site: str) -> dict[str, bool]:
-    """What a site may always publish to, and whether the answer is a stream of messages."""
+    """The subjects that a site may always publish to, each with whether its response is a stream of messages."""
     return {
         f"{uploads(site)}.>": False,
         site_status(site): False,

@@ -1,6 +1,6 @@
-"""NATS over a secure WebSocket, through the web proxy if there is one.
+"""A transport for NATS over a secure WebSocket, through the web proxy if there is one.
 
-nats-py's own WebSocket takes no proxy, and waits on a silent peer when it closes. So its client gets this one.
+It replaces nats-py's own, which takes no proxy and waits on a silent peer when it closes.
 """
 
 import ssl
@@ -11,8 +11,7 @@ from urllib.request import getproxies_environment, proxy_bypass_environment  # t
 import aiohttp
 from nats.aio.transport import Transport
 
-from fedcore.bus.connection import BrokerClient
-from fedcore.bus.connection_errors import BlockedError
+from fedcore.bus.connection import BlockedError, BrokerClient
 
 HANDSHAKE = 15.0  # seconds
 
@@ -29,7 +28,7 @@ class WebClient(BrokerClient):
 
 
 def proxy_for(url: str, chosen: str | None) -> str | None:
-    """By default HTTPS_PROXY, unless NO_PROXY names the host."""
+    """Returns the proxy to use. The default is HTTPS_PROXY, unless NO_PROXY names the host."""
     if chosen is None and not proxy_bypass_environment(urlsplit(url).netloc):
         chosen = getproxies_environment().get("https")
     return f"http://{chosen}" if chosen and "://" not in chosen else chosen or None
@@ -84,7 +83,7 @@ class WebSocket(Transport):
         return b""
 
     async def readline(self) -> bytes:
-        """While it logs in, the server sends each line in a message of its own."""
+        """Reads one message. During login, the server sends each line in a message of its own."""
         return await self.read(0)
 
     def close(self) -> None:
@@ -108,7 +107,9 @@ class WebSocket(Transport):
             return BlockedError(f"{proxy} wants another login. Write it as http://USER:PASSWORD@HOST:PORT.")
         if isinstance(error, aiohttp.ClientHttpProxyError):
             advice = (
-                "Ask its keeper to allow that" if error.status < 500 else "Check that the hub is up, and its address"
+                "Ask its administrator to allow that"
+                if error.status < 500
+                else "Check that the hub is up, and its address"
             )
             return BlockedError(f"{proxy} did not connect to {hub} (HTTP {error.status}). {advice}.")
         if isinstance(error, aiohttp.WSServerHandshakeError):

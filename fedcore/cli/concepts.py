@@ -46,7 +46,7 @@ def rename(
     name: Annotated[str, typer.Argument(help='"" goes back to the name from the vocabulary.')],
 ) -> None:
     """Give a concept your own name. Later versions of the dictionary keep it."""
-    from fedcore.core.locking import held
+    from fedcore.core.files import held
     from fedcore.runs import folder as renaming
     from fedcore.runs.folder import read_summary
 

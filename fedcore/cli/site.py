@@ -32,7 +32,7 @@ commands = typer.Typer()
 @commands.command()
 def run(file: File) -> None:
     """Answer the hub's tasks until stopped. The site only dials out."""
-    from fedcore.core.locking import held
+    from fedcore.core.files import held
     from fedcore.local.cores import thread_limits, usable_cores
 
     site = _site(file)

@@ -1,4 +1,4 @@
-"""Waiting for asyncio's tasks and events, and stopping them."""
+"""Helpers that wait for asyncio's tasks and events, and stop them."""
 
 import asyncio
 import threading
@@ -17,14 +17,14 @@ async def until_set(event: asyncio.Event, at_most: float) -> None:
 
 
 async def stop(*tasks: asyncio.Task[Any]) -> None:
-    """Cancels again and again, as nats-py can swallow a cancellation."""
+    """Cancels tasks repeatedly until they have ended, as nats-py can swallow a cancellation."""
     while running := [task for task in tasks if not task.done()]:
         for task in running:
             task.cancel()
         await asyncio.wait(running, timeout=1)
     for task in tasks:
         if not task.cancelled():
-            task.exception()  # nobody is waiting for it any more
+            task.exception()  # marks the exception as retrieved
 
 
 @asynccontextmanager
@@ -42,7 +42,7 @@ async def alongside(*works: Work) -> AsyncIterator[None]:
 
 
 async def first_of(*works: Work) -> Any:
-    """The outcome of the first to end. The others are stopped."""
+    """Returns the result of the first coroutine to end, and cancels the others."""
     tasks = [asyncio.create_task(work) for work in works]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -52,7 +52,7 @@ async def first_of(*works: Work) -> Any:
 
 
 def to_the_end(work: Work) -> Any:
-    """`asyncio.run`, but also where a loop is running, as in a notebook. An interruption cancels the work."""
+    """Works like `asyncio.run`, but also inside a running loop, as in a notebook. An interrupt cancels the work."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:

@@ -5,14 +5,30 @@ from difflib import get_close_matches
 
 
 class FedcoreError(Exception):
-    """The run cannot go on."""
+    """The base of the errors that fedcore expects. The message names the cause and the fix.
+
+    The command prints it without a traceback, and exits with status 1.
+
+    Example:
+        try:
+            api.run("eyes.yaml", data="photos", sites=3, out="runs/eyes")
+        except api.FedcoreError as error:
+            print(error)
+    """
 
     exit_status = 1
     code: str | None = None  # for a failure that the hub acts on. It travels with the message, which may be reworded.
 
 
 class InputError(FedcoreError):
-    """Something the user gave us is wrong: a file, a field, a flag or a model's name."""
+    """The user's input is wrong: a file, a field, a flag or a model's name. The command exits with status 2.
+
+    Example:
+        try:
+            api.run("missing.yaml", data="photos", sites=3, out="runs/eyes")
+        except api.InputError as error:
+            print(f"Correct the input: {error}")
+    """
 
     exit_status = 2
 
@@ -51,7 +67,7 @@ class OtherVersionError(FedcoreError):
 
 
 def suggestion(given: str, valid: Iterable[str]) -> str:
-    """A sentence that offers the nearest valid name, or lists them when none is near."""
+    """Returns a sentence that offers the nearest valid name, or lists them when none is near."""
     names = {name.lower(): name for name in valid}
     if nearest := get_close_matches(given.lower(), names, n=1):
         return f'Did you mean "{names[nearest[0]]}"?'
@@ -65,7 +81,7 @@ def listing(names: Iterable[str], at_most: int = 5) -> str:
 
 
 def by_reason(reasons: Mapping[str, str], at_most: int = 5) -> list[str]:
-    """From each site's reason, lines such as "oslo, tartu: Its disk is full."."""
+    """Groups sites by their reason, into lines such as "oslo, tartu: Its disk is full."."""
     sites: dict[str, list[str]] = {}
     for site, reason in sorted(reasons.items()):
         sites.setdefault(reason, []).append(site)

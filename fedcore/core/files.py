@@ -1,9 +1,9 @@
-"""Where fedcore keeps things, and how it writes them so that a crash or a power cut leaves the old file or the new one.
+"""Atomic and durable writes, checksummed files, folder locks, and the cache's location.
 
-A write is durable unless its caller says otherwise: when it returns, the content and every name that leads to it are
-on the disk. Only a file that its reader can check and rebuild should be written with `durable=False`.
-
-Digests that lie inside the JSON that they cover, so that one atomic write changes both.
+A crash or a power cut leaves either the old file or the new one. A write is durable unless its caller says otherwise:
+when it returns, the content and every name that leads to it are on the disk. Only a file that its reader can check and
+rebuild should be written with `durable=False`. A digest lies inside the file that it covers, so that one atomic write
+changes both.
 """
 
 import fcntl
@@ -11,13 +11,14 @@ import hashlib
 import json
 import os
 import struct
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from fedcore.core.errors import DamagedFileError
+from fedcore.core.errors import DamagedFileError, InputError
 
 CHECKED = b"fedcore checked file, format 1\n"  # then the SHA-256 of the rest
 FS_IOC_GETFLAGS, FS_IOC_SETFLAGS, FS_SYNC_FL = 0x80086601, 0x40086602, 0x8  # from linux/fs.h
@@ -32,7 +33,7 @@ def cache_folder() -> Path:
 
 @contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
-    """Yields a draft to write, which becomes `path` only if the block succeeds."""
+    """Yields a temporary path to write, which replaces `path` atomically if the block succeeds."""
     make_folder(path.parent)
     draft = path.with_name(f".{uuid.uuid4().hex}.draft")
     try:
@@ -70,7 +71,7 @@ def write_checked(path: Path, *parts: bytes | bytearray | memoryview, durable: b
 
 
 def read_checked(path: Path) -> bytes | None:
-    """What `write_checked` wrote, or None if the file is absent or damaged."""
+    """Returns what `write_checked` wrote, or None if the file is absent or damaged."""
     try:
         with path.open("rb") as stream:
             header, content = stream.read(len(CHECKED) + 32), stream.read()
@@ -111,25 +112,25 @@ def make_synchronous(folder: Path) -> None:
 
 
 def file_digest(path: Path) -> str:
-    """SHA-256, in hexadecimal."""
+    """Returns a file's SHA-256, in hexadecimal."""
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def json_digest(content: object) -> str:
-    """SHA-256 of a JSON value. It does not depend on the indentation or on the order of keys."""
+    """Returns the SHA-256 of a JSON value. It does not depend on the indentation or on the order of keys."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def json_with_digest(content: dict[str, Any]) -> str:
-    """The text to store: `content`, with its own digest as one more field."""
+    """Returns `content` as JSON text, with its own digest as one more field."""
     plain = {key: value for key, value in json.loads(json.dumps(content)).items() if key != DIGEST}
     text = json.dumps(plain | {DIGEST: json_digest(plain)}, indent=1, ensure_ascii=False)
     return text.encode(errors="backslashreplace").decode()  # a lone surrogate becomes JSON's escape for it
 
 
 def read_checked_json(path: Path) -> dict[str, Any]:
-    """A stored JSON object, once its digest has been checked. Files of fedcore 0.1.0 have none."""
+    """Reads a JSON object and checks its digest. Files of fedcore 0.1.0 have none."""
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError):
@@ -139,3 +140,38 @@ def read_checked_json(path: Path) -> dict[str, Any]:
     if DIGEST in content and content[DIGEST] != json_digest({k: v for k, v in content.items() if k != DIGEST}):
         raise DamagedFileError(path)
     return content
+
+
+@contextmanager
+def held(folder: Path) -> Iterator[int]:
+    """Locks a folder and yields the lock's descriptor. The short wait lets a killed command's processes exit."""
+    try:
+        make_folder(folder)
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise InputError(f"Cannot make {folder}: {error.strerror}. Give another folder.") from None
+    try:
+        deadline = time.monotonic() + 3
+        while not _lock(descriptor):
+            if time.monotonic() > deadline:
+                raise InputError(f"Another fedcore is running in {folder}. Wait for it, or stop it.")
+            time.sleep(0.05)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def is_held(folder: Path) -> bool:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        return not _lock(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

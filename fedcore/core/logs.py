@@ -38,5 +38,5 @@ def log_as_json() -> None:
 
 
 def log_nothing() -> None:
-    """For the command line, whose stdout is for results and whose stderr is for sentences."""
+    """Turns logging off for the command line, whose stdout is for results and whose stderr is for messages."""
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())

@@ -1,4 +1,4 @@
-"""What the programs count for Prometheus. No label holds a user's text."""
+"""The programs' Prometheus metrics. No label holds a user's text."""
 
 from prometheus_client import Counter, Gauge, Histogram
 

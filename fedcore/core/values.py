@@ -1,4 +1,4 @@
-"""The base of everything that travels or is journalled: a typed, frozen record that may hold arrays."""
+"""`Value`, the base of everything that is sent or journalled, and `Array`, the type of its array fields."""
 
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> type:
-        """So that a command with no arrays, such as `fedcore status`, does not wait for numpy."""
+        """Imports numpy only once `Array` is used, so that a command such as `fedcore status` starts quickly."""
         if name != "Array":
             raise AttributeError(name)
         from numpy import ndarray
@@ -22,11 +22,25 @@ Json = dict[str, Any]
 
 
 class Value(BaseModel):
+    """An immutable, typed record that can be sent between a hub and a site, and stored in the journal.
+
+    It is a pydantic model that refuses unknown fields. A field may hold a number, a string, bytes, an `Array`, another
+    `Value`, or a list or dict of those. `Array` is `numpy.ndarray`, of booleans, integers or floats of up to 64 bits.
+    A received array is read-only, so copy it before you change it.
+
+    Example:
+        class ClassCounts(Value):
+            examples: int
+            counts: Array  # (classes,)
+
+        reply = ClassCounts(examples=5, counts=np.array([2, 3]))
+    """
+
     model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True, defer_build=True)
 
 
 class Nothing(Value):
-    pass
+    """An empty value, such as the reply to a task that returns no data."""
 
 
 class IfSet:

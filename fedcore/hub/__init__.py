@@ -1,1 +1,1 @@
-"""A standing hub: its coordinators, and the commands that steer it."""
+"""The code that runs only at a hub: its coordinators and doorkeepers, and the client that steers them."""

@@ -1,10 +1,8 @@
-"""A run's last step. Success and cancellation write the same key, so exactly one of them happens.
+"""The end of a run, and the garbage collection of the broker's store.
 
-Removes what a closed step's own clean-up missed: late replies, and the last writes of a replaced coordinator.
-
-It deletes only what a journal entry proves to be unwanted, so it needs no lease, and any replica may do it at any time.
-
-Frees the share of the store that a revoked site had reserved for its uploads, and restores it if it comes back.
+Success and cancellation write the same journal key, so exactly one of them happens. A sweep removes what a closed
+step's own clean-up missed: late replies, and the last writes of a replaced coordinator. It deletes only what a journal
+entry proves to be unwanted, so it needs no lease, and any replica may do it at any time.
 """
 
 import asyncio
@@ -28,7 +26,7 @@ from fedcore.core.values import Value
 END, RESULTS = "end", "results"  # the scopes that outlast the run
 SWEEP_EVERY = 10.0
 TICK = 1.0
-REPEAT_EVERY = 30.0  # seconds. It mends what failed, and what a rival with older news of the register has done.
+REPEAT_EVERY = 30.0  # seconds. A repeat corrects failures, and the writes of a replica with a stale register.
 
 log = structlog.get_logger()
 
@@ -37,63 +35,64 @@ class Ending(Value):
     results: BlobRef | None  # None if the run was cancelled
 
 
-async def end(hub: HubSide, run: str, results: BlobRef | None) -> Ending:
-    entry = Entry(result=await hub.kept(run).put(END, encode(Ending(results=results))))
-    return await _announced(hub, run, await hub.journal(run).commit(END, entry))
+async def end(bus: HubSide, run: str, results: BlobRef | None) -> Ending:
+    entry = Entry(result=await bus.kept(run).put(END, encode(Ending(results=results))))
+    return await _announced(bus, run, await bus.journal(run).commit(END, entry))
 
 
-async def ending_of(hub: HubSide, run: str) -> Ending | None:
-    committed = await hub.journal(run).read(END)
-    return await _announced(hub, run, committed) if committed else None
+async def ending_of(bus: HubSide, run: str) -> Ending | None:
+    committed = await bus.journal(run).read(END)
+    return await _announced(bus, run, committed) if committed else None
 
 
-async def drop_blobs(hub: HubSide, run: str, but: tuple[str, ...] = ()) -> bool:
-    """Whether there were any."""
-    found = [stash async for stash in stored_steps(hub.link) if stash.run == run and stash.scope not in but]
-    for stash in found:
-        await hub.link.purge(stash.stream, stash.subjects)
+async def drop_blobs(bus: HubSide, run: str, but: tuple[str, ...] = ()) -> bool:
+    """Deletes a run's tasks and blobs, except the scopes in `but`. Returns whether there were any."""
+    found = [step async for step in stored_steps(bus.link) if step.run == run and step.scope not in but]
+    for step in found:
+        await bus.link.purge(step.stream, step.subjects)
     return bool(found)
 
 
-async def keep_sweeping(hub: HubSide) -> None:
+async def keep_sweeping(bus: HubSide) -> None:
     while True:
         await asyncio.sleep(SWEEP_EVERY)
-        await sweep(hub)
+        await sweep(bus)
 
 
-async def sweep(hub: HubSide, only: str | None = None) -> None:
-    async for stash in stored_steps(hub.link):
+async def sweep(bus: HubSide, only: str | None = None) -> None:
+    async for step in stored_steps(bus.link):
         with suppress(MalformedError):  # a journal of another version, which its own coordinator will sweep
-            if only in (None, stash.run) and await _is_unwanted(hub.journal(stash.run), stash):
-                await hub.link.purge(stash.stream, stash.subjects)
+            if only in (None, step.run) and await _is_unwanted(bus.journal(step.run), step):
+                await bus.link.purge(step.stream, step.subjects)
 
 
-async def keep_reservations(hub: HubSide, streams: Streams) -> NoReturn:
+async def keep_reservations(bus: HubSide, streams: Streams) -> NoReturn:
+    """Frees the share of the store that a revoked site had reserved for uploads, and restores it if it returns."""
     followed, due = None, 0.0
     while True:
-        latest = await hub.link.last(subjects.SITES, subjects.EVERY_MEMBER)
+        latest = await bus.link.last(subjects.SITES, subjects.EVERY_MEMBER)
         if latest != followed or time.monotonic() > due:
             followed, due = latest, time.monotonic() + REPEAT_EVERY
             try:
-                await _follow(Register(hub.link), streams)
+                await _follow(Register(bus.link), streams)
             except FedcoreError as error:
                 log.error("cannot read the register", reason=str(error))
         await asyncio.sleep(TICK)
 
 
-async def _announced(hub: HubSide, run: str, committed: Committed) -> Ending:
-    await hub.post(run, Notice(closed_through=ENDED))
-    return decode(Ending, await hub.kept(run).get(committed.entry.result))
+async def _announced(bus: HubSide, run: str, committed: Committed) -> Ending:
+    await bus.post(run, Notice(closed_through=ENDED))
+    return decode(Ending, await bus.kept(run).get(committed.entry.result))
 
 
-async def _is_unwanted(journal: Journal, stash: StoredStep) -> bool:
-    if stash.stream == subjects.KEPT:
-        is_pinned = stash.scope in (END, RESULTS)
-        return not is_pinned and (await journal.read(END) is not None or await _is_superseded(journal, stash.scope))
-    closed = await journal.read(stash.scope)
-    if closed and closed.entry.attendance and stash.site in closed.entry.attendance.missing:
+async def _is_unwanted(journal: Journal, step: StoredStep) -> bool:
+    if step.stream == subjects.KEPT:
+        is_pinned = step.scope in (END, RESULTS)
+        return not is_pinned and (await journal.read(END) is not None or await _is_superseded(journal, step.scope))
+    closed = await journal.read(step.scope)
+    if closed and closed.entry.attendance and step.site in closed.entry.attendance.missing:
         reason = "It came after its step had closed."
-        log.warning("rejected a reply", run=stash.run, site=stash.site, step=stash.scope, reason=reason)
+        log.warning("rejected a reply", run=step.run, site=step.site, step=step.scope, reason=reason)
     return (closed or await journal.read(END)) is not None
 
 
@@ -110,7 +109,7 @@ async def _is_superseded(journal: Journal, scope: str) -> bool:
 
 
 async def _follow(register: Register, streams: Streams) -> None:
-    """The revoked come first, as the others may need their room."""
+    """Updates every site's reservation. Revoked sites come first, as the others may need their room."""
     sites = [entry.member async for entry in register.entries() if entry.member.role == "site"]
     for site in sorted(sites, key=lambda site: site.password_hash is not None):
         try:

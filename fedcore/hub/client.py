@@ -1,6 +1,7 @@
-"""What users ask of a hub. Each wish is one write to the broker, so it holds whether or not a coordinator is up.
+"""The client by which users submit, inspect, suspend, cancel and delete runs.
 
-`HubClient` for a submitter, who asks the hub's gateway for what the keeper's login does in the store itself.
+Each change is one write to the broker, so it holds whether or not a coordinator is up. `HubClient` writes to the store
+itself. `SubmitterClient` asks the hub's gateway to do so.
 """
 
 import asyncio
@@ -32,19 +33,21 @@ if TYPE_CHECKING:
     from fedcore.spec.experiment import Experiment
 
 TICK = 0.2
-UPLOAD = "upload"  # its scope
+UPLOAD = "upload"  # the scope of a run's uploaded files
 OVERDUE = 2 * RENEW_EVERY
 UNATTENDED = "No coordinator is reporting on this run. It goes on when one is up."
 
 
 class RunView(NamedTuple):
+    """A run's request together with its latest status."""
+
     requested: Requested
     status: RunStatus
-    hub_trouble: str | None = None  # why the status is not being kept up
+    hub_trouble: str | None = None  # why the status is not being updated
 
     @property
     def is_answered(self) -> bool:
-        """A status that answers a later request does not count: a restored store may have lost that request."""
+        """Whether the status answers this very request. A restored store may have lost a later one that it answers."""
         return self.status.request == self.requested.sequence
 
     @property
@@ -53,9 +56,9 @@ class RunView(NamedTuple):
 
     @property
     def state(self) -> str:
-        wish = self.requested.request.wish
-        if not (self.is_answered or self.has_ended) or (wish != "run" and self.status.state == "Running"):
-            return {"run": "Pending", "suspend": "Suspending", "cancel": "Cancelling"}[wish]
+        desired = self.requested.request.wish
+        if not (self.is_answered or self.has_ended) or (desired != "run" and self.status.state == "Running"):
+            return {"run": "Pending", "suspend": "Suspending", "cancel": "Cancelling"}[desired]
         return "Waiting" if self.status.state == "Running" and self.message else self.status.state
 
     @property
@@ -68,34 +71,34 @@ class RunView(NamedTuple):
 
 
 class HubClient:
-    """With the hub's own login, which may do anything. A submitter has `SubmitterClient`."""
+    """The client for the hub's own login, which may do anything. A submitter uses `SubmitterClient`."""
 
-    def __init__(self, link: JetStream) -> None:
-        self.hub, self.runs, self.owners = HubSide(link), Runs(link), Owners(link)
+    def __init__(self, js: JetStream) -> None:
+        self.hub, self.runs, self.owners = HubSide(js), Runs(js), Owners(js)
 
     def patient(self) -> "HubClient":
-        """One that outlasts the broker's absence."""
+        """Returns a client that waits for as long as the broker is unreachable."""
         return HubClient(self.hub.link.with_patience(True))
 
     async def submit(self, experiment: "Experiment", upload: "Upload | None" = None) -> bool:
-        """False if the hub already has this very Experiment. Only a cancelled run gives up its name."""
-        name, (request, standing) = experiment.metadata.name, await self._submit(experiment, upload)
-        if standing and standing.request.wish == "cancel":
+        """Submits a run. Returns False if the hub already has this Experiment. Only a cancelled run yields its name."""
+        name, (request, stored) = experiment.metadata.name, await self._submit(experiment, upload)
+        if stored and stored.request.wish == "cancel":
             raise InputError(f'A run called "{name}" was to be cancelled. "fedcore status {name}" says how it stands.')
-        if standing is None or standing.request.upload != request.upload or not _asks_for(standing.request, experiment):
+        if stored is None or stored.request.upload != request.upload or not _asks_for(stored.request, experiment):
             raise InputError(
                 f'The hub has a different Experiment called "{name}". Change metadata.name, '
                 f'or free the name with "fedcore cancel {name}" or, once it has succeeded, "fedcore delete {name}".'
             )
-        return standing.request.id == request.id
+        return stored.request.id == request.id
 
     async def _submit(self, experiment: "Experiment", upload: "Upload | None") -> tuple[Request, Requested | None]:
-        """The new request, and the one that holds its name afterwards."""
+        """Returns the new request, and the one that holds its name afterwards."""
         request = await self.with_upload(request_for(experiment, uuid.uuid4().hex[:12]), upload)
-        standing = await self.enter(request, await self.runs.request(request.name))
-        if upload and (standing is None or standing.request.id != request.id):
+        stored = await self.enter(request, await self.runs.request(request.name))
+        if upload and (stored is None or stored.request.id != request.id):
             await self.hub.kept(request.id).drop(UPLOAD)
-        return request, standing
+        return request, stored
 
     async def enter(self, request: Request, holder: Requested | None) -> Requested | None:
         """Stores a request unless `holder` has its name and is not cancelled. Returns the one that has it then."""
@@ -104,17 +107,17 @@ class HubClient:
         return await self.runs.ask(request, after=holder)
 
     async def with_upload(self, request: Request, upload: "Upload | None") -> Request:
-        """Stores it where no site can read it. It goes with the run's other blobs when the run ends."""
-        parcel = await self.hub.kept(request.id).put(UPLOAD, await encoded_upload(upload)) if upload else None
-        return request.model_copy(update={"upload": parcel})
+        """Stores an upload where no site can read it. It is deleted with the run's other blobs when the run ends."""
+        ref = await self.hub.kept(request.id).put(UPLOAD, await encoded_upload(upload)) if upload else None
+        return request.model_copy(update={"upload": ref})
 
     async def share(self, run: str, submitter: str, rights: Rights) -> None:
-        """Lets a submitter steer or only read a run, or takes that back."""
+        """Lets a submitter steer or only read a run, or revokes that."""
         if rights == "none":
             return await self.owners.share(run, submitter, None)
         entry = await Register(self.hub.link).entry(submitter, "submitter")
         if entry is None or entry.member.key is None:
-            raise InputError(f'The hub has no submitter "{submitter}". Check the name with the hub\'s keeper.')
+            raise InputError(f'The hub has no submitter "{submitter}". Check the name with the hub\'s administrator.')
         is_read_only = rights == "read" or entry.member.is_read_only
         return await self.owners.share(
             run, submitter, Person(name=submitter, key=entry.member.key, is_read_only=is_read_only)
@@ -122,18 +125,18 @@ class HubClient:
 
     async def look_for(self, name: str) -> RunView | None:
         requested = await self.runs.request(name[:100] or " ")
-        return await self._standing(requested) if requested else None
+        return await self._view(requested) if requested else None
 
     async def find(self, name: str) -> RunView:
-        if standing := await self.look_for(name):
-            return standing
+        if view := await self.look_for(name):
+            return view
         names = [requested.request.name async for requested in self.runs.requests()]
         advice = suggestion(name, names) if names else "It has none: submit one."
         raise InputError(f'The hub has no run called "{name}". {advice}')
 
     async def everything(self) -> list[RunView]:
-        found = await asyncio.gather(*[self._standing(requested) async for requested in self.runs.requests()])
-        return sorted(found, key=lambda standing: standing.requested.request.name)
+        found = await asyncio.gather(*[self._view(requested) async for requested in self.runs.requests()])
+        return sorted(found, key=lambda view: view.requested.request.name)
 
     async def follow(self, name: str) -> AsyncIterator[RunView]:
         while True:
@@ -141,42 +144,44 @@ class HubClient:
             await asyncio.sleep(TICK)
 
     async def answer(self, name: str, within: float) -> RunView:
-        """How the run stands once a coordinator has done what was last asked, or when the time is up."""
+        """Returns the run once a coordinator has acted on its latest request, or when the time is up."""
         deadline = time.monotonic() + within
-        async for standing in self.follow(name):
-            if standing.state not in ("Pending", "Suspending", "Cancelling") or time.monotonic() > deadline:
+        async for view in self.follow(name):
+            if view.state not in ("Pending", "Suspending", "Cancelling") or time.monotonic() > deadline:
                 break
-        return standing
+        return view
 
-    async def wish(self, name: str, wish: DesiredState) -> None:
+    async def wish(self, name: str, desired: DesiredState) -> None:
         while True:
-            standing = await self.find(name)
-            request = standing.requested.request
-            if request.wish == wish == "cancel" or (request.wish == wish and standing.state in ("Running", "Waiting")):
+            view = await self.find(name)
+            request = view.requested.request
+            if request.wish == desired == "cancel" or (
+                request.wish == desired and view.state in ("Running", "Waiting")
+            ):
                 return
-            if standing.has_ended or request.wish == "cancel":
-                raise InputError(f'The run "{name}" has ended: it is {standing.state}. Submit a new one.')
-            if await self.try_wish(standing.requested, wish):
+            if view.has_ended or request.wish == "cancel":
+                raise InputError(f'The run "{name}" has ended: it is {view.state}. Submit a new one.')
+            if await self.try_wish(view.requested, desired):
                 return
 
-    async def try_wish(self, requested: Requested, wish: DesiredState) -> bool:
-        """It changes nothing if someone else has asked anything of that name since."""
+    async def try_wish(self, requested: Requested, desired: DesiredState) -> bool:
+        """Sets the desired state by compare-and-set. It does nothing if the request has changed since it was read."""
         try:
-            stands = await self.runs.ask(requested.request.model_copy(update={"wish": wish}), after=requested)
+            stored = await self.runs.ask(requested.request.model_copy(update={"wish": desired}), after=requested)
         except StoreFullError:
-            if wish != "cancel" or not await drop_blobs(self.hub, requested.request.id, but=(END, RESULTS)):
+            if desired != "cancel" or not await drop_blobs(self.hub, requested.request.id, but=(END, RESULTS)):
                 raise
             return False
-        return stands is not None and stands.request.wish == wish
+        return stored is not None and stored.request.wish == desired
 
     async def delete(self, name: str) -> None:
-        standing = await self.find(name)
-        if not standing.has_ended:
-            raise InputError(f'The run "{name}" is {standing.state}. Cancel it first: fedcore cancel {name}')
-        await self.remove(standing.requested)
+        view = await self.find(name)
+        if not view.has_ended:
+            raise InputError(f'The run "{name}" is {view.state}. Cancel it first: fedcore cancel {name}')
+        await self.remove(view.requested)
 
     async def remove(self, ended: Requested) -> None:
-        """Its journal stays, as a journal is never purged."""
+        """Deletes an ended run's request, status and blobs. Its journal stays, as a journal is never purged."""
         await drop_blobs(self.hub, ended.request.id)
         for site in filter(None, map(subjects.uploader, await self.hub.link.streams())):
             stream = subjects.upload_stream(site)
@@ -184,23 +189,23 @@ class HubClient:
                 await self.hub.link.purge(stream, released)
         await self.runs.forget(ended)
 
-    async def _standing(self, requested: Requested) -> RunView:
-        """This machine's clock can only suggest that a status is old. Watching it stand still confirms that."""
+    async def _view(self, requested: Requested) -> RunView:
+        """Reads a run's status. The local clock can only suggest that it is stale, so a second read confirms that."""
         earlier = await self.runs.status(requested.request.id)
-        standing, age = RunView(requested, earlier.status), time.time() - earlier.status.written
+        view, age = RunView(requested, earlier.status), time.time() - earlier.status.written
         if earlier.status.state == "Running" and age > OVERDUE:
             await asyncio.sleep(OVERDUE)
             if (latest := await self.runs.status(requested.request.id)) != earlier:
                 return RunView(requested, latest.status)
             trouble = await self.runs.store_trouble() or (UNATTENDED if age > TERM else None)
-            return standing._replace(hub_trouble=trouble)
-        if standing.is_answered or standing.has_ended:
-            return standing
-        return standing._replace(hub_trouble=await self.runs.store_trouble())
+            return view._replace(hub_trouble=trouble)
+        if view.is_answered or view.has_ended:
+            return view
+        return view._replace(hub_trouble=await self.runs.store_trouble())
 
 
 async def encoded_upload(upload: "Upload") -> Encoded:
-    """Without a dictionary it has no such field, as stored uploads have none, so that a repeat is recognised."""
+    """Encodes an upload. An absent dictionary is omitted, as in stored uploads, so that a repeat is recognised."""
     parts = {name: part for name, part in as_sent(upload).items() if name != "dictionary" or part}
     return await asyncio.to_thread(encode, parts)
 
@@ -210,50 +215,52 @@ def request_for(experiment: "Experiment", run: str, most_asks: int | None = None
     return Request(name=name, id=run, experiment=experiment.as_json(), most_asks=most_asks, pool=pool)
 
 
-def failure_of(standing: RunView) -> FedcoreError:
-    failure = standing.status.failure
+def failure_of(view: RunView) -> FedcoreError:
+    failure = view.status.failure
     assert failure
     return (InputError if failure.bad_input else FedcoreError)(failure.message)
 
 
 class SubmitterClient(HubClient):
-    def __init__(self, link: JetStream, submitter: Submitter | None, is_patient: bool = False) -> None:
-        self._link, self._submitter = GatewayJetStream(link.connection, is_patient), submitter
-        super().__init__(self._link)
+    def __init__(self, js: JetStream, submitter: Submitter | None, is_patient: bool = False) -> None:
+        self._js, self._submitter = GatewayJetStream(js.connection, is_patient), submitter
+        super().__init__(self._js)
 
     def patient(self) -> "SubmitterClient":
-        return SubmitterClient(self._link, self._submitter, is_patient=True)
+        return SubmitterClient(self._js, self._submitter, is_patient=True)
 
-    async def try_wish(self, requested: Requested, wish: DesiredState) -> bool:
-        return await self._link.call(bool, Steer(name=requested.request.name, sequence=requested.sequence, action=wish))
+    async def try_wish(self, requested: Requested, desired: DesiredState) -> bool:
+        return await self._js.call(
+            bool, Steer(name=requested.request.name, sequence=requested.sequence, action=desired)
+        )
 
     async def remove(self, ended: Requested) -> None:
-        await self._link.call(bool, Steer(name=ended.request.name, sequence=ended.sequence, action="remove"))
+        await self._js.call(bool, Steer(name=ended.request.name, sequence=ended.sequence, action="remove"))
 
     async def share(self, run: str, submitter: str, rights: Rights) -> None:
-        await self._link.call(type(None), Share(run=run, submitter=submitter, rights=rights))
+        await self._js.call(type(None), Share(run=run, submitter=submitter, rights=rights))
 
     async def _submit(self, experiment: "Experiment", upload: "Upload | None") -> tuple[Request, Requested | None]:
         if self._submitter is None:
             raise InputError('A run must be signed. Give the file from "fedcore submitter add" as --hub, not a URL.')
         files, name = await encoded_upload(upload) if upload else None, experiment.metadata.name
-        parcel = BlobRef.of(UPLOAD, files) if files else None
-        run = await self._link.call(str, OpenDraft(name=name, upload=parcel))
+        ref = BlobRef.of(UPLOAD, files) if files else None
+        run = await self._js.call(str, OpenDraft(name=name, upload=ref))
         if files:
             await self.hub.kept(run).put(UPLOAD, files)
-        request = request_for(experiment, run).model_copy(update={"upload": parcel})
+        request = request_for(experiment, run).model_copy(update={"upload": ref})
         signature = self._submitter.sign(*request.proposal.signed_parts)
         call = Submit(run=run, name=name, experiment=request.experiment, signature=signature)
-        return request, await self._link.call(Requested | None, call)  # type: ignore[arg-type]
+        return request, await self._js.call(Requested | None, call)  # type: ignore[arg-type]
 
 
-def client_for(link: JetStream, access: Access) -> HubClient:
-    """The kind that suits the login. The choice gives no rights: the broker refuses a submitter the other kind."""
-    return SubmitterClient(link, access.submitter) if is_submitter(access.login) else HubClient(link)
+def client_for(js: JetStream, access: Access) -> HubClient:
+    """Returns the client that suits the login. The choice grants no rights: the broker enforces them."""
+    return SubmitterClient(js, access.submitter) if is_submitter(access.login) else HubClient(js)
 
 
 def _asks_for(request: Request, experiment: "Experiment") -> bool:
-    """Its text may lack fields that have been added since."""
+    """Whether the request is for this Experiment. It is parsed, as its text may lack fields that were added since."""
     try:
         earlier = experiment.model_validate_json(request.experiment)
     except ValueError:

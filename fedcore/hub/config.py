@@ -1,6 +1,6 @@
-"""The programs' settings files. They hold passwords, so only their owner may read them.
+"""The settings of the hub's programs, and the login that a user's --hub names.
 
-Where a hub is, and as whom to log in to it, from what a user gave as --hub.
+The settings files hold passwords, so only their owner may read them.
 """
 
 import socket
@@ -29,13 +29,13 @@ class CoordinatorSettings(ProgramSettings):
 
 
 class DoorkeeperSettings(ProgramSettings):
-    login: GivenLogin  # the hub's
+    login: GivenLogin  # the hub's own
     node: str  # the URL of the node beside it, and no other
     url: str  # by which sites reach the hub
     web_url: str | None = None  # the same, over a WebSocket
     web_authority: str | None = None  # PEM, if that has another certificate than the node's. Empty for the system's.
-    accounts: Path  # which the node's configuration includes
-    pid_file: Path  # the node's
+    accounts: Path  # the file that the node's configuration includes
+    pid_file: Path  # of the node
     replicated_store: Path | None = None  # the "jetstream" folder in the node's store, if it is one of a cluster
     name: str = Field(default_factory=socket.gethostname)
 
@@ -57,7 +57,7 @@ def login_for(hub: str | None) -> Login:
 
 
 def access_to(hub: str | None) -> Access:
-    """No message quotes a URL, as it holds a password."""
+    """Parses --hub, which is a folder, a file or a URL. No message quotes a URL, as it holds a password."""
     if not hub:
         raise InputError(f"Say which hub, with --hub or FEDCORE_HUB. {FORMS}")
     if "://" not in hub and "@" not in hub:

@@ -1,4 +1,4 @@
-"""One coordinator: it claims the runs that want conducting and that no other replica holds."""
+"""One coordinator replica. It claims the runs that have work to do and that no other replica holds."""
 
 import asyncio
 import uuid
@@ -20,7 +20,7 @@ from fedcore.hub.cleanup import keep_reservations, keep_sweeping
 from fedcore.hub.run_controller import RunController
 
 TICK = 0.2
-GIVE_WAY = 0.3  # seconds for each run already held, so that the least busy replica claims first
+CLAIM_DELAY = 0.3  # seconds for each run already held, so that the least busy replica claims first
 
 log = structlog.get_logger()
 
@@ -33,17 +33,17 @@ class Candidate:
 
 
 class Coordinator:
-    def __init__(self, link: JetStream, name: str, storage: Storage) -> None:
-        self._hub, self._runs, self._streams = HubSide(link), Runs(link), Streams(link, storage)
-        self._presence = Presence(self._hub, self._streams)
+    def __init__(self, js: JetStream, name: str, storage: Storage) -> None:
+        self._bus, self._runs, self._streams = HubSide(js), Runs(js), Streams(js, storage)
+        self._presence = Presence(self._bus, self._streams)
         self._holder = Holder(name=name, token=uuid.uuid4().hex)
         self._candidates: dict[str, Candidate] = {}  # by run
         self._read_through = 0
         self.has_streams = False
 
     async def serve(self) -> None:
-        """The broker may come back with an older store, so after each new connection everything is read again."""
-        connection = self._hub.link.connection
+        """Serves runs, and reads everything again after each reconnection, as the broker may have an older store."""
+        connection = self._bus.link.connection
         while True:
             await connection.until_up()
             await first_of(self._serve_connection(), connection.until_lost())
@@ -51,10 +51,10 @@ class Coordinator:
     async def _serve_connection(self) -> None:
         self._candidates, self._read_through = {}, 0
         await self._streams.prepare()
-        await self._hub.greet()
+        await self._bus.greet()
         self.has_streams = True
         async with alongside(
-            self._presence.serve(), keep_sweeping(self._hub), keep_reservations(self._hub, self._streams)
+            self._presence.serve(), keep_sweeping(self._bus), keep_reservations(self._bus, self._streams)
         ):
             try:
                 while True:
@@ -91,17 +91,17 @@ class Coordinator:
         candidate.work = None
         if has_answered or _is_answered(await candidate.lease.look(), candidate.requested):
             del self._candidates[run]
-        elif candidate.lease.is_free(GIVE_WAY * self._runs_held()):
-            standing = await self._runs.request(candidate.requested.request.name)
-            if standing == candidate.requested:
-                conductor = RunController(self._hub, self._presence, candidate.lease, candidate.requested)
-                candidate.work = asyncio.create_task(conductor.answer())
-            elif standing is None or standing.sequence > candidate.requested.sequence:  # deleted, or replaced
+        elif candidate.lease.is_free(CLAIM_DELAY * self._runs_held()):
+            current = await self._runs.request(candidate.requested.request.name)
+            if current == candidate.requested:
+                controller = RunController(self._bus, self._presence, candidate.lease, candidate.requested)
+                candidate.work = asyncio.create_task(controller.answer())
+            elif current is None or current.sequence > candidate.requested.sequence:  # deleted, or replaced
                 del self._candidates[run]
 
 
 def _is_answered(status: RunStatus, requested: Requested) -> bool:
-    """A run that another coordinator's code did not fit is not: this one may be the version that it needs."""
-    if status.request != requested.sequence:  # even a later request's: the store may have lost that one
+    """Whether the request needs no more work. A run suspended for another version does: this may be that version."""
+    if status.request != requested.sequence:  # even if it answers a later request: the store may have lost that one
         return False
     return status.state not in ("Pending", "Running") and not (status.state == "Suspended" and status.failure)

@@ -1,4 +1,4 @@
-"""Adding, listing and revoking a hub's sites and submitters."""
+"""Adds, lists and revokes a hub's sites and submitters."""
 
 import asyncio
 import secrets
@@ -18,7 +18,7 @@ from fedcore.core.errors import FedcoreError, InputError, listing, suggestion
 from fedcore.federation.presence import ROLL_CALL
 
 CONFIRM_WITHIN = 20.0  # seconds
-HASH_COST = 4  # bcrypt's least: 192 random bits need no stretching, and the broker pays it at every login
+HASH_COST = 4  # bcrypt's minimum: 192 random bits need no stretching, and the broker pays it at every login
 
 
 class Listed(NamedTuple):
@@ -31,31 +31,31 @@ class Listed(NamedTuple):
 
 
 class Membership:
-    def __init__(self, link: JetStream, role: Role = "site") -> None:
-        self._link, self._register, self._role = link, Register(link), role
+    def __init__(self, js: JetStream, role: Role = "site") -> None:
+        self._js, self._register, self._role = js, Register(js), role
 
     async def ways_in(self) -> tuple[Endpoint, Endpoint | None]:
-        """Straight to the broker, and over a WebSocket."""
-        door = (await self._doors())[-1]
-        return Endpoint(url=door.url, authority=door.authority), door.web
+        """Returns the broker's direct endpoint, and its WebSocket endpoint if it has one."""
+        node = (await self._nodes())[-1]
+        return Endpoint(url=node.url, authority=node.authority), node.web
 
     async def credentials_for(self, name: str, by_websocket: bool = False) -> tuple[Login, Entry | None]:
-        """They are of no use until they are admitted, so that they can be saved first."""
-        (straight, web), earlier = await self.ways_in(), await self._register.entry(name, self._role)
+        """Makes new credentials. They do not work until `admit` is called, so that they can be saved first."""
+        (direct, web), earlier = await self.ways_in(), await self._register.entry(name, self._role)
         if earlier.member.password_hash if earlier else name in await self._own():
             raise InputError(
                 f'The hub already has a {self._role} "{name}". To give it new credentials, revoke it first.'
             )
-        if (way := web if by_websocket else straight) is None:
+        if (endpoint := web if by_websocket else direct) is None:
             raise InputError(
                 'The hub has no wss:// address. Give "fedcore hub run" --websocket, or its chart an ingress.'
             )
-        return Login(**dict(way), user=user_of(name, self._role), password=secrets.token_hex(24)), earlier
+        return Login(**dict(endpoint), user=user_of(name, self._role), password=secrets.token_hex(24)), earlier
 
-    async def admit(self, name: str, login: Login, after: Entry | None, **of_a_submitter: Any) -> Entry:
-        """A submitter has a `key`, and may have the other fields of `Member` that limit one."""
+    async def admit(self, name: str, login: Login, after: Entry | None, **submitter_fields: Any) -> Entry:
+        """Registers a member. A submitter has a `key`, and may have the other fields of `Member` that limit one."""
         password_hash = bcrypt.hashpw(login.password.encode(), bcrypt.gensalt(HASH_COST)).decode()
-        return await self._enter(name, password_hash, after, **of_a_submitter)
+        return await self._enter(name, password_hash, after, **submitter_fields)
 
     async def revoke(self, name: str) -> Entry:
         if name not in (known := await self._everyone()):
@@ -69,7 +69,7 @@ class Membership:
 
     async def until_in_force(self, entry: Entry) -> None:
         deadline = time.monotonic() + CONFIRM_WITHIN
-        while behind := [door.name for door in await self._doors() if door.applied < entry.sequence]:
+        while behind := [node.name for node in await self._nodes() if node.applied < entry.sequence]:
             if time.monotonic() > deadline:
                 raise FedcoreError(
                     f"The change is recorded, but is not yet in force at the broker's node {listing(behind)}. "
@@ -83,7 +83,7 @@ class Membership:
         async def hear(status: SiteStatus) -> None:
             heard[status.site] = status
 
-        await HubSide(self._link).listen_to_sites(hear)
+        await HubSide(self._js).listen_to_sites(hear)
         await asyncio.sleep(ROLL_CALL)
         members, found = await self._everyone(), []
         for name in sorted(members.keys() | heard.keys()):
@@ -107,18 +107,18 @@ class Membership:
         return dict.fromkeys(await self._own()) | members
 
     async def _own(self) -> list[str]:
-        return (await self._doors())[-1].own_sites if self._role == "site" else []
+        return (await self._nodes())[-1].own_sites if self._role == "site" else []
 
-    async def _doors(self) -> list[BrokerNode]:
-        """The last has the latest news. A doorkeeper that has just started takes a moment to report."""
+    async def _nodes(self) -> list[BrokerNode]:
+        """Returns the broker's nodes, the latest report last. It waits for a doorkeeper that has just started."""
         deadline = time.monotonic() + CONFIRM_WITHIN
-        while not (doors := await self._register.doors()):
+        while not (nodes := await self._register.nodes()):
             if time.monotonic() > deadline:
                 raise FedcoreError(
                     "The hub's broker has no doorkeeper, so it cannot change its sites. Start fedcore-doorkeeper."
                 )
             await asyncio.sleep(0.1)
-        return doors
+        return nodes
 
 
 def _note(status: SiteStatus) -> str | None:

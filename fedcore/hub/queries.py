@@ -1,4 +1,4 @@
-"""A question to the sites about a finished run's model. It is a run of one step, which is removed once it is read."""
+"""Queries the sites about a finished run's model. A query is a run of one step, which is removed once it is read."""
 
 import uuid
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from fedcore.spec.experiment import Experiment, Metadata
 
 
 async def ask_the_sites(
-    control: HubClient, about: Experiment, query: Query, say: Callable[[str], None] = lambda _: None
+    client: HubClient, about: Experiment, query: Query, say: Callable[[str], None] = lambda _: None
 ) -> Answers:
     name = f"{about.metadata.name[:48].rstrip('.-')}-trace-{uuid.uuid4().hex[:8]}"
     description = (
@@ -21,18 +21,18 @@ async def ask_the_sites(
         f"each site answers {len(query.gradients)} inputs with one number each."
     )
     metadata = Metadata(name=name, annotations={"description": description, QUERY_ABOUT: query.run})
-    await control.submit(about.model_copy(update={"metadata": metadata}), Upload(weights={}, query=query))
+    await client.submit(about.model_copy(update={"metadata": metadata}), Upload(weights={}, query=query))
     said = None
-    async for standing in control.patient().follow(name):
-        if (waiting := standing.status.waiting) and waiting != said:
+    async for view in client.patient().follow(name):
+        if (waiting := view.status.waiting) and waiting != said:
             say(said := waiting)
-        if standing.has_ended or standing.status.failure:
+        if view.has_ended or view.status.failure:
             break
-    if standing.status.failure:
-        await control.wish(name, "cancel")
-        raise failure_of(standing)
-    if standing.status.results is None:
+    if view.status.failure:
+        await client.wish(name, "cancel")
+        raise failure_of(view)
+    if view.status.results is None:
         raise FedcoreError(f'The question "{name}" was cancelled at the hub. Give the command again.')
-    answers = decode(Answers, await control.hub.kept(standing.requested.request.id).get(standing.status.results))
-    await control.remove(standing.requested)
+    answers = decode(Answers, await client.hub.kept(view.requested.request.id).get(view.status.results))
+    await client.remove(view.requested)
     return answers

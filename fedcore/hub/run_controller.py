@@ -1,4 +1,4 @@
-"""Answers one request under its run's lease: conducts, suspends or cancels the run, and says how it stands."""
+"""Carries out one request under its run's lease: executes, suspends or cancels the run, and reports its status."""
 
 import asyncio
 import re
@@ -41,8 +41,8 @@ log = structlog.get_logger()
 
 
 class RunController:
-    def __init__(self, hub: HubSide, presence: Presence, lease: Lease, requested: Requested) -> None:
-        self._hub, self._unguarded = HubSide(hub.link.guarded(lease.until_held)), hub
+    def __init__(self, bus: HubSide, presence: Presence, lease: Lease, requested: Requested) -> None:
+        self._bus, self._unguarded = HubSide(bus.link.guarded(lease.until_held)), bus
         self._presence, self._lease = presence, lease
         self._sequence, self._request = requested
         self._run: Run | None = None
@@ -51,7 +51,7 @@ class RunController:
         self._moved_at = time.monotonic()
 
     async def answer(self) -> bool:
-        """False if another coordinator took the run."""
+        """Carries out the request. Returns False if another coordinator took the run."""
         structlog.contextvars.bind_contextvars(run=self._request.id)
         if self._request.wish == "cancel" and await self._is_store_full():
             await drop_blobs(self._unguarded, self._request.id, but=(END, RESULTS))  # or not even the lease would fit
@@ -68,7 +68,7 @@ class RunController:
             return False
         except asyncio.CancelledError:
             await stop(work)
-            with suppress(LeaseLostError, TimeoutError):  # so that a replica need not wait for the lease to lapse
+            with suppress(LeaseLostError, TimeoutError):  # so that a replica need not wait for the lease to expire
                 await asyncio.wait_for(self._lease.release(self._status()), 0.5)
             raise
         finally:
@@ -79,11 +79,11 @@ class RunController:
     async def _is_store_full(self) -> bool:
         try:
             return await Runs(self._unguarded.link).store_trouble() is not None
-        except FedcoreError:  # the broker is away, which the lease waits out
+        except FedcoreError:  # the broker is unreachable, which the lease waits out
             return False
 
     def _status(self) -> RunStatus:
-        """Whatever holds a run up, even something unforeseen, it does not go on passing for one that is running."""
+        """Returns the status to publish. A run that makes no progress says so, even if the cause is unforeseen."""
         status, run = self._reported_status(), self._run
         if (position := (status.stage, status.progress, run and run.position)) != self._position:
             self._position, self._moved_at = position, time.monotonic()
@@ -94,14 +94,14 @@ class RunController:
         return status.model_copy(update={"waiting": stalled})
 
     def _reported_status(self) -> RunStatus:
-        """Until a replay has caught up, the run stands where its last coordinator left it."""
+        """Returns the run's own status or, until a replay has caught up, the one that its last coordinator left."""
         if self._run and not (self._run.is_replaying and self._inherited.checks_passed):
             return self._run.status(self._sequence)
-        fresh = {"state": "Running", "failure": None, "waiting": self._hub.link.trouble}
+        fresh = {"state": "Running", "failure": None, "waiting": self._bus.link.trouble}
         return self._inherited.model_copy(update={"request": self._sequence, **fresh})
 
     async def _outcome(self) -> dict[str, Any]:
-        """The fields of the last status."""
+        """Does the work, and returns the fields of the final status."""
         await self._lease.until_held()
         try:
             return await self._fulfil()
@@ -113,7 +113,7 @@ class RunController:
             log.error("the run failed", reason=message)
             return {"state": "Failed", "failure": Failure(message=message, store_is_damaged=True)}
         except OtherVersionError as error:
-            began_with = await conduct.version_that_began(self._hub, self._request.id)
+            began_with = await conduct.version_that_began(self._bus, self._request.id)
             message = (
                 f"This coordinator, {conduct.this_version()}, cannot go on with the run: {error}. "
                 f"Nothing is lost: {began_with or 'the version that submitted it'} can finish it, from the backup of "
@@ -131,30 +131,30 @@ class RunController:
             return {"state": "Failed", "failure": Failure(message=message, bad_input=isinstance(error, InputError))}
 
     async def _fulfil(self) -> dict[str, Any]:
-        hub, run, wish = self._hub, self._request.id, self._request.wish
-        if (ending := await ending_of(hub, run)) is None:
-            if wish == "suspend":
+        bus, run, desired = self._bus, self._request.id, self._request.wish
+        if (ending := await ending_of(bus, run)) is None:
+            if desired == "suspend":
                 return {"state": "Suspended"}
-            await hub.retract_lost_notice(run)
-            results = await replaying(self._conduct) if wish == "run" else None
-            ending = await end(hub, run, await hub.kept(run).put(RESULTS, await encoded(results)) if results else None)
-        await sweep(hub, only=run)
+            await bus.retract_lost_notice(run)
+            results = await replaying(self._execute) if desired == "run" else None
+            ending = await end(bus, run, await bus.kept(run).put(RESULTS, await encoded(results)) if results else None)
+        await sweep(bus, only=run)
         if ending.results is None:
             return {"state": "Cancelled"}
         return {"state": "Succeeded", "results": ending.results, "stage": "Finished", "done": 1, "total": 1}
 
-    async def _conduct(self) -> Results | Answers:
+    async def _execute(self) -> Results | Answers:
         try:
             experiment = Experiment.model_validate_json(self._request.experiment)
         except ValidationError as error:
             where = ".".join(map(str, error.errors()[0]["loc"]))
             raise OtherVersionError(f"it cannot read {where} in the Experiment") from None
         request = self._request
-        self._run = Run(request.id, experiment.spec, self._hub, self._presence, request.most_asks, request.name, True)
+        self._run = Run(request.id, experiment.spec, self._bus, self._presence, request.most_asks, request.name, True)
         await self._propose()
         try:
-            parcel = self._request.upload
-            upload = decode(Upload, await self._hub.kept(self._request.id).get(parcel)) if parcel else None
+            ref = self._request.upload
+            upload = decode(Upload, await self._bus.kept(self._request.id).get(ref)) if ref else None
             if upload and upload.query:
                 await self._check_may_ask_about(upload.query.run)
                 return await conduct.relay(JournalledFederation(self._run), upload.query)
@@ -165,26 +165,26 @@ class RunController:
             raise OtherVersionError(f"it cannot read a step in the journal ({error})") from None
 
     async def _check_may_ask_about(self, run: str) -> None:
-        """A query makes the sites answer about another run's model, which only that run's people may have them do."""
+        """Checks that the submitter may steer the run whose model a query makes the sites answer about."""
         signature, is_id = self._request.signature, re.fullmatch(r"[\w-]{1,64}", run, re.ASCII)
-        if signature and not (is_id and (await Owners(self._hub.link).of(run)).lets_steer(signature.key)):
+        if signature and not (is_id and (await Owners(self._bus.link).of(run)).lets_steer(signature.key)):
             raise InputError(
-                "The sites can be asked only about a run that you may steer. Its submitter or the hub's keeper can "
-                'allow that with "fedcore share".'
+                "The sites can be asked only about a run that you may steer. Its submitter or the hub's administrator "
+                'can allow that with "fedcore share".'
             )
 
     async def _propose(self) -> None:
-        """A signature is checked against the register once, so that revoking its submitter stops no run under way."""
+        """Posts the proposal. Its signature is checked only once, so revoking a submitter stops no run under way."""
         proposal = self._request.proposal
-        if (signature := proposal.signature) and not await self._hub.journal(proposal.run).read("begin"):
-            entry = await Register(self._hub.link).entry(signature.name, "submitter")
+        if (signature := proposal.signature) and not await self._bus.journal(proposal.run).read("begin"):
+            entry = await Register(self._bus.link).entry(signature.name, "submitter")
             if not (proposal.signer and entry and entry.member.key == signature.key):
                 raise InputError(f'The run is signed as "{signature.name}", but not with that submitter\'s key.')
-        await self._hub.propose(proposal)
+        await self._bus.propose(proposal)
 
 
 async def replaying(workflow: Callable[[], Awaitable[T]]) -> T:
-    """A rival's commit can supersede a result that is being read. A replay then jumps past it."""
+    """Reruns the workflow if another replica's commit supersedes a result that it is reading. The replay skips it."""
     for _ in range(REPLAYS - 1):
         try:
             return await workflow()

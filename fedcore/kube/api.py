@@ -1,4 +1,4 @@
-"""Kubernetes' API server: the Experiments of one namespace, and the Secrets and claims that the chart's Jobs set up."""
+"""A Kubernetes API client, for one namespace's Experiments, and the Secrets and claims of the chart's Jobs."""
 
 import base64
 import json
@@ -14,9 +14,9 @@ from fedcore.core.errors import FedcoreError, InputError
 from fedcore.kube.resource import GROUP, PLURAL, VERSION, Resource
 from fedcore.kube.status import Event, Status, timestamp
 
-PATIENCE = 20.0  # seconds
-WATCH_FOR = 300  # seconds, so that a link that has died in silence is noticed
-LONGEST_EVENT = 1000
+REQUEST_TIMEOUT = 20.0  # seconds
+WATCH_FOR = 300  # seconds, so that a connection that has died silently is noticed
+MAX_EVENT_LENGTH = 1000
 MERGE = {"_content_type": "application/merge-patch+json"}
 ADVICE = {
     401: "Check the operator's credentials.",
@@ -32,7 +32,7 @@ class ApiError(FedcoreError):
 
 
 class Experiments:
-    """A write fails if its resource has changed since it was read."""
+    """The Experiments of one namespace. A write fails if its resource has changed since it was read."""
 
     def __init__(self, api: Any, namespace: str) -> None:
         self._custom, self._core = client.CustomObjectsApi(api), client.CoreV1Api(api)
@@ -40,7 +40,7 @@ class Experiments:
         self.unready_reason: str | None = "It has not listed the Experiments yet."
 
     async def changed_names(self) -> AsyncIterator[str]:
-        """All that there are, and then each as it changes. It ends when the watch does."""
+        """Yields every Experiment's name, and then each as it changes. It ends when the watch does."""
         try:
             async for name in self._listed_and_watched():
                 yield name
@@ -50,7 +50,7 @@ class Experiments:
 
     async def _listed_and_watched(self) -> AsyncIterator[str]:
         with _as_api_errors():
-            listed = await self._custom.list_namespaced_custom_object(*self._where, _request_timeout=PATIENCE)
+            listed = await self._custom.list_namespaced_custom_object(*self._where, _request_timeout=REQUEST_TIMEOUT)
             self.unready_reason = None
             for item in listed["items"]:
                 yield item["metadata"]["name"]
@@ -59,7 +59,7 @@ class Experiments:
                 *self._where,
                 resource_version=listed["metadata"]["resourceVersion"],
                 timeout_seconds=WATCH_FOR,
-                _request_timeout=WATCH_FOR + PATIENCE,
+                _request_timeout=WATCH_FOR + REQUEST_TIMEOUT,
             ) as changes:
                 async for change in changes:
                     if isinstance(change, dict):  # a line that was cut short stays text
@@ -89,17 +89,17 @@ class Experiments:
             "involvedObject": about | {key: resource.metadata[key] for key in ("name", "namespace", "uid")},
             "type": event.type,
             "reason": event.reason,
-            "message": event.message[:LONGEST_EVENT],
+            "message": event.message[:MAX_EVENT_LENGTH],
             "source": {"component": "fedcore-operator"},
             "firstTimestamp": timestamp(),
             "lastTimestamp": timestamp(),
         }
         with _as_api_errors():
-            await self._core.create_namespaced_event(self._namespace, body, _request_timeout=PATIENCE)
+            await self._core.create_namespaced_event(self._namespace, body, _request_timeout=REQUEST_TIMEOUT)
 
     async def _call(self, method: Any, *arguments: Any, **options: Any) -> Resource:
         with _as_api_errors():
-            return Resource(await method(*self._where, *arguments, _request_timeout=PATIENCE, **options))
+            return Resource(await method(*self._where, *arguments, _request_timeout=REQUEST_TIMEOUT, **options))
 
 
 class Namespace:
@@ -118,7 +118,7 @@ class Namespace:
         return {key: base64.b64decode(value or "").decode() for key, value in (found.data or {}).items()}
 
     async def create_secret(self, name: str, data: dict[str, str], kind: str = "Opaque") -> None:
-        """It fails if there is one of that name."""
+        """Creates a Secret, and fails if there is one of that name."""
         body = {"metadata": {"name": name}, "type": kind, "stringData": data}
         await self._call(self._core.create_namespaced_secret, body=body)
 
@@ -133,8 +133,8 @@ class Namespace:
         await self._call(self._core.patch_namespaced_persistent_volume_claim, name=name, body=body, **MERGE)
 
     async def _call(self, method: Any, **options: Any) -> Any:
-        with _as_api_errors(_own_words):
-            return await method(namespace=self._name, _request_timeout=PATIENCE, **options)
+        with _as_api_errors(_server_message):
+            return await method(namespace=self._name, _request_timeout=REQUEST_TIMEOUT, **options)
 
 
 @asynccontextmanager
@@ -145,12 +145,12 @@ async def experiments_in(namespace: str, kubeconfig: Path | None) -> AsyncIterat
 
 @asynccontextmanager
 async def api_client(kubeconfig: Path | None) -> AsyncIterator[Any]:
-    """It never falls back on the user's own kubeconfig, which may name any cluster."""
+    """Opens a client. It never falls back on the user's own kubeconfig, which may name any cluster."""
     settings = client.Configuration()
     if kubeconfig:
         try:
             await config.load_kube_config(str(kubeconfig), client_configuration=settings, persist_config=False)
-        except Exception:  # its loader fails in many ways, and its words may quote a key
+        except Exception:  # its loader fails in many ways, and its messages may quote a key
             advice = f'"kubectl --kubeconfig {kubeconfig} version" must work.'
             raise InputError(f"Cannot use {kubeconfig} as a kubeconfig: {advice}") from None
     else:
@@ -162,7 +162,7 @@ async def api_client(kubeconfig: Path | None) -> AsyncIterator[Any]:
         yield api
 
 
-def _own_words(error: client.ApiException) -> str:
+def _server_message(error: client.ApiException) -> str:
     try:
         return str(json.loads(error.body)["message"])
     except (TypeError, ValueError, KeyError):
@@ -178,7 +178,7 @@ def _as_api_errors(explain: Callable[[client.ApiException], str] = _advice) -> I
     try:
         yield
     except client.ApiException as error:
-        words = f"The API server answers {error.status}, {error.reason}. {explain(error)}"
-        raise ApiError(words.strip(), error.status) from None
+        message = f"The API server answers {error.status}, {error.reason}. {explain(error)}"
+        raise ApiError(message.strip(), error.status) from None
     except (aiohttp.ClientError, OSError) as error:
         raise ApiError(f"The API server does not answer ({error!s:.200}).") from None

@@ -1,13 +1,11 @@
-"""The admission policy with which kubectl refuses an Experiment's unknown field at once.
+"""Generates the Experiment's CRD and admission policy from the schema. `make docs` writes them with this module.
+
+The CRD sets no defaults. Some depend on other fields, and the API server would fix them in what it stores.
 
 The CRD keeps unknown fields, or a client that asks for no validation, such as Helm 3 or the Python client, would have a
-misspelt privacy setting dropped in silence. The operator then calls the Experiment Invalid. But the API server checks
-only the fields that it drops, so this policy does that for the clients that ask for strict validation.
-
-Writes k8s/crd.yaml, and the hub chart's copies of its parts, from the Experiment's schema: `make docs`.
-
-It sets no defaults. Some depend on other fields, and the API server would fix them in what it stores.
-It keeps unknown fields, so that the operator sees a misspelt one: `admission.py`.
+misspelt privacy setting dropped silently. The operator then marks the Experiment as Invalid. But the API server checks
+only the fields that it drops, so the admission policy refuses unknown fields for the clients that ask for strict
+validation, as kubectl does.
 """
 
 from collections.abc import Iterator
@@ -26,8 +24,8 @@ NAME = f"known-fields.{PLURAL}.{GROUP}"
 IS_STRICT = "has(request.options.fieldValidation) && request.options.fieldValidation == 'Strict'"
 Schema = dict[str, Any]
 HEADING = "# `make docs` writes this file from the schema.\n"
-AS_THEY_ARE = ("description", "type", "enum", "pattern", "required", "minLength", "minItems", "maxItems", "multipleOf")
-LARGEST_BOUND = 2**53  # Kubernetes holds bounds as doubles
+COPIED_KEYS = ("description", "type", "enum", "pattern", "required", "minLength", "minItems", "maxItems", "multipleOf")
+MAX_BOUND = 2**53  # Kubernetes holds bounds as doubles
 ANYTHING = {"x-kubernetes-preserve-unknown-fields": True}
 INT_OR_STRING = "x-kubernetes-int-or-string"
 COLUMNS = [
@@ -42,7 +40,7 @@ COLUMNS = [
 
 
 def known_fields_policy(schema: dict[str, Any]) -> list[dict[str, Any]]:
-    """The policy and its binding. A change that leaves the spec alone passes, so an Invalid Experiment can be freed."""
+    """Returns the policy and its binding. An update that keeps the spec passes, so an Invalid one can be deleted."""
     experiments = {"apiGroups": [GROUP], "apiVersions": [VERSION], "resources": [PLURAL]}
     fields = {"apiVersion": {}, "kind": {}, "metadata": {}, "spec": schema["properties"]["spec"], "status": {}}
     variables = [
@@ -67,7 +65,7 @@ def known_fields_policy(schema: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def generated_files() -> dict[str, str]:
-    """Their text, by their paths in the checkout."""
+    """Returns the text of k8s/crd.yaml and of the hub chart's copies of its parts, by their paths in the checkout."""
     definition, policy, binding = _documents()
     files = {
         "k8s/crd.yaml": [definition, policy, binding],
@@ -80,13 +78,8 @@ def generated_files() -> dict[str, str]:
     }
 
 
-if __name__ == "__main__":
-    for path, text in generated_files().items():
-        Path(path).write_text(text)
-
-
 def _variables(section: dict[str, Any], name: str, path: str) -> Iterator[dict[str, str]]:
-    """CEL variables. `name` lists the places where this section stands, and NAME_unknown words their unknown fields."""
+    """Yields CEL variables. `name` lists this section's occurrences, and NAME_unknown words their unknown fields."""
     unknown = f"""one.filter(key, !(key in {list(section["properties"])}))"""
     worded = f"""{unknown}.map(key, 'unknown field "{path}' + key + '". ').join()"""
     yield {"name": f"{name}_unknown", "expression": f"variables.{name}.map(one, {worded}).join()"}
@@ -94,7 +87,7 @@ def _variables(section: dict[str, Any], name: str, path: str) -> Iterator[dict[s
         inner, suffix = (schema["items"], "[]") if "items" in schema else (schema, "")
         if "properties" in inner:
             found = f"variables.{name}.map(one, '{field}' in one && one['{field}'] != null, one['{field}'])"
-            # CEL cannot flatten lists here, and no list of sections stands inside another.
+            # CEL cannot flatten lists here, and no list of sections is nested in another.
             found = f"{found}[?0].orValue([])" if suffix else found
             yield {"name": f"{name}_{field}", "expression": found}
             yield from _variables(inner, f"{name}_{field}", f"{path}{field}{suffix}.")
@@ -156,7 +149,7 @@ def _spec() -> Schema:
 
 
 def _keeping_unknown_fields(schema: Schema) -> Schema:
-    """The mark is not inherited, so every section gets it."""
+    """Marks every section to preserve unknown fields, as the mark is not inherited."""
     holders = schema.keys() & {"items", "additionalProperties"}
     kept: Schema = {key: _keeping_unknown_fields(schema[key]) for key in holders}
     if "properties" in schema:
@@ -175,7 +168,7 @@ def _schema_of(model: type[BaseModel]) -> Schema:
 
 
 def _structural(given: Schema, definitions: dict[str, Schema]) -> Schema:
-    """The part of JSON Schema that Kubernetes takes: no references, no unions, and bounds as in draft 4."""
+    """Converts JSON Schema to Kubernetes' structural schema: no references, no unions, and bounds as in draft 4."""
     choices = given.get("anyOf", ())
     given = next((choice for choice in choices if choice.get("type") != "null"), {}) | given
     if "$ref" in given:
@@ -184,7 +177,7 @@ def _structural(given: Schema, definitions: dict[str, Schema]) -> Schema:
         return {key: given[key] for key in ("description", "pattern", INT_OR_STRING)} | _bounds(given)
     if "type" not in given:
         return {"description": given["description"], **ANYTHING}
-    schema = {key: given[key] for key in AS_THEY_ARE if key in given} | _bounds(given)
+    schema = {key: given[key] for key in COPIED_KEYS if key in given} | _bounds(given)
     if "const" in given:
         schema["enum"] = [given["const"]]
     if "items" in given:
@@ -202,6 +195,11 @@ def _structural(given: Schema, definitions: dict[str, Schema]) -> Schema:
 def _bounds(given: Schema) -> Schema:
     bounds: Schema = {}
     for inclusive, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
-        if (bound := given.get(inclusive, given.get(exclusive))) is not None and bound < LARGEST_BOUND:
+        if (bound := given.get(inclusive, given.get(exclusive))) is not None and bound < MAX_BOUND:
             bounds |= {inclusive: bound} | ({exclusive: True} if exclusive in given else {})
     return bounds
+
+
+if __name__ == "__main__":
+    for path, text in generated_files().items():
+        Path(path).write_text(text)

@@ -1,6 +1,7 @@
-"""One look at one Experiment. What is done depends only on how the resource and the hub stand now.
+"""The Kubernetes operator, which runs one reconciliation loop for each Experiment.
 
-The operator: a loop for each Experiment. The watch only wakes them, so a change that it misses is merely late.
+It is level-triggered: what it does depends only on the current state of the resource and the hub. The watch only wakes
+the loops, so a change that it misses is merely handled late.
 """
 
 import asyncio
@@ -21,22 +22,22 @@ TAKEN = (
     "shows it. Or give this Experiment another name."
 )
 REMOVED = "The hub no longer has this run or its results. To run it again, delete the Experiment and apply it anew."
-PAUSE, LONGEST_PAUSE, SETTLED_PAUSE = 1.0, 8.0, 60.0  # seconds
+PAUSE, MAX_PAUSE, SETTLED_PAUSE = 1.0, 8.0, 60.0  # seconds
 CONFLICT = 409
 
 log = structlog.get_logger()
 
 
 class Reconciler:
-    def __init__(self, experiments: Experiments, control: HubClient) -> None:
-        self._experiments, self._control = experiments, control
+    def __init__(self, experiments: Experiments, client: HubClient) -> None:
+        self._experiments, self._client = experiments, client
 
     async def reconcile(self, name: str) -> Status | None:
-        """None once the resource is gone, or no longer ours to look after."""
+        """Reconciles one Experiment. Returns its status, or None once it is gone or no longer has our finalizer."""
         # The hub is read first. If it then has another resource's run, that resource is older than ours, and so gone.
         found: RunView | FedcoreError | None
         try:
-            found = await self._control.look_for(name)
+            found = await self._client.look_for(name)
         except FedcoreError as error:
             found = error
         resource = await self._experiments.get(name)
@@ -67,17 +68,17 @@ class Reconciler:
         if not (found and is_ours):
             return await self._start(resource, status, found)
 
-        wish = found.requested.request.wish
+        desired = found.requested.request.wish
         is_retried = found.state == "Failed" and 0 < status.observed_generation < resource.generation
-        if not found.has_ended and wish != "cancel" and (wish != resource.wish or is_retried):
-            if not await self._control.try_wish(found.requested, resource.wish):
+        if not found.has_ended and desired != "cancel" and (desired != resource.desired_state or is_retried):
+            if not await self._client.try_wish(found.requested, resource.desired_state):
                 return status
-            found = await self._control.find(resource.name)
+            found = await self._client.find(resource.name)
         return status.mirroring(found, resource.generation)
 
     async def _start(self, resource: Resource, status: Status, other: RunView | None) -> Status:
         generation = resource.generation
-        if status.has_ended or await self._control.hub.journal(resource.run).read(END):
+        if status.has_ended or await self._client.hub.journal(resource.run).read(END):
             return status.saying(status.phase if status.has_ended else "Failed", "Removed", REMOVED, generation)
         try:
             request = resource.request()
@@ -87,21 +88,21 @@ class Reconciler:
             other = await self._end(other)
         if other and other.state != "Cancelled":
             return status.saying("Pending", "NameTaken", TAKEN.format(resource.name), generation)
-        stands = await self._control.runs.ask(request, after=other.requested if other else None)
-        if stands is None or stands.request.id != resource.run:
+        stored = await self._client.runs.ask(request, after=other.requested if other else None)
+        if stored is None or stored.request.id != resource.run:
             return status
         log.info("submitted a run", name=resource.name, run=resource.run)
-        return status.mirroring(await self._control.find(resource.name), generation)
+        return status.mirroring(await self._client.find(resource.name), generation)
 
-    async def _end(self, standing: RunView) -> RunView | None:
-        """Takes the run a step towards being cancelled and removed, and gives what is left of it."""
-        if standing.has_ended:
-            await self._control.remove(standing.requested)
-            log.info("removed a run", name=standing.requested.request.name, run=standing.requested.request.id)
+    async def _end(self, view: RunView) -> RunView | None:
+        """Takes the run a step towards being cancelled and removed. Returns None once it is removed."""
+        if view.has_ended:
+            await self._client.remove(view.requested)
+            log.info("removed a run", name=view.requested.request.name, run=view.requested.request.id)
             return None
-        if standing.requested.request.wish != "cancel":
-            await self._control.try_wish(standing.requested, "cancel")
-        return standing
+        if view.requested.request.wish != "cancel":
+            await self._client.try_wish(view.requested, "cancel")
+        return view
 
     async def _report(self, resource: Resource, before: Status, after: Status) -> None:
         await self._experiments.set_status(resource, after)
@@ -113,8 +114,8 @@ class Reconciler:
 
 
 class Operator:
-    def __init__(self, experiments: Experiments, control: HubClient) -> None:
-        self._experiments, self._reconciler = experiments, Reconciler(experiments, control)
+    def __init__(self, experiments: Experiments, client: HubClient) -> None:
+        self._experiments, self._reconciler = experiments, Reconciler(experiments, client)
         self._loops: dict[str, tuple[asyncio.Task[None], asyncio.Event]] = {}
 
     async def serve(self) -> None:
@@ -129,17 +130,17 @@ class Operator:
                 except ApiError as error:
                     log.warning("listing the Experiments again", reason=str(error))
                 await asyncio.sleep(pause)
-                pause = min(2 * pause, LONGEST_PAUSE)
+                pause = min(2 * pause, MAX_PAUSE)
         finally:
             await stop(*(loop for loop, _ in self._loops.values()))
 
     def _wake(self, name: str) -> None:
         if name not in self._loops:
             changed = asyncio.Event()
-            self._loops[name] = asyncio.create_task(self._look_after(name, changed)), changed
+            self._loops[name] = asyncio.create_task(self._reconcile_forever(name, changed)), changed
         self._loops[name][1].set()
 
-    async def _look_after(self, name: str, changed: asyncio.Event) -> None:
+    async def _reconcile_forever(self, name: str, changed: asyncio.Event) -> None:
         while True:
             changed.clear()
             try:
@@ -147,7 +148,7 @@ class Operator:
             except ApiError as error:
                 if error.status != CONFLICT:
                     log.warning("could not reconcile", name=name, reason=str(error))
-                rest = 0 if error.status == CONFLICT else LONGEST_PAUSE
+                rest = 0 if error.status == CONFLICT else MAX_PAUSE
             except Exception:  # one Experiment must not stop the others
                 log.error("could not reconcile", name=name, exc_info=True)
                 rest = SETTLED_PAUSE

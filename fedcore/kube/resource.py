@@ -30,7 +30,7 @@ class Resource:
 
     @property
     def run(self) -> str:
-        """So a second submission is the same run, and a resource made again under the same name is another."""
+        """The run's id. It is the UID, so a second submission is the same run, and a recreated resource is another."""
         return self.metadata["uid"].replace("-", "")
 
     @property
@@ -46,11 +46,11 @@ class Resource:
         return "deletionTimestamp" in self.metadata
 
     @property
-    def wish(self) -> DesiredState:
+    def desired_state(self) -> DesiredState:
         return "suspend" if self.content["spec"].get("suspend") else "run"
 
     def request(self) -> Request:
-        """Raises InputError for the faults that the CRD cannot see, such as a misspelt field or two that conflict."""
+        """Builds the request. Raises InputError for what the CRD cannot see, such as misspelt or conflicting fields."""
         annotations = self.metadata.get("annotations", {})
         shown = {name: text for name, text in annotations.items() if name == "description"}
         metadata = {"name": self.name, "annotations": shown | {OWNER: self._owner_of(self.run)}}
@@ -59,10 +59,10 @@ class Resource:
         strays = {name: value for name, value in self.content.items() if name not in OF_KUBERNETES}
         experiment = experiment_from(strays | {"metadata": metadata, "spec": spec})
         check_can_pool(experiment.spec.evaluation, pool=None)
-        return request_for(experiment, self.run).model_copy(update={"wish": self.wish})
+        return request_for(experiment, self.run).model_copy(update={"wish": self.desired_state})
 
     def succeeds(self, other: Request) -> bool:
-        """Was that run an earlier resource's of this name? A copy that someone pulled and submitted has another id."""
+        """Whether `other` came from an earlier resource of this name. A pulled and resubmitted copy has another id."""
         return json.loads(other.experiment)["metadata"].get("annotations", {}).get(OWNER) == self._owner_of(other.id)
 
     def _owner_of(self, run: str) -> str:
@@ -77,7 +77,7 @@ def _parsed(text: str) -> Any:
 
 
 def _with_empty_fields(stored: Any, applied: Any) -> Any:
-    """`kubectl apply` drops a line such as "train:", and the run would go ahead without training."""
+    """Restores empty fields. `kubectl apply` drops a line such as "train:", and the run would then not train."""
     if not (isinstance(stored, dict) and isinstance(applied, dict)):
         return stored
     empty = {name: None for name, value in applied.items() if value is None}

@@ -1,8 +1,8 @@
-"""The hub's Secrets, for a chart that was rendered without a cluster. They are those that Helm makes where it has one.
+"""The Jobs of the hub's chart: `python -m fedcore.kube.setup credentials|grow SETTINGS`, with the settings as JSON.
 
-The authority and the password are made once. A certificate is replaced only when its host or the authority changes.
-
-The Jobs of the hub's chart: `python -m fedcore.kube.setup credentials|grow SETTINGS`, with the settings as JSON.
+`credentials` makes the Secrets that Helm itself makes where it has a cluster, for a chart that was rendered without
+one. The authority and the password are made once. A certificate is replaced only when its host or the authority
+changes. `grow` enlarges the broker's volumes.
 """
 
 import argparse
@@ -10,7 +10,6 @@ import asyncio
 import json
 import secrets
 import sys
-from datetime import UTC, datetime, timedelta
 from ipaddress import IPv4Address
 from pathlib import Path
 
@@ -21,9 +20,9 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from fedcore.core.errors import FedcoreError, InputError
 from fedcore.core.values import Value
+from fedcore.hub.certificates import SUBJECT, draft_certificate, new_authority
 from fedcore.kube.api import ApiError, Namespace, api_client
 
-LIFE = timedelta(days=3650)
 PEM = serialization.Encoding.PEM
 
 
@@ -44,7 +43,7 @@ class Credentials(Value):
 async def provide(wanted: Credentials, namespace: Namespace) -> None:
     """Makes the Secrets that are missing or out of date."""
     if not (authority := await namespace.secret(name := f"{wanted.release}-authority")):
-        await namespace.create_secret(name, authority := _new_authority())
+        await namespace.create_secret(name, authority := _authority_secret())
     for suffix, certificate in wanted.certificates.items():
         earlier = await namespace.secret(name := f"{wanted.release}-{suffix}") or {}
         if (earlier.get("host"), earlier.get("ca.crt")) != (certificate.host, authority["ca.crt"]):
@@ -93,25 +92,13 @@ def main() -> None:
         sys.exit(str(error))
 
 
-if __name__ == "__main__":
-    main()
-
-
-def _new_authority() -> dict[str, str]:
-    key, name = ec.generate_private_key(ec.SECP256R1()), _named("fedcore hub's authority")
-    others = "digital_signature content_commitment key_encipherment data_encipherment key_agreement crl_sign"
-    usage = dict.fromkeys([*others.split(), "encipher_only", "decipher_only"], False)
-    certificate = (
-        _draft(name, name, key)
-        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-        .add_extension(x509.KeyUsage(key_cert_sign=True, **usage), critical=True)
-        .sign(key, hashes.SHA256())
-    )
+def _authority_secret() -> dict[str, str]:
+    key, certificate = new_authority()
     return {"ca.crt": certificate.public_bytes(PEM).decode(), "ca.key": _pem(key), "password": secrets.token_hex(20)}
 
 
 def _signed(wanted: Certificate, authority: dict[str, str]) -> dict[str, str]:
-    """It serves clients too, as the broker's nodes show it to each other."""
+    """Issues a certificate. It authenticates clients too, as the broker's nodes show it to each other."""
     signer = serialization.load_pem_private_key(authority["ca.key"].encode(), password=None)
     if not isinstance(signer, ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey):
         raise InputError("The key of the hub's authority is neither RSA nor ECDSA. Restore its Secret from a backup.")
@@ -120,7 +107,7 @@ def _signed(wanted: Certificate, authority: dict[str, str]) -> dict[str, str]:
     names = [*map(x509.DNSName, wanted.names), *(x509.IPAddress(IPv4Address(one)) for one in wanted.addresses)]
     uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
     certificate = (
-        _draft(issuer.subject, _named("fedcore hub"), key)
+        draft_certificate(issuer.subject, SUBJECT, key)
         .add_extension(x509.SubjectAlternativeName(names), critical=False)
         .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
         .add_extension(x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(issuers_key), critical=False)
@@ -130,15 +117,9 @@ def _signed(wanted: Certificate, authority: dict[str, str]) -> dict[str, str]:
     return made | {"ca.crt": authority["ca.crt"], "host": wanted.host}
 
 
-def _draft(issuer: x509.Name, subject: x509.Name, key: ec.EllipticCurvePrivateKey) -> x509.CertificateBuilder:
-    start = datetime.now(UTC) - timedelta(days=1)  # a site's clock may be behind
-    draft = x509.CertificateBuilder(issuer, subject, key.public_key(), x509.random_serial_number(), start, start + LIFE)
-    return draft.add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
-
-
-def _named(name: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
-
-
 def _pem(key: ec.EllipticCurvePrivateKey) -> str:
     return key.private_bytes(PEM, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption()).decode()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""An Experiment's status: the hub's own, in the form that kubectl and its users expect."""
+"""An Experiment's status: the run's status at the hub, as the phase, conditions and events that kubectl shows."""
 
 from datetime import UTC, datetime
 from typing import Any, NamedTuple, Self
@@ -69,20 +69,20 @@ class Status(_Part):
     def is_settled(self) -> bool:
         return self.reason in ("Succeeded", "Cancelled", "Invalid", "Removed")
 
-    def mirroring(self, standing: RunView, generation: int) -> Self:
-        status, plotted = standing.status, standing.status.plotted
+    def mirroring(self, view: RunView, generation: int) -> Self:
+        status, plotted = view.status, view.status.plotted
         score = plotted.scalars.get("val/macroF1") if plotted else None
-        figures = {
-            "run": standing.requested.request.id,
+        fields = {
+            "run": view.requested.request.id,
             "stage": status.stage if status.request else None,
-            "percent": int(100 * status.progress) if standing.state in ("Running", "Waiting") else None,
+            "percent": int(100 * status.progress) if view.state in ("Running", "Waiting") else None,
             "round": plotted.round if plotted else None,
             "macro_f1": None if score is None else round(score, 3),
             "news": status.news,
             "sites": len(status.sites) or self.sites,  # the hub lists them only while the run goes on
             "troubles": status.troubles or None,
         }
-        return self.model_copy(update=figures).saying(standing.state, standing.state, standing.message, generation)
+        return self.model_copy(update=fields).saying(view.state, view.state, view.message, generation)
 
     def saying(self, phase: str, reason: str, message: str | None, generation: int) -> Self:
         holds = {"Accepted": self.run is not None} | {name: phase == name for name in MIRRORED}
@@ -98,8 +98,8 @@ class Status(_Part):
             )
             for name, is_so in holds.items()
         ]
-        words = {"phase": phase, "reason": reason, "message": message}
-        return self.model_copy(update={**words, "observed_generation": generation, "conditions": conditions})
+        fields = {"phase": phase, "reason": reason, "message": message}
+        return self.model_copy(update={**fields, "observed_generation": generation, "conditions": conditions})
 
 
 class Event(NamedTuple):
@@ -112,7 +112,7 @@ class Event(NamedTuple):
 
 
 def events_between(before: Status, after: Status) -> list[Event]:
-    """A new message alone is none, as messages count seconds."""
+    """Returns the events for a change of status. A new message alone makes none, as messages count seconds."""
     events = []
     if after.run and not before.run:
         events.append(Event("Submitted", f"The hub has the run, as {after.run}."))

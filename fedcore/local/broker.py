@@ -1,6 +1,5 @@
-"""A standing hub's nats-server: where it listens, its passwords and certificate, and who is let in."""
+"""The nats-server of `fedcore hub run`: where it listens, its passwords and certificate, and its doorkeeper."""
 
-import json
 import re
 import signal
 import socket
@@ -8,14 +7,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from fedcore.bus.accounts import server_config
 from fedcore.bus.register import BrokerNode, Endpoint
 from fedcore.core.errors import InputError
-from fedcore.core.files import write_private
 from fedcore.hub.account_sync import AccountSync
-from fedcore.local.certificates import certify
-from fedcore.local.deployment import BROKER, KEEPS_ITS_PAGES, Logins, forget_queues
-from fedcore.local.nats_server import can_sync, check_supported
+from fedcore.hub.certificates import certify
+from fedcore.local.deployment import BROKER, BrokerConfig, Logins
+from fedcore.local.nats_server import check_supported
 from fedcore.local.processes import Processes, Program
 
 LOGINS = "logins.json"
@@ -24,56 +21,52 @@ LOOPBACK = "127.0.0.1"
 
 class Broker:
     def __init__(self, folder: Path, server: Path, sites: list[str], port: int | None, address: str | None) -> None:
-        """With an `address`, every link has TLS, and the server must be a supported one."""
+        """With an `address`, every connection uses TLS, and the server must be a supported version."""
         host, outer_port = _host_and_port(address) if address else (LOOPBACK, None)
         if address:
             check_supported(server)
         interface = LOOPBACK if host in (LOOPBACK, "localhost") else "0.0.0.0"
         self.logins = logins = _logins(folder, sites, port or outer_port, interface)
-        self.work, self.url, self._server = folder.absolute() / "work", logins.hub.url, server
+        self.work, self.url = folder.absolute() / "work", logins.hub.url
         self.web: Endpoint | None = None
         self.work.mkdir(mode=0o700, exist_ok=True)
-        self._config = server_config(logins.port, logins.hub, {}, can_sync(server))
-        self._config["host"] = interface
-        self._config["jetstream"]["store_dir"] = str(self.work / "broker")  # given as a flag, it would stop a reload
+        self._config = BrokerConfig(self.work, server, logins, {})
+        self._settings = self._config.settings
+        self._settings["host"] = interface
+        self._settings["jetstream"]["store_dir"] = str(self._config.store)  # given as a flag, it would stop a reload
         if address:
             certified = certify(folder.absolute() / "tls", [host, LOOPBACK])
-            self._config["tls"] = {"cert_file": str(certified.file), "key_file": str(certified.file), "timeout": 10}
+            self._settings["tls"] = {"cert_file": str(certified.file), "key_file": str(certified.file), "timeout": 10}
             secure = {"url": f"tls://{LOOPBACK}:{logins.port}", "authority": certified.authority}
             own = {site: login.model_copy(update=secure) for site, login in logins.sites.items()}
             self.logins = Logins(port=logins.port, hub=logins.hub.model_copy(update=secure), sites=own)
             self.url = f"tls://{host}:{outer_port or logins.port}"
 
     def open_websocket(self, port: int) -> None:
-        """With the same certificate."""
-        _check_free(self._config["host"], port, "--websocket", is_taken=port == self.logins.port)
-        self._config["websocket"] = {
-            "host": self._config["host"],
+        """Adds a WebSocket listener, with the same certificate."""
+        _check_free(self._settings["host"], port, "--websocket", is_taken=port == self.logins.port)
+        self._settings["websocket"] = {
+            "host": self._settings["host"],
             "port": port,
-            "tls": self._config["tls"],
+            "tls": self._settings["tls"],
             "handshake_timeout": "10s",
         }
         url = f"wss://{urlsplit(self.url).hostname}{'' if port == 443 else f':{port}'}"
         self.web = Endpoint(url=url, authority=self.logins.hub.authority)
 
     def program(self) -> Program:
-        """It lets no site in until its doorkeeper has read which are revoked."""
-        forget_queues(self.work / "broker")
-        return Program(BROKER, [self._server, "--config", self._write(self._config)], KEEPS_ITS_PAGES)
+        """Returns the broker's program. It admits no site until its doorkeeper has read which are revoked."""
+        return self._config.program()
 
     def doorkeeper(self, processes: Processes) -> AccountSync:
         def reconfigure(accounts: dict[str, Any]) -> None:
-            self._write(self._config | {"accounts": accounts})
+            self._config.write(accounts=accounts)
             if running := processes.running.get(BROKER):
                 running.send_signal(signal.SIGHUP)
 
         hub, own = self.logins.hub, self.logins.sites
-        door = BrokerNode(name="hub", url=self.url, authority=hub.authority, web=self.web, own_sites=sorted(own))
-        return AccountSync(hub, door, own, reconfigure)
-
-    def _write(self, config: dict[str, Any]) -> Path:
-        write_private(path := self.work / "nats.conf", json.dumps(config, indent=1, ensure_ascii=False))
-        return path
+        node = BrokerNode(name="hub", url=self.url, authority=hub.authority, web=self.web, own_sites=sorted(own))
+        return AccountSync(hub, node, own, reconfigure)
 
 
 def _host_and_port(address: str) -> tuple[str, int | None]:

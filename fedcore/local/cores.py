@@ -12,7 +12,7 @@ LIGHT_SIZE, SITES_PER_LIGHT_WORKER, MEMORY_PER_LIGHT_WORKER = 64, 2, 2 * 2**30
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The least of what the scheduler, a container's quota and OMP_NUM_THREADS allow."""
+    """Returns the fewest cores that the scheduler, a container's quota and OMP_NUM_THREADS allow."""
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked):
         limits.append(int(asked))
@@ -27,7 +27,10 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def workers_and_threads(sites: int, cores: int, spec: "Spec | None" = None) -> tuple[int, int]:
-    """Light work hardly gains from a second thread, so it gets a worker for each core, as far as the memory goes."""
+    """Returns the number of workers, and of threads for each.
+
+    Light work hardly gains from a second thread, so it gets a worker for each core, as far as the memory allows.
+    """
     workers = max(1, cores // CORES_PER_WORKER)
     if spec and spec.model.name == "small_cnn" and spec.model.image_size <= LIGHT_SIZE and spec.concepts is None:
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -37,6 +40,6 @@ def workers_and_threads(sites: int, cores: int, spec: "Spec | None" = None) -> t
 
 
 def thread_limits(threads: int) -> dict[str, str]:
-    """numpy's own pool gets one thread: its work is small, and its idle threads would spin beside torch's."""
+    """Returns the environment that limits threads. numpy gets one, as its idle threads would spin beside torch's."""
     single = {"OPENBLAS_NUM_THREADS": "1", "VECLIB_MAXIMUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
     return {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads), **single}

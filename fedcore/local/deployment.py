@@ -1,7 +1,4 @@
-"""The programs of a federation on one machine. They are the ones that a cluster runs.
-
-The state of the sites' queues in a single broker's store.
-"""
+"""Configures and supervises the programs of a federation on one machine. A cluster runs the same programs."""
 
 import asyncio
 import json
@@ -9,7 +6,7 @@ import secrets
 import shutil
 import socket
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NoReturn, Self
 
@@ -26,7 +23,7 @@ from fedcore.site.config import HostedSite, SiteSettings, WorkerSettings
 from fedcore.spec.experiment import Spec
 
 BROKER = "nats-server"
-KEEPS_ITS_PAGES = {"GODEBUG": "madvdontneed=0"}  # until the kernel wants them, or each round faults them in again
+KEEP_FREED_PAGES = {"GODEBUG": "madvdontneed=0"}  # Go keeps freed pages, or each round faults them in again
 
 
 class Logins(Settings):
@@ -40,17 +37,34 @@ class Logins(Settings):
         return cls(port=port, hub=_login("hub", port), sites={site: _login(site_user(site), port) for site in sites})
 
 
+class BrokerConfig:
+    """The configuration of a nats-server that keeps its files in `folder`. It starts with accounts for `sites`."""
+
+    def __init__(self, folder: Path, server: Path, logins: Logins, sites: Mapping[str, Login]) -> None:
+        self._server, self._path, self.store = server, folder / "nats.conf", folder / "broker"
+        self.settings = server_config(logins.port, logins.hub, sites, can_sync(server))
+
+    def write(self, **overrides: object) -> None:
+        write_private(self._path, json.dumps(self.settings | overrides, indent=1, ensure_ascii=False))
+
+    def program(self, *flags: str | Path) -> Program:
+        """Writes the configuration, and removes the stopped broker's delivery state. Its tasks are then redelivered.
+
+        The coordinator creates each queue anew, but only if none exists: nats-server can neither use nor delete one
+        whose files are damaged.
+        """
+        shutil.rmtree(self.store / "jetstream" / HUB / "streams" / subjects.TASKS / "obs", ignore_errors=True)
+        self.write()
+        return Program(BROKER, [self._server, "--config", self._path, *flags], KEEP_FREED_PAGES)
+
+
 class Deployment:
     def __init__(self, folder: Path, logins: Logins) -> None:
         self._folder, self.logins = folder.absolute(), logins
 
     def broker(self, server: Path) -> Program:
-        path, logins = self._folder / "nats.conf", self.logins
-        forget_queues(self._folder / "broker")
-        write_private(
-            path, json.dumps(server_config(logins.port, logins.hub, logins.sites, can_sync(server)), indent=1)
-        )
-        return Program(BROKER, [server, "--config", path, "--store_dir", self._folder / "broker"], KEEPS_ITS_PAGES)
+        config = BrokerConfig(self._folder, server, self.logins, self.logins.sites)
+        return config.program("--store_dir", config.store)
 
     def coordinator(self, name: str = "coordinator") -> Program:
         return service(self._folder, name, CoordinatorSettings(login=self.logins.hub, name=name), threads=1)
@@ -77,17 +91,8 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
-def forget_queues(store: Path) -> None:
-    """Removes what the stopped broker remembers of its deliveries. The tasks stay, and are delivered again.
-
-    The coordinator makes each queue anew, but only if none is in the way: nats-server can neither use nor delete one
-    whose files are damaged.
-    """
-    shutil.rmtree(store / "jetstream" / HUB / "streams" / subjects.TASKS / "obs", ignore_errors=True)
-
-
 async def supervise(processes: Processes, store: Path, say: Callable[[str], None]) -> NoReturn:
-    """Restarts whatever dies. A broker that meets a full disk turns its store off for good, so it is stopped first."""
+    """Restarts whatever dies. It stops the broker before the disk fills, or the broker would disable its store."""
     while True:
         if shutil.disk_usage(store).free < FULL:
             processes.kill(BROKER)

@@ -36,7 +36,7 @@ class Estimate(NamedTuple):
 
 
 class Costs(NamedTuple):
-    """In seconds for one example."""
+    """The seconds that one example takes."""
 
     reading: float
     answering: float
@@ -44,7 +44,7 @@ class Costs(NamedTuple):
 
 
 def estimate(spec: Spec, sites: dict[str, Manifest], classes: list[str], upload: Upload | None) -> Estimate:
-    """It is for a run that finds nothing in the cache."""
+    """Estimates a run's time, memory and disk space, assuming that it finds nothing in the cache."""
     from fedcore.models.factory import starting_classifier
 
     model = starting_classifier(spec, classes, upload if upload and upload.weights else None)
@@ -75,7 +75,7 @@ def _seconds(
     seconds = {"Reading": (train * bool(spec.train) + val + test) * costs.reading}
     if spec.train:
         once, each = _training(model, site, spec, spec.train)
-        exchange = 0.03 + size / 10**8 * (2 if spec.privacy.secure_aggregation else 1)  # a site's turn, on the bus
+        exchange = 0.03 + size / 10**8 * (2 if spec.privacy.secure_aggregation else 1)  # one site's exchange
         validation = 0 if spec.train.freeze_backbone else val * costs.answering * validating
         a_round = spec.participation.fraction * (train * spec.train.local_epochs * each + 2 * len(sites) * exchange)
         seconds["Training"] = (train + val) * once + rounds * (a_round + validation)
@@ -113,7 +113,7 @@ def _trial_site(everything: Manifest, folder: Path) -> Site:
 
 
 def _costs(model: Classifier, site: Site, threads: int) -> tuple[Costs, int]:
-    """And the bytes that a site stores for one example."""
+    """Returns the costs of one example, and the bytes that a site stores for it."""
     import torch
 
     from fedcore.models.networks import network_of
@@ -130,7 +130,7 @@ def _costs(model: Classifier, site: Site, threads: int) -> tuple[Costs, int]:
 
 
 def _training(model: Classifier, site: Site, spec: Spec, recipe: TrainSpec) -> tuple[float, float]:
-    """Seconds for an example: once in the run, as for a frozen backbone's features, and in each epoch."""
+    """Returns an example's seconds once in the run, as for a frozen backbone's features, and in each epoch."""
     from fedcore.analyses.training.history import next_settings
     from fedcore.analyses.training.tasks import Train
     from fedcore.analyses.training.trainable import trainable_of
@@ -148,7 +148,7 @@ def _training(model: Classifier, site: Site, spec: Spec, recipe: TrainSpec) -> t
 
 
 def _segmenting(spec: ConceptSpec, site: Site) -> tuple[float, float, float, float]:
-    """Seconds to load the models and for an image, its number of segments, and seconds to show one for a name."""
+    """Returns the seconds to load the models, seconds and segments per image, and seconds to name one segment."""
     from fedcore.analyses.concepts.segmentation.extraction import Extractor
 
     extractor, data, cache = Extractor(spec), site.data, site.cache
@@ -177,7 +177,7 @@ def _capped(manifest: Manifest, split: Split, most: int) -> int:
 
 
 def _timed(work: Callable[[], object], turns: int = 2) -> float:
-    """The last turn, as the first also warms up."""
+    """Returns the seconds of the last repeat, as the first also warms up."""
     for _ in range(turns):
         began = time.perf_counter()
         work()

@@ -33,37 +33,37 @@ async def follow(
     out: Path,
     local: Local,
 ) -> Results | RunView:
-    """The results, or how a run stands that cannot go on."""
+    """Submits the run and follows it. Returns its results, or its `RunView` if it cannot go on."""
     watcher.show("Starting", 0)
-    async with connect(login) as link:
-        control, furthest, plotted = HubClient(link), dict[str, float](), None
+    async with connect(login) as js:
+        client, furthest, plotted = HubClient(js), dict[str, float](), None
         tried_in, has_saved_model = None, False
-        request = await control.with_upload(request, upload)
-        await control.runs.ask(request, after=await control.runs.request(request.name))
-        async for standing in control.follow(request.name):
-            status = standing.status
-            if status.results or (standing.is_answered and status.failure):
+        request = await client.with_upload(request, upload)
+        await client.runs.ask(request, after=await client.runs.request(request.name))
+        async for view in client.follow(request.name):
+            status = view.status
+            if status.results or (view.is_answered and status.failure):
                 break
-            is_due = standing.is_answered and not has_saved_model and status.stage != tried_in
-            if is_due and await control.hub.journal(request.id).read("tested"):
-                tried_in, has_saved_model = status.stage, await _save_tested_model(control, standing, out, local)
+            is_due = view.is_answered and not has_saved_model and status.stage != tried_in
+            if is_due and await client.hub.journal(request.id).read("tested"):
+                tried_in, has_saved_model = status.stage, await _save_tested_model(client, view, out, local)
             if status.progress > furthest.get(status.stage, -1):
                 furthest[status.stage] = status.progress
                 processes.note_progress()
             if status.plotted and status.plotted != plotted:
                 with suppress(OSError):  # a full disk pauses the run, and its end writes every round again
                     plot_round(plotted := status.plotted, out)
-            if standing.is_answered:
-                watcher.show(status.stage, status.progress, standing.message, status.news)
-        return await results_of(control, standing) if status.results else standing
+            if view.is_answered:
+                watcher.show(status.stage, status.progress, view.message, status.news)
+        return await results_of(client, view) if status.results else view
 
 
-async def _save_tested_model(control: HubClient, standing: RunView, out: Path, local: Local) -> bool:
-    """Writes the model and its figures once they exist, as the explanations that follow may take hours."""
-    request, status = standing.requested.request, standing.status
-    stands = {"state": "Running", "soFar": {"stage": status.stage, "progress": status.progress, "message": None}}
+async def _save_tested_model(client: HubClient, view: RunView, out: Path, local: Local) -> bool:
+    """Writes the model and its metrics once they exist, as the explanations that follow may take hours."""
+    request, status = view.requested.request, view.status
+    so_far = {"state": "Running", "soFar": {"stage": status.stage, "progress": status.progress, "message": None}}
     with suppress(HasEndedError, OSError):  # a full disk pauses the run, and the next stage tries again
-        if results := await results_so_far(control.hub, request):
-            await asyncio.to_thread(write_results_so_far, results, stands, out, local)
+        if results := await results_so_far(client.hub, request):
+            await asyncio.to_thread(write_results_so_far, results, so_far, out, local)
             return True
     return False

@@ -11,7 +11,7 @@ from fedcore.bus.register import Register
 from fedcore.bus.runs import Runs
 from fedcore.core.aio import first_of
 from fedcore.core.errors import InputError, suggestion
-from fedcore.core.locking import held
+from fedcore.core.files import held
 from fedcore.data.scanning import LAYOUT
 from fedcore.hub.config import HUB_SETTINGS, CoordinatorSettings
 from fedcore.local.broker import LOGINS, Broker
@@ -33,28 +33,28 @@ class Options(NamedTuple):
 
 
 def run_hub(folder: Path, pairs: list[str], options: Options, say: Callable[[str], None]) -> None:
-    """Until it is stopped. The folder keeps the runs and the passwords for the next start."""
+    """Runs a hub until it is stopped. The folder keeps the runs and the passwords for the next start."""
     datasets, consent = _datasets(pairs), _consents(options.consent)
     if not (folder / LOGINS).exists() and (folder.is_file() or any(folder.glob("[!.]*"))):
         raise InputError(f"{folder} exists and is not a hub's folder. Give a new or empty one.")
     if options.web_port and not options.address:
         raise InputError("--websocket needs the name by which sites reach the hub. Add --address HOST.")
     server = find_server(say, faces_network=bool(options.address))
-    with held(folder) as lock, Processes(folder / "logs", [lock], is_standing=True) as processes:
+    with held(folder) as lock, Processes(folder / "logs", [lock], is_long_running=True) as processes:
         broker = Broker(folder, server, list(datasets), options.port, options.address)
         if options.web_port:
             broker.open_websocket(options.web_port)
         logins = broker.logins
         CoordinatorSettings(login=logins.hub).write(folder / HUB_SETTINGS)
         own_sites = OwnSites(folder, datasets, consent, logins, processes if options.with_workers else None, say)
-        keeper, deployment = broker.doorkeeper(processes), Deployment(broker.work, logins)
+        account_sync, deployment = broker.doorkeeper(processes), Deployment(broker.work, logins)
 
         async def greet() -> None:
-            async with connect(logins.hub) as link:
-                await Runs(link).request("any")
-                await keeper.has_caught_up.wait()
+            async with connect(logins.hub) as js:
+                await Runs(js).request("any")
+                await account_sync.has_caught_up.wait()
                 for site, names in datasets.items():
-                    if await Register(link).entry(site):
+                    if await Register(js).entry(site):
                         say(f"{site} has been revoked, so its worker here is refused. Leave its --site out.")
                     else:
                         say(f"{site} has: {', '.join(names)}")
@@ -65,7 +65,7 @@ def run_hub(folder: Path, pairs: list[str], options: Options, say: Callable[[str
         processes.start(broker.program())
         for number in range(options.coordinators):
             processes.start(deployment.coordinator(f"coordinator-{number + 1}"))
-        asyncio.run(first_of(greet(), keeper.serve(own_sites.prepare), supervise(processes, folder, say)))
+        asyncio.run(first_of(greet(), account_sync.serve(own_sites.prepare), supervise(processes, folder, say)))
 
 
 def _consents(given: Sequence[str]) -> list[Consent]:

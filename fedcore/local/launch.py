@@ -11,7 +11,7 @@ from fedcore.bus.codec import MalformedError
 from fedcore.bus.messages import Request
 from fedcore.core.aio import first_of, to_the_end
 from fedcore.core.errors import DamagedFileError, FedcoreError, InputError
-from fedcore.core.locking import held
+from fedcore.core.files import held
 from fedcore.data.manifest import Manifest, Progress, pooled
 from fedcore.hub.client import RunView, failure_of, request_for
 from fedcore.local.deployment import BROKER, Deployment, Logins, supervise
@@ -93,7 +93,10 @@ class _Federation:
     lock: int
 
     def run_or_start_again(self, request: Request, upload: Upload | None, watcher: Watcher) -> Results | RunView:
-        """With a new store the run keeps its id, so the sites record the privacy that the repeated steps spend."""
+        """Runs, and starts again with a new store if the store is damaged.
+
+        The run keeps its id, so the sites record the privacy budget that the repeated steps spend.
+        """
         try:
             outcome = self._run(request, upload, watcher)
             if isinstance(outcome, Results) or not ((failure := outcome.status.failure) and failure.store_is_damaged):
@@ -101,7 +104,7 @@ class _Federation:
         except MalformedError:
             pass
         except ProgramError as error:
-            if error.program != BROKER or not DAMAGED_STORE.search(error.last_words):
+            if error.program != BROKER or not DAMAGED_STORE.search(error.last_message):
                 raise
         watcher.say("The broker's store is damaged, so the run starts again from its first step.")
         self.workspace.drop_store()
@@ -122,7 +125,7 @@ class _Federation:
 
 
 def _check_finished(workspace: Workspace, identity: Identity, sources: Sources, watcher: Watcher) -> None:
-    """Restores what is damaged. While the broker's store is still there, it does so by unfinishing the run."""
+    """Repairs a finished run's folder. While the broker's store is still there, it marks the run as unfinished."""
     out = workspace.folder
     try:
         restored = repair(out, [experiment_yaml(identity.experiment).encode(), sources.as_json().encode()])
@@ -197,11 +200,11 @@ def _fetch_models(spec: Spec, watcher: Watcher) -> None:
                 image_text_file(spec.concepts)
 
 
-def _failure(standing: RunView, workspace: Workspace, is_new: bool) -> FedcoreError:
-    failure = failure_of(standing)
+def _failure(view: RunView, workspace: Workspace, is_new: bool) -> FedcoreError:
+    failure = failure_of(view)
     if not isinstance(failure, InputError):
         again = f"The same command resumes. To start afresh, delete {workspace.work} first."
         return FedcoreError(f"{failure}\nThe logs are in {workspace.logs}. {again}")
-    if is_new and not standing.status.checks_passed:
+    if is_new and not view.status.checks_passed:
         workspace.give_up()
     return failure

@@ -48,7 +48,7 @@ KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 
 
 def find_server(say: Callable[[str], None], faces_network: bool = False) -> Path:
-    """The server that FEDCORE_NATS_SERVER names, else the newest on this machine, else a download."""
+    """Returns the server that FEDCORE_NATS_SERVER names, else the newest on this machine, else a download."""
     server = _chosen(faces_network) or _installed(faces_network) or _downloaded(say, faces_network)
     if not can_sync(server):
         say(
@@ -128,7 +128,7 @@ def _download(target: Path, sources: Iterable[Source], oldest: Version) -> list[
 
 
 def from_debian() -> bytes:
-    """The pinned package, from this machine's Debian mirror. It is there until Debian has a newer one."""
+    """Fetches the pinned package from this machine's Debian mirror. It is there until Debian has a newer one."""
     if not (pinned := PACKAGE_SHA256.get(_machine())):
         raise FedcoreError(f"no checksum is pinned for {_machine()}")
     url = f"{_debian_mirror()}/{PACKAGE.format(machine=_machine())}"
@@ -140,7 +140,7 @@ def from_debian() -> bytes:
 
 
 def from_release() -> bytes:
-    """The NATS project's own pinned release, which stays when there are newer ones."""
+    """Fetches the NATS project's own pinned release, which stays available when there are newer ones."""
     if not (pinned := RELEASE_SHA256.get(_platform())):
         raise FedcoreError(f"no checksum is pinned for {_platform()}")
     if hashlib.sha256(archive := _release_file(_archive_name())).hexdigest() != pinned:
@@ -149,7 +149,7 @@ def from_release() -> bytes:
 
 
 def from_debian_unstable() -> bytes:
-    """The pinned package's successor, for a machine that reaches only its mirror. apt checks Debian's signature."""
+    """Fetches the pinned package's successor, for a machine that reaches only its mirror. apt checks the signature."""
     with _private_apt() as (folder, options):
         (folder / "sources.list").write_text(f"deb [signed-by={KEYRING}] {_debian_mirror()} sid main\n")
         only = ["-o", f"Dir::Etc::SourceList={folder}/sources.list", "-o", "Dir::Etc::SourceParts=-"]
@@ -157,13 +157,13 @@ def from_debian_unstable() -> bytes:
 
 
 def from_distribution() -> bytes:
-    """This system's own package, of whatever version."""
+    """Fetches this system's own package, of whatever version."""
     with _private_apt() as (folder, options):
         return _from_apt(folder, options)
 
 
 def from_unpinned_release() -> bytes:
-    """The release for a platform without a pinned checksum, checked against the one that is published beside it."""
+    """Fetches the release for a platform without a pinned checksum, and checks it against the published one."""
     if _platform() in RELEASE_SHA256:
         raise FedcoreError("only the pinned one is taken on this platform")
     archive = _release_file(_archive_name())
@@ -175,7 +175,7 @@ def from_unpinned_release() -> bytes:
 
 @contextmanager
 def _private_apt() -> Iterator[tuple[Path, list[str]]]:
-    """A folder, and the options that keep apt's lists in it, so that apt needs no root and changes nothing."""
+    """Yields a folder, and the options that keep apt's lists in it, so that apt needs no root and changes nothing."""
     with tempfile.TemporaryDirectory() as name:
         for needed in ("lists/partial", "cache/archives/partial"):
             Path(name, needed).mkdir(parents=True)
@@ -185,7 +185,7 @@ def _private_apt() -> Iterator[tuple[Path, list[str]]]:
 
 
 def _debian_mirror() -> str:
-    """From apt's sources, which a fresh machine has before it has any package lists."""
+    """Finds the mirror in apt's sources, which a fresh machine has before it has any package lists."""
     listed = _run(Path("/"), "apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)")
     for mirror in listed.split():
         if mirror.rstrip("/").endswith("/debian") or re.match(r"mirror\+file:.*/debian\.list", mirror):
@@ -229,7 +229,7 @@ def _in_archive(archive: bytes) -> bytes:
 
 
 def _places() -> list[Path]:
-    """Debian installs it in /usr/sbin, which is not on a user's PATH."""
+    """Lists where a server may be installed. Debian's is in /usr/sbin, which is not on a user's PATH."""
     found = [shutil.which("nats-server"), "/usr/sbin/nats-server", _cached()]
     return [Path(place).absolute() for place in found if place]
 

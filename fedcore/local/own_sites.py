@@ -1,7 +1,7 @@
 """The sites of `fedcore hub run --site`: their policy, their settings and their workers.
 
-While the hub's keeper is its only user, they trust it as `fedcore run` does. Before another site or a submitter
-is let in, they take the policy of a deployed site and get a site.yaml each, and they keep both from then on.
+While the hub's administrator is its only user, they trust it as `fedcore run` does. Before another site or a submitter
+is admitted, they take the policy of a deployed site and get a site.yaml each, and they keep both from then on.
 """
 
 from collections.abc import Callable, Mapping
@@ -59,7 +59,7 @@ class OwnSites:
         return self._logins.sites
 
     def _lock_out_trusting_workers(self) -> None:
-        """A new password for each site that is not deployed yet, as a worker that the user started cannot be told."""
+        """Changes the password of each site that is not deployed yet, as a worker that the user started is not ours."""
         stored = Logins.read(self._folder / LOGINS)
         fresh = Logins.fresh([name for name in stored.sites if not self._login_file(name).exists()], stored.port).sites
         stored.model_copy(update={"sites": stored.sites | fresh}).write(self._folder / LOGINS)

@@ -1,9 +1,7 @@
 """Child processes that are restarted when they die, and that never outlive their parent.
 
-They share a process group with a shell that waits on a pipe from the parent. However the parent ends, even by
-kill -9, the pipe closes and the shell kills the group.
-
-Keeps a machine's programs running while something else is awaited.
+They share a process group with a shell that waits on a pipe from the parent. However the parent ends, even by kill -9,
+the pipe closes and the shell kills the group.
 """
 
 import json
@@ -29,9 +27,9 @@ FULL, ROOMY = 16 * 2**20, 64 * 2**20  # free bytes
 class ProgramError(FedcoreError):
     """A program keeps dying."""
 
-    def __init__(self, message: str, program: str, last_words: str) -> None:
+    def __init__(self, message: str, program: str, last_message: str) -> None:
         super().__init__(message)
-        self.program, self.last_words = program, last_words
+        self.program, self.last_message = program, last_message
 
 
 @dataclass(frozen=True)
@@ -42,12 +40,12 @@ class Program:
 
 
 class Processes:
-    def __init__(self, logs: Path, inherited: Sequence[int] = (), is_standing: bool = False) -> None:
-        """Children hold the `inherited` descriptors, so that a lock on one lasts until they have all gone.
+    def __init__(self, logs: Path, inherited: Sequence[int] = (), is_long_running: bool = False) -> None:
+        """Children hold the `inherited` descriptors, so that a lock on one lasts until they have all exited.
 
-        A standing set gives up only a program that cannot start at all.
+        A long-running set gives up only on a program that cannot start at all.
         """
-        self._logs, self._inherited, self._is_standing = logs, inherited, is_standing
+        self._logs, self._inherited, self._is_long_running = logs, inherited, is_long_running
         self._deaths: dict[str, int] = {}
         self._started: dict[str, float] = {}
         self._logged_before: dict[str, int] = {}  # bytes, by earlier starts
@@ -87,7 +85,7 @@ class Processes:
             )
 
     def kill(self, name: str) -> None:
-        """It stays down until it is started again."""
+        """Kills a program, which stays down until it is started again."""
         process = self.running.pop(name)
         process.kill()
         process.wait()
@@ -97,16 +95,16 @@ class Processes:
             if (status := process.poll()) is None:
                 continue
             could_start = status < 0 or status > 128 or time.monotonic() - self._started[name] > START_UP
-            self._deaths[name] = 0 if self._is_standing and could_start else self._deaths.get(name, 0) + 1
+            self._deaths[name] = 0 if self._is_long_running and could_start else self._deaths.get(name, 0) + 1
             how = _how_it_ended(status)
             if self._deaths[name] >= MAX_DEATHS:
                 memory = (
                     " That often means too little memory: lower train.batchSize." if status == -signal.SIGKILL else ""
                 )
-                words = _last_words(self._log(name), self._logged_before[name]) if status > 0 else ""
-                cause = f" It said: {words}\n" if words else " "
+                said = _last_message(self._log(name), self._logged_before[name]) if status > 0 else ""
+                cause = f" It said: {said}\n" if said else " "
                 message = f"{name} {how}, {MAX_DEATHS} times in a row.{memory}{cause}See {self._log(name)}."
-                raise ProgramError(message, name, words)
+                raise ProgramError(message, name, said)
             say(f"{name} {how}. Starting it again.")
             self.start(self.programs[name])
 
@@ -137,8 +135,8 @@ def _how_it_ended(status: int) -> str:
     return f"was stopped by {signal.Signals(-status).name if -status in set(signal.Signals) else f'signal {-status}'}"
 
 
-def _last_words(log: Path, start: int) -> str:
-    """The line of a program's log that best says why it ended: nats-server's fatal error, or else the last."""
+def _last_message(log: Path, start: int) -> str:
+    """Returns the log line that best says why a program ended: nats-server's fatal error, or else the last."""
     with log.open("rb") as stream:
         stream.seek(max(start, log.stat().st_size - 2**15))
         lines = [line.strip() for line in stream.read().decode(errors="replace").splitlines() if line.strip()]

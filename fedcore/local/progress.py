@@ -61,7 +61,7 @@ class ProgressLine:
         self._has_note = note is not None
 
     def _estimate(self, progress: float, now: float) -> str:
-        """The pace counts from the first movement, as loading a model or resuming half-way says nothing of it."""
+        """Words the time left. The rate counts from the first progress, as loading or resuming says nothing of it."""
         if self._first_move is None and progress > 0:
             self._first_move = now, progress
         since, start = self._first_move or (now, progress)

@@ -1,6 +1,6 @@
-"""A finished run's results, from the broker into a run folder. `fedcore run` and `fedcore pull` both end here.
+"""Fetches a run's results from its hub into a run folder, for `fedcore run`, `fedcore pull` and `fedcore report`.
 
-A run's report at any time: from its folder once it has finished, and from its hub until then.
+A report can be written at any time: from the folder once the run has finished, and from the hub until then.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from fedcore.bus.codec import decode
 from fedcore.bus.jetstream import connect
 from fedcore.core.aio import to_the_end
 from fedcore.core.errors import FedcoreError, InputError
-from fedcore.core.locking import held, is_held
+from fedcore.core.files import held, is_held
 from fedcore.core.values import Json
 from fedcore.hub.client import HubClient, RunView
 from fedcore.hub.config import HUB_SETTINGS, login_for
@@ -25,16 +25,16 @@ from fedcore.runs.folder import rebuild_report, write_report_so_far, write_resul
 from fedcore.runs.layout import REPORT, SUMMARY_SO_FAR
 
 
-async def results_of(control: HubClient, standing: RunView) -> Results:
-    request, parcel = standing.requested.request, standing.status.results
-    if parcel is None:
-        advice = "" if standing.has_ended else f' "fedcore watch {request.name}" waits for them.'
-        raise FedcoreError(f'The run "{request.name}" has no results: it is {standing.state}.{advice}')
+async def results_of(client: HubClient, view: RunView) -> Results:
+    request, ref = view.requested.request, view.status.results
+    if ref is None:
+        advice = "" if view.has_ended else f' "fedcore watch {request.name}" waits for them.'
+        raise FedcoreError(f'The run "{request.name}" has no results: it is {view.state}.{advice}')
     try:
-        stored = await control.hub.kept(request.id).get(parcel)
+        stored = await client.hub.kept(request.id).get(ref)
     except DamagedError as error:
         raise store_has_lost(request.name, error) from None
-    return await _with_releases(decode(Results, stored), control, request.id)
+    return await _with_releases(decode(Results, stored), client, request.id)
 
 
 def store_has_lost(name: str, error: DamagedError) -> DamagedError:
@@ -60,8 +60,8 @@ def report_on(folder: Path) -> Path:
                 return rebuild_report(folder)
             raise InputError(f"The run in {folder} is stopped. Give the command that began it again to resume.")
         try:
-            standing, results = to_the_end(_ask_its_hub(workspace, identity.experiment.metadata.name))
-            write_report_so_far(results, _progress(standing), folder, Sources.load(workspace.sources).described())
+            view, results = to_the_end(_ask_its_hub(workspace, identity.experiment.metadata.name))
+            write_report_so_far(results, _progress(view), folder, Sources.load(workspace.sources).described())
         except FedcoreError:
             if not workspace.is_finished:
                 raise
@@ -70,34 +70,34 @@ def report_on(folder: Path) -> Path:
     return rebuild_report(folder)
 
 
-async def so_far(control: HubClient, name: str) -> tuple[RunView, Results]:
-    standing = await control.find(name)
-    if standing.has_ended:
-        raise FedcoreError(f'The run "{name}" has just ended: it is {standing.state}. Give the command again.')
+async def so_far(client: HubClient, name: str) -> tuple[RunView, Results]:
+    view = await client.find(name)
+    if view.has_ended:
+        raise FedcoreError(f'The run "{name}" has just ended: it is {view.state}. Give the command again.')
     try:
-        results = await replaying(lambda: results_so_far(control.hub, standing.requested.request))
+        results = await replaying(lambda: results_so_far(client.hub, view.requested.request))
     except DamagedError as error:
         raise store_has_lost(name, error) from None
     if results is None:
         raise FedcoreError(f'The run "{name}" has nothing to report yet. Try again once it has counted its data.')
-    return standing, results
+    return view, results
 
 
-def write_so_far(standing: RunView, results: Results, folder: Path) -> None:
+def write_so_far(view: RunView, results: Results, folder: Path) -> None:
     """Writes an unfinished run's report, and its last committed model if it has one. The caller holds the lock."""
     if Workspace(folder).is_finished:  # the hub has been restored from a backup since
         raise InputError(f"{folder} already holds the finished run, which the hub does not. Give another --out.")
     write = write_results_so_far if results.has_usable_model else write_report_so_far
-    write(results, _progress(standing), folder, None)
+    write(results, _progress(view), folder, None)
 
 
-async def _with_releases(results: Results, control: HubClient, run: str) -> Results:
-    """The names and pictures that the sites' people have sent since the run ended."""
+async def _with_releases(results: Results, client: HubClient, run: str) -> Results:
+    """Adds the concept names and pictures that the sites have released since the run ended."""
     if not (findings := results.findings):
         return results
     concepts = {concept.id: concept for concept in findings.concepts}
     for site in results.census.keeping_results:
-        async for released in control.hub.released(site, run):
+        async for released in client.hub.released(site, run):
             for concept in (concepts[name] for name in concepts.keys() & {*released.names, *dict(released.pictures)}):
                 named = concept.named_at | {site: released.names.get(concept.id, concept.named_at.get(site, ""))}
                 pictures = [(site, jpeg) for name, jpeg in released.pictures if name == concept.id]
@@ -109,11 +109,11 @@ async def _with_releases(results: Results, control: HubClient, run: str) -> Resu
     return results.model_copy(update={"findings": findings.model_copy(update={"concepts": list(concepts.values())})})
 
 
-def _progress(standing: RunView) -> Json:
-    stands = {"stage": standing.status.stage, "progress": standing.status.progress, "message": standing.message}
-    return {"state": standing.state, "soFar": stands}
+def _progress(view: RunView) -> Json:
+    progress = {"stage": view.status.stage, "progress": view.status.progress, "message": view.message}
+    return {"state": view.state, "soFar": progress}
 
 
 async def _ask_its_hub(workspace: Workspace, name: str) -> tuple[RunView, Results]:
-    async with connect(login_for(str(workspace.work)), is_patient=False) as link:
-        return await so_far(HubClient(link), name)
+    async with connect(login_for(str(workspace.work)), is_patient=False) as js:
+        return await so_far(HubClient(js), name)

@@ -1,4 +1,4 @@
-"""Where a simulation's sites get their data: one dataset dealt out, or a path each."""
+"""Where a simulation's sites get their data: one dataset that is partitioned among them, or a path each."""
 
 import json
 import shlex
@@ -28,14 +28,14 @@ class Sources:
 
     @cached_property
     def paths(self) -> dict[str, Path]:
-        """Of the sites that take part."""
+        """The paths of the sites that take part."""
         return {site: path for site, path in self.offered.items() if site not in self.excluded}
 
     @classmethod
     def given(
         cls, spec: Spec, data: Path | None, sites: int | None, split: str | None, pairs: list[str], limit: int | None
     ) -> Self:
-        """As `fedcore run` takes them."""
+        """Parses the data options of `fedcore run`."""
         count = sites or (spec.participation.sites if "sites" in spec.participation.model_fields_set else None)
         if pairs and not (data or sites or split):
             return replace(cls.named(pairs), limit=limit)
@@ -75,7 +75,7 @@ class Sources:
         return json.dumps(stored | ({"limit": self.limit} if self.limit else {}), indent=1)
 
     def described(self) -> Local:
-        """Without the paths, as a report is passed around."""
+        """Describes the command without its paths, as a report is passed around."""
         if self.sharding:
             data = ["--data", "PATH", "--sites", str(len(self.offered)), "--split", str(self.sharding)]
         else:
@@ -84,7 +84,7 @@ class Sources:
         return Local(shlex.join(["fedcore", "run", "experiment.yaml", *data, *limit, "--out", "RUN"]), self.limit)
 
     def moved(self, places: list[str]) -> Self:
-        """Each is NAME=PATH, or for a dataset that is dealt out, its PATH."""
+        """Returns the sources at new `places`. Each is NAME=PATH or, for a partitioned dataset, its PATH."""
         if self.sharding and places:
             return replace(self, offered=dict.fromkeys(self.offered, Path(places[-1]).expanduser()))
         moved = dict(map(site_and_path, places))
@@ -92,7 +92,7 @@ class Sources:
         return replace(self, offered=self.offered | moved)
 
     def without(self, sites: list[str]) -> Self:
-        """The others keep their shares of a dataset that is dealt out."""
+        """Excludes sites. The others keep their shares of a partitioned dataset."""
         self._check_known(sites, "spec.participation.exclude")
         if not self.offered.keys() - sites:
             raise InputError("spec.participation.exclude names every site. Leave at least one in.")
@@ -109,8 +109,8 @@ class Sources:
         if self.sharding is None:
             return {site: scan(path, spec.classes, progress_of(site), self.limit) for site, path in self.paths.items()}
         whole = scan(next(iter(self.paths.values())), spec.classes, progress_of("the data"), self.limit)
-        hands = self.sharding.deal(whole, len(self.offered), spec.seed)
-        return {site: hand for site, hand in zip(self.offered, hands, strict=True) if site in self.paths}
+        shares = self.sharding.deal(whole, len(self.offered), spec.seed)
+        return {site: share for site, share in zip(self.offered, shares, strict=True) if site in self.paths}
 
     def _check_known(self, sites: Iterable[str], where: str) -> None:
         for site in sites:

@@ -1,6 +1,6 @@
-"""Reads the files that an Experiment names, on the user's machine: no path ever travels.
+"""Builds what a run uploads to its hub. Files are read on the user's machine, so no path is ever sent.
 
-`fedcore undo` is a run of its own, from an earlier run's model, in which one site takes no part.
+An upload holds the files that an Experiment names or, for `fedcore undo`, an earlier run's model and contributions.
 """
 
 import hashlib
@@ -21,7 +21,7 @@ from fedcore.spec.experiment import Experiment
 
 
 def files_of(experiment: Experiment, folder: Path, say: Callable[[str], object]) -> Upload | None:
-    """`folder` holds the Experiment's file."""
+    """Reads the weights and the dictionary that an Experiment names. `folder` holds the Experiment's file."""
     upload, concepts = upload_for(experiment, folder, say), experiment.spec.concepts
     if concepts is None or concepts.dictionary is None:
         return upload
@@ -30,19 +30,20 @@ def files_of(experiment: Experiment, folder: Path, say: Callable[[str], object])
 
 
 def checked_dictionary_file(path: Path) -> bytes:
-    """The content of a dictionary's file. In a run folder, it must be that run's."""
+    """Reads a dictionary's file. In a run folder, it must be that run's."""
     read_dictionary(path)
     return dictionary_file(path)
 
 
 def sources_of(folder: Path) -> Sources | None:
-    """Where the run's data lay, if it was made on this machine."""
+    """Returns where the run's data lay, if the run was made on this machine."""
     summary = read_summary(folder)
     path = private_part(folder, summary) / SOURCES
     return Sources.load(Digests(folder, summary).check(path)) if path.exists() else None
 
 
 def repair_of(folder: Path, site: str, rounds: int) -> tuple[Experiment, Upload]:
+    """Builds the run that unlearns a site: it starts from the earlier run's model, and the site takes no part."""
     earlier, model, sites = read_experiment(folder), read_model(folder), read_summary(folder)["sites"]
     contributions, privacy = read_contributions(folder, model), earlier.spec.privacy
     if (is_hidden := not contributions.sites) or (privacy.noise_multiplier and privacy.level == "site"):

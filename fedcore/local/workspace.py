@@ -1,4 +1,4 @@
-"""The run folder while a run is under way: whose it is, and the broker's and sites' working files."""
+"""The run folder while a run is under way: its identity, and the broker's and the sites' working files."""
 
 import shutil
 import uuid
@@ -26,7 +26,7 @@ ELSEWHERE = "Give another --out, or delete that folder."
 
 
 class Identity(Value):
-    """run.json, by which a command knows its own run. `private/` has a second copy, with the data's fingerprints."""
+    """run.json, by which a command recognises its own run. `private/` has a copy with the data's fingerprints."""
 
     format: Literal[1, 2] = 2  # 1 is fedcore 0.1.0's, which has one copy
     id: str
@@ -52,7 +52,7 @@ class Workspace:
             raise migrations.unfinished(self.folder)
 
     def identity(self) -> Identity | None:
-        """None if a new run may go here."""
+        """Returns the identity of the folder's run, or None if a new run may go here."""
         self.check_version()
         if found := next(filter(None, map(_read_identity, self._identities)), None):
             return found
@@ -100,7 +100,7 @@ class Workspace:
                 write_whole(path, json_with_digest(own.model_dump(mode="json", by_alias=True, exclude_none=True)))
 
     def freeze(self, run: str, sources: Sources, manifests: dict[str, Manifest]) -> None:
-        """Done for the sites here, as one scan serves all the simulated ones."""
+        """Writes each site's manifest on its behalf, as one scan serves all the simulated sites."""
         make_folder(self.work, 0o700)
         for site, manifest in manifests.items():
             freeze(manifest, self.site(site, {}).run_folder(run))

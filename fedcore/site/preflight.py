@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedcore.analyses.external import analyses_of
-from fedcore.bus.connection_errors import CredentialsError
+from fedcore.bus.connection import CredentialsError
 from fedcore.bus.jetstream import connect
 from fedcore.bus.messages import incompatibility
 from fedcore.bus.site_side import SiteSide

@@ -1,4 +1,4 @@
-"""Lets a hub's sites in at the nats-server beside it, and cuts revoked ones off. It may be killed at any moment."""
+"""Syncs the accounts of the nats-server beside it with the hub's register. It may be killed at any moment."""
 
 import json
 import os
@@ -14,8 +14,7 @@ from fedcore.core.files import make_synchronous, write_private
 from fedcore.hub.account_sync import AccountSync
 from fedcore.hub.config import DoorkeeperSettings
 
-from ..health import Health
-from ..program import run_program
+from ..program import Health, run_program
 
 log = structlog.get_logger()
 
@@ -38,18 +37,19 @@ async def serve(settings: DoorkeeperSettings, health: Health) -> None:
         write(accounts_of(login, {}))
     trusted = login.authority if settings.web_authority is None else settings.web_authority or None
     web = Endpoint(url=settings.web_url, authority=trusted) if settings.web_url else None
-    door = BrokerNode(name=settings.name, url=settings.url, authority=login.authority, web=web)
-    keeper = AccountSync(login, door, {}, reconfigure)
+    node = BrokerNode(name=settings.name, url=settings.url, authority=login.authority, web=web)
+    account_sync = AccountSync(login, node, {}, reconfigure)
     health.unready_reason = lambda: (
-        None if keeper.has_caught_up.is_set() else "The node does not have its accounts yet."
+        None if account_sync.has_caught_up.is_set() else "The node does not have its accounts yet."
     )
-    await keeper.serve()
+    await account_sync.serve()
 
 
 def protect_replicated_store(folder: Path) -> None:
-    """nats-server 2.15 syncs a replicated stream's log, but not the record that it writes before it deletes a block.
+    """Makes every write to a cluster node's store synchronous.
 
-    If every node then loses power, each waits for ever to fetch that block from a leader.
+    nats-server 2.15 syncs a replicated stream's log, but not the record that it writes before it deletes a block. If
+    every node then loses power, each waits for ever to fetch that block from a leader.
     """
     try:
         make_synchronous(folder)

@@ -1,4 +1,4 @@
-"""One replica of a site's pool: it segments and embeds the worker's images. It may be killed at any moment."""
+"""One replica of a site's GPU pool: it segments and embeds the worker's images. It may be killed at any moment."""
 
 import asyncio
 import socket
@@ -16,8 +16,7 @@ from fedcore.models.devices import best_device
 from fedcore.protocol.gpu_queue import SILENT_FOR, GpuQueue, Shard
 from fedcore.site.config import InferenceSettings
 
-from ..health import Health
-from ..program import run_program
+from ..program import Health, run_program
 
 STUCK_AFTER = 1800.0  # seconds on one image, the models' download included
 
@@ -26,22 +25,22 @@ log = structlog.get_logger()
 
 class Replica:
     def __init__(self, settings: InferenceSettings) -> None:
-        self._board, self._cache = GpuQueue(settings.cache), Cache(settings.cache)
+        self._queue, self._cache = GpuQueue(settings.cache), Cache(settings.cache)
         self._name, self._moved = f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}", time.monotonic()
 
     async def serve(self) -> None:
-        self._board.beat(self._name)
+        self._queue.beat(self._name)
         log.info("joined the pool", replica=self._name, device=str(best_device()))
         try:
             async with alongside(self._beat()):
                 while True:
                     self._move()
-                    if shard := await asyncio.to_thread(self._board.claim, self._name):
+                    if shard := await asyncio.to_thread(self._queue.claim, self._name):
                         await asyncio.to_thread(self._do, shard)
                     else:
                         await asyncio.sleep(TICK)
         finally:
-            self._board.leave(self._name)  # so that its shard is free at once
+            self._queue.leave(self._name)  # so that its shard is free at once
 
     def unready_reason(self) -> str | None:
         return "It is stuck on an image. Restart it." if time.monotonic() - self._moved > STUCK_AFTER else None
@@ -53,10 +52,10 @@ class Replica:
         while True:
             await asyncio.sleep(SILENT_FOR / 10)
             if not self.unready_reason():
-                self._board.beat(self._name)
+                self._queue.beat(self._name)
 
     def _do(self, shard: Shard) -> None:
-        """A shard that fails is left to the worker, which can tell the hub why."""
+        """Processes a shard. One that fails is left to the worker, which can tell the hub why."""
         began, outcome = time.monotonic(), "done"
         log.info("claimed a shard", shard=shard.number)
         try:

@@ -6,14 +6,13 @@ from fedcore.hub.config import OperatorSettings
 from fedcore.kube.api import experiments_in
 from fedcore.kube.operator import Operator
 
-from ..health import Health
-from ..program import run_program
+from ..program import Health, run_program
 
 
 async def serve(settings: OperatorSettings, health: Health) -> None:
-    async with experiments_in(settings.namespace, settings.kubeconfig) as experiments, connect(settings.login) as link:
-        health.unready_reason = lambda: link.connection.unready_reason() or experiments.unready_reason
-        await Operator(experiments, HubClient(link.with_patience(False))).serve()
+    async with experiments_in(settings.namespace, settings.kubeconfig) as experiments, connect(settings.login) as js:
+        health.unready_reason = lambda: js.connection.unready_reason() or experiments.unready_reason
+        await Operator(experiments, HubClient(js.with_patience(False))).serve()
 
 
 def main() -> None:

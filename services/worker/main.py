@@ -10,8 +10,7 @@ from fedcore.site.executor import HISTORY_BYTES, Executor
 from fedcore.site.preflight import check_run
 from fedcore.site.worker import ComputeSlot, Worker
 
-from ..health import Health
-from ..program import run_program
+from ..program import Health, run_program
 
 
 async def serve(settings: WorkerSettings, health: Health) -> None:

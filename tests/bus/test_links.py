@@ -28,7 +28,7 @@ async def test_a_task_of_many_times_the_ack_and_ping_limits_keeps_its_connection
 ):
     monkeypatch.setattr("fedcore.bus.streams.ACK_WAIT", 0.6)
     monkeypatch.setattr("fedcore.site.worker.HEARTBEAT", 0.05)
-    monkeypatch.setattr("fedcore.bus.connection.FAR_PING", 0.2)
+    monkeypatch.setattr("fedcore.bus.connection.REMOTE_PING", 0.2)
     async with behind_a_proxy(each_server, tmp_path) as (bed, proxy):
         held_up.add("a")
         await bed.start("a")
@@ -45,7 +45,7 @@ async def test_a_task_of_many_times_the_ack_and_ping_limits_keeps_its_connection
 
 @asynchronous
 async def test_a_silent_link_is_noticed_and_made_anew(nats_server, tmp_path, monkeypatch):
-    monkeypatch.setattr("fedcore.bus.connection.FAR_PING", 0.2)
+    monkeypatch.setattr("fedcore.bus.connection.REMOTE_PING", 0.2)
     async with behind_a_proxy(nats_server, tmp_path) as (bed, proxy):
         await bed.start("a")
         proxy.flowing.clear()
@@ -57,7 +57,7 @@ async def test_a_silent_link_is_noticed_and_made_anew(nats_server, tmp_path, mon
 @asynchronous
 async def test_a_link_that_breaks_with_a_message_unsent_leaves_no_task_behind(nats_server, tmp_path):
     async with behind_a_proxy(nats_server, tmp_path) as (bed, _):
-        connection, before = Connection(bed.deployment.logins.hub, None, is_far=False), asyncio.all_tasks()
+        connection, before = Connection(bed.deployment.logins.hub, None, is_remote=False), asyncio.all_tasks()
         await connection.open(is_patient=False)
         await connection.listen("anything", asyncio.Queue().put)
         its_tasks = asyncio.all_tasks() - before
@@ -86,13 +86,13 @@ async def test_a_site_outlasts_a_broker_that_is_gone_for_more_than_the_default_r
 
 @asynchronous
 async def test_a_blob_crosses_a_link_on_which_each_chunk_outlasts_the_first_timeout(nats_server, tmp_path, monkeypatch):
-    monkeypatch.setattr("fedcore.bus.connection.AdaptiveTimeout.QUICKEST", 0.3)
+    monkeypatch.setattr("fedcore.bus.connection.AdaptiveTimeout.MIN_TIMEOUT", 0.3)
     value = Share(values=np.random.default_rng(0).random(400_000))
     async with (
         behind_a_proxy(nats_server, tmp_path) as (bed, proxy),
         connect(bed.deployment.logins.sites["a"], "a") as link,
     ):
         proxy.bytes_per_second = 2**20
-        parcel = await SiteSide(link, "a").uploads(RUN).put("s", encode(value))
-        assert (await bed.hub.uploads("a", RUN).get(parcel)).buffers == encode(value).buffers
+        ref = await SiteSide(link, "a").uploads(RUN).put("s", encode(value))
+        assert (await bed.hub.uploads("a", RUN).get(ref)).buffers == encode(value).buffers
         assert link.connection.bulky.timeout > 1

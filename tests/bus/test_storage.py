@@ -39,8 +39,8 @@ async def test_values_around_the_chunk_size_travel_both_ways(each_server, tmp_pa
 async def test_a_550_mb_model_passes_a_broker_with_default_limits(nats_server, tmp_path):
     model = noise(550 * 10**6)
     async with federation(nats_server, tmp_path, ["a"], started=[]) as bed:
-        parcel = await SiteSide(await bed.link_of("a"), "a").uploads(RUN).put("s", encode(model))
-        assert np.array_equal(decode(Tensor, await bed.hub.uploads("a", RUN).get(parcel)).array, model.array)
+        ref = await SiteSide(await bed.link_of("a"), "a").uploads(RUN).put("s", encode(model))
+        assert np.array_equal(decode(Tensor, await bed.hub.uploads("a", RUN).get(ref)).array, model.array)
         await bed.hub.uploads("a", RUN).drop("s")
         assert await bed.messages_in("UP_a") == 0
 
@@ -48,14 +48,14 @@ async def test_a_550_mb_model_passes_a_broker_with_default_limits(nats_server, t
 @asynchronous
 async def test_a_partial_or_altered_blob_is_never_used(each_server, tmp_path):
     async with federation(each_server, tmp_path, []) as bed:
-        parcel = await bed.hub.kept(RUN).put("s", encode(noise(3 * CHUNK)))
-        middle = f"{subjects.kept(RUN)}.{next(iter(parcel.sizes))}.1.s"
+        ref = await bed.hub.kept(RUN).put("s", encode(noise(3 * CHUNK)))
+        middle = f"{subjects.kept(RUN)}.{next(iter(ref.sizes))}.1.s"
         await bed.hub.link.purge(subjects.KEPT, middle)
         with pytest.raises(BlobMissingError):
-            await bed.hub.kept(RUN).get(parcel)
+            await bed.hub.kept(RUN).get(ref)
         await bed.hub.link.put(middle, bytes(CHUNK))
         with pytest.raises(MalformedError, match="does not match its digest"):
-            await bed.hub.kept(RUN).get(parcel)
+            await bed.hub.kept(RUN).get(ref)
 
 
 @asynchronous

@@ -66,8 +66,8 @@ def losses_are_told(summary):
 
 async def leftovers(link, run):
     for _ in range(int(3 * SWEEP_EVERY)):
-        left = [stash async for stash in stored_steps(link) if stash.run == run and stash.scope not in (END, RESULTS)]
+        left = [step async for step in stored_steps(link) if step.run == run and step.scope not in (END, RESULTS)]
         if not left:
             break
         await asyncio.sleep(1)
-    return [f"left behind: {stash.scope} in {stash.stream}" for stash in left]
+    return [f"left behind: {step.scope} in {step.stream}" for step in left]

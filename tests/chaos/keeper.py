@@ -60,7 +60,7 @@ class Keeper:
 
     async def _renew_refused_logins(self):
         """A site whose entry the hub's store has lost is told to ask for new credentials."""
-        rig, words = self._rig, "ask its keeper for new ones"
+        rig, words = self._rig, "ask its administrator for new ones"
         for site in (site for site in WORKERS if HUB in rig.hub_programs and not any(map(self._is_busy, [HUB, site]))):
             said = (rig.folder / "logs" / f"{site}.log").read_text().splitlines()[-1:]
             if words in "".join(said) and await Register(rig.control.hub.link).entry(site) is None:
@@ -90,7 +90,7 @@ class Keeper:
 
     async def _resume_with_the_data(self):
         """If no data has changed, it is the credentials that are new, and so a new run is the way."""
-        if self.put_the_data_back() or "ask its keeper for new ones" not in self.advice:
+        if self.put_the_data_back() or "ask its administrator for new ones" not in self.advice:
             await self._resume()
         elif self.standing.state == "Failed":
             await self._start_afresh()

@@ -47,7 +47,7 @@ class Rig:
         self.disks[victim].cut_power(lambda: self._end(victim, frozen))
 
     async def stop(self, victim):
-        """As its keeper would, with SIGTERM."""
+        """As its administrator would, with SIGTERM."""
         running = [self.processes.running.pop(name) for name in self.programs_of(victim)]
         for process in running:
             process.terminate()

@@ -12,7 +12,7 @@ import yaml
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
-from fedcore.local.certificates import certify
+from fedcore.hub.certificates import certify
 from tests.commands import COMMAND, fedcore, log_of, summary_of, wait_until
 from tests.namespaces import network
 from tests.needs import REPOSITORY, lacking
@@ -253,7 +253,7 @@ def test_site_check_passes_and_gives_each_fault_its_own_message(consortium):
         (check(login=stranger)["connection"], "certificate is not trusted"),
         (check("proxied", login=stranger)["connection"], "certificate is not trusted"),
         (check(hub=f"tls://{HUB}:4223")["connection"], "If a firewall blocks that port"),
-        (check("proxied", hub=f"wss://{HUB}:4222")["connection"], "(HTTP 403). Ask its keeper to allow that"),
+        (check("proxied", hub=f"wss://{HUB}:4222")["connection"], "(HTTP 403). Ask its administrator to allow that"),
         (check("proxied", proxy=consortium.proxy_url.replace("ward", "x"))["connection"], "wants another login"),
         (check(datasets={"pets": "gone"})["data"], "gone does not exist"),
         (check(models=str(models))["models"], "facebook/dinov2-small/config.json does not match its digest"),

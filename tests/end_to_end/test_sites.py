@@ -11,7 +11,7 @@ from fedcore.bus.connection import Login
 from fedcore.bus.jetstream import connect
 from fedcore.bus.messages import GREETING
 from fedcore.core.errors import InputError
-from fedcore.local.certificates import certify
+from fedcore.hub.certificates import certify
 from fedcore.local.deployment import free_port
 from tests.commands import fedcore, wait_until
 from tests.harness import eventually

@@ -43,7 +43,7 @@ async def guarded_hub(server, folder, sites=(), started=(), store=None, **storag
         await hub.greet()
         keeper = broker.doorkeeper(processes)
         await stack.enter_async_context(alongside(keeper.serve(), bed.presence.serve()))
-        await eventually(Register(hub.link).doors)
+        await eventually(Register(hub.link).nodes)
         for site in sites:
             await bed.streams.admit(site)
         for site in started:

@@ -18,7 +18,7 @@ async def test_of_many_who_submit_the_same_experiment_one_starts_a_run(each_serv
     async with federation(each_server, tmp_path, []) as bed:
         control = HubClient(bed.hub.link)
         assert sum(await asyncio.gather(*(control.submit(experiment_of()) for _ in range(10)))) == 1
-        assert [standing.state for standing in await control.everything()] == ["Pending"]
+        assert [view.state for view in await control.everything()] == ["Pending"]
         await control.wish("test", "cancel")
         assert (await control.find("test")).state == "Cancelling"
         with pytest.raises(InputError, match="was to be cancelled"):

@@ -37,15 +37,15 @@ async def paused_in_training(server, folder):
         control = HubClient(bed.hub.link.with_patience(False))
 
         async def until(check):
-            async for standing in control.follow("test"):
-                if check(standing):
-                    return standing
+            async for view in control.follow("test"):
+                if check(view):
+                    return view
 
         async with bed.meanwhile(Coordinator(bed.hub.link, "one", Storage(upload_cap=4 * MIB)).serve()):
             await control.submit(experiment_of(model={"name": "small_cnn"}, train={"rounds": 30}))
-            await until(lambda standing: standing.status.stage == "Training" and standing.status.done)
+            await until(lambda view: view.status.stage == "Training" and view.status.done)
             await fill(bed.hub.link, "fc.kept.filler")
-            assert (await until(lambda standing: "store is full" in str(standing.message))).state == "Waiting"
+            assert (await until(lambda view: "store is full" in str(view.message))).state == "Waiting"
             yield bed, control, until
 
 
@@ -53,7 +53,7 @@ async def paused_in_training(server, folder):
 async def test_a_full_store_pauses_a_run_with_a_message_until_there_is_space(nats_server, tmp_path):
     async with paused_in_training(nats_server, tmp_path) as (bed, _, until):
         await bed.hub.link.purge("KEPT", "fc.kept.filler")
-        assert (await until(lambda standing: standing.has_ended)).state == "Succeeded"
+        assert (await until(lambda view: view.has_ended)).state == "Succeeded"
 
 
 @asynchronous(seconds=60)
@@ -61,7 +61,7 @@ async def test_a_run_can_be_cancelled_while_the_store_is_full(nats_server, tmp_p
     async with paused_in_training(nats_server, tmp_path) as (bed, control, until):
         await fill(bed.hub.link, "fc.kept.filler", sizes=[1])
         await control.wish("test", "cancel")
-        assert (await until(lambda standing: standing.has_ended)).state == "Cancelled"
+        assert (await until(lambda view: view.has_ended)).state == "Cancelled"
         assert await bed.hub.link.subjects("KEPT") == ["fc.kept.filler"]
 
 

@@ -59,7 +59,7 @@ def coordinator(bed, run, connection):
 
 async def leftovers(bed, run):
     await sweep(bed.hub, only=run)
-    return {(stash.stream, stash.scope) async for stash in stored_steps(bed.hub.link) if stash.run == run}
+    return {(step.stream, step.scope) async for step in stored_steps(bed.hub.link) if step.run == run}
 
 
 class Buffered(Value):
@@ -103,8 +103,8 @@ def test_a_sum_is_the_same_to_the_bit_for_any_order_and_duplicates(shared, order
     values = dict(zip(sorted(SITES), [1e16, 1.0, -1e16], strict=True))  # their sum depends on the order
 
     async def send(site, value):
-        parcel = await SiteSide(links[site], site).uploads(run).put("s", encode(Share(values=np.full(40_000, value))))
-        await links[site].put(subjects.reply(site, run, "s"), pack(Reply(outcome=parcel)))
+        ref = await SiteSide(links[site], site).uploads(run).put("s", encode(Share(values=np.full(40_000, value))))
+        await links[site].put(subjects.reply(site, run, "s"), pack(Reply(outcome=ref)))
 
     async def check():
         messages = [(site, values[site]) for site in order]

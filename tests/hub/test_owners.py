@@ -53,8 +53,8 @@ async def finish(bed, name):
 
 
 async def pulled(control, name):
-    standing = await control.find(name)
-    return decode(object, await control.hub.kept(standing.requested.request.id).get(standing.status.results))
+    view = await control.find(name)
+    return decode(object, await control.hub.kept(view.requested.request.id).get(view.status.results))
 
 
 async def everything_stored(link):

@@ -59,7 +59,7 @@ async def in_force(link, run):
     sequence = (await link.last("SITES", subjects.participants(run))).sequence
 
     async def is_applied():
-        return all(door.applied >= sequence for door in await Register(link).doors())
+        return all(node.applied >= sequence for node in await Register(link).nodes())
 
     await eventually(is_applied)
 
@@ -163,7 +163,7 @@ async def test_the_doorkeeper_follows_a_broker_that_comes_back_with_an_older_sto
         bed.processes.kill(BROKER)
         meanwhile()
         bed.processes.start(bed.processes.programs[BROKER])
-        await eventually(lambda: Register(bed.hub.link).doors())
+        await eventually(lambda: Register(bed.hub.link).nodes())
 
     store, backup = tmp_path / "work/broker", tmp_path / "backup"
     async with guarded_hub(nats_server, tmp_path) as bed:

@@ -159,7 +159,7 @@ async def test_a_run_that_was_deleted_at_the_hub_is_not_run_again(kube, bench):
 
 @asynchronous
 async def test_an_absent_hub_shows_in_the_status(kube, bench, monkeypatch):
-    monkeypatch.setattr("fedcore.bus.jetstream.SHORT_PATIENCE", 0.5)
+    monkeypatch.setattr("fedcore.bus.jetstream.COMMAND_TIMEOUT", 0.5)
     kube.apply()
     async with bench() as b:
         first = await b.reconcile()

@@ -1,4 +1,4 @@
-"""A hub folder's own certificate authority, which its sites trust and nobody else need."""
+"""A hub's private certificate authority, which only its sites need to trust."""
 
 from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
@@ -23,11 +23,11 @@ class Certified(NamedTuple):
 
 
 def certify(folder: Path, hosts: list[str]) -> Certified:
-    """The server's certificate is new each time. The authority is kept, so that sites go on trusting it."""
+    """Issues a new server certificate. The authority is kept in `folder`, so that sites go on trusting it."""
     signer, authority = _authority(folder / "authority.pem")
     key = ec.generate_private_key(ec.SECP256R1())
     certificate = (
-        _draft(SUBJECT, key)
+        draft_certificate(ISSUER, SUBJECT, key)
         .add_extension(x509.SubjectAlternativeName(map(_name, hosts)), critical=False)
         .add_extension(x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
         .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), critical=False)
@@ -37,17 +37,30 @@ def certify(folder: Path, hosts: list[str]) -> Certified:
     return Certified(folder / "server.pem", authority.public_bytes(serialization.Encoding.PEM).decode())
 
 
+def new_authority() -> tuple[ec.EllipticCurvePrivateKey, x509.Certificate]:
+    """Returns a new key, and its self-signed certificate."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    others = "digital_signature content_commitment key_encipherment data_encipherment key_agreement crl_sign"
+    usage = dict.fromkeys([*others.split(), "encipher_only", "decipher_only"], False)
+    return key, (
+        draft_certificate(ISSUER, ISSUER, key)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .add_extension(x509.KeyUsage(key_cert_sign=True, **usage), critical=True)
+        .sign(key, hashes.SHA256())
+    )
+
+
+def draft_certificate(
+    issuer: x509.Name, subject: x509.Name, key: ec.EllipticCurvePrivateKey
+) -> x509.CertificateBuilder:
+    start = datetime.now(UTC) - timedelta(days=1)  # a site's clock may be behind
+    draft = x509.CertificateBuilder(issuer, subject, key.public_key(), x509.random_serial_number(), start, start + LIFE)
+    return draft.add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+
+
 def _authority(file: Path) -> tuple[ec.EllipticCurvePrivateKey, x509.Certificate]:
     if not file.exists():
-        key = ec.generate_private_key(ec.SECP256R1())
-        others = "digital_signature content_commitment key_encipherment data_encipherment key_agreement crl_sign"
-        usage = dict.fromkeys([*others.split(), "encipher_only", "decipher_only"], False)
-        draft = (
-            _draft(ISSUER, key)
-            .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-            .add_extension(x509.KeyUsage(key_cert_sign=True, **usage), critical=True)
-        )
-        _write(file, key, draft.sign(key, hashes.SHA256()))
+        _write(file, *new_authority())
     try:
         stored = serialization.load_pem_private_key(file.read_bytes(), password=None)
         if isinstance(stored, ec.EllipticCurvePrivateKey):
@@ -55,12 +68,6 @@ def _authority(file: Path) -> tuple[ec.EllipticCurvePrivateKey, x509.Certificate
     except (ValueError, TypeError):
         pass
     raise InputError(f"{file} is damaged. Restore it, or remove it and give every site new credentials.")
-
-
-def _draft(subject: x509.Name, key: ec.EllipticCurvePrivateKey) -> x509.CertificateBuilder:
-    start = datetime.now(UTC) - timedelta(days=1)  # a site's clock may be behind
-    draft = x509.CertificateBuilder(ISSUER, subject, key.public_key(), x509.random_serial_number(), start, start + LIFE)
-    return draft.add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
 
 
 def _name(host: str) -> x509.GeneralName:
