@@ -73,8 +73,8 @@ def divergence(readings: Sequence[Reading]) -> Divergence | None:
         if after - before >= MIN_RISE and high - low >= max(MIN_FALL, 2 * error):
             message = (
                 f"From rounds {then[0].round}–{then[-1].round} to {now[0].round}–{now[-1].round}, accuracy rose from "
-                f"{before:.1%} to {after:.1%} while faithfulness fell from {high:.2f} to {low:.2f}. The heatmaps explain "
-                "less of what the model goes by: look at them, and consider monitor.checkpointWeight."
+                f"{before:.1%} to {after:.1%} while faithfulness fell from {high:.2f} to {low:.2f}. The heatmaps "
+                "explain less of what the model goes by: look at them, and consider monitor.checkpointWeight."
             )
             found.append(Divergence(high - low, message))
     return max(found, default=None)
