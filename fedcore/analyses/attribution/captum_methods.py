@@ -1,0 +1,69 @@
+"""Integrated Gradients and occlusion, through Captum. Neither needs a layer, so they suit any architecture.
+
+Both compare an image with the model's mean colour, which is also what the deletion metric paints with.
+"""
+
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from fedcore.analyses.attribution.base import Attribution, ForwardPass, pixel_cells
+from fedcore.core.errors import InputError
+
+GRID = 8  # cells along a map's side
+PATH_STEPS = 32  # Gauss-Legendre nodes of the path integral
+
+
+class _CaptumMethod(Attribution):
+    def __init__(self) -> None:
+        if find_spec("captum") is None:
+            raise InputError(
+                "This spec.monitor.method needs Captum. "
+                'Run pip install "fedcore-xai[captum]" at the hub and at every site.'
+            )
+
+
+class IntegratedGradients(_CaptumMethod):
+    """Integrated Gradients (Sundararajan et al. 2017), summed over each cell's pixels and channels.
+
+    A map adds up to the image's score less a blank image's, apart from the error of the quadrature.
+    """
+
+    def maps(self, batch: ForwardPass) -> Tensor:
+        from captum import attr
+
+        by_pixel = attr.IntegratedGradients(batch.score).attribute(
+            batch.inputs,
+            additional_forward_args=(batch.labels,),
+            n_steps=PATH_STEPS,
+            internal_batch_size=batch.network.batch_size,
+        )
+        return _cell_sums(by_pixel.sum(dim=1))
+
+
+class Occlusion(_CaptumMethod):
+    """Occlusion (Zeiler and Fergus 2014): how far the score falls when one cell alone is masked."""
+
+    def maps(self, batch: ForwardPass) -> Tensor:
+        from captum import attr
+
+        # Captum's Occlusion slides a window of one size, but cells differ in size unless GRID divides the image's side.
+        by_pixel = attr.FeatureAblation(batch.score).attribute(
+            batch.inputs,
+            additional_forward_args=(batch.labels,),
+            feature_mask=_cells(batch.inputs)[None, None],
+            perturbations_per_eval=batch.network.batch_size // len(batch.inputs),
+        )[:, 0]
+        return _cell_sums(by_pixel) / _cell_sums(torch.ones_like(by_pixel))  # each pixel holds its cell's value
+
+
+def _cells(images: Tensor) -> Tensor:
+    size = images.shape[-1]
+    return torch.tensor(pixel_cells(size, min(GRID, size)), device=images.device)
+
+
+def _cell_sums(by_pixel: Tensor) -> Tensor:
+    """(images, size, size) to (images, side, side). Unlike a scatter, a matrix product is deterministic on a GPU."""
+    columns = torch.nn.functional.one_hot(_cells(by_pixel)[0]).float()  # (size, side)
+    return columns.T @ by_pixel.float() @ columns
