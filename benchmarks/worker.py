@@ -45,7 +45,7 @@ def drop_out(dropping: int, sites: int) -> None:
     async def unless_dropped(self: Worker, assignment: Assignment) -> bool:
         loop, _, rest = assignment.step.partition(".")
         dropped = seeded(assignment.seed, "dropout", rest.partition(".")[0]).permutation(sites)[:dropping]
-        if loop == "train" and self._mailbox.site in [f"site-{index + 1}" for index in dropped]:
+        if loop == "train" and self._bus.site in [f"site-{index + 1}" for index in dropped]:
             await asyncio.Future[Any]()
         return await answer(self, assignment)
 
@@ -53,7 +53,7 @@ def drop_out(dropping: int, sites: int) -> None:
 
 
 def flip_updates(site: str, scale: float) -> None:
-    """That site sends its change of the weights reversed and scaled."""
+    """Makes that site Byzantine: it sends its update reversed and scaled."""
     run = Train.run
 
     def flipping(self: Train, here: Site) -> Update:
@@ -73,7 +73,7 @@ def skip_training() -> None:
 
 
 def warm_up() -> None:
-    """So that a slow site is not charged many times over for loading torch."""
+    """Loads torch early, so that a slowed site is not charged many times over for that."""
     import torch
 
     torch.optim.AdamW([torch.zeros(1, requires_grad=True)], fused=True).step()

@@ -52,7 +52,7 @@ class Testbed:
         self.folder, self.data, self.deployment, self.processes, self.hub = folder, data, deployment, processes, hub
         self.streams, self.workers = Streams(hub.link, storage), {}
         self.presence = Presence(hub, self.streams)
-        self._stack, self._bench = stack, ComputeSlot()
+        self._stack, self._slot = stack, ComputeSlot()
 
     async def link_of(self, site):
         return await self._stack.enter_async_context(connect(self.deployment.logins.sites[site], site))
@@ -61,7 +61,7 @@ class Testbed:
         """Another connection with the hub's login."""
         return await self._stack.enter_async_context(connect(self.deployment.logins.hub))
 
-    async def start(self, site, thumbnails=True, bench=None, dataset="data", policy=None):
+    async def start(self, site, thumbnails=True, slot=None, dataset="data", policy=None):
         settings = SiteSettings(
             name=site,
             datasets={dataset: self.data[site] or write_classes(self.folder / "few", {"cat": 1}, size=8)},
@@ -69,12 +69,12 @@ class Testbed:
             cache=cache_folder(),
             policy=policy or OWNERS.model_copy(update={"thumbnails": thumbnails}),
         )
-        host, connected = Executor(settings, check_run, history_bytes=HISTORY_BYTES), asyncio.Event()
+        executor, connected = Executor(settings, check_run, history_bytes=HISTORY_BYTES), asyncio.Event()
 
         async def serve():
             async with connect(self.deployment.logins.sites[site], site) as link:
                 connected.set()
-                await Worker(SiteSide(link, site), host, bench or self._bench).serve()
+                await Worker(SiteSide(link, site), executor, slot or self._slot).serve()
 
         self.workers[site] = asyncio.create_task(serve())
         await connected.wait()

@@ -1,4 +1,4 @@
-"""Asynchronous rounds. A site's task may outlive the round that sent it, and each flush takes the next few replies.
+"""Buffered asynchronous rounds, as in FedBuff. A task may outlive its round, and each flush takes the next few replies.
 
 The tasks that one flush sends are a wave. They share one broadcast, which stays until the last of them has ended.
 A site has one task at a time.
@@ -22,20 +22,19 @@ log = structlog.get_logger()
 
 class Buffer:
     def __init__(self, run: Run, size: int, cap: int, keeps_replies: bool) -> None:
-        self._run, self._records, self._size, self._cap = run, StepStore(run), size, cap
+        self._run, self._steps, self._size, self._cap = run, StepStore(run), size, cap
         self._keeps_replies = keeps_replies
 
     async def flush(
         self, key: str, task: Task[R], shuffled: list[str], pending: Pending, weigh: Callable[[R, int], float]
     ) -> Flushed[R]:
-        run, records, wave_key = self._run, self._records, f"{key}.sent"
-        busy, at_work = _by_site(pending.waves), run.spec.participation.sample_size(len(shuffled))
-        idle = sorted((site for site in shuffled if site not in busy), key=run.presence.is_away)[: at_work - len(busy)]
-        size = min(self._size, at_work)
-        opened = await records.open(
-            wave_key, task, sorted(idle), size, min(run.spec.participation.quorum or size, size)
-        )
-        assignment = await records.broadcast(wave_key, task, opened)
+        run, steps, wave_key = self._run, self._steps, f"{key}.sent"
+        busy, concurrency = _by_site(pending.waves), run.spec.participation.sample_size(len(shuffled))
+        idle = sorted((site for site in shuffled if site not in busy), key=run.presence.is_away)
+        idle = idle[: concurrency - len(busy)]
+        size = min(self._size, concurrency)
+        opened = await steps.open(wave_key, task, sorted(idle), size, min(run.spec.participation.quorum or size, size))
+        assignment = await steps.broadcast(wave_key, task, opened)
         waves = [*pending.waves, Wave(version=pending.version, assignment=assignment, sites=opened.terms.sites)]
         working, zero = _by_site(waves), task.zero()
         assert zero is not None, "a buffered task declares its zero()"
@@ -49,30 +48,30 @@ class Buffer:
             return running.total(), kept
 
         kind: Any = Flushed[task.reply_type()]  # type: ignore[misc]
-        asks = {site: wave.assignment for site, wave in sorted(working.items())}
-        if not await records.journal.read(key) and (held := await Round(run, key, task, opened.terms, asks).hold(add)):
-            (total, replies), (attendance, left) = held[0], self._settle(held[1], waves, pending.version)
-            await records.commit(key, kind, kind(total=total, replies=replies, pending=left), attendance)
-            log.info("closed a round", step=key, **attendance.model_dump(exclude_defaults=True))
+        tasks = {site: wave.assignment for site, wave in sorted(working.items())}
+        if not await steps.journal.read(key) and (held := await Round(run, key, task, opened.terms, tasks).hold(add)):
+            (total, replies), (participation, left) = held[0], self._settle(held[1], waves, pending.version)
+            await steps.commit(key, kind, kind(total=total, replies=replies, pending=left), participation)
+            log.info("closed a round", step=key, **participation.model_dump(exclude_defaults=True))
 
-        committed = await records.journal.read(key)
+        committed = await steps.journal.read(key)
         assert committed
         assert committed.entry.attendance
-        flushed = await records.result(kind, committed)
+        flushed = await steps.result(kind, committed)
         run.note(task.task_name, committed.entry.attendance)
         run.still_open = [wave.assignment.order for wave in flushed.pending.waves]
         for site in working.keys() - _by_site(flushed.pending.waves).keys():
-            await run.hub.withdraw(site, asks[site])
-            await run.hub.uploads(site, run.id).drop(asks[site].step)
+            await run.hub.withdraw(site, tasks[site])
+            await run.hub.uploads(site, run.id).drop(tasks[site].step)
         await close_waves(run, (wave for wave in waves if wave.assignment.order not in run.still_open))
         return flushed
 
     def _settle(self, heard: Participation, waves: list[Wave], version: int) -> tuple[Participation, Pending]:
-        """A site that is still at work is not missing, until the next flush would find its task too stale."""
+        """Who took part, and what is still pending. A busy site is missing only once its task would be too stale."""
         working, answered = _by_site(waves), {*heard.counted, *heard.rejected}
         stale = [site for site, wave in working.items() if version - wave.version >= self._cap and site not in answered]
         too_old = f"Its task was withdrawn, as its update would be more than {self._cap} versions stale."
-        attendance = Participation(
+        participation = Participation(
             counted=heard.counted,
             missing={site: f"{too_old} {heard.missing.get(site, '')}".strip() for site in sorted(stale)},
             rejected=heard.rejected,
@@ -81,16 +80,16 @@ class Buffer:
         )
         ended = {*answered, *stale}
         left = (wave.model_copy(update={"sites": [s for s in wave.sites if s not in ended]}) for wave in waves)
-        return attendance, Pending(version=version + 1, waves=[wave for wave in left if wave.sites])
+        return participation, Pending(version=version + 1, waves=[wave for wave in left if wave.sites])
 
 
 async def close_waves(run: Run, waves: Iterable[Wave]) -> None:
-    records = StepStore(run)
+    steps = StepStore(run)
     for wave in waves:
         step, order = wave.assignment.step, wave.assignment.order
-        _, committed = await records.commit(step, type(None), None)
+        _, committed = await steps.commit(step, type(None), None)
         run.still_open = [other for other in run.still_open if other != order]
-        await records.tell_sites(committed)
+        await steps.tell_sites(committed)
         await run.hub.clear(run.id, step, wave.sites)
 
 

@@ -36,8 +36,8 @@ class JournalledFederation(Federation):
         protection: Protection | None = None,
     ) -> None:
         self.sites, self.protection = sorted(sites), protection or Protection.asked_by(run.spec)
-        self._run, self._prefix, self._staged, self._records = run, prefix, staged, StepStore(run)
-        self.artifacts, self._asker = ArtifactStore(self._records.kept), RoundRunner(run)
+        self._run, self._prefix, self._staged, self._steps = run, prefix, staged, StepStore(run)
+        self.artifacts, self._rounds = ArtifactStore(self._steps.kept), RoundRunner(run)
         self.run_id = run.id
         run.sites.update(self.sites)
 
@@ -46,7 +46,7 @@ class JournalledFederation(Federation):
         return self._run.spec.privacy.threshold_among(len(self.sites)) <= len(self.sites) <= MAX_SECAGG_SITES
 
     def masks(self, task: Task[Any]) -> bool:
-        return self._must_mask(task) or (self.protection.masks_totals and self.can_mask and task.work != "train")
+        return self.protection.masks(task, self.can_mask)
 
     def under(self, protection: Protection) -> Federation:
         return JournalledFederation(self._run, self.sites, self._prefix, self._staged, protection)
@@ -87,7 +87,6 @@ class JournalledFederation(Federation):
         return self.among(await self.once("sites", list[str], lambda: gather(self._run)))
 
     async def newcomers(self, key: str, known: Iterable[str]) -> Federation:
-
         async def look() -> list[str]:
             return sorted(
                 site for site in set(self._run.candidates()) - set(known) if not self._run.is_out_of_reach(site)
@@ -99,9 +98,9 @@ class JournalledFederation(Federation):
         return await self.once(key, list[str], lambda: wait_for_approvals(self._run, self.sites))
 
     async def once(self, key: str, kind: type[T], decide: Callable[[], Awaitable[T]]) -> T:
-        if committed := await self._records.journal.read(self._prefix + key):
-            return await self._records.result(kind, committed)
-        return (await self._records.commit(self._prefix + key, kind, await decide()))[0]
+        if committed := await self._steps.journal.read(self._prefix + key):
+            return await self._steps.result(kind, committed)
+        return (await self._steps.commit(self._prefix + key, kind, await decide()))[0]
 
     async def compute(self, key: str, kind: type[T], work: Callable[[], T]) -> T:
         return await self.once(key, kind, lambda: TORCH_PROCESS.do(work))
@@ -115,7 +114,7 @@ class JournalledFederation(Federation):
             check_fit_for_a_secure_sum(
                 self.sites, privacy := self._run.spec.privacy, f"answer step {self._prefix}{key}"
             )
-            secure = SecureSum(self._asker, task, zero, self._call(wait_for), privacy)
+            secure = SecureSum(self._rounds, task, zero, self._call(wait_for), privacy)
             total, self._run.held_as[self._prefix + key] = await secure.total(self._prefix + key)
             return total
 
@@ -128,11 +127,11 @@ class JournalledFederation(Federation):
         return await self._with_noise(key, task, await self.combine(key, task, task.reply_type(), add, wait_for))
 
     async def collect(self, key: str, task: Task[R], wait_for: WaitFor = "quorum") -> dict[str, R]:
-        self._check_may_stand_alone(task)
-        return (await self._asker.collect(self._prefix + key, task, self._call(wait_for)))[0]
+        self._check_may_be_unmasked(task)
+        return (await self._rounds.collect(self._prefix + key, task, self._call(wait_for)))[0]
 
     async def itemise(self, key: str, task: Task[R], wait_for: WaitFor = "quorum") -> tuple[R, dict[str, R] | None]:
-        if self._must_mask(task):
+        if self.protection.requires_mask(task):
             return await self.sum(key, task, wait_for), None
         by_site = await self.collect(key, task, wait_for)
         total = await asyncio.to_thread(added, _zero_of(task), by_site.values())
@@ -155,7 +154,7 @@ class JournalledFederation(Federation):
         await close_waves(self._run, pending.waves)
 
     async def attendance(self, key: str) -> Participation:
-        committed = await self._records.journal.read(self._step(key))
+        committed = await self._steps.journal.read(self._step(key))
         assert committed, f"{key} has not closed"
         assert committed.entry.attendance, f"{key} is not a round"
         return committed.entry.attendance
@@ -164,7 +163,7 @@ class JournalledFederation(Federation):
         return dict.fromkeys((await self.attendance(key)).counted, self._step(key))
 
     async def participation_by_step(self) -> dict[str, Participation]:
-        return {key: c.entry.attendance async for key, c in self._records.journal.entries() if c.entry.attendance}
+        return {key: c.entry.attendance async for key, c in self._steps.journal.entries() if c.entry.attendance}
 
     async def loop(
         self,
@@ -173,40 +172,36 @@ class JournalledFederation(Federation):
         step: Callable[[Federation, State], Awaitable[State]],
         until: Callable[[State], bool],
     ) -> State:
-        """As a replay jumps to the last pass, the steps of those before it are deleted."""
-        full_key, records = self._prefix + key, self._records
-        last = await records.journal.read(full_key)
-        state = await records.result(type(start), last) if last else start
+        """Deletes the steps of earlier passes, as a replay jumps to the last one."""
+        full_key, steps = self._prefix + key, self._steps
+        last = await steps.journal.read(full_key)
+        state = await steps.result(type(start), last) if last else start
         while True:
             passes = last.entry.passes if last else 0
             if passes:
-                await records.kept.drop(f"{full_key}.{passes}.>")
-                await records.kept.drop(f"{full_key}.after-{passes - 1}")
+                await steps.kept.drop(f"{full_key}.{passes}.>")
+                await steps.kept.drop(f"{full_key}.after-{passes - 1}")
             if until(state):
                 return state
             state = await step(self.within(f"{key}.{passes + 1}"), state)
-            parcel = await records.kept.put(f"{full_key}.after-{passes + 1}", await encoded(state))
-            last = await records.journal.commit(full_key, entry := Entry(result=parcel, passes=passes + 1), after=last)
+            ref = await steps.kept.put(f"{full_key}.after-{passes + 1}", await encoded(state))
+            last = await steps.journal.commit(full_key, entry := Entry(result=ref, passes=passes + 1), after=last)
             if last.entry != entry:
-                state = await records.result(type(start), last)
+                state = await steps.result(type(start), last)
 
     async def combine(
         self, key: str, task: Task[Any], kind: type[T], combine: Combine[T], wait_for: WaitFor = "quorum"
     ) -> T:
-        self._check_may_stand_alone(task)
-        return (await self._asker.ask(self._prefix + key, task, self._call(wait_for), kind, combine))[0]
+        self._check_may_be_unmasked(task)
+        return (await self._rounds.ask(self._prefix + key, task, self._call(wait_for), kind, combine))[0]
 
     def _call(self, wait_for: WaitFor) -> Call:
         run, asked = self._run, len(self.sites)
         quorum = min(run.spec.participation.quorum or asked, asked) if wait_for == "quorum" else 0
         return Call(self.sites, quorum, self.sites if wait_for == "those present" else run.absent, self._staged)
 
-    def _must_mask(self, task: Task[Any]) -> bool:
-        is_hidden = self.protection.masks_updates if task.work == "train" else self.protection.masks_totals
-        return self.protection.is_strict or (is_hidden and task.consent_needed(is_masked=False) == "updates")
-
-    def _check_may_stand_alone(self, task: Task[Any]) -> None:
-        if self._must_mask(task) and not task.allow_unmasked:
+    def _check_may_be_unmasked(self, task: Task[Any]) -> None:
+        if self.protection.requires_mask(task) and not task.allow_unmasked:
             raise InputError(f"{task.task_name} needs each site's reply, which privacy.secureAggregation hides.")
 
     async def _with_noise(self, key: str, task: Task[R], total: R) -> R:

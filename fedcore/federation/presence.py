@@ -1,4 +1,4 @@
-"""Which sites are about, and how far each has come. Only a hint: replies and the journal decide everything."""
+"""Which sites are online and how far each has come, from their heartbeats. It is only a hint: the journal decides."""
 
 import asyncio
 import time
@@ -14,13 +14,13 @@ from fedcore.core.aio import until_set
 from fedcore.core.errors import FedcoreError, duration
 
 AWAY_AFTER = 5.0  # seconds without a heartbeat
-ROLL_CALL = 1.5  # seconds of listening after which every site that is about has been heard
+ROLL_CALL = 1.5  # seconds of listening after which every site that is online has been heard
 
 log = structlog.get_logger()
 
 
 @dataclass
-class Sighting:
+class LastSeen:
     status: SiteStatus
     heard: float
     idle_since: float
@@ -30,14 +30,14 @@ class Sighting:
 class Presence:
     def __init__(self, hub: HubSide, streams: Streams) -> None:
         self._hub, self._streams, self._began = hub, streams, time.monotonic()
-        self._seen: dict[str, Sighting] = {}
+        self._seen: dict[str, LastSeen] = {}
         self._admitted: set[str] = set()
         self._refused: dict[str, str] = {}
         self._arrival = asyncio.Event()
         self.news = asyncio.Event()  # set, and replaced, whenever a site replies or is admitted
 
     async def serve(self) -> None:
-        """Listens, and makes each site's queue unless the broker still has it."""
+        """Listens to heartbeats, and makes each site's task queue unless the broker still has it."""
         self._admitted.clear()
         self._began = time.monotonic()
         await self._hub.listen_to_sites(self._hear)
@@ -51,7 +51,7 @@ class Presence:
                 else:
                     self._admitted.add(site)
                     self._refused.pop(site, None)
-                    self._tell()
+                    self._notify()
             await until_set(self._arrival, AWAY_AFTER)
 
     @property
@@ -62,15 +62,15 @@ class Presence:
         return sorted(self._seen)
 
     def offering(self, dataset: str) -> list[str]:
-        about = (site for site in self._admitted if not self.is_away(site))
-        return sorted(site for site in about if self.offers(site, dataset))
+        online = (site for site in self._admitted if not self.is_away(site))
+        return sorted(site for site in online if self.offers(site, dataset))
 
     def is_away(self, site: str) -> bool:
         heard, slack = (seen.heard, seen.status.slack) if (seen := self._seen.get(site)) else (self._began, 1)
         return time.monotonic() - heard > AWAY_AFTER * slack
 
     def idle_for(self, site: str) -> float:
-        """How long it has been heard to have no task."""
+        """The seconds for which a site's heartbeats have shown no task."""
         seen = self._seen.get(site)
         return seen.heard - seen.idle_since if seen and not self.is_away(site) else 0
 
@@ -88,7 +88,7 @@ class Presence:
         return (site in self._seen and self._seen[site].status.version) or "unknown"
 
     def trouble(self, site: str, run: str = "") -> str | None:
-        """What keeps it from answering, if anything does."""
+        """What keeps a site from answering, if anything does."""
         if self.is_away(site):
             seen = self._seen.get(site)
             return (
@@ -115,7 +115,7 @@ class Presence:
     async def _hear(self, status: SiteStatus) -> None:
         now, was_away = time.monotonic(), self.is_away(status.site)
         if (seen := self._seen.get(status.site)) is None:
-            seen = self._seen[status.site] = Sighting(status, now, now)
+            seen = self._seen[status.site] = LastSeen(status, now, now)
             self._arrival.set()
         if status.is_busy or was_away:
             seen.idle_since = now
@@ -124,8 +124,8 @@ class Presence:
         seen.status, seen.heard = status, now
         if status.progress == 1 and (status.run, status.step) not in seen.replied:
             seen.replied.append((status.run, status.step))
-            self._tell()
+            self._notify()
 
-    def _tell(self) -> None:
+    def _notify(self) -> None:
         heard, self.news = self.news, asyncio.Event()
         heard.set()

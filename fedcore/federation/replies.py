@@ -21,23 +21,23 @@ log = structlog.get_logger()
 
 
 class Replies(Generic[R]):
-    def __init__(self, run: Run, task: Task[R], asks: dict[str, Assignment]) -> None:
-        self._run, self._task, self._asks = run, task, asks
+    def __init__(self, run: Run, task: Task[R], assignments: dict[str, Assignment]) -> None:
+        self._run, self._task, self._assignments = run, task, assignments
         self.stored: dict[str, BlobRef] = {}
-        self.rejected: dict[str, Failure] = {}  # a site that is asked again stays here until it does better
+        self.rejected: dict[str, Failure] = {}  # a site that is asked again stays here until it sends a valid reply
         self.setbacks: dict[str, Setbacks] = {}
         self._sequences: dict[str, int] = {}  # of each reply that is in its slot
         self._rejected_at: dict[str, float] = {}
         self._asked_again = Counter[str]()
 
     def silent(self) -> list[str]:
-        return [site for site in self._asks if site not in self.stored and site not in self.rejected]
+        return [site for site in self._assignments if site not in self.stored and site not in self.rejected]
 
     def awaited(self) -> list[str]:
-        """The silent, and those that have been asked again."""
-        return [site for site in self._asks if site not in self._sequences]
+        """The sites that have not replied, and those that have been asked again."""
+        return [site for site in self._assignments if site not in self._sequences]
 
-    def may_do_better(self) -> list[str]:
+    def retryable(self) -> list[str]:
         most = self._run.most_asks
         return [
             site
@@ -50,20 +50,20 @@ class Replies(Generic[R]):
             pause = min(2.0 ** min(self._asked_again[site] + 1, 16), LONGEST_PAUSE)
             return site in self._sequences and time.monotonic() - self._rejected_at[site] > pause
 
-        return list(filter(is_due, self.may_do_better()))
+        return list(filter(is_due, self.retryable()))
 
-    async def look(self, sites: Iterable[str]) -> None:
+    async def poll(self, sites: Iterable[str]) -> None:
         for site in sites:
-            ask = self._asks[site]
-            if (found := await self._run.hub.reply(site, ask)) is None:
+            assignment = self._assignments[site]
+            if (found := await self._run.hub.reply(site, assignment)) is None:
                 continue
             self._sequences[site] = found.sequence
             try:
                 reply = unpack(Reply, found.content, MAX_ITEMS)
-                if reply.answers not in (None, ask.digest):
+                if reply.answers not in (None, assignment.digest):
                     raise DamagedError("It answers a task that the hub no longer has.")
                 if isinstance(outcome := reply.outcome, BlobRef):
-                    _check_envelope(outcome, ask)
+                    _check_envelope(outcome, assignment)
                 if reply.setbacks:
                     self.setbacks[site] = reply.setbacks
             except MalformedError as error:
@@ -77,10 +77,11 @@ class Replies(Generic[R]):
     async def discard(self, site: str) -> None:
         """Empties a rejected site's slot, so that it can answer again. A newer reply is never touched."""
         self._asked_again[site] += 1
-        await self._run.hub.uploads(site, self._run.id).drop(self._asks[site].step, through=self._sequences.pop(site))
+        uploads = self._run.hub.uploads(site, self._run.id)
+        await uploads.drop(self._assignments[site].step, through=self._sequences.pop(site))
 
     async def valid(self, sites: Iterable[str]) -> AsyncIterator[tuple[str, R]]:
-        """One at a time and by name, whatever order they came in."""
+        """Yields the valid replies one at a time, in the order of the sites' names, and rejects the others."""
         zero = self._task.zero()
 
         def read(encoded: Encoded) -> R:
@@ -101,16 +102,16 @@ class Replies(Generic[R]):
                 yield site, reply
 
     def _reject(self, site: str, failure: Failure) -> None:
-        log.warning("rejected a reply", site=site, step=self._asks[site].step, reason=failure.message)
+        log.warning("rejected a reply", site=site, step=self._assignments[site].step, reason=failure.message)
         self.rejected[site], self._rejected_at[site] = failure, time.monotonic()
-        self._run.faults[site] = self._asks[site].task, failure.message
+        self._run.faults[site] = self._assignments[site].task, failure.message
 
 
-def _check_envelope(parcel: BlobRef, ask: Assignment) -> None:
-    if parcel.scope != ask.step:
+def _check_envelope(ref: BlobRef, assignment: Assignment) -> None:
+    if ref.scope != assignment.step:
         raise MalformedError("It belongs to another step.")
-    if parcel.size > ask.most_bytes:
-        raise MalformedError(f"It has {parcel.size:,} bytes, and its task allows {ask.most_bytes:,}.")
+    if ref.size > assignment.most_bytes:
+        raise MalformedError(f"It has {ref.size:,} bytes, and its task allows {assignment.most_bytes:,}.")
 
 
 def _refusal(error: MalformedError) -> Failure:

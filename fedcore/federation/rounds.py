@@ -21,7 +21,7 @@ from fedcore.protocol.tasks import R, Task
 
 T = TypeVar("T")
 TICK = 0.25
-SWEEP = 1.0  # seconds between looks at every slot, in case a site's word that it had replied was lost
+SWEEP = 1.0  # seconds between looks at every slot, in case the heartbeat that announced a reply was lost
 PER_SITE = 0.0002  # seconds of rest after each look, so that watching a thousand sites does not take a whole core
 GRACE = 30.0  # at most, for a round whose deadline passed while nobody was holding it
 
@@ -44,21 +44,21 @@ class Round(Generic[R]):
         key: str,
         task: Task[R],
         terms: Terms,
-        asks: dict[str, Assignment],
+        assignments: dict[str, Assignment],
         caveat: str = "",
         is_brief: bool = False,
     ) -> None:
         self._caveats, self._is_brief = [caveat] if caveat else [], is_brief
-        asks = {site: ask.model_copy(update={"data_seal": run.data_seals.get(site)}) for site, ask in asks.items()}
-        self._run, self._key, self._terms, self._asks = run, key, terms, asks
-        self._replies = Replies(run, task, asks)
+        self._run, self._key, self._terms, seals = run, key, terms, run.data_seals
+        self._assignments = {s: one.model_copy(update={"data_seal": seals.get(s)}) for s, one in assignments.items()}
+        self._replies = Replies(run, task, self._assignments)
         self._deadline = terms.deadline
         self._asked_at: dict[str, float] = {}
 
     async def hold(self, combine: Combine[T]) -> tuple[T, Participation] | None:
-        """None if another coordinator closed the round first."""
+        """The combined replies and who took part, or None if another coordinator closed the round first."""
         replies, self._run.is_replaying = self._replies, False
-        await replies.look(self._asks)
+        await replies.poll(self._assignments)
         for site in replies.silent():
             await self._ask(site)
         if time.time() > self._deadline:
@@ -75,8 +75,9 @@ class Round(Generic[R]):
         return None
 
     def _chosen(self) -> list[str]:
-        """The oldest tasks first, so that quick sites do not crowd out a slow one."""
-        return sorted(self._replies.stored, key=lambda site: (self._asks[site].order, site))[: self._terms.enough]
+        """The replies that count. The oldest tasks come first, so that fast sites do not crowd out a slow one."""
+        by_age = sorted(self._replies.stored, key=lambda site: (self._assignments[site].order, site))
+        return by_age[: self._terms.enough]
 
     def _is_closable(self) -> bool:
         terms, count = self._terms, len(self._replies.stored)
@@ -88,37 +89,37 @@ class Round(Generic[R]):
 
     async def _wait_until_closable(self) -> bool:
         run, replies, swept = self._run, self._replies, time.monotonic()
-        sweep = SWEEP * max(1, len(self._asks) / 100)
+        sweep = SWEEP * max(1, len(self._assignments) / 100)
         while True:
             news = run.presence.news
-            await replies.look([site for site in replies.awaited() if self._progress(site) == 1])
+            await replies.poll([site for site in replies.awaited() if self._progress(site) == 1])
             if time.monotonic() - swept > sweep or (self._is_closable() and len(replies.stored) < self._terms.enough):
                 if await run.hub.journal(run.id).read(self._key):
                     return False
-                await replies.look(replies.awaited())
+                await replies.poll(replies.awaited())
                 await self._ask_those_who_lost_their_task()
                 swept = time.monotonic()
             if self._is_closable():
                 return True
-            await self._mend_quorum()
-            done = len(self._asks) - sum(1 - self._progress(site) for site in replies.silent())
+            await self._restore_quorum()
+            done = len(self._assignments) - sum(1 - self._progress(site) for site in replies.silent())
             run.position, run.awaited = (self._key, done), replies.awaited()
             if not self._is_brief:
                 run.stage.current = max(run.stage.current, min(1, done / self._terms.enough))
-            await asyncio.sleep(PER_SITE * len(self._asks))
+            await asyncio.sleep(PER_SITE * len(self._assignments))
             await until_set(news, TICK)
 
-    async def _mend_quorum(self) -> None:
+    async def _restore_quorum(self) -> None:
         """Asks failed sites again if the round cannot do without them, and says for whom it waits."""
         replies, quorum = self._replies, self._terms.quorum
-        if len(replies.stored) + len(replies.silent()) + len(replies.may_do_better()) < quorum:
+        if len(replies.stored) + len(replies.silent()) + len(replies.retryable()) < quorum:
             # Whatever failed before this coordinator came may have been put right since.
             if not (inherited := [site for site in replies.rejected if site not in self._asked_at]):
                 raise self._failure()
             for site in inherited:
                 await self._ask_again(site)
-        well = [site for site in replies.awaited() if not self._run.presence.trouble(site, self._run.id)]
-        is_stuck = len(replies.stored) + (0 if self._is_late() else len(well)) < quorum
+        healthy = [site for site in replies.awaited() if not self._run.presence.trouble(site, self._run.id)]
+        is_stuck = len(replies.stored) + (0 if self._is_late() else len(healthy)) < quorum
         self._run.stage.waiting = self._waiting() if is_stuck else None
         for site in replies.due_again() if is_stuck else []:
             await self._ask_again(site)
@@ -127,20 +128,20 @@ class Round(Generic[R]):
         """A queue gives a task out again after ACK_WAIT, so a site that stays idle for longer does not have it."""
         for site in self._replies.awaited():
             if min(self._run.presence.idle_for(site), time.monotonic() - self._asked_at[site]) > 1.5 * streams.ACK_WAIT:
-                await self._run.hub.withdraw(site, self._asks[site])
+                await self._run.hub.withdraw(site, self._assignments[site])
                 await self._ask(site)
 
     async def _ask_again(self, site: str) -> None:
         await self._replies.discard(site)
-        await self._run.hub.withdraw(site, self._asks[site])
+        await self._run.hub.withdraw(site, self._assignments[site])
         await self._ask(site)
 
     async def _ask(self, site: str) -> None:
-        await self._run.hub.assign(site, self._asks[site])
+        await self._run.hub.assign(site, self._assignments[site])
         self._asked_at[site] = time.monotonic()
 
     def _progress(self, site: str) -> float:
-        return self._run.presence.progress(site, self._run.id, self._asks[site].step)
+        return self._run.presence.progress(site, self._run.id, self._assignments[site].step)
 
     def _describe(self, site: str, awaited: set[str]) -> str:
         if site in awaited or self._run.presence.is_away(site):
@@ -149,14 +150,14 @@ class Round(Generic[R]):
 
     def _waiting(self) -> str:
         stored, awaited, stage = self._replies.stored, set(self._replies.awaited()), self._run.stage
-        reasons = by_reason({site: self._describe(site, awaited) for site in self._asks if site not in stored})
+        reasons = by_reason({site: self._describe(site, awaited) for site in self._assignments if site not in stored})
         replied = f"{len(stored)} of {self._terms.quorum} needed sites replied"
         return f"{stage.title or 'The run'} is waiting: {replied}. {' '.join([*reasons, *self._caveats])}"
 
     def _failure(self) -> FedcoreError:
         rejected = self._replies.rejected
         reasons = by_reason({site: failure.message for site, failure in rejected.items()})
-        needs = f"Step {self._key} needs {self._terms.quorum} of {len(self._asks)} sites, and cannot have them."
+        needs = f"Step {self._key} needs {self._terms.quorum} of {len(self._assignments)} sites, and cannot have them."
         message = "\n".join([needs, *reasons, *self._caveats])
         if all(failure.bad_input for failure in rejected.values()):
             return InputError(message)

@@ -1,8 +1,6 @@
-"""What every step of one run shares: its identity, its connection, and how far it has come.
+"""What every step of one run shares (its identity, connection and progress), and the wait for its sites at the start.
 
-Nothing here needs to last. A replay of the journal sets it all again.
-
-The start of a run: waiting until enough sites that have its dataset are about.
+Nothing here needs to be stored, as a replay of the journal sets it all again.
 """
 
 import time
@@ -22,7 +20,7 @@ PATIENCE = 5.0  # seconds before the wait is worth a message
 
 @dataclass
 class Stage:
-    """For people to watch. Nothing is decided by it."""
+    """A run's progress, for display. No decision depends on it."""
 
     name: str = "Starting"
     done: int = 0
@@ -53,14 +51,14 @@ class Run:
     sites: set[str] = field(default_factory=set)
     absent: set[str] = field(default_factory=set)  # missed the last round that they were asked to
     still_open: list[int] = field(default_factory=list)  # the orders of tasks that outlive their round
-    held_as: dict[str, str] = field(default_factory=dict)  # by key: the step that has a secure sum's attendance
+    held_as: dict[str, str] = field(default_factory=dict)  # by key: the step that records a secure sum's sites
     faults: dict[str, tuple[str, str]] = field(default_factory=dict)  # a site's last rejection: the task, and why
     data_seals: dict[str, str] = field(default_factory=dict)  # of what each site had when it was counted
     position: tuple[str, float] = ("", 0)  # the latest round's key, and how far its sites have come
     awaited: list[str] = field(default_factory=list)  # in that round
 
     def candidates(self) -> list[str]:
-        """The sites that are about now, have the dataset and may take part."""
+        """The sites that are online, have the dataset and are not excluded."""
         excluded = self.spec.participation.exclude or []
         return [site for site in self.presence.offering(self.spec.dataset) if site not in excluded]
 
@@ -68,13 +66,13 @@ class Run:
         return self.presence.is_away(site) or self.presence.holds(site, self.id)
 
     def awaited_sites(self) -> list[str]:
-        """Lines that say what the sites are doing for which the latest round waits."""
+        """Lines that say what the sites that the latest round waits for are doing."""
         return by_reason({site: self.presence.describe(site, self.id) for site in self.awaited})
 
-    def note(self, task: str, attendance: Participation) -> None:
-        self.absent = self.absent - {*attendance.counted, *attendance.rejected} | {*attendance.missing}
-        self.faults |= {site: (task, why) for site, why in attendance.rejected.items()}
-        for site in attendance.counted:
+    def note(self, task: str, participation: Participation) -> None:
+        self.absent = self.absent - {*participation.counted, *participation.rejected} | {*participation.missing}
+        self.faults |= {site: (task, why) for site, why in participation.rejected.items()}
+        for site in participation.counted:
             if self.faults.get(site, (None,))[0] == task:
                 del self.faults[site]
 
@@ -102,7 +100,7 @@ class Run:
 
 
 async def gather(run: Run) -> list[str]:
-    """All that are wanted, or after the deadline a quorum. Sites that come later can still join."""
+    """Waits for as many sites as the Experiment wants, or after the deadline for a quorum. Others can join later."""
     presence, participation, began = run.presence, run.spec.participation, time.monotonic()
     wanted = max(participation.sites, participation.quorum or 1)
     while True:
@@ -125,7 +123,7 @@ async def gather(run: Run) -> list[str]:
 
 
 async def wait_for_approvals(run: Run, sites: list[str]) -> list[str]:
-    """Those of the sites that held the run at first. One that goes away is not waited for."""
+    """Waits for the owners' decisions, and returns the sites that were undecided at first. It skips offline sites."""
 
     def holding() -> list[str]:
         return [site for site in sites if run.presence.holds(site, run.id) and not run.presence.is_away(site)]

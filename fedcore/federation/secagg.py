@@ -1,4 +1,4 @@
-"""The hub's side of a secure sum: four rounds, each of them a journalled step.
+"""The hub's side of secure aggregation: four rounds (keys, shares, masked replies, unmasking), each a journalled step.
 
 The third has the sum's own key and task, so a site computes what it would for a plain sum.
 """
@@ -20,75 +20,75 @@ from fedcore.protocol.tasks import R, Task
 from fedcore.spec.privacy import PrivacySpec
 
 MAX_TRIES = 3
-SPOILT = "A secure sum did not come out: a site sent a wrong share or a wrong mask, and the masks hide which."
+UNMASKING_FAILED = "A secure sum did not come out: a site sent a wrong share or a wrong mask, and the masks hide which."
 
 
 class SecureSum(Generic[R]):
-    def __init__(self, asker: RoundRunner, task: Task[R], zero: R, call: Call, privacy: PrivacySpec) -> None:
-        self._asker, self._task, self._zero = asker, task, zero
+    def __init__(self, rounds: RoundRunner, task: Task[R], zero: R, call: Call, privacy: PrivacySpec) -> None:
+        self._rounds, self._task, self._zero = rounds, task, zero
         self._threshold = privacy.threshold_among(len(call.sites))
         caveat = f"A secure sum of fewer than {self._threshold} sites reveals nothing."
         self._call = replace(call, quorum=call.quorum and max(call.quorum, self._threshold), caveat=caveat)
 
     async def total(self, key: str) -> tuple[R, str]:
-        """With the step whose attendance is the sum's.
+        """Returns the sum, and the key of the step that records which sites are in it.
 
-        It starts afresh, with new secrets, if a needed site has lost its own, or has used them in steps that the hub
-        has lost.
+        It starts afresh with new secrets if a needed site has lost its own, or has used them in steps that the hub has
+        lost.
         """
         tries = count(1)
         for attempt in count(1):
-            place = key if attempt == 1 else f"{key}.again-{attempt}"
-            if await self._asker.is_given_up(place):
+            attempt_key = key if attempt == 1 else f"{key}.again-{attempt}"
+            if await self._rounds.is_given_up(attempt_key):
                 continue
             try:
-                return await self._attempt(place)
+                return await self._attempt(attempt_key)
             except (SecureSumError, QuorumError) as error:
                 needs_new_secrets = isinstance(error, SecureSumError) or SecureSumError.code in error.codes
                 if not needs_new_secrets or next(tries) > MAX_TRIES:
                     raise
-                steps = [f"{place}.keys", f"{place}.shares", place, f"{place}.unmask"]
-                await self._asker.give_up(place, steps, self._call.sites)
+                steps = [f"{attempt_key}.keys", f"{attempt_key}.shares", attempt_key, f"{attempt_key}.unmask"]
+                await self._rounds.give_up(attempt_key, steps, self._call.sites)
         raise AssertionError
 
     async def _attempt(self, key: str) -> tuple[R, str]:
-        """Where the call needs no quorum, too few sites give the sum of none."""
-        asker, call, threshold, session = self._asker, self._call, self._threshold, key
-        roster, heard = await self._collect(f"{key}.keys", AdvertiseKeys(session=session), call)
+        """One run of the protocol. If the call needs no quorum and too few sites answer, the sum is zero."""
+        rounds, call, threshold, session = self._rounds, self._call, self._threshold, key
+        roster, participation = await self._collect(f"{key}.keys", AdvertiseKeys(session=session), call)
         if len(roster) < threshold:
             return self._zero, f"{key}.keys"
         share = ShareSecrets(session=session, roster=roster, threshold=threshold)
-        sealed, heard = await self._collect(f"{key}.shares", share, _going_on(call, heard))
+        sealed, participation = await self._collect(f"{key}.shares", share, _among_survivors(call, participation))
         if len(sealed) < threshold:
             return self._zero, f"{key}.shares"
 
         expected, masking = AnyMasked(words=count_words(self._zero)), Masking(session=session, peers=sorted(sealed))
-        masked_call = replace(_going_on(call, heard), masking=masking, expected=expected)
-        masked, heard = await asker.ask(key, self._task, masked_call, Masked, _added(expected))
-        if len(heard.counted) < threshold:
+        masked_call = replace(_among_survivors(call, participation), masking=masking, expected=expected)
+        masked, participation = await rounds.ask(key, self._task, masked_call, Masked, _added(expected))
+        if len(participation.counted) < threshold:
             return self._zero, key
 
-        reveal = RevealShares(session=session, survivors=heard.counted, sealed=sealed)
+        reveal = RevealShares(session=session, survivors=participation.counted, sealed=sealed)
 
         def unmasked(revealed: Mapping[str, Shares]) -> R:
             apply(masks_to_remove(share, reveal, revealed), words := masked.words.copy())
             if words[-WITNESSES:].any():
-                raise SecureSumError(SPOILT)
+                raise SecureSumError(UNMASKING_FAILED)
             return from_words(words, self._zero)
 
         async def unmask(replies: AsyncIterator[tuple[str, Shares]]) -> R:
             revealed = await keep_apart(replies)
             return await asyncio.to_thread(unmasked, revealed) if len(revealed) >= threshold else self._zero
 
-        last = Call(heard.counted, threshold, excused=heard.counted, caveat=call.caveat, is_brief=True)
-        return (await asker.ask(f"{key}.unmask", reveal, last, type(self._zero), unmask))[0], key
+        last = Call(participation.counted, threshold, excused=participation.counted, caveat=call.caveat, is_brief=True)
+        return (await rounds.ask(f"{key}.unmask", reveal, last, type(self._zero), unmask))[0], key
 
     async def _collect(self, key: str, task: Task[Any], call: Call) -> tuple[dict[str, Any], Participation]:
-        return await self._asker.collect(key, task, replace(call, staged=(), is_brief=True))
+        return await self._rounds.collect(key, task, replace(call, staged=(), is_brief=True))
 
 
-def _going_on(call: Call, heard: Participation) -> Call:
-    return replace(call, sites=heard.counted, earlier=heard)
+def _among_survivors(call: Call, participation: Participation) -> Call:
+    return replace(call, sites=participation.counted, earlier=participation)
 
 
 def _added(expected: AnyMasked) -> Combine[Masked]:

@@ -1,7 +1,4 @@
-"""A run's steps as typed values: the journal's entries, and the blobs that they refer to.
-
-A round as a journalled step: its terms, then the round itself unless it has closed, then its outcome.
-"""
+"""Journalled steps. A round takes two entries: its terms before it starts, and its outcome once it has closed."""
 
 import time
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
@@ -32,6 +29,8 @@ class Opened(NamedTuple):
 
 
 class StepStore:
+    """A run's steps as typed values: the journal's entries, and the blobs that they refer to."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
         self.journal, self.kept = run.hub.journal(run.id), run.hub.kept(run.id)
@@ -40,10 +39,10 @@ class StepStore:
         return decode(kind, await self.kept.get(committed.entry.result))
 
     async def commit(
-        self, key: str, kind: type[T], result: T, attendance: Participation | None = None
+        self, key: str, kind: type[T], result: T, participation: Participation | None = None
     ) -> tuple[T, Committed]:
-        """What stands, which may be a rival's."""
-        entry = Entry(result=await self.kept.put(key, await encoded(result)), attendance=attendance)
+        """Commits a step, and returns the committed result and entry. Another replica may have written them first."""
+        entry = Entry(result=await self.kept.put(key, await encoded(result)), attendance=participation)
         committed = await self.journal.commit(key, entry)
         return result if committed.entry == entry else await self.result(kind, committed), committed
 
@@ -83,21 +82,23 @@ class StepStore:
         )
 
     async def tell_sites(self, closed: Committed) -> None:
-        """So that a straggler drops what it is computing, and is in time for the next round."""
+        """Posts that a step has closed, so that a straggler drops its task and is in time for the next round."""
         await self._run.hub.post(self._run.id, Notice(closed_through=closed.sequence, still_open=self._run.still_open))
 
 
 @dataclass(frozen=True)
 class Call:
+    """Which sites a round asks, and on what conditions."""
+
     sites: list[str]
     quorum: int
     excused: Collection[str]  # not waited for while they are away
     staged: Sequence[Mapping[str, str]] = ()
     masking: Masking | None = None
-    expected: Task[Any] | None = None  # whose replies come, if not the task's own
-    earlier: Participation | None = None  # of a round whose absentees are this one's too
-    caveat: str = ""  # on falling short of the quorum
-    is_brief: bool = False  # so it does not count as progress
+    expected: Task[Any] | None = None  # declares the replies, if they differ from the task's own, as masked ones do
+    earlier: Participation | None = None  # of an earlier round, whose missing sites count as missing here
+    caveat: str = ""  # added to the message if the quorum is not reached
+    is_brief: bool = False  # a brief round does not count towards progress
 
     def recalled_by(self, site: str) -> list[str]:
         return [steps[site] for steps in self.staged if site in steps]
@@ -105,30 +106,30 @@ class Call:
 
 class RoundRunner:
     def __init__(self, run: Run) -> None:
-        self._run, self._records = run, StepStore(run)
+        self._run, self._steps = run, StepStore(run)
 
     async def ask(
         self, key: str, task: Task[Any], call: Call, kind: type[T], combine: Combine[T]
     ) -> tuple[T, Participation]:
-        """Only what `combine` makes of the replies is journalled, and it may be called more than once."""
-        run, records, expected = self._run, self._records, call.expected or task
-        opened = await records.open(key, task, call.sites, len(call.sites), call.quorum, call.excused)
+        """Holds a round, or replays it. Only the result of `combine` is journalled, and it may be called again."""
+        run, steps, expected = self._run, self._steps, call.expected or task
+        opened = await steps.open(key, task, call.sites, len(call.sites), call.quorum, call.excused)
         outcome = None
-        if (committed := await records.journal.read(key)) is None:
-            shared = await records.broadcast(key, task, opened)
+        if (committed := await steps.journal.read(key)) is None:
+            shared = await steps.broadcast(key, task, opened)
             shared = shared.model_copy(update={"masking": call.masking, "most_bytes": expected.most_bytes()})
             asks = {site: shared.model_copy(update={"counted": call.recalled_by(site)}) for site in opened.terms.sites}
             outcome = await Round(run, key, expected, opened.terms, asks, call.caveat, call.is_brief).hold(combine)
         if outcome:
-            result, committed = await records.commit(key, kind, outcome[0], _after(call.earlier, outcome[1]))
+            result, committed = await steps.commit(key, kind, outcome[0], _after(call.earlier, outcome[1]))
             log.info("closed a round", step=key, **outcome[1].model_dump(exclude_defaults=True))
         else:
-            committed = committed or await records.journal.read(key)
-            assert committed, "a rival closed it"
-            result = await records.result(kind, committed)
+            committed = committed or await steps.journal.read(key)
+            assert committed, "another coordinator closed it"
+            result = await steps.result(kind, committed)
         assert committed.entry.attendance
         run.note(task.task_name, committed.entry.attendance)
-        await records.tell_sites(committed)  # on replay too: its closer may have died first
+        await steps.tell_sites(committed)  # on replay too, as whoever closed it may have died before this
         await run.hub.clear(run.id, key, opened.terms.sites)
         return result, committed.entry.attendance
 
@@ -137,14 +138,14 @@ class RoundRunner:
         return await self.ask(key, task, call, by_site, keep_apart)
 
     async def give_up(self, key: str, steps: list[str], sites: list[str]) -> None:
-        """Ends those of the `steps` that are still open."""
-        _, committed = await self._records.commit(f"{key}.given-up", type(None), None)
-        await self._records.tell_sites(committed)
+        """Journals that an attempt is abandoned, and ends those of its `steps` that are still open."""
+        _, committed = await self._steps.commit(f"{key}.given-up", type(None), None)
+        await self._steps.tell_sites(committed)
         for step in steps:
             await self._run.hub.clear(self._run.id, step, sites)
 
     async def is_given_up(self, key: str) -> bool:
-        return await self._records.journal.read(f"{key}.given-up") is not None
+        return await self._steps.journal.read(f"{key}.given-up") is not None
 
 
 async def keep_apart(replies: AsyncIterator[tuple[str, R]]) -> dict[str, R]:

@@ -1,6 +1,9 @@
 """Where a coordinator does work that blocks: on one thread, and in a child process if it needs torch.
 
 torch takes half a gigabyte and cannot be unloaded, and a coordinator needs it only at the start of a run.
+
+`ProcessPoolExecutor` does not fit. It leaves a resource tracker process running beside every coordinator, and that
+writes plain-text warnings into the JSON log when a coordinator is stopped while it has a child.
 """
 
 import asyncio
@@ -30,13 +33,13 @@ class TorchProcess:
 
     async def do_apart(self, work: Callable[[], T]) -> T:
         """`work` must be picklable. Its pickle only ever passes between this process and its own child."""
-        return await self.do(work if "torch" in sys.modules else lambda: self._ask_the_child(work))
+        return await self.do(work if "torch" in sys.modules else lambda: self._run_in_child(work))
 
     def dismiss(self) -> None:
         """Ends the child after the work that is queued. Later work starts another."""
-        self._thread.submit(self._end_the_child)
+        self._thread.submit(self._stop_child)
 
-    def _ask_the_child(self, work: Callable[[], T]) -> T:
+    def _run_in_child(self, work: Callable[[], T]) -> T:
         child = self._child = self._child or subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
@@ -49,7 +52,7 @@ class TorchProcess:
             _send(work, child.stdin)
             result, error = pickle.load(child.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
-            self._end_the_child()
+            self._stop_child()
             raise FedcoreError(
                 "The coordinator's process for loading models ended in mid-work. That often means too little memory: "
                 "give the coordinator more, or choose a smaller model."
@@ -58,7 +61,7 @@ class TorchProcess:
             raise error
         return result
 
-    def _end_the_child(self) -> None:
+    def _stop_child(self) -> None:
         child, self._child = self._child, None
         if child:
             with suppress(BrokenPipeError), child:
@@ -85,9 +88,9 @@ def _outcome(work: Callable[[], Any]) -> tuple[Any, Exception | None]:
 
 if __name__ == "__main__":
     collect_rarely()
-    answers = os.fdopen(os.dup(1), "wb")
+    results = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that what a library prints is not taken for an answer
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):  # the coordinator has gone
         while True:
-            _send(_outcome(pickle.load(sys.stdin.buffer)), answers)
+            _send(_outcome(pickle.load(sys.stdin.buffer)), results)
     os._exit(0)

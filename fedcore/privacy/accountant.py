@@ -1,4 +1,4 @@
-"""What noisy releases cost, by Opacus's Rényi accountant (Mironov 2017; Mironov, Talwar and Zhang 2019)."""
+"""Privacy accounting, with Opacus's Rényi DP accountant (Mironov 2017; Mironov, Talwar and Zhang 2019)."""
 
 import logging
 import warnings
@@ -11,7 +11,7 @@ import numpy as np
 
 from fedcore.spec.privacy import Spend
 
-# Opacus's own, with lower ones for a huge ε and higher ones for a tiny one.
+# Rényi orders: Opacus's defaults, with lower ones for a huge ε and higher ones for a tiny one.
 ORDERS = [1.02, 1.05, *(1 + tenths / 10 for tenths in range(1, 100)), *range(12, 64), 128, 256, 512]
 
 
@@ -25,14 +25,14 @@ def merged(spends: Iterable[Spend]) -> list[Spend]:
 def epsilon_of(spends: Iterable[Spend], delta: float) -> float:
     if not (distinct := merged(spends)):
         return 0.0
-    divergences = sum(spend.steps * _of_one_step(spend.noise_multiplier, spend.sample_rate) for spend in distinct)
+    divergences = sum(spend.steps * _rdp_of_one_step(spend.noise_multiplier, spend.sample_rate) for spend in distinct)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the best order is the first or the last: the bound still holds
         return max(0.0, float(_accountant().get_privacy_spent(orders=ORDERS, rdp=divergences, delta=delta)[0]))
 
 
 @lru_cache(4096)
-def _of_one_step(noise_multiplier: float, sample_rate: float) -> np.ndarray:
+def _rdp_of_one_step(noise_multiplier: float, sample_rate: float) -> np.ndarray:
     return _accountant().compute_rdp(q=sample_rate, noise_multiplier=noise_multiplier, steps=1, orders=ORDERS)
 
 

@@ -1,4 +1,4 @@
-"""Random numbers that must not be guessed, from AES-256 in counter mode. numpy's generators are predictable."""
+"""A cryptographically secure random generator: AES-256 in counter mode. numpy's generators are predictable."""
 
 import secrets
 
@@ -17,12 +17,12 @@ class Keystream:
         return np.frombuffer(self._cipher.update(bytes(8 * count)), "<i8")
 
     def uniform(self, count: int) -> np.ndarray:
-        """In (0, 1]."""
+        """Uniform samples in (0, 1]."""
         return ((self.words(count).view("<u8") >> 11) + 1) / 2**53
 
     def normal(self, count: int) -> np.ndarray:
-        """By Box and Muller's method."""
+        """Standard normal samples, by the Box-Muller transform."""
         half = -(-count // 2)
-        lengths = np.sqrt(-2 * np.log(self.uniform(half).astype(np.float32)))
+        radii = np.sqrt(-2 * np.log(self.uniform(half).astype(np.float32)))
         angles = (2 * np.pi * self.uniform(half)).astype(np.float32)
-        return np.concatenate([lengths * np.cos(angles), lengths * np.sin(angles)])[:count]
+        return np.concatenate([radii * np.cos(angles), radii * np.sin(angles)])[:count]

@@ -1,4 +1,4 @@
-"""The Gaussian mechanism on a reply's arrays. Its other numbers must not depend on what is to be hidden."""
+"""The Gaussian mechanism on a reply's arrays. Its scalars get no noise, so they must not depend on private data."""
 
 import math
 from typing import Any, TypeVar
@@ -9,25 +9,25 @@ from fedcore.core.values import Value
 from fedcore.privacy.csprng import Keystream
 from fedcore.protocol.sums import leaves, rebuilt
 
-V = TypeVar("V", bound=Value)
+V = TypeVar("V", clip_norm=Value)
 
 
 def l2_norm(reply: Value) -> float:
     return math.sqrt(sum(np.square(leaf, dtype=float).sum() for _, leaf, _ in leaves(reply) if leaf.ndim))
 
 
-def clipped(reply: V, bound: float) -> V:
-    factor = bound / max(bound, l2_norm(reply))
+def clipped(reply: V, clip_norm: float) -> V:
+    factor = clip_norm / max(clip_norm, l2_norm(reply))
     return rebuilt(reply, lambda _, leaf: np.asarray(factor * leaf) if isinstance(leaf, np.ndarray) else leaf)
 
 
-def noised(reply: V, deviation: float) -> V:
+def noised(reply: V, std: float) -> V:
     random = Keystream()
 
     def with_noise(_: str, leaf: Any) -> Any:
         if not isinstance(leaf, np.ndarray):
             return leaf
         assert leaf.dtype.kind == "f", "a task with noise declares floats"
-        return np.asarray(leaf + deviation * random.normal(leaf.size).reshape(leaf.shape), leaf.dtype)
+        return np.asarray(leaf + std * random.normal(leaf.size).reshape(leaf.shape), leaf.dtype)
 
     return rebuilt(reply, with_noise)

@@ -40,6 +40,15 @@ class Protection(Value):
         is_strict = bool(spec.privacy.secure_aggregation)
         return cls(masks_totals=is_strict, masks_updates=is_strict, is_strict=is_strict)
 
+    def requires_mask(self, task: Task[Any]) -> bool:
+        """Whether the hub must not see a single site's reply to the task."""
+        is_hidden = self.masks_updates if task.work == "train" else self.masks_totals
+        return self.is_strict or (is_hidden and task.consent_needed(is_masked=False) == "updates")
+
+    def masks(self, task: Task[Any], can_mask: bool) -> bool:
+        """Whether the task's sum is masked: if it must be, or by default where the number of sites allows it."""
+        return self.requires_mask(task) or (self.masks_totals and can_mask and task.work != "train")
+
 
 class Wave(Value):
     """The tasks that one asynchronous round sent out."""
@@ -77,8 +86,8 @@ class ArtifactStore:
         """Stores a value. Each pass of a loop must use names of its own."""
         return await self._blobs.put(f"shelf-{name}", await encoded(value))
 
-    async def get(self, kind: type[V], parcel: BlobRef) -> V:
-        return decode(kind, await self._blobs.get(parcel))
+    async def get(self, kind: type[V], ref: BlobRef) -> V:
+        return decode(kind, await self._blobs.get(ref))
 
     async def drop(self, scopes: Iterable[str]) -> None:
         """Deletes values. Call it only once a state that no longer refers to them has been committed."""

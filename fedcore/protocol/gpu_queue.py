@@ -1,8 +1,8 @@
-"""Work that a site's worker shares with its pool, as files on a volume that they all mount.
+"""The job queue between a site's worker and its pool of GPU replicas, kept as files on a volume that they all mount.
 
-A job is a folder of numbered shards. A replica claims one by creating a file, which only one can do, and the claim
-holds for as long as the replica's pulse changes. No clocks are compared. Claims only save work: results go to the
-cache, and the worker computes whatever it does not find there.
+A job is a folder of numbered shards. A replica claims one by creating a file exclusively, and the claim holds while the
+replica's heartbeat file keeps changing. No clocks are compared. Claims only save work: results go to the cache, and the
+worker computes whatever it does not find there.
 """
 
 import hashlib
@@ -39,12 +39,12 @@ class Shard(NamedTuple):
 
 class GpuQueue:
     def __init__(self, cache: Path) -> None:
-        self._jobs, self._pulses = (cache / "pool" / f"v{FORMAT}" / name for name in ("jobs", "pulses"))
+        self._jobs, self._heartbeats = (cache / "pool" / f"v{FORMAT}" / name for name in ("jobs", "pulses"))
         self._seen: dict[Path, tuple[str, float]] = {}  # each file's content, and since when
 
     @contextmanager
     def posted(self, site: str, key: str, shards: int, describe: Callable[[Path], None]) -> Iterator[Path]:
-        """A worker that was killed finds its job again by `key`. A site has one job at a time."""
+        """Opens a job for the length of the block. A site has one at a time, which a restart finds again by `key`."""
         job = self._jobs / f"{token(site)}.{hashlib.sha256(key.encode()).hexdigest()[:32]}"
         for other in set(self._jobs.glob(f"{token(site)}.*")) - {job}:
             _withdraw(other)
@@ -56,7 +56,7 @@ class GpuQueue:
             _withdraw(job)
 
     def unsettled(self, job: Path) -> list[Shard]:
-        """The marks are read first: if the job is still open after that, none of them had been removed."""
+        """The shards that are left. Markers are read first: if the job is open after that, none had been removed."""
         try:
             settled, count = {path.stem for path in job.glob("*.settled")}, int((job / "shards").read_text())
         except (OSError, ValueError):  # not open yet, or withdrawn
@@ -77,26 +77,26 @@ class GpuQueue:
         return None
 
     def beat(self, replica: str) -> None:
-        write_whole(self._pulses / replica, uuid.uuid4().hex)
+        write_whole(self._heartbeats / replica, uuid.uuid4().hex)
 
     def leave(self, replica: str) -> None:
-        (self._pulses / replica).unlink(missing_ok=True)
+        (self._heartbeats / replica).unlink(missing_ok=True)
 
     def has_replicas(self) -> bool:
-        return sum(not self._is_gone(pulse.name) for pulse in self._pulses.glob("[!.]*")) > 0
+        return sum(not self._is_gone(pulse.name) for pulse in self._heartbeats.glob("[!.]*")) > 0
 
     def _is_lost(self, claim: Path) -> bool:
-        return self._is_gone(replica) if (replica := claim.read_text()) else self._is_still(claim)
+        return self._is_gone(replica) if (replica := claim.read_text()) else self._is_stale(claim)
 
     def _is_gone(self, replica: str) -> bool:
         with suppress(FileNotFoundError):
-            if not self._is_still(self._pulses / replica):
+            if not self._is_stale(self._heartbeats / replica):
                 return False
             self.leave(replica)
         return True
 
-    def _is_still(self, file: Path) -> bool:
-        """By content, as a network volume may cache a file's times."""
+    def _is_stale(self, file: Path) -> bool:
+        """Whether a file has stopped changing. It compares content, as a network volume may cache a file's times."""
         content, now = file.read_text(), time.monotonic()
         if file not in self._seen or self._seen[file][0] != content:
             self._seen[file] = content, now
@@ -104,7 +104,7 @@ class GpuQueue:
 
 
 def _withdraw(job: Path) -> None:
-    """It is closed first, or a shard whose marks had been removed would look unclaimed."""
+    """Closes a job and then deletes it. Otherwise a shard whose markers had gone would look unclaimed."""
     with suppress(OSError):
         (job / "shards").unlink()
     shutil.rmtree(job, ignore_errors=True)

@@ -1,11 +1,4 @@
-"""What a site remembers from one task to a later one.
-
-A task stages a value under its step's key. The site cannot know whether that reply will count, so a later task recalls
-it only if the hub names the step. What is no longer named stays for as long as there is room, in case
-the hub is restored from a backup and names it again.
-
-What a task sees of the site that it runs at.
-"""
+"""`Site`: what a task sees of the site that it runs at, and the state that it can keep there for later tasks."""
 
 import hashlib
 import shutil
@@ -51,13 +44,20 @@ def staged_name(kind: type[Value]) -> str:
 
 
 class State:
+    """Values that a site keeps from one task to a later one, such as an optimiser's state.
+
+    A task stages a value under its step's key. The site cannot know whether that reply will count, so a later task
+    recalls the value only if the hub names the step. Values that are no longer named stay while there is room, in case
+    the hub is restored from a backup and names them again.
+    """
+
     def __init__(self, folder: Path, step: str, counted: Sequence[str], history_bytes: int = 0) -> None:
         """Of the `counted` steps, the first is the one to recall, and the others are kept for later.
 
         Each kind of value may keep `history_bytes` of other steps'.
         """
         self._folder, self._step, self._counted, self._history_bytes = folder, step, counted, history_bytes
-        self.lost: set[str] = set()  # the kinds that a task has had to do without. The hub is told.
+        self.lost: set[str] = set()  # the kinds that could not be recalled, which the reply reports
 
     def recall(self, kind: type[V]) -> V | None:
         if not self._counted:
@@ -83,12 +83,14 @@ class State:
 
 
 class Pool(NamedTuple):
+    """A site's pool of GPU replicas."""
+
     board: GpuQueue
-    precision: PoolPrecision  # of the worker too, which would not find the replicas' results under another
+    precision: PoolPrecision  # the worker uses it too, as it is part of the cache's keys
 
 
 class Introduction(Value):
-    """What a site says of itself at the census, to a hub that has proposed its run."""
+    """What a site says about itself at the census of a proposed run."""
 
     version: Sentence
     fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None  # of all its data together
@@ -98,6 +100,20 @@ class Introduction(Value):
 
 @dataclass(frozen=True)
 class Site:
+    """The site at which a task runs.
+
+    Its methods are how a task leaves out figures on small groups. The site's egress check then refuses any reply in
+    which a count marked `GROUPS` is still too small.
+
+    Attributes:
+        name: The site's name at the hub.
+        random: A numpy generator, seeded by the run, the site and the step.
+
+    Example:
+        >>> def run(self, site: Site) -> Bands:
+        ...     counts[counts < site.least_group] = 0
+    """
+
     name: str
     data: Dataset
     cache: Cache
@@ -109,15 +125,19 @@ class Site:
     gallery: Path | None = None  # for a page of pictures that may not leave. It outlasts the run.
     least_patients: int = 1  # the policy's leastGroup: a task leaves out any figure that would rest on fewer
     run: str = ""
-    data_seal: str | None = None  # by which the hub holds the site to this data for the whole run
+    data_seal: str | None = None  # pins the site to this data for the whole run
     consents: frozenset[str] = frozenset()  # what its owner has consented to for this run
-    secrets: Path = Path("secrets")  # the run's
+    secrets: Path = Path("secrets")  # the file of the run's secure aggregation secrets
     records: Path = Path()  # a folder that outlasts every run
-    introduce: Callable[[], Introduction | None] = lambda: None  # raises if the site cannot see the run through
+    introduce: Callable[[], Introduction | None] = lambda: None  # raises if the site cannot finish the run
 
     @property
     def least_group(self) -> int:
-        """The fewest examples that surely come from enough patients, for a task that does not know whose they are."""
+        """The fewest examples that a figure may rest on (the minimum cell size).
+
+        Any that many come from at least the policy's `leastGroup` patients, so it is higher where patients have several
+        examples. It is for tasks that do not know whose examples they count.
+        """
         examples = self.data.manifest.examples
         return self.remember("least group", lambda: patients.examples_sure_to_span(examples, self.least_patients))
 
@@ -129,20 +149,31 @@ class Site:
         return patients.sample(examples, size, self.least_patients)
 
     def is_enough(self, examples: np.ndarray) -> bool:
-        """Are there so many distinct ones that a figure on them may leave?"""
+        """Whether a figure on these examples may leave.
+
+        Args:
+            examples: The examples' numbers, which may repeat.
+
+        Returns:
+            True if at least `least_group` of them are distinct.
+
+        Example:
+            >>> count = len(dark) if site.is_enough(dark) else 0
+        """
         return len(np.unique(examples)) >= self.least_group
 
     @property
     def precision(self) -> PoolPrecision | None:
-        """Of the foundation models. None is the quickest that this machine has."""
+        """The foundation models' precision. None means the fastest on this machine."""
         return self.pool.precision if self.pool else None
 
     def remember(self, key: str, compute: Callable[[], T]) -> T:
-        """Saves later tasks of the run the work. A restart forgets it, so `compute` must give the same again."""
+        """Caches a value in memory for later tasks. A restart loses it, so `compute` must be deterministic."""
         if key not in self.memory:
             self.memory[key] = compute()
         return self.memory[key]
 
 
 def seeded(seed: int, *names: str) -> np.random.Generator:
+    """A generator that depends only on the seed and the names."""
     return np.random.default_rng([seed, int.from_bytes(hashlib.sha256(repr(names).encode()).digest())])

@@ -1,4 +1,4 @@
-"""Checks replies against what their task declared, and adds them up in a memory that holds one.
+"""Checks replies against the shapes and bounds that their task declared, and adds them up one at a time.
 
 A reply is a tree of values, lists and dicts whose leaves are numbers and arrays.
 """
@@ -18,14 +18,31 @@ V = TypeVar("V", bound=Value)
 
 @dataclass(frozen=True)
 class Bounds:
-    """Annotates a field with what one site's numbers may be."""
+    """Annotates a field of a reply with the range outside which the hub rejects the reply.
+
+    Args:
+        low: The lowest value that one site may send.
+        high: The highest.
+        are_groups: Whether each number counts the examples behind some of the reply's figures. See `GROUPS`.
+
+    Example:
+        >>> class Scores(Value):
+        ...     mean: Annotated[Array, Bounds(0, 1)]
+    """
 
     low: float = -math.inf
     high: float = math.inf
-    are_groups: bool = False  # does each count the examples that some of the reply's figures rest on?
+    are_groups: bool = False
 
 
-ANY, GROUPS = Bounds(), Bounds(low=0, are_groups=True)
+ANY = Bounds()
+GROUPS = Bounds(low=0, are_groups=True)
+"""Annotates counts of examples. A site refuses to send a reply in which one is above 0 and below `site.least_group`.
+
+Example:
+    >>> class Bands(Value):
+    ...     examples: Annotated[Array, GROUPS]
+"""
 
 
 class Counts(Value):
@@ -33,6 +50,7 @@ class Counts(Value):
 
 
 def check(reply: V, zero: V) -> None:
+    """Raises MalformedError unless a reply has the shapes and types of `zero`, and is finite and within bounds."""
     declared = {path: leaf for path, leaf, _ in leaves(zero)}
     for path, leaf, bounds in leaves(reply):
         if (expected := declared.pop(path, None)) is None:
@@ -48,7 +66,7 @@ def check(reply: V, zero: V) -> None:
 
 
 def smallest_group(reply: Value) -> float:
-    """Of those that are not empty."""
+    """The smallest count above 0 in the fields marked `GROUPS`, or infinity if there is none."""
     groups = (leaf[leaf > 0] for _, leaf, bounds in leaves(reply) if bounds.are_groups)
     return min((sizes.min() for sizes in groups if sizes.size), default=math.inf)
 
@@ -59,7 +77,7 @@ def size_of(zero: Value) -> int:
 
 
 class Sum(Generic[V]):
-    """Adds in 64 bits and rounds once. The order still shows in the last bit, so add in the order of sites' names."""
+    """A running sum, kept in 64 bits and rounded once. Order affects the last bit, so add in the order of site names."""
 
     def __init__(self, zero: V) -> None:
         self._zero = zero
@@ -89,6 +107,7 @@ def added(zero: V, replies: Iterable[V]) -> V:
 
 
 def leaves(node: Any, path: str = "reply", bounds: Bounds = ANY) -> Iterator[tuple[str, np.ndarray, Bounds]]:
+    """Yields each number or array in a reply, with its path and its bounds."""
     if isinstance(node, Value):
         for name, field in type(node).model_fields.items():
             own = next((note for note in field.metadata if isinstance(note, Bounds)), bounds)
@@ -101,6 +120,7 @@ def leaves(node: Any, path: str = "reply", bounds: Bounds = ANY) -> Iterator[tup
 
 
 def rebuilt(node: Any, leaf: Callable[[str, Any], Any], path: str = "reply") -> Any:
+    """A copy of a reply in which `leaf(path, value)` replaces each leaf."""
     if isinstance(node, Value):
         return type(node)(**{name: rebuilt(child, leaf, f"{path}.{name}") for name, child in node})
     if isinstance(node, dict):

@@ -1,4 +1,4 @@
-"""A task is a registered name with typed parameters. Only those travel: a site runs the code that it has installed."""
+"""`Task`: a registered name with typed parameters. Only those travel, so a site runs only its installed code."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -19,14 +19,16 @@ R = TypeVar("R", bound=Value)
 T = TypeVar("T", bound="type[Task[Any]]")
 MAX_UNDECLARED = 2**28  # bytes, for a reply whose task declares no shapes
 SLACK = 2**16  # so that a reply of slightly the wrong shape is rejected for its shape
-ANALYSES = "fedcore.analyses"  # the entry point under which packages add theirs
+ANALYSES = "fedcore.analyses"  # the entry point group of analyses
 _REGISTERED: dict[str, type["Task[Any]"]] = {}
 
 
 class Noise(Value):
+    """The Gaussian noise that a task asks for, at the level of a record or of a site."""
+
     level: Level
     multiplier: float = Field(gt=0, le=1e6)
-    bound: float = Field(ge=1e-6, le=1e12)  # on the length of one record's part in a sum, or of one site's
+    bound: float = Field(ge=1e-6, le=1e12)  # the L2 norm to which one record's or one site's part is clipped
 
     @property
     def deviation(self) -> float:
@@ -34,7 +36,7 @@ class Noise(Value):
 
 
 class Queries(Value):
-    run: str  # about whose model they are
+    run: str  # whose model is queried
     count: int
 
 
@@ -42,23 +44,47 @@ Cost = Spend | Queries
 
 
 class Task(Value, Generic[R]):
-    """A subclass's docstring says what leaves the site."""
+    """What a site computes in one round. Its fields are its parameters, and its type argument is its reply.
+
+    Register a subclass with `@task`, and say in its docstring what leaves the site.
+
+    Example:
+        >>> @task
+        ... class CountTests(Task[Total]):
+        ...     def run(self, site: Site) -> Total:
+        ...         return Total(count=len(site.data.examples("test")))
+        ...
+        ...     def zero(self) -> Total:
+        ...         return Total(count=0)
+    """
 
     task_name: ClassVar[str] = "a task without @task"
-    work: ClassVar[str] = "other"  # its kind, as a site's policy and its audit log name it
+    work: ClassVar[str] = "other"  # its kind, a key of `DISCLOSURES`
     allow_unmasked: ClassVar[bool] = False  # is its reply sent unmasked, even under secure aggregation?
     is_figure: ClassVar[bool] = False  # is its reply only counts and scores, though its kind of work is revealing?
-    adds_its_own_noise: ClassVar[bool] = False  # for one record. By default the gate does.
+    adds_its_own_noise: ClassVar[bool] = False  # does `run` add the record-level noise? By default `Egress` does.
 
     @abstractmethod
-    def run(self, site: Site) -> R: ...
+    def run(self, site: Site) -> R:
+        """Computes the reply at a site.
+
+        Args:
+            site: The site's data, random generator and limits.
+
+        Returns:
+            The reply. Annotate its type, as the hub decodes it by that annotation.
+        """
 
     def zero(self) -> R | None:
-        """The sum of no replies. It declares a reply's shapes and types, and a task that is summed must have one."""
+        """The sum of no replies, which declares a reply's shapes and types.
+
+        Returns:
+            A reply that is all zeros. The default, None, is only for a task that is never summed.
+        """
         return None
 
     def expanded(self, reply: R) -> R:
-        """At the hub, before any check: a reply that `run` has compressed, in its declared shapes."""
+        """Decompresses a reply to its declared shapes. The hub calls it before any check."""
         return reply
 
     def validate_reply(self, reply: R) -> None:
@@ -70,19 +96,20 @@ class Task(Value, Generic[R]):
         return "updates" if is_revealing and not is_masked else None
 
     def run_asked_about(self) -> str | None:
-        """For a query: the run about whose model it asks."""
+        """The run whose model this task queries, if it is a query."""
         return None
 
     def noise_asked(self) -> Noise | None:
-        """To hide a record, `run` must keep each one's part within the bound. For a site, the gate clips the reply."""
+        """The noise to add. At record level `run` must clip each record's part; at site level `Egress` clips."""
         return None
 
     def cost(self, site: Site) -> Cost | None:
+        """What a reply spends of the site's privacy budget."""
         noise = self.noise_asked()
         return Spend(noise_multiplier=noise.multiplier) if noise and noise.level == "record" else None
 
     def most_bytes(self) -> int:
-        """A larger reply is rejected before it is fetched."""
+        """The largest size of a reply. The hub rejects a larger one without fetching it."""
         zero = self.zero()
         return MAX_UNDECLARED if zero is None else size_of(zero) + SLACK
 

@@ -1,1 +1,1 @@
-"""All that runs only at a site: the worker, its policy and approvals, and the one way out."""
+"""The code that runs only at a site: the worker, and the policy, approvals and audit log that govern what it sends."""

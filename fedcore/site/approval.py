@@ -1,8 +1,7 @@
-"""The runs that have been put to a site, and what its owner has decided of each.
+"""Run approval: a site works only for runs that an allowed submitter has signed and that its owner has approved.
 
-A proposal is kept as it first came, so the hub cannot change it between the owner's look and the first task.
-
-Whether a site works for a run at all: who submitted it, and whether the site's owner has approved it.
+A proposal is stored as it first arrived, so the hub cannot change it between the owner's review and the first task.
+Every task is then checked against it.
 """
 
 from collections.abc import Iterable
@@ -50,32 +49,34 @@ class Decision(Section):
 
 
 class Approvals:
+    """The proposals that a site has received and its owner's decisions, on disk."""
+
     def __init__(self, records: Path) -> None:
-        self._folder, self._book = records / "proposals.d", AppendOnlyLog(Decision, records / "decisions.jsonl")
+        self._folder, self._decisions = records / "proposals.d", AppendOnlyLog(Decision, records / "decisions.jsonl")
 
     def proposal(self, run: str) -> Proposal | None:
         return _read(path) if (path := self._path(run)).exists() else None
 
     def proposals(self) -> list[Proposal]:
-        """The oldest first."""
+        """All stored proposals, the oldest first."""
         return [_read(path) for path in sorted(self._folder.glob("*.json"), key=lambda path: path.stat().st_mtime)]
 
     def keep(self, proposal: Proposal) -> None:
         write_private(self._path(proposal.run), json_with_digest(proposal.model_dump(mode="json")))
 
     def forget(self, run: str) -> None:
-        """One that has ended undecided."""
+        """Deletes the proposal of a run that has ended, unless the owner decided on it."""
         if self.decision(run) is None:
             self._path(run).unlink(missing_ok=True)
 
     def decision(self, run: str) -> Decision | None:
-        """The latest stands."""
-        return {decision.run: decision for decision in self._book}.get(run)
+        """The owner's latest decision on a run, which overrides earlier ones."""
+        return {decision.run: decision for decision in self._decisions}.get(run)
 
     def decide(self, run: str, experiment: str, is_approved: bool, by: str, consents: Iterable[Consent] = ()) -> None:
         time = datetime.now(UTC).replace(microsecond=0)
         given = sorted(set(consents)) if is_approved else []
-        self._book.append(
+        self._decisions.append(
             Decision(time=time, by=by, run=run, experiment=experiment, is_approved=is_approved, consents=given)
         )
 
@@ -84,6 +85,8 @@ class Approvals:
 
 
 class RunApproval:
+    """Enforces the policy's `approval`, `submitters` and `consent` on each task."""
+
     def __init__(self, policy: Policy, records: Path) -> None:
         self._policy, self._approvals = policy, Approvals(records)
         self._recent: dict[str, Proposal] = {}
@@ -97,11 +100,11 @@ class RunApproval:
 
     def receive(self, proposal: Proposal) -> None:
         self._recent = dict([*self._recent.items(), (proposal.run, proposal)][-MAX_REMEMBERED:])
-        if self._policy.approval and self._is_from_a_submitter(proposal) and not self._is_covered(proposal):
+        if self._policy.approval and self._has_allowed_submitter(proposal) and not self._is_covered(proposal):
             self._approvals.keep(proposal)
 
     def holds(self, run: str) -> bool:
-        """Until its owner has decided, the site sends nothing for a run, not even an error."""
+        """Whether a run awaits the owner's decision. Until then the site sends no reply for it, not even an error."""
         if not (self._policy.approval and self._approvals.proposal(run)) or self._approvals.decision(run):
             return False
         if run not in self._held:
@@ -117,11 +120,12 @@ class RunApproval:
         self._approvals.forget(run)
 
     def consents(self, run: str) -> frozenset[Consent]:
-        """What the policy consents to for every run, and the latest decision for this one."""
+        """The policy's standing consents, and those of the latest decision on this run."""
         decision = self._approvals.decision(run) if self._policy.approval else None
         return frozenset([*self._policy.consent, *(decision.consents if decision else ())])
 
     def check(self, assignment: Assignment, task: Task[Any]) -> None:
+        """Raises RefusalError unless the run is allowed, the task is as proposed, and any consent has been given."""
         self._check_admitted(assignment, task)
         needed = task.consent_needed(is_masked=assignment.masking is not None)
         if needed and needed not in self.consents(assignment.run):
@@ -133,7 +137,7 @@ class RunApproval:
             return
         if (proposal := self.proposal(run) or self._recent.get(run)) is None:
             raise RefusalError("Its policy needs to know what a run is, and this hub does not say. Upgrade the hub.")
-        if not self._is_from_a_submitter(proposal):
+        if not self._has_allowed_submitter(proposal):
             raise RefusalError("Its policy allows only certain submitters, and none of them has signed this run.")
         if policy.approval and not (self._is_approved(run) or self._is_covered(proposal)):
             raise RefusalError("Its owner has refused this run.")
@@ -152,7 +156,7 @@ class RunApproval:
                 return approved is not None and _key_of(approved) == _key_of(query)
         return False
 
-    def _is_from_a_submitter(self, proposal: Proposal) -> bool:
+    def _has_allowed_submitter(self, proposal: Proposal) -> bool:
         allowed = self._policy.submitters
         return allowed is None or (proposal.signer is not None and proposal.signer.fingerprint in allowed)
 
@@ -162,7 +166,7 @@ def _check_as_proposed(spec: Spec, assignment: Assignment, task: Task[Any]) -> N
     asks, noise, privacy = asks_of(spec), task.noise_asked(), spec.privacy
     min_noise = next((ask.noise for work, ask in asks.items() if work == task.work), 0)
     named = {model for ask in asks.values() for model in ask.models}
-    for is_other, what in [
+    for differs, what in [
         (assignment.dataset != spec.dataset or assignment.classes != spec.classes, "other data"),
         (task.work not in (*asks, *EXEMPT), f'"{task.work}" work'),
         (not spec.model.weights and not named.issuperset(models_in(task)), "another model"),
@@ -170,7 +174,7 @@ def _check_as_proposed(spec: Spec, assignment: Assignment, task: Task[Any]) -> N
         (min_noise and not (noise and noise.level == privacy.level and noise.multiplier >= min_noise), "less noise"),
         (privacy.noise_multiplier and task.consent_needed(is_masked=True), "gradients without noise"),
     ]:
-        if is_other:
+        if differs:
             raise RefusalError(f"The task asks for {what}, which is not in the Experiment that was proposed.")
 
 

@@ -1,7 +1,4 @@
-"""A file of JSON lines that only grows. A line is on the disk before `append` returns, and carries its own checksum.
-
-A site's record of everything that it has sent. Each line is written before what it describes leaves.
-"""
+"""A site's audit log of the replies, failures and releases that it sends. Each line is written before they leave."""
 
 import json
 import os
@@ -19,12 +16,14 @@ from fedcore.spec.privacy import Level
 from fedcore.spec.sections import Section
 
 Line = TypeVar("Line", bound=BaseModel)
-TORN = b" <cut short>\n"  # ends a line that a crash left unfinished. What it was about never happened.
+TORN = b" <cut short>\n"  # ends a line that a crash left unfinished. What it describes never happened.
 CHECKSUM = "checksum"  # the lines of fedcore 0.1.0 have none
 FILE = "audit.jsonl"
 
 
 class AppendOnlyLog(Generic[Line]):
+    """A file of JSON lines, each with its own checksum. A line is synced to disk before `append` returns."""
+
     def __init__(self, kind: type[Line], path: Path) -> None:
         self._kind, self._path = kind, path
 
@@ -47,7 +46,7 @@ class AppendOnlyLog(Generic[Line]):
         with self._path.open("rb") as file:
             for number, text in enumerate(file, 1):
                 is_torn = text.endswith(TORN) or not text.endswith(b"\n")
-                if text.isspace() or (is_torn and b"\0" not in text):  # zeros may have taken the place of whole lines
+                if text.isspace() or (is_torn and b"\0" not in text):  # zeros may have overwritten whole lines
                     continue
                 try:
                     yield self._parsed(text)
@@ -63,6 +62,8 @@ class AppendOnlyLog(Generic[Line]):
 
 
 class Release(Section):
+    """One line of the audit log."""
+
     format: Literal[1] = 1
     time: datetime
     experiment: str  # as the hub names it

@@ -1,6 +1,6 @@
-"""What a site has spent: of each dataset's privacy budget, and of the queries about each run's model.
+"""A site's privacy budgets: the ε spent on each dataset, and the queries answered about each run's model.
 
-It lasts across runs and never rolls back. A reply is charged by its digest, so sending the same one again is free.
+Spending lasts across runs and is never rolled back. A reply is charged by its digest, so sending it again is free.
 """
 
 from functools import cached_property
@@ -25,10 +25,10 @@ class Charge(Section):
 
 class Budget:
     def __init__(self, records: Path, policy: Policy) -> None:
-        self._book, self._policy = AppendOnlyLog(Charge, records / "spent.jsonl"), policy
+        self._log, self._policy = AppendOnlyLog(Charge, records / "spent.jsonl"), policy
 
     def epsilons(self) -> dict[str, float]:
-        """By dataset, at the policy's δ."""
+        """The ε spent on each dataset, at the policy's δ."""
         datasets = sorted({charge.dataset for charge in self._charges.values() if isinstance(charge.cost, Spend)})
         return {dataset: self.epsilon_with(dataset, []) for dataset in datasets}
 
@@ -36,6 +36,7 @@ class Budget:
         return epsilon_of([*self._spends(dataset), *more], self._policy.delta)
 
     def check(self, dataset: str, cost: Cost) -> None:
+        """Raises RefusalError if the cost would exceed the policy's `epsilon` or `mostQueries`."""
         policy = self._policy
         if isinstance(cost, Queries):
             costs = (charge.cost for charge in self._charges.values())
@@ -54,12 +55,12 @@ class Budget:
     def charge(self, dataset: str, reply: str, cost: Cost) -> None:
         if reply not in self._charges:
             self.check(dataset, cost)
-            self._book.append(charge := Charge(dataset=dataset, reply=reply, cost=cost))
+            self._log.append(charge := Charge(dataset=dataset, reply=reply, cost=cost))
             self._charges[reply] = charge
 
     @cached_property
     def _charges(self) -> dict[str, Charge]:
-        return {charge.reply: charge for charge in self._book}
+        return {charge.reply: charge for charge in self._log}
 
     def _spends(self, dataset: str) -> list[Spend]:
         return [c.cost for c in self._charges.values() if c.dataset == dataset and isinstance(c.cost, Spend)]

@@ -1,4 +1,4 @@
-"""site.yaml: all that one site's administrator sets. Its paths are relative to it."""
+"""A site's configuration: site.yaml, whose paths are relative to it, and the worker's settings derived from it."""
 
 import json
 import os
@@ -61,7 +61,7 @@ class WorkerSettings(ProgramSettings):
 
     @field_validator("format", mode="before")
     @classmethod
-    def _is_not_the_first(cls, given: object) -> object:
+    def _reject_format_1(cls, given: object) -> object:
         if given == 1:
             raise ValueError('format 1 is no longer read. Write "format": 2, which gives each site the default policy')
         return given
@@ -103,7 +103,7 @@ class SiteFile(Section):
 
     @field_validator("name")
     @classmethod
-    def _can_be_a_sites(cls, name: str) -> str:
+    def _is_valid_name(cls, name: str) -> str:
         if not is_site_name(name):
             raise ValueError('must be the name that "fedcore site add" was given.')
         return name
@@ -119,7 +119,7 @@ class SiteFile(Section):
         return given.model_copy(update=paths | {"datasets": datasets})
 
     def login(self) -> Login:
-        """No message quotes the file, as it holds a password."""
+        """Reads the credentials. No error quotes the file, as it holds a password."""
         try:
             stored = json.loads(self.credentials.read_bytes())
             extra = [self.authority.read_text(errors="replace")] if self.authority else []
@@ -150,13 +150,13 @@ class SiteFile(Section):
         )
 
     def use_its_models(self) -> None:
-        """Before anything has asked the model hub's client."""
+        """Turns downloads off if `models` is set. Call it before huggingface_hub is imported."""
         if self.models:
             os.environ.update(FEDCORE_MODELS=str(self.models), HF_HUB_OFFLINE="1")
 
 
 def worker_settings(path: Path) -> WorkerSettings:
-    """From a site.yaml, or from the JSON by which one worker can serve many sites."""
+    """Reads a site.yaml, or the JSON settings with which one worker serves many sites."""
     if path.suffix.lower() not in SUFFIXES:
         return WorkerSettings.read(path)
     (site := SiteFile.load(path)).use_its_models()
@@ -164,6 +164,7 @@ def worker_settings(path: Path) -> WorkerSettings:
 
 
 def starter(name: str, url: str, other_url: str | None) -> str:
+    """The text of a new site's site.yaml."""
     other = f"# hub: {other_url}  # the hub's other address\n" if other_url else ""
     return f"""\
 # "fedcore site check site.yaml" tests all of this. Paths are relative to this file.

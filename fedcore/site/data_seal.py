@@ -1,9 +1,9 @@
-"""The data that a site holds to for a whole run, even if it loses its disk in between.
+"""The data seal, which pins a site to the same data for a whole run, even if it loses its disk meanwhile.
 
-A run's first task freezes the list of files. The site tells the hub that list's seal, a keyed digest, and every later
-task names it. A site that has lost the list reads its files again, and goes on only if they have the same seal. The key
-comes from the site's password, which outlasts its state. The hub stores only that password's hash, so nothing that it
-stores can confirm a guess at the data by its seal.
+A run's first task freezes the list of files. The site tells the hub that list's seal, an HMAC, and every later task
+names it. A site that has lost the list reads its files again, and goes on only if they have the same seal. The key is
+derived from the site's password, which outlasts its state. The hub stores only that password's hash, so nothing that it
+stores lets it confirm a guess at the data from a seal.
 """
 
 import hmac
@@ -52,7 +52,8 @@ class RunData:
         return Dataset(folder), seal
 
     def _scanned(self, assignment: Assignment, progress: Progress) -> Manifest:
-        name, least = assignment.dataset, self._policy.least_group
+        """Lists the dataset's files, without the classes that have too few patients in a split."""
+        name, min_patients = assignment.dataset, self._policy.least_group
         if name not in self._datasets:
             raise InputError(f'It has no dataset called "{name}". Check spec.dataset.')
         found = scan(self._datasets[name], assignment.classes, progress)
@@ -60,8 +61,10 @@ class RunData:
             log.warning("data", dataset=name, warning=warning)
         for file, reason in found.skipped:
             log.warning("skipped", dataset=name, file=file, reason=reason)
-        if not (manifest := found.without_groups_below(least)).examples:
-            raise RefusalError(f"Its policy allows no figure on fewer than {least} patients, and no class has them.")
+        if not (manifest := found.without_groups_below(min_patients)).examples:
+            raise RefusalError(
+                f"Its policy allows no figure on fewer than {min_patients} patients, and no class has them."
+            )
         return manifest.model_copy(update={"dataset": name})
 
     def _seal(self, run: str, manifest: Manifest) -> str:

@@ -1,4 +1,8 @@
-"""The one way out of a site. Every reply and every error passes here: checked, noised, masked, charged and logged."""
+"""Egress control: every reply and every task's failure passes here before it leaves the site.
+
+A reply is checked for small groups, noised, masked, charged to the privacy budget and written to the audit log, in that
+order. docs/explanation/what-leaves-a-site.md also covers the messages that do not pass here.
+"""
 
 import errno
 import math
@@ -27,10 +31,10 @@ CANNOT_LOG = Failure(message="It cannot write its audit log, and so sends nothin
 
 class Egress:
     def __init__(self, policy: Policy, records: Path) -> None:
-        self._policy, self._allowances, self._audit = policy, Budget(records, policy), audit_log(records)
+        self._policy, self._budget, self._audit = policy, Budget(records, policy), audit_log(records)
 
     def check_envelope(self, assignment: Assignment) -> None:
-        """Before anything of the task is fetched."""
+        """Refuses a task for its dataset or its size, before its parameters are fetched."""
         if not self._policy.allows_dataset(assignment.dataset):
             raise RefusalError(f'Its policy does not allow the dataset "{assignment.dataset}".')
         if (size := assignment.parameters.size) > 1e9 * self._policy.most_gigabytes:
@@ -40,8 +44,9 @@ class Egress:
             )
 
     def answer(self, assignment: Assignment, task: Task[Any], site: Site) -> Value:
+        """Runs the task if the budget and the policy allow it, and returns its reply with any noise and masks."""
         if cost := task.cost(site):
-            self._allowances.check(assignment.dataset, cost)
+            self._budget.check(assignment.dataset, cost)
         masking = assignment.masking
         threshold = SecAggClient.at(site).threshold(masking.session) if masking else None
         if threshold and threshold < self._policy.least_sites:
@@ -50,31 +55,33 @@ class Egress:
                 f'revealed with {threshold}. Raise spec.privacy.threshold, with "secureAggregation: true".'
             )
         reply = task.run(site)
-        # A plugin counts examples, without knowing whose they are.
+        # A plug-in counts examples and not patients, so it needs as many as surely span enough patients.
         if smallest_group(reply) < (site.least_group if task.work == "other" else site.least_patients):
             raise RefusalError(f"Its policy allows no figure on fewer than {self._policy.least_group} patients.")
         reply = _with_noise(task, reply, threshold)
         if not masking:
             return reply
-        _check_as_the_hub_would(task, reply)
+        _validate_before_masking(task, reply)
         return SecAggClient.at(site).masked(masking, reply)
 
     def release(self, assignment: Assignment, task: Task[Any], site: Site, encoded: Encoded) -> Encoded:
+        """Charges a reply to the budget and logs it. The reply may leave only once this has returned."""
         if encoded.size > assignment.most_bytes:
             raise FedcoreError(f"Its reply has {encoded.size:,} bytes, and its task allows {assignment.most_bytes:,}.")
         if cost := task.cost(site):
-            self._allowances.charge(assignment.dataset, f"{assignment.run} {assignment.step} {encoded.digest}", cost)
+            self._budget.charge(assignment.dataset, f"{assignment.run} {assignment.step} {encoded.digest}", cost)
         noise, is_masked = task.noise_asked(), assignment.masking is not None
         level = noise.level if noise and (noise.level == "record" or is_masked) else None
         self._log(assignment, encoded, kind=task.work, masked=is_masked, noise=level)
         return encoded
 
     def failure(self, assignment: Assignment, error: Exception) -> Failure:
+        """The logged message that tells the hub of an error. If it cannot be logged, a fixed text replaces it."""
         failure = self._failure(error)
         with suppress(OSError):
             self._log(assignment, encode(failure), kind="error", message=failure.message)
             return failure
-        return failure if failure == DISK_IS_FULL else CANNOT_LOG  # fixed words, which say nothing of the data
+        return failure if failure == DISK_IS_FULL else CANNOT_LOG  # fixed texts, which say nothing of the data
 
     def _log(self, assignment: Assignment, sent: Encoded, **about: Any) -> None:
         place = assignment.model_dump(include={"run", "step", "dataset", "task"})
@@ -86,11 +93,12 @@ class Egress:
             return Failure(message="It ran out of memory. Lower train.batchSize or model.imageSize.", may_pass=True)
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             return DISK_IS_FULL
-        message = self._wording(error).encode(errors="replace").decode()  # a file's name need not be Unicode
+        message = self._redacted(error).encode(errors="replace").decode()  # a file's name need not be Unicode
         code = error.code if isinstance(error, FedcoreError) else None
         return Failure(message=message, bad_input=isinstance(error, InputError), code=code)
 
-    def _wording(self, error: Exception) -> str:
+    def _redacted(self, error: Exception) -> str:
+        """An error's text, without file names or a library's message unless the policy allows thumbnails."""
         if isinstance(error, DataError) and self._policy.thumbnails:
             return f"It cannot read its data: {error}"
         if isinstance(error, DataError):
@@ -102,7 +110,11 @@ class Egress:
 
 
 def _with_noise(task: Task[Any], reply: Value, threshold: int | None) -> Value:
-    """The noise that hides a whole site belongs on the sum. The hub adds it, or in a secure sum each site a part."""
+    """Applies the Gaussian mechanism that the task asks for.
+
+    Record-level noise is added here, unless the task has done so. Site-level noise belongs on the sum of clipped
+    replies: the hub adds it, or in a secure sum each site adds a share.
+    """
     if (noise := task.noise_asked()) is None:
         return reply
     if noise.level == "record":
@@ -111,7 +123,8 @@ def _with_noise(task: Task[Any], reply: Value, threshold: int | None) -> Value:
     return noised(reply, noise.deviation / math.sqrt(threshold)) if threshold else reply
 
 
-def _check_as_the_hub_would(task: Task[Any], reply: Value) -> None:
+def _validate_before_masking(task: Task[Any], reply: Value) -> None:
+    """Makes the hub's checks at the site, as the hub cannot make them on a masked reply."""
     if (zero := task.zero()) is None:
         raise FedcoreError(f"{task.task_name} cannot be summed.")
     try:

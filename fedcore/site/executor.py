@@ -1,6 +1,6 @@
-"""A site's latest reply in a run, on its disk, so that a task that comes again is not computed twice.
+"""Runs one site's tasks: it checks each against the policy and the approval, and computes it through `Egress`.
 
-Runs tasks for one site, and keeps what the site must not lose: each run's frozen files, and its latest reply.
+It keeps on disk what a restart must not lose: each run's frozen list of files, and its latest reply.
 """
 
 import io
@@ -30,14 +30,14 @@ from fedcore.site.data_seal import RunData
 from fedcore.site.egress import Egress
 from fedcore.spec.experiment import Spec
 
-HEAD = 4  # bytes that give the length of a file's index: all but the buffers, and the size of each buffer that follows
+INDEX_LENGTH_BYTES = 4  # an outbox file holds its index's length, the index, and then the reply's buffers
 MAX_CRASHES = 3
 RUNS_IN_MEMORY = 4
 MAX_ITEMS = 2**20  # in a task's lists and maps
 HISTORY_BYTES = 2**31  # of staged values that only a hub restored from a backup would ask for
 NOISY_STEPS = "noisy-steps"
 OUTLAST_A_RUN = (MANIFEST, NOISY_STEPS)
-RunCheck = Callable[[SiteSettings, Spec, Manifest], dict[str, str]]  # gives the kinds of work that the site declines
+RunCheck = Callable[[SiteSettings, Spec, Manifest], dict[str, str]]  # returns the kinds of work that the site declines
 
 log = structlog.get_logger()
 
@@ -48,27 +48,29 @@ class Answer(NamedTuple):
 
 
 class Outbox:
+    """A site's latest reply in a run, kept on disk so that a redelivered task is not computed twice."""
+
     def __init__(self, run_folder: Path) -> None:
         self._folder = run_folder / "outbox"
 
     def has_one_after(self, order: int) -> bool:
         return any(int(kept.name.partition("-")[0]) > order for kept in self._files())
 
-    def find(self, order: int, asked: str) -> Answer | None:
-        """None also if it is damaged."""
-        if (content := read_checked(self._folder / f"{order}-{asked}")) is None:
+    def find(self, order: int, digest: str) -> Answer | None:
+        """The stored reply to the assignment with this order and digest, or None if it is absent or damaged."""
+        if (content := read_checked(self._folder / f"{order}-{digest}")) is None:
             return None
         stream = io.BytesIO(content)
-        index = stream.read(int.from_bytes(stream.read(HEAD)))
+        index = stream.read(int.from_bytes(stream.read(INDEX_LENGTH_BYTES)))
         body, sizes, setbacks = unpack(tuple[bytes, dict[str, int], Setbacks | None], index)
-        buffers: dict[str, Buffer] = {digest: stream.read(size) for digest, size in sizes.items()}
+        buffers: dict[str, Buffer] = {name: stream.read(size) for name, size in sizes.items()}
         return Answer(Encoded(body, buffers), setbacks)
 
-    def replace(self, order: int, asked: str, answer: Answer, durable: bool = False) -> None:
-        """A reply needs to be `durable` only if computing it again would give another, as one with noise would."""
-        reply, kept = answer.reply, self._folder / f"{order}-{asked}"
-        index = pack([reply.body, {digest: len(content) for digest, content in reply.buffers.items()}, answer.setbacks])
-        write_checked(kept, len(index).to_bytes(HEAD), index, *reply.buffers.values(), durable=durable)
+    def replace(self, order: int, digest: str, answer: Answer, durable: bool = False) -> None:
+        """Stores a reply. It needs to be `durable` only if recomputing it would give another, as with noise."""
+        reply, kept = answer.reply, self._folder / f"{order}-{digest}"
+        index = pack([reply.body, {name: len(content) for name, content in reply.buffers.items()}, answer.setbacks])
+        write_checked(kept, len(index).to_bytes(INDEX_LENGTH_BYTES), index, *reply.buffers.values(), durable=durable)
         for other in set(self._files()) - {kept}:
             other.unlink()
 
@@ -92,8 +94,8 @@ class Executor:
     ) -> None:
         secret = password if settings.seal_secret is None else settings.seal_secret
         self._data = RunData(settings.datasets, settings.policy, settings.state, secret)
-        self.admission, self._check_run = RunApproval(settings.policy, settings.records_folder), check_run
-        self.gate = Egress(settings.policy, settings.records_folder)
+        self.approval, self._check_run = RunApproval(settings.policy, settings.records_folder), check_run
+        self.egress = Egress(settings.policy, settings.records_folder)
         self.datasets = sorted(filter(settings.policy.allows_dataset, settings.datasets))
         self._settings, self._history_bytes = settings, history_bytes
         self._pool = Pool(GpuQueue(settings.cache), settings.pool.precision) if settings.pool else None
@@ -105,7 +107,7 @@ class Executor:
 
     @contextmanager
     def attempt(self, assignment: Assignment) -> Iterator[None]:
-        """Leaves a mark on disk that only a crash does not remove, and gives up a task that has left too many."""
+        """Counts crashes by a marker file that only a crash leaves behind, and gives a task up after too many."""
         marks = self._settings.run_folder(assignment.run) / "attempts"
         try:
             crashes = len(list(marks.glob(f"{assignment.order}-*")))
@@ -122,22 +124,23 @@ class Executor:
             shutil.rmtree(marks, ignore_errors=True)
 
     def answer(self, assignment: Assignment, parameters: Encoded, progress: Progress) -> Answer:
-        """Blocks while it computes. A task that comes again is answered from the outbox, not computed twice."""
+        """Checks and computes a task, blocking meanwhile. A redelivered task is answered from the outbox."""
         task = decode(task_named(assignment.task), parameters, MAX_ITEMS)
         self._settings.policy.check(task, is_masked=assignment.masking is not None)
-        self.admission.check(assignment, task)
+        self.approval.check(assignment, task)
         site, outbox = self._site(assignment, progress), Outbox(self._settings.run_folder(assignment.run))
         if (answer := outbox.find(assignment.order, assignment.digest)) is None:
-            reply, has_noise = encode(self.gate.answer(assignment, task, site)), task.noise_asked() is not None
+            reply, has_noise = encode(self.egress.answer(assignment, task, site)), task.noise_asked() is not None
             setbacks = Setbacks(
                 lost=sorted(site.state.lost), repeats=self._count_repeat(assignment) if has_noise else 0
             )
             answer = Answer(reply, None if setbacks == Setbacks() else setbacks)
             outbox.replace(assignment.order, assignment.digest, answer, durable=has_noise)
             log.info("computed", site=self._settings.name, run=assignment.run, step=assignment.step)
-        return answer._replace(reply=self.gate.release(assignment, task, site, answer.reply))
+        return answer._replace(reply=self.egress.release(assignment, task, site, answer.reply))
 
     def untidy_runs(self) -> list[str]:
+        """The runs that still have temporary files on disk."""
         runs = (path.parent for path in self._settings.state.glob("*/*") if path.name not in OUTLAST_A_RUN)
         return sorted({run.name for run in runs if "." not in run.name})  # a folder with a dot is no run's
 
@@ -180,26 +183,26 @@ class Executor:
             least_patients=settings.policy.least_group,
             run=run,
             data_seal=known.seal,
-            consents=self.admission.consents(run),
+            consents=self.approval.consents(run),
             secrets=folder / "secrets",
             records=settings.records_folder,
             introduce=lambda: self._introduction(run, known.data.manifest),
         )
 
     def _introduction(self, run: str, manifest: Manifest) -> Introduction | None:
-        if (proposal := self.admission.proposal(run)) is None:
+        if (proposal := self.approval.proposal(run)) is None:
             return None
         settings, spec = self._settings, experiment_in(proposal).spec
-        is_discreet = settings.policy.epsilon or spec.privacy.secure_aggregation  # a digest can confirm a guess
+        is_private = settings.policy.epsilon or spec.privacy.secure_aggregation
         return Introduction(
             version=own_version(),
-            fingerprint=None if is_discreet else manifest.fingerprint(),
+            fingerprint=None if is_private else manifest.fingerprint(),  # a digest can confirm a guess at the data
             declines=self._check_run(settings, spec, manifest),
             keeps_results=settings.keeps_results,
         )
 
     def _check_dataset(self, asked: str, frozen: str | None) -> None:
-        """A run keeps its list of files, so naming an old run must not open a dataset, or spend another's budget."""
+        """Refuses a task that names an old run to reach another dataset's files, or to spend another's budget."""
         policy = self._settings.policy
         is_free = policy.datasets is None and policy.epsilon is None
         if not (is_free if frozen is None else frozen == asked and asked in self._settings.datasets):

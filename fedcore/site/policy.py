@@ -1,4 +1,4 @@
-"""What a site's owner allows. The site holds to it whatever the hub asks."""
+"""A site's policy: what its owner allows. The site enforces it whatever the hub asks."""
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -51,10 +51,12 @@ class Policy(Section):
         return self.datasets is None or name in self.datasets
 
     def check(self, task: Task[Any], is_masked: bool) -> None:
+        """Raises RefusalError if the policy does not allow the task."""
         is_noised = (noise := task.noise_asked()) is not None and noise.level == "record"
         self.check_work(task.work, models_in(task), is_masked or task.allow_unmasked, is_noised)
 
-    def check_work(self, work: str, models: Iterable[str], is_hidden: bool, is_noised: bool) -> None:
+    def check_work(self, work: str, models: Iterable[str], meets_secagg: bool, is_noised: bool) -> None:
+        """Raises RefusalError if the policy does not allow this kind of work, with these models and protections."""
         if work == "thumbnails" and not self.thumbnails:
             raise RefusalError("Its policy does not allow thumbnails.")
         if not (self.tasks is None or work in (*self.tasks, *EXEMPT)):
@@ -62,7 +64,7 @@ class Policy(Section):
         for model in models if self.models is not None else ():
             if not any(fnmatchcase(model, pattern) for pattern in self.models or ()):
                 raise RefusalError(f"Its policy does not allow the model {model:.200}, only: {_allowed(self.models)}.")
-        if self.secure_aggregation and not is_hidden:
+        if self.secure_aggregation and not meets_secagg:
             raise RefusalError('Its policy requires secure aggregation. Set "secureAggregation: true" in spec.privacy.')
         if self.epsilon and not (is_noised or work in (*self.outside_budget, *EXEMPT)):
             advice = 'Set spec.privacy.noiseMultiplier, with "level: record".'
@@ -72,7 +74,7 @@ class Policy(Section):
             )
 
 
-OWNERS = Policy(  # of someone who has all sites' data
+OWNERS = Policy(  # for simulations, in which one person owns all sites' data
     approval=False,
     consent=["updates", "gradients"],
     thumbnails=True,

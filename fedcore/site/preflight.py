@@ -1,6 +1,7 @@
-"""Can this site see a run through? The worker asks that before it answers the census, and so does `site check`.
+"""Preflight checks: whether a site has the data, models, disk space and policy to finish a run.
 
-`fedcore site check`: each thing that a site needs, tried for real. Nothing of its data leaves.
+The worker makes them before it answers the census. `fedcore site check` makes them too, and also logs in to the hub.
+It sends nothing about the data.
 """
 
 import shutil
@@ -29,14 +30,14 @@ from fedcore.site.budget import Budget
 from fedcore.site.config import SiteFile, SiteSettings
 from fedcore.spec.experiment import Spec
 
-TRIFLE = 64 * 2**20  # bytes. A run that needs fewer is left to find a full disk for itself, and to wait for space.
-A_SEGMENTED_IMAGE = 2**17  # bytes of masks and vectors
-LITTLE = 10**9  # bytes
+MIN_CHECKED_BYTES = 64 * 2**20  # a run that needs fewer is not checked: on a full disk it waits for space.
+BYTES_PER_SEGMENTED_IMAGE = 2**17  # for its masks and embeddings
+LOW_DISK_BYTES = 10**9
 NEVER_STARTED = "If it is up to date, none of its coordinators has started yet."
 
 
 def check_run(site: SiteSettings, spec: Spec, manifest: Manifest) -> dict[str, str]:
-    """The kinds of work that it will not do, and why. Raises if the run cannot do with less than all of it."""
+    """The kinds of work that the site declines, with its reasons. Raises if the run cannot go on without them."""
     check_disk(site, spec, manifest)
     check_budget(site, spec, manifest)
     declined = dict(objections(site, spec))
@@ -47,6 +48,7 @@ def check_run(site: SiteSettings, spec: Spec, manifest: Manifest) -> dict[str, s
 
 
 def objections(site: SiteSettings, spec: Spec) -> Iterator[tuple[Work, FedcoreError]]:
+    """Each kind of work in the Experiment that the policy forbids or that needs something not installed."""
     for work, ask in _asked_of(site, spec).items():
         try:
             is_noised = bool(ask.noise) and spec.privacy.level == "record"
@@ -57,12 +59,15 @@ def objections(site: SiteSettings, spec: Spec) -> Iterator[tuple[Work, FedcoreEr
 
 
 def check_disk(site: SiteSettings, spec: Spec, manifest: Manifest) -> None:
-    an_example = 4 * spec.model.max_tokens if manifest.has_texts else 3 * spec.model.image_size**2
+    example_bytes = 4 * spec.model.max_tokens if manifest.has_texts else 3 * spec.model.image_size**2
     used = [example for example in manifest.examples if spec.train or example.split != "train"]
     most = spec.concepts.images_per_class * len({example.label for example in used}) if spec.concepts else 0
     segmented = min(len(manifest.examples), most)
-    for folder, needed in [(site.state, len(used) * an_example), (site.cache, segmented * A_SEGMENTED_IMAGE)]:
-        if needed > max(free := free_bytes(folder), TRIFLE):
+    for folder, needed in [
+        (site.state, len(used) * example_bytes),
+        (site.cache, segmented * BYTES_PER_SEGMENTED_IMAGE),
+    ]:
+        if needed > max(free := free_bytes(folder), MIN_CHECKED_BYTES):
             raise FedcoreError(
                 f"Its disk has {free / 10**9:.1f} GB free, and the run needs about {needed / 10**9:.1f}. "
                 "Free some space, or lower spec.model.imageSize."
@@ -78,12 +83,12 @@ def check_budget(site: SiteSettings, spec: Spec, manifest: Manifest) -> None:
 
 
 def forecast(site: SiteSettings, spec: Spec, manifest: Manifest) -> tuple[float, float] | None:
-    """The dataset's ε now, and at most after the run. None if the run hides no single record."""
+    """The dataset's ε now, and its upper bound after the run. None without record-level differential privacy."""
     if not spec.privacy.noise_multiplier or spec.privacy.level != "record":
         return None
     trained = sum(example.split == "train" for example in manifest.examples) * ("train" in _asked_of(site, spec))
-    ledger = Budget(site.records_folder, site.policy)
-    return ledger.epsilon_with(spec.dataset, []), ledger.epsilon_with(
+    budget = Budget(site.records_folder, site.policy)
+    return budget.epsilon_with(spec.dataset, []), budget.epsilon_with(
         spec.dataset, privacy_budget.at_most(spec, trained)
     )
 
@@ -99,7 +104,7 @@ class Checked(NamedTuple):
 
 
 def check_site(site: SiteFile, spec: Spec | None, progress: Progress) -> Iterator[Checked]:
-    """With a `spec`, also whatever its run would need."""
+    """The results of `fedcore site check`. With a `spec`, it also checks what that Experiment would need."""
     site.use_its_models()
 
     @cache
@@ -109,7 +114,7 @@ def check_site(site: SiteFile, spec: Spec | None, progress: Progress) -> Iterato
             raise InputError(f'The site has no dataset called "{name}". Add it under "datasets". {advice}'.strip())
         return scan(site.datasets[name], spec.classes if spec else None, progress)
 
-    yield from _the_way_in(site)
+    yield from _check_connection(site)
     if not (names := [spec.dataset] if spec else list(site.datasets)):
         yield Checked("data", False, 'The site has no dataset. Name one under "datasets".')
     for name in names:
@@ -121,8 +126,8 @@ def check_site(site: SiteFile, spec: Spec | None, progress: Progress) -> Iterato
 
 
 def _asked_of(site: SiteSettings, spec: Spec) -> dict[Work, Ask]:
-    spared = ("train", "monitor") if site.name in (spec.evaluation.held_out_sites or []) else ()
-    return {work: ask for work, ask in asks_of(spec).items() if work not in spared}
+    skipped = ("train", "monitor") if site.name in (spec.evaluation.held_out_sites or []) else ()
+    return {work: ask for work, ask in asks_of(spec).items() if work not in skipped}
 
 
 def _check_installed(work: Work, spec: Spec) -> None:
@@ -142,7 +147,7 @@ def _tried(check: str, work: Callable[[], str]) -> Checked:
         return Checked(check, False, str(error))
 
 
-def _the_way_in(site: SiteFile) -> Iterator[Checked]:
+def _check_connection(site: SiteFile) -> Iterator[Checked]:
     async def hub_version() -> str | None:
         async with connect(login, site.name, is_patient=False) as link:
             return await SiteSide(link, site.name).hub_version()
@@ -207,7 +212,7 @@ def _disk(site: SiteFile, spec: Spec | None, manifest: Manifest | None) -> str:
             ) from None
     if spec and manifest:
         check_disk(settings, spec, manifest)
-    if (free := min(map(free_bytes, (settings.state, settings.cache)))) < LITTLE and not spec:
+    if (free := min(map(free_bytes, (settings.state, settings.cache)))) < LOW_DISK_BYTES and not spec:
         raise FedcoreError(f'Only {free / 10**6:,.0f} MB are free. Free some space, or move "state" to a larger disk.')
     return f"{free / 10**9:,.1f} GB are free."
 

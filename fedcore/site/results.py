@@ -1,4 +1,4 @@
-"""What a site keeps of finished runs: a page of its own pictures, and the few of them that its people let go."""
+"""A site's own results of finished runs: its local report, and the pictures and names that its people release."""
 
 from datetime import UTC, datetime
 from pathlib import Path
@@ -28,7 +28,7 @@ class Kept(NamedTuple):
 
 
 def kept_at(site: SiteFile, name: str | None) -> Kept:
-    """By an experiment's name or a run's id. Of several, the latest."""
+    """The results of the latest run that has this experiment name or run id."""
     files = sorted((site.state / RESULTS).glob(f"*/{HOME}"), key=lambda path: path.stat().st_mtime)
     if not (runs := [Kept(file.parent, read_home(file.parent)) for file in files]):
         raise InputError("No run has finished at this site yet. Its results come with a run's last round.")
@@ -51,7 +51,7 @@ def write_page(site: SiteFile, kept: Kept, page: Path) -> None:
 
 
 def chosen(kept: Kept, names: list[str], numbers: list[int]) -> Released:
-    """`names` are CONCEPT=NAME, and `numbers` those under the page's pictures."""
+    """The message to release. `names` are CONCEPT=NAME, and `numbers` are those under the local report's pictures."""
     ids, given = [concept.id for concept in kept.home.scores.concepts], {}
     for pair in names:
         if not (concept := next((one for one in ids if pair.startswith(f"{one}=")), None)):
@@ -72,7 +72,7 @@ def chosen(kept: Kept, names: list[str], numbers: list[int]) -> Released:
 
 
 async def release(site: SiteFile, kept: Kept, released: Released) -> None:
-    """Like a reply, it is in the audit log before it leaves."""
+    """Sends pictures and names to the hub. Like a reply, they are in the audit log before they leave."""
     async with connect(site.login(), site.name, is_patient=False) as link:
         line = Release(
             time=datetime.now(UTC).replace(microsecond=0),

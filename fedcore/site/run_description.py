@@ -1,4 +1,4 @@
-"""A proposed run in an officer's words: who asks, and what would leave."""
+"""The description of a proposed run that a site's owner reads before approving it: who asks, and what would leave."""
 
 from collections.abc import Collection, Iterator
 
@@ -29,7 +29,7 @@ def submitter_of(proposal: Proposal) -> str:
 def described(
     site: SiteFile, proposal: Proposal, consents: Collection[Consent], progress: Progress
 ) -> Iterator[tuple[str, str]]:
-    """Titles and their lines. `consents` are those that the owner is about to give with the approval."""
+    """Yields (title, line) pairs. `consents` are those that the owner is about to give with the approval."""
     experiment, policy = experiment_in(proposal), site.policy
     spec, asks = experiment.spec, asks_of(experiment.spec)
     yield "Experiment", f"{experiment.metadata.name} (run {proposal.run})"

@@ -38,9 +38,9 @@ async def test_rounds_repeated_from_the_middle_of_a_secure_sum_are_charged_and_r
 ):
     replies_by_mask, masked = defaultdict(set), SecAggClient.masked
 
-    def watched(vault, masking, reply):
-        sent = masked(vault, masking, reply)
-        replies_by_mask[vault.public_keys(masking.session).masking].add(sent.words.tobytes())
+    def watched(client, masking, reply):
+        sent = masked(client, masking, reply)
+        replies_by_mask[client.public_keys(masking.session).masking].add(sent.words.tobytes())
         return sent
 
     monkeypatch.setattr(SecAggClient, "masked", watched)

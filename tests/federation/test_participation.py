@@ -53,7 +53,7 @@ async def test_a_site_in_a_crowded_process_speaks_rarely_but_is_not_taken_for_aw
     monkeypatch.setattr("fedcore.federation.presence.AWAY_AFTER", 1.0)
     async with federation(nats_server, tmp_path, ["a", "b"], started=[]) as bed:
         await bed.start("a")
-        await bed.start("b", bench=ComputeSlot(sites=10_000))
+        await bed.start("b", slot=ComputeSlot(sites=10_000))
         assert (await bed.coordinator().sum("one", Scale())).values[0] == 11
         await bed.stop("a")
         await eventually(lambda: bed.presence.is_away("a"))
@@ -64,7 +64,7 @@ async def test_a_site_in_a_crowded_process_speaks_rarely_but_is_not_taken_for_aw
 @asynchronous
 async def test_a_straggler_drops_its_task_when_the_round_closes_and_counts_in_the_next(nats_server, tmp_path):
     async with federation(nats_server, tmp_path, ["a", "b"], started=["a"]) as bed:
-        await bed.start("b", bench=ComputeSlot())
+        await bed.start("b", slot=ComputeSlot())
         held_up.add("b")
         fed = bed.coordinator(quorum=1, deadline="2s")
         assert (await fed.sum("one", Scale())).values[0] == 1

@@ -65,49 +65,49 @@ def test_a_number_that_could_overflow_the_sum_is_refused(value):
 
 @pytest.fixture
 def sealed(tmp_path):
-    """What each of four sites has sealed for "a", with a threshold of three. Each call opens a vault afresh."""
+    """What each of four sites has sealed for "a", with a threshold of three. Each call opens a client afresh."""
     roster = {name: SecAggClient(tmp_path / name, name).public_keys("s") for name in NAMES}
     return {name: SecAggClient(tmp_path / name, name).sealed_shares("s", roster, 3)["a"] for name in NAMES}
 
 
 @pytest.fixture
-def vault(tmp_path, sealed):
+def client(tmp_path, sealed):
     return lambda: SecAggClient(tmp_path / "a", "a")
 
 
-def test_a_masked_reply_is_uniform_and_its_masks_are_never_used_on_another(vault):
+def test_a_masked_reply_is_uniform_and_its_masks_are_never_used_on_another(client):
     masking, reply = Masking(session="s", peers=NAMES), mixed(np.ones(50_000))
-    words = vault().masked(masking, reply).words
+    words = client().masked(masking, reply).words
     assert kstest(words / 2**64 + 0.5, "uniform").pvalue > 1e-9
-    assert (vault().masked(masking, reply).words == words).all()
+    assert (client().masked(masking, reply).words == words).all()
     for again in [(masking, mixed(np.zeros(50_000))), (Masking(session="s", peers=NAMES[:3]), reply)]:
         with pytest.raises(FedcoreError, match=LOST):
-            vault().masked(*again)
+            client().masked(*again)
 
 
-def test_a_restarted_site_never_gives_both_kinds_of_share_for_a_peer(vault, sealed):
-    vault().masked(Masking(session="s", peers=NAMES), mixed([1.0]))
-    given = vault().revealed_shares("s", NAMES, sealed)
+def test_a_restarted_site_never_gives_both_kinds_of_share_for_a_peer(client, sealed):
+    client().masked(Masking(session="s", peers=NAMES), mixed([1.0]))
+    given = client().revealed_shares("s", NAMES, sealed)
     with pytest.raises(FedcoreError, match="has given its shares for other replies"):
-        vault().revealed_shares("s", NAMES[:3], sealed)
-    assert vault().revealed_shares("s", NAMES, sealed) == given
+        client().revealed_shares("s", NAMES[:3], sealed)
+    assert client().revealed_shares("s", NAMES, sealed) == given
     assert list(given) == NAMES
 
 
-def test_a_site_helps_with_no_sum_of_fewer_than_the_threshold(vault, sealed, tmp_path):
+def test_a_site_helps_with_no_sum_of_fewer_than_the_threshold(client, sealed, tmp_path):
     with pytest.raises(FedcoreError, match="fewer sites than the threshold"):
-        vault().masked(Masking(session="s", peers=NAMES[:2]), mixed([1.0]))
-    vault().masked(Masking(session="s", peers=NAMES), mixed([1.0]))
+        client().masked(Masking(session="s", peers=NAMES[:2]), mixed([1.0]))
+    client().masked(Masking(session="s", peers=NAMES), mixed([1.0]))
     with pytest.raises(FedcoreError, match="fewer replies than the threshold"):
-        vault().revealed_shares("s", NAMES[:2], sealed)
+        client().revealed_shares("s", NAMES[:2], sealed)
     roster = {name: SecAggClient(tmp_path / name, name).public_keys("next") for name in NAMES}
     with pytest.raises(FedcoreError, match="no majority"):
-        vault().sealed_shares("next", roster, 2)
+        client().sealed_shares("next", roster, 2)
     with pytest.raises(FedcoreError, match=LOST):  # the next sum's secrets have replaced the last's
-        vault().revealed_shares("s", NAMES, sealed)
+        client().revealed_shares("s", NAMES, sealed)
 
 
-def test_a_share_that_was_changed_or_sealed_by_another_site_is_left_out(vault, sealed):
-    vault().masked(Masking(session="s", peers=NAMES), mixed([1.0]))
+def test_a_share_that_was_changed_or_sealed_by_another_site_is_left_out(client, sealed):
+    client().masked(Masking(session="s", peers=NAMES), mixed([1.0]))
     forged = sealed | {"b": sealed["c"], "d": sealed["d"][::-1]}
-    assert list(vault().revealed_shares("s", NAMES, forged)) == ["a", "c"]
+    assert list(client().revealed_shares("s", NAMES, forged)) == ["a", "c"]

@@ -24,8 +24,8 @@ def faults(monkeypatch):
     """By site: the task at which it `fails`, or at which it `hangs` for as long as it is listed."""
     faults, answer = SimpleNamespace(fails={}, hangs={}, fired=set()), Executor.answer
 
-    def with_faults(host, assignment, parameters, progress):
-        site = host._settings.name
+    def with_faults(executor, assignment, parameters, progress):
+        site = executor._settings.name
         if assignment.task in (faults.fails.get(site), faults.hangs.get(site)):
             faults.fired.add(site)
         if faults.fails.get(site) == assignment.task:
@@ -33,7 +33,7 @@ def faults(monkeypatch):
         while faults.hangs.get(site) == assignment.task:
             progress(1, 2)
             time.sleep(0.01)
-        return answer(host, assignment, parameters, progress)
+        return answer(executor, assignment, parameters, progress)
 
     monkeypatch.setattr(Executor, "answer", with_faults)
     return faults
@@ -66,7 +66,7 @@ async def test_it_equals_the_plain_sum_with_dropouts_up_to_the_threshold_at_any_
 async def test_a_site_that_falls_silent_is_left_behind_at_the_deadline(nats_server, tmp_path, faults, phase):
     async with federation(nats_server, tmp_path, list(SITES), started=["a", "b"]) as bed:
         (silent,) = SITES.keys() - {"a", "b"}
-        await bed.start(silent, bench=type(bed._bench)())
+        await bed.start(silent, slot=type(bed._slot)())
         faults.hangs[silent] = phase
         fed = bed.coordinator(privacy=SECURE, quorum=2, deadline="1s")
         total = await fed.sum("s", Scale(by=BY))

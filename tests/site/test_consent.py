@@ -20,7 +20,7 @@ from fedcore.site.policy import Policy
 from fedcore.site.run_description import described
 from tests.commands import fedcore
 from tests.harness import RUN, asynchronous, eventually, experiment_of, federation
-from tests.site.test_admission import ANALYSTS, ASSIGNMENT, proposed, training
+from tests.site.test_approval import ANALYSTS, ASSIGNMENT, proposed, training
 
 UNMASKED = ASSIGNMENT.model_copy(update={"masking": None})
 
@@ -31,7 +31,7 @@ def gradients():
     return DifferentiateMistakes(model=train.model, first=np.zeros(1), layout=layout, sample_size=8, pairs=[(0, 1)])
 
 
-def allowed_by(admission):
+def allowed_by(approval):
     asked = {
         "masked updates": (ASSIGNMENT, training(multiplier=0)),
         "updates": (UNMASKED, training(multiplier=0)),
@@ -40,7 +40,7 @@ def allowed_by(admission):
     allowed = set()
     for name, (assignment, task) in asked.items():
         try:
-            admission.check(assignment, task)
+            approval.check(assignment, task)
             allowed.add(name)
         except RefusalError:
             pass
@@ -56,21 +56,21 @@ def file(tmp_path):
 
 def test_a_site_waits_by_default_and_only_the_flag_gives_consent(file):
     site = SiteFile.load(file)
-    (admission := RunApproval(site.policy, site.state)).receive(proposed(privacy={}, provenance={}))
-    assert (admission.holds("r"), allowed_by(admission)) == (True, set())
+    (approval := RunApproval(site.policy, site.state)).receive(proposed(privacy={}, provenance={}))
+    assert (approval.holds("r"), allowed_by(approval)) == (True, set())
 
     shown = fedcore("site", "approve", file, "test", "--yes").stdout
     assert all(f"None leave without --consent {word}" in shown for word in ("updates", "gradients"))
-    assert allowed_by(admission) == {"masked updates"}
+    assert allowed_by(approval) == {"masked updates"}
 
     shown = fedcore("site", "approve", file, "test", "--consent", "gradients", "--yes").stdout
     assert "Gradients        Consent is given with this approval" in shown
-    assert allowed_by(admission) == {"masked updates", "gradients"}
+    assert allowed_by(approval) == {"masked updates", "gradients"}
     assert "with consent to gradients" in fedcore("site", "approve", file).stdout
-    assert admission.consents("another") == set()
+    assert approval.consents("another") == set()
 
     Approvals(site.state).decide("r", "test", True, "officer", ["updates"])
-    assert allowed_by(admission) == {"masked updates", "updates"}
+    assert allowed_by(approval) == {"masked updates", "updates"}
 
 
 @pytest.mark.parametrize(
@@ -86,10 +86,10 @@ def test_a_site_that_asks_for_no_approval_has_only_its_policys_consent(tmp_path,
 
 
 def test_consent_does_not_let_gradients_leave_a_run_with_noise(tmp_path):
-    (admission := RunApproval(Policy(), tmp_path)).receive(proposed(provenance={}))
+    (approval := RunApproval(Policy(), tmp_path)).receive(proposed(provenance={}))
     Approvals(tmp_path).decide("r", "test", True, "officer", ["gradients"])
     with pytest.raises(RefusalError, match="gradients without noise"):
-        admission.check(ASSIGNMENT, gradients())
+        approval.check(ASSIGNMENT, gradients())
 
 
 def test_the_officer_is_told_why_a_run_needs_single_updates(file):
@@ -118,20 +118,20 @@ def test_an_approval_covers_its_submitters_queries_about_that_run_and_nothing_el
     def weighing(run):
         return WeighAccount(of_run=run, gradients=np.eye(2), is_credited=True)
 
-    (admission := RunApproval(Policy(), tmp_path)).receive(proposed(privacy={}, provenance={}))
+    (approval := RunApproval(Policy(), tmp_path)).receive(proposed(privacy={}, provenance={}))
     Approvals(tmp_path).decide("r", "test", True, "officer")
     with pytest.raises(RefusalError, match="not about the run"):
-        admission.check(UNMASKED, weighing("another"))
-    admission.receive(query_about("r"))
-    assert not admission.holds(RUN)
+        approval.check(UNMASKED, weighing("another"))
+    approval.receive(query_about("r"))
+    assert not approval.holds(RUN)
     asked = ASSIGNMENT.model_copy(update={"run": RUN})
     for task in (weighing("another"), training()):
         with pytest.raises(RefusalError, match="not about the run"):
-            admission.check(asked, task)
+            approval.check(asked, task)
     for other in (query_about("another"), query_about("r", by=Submitter(name="analysts"))):
-        admission.receive(other)
-        assert admission.holds(RUN)
-        admission.forget(RUN)
+        approval.receive(other)
+        assert approval.holds(RUN)
+        approval.forget(RUN)
 
 
 @asynchronous

@@ -1,7 +1,7 @@
-"""A site's secrets for one secure sum, and what it has done with them.
+"""A site's side of secure aggregation: its secrets for one sum, and a record of how it has used them.
 
-Each answer is on the disk before it leaves. So however often it is asked, and whatever restarts, a site masks one
-reply with its masks, and gives for a peer either a share of its own mask or a share of its key, never both.
+Each use is on disk before the answer leaves. So however often it is asked, and whatever restarts, a site masks only one
+reply with a set of masks. For each peer it reveals a share of the self-mask's seed or of the pairwise key, never both.
 """
 
 import secrets
@@ -43,7 +43,7 @@ class Secrets(Value):
 
 
 class SecAggClient:
-    """It holds one sum's secrets at a time. Those of the next replace them for good."""
+    """Holds the secrets of one sum at a time. The next sum's secrets overwrite them."""
 
     def __init__(self, path: Path, site: str) -> None:
         self._path, self._site = path, site
@@ -53,50 +53,52 @@ class SecAggClient:
         return cls(site.secrets, site.name)
 
     def public_keys(self, session: str) -> PublicKeys:
-        return (self._stored(session) or self._keep(Secrets(session=session))).public_keys
+        return (self._stored(session) or self._store(Secrets(session=session))).public_keys
 
     def sealed_shares(self, session: str, roster: dict[str, PublicKeys], threshold: int) -> dict[str, bytes]:
+        """Shamir shares of this site's seed and masking key, each encrypted for the site that is to hold it."""
         own = self._secrets(session)
         if own.roster is None:
             keys = {key for theirs in roster.values() for key in (theirs.sealing, theirs.masking)}
             if roster.get(self._site) != own.public_keys:
                 raise SecureSumError(LOST)
-            _insist(len(keys) == 2 * len(roster), "two keys are the same")
-            _insist(max(1, len(roster) / 2) < threshold <= len(roster), "the threshold is no majority of the sites")
+            _require(len(keys) == 2 * len(roster), "two keys are the same")
+            _require(max(1, len(roster) / 2) < threshold <= len(roster), "the threshold is no majority of the sites")
             of_seed, of_key = (shamir.split(secret, len(roster), threshold) for secret in (own.seed, own.masking))
             sealed = {
                 site: seal(agreed(own.sealing, roster[site].sealing, "from", self._site, "to", site), one + other)
                 for site, one, other in zip(sorted(roster), of_seed, of_key, strict=True)
             }
-            own = self._keep(own, roster=roster, threshold=threshold, sealed=sealed)
-        _insist((own.roster, own.threshold) == (roster, threshold), "it has shared its secrets among other sites")
+            own = self._store(own, roster=roster, threshold=threshold, sealed=sealed)
+        _require((own.roster, own.threshold) == (roster, threshold), "it has shared its secrets among other sites")
         return own.sealed
 
     def threshold(self, session: str) -> int:
         return self._secrets(session).threshold
 
     def masked(self, masking: Masking, reply: Value) -> Masked:
+        """The reply in fixed point, with this site's self-mask and a pairwise mask for each peer."""
         own, peers = self._secrets(masking.session), sorted(set(masking.peers))
         roster = own.roster or {}
-        _insist(self._site in peers and set(peers) <= roster.keys(), "it has not shared its secrets with those sites")
-        _insist(len(peers) >= own.threshold, "there are fewer sites than the threshold")
+        _require(self._site in peers and set(peers) <= roster.keys(), "it has not shared its secrets with those sites")
+        _require(len(peers) >= own.threshold, "there are fewer sites than the threshold")
         words = as_words(reply, len(peers))
         pairwise = (pairwise_mask(self._site, own.masking, peer, roster[peer]) for peer in peers if peer != self._site)
         apply([Mask(own.seed, is_added=True), *pairwise], words)
         digest = digest_of(words.view("u1").data)
-        if own.reply not in (None, digest):  # the difference between the two would have no mask on it
+        if own.reply not in (None, digest):  # the difference between two replies would be unmasked
             raise SecureSumError(LOST)
-        self._keep(own, peers=peers, reply=digest)
+        self._store(own, peers=peers, reply=digest)
         return Masked(words=words)
 
     def revealed_shares(self, session: str, survivors: list[str], sealed: dict[str, bytes]) -> dict[str, bytes]:
-        """Of each survivor's seed, and of each other peer's key. `sealed` is by the site that sealed it."""
+        """This site's shares of each survivor's seed and of each dropped peer's key. `sealed` is by sender."""
         own, survivors = self._secrets(session), sorted(set(survivors))
         roster, peers = own.roster or {}, own.peers or []
-        _insist(self._site in survivors and set(survivors) <= set(peers), "it has masked no reply with those sites")
-        _insist(len(survivors) >= own.threshold, "there are fewer replies than the threshold")
-        _insist(own.survivors in (None, survivors), "it has given its shares for other replies")
-        self._keep(own, survivors=survivors)
+        _require(self._site in survivors and set(survivors) <= set(peers), "it has masked no reply with those sites")
+        _require(len(survivors) >= own.threshold, "there are fewer replies than the threshold")
+        _require(own.survivors in (None, survivors), "it has given its shares for other replies")
+        self._store(own, survivors=survivors)
         shares = {}
         for peer in sealed.keys() & peers:
             if both := unseal(agreed(own.sealing, roster[peer].sealing, "from", peer, "to", self._site), sealed[peer]):
@@ -115,11 +117,11 @@ class SecAggClient:
             return None
         return own if own.session == session else None
 
-    def _keep(self, own: Secrets, **changes: Any) -> Secrets:
+    def _store(self, own: Secrets, **changes: Any) -> Secrets:
         write_checked(self._path, pack(own := own.model_copy(update=changes)))
         return own
 
 
-def _insist(holds: bool, otherwise: str) -> None:
+def _require(holds: bool, otherwise: str) -> None:
     if not holds:
         raise SecureSumError(f"It will not go on with this secure sum, as {otherwise}.")

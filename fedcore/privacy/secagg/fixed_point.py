@@ -1,4 +1,4 @@
-"""A reply as 64-bit words in fixed point, and the masks on them. Sums of words wrap around, and are exact."""
+"""Encodes a reply as 64-bit fixed-point words, and applies masks to them. Sums wrap around, and are exact."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
@@ -31,7 +31,7 @@ def count_words(zero: Value) -> int:
 
 
 def as_words(reply: Value, sites: int) -> np.ndarray:
-    """With room for the sum of so many. Leaves lie in the order of their paths, whatever order a dict has."""
+    """Encodes a reply with room for a sum over `sites`. Leaves are sorted by path, so a dict's order is irrelevant."""
     words, start = np.zeros(count_words(reply), np.int64), 0
     for path, leaf, _ in sorted(leaves(reply), key=lambda found: found[0]):
         unit = UNIT if leaf.dtype.kind == "f" else 1

@@ -1,4 +1,4 @@
-"""The keys of one secure sum: X25519 between each two sites, HKDF on what they agree, and AES-GCM for their shares."""
+"""The keys of one secure sum: X25519 between each pair of sites, HKDF on the shared secret, AES-GCM for shares."""
 
 from typing import Annotated
 
@@ -41,7 +41,7 @@ def agreed(secret: bytes, peer: bytes, *purpose: str) -> bytes:
 
 
 def pairwise_mask(site: str, secret: bytes, peer: str, keys: PublicKeys) -> Mask:
-    """One of the two adds it and the other takes it away."""
+    """The mask that two sites share. One adds it and the other subtracts it, so it cancels in the sum."""
     return Mask(agreed(secret, keys.masking, "mask"), is_added=site < peer)
 
 

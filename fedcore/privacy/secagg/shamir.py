@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from fedcore.privacy.csprng import KEY
 
-PRIME = 2**256 + 297  # the first that is larger than every secret
+PRIME = 2**256 + 297  # the first prime that is larger than every secret
 SHARE = KEY + 1  # bytes
 
 
@@ -15,24 +15,24 @@ def split(secret: bytes, holders: int, threshold: int) -> list[bytes]:
     """A random polynomial's values at 1, 2, …. The secret is its value at 0."""
     coefficients = [*(secrets.randbelow(PRIME) for _ in range(threshold - 1)), int.from_bytes(secret)]
 
-    def at(place: int) -> int:
+    def at(x: int) -> int:
         value = 0
         for coefficient in coefficients:
-            value = (value * place + coefficient) % PRIME
+            value = (value * x + coefficient) % PRIME
         return value
 
     return [at(holder + 1).to_bytes(SHARE) for holder in range(holders)]
 
 
 def join(shares: Mapping[int, bytes]) -> bytes:
-    """From shares by their holders' indices. Too few, or a wrong one, give random bytes."""
-    terms = zip(_factors(tuple(shares)), shares.values(), strict=True)
+    """Recovers the secret from shares, keyed by their holders' indices. Too few or a wrong one give random bytes."""
+    terms = zip(_lagrange_coefficients(tuple(shares)), shares.values(), strict=True)
     return (sum(factor * int.from_bytes(share) for factor, share in terms) % PRIME).to_bytes(SHARE)[-KEY:]
 
 
 @lru_cache(8)
-def _factors(holders: tuple[int, ...]) -> list[int]:
-    """Lagrange's, for the value at 0."""
+def _lagrange_coefficients(holders: tuple[int, ...]) -> list[int]:
+    """The coefficients that interpolate the polynomial at 0."""
 
     def factor(own: int) -> int:
         others = [other for other in holders if other != own]

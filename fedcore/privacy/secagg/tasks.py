@@ -1,4 +1,4 @@
-"""The tasks around a masked reply. None of them touches the site's data."""
+"""The tasks before and after a masked reply, which exchange keys and shares. None of them reads the site's data."""
 
 import secrets
 from collections.abc import Mapping
@@ -79,7 +79,7 @@ class RevealShares(Phase[Shares]):
 
 
 class AnyMasked(Task[Masked]):
-    """It is never sent. The hub checks a masked reply against it, and not against the task that was."""
+    """Declares the shape of a masked reply, for the hub's checks. It is never sent to a site."""
 
     words: int
 
@@ -91,7 +91,7 @@ class AnyMasked(Task[Masked]):
 
 
 def masks_to_remove(shared: ShareSecrets, asked: RevealShares, revealed: Mapping[str, Shares]) -> list[Mask]:
-    """Each survivor's own, and those that it has in common with sites whose replies did not come."""
+    """The masks left in the sum: each survivor's self-mask, and its pairwise masks with the sites that dropped out."""
     roster, masks = shared.roster, list[Mask]()
     holders = {site: index for index, site in enumerate(sorted(roster))}
     for site in asked.sealed:

@@ -27,7 +27,7 @@ def has_replied(presence: Presence, site, version):
 @asynchronous
 async def test_a_slow_sites_update_counts_later_with_its_staleness_weight(each_server, tmp_path):
     async with federation(each_server, tmp_path, ["a", "b"], started=["a"]) as bed:
-        await bed.start("b", bench=ComputeSlot())
+        await bed.start("b", slot=ComputeSlot())
         held_up.add("b")
         pending = Pending()
         for version in range(3):
@@ -46,7 +46,7 @@ async def test_a_slow_sites_update_counts_later_with_its_staleness_weight(each_s
 @asynchronous
 async def test_a_task_past_the_staleness_cap_is_withdrawn_and_its_site_starts_afresh(nats_server, tmp_path):
     async with federation(nats_server, tmp_path, ["a", "b"], started=["a"]) as bed:
-        await bed.start("b", bench=ComputeSlot())
+        await bed.start("b", slot=ComputeSlot())
         held_up.add("b")
         _, first, pending = await flush(bed, Pending(), cap=1)
         await eventually(lambda: computed["b"])
@@ -75,7 +75,7 @@ async def test_a_reply_that_does_not_fit_into_a_flush_waits_for_the_next_and_goe
 @asynchronous
 async def test_a_bad_reply_takes_no_place_in_the_buffer(nats_server, tmp_path):
     async with federation(nats_server, tmp_path, ["a", "b"], started=["a"]) as bed:
-        await bed.start("b", bench=ComputeSlot())
+        await bed.start("b", slot=ComputeSlot())
         held_up.add("b")
         fed = bed.coordinator()
         async with bed.meanwhile(fed.flush("f", Scale(faults={"a": "nan"}), Pending(), by_staleness, 1, 5)) as flushing:

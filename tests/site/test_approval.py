@@ -41,12 +41,12 @@ def training(model="small_cnn", level="record", multiplier=2):
 
 @pytest.fixture
 def approved(tmp_path):
-    (admission := RunApproval(Policy(approval=True), tmp_path)).receive(proposed())
-    assert admission.holds("r")
+    (approval := RunApproval(Policy(approval=True), tmp_path)).receive(proposed())
+    assert approval.holds("r")
     Approvals(tmp_path).decide("r", "test", True, "officer")
-    assert not admission.holds("r")
-    admission.check(ASSIGNMENT, training())
-    return admission
+    assert not approval.holds("r")
+    approval.check(ASSIGNMENT, training())
+    return approval
 
 
 @pytest.mark.parametrize(
@@ -85,10 +85,10 @@ def test_an_approval_outlasts_a_restart_and_can_be_taken_back(approved, tmp_path
     ],
 )
 def test_only_a_listed_key_that_signed_this_very_run_is_let_in(tmp_path, forged):
-    (admission := RunApproval(Policy(approval=False, submitters=[fingerprint_of(ANALYSTS.key)]), tmp_path)).receive(
+    (approval := RunApproval(Policy(approval=False, submitters=[fingerprint_of(ANALYSTS.key)]), tmp_path)).receive(
         proposed()
     )
-    admission.check(ASSIGNMENT, training())
-    admission.receive(forged)
+    approval.check(ASSIGNMENT, training())
+    approval.receive(forged)
     with pytest.raises(RefusalError, match="none of them has signed"):
-        admission.check(ASSIGNMENT, training())
+        approval.check(ASSIGNMENT, training())
