@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.data import real_data
 from benchmarks.runs import published, resnet_at
-from fedcore.analyses.provenance.tracefl import Neurons
+from fedcore.analyses.provenance.tracefl import TraceFL
 from fedcore.analyses.training.contributions import Ledger
 from fedcore.analyses.training.trainable import trainable_of
 from fedcore.data.readers.folders import files_below
@@ -44,7 +44,7 @@ def measure() -> Iterator[dict[str, Any]]:
         turns = []
         for _ in range(TURNS):
             began = time.monotonic()
-            ours = Neurons(model, updates, images[0]).scores(images, labels)
+            ours = TraceFL(model, updates, images[0]).scores(images, labels)
             between, network = time.monotonic(), network_of(model)
             peer = np.array(
                 [site_by_site(network, own, network.inputs(x[None]), y) for x, y in zip(images, labels, strict=True)]

@@ -3,7 +3,7 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 from fedcore.analyses.concepts.completeness import softmax_loss
-from fedcore.analyses.concepts.lbfgs import MAX_PASSES, Descent, Losses
+from fedcore.analyses.concepts.lbfgs import MAX_PASSES, LbfgsState, Losses
 from fedcore.analyses.concepts.tcav.cav import logistic_loss
 
 
@@ -30,13 +30,13 @@ def test_fits_of_very_different_scales_each_equal_scikit_learns_though_a_site_mi
         for parts, cav in zip(problems, descent.trial, strict=True):
             yield *logistic_loss(*(part[rows] for part in parts), cav), len(parts[1][rows])
 
-    for (points, signs, _), found in zip(problems, minimised(Descent.from_zero(3, 31), 1, losses_at), strict=True):
+    for (points, signs, _), found in zip(problems, minimised(LbfgsState.from_zero(3, 31), 1, losses_at), strict=True):
         expected = LogisticRegression(class_weight="balanced", tol=1e-10, max_iter=10_000).fit(points, signs).coef_[0]
         assert np.linalg.norm(found[:-1] - expected) < 0.005 * np.linalg.norm(expected)
 
 
 def test_a_model_with_no_examples_stays_at_zero():
-    assert not minimised(Descent.from_zero(1, 3), 1, lambda descent: [(0.0, np.zeros(3), 0)]).any()
+    assert not minimised(LbfgsState.from_zero(1, 3), 1, lambda descent: [(0.0, np.zeros(3), 0)]).any()
 
 
 def test_the_classifier_on_presence_equals_scikit_learns():
@@ -48,5 +48,5 @@ def test_the_classifier_on_presence_equals_scikit_learns():
         return [(loss, gradient.ravel(), 90)]
 
     expected = LogisticRegression(tol=1e-10).fit(present[:, :-1], labels)
-    found = minimised(Descent.from_zero(1, 21), 3, losses_at).reshape(7, 3)
+    found = minimised(LbfgsState.from_zero(1, 21), 3, losses_at).reshape(7, 3)
     np.testing.assert_allclose(found, np.c_[expected.coef_, expected.intercept_].T, atol=0.01)

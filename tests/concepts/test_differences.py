@@ -50,7 +50,7 @@ class Segments(NamedTuple):
 class Seen(NamedTuple):
     replies: dict[str, list]  # by site, and the totals
     members: dict[str, Segments]  # of each site's training images
-    strangers: dict[str, Segments]  # of its test images, which are in no sum of embeddings or activations
+    non_members: dict[str, Segments]  # of its test images, which are in no sum of embeddings or activations
     findings: object
 
 
@@ -156,9 +156,9 @@ def isolated(seen, kind, candidates, together=1):
     return found
 
 
-def test_subtracting_kmeans_replies_finds_no_more_members_than_strangers(by_default):
+def test_subtracting_kmeans_replies_finds_no_more_members_than_non_members(by_default):
     assert found_by_subtraction(by_default, by_default.members) == 0
-    assert found_by_subtraction(by_default, by_default.strangers) == 0
+    assert found_by_subtraction(by_default, by_default.non_members) == 0
 
 
 @pytest.mark.parametrize("kind", ["embeddings", "activations"])
@@ -169,10 +169,10 @@ def test_no_combination_of_replies_isolates_one_patient_or_two(by_default, kind)
 
 def test_without_groups_both_inferences_succeed(ungrouped):
     assert found_by_subtraction(ungrouped, ungrouped.members) > 0
-    assert found_by_subtraction(ungrouped, ungrouped.strangers) == 0
+    assert found_by_subtraction(ungrouped, ungrouped.non_members) == 0
     for kind in ("embeddings", "activations"):
         assert isolated(ungrouped, kind, ungrouped.members) > 0
-        assert isolated(ungrouped, kind, ungrouped.strangers) == 0
+        assert isolated(ungrouped, kind, ungrouped.non_members) == 0
 
 
 def test_a_mark_of_one_site_is_still_a_concept_with_that_site(by_default):

@@ -15,7 +15,7 @@ from fedcore.analyses.concepts.projection import MapSegments, Planes
 from fedcore.analyses.concepts.recipe import Recipe
 from fedcore.analyses.concepts.segmentation.collection import Collection, collection_of
 from fedcore.analyses.concepts.tcav.cav import unit
-from fedcore.analyses.concepts.tcav.examples import Curation, SpreadTypicality
+from fedcore.analyses.concepts.tcav.examples import Curation, HistogramTypicality
 from fedcore.data.dataset import freeze
 from fedcore.data.scanning import scan
 from fedcore.models.foundation.catalogue import digests_of
@@ -52,7 +52,7 @@ def test_a_cluster_of_one_group_is_not_split_for_ever():
     mean = unit(np.random.default_rng(0).normal(size=(3, 8))).mean(axis=0, keepdims=True)
     start = Clusters.one_each(1, [4], 8)
     moved = start.moved_to(ClusterSums.of(mean, np.zeros(1, int), np.array([3]), start.centroids, start.live))
-    assert (moved.scatter.sum() > 1, moved.has_room) == (True, False)
+    assert (moved.scatter.sum() > 1, moved.can_split) == (True, False)
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +76,8 @@ def centres_of(*colours):
 
 def groups_of(segments):
     names = [
-        (segments.examples[image].digest, place) for image, place in zip(segments.images, segments.places, strict=True)
+        (segments.examples[image].digest, place)
+        for image, place in zip(segments.images, segments.mask_indices, strict=True)
     ]
     return {frozenset(names[row] for row in np.flatnonzero(segments.groups == group)) for group in segments.groups}
 
@@ -90,27 +91,27 @@ def test_runs_with_other_samples_or_a_filter_share_their_groups(site):
 
 
 @pytest.mark.parametrize("cav", ["exact", "averaged"])
-def test_every_choice_of_specimens_is_of_whole_groups_of_enough_patients(site, monkeypatch, cav):
+def test_every_choice_of_examples_is_of_whole_groups_of_enough_patients(site, monkeypatch, cav):
     random = np.random.default_rng(0)
     monkeypatch.setattr(Collection, "image_text_vectors", lambda _, rows: unit(random.normal(size=(len(rows), 4))))
     monkeypatch.setattr(Collection, "text_vectors", lambda _, words: np.eye(4)[: len(words)])
     own = [{"name": "warm"}, {"name": "ruler", "prompt": "a ruler"}]
     recipe, centres = recipe_of(curated=10, mostPerSite=23, own=own, cav=cav), centres_of("red", "cyan", "blue")
     curation, segments = Curation(recipe=recipe, centres=centres), collection_of(site, recipe)
-    specimens = curation.specimens(site)
-    patients = np.array([e.unit for e in (*segments.examples, *site.data.manifest.concept_examples)])[specimens.images]
-    assert min(len(set(patients[specimens.groups == group])) for group in specimens.groups) == 3
+    examples = curation.examples(site)
+    patients = np.array([e.unit for e in (*segments.examples, *site.data.manifest.concept_examples)])[examples.images]
+    assert min(len(set(patients[examples.groups == group])) for group in examples.groups) == 3
 
-    chosen = [rows for choice in curation.choices(specimens) for rows in choice]
+    chosen = [rows for choice in curation.choices(examples) for rows in choice]
     owners = segments.owners(centres)
     sets = [
-        *(rows[specimens.is_held_out[rows] == side] for rows in chosen for side in (False, True)),
+        *(rows[examples.is_held_out[rows] == side] for rows in chosen for side in (False, True)),
         *segments.typical_groups(centres, 4),
         *(np.flatnonzero(owners == concept) for concept in range(len(centres))),
     ]
     assert all(len(rows) for rows in chosen[-4:])
     for rows in sets:
-        assert sorted(rows) == np.flatnonzero(np.isin(specimens.groups, specimens.groups[rows])).tolist()
+        assert sorted(rows) == np.flatnonzero(np.isin(examples.groups, examples.groups[rows])).tolist()
 
 
 def test_no_cell_of_the_map_or_of_a_histogram_has_fewer_than_a_group(site):
@@ -118,7 +119,7 @@ def test_no_cell_of_the_map_or_of_a_histogram_has_fewer_than_a_group(site):
     close_up = Planes(origins=centres.centroids[:2], axes=np.tile(30 * np.eye(3)[1:], (2, 1, 1)))
     tasks = (
         MapSegments(recipe=recipe, planes=close_up),
-        SpreadTypicality(curation=Curation(recipe=recipe, centres=centres)),
+        HistogramTypicality(curation=Curation(recipe=recipe, centres=centres)),
     )
     for task in tasks:
         grouped, single = (task.run(replace(site, least_patients=least)).counts for least in (3, 1))

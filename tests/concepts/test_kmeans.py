@@ -44,7 +44,7 @@ def test_splitting_from_the_mean_finds_planted_groups():
     random = np.random.default_rng(1)
     truth = np.repeat(np.arange(6), [80, 60, 40, 30, 20, 20])
     points = unit(random.normal(size=(6, 32))[truth] + 0.2 * random.normal(size=(len(truth), 32)))
-    centroids = grown(points, 6, restarts=8).tightest(8).centroids[0, 0]
+    centroids = grown(points, 6, restarts=8).best_restarts(8).centroids[0, 0]
     assert adjusted_rand_score(truth, nearest(points, centroids, np.ones(len(centroids), bool))) == 1
 
 
@@ -55,14 +55,14 @@ def test_scatter_needs_only_sums_and_counts():
 
 
 def test_fewer_distinct_segments_than_clusters_give_fewer_concepts():
-    best = grown(np.repeat(np.eye(3), [3, 2, 1], axis=0), 15).tightest(1)
+    best = grown(np.repeat(np.eye(3), [3, 2, 1], axis=0), 15).best_restarts(1)
     np.testing.assert_allclose(best.centroids[best.live][np.argsort(-best.counts[best.live])], np.eye(3))
-    assert not best.has_room
+    assert not best.can_split
 
 
 def test_two_halves_of_one_thing_become_one_concept():
     points = unit(np.array([[1, 0.05]] * 5 + [[1, -0.05]] * 3 + [[1, 0.4]] * 2))
-    whole = grown(points, 3).tightest(1).without_twins()
+    whole = grown(points, 3).best_restarts(1).merge_duplicates()
     found = dict(zip(whole.counts[whole.live].tolist(), whole.centroids[whole.live], strict=True))
     np.testing.assert_allclose([found[8], found[2]], [points[:8].mean(axis=0), points[8]])
 
@@ -70,7 +70,7 @@ def test_two_halves_of_one_thing_become_one_concept():
 def test_a_cluster_that_runs_empty_is_filled_by_splitting_the_widest():
     points = unit(np.array([[1, 0.1], [1, -0.1], [0.5, 1], [-0.5, 1]]))
     emptied = step(Clusters.at(np.array([[[[1.0, 0], [0, 1], [-1, -1]]]]), np.ones((1, 1, 3), bool), 3), points)
-    assert (emptied.counts.tolist(), emptied.has_room) == ([[[2, 2, 0]]], True)
+    assert (emptied.counts.tolist(), emptied.can_split) == ([[[2, 2, 0]]], True)
     assert step(emptied.split(np.random.default_rng(0)), points).counts.tolist() == [[[2, 1, 1]]]
 
 

@@ -1,12 +1,12 @@
 import numpy as np
 
-from fedcore.analyses.concepts.naming import Likeness, built_in_vocabulary, namings_of
+from fedcore.analyses.concepts.naming import WordSimilarities, built_in_vocabulary, namings_of
 
 
 def test_a_word_near_everything_loses_a_box_makes_no_object_and_an_unseen_concept_has_no_name():
     means = np.array([[0.10, 0.09, 0.01, 0.2], [0.10, 0.01, 0.09, 0.0], [0, 0, 0, 0]])  # the last column is the class
     sums = means * [[2], [5], [0]]
-    total = Likeness(cut_out=sums, in_box=sums + np.array([0, 0, 0, 9]), segments=np.array([2, 5, 0]))
+    total = WordSimilarities(cut_out=sums, in_box=sums + np.array([0, 0, 0, 9]), segments=np.array([2, 5, 0]))
     wheel, sky, unseen = namings_of(total, np.zeros(3, int), ["shadow", "wheel", "sky"])
     assert ([word for word, _ in wheel.words], wheel.kind) == (["wheel", "shadow", "sky"], "object")
     assert (sky.words[0][0], sky.kind, unseen) == ("sky", "context", None)

@@ -55,7 +55,7 @@ def test_activations_and_gradients_equal_captums(network, layer):
 
 
 def test_a_layer_before_only_pooling_and_one_linear_layer_is_recognised(network):
-    assert [Probe(network, layer).is_followed_by_a_line() for layer in ("layer3", "layer4")] == [False, True]
+    assert [Probe(network, layer).has_linear_head() for layer in ("layer3", "layer4")] == [False, True]
 
 
 def test_2000_images_pass_an_early_layer_in_small_batches(network):
@@ -79,9 +79,14 @@ def test_curation_keeps_the_nearest_members_of_the_right_class():
     assert [rows.tolist() for rows in segments.members(centres, 2)] == [[1, 2], [3], [4]]
 
 
-@pytest.mark.parametrize(("kin", "strangers", "expected"), [(20, 20, (5, 5)), (2, 20, (2, 8)), (20, 0, (10, 0))])
-def test_negatives_are_half_kin_and_half_strangers_where_there_are_enough(kin, strangers, expected):
-    assert rates_of(np.array([[10, kin, strangers]]), fewest=4)[0] * [kin, strangers] == pytest.approx(expected)
+@pytest.mark.parametrize(
+    ("same_class", "other_class", "expected"), [(20, 20, (5, 5)), (2, 20, (2, 8)), (20, 0, (10, 0))]
+)
+def test_negatives_are_half_of_the_same_class_where_there_are_enough(same_class, other_class, expected):
+    assert rates_of(np.array([[10, same_class, other_class]]), min_negatives=4)[0] * [
+        same_class,
+        other_class,
+    ] == pytest.approx(expected)
 
 
 def test_the_floor_is_the_highest_bin_that_leaves_enough():

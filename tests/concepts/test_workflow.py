@@ -12,10 +12,10 @@ from PIL import Image
 from sklearn.cluster import KMeans
 
 from fedcore.analyses.concepts.clustering import cluster, grow
-from fedcore.analyses.concepts.planning import Equipment, NameModels
+from fedcore.analyses.concepts.planning import FoundationModels, NameModels
 from fedcore.analyses.concepts.segmentation.collection import collection_of
 from fedcore.analyses.concepts.segmentation.masks import isolated
-from fedcore.analyses.concepts.tcav import examples as specimens
+from fedcore.analyses.concepts.tcav import examples as cav_examples
 from fedcore.bus.codec import encode
 from fedcore.core.errors import InputError
 from fedcore.data.dataset import freeze
@@ -187,7 +187,7 @@ def test_the_class_filter_keeps_fewer_segments_and_a_linear_tail_is_warned_of(
     found = run(nats_server, tmp_path, folders, experiment.for_sites(2)).findings
     kept = collection_of(collections[0].site, found.dictionary.recipe)
     assert 0 < len(kept.classes) < len(collections[0].classes)
-    assert kept.chances.min() >= 0.5
+    assert kept.probabilities.min() >= 0.5
     assert "such as layer3" in found.warnings[0]
     assert {concept.tcav.score for concept in found.concepts} - {None} in ({0}, {1}, {0, 1})
 
@@ -199,8 +199,8 @@ def test_outputs_that_the_model_does_not_give_for_a_class_stop_the_run(nats_serv
 
 
 def test_sites_with_different_copies_of_a_model_are_not_added_up(nats_server, tmp_path, folders, monkeypatch):
-    def name_models(self, site) -> Equipment:
-        return Equipment(digests={"facebook/dinov2-small": site.name}, features=384)
+    def name_models(self, site) -> FoundationModels:
+        return FoundationModels(digests={"facebook/dinov2-small": site.name}, features=384)
 
     monkeypatch.setattr(NameModels, "run", name_models)
     with pytest.raises(InputError, match="a and b have different copies of facebook/dinov2-small"):
@@ -225,7 +225,7 @@ def test_grey_transparent_huge_and_tiny_photos_are_all_segmented_with_progress(t
 
 
 def test_a_prompt_takes_the_segments_that_fit_it_and_shows_them(nats_server, tmp_path, folders, monkeypatch):
-    monkeypatch.setattr(specimens, "built_in_vocabulary", lambda: WORDS)  # the whole of it takes half a minute
+    monkeypatch.setattr(cav_examples, "built_in_vocabulary", lambda: WORDS)  # the whole of it takes half a minute
     own = [{"name": name, "prompt": f"a {name}", "classes": ["garbage_truck"]} for name in ("tyre", "jellyfish")]
     experiment = experiment_of(model={"imageSize": 128}, concepts={**CONCEPTS, "own": own}).for_sites(2)
     found = run(nats_server, tmp_path / "run", folders, experiment).findings
@@ -234,5 +234,5 @@ def test_a_prompt_takes_the_segments_that_fit_it_and_shows_them(nats_server, tmp
     assert sum(tyre.support.values()) > sum(jellyfish.support.values())
     assert tyre.gallery[0][0] == "b"
     recipe, site = found.dictionary.recipe, site_of(folders["b"], tmp_path / "b")  # a's photos show no tyre
-    best = specimens.Examples(site, recipe, found.dictionary.centres).candidates[-2][0][0]
+    best = cav_examples.Examples(site, recipe, found.dictionary.centres).candidates[-2][0][0]
     assert CLASSES[collection_of(site, recipe).classes[best]] == "garbage_truck"

@@ -5,8 +5,8 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from fedcore.analyses.concepts.findings import Concept
-from fedcore.analyses.provenance.label_noise import compared, leans_as_a_whole, outliers
-from fedcore.analyses.provenance.shortcuts import chance_in_groups, chance_of
+from fedcore.analyses.provenance.label_noise import has_domain_shift, mann_whitney, outliers
+from fedcore.analyses.provenance.shortcuts import concentration_p, concentration_p_in_groups
 from fedcore.models.networks import network_of
 from fedcore.pipeline.conduct import conduct
 from fedcore.runs.summary import summarise
@@ -21,24 +21,26 @@ THREE = {"cat": 14, "dog": 14, "fox": 14}
 def test_the_chance_of_a_concept_at_one_site_is_that_of_drawing_its_images_there():
     concept = Concept.model_construct(support={"a": 5, "b": 1, "c": 0})
     ways = math.comb(8, 5) * 16 + math.comb(8, 6)
-    assert chance_of(concept, "a", {"a": 8, "b": 8, "c": 8}) == pytest.approx(ways / math.comb(24, 6))
-    assert chance_of(concept, "a", {"a": 8, "b": 1, "c": 0}) > 0.9  # it simply has most of the class
+    assert concentration_p(concept, "a", {"a": 8, "b": 8, "c": 8}) == pytest.approx(ways / math.comb(24, 6))
+    assert concentration_p(concept, "a", {"a": 8, "b": 1, "c": 0}) > 0.9  # it simply has most of the class
 
 
 def test_two_stray_groups_of_patients_count_as_two_draws_and_not_as_six():
     concept, segmented = Concept.model_construct(support={"a": 6, "b": 0, "c": 0}), dict.fromkeys("abc", 27)
-    assert chance_in_groups(concept, "a", segmented, dict.fromkeys("abc", 3)) == pytest.approx(9 / 27 * 8 / 26)
-    assert chance_in_groups(concept, "a", segmented, dict.fromkeys("abc", 1)) == chance_of(concept, "a", segmented)
+    assert concentration_p_in_groups(concept, "a", segmented, dict.fromkeys("abc", 3)) == pytest.approx(9 / 27 * 8 / 26)
+    assert concentration_p_in_groups(concept, "a", segmented, dict.fromkeys("abc", 1)) == concentration_p(
+        concept, "a", segmented
+    )
 
 
 def test_a_sites_likeness_is_the_area_under_the_roc_curve_against_the_others():
     random = np.random.default_rng(0)
     values = {"a": random.integers(0, 6, 30), "b": random.integers(2, 9, 20), "c": random.integers(2, 9, 25)}
     histograms = {site: np.bincount(own, minlength=9) for site, own in values.items()}
-    likeness, p = compared(histograms, "a")
+    likeness, p = mann_whitney(histograms, "a")
     assert likeness == pytest.approx(roc_auc_score(np.arange(75) >= 30, np.concatenate(list(values.values()))))
-    assert p < 0.001 < compared(histograms, "b")[1]
-    assert compared({"a": histograms["a"]}, "a")[1] == compared(histograms, "absent")[1] == 1
+    assert p < 0.001 < mann_whitney(histograms, "b")[1]
+    assert mann_whitney({"a": histograms["a"]}, "a")[1] == mann_whitney(histograms, "absent")[1] == 1
 
 
 def test_testing_every_site_raises_a_false_alarm_no_more_often_than_its_level():
@@ -62,7 +64,7 @@ def test_a_site_is_cleared_if_all_its_images_lean_one_way(shift_of_its_dogs, is_
     }
     found = outliers(leads, histograms, [list(histograms)] * 2)
     assert "c" in [suspect.site for suspect in found]
-    assert [one.site for one in found if not leans_as_a_whole(one, leads, histograms)] == ([] if is_cleared else ["c"])
+    assert [one.site for one in found if not has_domain_shift(one, leads, histograms)] == ([] if is_cleared else ["c"])
 
 
 def with_dogs_called_foxes(tmp_path, flipped):

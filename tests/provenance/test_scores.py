@@ -6,7 +6,7 @@ from scipy.special import softmax
 from fedcore.analyses.provenance.integrated_gradients import Line, Tolerance
 from fedcore.analyses.provenance.questions import Question, margin
 from fedcore.analyses.provenance.rankings import Ranking
-from fedcore.analyses.provenance.tracefl import Neurons
+from fedcore.analyses.provenance.tracefl import TraceFL
 from fedcore.analyses.provenance.tracing import Credit, in_one_round, over_the_run
 from fedcore.analyses.training.contributions import Ledger
 from fedcore.models.contributions import Contributions, Layout
@@ -52,7 +52,7 @@ def test_the_closed_form_equals_running_each_layer_again_for_each_site(case):
     prepared = np.array([model.card.preparation(content) for content in contents])
     labels = network.logits(prepared).argmax(axis=1)
     traces = list(in_one_round(model, updates, [Input("", "", content) for content in contents], by_layer=True))
-    by_site = Neurons(model, updates, prepared[0]).by_site(prepared, labels)
+    by_site = TraceFL(model, updates, prepared[0]).by_site(prepared, labels)
     for row, trace in enumerate(traces):
         *scores, shared = site_by_site(network, own, network.inputs(prepared[row : row + 1]), labels[row])
         expected, found = np.array(scores) - shared, sorted(trace.sites, key=lambda one: one.site)

@@ -1,4 +1,7 @@
-"""From the sites' segments to centroids with ids: afresh, or from an earlier dictionary."""
+"""Federated k-means: the tasks and rounds that turn the sites' segments into centroids with concept ids.
+
+Clustering starts from scratch or from an earlier dictionary. The mathematics is in `kmeans`.
+"""
 
 import math
 from collections.abc import Sequence
@@ -20,20 +23,20 @@ from fedcore.protocol.site import Site, seeded
 from fedcore.protocol.sums import GROUPS
 from fedcore.protocol.tasks import Task, task
 
-CANDIDATES = (4, 6, 8, 11, 15, 20, 25)  # for `perClass: auto`
+AUTO_SIZES = (4, 6, 8, 11, 15, 20, 25)  # the values of K that `perClass: auto` tries
 STEPS_BETWEEN_SPLITS, MAX_STEPS = 4, 100
-MAX_SEARCHES, MAX_SCOUTING = 3, 12
+MAX_SEARCHES, MAX_SEARCH_STEPS = 3, 12
 
 
 @task("AssignSegments")
 class AssignSegments(Task[ClusterSums]):
-    """One Lloyd step on this site's groups of segments. Each cluster's sum, count and spread leave."""
+    """One Lloyd step on this site's groups of segments. Only each cluster's sum, count and spread leave the site."""
 
     work: ClassVar[str] = "clusters"
     recipe: Recipe
     centroids: Array  # (classes, restarts, K, features)
     live: Array
-    cap: int | None = None  # on a site's weight in a cluster
+    cap: int | None = None  # the most segments that one site may weigh in a cluster
 
     def run(self, site: Site) -> ClusterSums:
         total = ClusterSums.of(*collection_of(site, self.recipe).by_group(), self.centroids, self.live)
@@ -56,20 +59,20 @@ class Silhouettes(Value):
 
 @task("MeasureSilhouettes")
 class MeasureSilhouettes(Task[Silhouettes]):
-    """For each cluster, a count and the sum of its segments' silhouettes leave."""
+    """Silhouette coefficients of this site's segments. Only their sum and count for each cluster leave the site."""
 
     work: ClassVar[str] = "clusters"
     recipe: Recipe
     centroids: Array
     live: Array
-    total: ClusterSums  # of all sites
+    total: ClusterSums  # summed over all sites
 
     def run(self, site: Site) -> Silhouettes:
         (means, classes, sizes), found = collection_of(site, self.recipe).by_group(), self.zero()
-        for start, points, owners in assigned(means, classes, self.centroids, self.live):
-            each = silhouettes(points, owners, self.total.sums[start], self.total.counts[start])
-            np.add.at(found.sums[start], owners, each * sizes[classes == start[0]])
-            np.add.at(found.counts[start], owners, sizes[classes == start[0]])
+        for start, points, assignments in assigned(means, classes, self.centroids, self.live):
+            coefficients = silhouettes(points, assignments, self.total.sums[start], self.total.counts[start])
+            np.add.at(found.sums[start], assignments, coefficients * sizes[classes == start[0]])
+            np.add.at(found.counts[start], assignments, sizes[classes == start[0]])
         return found
 
     def zero(self) -> Silhouettes:
@@ -77,7 +80,7 @@ class MeasureSilhouettes(Task[Silhouettes]):
 
 
 class Curves(Value):
-    """Of one class."""
+    """The convergence and model-selection curves of one class."""
 
     scatter: list[float]  # a segment's mean squared distance to its centroid, after each step
     silhouettes: list[tuple[int, float]]  # by the number of clusters
@@ -92,13 +95,13 @@ class Clustering(Value):
 
 
 async def grow(fed: Federation, recipe: Recipe, seed: int) -> Clusters:
-    """A start for k-means that shows no single segment: the pooled mean, doubled until there are enough."""
+    """Initialises k-means without revealing any segment, by splitting the pooled mean until there are K clusters."""
     spec = recipe.spec
-    sizes = [k for k in (CANDIDATES if spec.per_class == "auto" else [spec.per_class]) for _ in range(spec.restarts)]
-    steps = STEPS_BETWEEN_SPLITS * (math.ceil(math.log2(max(sizes))) + 1)  # one more, for halves left empty
-    fed.announce("Segmenting images")  # which the sites must do to answer the first step
-    nothing = Clusters.one_each(len(recipe.classes), sizes, recipe.features)
-    mean = nothing.moved_to(await _sums(fed, recipe, nothing))
+    sizes = [k for k in (AUTO_SIZES if spec.per_class == "auto" else [spec.per_class]) for _ in range(spec.restarts)]
+    steps = STEPS_BETWEEN_SPLITS * (math.ceil(math.log2(max(sizes))) + 1)  # one spare split, for empty halves
+    fed.announce("Segmenting images")  # the sites must do so before they can answer the first step
+    unfitted = Clusters.one_each(len(recipe.classes), sizes, recipe.features)
+    mean = unfitted.moved_to(await _sums(fed, recipe, unfitted))
     if not mean.counts.any():
         raise FedcoreError('No site kept any segment. Try "segmenter: slic" or "filter: none" in spec.concepts.')
 
@@ -109,21 +112,23 @@ async def grow(fed: Federation, recipe: Recipe, seed: int) -> Clusters:
         return clusters.moved_to(await _sums(fed, recipe, clusters))
 
     grown = await fed.loop("grow", mean, step, until=lambda clusters: clusters.steps > steps)
-    return grown.model_copy(update={"settled": False})  # the cap has yet to apply
+    return grown.model_copy(update={"settled": False})  # the cap on each site's weight has not been applied yet
 
 
 async def cluster(fed: Federation, recipe: Recipe, start: Clusters, seed: int) -> Clusters:
+    """Runs Lloyd steps until the centroids converge, or for at most MAX_STEPS."""
+
     async def step(fed: Federation, clusters: Clusters) -> Clusters:
         fed.announce("Clustering", clusters.steps - start.steps, MAX_STEPS)
-        if clusters.steps > start.steps and clusters.has_room:  # one has run empty
+        if clusters.steps > start.steps and clusters.can_split:  # a cluster has become empty
             clusters = clusters.split(seeded(seed, "split", str(clusters.steps)))
         return clusters.moved_to(await _sums(fed, recipe, clusters, recipe.spec.most_per_site))
 
     return await fed.loop("kmeans", start, step, until=lambda c: c.settled or c.steps == start.steps + MAX_STEPS)
 
 
-async def carry_on(fed: Federation, recipe: Recipe, earlier: Dictionary, fresh: Clusters) -> Clusters:
-    """A start in which each earlier concept keeps its place, with new ones after them. A new class keeps `fresh`'s."""
+async def warm_start(fed: Federation, recipe: Recipe, earlier: Dictionary, fresh: Clusters) -> Clusters:
+    """Warm-starts k-means. Earlier concepts keep their indices, new ones follow, and a new class uses `fresh`."""
     fed.announce("Looking for new concepts")
     rows = [list(earlier.centres.centroids[earlier.of_class(name)]) for name in recipe.classes]
     for search in range(MAX_SEARCHES):
@@ -146,9 +151,9 @@ async def carry_on(fed: Federation, recipe: Recipe, earlier: Dictionary, fresh: 
 
 
 async def settle(fed: Federation, recipe: Recipe, clusters: Clusters, earlier: Dictionary | None) -> Clustering:
-    """Each class keeps its tightest restart, and of several sizes the one with the best silhouette."""
+    """Chooses each class's clustering: the restart with the least inertia, and the K with the best silhouette."""
     fed.announce("Measuring silhouettes")
-    best = clusters.tightest(recipe.spec.restarts).without_twins()
+    best = clusters.best_restarts(recipe.spec.restarts).merge_duplicates()
     total = await _sums(fed.within("final"), recipe, best)
     measure = MeasureSilhouettes(recipe=recipe, centroids=best.centroids, live=best.live, total=total)
     return clustering_of(recipe, best, await fed.sum("silhouettes", measure), earlier)
@@ -159,19 +164,19 @@ def clustering_of(
 ) -> Clustering:
     found = measured or Silhouettes(sums=np.zeros(best.live.shape), counts=best.counts)
     means, sizes = found.sums.sum(axis=2) / found.counts.sum(axis=2).clip(min=1), best.live.sum(axis=2)
-    places, ids, curves = [], list[str](), {}
+    indices, ids, curves = [], list[str](), {}
     for label, (name, size) in enumerate(zip(recipe.classes, means.argmax(axis=1), strict=True)):
         order = np.argsort(-best.counts[label, size], kind="stable")[: sizes[label, size]].tolist()
         is_carried = earlier and not best.wanted[label, size]
         old = [earlier.ids[row] for row in earlier.of_class(name)] if earlier and is_carried else []
         order, numbers = sorted(order) if old else order, count(earlier.next_number(name) if earlier else 1)
-        ids += [old[place] if place < len(old) else f"{name}/{next(numbers)}" for place in order]
-        places += [(label, size, place) for place in order]
+        ids += [old[index] if index < len(old) else f"{name}/{next(numbers)}" for index in order]
+        indices += [(label, size, index) for index in order]
         if order:
             by_size = sorted(dict(zip(sizes[label].tolist(), means[label].tolist(), strict=True)).items())
             scatter = best.history[:, label, size].tolist()
             curves[name] = Curves(scatter=scatter, silhouettes=by_size if measured else [], chosen=len(order))
-    at = tuple(np.transpose(places))
+    at = tuple(np.transpose(indices))
     each = (found.sums[at] / found.counts[at].clip(min=1)).tolist() if measured else [None] * len(ids)
     return Clustering(
         centres=Centres(centroids=best.centroids[at], classes=at[0]), ids=ids, silhouettes=each, curves=curves
@@ -179,16 +184,16 @@ def clustering_of(
 
 
 async def _search(fed: Federation, recipe: Recipe, known: Clusters) -> list[list[np.ndarray]]:
-    async def step(fed: Federation, scouting: Clusters) -> Clusters:
-        return changes.advanced(scouting, await _sums(fed, recipe, scouting))
+    async def step(fed: Federation, search: Clusters) -> Clusters:
+        return changes.move_candidates(search, await _sums(fed, recipe, search))
 
-    start = changes.scouts_for(known, await _sums(fed, recipe, known))
-    end = await fed.loop("scouts", start, step, until=lambda state: state.settled or state.steps == MAX_SCOUTING)
-    return changes.discoveries(end, await _sums(fed.within("final"), recipe, end), recipe.spec.least_images)
+    start = changes.with_candidate_centroids(known, await _sums(fed, recipe, known))
+    end = await fed.loop("scouts", start, step, until=lambda state: state.settled or state.steps == MAX_SEARCH_STEPS)
+    return changes.new_centroids(end, await _sums(fed.within("final"), recipe, end), recipe.spec.least_images)
 
 
-def _padded(rows: Sequence[Sequence[np.ndarray]], recipe: Recipe, places: int = 1) -> Clusters:
-    live = np.arange(max(places, *map(len, rows))) < np.array([len(row) for row in rows])[:, None, None]
+def _padded(rows: Sequence[Sequence[np.ndarray]], recipe: Recipe, min_width: int = 1) -> Clusters:
+    live = np.arange(max(min_width, *map(len, rows))) < np.array([len(row) for row in rows])[:, None, None]
     centroids = np.zeros((*live.shape, recipe.features))
     centroids[live] = np.reshape([centroid for row in rows for centroid in row], (-1, recipe.features))
     return Clusters.at(centroids, live)

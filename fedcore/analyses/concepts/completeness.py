@@ -1,4 +1,4 @@
-"""How much of the task the concepts hold: a classifier that knows only which of them an image has, beside the model."""
+"""Concept completeness: the accuracy of a classifier that sees only which concepts are present, against the model's."""
 
 from itertools import chain
 from typing import ClassVar
@@ -6,13 +6,14 @@ from typing import ClassVar
 import numpy as np
 
 from fedcore.analyses.concepts.kmeans import Centres, nearest
-from fedcore.analyses.concepts.lbfgs import Descent, Losses, minimise
+from fedcore.analyses.concepts.lbfgs import LbfgsState, Losses, minimise
 from fedcore.analyses.concepts.microaggregation import group_means
 from fedcore.analyses.concepts.recipe import Recipe
 from fedcore.analyses.concepts.segmentation.collection import embedded, image_groups, sampled_batches
 from fedcore.core.values import Array, Value
 from fedcore.data.manifest import Example
 from fedcore.models.classifier import Classifier
+from fedcore.models.predicting import problem_of
 from fedcore.protocol.federation import Federation
 from fedcore.protocol.site import Site
 from fedcore.protocol.sums import Counts
@@ -20,9 +21,10 @@ from fedcore.protocol.tasks import Task, task
 
 
 def _presence(site: Site, recipe: Recipe, centres: Centres, examples: list[Example]) -> tuple[np.ndarray, np.ndarray]:
-    """(images, concepts + 1) with a last column of ones, and the labels.
+    """The concept-presence features (images, concepts + 1), whose last column is ones, and the labels.
 
-    The label must not show in it. So no segment is filtered, and each goes to the nearest concept of any class.
+    The label must not leak into the features. So no segment is filtered, and each is assigned to the nearest concept of
+    any class.
     """
     present = np.zeros((len(examples), len(centres) + 1))
     for row, embeddings in zip(present, embedded(site, recipe, examples), strict=True):
@@ -31,22 +33,22 @@ def _presence(site: Site, recipe: Recipe, centres: Centres, examples: list[Examp
 
 
 def _grouped_presence(site: Site, recipe: Recipe, centres: Centres) -> tuple[np.ndarray, np.ndarray]:
-    """To fit on. Each image has its group's mean, or many rounds' gradients could be solved for its concepts."""
+    """The training features. Each image has its group's mean, or many rounds' gradients could reveal its concepts."""
     batches = sampled_batches(site, recipe, recipe.splits[0])
     present, labels = _presence(site, recipe, centres, list(chain.from_iterable(batches)))
     return group_means(present, image_groups(site, batches)), labels
 
 
 def softmax_loss(present: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
-    """Summed over images, and its gradient. `weights` is (concepts + 1, classes)."""
-    logits, truth = present @ weights, labels[:, None] == np.arange(weights.shape[1])
-    logs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
-    return max(0.0, -float(logs[truth].sum())), present.T @ (np.exp(logs) - truth)
+    """The cross-entropy summed over images, and its gradient. `weights` is (concepts + 1, classes)."""
+    logits, one_hot = present @ weights, labels[:, None] == np.arange(weights.shape[1])
+    log_probabilities = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    return max(0.0, -float(log_probabilities[one_hot].sum())), present.T @ (np.exp(log_probabilities) - one_hot)
 
 
 @task("DifferentiatePresence")
 class DifferentiatePresence(Task[Losses]):
-    """The summed loss of a linear classifier on the concepts' presence, and its gradient, leave."""
+    """Evaluates a linear classifier on concept presence. Only its summed loss, gradient and count leave the site."""
 
     work: ClassVar[str] = "concepts"
     recipe: Recipe
@@ -65,7 +67,11 @@ class DifferentiatePresence(Task[Losses]):
 
 @task("ComparePresence")
 class ComparePresence(Task[Counts]):
-    """For each class, four counts of test images leave: all, right by concepts, right by the model, and agreed."""
+    """Tests that classifier against the model. Four counts of test images leave the site for each class.
+
+    They are all images, those that the classifier gets right, those that the model gets right, and those on which the
+    two agree.
+    """
 
     work: ClassVar[str] = "concepts"
     recipe: Recipe
@@ -80,9 +86,10 @@ class ComparePresence(Task[Counts]):
         examples = [e for own in by_class for e in site.sample(own, self.recipe.spec.tested_per_class)]
         present, labels = _presence(site, self.recipe, self.centres, examples)
         card, network, found = self.model.card, network_of(self.model), self.zero()
-        for example, label, guess in zip(examples, labels, (present @ self.weights).argmax(axis=1), strict=True):
-            answer = network.logits(card.framing(site.data.image(example))[None])[0, card.outputs].argmax()
-            found.counts[label] += [1, guess == label, answer == label, guess == answer]
+        for example, label, by_concepts in zip(examples, labels, (present @ self.weights).argmax(axis=1), strict=True):
+            logits = network.logits(card.framing(site.data.image(example))[None])[:, card.outputs]
+            [by_model] = problem_of(card).predict(logits).labels
+            found.counts[label] += [1, by_concepts == label, by_model == label, by_concepts == by_model]
         return found
 
     def zero(self) -> Counts:
@@ -93,14 +100,14 @@ class Completeness(Value):
     """Counts of segmented test images."""
 
     images: int
-    by_concepts: int  # that are right
+    by_concepts: int  # classified correctly from concepts alone
     by_model: int
-    by_chance: int  # always answering the most common class
+    by_chance: int  # by always predicting the most common class
     agreed: int
 
     @property
     def score(self) -> float | None:
-        """As in Yeh et al. 2020: the concepts' share of what the model gains over chance."""
+        """The completeness score of Yeh et al. 2020: the concepts' share of what the model gains over chance."""
         gain = self.by_model - self.by_chance
         return (self.by_concepts - self.by_chance) / gain if gain > 0 else None
 
@@ -110,7 +117,7 @@ async def completeness(fed: Federation, recipe: Recipe, centres: Centres, model:
         return None
     fed.announce("Classifying by concepts alone")
     classes = len(recipe.classes)
-    start = Descent.from_zero(1, (len(centres) + 1) * classes)
+    start = LbfgsState.from_zero(1, (len(centres) + 1) * classes)
     end = await minimise(
         fed, "presence", start, classes, lambda at: DifferentiatePresence(recipe=recipe, centres=centres, weights=at)
     )

@@ -1,4 +1,4 @@
-"""What concept discovery found: the dictionary, and each concept's figures."""
+"""The results of concept discovery: the dictionary, and each concept's support, effect and TCAV score."""
 
 from collections.abc import Collection
 from typing import Literal, NamedTuple
@@ -22,7 +22,7 @@ class Concept(Value):
     id: str
     label: str
     source: Literal["found", "examples", "prompt"] = "found"
-    support: dict[str, int]  # images that have it, by site
+    support: dict[str, int]  # the number of images that contain it, by site
     hidden_support: int | None = None  # their total, where secure aggregation leaves `support` empty
     flags: list[Flag] = Field(default_factory=list)
     naming: Naming | None = None
@@ -31,10 +31,10 @@ class Concept(Value):
     effect_interval: Interval | None = None
     area: float | None = None
     tcav: Tcav
-    by_layer: dict[str, Tcav] = Field(default_factory=dict)  # at the further layers
+    by_layer: dict[str, Tcav] = Field(default_factory=dict)  # at the layers of `moreLayers`
     by_round: list[tuple[int, Tcav]] = Field(default_factory=list)
     gallery: list[tuple[str, bytes]] = Field(default_factory=list)  # site and JPEG
-    named_at: dict[str, str] = Field(default_factory=dict)  # by the site whose people gave the name
+    named_at: dict[str, str] = Field(default_factory=dict)  # the names that people gave it, by their site
 
     @property
     def images(self) -> int:
@@ -43,7 +43,7 @@ class Concept(Value):
 
 class Findings(Value):
     dictionary: Dictionary
-    concepts: list[Concept]  # in the dictionary's order, and then the user's own
+    concepts: list[Concept]  # in the dictionary's order, followed by the user-defined ones
     warnings: list[str]
     changes: list[Change] | None = None  # since the dictionary that the run started from
     completeness: Completeness | None = None
@@ -51,10 +51,10 @@ class Findings(Value):
     atlas: Atlas | None = None
 
 
-def flags_of(support: dict[str, int], could_have_it: Collection[str], spec: ConceptSpec) -> list[Flag]:
-    """Sites that lack the class say nothing of its concepts."""
+def flags_of(support: dict[str, int], eligible_sites: Collection[str], spec: ConceptSpec) -> list[Flag]:
+    """Flags a concept with little support. Only `eligible_sites`, which hold its class, count as evidence."""
     sites, flags = sum(map(bool, support.values())), list[Flag]()
-    if 0 < sites < min(spec.least_sites, len(could_have_it)):
+    if 0 < sites < min(spec.least_sites, len(eligible_sites)):
         flags.append("one site" if sites == 1 else "few sites")
     if sum(support.values()) < spec.least_images:
         flags.append("few images")
@@ -62,7 +62,7 @@ def flags_of(support: dict[str, int], could_have_it: Collection[str], spec: Conc
 
 
 class Present(NamedTuple):
-    """A concept in one new image."""
+    """A concept that was recognised in one new image."""
 
     id: str
     name: str | None

@@ -1,4 +1,4 @@
-"""Pictures of concepts: thumbnails where a site lets them leave, and a page at the site where not."""
+"""Concept galleries: thumbnails from the sites that allow them to leave, and a local page at those that do not."""
 
 import base64
 from typing import ClassVar
@@ -18,12 +18,6 @@ from fedcore.protocol.tasks import Task, task
 
 PICTURES = 10  # of each concept
 
-PAGE = """<!doctype html><meta charset="utf-8"><title>Concepts at {{ site }}</title>
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:">
-<h1>Concepts at {{ site }}</h1><p>These pictures have not left the site.</p>
-{% for title, pictures in rows if pictures %}<h2>{{ title }}</h2>
-{% for jpeg in pictures %}<img src="data:image/jpeg;base64,{{ jpeg }}" alt="A segment"> {% endfor %}{% endfor %}"""
-
 log = structlog.get_logger()
 
 
@@ -38,12 +32,12 @@ class Pictures(Value):
 
 
 def _pictures(site: Site, curation: Curation) -> list[Picture]:
-    """Also of what each prompt has picked. A user knows what a folder of examples holds."""
+    """Thumbnails of the discovered and prompted concepts. Folders of examples need none, as the user knows them."""
     segments = collection_of(site, curation.recipe)
     shown = dict(enumerate(segments.typical(curation.centres, PICTURES)))
     for concept, own in enumerate(curation.recipe.spec.own or (), len(shown)):
         if own.prompt:
-            rows, typicality = curation.specimens(site).candidates[concept]
+            rows, typicality = curation.examples(site).candidates[concept]
             shown[concept] = rows[:PICTURES], typicality[:PICTURES]
     jpegs = {
         row: thumbnail(image, mask)
@@ -57,9 +51,16 @@ def _pictures(site: Site, curation: Curation) -> list[Picture]:
     ]
 
 
+def _page(site: str, rows: list[tuple[str, list[str]]]) -> str:
+    from jinja2 import ChoiceLoader, Environment, PackageLoader
+
+    loader = ChoiceLoader([PackageLoader("fedcore.analyses", "concepts"), PackageLoader("fedcore.report")])
+    return Environment(loader=loader, autoescape=True).get_template("galleries.html.jinja").render(site=site, rows=rows)
+
+
 @task("ShowSegments")
 class ShowSegments(Task[Pictures]):
-    """Thumbnails of each concept's most typical segments leave, where the site's policy allows it."""
+    """Thumbnails of each concept's most typical segments leave the site, if its policy allows that."""
 
     work: ClassVar[str] = "thumbnails"
     allow_unmasked: ClassVar[bool] = True
@@ -71,7 +72,7 @@ class ShowSegments(Task[Pictures]):
 
 @task("KeepGalleries")
 class KeepGalleries(Task[Nothing]):
-    """Nothing leaves. The site writes its thumbnails into a page of its own."""
+    """Writes the thumbnails into a page on the site's own disk. Nothing leaves the site."""
 
     work: ClassVar[str] = "concepts"
     allow_unmasked: ClassVar[bool] = True
@@ -79,21 +80,19 @@ class KeepGalleries(Task[Nothing]):
     titles: list[str]
 
     def run(self, site: Site) -> Nothing:
-        from jinja2 import Template
-
         if site.gallery:
             pictures = sorted(_pictures(site, self.curation), key=lambda picture: -picture.typicality)
             rows = [
                 (title, [base64.b64encode(picture.jpeg).decode() for picture in pictures if picture.concept == n])
                 for n, title in enumerate(self.titles)
             ]
-            write_private(site.gallery, Template(PAGE, autoescape=True).render(site=site.name, rows=rows))
+            write_private(site.gallery, _page(site.name, rows))
             log.info("kept its galleries at the site", page=str(site.gallery))
         return Nothing()
 
 
 async def galleries(fed: Federation, curation: Curation, titles: list[str]) -> list[list[tuple[str, bytes]]]:
-    """For each concept, sites and their JPEGs, the most typical first."""
+    """For each concept, pairs of a site and a JPEG, the most typical first."""
     fed.announce("Collecting galleries")
     shown = await fed.collect("galleries", ShowSegments(curation=curation), wait_for="deadline")
     if private := (await fed.attendance("galleries")).rejected:

@@ -1,9 +1,8 @@
-"""k-means from sums and counts. Added over the sites, they give exactly Lloyd's step on the pooled embeddings.
+"""k-means from per-cluster sums and counts. Added over the sites, they give the exact Lloyd step on the pooled data.
 
-No segment is ever picked as a centroid. The start is the pooled mean, and clusters are split until there are enough
-(Linde, Buzo and Gray 1980). Every class and restart moves in the same round, so arrays begin (classes, restarts, K).
-
-Which of a site's segments belong to each concept.
+No segment is ever picked as a centroid. Initialisation starts from the pooled mean and splits clusters until there are
+K (Linde, Buzo and Gray 1980). All classes and restarts move in the same round, so array shapes begin with (classes,
+restarts, K). A cluster's scatter is its inertia: the summed squared distance to its mean.
 """
 
 from collections.abc import Iterator
@@ -16,15 +15,15 @@ from fedcore.analyses.concepts.tcav.cav import unit
 from fedcore.core.values import Array, Value
 from fedcore.protocol.sums import GROUPS
 
-NUDGE = 1e-3  # how far apart the halves of a split start; only its direction matters
-TWINS = 0.98  # a cosine between centroids
-NO_SCATTER = 1e-4  # below this, a cluster is one point, or copies of one
+SPLIT_OFFSET = 1e-3  # how far apart the halves of a split start; only the offset's direction matters
+DUPLICATE_COSINE = 0.98  # centroids with at least this cosine are merged
+MIN_SCATTER = 1e-4  # below this, a cluster is one point, or copies of one
 
 
 class ClusterSums(Value):
     sums: Array  # (classes, restarts, K, features)
     counts: Annotated[Array, GROUPS]
-    spread: Array  # the scatter within groups of segments, which no split can lessen
+    spread: Array  # the scatter within groups of segments, which no split can reduce
 
     @classmethod
     def zero(cls, centroids: np.ndarray) -> Self:
@@ -35,29 +34,29 @@ class ClusterSums(Value):
     def of(
         cls, means: np.ndarray, classes: np.ndarray, sizes: np.ndarray, centroids: np.ndarray, live: np.ndarray
     ) -> Self:
-        """From groups of segments. Each goes whole to the centroid that is nearest its mean."""
+        """The sums of some groups of segments. Each group is assigned whole to the centroid nearest its mean."""
         total, spread = cls.zero(centroids), np.where(sizes > 1, 1 - (means**2).sum(axis=1), 0)
-        for start, points, owners in assigned(means, classes, centroids, live):
+        for start, points, assignments in assigned(means, classes, centroids, live):
             rows = classes == start[0]
-            weights = (owners == np.arange(centroids.shape[2])[:, None]) * sizes[rows]
+            weights = (assignments == np.arange(centroids.shape[2])[:, None]) * sizes[rows]
             total.sums[start], total.counts[start] = weights @ points, weights.sum(axis=1)
             total.spread[start] = weights @ spread[rows]
         return total
 
-    def capped(self, most: int) -> "ClusterSums":
-        """The same means, with the weight of at `most` so many segments."""
-        counts = self.counts.clip(max=most)
+    def capped(self, max_count: int) -> "ClusterSums":
+        """The same means, with each cluster's weight limited to `max_count` segments."""
+        counts = self.counts.clip(max=max_count)
         share = counts / self.counts.clip(min=1)
         return ClusterSums(sums=self.sums * share[..., None], counts=counts, spread=self.spread * share)
 
 
 class Clusters(Value):
     centroids: Array  # (classes, restarts, K, features)
-    live: Array  # which of the K are in use
+    live: Array  # a mask of the K centroids that are in use
     counts: Array
-    wanted: Array  # (classes, restarts): clusters are split while there are fewer
+    wanted: Array  # (classes, restarts): the target K. Clusters are split while there are fewer.
     history: Array  # (steps, classes, restarts): a segment's mean squared distance to its centroid
-    settled: bool = False
+    settled: bool = False  # whether the last step left the centroids unchanged
     spread: Array | None = None  # as in the latest sums
 
     @classmethod
@@ -68,7 +67,7 @@ class Clusters(Value):
 
     @classmethod
     def one_each(cls, classes: int, sizes: list[int], features: int) -> Self:
-        """With a restart for each of `sizes`. Its first step moves the one live centroid to the class's pooled mean."""
+        """One centroid per class, with a restart for each K in `sizes`. The first step moves it to the pooled mean."""
         live = np.zeros((classes, len(sizes), max(sizes)), bool)
         live[..., 0] = True
         return cls.at(np.zeros((*live.shape, features)), live, np.array(sizes))
@@ -79,20 +78,21 @@ class Clusters(Value):
 
     @property
     def scatter(self) -> np.ndarray:
-        """Each cluster's summed squared distance to its mean. Embeddings have length 1, so it needs no further sum."""
+        """Each cluster's inertia. Embeddings have unit norm, so it follows from the centroid and the count."""
         return self.counts * (1 - (self.centroids**2).sum(axis=-1))
 
     @property
     def divisible_scatter(self) -> np.ndarray:
-        """The part that lies between groups of segments. A cluster of one group has none, and cannot be split."""
+        """The scatter between groups of segments. A cluster of one group has none, and cannot be split."""
         return self.scatter if self.spread is None else self.scatter - self.spread
 
     @property
-    def has_room(self) -> bool:
+    def can_split(self) -> bool:
         is_short = np.count_nonzero(self.counts, axis=-1) < self.wanted
-        return bool((is_short & (self.divisible_scatter > NO_SCATTER).any(axis=-1)).any())
+        return bool((is_short & (self.divisible_scatter > MIN_SCATTER).any(axis=-1)).any())
 
     def moved_to(self, total: ClusterSums) -> "Clusters":
+        """The update half of a Lloyd step: each centroid moves to its cluster's mean, unless the cluster is empty."""
         counts = total.counts[..., None]
         centroids = np.where(counts > 0, total.sums / np.maximum(counts, 1), self.centroids)
         settled = np.allclose(centroids, self.centroids, rtol=0, atol=1e-12)
@@ -103,18 +103,18 @@ class Clusters(Value):
         return moved.model_copy(update={"history": np.concatenate([self.history, mean[None]])})
 
     def split(self, random: np.random.Generator) -> "Clusters":
-        """Halves the most scattered clusters by random planes, into the places that are unused or have run empty."""
+        """Splits the clusters with the most scatter by random hyperplanes, into the unused or empty slots."""
         centroids, live, scatter = self.centroids.copy(), self.counts > 0, self.divisible_scatter
         for group in np.ndindex(live.shape[:2]):
-            widest = [k for k in np.argsort(-scatter[group], kind="stable") if scatter[group][k] > NO_SCATTER]
+            widest = [k for k in np.argsort(-scatter[group], kind="stable") if scatter[group][k] > MIN_SCATTER]
             for parent, child in zip(widest, np.flatnonzero(~live[group][: self.wanted[group]]), strict=False):
-                nudge = NUDGE * random.standard_normal(centroids.shape[-1])
-                centroids[group][[parent, child]] = centroids[group][parent] + [nudge, -nudge]
+                offset = SPLIT_OFFSET * random.standard_normal(centroids.shape[-1])
+                centroids[group][[parent, child]] = centroids[group][parent] + [offset, -offset]
                 live[group][child] = True
         return self.model_copy(update={"centroids": centroids, "live": live, "settled": False})
 
-    def tightest(self, restarts: int) -> "Clusters":
-        """Of each run of so many `restarts`, the one with the least scatter."""
+    def best_restarts(self, restarts: int) -> "Clusters":
+        """Keeps the restart with the least inertia from each block of `restarts`."""
         scatter = self.scatter.sum(axis=-1).reshape(len(self.live), -1, restarts)
         best = np.arange(len(self.live))[:, None], restarts * np.arange(scatter.shape[1]) + scatter.argmin(axis=-1)
         return Clusters(
@@ -125,13 +125,13 @@ class Clusters(Value):
             history=self.history[:, *best],
         )
 
-    def without_twins(self) -> "Clusters":
-        """k-means will halve one thing to make up its number, and neither half of a stamp then has enough images."""
+    def merge_duplicates(self) -> "Clusters":
+        """Merges near-identical centroids. k-means may halve a concept to reach K, leaving each half too few images."""
         centroids, counts = self.centroids.copy(), self.counts.copy()
         for group in zip(*np.nonzero(self.wanted), strict=True):
             own, sizes = centroids[group], counts[group]
             for pair in map(list, combinations(np.flatnonzero(sizes), 2)):
-                if sizes[pair].all() and unit(own[pair]).prod(axis=0).sum() >= TWINS:
+                if sizes[pair].all() and unit(own[pair]).prod(axis=0).sum() >= DUPLICATE_COSINE:
                     own[pair[0]], sizes[pair] = np.average(own[pair], 0, sizes[pair]), (sizes[pair].sum(), 0)
         return self.model_copy(update={"centroids": centroids, "counts": counts, "live": counts > 0})
 
@@ -139,32 +139,36 @@ class Clusters(Value):
 def assigned(
     embeddings: np.ndarray, classes: np.ndarray, centroids: np.ndarray, live: np.ndarray
 ) -> Iterator[tuple[tuple[int, int], np.ndarray, np.ndarray]]:
-    """For each class and restart that has a cluster: those two, the class's points, and each one's cluster."""
+    """Yields (class, restart), the class's points and their cluster assignments, for each restart with a cluster."""
     for label in np.unique(classes):
         points = embeddings[classes == label]
         for restart in np.flatnonzero(live[label].any(axis=1)).tolist():
             yield (label, restart), points, nearest(points, centroids[label, restart], live[label, restart])
 
 
-def silhouettes(points: np.ndarray, owners: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Each point's, by cosine distance, from all sites' `sums` and `counts`. It is 0 for one that is alone.
+def silhouettes(points: np.ndarray, assignments: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Each point's silhouette by cosine distance, from all sites' `sums` and `counts`. A singleton's is 0.
 
     Between unit vectors, the mean distance from x to a cluster is 1 − x·sum / count.
     """
-    distances, own = counts - points @ sums.T, owners[:, None] == np.arange(len(counts))
-    within = distances[own] / (counts[owners] - 1).clip(min=1)  # x is at distance 0 from itself
-    without = np.where(own | (counts == 0), np.inf, distances / counts.clip(min=1)).min(axis=1)
-    is_defined = (counts[owners] > 1) & np.isfinite(without)
-    without = np.where(is_defined, without, 0)
-    return np.where(is_defined, (without - within) / np.maximum(within, without).clip(min=1e-12), 0).clip(-1, 1)
+    distances, own = counts - points @ sums.T, assignments[:, None] == np.arange(len(counts))
+    within = distances[own] / (counts[assignments] - 1).clip(min=1)  # x is at distance 0 from itself
+    nearest_other = np.where(own | (counts == 0), np.inf, distances / counts.clip(min=1)).min(axis=1)
+    is_defined = (counts[assignments] > 1) & np.isfinite(nearest_other)
+    nearest_other = np.where(is_defined, nearest_other, 0)
+    return np.where(is_defined, (nearest_other - within) / np.maximum(within, nearest_other).clip(min=1e-12), 0).clip(
+        -1, 1
+    )
 
 
 def nearest(points: np.ndarray, centroids: np.ndarray, allowed: np.ndarray | bool = True) -> np.ndarray:
-    """By Euclidean distance. `allowed` is (centroids,), or (points, centroids)."""
+    """Each point's nearest centroid by L2 distance. The mask `allowed` is (centroids,) or (points, centroids)."""
     return np.where(allowed, (centroids**2).sum(axis=1) - points @ (2 * centroids.T), np.inf).argmin(axis=1)
 
 
 class Centres(Value):
+    """The final centroids, one for each concept, with their classes."""
+
     centroids: Array  # (concepts, features)
     classes: Array  # (concepts,)
 
@@ -172,7 +176,7 @@ class Centres(Value):
         return len(self.classes)
 
     def owners(self, embeddings: np.ndarray, classes: np.ndarray) -> np.ndarray:
-        """Each segment's concept, among those of its class; -1 if its class has none."""
+        """Assigns each segment to the nearest concept of its class, or to -1 if its class has none."""
         allowed = classes[:, None] == self.classes
         return np.where(allowed.any(axis=1), nearest(embeddings, self.centroids, allowed), -1)
 

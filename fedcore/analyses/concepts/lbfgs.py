@@ -1,6 +1,7 @@
-"""L-BFGS (Liu and Nocedal 1989) on summed losses, for many L2-penalised linear models in the same rounds.
+"""L-BFGS (Liu and Nocedal 1989) on losses summed over sites, for many L2-penalised linear models at once.
 
-scipy's calls a function for each evaluation. Here each is a round, and all that lies between two must be journalled.
+scipy's implementation calls a function for each evaluation. Here each evaluation is a round, so the optimiser's whole
+state is a value that can be journalled between rounds.
 """
 
 from collections.abc import Callable
@@ -14,8 +15,8 @@ from fedcore.protocol.sums import GROUPS, Bounds
 from fedcore.protocol.tasks import Task
 
 MEMORY, MAX_PASSES = 8, 150
-TOLERANCE = 1e-3  # of the gradient to the weights. With the penalty, that is about their distance from the best.
-ENOUGH, SHORTER = 1e-4, 0.3  # Armijo's constant, and what becomes of a step that fails it
+TOLERANCE = 1e-3  # on |gradient| / |weights|. With the penalty, that is about the relative distance to the optimum.
+ARMIJO, BACKTRACK = 1e-4, 0.3  # Armijo's constant, and the factor that shrinks a step that fails it
 
 
 class Losses(Value):
@@ -30,70 +31,73 @@ class Losses(Value):
         )
 
 
-class Descent(Value):
+class LbfgsState(Value):
+    """The state of L-BFGS with a backtracking line search."""
+
     weights: Array  # (models, weights)
-    trial: Array  # where the next round evaluates
-    there: Losses  # at `weights`, with the penalty
-    moves: Array  # (MEMORY, models, weights), the latest last
-    turns: Array  # the changes in the gradient that they made
+    trial: Array  # the weights that the next round evaluates
+    there: Losses  # the losses and gradients at `weights`, with the penalty
+    moves: Array  # the s history (MEMORY, models, weights): the steps taken, the latest last
+    turns: Array  # the y history: the changes in the gradient that those steps made
     passes: int = 0
 
     @classmethod
     def from_zero(cls, models: int, size: int) -> Self:
-        weights, past = np.zeros((models, size)), np.zeros((MEMORY, models, size), np.float32)
-        return cls(weights=weights, trial=weights, there=Losses.zero(weights), moves=past, turns=past)
+        weights, history = np.zeros((models, size)), np.zeros((MEMORY, models, size), np.float32)
+        return cls(weights=weights, trial=weights, there=Losses.zero(weights), moves=history, turns=history)
 
     @property
     def is_done(self) -> np.ndarray:
-        slopes, lengths = (np.linalg.norm(rows, axis=1) for rows in (self.there.gradients, self.weights))
-        return (slopes <= TOLERANCE * lengths + 1e-9) & (self.passes > 0)
+        gradient_norms, weight_norms = (np.linalg.norm(rows, axis=1) for rows in (self.there.gradients, self.weights))
+        return (gradient_norms <= TOLERANCE * weight_norms + 1e-9) & (self.passes > 0)
 
-    def after(self, summed: Losses, intercepts: int) -> "Descent":
-        """The last so many weights are `intercepts`, and have no penalty."""
+    def after(self, summed: Losses, intercepts: int) -> "LbfgsState":
+        """The next state, given the losses at `trial`. The last `intercepts` weights are not penalised."""
         penalised = self.trial * (np.arange(self.trial.shape[1])[::-1] >= intercepts)
         losses, gradients = summed.losses + _dot(penalised, penalised) / 2, summed.gradients + penalised
-        old, move, turn = self.there, self.trial - self.weights, gradients - self.there.gradients
-        is_other = summed.examples != old.examples  # a site came or went, so the losses do not compare
-        is_taken = ~self.is_done & (is_other | (losses <= old.losses + ENOUGH * _dot(old.gradients, move)))
-        teaches, taken = (is_taken & ~is_other & (_dot(move, turn) > 1e-12))[:, None], is_taken[:, None]
-        moves, turns = (
-            np.where(teaches, np.concatenate([past[1:], latest[None]], dtype=np.float32), past)
-            for past, latest in ((self.moves, move), (self.turns, turn))
+        old, s, y = self.there, self.trial - self.weights, gradients - self.there.gradients
+        data_changed = summed.examples != old.examples  # a site joined or left, so the losses are not comparable
+        is_accepted = ~self.is_done & (data_changed | (losses <= old.losses + ARMIJO * _dot(old.gradients, s)))
+        has_curvature, accepted = (is_accepted & ~data_changed & (_dot(s, y) > 1e-12))[:, None], is_accepted[:, None]
+        s_history, y_history = (
+            np.where(has_curvature, np.concatenate([past[1:], latest[None]], dtype=np.float32), past)
+            for past, latest in ((self.moves, s), (self.turns, y))
         )
-        there = Losses(
-            losses=np.where(is_taken, losses, old.losses),
-            gradients=np.where(taken, gradients, old.gradients),
-            examples=np.where(is_taken, summed.examples, old.examples),
+        current = Losses(
+            losses=np.where(is_accepted, losses, old.losses),
+            gradients=np.where(accepted, gradients, old.gradients),
+            examples=np.where(is_accepted, summed.examples, old.examples),
         )
-        weights = np.where(taken, self.trial, self.weights)
-        trial = weights + np.where(taken, _direction(there.gradients, moves, turns), SHORTER * move)
-        return Descent(weights=weights, trial=trial, there=there, moves=moves, turns=turns, passes=self.passes + 1)
+        weights = np.where(accepted, self.trial, self.weights)
+        trial = weights + np.where(accepted, _direction(current.gradients, s_history, y_history), BACKTRACK * s)
+        return LbfgsState(
+            weights=weights, trial=trial, there=current, moves=s_history, turns=y_history, passes=self.passes + 1
+        )
 
 
 async def minimise(
-    fed: Federation, key: str, start: Descent, intercepts: int, task_at: Callable[[np.ndarray], Task[Losses]]
-) -> Descent:
-    async def step(fed: Federation, descent: Descent) -> Descent:
-        return descent.after(await fed.sum("losses", task_at(descent.trial)), intercepts)
+    fed: Federation, key: str, start: LbfgsState, intercepts: int, task_at: Callable[[np.ndarray], Task[Losses]]
+) -> LbfgsState:
+    async def step(fed: Federation, state: LbfgsState) -> LbfgsState:
+        return state.after(await fed.sum("losses", task_at(state.trial)), intercepts)
 
     return await fed.loop(key, start, step, until=lambda end: bool(end.is_done.all()) or end.passes == MAX_PASSES)
 
 
-def _direction(gradients: np.ndarray, moves: np.ndarray, turns: np.ndarray) -> np.ndarray:
-    """The two-loop recursion. A place in the memory that is still 0 changes nothing."""
-    curvatures, way, factors = _dot(moves, turns), -gradients, []
-    inverses = (curvatures > 0) / curvatures.clip(min=1e-30)
-    for move, turn, inverse in zip(moves[::-1], turns[::-1], inverses[::-1], strict=True):
-        factors.append(inverse * _dot(move, way))
-        way = way - factors[-1][:, None] * turn
-    first = 1 / np.linalg.norm(gradients, axis=1).clip(min=1)
-    way = (
-        way * np.where(curvatures[-1] > 0, curvatures[-1] / _dot(turns[-1], turns[-1]).clip(min=1e-30), first)[:, None]
-    )
-    for move, turn, inverse, factor in zip(moves, turns, inverses, reversed(factors), strict=True):
-        way = way + (factor - inverse * _dot(turn, way))[:, None] * move
-    return way
+def _direction(gradients: np.ndarray, s_history: np.ndarray, y_history: np.ndarray) -> np.ndarray:
+    """The search direction, by the two-loop recursion. History slots that are still 0 have no effect."""
+    curvatures, direction, alphas = _dot(s_history, y_history), -gradients, []
+    rhos = (curvatures > 0) / curvatures.clip(min=1e-30)
+    for s, y, rho in zip(s_history[::-1], y_history[::-1], rhos[::-1], strict=True):
+        alphas.append(rho * _dot(s, direction))
+        direction = direction - alphas[-1][:, None] * y
+    first_scale = 1 / np.linalg.norm(gradients, axis=1).clip(min=1)
+    gamma = curvatures[-1] / _dot(y_history[-1], y_history[-1]).clip(min=1e-30)
+    direction = direction * np.where(curvatures[-1] > 0, gamma, first_scale)[:, None]
+    for s, y, rho, alpha in zip(s_history, y_history, rhos, reversed(alphas), strict=True):
+        direction = direction + (alpha - rho * _dot(y, direction))[:, None] * s
+    return direction
 
 
-def _dot(some: np.ndarray, others: np.ndarray) -> np.ndarray:
-    return np.einsum("...i,...i", some, others, dtype=float)
+def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.einsum("...i,...i", a, b, dtype=float)

@@ -1,9 +1,8 @@
 """Microaggregation (Domingo-Ferrer and Mateo-Sanz 2002): fixed groups of similar segments from different patients.
 
-Sums over almost the same segments can be subtracted, which gives away single ones. So a site partitions its segments
-once, and each stands in for its group's mean from then on. Any combination of sums is then one of whole groups.
-
-A partition is an array with a group's number for each row.
+Subtracting sums over almost the same segments reveals single ones, which is a differencing attack. So a site partitions
+its segments once, and from then on replaces each by its group's mean. Any combination of sums then covers whole groups.
+A partition is an array that holds each row's group number.
 """
 
 import heapq
@@ -13,13 +12,13 @@ import numpy as np
 from fedcore.analyses.concepts.tcav.cav import unit
 
 NO_GROUP = -1
-MAX_ROWS = 8192  # that are grouped together, as all their distances are held in memory
-GRID = 1024  # coordinates become multiples of one over this, so that float32 is exact and all machines agree
-JOINING_PENALTY = 1.5  # joining a group loses about so much more variance than founding one at the same distance
+MAX_ROWS = 8192  # partitioned at once, as all their pairwise distances are held in memory
+GRID = 1024  # coordinates are rounded to multiples of 1 / GRID, so that float32 is exact and all machines agree
+JOINING_PENALTY = 1.5  # joining a group loses about this much more variance than starting one at the same distance
 
 
 def microaggregate(embeddings: np.ndarray, patients: np.ndarray, size: int) -> np.ndarray:
-    """Groups of at least `size` rows, each of another patient, and numbered by one of those rows.
+    """Groups of at least `size` rows from different patients. Each group is numbered by one of its rows.
 
     A row gets NO_GROUP if too few other patients have rows left, and every group already has its patient.
     """
@@ -42,14 +41,15 @@ def group_means(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 
 def first_groups(rows: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
-    """The first `count` of the `rows`, and the rest of their groups."""
+    """The first `count` of the `rows`, together with the other members of their groups."""
     return rows[np.isin(groups[rows], groups[rows[:count]])]
 
 
 class _Grouping:
-    """Greedy grouping of rows that are sorted by patient.
+    """Greedy grouping of rows that are sorted by patient, the tightest groups first.
 
-    The usual MDAV starts from the outliers, which would take the members of a small, tight cluster such as a stamp.
+    The usual MDAV algorithm starts from the outliers, which would take members from a small, tight cluster such as a
+    stamp.
     """
 
     def __init__(self, embeddings: np.ndarray, patients: np.ndarray, size: int) -> None:
@@ -63,12 +63,12 @@ class _Grouping:
         self._can_join = np.zeros((len(starts), len(patients)), bool)  # by patient and group
 
     def tightest_first(self) -> np.ndarray:
-        queue = [(0.0, row) for row in range(len(self._groups))]  # a cost may be out of date until it comes first
+        queue = [(0.0, row) for row in range(len(self._groups))]  # a cost is recomputed only when it reaches the front
         while queue:
             _, row = heapq.heappop(queue)
             if self._groups[row] != NO_GROUP:
                 continue
-            cost, group, members = min(self._founding(row), self._joining(row), key=lambda option: option[0])
+            cost, group, members = min(self._new_group(row), self._join_group(row), key=lambda option: option[0])
             if queue and cost > queue[0][0]:
                 heapq.heappush(queue, (cost, row))
             elif np.isfinite(cost):
@@ -77,8 +77,11 @@ class _Grouping:
                 self._can_join[self._patients[self._groups == group], group] = False
         return self._groups
 
-    def _founding(self, row: int) -> tuple[float, int, list[int]]:
-        """The mean squared distance to the nearest free rows of other patients, and the group that they would make."""
+    def _new_group(self, row: int) -> tuple[float, int, list[int]]:
+        """The cost, number and members of a new group of `row` and the nearest free rows of other patients.
+
+        The cost is the mean squared distance to those rows.
+        """
         distances, edges = np.where(self._groups == NO_GROUP, self._distances[row], np.inf), self._edges
         by_patient = np.minimum.reduceat(distances, edges[:-1]).astype(float)
         by_patient[self._patients[row]] = np.inf
@@ -86,7 +89,7 @@ class _Grouping:
         others = [edges[patient] + distances[edges[patient] : edges[patient + 1]].argmin() for patient in nearest]
         return by_patient[nearest].mean(), row, [row, *others]
 
-    def _joining(self, row: int) -> tuple[float, int, list[int]]:
-        """The same for the nearest group that lacks the row's patient."""
+    def _join_group(self, row: int) -> tuple[float, int, list[int]]:
+        """The same for adding `row` to the nearest group that lacks its patient."""
         distances = np.where(self._can_join[self._patients[row]], self._distances[row], np.inf)
         return JOINING_PENALTY * float(distances.min()), int(distances.argmin()), [row]

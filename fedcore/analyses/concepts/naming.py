@@ -1,6 +1,7 @@
-"""Names for concepts: the words of a vocabulary that the image-text model finds nearest their typical segments.
+"""Zero-shot concept naming: the vocabulary words that the image-text model finds nearest to typical segments.
 
-Each segment is seen twice. Cut out, a wheel is taken for a helmet. In its bounding box, a lawn is taken for its dog.
+Each segment is embedded twice, as either view alone misleads. Cut out, a wheel is taken for a helmet. In its bounding
+box, a lawn is taken for the dog on it.
 """
 
 from pathlib import Path
@@ -19,7 +20,7 @@ from fedcore.protocol.sums import Bounds
 from fedcore.protocol.tasks import Task, task
 
 SHOWN = 4  # a name and its runners-up
-DISCOUNT = 0.5  # of a word's mean cosine to all concepts, as some, such as "shadow", are near any cut-out
+DISCOUNT = 0.5  # times a word's mean cosine is subtracted, as words such as "shadow" are near any cut-out
 Kind = Literal["object", "context"]
 
 
@@ -28,22 +29,22 @@ def built_in_vocabulary() -> list[str]:
     return [word.strip() for line in lines if line and not line.startswith("#") for word in line.split(",")]
 
 
-class Likeness(Value):
+class WordSimilarities(Value):
     cut_out: Array  # (concepts, words): cosines, summed over segments
     in_box: Array
     segments: Annotated[Array, Bounds(0, 10_000, are_groups=True)]
 
 
 @task("CompareWithWords")
-class CompareWithWords(Task[Likeness]):
-    """For each concept and word, two sums of cosines over a few of its segments leave."""
+class CompareWithWords(Task[WordSimilarities]):
+    """Compares typical segments with words. Two cosine sums per concept and word, and the counts, leave the site."""
 
     work: ClassVar[str] = "concepts"
     recipe: Recipe
     centres: Centres
     words: list[str]
 
-    def run(self, site: Site) -> Likeness:
+    def run(self, site: Site) -> WordSimilarities:
         segments, found = collection_of(site, self.recipe), self.zero()
         typical = segments.typical_groups(self.centres, self.recipe.spec.named)
         if len(rows := np.sort(np.concatenate(typical))):
@@ -53,9 +54,9 @@ class CompareWithWords(Task[Likeness]):
             found.segments[:] = members.sum(axis=1)
         return found
 
-    def zero(self) -> Likeness:
+    def zero(self) -> WordSimilarities:
         cut_out, in_box = np.zeros((2, len(self.centres), len(self.words)))
-        return Likeness(cut_out=cut_out, in_box=in_box, segments=np.zeros(len(self.centres), np.int64))
+        return WordSimilarities(cut_out=cut_out, in_box=in_box, segments=np.zeros(len(self.centres), np.int64))
 
 
 class Naming(Value):
@@ -64,7 +65,7 @@ class Naming(Value):
 
 
 async def name(fed: Federation, recipe: Recipe, centres: Centres) -> tuple[list[Naming | None], list[str]]:
-    """With warnings: a site that lacks the model does not stop the run."""
+    """Each concept's names, and warnings. A site that lacks the image-text model does not stop the run."""
     if not recipe.spec.named:
         return [None] * len(centres), []
     fed.announce("Naming concepts")
@@ -76,14 +77,17 @@ async def name(fed: Federation, recipe: Recipe, centres: Centres) -> tuple[list[
     return namings, [f'Gave no names for concepts ("named: 0" asks for none): {line}' for line in refused]
 
 
-def namings_of(total: Likeness, classes: np.ndarray, vocabulary: list[str]) -> list[Naming | None]:
-    """The classes' names follow the `vocabulary`. A concept is the object if, cut out, its own is among the nearest."""
+def namings_of(total: WordSimilarities, classes: np.ndarray, vocabulary: list[str]) -> list[Naming | None]:
+    """Ranks the `vocabulary` for each concept. In `total`, the class names' columns follow the vocabulary's.
+
+    A concept is the object, and not its context, if its class's name is among the words nearest to its cut-outs.
+    """
     words = (total.cut_out + total.in_box)[:, : len(vocabulary)] / (2 * total.segments.clip(min=1)[:, None])
-    alone, of_classes = np.split(total.cut_out, [len(vocabulary)], axis=1)
-    nearer = (alone > of_classes[np.arange(len(classes)), classes][:, None]).sum(axis=1)
-    usual, namings = words.sum(axis=0) / max(1, np.count_nonzero(total.segments)), list[Naming | None]()
-    for cosines, rivals, count in zip(words, nearer, total.segments, strict=True):
-        best = np.argsort(DISCOUNT * usual - cosines, kind="stable")[:SHOWN]
-        kind: Kind = "object" if rivals < len(best) else "context"
+    of_words, of_classes = np.split(total.cut_out, [len(vocabulary)], axis=1)
+    class_ranks = (of_words > of_classes[np.arange(len(classes)), classes][:, None]).sum(axis=1)
+    mean_cosines, namings = words.sum(axis=0) / max(1, np.count_nonzero(total.segments)), list[Naming | None]()
+    for cosines, class_rank, count in zip(words, class_ranks, total.segments, strict=True):
+        best = np.argsort(DISCOUNT * mean_cosines - cosines, kind="stable")[:SHOWN]
+        kind: Kind = "object" if class_rank < len(best) else "context"
         namings.append(Naming(words=[(vocabulary[n], cosines[n]) for n in best], kind=kind) if count else None)
     return namings

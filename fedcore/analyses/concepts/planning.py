@@ -1,4 +1,4 @@
-"""Finds whatever would stop concept discovery, before hours go into training."""
+"""Preflight checks for concept discovery. They run before training, so that a mistake does not cost hours."""
 
 import json
 from typing import ClassVar, NamedTuple
@@ -36,32 +36,32 @@ class Plan(NamedTuple):
     earlier: Dictionary | None
 
 
-class Equipment(Value):
+class FoundationModels(Value):
     digests: dict[str, str]  # by model
     features: int = Field(ge=1, le=2**16)
 
 
 @task("NameModels")
-class NameModels(Task[Equipment]):
-    """The digests of the site's foundation models leave."""
+class NameModels(Task[FoundationModels]):
+    """Only the digests of the site's foundation models and the embedder's width leave the site."""
 
     work: ClassVar[str] = "concepts"
     allow_unmasked: ClassVar[bool] = True
     spec: ConceptSpec
 
-    def run(self, site: Site) -> Equipment:
+    def run(self, site: Site) -> FoundationModels:
         digests, embedder = digests_of(self.spec), self.spec.models.embedder
         if plugins.is_plugin(embedder):
-            return Equipment(digests=digests, features=plugins.width_of(embedder))
+            return FoundationModels(digests=digests, features=plugins.width_of(embedder))
         config = json.loads(weight_files(self.spec)[embedder].with_name("config.json").read_text())
         if config.get("model_type") != "dinov2":
             raise InputError(f"{embedder} is not a DINOv2 model. Check spec.concepts.models.embedder, or use a plugin.")
-        return Equipment(digests=digests, features=config["hidden_size"])
+        return FoundationModels(digests=digests, features=config["hidden_size"])
 
 
 @task("CountExamples")
 class CountExamples(Task[Counts]):
-    """The number of examples in each of these folders leaves."""
+    """Counts the examples of user-defined concepts. Only a count for each folder leaves the site."""
 
     work: ClassVar[str] = "concepts"
     folders: list[str]
@@ -74,14 +74,15 @@ class CountExamples(Task[Counts]):
 
 
 async def prepare(fed: Federation, model: Classifier, spec: ConceptSpec, dictionary: bytes | None = None) -> Plan:
+    """Checks the layers, the sites' foundation models, the user-defined concepts and any earlier dictionary."""
     fed.announce("Checking the sites' models")
     layer = await fed.compute_with_torch("layer", Layer, _inspect_layer, model, spec.layer, "layer")
     names = [name for name in dict.fromkeys(spec.more_layers or ()) if name != layer.name]
     more = await fed.compute_with_torch("layers", list[Layer], _inspect_more_layers, model, names)
     (first, agreed), *others = (await fed.collect("models", NameModels(spec=spec))).items()
-    for site, equipment in others:
-        if equipment != agreed:
-            differing = [name for name, digest in agreed.digests.items() if equipment.digests.get(name) != digest]
+    for site, models in others:
+        if models != agreed:
+            differing = [name for name, digest in agreed.digests.items() if models.digests.get(name) != digest]
             raise InputError(
                 f"{first} and {site} have different copies of {listing(differing) or spec.models.embedder}, so their "
                 "numbers cannot be added. Give every site the same files, and start a new run."
@@ -125,13 +126,13 @@ def _inspect_layer(model: Classifier, chosen: str | None, field: str) -> Layer:
     from fedcore.models.networks import network_of
 
     network, size = network_of(model), model.card.framing.size
-    usual = architecture_of(model.card.architecture).concept_layer or stage_before_last(network)
-    name = usual if chosen is None else chosen
+    default = architecture_of(model.card.architecture).concept_layer or stage_before_last(network)
+    name = default if chosen is None else chosen
     layer_named(network, name, f"spec.concepts.{field}")
     probe = Probe(network, name)
     warning = (
         f"Only pooling and one linear layer follow {name}, so every TCAV score there is 0 or 1. "
-        f"Set spec.concepts.{field} to an earlier layer, such as {usual}."
+        f"Set spec.concepts.{field} to an earlier layer, such as {default}."
     )
     channels = probe.activations(np.zeros((1, size, size, 3), np.uint8)).shape[1]
-    return Layer(name=name, channels=channels, warnings=[warning] if probe.is_followed_by_a_line() else [])
+    return Layer(name=name, channels=channels, warnings=[warning] if probe.has_linear_head() else [])

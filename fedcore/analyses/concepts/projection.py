@@ -1,4 +1,4 @@
-"""A map of each class: its concepts on a plane, over the density of all sites' segments."""
+"""A 2-D PCA projection of each class's concepts, over a histogram of all sites' segments."""
 
 from typing import ClassVar
 
@@ -13,11 +13,11 @@ from fedcore.protocol.site import Site
 from fedcore.protocol.sums import Counts
 from fedcore.protocol.tasks import Task, task
 
-CELLS, MARGIN = 24, 1.3  # along a side of the map, and how far it reaches beyond the furthest centroid
+CELLS, MARGIN = 24, 1.3  # the cells along each side, and how far the map reaches beyond the furthest centroid
 
 
 class Planes(Value):
-    """For each class, the plane in which its centroids spread most, scaled so that the map runs from -1 to 1."""
+    """For each class, the first two principal components of its centroids, scaled so that the map spans -1 to 1."""
 
     origins: Array  # (classes, features)
     axes: Array  # (classes, 2, features)
@@ -34,13 +34,13 @@ class Planes(Value):
             planes.axes[label, : len(axes)] = axes / (MARGIN * max(reach, 0.1))
         return planes
 
-    def places(self, embeddings: np.ndarray, label: int) -> np.ndarray:
+    def project(self, embeddings: np.ndarray, label: int) -> np.ndarray:
         return (embeddings - self.origins[label]) @ self.axes[label].T
 
 
 @task("MapSegments")
 class MapSegments(Task[Counts]):
-    """For each class, the number of segments in each cell of a coarse grid leaves. A group lies at its mean."""
+    """Bins the projected segments, each at its group's mean. Only a coarse histogram per class leaves the site."""
 
     work: ClassVar[str] = "concepts"
     recipe: Recipe
@@ -49,7 +49,7 @@ class MapSegments(Task[Counts]):
     def run(self, site: Site) -> Counts:
         (means, classes, sizes), found = collection_of(site, self.recipe).by_group(), self.zero()
         for label, grid in enumerate(found.counts):
-            cells = ((self.planes.places(means[classes == label], label) + 1) / 2 * CELLS).astype(int)
+            cells = ((self.planes.project(means[classes == label], label) + 1) / 2 * CELLS).astype(int)
             np.add.at(grid, tuple(cells.clip(0, CELLS - 1).T), sizes[classes == label])
         return found
 
@@ -59,12 +59,12 @@ class MapSegments(Task[Counts]):
 
 class Atlas(Value):
     counts: Array  # (classes, x, y)
-    places: Array  # (concepts, 2)
+    places: Array  # (concepts, 2): the centroids' coordinates
 
 
 async def atlas(fed: Federation, recipe: Recipe, centres: Centres) -> Atlas:
     planes = await fed.compute("planes", Planes, lambda: Planes.through(centres, len(recipe.classes)))
-    places = [planes.places(*pair) for pair in zip(centres.centroids, centres.classes, strict=True)]
+    coordinates = [planes.project(*pair) for pair in zip(centres.centroids, centres.classes, strict=True)]
     return Atlas(
-        counts=(await fed.sum("map", MapSegments(recipe=recipe, planes=planes))).counts, places=np.array(places)
+        counts=(await fed.sum("map", MapSegments(recipe=recipe, planes=planes))).counts, places=np.array(coordinates)
     )

@@ -1,4 +1,4 @@
-"""What makes every site's segments comparable."""
+"""The settings, classes and model digests that all sites must share for their embeddings to be comparable."""
 
 from typing import Annotated
 
@@ -14,11 +14,11 @@ class Recipe(Value):
     classes: list[str]
     features: int  # the embedder's width
     digests: dict[str, str]  # of the foundation models
-    spares_training_images: Annotated[bool, IfSet] = False  # as noise protects them, and these sums have none
+    spares_training_images: Annotated[bool, IfSet] = False  # DP protects them, and these sums have no noise
 
     @property
     def splits(self) -> tuple[Split, ...]:
-        """Those whose images are segmented."""
+        """The splits whose images are segmented."""
         return ("val", "test") if self.spares_training_images else ("train",)
 
     @property

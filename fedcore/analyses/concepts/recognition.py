@@ -1,10 +1,10 @@
-"""The concepts of a dictionary that are present in one new image, for `fedcore explain`."""
+"""Recognises a dictionary's concepts in one new image, for `fedcore explain`."""
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fedcore.analyses.concepts.dictionary import Dictionary
-from fedcore.analyses.concepts.effects import falls, with_regions_filled
+from fedcore.analyses.concepts.effects import margin_drops, with_regions_filled
 from fedcore.analyses.concepts.findings import Present
 from fedcore.analyses.concepts.kmeans import nearest
 from fedcore.analyses.concepts.segmentation.extraction import WORKING_SIZE, Extractor
@@ -15,7 +15,7 @@ from fedcore.models.classifier import Classifier
 from fedcore.models.foundation.catalogue import digests_of
 from fedcore.models.networks import network_of
 
-NEAR = 0.75  # of the mean cosine of a concept's own segments, which is its centroid's length
+MIN_RELATIVE_COSINE = 0.75  # times the mean cosine of a concept's own segments, which equals its centroid's norm
 
 
 class Recogniser:
@@ -27,24 +27,24 @@ class Recogniser:
         self._dictionary, self._extractor, self._network = dictionary, Extractor(spec), network_of(model)
 
     def concepts_in(self, pixels: ArrayLike, label: str) -> list[Present]:
-        """Those of any class, as a stamp may lie on anything. The largest effect is first."""
+        """The concepts in the image, largest effect first. Those of any class count, as a stamp may lie on anything."""
         dictionary, card, image = self._dictionary, self._network.card, within(np.asarray(pixels), WORKING_SIZE)
         centroids, (masks, embeddings) = dictionary.centres.centroids, self._extractor.of_image(image)
-        owners = nearest(embeddings, centroids)
-        cosines = (embeddings * unit(centroids)[owners]).sum(axis=1)
-        if not (is_near := cosines >= NEAR * np.linalg.norm(centroids, axis=1)[owners]).any():
+        assignments = nearest(embeddings, centroids)
+        cosines = (embeddings * unit(centroids)[assignments]).sum(axis=1)
+        if not (is_near := cosines >= MIN_RELATIVE_COSINE * np.linalg.norm(centroids, axis=1)[assignments]).any():
             return []
-        versions, areas = with_regions_filled(image, masks[is_near], owners[is_near])
+        versions, areas = with_regions_filled(image, masks[is_near], assignments[is_near])
         logits = self._network.logits(np.stack([card.framing(version) for version in versions]))
-        effects = falls(logits, card.outputs[card.classes.index(label)])
+        effects = margin_drops(card, logits, card.classes.index(label))
         found = [
             Present(
                 dictionary.ids[n],
                 dictionary.name_of(dictionary.ids[n]),
-                float(cosines[owners == n].max()),
+                float(cosines[assignments == n].max()),
                 area,
                 effect,
             )
-            for n, area, effect in zip(np.unique(owners[is_near]), areas.tolist(), effects.tolist(), strict=True)
+            for n, area, effect in zip(np.unique(assignments[is_near]), areas.tolist(), effects.tolist(), strict=True)
         ]
         return sorted(found, key=lambda one: -one.effect)

@@ -1,4 +1,4 @@
-"""Segment, embed and cluster; fit, score and test CAVs; name and show the concepts."""
+"""The hub's side of concept discovery: segment, embed and cluster; fit, score and test CAVs; name the concepts."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from fedcore.analyses.census.workflow import Census, welcome
 from fedcore.analyses.concepts.changes import changes
-from fedcore.analyses.concepts.clustering import Clustering, carry_on, cluster, clustering_of, grow, settle
+from fedcore.analyses.concepts.clustering import Clustering, cluster, clustering_of, grow, settle, warm_start
 from fedcore.analyses.concepts.completeness import completeness
 from fedcore.analyses.concepts.dictionary import Dictionary
 from fedcore.analyses.concepts.dp_kmeans import cluster_with_noise
@@ -30,32 +30,35 @@ from fedcore.spec.experiment import Spec
 async def discover(
     fed: Federation, census: Census, model: Classifier, plan: Plan, spec: Spec, rounds: Mapping[int, BlobRef]
 ) -> tuple[Findings, Census]:
-    """`rounds` has earlier models on the shelf. A site that comes while the others segment still joins."""
-    (recipe, (layer, *further), earlier), privacy, seed = plan, spec.privacy, spec.seed
+    """Runs concept discovery. `rounds` refers to the stored models of earlier rounds, which are also scored.
+
+    A site that connects while the others are segmenting still joins, so the updated census is returned too.
+    """
+    (recipe, (layer, *more_layers), earlier), privacy, seed = plan, spec.privacy, spec.seed
     if privacy.noise_multiplier:
         fed = fed.among(census.sites)
         found = clustering_of(
-            recipe, (await cluster_with_noise(fed, recipe, privacy, seed)).without_twins(), None, None
+            recipe, (await cluster_with_noise(fed, recipe, privacy, seed)).merge_duplicates(), None, None
         )
         recipe = recipe.model_copy(update={"spares_training_images": True})
     else:
         start = await grow(fed.among(census.sites), recipe, seed)
         census = await welcome(fed, census)
         fed = fed.among(census.sites)
-        start = await carry_on(fed, recipe, earlier, start) if earlier else start
+        start = await warm_start(fed, recipe, earlier, start) if earlier else start
         found = await settle(fed, recipe, await cluster(fed, recipe, start, seed), earlier)
-    centres, (targets, about) = found.centres, _targets(recipe, found)
+    centres, (targets, identities) = found.centres, _targets(recipe, found)
 
     curation = await curate(fed, recipe, centres)
     main = await assess(fed, curation, targets, model, layer)
     by_layer, by_round = {}, {}
-    for index, other in enumerate(further):
+    for index, other in enumerate(more_layers):
         by_layer[other.name] = await assess(
             fed.within(f"layer-{index}"), curation, targets, model, other, f" at {other.name}"
         )
-    for number, parcel in sorted(rounds.items()):
-        then, place = await fed.artifacts.get(Classifier, parcel), fed.within(f"round-{number}")
-        by_round[number] = await assess(place, curation, targets, then, layer, f" for round {number}")
+    for number, blob in sorted(rounds.items()):
+        checkpoint, of_round = await fed.artifacts.get(Classifier, blob), fed.within(f"round-{number}")
+        by_round[number] = await assess(of_round, curation, targets, checkpoint, layer, f" for round {number}")
     fed.announce("Measuring effects")
     effects = await fed.itemise("effects", MeasureEffects(curation=curation, model=model))
     complete = await completeness(fed, recipe, centres, model)
@@ -77,12 +80,12 @@ async def discover(
     mapped = await atlas(fed, recipe, centres)
     titles = [f"{concept} {dictionary.name_of(concept) or ''}" for concept in found.ids]
     pictures = await galleries(fed, curation, titles + [own.name for own in recipe.spec.own or ()])
-    for described, naming, silhouette in zip(about, namings, found.silhouettes, strict=False):
-        described |= {"naming": naming, "silhouette": silhouette}
+    for identity, naming, silhouette in zip(identities, namings, found.silhouettes, strict=False):
+        identity |= {"naming": naming, "silhouette": silhouette}
     concepts = [
         Concept(
-            **about[n],
-            **_presence(*effects, concept, about[n], census, recipe),
+            **identities[n],
+            **_presence(*effects, concept, identities[n], census, recipe),
             gallery=pictures[concept],
             tcav=main.scores[n],
             by_layer={at: one.scores[n] for at, one in by_layer.items()},
@@ -90,9 +93,9 @@ async def discover(
         )
         for n, (concept, _) in enumerate(targets)
     ]
-    warners: tuple[Layer | Assessment, ...] = (*plan.layers, main, *by_layer.values(), *by_round.values())
+    sources: tuple[Layer | Assessment, ...] = (*plan.layers, main, *by_layer.values(), *by_round.values())
     of_concepts = _warnings(concepts, recipe, is_noisy=bool(privacy.noise_multiplier))
-    warnings = [*(warning for one in warners for warning in one.warnings), *of_concepts, *unnamed]
+    warnings = [*(warning for one in sources for warning in one.warnings), *of_concepts, *unnamed]
     findings = Findings(
         dictionary=dictionary,
         concepts=concepts,
@@ -106,16 +109,18 @@ async def discover(
 
 
 def _targets(recipe: Recipe, found: Clustering) -> tuple[np.ndarray, list[dict[str, Any]]]:
-    """Each concept with each class that it is scored for, and what such a pair is called."""
+    """The (concept, class) pairs to score, and the fields that identify each pair's `Concept`."""
     pairs, classes = list(enumerate(found.centres.classes)), recipe.classes
-    about = [{"id": concept, "label": classes[label]} for concept, (_, label) in zip(found.ids, pairs, strict=True)]
+    identities = [
+        {"id": concept, "label": classes[label]} for concept, (_, label) in zip(found.ids, pairs, strict=True)
+    ]
     for concept, own in enumerate(recipe.spec.own or (), len(pairs)):
         for label in dict.fromkeys(own.classes or classes):
             pairs.append((concept, classes.index(label)))
-            about.append(
+            identities.append(
                 {"id": f"{label}/{own.name}", "label": label, "source": "prompt" if own.prompt else "examples"}
             )
-    return np.array(pairs, np.int64), about
+    return np.array(pairs, np.int64), identities
 
 
 def _inherited(earlier: Dictionary | None, ids: list[str]) -> dict[str, Any]:
@@ -129,31 +134,31 @@ def _inherited(earlier: Dictionary | None, ids: list[str]) -> dict[str, Any]:
 
 
 def _presence(
-    total: Effects, by_site: dict[str, Effects] | None, n: int, about: dict[str, Any], census: Census, recipe: Recipe
+    total: Effects, by_site: dict[str, Effects] | None, n: int, identity: dict[str, Any], census: Census, recipe: Recipe
 ) -> dict[str, Any]:
-    images, is_found = int(total.images[n]), "source" not in about
+    images, is_found = int(total.images[n]), "source" not in identity
     support = {site: int(sums.images[n]) for site, sums in (by_site or {}).items()}
     peers = [
         site
         for site in support
-        if is_found and any(census.sites[site].images.get(split, {}).get(about["label"]) for split in recipe.splits)
+        if is_found and any(census.sites[site].images.get(split, {}).get(identity["label"]) for split in recipe.splits)
     ]
-    figures: dict[str, Any] = {"support": support, "flags": flags_of(support or {"": images}, peers, recipe.spec)}
+    fields: dict[str, Any] = {"support": support, "flags": flags_of(support or {"": images}, peers, recipe.spec)}
     if by_site is None:
-        figures["hidden_support"] = images
+        fields["hidden_support"] = images
     if is_found and images:
-        figures |= {
+        fields |= {
             "effect": total.fall[n] / images,
             "effect_interval": mean_interval(total.fall[n], total.square[n], images),
             "area": total.area[n] / images,
         }
-    return figures
+    return fields
 
 
 def _warnings(concepts: list[Concept], recipe: Recipe, is_noisy: bool) -> Iterator[str]:
     found = [concept for concept in concepts if concept.source == "found"]
-    if bare := [label for label in recipe.classes if not any(concept.label == label for concept in found)]:
-        yield f"There are no concepts for {listing(bare)}: no segments were kept."
+    if empty := [label for label in recipe.classes if not any(concept.label == label for concept in found)]:
+        yield f"There are no concepts for {listing(empty)}: no segments were kept."
     for site in sorted({site for concept in concepts for site in concept.support}):
         if alone := [concept.id for concept in concepts if concept.flags == ["one site"] and concept.support.get(site)]:
             yield f"Only {site} has {listing(alone)}. That may be a mark of the site, and not of the class."

@@ -1,1 +1,1 @@
-"""Who taught the model this? Predictions, concepts and mistakes, traced to the sites' updates."""
+"""Provenance: attributes predictions, concepts and mistakes to the sites whose updates taught them."""

@@ -1,4 +1,4 @@
-"""What can be traced: any weighted sum of the logits of some inputs."""
+"""Attribution targets: the scores that provenance explains, each a weighted sum of the logits of some inputs."""
 
 from typing import NamedTuple
 
@@ -8,16 +8,17 @@ from fedcore.models.classifier import ModelConfig
 
 
 class Question(NamedTuple):
-    inputs: np.ndarray  # as the card prepares them
-    factors: np.ndarray  # (inputs, all of the model's logits)
+    inputs: np.ndarray  # already preprocessed
+    coefficients: np.ndarray  # (inputs, all of the model's logits)
 
 
 def margin(card: ModelConfig, label: int) -> np.ndarray:
-    """The class's logit less the mean logit. What raises every logit alike changes no answer, and so earns nothing."""
-    factors = np.full(card.logits, -1 / card.logits)
-    factors[card.outputs[label]] += 1
-    return factors
+    """The coefficients of a class's logit less the mean logit. A shift of all logits alike earns no credit."""
+    coefficients = np.full(card.logits, -1 / card.logits)
+    coefficients[card.outputs[label]] += 1
+    return coefficients
 
 
 def preference(card: ModelConfig, label: int, over: int) -> np.ndarray:
+    """The coefficients of the logit of `label` less the logit of `over`."""
     return margin(card, label) - margin(card, over)

@@ -1,7 +1,4 @@
-"""Sites ranked by their part in something.
-
-The answer to "who taught the model this prediction?". It is part of the Python interface.
-"""
+"""Rankings of the sites by their attribution scores. `Trace` and `SiteScore` are part of `fedcore.api`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,11 +19,11 @@ class Share(Value):
 
 class Ranking(Value):
     sites: list[Share]  # the most responsible first
-    is_partial: bool = False  # is a site missing from it?
+    is_partial: bool = False  # whether a site is missing from it
 
     @classmethod
     def of(cls, sites: Sequence[str], scores: np.ndarray, shares: np.ndarray | None = None) -> Self:
-        """By default a site's share is its part of all the scores that are above 0."""
+        """Ranks the sites by `scores`. By default a site's share is its fraction of the sum of the positive scores."""
         shares = scores.clip(min=0) / (scores.clip(min=0).sum() or 1) if shares is None else shares
         order = np.argsort(-scores, kind="stable")
         return cls(sites=[Share(site=sites[index], score=scores[index], share=shares[index]) for index in order])
@@ -42,18 +39,39 @@ class Ranking(Value):
 
 @dataclass(frozen=True)
 class SiteScore:
+    """One site's part in a prediction.
+
+    Attributes:
+        site: The site's name.
+        score: Its credit for the prediction. It is below 0 if the site pushed the other way.
+        share: Its share of the credit, from 0 to 1.
+        layers: The score's parts by layer, in the network's order, if they were asked for.
+        added: The logits that its updates added over the whole run, including what all sites taught alike.
+    """
+
     site: str
     score: float
     share: float
-    layers: dict[str, float] | None  # the score's parts, in the network's order
-    added: float | None = None  # logits, by the site's updates over the whole run, with what all sites taught alike
+    layers: dict[str, float] | None
+    added: float | None = None
 
 
 @dataclass(frozen=True)
 class Trace:
+    """The sites that taught the model one prediction.
+
+    Attributes:
+        input: The input's name.
+        label: The predicted class.
+        sites: The sites' scores, the most responsible first.
+        conclusive: Whether the first site is clearly ahead of the second.
+        change: The change in the label's margin over the whole run. It is None in the trace of one round.
+        remainder: The part of that change that is attributed to no site.
+    """
+
     input: str
     label: str
-    sites: list[SiteScore]  # the most responsible first
+    sites: list[SiteScore]
     conclusive: bool
-    change: float | None = None  # of the label's margin over the whole run
-    remainder: float | None = None  # the part of it that is no site's
+    change: float | None = None
+    remainder: float | None = None

@@ -1,6 +1,7 @@
-"""Who taught the model each concept, and which concepts look like one site's shortcut.
+"""Spurious correlations: traces concepts to the sites that taught them, and finds those that are a site's shortcut.
 
-Neither a large effect nor a large share marks a shortcut, as some site always taught most of an ordinary concept.
+Neither a large effect nor a large share is enough to mark a shortcut, as some site always taught most of an ordinary
+concept. So a suspected shortcut must also be concentrated at one site, by a hypergeometric test.
 """
 
 from collections import Counter
@@ -16,25 +17,27 @@ from fedcore.core.values import Value
 from fedcore.data.manifest import Split
 from fedcore.protocol.federation import Federation
 
-LEVEL, MIN_EFFECT = 0.01, 1.0  # after correcting for sites × concepts; in logits
+LEVEL = 0.01  # the significance level, after correcting for sites × concepts
+MIN_EFFECT = 1.0  # in logits
 GROUP_LEVEL = 0.05  # uncorrected, for the same test on whole groups of patients
 
 
 class Shortcut(Value):
     concept: str
     site: str
-    p: float  # corrected: that chance alone would leave so much of the concept at one site
+    p: float  # the corrected p-value of finding so much of the concept at one site
 
 
-async def teachers(
-    fed: Federation, attributor: Attributor, findings: Findings, least: float, leads: list[Shortcut]
+async def trace_concepts(
+    fed: Federation, attributor: Attributor, findings: Findings, min_effect: float, suspected: list[Shortcut]
 ) -> dict[str, Ranking]:
-    """By id, for the concepts whose effect is at `least` so large, either way, and for the `leads`."""
+    """Ranks the sites for each suspected concept, and for each with an absolute effect of at least `min_effect`."""
     concepts, taught = findings.concepts, dict[str, Ranking]()
     wanted = [
         index
         for index, concept in enumerate(concepts)
-        if concept.effect is not None and (abs(concept.effect) >= least or concept.id in {x.concept for x in leads})
+        if concept.effect is not None
+        and (abs(concept.effect) >= min_effect or concept.id in {x.concept for x in suspected})
     ]
     for done, start in enumerate(starts := range(0, len(wanted), attributor.at_once)):
         fed.announce("Tracing concepts to sites", done, len(starts))
@@ -45,30 +48,32 @@ async def teachers(
     return taught
 
 
-def leads_in(findings: Findings, census: Census, splits: Sequence[Split], must_stand_out: bool) -> list[Shortcut]:
-    """The concepts that one site holds and the model uses. The largest effect is first.
+def suspected_shortcuts(
+    findings: Findings, census: Census, splits: Sequence[Split], must_stand_out: bool
+) -> list[Shortcut]:
+    """The suspected shortcuts: concepts that the model uses and one site holds. The largest effect is first.
 
-    `splits` are those whose images the concepts were counted in. Where nothing will say which site taught a concept
-    most, it `must_stand_out` at its site, or one that two sites share would be listed for both.
+    `splits` are those whose images the concepts were counted in. Set `must_stand_out` if no ranking will say which site
+    taught a concept most, or a concept that two sites share would be listed for both.
     """
-    most, leads = findings.dictionary.recipe.spec.images_per_class, []
+    per_class, suspected = findings.dictionary.recipe.spec.images_per_class, []
     sizes = {site: holdings.least_group for site, holdings in census.sites.items()}
     for concept in sorted(findings.concepts, key=lambda concept: -(concept.effect or 0)):
         held = {
-            site: max(having, min(most, _images(census.sites[site], splits, concept.label)))
+            site: max(having, min(per_class, _images(census.sites[site], splits, concept.label)))
             for site, having in concept.support.items()
         }
         for site in held if (concept.effect or 0) >= MIN_EFFECT else ():
             if must_stand_out and not stands_out(concept.support, held, site):
                 continue
-            p = chance_of(concept, site, held) * len(held) * len(findings.concepts)
-            if p < LEVEL and chance_in_groups(concept, site, held, sizes) < GROUP_LEVEL:
-                leads.append(Shortcut(concept=concept.id, site=site, p=p))
-    return leads
+            p = concentration_p(concept, site, held) * len(held) * len(findings.concepts)
+            if p < LEVEL and concentration_p_in_groups(concept, site, held, sizes) < GROUP_LEVEL:
+                suspected.append(Shortcut(concept=concept.id, site=site, p=p))
+    return suspected
 
 
 def stands_out(support: Mapping[str, int], segmented: Mapping[str, int], site: str) -> bool:
-    """Is the concept at least twice as common among this site's images as among any other's?"""
+    """Whether the concept is at least twice as common among this site's images as among any other's."""
     rates = {name: having / max(1, segmented[name]) for name, having in support.items()}
     return all(rates[site] >= 2 * rate for name, rate in rates.items() if name != site)
 
@@ -77,30 +82,32 @@ def _images(holdings: Holdings, splits: Sequence[Split], label: str) -> int:
     return sum(holdings.images.get(split, {}).get(label, 0) for split in splits)
 
 
-def confirmed(leads: list[Shortcut], taught: Mapping[str, Ranking]) -> list[Shortcut]:
-    """Those that the same site taught most."""
+def confirmed(suspected: list[Shortcut], taught: Mapping[str, Ranking]) -> list[Shortcut]:
+    """The suspected shortcuts whose site also taught the concept most."""
     firsts = {
         concept: first.site for concept, ranking in taught.items() for first in ranking.sites[:1] if first.score > 0
     }
-    return [lead for lead in leads if firsts.get(lead.concept) == lead.site]
+    return [shortcut for shortcut in suspected if firsts.get(shortcut.concept) == shortcut.site]
 
 
 async def confirmed_at_the_sites(
-    fed: Federation, attributor: Attributor, findings: Findings, leads: list[Shortcut]
+    fed: Federation, attributor: Attributor, findings: Findings, suspected: list[Shortcut]
 ) -> list[Shortcut]:
-    """Without gradients: those that the same site taught more than the average site did, by its own account.
+    """Confirms shortcuts without sharing gradients: the site must find that it taught more than the average site.
 
-    A lead stands if its site does not answer, as nothing then speaks against it.
+    A suspicion is kept if its site does not reply, as there is then no evidence against it.
     """
-    keepers, places = attributor.keepers or [], {concept.id: n for n, concept in enumerate(findings.concepts)}
+    keepers, indices = attributor.keepers or [], {concept.id: n for n, concept in enumerate(findings.concepts)}
     found = []
-    for number, lead in enumerate(leads):
-        fed.announce("Checking shortcuts", number, len(leads))
-        if lead.site in keepers:
-            task = WeighOwnEffects(effects=_effects(attributor, findings, [places[lead.concept]]))
-            part = (await fed.among([lead.site]).collect(f"lead-{number}", task, "those present")).get(lead.site)
+    for number, shortcut in enumerate(suspected):
+        fed.announce("Checking shortcuts", number, len(suspected))
+        if shortcut.site in keepers:
+            task = WeighOwnEffects(effects=_effects(attributor, findings, [indices[shortcut.concept]]))
+            part = (await fed.among([shortcut.site]).collect(f"lead-{number}", task, "those present")).get(
+                shortcut.site
+            )
             if part is None or part.added[0] > max(0, part.changes[0] / len(keepers)):
-                found.append(lead)
+                found.append(shortcut)
     return found
 
 
@@ -111,21 +118,25 @@ def _effects(attributor: Attributor, findings: Findings, concepts: list[int]) ->
     )
 
 
-def chance_of(concept: Concept, site: str, segmented: Mapping[str, int]) -> float:
-    """That a site has so many of the images with the concept, were they drawn at random from their class's."""
+def concentration_p(concept: Concept, site: str, segmented: Mapping[str, int]) -> float:
+    """The hypergeometric p-value of a site holding so many of its class's images that contain the concept."""
     from scipy.stats import hypergeom
 
     everywhere, there = sum(concept.support.values()), concept.support.get(site, 0)
     return float(hypergeom.sf(there - 1, sum(segmented.values()), everywhere, segmented.get(site, 0)))
 
 
-def chance_in_groups(concept: Concept, site: str, segmented: Mapping[str, int], sizes: Mapping[str, int]) -> float:
-    """`chance_of`, counted in groups of each site's size.
+def concentration_p_in_groups(
+    concept: Concept, site: str, segmented: Mapping[str, int], sizes: Mapping[str, int]
+) -> float:
+    """`concentration_p`, counted in groups of each site's minimum size.
 
-    A group's segments fall to a concept together, so a stray group or two would otherwise pass for many images.
+    A group's segments are assigned to a concept together, so a stray group or two would otherwise pass for many images.
     """
 
     def in_groups(images: Mapping[str, int]) -> dict[str, int]:
         return {name: round(count / sizes[name]) for name, count in images.items()}
 
-    return chance_of(concept.model_copy(update={"support": in_groups(concept.support)}), site, in_groups(segmented))
+    return concentration_p(
+        concept.model_copy(update={"support": in_groups(concept.support)}), site, in_groups(segmented)
+    )

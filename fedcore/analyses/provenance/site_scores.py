@@ -1,6 +1,7 @@
-"""Provenance under secure aggregation. Each site has its own account, and answers a gradient with one number.
+"""Attributes scores on the sites' private examples to the sites that taught them.
 
-Shares of scores that only the sites can compute. They send gradients, and never see each other's contributions.
+The sites send gradients, and never see each other's contributions. The hub multiplies the gradients by the
+contributions. Under secure aggregation it has none, so each site keeps its own and answers a gradient with one number.
 """
 
 import asyncio
@@ -13,7 +14,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from fedcore.analyses.provenance.rankings import Ranking
-from fedcore.analyses.provenance.tasks import Differentiate, Slopes
+from fedcore.analyses.provenance.tasks import Differentiate, ScoreGradients
 from fedcore.core.values import Array, Value
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Answers, Contributions, OwnAccount, Query
@@ -21,8 +22,8 @@ from fedcore.protocol.federation import Federation
 from fedcore.protocol.site import Site
 from fedcore.protocol.tasks import Queries, Task, task
 
-# As many answers as a model has weights would give a site's summed updates away. So at a site that has not consented
-# to single updates, a query about a smaller model than this counts several times.
+# As many dot products as a model has weights would reveal a site's summed updates. So at a site that has not consented
+# to single updates, a query about a model smaller than this is charged several times.
 MIN_WEIGHTS = 10_000
 MAX_IN_A_REPLY = 2**26  # numbers
 MAX_ASKED = 32  # sites
@@ -35,7 +36,7 @@ class Weighed(Value):
 
 @task("WeighAccount")
 class WeighAccount(Task[Weighed]):
-    """For each gradient, its product with the site's summed updates leaves. Enough of them would give those away."""
+    """Only each gradient's dot product with the site's summed updates leaves. Enough of them would reveal that sum."""
 
     work: ClassVar[str] = "provenance"
     allow_unmasked: ClassVar[bool] = True
@@ -58,15 +59,18 @@ class WeighAccount(Task[Weighed]):
 
 
 async def put_to_the_sites(fed: Federation, key: str, query: Query, is_credited: bool) -> Answers:
-    """A site that is away, or that has had enough queries, does not stop the others."""
+    """Asks the sites to score some gradients. One that is away, or out of queries, does not stop the others."""
     task = WeighAccount(of_run=query.run, gradients=query.gradients, is_credited=is_credited)
     asked = fed.among(query.sites)
-    weighed, heard = await asked.collect(key, task, "those present"), await asked.attendance(key)
-    return Answers(scores={site: own.scores for site, own in weighed.items()}, reasons=heard.missing | heard.rejected)
+    replies, participation = await asked.collect(key, task, "those present"), await asked.attendance(key)
+    return Answers(
+        scores={site: own.scores for site, own in replies.items()},
+        reasons=participation.missing | participation.rejected,
+    )
 
 
 async def answers_to(fed: Federation, query: Query) -> Answers:
-    """A query as a run of its own. Sites whose owners must approve it are asked again once they have decided."""
+    """Answers a query as a run of its own. Sites whose owners must approve it are asked again once they decide."""
     first = await put_to_the_sites(fed, "query", query, is_credited=True)
     if not (late := await fed.among(first.reasons).awaiting_approval("approvals")):
         return first
@@ -76,7 +80,7 @@ async def answers_to(fed: Federation, query: Query) -> Answers:
 
 
 class Attributed(Value):
-    """Summed over examples."""
+    """Each site's attribution for each score, summed over examples."""
 
     scores: Array  # (scores, sites)
     examples: Array  # (scores,)
@@ -84,17 +88,19 @@ class Attributed(Value):
 
 @dataclass(frozen=True)
 class Attributor:
+    """Collects gradients from the consenting sites, and attributes them to every site's contribution."""
+
     model: Classifier
     contributions: Contributions
     sample_size: int
-    keepers: list[str] | None  # the sites, where each has its own account
+    keepers: list[str] | None  # under secure aggregation, the sites that keep their own contributions
     consenting: list[str]  # the sites that may be asked for gradients
     all_consent: bool
-    unanswered: dict[str, str] = field(default_factory=dict)  # the keepers that gave no answer to a query, and why
+    unanswered: dict[str, str] = field(default_factory=dict)  # those that did not answer a query, with the reason
 
     @property
     def is_complete(self) -> bool:
-        """Do the rankings so far rest on every site's examples, and hold every site?"""
+        """Whether the rankings so far rest on every site's examples, and include every site."""
         return self.all_consent and not self.unanswered
 
     @property
@@ -109,7 +115,7 @@ class Attributor:
     async def means(
         self, fed: Federation, key: str, holdings: Mapping[str, int], task: Differentiate
     ) -> list[np.ndarray | None]:
-        """For each score, the sites' parts in it for the mean example, or None if no site sent a gradient for it.
+        """For each score, the sites' mean attributions per example, or None if no site sent a gradient for it.
 
         It asks the consenting sites with the largest `holdings` of such examples, or all of them if those are hidden.
         """
@@ -118,8 +124,8 @@ class Attributor:
         if not (asked.can_mask if fed.protection.is_strict else asked.sites):
             return [None] * task.scores
         if self.keepers or asked.masks(task):
-            slopes = await asked.sum(key, task)
-            scores, examples = await self._of_the_sum(fed, key, slopes), slopes.examples
+            summed = await asked.sum(key, task)
+            scores, examples = await self._of_the_sum(fed, key, summed), summed.examples
         else:
             total = await asked.combine(key, task, Attributed, partial(self._of_each_reply, task))
             scores, examples = total.scores / total.examples.clip(min=1)[:, None], total.examples
@@ -133,8 +139,8 @@ class Attributor:
         ranking = Ranking.of([sites[index] for index in known], scores[known])
         return ranking.model_copy(update={"is_partial": bool(self.unanswered)})
 
-    async def _of_the_sum(self, fed: Federation, key: str, slopes: Slopes) -> np.ndarray:
-        means = slopes.gradients / slopes.examples.clip(min=1)[:, None].astype(np.float32)
+    async def _of_the_sum(self, fed: Federation, key: str, summed: ScoreGradients) -> np.ndarray:
+        means = summed.gradients / summed.examples.clip(min=1)[:, None].astype(np.float32)
         if not self.keepers:
             return (await asyncio.to_thread(np.matmul, means, self.contributions.by_site.T)).astype(float)
         query = Query(run=fed.run_id, sites=self.keepers, gradients=means)
@@ -142,10 +148,12 @@ class Attributor:
         self.unanswered.update(answers.reasons)
         return np.transpose([answers.scores.get(site, np.zeros(len(means))) for site in self.keepers])
 
-    async def _of_each_reply(self, task: Differentiate, replies: AsyncIterator[tuple[str, Slopes]]) -> Attributed:
+    async def _of_each_reply(
+        self, task: Differentiate, replies: AsyncIterator[tuple[str, ScoreGradients]]
+    ) -> Attributed:
         by_site = self.contributions.by_site
         scores, examples = np.zeros((task.scores, len(by_site))), np.zeros(task.scores, np.int64)
-        async for _, slopes in replies:
-            scores += await asyncio.to_thread(np.matmul, slopes.gradients, by_site.T)
-            examples += slopes.examples
+        async for _, summed in replies:
+            scores += await asyncio.to_thread(np.matmul, summed.gradients, by_site.T)
+            examples += summed.examples
         return Attributed(scores=scores, examples=examples)

@@ -1,4 +1,4 @@
-"""What a site does for provenance: gradients along the run's line, and counts of the model's mistakes."""
+"""A site's tasks for provenance: integrated gradients of scores on its examples, and counts of the model's mistakes."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -15,26 +15,28 @@ from fedcore.analyses.provenance.questions import Question, margin, preference
 from fedcore.core.values import Array, Value
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Layout, OwnAccount
+from fedcore.models.predicting import problem_of
+from fedcore.problems.multiclass import ConfusionStats
 from fedcore.protocol.site import Site
 from fedcore.protocol.sums import GROUPS, Counts
 from fedcore.protocol.tasks import Queries, Task, task
 from fedcore.spec.privacy import Consent
 
-EDGES = np.sinh(np.linspace(-4, 4, 63))  # in logits
+EDGES = np.sinh(np.linspace(-4, 4, 63))  # histogram bin edges, in logits
 Pair = tuple[int, int]  # of classes
-Sample = tuple[Question, int, int]  # a question, on how many examples it is put, and for how many they stand
+Sample = tuple[Question, int, int]  # a target, the number of examples sampled for it, and the number they represent
 
 
-class Slopes(Value):
-    """For each of a task's scores, summed over the site's examples that have it."""
+class ScoreGradients(Value):
+    """The integrated gradient of each of a task's scores, summed over the site's examples that have that score."""
 
-    gradients: Array  # (scores, layout.size), each averaged along the line from the first weights to the model's
+    gradients: Array  # (scores, layout.size), each averaged along the path from the first weights to the model's
     changes: Array
     examples: Annotated[Array, GROUPS]
 
 
-class Differentiate(Task[Slopes]):
-    """A gradient for each score leaves. It tells about as much of its few examples as a step of training on them."""
+class Differentiate(Task[ScoreGradients]):
+    """A gradient for each score leaves the site. It reveals about as much of its few examples as a training step."""
 
     work: ClassVar[str] = "provenance"
     model: Classifier
@@ -50,30 +52,32 @@ class Differentiate(Task[Slopes]):
     def samples(self, site: Site) -> Iterator[Sample | None]: ...
 
     def consent_needed(self, is_masked: bool) -> Consent:
-        """Masks do not help: a secure sum of gradients on a handful of examples still picks those examples out."""
+        """Masking does not help: a secure sum of gradients on a handful of examples still identifies them."""
         return "gradients"
 
-    def run(self, site: Site) -> Slopes:
+    def run(self, site: Site) -> ScoreGradients:
         from fedcore.analyses.provenance.integrated_gradients import Line, Tolerance
 
-        line, slopes = Line(self.model, self.first, self.layout), self.zero()
+        line, summed = Line(self.model, self.first, self.layout), self.zero()
         for index, sample in enumerate(self.samples(site)):
             if sample:
-                question, taken, held = sample
-                tolerance = Tolerance(share=0.05, logits=0.05 * taken, most_steps=32)  # finer than so small a sample
-                gradient, change = line.slope(question, tolerance, partial(site.progress, index, self.scores))
-                slopes.gradients[index], slopes.changes[index] = gradient * (held / taken), change * (held / taken)
-                slopes.examples[index] = held
-        return slopes
+                target, taken, held = sample
+                tolerance = Tolerance(share=0.05, logits=0.05 * taken, most_steps=32)  # finer than the sampling error
+                gradient, change = line.slope(target, tolerance, partial(site.progress, index, self.scores))
+                summed.gradients[index], summed.changes[index] = gradient * (held / taken), change * (held / taken)
+                summed.examples[index] = held
+        return summed
 
-    def zero(self) -> Slopes:
+    def zero(self) -> ScoreGradients:
         gradients = np.zeros((self.scores, self.layout.size), np.float32)
-        return Slopes(gradients=gradients, changes=np.zeros(self.scores), examples=np.zeros(self.scores, np.int64))
+        return ScoreGradients(
+            gradients=gradients, changes=np.zeros(self.scores), examples=np.zeros(self.scores, np.int64)
+        )
 
 
 @task("DifferentiateEffects")
 class DifferentiateEffects(Differentiate):
-    """The scores are concepts' effects: how far the class's margin falls when their segments are filled in."""
+    """A gradient of each concept's effect leaves: the drop in the class's margin when its segments are filled in."""
 
     recipe: Recipe
     centres: Centres
@@ -85,21 +89,21 @@ class DifferentiateEffects(Differentiate):
 
     def samples(self, site: Site) -> Iterator[Sample | None]:
         card, segments = self.model.card, collection_of(site, self.recipe)
-        owners = segments.owners(self.centres)
+        assignments = segments.owners(self.centres)
         for concept in self.concepts:
-            images = np.unique(segments.images[owners == concept])  # in the order of their digests, and so at random
+            images = np.unique(segments.images[assignments == concept])  # ordered by digest, and so at random
             taken = site.sample([segments.examples[image] for image in images], self.sample_size)
-            rows = np.flatnonzero((owners == concept) & np.isin(segments.images, images[: len(taken)]))
+            rows = np.flatnonzero((assignments == concept) & np.isin(segments.images, images[: len(taken)]))
             pairs = [
                 [card.framing(image), card.framing(filled(image, np.max(masks, axis=0)))]
                 for _, image, masks in segments.by_image(rows)
             ]
-            factors = np.outer([1, -1] * len(pairs), margin(card, self.centres.classes[concept]))
-            yield (Question(np.concatenate(pairs), factors), len(pairs), len(images)) if pairs else None
+            coefficients = np.outer([1, -1] * len(pairs), margin(card, self.centres.classes[concept]))
+            yield (Question(np.concatenate(pairs), coefficients), len(pairs), len(images)) if pairs else None
 
 
 class OwnPart(Value):
-    """For each concept, summed over the site's images that have it."""
+    """A site's own part in each concept's effect, summed over its images that contain the concept."""
 
     added: Array  # to the concept's effect, by the site's own updates
     changes: Array  # of that effect, by all sites' updates
@@ -108,15 +112,15 @@ class OwnPart(Value):
 
 @task("WeighOwnEffects")
 class WeighOwnEffects(Task[OwnPart]):
-    """Two numbers and a count leave for each concept. The site takes the gradients, and keeps them to itself."""
+    """Scores the site's own contribution. Two numbers and a count per concept leave, and the gradients stay."""
 
     work: ClassVar[str] = "provenance"
     effects: DifferentiateEffects
 
     def run(self, site: Site) -> OwnPart:
-        account, slopes = OwnAccount.load(site.records, site.run), self.effects.run(site)
-        added = account.scores(slopes.gradients, is_credited=False)
-        return OwnPart(added=added, changes=slopes.changes, examples=slopes.examples)
+        account, summed = OwnAccount.load(site.records, site.run), self.effects.run(site)
+        added = account.scores(summed.gradients, is_credited=False)
+        return OwnPart(added=added, changes=summed.changes, examples=summed.examples)
 
     def zero(self) -> OwnPart:
         added, changes = np.zeros((2, self.effects.scores))
@@ -128,9 +132,9 @@ class WeighOwnEffects(Task[OwnPart]):
 
 @task("DifferentiateMistakes")
 class DifferentiateMistakes(Differentiate):
-    """The scores are how far the model prefers its answer to the label, where it mistakes a validation example so."""
+    """A gradient leaves for each kind of validation mistake: that of the predicted logit less the label's."""
 
-    pairs: list[Pair]  # a label and an answer
+    pairs: list[Pair]  # (label, prediction)
 
     @property
     def scores(self) -> int:
@@ -139,51 +143,52 @@ class DifferentiateMistakes(Differentiate):
     def samples(self, site: Site) -> Iterator[Sample | None]:
         inputs, labels, logits = _validation(self.model, site)
         examples = site.data.examples("val", classes=self.model.card.classes)
-        for label, answer in self.pairs:
-            rows = np.flatnonzero((labels == label) & (logits.argmax(axis=1) == answer))
+        predictions = problem_of(self.model.card).predict(logits).labels
+        for label, prediction in self.pairs:
+            rows = np.flatnonzero((labels == label) & (predictions == prediction))
             taken = inputs[rows[: len(site.sample([examples[row] for row in rows], self.sample_size))]]
-            factors = np.tile(preference(self.model.card, answer, over=label), (len(taken), 1))
-            yield (Question(taken, factors), len(taken), len(rows)) if len(taken) else None
+            coefficients = np.tile(preference(self.model.card, prediction, over=label), (len(taken), 1))
+            yield (Question(taken, coefficients), len(taken), len(rows)) if len(taken) else None
 
 
 @task("CountMistakes")
 class CountMistakes(Task[Counts]):
-    """The confusion matrix of the validation examples leaves."""
+    """Only the confusion matrix of the validation examples leaves the site."""
 
     work: ClassVar[str] = "provenance"
     model: Classifier
 
     def run(self, site: Site) -> Counts:
-        (_, labels, logits), confusion = _validation(self.model, site), self.zero()
-        np.add.at(confusion.counts, (labels, logits.argmax(axis=1)), 1)
-        return confusion
+        _, labels, logits = _validation(self.model, site)
+        return Counts(counts=ConfusionStats.of(logits, labels).confusion)
 
     def zero(self) -> Counts:
         return Counts(counts=np.zeros((len(self.model.card.classes),) * 2, np.int64))
 
 
 @task("SpreadPreferences")
-class SpreadPreferences(Task[Counts]):
-    """For each pair a histogram leaves: on examples of its second class, how far the model prefers it to the first."""
+class HistogramPreferences(Task[Counts]):
+    """A histogram leaves for each class pair: the second's logit less the first's, on the second's examples."""
 
     work: ClassVar[str] = "provenance"
     model: Classifier
     pairs: list[Pair]
 
     def run(self, site: Site) -> Counts:
-        (_, labels, logits), spread = _validation(self.model, site), self.zero()
-        for counts, (other, label) in zip(spread.counts, self.pairs, strict=True):
+        (_, labels, logits), histograms = _validation(self.model, site), self.zero()
+        for counts, (other, label) in zip(histograms.counts, self.pairs, strict=True):
             np.add.at(counts, EDGES.searchsorted((logits[:, label] - logits[:, other])[labels == label]), 1)
-        return spread
+        return histograms
 
     def zero(self) -> Counts:
         return Counts(counts=np.zeros((len(self.pairs), len(EDGES) + 1), np.int64))
 
 
 def _validation(model: Classifier, site: Site) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Inputs, labels and logits. Provenance asks about one model in a run, so they are worked out once."""
+    """The validation inputs, labels and logits. Provenance concerns one model per run, so the logits are cached."""
+    from fedcore.analyses.loader import logits_of
     from fedcore.models.networks import network_of
 
     card = model.card
     inputs, labels = site.data.labelled("val", card.classes, card.preparation)
-    return inputs, labels, site.remember("validation logits", lambda: network_of(model).logits(inputs)[:, card.outputs])
+    return inputs, labels, site.remember("validation logits", lambda: logits_of(network_of(model), site, "val")[0])

@@ -1,11 +1,4 @@
-"""Each site's credit for a prediction, apart from what all sites taught together.
-
-A site's contribution to a tensor is a multiple of all sites' sum, and a rest at right angles to that. The multiple
-mostly measures the site's size, and would put the largest site first for every class. So the sites share evenly what
-the sum's direction added, and each keeps what its rest added. The total stays the same.
-
-`fedcore trace`: the sites behind single predictions.
-"""
+"""`fedcore trace`: attributes single predictions to the sites, over the whole run or in one round."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -16,28 +9,35 @@ from scipy.special import softmax
 from fedcore.analyses.provenance.integrated_gradients import Line, Tolerance
 from fedcore.analyses.provenance.questions import Question, margin
 from fedcore.analyses.provenance.rankings import Ranking, SiteScore, Trace
-from fedcore.analyses.provenance.tracefl import Neurons
+from fedcore.analyses.provenance.tracefl import TraceFL
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Contributions
 from fedcore.models.inputs import Input
-from fedcore.models.networks import network_of
-from fedcore.models.predicting import in_batches
+from fedcore.models.networks import Network, network_of
+from fedcore.models.predicting import in_batches, problem_of
 
 TOLERANCE = Tolerance(share=0.01, logits=1e-4, most_steps=512)
 AT_ONCE, MAX_IN_A_QUERY = 64, 2**26  # inputs; numbers
-Ask = Callable[[np.ndarray], dict[str, np.ndarray]]  # from gradients to each site's score for each
+Ask = Callable[[np.ndarray], dict[str, np.ndarray]]  # maps gradients to each site's score for each of them
 
 
 class Credit:
+    """Each site's credit for a prediction, apart from what all sites taught together.
+
+    A site's contribution to a tensor is a multiple of all sites' sum, plus an orthogonal residual. The multiple mostly
+    measures the site's size, and would put the largest site first for every class. So the sites share evenly what the
+    sum's direction added, and each keeps what its residual added. The total stays the same.
+    """
+
     def __init__(self, whole: Contributions) -> None:
-        self._parts = {tensor: whole.by_site[:, place] for tensor, place, _ in whole.layout.places()}
+        self._parts = {tensor: whole.by_site[:, span] for tensor, span, _ in whole.layout.places()}
         self._excess = np.array([_beyond_an_even_share(part) for part in self._parts.values()])
-        self._places = [place for _, place, _ in whole.layout.places()]
+        self._spans = [span for _, span, _ in whole.layout.places()]
 
     def added(self, gradient: np.ndarray) -> np.ndarray:
-        """(tensors, sites), in logits."""
+        """The logits (tensors, sites) that each site's contribution to each tensor added."""
         return np.array(
-            [part @ gradient[at] for part, at in zip(self._parts.values(), self._places, strict=True)], float
+            [part @ gradient[span] for part, span in zip(self._parts.values(), self._spans, strict=True)], float
         )
 
     def by_layer(self, added: np.ndarray) -> dict[str, np.ndarray]:
@@ -49,11 +49,12 @@ class Credit:
 
 
 def over_the_run(model: Classifier, whole: Contributions, inputs: Iterable[Input], by_layer: bool) -> Iterator[Trace]:
+    """Traces each input's prediction over the whole run, by integrated gradients."""
     card, network, line = model.card, network_of(model), Line(model, whole.weights, whole.layout)
     credit = Credit(whole)
-    for (name,), prepared in in_batches(card, inputs, 1):
-        label = int(network.logits(prepared)[0, card.outputs].argmax())
-        gradient, change = line.slope(Question(prepared, margin(card, label)[None]), TOLERANCE)
+    for (name,), batch in in_batches(card, inputs, 1):
+        [label] = _predicted(network, batch).tolist()
+        gradient, change = line.slope(Question(batch, margin(card, label)[None]), TOLERANCE)
         layers = credit.by_layer(added := credit.added(gradient))
         scores = np.sum(list(layers.values()), axis=0)
         sites, conclusive = _ranked(whole.sites, scores, None, layers if by_layer else None)
@@ -63,36 +64,38 @@ def over_the_run(model: Classifier, whole: Contributions, inputs: Iterable[Input
 
 
 def at_the_sites(model: Classifier, whole: Contributions, ask: Ask, inputs: Iterable[Input]) -> Iterator[Trace]:
-    """`over_the_run`, where each site has its own account. `whole` has only the first weights."""
+    """`over_the_run` under secure aggregation, where sites keep their contributions and `whole` has only weights."""
     card, network, line = model.card, network_of(model), Line(model, whole.weights, whole.layout)
-    for names, prepared in in_batches(card, inputs, max(1, min(AT_ONCE, MAX_IN_A_QUERY // whole.layout.size))):
-        labels = network.logits(prepared)[:, card.outputs].argmax(axis=1)
-        questions = (
-            Question(one[None], margin(card, label)[None]) for one, label in zip(prepared, labels, strict=True)
-        )
-        gradients, changes = zip(*(line.slope(question, TOLERANCE) for question in questions), strict=True)
-        answers = ask(np.stack(gradients))
-        for name, label, change, scores in zip(names, labels, changes, np.transpose([*answers.values()]), strict=True):
-            ranked = _ranked(list(answers), scores, None, None)
+    for names, batch in in_batches(card, inputs, max(1, min(AT_ONCE, MAX_IN_A_QUERY // whole.layout.size))):
+        labels = _predicted(network, batch)
+        targets = (Question(one[None], margin(card, label)[None]) for one, label in zip(batch, labels, strict=True))
+        gradients, changes = zip(*(line.slope(target, TOLERANCE) for target in targets), strict=True)
+        by_site = ask(np.stack(gradients))
+        for name, label, change, scores in zip(names, labels, changes, np.transpose([*by_site.values()]), strict=True):
+            ranked = _ranked(list(by_site), scores, None, None)
             yield Trace(name, card.classes[label], *ranked, change, change - float(scores.sum()))
 
 
 def in_one_round(model: Classifier, updates: Contributions, inputs: Iterable[Input], by_layer: bool) -> Iterator[Trace]:
-    """For that round's global model, and its predictions."""
+    """Traces the predictions of one round's global model to that round's updates, by TraceFL."""
     model = model.with_weights(model.weights | updates.layout.weights(updates.weights))
-    card, network, neurons = model.card, network_of(model), None
-    for names, prepared in in_batches(card, inputs, AT_ONCE):
-        neurons = neurons or Neurons(model, updates, prepared[0])
-        labels = network.logits(prepared)[:, card.outputs].argmax(axis=1)
+    card, network, tracefl = model.card, network_of(model), None
+    for names, batch in in_batches(card, inputs, AT_ONCE):
+        tracefl = tracefl or TraceFL(model, updates, batch[0])
+        labels = _predicted(network, batch)
         outputs = np.array(card.outputs)[labels]
-        parts = neurons.by_layer(prepared, outputs) if by_layer else neurons.scores(prepared, outputs)[..., None]
+        parts = tracefl.by_layer(batch, outputs) if by_layer else tracefl.scores(batch, outputs)[..., None]
         for name, label, own in zip(names, labels, parts, strict=True):
-            scores, layers = own.sum(axis=1), dict(zip(neurons.layers, own.T, strict=True)) if by_layer else None
+            scores, layers = own.sum(axis=1), dict(zip(tracefl.layers, own.T, strict=True)) if by_layer else None
             yield Trace(name, card.classes[label], *_ranked(updates.sites, scores, softmax(scores), layers))
 
 
+def _predicted(network: Network, inputs: np.ndarray) -> np.ndarray:
+    return problem_of(network.card).predict(network.logits(inputs)[:, network.card.outputs]).labels
+
+
 def _beyond_an_even_share(by_site: np.ndarray) -> np.ndarray:
-    """Of the sum's direction. A site that never moved the tensor has no share."""
+    """Each site's share of the sum's direction, less an even share among the sites that moved the tensor."""
     along, has_moved = (by_site @ by_site.sum(axis=0)).astype(float), by_site.any(axis=1)
     return along / along.sum() - has_moved / has_moved.sum() if along.sum() > 0 else np.zeros(len(by_site))
 

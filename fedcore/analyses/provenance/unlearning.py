@@ -1,4 +1,7 @@
-"""Takes one site's contribution out of a model. It is an approximation: the others' updates built on that site's."""
+"""Federated unlearning: subtracts one site's contribution from a model.
+
+It is approximate, because the other sites' updates built on that site's.
+"""
 
 import numpy as np
 
@@ -9,7 +12,7 @@ from fedcore.models.contributions import Contributions
 
 
 def without_the_site(model: Classifier, undoing: Undoing) -> Classifier:
-    """From the parameters alone, as variances could turn negative. A round of repair replaces the statistics."""
+    """Subtracts from the parameters only, as variances could turn negative. A repair round replaces the statistics."""
     whole = undoing.contributions
     theirs = whole.layout.weights(whole.by_site[whole.sites.index(undoing.site)])
     rest = {name: np.asarray(model.weights[name] - theirs[name]) for name in whole.layout.parameters}
@@ -17,7 +20,7 @@ def without_the_site(model: Classifier, undoing: Undoing) -> Classifier:
 
 
 def carried_on(undoing: Undoing, repair: Contributions) -> Contributions:
-    """The contributions since the very start. The site's part of the statistics goes to those who replaced them."""
+    """The contributions of both runs together. The site's part of the statistics passes to the repairing sites."""
     earlier, layout = undoing.contributions.laid_out_as(repair.layout), repair.layout
     sites = sorted({*earlier.sites, *repair.sites} - {undoing.site})
     rows, by_site = {site: row for row, site in enumerate(sites)}, np.zeros((len(sites), layout.size), np.float32)
@@ -31,6 +34,8 @@ def carried_on(undoing: Undoing, repair: Contributions) -> Contributions:
 
 
 class Undone(Value):
+    """The test results before a site was unlearned, and after the subtraction but before any repair."""
+
     run: str
     site: str
     before: EvaluationResult | None

@@ -1,12 +1,18 @@
-"""After training: the sites behind the model's mistakes, and behind its concepts."""
+"""The hub's side of provenance: after training, traces the model's mistakes and concepts to the sites."""
 
 from pydantic import Field
 
 from fedcore.analyses.census.workflow import Census
 from fedcore.analyses.concepts.findings import Findings
-from fedcore.analyses.provenance.label_noise import Inquiry, inquire
+from fedcore.analyses.provenance.label_noise import LabelNoiseResult, find_label_noise
 from fedcore.analyses.provenance.rankings import Ranking
-from fedcore.analyses.provenance.shortcuts import Shortcut, confirmed, confirmed_at_the_sites, leads_in, teachers
+from fedcore.analyses.provenance.shortcuts import (
+    Shortcut,
+    confirmed,
+    confirmed_at_the_sites,
+    suspected_shortcuts,
+    trace_concepts,
+)
 from fedcore.analyses.provenance.site_scores import Attributor
 from fedcore.core.errors import by_reason, listing
 from fedcore.core.values import Value
@@ -23,12 +29,12 @@ class KeptAt(Value):
 
 
 class Provenance(Value):
-    whole_run: Contributions  # up to the best round
+    whole_run: Contributions  # summed up to the best round
     rounds: list[tuple[int, Contributions]]
-    inquiry: Inquiry
+    inquiry: LabelNoiseResult
     taught: dict[str, Ranking]  # by concept
     shortcuts: list[Shortcut]
-    kept_at: KeptAt | None = None  # under secure aggregation, where `whole_run` has no site
+    kept_at: KeptAt | None = None  # under secure aggregation, where the sites keep their own contributions
     not_traced: list[str] = Field(default_factory=list)  # sentences on what was left out, and why
 
 
@@ -39,17 +45,17 @@ async def trace_run(
     whole_run, rounds, keepers = statement
     consenting, not_traced = _sources_of_gradients(fed, census, statement, spec)
     attributor = Attributor(model, whole_run, spec.provenance.sample_size, keepers, consenting, not not_traced)
-    inquiry = await inquire(fed.among(census.sites_with("val")), attributor)
+    inquiry = await find_label_noise(fed.among(census.sites_with("val")), attributor)
     taught, shortcuts = dict[str, Ranking](), list[Shortcut]()
     if findings:
         splits: list[Split] = ["val", "test"] if spec.privacy.noise_multiplier else ["train"]
-        leads = leads_in(findings, census, splits, must_stand_out=False)
+        suspected = suspected_shortcuts(findings, census, splits, must_stand_out=False)
         if consenting:
-            taught = await teachers(fed, attributor, findings, spec.provenance.least_effect, leads)
+            taught = await trace_concepts(fed, attributor, findings, spec.provenance.least_effect, suspected)
         if attributor.is_complete:
-            shortcuts = confirmed(leads, taught)
+            shortcuts = confirmed(suspected, taught)
         else:
-            shortcuts = leads_in(findings, census, splits, must_stand_out=True)
+            shortcuts = suspected_shortcuts(findings, census, splits, must_stand_out=True)
             if keepers and not spec.privacy.noise_multiplier:
                 shortcuts = await confirmed_at_the_sites(fed, attributor, findings, shortcuts)
     not_traced += [
@@ -69,7 +75,7 @@ async def trace_run(
 def _sources_of_gradients(
     fed: Federation, census: Census, statement: Statement, spec: Spec
 ) -> tuple[list[str], list[str]]:
-    """The sites that may be asked for gradients on a few examples. If that is not all of them, also why."""
+    """The sites that may be asked for gradients on a few examples, and the reason if that is not all of them."""
     untraced = (
         "Mistakes and concepts were not traced to sites" if spec.concepts else "Mistakes were not traced to sites"
     )

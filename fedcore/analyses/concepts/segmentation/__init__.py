@@ -1,1 +1,1 @@
-"""From a site's images to segments and their embeddings."""
+"""Segments a site's images and embeds the segments."""

@@ -1,9 +1,10 @@
-"""Which images a site segments, and the fixed groups in which whole images enter sums.
+"""The segments that a site brings to a run: which images are sampled, and how their segments are grouped.
 
-Under a `leastGroup`, a class's images are cut into batches that depend on the data alone, and a sample is a number of
-whole batches. No group reaches across two batches, so runs with different `imagesPerClass` share their groups.
+Any task can rebuild the collection from the cache, so a site may restart.
 
-All the segments that a site brings to a run. Any task can rebuild it from the cache, so a site may restart.
+Under a `leastGroup` (a minimum group size), a class's images are cut into batches that depend only on the data, and a
+sample is a number of whole batches. No group spans two batches, so runs with different `imagesPerClass` share their
+groups.
 """
 
 from collections.abc import Iterator
@@ -24,7 +25,7 @@ from fedcore.spec.concepts import ConceptSpec
 if TYPE_CHECKING:
     from fedcore.analyses.concepts.segmentation.extraction import Extractor
 
-FIRST_BATCH_ENDS, BATCH = (8, 30), 100  # in images. Later batches end at multiples of the last.
+FIRST_BATCH_ENDS, BATCH = (8, 30), 100  # in images. Later batches end at multiples of BATCH.
 MIN_PROBABILITY = 0.5  # to pass a filter, as published
 
 
@@ -42,7 +43,7 @@ def sampled_batches(site: Site, recipe: Recipe, *splits: Split) -> list[list[Exa
 
 
 def image_groups(site: Site, batches: list[list[Example]]) -> np.ndarray:
-    """For each image of the `batches` in turn, the position of the first image of its group."""
+    """For each image of the `batches` in turn, the index of the first image of its group."""
     if site.least_patients == 1:
         return np.arange(sum(map(len, batches)))
     sizes = np.array([len(span) for batch in batches for span in blocks(batch, site.least_patients)], np.int64)
@@ -51,7 +52,7 @@ def image_groups(site: Site, batches: list[list[Example]]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Collection:
-    """From `images` on, each array has one row for each segment.
+    """A site's segments. `images` and the arrays after it have one row for each segment.
 
     Whatever leaves the site must treat a group's segments alike. With a `leastGroup` of 1, each is a group of its own.
     """
@@ -60,13 +61,13 @@ class Collection:
     spec: ConceptSpec
     examples: list[Example]
     image_groups: np.ndarray  # for each of `examples`
-    images: np.ndarray  # which of `examples` it lies in
-    places: np.ndarray  # which of that image's masks it is
+    images: np.ndarray  # the index of the segment's image in `examples`
+    mask_indices: np.ndarray  # the index of its mask among that image's masks
     classes: np.ndarray
     groups: np.ndarray  # the row of its group's first segment
-    chances: np.ndarray  # how much its group looks like its class; 0 with no filter
+    probabilities: np.ndarray  # its group's mean probability of showing its class; 0 with no filter
     embeddings: np.ndarray  # its group's mean
-    own_embeddings: np.ndarray  # only for choosing pictures
+    own_embeddings: np.ndarray  # its own embedding, used only to choose thumbnails
 
     def by_group(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each group's mean embedding, class and size."""
@@ -74,7 +75,7 @@ class Collection:
         return self.embeddings[rows], self.classes[rows], sizes
 
     def by_image(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """For each image that has some of `rows`: those rows, the image, and their masks. Shows progress."""
+        """Yields the rows, pixels and masks of each image that holds some of `rows`, and reports progress."""
         from fedcore.analyses.concepts.segmentation.extraction import working_image
 
         images, site = np.unique(self.images[rows]), self.site
@@ -82,63 +83,68 @@ class Collection:
             site.progress(done, len(images))
             here, example = rows[self.images[rows] == image], self.examples[image]
             masks = _extractor(site, self.spec).masks(example, site.data, site.cache)
-            yield here, working_image(example, site.data), masks[self.places[here]]
+            yield here, working_image(example, site.data), masks[self.mask_indices[here]]
 
     def owners(self, centres: Centres) -> np.ndarray:
-        """Each segment's concept, which is its group's; -1 if it has none."""
+        """Each segment's concept, which is that of its group, or -1 if it has none."""
         return centres.owners(self.embeddings, self.classes)[self.groups]
 
     def cosines(self, centres: Centres, concept: int, rows: np.ndarray) -> np.ndarray:
-        """To a centroid, for the `rows` of whole groups. Not even rounding tells a group's segments apart."""
+        """Cosines to a centroid, for `rows` of whole groups. They are equal within a group, even in their rounding."""
         return group_means(centres.cosines(concept, self.embeddings[rows]), self.groups[rows])
 
     def members(self, centres: Centres, count: int) -> list[np.ndarray]:
         """For each concept, the rows of its `count` nearest members and the rest of their groups, the nearest first."""
-        owners, found = self.owners(centres), []
+        assignments, found = self.owners(centres), []
         for concept in range(len(centres)):
-            rows = np.flatnonzero(owners == concept)
+            rows = np.flatnonzero(assignments == concept)
             ranked = rows[np.argsort(-self.cosines(centres, concept, rows), kind="stable")]
             found.append(first_groups(ranked, self.groups, count))
         return found
 
-    def typical(self, centres: Centres, most: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each concept's pictures: its best rows, each from another image, and how typical they are."""
+    def typical(self, centres: Centres, limit: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each concept's gallery: its most typical rows, each from a different image, and their typicality."""
         found = []
         for concept, rows in enumerate(self.members(centres, self.spec.curated)):
-            typicality = centres.cosines(concept, self.own_embeddings[rows]) + self.chances[rows]
+            typicality = centres.cosines(concept, self.own_embeddings[rows]) + self.probabilities[rows]
             order = np.argsort(-typicality, kind="stable")
-            best = order[np.sort(np.unique(self.images[rows[order]], return_index=True)[1])][:most]
+            best = order[np.sort(np.unique(self.images[rows[order]], return_index=True)[1])][:limit]
             found.append((rows[best], typicality[best]))
         return found
 
     def typical_groups(self, centres: Centres, count: int) -> list[np.ndarray]:
-        """For sums over each concept's most typical segments: `count` rows, and the rest of their groups."""
+        """Each concept's `count` most typical rows and the rest of their groups, so that they can be summed."""
         if self.site.least_patients == 1:
             return [rows for rows, _ in self.typical(centres, count)]
         found = []
         for concept, rows in enumerate(self.members(centres, self.spec.curated)):
-            typicality = self.cosines(centres, concept, rows) + self.chances[rows]
+            typicality = self.cosines(centres, concept, rows) + self.probabilities[rows]
             found.append(first_groups(rows[np.argsort(-typicality, kind="stable")], self.groups, count))
         return found
 
     def image_text_vectors(self, rows: np.ndarray) -> np.ndarray:
-        """For one or more sorted `rows`. Shows progress."""
+        """The image-text embeddings of the cut-out segments in `rows`, which must be sorted and not empty."""
         extractor, site, vectors = _extractor(self.site, self.spec), self.site, []
         for done, image in enumerate(images := np.unique(self.images[rows])):
             site.progress(done, len(images))
-            example, places = self.examples[image], self.places[rows[self.images[rows] == image]].tolist()
+            example, mask_indices = self.examples[image], self.mask_indices[rows[self.images[rows] == image]].tolist()
             if self.spec.reads_every_segment:
-                vectors += list(extractor.image_text_vectors(example, site.data, site.cache)[places])
+                vectors += list(extractor.image_text_vectors(example, site.data, site.cache)[mask_indices])
             else:
-                vectors += [extractor.image_text_vector(example, place, site.data, site.cache) for place in places]
+                vectors += [
+                    extractor.image_text_vector(example, mask_index, site.data, site.cache)
+                    for mask_index in mask_indices
+                ]
         return np.array(vectors)
 
     def box_vectors(self, rows: np.ndarray) -> np.ndarray:
-        """Shows progress."""
+        """The image-text embeddings of the segments' bounding boxes."""
         extractor, site, vectors = _extractor(self.site, self.spec), self.site, []
-        for done, (image, place) in enumerate(zip(self.images[rows], self.places[rows].tolist(), strict=True)):
+        for done, (image, mask_index) in enumerate(
+            zip(self.images[rows], self.mask_indices[rows].tolist(), strict=True)
+        ):
             site.progress(done, len(rows))
-            vectors.append(extractor.box_vector(self.examples[image], place, site.data, site.cache))
+            vectors.append(extractor.box_vector(self.examples[image], mask_index, site.data, site.cache))
         return np.array(vectors)
 
     def text_vectors(self, words: list[str]) -> np.ndarray:
@@ -152,12 +158,12 @@ def collection_of(site: Site, recipe: Recipe) -> Collection:
 
 
 def ungrouped_collection_of(site: Site, recipe: Recipe) -> Collection:
-    """For sums with noise, whose bound on one image's part would not hold if that image could change the groups."""
+    """The collection without groups, for DP sums. Their sensitivity bound would fail if an image could alter groups."""
     return collection_of(replace(site, least_patients=1), recipe)
 
 
 def embedded(site: Site, recipe: Recipe, examples: list[Example]) -> Iterator[np.ndarray]:
-    """Each image's segments' embeddings. Shows progress."""
+    """Yields the embeddings of each image's segments, and reports progress."""
     from fedcore.analyses.concepts.segmentation.extraction import fill_cache
 
     recipe.check_models()
@@ -178,32 +184,47 @@ def _extractor(site: Site, spec: ConceptSpec) -> "Extractor":
 def _collect(site: Site, recipe: Recipe) -> tuple[list[Example], list[np.ndarray]]:
     batches = sampled_batches(site, recipe, *recipe.splits)
     examples = list(chain.from_iterable(batches))
-    images, places, classes, chances, embeddings = _extract(site, recipe, examples)
+    images, mask_indices, classes, probabilities, embeddings = _extract(site, recipe, examples)
     groups = _partition(site, batches, images, embeddings)
-    chances, is_kept = group_means(chances, groups), groups != NO_GROUP
+    probabilities, is_kept = group_means(probabilities, groups), groups != NO_GROUP
     if recipe.spec.filter != "none":  # after the grouping, so that runs with and without a filter share their groups
-        is_kept &= chances >= MIN_PROBABILITY
+        is_kept &= probabilities >= MIN_PROBABILITY
     _, first_rows, numbers = np.unique(groups[is_kept], return_index=True, return_inverse=True)
     groups, embeddings = first_rows[numbers], embeddings[is_kept]
-    arrays = [image_groups(site, batches), images[is_kept], places[is_kept], classes[is_kept], groups, chances[is_kept]]
+    arrays = [
+        image_groups(site, batches),
+        images[is_kept],
+        mask_indices[is_kept],
+        classes[is_kept],
+        groups,
+        probabilities[is_kept],
+    ]
     return examples, [*arrays, group_means(embeddings, groups), embeddings]
 
 
 def _extract(site: Site, recipe: Recipe, examples: list[Example]) -> list[np.ndarray]:
-    """Each segment's image, place, class, chance and embedding."""
-    nothing = np.empty(0, np.int64)
-    rows = [(nothing, nothing, nothing, np.empty(0), np.empty((0, recipe.features)))]
+    """Each segment's image, mask index, class, filter probability and embedding."""
+    empty = np.empty(0, np.int64)
+    rows = [(empty, empty, empty, np.empty(0), np.empty((0, recipe.features)))]
     for image, (example, embeddings) in enumerate(zip(examples, embedded(site, recipe, examples), strict=True)):
-        places, chances = np.arange(len(embeddings)), np.zeros(len(embeddings))
+        mask_indices, probabilities = np.arange(len(embeddings)), np.zeros(len(embeddings))
         if recipe.spec.filter != "none" and len(embeddings):
-            chances = _extractor(site, recipe.spec).chances(example, recipe, site.data, site.cache)
+            probabilities = _extractor(site, recipe.spec).probabilities(example, recipe, site.data, site.cache)
         label = recipe.classes.index(example.label)
-        rows.append((np.full(len(places), image), places, np.full(len(places), label), chances, embeddings))
+        rows.append(
+            (
+                np.full(len(mask_indices), image),
+                mask_indices,
+                np.full(len(mask_indices), label),
+                probabilities,
+                embeddings,
+            )
+        )
     return [np.concatenate(column) for column in zip(*rows, strict=True)]
 
 
 def _partition(site: Site, batches: list[list[Example]], images: np.ndarray, embeddings: np.ndarray) -> np.ndarray:
-    """Each segment's group, within its batch of images."""
+    """Each segment's group, found by microaggregation within its batch of images."""
     groups, first = np.arange(len(images)), 0
     for done, batch in enumerate(batches if site.least_patients > 1 else ()):
         site.progress(done, len(batches))

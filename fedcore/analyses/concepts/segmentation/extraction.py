@@ -1,9 +1,7 @@
-"""From an image to its segments and their embeddings, through the site's cache.
+"""Segments and embeds images through the site's cache, in the worker or as shards on the site's GPU pool.
 
-A model is loaded only when something is not cached. Each image goes through a model on its own, or in a batch of a
-fixed size, so a result does not depend on which other images were cached.
-
-Segmentation and embedding as shards that a site's pool shares. What a shard gives goes into the site's cache.
+A model is loaded only when something is not cached. Each image goes through a model alone, or in a batch of a fixed
+size, so a result does not depend on which other images were cached.
 """
 
 import time
@@ -34,7 +32,7 @@ from fedcore.spec.concepts import ConceptSpec
 
 WORKING_SIZE = 384  # the longest side at which masks are kept
 PROMPT = "a photo of a {}"
-METHOD = 1  # raise it when a change here or in the models gives other masks or vectors for the same settings
+METHOD = 1  # part of the cache keys. Raise it when the same settings come to give other masks or vectors.
 IMAGES = 8  # in a shard
 TICK = 0.2
 JOB = "job.json"
@@ -48,12 +46,12 @@ class Extractor:
         self._segmenter = Segmenter(spec, self._precision)
 
     def masks(self, example: Example, data: Dataset, cache: Cache) -> np.ndarray:
-        """(segments, height, width), at the size of `working_image`."""
+        """The image's masks (segments, height, width), at the size of `working_image`."""
         key = self._mask_key(example, data)
         return cache.array("masks", key, lambda: self._segmenter([working_image(example, data)])[0])
 
     def segmented(self, examples: Sequence[Example], data: Dataset, cache: Cache) -> Iterator[Example]:
-        """Each of the `examples`, once its masks are cached. They are made a batch at a time."""
+        """Yields each of the `examples` once its masks are cached. They are computed a batch at a time."""
         at_once = self._segmenter.at_once
         for start in range(0, len(examples), at_once):
             batch = examples[start : start + at_once]
@@ -72,12 +70,12 @@ class Extractor:
         return cache.array("embeddings", key, lambda: self._embedder(self.views(example, data, cache)))
 
     def of_image(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Its masks and their embeddings, past the cache."""
+        """An image's masks and their embeddings, bypassing the cache."""
         [masks] = self._segmenter([image])
         return masks, self._embedder([isolated(image, mask, self._spec.isolate) for mask in masks])
 
-    def chances(self, example: Example, recipe: Recipe, data: Dataset, cache: Cache) -> np.ndarray:
-        """For an image with one segment or more: how much each looks like the image's class, from 0 to 1."""
+    def probabilities(self, example: Example, recipe: Recipe, data: Dataset, cache: Cache) -> np.ndarray:
+        """The probability that each segment shows the image's class. The image must have at least one segment."""
         if plugins.is_plugin(name := self._spec.filter):
             key = [*self._view_key(example, data, plugins.release_of("filter", name)), example.label]
             return cache.array(
@@ -94,21 +92,21 @@ class Extractor:
         key = self._image_text_key(example, data)
         return cache.array("image-text", key, lambda: self._image_text.images(self.views(example, data, cache)))
 
-    def image_text_vector(self, example: Example, place: int, data: Dataset, cache: Cache) -> np.ndarray:
-        """Of one segment, as naming needs few of them."""
-        key = [*self._image_text_key(example, data), place]
+    def image_text_vector(self, example: Example, mask_index: int, data: Dataset, cache: Cache) -> np.ndarray:
+        """The image-text embedding of a single segment, as naming needs only a few."""
+        key = [*self._image_text_key(example, data), mask_index]
         return cache.array(
-            "image-text", key, lambda: self._image_text.images([self.views(example, data, cache)[place]])[0]
+            "image-text", key, lambda: self._image_text.images([self.views(example, data, cache)[mask_index]])[0]
         )
 
-    def box_vector(self, example: Example, place: int, data: Dataset, cache: Cache) -> np.ndarray:
-        """Of all that lies in one segment's bounding box."""
+    def box_vector(self, example: Example, mask_index: int, data: Dataset, cache: Cache) -> np.ndarray:
+        """The image-text embedding of one segment's bounding box."""
 
-        def see() -> np.ndarray:
-            box = boxed(working_image(example, data), self.masks(example, data, cache)[place])
+        def embed() -> np.ndarray:
+            box = boxed(working_image(example, data), self.masks(example, data, cache)[mask_index])
             return self._image_text.images([box])[0]
 
-        return cache.array("image-text", [*self._image_text_key(example, data), "box", place], see)
+        return cache.array("image-text", [*self._image_text_key(example, data), "box", mask_index], embed)
 
     def text_vectors(self, words: list[str], cache: Cache) -> np.ndarray:
         prompts = [PROMPT.format(word.removeprefix("a ").removeprefix("an ")) for word in words]
@@ -163,7 +161,7 @@ class Job(Value):
 
 
 def fill_cache(site: Site, pool: Pool, recipe: Recipe, examples: list[Example]) -> None:
-    """While the pool has no replica, the worker takes shards itself."""
+    """Has the site's pool segment and embed the `examples`. While it has no replica, the worker takes shards itself."""
     job = Job(recipe=recipe, precision=pool.precision, images_in_a_shard=IMAGES)
     manifest, shards = site.data.manifest.model_copy(update={"examples": examples}), -(-len(examples) // IMAGES)
 

@@ -1,4 +1,4 @@
-"""What is done to an image with a mask: show the segment alone, fill it in, or point it out."""
+"""Image operations with a segment's mask: isolate the segment, fill it in, or outline it in a thumbnail."""
 
 import numpy as np
 from PIL import Image, ImageFilter
@@ -7,12 +7,12 @@ from fedcore.data.preprocessing import IMAGENET_MEAN
 from fedcore.data.readers.images import jpeg
 
 MEAN_COLOUR = np.rint(255 * np.array(IMAGENET_MEAN)).astype(np.uint8)
-SMALLEST = 256 / 224**2  # of the image, as published
+MIN_AREA = 256 / 224**2  # as a share of the image, as published
 THUMBNAIL, OUTLINE = 112, (20, 20, 20)
 
 
 def large_enough(masks: np.ndarray) -> np.ndarray:
-    return masks[masks.mean(axis=(1, 2)) >= SMALLEST]
+    return masks[masks.mean(axis=(1, 2)) >= MIN_AREA]
 
 
 def isolated(image: np.ndarray, mask: np.ndarray, style: str) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The segmenter that an Experiment names, and all that its masks depend on."""
+"""The segmenter that an Experiment names: SAM2, SLIC superpixels or a plug-in."""
 
 from collections.abc import Callable
 from dataclasses import astuple, replace
@@ -15,7 +15,7 @@ from fedcore.spec.concepts import ConceptSpec
 
 
 class Segmenter:
-    """Its model is loaded at the first call."""
+    """Turns images into masks. Its model is loaded at the first call."""
 
     def __init__(self, spec: ConceptSpec, precision: Precision) -> None:
         self._name, self._model, self._device = spec.segmenter, spec.models.segmenter, best_device()
@@ -26,11 +26,11 @@ class Segmenter:
         self.at_once = AT_ONCE[self._device.type]
 
     def __call__(self, images: list[np.ndarray]) -> list[np.ndarray]:
-        """For each image, (segments, height, width)."""
+        """For each image, its masks (segments, height, width)."""
         return list(map(large_enough, self._segment(images)))
 
     def settings(self, digests: dict[str, str]) -> list[object]:
-        """For the cache's keys."""
+        """Everything that the masks depend on, for the cache keys."""
         if self._name == "slic":
             return ["slic"]
         if plugins.is_plugin(self._name):

@@ -1,8 +1,7 @@
-"""Concept activation vectors, and the scores that they give (Kim et al. 2018).
+"""Concept activation vectors (CAVs), their TCAV scores (Kim et al. 2018), and a permutation test of significance.
 
-A permutation test of a concept against its negatives, along the class's mean gradient, in one small sum.
-
-The usual t-test over redrawn negatives keeps the concept's own sample fixed, and so passes many random concepts.
+The test compares a concept's examples with its negatives along the class's mean gradient, and needs one small sum. The
+usual t-test over redrawn negatives keeps the concept's own sample fixed, and so passes many random concepts.
 """
 
 import warnings
@@ -14,7 +13,7 @@ from fedcore.core.values import Array, Value
 from fedcore.protocol.sums import GROUPS, Bounds
 
 SHUFFLES = 999
-FALSE_DISCOVERIES = 0.05
+FALSE_DISCOVERIES = 0.05  # the false discovery rate
 
 
 class CavSums(Value):
@@ -25,7 +24,7 @@ class CavSums(Value):
 
 
 class Sensitivities(Value):
-    """For each concept, over its class's held-out images."""
+    """Sums of the directional derivatives along each CAV, over the held-out images of the concept's class."""
 
     images: Annotated[Array, GROUPS]
     positive: Annotated[Array, Bounds(low=0)]  # images whose logit rises along the CAV
@@ -38,7 +37,7 @@ class Sensitivities(Value):
         return cls(images=images, positive=positive, cosine=np.zeros(concepts), square=np.zeros(concepts))
 
     def count(self, gradients: np.ndarray, cavs: np.ndarray, concepts: np.ndarray) -> None:
-        """Adds images' `gradients` (images, channels) to those of the `concepts` that have a CAV."""
+        """Adds some images' `gradients` (images, channels) to the sums of those `concepts` that have a CAV."""
         concepts = concepts & cavs.any(axis=1)
         cosines = unit(gradients) @ cavs[concepts].T
         self.images[concepts] += len(gradients)
@@ -57,7 +56,7 @@ def fit_cav(concept: np.ndarray, negatives: np.ndarray) -> np.ndarray:
     both = np.vstack([concept, negatives], dtype=float)
     is_concept = np.arange(len(both)) < len(concept)
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)  # the direction settles long before the length
+        warnings.simplefilter("ignore", ConvergenceWarning)  # the direction converges long before the norm
         model = LogisticRegression(class_weight="balanced", max_iter=500).fit(both - both.mean(axis=0), is_concept)
     return unit(model.coef_[0])
 
@@ -65,44 +64,47 @@ def fit_cav(concept: np.ndarray, negatives: np.ndarray) -> np.ndarray:
 def logistic_loss(
     centred: np.ndarray, signs: np.ndarray, weights: np.ndarray, cav: np.ndarray
 ) -> tuple[float, np.ndarray]:
-    """Summed over examples with those `weights`, and its gradient. The `cav`'s last number is its intercept."""
+    """The weighted logistic loss summed over examples, and its gradient. The `cav`'s last entry is its intercept."""
     margins = signs * (centred @ cav[:-1] + cav[-1])
-    slopes = -weights * signs * np.exp(-np.logaddexp(0, margins))
-    return float(weights @ np.logaddexp(0, -margins)), np.append(slopes @ centred, slopes.sum())
+    derivatives = -weights * signs * np.exp(-np.logaddexp(0, margins))
+    return float(weights @ np.logaddexp(0, -margins)), np.append(derivatives @ centred, derivatives.sum())
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:
-    """A vector of zeros stays one."""
-    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
-    return vectors / np.where(lengths > 0, lengths, 1)
+    """Scales vectors to unit L2 norm. A zero vector stays zero."""
+    norms = np.linalg.norm(vectors, axis=-1, keepdims=True)
+    return vectors / np.where(norms > 0, norms, 1)
 
 
 def contrasts(
     values: np.ndarray, is_concept: np.ndarray, images: np.ndarray, random: np.random.Generator
 ) -> np.ndarray:
-    """One site's part of the statistic: as it is, and then after each shuffle.
+    """One site's part of the permutation test's statistic: the observed value, and then one for each shuffle.
 
-    The segments of an image are alike, so whole images are shuffled. One that has the concept is no negative.
-    Groups of segments take the place of `images` where a site has them, as the shuffles' sums can be solved for each.
+    An image's segments are correlated, so whole images are shuffled, and one that has the concept is never a negative.
+    Where a site has groups of segments they take the place of `images`, as the shuffled sums could be solved for each
+    unit.
     """
-    counts = is_concept | ~np.isin(images, images[is_concept])
-    _, first, places, sizes = np.unique(images[counts], return_index=True, return_inverse=True, return_counts=True)
-    if len(np.unique(roles := is_concept[counts][first])) < 2:
+    is_used = is_concept | ~np.isin(images, images[is_concept])
+    _, first, unit_indices, sizes = np.unique(
+        images[is_used], return_index=True, return_inverse=True, return_counts=True
+    )
+    if len(np.unique(roles := is_concept[is_used][first])) < 2:
         return np.zeros(1 + SHUFFLES)
-    means = np.bincount(places, values[counts]) / sizes
+    means = np.bincount(unit_indices, values[is_used]) / sizes
     return np.vstack([roles, random.permuted(np.tile(roles, (SHUFFLES, 1)), axis=1)]) @ (means - means.mean())
 
 
 def tested(summed: np.ndarray) -> tuple[float, float] | None:
-    """The two-sided p, and the contrast in standard deviations of the shuffles'. None if no site could shuffle."""
-    if not (spread := float(np.sqrt(np.mean(summed[1:] ** 2)))):
+    """The two-sided p-value, and the z-score against the shuffles. None if no site could shuffle."""
+    if not (std := float(np.sqrt(np.mean(summed[1:] ** 2)))):
         return None
-    return float(np.mean(np.abs(summed) >= abs(summed[0]) - 1e-9 * spread)), float(summed[0] / spread)
+    return float(np.mean(np.abs(summed) >= abs(summed[0]) - 1e-9 * std)), float(summed[0] / std)
 
 
-def corrected(ps: list[float | None]) -> list[float | None]:
-    """By Benjamini and Hochberg (1995), among those that were tested."""
+def corrected(p_values: list[float | None]) -> list[float | None]:
+    """The q-values of Benjamini and Hochberg (1995), among the concepts that were tested."""
     from scipy.stats import false_discovery_control
 
-    adjusted = iter(false_discovery_control([p for p in ps if p is not None]).reshape(-1).tolist())
-    return [None if p is None else next(adjusted) for p in ps]
+    adjusted = iter(false_discovery_control([p for p in p_values if p is not None]).reshape(-1).tolist())
+    return [None if p is None else next(adjusted) for p in p_values]

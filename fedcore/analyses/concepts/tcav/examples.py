@@ -1,10 +1,8 @@
-"""All that a site could fit a CAV on: its segments, then its segmented images whole, then the users' examples.
+"""Chooses the positive and negative examples on which each CAV is fitted.
 
-Which specimens stand for each concept, and which it is set against.
-
-For exact CAVs the choice must not depend on how the data is split. So one floor on typicality, found from summed
-histograms, holds at every site, and negatives are drawn by their content's hash. For averaged CAVs, each site does
-the same with its own numbers alone.
+For exact CAVs the choice must not depend on how the data is split among sites. So one threshold on typicality, found
+from summed histograms, holds at every site, and negatives are drawn by their content's hash. For averaged CAVs, each
+site does the same with only its own numbers.
 """
 
 from collections.abc import Iterator
@@ -28,9 +26,9 @@ from fedcore.protocol.site import Site
 from fedcore.protocol.sums import Counts
 from fedcore.protocol.tasks import Task, task
 
-HELD_OUT = 0.2  # of the patients, or of the groups: no CAV is fitted on them, so that they can test it
-AMONG_THE_BEST = 3  # a segment fits a prompt only if fewer words of the built-in vocabulary fit it better
-AT_ONCE = 16
+HELD_OUT = 0.2  # the share of patients, or of groups, that no CAV is fitted on, so that they can test it
+MAX_PROMPT_RANK = 3  # a segment matches a prompt only if fewer built-in words than this match it better
+BATCH_SIZE = 16
 BINS = 2048  # of typicality, from -1 to 1
 
 
@@ -39,7 +37,10 @@ def examples_in(site: Site, folder: str) -> list[Example]:
 
 
 class Examples:
-    """Every set of rows that it gives is made of whole `groups`, each of which is numbered by its first row."""
+    """All that a site can fit a CAV on: its segments, then its segmented images whole, then users' example images.
+
+    Every set of rows that it gives is made of whole `groups`, each of which is numbered by its first row.
+    """
 
     def __init__(self, site: Site, recipe: Recipe, centres: Centres) -> None:
         self._site, self._spec, self._centres = site, recipe.spec, centres
@@ -55,11 +56,11 @@ class Examples:
             self._examples += examples
         self.groups = np.concatenate(groups)
         self.images = np.concatenate([segments.images, np.arange(len(self._examples))])
-        self._places = np.concatenate([segments.places, np.full(len(self._examples), -1)])
+        self._mask_indices = np.concatenate([segments.mask_indices, np.full(len(self._examples), -1)])
 
     @property
     def units(self) -> np.ndarray:
-        """What the significance test shuffles whole: images, or else groups, which reach across images."""
+        """The units that the permutation test shuffles: images, or groups where the site has them."""
         return self.images if self._site.least_patients == 1 else self.groups
 
     @cached_property
@@ -72,72 +73,74 @@ class Examples:
 
     @cached_property
     def candidates(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each concept, the found ones first: its rows, the most typical first, and how typical, from -1 to 1."""
+        """For each concept, discovered ones first: its rows by falling typicality, and that typicality (-1 to 1)."""
         segments, centres = self._segments, self._centres
         members = segments.members(centres, self._spec.most_per_site)
         found = [(rows, segments.cosines(centres, concept, rows)) for concept, rows in enumerate(members)]
         for own in self._spec.own or ():
             if own.prompt:
-                found.append(self._fitting(own.prompt))
+                found.append(self._matching(own.prompt))
             else:
                 found.append((self.folders[own.name], np.ones(len(self.folders[own.name]))))
         return found
 
     def draws(self, rows: np.ndarray, purpose: str) -> np.ndarray:
-        """From 0 to 1, one for each group. They go by content, and so are the same wherever an image lies."""
-        names = (f"{self._examples[self.images[row]].digest}/{self._places[row]}" for row in self.groups[rows])
+        """A uniform draw for each row's group. It is a hash of the content, and so is the same at any site."""
+        names = (f"{self._examples[self.images[row]].digest}/{self._mask_indices[row]}" for row in self.groups[rows])
         return np.array([uniform(name, purpose) for name in names])
 
-    def framed(self, rows: np.ndarray, framing: ResizeCrop) -> Iterator[np.ndarray]:
-        """Batches of the sorted `rows`, as the model is to see them. A segment is never cropped further."""
-        are_segments, uncropped = self._places[rows] >= 0, ResizeCrop(size=framing.size)
+    def batches(self, rows: np.ndarray, resize: ResizeCrop) -> Iterator[np.ndarray]:
+        """Yields batches of the sorted `rows`, resized for the model. A segment is never cropped further."""
+        are_segments, uncropped = self._mask_indices[rows] >= 0, ResizeCrop(size=resize.size)
         for _, image, masks in self._segments.by_image(rows[are_segments]):
             yield np.stack([uncropped(isolated(image, mask, self._spec.isolate)) for mask in masks])
         whole = self.images[rows[~are_segments]]
-        for start in range(0, len(whole), AT_ONCE):
+        for start in range(0, len(whole), BATCH_SIZE):
             self._site.progress(start, len(whole))
-            yield np.stack([framing(self._site.data.image(self._examples[n])) for n in whole[start : start + AT_ONCE]])
+            yield np.stack(
+                [resize(self._site.data.image(self._examples[n])) for n in whole[start : start + BATCH_SIZE]]
+            )
 
-    def _fitting(self, prompt: str) -> tuple[np.ndarray, np.ndarray]:
-        segments, rivals = self._segments, self._segments.text_vectors(built_in_vocabulary())
+    def _matching(self, prompt: str) -> tuple[np.ndarray, np.ndarray]:
+        segments, vocabulary = self._segments, self._segments.text_vectors(built_in_vocabulary())
         if not len(segments.images):
             return segments.images, np.empty(0)
-        seen = group_means(segments.image_text_vectors(np.arange(len(segments.images))), segments.groups)
-        cosines = (seen @ segments.text_vectors([prompt])[0])[segments.groups]
-        fits = (seen @ rivals.T > cosines[:, None] + 1e-5).sum(axis=1) < AMONG_THE_BEST
+        embeddings = group_means(segments.image_text_vectors(np.arange(len(segments.images))), segments.groups)
+        cosines = (embeddings @ segments.text_vectors([prompt])[0])[segments.groups]
+        fits = (embeddings @ vocabulary.T > cosines[:, None] + 1e-5).sum(axis=1) < MAX_PROMPT_RANK
         rows = np.flatnonzero(fits[segments.groups])
         rows = first_groups(rows[np.argsort(-cosines[rows], kind="stable")], segments.groups, self._spec.most_per_site)
         return rows, cosines[rows]
 
 
 class Choice(NamedTuple):
-    positives: np.ndarray  # rows of the specimens
+    positives: np.ndarray  # rows of `Examples`
     negatives: np.ndarray
 
 
 class Curation(Value):
-    """Its concepts are the found ones, and then the user's own."""
+    """The rule by which every site chooses its examples. Its concepts are the discovered ones, then the user's."""
 
     recipe: Recipe
     centres: Centres
-    floors: Array | None = None  # (concepts,): the lowest bin that is taken
-    sizes: Array | None = None  # (concepts, 3): the numbers of positives, of kin and of strangers
+    floors: Array | None = None  # (concepts,): the threshold, as the lowest typicality bin that is taken
+    sizes: Array | None = None  # (concepts, 3): counts of positives, same-class and other-class negatives
 
     def __len__(self) -> int:
         return len(self.centres) + len(self.recipe.spec.own or ())
 
-    def specimens(self, site: Site) -> Examples:
+    def examples(self, site: Site) -> Examples:
         return Examples(site, self.recipe, self.centres)
 
-    def histograms(self, specimens: Examples) -> np.ndarray:
-        fitted = (_bins(typicality[~specimens.is_held_out[rows]]) for rows, typicality in specimens.candidates)
+    def histograms(self, examples: Examples) -> np.ndarray:
+        fitted = (_bins(typicality[~examples.is_held_out[rows]]) for rows, typicality in examples.candidates)
         return np.array([np.bincount(bins, minlength=BINS) for bins in fitted])
 
-    def pools(self, specimens: Examples) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """For each concept: its positives, and the kin and strangers from which its negatives are drawn."""
-        floors = floors_of(self.histograms(specimens), self.recipe.spec.curated) if self.floors is None else self.floors
+    def pools(self, examples: Examples) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """For each concept: its positives, and the same-class and other-class pools that negatives are drawn from."""
+        floors = floors_of(self.histograms(examples), self.recipe.spec.curated) if self.floors is None else self.floors
         taken = [
-            rows[_bins(typical) >= floor] for (rows, typical), floor in zip(specimens.candidates, floors, strict=True)
+            rows[_bins(typical) >= floor] for (rows, typical), floor in zip(examples.candidates, floors, strict=True)
         ]
         found, classes = len(self.centres), self.centres.classes
         curated = np.concatenate(taken[:found])
@@ -147,44 +150,47 @@ class Curation(Value):
             for n, label in enumerate(classes)
         ]
         for rows, own in zip(taken[found:], self.recipe.spec.own or (), strict=True):
-            others = curated if own.prompt else specimens.folders[own.against] if own.against else specimens.whole
+            others = curated if own.prompt else examples.folders[own.against] if own.against else examples.whole
             pools.append((rows, rows[:0], np.setdiff1d(others, rows)))
         return pools
 
-    def choices(self, specimens: Examples) -> list[Choice]:
-        pools = self.pools(specimens)
-        rates = rates_of(_sizes(pools, specimens) if self.sizes is None else self.sizes, self.recipe.spec.curated)
+    def choices(self, examples: Examples) -> list[Choice]:
+        pools = self.pools(examples)
+        rates = rates_of(_sizes(pools, examples) if self.sizes is None else self.sizes, self.recipe.spec.curated)
 
         def drawn(rows: np.ndarray, concept: int, pool: int) -> np.ndarray:
-            return rows[specimens.draws(rows, f"negative {concept}") < rates[concept, pool]]
+            return rows[examples.draws(rows, f"negative {concept}") < rates[concept, pool]]
 
         return [
-            Choice(positives, np.concatenate([drawn(kin, n, 0), drawn(strangers, n, 1)]))
-            for n, (positives, kin, strangers) in enumerate(pools)
+            Choice(positives, np.concatenate([drawn(same_class_negatives, n, 0), drawn(other_class_negatives, n, 1)]))
+            for n, (positives, same_class_negatives, other_class_negatives) in enumerate(pools)
         ]
 
 
 def floors_of(histograms: np.ndarray, wanted: int) -> np.ndarray:
-    """The highest bins from which on there are so many, or else 0."""
+    """For each histogram, the highest bin with at least `wanted` examples in or above it, or else 0."""
     return ((histograms[:, ::-1].cumsum(axis=1) >= wanted).sum(axis=1) - 1).clip(min=0)
 
 
-def rates_of(sizes: np.ndarray, fewest: int) -> np.ndarray:
-    """(concepts, 2): for as many negatives as positives, half kin and half strangers. Either makes up for the other."""
-    wanted, kin, strangers = sizes[:, 0].clip(min=fewest), sizes[:, 1], sizes[:, 2]
-    of_kin = np.minimum(kin, np.maximum(wanted / 2, wanted - strangers))
-    return np.stack([of_kin, wanted - of_kin], axis=1) / sizes[:, 1:].clip(min=1)
+def rates_of(sizes: np.ndarray, min_negatives: int) -> np.ndarray:
+    """The sampling rates (concepts, 2) of same-class and other-class negatives.
+
+    They give as many negatives as positives, half from each pool. If one pool is short, the other makes up for it.
+    """
+    wanted, same_class_negatives, other_class_negatives = sizes[:, 0].clip(min=min_negatives), sizes[:, 1], sizes[:, 2]
+    same_class = np.minimum(same_class_negatives, np.maximum(wanted / 2, wanted - other_class_negatives))
+    return np.stack([same_class, wanted - same_class], axis=1) / sizes[:, 1:].clip(min=1)
 
 
 @task("SpreadTypicality")
-class SpreadTypicality(Task[Counts]):
-    """For each concept, a histogram of how typical its members are leaves."""
+class HistogramTypicality(Task[Counts]):
+    """Only a histogram of each concept's typicality leaves the site."""
 
     work: ClassVar[str] = "concepts"
     curation: Curation
 
     def run(self, site: Site) -> Counts:
-        return Counts(counts=self.curation.histograms(self.curation.specimens(site)))
+        return Counts(counts=self.curation.histograms(self.curation.examples(site)))
 
     def zero(self) -> Counts:
         return Counts(counts=np.zeros((len(self.curation), BINS), np.int64))
@@ -192,14 +198,14 @@ class SpreadTypicality(Task[Counts]):
 
 @task("CountPools")
 class CountPools(Task[Counts]):
-    """For each concept, three counts leave."""
+    """Only three counts per concept leave the site: its positives, and its two pools of negatives."""
 
     work: ClassVar[str] = "concepts"
     curation: Curation
 
     def run(self, site: Site) -> Counts:
-        specimens = self.curation.specimens(site)
-        return Counts(counts=_sizes(self.curation.pools(specimens), specimens))
+        examples = self.curation.examples(site)
+        return Counts(counts=_sizes(self.curation.pools(examples), examples))
 
     def zero(self) -> Counts:
         return Counts(counts=np.zeros((len(self.curation), 3), np.int64))
@@ -210,7 +216,7 @@ async def curate(fed: Federation, recipe: Recipe, centres: Centres) -> Curation:
     if recipe.spec.cav == "averaged":
         return curation
     fed.announce("Choosing each concept's examples")
-    histograms = (await fed.sum("typicality", SpreadTypicality(curation=curation))).counts
+    histograms = (await fed.sum("typicality", HistogramTypicality(curation=curation))).counts
     curation = curation.model_copy(update={"floors": floors_of(histograms, recipe.spec.curated)})
     return curation.model_copy(update={"sizes": (await fed.sum("pools", CountPools(curation=curation))).counts})
 
@@ -219,6 +225,6 @@ def _bins(typicality: np.ndarray) -> np.ndarray:
     return ((typicality + 1) / 2 * BINS).astype(np.int64).clip(0, BINS - 1)
 
 
-def _sizes(pools: list[tuple[np.ndarray, np.ndarray, np.ndarray]], specimens: Examples) -> np.ndarray:
-    sizes = [[np.count_nonzero(~specimens.is_held_out[rows]) for rows in three] for three in pools]
+def _sizes(pools: list[tuple[np.ndarray, np.ndarray, np.ndarray]], examples: Examples) -> np.ndarray:
+    sizes = [[np.count_nonzero(~examples.is_held_out[rows]) for rows in three] for three in pools]
     return np.array(sizes, np.int64)

@@ -1,4 +1,4 @@
-"""The tasks that fit, score and test CAVs at one layer of one model. The first stages activations for the others."""
+"""A site's tasks that fit, score and test CAVs at one layer of one model. The first stages activations for the rest."""
 
 from collections.abc import Iterator
 from typing import Annotated, ClassVar
@@ -16,19 +16,19 @@ from fedcore.protocol.site import Site, staged
 from fedcore.protocol.sums import Bounds
 from fedcore.protocol.tasks import Task, task
 
-IMAGES_AT_ONCE = 16
+BATCH_SIZE = 16
 Count = Annotated[Array, Bounds(0, 10**7)]
 Group = Annotated[Array, Bounds(0, 10**7, are_groups=True)]
 
 
 @staged("Probed")
 class Probed(Value):
-    """It stays at the site."""
+    """The activations of a site's examples. They are staged at the site and never leave it."""
 
-    activations: Array  # (specimens, channels). One that a CAV is fitted on has the mean of its group.
-    roles: Array  # (concepts, specimens): 1 for a positive, -1 for a negative, else 0
+    activations: Array  # (examples, channels). An example that is not held out has its group's mean.
+    roles: Array  # (concepts, examples): 1 for a positive, -1 for a negative, else 0
     is_held_out: Array
-    units: Array  # what is shuffled whole
+    units: Array  # the units that the permutation test shuffles
 
     def sides(self, held_out: bool = False) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each concept, the activations of its positives and of its negatives."""
@@ -37,14 +37,14 @@ class Probed(Value):
 
 
 def _recalled(site: Site, concepts: int, channels: int) -> Probed:
-    """A site that has lost its disk has no specimens. The hub is told, and has them probed again."""
+    """The staged activations. A site that lost its disk has none, and the hub then repeats the assessment."""
     none = np.empty(0, np.int64)
-    nothing = Probed(activations=np.empty((0, channels)), roles=np.empty((concepts, 0)), is_held_out=none, units=none)
-    return site.state.recall(Probed) or nothing
+    empty = Probed(activations=np.empty((0, channels)), roles=np.empty((concepts, 0)), is_held_out=none, units=none)
+    return site.state.recall(Probed) or empty
 
 
 class Sides(Value):
-    """Of each concept's positives and negatives that are not held out."""
+    """Counts and summed activations of each concept's positives and negatives, without the held-out ones."""
 
     counts: Group  # (concepts, 2)
     sums: Array  # (concepts, 2, channels)
@@ -56,7 +56,7 @@ class Sides(Value):
 
 @task("ProbeSpecimens")
 class ProbeExamples(Task[Sides]):
-    """For each concept, the counts and summed activations of its positives and of its negatives leave."""
+    """Computes activations. Only counts and sums over each concept's positives and negatives leave the site."""
 
     work: ClassVar[str] = "concepts"
     curation: Curation
@@ -68,19 +68,19 @@ class ProbeExamples(Task[Sides]):
         from fedcore.analyses.concepts.tcav.activations import Probe
         from fedcore.models.networks import network_of
 
-        specimens, probe = self.curation.specimens(site), Probe(network_of(self.model), self.layer)
-        choices = self.curation.choices(specimens)
+        examples, probe = self.curation.examples(site), Probe(network_of(self.model), self.layer)
+        choices = self.curation.choices(examples)
         rows = np.unique(np.concatenate([side for choice in choices for side in choice]))
-        batches = map(probe.activations, specimens.framed(rows, self.model.card.framing))
+        batches = map(probe.activations, examples.batches(rows, self.model.card.framing))
         activations = np.concatenate([np.empty((0, self.channels)), *batches], dtype=np.float32)
-        is_held_out = specimens.is_held_out[rows]
+        is_held_out = examples.is_held_out[rows]
         probed = Probed(
-            activations=np.where(is_held_out[:, None], activations, group_means(activations, specimens.groups[rows])),
+            activations=np.where(is_held_out[:, None], activations, group_means(activations, examples.groups[rows])),
             roles=np.array(
                 [np.isin(rows, one.positives) * 1 - np.isin(rows, one.negatives) for one in choices], np.int8
             ),
             is_held_out=is_held_out,
-            units=specimens.units[rows],
+            units=examples.units[rows],
         )
         site.state.stage(probed)
         found = self.zero()
@@ -95,12 +95,12 @@ class ProbeExamples(Task[Sides]):
 
 @task("DifferentiateCavs")
 class DifferentiateCavs(Task[Losses]):
-    """For each concept, the summed logistic loss and its gradient leave."""
+    """One L-BFGS evaluation. Only each concept's summed logistic loss, gradient and count leave the site."""
 
     work: ClassVar[str] = "concepts"
     cavs: Array  # (concepts, channels + 1)
     counts: Array  # (concepts, 2), at all sites
-    origins: Array  # (concepts, channels). Measuring from these changes only the intercepts, and saves many rounds.
+    origins: Array  # (concepts, channels). Centring on these changes only the intercepts, and saves many rounds.
 
     def run(self, site: Site) -> Losses:
         found = self.zero()
@@ -119,7 +119,7 @@ class DifferentiateCavs(Task[Losses]):
 
 @task("FitCavs")
 class FitCavs(Task[CavSums]):
-    """This site's own CAV for each concept, times the number of its positives, leaves."""
+    """Fits CAVs on this site alone. Only each CAV, times its number of positives, leaves the site."""
 
     work: ClassVar[str] = "concepts"
     concepts: int
@@ -143,7 +143,7 @@ class Gradients(Value):
 
 
 def _gradients(site: Site, model: Classifier, layer: str, labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """For each of the `labels`, batches of its validation and test images' gradients. Shows progress."""
+    """Yields batches of gradients of each label's validation and test images, and reports progress."""
     from fedcore.analyses.concepts.tcav.activations import Probe
     from fedcore.models.networks import network_of
 
@@ -151,10 +151,10 @@ def _gradients(site: Site, model: Classifier, layer: str, labels: np.ndarray) ->
     done, total = 0, len(site.data.examples("val", "test"))
     for label in np.unique(labels):
         examples = site.data.examples("val", "test", classes=[card.classes[label]])
-        for start in range(0, len(examples), IMAGES_AT_ONCE):
-            framed = np.stack([card.framing(site.data.image(e)) for e in examples[start : start + IMAGES_AT_ONCE]])
-            yield label, probe.gradients(framed, card.outputs[label])
-            site.progress(done := done + len(framed), total)
+        for start in range(0, len(examples), BATCH_SIZE):
+            images = np.stack([card.framing(site.data.image(e)) for e in examples[start : start + BATCH_SIZE]])
+            yield label, probe.gradients(images, card.outputs[label])
+            site.progress(done := done + len(images), total)
 
 
 def _gradients_key(model: Classifier, layer: str) -> str:
@@ -163,7 +163,7 @@ def _gradients_key(model: Classifier, layer: str) -> str:
 
 @task("ScoreCavs")
 class ScoreCavs(Task[Scored]):
-    """Counts and sums of cosines for each concept leave."""
+    """Computes TCAV scores. Only counts and sums of cosines for each concept leave the site."""
 
     work: ClassVar[str] = "concepts"
     is_figure: ClassVar[bool] = True
@@ -189,7 +189,7 @@ class ScoreCavs(Task[Scored]):
 
 @task("SumGradients")
 class SumGradients(Task[Gradients]):
-    """A summed gradient for each class leaves. It is apart from the scores, as only its total is needed."""
+    """Only a summed gradient per class leaves the site. It is a separate task because only the total is needed."""
 
     work: ClassVar[str] = "concepts"
     model: Classifier
@@ -212,12 +212,12 @@ class SumGradients(Task[Gradients]):
 class Checks(Value):
     contrasts: Array  # (targets, 1 + SHUFFLES)
     held_out: Group  # (concepts, 2): positives and negatives
-    right: Count  # of those
+    right: Count  # how many of those the CAV classifies correctly
 
 
 @task("CheckCavs")
 class CheckCavs(Task[Checks]):
-    """For each concept, a sum under each shuffle and four counts leave."""
+    """Tests the CAVs. Only each concept's statistic under each shuffle, and four held-out counts, leave the site."""
 
     work: ClassVar[str] = "concepts"
     cavs: Array

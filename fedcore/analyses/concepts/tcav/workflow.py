@@ -1,4 +1,4 @@
-"""Every concept's CAV, TCAV score and significance, at one layer of one model."""
+"""The hub's side of TCAV: every concept's CAV, score and significance, at one layer of one model."""
 
 import math
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import Field
 
-from fedcore.analyses.concepts.lbfgs import MAX_PASSES, Descent, minimise
+from fedcore.analyses.concepts.lbfgs import MAX_PASSES, LbfgsState, minimise
 from fedcore.analyses.concepts.planning import Layer
 from fedcore.analyses.concepts.tcav.cav import Sensitivities, corrected, tested, unit
 from fedcore.analyses.concepts.tcav.examples import Curation
@@ -31,7 +31,7 @@ MAX_REPEATS = 3
 
 
 class Tcav(Value):
-    """Of one concept for one class. A figure with nothing to rest on is None."""
+    """The TCAV results of one concept for one class. A value is None where there was no data for it."""
 
     images: int = 0
     score: float | None = None
@@ -40,9 +40,9 @@ class Tcav(Value):
     by_site: dict[str, float] | None = Field(default_factory=dict)  # None under secure aggregation
     local_by_site: dict[str, float] | None = Field(default_factory=dict)  # with each site's own CAV
     p: float | None = None
-    q: float | None = None  # p, corrected for the number of concepts
-    z: float | None = None  # above 0 if the concept speaks for the class
-    accuracy: float | None = None  # of the CAV on held-out specimens, balanced
+    q: float | None = None  # the p-value, corrected for the number of concepts
+    z: float | None = None  # above 0 if the concept supports the class
+    accuracy: float | None = None  # the CAV's balanced accuracy on held-out examples
     held_out: int = 0  # positives among those
 
 
@@ -55,7 +55,7 @@ class Assessment(NamedTuple):
 async def assess(
     fed: Federation, curation: Curation, targets: np.ndarray, model: Classifier, layer: Layer, where: str = ""
 ) -> Assessment:
-    """`targets` pairs each concept with a class to score it for. It starts again if a site loses its activations."""
+    """Fits, scores and tests CAVs for the (concept, class) `targets`. It repeats if a site loses its activations."""
     for repeat in range(1 + MAX_REPEATS):
         attempt = fed.within(f"again-{repeat}") if repeat else fed
         found = await _assess_once(attempt, curation, targets, model, layer, where)
@@ -74,9 +74,12 @@ async def _assess_once(
     sides = await fed.sum("cavs", probe)
     fed = fed.recalling(await fed.staged_in("cavs"))
     if curation.recipe.spec.cav == "exact":
-        cavs, unsettled = await _exact(fed, sides)
+        cavs, unconverged = await _exact(fed, sides)
     else:
-        cavs, unsettled = (await fed.sum("fit", FitCavs(concepts=len(curation), channels=layer.channels))).averaged(), 0
+        cavs, unconverged = (
+            (await fed.sum("fit", FitCavs(concepts=len(curation), channels=layer.channels))).averaged(),
+            0,
+        )
 
     fed.announce(f"Scoring with TCAV{where}")
     score = ScoreCavs(model=model, layer=layer.name, cavs=cavs, targets=targets)
@@ -105,24 +108,26 @@ async def _assess_once(
                 held_out=held_out[0],
             )
         )
-    warning = f"{unsettled} CAVs{where} had not settled after {MAX_PASSES} rounds, and may differ from the pooled fit."
-    return Assessment(cavs, scores, [warning] if unsettled else [])
+    warning = (
+        f"{unconverged} CAVs{where} had not settled after {MAX_PASSES} rounds, and may differ from the pooled fit."
+    )
+    return Assessment(cavs, scores, [warning] if unconverged else [])
 
 
 def mean_interval(summed: float, squares: float, count: int) -> Interval | None:
-    """Student's."""
+    """Student's 95% confidence interval for a mean, from the sum, the sum of squares and the count."""
     from scipy.stats import t
 
     if count < 2:
         return None
-    reach = t.ppf(0.975, count - 1) * math.sqrt(max(0, squares - summed**2 / count) / (count - 1) / count)
-    return summed / count - reach, summed / count + reach
+    half_width = t.ppf(0.975, count - 1) * math.sqrt(max(0, squares - summed**2 / count) / (count - 1) / count)
+    return summed / count - half_width, summed / count + half_width
 
 
 async def _exact(fed: Federation, sides: Sides) -> tuple[np.ndarray, int]:
-    """With the number that have not settled."""
+    """Fits the pooled logistic regressions by L-BFGS. Returns the CAVs, and how many did not converge."""
     concepts, channels = (origins := sides.midpoints).shape
-    start = Descent.from_zero(concepts, channels + 1)
+    start = LbfgsState.from_zero(concepts, channels + 1)
     end = await minimise(
         fed, "fit", start, 1, lambda at: DifferentiateCavs(cavs=at, counts=sides.counts, origins=origins)
     )
