@@ -1,6 +1,6 @@
 """MNIST on five sites, one of them ten times slower: FedBuff against FedAvg.
 
-The quick sites are slowed too, to a share of the cores that they need not compete for.
+The fast sites are slowed too, to a share of the cores that they need not compete for.
 """
 
 import asyncio

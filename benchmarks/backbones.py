@@ -32,7 +32,7 @@ def measure() -> Iterator[dict[str, Any]]:
 
 
 def _row(name: str, sites: list[str], rounds: int | None = None) -> dict[str, Any]:
-    size, pretrained = max(SIZE, BUILT_IN[name].smallest_size), _can_be_had(BUILT_IN[name].weights)
+    size, pretrained = max(SIZE, BUILT_IN[name].smallest_size), _has_weights(BUILT_IN[name].weights)
     model = {"name": name, "pretrained": pretrained, "imageSize": size, "preprocessing": {}}
     row, train = (f"{name}-{rounds}", SHORT | {"rounds": rounds}) if rounds else (name, SHORT)
     summary = run(FOLDER / row, published(model, train, monitor=None), *sites)
@@ -41,8 +41,8 @@ def _row(name: str, sites: list[str], rounds: int | None = None) -> dict[str, An
     return {"name": f"backbones/{row}", **figures, "pretrained": pretrained, "imageSize": size}
 
 
-def _can_be_had(weights: str | None) -> bool:
-    """torchvision's count only as a copy in FEDCORE_MODELS."""
+def _has_weights(weights: str | None) -> bool:
+    """Whether the pretrained weights are available. torchvision's count only if they are copied to FEDCORE_MODELS."""
     try:
         return bool(weights and (model_folder(weights) if weights.startswith("timm/") else own_copy(weights)))
     except InputError:

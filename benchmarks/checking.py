@@ -32,7 +32,7 @@ def measure() -> Iterator[Row]:
 
 
 def _written(count: int) -> Path:
-    """MNIST's digits, each shifted until there are enough."""
+    """Writes `count` files of MNIST digits, with shifted copies where there are too few."""
     if not (table := (folder := FOLDER / str(count)) / "labels.csv").exists():
         digits, rows = load_arrays(real_data("mnist") / "mnist.npz"), ["file,label"]
         for number in range(count):
@@ -59,7 +59,7 @@ def _status() -> float:
 
 
 def _cost(*arguments: object) -> tuple[float, int]:
-    """Seconds, and the peak of its memory. A child's own count would start from this process's."""
+    """The seconds taken and the peak memory. A child process's own figure would start from this process's."""
     began = time.perf_counter()
     with subprocess.Popen(
         [*COMMAND, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL

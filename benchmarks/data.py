@@ -17,7 +17,7 @@ def real_data(name: str) -> Path:
 
 
 def by_site(hands: list[Manifest]) -> dict[str, Manifest]:
-    """Named as `fedcore run --sites` names them."""
+    """The sites' manifests, named as `fedcore run --sites` names them."""
     return {f"site-{number}": hand for number, hand in enumerate(hands, 1)}
 
 

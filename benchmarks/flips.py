@@ -1,6 +1,6 @@
-"""One of ten sites calls one digit another. Is it found, and is nobody named when all labels are right?
+"""Label noise: one of ten sites flips one digit's label. Is it found, and is nobody named when all labels are right?
 
-The seed deals the digits and draws the pair. The site with most of the first digit flips it, as one with few is
+The seed partitions the digits and draws the pair. The site with most of the first digit flips it, as one with few is
 outvoted and causes no mistakes. Its mistakes are those on test digits that the run with right labels does not make.
 """
 

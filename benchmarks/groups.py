@@ -131,7 +131,7 @@ def _matched(some: Centres, others: Centres) -> float:
 
 
 def _stamps_concept(sites: list[Site], recipe: Recipe, centres: Centres) -> dict[str, int]:
-    """For the concept with the most segments on a stamp: those, the images at each site, and all that are stamped."""
+    """For the concept with the most segments on a stamp: their count, its images by site, and all stamped images."""
     collections = [collection_of(site, recipe) for site in sites]
     owners = [segments.owners(centres) for segments in collections]
     on_stamps = owners[-1][_lies_on_a_stamp(collections[-1])]

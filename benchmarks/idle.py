@@ -22,12 +22,12 @@ class Idle(NamedTuple):
     brokering: float  # seconds of processor time that the broker uses in a round
     coordinator: int  # the peak of its memory, in bytes
     broker: int
-    loading: int  # the same of the coordinator's child, which builds the model and ends before round 1
+    loading: int  # the peak memory of the coordinator's child, which builds the model and ends before round 1
     shapes: list[tuple[int, ...]]
 
 
 def idle_rounds(sites: int, workers: int, rounds: int = ROUNDS, **spec: Any) -> Idle:
-    """Times are medians, without the first round."""
+    """Measures rounds without training. Times are medians, without the first round."""
 
     async def measured() -> Idle:
         experiment = digits({"rounds": rounds}, **{"model": MODEL, "participation": {"sites": sites}} | spec)
@@ -68,5 +68,5 @@ async def _watched(rig: Rig) -> tuple[int, dict[int, float]]:
 
 
 def peak_of(pid: int) -> int:
-    """Of its resident memory. 0 once it has ended."""
+    """A process's peak resident memory, or 0 once it has ended."""
     return 1024 * sum(map(int, re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())))

@@ -1,4 +1,4 @@
-"""What noise costs: accuracy, agreement with the concepts found without it, and localisation, beside ε.
+"""What differential privacy costs: accuracy, agreement with the concepts found without it, and localisation, beside ε.
 
 Five sites with skewed shares of Imagenette train a head on a frozen ResNet-18, and cluster superpixels. The last three
 settings are TraceFL's. A second run without noise shows how far two runs agree at best.
@@ -26,7 +26,7 @@ from fedcore.runs.folder import read_model
 from fedcore.runs.inference import tracer_of
 
 FOLDER, TRACED = Path("build/noise"), 100
-UNMEASURED = {"testImagesPerClass": 0, "named": 0, "cav": "averaged", "curated": 5}  # and so made quick
+UNMEASURED = {"testImagesPerClass": 0, "named": 0, "cav": "averaged", "curated": 5}  # so they are made quick
 SPEC = {
     "model": resnet_at(96),
     "train": {"rounds": 10, "localEpochs": 1, "batchSize": 32, "learningRate": 2e-3, "freezeBackbone": True},

@@ -14,7 +14,7 @@ CONCEPTS = {"perClass": 8, "imagesPerClass": 1000, "testImagesPerClass": 0, "nam
 
 
 def photos() -> Path:
-    """The first of each class and split, by digest."""
+    """The first photos of each class and split, by digest."""
     whole, examples = scan(real_data("imagenet-nette5")), []
     for label in sorted({example.label for example in whole.examples}):
         for split, count in PER_CLASS.items():

@@ -62,7 +62,7 @@ class Rig:
 
 
 def commits_in(folder: Path) -> list[tuple[str, float]]:
-    """Each one's key, and its time."""
+    """The key and time of each commit."""
     lines = _said(folder, "coordinator", "committed")
     return [(line["step"], datetime.fromisoformat(line["timestamp"]).timestamp()) for line in lines]
 

@@ -1,4 +1,4 @@
-"""MNIST on five sites, one of which sends its updates reversed and ten times as large, against a clean FedAvg."""
+"""MNIST on five sites, of which a Byzantine one reverses its updates and scales them by ten, against clean FedAvg."""
 
 import asyncio
 from collections.abc import Iterator

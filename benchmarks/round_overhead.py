@@ -30,7 +30,7 @@ def measure() -> Iterator[Row]:
 
 
 def _over_sockets(size: int) -> list[float]:
-    """Nothing is checked or stored."""
+    """The same transfers over bare sockets, with nothing checked or stored."""
     weights, arrived, seconds = np.ones(size, np.float32), np.empty(size, np.float32), []
     with socket.create_server(("127.0.0.1", 0)) as server:
         for _ in range(SITES):

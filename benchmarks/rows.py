@@ -7,7 +7,7 @@ MIB = 2**20
 
 
 def cost(name: str, ours: float, peer: float, unit: str) -> Row:
-    """Of which less is better."""
+    """A row for a measure of which less is better."""
     return {"name": name, "ours": ours, "peer": peer, "unit": unit, "ratio": peer / ours}
 
 

@@ -37,7 +37,7 @@ def resnet_at(size: int) -> dict[str, Any]:
 
 
 def run(folder: Path, experiment: dict[str, Any], *arguments: object, threads: int | None = 1) -> dict[str, Any]:
-    """Its summary."""
+    """Runs an experiment, and returns its summary."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     (file := folder.with_suffix(".yaml")).write_text(yaml.safe_dump(experiment))
     return fedcore("run", file, *arguments, out=folder, threads=threads)
@@ -53,7 +53,7 @@ def fedcore(*arguments: object, out: Path, threads: int | None = 1) -> dict[str,
 
 
 def kept(file: Path, work: Callable[[], Any]) -> Any:
-    """What `work` gave, now or before the benchmark was stopped."""
+    """The result of `work`, which is cached in a file so that a stopped benchmark can resume."""
     if not file.exists():
         write_whole(file, json.dumps(work()))
     return json.loads(file.read_text())
@@ -69,7 +69,7 @@ def answers(folder: Path, images: Iterable[np.ndarray]) -> np.ndarray:
     from fedcore.models.predicting import predict
 
     found = predict(read_model(folder), (Input("", "", image) for image in images))
-    return np.array([max(chances, key=chances.__getitem__) for _, chances in found])
+    return np.array([max(probabilities, key=probabilities.__getitem__) for _, probabilities in found])
 
 
 def linked(hand: Manifest, folder: Path) -> Path:

@@ -1,6 +1,6 @@
-"""One of four sites stamps a class of its fundus photographs. Is that found, and does `fedcore undo` take it out?
+"""A spurious correlation: one of four sites stamps a class of photographs. Is it found, and can it be unlearned?
 
-As in the demo, most of the stamped photographs are of another class. The seed deals the photographs, and draws the
+As in the demo, most of the stamped fundus photographs are of another class. The seed deals them, and draws the
 site, the class and the stamp. Each seed also has a clean run, and one that never had the site. A photograph of another
 class "flips" if the model gives it the stamped class once it is stamped.
 """

@@ -1,6 +1,6 @@
 """A CAV and a TCAV score for 45 concepts, each against 20 sets of negatives, on ResNet-18: against Captum's TCAV.
 
-Both get the same framed photos. Captum fits on a layer's whole map, and we on its mean over space. A run of fedcore
+Both get the same resized photos. Captum fits on a layer's whole map, and we on its mean over space. A run of fedcore
 fits one CAV for each concept and tests it by shuffling, so here its parts are put together in Captum's way.
 """
 
@@ -29,13 +29,15 @@ CONCEPTS, NEGATIVES, EACH, SCORED, LAYER = 45, 20, 10, 30, "layer3"
 
 
 def measure() -> Iterator[Row]:
-    def framed(folder: str, count: int) -> np.ndarray:
+    def resized(folder: str, count: int) -> np.ndarray:
         files = sorted(real_data(folder).glob("**/*.jpg"))
         return np.stack([model.card.framing(read_image(file).pixels) for file in files[:: len(files) // count][:count]])
 
     model = starting_classifier(Experiment.model_validate(experiment_of(concepts={})).spec, ["zebra", "church"])
-    photos = np.concatenate([framed("imagenet-nette5", CONCEPTS * EACH), framed("tcav-zebra/random", NEGATIVES * EACH)])
-    sets, zebras, seconds = np.split(photos, CONCEPTS + NEGATIVES), framed("tcav-zebra/zebra", SCORED), []
+    photos = np.concatenate(
+        [resized("imagenet-nette5", CONCEPTS * EACH), resized("tcav-zebra/random", NEGATIVES * EACH)]
+    )
+    sets, zebras, seconds = np.split(photos, CONCEPTS + NEGATIVES), resized("tcav-zebra/zebra", SCORED), []
     for side in (_ours, _captum):
         began = time.monotonic()
         assert len(side(model, sets, zebras)) == CONCEPTS * NEGATIVES
