@@ -41,7 +41,7 @@ FORBIDDEN = re.compile(r'permissions violation for publish to "(?P<subject>.+)"'
 Listener = Callable[[Msg], Awaitable[None]]
 
 log = structlog.get_logger()
-# The way in which nats-py starts TLS makes asyncio warn, needlessly, whenever such a link is closed.
+# The way in which nats-py starts TLS makes asyncio warn, needlessly, whenever such a connection is closed.
 logging.getLogger("asyncio").addFilter(lambda record: "eof_received() has no effect" not in str(record.msg))
 
 

@@ -24,7 +24,7 @@ SUBMITTER_FIELDS = {"role", "key", "is_read_only", "gigabytes"}
 class Member(Value):
     format: Literal[1] = 1
     name: str
-    password_hash: str | None  # None once the member is revoked
+    password_hash: str | None  # bcrypt, or None once the member is revoked
     since: datetime  # when it was added or revoked
     role: Role = "site"
     key: str | None = None  # a submitter's public key
