@@ -21,8 +21,11 @@ from tests.needs import REPOSITORY
 def installed(tmp_path_factory):
     """A new environment with the wheel alone. It borrows the dependencies from this one, which saves gigabytes."""
     here = tmp_path_factory.mktemp("install")
-    unwanted = shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__")
-    source = shutil.copytree(REPOSITORY, here / "source", ignore=unwanted)
+    source = here / "source"
+    for package in ("fedcore", "services"):
+        shutil.copytree(REPOSITORY / package, source / package, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(REPOSITORY / name, source)
     subprocess.run(
         [sys.executable, "-m", "build", "--no-isolation", "-o", here / "dist", source], check=True, capture_output=True
     )
