@@ -9,7 +9,7 @@ from fedcore.core.values import Value
 from fedcore.privacy.csprng import Keystream
 from fedcore.protocol.sums import leaves, rebuilt
 
-V = TypeVar("V", clip_norm=Value)
+V = TypeVar("V", bound=Value)
 
 
 def l2_norm(reply: Value) -> float:
