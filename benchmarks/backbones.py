@@ -16,7 +16,7 @@ from fedcore.data.partition import Sharding
 from fedcore.data.scanning import scan
 from fedcore.local.cores import usable_cores
 from fedcore.models.download import model_folder, own_copy
-from fedcore.spec.classifiers import BUILT_IN
+from fedcore.spec.model import BUILT_IN
 
 SIZE, SHORT = 64, {"rounds": 3, "localEpochs": 1, "batchSize": 16}
 SLOW_STARTERS, LONGER = ["efficientnet_b3", "efficientnet_b3_rca"], 10  # from scratch, three rounds teach them nothing

@@ -24,9 +24,9 @@ from fedcore.core.process import keep_freed_memory
 from fedcore.data.readers.images import read_image
 from fedcore.models.devices import Precision, best_device, quickest_precision
 from fedcore.models.download import model_folder
+from fedcore.models.foundation.catalogue import AT_ONCE, QUALITIES
 from fedcore.models.foundation.sam2.generator import Sam2Segmenter
 from fedcore.models.foundation.sam2.meta import MetaSegmenter
-from fedcore.models.foundation.sam2.settings import AT_ONCE, QUALITIES
 
 PHOTOS = slice(24, 44)  # by digest. The first 24 and the last 5 were seen in choosing the settings.
 TIMED, RETINAS = 3, 12

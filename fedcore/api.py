@@ -21,10 +21,10 @@ from fedcore.local.uploads import files_of
 from fedcore.models.classifier import ModelConfig
 from fedcore.models.inputs import Input, read_inputs
 from fedcore.runs import inference
-from fedcore.runs.findings import findings_of
 from fedcore.runs.folder import read_model, read_summary
 from fedcore.runs.inference import Explanation, Heatmap, Prediction, tracer_of
 from fedcore.runs.layout import REPORT
+from fedcore.runs.report import findings_of
 from fedcore.spec.loading import as_text, experiment_from, load_experiment
 
 __all__ = ["Explanation", "FedcoreError", "Heatmap", "InputError", "Prediction", "Run", "SiteScore", "Trace"]

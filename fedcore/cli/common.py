@@ -9,7 +9,6 @@ What a command does before it imports the rest.
 How a command reaches a standing hub.
 """
 
-import gc
 import json
 import os
 import signal
@@ -53,7 +52,6 @@ Out = Annotated[Path, typer.Option("--out", metavar="RUN", help="The run folder.
 Limit = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Read only a sample of N examples of each dataset.")
 ]
-EXTRAS = {"aiohttp", "rich", "tornado"}  # nats-py, structlog and tenacity load them if they can, for parts we never use
 T = TypeVar("T")
 
 
@@ -119,24 +117,6 @@ def place_for_pictures(given: Path | None, default: str, folder: Path) -> Path:
     if is_in_safe_part(given, folder):
         err(f"Warning: {given} shows real images, and is not under {folder / PRIVATE}. Do not pass it on.")
     return given
-
-
-@contextmanager
-def importing_quickly() -> Iterator[None]:
-    """Most of a short command's time goes into imports.
-
-    In the block the extras seem absent, and nothing looks for cycles. Later imports get them.
-    """
-    hidden = EXTRAS - sys.modules.keys()
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-        for name in hidden:
-            del sys.modules[name]
 
 
 def limit_threads() -> None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedcore.cli.common import AsJson, HubOption, at, err, importing_quickly, out, print_json, stoppable
+from fedcore.cli.common import AsJson, HubOption, at, err, out, print_json, stoppable
 from fedcore.cli.run import print_outcome
 from fedcore.core.errors import FedcoreError, InputError
 
@@ -73,20 +73,19 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     """Show how a hub's runs stand, and what each is waiting for."""
-    with importing_quickly():
-        from fedcore.cli import status as standings
+    from fedcore.cli import status as printing
 
     async def look(control: "HubClient") -> list["RunView"]:
         return await control.everything() if name is None else [await control.find(name)]
 
     found = at(hub, look)
     if as_json:
-        rows = [standings.as_json(standing) for standing in found]
+        rows = [printing.as_json(standing) for standing in found]
         print_json(rows if name is None else rows[0])
     elif name is None:
-        standings.print_table(found)
+        printing.print_table(found)
     else:
-        standings.print_one(found[0])
+        printing.print_one(found[0])
 
 
 @commands.command()

@@ -1,50 +1,71 @@
-"""Users' text on its way in and out: which encoding a file has, and what is safe to print."""
+"""Decodes users' text files, and makes their text safe to print."""
 
 import base64
 import codecs
+import logging
+import math
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from fedcore.core.errors import DataError
 
-MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 WINDOWS = "cp1252"
-# Western words have few accents in a row. Cyrillic, Greek, Chinese and damaged UTF-8 look otherwise in that encoding.
-NOT_WESTERN = re.compile(rb"[\xc0-\xff]{4}|[\x80-\xff]{5}|[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
+DOCUMENTED = ["utf_8", "utf_16", WINDOWS]  # given more, the library misreads short tables
+MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 class Encoding(NamedTuple):
     name: str
-    doubt: str | None = None  # if it was assumed: a word by which to check that
+    warning: str | None = None  # set where Windows-1252 was assumed. It quotes a word to check.
+
+    def warn(self) -> None:
+        """Prints the warning, for callers that collect none."""
+        if self.warning:
+            logging.getLogger(__name__).warning(plain(f"Warning: {self.warning} If that is wrong, save it as UTF-8."))
 
 
 def encoding_of(path: Path, content: bytes, stated: str | None = None, advice: str = "") -> Encoding:
-    """UTF-8, or what a mark at the start says, or else what Excel writes in the West."""
-    marked = next((name for mark, name in MARKS.items() if content.startswith(mark)), None)
-    if not (marked or stated) and content[:4].count(0) == 2:  # UTF-16 without its mark would pass for UTF-8
-        marked = "utf-16-le" if content[0] else "utf-16-be"
-    name = marked or (stated if stated and not content.startswith(codecs.BOM_UTF8) else "utf-8-sig")
+    """The `stated` encoding, unless the file has a byte-order mark. Otherwise UTF-8, UTF-16 or Windows-1252."""
+    stated = None if content.startswith(MARKS) else stated
+    name = stated or _detected(content)
     try:
-        content.decode(name)
+        text = content.decode(name)
     except UnicodeDecodeError as error:
-        at = content.count(b"\n", 0, error.start) + 1
-        before, after = content[max(0, error.start - 12) : error.start], content[error.start : error.start + 12]
-        if marked or stated or NOT_WESTERN.search(content) or "\ufffd" in content.decode(WINDOWS, "replace"):
-            known = marked or stated or "UTF-8"
-            raise DataError(f"{path}, line {at}: it is not {known}. Save the file as UTF-8{advice}.") from None
-        sample = before.rpartition(b"\n")[2] + after.splitlines()[0]
-        return Encoding(WINDOWS, f'line {at} then has "{sample.decode(WINDOWS)}"')
-    return Encoding(name)
+        line, expected = content.count(b"\n", 0, error.start) + 1, stated or "UTF-8, UTF-16 or Windows-1252"
+        raise DataError(f"{path}, line {line}: it is not {expected}. Save the file as UTF-8{advice}.") from None
+    if stated or name != WINDOWS or not (found := re.search(r"[^\r\n]{0,12}?[^\0-\x7f][^\r\n]{0,11}", text)):
+        return Encoding(name)
+    line = text.count("\n", 0, found.start()) + 1
+    return Encoding(name, f'{path.name} is not UTF-8, and was read as Windows-1252: line {line} then has "{found[0]}".')
 
 
-def text_in(path: Path) -> str:
-    content = path.read_bytes()
-    return content.decode(encoding_of(path, content).name)
+def text_in(path: Path, content: bytes | None = None) -> str:
+    """A file's text. A caller that has already read the file passes its `content`."""
+    content = path.read_bytes() if content is None else content
+    (encoding := encoding_of(path, content)).warn()
+    return content.decode(encoding.name)
+
+
+def _detected(content: bytes) -> str:
+    """The encoding that charset-normalizer finds likeliest. With no match, UTF-8, whose error names a line."""
+    with suppress(UnicodeDecodeError):  # the library takes some valid UTF-8 for Windows-1252, such as "niño 犬;€5"
+        if "\0" not in content.decode()[:2]:
+            return "utf-8-sig"
+    from charset_normalizer import from_bytes
+
+    # UTF-16 without a mark is a candidate only if a NUL shows it, or the library reads "café" as Chinese.
+    unmarked = {0: ["utf_16_be"], 1: ["utf_16_le"]}.get(content.find(0), [])
+    # The default threshold refuses short valid tables as noise.
+    match = from_bytes(
+        content, cp_isolation=unmarked or DOCUMENTED, threshold=math.inf, preemptive_behaviour=False
+    ).best()
+    return match.encoding if match and match.encoding != "utf_8" else "utf-8-sig"
 
 
 def plain(text: str) -> str:
-    """Users' text with its control characters spelt out, so that a file's name cannot steer the terminal."""
+    """Escapes control characters, so that a file's name cannot inject terminal escape sequences."""
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 
 

@@ -4,8 +4,7 @@ import sqlite3
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-from fedcore.data.manifest import Example, Skipped, split_of, uniform
-from fedcore.data.readers.entries import Entry, Listing
+from fedcore.data.manifest import Entry, Example, Listing, Skipped, split_of, uniform
 
 SCHEMA = """
 CREATE TABLE entries (file, label, given, fault, row, digest, patient, origin, place, look, side, split);

@@ -12,10 +12,9 @@ from fedcore.core.errors import DataError, FedcoreError, listing
 from fedcore.data import quality
 from fedcore.data.class_names import class_key, class_name, renamed, spelt_as
 from fedcore.data.inventory import Inventory
-from fedcore.data.manifest import Manifest, Origin, Progress
+from fedcore.data.manifest import Listing, Manifest, Origin, Progress, split_named
 from fedcore.data.readers import tables
 from fedcore.data.readers.arrays import list_arrays, row_digest
-from fedcore.data.readers.entries import Listing, split_named
 from fedcore.data.readers.folders import folders_in, list_folders, visible
 from fedcore.data.readers.images import UnreadableImageError, read_image
 from fedcore.data.readers.label_tables import list_tables, names_images

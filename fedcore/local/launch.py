@@ -25,8 +25,7 @@ from fedcore.models.classifier import Upload
 from fedcore.models.foundation.catalogue import digests_of, image_text_file
 from fedcore.pipeline.results import Results
 from fedcore.runs import layout
-from fedcore.runs.folder import write_run_folder
-from fedcore.runs.repair import repair
+from fedcore.runs.folder import repair, write_run_folder
 from fedcore.spec.experiment import Experiment, Spec
 from fedcore.spec.loading import experiment_yaml
 

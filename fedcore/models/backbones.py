@@ -8,7 +8,7 @@ from fedcore.core.entry_points import entry_point
 from fedcore.core.errors import InputError, suggestion
 from fedcore.models import blocks
 from fedcore.models.classifier import ModelConfig
-from fedcore.spec.classifiers import architecture_of
+from fedcore.spec.model import architecture_of
 
 PLUGINS = "fedcore.models"  # the group of entry points
 PLAIN = {"small_cnn": blocks.small_cnn, "custom_cnn": blocks.custom_cnn}

@@ -15,8 +15,7 @@ from fedcore.models.backbones import PLAIN, last_linear
 from fedcore.models.classifier import Classifier, ModelConfig, OwnHead, Weights
 from fedcore.models.networks import Network
 from fedcore.models.outputs import match_outputs, match_own_outputs
-from fedcore.spec.classifiers import architecture_of
-from fedcore.spec.model import HeadLayer, ModelSpec, Preprocessing
+from fedcore.spec.model import HeadLayer, ModelSpec, Preprocessing, architecture_of
 
 COUNTER = "num_batches_tracked"  # it changes no logit, and other frameworks' averaging spoils it
 

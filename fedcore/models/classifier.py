@@ -3,22 +3,18 @@
 The layers that each site kept for itself, in one file beside the global model.
 """
 
-import json
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 import numpy as np
 from pydantic import ValidationError, field_validator
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
+from safetensors import SafetensorError
 
 from fedcore.core.errors import DamagedFileError, InputError, suggestion
-from fedcore.core.files import write_whole
 from fedcore.core.values import Array, IfSet, Value
 from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, ResizeCrop, Tokenize
 from fedcore.models.contributions import Contributions, Query
-from fedcore.models.tensor_files import checked_metadata, metadata_with_digest
-from fedcore.models.tensor_files import weights_digest as weights_digest
+from fedcore.models.tensor_files import newer_format_error, read_tensor_file, weights_digest, write_tensor_file
 from fedcore.spec.model import HeadLayer, is_model_name
 from fedcore.spec.privacy import Spend
 
@@ -105,38 +101,33 @@ class Classifier(Value):
 
     def save(self, path: Path) -> None:
         weights = {name: np.asarray(array, order="C") for name, array in self.weights.items()}  # as it saves the buffer
-        write_whole(path, save(weights, metadata_with_digest(self.card.model_dump(mode="json"), weights)))
+        write_tensor_file(path, weights, self.card.model_dump(mode="json"))
 
     @classmethod
     def load(cls, path: Path) -> Self:
         try:
-            with safe_open(path, "np") as stored:
-                weights = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
-                about = checked_metadata(stored.metadata() or {}, weights, path)
-            return cls(card=ModelConfig.model_validate(about), weights=weights)
+            weights, metadata = read_tensor_file(path, path, version=None)  # ModelConfig validates the format
+            return cls(card=ModelConfig.model_validate(metadata), weights=weights)
         except (OSError, SafetensorError) as error:
             raise InputError(f"{path} cannot be read ({error}). Copy it again from the run that made it.") from None
         except (KeyError, ValidationError):
-            raise InputError(f"{path} was written by a newer fedcore or by another program. Upgrade fedcore.") from None
+            raise newer_format_error(path, " or by another program") from None
         except (ValueError, TypeError):
             raise DamagedFileError(path, "its metadata or a tensor's type cannot be read") from None
 
 
 def save_personal(by_site: dict[str, Weights], path: Path) -> None:
     arrays = {f"{index}/{name}": array for index, own in enumerate(by_site.values()) for name, array in own.items()}
-    write_whole(path, save(arrays, metadata={"fedcore": json.dumps({"format": FORMAT, "sites": list(by_site)})}))
+    write_tensor_file(path, arrays, {"format": FORMAT, "sites": list(by_site)}, with_digest=False)
 
 
 def with_personal(model: Classifier, path: Path, site: str) -> Classifier:
     try:
-        with safe_open(path, "np") as stored:
-            about = json.loads(stored.metadata()["fedcore"])
-            if about["format"] != FORMAT:
-                raise InputError(f"{path} was written by a newer fedcore. Upgrade fedcore.")
-            if site not in about["sites"]:
-                raise InputError(f'"{site}" has no layers of its own in this run. {suggestion(site, about["sites"])}')
-            prefix = f"{about['sites'].index(site)}/"
-            own = {key.removeprefix(prefix): stored.get_tensor(key) for key in stored.keys() if key.startswith(prefix)}  # noqa: SIM118
+        arrays, metadata = read_tensor_file(path, path, FORMAT)
+        if site not in (sites := metadata["sites"]):
+            raise InputError(f'"{site}" has no layers of its own in this run. {suggestion(site, sites)}')
+        prefix = f"{sites.index(site)}/"
+        own = {key.removeprefix(prefix): array for key, array in arrays.items() if key.startswith(prefix)}
     except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} cannot be read ({error}). Copy it again from the run that made it.") from None
     return model.with_weights(model.weights | own)

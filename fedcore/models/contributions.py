@@ -5,21 +5,20 @@ The tensors that training changes lie end to end in one vector, so that a site's
 A site's own part in a model, which under secure aggregation only that site has. It outlasts the run. No torch.
 """
 
-import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
+from safetensors import SafetensorError
 
 from fedcore.bus.codec import MalformedError, pack, unpack
 from fedcore.bus.subjects import token
 from fedcore.core.errors import InputError
-from fedcore.core.files import read_checked, replacing, write_checked
+from fedcore.core.files import read_checked, write_checked
 from fedcore.core.values import Array, Value
+from fedcore.models.tensor_files import read_tensor_file, write_tensor_file
 
 FORMAT = 1
 
@@ -65,20 +64,17 @@ class Contributions(Value):
         return type(self)(layout=layout, weights=weights, sites=self.sites, by_site=np.stack(by_site))
 
     def save(self, path: Path) -> None:
-        about = {"format": FORMAT, "sites": self.sites, "layout": self.layout.model_dump()}
-        with replacing(path) as draft:
-            save_file({"weights": self.weights, "bySite": self.by_site}, draft, {"fedcore": json.dumps(about)})
+        metadata = {"format": FORMAT, "sites": self.sites, "layout": self.layout.model_dump()}
+        arrays = {"weights": self.weights, "bySite": self.by_site}
+        write_tensor_file(path, arrays, metadata, with_digest=False, is_large=True)
 
     @classmethod
     def load(cls, path: Path, model: dict[str, Array]) -> Self:
         """`model` is the weights that it must fit."""
         try:
-            with safe_open(path, "np") as stored:
-                about: Any = json.loads(stored.metadata()["fedcore"])
-                if about["format"] != FORMAT:
-                    raise InputError(f"{path} was written by a newer fedcore. Upgrade fedcore.")
-                weights, by_site = stored.get_tensor("weights"), stored.get_tensor("bySite")
-            found = cls(layout=about["layout"], weights=weights, sites=about["sites"], by_site=by_site)
+            arrays, metadata = read_tensor_file(path, path, FORMAT)
+            weights, by_site = arrays["weights"], arrays["bySite"]
+            found = cls(layout=metadata["layout"], weights=weights, sites=metadata["sites"], by_site=by_site)
             found._check(model)
         except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"{path} cannot be read ({error!s:.200}). Copy it again from its run.") from None

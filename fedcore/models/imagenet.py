@@ -16,7 +16,7 @@ from fedcore.models.backbones import check_in_timm
 from fedcore.models.checkpoint_files import read_tensors
 from fedcore.models.download import model_folder, note, own_copy
 from fedcore.models.networks import Network
-from fedcore.spec.classifiers import architecture_of
+from fedcore.spec.model import architecture_of
 
 OLD_DENSENET = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12])")  # torchvision's files have "norm.1" for "norm1"
 FROM_SCRATCH = 'To train it from scratch, write "pretrained: false" in spec.model.'

@@ -61,6 +61,7 @@ def _texts(given: str, refuse: Refuse) -> Iterator[Input]:
                 yield from _text(str(path), text_in(path), refuse)
                 continue
             find_columns(table := tables.Table(path), Columns(), needs_labels=False)
+            table.encoding.warn()
             for line, cells, fault in table.rows("text"):
                 yield from _text(f"{path}:{line}", cells["text"], refuse, fault)
         except InputError as error:

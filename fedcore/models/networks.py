@@ -13,7 +13,7 @@ from fedcore.models import blocks
 from fedcore.models.backbones import backbone_of, last_linear
 from fedcore.models.classifier import Classifier, ModelConfig, Weights
 from fedcore.models.devices import best_device
-from fedcore.spec.classifiers import BUILT_IN, architecture_of
+from fedcore.spec.model import BUILT_IN, architecture_of
 
 PIXELS_PER_BATCH, TOKENS_PER_BATCH = 16 * 224**2, 2048
 RESNET_STRIDE = 32

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from fedcore.core.errors import InputError
-from fedcore.core.text import encoding_of
+from fedcore.core.text import text_in
 
 Location = tuple[str | int, ...]
 MAX_BYTES, MAX_LEVELS = 2**20, 20
@@ -58,7 +58,7 @@ class Document:
             raise InputError(f"Cannot read {self.path}: {error.strerror}. Give the path of a YAML file.") from None
         if len(content) > MAX_BYTES:
             raise InputError(f"{self.path} is over 1 MiB, which no such file needs. Is it the right one?")
-        return content.decode(encoding_of(self.path, content).name)
+        return text_in(self.path, content)
 
     def _roots(self, content: str) -> list[yaml.Node]:
         try:

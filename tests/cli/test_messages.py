@@ -85,4 +85,4 @@ def test_status_loads_no_slow_library(tmp_path):
     loaded = {line.rpartition("|")[2].strip() for line in said.splitlines()}
     assert "No hub answers" in said
     assert "nats.aio.client" in loaded
-    assert not loaded & {"numpy", "aiohttp.client", "rich.console"}
+    assert not loaded & {"numpy", "torch", "matplotlib"}

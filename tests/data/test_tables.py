@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedcore.core.errors import DataError
+from fedcore.core.text import text_in
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.partition import Sharding
 from fedcore.data.readers.tables import rows_of
@@ -79,6 +80,28 @@ def test_an_assumed_encoding_is_shown_and_a_dataset_file_overrules_it(tmp_path):
     assert (example.label, Dataset(tmp_path / "run").text(example), manifest.warnings) == ("\u0142an", "x", [])
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("text;label\r\nni\xf1o \u72ac;\u20ac5", "utf-8"),
+        ("text\tlabel\ncat \xc6r\xf8\t\u20ac5\n", "cp1252"),
+        ("caf\xe9", "cp1252"),
+        ("file,label\r\n1.jpg,\u732b\r\n2.jpg,d\xe9j\xe0 vu\r\n", "utf-16-be"),
+    ],
+)
+def test_short_files_that_mislead_detection_are_decoded(tmp_path, text, encoding):
+    (path := tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    assert text_in(path) == text
+
+
+def test_an_undocumented_encoding_is_never_misread_in_silence(tmp_path, caplog):
+    (path := tmp_path / "a.csv").write_bytes(content := "text,label\n\u043a\u043e\u0448\u043a\u0430,a".encode("cp1251"))
+    quoted = f'line 2 then has "{content.decode("cp1252").split()[1]}"'
+    assert quoted in scan(path).warnings[0]
+    text_in(path)
+    assert quoted in caplog.text
+
+
 def test_a_folder_of_tables_named_as_splits_keeps_them(tmp_path):
     for split in ("train", "dev", "test"):
         (tmp_path / f"{split}.tsv").write_text(f"text\tlabel\n{split} text\ta\n")
@@ -104,7 +127,7 @@ def test_a_quote_in_a_tsv_may_be_just_a_character(tmp_path):
         (b"PK\x03\x04", "is a workbook"),
         (b"GIF89a\0\0,\0", "is not text"),
         (b'text,label\nx,a\n"open,b\ny,a', "line 3: a quote is not closed"),
-        ("text,label\n\u043a\u043e\u0448\u043a\u0430,a".encode("cp1251"), 'line 2: it is not UTF-8.*"encoding"'),
+        (b"text,label\n\x81\x8d,a\n", 'line 2: it is not UTF-8.*"encoding"'),
         (b"text,label\n", "holds no usable texts"),
         (b"", "is empty. Its header must name"),
     ],

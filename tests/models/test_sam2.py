@@ -10,10 +10,10 @@ from skimage import data
 from benchmarks.masks import best_overlaps
 from fedcore.demo.scenes import STAMP_COLOUR, scene
 from fedcore.models.download import model_folder
+from fedcore.models.foundation.catalogue import QUALITIES
 from fedcore.models.foundation.sam2.encoder import ImageFeatures
 from fedcore.models.foundation.sam2.generator import Sam2Segmenter, farthest_first, most_unlike
 from fedcore.models.foundation.sam2.meta import MetaSegmenter
-from fedcore.models.foundation.sam2.settings import QUALITIES
 
 CPU = torch.device("cpu")
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")

@@ -11,8 +11,8 @@ from fedcore.analyses.attribution.deletion import deletion
 from fedcore.analyses.attribution.tasks import overlaid
 from fedcore.models.layers import last_feature_map, layer_named
 from fedcore.models.networks import network_of
-from fedcore.spec.classifiers import BUILT_IN
 from fedcore.spec.experiment import MonitorSpec
+from fedcore.spec.model import BUILT_IN
 from tests.sites import model_of
 
 LAYERS = {

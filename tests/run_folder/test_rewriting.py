@@ -10,8 +10,7 @@ import pytest
 from fedcore.analyses.site_results import KeepResults, Scores, results_folder
 from fedcore.core.errors import DamagedFileError
 from fedcore.pipeline.conduct import conduct
-from fedcore.runs.folder import read_home, read_model, write_run_folder
-from fedcore.runs.repair import repair
+from fedcore.runs.folder import read_home, read_model, repair, write_run_folder
 from fedcore.site.results import Kept
 from tests.harness import experiment_of, federation
 from tests.sites import model_of, site_with, write_splits

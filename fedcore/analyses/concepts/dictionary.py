@@ -8,15 +8,13 @@ from typing import Self
 import numpy as np
 from pydantic import Field, FiniteFloat
 from safetensors import SafetensorError
-from safetensors.numpy import load, save
 
 from fedcore.analyses.concepts.kmeans import Centres
 from fedcore.analyses.concepts.recipe import Recipe
 from fedcore.core.errors import InputError
-from fedcore.core.files import write_whole
 from fedcore.core.values import Array, Value
 from fedcore.models.foundation.catalogue import embedder_among
-from fedcore.models.tensor_files import checked_metadata, metadata_with_digest
+from fedcore.models.tensor_files import read_tensor_file, write_tensor_file
 
 FORMAT, FILE = 1, "dictionary.safetensors"
 LARGEST = 2**30  # bytes
@@ -71,7 +69,7 @@ class Dictionary(Value):
         arrays = {"centroids": self.centres.centroids, "classes": self.centres.classes, "cavs": self.cavs}
         arrays |= {} if self.own_cavs is None else {"ownCavs": self.own_cavs}
         arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-        write_whole(path, save(arrays, metadata=metadata_with_digest(about, arrays)))
+        write_tensor_file(path, arrays, about)
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -81,10 +79,7 @@ class Dictionary(Value):
     @classmethod
     def parse(cls, content: bytes, name: str) -> Self:
         try:
-            arrays, header = load(content), content[8 : 8 + int.from_bytes(content[:8], "little")]
-            about = checked_metadata(json.loads(header)["__metadata__"], arrays, name)
-            if about.pop("format") != FORMAT:
-                raise InputError(f"{name} was written by a newer fedcore. Upgrade fedcore.")
+            arrays, about = read_tensor_file(content, name, FORMAT)
             centres = Centres(centroids=arrays["centroids"], classes=arrays["classes"])
             (_, features), classes = centres.centroids.shape, about.pop("classes")
             recipe = Recipe(

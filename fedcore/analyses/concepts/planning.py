@@ -20,8 +20,8 @@ from fedcore.protocol.federation import Federation
 from fedcore.protocol.site import Site
 from fedcore.protocol.sums import Counts
 from fedcore.protocol.tasks import Task, task
-from fedcore.spec.classifiers import architecture_of
 from fedcore.spec.concepts import ConceptSpec
+from fedcore.spec.model import architecture_of
 
 
 class Layer(Value):

@@ -15,8 +15,7 @@ import numpy as np
 from fedcore.core.errors import DataError, listing
 from fedcore.core.text import text_in
 from fedcore.data.class_names import class_name
-from fedcore.data.manifest import SPLITS, Split
-from fedcore.data.readers.entries import Entry, Listing
+from fedcore.data.manifest import SPLITS, Entry, Listing, Split
 
 PAIRS: list[tuple[str, str, Split]] = [
     *((f"{split}_images", f"{split}_labels", split) for split in SPLITS),

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from fedcore.core.errors import DataError
 from fedcore.data.class_names import class_key, class_name
-from fedcore.data.manifest import Split
-from fedcore.data.readers.entries import Entry, Listing, split_named
+from fedcore.data.manifest import Entry, Listing, Split, split_named
 
 CONCEPTS = "_concepts"  # holds a folder of examples for each of the user's own concepts, and is no class
 CLUTTER = {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "@eadir", "icon\r", "dicomdir", "lost+found"}

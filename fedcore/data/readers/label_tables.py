@@ -12,7 +12,7 @@ from pathlib import Path
 
 from fedcore.core.errors import DataError, listing, suggestion
 from fedcore.data.class_names import class_name
-from fedcore.data.readers.entries import Entry, Listing, split_named
+from fedcore.data.manifest import Entry, Listing, split_named
 from fedcore.data.readers.folders import concept_entries
 from fedcore.data.readers.paths import IMAGE_SUFFIXES, Locator, NotFoundError
 from fedcore.data.readers.tables import Header, Row, Table, column_key
@@ -80,10 +80,9 @@ def list_tables(paths: list[Path], spec: DatasetSpec) -> Listing:
     listing = Listing(paths, has_texts=True) if kinds.pop() else Listing([root])
     listing.entries = _entries(tables, spec, None if listing.has_texts else root)
     listing.warnings += [
-        f"{table.path.name} is not UTF-8, and was read as Windows-1252: {table.encoding.doubt}. "
-        'If that is wrong, name its "encoding" in a dataset file.'
+        f'{table.encoding.warning} If that is wrong, name its "encoding" in a dataset file.'
         for table in tables
-        if table.encoding.doubt
+        if table.encoding.warning
     ]
     return listing
 

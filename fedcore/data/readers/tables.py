@@ -132,6 +132,7 @@ def rows_of(path: Path, *needed: str) -> Iterator[Row]:
     if not (table := Table(path)).find_header(recognise):
         wanted = " and ".join(f'one "{name}"' for name in needed)
         raise DataError(f"{path} {table.described()}. Its header must name {wanted}.")
+    table.encoding.warn()
     return table.rows(*needed)
 
 

@@ -10,7 +10,7 @@ from fedcore.analyses.concepts.segmentation.masks import large_enough
 from fedcore.models.devices import Precision, best_device
 from fedcore.models.download import model_folder
 from fedcore.models.foundation import plugins
-from fedcore.models.foundation.sam2.settings import AT_ONCE, QUALITIES
+from fedcore.models.foundation.catalogue import AT_ONCE, QUALITIES
 from fedcore.spec.concepts import ConceptSpec
 
 

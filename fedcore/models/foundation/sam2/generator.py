@@ -17,10 +17,10 @@ from torch.nn import functional as F
 from torchvision.ops import nms
 
 from fedcore.models.devices import Precision, activation_type
+from fedcore.models.foundation.catalogue import BOX_OVERLAP, STABILITY, Quality
 from fedcore.models.foundation.loading import load_transformer
 from fedcore.models.foundation.sam2.decoder import ImageDecoder, PointDecoder, grid
 from fedcore.models.foundation.sam2.encoder import ImageEncoder, ImageFeatures
-from fedcore.models.foundation.sam2.settings import BOX_OVERLAP, STABILITY, Quality
 
 SMALL = 0.1  # of the image. Points inside larger masks are still tried: a stamp may lie on a retina.
 PLACE = 3.0  # what crossing the image adds to a distance. Features lie about 1 from their mean.

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from fedcore.core.errors import InputError
-from fedcore.models.foundation.sam2.settings import BOX_OVERLAP, QUALITIES, STABILITY, Quality
+from fedcore.models.foundation.catalogue import BOX_OVERLAP, QUALITIES, STABILITY, Quality
 
 CONFIG_BY_BLOCKS = {12: "t", 16: "s", 24: "b+", 48: "l"}
 
