@@ -77,7 +77,7 @@ def size_of(zero: Value) -> int:
 
 
 class Sum(Generic[V]):
-    """A running sum, kept in 64 bits and rounded once. Order affects the last bit, so add in the order of site names."""
+    """A running sum, kept in 64 bits and rounded once. Order affects the last bit, so add sites in name order."""
 
     def __init__(self, zero: V) -> None:
         self._zero = zero

@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fedcore.protocol import gpu_queue as queue
+from fedcore.protocol import gpu_queue
 from fedcore.protocol.gpu_queue import MAX_CLAIMS, GpuQueue
 
 
@@ -20,7 +20,7 @@ def test_racing_replicas_claim_each_shard_once(tmp_path):
 
 
 def test_a_claim_holds_while_its_pulse_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(queue, "SILENT_FOR", 0)
+    monkeypatch.setattr(gpu_queue, "SILENT_FOR", 0)
     first, second = GpuQueue(tmp_path), GpuQueue(tmp_path)
     with posted(tmp_path, 1):
         shard = first.claim("a")
@@ -51,7 +51,7 @@ def test_a_job_that_is_half_removed_offers_no_shard(tmp_path, monkeypatch):
         for mark in job.glob("0.*"):
             mark.unlink()
 
-    monkeypatch.setattr(queue.shutil, "rmtree", remove_only_the_marks)
+    monkeypatch.setattr(gpu_queue.shutil, "rmtree", remove_only_the_marks)
     with posted(tmp_path, 1):
         GpuQueue(tmp_path).claim("a").settle()
     assert GpuQueue(tmp_path).claim("b") is None
