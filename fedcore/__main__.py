@@ -22,7 +22,7 @@ def main() -> None:
 
 
 def _stop_at_once(*_: object) -> None:
-    """Nothing has been written yet."""
+    """Handles Ctrl-C during imports, when nothing has been written yet."""
     os.write(2, b"Stopped.\n")
     os._exit(130)
 

@@ -1,4 +1,4 @@
-"""The Python interface. What this module names is kept in later releases; the other modules may change."""
+"""The Python API. Later releases keep the names that this module offers, while other modules may change."""
 
 import os
 import warnings
@@ -36,10 +36,21 @@ _Inputs = _Given | Iterable[_Given]
 
 
 class Run:
-    """A run's folder: a finished one, or one that was stopped after its model had been tested.
+    """A run folder: that of a finished run, or of one that was stopped after its model had been tested.
 
-    An input is whatever the commands take, a PIL image, or a uint8 array of (height, width) or (height, width, 3).
-    The methods take one or several, always give a list, and raise InputError if one cannot be used.
+    The methods take one input or several, and always return a list. An input is a file, a folder, a text, a PIL image,
+    or a uint8 array of (height, width) or (height, width, 3). One that cannot be used raises InputError.
+
+    Args:
+        folder: The folder that `run`, `fedcore run` or `fedcore pull` wrote.
+
+    Attributes:
+        folder: Its absolute path.
+        report: The path of report.html.
+        summary: summary.json, as a dict.
+
+    Example:
+        >>> Run("runs/first").summary["test"]["accuracy"]
     """
 
     def __init__(self, folder: _Path) -> None:
@@ -52,18 +63,50 @@ class Run:
 
     @property
     def findings(self) -> list[str]:
-        """The sentences that the report opens with."""
+        """The sentences that the report opens with.
+
+        Returns:
+            One sentence for each finding. Their wording may change between releases.
+
+        Example:
+            >>> print(*Run("runs/first").findings, sep="\\n")
+        """
         return [finding.sentence for finding in findings_of(self.summary)]
 
     def predict(self, inputs: _Inputs, *, site: str | None = None) -> list[Prediction]:
-        """With train.personalize, `site` chooses that site's own layers."""
+        """Classifies inputs with the run's best model.
+
+        Args:
+            inputs: One input or several.
+            site: With `train.personalize`, the site whose personalised layers to use.
+
+        Returns:
+            A Prediction for each input.
+
+        Example:
+            >>> [one.label for one in Run("runs/first").predict("new-photos")]
+        """
         model = read_model(self.folder, site)
         return list(inference.predictions(model, _read(model.card, inputs)))
 
     def explain(
         self, inputs: _Inputs, *, label: str | None = None, concepts: bool = True, site: str | None = None
     ) -> list[Explanation]:
-        """`label` is the class to explain: by default, the predicted one."""
+        """Classifies inputs, and explains each prediction by a saliency map, concepts and provenance.
+
+        Args:
+            inputs: One input or several.
+            label: The class to explain. By default, the predicted one.
+            concepts: Whether to segment each image and look for the run's concepts, which is the slow part.
+            site: With `train.personalize`, the site whose personalised layers to use. Provenance is then left out.
+
+        Returns:
+            An Explanation for each input.
+
+        Example:
+            >>> (explanation,) = Run("runs/first").explain("new.jpg", label="cat")
+            >>> explanation.heatmap.picture.save("heatmap.png")
+        """
         model = read_model(self.folder, site)
         found = inference.explanations(
             self.folder,
@@ -77,9 +120,21 @@ class Run:
         return list(found)
 
     def trace(self, inputs: _Inputs, *, round: int | None = None, layers: bool = False) -> list[Trace]:
-        """The sites behind each prediction: over the whole run, or in one kept `round`."""
-        card, tracer = tracer_of(self.folder, round, layers)
-        return list(tracer(_read(card, inputs)))
+        """Ranks the sites by their contribution to each prediction. The run needs a `provenance` section.
+
+        Args:
+            inputs: One input or several.
+            round: A kept round, to trace by TraceFL. By default the whole run is traced.
+            layers: Whether to break each site's score down by layer.
+
+        Returns:
+            A Trace for each input, with the most responsible site first.
+
+        Example:
+            >>> Run("runs/first").trace("new.jpg")[0].sites[0].site
+        """
+        config, tracer = tracer_of(self.folder, round, layers)
+        return list(tracer(_read(config, inputs)))
 
 
 def run(
@@ -92,9 +147,26 @@ def run(
     limit: int | None = None,
     quiet: bool = False,
 ) -> Run:
-    """Does what `fedcore run` does, and blocks until the end. The same call resumes.
+    """Runs a federation on this machine, as `fedcore run` does. It blocks until the end, and the same call resumes.
 
-    `experiment` is a file or what it would hold. `data` is one dataset to deal to `sites`, or each site's own by name.
+    Args:
+        experiment: An Experiment's YAML file, or a dict of what it would hold.
+        out: The run folder.
+        data: One dataset to partition among simulated sites, or each site's own dataset by the site's name.
+        sites: The number of sites among which to partition one dataset.
+        split: The partition: `iid` by default, or a non-IID one such as `dirichlet:0.5`.
+        limit: Read only a sample of this many examples of each dataset.
+        quiet: Whether to keep progress and warnings off stderr.
+
+    Returns:
+        The finished Run.
+
+    Raises:
+        InputError: An argument, the Experiment or the data is invalid.
+        FedcoreError: The run failed.
+
+    Example:
+        >>> run("experiment.yaml", data="photos", sites=3, out="runs/first").findings
     """
     for name, count in (("sites", sites), ("limit", limit)):
         if count is not None and not (isinstance(count, int | np.integer) and count >= 1):
@@ -117,23 +189,36 @@ def run(
 
 
 def trace(run: _Path, inputs: _Inputs, *, round: int | None = None, layers: bool = False) -> list[Trace]:
-    """Short for `Run(run).trace(inputs)`."""
+    """Ranks the sites by their contribution to each prediction. It is short for `Run(run).trace(inputs)`.
+
+    Args:
+        run: The run folder.
+        inputs: One input or several, as for `Run`.
+        round: A kept round, to trace by TraceFL. By default the whole run is traced.
+        layers: Whether to break each site's score down by layer.
+
+    Returns:
+        A Trace for each input, with the most responsible site first.
+
+    Example:
+        >>> trace("runs/first", "new.jpg")[0].sites[0].site
+    """
     return Run(run).trace(inputs, round=round, layers=layers)
 
 
-def _read(card: ModelConfig, inputs: _Inputs) -> Iterator[Input]:
+def _read(config: ModelConfig, inputs: _Inputs) -> Iterator[Input]:
     several = [inputs] if isinstance(inputs, str | os.PathLike | np.ndarray | Image.Image) else inputs
-    return (found for index, one in enumerate(several) for found in _read_one(card, one, f"inputs[{index}]"))
+    return (found for index, one in enumerate(several) for found in _read_one(config, one, f"inputs[{index}]"))
 
 
-def _read_one(card: ModelConfig, given: _Given, name: str) -> Iterable[Input]:
+def _read_one(config: ModelConfig, given: _Given, name: str) -> Iterable[Input]:
     def refuse(name: str, reason: str) -> None:
         raise InputError(f"Cannot use {name}: {reason}.")
 
     if isinstance(given, str | os.PathLike):
-        return read_inputs(card, [os.fspath(given)], refuse)
+        return read_inputs(config, [os.fspath(given)], refuse)
     pixels = from_pillow(given) if isinstance(given, Image.Image) else np.asarray(given)
-    if card.reads_texts:
+    if config.reads_texts:
         refuse(name, "the run's model reads texts")
     if pixels.dtype != np.uint8 or not pixels.size or pixels.ndim < 2 or pixels.shape[2:] not in [(), (1,), (3,), (4,)]:
         refuse(name, f"it is {pixels.dtype} {pixels.shape}. Give a list of uint8 arrays, each (height, width, 3)")

@@ -1,13 +1,4 @@
-"""What the commands print.
-
-How a command that keeps running ends on Ctrl-C.
-
-The arguments and options that several commands have.
-
-What a command does before it imports the rest.
-
-How a command reaches a standing hub.
-"""
+"""What the commands share: options, printing, handling of Ctrl-C, and the connection to a hub."""
 
 import json
 import os
@@ -68,14 +59,14 @@ def print_json(content: object) -> None:
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """A line for each row, whatever its cells hold: another party's text cannot add one."""
+    """Formats a table with one line for each row. Newlines are removed, so another party's text cannot add a row."""
     rows = [[cell.replace("\n", " ") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def shortened(name: str) -> str:
-    """A text on one line. A file's name stays whole."""
+    """Shortens a long text to one line. A file's name stays whole."""
     return textwrap.shorten(name, 80, placeholder=" …") if len(name.split()) > 12 else name
 
 
@@ -90,11 +81,11 @@ def sites_in_words(trace: "Trace") -> str:
 
 
 class Stopped(typer.Exit):
-    """The user has been told what became of the command."""
+    """An exit after Ctrl-C, for which the user has already seen a message."""
 
 
 @contextmanager
-def stoppable(farewell: str) -> Iterator[None]:
+def stoppable(message: str) -> Iterator[None]:
     from fedcore.core.logs import log_nothing
 
     log_nothing()
@@ -103,7 +94,7 @@ def stoppable(farewell: str) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        err(farewell)
+        err(message)
         raise Stopped(130) from None
 
 
@@ -130,7 +121,7 @@ def at(hub: str | None, act: Callable[["HubClient"], Awaitable[T]]) -> T:
     from fedcore.hub.config import access_to
 
     access = access_to(hub)
-    return _linked(access.login, lambda link: act(client_for(link, access)))
+    return _with_connection(access.login, lambda link: act(client_for(link, access)))
 
 
 def as_keeper(hub: str | None, act: Callable[["JetStream"], Awaitable[T]]) -> T:
@@ -139,7 +130,7 @@ def as_keeper(hub: str | None, act: Callable[["JetStream"], Awaitable[T]]) -> T:
 
     if is_submitter((access := access_to(hub)).login):
         raise InputError("A submitter has no say in who may join. Give the hub's own login as --hub.")
-    return _linked(access.login, act)
+    return _with_connection(access.login, act)
 
 
 def relayed(folder: Path, address: str, query: "Query") -> dict[str, "np.ndarray"]:
@@ -147,7 +138,7 @@ def relayed(folder: Path, address: str, query: "Query") -> dict[str, "np.ndarray
     from fedcore.runs.folder import read_experiment
 
     with stoppable("Stopped."):
-        answers = at(address, lambda control: ask_the_sites(control, read_experiment(folder), query, err))
+        answers = at(address, lambda client: ask_the_sites(client, read_experiment(folder), query, err))
     if not answers.scores:
         raise FedcoreError("\n".join(["No site answered.", *by_reason(answers.reasons)]))
     for line in by_reason(answers.reasons):
@@ -155,7 +146,7 @@ def relayed(folder: Path, address: str, query: "Query") -> dict[str, "np.ndarray
     return answers.scores
 
 
-def _linked(login: "Login", act: Callable[["JetStream"], Awaitable[T]]) -> T:
+def _with_connection(login: "Login", act: Callable[["JetStream"], Awaitable[T]]) -> T:
     import asyncio
 
     from fedcore.bus.jetstream import connect

@@ -123,7 +123,7 @@ def _print_json(stock: "Stock") -> None:
 
 
 def _print_list(name: str, items: Iterable[Any]) -> None:
-    """Item by item, as there may be one for every file."""
+    """Prints a JSON list item by item, as there may be one for every file."""
     print(f',\n "{name}": [', end="")
     for number, item in enumerate(items):
         print(f"{',' * bool(number)}\n  {json.dumps(item)}", end="")

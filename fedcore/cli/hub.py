@@ -1,4 +1,4 @@
-"""The commands that work against a standing hub."""
+"""The commands that run a hub, and that submit, follow and control its runs."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -61,7 +61,7 @@ def submit(file: Annotated[Path, typer.Argument(metavar="EXPERIMENT.yaml")], hub
     experiment = load_experiment(file)
     check_can_pool(experiment.spec.evaluation, pool=None)
     name, upload = experiment.metadata.name, files_of(experiment, file.parent, err)
-    is_new = at(hub, lambda control: control.submit(experiment, upload))
+    is_new = at(hub, lambda client: client.submit(experiment, upload))
     err(f'{"Submitted" if is_new else "The hub already has this Experiment"}. "fedcore watch {name}" follows it.')
     out(name)
 
@@ -75,12 +75,12 @@ def status(
     """Show how a hub's runs stand, and what each is waiting for."""
     from fedcore.cli import status as printing
 
-    async def look(control: "HubClient") -> list["RunView"]:
-        return await control.everything() if name is None else [await control.find(name)]
+    async def look(client: "HubClient") -> list["RunView"]:
+        return await client.everything() if name is None else [await client.find(name)]
 
     found = at(hub, look)
     if as_json:
-        rows = [printing.as_json(standing) for standing in found]
+        rows = [printing.as_json(view) for view in found]
         print_json(rows if name is None else rows[0])
     elif name is None:
         printing.print_table(found)
@@ -99,14 +99,14 @@ def until_success(name: str, hub: str | None) -> None:
     from fedcore.hub.client import failure_of
     from fedcore.local.progress import ProgressLine
 
-    async def follow(control: "HubClient") -> "RunView":
+    async def follow(client: "HubClient") -> "RunView":
         with ProgressLine() as line:
-            async for standing in control.patient().follow(name):
-                if standing.has_ended or standing.state == "Failed":
+            async for view in client.patient().follow(name):
+                if view.has_ended or view.state == "Failed":
                     break
-                stage = standing.status.stage if standing.state in ("Running", "Waiting") else standing.state
-                line.show(stage, standing.status.progress, standing.message, standing.status.news)
-        return standing
+                stage = view.status.stage if view.state in ("Running", "Waiting") else view.state
+                line.show(stage, view.status.progress, view.message, view.status.news)
+        return view
 
     last = at(hub, follow)
     if last.state == "Failed":
@@ -119,19 +119,19 @@ def until_success(name: str, hub: str | None) -> None:
 @commands.command()
 def suspend(name: Name, hub: HubOption = None) -> None:
     """Pause a run. The sites finish the tasks that they have, and nothing is lost."""
-    _wish(hub, name, "suspend")
+    _request_state(hub, name, "suspend")
 
 
 @commands.command()
 def resume(name: Name, hub: HubOption = None) -> None:
     """Go on with a run that is suspended or has failed."""
-    _wish(hub, name, "run")
+    _request_state(hub, name, "run")
 
 
 @commands.command()
 def cancel(name: Name, hub: HubOption = None) -> None:
     """End a run for good, and free what it stored."""
-    _wish(hub, name, "cancel")
+    _request_state(hub, name, "cancel")
 
 
 @commands.command()
@@ -151,15 +151,15 @@ def pull(
     from fedcore.runs.folder import write_run_folder
     from fedcore.runs.layout import MODEL, REPORT
 
-    async def fetch(control: "HubClient") -> tuple["RunView", Results]:
-        if so_far and not (await control.find(name)).has_ended:
-            return await reporting.so_far(control, name)
-        return (standing := await control.find(name)), await results_of(control, standing)
+    async def fetch(client: "HubClient") -> tuple["RunView", Results]:
+        if so_far and not (await client.find(name)).has_ended:
+            return await reporting.so_far(client, name)
+        return (view := await client.find(name)), await results_of(client, view)
 
-    standing, results = at(hub, fetch)
-    with claimed(standing.requested.request.id, results, folder):
-        if not standing.has_ended:
-            reporting.write_so_far(standing, results, folder)
+    view, results = at(hub, fetch)
+    with claimed(view.requested.request.id, results, folder):
+        if not view.has_ended:
+            reporting.write_so_far(view, results, folder)
             if results.has_usable_model:
                 out(f"Model so far: {folder / MODEL}")
             else:
@@ -172,7 +172,7 @@ def pull(
 @commands.command()
 def delete(name: Name, hub: HubOption = None) -> None:
     """Remove a run that has ended from a hub, with its results. Pull them first."""
-    at(hub, lambda control: control.delete(name))
+    at(hub, lambda client: client.delete(name))
     out(f"{name}: Deleted")
 
 
@@ -201,29 +201,29 @@ def _share(hub: str | None, name: str, submitter: str | None, rights: "Rights") 
     from fedcore.bus.subjects import is_site_name
     from fedcore.cli.status import print_ownership
 
-    async def change(control: "HubClient") -> "Ownership":
-        run = (await control.find(name)).requested.request.id
-        before = await control.owners.of(run)
+    async def change(client: "HubClient") -> "Ownership":
+        run = (await client.find(name)).requested.request.id
+        before = await client.owners.of(run)
         if submitter is None:
             return before
         if rights == "none" and submitter not in [person.name for person in before.shared_with]:
             raise InputError(f'The run is not shared with "{submitter}". "fedcore share {name}" shows who has it.')
-        await control.share(run, submitter, rights)
-        return await control.owners.of(run)
+        await client.share(run, submitter, rights)
+        return await client.owners.of(run)
 
     if submitter is not None and not is_site_name(submitter):
         raise InputError(f"No submitter can be called {submitter!r:.80}.")
     print_ownership(at(hub, change))
 
 
-def _wish(hub: str | None, name: str, wish: "DesiredState") -> None:
+def _request_state(hub: str | None, name: str, desired: "DesiredState") -> None:
     from fedcore.cli.status import print_headline
 
-    async def ask(control: "HubClient") -> "RunView":
-        await control.wish(name, wish)
-        return await control.answer(name, ANSWER_WITHIN)
+    async def ask(client: "HubClient") -> "RunView":
+        await client.wish(name, desired)
+        return await client.answer(name, ANSWER_WITHIN)
 
-    standing = at(hub, ask)
-    print_headline(standing)
-    if wish == "cancel" and standing.state == "Succeeded":
+    view = at(hub, ask)
+    print_headline(view)
+    if desired == "cancel" and view.state == "Succeeded":
         raise InputError(f'The run finished first. "fedcore delete {name}" removes it.')

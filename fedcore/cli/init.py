@@ -14,7 +14,7 @@ FOR_TEXTS = "hf:distilbert/distilbert-base-uncased"
 
 
 def starter(path: Path, stock: Stock) -> tuple[str, str]:
-    """The Experiment's name, and its file."""
+    """Returns the Experiment's name and its YAML."""
     counts, name = stock.inventory.classes(), _name_for(path)
     if len(counts) < 2:
         raise InputError(f"{path} has only one class. Give the folder that directly holds the class folders.")

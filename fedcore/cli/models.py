@@ -1,7 +1,4 @@
-"""The commands that use a finished run's model.
-
-The command that gathers pretrained models for machines with no internet.
-"""
+"""The commands that use a finished run's model, and the one that bundles pretrained models for air-gapped sites."""
 
 import os
 from collections.abc import Iterator
@@ -116,8 +113,8 @@ def export(
 
 
 @contextmanager
-def answering(card: "ModelConfig", inputs: list[str], as_json: bool) -> Iterator[tuple[Iterator["Input"], list[Row]]]:
-    """The inputs that can be read, and a list for their rows. The others are named, and fail the command at its end."""
+def answering(config: "ModelConfig", inputs: list[str], as_json: bool) -> Iterator[tuple[Iterator["Input"], list[Row]]]:
+    """Yields the readable inputs and a list for their rows. Others are named, and fail the command at its end."""
     from fedcore.models.inputs import read_inputs
 
     def refuse(name: str, reason: str) -> None:
@@ -125,11 +122,11 @@ def answering(card: "ModelConfig", inputs: list[str], as_json: bool) -> Iterator
         err(f"Cannot use {name}: {reason}.")
 
     rows, refused = list[Row](), list[str]()
-    yield read_inputs(card, inputs, refuse), rows
+    yield read_inputs(config, inputs, refuse), rows
     if as_json:
         print_json(rows)
     if refused:
-        what = "inputs" if card.reads_texts else "files"
+        what = "inputs" if config.reads_texts else "files"
         raise InputError(
             f"{len(refused)} of {len(refused) + len(rows)} {what} could not be read. Replace or remove them."
         )
@@ -177,13 +174,13 @@ def _heatmap(found: "Heatmap", picture: Path) -> Row:
 
 
 def _in_words(row: Row) -> str:
-    likeliest = sorted(row["probabilities"].items(), key=lambda item: -item[1])[:5]
-    chances = ", ".join(f"{name} {chance:.3f}" for name, chance in likeliest)
-    words = f"{shortened(row['input'])}: {row['label']}  ({chances})"
+    top = sorted(row["probabilities"].items(), key=lambda item: -item[1])[:5]
+    probabilities = ", ".join(f"{name} {probability:.3f}" for name, probability in top)
+    words = f"{shortened(row['input'])}: {row['label']}  ({probabilities})"
     if "heatmap" not in row:
         return words
-    figures = f"deletion AUC {row['deletionAuc']:.3f}, faithfulness {row['faithfulness']:+.3f}"
-    remark = figures if any(map(any, row["map"])) else "empty, as no region speaks for that class"
+    metrics = f"deletion AUC {row['deletionAuc']:.3f}, faithfulness {row['faithfulness']:+.3f}"
+    remark = metrics if any(map(any, row["map"])) else "empty, as no region speaks for that class"
     lines = [words, f"  Heatmap for {row['explained']}: {row['heatmap']}  ({remark})"]
     for one in row.get("concepts", [])[:CONCEPTS_SHOWN]:
         name = f" ({one['name']})" if one["name"] else ""
@@ -192,7 +189,7 @@ def _in_words(row: Row) -> str:
 
 
 def _unused_name(image: str, taken: set[str]) -> str:
-    """cat/1.jpg and dog/1.jpg each get their own."""
+    """A unique file name for a heatmap, so that those of cat/1.jpg and dog/1.jpg do not collide."""
     stem = os.fsdecode(os.fsencode(Path(image).stem)[:200])
     name, number = f"{stem}.heatmap.png", 1
     while name.casefold() in taken:

@@ -1,4 +1,4 @@
-"""The commands that ask which site taught a model something, and take a site out of it."""
+"""The commands for provenance and unlearning: `trace` and `undo`."""
 
 import os
 from dataclasses import asdict
@@ -44,8 +44,8 @@ def trace(
     limit_threads()
     from fedcore.runs.inference import tracer_of
 
-    card, tracer = tracer_of(folder, number, layers, partial(relayed, folder, address) if address else None)
-    with answering(card, inputs, as_json) as (readable, rows):
+    config, tracer = tracer_of(folder, number, layers, partial(relayed, folder, address) if address else None)
+    with answering(config, inputs, as_json) as (readable, rows):
         for found in tracer(readable):
             rows.append(asdict(found, dict_factory=lambda fields: {k: v for k, v in fields if v is not None}))
             if not as_json:

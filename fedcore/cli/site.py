@@ -1,7 +1,4 @@
-"""The commands that a site's administrator gives there.
-
-The command that shows a site's owner what has left it.
-"""
+"""The commands that a site's administrator runs at the site: run, check, approve, report, release and audit."""
 
 import getpass
 import os
@@ -213,7 +210,7 @@ def _show(lines: Iterable[tuple[str, str]]) -> None:
 
 
 def _one_line(text: str) -> str:
-    """So that the hub's text cannot pass for a line of ours."""
+    """Removes newlines, so that the hub's text cannot pass for a line of fedcore's."""
     return text.replace("\n", " ")
 
 

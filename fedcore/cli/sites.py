@@ -1,4 +1,4 @@
-"""The commands for a hub's sites."""
+"""The commands that add, list and revoke a hub's sites."""
 
 import json
 from pathlib import Path

@@ -8,17 +8,17 @@ from fedcore.cli.common import aligned, err, out
 from fedcore.hub.client import RunView
 
 
-def as_json(standing: RunView) -> dict[str, Any]:
-    request, status = standing.requested.request, standing.status
+def as_json(view: RunView) -> dict[str, Any]:
+    request, status = view.requested.request, view.status
     return {
         "name": request.name,
         "id": request.id,
-        "state": standing.state,
+        "state": view.state,
         "stage": status.stage,
         "done": status.done,
         "total": status.total,
         "progress": status.progress,
-        "message": standing.message,
+        "message": view.message,
         "news": status.news,
         "coordinator": status.holder.name if status.holder else None,
         "sites": status.sites,
@@ -27,31 +27,31 @@ def as_json(standing: RunView) -> dict[str, Any]:
     }
 
 
-def print_table(standings: list[RunView]) -> None:
-    if not standings:
+def print_table(views: list[RunView]) -> None:
+    if not views:
         err('The hub has no runs. "fedcore submit EXPERIMENT.yaml" starts one.')
         return
-    rows = [(standing.requested.request.name, standing.state, _stage(standing)) for standing in standings]
+    rows = [(view.requested.request.name, view.state, _stage(view)) for view in views]
     header, *lines = aligned([("NAME", "STATE", "STAGE"), *rows])
     out(header)
-    for line, standing in zip(lines, standings, strict=True):
+    for line, view in zip(lines, views, strict=True):
         out(line)
-        for remark in standing.message.splitlines() if standing.message else standing.status.troubles:
+        for remark in view.message.splitlines() if view.message else view.status.troubles:
             out(f"  {remark}")
 
 
-def print_headline(standing: RunView) -> None:
-    out(", ".join(filter(None, [f"{standing.requested.request.name}: {standing.state}", _stage(standing)])))
-    if standing.message:
-        out(standing.message)
+def print_headline(view: RunView) -> None:
+    out(", ".join(filter(None, [f"{view.requested.request.name}: {view.state}", _stage(view)])))
+    if view.message:
+        out(view.message)
 
 
-def print_one(standing: RunView) -> None:
-    print_headline(standing)
-    status = standing.status
+def print_one(view: RunView) -> None:
+    print_headline(view)
+    status = view.status
     if status.news:
         out(status.news)
-    if signature := standing.requested.request.signature:
+    if signature := view.requested.request.signature:
         out(f"Submitted by: {signature.name}")
     if status.holder:
         out(f"Coordinator: {status.holder.name}")
@@ -71,9 +71,9 @@ def print_ownership(ownership: Ownership) -> None:
     out("\n".join(aligned([("NAME", "KEY", "RIGHTS"), *rows])))
 
 
-def _stage(standing: RunView) -> str:
-    status = standing.status
-    if standing.has_ended or standing.state == "Pending":
+def _stage(view: RunView) -> str:
+    status = view.status
+    if view.has_ended or view.state == "Pending":
         return ""
     so_far = f"{status.done} of {status.total}" if status.total > 1 else f"{status.progress:.0%}"
     return f"{status.stage} ({so_far})"

@@ -1,4 +1,4 @@
-"""The commands for who may submit runs to a hub."""
+"""The commands that add, list and revoke a hub's submitters."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""Arrays that are dear to compute, kept on the site's disk by content hash and settings, across runs."""
+"""A site's disk cache of arrays that are expensive to compute, keyed by content hash and settings across runs."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ class Cache:
         self._folder = folder / f"v{FORMAT}"
 
     def array(self, kind: str, key: object, compute: Callable[[], np.ndarray]) -> np.ndarray:
-        """`key` is JSON that holds everything on which the result depends."""
+        """The cached array, computed if it is absent. `key` is JSON that holds everything on which it depends."""
         if (stored := _read(path := self._path(kind, key))) is not None:
             return stored
         array = compute()

@@ -1,4 +1,4 @@
-"""When two names are one class, and when they only look as if they might be."""
+"""Normalises class names, merges spellings of one class, and detects likely typos."""
 
 import re
 import unicodedata
@@ -11,14 +11,14 @@ ALIKE = 0.8
 
 
 def class_name(text: str) -> str:
-    """macOS and Linux spell "é" differently, and sites must still agree."""
+    """Normalises a label's Unicode form and spacing. macOS and Linux encode "é" differently, and sites must agree."""
     composed = unicodedata.normalize("NFC", text.encode(errors="surrogateescape").decode(errors="replace"))
     return " ".join(composed.split()).strip("\u200b\ufeff")
 
 
 @lru_cache(maxsize=2**14)
 def class_key(name: str) -> str:
-    """Equal for names that differ by case, spacing or Unicode form. A single letter keeps its case, as in EMNIST."""
+    """A key that ignores case, spacing and Unicode form. A single letter keeps its case, as in EMNIST."""
     plain = "".join(char for char in unicodedata.normalize("NFKC", name) if unicodedata.category(char) != "Cf")
     words = " ".join(plain.replace("_", " ").split())
     key = re.sub(r"(?<!\d) | (?!\d)", "", re.sub(r"^(-?\d+)[.,]0+$", r"\1", words))  # "1 10" is not "11 0"
@@ -26,7 +26,7 @@ def class_key(name: str) -> str:
 
 
 def spellings(used: Mapping[str, int], preferred: Iterable[str] = ()) -> dict[str, str]:
-    """For each name, its class's: a preferred one, or else the most used. The order of `used` has no say."""
+    """Maps each name to its class's spelling: a preferred one, or else the most used, whatever the order of `used`."""
     best = {class_key(name): name for name in (*sorted(used, key=lambda name: (used[name], name)), *preferred)}
     return {name: best[class_key(name)] for name in used}
 
@@ -39,7 +39,7 @@ def spelt_as(names: Iterable[str], classes: Iterable[str]) -> dict[str, str]:
 
 
 def renamed(used: Mapping[str, int], mapping: Mapping[str, str]) -> dict[str, str]:
-    """For each of a site's labels, its class, once the site's own `mapping` has had its say."""
+    """Maps each of a site's labels to its class, after applying the site's own `mapping`."""
     exact = {class_name(own): class_name(shared) for own, shared in mapping.items()}
     loose = {class_key(own): shared for own, shared in exact.items() if own not in used}
     mapped = {label: exact.get(label) or loose.get(class_key(label), label) for label in used}
@@ -51,7 +51,7 @@ def renamed(used: Mapping[str, int], mapping: Mapping[str, str]) -> dict[str, st
 
 
 def are_alike(one: str, other: str) -> bool:
-    """As "cats" is to "cat", but not as "grade 2" is to "grade 1"."""
+    """Whether one name may be a typo of the other, as "cats" is of "cat" and "grade 2" is not of "grade 1"."""
     (letters, numbers), (other_letters, other_numbers) = _parts(one), _parts(other)
     if numbers != other_numbers or not (letters or numbers):
         return False

@@ -24,7 +24,7 @@ class DamagedManifestError(DataError):
 
 
 def freeze(manifest: Manifest, folder: Path) -> None:
-    """Starts `folder` afresh: what was derived from another list of files must not outlast it."""
+    """Writes a run's manifest, and deletes the arrays that were derived from an earlier one."""
     for derived in folder.glob("*.npy"):
         derived.unlink()
     write_whole(folder / MANIFEST, json_with_digest(manifest.model_dump()))
@@ -47,7 +47,7 @@ class Dataset:
         self._verified: dict[Path, tuple[int, ...]] = {}  # each array's file as it stood when its digest was checked
 
     def examples(self, *splits: Split, classes: Sequence[str] | None = None) -> list[Example]:
-        """With `classes`, only theirs, and labelled in their spelling."""
+        """The examples of these splits. With `classes`, only those classes' examples, relabelled in that spelling."""
         names = spelt_as(self.labels, self.labels if classes is None else classes)
         found = (e for e in self.manifest.examples if e.split in splits and e.label in names)
         return [e if names[e.label] == e.label else e._replace(label=names[e.label]) for e in found]
@@ -55,7 +55,7 @@ class Dataset:
     def labelled(
         self, split: Split, classes: Sequence[str], how: ResizeCrop | Tokenize
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The examples of `classes` as a model takes them, and their indices in it."""
+        """The preprocessed examples of `classes`, and each one's index in `classes`."""
         index = {name: position for position, name in enumerate(classes)}
         examples = self.examples(split, classes=classes)
         rows = self.stored([split, classes, how], len(examples), (self.prepared(example, how) for example in examples))
@@ -67,7 +67,7 @@ class Dataset:
         return how(self.text(example)) if isinstance(how, Tokenize) else how(self.image(example))
 
     def stored(self, key: object, count: int, rows: Iterable[np.ndarray]) -> np.ndarray:
-        """`count` rows as one array. They are made once for the run and mapped from disk, so that any number fits."""
+        """`count` rows as one array. It is built once for the run and memory-mapped, so that any number fits."""
         if not count:
             return np.empty(0)
         path = self._folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.npy"
@@ -77,7 +77,7 @@ class Dataset:
         return np.load(path, mmap_mode="r")
 
     def _is_sound(self, path: Path) -> bool:
-        """A file is read through once in each process, and again if anything has written to it since."""
+        """Whether a file matches its digest. It is hashed once in each process, and again after any write to it."""
         try:
             if (stamp := _stamp_of(path)) != self._verified.get(path):
                 if file_digest(path).encode() != path.with_suffix(f".{DIGEST}").read_bytes():
@@ -88,7 +88,7 @@ class Dataset:
         return True
 
     def image(self, example: Example) -> np.ndarray:
-        """(height, width, 3) bytes, as they were when the run began."""
+        """The image as (height, width, 3) bytes. It raises DataError if the file has changed since the run began."""
         root, camera, *_ = self.manifest.origins[example.origin]
         pixels = _unchanged(Path(root), example)
         return camera(pixels) if camera else pixels
@@ -102,7 +102,7 @@ class Dataset:
 
 
 def _write_rows(path: Path, count: int, rows: Iterable[np.ndarray]) -> None:
-    """As an .npy file with its digest beside it. They are not mapped, as a full disk would then kill the process."""
+    """Writes an .npy file and its digest. It is not memory-mapped, as a full disk would then kill the process."""
     with replacing(path, durable=False) as draft, draft.open("wb") as sink:
         for row in rows:
             if not sink.tell():

@@ -16,7 +16,7 @@ BATCH = 1000
 
 
 class Inventory:
-    """Whatever may hold a file's name is stored as bytes, as a name need not be Unicode."""
+    """The entries, in SQLite. Columns that may hold a file's name are bytes, as a name need not be Unicode."""
 
     def __init__(self, listing: Listing) -> None:
         self._database = database = sqlite3.connect("", isolation_level="DEFERRED")
@@ -63,14 +63,14 @@ class Inventory:
         self._database.execute("DELETE FROM entries WHERE label IS NULL")
 
     def keep_sample(self, size: int) -> None:
-        """The classes take turns. It goes by names, as the files are not to be opened."""
+        """Keeps a class-balanced sample. It is drawn by file name, so that no other file has to be opened."""
         self._database.create_function("draw", 2, lambda file, row: uniform(repr((file, row)), "sample"))
         turns = "SELECT id, label, row_number() OVER (PARTITION BY label ORDER BY draw(file, row)) AS turn FROM usable"
         rest = f"SELECT id FROM ({turns}) ORDER BY turn, label LIMIT -1 OFFSET ?"
         self._database.execute(f"DELETE FROM entries WHERE rowid IN ({rest})", [size])
 
     def unread(self) -> Iterator[tuple[int, str]]:
-        """Each one's number and file."""
+        """The row id and file of each entry that has not been read."""
         query, last = "SELECT rowid, file FROM entries WHERE digest IS NULL AND fault IS NULL AND rowid > ? LIMIT ?", 0
         while batch := list(self.ask(query, last, BATCH)):
             yield from batch
@@ -86,7 +86,7 @@ class Inventory:
         self._database.execute("UPDATE entries SET fault = ? WHERE rowid = ?", [_raw(fault), number])
 
     def name_patients(self, patient_of: Callable[[str, str | None], str | None]) -> None:
-        """`patient_of` takes a file, and the patient that a table or the file itself names."""
+        """Sets each entry's patient. `patient_of` takes a file, and the patient that a table or the file names."""
         self._database.create_function(
             "patient_of", 2, lambda file, known: patient_of(_text(file), known and _text(known))
         )
@@ -96,7 +96,7 @@ class Inventory:
         self._database.execute("UPDATE entries SET patient = NULL")
 
     def split(self) -> None:
-        """Where the given splits part a patient, only the examples furthest from training are kept."""
+        """Assigns splits. Where given splits divide a patient, only the examples furthest from training are kept."""
         self._database.create_function("split_of", 2, lambda unit, given: split_of(unit, given, self._present))
         self._database.executescript(f"""
             UPDATE entries SET split = split_of(coalesce(patient, digest), given)

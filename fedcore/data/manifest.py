@@ -1,4 +1,7 @@
-"""The list of a site's images with their labels and splits. A run freezes it, so later files change nothing."""
+"""The manifest of a site's examples, labels and splits, and the raw entries from which it is built.
+
+A run freezes its manifest, so that files added later change nothing.
+"""
 
 import hashlib
 from collections import defaultdict
@@ -37,7 +40,7 @@ class Example(NamedTuple):
 
     @property
     def unit(self) -> str:
-        """What decides its split and its simulated site."""
+        """The patient, or else the content's digest. It decides the example's split and its simulated site."""
         return self.patient or self.digest
 
 
@@ -58,7 +61,7 @@ class Manifest(Value):
     warnings: list[str] = []  # noqa: RUF012  (they may name files, so they stay at the site)
 
     def without_groups_below(self, least: int) -> "Manifest":
-        """A class with too few patients in a split is skipped there. So is such a concept's folder."""
+        """Skips each class in a split, and each concept's folder, that has fewer than `least` patients."""
 
         def parted(examples: list[Example]) -> tuple[list[Example], list[Skipped]]:
             groups = defaultdict(list)
@@ -73,13 +76,13 @@ class Manifest(Value):
         return self.model_copy(update=kept)
 
     def fingerprint(self) -> str:
-        """Equal for two manifests exactly when they give a run the same data."""
+        """A digest that is equal for two manifests exactly when they give a run the same data."""
         content = [(self.look_of(example), example.label, example.split) for example in self.examples]
         content += [(self.look_of(example), f"/{example.label}", "train") for example in self.concept_examples]
         return hashlib.sha256(repr(content).encode()).hexdigest()
 
     def look_of(self, example: Example) -> str:
-        """Equal for two examples only if their pixels are."""
+        """A key that is equal for two examples only if their pixels are."""
         camera = self.origins[example.origin].camera
         return example.digest + (camera.model_dump_json() if camera else "")
 
@@ -132,18 +135,18 @@ class Entry(NamedTuple):
     patient: str | None = None
     origin: int = 0
     place: str | None = None  # how to name it to its owner, if not by its file
-    side: int | None = None  # an image's shorter one
+    side: int | None = None  # an image's shorter side
 
 
 @dataclass
 class Listing:
-    """The other fields are complete once `entries` has been gone through."""
+    """What a reader found, before any image is opened. Its other fields are complete once `entries` is exhausted."""
 
     roots: list[Path]
     entries: Iterable[Entry] = ()
     has_texts: bool = False
     classes: set[str] = field(default_factory=set)  # those that may have no entry
-    splits: set[Split] = field(default_factory=set)  # the same
+    splits: set[Split] = field(default_factory=set)  # those that may have no entry
     warnings: list[str] = field(default_factory=list)
 
 

@@ -1,4 +1,7 @@
-"""Partitions one dataset among simulated sites. A site goes by content or patient, so new files move no old ones."""
+"""IID and non-IID partitions of one dataset among simulated sites.
+
+An example's site depends on its content or patient alone, so that adding files moves no existing ones.
+"""
 
 import math
 import zlib
@@ -16,12 +19,12 @@ LARGEST = {"dirichlet": math.inf, "quantity": math.inf, "feature": 1, "overlap":
 
 @dataclass(frozen=True)
 class Sharding:
-    """With no skew, every site gets the same share of each class."""
+    """A partition's label, quantity and feature skew. With none, every site gets the same share of each class."""
 
     dirichlet: float | None = None  # alpha for each class's shares
     quantity: float | None = None  # alpha for the sites' sizes
     feature: float | None = None  # how much the sites' cameras differ
-    overlap: float = 1  # how often a training example is dealt
+    overlap: float = 1  # how many times each training example is assigned
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -29,8 +32,8 @@ class Sharding:
             return cls()
         try:
             skews = {kind.strip(): float(number) for kind, number in (part.split(":") for part in text.split(","))}
-            is_sound = all(0 < number <= LARGEST[kind] and math.isfinite(number) for kind, number in skews.items())
-            if is_sound and skews.get("overlap", 1) % 1 == 0 and len(skews) == text.count(":"):
+            is_valid = all(0 < number <= LARGEST[kind] and math.isfinite(number) for kind, number in skews.items())
+            if is_valid and skews.get("overlap", 1) % 1 == 0 and len(skews) == text.count(":"):
                 return cls(**skews)
         except (ValueError, KeyError):
             pass
@@ -48,6 +51,7 @@ class Sharding:
         return ",".join(f"{kind}:{number}" for kind, number in skews.items()) or "iid"
 
     def deal(self, manifest: Manifest, sites: int, seed: int) -> list[Manifest]:
+        """Partitions the examples, and returns each site's manifest."""
         edges = {
             label: self._shares(label, sites, seed).cumsum()[:-1] for label in {e.label for e in manifest.examples}
         }
@@ -55,24 +59,24 @@ class Sharding:
         first = {
             e.patient: e.label for e in sorted(manifest.examples, key=lambda e: e.label, reverse=True) if e.patient
         }
-        hands: list[list[Example]] = [[] for _ in range(sites)]
+        shards: list[list[Example]] = [[] for _ in range(sites)]
         for example in manifest.examples:
             copies = range(1, int(self.overlap)) if example.split == "train" else []  # no test example counts twice
             draws = [uniform(example.unit, f"site:{seed}{copy}") for copy in ("", *(f":{n}" for n in copies))]
             for site in set(edges[first.get(example.patient or "", example.label)].searchsorted(draws, "right")):
-                hands[site].append(example)
+                shards[site].append(example)
         return [
             manifest.model_copy(
                 update={
                     "origins": [origin._replace(camera=self._camera(index, seed)) for origin in manifest.origins],
-                    "examples": hand,
+                    "examples": shard,
                     "concept_examples": [
                         e for e in manifest.concept_examples if int(sites * uniform(e.digest, f"site:{seed}")) == index
                     ],
                     "skipped": manifest.skipped[index::sites],  # these have no content to go by, and must count once
                 }
             )
-            for index, hand in enumerate(hands)
+            for index, shard in enumerate(shards)
         ]
 
     def _shares(self, label: str, sites: int, seed: int) -> np.ndarray:

@@ -29,9 +29,9 @@ def examples_sure_to_span(examples: Iterable["Example"], patients: int) -> int:
 
 
 def blocks(examples: Sequence["Example"], patients: int, ends: Iterable[int] = ()) -> list[range]:
-    """Consecutive runs of the `examples`, each with at least so many `patients`. A remainder joins the last run.
+    """Consecutive ranges of the `examples`, each with at least `patients` patients. A remainder joins the last range.
 
-    A run also goes on to the next of the rising `ends`, if there is one.
+    A range also extends to the next of the ascending `ends`, if there is one.
     """
     found = list(_full_blocks(patient_numbers(examples), patients, iter(ends)))
     return [*found[:-1], range(found[-1].start, len(examples))] if found else []

@@ -1,7 +1,4 @@
-"""How an image of any shape becomes a model's square input.
-
-How a text of any length becomes a model's row of tokens.
-"""
+"""Preprocessing: resizes and crops an image to a model's square input, or tokenises a text to a fixed length."""
 
 from functools import lru_cache
 from typing import Literal

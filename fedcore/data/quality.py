@@ -1,4 +1,4 @@
-"""What in a dataset would make a run's figures mislead: copies across splits, labels that conflict, and imbalance."""
+"""Data-quality checks: leakage across splits, conflicting labels and class imbalance."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -25,7 +25,7 @@ def duplicates(inventory: Inventory) -> Iterator[list[Copy]]:
 
 
 def conflicts(inventory: Inventory) -> Iterator[list[Copy]]:
-    """The same, with more than one label."""
+    """Examples with the same pixels or text, and more than one label."""
     return _copies(inventory, "label")
 
 
@@ -37,8 +37,8 @@ def warnings(inventory: Inventory) -> Iterator[str]:
     counts = inventory.classes()
     if leaked := inventory.count(f"({_differing('split')})"):
         yield f"{_examples(leaked)} in more than one split, which flatters the test figures. Remove the copies."
-    if torn := inventory.count(f"({_differing('label')})"):
-        yield f"{_examples(torn)} filed under more than one class. Decide on one, and remove the other copies."
+    if conflicting := inventory.count(f"({_differing('label')})"):
+        yield f"{_examples(conflicting)} filed under more than one class. Decide on one, and remove the other copies."
     by_size = sorted(counts, key=lambda name: (counts[name], name))
     for rare in by_size[:100]:
         for common in (name for name in by_size if counts[name] >= LOPSIDED * counts[rare] and are_alike(name, rare)):

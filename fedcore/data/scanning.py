@@ -62,7 +62,7 @@ def stock_of(
     progress: Progress = _quietly,
     limit: int | None = None,
 ) -> Iterator[Stock]:
-    """The other classes, and what lies beyond a sample of `limit`, are left unread."""
+    """Scans a dataset into an inventory. Other classes, and files beyond a sample of `limit`, are left unread."""
     found = _listed(spec := spec_of(source))
     try:
         with closing(Inventory(found)) as inventory:

@@ -24,7 +24,7 @@ TEXTURES = ("grass", "gravel")
 
 
 def write_scenes(folder: Path) -> dict[str, Path]:
-    """Each site's folder. The same files every time."""
+    """Writes the same scenes every time, and returns each site's folder."""
     random = np.random.default_rng(0)
     for site in SITES:
         for label in SUBJECTS:

@@ -1,4 +1,4 @@
-"""Builds a card's backbone from the code that is installed: a library's, a plugin's or our own."""
+"""Builds a model's backbone from installed code: timm, torchvision, transformers, a plug-in or fedcore's own."""
 
 from typing import Any
 
@@ -16,38 +16,38 @@ PLAIN = {"small_cnn": blocks.small_cnn, "custom_cnn": blocks.custom_cnn}
 UNKNOWABLE = {"googlenet", "inception_v3"}
 
 
-def backbone_of(card: ModelConfig) -> tuple[nn.Module, int]:
-    """With the width of its output: logits if the card keeps the original head, a map for a neck, or else features."""
-    architecture = architecture_of(card.architecture)
+def backbone_of(config: ModelConfig) -> tuple[nn.Module, int]:
+    """The backbone and its output width: logits with the original head, channels before a neck, or else features."""
+    architecture = architecture_of(config.architecture)
     library, _, name = architecture.backbone.partition(":")
     if library in PLAIN:
         return PLAIN[library]()
     if library == "timm":
-        backbone = _from_timm(name, card, is_pooled=architecture.neck is None)
+        backbone = _from_timm(name, config, is_pooled=architecture.neck is None)
     elif library == "hf":
         from fedcore.models.hugging_face import backbone_for
 
-        backbone, width = backbone_for(card)
+        backbone, width = backbone_for(config)
         if width:
             return backbone, width
     else:
-        backbone = _from_torchvision(name, card) if library == "torchvision" else _from_plugin(name, card)
-    if card.own_head:
-        backbone.set_submodule(card.own_head.at, blocks.own_head(card.own_head))
-    if card.head == "original":
-        return backbone, card.width
+        backbone = _from_torchvision(name, config) if library == "torchvision" else _from_plugin(name, config)
+    if config.own_head:
+        backbone.set_submodule(config.own_head.at, blocks.own_head(config.own_head))
+    if config.head == "original":
+        return backbone, config.width
     if library == "timm":
         return backbone, backbone.head_hidden_size
-    classifier = last_linear(backbone, card)
+    classifier = last_linear(backbone, config)
     features = backbone.get_submodule(classifier).in_features
     backbone.set_submodule(classifier, nn.Identity())
     return backbone, features
 
 
-def last_linear(module: nn.Module, card: ModelConfig) -> str:
+def last_linear(module: nn.Module, config: ModelConfig) -> str:
     if not (names := [name for name, part in module.named_modules() if isinstance(part, nn.Linear)]):
         raise InputError(
-            f"{card.architecture} does not end in a linear layer, so it has no head. Choose another model."
+            f"{config.architecture} does not end in a linear layer, so it has no head. Choose another model."
         )
     return names[-1]
 
@@ -59,38 +59,38 @@ def check_in_timm(name: str) -> None:
         raise InputError(f'timm {timm.__version__} has no model "{name}". {suggestion(name, timm.list_models())}')
 
 
-def _from_timm(name: str, card: ModelConfig, is_pooled: bool) -> Any:
+def _from_timm(name: str, config: ModelConfig, is_pooled: bool) -> Any:
     import timm
 
     check_in_timm(name)
     name = name.partition(".")[0]  # the tag only chooses weights
-    options: dict[str, Any] = {"num_classes": card.width if card.head == "original" else 0}
+    options: dict[str, Any] = {"num_classes": config.width if config.head == "original" else 0}
     options |= {} if is_pooled else {"global_pool": ""}
-    options |= {"in_chans": 1} if card.framing.is_grey else {}
+    options |= {"in_chans": 1} if config.framing.is_grey else {}
     usual = timm.get_pretrained_cfg(name)
     if usual and usual.fixed_input_size:
-        options["img_size"] = card.framing.size
+        options["img_size"] = config.framing.size
     return timm.create_model(name, **options)
 
 
-def _from_torchvision(name: str, card: ModelConfig) -> Any:
+def _from_torchvision(name: str, config: ModelConfig) -> Any:
     from torchvision import models
 
     if name not in (known := sorted(set(models.list_models(models)) - UNKNOWABLE)):
         advice = "Offer it as a plugin." if name in UNKNOWABLE else suggestion(name, known)
         raise InputError(f'fedcore cannot build "{name}" from torchvision. {advice}')
-    model = models.get_model(name, num_classes=card.width)
-    if card.framing.is_grey:
+    model = models.get_model(name, num_classes=config.width)
+    if config.framing.is_grey:
         at, first = next((at, part) for at, part in model.named_modules() if isinstance(part, nn.Conv2d))
         shape = first.out_channels, first.kernel_size, first.stride, first.padding
         model.set_submodule(at, nn.Conv2d(1, *shape, bias=first.bias is not None))  # type: ignore[arg-type]
     return model
 
 
-def _from_plugin(name: str, card: ModelConfig) -> Any:
+def _from_plugin(name: str, config: ModelConfig) -> Any:
     entry = entry_point(PLUGINS, name)
     try:
-        model = entry.load()(card.width)
+        model = entry.load()(config.width)
     except Exception as error:  # it is anyone's code
         raise InputError(
             f"plugin:{name} failed with {error!r:.300}. It must take the number of outputs, and return a torch module."

@@ -1,4 +1,4 @@
-"""The parts of networks that are our own: two plain CNNs, two necks and the heads."""
+"""fedcore's own network blocks: two plain CNNs, two necks and the heads."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -38,7 +38,7 @@ def custom_cnn() -> tuple[nn.Module, int]:
 
 
 class ResidualChannelAttention(nn.Module):
-    """x + x·σ(MLP(pool(x))): it can stress a channel, but never hide one."""
+    """Residual squeeze-and-excitation, x + x·σ(MLP(pool(x))). It can amplify a channel, but never suppress one."""
 
     def __init__(self, channels: int, reduction: int = 16) -> None:
         super().__init__()
@@ -50,7 +50,7 @@ class ResidualChannelAttention(nn.Module):
 
 
 class TokenEncoder(nn.Module):
-    """A feature map's cells as tokens, through a small transformer encoder, and then their mean."""
+    """A small transformer encoder over a feature map's cells, followed by mean pooling."""
 
     def __init__(self, channels: int, cells: int) -> None:
         from timm.models.vision_transformer import Block

@@ -21,7 +21,7 @@ HOW = "Save the weights with torch.save(model.state_dict(), FILE), or as safeten
 
 
 def upload_for(experiment: Experiment, folder: Path, say: Callable[[str], object]) -> Upload | None:
-    """`folder` holds the Experiment's file."""
+    """Reads the checkpoint that `spec.model.weights` names. `folder` holds the Experiment's file."""
     if (given := experiment.spec.model.weights) is None:
         return None
     if not (path := folder / Path(given).expanduser()).is_file():

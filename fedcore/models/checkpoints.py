@@ -1,6 +1,6 @@
-"""Fits weights that were trained elsewhere to their architecture.
+"""Loads a checkpoint that was trained elsewhere into its architecture.
 
-Every tensor must find its place, and every place a tensor, or the audit would be of another model than the user's.
+Loading is strict. With a missing or unexpected tensor, the audit would be of another model than the user's.
 """
 
 import os
@@ -43,7 +43,7 @@ def adopted(weights: Weights, card: ModelConfig, spec: ModelSpec) -> Network:
 
 
 def relabelled(model: Classifier, spec: ModelSpec, classes: list[str]) -> Classifier:
-    """An earlier run's model, which knows its own architecture, preprocessing and classes."""
+    """Maps `classes` to the outputs of an earlier run's model, which records its own config."""
     card = model.card
     if card.reads_texts and spec.name != card.architecture:
         raise InputError(f'{spec.weights} is {card.architecture}. Write "name: {card.architecture}" in spec.model.')
@@ -55,9 +55,9 @@ def relabelled(model: Classifier, spec: ModelSpec, classes: list[str]) -> Classi
     if spec.head or spec.preprocessing != Preprocessing():
         raise InputError(f"{spec.weights} records its own head and preprocessing. Remove them from spec.model.")
     known = dict(zip(card.classes, card.outputs, strict=True)) | (spec.outputs or {})
-    if strange := [name for name in classes if name not in known]:
+    if unknown := [name for name in classes if name not in known]:
         raise InputError(
-            f'{spec.weights} has no class "{strange[0]}". {suggestion(strange[0], card.classes)} '
+            f'{spec.weights} has no class "{unknown[0]}". {suggestion(unknown[0], card.classes)} '
             "Give its index in spec.model.outputs, or leave it out of spec.classes."
         )
     outputs = match_outputs(classes, card.logits, {name: known[name] for name in [*classes, *(spec.outputs or {})]})
@@ -65,7 +65,7 @@ def relabelled(model: Classifier, spec: ModelSpec, classes: list[str]) -> Classi
 
 
 def _unwrapped(weights: Weights, expected: Collection[str]) -> Weights:
-    """Without the prefix that DataParallel, torch.compile or a wrapping module gave every name."""
+    """Strips the prefix that DataParallel, torch.compile or a wrapping module gave every name."""
     shared = os.path.commonprefix(list(weights))  # noqa: RUF071
     prefixes = ["", *(shared[: end + 1] for end, char in enumerate(shared) if char == ".")]
     prefix = max(prefixes, key=lambda prefix: sum(prefix + name in weights for name in expected))
@@ -73,7 +73,7 @@ def _unwrapped(weights: Weights, expected: Collection[str]) -> Weights:
 
 
 def _own_head(weights: Weights, classifier: str, kinds: list[HeadLayer]) -> OwnHead:
-    """It replaced the last linear layer, or the block that holds that."""
+    """Finds the checkpoint's custom head, which replaced the last linear layer or the block that holds it."""
     with_weights = {
         index: 1 + (kind == "linear") for index, kind in enumerate(kinds) if kind in ("linear", "batchnorm")
     }
@@ -91,17 +91,22 @@ def _own_head(weights: Weights, classifier: str, kinds: list[HeadLayer]) -> OwnH
 def _load(module: nn.Module, weights: Weights, spec: ModelSpec, classifier: str) -> None:
     given = {name: array for name, array in weights.items() if not name.endswith(COUNTER)}
     expected = {name: tensor for name, tensor in module.state_dict().items() if not name.endswith(COUNTER)}
-    absent, spare = [name for name in expected if name not in given], [name for name in given if name not in expected]
-    unlike = [name for name in expected if name in given and given[name].shape != expected[name].shape]
-    faults = [f"it lacks {listing(absent, 3)}"] * bool(absent) + [f"it also has {listing(spare, 3)}"] * bool(spare)
-    faults += [f"its {name} is {given[name].shape}, not {tuple(expected[name].shape)}" for name in unlike[:1]]
+    missing, unexpected = (
+        [name for name in expected if name not in given],
+        [name for name in given if name not in expected],
+    )
+    mismatched = [name for name in expected if name in given and given[name].shape != expected[name].shape]
+    faults = [f"it lacks {listing(missing, 3)}"] * bool(missing) + [f"it also has {listing(unexpected, 3)}"] * bool(
+        unexpected
+    )
+    faults += [f"its {name} is {given[name].shape}, not {tuple(expected[name].shape)}" for name in mismatched[:1]]
     if faults:
         advice = "Check spec.model.name (timm:NAME and torchvision:NAME differ), imageSize and preprocessing.channels."
-        if all(name.startswith(classifier.partition(".")[0]) for name in absent + spare + unlike):
+        if all(name.startswith(classifier.partition(".")[0]) for name in missing + unexpected + mismatched):
             advice = "List its head's layers in spec.model.head, such as [linear, relu, dropout, linear]."
         raise InputError(f"{spec.weights} does not fit {spec.name}: {'; '.join(faults)}. {advice}")
-    if spoilt := [name for name, array in given.items() if not np.isfinite(array).all()]:
+    if non_finite := [name for name, array in given.items() if not np.isfinite(array).all()]:
         raise InputError(
-            f"{spec.weights} has NaN or infinity in {spoilt[0]}. Give a checkpoint from before it diverged."
+            f"{spec.weights} has NaN or infinity in {non_finite[0]}. Give a checkpoint from before it diverged."
         )
     module.load_state_dict({name: torch.tensor(array) for name, array in given.items()}, strict=False)

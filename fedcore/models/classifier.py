@@ -1,7 +1,4 @@
-"""A classifier as plain data: a card that says how to build and feed it, and its weights. No torch.
-
-The layers that each site kept for itself, in one file beside the global model.
-"""
+"""A classifier as plain data: its config, its weights and the sites' personalised layers. It imports no torch."""
 
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -28,6 +25,8 @@ class OwnHead(Value):
 
 
 class ModelConfig(Value):
+    """How to build a model and preprocess its inputs, and which logit belongs to each class."""
+
     format: Literal[1] = 1
     architecture: str
     head: Literal["dense", "original"]  # ours, or the one that the model came with
@@ -42,7 +41,7 @@ class ModelConfig(Value):
 
     @property
     def logits(self) -> int:
-        """A single output is the second class's logit, beside a 0 for the first."""
+        """The number of logits. A single output is the second class's logit, beside a 0 for the first."""
         return max(2, self.width)
 
     @property
@@ -72,10 +71,10 @@ class ModelConfig(Value):
 
 
 class Undoing(Value):
-    run: str  # the name of the one that is undone
+    run: str  # the name of the run from which the site is unlearned
     site: str
     contributions: Contributions  # up to its best round
-    spent: Annotated[dict[str, list[Spend]] | None, IfSet] = None  # of each site's privacy, by that run
+    spent: Annotated[dict[str, list[Spend]] | None, IfSet] = None  # the privacy budget that run spent at each site
 
 
 class Upload(Value):
@@ -93,6 +92,17 @@ class Upload(Value):
 
 
 class Classifier(Value):
+    """A model as plain arrays, which can be stored or sent to a site in a task.
+
+    Args:
+        card: Its ModelConfig. `card.classes` are the names of its classes.
+        weights: Its state dict, as numpy arrays.
+
+    Example:
+        >>> model = Classifier.load(Path("runs/first/model.safetensors"))
+        >>> model.card.classes
+    """
+
     card: ModelConfig
     weights: Weights
 
@@ -122,6 +132,7 @@ def save_personal(by_site: dict[str, Weights], path: Path) -> None:
 
 
 def with_personal(model: Classifier, path: Path, site: str) -> Classifier:
+    """The global model with one site's personalised layers, from the file that `save_personal` wrote."""
     try:
         arrays, metadata = read_tensor_file(path, path, FORMAT)
         if site not in (sites := metadata["sites"]):

@@ -1,8 +1,6 @@
-"""Who moved a model's weights, as plain data and as files of a run folder. No torch.
+"""Each site's contribution to a model's weights, as plain data and as files. It imports no torch.
 
-The tensors that training changes lie end to end in one vector, so that a site's share of anything is a dot product.
-
-A site's own part in a model, which under secure aggregation only that site has. It outlasts the run. No torch.
+The tensors that training changes are flattened into one vector, so that a site's share of a score is a dot product.
 """
 
 import math
@@ -24,6 +22,8 @@ FORMAT = 1
 
 
 class Layout(Value):
+    """The order and shapes of the tensors in a flattened vector of weights."""
+
     parameters: dict[str, tuple[int, ...]]  # the shape of each
     statistics: dict[str, tuple[int, ...]]  # such as BatchNorm's. They follow the parameters.
 
@@ -48,9 +48,10 @@ class Layout(Value):
 
 
 class Contributions(Value):
-    """Over a whole run: the weights at its start, and each site's part in the change since.
+    """Flattened weights, with one vector for each site.
 
-    In one round: the weights at its end, and each site's own update, not weighted.
+    For a whole run, these are the initial weights and each site's part in the change since. For one round, they are the
+    weights at its end and each site's unweighted update.
     """
 
     layout: Layout
@@ -59,7 +60,7 @@ class Contributions(Value):
     by_site: Array  # (sites, layout.size)
 
     def laid_out_as(self, layout: Layout) -> Self:
-        """`layout` has the same tensors, in any order."""
+        """The same values in the order of `layout`, which must have the same tensors."""
         weights, *by_site = (layout.vector(self.layout.weights(row)) for row in (self.weights, *self.by_site))
         return type(self)(layout=layout, weights=weights, sites=self.sites, by_site=np.stack(by_site))
 
@@ -70,7 +71,7 @@ class Contributions(Value):
 
     @classmethod
     def load(cls, path: Path, model: dict[str, Array]) -> Self:
-        """`model` is the weights that it must fit."""
+        """Loads the file, and checks that its layout fits the weights in `model`."""
         try:
             arrays, metadata = read_tensor_file(path, path, FORMAT)
             weights, by_site = arrays["weights"], arrays["bySite"]
@@ -88,12 +89,16 @@ class Contributions(Value):
 
 
 class Statement(NamedTuple):
+    """A run's contributions: in total, and in each kept round."""
+
     whole_run: Contributions  # up to the best round
     rounds: list[tuple[int, Contributions]]
-    keepers: list[str] | None = None  # the sites, where each has its own account and `whole_run` has none
+    keepers: list[str] | None = None  # the sites, where each keeps its own contribution and `whole_run` has none
 
 
 class OwnAccount(Value):
+    """One site's contribution, which under secure aggregation only that site has. It outlasts the run."""
+
     format: Literal[1] = 1
     added: Array  # (layout.size,): the sum of its weighted updates
     credited: Array  # the same, with an even share of the direction that all sites took in place of its own
@@ -103,7 +108,7 @@ class OwnAccount(Value):
 
     @classmethod
     def load(cls, records: Path, run: str) -> Self:
-        """Version 0.1 stored it without a digest. A damaged file with one cannot pass for that."""
+        """Loads a site's file. Version 0.1 stored it without a digest, and a damaged newer file cannot pass for one."""
         try:
             return unpack(cls, read_checked(path := _path(records, run)) or path.read_bytes())
         except (FileNotFoundError, MalformedError):

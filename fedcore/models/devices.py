@@ -1,4 +1,4 @@
-"""Which device runs the models, and the quickest number format that it has."""
+"""Chooses the device and its fastest precision: float32, mixed precision or int8 quantisation."""
 
 import os
 import warnings
@@ -40,7 +40,7 @@ def quickest_precision(device: torch.device) -> Precision:
 
 
 def mixed_type(device: torch.device) -> torch.dtype:
-    """For training. A GPU without bfloat16 still gains from float16, which needs its gradients scaled."""
+    """The dtype for mixed-precision training. A GPU without bfloat16 uses float16, which needs gradient scaling."""
     is_older_gpu = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
     if is_older_gpu and not os.environ.get("FEDCORE_PRECISION"):
         return torch.float16
@@ -48,7 +48,7 @@ def mixed_type(device: torch.device) -> torch.dtype:
 
 
 def keep_depthwise_in_float32(network: torch.nn.Module) -> None:
-    """For training on a CPU, where most such convolutions take five to ten times as long in bfloat16."""
+    """Exempts depthwise convolutions from autocast. On a CPU most take five to ten times as long in bfloat16."""
 
     def in_float32(forward: Callable[[torch.Tensor], torch.Tensor], inputs: torch.Tensor) -> torch.Tensor:
         with torch.autocast("cpu", enabled=False):

@@ -14,7 +14,7 @@ from pathlib import Path
 from fedcore.core.errors import InputError
 
 CONFIG_AND_WEIGHTS = ("config.json", "model.safetensors")
-_NOTEBOOKS: list[dict[str, Path]] = []
+_RECORDERS: list[dict[str, Path]] = []
 
 
 def model_folder(model: str, files: Sequence[str] = CONFIG_AND_WEIGHTS, or_else: str = "") -> Path:
@@ -30,17 +30,17 @@ def model_folder(model: str, files: Sequence[str] = CONFIG_AND_WEIGHTS, or_else:
 
 @contextmanager
 def noting() -> Iterator[dict[str, Path]]:
-    """The files that are asked for within the block, by their places in a folder of models."""
-    _NOTEBOOKS.append({})
+    """Records the files that are requested within the block, by their paths in a folder of models."""
+    _RECORDERS.append({})
     try:
-        yield _NOTEBOOKS[-1]
+        yield _RECORDERS[-1]
     finally:
-        _NOTEBOOKS.pop()
+        _RECORDERS.pop()
 
 
 def note(model: str, file: Path) -> Path:
-    for notebook in _NOTEBOOKS:
-        notebook[f"{model}/{file.name}"] = file
+    for recorder in _RECORDERS:
+        recorder[f"{model}/{file.name}"] = file
     return file
 
 

@@ -1,9 +1,4 @@
-"""The classifier that a run starts from: one to train, a pretrained one as it is, or one that was trained elsewhere.
-
-Statistics for the BatchNorm layers of an untrained network, from synthetic pictures and nobody's data.
-
-Frozen as they start, at a mean of 0 and a variance of 1, they would let the signal fade from layer to layer.
-"""
+"""Builds a run's initial classifier: one to train, a pretrained one used as it is, or one trained elsewhere."""
 
 import json
 from typing import TYPE_CHECKING, Any
@@ -36,9 +31,9 @@ def starting_classifier(spec: Spec, classes: list[str], upload: Upload | None = 
     is_pretrained = model.pretrained and upload is None
     build = _from_the_hub if model.name.startswith("hf:") else _from_a_library
     with torch.random.fork_rng(devices=[]):
-        network = build(spec, classes, upload, is_pretrained, as_it_is=is_pretrained and spec.train is None)
+        network = build(spec, classes, upload, is_pretrained, is_unchanged=is_pretrained and spec.train is None)
     if not network.card.reads_texts:
-        _try_out(network.eval())
+        _check_forward_pass(network.eval())
     start = Classifier(card=network.card, weights=network.weights())
     needs_statistics = spec.privacy.noise_multiplier and not (is_pretrained or upload or network.card.reads_texts)
     return calibrated(start, spec.seed) if needs_statistics and not network.card.is_plugin else start
@@ -46,45 +41,56 @@ def starting_classifier(spec: Spec, classes: list[str], upload: Upload | None = 
 
 @torch.no_grad()
 def calibrated(model: Classifier, seed: int) -> Classifier:
+    """Initialises an untrained network's BatchNorm statistics from synthetic images, and so from no site's data.
+
+    Under differential privacy they are frozen. At a mean of 0 and a variance of 1, the signal would fade from layer to
+    layer.
+    """
     network = network_of(model)
     if not (layers := [part for part in network.modules() if isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d)]):
         return model
     for layer in layers:
         layer.train().momentum = None  # a plain mean over the batches
-    pictures = _blotches(model.card.framing.size, torch.Generator().manual_seed(seed))
-    for batch in pictures.split(max(8, network.batch_size)):
+    images = _synthetic_images(model.card.framing.size, torch.Generator().manual_seed(seed))
+    for batch in images.split(max(8, network.batch_size)):
         network(network.normalised(batch.to(network.device)))
     return model.with_weights(network.weights())
 
 
 def _from_a_library(
-    spec: Spec, classes: list[str], upload: Upload | None, is_pretrained: bool, as_it_is: bool
+    spec: Spec, classes: list[str], upload: Upload | None, is_pretrained: bool, is_unchanged: bool
 ) -> Network:
     model, source = spec.model, pretrained(spec.model.name) if is_pretrained else None
-    reading = _for_images(model, source.recipe if source else USUAL, as_it_is)
-    network = _built(spec, _card(model, classes, reading, source.width if source and as_it_is else None, {}), upload)
+    preprocessing = _for_images(model, source.recipe if source else USUAL, is_unchanged)
+    network = _built(
+        spec,
+        _model_config(model, classes, preprocessing, source.width if source and is_unchanged else None, {}),
+        upload,
+    )
     if source:
         source.load_into(network)
     return network
 
 
 def _from_the_hub(
-    spec: Spec, classes: list[str], upload: Upload | None, is_pretrained: bool, as_it_is: bool
+    spec: Spec, classes: list[str], upload: Upload | None, is_pretrained: bool, is_unchanged: bool
 ) -> Network:
     from fedcore.models.hugging_face import HubModel
 
     model, source = spec.model, HubModel.named(spec.model.name.removeprefix("hf:"))
     if source.reads_texts:
-        reading = _for_texts(spec, source)
+        preprocessing = _for_texts(spec, source)
     else:
-        reading = _for_images(model, Recipe(**source.image_recipe()), as_it_is)
+        preprocessing = _for_images(model, Recipe(**source.image_recipe()), is_unchanged)
     sized = {"image_size": model.image_size} if "image_size" in source.settings and not is_pretrained else {}
-    reading["config"] = json.dumps(source.settings | sized)
+    preprocessing["config"] = json.dumps(source.settings | sized)
     known = {label.casefold(): output for label, output in source.labels.items()}
     named = {name: known[name.casefold()] for name in classes if name.casefold() in known}
-    network = _built(spec, _card(model, classes, reading, source.width if as_it_is else None, named), upload)
+    network = _built(
+        spec, _model_config(model, classes, preprocessing, source.width if is_unchanged else None, named), upload
+    )
     if is_pretrained:
-        source.load_into(network.backbone, with_its_head=as_it_is)
+        source.load_into(network.backbone, with_its_head=is_unchanged)
     return network
 
 
@@ -93,11 +99,11 @@ def _built(spec: Spec, card: ModelConfig, upload: Upload | None) -> Network:
     return adopted(upload.weights, card, spec.model) if upload else Network(card)
 
 
-def _card(
-    model: ModelSpec, classes: list[str], reading: dict[str, Any], width: int | None, named: dict[str, int]
+def _model_config(
+    model: ModelSpec, classes: list[str], preprocessing: dict[str, Any], width: int | None, named: dict[str, int]
 ) -> ModelConfig:
-    """With a `width`, the model keeps its pretrained head, which may have `named` some of its outputs."""
-    common = {"architecture": model.name, "classes": classes, **reading}
+    """The model's config. With a `width` it keeps its pretrained head, whose known classes are in `named`."""
+    common = {"architecture": model.name, "classes": classes, **preprocessing}
     if width:
         outputs = match_outputs(classes, width, named | (model.outputs or {}))
         return ModelConfig(head="original", width=width, outputs=outputs, **common)
@@ -105,13 +111,13 @@ def _card(
     return ModelConfig(head="original" if model.is_plugin else "dense", width=len(classes), outputs=outputs, **common)
 
 
-def _for_images(model: ModelSpec, recipe: Recipe, as_it_is: bool) -> dict[str, Any]:
-    """A model to be trained sees the whole image, as a centre crop would hide the corners, where stamps lie."""
-    given, crop = model.preprocessing, recipe.crop if as_it_is else None
+def _for_images(model: ModelSpec, recipe: Recipe, is_unchanged: bool) -> dict[str, Any]:
+    """Image preprocessing. A model to be trained sees whole images, as a centre crop would hide stamps in corners."""
+    given, crop = model.preprocessing, recipe.crop if is_unchanged else None
     framing = ResizeCrop(
         size=model.image_size,
         resize=tuple(given.resize or ([int(model.image_size / crop + 1e-9)] if crop else [])),
-        interpolation=given.interpolation or (recipe.interpolation if as_it_is else "bilinear"),
+        interpolation=given.interpolation or (recipe.interpolation if is_unchanged else "bilinear"),
         is_grey=given.channels == 1,
     )
     return {
@@ -127,8 +133,8 @@ def _for_texts(spec: Spec, source: "HubModel") -> dict[str, Any]:
     return {"preparation": source.tokenising(spec.model.max_tokens)}
 
 
-def _try_out(network: Network) -> None:
-    """At the hub, so that a model that cannot take these images is not found out at every site."""
+def _check_forward_pass(network: Network) -> None:
+    """Runs one forward pass at the hub, so that a model that cannot take these images fails before any site tries."""
     card, size = network.card, network.card.framing.size
     try:
         shape = network.logits(np.zeros((2, size, size, 3), np.uint8)).shape
@@ -145,8 +151,8 @@ def _try_out(network: Network) -> None:
         )
 
 
-def _blotches(size: int, random: torch.Generator) -> torch.Tensor:
-    """As photographs do, they have detail of every size, and colours that mostly rise and fall together."""
+def _synthetic_images(size: int, random: torch.Generator) -> torch.Tensor:
+    """Synthetic images that, like photographs, have detail at every scale and correlated colour channels."""
 
     def of_grain(cells: int) -> torch.Tensor:
         grey, tint = (torch.randn(PICTURES, channels, cells, cells, generator=random) for channels in (1, 3))

@@ -1,7 +1,7 @@
-"""`hf:` models: sequence and image classifiers, built by transformers from a config that the card carries.
+"""`hf:` models: sequence and image classifiers, built by transformers from the config in a ModelConfig.
 
-A card comes from another party, and some configs make transformers fetch code or other models. So only the kinds listed
-here are built, from the settings that their own class has.
+That config comes from another party, and some configs make transformers fetch code or other models. So only the model
+types listed here are built, from the settings that their own class has.
 """
 
 import json
@@ -65,7 +65,7 @@ class HubModel:
         }
 
     def load_into(self, backbone: nn.Module, with_its_head: bool) -> None:
-        """Through transformers, which knows the older names of its weights."""
+        """Loads the pretrained weights through transformers, which knows their legacy names."""
         kind: Any = type(backbone)
         loaded, found = kind.from_pretrained(
             model_folder(self.name),
@@ -80,7 +80,7 @@ class HubModel:
         backbone.load_state_dict(loaded.state_dict(), strict=False)
 
     def _tokenizer(self) -> str:
-        """Older models come with a vocabulary in place of tokenizer.json."""
+        """The tokenizer as JSON. Older models come with a vocabulary in place of tokenizer.json."""
         try:
             return json.dumps(_json(self.name, "tokenizer.json"))
         except InputError as absent:
@@ -94,7 +94,7 @@ class HubModel:
 
 
 def backbone_for(card: ModelConfig) -> tuple[nn.Module, int | None]:
-    """It takes and gives plain tensors. With the width of a text's features, or None if it ends in its own head."""
+    """A module on plain tensors, and the width of a text's features, or None if it ends in its own head."""
     config = _config(_safe_settings(json.loads(card.config or "{}"), card.architecture), card.width)
     if config.model_type in FOR_IMAGES:
         model = transformers.AutoModelForImageClassification.from_config(config)

@@ -1,4 +1,4 @@
-"""A model's ImageNet weights and the preprocessing that goes with them. If they cannot be had, the run stops."""
+"""A model's ImageNet weights and their preprocessing. If they are not available, the run stops."""
 
 import json
 import re
@@ -36,7 +36,7 @@ class Pretrained:
     recipe: Recipe
 
     def load_into(self, network: Network) -> None:
-        """Weights to spare are fine: the original head, or Inception's auxiliary one."""
+        """Loads the backbone. Unused weights are allowed, such as the original head or Inception's auxiliary one."""
         wrong = f"{self.path} does not hold the weights of {network.card.architecture} at this image size"
         state = {OLD_DENSENET.sub(r"\1\2", name): tensor for name, tensor in read_tensors(self.path).items()}
         try:
@@ -90,7 +90,7 @@ def _of_torchvision(model: str) -> Pretrained:
 
 
 def _torchvisions_file(model: str, url: str) -> Path:
-    """Its name ends in the start of its digest."""
+    """The cached or downloaded checkpoint. It is verified by the digest prefix at the end of its name."""
     name = url.rpartition("/")[2]
     if own_copy(model):
         return model_folder(model, [name]) / name

@@ -1,4 +1,4 @@
-"""What a user hands to a finished run's model: image files and folders, or texts, text files and tables of them."""
+"""Reads the inputs for a finished run's model: image files and folders, or texts, text files and tables."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -25,15 +25,15 @@ class Input(NamedTuple):
     content: np.ndarray | str  # an image's pixels, or a text
 
 
-def read_inputs(card: ModelConfig, given: Iterable[str], refuse: Refuse) -> Iterator[Input]:
-    """What does not exist stops it at once. What cannot be read does not keep the others from an answer."""
-    if card.reads_texts:
+def read_inputs(config: ModelConfig, given: Iterable[str], refuse: Refuse) -> Iterator[Input]:
+    """Yields the readable inputs. A missing path raises at once, and an unreadable input is passed to `refuse`."""
+    if config.reads_texts:
         return iter([found for one in given for found in _texts(one, refuse)])
     return _images([file for one in given for file in _files(Path(one), "image files")], refuse)
 
 
 def _files(path: Path, what: str) -> list[Path]:
-    """A folder stands for all the files below it."""
+    """The file at `path`, or all the files below that folder."""
     if not os.path.exists(path):  # noqa: PTH110  (Path.exists raises for a name that is too long)
         raise InputError(f"{path} does not exist. Give {what}, or folders of them.")
     if not (found := sorted(files_below(path)) if path.is_dir() else [path]):
@@ -50,7 +50,7 @@ def _images(files: list[Path], refuse: Refuse) -> Iterator[Input]:
 
 
 def _texts(given: str, refuse: Refuse) -> Iterator[Input]:
-    """A word that ends as a file's name does is taken for one, so that a misspelt name is not classified."""
+    """Reads a text or a file of texts. A word with a file's suffix is a path, so a misspelt one is not classified."""
     looks_like_a_file = len(given.split()) == 1 and given.lower().endswith((".txt", *tables.SUFFIXES))
     if not (looks_like_a_file or os.path.exists(given)):  # noqa: PTH110
         yield from _text(given, given.encode(errors="replace").decode(), refuse)

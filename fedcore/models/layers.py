@@ -33,7 +33,7 @@ def layer_named(network: Network, name: str, field: str) -> nn.Module:
 
 
 def logits_from(network: Network, layer: nn.Module, inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """The logits, and the layer's output as a leaf of their graph. Only later layers keep anything for the way back."""
+    """The logits, and the layer's output as a leaf of their graph. Only later layers keep activations for backprop."""
     leaves = []
 
     def cut(_module: nn.Module, _inputs: object, output: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ def logits_from(network: Network, layer: nn.Module, inputs: Tensor) -> tuple[Ten
 
 
 def feature_maps(network: Network) -> dict[str, int]:
-    """The side of each layer's map, in the order in which they are finished. A layer that is used twice has none."""
+    """The side of each layer's feature map, in execution order. A layer that is called twice is left out."""
     outputs: dict[str, object] = {}
     calls, size = Counter[str](), network.card.framing.size
 
@@ -62,7 +62,7 @@ def feature_maps(network: Network) -> dict[str, int]:
 
 
 def last_feature_map(network: Network) -> str:
-    """In a ViT the last block's first norm: later tokens no longer reach the class token, so their map is empty."""
+    """The default Grad-CAM layer. In a ViT, the last block's first norm, as later tokens miss the class token."""
     layers = _layers(network)
     if "neck.attention" in layers:
         return "neck.attention"
@@ -79,7 +79,7 @@ def last_feature_map(network: Network) -> str:
 
 
 def stage_before_last(network: Network) -> str:
-    """Early enough that something non-linear follows it. In a ViT, the block three quarters of the way up."""
+    """The default CAV layer, which a non-linearity still follows. In a ViT, the block three quarters of the way up."""
     maps = {name: side for name, side in feature_maps(network).items() if not name.startswith("neck.")}
     last = last_feature_map(network)
     if larger := [side for side in maps.values() if side > maps.get(last, min(maps.values()))]:
@@ -89,6 +89,6 @@ def stage_before_last(network: Network) -> str:
 
 
 def _layers(network: Network) -> dict[str, nn.Module]:
-    """The backbone's go by the names that its library gives them."""
+    """The network's layers. The backbone's have the names that its library gives them."""
     named = [*network.backbone.named_modules(), *network.neck.named_modules(prefix="neck")]
     return {name: layer for name, layer in named if name not in ("", "neck")}

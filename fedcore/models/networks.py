@@ -1,4 +1,4 @@
-"""A classifier as a torch network: a backbone, a neck in some, and a head."""
+"""A classifier as a torch network: a backbone, an optional neck, and a head."""
 
 import math
 from collections.abc import Iterator
@@ -48,9 +48,9 @@ class Network(nn.Module):
             return "head"
         return f"backbone.{self.card.own_head.at if self.card.own_head else last_linear(self.backbone, self.card)}"
 
-    def pixels(self, framed: np.ndarray) -> Tensor:
+    def pixels(self, images: np.ndarray) -> Tensor:
         """(images, size, size, 3) bytes as (images, 3, size, size) from 0 to 1, laid out channels-last."""
-        return (torch.tensor(framed, device=self.device).float() / 255).permute(0, 3, 1, 2)
+        return (torch.tensor(images, device=self.device).float() / 255).permute(0, 3, 1, 2)
 
     def normalised(self, pixels: Tensor) -> Tensor:
         mean, std = (pixels.new_tensor(numbers)[:, None, None] for numbers in (self.card.mean, self.card.std))
@@ -66,7 +66,7 @@ class Network(nn.Module):
 
     @property
     def batch_size(self) -> int:
-        """For inference, so that its memory does not depend on the image size."""
+        """The batch size for inference, chosen so that memory does not depend on the image size."""
         if isinstance(preparation := self.card.preparation, Tokenize):
             return max(1, TOKENS_PER_BATCH // preparation.most_tokens)
         return min(256, max(1, PIXELS_PER_BATCH // preparation.size**2))
@@ -77,7 +77,7 @@ class Network(nn.Module):
 
     @torch.inference_mode()
     def logits(self, prepared: np.ndarray) -> np.ndarray:
-        """(inputs, outputs), from (images, size, size, 3) bytes or (texts, tokens)."""
+        """Maps (images, size, size, 3) bytes or (texts, tokens) to logits of shape (inputs, outputs)."""
         rows = [self(batch).double().cpu().numpy() for batch in self.batches(prepared)]
         return np.concatenate([np.empty((0, self.card.logits)), *rows])
 
@@ -86,7 +86,7 @@ class Network(nn.Module):
 
 
 def network_of(classifier: Classifier) -> Network:
-    """Ready to evaluate, on the best device."""
+    """Builds the network in evaluation mode, on the best device."""
     card, state = classifier.card, {name: torch.tensor(array) for name, array in classifier.weights.items()}
     # The random start would be thrown away. But other models may tie weights, or have buffers that are not stored.
     is_built_in = card.architecture in BUILT_IN

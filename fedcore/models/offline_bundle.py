@@ -1,4 +1,4 @@
-"""A folder of every pretrained file that an Experiment needs, for machines that reach no model hub."""
+"""An offline bundle: every pretrained file that an Experiment needs, in one folder for air-gapped machines."""
 
 import os
 import re
@@ -16,7 +16,7 @@ SUMS, HEADING = "SHA256SUMS", "# fedcore's models, format 1"  # sha256sum --chec
 
 
 def fetch(spec: Spec, folder: Path) -> dict[str, str]:
-    """Adds to what the folder holds. Gives each file's digest."""
+    """Adds the Experiment's files to the folder, and returns each one's digest."""
     if folder.is_file() or (any(folder.glob("[!.]*")) and not (folder / SUMS).exists() and not _is_in_use(folder)):
         raise InputError(f"{folder} exists and is not a folder of models. Give a new or empty one.")
     write_whole(folder / SUMS, _listed(digests := _digests_in(folder)))
@@ -33,7 +33,7 @@ def fetch(spec: Spec, folder: Path) -> dict[str, str]:
 
 
 def check_digests(models: Collection[str] | None = None) -> int:
-    """Of those in FEDCORE_MODELS, or by default of all there. Gives the number of files."""
+    """Verifies the files of `models` in FEDCORE_MODELS, by default all of them, and returns their number."""
     root = os.environ.get("FEDCORE_MODELS")
     listed = _digests_in(Path(root)) if root else {}
     files = {name: digest for name, digest in listed.items() if models is None or name.rpartition("/")[0] in models}
@@ -45,7 +45,7 @@ def check_digests(models: Collection[str] | None = None) -> int:
 
 
 def _needed(spec: Spec) -> dict[str, Path]:
-    """Found by asking for them as a run would, so that the two cannot differ."""
+    """The files that a run needs. They are requested as a run would request them, so that the two cannot differ."""
     model = spec.model
     with download.noting() as found:
         if model.name.startswith("hf:"):

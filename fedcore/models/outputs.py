@@ -23,7 +23,7 @@ def match_outputs(classes: list[str], width: int, given: dict[str, int]) -> list
 
 
 def match_own_outputs(classes: list[str], width: int, given: dict[str, int]) -> list[int]:
-    """For a model that was trained on these classes: in ImageFolder's order, unless they are named by their numbers."""
+    """The outputs of a model trained on these classes: in ImageFolder's order, unless they are named by number."""
     if width == len(classes) and not given:
         are_numbers = set(classes) == set(map(str, range(width)))
         return [int(name) if are_numbers else sorted(classes).index(name) for name in classes]

@@ -1,4 +1,4 @@
-"""Writes a classifier as a program that needs no fedcore, with a JSON file that says how to feed it."""
+"""Exports a classifier as ONNX or a torch.export program, with a JSON file that describes its preprocessing."""
 
 import json
 import logging
@@ -18,7 +18,7 @@ FORMAT = 1
 
 
 class Standalone(nn.Module):
-    """From (images, 3, size, size) between 0 and 1, to the logits of the run's classes."""
+    """Maps (images, 3, size, size) between 0 and 1 to the logits of the run's classes."""
 
     def __init__(self, network: Network) -> None:
         super().__init__()
@@ -29,7 +29,7 @@ class Standalone(nn.Module):
 
 
 def export(model: Classifier, path: Path) -> Path:
-    """Returns the JSON file."""
+    """Writes the model to `path`, and returns the path of the JSON file beside it."""
     if path.suffix not in (".onnx", ".pt2"):
         raise InputError(f"--out cannot be {path}. End it in .onnx, or in .pt2 for torch.export.")
     if path.suffix == ".onnx" and not (find_spec("onnx") and find_spec("onnxscript")):
@@ -60,11 +60,11 @@ def export(model: Classifier, path: Path) -> Path:
     return about
 
 
-def _about(card: ModelConfig) -> dict[str, object]:
-    framing = card.framing
+def _about(config: ModelConfig) -> dict[str, object]:
+    framing = config.framing
     return {
         "format": FORMAT,
-        "classes": card.classes,
+        "classes": config.classes,
         "grayscale": framing.is_grey,
         "resize": framing.resize or [framing.size, framing.size],
         "interpolation": framing.interpolation,

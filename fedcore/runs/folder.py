@@ -1,7 +1,4 @@
-"""Writes and reads the run folder. Nothing in it depends on where it lies, so it can be moved.
-
-A user's own name for a concept, in a finished run's dictionary, summary and report.
-"""
+"""Writes, reads and repairs a run folder. Nothing in it depends on its location, so it can be moved."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -36,27 +33,27 @@ from fedcore.spec.experiment import Experiment
 from fedcore.spec.loading import experiment_yaml, load_experiment
 
 __all__ = ["EVENTS", "MODEL", "REPORT", "SUMMARY", "SUMMARY_SO_FAR"]
-LONGEST = 200
+MAX_NAME_LENGTH = 200
 
 
 def write_run_folder(results: Results, folder: Path, local: Local | None = None) -> None:
-    """Everything is on the disk before summary.json, which marks the run as finished."""
+    """Writes a finished run. summary.json comes last, because it marks the run as finished."""
     summary = _write_files(results, summarise(results, local), folder)
     write_report(summary, folder, experiment_yaml(results.experiment), keep_events=True)
     write_summary(summary, folder)
     (folder / SUMMARY_SO_FAR).unlink(missing_ok=True)
 
 
-def write_results_so_far(results: Results, standing: Json, folder: Path, local: Local | None = None) -> None:
-    """An unfinished run's model, figures and report. The caller must hold the folder's lock."""
-    summary = _write_files(results, summarise(results, local, standing), folder)
+def write_results_so_far(results: Results, progress: Json, folder: Path, local: Local | None = None) -> None:
+    """Writes an unfinished run's model, metrics and report. The caller must hold the folder's lock."""
+    summary = _write_files(results, summarise(results, local, progress), folder)
     write_page_and_tables(summary, folder, experiment_yaml(results.experiment))
     write_whole(folder / SUMMARY_SO_FAR, json_with_digest(summary))
 
 
-def write_report_so_far(results: Results, standing: Json, folder: Path, local: Local | None) -> None:
-    """Only the page and the tables, which is safe while another process writes the run's other files."""
-    summary: Json = summarise(results, local, standing) | {"digests": {}}
+def write_report_so_far(results: Results, progress: Json, folder: Path, local: Local | None) -> None:
+    """Writes only the page and the tables, which is safe while another process writes the run's other files."""
+    summary: Json = summarise(results, local, progress) | {"digests": {}}
     write_page_and_tables(summary, folder, experiment_yaml(results.experiment))
 
 
@@ -65,14 +62,14 @@ def write_summary(summary: Json, folder: Path) -> None:
 
 
 def plot_round(plotted: Plotted, folder: Path) -> None:
-    """While the run is under way."""
+    """Appends a round's scalars to the TensorBoard events of a run in progress."""
     from fedcore.runs.tensorboard import add_events
 
     add_events([(plotted.round, *scalar) for scalar in plotted.scalars.items()], plotted.round, folder / EVENTS)
 
 
 def rebuild_report(folder: Path, with_pictures: bool = False) -> Path:
-    """Gives the page. With pictures, it is a second page under `private/`."""
+    """Writes the report again and returns its path. With pictures, it is a second page under `private/`."""
     from jinja2 import UndefinedError
 
     summary, experiment = read_summary(folder, so_far=True), None
@@ -88,7 +85,7 @@ def rebuild_report(folder: Path, with_pictures: bool = False) -> Path:
 
 
 def read_summary(folder: Path, so_far: bool = False) -> Json:
-    """With `so_far`, also that of a run which has its model but has not finished."""
+    """The validated summary. With `so_far`, an unfinished run that has a model is accepted too."""
     if not (path := folder / SUMMARY).is_file() and not (so_far and (path := folder / SUMMARY_SO_FAR).is_file()):
         raise _why_no_summary(folder)
     summary = read_checked_json(path)
@@ -110,7 +107,7 @@ def read_home(folder: Path) -> Home:
 
 
 def checked_at_site(folder: Path, home: Home, path: Path) -> Path:
-    """Gives `path`, if it is the file that the site was handed. A copy that fedcore 0.1.0 kept has no digests."""
+    """Returns `path` if it is the file that the site received. A copy that fedcore 0.1.0 kept has no digests."""
     if not path.is_file():
         raise missing(folder, path)
     if home.digests and file_digest(path) != home.digests.get(path.relative_to(folder).as_posix()):
@@ -125,7 +122,7 @@ def read_experiment(folder: Path) -> Experiment:
 
 
 def read_model(folder: Path, site: str | None = None) -> Classifier:
-    """The best round's, with a `site`'s own layers if one is named."""
+    """The best round's model, with the personalised layers of `site` if one is named."""
     if (folder / HOME).exists():
         model = Classifier.load(checked_at_site(folder, read_home(folder), folder / MODEL))
         if site is not None:
@@ -143,7 +140,7 @@ def read_model(folder: Path, site: str | None = None) -> Classifier:
 
 
 def read_dictionary(path: Path) -> Dictionary:
-    """From a run folder, whose own it must be, or from a file that lies anywhere."""
+    """Loads a concept dictionary from a file or a run folder. In a run folder, it must be that run's own."""
     found = Dictionary.load(file if (file := path / dictionary.FILE).is_file() else path)
     folder = path.parent if path.name == dictionary.FILE else path
     if (folder / HOME).exists():
@@ -157,12 +154,12 @@ def read_dictionary(path: Path) -> Dictionary:
 
 
 def rename(folder: Path, concept: str, name: str) -> str | None:
-    """An empty `name` goes back to the vocabulary's. Gives the name that now stands."""
+    """Gives a concept a user's name, and returns the name now in use. An empty `name` restores the vocabulary's."""
     dictionary, name = read_dictionary(folder), name.strip()
     if concept not in dictionary.ids:
         raise InputError(f'The run in {folder} found no concept "{concept}". {suggestion(concept, dictionary.ids)}')
-    if len(name) > LONGEST or not name.isprintable():
-        raise InputError(f"A name is one line of up to {LONGEST} characters. Give another.")
+    if len(name) > MAX_NAME_LENGTH or not name.isprintable():
+        raise InputError(f"A name is one line of up to {MAX_NAME_LENGTH} characters. Give another.")
     renamed = {other: given for other, given in (dictionary.renamed | {concept: name}).items() if given}
     (dictionary := dictionary.model_copy(update={"renamed": renamed})).save(folder / FILE)
     rebuild_report(folder)  # which takes the names from the dictionary, also after a crash here
@@ -170,9 +167,10 @@ def rename(folder: Path, concept: str, name: str) -> str | None:
 
 
 def repair(folder: Path, spare_contents: list[bytes]) -> list[Path]:
-    """Gives the files that it restored, and raises DamagedFileError for one that it cannot.
+    """Checks a finished run's files, restores the damaged ones of which there is a copy, and returns those.
 
-    `spare_contents` are what some files may have held. A private file that is missing was deleted on purpose.
+    `spare_contents` are candidate contents. A file that cannot be restored raises DamagedFileError. A missing private
+    file is taken to have been deleted on purpose.
     """
     from fedcore.runs.tensorboard import is_whole, replace_events, scalars_of
 

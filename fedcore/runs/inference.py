@@ -1,6 +1,6 @@
-"""What a finished run's model says of new inputs. The commands and the Python interface both answer from here.
+"""Inference with a finished run's model: predictions, explanations and provenance, for the CLI and the Python API.
 
-A run folder's contributions, for tracing and undoing. Whoever has these files has each site's updates.
+Tracing reads the run folder's contribution files. Whoever has those files has each site's updates.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -34,6 +34,18 @@ TO_KEEP_UPDATES = (
 
 @dataclass(frozen=True)
 class Prediction:
+    """The model's prediction for one input, as `Run.predict` returns it.
+
+    Args:
+        input: The file's path, the text, or `inputs[N]` for an image in memory.
+        label: The most probable class.
+        probabilities: Each class's probability, by name.
+
+    Example:
+        >>> (prediction,) = run.predict("new.jpg")
+        >>> prediction.probabilities[prediction.label]
+    """
+
     input: str
     label: str
     probabilities: dict[str, float]
@@ -41,16 +53,39 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Heatmap:
-    label: str  # the class that it explains
-    picture: Image.Image = field(repr=False)  # over the image
-    map: np.ndarray = field(repr=False)  # (side, side), from 0 to 1
+    """A saliency map for one image, as an Explanation holds it.
+
+    Args:
+        label: The class that it explains.
+        picture: The map drawn over the image.
+        map: The saliency, of shape (side, side), from 0 to 1.
+        deletion_auc: The area under the class's probability as the most salient pixels are deleted. Lower is better.
+        faithfulness: The map's faithfulness score, as in the report. Higher is better.
+
+    Example:
+        >>> run.explain("new.jpg")[0].heatmap.picture.save("heatmap.png")
+    """
+
+    label: str
+    picture: Image.Image = field(repr=False)
+    map: np.ndarray = field(repr=False)
     deletion_auc: float
     faithfulness: float
 
 
 @dataclass(frozen=True)
 class Explanation(Prediction):
-    """A part is None where the run cannot give it."""
+    """A Prediction with its explanations, as `Run.explain` returns it. A part is None if the run cannot give it.
+
+    Args:
+        heatmap: The saliency map. A text has none.
+        concepts: The run's concepts in the image, each with `id`, `name`, `similarity`, `area` and `effect`.
+        trace: The sites' contributions to the prediction.
+
+    Example:
+        >>> (explanation,) = run.explain("new.jpg")
+        >>> [(concept.id, concept.effect) for concept in explanation.concepts or []]
+    """
 
     heatmap: Heatmap | None = None
     concepts: list[Present] | None = None
@@ -89,7 +124,7 @@ def explanations(
 
 
 def read_contributions(folder: Path, model: Classifier, number: int | None = None) -> Contributions:
-    """Of one round, or by default of the whole run."""
+    """The sites' contributions in one round, or by default over the whole run."""
     summary = read_summary(folder)
     if summary["train"] is None:
         raise InputError(f"The model of {folder} was trained elsewhere, so there are no sites' updates to trace.")
@@ -120,7 +155,7 @@ def read_contributions(folder: Path, model: Classifier, number: int | None = Non
 def tracer_of(
     folder: Path, number: int | None, by_layer: bool, relay: Relay | None = None
 ) -> tuple[ModelConfig, Tracer]:
-    """`relay` reaches a hub's sites, for a run whose accounts they keep."""
+    """The model's config and a function that traces inputs. `relay` queries sites that keep their own updates."""
     model = read_model(folder)
     if (folder / HOME).exists():
         if not (home := read_home(folder)).keepers or number is not None:
@@ -171,7 +206,7 @@ def why_no_sites(folder: Path) -> str | None:
 
 
 def has_accounts(folder: Path) -> bool:
-    """A run on one machine has its sites' folders in its own."""
+    """Whether the sites' own contribution files are here, as they are for a run on one machine."""
     return any(file for place in (folder, folder / PRIVATE) for file in (place / SITES).glob("*/account.*"))
 
 
@@ -204,8 +239,8 @@ def _of_images(
         )
 
 
-def _prediction(name: str, chances: dict[str, float]) -> Prediction:
-    return Prediction(name, max(chances, key=chances.__getitem__), chances)
+def _prediction(name: str, probabilities: dict[str, float]) -> Prediction:
+    return Prediction(name, max(probabilities, key=probabilities.__getitem__), probabilities)
 
 
 def _own_account(folder: Path, site: str, run: str) -> OwnAccount:

@@ -21,14 +21,14 @@ OF_ANOTHER_RUN = "it belongs to another run, or has been changed"
 
 
 class Digests:
-    """What a run's files should hold, by their paths below its folder. A folder of fedcore 0.1.0 lists none."""
+    """The expected digests of a run's files, by their paths in its folder. A folder of fedcore 0.1.0 lists none."""
 
     def __init__(self, folder: Path, summary: Json) -> None:
         self._folder, self._summary = folder, summary
         self._private: dict[str, str] | None = None
 
     def check(self, path: Path) -> Path:
-        """Gives `path`, if it is there and is the file that the run wrote."""
+        """Returns `path` if it exists and is the file that the run wrote."""
         if not path.is_file():
             raise missing(self._folder, path)
         if not has_old_layout(self._summary) and not self.matches(path):
@@ -40,7 +40,7 @@ class Digests:
             raise DamagedFileError(self._folder / dictionary.FILE, OF_ANOTHER_RUN)
 
     def files(self) -> list[Path]:
-        """All that are listed. Without `private/`, only the safe ones."""
+        """The files that have a digest. In a copy without `private/`, those are only the shareable ones."""
         if has_old_layout(self._summary):
             return []
         private = self._of_private_files() if (self._folder / PRIVATE / DIGESTS).exists() else {}
@@ -78,18 +78,18 @@ def write_private_digests(folder: Path, summary: Json, files: Iterable[Path]) ->
 
 
 def run_digest(summary: Json) -> str:
-    """Tells one run's results from another's. It stays the same when a concept is renamed."""
+    """A digest that identifies a run's results. It stays the same when a concept is renamed."""
     return json_digest(summary["model"] if has_old_layout(summary) else summary["digests"])
 
 
 def dictionary_digest(found: Dictionary) -> str:
-    """Leaves out the users' names for concepts, so that a crash in the middle of renaming one damages nothing."""
+    """A dictionary's digest. It omits users' names, so that a crash while renaming a concept damages nothing."""
     arrays = {"centroids": found.centres.centroids, "classes": found.centres.classes, "cavs": found.cavs}
     return json_digest([weights_digest(arrays), found.ids, found.layer, found.names, found.scores])
 
 
 def missing(folder: Path, path: Path) -> InputError:
-    """The error for a file that a command needs."""
+    """The error for a missing file that a command needs."""
     if path.is_relative_to(private := folder / PRIVATE) and not private.exists():
         return InputError(
             f"{path} is not there: this copy of the run has no {PRIVATE}/ folder, which holds the patients' pictures "

@@ -112,7 +112,7 @@ def unfinished(folder: Path) -> InputError:
 
 
 def move_private_files(folder: Path) -> None:
-    """Before new results are written into an old folder, so that none of its private files stays in the safe part."""
+    """Moves an old folder's private files under `private/`. Call it before writing new results there."""
     private = layout.make_private_folder(folder)
     for name in (*MOVED, layout.SOURCES):
         if (folder / name).exists() and not (private / name).exists():

@@ -73,31 +73,34 @@ class ConceptSpec(Section):
     filter: Annotated[str, Shaped(f"(none|class|{PLUGIN})", "Choose from: none, class, plugin:NAME.")] = "none"
     """`class` keeps only segments that look like their class, and so drops stamps and backgrounds. Or `plugin:NAME`."""
     images_per_class: Count = 100
-    """The most training images of a class that a site segments."""
+    """The maximum number of training images per class that a site segments."""
     test_images_per_class: int | None = Field(None, ge=0, le=1_000_000)
-    """The same of test images, for completeness. By default a quarter as many; 0 leaves completeness out."""
+    """The maximum number of test images per class, for completeness. By default a quarter of `imagesPerClass`; 0 leaves
+    completeness out."""
     isolate: Literal["crop", "black"] = "crop"
     """Show a segment on the mean colour and cropped to its box, or on black and uncropped."""
     embed_size: int = Field(112, ge=28, le=518, multiple_of=14)
     """The side of the embedder's input in pixels."""
     restarts: int = Field(3, ge=1, le=32)
-    """How many k-means starts to run side by side. Each class keeps its tightest."""
+    """The number of k-means initialisations to run in parallel. Each class keeps the one with the lowest inertia."""
     most_per_site: Count = 1000
-    """No site weighs more than this many segments in a concept."""
+    """The maximum weight of one site in a concept, in segments."""
     least_sites: Count = 2
-    """A concept that fewer sites have is flagged."""
+    """A concept that is found at fewer sites is flagged."""
     least_images: Count = 5
-    """So is one that fewer images have."""
+    """A concept that is found in fewer images is flagged."""
     curated: int = Field(40, ge=2, le=10_000)
     """How many segments nearest a centroid stand for the concept: in all, or with `cav: averaged` at each site."""
     layer: str | None = None
-    """Where CAVs live. By default the stage before the last: `layer3` in a ResNet, `Mixed_7a` in Inception."""
+    """The layer at which CAVs are fitted. By default the stage before the last: `layer3` in a ResNet, `Mixed_7a` in
+    Inception."""
     more_layers: Annotated[tuple[Words, ...], Field(max_length=32)] | None = None
     """Further layers at which to fit, score and test every concept."""
     cav: Literal["exact", "averaged"] = "exact"
-    """One fit that equals the pooled one, or the weighted mean of the sites' own CAVs."""
+    """`exact` is one federated fit that equals the pooled one. `averaged` is the weighted mean of the sites' own CAVs.
+    """
     follow_every: Count | None = None
-    """Also score the model of every so many training rounds. The hub keeps each of these until the run ends."""
+    """Also score the concepts every this many training rounds. The hub keeps each such model until the run ends."""
     named: int = Field(3, ge=0, le=1000)
     """How many of a concept's segments each site shows to the image-text model. With 0, concepts get no names."""
     vocabulary: Annotated[tuple[Words, ...], Field(min_length=2, max_length=10_000)] | None = None
@@ -114,7 +117,7 @@ class ConceptSpec(Section):
 
     @property
     def folders(self) -> list[str]:
-        """Of examples and counter-examples."""
+        """The folders of the user's examples and counter-examples."""
         return sorted({name for own in self.own or () if not own.prompt for name in (own.name, own.against) if name})
 
     @property
@@ -126,7 +129,7 @@ class ConceptSpec(Section):
 
     @property
     def reads_every_segment(self) -> bool:
-        """With the image-text model."""
+        """Whether the image-text model must embed every segment."""
         return self.filter == "class" or any(concept.prompt for concept in self.own or ())
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""How a site's files are to be read, where their path does not say it all. It is the site's, and never travels."""
+"""The dataset file, which says how a site's files are read. It stays at the site."""
 
 import codecs
 import re
@@ -22,7 +22,7 @@ class Columns(Section):
     split: str | None = None
     """The column that says `train`, `val` or `test`."""
     patient: str | None = None
-    """The column that says whose example it is."""
+    """The column that holds the patient's id."""
 
 
 class DatasetSpec(Section):
@@ -36,7 +36,7 @@ class DatasetSpec(Section):
     images: Path | None = None
     """Where a table's paths start from, relative to the table. By default, the table's own folder."""
     encoding: str | None = None
-    """Of a table, such as `cp1251` or `shift_jis`."""
+    """A table's text encoding, such as `cp1251` or `shift_jis`."""
 
     @model_validator(mode="before")
     @classmethod

@@ -38,7 +38,7 @@ class Document:
             raise InputError(f"{path} is not text. Save it as YAML in UTF-8.") from None
 
     def alias(self, location: Location, name: str) -> None:
-        """The field at `location` is from now on also known by that name, and so is all below it."""
+        """Makes the field at `location`, and everything below it, also known under `name`."""
         depth = len(location)
         for at, line in list(self._lines.items()):
             if at[:depth] == location:
@@ -116,7 +116,7 @@ class Document:
 
 
 def _without_tabs(content: str) -> str:
-    """Where some lines are indented with tabs and others with spaces, only their author knows a tab's width."""
+    """Replaces tabs by spaces. Mixed indentation is left alone, as only its author knows a tab's width."""
     if not re.search(r"^ +[^\s#]", content, re.MULTILINE):
         content = re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), content)
     return re.sub(r"(?m)(?<=[:,-])\t+|(?<![ \t])[ \t]+(?=#|\r?$)", lambda blanks: " " * len(blanks[0]), content)

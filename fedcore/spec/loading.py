@@ -1,4 +1,4 @@
-"""Reads a user's YAML file, and words each fault with its file, line and field and the nearest valid name."""
+"""Loads a user's YAML file, and reports each error with its file, line and field and the nearest valid name."""
 
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -57,12 +57,12 @@ def load_dataset(path: Path) -> DatasetSpec:
 
 
 def experiment_from(content: Any, place: Place = lambda at: "") -> Experiment:
-    """Every scalar of `content` is text, as in a Document."""
+    """Validates an Experiment. Every scalar of `content` must be text, as in a Document."""
     return section_from(Experiment, _without_suspend(content), place)
 
 
 def as_text(value: Any) -> Any:
-    """With every scalar as a YAML file would give it."""
+    """Converts every scalar to text, as a Document holds it."""
     if isinstance(value, Mapping):
         return {str(name): as_text(part) for name, part in value.items()}
     if isinstance(value, list | tuple):
@@ -130,7 +130,7 @@ def _within(annotation: object) -> Iterator[object]:
 
 
 def _in_schema(at: Location, section: type[Section]) -> Location:
-    """Without the positions in lists, and the keys of maps."""
+    """A location without its list indices and map keys."""
     maps = {location for location, field in fields_of(section) if dict in map(get_origin, _within(field.annotation))}
     found, is_a_key = list[str | int](), False
     for part in (part for part in at if isinstance(part, str)):
@@ -140,7 +140,7 @@ def _in_schema(at: Location, section: type[Section]) -> Location:
 
 
 def _without_suspend(content: Any) -> Any:
-    """It steers a run on Kubernetes, and is no part of what the run is."""
+    """Drops `suspend: false`, which controls a run on Kubernetes and is not part of the Experiment."""
     spec = content.get("spec") if isinstance(content, dict) else None
     if not isinstance(spec, dict) or str(spec.get("suspend")).lower() != "false":
         return content
@@ -148,7 +148,7 @@ def _without_suspend(content: Any) -> Any:
 
 
 def _empty_sections(content: Any, section: type[Section]) -> Iterator[tuple[Location, str]]:
-    """Such a section would be taken for absent, and not run."""
+    """Reports optional sections that are null, which would otherwise be taken for absent and not run."""
     for at, field in fields_of(section):
         parent = content
         for name in at[:-1]:
@@ -160,7 +160,7 @@ def _empty_sections(content: Any, section: type[Section]) -> Iterator[tuple[Loca
 
 
 def _without_echoes(faults: list[ErrorDetails]) -> list[ErrorDetails]:
-    """A misspelt required field is one fault, not also a missing field."""
+    """Drops "missing" errors beside an unknown field, so that a misspelt required field is reported once."""
     misspelt = {fault["loc"][:-1] for fault in faults if fault["type"] == "extra_forbidden"}
     return [fault for fault in faults if fault["type"] != "missing" or fault["loc"][:-1] not in misspelt]
 

@@ -1,4 +1,4 @@
-"""spec.model: which classifier, where its weights come from, and how images are fed to it."""
+"""The Experiment's `model` section and the built-in architectures. It imports no torch."""
 
 import re
 from dataclasses import dataclass
@@ -47,14 +47,14 @@ BUILT_IN = {
 
 
 def architecture_of(name: str) -> Architecture:
-    """For a built-in name, or LIBRARY:NAME."""
+    """The architecture of a built-in name, or of LIBRARY:NAME."""
     library, _, model = name.partition(":")
     weights = None if library == "plugin" else f"{library}/{model}"
     return BUILT_IN.get(name) or Architecture(name, weights, smallest_size=8)
 
 
 def is_model_name(name: str) -> bool:
-    """A name also reaches sites and readers of run folders. With a "/" or a second ":", timm would fetch from it."""
+    """Whether a name is safe to pass to sites and run folders. With a "/" or a second ":", timm would fetch it."""
     word = r"\w[\w.-]{0,199}"
     return name in BUILT_IN or bool(
         re.fullmatch(rf"({'|'.join(LIBRARIES)}):{word}|hf:{word}(/{word})?", name, re.ASCII)
@@ -73,7 +73,7 @@ class Preprocessing(Section):
     mean: Annotated[list[float] | None, _ONE_OR_A_LIST] = None
     """Subtracted from values between 0 and 1: one number, or one for each channel. By default ImageNet's."""
     std: Annotated[list[Annotated[float, Field(gt=0)]] | None, _ONE_OR_A_LIST] = None
-    """What they are then divided by."""
+    """The standard deviation by which they are then divided: one number, or one for each channel."""
 
     @model_validator(mode="after")
     def _has_a_number_for_each_channel(self) -> Self:
@@ -95,7 +95,7 @@ class ModelSpec(Section):
     image_size: int = Field(224, le=4096)
     """The side of the model's input in pixels. The default is 32 for `small_cnn` and 299 for `inception_v3`."""
     max_tokens: int = Field(128, ge=4, le=2**16)
-    """For an `hf:` model of texts: how much of a text it reads."""
+    """For an `hf:` text model: the number of tokens to which each text is truncated."""
     weights: str | None = Field(None, min_length=1)
     """A model trained elsewhere: a safetensors file or a state dict, relative to the Experiment's file."""
     head: list[HeadLayer] | None = Field(None, min_length=1)

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from fedcore.core.errors import InputError, listing
 from fedcore.spec.sections import Section
 
-MAX_SECAGG_SITES = 256  # sites. Each masks its reply once for every other.
+MAX_SECAGG_SITES = 256  # each site masks its reply once for every other.
 Level = Literal["record", "site"]
 # What a site sends only if its owner says so: its own updates without masks, and gradients on a few examples.
 Consent = Literal["updates", "gradients"]
@@ -15,20 +15,21 @@ Consent = Literal["updates", "gradients"]
 
 class PrivacySpec(Section):
     secure_aggregation: bool | None = None
-    """By default a hub gets updates and other totals through a secure sum, and figures by site as they are. `true`
-    hides those figures too. `false`, the default of `fedcore run`, hides nothing, and needs each site's consent."""
+    """By default a hub gets updates and other totals by secure aggregation, and per-site metrics in the clear. `true`
+    hides those metrics too. `false`, the default of `fedcore run`, hides nothing, and needs each site's consent."""
     threshold: int | None = Field(None, ge=2, le=MAX_SECAGG_SITES)
     """The fewest sites whose sum may be revealed. It is never less than a majority of those asked, the default."""
     level: Level = "record"
-    """What the noise hides: one `record`, or a whole `site`."""
+    """The unit of differential privacy: one `record` (DP-SGD), or a whole `site`."""
     noise_multiplier: float = Field(0.0, ge=0, le=1000)
     """The noise's standard deviation, as a multiple of `clip`. Clipping and noise apply only above 0."""
     clip: float = Field(1.0, ge=1e-6, le=1e6)
-    """The greatest length of one example's gradient, or with `level: site`, of one site's update."""
+    """The L2 norm to which each example's gradient is clipped, or with `level: site`, each site's update."""
     delta: float = Field(1e-5, ge=1e-30, lt=1)
     """The δ for which ε is stated. Keep it well below 1 / the number of examples, or of sites."""
     cluster_noise_multiplier: float | None = Field(None, gt=0, le=1000)
-    """The same for concept discovery, which samples nothing and so needs more. By default `noiseMultiplier`."""
+    """The noise multiplier for concept discovery, which has no subsampling and so needs more. By default
+    `noiseMultiplier`."""
     segments_per_image: int = Field(8, ge=1, le=1000)
     """With noise: how many of an image's segments count in concept discovery."""
 
@@ -44,7 +45,7 @@ class PrivacySpec(Section):
 
 
 class Spend(Section):
-    """So many steps of the Gaussian mechanism, each on a Poisson sample."""
+    """A privacy expenditure: `steps` steps of the Gaussian mechanism, each on a Poisson sample."""
 
     noise_multiplier: float = Field(gt=0)
     sample_rate: float = Field(1.0, gt=0, le=1)

@@ -1,4 +1,4 @@
-"""What every section of the Experiment is made of."""
+"""The base class and the field types that the Experiment's sections share."""
 
 import re
 from dataclasses import dataclass
@@ -60,7 +60,7 @@ class Section(BaseModel):
     )
 
     def refuse_unless(self, applies: bool, condition: str, *names: str) -> None:
-        """A setting that would be ignored is refused, as its author expects something of it."""
+        """Refuses settings that would be ignored, because their author expects them to have an effect."""
         for name in names:
             if not applies and getattr(self, name) != type(self).model_fields[name].default:
                 raise ConflictError(to_camel(name), f'applies only with "{condition}". Add that, or remove it.')

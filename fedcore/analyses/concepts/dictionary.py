@@ -1,4 +1,4 @@
-"""A run's concepts as a file: all that it takes to find them in a new image, or to carry them into a later run."""
+"""The concept dictionary: what is needed to find a run's concepts in a new image or carry them into a later run."""
 
 import hashlib
 import json
@@ -31,7 +31,7 @@ class Dictionary(Value):
     renamed: dict[str, str] = Field(default_factory=dict)  # by users. These pass to later versions.
     scores: dict[str, FiniteFloat] = Field(default_factory=dict)  # TCAV
     retired: list[str] = Field(default_factory=list)  # ids that are never given again
-    ancestors: list[str] = Field(default_factory=list)  # the marks of the earlier versions, the first one first
+    ancestors: list[str] = Field(default_factory=list)  # the `mark` of each earlier version, oldest first
 
     @property
     def version(self) -> int:
@@ -43,7 +43,7 @@ class Dictionary(Value):
 
     @property
     def space(self) -> dict[str, object]:
-        """Centroids compare only where these are equal."""
+        """The settings that define the embedding space. Centroids are comparable only where these are equal."""
         spec = self.recipe.spec
         embedder = embedder_among(self.recipe.digests, spec)
         return {"models.embedder": embedder, "embedSize": spec.embed_size, "isolate": spec.isolate}
@@ -59,7 +59,7 @@ class Dictionary(Value):
         return 1 + max((int(number) for label, _, number in parts if label == name), default=0)
 
     def save(self, path: Path) -> None:
-        about = {
+        metadata = {
             "format": FORMAT,
             "classes": self.recipe.classes,
             "settings": self.recipe.spec.model_dump(by_alias=True, exclude_none=True),
@@ -69,23 +69,23 @@ class Dictionary(Value):
         arrays = {"centroids": self.centres.centroids, "classes": self.centres.classes, "cavs": self.cavs}
         arrays |= {} if self.own_cavs is None else {"ownCavs": self.own_cavs}
         arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-        write_tensor_file(path, arrays, about)
+        write_tensor_file(path, arrays, metadata)
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        """From the file, or from the run folder that holds it."""
+        """Loads the file at `path`, or the one in that run folder."""
         return cls.parse(_content(path), str(path))
 
     @classmethod
     def parse(cls, content: bytes, name: str) -> Self:
         try:
-            arrays, about = read_tensor_file(content, name, FORMAT)
+            arrays, metadata = read_tensor_file(content, name, FORMAT)
             centres = Centres(centroids=arrays["centroids"], classes=arrays["classes"])
-            (_, features), classes = centres.centroids.shape, about.pop("classes")
+            (_, features), classes = centres.centroids.shape, metadata.pop("classes")
             recipe = Recipe(
-                spec=about.pop("settings"), classes=classes, features=features, digests=about.pop("digests")
+                spec=metadata.pop("settings"), classes=classes, features=features, digests=metadata.pop("digests")
             )
-            found = cls(recipe=recipe, centres=centres, cavs=arrays["cavs"], own_cavs=arrays.get("ownCavs"), **about)
+            found = cls(recipe=recipe, centres=centres, cavs=arrays["cavs"], own_cavs=arrays.get("ownCavs"), **metadata)
             if found._is_sound():
                 return found
         except (SafetensorError, ValueError, LookupError, TypeError, AttributeError):
@@ -106,7 +106,7 @@ class Dictionary(Value):
 
 
 def dictionary_file(path: Path) -> bytes:
-    """As it is, once it is known to be sound."""
+    """The bytes of a dictionary's file, once they have been validated."""
     Dictionary.parse(content := _content(path), str(path))
     return content
 

@@ -93,7 +93,7 @@ def _load(path: Path, _modified: int) -> dict[str, np.ndarray]:
 
 
 def _read_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray | None:
-    """None for what is no array. The header is checked against the member's size before any memory is taken."""
+    """An archive's array, or None for another member. The header is checked against its size before allocating."""
     formats = np.lib.format
     with archive.open(member) as stream:
         if stream.read(len(formats.MAGIC_PREFIX)) != formats.MAGIC_PREFIX:

@@ -37,7 +37,7 @@ class Dicom:
         return None if is_readable else f"its compression, {syntax.name}, needs a decoder: pip install python-gdcm"
 
     def shades(self) -> np.ndarray:
-        """From 0 to 1: (height, width), or (height, width, 3) in colour."""
+        """The displayed intensities from 0 to 1: (height, width), or (height, width, 3) in colour."""
         from pydicom import pixels
 
         file = self._file

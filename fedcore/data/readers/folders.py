@@ -31,7 +31,7 @@ def folders_in(folder: Path) -> list[Path]:
 
 
 def visible(folder: Path) -> Iterator[os.DirEntry[str]]:
-    """In no order, so that a folder of any size takes no memory."""
+    """A folder's entries without hidden and system files. They are unsorted, so that memory stays constant."""
     try:
         with os.scandir(folder) as entries:
             yield from (entry for entry in entries if entry.name[0] != "." and entry.name.lower() not in CLUTTER)
@@ -70,7 +70,7 @@ def _below(root: Path, folder: Path, label: str, split: Split | None) -> Iterato
 
 
 def _unwrapped(root: Path) -> Path:
-    """Unpacking photos.zip often gives photos/photos/cat."""
+    """Skips a wrapping folder, since unpacking photos.zip often gives photos/photos/cat."""
     if len(inner := folders_in(root)) == 1 and (below := folders_in(inner[0])):
         holds_splits = all(split_named(folder.name) and folders_in(folder) for folder in below)
         if holds_splits or inner[0].name == root.resolve().name:
@@ -79,7 +79,7 @@ def _unwrapped(root: Path) -> Path:
 
 
 def _split_folders(root: Path) -> dict[Path, Split]:
-    """A class may be called "train" or "valid" too. Splits are known by holding the same classes."""
+    """The split folders. A class may be called "train" too, so splits are recognised by holding the same classes."""
     folders = folders_in(root)
     splits = {folder: split for folder in folders if (split := split_named(folder.name))}
     held = [{class_key(class_name(inner.name)) for inner in folders_in(folder)} for folder in splits]
@@ -98,7 +98,7 @@ def _split_folders(root: Path) -> dict[Path, Split]:
 
 
 def _own_splits(folder: Path) -> dict[Path, Split]:
-    """As in cat/train and cat/test."""
+    """The split folders inside a class folder, as in cat/train and cat/test."""
     splits = {}
     for entry in visible(folder):
         if not (_is_folder(entry) and (split := split_named(entry.name))):

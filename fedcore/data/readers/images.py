@@ -109,7 +109,7 @@ def _rgb(image: Image.Image) -> np.ndarray:
 
 
 def _as_bytes(deep: np.ndarray) -> np.ndarray:
-    """Stretched, as scanners seldom use all 16 bits. A picture of 8 bits that was saved in 16 comes back as it was."""
+    """Rescales to 8 bits by min-max, as scanners seldom use all 16. An 8-bit image saved in 16 is restored exactly."""
     for factor in (257, 256):
         if deep.min() >= 0 and deep.max() < 2**16 and not (deep % factor).any():
             return (deep / factor).astype(np.uint8)

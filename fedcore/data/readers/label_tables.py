@@ -1,7 +1,4 @@
-"""Which of a table's columns hold the image or text, the label, the split and the patient.
-
-Lists a table of labelled images or texts.
-"""
+"""Lists a table of labelled images or texts, and finds its columns for the input, label, split and patient."""
 
 import hashlib
 import re
@@ -33,7 +30,7 @@ TOTAL = re.compile(r"\W*((grand |sub)?totals?|sum|summe|gesamt)\W+[\d.,]+", re.I
 
 
 def find_columns(table: Table, stated: Columns, needs_labels: bool = True) -> None:
-    """Afterwards the table's rows have either a "file" or a "text"."""
+    """Finds the header. Afterwards the table's rows have either a "file" or a "text"."""
 
     def by_name(cells: list[str]) -> Header | None:
         found = {role: _candidates(role, cells, getattr(stated, role)) for role in NAMES}
@@ -70,7 +67,7 @@ def find_columns(table: Table, stated: Columns, needs_labels: bool = True) -> No
 
 
 def list_tables(paths: list[Path], spec: DatasetSpec) -> Listing:
-    """Several tables are each one split, as train.csv and test.csv are."""
+    """Lists one table, or several that are each one split, such as train.csv and test.csv."""
     tables = [_opened(path, spec.columns, spec.encoding) for path in paths]
     if len(kinds := {"text" in table.header.places for table in tables}) > 1:
         raise DataError(f"Some tables in {paths[0].parent} hold texts, and others images. Give one kind.")
@@ -95,7 +92,7 @@ def names_images(path: Path, spec: DatasetSpec) -> bool:
 
 
 def tidied(text: str) -> str:
-    """As it is whatever saved the table."""
+    """Normalises line ends and Unicode form, so that a text does not depend on the program that saved it."""
     return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", text).strip() or text)
 
 

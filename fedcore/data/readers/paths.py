@@ -21,7 +21,7 @@ class Locator:
         self._root, self._names_in = root, lru_cache(maxsize=256)(_names_in)
 
     def find(self, cell: str) -> str:
-        """Its path from the root, or its absolute path. No step guesses among several files."""
+        """The image's path, relative to the root or absolute. An ambiguous name is an error, never a guess."""
         written = os.fsdecode(cell.strip().strip('"').replace("\\", "/").encode())  # whatever the locale
         if os.path.isfile(self._root / written):  # noqa: PTH113  (Path's raises for a name that is too long)
             return written
@@ -44,7 +44,7 @@ class Locator:
         return folders_in(self._root)
 
     def _matches(self, folder: Path, parts: list[str]) -> list[Path]:
-        """In any case and Unicode form, and with or without an image's suffix."""
+        """The files that match, ignoring case, Unicode form and a missing image suffix."""
         first, *rest = parts
         names = [first] if first == ".." else self._names_in(folder).get(_folded(first), [])
         paths = [folder / name for name in ([first] if first in names else names)]

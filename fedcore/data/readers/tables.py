@@ -49,7 +49,7 @@ class Table:
         csv.field_size_limit(2**31 - 1)
 
     def find_header(self, recognise: Recogniser) -> bool:
-        """The first row that is recognised, with whichever separator. The rows above it are a title."""
+        """Takes the first recognised row, with any separator, as the header. The rows above it are a title."""
         for line, separator, cells in self._openings():
             if header := recognise(cells):
                 is_spaced = all(cell.startswith(" ") for cell in cells[1:] if cell) and any(cells[1:])
@@ -59,7 +59,7 @@ class Table:
         return False
 
     def described(self) -> str:
-        """For a message that says that the header was not found."""
+        """Describes the table's columns, for the message that its header was not found."""
         likeliest = max(
             (cells for _, _, cells in self._openings()), key=lambda cells: sum(map(bool, cells)), default=[]
         )
@@ -80,7 +80,7 @@ class Table:
             yield Row(line, named, fault)
 
     def _openings(self) -> list[tuple[int, str, list[str]]]:
-        """Line by line, so that a stray quote in a title cannot swallow the header."""
+        """Parses the first lines one by one, so that a stray quote in a title cannot swallow the header."""
         with self.path.open(encoding=self.encoding.name, newline="") as source:
             lines = list(islice(((n, line) for n, line in enumerate(source, 1) if line.strip()), MAX_TITLE_ROWS))
         return [
@@ -92,7 +92,7 @@ class Table:
         ]
 
     def _with_its_quote(self, dialect: "_Dialect", start: int) -> "_Dialect":
-        """In many a TSV, a quote is just a character."""
+        """Turns quoting off for a TSV file in which a quote is an ordinary character."""
         try:
             if dialect.separator == "\t":
                 sum(1 for _ in self._records(dialect, start))
@@ -123,7 +123,7 @@ class _Dialect(NamedTuple):
 
 
 def rows_of(path: Path, *needed: str) -> Iterator[Row]:
-    """Of a table whose columns have just these names."""
+    """The rows of a table whose header has exactly these column names."""
 
     def recognise(cells: list[str]) -> Header | None:
         keys = list(map(column_key, cells))
@@ -137,7 +137,7 @@ def rows_of(path: Path, *needed: str) -> Iterator[Row]:
 
 
 def column_key(name: str) -> str:
-    """Equal for "File Name", "file_name" and "fileName"."""
+    """A key that is equal for "File Name", "file_name" and "fileName"."""
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold()))
 
 

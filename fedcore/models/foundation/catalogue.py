@@ -1,4 +1,4 @@
-"""Which files an experiment's foundation models consist of. No torch, so a run can check them before it starts."""
+"""The foundation models' files and SAM2's quality presets. It imports no torch, so a run can check them early."""
 
 import json
 import re
@@ -17,7 +17,7 @@ OPEN_CLIP_FILES = ("open_clip_config.json", "open_clip_model.safetensors")
 
 STABILITY = 0.8  # the share of a mask that must survive moving its threshold by one logit each way
 BOX_OVERLAP = 0.7  # of two masks whose boxes overlap more than this, the less confident one goes
-AT_ONCE = {"cpu": 1, "cuda": 8}  # images that are encoded
+AT_ONCE = {"cpu": 1, "cuda": 8}  # images in each batch of SAM2's encoder
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ QUALITIES = {
 
 
 def weight_files(spec: ConceptSpec) -> dict[str, Path]:
-    """The weights of each model that `spec` cannot do without, by its name. Downloads what is not here yet."""
+    """The weights of each model that `spec` requires, by name. Missing ones are downloaded."""
     if spec.segmenter == "sam2-meta" and find_spec("sam2") is None:
         raise InputError('The segmenter "sam2-meta" needs the sam2 package. Install it with: pip install sam2==1.1.0')
     models = [] if is_plugin(spec.models.embedder) else [spec.models.embedder]
@@ -55,7 +55,7 @@ def image_text_file(spec: ConceptSpec) -> Path:
 
 
 def digests_of(spec: ConceptSpec) -> dict[str, str]:
-    """What the sites must agree on: of each model the digest, and of each plugin the release."""
+    """What the sites must agree on: each model's digest and each plug-in's release."""
     parts = {"segmenter": spec.segmenter, "filter": spec.filter, "embedder": spec.models.embedder}
     releases = {f"{part} {name}": release_of(part, name) for part, name in parts.items() if is_plugin(name)}
     return {model: file_digest(path) for model, path in weight_files(spec).items()} | releases

@@ -29,11 +29,11 @@ class ImageText(ABC):
 
     @torch.inference_mode()
     def images(self, images: list[np.ndarray]) -> np.ndarray:
-        """Unit vectors for one image or more."""
+        """The L2-normalised embeddings of one image or more."""
         vectors = []
         for start in range(0, len(images), BATCH):
-            framed = np.stack([self._framing(image) for image in images[start : start + BATCH]])
-            vectors.append(self._see(normalised(framed, self._mean, self._std, self._device).to(self._dtype)))
+            resized = np.stack([self._framing(image) for image in images[start : start + BATCH]])
+            vectors.append(self._see(normalised(resized, self._mean, self._std, self._device).to(self._dtype)))
         return normalize(torch.cat(vectors).float()).cpu().numpy()
 
     @torch.inference_mode()

@@ -1,4 +1,4 @@
-"""DINOv2: a segment's look as a unit vector."""
+"""DINOv2, which embeds a segment as a unit vector."""
 
 from pathlib import Path
 
@@ -23,10 +23,10 @@ class Embedder:
 
     @torch.inference_mode()
     def __call__(self, images: list[np.ndarray]) -> np.ndarray:
-        """(images, width), each row of length 1."""
+        """The L2-normalised embeddings, of shape (images, width)."""
         vectors = [torch.empty(0, self.width)]
         for start in range(0, len(images), BATCH):
-            framed = np.stack([self._framing(image) for image in images[start : start + BATCH]])
-            inputs = normalised(framed, IMAGENET_MEAN, IMAGENET_STD, self._device).to(self._dtype)
+            resized = np.stack([self._framing(image) for image in images[start : start + BATCH]])
+            inputs = normalised(resized, IMAGENET_MEAN, IMAGENET_STD, self._device).to(self._dtype)
             vectors.append(self._model(pixel_values=inputs).pooler_output.float().cpu())
         return torch.nn.functional.normalize(torch.cat(vectors)).numpy()

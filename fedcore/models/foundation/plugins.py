@@ -25,22 +25,27 @@ def release_of(part: str, name: str) -> str:
 
 def segmented(name: str, image: np.ndarray) -> np.ndarray:
     masks = _call("segmenter", name, bool, image)
-    is_sound = not masks.size or masks.shape[1:] == image.shape[:2]
-    return _checked("segmenter", name, masks, is_sound).reshape(-1, *image.shape[:2])
+    is_valid = not masks.size or masks.shape[1:] == image.shape[:2]
+    return _checked("segmenter", name, masks, is_valid).reshape(-1, *image.shape[:2])
 
 
 def filtered(name: str, views: list[np.ndarray], label: str) -> np.ndarray:
-    chances = _call("filter", name, float, views, label)
-    return _checked("filter", name, chances, chances.shape == (len(views),) and all((chances >= 0) & (chances <= 1)))
+    probabilities = _call("filter", name, float, views, label)
+    return _checked(
+        "filter",
+        name,
+        probabilities,
+        probabilities.shape == (len(views),) and all((probabilities >= 0) & (probabilities <= 1)),
+    )
 
 
 def embedded(name: str, views: list[np.ndarray]) -> np.ndarray:
-    """Each row has length 1."""
+    """The plug-in's embeddings of `views`, L2-normalised."""
     if not views:
         return np.empty((0, width_of(name)), np.float32)
     vectors = _call("embedder", name, np.float32, views)
-    is_sound = vectors.ndim == 2 and len(vectors) == len(views) and np.isfinite(vectors).all()
-    _checked("embedder", name, vectors, bool(is_sound and vectors.any(axis=1).all()))
+    is_valid = vectors.ndim == 2 and len(vectors) == len(views) and np.isfinite(vectors).all()
+    _checked("embedder", name, vectors, bool(is_valid and vectors.any(axis=1).all()))
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
@@ -60,7 +65,7 @@ def _call(part: str, name: str, dtype: type, *arguments: object) -> np.ndarray:
         raise InputError(f"The {part} {name} failed with {type(error).__name__}. It must {CONTRACTS[part]}.") from error
 
 
-def _checked(part: str, name: str, result: np.ndarray, is_sound: bool) -> np.ndarray:
-    if not is_sound:
+def _checked(part: str, name: str, result: np.ndarray, is_valid: bool) -> np.ndarray:
+    if not is_valid:
         raise InputError(f"The {part} {name} gave an array of shape {result.shape}. It must {CONTRACTS[part]}.")
     return result

@@ -98,7 +98,7 @@ class ImageDecoder:
         return (folded.flatten(1, 2) @ cells.mT).view(scores.shape).add_(scores)
 
     def _read(self, attention: Any, queries: Tensor, cells: Tensor) -> Tensor:
-        """What the tokens learn from the cells: (P, T, C)."""
+        """Token-to-image cross-attention: (P, T, C)."""
         heads, to_values = attention.num_attention_heads, attention.v_proj
         weights = self._scores(attention, attention.q_proj, queries, attention.k_proj, cells).softmax(dim=-1)
         mixed = (weights.flatten(1, 2) @ cells).unflatten(1, (heads, -1))
@@ -106,7 +106,7 @@ class ImageDecoder:
         return attention.o_proj(values.flatten(2) + to_values.bias)
 
     def _write(self, attention: Any, keys: Tensor, tokens: Tensor, cells: Tensor) -> Tensor:
-        """The cells, plus what they learn from the tokens: (P, N, C)."""
+        """Image-to-token cross-attention, added to the cells: (P, N, C)."""
         heads, to_output = attention.num_attention_heads, attention.o_proj
         weights = self._scores(attention, attention.k_proj, keys, attention.q_proj, cells).softmax(dim=2)
         values = _by_head(attention.v_proj(tokens), heads)

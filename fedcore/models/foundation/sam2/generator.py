@@ -1,10 +1,8 @@
-"""SAM2's automatic masks: prompt at points of a grid, keep the confident and stable masks, drop the repeats.
+"""SAM2's automatic mask generator: prompt at grid points, keep the confident and stable masks, and drop duplicates.
 
-Which points of the grid are worth a prompt.
-
-Most of a grid lies on a few large things, and finds those again and again. So each next point is the one least like all
-earlier ones, by the encoder's features and by place (Gonzalez 1985). A stamp on a retina is unlike the rest, and so
-comes early.
+Most points of a grid lie on a few large objects, and find those repeatedly. So prompts are chosen by farthest-point
+sampling over the encoder's features and position (Gonzalez 1985). A stamp on a retina is unlike the rest of the image,
+and so is prompted early.
 """
 
 from collections.abc import Sequence
@@ -39,7 +37,7 @@ class Sam2Segmenter:
 
     @torch.inference_mode()
     def __call__(self, images: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Each one's (height, width, 3) bytes to (masks, height, width) booleans, the most confident first."""
+        """Maps each image's (height, width, 3) bytes to (masks, height, width) booleans, the most confident first."""
         masks = []
         for start in range(0, len(images), self._at_once):
             some = list(images[start : start + self._at_once])
@@ -73,7 +71,7 @@ class Sam2Segmenter:
 
 
 def most_unlike(features: ImageFeatures, side: int, count: int) -> Tensor:
-    """(count, 2) of the side × side points, the most telling first."""
+    """Chooses (count, 2) of the side × side grid points, by farthest-point sampling."""
     points = grid(side).to(features.coarse.device)
     looks = torch.cat([_on_the_grid(features.coarse, side), _on_the_grid(features.middle, side)], dim=1) / 2**0.5
     described = torch.cat([looks, PLACE * points], dim=1)
@@ -81,7 +79,7 @@ def most_unlike(features: ImageFeatures, side: int, count: int) -> Tensor:
 
 
 def farthest_first(distances: np.ndarray, count: int) -> list[int]:
-    """From the most central point on, each is the farthest from all before it."""
+    """Farthest-point sampling that starts at the most central point."""
     order, nearest = [int(distances.sum(axis=1).argmin())], np.full(len(distances), np.inf)
     while len(order) < count:
         nearest = np.minimum(nearest, distances[order[-1]])
