@@ -4,24 +4,27 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from fedcore.spec.sections import ConflictError
-from fedcore.spec.train import ROBUST
+from fedcore.spec.train import Needs
 
 if TYPE_CHECKING:
     from fedcore.spec.experiment import Spec
 
 
-def privacy_conflicts(spec: "Spec") -> Iterator[ConflictError]:
+def privacy_conflicts(spec: "Spec", needs: Needs | None = None) -> Iterator[ConflictError]:
+    """`needs` are the strategy's. By default they are those that validation knows without importing it."""
+    if needs is None:
+        needs = spec.train.built_in_needs if spec.train else Needs()
     if spec.privacy.secure_aggregation:
-        for field, needs in _needs_of_single_sites(spec):
-            yield ConflictError(field, f"{needs}, which privacy.secureAggregation hides. Remove one of the two.")
+        for field, why in _unfit_for_secure_aggregation(spec, needs):
+            yield ConflictError(field, f"{why}, which privacy.secureAggregation hides. Remove one of the two.")
     if spec.privacy.noise_multiplier:
-        for field, why in _unfit_for_noise(spec):
+        for field, why in _unfit_for_noise(spec, needs):
             yield ConflictError(field, f"{why}. Remove it, or set privacy.noiseMultiplier to 0.")
 
 
-def needs_of_single_updates(spec: "Spec") -> Iterator[tuple[str, str]]:
+def needs_of_single_updates(spec: "Spec", needs: Needs | None = None) -> Iterator[tuple[str, str]]:
     """The fields that cannot work on a secure sum of updates, each with the reason."""
-    if (train := spec.train) and train.strategy in (*ROBUST, "fedbuff"):
+    if (train := spec.train) and "single updates" in (train.needs if needs is None else needs):
         yield "train.strategy", f"is {train.strategy}, and needs each site's own update"
     if train and train.personalize != "none":
         yield "train.personalize", "sends the hub each site's own layers"
@@ -31,20 +34,20 @@ def needs_of_single_updates(spec: "Spec") -> Iterator[tuple[str, str]]:
         yield "evaluation.baselines", "needs the updates of a site that trains alone"
 
 
-def _needs_of_single_sites(spec: "Spec") -> Iterator[tuple[str, str]]:
+def _unfit_for_secure_aggregation(spec: "Spec", needs: Needs) -> Iterator[tuple[str, str]]:
     train = spec.train
-    yield from needs_of_single_updates(spec)
+    yield from needs_of_single_updates(spec, needs)
     if len(set(spec.evaluation.held_out_sites or ())) == 1:
         yield "evaluation.heldOutSites", "names one site, and so needs that site's own figures"
     if spec.monitor and spec.monitor.site_weight:
         yield "monitor.siteWeight", "needs each site's own faithfulness"
     if spec.provenance and spec.provenance.keep_rounds > 1:
         yield "provenance.keepRounds", "keeps each site's own updates"
-    if spec.provenance and train and train.strategy in ("fedavgm", "fedadam"):
+    if spec.provenance and train and "server optimiser" in needs:
         yield "provenance", f"follows {train.strategy}'s momentum through each site's own updates"
 
 
-def _unfit_for_noise(spec: "Spec") -> Iterator[tuple[str, str]]:
+def _unfit_for_noise(spec: "Spec", needs: Needs) -> Iterator[tuple[str, str]]:
     train, concepts = spec.train, spec.concepts
     if not (train or concepts):
         yield "privacy", "adds noise to training and to concept discovery, and this has neither"
@@ -58,7 +61,11 @@ def _unfit_for_noise(spec: "Spec") -> Iterator[tuple[str, str]]:
         yield "train.personalize", "keeps BatchNorm's statistics, which noise freezes"
     if train and spec.privacy.level == "record" and train.class_weights:
         yield "train.classWeights", "lets one example change the weight of all the others"
-    if train and spec.privacy.level == "site" and train.strategy in (*ROBUST, "fedbuff"):
+    if train and spec.privacy.level == "record" and train.has_own_trainer:
+        yield "train.trainer", "takes its own steps, and DP-SGD must sample, clip and add noise in every step"
+    if train and "exact updates" in needs:
+        yield "train.strategy", f"is {train.strategy}, which needs updates without clipping or noise"
+    if train and spec.privacy.level == "site" and needs & {"single updates", "asynchrony"}:
         yield "train.strategy", f'is {train.strategy}, and "level: site" needs the plain sum of a round\'s updates'
     if train and spec.privacy.level == "site" and train.personalize != "none":
         yield "train.personalize", 'sends the hub each site\'s own layers, which "level: site" is meant to hide'

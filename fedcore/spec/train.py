@@ -1,15 +1,29 @@
 """spec.train: what a site does in a round, and how the hub combines and steers the rounds."""
 
+from collections.abc import Iterator
+from importlib.metadata import entry_points
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, WithJsonSchema, field_validator, model_validator
 
+from fedcore.core.errors import suggestion
 from fedcore.core.values import IfSet
 from fedcore.spec.sections import ConflictError, Count, Section
 
 Loss = Literal["cross-entropy", "focal"]
 Compression = Literal["float16", "int8"]
+Need = Literal["single updates", "asynchrony", "server optimiser", "exact updates", "site state"]
+Needs = frozenset[Need]
+STRATEGIES, PLUGIN = "fedcore.strategies", "plugin:"  # the entry point, and the prefix of another package's strategy
 ROBUST = ("median", "trimmed-mean", "krum")
+# Validation imports no strategy, as the operator cannot. So the strategies that have fields below declare their needs
+# here, and any other's needs are checked when its run starts.
+BUILT_IN_NEEDS: dict[str, Needs] = {
+    **dict.fromkeys(("fedavg", "fedprox"), Needs()),
+    **dict.fromkeys(("fedavgm", "fedadam"), Needs({"server optimiser"})),
+    **dict.fromkeys(ROBUST, Needs({"single updates"})),
+    "fedbuff": Needs({"single updates", "asynchrony"}),
+}
 ADAM_STEP = 0.01  # about how far FedAdam moves each weight in a round
 
 
@@ -94,8 +108,13 @@ class TrainSpec(Section):
     """Send each update as `float16`, or as `int8` with error feedback. By default it is float32."""
     personalize: Literal["none", "batchnorm", "head"] = "none"
     """Each site goes on with its own `batchnorm` layers, or its own `head`."""
-    strategy: Literal["fedavg", "fedprox", "fedavgm", "fedadam", "fedbuff", "median", "trimmed-mean", "krum"] = "fedavg"
-    """`fedavg`, `fedprox`, `fedavgm`, `fedadam`, `fedbuff`, `median`, `trimmed-mean` or `krum`."""
+    trainer: Annotated[str | None, IfSet] = None
+    """An installed [local trainer](how-to/write-a-local-trainer.md), in place of fedcore's own training loop."""
+    strategy: str = "fedavg"
+    """`fedavg`, `fedprox`, `fedavgm`, `fedadam`, `fedbuff`, `scaffold`, `median`, `trimmed-mean`, `krum`, or
+    `plugin:NAME` for [your own](how-to/add-a-strategy.md)."""
+    strategy_settings: Annotated[dict[str, Any] | None, IfSet, WithJsonSchema({"title": "Settings"})] = None
+    """For a strategy of your own: the values of its fields."""
     proximal_mu: float = Field(0.01, ge=0)
     """For `fedprox`: how strongly a site is pulled back to the global model."""
     server_learning_rate: float = Field(1.0, gt=0)
@@ -108,6 +127,45 @@ class TrainSpec(Section):
     """For `fedbuff`: the updates in a flush. By default, half of the sampled sites."""
     staleness_cap: int = Field(20, ge=0, le=1000)
     """For `fedbuff`: how many flushes an update may lag behind and still count."""
+
+    @property
+    def built_in_needs(self) -> Needs:
+        """The strategy's needs, as far as they are known without importing it."""
+        return BUILT_IN_NEEDS.get(self.strategy, Needs())
+
+    @property
+    def needs(self) -> Needs:
+        """The strategy's needs. One that is not installed here has none, and cannot run here either."""
+        if self.strategy in BUILT_IN_NEEDS:
+            return self.built_in_needs
+        installed = entry_points(group=STRATEGIES, name=self.strategy.removeprefix(PLUGIN))
+        return next((Needs(getattr(entry.load(), "needs", ())) for entry in installed), Needs())
+
+    @property
+    def has_own_trainer(self) -> bool:
+        return self.trainer not in (None, "default")
+
+    def conflicts_with(self, needs: Needs) -> Iterator[ConflictError]:
+        """The fields of this section that a strategy with these needs rules out."""
+        name = self.strategy
+        if "asynchrony" in needs and self.personalize != "none":
+            yield ConflictError("personalize", f"needs rounds that end together. Choose a strategy other than {name}.")
+        if "asynchrony" in needs and self.compression == "int8":
+            yield ConflictError("compression", f"cannot be int8, as {name} has no error feedback. Use float16.")
+        if {"asynchrony", "site state"} <= needs:
+            yield ConflictError("strategy", f"is {name}, whose state at the sites needs rounds that end together.")
+        if "exact updates" in needs and self.compression:
+            yield ConflictError("compression", f"rounds the updates, and {name} needs them exact. Remove it.")
+
+    @field_validator("strategy")
+    @classmethod
+    def _names_a_strategy(cls, name: str) -> str:
+        """Another package's strategy gets the prefix, so that the Experiment is valid where that package is absent."""
+        if name in BUILT_IN_NEEDS or name.removeprefix(PLUGIN) not in (name, "", *BUILT_IN_NEEDS):
+            return name
+        if name not in (installed := entry_points(group=STRATEGIES)).names:
+            raise ValueError(f'cannot be "{name}". {suggestion(name, sorted(installed.names))}')
+        return name if installed[name].module.startswith("fedcore.") else PLUGIN + name
 
     @model_validator(mode="before")
     @classmethod
@@ -127,6 +185,7 @@ class TrainSpec(Section):
         ]:
             condition = '" or "'.join(f"strategy: {name}" for name in strategies)
             self.refuse_unless(self.strategy in strategies, condition, *map(str, names))
+        self.refuse_unless(self.strategy not in BUILT_IN_NEEDS, f"strategy: {PLUGIN}NAME", "strategy_settings")
         self.refuse_unless(self.optimizer == "sgd", "optimizer: sgd", "momentum")
         overrides = self.overrides or []
         self.refuse_unless("focal" in (self.loss, *(entry.loss for entry in overrides)), "loss: focal", "focal_gamma")
@@ -134,10 +193,8 @@ class TrainSpec(Section):
             raise ConflictError(
                 "overrides", f"starts at round {late[0]}, but there are {self.rounds}. Remove that one."
             )
-        if self.personalize != "none" and self.strategy == "fedbuff":
-            raise ConflictError("personalize", "needs rounds that end together. Choose a strategy other than fedbuff.")
-        if self.compression == "int8" and self.strategy == "fedbuff":
-            raise ConflictError("compression", "cannot be int8, as fedbuff has no error feedback. Use float16.")
+        for conflict in self.conflicts_with(self.built_in_needs):
+            raise conflict
         if self.personalize == "batchnorm" and self.freeze_backbone:
             raise ConflictError("personalize", "cannot be batchnorm in a frozen backbone. Choose head.")
         return self

@@ -10,12 +10,12 @@ from torchvision.transforms.v2 import functional as oracle
 
 from fedcore.analyses.loader import augmented, may_flip
 from fedcore.analyses.training.history import next_settings
-from fedcore.analyses.training.local_trainer import Criterion, batches, inverse_frequencies
+from fedcore.analyses.training.local_trainer import batch_loss, batches
 from fedcore.analyses.training.update import averaged
 from fedcore.core.errors import InputError
 from fedcore.models.devices import keep_depthwise_in_float32
 from fedcore.models.networks import Network, network_of
-from fedcore.spec.classifiers import BUILT_IN
+from fedcore.spec.model import BUILT_IN
 from fedcore.spec.train import Augmentation, TrainSpec
 from tests.sites import model_of, site_at, site_with, train_task
 
@@ -45,22 +45,24 @@ def test_a_last_batch_of_one_joins_the_one_before_and_an_only_batch_is_never_dro
     assert [len(rows) for rows in batches(np.arange(count), size, drop)] == sizes
 
 
+def loss_of(classes, to_balance=None, **recipe):
+    network, spec = network_of(model_of(classes="abcd"[:classes])).cpu(), TrainSpec(**recipe)
+    return batch_loss(network, spec, next_settings(spec, []), to_balance)
+
+
 def test_the_losses_equal_torchs_and_the_focal_formula():
     logits, labels = torch.randn(6, 4, generator=torch.Generator().manual_seed(0)), torch.tensor([0, 0, 0, 1, 1, 3])
-    weights = torch.tensor(inverse_frequencies(labels.numpy(), 4)).float()
-    assert weights[[0, 1, 3]].tolist() == [2, 3, 6]
-    assert Criterion(weights)(logits, labels) == pytest.approx(cross_entropy(logits, labels, weights))
+    weighted = cross_entropy(logits, labels, torch.tensor([2.0, 3, 1, 6]))
+    assert loss_of(4, labels.numpy())(logits, labels) == pytest.approx(weighted)
     smoothed = cross_entropy(logits, labels, label_smoothing=0.1)
-    assert Criterion(torch.ones(4), smoothing=0.1)(logits, labels) == pytest.approx(smoothed)
+    assert loss_of(4, label_smoothing=0.1)(logits, labels) == pytest.approx(smoothed)
     right = logits.softmax(dim=1)[range(6), labels]
-    assert Criterion(torch.ones(4), gamma=2)(logits, labels) == pytest.approx(
-        (-((1 - right) ** 2) * right.log()).mean()
-    )
+    assert loss_of(4, loss="focal")(logits, labels) == pytest.approx((-((1 - right) ** 2) * right.log()).mean())
 
 
 def test_a_certain_answer_has_a_finite_focal_gradient():
     logits = torch.tensor([[100.0, 0]], requires_grad=True)
-    Criterion(torch.ones(2), gamma=0.5)(logits, torch.tensor([0])).backward()
+    loss_of(2, loss="focal", focal_gamma=0.5)(logits, torch.tensor([0])).backward()
     assert logits.grad.isfinite().all()
 
 
@@ -162,7 +164,7 @@ def test_sgd_with_the_proximal_term_equals_a_plain_loop_on_fedproxs_objective(tm
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_mixed_precision_takes_nearly_the_float32_step(tmp_path, monkeypatch, device, dtype):
     monkeypatch.setattr("fedcore.models.networks.best_device", lambda: torch.device(device))
-    monkeypatch.setattr("fedcore.models.devices.mixed_type", lambda device: dtype)
+    monkeypatch.setattr("fedcore.analyses.training.local_trainer.mixed_type", lambda device: dtype)
     monkeypatch.setattr("fedcore.models.blocks.HEAD_DROPOUT", 0)
     model, _ = model_of(), site_with(tmp_path, train={"cat": 4, "dog": 4})
     recipe = {"optimizer": "sgd", "strategy": "fedprox", "proximalMu": 100}

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from scipy.stats import trim_mean
 
 from fedcore.analyses.training.strategies import robust
-from fedcore.analyses.training.strategies.base import check_enough_sites
-from fedcore.analyses.training.strategies.fedopt import Moments, adam_step, momentum_step
+from fedcore.analyses.training.strategies.base import Moments, check_enough_sites, strategy_of
+from fedcore.analyses.training.strategies.fedopt import adam_step, momentum_step
 from fedcore.analyses.training.tasks import Train
 from fedcore.analyses.training.trainable import Trainable
 from fedcore.analyses.training.update import Update, averaged
@@ -47,7 +47,7 @@ def test_robust_strategies_equal_their_definitions_whatever_sizes_are_claimed(se
     updates = [
         Update.between(start, dict.fromkeys(start, end), PARTS, 2 ** int(random.integers(20)), 0) for end in ends
     ]
-    found = {name: averaged(start, robust.combined(updates, name, faulty)) for name in ROBUST}
+    found = {name: averaged(start, strategy_of(TrainSpec(strategy=name)).aggregate(updates, faulty)) for name in ROBUST}
     np.testing.assert_allclose(found["median"]["w"], np.median(ends, axis=0))
     np.testing.assert_allclose(found["trimmed-mean"]["w"], trim_mean(ends, (faulty + 0.01) / sites))
 

@@ -1,1 +1,1 @@
-"""Federated training, its strategies, and evaluation."""
+"""Federated training: local training at the sites, and the strategies that aggregate their updates."""

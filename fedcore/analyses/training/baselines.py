@@ -1,6 +1,7 @@
-"""What federating is measured against: all images in one place, and each site on its own.
+"""The baselines of federated training: centralised training on the pooled data, and local training at each site.
 
-Each has the federation's start, recipe and number of epochs, and chooses its best round by its own validation images.
+Each has the federation's initial model, recipe and number of epochs, and chooses its best round by its own validation
+data.
 """
 
 from collections.abc import AsyncIterator
@@ -14,14 +15,17 @@ from fedcore.protocol.federation import Federation
 from fedcore.spec.experiment import EvaluationSpec
 from fedcore.spec.train import TrainSpec
 
-OF_FEDERATING = {"personalize", "strategy", "proximal_mu", "faulty_sites", "buffer_size", "staleness_cap"}
+FEDERATED_ONLY = {
+    *("personalize", "strategy", "strategy_settings", "proximal_mu", "faulty_sites", "buffer_size", "staleness_cap"),
+    *("server_learning_rate", "server_momentum"),
+}
 
 
 async def train_baselines(
     fed: Federation, census: Census, training: Training[Any], spec: EvaluationSpec, pool: str | None
 ) -> AsyncIterator[tuple[Federation, str | None, Trained[Any]]]:
-    """Each with the place of its steps, and its site, or None if it is centralised."""
-    recipe = training.spec.model_dump(exclude=OF_FEDERATING | {"server_learning_rate", "server_momentum"})
+    """Yields each baseline with the view that holds its steps, and with its site, or None if it is centralised."""
+    recipe = training.spec.model_dump(exclude=FEDERATED_ONLY)
     parts = training.parts.model_copy(update={"personal": []})
     alone = Training(training.start, TrainSpec(**recipe), parts, NOBODY, is_baseline=True)
     if pool and "centralised" in (spec.baselines or []):

@@ -1,6 +1,6 @@
-"""A change of the weights in fewer bytes: blocks that are each scaled to [-1, 1], rounded, and Huffman-coded.
+"""Quantisation of a model delta: blocks that are each scaled to [-1, 1], rounded, and Huffman-coded.
 
-What a site's rounding to 8 bits drops is added to its next change (error feedback: Karimireddy et al. 2019).
+What a site's rounding to 8 bits drops is added to its next delta (error feedback: Karimireddy et al. 2019).
 """
 
 import zlib
@@ -20,7 +20,7 @@ LARGEST = {"float16": 1, "int8": 127}
 
 
 class Compressed(Value):
-    scales: Array  # (blocks,). No block spans two tensors, as their sizes of change differ.
+    scales: Array  # (blocks,). No block spans two tensors, as their deltas differ in scale.
     codes: Array  # bytes
 
     @classmethod
@@ -35,7 +35,7 @@ class Compressed(Value):
         return cls(scales=np.array(scales, np.float32), codes=np.frombuffer(coded, np.uint8))
 
     def expanded(self, like: Weights, how: Compression) -> Weights:
-        """It unpacks no more than `like` has room for."""
+        """Dequantises into the shapes of `like`. It decompresses no more bytes than those shapes can hold."""
         change = {name: np.empty(array.shape, array.dtype) for name, array in like.items()}
         blocks, size = list(_blocks(change)), sum(array.size for array in like.values()) * _as_sent(how).itemsize
         try:
@@ -52,14 +52,14 @@ class Compressed(Value):
 
 
 @staged("Dropped")
-class Dropped(Value):
-    """By a site's last rounding, weighted as its change is."""
+class Residual(Value):
+    """The quantisation error of a site's last update, weighted as its delta is."""
 
     change: Weights
 
 
 def _blocks(weights: Weights) -> Iterator[np.ndarray]:
-    """Views, in the order of the tensors' names."""
+    """Views of the blocks, in the order of the tensors' names."""
     for _, array in sorted(weights.items()):
         flat = array.reshape(-1)
         yield from (flat[start : start + BLOCK] for start in range(0, len(flat), BLOCK))

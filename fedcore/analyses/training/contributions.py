@@ -1,11 +1,11 @@
-"""The account that the hub keeps of who moved the weights: one vector for each site, however many rounds run.
+"""Tracks each site's cumulative contribution to the weights: one vector for each site, however many rounds run.
 
-The vectors lie on the run's shelf and a checkpoint only refers to them, so a round rewrites only its own sites'.
+The hub keeps the vectors in the run's artifact store. A checkpoint only refers to them, so a round rewrites only the
+vectors of the sites that took part.
 
-Under secure aggregation the hub cannot keep a ledger, so each site keeps its own account.
-
-A round's weights are known only once it has closed. So a site stages its latest update beside its total, and a later
-task tells it what each round was divided by.
+Under secure aggregation the hub sees no single update, so each site tracks its own contribution. A round's divisor is
+known only once the round has closed. So a site stages its latest update beside its total, and a later task tells it
+what each round was divided by.
 """
 
 import asyncio
@@ -17,8 +17,9 @@ from typing import ClassVar, Self
 import numpy as np
 from pydantic import Field
 
+from fedcore.analyses.training.strategies.base import strategy_of
 from fedcore.analyses.training.trainable import Trainable
-from fedcore.analyses.training.update import Credit, Update
+from fedcore.analyses.training.update import Contribution, Update
 from fedcore.bus.blobs import BlobRef
 from fedcore.core.errors import InputError
 from fedcore.core.values import Array, Nothing, Value
@@ -31,11 +32,11 @@ from fedcore.spec.experiment import ProvenanceSpec
 from fedcore.spec.train import TrainSpec
 
 
-class Account(Value):
-    """A site's part in the change of the weights."""
+class SiteTotal(Value):
+    """A site's cumulative contribution to the weights."""
 
-    total: Array  # once the hub's momentum has run out
-    owed: Array | None  # what momentum has yet to apply of it, after `round`
+    total: Array  # including what the server's momentum will apply in later rounds
+    owed: Array | None  # the part of the total that momentum has yet to apply after `round`
     round: int
 
 
@@ -49,29 +50,31 @@ class KeptRound(Value):
     updates: dict[str, BlobRef]
 
 
-class Books(Value):
-    """As they stood after some round."""
+class ContributionRefs(Value):
+    """Where the contributions up to some round are stored."""
 
-    accounts: dict[str, BlobRef] = Field(default_factory=dict)
+    accounts: dict[str, BlobRef] = Field(default_factory=dict)  # each site's SiteTotal
     rounds: list[KeptRound] = Field(default_factory=list)
 
     def scopes(self) -> set[str]:
-        of_rounds = (parcel for kept in self.rounds for parcel in (kept.weights, *kept.updates.values()))
-        return {parcel.scope for parcel in (*self.accounts.values(), *of_rounds)}
+        of_rounds = (ref for kept in self.rounds for ref in (kept.weights, *kept.updates.values()))
+        return {ref.scope for ref in (*self.accounts.values(), *of_rounds)}
 
-    def of_one_round(self) -> "Books":
-        return Books(accounts=self.accounts, rounds=self.rounds[-1:])
+    def of_one_round(self) -> "ContributionRefs":
+        return ContributionRefs(accounts=self.accounts, rounds=self.rounds[-1:])
 
 
 @dataclass(frozen=True)
 class Ledger:
+    """Accumulates the sites' contributions at the hub, and keeps the single updates of the last rounds."""
+
     layout: Layout
     keep_rounds: int
     momentum: float
 
     @classmethod
     def of(cls, weights: Weights, parts: Trainable, train: TrainSpec, spec: ProvenanceSpec) -> Self:
-        momentum = train.server_momentum if train.strategy in ("fedavgm", "fedadam") else 0
+        momentum = strategy_of(train).contribution_decay(train)
         return cls(parts.layout(weights), min(spec.keep_rounds, train.rounds), momentum)
 
     def check_size(self, sites: int, sampled: int, most_gigabytes: float) -> None:
@@ -83,53 +86,63 @@ class Ledger:
                 f"{fewer} spec.provenance.maxGigabytes from {most_gigabytes:g}. A smaller or frozen model needs less."
             )
 
-    async def enter(
-        self, artifacts: ArtifactStore, books: Books, number: int, credits: Iterator[Credit], after: Weights
-    ) -> Books:
-        accounts, updates = dict(books.accounts), {}
+    async def add_round(
+        self,
+        artifacts: ArtifactStore,
+        refs: ContributionRefs,
+        number: int,
+        contributions: Iterator[Contribution],
+        after: Weights,
+    ) -> ContributionRefs:
+        totals, updates = dict(refs.accounts), {}
         places = (f"{number}-{index}" for index in count())
-        while credit := await asyncio.to_thread(next, credits, None):
-            site, place = credit.site, next(places)
-            earlier = await artifacts.get(Account, accounts[site]) if site in accounts else None
-            account = await asyncio.to_thread(self._credited, earlier, credit.step, number)
-            accounts[site] = await artifacts.put(f"account-{place}", account)
+        while contribution := await asyncio.to_thread(next, contributions, None):
+            site, place = contribution.site, next(places)
+            earlier = await artifacts.get(SiteTotal, totals[site]) if site in totals else None
+            site_total = await asyncio.to_thread(self._accumulated, earlier, contribution.step, number)
+            totals[site] = await artifacts.put(f"account-{place}", site_total)
             if self.keep_rounds:
-                updates[site] = await artifacts.put(f"update-{place}", self._as_value(credit.update))
+                updates[site] = await artifacts.put(f"update-{place}", self._as_value(contribution.update))
         if not self.keep_rounds:
-            return Books(accounts=accounts)
+            return ContributionRefs(accounts=totals)
         weights = await artifacts.put(f"weights-{number}", self._as_value(after))
         kept = KeptRound(number=number, weights=weights, updates=updates)
-        return Books(accounts=accounts, rounds=[*books.rounds, kept][-self.keep_rounds :])
+        return ContributionRefs(accounts=totals, rounds=[*refs.rounds, kept][-self.keep_rounds :])
 
     async def statement(
-        self, artifacts: ArtifactStore, start: Weights, best: Books, best_round: int, latest: Books
+        self,
+        artifacts: ArtifactStore,
+        start: Weights,
+        best: ContributionRefs,
+        best_round: int,
+        latest: ContributionRefs,
     ) -> Statement:
         sites = sorted(best.accounts)
         totals = np.empty((len(sites), self.layout.size), np.float32)
         for row, site in zip(totals, sites, strict=True):
-            account = await artifacts.get(Account, best.accounts[site])
-            row[:] = account.total - self._owed(account, best_round)
+            site_total = await artifacts.get(SiteTotal, best.accounts[site])
+            row[:] = site_total.total - self._unapplied(site_total, best_round)
         whole_run = Contributions(layout=self.layout, weights=self.layout.vector(start), sites=sites, by_site=totals)
         kept = {one.number: one for one in (*best.rounds, *latest.rounds)}
         return Statement(
             whole_run, [(number, await self._of_round(artifacts, kept[number])) for number in sorted(kept)]
         )
 
-    def _credited(self, earlier: Account | None, step: Weights, number: int) -> Account:
-        total, owed = self.layout.vector(step), None
+    def _accumulated(self, earlier: SiteTotal | None, step: Weights, number: int) -> SiteTotal:
+        total, unapplied = self.layout.vector(step), None
         if self.momentum:
-            owed = self.momentum * total
-            owed[self.layout.first_statistic :] = 0
-            owed += self._owed(earlier, number) if earlier else 0
-        return Account(total=total + earlier.total if earlier else total, owed=owed, round=number)
+            unapplied = self.momentum * total
+            unapplied[self.layout.first_statistic :] = 0
+            unapplied += self._unapplied(earlier, number) if earlier else 0
+        return SiteTotal(total=total + earlier.total if earlier else total, owed=unapplied, round=number)
 
-    def _owed(self, account: Account, number: int) -> np.ndarray | int:
-        return 0 if account.owed is None else account.owed * self.momentum ** (number - account.round)
+    def _unapplied(self, site_total: SiteTotal, number: int) -> np.ndarray | int:
+        return 0 if site_total.owed is None else site_total.owed * self.momentum ** (number - site_total.round)
 
     async def _of_round(self, artifacts: ArtifactStore, kept: KeptRound) -> Contributions:
         updates = np.empty((len(kept.updates), self.layout.size), np.float32)
-        for row, parcel in zip(updates, kept.updates.values(), strict=True):
-            row[:] = (await artifacts.get(Vector, parcel)).values
+        for row, ref in zip(updates, kept.updates.values(), strict=True):
+            row[:] = (await artifacts.get(Vector, ref)).values
         weights = (await artifacts.get(Vector, kept.weights)).values
         return Contributions(layout=self.layout, weights=weights, sites=list(kept.updates), by_site=updates)
 
@@ -138,21 +151,23 @@ class Ledger:
 
 
 @staged("Running")
-class Running(Value):
-    earlier: Array
+class RunningTotal(Value):
+    """The contribution that a site tracks for itself."""
+
+    earlier: Array  # the sum over its earlier rounds
     latest: Array  # not yet divided
     round: int  # of the latest, from 0
 
 
-def enter(site: Site, update: Update, before: Weights, layout: Layout, divisors: list[float]) -> None:
+def stage_contribution(site: Site, update: Update, before: Weights, layout: Layout, divisors: list[float]) -> None:
     statistics = {name: summed - update.examples * before[name] for name, summed in update.statistics.items()}
     latest = layout.vector(update.change | statistics)
-    site.state.stage(Running(earlier=_total(site, layout, divisors), latest=latest, round=len(divisors)))
+    site.state.stage(RunningTotal(earlier=_total(site, layout, divisors), latest=latest, round=len(divisors)))
 
 
 @task("CloseAccount")
-class CloseAccount(Task[Nothing]):
-    """Nothing leaves. The site files its account up to the best round."""
+class SaveContribution(Task[Nothing]):
+    """The site saves its contribution up to the best round in its own records. Nothing leaves."""
 
     work: ClassVar[str] = "provenance"
     allow_unmasked: ClassVar[bool] = True
@@ -165,12 +180,12 @@ class CloseAccount(Task[Nothing]):
         added = _total(site, self.layout, self.divisors)
         credited = added.copy()
         for _, place, _ in self.layout.places():
-            if length := float((way := self.change[place]) @ way):
-                credited[place] -= (float(added[place] @ way) / length - 1 / self.sites) * way
+            if squared_norm := float((delta := self.change[place]) @ delta):
+                credited[place] -= (float(added[place] @ delta) / squared_norm - 1 / self.sites) * delta
         OwnAccount(added=added, credited=credited).save(site.records, site.run)
         return Nothing()
 
 
 def _total(site: Site, layout: Layout, divisors: list[float]) -> np.ndarray:
-    running = site.state.recall(Running)
+    running = site.state.recall(RunningTotal)
     return running.earlier + running.latest / divisors[running.round] if running else np.zeros(layout.size, np.float32)

@@ -1,6 +1,6 @@
 """DP-SGD (Abadi et al. 2016): each step takes a Poisson sample, clips each example's gradient, and noises their sum."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +10,8 @@ from torch.func import functional_call, grad, vmap
 
 from fedcore.analyses.loader import Loader
 from fedcore.analyses.training.history import Settings, spend_of_round
-from fedcore.analyses.training.local_trainer import Stepper, criterion_of, set_to_train
+from fedcore.analyses.training.local_trainer import GradientHook, LocalOptimiser, Loss, batch_loss, set_to_train
+from fedcore.analyses.training.strategies.base import SiteHalf
 from fedcore.analyses.training.trainable import Trainable
 from fedcore.models.devices import fit_for_vmap
 from fedcore.models.networks import Network
@@ -19,60 +20,69 @@ from fedcore.protocol.site import Site
 from fedcore.protocol.tasks import Noise
 from fedcore.spec.train import TrainSpec
 
-MAX_HELD = 2**26  # numbers of single examples' gradients
-Loss = Callable[[Tensor, Tensor], Tensor]  # of a batch of inputs and their labels
+MAX_HELD = 2**26  # the most numbers of per-example gradients that are held at once
 
 
 def train_with_noise(
-    network: Network, site: Site, spec: TrainSpec, settings: Settings, parts: Trainable, noise: Noise
+    network: Network,
+    site: Site,
+    spec: TrainSpec,
+    settings: Settings,
+    parts: Trainable,
+    noise: Noise,
+    half: SiteHalf | None,
 ) -> int:
-    """Trains in place. Returns how many training examples the site has."""
+    """Trains in place, and returns the site's number of training examples. `half` sees only noised gradients."""
     # Whoever knew the draws for dropout and augmentation could tell from them where an example fell in its batch.
-    site, secret = replace(site, random=np.random.default_rng()), Keystream()
+    site, csprng = replace(site, random=np.random.default_rng()), Keystream()
     torch.manual_seed(site.random.integers(2**63))
-    feed = Loader(network, site, "train", parts.has_fixed_features, spec.augmentation)
-    examples, parameters = len(feed.labels), set_to_train(network, parts, with_batch_norm=False)
-    for module in network.modules():  # any layer that could keep count of what it sees
+    loader = Loader(network, site, "train", parts.has_fixed_features, spec.augmentation)
+    examples, parameters = len(loader.labels), set_to_train(network, parts, with_batch_norm=False)
+    for module in network.modules():  # any layer that could keep running statistics of the data
         if any(buffer.is_floating_point() for buffer in module.buffers(recurse=False)):
             module.training = False
-    stepper = Stepper(parameters, spec.model_copy(update={"mixed_precision": False}), settings.learning_rate)
-    criterion = criterion_of(network, spec, settings, np.ones(len(network.card.classes)))
-    clipper = Clipper(network, lambda inputs, labels: criterion(feed.logits(inputs), labels), noise.bound)
+    in_float32, hook = spec.model_copy(update={"mixed_precision": False}), GradientHook(network, half) if half else None
+    optimiser = LocalOptimiser(parameters, in_float32, settings.learning_rate, hook)
+    loss = batch_loss(network, spec, settings)
+    clipper = Clipper(network, lambda inputs, labels: loss(loader.logits(inputs), labels), noise.bound)
     spend = spend_of_round(noise.multiplier, spec, settings, examples)
     for step in range(spend.steps):
         site.progress(step, spend.steps)
-        rows = np.flatnonzero(secret.uniform(examples) <= spend.sample_rate)
-        sums = [torch.from_numpy(secret.normal(p.numel())).to(p.device).view(p.shape) for p in parameters]
+        rows = np.flatnonzero(csprng.uniform(examples) <= spend.sample_rate)
+        sums = [torch.from_numpy(csprng.normal(p.numel())).to(p.device).view(p.shape) for p in parameters]
         torch._foreach_mul_(sums, noise.deviation)
         for start in range(0, len(rows), clipper.at_once):
             some = rows[start : start + clipper.at_once]
-            labels = torch.from_numpy(feed.labels[some]).to(network.device)
-            torch._foreach_add_(sums, clipper.summed(feed.inputs(some), labels))
-        stepper.follow([summed / (spend.sample_rate * examples) for summed in sums])
+            labels = torch.from_numpy(loader.labels[some]).to(network.device)
+            torch._foreach_add_(sums, clipper.summed(loader.inputs(some), labels))
+        optimiser.step([summed / (spend.sample_rate * examples) for summed in sums])
     return examples
 
 
 class Clipper(nn.Module):
-    """Each example goes through the network alone, so that no layer can mix it with another."""
+    """Sums per-example gradients, each clipped to an L2 norm.
 
-    def __init__(self, network: Network, loss: Loss, bound: float) -> None:
+    Each example goes through the network alone, so that no layer can mix it with another.
+    """
+
+    def __init__(self, network: Network, loss: Loss, clip_norm: float) -> None:
         super().__init__()
-        self.network, self._loss, self._bound = network, loss, bound
+        self.network, self._loss, self._clip_norm = network, loss, clip_norm
         self._trained = {name: tensor for name, tensor in self.named_parameters() if tensor.requires_grad}
         self.at_once = max(1, min(network.batch_size, MAX_HELD // sum(map(torch.numel, self._trained.values()))))
 
-    def forward(self, given: Tensor, label: Tensor) -> Tensor:
-        return self._loss(given[None], label[None])
+    def forward(self, example: Tensor, label: Tensor) -> Tensor:
+        return self._loss(example[None], label[None])
 
     def summed(self, inputs: Tensor, labels: Tensor) -> list[Tensor]:
-        gradients = self._side_by_side(inputs, labels) or list(self._one_by_one(inputs, labels))
-        lengths = torch.stack([part.reshape(len(labels), -1).norm(dim=1) for part in gradients]).norm(dim=0)
-        factors = (self._bound / lengths).clamp(max=1).nan_to_num(0)
-        if not lengths.isfinite().all():  # such an example counts for nothing: an error would give it away
+        gradients = self._vectorised(inputs, labels) or list(self._one_by_one(inputs, labels))
+        norms = torch.stack([part.reshape(len(labels), -1).norm(dim=1) for part in gradients]).norm(dim=0)
+        factors = (self._clip_norm / norms).clamp(max=1).nan_to_num(0)
+        if not norms.isfinite().all():  # such an example counts for nothing: an error would give it away
             gradients = [part.nan_to_num(0, 0, 0) for part in gradients]
         return [torch.tensordot(factors, part, dims=1) for part in gradients]
 
-    def _side_by_side(self, inputs: Tensor, labels: Tensor) -> list[Tensor] | None:
+    def _vectorised(self, inputs: Tensor, labels: Tensor) -> list[Tensor] | None:
         gradient = grad(lambda weights, *example: functional_call(self, weights, example))
         weights = {name: tensor.detach() for name, tensor in self._trained.items()}
         try:

@@ -1,8 +1,6 @@
-"""What the hub tells the sites for one round: the recipe, with its overrides and the cuts that a plateau has earned.
+"""The history of training, and what follows from it: the next round's settings, the best round, the privacy spent.
 
-What is recorded of each round, and which round is the best. Only validation images have a say in it.
-
-What training with noise spends of each site's privacy.
+Only validation data has a say in which round is the best.
 """
 
 import math
@@ -18,13 +16,15 @@ MIN_GAIN = 1e-4  # of the lowest loss so far, as in torch's ReduceLROnPlateau
 
 
 class Settings(Value):
+    """The hyperparameters that may change from round to round."""
+
     learning_rate: float
     local_epochs: int
     loss: Loss
 
 
 def next_settings(spec: TrainSpec, val_losses: Sequence[float | None]) -> Settings:
-    """`val_losses` has an entry for each round so far."""
+    """The recipe with its overrides and its cuts on a plateau. `val_losses` has an entry for each round so far."""
     number, names = len(val_losses) + 1, set(Settings.model_fields)
     chosen = spec.model_dump(include=names)
     for override in spec.overrides or []:
@@ -41,7 +41,7 @@ class RoundRecord(Value):
     train_loss: float | None  # with noise, it stays at the sites
     val: ValidationMetrics | None
     validators: int  # a checksum of the sites that counted in `val`
-    merit: float = 0  # an observer's addition to its macro-F1
+    merit: float = 0  # an observer's selection bonus, which is added to its macro-F1
 
     def rank(self, val: ValidationMetrics | None) -> tuple[float, float]:
         return (val.macro_f1 + self.merit, -val.loss) if val else (-float("inf"), 0)
@@ -57,7 +57,7 @@ class History(Value):
 
     @property
     def best_round(self) -> int:
-        """From 1. Ties go to the lower loss, and with no validation images the last round is taken."""
+        """The best round, counted from 1. Ties go to the lower loss, and without validation data the last wins."""
         return max((record.rank(record.val), number) for number, record in enumerate(self.rounds, 1))[1]
 
     def is_complete(self, spec: TrainSpec) -> bool:
@@ -66,17 +66,21 @@ class History(Value):
 
 
 def spend_of_round(multiplier: float, spec: TrainSpec, settings: Settings, examples: int) -> Spend:
-    """For one record. A batch has `batchSize` examples on average."""
+    """What a round of DP-SGD spends of one record's privacy. A batch has `batchSize` examples on average."""
     steps = settings.local_epochs * max(1, round(examples / spec.batch_size))
     return Spend(noise_multiplier=multiplier, sample_rate=spec.batch_size / max(examples, spec.batch_size), steps=steps)
 
 
 def spends_of(site: str, examples: int, spec: TrainSpec, privacy: PrivacySpec, history: History) -> list[Spend]:
-    """A round in which the site was asked counts, even if its reply came too late. With `fedbuff`, every round does."""
+    """The privacy that a site has spent on training.
+
+    A round in which it was asked counts, even if its reply came too late. In asynchronous training every round does.
+    """
+    is_asynchronous = "asynchrony" in spec.needs
     return [
         _spend(spec, privacy, record.settings, examples)
         for record in history.rounds
-        if spec.strategy == "fedbuff" or site in (*(was := record.attendance).counted, *was.missing, *was.rejected)
+        if is_asynchronous or site in (*(was := record.attendance).counted, *was.missing, *was.rejected)
         for _ in range(1 + repeats_of(site, record.attendance))
     ]
 

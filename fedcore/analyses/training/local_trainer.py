@@ -1,131 +1,211 @@
-"""Cross-entropy, with class weights, label smoothing and the focal factor (Lin et al. 2017) as options.
+"""Local training at a site: what every `LocalTrainer` is given, and the default one.
 
-One optimiser step, in mixed precision, with FedProx's pull towards the global model (Li et al. 2020).
-
-A site's own training within a round.
+The default trainer runs the recipe's epochs with a fresh optimiser, in mixed precision.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.utils.data import Dataset
 
 from fedcore.analyses.loader import Loader
 from fedcore.analyses.training.history import Settings
+from fedcore.analyses.training.strategies.base import SiteHalf
 from fedcore.analyses.training.trainable import Trainable
+from fedcore.analyses.training.trainer import TRAINERS, LocalTrainer, Sample, TrainContext, TrainStats
+from fedcore.core.entry_points import entry_point
 from fedcore.core.errors import FedcoreError
 from fedcore.models.devices import keep_depthwise_in_float32, mixed_type
 from fedcore.models.networks import Network
+from fedcore.models.predicting import problem_of
 from fedcore.protocol.site import Site
 from fedcore.spec.train import TrainSpec
 
-
-@dataclass(frozen=True)
-class Criterion:
-    class_weights: Tensor
-    gamma: float = 0.0
-    smoothing: float = 0.0
-
-    def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
-        losses = cross_entropy(logits, labels, reduction="none", label_smoothing=self.smoothing)
-        if self.gamma:
-            doubt = 1 - logits.softmax(dim=1).gather(1, labels[:, None])[:, 0]
-            losses = losses * doubt.clamp(min=1e-7) ** self.gamma  # below 1, the power has no slope at 0
-        weights = self.class_weights[labels]
-        return (weights * losses).sum() / weights.sum()
+Loss = Callable[[Tensor, Tensor], Tensor]
 
 
-def inverse_frequencies(labels: np.ndarray, classes: int) -> np.ndarray:
-    return len(labels) / np.bincount(labels, minlength=classes).clip(min=1)
+def train_locally(
+    network: Network, site: Site, spec: TrainSpec, settings: Settings, parts: Trainable, half: SiteHalf | None
+) -> tuple[float, int]:
+    """Has the recipe's trainer train in place. Returns the mean loss, and the site's number of training examples."""
+    trainer = entry_point(TRAINERS, spec.trainer).load()() if spec.trainer else DefaultTrainer()
+    loader = Loader(network, site, "train", parts.has_fixed_features, spec.augmentation)
+    data = TrainingData(loader, network.device)
+    torch.manual_seed(site.random.integers(2**63))  # for dropout
+    # BatchNorm would learn nothing sound from one example at a time.
+    with_batch_norm = not parts.has_fixed_statistics and min(spec.batch_size, len(data)) > 1
+    model, hook = LocalModel(network, loader, parts, with_batch_norm).train(), GradientHook(network, half)
+    loss = batch_loss(network, spec, settings, loader.labels if spec.class_weights else None)
+    stats = trainer.fit(model, data, TrainContext(spec, settings, site.random, loss, hook, bool(half), site.progress))
+    if not math.isfinite(stats.loss):
+        raise FedcoreError("Its training diverged: the loss is not finite. Lower train.learningRate.")
+    if half and not hook.was_called:
+        raise FedcoreError(f"Its trainer never called context.correct_gradients(), which {spec.strategy} needs.")
+    return float(stats.loss), len(data)
 
 
-class Stepper:
-    def __init__(self, parameters: list[Tensor], spec: TrainSpec, learning_rate: float) -> None:
+class DefaultTrainer(LocalTrainer):
+    def fit(self, model: nn.Module, data: Dataset[Sample], context: TrainContext) -> TrainStats:
+        assert isinstance(data, TrainingData), "it reads whole batches"
+        spec, settings = context.spec, context.settings
+        orders = (context.random.permutation(len(data)) for _ in range(settings.local_epochs))
+        plan = [rows for order in orders for rows in batches(order, spec.batch_size, spec.drop_last)]
+        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        hook = context.correct_gradients if context.has_gradient_hook else None
+        optimiser = LocalOptimiser(parameters, spec, settings.learning_rate, hook)
+        if spec.mixed_precision and data.device.type == "cpu":
+            keep_depthwise_in_float32(model)
+
+        summed = torch.zeros((), dtype=torch.float64, device=data.device)
+        for done, rows in enumerate(plan):
+            context.progress(done, len(plan))
+            with optimiser.precision:
+                batch = data.batch(rows)
+                logits = model(batch.input)
+            loss = context.loss(logits.float(), batch.target)
+            optimiser.minimise(loss)
+            summed += loss.detach() * len(rows)
+        return TrainStats(loss=summed.item() / sum(map(len, plan)))
+
+
+class TrainingData(Dataset[Sample]):
+    """A site's training examples. `batch` is the fast path, which augments many examples at once."""
+
+    def __init__(self, loader: Loader, device: torch.device) -> None:
+        self._loader, self.device = loader, device
+
+    def __len__(self) -> int:
+        return len(self._loader.labels)
+
+    def __getitem__(self, row: int) -> Sample:
+        return self.__getitems__([row])[0]
+
+    def __getitems__(self, rows: Sequence[int]) -> list[Sample]:
+        """torch's DataLoader fetches a batch through this."""
+        return list(map(Sample, *self.batch(np.asarray(rows))))
+
+    def batch(self, rows: np.ndarray) -> Sample:
+        return Sample(self._loader.inputs(rows), torch.from_numpy(self._loader.labels[rows]).to(self.device))
+
+
+class LocalModel(nn.Module):
+    """The network as a trainer sees it. What the recipe freezes stays frozen, even after `train()`."""
+
+    def __init__(self, network: Network, loader: Loader, parts: Trainable, with_batch_norm: bool) -> None:
+        super().__init__()
+        self.network, self._loader, self._parts, self._with_batch_norm = network, loader, parts, with_batch_norm
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self._loader.logits(inputs)
+
+    def train(self, mode: bool = True) -> Self:
+        if not mode:
+            return super().train(False)
+        self.training = True
+        set_to_train(self.network, self._parts, self._with_batch_norm)
+        return self
+
+
+class GradientHook:
+    """Replaces the `.grad` of each trained parameter by what the strategy's site half makes of it."""
+
+    def __init__(self, network: Network, half: SiteHalf | None) -> None:
+        self._half, self.was_called = half, False
+        self._parameters = {name: tensor for name, tensor in network.named_parameters() if tensor.requires_grad}
+
+    @torch.no_grad()
+    def __call__(self) -> None:
+        if self._half is None:
+            return
+        parameters, self.was_called = self._parameters, True
+        gradients = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in parameters.items()}
+        corrected = self._half.correct(parameters, gradients)
+        for name, parameter in parameters.items():
+            parameter.grad = corrected[name]
+
+
+class LocalOptimiser:
+    """The recipe's optimiser, with loss scaling for float16 and the strategy's hook on the gradients."""
+
+    def __init__(
+        self, parameters: list[Tensor], spec: TrainSpec, learning_rate: float, hook: Callable[[], None] | None
+    ) -> None:
         device = parameters[0].device
         dtype = mixed_type(device) if spec.mixed_precision else torch.float32
         self.precision = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
-        self._scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)
+        self._scaler, self._hook = torch.GradScaler(device.type, enabled=dtype == torch.float16), hook
         self._parameters, self._views = parameters, [_as_stored(tensor.detach(), tensor) for tensor in parameters]
-        self._mu = spec.proximal_mu if spec.strategy == "fedprox" else 0
-        self._anchors = [view.clone() if self._mu else view for view in self._views]
         self._optimiser = (
             torch.optim.SGD(self._views, learning_rate, spec.momentum, weight_decay=spec.weight_decay)
             if spec.optimizer == "sgd"
             else torch.optim.AdamW(self._views, learning_rate, weight_decay=spec.weight_decay, fused=True)
         )
 
-    def step(self, loss: Tensor) -> None:
-        self.follow(torch.autograd.grad(self._scaler.scale(loss), self._parameters, materialize_grads=True))
+    def minimise(self, loss: Tensor) -> None:
+        self.step(torch.autograd.grad(self._scaler.scale(loss), self._parameters, materialize_grads=True))
 
-    def follow(self, gradients: Sequence[Tensor]) -> None:
-        for view, parameter, gradient in zip(self._views, self._parameters, gradients, strict=True):
-            view.grad = _as_stored(gradient, parameter).contiguous()
-        if self._mu:
+    def step(self, gradients: Sequence[Tensor]) -> None:
+        self._set_gradients(gradients)
+        if self._hook:
             self._scaler.unscale_(self._optimiser)
-            for view, anchor in zip(self._views, self._anchors, strict=True):
-                view.grad = view.grad + self._mu * (view - anchor)  # type: ignore[operator]
+            for parameter, view in zip(self._parameters, self._views, strict=True):
+                assert view.grad is not None
+                parameter.grad = view.grad.permute(0, 3, 1, 2) if _is_channels_last(parameter) else view.grad
+            self._hook()
+            self._set_gradients([parameter.grad for parameter in self._parameters if parameter.grad is not None])
         self._scaler.step(self._optimiser)
         self._scaler.update()
 
-
-def train_epochs(
-    network: Network, site: Site, spec: TrainSpec, settings: Settings, parts: Trainable
-) -> tuple[float, int]:
-    """Trains in place with a fresh optimiser. Returns the mean loss, and how many training images the site has."""
-    labels = (feed := Loader(network, site, "train", parts.has_fixed_features, spec.augmentation)).labels
-    torch.manual_seed(site.random.integers(2**63))  # for dropout
-    orders = (site.random.permutation(len(labels)) for _ in range(settings.local_epochs))
-    plan = [rows for order in orders for rows in batches(order, spec.batch_size, spec.drop_last)]
-    # BatchNorm would learn nothing sound from one image at a time.
-    parameters = set_to_train(network, parts, with_batch_norm=not parts.has_fixed_statistics and len(plan[0]) > 1)
-    stepper, classes = Stepper(parameters, spec, settings.learning_rate), len(network.card.classes)
-    weights = inverse_frequencies(labels, classes) if spec.class_weights else np.ones(classes)
-    criterion = criterion_of(network, spec, settings, weights)
-    if spec.mixed_precision and network.device.type == "cpu":
-        keep_depthwise_in_float32(network)
-
-    summed = torch.zeros((), dtype=torch.float64, device=network.device)
-    for done, rows in enumerate(plan):
-        site.progress(done, len(plan))
-        with stepper.precision:
-            logits = feed(rows)
-        loss = criterion(logits.float(), torch.from_numpy(labels[rows]).to(logits.device))
-        stepper.step(loss)
-        summed += loss.detach() * len(rows)
-    mean = summed.item() / sum(map(len, plan))
-    if not math.isfinite(mean):
-        raise FedcoreError("Its training diverged: the loss is not finite. Lower train.learningRate.")
-    return mean, len(labels)
+    def _set_gradients(self, gradients: Sequence[Tensor]) -> None:
+        for view, parameter, gradient in zip(self._views, self._parameters, gradients, strict=True):
+            view.grad = _as_stored(gradient, parameter).contiguous()
 
 
 def batches(order: np.ndarray, size: int, drop_last: bool = False) -> list[np.ndarray]:
-    """A last batch of one joins the one before, as BatchNorm would learn nothing sound from it."""
+    """Splits an epoch. A last batch of one joins the one before, as BatchNorm would learn nothing sound from it."""
     if drop_last and len(order) > size:
         order = order[: len(order) - len(order) % size]
     return np.split(order, range(size, len(order) - (size > 1), size))
 
 
-def criterion_of(network: Network, spec: TrainSpec, settings: Settings, weights: np.ndarray) -> Criterion:
-    gamma = spec.focal_gamma if settings.loss == "focal" else 0
-    return Criterion(torch.tensor(weights, dtype=torch.float32, device=network.device), gamma, spec.label_smoothing)
+def batch_loss(network: Network, spec: TrainSpec, settings: Settings, to_balance: np.ndarray | None = None) -> Loss:
+    """The problem's loss as a mean over a batch. Given the site's targets, it weights each class by its rarity."""
+    problem, gamma = problem_of(network.card), spec.focal_gamma if settings.loss == "focal" else 0
+    by_class = np.ones(len(network.card.classes))
+    if to_balance is not None:
+        by_class[to_balance] = problem.balancing_weights(to_balance)
+    class_weights = torch.tensor(by_class, dtype=torch.float32, device=network.device)
+
+    def loss(outputs: Tensor, targets: Tensor) -> Tensor:
+        losses, weights = problem.loss(outputs, targets, gamma, spec.label_smoothing), class_weights[targets]
+        return (weights * losses).sum() / weights.sum()
+
+    return loss
 
 
-def set_to_train(network: Network, parts: Trainable, with_batch_norm: bool) -> list[torch.Tensor]:
-    """A frozen backbone stays as it is in evaluation. So does BatchNorm, unless it is asked for."""
+def set_to_train(network: Network, parts: Trainable, with_batch_norm: bool) -> list[Tensor]:
+    """Returns the trained parameters. A frozen backbone stays in evaluation mode, as does BatchNorm unless asked."""
     trained = set(parts.parameters)
     for name, parameter in network.named_parameters():
         parameter.requires_grad_(name in trained)
     for module in network.modules():  # from the top down, so a dropout follows the block that it is in
         if parameters := list(module.parameters()):
-            is_still = not with_batch_norm and isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d)
-            module.train(any(parameter.requires_grad for parameter in parameters) and not is_still)
+            is_frozen = not with_batch_norm and isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d)
+            module.train(any(parameter.requires_grad for parameter in parameters) and not is_frozen)
     return [parameter for parameter in network.parameters() if parameter.requires_grad]
 
 
 def _as_stored(tensor: Tensor, parameter: Tensor) -> Tensor:
-    """The fused optimiser would transpose each channels-last gradient, which takes longer than its own work."""
-    return tensor.permute(0, 2, 3, 1) if parameter.ndim == 4 and not parameter.is_contiguous() else tensor
+    """A view in the parameter's memory order.
+
+    Otherwise the fused optimiser would transpose each channels-last gradient, which takes longer than its own work.
+    """
+    return tensor.permute(0, 2, 3, 1) if _is_channels_last(parameter) else tensor
+
+
+def _is_channels_last(parameter: Tensor) -> bool:
+    return parameter.ndim == 4 and not parameter.is_contiguous()

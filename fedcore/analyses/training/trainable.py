@@ -1,4 +1,4 @@
-"""Which of a model's tensors training changes, and in what way. Worked out once, so that the rest needs no torch."""
+"""Which of a model's tensors training changes. It is worked out once, so that aggregation needs no torch."""
 
 from typing import Annotated
 
@@ -10,7 +10,7 @@ from fedcore.spec.train import TrainSpec
 
 
 class Trainable(Value):
-    """A counter such as BatchNorm's is in none of these, as it has no meaningful average."""
+    """The names of the tensors that are trained. A counter such as BatchNorm's is left out, as it has no average."""
 
     parameters: list[str]
     statistics: list[str] = []  # noqa: RUF012  (float buffers)

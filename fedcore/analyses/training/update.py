@@ -1,4 +1,4 @@
-"""Federated averaging (McMahan et al. 2017): w += Σ n·Δ / Σ n."""
+"""A site's update of the model, how a sum of updates is applied, and each site's contribution to the result."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, NamedTuple, Self
@@ -13,10 +13,10 @@ from fedcore.protocol.sums import Bounds
 
 
 class Update(Value):
-    """Each part is already weighted by the number of examples, so updates add up.
+    """A site's reply to `Train`. Each part is already weighted by the number of examples, so updates add up.
 
-    Statistics are sent whole and not as changes: a mean of variances is a variance, however stale its parts are and
-    whatever the server's step is.
+    Running statistics are sent whole and not as deltas: a mean of variances is a variance, however stale its parts are
+    and whatever the server's step is.
     """
 
     change: Weights
@@ -25,6 +25,7 @@ class Update(Value):
     loss: Annotated[float, Bounds(low=0)]
     examples: Annotated[float, Bounds(low=1)]
     compressed: Annotated[Compressed | None, IfSet] = None  # on its way to the hub, in place of `change`
+    extras: Annotated[Weights | None, IfSet] = None  # what the strategy's site half adds. They are not weighted.
 
     @classmethod
     def between(cls, before: Weights, after: Weights, parts: Trainable, examples: int, loss: float) -> Self:
@@ -61,16 +62,18 @@ def averaged(weights: Weights, total: Update) -> Weights:
 
 
 def stepped(weights: Weights, step: Weights, total: Update) -> Weights:
-    """The parameters take the strategy's `step`. The statistics bypass it, and become the sites' mean."""
+    """Adds the strategy's `step` to the parameters. The running statistics bypass it, and become the sites' mean."""
     moved = {name: np.asarray(weights[name] + change) for name, change in step.items()}
     statistics = {name: np.asarray(summed / total.examples) for name, summed in total.statistics.items()}
     return weights | moved | statistics
 
 
-class Credit(NamedTuple):
+class Contribution(NamedTuple):
+    """One site's part in a round, from which provenance attributes the model's behaviour to sites."""
+
     site: str
     update: Weights  # from the global weights to the site's own
-    step: Weights  # its part in their change, once any momentum has run out
+    step: Weights  # its share of the global step, including what momentum will apply in later rounds
 
 
 def in_proportion(
@@ -79,18 +82,18 @@ def in_proportion(
     shares: Mapping[str, float],
     gain: float | Weights = 1,
     whole: float | None = None,
-) -> Iterator[Credit]:
-    """For a mean, weighted by `shares` of a `whole`, which the hub's optimiser multiplies by `gain`.
+) -> Iterator[Contribution]:
+    """The contributions to a mean that weights each site by its share of `whole`, by default the sum of `shares`.
 
-    Statistics bypass that.
+    The server optimiser multiplies the parameters' mean by `gain`, and leaves the running statistics alone.
     """
     for site, update in updates.items():
-        own, share = own_change(before, update), shares[site] / (whole or sum(shares.values()))
+        own, share = local_delta(before, update), shares[site] / (whole or sum(shares.values()))
         gains = gain if isinstance(gain, dict) else dict.fromkeys(update.change, gain)
-        yield Credit(site, own, {name: share * gains.get(name, 1) * change for name, change in own.items()})
+        yield Contribution(site, own, {name: share * gains.get(name, 1) * change for name, change in own.items()})
 
 
-def own_change(before: Weights, update: Update) -> Weights:
+def local_delta(before: Weights, update: Update) -> Weights:
     return update.mean_change() | {
         name: np.asarray(summed / update.examples - before[name]) for name, summed in update.statistics.items()
     }

@@ -1,25 +1,26 @@
-"""How another analysis looks at the model after each round, and has a say in training, without training knowing it.
+"""The hub's training loop: rounds of training, each followed by validation.
 
-Rounds of training, each followed by validation. The best round by macro-F1 gives the run's model.
+The best round by macro-F1 gives the run's model. A `Strategy` aggregates each round, and an `Observer` lets another
+analysis inspect the model after it.
 """
 
 import zlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
 import numpy as np
 from pydantic import Field
 
 from fedcore.analyses.census.workflow import Census, welcome
 from fedcore.analyses.evaluation.tasks import Validate
-from fedcore.analyses.training.contributions import Books, CloseAccount, Ledger
+from fedcore.analyses.training.contributions import ContributionRefs, Ledger, SaveContribution
 from fedcore.analyses.training.history import History, RoundRecord, next_settings
-from fedcore.analyses.training.strategies.base import FIT, SERVER_OPTIMISERS, Fitted, Memory, fit
+from fedcore.analyses.training.strategies.base import FIT, Round, Step, StrategyState, strategy_of
 from fedcore.analyses.training.tasks import SendPersonal, Train
 from fedcore.analyses.training.trainable import Trainable
 from fedcore.bus.blobs import BlobRef
-from fedcore.core.values import Nothing, Value
+from fedcore.core.values import IfSet, Nothing, Value
 from fedcore.models.classifier import Classifier, Weights
 from fedcore.models.contributions import Contributions, Statement
 from fedcore.problems.multiclass import ValidationMetrics
@@ -32,48 +33,53 @@ Seen = TypeVar("Seen", bound=Value)
 
 @dataclass(frozen=True)
 class Observer(Generic[Seen]):
-    """What it has `Seen` is committed with each round."""
+    """Another analysis's hook on each round. Its state, `Seen`, is committed with the round's checkpoint."""
 
     start: Seen
-    # Given the sites that validated, the model, what it had seen, their accuracy, and how long to wait for them.
+    # It is given the sites that validated, the model, its state, their accuracy, and how long to wait for them.
     observe: Callable[[Federation, Classifier, Seen, float | None, WaitFor], Awaitable[Seen]]
     merit: Callable[[Seen], float] = lambda seen: 0  # added to the latest round's macro-F1 in choosing the best
     preferences: Callable[[Seen], dict[str, float]] = lambda seen: {}  # by site: log-odds of being sampled
-    news: Callable[[Seen], list[str]] = lambda seen: []  # of the latest round, for people to read
-    scalars: Callable[[Seen], dict[str, float]] = lambda seen: {}  # the same, to be plotted
+    news: Callable[[Seen], list[str]] = lambda seen: []  # sentences on the latest round, for the status line
+    scalars: Callable[[Seen], dict[str, float]] = lambda seen: {}  # the latest round's values, by TensorBoard tag
 
 
-async def _look_away(*_: object) -> Nothing:
+async def _observe_nothing(*_: object) -> Nothing:
     return Nothing()
 
 
-NOBODY = Observer(Nothing(), _look_away)
+NOBODY = Observer(Nothing(), _observe_nothing)
 
 
 class Snapshot(Value):
+    """The global weights after a round, and where the state that goes with them is kept."""
+
     weights: Weights
     personal_at: dict[str, str] = Field(default_factory=dict)  # by site: the step in which it staged its own layers
-    books: Books = Books()
-    # Where the sites keep their own accounts: the step in which each staged its own, and each round's divisor.
+    books: ContributionRefs = ContributionRefs()
+    # Where the sites track their own contributions: the step in which each staged its own, and each round's divisor.
     accounts_at: dict[str, str] = Field(default_factory=dict)
     divisors: list[float] = Field(default_factory=list)
-    dropped_at: dict[str, str] = Field(default_factory=dict)  # the step in which each staged what its rounding dropped
+    dropped_at: dict[str, str] = Field(default_factory=dict)  # the step in which each staged its quantisation error
+    strategy_at: Annotated[dict[str, str] | None, IfSet] = None  # the step in which each staged the strategy's state
 
     @property
     def staged_at(self) -> dict[str, str]:
-        """Where a run has several kinds, they name the same steps."""
-        return self.personal_at or self.accounts_at or self.dropped_at
+        """The step in which each site last staged state. Where a run has several kinds, they name the same steps."""
+        return self.personal_at or self.accounts_at or self.dropped_at or self.strategy_at or {}
 
 
 class Checkpoint(Value, Generic[Seen]):
+    """The state of the loop, which is committed after each round. A restarted coordinator resumes from it."""
+
     census: Census
     history: History
     latest: Snapshot
     best: Snapshot
-    memory: Memory
+    memory: StrategyState
     seen: Seen
-    spent: list[str] = Field(default_factory=list)  # on the shelf, and referred to only by the checkpoint before
-    kept: dict[str, BlobRef] = Field(default_factory=dict)  # on the shelf: some rounds' models, by number
+    spent: list[str] = Field(default_factory=list)  # artifacts that only the previous checkpoint refers to
+    kept: dict[str, BlobRef] = Field(default_factory=dict)  # some rounds' models, by round number
 
 
 class Outcome(Value):
@@ -96,6 +102,8 @@ class Trained(Generic[Seen]):
 
 @dataclass(frozen=True)
 class Training(Generic[Seen]):
+    """One federated training of a model, from its initial weights to its best round."""
+
     start: Classifier
     spec: TrainSpec
     parts: Trainable
@@ -110,20 +118,20 @@ class Training(Generic[Seen]):
         kind: Any = Checkpoint[type(self.observer.start)]  # type: ignore[misc]
         start, history = Snapshot(weights=self.start.weights), History(rounds=[])
         first = kind(
-            census=census, history=history, latest=start, best=start, memory=Memory(), seen=self.observer.start
+            census=census, history=history, latest=start, best=start, memory=StrategyState(), seen=self.observer.start
         )
         end = await fed.loop("train", first, self._round, until=lambda state: state.history.is_complete(self.spec))
         fed.hold_to(end.census.data_seals)
         await fed.withdraw(end.memory.pending)
-        self._tell(fed, end)
-        best_round, best = await self._choose(fed, end)
+        self._report_progress(fed, end)
+        best_round, best = await self._choose_best(fed, end)
         personal = await self._personal_layers(fed, best)
         outcome = Outcome(history=end.history, best_round=best_round, final=end.latest.weights, personal=personal)
-        statement, books = None, best.books.of_one_round()
+        statement, refs = None, best.books.of_one_round()
         if self.ledger and fed.protection.masks_updates:
-            statement = await self._close_accounts(fed, best)
+            statement = await self._save_site_contributions(fed, best)
         elif self.ledger:
-            statement = await self.ledger.statement(fed.artifacts, start.weights, books, best_round, end.latest.books)
+            statement = await self.ledger.statement(fed.artifacts, start.weights, refs, best_round, end.latest.books)
         model, kept = self.start.with_weights(best.weights), {int(number): at for number, at in end.kept.items()}
         return Trained(end.census, model, best.personal_at, outcome, end.seen, statement, kept)
 
@@ -131,20 +139,23 @@ class Training(Generic[Seen]):
         fed.hold_to(state.census.data_seals)  # a replay jumps over the step that welcomed a late site
         spec, observer, earlier = self.spec, self.observer, state.history.rounds
         fed.announce(self.stage, len(earlier), spec.rounds, f"Round {len(earlier) + 1}")
-        self._tell(fed, state)
+        self._report_progress(fed, state)
         await fed.artifacts.drop(state.spent)
         settings = next_settings(spec, [record.val.loss if record.val else None for record in earlier])
         model = self.start.with_weights(state.latest.weights)
-        divisors = state.latest.divisors if self._sites_keep_accounts(fed) else None
+        divisors = state.latest.divisors if self._sites_track_contributions(fed) else None
         task = Train(model=model, spec=spec, settings=settings, parts=self.parts, noise=self.noise, divisors=divisors)
         trainers = fed.among(state.census.sites_with("train")).recalling(state.latest.staged_at, state.best.staged_at)
-        fitted = await fit(trainers, task, state.memory, observer.preferences(state.seen), credited=bool(self.ledger))
+        strategy = strategy_of(spec)
+        step = await strategy.step(
+            trainers, Round(task, state.memory, observer.preferences(state.seen), bool(self.ledger))
+        )
         attendance = await fed.attendance(FIT)
-        latest = await self._snapshot(fed, state.latest, fitted, len(earlier) + 1)
+        latest = await self._snapshot(fed, state.latest, step, len(earlier) + 1)
 
         validators = fed.among(state.census.sites_with("val"))
         wait_for: WaitFor = "quorum"
-        if spec.strategy == "fedbuff":  # the sites that counted are idle, and the others would keep the round waiting
+        if "asynchrony" in strategy.needs:  # the sites that counted are idle, and the others would delay the round
             validators, wait_for = fed.among(set(validators.sites) & set(attendance.counted)), "those present"
         validators = validators.panel()
         val = await self._validate(validators, latest, wait_for)
@@ -154,7 +165,7 @@ class Training(Generic[Seen]):
         record = RoundRecord(
             attendance=attendance,
             settings=settings,
-            train_loss=None if self.noise else fitted.loss,
+            train_loss=None if self.noise else step.loss,
             val=val,
             validators=zlib.crc32(repr((await fed.attendance("val")).counted).encode()) if val else 0,
             merit=observer.merit(seen),
@@ -162,7 +173,7 @@ class Training(Generic[Seen]):
         history = History(rounds=[*earlier, record])
         best = latest if history.best_round == len(history.rounds) else state.best
         census = state.census if self.is_baseline else await welcome(fed, state.census, with_refused=False)
-        spent = sorted(_on_the_shelf(state.latest, state.best) - _on_the_shelf(latest, best))
+        spent = sorted(_artifacts_of(state.latest, state.best) - _artifacts_of(latest, best))
         kept, number = state.kept, len(history.rounds)
         if self.keep_every and number % self.keep_every == 0 and not self.is_baseline:
             kept = kept | {str(number): await fed.artifacts.put(f"model-{number}", model)}
@@ -171,41 +182,43 @@ class Training(Generic[Seen]):
             history=history,
             latest=latest,
             best=best,
-            memory=fitted.memory,
+            memory=step.state,
             seen=seen,
             spent=spent,
             kept=kept,
         )
 
-    async def _snapshot(self, fed: Federation, before: Snapshot, fitted: Fitted, number: int) -> Snapshot:
-        changes: dict[str, Any] = {"weights": fitted.weights}
+    async def _snapshot(self, fed: Federation, before: Snapshot, step: Step, number: int) -> Snapshot:
+        changes: dict[str, Any] = {"weights": step.weights}
         if self.parts.personal:
             changes["personal_at"] = before.personal_at | await fed.staged_in(FIT)
         if self.spec.compression == "int8":
             changes["dropped_at"] = before.dropped_at | await fed.staged_in(FIT)
-        if self._sites_keep_accounts(fed):
+        if "site state" in self.spec.needs:
+            changes["strategy_at"] = (before.strategy_at or {}) | await fed.staged_in(FIT)
+        if self._sites_track_contributions(fed):
             changes["accounts_at"] = before.accounts_at | await fed.staged_in(FIT)
-            changes["divisors"] = [*before.divisors, fitted.divisor]
+            changes["divisors"] = [*before.divisors, step.divisor]
         elif self.ledger and not fed.protection.masks_updates:
-            changes["books"] = await self.ledger.enter(
-                fed.artifacts, before.books, number, fitted.credits, fitted.weights
+            changes["books"] = await self.ledger.add_round(
+                fed.artifacts, before.books, number, iter(step.contributions), step.weights
             )
         return before.model_copy(update=changes)
 
-    def _sites_keep_accounts(self, fed: Federation) -> bool:
-        """A site can tell its own part only in a plain mean. What the hub's optimiser makes of it, nobody can."""
-        return bool(self.ledger) and fed.protection.masks_updates and self.spec.strategy not in SERVER_OPTIMISERS
+    def _sites_track_contributions(self, fed: Federation) -> bool:
+        """A site can compute its contribution to a plain mean, but not to the step of a server optimiser."""
+        return bool(self.ledger) and fed.protection.masks_updates and "server optimiser" not in self.spec.needs
 
-    async def _close_accounts(self, fed: Federation, best: Snapshot) -> Statement:
-        layout, keepers = self.parts.layout(best.weights), fed.among(best.accounts_at).recalling(best.accounts_at)
+    async def _save_site_contributions(self, fed: Federation, best: Snapshot) -> Statement:
+        layout, contributors = self.parts.layout(best.weights), fed.among(best.accounts_at).recalling(best.accounts_at)
         first, none = layout.vector(self.start.weights), np.empty((0, layout.size), np.float32)
-        change, sites = layout.vector(best.weights) - first, keepers.sites
-        close = CloseAccount(layout=layout, divisors=best.divisors, change=change, sites=len(sites))
+        change, sites = layout.vector(best.weights) - first, contributors.sites
+        save = SaveContribution(layout=layout, divisors=best.divisors, change=change, sites=len(sites))
         if sites:
-            await keepers.collect("accounts", close, "deadline")
+            await contributors.collect("accounts", save, "deadline")
         return Statement(Contributions(layout=layout, weights=first, sites=[], by_site=none), [], sites or None)
 
-    async def _choose(self, fed: Federation, end: Checkpoint[Seen]) -> tuple[int, Snapshot]:
+    async def _choose_best(self, fed: Federation, end: Checkpoint[Seen]) -> tuple[int, Snapshot]:
         rounds, best_round = end.history.rounds, end.history.best_round
         if best_round != len(rounds) and len({record.validators for record in rounds}) > 1:
             # The rounds were validated at different sites, so the best may only have met the easiest ones.
@@ -223,8 +236,8 @@ class Training(Generic[Seen]):
             return None
         model = self.start.with_weights(snapshot.weights)
         task = Validate(model=model, has_fixed_features=self.parts.has_fixed_features)
-        tally = await fed.recalling(snapshot.personal_at).sum("val", task, wait_for)
-        return tally.metrics() if tally.confusion.any() else None
+        stats = await fed.recalling(snapshot.personal_at).sum("val", task, wait_for)
+        return stats.metrics() if stats.confusion.any() else None
 
     async def _personal_layers(self, fed: Federation, snapshot: Snapshot) -> dict[str, Weights]:
         if not snapshot.personal_at:
@@ -233,13 +246,13 @@ class Training(Generic[Seen]):
         sent = await fed.among(snapshot.personal_at).recalling(snapshot.personal_at).collect("personal", task)
         return {site: personal.weights for site, personal in sent.items()}
 
-    def _tell(self, fed: Federation, state: Checkpoint[Seen]) -> None:
+    def _report_progress(self, fed: Federation, state: Checkpoint[Seen]) -> None:
         if (rounds := state.history.rounds) and not self.is_baseline:
             fed.plot(len(rounds), rounds[-1].scalars() | self.observer.scalars(state.seen))
         if rounds and (val := rounds[-1].val):
-            figures = f"Round {len(rounds)}: validation accuracy {val.accuracy:.1%}, macro-F1 {val.macro_f1:.3f}."
-            fed.tell(" ".join([figures, *self.observer.news(state.seen)]))
+            metrics = f"Round {len(rounds)}: validation accuracy {val.accuracy:.1%}, macro-F1 {val.macro_f1:.3f}."
+            fed.tell(" ".join([metrics, *self.observer.news(state.seen)]))
 
 
-def _on_the_shelf(latest: Snapshot, best: Snapshot) -> set[str]:
+def _artifacts_of(latest: Snapshot, best: Snapshot) -> set[str]:
     return latest.books.scopes() | best.books.of_one_round().scopes()

@@ -1,17 +1,33 @@
-"""The sites' mean change Δ as a server optimiser's gradient: FedAvgM (Hsu et al. 2019), FedAdam (Reddi et al. 2021)."""
+"""Server optimisers, fed the sites' mean delta Δ: FedAvgM (Hsu et al. 2019) and FedAdam (Reddi et al. 2021)."""
 
 import numpy as np
-from pydantic import Field
 
-from fedcore.core.values import Value
+from fedcore.analyses.training.strategies.base import Moments, Round, StrategyState
+from fedcore.analyses.training.strategies.fedavg import FedAvg, ServerStep
 from fedcore.models.classifier import Weights
+from fedcore.spec.train import BUILT_IN_NEEDS, TrainSpec
 
 BETA_2, TAU = 0.99, 1e-3  # Reddi et al.'s choices
 
 
-class Moments(Value):
-    first: Weights = Field(default_factory=dict)
-    second: Weights = Field(default_factory=dict)
+class FedAvgM(FedAvg):
+    needs = BUILT_IN_NEEDS["fedavgm"]
+
+    def server_step(self, delta: Weights, round: Round) -> ServerStep:
+        rate, beta = round.spec.server_learning_rate, round.spec.server_momentum
+        step, moments = momentum_step(round.state.moments, delta, rate, beta)
+        return ServerStep(step, StrategyState(moments=moments), gain=rate / (1 - beta))
+
+    def contribution_decay(self, spec: TrainSpec) -> float:
+        return spec.server_momentum
+
+
+class FedAdam(FedAvgM):
+    def server_step(self, delta: Weights, round: Round) -> ServerStep:
+        rate = round.spec.server_learning_rate
+        step, moments = adam_step(round.state.moments, delta, rate, round.spec.server_momentum)
+        gain = {name: rate / (np.sqrt(second) + TAU) for name, second in moments.second.items()}  # if v stayed as it is
+        return ServerStep(step, StrategyState(moments=moments), gain)
 
 
 def momentum_step(moments: Moments, change: Weights, rate: float, beta: float) -> tuple[Weights, Moments]:
@@ -28,8 +44,3 @@ def adam_step(moments: Moments, change: Weights, rate: float, beta: float) -> tu
         second[name] = np.asarray(BETA_2 * moments.second.get(name, TAU**2) + (1 - BETA_2) * delta**2)
     step = {name: rate * first[name] / (np.sqrt(second[name]) + TAU) for name in change}
     return step, Moments(first=first, second=second)
-
-
-def eventual_gain(moments: Moments, rate: float, beta: float) -> float | Weights:
-    """What a round's Δ is multiplied by, over this and all later steps. For FedAdam, if v were to stay as it is."""
-    return {name: rate / (np.sqrt(second) + TAU) for name, second in moments.second.items()} or rate / (1 - beta)
