@@ -5,22 +5,22 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from fedcore.plugin import GROUPS, Analysis, Array, Classifier, Federation, Site, Table, Task, Value, answers, task
+from fedcore.plugin import GROUPS, Analysis, Chart, Classifier, Federation, Site, Table, Task, Value, answers, task
 
 
-class ConfusionStats(Value):
-    images: Annotated[Array, GROUPS]  # (bands,). GROUPS lets a site check each against its leastGroup.
-    right: Array
+class Tally(Value):
+    images: Annotated[np.ndarray, GROUPS]  # (bands,). GROUPS lets a site check each against its leastGroup.
+    right: np.ndarray
 
 
 @task
-class TallyByBrightness(Task[ConfusionStats]):
+class TallyByBrightness(Task[Tally]):
     """Two counts for each band of brightness leave."""
 
     model: Classifier
     bands: int
 
-    def run(self, site: Site) -> ConfusionStats:
+    def run(self, site: Site) -> Tally:
         tally = self.zero()
         for image, label, logits in answers(self.model, site):
             band = int(np.mean(np.asarray(image)) / 256 * self.bands)
@@ -30,8 +30,8 @@ class TallyByBrightness(Task[ConfusionStats]):
         tally.images[too_few] = tally.right[too_few] = 0
         return tally
 
-    def zero(self) -> ConfusionStats:
-        return ConfusionStats(images=np.zeros(self.bands, np.int64), right=np.zeros(self.bands, np.int64))
+    def zero(self) -> Tally:
+        return Tally(images=np.zeros(self.bands, np.int64), right=np.zeros(self.bands, np.int64))
 
 
 class Brightness(Analysis):
@@ -39,15 +39,13 @@ class Brightness(Analysis):
 
     async def run(self, fed: Federation, model: Classifier) -> Table:
         total = await fed.sum("tally", TallyByBrightness(model=model, bands=self.bands))
-        accuracy = {
-            f"{band / self.bands:.0%} to {(band + 1) / self.bands:.0%}": (images, total.right[band] / images)
-            for band, images in enumerate(total.images)
-            if images
-        }
-        weak = [band for band, (images, share) in accuracy.items() if images >= 20 and share < 0.5]
+        names = [f"{band / self.bands:.0%} to {(band + 1) / self.bands:.0%}" for band in range(self.bands)]
+        rows = [[name, n, right / n] for name, n, right in zip(names, total.images, total.right, strict=True) if n]
+        worst = sorted((row for row in rows if row[1] >= 20), key=lambda row: row[2])[:1]
         return Table(
             title="Accuracy by brightness",
             columns=["Brightness", "Test images", "Accuracy"],
-            rows=[[band, *figures] for band, figures in accuracy.items()],
-            findings=[f"The model gets most images of {band} brightness wrong." for band in weak],
+            rows=rows,
+            findings=[f"Accuracy is lowest, at {share:.0%}, for a brightness of {name}." for name, _, share in worst],
+            charts=[Chart(title="Accuracy in each band", x="Brightness", y=["Accuracy"])],
         )

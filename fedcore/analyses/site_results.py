@@ -1,4 +1,4 @@
-"""A run's last round: the sites that want them get its model and its pooled figures, and keep their own pictures."""
+"""A run's last round: each site that wants them gets the model and pooled metrics, and keeps its own pictures."""
 
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -7,8 +7,9 @@ import numpy as np
 from PIL import Image
 from pydantic import Field
 
+from fedcore.analyses.attribution.base import saliency_maps
 from fedcore.analyses.attribution.tasks import overlaid, probe_of
-from fedcore.analyses.census.workflow import Census
+from fedcore.analyses.base import RunContext
 from fedcore.analyses.concepts import dictionary
 from fedcore.analyses.concepts.findings import Findings
 from fedcore.analyses.concepts.galleries import PICTURES
@@ -44,7 +45,7 @@ class ConceptScore(Value):
 
 
 class Scores(Value):
-    """Of all sites together, as every site can read them."""
+    """The run's metrics, pooled over all sites, because every site can read them."""
 
     images: int = 0
     accuracy: float | None = None
@@ -54,9 +55,9 @@ class Scores(Value):
 
 class OwnPicture(Value):
     number: int
-    file: str  # of the image that it is from
+    file: str  # the image that it was cut from
     concept: str | None = None
-    label: str | None = None  # for a heatmap, with the model's answer
+    label: str | None = None  # for a heatmap, with the model's prediction
     answer: str | None = None
 
 
@@ -68,14 +69,14 @@ class Home(Value):
     name: str
     scores: Scores
     pictures: list[OwnPicture]
-    images: dict[str, int]  # its own that have each concept
+    images: dict[str, int]  # how many of the site's images have each concept
     keepers: list[str] | None  # under secure aggregation, the sites that can be asked who taught what
     digests: dict[str, str] = Field(default_factory=dict)  # of the files beside it, by their paths
 
 
 @task("KeepResults")
 class KeepResults(Task[Nothing]):
-    """Nothing leaves."""
+    """Writes the model, the pooled metrics and pictures of the site's own images to its records. Nothing leaves."""
 
     work: ClassVar[str] = "results"
     allow_unmasked: ClassVar[bool] = True
@@ -83,7 +84,7 @@ class KeepResults(Task[Nothing]):
     model: Classifier
     concepts: dictionary.Dictionary | None
     scores: Scores
-    start: Contributions | None  # of no site: the first weights, by which to put a query
+    start: Contributions | None  # only the starting weights, which a provenance query needs
     keepers: list[str] | None
 
     def run(self, site: Site) -> Nothing:
@@ -109,8 +110,8 @@ class KeepResults(Task[Nothing]):
                 images[concept := concepts.ids[index]] = len(set(segments.images[owners == index]))
                 for (row,), image, (mask,) in (next(segments.by_image(rows[n : n + 1])) for n in range(len(rows))):
                     keep(segments.examples[segments.images[row]], thumbnail(image, mask), concept=concept)
-        for example, picture, answer in self._heatmaps(site, experiment):
-            keep(example, jpeg(picture), label=example.label, answer=answer)
+        for example, picture, prediction in self._heatmaps(site, experiment):
+            keep(example, jpeg(picture), label=example.label, answer=prediction)
         about = {"run": site.run, "name": experiment.metadata.name, "keepers": self.keepers}
         files = (path for path in sorted(folder.rglob("[!.]*")) if path.is_file() and path.name != HOME)
         digests = {path.relative_to(folder).as_posix(): file_digest(path) for path in files}
@@ -119,42 +120,33 @@ class KeepResults(Task[Nothing]):
         return Nothing()
 
     def _heatmaps(self, site: Site, experiment: Experiment) -> list[tuple[Example, Image.Image, str]]:
-        """Each image beside its heatmap. Only a monitored model is known to have a layer for them."""
-        from fedcore.analyses.attribution.gradcam import grad_cam
-        from fedcore.models.layers import last_feature_map, layer_named
+        """Each probe image beside its heatmap. Only a monitored model is known to work with an attribution method."""
         from fedcore.models.networks import network_of
 
-        if not (
-            (monitor := experiment.spec.monitor) and (examples := probe_of(site, card := self.model.card, HEATMAPS))
-        ):
+        monitor, card = experiment.spec.monitor, self.model.card
+        if not (monitor and (examples := probe_of(site, card, HEATMAPS))):
             return []
-        network, framed = network_of(self.model), np.stack([card.framing(site.data.image(e)) for e in examples])
-        found = grad_cam(network, layer_named(network, monitor.layer or last_feature_map(network), "layer"), framed)
-        shown = [np.asarray(Image.fromarray(image).resize((SIDE, SIDE))) for image in framed]
+        images = np.stack([card.framing(site.data.image(example)) for example in examples])
+        found = saliency_maps(network_of(self.model), images, monitor)
+        shown = [np.asarray(Image.fromarray(image).resize((SIDE, SIDE))) for image in images]
         pairs = [
             np.hstack([image, np.asarray(overlaid(image, heat))]) for image, heat in zip(shown, found.maps, strict=True)
         ]
         return list(zip(examples, map(Image.fromarray, pairs), (card.classes[n] for n in found.labels), strict=True))
 
 
-async def hand_back(
-    fed: Federation,
-    experiment: Experiment,
-    census: Census,
-    model: Classifier,
-    evaluation: Evaluation,
-    findings: Findings | None,
-    provenance: Provenance | None,
-) -> None:
-    if keeping := census.keeping_results:
+async def hand_back(fed: Federation, context: RunContext) -> None:
+    """Sends the results to the sites whose policy keeps them. It does not wait for a site that is away."""
+    if keeping := context.census.keeping_results:
         fed.announce("Handing the results to the sites")
-        test, kept_at = evaluation.test, provenance.kept_at if provenance else None
-        figures = test.model_dump(include={"images", "accuracy", "macro_f1"}) if test else {}
+        findings, provenance = context.get(Findings), context.get(Provenance)
+        test, kept_at = context.require(Evaluation).test, provenance.kept_at if provenance else None
+        metrics = test.model_dump(include={"images", "accuracy", "macro_f1"}) if test else {}
         keep = KeepResults(
-            experiment=experiment.as_json(),
-            model=model,
+            experiment=context.experiment.as_json(),
+            model=context.model,
             concepts=findings.dictionary if findings else None,
-            scores=Scores(concepts=_concept_scores(findings), **figures),
+            scores=Scores(concepts=_concept_scores(findings), **metrics),
             start=provenance.whole_run if provenance and kept_at else None,
             keepers=kept_at.sites if kept_at else None,
         )

@@ -1,7 +1,4 @@
-"""What is printed when a run has finished.
-
-What the commands that run a federation on this machine share.
-"""
+"""Starts a run or a dry run on this machine, and prints a finished run's results."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,8 +15,9 @@ CHANGES = ("new", "drifted", "retired")
 
 
 def print_outcome(folder: Path) -> None:
+    from fedcore.analyses.attribution.section import best_reading
     from fedcore.analyses.concepts.section import images_with, largest_effects, small_but_decisive
-    from fedcore.runs.findings import is_traced, suspicion
+    from fedcore.analyses.provenance.section import is_traced, suspicion
     from fedcore.runs.folder import read_summary
     from fedcore.runs.layout import MODEL, REPORT
 
@@ -35,26 +33,24 @@ def print_outcome(folder: Path) -> None:
     if undo:
         err("Undoing a site is an approximation. It does not guarantee that its data has left no trace.")
     for title, part in [("With each site's own layers", "personalised"), ("At the held-out sites", "external")]:
-        if figures := summary[part]:
-            out(f"{title}: {_scores(figures)}")
+        if metrics := summary[part]:
+            out(f"{title}: {_scores(metrics)}")
     for baseline in summary["baselines"]:
         if baseline["kind"] != "federated" and baseline["test"]:
             out(f"{baseline['site'] + ' alone' if baseline['site'] else 'Centralised'}: {_scores(baseline['test'])}")
-    for reading in summary["monitor"]["rounds"] if summary["monitor"] else []:
-        if reading["round"] == (summary["train"] or {}).get("bestRound", 0):
-            area, faithfulness = reading["deletionAuc"]["mean"], reading["faithfulness"]["mean"]
-            out(f"Grad-CAM's deletion AUC {area:.3f}, faithfulness {faithfulness:+.3f}")
+    if reading := best_reading(summary):
+        area, faithfulness = reading["deletionAuc"]["mean"], reading["faithfulness"]["mean"]
+        method = summary["monitor"].get("method", "Grad-CAM")
+        out(f"{method}'s deletion AUC {area:.3f}, faithfulness {faithfulness:+.3f}")
     for title, choose in [("Small but decisive concepts", small_but_decisive), ("Largest effects", largest_effects)]:
         if concepts := choose(summary["concepts"]):
             out(f"{title}:")
         for concept in concepts:
             width = max(len(other["id"]) for other in concepts)
             where = listing((site for site, images in (concept["support"] or {}).items() if images), at_most=3)
-            figures = f"{concept['effect']:+.2f} logits, {concept['area']:3.0%} of the image"
+            effect = f"{concept['effect']:+.2f} logits, {concept['area']:3.0%} of the image"
             name = f" ({concept['name']})" if concept["name"] else ""
-            out(
-                f"  {concept['id']:{width}}  {figures}, in {images_with(concept)} images{where and ' at '}{where}{name}"
-            )
+            out(f"  {concept['id']:{width}}  {effect}, in {images_with(concept)} images{where and ' at '}{where}{name}")
     _print_dictionary(summary["dictionary"] or {})
     for shortcut in summary["shortcuts"]:
         use = "taught the model to use it" if is_traced(summary) else "the model uses it"
@@ -101,9 +97,9 @@ def _print_dictionary(dictionary: dict[str, Any]) -> None:
         out(f"The concepts alone get {right}, and the model {found['modelAccuracy']:.0%}.")
     if changes := dictionary.get("changes"):
         kinds = {kind: [c["after"] or c["before"] for c in changes if c["status"] == kind] for kind in CHANGES}
-        told = "; ".join(f"{kind}: {listing(concepts)}" for kind, concepts in kinds.items() if concepts)
-        out(f"Version {dictionary['version']} of the dictionary, {told or 'with every concept as it was'}.")
+        listed = "; ".join(f"{kind}: {listing(concepts)}" for kind, concepts in kinds.items() if concepts)
+        out(f"Version {dictionary['version']} of the dictionary, {listed or 'with every concept as it was'}.")
 
 
-def _scores(figures: dict[str, float]) -> str:
-    return f"accuracy {figures['accuracy']:.1%}, macro-F1 {figures['macroF1']:.3f}"
+def _scores(metrics: dict[str, float]) -> str:
+    return f"accuracy {metrics['accuracy']:.1%}, macro-F1 {metrics['macroF1']:.3f}"

@@ -28,7 +28,7 @@ class HasEndedError(FedcoreError):
 
 
 async def results_so_far(hub: HubSide, request: Request) -> Results | None:
-    """None until the sites have been counted and the model has been made."""
+    """The results so far, or None until the census has been taken and the model has been made."""
     try:
         return await _read(hub, request)
     except BlobMissingError:
@@ -57,9 +57,9 @@ async def _read(hub: HubSide, request: Request) -> Results | None:
         census = census_of(await step("census", dict[str, Holdings]), steps["census"].rejected, spec)
     if tested := await step("tested", Results):
         return tested.model_copy(update={"steps": steps, "monitored": monitored})
-    # A strictly secure run journals sums in place of figures, and a second validation may have chosen another round.
-    has_figures = not spec.privacy.secure_aggregation and "last.val" not in steps
-    test = await step("test", EvaluationResult | None) if has_figures else None
+    # A strictly secure run journals sums in place of metrics, and a second validation may have chosen another round.
+    has_metrics = not spec.privacy.secure_aggregation and "last.val" not in steps
+    test = await step("test", EvaluationResult | None) if has_metrics else None
     return Results(
         experiment=experiment,
         census=census,

@@ -131,10 +131,10 @@ def _costs(model: Classifier, site: Site, threads: int) -> tuple[Costs, int]:
 
 def _training(model: Classifier, site: Site, spec: Spec, recipe: TrainSpec) -> tuple[float, float]:
     """Returns an example's seconds once in the run, as for a frozen backbone's features, and in each epoch."""
+    from fedcore.analyses.training.analysis import noise_on_training
     from fedcore.analyses.training.history import next_settings
     from fedcore.analyses.training.tasks import Train
     from fedcore.analyses.training.trainable import trainable_of
-    from fedcore.pipeline.privacy_budget import noise_on_training
 
     noise, examples = noise_on_training(spec.privacy), len(site.data.examples("train"))
     parts, settings = trainable_of(model, recipe, has_fixed_statistics=bool(noise)), next_settings(recipe, [])

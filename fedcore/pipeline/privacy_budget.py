@@ -9,9 +9,8 @@ from fedcore.analyses.training.history import History, repeats_of, spends_at_mos
 from fedcore.bus.journal import Participation
 from fedcore.privacy.accountant import epsilon_of
 from fedcore.protocol.federation import Federation
-from fedcore.protocol.tasks import Noise
 from fedcore.spec.experiment import Spec
-from fedcore.spec.privacy import PrivacySpec, Spend, check_fit_for_a_secure_sum
+from fedcore.spec.privacy import Spend, check_fit_for_a_secure_sum
 
 FORECAST_SIZES = 8  # the smallest sites spend most
 NOISY_CLUSTERING = re.compile(r"(concepts\.noisy-kmeans\.\d+\.assign)(\.again-\d+)?")  # a step, and its later tries
@@ -19,7 +18,7 @@ Spent = dict[str, list[Spend]]  # by site
 
 
 def check_enough_sites(census: Census, spec: Spec) -> None:
-    """Before the run, and not at its last sum."""
+    """Checks that each group of sites is large enough for secure aggregation, before the run and not at its end."""
     participation, trainers = spec.participation, census.sites_with("train")
     groups = {
         "take part": list(census.sites) if spec.concepts or spec.provenance or not spec.train else [],
@@ -33,13 +32,8 @@ def check_enough_sites(census: Census, spec: Spec) -> None:
             check_fit_for_a_secure_sum(sites, spec.privacy, doing)
 
 
-def noise_on_training(privacy: PrivacySpec) -> Noise | None:
-    multiplier = privacy.noise_multiplier
-    return Noise(level=privacy.level, multiplier=multiplier, bound=privacy.clip) if multiplier else None
-
-
 async def forecast(fed: Federation, census: Census, spec: Spec) -> None:
-    """So that an ε which is too large is seen before it is spent."""
+    """Announces the ε that the run will spend, so that one that is too large is seen before it is spent."""
     if (privacy := spec.privacy).noise_multiplier:
         sizes = sorted({held.count("train") for held in census.sites.values()} - {0})[:FORECAST_SIZES]
         epsilon = await fed.compute_with_torch("epsilon", float, _largest_epsilon, spec, sizes)  # Opacus imports it
@@ -47,7 +41,7 @@ async def forecast(fed: Federation, census: Census, spec: Spec) -> None:
 
 
 def at_most(spec: Spec, examples: int) -> list[Spend]:
-    """At a site with so many training examples."""
+    """The most that the run can spend at a site with so many training examples."""
     return [
         *(spends_at_most(examples, spec.train, spec.privacy) if spec.train and examples else []),
         *_on_clusters(spec),
@@ -61,7 +55,7 @@ def spent(
     earlier: Spent | None,
     steps: Mapping[str, Participation] | None = None,
 ) -> Spent:
-    """With what an `earlier` run spent on the model that this one began with, and what repeats of `steps` spent."""
+    """Each site's spending, with that of an `earlier` run on the starting model, and that of repeated `steps`."""
     found = {site: list(spends) for site, spends in (earlier or {}).items()}
     for site, held in census.sites.items() if spec.privacy.noise_multiplier else ():
         own = found.setdefault(site, [])
@@ -73,7 +67,7 @@ def spent(
 
 
 def _repeats_of_clustering(site: str, steps: Mapping[str, Participation]) -> int:
-    """Each try of a step counts the replies to all the tries before it."""
+    """The site's repeated replies to noisy k-means. Each try of a step counts those of all the tries before it."""
     repeats: dict[str, int] = {}
     for key, attendance in steps.items():
         if step := NOISY_CLUSTERING.fullmatch(key):

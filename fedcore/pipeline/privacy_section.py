@@ -1,18 +1,22 @@
-"""Privacy's part of summary.json: ε, and whatever a run released outside it."""
+"""Privacy in summary.json and in the report: secure aggregation, ε, and whatever a run released outside it."""
 
 from collections.abc import Iterator
-from typing import Any
 
+from fedcore.core.values import Json
 from fedcore.pipeline.results import Results
 from fedcore.privacy.accountant import epsilon_of, merged
+from fedcore.protocol.disclosures import DISCLOSURES, STRICT_CENSUS
+from fedcore.report.section import Finding, ReportSection
+
+WEAK_EPSILON = 20
 
 
-def of_privacy(results: Results) -> dict[str, Any]:
+def of_privacy(results: Results) -> Json:
     privacy = results.experiment.spec.privacy
     about = _of_masks(results) | {"epsilon": None, "delta": None}
     if not privacy.noise_multiplier:
         return about
-    by_site: dict[str, Any] = {
+    by_site: Json = {
         site: {
             "epsilon": epsilon_of(spends, privacy.delta),
             "spent": [spend.model_dump(by_alias=True) for spend in merged(spends)],
@@ -28,7 +32,7 @@ def of_privacy(results: Results) -> dict[str, Any]:
     }
 
 
-def _of_masks(results: Results) -> dict[str, Any]:
+def _of_masks(results: Results) -> Json:
     """`secureSums` names the kinds of work that were masked, in a run that also has figures by site."""
     spec = results.experiment.spec
     protection = results.census.protection_of(spec)
@@ -44,39 +48,52 @@ def _of_masks(results: Results) -> dict[str, Any]:
 
 
 def _outside_the_budget(results: Results) -> Iterator[tuple[str, str]]:
-    """By the kinds that the sites' policies and audit logs use."""
+    """What the run released without noise, by the kinds of work that the sites' policies and audit logs use."""
     spec, findings, monitored = results.experiment.spec, results.findings, results.monitored
     protection = results.census.protection_of(spec)
     is_older = results.census.protection is None  # the results of version 0.1, which released more beside its noise
-    yield (
-        "census",
-        "Each site's class names, and its number of examples in each split."
-        if protection.is_strict
-        else "Each site's class names, its number of examples in each class and split, and its data's fingerprint.",
-    )
-    figures = "Confusion matrices, losses and histograms on validation and test examples, which choose the best round."
-    is_checked = spec.model.weights or not spec.train
-    yield (
-        "evaluate",
-        figures + (" Counts of the starting model's answers, on training examples too." if is_checked else ""),
-    )
+    texts = {kind: disclosure.in_report for kind, disclosure in DISCLOSURES.items()}
+    yield "census", STRICT_CENSUS.in_report if protection.is_strict else texts["census"]
+    checks = " Counts of the starting model's answers, on training examples too."
+    yield "evaluate", texts["evaluate"] + (checks if spec.model.weights or not spec.train else "")
     if spec.privacy.level == "site":
         if spec.train and not protection.masks_updates:
-            yield "train", "To the hub alone: each site's clipped update, before the hub adds the noise."
+            yield "train", texts["train"]
         if findings and not protection.masks_totals:
-            yield "clusters", "To the hub alone: each site's clipped cluster sums, before the hub adds the noise."
+            yield "clusters", texts["clusters"]
     if monitored:
-        yield "monitor", "Deletion AUC, faithfulness and drift on validation images."
+        yield "monitor", texts["monitor"]
     if findings:
         images = "Most rest on training images" if is_older else "They rest on validation and test images"
-        yield "concepts", f"Each concept's CAV, scores, support, effect and name, and the map. {images}."
+        yield "concepts", texts["concepts"].format(images=images)
     if results.provenance:
-        what = "Counts of mistakes and histograms of scores, on validation examples"
+        what = texts["provenance"]
         if is_older:
             what = "Gradients on a few examples for each mistake and concept, training images among them"
         updates = ", and each site's part in the model before the noise" if spec.privacy.level == "site" else ""
         yield "provenance", f"{what}{updates}."
     if results.analyses:
-        yield "other", f"Whatever these analyses ask for: {', '.join(results.analyses)}."
+        yield "other", texts["other"].format(analyses=", ".join(results.analyses))
     if (findings and any(concept.gallery for concept in findings.concepts)) or (monitored and monitored.strips):
-        yield "thumbnails", "Pictures of real images, from the sites that allow them."
+        yield "thumbnails", texts["thumbnails"]
+
+
+def _findings(run: Json) -> Iterator[Finding]:
+    privacy = run["privacy"]
+    if (epsilon := privacy["epsilon"]) is not None:
+        whom = "training example" if privacy["level"] == "record" else "site"
+        verdict = ", which is so large that it guarantees next to nothing" * (epsilon > WEAK_EPSILON)
+        where = "In the model" if run["train"] else "In the concepts' centroids"
+        sentence = f"{where}, noise hides any one {whom} with ε = {epsilon:,.2f}{verdict}."
+        yield Finding(f"{sentence} Counts and test figures have no noise.", "privacy", bool(verdict))
+    if privacy["secureAggregation"]:
+        yield Finding("The hub saw only the sums of the sites' updates, and no single one.", "privacy")
+
+
+SECTION = ReportSection(
+    "pipeline/privacy.html.jinja",
+    position=110,
+    findings_position=100,
+    findings=_findings,
+    links=lambda run: {"privacy": "Privacy"},
+)

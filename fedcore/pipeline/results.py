@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from fedcore.analyses.attribution.faithfulness import Reading
+from fedcore.analyses.attribution.analysis import Baseline
 from fedcore.analyses.attribution.workflow import Monitored
 from fedcore.analyses.base import Table
 from fedcore.analyses.census.workflow import Census
@@ -20,16 +20,6 @@ from fedcore.spec.experiment import Experiment
 from fedcore.spec.privacy import Spend
 
 
-class Baseline(Value):
-    """The run's own model or a baseline, each on the same images."""
-
-    kind: Literal["federated", "centralised", "alone"]
-    site: str | None = None  # that trained alone
-    best_round: int
-    evaluation: Evaluation
-    reading: Reading | None
-
-
 class Results(Value):
     format: Literal[1] = 1
     experiment: Experiment
@@ -37,15 +27,15 @@ class Results(Value):
     model: Classifier  # the best round's
     training: Outcome | None
     evaluation: Evaluation
-    contenders: list[Baseline] = Field(default_factory=list)
+    contenders: list[Baseline] = Field(default_factory=list)  # the federated model and its baselines
     monitored: Monitored | None
     findings: Findings | None = None
     provenance: Provenance | None = None
     undone: Undone | None = None
     steps: dict[str, Participation]
     spent: dict[str, list[Spend]] = Field(default_factory=dict)  # of each site's privacy
-    analyses: dict[str, Table] = Field(default_factory=dict)  # those of plug-ins
-    start: str | None = None  # the digest of the first weights
+    analyses: dict[str, Table] = Field(default_factory=dict)  # the plug-ins' tables
+    start: str | None = None  # the digest of the starting weights
     versions: dict[str, str] = Field(default_factory=dict)  # at the coordinator that finished it
 
     @property

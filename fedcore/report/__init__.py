@@ -1,1 +1,1 @@
-"""The run folder and its HTML page."""
+"""The shell of the HTML report, its charts and its CSV files. It knows no analysis: each brings a `ReportSection`."""

@@ -1,4 +1,4 @@
-"""A page about single inputs, for whoever disputes the model's answer. It is one file with no script."""
+"""A page that explains single predictions, for whoever disputes one. It is one file with no script."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,9 +11,9 @@ from fedcore.core.files import write_private
 from fedcore.core.text import data_url
 from fedcore.data.readers.images import jpeg, within
 from fedcore.models.inputs import Input
+from fedcore.report.page import templates
 from fedcore.runs.folder import checked_at_site, read_experiment, read_home, read_summary
 from fedcore.runs.inference import Explanation
-from fedcore.runs.page import templates
 from fedcore.runs.pictures import Pictures
 
 SIDE, EXAMPLES = 1024, 6
@@ -38,7 +38,7 @@ def write_case(folder: Path, cases: Iterable[tuple[Input, Explanation]], page: P
 
 
 def _examples(folder: Path) -> dict[str, list[str]]:
-    """Each concept's pictures. At a site, its own."""
+    """The URLs of each concept's typical pictures. At a site, they are the site's own."""
     if not (folder / HOME).exists():
         pictures = Pictures(folder, summary := read_summary(folder, so_far=True), embed=True)
         galleries = {

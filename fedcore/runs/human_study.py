@@ -1,5 +1,6 @@
-"""A forced choice for people: one concept's segments, against segments drawn from its class's other concepts.
+"""A human study of the concepts' coherence, as a two-alternative forced choice.
 
+Each question sets one concept's segments against segments drawn from its class's other concepts.
 The sheet holds no answers. They follow from the run's summary, so it can be handed out as it is.
 """
 
@@ -32,8 +33,8 @@ def questions_of(summary: Json) -> list[Question]:
     questions, found = [], [concept for concept in summary["concepts"] if concept["source"] == "found"]
     for concept in shuffled(found, "id", "order"):
         name, own = concept["id"], shuffled(concept["gallery"], "file", "own")[:IN_A_ROW]
-        kin = [c for c in found if c["class"] == concept["class"] and c["gallery"] and c is not concept]
-        mixed = [shuffled(other["gallery"], "file", name)[0] for other in shuffled(kin, "id", name)[:IN_A_ROW]]
+        others = [c for c in found if c["class"] == concept["class"] and c["gallery"] and c is not concept]
+        mixed = [shuffled(other["gallery"], "file", name)[0] for other in shuffled(others, "id", name)[:IN_A_ROW]]
         if len(own) == len(mixed) == IN_A_ROW:
             is_first = uniform(name, f"{summary['model']['sha256']} side") < 0.5
             rows = {"A": own, "B": mixed} if is_first else {"A": mixed, "B": own}
@@ -47,8 +48,8 @@ def questions_of(summary: Json) -> list[Question]:
 
 
 def write_sheet(summary: Json, folder: Path, page: Path) -> Path:
-    """Gives the form that it writes beside the `page`."""
-    from fedcore.runs.page import templates
+    """Writes the questions to `page` and a blank CSV form beside it. Returns the form's path."""
+    from fedcore.report.page import templates
 
     form, questions = page.with_suffix(".csv"), questions_of(summary)
     if page.suffix.lower() != ".html":
@@ -67,7 +68,7 @@ def write_sheet(summary: Json, folder: Path, page: Path) -> Path:
 
 
 def marked(summary: Json, forms: list[Path]) -> Json:
-    """Answers count as independent, which several people's answers to one question are not quite."""
+    """Scores the forms. Answers count as independent, which several people's answers to one question are not quite."""
     from scipy.stats import binomtest
 
     questions = {str(number): question for number, question in enumerate(questions_of(summary), 1)}

@@ -5,15 +5,17 @@ from pathlib import Path
 from fedcore.bus.subjects import token
 from fedcore.core.files import make_folder, write_whole
 from fedcore.core.values import Json
+from fedcore.report import section
 
 SUMMARY, SUMMARY_SO_FAR, REPORT = "summary.json", "summary-so-far.json", "report.html"
 EXPERIMENT, IDENTITY = "experiment.yaml", "run.json"
 MODEL, FINAL = "model.safetensors", "final.safetensors"
 TABLES, EVENTS = "tables", "tensorboard/events.out.tfevents.fedcore"
 
-PRIVATE = "private"
+PRIVATE = section.PRIVATE
 # Below it:
-GALLERIES, HEATMAPS, PROVENANCE, PERSONAL = "galleries", "heatmaps", "provenance", "personal.safetensors"
+GALLERIES, HEATMAPS = section.GALLERIES, section.HEATMAPS
+PROVENANCE, PERSONAL = "provenance", "personal.safetensors"
 SITES, LOGS, SOURCES, WORK = "sites", "logs", "sources.json", ".work"
 DIGESTS, FINGERPRINTS = "digests.json", "fingerprints.json"
 PICTURES_STYLE, REPORT_WITH_PICTURES = "pictures.css", "report-with-pictures.html"
@@ -54,5 +56,5 @@ def contributions_file(number: int | None) -> str:
 
 
 def records_folder(private: Path, site: str) -> Path:
-    """In a run on one machine: the site's audit log, and its summed updates."""
+    """The folder of a site's audit log and summed updates, in a run on one machine."""
     return private / SITES / token(site)

@@ -5,7 +5,6 @@ with the pictures shows them. A copy of the page finds no such sheet, and has no
 """
 
 import re
-from itertools import zip_longest
 from pathlib import Path
 
 from fedcore.core.text import data_url
@@ -38,7 +37,7 @@ class Pictures:
         return self._style.relative_to(self._folder).as_posix() if self._named and not self.embed else None
 
     def with_urls(self, pictures: list[Json]) -> list[Json]:
-        """A copy of the run without any pictures keeps its links, which work again beside `private/`."""
+        """Adds each picture's `url`. A copy of the run with no pictures keeps its links, to work beside `private/`."""
         shown = self._present if self._present or self.embed else self._named
         return [{**picture, "url": self._url(picture["file"])} for picture in pictures if picture["file"] in shown]
 
@@ -54,18 +53,10 @@ class Pictures:
             self._style.unlink(missing_ok=True)
 
     def _is_present(self, file: str) -> bool:
-        """A folder may come from someone else, so its summary cannot pull any other file into a page."""
+        """Whether the file lies within the folder. Someone else's summary must not pull other files into a page."""
         return (path := self._folder / file).is_file() and path.resolve().is_relative_to(self._folder.resolve())
 
     def _url(self, file: str) -> str:
         if file in self._present:
             self._digests.check(self._folder / file)
         return data_url("image/jpeg", (self._folder / file).read_bytes()) if self.embed else file
-
-
-def thin_out(galleries: list[list[Json]], excess: int) -> None:
-    """Drops `excess` characters' worth of pictures: the least typical first, and of the last galleries first."""
-    for rank in reversed(list(zip_longest(*galleries))):
-        for gallery, picture in reversed(list(zip(galleries, rank, strict=True))):
-            if picture and excess > 0:
-                excess -= len(gallery.pop()["url"])

@@ -2,18 +2,31 @@
 
 from pathlib import Path
 
+from fedcore.analyses.census import section as census
+from fedcore.analyses.external import PlugIn
 from fedcore.core.files import read_checked_json, write_private
 from fedcore.core.values import Json
+from fedcore.pipeline import privacy_section
+from fedcore.pipeline.conduct import BUILT_IN
+from fedcore.report.section import Finding, csv_files, ordered_findings
 from fedcore.runs import layout
 from fedcore.runs.integrity import Digests
 from fedcore.runs.pictures import Pictures
-from fedcore.runs.tables import csv_files
+from fedcore.runs.summary import REPRODUCTION
+
+SECTIONS = [section for kind in (*BUILT_IN, PlugIn) for section in kind.report_sections]
+SECTIONS += [census.SECTION, privacy_section.SECTION, REPRODUCTION]
+
+
+def findings_of(summary: Json) -> list[Finding]:
+    """The sentences that the report opens with. Those that call for action come first."""
+    return ordered_findings(SECTIONS, summary)
 
 
 def write_report(
     summary: Json, folder: Path, experiment: str | None, *, with_pictures: bool = False, keep_events: bool = False
 ) -> Path:
-    """Gives the page. `keep_events` adds to the events' file, so that a TensorBoard that follows it goes on."""
+    """Returns the page's path. `keep_events` appends to the event file, so that a running TensorBoard follows on."""
     from fedcore.runs.tensorboard import add_events, replace_events, scalars_of
 
     scalars = list(scalars_of(summary))
@@ -28,11 +41,11 @@ def write_report(
 
 
 def write_page_and_tables(summary: Json, folder: Path, experiment: str | None) -> None:
-    """The page links to its pictures, so it is safe to pass on."""
-    from fedcore.runs.page import render
+    """Writes a page that only links to its pictures, and so is safe to pass on, and the CSV files."""
+    from fedcore.report.page import render
 
-    tables, pictures = csv_files(summary), Pictures(folder, summary, embed=False)
-    page = render(summary, pictures, tables, experiment)
+    tables, pictures = csv_files(SECTIONS, summary), Pictures(folder, summary, embed=False)
+    page = render(SECTIONS, summary, pictures, tables, experiment)
     if layout.has_old_layout(summary) and pictures.lost:
         _keep_old_page(folder)
     pictures.write_style()
@@ -42,18 +55,18 @@ def write_page_and_tables(summary: Json, folder: Path, experiment: str | None) -
 
 
 def _write_page_with_pictures(summary: Json, folder: Path, experiment: str | None) -> Path:
-    from fedcore.runs.page import render
+    from fedcore.report.page import render
 
     (pictures := Pictures(folder, summary, embed=True)).check_present()
     if not layout.has_old_layout(summary) and (path := folder / layout.PRIVATE / layout.FINGERPRINTS).exists():
         fingerprints = read_checked_json(Digests(folder, summary).check(path))["data"]
         summary = summary | {"reproduction": summary["reproduction"] | {"data": fingerprints}}
-    page = render(summary, pictures, csv_files(summary), experiment)
+    page = render(SECTIONS, summary, pictures, csv_files(SECTIONS, summary), experiment)
     write_private(path := layout.make_private_folder(folder) / layout.REPORT_WITH_PICTURES, page)
     return path
 
 
 def _keep_old_page(folder: Path) -> None:
-    """A page of fedcore 0.1.0 holds its pictures, and here it is the last copy of some."""
+    """Saves a page of fedcore 0.1.0, which embeds its pictures and may be the last copy of some."""
     if (page := folder / layout.REPORT).is_file() and b"data:image/jpeg" in (content := page.read_bytes()):
         write_private(layout.make_private_folder(folder) / "report-0.1.0.html", content)

@@ -2,38 +2,39 @@
 
 from typing import NamedTuple
 
-from fedcore.analyses.attribution import section as readings
-from fedcore.analyses.census import section as participation
-from fedcore.analyses.census.section import without_details
+from fedcore.analyses.attribution import section as attribution
+from fedcore.analyses.census import section as census
 from fedcore.analyses.concepts import section as concepts
-from fedcore.analyses.evaluation import section as figures
+from fedcore.analyses.evaluation import section as evaluation
 from fedcore.analyses.provenance import section as provenance
-from fedcore.analyses.training.history import RoundRecord
-from fedcore.bus.journal import Participation
+from fedcore.analyses.training.section import of_round
 from fedcore.core.values import Json
 from fedcore.data.manifest import SPLITS
 from fedcore.models.tensor_files import weights_digest
 from fedcore.pipeline import privacy_section
 from fedcore.pipeline.results import Results
+from fedcore.report.section import ReportSection
 
 FORMAT = 1
+REPRODUCTION = ReportSection("runs/reproducing.html.jinja", 120, links=lambda run: {"reproducing": "Reproducing"})
 
 
 class Local(NamedTuple):
-    """What only `fedcore run` knows of its run."""
+    """The command line and the `--limit` of a run on one machine."""
 
     command: str
     limit: int | None
 
 
-def summarise(results: Results, local: Local | None = None, standing: Json | None = None) -> Json:
-    """`standing` has the `state` of an unfinished run, and how far it has come as `soFar`."""
-    refused = {site: without_details(why) for site, why in results.census.refused.items()}
+def summarise(results: Results, local: Local | None = None, progress: Json | None = None) -> Json:
+    """The content of summary.json. For an unfinished run, `progress` has its `state` and, as `soFar`, its stage."""
+    refused = {site: census.without_details(why) for site, why in results.census.refused.items()}
     card, training, findings = results.model.card, results.training, results.findings
-    evaluation = figures.of_evaluation(results.evaluation, card.classes)
+    metrics = evaluation.of_evaluation(results.evaluation, card.classes)
     spec, traced = results.experiment.spec, results.provenance
-    taught = traced.taught if traced else {}
-    steps = [{"step": key, **_attendance(attendance)} for key, attendance in results.steps.items()]
+    history = training.history if training else None
+    taught = provenance.taught_by(traced) if traced else {}
+    steps = [{"step": key, **census.of_participation(sites)} for key, sites in results.steps.items()]
     return {
         "format": FORMAT,
         "name": results.experiment.metadata.name,
@@ -60,24 +61,24 @@ def summarise(results: Results, local: Local | None = None, standing: Json | Non
         },
         "train": training
         and {
-            "rounds": [_round(number, record) for number, record in enumerate(training.history.rounds, 1)],
+            "rounds": [of_round(number, record) for number, record in enumerate(training.history.rounds, 1)],
             "bestRound": training.best_round,
             "stoppedEarly": bool(spec.train and len(training.history.rounds) < spec.train.rounds),
-            "test": evaluation["test"],
+            "test": metrics["test"],
         },
-        **evaluation,
+        **metrics,
         "baselines": [
             {
-                "kind": contender.kind,
-                "site": contender.site,
-                "bestRound": contender.best_round,
-                "test": figures.of_pooled(contender.evaluation.test, card.classes),
-                "external": figures.of_pooled(contender.evaluation.external, card.classes),
-                **readings.spreads(contender.reading),
+                "kind": baseline.kind,
+                "site": baseline.site,
+                "bestRound": baseline.best_round,
+                "test": evaluation.of_pooled(baseline.evaluation.test, card.classes),
+                "external": evaluation.of_pooled(baseline.evaluation.external, card.classes),
+                **attribution.spreads(baseline.reading),
             }
-            for contender in results.contenders
+            for baseline in results.contenders
         ],
-        "monitor": results.monitored and readings.of_monitor(results.monitored, training.history if training else None),
+        "monitor": results.monitored and attribution.of_monitor(results.monitored, history, spec.monitor),
         "concepts": concepts.of_concepts(findings, taught) if findings else [],
         "dictionary": findings and concepts.of_dictionary(findings),
         "provenance": traced and provenance.of_provenance(traced, card.classes),
@@ -85,7 +86,7 @@ def summarise(results: Results, local: Local | None = None, standing: Json | Non
         "shortcuts": [shortcut.model_dump() for shortcut in traced.shortcuts] if traced else [],
         "undo": results.undone and provenance.of_undo(results.undone, results.evaluation.test, card.classes),
         "privacy": privacy_section.of_privacy(results),
-        "analyses": {name: table.model_dump() for name, table in results.analyses.items()},
+        "analyses": {name: table.model_dump(exclude_none=True) for name, table in results.analyses.items()},
         "reproduction": _reproduction(results) | {"command": local and local.command},
         "steps": steps,
         "warnings": [
@@ -95,17 +96,17 @@ def summarise(results: Results, local: Local | None = None, standing: Json | Non
                 else []
             ),
             *results.census.model_copy(update={"refused": refused}).warnings(),
-            *participation.warnings(steps),
-            *(readings.warnings(results.monitored) if results.monitored else []),
+            *census.warnings(steps),
+            *(attribution.warnings(results.monitored) if results.monitored else []),
             *(findings.warnings if findings else []),
             *(traced.not_traced if traced else []),
         ],
-        **(_standing(standing) if standing else {}),
+        **(_progress(progress) if progress else {}),
     }
 
 
 def fingerprints_of(results: Results) -> dict[str, str]:
-    """Each site's digest of its data. Whoever knows all but one label could find it from this, so it is private."""
+    """Each site's digest of its data. It is private: whoever knows all labels but one could find the last from it."""
     introduced = {site: held.introduction for site, held in results.census.sites.items() if held.introduction}
     return {site: own.fingerprint for site, own in introduced.items() if own.fingerprint}
 
@@ -122,34 +123,6 @@ def _reproduction(results: Results) -> Json:
     }
 
 
-def _standing(standing: Json) -> Json:
-    message = standing["soFar"]["message"]
-    return standing | {"soFar": standing["soFar"] | {"message": message and without_details(message)}}
-
-
-def _round(number: int, record: RoundRecord) -> Json:
-    return {
-        "round": number,
-        **_attendance(record.attendance),
-        "learningRate": record.settings.learning_rate,
-        "localEpochs": record.settings.local_epochs,
-        "loss": record.settings.loss,
-        "trainLoss": record.train_loss,
-        "val": record.val and record.val.as_written(),
-    }
-
-
-def _attendance(attendance: Participation) -> Json:
-    setbacks = attendance.setbacks or {}
-    if_any = {
-        "staleness": attendance.staleness,
-        "lost": {site: own.lost for site, own in setbacks.items() if own.lost},
-        "repeats": {site: own.repeats for site, own in setbacks.items() if own.repeats},
-    }
-    return {
-        "sites": attendance.counted,
-        "missing": list(attendance.missing),
-        "rejected": list(attendance.rejected),
-        "reasons": {site: without_details(why) for site, why in (attendance.missing | attendance.rejected).items()},
-        **{name: by_site for name, by_site in if_any.items() if by_site},
-    }
+def _progress(progress: Json) -> Json:
+    message = progress["soFar"]["message"]
+    return progress | {"soFar": progress["soFar"] | {"message": message and census.without_details(message)}}

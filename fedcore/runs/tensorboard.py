@@ -1,6 +1,6 @@
-"""A run's figures by round, as TensorBoard events.
+"""Writes a run's metrics by round as TensorBoard events.
 
-Not through SummaryWriter, which would add a file at every resume and rebuild, and put this machine's name in it.
+It does not use SummaryWriter, which would add a file at every resume and rebuild, with this machine's name in it.
 """
 
 import io
@@ -15,11 +15,11 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from fedcore.core.files import sync, write_whole
 from fedcore.core.values import Json
 
-Scalar = tuple[int, str, object]  # a round, a tag and a figure
+Scalar = tuple[int, str, object]  # a round, a tag and a value
 
 
 def add_events(scalars: Iterable[Scalar], since: int, path: Path) -> None:
-    """They replace what the file says from round `since` on. It only grows, so that TensorBoard can follow it."""
+    """Appends events that supersede those from round `since` on. The file only grows, so TensorBoard can follow it."""
     if not (size := path.stat().st_size if path.exists() else 0) or (since == 0 and not is_whole(path)):
         return replace_events(scalars, path, since)
     try:

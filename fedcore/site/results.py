@@ -40,7 +40,7 @@ def kept_at(site: SiteFile, name: str | None) -> Kept:
 
 
 def write_page(site: SiteFile, kept: Kept, page: Path) -> None:
-    from fedcore.runs.page import templates
+    from fedcore.report.page import templates
 
     pictures = [
         dict(picture) | {"url": data_url("image/jpeg", kept.picture(picture.number))} for picture in kept.home.pictures

@@ -14,15 +14,15 @@ from ..program import Health, run_program
 
 
 async def serve(settings: WorkerSettings, health: Health) -> None:
-    bench, connections = ComputeSlot(len(settings.sites)), []
+    slot, connections = ComputeSlot(len(settings.sites)), []
 
     async def serve_site(hosted: HostedSite) -> None:
         async with connect(hosted.login, hosted.site.name) as link:
             connections.append(link.connection)
             if len(connections) == len(settings.sites):
                 health.unready_reason = lambda: next(filter(None, (one.unready_reason() for one in connections)), None)
-            host = Executor(hosted.site, check_run, hosted.login.password, HISTORY_BYTES // len(settings.sites))
-            await Worker(SiteSide(link, hosted.site.name), host, bench).serve()
+            executor = Executor(hosted.site, check_run, hosted.login.password, HISTORY_BYTES // len(settings.sites))
+            await Worker(SiteSide(link, hosted.site.name), executor, slot).serve()
 
     await asyncio.gather(*map(serve_site, settings.sites))
 

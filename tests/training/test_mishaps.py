@@ -13,7 +13,7 @@ from fedcore.models.classifier import Classifier
 from fedcore.models.networks import Network
 from fedcore.models.tensor_files import weights_digest
 from fedcore.pipeline.conduct import conduct
-from fedcore.runs.findings import findings_of
+from fedcore.runs.report import findings_of
 from fedcore.runs.summary import summarise
 from tests.harness import asynchronous, eventually, experiment_of, federation
 from tests.sites import write_splits

@@ -1,11 +1,22 @@
-"""Who took part in a run's steps, by site, from summary.json's list of steps."""
+"""The sites' data and their participation in each step, in summary.json and in the report."""
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
+from fedcore.bus.journal import Participation
 from fedcore.core.errors import listing
+from fedcore.core.values import Json
+from fedcore.report.charts import (
+    BLUE,
+    ORANGE,
+    Svg,
+    as_svg,
+    legend,
+    panel,
+)
+from fedcore.report.section import Finding, ReportSection, Rows, rows_from
 
 RESULTS = {
     "test": "The test figures",
@@ -32,10 +43,14 @@ LOSSES = {
 OTHER_LOSS = (
     "lost working files in step {step} and went on without them, so the results may differ from an undisturbed run's"
 )
+MAX_ROWS = 40  # of the timeline
+MARKS = {"sites": ("counted", "o", BLUE), "missing": ("missing", "x", ORANGE), "rejected": ("rejected", "^", "black")}
 
 
 @dataclass
 class Record:
+    """How often a site's replies counted, were missing or were rejected."""
+
     counted: int = 0
     missing: int = 0
     rejected: int = 0
@@ -52,7 +67,7 @@ def without_details(reason: str) -> str:
     return f"It failed on a file. {WITHHELD}"
 
 
-def by_site(steps: list[dict[str, Any]]) -> dict[str, Record]:
+def by_site(steps: list[Json]) -> dict[str, Record]:
     records: dict[str, Record] = {}
     for step in steps:
         for site in (*step["sites"], *step["missing"], *step["rejected"]):
@@ -66,7 +81,7 @@ def by_site(steps: list[dict[str, Any]]) -> dict[str, Record]:
     return records
 
 
-def losses(steps: list[dict[str, Any]]) -> list[tuple[str, bool]]:
+def losses(steps: list[Json]) -> list[tuple[str, bool]]:
     """A sentence for the first time that a site lost each kind of state, and whether that changes a result."""
     found: dict[tuple[str, str], tuple[str, bool]] = {}
     for step in steps:
@@ -77,8 +92,8 @@ def losses(steps: list[dict[str, Any]]) -> list[tuple[str, bool]]:
     return list(found.values())
 
 
-def warnings(steps: list[dict[str, Any]]) -> list[str]:
-    """Where a result rests on fewer sites than the run had."""
+def warnings(steps: list[Json]) -> list[str]:
+    """A sentence for each result that rests on fewer sites than the run had."""
     unheard = sorted(
         site for site, record in by_site(steps).items() if record.trained[False] and not record.trained[True]
     )
@@ -89,3 +104,73 @@ def warnings(steps: list[dict[str, Any]]) -> list[str]:
     ]
     gaps += [sentence for sentence, _ in losses(steps)]
     return ([f"No update from {listing(unheard)} counted in any round of training."] if unheard else []) + gaps
+
+
+def of_participation(participation: Participation) -> Json:
+    setbacks = participation.setbacks or {}
+    if_any = {
+        "staleness": participation.staleness,
+        "lost": {site: own.lost for site, own in setbacks.items() if own.lost},
+        "repeats": {site: own.repeats for site, own in setbacks.items() if own.repeats},
+    }
+    return {
+        "sites": participation.counted,
+        "missing": list(participation.missing),
+        "rejected": list(participation.rejected),
+        "reasons": {
+            site: without_details(why) for site, why in (participation.missing | participation.rejected).items()
+        },
+        **{name: by_site for name, by_site in if_any.items() if by_site},
+    }
+
+
+def _findings(run: Json) -> Iterator[Finding]:
+    yield from (Finding(sentence, "participation", True) for sentence, matters in losses(run["steps"]) if matters)
+    trained = {site: record.trained for site, record in sorted(by_site(run["steps"]).items()) if record.trained[False]}
+    if lapses := [f"{site} in {rounds[False]} of {rounds.total()}" for site, rounds in trained.items()]:
+        yield Finding(f"Some rounds of training went ahead without a site: {listing(lapses, 3)}.", "participation")
+
+
+def _tables(run: Json) -> Iterator[tuple[str, Rows]]:
+    yield "sites", _sites(run)
+    records = ({"site": site, **vars(record)} for site, record in sorted(by_site(run["steps"]).items()))
+    yield "participation", rows_from(["site", "counted", "missing", "rejected"], records)
+
+
+def _sites(run: Json) -> Rows:
+    splits, labels = ["train", "val", "test", "skipped"], run["labels"] or {}
+    yield ["site", *splits, *(f"train: {name}" for name in run["classes"] if labels)]
+    for site, counts in run["sites"].items():
+        yield [site, *(counts[split] for split in splits), *(labels[site][name] for name in run["classes"] if labels)]
+
+
+def _timeline(rounds: list[Json]) -> Svg:
+    """Each site's outcome in each round. Of many sites, it shows those that failed most often."""
+    lapses = Counter(site for record in rounds for site in record["reasons"])
+    asked = {site for record in rounds for outcome in MARKS for site in record[outcome]}
+    shown = sorted(sorted(asked, key=lambda site: (-lapses[site], site))[:MAX_ROWS], key=lambda site: (len(site), site))
+    rows, title = {site: row for row, site in enumerate(shown)}, "Each site's update in each round of training"
+    axes = panel(
+        title if len(shown) == len(asked) else f"{len(shown)} of the {len(asked):,} sites",
+        size=(4.6, 1.1 + 0.22 * len(rows)),
+    )
+    for outcome, (_, marker, colour) in MARKS.items():
+        places = [(record["round"], rows[site]) for record in rounds for site in record[outcome] if site in rows]
+        size = 6 if outcome != "sites" else max(1.5, min(6, 150 / len(rounds)))
+        axes.plot([x for x, _ in places], [y for _, y in places], marker, color=colour, ms=size)
+    axes.set_yticks(list(rows.values()), [site[:16] for site in rows], parse_math=False)
+    axes.set(xlim=(0.5, len(rounds) + 0.5), ylim=(len(rows) - 0.5, -0.5))
+    legend(axes, [name for name, _, _ in MARKS.values()])
+    return as_svg(axes, title)
+
+
+SECTION = ReportSection(
+    "analyses/census/section.html.jinja",
+    position=100,
+    findings_position=90,
+    findings=_findings,
+    tables=_tables,
+    charts=lambda run: {"timeline": run["train"] and [_timeline(run["train"]["rounds"])]},
+    variables=lambda run, _: {"records": {site: Record() for site in run["sites"]} | by_site(run["steps"])},
+    links=lambda run: ({} if run["provenance"] else {"sites": "Sites"}) | {"participation": "Who took part"},
+)

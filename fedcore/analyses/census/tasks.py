@@ -1,4 +1,4 @@
-"""What a site says of its data when a run begins."""
+"""The census's tasks: a site counts its examples when a run begins."""
 
 from collections import Counter
 from typing import Annotated, ClassVar
@@ -15,6 +15,8 @@ from fedcore.protocol.tasks import Task, task
 
 
 class Holdings(Value):
+    """A site's reply to the census: its counts, and what its policy allows."""
+
     images: dict[Split, dict[str, NonNegativeInt]]  # by class
     empty_classes: list[str]
     skipped: NonNegativeInt
@@ -23,7 +25,7 @@ class Holdings(Value):
     withholds: Annotated[bool, IfSet] = False  # are some examples skipped, as their groups are too small?
     introduction: Annotated[Introduction | None, IfSet] = None  # None in a run that was not proposed
     data_seal: Annotated[Sentence | None, IfSet] = None
-    least_group: PositiveInt = 1  # its policy's
+    least_group: PositiveInt = 1  # its policy's smallest group size
     consents: list[Sentence] = Field(default_factory=list)  # that its owner has given for this run
     # Under secure aggregation, in place of `images`:
     totals: Annotated[dict[Split, NonNegativeInt] | None, IfSet] = None

@@ -1,8 +1,7 @@
-"""Sites agree on classes by name, so a site that lacks one shifts no labels.
+"""The census, a run's first round: it counts the sites' examples, and agrees on the classes and on what is masked.
 
-Decides from the census which sums are secure, and gets the sites' consent where some cannot be.
-
-The census is journalled, so a replay decides the same.
+Sites agree on classes by name, so a site that lacks one shifts no labels. The census decides which sums go through
+secure aggregation, and asks for the sites' consent where some cannot. It is journalled, so a replay decides the same.
 """
 
 from collections import Counter
@@ -21,13 +20,15 @@ from fedcore.protocol.federation import Federation, Protection
 from fedcore.spec.experiment import Spec
 from fedcore.spec.privacy import MAX_SECAGG_SITES, Consent
 
-MAX_COMPARED, MAX_DOUBTS = 300, 5  # classes that not every site has, and warnings about them
+MAX_COMPARED, MAX_WARNINGS = 300, 5  # classes that not every site has, and warnings about them
 NO_CONSENT = "The run reads single updates, to which its owner has not consented."
 # Two sites can each work out the other's update from the sum, so masks are worth their cost only to one that asks.
 MIN_SITES_MASKED_DESPITE_CONSENT = 3
 
 
 class Census(Value):
+    """The run's classes, and the sites that take part with their counts."""
+
     classes: list[str]
     sites: dict[str, Holdings]
     refused: dict[str, str] = Field(default_factory=dict)  # sites whose data could not be counted, and why
@@ -35,7 +36,7 @@ class Census(Value):
     protection: Protection | None = None  # once it is decided
 
     def sites_with(self, *splits: Split) -> list[str]:
-        """Other than those that are held out."""
+        """The sites that have examples in one of the splits, and are not held out."""
         return [site for site, held in self.sites.items() if any(map(held.count, splits)) and site not in self.held_out]
 
     def protection_of(self, spec: Spec) -> Protection:
@@ -53,19 +54,19 @@ class Census(Value):
         return {site: held.data_seal for site, held in self.sites.items() if held.data_seal}
 
     def doubts(self) -> list[str]:
-        """About classes with nearly one name, which no site has both of."""
+        """Warnings about pairs of classes that have nearly the same name, where no site has both."""
         holders: dict[str, list[str]] = {}
         for site, holdings in sorted(self.sites.items()):
             for name in holdings.classes:
                 holders.setdefault(name, []).append(site)
-        patchy = sorted(name for name, sites in holders.items() if len(sites) < len(self.sites))[:MAX_COMPARED]
-        pairs = (sorted(pair, key=lambda name: len(holders[name])) for pair in combinations(patchy, 2))
+        not_everywhere = sorted(name for name, sites in holders.items() if len(sites) < len(self.sites))[:MAX_COMPARED]
+        pairs = (sorted(pair, key=lambda name: len(holders[name])) for pair in combinations(not_everywhere, 2))
         return [
             f'"{rare}" at {listing(holders[rare])} and "{usual}" at {listing(holders[usual])} count as two classes. '
             f'If they are one, rename it, or write classes: {{"{rare}": "{usual}"}} in the first\'s dataset file.'
             for rare, usual in pairs
             if are_alike(rare, usual) and set(holders[rare]).isdisjoint(holders[usual])
-        ][:MAX_DOUBTS]
+        ][:MAX_WARNINGS]
 
     def warnings(self) -> list[str]:
         sites_by_class: dict[str, list[str]] = {}
@@ -111,7 +112,7 @@ def census_of(counted: dict[str, Holdings], refused: dict[str, str], spec: Spec)
 
 
 def check_quorums(census: Census, spec: Spec) -> None:
-    """For each kind of work, before any is done."""
+    """Checks, before any work is done, that enough sites' policies allow each kind."""
     for work in asks_of(spec):
         asked = census.sites_with("train") if work == "train" else list(census.sites)
         declined = {site: why for site in asked if (why := _declined(census.sites[site], work))}
@@ -121,7 +122,7 @@ def check_quorums(census: Census, spec: Spec) -> None:
 
 
 async def welcome(fed: Federation, census: Census, with_refused: bool = True) -> Census:
-    """Counts in the sites that have come since. The classes stay as they were agreed."""
+    """Adds the sites that have joined since the census. The classes stay as they were agreed."""
     newcomers = await fed.newcomers("newcomers", [*census.sites, *([] if with_refused else census.refused)])
     if not newcomers.sites:
         return census
@@ -138,7 +139,7 @@ async def welcome(fed: Federation, census: Census, with_refused: bool = True) ->
 
 
 def check_held_out(sites: Collection[str], spec: Spec) -> list[str]:
-    """They must be there from the start, or a misspelt name would let the real site train."""
+    """The held-out sites. They must be there from the start, or a misspelt name would let the real site train."""
     held_out = sorted(set(spec.evaluation.held_out_sites or []))
     for name in held_out:
         if name not in sites:
@@ -151,7 +152,7 @@ def check_held_out(sites: Collection[str], spec: Spec) -> list[str]:
 
 
 def agree_on_classes(held: Iterable[Collection[str]], spec: Spec) -> list[str]:
-    """Each in the spelling of spec.classes, or else of most sites."""
+    """The run's classes, in order. Each is spelt as in spec.classes, or else as at most sites."""
     used = Counter(name for names in held for name in names)
     found = set(spellings(used, spec.classes or ()).values())
     for name in spec.classes or []:
@@ -169,14 +170,14 @@ async def protected(fed: Federation, census: Census, spec: Spec, is_undo: bool) 
     """The census with the run's protection, and without the sites whose consent it needs and does not have."""
     if spec.privacy.secure_aggregation:
         return census.model_copy(update={"protection": Protection.asked_by(spec)})
-    for_concepts = next(_obstacles_to_concepts(census, spec), None)
-    for_training = next(_obstacles_to_training(census, spec, is_undo), None)
+    for_concepts = next(_reasons_for_unmasked_concepts(census, spec), None)
+    for_training = next(_reasons_for_unmasked_updates(census, spec, is_undo), None)
     if for_concepts:
         census = await _with_consent(fed.among(census.sites), census, for_concepts)
     elif for_training:
         census = await _with_consent(fed.among(census.sites_with("train")), census, for_training)
 
-    masks_totals = not (for_concepts or _is_plain(census, spec))
+    masks_totals = not (for_concepts or _is_unmasked(census, spec))
     keeps_ledger = bool(spec.provenance) and not census.without_consent("updates", census.sites_with("train"))
     masks_updates = masks_totals and not (for_training or keeps_ledger)
     needs_consent = bool((spec.train and not masks_updates) or (spec.concepts and not masks_totals))
@@ -192,8 +193,8 @@ def _counting(fed: Federation, classes: list[str] | None = None) -> CountImages:
     return (CountSplits if fed.protection.is_strict else CountImages)(classes=classes)
 
 
-def _is_plain(census: Census, spec: Spec) -> bool:
-    """Where all sites consent, a run also goes without masks if it is tiny, or if masks would raise its quorum."""
+def _is_unmasked(census: Census, spec: Spec) -> bool:
+    """Whether nothing is masked. If all sites consent, that includes a tiny run, and one whose quorum masks raise."""
     sites, participation = len(census.sites), spec.participation
     if spec.privacy.secure_aggregation is False or sites == 1:
         return True
@@ -202,7 +203,7 @@ def _is_plain(census: Census, spec: Spec) -> bool:
     return all_consent and (sites < MIN_SITES_MASKED_DESPITE_CONSENT or raises_quorum)
 
 
-def _obstacles_to_training(census: Census, spec: Spec, is_undo: bool) -> Iterator[str]:
+def _reasons_for_unmasked_updates(census: Census, spec: Spec, is_undo: bool) -> Iterator[str]:
     """Why the updates cannot go through a secure sum, each with what the submitter can do about it."""
     if spec.train is None:
         return
@@ -215,27 +216,27 @@ def _obstacles_to_training(census: Census, spec: Spec, is_undo: bool) -> Iterato
     if sampled > MAX_SECAGG_SITES:
         advice = "Or submit it with a lower participation.fraction."
         yield f"The run needs them, as a secure sum takes up to {MAX_SECAGG_SITES} sites, not {sampled}. {advice}"
-    if min(sampled, _willing(census, trainers, "train")) < spec.privacy.threshold_among(sampled):
+    if min(sampled, _count_allowing(census, trainers, "train")) < spec.privacy.threshold_among(sampled):
         advice = "a higher participation.fraction" if sampled < len(trainers) else "more sites that train"
         yield f"The run needs them, as too few sites train in a round for a secure sum. Or submit it with {advice}."
 
 
-def _obstacles_to_concepts(census: Census, spec: Spec) -> Iterator[str]:
-    """The same for the sums of clusters and CAVs, which count as single updates when they have no masks."""
+def _reasons_for_unmasked_concepts(census: Census, spec: Spec) -> Iterator[str]:
+    """Why the sums of clusters and CAVs cannot be masked. Unmasked, they count as single updates."""
     if spec.concepts is None:
         return
     sites = list(census.sites)
-    willing = min(_willing(census, sites, work) for work in ("clusters", "concepts"))
+    allowing = min(_count_allowing(census, sites, work) for work in ("clusters", "concepts"))
     if spec.privacy.secure_aggregation is False:
         yield "The run needs them, as privacy.secureAggregation is false. Or submit it without that setting."
     if len(sites) > MAX_SECAGG_SITES:
         advice = "Or submit it with some sites under participation.exclude."
         yield f"Concepts need them, as a secure sum takes up to {MAX_SECAGG_SITES} sites. {advice}"
-    if willing < spec.privacy.threshold_among(len(sites)):
+    if allowing < spec.privacy.threshold_among(len(sites)):
         yield "Concepts need them, as too few sites take part for a secure sum. Or submit the run with more sites."
 
 
-def _willing(census: Census, sites: list[str], work: str) -> int:
+def _count_allowing(census: Census, sites: list[str], work: str) -> int:
     """How many of the sites have a policy that allows this kind of work."""
     introductions = (census.sites[site].introduction for site in sites)
     return sum(not (introduction and work in introduction.declines) for introduction in introductions)

@@ -2,21 +2,21 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib import colormaps
-from matplotlib.axes import Axes
-from matplotlib.patches import PathPatch
-from matplotlib.path import Path
 
 from fedcore.core.values import Json
-from fedcore.report.charts import COLOURS, ORANGE, Chart, chart, legend, line, panel
+from fedcore.report.charts import COLOURS, ORANGE, Svg, as_svg, legend, line, panel
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 MAX_PANELS, FOLLOWED = 12, 5
 SHADES = 12
 
 
-def concept_maps(classes: dict[str, Json], concepts: list[Json]) -> Iterator[Chart]:
+def concept_maps(classes: dict[str, Json], concepts: list[Json]) -> Iterator[Svg]:
     names = {concept["id"]: concept["name"] for concept in concepts}
     for name, clustered in islice(classes.items(), MAX_PANELS):
         axes, counts = panel(name[:40], None, (3.5, 3.7)), np.array(clustered["map"]["counts"], float)
@@ -31,11 +31,11 @@ def concept_maps(classes: dict[str, Json], concepts: list[Json]) -> Iterator[Cha
                 written.append((x, y))
         axes.set(xticks=[], yticks=[])
         axes.spines[:].set_visible(True)
-        yield chart(axes, f"The segments and concepts of {name} in two dimensions")
+        yield as_svg(axes, f"The segments and concepts of {name} in two dimensions")
 
 
-def clustering_curves(classes: dict[str, Json], concepts: list[Json]) -> Iterator[Chart]:
-    """With one number of clusters there is no curve of silhouettes, so each concept's own is shown."""
+def clustering_curves(classes: dict[str, Json], concepts: list[Json]) -> Iterator[Svg]:
+    """The k-means objective by round, and the silhouette by k. If only one k was tried, each concept's silhouette."""
     shown = list(islice(classes, len(COLOURS)))
     falling = panel("Mean squared distance to the centroid", "round of k-means")
     if has_choice := any(len(clustered["silhouettes"]) > 1 for clustered in classes.values()):
@@ -51,22 +51,26 @@ def clustering_curves(classes: dict[str, Json], concepts: list[Json]) -> Iterato
         silhouettes.plot(k := classes[name]["concepts"], by_size[name][k], "o", color=colour, ms=10, fillstyle="none")
     for axes in [falling, silhouettes] if any(by_size.values()) else [falling]:
         legend(axes, shown)
-        yield chart(axes)
+        yield as_svg(axes)
 
 
-def tcav_by_round(by_class: dict[str, list[Json]]) -> Iterator[Chart]:
-    """Of each class's first concepts."""
+def tcav_by_round(by_class: dict[str, list[Json]]) -> Iterator[Svg]:
+    """The TCAV scores of each class's first concepts over the rounds of training."""
     for name in islice(filter(by_class.get, by_class), MAX_PANELS):
         axes, concepts = panel(name[:40]), by_class[name][:FOLLOWED]
         for series, concept in enumerate(concepts):
             line(axes, ((row["round"], row["score"]) for row in concept["tcavByRound"]), series)
         legend(axes, [f"{concept['id'].rpartition('/')[2]} {concept['name'] or ''}" for concept in concepts])
         axes.set_ylim(-0.04, 1.04)
-        yield chart(axes, f"TCAV scores of {name} by training round")
+        yield as_svg(axes, f"TCAV scores of {name} by training round")
 
 
-def _shade_cells(axes: Axes, counts: np.ndarray) -> None:
+def _shade_cells(axes: "Axes", counts: np.ndarray) -> None:
     """Draws a histogram over the square from -1 to 1 as shapes, so that the safe report holds no bitmap at all."""
+    from matplotlib import colormaps
+    from matplotlib.patches import PathPatch
+    from matplotlib.path import Path
+
     axes.set(xlim=(-1, 1), ylim=(-1, 1), aspect="equal", facecolor=colormaps["Blues"](0.0))
     shades = np.ceil(SHADES * np.sqrt(counts / max(1, counts.max())))
     corners = np.array([(0, 0), (1, 0), (1, 1), (0, 1)])

@@ -1,30 +1,30 @@
-"""The concepts' part of summary.json.
+"""The concepts and their TCAV scores in summary.json and in the report."""
 
-Which concepts to put first, on the page and in the terminal.
-"""
+from collections.abc import Iterator
 
 from fedcore.analyses.concepts.changes import Change
+from fedcore.analyses.concepts.charts import clustering_curves, concept_maps, tcav_by_round
 from fedcore.analyses.concepts.dictionary import Dictionary
 from fedcore.analyses.concepts.findings import Concept, Findings
 from fedcore.analyses.concepts.tcav.cav import FALSE_DISCOVERIES
 from fedcore.analyses.concepts.tcav.workflow import Tcav
 from fedcore.analyses.evaluation.intervals import wilson
-from fedcore.analyses.provenance import section as provenance
-from fedcore.analyses.provenance.rankings import Ranking
 from fedcore.core.values import Json
-from fedcore.runs.layout import GALLERIES, PRIVATE
+from fedcore.report.section import GALLERIES, PRIVATE, Finding, PictureSource, ReportSection, Rows, rows_from
 
-SHOWN = 3
+SHOWN = 3  # concepts that are put first, on the page and in the terminal
+MAX_COLUMNS = 12  # sites in a table of TCAV scores
 MIN_IMAGES = 3  # an effect measured on fewer is listed, but never put first
 SMALL, DECISIVE = 0.1, 1.0  # a share of the image, and logits
 
 
 def picture_file(concept: int, rank: int) -> str:
-    """By number, as a class's name is its owner's text and need not make a safe path."""
+    """A gallery picture's path. It is made of numbers, because a class's name need not make a safe path."""
     return f"{PRIVATE}/{GALLERIES}/{concept}-{rank}.jpg"
 
 
-def of_concepts(findings: Findings, taught: dict[str, Ranking]) -> list[Json]:
+def of_concepts(findings: Findings, taught: dict[str, Json]) -> list[Json]:
+    """`taught` has the fields that provenance adds to a concept, by the concept's id."""
     return [
         _concept(number, concept, findings.dictionary.name_of(concept.id), taught.get(concept.id))
         for number, concept in enumerate(findings.concepts)
@@ -82,7 +82,7 @@ def largest_effects(concepts: list[Json]) -> list[Json]:
 
 
 def small_but_decisive(concepts: list[Json]) -> list[Json]:
-    """By effect alone, a stamp would hide behind whole objects."""
+    """The concepts with most effect for their area. By effect alone, a stamp would hide behind whole objects."""
     found = [c for c in _well_measured(concepts) if c["area"] < SMALL and c["effect"] >= DECISIVE]
     return sorted(found, key=lambda concept: -concept["effect"] / concept["area"])[:SHOWN]
 
@@ -95,7 +95,7 @@ def images_with(concept: Json) -> int:
     return concept["images"] if concept["support"] is None else sum(concept["support"].values())
 
 
-def _concept(number: int, concept: Concept, name: str | None, taught: Ranking | None) -> Json:
+def _concept(number: int, concept: Concept, name: str | None, taught: Json | None) -> Json:
     naming = concept.naming
     return {
         "id": concept.id,
@@ -115,8 +115,7 @@ def _concept(number: int, concept: Concept, name: str | None, taught: Ranking | 
         "tcav": _tcav(concept.tcav),
         "tcavByLayer": {layer: _tcav(one) for layer, one in concept.by_layer.items()},
         "tcavByRound": [{"round": at, **_tcav(one)} for at, one in concept.by_round],
-        "taughtBy": provenance.of_ranking(taught),
-        "taughtByIsConclusive": bool(taught and taught.is_conclusive),
+        **(taught or {"taughtBy": [], "taughtByIsConclusive": False}),
         "gallery": [
             {"site": site, "file": picture_file(number, rank)} for rank, (site, _) in enumerate(concept.gallery)
         ],
@@ -148,3 +147,92 @@ def _wilson(share: float, trials: int) -> list[float] | None:
 
 def _well_measured(concepts: list[Json]) -> list[Json]:
     return [concept for concept in concepts if concept["effect"] is not None and images_with(concept) >= MIN_IMAGES]
+
+
+def described(concept: Json) -> str:
+    """A concept in a sentence. Unless a site has named it, its name is a model's guess, and is worded so."""
+    for site, name in concept["namedAt"].items():
+        return f"what {site} calls “{name}” ({concept['id']})"
+    return (
+        f"what looks like “{concept['name']}” ({concept['id']})" if concept["name"] else f"the pattern {concept['id']}"
+    )
+
+
+def _anchors(run: Json) -> dict[str, str]:
+    return {concept["id"]: f"concept-{number}" for number, concept in enumerate(run["concepts"])}
+
+
+def _findings(run: Json) -> Iterator[Finding]:
+    told, anchors = {shortcut["concept"] for shortcut in run["shortcuts"]}, _anchors(run)
+    for concept in [one for one in small_but_decisive(run["concepts"]) if one["id"] not in told][:1]:
+        told.add(concept["id"])
+        sentence = f"For class {concept['class']}, the model leans on {described(concept)}, though that covers only"
+        sentence += f" {concept['area']:.0%} of an image. Check that it belongs there."
+        yield Finding(sentence, anchors[concept["id"]], True, concept["id"])
+    for concept in [one for one in largest_effects(run["concepts"])[:1] if one["id"] not in told and one["effect"] > 0]:
+        sentence = f"The concept with the largest effect is {described(concept)}, for class {concept['class']}."
+        yield Finding(sentence, anchors[concept["id"]], gallery=concept["id"])
+
+
+def _table(run: Json) -> Rows:
+    flat = (
+        one["tcav"]
+        | one
+        | {
+            "images": images_with(one),
+            "tcav": one["tcav"]["score"],
+            "taughtBy": next((row["site"] for row in one["taughtBy"]), None),
+        }
+        for one in run["concepts"]
+    )
+    about = ["id", "class", "name", "images", "effect", "area"]
+    return rows_from([*about, "tcav", "sensitivity", "q", "significant", "cavAccuracy", "taughtBy"], flat)
+
+
+def _by_class(run: Json, concepts: list[Json]) -> dict[str, list[Json]]:
+    ordered = by_effect(concepts)
+    return {name: [one for one in ordered if one["class"] == name] for name in run["classes"]}
+
+
+def _charts(run: Json) -> Json:
+    clustered, concepts = (run["dictionary"] or {}).get("classes"), run["concepts"]
+    return {
+        "maps": clustered and list(concept_maps(clustered, concepts)),
+        "clustering": clustered and list(clustering_curves(clustered, concepts)),
+        "followed": any(one["tcavByRound"] for one in concepts) and list(tcav_by_round(_by_class(run, concepts))),
+    }
+
+
+def _variables(run: Json, pictures: PictureSource) -> Json:
+    anchors = _anchors(run)
+    concepts = [
+        one | {"anchor": anchors[one["id"]], "images": images_with(one), "pictures": pictures.with_urls(one["gallery"])}
+        for one in run["concepts"]
+    ]
+    return {
+        "anchors": anchors,
+        "by_id": {one["id"]: one for one in concepts},
+        "classes": _by_class(run, concepts),
+        "galleries": {one["id"]: one["pictures"] for one in by_effect(concepts)},
+        "largest": largest_effects(concepts),
+        "small": small_but_decisive(concepts),
+        "shown_sites": [] if run["labels"] is None else list(run["sites"])[:MAX_COLUMNS],
+        "largest_effect": max((abs(concept["effect"] or 0) for concept in concepts), default=0) or 1,
+    }
+
+
+def _links(run: Json) -> dict[str, str]:
+    return {"highlights" if largest_effects(run["concepts"]) else "concepts": "Concepts"} if run["concepts"] else {}
+
+
+SECTION = ReportSection(
+    "analyses/concepts/section.html.jinja",
+    position=80,
+    findings_position=60,
+    findings=_findings,
+    tables=lambda run: [("concepts", _table(run))],
+    charts=_charts,
+    variables=_variables,
+    links=_links,
+)
+CATALOGUE = ReportSection("analyses/concepts/catalogue.html.jinja", position=130)  # the longest, so it comes last

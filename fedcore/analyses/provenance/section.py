@@ -1,18 +1,21 @@
-"""Provenance's part of summary.json."""
+"""Which sites taught the model its mistakes and shortcuts, and unlearning, in summary.json and in the report."""
 
-from typing import Any
+from collections.abc import Iterator
 
+from fedcore.analyses.concepts.section import described
 from fedcore.analyses.evaluation.intervals import Metrics
 from fedcore.analyses.evaluation.section import of_pooled
 from fedcore.analyses.provenance.label_noise import Mistake
 from fedcore.analyses.provenance.rankings import Ranking
 from fedcore.analyses.provenance.unlearning import Undone
 from fedcore.analyses.provenance.workflow import Provenance
+from fedcore.core.values import Json
+from fedcore.report.section import Finding, ReportSection, Rows, rows_from
 
 MAX_LISTED = 100  # sites in one ranking
 
 
-def of_provenance(provenance: Provenance, classes: list[str]) -> dict[str, Any]:
+def of_provenance(provenance: Provenance, classes: list[str]) -> Json:
     inquiry = provenance.inquiry
     named = {row["site"]: row for row in reversed(suspects(provenance, classes))}
 
@@ -39,21 +42,74 @@ def of_provenance(provenance: Provenance, classes: list[str]) -> dict[str, Any]:
     }
 
 
-def suspects(provenance: Provenance, classes: list[str]) -> list[dict[str, Any]]:
+def suspects(provenance: Provenance, classes: list[str]) -> list[Json]:
     return [
         {"site": one.site, "class": classes[one.truth], "takenFor": classes[one.label], "p": one.p}
         for one in provenance.inquiry.suspects
     ]
 
 
-def of_ranking(ranking: Ranking | None) -> list[dict[str, Any]]:
+def of_ranking(ranking: Ranking | None) -> list[Json]:
     return [one.model_dump() for one in ranking.sites[:MAX_LISTED]] if ranking else []
 
 
-def of_undo(undone: Undone, repaired: Metrics | None, classes: list[str]) -> dict[str, Any]:
+def taught_by(provenance: Provenance) -> dict[str, Json]:
+    """The fields that provenance adds to each concept that it traced, by the concept's id."""
+    return {
+        concept: {"taughtBy": of_ranking(ranking), "taughtByIsConclusive": bool(ranking.is_conclusive)}
+        for concept, ranking in provenance.taught.items()
+    }
+
+
+def of_undo(undone: Undone, repaired: Metrics | None, classes: list[str]) -> Json:
     stages = {"before": undone.before, "subtracted": undone.subtracted, "after": repaired}
     return {"run": undone.run, "site": undone.site, **{name: of_pooled(one, classes) for name, one in stages.items()}}
 
 
 def _pair(mistake: Mistake, classes: list[str]) -> dict[str, str]:
     return {"class": classes[mistake.label], "takenFor": classes[mistake.answer]}
+
+
+def is_traced(run: Json) -> bool:
+    """Whether the run could tell which site taught the model a concept or a mistake."""
+    return not (run["provenance"] or {}).get("notTraced")
+
+
+def suspicion(suspect: Json, is_traced: bool) -> str:
+    site, truth, label = suspect["site"], suspect["class"], suspect["takenFor"]
+    if is_traced:
+        return f"{site} taught the model to take {truth} for {label}."
+    return f"What {site} labels {label} looks more like {truth} than at the other sites."
+
+
+def _findings(run: Json) -> Iterator[Finding]:
+    concepts = {concept["id"]: concept for concept in run["concepts"]}
+    for number, shortcut in enumerate(run["shortcuts"], 1):
+        concept, site = concepts[shortcut["concept"]], shortcut["site"]
+        part = "taught" if is_traced(run) else "holds"
+        sentence = f"The model relies on {described(concept)} for class {concept['class']}; {site} {part} it."
+        yield Finding(f"{sentence} Hardly any other site's images have it.", f"shortcut-{number}", True, concept["id"])
+    for one in run["suspects"]:
+        yield Finding(f"{suspicion(one, is_traced(run))} Check its labels.", "provenance", True)
+
+
+def _tables(run: Json) -> Iterator[tuple[str, Rows]]:
+    by_site = (one | site for one in (run["provenance"] or {}).get("mistakes", []) for site in one["sites"])
+    yield "mistakes", rows_from(["class", "takenFor", "count", "of", "site", "score", "share"], by_site)
+
+
+def _undo_findings(run: Json) -> Iterator[Finding]:
+    if (undo := run["undo"]) and undo["before"] and undo["after"]:
+        change = f"from {undo['before']['accuracy']:.1%} to {undo['after']['accuracy']:.1%}"
+        yield Finding(f"Taking {undo['site']} out of the model changed accuracy {change}.", "undo")
+
+
+SECTION = ReportSection(
+    "analyses/provenance/section.html.jinja",
+    position=90,
+    findings_position=10,
+    findings=_findings,
+    tables=_tables,
+    links=lambda run: {"provenance": "Sites"} if run["provenance"] else {},
+)
+UNDO = ReportSection("analyses/provenance/undo.html.jinja", position=20, findings_position=40, findings=_undo_findings)

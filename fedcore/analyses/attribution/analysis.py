@@ -1,0 +1,98 @@
+"""Attribution as a part of a run, and the comparison with baselines, which also measures their faithfulness."""
+
+from typing import Literal, NamedTuple
+
+from fedcore.analyses.attribution.faithfulness import Reading
+from fedcore.analyses.attribution.section import BASELINES, SECTION
+from fedcore.analyses.attribution.workflow import Monitor, Monitored, Watched
+from fedcore.analyses.base import Analysis, RunContext
+from fedcore.analyses.evaluation.workflow import Evaluation, evaluate
+from fedcore.analyses.training.baselines import train_baselines
+from fedcore.analyses.training.workflow import Observer, Trained, Training
+from fedcore.core.values import Value
+from fedcore.protocol.federation import Federation
+from fedcore.spec.experiment import MonitorSpec
+
+
+class AttributionAnalysis(Analysis):
+    """Saliency maps and their faithfulness, after each round of training or once for a model that is not trained."""
+
+    kinds_of_work = ("monitor",)
+    report_sections = (SECTION,)
+
+    @classmethod
+    def is_requested(cls, context: RunContext) -> bool:
+        return bool(context.spec.monitor)
+
+    async def before_training(self, fed: Federation, context: RunContext) -> None:
+        await _prepare_monitor(fed, context)
+
+    def round_observer(self, context: RunContext) -> Observer[Watched]:
+        monitor = context.require(Monitor)
+        return Observer(Watched(), monitor.observe, monitor.merit, monitor.preferences, monitor.news, monitor.scalars)
+
+    async def run_in_context(self, fed: Federation, context: RunContext) -> Monitored:
+        monitor, model = context.require(Monitor), context.model
+        if trained := context.get(Trained):
+            return await monitor.conclude(fed, model.card, trained.seen, trained.outcome.best_round)
+        validators = fed.among(context.census.sites_with("val"))
+        seen = await monitor.observe(validators, model, Watched(next_round=0), None, "quorum")
+        return await monitor.conclude(fed, model.card, seen, 0)
+
+
+class Baseline(Value):
+    """The metrics of the run's own model or of a baseline, each on the same images."""
+
+    kind: Literal["federated", "centralised", "alone"]
+    site: str | None = None  # that trained alone
+    best_round: int
+    evaluation: Evaluation
+    reading: Reading | None
+
+
+class Comparison(NamedTuple):
+    models: list[Baseline]  # the federated one first
+
+
+class BaselinesAnalysis(Analysis):
+    """Trains on the pooled data, or at each site alone, and measures those models as it does the federated one."""
+
+    kinds_of_work = ("train", "evaluate", "monitor")
+    report_sections = (BASELINES,)
+
+    @classmethod
+    def is_requested(cls, context: RunContext) -> bool:
+        return bool(context.spec.evaluation.baselines)
+
+    async def before_training(self, fed: Federation, context: RunContext) -> None:
+        await _prepare_monitor(fed, context)
+
+    async def run_in_context(self, fed: Federation, context: RunContext) -> Comparison | None:
+        if not (federated := context.get(Trained)):
+            return None
+        monitor, census, training = context.require(Monitor), context.census, context.require(Training)
+        validators = census.sites_with("val")
+        models = [
+            Baseline(
+                kind="federated",
+                best_round=federated.outcome.best_round,
+                evaluation=context.require(Evaluation),
+                reading=await monitor.measure(fed.among(validators).within("federated"), context.model),
+            )
+        ]
+        async for scope, site, trained in train_baselines(fed, census, training, context.spec.evaluation, context.pool):
+            baseline = Baseline(
+                kind="centralised" if site is None else "alone",
+                site=site,
+                best_round=trained.outcome.best_round,
+                evaluation=await evaluate(scope, census, trained.best, {}),
+                reading=await monitor.measure(scope.among(validators), trained.best),
+            )
+            models.append(baseline)
+        return Comparison(models)
+
+
+async def _prepare_monitor(fed: Federation, context: RunContext) -> None:
+    """Checks the layer to explain. Both analyses use one monitor, which the first of them makes."""
+    if not context.get(Monitor):
+        context.add(await Monitor.prepared(fed, context.model, context.spec.monitor or MonitorSpec()))

@@ -1,0 +1,57 @@
+"""Provenance and unlearning as parts of a run."""
+
+from fedcore.analyses.base import Analysis, RunContext
+from fedcore.analyses.concepts.findings import Findings
+from fedcore.analyses.evaluation.workflow import examine
+from fedcore.analyses.provenance.section import SECTION, UNDO
+from fedcore.analyses.provenance.unlearning import Undone, carried_on, without_the_site
+from fedcore.analyses.provenance.workflow import Provenance, trace_run
+from fedcore.analyses.training.workflow import Trained
+from fedcore.protocol.federation import Federation
+
+
+class ProvenanceAnalysis(Analysis):
+    """Traces the trained model's mistakes and concepts to the sites whose updates taught them."""
+
+    kinds_of_work = ("provenance",)
+    report_sections = (SECTION,)
+
+    @classmethod
+    def is_requested(cls, context: RunContext) -> bool:
+        return bool(context.spec.provenance)
+
+    async def run_in_context(self, fed: Federation, context: RunContext) -> Provenance | None:
+        if not ((trained := context.get(Trained)) and (statement := trained.statement)):
+            return None
+        if context.undoing:
+            statement = statement._replace(whole_run=carried_on(context.undoing, statement.whole_run))
+        fed, findings = fed.within("provenance"), context.get(Findings)
+        return await trace_run(
+            fed.within("provenance"), context.census, context.model, statement, findings, context.spec
+        )
+
+
+class UnlearningAnalysis(Analysis):
+    """Subtracts one site's updates from the starting model, and tests it before and after. Training then repairs it."""
+
+    run_stage = "training"
+    kinds_of_work = ("evaluate",)
+    report_sections = (UNDO,)
+
+    @classmethod
+    def is_requested(cls, context: RunContext) -> bool:
+        return bool(context.undoing)
+
+    async def before_training(self, fed: Federation, context: RunContext) -> None:
+        undoing, model = context.undoing, context.model
+        assert undoing
+        # The model keeps its classes, even one that only the removed site had.
+        context.census = context.census.model_copy(update={"classes": model.card.classes})
+        fed = fed.among(context.census.sites_with("test"))
+        fed.announce(f"Taking {undoing.site} out of the model")
+        context.model = without_the_site(model, undoing)
+        before, subtracted = await examine(fed, "before", model), await examine(fed, "subtracted", context.model)
+        context.add(Undone(run=undoing.run, site=undoing.site, before=before, subtracted=subtracted))
+
+    async def run_in_context(self, fed: Federation, context: RunContext) -> None:
+        """Nothing is left to do once the starting model has been changed."""
