@@ -135,7 +135,7 @@ def test_completeness_gradients_do_not_tell_which_image_of_a_group_has_a_concept
         def embedded(site, recipe, examples):
             return [*first_two, *[centres.centroids[1:2]] * (len(examples) - 2)]
 
-        monkeypatch.setattr("fedcore.analyses.concepts.segmentation.collection.embedded", embedded)
+        monkeypatch.setattr("fedcore.analyses.concepts.completeness.embedded", embedded)
         return task.run(replace(site, least_patients=least, memory={})).gradients
 
     apart, together = [red[None], blue[None]], [np.array([red, blue]), np.empty((0, 3))]

@@ -18,7 +18,7 @@ from tests.sites import model_of, write_splits
 THREE = {"cat": 14, "dog": 14, "fox": 14}
 
 
-def test_the_chance_of_a_concept_at_one_site_is_that_of_drawing_its_images_there():
+def test_the_p_value_of_a_concept_at_one_site_is_that_of_drawing_its_images_there():
     concept = Concept.model_construct(support={"a": 5, "b": 1, "c": 0})
     ways = math.comb(8, 5) * 16 + math.comb(8, 6)
     assert concentration_p(concept, "a", {"a": 8, "b": 8, "c": 8}) == pytest.approx(ways / math.comb(24, 6))
@@ -33,7 +33,7 @@ def test_two_stray_groups_of_patients_count_as_two_draws_and_not_as_six():
     )
 
 
-def test_a_sites_likeness_is_the_area_under_the_roc_curve_against_the_others():
+def test_a_sites_mann_whitney_statistic_is_the_area_under_the_roc_curve_against_the_others():
     random = np.random.default_rng(0)
     values = {"a": random.integers(0, 6, 30), "b": random.integers(2, 9, 20), "c": random.integers(2, 9, 25)}
     histograms = {site: np.bincount(own, minlength=9) for site, own in values.items()}

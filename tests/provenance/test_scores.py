@@ -77,7 +77,7 @@ def test_whole_run_shares_add_up_to_the_change_in_the_margin(case):
     assert sum(trace.sites[0].layers.values()) == pytest.approx(trace.sites[0].score)
 
 
-def test_many_places_at_once_give_the_gradient_of_one_after_another(case, monkeypatch):
+def test_many_positions_at_once_give_the_gradient_of_one_after_another(case, monkeypatch):
     model, contents = case
     whole = moved(model, 0.003)
     question = Question(model.card.preparation(contents[1])[None], margin(model.card, 0)[None])
