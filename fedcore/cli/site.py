@@ -1,4 +1,4 @@
-"""The commands that a site's administrator runs at the site: run, check, approve, report, release and audit."""
+"""The commands that a site's administrator runs at the site: audit, run, check, approve, report and release."""
 
 import getpass
 import os
@@ -24,6 +24,34 @@ File = Annotated[Path, typer.Argument(metavar="site.yaml")]
 Which = Annotated[str | None, typer.Argument(metavar="[NAME]", help="An experiment's name, or a run's id.")]
 Yes = Annotated[bool, typer.Option("--yes", help="Do not ask.")]
 commands = typer.Typer()
+
+
+@commands.command()
+def audit(
+    place: Annotated[Path, typer.Argument(metavar="PATH", help="The site.yaml, or the folder with audit.jsonl.")],
+    experiment: Annotated[str | None, typer.Option(metavar="NAME", help="Only this experiment's.")] = None,
+    every: Annotated[bool, typer.Option("--all", help="A line for each reply, in place of totals.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show what has left a site: when, to which experiment, of what kind, how large, and with what digest."""
+    from fedcore.site.audit_log import audit_log
+    from fedcore.site.budget import Budget
+
+    records, policy = _records_at(place)
+    releases = list(audit_log(records))
+    if experiment is not None and experiment not in (names := sorted({one.experiment for one in releases})):
+        advice = suggestion(experiment, names) if names else ""
+        raise InputError(f'Nothing has left for an experiment called "{experiment}". {advice}'.strip())
+    releases = [one for one in releases if experiment in (None, one.experiment)]
+    if as_json:
+        print_json([one.model_dump(mode="json", exclude={"format"}) for one in releases])
+    elif not releases:
+        err("Nothing has left this site.")
+    else:
+        out("\n".join(aligned(_each(releases) if every else _totals(releases))))
+        for dataset, epsilon in Budget(records, policy).epsilons().items():
+            budget = f" of {policy.epsilon:g}" if policy.epsilon else ""
+            out(f"Spent on {dataset}, over all runs: ε = {epsilon:,.2f}{budget} at δ = {policy.delta:g}")
 
 
 @commands.command()
@@ -156,34 +184,6 @@ def release(
         _confirm("Send these? They cannot be called back.", yes)
         to_the_end(results.release(site, kept, released))
     out(f'Released. They are in the report once "fedcore pull {kept.home.name}" is given again.')
-
-
-@commands.command()
-def audit(
-    place: Annotated[Path, typer.Argument(metavar="PATH", help="The site.yaml, or the folder with audit.jsonl.")],
-    experiment: Annotated[str | None, typer.Option(metavar="NAME", help="Only this experiment's.")] = None,
-    every: Annotated[bool, typer.Option("--all", help="A line for each reply, in place of totals.")] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Show what has left a site: when, to which experiment, of what kind, how large, and with what digest."""
-    from fedcore.site.audit_log import audit_log
-    from fedcore.site.budget import Budget
-
-    records, policy = _records_at(place)
-    releases = list(audit_log(records))
-    if experiment is not None and experiment not in (names := sorted({one.experiment for one in releases})):
-        advice = suggestion(experiment, names) if names else ""
-        raise InputError(f'Nothing has left for an experiment called "{experiment}". {advice}'.strip())
-    releases = [one for one in releases if experiment in (None, one.experiment)]
-    if as_json:
-        print_json([one.model_dump(mode="json", exclude={"format"}) for one in releases])
-    elif not releases:
-        err("Nothing has left this site.")
-    else:
-        out("\n".join(aligned(_each(releases) if every else _totals(releases))))
-        for dataset, epsilon in Budget(records, policy).epsilons().items():
-            budget = f" of {policy.epsilon:g}" if policy.epsilon else ""
-            out(f"Spent on {dataset}, over all runs: ε = {epsilon:,.2f}{budget} at δ = {policy.delta:g}")
 
 
 def _site(file: Path) -> "SiteFile":

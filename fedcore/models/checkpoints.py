@@ -91,14 +91,11 @@ def _own_head(weights: Weights, classifier: str, kinds: list[HeadLayer]) -> OwnH
 def _load(module: nn.Module, weights: Weights, spec: ModelSpec, classifier: str) -> None:
     given = {name: array for name, array in weights.items() if not name.endswith(COUNTER)}
     expected = {name: tensor for name, tensor in module.state_dict().items() if not name.endswith(COUNTER)}
-    missing, unexpected = (
-        [name for name in expected if name not in given],
-        [name for name in given if name not in expected],
-    )
+    missing = [name for name in expected if name not in given]
+    unexpected = [name for name in given if name not in expected]
     mismatched = [name for name in expected if name in given and given[name].shape != expected[name].shape]
-    faults = [f"it lacks {listing(missing, 3)}"] * bool(missing) + [f"it also has {listing(unexpected, 3)}"] * bool(
-        unexpected
-    )
+    faults = [f"it lacks {listing(missing, 3)}"] * bool(missing)
+    faults += [f"it also has {listing(unexpected, 3)}"] * bool(unexpected)
     faults += [f"its {name} is {given[name].shape}, not {tuple(expected[name].shape)}" for name in mismatched[:1]]
     if faults:
         advice = "Check spec.model.name (timm:NAME and torchvision:NAME differ), imageSize and preprocessing.channels."

@@ -60,7 +60,7 @@ class Heatmap:
         picture: The map drawn over the image.
         map: The saliency, of shape (side, side), from 0 to 1.
         deletion_auc: The area under the class's probability as the most salient pixels are deleted. Lower is better.
-        faithfulness: The map's faithfulness score, as in the report. Higher is better.
+        faithfulness: The deletion AUC in a random order, minus the map's own. At 0 it is no better than chance.
 
     Example:
         >>> run.explain("new.jpg")[0].heatmap.picture.save("heatmap.png")

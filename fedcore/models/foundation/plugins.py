@@ -31,12 +31,8 @@ def segmented(name: str, image: np.ndarray) -> np.ndarray:
 
 def filtered(name: str, views: list[np.ndarray], label: str) -> np.ndarray:
     probabilities = _call("filter", name, float, views, label)
-    return _checked(
-        "filter",
-        name,
-        probabilities,
-        probabilities.shape == (len(views),) and all((probabilities >= 0) & (probabilities <= 1)),
-    )
+    is_valid = probabilities.shape == (len(views),) and all((probabilities >= 0) & (probabilities <= 1))
+    return _checked("filter", name, probabilities, is_valid)
 
 
 def embedded(name: str, views: list[np.ndarray]) -> np.ndarray:
