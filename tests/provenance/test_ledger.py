@@ -66,7 +66,9 @@ async def test_the_contributions_add_up_to_the_change_in_the_weights(nats_server
 
 
 @asynchronous
-async def test_the_best_rounds_contributions_are_kept_and_the_artifact_store_does_not_grow(nats_server, tmp_path, sent, monkeypatch):
+async def test_the_best_rounds_contributions_are_kept_and_storage_does_not_grow(
+    nats_server, tmp_path, sent, monkeypatch
+):
     scripted(monkeypatch, [5, 9, 7, 8, 6, 5, 5])
     spec = experiment_of(train={"rounds": 7}, participation={"fraction": 0.4}).spec
     async with federation(nats_server, tmp_path, sites_in(tmp_path, val={"cat": 1})) as bed:
