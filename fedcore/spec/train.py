@@ -109,10 +109,10 @@ class TrainSpec(Section):
     personalize: Literal["none", "batchnorm", "head"] = "none"
     """Each site goes on with its own `batchnorm` layers, or its own `head`."""
     trainer: Annotated[str | None, IfSet] = None
-    """An installed [local trainer](how-to/write-a-local-trainer.md), in place of fedcore's own training loop."""
+    """An installed [local trainer](../how-to/write-a-local-trainer.md), in place of fedcore's own training loop."""
     strategy: str = "fedavg"
     """`fedavg`, `fedprox`, `fedavgm`, `fedadam`, `fedbuff`, `scaffold`, `median`, `trimmed-mean`, `krum`, or
-    `plugin:NAME` for [your own](how-to/add-a-strategy.md)."""
+    `plugin:NAME` for [your own](../how-to/add-a-strategy.md)."""
     strategy_settings: Annotated[dict[str, Any] | None, IfSet, WithJsonSchema({"title": "Settings"})] = None
     """For a strategy of your own: the values of its fields."""
     proximal_mu: float = Field(0.01, ge=0)
