@@ -132,7 +132,7 @@ class LocalOptimiser:
     """The recipe's optimiser, with loss scaling for float16 and the strategy's hook on the gradients."""
 
     def __init__(
-        self, parameters: list[Tensor], spec: TrainSpec, learning_rate: float, hook: Callable[[], None] | None
+        self, parameters: Sequence[Tensor], spec: TrainSpec, learning_rate: float, hook: Callable[[], None] | None
     ) -> None:
         device = parameters[0].device
         dtype = mixed_type(device) if spec.mixed_precision else torch.float32
