@@ -40,12 +40,12 @@ class Brightness(Analysis):
     async def run(self, fed: Federation, model: Classifier) -> Table:
         total = await fed.sum("tally", TallyByBrightness(model=model, bands=self.bands))
         names = [f"{band / self.bands:.0%} to {(band + 1) / self.bands:.0%}" for band in range(self.bands)]
-        rows = [[name, n, right / n] for name, n, right in zip(names, total.images, total.right, strict=True) if n]
-        worst = sorted((row for row in rows if row[1] >= 20), key=lambda row: row[2])[:1]
+        rows = [(name, n, right / n) for name, n, right in zip(names, total.images, total.right, strict=True) if n]
+        worst = sorted((share, name) for name, images, share in rows if images >= 20)[:1]
         return Table(
             title="Accuracy by brightness",
             columns=["Brightness", "Test images", "Accuracy"],
-            rows=rows,
-            findings=[f"Accuracy is lowest, at {share:.0%}, for a brightness of {name}." for name, _, share in worst],
+            rows=[list(row) for row in rows],
+            findings=[f"Accuracy is lowest, at {share:.0%}, for a brightness of {name}." for share, name in worst],
             charts=[Chart(title="Accuracy in each band", x="Brightness", y=["Accuracy"])],
         )

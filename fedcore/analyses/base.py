@@ -155,7 +155,7 @@ class Analysis(Section):
         ...         return Table(title=self.title, columns=["Right"], rows=[[total.right]])
     """
 
-    # These four members and `round_observer` are for built-in analyses. A plug-in has the defaults.
+    # These three attributes, `is_requested` and `round_observer` are read only of the built-in analyses.
     run_stage: ClassVar[Stage] = "explanation"
     kinds_of_work: ClassVar[tuple[Work, ...]] = ("other",)  # what it discloses: see protocol/disclosures.py
     report_sections: ClassVar[tuple[ReportSection, ...]] = ()

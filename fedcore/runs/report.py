@@ -14,8 +14,8 @@ from fedcore.runs.integrity import Digests
 from fedcore.runs.pictures import Pictures
 from fedcore.runs.summary import REPRODUCTION
 
-SECTIONS = [section for kind in (*BUILT_IN, PlugIn) for section in kind.report_sections]
-SECTIONS += [census.SECTION, privacy_section.SECTION, REPRODUCTION]
+SECTIONS = [section for kind in BUILT_IN for section in kind.report_sections]
+SECTIONS += [*PlugIn.report_sections, census.SECTION, privacy_section.SECTION, REPRODUCTION]
 
 
 def findings_of(summary: Json) -> list[Finding]:
