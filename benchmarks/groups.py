@@ -74,7 +74,9 @@ def measure() -> Iterator[dict[str, Any]]:
         ours, peers = ([asyncio.run(_centres(sites, recipe, seed)) for seed in SEEDS] for sites in (grouped, exact))
         explained, at_best = (fmean(_explained(singles, one) for one in found) for found in (ours, peers))
         cavs = [asyncio.run(_cavs(sites, recipe, ours[0])) for sites in (grouped, exact)]
-        with patch("fedcore.data.manifest.uniform", lambda name, purpose: uniform(name, f"{purpose} again")):
+        with patch(
+            "fedcore.analyses.concepts.tcav.examples.uniform", lambda name, purpose: uniform(name, f"{purpose} again")
+        ):
             redrawn = asyncio.run(_cavs(exact, recipe, ours[0]))  # other negatives, and other images held out
         yield {
             "name": f"groups/{images}",
