@@ -7,13 +7,22 @@ import numpy as np
 
 from fedcore.core.values import Value
 from fedcore.privacy.csprng import Keystream
-from fedcore.protocol.sums import leaves, rebuilt
+from fedcore.protocol.sums import rebuilt
 
 V = TypeVar("V", bound=Value)
 
 
 def l2_norm(reply: Value) -> float:
-    return math.sqrt(sum(np.square(leaf, dtype=float).sum() for _, leaf, _ in leaves(reply) if leaf.ndim))
+    """The norm of all that `clipped` scales: every array, one of no dimensions too, and no plain number."""
+    squares = []
+
+    def measure(_: str, leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray):
+            squares.append(np.square(leaf, dtype=float).sum())
+        return leaf
+
+    rebuilt(reply, measure)
+    return math.sqrt(sum(squares))
 
 
 def clipped(reply: V, clip_norm: float) -> V:

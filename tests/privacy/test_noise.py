@@ -11,6 +11,7 @@ from fedcore.analyses.census.workflow import Census
 from fedcore.analyses.training.dp_sgd import Clipper
 from fedcore.analyses.training.history import History, RoundRecord, next_settings
 from fedcore.analyses.training.trainable import trainable_of
+from fedcore.analyses.training.update import Update
 from fedcore.bus.journal import Participation
 from fedcore.bus.messages import Setbacks
 from fedcore.models.factory import starting_classifier
@@ -18,6 +19,7 @@ from fedcore.models.networks import network_of
 from fedcore.pipeline import privacy_budget
 from fedcore.privacy.accountant import epsilon_of
 from fedcore.privacy.csprng import Keystream
+from fedcore.privacy.gaussian import clipped
 from fedcore.protocol.tasks import Noise
 from fedcore.spec.privacy import Spend
 from tests.harness import experiment_of
@@ -25,6 +27,12 @@ from tests.sites import model_of, site_with, train_task
 from tests.transformers_at_hand import saved
 
 SGD = {"optimizer": "sgd", "momentum": 0, "weightDecay": 0, "learningRate": 1, "localEpochs": 1}
+
+
+def test_a_parameter_of_no_dimensions_counts_in_the_clipping_norm():
+    change = {"weight": np.array([3.0]), "temperature": np.array(4.0)}
+    update = clipped(Update(change=change, means={}, variances={}, loss=100, examples=1), 1)
+    assert (update.change["weight"][0], update.change["temperature"], update.loss) == pytest.approx((0.6, 0.8, 100))
 
 
 def test_noise_is_normal_uncorrelated_and_never_the_same():
