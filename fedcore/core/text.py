@@ -14,6 +14,8 @@ from fedcore.core.errors import DataError
 WINDOWS = "cp1252"
 DOCUMENTED = ["utf_8", "utf_16", WINDOWS]  # given more, the library misreads short tables
 MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+# Western words have few accents in a row. Cyrillic, Greek, Chinese and damaged UTF-8 would be misread as Windows-1252.
+NOT_WESTERN = re.compile(rb"[\xc0-\xff]{4}|[\x80-\xff]{5}|[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
 
 
 class Encoding(NamedTuple):
@@ -58,9 +60,8 @@ def _detected(content: bytes) -> str:
     # UTF-16 without a mark is a candidate only if a NUL shows it, or the library reads "café" as Chinese.
     unmarked = {0: ["utf_16_be"], 1: ["utf_16_le"]}.get(content.find(0), [])
     # The default threshold refuses short valid tables as noise.
-    match = from_bytes(
-        content, cp_isolation=unmarked or DOCUMENTED, threshold=math.inf, preemptive_behaviour=False
-    ).best()
+    candidates = unmarked or (DOCUMENTED[:-1] if NOT_WESTERN.search(content) else DOCUMENTED)
+    match = from_bytes(content, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False).best()
     return match.encoding if match and match.encoding != "utf_8" else "utf-8-sig"
 
 

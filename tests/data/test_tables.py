@@ -94,14 +94,6 @@ def test_short_files_that_mislead_detection_are_decoded(tmp_path, text, encoding
     assert text_in(path) == text
 
 
-def test_an_undocumented_encoding_is_never_misread_in_silence(tmp_path, caplog):
-    (path := tmp_path / "a.csv").write_bytes(content := "text,label\n\u043a\u043e\u0448\u043a\u0430,a".encode("cp1251"))
-    quoted = f'line 2 then has "{content.decode("cp1252").split()[1]}"'
-    assert quoted in scan(path).warnings[0]
-    text_in(path)
-    assert quoted in caplog.text
-
-
 def test_a_folder_of_tables_named_as_splits_keeps_them(tmp_path):
     for split in ("train", "dev", "test"):
         (tmp_path / f"{split}.tsv").write_text(f"text\tlabel\n{split} text\ta\n")
@@ -127,6 +119,7 @@ def test_a_quote_in_a_tsv_may_be_just_a_character(tmp_path):
         (b"PK\x03\x04", "is a workbook"),
         (b"GIF89a\0\0,\0", "is not text"),
         (b'text,label\nx,a\n"open,b\ny,a', "line 3: a quote is not closed"),
+        ("text,label\n\u043a\u043e\u0448\u043a\u0430,a".encode("cp1251"), 'line 2: it is not UTF-8.*"encoding"'),
         (b"text,label\n\x81\x8d,a\n", 'line 2: it is not UTF-8.*"encoding"'),
         (b"text,label\n", "holds no usable texts"),
         (b"", "is empty. Its header must name"),
