@@ -50,6 +50,13 @@ def test_a_program_loads_none_of_the_other_sides_code(program, own, forbidden):
     assert within(forbidden, loaded) == []
 
 
+def test_a_worker_knows_every_task_that_a_hub_can_send():
+    declared = {name for path in SOURCES.values() for name in re.findall(r'^@task\("(\w+)"\)', path.read_text(), re.M)}
+    program = "import fedcore_services.worker.main, fedcore.protocol.tasks as tasks; print(*tasks._REGISTERED)"
+    assert "AdvertiseKeys" in declared
+    assert set(subprocess.check_output([sys.executable, "-c", program], text=True, timeout=120).split()) == declared
+
+
 def test_the_operator_loads_no_data_reader_and_needs_only_its_own_requirements():
     lines = (REPOSITORY / "services/operator/requirements.txt").read_text().splitlines()
     provided = {"fedcore-xai", *with_dependencies(line for line in lines if line and not line.startswith("#"))}

@@ -187,7 +187,7 @@ def share(
     ] = False,
     hub: HubOption = None,
 ) -> None:
-    """Let another submitter read and steer a run. Only its own submitter and the hub's keeper can."""
+    """Let another submitter read and steer a run. Only its own submitter and the hub's administrator can."""
     _share(hub, name, submitter, "read" if read_only else "steer")
 
 

@@ -65,7 +65,7 @@ def print_ownership(ownership: Ownership) -> None:
     people = [(ownership.owner, "Submitted it")] if ownership.owner else []
     people += [(one, "Reads" if one.is_read_only else "Reads and steers") for one in ownership.shared_with]
     if not people:
-        out("Only the hub's keeper has this run.")
+        out("Only the hub's administrator has this run.")
         return
     rows = [(person.name, fingerprint_of(person.key), rights) for person, rights in people]
     out("\n".join(aligned([("NAME", "KEY", "RIGHTS"), *rows])))

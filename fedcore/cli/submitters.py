@@ -87,7 +87,7 @@ def list_submitters(hub: HubOption = None, as_json: AsJson = False) -> None:
 
 @submitter_app.command()
 def revoke(name: Name, hub: HubOption = None) -> None:
-    """Cut a submitter off. Their runs go on, and the hub's keeper can share or cancel them."""
+    """Cut a submitter off. Their runs go on, and the hub's administrator can share or cancel them."""
     from fedcore.hub.membership import Membership
 
     as_keeper(hub, lambda link: Membership(link, "submitter").cut_off(name))

@@ -75,7 +75,7 @@ class SiteFile(Section):
     hub: Annotated[str, Shaped(f"{ADDRESS}(,{ADDRESS})*", "Write tls://HOST:PORT or wss://HOST.")] | None = None
     """`tls://HOST:PORT`, or `wss://HOST` for port 443. By default, the address in the credentials."""
     credentials: Path = Path("login.json")
-    """The file that the hub's keeper sent."""
+    """The file that the hub's administrator sent."""
     authority: Path | None = None
     """A PEM file of certificates to trust beside the hub's own, as for a proxy that opens TLS."""
     proxy: str | None = None

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import structlog
 
+import fedcore.privacy.secagg.tasks  # noqa: F401  (registers the secure sum's tasks)
 from fedcore.bus.codec import Buffer, Encoded, decode, digest_of, encode, pack, unpack
 from fedcore.bus.messages import Assignment, Setbacks, own_version
 from fedcore.bus.subjects import token

@@ -11,6 +11,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
+from fedcore.analyses.attribution.base import attribution_named
 from fedcore.analyses.external import analyses_of
 from fedcore.bus.connection import CredentialsError
 from fedcore.bus.jetstream import connect
@@ -133,6 +134,8 @@ def _asked_of(site: SiteSettings, spec: Spec) -> dict[Work, Ask]:
 def _check_installed(work: Work, spec: Spec) -> None:
     if work == "evaluate" and is_plugin(spec.model.name):
         release_of("model", spec.model.name)
+    if work == "monitor" and spec.monitor:
+        attribution_named(spec.monitor.method)
     if work in ("clusters", "concepts") and spec.concepts:
         check_digests(spec.concepts.models_used)
         digests_of(spec.concepts)

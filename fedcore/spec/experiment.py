@@ -134,7 +134,7 @@ class Spec(Section):
         if self.train is None and self.provenance:
             why = "needs the sites' updates, and a model that was trained elsewhere has none to trace."
             raise ConflictError("provenance", f'{why} Add "train: {{}}" to the spec, or remove it.')
-        samples = self.train and self.train.strategy != "fedbuff" and self.participation.fraction < 1
+        samples = self.train and "asynchrony" not in self.train.built_in_needs and self.participation.fraction < 1
         if self.monitor and self.monitor.site_weight and not samples:
             why = "applies only where rounds sample their sites. Set participation.fraction below 1, without fedbuff."
             raise ConflictError("monitor.siteWeight", why)

@@ -42,7 +42,7 @@ def test_kubectl_refuses_what_one_field_shows_to_be_wrong(kube):
     for spec, words in [
         ({"train": {"round": 3}}, 'unknown field "spec.train.round"'),
         ({"train": {"learningRate": 0}}, "spec.train.learningRate in body should be greater than 0"),
-        ({"train": {"strategy": "fedmagic"}}, 'supported values: "fedavg"'),
+        ({"train": {"optimizer": "magic"}}, 'supported values: "adamw"'),
         ({"dataset": "/data/pets"}, "spec.dataset in body should match"),
         ({"participation": {"deadline": "soon"}}, "spec.participation.deadline in body should match"),
         ({"model": {"weights": "ours.pt"}}, 'only "fedcore submit" can upload'),

@@ -81,7 +81,7 @@ def test_one_image_moves_the_cluster_sums_by_no_more_than_the_bound(monkeypatch,
     def sums(rows):
         segments = SimpleNamespace(images=images[rows], classes=0 * images[rows], embeddings=embeddings[rows])
         monkeypatch.setattr(
-            "fedcore.analyses.concepts.segmentation.collection.ungrouped_collection_of", lambda *_: segments
+            "fedcore.analyses.concepts.dp_kmeans.ungrouped_collection_of", lambda *_: segments
         )
         return task.run(None).sums
 
