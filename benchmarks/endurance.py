@@ -34,7 +34,7 @@ async def _samples() -> list[tuple[int, dict[str, int]]]:
 
 
 async def _sizes(rig: Rig) -> dict[str, int]:
-    streams = {name: state["bytes"] for name, state in (await rig.control.hub.link.streams()).items()}
+    streams = {name: state["bytes"] for name, state in (await rig.control.hub.js.streams()).items()}
     return {
         "store/journal": streams.pop("JOURNAL"),
         "store/the rest": sum(streams.values()),

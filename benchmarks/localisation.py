@@ -23,7 +23,7 @@ import torch
 from benchmarks.data import by_site, first_of
 from benchmarks.runs import experiment_of, kept, run
 from fedcore.analyses.provenance.rankings import SiteScore
-from fedcore.analyses.provenance.tracing import in_one_round, over_the_run
+from fedcore.analyses.provenance.tracing import trace_round, trace_whole_run
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.partition import Sharding
 from fedcore.data.scanning import scan
@@ -103,7 +103,7 @@ def judged_rounds(setting: Setting, folder: Path, seed: int = 0) -> list[Judged]
     dataset, judged = Dataset(folder.with_name(f"{folder.name}-test")), []
     for number, (model, whole, updates) in enumerate(replayed(folder, held)):
         inputs = right_answers(model, dataset, setting.traced, np.random.default_rng([seed, number]))
-        ours, peers = list(over_the_run(model, whole, inputs, False)), in_one_round(model, updates, inputs, False)
+        ours, peers = list(trace_whole_run(model, whole, inputs, False)), trace_round(model, updates, inputs, False)
         present = set(updates.sites)
         firsts = {
             "ours": [(t.label, next(one.site for one in t.sites if one.site in present)) for t in ours],

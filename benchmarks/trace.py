@@ -14,7 +14,7 @@ import torch
 from benchmarks.data import real_data
 from benchmarks.runs import published, resnet_at
 from fedcore.analyses.provenance.tracefl import TraceFL
-from fedcore.analyses.training.contributions import Ledger
+from fedcore.analyses.training.contributions import ContributionTracker
 from fedcore.analyses.training.trainable import trainable_of
 from fedcore.data.readers.folders import files_below
 from fedcore.data.readers.images import read_image
@@ -31,7 +31,7 @@ def measure() -> Iterator[dict[str, Any]]:
     spec, folder = Experiment.model_validate(published(resnet_at(224))).spec, real_data("fundus")
     assert spec.train
     model = starting_classifier(spec, sorted(path.name for path in folder.iterdir() if path.is_dir()))
-    layout = Ledger.of(model.weights, trainable_of(model, spec.train), spec.train, ProvenanceSpec()).layout
+    layout = ContributionTracker.of(model.weights, trainable_of(model, spec.train), spec.train, ProvenanceSpec()).layout
     images = np.array(
         [model.card.framing(read_image(path)[1]) for path in sorted(files_below(folder / "normal"))[:IMAGES]]
     )

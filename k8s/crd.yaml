@@ -89,7 +89,7 @@ spec:
                     type: integer
                     maximum: 4096
                   maxTokens:
-                    description: 'For an `hf:` model of texts: how much of a text it reads.'
+                    description: 'For an `hf:` text model: the number of tokens to which each text is truncated.'
                     type: integer
                     minimum: 4
                     maximum: 65536
@@ -147,7 +147,7 @@ spec:
                           ImageNet''s.'
                         x-kubernetes-preserve-unknown-fields: true
                       std:
-                        description: What they are then divided by.
+                        description: 'The standard deviation by which they are then divided: one number, or one for each channel.'
                         x-kubernetes-preserve-unknown-fields: true
                     x-kubernetes-preserve-unknown-fields: true
                 x-kubernetes-preserve-unknown-fields: true
@@ -360,18 +360,19 @@ spec:
                     - none
                     - batchnorm
                     - head
-                  strategy:
-                    description: '`fedavg`, `fedprox`, `fedavgm`, `fedadam`, `fedbuff`, `median`, `trimmed-mean` or `krum`.'
+                  trainer:
+                    description: An installed [local trainer](../how-to/write-a-local-trainer.md), in place of fedcore's own
+                      training loop.
                     type: string
-                    enum:
-                    - fedavg
-                    - fedprox
-                    - fedavgm
-                    - fedadam
-                    - fedbuff
-                    - median
-                    - trimmed-mean
-                    - krum
+                  strategy:
+                    description: '`fedavg`, `fedprox`, `fedavgm`, `fedadam`, `fedbuff`, `scaffold`, `median`, `trimmed-mean`,
+                      `krum`, or
+
+                      `plugin:NAME` for [your own](../how-to/add-a-strategy.md).'
+                    type: string
+                  strategySettings:
+                    description: 'For a strategy of your own: the values of its fields.'
+                    x-kubernetes-preserve-unknown-fields: true
                   proximalMu:
                     description: 'For `fedprox`: how strongly a site is pulled back to the global model.'
                     type: number
@@ -435,6 +436,10 @@ spec:
                     type: integer
                     minimum: 2
                     maximum: 1024
+                  method:
+                    description: 'The attribution method: `grad-cam` by default, `integrated-gradients`, `occlusion`, or an
+                      installed package''s.'
+                    type: string
                   layer:
                     description: Where Grad-CAM looks. By default the last feature map, or in a ViT the last block's first
                       norm.
@@ -484,13 +489,15 @@ spec:
                     type: string
                     pattern: ^(none|class|plugin:\w[\w.-]*)$
                   imagesPerClass:
-                    description: The most training images of a class that a site segments.
+                    description: The maximum number of training images per class that a site segments.
                     type: integer
                     minimum: 1
                     maximum: 1000000
                   testImagesPerClass:
-                    description: The same of test images, for completeness. By default a quarter as many; 0 leaves completeness
-                      out.
+                    description: 'The maximum number of test images per class, for completeness. By default a quarter of `imagesPerClass`;
+                      0 leaves
+
+                      completeness out.'
                     type: integer
                     minimum: 0
                     maximum: 1000000
@@ -507,22 +514,23 @@ spec:
                     minimum: 28
                     maximum: 518
                   restarts:
-                    description: How many k-means starts to run side by side. Each class keeps its tightest.
+                    description: The number of k-means initialisations to run in parallel. Each class keeps the one with the
+                      lowest inertia.
                     type: integer
                     minimum: 1
                     maximum: 32
                   mostPerSite:
-                    description: No site weighs more than this many segments in a concept.
+                    description: The maximum weight of one site in a concept, in segments.
                     type: integer
                     minimum: 1
                     maximum: 1000000
                   leastSites:
-                    description: A concept that fewer sites have is flagged.
+                    description: A concept that is found at fewer sites is flagged.
                     type: integer
                     minimum: 1
                     maximum: 1000000
                   leastImages:
-                    description: So is one that fewer images have.
+                    description: A concept that is found in fewer images is flagged.
                     type: integer
                     minimum: 1
                     maximum: 1000000
@@ -533,8 +541,10 @@ spec:
                     minimum: 2
                     maximum: 10000
                   layer:
-                    description: 'Where CAVs live. By default the stage before the last: `layer3` in a ResNet, `Mixed_7a`
-                      in Inception.'
+                    description: 'The layer at which CAVs are fitted. By default the stage before the last: `layer3` in a
+                      ResNet, `Mixed_7a` in
+
+                      Inception.'
                     type: string
                   moreLayers:
                     description: Further layers at which to fit, score and test every concept.
@@ -544,13 +554,14 @@ spec:
                       type: string
                       pattern: ^.{1,200}$
                   cav:
-                    description: One fit that equals the pooled one, or the weighted mean of the sites' own CAVs.
+                    description: "`exact` is one federated fit that equals the pooled one. `averaged` is the weighted mean\
+                      \ of the sites' own CAVs.\n    "
                     type: string
                     enum:
                     - exact
                     - averaged
                   followEvery:
-                    description: Also score the model of every so many training rounds. The hub keeps each of these until
+                    description: Also score the concepts every this many training rounds. The hub keeps each such model until
                       the run ends.
                     type: integer
                     minimum: 1
@@ -651,8 +662,9 @@ spec:
                 nullable: true
                 x-kubernetes-preserve-unknown-fields: true
               analyses:
-                description: 'Installed [plug-ins](plugins.md) by name, each with its settings, as in `{brightness: {bands:
-                  4}}`.'
+                description: 'Installed [plug-ins](../how-to/add-an-analysis.md) by name, each with its settings, as in
+
+                  `{brightness: {bands: 4}}`.'
                 type: object
                 additionalProperties:
                   description: Its settings.
@@ -663,10 +675,10 @@ spec:
                 type: object
                 properties:
                   secureAggregation:
-                    description: 'By default a hub gets updates and other totals through a secure sum, and figures by site
-                      as they are. `true`
+                    description: 'By default a hub gets updates and other totals by secure aggregation, and per-site metrics
+                      in the clear. `true`
 
-                      hides those figures too. `false`, the default of `fedcore run`, hides nothing, and needs each site''s
+                      hides those metrics too. `false`, the default of `fedcore run`, hides nothing, and needs each site''s
                       consent.'
                     type: boolean
                   threshold:
@@ -676,7 +688,7 @@ spec:
                     minimum: 2
                     maximum: 256
                   level:
-                    description: 'What the noise hides: one `record`, or a whole `site`.'
+                    description: 'The unit of differential privacy: one `record` (DP-SGD), or a whole `site`.'
                     type: string
                     enum:
                     - record
@@ -688,7 +700,8 @@ spec:
                     minimum: 0
                     maximum: 1000
                   clip:
-                    description: 'The greatest length of one example''s gradient, or with `level: site`, of one site''s update.'
+                    description: 'The L2 norm to which each example''s gradient is clipped, or with `level: site`, each site''s
+                      update.'
                     type: number
                     minimum: 1.0e-06
                     maximum: 1000000.0
@@ -699,7 +712,10 @@ spec:
                     maximum: 1
                     exclusiveMaximum: true
                   clusterNoiseMultiplier:
-                    description: The same for concept discovery, which samples nothing and so needs more. By default `noiseMultiplier`.
+                    description: 'The noise multiplier for concept discovery, which has no subsampling and so needs more.
+                      By default
+
+                      `noiseMultiplier`.'
                     type: number
                     minimum: 0
                     exclusiveMinimum: true
@@ -874,9 +890,9 @@ spec:
   - name: experiment_spec_train_unknown
     expression: variables.experiment_spec_train.map(one, one.filter(key, !(key in ['rounds', 'localEpochs', 'batchSize', 'dropLast',
       'optimizer', 'learningRate', 'weightDecay', 'momentum', 'loss', 'focalGamma', 'classWeights', 'labelSmoothing', 'augmentation',
-      'plateau', 'earlyStopping', 'overrides', 'freezeBackbone', 'mixedPrecision', 'compression', 'personalize', 'strategy',
-      'proximalMu', 'serverLearningRate', 'serverMomentum', 'faultySites', 'bufferSize', 'stalenessCap'])).map(key, 'unknown
-      field "spec.train.' + key + '". ').join()).join()
+      'plateau', 'earlyStopping', 'overrides', 'freezeBackbone', 'mixedPrecision', 'compression', 'personalize', 'trainer',
+      'strategy', 'strategySettings', 'proximalMu', 'serverLearningRate', 'serverMomentum', 'faultySites', 'bufferSize', 'stalenessCap'])).map(key,
+      'unknown field "spec.train.' + key + '". ').join()).join()
   - name: experiment_spec_train_augmentation
     expression: variables.experiment_spec_train.map(one, 'augmentation' in one && one['augmentation'] != null, one['augmentation'])
   - name: experiment_spec_train_augmentation_unknown
@@ -905,8 +921,8 @@ spec:
   - name: experiment_spec_monitor
     expression: variables.experiment_spec.map(one, 'monitor' in one && one['monitor'] != null, one['monitor'])
   - name: experiment_spec_monitor_unknown
-    expression: variables.experiment_spec_monitor.map(one, one.filter(key, !(key in ['probeImages', 'deletionSteps', 'layer',
-      'checkpointWeight', 'siteWeight'])).map(key, 'unknown field "spec.monitor.' + key + '". ').join()).join()
+    expression: variables.experiment_spec_monitor.map(one, one.filter(key, !(key in ['probeImages', 'deletionSteps', 'method',
+      'layer', 'checkpointWeight', 'siteWeight'])).map(key, 'unknown field "spec.monitor.' + key + '". ').join()).join()
   - name: experiment_spec_concepts
     expression: variables.experiment_spec.map(one, 'concepts' in one && one['concepts'] != null, one['concepts'])
   - name: experiment_spec_concepts_unknown

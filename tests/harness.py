@@ -50,7 +50,7 @@ class Testbed:
 
     def __init__(self, folder, data, deployment, processes, hub, stack, storage):
         self.folder, self.data, self.deployment, self.processes, self.hub = folder, data, deployment, processes, hub
-        self.streams, self.workers = Streams(hub.link, storage), {}
+        self.streams, self.workers = Streams(hub.js, storage), {}
         self.presence = Presence(hub, self.streams)
         self._stack, self._slot = stack, ComputeSlot()
 
@@ -100,7 +100,7 @@ class Testbed:
             await stop(task)
 
     async def messages_in(self, stream):
-        return (await self.hub.link.streams())[stream]["messages"]
+        return (await self.hub.js.streams())[stream]["messages"]
 
 
 @asynccontextmanager

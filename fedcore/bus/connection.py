@@ -114,7 +114,7 @@ class Connection:
         self.client = Client()
         self.small, self.bulky = AdaptiveTimeout(), AdaptiveTimeout()
 
-    async def open(self, is_patient: bool) -> None:
+    async def open(self, retry_forever: bool) -> None:
         urls, tries = self._login.url.split(","), 0
         random.shuffle(urls)
         while True:
@@ -123,10 +123,10 @@ class Connection:
             except (OSError, NatsError) as error:
                 tries += 1
                 found = _diagnose(error, urls[(tries - 1) % len(urls)])
-                if not is_patient and _may_be_a_reload(error, found) and tries < max(LOGIN_TRIES, len(urls)):
+                if not retry_forever and _may_be_a_reload(error, found) and tries < max(LOGIN_TRIES, len(urls)):
                     await asyncio.sleep(LOGIN_PAUSE)
                     continue
-                if not is_patient and (tries >= len(urls) or isinstance(found, InputError)):
+                if not retry_forever and (tries >= len(urls) or isinstance(found, InputError)):
                     raise found from None
                 if tries.bit_count() == 1:  # at powers of two
                     log.warning("cannot reach the broker", tries=tries, error=str(found))
@@ -139,7 +139,7 @@ class Connection:
                 log.warning("lost the broker", error=repr(self.client.last_error))
                 prometheus.BROKER_LOSSES.inc()
                 await self.close()
-                await self.open(is_patient=True)
+                await self.open(retry_forever=True)
 
     async def close(self) -> None:
         self._up.clear()

@@ -131,8 +131,8 @@ class GatewayJetStream(JetStream):
             raise {"input": InputError, "full store": StoreFullError, "other": FedcoreError}[answer.cause](answer.error)
         return unpack(kind, answer.result)
 
-    def with_patience(self, is_patient: bool) -> "GatewayJetStream":
-        return GatewayJetStream(self.connection, is_patient)
+    def with_retry_forever(self, retry_forever: bool) -> "GatewayJetStream":
+        return GatewayJetStream(self.connection, retry_forever)
 
     async def last(self, stream: str, subject: str) -> Stored | None:
         return await self._read(Read(subject=subject), is_bulky=stream == subjects.KEPT)

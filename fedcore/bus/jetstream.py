@@ -44,18 +44,18 @@ class StoreFullError(FedcoreError):
 
 class JetStream:
     def __init__(
-        self, connection: Connection, is_patient: bool = True, guard: Callable[[], Awaitable[None]] | None = None
+        self, connection: Connection, retry_forever: bool = True, guard: Callable[[], Awaitable[None]] | None = None
     ) -> None:
-        self.connection, self._retry_forever, self._guard = connection, is_patient, guard
+        self.connection, self._retry_forever, self._guard = connection, retry_forever, guard
         self.trouble: str | None = None  # set while a write is waiting for space
 
     def guarded(self, guard: Callable[[], Awaitable[None]]) -> "JetStream":
         """Returns a client on the same connection, in which every attempt at a write first waits for `guard`."""
         return JetStream(self.connection, self._retry_forever, guard)
 
-    def with_patience(self, is_patient: bool) -> "JetStream":
+    def with_retry_forever(self, retry_forever: bool) -> "JetStream":
         """Returns a client on the same connection, which either retries for ever or gives up and raises."""
-        return JetStream(self.connection, is_patient)
+        return JetStream(self.connection, retry_forever)
 
     async def put(
         self, subject: str, content: bytes, after: int | None = None, notes: dict[str, str] | None = None
@@ -186,12 +186,12 @@ def _fault(error: Json) -> Exception:
 
 
 @asynccontextmanager
-async def connect(login: Login, site: str | None = None, is_patient: bool = True) -> AsyncIterator[JetStream]:
+async def connect(login: Login, site: str | None = None, retry_forever: bool = True) -> AsyncIterator[JetStream]:
     """Connects to the broker. By default it waits for the broker for as long as it takes, at the start and later."""
-    connection = Connection(login, site, is_remote=site is not None or not is_patient)
-    await connection.open(is_patient)
+    connection = Connection(login, site, is_remote=site is not None or not retry_forever)
+    await connection.open(retry_forever)
     try:
         async with alongside(connection.keep_open()):
-            yield JetStream(connection, is_patient)
+            yield JetStream(connection, retry_forever)
     finally:
         await connection.close()

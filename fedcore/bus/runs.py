@@ -58,7 +58,7 @@ class Runs:
     async def store_trouble(self) -> str | None:
         """Says so if the store is full. A full store takes no status either, so only a test write can show it."""
         try:
-            await self._js.with_patience(False).put(subjects.PROBE, bytes(subjects.PROBE_SIZE))
+            await self._js.with_retry_forever(False).put(subjects.PROBE, bytes(subjects.PROBE_SIZE))
         except StoreFullError as error:
             return str(error)
         return None

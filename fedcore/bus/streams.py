@@ -56,7 +56,7 @@ class Streams:
 
     async def admit(self, site: str) -> None:
         """Creates a site's upload stream and queue. It raises and does not wait, so that it blocks no other site."""
-        js, limits = self._js.with_patience(False), {"max_bytes": self._storage.upload_cap, "discard": "new"}
+        js, limits = self._js.with_retry_forever(False), {"max_bytes": self._storage.upload_cap, "discard": "new"}
         await self._add(js, subjects.upload_stream(site), f"{subjects.uploads(site)}.>", **limits)
         queue = {
             "durable_name": subjects.token(site),
@@ -80,7 +80,7 @@ class Streams:
 
         The stream stays, with what the site has released about finished runs.
         """
-        js, stream = self._js.with_patience(False), subjects.upload_stream(site)
+        js, stream = self._js.with_retry_forever(False), subjects.upload_stream(site)
         if not (info := await self._info(js, stream)):
             return
         config, held = info["config"], max(1, info["state"]["bytes"])  # 0 would mean no limit
@@ -93,7 +93,9 @@ class Streams:
         return await js.api(f"STREAM.INFO.{name}", {}, absent=None if name in subjects.HUB_STREAMS else NO_STREAM)
 
     async def _update(self, js: JetStream, name: str, **settings: Any) -> None:
-        await js.with_patience(False).api(f"STREAM.UPDATE.{name}", (await self._info(js, name))["config"] | settings)
+        await js.with_retry_forever(False).api(
+            f"STREAM.UPDATE.{name}", (await self._info(js, name))["config"] | settings
+        )
 
     async def _add(self, js: JetStream, name: str, subject: str, **settings: Any) -> None:
         config = {"name": name, "subjects": [subject], "allow_direct": True, "num_replicas": self._storage.replicas}

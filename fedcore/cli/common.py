@@ -152,7 +152,7 @@ def _with_connection(login: "Login", act: Callable[["JetStream"], Awaitable[T]])
     from fedcore.bus.jetstream import connect
 
     async def connected() -> T:
-        async with connect(login, is_patient=False) as link:
+        async with connect(login, retry_forever=False) as link:
             return await act(link)
 
     with stoppable("Stopped. The hub's runs go on."):

@@ -101,7 +101,7 @@ def until_success(name: str, hub: str | None) -> None:
 
     async def follow(client: "HubClient") -> "RunView":
         with ProgressLine() as line:
-            async for view in client.patient().follow(name):
+            async for view in client.retrying_forever().follow(name):
                 if view.has_ended or view.state == "Failed":
                     break
                 stage = view.status.stage if view.state in ("Running", "Waiting") else view.state
@@ -220,7 +220,7 @@ def _request_state(hub: str | None, name: str, desired: "DesiredState") -> None:
     from fedcore.cli.status import print_headline
 
     async def ask(client: "HubClient") -> "RunView":
-        await client.wish(name, desired)
+        await client.set_desired_state(name, desired)
         return await client.answer(name, ANSWER_WITHIN)
 
     view = at(hub, ask)

@@ -46,7 +46,7 @@ def add(
     async def issue(link: "JetStream") -> None:
         membership = Membership(link)
         login, earlier = await membership.credentials_for(name, websocket)
-        others = [way.url for way in await membership.ways_in() if way and way.authority == login.authority]
+        others = [way.url for way in await membership.endpoints() if way and way.authority == login.authority]
         _save(name, login, next((url for url in others if url != login.url), None), folder)
         try:
             entry = await membership.admit(name, login, earlier)

@@ -86,7 +86,7 @@ class Run:
             done=self.stage.done,
             total=self.stage.total,
             progress=self.stage.progress,
-            waiting=self.hub.link.trouble or self.stage.waiting,
+            waiting=self.hub.js.trouble or self.stage.waiting,
             news=self.news,
             plotted=self.plotted,
             sites={site: troubles.get(site) or self.presence.describe(site, self.id) for site in shown},

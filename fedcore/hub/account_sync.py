@@ -117,7 +117,7 @@ class AccountSync:
         self._reconfigure(accounts)
         await asyncio.sleep(READ_WITHIN + READ_PER_ACCOUNT * len(accounts))
         try:
-            async with connect(canary, is_patient=False):
+            async with connect(canary, retry_forever=False):
                 return True
         except FedcoreError:
             return False
@@ -125,7 +125,7 @@ class AccountSync:
 
 async def _retire_if_ended(js: JetStream, run: Participants) -> bool:
     """Removes the grants of a run that has ended, and returns whether it did. It is called only before a reload."""
-    js = js.with_patience(False)  # a full store must not hold up a revocation
+    js = js.with_retry_forever(False)  # a full store must not hold up a revocation
     try:
         notice = await js.last(subjects.NOTICES, subjects.notice(run.run))
         if notice is None or unpack(Notice, notice.content).closed_through != ENDED:

@@ -47,9 +47,9 @@ async def ending_of(bus: HubSide, run: str) -> Ending | None:
 
 async def drop_blobs(bus: HubSide, run: str, but: tuple[str, ...] = ()) -> bool:
     """Deletes a run's tasks and blobs, except the scopes in `but`. Returns whether there were any."""
-    found = [step async for step in stored_steps(bus.link) if step.run == run and step.scope not in but]
+    found = [step async for step in stored_steps(bus.js) if step.run == run and step.scope not in but]
     for step in found:
-        await bus.link.purge(step.stream, step.subjects)
+        await bus.js.purge(step.stream, step.subjects)
     return bool(found)
 
 
@@ -60,21 +60,21 @@ async def keep_sweeping(bus: HubSide) -> None:
 
 
 async def sweep(bus: HubSide, only: str | None = None) -> None:
-    async for step in stored_steps(bus.link):
+    async for step in stored_steps(bus.js):
         with suppress(MalformedError):  # a journal of another version, which its own coordinator will sweep
             if only in (None, step.run) and await _is_unwanted(bus.journal(step.run), step):
-                await bus.link.purge(step.stream, step.subjects)
+                await bus.js.purge(step.stream, step.subjects)
 
 
 async def keep_reservations(bus: HubSide, streams: Streams) -> NoReturn:
     """Frees the share of the store that a revoked site had reserved for uploads, and restores it if it returns."""
     followed, due = None, 0.0
     while True:
-        latest = await bus.link.last(subjects.SITES, subjects.EVERY_MEMBER)
+        latest = await bus.js.last(subjects.SITES, subjects.EVERY_MEMBER)
         if latest != followed or time.monotonic() > due:
             followed, due = latest, time.monotonic() + REPEAT_EVERY
             try:
-                await _follow(Register(bus.link), streams)
+                await _follow(Register(bus.js), streams)
             except FedcoreError as error:
                 log.error("cannot read the register", reason=str(error))
         await asyncio.sleep(TICK)

@@ -76,9 +76,9 @@ class HubClient:
     def __init__(self, js: JetStream) -> None:
         self.hub, self.runs, self.owners = HubSide(js), Runs(js), Owners(js)
 
-    def patient(self) -> "HubClient":
+    def retrying_forever(self) -> "HubClient":
         """Returns a client that waits for as long as the broker is unreachable."""
-        return HubClient(self.hub.link.with_patience(True))
+        return HubClient(self.hub.js.with_retry_forever(True))
 
     async def submit(self, experiment: "Experiment", upload: "Upload | None" = None) -> bool:
         """Submits a run. Returns False if the hub already has this Experiment. Only a cancelled run yields its name."""
@@ -115,7 +115,7 @@ class HubClient:
         """Lets a submitter steer or only read a run, or revokes that."""
         if rights == "none":
             return await self.owners.share(run, submitter, None)
-        entry = await Register(self.hub.link).entry(submitter, "submitter")
+        entry = await Register(self.hub.js).entry(submitter, "submitter")
         if entry is None or entry.member.key is None:
             raise InputError(f'The hub has no submitter "{submitter}". Check the name with the hub\'s administrator.')
         is_read_only = rights == "read" or entry.member.is_read_only
@@ -151,7 +151,7 @@ class HubClient:
                 break
         return view
 
-    async def wish(self, name: str, desired: DesiredState) -> None:
+    async def set_desired_state(self, name: str, desired: DesiredState) -> None:
         while True:
             view = await self.find(name)
             request = view.requested.request
@@ -161,10 +161,10 @@ class HubClient:
                 return
             if view.has_ended or request.wish == "cancel":
                 raise InputError(f'The run "{name}" has ended: it is {view.state}. Submit a new one.')
-            if await self.try_wish(view.requested, desired):
+            if await self.try_set_desired_state(view.requested, desired):
                 return
 
-    async def try_wish(self, requested: Requested, desired: DesiredState) -> bool:
+    async def try_set_desired_state(self, requested: Requested, desired: DesiredState) -> bool:
         """Sets the desired state by compare-and-set. It does nothing if the request has changed since it was read."""
         try:
             stored = await self.runs.ask(requested.request.model_copy(update={"wish": desired}), after=requested)
@@ -183,10 +183,10 @@ class HubClient:
     async def remove(self, ended: Requested) -> None:
         """Deletes an ended run's request, status and blobs. Its journal stays, as a journal is never purged."""
         await drop_blobs(self.hub, ended.request.id)
-        for site in filter(None, map(subjects.uploader, await self.hub.link.streams())):
+        for site in filter(None, map(subjects.uploader, await self.hub.js.streams())):
             stream = subjects.upload_stream(site)
-            if await self.hub.link.first(stream, released := subjects.released(site, ended.request.id)):
-                await self.hub.link.purge(stream, released)
+            if await self.hub.js.first(stream, released := subjects.released(site, ended.request.id)):
+                await self.hub.js.purge(stream, released)
         await self.runs.forget(ended)
 
     async def _view(self, requested: Requested) -> RunView:
@@ -222,14 +222,14 @@ def failure_of(view: RunView) -> FedcoreError:
 
 
 class SubmitterClient(HubClient):
-    def __init__(self, js: JetStream, submitter: Submitter | None, is_patient: bool = False) -> None:
-        self._js, self._submitter = GatewayJetStream(js.connection, is_patient), submitter
+    def __init__(self, js: JetStream, submitter: Submitter | None, retry_forever: bool = False) -> None:
+        self._js, self._submitter = GatewayJetStream(js.connection, retry_forever), submitter
         super().__init__(self._js)
 
-    def patient(self) -> "SubmitterClient":
-        return SubmitterClient(self._js, self._submitter, is_patient=True)
+    def retrying_forever(self) -> "SubmitterClient":
+        return SubmitterClient(self._js, self._submitter, retry_forever=True)
 
-    async def try_wish(self, requested: Requested, desired: DesiredState) -> bool:
+    async def try_set_desired_state(self, requested: Requested, desired: DesiredState) -> bool:
         return await self._js.call(
             bool, Steer(name=requested.request.name, sequence=requested.sequence, action=desired)
         )

@@ -43,7 +43,7 @@ class Coordinator:
 
     async def serve(self) -> None:
         """Serves runs, and reads everything again after each reconnection, as the broker may have an older store."""
-        connection = self._bus.link.connection
+        connection = self._bus.js.connection
         while True:
             await connection.until_up()
             await first_of(self._serve_connection(), connection.until_lost())

@@ -58,7 +58,7 @@ NO_DRAFT = "The hub is not expecting this run's files, or no longer. Submit it a
 
 class Gateway:
     def __init__(self, js: JetStream) -> None:
-        self._js = js = js.with_patience(False)
+        self._js = js = js.with_retry_forever(False)
         self._client, self._owners = HubClient(js), Owners(js)
         self._drafting: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by key
 
@@ -232,7 +232,7 @@ class Gateway:
         has_ended = (await self._client.runs.status(requested.request.id)).status.state in ("Succeeded", "Cancelled")
         if call.action != "remove":
             is_open = not has_ended and requested.request.wish != "cancel"
-            return is_open and await self._client.try_wish(requested, call.action)
+            return is_open and await self._client.try_set_desired_state(requested, call.action)
         if not has_ended:
             raise InputError(f'The run "{call.name}" has not ended. Cancel it first: fedcore cancel {call.name}')
         await self._client.remove(requested)

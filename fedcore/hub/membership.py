@@ -34,14 +34,14 @@ class Membership:
     def __init__(self, js: JetStream, role: Role = "site") -> None:
         self._js, self._register, self._role = js, Register(js), role
 
-    async def ways_in(self) -> tuple[Endpoint, Endpoint | None]:
+    async def endpoints(self) -> tuple[Endpoint, Endpoint | None]:
         """Returns the broker's direct endpoint, and its WebSocket endpoint if it has one."""
         node = (await self._nodes())[-1]
         return Endpoint(url=node.url, authority=node.authority), node.web
 
     async def credentials_for(self, name: str, by_websocket: bool = False) -> tuple[Login, Entry | None]:
         """Makes new credentials. They do not work until `admit` is called, so that they can be saved first."""
-        (direct, web), earlier = await self.ways_in(), await self._register.entry(name, self._role)
+        (direct, web), earlier = await self.endpoints(), await self._register.entry(name, self._role)
         if earlier.member.password_hash if earlier else name in await self._own():
             raise InputError(
                 f'The hub already has a {self._role} "{name}". To give it new credentials, revoke it first.'

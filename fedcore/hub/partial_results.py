@@ -5,7 +5,7 @@ It replays no step, so it also reads a run that another version began and that t
 
 from typing import Any
 
-from fedcore.analyses.attribution.workflow import Monitored, Watched
+from fedcore.analyses.attribution.workflow import MonitorResult, MonitorState
 from fedcore.analyses.census.tasks import Holdings
 from fedcore.analyses.census.workflow import census_of
 from fedcore.analyses.evaluation.workflow import Evaluation, EvaluationResult
@@ -48,11 +48,11 @@ async def _read(hub: HubSide, request: Request) -> Results | None:
     if "census" not in steps or not (model := await step("model", Classifier)):
         return None
     training = monitored = None
-    if state := await step("train", Checkpoint[Watched] if spec.monitor else Checkpoint[Nothing]):
+    if state := await step("train", Checkpoint[MonitorState] if spec.monitor else Checkpoint[Nothing]):
         census, history, model = state.census, state.history, model.with_weights(state.best.weights)
         training = Outcome(history=history, best_round=history.best_round, final=state.latest.weights, personal={})
         if spec.monitor:
-            monitored = Monitored(layer=await step("monitor-layer", str), readings=state.seen.readings, strips={})
+            monitored = MonitorResult(layer=await step("monitor-layer", str), readings=state.seen.readings, strips={})
     else:
         census = census_of(await step("census", dict[str, Holdings]), steps["census"].rejected, spec)
     if tested := await step("tested", Results):

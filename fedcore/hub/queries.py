@@ -23,13 +23,13 @@ async def ask_the_sites(
     metadata = Metadata(name=name, annotations={"description": description, QUERY_ABOUT: query.run})
     await client.submit(about.model_copy(update={"metadata": metadata}), Upload(weights={}, query=query))
     said = None
-    async for view in client.patient().follow(name):
+    async for view in client.retrying_forever().follow(name):
         if (waiting := view.status.waiting) and waiting != said:
             say(said := waiting)
         if view.has_ended or view.status.failure:
             break
     if view.status.failure:
-        await client.wish(name, "cancel")
+        await client.set_desired_state(name, "cancel")
         raise failure_of(view)
     if view.status.results is None:
         raise FedcoreError(f'The question "{name}" was cancelled at the hub. Give the command again.')

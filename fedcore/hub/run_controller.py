@@ -42,7 +42,7 @@ log = structlog.get_logger()
 
 class RunController:
     def __init__(self, bus: HubSide, presence: Presence, lease: Lease, requested: Requested) -> None:
-        self._bus, self._unguarded = HubSide(bus.link.guarded(lease.until_held)), bus
+        self._bus, self._unguarded = HubSide(bus.js.guarded(lease.until_held)), bus
         self._presence, self._lease = presence, lease
         self._sequence, self._request = requested
         self._run: Run | None = None
@@ -78,7 +78,7 @@ class RunController:
 
     async def _is_store_full(self) -> bool:
         try:
-            return await Runs(self._unguarded.link).store_trouble() is not None
+            return await Runs(self._unguarded.js).store_trouble() is not None
         except FedcoreError:  # the broker is unreachable, which the lease waits out
             return False
 
@@ -97,7 +97,7 @@ class RunController:
         """Returns the run's own status or, until a replay has caught up, the one that its last coordinator left."""
         if self._run and not (self._run.is_replaying and self._inherited.checks_passed):
             return self._run.status(self._sequence)
-        fresh = {"state": "Running", "failure": None, "waiting": self._bus.link.trouble}
+        fresh = {"state": "Running", "failure": None, "waiting": self._bus.js.trouble}
         return self._inherited.model_copy(update={"request": self._sequence, **fresh})
 
     async def _outcome(self) -> dict[str, Any]:
@@ -167,7 +167,7 @@ class RunController:
     async def _check_may_ask_about(self, run: str) -> None:
         """Checks that the submitter may steer the run whose model a query makes the sites answer about."""
         signature, is_id = self._request.signature, re.fullmatch(r"[\w-]{1,64}", run, re.ASCII)
-        if signature and not (is_id and (await Owners(self._bus.link).of(run)).lets_steer(signature.key)):
+        if signature and not (is_id and (await Owners(self._bus.js).of(run)).lets_steer(signature.key)):
             raise InputError(
                 "The sites can be asked only about a run that you may steer. Its submitter or the hub's administrator "
                 'can allow that with "fedcore share".'
@@ -177,7 +177,7 @@ class RunController:
         """Posts the proposal. Its signature is checked only once, so revoking a submitter stops no run under way."""
         proposal = self._request.proposal
         if (signature := proposal.signature) and not await self._bus.journal(proposal.run).read("begin"):
-            entry = await Register(self._bus.link).entry(signature.name, "submitter")
+            entry = await Register(self._bus.js).entry(signature.name, "submitter")
             if not (proposal.signer and entry and entry.member.key == signature.key):
                 raise InputError(f'The run is signed as "{signature.name}", but not with that submitter\'s key.')
         await self._bus.propose(proposal)

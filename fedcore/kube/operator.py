@@ -71,7 +71,7 @@ class Reconciler:
         desired = found.requested.request.wish
         is_retried = found.state == "Failed" and 0 < status.observed_generation < resource.generation
         if not found.has_ended and desired != "cancel" and (desired != resource.desired_state or is_retried):
-            if not await self._client.try_wish(found.requested, resource.desired_state):
+            if not await self._client.try_set_desired_state(found.requested, resource.desired_state):
                 return status
             found = await self._client.find(resource.name)
         return status.mirroring(found, resource.generation)
@@ -101,7 +101,7 @@ class Reconciler:
             log.info("removed a run", name=view.requested.request.name, run=view.requested.request.id)
             return None
         if view.requested.request.wish != "cancel":
-            await self._client.try_wish(view.requested, "cancel")
+            await self._client.try_set_desired_state(view.requested, "cancel")
         return view
 
     async def _report(self, resource: Resource, before: Status, after: Status) -> None:

@@ -115,5 +115,5 @@ def _progress(view: RunView) -> Json:
 
 
 async def _ask_its_hub(workspace: Workspace, name: str) -> tuple[RunView, Results]:
-    async with connect(login_for(str(workspace.work)), is_patient=False) as js:
+    async with connect(login_for(str(workspace.work)), retry_forever=False) as js:
         return await so_far(HubClient(js), name)

@@ -8,7 +8,7 @@ import platform
 from importlib.metadata import version
 
 from fedcore.analyses.attribution.analysis import AttributionAnalysis, BaselinesAnalysis, Comparison
-from fedcore.analyses.attribution.workflow import Monitored
+from fedcore.analyses.attribution.workflow import MonitorResult
 from fedcore.analyses.base import Analysis, RunContext, Stage
 from fedcore.analyses.census.workflow import protected, take_census
 from fedcore.analyses.concepts.analysis import ConceptsAnalysis
@@ -19,7 +19,7 @@ from fedcore.analyses.evaluation.workflow import Evaluation
 from fedcore.analyses.external import analyses_of
 from fedcore.analyses.provenance.analysis import ProvenanceAnalysis, UnlearningAnalysis
 from fedcore.analyses.provenance.site_scores import answers_to
-from fedcore.analyses.provenance.unlearning import Undone
+from fedcore.analyses.provenance.unlearning import UnlearningResult
 from fedcore.analyses.provenance.workflow import Provenance
 from fedcore.analyses.site_results import hand_back
 from fedcore.analyses.training.analysis import TrainingAnalysis
@@ -128,10 +128,10 @@ def _results(context: RunContext, start: str, steps: dict[str, Participation]) -
         training=trained.outcome if trained else None,
         evaluation=context.require(Evaluation),
         contenders=comparison.models if comparison else [],
-        monitored=context.get(Monitored),
+        monitored=context.get(MonitorResult),
         findings=context.get(Findings),
         provenance=context.get(Provenance),
-        undone=context.get(Undone),
+        undone=context.get(UnlearningResult),
         steps=steps,
         spent=privacy_budget.spent(context.census, context.spec, history, spent_earlier, steps),
         analyses=context.tables,

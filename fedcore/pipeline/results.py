@@ -5,12 +5,12 @@ from typing import Literal
 from pydantic import Field
 
 from fedcore.analyses.attribution.analysis import Baseline
-from fedcore.analyses.attribution.workflow import Monitored
+from fedcore.analyses.attribution.workflow import MonitorResult
 from fedcore.analyses.base import Table
 from fedcore.analyses.census.workflow import Census
 from fedcore.analyses.concepts.findings import Findings
 from fedcore.analyses.evaluation.workflow import Evaluation
-from fedcore.analyses.provenance.unlearning import Undone
+from fedcore.analyses.provenance.unlearning import UnlearningResult
 from fedcore.analyses.provenance.workflow import Provenance
 from fedcore.analyses.training.workflow import Outcome
 from fedcore.bus.journal import Participation
@@ -28,10 +28,10 @@ class Results(Value):
     training: Outcome | None
     evaluation: Evaluation
     contenders: list[Baseline] = Field(default_factory=list)  # the federated model and its baselines
-    monitored: Monitored | None
+    monitored: MonitorResult | None
     findings: Findings | None = None
     provenance: Provenance | None = None
-    undone: Undone | None = None
+    undone: UnlearningResult | None = None
     steps: dict[str, Participation]
     spent: dict[str, list[Spend]] = Field(default_factory=dict)  # of each site's privacy
     analyses: dict[str, Table] = Field(default_factory=dict)  # the plug-ins' tables

@@ -173,7 +173,7 @@ def tracer_of(
         raise InputError(
             f'The run in {folder} left each site\'s updates at that site. Give "fedcore trace" their --hub.'
         )
-    from fedcore.analyses.provenance.tracing import at_the_sites, in_one_round, over_the_run
+    from fedcore.analyses.provenance.tracing import trace_at_sites, trace_round, trace_whole_run
 
     def ask(gradients: np.ndarray) -> dict[str, np.ndarray]:
         if relay and not has_accounts(folder):
@@ -181,8 +181,8 @@ def tracer_of(
         return {site: _own_account(folder, site, kept_at["run"]).scores(gradients, True) for site in kept_at["sites"]}
 
     if kept_at:
-        return model.card, partial(at_the_sites, model, contributions, ask)
-    tracing = over_the_run if number is None else in_one_round
+        return model.card, partial(trace_at_sites, model, contributions, ask)
+    tracing = trace_whole_run if number is None else trace_round
     return model.card, partial(tracing, model, contributions, by_layer=by_layer)
 
 

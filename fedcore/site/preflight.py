@@ -152,7 +152,7 @@ def _tried(check: str, work: Callable[[], str]) -> Checked:
 
 def _check_connection(site: SiteFile) -> Iterator[Checked]:
     async def hub_version() -> str | None:
-        async with connect(login, site.name, is_patient=False) as link:
+        async with connect(login, site.name, retry_forever=False) as link:
             return await SiteSide(link, site.name).hub_version()
 
     try:

@@ -73,7 +73,7 @@ def chosen(kept: Kept, names: list[str], numbers: list[int]) -> Released:
 
 async def release(site: SiteFile, kept: Kept, released: Released) -> None:
     """Sends pictures and names to the hub. Like a reply, they are in the audit log before they leave."""
-    async with connect(site.login(), site.name, is_patient=False) as link:
+    async with connect(site.login(), site.name, retry_forever=False) as link:
         line = Release(
             time=datetime.now(UTC).replace(microsecond=0),
             experiment=kept.home.name,

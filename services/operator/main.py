@@ -12,7 +12,7 @@ from ..program import Health, run_program
 async def serve(settings: OperatorSettings, health: Health) -> None:
     async with experiments_in(settings.namespace, settings.kubeconfig) as experiments, connect(settings.login) as js:
         health.unready_reason = lambda: js.connection.unready_reason() or experiments.unready_reason
-        await Operator(experiments, HubClient(js.with_patience(False))).serve()
+        await Operator(experiments, HubClient(js.with_retry_forever(False))).serve()
 
 
 def main() -> None:

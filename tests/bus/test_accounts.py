@@ -10,8 +10,8 @@ from tests.harness import RUN, asynchronous, federation
 @asynchronous
 async def test_a_site_reaches_only_its_own_subjects(each_server, tmp_path):
     async with federation(each_server, tmp_path, ["a", "b"], started=[]) as bed:
-        await bed.hub.link.put(f"{subjects.kept(RUN)}.secret", b"results")
-        await bed.hub.link.put(subjects.task("b", RUN, "s"), b"task")
+        await bed.hub.js.put(f"{subjects.kept(RUN)}.secret", b"results")
+        await bed.hub.js.put(subjects.task("b", RUN, "s"), b"task")
         client = (await bed.link_of("a")).connection.client
         forbidden = [
             subjects.reply("b", RUN, "s"),
@@ -37,7 +37,7 @@ async def test_a_site_overhears_nothing_of_another(each_server, tmp_path):
         a, b = [(await bed.link_of(site)).connection.client for site in "ab"]
         ears = [await a.subscribe(subject) for subject in (">", "fc.>", f"{subjects.inbox('b')}.>", "_INBOX.>")]
         await a.flush()
-        await bed.hub.link.put(subjects.task("b", RUN, "s"), b"task")
+        await bed.hub.js.put(subjects.task("b", RUN, "s"), b"task")
         own = await b.subscribe(b.new_inbox())
         await b.publish("$JS.API.CONSUMER.MSG.NEXT.TASKS.b", b"1", reply=own.subject)
         assert (await own.next_msg(10)).data == b"task"
@@ -54,7 +54,7 @@ async def test_a_site_overhears_nothing_of_another(each_server, tmp_path):
 async def test_a_reply_subject_cannot_make_the_server_write_for_a_site(each_server, tmp_path, target):
     async with federation(each_server, tmp_path, ["a", "b"], started=[]) as bed:
         client = (await bed.link_of("a")).connection.client
-        await bed.hub.link.put(f"{subjects.kept(RUN)}.secret", b"results")
+        await bed.hub.js.put(f"{subjects.kept(RUN)}.secret", b"results")
         await client.publish(subjects.reply("a", RUN, "one"), b"", reply=target)
         await client.publish("$JS.API.DIRECT.GET.NOTICES.fc.notice.none", b"", reply=target)  # an empty answer
         await client.request(subjects.reply("a", RUN, "two"), b"")

@@ -24,7 +24,7 @@ async def test_a_revoked_site_gives_up_its_reservation_and_keeps_what_it_release
         return check((await link.api(f"STREAM.INFO.UP_{site}", {}))["config"]["max_bytes"])
 
     async with guarded_hub(each_server, tmp_path, ["a"], store=32 * MIB, upload_cap=20 * MIB) as bed:
-        link, members = bed.hub.link, Membership(bed.hub.link)
+        link, members = bed.hub.js, Membership(bed.hub.js)
         await link.put(subjects.released("a", RUN), b"names")
         with pytest.raises(StoreFullError):
             await bed.streams.admit("b")
@@ -44,7 +44,7 @@ async def test_a_store_from_an_older_version_takes_more_than_a_thousand_queues(n
         await link.api(f"CONSUMER.DURABLE.CREATE.TASKS.s{number}", {"stream_name": "TASKS", "config": queue})
 
     async with federation(nats_server, tmp_path, []) as bed:
-        link, config = bed.hub.link, (await bed.hub.link.api("STREAM.INFO.TASKS", {}))["config"]
+        link, config = bed.hub.js, (await bed.hub.js.api("STREAM.INFO.TASKS", {}))["config"]
         await link.api("STREAM.DELETE.TASKS", None)
         await link.api("STREAM.CREATE.TASKS", config | {"max_consumers": -1})
         await bed.streams.prepare()
@@ -62,7 +62,7 @@ async def test_a_site_can_acknowledge_a_task_on_the_new_ack_subjects(nats_server
         bed.processes.running[BROKER].send_signal(signal.SIGTERM)
         await asyncio.to_thread(bed.processes.running[BROKER].wait)
         bed.processes.start(bed.processes.programs[BROKER])
-        await bed.hub.link.put(subjects.task("a", RUN, "s"), b"task", after=0)
+        await bed.hub.js.put(subjects.task("a", RUN, "s"), b"task", after=0)
 
         client = (await bed.link_of("a")).connection.client
         inbox = await client.subscribe(client.new_inbox())

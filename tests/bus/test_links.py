@@ -58,7 +58,7 @@ async def test_a_silent_link_is_noticed_and_made_anew(nats_server, tmp_path, mon
 async def test_a_link_that_breaks_with_a_message_unsent_leaves_no_task_behind(nats_server, tmp_path):
     async with behind_a_proxy(nats_server, tmp_path) as (bed, _):
         connection, before = Connection(bed.deployment.logins.hub, None, is_remote=False), asyncio.all_tasks()
-        await connection.open(is_patient=False)
+        await connection.open(retry_forever=False)
         await connection.listen("anything", asyncio.Queue().put)
         its_tasks = asyncio.all_tasks() - before
         connection.client._flusher_task.cancel()  # as if it were still busy with an earlier message

@@ -50,10 +50,10 @@ async def test_a_partial_or_altered_blob_is_never_used(each_server, tmp_path):
     async with federation(each_server, tmp_path, []) as bed:
         ref = await bed.hub.kept(RUN).put("s", encode(noise(3 * CHUNK)))
         middle = f"{subjects.kept(RUN)}.{next(iter(ref.sizes))}.1.s"
-        await bed.hub.link.purge(subjects.KEPT, middle)
+        await bed.hub.js.purge(subjects.KEPT, middle)
         with pytest.raises(BlobMissingError):
             await bed.hub.kept(RUN).get(ref)
-        await bed.hub.link.put(middle, bytes(CHUNK))
+        await bed.hub.js.put(middle, bytes(CHUNK))
         with pytest.raises(MalformedError, match="does not match its digest"):
             await bed.hub.kept(RUN).get(ref)
 
@@ -69,4 +69,4 @@ async def test_racing_writers_all_adopt_one_entry(each_server, tmp_path):
         assert (await journal.read("k")).entry.passes == 100
         assert await bed.messages_in(subjects.JOURNAL) == 2
         with pytest.raises(FedcoreError, match="purge not permitted"):
-            await bed.hub.link.purge(subjects.JOURNAL, subjects.journal(RUN, "k"))
+            await bed.hub.js.purge(subjects.JOURNAL, subjects.journal(RUN, "k"))

@@ -63,8 +63,8 @@ class Keeper:
         rig, words = self._rig, "ask its administrator for new ones"
         for site in (site for site in WORKERS if HUB in rig.hub_programs and not any(map(self._is_busy, [HUB, site]))):
             said = (rig.folder / "logs" / f"{site}.log").read_text().splitlines()[-1:]
-            if words in "".join(said) and await Register(rig.control.hub.link).entry(site) is None:
-                membership = Membership(rig.control.hub.link)
+            if words in "".join(said) and await Register(rig.control.hub.js).entry(site) is None:
+                membership = Membership(rig.control.hub.js)
                 login, earlier = await membership.credentials_for(site)
                 await membership.until_in_force(await membership.admit(site, login, earlier))
                 (rig.folder / site / "login.json").write_text(login.model_dump_json(exclude_none=True))
@@ -105,10 +105,10 @@ class Keeper:
 
     async def _resume(self):
         if self.standing.state == "Failed":
-            await self._rig.control.wish(self._name, "run")
+            await self._rig.control.set_desired_state(self._name, "run")
 
     async def _start_afresh(self):
-        await self._rig.control.wish(self._name, "cancel")
+        await self._rig.control.set_desired_state(self._name, "cancel")
         await self._rig.control.answer(self._name, within=60)
         await self._submit()
 

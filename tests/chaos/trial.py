@@ -100,7 +100,7 @@ async def trial(rig, name, scenario, faults=(), undisturbed=None):
 
     outcome.summary = summarise(results)
     outcome.losses = sorted(checks.reported_losses(outcome.summary))
-    outcome.complaints += await checks.leftovers(rig.control.hub.link, keeper.runs[-1])
+    outcome.complaints += await checks.leftovers(rig.control.hub.js, keeper.runs[-1])
     journal = [entry async for entry in rig.control.hub.journal(keeper.runs[-1]).entries()]
     witness.listen(keeper.runs)
     outcome.complaints += _complaints(outcome, journal, witness, None if scenario in DEPEND_ON_TIMING else undisturbed)

@@ -52,7 +52,7 @@ class Progress(Value):
 
 class ToyHub:
     def __init__(self, bed):
-        self.bed, self.control, self.store = bed, HubClient(bed.hub.link), bed.folder / "work/broker"
+        self.bed, self.control, self.store = bed, HubClient(bed.hub.js), bed.folder / "work/broker"
         self.passes, self.pause_after, self.has_noise = 0, None, False
 
     async def conduct(self, fed, experiment, *_):

@@ -82,7 +82,7 @@ async def test_a_truncated_file_of_the_store_is_recovered_from_or_has_advice_tha
         held_up.clear()
         if failure := (await hub.standing()).status.failure:
             assert '"fedcore cancel test", then submit it again' in failure.message
-            await hub.control.wish("test", "cancel")
+            await hub.control.set_desired_state("test", "cancel")
             await hub.standing()
             await hub.submit()
         assert await hub.total() == TOTAL

@@ -73,7 +73,7 @@ async def test_a_wiped_site_stops_the_run_while_its_data_differs_and_tells_what_
         assert "a: Its data is not what it had when the run began" in standing.message
 
         relabelled.rename(image)
-        await hub.control.wish("test", "run")
+        await hub.control.set_desired_state("test", "run")
         assert await hub.total() == TOTAL - 3 * (PASSES - 3) * SITES["a"]  # it counts its passes from 1 again
         assert await hub.setbacks() == {"toy.4.add": {"a": Setbacks(lost=["Memory"])}}
 
@@ -103,7 +103,7 @@ async def test_a_second_process_under_one_login_is_refused_and_the_hub_hears_of_
 @asynchronous
 async def test_a_site_tells_an_older_hub_to_upgrade_but_not_one_that_has_been(nats_server, tmp_path):
     async def give_a_task_with_no_version(step):
-        await bed.hub.link.put(subjects.task("a", RUN, step), pack({}))
+        await bed.hub.js.put(subjects.task("a", RUN, step), pack({}))
         await eventually(has_no_tasks)
 
     async def has_no_tasks():
@@ -115,7 +115,7 @@ async def test_a_site_tells_an_older_hub_to_upgrade_but_not_one_that_has_been(na
         assert (await bed.coordinator().sum("s", Scale())).values[0] == 1
         assert bed.presence.trouble("a") is None
 
-        await bed.hub.link.purge(subjects.NOTICES, subjects.notice(GREETING))
+        await bed.hub.js.purge(subjects.NOTICES, subjects.notice(GREETING))
         await give_a_task_with_no_version("from-an-older-hub")
         await eventually(lambda: (bed.presence.trouble("a") or "").endswith("Upgrade the hub."))
 

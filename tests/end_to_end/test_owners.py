@@ -1,4 +1,4 @@
-"""A hub that its administrator uses alone, and then opens to submitters while it runs. All goes through the real commands."""
+"""A hub that its administrator uses alone, and then opens to submitters while it runs, by the commands."""
 
 import asyncio
 import json

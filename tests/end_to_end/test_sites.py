@@ -39,7 +39,7 @@ def states(hub):
 
 def refusal_of(login):
     async def log_in():
-        async with connect(login, is_patient=False):
+        async with connect(login, retry_forever=False):
             return None
 
     try:

@@ -106,7 +106,7 @@ async def test_a_late_reply_is_rejected_with_its_reason_and_removed(each_server,
         with capture_logs() as logged:
             await sweep(bed.hub)
         assert [(line["site"], line["reason"]) for line in logged] == [("b", "It came after its step had closed.")]
-        assert [subject.rpartition(".")[2] for subject in await bed.hub.link.subjects("UP_b")] == ["open"]
+        assert [subject.rpartition(".")[2] for subject in await bed.hub.js.subjects("UP_b")] == ["open"]
         assert (await bed.coordinator().sum("s", Scale())).values[0] == 101
 
 

@@ -143,7 +143,7 @@ async def test_a_task_that_the_broker_lost_is_sent_again(each_server, tmp_path, 
     async with federation(each_server, tmp_path, ["a", "b"], started=["a"]) as bed:
         pending = asyncio.create_task(bed.coordinator().sum("s", Scale()))
         await eventually(lambda: bed.run.stage.current >= 0.5)
-        await bed.hub.link.purge("TASKS", "fc.task.>")
+        await bed.hub.js.purge("TASKS", "fc.task.>")
         await bed.start("b")
         assert (await pending).values[0] == 11
 

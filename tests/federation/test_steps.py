@@ -51,9 +51,9 @@ async def test_resuming_after_many_passes_takes_as_many_requests_as_after_few(na
         requests = []
         for passes in (4, 60):
             await double_until(bed.coordinator(), 2**passes)
-            before = bed.hub.link.connection.client.stats["out_msgs"]
+            before = bed.hub.js.connection.client.stats["out_msgs"]
             await double_until(bed.coordinator(), 2**passes)
-            requests.append(bed.hub.link.connection.client.stats["out_msgs"] - before)
+            requests.append(bed.hub.js.connection.client.stats["out_msgs"] - before)
         assert 0 < requests[0] == requests[1]
 
 

@@ -20,11 +20,11 @@ from tests.harness import Testbed, eventually
 
 class GuardedBed(Testbed):
     async def add_submitter(self, name, **limits):
-        members, submitter = Membership(self.hub.link, "submitter"), Submitter(name=name)
+        members, submitter = Membership(self.hub.js, "submitter"), Submitter(name=name)
         login, earlier = await members.credentials_for(name)
         await members.until_in_force(await members.admit(name, login, earlier, key=submitter.key, **limits))
-        control = SubmitterClient(await self._stack.enter_async_context(connect(login, is_patient=False)), submitter)
-        control.submitter, control.call = submitter, control.hub.link.call
+        control = SubmitterClient(await self._stack.enter_async_context(connect(login, retry_forever=False)), submitter)
+        control.submitter, control.call = submitter, control.hub.js.call
         return control
 
 
@@ -43,7 +43,7 @@ async def guarded_hub(server, folder, sites=(), started=(), store=None, **storag
         await hub.greet()
         keeper = broker.doorkeeper(processes)
         await stack.enter_async_context(alongside(keeper.serve(), bed.presence.serve()))
-        await eventually(Register(hub.link).nodes)
+        await eventually(Register(hub.js).nodes)
         for site in sites:
             await bed.streams.admit(site)
         for site in started:

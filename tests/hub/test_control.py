@@ -16,10 +16,10 @@ from tests.harness import asynchronous, experiment_of, federation
 @asynchronous
 async def test_of_many_who_submit_the_same_experiment_one_starts_a_run(each_server, tmp_path):
     async with federation(each_server, tmp_path, []) as bed:
-        control = HubClient(bed.hub.link)
+        control = HubClient(bed.hub.js)
         assert sum(await asyncio.gather(*(control.submit(experiment_of()) for _ in range(10)))) == 1
         assert [view.state for view in await control.everything()] == ["Pending"]
-        await control.wish("test", "cancel")
+        await control.set_desired_state("test", "cancel")
         assert (await control.find("test")).state == "Cancelling"
         with pytest.raises(InputError, match="was to be cancelled"):
             await control.submit(experiment_of())
@@ -40,7 +40,7 @@ async def test_the_same_weights_are_stored_once_and_other_weights_are_another_ex
     experiment = experiment_of(model={"weights": "ours.pt"})
     ones, zeros = (Upload(weights={"w": np.full(500_000, value, np.float32)}) for value in (1, 0))
     async with federation(nats_server, tmp_path, []) as bed:
-        control = HubClient(bed.hub.link)
+        control = HubClient(bed.hub.js)
         assert [await control.submit(experiment, ones) for _ in range(2)] == [True, False]
         with pytest.raises(InputError, match="a different Experiment"):
             await control.submit(experiment, zeros)
@@ -53,7 +53,7 @@ async def test_the_same_weights_are_stored_once_and_other_weights_are_another_ex
 async def test_a_run_with_no_coordinator_is_told_from_one_whose_clock_is_behind(nats_server, tmp_path, monkeypatch):
     monkeypatch.setattr("fedcore.hub.client.OVERDUE", 0.5)
     async with federation(nats_server, tmp_path, []) as bed:
-        control = HubClient(bed.hub.link)
+        control = HubClient(bed.hub.js)
         await control.submit(experiment_of())
         sequence, request = await control.runs.request("test")
 

@@ -25,7 +25,7 @@ def is_synchronous(path):
 
 async def may_enter(login):
     try:
-        async with connect(login, is_patient=False):
+        async with connect(login, retry_forever=False):
             return True
     except InputError:
         return False

@@ -27,24 +27,24 @@ async def fill(link, subject, sizes=(MIB // 2, 2**12)):
     for size in sizes:
         with pytest.raises(StoreFullError):  # noqa: PT012
             while True:
-                await link.with_patience(False).put(subject, bytes(size))
+                await link.with_retry_forever(False).put(subject, bytes(size))
 
 
 @asynccontextmanager
 async def paused_in_training(server, folder):
     sites = {"a": write_classes(folder / "a", {"cat": 10, "dog": 10})}
     async with federation(server, folder, sites, store=32 * MIB, upload_cap=4 * MIB) as bed:
-        control = HubClient(bed.hub.link.with_patience(False))
+        control = HubClient(bed.hub.js.with_retry_forever(False))
 
         async def until(check):
             async for view in control.follow("test"):
                 if check(view):
                     return view
 
-        async with bed.meanwhile(Coordinator(bed.hub.link, "one", Storage(upload_cap=4 * MIB)).serve()):
+        async with bed.meanwhile(Coordinator(bed.hub.js, "one", Storage(upload_cap=4 * MIB)).serve()):
             await control.submit(experiment_of(model={"name": "small_cnn"}, train={"rounds": 30}))
             await until(lambda view: view.status.stage == "Training" and view.status.done)
-            await fill(bed.hub.link, "fc.kept.filler")
+            await fill(bed.hub.js, "fc.kept.filler")
             assert (await until(lambda view: "store is full" in str(view.message))).state == "Waiting"
             yield bed, control, until
 
@@ -52,40 +52,40 @@ async def paused_in_training(server, folder):
 @asynchronous(seconds=60)
 async def test_a_full_store_pauses_a_run_with_a_message_until_there_is_space(nats_server, tmp_path):
     async with paused_in_training(nats_server, tmp_path) as (bed, _, until):
-        await bed.hub.link.purge("KEPT", "fc.kept.filler")
+        await bed.hub.js.purge("KEPT", "fc.kept.filler")
         assert (await until(lambda view: view.has_ended)).state == "Succeeded"
 
 
 @asynchronous(seconds=60)
 async def test_a_run_can_be_cancelled_while_the_store_is_full(nats_server, tmp_path):
     async with paused_in_training(nats_server, tmp_path) as (bed, control, until):
-        await fill(bed.hub.link, "fc.kept.filler", sizes=[1])
-        await control.wish("test", "cancel")
+        await fill(bed.hub.js, "fc.kept.filler", sizes=[1])
+        await control.set_desired_state("test", "cancel")
         assert (await until(lambda view: view.has_ended)).state == "Cancelled"
-        assert await bed.hub.link.subjects("KEPT") == ["fc.kept.filler"]
+        assert await bed.hub.js.subjects("KEPT") == ["fc.kept.filler"]
 
 
 @asynchronous(seconds=60)
 async def test_a_cancellation_is_answered_though_the_store_fills_just_after_it(nats_server, tmp_path):
     async with federation(nats_server, tmp_path, ["a"], started=[], store=32 * MIB, upload_cap=4 * MIB) as bed:
-        control = HubClient(bed.hub.link.with_patience(False))
+        control = HubClient(bed.hub.js.with_retry_forever(False))
         await control.submit(experiment_of(model={"name": "small_cnn"}, train={}))
         run = (await control.runs.request("test")).request.id
-        await bed.hub.link.put(f"fc.kept.{run}.{'0' * 64}.0.model", bytes(MIB - 2**13))
-        await control.wish("test", "cancel")
-        await fill(bed.hub.link, "fc.kept.filler")
+        await bed.hub.js.put(f"fc.kept.{run}.{'0' * 64}.0.model", bytes(MIB - 2**13))
+        await control.set_desired_state("test", "cancel")
+        await fill(bed.hub.js, "fc.kept.filler")
 
         async def is_cancelled():
             return (await control.runs.status(run)).status.state == "Cancelled"
 
-        async with bed.meanwhile(Coordinator(bed.hub.link, "one", Storage(upload_cap=4 * MIB)).serve()):
+        async with bed.meanwhile(Coordinator(bed.hub.js, "one", Storage(upload_cap=4 * MIB)).serve()):
             await eventually(is_cancelled)
 
 
 @asynchronous(seconds=60)
 async def test_a_site_for_which_the_store_has_no_room_is_named(nats_server, tmp_path):
     async with federation(nats_server, tmp_path, ["a"], store=32 * MIB, upload_cap=20 * MIB) as bed:
-        await bed.hub.link.connection.send("fc.status.b", pack(SiteStatus(site="b")))
+        await bed.hub.js.connection.send("fc.status.b", pack(SiteStatus(site="b")))
         await eventually(
             lambda: "The hub cannot make its queue. The hub's store is full" in str(bed.presence.trouble("b"))
         )
@@ -97,7 +97,7 @@ async def test_a_site_whose_own_share_is_full_is_named_and_goes_on_when_it_is_fr
         await fill(await bed.link_of("b"), "fc.up.b.filler")
         pending = asyncio.create_task(bed.coordinator().sum("s", Scale()))
         await eventually(lambda: "b: It cannot upload its reply. The hub's store is full" in str(bed.run.stage.waiting))
-        await bed.hub.link.purge("UP_b", "fc.up.b.filler")
+        await bed.hub.js.purge("UP_b", "fc.up.b.filler")
         assert (await pending).values[0] == 11
 
 

@@ -17,7 +17,7 @@ def _short_term(monkeypatch):
 
 
 async def lease_of(bed, name, token="first"):
-    lease = Lease(Runs(bed.hub.link), RUN, Holder(name=name, token=token))
+    lease = Lease(Runs(bed.hub.js), RUN, Holder(name=name, token=token))
     await lease.look()
     return lease
 
@@ -45,7 +45,7 @@ async def test_a_lease_lasts_while_it_is_renewed_and_its_loser_writes_nothing_mo
             await asyncio.sleep(0.11)
         await eventually(lambda: is_free(second))
         await second.hold(RUNNING)
-        async with bed.meanwhile(bed.hub.link.guarded(first.until_held).put("fc.journal.x", b"")) as writing:
+        async with bed.meanwhile(bed.hub.js.guarded(first.until_held).put("fc.journal.x", b"")) as writing:
             with pytest.raises(LeaseLostError):
                 await first.hold(RUNNING)
             await asyncio.sleep(0.2)

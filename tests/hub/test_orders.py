@@ -59,7 +59,7 @@ def coordinator(bed, run, connection):
 
 async def leftovers(bed, run):
     await sweep(bed.hub, only=run)
-    return {(step.stream, step.scope) async for step in stored_steps(bed.hub.link) if step.run == run}
+    return {(step.stream, step.scope) async for step in stored_steps(bed.hub.js) if step.run == run}
 
 
 class Buffered(Value):
@@ -112,7 +112,7 @@ def test_a_sum_is_the_same_to_the_bit_for_any_order_and_duplicates(shared, order
             messages.insert(messages.index((site, values[site])) + 1, (site, 777.0))
         for message in messages[:before_the_round]:
             await send(*message)
-        summing = asyncio.create_task(coordinator(bed, run, bed.hub.link.connection).sum("s", Scale()))
+        summing = asyncio.create_task(coordinator(bed, run, bed.hub.js.connection).sum("s", Scale()))
         for message in messages[before_the_round:]:
             await send(*message)
         total = await summing
@@ -128,12 +128,12 @@ async def test_a_crash_after_any_request_loses_nothing_and_repeats_no_work(nats_
     async with federation(nats_server, tmp_path, list(SITES)) as bed:
         for lifetime in itertools.count():
             computed.clear()
-            run, first = next(RUNS), Unreliable(bed.hub.link.connection, 0, lifetime)
+            run, first = next(RUNS), Unreliable(bed.hub.js.connection, 0, lifetime)
             try:
                 await workflow(coordinator(bed, run, first))
                 break
             except CrashError:
-                assert await workflow(coordinator(bed, run, bed.hub.link.connection)) == 333
+                assert await workflow(coordinator(bed, run, bed.hub.js.connection)) == 333
                 assert computed == dict.fromkeys(SITES, 2)
                 assert {stream for stream, _ in await leftovers(bed, run)} <= {"KEPT"}
         assert lifetime > 50
@@ -145,7 +145,7 @@ async def test_rival_coordinators_with_no_lease_and_lost_answers_agree(each_serv
     async with federation(each_server, tmp_path, list(SITES)) as bed:
         for seed in range(8):
             computed.clear()
-            run, lines = next(RUNS), [Unreliable(bed.hub.link.connection, f"{seed}{n}", loss=0.05) for n in range(3)]
+            run, lines = next(RUNS), [Unreliable(bed.hub.js.connection, f"{seed}{n}", loss=0.05) for n in range(3)]
             rivals = (replaying(lambda line=line, run=run: workflow(coordinator(bed, run, line))) for line in lines)
             assert await asyncio.gather(*rivals) == [333] * 3
             assert computed == dict.fromkeys(SITES, 2)

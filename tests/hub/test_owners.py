@@ -40,15 +40,15 @@ def weights(megabytes, value=1):
 
 async def finish(bed, name):
     """Stores what a run that has succeeded leaves, and a step with single sites' replies. Gives its id."""
-    hub, (sequence, request) = bed.hub, await Runs(bed.hub.link).request(name)
+    hub, (sequence, request) = bed.hub, await Runs(bed.hub.js).request(name)
     run, attendance = request.id, Participation(counted=["a"], missing={}, rejected={})
     for step, reply in (("kmeans.1.assign", REPLY), ("train.1.fit", REPLY * 1000)):
         entry = Entry(result=await hub.kept(run).put(step, encode(reply)), attendance=attendance)
         await hub.journal(run).commit(step, entry)
-    await hub.link.put(subjects.reply("a", run, "train.2.fit"), REPLY)
-    await hub.link.put(subjects.released("a", run), pack(Released(names={"c1": "whiskers"}, pictures=[])))
+    await hub.js.put(subjects.reply("a", run, "train.2.fit"), REPLY)
+    await hub.js.put(subjects.released("a", run), pack(Released(names={"c1": "whiskers"}, pictures=[])))
     results = await hub.kept(run).put("results", encode(RESULTS))
-    await Runs(hub.link).report(run, RunStatus(request=sequence, state="Succeeded", results=results), 0)
+    await Runs(hub.js).report(run, RunStatus(request=sequence, state="Succeeded", results=results), 0)
     return run
 
 
@@ -73,7 +73,7 @@ async def test_raw_requests_with_a_submitters_login_reach_no_stream(each_server,
     async with guarded_hub(each_server, tmp_path, ["a"]) as bed:
         alice, eve = await asyncio.gather(bed.add_submitter("alice"), bed.add_submitter("eve"))
         await alice.submit(named("secret"))
-        run, link = await finish(bed, "secret"), bed.hub.link
+        run, link = await finish(bed, "secret"), bed.hub.js
         stored, before = await everything_stored(link), await last_sequences(link)
         gets = [subjects.direct_get(stream, subject) for stream, subject in stored]
         assert all(await raw_answers(link.connection.client, gets))
@@ -95,7 +95,7 @@ async def test_raw_requests_with_a_submitters_login_reach_no_stream(each_server,
             ),
             (subjects.gateway("alice", alice.submitter.key, "read"), as_alice),
         ]
-        client = eve.hub.link.connection.client
+        client = eve.hub.js.connection.client
         overheard = [await client.subscribe(subject) for subject in (">", "fc.>", "_INBOX.>")]
         for target in (subjects.request("secret"), subjects.ownership(run), "$JS.API.STREAM.PURGE.KEPT"):
             await client.publish(subjects.own_gateway("read"), as_alice, reply=target)
@@ -114,7 +114,7 @@ async def test_the_gateway_gives_a_run_to_its_owner_alone_and_single_replies_to_
         run = await finish(bed, "secret")
         wild = [">", "fc.*.*", "fc.run.*", "fc.journal.*.>", f"fc.kept.{run}.>", f"fc.kept.{run}.>.0.results"]
         wild += [f"fc.kept.{run}.*.*.train.after-1", f"fc.up.*.released.{run}", subjects.EVERY_REQUEST]
-        asked = [subject for _, subject in await everything_stored(bed.hub.link)] + wild
+        asked = [subject for _, subject in await everything_stored(bed.hub.js)] + wild
         assert [await reads(eve, subject, after) for subject in asked for after in (None, 0)] == [None] * 2 * len(asked)
         assert await eve.everything() == []
 
@@ -132,8 +132,8 @@ async def test_a_second_submitter_can_forge_nothing_that_steers_or_replaces_a_ru
         alice, eve = await asyncio.gather(bed.add_submitter("alice"), bed.add_submitter("eve"))
         waiting = await eve.call(str, OpenDraft(name="secret", upload=None))  # while the name is free
         await alice.submit(named("secret"), weights(1))
-        (sequence, request), text = (requested := await Runs(bed.hub.link).request("secret")), experiment_of().as_json()
-        await Runs(bed.hub.link).report(request.id, RunStatus(request=sequence, state="Cancelled"), 0)
+        (sequence, request), text = (requested := await Runs(bed.hub.js).request("secret")), experiment_of().as_json()
+        await Runs(bed.hub.js).report(request.id, RunStatus(request=sequence, state="Cancelled"), 0)
         (digest,) = request.upload.sizes
 
         def submission(run, name, signer):
@@ -157,10 +157,10 @@ async def test_a_second_submitter_can_forge_nothing_that_steers_or_replaces_a_ru
         for action in ("run", "suspend", "cancel", "remove"):
             assert not await eve.call(bool, Steer(name="secret", sequence=sequence, action=action))
         for nonsense in (b"", b"\xc1", pack({"body": {"call": "submit", "owner": "alice"}})):
-            (answer,) = await raw_answers(eve.hub.link.connection.client, [(subjects.own_gateway("steer"), nonsense)])
+            (answer,) = await raw_answers(eve.hub.js.connection.client, [(subjects.own_gateway("steer"), nonsense)])
             assert "malformed" in unpack(Answer, answer).error
 
-        assert [one async for one in Runs(bed.hub.link).requests()] == [requested]
+        assert [one async for one in Runs(bed.hub.js).requests()] == [requested]
         assert decode(Upload, await bed.hub.kept(request.id).get(request.upload)).weights["w"].all()
         assert await alice.submit(named("secret"))  # its own submitter may reuse a cancelled run's name
 
@@ -176,16 +176,16 @@ async def test_sharing_gives_just_the_rights_named_and_follows_the_key_not_the_n
         await alice.share(run, "bob", "read")
         await alice.share(run, "reader", "steer")
         with pytest.raises(InputError, match="only to read"):
-            await bob.wish("pets", "suspend")
-        for act in (reader.wish("pets", "suspend"), reader.submit(named("own"))):
+            await bob.set_desired_state("pets", "suspend")
+        for act in (reader.set_desired_state("pets", "suspend"), reader.submit(named("own"))):
             with pytest.raises(InputError, match="read-only"):
                 await act
         disguised = pack(Envelope(body=OpenDraft(name="own", upload=None)))
-        (answer,) = await raw_answers(reader.hub.link.connection.client, [(subjects.own_gateway("read"), disguised)])
+        (answer,) = await raw_answers(reader.hub.js.connection.client, [(subjects.own_gateway("read"), disguised)])
         assert "read-only" in unpack(Answer, answer).error
 
         await alice.share(run, "bob", "steer")
-        await bob.wish("pets", "suspend")
+        await bob.set_desired_state("pets", "suspend")
         assert (await reader.find("pets")).state == "Suspending"
         with pytest.raises(InputError, match="Only a run's submitter"):
             await bob.share(run, "reader", "none")
@@ -193,19 +193,19 @@ async def test_sharing_gives_just_the_rights_named_and_follows_the_key_not_the_n
         assert await bob.look_for("pets") is None
 
         await finish(bed, "pets")
-        await Membership(bed.hub.link, "submitter").cut_off("alice")
+        await Membership(bed.hub.js, "submitter").cut_off("alice")
         namesake = await bed.add_submitter("alice")
         assert await namesake.look_for("pets") is None
-        await HubClient(bed.hub.link).share(run, "alice", "steer")
+        await HubClient(bed.hub.js).share(run, "alice", "steer")
         assert (await pulled(namesake, "pets") == await pulled(reader, "pets")).all()
         await namesake.delete("pets")
-        assert await HubClient(bed.hub.link).everything() == []
+        assert await HubClient(bed.hub.js).everything() == []
 
 
 @asynchronous
 async def test_a_submitter_cannot_fill_the_store(nats_server, tmp_path, monkeypatch):
     async def kept():
-        return (await bed.hub.link.streams())["KEPT"]["bytes"] // 2**20
+        return (await bed.hub.js.streams())["KEPT"]["bytes"] // 2**20
 
     async with guarded_hub(nats_server, tmp_path) as bed:
         eve = await bed.add_submitter("eve", gigabytes=5 / 1024)
@@ -230,7 +230,7 @@ async def test_a_submitter_cannot_fill_the_store(nats_server, tmp_path, monkeypa
 
 @asynchronous
 async def test_the_sites_are_asked_only_about_a_run_that_the_asker_may_steer(nats_server, tmp_path):
-    async def put_to_the_sites(fed, query):
+    async def query_sites(fed, query):
         asked.append(query.run)
         raise FedcoreError("The sites were asked.")
 
@@ -241,8 +241,8 @@ async def test_the_sites_are_asked_only_about_a_run_that_the_asker_may_steer(nat
         await alice.share(run, "eve", "read")
         await alice.delete("pets")  # its sites still have their accounts
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("fedcore.pipeline.conduct.relay", put_to_the_sites)
-            async with bed.meanwhile(Coordinator(bed.hub.link, "one", Storage()).serve()):
+            patch.setattr("fedcore.pipeline.conduct.relay", query_sites)
+            async with bed.meanwhile(Coordinator(bed.hub.js, "one", Storage()).serve()):
                 for control, about, words in [(eve, run, "may steer"), (eve, "*", "may steer"), (alice, run, "were")]:
                     query = Query(run=about, sites=["a"], gradients=np.zeros((1, 2), np.float32))
                     with pytest.raises(FedcoreError, match=words):
@@ -262,9 +262,9 @@ async def test_a_run_from_before_there_were_owners_goes_to_whoever_signed_what_i
     stored = [signed("theft", "aa", eve), signed("other", "bb", eve), *begun, signed("pending", "cc", eve), altered]
     async with federation(nats_server, tmp_path, []) as bed:
         for request in stored:
-            await Runs(bed.hub.link).ask(request, after=None)
+            await Runs(bed.hub.js).ask(request, after=None)
         for request in begun:
             await bed.hub.propose(request.proposal)
-        await assign_owners(bed.hub.link)
-        owners = [(await HubClient(bed.hub.link).owners.of(run)).owner for run in ("aa", "bb", "cc", "dd")]
+        await assign_owners(bed.hub.js)
+        owners = [(await HubClient(bed.hub.js).owners.of(run)).owner for run in ("aa", "bb", "cc", "dd")]
         assert [owner and owner.key for owner in owners] == [alice.key, None, eve.key, None]

@@ -68,7 +68,7 @@ async def in_force(link, run):
 async def test_an_outside_site_can_neither_read_nor_change_a_run(each_server, tmp_path):
     async with guarded_hub(each_server, tmp_path, ["a", "outside"]) as bed:
         own, gets = await publish(bed.hub, OTHER, ["outside"]), await publish(bed.hub, RUN, ["a"])
-        await in_force(bed.hub.link, RUN)
+        await in_force(bed.hub.js, RUN)
         assert await can_read(bed, "a", gets) == await can_read(bed, "outside", own) == [True] * 3
 
         guesses = [
@@ -89,13 +89,13 @@ async def test_an_outside_site_can_neither_read_nor_change_a_run(each_server, tm
             subjects.request("secret"),
             subjects.own_gateway("steer"),
         ]
-        client, before = (await bed.link_of("outside")).connection.client, await last_sequences(bed.hub.link)
+        client, before = (await bed.link_of("outside")).connection.client, await last_sequences(bed.hub.js)
         heard = await client.subscribe(f"{subjects.inbox('outside')}.>")
         for target in gets:  # an empty answer to an allowed request, aimed at a forbidden one
             await client.publish(subjects.direct_get("SITES", subjects.ended("outside", RUN)), b"", reply=target)
         assert await raw_answers(client, attempts) == [None] * len(attempts)
         assert not any([(await heard.next_msg()).data for _ in range(heard.pending_msgs)])
-        assert await last_sequences(bed.hub.link) == before
+        assert await last_sequences(bed.hub.js) == before
 
 
 @asynchronous
@@ -108,9 +108,9 @@ async def test_a_site_that_refuses_gets_no_model_and_a_late_joiner_does(each_ser
         assert (await fed.among("a").sum("first", ScaleWithModel(weights=MODEL))).values[0] == 1
 
         # A site that was counted needs no new grant when it is first sampled.
-        grants = await bed.hub.link.last("SITES", subjects.participants(RUN))
+        grants = await bed.hub.js.last("SITES", subjects.participants(RUN))
         assert (await fed.among("b").sum("second", ScaleWithModel(weights=MODEL + 1))).values[0] == 10
-        assert await bed.hub.link.last("SITES", subjects.participants(RUN)) == grants
+        assert await bed.hub.js.last("SITES", subjects.participants(RUN)) == grants
 
         gets = await publish(bed.hub, RUN, ["a"])
         refused, late = await asyncio.gather(can_read(bed, "d", gets), can_read(bed, "e", gets))
@@ -124,7 +124,7 @@ async def test_a_site_learns_that_a_run_has_ended_after_its_grant_has_gone(each_
         gets = await publish(bed.hub, RUN, ["a"])
         await end(bed.hub, RUN, None)
         await publish(bed.hub, OTHER, ["b"])
-        await in_force(bed.hub.link, OTHER)
+        await in_force(bed.hub.js, OTHER)
         assert await can_read(bed, "a", gets) == [False] * 3
         assert RUN not in (tmp_path / "work/nats.conf").read_text()
         a, b = [SiteSide(await bed.link_of(site), site) for site in "ab"]
@@ -138,12 +138,12 @@ async def test_logins_and_requests_outlast_the_reloads_that_runs_cause(each_serv
 
         async def start_runs():
             for number in range(5):
-                await Grants(bed.hub.link).extend(run := f"{number:x}", ["a"])
-                await in_force(bed.hub.link, run)
+                await Grants(bed.hub.js).extend(run := f"{number:x}", ["a"])
+                await in_force(bed.hub.js, run)
 
         async def log_in():
             while not runs.done():
-                async with connect(bed.deployment.logins.sites["a"], "a", is_patient=False) as link:
+                async with connect(bed.deployment.logins.sites["a"], "a", retry_forever=False) as link:
                     versions.append(await SiteSide(link, "a").hub_version())
 
         runs, versions = asyncio.create_task(start_runs()), []
@@ -163,11 +163,11 @@ async def test_the_doorkeeper_follows_a_broker_that_comes_back_with_an_older_sto
         bed.processes.kill(BROKER)
         meanwhile()
         bed.processes.start(bed.processes.programs[BROKER])
-        await eventually(lambda: Register(bed.hub.link).nodes())
+        await eventually(lambda: Register(bed.hub.js).nodes())
 
     store, backup = tmp_path / "work/broker", tmp_path / "backup"
     async with guarded_hub(nats_server, tmp_path) as bed:
-        members = Membership(bed.hub.link)
+        members = Membership(bed.hub.js)
         early, alice = await add("early"), await bed.add_submitter("alice")
         await restart(lambda: shutil.copytree(store, backup))
         lost = [await add("lost"), await add("also lost")]

@@ -20,7 +20,7 @@ def test_a_sites_name_can_be_read_back_from_its_subjects(site):
 async def test_the_janitor_removes_only_what_the_journal_proves_unwanted(each_server, tmp_path):
     async def held():
         await sweep(bed.hub)
-        return sorted([(step.stream, step.scope) async for step in stored_steps(bed.hub.link)])
+        return sorted([(step.stream, step.scope) async for step in stored_steps(bed.hub.js)])
 
     async with federation(each_server, tmp_path, ["a"]) as bed:
         await double_until(bed.coordinator(), 4)

@@ -23,10 +23,10 @@ NO_FINALIZER = "patch", "experiment/test", "--type=merge", '-p={"metadata": {"fi
 
 class Bench:
     def __init__(self, bed, experiments):
-        self.bed, self.experiments, self.control = bed, experiments, HubClient(bed.hub.link.with_patience(False))
+        self.bed, self.experiments, self.control = bed, experiments, HubClient(bed.hub.js.with_retry_forever(False))
 
     def coordinator(self):
-        return alongside(Coordinator(self.bed.hub.link, "one", Storage()).serve())
+        return alongside(Coordinator(self.bed.hub.js, "one", Storage()).serve())
 
     def operator(self):
         return alongside(Operator(self.experiments, self.control).serve())
@@ -151,7 +151,7 @@ async def test_a_run_that_was_deleted_at_the_hub_is_not_run_again(kube, bench):
     kube.apply()
     async with bench() as b, b.coordinator():
         await b.reconcile()
-        await b.control.wish("test", "cancel")
+        await b.control.set_desired_state("test", "cancel")
         await b.until("Cancelled")
         await b.control.delete("test")
         assert ((await b.reconcile()).reason, await b.request()) == ("Removed", None)

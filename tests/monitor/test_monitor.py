@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from fedcore.analyses.attribution.faithfulness import Reading, correlation_with, worst_divergence
+from fedcore.analyses.attribution.faithfulness import RoundFaithfulness, correlation_with, worst_divergence
 from fedcore.analyses.attribution.tasks import Probe, ProbeSums, drift_between, probe_of
-from fedcore.analyses.attribution.workflow import Monitor, Watched
+from fedcore.analyses.attribution.workflow import Monitor, MonitorState
 from fedcore.bus.codec import pack
 from fedcore.data.dataset import freeze
 from fedcore.data.manifest import Example, Manifest
@@ -29,7 +29,7 @@ def sums(*faithfulness):
 
 
 def reading_of(number, accuracy, by_site):
-    return Reading.of(number, accuracy, added(sums(), by_site.values()), by_site)
+    return RoundFaithfulness.of(number, accuracy, added(sums(), by_site.values()), by_site)
 
 
 def readings(accuracies, means, spread=0.02):
@@ -125,7 +125,7 @@ async def test_faithfulness_can_choose_the_checkpoint_and_the_sites(nats_server,
         training = (await conduct(bed.coordinator(experiment.spec), experiment)).training
 
         monitor = Monitor(MonitorSpec(site_weight=10), "block3")
-        seen = Watched(readings=[reading_of(1, None, {"a": sums(0.0), "b": sums(0.1), "c": sums(0.2)})])
+        seen = MonitorState(readings=[reading_of(1, None, {"a": sums(0.0), "b": sums(0.1), "c": sums(0.2)})])
         fed, preferences = bed.coordinator(fraction=0.3), monitor.preferences(seen)
         drawn = Counter(fed.within(str(n)).sampled(preferences).sites[0] for n in range(2000))
     assert training.best_round == 2

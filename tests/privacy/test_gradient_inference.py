@@ -7,8 +7,8 @@ from PIL import Image
 from scipy.optimize import nnls
 from scipy.stats import hypergeom
 
-from fedcore.analyses.provenance.integrated_gradients import Line, Tolerance
-from fedcore.analyses.provenance.questions import Question, preference
+from fedcore.analyses.provenance.integrated_gradients import Tolerance, WeightPath
+from fedcore.analyses.provenance.questions import AttributionTarget, preference
 from fedcore.bus.blobs import Blobs
 from fedcore.models.networks import network_of
 from fedcore.privacy.secagg.fixed_point import UNIT
@@ -93,12 +93,12 @@ async def test_the_hub_picks_out_patients_only_if_their_sites_consent_to_gradien
 
     # The candidates are photographs that the model gets wrong, so being a mistake tells the patients from nobody.
     model, whole = results.model, results.provenance.whole_run
-    network, line, gradients, is_patient = network_of(model), Line(model, whole.weights, whole.layout), [], []
+    network, line, gradients, is_patient = network_of(model), WeightPath(model, whole.weights, whole.layout), [], []
     for label, own in enumerate(patients):
         candidates = np.concatenate([own, photographs(random, STRANGERS)])
         for row in np.flatnonzero(network.logits(candidates).argmax(axis=1) != label):
-            question = Question(candidates[row : row + 1], preference(model.card, 1 - label, over=label)[None])
-            gradients.append(line.slope(question, Tolerance(share=0.05, logits=0.05, most_steps=32)).gradient)
+            question = AttributionTarget(candidates[row : row + 1], preference(model.card, 1 - label, over=label)[None])
+            gradients.append(line.mean_gradient(question, Tolerance(share=0.05, logits=0.05, max_steps=32)).gradient)
             is_patient.append(row < len(own))
     vectors = list(vectors_in(stored, whole.layout))
     suspicion, is_patient = suspicion_of(np.array(gradients, float), vectors), np.array(is_patient)

@@ -7,7 +7,7 @@ from opacus.accountants import RDPAccountant
 
 from fedcore.analyses.census.tasks import CountImages
 from fedcore.analyses.evaluation.tasks import Validate
-from fedcore.analyses.provenance.site_scores import put_to_the_sites
+from fedcore.analyses.provenance.site_scores import query_sites
 from fedcore.bus.codec import encode
 from fedcore.bus.site_side import Delivery
 from fedcore.core.errors import FedcoreError
@@ -214,7 +214,7 @@ async def test_a_site_answers_only_so_many_queries_about_a_run(nats_server, tmp_
     query = Query(run="earlier", sites=["a"], gradients=np.eye(2, dtype=np.float32))
     async with federation(nats_server, tmp_path, {"a": data}, started=[]) as bed:
         await bed.start("a", policy=deployed("updates", mostQueries=3))
-        first, second = [await put_to_the_sites(bed.coordinator(), key, query, is_credited=True) for key in "12"]
+        first, second = [await query_sites(bed.coordinator(), key, query, is_credited=True) for key in "12"]
     assert (first.scores["a"].tolist(), second.scores) == ([3, 4], {})
     assert "It has answered 2, and this has 2 more" in second.reasons["a"]
 
@@ -232,5 +232,5 @@ async def test_without_consent_the_answers_about_a_small_model_cannot_give_its_u
     }
     async with federation(nats_server, tmp_path, {"a": data}, started=[]) as bed:
         await bed.start("a", policy=deployed())
-        tenth, more = [await put_to_the_sites(bed.coordinator(), key, query, True) for key, query in queries.items()]
+        tenth, more = [await query_sites(bed.coordinator(), key, query, True) for key, query in queries.items()]
     assert (len(tenth.scores["a"]), more.scores) == (50, {})

@@ -8,7 +8,7 @@ import pytest
 from opacus.accountants import RDPAccountant
 
 from fedcore import api
-from fedcore.analyses.concepts.dp_kmeans import AssignWithNoise, bound_of_an_image
+from fedcore.analyses.concepts.dp_kmeans import AssignWithNoise, image_clip_norm
 from fedcore.analyses.concepts.recipe import Recipe
 from fedcore.core.errors import InputError
 from fedcore.protocol.tasks import Noise
@@ -69,7 +69,7 @@ def test_a_little_noise_leaves_the_concepts_and_much_takes_them_away(run, tiled)
 
 @pytest.mark.parametrize("crowded", [False, True])
 def test_one_image_moves_the_cluster_sums_by_no_more_than_the_bound(monkeypatch, crowded):
-    random, bound = np.random.default_rng(0), bound_of_an_image(3)
+    random, bound = np.random.default_rng(0), image_clip_norm(3)
     images, centroids = np.repeat(np.arange(6), 5), np.eye(5)[None]
     embeddings = np.eye(5)[np.zeros(30, int) if crowded else np.tile(np.arange(5), 6)] * random.uniform(1, 2, (30, 1))
     recipe = Recipe(spec={}, classes=["cat"], features=5, digests={})
@@ -80,9 +80,7 @@ def test_one_image_moves_the_cluster_sums_by_no_more_than_the_bound(monkeypatch,
 
     def sums(rows):
         segments = SimpleNamespace(images=images[rows], classes=0 * images[rows], embeddings=embeddings[rows])
-        monkeypatch.setattr(
-            "fedcore.analyses.concepts.dp_kmeans.ungrouped_collection_of", lambda *_: segments
-        )
+        monkeypatch.setattr("fedcore.analyses.concepts.dp_kmeans.ungrouped_collection_of", lambda *_: segments)
         return task.run(None).sums
 
     assert [np.linalg.norm(sums(images >= 0) - sums(images != gone)) for gone in range(6)] == pytest.approx([bound] * 6)

@@ -3,7 +3,7 @@ import pytest
 
 from fedcore.analyses.census.workflow import take_census
 from fedcore.analyses.training import tasks
-from fedcore.analyses.training.contributions import Ledger
+from fedcore.analyses.training.contributions import ContributionTracker
 from fedcore.analyses.training.trainable import trainable_of
 from fedcore.analyses.training.update import Update
 from fedcore.analyses.training.workflow import NOBODY, Training
@@ -20,7 +20,11 @@ SIZES = {"a": 1, "b": 2, "c": 3, "d": 4, "e": 5}
 def training_of(start, spec, **provenance):
     parts = trainable_of(start, spec.train)
     return Training(
-        start, spec.train, parts, NOBODY, Ledger.of(start.weights, parts, spec.train, ProvenanceSpec(**provenance))
+        start,
+        spec.train,
+        parts,
+        NOBODY,
+        ContributionTracker.of(start.weights, parts, spec.train, ProvenanceSpec(**provenance)),
     )
 
 
@@ -75,7 +79,7 @@ async def test_the_best_rounds_contributions_are_kept_and_storage_does_not_grow(
         fed, start = bed.coordinator(spec), model_of()
         census = await take_census(fed, spec)
         whole, rounds, _ = (await training_of(start, spec, keep_rounds=2).run(fed, census)).statement
-        shelved = {name.rpartition(".")[2] for name in await bed.hub.link.subjects(subjects.KEPT) if "shelf-" in name}
+        shelved = {name.rpartition(".")[2] for name in await bed.hub.js.subjects(subjects.KEPT) if "shelf-" in name}
         replayed, *_ = (await training_of(start, spec, keep_rounds=2).run(bed.coordinator(spec), census)).statement
 
     by_round = [dict(sent[index : index + 2]) for index in range(0, len(sent), 2)]

@@ -3,12 +3,12 @@ import pytest
 import torch
 from scipy.special import softmax
 
-from fedcore.analyses.provenance.integrated_gradients import Line, Tolerance
-from fedcore.analyses.provenance.questions import Question, margin
+from fedcore.analyses.provenance.integrated_gradients import Tolerance, WeightPath
+from fedcore.analyses.provenance.questions import AttributionTarget, margin
 from fedcore.analyses.provenance.rankings import Ranking
 from fedcore.analyses.provenance.tracefl import TraceFL
-from fedcore.analyses.provenance.tracing import Credit, in_one_round, over_the_run
-from fedcore.analyses.training.contributions import Ledger
+from fedcore.analyses.provenance.tracing import Credit, trace_round, trace_whole_run
+from fedcore.analyses.training.contributions import ContributionTracker
 from fedcore.models.contributions import Contributions, Layout
 from fedcore.models.inputs import Input
 from fedcore.models.networks import network_of
@@ -24,7 +24,7 @@ TEXTS = ["the cat purrs", "a dog barks the dog runs"]
 
 def layout_of(model) -> Layout:
     task = train_task(model)
-    return Ledger.of(model.weights, task.parts, task.spec, ProvenanceSpec()).layout
+    return ContributionTracker.of(model.weights, task.parts, task.spec, ProvenanceSpec()).layout
 
 
 def moved(model, size):
@@ -51,7 +51,7 @@ def test_the_closed_form_equals_running_each_layer_again_for_each_site(case):
     own = [{name: torch.tensor(array) for name, array in weights.items()} for weights in own]
     prepared = np.array([model.card.preparation(content) for content in contents])
     labels = network.logits(prepared).argmax(axis=1)
-    traces = list(in_one_round(model, updates, [Input("", "", content) for content in contents], by_layer=True))
+    traces = list(trace_round(model, updates, [Input("", "", content) for content in contents], by_layer=True))
     by_site = TraceFL(model, updates, prepared[0]).by_site(prepared, labels)
     for row, trace in enumerate(traces):
         *scores, shared = site_by_site(network, own, network.inputs(prepared[row : row + 1]), labels[row])
@@ -68,7 +68,7 @@ def test_whole_run_shares_add_up_to_the_change_in_the_margin(case):
     whole = moved(model, 0.003)
     whole = whole.model_copy(update={"weights": whole.weights - whole.by_site.sum(axis=0)})
     first = model.with_weights(model.weights | whole.layout.weights(whole.weights))
-    trace = next(over_the_run(model, whole, [Input("", "", contents[1])], by_layer=True))
+    trace = next(trace_whole_run(model, whole, [Input("", "", contents[1])], by_layer=True))
     before, after = (network_of(one).logits(model.card.preparation(contents[1])[None])[0] for one in (first, model))
     change = (after - after.mean() - before + before.mean())[after.argmax()]
     assert trace.change == pytest.approx(change, abs=1e-5)
@@ -80,12 +80,12 @@ def test_whole_run_shares_add_up_to_the_change_in_the_margin(case):
 def test_many_positions_at_once_give_the_gradient_of_one_after_another(case, monkeypatch):
     model, contents = case
     whole = moved(model, 0.003)
-    question = Question(model.card.preparation(contents[1])[None], margin(model.card, 0)[None])
-    line, passes = Line(model, whole.weights - whole.by_site.sum(axis=0), whole.layout), []
+    question = AttributionTarget(model.card.preparation(contents[1])[None], margin(model.card, 0)[None])
+    line, passes = WeightPath(model, whole.weights - whole.by_site.sum(axis=0), whole.layout), []
     monkeypatch.setattr("fedcore.analyses.provenance.integrated_gradients.MIN_AT_ONCE", 2)
-    together = line.slope(question, Tolerance(0, 0, 8), lambda: passes.append("together"))
+    together = line.mean_gradient(question, Tolerance(0, 0, 8), lambda: passes.append("together"))
     monkeypatch.setattr("fedcore.analyses.provenance.integrated_gradients.MAX_AT_ONCE", 1)
-    singly = line.slope(question, Tolerance(0, 0, 8), lambda: passes.append("singly"))
+    singly = line.mean_gradient(question, Tolerance(0, 0, 8), lambda: passes.append("singly"))
     assert passes.count("together") < passes.count("singly") == 7
     assert np.linalg.norm(together.gradient - singly.gradient) < 2e-3 * np.linalg.norm(singly.gradient)
 
@@ -125,8 +125,10 @@ def test_a_site_that_moved_only_batchnorms_statistics_gets_the_whole_change():
     by_site = np.zeros((2, layout.size), np.float32)
     by_site[1, layout.first_statistic :] = 0.3
     last = model.with_weights(model.weights | layout.weights(layout.vector(model.weights) - by_site[1]))
-    question = Question(model.card.framing(PHOTOS[0])[None], margin(model.card, 0)[None])
-    gradient, change = Line(last, layout.vector(model.weights), layout).slope(question, Tolerance(0.005, 0, 512))
+    question = AttributionTarget(model.card.framing(PHOTOS[0])[None], margin(model.card, 0)[None])
+    gradient, change = WeightPath(last, layout.vector(model.weights), layout).mean_gradient(
+        question, Tolerance(0.005, 0, 512)
+    )
     assert abs(change) > 0.01
     assert -by_site @ gradient == pytest.approx([0, change], rel=0.01)
 

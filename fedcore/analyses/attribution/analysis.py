@@ -2,9 +2,9 @@
 
 from typing import Literal, NamedTuple
 
-from fedcore.analyses.attribution.faithfulness import Reading
+from fedcore.analyses.attribution.faithfulness import RoundFaithfulness
 from fedcore.analyses.attribution.section import BASELINES, SECTION
-from fedcore.analyses.attribution.workflow import Monitor, Monitored, Watched
+from fedcore.analyses.attribution.workflow import Monitor, MonitorResult, MonitorState
 from fedcore.analyses.base import Analysis, RunContext
 from fedcore.analyses.evaluation.workflow import Evaluation, evaluate
 from fedcore.analyses.training.baselines import train_baselines
@@ -27,16 +27,18 @@ class AttributionAnalysis(Analysis):
     async def before_training(self, fed: Federation, context: RunContext) -> None:
         await _prepare_monitor(fed, context)
 
-    def round_observer(self, context: RunContext) -> Observer[Watched]:
+    def round_observer(self, context: RunContext) -> Observer[MonitorState]:
         monitor = context.require(Monitor)
-        return Observer(Watched(), monitor.observe, monitor.merit, monitor.preferences, monitor.news, monitor.scalars)
+        return Observer(
+            MonitorState(), monitor.observe, monitor.merit, monitor.preferences, monitor.news, monitor.scalars
+        )
 
-    async def run_in_context(self, fed: Federation, context: RunContext) -> Monitored:
+    async def run_in_context(self, fed: Federation, context: RunContext) -> MonitorResult:
         monitor, model = context.require(Monitor), context.model
         if trained := context.get(Trained):
             return await monitor.conclude(fed, model.card, trained.seen, trained.outcome.best_round)
         validators = fed.among(context.census.sites_with("val"))
-        seen = await monitor.observe(validators, model, Watched(next_round=0), None, "quorum")
+        seen = await monitor.observe(validators, model, MonitorState(next_round=0), None, "quorum")
         return await monitor.conclude(fed, model.card, seen, 0)
 
 
@@ -47,7 +49,7 @@ class Baseline(Value):
     site: str | None = None  # that trained alone
     best_round: int
     evaluation: Evaluation
-    reading: Reading | None
+    reading: RoundFaithfulness | None
 
 
 class Comparison(NamedTuple):

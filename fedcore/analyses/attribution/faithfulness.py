@@ -22,7 +22,7 @@ class Spread(NamedTuple):
         return cls(mean, math.sqrt(max(0, squared / count - mean * mean)))
 
 
-class SiteReading(NamedTuple):
+class SiteFaithfulness(NamedTuple):
     area: float
     faithfulness: float
     drift: float | None
@@ -33,7 +33,7 @@ class SiteReading(NamedTuple):
         return cls(sums.area / sums.images, sums.faithfulness / sums.images, drift)
 
 
-class Reading(Value):
+class RoundFaithfulness(Value):
     """The deletion AUC and faithfulness of one round's model, over all sites' probe images."""
 
     round: int  # 0 for a model that was not trained here
@@ -41,7 +41,7 @@ class Reading(Value):
     images: int
     area: Spread
     faithfulness: Spread
-    sites: dict[str, SiteReading] | None  # None under secure aggregation
+    sites: dict[str, SiteFaithfulness] | None  # None under secure aggregation
 
     @classmethod
     def of(cls, number: int, accuracy: float | None, total: ProbeSums, by_site: dict[str, ProbeSums] | None) -> Self:
@@ -51,7 +51,7 @@ class Reading(Value):
             images=total.images,
             area=Spread.of(total.images, total.area, total.area_squared),
             faithfulness=Spread.of(total.images, total.faithfulness, total.faithfulness_squared),
-            sites=by_site and {site: SiteReading.of(sums) for site, sums in by_site.items()},
+            sites=by_site and {site: SiteFaithfulness.of(sums) for site, sums in by_site.items()},
         )
 
 
@@ -60,7 +60,7 @@ class Divergence(NamedTuple):
     message: str
 
 
-def divergence(readings: Sequence[Reading]) -> Divergence | None:
+def divergence(readings: Sequence[RoundFaithfulness]) -> Divergence | None:
     """A warning if the model is now more accurate than in some earlier rounds, yet clearly less faithful."""
     validated = [reading for reading in readings if reading.accuracy is not None]
     now, found = validated[-WINDOW:], []
@@ -80,11 +80,11 @@ def divergence(readings: Sequence[Reading]) -> Divergence | None:
     return max(found, default=None)
 
 
-def worst_divergence(readings: Sequence[Reading]) -> Divergence | None:
+def worst_divergence(readings: Sequence[RoundFaithfulness]) -> Divergence | None:
     return max(filter(None, (divergence(readings[:end]) for end in range(len(readings) + 1))), default=None)
 
 
-def correlation_with(readings: Sequence[Reading], scores: dict[int, float]) -> float | None:
+def correlation_with(readings: Sequence[RoundFaithfulness], scores: dict[int, float]) -> float | None:
     """The Pearson correlation, over the rounds, between faithfulness and each round's score."""
     pairs = [(reading.faithfulness.mean, scores[reading.round]) for reading in readings if reading.round in scores]
     try:

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from fedcore.analyses.attribution.faithfulness import Reading, correlation_with, worst_divergence
+from fedcore.analyses.attribution.faithfulness import RoundFaithfulness, correlation_with, worst_divergence
 from fedcore.analyses.attribution.tasks import Strip
-from fedcore.analyses.attribution.workflow import Monitored
+from fedcore.analyses.attribution.workflow import MonitorResult
 from fedcore.analyses.evaluation.section import METRICS
 from fedcore.analyses.training.history import History
 from fedcore.analyses.training.section import best_round
@@ -25,7 +25,7 @@ from fedcore.report.section import HEATMAPS, PRIVATE, Finding, PictureSource, Re
 from fedcore.spec.experiment import MonitorSpec
 
 
-def of_monitor(monitored: Monitored, history: History | None, spec: MonitorSpec | None) -> Json:
+def of_monitor(monitored: MonitorResult, history: History | None, spec: MonitorSpec | None) -> Json:
     scores = {
         number: record.val.macro_f1 for number, record in enumerate(history.rounds if history else [], 1) if record.val
     }
@@ -49,26 +49,26 @@ def of_monitor(monitored: Monitored, history: History | None, spec: MonitorSpec 
     }
 
 
-def spreads(reading: Reading | None) -> Json:
+def spreads(reading: RoundFaithfulness | None) -> Json:
     return {
         "deletionAuc": reading and reading.area._asdict(),
         "faithfulness": reading and reading.faithfulness._asdict(),
     }
 
 
-def warnings(monitored: Monitored) -> list[str]:
+def warnings(monitored: MonitorResult) -> list[str]:
     if not monitored.readings:
         return ["The monitor had nothing to look at: no image fell into the validation split."]
     return [found.message] if (found := worst_divergence(monitored.readings)) else []
 
 
-def heatmap_files(monitored: Monitored) -> Iterator[tuple[str, bytes]]:
+def heatmap_files(monitored: MonitorResult) -> Iterator[tuple[str, bytes]]:
     for number, (_, strip) in enumerate(_strips(monitored)):
         for place, jpeg in enumerate([strip.image, *(jpeg for _, _, jpeg in strip.heatmaps)]):
             yield _file(number, place), jpeg
 
 
-def _round(reading: Reading) -> Json:
+def _round(reading: RoundFaithfulness) -> Json:
     by_site = {
         site: {"deletionAuc": own.area, "faithfulness": own.faithfulness, "drift": own.drift}
         for site, own in (reading.sites or {}).items()
@@ -76,7 +76,7 @@ def _round(reading: Reading) -> Json:
     return {"round": reading.round, "images": reading.images, **spreads(reading), "bySite": by_site or None}
 
 
-def _strips(monitored: Monitored) -> list[tuple[str, Strip]]:
+def _strips(monitored: MonitorResult) -> list[tuple[str, Strip]]:
     return [(site, strip) for site, strips in monitored.strips.items() for strip in strips]
 
 

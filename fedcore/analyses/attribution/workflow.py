@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from fedcore.analyses.attribution.base import checked_layer
-from fedcore.analyses.attribution.faithfulness import Reading, divergence
+from fedcore.analyses.attribution.faithfulness import RoundFaithfulness, divergence
 from fedcore.analyses.attribution.tasks import Probe, ShowProbe, Strip
 from fedcore.core.values import Value
 from fedcore.models.classifier import Classifier, ModelConfig
@@ -17,23 +17,23 @@ from fedcore.spec.experiment import MonitorSpec
 MAX_SITES_SHOWN, MAX_ROUNDS_SHOWN = 8, 7
 
 
-class Watched(Value):
+class MonitorState(Value):
     """The monitor's state between rounds, which is checkpointed with the training."""
 
     next_round: int = 1
-    readings: list[Reading] = Field(default_factory=list)
+    readings: list[RoundFaithfulness] = Field(default_factory=list)
     maps_at: dict[str, str] = Field(default_factory=dict)  # by site: the step in which it staged its maps
 
     @property
-    def of_latest_round(self) -> Reading | None:
+    def of_latest_round(self) -> RoundFaithfulness | None:
         return next((reading for reading in self.readings[-1:] if reading.round == self.next_round - 1), None)
 
 
-class Monitored(Value):
+class MonitorResult(Value):
     """The monitor's result."""
 
     layer: str  # empty for a method that needs none
-    readings: list[Reading]
+    readings: list[RoundFaithfulness]
     strips: dict[str, list[Strip]]
 
 
@@ -48,25 +48,27 @@ class Monitor:
         return cls(spec, await fed.compute_with_torch("monitor-layer", str, _checked_layer, model, spec))
 
     async def observe(
-        self, fed: Federation, model: Classifier, seen: Watched, accuracy: float | None, wait_for: WaitFor
-    ) -> Watched:
+        self, fed: Federation, model: Classifier, seen: MonitorState, accuracy: float | None, wait_for: WaitFor
+    ) -> MonitorState:
         number, readings, maps_at = seen.next_round, seen.readings, seen.maps_at
         if fed.sites:
             total, by_site = await fed.recalling(maps_at).itemise("probe", self._probe(model, number), wait_for)
             if total.images:
-                readings = [*readings, Reading.of(number, accuracy, total, by_site)]
+                readings = [*readings, RoundFaithfulness.of(number, accuracy, total, by_site)]
                 maps_at = maps_at | await fed.staged_in("probe")
-        return Watched(next_round=number + 1, readings=readings, maps_at=maps_at)
+        return MonitorState(next_round=number + 1, readings=readings, maps_at=maps_at)
 
-    async def measure(self, fed: Federation, model: Classifier) -> Reading | None:
+    async def measure(self, fed: Federation, model: Classifier) -> RoundFaithfulness | None:
         """Scores another model, such as a baseline, on the same images. Its maps are not kept."""
-        return Reading.of(0, None, *await fed.itemise("probe", self._probe(model, None))) if fed.sites else None
+        return (
+            RoundFaithfulness.of(0, None, *await fed.itemise("probe", self._probe(model, None))) if fed.sites else None
+        )
 
-    def merit(self, seen: Watched) -> float:
+    def merit(self, seen: MonitorState) -> float:
         """The bonus that is added to macro-F1 when the best round is chosen."""
         return self.spec.checkpoint_weight * seen.readings[-1].faithfulness.mean if seen.readings else 0
 
-    def preferences(self, seen: Watched) -> dict[str, float]:
+    def preferences(self, seen: MonitorState) -> dict[str, float]:
         """The log of each site's weight when the next round samples its sites."""
         if not (self.spec.site_weight and seen.readings):
             return {}
@@ -74,7 +76,7 @@ class Monitor:
         mean = seen.readings[-1].faithfulness.mean  # a site that has not been probed counts as average
         return {site: self.spec.site_weight * (faithfulness - mean) for site, faithfulness in latest.items()}
 
-    def news(self, seen: Watched) -> list[str]:
+    def news(self, seen: MonitorState) -> list[str]:
         """Sentences for the status line. A warning appears only in the round in which it first applies."""
         if not (latest := seen.of_latest_round):
             return []
@@ -82,12 +84,12 @@ class Monitor:
         line = f"Faithfulness {latest.faithfulness.mean:+.3f}."
         return [line, f"Warning: {warning.message}"] if warning and not divergence(seen.readings[:-1]) else [line]
 
-    def scalars(self, seen: Watched) -> dict[str, float]:
+    def scalars(self, seen: MonitorState) -> dict[str, float]:
         if not (latest := seen.of_latest_round):
             return {}
         return {"monitor/deletionAuc": latest.area.mean, "monitor/faithfulness": latest.faithfulness.mean}
 
-    async def conclude(self, fed: Federation, card: ModelConfig, seen: Watched, best_round: int) -> Monitored:
+    async def conclude(self, fed: Federation, card: ModelConfig, seen: MonitorState, best_round: int) -> MonitorResult:
         numbers, strips = [reading.round for reading in seen.readings], {}
         if numbers:
             fed.announce("Collecting heatmaps")
@@ -96,7 +98,7 @@ class Monitor:
             showing = fed.among(sorted(seen.maps_at)[:MAX_SITES_SHOWN]).recalling(seen.maps_at)
             task = ShowProbe(card=card, images=self.spec.probe_images, rounds=rounds)
             strips = {site: sent.strips for site, sent in (await showing.collect("heatmaps", task, "deadline")).items()}
-        return Monitored(layer=self.layer, readings=seen.readings, strips=strips)
+        return MonitorResult(layer=self.layer, readings=seen.readings, strips=strips)
 
     def _probe(self, model: Classifier, number: int | None) -> Probe:
         images, steps = self.spec.probe_images, self.spec.deletion_steps

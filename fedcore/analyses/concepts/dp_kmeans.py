@@ -44,7 +44,7 @@ class AssignWithNoise(Task[NoisySums]):
             label, points = segments.classes[rows[0]], np.nan_to_num(segments.embeddings[rows], posinf=0, neginf=0)
             members = nearest(points, self.centroids[label], self.live[label]) == np.arange(self.live.shape[1])[:, None]
             contribution = members @ np.column_stack([points, np.full(len(rows), COUNT_WEIGHT)])
-            clip_norm = min(self.noise.bound, bound_of_an_image(self.segments_per_image))
+            clip_norm = min(self.noise.bound, image_clip_norm(self.segments_per_image))
             total.sums[label] += contribution * (clip_norm / max(clip_norm, float(np.linalg.norm(contribution))))
         return total
 
@@ -60,7 +60,7 @@ def _evenly_spaced(rows: np.ndarray, limit: int) -> np.ndarray:
     return rows[np.linspace(0, len(rows) - 1, min(limit, len(rows))).round().astype(int)]
 
 
-def bound_of_an_image(segments: int) -> float:
+def image_clip_norm(segments: int) -> float:
     """The clip norm of one image's contribution: its L2 norm if each segment is assigned to a different cluster."""
     return math.sqrt(segments * (1 + COUNT_WEIGHT**2))
 
@@ -73,7 +73,7 @@ def spend_of(spec: ConceptSpec, privacy: PrivacySpec) -> Spend:
 async def cluster_with_noise(fed: Federation, recipe: Recipe, privacy: PrivacySpec, seed: int) -> Clusters:
     spend, per_image, classes = spend_of(recipe.spec, privacy), privacy.segments_per_image, len(recipe.classes)
     images = 1 if privacy.level == "record" else recipe.spec.images_per_class * math.sqrt(classes)
-    noise = Noise(level=privacy.level, multiplier=spend.noise_multiplier, bound=images * bound_of_an_image(per_image))
+    noise = Noise(level=privacy.level, multiplier=spend.noise_multiplier, bound=images * image_clip_norm(per_image))
     noise_shares: float = len(fed.sites)
     if privacy.level == "site":
         noise_shares = noise_shares / privacy.threshold_among(len(fed.sites)) if fed.protection.masks_totals else 1

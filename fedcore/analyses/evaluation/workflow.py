@@ -28,13 +28,15 @@ async def evaluate(fed: Federation, census: Census, model: Classifier, personal_
     fed.announce("Testing")
     testers = fed.among(census.sites_with("test"))
     return Evaluation(
-        test=await examine(testers, "test", model),
-        personalised=await examine(testers.recalling(personal_at), "personalised", model) if personal_at else None,
-        external=await examine(fed.among(census.held_out), "external", model, SPLITS),
+        test=await evaluate_splits(testers, "test", model),
+        personalised=await evaluate_splits(testers.recalling(personal_at), "personalised", model)
+        if personal_at
+        else None,
+        external=await evaluate_splits(fed.among(census.held_out), "external", model, SPLITS),
     )
 
 
-async def examine(
+async def evaluate_splits(
     fed: Federation, key: str, model: Classifier, splits: Sequence[Split] = ("test",)
 ) -> EvaluationResult | None:
     """Pooled metrics of the splits, and each site's where protection allows it. None if there are no examples."""

@@ -2,9 +2,9 @@
 
 from fedcore.analyses.base import Analysis, RunContext
 from fedcore.analyses.concepts.findings import Findings
-from fedcore.analyses.evaluation.workflow import examine
+from fedcore.analyses.evaluation.workflow import evaluate_splits
 from fedcore.analyses.provenance.section import SECTION, UNDO
-from fedcore.analyses.provenance.unlearning import Undone, carried_on, without_the_site
+from fedcore.analyses.provenance.unlearning import UnlearningResult, merged_contributions, unlearn_site
 from fedcore.analyses.provenance.workflow import Provenance, trace_run
 from fedcore.analyses.training.workflow import Trained
 from fedcore.protocol.federation import Federation
@@ -24,7 +24,7 @@ class ProvenanceAnalysis(Analysis):
         if not ((trained := context.get(Trained)) and (statement := trained.statement)):
             return None
         if context.undoing:
-            statement = statement._replace(whole_run=carried_on(context.undoing, statement.whole_run))
+            statement = statement._replace(whole_run=merged_contributions(context.undoing, statement.whole_run))
         fed, findings = fed.within("provenance"), context.get(Findings)
         return await trace_run(
             fed.within("provenance"), context.census, context.model, statement, findings, context.spec
@@ -49,9 +49,12 @@ class UnlearningAnalysis(Analysis):
         context.census = context.census.model_copy(update={"classes": model.card.classes})
         fed = fed.among(context.census.sites_with("test"))
         fed.announce(f"Taking {undoing.site} out of the model")
-        context.model = without_the_site(model, undoing)
-        before, subtracted = await examine(fed, "before", model), await examine(fed, "subtracted", context.model)
-        context.add(Undone(run=undoing.run, site=undoing.site, before=before, subtracted=subtracted))
+        context.model = unlearn_site(model, undoing)
+        before, subtracted = (
+            await evaluate_splits(fed, "before", model),
+            await evaluate_splits(fed, "subtracted", context.model),
+        )
+        context.add(UnlearningResult(run=undoing.run, site=undoing.site, before=before, subtracted=subtracted))
 
     async def run_in_context(self, fed: Federation, context: RunContext) -> None:
         """Nothing is left to do once the starting model has been changed."""

@@ -16,7 +16,7 @@ from torch.nn.functional import batch_norm, conv2d, embedding, linear
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from fedcore.analyses.provenance.questions import Question
+from fedcore.analyses.provenance.questions import AttributionTarget
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Layout
 from fedcore.models.devices import fit_for_vmap
@@ -87,7 +87,7 @@ class ShiftedWeights(TorchFunctionMode):
 class Tolerance(NamedTuple):
     share: float  # the relative error allowed in the score's change
     logits: float  # the absolute error allowed, for a change near 0
-    most_steps: int
+    max_steps: int
 
 
 class MeanGradient(NamedTuple):
@@ -95,7 +95,7 @@ class MeanGradient(NamedTuple):
     change: float  # of the score, from the first weights to the last
 
 
-class Line:
+class WeightPath:
     """The straight path in weight space from the `first` weights to those of the `last` model."""
 
     def __init__(self, last: Classifier, first: np.ndarray, layout: Layout) -> None:
@@ -109,7 +109,9 @@ class Line:
             id(t): torch.empty_like(t).copy_(torch.tensor(deltas[name])) for name, t in self._tensors.items()
         }
 
-    def slope(self, target: Question, tolerance: Tolerance, tick: Callable[[], None] = lambda: None) -> MeanGradient:
+    def mean_gradient(
+        self, target: AttributionTarget, tolerance: Tolerance, tick: Callable[[], None] = lambda: None
+    ) -> MeanGradient:
         """Integrates a score's gradient along the path, halving the steps until it explains the score's change.
 
         The steps are even in the angle θ of the position (1 − cos θ) / 2. So each halving keeps all earlier points, and
@@ -129,11 +131,11 @@ class Line:
                     torch._foreach_add_(summed, torch.autograd.grad(score, tensors, materialize_grads=True))
             gradient = flattened(dict(zip(self._tensors, summed, strict=True)), self._layout) / total
             error = abs(float(gradient @ self._delta) - change)
-            if error <= max(tolerance.share * abs(change), tolerance.logits) or steps >= tolerance.most_steps:
+            if error <= max(tolerance.share * abs(change), tolerance.logits) or steps >= tolerance.max_steps:
                 return MeanGradient(gradient, change)
             steps, fresh = 2 * steps, np.arange(1, 2 * steps, 2)
 
-    def _batches(self, target: Question) -> Batches:
+    def _batches(self, target: AttributionTarget) -> Batches:
         network = self._network
         coefficients = torch.tensor(target.coefficients, dtype=torch.float32, device=network.device).split(
             network.batch_size

@@ -7,7 +7,7 @@ import numpy as np
 from fedcore.models.classifier import ModelConfig
 
 
-class Question(NamedTuple):
+class AttributionTarget(NamedTuple):
     inputs: np.ndarray  # already preprocessed
     coefficients: np.ndarray  # (inputs, all of the model's logits)
 

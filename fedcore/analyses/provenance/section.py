@@ -7,7 +7,7 @@ from fedcore.analyses.evaluation.intervals import Metrics
 from fedcore.analyses.evaluation.section import of_pooled
 from fedcore.analyses.provenance.label_noise import Mistake
 from fedcore.analyses.provenance.rankings import Ranking
-from fedcore.analyses.provenance.unlearning import Undone
+from fedcore.analyses.provenance.unlearning import UnlearningResult
 from fedcore.analyses.provenance.workflow import Provenance
 from fedcore.core.values import Json
 from fedcore.report.section import Finding, ReportSection, Rows, rows_from
@@ -61,7 +61,7 @@ def taught_by(provenance: Provenance) -> dict[str, Json]:
     }
 
 
-def of_undo(undone: Undone, repaired: Metrics | None, classes: list[str]) -> Json:
+def of_undo(undone: UnlearningResult, repaired: Metrics | None, classes: list[str]) -> Json:
     stages = {"before": undone.before, "subtracted": undone.subtracted, "after": repaired}
     return {"run": undone.run, "site": undone.site, **{name: of_pooled(one, classes) for name, one in stages.items()}}
 

@@ -58,7 +58,7 @@ class WeighAccount(Task[Weighed]):
         return Queries(run=self.of_run, count=times * len(self.gradients))
 
 
-async def put_to_the_sites(fed: Federation, key: str, query: Query, is_credited: bool) -> Answers:
+async def query_sites(fed: Federation, key: str, query: Query, is_credited: bool) -> Answers:
     """Asks the sites to score some gradients. One that is away, or out of queries, does not stop the others."""
     task = WeighAccount(of_run=query.run, gradients=query.gradients, is_credited=is_credited)
     asked = fed.among(query.sites)
@@ -71,10 +71,10 @@ async def put_to_the_sites(fed: Federation, key: str, query: Query, is_credited:
 
 async def answers_to(fed: Federation, query: Query) -> Answers:
     """Answers a query as a run of its own. Sites whose owners must approve it are asked again once they decide."""
-    first = await put_to_the_sites(fed, "query", query, is_credited=True)
+    first = await query_sites(fed, "query", query, is_credited=True)
     if not (late := await fed.among(first.reasons).awaiting_approval("approvals")):
         return first
-    second = await put_to_the_sites(fed, "query-again", query.model_copy(update={"sites": late}), is_credited=True)
+    second = await query_sites(fed, "query-again", query.model_copy(update={"sites": late}), is_credited=True)
     reasons = {site: why for site, why in first.reasons.items() if site not in late}
     return Answers(scores=first.scores | second.scores, reasons=reasons | second.reasons)
 
@@ -144,7 +144,7 @@ class Attributor:
         if not self.keepers:
             return (await asyncio.to_thread(np.matmul, means, self.contributions.by_site.T)).astype(float)
         query = Query(run=fed.run_id, sites=self.keepers, gradients=means)
-        answers = await put_to_the_sites(fed, f"{key}-weighed", query, is_credited=False)
+        answers = await query_sites(fed, f"{key}-weighed", query, is_credited=False)
         self.unanswered.update(answers.reasons)
         return np.transpose([answers.scores.get(site, np.zeros(len(means))) for site in self.keepers])
 

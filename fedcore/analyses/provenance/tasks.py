@@ -11,7 +11,7 @@ from fedcore.analyses.concepts.kmeans import Centres
 from fedcore.analyses.concepts.recipe import Recipe
 from fedcore.analyses.concepts.segmentation.collection import collection_of
 from fedcore.analyses.concepts.segmentation.masks import filled
-from fedcore.analyses.provenance.questions import Question, margin, preference
+from fedcore.analyses.provenance.questions import AttributionTarget, margin, preference
 from fedcore.core.values import Array, Value
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Layout, OwnAccount
@@ -24,7 +24,9 @@ from fedcore.spec.privacy import Consent
 
 EDGES = np.sinh(np.linspace(-4, 4, 63))  # histogram bin edges, in logits
 Pair = tuple[int, int]  # of classes
-Sample = tuple[Question, int, int]  # a target, the number of examples sampled for it, and the number they represent
+Sample = tuple[
+    AttributionTarget, int, int
+]  # a target, the number of examples sampled for it, and the number they represent
 
 
 class ScoreGradients(Value):
@@ -56,14 +58,14 @@ class Differentiate(Task[ScoreGradients]):
         return "gradients"
 
     def run(self, site: Site) -> ScoreGradients:
-        from fedcore.analyses.provenance.integrated_gradients import Line, Tolerance
+        from fedcore.analyses.provenance.integrated_gradients import Tolerance, WeightPath
 
-        line, summed = Line(self.model, self.first, self.layout), self.zero()
+        line, summed = WeightPath(self.model, self.first, self.layout), self.zero()
         for index, sample in enumerate(self.samples(site)):
             if sample:
                 target, taken, held = sample
-                tolerance = Tolerance(share=0.05, logits=0.05 * taken, most_steps=32)  # finer than the sampling error
-                gradient, change = line.slope(target, tolerance, partial(site.progress, index, self.scores))
+                tolerance = Tolerance(share=0.05, logits=0.05 * taken, max_steps=32)  # finer than the sampling error
+                gradient, change = line.mean_gradient(target, tolerance, partial(site.progress, index, self.scores))
                 summed.gradients[index], summed.changes[index] = gradient * (held / taken), change * (held / taken)
                 summed.examples[index] = held
         return summed
@@ -99,7 +101,7 @@ class DifferentiateEffects(Differentiate):
                 for _, image, masks in segments.by_image(rows)
             ]
             coefficients = np.outer([1, -1] * len(pairs), margin(card, self.centres.classes[concept]))
-            yield (Question(np.concatenate(pairs), coefficients), len(pairs), len(images)) if pairs else None
+            yield (AttributionTarget(np.concatenate(pairs), coefficients), len(pairs), len(images)) if pairs else None
 
 
 class OwnPart(Value):
@@ -148,7 +150,7 @@ class DifferentiateMistakes(Differentiate):
             rows = np.flatnonzero((labels == label) & (predictions == prediction))
             taken = inputs[rows[: len(site.sample([examples[row] for row in rows], self.sample_size))]]
             coefficients = np.tile(preference(self.model.card, prediction, over=label), (len(taken), 1))
-            yield (Question(taken, coefficients), len(taken), len(rows)) if len(taken) else None
+            yield (AttributionTarget(taken, coefficients), len(taken), len(rows)) if len(taken) else None
 
 
 @task("CountMistakes")

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import softmax
 
-from fedcore.analyses.provenance.integrated_gradients import Line, Tolerance
-from fedcore.analyses.provenance.questions import Question, margin
+from fedcore.analyses.provenance.integrated_gradients import Tolerance, WeightPath
+from fedcore.analyses.provenance.questions import AttributionTarget, margin
 from fedcore.analyses.provenance.rankings import Ranking, SiteScore, Trace
 from fedcore.analyses.provenance.tracefl import TraceFL
 from fedcore.models.classifier import Classifier
@@ -16,7 +16,7 @@ from fedcore.models.inputs import Input
 from fedcore.models.networks import Network, network_of
 from fedcore.models.predicting import in_batches, problem_of
 
-TOLERANCE = Tolerance(share=0.01, logits=1e-4, most_steps=512)
+TOLERANCE = Tolerance(share=0.01, logits=1e-4, max_steps=512)
 AT_ONCE, MAX_IN_A_QUERY = 64, 2**26  # inputs; numbers
 Ask = Callable[[np.ndarray], dict[str, np.ndarray]]  # maps gradients to each site's score for each of them
 
@@ -48,13 +48,15 @@ class Credit:
         return layers
 
 
-def over_the_run(model: Classifier, whole: Contributions, inputs: Iterable[Input], by_layer: bool) -> Iterator[Trace]:
+def trace_whole_run(
+    model: Classifier, whole: Contributions, inputs: Iterable[Input], by_layer: bool
+) -> Iterator[Trace]:
     """Traces each input's prediction over the whole run, by integrated gradients."""
-    card, network, line = model.card, network_of(model), Line(model, whole.weights, whole.layout)
+    card, network, line = model.card, network_of(model), WeightPath(model, whole.weights, whole.layout)
     credit = Credit(whole)
     for (name,), batch in in_batches(card, inputs, 1):
         [label] = _predicted(network, batch).tolist()
-        gradient, change = line.slope(Question(batch, margin(card, label)[None]), TOLERANCE)
+        gradient, change = line.mean_gradient(AttributionTarget(batch, margin(card, label)[None]), TOLERANCE)
         layers = credit.by_layer(added := credit.added(gradient))
         scores = np.sum(list(layers.values()), axis=0)
         sites, conclusive = _ranked(whole.sites, scores, None, layers if by_layer else None)
@@ -63,20 +65,22 @@ def over_the_run(model: Classifier, whole: Contributions, inputs: Iterable[Input
         yield Trace(name, card.classes[label], sites, conclusive, change, change - float(scores.sum()))
 
 
-def at_the_sites(model: Classifier, whole: Contributions, ask: Ask, inputs: Iterable[Input]) -> Iterator[Trace]:
-    """`over_the_run` under secure aggregation, where sites keep their contributions and `whole` has only weights."""
-    card, network, line = model.card, network_of(model), Line(model, whole.weights, whole.layout)
+def trace_at_sites(model: Classifier, whole: Contributions, ask: Ask, inputs: Iterable[Input]) -> Iterator[Trace]:
+    """`trace_whole_run` under secure aggregation, where sites keep their contributions and `whole` has only weights."""
+    card, network, line = model.card, network_of(model), WeightPath(model, whole.weights, whole.layout)
     for names, batch in in_batches(card, inputs, max(1, min(AT_ONCE, MAX_IN_A_QUERY // whole.layout.size))):
         labels = _predicted(network, batch)
-        targets = (Question(one[None], margin(card, label)[None]) for one, label in zip(batch, labels, strict=True))
-        gradients, changes = zip(*(line.slope(target, TOLERANCE) for target in targets), strict=True)
+        targets = (
+            AttributionTarget(one[None], margin(card, label)[None]) for one, label in zip(batch, labels, strict=True)
+        )
+        gradients, changes = zip(*(line.mean_gradient(target, TOLERANCE) for target in targets), strict=True)
         by_site = ask(np.stack(gradients))
         for name, label, change, scores in zip(names, labels, changes, np.transpose([*by_site.values()]), strict=True):
             ranked = _ranked(list(by_site), scores, None, None)
             yield Trace(name, card.classes[label], *ranked, change, change - float(scores.sum()))
 
 
-def in_one_round(model: Classifier, updates: Contributions, inputs: Iterable[Input], by_layer: bool) -> Iterator[Trace]:
+def trace_round(model: Classifier, updates: Contributions, inputs: Iterable[Input], by_layer: bool) -> Iterator[Trace]:
     """Traces the predictions of one round's global model to that round's updates, by TraceFL."""
     model = model.with_weights(model.weights | updates.layout.weights(updates.weights))
     card, network, tracefl = model.card, network_of(model), None

@@ -11,7 +11,7 @@ from fedcore.models.classifier import Classifier, Undoing
 from fedcore.models.contributions import Contributions
 
 
-def without_the_site(model: Classifier, undoing: Undoing) -> Classifier:
+def unlearn_site(model: Classifier, undoing: Undoing) -> Classifier:
     """Subtracts from the parameters only, as variances could turn negative. A repair round replaces the statistics."""
     whole = undoing.contributions
     theirs = whole.layout.weights(whole.by_site[whole.sites.index(undoing.site)])
@@ -19,7 +19,7 @@ def without_the_site(model: Classifier, undoing: Undoing) -> Classifier:
     return model.with_weights(model.weights | rest)
 
 
-def carried_on(undoing: Undoing, repair: Contributions) -> Contributions:
+def merged_contributions(undoing: Undoing, repair: Contributions) -> Contributions:
     """The contributions of both runs together. The site's part of the statistics passes to the repairing sites."""
     earlier, layout = undoing.contributions.laid_out_as(repair.layout), repair.layout
     sites = sorted({*earlier.sites, *repair.sites} - {undoing.site})
@@ -33,7 +33,7 @@ def carried_on(undoing: Undoing, repair: Contributions) -> Contributions:
     return Contributions(layout=layout, weights=earlier.weights, sites=sites, by_site=by_site)
 
 
-class Undone(Value):
+class UnlearningResult(Value):
     """The test results before a site was unlearned, and after the subtraction but before any repair."""
 
     run: str

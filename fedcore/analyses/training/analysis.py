@@ -4,7 +4,7 @@ from typing import Any
 
 from fedcore.analyses.base import Analysis, RunContext
 from fedcore.analyses.evaluation.analysis import PersonalLayers
-from fedcore.analyses.training.contributions import Ledger
+from fedcore.analyses.training.contributions import ContributionTracker
 from fedcore.analyses.training.section import SECTION
 from fedcore.analyses.training.strategies.base import check_enough_sites
 from fedcore.analyses.training.trainable import Trainable, trainable_of
@@ -31,7 +31,7 @@ class TrainingAnalysis(Analysis):
         parts = await fed.compute_with_torch("parts", Trainable, trainable_of, model, spec.train, bool(noise))
         ledger = None
         if spec.provenance:
-            ledger = Ledger.of(model.weights, parts, spec.train, spec.provenance)
+            ledger = ContributionTracker.of(model.weights, parts, spec.train, spec.provenance)
             if not fed.protection.masks_updates:
                 ledger.check_size(trainers, spec.participation.sample_size(trainers), spec.provenance.max_gigabytes)
         every = spec.concepts.follow_every if spec.concepts else None

@@ -65,7 +65,7 @@ class ContributionRefs(Value):
 
 
 @dataclass(frozen=True)
-class Ledger:
+class ContributionTracker:
     """Accumulates the sites' contributions at the hub, and keeps the single updates of the last rounds."""
 
     layout: Layout

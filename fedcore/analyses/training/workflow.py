@@ -14,7 +14,7 @@ from pydantic import Field
 
 from fedcore.analyses.census.workflow import Census, welcome
 from fedcore.analyses.evaluation.tasks import Validate
-from fedcore.analyses.training.contributions import ContributionRefs, Ledger, SaveContribution
+from fedcore.analyses.training.contributions import ContributionRefs, ContributionTracker, SaveContribution
 from fedcore.analyses.training.history import History, RoundRecord, next_settings
 from fedcore.analyses.training.strategies.base import FIT, Round, Step, StrategyState, strategy_of
 from fedcore.analyses.training.tasks import SendPersonal, Train
@@ -108,7 +108,7 @@ class Training(Generic[Seen]):
     spec: TrainSpec
     parts: Trainable
     observer: Observer[Seen]
-    ledger: Ledger | None = None
+    ledger: ContributionTracker | None = None
     stage: str = "Training"
     is_baseline: bool = False
     keep_every: int | None = None

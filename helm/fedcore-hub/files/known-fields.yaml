@@ -47,9 +47,9 @@ variables:
 - name: experiment_spec_train_unknown
   expression: variables.experiment_spec_train.map(one, one.filter(key, !(key in ['rounds', 'localEpochs', 'batchSize', 'dropLast',
     'optimizer', 'learningRate', 'weightDecay', 'momentum', 'loss', 'focalGamma', 'classWeights', 'labelSmoothing', 'augmentation',
-    'plateau', 'earlyStopping', 'overrides', 'freezeBackbone', 'mixedPrecision', 'compression', 'personalize', 'strategy',
-    'proximalMu', 'serverLearningRate', 'serverMomentum', 'faultySites', 'bufferSize', 'stalenessCap'])).map(key, 'unknown
-    field "spec.train.' + key + '". ').join()).join()
+    'plateau', 'earlyStopping', 'overrides', 'freezeBackbone', 'mixedPrecision', 'compression', 'personalize', 'trainer',
+    'strategy', 'strategySettings', 'proximalMu', 'serverLearningRate', 'serverMomentum', 'faultySites', 'bufferSize', 'stalenessCap'])).map(key,
+    'unknown field "spec.train.' + key + '". ').join()).join()
 - name: experiment_spec_train_augmentation
   expression: variables.experiment_spec_train.map(one, 'augmentation' in one && one['augmentation'] != null, one['augmentation'])
 - name: experiment_spec_train_augmentation_unknown
@@ -78,8 +78,8 @@ variables:
 - name: experiment_spec_monitor
   expression: variables.experiment_spec.map(one, 'monitor' in one && one['monitor'] != null, one['monitor'])
 - name: experiment_spec_monitor_unknown
-  expression: variables.experiment_spec_monitor.map(one, one.filter(key, !(key in ['probeImages', 'deletionSteps', 'layer',
-    'checkpointWeight', 'siteWeight'])).map(key, 'unknown field "spec.monitor.' + key + '". ').join()).join()
+  expression: variables.experiment_spec_monitor.map(one, one.filter(key, !(key in ['probeImages', 'deletionSteps', 'method',
+    'layer', 'checkpointWeight', 'siteWeight'])).map(key, 'unknown field "spec.monitor.' + key + '". ').join()).join()
 - name: experiment_spec_concepts
   expression: variables.experiment_spec.map(one, 'concepts' in one && one['concepts'] != null, one['concepts'])
 - name: experiment_spec_concepts_unknown
