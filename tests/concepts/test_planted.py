@@ -41,6 +41,7 @@ def sites(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def first(run, sites):
+    shutil.rmtree(cache_folder() / "galleries", ignore_errors=True)  # other tests have sites of the same names
     more = {"followEvery": 1, "moreLayers": ["block1"], "own": [{"name": "warm"}]}
     return run(sites, AUTO | more, private=["a"], **TRAINED)
 
