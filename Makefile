@@ -4,14 +4,19 @@ BUILD ?= docker build
 TAG ?= 0.2.0
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test test-cluster lint bench chaos golden docs images
+.PHONY: demo test test-slow test-cluster lint bench chaos golden docs images
 
 demo: .venv/installed
 	$(BIN)/fedcore demo
 
 # Two files at a time, as many tests mostly wait. ARGS=-n0 runs them in one process.
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: .venv/installed-dev
+	$(PYTEST) -m slow $(ARGS)
 
 test-cluster: .venv/installed-dev
 	$(BIN)/python -m tests.cluster $(ARGS)

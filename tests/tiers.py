@@ -1,0 +1,69 @@
+"""Which tests `make test` leaves to `make test-slow`, and the time limit of a CI run."""
+
+import os
+import time
+
+import pytest
+
+# The quickest come first, so that a run with a deadline covers as much as it can.
+SLOW = [
+    "privacy/test_policy.py",
+    "training/test_strategies.py",
+    "concepts/test_groups.py",
+    "hub/test_site_reads.py",
+    "privacy/test_gradient_inference.py",
+    "training/test_workflow.py",
+    "provenance/test_scores.py",
+    "run_folder/test_old_folders.py",
+    "privacy/test_secure_sum.py",
+    "privacy/test_traffic.py",
+    "hub/test_full_store.py",
+    "run_folder/test_private.py",
+    "provenance/test_findings.py",
+    "concepts/test_pool.py",
+    "site/test_models.py",
+    "end_to_end/test_python.py",
+    "durability/test_restored_hub.py",
+    "hub/test_orders.py",
+    "concepts/test_zebra.py",
+    "end_to_end/test_owners.py",
+    "privacy/test_defaults.py",
+    "end_to_end/test_provenance.py",
+    "end_to_end/test_consortium.py",
+    "training/test_mishaps.py",
+    "end_to_end/test_sites.py",
+    "kube/test_whole_run.py",
+    "run_folder/test_digests.py",
+    "run_folder/test_stopped.py",
+    "release/test_hub.py",
+    "end_to_end/test_manual.py",
+    "concepts/test_planted.py",
+    "end_to_end/test_hub_troubles.py",
+    "end_to_end/test_report.py",
+    "release/test_run_folders.py",
+    "concepts/test_differences.py",
+    "end_to_end/test_interruptions.py",
+    "concepts/test_workflow.py",
+    "privacy/test_whole_runs.py",
+    "end_to_end/test_hub.py",
+    "end_to_end/test_hospitals.py",
+    "end_to_end/test_run.py",
+    "end_to_end/test_demo.py",
+    "chaos/test_chaos.py",
+]
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(config, items):
+    places = {config.rootpath / "tests" / name: place for place, name in enumerate(SLOW, 1)}
+    for item in items:
+        if item.path in places:
+            item.add_marker(pytest.mark.slow)
+    items.sort(key=lambda item: places.get(item.path, 0))
+
+
+@pytest.hookimpl(tryfirst=True)  # before its fixtures are set up
+def pytest_runtest_setup(item):
+    deadline = float(os.environ.get("FEDCORE_TEST_DEADLINE", "inf"))
+    if item.get_closest_marker("slow") and time.time() > deadline:
+        pytest.skip('NOT RUN, as this machine reached FEDCORE_TEST_DEADLINE. Run it with "make test-slow".')
