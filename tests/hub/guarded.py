@@ -32,7 +32,7 @@ class GuardedBed(Testbed):
 async def guarded_hub(server, folder, sites=(), started=(), store=None, **storage):
     broker = Broker(folder, server, list(sites), None, None)
     if store:
-        broker._config["jetstream"]["max_file_store"] = store
+        broker._config.settings["jetstream"]["max_file_store"] = store
     async with AsyncExitStack() as stack:
         processes = stack.enter_context(Processes(folder / "logs"))
         processes.start(broker.program())
