@@ -72,7 +72,7 @@ def _seconds(
 
     train, val, test = (sum(held(split)) for split in ("train", "val", "test"))
     rounds, validating = spec.train.rounds if spec.train else 1, min(1, spec.participation.validators / len(sites))
-    seconds = {"RoundFaithfulness": (train * bool(spec.train) + val + test) * costs.reading}
+    seconds = {"Reading": (train * bool(spec.train) + val + test) * costs.reading}
     if spec.train:
         once, each = _training(model, site, spec, spec.train)
         exchange = 0.03 + size / 10**8 * (2 if spec.privacy.secure_aggregation else 1)  # one site's exchange
