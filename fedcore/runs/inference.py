@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from fedcore.analyses.concepts.findings import Present
+from fedcore.analyses.concepts.effects import Present, Recogniser
 from fedcore.analyses.provenance.rankings import Trace
 from fedcore.analyses.site_results import HOME
 from fedcore.core.errors import DamagedFileError, InputError, listing
@@ -219,7 +219,6 @@ def _of_images(
     warn: Callable[[str], object],
 ) -> Iterator[Explanation]:
     from fedcore.analyses.attribution.explain import explain
-    from fedcore.analyses.concepts.recognition import Recogniser
 
     spec, recogniser = read_experiment(folder).spec, None
     try:

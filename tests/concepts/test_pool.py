@@ -30,7 +30,7 @@ SHARDS = 3
 @pytest.fixture(scope="module", autouse=True)
 def _small_shards():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(extraction, "IMAGES", 3)
+        patch.setattr(extraction, "SHARD_SIZE", 3)
         yield
 
 
@@ -66,9 +66,9 @@ def start_replicas(processes, folder, count):
 
 
 def forbid_models(patch):
-    for model in ("segmenters.Segmenter._segment", "extraction.Extractor._embedder"):
+    for model in ("Segmenter._segment", "Extractor._embedder"):
         patch.setattr(
-            f"fedcore.analyses.concepts.segmentation.{model}",
+            f"fedcore.analyses.concepts.segmentation.extraction.{model}",
             property(lambda _: pytest.fail("the worker did the pool's work")),
         )
 

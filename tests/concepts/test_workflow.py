@@ -169,7 +169,7 @@ def test_sites_in_another_order_give_the_same_concepts_from_the_cache_alone(
     nats_server, tmp_path, folders, findings, monkeypatch
 ):
     for model in (
-        "segmenters.Segmenter._segment",
+        "extraction.Segmenter._segment",
         "extraction.Extractor._embedder",
         "extraction.Extractor._image_text",
     ):

@@ -53,9 +53,8 @@ def new_centroids(search: Clusters, total: ClusterSums, min_segments: int) -> li
     for label, new in enumerate(found):
         old = search.centroids[label, 0][search.live[label, 0]]
         for candidate in np.argsort(-size[label], kind="stable"):
-            if (count := total.counts[label, candidate, -1]) >= min_segments and surplus[
-                label, candidate
-            ] >= MIN_SURPLUS:
+            count = total.counts[label, candidate, -1]
+            if count >= min_segments and surplus[label, candidate] >= MIN_SURPLUS:
                 centroid = total.sums[label, candidate, -1] / count
                 if (unit(np.vstack([old, *new])) @ unit(centroid)).max() < SAME_COSINE:
                     new.append(centroid)
@@ -85,7 +84,7 @@ def check_comparable(one: Dictionary, other: Dictionary, names: str, advice: str
 def changes(old: Dictionary, new: Dictionary) -> list[Change]:
     """Compares two dictionaries. Versions of one dictionary are matched by id, and any others by their centroids."""
     cosines = unit(new.centres.centroids) @ unit(old.centres.centroids).T
-    if old.mark in new.ancestors or new.mark in old.ancestors:
+    if old.fingerprint in new.ancestors or new.fingerprint in old.ancestors:
         matches = {row: old.ids.index(concept) for row, concept in enumerate(new.ids) if concept in old.ids}
     else:
         matches = _matched(old, new, cosines)

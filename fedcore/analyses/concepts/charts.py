@@ -12,7 +12,7 @@ from fedcore.report.charts import COLOURS, ORANGE, Svg, as_svg, legend, line, pa
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-MAX_PANELS, FOLLOWED = 12, 5
+MAX_PANELS, MAX_CURVES = 12, 5
 SHADES = 12
 
 
@@ -57,7 +57,7 @@ def clustering_curves(classes: dict[str, Json], concepts: list[Json]) -> Iterato
 def tcav_by_round(by_class: dict[str, list[Json]]) -> Iterator[Svg]:
     """The TCAV scores of each class's first concepts over the rounds of training."""
     for name in islice(filter(by_class.get, by_class), MAX_PANELS):
-        axes, concepts = panel(name[:40]), by_class[name][:FOLLOWED]
+        axes, concepts = panel(name[:40]), by_class[name][:MAX_CURVES]
         for series, concept in enumerate(concepts):
             line(axes, ((row["round"], row["score"]) for row in concept["tcavByRound"]), series)
         legend(axes, [f"{concept['id'].rpartition('/')[2]} {concept['name'] or ''}" for concept in concepts])

@@ -178,9 +178,8 @@ def clustering_of(
             curves[name] = Curves(scatter=scatter, silhouettes=by_size if measured else [], chosen=len(order))
     at = tuple(np.transpose(indices))
     each = (found.sums[at] / found.counts[at].clip(min=1)).tolist() if measured else [None] * len(ids)
-    return Clustering(
-        centres=Centres(centroids=best.centroids[at], classes=at[0]), ids=ids, silhouettes=each, curves=curves
-    )
+    centres = Centres(centroids=best.centroids[at], classes=at[0])
+    return Clustering(centres=centres, ids=ids, silhouettes=each, curves=curves)
 
 
 async def _search(fed: Federation, recipe: Recipe, known: Clusters) -> list[list[np.ndarray]]:

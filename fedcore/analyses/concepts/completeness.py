@@ -124,7 +124,7 @@ async def completeness(fed: Federation, recipe: Recipe, centres: Centres, model:
     compare = ComparePresence(recipe=recipe, centres=centres, weights=end.weights.reshape(-1, classes), model=model)
     counts = (await fed.sum("completeness", compare)).counts
     images, by_concepts, by_model, agreed = counts.sum(axis=0).tolist()
-    found = Completeness(
-        images=images, by_concepts=by_concepts, by_model=by_model, by_chance=counts[:, 0].max(), agreed=agreed
-    )
-    return found if images else None
+    if not images:
+        return None
+    by_chance = counts[:, 0].max()
+    return Completeness(images=images, by_concepts=by_concepts, by_model=by_model, by_chance=by_chance, agreed=agreed)

@@ -17,7 +17,7 @@ from fedcore.models.foundation.catalogue import embedder_among
 from fedcore.models.tensor_files import read_tensor_file, write_tensor_file
 
 FORMAT, FILE = 1, "dictionary.safetensors"
-LARGEST = 2**30  # bytes
+MAX_BYTES = 2**30
 
 
 class Dictionary(Value):
@@ -31,14 +31,14 @@ class Dictionary(Value):
     renamed: dict[str, str] = Field(default_factory=dict)  # by users. These pass to later versions.
     scores: dict[str, FiniteFloat] = Field(default_factory=dict)  # TCAV
     retired: list[str] = Field(default_factory=list)  # ids that are never given again
-    ancestors: list[str] = Field(default_factory=list)  # the `mark` of each earlier version, oldest first
+    ancestors: list[str] = Field(default_factory=list)  # the `fingerprint` of each earlier version, oldest first
 
     @property
     def version(self) -> int:
         return 1 + len(self.ancestors)
 
     @property
-    def mark(self) -> str:
+    def fingerprint(self) -> str:
         return hashlib.sha256(json.dumps(self.ids).encode() + self.centres.centroids.tobytes()).hexdigest()[:16]
 
     @property
@@ -94,10 +94,10 @@ class Dictionary(Value):
 
     def _is_sound(self) -> bool:
         centres, numbers = self.centres, [concept.rpartition("/")[2] for concept in (*self.ids, *self.retired)]
+        labels = [concept.rpartition("/")[0] for concept in self.ids]
         return bool(
             0 < len(set(self.ids)) == len(self.ids) == len(centres.centroids) == len(self.cavs)
-            and [concept.rpartition("/")[0] for concept in self.ids]
-            == [self.recipe.classes[n] for n in centres.classes]
+            and labels == [self.recipe.classes[n] for n in centres.classes]
             and all(number.isdecimal() and len(number) < 10 for number in numbers)
             and self.cavs.ndim == 2
             and np.isfinite(centres.centroids).all()
@@ -115,4 +115,4 @@ def _content(path: Path) -> bytes:
     if not (file := path / FILE if path.is_dir() else path).is_file():
         raise InputError(f'There is no {file}. Give the folder of a finished run that had "concepts" in its spec.')
     with file.open("rb") as stream:
-        return stream.read(LARGEST)
+        return stream.read(MAX_BYTES)

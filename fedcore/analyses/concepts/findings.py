@@ -1,7 +1,7 @@
 """The results of concept discovery: the dictionary, and each concept's support, effect and TCAV score."""
 
 from collections.abc import Collection
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from pydantic import Field
 
@@ -10,7 +10,7 @@ from fedcore.analyses.concepts.clustering import Curves
 from fedcore.analyses.concepts.completeness import Completeness
 from fedcore.analyses.concepts.dictionary import Dictionary
 from fedcore.analyses.concepts.naming import Naming
-from fedcore.analyses.concepts.projection import Atlas
+from fedcore.analyses.concepts.projection import Projection
 from fedcore.analyses.concepts.tcav.workflow import Interval, Tcav
 from fedcore.core.values import Value
 from fedcore.spec.concepts import ConceptSpec
@@ -48,7 +48,7 @@ class Findings(Value):
     changes: list[Change] | None = None  # since the dictionary that the run started from
     completeness: Completeness | None = None
     curves: dict[str, Curves] = Field(default_factory=dict)
-    atlas: Atlas | None = None
+    atlas: Projection | None = None
 
 
 def flags_of(support: dict[str, int], eligible_sites: Collection[str], spec: ConceptSpec) -> list[Flag]:
@@ -59,13 +59,3 @@ def flags_of(support: dict[str, int], eligible_sites: Collection[str], spec: Con
     if sum(support.values()) < spec.least_images:
         flags.append("few images")
     return flags
-
-
-class Present(NamedTuple):
-    """A concept that was recognised in one new image."""
-
-    id: str
-    name: str | None
-    similarity: float  # of its nearest segment
-    area: float
-    effect: float  # on the margin of the class that is explained

@@ -96,9 +96,8 @@ class Clusters(Value):
         counts = total.counts[..., None]
         centroids = np.where(counts > 0, total.sums / np.maximum(counts, 1), self.centroids)
         settled = np.allclose(centroids, self.centroids, rtol=0, atol=1e-12)
-        moved = self.model_copy(
-            update={"centroids": centroids, "counts": total.counts, "spread": total.spread, "settled": settled}
-        )
+        update = {"centroids": centroids, "counts": total.counts, "spread": total.spread, "settled": settled}
+        moved = self.model_copy(update=update)
         mean = moved.scatter.sum(axis=-1) / total.counts.sum(axis=-1).clip(min=1)
         return moved.model_copy(update={"history": np.concatenate([self.history, mean[None]])})
 
@@ -156,9 +155,8 @@ def silhouettes(points: np.ndarray, assignments: np.ndarray, sums: np.ndarray, c
     nearest_other = np.where(own | (counts == 0), np.inf, distances / counts.clip(min=1)).min(axis=1)
     is_defined = (counts[assignments] > 1) & np.isfinite(nearest_other)
     nearest_other = np.where(is_defined, nearest_other, 0)
-    return np.where(is_defined, (nearest_other - within) / np.maximum(within, nearest_other).clip(min=1e-12), 0).clip(
-        -1, 1
-    )
+    coefficients = (nearest_other - within) / np.maximum(within, nearest_other).clip(min=1e-12)
+    return np.where(is_defined, coefficients, 0).clip(-1, 1)
 
 
 def nearest(points: np.ndarray, centroids: np.ndarray, allowed: np.ndarray | bool = True) -> np.ndarray:

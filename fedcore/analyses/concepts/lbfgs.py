@@ -26,9 +26,8 @@ class Losses(Value):
 
     @classmethod
     def zero(cls, weights: np.ndarray) -> Self:
-        return cls(
-            losses=np.zeros(len(weights)), gradients=np.zeros(weights.shape), examples=np.zeros(len(weights), int)
-        )
+        models = len(weights)
+        return cls(losses=np.zeros(models), gradients=np.zeros(weights.shape), examples=np.zeros(models, int))
 
 
 class LbfgsState(Value):

@@ -64,7 +64,7 @@ class Naming(Value):
     kind: Kind
 
 
-async def name(fed: Federation, recipe: Recipe, centres: Centres) -> tuple[list[Naming | None], list[str]]:
+async def name_concepts(fed: Federation, recipe: Recipe, centres: Centres) -> tuple[list[Naming | None], list[str]]:
     """Each concept's names, and warnings. A site that lacks the image-text model does not stop the run."""
     if not recipe.spec.named:
         return [None] * len(centres), []

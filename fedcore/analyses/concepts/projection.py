@@ -57,14 +57,13 @@ class MapSegments(Task[Counts]):
         return Counts(counts=np.zeros((len(self.recipe.classes), CELLS, CELLS), np.int64))
 
 
-class Atlas(Value):
+class Projection(Value):
     counts: Array  # (classes, x, y)
     places: Array  # (concepts, 2): the centroids' coordinates
 
 
-async def atlas(fed: Federation, recipe: Recipe, centres: Centres) -> Atlas:
+async def project_concepts(fed: Federation, recipe: Recipe, centres: Centres) -> Projection:
     planes = await fed.compute("planes", Planes, lambda: Planes.through(centres, len(recipe.classes)))
     coordinates = [planes.project(*pair) for pair in zip(centres.centroids, centres.classes, strict=True)]
-    return Atlas(
-        counts=(await fed.sum("map", MapSegments(recipe=recipe, planes=planes))).counts, places=np.array(coordinates)
-    )
+    total = await fed.sum("map", MapSegments(recipe=recipe, planes=planes))
+    return Projection(counts=total.counts, places=np.array(coordinates))

@@ -6,7 +6,7 @@ from fedcore.analyses.concepts.changes import Change
 from fedcore.analyses.concepts.charts import clustering_curves, concept_maps, tcav_by_round
 from fedcore.analyses.concepts.dictionary import Dictionary
 from fedcore.analyses.concepts.findings import Concept, Findings
-from fedcore.analyses.concepts.tcav.cav import FALSE_DISCOVERIES
+from fedcore.analyses.concepts.tcav.cav import FALSE_DISCOVERY_RATE
 from fedcore.analyses.concepts.tcav.workflow import Tcav
 from fedcore.analyses.evaluation.intervals import wilson
 from fedcore.core.values import Json
@@ -71,9 +71,8 @@ def with_names_from(dictionary: Dictionary, summary: Json) -> Json:
     def named(rows: list[Json], key: str) -> list[Json]:
         return [row | {"name": dictionary.name_of(row[key])} if row[key] in dictionary.ids else row for row in rows]
 
-    about = summary["dictionary"] | {
-        "changes": (changes := summary["dictionary"]["changes"]) and named(changes, "after")
-    }
+    changes = summary["dictionary"]["changes"]
+    about = summary["dictionary"] | {"changes": changes and named(changes, "after")}
     return summary | {"concepts": named(summary["concepts"], "id"), "dictionary": about}
 
 
@@ -132,7 +131,7 @@ def _tcav(one: Tcav) -> Json:
         "p": one.p,
         "q": one.q,
         "z": one.z,
-        "significant": None if one.q is None else one.q <= FALSE_DISCOVERIES,
+        "significant": None if one.q is None else one.q <= FALSE_DISCOVERY_RATE,
         "cavAccuracy": one.accuracy,
         "heldOut": one.held_out,
         "bySite": one.by_site,
@@ -153,9 +152,9 @@ def described(concept: Json) -> str:
     """A concept in a sentence. Unless a site has named it, its name is a model's guess, and is worded so."""
     for site, name in concept["namedAt"].items():
         return f"what {site} calls “{name}” ({concept['id']})"
-    return (
-        f"what looks like “{concept['name']}” ({concept['id']})" if concept["name"] else f"the pattern {concept['id']}"
-    )
+    if concept["name"]:
+        return f"what looks like “{concept['name']}” ({concept['id']})"
+    return f"the pattern {concept['id']}"
 
 
 def _anchors(run: Json) -> dict[str, str]:
@@ -175,16 +174,10 @@ def _findings(run: Json) -> Iterator[Finding]:
 
 
 def _table(run: Json) -> Rows:
-    flat = (
-        one["tcav"]
-        | one
-        | {
-            "images": images_with(one),
-            "tcav": one["tcav"]["score"],
-            "taughtBy": next((row["site"] for row in one["taughtBy"]), None),
-        }
-        for one in run["concepts"]
-    )
+    flat = []
+    for one in run["concepts"]:
+        site = next((row["site"] for row in one["taughtBy"]), None)
+        flat.append(one["tcav"] | one | {"images": images_with(one), "tcav": one["tcav"]["score"], "taughtBy": site})
     about = ["id", "class", "name", "images", "effect", "area"]
     return rows_from([*about, "tcav", "sensitivity", "q", "significant", "cavAccuracy", "taughtBy"], flat)
 

@@ -14,9 +14,9 @@ from fedcore.analyses.concepts.dp_kmeans import cluster_with_noise
 from fedcore.analyses.concepts.effects import Effects, MeasureEffects
 from fedcore.analyses.concepts.findings import Concept, Findings, flags_of
 from fedcore.analyses.concepts.galleries import galleries
-from fedcore.analyses.concepts.naming import name
+from fedcore.analyses.concepts.naming import name_concepts
 from fedcore.analyses.concepts.planning import Layer, Plan
-from fedcore.analyses.concepts.projection import atlas
+from fedcore.analyses.concepts.projection import project_concepts
 from fedcore.analyses.concepts.recipe import Recipe
 from fedcore.analyses.concepts.tcav.examples import curate
 from fedcore.analyses.concepts.tcav.workflow import Assessment, assess, mean_interval
@@ -37,9 +37,8 @@ async def discover(
     (recipe, (layer, *more_layers), earlier), privacy, seed = plan, spec.privacy, spec.seed
     if privacy.noise_multiplier:
         fed = fed.among(census.sites)
-        found = clustering_of(
-            recipe, (await cluster_with_noise(fed, recipe, privacy, seed)).merge_duplicates(), None, None
-        )
+        clusters = await cluster_with_noise(fed, recipe, privacy, seed)
+        found = clustering_of(recipe, clusters.merge_duplicates(), None, None)
         recipe = recipe.model_copy(update={"spares_training_images": True})
     else:
         start = await grow(fed.among(census.sites), recipe, seed)
@@ -53,16 +52,15 @@ async def discover(
     main = await assess(fed, curation, targets, model, layer)
     by_layer, by_round = {}, {}
     for index, other in enumerate(more_layers):
-        by_layer[other.name] = await assess(
-            fed.within(f"layer-{index}"), curation, targets, model, other, f" at {other.name}"
-        )
+        of_layer = fed.within(f"layer-{index}")
+        by_layer[other.name] = await assess(of_layer, curation, targets, model, other, f" at {other.name}")
     for number, blob in sorted(rounds.items()):
         checkpoint, of_round = await fed.artifacts.get(Classifier, blob), fed.within(f"round-{number}")
         by_round[number] = await assess(of_round, curation, targets, checkpoint, layer, f" for round {number}")
     fed.announce("Measuring effects")
     effects = await fed.itemise("effects", MeasureEffects(curation=curation, model=model))
     complete = await completeness(fed, recipe, centres, model)
-    namings, unnamed = await name(fed, recipe, centres)
+    namings, unnamed = await name_concepts(fed, recipe, centres)
 
     dictionary = Dictionary(
         recipe=plan.recipe,
@@ -77,7 +75,7 @@ async def discover(
         },
         **_inherited(earlier, found.ids),
     )
-    mapped = await atlas(fed, recipe, centres)
+    projection = await project_concepts(fed, recipe, centres)
     titles = [f"{concept} {dictionary.name_of(concept) or ''}" for concept in found.ids]
     pictures = await galleries(fed, curation, titles + [own.name for own in recipe.spec.own or ()])
     for identity, naming, silhouette in zip(identities, namings, found.silhouettes, strict=False):
@@ -103,7 +101,7 @@ async def discover(
         changes=changes(earlier, dictionary) if earlier else None,
         completeness=complete,
         curves=found.curves,
-        atlas=mapped,
+        atlas=projection,
     )
     return findings, census
 
@@ -111,15 +109,12 @@ async def discover(
 def _targets(recipe: Recipe, found: Clustering) -> tuple[np.ndarray, list[dict[str, Any]]]:
     """The (concept, class) pairs to score, and the fields that identify each pair's `Concept`."""
     pairs, classes = list(enumerate(found.centres.classes)), recipe.classes
-    identities = [
-        {"id": concept, "label": classes[label]} for concept, (_, label) in zip(found.ids, pairs, strict=True)
-    ]
+    identities = [{"id": found.ids[concept], "label": classes[label]} for concept, label in pairs]
     for concept, own in enumerate(recipe.spec.own or (), len(pairs)):
         for label in dict.fromkeys(own.classes or classes):
             pairs.append((concept, classes.index(label)))
-            identities.append(
-                {"id": f"{label}/{own.name}", "label": label, "source": "prompt" if own.prompt else "examples"}
-            )
+            source = "prompt" if own.prompt else "examples"
+            identities.append({"id": f"{label}/{own.name}", "label": label, "source": source})
     return np.array(pairs, np.int64), identities
 
 
@@ -129,7 +124,7 @@ def _inherited(earlier: Dictionary | None, ids: list[str]) -> dict[str, Any]:
     return {
         "renamed": {concept: given for concept, given in earlier.renamed.items() if concept in ids},
         "retired": [*earlier.retired, *(concept for concept in earlier.ids if concept not in ids)],
-        "ancestors": [*earlier.ancestors, earlier.mark],
+        "ancestors": [*earlier.ancestors, earlier.fingerprint],
     }
 
 
@@ -138,12 +133,12 @@ def _presence(
 ) -> dict[str, Any]:
     images, is_found = int(total.images[n]), "source" not in identity
     support = {site: int(sums.images[n]) for site, sums in (by_site or {}).items()}
-    peers = [
+    holders = [
         site
         for site in support
         if is_found and any(census.sites[site].images.get(split, {}).get(identity["label"]) for split in recipe.splits)
     ]
-    fields: dict[str, Any] = {"support": support, "flags": flags_of(support or {"": images}, peers, recipe.spec)}
+    fields: dict[str, Any] = {"support": support, "flags": flags_of(support or {"": images}, holders, recipe.spec)}
     if by_site is None:
         fields["hidden_support"] = images
     if is_found and images:

@@ -44,8 +44,6 @@ def sampled_batches(site: Site, recipe: Recipe, *splits: Split) -> list[list[Exa
 
 def image_groups(site: Site, batches: list[list[Example]]) -> np.ndarray:
     """For each image of the `batches` in turn, the index of the first image of its group."""
-    if site.least_patients == 1:
-        return np.arange(sum(map(len, batches)))
     sizes = np.array([len(span) for batch in batches for span in blocks(batch, site.least_patients)], np.int64)
     return np.repeat(sizes.cumsum() - sizes, sizes)
 
@@ -127,24 +125,20 @@ class Collection:
         extractor, site, vectors = _extractor(self.site, self.spec), self.site, []
         for done, image in enumerate(images := np.unique(self.images[rows])):
             site.progress(done, len(images))
-            example, mask_indices = self.examples[image], self.mask_indices[rows[self.images[rows] == image]].tolist()
+            example, indices = self.examples[image], self.mask_indices[rows[self.images[rows] == image]].tolist()
             if self.spec.reads_every_segment:
-                vectors += list(extractor.image_text_vectors(example, site.data, site.cache)[mask_indices])
+                vectors += list(extractor.image_text_vectors(example, site.data, site.cache)[indices])
             else:
-                vectors += [
-                    extractor.image_text_vector(example, mask_index, site.data, site.cache)
-                    for mask_index in mask_indices
-                ]
+                vectors += [extractor.image_text_vector(example, index, site.data, site.cache) for index in indices]
         return np.array(vectors)
 
     def box_vectors(self, rows: np.ndarray) -> np.ndarray:
         """The image-text embeddings of the segments' bounding boxes."""
         extractor, site, vectors = _extractor(self.site, self.spec), self.site, []
-        for done, (image, mask_index) in enumerate(
-            zip(self.images[rows], self.mask_indices[rows].tolist(), strict=True)
-        ):
+        for done, row in enumerate(rows):
             site.progress(done, len(rows))
-            vectors.append(extractor.box_vector(self.examples[image], mask_index, site.data, site.cache))
+            example, index = self.examples[self.images[row]], int(self.mask_indices[row])
+            vectors.append(extractor.box_vector(example, index, site.data, site.cache))
         return np.array(vectors)
 
     def text_vectors(self, words: list[str]) -> np.ndarray:
@@ -182,6 +176,7 @@ def _extractor(site: Site, spec: ConceptSpec) -> "Extractor":
 
 
 def _collect(site: Site, recipe: Recipe) -> tuple[list[Example], list[np.ndarray]]:
+    """The examples and arrays of a `Collection`, in the order of its fields."""
     batches = sampled_batches(site, recipe, *recipe.splits)
     examples = list(chain.from_iterable(batches))
     images, mask_indices, classes, probabilities, embeddings = _extract(site, recipe, examples)
@@ -191,15 +186,8 @@ def _collect(site: Site, recipe: Recipe) -> tuple[list[Example], list[np.ndarray
         is_kept &= probabilities >= MIN_PROBABILITY
     _, first_rows, numbers = np.unique(groups[is_kept], return_index=True, return_inverse=True)
     groups, embeddings = first_rows[numbers], embeddings[is_kept]
-    arrays = [
-        image_groups(site, batches),
-        images[is_kept],
-        mask_indices[is_kept],
-        classes[is_kept],
-        groups,
-        probabilities[is_kept],
-    ]
-    return examples, [*arrays, group_means(embeddings, groups), embeddings]
+    indices = [image_groups(site, batches), images[is_kept], mask_indices[is_kept], classes[is_kept], groups]
+    return examples, [*indices, probabilities[is_kept], group_means(embeddings, groups), embeddings]
 
 
 def _extract(site: Site, recipe: Recipe, examples: list[Example]) -> list[np.ndarray]:
@@ -207,19 +195,11 @@ def _extract(site: Site, recipe: Recipe, examples: list[Example]) -> list[np.nda
     empty = np.empty(0, np.int64)
     rows = [(empty, empty, empty, np.empty(0), np.empty((0, recipe.features)))]
     for image, (example, embeddings) in enumerate(zip(examples, embedded(site, recipe, examples), strict=True)):
-        mask_indices, probabilities = np.arange(len(embeddings)), np.zeros(len(embeddings))
-        if recipe.spec.filter != "none" and len(embeddings):
+        size, label = len(embeddings), recipe.classes.index(example.label)
+        probabilities = np.zeros(size)
+        if recipe.spec.filter != "none" and size:
             probabilities = _extractor(site, recipe.spec).probabilities(example, recipe, site.data, site.cache)
-        label = recipe.classes.index(example.label)
-        rows.append(
-            (
-                np.full(len(mask_indices), image),
-                mask_indices,
-                np.full(len(mask_indices), label),
-                probabilities,
-                embeddings,
-            )
-        )
+        rows.append((np.full(size, image), np.arange(size), np.full(size, label), probabilities, embeddings))
     return [np.concatenate(column) for column in zip(*rows, strict=True)]
 
 

@@ -6,14 +6,14 @@ size, so a result does not depend on which other images were cached.
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import astuple, replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
 import numpy as np
 
 from fedcore.analyses.concepts.recipe import Recipe
-from fedcore.analyses.concepts.segmentation.masks import boxed, isolated
-from fedcore.analyses.concepts.segmentation.segmenters import Segmenter
+from fedcore.analyses.concepts.segmentation.masks import boxed, isolated, large_enough
 from fedcore.core.files import write_whole
 from fedcore.core.values import Value
 from fedcore.data.cache import Cache
@@ -21,9 +21,8 @@ from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.manifest import Example
 from fedcore.data.readers.images import within
 from fedcore.models.devices import Precision, best_device, quickest_precision
-from fedcore.models.download import file_digest
-from fedcore.models.foundation import plugins
-from fedcore.models.foundation.catalogue import digests_of, embedder_among, image_text_file, weight_files
+from fedcore.models.download import file_digest, model_folder
+from fedcore.models.foundation import catalogue, plugins
 from fedcore.models.foundation.clip import ImageText, load_image_text
 from fedcore.models.foundation.dinov2 import Embedder
 from fedcore.protocol.gpu_queue import Shard
@@ -33,15 +32,60 @@ from fedcore.spec.concepts import ConceptSpec
 WORKING_SIZE = 384  # the longest side at which masks are kept
 PROMPT = "a photo of a {}"
 METHOD = 1  # part of the cache keys. Raise it when the same settings come to give other masks or vectors.
-IMAGES = 8  # in a shard
-TICK = 0.2
+SHARD_SIZE = 8  # images
+TICK = 0.2  # seconds between polls of the pool's queue
 JOB = "job.json"
+
+
+class Segmenter:
+    """Turns images into masks with SAM2, SLIC superpixels or a plug-in. Its model is loaded at the first call."""
+
+    def __init__(self, spec: ConceptSpec, precision: Precision) -> None:
+        self._name, self._model, self._device = spec.segmenter, spec.models.segmenter, best_device()
+        self._quality = catalogue.QUALITIES[spec.quality]
+        if spec.points_per_side:
+            self._quality = replace(self._quality, points_per_side=spec.points_per_side, prompts=None)
+        self._precision: Precision = precision if self._quality.approximate else "float32"
+        self.at_once = catalogue.AT_ONCE[self._device.type]
+
+    def __call__(self, images: list[np.ndarray]) -> list[np.ndarray]:
+        """For each image, its masks (segments, height, width)."""
+        return list(map(large_enough, self._segment(images)))
+
+    def settings(self, digests: dict[str, str]) -> list[object]:
+        """Everything that the masks depend on, for the cache keys."""
+        if self._name == "slic":
+            return ["slic"]
+        if plugins.is_plugin(self._name):
+            return [plugins.release_of("segmenter", self._name)]
+        tuning = [*(part for part in astuple(self._quality) if part is not None), self._precision]
+        return [self._name, digests[self._model], *(tuning if self._name == "sam2" else [])]
+
+    @cached_property
+    def _segment(self) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
+        if self._name != "sam2":
+            segment = self._of_one_image()
+            return lambda images: list(map(segment, images))
+        from fedcore.models.foundation.sam2.generator import Sam2Segmenter
+
+        return Sam2Segmenter(model_folder(self._model), self._quality, self._device, self._precision, self.at_once)
+
+    def _of_one_image(self) -> Callable[[np.ndarray], np.ndarray]:
+        if self._name == "slic":
+            from fedcore.models.foundation.slic import superpixels
+
+            return superpixels
+        if plugins.is_plugin(self._name):
+            return partial(plugins.segmented, self._name)
+        from fedcore.models.foundation.sam2.meta import MetaSegmenter
+
+        return MetaSegmenter(model_folder(self._model), self._device)
 
 
 class Extractor:
     def __init__(self, spec: ConceptSpec, precision: Precision | None = None) -> None:
-        self._spec, self._files, self._device = spec, weight_files(spec), best_device()
-        self._digests = digests_of(spec)
+        self._spec, self._files, self._device = spec, catalogue.weight_files(spec), best_device()
+        self._digests = catalogue.digests_of(spec)
         self._precision = precision or quickest_precision(self._device)
         self._segmenter = Segmenter(spec, self._precision)
 
@@ -66,13 +110,15 @@ class Extractor:
         return [isolated(image, mask, self._spec.isolate) for mask in self.masks(example, data, cache)]
 
     def embeddings(self, example: Example, data: Dataset, cache: Cache) -> np.ndarray:
-        key = [*self._view_key(example, data, embedder_among(self._digests, self._spec)), self._spec.embed_size]
+        embedder = catalogue.embedder_among(self._digests, self._spec)
+        key = [*self._view_key(example, data, embedder), self._spec.embed_size]
         return cache.array("embeddings", key, lambda: self._embedder(self.views(example, data, cache)))
 
-    def of_image(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """An image's masks and their embeddings, bypassing the cache."""
+    def of_image(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """An image at the working size, its masks and their embeddings, bypassing the cache."""
+        image = within(pixels, WORKING_SIZE)
         [masks] = self._segmenter([image])
-        return masks, self._embedder([isolated(image, mask, self._spec.isolate) for mask in masks])
+        return image, masks, self._embedder([isolated(image, mask, self._spec.isolate) for mask in masks])
 
     def probabilities(self, example: Example, recipe: Recipe, data: Dataset, cache: Cache) -> np.ndarray:
         """The probability that each segment shows the image's class. The image must have at least one segment."""
@@ -128,20 +174,17 @@ class Extractor:
 
     @cached_property
     def _image_text_digest(self) -> str:
-        return file_digest(image_text_file(self._spec))
+        return file_digest(catalogue.image_text_file(self._spec))
 
     @cached_property
     def _embedder(self) -> Callable[[list[np.ndarray]], np.ndarray]:
-        if plugins.is_plugin(self._spec.models.embedder):
-            return partial(plugins.embedded, self._spec.models.embedder)
-        return Embedder(self._folder(self._spec.models.embedder), self._spec.embed_size, self._device, self._precision)
+        if plugins.is_plugin(name := self._spec.models.embedder):
+            return partial(plugins.embedded, name)
+        return Embedder(self._files[name].parent, self._spec.embed_size, self._device, self._precision)
 
     @cached_property
     def _image_text(self) -> ImageText:
-        return load_image_text(image_text_file(self._spec).parent, self._device, self._precision)
-
-    def _folder(self, model: str) -> Path:
-        return self._files[model].parent
+        return load_image_text(catalogue.image_text_file(self._spec).parent, self._device, self._precision)
 
 
 @lru_cache(maxsize=1)
@@ -162,8 +205,8 @@ class Job(Value):
 
 def fill_cache(site: Site, pool: Pool, recipe: Recipe, examples: list[Example]) -> None:
     """Has the site's pool segment and embed the `examples`. While it has no replica, the worker takes shards itself."""
-    job = Job(recipe=recipe, precision=pool.precision, images_in_a_shard=IMAGES)
-    manifest, shards = site.data.manifest.model_copy(update={"examples": examples}), -(-len(examples) // IMAGES)
+    job = Job(recipe=recipe, precision=pool.precision, images_in_a_shard=SHARD_SIZE)
+    manifest, shards = site.data.manifest.model_copy(update={"examples": examples}), -(-len(examples) // SHARD_SIZE)
 
     def describe(folder: Path) -> None:
         freeze(manifest, folder)

@@ -13,7 +13,7 @@ from fedcore.core.values import Array, Value
 from fedcore.protocol.sums import GROUPS, Bounds
 
 SHUFFLES = 999
-FALSE_DISCOVERIES = 0.05  # the false discovery rate
+FALSE_DISCOVERY_RATE = 0.05
 
 
 class CavSums(Value):
@@ -86,12 +86,10 @@ def contrasts(
     unit.
     """
     is_used = is_concept | ~np.isin(images, images[is_concept])
-    _, first, unit_indices, sizes = np.unique(
-        images[is_used], return_index=True, return_inverse=True, return_counts=True
-    )
+    _, first, units, sizes = np.unique(images[is_used], return_index=True, return_inverse=True, return_counts=True)
     if len(np.unique(roles := is_concept[is_used][first])) < 2:
         return np.zeros(1 + SHUFFLES)
-    means = np.bincount(unit_indices, values[is_used]) / sizes
+    means = np.bincount(units, values[is_used]) / sizes
     return np.vstack([roles, random.permuted(np.tile(roles, (SHUFFLES, 1)), axis=1)]) @ (means - means.mean())
 
 

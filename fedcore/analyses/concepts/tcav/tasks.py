@@ -17,8 +17,7 @@ from fedcore.protocol.sums import Bounds
 from fedcore.protocol.tasks import Task, task
 
 BATCH_SIZE = 16
-Count = Annotated[Array, Bounds(0, 10**7)]
-Group = Annotated[Array, Bounds(0, 10**7, are_groups=True)]
+GroupSizes = Annotated[Array, Bounds(0, 10**7, are_groups=True)]
 
 
 @staged("Probed")
@@ -46,7 +45,7 @@ def _recalled(site: Site, concepts: int, channels: int) -> Probed:
 class Sides(Value):
     """Counts and summed activations of each concept's positives and negatives, without the held-out ones."""
 
-    counts: Group  # (concepts, 2)
+    counts: GroupSizes  # (concepts, 2)
     sums: Array  # (concepts, 2, channels)
 
     @property
@@ -73,12 +72,11 @@ class ProbeExamples(Task[Sides]):
         rows = np.unique(np.concatenate([side for choice in choices for side in choice]))
         batches = map(probe.activations, examples.batches(rows, self.model.card.framing))
         activations = np.concatenate([np.empty((0, self.channels)), *batches], dtype=np.float32)
+        roles = [np.isin(rows, one.positives) * 1 - np.isin(rows, one.negatives) for one in choices]
         is_held_out = examples.is_held_out[rows]
         probed = Probed(
             activations=np.where(is_held_out[:, None], activations, group_means(activations, examples.groups[rows])),
-            roles=np.array(
-                [np.isin(rows, one.positives) * 1 - np.isin(rows, one.negatives) for one in choices], np.int8
-            ),
+            roles=np.array(roles, np.int8),
             is_held_out=is_held_out,
             units=examples.units[rows],
         )
@@ -211,8 +209,8 @@ class SumGradients(Task[Gradients]):
 
 class Checks(Value):
     contrasts: Array  # (targets, 1 + SHUFFLES)
-    held_out: Group  # (concepts, 2): positives and negatives
-    right: Count  # how many of those the CAV classifies correctly
+    held_out: GroupSizes  # (concepts, 2): positives and negatives
+    right: Annotated[Array, Bounds(0, 10**7)]  # how many of those the CAV classifies correctly
 
 
 @task("CheckCavs")

@@ -8,18 +8,9 @@ from pydantic import Field
 
 from fedcore.analyses.concepts.lbfgs import MAX_PASSES, LbfgsState, minimise
 from fedcore.analyses.concepts.planning import Layer
+from fedcore.analyses.concepts.tcav import tasks
 from fedcore.analyses.concepts.tcav.cav import Sensitivities, corrected, tested, unit
 from fedcore.analyses.concepts.tcav.examples import Curation
-from fedcore.analyses.concepts.tcav.tasks import (
-    CheckCavs,
-    DifferentiateCavs,
-    FitCavs,
-    Probed,
-    ProbeExamples,
-    ScoreCavs,
-    Sides,
-    SumGradients,
-)
 from fedcore.core.errors import listing
 from fedcore.core.values import Value
 from fedcore.models.classifier import Classifier
@@ -60,7 +51,7 @@ async def assess(
         attempt = fed.within(f"again-{repeat}") if repeat else fed
         found = await _assess_once(attempt, curation, targets, model, layer, where)
         setbacks = (await attempt.attendance("checks")).setbacks or {}
-        if not (wiped := [site for site, own in setbacks.items() if staged_name(Probed) in own.lost]):
+        if not (wiped := [site for site, own in setbacks.items() if staged_name(tasks.Probed) in own.lost]):
             return found
     warning = f"The CAVs{where} lack the examples of {listing(wiped)}, whose state was lost again and again."
     return found._replace(warnings=[*found.warnings, warning])
@@ -70,24 +61,21 @@ async def _assess_once(
     fed: Federation, curation: Curation, targets: np.ndarray, model: Classifier, layer: Layer, where: str
 ) -> Assessment:
     fed.announce(f"Fitting CAVs{where}")
-    probe = ProbeExamples(curation=curation, model=model, layer=layer.name, channels=layer.channels)
+    probe = tasks.ProbeExamples(curation=curation, model=model, layer=layer.name, channels=layer.channels)
     sides = await fed.sum("cavs", probe)
     fed = fed.recalling(await fed.staged_in("cavs"))
     if curation.recipe.spec.cav == "exact":
         cavs, unconverged = await _exact(fed, sides)
     else:
-        cavs, unconverged = (
-            (await fed.sum("fit", FitCavs(concepts=len(curation), channels=layer.channels))).averaged(),
-            0,
-        )
+        fit = tasks.FitCavs(concepts=len(curation), channels=layer.channels)
+        cavs, unconverged = (await fed.sum("fit", fit)).averaged(), 0
 
     fed.announce(f"Scoring with TCAV{where}")
-    score = ScoreCavs(model=model, layer=layer.name, cavs=cavs, targets=targets)
+    score = tasks.ScoreCavs(model=model, layer=layer.name, cavs=cavs, targets=targets)
     total, by_site = await fed.itemise("scores", score)
-    gradients = await fed.sum(
-        "gradients", SumGradients(model=model, layer=layer.name, channels=layer.channels, labels=targets[:, 1])
-    )
-    check = CheckCavs(cavs=cavs, midpoints=sides.midpoints, targets=targets, gradients=unit(gradients.sums))
+    sum_gradients = tasks.SumGradients(model=model, layer=layer.name, channels=layer.channels, labels=targets[:, 1])
+    gradients = await fed.sum("gradients", sum_gradients)
+    check = tasks.CheckCavs(cavs=cavs, midpoints=sides.midpoints, targets=targets, gradients=unit(gradients.sums))
     checks = await fed.sum("checks", check)
     tests = [tested(row) or (None, None) for row in checks.contrasts]
     scores = []
@@ -124,12 +112,12 @@ def mean_interval(summed: float, squares: float, count: int) -> Interval | None:
     return summed / count - half_width, summed / count + half_width
 
 
-async def _exact(fed: Federation, sides: Sides) -> tuple[np.ndarray, int]:
+async def _exact(fed: Federation, sides: tasks.Sides) -> tuple[np.ndarray, int]:
     """Fits the pooled logistic regressions by L-BFGS. Returns the CAVs, and how many did not converge."""
     concepts, channels = (origins := sides.midpoints).shape
     start = LbfgsState.from_zero(concepts, channels + 1)
     end = await minimise(
-        fed, "fit", start, 1, lambda at: DifferentiateCavs(cavs=at, counts=sides.counts, origins=origins)
+        fed, "fit", start, 1, lambda at: tasks.DifferentiateCavs(cavs=at, counts=sides.counts, origins=origins)
     )
     return unit(end.weights[:, :-1]), int((~end.is_done).sum())
 
