@@ -9,6 +9,7 @@ from fedcore.analyses.training.update import Update
 from fedcore.analyses.training.workflow import NOBODY, Training
 from fedcore.bus import subjects
 from fedcore.core.errors import InputError
+from fedcore.pipeline.conduct import conduct
 from fedcore.spec.experiment import ProvenanceSpec
 from tests.harness import asynchronous, experiment_of, federation
 from tests.sites import model_of, write_splits
@@ -99,6 +100,15 @@ async def test_the_best_rounds_contributions_are_kept_and_storage_does_not_grow(
     np.testing.assert_array_equal(replayed.by_site, whole.by_site)
     # The best round's and the last two, and the one before them, which only the next round would drop.
     assert {scope for scope in shelved if "weights" in scope} == {f"shelf-weights-{number}" for number in (2, 5, 6, 7)}
+
+
+@asynchronous
+async def test_provenance_keeps_the_step_keys_that_stored_journals_have(nats_server, tmp_path, sent):
+    experiment = experiment_of(model={"name": "small_cnn"}, train={"rounds": 1}, provenance={}).for_sites(1)
+    data = write_splits(tmp_path / "a", train={"cat": 1, "dog": 1}, val={"cat": 1})
+    async with federation(nats_server, tmp_path, {"a": data}) as bed:
+        results = await conduct(bed.coordinator(experiment.spec), experiment)
+    assert "provenance.mistakes" in results.steps
 
 
 def test_a_run_that_would_keep_too_much_is_refused_with_its_size():

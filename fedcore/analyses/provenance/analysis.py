@@ -13,7 +13,6 @@ from fedcore.protocol.federation import Federation
 class ProvenanceAnalysis(Analysis):
     """Traces the trained model's mistakes and concepts to the sites whose updates taught them."""
 
-    kinds_of_work = ("provenance",)
     report_sections = (SECTION,)
 
     @classmethod
@@ -26,16 +25,13 @@ class ProvenanceAnalysis(Analysis):
         if context.undoing:
             statement = statement._replace(whole_run=merged_contributions(context.undoing, statement.whole_run))
         fed, findings = fed.within("provenance"), context.get(Findings)
-        return await trace_run(
-            fed.within("provenance"), context.census, context.model, statement, findings, context.spec
-        )
+        return await trace_run(fed, context.census, context.model, statement, findings, context.spec)
 
 
 class UnlearningAnalysis(Analysis):
     """Subtracts one site's updates from the starting model, and tests it before and after. Training then repairs it."""
 
     run_stage = "training"
-    kinds_of_work = ("evaluate",)
     report_sections = (UNDO,)
 
     @classmethod
