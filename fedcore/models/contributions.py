@@ -88,6 +88,18 @@ class Contributions(Value):
             raise ValueError("it is of another model")
 
 
+def excess_share(along: np.ndarray, squared_norm: float, sites: int, has_moved: np.ndarray | bool = True) -> np.ndarray:
+    """How far a site's share of a tensor's total change exceeds an even share among the `sites` that moved it.
+
+    A site's contribution is a multiple of the total, plus an orthogonal residual. The multiple mostly measures the
+    site's size, and would put the largest site first for every class. So a site's credit is its contribution less this
+    much of the total: an even share, and its own residual. The credits still add up to the total.
+
+    `along` is the dot product of the contribution, or of each site's, with the total, and `squared_norm` the total's.
+    """
+    return along / squared_norm - has_moved / sites if squared_norm > 0 else np.zeros_like(along)
+
+
 class Statement(NamedTuple):
     """A run's contributions: in total, and in each kept round."""
 
@@ -101,7 +113,7 @@ class OwnAccount(Value):
 
     format: Literal[1] = 1
     added: Array  # (layout.size,): the sum of its weighted updates
-    credited: Array  # the same, with an even share of the direction that all sites took in place of its own
+    credited: Array  # the same, less its `excess_share` of all sites' change
 
     def save(self, records: Path, run: str) -> None:
         write_checked(_path(records, run), pack(self))

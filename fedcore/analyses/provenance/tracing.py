@@ -11,7 +11,7 @@ from fedcore.analyses.provenance.questions import AttributionTarget, margin
 from fedcore.analyses.provenance.rankings import Ranking, SiteScore, Trace
 from fedcore.analyses.provenance.tracefl import TraceFL
 from fedcore.models.classifier import Classifier
-from fedcore.models.contributions import Contributions
+from fedcore.models.contributions import Contributions, excess_share
 from fedcore.models.inputs import Input
 from fedcore.models.networks import Network, network_of
 from fedcore.models.predicting import in_batches, problem_of
@@ -22,27 +22,19 @@ Ask = Callable[[np.ndarray], dict[str, np.ndarray]]  # maps gradients to each si
 
 
 class Credit:
-    """Each site's credit for a prediction, apart from what all sites taught together.
-
-    A site's contribution to a tensor is a multiple of all sites' sum, plus an orthogonal residual. The multiple mostly
-    measures the site's size, and would put the largest site first for every class. So the sites share evenly what the
-    sum's direction added, and each keeps what its residual added. The total stays the same.
-    """
+    """Each site's credit for a prediction: what it added, with an even share of what all sites taught together."""
 
     def __init__(self, whole: Contributions) -> None:
-        self._parts = {tensor: whole.by_site[:, span] for tensor, span, _ in whole.layout.places()}
-        self._excess = np.array([_beyond_an_even_share(part) for part in self._parts.values()])
-        self._spans = [span for _, span, _ in whole.layout.places()]
+        self._by_site, self._spans = whole.by_site, {tensor: span for tensor, span, _ in whole.layout.places()}
+        self._excess = np.array([_excess_shares(whole.by_site[:, span]) for span in self._spans.values()])
 
     def added(self, gradient: np.ndarray) -> np.ndarray:
         """The logits (tensors, sites) that each site's contribution to each tensor added."""
-        return np.array(
-            [part @ gradient[span] for part, span in zip(self._parts.values(), self._spans, strict=True)], float
-        )
+        return np.array([self._by_site[:, span] @ gradient[span] for span in self._spans.values()], float)
 
     def by_layer(self, added: np.ndarray) -> dict[str, np.ndarray]:
         layers: dict[str, np.ndarray] = {}
-        for tensor, credit in zip(self._parts, added - self._excess * added.sum(axis=1, keepdims=True), strict=True):
+        for tensor, credit in zip(self._spans, added - self._excess * added.sum(axis=1, keepdims=True), strict=True):
             layer = tensor.rpartition(".")[0]
             layers[layer] = layers.get(layer, 0) + credit
         return layers
@@ -98,10 +90,9 @@ def _predicted(network: Network, inputs: np.ndarray) -> np.ndarray:
     return problem_of(network.card).predict(network.logits(inputs)[:, network.card.outputs]).labels
 
 
-def _beyond_an_even_share(by_site: np.ndarray) -> np.ndarray:
-    """Each site's share of the sum's direction, less an even share among the sites that moved the tensor."""
+def _excess_shares(by_site: np.ndarray) -> np.ndarray:
     along, has_moved = (by_site @ by_site.sum(axis=0)).astype(float), by_site.any(axis=1)
-    return along / along.sum() - has_moved / has_moved.sum() if along.sum() > 0 else np.zeros(len(by_site))
+    return excess_share(along, along.sum(), has_moved.sum(), has_moved)
 
 
 def _ranked(

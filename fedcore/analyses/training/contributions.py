@@ -24,7 +24,7 @@ from fedcore.bus.blobs import BlobRef
 from fedcore.core.errors import InputError
 from fedcore.core.values import Array, Nothing, Value
 from fedcore.models.classifier import Weights
-from fedcore.models.contributions import Contributions, Layout, OwnAccount, Statement
+from fedcore.models.contributions import Contributions, Layout, OwnAccount, Statement, excess_share
 from fedcore.protocol.federation import ArtifactStore
 from fedcore.protocol.site import Site, staged
 from fedcore.protocol.tasks import Task, task
@@ -180,8 +180,9 @@ class SaveContribution(Task[Nothing]):
         added = _total(site, self.layout, self.divisors)
         credited = added.copy()
         for _, place, _ in self.layout.places():
-            if squared_norm := float((delta := self.change[place]) @ delta):
-                credited[place] -= (float(added[place] @ delta) / squared_norm - 1 / self.sites) * delta
+            delta = self.change[place]
+            along = np.array(added[place] @ delta, float)
+            credited[place] -= float(excess_share(along, float(delta @ delta), self.sites)) * delta
         OwnAccount(added=added, credited=credited).save(site.records, site.run)
         return Nothing()
 
