@@ -32,6 +32,7 @@ from fedcore.site.policy import Policy
 from fedcore.spec.experiment import Spec
 from fedcore.spec.privacy import Consent
 from fedcore.spec.sections import Section
+from fedcore.spec.train import TrainSpec
 
 MAX_REMEMBERED = 16
 
@@ -162,20 +163,29 @@ class RunApproval:
 
 
 def _check_as_proposed(spec: Spec, assignment: Assignment, task: Task[Any]) -> None:
-    """Refuses a task that would disclose more than the proposed Experiment says."""
+    """Refuses a task that would disclose more, or train with other code, than the proposed Experiment says."""
     asks, noise, privacy = asks_of(spec), task.noise_asked(), spec.privacy
     min_noise = next((ask.noise for work, ask in asks.items() if work == task.work), 0)
     named = {model for ask in asks.values() for model in ask.models}
+    recipes = [part for _, part in task if isinstance(part, TrainSpec)]
     for differs, what in [
         (assignment.dataset != spec.dataset or assignment.classes != spec.classes, "other data"),
         (task.work not in (*asks, *EXEMPT), f'"{task.work}" work'),
         (not spec.model.weights and not named.issuperset(models_in(task)), "another model"),
+        (not all(_is_proposed(recipe, spec) for recipe in recipes), "another strategy or trainer"),
         (privacy.secure_aggregation and not (assignment.masking or task.allow_unmasked), "a reply without masks"),
         (min_noise and not (noise and noise.level == privacy.level and noise.multiplier >= min_noise), "less noise"),
         (privacy.noise_multiplier and task.consent_needed(is_masked=True), "gradients without noise"),
     ]:
         if differs:
             raise RefusalError(f"The task asks for {what}, which is not in the Experiment that was proposed.")
+
+
+def _is_proposed(recipe: TrainSpec, spec: Spec) -> bool:
+    """Whether a task's recipe names the proposed trainer and strategy. Baselines train with FedAvg."""
+    if spec.train is None or recipe.trainer != spec.train.trainer:
+        return False
+    return recipe.strategy == spec.train.strategy or (recipe.strategy == "fedavg" and bool(spec.evaluation.baselines))
 
 
 def _read(path: Path) -> Proposal:

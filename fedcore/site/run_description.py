@@ -42,6 +42,8 @@ def described(
     yield "Data", spec.dataset + (f", only the classes {listing(spec.classes, 20)}" if spec.classes else "")
     models = list(dict.fromkeys(model for ask in asks.values() for model in ask.models))
     yield "Models", ", ".join(models) + (", with weights of their own" if proposal.upload else "")
+    if (train := spec.train) and (train.strategy != "fedavg" or train.has_own_trainer):
+        yield "Trains with", f"The strategy {train.strategy}, and the trainer {train.trainer or 'default'}"
     yield "Would leave", (STRICT_CENSUS if spec.privacy.secure_aggregation else DISCLOSURES["census"]).in_approval
     rounds, analyses = spec.train and spec.train.rounds, ", ".join(spec.analyses or ())
     for work, ask in asks.items():

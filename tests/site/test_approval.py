@@ -1,5 +1,7 @@
 """A site against a hub that says one thing and asks another."""
 
+from contextlib import nullcontext
+
 import pytest
 
 from fedcore.bus.blobs import BlobRef
@@ -34,9 +36,9 @@ def proposed(by=ANALYSTS, **spec):
     return proposal.model_copy(update={"signature": by and by.sign(*proposal.signed_parts)})
 
 
-def training(model="small_cnn", level="record", multiplier=2):
+def training(model="small_cnn", level="record", multiplier=2, **train):
     noise = Noise(level=level, multiplier=multiplier, bound=1) if multiplier else None
-    return train_task(model_of(model)).model_copy(update={"noise": noise})
+    return train_task(model_of(model), **train).model_copy(update={"noise": noise})
 
 
 @pytest.fixture
@@ -66,6 +68,30 @@ def approved(tmp_path):
 def test_an_approval_covers_only_what_was_shown(approved, changes, task, words):
     with pytest.raises(RefusalError, match=words):
         approved.check(ASSIGNMENT.model_copy(update=changes), task())
+
+
+OWN_CODE = {"strategy": "plugin:damped", "trainer": "own"}
+
+
+@pytest.mark.parametrize(
+    ("baselines", "asked", "is_allowed"),
+    [
+        (None, OWN_CODE, True),
+        (None, OWN_CODE | {"strategy": "plugin:other"}, False),
+        (None, OWN_CODE | {"trainer": "other"}, False),
+        (None, {"strategy": "plugin:damped"}, False),
+        (None, {"trainer": "own"}, False),
+        (["alone"], {"trainer": "own"}, True),  # a baseline keeps the trainer, and has no strategy
+        (["alone"], OWN_CODE | {"strategy": "scaffold"}, False),
+        (["alone"], {}, False),
+    ],
+)
+def test_an_approval_covers_only_the_proposed_strategy_and_trainer(tmp_path, baselines, asked, is_allowed):
+    approval = RunApproval(Policy(), tmp_path)
+    approval.receive(proposed(train=OWN_CODE, privacy={}, evaluation={"baselines": baselines}))
+    Approvals(tmp_path).decide("r", "test", True, "officer")
+    with nullcontext() if is_allowed else pytest.raises(RefusalError, match="another strategy or trainer"):
+        approval.check(ASSIGNMENT, training(multiplier=0, **asked))
 
 
 def test_an_approval_outlasts_a_restart_and_can_be_taken_back(approved, tmp_path):

@@ -96,6 +96,7 @@ def test_the_officer_is_told_why_a_run_needs_single_updates(file):
     lines = dict(described(SiteFile.load(file), proposed(privacy={}, train={"strategy": "krum"}), [], lambda *_: None))
     assert "cannot take part without them, as train.strategy is krum" in lines["Single updates"]
     assert "Gradients" not in lines
+    assert lines["Trains with"] == "The strategy krum, and the trainer default"
 
 
 def test_a_proposal_that_has_changed_on_the_disk_is_not_taken_for_the_approved_one(tmp_path):
