@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from safetensors import SafetensorError
 
 from fedcore.bus.codec import MalformedError, pack, unpack
@@ -88,7 +89,7 @@ class Contributions(Value):
             raise ValueError("it is of another model")
 
 
-def excess_share(along: np.ndarray, squared_norm: float, sites: int, has_moved: np.ndarray | bool = True) -> np.ndarray:
+def excess_share(along: np.ndarray, squared_norm: float, sites: int, has_moved: ArrayLike = True) -> np.ndarray:
     """How far a site's share of a tensor's total change exceeds an even share among the `sites` that moved it.
 
     A site's contribution is a multiple of the total, plus an orthogonal residual. The multiple mostly measures the
@@ -97,7 +98,7 @@ def excess_share(along: np.ndarray, squared_norm: float, sites: int, has_moved: 
 
     `along` is the dot product of the contribution, or of each site's, with the total, and `squared_norm` the total's.
     """
-    return along / squared_norm - has_moved / sites if squared_norm > 0 else np.zeros_like(along)
+    return along / squared_norm - np.divide(has_moved, sites) if squared_norm > 0 else np.zeros_like(along)
 
 
 class Statement(NamedTuple):

@@ -92,7 +92,7 @@ def _predicted(network: Network, inputs: np.ndarray) -> np.ndarray:
 
 def _excess_shares(by_site: np.ndarray) -> np.ndarray:
     along, has_moved = (by_site @ by_site.sum(axis=0)).astype(float), by_site.any(axis=1)
-    return excess_share(along, along.sum(), has_moved.sum(), has_moved)
+    return excess_share(along, float(along.sum()), int(has_moved.sum()), has_moved)
 
 
 def _ranked(
