@@ -12,6 +12,8 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from fedcore.analyses.attribution.workflow import monitor_by_tag
+from fedcore.analyses.training.history import training_by_tag
 from fedcore.core.files import sync, write_whole
 from fedcore.core.values import Json
 
@@ -62,18 +64,17 @@ def is_whole(path: Path) -> bool:
 
 
 def scalars_of(summary: Json) -> Iterator[Scalar]:
+    return ((number, tag, value) for number, by_tag in _by_round(summary) for tag, value in by_tag.items())
+
+
+def _by_round(summary: Json) -> Iterator[tuple[int, Json]]:
     train, monitor = summary["train"] or {}, summary["monitor"] or {}
     for record in train.get("rounds", []):
-        yield record["round"], "train/loss", record["trainLoss"]
-        yield record["round"], "train/learningRate", record["learningRate"]
-        yield from ((record["round"], f"val/{name}", value) for name, value in (record["val"] or {}).items())
+        yield record["round"], training_by_tag(record["trainLoss"], record["learningRate"], record["val"] or {})
     for reading in monitor.get("rounds", []):
-        for name in ("deletionAuc", "faithfulness"):
-            yield reading["round"], f"monitor/{name}", reading[name]["mean"]
-            yield reading["round"], f"monitor/{name}Std", reading[name]["std"]
+        for key, suffix in [("mean", ""), ("std", "Std")]:
+            yield reading["round"], monitor_by_tag(reading["deletionAuc"][key], reading["faithfulness"][key], suffix)
         for site, own in (reading["bySite"] or {}).items():
-            yield from ((reading["round"], f"{name}/{site}", value) for name, value in own.items())
+            yield reading["round"], {f"{name}/{site}": value for name, value in own.items()}
     for part in ("test", "personalised", "external"):
-        yield from (
-            (train.get("bestRound", 0), f"{part}/{name}", value) for name, value in (summary[part] or {}).items()
-        )
+        yield train.get("bestRound", 0), {f"{part}/{name}": value for name, value in (summary[part] or {}).items()}

@@ -85,9 +85,8 @@ class Monitor:
         return [line, f"Warning: {warning.message}"] if warning and not divergence(seen.readings[:-1]) else [line]
 
     def scalars(self, seen: MonitorState) -> dict[str, float]:
-        if not (latest := seen.of_latest_round):
-            return {}
-        return {"monitor/deletionAuc": latest.area.mean, "monitor/faithfulness": latest.faithfulness.mean}
+        latest = seen.of_latest_round
+        return monitor_by_tag(latest.area.mean, latest.faithfulness.mean) if latest else {}
 
     async def conclude(self, fed: Federation, card: ModelConfig, seen: MonitorState, best_round: int) -> MonitorResult:
         numbers, strips = [reading.round for reading in seen.readings], {}
@@ -103,6 +102,11 @@ class Monitor:
     def _probe(self, model: Classifier, number: int | None) -> Probe:
         images, steps = self.spec.probe_images, self.spec.deletion_steps
         return Probe(model=model, layer=self.layer, images=images, steps=steps, round=number, method=self.spec.method)
+
+
+def monitor_by_tag(deletion_auc: float, faithfulness: float, suffix: str = "") -> dict[str, float]:
+    """A round's metrics under their TensorBoard tags."""
+    return {f"monitor/deletionAuc{suffix}": deletion_auc, f"monitor/faithfulness{suffix}": faithfulness}
 
 
 def _checked_layer(model: Classifier, spec: MonitorSpec) -> str:

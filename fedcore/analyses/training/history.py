@@ -47,9 +47,13 @@ class RoundRecord(Value):
         return (val.macro_f1 + self.merit, -val.loss) if val else (-float("inf"), 0)
 
     def scalars(self) -> dict[str, float]:
-        val = {f"val/{name}": value for name, value in self.val.as_written().items()} if self.val else {}
-        loss = {} if self.train_loss is None else {"train/loss": self.train_loss}
-        return {**loss, "train/learningRate": self.settings.learning_rate, **val}
+        return training_by_tag(self.train_loss, self.settings.learning_rate, self.val.as_written() if self.val else {})
+
+
+def training_by_tag(loss: float | None, learning_rate: float, val: dict[str, float]) -> dict[str, float]:
+    """A round's metrics under their TensorBoard tags."""
+    scalars = {} if loss is None else {"train/loss": loss}
+    return scalars | {"train/learningRate": learning_rate} | {f"val/{name}": value for name, value in val.items()}
 
 
 class History(Value):
