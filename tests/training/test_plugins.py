@@ -16,6 +16,7 @@ from fedcore.privacy.gaussian import l2_norm
 from fedcore.protocol.tasks import Noise
 from fedcore.spec.conflicts import needs_of_single_updates
 from fedcore.spec.loading import as_text, experiment_from
+from fedcore.spec.train import BUILT_IN_NEEDS, TrainSpec
 from tests.sites import model_of, site_at, site_with, train_task
 
 SGD = {"optimizer": "sgd", "learningRate": 0.05, "batchSize": 4, "mixedPrecision": False}
@@ -81,6 +82,11 @@ def test_a_strategy_takes_its_settings_and_its_conflicts_follow_from_its_needs(i
         check_installed(experiment_of(train={"strategy": "damped"}, privacy={"secureAggregation": True}).spec)
     with pytest.raises(InputError, match=r'strategySettings\.stepSise is not a field\. Did you mean "stepSize"'):
         check_installed(experiment_of(train={"strategy": "damped", "strategySettings": {"stepSise": 1}}).spec)
+
+
+def test_validation_knows_the_needs_that_the_built_in_strategies_have():
+    """Some of them inherit their needs, and so could part from the table that validation reads."""
+    assert {name: strategy_of(TrainSpec(strategy=name)).needs for name in BUILT_IN_NEEDS} == BUILT_IN_NEEDS
 
 
 def test_a_misspelt_strategy_is_refused_at_once_and_an_absent_package_when_the_run_starts():
