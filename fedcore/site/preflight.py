@@ -48,13 +48,16 @@ def check_run(site: SiteSettings, spec: Spec, manifest: Manifest) -> dict[str, s
     return {work: str(error)[:1000] for work, error in declined.items()}
 
 
-def objections(site: SiteSettings, spec: Spec) -> Iterator[tuple[Work, FedcoreError]]:
-    """Each kind of work in the Experiment that the policy forbids or that needs something not installed."""
+def objections(site: SiteSettings, spec: Spec, loads_weights: bool = True) -> Iterator[tuple[Work, FedcoreError]]:
+    """Each kind of work in the Experiment that the policy forbids or that needs something not installed.
+
+    With `loads_weights` it also finds the foundation models' weights, and so downloads those that are missing.
+    """
     for work, ask in _asked_of(site, spec).items():
         try:
             is_noised = bool(ask.noise) and spec.privacy.level == "record"
             site.policy.check_work(work, ask.models, bool(spec.privacy.secure_aggregation), is_noised)
-            _check_installed(work, spec)
+            _check_installed(work, spec, loads_weights)
         except FedcoreError as error:
             yield work, error
 
@@ -131,14 +134,19 @@ def _asked_of(site: SiteSettings, spec: Spec) -> dict[Work, Ask]:
     return {work: ask for work, ask in asks_of(spec).items() if work not in skipped}
 
 
-def _check_installed(work: Work, spec: Spec) -> None:
+def _check_installed(work: Work, spec: Spec, loads_weights: bool) -> None:
     if work == "evaluate" and is_plugin(spec.model.name):
         release_of("model", spec.model.name)
     if work == "monitor" and spec.monitor:
         attribution_named(spec.monitor.method)
-    if work in ("clusters", "concepts") and spec.concepts:
-        check_digests(spec.concepts.models_used)
-        digests_of(spec.concepts)
+    if work in ("clusters", "concepts") and (concepts := spec.concepts):
+        check_digests(concepts.models_used)
+        parts = {"segmenter": concepts.segmenter, "filter": concepts.filter, "embedder": concepts.models.embedder}
+        for part, name in parts.items():
+            if is_plugin(name):
+                release_of(part, name)
+        if loads_weights:
+            digests_of(concepts)
     if work == "other":
         analyses_of(spec)
 

@@ -97,7 +97,8 @@ def _uses_of_gradients(spec: Spec) -> str | None:
 def _outlook(site: SiteFile, spec: Spec, progress: Progress) -> Iterator[tuple[str, str]]:
     site.use_its_models()
     settings = site.settings()
-    troubles = [str(error) for _, error in preflight.objections(settings, spec)]
+    is_offline = site.models is not None  # nothing may be downloaded for a run that is not approved yet
+    troubles = [str(error) for _, error in preflight.objections(settings, spec, loads_weights=is_offline)]
     try:
         if spec.privacy.noise_multiplier and spec.dataset in site.datasets:
             found = scan(site.datasets[spec.dataset], spec.classes, progress)

@@ -1,6 +1,7 @@
 """`fedcore site approve`: what it shows, what it records, and what the site then lets leave."""
 
 import json
+import os
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from fedcore.analyses.provenance.tasks import DifferentiateMistakes
 from fedcore.analyses.training.trainable import trainable_of
 from fedcore.bus.messages import Proposal
 from fedcore.bus.signing import Submitter
-from fedcore.core.errors import DataError
+from fedcore.core.errors import DataError, InputError
 from fedcore.models.contributions import OwnAccount, Query
 from fedcore.pipeline.conduct import relay
 from fedcore.protocol.disclosures import QUERY_ABOUT, RefusalError
@@ -97,6 +98,21 @@ def test_the_officer_is_told_why_a_run_needs_single_updates(file):
     assert "cannot take part without them, as train.strategy is krum" in lines["Single updates"]
     assert "Gradients" not in lines
     assert lines["Trains with"] == "The strategy krum, and the trainer default"
+
+
+@pytest.mark.parametrize("has_models_folder", [False, True])
+def test_no_model_is_downloaded_for_a_run_that_is_only_shown(file, monkeypatch, has_models_folder):
+    def download(model, *_):
+        assert os.environ["HF_HUB_OFFLINE"] == "1", "it would have been downloaded"
+        raise InputError(f"{model} is not here.")
+
+    monkeypatch.setattr("fedcore.models.download._download", download)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+    monkeypatch.setenv("FEDCORE_MODELS", "")
+    file.write_text(file.read_text() + "models: models\n" * has_models_folder)
+    proposal = proposed(privacy={}, concepts={"models": {"embedder": "someone/embedder"}})
+    lines = dict(described(SiteFile.load(file), proposal, [], lambda *_: None))
+    assert lines.get("It would refuse") == ("someone/embedder is not here." if has_models_folder else None)
 
 
 def test_a_proposal_that_has_changed_on_the_disk_is_not_taken_for_the_approved_one(tmp_path):
