@@ -12,7 +12,6 @@ from fedcore.analyses.census.workflow import Census
 from fedcore.core.values import IfSet, Value
 from fedcore.data.manifest import Split
 from fedcore.models.classifier import Classifier, Undoing, Upload
-from fedcore.protocol.disclosures import Work
 from fedcore.protocol.federation import Federation
 from fedcore.protocol.site import Site
 from fedcore.report.charts import COLOURS
@@ -155,9 +154,8 @@ class Analysis(Section):
         ...         return Table(title=self.title, columns=["Right"], rows=[[total.right]])
     """
 
-    # These three attributes, `is_requested` and `round_observer` are read only of the built-in analyses.
+    # These two attributes, `is_requested` and `round_observer` are read only of the built-in analyses.
     run_stage: ClassVar[Stage] = "explanation"
-    kinds_of_work: ClassVar[tuple[Work, ...]] = ("other",)  # what it discloses: see protocol/disclosures.py
     report_sections: ClassVar[tuple[ReportSection, ...]] = ()
 
     @classmethod

@@ -105,15 +105,16 @@ def test_the_entry_points_name_the_built_in_analyses():
 
 
 @pytest.mark.parametrize(
-    "spec",
+    ("spec", "analyses", "kinds"),
     [
-        {"train": {}},
-        {"train": {}, "monitor": {}, "provenance": {}},
-        {"train": {}, "evaluation": {"baselines": ["alone"]}},
-        {"train": {}, "concepts": {}},
+        ({}, [], []),
+        ({"monitor": {}, "provenance": {}}, ["Attribution", "Provenance"], ["monitor", "provenance"]),
+        ({"evaluation": {"baselines": ["alone"]}}, ["Baselines"], ["monitor"]),  # their faithfulness is measured too
+        ({"concepts": {}}, ["Concepts"], ["clusters", "concepts"]),
     ],
 )
-def test_the_analyses_disclose_what_a_site_is_asked_to_approve(spec):
-    context = RunContext(experiment_of(**spec), census=None, model=None)
-    kinds = {work for kind in BUILT_IN if kind.is_requested(context) for work in kind.kinds_of_work}
-    assert kinds == asks_of(context.spec).keys()
+def test_a_site_is_asked_to_approve_the_work_of_the_analyses_that_run(spec, analyses, kinds):
+    context = RunContext(experiment_of(train={}, **spec), census=None, model=None)
+    requested = {kind.__name__.removesuffix("Analysis") for kind in BUILT_IN if kind.is_requested(context)}
+    assert requested == {"Training", "Evaluation", *analyses}
+    assert asks_of(context.spec).keys() == {"train", "evaluate", *kinds}

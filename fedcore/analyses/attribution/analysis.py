@@ -17,7 +17,6 @@ from fedcore.spec.experiment import MonitorSpec
 class AttributionAnalysis(Analysis):
     """Saliency maps and their faithfulness, after each round of training or once for a model that is not trained."""
 
-    kinds_of_work = ("monitor",)
     report_sections = (SECTION,)
 
     @classmethod
@@ -59,7 +58,6 @@ class Comparison(NamedTuple):
 class BaselinesAnalysis(Analysis):
     """Trains on the pooled data, or at each site alone, and measures those models as it does the federated one."""
 
-    kinds_of_work = ("train", "evaluate", "monitor")
     report_sections = (BASELINES,)
 
     @classmethod

@@ -10,7 +10,6 @@ from fedcore.protocol.federation import Federation
 
 
 class ConceptsAnalysis(Analysis):
-    kinds_of_work = ("clusters", "concepts")
     report_sections = (SECTION, CATALOGUE)
 
     @classmethod

@@ -14,7 +14,6 @@ class PersonalLayers(dict[str, str]):
 
 class EvaluationAnalysis(Analysis):
     run_stage = "evaluation"
-    kinds_of_work = ("evaluate",)
     report_sections = (HEADLINE, SECTION)
 
     async def before_training(self, fed: Federation, context: RunContext) -> None:

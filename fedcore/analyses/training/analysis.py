@@ -16,7 +16,6 @@ from fedcore.spec.privacy import PrivacySpec
 
 class TrainingAnalysis(Analysis):
     run_stage = "training"
-    kinds_of_work = ("train",)
     report_sections = (SECTION,)
 
     @classmethod
