@@ -40,7 +40,11 @@ def within(packages, modules):
 @pytest.mark.parametrize(
     ("program", "own", "forbidden"),
     [
-        ("worker", "fedcore.site", ["fedcore.hub", "fedcore.federation"]),
+        (
+            "worker",
+            "fedcore.site",
+            ["fedcore.hub", "fedcore.federation", "fedcore.pipeline.conduct", "fedcore.bus.hub_side"],
+        ),
         ("coordinator", "fedcore.hub", ["fedcore.site"]),
     ],
 )
@@ -95,8 +99,8 @@ def imports_of(module):
             yield from (".".join([*base, alias.name]) for alias in node.names)
 
 
-def reachable_from(module):
-    found, waiting = set(), [module]
+def reachable_from(*modules):
+    found, waiting = set(), list(modules)
     while waiting:
         if (name := waiting.pop()) and name not in found:
             found.add(name)
@@ -123,10 +127,11 @@ def broker_handles():
 
 
 def test_the_reviewers_page_names_every_module_of_a_worker_that_can_write_to_the_broker():
-    handles = broker_handles()
+    handles, entries = broker_handles(), metadata.distribution("fedcore-xai").entry_points
+    loadable = [entry.module for entry in entries if entry.group.startswith("fedcore.")]
     writers = {
         SOURCES[module]
-        for module in reachable_from("fedcore_services.worker.main")
+        for module in reachable_from("fedcore_services.worker.main", *loadable)
         if within(["nats", "fedcore.bus"], imports_of(module)) and handles & names_in(tree_of(module))
     }
     section = PAGE.read_text().partition("## Every module that can write to the broker")[2]

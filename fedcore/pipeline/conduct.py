@@ -1,7 +1,4 @@
-"""A whole run at the coordinator: the census, the starting model, and then the analyses, stage by stage.
-
-Importing this module also registers every built-in task, which is how a worker comes to know them.
-"""
+"""A whole run at the coordinator: the census, the starting model, and then the analyses, stage by stage."""
 
 import asyncio
 import platform

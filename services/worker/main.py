@@ -1,16 +1,23 @@
 """Answers the hub's tasks for the sites in its settings. It only dials out."""
 
 import asyncio
+from importlib.metadata import entry_points
 
-import fedcore.pipeline.conduct  # noqa: F401  (registers every task)
+import fedcore.analyses.site_results  # noqa: F401  (registers its task, as it has no entry point)
 from fedcore.bus.jetstream import connect
 from fedcore.bus.site_side import SiteSide
+from fedcore.protocol.tasks import ANALYSES
 from fedcore.site.config import HostedSite, WorkerSettings, worker_settings
 from fedcore.site.executor import HISTORY_BYTES, Executor
 from fedcore.site.preflight import check_run
 from fedcore.site.worker import ComputeSlot, Worker
 
 from ..program import Health, run_program
+
+# Loading an analysis registers its tasks. A plug-in is loaded only once the hub names a task that is still unknown.
+for entry in entry_points(group=ANALYSES):
+    if entry.module.startswith("fedcore.analyses."):
+        entry.load()
 
 
 async def serve(settings: WorkerSettings, health: Health) -> None:
