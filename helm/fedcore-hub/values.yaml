@@ -29,7 +29,7 @@ loginSecret: ""
 
 nats:
   enabled: true # false for a broker of your own, which loginSecret names
-  image: nats:2.15.1-alpine # 2.14 or later, as older ones get no security fixes
+  image: nats:2.15.1-alpine # 2.14 or later, as older ones get no security fixes. It must have sh and rm.
   replicas: 1 # or 3. It cannot be changed later.
   gigabytes: 50 # of each node's volume. The store may take nine tenths. An upgrade may raise it.
   initialGigabytes: 0 # Only for renders without a cluster, once gigabytes is raised: what it was at installation.

@@ -1,5 +1,6 @@
 """Both charts, through the real Helm and a real API server. "make test-cluster" runs their pods."""
 
+import asyncio
 import base64
 import json
 import re
@@ -19,6 +20,8 @@ from fedcore.local.nats_server import RELEASE
 from fedcore.site.config import InferenceSettings, SiteFile
 from fedcore.site.policy import Policy
 from fedcore.spec.loading import load_experiment
+from tests.durability.bed import TOTAL, toy_hub
+from tests.harness import asynchronous
 from tests.needs import REPOSITORY
 
 HUB, SITE = REPOSITORY / "helm/fedcore-hub", REPOSITORY / "helm/fedcore-site"
@@ -251,6 +254,23 @@ def test_the_broker_is_supported_syncs_each_write_and_has_a_quarter_of_an_hour_t
     assert broker["image"] == f"nats:{RELEASE.removeprefix('v')}-alpine"
     assert broker["startupProbe"]["periodSeconds"] * broker["startupProbe"]["failureThreshold"] >= 900
     assert "sync_interval: always" in objects["ConfigMap", "one-settings"]["data"]["nats.conf"]
+
+
+@asynchronous
+async def test_a_single_broker_gets_past_a_damaged_queue(kube, nats_server, tmp_path, monkeypatch):
+    (broker,) = rendered(kube, HUB, {})["StatefulSet", "one-nats"]["spec"]["template"]["spec"]["containers"]
+    async with toy_hub(nats_server, tmp_path, monkeypatch) as hub:
+        await hub.submit(pause_after=1)
+        async with hub.broker_down():
+            (state,) = hub.store.glob("**/TASKS/obs/b/o.dat")
+            state.write_bytes(state.read_bytes()[:3])
+            # The container's command, on this store. The test's own server then takes the place of the pod's.
+            command = [
+                part.replace("nats-server", "echo").replace("/store", str(hub.store)) for part in broker["command"]
+            ]
+            assert await asyncio.to_thread(subprocess.check_output, command) == b"--config /etc/nats/nats.conf\n"
+            assert not state.exists()
+        assert await hub.total() == TOTAL
 
 
 def test_an_offline_site_reaches_only_its_hub_and_its_pool_nothing(kube):

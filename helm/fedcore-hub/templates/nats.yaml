@@ -31,7 +31,13 @@ spec:
       containers:
         - name: nats
           image: {{ quote .Values.nats.image }}
+          {{- if eq (int .Values.nats.replicas) 1 }}
+          # nats-server can neither use nor delete a queue whose files are damaged. So it starts without the queues,
+          # which the coordinator creates anew. The tasks stay. In a cluster, the queues are part of Raft's state.
+          command: [sh, -c, "rm -rf /store/jetstream/HUB/streams/TASKS/obs; exec nats-server --config /etc/nats/nats.conf"]
+          {{- else }}
           command: [nats-server, --config, /etc/nats/nats.conf]
+          {{- end }}
           {{- include "hub.confined" . | nindent 10 }}
           env:
             - name: POD_NAME
