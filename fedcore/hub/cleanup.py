@@ -7,6 +7,7 @@ entry proves to be unwanted, so it needs no lease, and any replica may do it at 
 
 import asyncio
 import time
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import NoReturn
 
@@ -14,11 +15,12 @@ import structlog
 
 from fedcore.bus import subjects
 from fedcore.bus.blobs import BlobRef
-from fedcore.bus.codec import MalformedError, decode, encode
+from fedcore.bus.codec import MalformedError, decode, encode, unpack
 from fedcore.bus.hub_side import HubSide
 from fedcore.bus.journal import Committed, Entry, Journal
-from fedcore.bus.messages import ENDED, Notice
+from fedcore.bus.messages import ENDED, Notice, Proposal, RunStatus
 from fedcore.bus.register import Register
+from fedcore.bus.runs import Runs
 from fedcore.bus.streams import StoredStep, Streams, stored_steps
 from fedcore.core.errors import FedcoreError
 from fedcore.core.values import Value
@@ -51,6 +53,27 @@ async def drop_blobs(bus: HubSide, run: str, but: tuple[str, ...] = ()) -> bool:
     for step in found:
         await bus.js.purge(step.stream, step.subjects)
     return bool(found)
+
+
+async def lost_runs(hub: HubSide) -> AsyncIterator[tuple[Proposal, RunStatus]]:
+    """Yields the runs whose requests a damaged store has dropped, unless their names have been taken again.
+
+    A cancelled run that has yielded its name, and a run that is being deleted, also have a status and no request.
+    """
+    js, runs = hub.js, Runs(hub.js)
+    reported = {subject.removeprefix(subjects.run_status("")) for subject in await js.subjects(subjects.STATUSES)}
+    for run in sorted(reported - {requested.request.id async for requested in runs.requests()}):
+        with suppress(MalformedError):  # a run of another version
+            if stored := await js.last(subjects.NOTICES, subjects.proposal(run)):
+                proposal = unpack(Proposal, stored.content)
+                if await js.last(subjects.REQUESTS, subjects.request(proposal.name)):
+                    continue
+                sequence, status = await runs.status(run)
+                is_deleted = not sequence or (
+                    status.results and not await js.first(subjects.KEPT, f"{subjects.kept(run)}.>")
+                )
+                if status.state != "Cancelled" and not is_deleted:
+                    yield proposal, status
 
 
 async def keep_sweeping(bus: HubSide) -> None:

@@ -18,14 +18,14 @@ from fedcore.bus.gateway import GatewayJetStream, OpenDraft, Share, Steer, Submi
 from fedcore.bus.hub_side import HubSide
 from fedcore.bus.jetstream import JetStream, StoreFullError
 from fedcore.bus.lease import RENEW_EVERY, TERM
-from fedcore.bus.messages import DesiredState, Request, RunStatus
+from fedcore.bus.messages import ENDED, DesiredState, Notice, Request, RunStatus
 from fedcore.bus.ownership import Owners, Person, Rights
 from fedcore.bus.register import Register
 from fedcore.bus.runs import Requested, Runs
 from fedcore.bus.signing import Submitter
 from fedcore.core.errors import FedcoreError, InputError, suggestion
 from fedcore.core.values import as_sent
-from fedcore.hub.cleanup import END, RESULTS, drop_blobs
+from fedcore.hub.cleanup import END, RESULTS, drop_blobs, lost_runs
 from fedcore.hub.config import Access
 
 if TYPE_CHECKING:
@@ -36,6 +36,10 @@ TICK = 0.2
 UPLOAD = "upload"  # the scope of a run's uploaded files
 OVERDUE = 2 * RENEW_EVERY
 UNATTENDED = "No coordinator is reporting on this run. It goes on when one is up."
+LOST = (
+    "The hub's store is damaged, and has lost this run's request. Restore a backup of the hub, or remove what is "
+    'left of the run with "fedcore delete {}" and submit it again.'
+)
 
 
 class RunView(NamedTuple):
@@ -130,13 +134,25 @@ class HubClient:
     async def find(self, name: str) -> RunView:
         if view := await self.look_for(name):
             return view
+        if await self._lost(name):
+            raise InputError(f'The hub has no run called "{name}". {LOST.format(name)}')
         names = [requested.request.name async for requested in self.runs.requests()]
         advice = suggestion(name, names) if names else "It has none: submit one."
         raise InputError(f'The hub has no run called "{name}". {advice}')
 
     async def everything(self) -> list[RunView]:
         found = await asyncio.gather(*[self._view(requested) async for requested in self.runs.requests()])
-        return sorted(found, key=lambda view: view.requested.request.name)
+        return sorted([*found, *await self._lost()], key=lambda view: view.requested.request.name)
+
+    async def _lost(self, name: str | None = None) -> list[RunView]:
+        """Returns the runs that have lost their requests, as failed runs. Each can only be listed and deleted."""
+        views = []
+        async for proposal, status in lost_runs(self.hub):
+            if name in (None, proposal.name):
+                request = Request(name=proposal.name, id=proposal.run, experiment=proposal.experiment)
+                failed = RunStatus(request=status.request, state="Failed", stage=status.stage, progress=status.progress)
+                views.append(RunView(Requested(status.request, request), failed, LOST.format(proposal.name)))
+        return views
 
     async def follow(self, name: str) -> AsyncIterator[RunView]:
         while True:
@@ -175,6 +191,11 @@ class HubClient:
         return stored is not None and stored.request.wish == desired
 
     async def delete(self, name: str) -> None:
+        if lost := await self._lost(name):
+            for view in lost:
+                await self.remove(view.requested)
+                await self.hub.post(view.requested.request.id, Notice(closed_through=ENDED))  # so that sites clean up
+            return
         view = await self.find(name)
         if not view.has_ended:
             raise InputError(f'The run "{name}" is {view.state}. Cancel it first: fedcore cancel {name}')
@@ -228,6 +249,9 @@ class SubmitterClient(HubClient):
 
     def retrying_forever(self) -> "SubmitterClient":
         return SubmitterClient(self._js, self._submitter, retry_forever=True)
+
+    async def _lost(self, name: str | None = None) -> list[RunView]:
+        return []  # finding them takes every run's status, which only the hub's own login can read
 
     async def try_set_desired_state(self, requested: Requested, desired: DesiredState) -> bool:
         return await self._js.call(

@@ -1,4 +1,5 @@
 import asyncio
+import shutil
 import time
 
 import numpy as np
@@ -7,10 +8,13 @@ import pytest
 from fedcore.bus.codec import decode
 from fedcore.bus.messages import RunStatus
 from fedcore.core.errors import InputError, OtherVersionError
+from fedcore.hub.cleanup import drop_blobs
 from fedcore.hub.client import HubClient
 from fedcore.models.classifier import Upload
 from fedcore.pipeline import conduct as pipeline
+from tests.durability.bed import toy_hub
 from tests.harness import asynchronous, experiment_of, federation
+from tests.toys import SITES
 
 
 @asynchronous
@@ -47,6 +51,37 @@ async def test_the_same_weights_are_stored_once_and_other_weights_are_another_ex
         request = (await control.runs.request("test")).request
         assert decode(Upload, await bed.hub.kept(request.id).get(request.upload)).weights["w"].all()
         assert await bed.messages_in("KEPT") == 2  # chunks
+
+
+@pytest.mark.parametrize("has_succeeded", [False, True])
+@asynchronous
+async def test_a_run_whose_request_is_lost_is_listed_with_advice_that_works(
+    nats_server, tmp_path, monkeypatch, has_succeeded
+):
+    monkeypatch.setattr("tests.durability.bed.PASSES", 2)
+    async with toy_hub(nats_server, tmp_path, monkeypatch) as hub:
+        control = hub.control
+        await hub.submit(pause_after=1)
+        if has_succeeded:
+            await hub.total()
+        run = (await control.find("test")).requested.request.id
+        async with hub.broker_down():
+            (messages,) = hub.store.glob("**/REQUESTS/msgs")
+            shutil.rmtree(messages)
+
+        (view,) = await control.everything()
+        assert (view.requested.request.id, view.state) == (run, "Failed")
+        assert '"fedcore delete test" and submit it again' in view.message
+        with pytest.raises(InputError, match="has lost this run's request"):
+            await control.find("test")
+        await control.delete("test")
+        assert (await control.everything(), await hub.bed.messages_in("KEPT")) == ([], 0)
+
+        await hub.submit()
+        assert await hub.total() == (1 + 2) * sum(SITES.values())
+        await drop_blobs(control.hub, (await control.find("test")).requested.request.id)
+        await control.hub.js.purge("REQUESTS", "fc.request.test")  # a deletion that is cut short is no loss
+        assert await control.everything() == []
 
 
 @asynchronous
