@@ -20,9 +20,8 @@ from fedcore.local.sources import Sources
 from fedcore.local.uploads import files_of
 from fedcore.models.classifier import ModelConfig
 from fedcore.models.inputs import Input, read_inputs
-from fedcore.runs import inference
 from fedcore.runs.folder import read_model, read_summary
-from fedcore.runs.inference import Explanation, Heatmap, Prediction, tracer_of
+from fedcore.runs.inference import Explanation, Heatmap, Prediction, explanations, predictions, tracer_of
 from fedcore.runs.layout import REPORT
 from fedcore.runs.report import findings_of
 from fedcore.spec.loading import as_text, experiment_from, load_experiment
@@ -87,7 +86,7 @@ class Run:
             >>> [one.label for one in Run("runs/first").predict("new-photos")]
         """
         model = read_model(self.folder, site)
-        return list(inference.predictions(model, _read(model.card, inputs)))
+        return list(predictions(model, _read(model.card, inputs)))
 
     def explain(
         self, inputs: _Inputs, *, label: str | None = None, concepts: bool = True, site: str | None = None
@@ -108,16 +107,8 @@ class Run:
             >>> explanation.heatmap.picture.save("heatmap.png")
         """
         model = read_model(self.folder, site)
-        found = inference.explanations(
-            self.folder,
-            model,
-            _read(model.card, inputs),
-            label,
-            warnings.warn,
-            with_concepts=concepts,
-            with_sites=not site,
-        )
-        return list(found)
+        readable = _read(model.card, inputs)
+        return list(explanations(self.folder, model, readable, label, warnings.warn, concepts=concepts, sites=not site))
 
     def trace(self, inputs: _Inputs, *, round: int | None = None, layers: bool = False) -> list[Trace]:
         """Ranks the sites by their contribution to each prediction. The run needs a `provenance` section.

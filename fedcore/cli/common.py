@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import sys
-import textwrap
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,29 +11,16 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from fedcore.core.errors import FedcoreError, InputError, by_reason
+from fedcore.core.errors import InputError
 from fedcore.core.text import plain
 
 if TYPE_CHECKING:
-    import numpy as np
-
-    from fedcore.analyses.provenance.rankings import Trace
     from fedcore.bus.connection import Login
     from fedcore.bus.jetstream import JetStream
     from fedcore.hub.client import HubClient
-    from fedcore.models.contributions import Query
 
-SITES_SHOWN = 5
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="The --out folder of a finished run.")]
-Inputs = Annotated[
-    list[str], typer.Argument(metavar="INPUT...", help="Files or folders. For a text model, also texts.")
-]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-AtSite = Annotated[str | None, typer.Option(metavar="NAME", help="With train.personalize: use this site's own layers.")]
-AskTheSites = Annotated[  # never from the environment, as something of the input then leaves
-    str | None,
-    typer.Option("--hub", metavar="URL", help="Under secure aggregation: send the sites each input's gradient."),
-]
 HubOption = Annotated[
     str | None,
     typer.Option("--hub", metavar="URL", envvar="FEDCORE_HUB", help="A hub's folder, a submitter's file, or a URL."),
@@ -63,21 +49,6 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     rows = [[cell.replace("\n", " ") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-
-def shortened(name: str) -> str:
-    """Shortens a long text to one line. A file's name stays whole."""
-    return textwrap.shorten(name, 80, placeholder=" …") if len(name.split()) > 12 else name
-
-
-def sites_in_words(trace: "Trace") -> str:
-    shown, rest = trace.sites[:SITES_SHOWN], len(trace.sites) - SITES_SHOWN
-    width = max(len(one.site) for one in shown)
-    lines = [f"  {one.site:{width}}  {one.share:4.0%}  ({one.score:+.2f})" for one in shown]
-    lines += [f"  and {rest} more sites"] * (rest > 0)
-    if trace.change and trace.remainder and abs(trace.remainder) > max(0.02 * abs(trace.change), 0.01):
-        lines.append(f"  {trace.remainder:+.2f} of the change of {trace.change:+.2f} logits belongs to no one site.")
-    return "\n".join(lines if trace.conclusive else [*lines, "  Inconclusive: no site stands out."])
 
 
 class Stopped(typer.Exit):
@@ -124,26 +95,13 @@ def at(hub: str | None, act: Callable[["HubClient"], Awaitable[T]]) -> T:
     return _with_connection(access.login, lambda link: act(client_for(link, access)))
 
 
-def as_keeper(hub: str | None, act: Callable[["JetStream"], Awaitable[T]]) -> T:
+def as_administrator(hub: str | None, act: Callable[["JetStream"], Awaitable[T]]) -> T:
     from fedcore.bus.accounts import is_submitter
     from fedcore.hub.config import access_to
 
     if is_submitter((access := access_to(hub)).login):
         raise InputError("A submitter has no say in who may join. Give the hub's own login as --hub.")
     return _with_connection(access.login, act)
-
-
-def relayed(folder: Path, address: str, query: "Query") -> dict[str, "np.ndarray"]:
-    from fedcore.hub.queries import ask_the_sites
-    from fedcore.runs.folder import read_experiment
-
-    with stoppable("Stopped."):
-        answers = at(address, lambda client: ask_the_sites(client, read_experiment(folder), query, err))
-    if not answers.scores:
-        raise FedcoreError("\n".join(["No site answered.", *by_reason(answers.reasons)]))
-    for line in by_reason(answers.reasons):
-        err(f"Left out: {line}")
-    return answers.scores
 
 
 def _with_connection(login: "Login", act: Callable[["JetStream"], Awaitable[T]]) -> T:

@@ -39,20 +39,19 @@ def diff(
     out(f"{counts['same']} the same, {counts['drifted']} drifted, {counts['new']} new, {counts['retired']} retired.")
 
 
-@concepts_app.command()
-def rename(
+@concepts_app.command("rename")
+def rename_concept(
     folder: RunFolder,
     concept: Annotated[str, typer.Argument(metavar="ID", help="Such as church/3.")],
     name: Annotated[str, typer.Argument(help='"" goes back to the name from the vocabulary.')],
 ) -> None:
     """Give a concept your own name. Later versions of the dictionary keep it."""
     from fedcore.core.files import held
-    from fedcore.runs import folder as renaming
-    from fedcore.runs.folder import read_summary
+    from fedcore.runs.folder import read_summary, rename
 
     read_summary(folder)
     with held(folder):
-        out(f"{concept}: {renaming.rename(folder, concept, name) or 'no name'}")
+        out(f"{concept}: {rename(folder, concept, name) or 'no name'}")
 
 
 @concepts_app.command()

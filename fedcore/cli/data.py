@@ -3,7 +3,7 @@
 import json
 import shlex
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,11 +12,13 @@ import typer
 
 from fedcore.cli.common import AsJson, Limit, err, out, stoppable
 from fedcore.core.errors import InputError, listing
+from fedcore.core.files import write_whole
 
 if TYPE_CHECKING:
     from fedcore.data.scanning import Stock
 
 GROUPS_SHOWN = 10
+STARTER = Path("experiment.yaml")
 Data = Annotated[Path, typer.Argument(metavar="PATH", help="Class folders, a table, an .npz file or a dataset file.")]
 
 commands = typer.Typer()
@@ -33,13 +35,10 @@ def check(path: Data, as_json: AsJson = False, limit: Limit = None) -> None:
 @commands.command()
 def init(
     path: Data,
-    file: Annotated[Path, typer.Option("--out", metavar="FILE", help="It is never overwritten.")] = Path(
-        "experiment.yaml"
-    ),
+    file: Annotated[Path, typer.Option("--out", metavar="FILE", help="It is never overwritten.")] = STARTER,
 ) -> None:
     """Write an Experiment that fits a dataset."""
     from fedcore.cli.init import starter
-    from fedcore.core.files import write_whole
 
     if file.exists():
         raise InputError(f"{file} exists. Give another --out, or delete it.")
@@ -57,8 +56,6 @@ def init(
 
 @contextmanager
 def _stock(path: Path, limit: int | None) -> Iterator["Stock"]:
-    from contextlib import ExitStack
-
     from fedcore.data.scanning import stock_of
     from fedcore.local.progress import ProgressLine
 

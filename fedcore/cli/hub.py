@@ -145,21 +145,20 @@ def pull(
     ] = False,
 ) -> None:
     """Write a finished run's model, summary and report into a run folder."""
-    from fedcore.local import results as reporting
-    from fedcore.local.results import claimed, results_of
+    from fedcore.local.results import claimed, fetch_so_far, results_of, write_so_far
     from fedcore.pipeline.results import Results
     from fedcore.runs.folder import write_run_folder
     from fedcore.runs.layout import MODEL, REPORT
 
     async def fetch(client: "HubClient") -> tuple["RunView", Results]:
         if so_far and not (await client.find(name)).has_ended:
-            return await reporting.so_far(client, name)
+            return await fetch_so_far(client, name)
         return (view := await client.find(name)), await results_of(client, view)
 
     view, results = at(hub, fetch)
     with claimed(view.requested.request.id, results, folder):
         if not view.has_ended:
-            reporting.write_so_far(view, results, folder)
+            write_so_far(view, results, folder)
             if results.has_usable_model:
                 out(f"Model so far: {folder / MODEL}")
             else:

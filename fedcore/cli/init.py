@@ -42,8 +42,6 @@ def starter(path: Path, stock: Stock) -> tuple[str, str]:
         sections += [
             "concepts:  # what it relies on",
             f"  imagesPerClass: {images}  # at each site. Each takes seconds on a CPU.",
-        ]
-        sections += [
             f"  perClass: {min(10, images)}",
             "provenance:  # which site taught it that",
             "  leastEffect: 1  # trace only the concepts that matter",

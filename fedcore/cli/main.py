@@ -3,27 +3,27 @@
 import errno
 import gc
 import io
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fedcore.cli import concepts, hub, models, provenance, sites, submitters
+from fedcore.cli import concepts, hub, members, models
 from fedcore.cli import data as data_commands
-from fedcore.cli.common import Limit, Out, RunFolder, Stopped, err, out, stoppable
-from fedcore.cli.run import launch, rehearse
+from fedcore.cli.common import Limit, Out, RunFolder, Stopped, at, err, out, stoppable
+from fedcore.cli.run import launch, print_estimate
 from fedcore.core.errors import FedcoreError, InputError
 from fedcore.core.process import collect_rarely
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(data_commands.commands)
 app.add_typer(models.commands)
-app.add_typer(provenance.commands)
 app.add_typer(hub.commands)
 app.add_typer(hub.hub_app, name="hub")
-app.add_typer(sites.site_app, name="site")
-app.add_typer(submitters.submitter_app, name="submitter")
+app.add_typer(members.site_app, name="site")
+app.add_typer(members.submitter_app, name="submitter")
 app.add_typer(models.models_app, name="models")
 app.add_typer(concepts.concepts_app, name="concepts")
 app.add_typer(data_commands.data_app, name="data")
@@ -84,10 +84,11 @@ def run(
         raise InputError("Say where the run is to go, with --out RUN.")
     experiment = load_experiment(file)
     sources = Sources.given(experiment.spec, data, sites, split, site or [], limit)
+    upload = files_of(experiment, file.parent, err)
     if folder and not dry_run:
-        launch(experiment, sources, folder, files_of(experiment, file.parent, err))
+        launch(experiment, sources, folder, upload)
     else:
-        rehearse(experiment, sources, files_of(experiment, file.parent, err))
+        print_estimate(experiment, sources, upload)
 
 
 @app.command()
@@ -105,6 +106,38 @@ def report(
         out(str(rebuild_report(folder, with_pictures=True) if with_pictures else report_on(folder)))
     if with_pictures:
         err("It shows real images. Share it only as you would the data.")
+
+
+@app.command()
+def undo(
+    folder: RunFolder,
+    site: Annotated[str, typer.Option(metavar="NAME", help="The site to take out.")],
+    new_folder: Out,
+    rounds: Annotated[int, typer.Option(min=1, max=1_000_000, help="Of repair, by the other sites.")] = 3,
+    address: Annotated[str | None, typer.Option("--hub", metavar="URL", help="Repair at a hub's sites.")] = None,
+    data: Annotated[
+        list[str] | None, typer.Option(metavar="[NAME=]PATH", help="Where the data, or one site's, has moved to.")
+    ] = None,
+) -> None:
+    """Subtract one site's contribution, and repair the model without it. It is an approximation, not erasure."""
+    from fedcore.local.uploads import repair_of, sources_of
+    from fedcore.local.workspace import Workspace
+
+    if address and data:
+        raise InputError("Give either --hub or --data: a hub's sites know where their own data is.")
+    experiment, upload = repair_of(folder, site, rounds)
+    if not address and (sources := sources_of(folder)):
+        launch(experiment, sources.moved(data or []), new_folder, upload)
+        return
+    if data or not (address := address or os.environ.get("FEDCORE_HUB")):
+        raise InputError(
+            f"The run in {folder} was not made here, and repair needs its sites. Name their hub with --hub."
+        )
+    Workspace(new_folder).identity()
+    at(address, lambda client: client.submit(experiment, upload))
+    err(f'The hub runs the repair as "{experiment.metadata.name}". The same command follows it again.')
+    hub.until_success(experiment.metadata.name, address)
+    hub.pull(experiment.metadata.name, new_folder, address)
 
 
 def main() -> None:

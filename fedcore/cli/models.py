@@ -1,8 +1,10 @@
 """The commands that use a finished run's model, and the one that bundles pretrained models for air-gapped sites."""
 
 import os
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from functools import partial
 from itertools import tee
 from pathlib import Path
@@ -10,32 +12,30 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedcore.cli.common import (
-    AsJson,
-    AskTheSites,
-    AtSite,
-    Inputs,
-    RunFolder,
-    err,
-    limit_threads,
-    out,
-    place_for_pictures,
-    print_json,
-    relayed,
-    shortened,
-    sites_in_words,
-    stoppable,
-)
-from fedcore.core.errors import InputError
+from fedcore.cli.common import AsJson, RunFolder, at, err, limit_threads, out, place_for_pictures, print_json, stoppable
+from fedcore.core.errors import FedcoreError, InputError, by_reason
 from fedcore.core.files import replacing
 
 if TYPE_CHECKING:
+    import numpy as np
+
+    from fedcore.analyses.provenance.rankings import Trace
     from fedcore.models.classifier import Classifier, ModelConfig
+    from fedcore.models.contributions import Query
     from fedcore.models.inputs import Input
     from fedcore.runs.inference import Heatmap, Prediction
 
 Row = dict[str, Any]
-CONCEPTS_SHOWN = 5
+Inputs = Annotated[
+    list[str], typer.Argument(metavar="INPUT...", help="Files or folders. For a text model, also texts.")
+]
+AtSite = Annotated[str | None, typer.Option(metavar="NAME", help="With train.personalize: use this site's own layers.")]
+AskTheSites = Annotated[  # never from the environment, as something of the input then leaves
+    str | None,
+    typer.Option("--hub", metavar="URL", help="Under secure aggregation: send the sites each input's gradient."),
+]
+SHOWN = 5  # classes, concepts, sites or layers, for each input
+
 commands = typer.Typer()
 models_app = typer.Typer(no_args_is_help=True, help="Gather pretrained models for machines with no internet.")
 
@@ -44,7 +44,7 @@ models_app = typer.Typer(no_args_is_help=True, help="Gather pretrained models fo
 def predict(folder: RunFolder, inputs: Inputs, as_json: AsJson = False, site: AtSite = None) -> None:
     """Print each input's class and probabilities."""
     model = _model(folder, site)
-    with answering(model.card, inputs, as_json) as (readable, rows):
+    with _reading(model.card, inputs, as_json) as (readable, rows):
         from fedcore.runs.inference import predictions
 
         for prediction in predictions(model, readable):
@@ -72,13 +72,11 @@ def explain(
 
     pictures = place_for_pictures(chosen, "heatmaps", folder)
     taken, cases, is_a_page = set[str](), [], pictures.suffix.lower() == ".html" and not pictures.is_dir()
-    relay = partial(relayed, folder, address) if address else None
-    with answering(model.card, inputs, as_json) as (readable, rows):
+    relay = partial(_scores_from_sites, folder, address) if address else None
+    with _reading(model.card, inputs, as_json) as (readable, rows):
         first, second = tee(readable)
-        answers = explanations(
-            folder, model, first, label, err, with_concepts=concepts, with_sites=not site, relay=relay
-        )
-        for found, given in zip(answers, second, strict=True):
+        results = explanations(folder, model, first, label, err, concepts=concepts, sites=not site, relay=relay)
+        for found, given in zip(results, second, strict=True):
             rows.append(row := _row(found))
             cases += [(given, found)] * is_a_page
             if found.heatmap:
@@ -90,7 +88,7 @@ def explain(
                 sites = [{"site": one.site, "score": one.score, "share": one.share} for one in trace.sites]
                 row |= {"sites": sites, "conclusive": trace.conclusive}
             if not as_json:
-                out(_in_words(row) + (f"\n{sites_in_words(trace)}" if trace else ""))
+                out(_in_words(row) + (f"\n{_sites_in_words(trace)}" if trace else ""))
         if cases:
             from fedcore.runs.case_report import write_case
 
@@ -98,38 +96,43 @@ def explain(
             err(f"Page: {pictures}")
 
 
-@commands.command()
-def export(
+@commands.command("export")
+def export_model(
     folder: RunFolder,
     file: Annotated[Path, typer.Option("--out", metavar="FILE", help="MODEL.onnx, or MODEL.pt2 for torch.export.")],
     site: AtSite = None,
 ) -> None:
     """Write the run's model for use without fedcore."""
     model = _model(folder, site)
-    from fedcore.runs import export as exporting
+    from fedcore.runs.export import export
 
-    about = exporting.export(model, file)
+    about = export(model, file)
     out(f"Model: {file}\nIts classes and input: {about}")
 
 
-@contextmanager
-def answering(config: "ModelConfig", inputs: list[str], as_json: bool) -> Iterator[tuple[Iterator["Input"], list[Row]]]:
-    """Yields the readable inputs and a list for their rows. Others are named, and fail the command at its end."""
-    from fedcore.models.inputs import read_inputs
+@commands.command()
+def trace(
+    folder: RunFolder,
+    inputs: Inputs,
+    number: Annotated[int | None, typer.Option("--round", metavar="R", help="By TraceFL, in one kept round.")] = None,
+    layers: Annotated[bool, typer.Option("--layers", help="Break each site's score down by layer.")] = False,
+    as_json: AsJson = False,
+    address: AskTheSites = None,
+) -> None:
+    """Rank the sites by how much they taught the model each prediction."""
+    limit_threads()
+    from fedcore.runs.inference import tracer_of
 
-    def refuse(name: str, reason: str) -> None:
-        refused.append(name)
-        err(f"Cannot use {name}: {reason}.")
-
-    rows, refused = list[Row](), list[str]()
-    yield read_inputs(config, inputs, refuse), rows
-    if as_json:
-        print_json(rows)
-    if refused:
-        what = "inputs" if config.reads_texts else "files"
-        raise InputError(
-            f"{len(refused)} of {len(refused) + len(rows)} {what} could not be read. Replace or remove them."
-        )
+    relay = partial(_scores_from_sites, folder, address) if address else None
+    config, tracer = tracer_of(folder, number, layers, relay)
+    with _reading(config, inputs, as_json) as (readable, rows):
+        for found in tracer(readable):
+            rows.append(asdict(found, dict_factory=lambda fields: {k: v for k, v in fields if v is not None}))
+            if not as_json:
+                out(f"{_shortened(found.input)}: {found.label}\n{_sites_in_words(found)}")
+            if not as_json and (parts := found.sites[0].layers):
+                largest = sorted(parts, key=lambda layer: -abs(parts[layer]))[:SHOWN]
+                out(f"  {found.sites[0].site} by layer: {', '.join(f'{one} {parts[one]:+.3f}' for one in largest)}")
 
 
 @models_app.command()
@@ -148,6 +151,37 @@ def fetch(
         out(f"{digest}  {name}")
     size = sum((folder / name).stat().st_size for name in digests)
     err(f'{size / 10**6:,.0f} MB in {folder}. Name it as "models" in each site.yaml, and as FEDCORE_MODELS at the hub.')
+
+
+@contextmanager
+def _reading(config: "ModelConfig", inputs: list[str], as_json: bool) -> Iterator[tuple[Iterator["Input"], list[Row]]]:
+    """Yields the readable inputs and a list for their rows. Others are named, and fail the command at its end."""
+    from fedcore.models.inputs import read_inputs
+
+    def refuse(name: str, reason: str) -> None:
+        refused.append(name)
+        err(f"Cannot use {name}: {reason}.")
+
+    rows, refused = list[Row](), list[str]()
+    yield read_inputs(config, inputs, refuse), rows
+    if as_json:
+        print_json(rows)
+    if refused:
+        total, what = len(refused) + len(rows), "inputs" if config.reads_texts else "files"
+        raise InputError(f"{len(refused)} of {total} {what} could not be read. Replace or remove them.")
+
+
+def _scores_from_sites(folder: Path, address: str, query: "Query") -> dict[str, "np.ndarray"]:
+    from fedcore.hub.queries import ask_the_sites
+    from fedcore.runs.folder import read_experiment
+
+    with stoppable("Stopped."):
+        answers = at(address, lambda client: ask_the_sites(client, read_experiment(folder), query, err))
+    if not answers.scores:
+        raise FedcoreError("\n".join(["No site answered.", *by_reason(answers.reasons)]))
+    for line in by_reason(answers.reasons):
+        err(f"Left out: {line}")
+    return answers.scores
 
 
 def _model(folder: Path, site: str | None) -> "Classifier":
@@ -174,18 +208,33 @@ def _heatmap(found: "Heatmap", picture: Path) -> Row:
 
 
 def _in_words(row: Row) -> str:
-    top = sorted(row["probabilities"].items(), key=lambda item: -item[1])[:5]
+    top = sorted(row["probabilities"].items(), key=lambda item: -item[1])[:SHOWN]
     probabilities = ", ".join(f"{name} {probability:.3f}" for name, probability in top)
-    words = f"{shortened(row['input'])}: {row['label']}  ({probabilities})"
+    words = f"{_shortened(row['input'])}: {row['label']}  ({probabilities})"
     if "heatmap" not in row:
         return words
     metrics = f"deletion AUC {row['deletionAuc']:.3f}, faithfulness {row['faithfulness']:+.3f}"
     remark = metrics if any(map(any, row["map"])) else "empty, as no region speaks for that class"
     lines = [words, f"  Heatmap for {row['explained']}: {row['heatmap']}  ({remark})"]
-    for one in row.get("concepts", [])[:CONCEPTS_SHOWN]:
+    for one in row.get("concepts", [])[:SHOWN]:
         name = f" ({one['name']})" if one["name"] else ""
         lines.append(f"  Concept {one['id']}{name}: {one['effect']:+.2f} logits, {one['area']:.0%} of the image")
     return "\n".join(lines)
+
+
+def _shortened(name: str) -> str:
+    """Shortens a long text to one line. A file's name stays whole."""
+    return textwrap.shorten(name, 80, placeholder=" …") if len(name.split()) > 12 else name
+
+
+def _sites_in_words(trace: "Trace") -> str:
+    shown, rest = trace.sites[:SHOWN], len(trace.sites) - SHOWN
+    width = max(len(one.site) for one in shown)
+    lines = [f"  {one.site:{width}}  {one.share:4.0%}  ({one.score:+.2f})" for one in shown]
+    lines += [f"  and {rest} more sites"] * (rest > 0)
+    if trace.change and trace.remainder and abs(trace.remainder) > max(0.02 * abs(trace.change), 0.01):
+        lines.append(f"  {trace.remainder:+.2f} of the change of {trace.change:+.2f} logits belongs to no one site.")
+    return "\n".join(lines if trace.conclusive else [*lines, "  Inconclusive: no site stands out."])
 
 
 def _unused_name(image: str, taken: set[str]) -> str:

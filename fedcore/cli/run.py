@@ -78,7 +78,7 @@ def launch(experiment: "Experiment", sources: "Sources", folder: Path, upload: "
     print_outcome(folder)
 
 
-def rehearse(experiment: "Experiment", sources: "Sources", upload: "Upload | None") -> None:
+def print_estimate(experiment: "Experiment", sources: "Sources", upload: "Upload | None") -> None:
     from fedcore.local.launch import estimate_locally
     from fedcore.local.progress import ProgressLine
 

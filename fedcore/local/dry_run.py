@@ -5,6 +5,7 @@ import resource
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -25,7 +26,7 @@ from fedcore.spec.train import TrainSpec
 
 SAMPLED, SEGMENTED = 48, 3  # examples that are timed
 START_UP = 15.0  # seconds, for the programs and the report
-LINE_POINTS = 20  # at which provenance takes a gradient: it needs 7 to 31
+PATH_POINTS = 20  # at which provenance takes a gradient: it needs 7 to 31
 HUB = 600 * 2**20  # the memory of the coordinator, the broker and the command, before any model
 
 
@@ -39,8 +40,8 @@ class Costs(NamedTuple):
     """The seconds that one example takes."""
 
     reading: float
-    answering: float
-    differentiating: float
+    forward: float
+    gradient: float
 
 
 def estimate(spec: Spec, sites: dict[str, Manifest], classes: list[str], upload: Upload | None) -> Estimate:
@@ -67,41 +68,39 @@ def estimate(spec: Spec, sites: dict[str, Manifest], classes: list[str], upload:
 def _seconds(
     spec: Spec, sites: dict[str, Manifest], classes: list[str], model: Classifier, site: Site, costs: Costs, size: int
 ) -> dict[str, float]:
-    def held(split: Split, most: float = math.inf) -> list[float]:
-        return [min(most, sum(example.split == split for example in own.examples)) for own in sites.values()]
+    def counts(split: Split, cap: float = math.inf) -> list[float]:
+        return [min(cap, sum(example.split == split for example in own.examples)) for own in sites.values()]
 
-    train, val, test = (sum(held(split)) for split in ("train", "val", "test"))
+    train, val, test = (sum(counts(split)) for split in ("train", "val", "test"))
     rounds, validating = spec.train.rounds if spec.train else 1, min(1, spec.participation.validators / len(sites))
     seconds = {"Reading": (train * bool(spec.train) + val + test) * costs.reading}
     if spec.train:
         once, each = _training(model, site, spec, spec.train)
         exchange = 0.03 + size / 10**8 * (2 if spec.privacy.secure_aggregation else 1)  # one site's exchange
-        validation = 0 if spec.train.freeze_backbone else val * costs.answering * validating
-        a_round = spec.participation.fraction * (train * spec.train.local_epochs * each + 2 * len(sites) * exchange)
-        seconds["Training"] = (train + val) * once + rounds * (a_round + validation)
+        validation = 0 if spec.train.freeze_backbone else val * costs.forward * validating
+        per_round = spec.participation.fraction * (train * spec.train.local_epochs * each + 2 * len(sites) * exchange)
+        seconds["Training"] = (train + val) * once + rounds * (per_round + validation)
         seconds["Baselines"] = len(spec.evaluation.baselines or []) * seconds["Training"]
     if monitor := spec.monitor:
-        an_image = (2 * monitor.deletion_steps + 1) * costs.answering
-        seconds["Monitor"] = rounds * validating * sum(held("val", monitor.probe_images)) * an_image
-    seconds["Testing"] = test * costs.answering
+        per_image = (2 * monitor.deletion_steps + 1) * costs.forward
+        seconds["Monitor"] = rounds * validating * sum(counts("val", monitor.probe_images)) * per_image
+    seconds["Testing"] = test * costs.forward
     traced = min(MAX_PAIRS, len(classes) * (len(classes) - 1)) * len(sites)
     if concepts := spec.concepts:
         images = [_capped(own, "train", concepts.images_per_class) for own in sites.values()]
         tested = sum(_capped(own, "test", concepts.tested_per_class) for own in sites.values())
-        loading, an_image, segments, a_name = _segmenting(concepts, site)
+        loading, per_image, segments, per_name = _segmenting(concepts, site)
         found = len(classes) * (10 if concepts.per_class == "auto" else concepts.per_class)
         models = 1 + len(concepts.more_layers or ()) + rounds // (concepts.follow_every or rounds + 1)
         named = min(found * len(sites) * concepts.named, sum(images) * segments)
-        probing = (
-            sum(images) * segments * (1 + models) * costs.answering + models * (val + test) * costs.differentiating
-        )
-        seconds["Concepts"] = loading + (sum(images) + tested) * an_image + probing + named * a_name + 5 * models
+        probing = sum(images) * segments * (1 + models) * costs.forward + models * (val + test) * costs.gradient
+        seconds["Concepts"] = loading + (sum(images) + tested) * per_image + probing + named * per_name + 5 * models
         if spec.provenance:
             pairs = min(found * len(sites) * spec.provenance.sample_size, sum(images) * segments / 2)
             traced += round(2 * pairs / (4 if spec.provenance.least_effect else 1))
     if spec.provenance and spec.train:
-        a_point = costs.differentiating if not spec.train.freeze_backbone else costs.answering / LINE_POINTS
-        seconds["Provenance"] = val * costs.answering + traced * LINE_POINTS * a_point
+        per_point = costs.gradient if not spec.train.freeze_backbone else costs.forward / PATH_POINTS
+        seconds["Provenance"] = val * costs.forward + traced * PATH_POINTS * per_point
     return {stage: time for stage, time in seconds.items() if time}
 
 
@@ -124,9 +123,9 @@ def _costs(model: Classifier, site: Site, threads: int) -> tuple[Costs, int]:
     began = time.perf_counter()
     rows = np.stack([site.data.prepared(example, card.preparation) for example in examples])
     reading, batch, few = time.perf_counter() - began, rows[: network.batch_size], rows[:8]
-    answering = _timed(lambda: network.logits(batch))
-    differentiating = _timed(lambda: network(network.inputs(few)).sum().backward())
-    return Costs(reading / len(rows), answering / len(batch), differentiating / len(few)), rows[0].nbytes
+    forward = _timed(lambda: network.logits(batch))
+    gradient = _timed(lambda: network(network.inputs(few)).sum().backward())
+    return Costs(reading / len(rows), forward / len(batch), gradient / len(few)), rows[0].nbytes
 
 
 def _training(model: Classifier, site: Site, spec: Spec, recipe: TrainSpec) -> tuple[float, float]:
@@ -161,24 +160,22 @@ def _segmenting(spec: ConceptSpec, site: Site) -> tuple[float, float, float, flo
 
     examples = data.examples("train")[: 1 + SEGMENTED]
     times, segments = zip(*map(embed, examples), strict=True)
-    an_image, a_name, loading = float(np.median(times)), 0.0, times[0]
+    per_image, per_name, loading = float(np.median(times)), 0.0, times[0]
     if spec.named and (shown := [example for example, count in zip(examples, segments, strict=True) if count]):
-        looks = [_timed(partial(extractor.box_vector, one, 0, data, cache), turns=1) for one in shown]
-        vocabulary = 10 * _timed(partial(extractor.text_vectors, ["a thing"] * 32, cache), turns=1)
-        a_name, loading = min(looks), loading + looks[0] + vocabulary
-    return loading, an_image, float(np.mean(segments)), a_name
+        naming = [_timed(partial(extractor.box_vector, one, 0, data, cache), repeats=1) for one in shown]
+        vocabulary = 10 * _timed(partial(extractor.text_vectors, ["a thing"] * 32, cache), repeats=1)
+        per_name, loading = min(naming), loading + naming[0] + vocabulary
+    return loading, per_image, float(np.mean(segments)), per_name
 
 
-def _capped(manifest: Manifest, split: Split, most: int) -> int:
-    _, counts = np.unique(
-        [example.label for example in manifest.examples if example.split == split], return_counts=True
-    )
-    return int(counts.clip(max=most).sum())
+def _capped(manifest: Manifest, split: Split, cap: int) -> int:
+    counts = Counter(example.label for example in manifest.examples if example.split == split)
+    return sum(min(count, cap) for count in counts.values())
 
 
-def _timed(work: Callable[[], object], turns: int = 2) -> float:
+def _timed(work: Callable[[], object], repeats: int = 2) -> float:
     """Returns the seconds of the last repeat, as the first also warms up."""
-    for _ in range(turns):
+    for _ in range(repeats):
         began = time.perf_counter()
         work()
     return time.perf_counter() - began

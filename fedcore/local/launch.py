@@ -1,5 +1,6 @@
 """`fedcore run`: checks the input, starts the programs, follows the run, and writes its folder."""
 
+import asyncio
 import os
 import re
 from contextlib import suppress
@@ -8,24 +9,28 @@ from pathlib import Path
 
 from fedcore.analyses.census.workflow import agree_on_classes, check_held_out
 from fedcore.bus.codec import MalformedError
+from fedcore.bus.connection import Login
+from fedcore.bus.jetstream import connect
 from fedcore.bus.messages import Request
 from fedcore.core.aio import first_of, to_the_end
 from fedcore.core.errors import DamagedFileError, FedcoreError, InputError
 from fedcore.core.files import held
 from fedcore.data.manifest import Manifest, Progress, pooled
-from fedcore.hub.client import RunView, failure_of, request_for
+from fedcore.hub.client import HubClient, RunView, failure_of, request_for
+from fedcore.hub.partial_results import HasEndedError, results_so_far
 from fedcore.local.deployment import BROKER, Deployment, Logins, supervise
 from fedcore.local.dry_run import Estimate, estimate
-from fedcore.local.following import Watcher, follow
 from fedcore.local.nats_server import find_server
 from fedcore.local.processes import Processes, ProgramError, ensure_open_files
+from fedcore.local.progress import ProgressLine
+from fedcore.local.results import results_of
 from fedcore.local.sources import Sources
 from fedcore.local.workspace import Identity, Workspace
 from fedcore.models.classifier import Upload
 from fedcore.models.foundation.catalogue import digests_of, image_text_file
 from fedcore.pipeline.results import Results
 from fedcore.runs import layout
-from fedcore.runs.folder import repair, write_run_folder
+from fedcore.runs.folder import plot_round, repair, write_results_so_far, write_run_folder
 from fedcore.spec.experiment import Experiment, Spec
 from fedcore.spec.loading import experiment_yaml
 
@@ -37,7 +42,7 @@ POOL = "(all sites pooled)"  # it offers no dataset, so it never joins the feder
 
 
 def run_locally(
-    experiment: Experiment, sources: Sources, out: Path, watcher: Watcher, upload: Upload | None = None
+    experiment: Experiment, sources: Sources, out: Path, line: ProgressLine, upload: Upload | None = None
 ) -> None:
     """Starts a run in `out`, or resumes the same run there. Nothing is made until the input has been checked."""
     (experiment, sources), workspace = _fitted(experiment, sources), Workspace(out)
@@ -48,33 +53,31 @@ def run_locally(
     if earlier := workspace.identity():
         workspace.check_same(earlier, experiment, None, weights)
     is_frozen = earlier and not workspace.is_finished and workspace.has_frozen(sources)
-    manifests = None if is_frozen else _read_data(sources, experiment.spec, watcher)
+    manifests = None if is_frozen else _read_data(sources, experiment.spec, line)
     if not workspace.is_finished or workspace.work.exists():
         ensure_open_files(len(sources.paths) + len(pools))
-        _fetch_models(experiment.spec, watcher)
-        server = find_server(watcher.say)
+        _fetch_models(experiment.spec, line)
+        server = find_server(line.say)
 
     with held(out) as lock:
         identity = workspace.identity() or workspace.claim(experiment, manifests or {}, weights=weights)
         workspace.check_same(identity, experiment, manifests, weights)
         if workspace.is_finished:
-            _check_finished(workspace, identity, sources, watcher)
+            _check_finished(workspace, identity, sources, line)
         if not workspace.is_finished:
             workspace.record(identity)
             layout.make_private_folder(out)
             if earlier:
-                watcher.say(f"Resuming the run in {out}.")
+                line.say(f"Resuming the run in {out}.")
             if manifests:
-                together = {
-                    pool: pooled(manifests[site] for site in manifests if site not in held_out) for pool in pools
-                }
-                workspace.freeze(identity.id, sources, manifests | together)
+                training = [own for site, own in manifests.items() if site not in held_out]
+                workspace.freeze(identity.id, sources, manifests | {pool: pooled(training) for pool in pools})
             request = request_for(experiment, identity.id, MAX_ASKS, *pools)
-            federation = _Federation(workspace, sources, pools, experiment.spec, server, lock)
-            outcome = federation.run_or_start_again(request, upload, watcher)
+            federation = _Federation(workspace, sources, pools, experiment.spec, server, lock, request, upload, line)
+            outcome = federation.run_or_start_again()
             if isinstance(outcome, RunView):
                 raise _failure(outcome, workspace, is_new=earlier is None)
-            watcher.show("Writing the report", 0)
+            line.show("Writing the report", 0)
             workspace.sync_records()
             write_run_folder(outcome, out, sources.described())
         workspace.tidy()
@@ -90,14 +93,17 @@ class _Federation:
     spec: Spec
     server: Path
     lock: int
+    request: Request
+    upload: Upload | None
+    line: ProgressLine
 
-    def run_or_start_again(self, request: Request, upload: Upload | None, watcher: Watcher) -> Results | RunView:
+    def run_or_start_again(self) -> Results | RunView:
         """Runs, and starts again with a new store if the store is damaged.
 
         The run keeps its id, so the sites record the privacy budget that the repeated steps spend.
         """
         try:
-            outcome = self._run(request, upload, watcher)
+            outcome = self._run()
             if isinstance(outcome, Results) or not ((failure := outcome.status.failure) and failure.store_is_damaged):
                 return outcome
         except MalformedError:
@@ -105,12 +111,12 @@ class _Federation:
         except ProgramError as error:
             if error.program != BROKER or not DAMAGED_STORE.search(error.last_message):
                 raise
-        watcher.say("The broker's store is damaged, so the run starts again from its first step.")
+        self.line.say("The broker's store is damaged, so the run starts again from its first step.")
         self.workspace.drop_store()
-        return self._run(request, upload, watcher)
+        return self._run()
 
-    def _run(self, request: Request, upload: Upload | None, watcher: Watcher) -> Results | RunView:
-        workspace, paths, out = self.workspace, self.sources.paths, self.workspace.folder
+    def _run(self) -> Results | RunView:
+        workspace, paths = self.workspace, self.sources.paths
         deployment = Deployment(workspace.work, Logins.fresh([*paths, *self.pools]))
         sites = [workspace.site(name, {self.spec.dataset: path}) for name, path in paths.items()]
         sites += [workspace.site(pool, {}) for pool in self.pools]
@@ -118,12 +124,47 @@ class _Federation:
             workers = deployment.workers(sites, self.spec)
             for program in (deployment.broker(self.server), deployment.coordinator(), *workers):
                 processes.start(program)
-            login, local = deployment.logins.hub, self.sources.described()
-            following = follow(login, request, upload, processes, watcher, out, local)
-            return to_the_end(first_of(following, supervise(processes, out, watcher.say)))
+            following = self._follow(deployment.logins.hub, processes)
+            return to_the_end(first_of(following, supervise(processes, workspace.folder, self.line.say)))
+
+    async def _follow(self, login: Login, processes: Processes) -> Results | RunView:
+        """Submits the run, and shows and plots its progress. Returns its `RunView` if it cannot go on."""
+        self.line.show("Starting", 0)
+        async with connect(login) as js:
+            client, furthest, plotted = HubClient(js), dict[str, float](), None
+            tried_in, has_saved_model = None, False
+            request = await client.with_upload(self.request, self.upload)
+            await client.runs.ask(request, after=await client.runs.request(request.name))
+            async for view in client.follow(request.name):
+                status = view.status
+                if status.results or (view.is_answered and status.failure):
+                    break
+                is_due = view.is_answered and not has_saved_model and status.stage != tried_in
+                if is_due and await client.hub.journal(request.id).read("tested"):
+                    tried_in, has_saved_model = status.stage, await self._save_tested_model(client, view)
+                if status.progress > furthest.get(status.stage, -1):
+                    furthest[status.stage] = status.progress
+                    processes.note_progress()
+                if status.plotted and status.plotted != plotted:
+                    with suppress(OSError):  # a full disk pauses the run, and its end writes every round again
+                        plot_round(plotted := status.plotted, self.workspace.folder)
+                if view.is_answered:
+                    self.line.show(status.stage, status.progress, view.message, status.news)
+            return await results_of(client, view) if status.results else view
+
+    async def _save_tested_model(self, client: HubClient, view: RunView) -> bool:
+        """Writes the model and its metrics once they exist, as the explanations that follow may take hours."""
+        request, status = view.requested.request, view.status
+        so_far = {"state": "Running", "soFar": {"stage": status.stage, "progress": status.progress, "message": None}}
+        local = self.sources.described()
+        with suppress(HasEndedError, OSError):  # a full disk pauses the run, and the next stage tries again
+            if results := await results_so_far(client.hub, request):
+                await asyncio.to_thread(write_results_so_far, results, so_far, self.workspace.folder, local)
+                return True
+        return False
 
 
-def _check_finished(workspace: Workspace, identity: Identity, sources: Sources, watcher: Watcher) -> None:
+def _check_finished(workspace: Workspace, identity: Identity, sources: Sources, line: ProgressLine) -> None:
     """Repairs a finished run's folder. While the broker's store is still there, it marks the run as unfinished."""
     out = workspace.folder
     try:
@@ -132,25 +173,25 @@ def _check_finished(workspace: Workspace, identity: Identity, sources: Sources, 
         if not workspace.work.exists():
             advice = "Put it back from a copy of the run, or run again with another --out."
             raise InputError(f"{error.file} is damaged: {error.reason}. {advice}") from None
-        watcher.say(f"{error.file} is damaged. Writing the results again.")
+        line.say(f"{error.file} is damaged. Writing the results again.")
         (out / layout.SUMMARY).unlink()
         return
     if identity.format > 1:
         workspace.record(identity)
     for path in restored:
-        watcher.say(f"Restored {path}, which was damaged.")
-    watcher.say(f"The run in {out} has already finished.")
+        line.say(f"Restored {path}, which was damaged.")
+    line.say(f"The run in {out} has already finished.")
     if identity.data is None:
-        watcher.say(f"Without {workspace.private / layout.IDENTITY}, whether it had the same data cannot be told.")
+        line.say(f"Without {workspace.private / layout.IDENTITY}, whether it had the same data cannot be told.")
 
 
-def estimate_locally(experiment: Experiment, sources: Sources, watcher: Watcher, upload: Upload | None) -> Estimate:
+def estimate_locally(experiment: Experiment, sources: Sources, line: ProgressLine, upload: Upload | None) -> Estimate:
     """Checks the input as a run would, and makes no folder."""
     experiment, sources = _fitted(experiment, sources)
     check_held_out(sources.paths, spec := experiment.spec)
-    manifests = _read_data(sources, spec, watcher)
-    _fetch_models(spec, watcher)
-    watcher.show("Timing a few examples", 0)
+    manifests = _read_data(sources, spec, line)
+    _fetch_models(spec, line)
+    line.show("Timing a few examples", 0)
     return estimate(spec, manifests, _classes_of(manifests, spec), upload)
 
 
@@ -166,22 +207,21 @@ def _classes_of(manifests: dict[str, Manifest], spec: Spec) -> list[str]:
     return agree_on_classes(({example.label for example in own.examples} for own in manifests.values()), spec)
 
 
-def _read_data(sources: Sources, spec: Spec, watcher: Watcher) -> dict[str, Manifest]:
+def _read_data(sources: Sources, spec: Spec, line: ProgressLine) -> dict[str, Manifest]:
     def progress_of(what: str) -> Progress:
-        return lambda done, total: watcher.show(f"Reading {what}", done / total)
+        return lambda done, total: line.show(f"Reading {what}", done / total)
 
     manifests = sources.scan(spec, progress_of)
     skipped = sorted(
         (_placed(sources.paths[site], file), why) for site in manifests for file, why in manifests[site].skipped
     )
     for place, reason in skipped[:MAX_NAMED]:
-        watcher.say(f"Skipping {place}: {reason}.")
+        line.say(f"Skipping {place}: {reason}.")
     if len(skipped) > MAX_NAMED:
-        watcher.say(f'Skipping {len(skipped) - MAX_NAMED} more files. "fedcore data check PATH" lists them all.')
-    for path, warning in dict.fromkeys(
-        (sources.paths[site], one) for site in manifests for one in manifests[site].warnings
-    ):
-        watcher.say(f"Warning about {path}: {warning}")
+        line.say(f'Skipping {len(skipped) - MAX_NAMED} more files. "fedcore data check PATH" lists them all.')
+    warnings = ((sources.paths[site], one) for site in manifests for one in manifests[site].warnings)
+    for path, warning in dict.fromkeys(warnings):
+        line.say(f"Warning about {path}: {warning}")
     _classes_of(manifests, spec)
     return manifests
 
@@ -190,9 +230,9 @@ def _placed(path: Path, file: str) -> str:
     return str(path / file) if os.path.lexists(path / file) else f"{path}, {file}"
 
 
-def _fetch_models(spec: Spec, watcher: Watcher) -> None:
+def _fetch_models(spec: Spec, line: ProgressLine) -> None:
     if spec.concepts:
-        watcher.show("Finding the models (a first run downloads them)", 0)
+        line.show("Finding the models (a first run downloads them)", 0)
         digests_of(spec.concepts)
         if spec.concepts.named:
             with suppress(InputError):  # the run goes on without names, and says why

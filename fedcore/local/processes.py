@@ -98,9 +98,7 @@ class Processes:
             self._deaths[name] = 0 if self._is_long_running and could_start else self._deaths.get(name, 0) + 1
             how = _how_it_ended(status)
             if self._deaths[name] >= MAX_DEATHS:
-                memory = (
-                    " That often means too little memory: lower train.batchSize." if status == -signal.SIGKILL else ""
-                )
+                memory = " That often means too little memory: lower train.batchSize." * (status == -signal.SIGKILL)
                 said = _last_message(self._log(name), self._logged_before[name]) if status > 0 else ""
                 cause = f" It said: {said}\n" if said else " "
                 message = f"{name} {how}, {MAX_DEATHS} times in a row.{memory}{cause}See {self._log(name)}."

@@ -33,12 +33,8 @@ async def results_of(client: HubClient, view: RunView) -> Results:
     try:
         stored = await client.hub.kept(request.id).get(ref)
     except DamagedError as error:
-        raise store_has_lost(request.name, error) from None
+        raise _store_has_lost(request.name, error) from None
     return await _with_releases(decode(Results, stored), client, request.id)
-
-
-def store_has_lost(name: str, error: DamagedError) -> DamagedError:
-    return DamagedError(f'The hub\'s store has lost part of the run "{name}". {error} Restore the hub from a backup.')
 
 
 @contextmanager
@@ -70,14 +66,14 @@ def report_on(folder: Path) -> Path:
     return rebuild_report(folder)
 
 
-async def so_far(client: HubClient, name: str) -> tuple[RunView, Results]:
+async def fetch_so_far(client: HubClient, name: str) -> tuple[RunView, Results]:
     view = await client.find(name)
     if view.has_ended:
         raise FedcoreError(f'The run "{name}" has just ended: it is {view.state}. Give the command again.')
     try:
         results = await replaying(lambda: results_so_far(client.hub, view.requested.request))
     except DamagedError as error:
-        raise store_has_lost(name, error) from None
+        raise _store_has_lost(name, error) from None
     if results is None:
         raise FedcoreError(f'The run "{name}" has nothing to report yet. Try again once it has counted its data.')
     return view, results
@@ -109,6 +105,10 @@ async def _with_releases(results: Results, client: HubClient, run: str) -> Resul
     return results.model_copy(update={"findings": findings.model_copy(update={"concepts": list(concepts.values())})})
 
 
+def _store_has_lost(name: str, error: DamagedError) -> DamagedError:
+    return DamagedError(f'The hub\'s store has lost part of the run "{name}". {error} Restore the hub from a backup.')
+
+
 def _progress(view: RunView) -> Json:
     progress = {"stage": view.status.stage, "progress": view.status.progress, "message": view.message}
     return {"state": view.state, "soFar": progress}
@@ -116,4 +116,4 @@ def _progress(view: RunView) -> Json:
 
 async def _ask_its_hub(workspace: Workspace, name: str) -> tuple[RunView, Results]:
     async with connect(login_for(str(workspace.work)), retry_forever=False) as js:
-        return await so_far(HubClient(js), name)
+        return await fetch_so_far(HubClient(js), name)

@@ -38,23 +38,11 @@ class Sources:
         """Parses the data options of `fedcore run`."""
         count = sites or (spec.participation.sites if "sites" in spec.participation.model_fields_set else None)
         if pairs and not (data or sites or split):
-            return replace(cls.named(pairs), limit=limit)
+            return cls(_paths_by_site(pairs), limit=limit)
         if data and count and not pairs:
-            return replace(cls.dealt(data, count, Sharding.parse(split or "iid")), limit=limit)
+            paths = {f"site-{number}": data for number in range(1, count + 1)}
+            return cls(paths, Sharding.parse(split or "iid"), limit=limit)
         raise InputError("Give either --data PATH --sites N, or --site NAME=PATH for each site.")
-
-    @classmethod
-    def dealt(cls, path: Path, sites: int, sharding: Sharding) -> Self:
-        return cls({f"site-{number}": path for number in range(1, sites + 1)}, sharding)
-
-    @classmethod
-    def named(cls, pairs: list[str]) -> Self:
-        paths = {}
-        for name, path in map(site_and_path, pairs):
-            if name in paths:
-                raise InputError(f'--site names "{name}" twice. Give each site its own name.')
-            paths[name] = path
-        return cls(dict(sorted(paths.items())))
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -63,9 +51,8 @@ class Sources:
             if stored["format"] != FORMAT:
                 raise InputError(f"{path} was written by a newer fedcore. Upgrade fedcore.")
             sharding = None if stored["sharding"] is None else Sharding(**stored["sharding"])
-            return cls(
-                {site: Path(given) for site, given in stored["paths"].items()}, sharding, limit=stored.get("limit")
-            )
+            paths = {site: Path(given) for site, given in stored["paths"].items()}
+            return cls(paths, sharding, limit=stored.get("limit"))
         except (ValueError, TypeError, KeyError, AttributeError):
             raise InputError(f"{path} is damaged. Copy it again from the run that made it.") from None
 
@@ -116,6 +103,15 @@ class Sources:
         for site in sites:
             if site not in self.offered:
                 raise InputError(f'{where} names "{site}", which is not here. {suggestion(site, self.offered)}')
+
+
+def _paths_by_site(pairs: list[str]) -> dict[str, Path]:
+    paths = {}
+    for name, path in map(site_and_path, pairs):
+        if name in paths:
+            raise InputError(f'--site names "{name}" twice. Give each site its own name.')
+        paths[name] = path
+    return dict(sorted(paths.items()))
 
 
 def site_and_path(pair: str) -> tuple[str, Path]:

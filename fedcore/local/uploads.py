@@ -44,8 +44,8 @@ def sources_of(folder: Path) -> Sources | None:
 
 def repair_of(folder: Path, site: str, rounds: int) -> tuple[Experiment, Upload]:
     """Builds the run that unlearns a site: it starts from the earlier run's model, and the site takes no part."""
-    earlier, model, sites = read_experiment(folder), read_model(folder), read_summary(folder)["sites"]
-    contributions, privacy = read_contributions(folder, model), earlier.spec.privacy
+    earlier, model, summary = read_experiment(folder), read_model(folder), read_summary(folder)
+    contributions, privacy, sites = read_contributions(folder, model), earlier.spec.privacy, summary["sites"]
     if (is_hidden := not contributions.sites) or (privacy.noise_multiplier and privacy.level == "site"):
         why = f"secure aggregation hid them. {TO_KEEP_UPDATES}" if is_hidden else "that would void the run's ε."
         raise InputError(f"A site's updates cannot be subtracted, as {why} Run again, with participation.exclude.")
@@ -66,7 +66,7 @@ def repair_of(folder: Path, site: str, rounds: int) -> tuple[Experiment, Upload]
         participation["quorum"] = min(participation["quorum"], len(sites) - 1)
     mark = hashlib.sha256(repr([weights_digest(model.weights), site, rounds]).encode()).hexdigest()[:6]
     written["metadata"]["name"] = f"{earlier.metadata.name[:50].rstrip('.-')}-undo-{mark}"
-    spent = {name: own["spent"] for name, own in read_summary(folder)["privacy"].get("bySite", {}).items()}
+    spent = {name: own["spent"] for name, own in summary["privacy"].get("bySite", {}).items()}
     undoing = Undoing(run=earlier.metadata.name, site=site, contributions=contributions, spent=spent or None)
     dictionary = None
     if concepts := spec.get("concepts"):

@@ -46,14 +46,10 @@ class Workspace:
     def is_finished(self) -> bool:
         return (self.folder / layout.SUMMARY).exists()
 
-    def check_version(self) -> None:
-        """Refuses a run that fedcore 0.1.0 began here and did not finish."""
-        if (self.folder / layout.WORK).exists() and not self.is_finished:
-            raise migrations.unfinished(self.folder)
-
     def identity(self) -> Identity | None:
         """Returns the identity of the folder's run, or None if a new run may go here."""
-        self.check_version()
+        if (self.folder / layout.WORK).exists() and not self.is_finished:  # where fedcore 0.1.0 worked
+            raise migrations.unfinished(self.folder)
         if found := next(filter(None, map(_read_identity, self._identities)), None):
             return found
         for path in filter(Path.exists, reversed(self._identities)):
@@ -108,17 +104,12 @@ class Workspace:
         write_whole(self._frozen, json_with_digest({"format": 1, "files": self._frozen_digests()}))
 
     def site(self, name: str, datasets: dict[str, Path]) -> SiteSettings:
-        state, records = (
-            self.work.absolute() / "sites" / token(name),
-            layout.records_folder(self.private.absolute(), name),
-        )
-        specs = {dataset: DatasetSpec(path=path) for dataset, path in datasets.items()}
         return SiteSettings(
             name=name,
-            datasets=specs,
-            state=state,
+            datasets={dataset: DatasetSpec(path=path) for dataset, path in datasets.items()},
+            state=self.work.absolute() / "sites" / token(name),
             cache=_segment_cache(),
-            records=records,
+            records=layout.records_folder(self.private.absolute(), name),
             policy=OWNERS,
             seal_secret="",  # as its login is new at each start
         )

@@ -14,36 +14,29 @@ from fedcore.models.inputs import Input
 from fedcore.report.page import templates
 from fedcore.runs.folder import checked_at_site, read_experiment, read_home, read_summary
 from fedcore.runs.inference import Explanation
-from fedcore.runs.pictures import Pictures
+from fedcore.runs.report import Pictures
 
 SIDE, EXAMPLES = 1024, 6
 
 
 def write_case(folder: Path, cases: Iterable[tuple[Input, Explanation]], page: Path) -> None:
-    shown = [
-        {
-            "found": found,
-            "text": given.content if isinstance(given.content, str) else None,
-            "image": None
-            if isinstance(given.content, str)
-            else _url(Image.fromarray(within(np.asarray(given.content), SIDE))),
-            "heatmap": found.heatmap and _url(found.heatmap.picture),
-        }
-        for given, found in cases
-    ]
-    name = read_experiment(folder).metadata.name
-    write_private(
-        page, templates().get_template("case.html.jinja").render(name=name, cases=shown, examples=_examples(folder))
-    )
+    shown, name = [_case(given, found) for given, found in cases], read_experiment(folder).metadata.name
+    template = templates().get_template("case.html.jinja")
+    write_private(page, template.render(name=name, cases=shown, examples=_examples(folder)))
+
+
+def _case(given: Input, found: Explanation) -> dict[str, object]:
+    case = {"found": found, "heatmap": found.heatmap and _url(found.heatmap.picture)}
+    if isinstance(given.content, str):
+        return {**case, "text": given.content, "image": None}
+    return {**case, "text": None, "image": _url(Image.fromarray(within(np.asarray(given.content), SIDE)))}
 
 
 def _examples(folder: Path) -> dict[str, list[str]]:
     """The URLs of each concept's typical pictures. At a site, they are the site's own."""
     if not (folder / HOME).exists():
         pictures = Pictures(folder, summary := read_summary(folder, so_far=True), embed=True)
-        galleries = {
-            concept["id"]: pictures.with_urls(concept["gallery"][:EXAMPLES]) for concept in summary["concepts"]
-        }
+        galleries = {one["id"]: pictures.with_urls(one["gallery"][:EXAMPLES]) for one in summary["concepts"]}
         return {concept: [one["url"] for one in gallery] for concept, gallery in galleries.items()}
     examples: dict[str, list[str]] = {}
     for picture in (home := read_home(folder)).pictures:

@@ -54,9 +54,8 @@ def export(model: Classifier, path: Path) -> Path:
             raise FedcoreError(
                 f"torch cannot export {model.card.architecture}: {error!s:.300}\nIts weights are in model.safetensors."
             ) from error
-    write_whole(
-        about := path.with_name(f"{path.name}.json"), json.dumps(_about(model.card), indent=1, ensure_ascii=False)
-    )
+    about = path.with_name(f"{path.name}.json")
+    write_whole(about, json.dumps(_about(model.card), indent=1, ensure_ascii=False))
     return about
 
 

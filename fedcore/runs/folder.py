@@ -7,8 +7,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from fedcore.analyses.attribution.section import heatmap_files
-from fedcore.analyses.concepts import dictionary
-from fedcore.analyses.concepts.dictionary import FILE, Dictionary
+from fedcore.analyses.concepts.dictionary import FILE as DICTIONARY
+from fedcore.analyses.concepts.dictionary import Dictionary
 from fedcore.analyses.concepts.section import picture_file, with_names_from
 from fedcore.analyses.site_results import HOME, Home
 from fedcore.bus.messages import Plotted
@@ -26,13 +26,12 @@ from fedcore.runs.integrity import (
     missing,
     write_private_digests,
 )
-from fedcore.runs.layout import EVENTS, EXPERIMENT, MODEL, REPORT, SUMMARY, SUMMARY_SO_FAR
+from fedcore.runs.layout import EVENTS, EXPERIMENT, MODEL, SUMMARY, SUMMARY_SO_FAR
 from fedcore.runs.report import write_page_and_tables, write_report
 from fedcore.runs.summary import FORMAT, Local, fingerprints_of, summarise
 from fedcore.spec.experiment import Experiment
 from fedcore.spec.loading import experiment_yaml, load_experiment
 
-__all__ = ["EVENTS", "MODEL", "REPORT", "SUMMARY", "SUMMARY_SO_FAR"]
 MAX_NAME_LENGTH = 200
 
 
@@ -75,7 +74,7 @@ def rebuild_report(folder: Path, with_pictures: bool = False) -> Path:
     summary, experiment = read_summary(folder, so_far=True), None
     if (path := folder / EXPERIMENT).is_file() and not path.is_symlink():  # the folder may come from someone else
         experiment = Digests(folder, summary).check(path).read_text("utf-8", errors="replace")
-    has_names = summary["dictionary"] and (folder / dictionary.FILE).exists()
+    has_names = summary["dictionary"] and (folder / DICTIONARY).exists()
     if has_names and (renamed := with_names_from(read_dictionary(folder), summary)) != summary:
         write_summary(summary := renamed, folder)  # the dictionary is written first when a concept is renamed
     try:
@@ -141,13 +140,13 @@ def read_model(folder: Path, site: str | None = None) -> Classifier:
 
 def read_dictionary(path: Path) -> Dictionary:
     """Loads a concept dictionary from a file or a run folder. In a run folder, it must be that run's own."""
-    found = Dictionary.load(file if (file := path / dictionary.FILE).is_file() else path)
-    folder = path.parent if path.name == dictionary.FILE else path
+    found = Dictionary.load(file if (file := path / DICTIONARY).is_file() else path)
+    folder = path.parent if path.name == DICTIONARY else path
     if (folder / HOME).exists():
-        checked_at_site(folder, read_home(folder), folder / dictionary.FILE)
+        checked_at_site(folder, read_home(folder), folder / DICTIONARY)
     elif (folder / SUMMARY).exists():
         if layout.has_old_layout(summary := read_summary(folder)):
-            migrations.check_dictionary(found, summary, folder / dictionary.FILE)
+            migrations.check_dictionary(found, summary, folder / DICTIONARY)
         else:
             Digests(folder, summary).check_dictionary(found)
     return found
@@ -161,7 +160,7 @@ def rename(folder: Path, concept: str, name: str) -> str | None:
     if len(name) > MAX_NAME_LENGTH or not name.isprintable():
         raise InputError(f"A name is one line of up to {MAX_NAME_LENGTH} characters. Give another.")
     renamed = {other: given for other, given in (dictionary.renamed | {concept: name}).items() if given}
-    (dictionary := dictionary.model_copy(update={"renamed": renamed})).save(folder / FILE)
+    (dictionary := dictionary.model_copy(update={"renamed": renamed})).save(folder / DICTIONARY)
     rebuild_report(folder)  # which takes the names from the dictionary, also after a crash here
     return dictionary.name_of(concept)
 
@@ -178,11 +177,11 @@ def repair(folder: Path, spare_contents: list[bytes]) -> list[Path]:
     if layout.has_old_layout(summary):
         read_model(folder)
         return []
-    digests, models = Digests(folder, summary), [folder / layout.MODEL, folder / layout.FINAL]
+    digests, models = Digests(folder, summary), [folder / MODEL, folder / layout.FINAL]
     for path in digests.files():
-        if not path.exists() and path.name not in (layout.MODEL, layout.EXPERIMENT, layout.SOURCES):
+        if not path.exists() and path.name not in (MODEL, EXPERIMENT, layout.SOURCES):
             continue
-        if path.name == dictionary.FILE:
+        if path.name == DICTIONARY:
             read_dictionary(folder)
         elif not digests.matches(path):
             twins = [other.read_bytes() for other in models if path in models and other.is_file()]
@@ -190,9 +189,9 @@ def repair(folder: Path, spare_contents: list[bytes]) -> list[Path]:
                 raise DamagedFileError(path, "it does not match its digest" if path.exists() else "it has gone")
             write_whole(path, content)
             restored.append(path)
-    write_page_and_tables(summary, folder, (folder / layout.EXPERIMENT).read_text("utf-8"))
-    if not is_whole(folder / layout.EVENTS):
-        replace_events(scalars_of(summary), folder / layout.EVENTS)
+    write_page_and_tables(summary, folder, (folder / EXPERIMENT).read_text("utf-8"))
+    if not is_whole(folder / EVENTS):
+        replace_events(scalars_of(summary), folder / EVENTS)
     return restored
 
 
@@ -202,15 +201,15 @@ def _write_files(results: Results, summary: Json, folder: Path) -> Json:
     migrations.move_private_files(folder)
     write_whole(folder / EXPERIMENT, experiment_yaml(results.experiment))
     results.model.save(folder / MODEL)
+    written = [folder / EXPERIMENT, folder / MODEL]
     if results.training:
         results.model.with_weights(results.training.final).save(folder / layout.FINAL)
-    digests = digests_of(
-        folder, (folder / name for name in [EXPERIMENT, MODEL, *[layout.FINAL] * bool(results.training)])
-    )
+        written.append(folder / layout.FINAL)
+    digests = digests_of(folder, written)
     if results.findings:
         found = _with_earlier_names(results.findings.dictionary, folder)
-        found.save(folder / dictionary.FILE)
-        digests[dictionary.FILE], summary = dictionary_digest(found), with_names_from(found, summary)
+        found.save(folder / DICTIONARY)
+        digests[DICTIONARY], summary = dictionary_digest(found), with_names_from(found, summary)
     summary = summary | {"digests": digests}
     write_private_digests(folder, summary, list(_write_private_files(results, folder)))
     return summary

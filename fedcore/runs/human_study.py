@@ -15,7 +15,7 @@ from fedcore.core.values import Json
 from fedcore.data.manifest import uniform
 from fedcore.data.readers.tables import rows_of
 from fedcore.runs.layout import GALLERIES, private_part
-from fedcore.runs.pictures import Pictures
+from fedcore.runs.report import Pictures
 
 IN_A_ROW = 4
 

@@ -18,7 +18,7 @@ from fedcore.analyses.provenance.rankings import Trace
 from fedcore.analyses.site_results import HOME
 from fedcore.core.errors import DamagedFileError, InputError, listing
 from fedcore.models.classifier import Classifier, ModelConfig
-from fedcore.models.contributions import Contributions, OwnAccount, Query
+from fedcore.models.contributions import Contributions, OwnContribution, Query
 from fedcore.models.inputs import Input
 from fedcore.runs import migrations
 from fedcore.runs.folder import checked_at_site, read_dictionary, read_experiment, read_home, read_model, read_summary
@@ -105,20 +105,18 @@ def explanations(
     label: str | None,
     warn: Callable[[str], object],
     *,
-    with_concepts: bool,
-    with_sites: bool,
+    concepts: bool,
+    sites: bool,
     relay: Relay | None = None,
 ) -> Iterator[Explanation]:
     if label and model.card.reads_texts:
         raise InputError("--class chooses a heatmap, and a text has none. Leave it out.")
-    tracer = tracer_of(folder, None, False, relay)[1] if relay or (with_sites and can_trace_here(folder)) else None
-    if with_sites and not tracer and (note := why_no_sites(folder)):
-        warn(note)
+    tracer = tracer_of(folder, None, False, relay)[1] if relay or (sites and _can_trace_here(folder, warn)) else None
     first, second = tee(inputs)
     if model.card.reads_texts:
         found: Iterator[Explanation] = (Explanation(**vars(one)) for one in predictions(model, first))
     else:
-        found = _of_images(folder, model, first, label, with_concepts, warn)
+        found = _of_images(folder, model, first, label, concepts, warn)
     for one, trace in zip(found, tracer(second) if tracer else (None for _ in second), strict=True):
         yield replace(one, trace=trace)
 
@@ -160,23 +158,22 @@ def tracer_of(
     if (folder / HOME).exists():
         if not (home := read_home(folder)).keepers or number is not None:
             raise InputError("The sites' updates are not at this site. Whoever pulled the run can trace an input.")
-        contributions = Contributions.load(
-            checked_at_site(folder, home, folder / contributions_file(None)), model.weights
-        )
+        path = checked_at_site(folder, home, folder / contributions_file(None))
+        contributions = Contributions.load(path, model.weights)
         kept_at: Any = {"run": home.run, "sites": home.keepers}
     else:
         contributions = read_contributions(folder, model, number)
         kept_at = read_summary(folder)["provenance"]["keptAt"]
     if kept_at and by_layer:
         raise InputError("Under secure aggregation a site gives one number for an input. Leave out --layers.")
-    if kept_at and not (relay or has_accounts(folder)):
+    if kept_at and not (relay or _has_site_files(folder)):
         raise InputError(
             f'The run in {folder} left each site\'s updates at that site. Give "fedcore trace" their --hub.'
         )
     from fedcore.analyses.provenance.tracing import trace_at_sites, trace_round, trace_whole_run
 
     def ask(gradients: np.ndarray) -> dict[str, np.ndarray]:
-        if relay and not has_accounts(folder):
+        if relay and not _has_site_files(folder):
             return relay(Query(**kept_at, gradients=gradients))
         return {site: _own_account(folder, site, kept_at["run"]).scores(gradients, True) for site in kept_at["sites"]}
 
@@ -186,26 +183,19 @@ def tracer_of(
     return model.card, partial(tracing, model, contributions, by_layer=by_layer)
 
 
-def can_trace_here(folder: Path) -> bool:
+def _can_trace_here(folder: Path, warn: Callable[[str], object]) -> bool:
+    """Warns if the run could name the sites behind a prediction, and this copy of it cannot."""
     if (folder / HOME).exists() or not (summary := read_summary(folder, so_far=True))["provenance"]:
         return False
     if not (path := private_part(folder, summary) / contributions_file(None)).exists():
+        warn(f"Leaving out the sites that taught it, as {path} is not there.")
         return False
     if summary["provenance"]["keptAt"]:
-        return has_accounts(folder)
+        return _has_site_files(folder)
     return bool(Contributions.load(Digests(folder, summary).check(path), read_model(folder).weights).sites)
 
 
-def why_no_sites(folder: Path) -> str | None:
-    """A warning, where the run could name the sites behind a prediction and this copy of it cannot."""
-    if (folder / HOME).exists() or not (summary := read_summary(folder, so_far=True))["provenance"]:
-        return None
-    if (path := private_part(folder, summary) / contributions_file(None)).exists():
-        return None
-    return f"Leaving out the sites that taught it, as {path} is not there."
-
-
-def has_accounts(folder: Path) -> bool:
+def _has_site_files(folder: Path) -> bool:
     """Whether the sites' own contribution files are here, as they are for a run on one machine."""
     return any(file for place in (folder, folder / PRIVATE) for file in (place / SITES).glob("*/account.*"))
 
@@ -222,9 +212,10 @@ def _of_images(
 
     spec, recogniser = read_experiment(folder).spec, None
     try:
-        if with_concepts and spec.concepts and not (folder / HOME).exists():
-            read_summary(folder)  # an unfinished run has no dictionary yet
-        recogniser = Recogniser(read_dictionary(folder), model) if with_concepts and spec.concepts else None
+        if with_concepts and spec.concepts:
+            if not (folder / HOME).exists():
+                read_summary(folder)  # an unfinished run has no dictionary yet
+            recogniser = Recogniser(read_dictionary(folder), model)
     except DamagedFileError:
         raise
     except InputError as error:  # the rest of the answer needs no foundation model
@@ -242,12 +233,12 @@ def _prediction(name: str, probabilities: dict[str, float]) -> Prediction:
     return Prediction(name, max(probabilities, key=probabilities.__getitem__), probabilities)
 
 
-def _own_account(folder: Path, site: str, run: str) -> OwnAccount:
+def _own_account(folder: Path, site: str, run: str) -> OwnContribution:
     summary = read_summary(folder)
     records = records_folder(private_part(folder, summary), site)
     for path in records.glob("account.*"):
         Digests(folder, summary).check(path)
     try:
-        return OwnAccount.load(records, run)
+        return OwnContribution.load(records, run)
     except InputError:
         raise InputError(f"{records} has no account. Copy it from the run that made it.") from None

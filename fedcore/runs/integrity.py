@@ -6,6 +6,7 @@ of a thumbnail would let anyone confirm that a given photograph was used.
 
 import hashlib
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 
 from fedcore.analyses.concepts import dictionary
@@ -25,7 +26,6 @@ class Digests:
 
     def __init__(self, folder: Path, summary: Json) -> None:
         self._folder, self._summary = folder, summary
-        self._private: dict[str, str] | None = None
 
     def check(self, path: Path) -> Path:
         """Returns `path` if it exists and is the file that the run wrote."""
@@ -43,7 +43,7 @@ class Digests:
         """The files that have a digest. In a copy without `private/`, those are only the shareable ones."""
         if has_old_layout(self._summary):
             return []
-        private = self._of_private_files() if (self._folder / PRIVATE / DIGESTS).exists() else {}
+        private = self._private if (self._folder / PRIVATE / DIGESTS).exists() else {}
         names = (Path(name) for name in (*self._summary["digests"], *private))
         return [self._folder / name for name in names if not name.is_absolute() and ".." not in name.parts]
 
@@ -55,17 +55,16 @@ class Digests:
 
     def _expected(self, path: Path) -> str | None:
         name = path.relative_to(self._folder)
-        return (self._of_private_files() if name.parts[0] == PRIVATE else self._summary["digests"]).get(name.as_posix())
+        return (self._private if name.parts[0] == PRIVATE else self._summary["digests"]).get(name.as_posix())
 
-    def _of_private_files(self) -> dict[str, str]:
-        if self._private is None:
-            if not (path := self._folder / PRIVATE / DIGESTS).is_file():
-                raise missing(self._folder, path)
-            stored = read_checked_json(path)
-            if stored.get("run") != run_digest(self._summary) or not isinstance(stored.get("files"), dict):
-                raise DamagedFileError(path, OF_ANOTHER_RUN)
-            self._private = stored["files"]
-        return self._private
+    @cached_property
+    def _private(self) -> dict[str, str]:
+        if not (path := self._folder / PRIVATE / DIGESTS).is_file():
+            raise missing(self._folder, path)
+        stored = read_checked_json(path)
+        if stored.get("run") != run_digest(self._summary) or not isinstance(stored.get("files"), dict):
+            raise DamagedFileError(path, OF_ANOTHER_RUN)
+        return stored["files"]
 
 
 def digests_of(folder: Path, files: Iterable[Path]) -> dict[str, str]:

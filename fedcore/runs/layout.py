@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fedcore.bus.subjects import token
-from fedcore.core.files import make_folder, write_whole
+from fedcore.core.files import make_folder
 from fedcore.core.values import Json
 from fedcore.report import section
 
@@ -37,11 +37,6 @@ def make_private_folder(folder: Path) -> Path:
     if private.stat().st_mode & 0o077:
         private.chmod(0o700)
     return private
-
-
-def write_if_changed(path: Path, content: bytes) -> None:
-    if not (path.is_file() and path.read_bytes() == content):
-        write_whole(path, content)
 
 
 def is_in_safe_part(path: Path, folder: Path) -> bool:

@@ -1,21 +1,74 @@
 """Writes the files that follow from a run's summary: the page, its tables and the TensorBoard events."""
 
+import re
 from pathlib import Path
 
 from fedcore.analyses.census import section as census
 from fedcore.analyses.external import PlugIn
-from fedcore.core.files import read_checked_json, write_private
+from fedcore.core.files import read_checked_json, write_private, write_whole
+from fedcore.core.text import data_url
 from fedcore.core.values import Json
 from fedcore.pipeline import privacy_section
 from fedcore.pipeline.conduct import BUILT_IN
 from fedcore.report.section import Finding, csv_files, ordered_findings
 from fedcore.runs import layout
-from fedcore.runs.integrity import Digests
-from fedcore.runs.pictures import Pictures
+from fedcore.runs.integrity import Digests, missing, run_digest
 from fedcore.runs.summary import REPRODUCTION
 
 SECTIONS = [section for kind in BUILT_IN for section in kind.report_sections]
 SECTIONS += [*PlugIn.report_sections, census.SECTION, privacy_section.SECTION, REPRODUCTION]
+PICTURE_FILE = re.compile(rf"({layout.PRIVATE}/)?({layout.GALLERIES}|{layout.HEATMAPS})/\d+-\d+\.jpg")
+
+
+class Pictures:
+    """The pictures that a run's summary names: linked, so that a page is safe to pass on, or embedded.
+
+    A page without a script cannot see whether a linked picture is there. So it hides them all, and a style sheet that
+    lies with the pictures shows them. A copy of the page finds no such sheet, and has no broken images.
+    """
+
+    def __init__(self, folder: Path, summary: Json, embed: bool) -> None:
+        self._folder, self._digests, self.embed = folder, Digests(folder, summary), embed
+        self._style = layout.private_part(folder, summary) / layout.PICTURES_STYLE
+        self.page_class = f"run-{run_digest(summary)[:16]}"  # so that another run's sheet shows nothing
+        probes = (summary["monitor"] or {}).get("probes", [])
+        groups = [probes, *(one["heatmaps"] for one in probes), *(one["gallery"] for one in summary["concepts"])]
+        self._named = {one["file"] for group in groups for one in group if PICTURE_FILE.fullmatch(one["file"])}
+        self._present = set(filter(self._is_present, self._named))
+
+    @property
+    def lost(self) -> set[str]:
+        return self._named - self._present
+
+    @property
+    def style_link(self) -> str | None:
+        """The address of the style sheet, for a page that links to pictures."""
+        return self._style.relative_to(self._folder).as_posix() if self._named and not self.embed else None
+
+    def with_urls(self, pictures: list[Json]) -> list[Json]:
+        """Adds each picture's `url`. A copy of the run with no pictures keeps its links, to work beside `private/`."""
+        shown = self._present if self._present or self.embed else self._named
+        return [{**picture, "url": self._url(picture["file"])} for picture in pictures if picture["file"] in shown]
+
+    def check_present(self) -> None:
+        if self._named and not self._present:
+            raise missing(self._folder, (self._folder / min(self._named)).parent)
+
+    def write_style(self) -> None:
+        if self._present:
+            rule = f".{self.page_class} {{ --pictures: block; --no-pictures: none; }}\n"
+            _write_if_changed(self._style, rule.encode())
+        elif self._named:
+            self._style.unlink(missing_ok=True)
+
+    def _is_present(self, file: str) -> bool:
+        """Whether the file lies within the folder. Someone else's summary must not pull other files into a page."""
+        return (path := self._folder / file).is_file() and path.resolve().is_relative_to(self._folder.resolve())
+
+    def _url(self, file: str) -> str:
+        if file in self._present:
+            self._digests.check(self._folder / file)
+        return data_url("image/jpeg", (self._folder / file).read_bytes()) if self.embed else file
 
 
 def findings_of(summary: Json) -> list[Finding]:
@@ -49,9 +102,9 @@ def write_page_and_tables(summary: Json, folder: Path, experiment: str | None) -
     if layout.has_old_layout(summary) and pictures.lost:
         _keep_old_page(folder)
     pictures.write_style()
-    layout.write_if_changed(folder / layout.REPORT, page.encode(errors="replace"))
+    _write_if_changed(folder / layout.REPORT, page.encode(errors="replace"))
     for name, content in tables.items():
-        layout.write_if_changed(folder / layout.TABLES / f"{name}.csv", content)
+        _write_if_changed(folder / layout.TABLES / f"{name}.csv", content)
 
 
 def _write_page_with_pictures(summary: Json, folder: Path, experiment: str | None) -> Path:
@@ -70,3 +123,8 @@ def _keep_old_page(folder: Path) -> None:
     """Saves a page of fedcore 0.1.0, which embeds its pictures and may be the last copy of some."""
     if (page := folder / layout.REPORT).is_file() and b"data:image/jpeg" in (content := page.read_bytes()):
         write_private(layout.make_private_folder(folder) / "report-0.1.0.html", content)
+
+
+def _write_if_changed(path: Path, content: bytes) -> None:
+    if not (path.is_file() and path.read_bytes() == content):
+        write_whole(path, content)

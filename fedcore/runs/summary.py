@@ -32,7 +32,7 @@ def summarise(results: Results, local: Local | None = None, progress: Json | Non
     card, training, findings = results.model.card, results.training, results.findings
     metrics = evaluation.of_evaluation(results.evaluation, card.classes)
     spec, traced = results.experiment.spec, results.provenance
-    history = training.history if training else None
+    history, limit = training.history if training else None, local.limit if local else None
     taught = provenance.taught_by(traced) if traced else {}
     steps = [{"step": key, **census.of_participation(sites)} for key, sites in results.steps.items()]
     return {
@@ -90,11 +90,7 @@ def summarise(results: Results, local: Local | None = None, progress: Json | Non
         "reproduction": _reproduction(results) | {"command": local and local.command},
         "steps": steps,
         "warnings": [
-            *(
-                [f"This is a trial, on at most {local.limit:,} examples of each dataset."]
-                if local and local.limit
-                else []
-            ),
+            *([f"This is a trial, on at most {limit:,} examples of each dataset."] if limit else []),
             *results.census.model_copy(update={"refused": refused}).warnings(),
             *census.warnings(steps),
             *(attribution.warnings(results.monitored) if results.monitored else []),
