@@ -39,7 +39,7 @@ def _charts(table: Json) -> Iterator[Svg]:
     def column(name: str) -> list:
         return [row[table["columns"].index(name)] for row in table["rows"]]
 
-    for chart in table.get("charts") or [] if table["rows"] else []:
+    for chart in (table["rows"] and table.get("charts")) or []:
         series = {name: column(name) for name in chart["y"]}
         yield plot_columns(chart["title"], chart["kind"], chart["x"], column(chart["x"]), series)
 

@@ -99,9 +99,8 @@ def augmented(pixels: Tensor, size: int, spec: Augmentation, flip: bool, random:
     """
     views = pixels.new_tensor(_views(len(pixels), spec, flip, random))
     pixels = grid_sample(pixels, affine_grid(views, [len(pixels), 3, size, size], False), align_corners=False)
-    brightness, contrast, saturation = pixels.new_tensor(
-        1 + spec.colour * random.uniform(-1, 1, (3, len(pixels), 1, 1, 1))
-    )
+    jitter = random.uniform(-1, 1, (3, len(pixels), 1, 1, 1))
+    brightness, contrast, saturation = pixels.new_tensor(1 + spec.colour * jitter)
     pixels = (pixels * brightness).clamp(0, 1)
     pixels = _grey(pixels).mean(dim=(2, 3), keepdim=True).lerp(pixels, contrast).clamp(0, 1)
     return _grey(pixels).lerp(pixels, saturation).clamp(0, 1)

@@ -1,5 +1,6 @@
 """A run's last round: each site that wants them gets the model and pooled metrics, and keeps its own pictures."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import ClassVar, Literal
 
@@ -108,7 +109,8 @@ class KeepResults(Task[Nothing]):
             owners = concepts.centres.owners(segments.embeddings, segments.classes)
             for index, (rows, _) in enumerate(segments.typical(concepts.centres, PICTURES)):
                 images[concept := concepts.ids[index]] = len(set(segments.images[owners == index]))
-                for (row,), image, (mask,) in (next(segments.by_image(rows[n : n + 1])) for n in range(len(rows))):
+                for n in range(len(rows)):  # one at a time, to keep their order
+                    (row,), image, (mask,) = next(segments.by_image(rows[n : n + 1]))
                     keep(segments.examples[segments.images[row]], thumbnail(image, mask), concept=concept)
         for example, picture, prediction in self._heatmaps(site, experiment):
             keep(example, jpeg(picture), label=example.label, answer=prediction)
@@ -119,20 +121,18 @@ class KeepResults(Task[Nothing]):
         write_private(folder / HOME, json_with_digest(home.model_dump()))
         return Nothing()
 
-    def _heatmaps(self, site: Site, experiment: Experiment) -> list[tuple[Example, Image.Image, str]]:
+    def _heatmaps(self, site: Site, experiment: Experiment) -> Iterator[tuple[Example, Image.Image, str]]:
         """Each probe image beside its heatmap. Only a monitored model is known to work with an attribution method."""
         from fedcore.models.networks import network_of
 
         monitor, card = experiment.spec.monitor, self.model.card
         if not (monitor and (examples := probe_of(site, card, HEATMAPS))):
-            return []
+            return
         images = np.stack([card.framing(site.data.image(example)) for example in examples])
         found = saliency_maps(network_of(self.model), images, monitor)
-        shown = [np.asarray(Image.fromarray(image).resize((SIDE, SIDE))) for image in images]
-        pairs = [
-            np.hstack([image, np.asarray(overlaid(image, heat))]) for image, heat in zip(shown, found.maps, strict=True)
-        ]
-        return list(zip(examples, map(Image.fromarray, pairs), (card.classes[n] for n in found.labels), strict=True))
+        for example, image, heat, label in zip(examples, images, found.maps, found.labels, strict=True):
+            shown = np.asarray(Image.fromarray(image).resize((SIDE, SIDE)))
+            yield example, Image.fromarray(np.hstack([shown, np.asarray(overlaid(shown, heat))])), card.classes[label]
 
 
 async def hand_back(fed: Federation, context: RunContext) -> None:
@@ -146,14 +146,14 @@ async def hand_back(fed: Federation, context: RunContext) -> None:
             experiment=context.experiment.as_json(),
             model=context.model,
             concepts=findings.dictionary if findings else None,
-            scores=Scores(concepts=_concept_scores(findings), **metrics),
+            scores=Scores(concepts=_concept_scores(findings) if findings else [], **metrics),
             start=provenance.whole_run if provenance and kept_at else None,
             keepers=kept_at.sites if kept_at else None,
         )
         await fed.among(keeping).collect("hand-back", keep, wait_for="those present")
 
 
-def _concept_scores(findings: Findings | None) -> list[ConceptScore]:
+def _concept_scores(findings: Findings) -> list[ConceptScore]:
     return [
         ConceptScore(
             id=one.id,
@@ -164,8 +164,8 @@ def _concept_scores(findings: Findings | None) -> list[ConceptScore]:
             tcav=one.tcav.score,
             q=one.tcav.q,
         )
-        for one in (findings.concepts if findings else [])
-        if findings and one.source == "found"
+        for one in findings.concepts
+        if one.source == "found"
     ]
 
 

@@ -42,10 +42,8 @@ async def forecast(fed: Federation, census: Census, spec: Spec) -> None:
 
 def at_most(spec: Spec, examples: int) -> list[Spend]:
     """The most that the run can spend at a site with so many training examples."""
-    return [
-        *(spends_at_most(examples, spec.train, spec.privacy) if spec.train and examples else []),
-        *_on_clusters(spec),
-    ]
+    on_training = spends_at_most(examples, spec.train, spec.privacy) if spec.train and examples else []
+    return [*on_training, *_on_clusters(spec)]
 
 
 def spent(
@@ -69,9 +67,9 @@ def spent(
 def _repeats_of_clustering(site: str, steps: Mapping[str, Participation]) -> int:
     """The site's repeated replies to noisy k-means. Each try of a step counts those of all the tries before it."""
     repeats: dict[str, int] = {}
-    for key, attendance in steps.items():
+    for key, participation in steps.items():
         if step := NOISY_CLUSTERING.fullmatch(key):
-            repeats[step[1]] = max(repeats.get(step[1], 0), repeats_of(site, attendance))
+            repeats[step[1]] = max(repeats.get(step[1], 0), repeats_of(site, participation))
     return sum(repeats.values())
 
 

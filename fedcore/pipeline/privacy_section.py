@@ -40,10 +40,8 @@ def _of_masks(results: Results) -> Json:
         return {"secureAggregation": False, "secureSums": []}
     if protection.is_strict or not protection.masks_totals:
         return {"secureAggregation": protection.is_strict}
-    kinds = [
-        *(["train"] if spec.train and protection.masks_updates else []),
-        *(["clusters", "concepts"] if spec.concepts else []),
-    ]
+    kinds = ["train"] if spec.train and protection.masks_updates else []
+    kinds += ["clusters", "concepts"] if spec.concepts else []
     return {"secureAggregation": bool(kinds) and protection.masks_updates, "secureSums": kinds}
 
 

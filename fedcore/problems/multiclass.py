@@ -90,12 +90,8 @@ class Scores(Value):
         rows = np.stack([np.ones(len(labels)), logits.argmax(axis=1) == labels, confidence], axis=1)
         np.add.at(calibration, np.ceil(confidence * CONFIDENCE_BINS).astype(int) - 1, rows)
         squared_error = np.square(probabilities - is_positive).sum()
-        return cls(
-            tally=ConfusionStats.of(logits, labels),
-            histograms=histograms,
-            calibration=calibration,
-            squared_error=squared_error,
-        )
+        stats = ConfusionStats.of(logits, labels)
+        return cls(tally=stats, histograms=histograms, calibration=calibration, squared_error=squared_error)
 
 
 class Multiclass(Problem):

@@ -7,14 +7,21 @@ from fedcore.analyses.attribution.section import BASELINES, SECTION
 from fedcore.analyses.attribution.workflow import Monitor, MonitorResult, MonitorState
 from fedcore.analyses.base import Analysis, RunContext
 from fedcore.analyses.evaluation.workflow import Evaluation, evaluate
-from fedcore.analyses.training.baselines import train_baselines
+from fedcore.analyses.training.analysis import train_baselines
 from fedcore.analyses.training.workflow import Observer, Trained, Training
 from fedcore.core.values import Value
 from fedcore.protocol.federation import Federation
 from fedcore.spec.experiment import MonitorSpec
 
 
-class AttributionAnalysis(Analysis):
+class _UsesMonitor(Analysis):
+    async def before_training(self, fed: Federation, context: RunContext) -> None:
+        """Checks the method and its layer. Both analyses use one monitor, which the first of them makes."""
+        if not context.get(Monitor):
+            context.add(await Monitor.prepared(fed, context.model, context.spec.monitor or MonitorSpec()))
+
+
+class AttributionAnalysis(_UsesMonitor):
     """Saliency maps and their faithfulness, after each round of training or once for a model that is not trained."""
 
     report_sections = (SECTION,)
@@ -23,13 +30,10 @@ class AttributionAnalysis(Analysis):
     def is_requested(cls, context: RunContext) -> bool:
         return bool(context.spec.monitor)
 
-    async def before_training(self, fed: Federation, context: RunContext) -> None:
-        await _prepare_monitor(fed, context)
-
     def round_observer(self, context: RunContext) -> Observer[MonitorState]:
         monitor = context.require(Monitor)
         return Observer(
-            MonitorState(), monitor.observe, monitor.merit, monitor.preferences, monitor.news, monitor.scalars
+            MonitorState(), monitor.observe, monitor.bonus, monitor.preferences, monitor.status, monitor.scalars
         )
 
     async def run_in_context(self, fed: Federation, context: RunContext) -> MonitorResult:
@@ -37,8 +41,8 @@ class AttributionAnalysis(Analysis):
         if trained := context.get(Trained):
             return await monitor.conclude(fed, model.card, trained.seen, trained.outcome.best_round)
         validators = fed.among(context.census.sites_with("val"))
-        seen = await monitor.observe(validators, model, MonitorState(next_round=0), None, "quorum")
-        return await monitor.conclude(fed, model.card, seen, 0)
+        state = await monitor.observe(validators, model, MonitorState(next_round=0), None, "quorum")
+        return await monitor.conclude(fed, model.card, state, 0)
 
 
 class Baseline(Value):
@@ -55,7 +59,7 @@ class Comparison(NamedTuple):
     models: list[Baseline]  # the federated one first
 
 
-class BaselinesAnalysis(Analysis):
+class BaselinesAnalysis(_UsesMonitor):
     """Trains on the pooled data, or at each site alone, and measures those models as it does the federated one."""
 
     report_sections = (BASELINES,)
@@ -64,22 +68,14 @@ class BaselinesAnalysis(Analysis):
     def is_requested(cls, context: RunContext) -> bool:
         return bool(context.spec.evaluation.baselines)
 
-    async def before_training(self, fed: Federation, context: RunContext) -> None:
-        await _prepare_monitor(fed, context)
-
     async def run_in_context(self, fed: Federation, context: RunContext) -> Comparison | None:
         if not (federated := context.get(Trained)):
             return None
         monitor, census, training = context.require(Monitor), context.census, context.require(Training)
         validators = census.sites_with("val")
-        models = [
-            Baseline(
-                kind="federated",
-                best_round=federated.outcome.best_round,
-                evaluation=context.require(Evaluation),
-                reading=await monitor.measure(fed.among(validators).within("federated"), context.model),
-            )
-        ]
+        evaluation, best_round = context.require(Evaluation), federated.outcome.best_round
+        reading = await monitor.measure(fed.among(validators).within("federated"), context.model)
+        models = [Baseline(kind="federated", best_round=best_round, evaluation=evaluation, reading=reading)]
         async for scope, site, trained in train_baselines(fed, census, training, context.spec.evaluation, context.pool):
             baseline = Baseline(
                 kind="centralised" if site is None else "alone",
@@ -90,9 +86,3 @@ class BaselinesAnalysis(Analysis):
             )
             models.append(baseline)
         return Comparison(models)
-
-
-async def _prepare_monitor(fed: Federation, context: RunContext) -> None:
-    """Checks the layer to explain. Both analyses use one monitor, which the first of them makes."""
-    if not context.get(Monitor):
-        context.add(await Monitor.prepared(fed, context.model, context.spec.monitor or MonitorSpec()))

@@ -10,25 +10,17 @@ from fedcore.analyses.evaluation.section import METRICS
 from fedcore.analyses.training.history import History
 from fedcore.analyses.training.section import best_round
 from fedcore.core.values import Json
-from fedcore.report.charts import (
-    BLUE,
-    COLOURS,
-    GREY,
-    Svg,
-    as_svg,
-    legend,
-    line,
-    mark_round,
-    panel,
-)
+from fedcore.report.charts import BLUE, COLOURS, GREY, Svg, as_svg, legend, line, mark_round, panel
 from fedcore.report.section import HEATMAPS, PRIVATE, Finding, PictureSource, ReportSection, Rows, rows_from
 from fedcore.spec.experiment import MonitorSpec
 
+CURVES = {"faithfulness": "Faithfulness (higher is better)", "deletionAuc": "Deletion AUC (lower is better)"}
+CURVES_BY_SITE = {"faithfulness": "Faithfulness at each site", "drift": "Drift of each site's heatmaps"}
+
 
 def of_monitor(monitored: MonitorResult, history: History | None, spec: MonitorSpec | None) -> Json:
-    scores = {
-        number: record.val.macro_f1 for number, record in enumerate(history.rounds if history else [], 1) if record.val
-    }
+    rounds = history.rounds if history else []
+    scores = {number: record.val.macro_f1 for number, record in enumerate(rounds, 1) if record.val}
     return {
         **({"method": spec.method} if spec and spec.method else {}),
         "layer": monitored.layer,
@@ -109,10 +101,7 @@ def _tables(run: Json) -> Iterator[tuple[str, Rows]]:
 
 
 def _curves(rounds: list[Json], best: int) -> Iterator[Svg]:
-    for key, title in [
-        ("faithfulness", "Faithfulness (higher is better)"),
-        ("deletionAuc", "Deletion AUC (lower is better)"),
-    ]:
+    for key, title in CURVES.items():
         line(axes := panel(title), ((reading["round"], reading[key]["mean"]) for reading in rounds))
         low, high = ([reading[key]["mean"] + side * reading[key]["std"] for reading in rounds] for side in (-1, 1))
         axes.fill_between([reading["round"] for reading in rounds], low, high, color=BLUE, alpha=0.15, linewidth=0)
@@ -120,10 +109,7 @@ def _curves(rounds: list[Json], best: int) -> Iterator[Svg]:
         mark_round(axes, best)
         yield as_svg(axes)
     sites = sorted({site for reading in rounds for site in reading["bySite"] or ()})[:100]
-    for key, title in [
-        ("faithfulness", "Faithfulness at each site"),
-        ("drift", "Drift of each site's heatmaps"),
-    ] * bool(sites):
+    for key, title in CURVES_BY_SITE.items() if sites else ():
         axes, is_legible = panel(title), len(sites) <= len(COLOURS)
         for index, site in enumerate(sites):
             points = ((one["round"], one["bySite"][site][key]) for one in rounds if site in one["bySite"])

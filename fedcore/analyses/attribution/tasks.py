@@ -20,7 +20,7 @@ from fedcore.spec.experiment import MAX_PROBED, MonitorSpec
 
 COLOUR_MAP = "inferno"  # its lightness rises steadily, so it reads the same in grey and with any colour vision
 MAX_SHOWN = 4  # how many of a site's probe images get thumbnails
-THUMBNAIL_SIDE = 128  # pixels
+THUMBNAIL_SIZE = (128, 128)  # pixels
 Total = Annotated[float, Bounds(0, 2 * MAX_PROBED)]
 
 
@@ -79,9 +79,8 @@ class Probe(Task[ProbeSums]):
 
         card, network = self.model.card, network_of(self.model)
         examples = probe_of(site, card, self.images)
-        images = site.data.stored(
-            ["probe", len(examples)], len(examples), (card.framing(site.data.image(e)) for e in examples)
-        )
+        cropped = (card.framing(site.data.image(example)) for example in examples)
+        images = site.data.stored(["probe", len(examples)], len(examples), cropped)
 
         def digests() -> Iterator[str]:
             for done, example in enumerate(examples):
@@ -130,9 +129,7 @@ class ShowProbe(Task[Strips]):
         maps, classes, strips = site.state.recall(Maps), self.card.classes, []
         frames = {number: maps.frames[str(number)] for number in self.rounds if maps and str(number) in maps.frames}
         for index, example in enumerate(probe_of(site, self.card, self.images)[:MAX_SHOWN]):
-            image = Image.fromarray(self.card.framing(site.data.image(example))).resize(
-                (THUMBNAIL_SIDE, THUMBNAIL_SIDE)
-            )
+            image = Image.fromarray(self.card.framing(site.data.image(example))).resize(THUMBNAIL_SIZE)
             heatmaps = [
                 (number, classes[frame.labels[index]], jpeg(overlaid(np.asarray(image), frame.maps[index])))
                 for number, frame in frames.items()
@@ -149,11 +146,10 @@ def probe_of(site: Site, card: ModelConfig, images: int) -> list[Example]:
 
 def drift_between(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     """1 less the correlation of each image's two maps: 0 if unchanged, 2 if reversed, and 1 if either is flat."""
-    centred = [
-        (maps - maps.mean(axis=(1, 2), keepdims=True)).reshape(len(maps), -1).astype(float) for maps in (before, after)
-    ]
-    norms = np.prod([np.linalg.norm(maps, axis=1) for maps in centred], axis=0)
-    return (1 - (centred[0] * centred[1]).sum(axis=1) / np.where(norms > 0, norms, 1)).clip(0, 2)
+    centred = (maps - maps.mean(axis=(1, 2), keepdims=True) for maps in (before, after))
+    old, new = (maps.reshape(len(maps), -1).astype(float) for maps in centred)
+    norms = np.linalg.norm(old, axis=1) * np.linalg.norm(new, axis=1)
+    return (1 - (old * new).sum(axis=1) / np.where(norms > 0, norms, 1)).clip(0, 2)
 
 
 def overlaid(pixels: np.ndarray, saliency: np.ndarray, window: tuple[int, int, int, int] | None = None) -> Image.Image:
@@ -162,14 +158,10 @@ def overlaid(pixels: np.ndarray, saliency: np.ndarray, window: tuple[int, int, i
 
     left, top, right, bottom = window or (0, 0, pixels.shape[1], pixels.shape[0])
     heat = np.maximum(saliency, 0) / (saliency.max() if saliency.max() > 0 else 1)
-    heat = np.asarray(
-        Image.fromarray(heat.astype(np.float32)).resize((right - left, bottom - top), Image.Resampling.BICUBIC)
-    )
-    heat, grey = heat.clip(0, 1), Image.fromarray(pixels).convert("L").convert("RGB")
+    resized = Image.fromarray(heat.astype(np.float32)).resize((right - left, bottom - top), Image.Resampling.BICUBIC)
+    heat, grey = np.asarray(resized).clip(0, 1), Image.fromarray(pixels).convert("L").convert("RGB")
     colours = Image.fromarray(colormaps[COLOUR_MAP](0.15 + 0.8 * heat, bytes=True)[..., :3])
-    seen = Image.composite(
-        colours, grey.crop((left, top, right, bottom)), Image.fromarray((150 * heat**0.5).astype(np.uint8))
-    )
+    opacity = Image.fromarray((150 * heat**0.5).astype(np.uint8))
     shown = grey.point(lambda value: value // 3)
-    shown.paste(seen, (left, top))
+    shown.paste(Image.composite(colours, grey.crop((left, top, right, bottom)), opacity), (left, top))
     return shown

@@ -30,8 +30,6 @@ class MonitorState(Value):
 
 
 class MonitorResult(Value):
-    """The monitor's result."""
-
     layer: str  # empty for a method that needs none
     readings: list[RoundFaithfulness]
     strips: dict[str, list[Strip]]
@@ -48,9 +46,9 @@ class Monitor:
         return cls(spec, await fed.compute_with_torch("monitor-layer", str, _checked_layer, model, spec))
 
     async def observe(
-        self, fed: Federation, model: Classifier, seen: MonitorState, accuracy: float | None, wait_for: WaitFor
+        self, fed: Federation, model: Classifier, state: MonitorState, accuracy: float | None, wait_for: WaitFor
     ) -> MonitorState:
-        number, readings, maps_at = seen.next_round, seen.readings, seen.maps_at
+        number, readings, maps_at = state.next_round, state.readings, state.maps_at
         if fed.sites:
             total, by_site = await fed.recalling(maps_at).itemise("probe", self._probe(model, number), wait_for)
             if total.images:
@@ -60,44 +58,45 @@ class Monitor:
 
     async def measure(self, fed: Federation, model: Classifier) -> RoundFaithfulness | None:
         """Scores another model, such as a baseline, on the same images. Its maps are not kept."""
-        return (
-            RoundFaithfulness.of(0, None, *await fed.itemise("probe", self._probe(model, None))) if fed.sites else None
-        )
+        if not fed.sites:
+            return None
+        return RoundFaithfulness.of(0, None, *await fed.itemise("probe", self._probe(model, None)))
 
-    def merit(self, seen: MonitorState) -> float:
+    def bonus(self, state: MonitorState) -> float:
         """The bonus that is added to macro-F1 when the best round is chosen."""
-        return self.spec.checkpoint_weight * seen.readings[-1].faithfulness.mean if seen.readings else 0
+        return self.spec.checkpoint_weight * state.readings[-1].faithfulness.mean if state.readings else 0
 
-    def preferences(self, seen: MonitorState) -> dict[str, float]:
+    def preferences(self, state: MonitorState) -> dict[str, float]:
         """The log of each site's weight when the next round samples its sites."""
-        if not (self.spec.site_weight and seen.readings):
+        if not (self.spec.site_weight and state.readings):
             return {}
-        latest = {site: own.faithfulness for reading in seen.readings for site, own in (reading.sites or {}).items()}
-        mean = seen.readings[-1].faithfulness.mean  # a site that has not been probed counts as average
+        latest = {site: own.faithfulness for reading in state.readings for site, own in (reading.sites or {}).items()}
+        mean = state.readings[-1].faithfulness.mean  # a site that has not been probed counts as average
         return {site: self.spec.site_weight * (faithfulness - mean) for site, faithfulness in latest.items()}
 
-    def news(self, seen: MonitorState) -> list[str]:
+    def status(self, state: MonitorState) -> list[str]:
         """Sentences for the status line. A warning appears only in the round in which it first applies."""
-        if not (latest := seen.of_latest_round):
+        if not (latest := state.of_latest_round):
             return []
-        warning = divergence(seen.readings)
+        warning = divergence(state.readings)
         line = f"Faithfulness {latest.faithfulness.mean:+.3f}."
-        return [line, f"Warning: {warning.message}"] if warning and not divergence(seen.readings[:-1]) else [line]
+        return [line, f"Warning: {warning.message}"] if warning and not divergence(state.readings[:-1]) else [line]
 
-    def scalars(self, seen: MonitorState) -> dict[str, float]:
-        latest = seen.of_latest_round
+    def scalars(self, state: MonitorState) -> dict[str, float]:
+        latest = state.of_latest_round
         return monitor_by_tag(latest.area.mean, latest.faithfulness.mean) if latest else {}
 
-    async def conclude(self, fed: Federation, card: ModelConfig, seen: MonitorState, best_round: int) -> MonitorResult:
-        numbers, strips = [reading.round for reading in seen.readings], {}
+    async def conclude(self, fed: Federation, card: ModelConfig, state: MonitorState, best_round: int) -> MonitorResult:
+        """Collects the heatmaps of the best round and of a few evenly spaced ones, from the sites that allow it."""
+        numbers, strips = [reading.round for reading in state.readings], {}
         if numbers:
             fed.announce("Collecting heatmaps")
             indices = np.linspace(0, len(numbers) - 1, MAX_ROUNDS_SHOWN).round().astype(int)
             rounds = sorted({best_round, *(numbers[index] for index in indices)})
-            showing = fed.among(sorted(seen.maps_at)[:MAX_SITES_SHOWN]).recalling(seen.maps_at)
+            showing = fed.among(sorted(state.maps_at)[:MAX_SITES_SHOWN]).recalling(state.maps_at)
             task = ShowProbe(card=card, images=self.spec.probe_images, rounds=rounds)
             strips = {site: sent.strips for site, sent in (await showing.collect("heatmaps", task, "deadline")).items()}
-        return MonitorResult(layer=self.layer, readings=seen.readings, strips=strips)
+        return MonitorResult(layer=self.layer, readings=state.readings, strips=strips)
 
     def _probe(self, model: Classifier, number: int | None) -> Probe:
         images, steps = self.spec.probe_images, self.spec.deletion_steps

@@ -8,14 +8,7 @@ from dataclasses import dataclass, field
 from fedcore.bus.journal import Participation
 from fedcore.core.errors import listing
 from fedcore.core.values import Json
-from fedcore.report.charts import (
-    BLUE,
-    ORANGE,
-    Svg,
-    as_svg,
-    legend,
-    panel,
-)
+from fedcore.report.charts import BLUE, ORANGE, Svg, as_svg, legend, panel
 from fedcore.report.section import Finding, ReportSection, Rows, rows_from
 
 RESULTS = {
@@ -94,9 +87,7 @@ def losses(steps: list[Json]) -> list[tuple[str, bool]]:
 
 def warnings(steps: list[Json]) -> list[str]:
     """A sentence for each result that rests on fewer sites than the run had."""
-    unheard = sorted(
-        site for site, record in by_site(steps).items() if record.trained[False] and not record.trained[True]
-    )
+    unheard = sorted(site for site, own in by_site(steps).items() if own.trained[False] and not own.trained[True])
     gaps = [
         f"{RESULTS[step['step']]} leave out {listing(sorted(step['reasons']))}, from which no reply counted."
         for step in steps
@@ -108,6 +99,7 @@ def warnings(steps: list[Json]) -> list[str]:
 
 def of_participation(participation: Participation) -> Json:
     setbacks = participation.setbacks or {}
+    reasons = participation.missing | participation.rejected
     if_any = {
         "staleness": participation.staleness,
         "lost": {site: own.lost for site, own in setbacks.items() if own.lost},
@@ -117,9 +109,7 @@ def of_participation(participation: Participation) -> Json:
         "sites": participation.counted,
         "missing": list(participation.missing),
         "rejected": list(participation.rejected),
-        "reasons": {
-            site: without_details(why) for site, why in (participation.missing | participation.rejected).items()
-        },
+        "reasons": {site: without_details(why) for site, why in reasons.items()},
         **{name: by_site for name, by_site in if_any.items() if by_site},
     }
 
@@ -150,10 +140,8 @@ def _timeline(rounds: list[Json]) -> Svg:
     asked = {site for record in rounds for outcome in MARKS for site in record[outcome]}
     shown = sorted(sorted(asked, key=lambda site: (-lapses[site], site))[:MAX_ROWS], key=lambda site: (len(site), site))
     rows, title = {site: row for row, site in enumerate(shown)}, "Each site's update in each round of training"
-    axes = panel(
-        title if len(shown) == len(asked) else f"{len(shown)} of the {len(asked):,} sites",
-        size=(4.6, 1.1 + 0.22 * len(rows)),
-    )
+    heading = title if len(shown) == len(asked) else f"{len(shown)} of the {len(asked):,} sites"
+    axes = panel(heading, size=(4.6, 1.1 + 0.22 * len(rows)))
     for outcome, (_, marker, colour) in MARKS.items():
         places = [(record["round"], rows[site]) for record in rounds for site in record[outcome] if site in rows]
         size = 6 if outcome != "sites" else max(1.5, min(6, 150 / len(rounds)))

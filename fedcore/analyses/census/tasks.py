@@ -43,6 +43,10 @@ class Holdings(Value):
     def count(self, split: Split) -> int:
         return self.totals.get(split, 0) if self.totals else sum(self.images.get(split, {}).values())
 
+    def declines(self, work: str) -> str | None:
+        """Why the site's policy does not allow this kind of work, or None if it does."""
+        return self.introduction.declines.get(work) if self.introduction else None
+
 
 @task("CountImages")
 class CountImages(Task[Holdings]):
@@ -81,8 +85,7 @@ class CountSplits(CountImages):
     def run(self, site: Site) -> Holdings:
         held = super().run(site)
         totals = {split: held.count(split) for split in SPLITS}
-        names = sorted(held.classes)
-        return held.model_copy(update={"images": {}, "totals": totals, "names": names})
+        return held.model_copy(update={"images": {}, "totals": totals, "names": sorted(held.classes)})
 
 
 @task("RequireConsent")

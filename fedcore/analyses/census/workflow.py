@@ -69,27 +69,23 @@ class Census(Value):
         ][:MAX_WARNINGS]
 
     def warnings(self) -> list[str]:
-        sites_by_class: dict[str, list[str]] = {}
+        empty_at: dict[str, list[str]] = {}
         for site, holdings in self.sites.items():
             for name in holdings.empty_classes:
-                sites_by_class.setdefault(name, []).append(site)
-        empty = [f'The folder "{name}" holds no usable images at {listing(at)}.' for name, at in sites_by_class.items()]
-        idle = sorted(self.sites.keys() - {*self.sites_with("train"), *self.held_out})
-        refused = [f"Took no part: {line}" for line in by_reason(self.refused)]
-        unused = [
+                empty_at.setdefault(name, []).append(site)
+        found = self.doubts()
+        found += [f'The folder "{name}" holds no usable images at {listing(at)}.' for name, at in empty_at.items()]
+        if idle := sorted(self.sites.keys() - {*self.sites_with("train"), *self.held_out}):
+            found.append(f"No training images fell to {listing(idle)}.")
+        found += [f"Took no part: {line}" for line in by_reason(self.refused)]
+        found += [
             f"{site} joined after the classes were agreed, so its images of {listing(others)} were not used."
             for site, holdings in self.sites.items()
             if (others := holdings.other_classes)
         ]
         if withholding := [site for site, holdings in self.sites.items() if holdings.withholds]:
-            unused.append(f"The policy of {listing(withholding)} leaves out a class where a split has too few of it.")
-        return (
-            self.doubts()
-            + empty
-            + ([f"No training images fell to {listing(idle)}."] if idle else [])
-            + refused
-            + unused
-        )
+            found.append(f"The policy of {listing(withholding)} leaves out a class where a split has too few of it.")
+        return found
 
 
 async def take_census(fed: Federation, spec: Spec) -> Census:
@@ -97,7 +93,7 @@ async def take_census(fed: Federation, spec: Spec) -> Census:
     sites = await fed.collect("census", _counting(fed))
     census = census_of(sites, (await fed.attendance("census")).rejected, spec)
     fed.hold_to(census.data_seals)
-    check_quorums(census, spec)
+    _check_quorums(census, spec)
     for doubt in census.doubts()[:1]:
         fed.tell(f"Warning: {doubt}")
     if not census.sites_with("train") and (spec.train or spec.concepts):
@@ -111,11 +107,11 @@ def census_of(counted: dict[str, Holdings], refused: dict[str, str], spec: Spec)
     return Census(classes=classes, sites=sites, refused=refused, held_out=check_held_out(counted, spec))
 
 
-def check_quorums(census: Census, spec: Spec) -> None:
+def _check_quorums(census: Census, spec: Spec) -> None:
     """Checks, before any work is done, that enough sites' policies allow each kind."""
     for work in asks_of(spec):
         asked = census.sites_with("train") if work == "train" else list(census.sites)
-        declined = {site: why for site in asked if (why := _declined(census.sites[site], work))}
+        declined = {site: why for site in asked if (why := census.sites[site].declines(work))}
         if len(asked) - len(declined) < (needed := min(spec.participation.quorum or len(asked), len(asked))):
             enough = f'The run needs {needed} of {len(asked)} sites for its "{work}" work, and cannot have them.'
             raise InputError("\n".join([enough, *by_reason(declined), "Put that right, and start a new run."]))
@@ -143,9 +139,8 @@ def check_held_out(sites: Collection[str], spec: Spec) -> list[str]:
     held_out = sorted(set(spec.evaluation.held_out_sites or []))
     for name in held_out:
         if name not in sites:
-            raise InputError(
-                f'spec.evaluation.heldOutSites names "{name}", which is not here. {suggestion(name, sites)}'
-            )
+            advice = suggestion(name, sites)
+            raise InputError(f'spec.evaluation.heldOutSites names "{name}", which is not here. {advice}')
     if len(held_out) == len(sites):
         raise InputError("spec.evaluation.heldOutSites names every site. Leave at least one in.")
     return held_out
@@ -183,10 +178,6 @@ async def protected(fed: Federation, census: Census, spec: Spec, is_undo: bool) 
     needs_consent = bool((spec.train and not masks_updates) or (spec.concepts and not masks_totals))
     protection = Protection(masks_totals=masks_totals, masks_updates=masks_updates, needs_consent=needs_consent)
     return census.model_copy(update={"protection": protection})
-
-
-def _declined(holdings: Holdings, work: str) -> str | None:
-    return holdings.introduction.declines.get(work) if holdings.introduction else None
 
 
 def _counting(fed: Federation, classes: list[str] | None = None) -> CountImages:
@@ -238,8 +229,7 @@ def _reasons_for_unmasked_concepts(census: Census, spec: Spec) -> Iterator[str]:
 
 def _count_allowing(census: Census, sites: list[str], work: str) -> int:
     """How many of the sites have a policy that allows this kind of work."""
-    introductions = (census.sites[site].introduction for site in sites)
-    return sum(not (introduction and work in introduction.declines) for introduction in introductions)
+    return sum(census.sites[site].declines(work) is None for site in sites)
 
 
 async def _with_consent(fed: Federation, census: Census, reason: str) -> Census:

@@ -30,11 +30,8 @@ def check_kind(card: ModelConfig, census: Census, spec: Spec) -> None:
             f"Give other data, or set spec.model.name to a model such as {fitting}."
         )
     augmentation = spec.train and spec.train.augmentation
-    for name, section in {
-        "monitor": spec.monitor,
-        "concepts": spec.concepts,
-        "train.augmentation": augmentation,
-    }.items():
+    for_images = {"monitor": spec.monitor, "concepts": spec.concepts, "train.augmentation": augmentation}
+    for name, section in for_images.items():
         if section and card.reads_texts:
             raise InputError(f"spec.{name} is for images, and {card.architecture} reads texts. Remove it.")
 

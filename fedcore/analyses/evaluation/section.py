@@ -8,13 +8,7 @@ from pydantic.alias_generators import to_camel
 from fedcore.analyses.evaluation.intervals import Estimate, Metrics
 from fedcore.analyses.evaluation.workflow import Evaluation, EvaluationResult
 from fedcore.core.values import Json
-from fedcore.report.charts import (
-    BLUE,
-    GREY,
-    Svg,
-    as_svg,
-    panel,
-)
+from fedcore.report.charts import BLUE, GREY, Svg, as_svg, panel
 from fedcore.report.section import Finding, ReportSection, Rows, rows_from
 
 BY_CLASS = ("sensitivity", "specificity", "auroc")
@@ -98,13 +92,10 @@ def _gaps(run: Json) -> Iterator[Finding]:
         is_clear = name in metrics["intervals"] and metrics["intervals"][name][1] < test["intervals"]["accuracy"][0]
         return is_clear and metrics[name] <= test["accuracy"] - NOTABLE
 
-    if (external := run["external"]) and falls_short(external, "accuracy"):
-        sentence = f"At the sites that took no part in training, accuracy falls to {external['accuracy']:.1%}."
-        yield Finding(sentence, "external", True)
-    elif external:
-        yield Finding(
-            f"At the sites that took no part in training, accuracy is {external['accuracy']:.1%}.", "external"
-        )
+    if external := run["external"]:
+        verb, is_concern = ("falls to", True) if falls_short(external, "accuracy") else ("is", False)
+        sentence = f"At the sites that took no part in training, accuracy {verb} {external['accuracy']:.1%}."
+        yield Finding(sentence, "external", is_concern)
     if weak := {name: own["sensitivity"] for name, own in test["byClass"].items() if falls_short(own, "sensitivity")}:
         worst = run["classes"].index(name := min(weak, key=weak.__getitem__))
         taken_for = {column: count for true, column, count in confusion_cells(test) if true == worst != column}

@@ -34,9 +34,8 @@ class Validate(Task[ConfusionStats]):
     has_fixed_features: bool
 
     def run(self, site: Site) -> ConfusionStats:
-        return _metric(self.model, "validation").of(
-            *_logits_and_labels(self.model, site, "val", self.has_fixed_features)
-        )
+        logits, labels = _logits_and_labels(self.model, site, "val", self.has_fixed_features)
+        return _metric(self.model, "validation").of(logits, labels)
 
     def zero(self) -> ConfusionStats:
         return _metric(self.model, "validation").zero(len(self.model.card.classes))

@@ -27,13 +27,10 @@ class Evaluation(Value):
 async def evaluate(fed: Federation, census: Census, model: Classifier, personal_at: dict[str, str]) -> Evaluation:
     fed.announce("Testing")
     testers = fed.among(census.sites_with("test"))
-    return Evaluation(
-        test=await evaluate_splits(testers, "test", model),
-        personalised=await evaluate_splits(testers.recalling(personal_at), "personalised", model)
-        if personal_at
-        else None,
-        external=await evaluate_splits(fed.among(census.held_out), "external", model, SPLITS),
-    )
+    test = await evaluate_splits(testers, "test", model)
+    personalised = await evaluate_splits(testers.recalling(personal_at), "personalised", model) if personal_at else None
+    external = await evaluate_splits(fed.among(census.held_out), "external", model, SPLITS)
+    return Evaluation(test=test, personalised=personalised, external=external)
 
 
 async def evaluate_splits(
