@@ -97,7 +97,7 @@ async def keep_reservations(bus: HubSide, streams: Streams) -> NoReturn:
         if latest != followed or time.monotonic() > due:
             followed, due = latest, time.monotonic() + REPEAT_EVERY
             try:
-                await _follow(Register(bus.js), streams)
+                await _update_reservations(Register(bus.js), streams)
             except FedcoreError as error:
                 log.error("cannot read the register", reason=str(error))
         await asyncio.sleep(TICK)
@@ -131,8 +131,8 @@ async def _is_superseded(journal: Journal, scope: str) -> bool:
     return False
 
 
-async def _follow(register: Register, streams: Streams) -> None:
-    """Updates every site's reservation. Revoked sites come first, as the others may need their room."""
+async def _update_reservations(register: Register, streams: Streams) -> None:
+    """Revoked sites come first, as the others may need their room."""
     sites = [entry.member async for entry in register.entries() if entry.member.role == "site"]
     for site in sorted(sites, key=lambda site: site.password_hash is not None):
         try:

@@ -123,9 +123,8 @@ class HubClient:
         if entry is None or entry.member.key is None:
             raise InputError(f'The hub has no submitter "{submitter}". Check the name with the hub\'s administrator.')
         is_read_only = rights == "read" or entry.member.is_read_only
-        return await self.owners.share(
-            run, submitter, Person(name=submitter, key=entry.member.key, is_read_only=is_read_only)
-        )
+        person = Person(name=submitter, key=entry.member.key, is_read_only=is_read_only)
+        return await self.owners.share(run, submitter, person)
 
     async def look_for(self, name: str) -> RunView | None:
         requested = await self.runs.request(name[:100] or " ")
@@ -171,9 +170,7 @@ class HubClient:
         while True:
             view = await self.find(name)
             request = view.requested.request
-            if request.wish == desired == "cancel" or (
-                request.wish == desired and view.state in ("Running", "Waiting")
-            ):
+            if request.wish == desired and (desired == "cancel" or view.state in ("Running", "Waiting")):
                 return
             if view.has_ended or request.wish == "cancel":
                 raise InputError(f'The run "{name}" has ended: it is {view.state}. Submit a new one.')
@@ -254,9 +251,8 @@ class SubmitterClient(HubClient):
         return []  # finding them takes every run's status, which only the hub's own login can read
 
     async def try_set_desired_state(self, requested: Requested, desired: DesiredState) -> bool:
-        return await self._js.call(
-            bool, Steer(name=requested.request.name, sequence=requested.sequence, action=desired)
-        )
+        steer = Steer(name=requested.request.name, sequence=requested.sequence, action=desired)
+        return await self._js.call(bool, steer)
 
     async def remove(self, ended: Requested) -> None:
         await self._js.call(bool, Steer(name=ended.request.name, sequence=ended.sequence, action="remove"))

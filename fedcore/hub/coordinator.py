@@ -66,9 +66,8 @@ class Coordinator:
                             log.error("left a run to the version that can read it", run=run, reason=str(error))
                             del self._candidates[run]
                     prometheus.RUNS_HELD.set(self._runs_held())
-                    prometheus.SITES_PRESENT.set(
-                        sum(not self._presence.is_away(site) for site in self._presence.sites())
-                    )
+                    present = sum(not self._presence.is_away(site) for site in self._presence.sites())
+                    prometheus.SITES_PRESENT.set(present)
                     await asyncio.sleep(TICK)
             finally:
                 await stop(*(candidate.work for candidate in self._candidates.values() if candidate.work))

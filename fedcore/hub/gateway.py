@@ -32,7 +32,7 @@ from fedcore.bus.journal import Entry
 from fedcore.bus.messages import Request
 from fedcore.bus.ownership import Draft, Owners, Person
 from fedcore.bus.register import Register
-from fedcore.bus.runs import Requested
+from fedcore.bus.runs import Requested, Runs
 from fedcore.core.errors import InputError
 from fedcore.hub.client import UPLOAD, HubClient
 
@@ -59,7 +59,7 @@ NO_DRAFT = "The hub is not expecting this run's files, or no longer. Submit it a
 class Gateway:
     def __init__(self, js: JetStream) -> None:
         self._js = js = js.with_retry_forever(False)
-        self._client, self._owners = HubClient(js), Owners(js)
+        self._client, self._runs, self._owners = HubClient(js), Runs(js), Owners(js)
         self._drafting: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by key
 
     async def serve(self) -> NoReturn:
@@ -140,7 +140,7 @@ class Gateway:
     async def _open_draft(self, key: str, call: OpenDraft, gigabytes: float) -> str:
         if call.upload and call.upload.scope != UPLOAD:
             raise InputError("An upload cannot refer to anything else that the hub stores.")
-        await self._check_name(key, await self._client.runs.request(call.name))
+        await self._check_name(key, await self._runs.request(call.name))
         draft = Draft(run=uuid.uuid4().hex[:12], name=call.name, upload=call.upload)
         sizes, drafts = await self._stored_sizes(key), [one async for one in self._owners.drafts(key)]
 
@@ -162,9 +162,9 @@ class Gateway:
     async def _stored_sizes(self, key: str) -> list[int]:
         """Returns the size of each of a submitter's runs: of its results once it has them, and else of its upload."""
         sizes = []
-        async for _, request in self._client.runs.requests():
+        async for _, request in self._runs.requests():
             if request.signature and request.signature.key == key:
-                status = (await self._client.runs.status(request.id)).status
+                status = (await self._runs.status(request.id)).status
                 ref = status.results or (None if status.state == "Cancelled" else request.upload)
                 sizes.append(len(request.experiment) + (ref.size if ref else 0))
         return sizes
@@ -184,7 +184,7 @@ class Gateway:
 
     async def _submit(self, caller: Caller, call: Submit) -> Requested | None:
         """Returns the request that holds the name afterwards. The hub builds the new one, so no field can be forged."""
-        holder = await self._client.runs.request(call.name)
+        holder = await self._runs.request(call.name)
         if (draft := await self._owners.draft(caller.key, call.run)) is None or draft.name != call.name:
             if holder is None:
                 raise InputError(NO_DRAFT)
@@ -210,8 +210,8 @@ class Gateway:
     async def _discard(self, key: str, draft: Draft) -> None:
         """Removes a draft, and with it its files unless it has become a run."""
         await self._owners.drop_draft(key, draft.run)
-        holder = await self._client.runs.request(draft.name)
-        has_begun = (await self._client.runs.status(draft.run)).sequence
+        holder = await self._runs.request(draft.name)
+        has_begun = (await self._runs.status(draft.run)).sequence
         if not (has_begun or (holder and holder.request.id == draft.run)):
             await self._client.hub.kept(draft.run).drop(UPLOAD)
             await self._owners.forget(draft.run)
@@ -222,14 +222,14 @@ class Gateway:
 
     async def _steer(self, key: str, call: Steer) -> bool:
         """Applies the action. Returns False if the run is gone, or its request has changed since the caller read it."""
-        requested = await self._client.runs.request(call.name)
+        requested = await self._runs.request(call.name)
         if requested is None or not (ownership := await self._owners.of(requested.request.id)).lets_read(key):
             return False
         if not ownership.lets_steer(key):
             raise InputError(f'The run "{call.name}" is shared with you only to read.')
         if requested.sequence != call.sequence:
             return False
-        has_ended = (await self._client.runs.status(requested.request.id)).status.state in ("Succeeded", "Cancelled")
+        has_ended = (await self._runs.status(requested.request.id)).status.state in ("Succeeded", "Cancelled")
         if call.action != "remove":
             is_open = not has_ended and requested.request.wish != "cancel"
             return is_open and await self._client.try_set_desired_state(requested, call.action)

@@ -144,21 +144,20 @@ class RunController:
         return {"state": "Succeeded", "results": ending.results, "stage": "Finished", "done": 1, "total": 1}
 
     async def _execute(self) -> Results | Answers:
+        request = self._request
         try:
-            experiment = Experiment.model_validate_json(self._request.experiment)
+            experiment = Experiment.model_validate_json(request.experiment)
         except ValidationError as error:
             where = ".".join(map(str, error.errors()[0]["loc"]))
             raise OtherVersionError(f"it cannot read {where} in the Experiment") from None
-        request = self._request
         self._run = Run(request.id, experiment.spec, self._bus, self._presence, request.most_asks, request.name, True)
         await self._propose()
         try:
-            ref = self._request.upload
-            upload = decode(Upload, await self._bus.kept(self._request.id).get(ref)) if ref else None
+            upload = decode(Upload, await self._bus.kept(request.id).get(request.upload)) if request.upload else None
             if upload and upload.query:
                 await self._check_may_ask_about(upload.query.run)
                 return await conduct.relay(JournalledFederation(self._run), upload.query)
-            return await conduct.conduct(JournalledFederation(self._run), experiment, upload, self._request.pool)
+            return await conduct.conduct(JournalledFederation(self._run), experiment, upload, request.pool)
         except DamagedError:
             raise
         except MalformedError as error:

@@ -42,28 +42,25 @@ class Experiments:
     async def changed_names(self) -> AsyncIterator[str]:
         """Yields every Experiment's name, and then each as it changes. It ends when the watch does."""
         try:
-            async for name in self._listed_and_watched():
-                yield name
+            with _as_api_errors():
+                method = self._custom.list_namespaced_custom_object
+                listed = await method(*self._where, _request_timeout=REQUEST_TIMEOUT)
+                self.unready_reason = None
+                for item in listed["items"]:
+                    yield item["metadata"]["name"]
+                async with watch.Watch().stream(
+                    method,
+                    *self._where,
+                    resource_version=listed["metadata"]["resourceVersion"],
+                    timeout_seconds=WATCH_FOR,
+                    _request_timeout=WATCH_FOR + REQUEST_TIMEOUT,
+                ) as changes:
+                    async for change in changes:
+                        if isinstance(change, dict):  # a line that was cut short stays text
+                            yield change["raw_object"]["metadata"]["name"]
         except ApiError as error:
             self.unready_reason = str(error)
             raise
-
-    async def _listed_and_watched(self) -> AsyncIterator[str]:
-        with _as_api_errors():
-            listed = await self._custom.list_namespaced_custom_object(*self._where, _request_timeout=REQUEST_TIMEOUT)
-            self.unready_reason = None
-            for item in listed["items"]:
-                yield item["metadata"]["name"]
-            async with watch.Watch().stream(
-                self._custom.list_namespaced_custom_object,
-                *self._where,
-                resource_version=listed["metadata"]["resourceVersion"],
-                timeout_seconds=WATCH_FOR,
-                _request_timeout=WATCH_FOR + REQUEST_TIMEOUT,
-            ) as changes:
-                async for change in changes:
-                    if isinstance(change, dict):  # a line that was cut short stays text
-                        yield change["raw_object"]["metadata"]["name"]
 
     async def get(self, name: str) -> Resource | None:
         try:
@@ -75,8 +72,7 @@ class Experiments:
 
     async def set_finalizers(self, resource: Resource, finalizers: list[str]) -> Resource:
         patch = {"metadata": {"finalizers": finalizers, "resourceVersion": resource.metadata["resourceVersion"]}}
-        method = self._custom.patch_namespaced_custom_object
-        return await self._call(method, resource.name, patch, **MERGE)
+        return await self._call(self._custom.patch_namespaced_custom_object, resource.name, patch, **MERGE)
 
     async def set_status(self, resource: Resource, status: Status) -> None:
         changed = resource.content | {"status": status.as_written()}

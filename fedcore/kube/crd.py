@@ -39,7 +39,21 @@ COLUMNS = [
 ]
 
 
-def known_fields_policy(schema: dict[str, Any]) -> list[dict[str, Any]]:
+def generated_files() -> dict[str, str]:
+    """Returns the text of k8s/crd.yaml and of the hub chart's copies of its parts, by their paths in the checkout."""
+    definition, policy, binding = _documents()
+    files = {
+        "k8s/crd.yaml": [definition, policy, binding],
+        "helm/fedcore-hub/crds/crd.yaml": [definition],
+        "helm/fedcore-hub/files/known-fields.yaml": [policy["spec"]],
+    }
+    return {
+        path: HEADING + yaml.safe_dump_all(documents, sort_keys=False, allow_unicode=True, width=120)
+        for path, documents in files.items()
+    }
+
+
+def _known_fields_policy(schema: Schema) -> list[Schema]:
     """Returns the policy and its binding. An update that keeps the spec passes, so an Invalid one can be deleted."""
     experiments = {"apiGroups": [GROUP], "apiVersions": [VERSION], "resources": [PLURAL]}
     fields = {"apiVersion": {}, "kind": {}, "metadata": {}, "spec": schema["properties"]["spec"], "status": {}}
@@ -64,21 +78,7 @@ def known_fields_policy(schema: dict[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-def generated_files() -> dict[str, str]:
-    """Returns the text of k8s/crd.yaml and of the hub chart's copies of its parts, by their paths in the checkout."""
-    definition, policy, binding = _documents()
-    files = {
-        "k8s/crd.yaml": [definition, policy, binding],
-        "helm/fedcore-hub/crds/crd.yaml": [definition],
-        "helm/fedcore-hub/files/known-fields.yaml": [policy["spec"]],
-    }
-    return {
-        path: HEADING + yaml.safe_dump_all(documents, sort_keys=False, allow_unicode=True, width=120)
-        for path, documents in files.items()
-    }
-
-
-def _variables(section: dict[str, Any], name: str, path: str) -> Iterator[dict[str, str]]:
+def _variables(section: Schema, name: str, path: str) -> Iterator[dict[str, str]]:
     """Yields CEL variables. `name` lists this section's occurrences, and NAME_unknown words their unknown fields."""
     unknown = f"""one.filter(key, !(key in {list(section["properties"])}))"""
     worded = f"""{unknown}.map(key, 'unknown field "{path}' + key + '". ').join()"""
@@ -121,7 +121,7 @@ def _documents() -> list[Schema]:
         "metadata": {"name": f"{PLURAL}.{GROUP}"},
         "spec": {"group": GROUP, "scope": "Namespaced", "names": names, "versions": [version]},
     }
-    return [definition, *known_fields_policy(schema)]
+    return [definition, *_known_fields_policy(schema)]
 
 
 def _spec() -> Schema:

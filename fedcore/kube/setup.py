@@ -14,16 +14,14 @@ from ipaddress import IPv4Address
 from pathlib import Path
 
 from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from fedcore.core.errors import FedcoreError, InputError
 from fedcore.core.values import Value
-from fedcore.hub.certificates import SUBJECT, draft_certificate, new_authority
+from fedcore.hub.certificates import PEM, issue, new_authority
 from fedcore.kube.api import ApiError, Namespace, api_client
-
-PEM = serialization.Encoding.PEM
 
 
 class Certificate(Value):
@@ -40,6 +38,12 @@ class Credentials(Value):
     outside: str  # and for the fedcore command
 
 
+class Growth(Value):
+    namespace: str
+    claims: list[str]
+    gigabytes: int
+
+
 async def provide(wanted: Credentials, namespace: Namespace) -> None:
     """Makes the Secrets that are missing or out of date."""
     if not (authority := await namespace.secret(name := f"{wanted.release}-authority")):
@@ -54,12 +58,6 @@ async def provide(wanted: Credentials, namespace: Namespace) -> None:
         "hub": {"format": 1, "login": login | {"url": wanted.outside}},
     }
     await namespace.put_secret(f"{wanted.release}-login", {name: json.dumps(file) for name, file in files.items()})
-
-
-class Growth(Value):
-    namespace: str
-    claims: list[str]
-    gigabytes: int
 
 
 async def grow(wanted: Growth, namespace: Namespace) -> None:
@@ -102,17 +100,9 @@ def _signed(wanted: Certificate, authority: dict[str, str]) -> dict[str, str]:
     signer = serialization.load_pem_private_key(authority["ca.key"].encode(), password=None)
     if not isinstance(signer, ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey):
         raise InputError("The key of the hub's authority is neither RSA nor ECDSA. Restore its Secret from a backup.")
-    issuer, key = x509.load_pem_x509_certificate(authority["ca.crt"].encode()), ec.generate_private_key(ec.SECP256R1())
-    issuers_key = issuer.extensions.get_extension_for_class(x509.SubjectKeyIdentifier).value
     names = [*map(x509.DNSName, wanted.names), *(x509.IPAddress(IPv4Address(one)) for one in wanted.addresses)]
     uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
-    certificate = (
-        draft_certificate(issuer.subject, SUBJECT, key)
-        .add_extension(x509.SubjectAlternativeName(names), critical=False)
-        .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
-        .add_extension(x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(issuers_key), critical=False)
-        .sign(signer, hashes.SHA256())
-    )
+    key, certificate = issue(signer, x509.load_pem_x509_certificate(authority["ca.crt"].encode()), names, uses)
     made = {"tls.crt": certificate.public_bytes(PEM).decode(), "tls.key": _pem(key)}
     return made | {"ca.crt": authority["ca.crt"], "host": wanted.host}
 

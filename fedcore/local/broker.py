@@ -4,12 +4,11 @@ import re
 import signal
 import socket
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
 from fedcore.bus.register import BrokerNode, Endpoint
 from fedcore.core.errors import InputError
-from fedcore.hub.account_sync import AccountSync
+from fedcore.hub.account_sync import Accounts, AccountSync
 from fedcore.hub.certificates import certify
 from fedcore.local.deployment import BROKER, BrokerConfig, Logins
 from fedcore.local.nats_server import check_supported
@@ -44,13 +43,9 @@ class Broker:
 
     def open_websocket(self, port: int) -> None:
         """Adds a WebSocket listener, with the same certificate."""
-        _check_free(self._settings["host"], port, "--websocket", is_taken=port == self.logins.port)
-        self._settings["websocket"] = {
-            "host": self._settings["host"],
-            "port": port,
-            "tls": self._settings["tls"],
-            "handshake_timeout": "10s",
-        }
+        host, tls = self._settings["host"], self._settings["tls"]
+        _check_free(host, port, "--websocket", is_taken=port == self.logins.port)
+        self._settings["websocket"] = {"host": host, "port": port, "tls": tls, "handshake_timeout": "10s"}
         url = f"wss://{urlsplit(self.url).hostname}{'' if port == 443 else f':{port}'}"
         self.web = Endpoint(url=url, authority=self.logins.hub.authority)
 
@@ -59,7 +54,7 @@ class Broker:
         return self._config.program()
 
     def doorkeeper(self, processes: Processes) -> AccountSync:
-        def reconfigure(accounts: dict[str, Any]) -> None:
+        def reconfigure(accounts: Accounts) -> None:
             self._config.write(accounts=accounts)
             if running := processes.running.get(BROKER):
                 running.send_signal(signal.SIGHUP)

@@ -4,14 +4,13 @@ import json
 import os
 import signal
 from pathlib import Path
-from typing import Any
 
 import structlog
 
 from fedcore.bus.accounts import accounts_of
 from fedcore.bus.register import BrokerNode, Endpoint
 from fedcore.core.files import make_synchronous, write_private
-from fedcore.hub.account_sync import AccountSync
+from fedcore.hub.account_sync import Accounts, AccountSync
 from fedcore.hub.config import DoorkeeperSettings
 
 from ..program import Health, run_program
@@ -20,10 +19,10 @@ log = structlog.get_logger()
 
 
 async def serve(settings: DoorkeeperSettings, health: Health) -> None:
-    def write(accounts: dict[str, Any]) -> None:
+    def write(accounts: Accounts) -> None:
         write_private(settings.accounts, json.dumps(accounts, indent=1))
 
-    def reconfigure(accounts: dict[str, Any]) -> None:
+    def reconfigure(accounts: Accounts) -> None:
         write(accounts)
         try:
             os.kill(int(settings.pid_file.read_text()), signal.SIGHUP)
