@@ -5,7 +5,7 @@ import numpy as np
 from fedcore.analyses.training.history import next_settings
 from fedcore.analyses.training.tasks import Train
 from fedcore.analyses.training.trainable import trainable_of
-from fedcore.analyses.training.workflow import NOBODY, Training
+from fedcore.analyses.training.workflow import NO_OBSERVER, Training
 from fedcore.core.files import cache_folder
 from fedcore.data.cache import Cache
 from fedcore.data.dataset import Dataset, freeze
@@ -46,4 +46,4 @@ def train_task(model, **train):
 
 
 async def train(fed, census, start, spec):
-    return await Training(start, spec, trainable_of(start, spec), NOBODY).run(fed, census)
+    return await Training(start, spec, trainable_of(start, spec), NO_OBSERVER).run(fed, census)

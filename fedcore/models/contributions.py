@@ -101,15 +101,15 @@ def excess_share(along: np.ndarray, squared_norm: float, sites: int, has_moved: 
     return along / squared_norm - np.divide(has_moved, sites) if squared_norm > 0 else np.zeros_like(along)
 
 
-class Statement(NamedTuple):
+class RunContributions(NamedTuple):
     """A run's contributions: in total, and in each kept round."""
 
     whole_run: Contributions  # up to the best round
     rounds: list[tuple[int, Contributions]]
-    keepers: list[str] | None = None  # the sites, where each keeps its own contribution and `whole_run` has none
+    kept_at: list[str] | None = None  # the sites that keep their own contributions, of which `whole_run` has none
 
 
-class OwnAccount(Value):
+class OwnContribution(Value):
     """One site's contribution, which under secure aggregation only that site has. It outlasts the run."""
 
     format: Literal[1] = 1

@@ -8,7 +8,7 @@ from scipy.optimize import nnls
 from scipy.stats import hypergeom
 
 from fedcore.analyses.provenance.integrated_gradients import Tolerance, WeightPath
-from fedcore.analyses.provenance.questions import AttributionTarget, preference
+from fedcore.analyses.provenance.rankings import AttributionTarget, preference
 from fedcore.bus.blobs import Blobs
 from fedcore.models.networks import network_of
 from fedcore.privacy.secagg.fixed_point import UNIT

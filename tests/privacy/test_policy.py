@@ -12,7 +12,7 @@ from fedcore.bus.codec import encode
 from fedcore.bus.site_side import Delivery
 from fedcore.core.errors import FedcoreError
 from fedcore.core.values import Array, Value
-from fedcore.models.contributions import OwnAccount, Query
+from fedcore.models.contributions import OwnContribution, Query
 from fedcore.protocol.sums import GROUPS
 from fedcore.protocol.tasks import Noise, Task, task
 from fedcore.site.audit_log import audit_log
@@ -210,7 +210,7 @@ def test_a_workers_settings_have_the_deployed_policy_and_format_1_is_refused(tmp
 
 @asynchronous
 async def test_a_site_answers_only_so_many_queries_about_a_run(nats_server, tmp_path, data):
-    OwnAccount(added=np.float32([1, 2]), credited=np.float32([3, 4])).save(tmp_path / "state/a", "earlier")
+    OwnContribution(added=np.float32([1, 2]), credited=np.float32([3, 4])).save(tmp_path / "state/a", "earlier")
     query = Query(run="earlier", sites=["a"], gradients=np.eye(2, dtype=np.float32))
     async with federation(nats_server, tmp_path, {"a": data}, started=[]) as bed:
         await bed.start("a", policy=deployed("updates", mostQueries=3))
@@ -225,7 +225,7 @@ async def test_without_consent_the_answers_about_a_small_model_cannot_give_its_u
 ):
     """500 answers would be all of a model with 500 weights, and the policy's 1,000 queries would allow them."""
     account, unit = np.ones(500, np.float32), np.eye(500, dtype=np.float32)
-    OwnAccount(added=account, credited=account).save(tmp_path / "state/a", "earlier")
+    OwnContribution(added=account, credited=account).save(tmp_path / "state/a", "earlier")
     queries = {
         key: Query(run="earlier", sites=["a"], gradients=rows)
         for key, rows in {"1": unit[:50], "2": unit[50:51]}.items()

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from fedcore.analyses.concepts.findings import Concept
 from fedcore.analyses.provenance.label_noise import has_domain_shift, mann_whitney, outliers
 from fedcore.analyses.provenance.shortcuts import concentration_p, concentration_p_in_groups
 from fedcore.models.networks import network_of
@@ -19,17 +18,17 @@ THREE = {"cat": 14, "dog": 14, "fox": 14}
 
 
 def test_the_p_value_of_a_concept_at_one_site_is_that_of_drawing_its_images_there():
-    concept = Concept.model_construct(support={"a": 5, "b": 1, "c": 0})
+    support = {"a": 5, "b": 1, "c": 0}
     ways = math.comb(8, 5) * 16 + math.comb(8, 6)
-    assert concentration_p(concept, "a", {"a": 8, "b": 8, "c": 8}) == pytest.approx(ways / math.comb(24, 6))
-    assert concentration_p(concept, "a", {"a": 8, "b": 1, "c": 0}) > 0.9  # it simply has most of the class
+    assert concentration_p(support, "a", {"a": 8, "b": 8, "c": 8}) == pytest.approx(ways / math.comb(24, 6))
+    assert concentration_p(support, "a", {"a": 8, "b": 1, "c": 0}) > 0.9  # it simply has most of the class
 
 
 def test_two_stray_groups_of_patients_count_as_two_draws_and_not_as_six():
-    concept, segmented = Concept.model_construct(support={"a": 6, "b": 0, "c": 0}), dict.fromkeys("abc", 27)
-    assert concentration_p_in_groups(concept, "a", segmented, dict.fromkeys("abc", 3)) == pytest.approx(9 / 27 * 8 / 26)
-    assert concentration_p_in_groups(concept, "a", segmented, dict.fromkeys("abc", 1)) == concentration_p(
-        concept, "a", segmented
+    support, segmented = {"a": 6, "b": 0, "c": 0}, dict.fromkeys("abc", 27)
+    assert concentration_p_in_groups(support, "a", segmented, dict.fromkeys("abc", 3)) == pytest.approx(9 / 27 * 8 / 26)
+    assert concentration_p_in_groups(support, "a", segmented, dict.fromkeys("abc", 1)) == concentration_p(
+        support, "a", segmented
     )
 
 

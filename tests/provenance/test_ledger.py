@@ -6,7 +6,7 @@ from fedcore.analyses.training import tasks
 from fedcore.analyses.training.contributions import ContributionTracker
 from fedcore.analyses.training.trainable import trainable_of
 from fedcore.analyses.training.update import Update
-from fedcore.analyses.training.workflow import NOBODY, Training
+from fedcore.analyses.training.workflow import NO_OBSERVER, Training
 from fedcore.bus import subjects
 from fedcore.core.errors import InputError
 from fedcore.pipeline.conduct import conduct
@@ -24,7 +24,7 @@ def training_of(start, spec, **provenance):
         start,
         spec.train,
         parts,
-        NOBODY,
+        NO_OBSERVER,
         ContributionTracker.of(start.weights, parts, spec.train, ProvenanceSpec(**provenance)),
     )
 
@@ -64,7 +64,7 @@ async def test_the_contributions_add_up_to_the_change_in_the_weights(nats_server
     async with federation(nats_server, tmp_path, sites_in(tmp_path)) as bed:
         fed, start = bed.coordinator(spec), model_of()
         trained = await training_of(start, spec).run(fed, await take_census(fed, spec))
-    whole = trained.statement.whole_run
+    whole = trained.contributions.whole_run
     change = whole.layout.vector(trained.best.weights) - whole.layout.vector(start.weights)
     assert change.min() > 0
     np.testing.assert_allclose(whole.by_site.sum(axis=0), change, atol=1e-5)
@@ -79,9 +79,9 @@ async def test_the_best_rounds_contributions_are_kept_and_storage_does_not_grow(
     async with federation(nats_server, tmp_path, sites_in(tmp_path, val={"cat": 1})) as bed:
         fed, start = bed.coordinator(spec), model_of()
         census = await take_census(fed, spec)
-        whole, rounds, _ = (await training_of(start, spec, keep_rounds=2).run(fed, census)).statement
+        whole, rounds, _ = (await training_of(start, spec, keep_rounds=2).run(fed, census)).contributions
         shelved = {name.rpartition(".")[2] for name in await bed.hub.js.subjects(subjects.KEPT) if "shelf-" in name}
-        replayed, *_ = (await training_of(start, spec, keep_rounds=2).run(bed.coordinator(spec), census)).statement
+        replayed, *_ = (await training_of(start, spec, keep_rounds=2).run(bed.coordinator(spec), census)).contributions
 
     by_round = [dict(sent[index : index + 2]) for index in range(0, len(sent), 2)]
     expected = {}
@@ -112,8 +112,8 @@ async def test_provenance_keeps_the_step_keys_that_stored_journals_have(nats_ser
 
 
 def test_a_run_that_would_keep_too_much_is_refused_with_its_size():
-    ledger = training_of(model_of(), experiment_of(train={}).spec).ledger
-    each = 4 * ledger.layout.size / 1e9
-    ledger.check_size(sites=1000, sampled=10, most_gigabytes=1024 * each)
+    tracker = training_of(model_of(), experiment_of(train={}).spec).tracker
+    each = 4 * tracker.layout.size / 1e9
+    tracker.check_size(sites=1000, sampled=10, max_gigabytes=1024 * each)
     with pytest.raises(InputError, match=r"for 1000 sites .* Set keepRounds to 0 .* spec.provenance.maxGigabytes"):
-        ledger.check_size(sites=1000, sampled=10, most_gigabytes=1022 * each)
+        tracker.check_size(sites=1000, sampled=10, max_gigabytes=1022 * each)

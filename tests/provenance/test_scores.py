@@ -4,8 +4,7 @@ import torch
 from scipy.special import softmax
 
 from fedcore.analyses.provenance.integrated_gradients import Tolerance, WeightPath
-from fedcore.analyses.provenance.questions import AttributionTarget, margin
-from fedcore.analyses.provenance.rankings import Ranking
+from fedcore.analyses.provenance.rankings import AttributionTarget, Ranking, margin
 from fedcore.analyses.provenance.tracefl import TraceFL
 from fedcore.analyses.provenance.tracing import Credit, trace_round, trace_whole_run
 from fedcore.analyses.training.contributions import ContributionTracker

@@ -12,7 +12,7 @@ from fedcore.analyses.training.trainable import trainable_of
 from fedcore.bus.messages import Proposal
 from fedcore.bus.signing import Submitter
 from fedcore.core.errors import DataError, InputError
-from fedcore.models.contributions import OwnAccount, Query
+from fedcore.models.contributions import OwnContribution, Query
 from fedcore.pipeline.conduct import relay
 from fedcore.protocol.disclosures import QUERY_ABOUT, RefusalError
 from fedcore.site.approval import Approvals, RunApproval
@@ -155,7 +155,7 @@ def test_an_approval_covers_its_submitters_queries_about_that_run_and_nothing_el
 async def test_a_query_waits_for_a_site_whose_approval_does_not_cover_it(nats_server, tmp_path):
     async with federation(nats_server, tmp_path, ["a", "b"], started=[]) as bed:
         for site in "ab":
-            OwnAccount(added=np.float32([1, 2]), credited=np.float32([3, 4])).save(tmp_path / "state" / site, "r")
+            OwnContribution(added=np.float32([1, 2]), credited=np.float32([3, 4])).save(tmp_path / "state" / site, "r")
             await bed.start(site, policy=Policy(consent=["updates"], leastGroup=1))
         (at_a := Approvals(tmp_path / "state/a")).keep(proposed())
         at_a.decide("r", "test", True, "officer")

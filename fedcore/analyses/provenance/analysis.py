@@ -20,12 +20,12 @@ class ProvenanceAnalysis(Analysis):
         return bool(context.spec.provenance)
 
     async def run_in_context(self, fed: Federation, context: RunContext) -> Provenance | None:
-        if not ((trained := context.get(Trained)) and (statement := trained.statement)):
+        if not ((trained := context.get(Trained)) and (tracked := trained.contributions)):
             return None
         if context.undoing:
-            statement = statement._replace(whole_run=merged_contributions(context.undoing, statement.whole_run))
+            tracked = tracked._replace(whole_run=merged_contributions(context.undoing, tracked.whole_run))
         fed, findings = fed.within("provenance"), context.get(Findings)
-        return await trace_run(fed, context.census, context.model, statement, findings, context.spec)
+        return await trace_run(fed, context.census, context.model, tracked, findings, context.spec)
 
 
 class UnlearningAnalysis(Analysis):
@@ -46,10 +46,8 @@ class UnlearningAnalysis(Analysis):
         fed = fed.among(context.census.sites_with("test"))
         fed.announce(f"Taking {undoing.site} out of the model")
         context.model = unlearn_site(model, undoing)
-        before, subtracted = (
-            await evaluate_splits(fed, "before", model),
-            await evaluate_splits(fed, "subtracted", context.model),
-        )
+        before = await evaluate_splits(fed, "before", model)
+        subtracted = await evaluate_splits(fed, "subtracted", context.model)
         context.add(UnlearningResult(run=undoing.run, site=undoing.site, before=before, subtracted=subtracted))
 
     async def run_in_context(self, fed: Federation, context: RunContext) -> None:

@@ -16,7 +16,7 @@ from torch.nn.functional import batch_norm, conv2d, embedding, linear
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from fedcore.analyses.provenance.questions import AttributionTarget
+from fedcore.analyses.provenance.rankings import AttributionTarget
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Layout
 from fedcore.models.devices import fit_for_vmap
@@ -137,13 +137,10 @@ class WeightPath:
 
     def _batches(self, target: AttributionTarget) -> Batches:
         network = self._network
-        coefficients = torch.tensor(target.coefficients, dtype=torch.float32, device=network.device).split(
-            network.batch_size
-        )
-        inputs = network.batches(target.inputs)
-        return list(
-            zip(map(network.backbone, inputs) if self._has_fixed_features else inputs, coefficients, strict=True)
-        )
+        coefficients = torch.tensor(target.coefficients, dtype=torch.float32, device=network.device)
+        batches = network.batches(target.inputs)
+        inputs = map(network.backbone, batches) if self._has_fixed_features else batches
+        return list(zip(inputs, coefficients.split(network.batch_size), strict=True))
 
     def _positions_at_once(self, batches: Batches, before: float) -> int:
         """How many positions fit in one pass: 1 for large inputs, or if shifted weights do not give `before`."""

@@ -1,14 +1,34 @@
-"""Rankings of the sites by their attribution scores. `Trace` and `SiteScore` are part of `fedcore.api`."""
+"""The scores that provenance attributes to sites, and the sites' rankings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from fedcore.core.values import Value
+from fedcore.models.classifier import ModelConfig
 
 CLOSE = 0.8  # a runner-up with this much of the first site's share makes a ranking inconclusive
+
+
+class AttributionTarget(NamedTuple):
+    """A score to explain: a weighted sum of the logits of some inputs."""
+
+    inputs: np.ndarray  # already preprocessed
+    coefficients: np.ndarray  # (inputs, all of the model's logits)
+
+
+def margin(card: ModelConfig, label: int) -> np.ndarray:
+    """The coefficients of a class's logit less the mean logit. A shift of all logits alike earns no credit."""
+    coefficients = np.full(card.logits, -1 / card.logits)
+    coefficients[card.outputs[label]] += 1
+    return coefficients
+
+
+def preference(card: ModelConfig, label: int, over: int) -> np.ndarray:
+    """The coefficients of the logit of `label` less the logit of `over`."""
+    return margin(card, label) - margin(card, over)
 
 
 class Share(Value):

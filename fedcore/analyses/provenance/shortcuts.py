@@ -9,13 +9,14 @@ from collections.abc import Mapping, Sequence
 
 from fedcore.analyses.census.tasks import Holdings
 from fedcore.analyses.census.workflow import Census
-from fedcore.analyses.concepts.findings import Concept, Findings
+from fedcore.analyses.concepts.findings import Findings
 from fedcore.analyses.provenance.rankings import Ranking
 from fedcore.analyses.provenance.site_scores import Attributor
 from fedcore.analyses.provenance.tasks import DifferentiateEffects, WeighOwnEffects
 from fedcore.core.values import Value
 from fedcore.data.manifest import Split
 from fedcore.protocol.federation import Federation
+from fedcore.spec.experiment import Spec
 
 LEVEL = 0.01  # the significance level, after correcting for sites × concepts
 MIN_EFFECT = 1.0  # in logits
@@ -28,6 +29,24 @@ class Shortcut(Value):
     p: float  # the corrected p-value of finding so much of the concept at one site
 
 
+async def find_shortcuts(
+    fed: Federation, attributor: Attributor, census: Census, findings: Findings, spec: Spec
+) -> tuple[dict[str, Ranking], list[Shortcut]]:
+    """The sites' ranking for each traced concept, and the shortcuts whose site also taught the concept most."""
+    assert spec.provenance
+    splits: list[Split] = ["val", "test"] if spec.privacy.noise_multiplier else ["train"]
+    suspected, taught = suspected_shortcuts(findings, census, splits, must_stand_out=False), dict[str, Ranking]()
+    if attributor.consenting:
+        taught = await trace_concepts(fed, attributor, findings, spec.provenance.least_effect, suspected)
+    if attributor.is_complete:
+        firsts = {name: top.site for name, ranking in taught.items() for top in ranking.sites[:1] if top.score > 0}
+        return taught, [shortcut for shortcut in suspected if firsts.get(shortcut.concept) == shortcut.site]
+    suspected = suspected_shortcuts(findings, census, splits, must_stand_out=True)
+    if attributor.kept_at and not spec.privacy.noise_multiplier:
+        return taught, await confirmed_at_the_sites(fed, attributor, findings, suspected)
+    return taught, suspected
+
+
 async def trace_concepts(
     fed: Federation, attributor: Attributor, findings: Findings, min_effect: float, suspected: list[Shortcut]
 ) -> dict[str, Ranking]:
@@ -37,7 +56,7 @@ async def trace_concepts(
         index
         for index, concept in enumerate(concepts)
         if concept.effect is not None
-        and (abs(concept.effect) >= min_effect or concept.id in {x.concept for x in suspected})
+        and (abs(concept.effect) >= min_effect or concept.id in {one.concept for one in suspected})
     ]
     for done, start in enumerate(starts := range(0, len(wanted), attributor.at_once)):
         fed.announce("Tracing concepts to sites", done, len(starts))
@@ -66,8 +85,8 @@ def suspected_shortcuts(
         for site in held if (concept.effect or 0) >= MIN_EFFECT else ():
             if must_stand_out and not stands_out(concept.support, held, site):
                 continue
-            p = concentration_p(concept, site, held) * len(held) * len(findings.concepts)
-            if p < LEVEL and concentration_p_in_groups(concept, site, held, sizes) < GROUP_LEVEL:
+            p = concentration_p(concept.support, site, held) * len(held) * len(findings.concepts)
+            if p < LEVEL and concentration_p_in_groups(concept.support, site, held, sizes) < GROUP_LEVEL:
                 suspected.append(Shortcut(concept=concept.id, site=site, p=p))
     return suspected
 
@@ -82,14 +101,6 @@ def _images(holdings: Holdings, splits: Sequence[Split], label: str) -> int:
     return sum(holdings.images.get(split, {}).get(label, 0) for split in splits)
 
 
-def confirmed(suspected: list[Shortcut], taught: Mapping[str, Ranking]) -> list[Shortcut]:
-    """The suspected shortcuts whose site also taught the concept most."""
-    firsts = {
-        concept: first.site for concept, ranking in taught.items() for first in ranking.sites[:1] if first.score > 0
-    }
-    return [shortcut for shortcut in suspected if firsts.get(shortcut.concept) == shortcut.site]
-
-
 async def confirmed_at_the_sites(
     fed: Federation, attributor: Attributor, findings: Findings, suspected: list[Shortcut]
 ) -> list[Shortcut]:
@@ -97,37 +108,34 @@ async def confirmed_at_the_sites(
 
     A suspicion is kept if its site does not reply, as there is then no evidence against it.
     """
-    keepers, indices = attributor.keepers or [], {concept.id: n for n, concept in enumerate(findings.concepts)}
+    kept_at, indices = attributor.kept_at or [], {concept.id: n for n, concept in enumerate(findings.concepts)}
     found = []
     for number, shortcut in enumerate(suspected):
         fed.announce("Checking shortcuts", number, len(suspected))
-        if shortcut.site in keepers:
+        if shortcut.site in kept_at:
             task = WeighOwnEffects(effects=_effects(attributor, findings, [indices[shortcut.concept]]))
-            part = (await fed.among([shortcut.site]).collect(f"lead-{number}", task, "those present")).get(
-                shortcut.site
-            )
-            if part is None or part.added[0] > max(0, part.changes[0] / len(keepers)):
+            replies = await fed.among([shortcut.site]).collect(f"lead-{number}", task, "those present")
+            part = replies.get(shortcut.site)
+            if part is None or part.added[0] > max(0, part.changes[0] / len(kept_at)):
                 found.append(shortcut)
     return found
 
 
 def _effects(attributor: Attributor, findings: Findings, concepts: list[int]) -> DifferentiateEffects:
-    dictionary = findings.dictionary
-    return attributor.task(
-        DifferentiateEffects, recipe=dictionary.recipe, centres=dictionary.centres, concepts=concepts
-    )
+    recipe, centres = findings.dictionary.recipe, findings.dictionary.centres
+    return attributor.task(DifferentiateEffects, recipe=recipe, centres=centres, concepts=concepts)
 
 
-def concentration_p(concept: Concept, site: str, segmented: Mapping[str, int]) -> float:
+def concentration_p(support: Mapping[str, int], site: str, segmented: Mapping[str, int]) -> float:
     """The hypergeometric p-value of a site holding so many of its class's images that contain the concept."""
     from scipy.stats import hypergeom
 
-    everywhere, there = sum(concept.support.values()), concept.support.get(site, 0)
+    everywhere, there = sum(support.values()), support.get(site, 0)
     return float(hypergeom.sf(there - 1, sum(segmented.values()), everywhere, segmented.get(site, 0)))
 
 
 def concentration_p_in_groups(
-    concept: Concept, site: str, segmented: Mapping[str, int], sizes: Mapping[str, int]
+    support: Mapping[str, int], site: str, segmented: Mapping[str, int], sizes: Mapping[str, int]
 ) -> float:
     """`concentration_p`, counted in groups of each site's minimum size.
 
@@ -137,6 +145,4 @@ def concentration_p_in_groups(
     def in_groups(images: Mapping[str, int]) -> dict[str, int]:
         return {name: round(count / sizes[name]) for name, count in images.items()}
 
-    return concentration_p(
-        concept.model_copy(update={"support": in_groups(concept.support)}), site, in_groups(segmented)
-    )
+    return concentration_p(in_groups(support), site, in_groups(segmented))

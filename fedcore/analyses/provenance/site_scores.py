@@ -17,7 +17,7 @@ from fedcore.analyses.provenance.rankings import Ranking
 from fedcore.analyses.provenance.tasks import Differentiate, ScoreGradients
 from fedcore.core.values import Array, Value
 from fedcore.models.classifier import Classifier
-from fedcore.models.contributions import Answers, Contributions, OwnAccount, Query
+from fedcore.models.contributions import Answers, Contributions, OwnContribution, Query
 from fedcore.protocol.federation import Federation
 from fedcore.protocol.site import Site
 from fedcore.protocol.tasks import Queries, Task, task
@@ -45,7 +45,7 @@ class WeighAccount(Task[Weighed]):
     is_credited: bool
 
     def run(self, site: Site) -> Weighed:
-        return Weighed(scores=OwnAccount.load(site.records, self.of_run).scores(self.gradients, self.is_credited))
+        return Weighed(scores=OwnContribution.load(site.records, self.of_run).scores(self.gradients, self.is_credited))
 
     def zero(self) -> Weighed:
         return Weighed(scores=np.zeros(len(self.gradients)))
@@ -93,7 +93,7 @@ class Attributor:
     model: Classifier
     contributions: Contributions
     sample_size: int
-    keepers: list[str] | None  # under secure aggregation, the sites that keep their own contributions
+    kept_at: list[str] | None  # under secure aggregation, the sites that keep their own contributions
     consenting: list[str]  # the sites that may be asked for gradients
     all_consent: bool
     unanswered: dict[str, str] = field(default_factory=dict)  # those that did not answer a query, with the reason
@@ -106,7 +106,7 @@ class Attributor:
     @property
     def at_once(self) -> int:
         """How many scores one task may ask for."""
-        return max(1, MAX_IN_A_REPLY // self.contributions.layout.size // (2 if self.keepers else 1))
+        return max(1, MAX_IN_A_REPLY // self.contributions.layout.size // (2 if self.kept_at else 1))
 
     def task(self, kind: type[D], **what: Any) -> D:
         first, layout = self.contributions.weights, self.contributions.layout
@@ -123,7 +123,7 @@ class Attributor:
         asked = fed.among(set(fed.sites) & set(self.consenting) if fed.protection.is_strict else holders[:MAX_ASKED])
         if not (asked.can_mask if fed.protection.is_strict else asked.sites):
             return [None] * task.scores
-        if self.keepers or asked.masks(task):
+        if self.kept_at or asked.masks(task):
             summed = await asked.sum(key, task)
             scores, examples = await self._of_the_sum(fed, key, summed), summed.examples
         else:
@@ -134,19 +134,19 @@ class Attributor:
     def ranked(self, scores: np.ndarray | None) -> Ranking:
         if scores is None:
             return Ranking(sites=[])
-        sites = self.keepers or self.contributions.sites
+        sites = self.kept_at or self.contributions.sites
         known = [index for index, site in enumerate(sites) if site not in self.unanswered]
         ranking = Ranking.of([sites[index] for index in known], scores[known])
         return ranking.model_copy(update={"is_partial": bool(self.unanswered)})
 
     async def _of_the_sum(self, fed: Federation, key: str, summed: ScoreGradients) -> np.ndarray:
         means = summed.gradients / summed.examples.clip(min=1)[:, None].astype(np.float32)
-        if not self.keepers:
+        if not self.kept_at:
             return (await asyncio.to_thread(np.matmul, means, self.contributions.by_site.T)).astype(float)
-        query = Query(run=fed.run_id, sites=self.keepers, gradients=means)
+        query = Query(run=fed.run_id, sites=self.kept_at, gradients=means)
         answers = await query_sites(fed, f"{key}-weighed", query, is_credited=False)
         self.unanswered.update(answers.reasons)
-        return np.transpose([answers.scores.get(site, np.zeros(len(means))) for site in self.keepers])
+        return np.transpose([answers.scores.get(site, np.zeros(len(means))) for site in self.kept_at])
 
     async def _of_each_reply(
         self, task: Differentiate, replies: AsyncIterator[tuple[str, ScoreGradients]]

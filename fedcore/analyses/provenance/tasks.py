@@ -11,10 +11,10 @@ from fedcore.analyses.concepts.kmeans import Centres
 from fedcore.analyses.concepts.recipe import Recipe
 from fedcore.analyses.concepts.segmentation.collection import collection_of
 from fedcore.analyses.concepts.segmentation.masks import filled
-from fedcore.analyses.provenance.questions import AttributionTarget, margin, preference
+from fedcore.analyses.provenance.rankings import AttributionTarget, margin, preference
 from fedcore.core.values import Array, Value
 from fedcore.models.classifier import Classifier
-from fedcore.models.contributions import Layout, OwnAccount
+from fedcore.models.contributions import Layout, OwnContribution
 from fedcore.models.predicting import problem_of
 from fedcore.problems.multiclass import ConfusionStats
 from fedcore.protocol.site import Site
@@ -24,9 +24,7 @@ from fedcore.spec.privacy import Consent
 
 EDGES = np.sinh(np.linspace(-4, 4, 63))  # histogram bin edges, in logits
 Pair = tuple[int, int]  # of classes
-Sample = tuple[
-    AttributionTarget, int, int
-]  # a target, the number of examples sampled for it, and the number they represent
+Sample = tuple[AttributionTarget, int, int]  # with how many examples were sampled for it, and how many they represent
 
 
 class ScoreGradients(Value):
@@ -60,21 +58,19 @@ class Differentiate(Task[ScoreGradients]):
     def run(self, site: Site) -> ScoreGradients:
         from fedcore.analyses.provenance.integrated_gradients import Tolerance, WeightPath
 
-        line, summed = WeightPath(self.model, self.first, self.layout), self.zero()
+        path, summed = WeightPath(self.model, self.first, self.layout), self.zero()
         for index, sample in enumerate(self.samples(site)):
             if sample:
                 target, taken, held = sample
                 tolerance = Tolerance(share=0.05, logits=0.05 * taken, max_steps=32)  # finer than the sampling error
-                gradient, change = line.mean_gradient(target, tolerance, partial(site.progress, index, self.scores))
+                gradient, change = path.mean_gradient(target, tolerance, partial(site.progress, index, self.scores))
                 summed.gradients[index], summed.changes[index] = gradient * (held / taken), change * (held / taken)
                 summed.examples[index] = held
         return summed
 
     def zero(self) -> ScoreGradients:
-        gradients = np.zeros((self.scores, self.layout.size), np.float32)
-        return ScoreGradients(
-            gradients=gradients, changes=np.zeros(self.scores), examples=np.zeros(self.scores, np.int64)
-        )
+        gradients, examples = np.zeros((self.scores, self.layout.size), np.float32), np.zeros(self.scores, np.int64)
+        return ScoreGradients(gradients=gradients, changes=np.zeros(self.scores), examples=examples)
 
 
 @task("DifferentiateEffects")
@@ -120,8 +116,8 @@ class WeighOwnEffects(Task[OwnPart]):
     effects: DifferentiateEffects
 
     def run(self, site: Site) -> OwnPart:
-        account, summed = OwnAccount.load(site.records, site.run), self.effects.run(site)
-        added = account.scores(summed.gradients, is_credited=False)
+        own, summed = OwnContribution.load(site.records, site.run), self.effects.run(site)
+        added = own.scores(summed.gradients, is_credited=False)
         return OwnPart(added=added, changes=summed.changes, examples=summed.examples)
 
     def zero(self) -> OwnPart:

@@ -52,10 +52,8 @@ class Call(NamedTuple):
 
 
 def joined(calls: Sequence[Call]) -> Call:
-    layer_input, grad_output = (
-        torch.cat([call.arguments[0] for call in calls]),
-        torch.cat([call.grad_output for call in calls]),
-    )
+    layer_input = torch.cat([call.arguments[0] for call in calls])
+    grad_output = torch.cat([call.grad_output for call in calls])
     return Call(calls[0].layer, (layer_input,), grad_output, len(layer_input))
 
 

@@ -7,8 +7,7 @@ import numpy as np
 from scipy.special import softmax
 
 from fedcore.analyses.provenance.integrated_gradients import Tolerance, WeightPath
-from fedcore.analyses.provenance.questions import AttributionTarget, margin
-from fedcore.analyses.provenance.rankings import Ranking, SiteScore, Trace
+from fedcore.analyses.provenance.rankings import AttributionTarget, Ranking, SiteScore, Trace, margin
 from fedcore.analyses.provenance.tracefl import TraceFL
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Contributions, excess_share
@@ -44,11 +43,11 @@ def trace_whole_run(
     model: Classifier, whole: Contributions, inputs: Iterable[Input], by_layer: bool
 ) -> Iterator[Trace]:
     """Traces each input's prediction over the whole run, by integrated gradients."""
-    card, network, line = model.card, network_of(model), WeightPath(model, whole.weights, whole.layout)
+    card, network, path = model.card, network_of(model), WeightPath(model, whole.weights, whole.layout)
     credit = Credit(whole)
     for (name,), batch in in_batches(card, inputs, 1):
         [label] = _predicted(network, batch).tolist()
-        gradient, change = line.mean_gradient(AttributionTarget(batch, margin(card, label)[None]), TOLERANCE)
+        gradient, change = path.mean_gradient(AttributionTarget(batch, margin(card, label)[None]), TOLERANCE)
         layers = credit.by_layer(added := credit.added(gradient))
         scores = np.sum(list(layers.values()), axis=0)
         sites, conclusive = _ranked(whole.sites, scores, None, layers if by_layer else None)
@@ -59,13 +58,13 @@ def trace_whole_run(
 
 def trace_at_sites(model: Classifier, whole: Contributions, ask: Ask, inputs: Iterable[Input]) -> Iterator[Trace]:
     """`trace_whole_run` under secure aggregation, where sites keep their contributions and `whole` has only weights."""
-    card, network, line = model.card, network_of(model), WeightPath(model, whole.weights, whole.layout)
+    card, network, path = model.card, network_of(model), WeightPath(model, whole.weights, whole.layout)
     for names, batch in in_batches(card, inputs, max(1, min(AT_ONCE, MAX_IN_A_QUERY // whole.layout.size))):
         labels = _predicted(network, batch)
         targets = (
             AttributionTarget(one[None], margin(card, label)[None]) for one, label in zip(batch, labels, strict=True)
         )
-        gradients, changes = zip(*(line.mean_gradient(target, TOLERANCE) for target in targets), strict=True)
+        gradients, changes = zip(*(path.mean_gradient(target, TOLERANCE) for target in targets), strict=True)
         by_site = ask(np.stack(gradients))
         for name, label, change, scores in zip(names, labels, changes, np.transpose([*by_site.values()]), strict=True):
             ranked = _ranked(list(by_site), scores, None, None)

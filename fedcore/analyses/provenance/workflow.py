@@ -6,19 +6,12 @@ from fedcore.analyses.census.workflow import Census
 from fedcore.analyses.concepts.findings import Findings
 from fedcore.analyses.provenance.label_noise import LabelNoiseResult, find_label_noise
 from fedcore.analyses.provenance.rankings import Ranking
-from fedcore.analyses.provenance.shortcuts import (
-    Shortcut,
-    confirmed,
-    confirmed_at_the_sites,
-    suspected_shortcuts,
-    trace_concepts,
-)
+from fedcore.analyses.provenance.shortcuts import Shortcut, find_shortcuts
 from fedcore.analyses.provenance.site_scores import Attributor
 from fedcore.core.errors import by_reason, listing
 from fedcore.core.values import Value
-from fedcore.data.manifest import Split
 from fedcore.models.classifier import Classifier
-from fedcore.models.contributions import Contributions, Statement
+from fedcore.models.contributions import Contributions, RunContributions
 from fedcore.protocol.federation import Federation
 from fedcore.spec.experiment import Spec
 
@@ -39,25 +32,16 @@ class Provenance(Value):
 
 
 async def trace_run(
-    fed: Federation, census: Census, model: Classifier, statement: Statement, findings: Findings | None, spec: Spec
+    fed: Federation, census: Census, model: Classifier, tracked: RunContributions, findings: Findings | None, spec: Spec
 ) -> Provenance:
     assert spec.provenance
-    whole_run, rounds, keepers = statement
-    consenting, not_traced = _sources_of_gradients(fed, census, statement, spec)
-    attributor = Attributor(model, whole_run, spec.provenance.sample_size, keepers, consenting, not not_traced)
+    whole_run, rounds, kept_at = tracked
+    consenting, not_traced = _sources_of_gradients(fed, census, tracked, spec)
+    attributor = Attributor(model, whole_run, spec.provenance.sample_size, kept_at, consenting, not not_traced)
     inquiry = await find_label_noise(fed.among(census.sites_with("val")), attributor)
     taught, shortcuts = dict[str, Ranking](), list[Shortcut]()
     if findings:
-        splits: list[Split] = ["val", "test"] if spec.privacy.noise_multiplier else ["train"]
-        suspected = suspected_shortcuts(findings, census, splits, must_stand_out=False)
-        if consenting:
-            taught = await trace_concepts(fed, attributor, findings, spec.provenance.least_effect, suspected)
-        if attributor.is_complete:
-            shortcuts = confirmed(suspected, taught)
-        else:
-            shortcuts = suspected_shortcuts(findings, census, splits, must_stand_out=True)
-            if keepers and not spec.privacy.noise_multiplier:
-                shortcuts = await confirmed_at_the_sites(fed, attributor, findings, shortcuts)
+        taught, shortcuts = await find_shortcuts(fed, attributor, census, findings, spec)
     not_traced += [
         f"A site's part in the model is missing from the rankings. {line}" for line in by_reason(attributor.unanswered)
     ]
@@ -67,19 +51,17 @@ async def trace_run(
         inquiry=inquiry,
         taught=taught,
         shortcuts=shortcuts,
-        kept_at=KeptAt(run=fed.run_id, sites=keepers) if keepers else None,
+        kept_at=KeptAt(run=fed.run_id, sites=kept_at) if kept_at else None,
         not_traced=not_traced,
     )
 
 
 def _sources_of_gradients(
-    fed: Federation, census: Census, statement: Statement, spec: Spec
+    fed: Federation, census: Census, tracked: RunContributions, spec: Spec
 ) -> tuple[list[str], list[str]]:
     """The sites that may be asked for gradients on a few examples, and the reason if that is not all of them."""
-    untraced = (
-        "Mistakes and concepts were not traced to sites" if spec.concepts else "Mistakes were not traced to sites"
-    )
-    if spec.train and not (statement.keepers or statement.whole_run.sites):
+    untraced = f"{'Mistakes and concepts' if spec.concepts else 'Mistakes'} were not traced to sites"
+    if spec.train and not (tracked.kept_at or tracked.whole_run.sites):
         lacking = listing(census.without_consent("updates", census.sites_with("train")))
         why = f"With {spec.train.strategy} that takes single updates, to which {lacking} did not consent."
         return [], [f"Nothing was traced to sites, and no prediction can be. {why}"]

@@ -1,20 +1,33 @@
-"""Federated training as a part of a run. It replaces the starting model with the best round's."""
+"""Federated training as a part of a run, and the baselines that it is compared with."""
 
+from collections.abc import AsyncIterator
+from dataclasses import replace
 from typing import Any
 
 from fedcore.analyses.base import Analysis, RunContext
+from fedcore.analyses.census.tasks import CountImages
+from fedcore.analyses.census.workflow import Census
 from fedcore.analyses.evaluation.analysis import PersonalLayers
 from fedcore.analyses.training.contributions import ContributionTracker
 from fedcore.analyses.training.section import SECTION
 from fedcore.analyses.training.strategies.base import check_enough_sites
 from fedcore.analyses.training.trainable import Trainable, trainable_of
-from fedcore.analyses.training.workflow import NOBODY, Observer, Trained, Training
+from fedcore.analyses.training.workflow import NO_OBSERVER, Observer, Trained, Training
 from fedcore.protocol.federation import Federation
 from fedcore.protocol.tasks import Noise
+from fedcore.spec.experiment import EvaluationSpec
 from fedcore.spec.privacy import PrivacySpec
+from fedcore.spec.train import TrainSpec
+
+FEDERATED_ONLY = {
+    *("personalize", "strategy", "strategy_settings", "proximal_mu", "faulty_sites", "buffer_size", "staleness_cap"),
+    *("server_learning_rate", "server_momentum"),
+}
 
 
 class TrainingAnalysis(Analysis):
+    """Replaces the starting model with the best round's."""
+
     run_stage = "training"
     report_sections = (SECTION,)
 
@@ -28,14 +41,14 @@ class TrainingAnalysis(Analysis):
         check_enough_sites(spec.train, spec.participation, trainers)
         noise = noise_on_training(spec.privacy)
         parts = await fed.compute_with_torch("parts", Trainable, trainable_of, model, spec.train, bool(noise))
-        ledger = None
+        tracker = None
         if spec.provenance:
-            ledger = ContributionTracker.of(model.weights, parts, spec.train, spec.provenance)
+            tracker = ContributionTracker.of(model.weights, parts, spec.train, spec.provenance)
             if not fed.protection.masks_updates:
-                ledger.check_size(trainers, spec.participation.sample_size(trainers), spec.provenance.max_gigabytes)
+                tracker.check_size(trainers, spec.participation.sample_size(trainers), spec.provenance.max_gigabytes)
         every = spec.concepts.follow_every if spec.concepts else None
-        observer: Observer[Any] = context.get(Observer) or NOBODY
-        context.add(Training(model, spec.train, parts, observer, ledger, keep_every=every, noise=noise))
+        observer: Observer[Any] = context.get(Observer) or NO_OBSERVER
+        context.add(Training(model, spec.train, parts, observer, tracker, keep_every=every, noise=noise))
 
     async def run_in_context(self, fed: Federation, context: RunContext) -> Trained[Any]:
         trained = await context.require(Training).run(fed, context.census)
@@ -47,3 +60,24 @@ class TrainingAnalysis(Analysis):
 def noise_on_training(privacy: PrivacySpec) -> Noise | None:
     multiplier = privacy.noise_multiplier
     return Noise(level=privacy.level, multiplier=multiplier, bound=privacy.clip) if multiplier else None
+
+
+async def train_baselines(
+    fed: Federation, census: Census, training: Training[Any], spec: EvaluationSpec, pool: str | None
+) -> AsyncIterator[tuple[Federation, str | None, Trained[Any]]]:
+    """Trains on the pooled data, and at each site alone, with the federation's initial model, recipe and epochs.
+
+    Each baseline chooses its best round by its own validation data. It is yielded with the view that holds its steps,
+    and with its site, or None if it is centralised.
+    """
+    recipe = training.spec.model_dump(exclude=FEDERATED_ONLY)
+    parts = training.parts.model_copy(update={"personal": []})
+    alone = Training(training.start, TrainSpec(**recipe), parts, NO_OBSERVER, is_baseline=True)
+    if pool and "centralised" in (spec.baselines or []):
+        scope = fed.within("centralised")
+        holdings = await scope.among([pool]).collect("census", CountImages())
+        pooled = Census(classes=census.classes, sites=holdings)
+        yield scope, None, await replace(alone, stage="Training on the pooled images").run(scope, pooled)
+    for number, site in enumerate(census.sites_with("train") if "alone" in (spec.baselines or []) else [], 1):
+        scope, own = fed.within(f"alone-{number}"), Census(classes=census.classes, sites={site: census.sites[site]})
+        yield scope, site, await replace(alone, stage=f"Training {site} alone").run(scope, own)

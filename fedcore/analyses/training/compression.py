@@ -24,9 +24,9 @@ class Compressed(Value):
     codes: Array  # bytes
 
     @classmethod
-    def of(cls, change: Weights, how: Compression) -> Self:
+    def of(cls, delta: Weights, how: Compression) -> Self:
         scales, codes = [], []
-        for block in _blocks(change):
+        for block in _blocks(delta):
             scales.append(scale := np.float32(np.abs(block).max() / LARGEST[how]))
             scaled = block / (scale or 1)
             codes.append((np.rint(scaled).clip(-127, 127) if how == "int8" else scaled).astype(_as_sent(how)))
@@ -36,8 +36,8 @@ class Compressed(Value):
 
     def expanded(self, like: Weights, how: Compression) -> Weights:
         """Dequantises into the shapes of `like`. It decompresses no more bytes than those shapes can hold."""
-        change = {name: np.empty(array.shape, array.dtype) for name, array in like.items()}
-        blocks, size = list(_blocks(change)), sum(array.size for array in like.values()) * _as_sent(how).itemsize
+        delta = {name: np.empty(array.shape, array.dtype) for name, array in like.items()}
+        blocks, size = list(_blocks(delta)), sum(array.size for array in like.values()) * _as_sent(how).itemsize
         try:
             codes = zlib.decompressobj().decompress(self.codes.tobytes(), size + 1)
         except zlib.error:
@@ -48,7 +48,7 @@ class Compressed(Value):
         with np.errstate(all="ignore"):  # what is not finite is rejected next
             for block, scale in zip(blocks, self.scales.astype(np.float32), strict=True):
                 block[:] = scale * numbers[start : (start := start + len(block))]
-        return change
+        return delta
 
 
 @staged("Dropped")

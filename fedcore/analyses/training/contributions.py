@@ -9,7 +9,6 @@ what each round was divided by.
 """
 
 import asyncio
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 from typing import ClassVar, Self
@@ -17,14 +16,14 @@ from typing import ClassVar, Self
 import numpy as np
 from pydantic import Field
 
-from fedcore.analyses.training.strategies.base import strategy_of
+from fedcore.analyses.training.strategies.base import Step, strategy_of
 from fedcore.analyses.training.trainable import Trainable
-from fedcore.analyses.training.update import Contribution, Update
+from fedcore.analyses.training.update import Update
 from fedcore.bus.blobs import BlobRef
 from fedcore.core.errors import InputError
 from fedcore.core.values import Array, Nothing, Value
 from fedcore.models.classifier import Weights
-from fedcore.models.contributions import Contributions, Layout, OwnAccount, Statement, excess_share
+from fedcore.models.contributions import Contributions, Layout, OwnContribution, RunContributions, excess_share
 from fedcore.protocol.federation import ArtifactStore
 from fedcore.protocol.site import Site, staged
 from fedcore.protocol.tasks import Task, task
@@ -56,12 +55,11 @@ class ContributionRefs(Value):
     accounts: dict[str, BlobRef] = Field(default_factory=dict)  # each site's SiteTotal
     rounds: list[KeptRound] = Field(default_factory=list)
 
-    def scopes(self) -> set[str]:
-        of_rounds = (ref for kept in self.rounds for ref in (kept.weights, *kept.updates.values()))
-        return {ref.scope for ref in (*self.accounts.values(), *of_rounds)}
-
-    def of_one_round(self) -> "ContributionRefs":
-        return ContributionRefs(accounts=self.accounts, rounds=self.rounds[-1:])
+    def scopes_with(self, best: "ContributionRefs") -> set[str]:
+        """The artifacts that a checkpoint needs: all of these, and the best round's totals and its own updates."""
+        rounds = (*best.rounds[-1:], *self.rounds)
+        of_rounds = (ref for kept in rounds for ref in (kept.weights, *kept.updates.values()))
+        return {ref.scope for ref in (*best.accounts.values(), *self.accounts.values(), *of_rounds)}
 
 
 @dataclass(frozen=True)
@@ -77,56 +75,46 @@ class ContributionTracker:
         momentum = strategy_of(train).contribution_decay(train)
         return cls(parts.layout(weights), min(spec.keep_rounds, train.rounds), momentum)
 
-    def check_size(self, sites: int, sampled: int, most_gigabytes: float) -> None:
+    def check_size(self, sites: int, sampled: int, max_gigabytes: float) -> None:
         each, rounds = 4 * self.layout.size / 1e9, self.keep_rounds and self.keep_rounds + 1
-        if (needed := each * (1 + sites + rounds * (1 + sampled))) > most_gigabytes:
+        if (needed := each * (1 + sites + rounds * (1 + sampled))) > max_gigabytes:
             fewer = f"Set keepRounds to 0 for {each * (1 + sites):.3g} GB, or raise" if rounds else "Raise"
             raise InputError(
                 f"Provenance would keep up to {needed:.3g} GB, for {sites} sites and a model of {1000 * each:.3g} MB. "
-                f"{fewer} spec.provenance.maxGigabytes from {most_gigabytes:g}. A smaller or frozen model needs less."
+                f"{fewer} spec.provenance.maxGigabytes from {max_gigabytes:g}. A smaller or frozen model needs less."
             )
 
     async def add_round(
-        self,
-        artifacts: ArtifactStore,
-        refs: ContributionRefs,
-        number: int,
-        contributions: Iterator[Contribution],
-        after: Weights,
+        self, store: ArtifactStore, refs: ContributionRefs, number: int, step: Step
     ) -> ContributionRefs:
-        totals, updates = dict(refs.accounts), {}
+        totals, updates, contributions = dict(refs.accounts), {}, iter(step.contributions)
         places = (f"{number}-{index}" for index in count())
         while contribution := await asyncio.to_thread(next, contributions, None):
             site, place = contribution.site, next(places)
-            earlier = await artifacts.get(SiteTotal, totals[site]) if site in totals else None
+            earlier = await store.get(SiteTotal, totals[site]) if site in totals else None
             site_total = await asyncio.to_thread(self._accumulated, earlier, contribution.step, number)
-            totals[site] = await artifacts.put(f"account-{place}", site_total)
+            totals[site] = await store.put(f"account-{place}", site_total)
             if self.keep_rounds:
-                updates[site] = await artifacts.put(f"update-{place}", self._as_value(contribution.update))
+                update = Vector(values=self.layout.vector(contribution.update))
+                updates[site] = await store.put(f"update-{place}", update)
         if not self.keep_rounds:
             return ContributionRefs(accounts=totals)
-        weights = await artifacts.put(f"weights-{number}", self._as_value(after))
+        weights = await store.put(f"weights-{number}", Vector(values=self.layout.vector(step.weights)))
         kept = KeptRound(number=number, weights=weights, updates=updates)
         return ContributionRefs(accounts=totals, rounds=[*refs.rounds, kept][-self.keep_rounds :])
 
-    async def statement(
-        self,
-        artifacts: ArtifactStore,
-        start: Weights,
-        best: ContributionRefs,
-        best_round: int,
-        latest: ContributionRefs,
-    ) -> Statement:
+    async def load(
+        self, store: ArtifactStore, start: Weights, best: ContributionRefs, best_round: int, latest: ContributionRefs
+    ) -> RunContributions:
         sites = sorted(best.accounts)
         totals = np.empty((len(sites), self.layout.size), np.float32)
         for row, site in zip(totals, sites, strict=True):
-            site_total = await artifacts.get(SiteTotal, best.accounts[site])
+            site_total = await store.get(SiteTotal, best.accounts[site])
             row[:] = site_total.total - self._unapplied(site_total, best_round)
         whole_run = Contributions(layout=self.layout, weights=self.layout.vector(start), sites=sites, by_site=totals)
-        kept = {one.number: one for one in (*best.rounds, *latest.rounds)}
-        return Statement(
-            whole_run, [(number, await self._of_round(artifacts, kept[number])) for number in sorted(kept)]
-        )
+        kept = {one.number: one for one in (*best.rounds[-1:], *latest.rounds)}
+        rounds = [(number, await self._of_round(store, kept[number])) for number in sorted(kept)]
+        return RunContributions(whole_run, rounds)
 
     def _accumulated(self, earlier: SiteTotal | None, step: Weights, number: int) -> SiteTotal:
         total, unapplied = self.layout.vector(step), None
@@ -139,15 +127,12 @@ class ContributionTracker:
     def _unapplied(self, site_total: SiteTotal, number: int) -> np.ndarray | int:
         return 0 if site_total.owed is None else site_total.owed * self.momentum ** (number - site_total.round)
 
-    async def _of_round(self, artifacts: ArtifactStore, kept: KeptRound) -> Contributions:
+    async def _of_round(self, store: ArtifactStore, kept: KeptRound) -> Contributions:
         updates = np.empty((len(kept.updates), self.layout.size), np.float32)
         for row, ref in zip(updates, kept.updates.values(), strict=True):
-            row[:] = (await artifacts.get(Vector, ref)).values
-        weights = (await artifacts.get(Vector, kept.weights)).values
+            row[:] = (await store.get(Vector, ref)).values
+        weights = (await store.get(Vector, kept.weights)).values
         return Contributions(layout=self.layout, weights=weights, sites=list(kept.updates), by_site=updates)
-
-    def _as_value(self, weights: Weights) -> Vector:
-        return Vector(values=self.layout.vector(weights))
 
 
 @staged("Running")
@@ -183,7 +168,7 @@ class SaveContribution(Task[Nothing]):
             delta = self.change[place]
             along = np.array(added[place] @ delta, float)
             credited[place] -= float(excess_share(along, float(delta @ delta), self.sites)) * delta
-        OwnAccount(added=added, credited=credited).save(site.records, site.run)
+        OwnContribution(added=added, credited=credited).save(site.records, site.run)
         return Nothing()
 
 

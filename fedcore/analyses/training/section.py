@@ -5,14 +5,7 @@ from collections.abc import Iterator
 from fedcore.analyses.census.section import of_participation
 from fedcore.analyses.training.history import RoundRecord
 from fedcore.core.values import Json
-from fedcore.report.charts import (
-    Svg,
-    as_svg,
-    legend,
-    line,
-    mark_round,
-    panel,
-)
+from fedcore.report.charts import Svg, as_svg, legend, line, mark_round, panel
 from fedcore.report.section import Finding, ReportSection, Rows, rows_from
 
 

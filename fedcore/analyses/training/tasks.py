@@ -115,11 +115,11 @@ class SendPersonal(Task[Personal]):
 
 
 def _compressed(update: Update, how: Compression, site: Site) -> Update:
-    change, has_feedback = update.change, how == "int8"
+    delta, has_feedback = update.change, how == "int8"
     if has_feedback and (residual := site.state.recall(Residual)):
-        change = {name: np.asarray(change[name] + residual.change[name]) for name in change}
-    compressed = Compressed.of(change, how)
+        delta = {name: np.asarray(delta[name] + residual.change[name]) for name in delta}
+    compressed = Compressed.of(delta, how)
     if has_feedback:
-        sent = compressed.expanded(change, how)
-        site.state.stage(Residual(change={name: np.asarray(change[name] - sent[name]) for name in change}))
+        sent = compressed.expanded(delta, how)
+        site.state.stage(Residual(change={name: np.asarray(delta[name] - sent[name]) for name in delta}))
     return update.model_copy(update={"change": {}, "compressed": compressed})

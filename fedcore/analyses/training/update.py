@@ -54,7 +54,7 @@ class Update(Value):
         return self.means | self.variances
 
     def mean_change(self) -> Weights:
-        return {name: change / self.examples for name, change in self.change.items()}
+        return {name: delta / self.examples for name, delta in self.change.items()}
 
 
 def averaged(weights: Weights, total: Update) -> Weights:
@@ -63,7 +63,7 @@ def averaged(weights: Weights, total: Update) -> Weights:
 
 def stepped(weights: Weights, step: Weights, total: Update) -> Weights:
     """Adds the strategy's `step` to the parameters. The running statistics bypass it, and become the sites' mean."""
-    moved = {name: np.asarray(weights[name] + change) for name, change in step.items()}
+    moved = {name: np.asarray(weights[name] + delta) for name, delta in step.items()}
     statistics = {name: np.asarray(summed / total.examples) for name, summed in total.statistics.items()}
     return weights | moved | statistics
 
@@ -90,7 +90,7 @@ def in_proportion(
     for site, update in updates.items():
         own, share = local_delta(before, update), shares[site] / (whole or sum(shares.values()))
         gains = gain if isinstance(gain, dict) else dict.fromkeys(update.change, gain)
-        yield Contribution(site, own, {name: share * gains.get(name, 1) * change for name, change in own.items()})
+        yield Contribution(site, own, {name: share * gains.get(name, 1) * delta for name, delta in own.items()})
 
 
 def local_delta(before: Weights, update: Update) -> Weights:

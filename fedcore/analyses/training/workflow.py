@@ -22,7 +22,7 @@ from fedcore.analyses.training.trainable import Trainable
 from fedcore.bus.blobs import BlobRef
 from fedcore.core.values import IfSet, Nothing, Value
 from fedcore.models.classifier import Classifier, Weights
-from fedcore.models.contributions import Contributions, Statement
+from fedcore.models.contributions import Contributions, RunContributions
 from fedcore.problems.multiclass import ValidationMetrics
 from fedcore.protocol.federation import Federation, WaitFor
 from fedcore.protocol.tasks import Noise
@@ -38,9 +38,9 @@ class Observer(Generic[Seen]):
     start: Seen
     # It is given the sites that validated, the model, its state, their accuracy, and how long to wait for them.
     observe: Callable[[Federation, Classifier, Seen, float | None, WaitFor], Awaitable[Seen]]
-    merit: Callable[[Seen], float] = lambda seen: 0  # added to the latest round's macro-F1 in choosing the best
+    selection_bonus: Callable[[Seen], float] = lambda seen: 0  # added to the round's macro-F1 in choosing the best
     preferences: Callable[[Seen], dict[str, float]] = lambda seen: {}  # by site: log-odds of being sampled
-    news: Callable[[Seen], list[str]] = lambda seen: []  # sentences on the latest round, for the status line
+    status_line: Callable[[Seen], list[str]] = lambda seen: []  # sentences on the latest round
     scalars: Callable[[Seen], dict[str, float]] = lambda seen: {}  # the latest round's values, by TensorBoard tag
 
 
@@ -48,7 +48,7 @@ async def _observe_nothing(*_: object) -> Nothing:
     return Nothing()
 
 
-NOBODY = Observer(Nothing(), _observe_nothing)
+NO_OBSERVER = Observer(Nothing(), _observe_nothing)
 
 
 class Snapshot(Value):
@@ -56,7 +56,7 @@ class Snapshot(Value):
 
     weights: Weights
     personal_at: dict[str, str] = Field(default_factory=dict)  # by site: the step in which it staged its own layers
-    books: ContributionRefs = ContributionRefs()
+    books: ContributionRefs = ContributionRefs()  # the contributions that the hub tracks
     # Where the sites track their own contributions: the step in which each staged its own, and each round's divisor.
     accounts_at: dict[str, str] = Field(default_factory=dict)
     divisors: list[float] = Field(default_factory=list)
@@ -96,7 +96,7 @@ class Trained(Generic[Seen]):
     personal_at: dict[str, str]  # in the best round
     outcome: Outcome
     seen: Seen
-    statement: Statement | None
+    contributions: RunContributions | None
     kept: dict[int, BlobRef]  # the Classifier of every `keep_every`th round
 
 
@@ -108,7 +108,7 @@ class Training(Generic[Seen]):
     spec: TrainSpec
     parts: Trainable
     observer: Observer[Seen]
-    ledger: ContributionTracker | None = None
+    tracker: ContributionTracker | None = None
     stage: str = "Training"
     is_baseline: bool = False
     keep_every: int | None = None
@@ -127,18 +127,19 @@ class Training(Generic[Seen]):
         best_round, best = await self._choose_best(fed, end)
         personal = await self._personal_layers(fed, best)
         outcome = Outcome(history=end.history, best_round=best_round, final=end.latest.weights, personal=personal)
-        statement, refs = None, best.books.of_one_round()
-        if self.ledger and fed.protection.masks_updates:
-            statement = await self._save_site_contributions(fed, best)
-        elif self.ledger:
-            statement = await self.ledger.statement(fed.artifacts, start.weights, refs, best_round, end.latest.books)
+        tracked = None
+        if self.tracker and fed.protection.masks_updates:
+            tracked = await self._save_site_contributions(fed, best)
+        elif self.tracker:
+            tracked = await self.tracker.load(fed.artifacts, start.weights, best.books, best_round, end.latest.books)
         model, kept = self.start.with_weights(best.weights), {int(number): at for number, at in end.kept.items()}
-        return Trained(end.census, model, best.personal_at, outcome, end.seen, statement, kept)
+        return Trained(end.census, model, best.personal_at, outcome, end.seen, tracked, kept)
 
     async def _round(self, fed: Federation, state: Checkpoint[Seen]) -> Checkpoint[Seen]:
         fed.hold_to(state.census.data_seals)  # a replay jumps over the step that welcomed a late site
         spec, observer, earlier = self.spec, self.observer, state.history.rounds
-        fed.announce(self.stage, len(earlier), spec.rounds, f"Round {len(earlier) + 1}")
+        number = len(earlier) + 1
+        fed.announce(self.stage, len(earlier), spec.rounds, f"Round {number}")
         self._report_progress(fed, state)
         await fed.artifacts.drop(state.spent)
         settings = next_settings(spec, [record.val.loss if record.val else None for record in earlier])
@@ -146,12 +147,10 @@ class Training(Generic[Seen]):
         divisors = state.latest.divisors if self._sites_track_contributions(fed) else None
         task = Train(model=model, spec=spec, settings=settings, parts=self.parts, noise=self.noise, divisors=divisors)
         trainers = fed.among(state.census.sites_with("train")).recalling(state.latest.staged_at, state.best.staged_at)
-        strategy = strategy_of(spec)
-        step = await strategy.step(
-            trainers, Round(task, state.memory, observer.preferences(state.seen), bool(self.ledger))
-        )
+        strategy, preferences = strategy_of(spec), observer.preferences(state.seen)
+        step = await strategy.step(trainers, Round(task, state.memory, preferences, bool(self.tracker)))
         attendance = await fed.attendance(FIT)
-        latest = await self._snapshot(fed, state.latest, step, len(earlier) + 1)
+        latest = await self._snapshot(fed, state.latest, step, number)
 
         validators = fed.among(state.census.sites_with("val"))
         wait_for: WaitFor = "quorum"
@@ -168,14 +167,14 @@ class Training(Generic[Seen]):
             train_loss=None if self.noise else step.loss,
             val=val,
             validators=zlib.crc32(repr((await fed.attendance("val")).counted).encode()) if val else 0,
-            merit=observer.merit(seen),
+            merit=observer.selection_bonus(seen),
         )
         history = History(rounds=[*earlier, record])
-        best = latest if history.best_round == len(history.rounds) else state.best
+        best = latest if history.best_round == number else state.best
         census = state.census if self.is_baseline else await welcome(fed, state.census, with_refused=False)
-        spent = sorted(_artifacts_of(state.latest, state.best) - _artifacts_of(latest, best))
-        kept, number = state.kept, len(history.rounds)
-        if self.keep_every and number % self.keep_every == 0 and not self.is_baseline:
+        spent = sorted(state.latest.books.scopes_with(state.best.books) - latest.books.scopes_with(best.books))
+        kept = state.kept
+        if self.keep_every and number % self.keep_every == 0:
             kept = kept | {str(number): await fed.artifacts.put(f"model-{number}", model)}
         return type(state)(
             census=census,
@@ -199,24 +198,22 @@ class Training(Generic[Seen]):
         if self._sites_track_contributions(fed):
             changes["accounts_at"] = before.accounts_at | await fed.staged_in(FIT)
             changes["divisors"] = [*before.divisors, step.divisor]
-        elif self.ledger and not fed.protection.masks_updates:
-            changes["books"] = await self.ledger.add_round(
-                fed.artifacts, before.books, number, iter(step.contributions), step.weights
-            )
+        elif self.tracker and not fed.protection.masks_updates:
+            changes["books"] = await self.tracker.add_round(fed.artifacts, before.books, number, step)
         return before.model_copy(update=changes)
 
     def _sites_track_contributions(self, fed: Federation) -> bool:
         """A site can compute its contribution to a plain mean, but not to the step of a server optimiser."""
-        return bool(self.ledger) and fed.protection.masks_updates and "server optimiser" not in self.spec.needs
+        return bool(self.tracker) and fed.protection.masks_updates and "server optimiser" not in self.spec.needs
 
-    async def _save_site_contributions(self, fed: Federation, best: Snapshot) -> Statement:
+    async def _save_site_contributions(self, fed: Federation, best: Snapshot) -> RunContributions:
         layout, contributors = self.parts.layout(best.weights), fed.among(best.accounts_at).recalling(best.accounts_at)
         first, none = layout.vector(self.start.weights), np.empty((0, layout.size), np.float32)
         change, sites = layout.vector(best.weights) - first, contributors.sites
         save = SaveContribution(layout=layout, divisors=best.divisors, change=change, sites=len(sites))
         if sites:
             await contributors.collect("accounts", save, "deadline")
-        return Statement(Contributions(layout=layout, weights=first, sites=[], by_site=none), [], sites or None)
+        return RunContributions(Contributions(layout=layout, weights=first, sites=[], by_site=none), [], sites or None)
 
     async def _choose_best(self, fed: Federation, end: Checkpoint[Seen]) -> tuple[int, Snapshot]:
         rounds, best_round = end.history.rounds, end.history.best_round
@@ -251,8 +248,4 @@ class Training(Generic[Seen]):
             fed.plot(len(rounds), rounds[-1].scalars() | self.observer.scalars(state.seen))
         if rounds and (val := rounds[-1].val):
             metrics = f"Round {len(rounds)}: validation accuracy {val.accuracy:.1%}, macro-F1 {val.macro_f1:.3f}."
-            fed.tell(" ".join([metrics, *self.observer.news(state.seen)]))
-
-
-def _artifacts_of(latest: Snapshot, best: Snapshot) -> set[str]:
-    return latest.books.scopes() | best.books.of_one_round().scopes()
+            fed.tell(" ".join([metrics, *self.observer.status_line(state.seen)]))

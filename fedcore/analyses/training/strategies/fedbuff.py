@@ -36,4 +36,4 @@ def weight_of(update: Update, staleness: int) -> float:
 
 
 def flushed(weights: Weights, total: Update, updates: int, server_rate: float) -> Weights:
-    return stepped(weights, {name: change * (server_rate / updates) for name, change in total.change.items()}, total)
+    return stepped(weights, {name: delta * (server_rate / updates) for name, delta in total.change.items()}, total)

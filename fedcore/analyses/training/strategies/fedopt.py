@@ -30,17 +30,17 @@ class FedAdam(FedAvgM):
         return ServerStep(step, StrategyState(moments=moments), gain)
 
 
-def momentum_step(moments: Moments, change: Weights, rate: float, beta: float) -> tuple[Weights, Moments]:
+def momentum_step(moments: Moments, deltas: Weights, rate: float, beta: float) -> tuple[Weights, Moments]:
     """v = β·v + Δ, and the step is η·v."""
-    first = {name: np.asarray(beta * moments.first.get(name, 0) + delta) for name, delta in change.items()}
+    first = {name: np.asarray(beta * moments.first.get(name, 0) + delta) for name, delta in deltas.items()}
     return {name: rate * velocity for name, velocity in first.items()}, Moments(first=first)
 
 
-def adam_step(moments: Moments, change: Weights, rate: float, beta: float) -> tuple[Weights, Moments]:
+def adam_step(moments: Moments, deltas: Weights, rate: float, beta: float) -> tuple[Weights, Moments]:
     """m = β₁·m + (1 − β₁)·Δ, v = β₂·v + (1 − β₂)·Δ² from τ², and a step of η·m / (√v + τ), uncorrected for bias."""
     first, second = {}, {}
-    for name, delta in change.items():
+    for name, delta in deltas.items():
         first[name] = np.asarray(beta * moments.first.get(name, 0) + (1 - beta) * delta)
         second[name] = np.asarray(BETA_2 * moments.second.get(name, TAU**2) + (1 - BETA_2) * delta**2)
-    step = {name: rate * first[name] / (np.sqrt(second[name]) + TAU) for name in change}
+    step = {name: rate * first[name] / (np.sqrt(second[name]) + TAU) for name in deltas}
     return step, Moments(first=first, second=second)
