@@ -23,14 +23,18 @@ RUN_ID_FIELDS = {"summary.json/sha256", "summary.json/provenance/keptAt/run"}
 def source_of(commit, folder):
     """A folder for PYTHONPATH, with the commit's packages or, for None, the working tree's."""
     tree = folder / "tree" if commit else REPOSITORY
-    if not (packages := folder / "packages").exists():
-        if commit:
-            tree.mkdir(parents=True)
-            archive = subprocess.check_output(["git", "archive", commit, "fedcore", "services"], cwd=REPOSITORY)
-            subprocess.run(["tar", "-xC", tree], input=archive, check=True)
-        packages.mkdir(parents=True)
-        (packages / "fedcore").symlink_to(tree / "fedcore")
-        (packages / "fedcore_services").symlink_to(tree / "services")
+    if commit and not tree.exists():
+        tree.mkdir(parents=True)
+        archive = subprocess.check_output(["git", "archive", commit, "fedcore", "services"], cwd=REPOSITORY)
+        subprocess.run(["tar", "-xC", tree], input=archive, check=True)
+    # The links are made anew each time, as another checkout may have used this folder.
+    shutil.rmtree(packages := folder / "packages", ignore_errors=True)
+    packages.mkdir(parents=True)
+    (packages / "fedcore").symlink_to(tree / "fedcore")
+    (packages / "fedcore_services").symlink_to(tree / "services")
+    where = [sys.executable, "-P", "-c", "import fedcore; print(fedcore.__file__)"]
+    loaded = subprocess.check_output(where, env=os.environ | {"PYTHONPATH": str(packages)}, text=True).strip()
+    assert Path(loaded).samefile(tree / "fedcore/__init__.py"), f"The runs would load {loaded}."
     return packages
 
 
