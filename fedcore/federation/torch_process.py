@@ -2,8 +2,9 @@
 
 torch takes half a gigabyte and cannot be unloaded, and a coordinator needs it only at the start of a run.
 
-`ProcessPoolExecutor` does not fit. It leaves a resource tracker process running beside every coordinator, and that
-writes plain-text warnings into the JSON log when a coordinator is stopped while it has a child.
+No library's child process fits. The workers of `ProcessPoolExecutor` and loky outlive a killed coordinator, and their
+resource trackers write plain-text warnings into the JSON log. A `multiprocessing.Process` too leaves a tracker running
+beside the coordinator, unless it is forked, which is unsafe in a process with threads.
 """
 
 import asyncio
