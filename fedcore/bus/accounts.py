@@ -40,25 +40,32 @@ def accounts_of(
     for run in runs or ():
         for site, subject in _grants(run):
             reads.get(site, []).append(subject)
-    accounts, exports = {}, []
+    accounts: dict[str, Any] = {}
+    exports: dict[str, dict[str, Any]] = {}  # one for each subject, which names every account that may use it
+
+    def export(subject: str, account: str, streamed: bool = False) -> None:
+        new = {"service": subject, "accounts": [], **({"response_type": "stream"} if streamed else {})}
+        exports.setdefault(subject, new)["accounts"].append(account)
+
     for site, login in sites.items():
         account, services = f"SITE_{subjects.token(site)}", subjects.site_services(site)
         inbox = f"{subjects.inbox(site)}.>"  # never exported: two processes under one login find each other there
-        exports += [_export(subject, account, streamed) for subject, streamed in services.items()]
-        exports += [_export(subject, account) for subject in RUN_READS]
+        for subject in (*services, *RUN_READS):
+            export(subject, account, streamed=services.get(subject, False))
         user = _user(login) | _allowed([*services, *reads[site], inbox], [inbox])
         accounts[account] = {"users": [user], "imports": [_import(subject) for subject in (*services, *RUN_READS)]}
     for member in submitters:
         assert member.key
         account, kinds = f"SUBMITTER_{member.key}", ["read"] if member.is_read_only else ["read", "steer"]
         routes = {subjects.own_gateway(kind): subjects.gateway(member.name, member.key, kind) for kind in kinds}
-        exports += [_export(subject, account) for subject in routes.values()]
+        for subject in routes.values():
+            export(subject, account)
         user = {"user": user_of(member.name, "submitter"), "password": member.password_hash}
         accounts[account] = {
             "users": [user | _allowed(list(routes), ["_INBOX.>"])],
             "imports": [_import(subject) | {"to": own} for own, subject in routes.items()],
         }
-    return {HUB: {"jetstream": "enabled", "users": [_user(hub)], "exports": _merged(exports)}, **accounts}
+    return {HUB: {"jetstream": "enabled", "users": [_user(hub)], "exports": list(exports.values())}, **accounts}
 
 
 def canary_account(login: Login) -> dict[str, Any]:
@@ -92,24 +99,12 @@ def _read_notice(run: str) -> str:
     return subjects.direct_get(subjects.NOTICES, subjects.notice(run))
 
 
-def _export(subject: str, account: str, streamed: bool = False) -> dict[str, Any]:
-    return {"service": subject, "accounts": [account], **({"response_type": "stream"} if streamed else {})}
-
-
 def _import(subject: str) -> dict[str, Any]:
     return {"service": {"account": HUB, "subject": subject}}
 
 
 def _allowed(publish: list[str], subscribe: list[str]) -> dict[str, Any]:
     return {"permissions": {"publish": {"allow": publish}, "subscribe": {"allow": subscribe}}}
-
-
-def _merged(exports: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Merges the exports into one for each subject, which names every account that may use it."""
-    by_subject: dict[str, dict[str, Any]] = {}
-    for export in exports:
-        by_subject.setdefault(export["service"], {**export, "accounts": []})["accounts"] += export["accounts"]
-    return list(by_subject.values())
 
 
 def _user(login: Login) -> dict[str, Any]:

@@ -104,25 +104,25 @@ class Blobs:
         return f"{self._prefix}.{digest}.{start // CHUNK}.{scope}"
 
     async def _each_chunk(
-        self, sizes: Iterable[tuple[str, int]], move: Callable[[str, int], Coroutine[Any, Any, None]]
+        self, sizes: Iterable[tuple[str, int]], transfer: Callable[[str, int], Coroutine[Any, Any, None]]
     ) -> None:
         """Transfers chunks concurrently on a fast link, and one at a time on a slow one, so that pings get through."""
-        moving: set[asyncio.Task[None]] = set()
+        transfers: set[asyncio.Task[None]] = set()
 
         async def until_fewer_than(limit: int) -> None:
-            while len(moving) >= limit:
-                for ended in (await asyncio.wait(moving, return_when=asyncio.FIRST_COMPLETED))[0]:
-                    moving.remove(ended)
+            while len(transfers) >= limit:
+                for ended in (await asyncio.wait(transfers, return_when=asyncio.FIRST_COMPLETED))[0]:
+                    transfers.remove(ended)
                     ended.result()
 
         try:
             for digest, size in sizes:
                 for start in range(0, size, CHUNK):
                     await until_fewer_than(self._js.connection.bulky.at_once)
-                    moving.add(asyncio.create_task(move(digest, start)))
+                    transfers.add(asyncio.create_task(transfer(digest, start)))
             await until_fewer_than(1)
         finally:
-            await stop(*moving)
+            await stop(*transfers)
 
 
 async def _verify(content: Buffer, digest: str) -> None:

@@ -14,6 +14,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import cache
+from itertools import cycle
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -70,7 +71,7 @@ class Login(Value):
     @classmethod
     def _is_a_certificate(cls, authority: str | None) -> str | None:
         try:
-            return authority if authority and _trusting(authority) else None
+            return authority if authority and _tls_context(authority) else None
         except (ssl.SSLError, TypeError):
             raise ValueError("it is no certificate in PEM form") from None
 
@@ -115,14 +116,13 @@ class Connection:
         self.small, self.bulky = AdaptiveTimeout(), AdaptiveTimeout()
 
     async def open(self, retry_forever: bool) -> None:
-        urls, tries = self._login.url.split(","), 0
+        urls = self._login.url.split(",")
         random.shuffle(urls)
-        while True:
+        for tries, url in enumerate(cycle(urls), start=1):
             try:
-                return await self._connect(urls[tries % len(urls)])
+                return await self._connect(url)
             except (OSError, NatsError) as error:
-                tries += 1
-                found = _diagnose(error, urls[(tries - 1) % len(urls)])
+                found = _diagnose(error, url)
                 if not retry_forever and _may_be_a_reload(error, found) and tries < max(LOGIN_TRIES, len(urls)):
                     await asyncio.sleep(LOGIN_PAUSE)
                     continue
@@ -161,12 +161,12 @@ class Connection:
         limits, began = self.bulky if is_bulky else self.small, time.monotonic()
         timeout = limits.timeout
         self._refusals[refused := asyncio.Future[None]()] = subject.lower()  # as nats-py reports it
-        asking = asyncio.create_task(self.client.request(subject, content, timeout=limits.MAX_TIMEOUT, headers=headers))
-        either: list[asyncio.Future[Any]] = [asking, refused, lost := self._lost]
+        call = asyncio.create_task(self.client.request(subject, content, timeout=limits.MAX_TIMEOUT, headers=headers))
+        outcomes: list[asyncio.Future[Any]] = [call, refused, lost := self._lost]
         try:
-            await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-            if asking.done() and not asking.cancelled():
-                answer = asking.result()
+            await asyncio.wait(outcomes, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+            if call.done() and not call.cancelled():
+                answer = call.result()
                 limits.answered(time.monotonic() - began)
                 return answer
         except MaxPayloadError:
@@ -176,7 +176,7 @@ class Connection:
         except NatsError as error:
             raise ConnectionError(repr(error)) from None
         finally:
-            asking.cancel()
+            call.cancel()
             del self._refusals[refused]
         if refused.done():
             raise ForbiddenError(f"The broker does not let this login use {subject:.200}.")
@@ -184,11 +184,11 @@ class Connection:
             limits.timed_out(timeout)
         raise ConnectionError("no answer")
 
-    async def send(self, subject: str, content: bytes, reply: str = "", notes: dict[str, str] | None = None) -> None:
+    async def send(self, subject: str, content: bytes, reply: str = "", headers: dict[str, str] | None = None) -> None:
         """Publishes at most once, without storing. It is for messages that are sent repeatedly anyway."""
         with suppress(NatsError, OSError):
             if self.client.is_connected:
-                await self.client.publish(subject, content, reply=reply, headers=notes)
+                await self.client.publish(subject, content, reply=reply, headers=headers)
 
     async def listen(self, subject: str, listener: Listener, queue: str = "") -> None:
         """Subscribes, also across reconnections. A later listener on the same subject replaces this one."""
@@ -214,7 +214,7 @@ class Connection:
         return bool(requests)
 
     async def _connect(self, url: str) -> None:
-        async def note(error: Exception) -> None:
+        async def on_error(error: Exception) -> None:
             causes[:] = causes or [error]
             if self._up.is_set() and not self._fail_forbidden_requests(error):
                 log.warning("trouble with the broker", error=repr(error))
@@ -226,7 +226,7 @@ class Connection:
                 url,
                 user=self._login.user,
                 password=self._login.password,
-                tls=_trusting(self._login.authority) if self._login.authority else None,
+                tls=_tls_context(self._login.authority) if self._login.authority else None,
                 inbox_prefix=subjects.inbox(self._site) if self._site else "_INBOX",
                 connect_timeout=WEB_CONNECT_TIMEOUT if is_web else 2,
                 allow_reconnect=False,
@@ -234,7 +234,7 @@ class Connection:
                 reconnect_time_wait=0,
                 ping_interval=REMOTE_PING if self._is_remote else LOCAL_PING,  # type: ignore[arg-type]
                 max_outstanding_pings=MISSED_PINGS,
-                error_cb=note,
+                error_cb=on_error,
             )
             version = client.connected_server_version
             check_version(f"{version.major}.{version.minor}.{version.patch}")
@@ -289,7 +289,7 @@ def _web_client(url: str, proxy: str | None) -> Client:
 
 
 @cache
-def _trusting(authority: str) -> ssl.SSLContext:
+def _tls_context(authority: str) -> ssl.SSLContext:
     return ssl.create_default_context(cadata=authority)
 
 

@@ -48,7 +48,7 @@ class ExclusiveLogin:
 
     async def claim(self) -> None:
         """Raises if another process has the login."""
-        await self._connection.listen(self._subject, self._hear)
+        await self._connection.listen(self._subject, self._on_announcement)
         await self._announce(FIRST_WAIT)
 
     async def keep(self, slack: float = 1) -> NoReturn:
@@ -72,7 +72,7 @@ class ExclusiveLogin:
         is_new = time.monotonic() - self._began < ESTABLISHED_AFTER
         return Announcement(process=self._process, is_new=is_new, started=self._started, refuses=refuses)
 
-    async def _hear(self, message: Msg) -> None:
+    async def _on_announcement(self, message: Msg) -> None:
         try:
             other = unpack(Announcement, message.data)
         except MalformedError:

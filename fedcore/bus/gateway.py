@@ -17,7 +17,7 @@ from fedcore.bus.blobs import BlobRef
 from fedcore.bus.codec import pack, unpack
 from fedcore.bus.connection import Connection, ForbiddenError
 from fedcore.bus.jetstream import BULKY, JetStream, Stored, StoreFullError
-from fedcore.bus.messages import MAX_ITEMS, DesiredState
+from fedcore.bus.messages import MAX_ITEMS, DesiredState, RunId
 from fedcore.bus.ownership import Rights
 from fedcore.bus.signing import Signature
 from fedcore.core.errors import FedcoreError, InputError
@@ -26,7 +26,6 @@ from fedcore.core.values import Value
 READ_ONLY = "This login is read-only: it can show and pull the runs that are shared with it, and nothing else."
 
 T = TypeVar("T")
-RunId = Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
 RunName = Annotated[str, Field(min_length=1, max_length=100)]
 Subject = Annotated[str, Field(max_length=2000)]
 Sequence = Annotated[int, Field(ge=0, lt=2**63)]
@@ -131,9 +130,6 @@ class GatewayJetStream(JetStream):
             raise {"input": InputError, "full store": StoreFullError, "other": FedcoreError}[answer.cause](answer.error)
         return unpack(kind, answer.result)
 
-    def with_retry_forever(self, retry_forever: bool) -> "GatewayJetStream":
-        return GatewayJetStream(self.connection, retry_forever)
-
     async def last(self, stream: str, subject: str) -> Stored | None:
         return await self._read(Read(subject=subject), is_bulky=stream == subjects.KEPT)
 
@@ -145,7 +141,7 @@ class GatewayJetStream(JetStream):
         return stored.content if stored else None
 
     async def put(
-        self, subject: str, content: bytes, after: int | None = None, notes: dict[str, str] | None = None
+        self, subject: str, content: bytes, after: int | None = None, headers: dict[str, str] | None = None
     ) -> int | None:
         """A submitter writes only the chunks of an upload, and the probe that shows whether the store is full."""
         call = ProbeStore() if subject == subjects.PROBE else PutChunk(subject=subject, content=content)

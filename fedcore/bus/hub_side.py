@@ -37,10 +37,10 @@ class HubSide:
             site = subjects.site_of(message.subject.rpartition(".")[2])  # the broker authenticates only the subject
             version = (message.headers or {}).get(VERSION_HEADER, "")[:60] or None
             try:
-                trouble = incompatibility("site", version)
-                status = (
-                    SiteStatus(site=site, trouble=trouble) if trouble else unpack(SiteStatus, message.data, MAX_ITEMS)
-                )
+                if trouble := incompatibility("site", version):
+                    status = SiteStatus(site=site, trouble=trouble)
+                else:
+                    status = unpack(SiteStatus, message.data, MAX_ITEMS)
             except MalformedError as error:
                 status = SiteStatus(site=site, trouble=f"The hub cannot read what it sends. {error!s:.500}")
             await on_status(status.model_copy(update={"site": site, "version": version}))
@@ -80,7 +80,7 @@ class HubSide:
     async def assign(self, site: str, assignment: Assignment) -> None:
         """Queues a task for a site, unless it is still in the queue."""
         subject = subjects.task(site, assignment.run, assignment.step)
-        await self.js.put(subject, pack(assignment), after=0, notes={VERSION_HEADER: own_version()})
+        await self.js.put(subject, pack(assignment), after=0, headers={VERSION_HEADER: own_version()})
 
     async def greet(self) -> None:
         """Publishes this hub's version for its sites. Failure is ignored, as a hub with a full store must start."""

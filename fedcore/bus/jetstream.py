@@ -8,7 +8,7 @@ import base64
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import structlog
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_random_exponential
@@ -27,7 +27,6 @@ NO_CONSUMER, DAMAGED_CONSUMER = 10014, 10104
 OUT_OF_SPACE = {10002, 10023, 10047}
 REFUSED = {10110}  # a purge that the stream denies, which the server reports as its own fault
 TRANSIENT = {10005, NO_STREAM, 10164}  # too few peers; not created yet; a concurrent write is under way
-
 
 log = structlog.get_logger()
 
@@ -53,19 +52,19 @@ class JetStream:
         """Returns a client on the same connection, in which every attempt at a write first waits for `guard`."""
         return JetStream(self.connection, self._retry_forever, guard)
 
-    def with_retry_forever(self, retry_forever: bool) -> "JetStream":
+    def with_retry_forever(self, retry_forever: bool) -> Self:
         """Returns a client on the same connection, which either retries for ever or gives up and raises."""
-        return JetStream(self.connection, retry_forever)
+        return type(self)(self.connection, retry_forever)
 
     async def put(
-        self, subject: str, content: bytes, after: int | None = None, notes: dict[str, str] | None = None
+        self, subject: str, content: bytes, after: int | None = None, headers: dict[str, str] | None = None
     ) -> int | None:
         """Stores a message and returns its sequence. With `after`, the write is a compare-and-set.
 
         It returns None if `after` is not the subject's last sequence (0 for none). A write whose first response was
         lost also returns None, so read the subject to learn what is stored.
         """
-        headers = (notes or {}) | ({} if after is None else {"Nats-Expected-Last-Subject-Sequence": str(after)})
+        headers = (headers or {}) | ({} if after is None else {"Nats-Expected-Last-Subject-Sequence": str(after)})
         answer = await self._call(subject, content, headers or None, writes=True, absent=WRONG_SEQUENCE)
         return answer["seq"] if answer else None
 
@@ -156,7 +155,7 @@ class JetStream:
             raise ConnectionError("not connected") from None
 
     def _attempts(self) -> AsyncRetrying:
-        def note(state: RetryCallState) -> None:
+        def before_retry(state: RetryCallState) -> None:
             error = state.outcome.exception() if state.outcome else None
             if not self._retry_forever and (state.seconds_since_start or 0) > COMMAND_TIMEOUT:
                 raise FedcoreError(f"The hub does not answer ({error}). Check its broker and its coordinator.")
@@ -165,7 +164,7 @@ class JetStream:
 
         transient = (ConnectionError, StoreFullError) if self._retry_forever else ConnectionError
         return AsyncRetrying(
-            retry=retry_if_exception_type(transient), wait=wait_random_exponential(0.05, 1), before_sleep=note
+            retry=retry_if_exception_type(transient), wait=wait_random_exponential(0.05, 1), before_sleep=before_retry
         )
 
 

@@ -22,6 +22,7 @@ ENDED = 2**62
 MAX_ITEMS = 2**18  # in the lists and maps of one message from another party
 MAX_RELEASED = 100  # pictures in one message
 RETRY = re.compile(r"\.again-\d+(?=\.|$)")  # in the key of a secure sum or an assessment that was started afresh
+RunId = Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
 Sentence = Annotated[str, Field(max_length=1000)]
 State = Literal["Pending", "Running", "Suspended", "Succeeded", "Failed", "Cancelled"]
 DesiredState = Literal["run", "suspend", "cancel"]
@@ -56,7 +57,7 @@ class Masking(Value):
 class Assignment(Value):
     """One task for one site, as it waits in the site's queue."""
 
-    run: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
+    run: RunId
     step: Annotated[Scope, Field(max_length=1000)]
     # Where the step began in the journal. A site's next task shows that its earlier ones have closed.
     order: Annotated[int, Field(ge=0, le=ENDED)]
@@ -87,7 +88,7 @@ class Proposal(Value):
     """The description of a run, which its sites can inspect before they answer any task."""
 
     format: Literal[1] = 1
-    run: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
+    run: RunId
     name: Annotated[str, Field(max_length=100)]
     experiment: str  # JSON
     upload: Sentence | None  # the digest of the files that came with it

@@ -11,7 +11,7 @@ such as the model, only once it takes part: a site that refuses the run never do
 import asyncio
 from collections.abc import AsyncIterator, Collection
 from contextlib import suppress
-from typing import Annotated, Literal
+from typing import Literal
 
 from pydantic import Field
 
@@ -19,6 +19,7 @@ from fedcore.bus import subjects
 from fedcore.bus.blobs import BlobRef
 from fedcore.bus.codec import pack, unpack
 from fedcore.bus.jetstream import JetStream
+from fedcore.bus.messages import RunId
 from fedcore.bus.register import Register, parse
 from fedcore.bus.signing import Key
 from fedcore.core.values import Value
@@ -101,7 +102,7 @@ class Owners:
 
 class Participants(Value):
     format: Literal[1] = 1
-    run: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
+    run: RunId
     invited: list[str] = Field(default_factory=list)
     taking_part: list[str] = Field(default_factory=list)
 

@@ -58,9 +58,9 @@ class Register:
     def __init__(self, js: JetStream) -> None:
         self._js = js
 
-    async def entries(self, after: int = 0) -> AsyncIterator[Entry]:
+    async def entries(self) -> AsyncIterator[Entry]:
         """Yields each member's latest entry, oldest first."""
-        async for stored in self._js.each(subjects.SITES, subjects.EVERY_MEMBER, after):
+        async for stored in self._js.each(subjects.SITES, subjects.EVERY_MEMBER):
             yield Entry(stored.sequence, parse(Member, stored))
 
     async def entry(self, name: str, role: Role = "site") -> Entry | None:
@@ -78,9 +78,8 @@ class Register:
         return list({stored.subject: parse(BrokerNode, stored) async for stored in reports}.values())
 
     async def report(self, node: BrokerNode) -> None:
-        await self._js.put(
-            subjects.broker_node(node.name), node.model_dump_json(exclude=None if node.web else {"web"}).encode()
-        )
+        content = node.model_dump_json(exclude=None if node.web else {"web"}).encode()
+        await self._js.put(subjects.broker_node(node.name), content)
 
 
 def parse(kind: type[R], stored: Stored) -> R:

@@ -135,4 +135,4 @@ class SiteSide:
         trouble = f"It cannot upload its reply. {self._js.trouble}" if self._js.trouble else self._unreadable
         own = {"trouble": trouble or status.trouble, "refused_another_at": self.login.refused_another_at}
         content, header = pack(status.model_copy(update=own)), {VERSION_HEADER: own_version()}
-        await self._js.connection.send(subjects.site_status(self.site), content, notes=header)
+        await self._js.connection.send(subjects.site_status(self.site), content, headers=header)

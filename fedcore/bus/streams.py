@@ -66,9 +66,8 @@ class Streams:
             "ack_wait": int(ACK_WAIT * 1e9),
         }
         consumer = f"{subjects.TASKS}.{subjects.token(site)}"
-        create = partial(
-            js.api, f"CONSUMER.DURABLE.CREATE.{consumer}", {"stream_name": subjects.TASKS, "config": queue}
-        )
+        request = {"stream_name": subjects.TASKS, "config": queue}
+        create = partial(js.api, f"CONSUMER.DURABLE.CREATE.{consumer}", request)
         delivered = (await create())["delivered"]["stream_seq"]
         if delivered and delivered > (await js.api(f"STREAM.INFO.{subjects.TASKS}", {}))["state"]["last_seq"]:
             # The stream has lost its last tasks, and the queue would skip as many new ones.
@@ -93,9 +92,8 @@ class Streams:
         return await js.api(f"STREAM.INFO.{name}", {}, absent=None if name in subjects.HUB_STREAMS else NO_STREAM)
 
     async def _update(self, js: JetStream, name: str, **settings: Any) -> None:
-        await js.with_retry_forever(False).api(
-            f"STREAM.UPDATE.{name}", (await self._info(js, name))["config"] | settings
-        )
+        config = (await self._info(js, name))["config"] | settings
+        await js.with_retry_forever(False).api(f"STREAM.UPDATE.{name}", config)
 
     async def _add(self, js: JetStream, name: str, subject: str, **settings: Any) -> None:
         config = {"name": name, "subjects": [subject], "allow_direct": True, "num_replicas": self._storage.replicas}

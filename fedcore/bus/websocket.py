@@ -103,15 +103,13 @@ class WebSocket(Transport):
         proxy = f"The proxy {without_password(self._proxy)}" if self._proxy else None
         if isinstance(error, aiohttp.ClientConnectorCertificateError):
             return error.certificate_error  # type: ignore[return-value]
-        if isinstance(error, aiohttp.ClientHttpProxyError) and error.status in (401, 407):
-            return BlockedError(f"{proxy} wants another login. Write it as http://USER:PASSWORD@HOST:PORT.")
         if isinstance(error, aiohttp.ClientHttpProxyError):
-            advice = (
-                "Ask its administrator to allow that"
-                if error.status < 500
-                else "Check that the hub is up, and its address"
-            )
-            return BlockedError(f"{proxy} did not connect to {hub} (HTTP {error.status}). {advice}.")
+            if error.status in (401, 407):
+                return BlockedError(f"{proxy} wants another login. Write it as http://USER:PASSWORD@HOST:PORT.")
+            failed = f"{proxy} did not connect to {hub} (HTTP {error.status})."
+            if error.status < 500:
+                return BlockedError(f"{failed} Ask its administrator to allow that.")
+            return BlockedError(f"{failed} Check that the hub is up, and its address.")
         if isinstance(error, aiohttp.WSServerHandshakeError):
             return BlockedError(
                 f"{hub} gave no WebSocket (HTTP {error.status}). Check the address, and any proxy on the way."
@@ -120,6 +118,5 @@ class WebSocket(Transport):
             return BlockedError(f"{hub} does not answer with TLS. Check the port: a wss:// address has its own.")
         if proxy:
             return BlockedError(f"{proxy} does not answer. Check HTTPS_PROXY, or the site's proxy.")
-        return getattr(error, "os_error", None) or (
-            error if isinstance(error, OSError) else ConnectionError(repr(error))
-        )
+        cause = getattr(error, "os_error", None) or error
+        return cause if isinstance(cause, OSError) else ConnectionError(repr(error))

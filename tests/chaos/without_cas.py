@@ -7,8 +7,8 @@ from fedcore.bus.jetstream import JetStream
 put = JetStream.put
 
 
-async def put_regardless(link, subject, content, after=None, notes=None):
-    return await put(link, subject, content, None if subject.startswith("fc.journal.") else after, notes)
+async def put_regardless(link, subject, content, after=None, headers=None):
+    return await put(link, subject, content, None if subject.startswith("fc.journal.") else after, headers)
 
 
 if __name__ == "__main__":

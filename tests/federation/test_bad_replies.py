@@ -116,7 +116,7 @@ async def test_a_site_of_another_protocol_is_told_which_side_to_upgrade(nats_ser
     async with federation(nats_server, tmp_path, ["a", THIRD], started=["a"]) as bed:
         pending = asyncio.create_task(bed.coordinator().sum("s", Scale()))
         connection = (await bed.link_of(THIRD)).connection
-        await connection.send(subjects.site_status(THIRD), msgpack.packb([2, {}]), notes={VERSION_HEADER: version})
+        await connection.send(subjects.site_status(THIRD), msgpack.packb([2, {}]), headers={VERSION_HEADER: version})
         words = (
             f"{THIRD}: The site has fedcore {version}, and the hub has fedcore {own_version()}. Upgrade the {older}."
         )

@@ -42,7 +42,7 @@ async def test_a_worker_outlives_whatever_is_in_its_queue(nats_server, tmp_path,
             queue += [damaged(pack(sound), chance), pack(sound.model_copy(update={"parameters": odd}))]
         for number, content in enumerate(queue):
             subject = subjects.task("a", "f00", f"s{number}")
-            await bed.hub.js.put(subject, content, notes={VERSION_HEADER: own_version()})
+            await bed.hub.js.put(subject, content, headers={VERSION_HEADER: own_version()})
         assert (await bed.coordinator().sum("after", Scale())).values[0] == 1
         assert "allows tasks of 4 GB" in bed.sent_by("a")[0].message
         assert sum(one.kind == "error" for one in bed.sent_by("a")) > 50
@@ -61,7 +61,7 @@ async def test_a_round_outlives_whatever_a_site_says(nats_server, tmp_path):
             said = [pack(Reply(outcome=parcel)), damaged(pack(Reply(outcome=parcel)), chance)][number % 2]
             await link.put(subjects.reply("b", RUN, step), swollen[number] if number < len(swollen) else said)
             heartbeat = damaged(pack(SiteStatus(site="b")), chance)
-            await link.connection.send(subjects.site_status("b"), heartbeat, notes={VERSION_HEADER: own_version()})
+            await link.connection.send(subjects.site_status("b"), heartbeat, headers={VERSION_HEADER: own_version()})
             assert (await fed.sum(step, Scale())).values[0] == 1
             assert list((await fed.attendance(step)).rejected) == ["b"]
         await eventually(lambda: "b" in bed.presence.sites())
