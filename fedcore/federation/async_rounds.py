@@ -36,19 +36,19 @@ class Buffer:
         opened = await steps.open(wave_key, task, sorted(idle), size, min(run.spec.participation.quorum or size, size))
         assignment = await steps.broadcast(wave_key, task, opened)
         waves = [*pending.waves, Wave(version=pending.version, assignment=assignment, sites=opened.terms.sites)]
-        working, zero = _by_site(waves), task.zero()
+        wave_of, zero = _by_site(waves), task.zero()
         assert zero is not None, "a buffered task declares its zero()"
 
         async def add(replies: AsyncIterator[tuple[str, R]]) -> tuple[R, dict[str, R]]:
             running, kept = Sum(zero), {}
             async for site, reply in replies:
-                running.add(reply, weigh(reply, pending.version - working[site].version))
+                running.add(reply, weigh(reply, pending.version - wave_of[site].version))
                 if self._keeps_replies:
                     kept[site] = reply
             return running.total(), kept
 
         kind: Any = Flushed[task.reply_type()]  # type: ignore[misc]
-        tasks = {site: wave.assignment for site, wave in sorted(working.items())}
+        tasks = {site: wave.assignment for site, wave in sorted(wave_of.items())}
         if not await steps.journal.read(key) and (held := await Round(run, key, task, opened.terms, tasks).hold(add)):
             (total, replies), (participation, left) = held[0], self._settle(held[1], waves, pending.version)
             await steps.commit(key, kind, kind(total=total, replies=replies, pending=left), participation)
@@ -60,23 +60,23 @@ class Buffer:
         flushed = await steps.result(kind, committed)
         run.note(task.task_name, committed.entry.attendance)
         run.still_open = [wave.assignment.order for wave in flushed.pending.waves]
-        for site in working.keys() - _by_site(flushed.pending.waves).keys():
+        for site in wave_of.keys() - _by_site(flushed.pending.waves).keys():
             await run.hub.withdraw(site, tasks[site])
             await run.hub.uploads(site, run.id).drop(tasks[site].step)
         await close_waves(run, (wave for wave in waves if wave.assignment.order not in run.still_open))
         return flushed
 
-    def _settle(self, heard: Participation, waves: list[Wave], version: int) -> tuple[Participation, Pending]:
+    def _settle(self, closed: Participation, waves: list[Wave], version: int) -> tuple[Participation, Pending]:
         """Who took part, and what is still pending. A busy site is missing only once its task would be too stale."""
-        working, answered = _by_site(waves), {*heard.counted, *heard.rejected}
-        stale = [site for site, wave in working.items() if version - wave.version >= self._cap and site not in answered]
+        wave_of, answered = _by_site(waves), {*closed.counted, *closed.rejected}
+        stale = [site for site, wave in wave_of.items() if version - wave.version >= self._cap and site not in answered]
         too_old = f"Its task was withdrawn, as its update would be more than {self._cap} versions stale."
         participation = Participation(
-            counted=heard.counted,
-            missing={site: f"{too_old} {heard.missing.get(site, '')}".strip() for site in sorted(stale)},
-            rejected=heard.rejected,
-            staleness={site: version - working[site].version for site in heard.counted},
-            setbacks=heard.setbacks,
+            counted=closed.counted,
+            missing={site: f"{too_old} {closed.missing.get(site, '')}".strip() for site in sorted(stale)},
+            rejected=closed.rejected,
+            staleness={site: version - wave_of[site].version for site in closed.counted},
+            setbacks=closed.setbacks,
         )
         ended = {*answered, *stale}
         left = (wave.model_copy(update={"sites": [s for s in wave.sites if s not in ended]}) for wave in waves)

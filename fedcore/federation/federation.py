@@ -11,7 +11,7 @@ from fedcore.bus.messages import Plotted
 from fedcore.core.errors import InputError
 from fedcore.core.values import Value
 from fedcore.federation.async_rounds import Buffer, close_waves
-from fedcore.federation.run import Run, Stage, gather, wait_for_approvals
+from fedcore.federation.run import Run, Stage, wait_for_approvals, wait_for_sites
 from fedcore.federation.secagg import SecureSum
 from fedcore.federation.steps import Call, RoundRunner, StepStore
 from fedcore.federation.torch_process import TORCH_PROCESS
@@ -64,8 +64,8 @@ class JournalledFederation(Federation):
         return self.among(self._shuffled(preferences)[: self._run.spec.participation.sample_size(len(self.sites))])
 
     def panel(self) -> Federation:
-        seed, most = self._run.spec.seed, self._run.spec.participation.validators
-        return self.among(sorted(self.sites, key=lambda site: seeded(seed, "panel", site).random())[:most])
+        seed, size = self._run.spec.seed, self._run.spec.participation.validators
+        return self.among(sorted(self.sites, key=lambda site: seeded(seed, "panel", site).random())[:size])
 
     def hold_to(self, data_seals: Mapping[str, str]) -> None:
         self._run.data_seals |= data_seals
@@ -74,7 +74,7 @@ class JournalledFederation(Federation):
         self._run.stage = Stage(stage, done, total, title)
 
     def tell(self, news: str) -> None:
-        self._run.news = news
+        self._run.status_line = news
 
     def plot(self, number: int, scalars: dict[str, float]) -> None:
         self._run.plotted = Plotted(round=number, scalars=scalars)
@@ -84,13 +84,12 @@ class JournalledFederation(Federation):
         TORCH_PROCESS.dismiss()
 
     async def gathered(self) -> Federation:
-        return self.among(await self.once("sites", list[str], lambda: gather(self._run)))
+        return self.among(await self.once("sites", list[str], lambda: wait_for_sites(self._run)))
 
     async def newcomers(self, key: str, known: Iterable[str]) -> Federation:
         async def look() -> list[str]:
-            return sorted(
-                site for site in set(self._run.candidates()) - set(known) if not self._run.is_out_of_reach(site)
-            )
+            unknown = set(self._run.candidates()) - set(known)
+            return sorted(site for site in unknown if not self._run.is_out_of_reach(site))
 
         return self.among(await self.once(key, list[str], look))
 
@@ -109,13 +108,11 @@ class JournalledFederation(Federation):
         return await self.once(key, kind, lambda: TORCH_PROCESS.do_apart(partial(work, *arguments)))
 
     async def sum(self, key: str, task: Task[R], wait_for: WaitFor = "quorum") -> R:
-        zero = _zero_of(task)
+        zero, privacy = _zero_of(task), self._run.spec.privacy
         if self.masks(task):
-            check_fit_for_a_secure_sum(
-                self.sites, privacy := self._run.spec.privacy, f"answer step {self._prefix}{key}"
-            )
+            check_fit_for_a_secure_sum(self.sites, privacy, f"answer step {self._prefix}{key}")
             secure = SecureSum(self._rounds, task, zero, self._call(wait_for), privacy)
-            total, self._run.held_as[self._prefix + key] = await secure.total(self._prefix + key)
+            total, self._run.secure_sum_steps[self._prefix + key] = await secure.total(self._prefix + key)
             return total
 
         async def add(replies: AsyncIterator[tuple[str, R]]) -> R:
@@ -211,7 +208,7 @@ class JournalledFederation(Federation):
         return await self.compute(f"{key}.noise", type(total), lambda: noised(total, noise.deviation))
 
     def _step(self, key: str) -> str:
-        return self._run.held_as.get(self._prefix + key, self._prefix + key)
+        return self._run.secure_sum_steps.get(self._prefix + key, self._prefix + key)
 
     def _shuffled(self, preferences: Mapping[str, float] | None = None) -> list[str]:
         random = seeded(self._run.spec.seed, self._prefix)

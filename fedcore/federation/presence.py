@@ -34,13 +34,13 @@ class Presence:
         self._admitted: set[str] = set()
         self._refused: dict[str, str] = {}
         self._arrival = asyncio.Event()
-        self.news = asyncio.Event()  # set, and replaced, whenever a site replies or is admitted
+        self.changed = asyncio.Event()  # set, and replaced, whenever a site replies or is admitted
 
     async def serve(self) -> None:
         """Listens to heartbeats, and makes each site's task queue unless the broker still has it."""
         self._admitted.clear()
         self._began = time.monotonic()
-        await self._hub.listen_to_sites(self._hear)
+        await self._hub.listen_to_sites(self._on_heartbeat)
         while True:
             self._arrival.clear()
             for site in sorted(self._seen.keys() - self._admitted):
@@ -90,10 +90,9 @@ class Presence:
     def trouble(self, site: str, run: str = "") -> str | None:
         """What keeps a site from answering, if anything does."""
         if self.is_away(site):
-            seen = self._seen.get(site)
-            return (
-                f"It was last seen {duration(time.monotonic() - seen.heard)} ago." if seen else "It has not been seen."
-            )
+            if seen := self._seen.get(site):
+                return f"It was last seen {duration(time.monotonic() - seen.heard)} ago."
+            return "It has not been seen."
         if self.holds(site, run):
             return "Its owner has not approved the run yet."
         return self._refused.get(site) or (self._seen[site].status.trouble if site in self._seen else None)
@@ -112,7 +111,7 @@ class Presence:
         doing = f"{status.progress:.0%} through its task" if status.run == run else "busy with another run"
         return f"It {verb} {doing}."
 
-    async def _hear(self, status: SiteStatus) -> None:
+    async def _on_heartbeat(self, status: SiteStatus) -> None:
         now, was_away = time.monotonic(), self.is_away(status.site)
         if (seen := self._seen.get(status.site)) is None:
             seen = self._seen[status.site] = LastSeen(status, now, now)
@@ -127,5 +126,5 @@ class Presence:
             self._notify()
 
     def _notify(self) -> None:
-        heard, self.news = self.news, asyncio.Event()
-        heard.set()
+        awaited, self.changed = self.changed, asyncio.Event()
+        awaited.set()

@@ -15,7 +15,7 @@ from fedcore.federation.run import Run
 from fedcore.protocol.sums import check
 from fedcore.protocol.tasks import R, Task
 
-LONGEST_PAUSE = 300.0  # before a site is asked again
+MAX_PAUSE = 300.0  # seconds before a site is asked again
 
 log = structlog.get_logger()
 
@@ -38,16 +38,16 @@ class Replies(Generic[R]):
         return [site for site in self._assignments if site not in self._sequences]
 
     def retryable(self) -> list[str]:
-        most = self._run.most_asks
+        cap = self._run.most_asks
         return [
             site
             for site, failure in self.rejected.items()
-            if site not in self._sequences or (failure.may_pass and not (most and self._asked_again[site] + 1 >= most))
+            if site not in self._sequences or (failure.may_pass and not (cap and self._asked_again[site] + 1 >= cap))
         ]
 
     def due_again(self) -> list[str]:
         def is_due(site: str) -> bool:
-            pause = min(2.0 ** min(self._asked_again[site] + 1, 16), LONGEST_PAUSE)
+            pause = min(2.0 ** min(self._asked_again[site] + 1, 16), MAX_PAUSE)
             return site in self._sequences and time.monotonic() - self._rejected_at[site] > pause
 
         return list(filter(is_due, self.retryable()))

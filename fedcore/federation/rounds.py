@@ -1,7 +1,7 @@
 """One round: send tasks to some sites, wait, check the replies and combine them.
 
 It closes when it has enough replies, or with a quorum once nobody is left to wait for or its deadline has passed. It
-writes nothing down, so a coordinator that takes over just holds it again, and finds the replies already stored.
+journals nothing, so a coordinator that takes over just holds it again, and finds the replies already stored.
 """
 
 import asyncio
@@ -21,8 +21,8 @@ from fedcore.protocol.tasks import R, Task
 
 T = TypeVar("T")
 TICK = 0.25
-SWEEP = 1.0  # seconds between looks at every slot, in case the heartbeat that announced a reply was lost
-PER_SITE = 0.0002  # seconds of rest after each look, so that watching a thousand sites does not take a whole core
+SWEEP = 1.0  # seconds between polls of every reply slot, in case the heartbeat that announced a reply was lost
+PER_SITE = 0.0002  # seconds of rest after each poll, so that watching a thousand sites does not take a whole core
 GRACE = 30.0  # at most, for a round whose deadline passed while nobody was holding it
 
 
@@ -91,13 +91,13 @@ class Round(Generic[R]):
         run, replies, swept = self._run, self._replies, time.monotonic()
         sweep = SWEEP * max(1, len(self._assignments) / 100)
         while True:
-            news = run.presence.news
+            changed = run.presence.changed
             await replies.poll([site for site in replies.awaited() if self._progress(site) == 1])
             if time.monotonic() - swept > sweep or (self._is_closable() and len(replies.stored) < self._terms.enough):
                 if await run.hub.journal(run.id).read(self._key):
                     return False
                 await replies.poll(replies.awaited())
-                await self._ask_those_who_lost_their_task()
+                await self._resend_lost_tasks()
                 swept = time.monotonic()
             if self._is_closable():
                 return True
@@ -107,13 +107,13 @@ class Round(Generic[R]):
             if not self._is_brief:
                 run.stage.current = max(run.stage.current, min(1, done / self._terms.enough))
             await asyncio.sleep(PER_SITE * len(self._assignments))
-            await until_set(news, TICK)
+            await until_set(changed, TICK)
 
     async def _restore_quorum(self) -> None:
         """Asks failed sites again if the round cannot do without them, and says for whom it waits."""
         replies, quorum = self._replies, self._terms.quorum
         if len(replies.stored) + len(replies.silent()) + len(replies.retryable()) < quorum:
-            # Whatever failed before this coordinator came may have been put right since.
+            # Whatever failed before this coordinator came may have been fixed since.
             if not (inherited := [site for site in replies.rejected if site not in self._asked_at]):
                 raise self._failure()
             for site in inherited:
@@ -124,8 +124,8 @@ class Round(Generic[R]):
         for site in replies.due_again() if is_stuck else []:
             await self._ask_again(site)
 
-    async def _ask_those_who_lost_their_task(self) -> None:
-        """A queue gives a task out again after ACK_WAIT, so a site that stays idle for longer does not have it."""
+    async def _resend_lost_tasks(self) -> None:
+        """A queue redelivers a task after ACK_WAIT, so a site that stays idle for longer does not have it."""
         for site in self._replies.awaited():
             if min(self._run.presence.idle_for(site), time.monotonic() - self._asked_at[site]) > 1.5 * streams.ACK_WAIT:
                 await self._run.hub.withdraw(site, self._assignments[site])

@@ -44,14 +44,14 @@ class Run:
     name: str | None = None  # the Experiment's
     is_proposed: bool = False
     stage: Stage = field(default_factory=Stage)
-    news: str | None = None
+    status_line: str | None = None
     plotted: Plotted | None = None
     checks_passed: bool = False
     is_replaying: bool = True  # until it comes to a round that is still open
     sites: set[str] = field(default_factory=set)
     absent: set[str] = field(default_factory=set)  # missed the last round that they were asked to
     still_open: list[int] = field(default_factory=list)  # the orders of tasks that outlive their round
-    held_as: dict[str, str] = field(default_factory=dict)  # by key: the step that records a secure sum's sites
+    secure_sum_steps: dict[str, str] = field(default_factory=dict)  # by key: the step that records the sum's sites
     faults: dict[str, tuple[str, str]] = field(default_factory=dict)  # a site's last rejection: the task, and why
     data_seals: dict[str, str] = field(default_factory=dict)  # of what each site had when it was counted
     position: tuple[str, float] = ("", 0)  # the latest round's key, and how far its sites have come
@@ -87,7 +87,7 @@ class Run:
             total=self.stage.total,
             progress=self.stage.progress,
             waiting=self.hub.js.trouble or self.stage.waiting,
-            news=self.news,
+            news=self.status_line,
             plotted=self.plotted,
             sites={site: troubles.get(site) or self.presence.describe(site, self.id) for site in shown},
             versions={site: self.presence.version(site) for site in shown},
@@ -99,12 +99,12 @@ class Run:
         return self.presence.trouble(site, self.id) or (self.faults[site][1] if site in self.faults else None)
 
 
-async def gather(run: Run) -> list[str]:
+async def wait_for_sites(run: Run) -> list[str]:
     """Waits for as many sites as the Experiment wants, or after the deadline for a quorum. Others can join later."""
     presence, participation, began = run.presence, run.spec.participation, time.monotonic()
     wanted = max(participation.sites, participation.quorum or 1)
     while True:
-        news, here, waited = presence.news, run.candidates(), time.monotonic() - began
+        changed, here, waited = presence.changed, run.candidates(), time.monotonic() - began
         needed = participation.quorum or wanted if waited > participation.deadline_seconds else wanted
         if len(here) >= needed and presence.has_heard_all:
             return here
@@ -116,10 +116,9 @@ async def gather(run: Run) -> list[str]:
                 for site in sorted({*presence.sites()} - {*here})
             }
             others = by_reason(reasons | dict.fromkeys(participation.exclude or [], "It is excluded."))
-            run.stage.waiting = " ".join(
-                [f"The run is waiting: {len(here)} of {needed} needed sites are here.", *others]
-            )
-        await until_set(news, 0.25)
+            headline = f"The run is waiting: {len(here)} of {needed} needed sites are here."
+            run.stage.waiting = " ".join([headline, *others])
+        await until_set(changed, 0.25)
 
 
 async def wait_for_approvals(run: Run, sites: list[str]) -> list[str]:
@@ -131,6 +130,6 @@ async def wait_for_approvals(run: Run, sites: list[str]) -> list[str]:
     held, deadline = holding(), time.monotonic() + run.spec.participation.deadline_seconds
     while (undecided := holding()) and time.monotonic() < deadline:
         run.stage.waiting = f'Waiting for "fedcore site approve site.yaml {run.id}" at {listing(undecided)}.'
-        await until_set(run.presence.news, 0.25)
+        await until_set(run.presence.changed, 0.25)
     run.stage.waiting = None
     return held

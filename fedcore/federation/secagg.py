@@ -12,7 +12,7 @@ from typing import Any, Generic
 from fedcore.bus.journal import Participation
 from fedcore.bus.messages import Masking
 from fedcore.core.errors import QuorumError, SecureSumError
-from fedcore.federation.steps import Call, RoundRunner, keep_apart
+from fedcore.federation.steps import Call, RoundRunner, replies_by_site
 from fedcore.privacy.secagg.fixed_point import WITNESSES, Masked, apply, count_words, from_words
 from fedcore.privacy.secagg.tasks import AdvertiseKeys, AnyMasked, RevealShares, Shares, ShareSecrets, masks_to_remove
 from fedcore.protocol.federation import Combine
@@ -53,22 +53,22 @@ class SecureSum(Generic[R]):
 
     async def _attempt(self, key: str) -> tuple[R, str]:
         """One run of the protocol. If the call needs no quorum and too few sites answer, the sum is zero."""
-        rounds, call, threshold, session = self._rounds, self._call, self._threshold, key
-        roster, participation = await self._collect(f"{key}.keys", AdvertiseKeys(session=session), call)
+        rounds, call, threshold = self._rounds, self._call, self._threshold
+        roster, participation = await self._collect(f"{key}.keys", AdvertiseKeys(session=key), call)
         if len(roster) < threshold:
             return self._zero, f"{key}.keys"
-        share = ShareSecrets(session=session, roster=roster, threshold=threshold)
+        share = ShareSecrets(session=key, roster=roster, threshold=threshold)
         sealed, participation = await self._collect(f"{key}.shares", share, _among_survivors(call, participation))
         if len(sealed) < threshold:
             return self._zero, f"{key}.shares"
 
-        expected, masking = AnyMasked(words=count_words(self._zero)), Masking(session=session, peers=sorted(sealed))
+        expected, masking = AnyMasked(words=count_words(self._zero)), Masking(session=key, peers=sorted(sealed))
         masked_call = replace(_among_survivors(call, participation), masking=masking, expected=expected)
         masked, participation = await rounds.ask(key, self._task, masked_call, Masked, _added(expected))
         if len(participation.counted) < threshold:
             return self._zero, key
 
-        reveal = RevealShares(session=session, survivors=participation.counted, sealed=sealed)
+        reveal = RevealShares(session=key, survivors=participation.counted, sealed=sealed)
 
         def unmasked(revealed: Mapping[str, Shares]) -> R:
             apply(masks_to_remove(share, reveal, revealed), words := masked.words.copy())
@@ -77,7 +77,7 @@ class SecureSum(Generic[R]):
             return from_words(words, self._zero)
 
         async def unmask(replies: AsyncIterator[tuple[str, Shares]]) -> R:
-            revealed = await keep_apart(replies)
+            revealed = await replies_by_site(replies)
             return await asyncio.to_thread(unmasked, revealed) if len(revealed) >= threshold else self._zero
 
         last = Call(participation.counted, threshold, excused=participation.counted, caveat=call.caveat, is_brief=True)

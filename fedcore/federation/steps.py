@@ -65,6 +65,7 @@ class StepStore:
 
     async def broadcast(self, key: str, task: Task[Any], opened: Opened) -> Assignment:
         run, spec = self._run, self._run.spec
+        parameters = await run.hub.send_out(run.id, key, opened.parameters, opened.terms.sites, task.work == "census")
         return Assignment(
             run=run.id,
             step=key,
@@ -73,9 +74,7 @@ class StepStore:
             classes=spec.classes,
             seed=spec.seed,
             task=task.task_name,
-            parameters=await run.hub.send_out(
-                run.id, key, opened.parameters, opened.terms.sites, task.work == "census"
-            ),
+            parameters=parameters,
             most_bytes=task.most_bytes(),
             experiment=run.name,
             is_proposed=run.is_proposed,
@@ -135,7 +134,7 @@ class RoundRunner:
 
     async def collect(self, key: str, task: Task[R], call: Call) -> tuple[dict[str, R], Participation]:
         by_site: Any = GenericAlias(dict, (str, task.reply_type()))
-        return await self.ask(key, task, call, by_site, keep_apart)
+        return await self.ask(key, task, call, by_site, replies_by_site)
 
     async def give_up(self, key: str, steps: list[str], sites: list[str]) -> None:
         """Journals that an attempt is abandoned, and ends those of its `steps` that are still open."""
@@ -148,7 +147,7 @@ class RoundRunner:
         return await self._steps.journal.read(f"{key}.given-up") is not None
 
 
-async def keep_apart(replies: AsyncIterator[tuple[str, R]]) -> dict[str, R]:
+async def replies_by_site(replies: AsyncIterator[tuple[str, R]]) -> dict[str, R]:
     return {site: reply async for site, reply in replies}
 
 
