@@ -5,17 +5,16 @@ import codecs
 import logging
 import math
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from fedcore.core.errors import DataError
 
 WINDOWS = "cp1252"
-DOCUMENTED = ["utf_8", "utf_16", WINDOWS]  # given more, the library misreads short tables
+DOCUMENTED = ["utf_8", "utf_16", WINDOWS]  # in order of preference. Given more, the library misreads short tables.
+# By the place of the first NUL. UTF-16 without a mark is often valid UTF-8 too, and "café" is valid UTF-16.
+UNMARKED = {0: ["utf_16_be"], 1: ["utf_16_le"]}
 MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-# Western words have few accents in a row. Cyrillic, Greek, Chinese and damaged UTF-8 would be misread as Windows-1252.
-NOT_WESTERN = re.compile(rb"[\xc0-\xff]{4}|[\x80-\xff]{5}|[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
 
 
 class Encoding(NamedTuple):
@@ -51,18 +50,16 @@ def text_in(path: Path, content: bytes | None = None) -> str:
 
 
 def _detected(content: bytes) -> str:
-    """The encoding that charset-normalizer finds likeliest. With no match, UTF-8, whose error names a line."""
-    with suppress(UnicodeDecodeError):  # the library takes some valid UTF-8 for Windows-1252, such as "niño 犬;€5"
-        if "\0" not in content.decode()[:2]:
-            return "utf-8-sig"
+    """The first documented encoding that fits. With none, UTF-8, whose error names a line.
+
+    The library's scores are not used: they refuse short valid tables, and take "niño 犬;€5" in UTF-8 for Windows-1252.
+    """
     from charset_normalizer import from_bytes
 
-    # UTF-16 without a mark is a candidate only if a NUL shows it, or the library reads "café" as Chinese.
-    unmarked = {0: ["utf_16_be"], 1: ["utf_16_le"]}.get(content.find(0), [])
-    # The default threshold refuses short valid tables as noise.
-    candidates = unmarked or (DOCUMENTED[:-1] if NOT_WESTERN.search(content) else DOCUMENTED)
-    match = from_bytes(content, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False).best()
-    return match.encoding if match and match.encoding != "utf_8" else "utf-8-sig"
+    candidates = DOCUMENTED[:-1] if content.startswith(MARKS) else UNMARKED.get(content.find(0), DOCUMENTED)
+    matches = from_bytes(content, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False)
+    name = min((match.encoding for match in matches), key=candidates.index, default="utf_8")
+    return "utf-8-sig" if name == "utf_8" else name
 
 
 def plain(text: str) -> str:

@@ -86,12 +86,27 @@ def test_an_assumed_encoding_is_shown_and_a_dataset_file_overrules_it(tmp_path):
         ("text;label\r\nni\xf1o \u72ac;\u20ac5", "utf-8"),
         ("text\tlabel\ncat \xc6r\xf8\t\u20ac5\n", "cp1252"),
         ("caf\xe9", "cp1252"),
+        ("text,label\nj\xe4\xe4\xe4\xe4r,\u201cIRM\xc3\u201d\n", "cp1252"),
+        ("encoding: cp1252\nclasses: {caf\xe9: tea}\n", "utf-8"),
         ("file,label\r\n1.jpg,\u732b\r\n2.jpg,d\xe9j\xe0 vu\r\n", "utf-16-be"),
     ],
 )
 def test_short_files_that_mislead_detection_are_decoded(tmp_path, text, encoding):
     (path := tmp_path / "a.txt").write_bytes(text.encode(encoding))
     assert text_in(path) == text
+
+
+@pytest.mark.parametrize(
+    ("row", "quoted"),
+    [
+        ("\u043a\u043e\u0448\u043a\u0430,a".encode("cp1251"), "\xea\xee\xf8\xea\xe0,a"),
+        (b"\xc3\xa9,\xe9", "\xc3\xa9,\xe9"),
+    ],
+    ids=["cyrillic", "damaged utf-8"],
+)
+def test_another_encoding_is_never_read_without_a_warning_that_quotes_it(tmp_path, row, quoted):
+    (path := tmp_path / "a.csv").write_bytes(b"text,label\n" + row)
+    assert f'line 2 then has "{quoted}". If that is wrong, name its "encoding"' in scan(path).warnings[0]
 
 
 def test_a_folder_of_tables_named_as_splits_keeps_them(tmp_path):
@@ -119,7 +134,7 @@ def test_a_quote_in_a_tsv_may_be_just_a_character(tmp_path):
         (b"PK\x03\x04", "is a workbook"),
         (b"GIF89a\0\0,\0", "is not text"),
         (b'text,label\nx,a\n"open,b\ny,a', "line 3: a quote is not closed"),
-        ("text,label\n\u043a\u043e\u0448\u043a\u0430,a".encode("cp1251"), 'line 2: it is not UTF-8.*"encoding"'),
+        (b"\xef\xbb\xbftext,label\ncaf\xe9,a\n", 'line 2: it is not UTF-8.*"encoding"'),
         (b"text,label\n\x81\x8d,a\n", 'line 2: it is not UTF-8.*"encoding"'),
         (b"text,label\n", "holds no usable texts"),
         (b"", "is empty. Its header must name"),
