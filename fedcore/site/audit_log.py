@@ -5,13 +5,14 @@ import os
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
-from typing import Generic, Literal, TypeVar
+from typing import Annotated, Generic, Literal, TypeVar
 
 from pydantic import BaseModel
 
 from fedcore.core.errors import DataError
 from fedcore.core.files import json_digest, make_folder, sync
-from fedcore.core.values import Json
+from fedcore.core.values import IfSet, Json
+from fedcore.protocol.tasks import Cost
 from fedcore.spec.privacy import Level
 from fedcore.spec.sections import Section
 
@@ -41,6 +42,9 @@ class AppendOnlyLog(Generic[Line]):
             sync(self._path.parent)
 
     def __iter__(self) -> Iterator[Line]:
+        return self.lines(skip_damaged=False)
+
+    def lines(self, skip_damaged: bool) -> Iterator[Line]:
         if not self._path.exists():
             return
         with self._path.open("rb") as file:
@@ -51,6 +55,8 @@ class AppendOnlyLog(Generic[Line]):
                 try:
                     yield self._parsed(text)
                 except (ValueError, TypeError, AttributeError):
+                    if skip_damaged:
+                        continue
                     why = "is damaged, or from a newer fedcore. Restore the file, or upgrade fedcore."
                     raise DataError(f"{self._path}, line {number}, {why}") from None
 
@@ -77,6 +83,7 @@ class Release(Section):
     masked: bool = False
     noise: Level | None = None
     message: str | None = None  # of an error
+    cost: Annotated[Cost | None, IfSet] = None  # what the budget was charged. The lines of fedcore 0.1.0 have none.
 
 
 def audit_log(records: Path) -> AppendOnlyLog[Release]:

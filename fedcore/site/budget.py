@@ -1,16 +1,18 @@
 """A site's privacy budgets: the ε spent on each dataset, and the queries answered about each run's model.
 
 Spending lasts across runs and is never rolled back. A reply is charged by its digest, so sending it again is free.
+The audit log repeats each charge, so one that is cut off the end of spent.jsonl is recovered from there.
 """
 
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from fedcore.core.errors import DataError
 from fedcore.privacy.accountant import epsilon_of
 from fedcore.protocol.disclosures import RefusalError
 from fedcore.protocol.tasks import Cost, Queries
-from fedcore.site.audit_log import AppendOnlyLog
+from fedcore.site.audit_log import AppendOnlyLog, audit_log
 from fedcore.site.policy import Policy
 from fedcore.spec.privacy import Spend
 from fedcore.spec.sections import Section
@@ -19,13 +21,19 @@ from fedcore.spec.sections import Section
 class Charge(Section):
     format: Literal[1] = 1
     dataset: str
-    reply: str  # its step and digest
+    reply: str  # its `reply_key`
     cost: Cost
+
+
+def reply_key(run: str, step: str, digest: str) -> str:
+    return f"{run} {step} {digest}"
 
 
 class Budget:
     def __init__(self, records: Path, policy: Policy) -> None:
-        self._log, self._policy = AppendOnlyLog(Charge, records / "spent.jsonl"), policy
+        self._records, self._policy = records, policy
+        self._log = AppendOnlyLog(Charge, records / "spent.jsonl")
+        self._recovered: list[Charge] = []  # from the audit log, and not yet written back
 
     def epsilons(self) -> dict[str, float]:
         """The ε spent on each dataset, at the policy's δ."""
@@ -57,10 +65,26 @@ class Budget:
             self.check(dataset, cost)
             self._log.append(charge := Charge(dataset=dataset, reply=reply, cost=cost))
             self._charges[reply] = charge
+        while self._recovered:  # only here, as the commands that show a budget must not write beside the worker
+            self._log.append(self._recovered[-1])
+            self._recovered.pop()
 
     @cached_property
     def _charges(self) -> dict[str, Charge]:
-        return {charge.reply: charge for charge in self._log}
+        """A reply is charged before it is logged, so a logged one that has no charge shows that lines were lost."""
+        charges = {charge.reply: charge for charge in self._log}
+        for sent in audit_log(self._records).lines(skip_damaged=True):
+            if (reply := reply_key(sent.run, sent.step, sent.digest)) in charges:
+                continue
+            if sent.cost:
+                charges[reply] = Charge(dataset=sent.dataset, reply=reply, cost=sent.cost)
+                self._recovered.append(charges[reply])
+            elif sent.noise == "record":
+                raise DataError(
+                    f"{self._records / 'spent.jsonl'} lacks the charge for a reply of {sent.time:%Y-%m-%d} in the "
+                    "audit log. Restore the file, or rotate the audit log to go on without that charge."
+                )
+        return charges
 
     def _spends(self, dataset: str) -> list[Spend]:
         return [c.cost for c in self._charges.values() if c.dataset == dataset and isinstance(c.cost, Spend)]

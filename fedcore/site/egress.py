@@ -22,7 +22,7 @@ from fedcore.protocol.site import Site
 from fedcore.protocol.sums import check, smallest_group
 from fedcore.protocol.tasks import Task
 from fedcore.site.audit_log import Release, audit_log
-from fedcore.site.budget import Budget
+from fedcore.site.budget import Budget, reply_key
 from fedcore.site.policy import Policy
 
 DISK_IS_FULL = Failure(message="Its disk is full. Free some space.", may_pass=True)
@@ -69,10 +69,10 @@ class Egress:
         if encoded.size > assignment.most_bytes:
             raise FedcoreError(f"Its reply has {encoded.size:,} bytes, and its task allows {assignment.most_bytes:,}.")
         if cost := task.cost(site):
-            self._budget.charge(assignment.dataset, f"{assignment.run} {assignment.step} {encoded.digest}", cost)
+            self._budget.charge(assignment.dataset, reply_key(assignment.run, assignment.step, encoded.digest), cost)
         noise, is_masked = task.noise_asked(), assignment.masking is not None
         level = noise.level if noise and (noise.level == "record" or is_masked) else None
-        self._log(assignment, encoded, kind=task.work, masked=is_masked, noise=level)
+        self._log(assignment, encoded, kind=task.work, masked=is_masked, noise=level, cost=cost)
         return encoded
 
     def failure(self, assignment: Assignment, error: Exception) -> Failure:
