@@ -15,6 +15,7 @@ from fedcore.cli.common import AsJson, aligned, err, out, print_json, stoppable
 from fedcore.core.errors import FedcoreError, InputError, listing, suggestion
 
 if TYPE_CHECKING:
+    from fedcore.site.approval import Decision
     from fedcore.site.audit_log import Release
     from fedcore.site.config import SiteFile
     from fedcore.site.policy import Policy
@@ -117,30 +118,20 @@ def approve(
         raise InputError(f'No run has been put to this site, so none is called "{name}".{advice}')
     if name is None:
         for one in proposals:
-            made = approvals.decision(one.run)
-            state = (
-                f"{'Approved' if made.is_approved else 'Refused'} by {made.by}, {made.time:%Y-%m-%d}"
-                if made
-                else "Waiting"
-            )
-            state += f", with consent to {' and '.join(made.consents)}" if made and made.consents else ""
-            out(_one_line(f"{one.run}  {one.name}: {state}. From {submitter_of(one)}."))
+            out(_one_line(f"{one.run}  {one.name}: {_state(approvals.decision(one.run))}. From {submitter_of(one)}."))
         return None
     if not (named := [one for one in proposals if name in (one.name, one.run)]):
-        raise InputError(
-            f'No run called "{name}" has been put to this site. {suggestion(name, (p.name for p in proposals))}'
-        )
+        advice = suggestion(name, (one.name for one in proposals))
+        raise InputError(f'No run called "{name}" has been put to this site. {advice}')
     if len(waiting := [one for one in named if not approvals.decision(one.run)]) > 1:
-        raise InputError(
-            f'Several runs called "{name}" are waiting. Give the id of one: {", ".join(p.run for p in waiting)}'
-        )
+        ids = ", ".join(one.run for one in waiting)
+        raise InputError(f'Several runs called "{name}" are waiting. Give the id of one: {ids}')
     proposal = (waiting or named)[-1]
     with stoppable("Stopped."):
         if not refuse:
             with ProgressLine() as line:
-                lines = list(
-                    described(site, proposal, given, lambda done, of: line.show("Reading the data", done / of))
-                )
+                shown = described(site, proposal, given, lambda done, of: line.show("Reading the data", done / of))
+                lines = list(shown)
             _show(lines)
         _confirm(f"{'Refuse' if refuse else 'Approve'} it?", yes)
     approvals.decide(proposal.run, proposal.name, not refuse, _account(), given)
@@ -158,7 +149,7 @@ def report(
 
     if page.suffix.lower() != ".html":
         raise InputError(f"--out cannot be {page}. Give a name that ends in .html.")
-    results.write_page(site := _site(file), kept := results.kept_at(site, name), page)
+    results.write_page(site := _site(file), kept := results.results_of(site, name), page)
     out(str(page))
     models = f"FEDCORE_MODELS={shlex.quote(str(site.models))} " if site.models else ""
     err(f"To explain one image here: {models}fedcore explain {shlex.quote(str(kept.folder))} IMAGE --out case.html")
@@ -176,7 +167,7 @@ def release(
     from fedcore.core.aio import to_the_end
     from fedcore.site import results
 
-    kept = results.kept_at(site := _site(file), name)
+    kept = results.results_of(site := _site(file), name)
     released, files = results.chosen(kept, names or [], pictures or []), {p.number: p.file for p in kept.home.pictures}
     _show(("Name", f"{concept}: {given or '(none)'}") for concept, given in released.names.items())
     _show(("Picture", f"{number}, a part of {files[number]}") for number in dict.fromkeys(pictures or []))
@@ -202,6 +193,13 @@ def _consents(words: list[str], is_approval: bool) -> list["Consent"]:
     if unknown := [word for word in words if word not in CONSENTED_TO]:
         raise InputError(f'--consent cannot be "{unknown[0]}". Give --consent updates, --consent gradients, or both.')
     return [consent for consent in CONSENTED_TO if consent in words]
+
+
+def _state(decision: "Decision | None") -> str:
+    if decision is None:
+        return "Waiting"
+    consents = f", with consent to {' and '.join(decision.consents)}" if decision.consents else ""
+    return f"{'Approved' if decision.is_approved else 'Refused'} by {decision.by}, {decision.time:%Y-%m-%d}{consents}"
 
 
 def _show(lines: Iterable[tuple[str, str]]) -> None:
@@ -242,15 +240,10 @@ def _records_at(place: Path) -> tuple[Path, "Policy"]:
             raise InputError(f"{place} is for {len(sites)} sites. Give the folder of one: {folders}")
         return sites[0].records_folder, sites[0].policy
     if not ((folder := place.parent if place.name == FILE else place) / FILE).is_file():
-        below = listing(
-            sorted(
-                str(log.parent) for deep in ("*", "sites/*", "private/sites/*") for log in place.glob(f"{deep}/{FILE}")
-            )
-        )
-        advice = (
-            f"Give one site's folder: {below}" if below else "Give the worker's settings file, or its state folder."
-        )
-        raise InputError(f"{place} has no {FILE}. {advice}")
+        logs = (log for deep in ("*", "sites/*", "private/sites/*") for log in place.glob(f"{deep}/{FILE}"))
+        if below := listing(sorted(str(log.parent) for log in logs)):
+            raise InputError(f"{place} has no {FILE}. Give one site's folder: {below}")
+        raise InputError(f"{place} has no {FILE}. Give the worker's settings file, or its state folder.")
     return folder, Policy()
 
 

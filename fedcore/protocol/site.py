@@ -63,10 +63,8 @@ class State:
         if not self._counted:
             return None
         if (content := read_checked(self._path(kind, self._counted[0]))) is None:
-            log.warning(
-                "has lost what it staged, and starts afresh", kind=staged_name(kind), staged_in=self._counted[0]
-            )
-            self.lost.add(staged_name(kind))
+            self.lost.add(name := staged_name(kind))
+            log.warning("has lost what it staged, and starts afresh", kind=name, staged_in=self._counted[0])
             return None
         return unpack(kind, content)
 

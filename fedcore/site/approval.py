@@ -77,9 +77,8 @@ class Approvals:
     def decide(self, run: str, experiment: str, is_approved: bool, by: str, consents: Iterable[Consent] = ()) -> None:
         time = datetime.now(UTC).replace(microsecond=0)
         given = sorted(set(consents)) if is_approved else []
-        self._decisions.append(
-            Decision(time=time, by=by, run=run, experiment=experiment, is_approved=is_approved, consents=given)
-        )
+        decision = Decision(time=time, by=by, run=run, experiment=experiment, is_approved=is_approved, consents=given)
+        self._decisions.append(decision)
 
     def _path(self, run: str) -> Path:
         return self._folder / f"{token(run)}.json"

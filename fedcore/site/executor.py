@@ -132,9 +132,8 @@ class Executor:
         site, outbox = self._site(assignment, progress), Outbox(self._settings.run_folder(assignment.run))
         if (answer := outbox.find(assignment.order, assignment.digest)) is None:
             reply, has_noise = encode(self.egress.answer(assignment, task, site)), task.noise_asked() is not None
-            setbacks = Setbacks(
-                lost=sorted(site.state.lost), repeats=self._count_repeat(assignment) if has_noise else 0
-            )
+            repeats = self._count_repeat(assignment) if has_noise else 0
+            setbacks = Setbacks(lost=sorted(site.state.lost), repeats=repeats)
             answer = Answer(reply, None if setbacks == Setbacks() else setbacks)
             outbox.replace(assignment.order, assignment.digest, answer, durable=has_noise)
             log.info("computed", site=self._settings.name, run=assignment.run, step=assignment.step)

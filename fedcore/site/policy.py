@@ -84,5 +84,5 @@ OWNERS = Policy(  # for simulations, in which one person owns all sites' data
 )
 
 
-def _allowed(names: Any) -> str:
-    return listing(names, at_most=10) or "none"
+def _allowed(names: Iterable[str] | None) -> str:
+    return listing(names or (), at_most=10) or "none"

@@ -92,9 +92,8 @@ def forecast(site: SiteSettings, spec: Spec, manifest: Manifest) -> tuple[float,
         return None
     trained = sum(example.split == "train" for example in manifest.examples) * ("train" in _asked_of(site, spec))
     budget = Budget(site.records_folder, site.policy)
-    return budget.epsilon_with(spec.dataset, []), budget.epsilon_with(
-        spec.dataset, privacy_budget.at_most(spec, trained)
-    )
+    now = budget.epsilon_with(spec.dataset, [])
+    return now, budget.epsilon_with(spec.dataset, privacy_budget.at_most(spec, trained))
 
 
 def free_bytes(folder: Path) -> int:
@@ -166,10 +165,8 @@ def _check_connection(site: SiteFile) -> Iterator[Checked]:
     try:
         login = site.login()
     except InputError as error:
-        yield from (
-            Checked("connection", False, "It needs the credentials."),
-            Checked("credentials", False, str(error)),
-        )
+        yield Checked("connection", False, "It needs the credentials.")
+        yield Checked("credentials", False, str(error))
         return
     proxy = proxy_for(login.url, login.proxy) if login.url.startswith("wss://") else None
     reached = Checked("connection", True, login.url + (f", through {without_password(proxy)}" if proxy else ""))
@@ -218,9 +215,8 @@ def _disk(site: SiteFile, spec: Spec | None, manifest: Manifest | None) -> str:
         try:  # it makes no folder, which might then belong to another user than the worker's
             tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.parents) if path.exists())).close()
         except OSError as error:
-            raise InputError(
-                f"Cannot write in {folder}: {error.strerror}. Give it to this user, or name another."
-            ) from None
+            advice = "Give it to this user, or name another."
+            raise InputError(f"Cannot write in {folder}: {error.strerror}. {advice}") from None
     if spec and manifest:
         check_disk(settings, spec, manifest)
     if (free := min(map(free_bytes, (settings.state, settings.cache)))) < LOW_DISK_BYTES and not spec:
@@ -230,8 +226,8 @@ def _disk(site: SiteFile, spec: Spec | None, manifest: Manifest | None) -> str:
 
 def _policy(site: SiteFile, spec: Spec | None, manifest: Manifest | None) -> str:
     policy = site.policy
-    for name in (name for name in policy.datasets or () if name not in site.datasets):
-        raise InputError(f'policy.datasets names "{name}", which the site does not have. Correct it.')
+    if unknown := [name for name in policy.datasets or () if name not in site.datasets]:
+        raise InputError(f'policy.datasets names "{unknown[0]}", which the site does not have. Correct it.')
     if spec and not policy.allows_dataset(spec.dataset):
         raise RefusalError(f'policy.datasets does not allow "{spec.dataset}". Add it.')
     for _, error in objections(site.settings(), spec) if spec else ():
@@ -239,17 +235,13 @@ def _policy(site: SiteFile, spec: Spec | None, manifest: Manifest | None) -> str
             raise error
     if spec and manifest:
         check_budget(site.settings(), spec, manifest)
-    spent = Budget(site.state, policy).epsilons() if policy.epsilon else {}
-    return " ".join(
-        [
-            "Each run waits for approval." if policy.approval else "Runs need no approval.",
-            *([f"It consents in advance to: {', '.join(policy.consent)}."] if policy.consent else []),
-            "Thumbnails may leave." if policy.thumbnails else "No picture leaves.",
-            *(["Secure aggregation is required."] if policy.secure_aggregation else []),
-            *(
-                f"{name} has spent ε = {spent.get(name, 0):,.2f} of {policy.epsilon:g}."
-                for name in site.datasets
-                if policy.epsilon
-            ),
-        ]
-    )
+    lines = ["Each run waits for approval." if policy.approval else "Runs need no approval."]
+    if policy.consent:
+        lines.append(f"It consents in advance to: {', '.join(policy.consent)}.")
+    lines.append("Thumbnails may leave." if policy.thumbnails else "No picture leaves.")
+    if policy.secure_aggregation:
+        lines.append("Secure aggregation is required.")
+    if policy.epsilon:
+        spent = Budget(site.state, policy).epsilons()
+        lines += [f"{name} has spent ε = {spent.get(name, 0):,.2f} of {policy.epsilon:g}." for name in site.datasets]
+    return " ".join(lines)

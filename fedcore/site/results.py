@@ -16,10 +16,10 @@ from fedcore.runs.folder import checked_at_site, read_experiment, read_home
 from fedcore.site.audit_log import Release, audit_log
 from fedcore.site.config import SiteFile
 
-LONGEST_NAME, MAX_BYTES = 200, 900_000
+MAX_NAME, MAX_BYTES = 200, 900_000
 
 
-class Kept(NamedTuple):
+class SiteResults(NamedTuple):
     folder: Path
     home: Home
 
@@ -27,19 +27,18 @@ class Kept(NamedTuple):
         return checked_at_site(self.folder, self.home, picture_path(self.folder, number)).read_bytes()
 
 
-def kept_at(site: SiteFile, name: str | None) -> Kept:
+def results_of(site: SiteFile, name: str | None) -> SiteResults:
     """The results of the latest run that has this experiment name or run id."""
     files = sorted((site.state / RESULTS).glob(f"*/{HOME}"), key=lambda path: path.stat().st_mtime)
-    if not (runs := [Kept(file.parent, read_home(file.parent)) for file in files]):
+    if not (runs := [SiteResults(file.parent, read_home(file.parent)) for file in files]):
         raise InputError("No run has finished at this site yet. Its results come with a run's last round.")
     if not (named := [kept for kept in runs if name in (None, kept.home.name, kept.home.run)]):
-        raise InputError(
-            f'No run called "{name}" has finished here. {suggestion(name or "", (k.home.name for k in runs))}'
-        )
+        advice = suggestion(name or "", (kept.home.name for kept in runs))
+        raise InputError(f'No run called "{name}" has finished here. {advice}')
     return named[-1]
 
 
-def write_page(site: SiteFile, kept: Kept, page: Path) -> None:
+def write_page(site: SiteFile, kept: SiteResults, page: Path) -> None:
     from fedcore.report.page import templates
 
     pictures = [
@@ -50,7 +49,7 @@ def write_page(site: SiteFile, kept: Kept, page: Path) -> None:
     write_private(page, template.render(site=site.name, home=kept.home, concepts=concepts, pictures=pictures))
 
 
-def chosen(kept: Kept, names: list[str], numbers: list[int]) -> Released:
+def chosen(kept: SiteResults, names: list[str], numbers: list[int]) -> Released:
     """The message to release. `names` are CONCEPT=NAME, and `numbers` are those under the local report's pictures."""
     ids, given = [concept.id for concept in kept.home.scores.concepts], {}
     for pair in names:
@@ -58,11 +57,11 @@ def chosen(kept: Kept, names: list[str], numbers: list[int]) -> Released:
             advice = suggestion(pair.partition("=")[0], ids) if ids else "The run found no concepts."
             raise InputError(f"--name cannot be {pair!r:.80}. Write CONCEPT=NAME, with a concept of the run. {advice}")
         given[concept] = pair.removeprefix(f"{concept}=").strip()
-        if len(given[concept]) > LONGEST_NAME or not given[concept].isprintable():
-            raise InputError(f"A name is one line of up to {LONGEST_NAME} characters. Give another.")
+        if len(given[concept]) > MAX_NAME or not given[concept].isprintable():
+            raise InputError(f"A name is one line of up to {MAX_NAME} characters. Give another.")
     concept_of = {picture.number: picture.concept for picture in kept.home.pictures if picture.concept}
-    for number in (number for number in numbers if number not in concept_of):
-        raise InputError(f'No concept has a picture {number}. "fedcore site report" shows their numbers.')
+    if unknown := [number for number in numbers if number not in concept_of]:
+        raise InputError(f'No concept has a picture {unknown[0]}. "fedcore site report" shows their numbers.')
     if not (given or numbers):
         raise InputError("Say what to release, with --name CONCEPT=NAME or --picture NUMBER.")
     pictures = [(concept_of[n], kept.picture(n)) for n in dict.fromkeys(numbers)]
@@ -71,7 +70,7 @@ def chosen(kept: Kept, names: list[str], numbers: list[int]) -> Released:
     return Released(names=given, pictures=pictures)
 
 
-async def release(site: SiteFile, kept: Kept, released: Released) -> None:
+async def release(site: SiteFile, kept: SiteResults, released: Released) -> None:
     """Sends pictures and names to the hub. Like a reply, they are in the audit log before they leave."""
     async with connect(site.login(), site.name, retry_forever=False) as link:
         line = Release(

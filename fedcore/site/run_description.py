@@ -102,9 +102,8 @@ def _outlook(site: SiteFile, spec: Spec, progress: Progress) -> Iterator[tuple[s
     try:
         if spec.privacy.noise_multiplier and spec.dataset in site.datasets:
             found = scan(site.datasets[spec.dataset], spec.classes, progress)
-            if epsilons := preflight.forecast(
-                settings, spec, manifest := found.without_groups_below(site.policy.least_group)
-            ):
+            manifest = found.without_groups_below(site.policy.least_group)
+            if epsilons := preflight.forecast(settings, spec, manifest):
                 yield "Privacy", f"The dataset's ε would go from {epsilons[0]:,.2f} to at most {epsilons[1]:,.2f}"
             preflight.check_budget(settings, spec, manifest)
     except FedcoreError as error:
