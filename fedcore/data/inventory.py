@@ -9,6 +9,7 @@ from fedcore.data.manifest import Entry, Example, Listing, Skipped, split_of, un
 SCHEMA = """
 CREATE TABLE entries (file, label, given, fault, row, digest, patient, origin, place, look, side, split);
 CREATE VIEW usable AS SELECT rowid AS id, * FROM entries WHERE fault IS NULL AND given IS NOT NULL;
+CREATE VIEW concepts AS SELECT * FROM entries WHERE fault IS NULL AND given IS NULL;
 CREATE VIEW named AS SELECT *, coalesce(place, file) AS name FROM usable;
 """
 HELD_OUT = "CASE split WHEN 'train' THEN 0 WHEN 'val' THEN 1 ELSE 2 END"
@@ -21,14 +22,11 @@ class Inventory:
     def __init__(self, listing: Listing) -> None:
         self._database = database = sqlite3.connect("", isolation_level="DEFERRED")
         database.executescript(SCHEMA)
-        database.executemany(
-            "INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL)",
-            map(_as_stored, listing.entries),
-        )
+        insert = "INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL)"
+        database.executemany(insert, map(_as_stored, listing.entries))
         # Before any are left out, so that a sample or a few classes are split as the whole is.
-        self._present = frozenset(
-            listing.splits | {split for (split,) in self.ask("SELECT DISTINCT given FROM usable")}
-        )
+        given = {split for (split,) in self.ask("SELECT DISTINCT given FROM usable")}
+        self._present = frozenset(listing.splits | given)
 
     def close(self) -> None:
         self._database.close()
@@ -44,18 +42,15 @@ class Inventory:
         return dict(self.ask("SELECT label, count(*) FROM usable GROUP BY label"))
 
     def concepts(self) -> dict[str, int]:
-        return dict(
-            self.ask("SELECT label, count(*) FROM entries WHERE fault IS NULL AND given IS NULL GROUP BY label")
-        )
+        return dict(self.ask("SELECT label, count(*) FROM concepts GROUP BY label"))
 
     def patients(self) -> int:
         return self.count("(SELECT DISTINCT patient FROM usable WHERE patient NOT NULL)")
 
     def usual_side(self) -> int:
         """The median of the images' shorter sides."""
-        return (
-            next(self.ask("SELECT side FROM usable ORDER BY side LIMIT 1 OFFSET ?", self.count("usable") // 2))[0] or 0
-        )
+        (side,) = next(self.ask("SELECT side FROM usable ORDER BY side LIMIT 1 OFFSET ?", self.count("usable") // 2))
+        return side or 0
 
     def relabel(self, names: Mapping[str, str], kept: Collection[str]) -> None:
         self._database.create_function("renamed", 1, lambda label: names[label] if names[label] in kept else None)
@@ -77,10 +72,8 @@ class Inventory:
             last = batch[-1][0]
 
     def note_read(self, number: int, digest: str, look: str, side: int, patient: str | None) -> None:
-        changes = "digest = ?, look = ?, side = ?, patient = coalesce(patient, ?)"
-        self._database.execute(
-            f"UPDATE entries SET {changes} WHERE rowid = ?", [digest, look, side, _raw(patient), number]
-        )
+        query = "UPDATE entries SET digest = ?, look = ?, side = ?, patient = coalesce(patient, ?) WHERE rowid = ?"
+        self._database.execute(query, [digest, look, side, _raw(patient), number])
 
     def note_fault(self, number: int, fault: str) -> None:
         self._database.execute("UPDATE entries SET fault = ? WHERE rowid = ?", [_raw(fault), number])
@@ -111,14 +104,11 @@ class Inventory:
         """)
 
     def examples(self) -> Iterator[Example]:
-        columns = "file, row, label, digest, split, origin, patient"
-        return (
-            Example(*row) for row in self.ask(f"SELECT {columns} FROM usable ORDER BY digest, label, split, file, id")
-        )
+        query = "SELECT file, row, label, digest, split, origin, patient FROM usable"
+        return (Example(*row) for row in self.ask(f"{query} ORDER BY digest, label, split, file, id"))
 
     def concept_examples(self) -> Iterator[Example]:
-        columns = "file, row, label, digest, 'train', 0, patient"
-        query = f"SELECT {columns} FROM entries WHERE fault IS NULL AND given IS NULL"
+        query = "SELECT file, row, label, digest, 'train', 0, patient FROM concepts"
         return (Example(*row) for row in self.ask(f"{query} ORDER BY digest, label, file"))
 
     def skipped(self) -> Iterator[Skipped]:

@@ -18,6 +18,11 @@ from fedcore.spec.dataset import Columns
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
 SHARES: dict[Split, float] = {"train": 0.70, "val": 0.15, "test": 0.15}
+SPLIT_NAMES: dict[str, Split] = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 TOO_FEW = "its class has fewer examples in its split than the policy's leastGroup"
 Progress = Callable[[int, int], None]  # done, total
 
@@ -63,7 +68,7 @@ class Manifest(Value):
     def without_groups_below(self, least: int) -> "Manifest":
         """Skips each class in a split, and each concept's folder, that has fewer than `least` patients."""
 
-        def parted(examples: list[Example]) -> tuple[list[Example], list[Skipped]]:
+        def without_small(examples: list[Example]) -> tuple[list[Example], list[Skipped]]:
             groups = defaultdict(list)
             for example in examples:
                 groups[example.label, example.split].append(example)
@@ -71,7 +76,7 @@ class Manifest(Value):
             few = [Skipped(e.file, TOO_FEW) for e in examples if sizes[e.label, e.split] < least]
             return [e for e in examples if sizes[e.label, e.split] >= least], few
 
-        (examples, few), (of_concepts, more) = parted(self.examples), parted(self.concept_examples)
+        (examples, few), (of_concepts, more) = map(without_small, (self.examples, self.concept_examples))
         kept = {"examples": examples, "concept_examples": of_concepts, "skipped": [*self.skipped, *few, *more]}
         return self.model_copy(update=kept)
 
@@ -94,11 +99,8 @@ def pooled(manifests: Iterable[Manifest]) -> Manifest:
         has_texts = manifest.has_texts
         examples += [example._replace(origin=example.origin + len(origins)) for example in manifest.examples]
         origins += manifest.origins
-    return Manifest(origins=origins, examples=in_order(examples), has_texts=has_texts)
-
-
-def in_order(examples: list[Example]) -> list[Example]:
-    return sorted(examples, key=lambda example: (example.digest, example.label, example.split))
+    examples.sort(key=lambda example: (example.digest, example.label, example.split))
+    return Manifest(origins=origins, examples=examples, has_texts=has_texts)
 
 
 def uniform(digest: str, purpose: str) -> float:
@@ -116,13 +118,6 @@ def split_of(unit: str, given: Split = "train", present: frozenset[Split] = froz
     if draw >= 1 - SHARES["val"] and "val" not in present:
         return "val"
     return "train"
-
-
-SPLIT_NAMES: dict[str, Split] = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 
 
 class Entry(NamedTuple):

@@ -14,7 +14,7 @@ from fedcore.core.errors import InputError
 from fedcore.data.domain_shift import Camera
 from fedcore.data.manifest import Example, Manifest, uniform
 
-LARGEST = {"dirichlet": math.inf, "quantity": math.inf, "feature": 1, "overlap": 1000}
+MAX_SKEW = {"dirichlet": math.inf, "quantity": math.inf, "feature": 1, "overlap": 1000}
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Sharding:
             return cls()
         try:
             skews = {kind.strip(): float(number) for kind, number in (part.split(":") for part in text.split(","))}
-            is_valid = all(0 < number <= LARGEST[kind] and math.isfinite(number) for kind, number in skews.items())
+            is_valid = all(0 < number <= MAX_SKEW[kind] and math.isfinite(number) for kind, number in skews.items())
             if is_valid and skews.get("overlap", 1) % 1 == 0 and len(skews) == text.count(":"):
                 return cls(**skews)
         except (ValueError, KeyError):
@@ -43,22 +43,16 @@ class Sharding:
         )
 
     def __str__(self) -> str:
-        skews = {
-            field.name: getattr(self, field.name)
-            for field in fields(self)
-            if getattr(self, field.name) != field.default
-        }
-        return ",".join(f"{kind}:{number}" for kind, number in skews.items()) or "iid"
+        skews = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
+        return ",".join(f"{kind}:{getattr(self, kind)}" for kind in skews) or "iid"
 
     def deal(self, manifest: Manifest, sites: int, seed: int) -> list[Manifest]:
         """Partitions the examples, and returns each site's manifest."""
-        edges = {
-            label: self._shares(label, sites, seed).cumsum()[:-1] for label in {e.label for e in manifest.examples}
-        }
+        labels = {example.label for example in manifest.examples}
+        edges = {label: self._shares(label, sites, seed).cumsum()[:-1] for label in labels}
         # A patient with examples of several classes goes where the first of those would.
-        first = {
-            e.patient: e.label for e in sorted(manifest.examples, key=lambda e: e.label, reverse=True) if e.patient
-        }
+        by_label = sorted(manifest.examples, key=lambda e: e.label, reverse=True)
+        first = {e.patient: e.label for e in by_label if e.patient}
         shards: list[list[Example]] = [[] for _ in range(sites)]
         for example in manifest.examples:
             copies = range(1, int(self.overlap)) if example.split == "train" else []  # no test example counts twice

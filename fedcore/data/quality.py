@@ -1,7 +1,7 @@
 """Data-quality checks: leakage across splits, conflicting labels and class imbalance."""
 
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, islice
 from typing import NamedTuple
 
 from fedcore.core.errors import listing
@@ -10,7 +10,7 @@ from fedcore.data.inventory import Inventory
 
 LOPSIDED = 5  # times as many examples in the largest class as in the smallest
 MAX_COPIES = 100  # that are named for one example
-CROWDED = 0.25  # the share of all examples that one patient has
+MAX_PATIENT_SHARE = 0.25  # the share of all examples that one patient has
 
 
 class Copy(NamedTuple):
@@ -57,7 +57,7 @@ def warnings(inventory: Inventory) -> Iterator[str]:
     most = "SELECT count(*) FROM usable WHERE patient NOT NULL GROUP BY patient ORDER BY 1 DESC LIMIT 1"
     total = sum(counts.values())
     for (examples,) in inventory.ask(most):
-        if examples > max(CROWDED * total, 10):
+        if examples > max(MAX_PATIENT_SHARE * total, 10):
             yield f"One patient has {examples:,} of the {total:,} examples. Does that name stand in for many?"
 
 
@@ -68,7 +68,7 @@ def _differing(column: str) -> str:
 def _copies(inventory: Inventory, column: str) -> Iterator[list[Copy]]:
     query = f"SELECT look, name, label, split FROM named WHERE look IN ({_differing(column)}) ORDER BY look, name"
     for _, rows in groupby(inventory.ask(query), key=lambda row: row[0]):
-        yield [Copy(*row[1:]) for _, row in zip(range(MAX_COPIES), rows, strict=False)]
+        yield [Copy(*row[1:]) for row in islice(rows, MAX_COPIES)]
 
 
 def _examples(count: int) -> str:

@@ -66,12 +66,12 @@ def stock_of(
     found = _listed(spec := spec_of(source))
     try:
         with closing(Inventory(found)) as inventory:
-            wanted = _settle_classes(inventory, found, spec, classes)
+            wanted = _resolve_classes(inventory, found, spec, classes)
             if limit:
                 inventory.keep_sample(limit)
             _read_images(inventory, found.roots[0], progress)
             _check_not_empty(inventory, spec.path, found.has_texts, classes)
-            found.warnings += _settle_patients(inventory, spec)
+            found.warnings += _resolve_patients(inventory, spec)
             inventory.split()
             origins = [Origin(str(root.absolute()), None, spec.columns, spec.encoding) for root in found.roots]
             empty = [] if limit else sorted(wanted - inventory.classes().keys())
@@ -88,7 +88,7 @@ def spec_of(source: Path | DatasetSpec) -> DatasetSpec:
 def _listed(spec: DatasetSpec) -> Listing:
     if not (path := spec.path).exists():
         raise DataError(f"{path} does not exist. {LAYOUT}")
-    files = _standing_for(path, spec) if path.is_dir() else [path]
+    files = _data_files_in(path, spec) if path.is_dir() else [path]
     if files and files[0].suffix.lower() in (*tables.SUFFIXES, ".txt", ".xlsx", ".xls", ".ods"):
         return list_tables(files, spec)
     if files and files[0].suffix.lower() != ".npz":
@@ -98,7 +98,7 @@ def _listed(spec: DatasetSpec) -> Listing:
     return list_arrays(files[0]) if files else list_folders(path)
 
 
-def _standing_for(folder: Path, spec: DatasetSpec) -> list[Path]:
+def _data_files_in(folder: Path, spec: DatasetSpec) -> list[Path]:
     """The array or the tables that a folder without class folders holds."""
     if len(inner := folders_in(folder)) > 1:
         return []
@@ -112,15 +112,14 @@ def _standing_for(folder: Path, spec: DatasetSpec) -> list[Path]:
     return files
 
 
-def _settle_classes(inventory: Inventory, found: Listing, spec: DatasetSpec, only: Collection[str] | None) -> set[str]:
+def _resolve_classes(inventory: Inventory, found: Listing, spec: DatasetSpec, only: Collection[str] | None) -> set[str]:
     used = dict.fromkeys(found.classes, 0) | inventory.classes()
     names = renamed(used, spec.classes)
     wanted = set(names.values() if only is None else spelt_as(names.values(), only))
     inventory.relabel(names, wanted)
     mapped, keys = {class_key(class_name(own)) for own in spec.classes}, set(map(class_key, used))
-    if merged := [
-        f'"{own}" as "{name}"' for own, name in names.items() if own != name and class_key(own) not in mapped
-    ]:
+    merged = [f'"{own}" as "{name}"' for own, name in names.items() if own != name and class_key(own) not in mapped]
+    if merged:
         found.warnings.append(f"Names that differ only by case or spacing are one class: {listing(sorted(merged))}.")
     if idle := [own for own in spec.classes if class_key(class_name(own)) not in keys]:
         found.warnings.append(f'"classes" renames {listing(idle)}, which the data does not have. Check the spelling.')
@@ -147,7 +146,7 @@ def _check_not_empty(inventory: Inventory, path: Path, has_texts: bool, classes:
         raise DataError(f"{path} holds no usable {'texts' if has_texts else 'images'}{among}.{example} {LAYOUT}")
 
 
-def _settle_patients(inventory: Inventory, spec: DatasetSpec) -> list[str]:
+def _resolve_patients(inventory: Inventory, spec: DatasetSpec) -> list[str]:
     pattern = re.compile(spec.patients) if spec.patients and spec.patients != NO_PATIENTS else None
 
     def patient_of(file: str, known: str | None) -> str | None:

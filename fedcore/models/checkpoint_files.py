@@ -15,7 +15,6 @@ from fedcore.spec.model import Preprocessing
 if TYPE_CHECKING:
     from torch import Tensor
 
-
 NESTS = ("state_dict", "model_state_dict", "model_state", "model", "net")  # where checkpoints keep the weights
 HOW = "Save the weights with torch.save(model.state_dict(), FILE), or as safetensors."
 
@@ -50,11 +49,9 @@ def read_tensors(path: Path) -> dict[str, "Tensor"]:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or 'it is damaged'}. {HOW}") from None
     except Exception as error:  # an unpickler fails in many ways
-        is_code = "GLOBAL" in str(error) or "TorchScript" in str(error)
-        reason = (
-            "it holds Python objects, which are never unpickled" if is_code else "it is damaged, or of another kind"
-        )
-        raise InputError(f"Cannot read {path}: {reason}. {HOW}") from None
+        if "GLOBAL" in str(error) or "TorchScript" in str(error):
+            raise InputError(f"Cannot read {path}: it holds Python objects, which are never unpickled. {HOW}") from None
+        raise InputError(f"Cannot read {path}: it is damaged, or of another kind. {HOW}") from None
     if isinstance(content, Mapping):
         content = next((content[key] for key in NESTS if isinstance(content.get(key), Mapping)), content)
         if tensors := {str(name): value for name, value in content.items() if isinstance(value, torch.Tensor)}:

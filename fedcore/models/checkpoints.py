@@ -20,24 +20,24 @@ from fedcore.spec.model import HeadLayer, ModelSpec, Preprocessing, architecture
 COUNTER = "num_batches_tracked"  # it changes no logit, and other frameworks' averaging spoils it
 
 
-def adopted(weights: Weights, card: ModelConfig, spec: ModelSpec) -> Network:
-    architecture = architecture_of(card.architecture)
+def load_checkpoint(weights: Weights, config: ModelConfig, spec: ModelSpec) -> Network:
+    architecture = architecture_of(config.architecture)
     is_ours = architecture.backbone in PLAIN or architecture.neck is not None  # and so has no head but our own
 
     def built(**changes: object) -> tuple[Network, nn.Module]:
-        network = Network(card.model_copy(update={"head": "dense" if is_ours else "original", **changes}))
+        network = Network(config.model_copy(update={"head": "dense" if is_ours else "original", **changes}))
         return network, network if is_ours else network.backbone
 
     _, usual = built()
-    weights, classifier = _unwrapped(weights, usual.state_dict()), last_linear(usual, card)
+    weights, classifier = _unwrapped(weights, usual.state_dict()), last_linear(usual, config)
     head = _own_head(weights, classifier, spec.head) if spec.head and not is_ours else None
     if head:
         width = next(shape[0] for kind, shape in reversed(head.layers) if kind == "linear")
     else:
-        width = len(np.atleast_1d(weights.get(f"{classifier}.weight", card.classes)))
+        width = len(np.atleast_1d(weights.get(f"{classifier}.weight", config.classes)))
     network, module = built(width=width, own_head=head)
     _load(module, weights, spec, classifier)
-    outputs = match_own_outputs(card.classes, network.card.logits, spec.outputs or {})
+    outputs = match_own_outputs(config.classes, network.card.logits, spec.outputs or {})
     network.card = network.card.model_copy(update={"outputs": outputs})
     return network
 
@@ -74,12 +74,10 @@ def _unwrapped(weights: Weights, expected: Collection[str]) -> Weights:
 
 def _own_head(weights: Weights, classifier: str, kinds: list[HeadLayer]) -> OwnHead:
     """Finds the checkpoint's custom head, which replaced the last linear layer or the block that holds it."""
-    with_weights = {
-        index: 1 + (kind == "linear") for index, kind in enumerate(kinds) if kind in ("linear", "batchnorm")
-    }
+    ranks = {index: 1 + (kind == "linear") for index, kind in enumerate(kinds) if kind in ("linear", "batchnorm")}
     for at in filter(None, (classifier, classifier.rpartition(".")[0])):
         found = {index: weights.get(f"{at}.{index}.weight", np.empty(())).shape for index in range(len(kinds))}
-        if "linear" in kinds and {index: len(shape) for index, shape in found.items() if shape} == with_weights:
+        if "linear" in kinds and {index: len(shape) for index, shape in found.items() if shape} == ranks:
             return OwnHead(at=at, layers=list(zip(kinds, found.values(), strict=True)))
     stored = [name for name in weights if name.startswith(classifier.partition(".")[0]) and name.endswith(".weight")]
     raise InputError(

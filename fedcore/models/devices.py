@@ -68,8 +68,7 @@ def lower(module: torch.nn.Module, precision: Precision) -> None:
     if precision != "int8":
         module.to(activation_type(precision))
         return
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch points to torchao, whose int8 is quick only after compiling
+    with warnings.catch_warnings(action="ignore"):  # torch points to torchao, whose int8 is quick only after compiling
         weights = {torch.nn.Linear: torch.ao.quantization.per_channel_dynamic_qconfig}
         torch.ao.quantization.quantize_dynamic(module, weights, inplace=True)
 

@@ -1,27 +1,24 @@
 """Builds a run's initial classifier: one to train, a pretrained one used as it is, or one trained elsewhere."""
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from fedcore.core.errors import FedcoreError, InputError
-from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, ResizeCrop
-from fedcore.models.checkpoints import adopted, relabelled
+from fedcore.data.preprocessing import ImageRecipe, ResizeCrop
+from fedcore.models.checkpoints import load_checkpoint, relabelled
 from fedcore.models.classifier import Classifier, ModelConfig, Upload
-from fedcore.models.imagenet import Recipe, pretrained
+from fedcore.models.imagenet import pretrained
 from fedcore.models.networks import Network, network_of
 from fedcore.models.outputs import match_outputs
 from fedcore.spec.experiment import Spec
-from fedcore.spec.model import ModelSpec
+from fedcore.spec.model import ModelSpec, Preprocessing
 
-if TYPE_CHECKING:
-    from fedcore.models.hugging_face import HubModel
-
-USUAL = Recipe(IMAGENET_MEAN, IMAGENET_STD, None, "bilinear")
-PICTURES, GRAINS = 64, (2, 4, 8, 16)  # cells along a side
+SYNTHETIC_IMAGES = 64
+GRAINS = (2, 4, 8, 16)  # cells along a side
 
 
 def starting_classifier(spec: Spec, classes: list[str], upload: Upload | None = None) -> Classifier:
@@ -36,11 +33,11 @@ def starting_classifier(spec: Spec, classes: list[str], upload: Upload | None = 
         _check_forward_pass(network.eval())
     start = Classifier(card=network.card, weights=network.weights())
     needs_statistics = spec.privacy.noise_multiplier and not (is_pretrained or upload or network.card.reads_texts)
-    return calibrated(start, spec.seed) if needs_statistics and not network.card.is_plugin else start
+    return with_batchnorm_init(start, spec.seed) if needs_statistics and not network.card.is_plugin else start
 
 
 @torch.no_grad()
-def calibrated(model: Classifier, seed: int) -> Classifier:
+def with_batchnorm_init(model: Classifier, seed: int) -> Classifier:
     """Initialises an untrained network's BatchNorm statistics from synthetic images, and so from no site's data.
 
     Under differential privacy they are frozen. At a mean of 0 and a variance of 1, the signal would fade from layer to
@@ -61,12 +58,9 @@ def _from_a_library(
     spec: Spec, classes: list[str], upload: Upload | None, is_pretrained: bool, is_unchanged: bool
 ) -> Network:
     model, source = spec.model, pretrained(spec.model.name) if is_pretrained else None
-    preprocessing = _for_images(model, source.recipe if source else USUAL, is_unchanged)
-    network = _built(
-        spec,
-        _model_config(model, classes, preprocessing, source.width if source and is_unchanged else None, {}),
-        upload,
-    )
+    preprocessing = _for_images(model, source.recipe if source else ImageRecipe(), is_unchanged)
+    width = source.width if source and is_unchanged else None
+    network = _built(spec, _model_config(model, classes, preprocessing, width, {}), upload)
     if source:
         source.load_into(network)
     return network
@@ -78,25 +72,26 @@ def _from_the_hub(
     from fedcore.models.hugging_face import HubModel
 
     model, source = spec.model, HubModel.named(spec.model.name.removeprefix("hf:"))
-    if source.reads_texts:
-        preprocessing = _for_texts(spec, source)
+    if not source.reads_texts:
+        preprocessing = _for_images(model, source.image_recipe(), is_unchanged)
+    elif model.preprocessing == Preprocessing():
+        preprocessing = {"preparation": source.tokenising(model.max_tokens)}
     else:
-        preprocessing = _for_images(model, Recipe(**source.image_recipe()), is_unchanged)
+        raise InputError(f"spec.model.preprocessing is for images, and {model.name} reads texts. Remove it.")
     sized = {"image_size": model.image_size} if "image_size" in source.settings and not is_pretrained else {}
     preprocessing["config"] = json.dumps(source.settings | sized)
     known = {label.casefold(): output for label, output in source.labels.items()}
     named = {name: known[name.casefold()] for name in classes if name.casefold() in known}
-    network = _built(
-        spec, _model_config(model, classes, preprocessing, source.width if is_unchanged else None, named), upload
-    )
+    width = source.width if is_unchanged else None
+    network = _built(spec, _model_config(model, classes, preprocessing, width, named), upload)
     if is_pretrained:
         source.load_into(network.backbone, with_its_head=is_unchanged)
     return network
 
 
-def _built(spec: Spec, card: ModelConfig, upload: Upload | None) -> Network:
+def _built(spec: Spec, config: ModelConfig, upload: Upload | None) -> Network:
     torch.default_generator.manual_seed(spec.seed)
-    return adopted(upload.weights, card, spec.model) if upload else Network(card)
+    return load_checkpoint(upload.weights, config, spec.model) if upload else Network(config)
 
 
 def _model_config(
@@ -111,7 +106,7 @@ def _model_config(
     return ModelConfig(head="original" if model.is_plugin else "dense", width=len(classes), outputs=outputs, **common)
 
 
-def _for_images(model: ModelSpec, recipe: Recipe, is_unchanged: bool) -> dict[str, Any]:
+def _for_images(model: ModelSpec, recipe: ImageRecipe, is_unchanged: bool) -> dict[str, Any]:
     """Image preprocessing. A model to be trained sees whole images, as a centre crop would hide stamps in corners."""
     given, crop = model.preprocessing, recipe.crop if is_unchanged else None
     framing = ResizeCrop(
@@ -125,12 +120,6 @@ def _for_images(model: ModelSpec, recipe: Recipe, is_unchanged: bool) -> dict[st
         "mean": np.broadcast_to(given.mean or recipe.mean, given.channels).tolist(),
         "std": np.broadcast_to(given.std or recipe.std, given.channels).tolist(),
     }
-
-
-def _for_texts(spec: Spec, source: "HubModel") -> dict[str, Any]:
-    if spec.model.preprocessing != type(spec.model.preprocessing)():
-        raise InputError(f"spec.model.preprocessing is for images, and {spec.model.name} reads texts. Remove it.")
-    return {"preparation": source.tokenising(spec.model.max_tokens)}
 
 
 def _check_forward_pass(network: Network) -> None:
@@ -155,7 +144,7 @@ def _synthetic_images(size: int, random: torch.Generator) -> torch.Tensor:
     """Synthetic images that, like photographs, have detail at every scale and correlated colour channels."""
 
     def of_grain(cells: int) -> torch.Tensor:
-        grey, tint = (torch.randn(PICTURES, channels, cells, cells, generator=random) for channels in (1, 3))
+        grey, tint = (torch.randn(SYNTHETIC_IMAGES, channels, cells, cells, generator=random) for channels in (1, 3))
         return nn.functional.interpolate(grey + tint / 3, size, mode="bilinear")
 
     return torch.stack([of_grain(cells) for cells in GRAINS]).sum(dim=0).sigmoid()

@@ -6,14 +6,13 @@ types listed here are built, from the settings that their own class has.
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import transformers
 from torch import Tensor, nn
 
 from fedcore.core.errors import InputError, listing
-from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, NO_TOKEN, Tokenize
+from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, NO_TOKEN, ImageRecipe, Tokenize
 from fedcore.models.classifier import ModelConfig
 from fedcore.models.download import model_folder
 
@@ -51,18 +50,13 @@ class HubModel:
             raise InputError(f"spec.model.maxTokens is {most_tokens}, and hf:{self.name} takes {longest}. Lower it.")
         return Tokenize(tokenizer=self._tokenizer(), most_tokens=most_tokens)
 
-    def image_recipe(self) -> dict[str, Any]:
-        """Its normalisation, and the share of the shorter side that its centre crop keeps, or None for no crop."""
+    def image_recipe(self) -> ImageRecipe:
         recipe = _json(self.name, "preprocessor_config.json")
         crop, size = recipe.get("crop_pct"), recipe.get("size")
         if recipe.get("do_center_crop") and isinstance(size, dict) and "shortest_edge" in size:
             crop = recipe["crop_size"]["height"] / size["shortest_edge"]
-        return {
-            "mean": recipe.get("image_mean", IMAGENET_MEAN),
-            "std": recipe.get("image_std", IMAGENET_STD),
-            "crop": crop,
-            "interpolation": "bicubic" if recipe.get("resample") == 3 else "bilinear",
-        }
+        mean, std = recipe.get("image_mean", IMAGENET_MEAN), recipe.get("image_std", IMAGENET_STD)
+        return ImageRecipe(mean, std, crop, "bicubic" if recipe.get("resample") == 3 else "bilinear")
 
     def load_into(self, backbone: nn.Module, with_its_head: bool) -> None:
         """Loads the pretrained weights through transformers, which knows their legacy names."""
@@ -101,9 +95,8 @@ def backbone_for(card: ModelConfig) -> tuple[nn.Module, int | None]:
         model.register_forward_hook(lambda _model, _inputs, output: output.logits)
         return model, None
     has_head = card.head == "original"
-    model = (transformers.AutoModelForSequenceClassification if has_head else transformers.AutoModel).from_config(
-        config
-    )
+    kind = transformers.AutoModelForSequenceClassification if has_head else transformers.AutoModel
+    model = kind.from_config(config)
 
     def with_a_mask(_model: nn.Module, inputs: tuple[Tensor], _named: object) -> tuple[tuple[()], dict[str, Tensor]]:
         is_token = inputs[0] != NO_TOKEN
@@ -136,7 +129,7 @@ def _config(settings: dict[str, Any], width: int = 2) -> Any:
 
 
 def _json(model: str, file: str) -> dict[str, Any]:
-    path: Path = model_folder(model, [file]) / file
+    path = model_folder(model, [file]) / file
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError):

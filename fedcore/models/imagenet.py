@@ -2,16 +2,14 @@
 
 import json
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
 
 import torch
 
 from fedcore.core.errors import InputError, suggestion
 from fedcore.core.files import cache_folder, replacing
-from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD
+from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, ImageRecipe
 from fedcore.models.backbones import check_in_timm
 from fedcore.models.checkpoint_files import read_tensors
 from fedcore.models.download import model_folder, note, own_copy
@@ -22,18 +20,11 @@ OLD_DENSENET = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12])")  # torchvis
 FROM_SCRATCH = 'To train it from scratch, write "pretrained: false" in spec.model.'
 
 
-class Recipe(NamedTuple):
-    mean: Sequence[float]
-    std: Sequence[float]
-    crop: float | None  # the share of the shorter side that its centre crop keeps
-    interpolation: Literal["bilinear", "bicubic"]
-
-
 @dataclass(frozen=True)
 class Pretrained:
     path: Path
     width: int
-    recipe: Recipe
+    recipe: ImageRecipe
 
     def load_into(self, network: Network) -> None:
         """Loads the backbone. Unused weights are allowed, such as the original head or Inception's auxiliary one."""
@@ -66,7 +57,7 @@ def _of_timm(model: str) -> Pretrained:
     return Pretrained(
         path=folder / "model.safetensors",
         width=config.get("num_classes", 1000),
-        recipe=Recipe(
+        recipe=ImageRecipe(
             mean=recipe.get("mean", IMAGENET_MEAN),
             std=recipe.get("std", IMAGENET_STD),
             crop=recipe.get("crop_pct", 0.875),
@@ -82,10 +73,11 @@ def _of_torchvision(model: str) -> Pretrained:
         raise InputError(f'torchvision has no model "{model}". {suggestion(model, known)}')
     published = models.get_model_weights(model).DEFAULT
     recipe = published.transforms()
+    crop = recipe.crop_size[0] / recipe.resize_size[0]
     return Pretrained(
         path=_torchvisions_file(f"torchvision/{model}", published.url),
         width=len(published.meta["categories"]),
-        recipe=Recipe(recipe.mean, recipe.std, recipe.crop_size[0] / recipe.resize_size[0], recipe.interpolation.value),
+        recipe=ImageRecipe(recipe.mean, recipe.std, crop, recipe.interpolation.value),
     )
 
 

@@ -12,7 +12,7 @@ from fedcore.models.inputs import Input
 from fedcore.problems.base import PROBLEMS, Problem
 
 
-def problem_of(card: ModelConfig) -> Problem:
+def problem_of(config: ModelConfig) -> Problem:
     """The problem that a model solves. A stored model does not name one, because every model is multiclass."""
     return _installed_problem("multiclass")
 
@@ -21,16 +21,16 @@ def predict(model: Classifier, inputs: Iterable[Input]) -> Iterator[tuple[str, d
     """Each input's name, and its probability for each of the run's classes."""
     from fedcore.models.networks import network_of
 
-    card, network = model.card, network_of(model)
-    for names, prepared in in_batches(card, inputs, 32):
-        probabilities = problem_of(card).predict(network.logits(prepared)[:, card.outputs]).probabilities
+    config, network = model.card, network_of(model)
+    for names, prepared in in_batches(config, inputs, 32):
+        probabilities = problem_of(config).predict(network.logits(prepared)[:, config.outputs]).probabilities
         for name, row in zip(names, probabilities.tolist(), strict=True):
-            yield name, dict(zip(card.classes, row, strict=True))
+            yield name, dict(zip(config.classes, row, strict=True))
 
 
-def in_batches(card: ModelConfig, inputs: Iterable[Input], size: int) -> Iterator[tuple[tuple[str, ...], np.ndarray]]:
+def in_batches(config: ModelConfig, inputs: Iterable[Input], size: int) -> Iterator[tuple[tuple[str, ...], np.ndarray]]:
     """Batches of the inputs' names and their preprocessed contents."""
-    prepared = ((one.name, card.preparation(one.content)) for one in inputs)  # type: ignore[arg-type]
+    prepared = ((one.name, config.preparation(one.content)) for one in inputs)  # type: ignore[arg-type]
     while batch := list(islice(prepared, size)):
         names, rows = zip(*batch, strict=True)
         yield names, np.array(rows)

@@ -100,11 +100,9 @@ class Spec(Section):
         if not (isinstance(model, dict) and isinstance(train, dict) and str(model.get("name")).startswith("hf:")):
             return given
         is_from_scratch = train.get("freezeBackbone") or (model.get("pretrained") is False and not model.get("weights"))
-        return (
-            given
-            if is_from_scratch or "learning_rate" in train
-            else {**given, "train": {"learningRate": FINE_TUNING_RATE, **train}}
-        )
+        if is_from_scratch or "learning_rate" in train:
+            return given
+        return {**given, "train": {"learningRate": FINE_TUNING_RATE, **train}}
 
     @model_validator(mode="after")
     def _check_model(self) -> Self:

@@ -17,6 +17,7 @@ from fedcore.spec.experiment import Experiment
 from fedcore.spec.sections import ConflictError, Section
 
 MAX_FAULTS = 20
+EMPTY_SECTION = 'is empty. Write "{}: {{}}" to run it with defaults, or remove the line.'
 EXPECTED = {
     "path": "a path",
     "int": "a whole number",
@@ -29,7 +30,6 @@ EXPECTED = {
     "dict": 'a set of "name: value" lines',
     "model": 'a set of "name: value" lines',
 }
-
 
 S = TypeVar("S", bound=Section)
 Place = Callable[[Location], str]
@@ -156,7 +156,7 @@ def _empty_sections(content: Any, section: type[Section]) -> Iterator[tuple[Loca
         is_optional = any(isinstance(kind, type) and issubclass(kind, Section) for kind in get_args(field.annotation))
         is_optional &= get_origin(field.annotation) is not dict
         if is_optional and isinstance(parent, dict) and parent.get(at[-1], "") is None:
-            yield at, f'is empty. Write "{at[-1]}: {{}}" to run it with defaults, or remove the line.'
+            yield at, EMPTY_SECTION.format(at[-1])
 
 
 def _without_echoes(faults: list[ErrorDetails]) -> list[ErrorDetails]:
@@ -177,15 +177,12 @@ def _explain(fault: ErrorDetails, section: type[Section]) -> tuple[Location, str
     if kind == "missing":
         return at, "is required. Add it."
     if given is None and at[:-1] == ("spec", "analyses"):
-        return at, f'is empty. Write "{at[-1]}: {{}}" to run it with defaults, or remove the line.'
+        return at, EMPTY_SECTION.format(at[-1])
     if given is None:
         return at, "is empty. Give it a value, or remove the line."
     if kind == "literal_error":
-        valid = [
-            part
-            for part in _within(dict(fields_of(section))[_in_schema(at, section)].annotation)
-            if isinstance(part, str)
-        ]
+        field = dict(fields_of(section))[_in_schema(at, section)]
+        valid = [part for part in _within(field.annotation) if isinstance(part, str)]
         return at, f'cannot be "{given}". {suggestion(str(given), valid)}'
     if kind == "too_short":
         return at, f"needs at least {fault['ctx']['min_length']} entries."

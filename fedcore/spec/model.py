@@ -13,8 +13,6 @@ HeadLayer = Literal["linear", "batchnorm", "dropout", "relu", "gelu", "silu", "h
 _ONE_OR_A_LIST = BeforeValidator(
     lambda given: given if given is None or isinstance(given, list) else [given], json_schema_input_type=Any
 )
-
-
 LIBRARIES = ("timm", "torchvision", "plugin")
 
 
@@ -56,9 +54,8 @@ def architecture_of(name: str) -> Architecture:
 def is_model_name(name: str) -> bool:
     """Whether a name is safe to pass to sites and run folders. With a "/" or a second ":", timm would fetch it."""
     word = r"\w[\w.-]{0,199}"
-    return name in BUILT_IN or bool(
-        re.fullmatch(rf"({'|'.join(LIBRARIES)}):{word}|hf:{word}(/{word})?", name, re.ASCII)
-    )
+    pattern = rf"({'|'.join(LIBRARIES)}):{word}|hf:{word}(/{word})?"
+    return name in BUILT_IN or bool(re.fullmatch(pattern, name, re.ASCII))
 
 
 class Preprocessing(Section):
@@ -113,10 +110,9 @@ class ModelSpec(Section):
     def _is_known(cls, name: str) -> str:
         if not is_model_name(name):
             advice = suggestion(name, BUILT_IN)
-            others = (
-                "" if advice.startswith("Did") else " Or write timm:NAME, torchvision:NAME, hf:NAME or plugin:NAME."
-            )
-            raise ValueError(f'cannot be "{name}". {advice}{others}')
+            if not advice.startswith("Did"):
+                advice += " Or write timm:NAME, torchvision:NAME, hf:NAME or plugin:NAME."
+            raise ValueError(f'cannot be "{name}". {advice}')
         return name
 
     @model_validator(mode="before")

@@ -1,11 +1,8 @@
 """Lists an .npz file of images and labels, as MedMNIST and Keras write them."""
 
 import hashlib
-import lzma
 import math
-import tokenize
 import zipfile
-import zlib
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
@@ -22,20 +19,6 @@ PAIRS: list[tuple[str, str, Split]] = [
     *((f"x_{split}", f"y_{split}", split) for split in SPLITS),
     ("images", "labels", "train"),
 ]
-# RuntimeError is an encrypted zip, or an unknown compression. The last two come from an array's garbled header.
-UNREADABLE = (
-    OSError,
-    ValueError,
-    EOFError,
-    TypeError,
-    RuntimeError,
-    OverflowError,
-    zipfile.BadZipFile,
-    zlib.error,
-    lzma.LZMAError,
-    SyntaxError,
-    tokenize.TokenError,
-)
 
 
 def list_arrays(path: Path) -> Listing:
@@ -72,7 +55,9 @@ def load_arrays(path: Path) -> dict[str, np.ndarray]:
         raise DataError(
             f"{path} is too large for this machine's memory. Save its images as files in class folders."
         ) from None
-    except UNREADABLE as error:
+    except DataError:
+        raise
+    except Exception as error:  # zip, its decompressors and numpy's header parser each have their own ways to fail
         reason = "it holds Python objects, which are never unpickled" if "Object arrays" in str(error) else None
         reason = reason or getattr(error, "strerror", None) or "it is damaged, or of another kind"
         raise DataError(f"Cannot read {path}: {reason}. Save plain arrays with numpy.savez.") from None

@@ -10,7 +10,6 @@ from fedcore.data.manifest import Entry, Listing, Split, split_named
 
 CONCEPTS = "_concepts"  # holds a folder of examples for each of the user's own concepts, and is no class
 CLUTTER = {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "@eadir", "icon\r", "dicomdir", "lost+found"}
-
 CLUTTER |= {"$recycle.bin", "system volume information"}
 NOTES = (".txt", ".md", ".csv", ".tsv", ".json", ".yaml", ".yml", ".xlsx", ".pdf")  # beside the class folders
 

@@ -71,8 +71,7 @@ def _decoded(content: bytes) -> tuple[np.ndarray, str | None]:
     if not content:
         raise UnreadableImageError("the file is empty")
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of odd metadata
+        with warnings.catch_warnings(action="ignore"):  # of odd metadata
             if is_dicom(content):
                 return _from_dicom(Dicom(content))
             with Image.open(io.BytesIO(content), formats=FORMATS) as stored:

@@ -16,21 +16,22 @@ SEPARATORS = ",;\t|"
 MAX_TITLE_ROWS = 50
 WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # how .xlsx, .ods and .xls files begin
 
-Record = tuple[int, list[str]]  # the line where it starts, and its cells
-
 
 class Header(NamedTuple):
     places: dict[str, int]  # of the columns that are read, by their role
     is_a_row: bool = False  # the table has no header, and this is its first row
 
 
-Recogniser = Callable[[list[str]], Header | None]
-
-
 class Row(NamedTuple):
     line: int
     cells: dict[str, str]  # by role
     fault: str | None
+
+
+class _Dialect(NamedTuple):
+    separator: str
+    is_spaced: bool = False  # does a space follow each separator?
+    quote: str | None = '"'
 
 
 class Table:
@@ -48,9 +49,9 @@ class Table:
         self._dialect, self._start, self._names, self.header = _Dialect(","), 0, list[str](), Header({})
         csv.field_size_limit(2**31 - 1)
 
-    def find_header(self, recognise: Recogniser) -> bool:
+    def find_header(self, recognise: Callable[[list[str]], Header | None]) -> bool:
         """Takes the first recognised row, with any separator, as the header. The rows above it are a title."""
-        for line, separator, cells in self._openings():
+        for line, separator, cells in self._first_rows():
             if header := recognise(cells):
                 is_spaced = all(cell.startswith(" ") for cell in cells[1:] if cell) and any(cells[1:])
                 self._dialect = self._with_its_quote(_Dialect(separator, is_spaced), line)
@@ -60,9 +61,8 @@ class Table:
 
     def described(self) -> str:
         """Describes the table's columns, for the message that its header was not found."""
-        likeliest = max(
-            (cells for _, _, cells in self._openings()), key=lambda cells: sum(map(bool, cells)), default=[]
-        )
+        rows = (cells for _, _, cells in self._first_rows())
+        likeliest = max(rows, key=lambda cells: sum(map(bool, cells)), default=[])
         names = [cell.strip()[:30] for cell in likeliest if cell.strip()]
         if any("\0" in name for name in names):
             return "is not text"
@@ -79,7 +79,7 @@ class Table:
                 fault = f"it has {len(cells)} cells, not {width}; put a cell that holds the separator in quotes"
             yield Row(line, named, fault)
 
-    def _openings(self) -> list[tuple[int, str, list[str]]]:
+    def _first_rows(self) -> list[tuple[int, str, list[str]]]:
         """Parses the first lines one by one, so that a stray quote in a title cannot swallow the header."""
         with self.path.open(encoding=self.encoding.name, newline="") as source:
             lines = list(islice(((n, line) for n, line in enumerate(source, 1) if line.strip()), MAX_TITLE_ROWS))
@@ -91,7 +91,7 @@ class Table:
             if separator in line or (separator == "," and not any(other in line for other in SEPARATORS))
         ]
 
-    def _with_its_quote(self, dialect: "_Dialect", start: int) -> "_Dialect":
+    def _with_its_quote(self, dialect: _Dialect, start: int) -> _Dialect:
         """Turns quoting off for a TSV file in which a quote is an ordinary character."""
         try:
             if dialect.separator == "\t":
@@ -100,7 +100,8 @@ class Table:
             return dialect._replace(quote=None)
         return dialect
 
-    def _records(self, dialect: "_Dialect", start: int) -> Iterator[Record]:
+    def _records(self, dialect: _Dialect, start: int) -> Iterator[tuple[int, list[str]]]:
+        """The cells of each row that is not blank, with the line where it starts."""
         separator, is_spaced, quote = dialect
         with self.path.open(encoding=self.encoding.name, newline="") as source:
             lines, line = islice(source, start - 1, None), start
@@ -114,12 +115,6 @@ class Table:
                 raise DataError(
                     f'{self.path}, line {line}: a quote is not closed where its cell ends. Inside one, write it as "".'
                 ) from None
-
-
-class _Dialect(NamedTuple):
-    separator: str
-    is_spaced: bool = False  # does a space follow each separator?
-    quote: str | None = '"'
 
 
 def rows_of(path: Path, *needed: str) -> Iterator[Row]:

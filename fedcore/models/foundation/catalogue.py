@@ -14,7 +14,6 @@ from fedcore.spec.concepts import ConceptSpec
 SIGLIP_FILES = (*CONFIG_AND_WEIGHTS, "spiece.model", "tokenizer_config.json")
 OPEN_CLIP_FILES = ("open_clip_config.json", "open_clip_model.safetensors")
 
-
 STABILITY = 0.8  # the share of a mask that must survive moving its threshold by one logit each way
 BOX_OVERLAP = 0.7  # of two masks whose boxes overlap more than this, the less confident one goes
 AT_ONCE = {"cpu": 1, "cuda": 8}  # images in each batch of SAM2's encoder
