@@ -205,7 +205,7 @@ class JournalledFederation(Federation):
         """Site-level differential privacy: Gaussian noise on the sum. It is a step, so a replay draws none again."""
         if (noise := task.noise_asked()) is None or noise.level != "site":
             return total
-        return await self.compute(f"{key}.noise", type(total), lambda: noised(total, noise.deviation))
+        return await self.compute(f"{key}.noise", type(total), lambda: noised(total, noise.std))
 
     def _step(self, key: str) -> str:
         return self._run.secure_sum_steps.get(self._prefix + key, self._prefix + key)

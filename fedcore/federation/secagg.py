@@ -13,7 +13,7 @@ from fedcore.bus.journal import Participation
 from fedcore.bus.messages import Masking
 from fedcore.core.errors import QuorumError, SecureSumError
 from fedcore.federation.steps import Call, RoundRunner, replies_by_site
-from fedcore.privacy.secagg.fixed_point import WITNESSES, Masked, apply, count_words, from_words
+from fedcore.privacy.secagg.fixed_point import CHECK_WORDS, Masked, apply, count_words, from_words
 from fedcore.privacy.secagg.tasks import AdvertiseKeys, AnyMasked, RevealShares, Shares, ShareSecrets, masks_to_remove
 from fedcore.protocol.federation import Combine
 from fedcore.protocol.tasks import R, Task
@@ -72,7 +72,7 @@ class SecureSum(Generic[R]):
 
         def unmasked(revealed: Mapping[str, Shares]) -> R:
             apply(masks_to_remove(share, reveal, revealed), words := masked.words.copy())
-            if words[-WITNESSES:].any():
+            if words[-CHECK_WORDS:].any():
                 raise SecureSumError(UNMASKING_FAILED)
             return from_words(words, self._zero)
 

@@ -83,7 +83,7 @@ class State:
 class Pool(NamedTuple):
     """A site's pool of GPU replicas."""
 
-    board: GpuQueue
+    queue: GpuQueue
     precision: PoolPrecision  # the worker uses it too, as it is part of the cache's keys
 
 

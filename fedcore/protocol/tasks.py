@@ -31,7 +31,7 @@ class Noise(Value):
     bound: float = Field(ge=1e-6, le=1e12)  # the L2 norm to which one record's or one site's part is clipped
 
     @property
-    def deviation(self) -> float:
+    def std(self) -> float:
         return self.multiplier * self.bound
 
 

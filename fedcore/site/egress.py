@@ -118,9 +118,9 @@ def _with_noise(task: Task[Any], reply: Value, threshold: int | None) -> Value:
     if (noise := task.noise_asked()) is None:
         return reply
     if noise.level == "record":
-        return reply if task.adds_its_own_noise else noised(reply, noise.deviation)
+        return reply if task.adds_its_own_noise else noised(reply, noise.std)
     reply = clipped(reply, noise.bound)
-    return noised(reply, noise.deviation / math.sqrt(threshold)) if threshold else reply
+    return noised(reply, noise.std / math.sqrt(threshold)) if threshold else reply
 
 
 def _validate_before_masking(task: Task[Any], reply: Value) -> None:

@@ -87,7 +87,7 @@ async def cluster_with_noise(fed: Federation, recipe: Recipe, privacy: PrivacySp
             recipe=recipe, centroids=centroids, live=live, segments_per_image=per_image, noise=noise
         )
         total = await fed.sum("assign", assign)
-        return clusters.moved_to(denoised(total, centroids, live, noise.deviation * math.sqrt(noise_shares)))
+        return clusters.moved_to(denoised(total, centroids, live, noise.std * math.sqrt(noise_shares)))
 
     start = Clusters.one_each(classes, [int(recipe.spec.per_class)], recipe.features)
     return await fed.loop("noisy-kmeans", start, step, until=lambda clusters: clusters.steps == spend.steps)

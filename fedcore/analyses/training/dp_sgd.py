@@ -50,7 +50,7 @@ def train_with_noise(
         site.progress(step, spend.steps)
         rows = np.flatnonzero(csprng.uniform(examples) <= spend.sample_rate)
         sums = [torch.from_numpy(csprng.normal(p.numel())).to(p.device).view(p.shape) for p in parameters]
-        torch._foreach_mul_(sums, noise.deviation)
+        torch._foreach_mul_(sums, noise.std)
         for start in range(0, len(rows), clipper.at_once):
             some = rows[start : start + clipper.at_once]
             labels = torch.from_numpy(loader.labels[some]).to(network.device)

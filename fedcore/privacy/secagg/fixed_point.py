@@ -13,7 +13,7 @@ from fedcore.protocol.sums import leaves, rebuilt
 V = TypeVar("V", bound=Value)
 
 UNIT = 2.0**24  # a float is rounded to a multiple of one over this; an integer stays as it is
-WITNESSES = 2  # last words, which are 0 once every mask is off
+CHECK_WORDS = 2  # last words, which are 0 once every mask is off
 BLOCK = 2**13  # words that take all their masks while they are in the cache
 
 
@@ -27,7 +27,7 @@ class Mask(NamedTuple):
 
 
 def count_words(zero: Value) -> int:
-    return sum(leaf.size for _, leaf, _ in leaves(zero)) + WITNESSES
+    return sum(leaf.size for _, leaf, _ in leaves(zero)) + CHECK_WORDS
 
 
 def as_words(reply: Value, sites: int) -> np.ndarray:

@@ -212,10 +212,10 @@ def fill_cache(site: Site, pool: Pool, recipe: Recipe, examples: list[Example]) 
         freeze(manifest, folder)
         write_whole(folder / JOB, job.model_dump_json())
 
-    with pool.board.posted(site.name, job.model_dump_json() + manifest.fingerprint(), shards, describe) as folder:
-        while left := pool.board.unsettled(folder):
+    with pool.queue.posted(site.name, job.model_dump_json() + manifest.fingerprint(), shards, describe) as folder:
+        while left := pool.queue.unsettled(folder):
             site.progress(done := shards - len(left), shards)
-            if pool.board.has_replicas():
+            if pool.queue.has_replicas():
                 time.sleep(TICK)
             else:
                 work_on(left[-1], site.cache, lambda: site.progress(done, shards))
