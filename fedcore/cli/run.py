@@ -24,20 +24,7 @@ def print_outcome(folder: Path) -> None:
     summary = read_summary(folder)
     for warning in summary["warnings"]:
         err(f"Warning: {warning}")
-    if test := summary["test"]:
-        best = f" (round {summary['train']['bestRound']})" if summary["train"] else ""
-        out(f"Test {_scores(test)}{best}")
-    if (undo := summary["undo"]) and undo["before"]:
-        out(f"Before {undo['site']} was taken out: {_scores(undo['before'])}")
-        out(f"With its updates subtracted, before repair: {_scores(undo['subtracted'])}")
-    if undo:
-        err("Undoing a site is an approximation. It does not guarantee that its data has left no trace.")
-    for title, part in [("With each site's own layers", "personalised"), ("At the held-out sites", "external")]:
-        if metrics := summary[part]:
-            out(f"{title}: {_scores(metrics)}")
-    for baseline in summary["baselines"]:
-        if baseline["kind"] != "federated" and baseline["test"]:
-            out(f"{baseline['site'] + ' alone' if baseline['site'] else 'Centralised'}: {_scores(baseline['test'])}")
+    _print_metrics(summary)
     if reading := best_reading(summary):
         area, faithfulness = reading["deletionAuc"]["mean"], reading["faithfulness"]["mean"]
         method = summary["monitor"].get("method", "Grad-CAM")
@@ -89,6 +76,29 @@ def print_estimate(experiment: "Experiment", sources: "Sources", upload: "Upload
         out(f"{stage:24}{duration(time):>8}")
     out(f"{'Memory':24}{memory / 10**9:5.1f} GB\n{'Disk':24}{disk / 10**9:5.1f} GB")
     out("These are estimates for this machine, from a few examples. Nothing was run.")
+
+
+def _print_metrics(summary: dict[str, Any]) -> None:
+    """Prints the report's findings on the test, and then the figures that they leave out."""
+    from fedcore.analyses.evaluation.section import SECTION
+
+    for finding in SECTION.findings(summary):
+        out(finding.sentence)
+    if test := summary["test"]:
+        best = f" (round {summary['train']['bestRound']})" if summary["train"] else ""
+        out(f"Test macro-F1 {test['macroF1']:.3f}{best}")
+    if (undo := summary["undo"]) and undo["before"]:
+        out(f"Before {undo['site']} was taken out: {_scores(undo['before'])}")
+        out(f"With its updates subtracted, before repair: {_scores(undo['subtracted'])}")
+    if undo:
+        err("Undoing a site is an approximation. It does not guarantee that its data has left no trace.")
+    if personalised := summary["personalised"]:
+        out(f"With each site's own layers: {_scores(personalised)}")
+    if external := summary["external"]:  # the findings give its accuracy only beside the test's
+        out("At the held-out sites: " + (f"macro-F1 {external['macroF1']:.3f}" if test else _scores(external)))
+    for baseline in summary["baselines"]:
+        if baseline["kind"] != "federated" and baseline["test"]:
+            out(f"{baseline['site'] + ' alone' if baseline['site'] else 'Centralised'}: {_scores(baseline['test'])}")
 
 
 def _print_dictionary(dictionary: dict[str, Any]) -> None:

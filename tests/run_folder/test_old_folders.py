@@ -7,6 +7,7 @@ import pytest
 
 from fedcore import api
 from fedcore.analyses.concepts.dictionary import Dictionary
+from fedcore.cli.run import print_outcome
 from fedcore.core.errors import DamagedFileError
 from fedcore.models.contributions import Contributions
 from fedcore.runs.folder import read_dictionary, read_model, read_summary, rebuild_report
@@ -66,8 +67,6 @@ def without_each_field(node):
 
 @pytest.mark.parametrize("name", ["explained", "noised", "undone"])
 def test_a_summary_that_lacks_any_one_field_works_or_is_called_damaged(runs, tmp_path, name):
-    from fedcore.cli.run import print_outcome
-
     old, refusals = shutil.copytree(runs / name, tmp_path / "old"), []
     for summary in without_each_field(summary_of(old)):
         (old / "summary.json").write_text(json.dumps(summary))
@@ -77,6 +76,15 @@ def test_a_summary_that_lacks_any_one_field_works_or_is_called_damaged(runs, tmp
         except DamagedFileError as error:
             refusals.append(str(error))
     assert any("summary.json is damaged: its field test.accuracy is missing" in one for one in refusals)
+
+
+def test_the_command_prints_the_reports_sentence_on_accuracy(runs, capsys):
+    run = api.Run(runs / "explained")
+    print_outcome(run.folder)
+    test, printed = run.summary["test"], capsys.readouterr().out
+    (sentence,) = (one for one in run.findings if f"gets {test['accuracy']:.1%} of {test['images']} test" in one)
+    assert printed.startswith(f"{sentence}\n")
+    assert f"Test macro-F1 {test['macroF1']:.3f}" in printed
 
 
 def test_a_report_that_is_the_last_copy_of_its_pictures_is_kept(old):
