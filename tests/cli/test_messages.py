@@ -1,4 +1,5 @@
 import os
+import socket
 import subprocess
 import sys
 
@@ -9,6 +10,8 @@ from fedcore.local.progress import ProgressLine
 from tests.commands import SMALL, fedcore, write_experiment
 from tests.pictures import write_classes
 from tests.web import serving
+
+STATUS_NEEDS = ["annotated_types", "msgpack", "nats", "prometheus_client", "pydantic", "structlog", "tenacity", "typer"]
 
 
 @pytest.fixture
@@ -79,10 +82,21 @@ def test_time_left_follows_the_pace_since_a_resumed_stage_first_moved(capsys):
     assert capsys.readouterr().err == "Training\nTraining: 60%, about 80 s left\n"
 
 
-def test_status_loads_no_slow_library(tmp_path):
-    command = [sys.executable, "-X", "importtime", "-m", "fedcore", "status", "--hub", "nats://a:b@127.0.0.1:1"]
-    said = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path).stderr
-    loaded = {line.rpartition("|")[2].strip() for line in said.splitlines()}
+def imported_by(*arguments):
+    """The modules that a Python command imports, and its stderr."""
+    said = subprocess.run([sys.executable, "-X", "importtime", *arguments], capture_output=True, text=True).stderr
+    return {line.rpartition("|")[2].strip() for line in said.splitlines() if line.startswith("import time:")}, said
+
+
+def test_status_loads_only_the_libraries_that_it_needs():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        hub = f"nats://a:b@127.0.0.1:{closed.getsockname()[1]}"
+        loaded, said = imported_by("-m", "fedcore", "status", "--hub", hub)
     assert "No hub answers" in said
     assert "nats.aio.client" in loaded
-    assert not loaded & {"numpy", "torch", "matplotlib"}
+    # nats-py imports aiohttp's client, and structlog imports rich, whenever those are installed.
+    needed, _ = imported_by("-c", "from pydantic import BaseModel; import " + ", ".join(STATUS_NEEDS))
+    allowed = {"fedcore", *STATUS_NEEDS, *sys.stdlib_module_names}
+    assert {module for module in loaded - needed if module.partition(".")[0] not in allowed} == set()
+    assert not loaded & {"numpy", "torch", "matplotlib", "fedcore.bus.websocket", "fedcore.local.progress"}
