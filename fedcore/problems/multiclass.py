@@ -93,6 +93,13 @@ class Scores(Value):
         stats = ConfusionStats.of(logits, labels)
         return cls(tally=stats, histograms=histograms, calibration=calibration, squared_error=squared_error)
 
+    def with_small_bins_rounded(self, min_examples: int) -> Self:
+        """Rounds the mean confidence of a bin with too few examples to 0.01, as an exact one would identify them."""
+        counts, hits, confidence = self.calibration.T
+        rounded = counts * (confidence / counts.clip(min=1)).round(2)
+        calibration = np.stack([counts, hits, np.where(counts < min_examples, rounded, confidence)], axis=1)
+        return self.model_copy(update={"calibration": calibration})
+
 
 class Multiclass(Problem):
     """Softmax and cross-entropy, optionally with label smoothing and the focal factor (Lin et al. 2017)."""

@@ -184,7 +184,7 @@ policy:
   approval: true  # each run waits for "fedcore site approve"
   consent: []  # for every run: updates, gradients. "fedcore site approve --consent" gives it for one.
   thumbnails: false  # may pixels and file names leave?
-  leastGroup: 3  # the fewest patients behind any figure that leaves
+  leastGroup: 3  # the fewest patients in a class, sample or group that a figure rests on
   # secureAggregation: true
   # epsilon: 8  # a privacy budget for each dataset, over all runs
 """

@@ -31,7 +31,7 @@ class Policy(Section):
     thumbnails: bool = False
     """May pixels leave, and may an error quote a file's name?"""
     least_group: int = Field(3, ge=1)
-    """The fewest patients behind any figure that leaves. An image with no known patient counts as one."""
+    """The fewest patients in a class, sample or group that a figure rests on. An image with no patient is one."""
     secure_aggregation: bool = False
     """Must a run have `secureAggregation: true`, which hides this site's figures too?"""
     least_sites: int = Field(2, ge=2, le=MAX_SECAGG_SITES)

@@ -34,7 +34,7 @@ policy:
   approval: true # must each run wait for "fedcore site approve"?
   consent: [] # standing consent for every run: updates, gradients
   thumbnails: false # may pixels and file names leave?
-  leastGroup: 3 # the minimum group size: the fewest patients behind any figure that leaves
+  leastGroup: 3 # the fewest patients in a class, sample or group that a figure rests on
   secureAggregation: false # is it required?
 #  epsilon: 8 # a privacy budget for each dataset, over all runs
 #  tasks: [train, evaluate]

@@ -8,6 +8,7 @@ import pytest
 from fedcore import api
 from fedcore.analyses.census.tasks import Holdings
 from fedcore.analyses.census.workflow import Census, protected, welcome
+from fedcore.analyses.evaluation.workflow import evaluate_splits
 from fedcore.core.errors import FedcoreError, InputError
 from fedcore.federation.federation import JournalledFederation
 from fedcore.federation.run import Run
@@ -56,7 +57,7 @@ async def test_totals_are_masked_while_figures_by_site_and_shortcuts_stay(nats_s
     async with hub_of(nats_server, tmp_path, sites) as bed:
         results = await run_at(bed, on_a_hub(sites, train=train, monitor=monitor, concepts=CONCEPTS, provenance={}))
         hidden, seen = masked(bed), unmasked(bed)
-    assert hidden >= {"Train", "Validate", "AssignSegments", "FitCavs", "CountMistakes"}
+    assert hidden >= {"Train", "Validate", "Examine", "AssignSegments", "FitCavs", "CountMistakes"}
     assert not hidden & seen
     assert not (hidden | seen) & GRADIENTS
 
@@ -185,8 +186,21 @@ async def test_two_sites_and_one_validator_need_no_consent(nats_server, tmp_path
     sites = {site: small[site] for site in "ab"}
     async with hub_of(nats_server, tmp_path, sites) as bed:
         results = await run_at(bed, on_a_hub(sites, {"validators": 1}, train=BRIEF))
-        assert (masked(bed), unmasked(bed)) == ({"Train"}, KEYS | {"CountImages", "Validate", "Examine"})
+        assert masked(bed) == {"Train", "Examine"}
+        assert unmasked(bed) == KEYS | {"CountImages", "Validate", "SummariseScores"}
     assert results.training.history.rounds[0].val
+
+
+@asynchronous
+async def test_no_sites_histogram_of_scores_leaves_and_its_figures_stay_the_same(nats_server, tmp_path, small):
+    async with hub_of(nats_server, tmp_path, small) as bed:
+        fed, model = bed.coordinator(), model_of()
+        hidden = await evaluate_splits(fed.under(Protection(masks_totals=True)), "hidden", model)
+        assert (masked(bed), unmasked(bed)) == ({"Examine"}, KEYS | {"SummariseScores"})
+        plain = await evaluate_splits(fed, "plain", model)
+    assert hidden.by_site == {site: own.model_copy(update={"reliability": []}) for site, own in plain.by_site.items()}
+    assert (hidden.images, hidden.classes) == (24, plain.classes)
+    np.testing.assert_allclose(hidden.reliability, plain.reliability, atol=1e-5)
 
 
 @asynchronous

@@ -6,7 +6,7 @@ from sklearn.metrics import accuracy_score, log_loss
 from sklearn.utils.class_weight import compute_sample_weight
 
 from fedcore.models.predicting import problem_of
-from fedcore.problems.multiclass import Multiclass
+from fedcore.problems.multiclass import Multiclass, Scores
 from fedcore.protocol.sums import added
 from tests.sites import model_of
 
@@ -58,3 +58,11 @@ def test_a_metric_summed_over_sites_is_that_of_the_pooled_examples(name):
     result = metric.result(added(metric.zero(4), by_site))
     assert result.accuracy == pytest.approx(accuracy_score(LABELS, LOGITS.argmax(axis=1)))
     assert result.loss == pytest.approx(log_loss(LABELS, PROBABILITIES, labels=range(4)))
+
+
+def test_a_calibration_bin_with_too_few_examples_gives_no_exact_confidence():
+    confidences = np.array([0.61234, 0.95111, 0.96222, 0.97333])
+    scores = Scores.of(np.log(np.stack([confidences, 1 - confidences], axis=1)), np.zeros(4, int))
+    bins = scores.with_small_bins_rounded(3).calibration
+    np.testing.assert_allclose(bins[bins[:, 0] > 0], [[1, 1, 0.61], [3, 3, confidences[1:].sum()]])
+    np.testing.assert_array_equal(scores.with_small_bins_rounded(1).calibration, scores.calibration)

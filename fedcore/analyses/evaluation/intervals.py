@@ -1,13 +1,14 @@
 """Test metrics with 95% confidence intervals, from summed counts and histograms. Examples count as independent."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 from pydantic import model_validator
 
-from fedcore.core.values import Value
-from fedcore.problems.multiclass import Scores, ValidationMetrics, f1_scores
+from fedcore.core.values import Array, Value
+from fedcore.problems.multiclass import ConfusionStats, Scores, ValidationMetrics, f1_scores
+from fedcore.protocol.sums import Bounds
 
 Z = 1.959964
 RESAMPLES = 2000
@@ -56,15 +57,35 @@ class Metrics(ValidationMetrics):
         return rest | {"cells": _cells_of(np.array(given["confusion"], np.int64))}
 
 
-def metrics_of(scores: Scores) -> Metrics:
-    confusion = scores.tally.confusion
+class ScoreSummary(Value):
+    """What the metrics need of `Scores`, without the histograms, which can show whether an image is among them."""
+
+    tally: ConfusionStats
+    aurocs: Annotated[Array, Bounds(low=0)]  # (classes, the fields of an Estimate), all 0 where there is none
+    calibration_gap: Annotated[float, Bounds(low=0)]  # between correct predictions and confidence, summed over bins
+    squared_error: Annotated[float, Bounds(low=0)]
+
+    @classmethod
+    def of(cls, scores: Scores) -> Self:
+        filled = scores.calibration[scores.calibration[:, 0] > 0]
+        return cls(
+            tally=scores.tally,
+            aurocs=np.array([auroc(*histograms) or (0, 0, 0) for histograms in scores.histograms], float),
+            calibration_gap=np.abs(filled[:, 1] - filled[:, 2]).sum(),
+            squared_error=scores.squared_error,
+        )
+
+
+def metrics_of(scores: Scores | ScoreSummary) -> Metrics:
+    """The test metrics. Those of a summary have no reliability diagram."""
+    summary, bins = (ScoreSummary.of(scores), scores.calibration) if isinstance(scores, Scores) else (scores, [])
+    confusion = summary.tally.confusion
     images, correct = int(confusion.sum()), confusion.diagonal()
     true, predicted = confusion.sum(axis=1), confusion.sum(axis=0)
     accuracy = wilson(correct.sum(), images)
     assert accuracy
-    filled = scores.calibration[scores.calibration[:, 0] > 0]
     return Metrics(
-        **dict(scores.tally.metrics()),
+        **dict(summary.tally.metrics()),
         images=images,
         intervals={"accuracy": accuracy[1:], **_bootstrap(confusion)},
         classes=[
@@ -72,14 +93,14 @@ def metrics_of(scores: Scores) -> Metrics:
                 images=true[label],
                 sensitivity=wilson(correct[label], true[label]),
                 specificity=wilson(images - true[label] - predicted[label] + correct[label], images - true[label]),
-                auroc=auroc(*scores.histograms[label]),
+                auroc=Estimate(*summary.aurocs[label]) if 0 < true[label] < images else None,
             )
             for label in range(len(confusion))
         ],
         cells=_cells_of(confusion),
-        calibration_error=np.abs(filled[:, 1] - filled[:, 2]).sum() / images,
-        brier=scores.squared_error / images,
-        reliability=[(int(count), hits / count, confidence / count) for count, hits, confidence in filled],
+        calibration_error=summary.calibration_gap / images,
+        brier=summary.squared_error / images,
+        reliability=[(int(count), hits / count, confidence / count) for count, hits, confidence in bins if count],
     )
 
 

@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
+from fedcore.analyses.evaluation.intervals import ScoreSummary
 from fedcore.core.errors import FedcoreError
 from fedcore.core.values import Array, Value
 from fedcore.data.manifest import Split
@@ -51,10 +52,25 @@ class Evaluate(Task[Scores]):
 
     def run(self, site: Site) -> Scores:
         logits, labels = zip(*(_logits_and_labels(self.model, site, split) for split in self.splits), strict=True)
-        return _metric(self.model, "test").of(np.concatenate(logits), np.concatenate(labels))
+        scores: Scores = _metric(self.model, "test").of(np.concatenate(logits), np.concatenate(labels))
+        return scores.with_small_bins_rounded(site.least_group)
 
     def zero(self) -> Scores:
         return _metric(self.model, "test").zero(len(self.model.card.classes))
+
+
+@task("SummariseScores")
+class SummariseScores(Task[ScoreSummary]):
+    """Tests the model for the site's own figures. A confusion matrix, AUROCs and sums leave, and no histogram."""
+
+    work: ClassVar[str] = "evaluate"
+    test: Evaluate
+
+    def run(self, site: Site) -> ScoreSummary:
+        return ScoreSummary.of(self.test.run(site))
+
+    def zero(self) -> ScoreSummary:
+        return ScoreSummary.of(self.test.zero())
 
 
 class PredictionCounts(Value):

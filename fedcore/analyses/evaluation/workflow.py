@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 
 from fedcore.analyses.census.workflow import Census
-from fedcore.analyses.evaluation.intervals import Metrics, metrics_of
-from fedcore.analyses.evaluation.tasks import Evaluate
+from fedcore.analyses.evaluation.intervals import Metrics, ScoreSummary, metrics_of
+from fedcore.analyses.evaluation.tasks import Evaluate, SummariseScores
 from fedcore.core.values import Value
 from fedcore.data.manifest import SPLITS, Split
 from fedcore.models.classifier import Classifier
@@ -37,20 +37,29 @@ async def evaluate_splits(
     fed: Federation, key: str, model: Classifier, splits: Sequence[Split] = ("test",)
 ) -> EvaluationResult | None:
     """Pooled metrics of the splits, and each site's where protection allows it. None if there are no examples."""
-    task = Evaluate(model=model, splits=list(splits))
-    if fed.protection.is_strict and fed.sites:
-        if not (total := await fed.sum(key, task)).tally.confusion.any():
-            return None
-        return EvaluationResult(**dict(await asyncio.to_thread(metrics_of, total)), by_site=None)
+    if not fed.sites:
+        return None
+    task, pooled = Evaluate(model=model, splits=list(splits)), None
+    if fed.protection.is_strict:
+        return await _result(await fed.sum(key, task), None)
+    if fed.masks(task):  # the histograms are needed only as a total
+        pooled = await fed.sum(f"{key}.pooled", task)
+        fed = fed.among((await fed.attendance(f"{key}.pooled")).counted)
 
-    async def combine(replies: AsyncIterator[tuple[str, Scores]]) -> EvaluationResult | None:
+    async def combine(replies: AsyncIterator[tuple[str, Scores | ScoreSummary]]) -> EvaluationResult | None:
         running, by_site = Sum(task.zero()), {}
         async for site, scores in replies:
             if scores.tally.confusion.any():
-                running.add(scores)
                 by_site[site] = await asyncio.to_thread(metrics_of, scores)
-        if not by_site:
-            return None
-        return EvaluationResult(**dict(await asyncio.to_thread(metrics_of, running.total())), by_site=by_site)
+                if isinstance(scores, Scores):
+                    running.add(scores)
+        return await _result(pooled or running.total(), by_site)
 
-    return await fed.combine(key, task, EvaluationResult | None, combine) if fed.sites else None  # type: ignore[arg-type]
+    asked = SummariseScores(test=task) if pooled else task
+    return await fed.combine(key, asked, EvaluationResult | None, combine)  # type: ignore[arg-type]
+
+
+async def _result(total: Scores, by_site: dict[str, Metrics] | None) -> EvaluationResult | None:
+    if not total.tally.confusion.any():
+        return None
+    return EvaluationResult(**dict(await asyncio.to_thread(metrics_of, total)), by_site=by_site)
