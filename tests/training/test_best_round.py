@@ -46,3 +46,5 @@ def test_results_that_leave_a_site_out_are_warned_of():
         "No update from c counted in any round of training.",
         "The test figures leave out a, from which no reply counted.",
     ]
+    masked = [step("test.pooled", ["c"], ["b"]), step("test.pooled.again-2", ["c"], ["a"]), step("test", ["c"], [])]
+    assert participation.warnings(masked) == ["The test figures leave out a, from which no reply counted."]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from fedcore.bus.journal import Participation
+from fedcore.bus.messages import RETRY
 from fedcore.core.errors import listing
 from fedcore.core.values import Json
 from fedcore.report.charts import BLUE, ORANGE, Svg, as_svg, legend, panel
@@ -88,10 +89,11 @@ def losses(steps: list[Json]) -> list[tuple[str, bool]]:
 def warnings(steps: list[Json]) -> list[str]:
     """A sentence for each result that rests on fewer sites than the run had."""
     unheard = sorted(site for site, own in by_site(steps).items() if own.trained[False] and not own.trained[True])
+    left_out = {RETRY.sub("", step["step"]): step["reasons"] for step in steps}  # in each step's last try
     gaps = [
-        f"{RESULTS[step['step']]} leave out {listing(sorted(step['reasons']))}, from which no reply counted."
-        for step in steps
-        if step["step"] in RESULTS and step["reasons"]
+        f"{RESULTS[result]} leave out {listing(sorted(sites))}, from which no reply counted."
+        for key, sites in left_out.items()
+        if sites and (result := key.removesuffix(".pooled")) in RESULTS
     ]
     gaps += [sentence for sentence, _ in losses(steps)]
     return ([f"No update from {listing(unheard)} counted in any round of training."] if unheard else []) + gaps
