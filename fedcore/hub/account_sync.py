@@ -7,25 +7,23 @@ whenever the broker is, with or without a coordinator.
 import asyncio
 import secrets
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any, NoReturn
 
 import structlog
 
 from fedcore.bus import subjects
 from fedcore.bus.accounts import accounts_of, canary_account, site_user
-from fedcore.bus.codec import MalformedError, unpack
+from fedcore.bus.codec import unpack
 from fedcore.bus.connection import Login
 from fedcore.bus.jetstream import JetStream, connect
-from fedcore.bus.journal import Journal
-from fedcore.bus.messages import ENDED, Notice, Proposal
-from fedcore.bus.ownership import Grants, Owners, Participants, Person
+from fedcore.bus.messages import ENDED, Notice
+from fedcore.bus.ownership import Grants, Participants
 from fedcore.bus.register import BrokerNode, Member, Register, parse
-from fedcore.bus.runs import Runs
 from fedcore.core import prometheus
 from fedcore.core.aio import alongside, first_of
 from fedcore.core.errors import FedcoreError
 from fedcore.hub.gateway import Gateway
+from fedcore.hub.migrations import assign_owners
 
 TICK = 0.1
 # Seconds that a node is given to reload its configuration. A check that comes too early only restarts the reload.
@@ -121,37 +119,6 @@ class AccountSync:
                 return True
         except FedcoreError:
             return False
-
-
-async def assign_owners(js: JetStream) -> None:
-    """Records the owners and participants of the runs that fedcore 0.1 stored, once. A run's owner is its signer.
-
-    The proposal that a run's sites saw comes first: any submitter could then store a request with another run's id.
-    """
-    if await js.last(subjects.SITES, subjects.OWNERS_ASSIGNED):
-        return
-    proposals = []
-    async for stored in js.each(subjects.NOTICES, subjects.notice("*")):
-        with suppress(MalformedError):
-            if stored.subject.endswith("-proposal"):
-                proposals.append(unpack(Proposal, stored.content))
-    async for requested in Runs(js).requests():
-        with suppress(ValueError):  # an id or a name that no proposal may have
-            proposals.append(requested.request.proposal)
-    for proposal in proposals:
-        signer = proposal.signer
-        await Owners(js).assign(proposal.run, Person(name=signer.name, key=signer.key) if signer else None)
-    for run in {proposal.run for proposal in proposals}:
-        with suppress(MalformedError):
-            await Grants(js).extend(run, invited=await _sites_asked(Journal(js, run)))
-    await js.put(subjects.OWNERS_ASSIGNED, b"assigned")
-
-
-async def _sites_asked(journal: Journal) -> set[str]:
-    """Returns the sites that the census asked. They may still have to learn that the run has ended."""
-    census = await journal.read("census")
-    asked = census.entry.attendance if census else None
-    return {*asked.counted, *asked.missing, *asked.rejected} if asked else set()
 
 
 async def _retire_if_ended(js: JetStream, run: Participants) -> bool:

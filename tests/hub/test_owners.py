@@ -15,10 +15,10 @@ from fedcore.bus.runs import Runs
 from fedcore.bus.signing import Submitter
 from fedcore.bus.streams import Storage
 from fedcore.core.errors import FedcoreError, InputError
-from fedcore.hub.account_sync import assign_owners
 from fedcore.hub.client import HubClient, request_for
 from fedcore.hub.coordinator import Coordinator
 from fedcore.hub.membership import Membership
+from fedcore.hub.migrations import assign_owners
 from fedcore.hub.queries import ask_the_sites
 from fedcore.models.classifier import Upload
 from fedcore.models.contributions import Query
