@@ -78,7 +78,8 @@ class ScoreSummary(Value):
 
 def metrics_of(scores: Scores | ScoreSummary) -> Metrics:
     """The test metrics. Those of a summary have no reliability diagram."""
-    summary, bins = (ScoreSummary.of(scores), scores.calibration) if isinstance(scores, Scores) else (scores, [])
+    summary = ScoreSummary.of(scores) if isinstance(scores, Scores) else scores
+    bins = scores.calibration if isinstance(scores, Scores) else np.empty((0, 3))
     confusion = summary.tally.confusion
     images, correct = int(confusion.sum()), confusion.diagonal()
     true, predicted = confusion.sum(axis=1), confusion.sum(axis=0)
