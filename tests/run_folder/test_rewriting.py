@@ -11,7 +11,7 @@ from fedcore.analyses.site_results import KeepResults, Scores, results_folder
 from fedcore.core.errors import DamagedFileError
 from fedcore.pipeline.conduct import conduct
 from fedcore.runs.folder import read_home, read_model, repair, write_run_folder
-from fedcore.site.results import Kept
+from fedcore.site.results import SiteResults
 from tests.harness import experiment_of, federation
 from tests.sites import model_of, site_with, write_splits
 
@@ -67,7 +67,7 @@ def test_a_sites_own_copy_is_private_and_checked(tmp_path):
     experiment, model = experiment_of(**SPEC).as_json(), model_of()
     nothing = {"concepts": None, "start": None, "keepers": None}
     KeepResults(experiment=experiment, model=model, scores=Scores(concepts=[]), **nothing).run(site)
-    kept = Kept(folder := results_folder(site.records, "abc"), read_home(folder))
+    kept = SiteResults(folder := results_folder(site.records, "abc"), read_home(folder))
     assert (read_model(folder).card, kept.picture(1)[:2]) == (model.card, b"\xff\xd8")
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
 
