@@ -4,7 +4,6 @@ A run freezes its manifest, so that files added later change nothing.
 """
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +11,6 @@ from typing import Literal, NamedTuple
 
 from fedcore.core.values import Value
 from fedcore.data.domain_shift import Camera
-from fedcore.data.patients import count_patients
 from fedcore.spec.dataset import Columns
 
 Split = Literal["train", "val", "test"]
@@ -23,7 +21,6 @@ SPLIT_NAMES: dict[str, Split] = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-TOO_FEW = "its class has fewer examples in its split than the policy's leastGroup"
 Progress = Callable[[int, int], None]  # done, total
 
 
@@ -42,6 +39,7 @@ class Example(NamedTuple):
     split: Split
     origin: int = 0
     patient: str | None = None  # a digest of the name
+    groups: tuple[tuple[str, str], ...] = ()  # (column, value) for each of the columns of groups that has a value
 
     @property
     def unit(self) -> str:
@@ -55,30 +53,16 @@ class Skipped(NamedTuple):
 
 
 class Manifest(Value):
-    format: Literal[2] = 2
+    format: Literal[2, 3] = 3  # 2 is fedcore 0.1.0's, whose examples end with the patient
     origins: list[Origin]  # one, unless sites have been pooled
     examples: list[Example]  # ordered by digest, so that names and the order of folders do not matter
     skipped: list[Skipped] = []  # noqa: RUF012
     empty_classes: list[str] = []  # noqa: RUF012
     has_texts: bool = False  # in place of images
     concept_examples: list[Example] = []  # noqa: RUF012  (of users' own concepts, whose folders are their labels)
+    withheld: list[Example] = []  # noqa: RUF012  (of classes too small in their split for the site's policy)
     dataset: str | None = None  # the site's name for it
     warnings: list[str] = []  # noqa: RUF012  (they may name files, so they stay at the site)
-
-    def without_groups_below(self, least: int) -> "Manifest":
-        """Skips each class in a split, and each concept's folder, that has fewer than `least` patients."""
-
-        def without_small(examples: list[Example]) -> tuple[list[Example], list[Skipped]]:
-            groups = defaultdict(list)
-            for example in examples:
-                groups[example.label, example.split].append(example)
-            sizes = {key: count_patients(group) for key, group in groups.items()}
-            few = [Skipped(e.file, TOO_FEW) for e in examples if sizes[e.label, e.split] < least]
-            return [e for e in examples if sizes[e.label, e.split] >= least], few
-
-        (examples, few), (of_concepts, more) = map(without_small, (self.examples, self.concept_examples))
-        kept = {"examples": examples, "concept_examples": of_concepts, "skipped": [*self.skipped, *few, *more]}
-        return self.model_copy(update=kept)
 
     def fingerprint(self) -> str:
         """A digest that is equal for two manifests exactly when they give a run the same data."""

@@ -1,8 +1,7 @@
 """Preprocessing: resizes and crops an image to a model's square input, or tokenises a text to a fixed length."""
 
-from collections.abc import Sequence
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 from PIL import Image
@@ -14,15 +13,6 @@ from fedcore.core.values import Value
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 NO_TOKEN = -1
-
-
-class ImageRecipe(NamedTuple):
-    """The preprocessing with which a model was pretrained."""
-
-    mean: Sequence[float] = IMAGENET_MEAN
-    std: Sequence[float] = IMAGENET_STD
-    crop: float | None = None  # the share of the shorter side that its centre crop keeps, if it has one
-    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
 
 
 class ResizeCrop(Value):

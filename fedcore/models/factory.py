@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 from fedcore.core.errors import FedcoreError, InputError
-from fedcore.data.preprocessing import ImageRecipe, ResizeCrop
+from fedcore.data.preprocessing import ResizeCrop
 from fedcore.models.checkpoints import load_checkpoint, relabelled
 from fedcore.models.classifier import Classifier, ModelConfig, Upload
+from fedcore.models.image_recipe import ImageRecipe
 from fedcore.models.imagenet import pretrained
 from fedcore.models.networks import Network, network_of
 from fedcore.models.outputs import match_outputs

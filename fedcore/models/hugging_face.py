@@ -12,9 +12,10 @@ import transformers
 from torch import Tensor, nn
 
 from fedcore.core.errors import InputError, listing
-from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, NO_TOKEN, ImageRecipe, Tokenize
+from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, NO_TOKEN, Tokenize
 from fedcore.models.classifier import ModelConfig
 from fedcore.models.download import model_folder
+from fedcore.models.image_recipe import ImageRecipe
 
 FOR_TEXTS = ("bert", "distilbert", "roberta", "xlm-roberta", "albert", "electra", "gpt2")
 FOR_IMAGES = ("vit", "swin", "dinov2", "resnet", "convnext")

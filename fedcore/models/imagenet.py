@@ -9,10 +9,11 @@ import torch
 
 from fedcore.core.errors import InputError, suggestion
 from fedcore.core.files import cache_folder, replacing
-from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, ImageRecipe
+from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from fedcore.models.backbones import check_in_timm
 from fedcore.models.checkpoint_files import read_tensors
 from fedcore.models.download import model_folder, note, own_copy
+from fedcore.models.image_recipe import ImageRecipe
 from fedcore.models.networks import Network
 from fedcore.spec.model import architecture_of
 

@@ -17,6 +17,7 @@ from fedcore.core.files import read_checked, write_checked
 from fedcore.data.dataset import DamagedManifestError, Dataset, freeze
 from fedcore.data.manifest import Manifest, Progress
 from fedcore.data.scanning import scan
+from fedcore.data.small_groups import without_groups_below
 from fedcore.protocol.disclosures import RefusalError
 from fedcore.site.policy import Policy
 from fedcore.spec.dataset import DatasetSpec
@@ -61,7 +62,7 @@ class RunData:
             log.warning("data", dataset=name, warning=warning)
         for file, reason in found.skipped:
             log.warning("skipped", dataset=name, file=file, reason=reason)
-        if not (manifest := found.without_groups_below(min_patients)).examples:
+        if not (manifest := without_groups_below(found, min_patients)).examples:
             raise RefusalError(
                 f"Its policy allows no figure on fewer than {min_patients} patients, and no class has them."
             )

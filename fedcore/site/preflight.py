@@ -22,6 +22,7 @@ from fedcore.core.aio import to_the_end
 from fedcore.core.errors import FedcoreError, InputError, suggestion
 from fedcore.data.manifest import Manifest, Progress
 from fedcore.data.scanning import scan
+from fedcore.data.small_groups import without_groups_below
 from fedcore.models.foundation.catalogue import digests_of
 from fedcore.models.foundation.plugins import is_plugin, release_of
 from fedcore.models.offline_bundle import SUMS, check_digests
@@ -122,7 +123,7 @@ def check_site(site: SiteFile, spec: Spec | None, progress: Progress) -> Iterato
         yield Checked("data", False, 'The site has no dataset. Name one under "datasets".')
     for name in names:
         yield (found := _tried("data", partial(_described, name, partial(data, name), site.policy.least_group)))
-    usable = data(spec.dataset).without_groups_below(site.policy.least_group) if spec and found.ok else None
+    usable = without_groups_below(data(spec.dataset), site.policy.least_group) if spec and found.ok else None
     yield _tried("models", partial(_models, site, spec))
     yield _tried("disk", partial(_disk, site, spec, usable))
     yield _tried("policy", partial(_policy, site, spec, usable))
@@ -186,7 +187,7 @@ def _check_connection(site: SiteFile) -> Iterator[Checked]:
 
 def _described(name: str, data: Callable[[], Manifest], least_group: int) -> str:
     try:
-        manifest = data().without_groups_below(least_group)
+        manifest = without_groups_below(data(), least_group)
     except FedcoreError as error:
         raise InputError(f"{name}: {error}") from None
     if not manifest.examples:

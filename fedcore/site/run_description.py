@@ -6,6 +6,7 @@ from fedcore.bus.messages import Proposal
 from fedcore.core.errors import FedcoreError, listing
 from fedcore.data.manifest import Progress
 from fedcore.data.scanning import scan
+from fedcore.data.small_groups import without_groups_below
 from fedcore.protocol.disclosures import (
     DISCLOSURES,
     STRICT_CENSUS,
@@ -102,7 +103,7 @@ def _outlook(site: SiteFile, spec: Spec, progress: Progress) -> Iterator[tuple[s
     try:
         if spec.privacy.noise_multiplier and spec.dataset in site.datasets:
             found = scan(site.datasets[spec.dataset], spec.classes, progress)
-            manifest = found.without_groups_below(site.policy.least_group)
+            manifest = without_groups_below(found, site.policy.least_group)
             if epsilons := preflight.forecast(settings, spec, manifest):
                 yield "Privacy", f"The dataset's ε would go from {epsilons[0]:,.2f} to at most {epsilons[1]:,.2f}"
             preflight.check_budget(settings, spec, manifest)

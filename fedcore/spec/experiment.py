@@ -9,7 +9,8 @@ from fedcore.core.errors import InputError
 from fedcore.core.values import IfSet
 from fedcore.spec.concepts import ConceptSpec
 from fedcore.spec.conflicts import privacy_conflicts
-from fedcore.spec.model import ModelSpec
+from fedcore.spec.evaluation import EvaluationSpec
+from fedcore.spec.model import ModelSpec, is_transformer
 from fedcore.spec.privacy import PrivacySpec
 from fedcore.spec.sections import ConflictError, Count, DatasetName, Duration, Name, Section
 from fedcore.spec.train import TrainSpec
@@ -39,13 +40,6 @@ class ParticipationSpec(Section):
 
     def sample_size(self, sites: int) -> int:
         return max(1, round(self.fraction * sites))
-
-
-class EvaluationSpec(Section):
-    held_out_sites: list[str] | None = None
-    """Sites that neither train nor validate. All their images test the model as an outsider's would."""
-    baselines: list[Literal["centralised", "alone"]] | None = None
-    """Also train on the pooled images (`fedcore run` only), or at each site alone, with the same recipe."""
 
 
 class MonitorSpec(Section):
@@ -97,7 +91,7 @@ class Spec(Section):
     @classmethod
     def _default_learning_rate_for_transformers(cls, given: Any) -> Any:
         model, train = (given.get(name) if isinstance(given, dict) else None for name in ("model", "train"))
-        if not (isinstance(model, dict) and isinstance(train, dict) and str(model.get("name")).startswith("hf:")):
+        if not (isinstance(model, dict) and isinstance(train, dict) and is_transformer(str(model.get("name")))):
             return given
         is_from_scratch = train.get("freezeBackbone") or (model.get("pretrained") is False and not model.get("weights"))
         if is_from_scratch or "learning_rate" in train:

@@ -138,3 +138,7 @@ class ModelSpec(Section):
         if self.preprocessing.channels == 1 and not (self.weights or self.is_plugin):
             raise ConflictError("preprocessing.channels", "can be 1 only for a model with weights, or a plugin.")
         return self
+
+
+def is_transformer(name: str) -> bool:
+    return name.startswith("hf:")

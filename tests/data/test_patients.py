@@ -11,6 +11,7 @@ from fedcore.data.manifest import Example, Manifest
 from fedcore.data.partition import Sharding
 from fedcore.data.patients import examples_sure_to_span, sample
 from fedcore.data.scanning import scan
+from fedcore.data.small_groups import without_groups_below
 from fedcore.spec.dataset import DatasetSpec
 from tests.pictures import dicom
 from tests.sites import site_at
@@ -83,7 +84,7 @@ def test_a_class_needs_enough_patients_however_many_images_they_have():
         *examples_of([None] * 3, "three unnamed images"),
         *examples_of("abc", "one image under three names", ["x"] * 3),
     ]
-    kept = Manifest(origins=[], examples=examples).without_groups_below(3)
+    kept = without_groups_below(Manifest(origins=[], examples=examples), 3)
     assert ({e.label for e in kept.examples}, len(kept.skipped)) == ({"three patients", "three unnamed images"}, 13)
 
 
@@ -94,7 +95,7 @@ def test_a_concepts_folder_needs_enough_patients_too(tmp_path):
         for number, patient in enumerate(patients):
             content = dicom(np.full((4, 4), number, np.uint8), PatientID=patient)
             (tmp_path / "_concepts" / folder / f"{number}.dcm").write_bytes(content)
-    assert {e.label for e in scan(tmp_path).without_groups_below(3).concept_examples} == {"three"}
+    assert {e.label for e in without_groups_below(scan(tmp_path), 3).concept_examples} == {"three"}
 
 
 @given(st.text("abcde", max_size=20), st.integers(2, 4))

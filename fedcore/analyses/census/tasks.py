@@ -8,7 +8,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from fedcore.bus.messages import Sentence
 from fedcore.core.values import IfSet, Nothing, Value
 from fedcore.data.class_names import spelt_as
-from fedcore.data.manifest import SPLITS, TOO_FEW, Split
+from fedcore.data.manifest import SPLITS, Split
+from fedcore.data.small_groups import TOO_FEW
 from fedcore.protocol.disclosures import RefusalError, lack_of_consent
 from fedcore.protocol.site import Introduction, Site
 from fedcore.protocol.tasks import Task, task
