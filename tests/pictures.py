@@ -21,6 +21,11 @@ def write_classes(folder, counts, size=32, seed=0):
     return folder
 
 
+def write_noise(path, seed):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.random.default_rng(seed).integers(0, 256, (8, 8, 3), np.uint8)).save(path)
+
+
 def dicom(pixels, kind="MONOCHROME2", preamble=True, **tags):
     """The bytes of a DICOM file."""
     file = pydicom.Dataset()

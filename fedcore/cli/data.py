@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 GROUPS_SHOWN = 10
 STARTER = Path("experiment.yaml")
-Data = Annotated[Path, typer.Argument(metavar="PATH", help="Class folders, a table, an .npz file or a dataset file.")]
+DATA_HELP = "Class folders, a table, an .npz file or a dataset file."
+Data = Annotated[Path, typer.Argument(metavar="PATH", help=DATA_HELP)]
 
 commands = typer.Typer()
 data_app = typer.Typer(no_args_is_help=True, help="Look at data as a site would.")
@@ -34,23 +35,36 @@ def check(path: Data, as_json: AsJson = False, limit: Limit = None) -> None:
 
 @commands.command()
 def init(
-    path: Data,
+    path: Annotated[Path | None, typer.Argument(metavar="PATH", help=DATA_HELP)] = None,
+    site: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=PATH", help="A site and its own data, in place of PATH.")
+    ] = None,
     file: Annotated[Path, typer.Option("--out", metavar="FILE", help="It is never overwritten.")] = STARTER,
 ) -> None:
-    """Write an Experiment that fits a dataset."""
+    """Write an Experiment that fits a dataset, or the data of all the sites."""
     from fedcore.cli.init import starter
+    from fedcore.local.sources import paths_by_site
 
+    if bool(path) == bool(site):
+        raise InputError("Give either PATH, or --site NAME=PATH for each site.")
     if file.exists():
         raise InputError(f"{file} exists. Give another --out, or delete it.")
-    with _stock(path, None) as stock:
-        name, text = starter(path, stock)
-        if skipped := stock.inventory.count("entries WHERE fault NOT NULL"):
-            err(f'{skipped:,} will be skipped. "fedcore data check" lists them.')
-        for warning in stock.warnings:
-            err(f"Warning: {warning}")
+    paths = {"": path} if path else paths_by_site(site or [])
+    with ExitStack() as stack:
+        stocks = {name: stack.enter_context(_stock(own, None)) for name, own in paths.items()}
+        name, text = starter(list(paths.values()), list(stocks.values()))
+        for at, stock in stocks.items():
+            for line in _how_it_was_read(stock):
+                err(f"{at}: {line}" if at else line)
+            if skipped := stock.inventory.count("entries WHERE fault NOT NULL"):
+                err(f'{skipped:,} will be skipped{at and " at "}{at}. "fedcore data check" lists them.')
+            for warning in stock.warnings:
+                err(f"Warning{at and ' about '}{at}: {warning}")
+        data = ["--data", str(path), *["--sites", "3"] * (not stock.inventory.sites())] if path else []
     write_whole(file, text)
     out(str(file))
-    command = shlex.join(["fedcore", "run", str(file), "--data", str(path), "--sites", "3", "--out", f"runs/{name}"])
+    data += [word for pair in site or [] for word in ("--site", pair)]
+    command = shlex.join(["fedcore", "run", str(file), *data, "--out", f"runs/{name}"])
     err(f"Run it with: {command}\nAdd --dry-run to learn how long that would take.")
 
 
@@ -70,13 +84,28 @@ def _by_split(stock: "Stock") -> dict[str, dict[str, int]]:
     from fedcore.data.manifest import SPLITS
 
     found = {name: dict.fromkeys(SPLITS, 0) for name in sorted([*stock.inventory.classes(), *stock.empty_classes])}
-    for name, split, count in stock.inventory.ask("SELECT label, split, count(*) FROM usable GROUP BY label, split"):
+    for name, split, count in stock.inventory.ask("SELECT class, split, count(*) FROM members GROUP BY class, split"):
         found[name][split] = count
     return found  # type: ignore[return-value]
 
 
+def _how_it_was_read(stock: "Stock") -> Iterator[str]:
+    yield from stock.notes
+    inventory = stock.inventory
+    if sites := inventory.sites():
+        yield f"The sites are {listing((f'{name} ({count:,})' for name, count in sites.items()), at_most=10)}."
+    if patients := inventory.patients():
+        named = inventory.count("usable WHERE patient NOT NULL")
+        yield f"{named:,} examples are of {patients:,} patients, each of whom is in one split."
+    if copies := inventory.count("usable") - inventory.count("(SELECT DISTINCT family FROM usable)"):
+        yield f"Copies and near-copies of other examples: {copies:,}. Each is in the same split as its original."
+    if masks := inventory.count("usable WHERE mask NOT NULL"):
+        yield f"Examples with a mask: {masks:,}."
+
+
 def _print_words(stock: "Stock") -> None:
     from fedcore.data import quality
+    from fedcore.data.manifest import grouped
 
     inventory, by_split = stock.inventory, _by_split(stock)
     out(f"{'All':>8}{'Train':>9}{'Val':>8}{'Test':>8}  Class")
@@ -84,10 +113,10 @@ def _print_words(stock: "Stock") -> None:
         out(f"{sum(counts.values()):8,} {counts['train']:8,}{counts['val']:8,}{counts['test']:8,}  {name}")
     for name, count in inventory.concepts().items():
         out(f"{count:8,}{'':25}  {name} (examples of a concept)")
-    if patients := inventory.patients():
-        out(f"They are of {patients:,} patients, each of whom is in one split.")
-    for file, reason in inventory.skipped():
-        out(f"Skipped {file}: {reason}.")
+    for line in _how_it_was_read(stock):
+        out(line)
+    for line in grouped(inventory.skipped()):
+        out(f"Skipped {line}")
     for title, groups, about in [
         ("The same in several splits", quality.duplicates(inventory), "split"),
         ("The same with different labels", quality.conflicts(inventory), "label"),
@@ -107,7 +136,10 @@ def _print_json(stock: "Stock") -> None:
     fields = {
         "classes": {name: sum(counts.values()) for name, counts in by_split.items()},
         "splits": by_split,
+        "task": inventory.task,
         "patients": inventory.patients() or None,
+        "sites": inventory.sites() or None,
+        "read": list(_how_it_was_read(stock)),
         "imbalance": quality.imbalance(inventory.classes()),
         "warnings": _warnings(stock),
         **({"concepts": concepts} if (concepts := inventory.concepts()) else {}),
@@ -130,4 +162,8 @@ def _print_list(name: str, items: Iterable[Any]) -> None:
 def _warnings(stock: "Stock") -> list[str]:
     empty = [f'The folder "{name}" holds no usable images.' for name in stock.empty_classes]
     alone = ["There is only one class. Unless other sites have others, give the folder that holds the class folders."]
-    return [*stock.warnings, *empty, *(alone if len(stock.inventory.classes()) == 1 else [])]
+    return [
+        *stock.warnings,
+        *empty,
+        *(alone if len(stock.inventory.classes()) == 1 and stock.inventory.task == "multiclass" else []),
+    ]

@@ -2,9 +2,13 @@
 
 import re
 import unicodedata
+from collections import Counter
+from os.path import commonpath
 from pathlib import Path
+from statistics import median_low
 
 from fedcore.core.errors import InputError
+from fedcore.data.class_names import class_key
 from fedcore.data.quality import LOPSIDED, imbalance
 from fedcore.data.scanning import Stock
 
@@ -13,12 +17,19 @@ SEGMENTED = 100  # images at a site, of all classes together
 FOR_TEXTS = "hf:distilbert/distilbert-base-uncased"
 
 
-def starter(path: Path, stock: Stock) -> tuple[str, str]:
-    """Returns the Experiment's name and its YAML."""
-    counts, name = stock.inventory.classes(), _name_for(path)
-    if len(counts) < 2:
-        raise InputError(f"{path} has only one class. Give the folder that directly holds the class folders.")
-    total, side = sum(counts.values()), stock.inventory.usual_side()
+def starter(paths: list[Path], stocks: list[Stock]) -> tuple[str, str]:
+    """Returns the name and the YAML of an Experiment for one dataset, or for each site's."""
+    counts, stock, name = (
+        _classes_of(stocks),
+        stocks[0],
+        _name_for(Path(commonpath(map(Path.resolve, paths))) if paths[1:] else paths[0]),
+    )
+    if len({own.has_texts for own in stocks}) > 1:
+        raise InputError("Some sites have texts, and others images. Give one kind.")
+    if len(counts) < 2 and stock.inventory.task == "multiclass":
+        raise InputError(f"{paths[0]} has only one class. Give the folder that directly holds the class folders.")
+    total = sum(own.inventory.count("usable") for own in stocks)
+    side = median_low(own.inventory.usual_side() for own in stocks)
     if stock.has_texts:
         model = [
             f"name: {FOR_TEXTS}  # for English. Any BERT or GPT-2 model on the Hugging Face hub will do.",
@@ -63,6 +74,14 @@ def starter(path: Path, stock: Stock) -> tuple[str, str]:
         *(f"  {line}" for line in sections),
     ]
     return name, "\n".join([*lines, ""])
+
+
+def _classes_of(stocks: list[Stock]) -> Counter[str]:
+    """The sizes of the classes at all the sites together, however each site spells them."""
+    counts = Counter[str]()
+    for stock in stocks:
+        counts.update({class_key(name): count for name, count in stock.inventory.classes().items()})
+    return counts
 
 
 def _name_for(path: Path) -> str:

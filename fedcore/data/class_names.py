@@ -62,4 +62,4 @@ def are_alike(one: str, other: str) -> bool:
 @lru_cache(maxsize=2**14)
 def _parts(name: str) -> tuple[str, tuple[str, ...]]:
     letters = "".join(filter(str.isalpha, unicodedata.normalize("NFKD", name).casefold()))
-    return letters, tuple(number.lstrip("0") for number in re.findall(r"\d+", name))
+    return letters, tuple(number.lstrip("0") for number in re.findall(r"^-(?=\d)|\d+", name))

@@ -1,32 +1,37 @@
 """A dataset's entries in a temporary database, so that checking any number of files takes the same memory."""
 
+import json
 import sqlite3
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from fedcore.data.manifest import Entry, Example, Listing, Skipped, split_of, uniform
+from fedcore.data.manifest import Entry, Example, Listing, Skipped, uniform
+from fedcore.data.targets import joined, labels_in
 
-SCHEMA = """
-CREATE TABLE entries (file, label, given, fault, row, digest, patient, origin, place, look, side, split);
+# Beside an Entry's fields: `look` is the digest of the pixels, `family` is shared by copies and near-copies, and `unit`
+# by all that must lie in one split.
+SCHEMA = f"""
+CREATE TABLE entries ({", ".join(Entry._fields)}, look, family, unit, split);
+CREATE TABLE signatures (id INTEGER PRIMARY KEY, signature);
+CREATE TABLE memberships (label, class);
+CREATE INDEX by_label ON memberships (label);
 CREATE VIEW usable AS SELECT rowid AS id, * FROM entries WHERE fault IS NULL AND given IS NOT NULL;
+CREATE VIEW members AS SELECT * FROM usable JOIN memberships USING (label);
 CREATE VIEW concepts AS SELECT * FROM entries WHERE fault IS NULL AND given IS NULL;
-CREATE VIEW named AS SELECT *, coalesce(place, file) AS name FROM usable;
 """
-HELD_OUT = "CASE split WHEN 'train' THEN 0 WHEN 'val' THEN 1 ELSE 2 END"
 BATCH = 1000
 
 
 class Inventory:
-    """The entries, in SQLite. Columns that may hold a file's name are bytes, as a name need not be Unicode."""
+    """The entries, in SQLite. A text that may hold a file's name is kept as bytes, as a name need not be Unicode."""
 
     def __init__(self, listing: Listing) -> None:
         self._database = database = sqlite3.connect("", isolation_level="DEFERRED")
         database.executescript(SCHEMA)
-        insert = "INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL)"
+        insert = f"INSERT INTO entries ({', '.join(Entry._fields)}) VALUES ({', '.join('?' * len(Entry._fields))})"
         database.executemany(insert, map(_as_stored, listing.entries))
-        # Before any are left out, so that a sample or a few classes are split as the whole is.
-        given = {split for (split,) in self.ask("SELECT DISTINCT given FROM usable")}
-        self._present = frozenset(listing.splits | given)
+        self.task = listing.task
+        self._list_memberships()
 
     def close(self) -> None:
         self._database.close()
@@ -35,14 +40,30 @@ class Inventory:
         for row in self._database.execute(query, values):
             yield tuple(_text(cell) if isinstance(cell, bytes) else cell for cell in row)
 
+    def run(self, statement: str, *values: object) -> sqlite3.Cursor:
+        """Runs a statement. Unlike `ask`, it gives bytes as they are."""
+        return self._database.execute(statement, values)
+
+    def define(self, name: str, function: Callable[..., str | float | None]) -> None:
+        """Makes a function of texts callable in queries."""
+
+        def of_stored(*cells: object) -> bytes | str | float | None:
+            result = function(*(_text(cell) if isinstance(cell, bytes) else cell for cell in cells))
+            return result.encode(errors="backslashreplace").decode() if isinstance(result, str) else result
+
+        self._database.create_function(name, -1, of_stored)
+
     def count(self, rows: str) -> int:
         return next(self.ask(f"SELECT count(*) FROM {rows}"))[0]
 
     def classes(self) -> dict[str, int]:
-        return dict(self.ask("SELECT label, count(*) FROM usable GROUP BY label"))
+        return dict(self.ask("SELECT class, count(*) FROM members GROUP BY class"))
 
     def concepts(self) -> dict[str, int]:
         return dict(self.ask("SELECT label, count(*) FROM concepts GROUP BY label"))
+
+    def sites(self) -> dict[str, int]:
+        return dict(self.ask("SELECT site, count(*) FROM usable WHERE site NOT NULL GROUP BY site"))
 
     def patients(self) -> int:
         return self.count("(SELECT DISTINCT patient FROM usable WHERE patient NOT NULL)")
@@ -52,17 +73,25 @@ class Inventory:
         (side,) = next(self.ask("SELECT side FROM usable ORDER BY side LIMIT 1 OFFSET ?", self.count("usable") // 2))
         return side or 0
 
-    def relabel(self, names: Mapping[str, str], kept: Collection[str]) -> None:
-        self._database.create_function("renamed", 1, lambda label: names[label] if names[label] in kept else None)
-        self._database.execute("UPDATE entries SET label = renamed(label) WHERE rowid IN (SELECT id FROM usable)")
-        self._database.execute("DELETE FROM entries WHERE label IS NULL")
+    def relabel(self, names: Mapping[str, str]) -> None:
+        """Renames the classes, and drops those without a new name. An example of several labels stays, with fewer."""
+
+        def renamed(label: str) -> str | None:
+            if self.task == "multilabel":
+                return joined(names[name] for name in labels_in(label, self.task) if name in names)
+            return names.get(label)
+
+        self.define("renamed", renamed)
+        self.run("UPDATE entries SET label = renamed(label) WHERE rowid IN (SELECT id FROM usable)")
+        self.run("DELETE FROM entries WHERE label IS NULL")
+        self._list_memberships()
 
     def keep_sample(self, size: int) -> None:
-        """Keeps a class-balanced sample. It is drawn by file name, so that no other file has to be opened."""
-        self._database.create_function("draw", 2, lambda file, row: uniform(repr((file, row)), "sample"))
-        turns = "SELECT id, label, row_number() OVER (PARTITION BY label ORDER BY draw(file, row)) AS turn FROM usable"
-        rest = f"SELECT id FROM ({turns}) ORDER BY turn, label LIMIT -1 OFFSET ?"
-        self._database.execute(f"DELETE FROM entries WHERE rowid IN ({rest})", [size])
+        """Keeps a sample that takes the sites' classes in turn. It is drawn by name, so no other file is opened."""
+        self.define("draw", lambda file, row: uniform(repr((file, row)), "sample"))
+        turn = "row_number() OVER (PARTITION BY site, label ORDER BY draw(file, row))"
+        rest = f"SELECT id FROM (SELECT *, {turn} AS turn FROM usable) ORDER BY turn, label, site LIMIT -1 OFFSET ?"
+        self.run(f"DELETE FROM entries WHERE rowid IN ({rest})", size)
 
     def unread(self) -> Iterator[tuple[int, str]]:
         """The row id and file of each entry that has not been read."""
@@ -73,39 +102,16 @@ class Inventory:
 
     def note_read(self, number: int, digest: str, look: str, side: int, patient: str | None) -> None:
         query = "UPDATE entries SET digest = ?, look = ?, side = ?, patient = coalesce(patient, ?) WHERE rowid = ?"
-        self._database.execute(query, [digest, look, side, _raw(patient), number])
+        self.run(query, digest, look, side, _raw(patient), number)
 
     def note_fault(self, number: int, fault: str) -> None:
-        self._database.execute("UPDATE entries SET fault = ? WHERE rowid = ?", [_raw(fault), number])
-
-    def name_patients(self, patient_of: Callable[[str, str | None], str | None]) -> None:
-        """Sets each entry's patient. `patient_of` takes a file, and the patient that a table or the file names."""
-        self._database.create_function(
-            "patient_of", 2, lambda file, known: patient_of(_text(file), known and _text(known))
-        )
-        self._database.execute("UPDATE entries SET patient = patient_of(file, patient) WHERE fault IS NULL")
-
-    def forget_patients(self) -> None:
-        self._database.execute("UPDATE entries SET patient = NULL")
-
-    def split(self) -> None:
-        """Assigns splits. Where given splits divide a patient, only the examples furthest from training are kept."""
-        self._database.create_function("split_of", 2, lambda unit, given: split_of(unit, given, self._present))
-        self._database.executescript(f"""
-            UPDATE entries SET split = split_of(coalesce(patient, digest), given)
-            WHERE rowid IN (SELECT id FROM usable);
-            CREATE TABLE homes (patient PRIMARY KEY, split, furthest);
-            INSERT INTO homes SELECT patient, split, max({HELD_OUT}) FROM usable
-            WHERE patient NOT NULL GROUP BY patient;
-            UPDATE entries
-            SET fault = 'its patient is also in ' || (SELECT split FROM homes WHERE patient = entries.patient)
-                || ', and one patient must be in one split'
-            WHERE split != (SELECT split FROM homes WHERE patient = entries.patient);
-        """)
+        self.run("UPDATE entries SET fault = ? WHERE rowid = ?", _raw(fault), number)
 
     def examples(self) -> Iterator[Example]:
-        query = "SELECT file, row, label, digest, split, origin, patient FROM usable"
-        return (Example(*row) for row in self.ask(f"{query} ORDER BY digest, label, split, file, id"))
+        patient = "coalesce(nullif(unit, digest), patient)"
+        query = f"SELECT file, row, label, digest, split, origin, {patient}, groups, site, mask, value FROM usable"
+        for *start, groups, site, mask, value in self.ask(f"{query} ORDER BY digest, label, split, file, id"):
+            yield Example._make([*start, tuple(map(tuple, json.loads(groups or "[]"))), site, mask, value])
 
     def concept_examples(self) -> Iterator[Example]:
         query = "SELECT file, row, label, digest, 'train', 0, patient FROM concepts"
@@ -115,10 +121,17 @@ class Inventory:
         query = "SELECT coalesce(place, file), fault FROM entries WHERE fault NOT NULL"
         return (Skipped(*row) for row in self.ask(f"{query} ORDER BY CASE WHEN place IS NULL THEN file ELSE rowid END"))
 
+    def _list_memberships(self) -> None:
+        self.run("DELETE FROM memberships")
+        labels = self.ask("SELECT DISTINCT label FROM usable")
+        pairs = ((label, name) for (label,) in labels for name in labels_in(label, self.task))
+        self._database.executemany("INSERT INTO memberships VALUES (?, ?)", pairs)
+
 
 def _as_stored(entry: Entry) -> tuple[object, ...]:
-    file, label, given, fault, row, digest, patient, origin, place, side = entry
-    return _raw(file), label, given, _raw(fault), row, digest, _raw(patient), origin, _raw(place), digest, side
+    raw = ("file", "fault", "patient", "place", "mask")
+    cells = entry._asdict() | {name: _raw(getattr(entry, name)) for name in raw}
+    return tuple((cells | {"groups": json.dumps(entry.groups) if entry.groups else None}).values())
 
 
 def _raw(text: str | None) -> bytes | None:

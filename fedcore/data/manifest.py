@@ -4,6 +4,8 @@ A run freezes its manifest, so that files added later change nothing.
 """
 
 import hashlib
+import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,11 +13,11 @@ from typing import Literal, NamedTuple
 
 from fedcore.core.values import Value
 from fedcore.data.domain_shift import Camera
+from fedcore.data.targets import Task
 from fedcore.spec.dataset import Columns
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
-SHARES: dict[Split, float] = {"train": 0.70, "val": 0.15, "test": 0.15}
 SPLIT_NAMES: dict[str, Split] = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
@@ -29,17 +31,21 @@ class Origin(NamedTuple):
     camera: Camera | None = None
     columns: Columns = Columns()  # of a table of texts
     encoding: str | None = None
+    sheet: str | None = None
 
 
 class Example(NamedTuple):
     file: str  # below its origin's root, or the name of an array or a column
     row: int | None  # in that array or column
-    label: str
+    label: str  # its class, its labels joined by bars, or the name of its value
     digest: str  # SHA-256 of the content
     split: Split
     origin: int = 0
-    patient: str | None = None  # a digest of the name
+    patient: str | None = None  # a digest of the name. Copies of an image, and their patients, count as one.
     groups: tuple[tuple[str, str], ...] = ()  # (column, value) for each of the columns of groups that has a value
+    site: str | None = None  # from a table's column of sites
+    mask: str | None = None  # a file, as `file` is
+    value: float | None = None  # the number to predict
 
     @property
     def unit(self) -> str:
@@ -59,6 +65,7 @@ class Manifest(Value):
     skipped: list[Skipped] = []  # noqa: RUF012
     empty_classes: list[str] = []  # noqa: RUF012
     has_texts: bool = False  # in place of images
+    task: Task = "multiclass"
     concept_examples: list[Example] = []  # noqa: RUF012  (of users' own concepts, whose folders are their labels)
     withheld: list[Example] = []  # noqa: RUF012  (of classes too small in their split for the site's policy)
     dataset: str | None = None  # the site's name for it
@@ -68,7 +75,8 @@ class Manifest(Value):
         """A digest that is equal for two manifests exactly when they give a run the same data."""
         content = [(self.look_of(example), example.label, example.split) for example in self.examples]
         content += [(self.look_of(example), f"/{example.label}", "train") for example in self.concept_examples]
-        return hashlib.sha256(repr(content).encode()).hexdigest()
+        details = [(example.groups, example.value) for example in self.examples if example.groups or example.value]
+        return hashlib.sha256(repr([*content, *details]).encode()).hexdigest()
 
     def look_of(self, example: Example) -> str:
         """A key that is equal for two examples only if their pixels are."""
@@ -78,30 +86,18 @@ class Manifest(Value):
 
 def pooled(manifests: Iterable[Manifest]) -> Manifest:
     origins: list[Origin] = []
-    examples, has_texts = [], False
+    examples, kind = [], {}
     for manifest in manifests:
-        has_texts = manifest.has_texts
+        kind = {"has_texts": manifest.has_texts, "task": manifest.task}
         examples += [example._replace(origin=example.origin + len(origins)) for example in manifest.examples]
         origins += manifest.origins
     examples.sort(key=lambda example: (example.digest, example.label, example.split))
-    return Manifest(origins=origins, examples=examples, has_texts=has_texts)
+    return Manifest(origins=origins, examples=examples).model_copy(update=kind)
 
 
 def uniform(digest: str, purpose: str) -> float:
     """A number in [0, 1) that depends on an image's content alone, and is independent for each purpose."""
     return (int.from_bytes(hashlib.sha256(f"{purpose}:{digest}".encode()).digest()[:8]) >> 11) / 2**53
-
-
-def split_of(unit: str, given: Split = "train", present: frozenset[Split] = frozenset()) -> Split:
-    """Keeps the splits that the data came with, and carves those that it lacks out of its training images."""
-    if given != "train":
-        return given
-    draw = uniform(unit, "split")
-    if draw < SHARES["test"] and "test" not in present:
-        return "test"
-    if draw >= 1 - SHARES["val"] and "val" not in present:
-        return "val"
-    return "train"
 
 
 class Entry(NamedTuple):
@@ -115,6 +111,11 @@ class Entry(NamedTuple):
     origin: int = 0
     place: str | None = None  # how to name it to its owner, if not by its file
     side: int | None = None  # an image's shorter side
+    likely_patient: str | None = None  # from a column or a path that does not say so outright
+    groups: tuple[tuple[str, str], ...] = ()
+    site: str | None = None
+    mask: str | None = None
+    value: float | None = None
 
 
 @dataclass
@@ -124,10 +125,37 @@ class Listing:
     roots: list[Path]
     entries: Iterable[Entry] = ()
     has_texts: bool = False
+    may_hold_masks: bool = False  # among the entries, as nobody has listed those
+    task: Task = "multiclass"
+    answers: set[str] = field(default_factory=set)  # what the cells hold, where each label has a column
     classes: set[str] = field(default_factory=set)  # those that may have no entry
     splits: set[Split] = field(default_factory=set)  # those that may have no entry
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # how the data was read
 
 
 def split_named(name: str) -> Split | None:
     return SPLIT_NAMES.get(name.strip().lower())
+
+
+def split_in(name: str) -> Split | None:
+    """The one split that a file's or a folder's name mentions, as train_labels does."""
+    found = set(filter(None, map(split_named, re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name))))
+    return found.pop() if len(found) == 1 else None
+
+
+def grouped(skipped: Iterable[Skipped], at_most: int = 10) -> list[str]:
+    """A line for each reason for which files were skipped, with their number and the first few of them."""
+    counts, names = Counter[str](), dict[str, list[str]]()
+    for file, reason in skipped:
+        counts[reason := reason if reason in counts or len(counts) < at_most else ""] += 1
+        if counts[reason] <= 3:
+            names.setdefault(reason, []).append(file)
+
+    def line(reason: str, count: int) -> str:
+        if count == 1 and reason:
+            return f"{names[reason][0]}: {reason}."
+        such = ", ".join(names[reason]) + (f" and {count - 3:,} more" if count > 3 else "")
+        return f"{count:,} ({such}): {reason}." if reason else f"{count:,} for other reasons ({such})."
+
+    return [line(reason, count) for reason, count in sorted(counts.items(), key=lambda pair: not pair[0])]

@@ -59,18 +59,10 @@ class Sharding:
             draws = [uniform(example.unit, f"site:{seed}{copy}") for copy in ("", *(f":{n}" for n in copies))]
             for site in set(edges[first.get(example.patient or "", example.label)].searchsorted(draws, "right")):
                 shards[site].append(example)
+        cameras = [self._camera(index, seed) for index in range(sites)]
         return [
-            manifest.model_copy(
-                update={
-                    "origins": [origin._replace(camera=self._camera(index, seed)) for origin in manifest.origins],
-                    "examples": shard,
-                    "concept_examples": [
-                        e for e in manifest.concept_examples if int(sites * uniform(e.digest, f"site:{seed}")) == index
-                    ],
-                    "skipped": manifest.skipped[index::sites],  # these have no content to go by, and must count once
-                }
-            )
-            for index, shard in enumerate(shards)
+            share.model_copy(update={"origins": [origin._replace(camera=camera) for origin in manifest.origins]})
+            for share, camera in zip(_with_examples(manifest, shards, seed), cameras, strict=True)
         ]
 
     def _shares(self, label: str, sites: int, seed: int) -> np.ndarray:
@@ -81,6 +73,30 @@ class Sharding:
 
     def _camera(self, site: int, seed: int) -> Camera | None:
         return Camera.drawn(self.feature, _random(seed, f"/camera/{site}")) if self.feature else None
+
+
+def by_site(manifest: Manifest, sites: list[str]) -> list[Manifest]:
+    """Each site's manifest, from a table that names every example's site."""
+    shards: dict[str | None, list[Example]] = {site: [] for site in sites}
+    for example in manifest.examples:
+        shards.get(example.site, []).append(example)
+    return _with_examples(manifest, list(shards.values()), seed=0)
+
+
+def _with_examples(manifest: Manifest, shards: list[list[Example]], seed: int) -> list[Manifest]:
+    sites = len(shards)
+    return [
+        manifest.model_copy(
+            update={
+                "examples": shard,
+                "concept_examples": [
+                    e for e in manifest.concept_examples if int(sites * uniform(e.digest, f"site:{seed}")) == index
+                ],
+                "skipped": manifest.skipped[index::sites],  # these have no content to go by, and must count once
+            }
+        )
+        for index, shard in enumerate(shards)
+    ]
 
 
 def _random(seed: int, purpose: str) -> np.random.Generator:

@@ -20,24 +20,24 @@ class Copy(NamedTuple):
 
 
 def duplicates(inventory: Inventory) -> Iterator[list[Copy]]:
-    """Examples with the same pixels or text, in more than one split."""
-    return _copies(inventory, "split")
+    """Copies and near-copies that the data's own splits part. Only those furthest from training are used."""
+    return _copies(inventory, "family", "split")
 
 
 def conflicts(inventory: Inventory) -> Iterator[list[Copy]]:
     """Examples with the same pixels or text, and more than one label."""
-    return _copies(inventory, "label")
+    return _copies(inventory, "coalesce(look, digest)", "label")
 
 
 def imbalance(counts: dict[str, int]) -> float:
-    return max(counts.values()) / min(counts.values())
+    return max(counts.values(), default=1) / min(counts.values(), default=1)
 
 
 def warnings(inventory: Inventory) -> Iterator[str]:
     counts = inventory.classes()
-    if leaked := inventory.count(f"({_differing('split')})"):
-        yield f"{_examples(leaked)} in more than one split, which flatters the test figures. Remove the copies."
-    if conflicting := inventory.count(f"({_differing('label')})"):
+    if leaked := inventory.count(f"({_differing('family', 'split')})"):
+        yield f"{_examples(leaked)} in more than one split. Only the copies furthest from training are used."
+    if conflicting := inventory.count(f"({_differing('coalesce(look, digest)', 'label')})"):
         yield f"{_examples(conflicting)} filed under more than one class. Decide on one, and remove the other copies."
     by_size = sorted(counts, key=lambda name: (counts[name], name))
     for rare in by_size[:100]:
@@ -46,12 +46,12 @@ def warnings(inventory: Inventory) -> Iterator[str]:
                 f'Is "{rare}" ({counts[rare]:,}) a slip for "{common}" ({counts[common]:,})? '
                 f'If so, correct it, or write it under "classes" in a dataset file.'
             )
-    if imbalance(counts) >= LOPSIDED:
+    if inventory.task == "multiclass" and imbalance(counts) >= LOPSIDED:
         yield (
             f'The classes are uneven: "{by_size[-1]}" has {counts[by_size[-1]]:,} examples, and "{by_size[0]}" '
             f"{counts[by_size[0]]:,}. Read macro-F1 rather than accuracy, and consider train.classWeights."
         )
-    trained = {label for (label,) in inventory.ask("SELECT DISTINCT label FROM usable WHERE split = 'train'")}
+    trained = {name for (name,) in inventory.ask("SELECT DISTINCT class FROM members WHERE split = 'train'")}
     if trained and (untrained := sorted(counts.keys() - trained)):
         yield f"No training example is of the class {listing(untrained)}. Add some, or check the name."
     most = "SELECT count(*) FROM usable WHERE patient NOT NULL GROUP BY patient ORDER BY 1 DESC LIMIT 1"
@@ -61,12 +61,15 @@ def warnings(inventory: Inventory) -> Iterator[str]:
             yield f"One patient has {examples:,} of the {total:,} examples. Does that name stand in for many?"
 
 
-def _differing(column: str) -> str:
-    return f"SELECT look FROM usable GROUP BY look HAVING count(DISTINCT {column}) > 1"
+def _differing(same: str, column: str) -> str:
+    return f"SELECT {same} FROM entries WHERE split NOT NULL GROUP BY 1 HAVING count(DISTINCT {column}) > 1"
 
 
-def _copies(inventory: Inventory, column: str) -> Iterator[list[Copy]]:
-    query = f"SELECT look, name, label, split FROM named WHERE look IN ({_differing(column)}) ORDER BY look, name"
+def _copies(inventory: Inventory, same: str, column: str) -> Iterator[list[Copy]]:
+    query = (
+        f"SELECT {same}, coalesce(place, file), label, split FROM entries "
+        f"WHERE split NOT NULL AND {same} IN ({_differing(same, column)}) ORDER BY 1, 2"
+    )
     for _, rows in groupby(inventory.ask(query), key=lambda row: row[0]):
         yield [Copy(*row[1:]) for row in islice(rows, MAX_COPIES)]
 

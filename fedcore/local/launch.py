@@ -15,7 +15,7 @@ from fedcore.bus.messages import Request
 from fedcore.core.aio import first_of, to_the_end
 from fedcore.core.errors import DamagedFileError, FedcoreError, InputError
 from fedcore.core.files import held
-from fedcore.data.manifest import Manifest, Progress, pooled
+from fedcore.data.manifest import Manifest, Progress, Skipped, grouped, pooled
 from fedcore.hub.client import HubClient, RunView, failure_of, request_for
 from fedcore.hub.partial_results import HasEndedError, results_so_far
 from fedcore.local.deployment import BROKER, Deployment, Logins, supervise
@@ -35,7 +35,7 @@ from fedcore.spec.experiment import Experiment, Spec
 from fedcore.spec.loading import experiment_yaml
 
 MAX_ASKS = 4  # nobody else will free this machine's memory, so a run that lacks it should fail
-MAX_NAMED = 5
+MAX_REASONS = 5
 # What nats-server says when it cannot start on its store, unless the machine is to blame.
 DAMAGED_STORE = re.compile(r"^(?!.*(open files|no space|permission)).*(jetstream|panic)", re.IGNORECASE)
 POOL = "(all sites pooled)"  # it offers no dataset, so it never joins the federation
@@ -212,13 +212,11 @@ def _read_data(sources: Sources, spec: Spec, line: ProgressLine) -> dict[str, Ma
         return lambda done, total: line.show(f"Reading {what}", done / total)
 
     manifests = sources.scan(spec, progress_of)
-    skipped = sorted(
-        (_placed(sources.paths[site], file), why) for site in manifests for file, why in manifests[site].skipped
+    skipped = (
+        Skipped(_placed(sources.paths[site], file), why) for site in manifests for file, why in manifests[site].skipped
     )
-    for place, reason in skipped[:MAX_NAMED]:
-        line.say(f"Skipping {place}: {reason}.")
-    if len(skipped) > MAX_NAMED:
-        line.say(f'Skipping {len(skipped) - MAX_NAMED} more files. "fedcore data check PATH" lists them all.')
+    for text in grouped(sorted(skipped), MAX_REASONS):
+        line.say(f"Skipping {text}")
     warnings = ((sources.paths[site], one) for site in manifests for one in manifests[site].warnings)
     for path, warning in dict.fromkeys(warnings):
         line.say(f"Warning about {path}: {warning}")

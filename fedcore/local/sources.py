@@ -5,18 +5,19 @@ import shlex
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
 from typing import Self
 
 from fedcore.bus.subjects import is_site_name
 from fedcore.core.errors import InputError, suggestion
 from fedcore.data.manifest import Manifest, Progress
-from fedcore.data.partition import Sharding
-from fedcore.data.scanning import scan, spec_of
+from fedcore.data.partition import Sharding, by_site
+from fedcore.data.scanning import scan, sites_in, spec_of
 from fedcore.runs.summary import Local
 from fedcore.spec.experiment import Spec
 
-FORMAT = 1
+FORMAT = 2  # 1 is fedcore 0.1.0's, which has no byColumn
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Sources:
     sharding: Sharding | None = None  # set when they all name the same dataset
     excluded: tuple[str, ...] = ()
     limit: int | None = None  # of the examples that are read from each dataset
+    by_column: bool = False  # they all name the same dataset, and its table says which site has each example
 
     @cached_property
     def paths(self) -> dict[str, Path]:
@@ -38,33 +40,41 @@ class Sources:
         """Parses the data options of `fedcore run`."""
         count = sites or (spec.participation.sites if "sites" in spec.participation.model_fields_set else None)
         if pairs and not (data or sites or split):
-            return cls(_paths_by_site(pairs), limit=limit)
+            return cls(paths_by_site(pairs), limit=limit)
+        if data and not (sites or split or pairs) and (names := _sites_named_in(data, bool(count))):
+            return cls(dict.fromkeys(names, data), limit=limit, by_column=True)
         if data and count and not pairs:
             paths = {f"site-{number}": data for number in range(1, count + 1)}
             return cls(paths, Sharding.parse(split or "iid"), limit=limit)
-        raise InputError("Give either --data PATH --sites N, or --site NAME=PATH for each site.")
+        raise InputError(
+            "Give either --data PATH --sites N, or --site NAME=PATH for each site. "
+            "--data alone is for a table that has a column of sites."
+        )
 
     @classmethod
     def load(cls, path: Path) -> Self:
         try:
             stored = json.loads(path.read_bytes())
-            if stored["format"] != FORMAT:
+            if stored["format"] not in range(1, FORMAT + 1):
                 raise InputError(f"{path} was written by a newer fedcore. Upgrade fedcore.")
             sharding = None if stored["sharding"] is None else Sharding(**stored["sharding"])
             paths = {site: Path(given) for site, given in stored["paths"].items()}
-            return cls(paths, sharding, limit=stored.get("limit"))
+            return cls(paths, sharding, limit=stored.get("limit"), by_column=stored.get("byColumn", False))
         except (ValueError, TypeError, KeyError, AttributeError):
             raise InputError(f"{path} is damaged. Copy it again from the run that made it.") from None
 
     def as_json(self) -> str:
         paths = {site: str(path.resolve()) for site, path in self.offered.items()}
         stored = {"format": FORMAT, "paths": paths, "sharding": self.sharding and asdict(self.sharding)}
-        return json.dumps(stored | ({"limit": self.limit} if self.limit else {}), indent=1)
+        optional = {"limit": self.limit, "byColumn": self.by_column}
+        return json.dumps(stored | {name: value for name, value in optional.items() if value}, indent=1)
 
     def described(self) -> Local:
         """Describes the command without its paths, as a report is passed around."""
         if self.sharding:
             data = ["--data", "PATH", "--sites", str(len(self.offered)), "--split", str(self.sharding)]
+        elif self.by_column:
+            data = ["--data", "PATH"]
         else:
             data = [word for site in self.offered for word in ("--site", f"{site}=PATH")]
         limit = ["--limit", str(self.limit)] if self.limit else []
@@ -72,7 +82,7 @@ class Sources:
 
     def moved(self, places: list[str]) -> Self:
         """Returns the sources at new `places`. Each is NAME=PATH or, for a partitioned dataset, its PATH."""
-        if self.sharding and places:
+        if (self.sharding or self.by_column) and places:
             return replace(self, offered=dict.fromkeys(self.offered, Path(places[-1]).expanduser()))
         moved = dict(map(site_and_path, places))
         self._check_known(moved, "--data")
@@ -93,11 +103,12 @@ class Sources:
                 )
 
     def scan(self, spec: Spec, progress_of: Callable[[str], Progress]) -> dict[str, Manifest]:
-        if self.sharding is None:
+        if not (self.sharding or self.by_column):
             return {site: scan(path, spec.classes, progress_of(site), self.limit) for site, path in self.paths.items()}
         whole = scan(next(iter(self.paths.values())), spec.classes, progress_of("the data"), self.limit)
-        shares = self.sharding.deal(whole, len(self.offered), spec.seed)
-        return {site: share for site, share in zip(self.offered, shares, strict=True) if site in self.paths}
+        names = list(self.offered)
+        shares = self.sharding.deal(whole, len(names), spec.seed) if self.sharding else by_site(whole, names)
+        return {site: share for site, share in zip(names, shares, strict=True) if site in self.paths}
 
     def _check_known(self, sites: Iterable[str], where: str) -> None:
         for site in sites:
@@ -105,7 +116,17 @@ class Sources:
                 raise InputError(f'{where} names "{site}", which is not here. {suggestion(site, self.offered)}')
 
 
-def _paths_by_site(pairs: list[str]) -> dict[str, Path]:
+def _sites_named_in(data: Path, has_a_count: bool) -> list[str]:
+    """The sites in a table's column. A number of sites in the Experiment gives way only to a column that is named."""
+    names = [] if has_a_count and not spec_of(data).columns.site else sites_in(data)
+    for name in filterfalse(is_site_name, names):
+        raise InputError(
+            f"{data} has the site {name[:60]!r}, which cannot be a site's name. Give it a short, plain one."
+        )
+    return names
+
+
+def paths_by_site(pairs: list[str]) -> dict[str, Path]:
     paths = {}
     for name, path in map(site_and_path, pairs):
         if name in paths:

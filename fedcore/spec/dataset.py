@@ -3,13 +3,14 @@
 import codecs
 import re
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from fedcore.spec.sections import Section
+from fedcore.spec.sections import ConflictError, Section
 
-NO_PATIENTS = "none"
+NONE = "none"
+Names = Annotated[tuple[str, ...], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
 
 
 class Columns(Section):
@@ -19,10 +20,28 @@ class Columns(Section):
     """The column that holds each text."""
     label: str | None = None
     """The column that holds the class."""
+    labels: Names = ()
+    """In place of `label`: a column of 1s and 0s for each label. With one 1 in every row, they are the classes."""
+    value: str | None = None
+    """In place of `label`: the column that holds a number to predict."""
     split: str | None = None
-    """The column that says `train`, `val` or `test`."""
+    """The column that says `train`, `val` or `test`. `none` ignores such a column."""
     patient: str | None = None
     """The column that holds the patient's id."""
+    site: str | None = None
+    """The column that names each example's site. `fedcore run --data` then needs no `--sites`."""
+    mask: str | None = None
+    """The column that holds the path of each image's mask, if it has one."""
+    groups: Names = ()
+    """Columns such as sex and age, for figures by group. Their values stay at the site."""
+
+    @model_validator(mode="after")
+    def _names_one_target(self) -> Self:
+        if len(given := [name for name in ("label", "labels", "value") if getattr(self, name)]) > 1:
+            raise ConflictError(given[1], f'cannot stand beside "{given[0]}". Remove one.')
+        if len(self.labels) == 1:
+            raise ConflictError("labels", f"needs two columns or more. For one, write label: {self.labels[0]}.")
+        return self
 
 
 class DatasetSpec(Section):
@@ -33,10 +52,24 @@ class DatasetSpec(Section):
     patients: str | None = None
     """A regular expression that finds the patient in a file's path, with its first group. `none` ignores patients."""
     columns: Columns = Columns()
+    where: dict[str, Annotated[Names, Field(min_length=1)]] = Field(default_factory=dict)
+    """The rows to use, by their columns' values, as in `{view: [PA, AP]}`."""
+    splits: dict[str, Literal["train", "val", "test"]] = Field(default_factory=dict)
+    """What the values in the column of splits mean, as in `{0: train, 1: test}`."""
+    layout: Literal["folders"] | None = None
+    """`folders` takes the folders for the classes, though a table lies beside them."""
     images: Path | None = None
     """Where a table's paths start from, relative to the table. By default, the table's own folder."""
     encoding: str | None = None
     """A table's text encoding, such as `cp1251` or `shift_jis`."""
+    sheet: str | None = None
+    """The sheet of a workbook, where several hold a table."""
+
+    @property
+    def for_tables(self) -> list[str]:
+        """The fields that are set, of those that apply only to a table."""
+        given = self.model_dump(exclude_defaults=True)
+        return [name for name in ("columns", "where", "splits", "images", "encoding", "sheet") if name in given]
 
     @model_validator(mode="before")
     @classmethod

@@ -26,7 +26,7 @@ def with_fresh_table(page: str, schema: type[Section]) -> str:
 def _default(field: FieldInfo) -> str:
     if field.is_required():
         return "required"
-    if field.default_factory or (default := field.default) is None:
+    if field.default_factory or (default := field.default) in (None, ()):
         return ""
     if isinstance(default, list):
         return f"`[{', '.join(default)}]`"

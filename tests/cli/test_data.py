@@ -30,7 +30,7 @@ def test_data_check_finds_copies_in_any_format_conflicts_slips_and_imbalance(tmp
         [("test/cat/again.bmp", "test"), ("train/cat/0-0.png", "train")]
     ]
     assert [[one["label"] for one in copies] for copies in found["conflicts"]] == [["cat", "dog"]]
-    assert (found["imbalance"], found["splits"]["cat"]) == (23 / 2, {"train": 20, "val": 1, "test": 2})
+    assert (found["imbalance"], found["splits"]["cat"]) == (23 / 2, {"train": 19, "val": 1, "test": 2})
     words = fedcore("data", "check", tmp_path).stdout
     for part in ["again.bmp (test), train/cat/0-0.png (train)", 'Is "dogs" (2) a slip for "dog" (23)?', "are uneven"]:
         assert part in words

@@ -25,10 +25,10 @@ def write_npz(path, count=2000, **arrays):
 
 @pytest.mark.parametrize("sharding", [Sharding(), Sharding(dirichlet=0.5, quantity=1)])
 def test_new_and_renamed_files_move_no_old_ones(tmp_path, sharding):
-    before = places(scan(write_classes(tmp_path, {"cat": 30, "dog": 30}, size=4)), sharding)
+    before = places(scan(write_classes(tmp_path, {"cat": 200, "dog": 200}, size=4)), sharding)
     (tmp_path / "cat/0-0.png").rename(tmp_path / "cat/renamed.png")
     after = places(scan(write_classes(tmp_path, {"cat": 20, "ant": 20}, size=4, seed=1)), sharding)
-    assert len(after) == 100
+    assert len(after) == 440
     assert before.items() <= after.items()
 
 

@@ -29,7 +29,9 @@ def list_arrays(path: Path) -> Listing:
             f"{path} holds {listing(arrays) or 'no arrays'}. Name the arrays train_images and train_labels "
             "(val_ and test_ are optional), or images and labels."
         )
-    return Listing([path], (entry for pair in pairs for entry in _entries(path, arrays, *pair)))
+    entries = (entry for pair in pairs for entry in _entries(path, arrays, *pair))
+    note = f"The images are the rows of {listing(images for images, _, _ in pairs)} in {path.name}."
+    return Listing([path], entries, notes=[note])
 
 
 def _entries(path: Path, arrays: dict[str, np.ndarray], images: str, labels: str, split: Split) -> Iterator[Entry]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from fedcore.core.errors import DataError
@@ -15,7 +16,7 @@ NOTES = (".txt", ".md", ".csv", ".tsv", ".json", ".yaml", ".yml", ".xlsx", ".pdf
 
 
 def list_folders(given: Path) -> Listing:
-    listing = Listing([root := _unwrapped(given)])
+    listing = Listing([root := _unwrapped(given)], may_hold_masks=True, notes=["Each folder is a class."])
     listing.entries = _entries(root, listing)
     return listing
 
@@ -38,22 +39,32 @@ def visible(folder: Path) -> Iterator[os.DirEntry[str]]:
         raise DataError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from None
 
 
-def files_below(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+def files_below(folder: Path, above: frozenset[Path] = frozenset(), may_skip: bool = False) -> Iterator[Path]:
+    """`may_skip` passes over the folders that cannot be listed."""
     if any(real.is_relative_to(folder.resolve()) for real in above):  # a link that leads back up
         return
-    for entry in visible(folder):
-        if _is_folder(entry):
-            yield from files_below(Path(entry), above | {folder.resolve()})
-        else:
-            yield Path(entry)
+    with suppress(*[DataError] * may_skip):
+        for entry in visible(folder):
+            if _is_folder(entry):
+                yield from files_below(Path(entry), above | {folder.resolve()}, may_skip)
+            else:
+                yield Path(entry)
 
 
 def _entries(root: Path, listing: Listing) -> Iterator[Entry]:
-    listing.splits.update((parts := _split_folders(root)).values())
+    parts = _split_folders(root)
     for part in {root, *parts}:
+        has_loose_files = False
         for entry in visible(part):
             if not (_is_folder(entry) or entry.name.lower().endswith(NOTES)):
-                yield Entry(str(Path(entry).relative_to(root)), fault="it is not inside a class folder")
+                has_loose_files = True
+                yield Entry(
+                    str(Path(entry).relative_to(root)), fault="it is not inside a class folder, so it has no label"
+                )
+        if (
+            part in parts and not has_loose_files
+        ):  # an empty folder asks for an empty split, and unlabelled files do not
+            listing.splits.add(parts[part])
     for stray in set() if root in parts else set(folders_in(root)) - parts.keys():
         yield Entry(stray.name, fault="this folder lies beside the splits; move its images into one")
     for part, split in parts.items():

@@ -1,0 +1,226 @@
+"""Chooses the columns of a table of labels, by their names and by what they hold."""
+
+import re
+from collections.abc import Callable
+from itertools import islice
+from typing import Any, NamedTuple
+
+from fedcore.core.errors import DataError, listing, suggestion
+from fedcore.data.class_names import class_key, class_name
+from fedcore.data.manifest import split_named
+from fedcore.data.readers.headers import lack_of_columns, named
+from fedcore.data.readers.masks import is_named_as_mask
+from fedcore.data.readers.paths import Locator
+from fedcore.data.readers.profiles import MAX_CLASSES, Profile, profiles_of
+from fedcore.data.readers.questions import question
+from fedcore.data.readers.tables import Table
+from fedcore.data.targets import answer_in
+from fedcore.spec.dataset import NONE, DatasetSpec
+
+# Whose examples belong together, from the widest unit to the narrowest.
+UNITS = ("pat(ient)?|pid", "subj(ect)?|person|participant|individual|donor|animal", "case", "lesion|slide|study|exam")
+ID = r"(id|uid|no|nr|num|number|code|name)"
+FILES_TRIED = 10
+
+
+class UnlabelledError(DataError):
+    """A table that lists inputs, and has no column that could be their label."""
+
+
+class Layout(NamedTuple):
+    """The columns that are read."""
+
+    input: Profile
+    has_texts: bool
+    label: Profile | None  # either this, or `labels`, or `value`
+    labels: list[Profile]
+    value: Profile | None
+    split: Profile | None
+    patient: Profile | None
+    is_patient_inferred: bool
+    site: Profile | None
+    mask: Profile | None
+    groups: list[Profile]
+    unused: list[Profile]
+
+
+def row_filter(table: Table, spec: DatasetSpec) -> Callable[[list[str]], bool]:
+    """Tells the rows that `where` selects."""
+    wanted = {place_of(table, name): set(map(_value_key, values)) for name, values in spec.where.items()}
+    return lambda cells: all(_value_key(cells[at]) in keys for at, keys in wanted.items())
+
+
+def place_of(table: Table, name: str) -> int:
+    if not (found := named("", table.names, name)):
+        raise DataError(f'{table.path} has no column "{name}". {suggestion(name, filter(None, table.names))}')
+    if len(found) > 1:
+        raise DataError(f'{table.path} has {len(found)} columns called "{name}". Rename or remove all but one.')
+    return found[0]
+
+
+class ColumnChooser:
+    """Gives each role its column. The dataset file's word is final, and a choice that is open becomes a question."""
+
+    def __init__(self, table: Table, spec: DatasetSpec, locator: Locator) -> None:
+        self._table, self._spec, self._stated, self._locator = table, spec, spec.columns, locator
+        self._check_selected_values()
+        self.profiles = profiles_of(table, row_filter(table, spec))
+
+    def layout(self) -> Layout:
+        (content, has_texts), stated = self.input(), self._stated
+        split, site, mask = self._split(), self._site(), self._stated_column(stated.mask)
+        patient, groups = self._by_name("patient"), [self._column(name) for name in stated.groups]
+        taken = [content, split, patient, mask, *groups]
+        label, labels, value = self._target([one for one in self.profiles if one not in taken and one.filled])
+        taken += [label, *labels, value]
+        self._check_splits(split)
+        inferred = (
+            None if patient or stated.patient else self._unit([p for p in self.profiles if p not in taken], label)
+        )
+        site = None if site in taken and not stated.site else site
+        unused = [one for one in self.profiles if one not in (*taken, inferred, site)]
+        patients = patient or inferred, inferred is not None
+        return Layout(content, has_texts, label, labels, value, split, *patients, site, mask, groups, unused)
+
+    def input(self) -> tuple[Profile, bool]:
+        """The column of the images' files or of the texts, and whether it is of texts."""
+        stated = self._stated
+        if stated.text or stated.file:
+            return self._column(stated.text or stated.file or ""), bool(stated.text)
+        texts, files = self._named("text"), self._named("file")
+        if not any(one.key == "text" for one in texts):
+            others = [one for one in self.profiles if one.holds_images and not is_named_as_mask(one.name)]
+            ids = [one for one in self.profiles if re.search(f"{ID}$", one.key) and not one.repeats]
+            if len(files) > 1:
+                files = list(filter(self._names_files, files)) or files
+            if files := files or others or list(filter(self._names_files, ids)):
+                return self._only("file", self._distinct_files(files)), False
+        if not texts:
+            raise lack_of_columns(self._table, stated)
+        return self._only("text", texts), True
+
+    def lists_images(self) -> bool:
+        content, has_texts = self.input()
+        return not has_texts and self._names_files(content)
+
+    def _target(self, free: list[Profile]) -> tuple[Profile | None, list[Profile], Profile | None]:
+        stated = self._stated
+        if stated.label or stated.labels or stated.value:
+            labels = [self._column(name) for name in stated.labels]
+            return self._stated_column(stated.label), labels, self._stated_column(stated.value)
+        found = [one for one in self._named("label") if one.key != "y" or self._is_no_coordinate(one)]
+        found = [one for one in found if one.filled and not one.holds_scores] or found
+        free = [one for one in free if one.name and not (one.holds_images or one.holds_splits)]
+        if found or (len(free) == 1 == sum(bool(one.filled) for one in self.profiles) - 1):
+            if (label := self._only("label", found or free)).holds_scores:
+                how = f'If they are classes, write "label" for "value". Here {label.name} is a number to predict.'
+                raise self._question(f"{label.described()} holds scores. {how}", value=label.name)
+            return label, [], None
+        answers = [one for one in self.profiles if one in free and one.holds_answers]
+        if len(answers) > 1 and self._is_one_hot(answers):
+            return None, answers, None
+        raise self._lack_of_label(free, answers)
+
+    def _lack_of_label(self, free: list[Profile], answers: list[Profile]) -> DataError:
+        start = f'{self._table.path} {self._table.described()}. Its header must name one "label"'
+        classes = [one for one in free if one.holds_classes and (one not in answers or len(answers) == 1)]
+        if not (classes or answers):
+            return UnlabelledError(f"{start}, or a dataset file must, as in columns: {{label: Befund}}.")
+        found = [f"These could be the class: {listing((one.described() for one in classes), 8)}."] * bool(classes)
+        answer: dict[str, Any] = {"label": classes[0].name} if len(answers) < 2 else {"labels": _names(answers)}
+        if len(answers) > 1:
+            found.append(f"These could each be one of several labels: {listing(_names(answers), at_most=20)}.")
+        text = f"{start}, or a dataset file must. {' '.join(found)} Correct the columns below, if need be."
+        return question(text, self._spec, self._table.path, columns=answer)
+
+    def _split(self) -> Profile | None:
+        """A column called "split" is one whatever it holds. Under another name, such as "set", it must hold splits."""
+        found = [] if self._stated.split == NONE else self._named("split")
+        found = [one for one in found if self._holds_splits(one) or self._stated.split or one.key == "split"]
+        return self._only("split", found) if found else None
+
+    def _holds_splits(self, column: Profile) -> bool:
+        known = set(map(_value_key, self._spec.splits))
+        return column.mostly(lambda value: split_named(value) or _value_key(value) in known)
+
+    def _check_splits(self, column: Profile | None) -> None:
+        if column and column.filled and not self._holds_splits(column):
+            values = [value for value, _ in column.values.most_common(MAX_CLASSES)]
+            how = "To ignore it, write columns: {split: none}. Or say what each value means, and correct the guess."
+            text = f'{self._table.path}: "{values[0]}" in the column {column.name} is not train, val or test. {how}'
+            meanings = dict.fromkeys(values, "train") | {values[-1]: "test"}
+            raise question(text, self._spec, self._table.path, splits=meanings)
+
+    def _site(self) -> Profile | None:
+        if self._stated.site:
+            return self._stated_column(self._stated.site)
+        found = [one for one in self._named("site") if one.holds_classes and not one.blanks]
+        return found[0] if len(found) == 1 else None
+
+    def _unit(self, free: list[Profile], label: Profile | None) -> Profile | None:
+        """A column of repeated ids, such as a lesion's. One with no more values than the label may only number it."""
+        repeated = [one for one in free if one.repeats and len(one.values) > 2]
+        many = [
+            one for one in repeated if len(one.values) > max(len(label.values) if label else 0, one.filled / 100, 9)
+        ]
+        choices = [*((f"({unit}){ID}?", repeated) for unit in UNITS), (".*id", many)]
+        return next((one for name, among in choices for one in among if re.fullmatch(name, one.key)), None)
+
+    def _is_no_coordinate(self, column: Profile) -> bool:
+        return column.name.casefold() == "y" and not any(one.key == "x" for one in self.profiles)
+
+    def _is_one_hot(self, columns: list[Profile]) -> bool:
+        rows = filter(row_filter(self._table, self._spec), (cells for _, cells in self._table.records()))
+        return all(sum(bool(answer_in(cells[one.at].strip())) for one in columns) == 1 for cells in rows)
+
+    def _names_files(self, column: Profile) -> bool:
+        return any(map(self._locator.has, islice(column.values, FILES_TRIED)))
+
+    def _distinct_files(self, columns: list[Profile]) -> list[Profile]:
+        """One column, if each is a spelling of the longest, as an id is of its path. Otherwise all of them."""
+        firsts = [next(iter(one.values), "") for one in columns]
+        longest = max(firsts, key=len)
+        return [columns[firsts.index(longest)]] if all(first and first in longest for first in firsts) else columns
+
+    def _check_selected_values(self) -> None:
+        profiles = profiles_of(self._table, lambda cells: True) if self._spec.where else []
+        for name, values in self._spec.where.items():
+            column = profiles[place_of(self._table, name)]
+            held = {"", *map(_value_key, column.values)}
+            if not column.uncounted and held.isdisjoint(map(_value_key, values)):
+                advice = suggestion(values[0], column.values)
+                raise DataError(f'{self._table.path} has no row whose {column.name} is "{values[0]}". {advice}')
+
+    def _named(self, role: str) -> list[Profile]:
+        stated = getattr(self._stated, role)
+        return [self._column(stated)] if stated else [self.profiles[at] for at in named(role, self._table.names)]
+
+    def _by_name(self, role: str) -> Profile | None:
+        found = [] if getattr(self._stated, role) == NONE else self._named(role)
+        return self._only(role, found) if found else None
+
+    def _column(self, name: str) -> Profile:
+        return self.profiles[place_of(self._table, name)]
+
+    def _stated_column(self, name: str | None) -> Profile | None:
+        return self._column(name) if name and name != NONE else None
+
+    def _only(self, role: str, found: list[Profile]) -> Profile:
+        if len(found) == 1:
+            return found[0]
+        text = f"the columns {listing(_names(found))} could each be the {role}."
+        if len({one.key for one in found}) == 1:
+            raise DataError(f"{self._table.path}: {text} Rename or remove one.")
+        held = listing(one.described() for one in found)
+        raise self._question(f'{text} Call one "{role}", or choose below among {held}.', **{role: found[0].name})
+
+    def _question(self, text: str, **columns: str) -> DataError:
+        return question(f"{self._table.path}: {text}", self._spec, self._table.path, columns=columns)
+
+
+def _names(columns: list[Profile]) -> list[str]:
+    return [one.name for one in columns]
+
+
+def _value_key(value: str) -> str:
+    return class_key(class_name(value)).casefold()

@@ -1,0 +1,79 @@
+"""What each of a table's columns holds, from one pass over its rows and in bounded memory."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from fedcore.core.errors import listing
+from fedcore.data.class_names import class_name
+from fedcore.data.manifest import split_named
+from fedcore.data.readers.headers import names_an_image
+from fedcore.data.readers.tables import Table, column_key
+from fedcore.data.targets import NO_VALUE, answer_in, are_scores
+
+MAX_VALUES, MAX_LENGTH = 2000, 300  # that are counted for a column, and of each
+MAX_CLASSES = 100  # in a column that is offered as the label, though its name does not say so
+
+
+@dataclass
+class Profile:
+    at: int
+    name: str
+    values: Counter[str] = field(default_factory=Counter)  # the first distinct ones, without blanks
+    blanks: int = 0
+    uncounted: int = 0
+
+    @property
+    def key(self) -> str:
+        return column_key(self.name[:200])
+
+    @property
+    def filled(self) -> int:
+        return self.values.total() + self.uncounted
+
+    @property
+    def repeats(self) -> bool:
+        return len(self.values) < self.values.total()
+
+    @property
+    def holds_images(self) -> bool:
+        return self.mostly(names_an_image)
+
+    @property
+    def holds_splits(self) -> bool:
+        return self.mostly(split_named)
+
+    @property
+    def holds_scores(self) -> bool:
+        return are_scores(self.values)
+
+    @property
+    def holds_answers(self) -> bool:
+        """Whether it says yes or no, as the column of one label does. -1 is a common way to say "unsure"."""
+        return bool(self.values) and all(answer_in(value.lstrip("-")) is not None for value in self.values)
+
+    @property
+    def holds_classes(self) -> bool:
+        is_few = 1 < len(self.values) <= min(MAX_CLASSES, self.filled / 2)
+        return is_few and not (self.holds_scores or self.holds_splits or self.holds_images)
+
+    def mostly(self, holds: Callable[[str], object]) -> bool:
+        return 2 * sum(count for value, count in self.values.items() if holds(value)) > self.values.total()
+
+    def described(self) -> str:
+        return f"{self.name} ({listing((value[:20] for value, _ in self.values.most_common()), at_most=3)})"
+
+
+def profiles_of(table: Table, is_used: Callable[[list[str]], bool]) -> list[Profile]:
+    """The columns' profiles, over the rows that are used."""
+    profiles = [Profile(at, name) for at, name in enumerate(table.names)]
+    for cells in filter(is_used, (cells for _, cells in table.records())):
+        for profile, cell in zip(profiles, cells, strict=False):
+            value = cell if cell in profile.values else class_name(cell[:MAX_LENGTH])
+            if not value or NO_VALUE.fullmatch(value):
+                profile.blanks += 1
+            elif value in profile.values or len(profile.values) < MAX_VALUES:
+                profile.values[value] += 1
+            else:
+                profile.uncounted += 1
+    return profiles

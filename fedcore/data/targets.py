@@ -1,0 +1,76 @@
+"""What an example is labelled with: one class, any number of labels, or a number."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+from fedcore.data.class_names import class_key, class_name
+
+Task = Literal["multiclass", "multilabel", "regression"]
+BAR = "|"  # joins an example's labels
+OTHER_JOINS = (";", ",", " ")
+NO_VALUE = re.compile(r"na|n/a|nan|null|<na>|#n/a|#(name\?|value!|ref!|div/0!|null!|num!)", re.IGNORECASE)
+ANSWERS = {
+    **dict.fromkeys(("1", "true", "yes", "x", "wahr", "vrai"), True),
+    **dict.fromkeys(("0", "false", "no", "falsch", "faux"), False),
+}
+
+
+def joined(labels: Iterable[str]) -> str:
+    return BAR.join(sorted(set(labels)))
+
+
+def labels_in(label: str, task: Task) -> list[str]:
+    """The classes to which an example with this label belongs."""
+    return [name for name in label.split(BAR) if name] if task == "multilabel" else [label]
+
+
+def parts_of(cell: str, join: str) -> list[str]:
+    """The labels that a cell lists. It may be written as a list in Python or JSON."""
+    is_list = cell[:1] + cell[-1:] == "[]"
+    parts = (part.strip().strip("'\"") for part in cell[1:-1].split(",")) if is_list else cell.split(join)
+    return [name for part in parts if (name := class_name(part))]
+
+
+def join_in(cells: Mapping[str, int]) -> str | None:
+    """The character with which the cells list several labels, or None if each names one class.
+
+    A bar or a list always does. Another character may be part of a name, as in "Carcinoma, NOS". It joins labels only
+    if most of the cells that have it are made of names that also stand alone.
+    """
+    if any(BAR in cell or re.fullmatch(r"\[(['\"].*['\"])?\]", cell) for cell in cells):
+        return BAR
+    alone = set(map(class_key, cells))
+    for join in OTHER_JOINS:
+        lists = {cell: count for cell, count in cells.items() if join in cell and not _is_decimal(cell)}
+        made_up = sum(count for cell, count in lists.items() if alone >= set(map(class_key, parts_of(cell, join))))
+        if 2 * made_up > sum(lists.values()):
+            return join
+    return None
+
+
+def answer_in(cell: str) -> bool | None:
+    """What a cell of one label's own column says, or None if it is neither yes nor no."""
+    return ANSWERS.get(class_key(cell).casefold())
+
+
+def number_in(cell: str) -> float | None:
+    """The finite number in a cell, with a decimal point or comma. "1,234" could be either of two, and gives None."""
+    if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell := cell.strip().replace("−", "-")) or "_" in cell:
+        return None
+    try:
+        number = float(cell.replace(",", "."))
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None
+
+
+def are_scores(cells: Iterable[str]) -> bool:
+    """Whether the cells are more than two numbers, of which some have a fraction. Classes seldom have such names."""
+    numbers = set(map(number_in, cells))
+    return len(numbers) > 2 and None not in numbers and any(number and number % 1 for number in numbers)
+
+
+def _is_decimal(cell: str) -> bool:
+    return bool(re.fullmatch(r"-?\d+,0+", cell))
