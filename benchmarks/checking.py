@@ -32,7 +32,7 @@ def measure() -> Iterator[Row]:
 
 
 def _written(count: int) -> Path:
-    """Writes `count` files of MNIST digits, with shifted copies where there are too few."""
+    """Writes `count` files of MNIST digits, at 32 px so that near-copies are looked for, and shifted for more."""
     if not (table := (folder := FOLDER / str(count)) / "labels.csv").exists():
         digits, rows = load_arrays(real_data("mnist") / "mnist.npz"), ["file,label"]
         for number in range(count):
@@ -40,7 +40,7 @@ def _written(count: int) -> Path:
             (path := folder / str(label := digits["train_labels"][row]) / f"{number}.png").parent.mkdir(
                 0o777, True, True
             )
-            Image.fromarray(np.roll(digits["train_images"][row], shift, axis=1)).save(path)
+            Image.fromarray(np.roll(np.pad(digits["train_images"][row], 2), shift, axis=1)).save(path)
             rows.append(f"{path.relative_to(folder)},{label}")
         table.write_text("\n".join(rows))
     return folder

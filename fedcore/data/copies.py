@@ -15,7 +15,7 @@ from fedcore.data.inventory import Inventory
 
 DETAIL_SIDE, COLOUR_SIDE = 32, 8
 COLOURS = 3 * COLOUR_SIDE**2
-MIN_SIDE = 24  # a smaller image has too little detail to tell a copy from a look-alike
+MIN_SIDE = 32  # a smaller image has too little detail to tell a copy from a look-alike
 MIN_CORRELATION, MAX_COLOUR_DIFFERENCE = 0.8, 1.5  # of the detail; and on average, in levels of 255
 # Images are sorted by several random hashes of their colours, and each is compared with those just before it.
 HASHES, BITS, NEIGHBOURS, BATCH = 8, 32, 6, 512

@@ -12,7 +12,7 @@ import numpy as np
 
 from fedcore.core.errors import InputError
 from fedcore.data.domain_shift import Camera
-from fedcore.data.manifest import Example, Manifest, uniform
+from fedcore.data.manifest import Example, Manifest, Skipped, uniform
 
 MAX_SKEW = {"dirichlet": math.inf, "quantity": math.inf, "feature": 1, "overlap": 1000}
 
@@ -78,9 +78,13 @@ class Sharding:
 def by_site(manifest: Manifest, sites: list[str]) -> list[Manifest]:
     """Each site's manifest, from a table that names every example's site."""
     shards: dict[str | None, list[Example]] = {site: [] for site in sites}
+    skipped = list(manifest.skipped)
     for example in manifest.examples:
-        shards.get(example.site, []).append(example)
-    return _with_examples(manifest, list(shards.values()), seed=0)
+        if example.site in shards:
+            shards[example.site].append(example)
+        else:
+            skipped.append(Skipped(example.file, "its row names none of the run's sites"))
+    return _with_examples(manifest.model_copy(update={"skipped": skipped}), list(shards.values()), seed=0)
 
 
 def _with_examples(manifest: Manifest, shards: list[list[Example]], seed: int) -> list[Manifest]:

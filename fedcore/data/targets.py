@@ -12,8 +12,8 @@ BAR = "|"  # joins an example's labels
 OTHER_JOINS = (";", ",", " ")
 NO_VALUE = re.compile(r"na|n/a|nan|null|<na>|#n/a|#(name\?|value!|ref!|div/0!|null!|num!)", re.IGNORECASE)
 ANSWERS = {
-    **dict.fromkeys(("1", "true", "yes", "x", "wahr", "vrai"), True),
-    **dict.fromkeys(("0", "false", "no", "falsch", "faux"), False),
+    **dict.fromkeys(("true", "yes", "x", "wahr", "vrai"), True),
+    **dict.fromkeys(("false", "no", "falsch", "faux"), False),
 }
 
 
@@ -52,7 +52,7 @@ def join_in(cells: Mapping[str, int]) -> str | None:
 
 def answer_in(cell: str) -> bool | None:
     """What a cell of one label's own column says, or None if it is neither yes nor no."""
-    return ANSWERS.get(class_key(cell).casefold())
+    return bool(number) if (number := number_in(cell)) in (0, 1) else ANSWERS.get(cell.casefold())
 
 
 def number_in(cell: str) -> float | None:

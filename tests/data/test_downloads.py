@@ -78,6 +78,13 @@ def test_columns_are_chosen_by_what_they_hold(tmp_path, header, row):
     )
 
 
+@pytest.mark.parametrize("last", ["Total,6,6,", "```", ",%,%,name"])
+def test_a_row_of_totals_or_units_changes_no_choice_of_columns(tmp_path, last):
+    clean = scan(download(tmp_path, "image,A,B,centre", lambda n: f"{n},{n % 2}e0,{1 - n % 2},{'xy'[n // 6]}"))
+    (tmp_path / "labels.csv").write_text(f"{(tmp_path / 'labels.csv').read_text()}\n{last}")
+    assert (scan(tmp_path).examples, {example.site for example in clean.examples}) == (clean.examples, {"x", "y"})
+
+
 def test_a_table_beside_folders_is_read_and_unlabelled_held_out_rows_are_left_out(tmp_path):
     folder = tmp_path / "eyes" / "eyes"
     download(folder, "id_code,diagnosis", lambda n: f"{n},{n % 3}", "train_images/{n}.png", "train.csv")

@@ -154,7 +154,7 @@ class ColumnChooser:
     def _site(self) -> Profile | None:
         if self._stated.site:
             return self._stated_column(self._stated.site)
-        found = [one for one in self._named("site") if one.holds_classes and not one.blanks]
+        found = [one for one in self._named("site") if one.holds_classes and one.blanks < one.filled]
         return found[0] if len(found) == 1 else None
 
     def _unit(self, free: list[Profile], label: Profile | None) -> Profile | None:
@@ -170,8 +170,11 @@ class ColumnChooser:
         return column.name.casefold() == "y" and not any(one.key == "x" for one in self.profiles)
 
     def _is_one_hot(self, columns: list[Profile]) -> bool:
+        """Whether one column says yes in every row, apart from those of units or totals, which name no image."""
         rows = filter(row_filter(self._table, self._spec), (cells for _, cells in self._table.records()))
-        return all(sum(bool(answer_in(cells[one.at].strip())) for one in columns) == 1 for cells in rows)
+        others = (cells for cells in rows if [answer_in(cells[one.at].strip()) for one in columns].count(True) != 1)
+        content, has_texts = self.input()
+        return not any(has_texts or self._locator.has(cells[content.at]) for cells in others)
 
     def _names_files(self, column: Profile) -> bool:
         return any(map(self._locator.has, islice(column.values, FILES_TRIED)))

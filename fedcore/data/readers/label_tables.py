@@ -115,8 +115,6 @@ class _Rows:
         given = _value_in(cells, layout.split)
         if not (split := self._splits.get(class_key(given or "")) or (split_named(given) if given else default)):
             raise UnusableRowError(f'its split is not train, val or test, but "{given}"')
-        if not (site := _value_in(cells, layout.site)) and layout.site:
-            raise UnusableRowError("its site is empty")
         patient, mask = _value_in(cells, layout.patient), _value_in(cells, layout.mask)
         return entry._replace(
             file=entry.file if layout.has_texts else self._locator.find(written, split),
@@ -125,7 +123,7 @@ class _Rows:
             given=split,
             patient=None if layout.is_patient_inferred else patient,
             likely_patient=f"column:{patient}" if patient and layout.is_patient_inferred else None,
-            site=site,
+            site=_value_in(cells, layout.site),
             mask=self._mask(cells[layout.mask.at], split) if layout.mask and mask else None,
             groups=tuple((one.name, held) for one in layout.groups if (held := _value_in(cells, one))),
         )

@@ -12,6 +12,7 @@ from fedcore.data.readers.tables import Table, column_key
 from fedcore.data.targets import NO_VALUE, answer_in, are_scores
 
 MAX_VALUES, MAX_LENGTH = 2000, 300  # that are counted for a column, and of each
+MIN_SHARE_OF_ANSWERS = 0.9  # the rest may be a row of units or totals
 MAX_CLASSES = 100  # in a column that is offered as the label, though its name does not say so
 
 
@@ -50,7 +51,8 @@ class Profile:
     @property
     def holds_answers(self) -> bool:
         """Whether it says yes or no, as the column of one label does. -1 is a common way to say "unsure"."""
-        return bool(self.values) and all(answer_in(value.lstrip("-")) is not None for value in self.values)
+        answers = sum(count for value, count in self.values.items() if answer_in(value.lstrip("-")) is not None)
+        return answers > MIN_SHARE_OF_ANSWERS * self.values.total()
 
     @property
     def holds_classes(self) -> bool:
