@@ -94,11 +94,11 @@ class Dataset:
         return camera(pixels) if camera else pixels
 
     def text(self, example: Example) -> str:
-        root, _, columns, encoding = self.manifest.origins[example.origin]
+        origin = self.manifest.origins[example.origin]
         try:
-            return texts_by_digest(Path(root), Path(root).stat().st_mtime_ns, columns, encoding)[example.digest]
+            return texts_by_digest(origin, Path(origin.root).stat().st_mtime_ns)[example.digest]
         except (OSError, KeyError):
-            raise _changed(Path(root)) from None
+            raise _changed(Path(origin.root)) from None
 
 
 def _write_rows(path: Path, count: int, rows: Iterable[np.ndarray]) -> None:

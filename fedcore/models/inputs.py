@@ -11,10 +11,10 @@ from fedcore.core.errors import InputError
 from fedcore.core.text import text_in
 from fedcore.data.readers import tables
 from fedcore.data.readers.folders import files_below
+from fedcore.data.readers.headers import find_texts
 from fedcore.data.readers.images import UnreadableImageError, read_image
-from fedcore.data.readers.label_tables import find_columns, text_digest, tidied
+from fedcore.data.readers.label_tables import text_digest, tidied
 from fedcore.models.classifier import ModelConfig
-from fedcore.spec.dataset import Columns
 
 Refuse = Callable[[str, str], None]  # told which input cannot be used, and why
 
@@ -60,9 +60,9 @@ def _texts(given: str, refuse: Refuse) -> Iterator[Input]:
             if path.suffix.lower() not in tables.SUFFIXES:
                 yield from _text(str(path), text_in(path), refuse)
                 continue
-            find_columns(table := tables.Table(path), Columns(), needs_labels=False)
+            place = find_texts(table := tables.open_table(path))
             table.encoding.warn()
-            for line, cells, fault in table.rows("text"):
+            for line, cells, fault in table.rows({"text": place}, "text"):
                 yield from _text(f"{path}:{line}", cells["text"], refuse, fault)
         except InputError as error:
             refuse(str(path), str(error).removeprefix(f"{path}").strip(" ,."))
