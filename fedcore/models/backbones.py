@@ -1,5 +1,7 @@
 """Builds a model's backbone from installed code: timm, torchvision, transformers, a plug-in or fedcore's own."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -12,8 +14,6 @@ from fedcore.spec.model import architecture_of
 
 PLUGINS = "fedcore.models"  # the group of entry points
 PLAIN = {"small_cnn": blocks.small_cnn, "custom_cnn": blocks.custom_cnn}
-# Whether these transform their input depends on how they were made, and their weights do not show it.
-UNKNOWABLE = {"googlenet", "inception_v3"}
 
 
 def backbone_of(config: ModelConfig) -> tuple[nn.Module, int]:
@@ -59,6 +59,32 @@ def check_in_timm(name: str) -> None:
         raise InputError(f'timm {timm.__version__} has no model "{name}". {suggestion(name, timm.list_models())}')
 
 
+def check_in_torchvision(name: str) -> None:
+    from torchvision import models
+
+    if name not in (known := models.list_models(models)):
+        raise InputError(f'torchvision has no model "{name}". {suggestion(name, known)}')
+
+
+def timm_size_option(name: str, size: int) -> dict[str, Any]:
+    """The option that sets the image size, for a network whose weights depend on it."""
+    import timm
+
+    usual = timm.get_pretrained_cfg(name)
+    return {"img_size": size} if usual and usual.fixed_input_size else {}
+
+
+@contextmanager
+def _building(config: ModelConfig) -> Iterator[None]:
+    try:
+        yield
+    except (AssertionError, ValueError) as error:
+        raise InputError(
+            f"{config.architecture} cannot be built for images of {config.framing.size} px ({error!s:.200}). "
+            "Check spec.model.imageSize."
+        ) from error
+
+
 def _from_timm(name: str, config: ModelConfig, is_pooled: bool) -> Any:
     import timm
 
@@ -67,19 +93,23 @@ def _from_timm(name: str, config: ModelConfig, is_pooled: bool) -> Any:
     options: dict[str, Any] = {"num_classes": config.width if config.head == "original" else 0}
     options |= {} if is_pooled else {"global_pool": ""}
     options |= {"in_chans": 1} if config.framing.is_grey else {}
-    usual = timm.get_pretrained_cfg(name)
-    if usual and usual.fixed_input_size:
-        options["img_size"] = config.framing.size
-    return timm.create_model(name, **options)
+    with _building(config):
+        return timm.create_model(name, **options, **timm_size_option(name, config.framing.size))
 
 
 def _from_torchvision(name: str, config: ModelConfig) -> Any:
     from torchvision import models
 
-    if name not in (known := sorted(set(models.list_models(models)) - UNKNOWABLE)):
-        advice = "Offer it as a plugin." if name in UNKNOWABLE else suggestion(name, known)
-        raise InputError(f'fedcore cannot build "{name}" from torchvision. {advice}')
-    model = models.get_model(name, num_classes=config.width)
+    check_in_torchvision(name)
+    options: dict[str, Any] = {}
+    if architecture_of(config.architecture).may_transform_input:  # which is folded into the config's mean and std
+        options = {"transform_input": False, "aux_logits": False, "init_weights": True}
+    elif name.startswith("vit_"):
+        options = {"image_size": config.framing.size}
+    elif name.startswith("maxvit_"):
+        options = {"input_size": (config.framing.size,) * 2}
+    with _building(config):
+        model = models.get_model(name, num_classes=config.width, **options)
     if config.framing.is_grey:
         at, first = next((at, part) for at, part in model.named_modules() if isinstance(part, nn.Conv2d))
         shape = first.out_channels, first.kernel_size, first.stride, first.padding

@@ -3,9 +3,6 @@
 Loading is strict. With a missing or unexpected tensor, the audit would be of another model than the user's.
 """
 
-import os
-from collections.abc import Collection
-
 import numpy as np
 import torch
 from torch import nn
@@ -15,9 +12,13 @@ from fedcore.models.backbones import PLAIN, last_linear
 from fedcore.models.classifier import Classifier, ModelConfig, OwnHead, Weights
 from fedcore.models.networks import Network
 from fedcore.models.outputs import match_outputs, match_own_outputs
+from fedcore.models.tensor_names import COUNTER, Misfit, are_unnamed, named_in_order, renamed
 from fedcore.spec.model import HeadLayer, ModelSpec, Preprocessing, architecture_of
 
-COUNTER = "num_batches_tracked"  # it changes no logit, and other frameworks' averaging spoils it
+STATE_OF = {  # of a head's layers, in the order of a state dict
+    "linear": ("weight", "bias"),
+    "batchnorm": ("weight", "bias", "running_mean", "running_var", COUNTER),
+}
 
 
 def load_checkpoint(weights: Weights, config: ModelConfig, spec: ModelSpec) -> Network:
@@ -29,13 +30,23 @@ def load_checkpoint(weights: Weights, config: ModelConfig, spec: ModelSpec) -> N
         return network, network if is_ours else network.backbone
 
     _, usual = built()
-    weights, classifier = _unwrapped(weights, usual.state_dict()), last_linear(usual, config)
+    names, classifier = list(usual.state_dict()), last_linear(usual, config)
+    if are_unnamed(weights):
+        orders = [_with_head(names, at, spec.head) for at in _head_places(classifier)] if spec.head else [names]
+        weights = named_in_order(weights, orders, spec)
+    else:
+        weights = renamed(weights, names, spec)
     head = _own_head(weights, classifier, spec.head) if spec.head and not is_ours else None
     if head:
         width = next(shape[0] for kind, shape in reversed(head.layers) if kind == "linear")
     else:
         width = len(np.atleast_1d(weights.get(f"{classifier}.weight", config.classes)))
     network, module = built(width=width, own_head=head)
+    if config.architecture.startswith("hf:") and head is None:
+        from fedcore.models.hugging_face import in_todays_names
+
+        weights, misfit = in_todays_names(weights, module)
+        misfit.refuse(spec, classifier)
     _load(module, weights, spec, classifier)
     outputs = match_own_outputs(config.classes, network.card.logits, spec.outputs or {})
     network.card = network.card.model_copy(update={"outputs": outputs})
@@ -47,13 +58,15 @@ def relabelled(model: Classifier, spec: ModelSpec, classes: list[str]) -> Classi
     card = model.card
     if card.reads_texts and spec.name != card.architecture:
         raise InputError(f'{spec.weights} is {card.architecture}. Write "name: {card.architecture}" in spec.model.')
-    if not card.reads_texts and (spec.name, spec.image_size) != (card.architecture, card.framing.size):
+    if not card.reads_texts and (spec.name != card.architecture or spec.image_size not in (None, card.framing.size)):
         raise InputError(
             f"{spec.weights} is {card.architecture} at {card.framing.size} px. "
             f'Write "name: {card.architecture}" and "imageSize: {card.framing.size}" in spec.model.'
         )
-    if spec.head or spec.preprocessing != Preprocessing():
-        raise InputError(f"{spec.weights} records its own head and preprocessing. Remove them from spec.model.")
+    if spec.head or spec.weights_key or spec.preprocessing != Preprocessing():
+        raise InputError(
+            f"{spec.weights} records its own head and preprocessing. Remove them, and any weightsKey, from spec.model."
+        )
     known = dict(zip(card.classes, card.outputs, strict=True)) | (spec.outputs or {})
     if unknown := [name for name in classes if name not in known]:
         raise InputError(
@@ -64,18 +77,22 @@ def relabelled(model: Classifier, spec: ModelSpec, classes: list[str]) -> Classi
     return Classifier(card=card.model_copy(update={"classes": classes, "outputs": outputs}), weights=model.weights)
 
 
-def _unwrapped(weights: Weights, expected: Collection[str]) -> Weights:
-    """Strips the prefix that DataParallel, torch.compile or a wrapping module gave every name."""
-    shared = os.path.commonprefix(list(weights))  # noqa: RUF071
-    prefixes = ["", *(shared[: end + 1] for end, char in enumerate(shared) if char == ".")]
-    prefix = max(prefixes, key=lambda prefix: sum(prefix + name in weights for name in expected))
-    return {name.removeprefix(prefix): array for name, array in weights.items()}
+def _head_places(classifier: str) -> list[str]:
+    """What a custom head may have replaced: the last linear layer, or the block that holds it."""
+    return [at for at in (classifier, classifier.rpartition(".")[0]) if at]
+
+
+def _with_head(names: list[str], at: str, kinds: list[HeadLayer]) -> list[str]:
+    """The names of a state dict, in order, once the module `at` has become a sequence of such layers."""
+    replaced = [index for index, name in enumerate(names) if name.startswith(f"{at}.")]
+    head = [f"{at}.{index}.{part}" for index, kind in enumerate(kinds) for part in STATE_OF.get(kind, ())]
+    return [*names[: replaced[0]], *head, *names[replaced[-1] + 1 :]]
 
 
 def _own_head(weights: Weights, classifier: str, kinds: list[HeadLayer]) -> OwnHead:
-    """Finds the checkpoint's custom head, which replaced the last linear layer or the block that holds it."""
+    """Finds the checkpoint's custom head."""
     ranks = {index: 1 + (kind == "linear") for index, kind in enumerate(kinds) if kind in ("linear", "batchnorm")}
-    for at in filter(None, (classifier, classifier.rpartition(".")[0])):
+    for at in _head_places(classifier):
         found = {index: weights.get(f"{at}.{index}.weight", np.empty(())).shape for index in range(len(kinds))}
         if "linear" in kinds and {index: len(shape) for index, shape in found.items() if shape} == ranks:
             return OwnHead(at=at, layers=list(zip(kinds, found.values(), strict=True)))
@@ -88,18 +105,8 @@ def _own_head(weights: Weights, classifier: str, kinds: list[HeadLayer]) -> OwnH
 
 def _load(module: nn.Module, weights: Weights, spec: ModelSpec, classifier: str) -> None:
     given = {name: array for name, array in weights.items() if not name.endswith(COUNTER)}
-    expected = {name: tensor for name, tensor in module.state_dict().items() if not name.endswith(COUNTER)}
-    missing = [name for name in expected if name not in given]
-    unexpected = [name for name in given if name not in expected]
-    mismatched = [name for name in expected if name in given and given[name].shape != expected[name].shape]
-    faults = [f"it lacks {listing(missing, 3)}"] * bool(missing)
-    faults += [f"it also has {listing(unexpected, 3)}"] * bool(unexpected)
-    faults += [f"its {name} is {given[name].shape}, not {tuple(expected[name].shape)}" for name in mismatched[:1]]
-    if faults:
-        advice = "Check spec.model.name (timm:NAME and torchvision:NAME differ), imageSize and preprocessing.channels."
-        if all(name.startswith(classifier.partition(".")[0]) for name in missing + unexpected + mismatched):
-            advice = "List its head's layers in spec.model.head, such as [linear, relu, dropout, linear]."
-        raise InputError(f"{spec.weights} does not fit {spec.name}: {'; '.join(faults)}. {advice}")
+    expected = {name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
+    Misfit.between({name: array.shape for name, array in given.items()}, expected).refuse(spec, classifier)
     if non_finite := [name for name, array in given.items() if not np.isfinite(array).all()]:
         raise InputError(
             f"{spec.weights} has NaN or infinity in {non_finite[0]}. Give a checkpoint from before it diverged."

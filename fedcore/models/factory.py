@@ -8,10 +8,9 @@ import torch
 from torch import nn
 
 from fedcore.core.errors import FedcoreError, InputError
-from fedcore.data.preprocessing import ResizeCrop
 from fedcore.models.checkpoints import load_checkpoint, relabelled
 from fedcore.models.classifier import Classifier, ModelConfig, Upload
-from fedcore.models.image_recipe import ImageRecipe
+from fedcore.models.image_recipe import ImageRecipe, image_settings
 from fedcore.models.imagenet import pretrained
 from fedcore.models.networks import Network, network_of
 from fedcore.models.outputs import match_outputs
@@ -58,8 +57,13 @@ def with_batchnorm_init(model: Classifier, seed: int) -> Classifier:
 def _from_a_library(
     spec: Spec, classes: list[str], upload: Upload | None, is_pretrained: bool, is_unchanged: bool
 ) -> Network:
-    model, source = spec.model, pretrained(spec.model.name) if is_pretrained else None
-    preprocessing = _for_images(model, source.recipe if source else ImageRecipe(), is_unchanged)
+    model, source = spec.model, pretrained(spec.model) if is_pretrained else None
+    if source and is_unchanged and not source.width:
+        raise InputError(
+            f'{model.name} is a backbone with no classifier, so it predicts nothing as it is. Add "train: {{}}" to the '
+            'spec, or "train: {freezeBackbone: true}" to train only a head.'
+        )
+    preprocessing = image_settings(model, source.recipe if source else ImageRecipe(), is_unchanged)
     width = source.width if source and is_unchanged else None
     network = _built(spec, _model_config(model, classes, preprocessing, width, {}), upload)
     if source:
@@ -72,15 +76,16 @@ def _from_the_hub(
 ) -> Network:
     from fedcore.models.hugging_face import HubModel
 
-    model, source = spec.model, HubModel.named(spec.model.name.removeprefix("hf:"))
+    model, source = spec.model, HubModel.of(spec.model)
     if not source.reads_texts:
-        preprocessing = _for_images(model, source.image_recipe(), is_unchanged)
+        preprocessing = image_settings(model, source.image_recipe(), is_unchanged=spec.train is None)
+        size = preprocessing["preparation"].size
+        settings = source.settings if is_pretrained else source.settings_at(size)
     elif model.preprocessing == Preprocessing():
-        preprocessing = {"preparation": source.tokenising(model.max_tokens)}
+        preprocessing, settings = {"preparation": source.tokenising(model.max_tokens)}, source.settings
     else:
         raise InputError(f"spec.model.preprocessing is for images, and {model.name} reads texts. Remove it.")
-    sized = {"image_size": model.image_size} if "image_size" in source.settings and not is_pretrained else {}
-    preprocessing["config"] = json.dumps(source.settings | sized)
+    preprocessing["config"] = json.dumps(settings)
     known = {label.casefold(): output for label, output in source.labels.items()}
     named = {name: known[name.casefold()] for name in classes if name.casefold() in known}
     width = source.width if is_unchanged else None
@@ -105,22 +110,6 @@ def _model_config(
         return ModelConfig(head="original", width=width, outputs=outputs, **common)
     outputs = list(range(len(classes)))
     return ModelConfig(head="original" if model.is_plugin else "dense", width=len(classes), outputs=outputs, **common)
-
-
-def _for_images(model: ModelSpec, recipe: ImageRecipe, is_unchanged: bool) -> dict[str, Any]:
-    """Image preprocessing. A model to be trained sees whole images, as a centre crop would hide stamps in corners."""
-    given, crop = model.preprocessing, recipe.crop if is_unchanged else None
-    framing = ResizeCrop(
-        size=model.image_size,
-        resize=tuple(given.resize or ([int(model.image_size / crop + 1e-9)] if crop else [])),
-        interpolation=given.interpolation or (recipe.interpolation if is_unchanged else "bilinear"),
-        is_grey=given.channels == 1,
-    )
-    return {
-        "preparation": framing,
-        "mean": np.broadcast_to(given.mean or recipe.mean, given.channels).tolist(),
-        "std": np.broadcast_to(given.std or recipe.std, given.channels).tolist(),
-    }
 
 
 def _check_forward_pass(network: Network) -> None:

@@ -5,20 +5,27 @@ types listed here are built, from the settings that their own class has.
 """
 
 import json
+from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
+import torch
 import transformers
 from torch import Tensor, nn
 
 from fedcore.core.errors import InputError, listing
-from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, NO_TOKEN, Tokenize
-from fedcore.models.classifier import ModelConfig
-from fedcore.models.download import model_folder
+from fedcore.data.preprocessing import NO_TOKEN, Tokenize
+from fedcore.models.classifier import ModelConfig, Weights
+from fedcore.models.download import PROCESSOR, json_in, model_folder
+from fedcore.models.image_processors import processor_recipe
 from fedcore.models.image_recipe import ImageRecipe
+from fedcore.models.tensor_names import Misfit
+from fedcore.spec.model import ModelSpec
 
 FOR_TEXTS = ("bert", "distilbert", "roberta", "xlm-roberta", "albert", "electra", "gpt2")
-FOR_IMAGES = ("vit", "swin", "dinov2", "resnet", "convnext")
+FOR_IMAGES = ("vit", "swin", "dinov2", "dinov2_with_registers", "resnet", "convnext")
+AT_ANY_SIZE = ("dinov2", "dinov2_with_registers")  # they resample their position embeddings to each image
 NOT_OF_THE_NETWORK = ("architectures", "id2label", "label2id", "dtype", "transformers_version", "return_dict")
 
 transformers.logging.set_verbosity_error()
@@ -28,22 +35,33 @@ transformers.logging.disable_progress_bar()
 @dataclass(frozen=True)
 class HubModel:
     name: str
+    revision: str | None
     settings: dict[str, Any]
-    labels: dict[str, int]  # of its own head
+    width: int  # of its own head
+    labels: dict[str, int]  # those that name one output
 
     @classmethod
-    def named(cls, name: str) -> Self:
-        given = _json(name, "config.json")
-        labels = {label: int(output) for output, label in given.get("id2label", {}).items()}
-        return cls(name, _safe_settings(given, f"hf:{name}"), labels)
+    def of(cls, spec: ModelSpec) -> Self:
+        name = spec.name.removeprefix("hf:")
+        given = json_in(model_folder(name, ["config.json"], revision=spec.revision) / "config.json")
+        names = {int(output): label for output, label in (given.get("id2label") or {}).items()}
+        uses = Counter(names.values())
+        labels = {label: output for output, label in names.items() if uses[label] == 1}
+        width = max(names) + 1 if names else given.get("num_labels", 2)
+        return cls(name, spec.revision, _safe_settings(given, spec.name), width, labels)
+
+    def folder(self, *files: str) -> Path:
+        """The folder that holds its config and these files."""
+        return model_folder(self.name, ["config.json", *files], revision=self.revision)
 
     @property
     def reads_texts(self) -> bool:
         return self.settings["model_type"] in FOR_TEXTS
 
-    @property
-    def width(self) -> int:
-        return max(self.labels.values(), default=1) + 1
+    def settings_at(self, size: int) -> dict[str, Any]:
+        """Its settings for weights that were trained at this image size."""
+        is_sized = "image_size" in self.settings and self.settings["model_type"] not in AT_ANY_SIZE
+        return self.settings | ({"image_size": size} if is_sized else {})
 
     def tokenising(self, most_tokens: int) -> Tokenize:
         longest = _config(self.settings).max_position_embeddings - 2 * ("roberta" in self.settings["model_type"])
@@ -52,18 +70,14 @@ class HubModel:
         return Tokenize(tokenizer=self._tokenizer(), most_tokens=most_tokens)
 
     def image_recipe(self) -> ImageRecipe:
-        recipe = _json(self.name, "preprocessor_config.json")
-        crop, size = recipe.get("crop_pct"), recipe.get("size")
-        if recipe.get("do_center_crop") and isinstance(size, dict) and "shortest_edge" in size:
-            crop = recipe["crop_size"]["height"] / size["shortest_edge"]
-        mean, std = recipe.get("image_mean", IMAGENET_MEAN), recipe.get("image_std", IMAGENET_STD)
-        return ImageRecipe(mean, std, crop, "bicubic" if recipe.get("resample") == 3 else "bilinear")
+        recipe = processor_recipe(self.folder(PROCESSOR))
+        return recipe._replace(is_size_fixed=self.settings["model_type"] in ("vit", "swin"))
 
     def load_into(self, backbone: nn.Module, with_its_head: bool) -> None:
         """Loads the pretrained weights through transformers, which knows their legacy names."""
         kind: Any = type(backbone)
         loaded, found = kind.from_pretrained(
-            model_folder(self.name),
+            self.folder("model.safetensors"),
             config=_config(self.settings, self.width),
             use_safetensors=True,
             output_loading_info=True,
@@ -77,12 +91,12 @@ class HubModel:
     def _tokenizer(self) -> str:
         """The tokenizer as JSON. Older models come with a vocabulary in place of tokenizer.json."""
         try:
-            return json.dumps(_json(self.name, "tokenizer.json"))
+            return json.dumps(json_in(self.folder("tokenizer.json") / "tokenizer.json"))
         except InputError as absent:
             is_bpe = self.settings["model_type"] in ("gpt2", "roberta")
             files = ["tokenizer_config.json", *(["vocab.json", "merges.txt"] if is_bpe else ["vocab.txt"])]
             try:
-                folder = model_folder(self.name, files)
+                folder = self.folder(*files)
             except InputError:
                 raise absent from None
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer.to_str()
@@ -112,6 +126,21 @@ def backbone_for(card: ModelConfig) -> tuple[nn.Module, int | None]:
     return model, None if has_head else config.hidden_size
 
 
+def in_todays_names(weights: Weights, model: Any) -> tuple[Weights, Misfit]:
+    """A checkpoint as `model` names its tensors. `save_pretrained` writes the names of older versions."""
+    loaded, found = type(model).from_pretrained(
+        None,
+        config=model.config,
+        state_dict={name: torch.tensor(array) for name, array in weights.items()},
+        dtype=torch.float32,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+    )
+    mismatched = sorted((name, tuple(given), tuple(own)) for name, given, own in found["mismatched_keys"])
+    misfit = Misfit(sorted(found["missing_keys"]), sorted(found["unexpected_keys"]), mismatched)
+    return {name: tensor.numpy() for name, tensor in loaded.state_dict().items()}, misfit
+
+
 def _safe_settings(given: dict[str, Any], name: str) -> dict[str, Any]:
     if (kind := given.get("model_type")) not in FOR_TEXTS + FOR_IMAGES:
         raise InputError(
@@ -127,11 +156,3 @@ def _config(settings: dict[str, Any], width: int = 2) -> Any:
     if config.model_type == "gpt2":  # it has no token for padding, and its head looks at the last that is not one
         config.pad_token_id, config.use_cache = config.pad_token_id or config.eos_token_id, False
     return config
-
-
-def _json(model: str, file: str) -> dict[str, Any]:
-    path = model_folder(model, [file]) / file
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError):
-        raise InputError(f"{path} is not a JSON object. Replace the file.") from None

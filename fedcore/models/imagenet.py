@@ -1,85 +1,137 @@
 """A model's ImageNet weights and their preprocessing. If they are not available, the run stops."""
 
-import json
-import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from fedcore.core.errors import InputError, suggestion
+from fedcore.core.errors import InputError, listing, suggestion
 from fedcore.core.files import cache_folder, replacing
 from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD
-from fedcore.models.backbones import check_in_timm
-from fedcore.models.checkpoint_files import read_tensors
-from fedcore.models.download import model_folder, note, own_copy
-from fedcore.models.image_recipe import ImageRecipe
+from fedcore.models.backbones import check_in_timm, check_in_torchvision, timm_size_option
+from fedcore.models.checkpoint_files import Tensors, tensors_in
+from fedcore.models.download import json_in, model_folder, note, own_copy
+from fedcore.models.image_recipe import ImageRecipe, with_transform_input
 from fedcore.models.networks import Network
-from fedcore.spec.model import architecture_of
+from fedcore.models.tensor_names import UNUSED, usual_name
+from fedcore.models.weight_formats import read_content
+from fedcore.spec.model import USUAL_SIZE, ModelSpec, architecture_of
 
-OLD_DENSENET = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12])")  # torchvision's files have "norm.1" for "norm1"
+USUAL_ARGUMENTS = ("num_classes", "in_chans", "img_size", "global_pool")  # which timm records for every model
 FROM_SCRATCH = 'To train it from scratch, write "pretrained: false" in spec.model.'
 
 
 @dataclass(frozen=True)
 class Pretrained:
     path: Path
-    width: int
+    width: int  # of its head, or 0 if it has none
     recipe: ImageRecipe
+    adapt: Callable[[Tensors, int], Tensors]  # fits the file's tensors to today's network, at an image size
 
     def load_into(self, network: Network) -> None:
         """Loads the backbone. Unused weights are allowed, such as the original head or Inception's auxiliary one."""
         wrong = f"{self.path} does not hold the weights of {network.card.architecture} at this image size"
-        state = {OLD_DENSENET.sub(r"\1\2", name): tensor for name, tensor in read_tensors(self.path).items()}
+        stored = tensors_in(read_content(self.path), self.path)
+        state = {name: tensor for name, tensor in stored.items() if not UNUSED.search(name)}
         try:
+            state = self.adapt(state, network.card.framing.size)
             absent = network.backbone.load_state_dict(state, strict=False).missing_keys
-        except RuntimeError as error:
+        except (RuntimeError, KeyError, ValueError, AssertionError) as error:
             raise InputError(f"{wrong} ({error!s:.200}). Check spec.model.imageSize, or replace the file.") from None
         if absent:
             raise InputError(f"{wrong}: it has no {absent[0]}. Replace the file.")
 
 
-def pretrained(name: str) -> Pretrained:
-    library, _, model = str(architecture_of(name).weights).partition("/")
-    return _of_timm(model) if library == "timm" else _of_torchvision(model)
+def pretrained(spec: ModelSpec) -> Pretrained:
+    library, _, model = str(architecture_of(spec.name).weights).partition("/")
+    return _of_timm(model, spec.revision) if library == "timm" else _of_torchvision(model, spec.revision)
 
 
-def _of_timm(model: str) -> Pretrained:
+def _of_timm(model: str, revision: str | None) -> Pretrained:
     import timm
 
     check_in_timm(model)
+    name = model.partition(".")[0]
+    usual = timm.get_pretrained_cfg(name)
     if "." not in model and not own_copy(f"timm/{model}"):
-        if not (usual := timm.get_pretrained_cfg(model)) or not usual.tag or not usual.hf_hub_id:
+        if not usual or not usual.tag or not usual.hf_hub_id:
             raise InputError(f"timm has no pretrained weights for {model}. {FROM_SCRATCH}")
         model = f"{model}.{usual.tag}"
-    folder = model_folder(f"timm/{model}", or_else=FROM_SCRATCH)
-    config = json.loads((folder / "config.json").read_text())
-    recipe = config.get("pretrained_cfg", {})
-    return Pretrained(
-        path=folder / "model.safetensors",
-        width=config.get("num_classes", 1000),
-        recipe=ImageRecipe(
-            mean=recipe.get("mean", IMAGENET_MEAN),
-            std=recipe.get("std", IMAGENET_STD),
-            crop=recipe.get("crop_pct", 0.875),
-            interpolation=recipe.get("interpolation", "bicubic"),
-        ),
+    folder = model_folder(f"timm/{model}", or_else=FROM_SCRATCH, revision=revision)
+    config = json_in(folder / "config.json")
+    arguments = config.get("model_args") or {}
+    if changes := [key for key in arguments if key not in USUAL_ARGUMENTS and not key.startswith("drop_")]:
+        raise _another_network_error(name, changes)
+    width, stored = config.get("num_classes", 1000), config.get("pretrained_cfg", config)
+    pooling = arguments.get("global_pool")
+    recipe = _timms_recipe(stored)._replace(is_size_fixed=bool(usual and usual.fixed_input_size))
+    return Pretrained(folder / "model.safetensors", width, recipe, partial(_as_timm_loads, name, width, pooling))
+
+
+def _timms_recipe(stored: dict[str, Any]) -> ImageRecipe:
+    _, height, width = stored.get("input_size", (3, USUAL_SIZE, USUAL_SIZE))
+    crop, mode = stored.get("crop_pct") or 0.875, stored.get("crop_mode") or "center"
+    unsupported = "pads images" if mode == "border" or crop > 1 else None
+    return ImageRecipe(
+        mean=stored.get("mean", IMAGENET_MEAN),
+        std=stored.get("std", IMAGENET_STD),
+        size=height,
+        crop=crop,
+        interpolation=stored.get("interpolation", "bicubic"),
+        is_squashed=mode == "squash",
+        unsupported=f"takes images of {height} by {width} px" if height != width else unsupported,
     )
 
 
-def _of_torchvision(model: str) -> Pretrained:
+def _as_timm_loads(name: str, width: int, pooling: str | None, state: Tensors, size: int) -> Tensors:
+    """timm renames the tensors of older files, and resamples position embeddings to another image size."""
+    import timm
+
+    source = {"state_dict": state, "num_classes": width, "tag": "", "label_offset": 0}  # a tag can make it lenient
+    options = timm_size_option(name, size) | {"num_classes": width}
+    network = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=source, **options)
+    found = [getattr(part, field, None) for part in network.modules() for field in ("global_pool", "pool_type")]
+    if pooling and (usual := [kind for kind in found if isinstance(kind, str)]) and pooling not in usual:
+        raise _another_network_error(name, ["global_pool"])
+    return network.state_dict()
+
+
+def _another_network_error(name: str, changes: list[str]) -> InputError:
+    return InputError(
+        f"This is not timm's usual {name}: its config.json changes {listing(changes)}. Offer that network as a plugin."
+    )
+
+
+def _of_torchvision(model: str, revision: str | None) -> Pretrained:
     from torchvision import models
 
-    if model not in (known := models.list_models(models)):
-        raise InputError(f'torchvision has no model "{model}". {suggestion(model, known)}')
-    published = models.get_model_weights(model).DEFAULT
-    recipe = published.transforms()
-    crop = recipe.crop_size[0] / recipe.resize_size[0]
-    return Pretrained(
-        path=_torchvisions_file(f"torchvision/{model}", published.url),
-        width=len(published.meta["categories"]),
-        recipe=ImageRecipe(recipe.mean, recipe.std, crop, recipe.interpolation.value),
+    check_in_torchvision(model)
+    versions = models.get_model_weights(model).__members__
+    if (published := versions.get(revision or "DEFAULT")) is None:
+        raise InputError(
+            f'spec.model.revision: {model} has no weights "{revision}". {suggestion(str(revision), versions)}'
+        )
+    steps = published.transforms()
+    mean, std = steps.mean, steps.std
+    if architecture_of(f"torchvision:{model}").may_transform_input:
+        mean, std = with_transform_input(mean, std)
+    recipe = ImageRecipe(
+        mean=mean,
+        std=std,
+        size=steps.crop_size[0],
+        crop=steps.crop_size[0] / steps.resize_size[0],
+        interpolation=steps.interpolation.value,
+        is_size_fixed=model.startswith(("vit_", "maxvit_")),
     )
+    path = _torchvisions_file(f"torchvision/{model}", published.url)
+    return Pretrained(path, len(published.meta["categories"]), recipe, _in_usual_names)
+
+
+def _in_usual_names(state: Tensors, _size: int) -> Tensors:
+    return {usual_name(name): tensor for name, tensor in state.items()}
 
 
 def _torchvisions_file(model: str, url: str) -> Path:

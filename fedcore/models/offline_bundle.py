@@ -51,14 +51,14 @@ def _needed(spec: Spec) -> dict[str, Path]:
         if model.name.startswith("hf:"):
             from fedcore.models.hugging_face import HubModel
 
-            source = HubModel.named(model.name.removeprefix("hf:"))
+            source = HubModel.of(model)
             source.tokenising(model.max_tokens) if source.reads_texts else source.image_recipe()
             if model.pretrained:
-                download.model_folder(source.name)
+                source.folder("model.safetensors")
         elif model.pretrained:
             from fedcore.models.imagenet import pretrained
 
-            pretrained(model.name)
+            pretrained(model)
         if spec.concepts:
             weight_files(spec.concepts)
             if spec.concepts.named:

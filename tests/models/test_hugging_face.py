@@ -7,6 +7,7 @@ import transformers
 
 from fedcore.analyses.attribution.base import saliency_maps
 from fedcore.core.errors import InputError
+from fedcore.models.checkpoint_files import upload_for
 from fedcore.models.classifier import Classifier
 from fedcore.models.factory import starting_classifier
 from fedcore.models.hugging_face import FOR_IMAGES, FOR_TEXTS
@@ -52,6 +53,27 @@ def test_an_image_model_gives_transformers_logits_and_a_heatmap(kind, tmp_path, 
     np.testing.assert_allclose(logits_of(as_it_is(f"hf:ours/{kind}", imageSize=32), photos), expected, atol=1e-4)
     network = network_of(model_of(f"hf:ours/{kind}", pretrained=True, imageSize=32))
     assert saliency_maps(network, photos, MonitorSpec()).maps.std() > 0
+
+
+@pytest.mark.parametrize("kind", ["vit", "swin", "dinov2", "bert"])
+def test_a_file_from_save_pretrained_gives_transformers_logits(kind, tmp_path, monkeypatch):
+    tuned = saved(kind, tmp_path, monkeypatch).requires_grad_(False)
+    for parameter in tuned.parameters():
+        parameter.add_(0.1 * torch.randn_like(parameter))
+    tuned.save_pretrained(tmp_path / "tuned")
+    experiment = experiment_of(model={"name": f"hf:ours/{kind}", "weights": "tuned/model.safetensors"})
+    upload = upload_for(experiment, tmp_path, print)
+    model = starting_classifier(experiment.spec, ["cat", "dog"], upload)
+    if kind in FOR_TEXTS:
+        contents, inputs = TEXTS[:1], torch.tensor([list(map(WORDS.index, TEXTS[0].split()))])
+    else:
+        contents = np.random.default_rng(0).integers(0, 256, (2, 32, 32, 3), "u1")
+        inputs = torch.tensor(contents).permute(0, 3, 1, 2) / 127.5 - 1
+    np.testing.assert_allclose(logits_of(model, contents), tuned(inputs).logits, atol=1e-4)
+
+    del upload.weights["classifier.bias"]
+    with pytest.raises(InputError, match=r"it lacks classifier\.bias"):
+        starting_classifier(experiment.spec, ["cat", "dog"], upload)
 
 
 def test_the_real_distilbert_reads_sentiment_from_its_saved_file_alone(tmp_path, monkeypatch):

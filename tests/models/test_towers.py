@@ -11,10 +11,11 @@ from skimage import data
 
 from fedcore.core.errors import InputError
 from fedcore.models.download import model_folder
-from fedcore.models.foundation.catalogue import weight_files
+from fedcore.models.foundation.catalogue import digests_of, weight_files
 from fedcore.models.foundation.clip import load_image_text
 from fedcore.models.foundation.dinov2 import Embedder
 from fedcore.spec.concepts import ConceptModels, ConceptSpec
+from tests.transformers_at_hand import saved
 
 CPU = torch.device("cpu")
 PHOTOS = [
@@ -65,6 +66,33 @@ def test_the_embedder_equals_transformers_own_pipeline():
     inputs = transformers.AutoImageProcessor.from_pretrained(folder)(PHOTOS, do_resize=False, return_tensors="pt")
     expected = torch.nn.functional.normalize(transformers.AutoModel.from_pretrained(folder)(**inputs).pooler_output)
     np.testing.assert_allclose(Embedder(folder, 224, CPU, "float32")(PHOTOS), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("dinov2_with_registers", {}),
+        ("dinov2", {"image_mean": 0.53, "image_std": 0.26}),
+        ("dinov2", {"do_normalize": False}),
+    ],
+)
+@torch.no_grad()
+def test_an_embedder_keeps_its_registers_and_its_own_normalisation(tmp_path, monkeypatch, kind, settings):
+    original, folder = saved(kind, tmp_path, monkeypatch).base_model, tmp_path / "ours" / kind
+    (processor := transformers.ViTImageProcessorPil(size=32, resample=3, **settings)).save_pretrained(folder)
+    expected = torch.nn.functional.normalize(original(**processor(PHOTOS, return_tensors="pt")).pooler_output)
+    np.testing.assert_allclose(Embedder(folder, 32, CPU, "float32")(PHOTOS), expected, atol=1e-5)
+
+    spec = ConceptSpec(segmenter="slic", models=ConceptModels(embedder=f"ours/{kind}"))
+    with_processor = digests_of(spec)
+    (folder / "preprocessor_config.json").unlink()
+    assert digests_of(spec) != with_processor  # so a site that lacks the file cannot take part unnoticed
+
+
+def test_an_embedder_that_is_no_dinov2_is_refused(tmp_path, monkeypatch):
+    saved("vit", tmp_path, monkeypatch)
+    with pytest.raises(InputError, match='of the kind "vit"'):
+        Embedder(tmp_path / "ours/vit", 32, CPU, "float32")
 
 
 def test_a_model_of_another_kind_is_refused_and_not_filled_with_random_weights(tmp_path):

@@ -82,7 +82,8 @@ class OpenClip(ImageText):
         except Exception as error:  # a damaged or foreign file fails in many ways
             raise InputError(f"{folder} does not load in open_clip: {error}") from error
         recipe = open_clip.get_model_preprocess_cfg(self._model)
-        self._framing = ResizeCrop(size=int(np.max(recipe["size"])), interpolation="bicubic")
+        interpolation = "bilinear" if recipe["interpolation"] == "bilinear" else "bicubic"  # as open_clip chooses
+        self._framing = ResizeCrop(size=int(np.max(recipe["size"])), interpolation=interpolation)
         self._mean, self._std = recipe["mean"], recipe["std"]
         self.scale = self._model.logit_scale.exp().item()
 

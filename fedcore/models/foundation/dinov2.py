@@ -1,12 +1,13 @@
-"""DINOv2, which embeds a segment as a unit vector."""
+"""DINOv2, with or without registers, which embeds a segment as a unit vector."""
 
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, ResizeCrop
+from fedcore.data.preprocessing import ResizeCrop
 from fedcore.models.devices import Precision, activation_type
+from fedcore.models.foundation.catalogue import EmbedderConfig
 from fedcore.models.foundation.loading import load_transformer, normalised
 
 BATCH = 32
@@ -14,7 +15,8 @@ BATCH = 32
 
 class Embedder:
     def __init__(self, folder: Path, size: int, device: torch.device, precision: Precision) -> None:
-        self._model = load_transformer("Dinov2Model", folder, device)
+        self._config = EmbedderConfig.of(folder)
+        self._model = load_transformer(self._config.class_name, folder, device)
         self._framing, self._device = ResizeCrop(size=size, interpolation="bicubic"), device
         # int8 would move the vectors of a site that has it away from those of a site that has not.
         self._dtype = activation_type(precision)
@@ -27,6 +29,6 @@ class Embedder:
         vectors = [torch.empty(0, self.width)]
         for start in range(0, len(images), BATCH):
             resized = np.stack([self._framing(image) for image in images[start : start + BATCH]])
-            inputs = normalised(resized, IMAGENET_MEAN, IMAGENET_STD, self._device).to(self._dtype)
+            inputs = normalised(resized, self._config.mean, self._config.std, self._device).to(self._dtype)
             vectors.append(self._model(pixel_values=inputs).pooler_output.float().cpu())
         return torch.nn.functional.normalize(torch.cat(vectors)).numpy()
