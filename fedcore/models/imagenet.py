@@ -66,6 +66,8 @@ def _of_timm(model: str, revision: str | None) -> Pretrained:
     if changes := [key for key in arguments if key not in USUAL_ARGUMENTS and not key.startswith("drop_")]:
         raise _another_network_error(name, changes)
     width, stored = config.get("num_classes", 1000), config.get("pretrained_cfg", config)
+    if model in timm.list_pretrained() and (listed := timm.get_pretrained_cfg(model)).num_classes == width:
+        stored = listed.to_dict()  # timm goes by its own list, which has corrections that the hub's files lack
     pooling = arguments.get("global_pool")
     recipe = _timms_recipe(stored)._replace(is_size_fixed=bool(usual and usual.fixed_input_size))
     return Pretrained(folder / "model.safetensors", width, recipe, partial(_as_timm_loads, name, width, pooling))

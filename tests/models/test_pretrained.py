@@ -73,6 +73,15 @@ def test_timms_size_and_crop_mode_are_followed(published, name, recipe):
     assert_as_the_original(start(f"timm:{name}.ours"), original, prepare)
 
 
+def test_timms_own_list_prevails_over_a_published_config(published, tmp_path):
+    published("test_convnext", crop_pct=0.5)
+    (tmp_path / "timm/test_convnext.ours").rename(tmp_path / "timm/test_convnext.r160_in1k")
+    resize = timm.data.create_transform(
+        **timm.data.resolve_model_data_config(timm.create_model("test_convnext.r160_in1k"))
+    ).transforms[0]
+    assert start("timm:test_convnext.r160_in1k").card.framing.resize == (resize.size,)
+
+
 def test_to_train_only_a_network_of_fixed_size_keeps_its_own(published):
     published("test_vit"), published("test_convnext")
     assert [start(f"timm:{name}.ours", {}).card.framing.size for name in ("test_vit", "test_convnext")] == [160, 224]
