@@ -1,7 +1,5 @@
 """Tiny transformers with random weights, saved as the hub would serve them."""
 
-import json
-
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -21,6 +19,7 @@ OF_TEXTS = {
 OF_IMAGES = {
     "vit": BERT | {"image_size": 32, "patch_size": 8},
     "dinov2": BERT | {"image_size": 32, "patch_size": 8},
+    "dinov2_with_registers": BERT | {"image_size": 32, "patch_size": 8},
     "swin": {"image_size": 32, "embed_dim": 8, "depths": [1, 1], "num_heads": [1, 2], "window_size": 4},
     "resnet": STAGES | {"embedding_size": 8},
     "convnext": STAGES | {"num_stages": 2},
@@ -35,7 +34,7 @@ def saved(kind, folder, monkeypatch):
     if kind in OF_IMAGES:
         config = transformers.AutoConfig.for_model(kind, **OF_IMAGES[kind], **labels)
         (model := transformers.AutoModelForImageClassification.from_config(config)).save_pretrained(path)
-        (path / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.5] * 3, "image_std": [0.5] * 3}))
+        transformers.ViTImageProcessorPil(size=32).save_pretrained(path)
         return model.eval()
     config = transformers.AutoConfig.for_model(kind, vocab_size=len(WORDS), **OF_TEXTS[kind], **labels)
     (model := transformers.AutoModelForSequenceClassification.from_config(config)).save_pretrained(path)

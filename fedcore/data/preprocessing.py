@@ -1,14 +1,14 @@
 """Preprocessing: resizes and crops an image to a model's square input, or tokenises a text to a fixed length."""
 
 from functools import lru_cache
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 from PIL import Image
 from pydantic import Field
 from tokenizers import Tokenizer
 
-from fedcore.core.values import Value
+from fedcore.core.values import IfSet, Value
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -20,12 +20,15 @@ class ResizeCrop(Value):
     resize: tuple[int, ...] = ()  # before a centre crop: the shorter side, or height and width. () squeezes all of it.
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     is_grey: bool = False
+    # transformers rounds the crop's offset down. Only if set is it stored, so that other models keep their digests.
+    floors_crop: Annotated[bool, IfSet] = Field(False, exclude_if=lambda floors: not floors)
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         """(height, width, 3) to (size, size, 3). Rounds as torchvision's Resize and CenterCrop do."""
         image = Image.fromarray(pixels).convert("L" if self.is_grey else "RGB")
         height, width = self._resized(*pixels.shape[:2])
-        top, left = round((height - self.size) / 2), round((width - self.size) / 2)
+        rounded = int if self.floors_crop else round
+        top, left = rounded((height - self.size) / 2), rounded((width - self.size) / 2)
         image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
         return np.asarray(image.crop((left, top, left + self.size, top + self.size)).convert("RGB"))
 

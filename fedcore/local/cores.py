@@ -32,7 +32,7 @@ def workers_and_threads(sites: int, cores: int, spec: "Spec | None" = None) -> t
     Light work hardly gains from a second thread, so it gets a worker for each core, as far as the memory allows.
     """
     workers = max(1, cores // CORES_PER_WORKER)
-    if spec and spec.model.name == "small_cnn" and spec.model.image_size <= LIGHT_SIZE and spec.concepts is None:
+    if spec and spec.model.name == "small_cnn" and (spec.model.image_size or 0) <= LIGHT_SIZE and spec.concepts is None:
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         workers = max(workers, min(cores, sites // SITES_PER_LIGHT_WORKER, memory // MEMORY_PER_LIGHT_WORKER))
     workers = min(sites, workers)

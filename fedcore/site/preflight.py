@@ -31,6 +31,7 @@ from fedcore.protocol.disclosures import Ask, RefusalError, Work, asks_of
 from fedcore.site.budget import Budget
 from fedcore.site.config import SiteFile, SiteSettings
 from fedcore.spec.experiment import Spec
+from fedcore.spec.model import USUAL_SIZE
 
 MIN_CHECKED_BYTES = 64 * 2**20  # a run that needs fewer is not checked: on a full disk it waits for space.
 BYTES_PER_SEGMENTED_IMAGE = 2**17  # for its masks and embeddings
@@ -64,7 +65,8 @@ def objections(site: SiteSettings, spec: Spec, loads_weights: bool = True) -> It
 
 
 def check_disk(site: SiteSettings, spec: Spec, manifest: Manifest) -> None:
-    example_bytes = 4 * spec.model.max_tokens if manifest.has_texts else 3 * spec.model.image_size**2
+    side = spec.model.image_size or USUAL_SIZE
+    example_bytes = 4 * spec.model.max_tokens if manifest.has_texts else 3 * side**2
     used = [example for example in manifest.examples if spec.train or example.split != "train"]
     most = spec.concepts.images_per_class * len({example.label for example in used}) if spec.concepts else 0
     segmented = min(len(manifest.examples), most)

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, WithJsonSchema, model_validator
+from pydantic import Field, ValidationInfo, WithJsonSchema, field_validator, model_validator
 
 from fedcore.core.errors import InputError
 from fedcore.core.values import IfSet
@@ -87,16 +87,15 @@ class Spec(Section):
     `{brightness: {bands: 4}}`."""
     privacy: PrivacySpec = PrivacySpec()
 
-    @model_validator(mode="before")
+    @field_validator("train")
     @classmethod
-    def _default_learning_rate_for_transformers(cls, given: Any) -> Any:
-        model, train = (given.get(name) if isinstance(given, dict) else None for name in ("model", "train"))
-        if not (isinstance(model, dict) and isinstance(train, dict) and is_transformer(str(model.get("name")))):
-            return given
-        is_from_scratch = train.get("freezeBackbone") or (model.get("pretrained") is False and not model.get("weights"))
-        if is_from_scratch or "learning_rate" in train:
-            return given
-        return {**given, "train": {"learningRate": FINE_TUNING_RATE, **train}}
+    def _default_learning_rate_for_transformers(cls, train: TrainSpec | None, info: ValidationInfo) -> TrainSpec | None:
+        model = info.data.get("model")
+        if not (train and model and is_transformer(model.name)) or "learning_rate" in train.model_fields_set:
+            return train
+        is_fine_tuned = (model.pretrained or model.weights) and not train.freeze_backbone
+        is_adamw = train.optimizer == "adamw"  # SGD would hardly move at that rate
+        return train.model_copy(update={"learning_rate": FINE_TUNING_RATE}) if is_fine_tuned and is_adamw else train
 
     @model_validator(mode="after")
     def _check_model(self) -> Self:

@@ -83,7 +83,7 @@ class TrainSpec(Section):
     optimizer: Literal["adamw", "sgd"] = "adamw"
     """`adamw` or `sgd`. It starts afresh in each round."""
     learning_rate: float = Field(1e-3, gt=0)
-    """The sites' learning rate. The default is 5e-5 for fine-tuning an `hf:` model."""
+    """The sites' learning rate. The default is 5e-5 to fine-tune a vision transformer or an `hf:` model with AdamW."""
     weight_decay: float = Field(1e-4, ge=0)
     """The optimiser's weight decay."""
     momentum: float = Field(0.9, ge=0, lt=1)
