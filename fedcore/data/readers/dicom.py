@@ -1,70 +1,68 @@
-"""A DICOM file's first frame as a viewer would show it."""
+"""Decodes one frame of a DICOM file, whatever its compression. `dicom_display` turns it into what a viewer shows."""
 
 import io
-from typing import Any
+from typing import TYPE_CHECKING
 
-import numpy as np
+from fedcore.data.readers.decoding import Decoded, Frames, UnreadableImageError, check_size, frame_index
+from fedcore.data.readers.dicom_display import displayed, functional_group
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
 
 FIRST_GROUPS = (b"\x02\x00", b"\x08\x00")  # of a file that was saved without its preamble
+PIXEL_DATA = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 
 
 def is_dicom(content: bytes) -> bool:
     return content[128:132] == b"DICM" or (content[:2] in FIRST_GROUPS and content[3:4] == b"\x00")
 
 
-class Dicom:
-    def __init__(self, content: bytes) -> None:
-        import pydicom
+def decode_dicom(content: bytes, frames: Frames | None) -> Decoded:
+    from pydicom import pixels
 
-        self._file = file = pydicom.dcmread(io.BytesIO(content), force=True)
-        if "TransferSyntaxUID" not in file.file_meta:
-            is_implicit, _ = file.original_encoding
-            uid = pydicom.uid
-            file.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if is_implicit else uid.ExplicitVRLittleEndian
-        self.patient = str(file.get("PatientID") or "") or None
-        self.size = int(file.get("Columns") or 0), int(file.get("Rows") or 0)
-
-    def fault(self) -> str | None:
-        from pydicom.pixels import get_decoder
-
-        if not (all(self.size) and any(f"{kind}PixelData" in self._file for kind in ("", "Float", "DoubleFloat"))):
-            return "it is a DICOM file with no image"
-        syntax = self._file.file_meta.TransferSyntaxUID
-        try:
-            is_readable = get_decoder(syntax).is_available
-        except NotImplementedError:
-            return f"its compression, {syntax.name}, cannot be read; export it uncompressed"
-        return None if is_readable else f"its compression, {syntax.name}, needs a decoder: pip install python-gdcm"
-
-    def shades(self) -> np.ndarray:
-        """The displayed intensities from 0 to 1: (height, width), or (height, width, 3) in colour."""
-        from pydicom import pixels
-
-        file = self._file
-        frame, kind = pixels.pixel_array(file, index=0), file.get("PhotometricInterpretation")
-        if kind == "PALETTE COLOR":
-            colours = pixels.apply_color_lut(frame, file)[..., :3]
-            return colours / np.iinfo(colours.dtype).max
-        if frame.ndim == 3:
-            return frame / (2**file.BitsStored - 1)
-        values = pixels.apply_modality_lut(frame, file)
-        if (window := self._window()) is not None:
-            centre, width = window
-            if file.get("VOILUTFunction") == "SIGMOID":
-                grey = 0.5 + 0.5 * np.tanh(2 * (values - centre) / width)
-            else:  # the standard's linear window. pydicom's has a range that depends on the stored bits.
-                grey = ((values - (centre - 0.5)) / max(width - 1, 1e-9) + 0.5).clip(0, 1)
-        elif tables := file.get("VOILUTSequence"):
-            grey = pixels.apply_voi(np.rint(values).astype(np.int64), file) / (2 ** tables[0].LUTDescriptor[2] - 1)
-        else:
-            values = np.nan_to_num(values.astype(float), posinf=0, neginf=0)
-            grey = (values - values.min()) / (np.ptp(values) or 1)
-        return 1 - grey if kind == "MONOCHROME1" else grey
-
-    def _window(self) -> tuple[float, float] | None:
-        centre, width = (_first(self._file.get(name)) for name in ("WindowCenter", "WindowWidth"))
-        return (centre, width) if centre is not None and width else None
+    file = _parsed(content)
+    check_size(*(size := (int(file.get("Columns") or 0), int(file.get("Rows") or 0))))
+    if not (all(size) and any(name in file for name in PIXEL_DATA)):
+        raise UnreadableImageError("it is a DICOM file with no image")
+    plugin, is_raw = _choose_decoder(file), file.get("BitsAllocated") != 8  # pydicom turns only 8-bit YBR into RGB
+    each = pixels.iter_pixels(file, raw=True, decoding_plugin=plugin)
+    index = frame_index(int(file.get("NumberOfFrames") or 1), frames, each)
+    stored = pixels.pixel_array(file, index=index, raw=is_raw, decoding_plugin=plugin)
+    is_slice = bool(functional_group(file, index, "PlanePositionSequence").get("ImagePositionPatient"))
+    series = _text(file, "SeriesInstanceUID") if is_slice else None
+    return Decoded(displayed(stored, file, index), _text(file, "PatientID"), series)
 
 
-def _first(given: Any) -> float | None:
-    return None if given in (None, "") else float(np.ravel(given)[0])
+def _parsed(content: bytes) -> "Dataset":
+    from pydicom import dcmread, uid
+
+    file = dcmread(io.BytesIO(content), force=True)
+    if not file.file_meta.get("TransferSyntaxUID"):
+        is_implicit, _ = file.original_encoding
+        file.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if is_implicit else uid.ExplicitVRLittleEndian
+    return file
+
+
+def _choose_decoder(file: "Dataset") -> str:
+    """pydicom's plug-in for the file's compression. It is named, so that other installed packages change no pixel."""
+    from pydicom import uid
+
+    syntax = file.file_meta.TransferSyntaxUID
+    if syntax == uid.JPEGExtended12Bit and file.get("BitsStored") != 8:
+        # GDCM decodes these, as it goes by the stream's own header, but pydicom will not hand them to it by this name.
+        syntax = file.file_meta.TransferSyntaxUID = uid.JPEGLossless
+    plugins = {
+        **dict.fromkeys(uid.UncompressedTransferSyntaxes, ""),
+        **dict.fromkeys((uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit), "pillow"),
+        **dict.fromkeys((uid.JPEGLossless, uid.JPEGLosslessSV1, *uid.JPEGLSTransferSyntaxes), "gdcm"),
+        **dict.fromkeys((uid.JPEG2000Lossless, uid.JPEG2000), "pylibjpeg"),
+        **dict.fromkeys((uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL, uid.HTJ2K), "pylibjpeg"),
+        uid.RLELossless: "pydicom",
+    }
+    if syntax not in plugins:
+        raise UnreadableImageError(f"its compression, {syntax.name:.100}, cannot be read; export it uncompressed")
+    return plugins[syntax]
+
+
+def _text(file: "Dataset", name: str) -> str | None:
+    return str(file.get(name) or "") or None
