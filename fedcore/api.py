@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import structlog
@@ -13,7 +13,10 @@ from PIL import Image
 from fedcore.analyses.provenance.rankings import SiteScore, Trace
 from fedcore.core.errors import FedcoreError, InputError
 from fedcore.core.logs import log_nothing
-from fedcore.data.readers.images import from_array, from_pillow
+from fedcore.data.intensity import DeepImage
+from fedcore.data.readers.bitmaps import from_pillow, from_samples
+from fedcore.data.readers.decoding import Frames
+from fedcore.data.readers.images import from_array
 from fedcore.local.launch import run_locally
 from fedcore.local.progress import ProgressLine
 from fedcore.local.sources import Sources
@@ -38,7 +41,8 @@ class Run:
     """A run folder: that of a finished run, or of one that was stopped after its model had been tested.
 
     The methods take one input or several, and always return a list. An input is a file, a folder, a text, a PIL image,
-    or a uint8 array of (height, width) or (height, width, 3). One that cannot be used raises InputError.
+    or a uint8 array of (height, width) or (height, width, 3). A model that has an intensity scale also takes arrays of
+    wider types, in its images' units. An input that cannot be used raises InputError.
 
     Args:
         folder: The folder that `run`, `fedcore run` or `fedcore pull` wrote.
@@ -72,12 +76,13 @@ class Run:
         """
         return [finding.sentence for finding in findings_of(self.summary)]
 
-    def predict(self, inputs: _Inputs, *, site: str | None = None) -> list[Prediction]:
+    def predict(self, inputs: _Inputs, *, site: str | None = None, frames: Frames | None = None) -> list[Prediction]:
         """Classifies inputs with the run's best model.
 
         Args:
             inputs: One input or several.
             site: With `train.personalize`, the site whose personalised layers to use.
+            frames: Which frame of a volume or a film to read: `first` or `middle`.
 
         Returns:
             A Prediction for each input.
@@ -86,10 +91,16 @@ class Run:
             >>> [one.label for one in Run("runs/first").predict("new-photos")]
         """
         model = read_model(self.folder, site)
-        return list(predictions(model, _read(model.card, inputs)))
+        return list(predictions(model, _read(model.card, inputs, frames)))
 
     def explain(
-        self, inputs: _Inputs, *, label: str | None = None, concepts: bool = True, site: str | None = None
+        self,
+        inputs: _Inputs,
+        *,
+        label: str | None = None,
+        concepts: bool = True,
+        site: str | None = None,
+        frames: Frames | None = None,
     ) -> list[Explanation]:
         """Classifies inputs, and explains each prediction by a saliency map, concepts and provenance.
 
@@ -98,6 +109,7 @@ class Run:
             label: The class to explain. By default, the predicted one.
             concepts: Whether to segment each image and look for the run's concepts, which is the slow part.
             site: With `train.personalize`, the site whose personalised layers to use. Provenance is then left out.
+            frames: Which frame of a volume or a film to read: `first` or `middle`.
 
         Returns:
             An Explanation for each input.
@@ -107,16 +119,19 @@ class Run:
             >>> explanation.heatmap.picture.save("heatmap.png")
         """
         model = read_model(self.folder, site)
-        readable = _read(model.card, inputs)
+        readable = _read(model.card, inputs, frames)
         return list(explanations(self.folder, model, readable, label, warnings.warn, concepts=concepts, sites=not site))
 
-    def trace(self, inputs: _Inputs, *, round: int | None = None, layers: bool = False) -> list[Trace]:
+    def trace(
+        self, inputs: _Inputs, *, round: int | None = None, layers: bool = False, frames: Frames | None = None
+    ) -> list[Trace]:
         """Ranks the sites by their contribution to each prediction. The run needs a `provenance` section.
 
         Args:
             inputs: One input or several.
             round: A kept round, to trace by TraceFL. By default the whole run is traced.
             layers: Whether to break each site's score down by layer.
+            frames: Which frame of a volume or a film to read: `first` or `middle`.
 
         Returns:
             A Trace for each input, with the most responsible site first.
@@ -125,7 +140,7 @@ class Run:
             >>> Run("runs/first").trace("new.jpg")[0].sites[0].site
         """
         config, tracer = tracer_of(self.folder, round, layers)
-        return list(tracer(_read(config, inputs)))
+        return list(tracer(_read(config, inputs, frames)))
 
 
 def run(
@@ -179,7 +194,9 @@ def run(
     return Run(out)
 
 
-def trace(run: _Path, inputs: _Inputs, *, round: int | None = None, layers: bool = False) -> list[Trace]:
+def trace(
+    run: _Path, inputs: _Inputs, *, round: int | None = None, layers: bool = False, frames: Frames | None = None
+) -> list[Trace]:
     """Ranks the sites by their contribution to each prediction. It is short for `Run(run).trace(inputs)`.
 
     Args:
@@ -187,6 +204,7 @@ def trace(run: _Path, inputs: _Inputs, *, round: int | None = None, layers: bool
         inputs: One input or several, as for `Run`.
         round: A kept round, to trace by TraceFL. By default the whole run is traced.
         layers: Whether to break each site's score down by layer.
+        frames: Which frame of a volume or a film to read: `first` or `middle`.
 
     Returns:
         A Trace for each input, with the most responsible site first.
@@ -194,23 +212,30 @@ def trace(run: _Path, inputs: _Inputs, *, round: int | None = None, layers: bool
     Example:
         >>> trace("runs/first", "new.jpg")[0].sites[0].site
     """
-    return Run(run).trace(inputs, round=round, layers=layers)
+    return Run(run).trace(inputs, round=round, layers=layers, frames=frames)
 
 
-def _read(config: ModelConfig, inputs: _Inputs) -> Iterator[Input]:
+def _read(config: ModelConfig, inputs: _Inputs, frames: Frames | None) -> Iterator[Input]:
+    if frames not in (None, *get_args(Frames)):
+        raise InputError(f'frames must be "first" or "middle", not {frames!r}.')
     several = [inputs] if isinstance(inputs, str | os.PathLike | np.ndarray | Image.Image) else inputs
-    return (found for index, one in enumerate(several) for found in _read_one(config, one, f"inputs[{index}]"))
+    return (found for index, one in enumerate(several) for found in _read_one(config, one, f"inputs[{index}]", frames))
 
 
-def _read_one(config: ModelConfig, given: _Given, name: str) -> Iterable[Input]:
+def _read_one(config: ModelConfig, given: _Given, name: str, frames: Frames | None) -> Iterable[Input]:
     def refuse(name: str, reason: str) -> None:
         raise InputError(f"Cannot use {name}: {reason}.")
 
     if isinstance(given, str | os.PathLike):
-        return read_inputs(config, [os.fspath(given)], refuse)
-    pixels = from_pillow(given) if isinstance(given, Image.Image) else np.asarray(given)
+        return read_inputs(config, [os.fspath(given)], refuse, frames)
     if config.reads_texts:
         refuse(name, "the run's model reads texts")
-    if pixels.dtype != np.uint8 or not pixels.size or pixels.ndim < 2 or pixels.shape[2:] not in [(), (1,), (3,), (4,)]:
-        refuse(name, f"it is {pixels.dtype} {pixels.shape}. Give a list of uint8 arrays, each (height, width, 3)")
-    return [Input(name, "", from_array(pixels))]
+    scale = config.framing.scale
+    image = from_pillow(given) if isinstance(given, Image.Image) else np.asarray(given)
+    if isinstance(image, np.ndarray):
+        is_shaped = image.size and image.ndim >= 2 and image.shape[2:] in [(), (1,), (3,), (4,)]
+        is_deep = scale is not None and image.dtype.kind in "iuf" and image.itemsize > 1
+        if not (is_shaped and (is_deep or image.dtype == np.uint8)):
+            refuse(name, f"it is {image.dtype} {image.shape}. Give a list of uint8 arrays, each (height, width, 3)")
+        image = from_samples(image) if is_deep else from_array(image)
+    return [Input(name, "", image.as_rgb(scale) if isinstance(image, DeepImage) else image)]

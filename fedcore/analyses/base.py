@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple,
 import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
+import fedcore.analyses.census.intensity  # noqa: F401  (registers its tasks wherever an analysis is loaded)
 from fedcore.analyses.census.workflow import Census
 from fedcore.core.values import IfSet, Value
 from fedcore.data.manifest import Split
@@ -225,5 +226,5 @@ def answers(model: Classifier, site: Site, splits: Sequence[Split] = ("test",)) 
 
     card, network, data = model.card, network_of(model), site.data
     for example, logits in logits_by_example(network, site, data.examples(*splits, classes=card.classes)):
-        content = data.text(example) if card.reads_texts else data.image(example)
+        content = data.text(example) if card.reads_texts else data.scaled(card.framing.scale).image(example)
         yield Answer(content, card.classes.index(example.label), logits)

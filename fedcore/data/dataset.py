@@ -1,5 +1,6 @@
 """Serves the images or texts of a frozen manifest."""
 
+import copy
 import hashlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -10,13 +11,17 @@ from pydantic import ValidationError
 from fedcore.core.errors import DamagedFileError, DataError, InputError
 from fedcore.core.files import DIGEST, file_digest, json_with_digest, read_checked_json, replacing, write_whole
 from fedcore.data.class_names import spelt_as
-from fedcore.data.manifest import Example, Manifest, Split
+from fedcore.data.intensity import DeepImage, IntensityScale
+from fedcore.data.manifest import Example, Manifest, Origin, Split
 from fedcore.data.preprocessing import ResizeCrop, Tokenize
 from fedcore.data.readers.arrays import load_arrays, row_digest
-from fedcore.data.readers.images import decode, from_array
+from fedcore.data.readers.decoding import Decoded, UnreadableImageError
+from fedcore.data.readers.images import decoded, from_array
 from fedcore.data.readers.label_tables import texts_by_digest
 
 MANIFEST = "manifest.json"
+READING = 2  # part of the cache's keys. Raise it when a DICOM, TIFF or deep file comes to give other pixels.
+PHOTOS = (".jpg", ".jpeg", ".png", ".webp", ".bmp")
 
 
 class DamagedManifestError(DataError):
@@ -45,6 +50,13 @@ class Dataset:
         self.manifest = read_manifest(folder)
         self._folder, self.labels = folder, {example.label for example in self.manifest.examples}
         self._verified: dict[Path, tuple[int, ...]] = {}  # each array's file as it stood when its digest was checked
+        self.scale: IntensityScale | None = None  # with which `image` reads deep images
+
+    def scaled(self, scale: IntensityScale | None) -> "Dataset":
+        """A view of the same data that reads deep images with this scale."""
+        view = copy.copy(self)
+        view.scale = scale
+        return view
 
     def examples(self, *splits: Split, classes: Sequence[str] | None = None) -> list[Example]:
         """The examples of these splits. With `classes`, only those classes' examples, relabelled in that spelling."""
@@ -64,7 +76,7 @@ class Dataset:
     def prepared(self, example: Example, how: ResizeCrop | Tokenize) -> np.ndarray:
         if isinstance(how, Tokenize) != self.manifest.has_texts:
             raise InputError("Its dataset is not of the kind that the model reads: one has texts, the other images.")
-        return how(self.text(example)) if isinstance(how, Tokenize) else how(self.image(example))
+        return how(self.text(example)) if isinstance(how, Tokenize) else how(self.scaled(how.scale).image(example))
 
     def stored(self, key: object, count: int, rows: Iterable[np.ndarray]) -> np.ndarray:
         """`count` rows as one array. It is built once for the run and memory-mapped, so that any number fits."""
@@ -89,16 +101,29 @@ class Dataset:
 
     def image(self, example: Example) -> np.ndarray:
         """The image as (height, width, 3) bytes. It raises DataError if the file has changed since the run began."""
-        root, camera, *_ = self.manifest.origins[example.origin]
-        pixels = _unchanged(Path(root), example)
-        return camera(pixels) if camera else pixels
+        origin = self.manifest.origins[example.origin]
+        pixels = _unchanged(origin, example).as_rgb(self.scale)
+        return origin.camera(pixels) if origin.camera else pixels
+
+    def deep_image(self, example: Example) -> DeepImage | None:
+        """The image in its own units, or None if it needs no intensity scale."""
+        image = _unchanged(self.manifest.origins[example.origin], example).image
+        return image if isinstance(image, DeepImage) else None
+
+    def look_of(self, example: Example) -> str:
+        """A cache key that is equal for two examples, in any two runs, only if `image` gives them the same pixels."""
+        look, frames = self.manifest.look_of(example), self.manifest.origins[example.origin].frames
+        is_photo = example.row is not None or example.file.lower().endswith(PHOTOS)
+        if is_photo and not (frames or self.scale or self.manifest.has_deep_images):
+            return look
+        return f"{look} {READING} {frames} {self.scale}"
 
     def text(self, example: Example) -> str:
-        root, _, columns, encoding = self.manifest.origins[example.origin]
+        root = Path((origin := self.manifest.origins[example.origin]).root)
         try:
-            return texts_by_digest(Path(root), Path(root).stat().st_mtime_ns, columns, encoding)[example.digest]
+            return texts_by_digest(root, root.stat().st_mtime_ns, origin.columns, origin.encoding)[example.digest]
         except (OSError, KeyError):
-            raise _changed(Path(root)) from None
+            raise _changed(root) from None
 
 
 def _write_rows(path: Path, count: int, rows: Iterable[np.ndarray]) -> None:
@@ -116,14 +141,17 @@ def _stamp_of(path: Path) -> tuple[int, ...]:
     return (status := path.stat()).st_ino, status.st_size, status.st_ctime_ns
 
 
-def _unchanged(root: Path, example: Example) -> np.ndarray:
+def _unchanged(origin: Origin, example: Example) -> Decoded:
+    root = Path(origin.root)
     try:
         if example.row is None:
             content = (root / example.file).read_bytes()
             if hashlib.sha256(content).hexdigest() == example.digest:
-                return decode(content)
+                return decoded(content, origin.frames)
         elif row_digest(pixels := load_arrays(root)[example.file][example.row]) == example.digest:
-            return from_array(pixels)
+            return Decoded(from_array(pixels))
+    except UnreadableImageError as error:  # it was read when the run began, perhaps by an earlier version
+        raise DataError(f"Cannot use {root / example.file}: {error}.") from None
     except (OSError, LookupError):
         pass
     raise _changed(root / example.file if example.row is None else root)

@@ -1,14 +1,15 @@
 """Preprocessing: resizes and crops an image to a model's square input, or tokenises a text to a fixed length."""
 
 from functools import lru_cache
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from PIL import Image
-from pydantic import Field
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 from tokenizers import Tokenizer
 
-from fedcore.core.values import Value
+from fedcore.core.values import IfSet, Value
+from fedcore.data.intensity import IntensityScale
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -20,6 +21,7 @@ class ResizeCrop(Value):
     resize: tuple[int, ...] = ()  # before a centre crop: the shorter side, or height and width. () squeezes all of it.
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     is_grey: bool = False
+    scale: Annotated[IntensityScale | None, IfSet] = None  # with which deep images are read. None gives each its own.
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         """(height, width, 3) to (size, size, 3). Rounds as torchvision's Resize and CenterCrop do."""
@@ -38,6 +40,11 @@ class ResizeCrop(Value):
     def uncropped(self) -> "ResizeCrop":
         """The largest square at the same scale, for augmentation to crop."""
         return self.model_copy(update={"size": min(self.resize, default=self.size)})
+
+    @model_serializer(mode="wrap")
+    def _without_an_unset_scale(self, fields_of: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """So that a model that has none is stored as it always was."""
+        return {name: value for name, value in fields_of(self).items() if name != "scale" or value}
 
     def _resized(self, height: int, width: int) -> tuple[int, int]:
         if len(self.resize) == 1:

@@ -9,9 +9,11 @@ import numpy as np
 
 from fedcore.core.errors import InputError
 from fedcore.core.text import text_in
+from fedcore.data.intensity import IntensityScale
 from fedcore.data.readers import tables
+from fedcore.data.readers.decoding import Frames, SeveralFramesError, UnreadableImageError
 from fedcore.data.readers.folders import files_below
-from fedcore.data.readers.images import UnreadableImageError, read_image
+from fedcore.data.readers.images import read_image
 from fedcore.data.readers.label_tables import find_columns, text_digest, tidied
 from fedcore.models.classifier import ModelConfig
 from fedcore.spec.dataset import Columns
@@ -22,14 +24,17 @@ Refuse = Callable[[str, str], None]  # told which input cannot be used, and why
 class Input(NamedTuple):
     name: str
     digest: str
-    content: np.ndarray | str  # an image's pixels, or a text
+    content: np.ndarray | str  # an image's pixels on the model's intensity scale, or a text
 
 
-def read_inputs(config: ModelConfig, given: Iterable[str], refuse: Refuse) -> Iterator[Input]:
+def read_inputs(
+    config: ModelConfig, given: Iterable[str], refuse: Refuse, frames: Frames | None = None
+) -> Iterator[Input]:
     """Yields the readable inputs. A missing path raises at once, and an unreadable input is passed to `refuse`."""
     if config.reads_texts:
         return iter([found for one in given for found in _texts(one, refuse)])
-    return _images([file for one in given for file in _files(Path(one), "image files")], refuse)
+    files = [file for one in given for file in _files(Path(one), "image files")]
+    return _images(files, frames, config.framing.scale, refuse)
 
 
 def _files(path: Path, what: str) -> list[Path]:
@@ -41,10 +46,12 @@ def _files(path: Path, what: str) -> list[Path]:
     return found
 
 
-def _images(files: list[Path], refuse: Refuse) -> Iterator[Input]:
+def _images(files: list[Path], frames: Frames | None, scale: IntensityScale | None, refuse: Refuse) -> Iterator[Input]:
     for path in files:
         try:
-            yield Input(str(path), *read_image(path)[:2])
+            yield Input(str(path), *read_image(path, frames, scale)[:2])
+        except SeveralFramesError as error:
+            refuse(str(path), f'{error.found}; to use one of them, give --frames middle, or frames="middle" in Python')
         except UnreadableImageError as error:
             refuse(str(path), str(error))
 

@@ -7,7 +7,8 @@ from importlib.metadata import version
 from fedcore.analyses.attribution.analysis import AttributionAnalysis, BaselinesAnalysis, Comparison
 from fedcore.analyses.attribution.workflow import MonitorResult
 from fedcore.analyses.base import Analysis, RunContext, Stage
-from fedcore.analyses.census.workflow import protected, take_census
+from fedcore.analyses.census.intensity import agree_on_scale
+from fedcore.analyses.census.workflow import Census, protected, take_census
 from fedcore.analyses.concepts.analysis import ConceptsAnalysis
 from fedcore.analyses.concepts.findings import Findings
 from fedcore.analyses.evaluation.analysis import EvaluationAnalysis
@@ -35,7 +36,7 @@ from fedcore.pipeline.results import Results
 from fedcore.protocol.federation import Federation
 from fedcore.spec.experiment import Experiment, Spec, check_can_pool
 
-WORKFLOW = 4  # raise it when the same journal would lead this code to other steps
+WORKFLOW = 5  # raise it when the same journal would lead this code to other steps
 
 # The analyses are checked in this order, and work in it within each stage. One that observes the rounds must come
 # before training. The plug-ins follow.
@@ -100,7 +101,7 @@ async def relay(fed: Federation, query: Query) -> Answers:
 async def _set_up(
     fed: Federation, experiment: Experiment, upload: Upload | None, pool: str | None
 ) -> tuple[Federation, RunContext]:
-    """Takes the census, decides which sums are masked, and makes the starting model."""
+    """Takes the census, decides which sums are masked, and makes the starting model with its intensity scale."""
     spec, dictionary = experiment.spec, upload.dictionary if upload else None
     upload = upload if upload and upload.weights else None
     census = await take_census(await fed.gathered(), spec)
@@ -110,7 +111,19 @@ async def _set_up(
     fed.announce("Loading the model")
     model = await fed.compute_with_torch("model", Classifier, _starting_model, spec, census.classes, upload)
     check_kind(model.card, census, spec)
+    if not (model.card.reads_texts or (upload and upload.card)):  # an earlier run's model keeps the scale that it has
+        model, census = await _with_intensity_scale(fed, model, census, spec)
     return fed, RunContext(experiment, census, model, upload, dictionary, pool)
+
+
+async def _with_intensity_scale(
+    fed: Federation, model: Classifier, census: Census, spec: Spec
+) -> tuple[Classifier, Census]:
+    scale, warning = await agree_on_scale(fed, census, spec)
+    if warning:
+        fed.tell(f"Warning: {warning}")
+    card = model.card.model_copy(update={"preparation": model.card.framing.model_copy(update={"scale": scale})})
+    return Classifier(card=card, weights=model.weights), census.model_copy(update={"intensity_warning": warning})
 
 
 def _results(context: RunContext, start: str, steps: dict[str, Participation]) -> Results:

@@ -79,7 +79,7 @@ class Probe(Task[ProbeSums]):
 
         card, network = self.model.card, network_of(self.model)
         examples = probe_of(site, card, self.images)
-        cropped = (card.framing(site.data.image(example)) for example in examples)
+        cropped = (site.data.prepared(example, card.framing) for example in examples)
         images = site.data.stored(["probe", len(examples)], len(examples), cropped)
 
         def digests() -> Iterator[str]:
@@ -129,7 +129,7 @@ class ShowProbe(Task[Strips]):
         maps, classes, strips = site.state.recall(Maps), self.card.classes, []
         frames = {number: maps.frames[str(number)] for number in self.rounds if maps and str(number) in maps.frames}
         for index, example in enumerate(probe_of(site, self.card, self.images)[:MAX_SHOWN]):
-            image = Image.fromarray(self.card.framing(site.data.image(example))).resize(THUMBNAIL_SIZE)
+            image = Image.fromarray(site.data.prepared(example, self.card.framing)).resize(THUMBNAIL_SIZE)
             heatmaps = [
                 (number, classes[frame.labels[index]], jpeg(overlaid(np.asarray(image), frame.maps[index])))
                 for number, frame in frames.items()

@@ -87,7 +87,7 @@ class ComparePresence(Task[Counts]):
         present, labels = _presence(site, self.recipe, self.centres, examples)
         card, network, found = self.model.card, network_of(self.model), self.zero()
         for example, label, by_concepts in zip(examples, labels, (present @ self.weights).argmax(axis=1), strict=True):
-            logits = network.logits(card.framing(site.data.image(example))[None])[:, card.outputs]
+            logits = network.logits(site.data.prepared(example, card.framing)[None])[:, card.outputs]
             [by_model] = problem_of(card).predict(logits).labels
             found.counts[label] += [1, by_concepts == label, by_model == label, by_concepts == by_model]
         return found

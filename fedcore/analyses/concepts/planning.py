@@ -87,7 +87,8 @@ async def prepare(fed: Federation, model: Classifier, spec: ConceptSpec, diction
                 f"{first} and {site} have different copies of {listing(differing) or spec.models.embedder}, so their "
                 "numbers cannot be added. Give every site the same files, and start a new run."
             )
-    recipe = Recipe(spec=spec, classes=model.card.classes, features=agreed.features, digests=agreed.digests)
+    classes, scale = model.card.classes, model.card.framing.scale
+    recipe = Recipe(spec=spec, classes=classes, features=agreed.features, digests=agreed.digests, scale=scale)
     await _check_own_concepts(fed, recipe)
     return Plan(recipe, [layer, *more], _earlier(recipe, dictionary))
 

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from fedcore.core.errors import InputError, listing
 from fedcore.core.values import IfSet, Value
+from fedcore.data.intensity import IntensityScale
 from fedcore.data.manifest import Split
 from fedcore.models.foundation.catalogue import digests_of
 from fedcore.spec.concepts import ConceptSpec
@@ -15,6 +16,7 @@ class Recipe(Value):
     features: int  # the embedder's width
     digests: dict[str, str]  # of the foundation models
     spares_training_images: Annotated[bool, IfSet] = False  # DP protects them, and these sums have no noise
+    scale: Annotated[IntensityScale | None, IfSet] = None  # the model's, with which deep images are read
 
     @property
     def splits(self) -> tuple[Split, ...]:

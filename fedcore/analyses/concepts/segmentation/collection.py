@@ -146,7 +146,7 @@ class Collection:
 
 
 def collection_of(site: Site, recipe: Recipe) -> Collection:
-    key = f"segments {site.least_patients} {recipe.model_dump_json()}"
+    site, key = _scaled(site, recipe), f"segments {site.least_patients} {recipe.model_dump_json()}"
     examples, arrays = site.remember(key, lambda: _collect(site, recipe))
     return Collection(site, recipe.spec, examples, *arrays)
 
@@ -161,12 +161,18 @@ def embedded(site: Site, recipe: Recipe, examples: list[Example]) -> Iterator[np
     from fedcore.analyses.concepts.segmentation.extraction import fill_cache
 
     recipe.check_models()
+    site = _scaled(site, recipe)
     if site.pool:
         fill_cache(site, site.pool, recipe, examples)
     extractor = _extractor(site, recipe.spec)
     for done, example in enumerate(extractor.segmented(examples, site.data, site.cache)):
         site.progress(len(examples) if site.pool else done, len(examples))
         yield extractor.embeddings(example, site.data, site.cache)
+
+
+def _scaled(site: Site, recipe: Recipe) -> Site:
+    """The site, with its deep images on the model's intensity scale."""
+    return replace(site, data=site.data.scaled(recipe.scale))
 
 
 def _extractor(site: Site, spec: ConceptSpec) -> "Extractor":

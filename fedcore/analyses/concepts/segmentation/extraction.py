@@ -159,7 +159,7 @@ class Extractor:
         return cache.array("words", [METHOD, self._image_text_digest, prompts], lambda: self._image_text.texts(prompts))
 
     def _mask_key(self, example: Example, data: Dataset) -> list[object]:
-        return [data.manifest.look_of(example), self._mask_settings]
+        return [data.look_of(example), self._mask_settings]
 
     def _view_key(self, example: Example, data: Dataset, digest: str | None) -> list[object]:
         return [*self._mask_key(example, data), self._spec.isolate, digest, self._precision]
@@ -223,7 +223,8 @@ def fill_cache(site: Site, pool: Pool, recipe: Recipe, examples: list[Example]) 
 
 
 def work_on(shard: Shard, cache: Cache, tick: Callable[[], None]) -> None:
-    job, data = Job.model_validate_json((shard.job / JOB).read_text()), Dataset(shard.job)
+    job = Job.model_validate_json((shard.job / JOB).read_text())
+    data = Dataset(shard.job).scaled(job.recipe.scale)
     job.recipe.check_models()
     extractor = extractor_for(job.recipe.spec, job.precision)
     examples = data.manifest.examples[shard.number * job.images_in_a_shard :][: job.images_in_a_shard]

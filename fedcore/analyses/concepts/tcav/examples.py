@@ -98,7 +98,7 @@ class Examples:
         for start in range(0, len(whole), BATCH_SIZE):
             self._site.progress(start, len(whole))
             batch = whole[start : start + BATCH_SIZE]
-            yield np.stack([resize(self._site.data.image(self._examples[n])) for n in batch])
+            yield np.stack([self._site.data.prepared(self._examples[n], resize) for n in batch])
 
     def _matching(self, prompt: str) -> tuple[np.ndarray, np.ndarray]:
         segments, vocabulary = self._segments, self._segments.text_vectors(built_in_vocabulary())

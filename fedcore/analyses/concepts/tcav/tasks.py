@@ -150,7 +150,7 @@ def _gradients(site: Site, model: Classifier, layer: str, labels: np.ndarray) ->
     for label in np.unique(labels):
         examples = site.data.examples("val", "test", classes=[card.classes[label]])
         for start in range(0, len(examples), BATCH_SIZE):
-            images = np.stack([card.framing(site.data.image(e)) for e in examples[start : start + BATCH_SIZE]])
+            images = np.stack([site.data.prepared(e, card.framing) for e in examples[start : start + BATCH_SIZE]])
             yield label, probe.gradients(images, card.outputs[label])
             site.progress(done := done + len(images), total)
 
