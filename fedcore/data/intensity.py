@@ -29,6 +29,7 @@ class DeepImage(NamedTuple):
     is_inverted: bool = False  # is the lowest value white?
     padding: np.ndarray | None = None  # (height, width): the pixels that are no part of the image
     opacity: np.ndarray | None = None  # (height, width), from 0 to 1
+    full_scale: int | None = None  # the greatest value that its file could hold, where the least is 0
 
     def as_rgb(self, scale: IntensityScale | None = None) -> np.ndarray:
         """(height, width, 3) bytes. Padding and NaN are black, and transparent areas white."""
@@ -57,12 +58,16 @@ class DeepImage(NamedTuple):
         return np.rint((values - low) * 255 / (high - low or 1))
 
     def _on_its_own_scale(self) -> np.ndarray:
-        """A 16-bit picture with colour or alpha keeps the top 8 of the bits that it uses. All else is stretched."""
+        """A 16-bit picture with colour or alpha keeps the top 8 of the bits that it uses. All else is stretched.
+
+        A flat image cannot be stretched, so it takes its place in the full scale.
+        """
         if self.values.dtype == np.uint16 and (self.values.ndim == 3 or self.opacity is not None):
             depth = next(bits for bits in COLOUR_DEPTHS if self.values.max() < 2**bits)
             return (self.values >> (depth - 8)).astype(np.float64)
         values = self._measured()
-        return self._between(float(values.min()), float(values.max())) if values.size else self._between(0, 1)
+        low, high = (float(values.min()), float(values.max())) if values.size else (0, 0)
+        return self._between(0, self.full_scale) if low == high and self.full_scale else self._between(low, high)
 
     def _measured(self) -> np.ndarray:
         values = self.values if self.padding is None else self.values[~self.padding]

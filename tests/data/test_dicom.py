@@ -124,6 +124,10 @@ def test_a_padding_value_amid_the_images_own_is_ignored():
     assert padded([-20, 0, 80], [0]) == [0, 51, 255]
 
 
+def test_a_flat_image_keeps_its_grey():
+    assert greys([819, 819], np.uint16, BitsStored=12, HighBit=11) == [51, 51]
+
+
 def test_all_32_bits_count():
     halves = np.array([[0, 800_000_000, 4_000_000_000]], "<u4").view("<u2")  # pydicom writes at most 16 bits
     assert decode(dicom(halves, Columns=3, BitsAllocated=32, BitsStored=32))[0, :, 0].tolist() == [0, 51, 255]

@@ -30,6 +30,8 @@ Decoder = Callable[[], Decoded]
 
 
 class DecoderProcess:
+    _child: subprocess.Popen[bytes] | None
+
     def __init__(self) -> None:
         self._forget()
         os.register_at_fork(after_in_child=self._forget)  # a data loader's forked worker needs a child of its own
@@ -50,7 +52,7 @@ class DecoderProcess:
 
     def _forget(self) -> None:
         self._lock = threading.Lock()
-        self._child: subprocess.Popen[bytes] | None = None
+        self._child = None
 
     def _start(self) -> subprocess.Popen[bytes]:
         child = subprocess.Popen(
@@ -109,6 +111,7 @@ def _outcome(decoder: Decoder, printed: IO[bytes]) -> Decoded | UnreadableImageE
 
 def _serve() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core dump would hold a patient's image
+    sys.modules["dl"] = None  # type: ignore[assignment]  # GDCM would take a user's folder for Python 2's module
     answers, (printed, printing) = os.fdopen(os.dup(1), "wb"), os.pipe()
     for end in (printed, printing):
         os.set_blocking(end, False)

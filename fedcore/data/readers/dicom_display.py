@@ -35,7 +35,8 @@ def displayed(stored: np.ndarray, file: "Dataset", index: int) -> np.ndarray | D
     values = _modality_values(stored, file, index)
     if (grey := _values_of_interest(values, file, index)) is not None:
         return DeepImage(1 - grey if is_inverted else grey, padding=padding).as_rgb(FULL_RANGE)
-    image = DeepImage(values, is_inverted, padding)
+    full_scale = 2**file.BitsStored - 1 if values is stored and stored.dtype.kind == "u" else None
+    image = DeepImage(values, is_inverted, padding, full_scale=full_scale)
     return image.as_rgb() if values.itemsize == 1 else image
 
 
