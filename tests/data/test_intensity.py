@@ -10,12 +10,21 @@ from PIL import Image
 from fedcore.analyses.census.intensity import BINS, FIRST_EDGES, CountIntensities, agree_on_scale
 from fedcore.analyses.census.tasks import CountImages
 from fedcore.analyses.census.workflow import census_of
+from fedcore.analyses.concepts.planning import NameModels
+from fedcore.analyses.concepts.recipe import Recipe
+from fedcore.analyses.concepts.segmentation.collection import embedded
+from fedcore.analyses.concepts.segmentation.extraction import fill_cache
 from fedcore.bus.codec import pack
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.intensity import DeepImage, IntensityScale
 from fedcore.data.preprocessing import ResizeCrop
 from fedcore.data.scanning import scan
+from fedcore.protocol.gpu_queue import GpuQueue
+from fedcore.protocol.site import Pool
 from fedcore.protocol.sums import added
+from fedcore.spec.concepts import ConceptSpec
+from tests.concepts.conftest import _plugins  # noqa: F401
+from tests.concepts.tiles import PLUGINS
 from tests.harness import experiment_of
 from tests.pictures import write_classes
 from tests.sites import site_at
@@ -105,10 +114,18 @@ def test_sites_with_different_units_are_warned_of(tmp_path):
     assert "50% of the patients are nearly black or white" in agreed(sites)[1]
 
 
-@pytest.mark.parametrize(("given", "scale"), [([-160, 240], IntensityScale(low=-160, high=240)), ("perImage", None)])
+@pytest.mark.parametrize(
+    ("given", "scale"), [(["-160", "240"], IntensityScale(low=-160, high=240)), ("perImage", None)]
+)
 def test_the_experiments_own_scale_takes_no_step(tmp_path, given, scale):
     sites = {"a": site_with_ranges(tmp_path / "a", [(0, 100)] * 2)}
     assert agreed(sites, model={"preprocessing": {"intensityScale": given}}) == (scale, None, [])
+
+
+@pytest.mark.parametrize("given", [["240", "-160"], ["0"], ["0", "inf"], "12", "auto"])
+def test_a_scale_that_is_no_range_is_refused(given):
+    with pytest.raises(ValueError, match="must be two rising numbers"):
+        experiment_of(model={"preprocessing": {"intensityScale": given}})
 
 
 def test_ordinary_images_take_no_step_and_their_model_is_stored_and_sent_as_before(tmp_path):
@@ -125,3 +142,19 @@ def test_no_cache_serves_one_scales_pixels_for_another(tmp_path):
     assert len({data.scaled(scale).look_of(data.manifest.examples[0]) for scale in scales}) == 3
     rows = [data.labelled("train", ["cat"], ResizeCrop(size=10, scale=scale))[0] for scale in scales[1:]]
     assert [one[0, -1, -2, 0] for one in rows] == [100, 50]
+
+
+@pytest.mark.usefixtures("_plugins")
+def test_a_pool_embeds_on_the_models_scale(tmp_path, monkeypatch):
+    site = site_with_ranges(tmp_path / "a", [(100, 100)])
+    site = replace(site, pool=Pool(GpuQueue(tmp_path / "queue"), "float32"))
+    spec, examples = ConceptSpec.model_validate(PLUGINS), site.data.examples("train")
+    models = NameModels(spec=spec).run(site).model_dump()
+    recipes = [
+        Recipe(spec=spec, classes=["cat"], scale=IntensityScale(low=0, high=top), **models) for top in (102, 1020)
+    ]
+    for recipe in recipes:
+        fill_cache(site, site.pool, recipe, examples)
+    monkeypatch.delattr(Dataset, "image")  # so that only the cache can answer
+    light, dark = (next(embedded(site, recipe, examples)) for recipe in recipes)
+    assert light[1, 0] > 0 > dark[1, 0]  # the embedder gives a tile's mean, less mid-grey
