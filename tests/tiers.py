@@ -45,6 +45,7 @@ SLOW = [
     "release/test_hub.py",
     "end_to_end/test_manual.py",
     "concepts/test_planted.py",
+    "end_to_end/test_deep_images.py",
     "end_to_end/test_hub_troubles.py",
     "release/test_run_folders.py",
     "concepts/test_differences.py",

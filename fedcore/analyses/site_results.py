@@ -128,7 +128,7 @@ class KeepResults(Task[Nothing]):
         monitor, card = experiment.spec.monitor, self.model.card
         if not (monitor and (examples := probe_of(site, card, HEATMAPS))):
             return
-        images = np.stack([card.framing(site.data.image(example)) for example in examples])
+        images = np.stack([site.data.prepared(example, card.framing) for example in examples])
         found = saliency_maps(network_of(self.model), images, monitor)
         for example, image, heat, label in zip(examples, images, found.maps, found.labels, strict=True):
             shown = np.asarray(Image.fromarray(image).resize((SIDE, SIDE)))

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from functools import partial
 from itertools import tee
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -30,6 +30,7 @@ Inputs = Annotated[
     list[str], typer.Argument(metavar="INPUT...", help="Files or folders. For a text model, also texts.")
 ]
 AtSite = Annotated[str | None, typer.Option(metavar="NAME", help="With train.personalize: use this site's own layers.")]
+Frames = Annotated[Literal["first", "middle"] | None, typer.Option(help="The frame to read of a volume or a film.")]
 AskTheSites = Annotated[  # never from the environment, as something of the input then leaves
     str | None,
     typer.Option("--hub", metavar="URL", help="Under secure aggregation: send the sites each input's gradient."),
@@ -41,10 +42,12 @@ models_app = typer.Typer(no_args_is_help=True, help="Gather pretrained models fo
 
 
 @commands.command()
-def predict(folder: RunFolder, inputs: Inputs, as_json: AsJson = False, site: AtSite = None) -> None:
+def predict(
+    folder: RunFolder, inputs: Inputs, as_json: AsJson = False, site: AtSite = None, frames: Frames = None
+) -> None:
     """Print each input's class and probabilities."""
     model = _model(folder, site)
-    with _reading(model.card, inputs, as_json) as (readable, rows):
+    with _reading(model.card, inputs, as_json, frames) as (readable, rows):
         from fedcore.runs.inference import predictions
 
         for prediction in predictions(model, readable):
@@ -65,6 +68,7 @@ def explain(
     site: AtSite = None,
     concepts: Annotated[bool, typer.Option(help="Segment each image, and look for the run's concepts.")] = True,
     address: AskTheSites = None,
+    frames: Frames = None,
 ) -> None:
     """Print each input's class, its concepts and the sites that taught it, and draw where the model looked."""
     model = _model(folder, site)
@@ -73,7 +77,7 @@ def explain(
     pictures = place_for_pictures(chosen, "heatmaps", folder)
     taken, cases, is_a_page = set[str](), [], pictures.suffix.lower() == ".html" and not pictures.is_dir()
     relay = partial(_scores_from_sites, folder, address) if address else None
-    with _reading(model.card, inputs, as_json) as (readable, rows):
+    with _reading(model.card, inputs, as_json, frames) as (readable, rows):
         first, second = tee(readable)
         results = explanations(folder, model, first, label, err, concepts=concepts, sites=not site, relay=relay)
         for found, given in zip(results, second, strict=True):
@@ -118,6 +122,7 @@ def trace(
     layers: Annotated[bool, typer.Option("--layers", help="Break each site's score down by layer.")] = False,
     as_json: AsJson = False,
     address: AskTheSites = None,
+    frames: Frames = None,
 ) -> None:
     """Rank the sites by how much they taught the model each prediction."""
     limit_threads()
@@ -125,7 +130,7 @@ def trace(
 
     relay = partial(_scores_from_sites, folder, address) if address else None
     config, tracer = tracer_of(folder, number, layers, relay)
-    with _reading(config, inputs, as_json) as (readable, rows):
+    with _reading(config, inputs, as_json, frames) as (readable, rows):
         for found in tracer(readable):
             rows.append(asdict(found, dict_factory=lambda fields: {k: v for k, v in fields if v is not None}))
             if not as_json:
@@ -154,7 +159,9 @@ def fetch(
 
 
 @contextmanager
-def _reading(config: "ModelConfig", inputs: list[str], as_json: bool) -> Iterator[tuple[Iterator["Input"], list[Row]]]:
+def _reading(
+    config: "ModelConfig", inputs: list[str], as_json: bool, frames: Frames
+) -> Iterator[tuple[Iterator["Input"], list[Row]]]:
     """Yields the readable inputs and a list for their rows. Others are named, and fail the command at its end."""
     from fedcore.models.inputs import read_inputs
 
@@ -163,7 +170,7 @@ def _reading(config: "ModelConfig", inputs: list[str], as_json: bool) -> Iterato
         err(f"Cannot use {name}: {reason}.")
 
     rows, refused = list[Row](), list[str]()
-    yield read_inputs(config, inputs, refuse), rows
+    yield read_inputs(config, inputs, refuse, frames), rows
     if as_json:
         print_json(rows)
     if refused:

@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from fedcore.data.manifest import Entry, Example, Listing, Skipped, uniform
+from fedcore.data.readers.arrays import row_digest
+from fedcore.data.readers.images import Picture
 from fedcore.data.targets import joined, labels_in
 
 # Beside an Entry's fields: `look` is the digest of the pixels, `family` is shared by copies and near-copies, and `unit`
 # by all that must lie in one split.
 SCHEMA = f"""
-CREATE TABLE entries ({", ".join(Entry._fields)}, look, family, unit, split);
+CREATE TABLE entries ({", ".join(Entry._fields)}, look, series, is_deep, family, unit, split);
 CREATE TABLE signatures (id INTEGER PRIMARY KEY, signature);
 CREATE TABLE memberships (label, class);
 CREATE INDEX by_label ON memberships (label);
@@ -100,9 +102,12 @@ class Inventory:
             yield from batch
             last = batch[-1][0]
 
-    def note_read(self, number: int, digest: str, look: str, side: int, patient: str | None) -> None:
-        query = "UPDATE entries SET digest = ?, look = ?, side = ?, patient = coalesce(patient, ?) WHERE rowid = ?"
-        self.run(query, digest, look, side, _raw(patient), number)
+    def note_read(self, number: int, picture: Picture) -> None:
+        """A deep image's pixels are stretched, so that different ones may be equal. Its file stands for them."""
+        digest, pixels, patient, series, is_deep = picture
+        fields = "digest = ?, look = ?, side = ?, patient = coalesce(patient, ?), series = ?, is_deep = ?"
+        values = digest, digest if is_deep else row_digest(pixels), min(pixels.shape[:2]), _raw(patient), _raw(series)
+        self.run(f"UPDATE entries SET {fields} WHERE rowid = ?", *values, is_deep, number)
 
     def note_fault(self, number: int, fault: str) -> None:
         self.run("UPDATE entries SET fault = ? WHERE rowid = ?", _raw(fault), number)

@@ -32,6 +32,7 @@ class Origin(NamedTuple):
     columns: Columns = Columns()  # of a table of texts
     encoding: str | None = None
     sheet: str | None = None
+    frames: Literal["first", "middle"] | None = None
 
 
 class Example(NamedTuple):
@@ -65,6 +66,7 @@ class Manifest(Value):
     skipped: list[Skipped] = []  # noqa: RUF012
     empty_classes: list[str] = []  # noqa: RUF012
     has_texts: bool = False  # in place of images
+    has_deep_images: bool = False  # which need an intensity scale
     task: Task = "multiclass"
     concept_examples: list[Example] = []  # noqa: RUF012  (of users' own concepts, whose folders are their labels)
     withheld: list[Example] = []  # noqa: RUF012  (of classes too small in their split for the site's policy)
@@ -76,7 +78,8 @@ class Manifest(Value):
         content = [(self.look_of(example), example.label, example.split) for example in self.examples]
         content += [(self.look_of(example), f"/{example.label}", "train") for example in self.concept_examples]
         details = [(example.groups, example.value) for example in self.examples if example.groups or example.value]
-        return hashlib.sha256(repr([*content, *details]).encode()).hexdigest()
+        frames = [origin.frames for origin in self.origins if origin.frames]
+        return hashlib.sha256(repr([*content, *details, *frames]).encode()).hexdigest()
 
     def look_of(self, example: Example) -> str:
         """A key that is equal for two examples only if their pixels are."""
@@ -86,13 +89,15 @@ class Manifest(Value):
 
 def pooled(manifests: Iterable[Manifest]) -> Manifest:
     origins: list[Origin] = []
-    examples, kind = [], {}
+    examples, manifests = [], list(manifests)
     for manifest in manifests:
-        kind = {"has_texts": manifest.has_texts, "task": manifest.task}
         examples += [example._replace(origin=example.origin + len(origins)) for example in manifest.examples]
         origins += manifest.origins
     examples.sort(key=lambda example: (example.digest, example.label, example.split))
-    return Manifest(origins=origins, examples=examples).model_copy(update=kind)
+    kind = manifests[0].model_dump(include={"has_texts", "task"}) if manifests else {}
+    return Manifest(
+        origins=origins, examples=examples, has_deep_images=any(m.has_deep_images for m in manifests), **kind
+    )
 
 
 def uniform(digest: str, purpose: str) -> float:
@@ -125,7 +130,7 @@ class Listing:
     roots: list[Path]
     entries: Iterable[Entry] = ()
     has_texts: bool = False
-    may_hold_masks: bool = False  # among the entries, as nobody has listed those
+    is_of_folders: bool = False  # so nobody has chosen the entries, and there may be masks or slices among them
     task: Task = "multiclass"
     answers: set[str] = field(default_factory=set)  # what the cells hold, where each label has a column
     classes: set[str] = field(default_factory=set)  # those that may have no entry

@@ -120,7 +120,8 @@ def resolve_patients(inventory: Inventory, found: Listing, spec: DatasetSpec) ->
             f"{total - named:,} of {total:,} examples name no patient. Each is taken for a patient of its own."
         )
     if not patients or patients == 1 < named:
-        inventory.run("UPDATE entries SET patient = patient_of(file, likely_patient) WHERE fault IS NULL")
+        likely = "patient_of(file, coalesce(likely_patient, series))"
+        inventory.run(f"UPDATE entries SET patient = {likely} WHERE fault IS NULL")
         found.notes += _how_inferred(inventory)
 
 

@@ -1,11 +1,12 @@
 """Preprocessing: resizes and crops an image to a model's square input, or tokenises a text to a fixed length."""
 
 from functools import lru_cache
-from typing import Annotated, Any, Literal
+from operator import not_
+from typing import Annotated, Literal
 
 import numpy as np
 from PIL import Image
-from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
+from pydantic import Field
 from tokenizers import Tokenizer
 
 from fedcore.core.values import IfSet, Value
@@ -21,9 +22,9 @@ class ResizeCrop(Value):
     resize: tuple[int, ...] = ()  # before a centre crop: the shorter side, or height and width. () squeezes all of it.
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     is_grey: bool = False
-    # transformers rounds the crop's offset down. Only if set is it stored, so that other models keep their digests.
-    floors_crop: Annotated[bool, IfSet] = Field(False, exclude_if=lambda floors: not floors)
-    scale: Annotated[IntensityScale | None, IfSet] = None  # with which deep images are read. None gives each its own.
+    # These two are stored only if they are set, so that other models keep their digests.
+    floors_crop: Annotated[bool, IfSet] = Field(False, exclude_if=not_)  # whether its offset is rounded down
+    scale: Annotated[IntensityScale | None, IfSet] = Field(None, exclude_if=not_)  # for deep images
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         """(height, width, 3) to (size, size, 3). Rounds as torchvision's Resize and CenterCrop do."""
@@ -43,11 +44,6 @@ class ResizeCrop(Value):
     def uncropped(self) -> "ResizeCrop":
         """The largest square at the same scale, for augmentation to crop."""
         return self.model_copy(update={"size": min(self.resize, default=self.size)})
-
-    @model_serializer(mode="wrap")
-    def _without_an_unset_scale(self, fields_of: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """So that a model that has none is stored as it always was."""
-        return {name: value for name, value in fields_of(self).items() if name != "scale" or value}
 
     def _resized(self, height: int, width: int) -> tuple[int, int]:
         if len(self.resize) == 1:

@@ -13,13 +13,15 @@ from fedcore.data.inventory import Inventory
 from fedcore.data.manifest import Listing, Manifest, Origin, Progress
 from fedcore.data.patient_names import infer_patients, resolve_patients
 from fedcore.data.readers import masks
-from fedcore.data.readers.arrays import row_digest
+from fedcore.data.readers.decoding import Frames, UnreadableImageError
 from fedcore.data.readers.downloads import LAYOUT, list_data
-from fedcore.data.readers.images import UnreadableImageError, read_image
+from fedcore.data.readers.images import read_image
+from fedcore.data.readers.questions import question
 from fedcore.spec.dataset import DatasetSpec
 from fedcore.spec.loading import load_dataset
 
 DATASET_FILES = (".yaml", ".yml")
+MIN_SLICES = 3
 
 
 class Stock(NamedTuple):
@@ -49,6 +51,7 @@ def scan(
             skipped=list(stock.inventory.skipped()),
             empty_classes=stock.empty_classes,
             has_texts=stock.has_texts,
+            has_deep_images=bool(stock.inventory.count("entries WHERE is_deep AND fault IS NULL")),
             task=stock.inventory.task,
             concept_examples=list(stock.inventory.concept_examples()),
             warnings=stock.warnings,
@@ -65,31 +68,36 @@ def stock_of(
 ) -> Iterator[Stock]:
     """Scans a dataset into an inventory. Other classes, and files beyond a sample of `limit`, are left unread.
 
-    `by_hash_alone` gives the splits of a run of fedcore 0.1.0, which inferred no patients and stratified nothing.
+    `by_hash_alone` repeats the splits of a run of fedcore 0.1.0, which inferred, stratified and asked nothing.
     """
     spec = spec_of(source)
+    if by_hash_alone:
+        spec = spec.model_copy(update={"frames": spec.frames or "first", "slices": "separate"})
     with _inventory_of(spec) as (inventory, found):
         # Before any example is left out, so that a sample or a few classes have the patients and splits of the whole.
         _drop_unlabelled_splits(inventory, found, spec)
         present = found.splits | splits.given_splits(inventory)
-        if by_hash_alone:
-            inventory.run("UPDATE entries SET likely_patient = NULL")
-        elif not (spec.patients or inventory.count("usable WHERE coalesce(patient, digest) NOT NULL")):
+        if not (by_hash_alone or spec.patients or inventory.count("usable WHERE coalesce(patient, digest) NOT NULL")):
             infer_patients(inventory)
 
         wanted = _resolve_classes(inventory, found, spec, classes)
         if limit:
             inventory.keep_sample(limit)
-        wanted -= _read_images(inventory, found, progress)
+        wanted -= _read_images(inventory, found, spec.frames, progress)
         _check_not_empty(inventory, spec.path, found.has_texts, classes)
-        resolve_patients(inventory, found, spec)
-        if not by_hash_alone:
+        _check_slices(inventory, found, spec)
+
+        if by_hash_alone:
+            inventory.run("UPDATE entries SET likely_patient = NULL, series = NULL")
+        else:
             copies.find_families(inventory)
+        resolve_patients(inventory, found, spec)
         splits.assign_splits(inventory, present)
         if not by_hash_alone:
             splits.stratify(inventory, present)
 
-        origins = [Origin(str(root.absolute()), None, spec.columns, spec.encoding, spec.sheet) for root in found.roots]
+        reading = spec.columns, spec.encoding, spec.sheet, spec.frames
+        origins = [Origin(str(root.absolute()), None, *reading) for root in found.roots]
         empty = [] if limit else sorted(wanted - inventory.classes().keys())
         warnings = [*found.warnings, *quality.warnings(inventory)]
         yield Stock(inventory, origins, found.has_texts, empty, warnings, found.notes)
@@ -149,21 +157,20 @@ def _resolve_classes(inventory: Inventory, found: Listing, spec: DatasetSpec, on
     return wanted
 
 
-def _read_images(inventory: Inventory, found: Listing, progress: Progress) -> set[str]:
+def _read_images(inventory: Inventory, found: Listing, frames: Frames | None, progress: Progress) -> set[str]:
     """Reads the files. Returns the classes that turn out to be folders of masks."""
     total = inventory.count("entries WHERE digest IS NULL AND fault IS NULL")
     for done, (number, file) in enumerate(inventory.unread()):
         progress(done, total)
         try:
-            picture = read_image(found.roots[0] / file)
-            if found.may_hold_masks and masks.is_named_as_mask(file) and masks.looks_like_a_mask(picture.pixels):
+            picture = read_image(found.roots[0] / file, frames)
+            if found.is_of_folders and masks.is_named_as_mask(file) and masks.looks_like_a_mask(picture.pixels):
                 raise UnreadableImageError(masks.IS_A_MASK)
         except UnreadableImageError as error:
             inventory.note_fault(number, str(error))
         else:
-            pixels = picture.pixels
-            inventory.note_read(number, picture.digest, row_digest(pixels), min(pixels.shape[:2]), picture.patient)
-            copies.note_signature(inventory, number, pixels)
+            inventory.note_read(number, picture)
+            copies.note_signature(inventory, number, picture.pixels)
     with_masks = inventory.ask("SELECT DISTINCT label FROM entries WHERE CAST(fault AS TEXT) = ?", masks.IS_A_MASK)
     return {label for (label,) in with_masks} - inventory.classes().keys()
 
@@ -174,3 +181,14 @@ def _check_not_empty(inventory: Inventory, path: Path, has_texts: bool, classes:
         first = next(inventory.skipped(), None)
         example = f" It skipped {first.file}: {first.reason}." if first else ""
         raise DataError(f"{path} holds no usable {'texts' if has_texts else 'images'}{among}.{example} {LAYOUT}")
+
+
+def _check_slices(inventory: Inventory, found: Listing, spec: DatasetSpec) -> None:
+    """A class folder labels a whole series, though what it names may show in only a few of the slices."""
+    sizes = "SELECT count(*), min(file) FROM usable WHERE series NOT NULL GROUP BY series HAVING count(*) >= ?"
+    if found.is_of_folders and not spec.slices and (first := next(inventory.ask(sizes, MIN_SLICES), None)):
+        text = (
+            f"{spec.path} holds volumes: {first[1]} is one of {first[0]:,} slices of a DICOM series, and a model takes "
+            "one image. List the slices to use in a table, or let each be an example of its folder's class."
+        )
+        raise question(text, spec, slices="separate")

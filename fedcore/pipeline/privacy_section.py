@@ -53,7 +53,9 @@ def _outside_the_budget(results: Results) -> Iterator[tuple[str, str]]:
     texts = {kind: disclosure.in_report for kind, disclosure in DISCLOSURES.items()}
     yield "census", STRICT_CENSUS.in_report if protection.is_strict else texts["census"]
     checks = " Counts of the starting model's answers, on training examples too."
-    yield "evaluate", texts["evaluate"] + (checks if spec.model.weights or not spec.train else "")
+    measured = " Histograms of deep validation images' darkest and lightest values, which set the intensity scale."
+    has_measured = any(key.startswith("intensity.") for key in results.steps)
+    yield "evaluate", texts["evaluate"] + checks * bool(spec.model.weights or not spec.train) + measured * has_measured
     if spec.privacy.level == "site":
         if spec.train and not protection.masks_updates:
             yield "train", texts["train"]

@@ -27,7 +27,8 @@ class Disclosure(NamedTuple):
 
 DISCLOSURES: dict[str, Disclosure] = {
     "train": Disclosure(
-        "In each of {rounds} rounds, a change of the model's weights, which can give away examples",
+        "In each of {rounds} rounds, a change of the model's weights, which can give away examples. "
+        "With deep images, first histograms of their darkest and lightest values",
         "To the hub alone: each site's clipped update, before the hub adds the noise.",
         is_revealing=True,
     ),

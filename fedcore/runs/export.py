@@ -64,6 +64,7 @@ def _about(config: ModelConfig) -> dict[str, object]:
     return {
         "format": FORMAT,
         "classes": config.classes,
+        **({"intensityScale": [framing.scale.low, framing.scale.high]} if framing.scale else {}),
         "grayscale": framing.is_grey,
         "resize": framing.resize or [framing.size, framing.size],
         "interpolation": framing.interpolation,

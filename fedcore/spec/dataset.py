@@ -64,6 +64,10 @@ class DatasetSpec(Section):
     """A table's text encoding, such as `cp1251` or `shift_jis`."""
     sheet: str | None = None
     """The sheet of a workbook, where several hold a table."""
+    frames: Literal["first", "middle"] | None = None
+    """The frame to read of [a volume or a film](image-formats.md#volumes-and-films)."""
+    slices: Literal["separate"] | None = None
+    """`separate` takes each slice of a DICOM series in a class folder for an example of that class."""
 
     @property
     def for_tables(self) -> list[str]:

@@ -1,6 +1,7 @@
 """The Experiment's `model` section and the built-in architectures. It imports no torch."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
@@ -74,6 +75,19 @@ def is_model_name(name: str) -> bool:
     return name in BUILT_IN or bool(re.fullmatch(pattern, name, re.ASCII))
 
 
+def _checked_scale(given: Any) -> Any:
+    if given in (None, "perImage"):
+        return given
+    with suppress(TypeError, ValueError):
+        low, high = map(float, given)
+        if isinstance(given, list) and -1e30 < low < high < 1e30:
+            return [low, high]
+    raise ValueError("must be two rising numbers, as in [-160, 240], or perImage.")
+
+
+_A_SCALE = BeforeValidator(_checked_scale, json_schema_input_type=Any)
+
+
 class Preprocessing(Section):
     resize: Annotated[list[Annotated[int, Field(le=8192)]] | None, _ONE_OR_A_LIST] = Field(
         None, min_length=1, max_length=2
@@ -89,6 +103,8 @@ class Preprocessing(Section):
     """The standard deviation by which they are then divided: one number, or one for each channel."""
     transform_input: Annotated[bool | None, IfSet] = None
     """Required with `weights` of Inception v3 or GoogLeNet: whether torchvision built it with `transform_input`."""
+    intensity_scale: Annotated[list[float] | Literal["perImage"] | None, _A_SCALE] = None
+    """For deep images: the values of black and white, as in `[-160, 240]`, or `perImage`. By default sites agree."""
 
     @model_validator(mode="after")
     def _has_a_number_for_each_channel(self) -> Self:

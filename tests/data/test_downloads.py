@@ -18,7 +18,7 @@ from fedcore.data.targets import join_in, joined, number_in, parts_of
 from fedcore.local.sources import Sources
 from tests.commands import fedcore
 from tests.harness import experiment_of
-from tests.pictures import write_classes, write_noise
+from tests.pictures import dicom, write_classes, write_noise
 
 ROWS = 12
 
@@ -273,3 +273,14 @@ def test_init_sees_the_classes_of_all_the_sites(tmp_path):
     written = (tmp_path / "experiment.yaml").read_text()
     assert ("For 22 images in 2 classes" in written, "is 10 times the smallest" in written) == (True, True)
     assert "--site a=oslo --site b=riga" in done.stderr
+
+
+def test_a_series_of_slices_is_a_question_whose_answer_keeps_it_in_one_split(tmp_path):
+    for series, n in np.ndindex(6, 3):
+        pixels = np.random.default_rng([series, n]).integers(0, 4000, (4, 4), np.uint16)
+        content = dicom(pixels, SeriesInstanceUID=f"1.2.{series}", ImagePositionPatient=[0, 0, n])
+        (folder := tmp_path / kind(series)).mkdir(exist_ok=True)
+        (folder / f"IM{3 * series + n}").write_bytes(content)
+    asked, manifest = answered(tmp_path)
+    assert ("is one of 3 slices of a DICOM series" in asked, manifest.has_deep_images) == (True, True)
+    assert len({(int(e.file.partition("IM")[2]) // 3, e.unit, e.split) for e in manifest.examples}) == 6

@@ -23,6 +23,7 @@ class Holdings(Value):
     skipped: NonNegativeInt
     other_classes: list[str]  # that the run does not have
     has_texts: bool = False
+    has_deep_images: Annotated[bool, IfSet] = False  # which need an intensity scale
     withholds: Annotated[bool, IfSet] = False  # are some examples skipped, as their groups are too small?
     introduction: Annotated[Introduction | None, IfSet] = None  # None in a run that was not proposed
     data_seal: Annotated[Sentence | None, IfSet] = None
@@ -69,6 +70,7 @@ class CountImages(Task[Holdings]):
             skipped=len(manifest.skipped),
             other_classes=sorted(others),
             has_texts=manifest.has_texts,
+            has_deep_images=manifest.has_deep_images,
             least_group=site.least_patients,
             consents=sorted(site.consents),
             withholds=any(skipped.reason == TOO_FEW for skipped in manifest.skipped),

@@ -7,12 +7,13 @@ secure aggregation, and asks for the sites' consent where some cannot. It is jou
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from itertools import combinations
+from typing import Annotated
 
 from pydantic import Field
 
 from fedcore.analyses.census.tasks import CountImages, CountSplits, Holdings, RequireConsent
 from fedcore.core.errors import InputError, by_reason, listing, suggestion
-from fedcore.core.values import Value
+from fedcore.core.values import IfSet, Value
 from fedcore.data.class_names import are_alike, spellings, spelt_as
 from fedcore.data.manifest import Split
 from fedcore.protocol.disclosures import asks_of, reasons_for_single_updates
@@ -34,6 +35,7 @@ class Census(Value):
     refused: dict[str, str] = Field(default_factory=dict)  # sites whose data could not be counted, and why
     held_out: list[str] = Field(default_factory=list)
     protection: Protection | None = None  # once it is decided
+    intensity_warning: Annotated[str | None, IfSet] = None  # about the scale of deep images
 
     def sites_with(self, *splits: Split) -> list[str]:
         """The sites that have examples in one of the splits, and are not held out."""
@@ -73,7 +75,7 @@ class Census(Value):
         for site, holdings in self.sites.items():
             for name in holdings.empty_classes:
                 empty_at.setdefault(name, []).append(site)
-        found = self.doubts()
+        found = self.doubts() + ([self.intensity_warning] if self.intensity_warning else [])
         found += [f'The folder "{name}" holds no usable images at {listing(at)}.' for name, at in empty_at.items()]
         if idle := sorted(self.sites.keys() - {*self.sites_with("train"), *self.held_out}):
             found.append(f"No training images fell to {listing(idle)}.")

@@ -16,7 +16,7 @@ NOTES = (".txt", ".md", ".csv", ".tsv", ".json", ".yaml", ".yml", ".xlsx", ".pdf
 
 
 def list_folders(given: Path) -> Listing:
-    listing = Listing([root := _unwrapped(given)], may_hold_masks=True, notes=["Each folder is a class."])
+    listing = Listing([root := _unwrapped(given)], is_of_folders=True, notes=["Each folder is a class."])
     listing.entries = _entries(root, listing)
     return listing
 
