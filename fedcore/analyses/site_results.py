@@ -1,6 +1,6 @@
-"""A run's last round: each site that wants them gets the model and pooled metrics, and keeps its own pictures."""
+"""A run's last round: each site that wants them gets the model and pooled metrics, and keeps its own figures."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import ClassVar, Literal
 
@@ -8,20 +8,30 @@ import numpy as np
 from PIL import Image
 from pydantic import Field
 
+from fedcore.analyses.attribution import section as attribution
 from fedcore.analyses.attribution.base import saliency_maps
 from fedcore.analyses.attribution.tasks import overlaid, probe_of
+from fedcore.analyses.attribution.workflow import MonitorResult
 from fedcore.analyses.base import RunContext
+from fedcore.analyses.census import section as participation
+from fedcore.analyses.census.groups import Grouping
+from fedcore.analyses.census.workflow import Census
 from fedcore.analyses.concepts import dictionary
 from fedcore.analyses.concepts.findings import Findings
 from fedcore.analyses.concepts.galleries import PICTURES
 from fedcore.analyses.concepts.segmentation.collection import collection_of
 from fedcore.analyses.concepts.segmentation.masks import thumbnail
+from fedcore.analyses.evaluation import summary as evaluation
+from fedcore.analyses.evaluation.local import evaluate_locally
+from fedcore.analyses.evaluation.tasks import Evaluate
 from fedcore.analyses.evaluation.workflow import Evaluation
 from fedcore.analyses.provenance.workflow import Provenance
+from fedcore.analyses.training.workflow import Outcome, Trained
+from fedcore.bus.journal import Participation
 from fedcore.bus.subjects import token
 from fedcore.core.files import file_digest, json_with_digest, make_folder, write_private
-from fedcore.core.values import Nothing, Value
-from fedcore.data.manifest import Example
+from fedcore.core.values import Json, Nothing, Value
+from fedcore.data.manifest import SPLITS, Example
 from fedcore.data.readers.images import jpeg
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Contributions
@@ -73,11 +83,15 @@ class Home(Value):
     images: dict[str, int]  # how many of the site's images have each concept
     keepers: list[str] | None  # under secure aggregation, the sites that can be asked who taught what
     digests: dict[str, str] = Field(default_factory=dict)  # of the files beside it, by their paths
+    own: Json | None = None  # the figures on the site's own examples, in the form of summary.json's `test`
+    is_held_out: bool = False
+    groupings: list[Grouping] = Field(default_factory=list)
+    warnings: list[str] = Field(default_factory=list)  # the run's
 
 
 @task("KeepResults")
 class KeepResults(Task[Nothing]):
-    """Writes the model, the pooled metrics and pictures of the site's own images to its records. Nothing leaves."""
+    """Writes the model, the pooled metrics, and the site's own figures and pictures to its records. Nothing leaves."""
 
     work: ClassVar[str] = "results"
     allow_unmasked: ClassVar[bool] = True
@@ -87,6 +101,8 @@ class KeepResults(Task[Nothing]):
     scores: Scores
     start: Contributions | None  # only the starting weights, which a provenance query needs
     keepers: list[str] | None
+    groupings: list[Grouping] = Field(default_factory=list)
+    warnings: list[str] = Field(default_factory=list)
 
     def run(self, site: Site) -> Nothing:
         experiment, folder = Experiment.model_validate_json(self.experiment), results_folder(site.records, site.run)
@@ -117,9 +133,20 @@ class KeepResults(Task[Nothing]):
         about = {"run": site.run, "name": experiment.metadata.name, "keepers": self.keepers}
         files = (path for path in sorted(folder.rglob("[!.]*")) if path.is_file() and path.name != HOME)
         digests = {path.relative_to(folder).as_posix(): file_digest(path) for path in files}
-        home = Home(**about, scores=self.scores, pictures=pictures, images=images, digests=digests)
+        is_held_out = site.name in (experiment.spec.evaluation.held_out_sites or ())
+        figures = {"scores": self.scores, "own": self._own_figures(site, is_held_out), "is_held_out": is_held_out}
+        of_run = {"groupings": self.groupings, "warnings": self.warnings}
+        home = Home(**about, **figures, **of_run, pictures=pictures, images=images, digests=digests)
         write_private(folder / HOME, json_with_digest(home.model_dump()))
         return Nothing()
+
+    def _own_figures(self, site: Site, is_held_out: bool) -> Json | None:
+        """They never leave, so they count the withheld classes too."""
+        card, splits = self.model.card, list(SPLITS) if is_held_out else ["test"]
+        examples, cases = Evaluate(model=self.model, splits=splits, small_classes=card.classes).cases(site)
+        if not examples:
+            return None
+        return evaluation.of_result(evaluate_locally(examples, cases, card.positive, self.groupings), card.classes)
 
     def _heatmaps(self, site: Site, experiment: Experiment) -> Iterator[tuple[Example, Image.Image, str]]:
         """Each probe image beside its heatmap. Only a monitored model is known to work with an attribution method."""
@@ -140,7 +167,10 @@ async def hand_back(fed: Federation, context: RunContext) -> None:
     if keeping := context.census.keeping_results:
         fed.announce("Handing the results to the sites")
         findings, provenance = context.get(Findings), context.get(Provenance)
-        test, kept_at = context.require(Evaluation).test, provenance.kept_at if provenance else None
+        tested, trained, steps = context.require(Evaluation), context.get(Trained), await fed.participation_by_step()
+        analysed = context.get(MonitorResult), findings, provenance
+        warnings = run_warnings(context.census, steps, trained.outcome if trained else None, tested, *analysed)
+        test, kept_at = tested.test, provenance.kept_at if provenance else None
         metrics = test.model_dump(include={"images", "accuracy", "macro_f1"}) if test else {}
         keep = KeepResults(
             experiment=context.experiment.as_json(),
@@ -149,8 +179,33 @@ async def hand_back(fed: Federation, context: RunContext) -> None:
             scores=Scores(concepts=_concept_scores(findings) if findings else [], **metrics),
             start=provenance.whole_run if provenance and kept_at else None,
             keepers=kept_at.sites if kept_at else None,
+            groupings=tested.groups.groupings if tested.groups else [],
+            warnings=await fed.compute("warnings", list[str], lambda: warnings),  # a replay would see later steps too
         )
         await fed.among(keeping).collect("hand-back", keep, wait_for="those present")
+
+
+def run_warnings(
+    census: Census,
+    steps: Mapping[str, Participation],
+    training: Outcome | None,
+    tested: Evaluation,
+    monitored: MonitorResult | None,
+    findings: Findings | None,
+    provenance: Provenance | None,
+) -> list[str]:
+    """The warnings of the run's report, which each site's own report repeats."""
+    refused = {site: participation.without_details(why) for site, why in census.refused.items()}
+    left_out = training and training.left_out
+    return [
+        *census.model_copy(update={"refused": refused}).warnings(),
+        *participation.warnings([{"step": key, **participation.of_participation(one)} for key, one in steps.items()]),
+        *([f"The validation figures, which chose the best round, lack some examples. {left_out}"] if left_out else []),
+        *evaluation.warnings(tested),
+        *(attribution.warnings(monitored) if monitored else []),
+        *(findings.warnings if findings else []),
+        *(provenance.not_traced if provenance else []),
+    ]
 
 
 def _concept_scores(findings: Findings) -> list[ConceptScore]:

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from fedcore.cli import concepts, hub, members, models
+from fedcore.cli import concepts, evaluate, hub, members, models
 from fedcore.cli import data as data_commands
 from fedcore.cli.common import Limit, Out, RunFolder, Stopped, at, err, out, stoppable
 from fedcore.cli.run import launch, print_estimate
@@ -20,6 +20,7 @@ from fedcore.core.process import collect_rarely
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(data_commands.commands)
 app.add_typer(models.commands)
+app.add_typer(evaluate.commands)
 app.add_typer(hub.commands)
 app.add_typer(hub.hub_app, name="hub")
 app.add_typer(members.site_app, name="site")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fedcore.cli.common import AsJson, RunFolder, at, err, limit_threads, out, place_for_pictures, print_json, stoppable
-from fedcore.core.errors import FedcoreError, InputError, by_reason
+from fedcore.core.errors import FedcoreError, InputError, by_reason, listing
 from fedcore.core.files import replacing
 
 if TYPE_CHECKING:
@@ -108,6 +108,8 @@ def export_model(
 
     about = export(model, file)
     out(f"Model: {file}\nIts classes and input: {about}")
+    if model.card.rule.threshold is not None:
+        err(f"The model has an operating point. Apply the threshold in {about} to its outputs, and not the argmax.")
 
 
 @commands.command()
@@ -192,7 +194,8 @@ def _model(folder: Path, site: str | None) -> "Classifier":
 
 
 def _row(found: "Prediction") -> Row:
-    return {"input": found.input, "label": found.label, "probabilities": found.probabilities}
+    row = {"input": found.input, "label": found.label, "probabilities": found.probabilities}
+    return row if found.prediction_set is None else row | {"predictionSet": found.prediction_set}
 
 
 def _saved(heatmap: "Heatmap", path: Path) -> Path:
@@ -211,6 +214,8 @@ def _in_words(row: Row) -> str:
     top = sorted(row["probabilities"].items(), key=lambda item: -item[1])[:SHOWN]
     probabilities = ", ".join(f"{name} {probability:.3f}" for name, probability in top)
     words = f"{_shortened(row['input'])}: {row['label']}  ({probabilities})"
+    if "predictionSet" in row:
+        words += f"  Prediction set: {listing(row['predictionSet']) or 'empty'}"
     if "heatmap" not in row:
         return words
     metrics = f"deletion AUC {row['deletionAuc']:.3f}, faithfulness {row['faithfulness']:+.3f}"

@@ -108,10 +108,17 @@ class JournalledFederation(Federation):
         return await self.once(key, kind, lambda: TORCH_PROCESS.do_apart(partial(work, *arguments)))
 
     async def sum(self, key: str, task: Task[R], wait_for: WaitFor = "quorum") -> R:
+        return await self._sum(key, task, wait_for, needs_all=False)
+
+    async def sum_of_all(self, key: str, task: Task[R]) -> R | None:
+        total = await self._sum(key, task, "quorum", needs_all=True)
+        return total if (await self.attendance(key)).counted == self.sites else None
+
+    async def _sum(self, key: str, task: Task[R], wait_for: WaitFor, needs_all: bool) -> R:
         zero, privacy = _zero_of(task), self._run.spec.privacy
         if self.masks(task):
             check_fit_for_a_secure_sum(self.sites, privacy, f"answer step {self._prefix}{key}")
-            secure = SecureSum(self._rounds, task, zero, self._call(wait_for), privacy)
+            secure = SecureSum(self._rounds, task, zero, self._call(wait_for), privacy, needs_all)
             total, self._run.secure_sum_steps[self._prefix + key] = await secure.total(self._prefix + key)
             return total
 

@@ -24,9 +24,12 @@ UNMASKING_FAILED = "A secure sum did not come out: a site sent a wrong share or 
 
 
 class SecureSum(Generic[R]):
-    def __init__(self, rounds: RoundRunner, task: Task[R], zero: R, call: Call, privacy: PrivacySpec) -> None:
+    def __init__(
+        self, rounds: RoundRunner, task: Task[R], zero: R, call: Call, privacy: PrivacySpec, needs_all: bool = False
+    ) -> None:
         self._rounds, self._task, self._zero = rounds, task, zero
         self._threshold = privacy.threshold_among(len(call.sites))
+        self._needed = len(call.sites) if needs_all else self._threshold  # replies, below which no mask is removed
         caveat = f"A secure sum of fewer than {self._threshold} sites reveals nothing."
         self._call = replace(call, quorum=call.quorum and max(call.quorum, self._threshold), caveat=caveat)
 
@@ -52,20 +55,20 @@ class SecureSum(Generic[R]):
         raise AssertionError
 
     async def _attempt(self, key: str) -> tuple[R, str]:
-        """One run of the protocol. If the call needs no quorum and too few sites answer, the sum is zero."""
+        """One run of the protocol. If the rounds close with fewer sites than are needed, the sum is zero."""
         rounds, call, threshold = self._rounds, self._call, self._threshold
         roster, participation = await self._collect(f"{key}.keys", AdvertiseKeys(session=key), call)
-        if len(roster) < threshold:
+        if len(roster) < self._needed:
             return self._zero, f"{key}.keys"
         share = ShareSecrets(session=key, roster=roster, threshold=threshold)
         sealed, participation = await self._collect(f"{key}.shares", share, _among_survivors(call, participation))
-        if len(sealed) < threshold:
+        if len(sealed) < self._needed:
             return self._zero, f"{key}.shares"
 
         expected, masking = AnyMasked(words=count_words(self._zero)), Masking(session=key, peers=sorted(sealed))
         masked_call = replace(_among_survivors(call, participation), masking=masking, expected=expected)
         masked, participation = await rounds.ask(key, self._task, masked_call, Masked, _added(expected))
-        if len(participation.counted) < threshold:
+        if len(participation.counted) < self._needed:
             return self._zero, key
 
         reveal = RevealShares(session=key, survivors=participation.counted, sealed=sealed)

@@ -12,6 +12,7 @@ from fedcore.core.values import Array, IfSet, Value
 from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, ResizeCrop, Tokenize
 from fedcore.models.contributions import Contributions, Query
 from fedcore.models.tensor_files import newer_format_error, read_tensor_file, weights_digest, write_tensor_file
+from fedcore.problems.decision import ARGMAX, Decision, default_positive
 from fedcore.spec.model import HeadLayer, is_model_name
 from fedcore.spec.privacy import Spend
 
@@ -38,6 +39,16 @@ class ModelConfig(Value):
     config: str | None = None  # for an hf: model: JSON
     mean: tuple[float, ...] = IMAGENET_MEAN  # for each channel that it takes
     std: tuple[float, ...] = IMAGENET_STD
+    decision: Annotated[Decision | None, IfSet] = None  # if it is not plain softmax and argmax
+
+    @property
+    def rule(self) -> Decision:
+        return self.decision or ARGMAX
+
+    @property
+    def positive(self) -> int | None:
+        """The index of the positive class, if there are two classes."""
+        return default_positive(self.classes) if self.rule.positive is None else self.rule.positive
 
     @property
     def logits(self) -> int:
@@ -109,9 +120,18 @@ class Classifier(Value):
     def with_weights(self, weights: Weights) -> "Classifier":
         return Classifier(card=self.card, weights=weights)
 
+    def deciding(self, decision: Decision) -> "Classifier":
+        card = self.card.model_copy(update={"decision": None if decision == ARGMAX else decision})
+        return Classifier(card=card, weights=self.weights)
+
+    def unfitted(self) -> "Classifier":
+        """The model without the temperature and thresholds, which hold only for the weights they were fitted to."""
+        return self.deciding(Decision(positive=self.card.rule.positive))
+
     def save(self, path: Path) -> None:
         weights = {name: np.asarray(array, order="C") for name, array in self.weights.items()}  # as it saves the buffer
-        write_tensor_file(path, weights, self.card.model_dump(mode="json"))
+        unused = None if self.card.decision else {"decision"}
+        write_tensor_file(path, weights, self.card.model_dump(mode="json", exclude=unused))
 
     @classmethod
     def load(cls, path: Path) -> Self:

@@ -1,6 +1,6 @@
 """Prediction: a model's problem, and its class probabilities for a user's inputs. Importing this needs no torch."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import islice
 
@@ -10,11 +10,12 @@ from fedcore.core.entry_points import entry_point
 from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.models.inputs import Input
 from fedcore.problems.base import PROBLEMS, Problem
+from fedcore.problems.decision import Decision
 
 
 def problem_of(config: ModelConfig) -> Problem:
-    """The problem that a model solves. A stored model does not name one, because every model is multiclass."""
-    return _installed_problem("multiclass")
+    """The problem that a model solves, with its decision rule. A stored model names none, as all are multiclass."""
+    return _installed_problem("multiclass")(config.rule)
 
 
 def predict(model: Classifier, inputs: Iterable[Input]) -> Iterator[tuple[str, dict[str, float]]]:
@@ -37,5 +38,5 @@ def in_batches(config: ModelConfig, inputs: Iterable[Input], size: int) -> Itera
 
 
 @cache
-def _installed_problem(name: str) -> Problem:
-    return entry_point(PROBLEMS, name).load()()
+def _installed_problem(name: str) -> Callable[[Decision], Problem]:
+    return entry_point(PROBLEMS, name).load()

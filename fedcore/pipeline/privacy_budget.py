@@ -23,8 +23,9 @@ def check_enough_sites(census: Census, spec: Spec) -> None:
     groups = {
         "take part": list(census.sites) if spec.concepts or spec.provenance or not spec.train else [],
         "train in a round": trainers[: participation.sample_size(len(trainers))] if spec.train else [],
-        "validate": census.sites_with("val")[: participation.validators] if spec.train or spec.monitor else [],
-        "test": census.sites_with("test"),
+        "validate": census.sites_with_any("val")[: participation.validators] if spec.train or spec.monitor else [],
+        "fit the decision rule": census.sites_with_any("val") if spec.evaluation.fitted else [],
+        "test": census.sites_with_any("test"),
         "be held out": census.held_out,
     }
     for doing, sites in groups.items():

@@ -31,7 +31,7 @@ class Metric(Generic[Statistic]):
     """A metric in three parts, so that sites can send statistics that add up and never their predictions."""
 
     zero: Callable[[int], Statistic]  # the statistic of no examples, for a model with so many outputs
-    of: Callable[[np.ndarray, np.ndarray], Statistic]  # the statistic of some outputs and their targets
+    of: Callable[..., Statistic]  # the statistic of some outputs and their targets. The test's also takes `patients`.
     result: Callable[[Statistic], Value]  # the metric's values, from a sum of statistics
 
 

@@ -3,22 +3,58 @@
 Its metrics are computed from confusion matrices and histograms, which add up across sites.
 """
 
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Annotated, Self
 
 import numpy as np
 from pydantic.alias_generators import to_camel
 
-from fedcore.core.values import Array, Value
+from fedcore.core.values import Array, IfSet, Value
 from fedcore.problems.base import Metric, Outputs, Prediction, Problem
+from fedcore.problems.decision import ARGMAX, Decision
+from fedcore.problems.patients import moments_of
+from fedcore.problems.ranking import Ranking, first_bins, histogram, score_of
 from fedcore.protocol.sums import Bounds
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-# Histogram bins, evenly spaced in asinh(log-odds). They are 0.02 wide near a probability of one half, and a confident
-# model's scores still spread over many of them.
-EDGES = np.sinh(np.linspace(-5, 5, 511))
 CONFIDENCE_BINS = 15
+RATES = ("sensitivity", "specificity", "ppv", "npv")  # of a class against the rest
+
+
+@dataclass(frozen=True)
+class Cases:
+    """A model's outputs for some examples, with their labels and patients. It never leaves a site."""
+
+    logits: np.ndarray  # (examples, classes)
+    labels: np.ndarray
+    patients: np.ndarray  # a number for each example's patient
+    decision: Decision = ARGMAX
+
+    @cached_property
+    def probabilities(self) -> np.ndarray:
+        logits = self.logits / self.decision.temperature
+        weights = np.exp(logits - logits.max(axis=1, keepdims=True))
+        return weights / weights.sum(axis=1, keepdims=True)
+
+    @cached_property
+    def predicted(self) -> np.ndarray:
+        return self.decision.labels(self.probabilities)
+
+    @cached_property
+    def scores(self) -> np.ndarray:
+        return score_of(self.probabilities)
+
+    @property
+    def is_positive(self) -> np.ndarray:
+        return self.labels[:, None] == np.arange(self.logits.shape[1])
+
+    def rate_trials(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each of the `RATES`, which examples are hits and which are trials, as (examples, classes)."""
+        actual, called = self.is_positive, self.predicted[:, None] == np.arange(self.logits.shape[1])
+        return [(called, actual), (~called, ~actual), (actual, called), (~actual, ~called)]
 
 
 class ValidationMetrics(Value):
@@ -26,10 +62,11 @@ class ValidationMetrics(Value):
     macro_f1: float
     weighted_f1: float
     loss: float
+    auroc: Annotated[float | None, IfSet] = None  # only if it chooses the best round
 
     def as_written(self) -> dict[str, float]:
         """The metrics under the names that summary.json and TensorBoard use."""
-        return {to_camel(name): getattr(self, name) for name in ValidationMetrics.model_fields}
+        return {to_camel(name): value for name, value in self if value is not None}
 
 
 class ConfusionStats(Value):
@@ -41,10 +78,10 @@ class ConfusionStats(Value):
         return cls(confusion=np.zeros((classes, classes), np.int64), loss=0)
 
     @classmethod
-    def of(cls, logits: np.ndarray, labels: np.ndarray) -> Self:
-        confusion = np.zeros((logits.shape[1],) * 2, np.int64)
-        np.add.at(confusion, (labels, logits.argmax(axis=1)), 1)
-        return cls(confusion=confusion, loss=-log_softmax(logits)[np.arange(len(labels)), labels].sum())
+    def of(cls, logits: np.ndarray, labels: np.ndarray, decision: Decision = ARGMAX) -> Self:
+        confusion, rows = np.zeros((logits.shape[1],) * 2, np.int64), np.arange(len(labels))
+        np.add.at(confusion, (labels, Cases(logits, labels, rows, decision).predicted), 1)
+        return cls(confusion=confusion, loss=-log_softmax(logits / decision.temperature)[rows, labels].sum())
 
     def metrics(self) -> ValidationMetrics:
         correct, true, predicted = self.confusion.diagonal(), self.confusion.sum(axis=1), self.confusion.sum(axis=0)
@@ -66,11 +103,33 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
     return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
 
 
+class Proportions(Value):
+    """The `Moments` of each metric that is a proportion, from which its interval by patient follows."""
+
+    accuracy: Annotated[Array, Bounds(low=0)]
+    rates: Annotated[Array, Bounds(low=0)]  # (classes, RATES, moments)
+    coverage: Annotated[Array, Bounds(low=0)]  # of the prediction sets. Without those, it has no trials.
+    set_sizes: Annotated[Array, Bounds(low=0)]  # the empty sets, those of one class, and the classes in all sets
+
+    @classmethod
+    def of(cls, cases: Cases) -> Self:
+        everyone, sets = np.ones(len(cases.labels), bool), cases.decision.sets(cases.probabilities)
+        sizes = np.empty(0, np.int64) if sets is None else sets.sum(axis=1)
+        covering = (everyone, ~everyone) if sets is None else (sets[cases.is_positive], everyone)
+        return cls(
+            accuracy=moments_of(cases.predicted == cases.labels, everyone, cases.patients),
+            rates=np.stack([moments_of(*trials, cases.patients) for trials in cases.rate_trials()], axis=1),
+            coverage=moments_of(*covering, cases.patients),
+            set_sizes=np.array([(sizes == 0).sum(), (sizes == 1).sum(), sizes.sum()]),
+        )
+
+
 class Scores(Value):
-    """The sufficient statistics of the test metrics: accuracy, F1, AUROC, calibration error and the Brier score."""
+    """The summable statistics of the test metrics: accuracy, F1, rates, AUROC, calibration error and Brier score."""
 
     tally: ConfusionStats
-    histograms: Annotated[Array, Bounds(low=0)]  # (classes, negatives and positives, bins of the log-odds)
+    proportions: Proportions
+    histograms: Annotated[Array, Bounds(low=0)]  # (the first bins of all classes, negatives and positives)
     calibration: Annotated[Array, Bounds(low=0)]  # for each confidence bin: examples, correct ones, total confidence
     squared_error: Annotated[float, Bounds(low=0)]  # of the probabilities, summed
 
@@ -79,19 +138,24 @@ class Scores(Value):
         return cls.of(np.empty((0, classes)), np.empty(0, np.int64))
 
     @classmethod
-    def of(cls, logits: np.ndarray, labels: np.ndarray) -> Self:
-        classes, log_probabilities = np.arange(logits.shape[1]), log_softmax(logits)
-        is_positive, probabilities = labels[:, None] == classes, np.exp(log_probabilities)
-        log_odds = log_probabilities - np.log(np.maximum(-np.expm1(log_probabilities), 1e-300))
-        histograms = np.zeros((len(classes), 2, len(EDGES) + 1), np.int64)
-        np.add.at(histograms, (classes, is_positive.astype(int), EDGES.searchsorted(log_odds)), 1)
-
-        confidence, calibration = probabilities.max(axis=1), np.zeros((CONFIDENCE_BINS, 3))
+    def of(
+        cls, logits: np.ndarray, labels: np.ndarray, patients: np.ndarray | None = None, decision: Decision = ARGMAX
+    ) -> Self:
+        """Without `patients`, each example is a patient of its own."""
+        cases = Cases(logits, labels, np.arange(len(labels)) if patients is None else patients, decision)
+        confidence, calibration = cases.probabilities.max(axis=1), np.zeros((CONFIDENCE_BINS, 3))
         rows = np.stack([np.ones(len(labels)), logits.argmax(axis=1) == labels, confidence], axis=1)
         np.add.at(calibration, np.ceil(confidence * CONFIDENCE_BINS).astype(int) - 1, rows)
-        squared_error = np.square(probabilities - is_positive).sum()
-        stats = ConfusionStats.of(logits, labels)
-        return cls(tally=stats, histograms=histograms, calibration=calibration, squared_error=squared_error)
+        return cls(
+            tally=ConfusionStats.of(logits, labels, decision),
+            proportions=Proportions.of(cases),
+            histograms=histogram(first_bins(logits.shape[1]), cases.scores, cases.is_positive),
+            calibration=calibration,
+            squared_error=np.square(cases.probabilities - cases.is_positive).sum(),
+        )
+
+    def ranking(self) -> Ranking:
+        return Ranking.of(first_bins(len(self.tally.confusion)), self.histograms)
 
     def with_small_bins_rounded(self, min_examples: int) -> Self:
         """Rounds the mean confidence of a bin with too few examples to 0.01, as an exact one would identify them."""
@@ -104,10 +168,13 @@ class Scores(Value):
 class Multiclass(Problem):
     """Softmax and cross-entropy, optionally with label smoothing and the focal factor (Lin et al. 2017)."""
 
-    def __init__(self) -> None:
+    def __init__(self, decision: Decision = ARGMAX) -> None:
+        self.decision = decision
         self.metrics = {
-            "validation": Metric(ConfusionStats.zero, ConfusionStats.of, ConfusionStats.metrics),
-            "test": Metric(Scores.zero, Scores.of, lambda total: total.tally.metrics()),
+            "validation": Metric(
+                ConfusionStats.zero, partial(ConfusionStats.of, decision=decision), ConfusionStats.metrics
+            ),
+            "test": Metric(Scores.zero, partial(Scores.of, decision=decision), lambda total: total.tally.metrics()),
         }
 
     def loss(
@@ -128,8 +195,9 @@ class Multiclass(Problem):
     def predict(self, outputs: "np.ndarray | Tensor") -> Prediction:
         import torch
 
-        logits = torch.as_tensor(outputs).detach()
-        return Prediction(logits.double().softmax(dim=1).cpu().numpy(), logits.cpu().numpy().argmax(axis=1))
+        logits = torch.as_tensor(outputs).detach().double() / self.decision.temperature
+        probabilities = logits.softmax(dim=1).cpu().numpy()
+        return Prediction(probabilities, self.decision.labels(probabilities))
 
     def explained(self, outputs: Outputs, choice: "int | Outputs", centred: bool = False) -> Outputs:
         """The class's logit. When centred it is the margin: that logit less the mean logit."""

@@ -32,8 +32,10 @@ DISCLOSURES: dict[str, Disclosure] = {
         is_revealing=True,
     ),
     "evaluate": Disclosure(
-        "Counts of right and wrong answers by class, losses and histograms of scores",
-        "Confusion matrices, losses and histograms on validation and test examples, which choose the best round.",
+        "Counts of right and wrong answers by class and by group, losses and histograms of scores. Classes and groups "
+        "with fewer patients than leastGroup count only in a secure sum of three sites or more",
+        "Confusion matrices, losses and histograms on validation and test examples, which choose the best round and "
+        "any temperature or threshold of the model. The number of examples in any groups, and their test figures.",
     ),
     "monitor": Disclosure(
         "In each round, seven sums over a few validation images",
@@ -58,7 +60,8 @@ DISCLOSURES: dict[str, Disclosure] = {
     ),
     "census": Disclosure(  # every run needs one
         "Class names, counts and a digest of the dataset",
-        "Each site's class names, its number of examples in each class and split, and its data's fingerprint.",
+        "Each site's names of classes and groups, its number of patients, and of examples in each class and split, "
+        "and its data's fingerprint.",
         is_exempt=True,
     ),
     "keys": Disclosure(is_exempt=True),  # the keys and shares of secure aggregation, which hold no data
@@ -72,7 +75,7 @@ DISCLOSURES: dict[str, Disclosure] = {
 }
 STRICT_CENSUS = DISCLOSURES["census"]._replace(  # with `secureAggregation: true`
     in_approval="Class names, and counts by split",
-    in_report="Each site's class names, and its number of examples in each split.",
+    in_report="Each site's names of classes and groups, and its number of examples in each split.",
 )
 EXEMPT = tuple(kind for kind, disclosure in DISCLOSURES.items() if disclosure.is_exempt)
 REVEALING = tuple(kind for kind, disclosure in DISCLOSURES.items() if disclosure.is_revealing)

@@ -122,6 +122,12 @@ class Federation(Protocol):
             The sum of the replies that counted.
         """
 
+    async def sum_of_all(self, key: str, task: Task[R]) -> R | None:
+        """The sum over all of these sites, or None if the round closed without one of them.
+
+        A secure sum then stays masked, as its difference from an earlier sum over all would show that site's reply.
+        """
+
     async def collect(self, key: str, task: Task[R], wait_for: WaitFor = "quorum") -> dict[str, R]:
         """Sends a task to the sites, and keeps their replies apart. The arguments are those of `sum`.
 

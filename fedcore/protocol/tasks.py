@@ -19,6 +19,7 @@ R = TypeVar("R", bound=Value)
 T = TypeVar("T", bound="type[Task[Any]]")
 MAX_UNDECLARED = 2**28  # bytes, for a reply whose task declares no shapes
 SLACK = 2**16  # so that a reply of slightly the wrong shape is rejected for its shape
+MIN_SITES_FOR_SMALL_GROUPS = 3  # in a secure sum. Of two, each could work out the other's part.
 ANALYSES = "fedcore.analyses"  # the entry point group of analyses
 _REGISTERED: dict[str, type["Task[Any]"]] = {}
 
@@ -94,6 +95,14 @@ class Task(Value, Generic[R]):
         """What a site's owner must have consented to before this reply may leave."""
         is_revealing = self.work in REVEALING and not (self.is_figure or self.allow_unmasked)
         return "updates" if is_revealing and not is_masked else None
+
+    def reads_small_groups(self) -> bool:
+        """Whether the reply counts groups below the policy's `leastGroup`, and so may leave only in a secure sum."""
+        return False
+
+    def columns_read(self) -> list[str] | None:
+        """The columns of groups, such as sex or age, that the reply tells of. None means all that the site has."""
+        return []
 
     def run_asked_about(self) -> str | None:
         """The run whose model this task queries, if it is a query."""

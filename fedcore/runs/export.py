@@ -18,14 +18,15 @@ FORMAT = 1
 
 
 class Standalone(nn.Module):
-    """Maps (images, 3, size, size) between 0 and 1 to the logits of the run's classes."""
+    """Maps (images, 3, size, size) between 0 and 1 to the logits of the run's classes, over their temperature."""
 
     def __init__(self, network: Network) -> None:
         super().__init__()
         self.network = network
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.network(self.network.normalised(pixels))[:, self.network.card.outputs]
+        card = self.network.card
+        return self.network(self.network.normalised(pixels))[:, card.outputs] / card.rule.temperature
 
 
 def export(model: Classifier, path: Path) -> Path:
@@ -70,4 +71,17 @@ def _about(config: ModelConfig) -> dict[str, object]:
         "centerCrop": framing.size,
         "input": "float32 (images, 3, centerCrop, centerCrop), RGB from 0 to 1. The model normalises it.",
         "output": "float32 (images, classes) logits",
+        **_decision(config),
     }
+
+
+def _decision(config: ModelConfig) -> dict[str, object]:
+    """What the user of the logits must apply to their softmax. The temperature is already in them."""
+    rule, about = config.rule, dict[str, object]()
+    if rule.threshold is not None and config.positive is not None:
+        how = "Predict the positive class where its softmax probability is at least the threshold, not by argmax."
+        about["operatingPoint"] = {"positive": config.classes[config.positive], "threshold": rule.threshold, "how": how}
+    if rule.set_threshold is not None:
+        how = "A set holds the classes whose softmax probability is at least the threshold."
+        about["predictionSets"] = {"coverage": rule.coverage, "threshold": rule.set_threshold, "how": how}
+    return about

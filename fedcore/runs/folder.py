@@ -135,6 +135,8 @@ def read_model(folder: Path, site: str | None = None) -> Classifier:
         return model
     if not ((train := read_experiment(folder).spec.train) and train.personalize != "none"):
         raise InputError("This run has one model for all sites, as it had no train.personalize. Leave out --site.")
+    if not summary["train"]["bestRound"]:
+        raise InputError("This run kept its starting model, so no site has layers of its own. Leave out --site.")
     return with_personal(model, digests.check(layout.private_part(folder, summary) / layout.PERSONAL), site)
 
 
@@ -203,7 +205,9 @@ def _write_files(results: Results, summary: Json, folder: Path) -> Json:
     results.model.save(folder / MODEL)
     written = [folder / EXPERIMENT, folder / MODEL]
     if results.training:
-        results.model.with_weights(results.training.final).save(folder / layout.FINAL)
+        is_best = results.training.best_round == len(results.training.history.rounds)
+        final = results.model.with_weights(results.training.final)
+        (final if is_best else final.unfitted()).save(folder / layout.FINAL)
         written.append(folder / layout.FINAL)
     digests = digests_of(folder, written)
     if results.findings:

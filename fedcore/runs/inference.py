@@ -6,7 +6,7 @@ Tracing reads the run folder's contribution files. Whoever has those files has e
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import starmap, tee
+from itertools import compress, starmap, tee
 from pathlib import Path
 from typing import Any
 
@@ -38,8 +38,10 @@ class Prediction:
 
     Args:
         input: The file's path, the text, or `inputs[N]` for an image in memory.
-        label: The most probable class.
-        probabilities: Each class's probability, by name.
+        label: The most probable class, or the class that the model's operating point gives.
+        probabilities: Each class's probability, by name. They are recalibrated if the model is.
+        prediction_set: The classes in the conformal prediction set, the most probable first. It may be empty, and is
+            None unless the run had `evaluation.predictionSets`.
 
     Example:
         >>> (prediction,) = run.predict("new.jpg")
@@ -49,6 +51,7 @@ class Prediction:
     input: str
     label: str
     probabilities: dict[str, float]
+    prediction_set: list[str] | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,7 @@ class Explanation(Prediction):
 def predictions(model: Classifier, inputs: Iterable[Input]) -> Iterator[Prediction]:
     from fedcore.models.predicting import predict
 
-    return starmap(_prediction, predict(model, inputs))
+    return starmap(partial(_prediction, model.card), predict(model, inputs))
 
 
 def explanations(
@@ -126,6 +129,8 @@ def read_contributions(folder: Path, model: Classifier, number: int | None = Non
     summary = read_summary(folder)
     if summary["train"] is None:
         raise InputError(f"The model of {folder} was trained elsewhere, so there are no sites' updates to trace.")
+    if not summary["train"]["bestRound"]:
+        raise InputError(f"The run in {folder} kept its starting model, so no site's update is in it.")
     if summary["provenance"] is None:
         raise InputError(f'The run in {folder} kept no updates. Add "provenance: {{}}" to its spec, and run it again.')
     if number is not None and summary["provenance"]["keptAt"]:
@@ -223,14 +228,17 @@ def _of_images(
     images, same = tee(inputs)
     for one, image in zip(explain(model, images, spec.monitor, label), same, strict=True):
         yield Explanation(
-            **vars(_prediction(one.name, one.chances)),
+            **vars(_prediction(model.card, one.name, one.chances)),
             heatmap=Heatmap(one.explained, one.picture, one.saliency, one.deletion_area, one.faithfulness),
             concepts=recogniser.concepts_in(image.content, one.explained) if recogniser else None,
         )
 
 
-def _prediction(name: str, probabilities: dict[str, float]) -> Prediction:
-    return Prediction(name, max(probabilities, key=probabilities.__getitem__), probabilities)
+def _prediction(card: ModelConfig, name: str, probabilities: dict[str, float]) -> Prediction:
+    row, members = np.array([list(probabilities.values())]), None
+    if (sets := card.rule.sets(row)) is not None:
+        members = sorted(compress(card.classes, sets[0]), key=lambda member: -probabilities[member])
+    return Prediction(name, card.classes[card.rule.labels(row)[0]], probabilities, prediction_set=members)
 
 
 def _own_account(folder: Path, site: str, run: str) -> OwnContribution:

@@ -5,8 +5,9 @@ from typing import NamedTuple
 from fedcore.analyses.attribution import section as attribution
 from fedcore.analyses.census import section as census
 from fedcore.analyses.concepts import section as concepts
-from fedcore.analyses.evaluation import section as evaluation
+from fedcore.analyses.evaluation import summary as evaluation
 from fedcore.analyses.provenance import section as provenance
+from fedcore.analyses.site_results import run_warnings
 from fedcore.analyses.training.section import of_round
 from fedcore.core.values import Json
 from fedcore.data.manifest import SPLITS
@@ -28,7 +29,6 @@ class Local(NamedTuple):
 
 def summarise(results: Results, local: Local | None = None, progress: Json | None = None) -> Json:
     """The content of summary.json. For an unfinished run, `progress` has its `state` and, as `soFar`, its stage."""
-    refused = {site: census.without_details(why) for site, why in results.census.refused.items()}
     card, training, findings = results.model.card, results.training, results.findings
     metrics = evaluation.of_evaluation(results.evaluation, card.classes)
     spec, traced = results.experiment.spec, results.provenance
@@ -43,6 +43,7 @@ def summarise(results: Results, local: Local | None = None, progress: Json | Non
         "classes": card.classes,
         "sites": {
             site: {**{split: holdings.count(split) for split in SPLITS}, "skipped": holdings.skipped}
+            | ({"patients": holdings.patients} if holdings.patients else {})
             for site, holdings in results.census.sites.items()
         },
         "labels": None
@@ -63,10 +64,13 @@ def summarise(results: Results, local: Local | None = None, progress: Json | Non
         and {
             "rounds": [of_round(number, record) for number, record in enumerate(training.history.rounds, 1)],
             "bestRound": training.best_round,
+            "selectBy": training.history.select_by or "macroF1",
+            "startVal": training.history.start and training.history.start.as_written(),
             "stoppedEarly": bool(spec.train and len(training.history.rounds) < spec.train.rounds),
             "test": metrics["test"],
         },
         **metrics,
+        "decision": evaluation.of_decision(card, spec.evaluation, results.evaluation),
         "baselines": [
             {
                 "kind": baseline.kind,
@@ -91,11 +95,9 @@ def summarise(results: Results, local: Local | None = None, progress: Json | Non
         "steps": steps,
         "warnings": [
             *([f"This is a trial, on at most {limit:,} examples of each dataset."] if limit else []),
-            *results.census.model_copy(update={"refused": refused}).warnings(),
-            *census.warnings(steps),
-            *(attribution.warnings(results.monitored) if results.monitored else []),
-            *(findings.warnings if findings else []),
-            *(traced.not_traced if traced else []),
+            *run_warnings(
+                results.census, results.steps, training, results.evaluation, results.monitored, findings, traced
+            ),
         ],
         **(_progress(progress) if progress else {}),
     }

@@ -69,6 +69,7 @@ def scalars_of(summary: Json) -> Iterator[Scalar]:
 
 def _by_round(summary: Json) -> Iterator[tuple[int, Json]]:
     train, monitor = summary["train"] or {}, summary["monitor"] or {}
+    yield 0, {f"val/{name}": value for name, value in (train.get("startVal") or {}).items()}
     for record in train.get("rounds", []):
         yield record["round"], training_by_tag(record["trainLoss"], record["learningRate"], record["val"] or {})
     for reading in monitor.get("rounds", []):

@@ -167,9 +167,11 @@ def _check_as_proposed(spec: Spec, assignment: Assignment, task: Task[Any]) -> N
     min_noise = next((ask.noise for work, ask in asks.items() if work == task.work), 0)
     named = {model for ask in asks.values() for model in ask.models}
     recipes = [part for _, part in task if isinstance(part, TrainSpec)]
+    columns, proposed = task.columns_read(), spec.evaluation.groups
     for differs, what in [
         (assignment.dataset != spec.dataset or assignment.classes != spec.classes, "other data"),
         (task.work not in (*asks, *EXEMPT), f'"{task.work}" work'),
+        (proposed is not None and (columns is None or not set(columns) <= set(proposed)), "other groups of patients"),
         (not spec.model.weights and not named.issuperset(models_in(task)), "another model"),
         (not all(_is_proposed(recipe, spec) for recipe in recipes), "another strategy or trainer"),
         (privacy.secure_aggregation and not (assignment.masking or task.allow_unmasked), "a reply without masks"),

@@ -20,7 +20,7 @@ from fedcore.privacy.secagg.client import SecAggClient
 from fedcore.protocol.disclosures import RefusalError
 from fedcore.protocol.site import Site
 from fedcore.protocol.sums import check, smallest_group
-from fedcore.protocol.tasks import Task
+from fedcore.protocol.tasks import MIN_SITES_FOR_SMALL_GROUPS, Task
 from fedcore.site.audit_log import Release, audit_log
 from fedcore.site.budget import Budget, reply_key
 from fedcore.site.policy import Policy
@@ -53,6 +53,11 @@ class Egress:
             raise RefusalError(
                 f"Its policy requires {self._policy.least_sites} sites in a secure sum, and this one could be "
                 f'revealed with {threshold}. Raise spec.privacy.threshold, with "secureAggregation: true".'
+            )
+        if task.reads_small_groups() and len(set(masking.peers if masking else ())) < MIN_SITES_FOR_SMALL_GROUPS:
+            raise RefusalError(
+                f"Its policy lets groups of fewer than {self._policy.least_group} patients count only in a secure sum "
+                f"of {MIN_SITES_FOR_SMALL_GROUPS} sites or more."
             )
         reply = task.run(site)
         # A plug-in counts examples and not patients, so it needs as many as surely span enough patients.

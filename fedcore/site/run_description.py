@@ -50,6 +50,8 @@ def described(
     for work, ask in asks.items():
         what = DISCLOSURES[work].in_approval.format(rounds=rounds, analyses=analyses, queries=policy.most_queries)
         yield "", what + (f". With noise that hides one {spec.privacy.level}" if ask.noise else "")
+    if groups := _groups(site, spec):
+        yield "Groups", groups
     shows = policy.thumbnails and (spec.monitor or spec.concepts)
     yield "Pictures", DISCLOSURES["thumbnails"].in_approval if shows else "None would leave"
     consents = {*consents, *policy.consent}
@@ -63,6 +65,16 @@ def described(
             given = f"Consent is given {how}" if consent in consents else f"None leave without --consent {consent}"
             yield title, f"{given}. {uses}"
     yield from _outlook(site, spec, progress)
+
+
+def _groups(site: SiteFile, spec: Spec) -> str | None:
+    if (asked := spec.evaluation.groups) == []:
+        return None
+    columns = listing(asked, 20) if asked else "any columns that the dataset file lists as groups"
+    return (
+        f"Of {columns}: the values that {site.policy.least_group} patients or more have, or a rounded range of the "
+        "numbers, and each group's counts of examples and of right answers"
+    )
 
 
 def _seen_by_the_hub(spec: Spec, has_consent: bool) -> str:

@@ -1,8 +1,31 @@
-"""The Experiment's `evaluation` section: how the model is tested."""
+"""The Experiment's `evaluation` section: how the model is tested, and how its decisions are set on validation data."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal, Self
 
-from fedcore.spec.sections import Section
+from pydantic import Field, field_validator, model_validator
+
+from fedcore.core.values import IfSet
+from fedcore.spec.sections import ConflictError, Section
+
+
+class OperatingPoint(Section):
+    sensitivity: float | None = Field(None, gt=0, le=1)
+    """Of two classes: the threshold is the highest that finds this share of the positive validation examples."""
+    specificity: float | None = Field(None, gt=0, le=1)
+    """Or the lowest that clears this share of the negative ones."""
+
+    @model_validator(mode="after")
+    def _has_one_target(self) -> Self:
+        if self.sensitivity is None and self.specificity is None:
+            raise ValueError("needs a target, such as {sensitivity: 0.9} or {specificity: 0.9}.")
+        if self.sensitivity and self.specificity:
+            raise ConflictError("specificity", "cannot be set with sensitivity, as one decides the other. Remove one.")
+        return self
+
+
+class PredictionSets(Section):
+    coverage: float = Field(0.9, gt=0, lt=1)
+    """How often a new patient's conformal prediction set is to hold the true class."""
 
 
 class EvaluationSpec(Section):
@@ -10,3 +33,24 @@ class EvaluationSpec(Section):
     """Sites that neither train nor validate. All their images test the model as an outsider's would."""
     baselines: list[Literal["centralised", "alone"]] | None = None
     """Also train on the pooled images (`fedcore run` only), or at each site alone, with the same recipe."""
+    positive: Annotated[str | None, IfSet] = None
+    """Of two classes, the one that sensitivity is of. By default it is
+    [chosen by the names](../explanation/evaluation.md#two-classes), or else the second."""
+    groups: Annotated[list[str] | None, IfSet] = None
+    """The columns to give figures by, such as `[sex, age]`. By default, all that the sites' dataset files list."""
+    operating_point: Annotated[OperatingPoint | None, IfSet] = None
+    recalibrate: Annotated[bool | None, IfSet] = None
+    """Scale the model's probabilities by a temperature that is fitted on validation data."""
+    prediction_sets: Annotated[PredictionSets | None, IfSet] = None
+
+    @property
+    def fitted(self) -> list[str]:
+        """The fields that are set on validation data, under the names that users write."""
+        asked = {"operatingPoint": self.operating_point, "recalibrate": self.recalibrate}
+        return [name for name, value in (asked | {"predictionSets": self.prediction_sets}).items() if value]
+
+    @field_validator("positive", mode="before")
+    @classmethod
+    def _as_a_name(cls, given: Any) -> Any:
+        """YAML reads `positive: 1` as a number."""
+        return str(given) if type(given) is int else given

@@ -52,7 +52,7 @@ class MonitorSpec(Section):
     layer: str | None = None
     """Where Grad-CAM looks. By default the last feature map, or in a ViT the last block's first norm."""
     checkpoint_weight: float = Field(0.0, ge=0)
-    """The best round is the one with the highest macro-F1 + this × faithfulness."""
+    """The best round is the one with the highest `train.selectBy` + this × faithfulness."""
     site_weight: float = Field(0.0, ge=0, le=1000)
     """With `participation.fraction` below 1: a site is sampled in proportion to exp(this × its faithfulness)."""
 
@@ -116,6 +116,9 @@ class Spec(Section):
         needs = 'applies only to training. Add "train: {}" to the spec, or remove it.'
         if self.train is None and self.evaluation.baselines:
             raise ConflictError("evaluation.baselines", needs)
+        if self.train and self.train.personalize != "none" and (fitted := self.evaluation.fitted):
+            why = "is fitted to one model, and train.personalize gives each site its own. Remove one of the two."
+            raise ConflictError(f"evaluation.{fitted[0]}", why)
         if self.train is None and self.monitor and self.monitor.checkpoint_weight:
             raise ConflictError("monitor.checkpointWeight", needs)
         if self.concepts and (every := self.concepts.follow_every):

@@ -12,6 +12,7 @@ from fedcore.spec.sections import ConflictError, Count, Section
 
 Loss = Literal["cross-entropy", "focal"]
 Compression = Literal["float16", "int8"]
+SelectBy = Literal["macroF1", "weightedF1", "accuracy", "auroc", "loss"]
 Need = Literal["single updates", "asynchrony", "server optimiser", "exact updates", "site state"]
 Needs = frozenset[Need]
 STRATEGIES, PLUGIN = "fedcore.strategies", "plugin:"  # the entry point, and the prefix of another package's strategy
@@ -96,6 +97,9 @@ class TrainSpec(Section):
     """Weigh each image by the inverse of its class's frequency at the site."""
     label_smoothing: float = Field(0.0, ge=0, lt=1)
     """The share of the target that is spread over all classes."""
+    select_by: Annotated[SelectBy | None, IfSet] = None
+    """The validation metric that chooses the best round: `macroF1` by default, `weightedF1`, `accuracy`, `auroc` or
+    `loss`."""
     augmentation: Augmentation | None = None
     plateau: Plateau | None = None
     early_stopping: EarlyStopping | None = None

@@ -4,18 +4,18 @@ import json
 
 import numpy as np
 
-from fedcore.analyses.evaluation.intervals import Metrics, metrics_of
-from fedcore.analyses.evaluation.section import confusion_cells, of_evaluation
+from fedcore.analyses.evaluation.metrics import Metrics, metrics_of_cases
+from fedcore.analyses.evaluation.summary import confusion_cells, of_evaluation
 from fedcore.analyses.evaluation.workflow import Evaluation, EvaluationResult
 from fedcore.bus.codec import pack, unpack
-from fedcore.problems.multiclass import Scores
+from tests.evaluation.cases import cases_of
 
 
 def figures(classes, examples):
     random = np.random.default_rng(0)
     logits, labels = random.normal(size=(examples, classes)), random.integers(0, classes, examples)
     pairs, counts = np.unique(np.stack([labels, logits.argmax(axis=1)], axis=1), axis=0, return_counts=True)
-    return metrics_of(Scores.of(logits, labels)), np.column_stack([pairs, counts]).tolist()
+    return metrics_of_cases(cases_of(logits, labels)), np.column_stack([pairs, counts]).tolist()
 
 
 def written(one, sites):
@@ -27,7 +27,7 @@ def written(one, sites):
 def test_a_thousand_classes_at_twenty_sites_keep_every_count_in_little_room():
     one, cells = figures(1000, 100)
     test = written(one, 20)
-    assert len(json.dumps(test)) < 1000 * 300 + 20 * 100 * 300  # 300 bytes for a class, and for a site's example
+    assert len(json.dumps(test)) < 1000 * 500 + 20 * 100 * 500  # 500 bytes for a class, and for a site's example
     assert len(pack(one)) < 1000 * 100
     assert test["confusionCells"] == confusion_cells(test["bySite"]["site-19"]) == cells
     assert (len(test["byClass"]), len(test["bySite"]["site-0"]["byClass"])) == (1000, len({row[0] for row in cells}))

@@ -2,13 +2,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.special import softmax
+from scipy.special import expit, logit, softmax
 from scipy.stats import binomtest
 from sklearn.metrics import brier_score_loss, confusion_matrix, f1_score, recall_score, roc_auc_score
 
-from fedcore.analyses.evaluation.intervals import auroc, metrics_of
-from fedcore.problems.multiclass import Scores
-from fedcore.protocol.sums import Sum, check
+from fedcore.analyses.evaluation.intervals import auroc
+from tests.evaluation.cases import cases_of, summed_metrics
 
 
 def predictions(seed, count, sureness=1.0):
@@ -18,11 +17,7 @@ def predictions(seed, count, sureness=1.0):
 
 
 def summed(logits, labels):
-    running = Sum(zero := Scores.zero(logits.shape[1]))
-    for rows in np.array_split(np.arange(len(labels)), 3):
-        check(scores := Scores.of(logits[rows], labels[rows]), zero)
-        running.add(scores)
-    return metrics_of(running.total())
+    return summed_metrics(cases_of(logits, labels))
 
 
 @settings(max_examples=15)
@@ -35,7 +30,7 @@ def test_summed_counts_and_histograms_give_scikit_learns_pooled_figures(seed, su
     for label, figures in enumerate(found.classes):
         assert figures.sensitivity.value == pytest.approx(recall_score(labels == label, predicted == label))
         assert figures.specificity.value == pytest.approx(recall_score(labels != label, predicted != label))
-        assert figures.auroc.value == pytest.approx(roc_auc_score(labels == label, probabilities[:, label]), abs=0.002)
+        assert figures.auroc.value == pytest.approx(roc_auc_score(labels == label, probabilities[:, label]), abs=1e-3)
     confidence, is_right = probabilities.max(axis=1), predicted == labels
     bins = [(low / 15 < confidence) & (confidence <= (low + 1) / 15) for low in range(15)]
     gaps = [rows.mean() * abs(is_right[rows].mean() - confidence[rows].mean()) for rows in bins if rows.any()]
@@ -56,9 +51,10 @@ def test_the_auroc_interval_equals_delongs_over_all_pairs():
     random = np.random.default_rng(0)
     others, own = random.integers(0, 8, 40), random.integers(2, 10, 25)
     wins = (own[:, None] > others) + (own[:, None] == others) / 2
-    reach = 1.959964 * np.sqrt(wins.mean(axis=1).var(ddof=1) / 25 + wins.mean(axis=0).var(ddof=1) / 40)
-    found = auroc(np.bincount(others, minlength=10), np.bincount(own, minlength=10))
-    assert found == pytest.approx((wins.mean(), wins.mean() - reach, wins.mean() + reach))
+    error = np.sqrt(wins.mean(axis=1).var(ddof=1) / 25 + wins.mean(axis=0).var(ddof=1) / 40)
+    reach = 1.959964 * error / (wins.mean() * (1 - wins.mean()))  # by the delta method, on the logit scale
+    found = auroc(np.stack([np.bincount(others, minlength=10), np.bincount(own, minlength=10)], axis=1))
+    assert found == pytest.approx(expit(logit(wins.mean()) + np.array([0, -reach, reach])))
 
 
 def test_a_faultless_result_is_only_as_sure_as_its_images_make_it():

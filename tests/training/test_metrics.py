@@ -20,7 +20,7 @@ def test_summed_tallies_give_scikit_learns_pooled_metrics(seed, count):
     for rows in np.array_split(np.arange(count), 3):
         running.add(ConfusionStats.of(logits[rows], labels[rows]))
     predicted = logits.argmax(axis=1)
-    assert running.total().metrics().model_dump() == pytest.approx(
+    assert running.total().metrics().model_dump(exclude_none=True) == pytest.approx(
         {
             "accuracy": accuracy_score(labels, predicted),
             "macro_f1": f1_score(labels, predicted, average="macro"),

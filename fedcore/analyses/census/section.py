@@ -93,9 +93,9 @@ def warnings(steps: list[Json]) -> list[str]:
     gaps = [
         f"{RESULTS[result]} leave out {listing(sorted(sites))}, from which no reply counted."
         for key, sites in left_out.items()
-        if sites and (result := key.removesuffix(".pooled")) in RESULTS
+        if sites and (result := re.sub(r"\.(patients|pooled|rest)$", "", key)) in RESULTS
     ]
-    gaps += [sentence for sentence, _ in losses(steps)]
+    gaps = list(dict.fromkeys(gaps)) + [sentence for sentence, _ in losses(steps)]
     return ([f"No update from {listing(unheard)} counted in any round of training."] if unheard else []) + gaps
 
 
@@ -125,15 +125,25 @@ def _findings(run: Json) -> Iterator[Finding]:
 
 def _tables(run: Json) -> Iterator[tuple[str, Rows]]:
     yield "sites", _sites(run)
+    yield "data-by-group", _groups(run)
     records = ({"site": site, **vars(record)} for site, record in sorted(by_site(run["steps"]).items()))
     yield "participation", rows_from(["site", "counted", "missing", "rejected"], records)
 
 
 def _sites(run: Json) -> Rows:
     splits, labels = ["train", "val", "test", "skipped"], run["labels"] or {}
-    yield ["site", *splits, *(f"train: {name}" for name in run["classes"] if labels)]
+    patients = ["patients"] * any(counts.get("patients") for counts in run["sites"].values())
+    yield ["site", *splits, *(f"train: {name}" for name in run["classes"] if labels), *patients]
     for site, counts in run["sites"].items():
-        yield [site, *(counts[split] for split in splits), *(labels[site][name] for name in run["classes"] if labels)]
+        by_class = (labels[site][name] for name in run["classes"] if labels)
+        yield [site, *(counts[split] for split in splits), *by_class, *map(counts.get, patients)]
+
+
+def _groups(run: Json) -> Rows:
+    yield ["column", "group", "site", "images"]
+    for column, pooled in (run.get("groups") or {}).items():
+        for site, counts in [(None, pooled["images"]), *(pooled["bySite"] or {}).items()]:
+            yield from ([column, group, site, count] for group, count in counts.items())
 
 
 def _timeline(rounds: list[Json]) -> Svg:

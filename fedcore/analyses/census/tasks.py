@@ -5,10 +5,12 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from fedcore.analyses.census.groups import MAX_COLUMNS, Column, describe
 from fedcore.bus.messages import Sentence
 from fedcore.core.values import IfSet, Nothing, Value
 from fedcore.data.class_names import spelt_as
 from fedcore.data.manifest import SPLITS, Split
+from fedcore.data.patients import count_patients
 from fedcore.data.small_groups import TOO_FEW
 from fedcore.protocol.disclosures import RefusalError, lack_of_consent
 from fedcore.protocol.site import Introduction, Site
@@ -24,6 +26,9 @@ class Holdings(Value):
     other_classes: list[str]  # that the run does not have
     has_texts: bool = False
     withholds: Annotated[bool, IfSet] = False  # are some examples skipped, as their groups are too small?
+    withheld_splits: Annotated[list[Split] | None, IfSet] = None  # in which they are
+    patients: Annotated[NonNegativeInt | None, IfSet] = None  # if it knows whose its examples are
+    groups: Annotated[dict[Sentence, Column] | None, IfSet] = Field(None, max_length=MAX_COLUMNS)
     introduction: Annotated[Introduction | None, IfSet] = None  # None in a run that was not proposed
     data_seal: Annotated[Sentence | None, IfSet] = None
     least_group: PositiveInt = 1  # its policy's smallest group size
@@ -44,6 +49,9 @@ class Holdings(Value):
     def count(self, split: Split) -> int:
         return self.totals.get(split, 0) if self.totals else sum(self.images.get(split, {}).values())
 
+    def withholds_in(self, *splits: Split) -> bool:
+        return not set(splits).isdisjoint(self.withheld_splits or ())
+
     def declines(self, work: str) -> str | None:
         """Why the site's policy does not allow this kind of work, or None if it does."""
         return self.introduction.declines.get(work) if self.introduction else None
@@ -51,13 +59,17 @@ class Holdings(Value):
 
 @task("CountImages")
 class CountImages(Task[Holdings]):
-    """Class names, counts, the site's introduction and its data's seal leave."""
+    """Class names, counts, the names of its groups, the site's introduction and its data's seal leave."""
 
     work: ClassVar[str] = "census"
     classes: list[str] | None = None  # once they are agreed
+    groups: list[str] | None = Field(default_factory=list)  # the columns to describe, or None for all
+
+    def columns_read(self) -> list[str] | None:
+        return self.groups
 
     def run(self, site: Site) -> Holdings:
-        manifest = site.data.manifest
+        manifest, examples = site.data.manifest, site.data.examples(*SPLITS, classes=self.classes)
         images = {
             split: dict(Counter(example.label for example in site.data.examples(split, classes=self.classes)))
             for split in SPLITS
@@ -72,6 +84,9 @@ class CountImages(Task[Holdings]):
             least_group=site.least_patients,
             consents=sorted(site.consents),
             withholds=any(skipped.reason == TOO_FEW for skipped in manifest.skipped),
+            withheld_splits=sorted({example.split for example in manifest.withheld}) or None,
+            patients=count_patients(examples) if any(example.patient for example in examples) else None,
+            groups=describe(examples, self.groups, site.least_patients) or None,
             introduction=site.introduce(),
             data_seal=site.data_seal,
         )
@@ -79,14 +94,14 @@ class CountImages(Task[Holdings]):
 
 @task("CountSplits")
 class CountSplits(CountImages):
-    """Class names and the size of each split leave."""
+    """The names of its classes and groups, and the size of each split, leave."""
 
     allow_unmasked: ClassVar[bool] = True
 
     def run(self, site: Site) -> Holdings:
         held = super().run(site)
         totals = {split: held.count(split) for split in SPLITS}
-        return held.model_copy(update={"images": {}, "totals": totals, "names": sorted(held.classes)})
+        return held.model_copy(update={"images": {}, "patients": None, "totals": totals, "names": sorted(held.classes)})
 
 
 @task("RequireConsent")

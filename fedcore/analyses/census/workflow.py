@@ -10,6 +10,7 @@ from itertools import combinations
 
 from pydantic import Field
 
+from fedcore.analyses.census.groups import Grouping, agree
 from fedcore.analyses.census.tasks import CountImages, CountSplits, Holdings, RequireConsent
 from fedcore.core.errors import InputError, by_reason, listing, suggestion
 from fedcore.core.values import Value
@@ -38,6 +39,14 @@ class Census(Value):
     def sites_with(self, *splits: Split) -> list[str]:
         """The sites that have examples in one of the splits, and are not held out."""
         return [site for site, held in self.sites.items() if any(map(held.count, splits)) and site not in self.held_out]
+
+    def sites_with_any(self, split: Split) -> list[str]:
+        """The same for one split, with the sites whose policy withholds all of theirs."""
+        holders = (site for site, held in self.sites.items() if held.count(split) or held.withholds_in(split))
+        return [site for site in holders if site not in self.held_out]
+
+    def groupings(self) -> list[Grouping]:
+        return agree(held.groups or {} for held in self.sites.values())
 
     def protection_of(self, spec: Spec) -> Protection:
         return self.protection or Protection.asked_by(spec)
@@ -84,16 +93,20 @@ class Census(Value):
             if (others := holdings.other_classes)
         ]
         if withholding := [site for site, holdings in self.sites.items() if holdings.withholds]:
-            found.append(f"The policy of {listing(withholding)} leaves out a class where a split has too few of it.")
+            found.append(
+                f"The policy of {listing(withholding)} leaves out a class where a split has too few of it. "
+                "Such examples count only in pooled validation and test figures, where a secure sum hides them."
+            )
         return found
 
 
 async def take_census(fed: Federation, spec: Spec) -> Census:
     fed.announce("Counting images")
-    sites = await fed.collect("census", _counting(fed))
+    sites = await fed.collect("census", _counting(fed, None, spec.evaluation.groups))
     census = census_of(sites, (await fed.attendance("census")).rejected, spec)
     fed.hold_to(census.data_seals)
     _check_quorums(census, spec)
+    _check_groups(census, spec)
     for doubt in census.doubts()[:1]:
         fed.tell(f"Warning: {doubt}")
     if not census.sites_with("train") and (spec.train or spec.concepts):
@@ -117,12 +130,21 @@ def _check_quorums(census: Census, spec: Spec) -> None:
             raise InputError("\n".join([enough, *by_reason(declined), "Put that right, and start a new run."]))
 
 
+def _check_groups(census: Census, spec: Spec) -> None:
+    found = {column for held in census.sites.values() for column in held.groups or ()}
+    if absent := [column for column in spec.evaluation.groups or () if column not in found]:
+        raise InputError(
+            f'spec.evaluation.groups names "{absent[0]}", which no site has. '
+            "Check its spelling, and that the sites' dataset files list it under columns.groups."
+        )
+
+
 async def welcome(fed: Federation, census: Census, with_refused: bool = True) -> Census:
     """Adds the sites that have joined since the census. The classes stay as they were agreed."""
     newcomers = await fed.newcomers("newcomers", [*census.sites, *([] if with_refused else census.refused)])
     if not newcomers.sites:
         return census
-    joined = await newcomers.collect("welcome", _counting(fed, census.classes), wait_for="those present")
+    joined = await newcomers.collect("welcome", _counting(fed, census.classes, []), wait_for="those present")
     refused = census.refused | (await fed.attendance("welcome")).rejected
     if fed.protection.needs_consent:
         refused |= {site: NO_CONSENT for site, held in joined.items() if "updates" not in held.consents}
@@ -180,8 +202,8 @@ async def protected(fed: Federation, census: Census, spec: Spec, is_undo: bool) 
     return census.model_copy(update={"protection": protection})
 
 
-def _counting(fed: Federation, classes: list[str] | None = None) -> CountImages:
-    return (CountSplits if fed.protection.is_strict else CountImages)(classes=classes)
+def _counting(fed: Federation, classes: list[str] | None, groups: list[str] | None) -> CountImages:
+    return (CountSplits if fed.protection.is_strict else CountImages)(classes=classes, groups=groups)
 
 
 def _is_unmasked(census: Census, spec: Spec) -> bool:

@@ -1,10 +1,14 @@
-"""Evaluation as a part of a run: sanity checks of the starting model, and the final model's test metrics."""
+"""Evaluation as a part of a run: checks of the starting model, and the final model's decision rule and metrics."""
 
 from fedcore.analyses.base import Analysis, RunContext
 from fedcore.analyses.census.workflow import welcome
-from fedcore.analyses.evaluation.sanity_checks import check_outputs
-from fedcore.analyses.evaluation.section import HEADLINE, SECTION
+from fedcore.analyses.evaluation.fitting import fit_decision, positive_in
+from fedcore.analyses.evaluation.groups import count_groups
+from fedcore.analyses.evaluation.sanity_checks import check_outputs, check_validation
+from fedcore.analyses.evaluation.section import GROUPS, HEADLINE, SECTION
 from fedcore.analyses.evaluation.workflow import Evaluation, evaluate
+from fedcore.models.classifier import Classifier
+from fedcore.problems.decision import ARGMAX, Decision
 from fedcore.protocol.federation import Federation
 
 
@@ -14,13 +18,29 @@ class PersonalLayers(dict[str, str]):
 
 class EvaluationAnalysis(Analysis):
     run_stage = "evaluation"
-    report_sections = (HEADLINE, SECTION)
+    report_sections = (HEADLINE, SECTION, GROUPS)
 
     async def before_training(self, fed: Federation, context: RunContext) -> None:
-        will_train = context.spec.train is not None
+        will_train, context.model = context.spec.train is not None, _with_starting_rule(context)
+        check_validation(context.census, context.model.card, context.spec)
         if not context.undoing and (context.upload or not will_train):
             await check_outputs(fed, context.model, will_train=will_train)
 
     async def run_in_context(self, fed: Federation, context: RunContext) -> Evaluation:
-        context.census = await welcome(fed, context.census)
-        return await evaluate(fed, context.census, context.model, context.get(PersonalLayers) or {})
+        spec, groupings = context.spec, context.census.groupings()
+        census = context.census = await welcome(fed, context.census)
+        context.model, fitted = await fit_decision(fed, census, context.model, spec.evaluation)
+        personal_at, is_read_again = context.get(PersonalLayers) or {}, bool(spec.concepts or spec.analyses)
+        evaluation = await evaluate(fed, census, context.model, personal_at, groupings, is_read_again)
+        groups = await count_groups(fed.among(census.sites), census, groupings) if groupings else None
+        return evaluation.model_copy(update={"fitted": fitted, "groups": groups})
+
+
+def _with_starting_rule(context: RunContext) -> Classifier:
+    """A model that came with a decision rule keeps it only while its weights and classes stay as they are."""
+    card, given, spec = context.model.card, context.upload and context.upload.card, context.spec
+    rule = card.rule if given and given.classes == card.classes else ARGMAX
+    positive = positive_in(spec.evaluation, card.classes)
+    if spec.train or spec.evaluation.fitted or positive not in (None, rule.positive):
+        rule = Decision(positive=rule.positive if positive is None else positive)
+    return context.model.deciding(rule)

@@ -36,6 +36,18 @@ def check_kind(card: ModelConfig, census: Census, spec: Spec) -> None:
             raise InputError(f"spec.{name} is for images, and {card.architecture} reads texts. Remove it.")
 
 
+def check_validation(census: Census, card: ModelConfig, spec: Spec) -> None:
+    """Raises if something is to be set on validation data that the sites do not have."""
+    validators, point = census.sites_with_any("val"), spec.evaluation.operating_point
+    if (fitted := spec.evaluation.fitted) and not validators:
+        raise InputError(f"spec.evaluation.{fitted[0]} is set on validation data, and no site has any. Add some.")
+    if point and card.positive is not None:
+        name = card.classes[card.positive if point.sensitivity else 1 - card.positive]
+        held = [census.sites[site] for site in validators]
+        if not any(own.totals or own.withholds_in("val") or own.images["val"].get(name) for own in held):
+            raise InputError(f'spec.evaluation.operatingPoint needs validation examples of "{name}". Add some.')
+
+
 async def check_outputs(fed: Federation, model: Classifier, will_train: bool) -> None:
     """Raises if the outputs do not match the classes. A model that will be trained may be poor, but not permuted."""
     fed.announce("Checking the model's classes")

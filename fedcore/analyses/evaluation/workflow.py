@@ -3,63 +3,117 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 
+from pydantic import Field
+
+from fedcore.analyses.census.groups import Grouping
 from fedcore.analyses.census.workflow import Census
-from fedcore.analyses.evaluation.intervals import Metrics, ScoreSummary, metrics_of
+from fedcore.analyses.evaluation.fitting import Fitted
+from fedcore.analyses.evaluation.groups import ByGroup, GroupCounts, evaluate_groups
+from fedcore.analyses.evaluation.metrics import Metrics, ScoreSummary, has_repeats, metrics_of
+from fedcore.analyses.evaluation.pooling import Pooled, pool
+from fedcore.analyses.evaluation.small_classes import Inclusion, include_small_classes, secure
 from fedcore.analyses.evaluation.tasks import Evaluate, SummariseScores
 from fedcore.core.values import Value
 from fedcore.data.manifest import SPLITS, Split
 from fedcore.models.classifier import Classifier
-from fedcore.problems.multiclass import Scores
+from fedcore.problems.ranking import TOLERANCE
 from fedcore.protocol.federation import Federation
-from fedcore.protocol.sums import Sum
+
+OWN_CLASSES_WITHHELD = "The site's policy keeps its classes with few patients out of its own figures."
 
 
 class EvaluationResult(Metrics):
     by_site: dict[str, Metrics] | None  # None under secure aggregation
+    hidden_sites: list[str] = Field(default_factory=list)  # whose figures would give away a small group
+    by_group: ByGroup | None = None
 
 
 class Evaluation(Value):
     test: EvaluationResult | None
     personalised: EvaluationResult | None
     external: EvaluationResult | None
+    fitted: Fitted | None = None
+    groups: GroupCounts | None = None
 
 
-async def evaluate(fed: Federation, census: Census, model: Classifier, personal_at: dict[str, str]) -> Evaluation:
+async def evaluate(
+    fed: Federation,
+    census: Census,
+    model: Classifier,
+    personal_at: dict[str, str],
+    groupings: Sequence[Grouping] = (),
+    is_read_again: bool = False,
+) -> Evaluation:
+    """`is_read_again` says that a later analysis may give figures of this model on the test examples."""
     fed.announce("Testing")
-    testers = fed.among(census.sites_with("test"))
-    test = await evaluate_splits(testers, "test", model)
-    personalised = await evaluate_splits(testers.recalling(personal_at), "personalised", model) if personal_at else None
-    external = await evaluate_splits(fed.among(census.held_out), "external", model, SPLITS)
+
+    async def tested(sites: Federation, key: str, splits: Sequence[Split] = ("test",)) -> EvaluationResult | None:
+        return await evaluate_splits(sites, key, model, splits, census, groupings, is_read_again)
+
+    test = await tested(testers := fed.among(census.sites_with_any("test")), "test")
+    personalised = await tested(testers.recalling(personal_at), "personalised") if personal_at else None
+    external = await tested(fed.among(census.held_out), "external", SPLITS)
     return Evaluation(test=test, personalised=personalised, external=external)
 
 
 async def evaluate_splits(
-    fed: Federation, key: str, model: Classifier, splits: Sequence[Split] = ("test",)
+    fed: Federation,
+    key: str,
+    model: Classifier,
+    splits: Sequence[Split] = ("test",),
+    census: Census | None = None,
+    groupings: Sequence[Grouping] = (),
+    is_read_again: bool = True,
 ) -> EvaluationResult | None:
-    """Pooled metrics of the splits, and each site's where protection allows it. None if there are no examples."""
+    """Pooled metrics of the splits, and each site's where protection allows it. None if there are no examples.
+
+    Withheld classes and groups count only with the `census`.
+    """
     if not fed.sites:
         return None
-    task, pooled = Evaluate(model=model, splits=list(splits)), None
-    if fed.protection.is_strict:
-        return await _result(await fed.sum(key, task), None)
-    if fed.masks(task):  # the histograms are needed only as a total
-        pooled = await fed.sum(f"{key}.pooled", task)
-        fed = fed.among((await fed.attendance(f"{key}.pooled")).counted)
-
-    async def combine(replies: AsyncIterator[tuple[str, Scores | ScoreSummary]]) -> EvaluationResult | None:
-        running, by_site = Sum(task.zero()), {}
-        async for site, scores in replies:
-            if scores.tally.confusion.any():
-                by_site[site] = await asyncio.to_thread(metrics_of, scores)
-                if isinstance(scores, Scores):
-                    running.add(scores)
-        return await _result(pooled or running.total(), by_site)
-
-    asked = SummariseScores(test=task) if pooled else task
-    return await fed.combine(key, asked, EvaluationResult | None, combine)  # type: ignore[arg-type]
-
-
-async def _result(total: Scores, by_site: dict[str, Metrics] | None) -> EvaluationResult | None:
-    if not total.tally.confusion.any():
+    test, inclusion = Evaluate(model=model, splits=list(splits)), Inclusion(fed.sites)
+    if census:
+        inclusion = await include_small_classes(fed, f"{key}.patients", census, test, is_read_again)
+    pooled = await pool(fed, key, test, inclusion)
+    if not pooled.scores.tally.confusion.any():
         return None
-    return EvaluationResult(**dict(await asyncio.to_thread(metrics_of, total)), by_site=by_site)
+    result = await _pooled_result(pooled, census, list(groupings))
+    if fed.protection.is_strict:
+        return result
+    inclusion = pooled.inclusion
+    # A group can coincide with a site, and its figures less the site's own would then be the withheld examples'.
+    hidden = {*inclusion.hidden, *(inclusion.withholding if inclusion.classes and result.by_group else ())}
+    result = result.model_copy(update={"hidden_sites": sorted(hidden)})
+    if not (shown := fed.among(set(pooled.fed.sites) - hidden)).sites:
+        return result
+
+    async def combine(replies: AsyncIterator[tuple[str, ScoreSummary]]) -> EvaluationResult:
+        by_site = {}
+        async for site, summary in replies:
+            if summary.tally.confusion.any():
+                own = await asyncio.to_thread(metrics_of, summary, model.card.positive)
+                by_site[site] = own.leaving_out(OWN_CLASSES_WITHHELD if site in inclusion.withholding else None)
+        return result.model_copy(update={"by_site": by_site})
+
+    task = SummariseScores(test=test, has_reliability=not pooled.fed.masks(test))
+    return await shown.combine(key, task, EvaluationResult, combine)
+
+
+async def _pooled_result(pooled: Pooled, census: Census | None, groupings: list[Grouping]) -> EvaluationResult:
+    card, doubts, products, by_group = pooled.test.model.card, [], None, None
+    ranking = await pooled.ranking()
+    if (error := ranking.largest_error(len(card.classes))) > TOLERANCE:
+        doubts.append(f"AUROC and average precision may be off by {error:.3f}, as the scores could not be recounted.")
+    if has_repeats(pooled.scores) and not (products := await pooled.products(ranking)):
+        doubts.append("The intervals of F1 and AUROC may be too narrow, as a site left before it gave its variances.")
+    if census and groupings:
+        if not (by_group := await evaluate_groups(pooled, census, groupings)):
+            doubts.append("There are no figures by group, as a site left before it gave its own.")
+        elif not secure(pooled.fed) and any(census.sites[site].least_group > 1 for site in pooled.fed.sites):
+            doubts.append(
+                "A group's figures leave out any site at which it has too few patients for the site's policy."
+            )
+    summary = await asyncio.to_thread(ScoreSummary.of, pooled.scores, ranking, products)
+    metrics = await asyncio.to_thread(metrics_of, summary, card.positive, ranking)
+    parts = dict(metrics.leaving_out(pooled.inclusion.left_out)) | {"doubts": doubts}
+    return EvaluationResult(**parts, by_site=None, by_group=by_group)

@@ -22,10 +22,12 @@ class ProvenanceAnalysis(Analysis):
     async def run_in_context(self, fed: Federation, context: RunContext) -> Provenance | None:
         if not ((trained := context.get(Trained)) and (tracked := trained.contributions)):
             return None
+        if not trained.outcome.best_round:  # the starting model was kept, and no site has a part in that
+            return None
         if context.undoing:
             tracked = tracked._replace(whole_run=merged_contributions(context.undoing, tracked.whole_run))
         fed, findings = fed.within("provenance"), context.get(Findings)
-        return await trace_run(fed, context.census, context.model, tracked, findings, context.spec)
+        return await trace_run(fed, context.census, context.model.unfitted(), tracked, findings, context.spec)
 
 
 class UnlearningAnalysis(Analysis):
@@ -43,11 +45,11 @@ class UnlearningAnalysis(Analysis):
         assert undoing
         # The model keeps its classes, even one that only the removed site had.
         context.census = context.census.model_copy(update={"classes": model.card.classes})
-        fed = fed.among(context.census.sites_with("test"))
+        fed = fed.among(context.census.sites_with_any("test"))
         fed.announce(f"Taking {undoing.site} out of the model")
         context.model = unlearn_site(model, undoing)
-        before = await evaluate_splits(fed, "before", model)
-        subtracted = await evaluate_splits(fed, "subtracted", context.model)
+        before = await evaluate_splits(fed, "before", model, census=context.census)
+        subtracted = await evaluate_splits(fed, "subtracted", context.model, census=context.census)
         context.add(UnlearningResult(run=undoing.run, site=undoing.site, before=before, subtracted=subtracted))
 
     async def run_in_context(self, fed: Federation, context: RunContext) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from fedcore.analyses.concepts.section import described
-from fedcore.analyses.evaluation.intervals import Metrics
-from fedcore.analyses.evaluation.section import of_pooled
+from fedcore.analyses.evaluation.metrics import Metrics
+from fedcore.analyses.evaluation.summary import of_pooled
 from fedcore.analyses.provenance.label_noise import Mistake
 from fedcore.analyses.provenance.rankings import Ranking
 from fedcore.analyses.provenance.unlearning import UnlearningResult

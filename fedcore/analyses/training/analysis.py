@@ -8,6 +8,7 @@ from fedcore.analyses.base import Analysis, RunContext
 from fedcore.analyses.census.tasks import CountImages
 from fedcore.analyses.census.workflow import Census
 from fedcore.analyses.evaluation.analysis import PersonalLayers
+from fedcore.analyses.evaluation.fitting import fit_decision
 from fedcore.analyses.training.contributions import ContributionTracker
 from fedcore.analyses.training.section import SECTION
 from fedcore.analyses.training.strategies.base import check_enough_sites
@@ -48,7 +49,8 @@ class TrainingAnalysis(Analysis):
                 tracker.check_size(trainers, spec.participation.sample_size(trainers), spec.provenance.max_gigabytes)
         every = spec.concepts.follow_every if spec.concepts else None
         observer: Observer[Any] = context.get(Observer) or NO_OBSERVER
-        context.add(Training(model, spec.train, parts, observer, tracker, keep_every=every, noise=noise))
+        training = Training(model, spec.train, parts, observer, tracker, keep_every=every, noise=noise)
+        context.add(replace(training, start_competes=bool(context.upload) and not context.undoing))
 
     async def run_in_context(self, fed: Federation, context: RunContext) -> Trained[Any]:
         trained = await context.require(Training).run(fed, context.census)
@@ -67,17 +69,23 @@ async def train_baselines(
 ) -> AsyncIterator[tuple[Federation, str | None, Trained[Any]]]:
     """Trains on the pooled data, and at each site alone, with the federation's initial model, recipe and epochs.
 
-    Each baseline chooses its best round by its own validation data. It is yielded with the view that holds its steps,
-    and with its site, or None if it is centralised.
+    Each baseline chooses its best round and its decision rule by its own validation data. It is yielded with the view
+    that holds its steps, and with its site, or None if it is centralised.
     """
     recipe = training.spec.model_dump(exclude=FEDERATED_ONLY)
     parts = training.parts.model_copy(update={"personal": []})
     alone = Training(training.start, TrainSpec(**recipe), parts, NO_OBSERVER, is_baseline=True)
+    alone = replace(alone, start_competes=training.start_competes)
+
+    async def trained(scope: Federation, own: Census, stage: str) -> Trained[Any]:
+        found = await replace(alone, stage=stage).run(scope, own)
+        return replace(found, best=(await fit_decision(scope, own, found.best, spec))[0])
+
     if pool and "centralised" in (spec.baselines or []):
         scope = fed.within("centralised")
         holdings = await scope.among([pool]).collect("census", CountImages())
         pooled = Census(classes=census.classes, sites=holdings)
-        yield scope, None, await replace(alone, stage="Training on the pooled images").run(scope, pooled)
+        yield scope, None, await trained(scope, pooled, "Training on the pooled images")
     for number, site in enumerate(census.sites_with("train") if "alone" in (spec.baselines or []) else [], 1):
         scope, own = fed.within(f"alone-{number}"), Census(classes=census.classes, sites={site: census.sites[site]})
-        yield scope, site, await replace(alone, stage=f"Training {site} alone").run(scope, own)
+        yield scope, site, await trained(scope, own, f"Training {site} alone")

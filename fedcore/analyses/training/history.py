@@ -5,12 +5,13 @@ Only validation data has a say in which round is the best.
 
 import math
 from collections.abc import Sequence
+from typing import Annotated
 
 from fedcore.bus.journal import Participation
-from fedcore.core.values import Value
+from fedcore.core.values import IfSet, Value
 from fedcore.problems.multiclass import ValidationMetrics
 from fedcore.spec.privacy import PrivacySpec, Spend
-from fedcore.spec.train import Loss, Plateau, TrainSpec
+from fedcore.spec.train import Loss, Plateau, SelectBy, TrainSpec
 
 MIN_GAIN = 1e-4  # of the lowest loss so far, as in torch's ReduceLROnPlateau
 
@@ -41,10 +42,7 @@ class RoundRecord(Value):
     train_loss: float | None  # with noise, it stays at the sites
     val: ValidationMetrics | None
     validators: int  # a checksum of the sites that counted in `val`
-    merit: float = 0  # an observer's selection bonus, which is added to its macro-F1
-
-    def rank(self, val: ValidationMetrics | None) -> tuple[float, float]:
-        return (val.macro_f1 + self.merit, -val.loss) if val else (-float("inf"), 0)
+    merit: float = 0  # an observer's selection bonus, which is added to the metric that chooses the best round
 
     def scalars(self) -> dict[str, float]:
         return training_by_tag(self.train_loss, self.settings.learning_rate, self.val.as_written() if self.val else {})
@@ -58,11 +56,24 @@ def training_by_tag(loss: float | None, learning_rate: float, val: dict[str, flo
 
 class History(Value):
     rounds: list[RoundRecord]
+    select_by: Annotated[SelectBy | None, IfSet] = None
+    start: Annotated[ValidationMetrics | None, IfSet] = None  # of given weights, which compete as round 0
 
     @property
     def best_round(self) -> int:
-        """The best round, counted from 1. Ties go to the lower loss, and without validation data the last wins."""
-        return max((record.rank(record.val), number) for number, record in enumerate(self.rounds, 1))[1]
+        """The best round, counted from 1. Ties go to the lower loss, and without validation data the last wins.
+
+        It is 0 if the starting model is better. That has no observer's bonus, so it is compared without one.
+        """
+        best = max((self.rank(record.val, record.merit), number) for number, record in enumerate(self.rounds, 1))[1]
+        return 0 if (val := self.rounds[best - 1].val) and self.rank(self.start) > self.rank(val) else best
+
+    def rank(self, val: ValidationMetrics | None, bonus: float = 0) -> tuple[float, float]:
+        """Higher is better. Where validation has one class, and so no AUROC, the loss decides."""
+        if val is None:
+            return -math.inf, 0
+        score = -val.loss if self.select_by == "loss" else val.as_written().get(self.select_by or "macroF1", 0)
+        return score + bonus, -val.loss
 
     def is_complete(self, spec: TrainSpec) -> bool:
         done, stopping = len(self.rounds), spec.early_stopping

@@ -8,6 +8,14 @@ from fedcore.core.values import Json
 from fedcore.report.charts import Svg, as_svg, legend, line, mark_round, panel
 from fedcore.report.section import Finding, ReportSection, Rows, rows_from
 
+METRIC_NAMES = {
+    "macroF1": "macro-F1",
+    "weightedF1": "weighted F1",
+    "accuracy": "accuracy",
+    "auroc": "AUROC",
+    "loss": "loss",
+}
+
 
 def of_round(number: int, record: RoundRecord) -> Json:
     return {
@@ -27,10 +35,17 @@ def best_round(run: Json) -> int:
 
 
 def _findings(run: Json) -> Iterator[Finding]:
-    """The validation accuracy, which stands in while there is no test accuracy."""
-    if not run["test"] and (train := run["train"]) and (val := train["rounds"][train["bestRound"] - 1]["val"]):
-        examples, so_far = "images" if run["model"]["imageSize"] else "texts", " so far" * bool(run.get("soFar"))
-        best = f"The best of {len(train['rounds'])} rounds{so_far}, round {train['bestRound']}"
+    """Says if training gained nothing. The validation accuracy stands in while there is no test accuracy."""
+    if not (train := run["train"]):
+        return
+    rounds, so_far = len(train["rounds"]), " so far" * bool(run.get("soFar"))
+    if not train["bestRound"]:
+        metric = METRIC_NAMES[train["selectBy"]]
+        sentence = f"No round of training{so_far} beat the starting model's validation {metric}, so that model is kept."
+        yield Finding(sentence, "training", True)
+    elif not run["test"] and (val := train["rounds"][train["bestRound"] - 1]["val"]):
+        examples = "images" if run["model"]["imageSize"] else "texts"
+        best = f"The best of {rounds} rounds{so_far}, round {train['bestRound']}"
         yield Finding(f"{best}, gets {val['accuracy']:.1%} of the validation {examples} right.", "training")
 
 
@@ -42,18 +57,25 @@ def _rounds(run: Json) -> Rows:
         for one in (run["train"] or {}).get("rounds", [])
     )
     about = ["round", "sites", "missing", "rejected", "learningRate", "trainLoss"]
-    return rows_from([*about, "valAccuracy", "valMacroF1", "valWeightedF1", "valLoss"], counted)
+    auroc = ["valAuroc"] * ((run["train"] or {}).get("selectBy") == "auroc")
+    return rows_from([*about, "valAccuracy", "valMacroF1", "valWeightedF1", "valLoss", *auroc], counted)
 
 
 def _curves(train: Json) -> Iterator[Svg]:
     rounds, quality, loss = train["rounds"], panel("Validation"), panel("Loss")
-    for axes, key, series in [(quality, "accuracy", 0), (quality, "macroF1", 1), (loss, "loss", 0)]:
-        line(axes, ((record["round"], record["val"][key]) for record in rounds if record["val"]), series)
+    validated = [(0, train.get("startVal")), *((record["round"], record["val"]) for record in rounds)]
+    shown = [key for key in METRIC_NAMES if key in ("accuracy", "macroF1", train.get("selectBy")) and key != "loss"]
+    shown.sort(key=lambda key: key != "accuracy")
+    for axes, key, series in [*((quality, key, index) for index, key in enumerate(shown)), (loss, "loss", 0)]:
+        line(axes, ((number, val.get(key)) for number, val in validated if val), series)
     if has_loss := rounds[0]["trainLoss"] is not None:
         line(loss, ((record["round"], record["trainLoss"]) for record in rounds), 1)
     quality.set_ylim(bottom=min(quality.get_ylim()[0], 0.9), top=1.005)  # or a tiny change would look like a leap
     loss.set_ylim(bottom=0)
-    for axes, names in [(quality, ["accuracy", "macro-F1"]), (loss, ["validation", *["training"] * has_loss])]:
+    for axes, names in [
+        (quality, [METRIC_NAMES[key] for key in shown]),
+        (loss, ["validation", *["training"] * has_loss]),
+    ]:
         mark_round(axes, train["bestRound"])
         legend(axes, [*names, "best round"])
     yield as_svg(quality, "Validation accuracy and macro-F1 by round")
@@ -66,5 +88,6 @@ SECTION = ReportSection(
     findings_position=30,
     findings=_findings,
     tables=lambda run: [("rounds", _rounds(run))],
+    variables=lambda run, _: {"selected_by": METRIC_NAMES[(run["train"] or {}).get("selectBy", "macroF1")]},
     charts=lambda run: {"training": run["train"] and list(_curves(run["train"]))},
 )

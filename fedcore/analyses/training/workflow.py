@@ -1,19 +1,20 @@
 """The hub's training loop: rounds of training, each followed by validation.
 
-The best round by macro-F1 gives the run's model. A `Strategy` aggregates each round, and an `Observer` lets another
-analysis inspect the model after it.
+The best round by `train.selectBy` gives the run's model. A `Strategy` aggregates each round, and an `Observer` lets
+another analysis inspect the model after it.
 """
 
 import zlib
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Generic, TypeVar
 
 import numpy as np
 from pydantic import Field
 
 from fedcore.analyses.census.workflow import Census, welcome
-from fedcore.analyses.evaluation.tasks import Validate
+from fedcore.analyses.evaluation.small_classes import Inclusion
+from fedcore.analyses.evaluation.validation import Validation
 from fedcore.analyses.training.contributions import ContributionRefs, ContributionTracker, SaveContribution
 from fedcore.analyses.training.history import History, RoundRecord, next_settings
 from fedcore.analyses.training.strategies.base import FIT, Round, Step, StrategyState, strategy_of
@@ -38,7 +39,7 @@ class Observer(Generic[Seen]):
     start: Seen
     # It is given the sites that validated, the model, its state, their accuracy, and how long to wait for them.
     observe: Callable[[Federation, Classifier, Seen, float | None, WaitFor], Awaitable[Seen]]
-    selection_bonus: Callable[[Seen], float] = lambda seen: 0  # added to the round's macro-F1 in choosing the best
+    selection_bonus: Callable[[Seen], float] = lambda seen: 0  # added to the round's metric in choosing the best
     preferences: Callable[[Seen], dict[str, float]] = lambda seen: {}  # by site: log-odds of being sampled
     status_line: Callable[[Seen], list[str]] = lambda seen: []  # sentences on the latest round
     scalars: Callable[[Seen], dict[str, float]] = lambda seen: {}  # the latest round's values, by TensorBoard tag
@@ -87,6 +88,7 @@ class Outcome(Value):
     best_round: int
     final: Weights  # the last round's
     personal: dict[str, Weights]  # each site's own layers in the best round
+    left_out: str | None = None  # why validation lacked some examples, if it did
 
 
 @dataclass(frozen=True)
@@ -113,10 +115,19 @@ class Training(Generic[Seen]):
     is_baseline: bool = False
     keep_every: int | None = None
     noise: Noise | None = None
+    start_competes: bool = False  # were the starting weights trained for these classes, so that they may be the best?
+    inclusion: Inclusion | None = None  # of small classes in validation. `run` decides it.
 
     async def run(self, fed: Federation, census: Census) -> Trained[Seen]:
+        validators = fed.among(census.sites_with_any("val")).panel()
+        inclusion = await self._validation(self.start).inclusion(validators, census)
+        return await replace(self, inclusion=inclusion)._train(fed, census, validators)
+
+    async def _train(self, fed: Federation, census: Census, validators: Federation) -> Trained[Seen]:
         kind: Any = Checkpoint[type(self.observer.start)]  # type: ignore[misc]
-        start, history = Snapshot(weights=self.start.weights), History(rounds=[])
+        start = Snapshot(weights=self.start.weights)
+        of_start, _ = await self._validate(validators.within("start"), start) if self.start_competes else (None, [])
+        history = History(rounds=[], select_by=self.spec.select_by, start=of_start)
         first = kind(
             census=census, history=history, latest=start, best=start, memory=StrategyState(), seen=self.observer.start
         )
@@ -126,7 +137,13 @@ class Training(Generic[Seen]):
         self._report_progress(fed, end)
         best_round, best = await self._choose_best(fed, end)
         personal = await self._personal_layers(fed, best)
-        outcome = Outcome(history=end.history, best_round=best_round, final=end.latest.weights, personal=personal)
+        outcome = Outcome(
+            history=end.history,
+            best_round=best_round,
+            final=end.latest.weights,
+            personal=personal,
+            left_out=self.inclusion.left_out if self.inclusion else None,
+        )
         tracked = None
         if self.tracker and fed.protection.masks_updates:
             tracked = await self._save_site_contributions(fed, best)
@@ -152,24 +169,25 @@ class Training(Generic[Seen]):
         attendance = await fed.attendance(FIT)
         latest = await self._snapshot(fed, state.latest, step, number)
 
-        validators = fed.among(state.census.sites_with("val"))
+        validators = fed.among(state.census.sites_with_any("val"))
         wait_for: WaitFor = "quorum"
         if "asynchrony" in strategy.needs:  # the sites that counted are idle, and the others would delay the round
             validators, wait_for = fed.among(set(validators.sites) & set(attendance.counted)), "those present"
         validators = validators.panel()
-        val = await self._validate(validators, latest, wait_for)
+        val, counted = await self._validate(validators, latest, wait_for)
         model = self.start.with_weights(latest.weights)
-        seen = await observer.observe(validators, model, state.seen, val.accuracy if val else None, wait_for)
+        observed = validators.among(set(validators.sites) & set(state.census.sites_with("val")))
+        seen = await observer.observe(observed, model, state.seen, val.accuracy if val else None, wait_for)
 
         record = RoundRecord(
             attendance=attendance,
             settings=settings,
             train_loss=None if self.noise else step.loss,
             val=val,
-            validators=zlib.crc32(repr((await fed.attendance("val")).counted).encode()) if val else 0,
+            validators=zlib.crc32(repr(counted).encode()) if val else 0,
             merit=observer.selection_bonus(seen),
         )
-        history = History(rounds=[*earlier, record])
+        history = state.history.model_copy(update={"rounds": [*earlier, record]})
         best = latest if history.best_round == number else state.best
         census = state.census if self.is_baseline else await welcome(fed, state.census, with_refused=False)
         spent = sorted(state.latest.books.scopes_with(state.best.books) - latest.books.scopes_with(best.books))
@@ -216,25 +234,26 @@ class Training(Generic[Seen]):
         return RunContributions(Contributions(layout=layout, weights=first, sites=[], by_site=none), [], sites or None)
 
     async def _choose_best(self, fed: Federation, end: Checkpoint[Seen]) -> tuple[int, Snapshot]:
-        rounds, best_round = end.history.rounds, end.history.best_round
+        history, rounds, best_round = end.history, end.history.rounds, end.history.best_round
         if best_round != len(rounds) and len({record.validators for record in rounds}) > 1:
             # The rounds were validated at different sites, so the best may only have met the easiest ones.
             fed.announce("Choosing the best round")
-            validators = fed.among(end.census.sites_with("val")).panel()
-            of_best = rounds[best_round - 1].rank(await self._validate(validators.within("best"), end.best))
-            if rounds[-1].rank(await self._validate(validators.within("last"), end.latest)) >= of_best:
+            validators = fed.among(end.census.sites_with_any("val")).panel()
+            of_best, _ = await self._validate(validators.within("best"), end.best)
+            of_last, _ = await self._validate(validators.within("last"), end.latest)
+            bonuses = (rounds[-1].merit, rounds[best_round - 1].merit) if best_round else (0, 0)
+            if history.rank(of_last, bonuses[0]) >= history.rank(of_best, bonuses[1]):
                 return len(rounds), end.latest
         return best_round, end.best
 
     async def _validate(
         self, fed: Federation, snapshot: Snapshot, wait_for: WaitFor = "quorum"
-    ) -> ValidationMetrics | None:
-        if not fed.sites:
-            return None
-        model = self.start.with_weights(snapshot.weights)
-        task = Validate(model=model, has_fixed_features=self.parts.has_fixed_features)
-        stats = await fed.recalling(snapshot.personal_at).sum("val", task, wait_for)
-        return stats.metrics() if stats.confusion.any() else None
+    ) -> tuple[ValidationMetrics | None, list[str]]:
+        validation = self._validation(self.start.with_weights(snapshot.weights))
+        return await validation.run(fed.recalling(snapshot.personal_at), self.inclusion, wait_for)
+
+    def _validation(self, model: Classifier) -> Validation:
+        return Validation(model, self.parts.has_fixed_features, has_auroc=self.spec.select_by == "auroc")
 
     async def _personal_layers(self, fed: Federation, snapshot: Snapshot) -> dict[str, Weights]:
         if not snapshot.personal_at:

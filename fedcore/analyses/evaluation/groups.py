@@ -1,0 +1,201 @@
+"""Figures by group of patients, and each site's number of examples in each group.
+
+The groups of all columns lie along one axis, and each column ends with a place for the examples that are in none.
+Groups get proportions and no histogram of scores, which would tie a single example's score to its sex or age.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, ClassVar
+
+import numpy as np
+
+from fedcore.analyses.census.groups import Grouping
+from fedcore.analyses.census.workflow import Census
+from fedcore.analyses.evaluation.pooling import Pooled
+from fedcore.analyses.evaluation.small_classes import secure
+from fedcore.analyses.evaluation.tasks import Evaluate
+from fedcore.core.values import Array, Value
+from fedcore.data.manifest import SPLITS, Example
+from fedcore.data.patients import patient_numbers
+from fedcore.problems.multiclass import RATES, Cases
+from fedcore.problems.patients import Moments, count_patients, moments_of
+from fedcore.protocol.federation import Federation
+from fedcore.protocol.site import Site
+from fedcore.protocol.sums import Bounds, Counts
+from fedcore.protocol.tasks import R, Task, task
+
+FIGURES = ("accuracy", *RATES)  # all but the first only for two classes
+ByGroup = dict[str, dict[str, list[Moments]]]  # by column and group, for each of the FIGURES. A withheld one is all 0.
+
+
+class GroupSums(Value):
+    moments: Annotated[Array, Bounds(low=0)]  # (groups, FIGURES, the fields of Moments)
+
+
+class GroupCounts(Value):
+    """The examples in each group, by column. A count is 0 where a site's policy withholds it."""
+
+    groupings: list[Grouping]
+    pooled: dict[str, dict[str, int]]
+    by_site: dict[str, dict[str, dict[str, int]]] | None
+
+
+class _ByGroup(Task[R]):
+    work: ClassVar[str] = "evaluate"
+    groupings: list[Grouping]
+
+    def columns_read(self) -> list[str]:
+        return [grouping.column for grouping in self.groupings]
+
+    @property
+    def size(self) -> int:
+        return sum(len(grouping.names) + 1 for grouping in self.groupings)
+
+
+@task("CountGroups")
+class CountGroups(_ByGroup[Counts]):
+    """The number of examples in each group leaves, unless it has too few patients or would give away one that has."""
+
+    classes: list[str]
+
+    def run(self, site: Site) -> Counts:
+        members = _members(self.groupings, examples := site.data.examples(*SPLITS, classes=self.classes))
+        patients = count_patients(members, np.array(patient_numbers(examples)))
+        return Counts(counts=members.sum(axis=0) * publishable(self.groupings, patients[:, None], site.least_patients))
+
+    def zero(self) -> Counts:
+        return Counts(counts=np.zeros(self.size, np.int64))
+
+
+@task("CountGroupPatients")
+class CountGroupPatients(_ByGroup[Counts]):
+    """The patients in each group leave, only in a secure sum. With `shown`, those groups' patients of each class do."""
+
+    test: Evaluate
+    shown: Array | None = None
+
+    def reads_small_groups(self) -> bool:
+        return True
+
+    def run(self, site: Site) -> Counts:
+        examples, cases = self.test.cases(site)
+        return Counts(counts=_patients(self.groupings, _members(self.groupings, examples), cases, self.shown))
+
+    def zero(self) -> Counts:
+        return Counts(counts=np.zeros((self.size, 1 if self.shown is None else 2), np.int64))
+
+
+@task("EvaluateGroups")
+class EvaluateGroups(_ByGroup[GroupSums]):
+    """Each group's counts of right answers leave. Unless they are in a secure sum, small groups are left out."""
+
+    test: Evaluate
+    shown: Array | None = None  # (groups, FIGURES) that have enough patients at all sites together
+
+    def reads_small_groups(self) -> bool:
+        return self.shown is not None or self.test.reads_small_groups()
+
+    def run(self, site: Site) -> GroupSums:
+        positive = self.test.model.card.positive
+        return group_sums(self.groupings, *self.test.cases(site), positive, site.least_patients, self.shown)
+
+    def zero(self) -> GroupSums:
+        return GroupSums(moments=np.zeros((self.size, len(FIGURES), len(Moments._fields)), np.int64))
+
+
+def group_sums(
+    groupings: list[Grouping],
+    examples: Sequence[Example],
+    cases: Cases,
+    positive: int | None,
+    least: int = 1,
+    shown: np.ndarray | None = None,
+) -> GroupSums:
+    """The sums of the `shown` figures, or else of those that have `least` patients among these examples."""
+    members, trials = _members(groupings, examples), [(cases.predicted == cases.labels, np.ones(len(examples), bool))]
+    trials += [(hit[:, positive or 0], trial[:, positive or 0]) for hit, trial in cases.rate_trials()]
+    if shown is None:
+        whole = publishable(groupings, _patients(groupings, members, cases, None), least)
+        by_class = None if positive is None else _patients(groupings, members, cases, whole)
+        shown = _figures_shown(groupings, whole, by_class, least)
+    moments = [moments_of(hit[:, None], trial[:, None] & members, cases.patients) for hit, trial in trials]
+    return GroupSums(moments=np.stack(moments, axis=1) * shown[..., None].astype(bool))
+
+
+def publishable(groupings: list[Grouping], patients: np.ndarray, least: int) -> np.ndarray:
+    """Which groups may have figures, from their `patients` as (groups, classes).
+
+    A total less the published groups gives the others together. While those are too few, the smallest group joins them.
+    """
+
+    def is_small(counts: np.ndarray) -> np.ndarray:
+        return (counts > 0) & (counts < least)
+
+    shown = patients.any(axis=1) & ~is_small(patients).any(axis=1)
+    for _, places in _places(groupings):
+        own, counts = shown[places], patients[places]
+        own[-1] = False
+        # A patient may be in several groups, so the largest count is all that the others surely have together.
+        while (lacking := is_small(counts[~own].max(axis=0))).any() and (able := own & counts[:, lacking].any(1)).any():
+            own[np.flatnonzero(able)[counts[able].sum(axis=1).argmin()]] = False
+    return shown
+
+
+def by_group(groupings: list[Grouping], sums: GroupSums) -> ByGroup:
+    rows = [[Moments(*moments) for moments in figures] for figures in sums.moments.tolist()]
+    return {one.column: dict(zip(one.names, rows[places][:-1], strict=True)) for one, places in _places(groupings)}
+
+
+async def evaluate_groups(pooled: Pooled, census: Census, groupings: list[Grouping]) -> ByGroup | None:
+    """Groups that are small at a site count through a secure sum, where there can be one. None if a site is lost."""
+    fed, test, key, shown = pooled.fed, pooled.test, f"{pooled.key}.groups", None
+    least = max(census.sites[site].least_group for site in fed.sites)
+    if least > 1 and (masked := secure(fed)):
+        fed, count = masked, CountGroupPatients(groupings=groupings, test=test)
+        if not (patients := await fed.sum_of_all(f"{key}-patients", count)):
+            return None
+        whole, by_class = publishable(groupings, patients.counts, least), None
+        if test.model.card.positive is not None:
+            by_class = await fed.sum_of_all(f"{key}-classes", count.model_copy(update={"shown": whole}))
+        shown = _figures_shown(groupings, whole, by_class.counts if by_class else None, least)
+    sums = await fed.sum_of_all(key, EvaluateGroups(groupings=groupings, test=test, shown=shown))
+    return by_group(groupings, sums) if sums else None
+
+
+async def count_groups(fed: Federation, census: Census, groupings: list[Grouping]) -> GroupCounts:
+    def named(reply: Counts) -> dict[str, dict[str, int]]:
+        return {
+            one.column: dict(zip(one.names, reply.counts[at].tolist(), strict=False)) for one, at in _places(groupings)
+        }
+
+    total, by_site = await fed.itemise("groups", CountGroups(groupings=groupings, classes=census.classes))
+    return GroupCounts(
+        groupings=groupings,
+        pooled=named(total),
+        by_site=by_site and {site: named(own) for site, own in by_site.items()},
+    )
+
+
+def _figures_shown(groupings: list[Grouping], whole: np.ndarray, by_class: np.ndarray | None, least: int) -> np.ndarray:
+    in_detail = whole & (False if by_class is None else publishable(groupings, by_class, least))
+    return np.stack([whole, *[in_detail] * len(RATES)], axis=1)
+
+
+def _patients(groupings: list[Grouping], members: np.ndarray, cases: Cases, shown: np.ndarray | None) -> np.ndarray:
+    """Each group's patients. With `shown` they are by class, and the other groups count as each column's rest."""
+    if shown is None:
+        return count_patients(members, cases.patients)[:, None]
+    members = members & shown.astype(bool)
+    for _, places in _places(groupings):
+        members[:, places.stop - 1] = ~members[:, places][:, :-1].any(axis=1)
+    return count_patients(members[..., None] & cases.is_positive[:, None], cases.patients)
+
+
+def _members(groupings: list[Grouping], examples: Sequence[Example]) -> np.ndarray:
+    return np.hstack([one.places(examples)[:, None] == np.arange(len(one.names) + 1) for one in groupings])
+
+
+def _places(groupings: list[Grouping]) -> Iterator[tuple[Grouping, slice]]:
+    start = 0
+    for grouping in groupings:
+        yield grouping, slice(start, start := start + len(grouping.names) + 1)

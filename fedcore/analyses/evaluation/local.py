@@ -1,0 +1,21 @@
+"""The test figures of predictions that are all at hand: for a site's own report, and for `fedcore evaluate`."""
+
+from collections.abc import Sequence
+
+from fedcore.analyses.census.groups import Grouping, agree, describe
+from fedcore.analyses.evaluation.groups import by_group, group_sums
+from fedcore.analyses.evaluation.metrics import metrics_of_cases
+from fedcore.analyses.evaluation.workflow import EvaluationResult
+from fedcore.data.class_names import class_key
+from fedcore.data.manifest import Example
+from fedcore.problems.multiclass import Cases
+
+
+def evaluate_locally(
+    examples: Sequence[Example], cases: Cases, positive: int | None, agreed: Sequence[Grouping]
+) -> EvaluationResult:
+    """It has all the examples' columns of groups. Numbers keep the bands that a run `agreed` on, so they compare."""
+    bands = {class_key(grouping.column): grouping for grouping in agreed if grouping.edges}
+    groupings = [bands.get(class_key(own.column), own) for own in agree([describe(examples, None, least=1)])]
+    groups = by_group(groupings, group_sums(groupings, examples, cases, positive)) if groupings else None
+    return EvaluationResult(**dict(metrics_of_cases(cases, positive)), by_site=None, by_group=groups)

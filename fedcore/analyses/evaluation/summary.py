@@ -1,0 +1,183 @@
+"""The test metrics as summary.json has them. A figure that is undefined or withheld is null, with a reason."""
+
+from collections.abc import Iterator
+from statistics import fmean
+
+from pydantic.alias_generators import to_camel
+
+from fedcore.analyses.evaluation.group_gaps import gaps
+from fedcore.analyses.evaluation.groups import FIGURES, ByGroup, GroupCounts
+from fedcore.analyses.evaluation.intervals import Estimate, proportion
+from fedcore.analyses.evaluation.metrics import ClassMetrics, Metrics
+from fedcore.analyses.evaluation.workflow import Evaluation, EvaluationResult
+from fedcore.core.errors import listing
+from fedcore.core.values import Json
+from fedcore.models.classifier import ModelConfig
+from fedcore.problems.patients import Moments
+from fedcore.spec.evaluation import EvaluationSpec
+
+PARTS = {"test": "test", "personalised": "personalised", "external": "held-out"}
+BY_CLASS = ("sensitivity", "specificity", "ppv", "npv", "auroc", "averagePrecision")
+FEW_CLASSES = 30  # which always get whole confusion matrices
+MAX_CELLS = 250_000  # in one matrix, or in all the sites' together. Beyond that, only what has examples is written.
+UNDEFINED = {
+    "sensitivity": "No example is {}.",
+    "specificity": "Every example is {}.",
+    "ppv": "The model called no example {}.",
+    "npv": "The model called every example {}.",
+}
+NOT_STORED = dict.fromkeys(("ppv", "npv", "averagePrecision"), "The version that made the run did not compute it.")
+SMALL_GROUP = (
+    "The group has no examples here, or its figures would give away fewer patients than a site's policy allows."
+)
+SMALL_CLASS = "These figures would give away fewer patients of a class than a site's policy allows."
+
+
+def of_evaluation(evaluation: Evaluation, classes: list[str]) -> Json:
+    parts = {name: (result := getattr(evaluation, name)) and of_result(result, classes) for name in PARTS}
+    return parts | {"groups": evaluation.groups and _of_counts(evaluation.groups)}
+
+
+def of_pooled(metrics: Metrics | None, classes: list[str]) -> Json | None:
+    return _of_metrics(metrics, classes) if metrics else None
+
+
+def of_result(result: EvaluationResult, classes: list[str]) -> Json:
+    sites, pooled = result.by_site or {}, _of_metrics(result, classes)
+    if result.hidden_sites:
+        why = "with the pooled figures, they would give away a class with few patients."
+        pooled["whyNull"]["bySite"] = f"The figures of {listing(result.hidden_sites)} are withheld: {why}"
+    positive = None if result.positive is None else classes[result.positive]
+    return pooled | {
+        "bySite": {site: _of_metrics(metrics, classes, len(sites)) for site, metrics in sites.items()} or None,
+        "byGroup": _of_groups(result.by_group, positive) if result.by_group else None,
+    }
+
+
+def of_decision(card: ModelConfig, spec: EvaluationSpec, evaluation: Evaluation) -> Json | None:
+    """The model's decision rule, if any of it was fitted, in this run or in the one that the model came from."""
+    rule, fitted, point = card.rule, evaluation.fitted, spec.operating_point
+    if rule.temperature == 1 and rule.threshold is None and rule.set_threshold is None:
+        return None
+    return {
+        "temperature": rule.temperature,
+        "positive": None if card.positive is None else card.classes[card.positive],
+        "threshold": rule.threshold,
+        "target": point.model_dump(exclude_none=True) if point and rule.threshold is not None else None,
+        "coverage": rule.coverage,
+        "setThreshold": rule.set_threshold,
+        "validation": fitted and {"images": fitted.images, "patients": fitted.patients},
+    }
+
+
+def warnings(evaluation: Evaluation) -> Iterator[str]:
+    yield from evaluation.fitted.warnings if evaluation.fitted else ()
+    for part, name in PARTS.items():
+        if result := getattr(evaluation, part):
+            if result.left_out:
+                yield f"The {name} figures lack some examples, so no mean over classes is given. {result.left_out}"
+            yield from (doubt if part == "test" else f"In the {name} figures: {doubt}" for doubt in result.doubts)
+
+
+def confusion_cells(metrics: Json) -> list[list[int]]:
+    """The true class, the predicted class and the count of each cell that is not empty, from either written form."""
+    if metrics["confusion"] is None:
+        return metrics["confusionCells"]
+    return [[true, column, n] for true, row in enumerate(metrics["confusion"]) for column, n in enumerate(row) if n]
+
+
+def _of_metrics(metrics: Metrics, classes: list[str], matrices: int = 1) -> Json:
+    """`matrices` is how many such sets of metrics are written side by side."""
+    is_whole = len(classes) <= FEW_CLASSES or matrices * len(classes) ** 2 <= MAX_CELLS
+    cells = {} if is_whole else {"confusionCells": [list(cell) for cell in metrics.cells]}
+    by_class = {name: _of_class(own, name) for name, own in zip(classes, metrics.classes, strict=True)}
+    for own in by_class.values() if metrics.patients is None else ():
+        own["whyNull"] = own.get("whyNull", {}) | NOT_STORED
+    positive = None if metrics.positive is None else classes[metrics.positive]
+    overall = _means(by_class, metrics.left_out) if positive is None else by_class[positive]
+    intervals = {to_camel(name): list(interval) for name, interval in metrics.intervals.items()}
+    why_null = dict.fromkeys(("macroF1", "balancedAccuracy"), metrics.left_out) if metrics.left_out else {}
+    return {
+        **{to_camel(name): getattr(metrics, name) for name in ("accuracy", "macro_f1", "weighted_f1", "loss")},
+        "balancedAccuracy": _means(by_class, metrics.left_out)["sensitivity"],
+        "positive": positive,
+        **{name: overall[name] for name in BY_CLASS},
+        "images": metrics.images,
+        "patients": metrics.patients,
+        "intervals": intervals | overall["intervals"],
+        "whyNull": why_null | overall.get("whyNull", {}) | (NOT_STORED if metrics.patients is None else {}),
+        "byClass": {name: own for name, own in by_class.items() if is_whole or matrices == 1 or own["images"]},
+        "confusion": metrics.confusion if is_whole else None,
+        **cells,
+        "curves": {name: _curves(own.curve) for name, own in zip(classes, metrics.classes, strict=True) if own.curve},
+        "calibration": {
+            "ece": metrics.calibration_error,
+            "brier": metrics.brier,
+            "bins": [dict(zip(("images", "accuracy", "confidence"), row, strict=True)) for row in metrics.reliability],
+        },
+        "predictionSets": (sets := metrics.sets)
+        and _written({"coverage": sets.coverage})
+        | {"meanSize": sets.mean_size, "empty": sets.empty, "single": sets.single},
+    }
+
+
+def _of_class(own: ClassMetrics, name: str) -> Json:
+    figures = _written({figure: getattr(own, figure) for figure in (*UNDEFINED, "auroc")})
+    why_null = {figure: why.format(name) for figure, why in UNDEFINED.items() if figures[figure] is None}
+    if not own.auroc:
+        why_null |= dict.fromkeys(
+            ("auroc", "averagePrecision"), why_null.get("sensitivity") or why_null.get("specificity", "")
+        )
+    written = {"images": own.images, **figures, "averagePrecision": own.average_precision}
+    return written | ({"whyNull": why_null} if why_null else {})
+
+
+def _means(by_class: dict[str, Json], left_out: str | None) -> Json:
+    """Macro averages, each over the classes that have the figure."""
+    values = {name: [own[name] for own in by_class.values() if own[name] is not None] for name in BY_CLASS}
+    means = {name: fmean(found) if found and not left_out else None for name, found in values.items()}
+    why_null = {name: left_out or "The examples are all of one class." for name, mean in means.items() if mean is None}
+    return means | {"intervals": {}, "whyNull": why_null}
+
+
+def _written(estimates: dict[str, Estimate | None]) -> Json:
+    values = {name: estimate.value if estimate else None for name, estimate in estimates.items()}
+    return values | {"intervals": {name: list(estimate[1:]) for name, estimate in estimates.items() if estimate}}
+
+
+def _curves(points: list[tuple[int, int]]) -> Json:
+    negatives, positives = points[-1]
+    return {
+        "roc": [[0.0, 0.0], *([false / negatives, true / positives] for false, true in points)],
+        "precisionRecall": [[true / positives, true / (true + false)] for false, true in points],
+    }
+
+
+def _of_counts(counts: GroupCounts) -> Json:
+    return {
+        column: {
+            "edges": edges,
+            "images": counts.pooled[column],
+            "bySite": counts.by_site and {site: own[column] for site, own in counts.by_site.items()},
+        }
+        for column, edges in ((grouping.column, grouping.edges) for grouping in counts.groupings)
+    }
+
+
+def _of_groups(by_group: ByGroup, positive: str | None) -> Json:
+    written = {
+        column: {group: _of_group(figures, positive) for group, figures in groups.items()}
+        for column, groups in by_group.items()
+    }
+    for gap in gaps(by_group):
+        written[gap.column][gap.group]["worse"][gap.figure] = {"others": gap.others, "p": gap.p}
+    return written
+
+
+def _of_group(figures: list[Moments], positive: str | None) -> Json:
+    whole, names = figures[0], FIGURES if positive else FIGURES[:1]
+    estimates = {name: proportion(moments) for name, moments in zip(names, figures, strict=False)}
+    withheld = None if any(moments.trials for moments in figures[1:]) else SMALL_CLASS if whole.trials else SMALL_GROUP
+    why_null = {name: withheld or UNDEFINED[name].format(positive) for name, found in estimates.items() if not found}
+    counts = {"images": whole.trials or None, "patients": whole.patients or None}
+    return counts | _written(estimates) | {"whyNull": why_null, "worse": {}}

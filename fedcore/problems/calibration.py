@@ -1,0 +1,55 @@
+"""The mathematics of fitting a `Decision` on validation data, from sums: a temperature, and quantiles of scores."""
+
+import math
+
+import numpy as np
+
+from fedcore.problems.multiclass import Cases, log_softmax
+
+TEMPERATURES = 2.0 ** np.linspace(-4, 6, 41)
+ROUNDING = 1e-5  # more than a secure sum's, and less than an example's weight
+
+
+def losses_by_temperature(cases: Cases) -> np.ndarray:
+    """The summed cross-entropy at each of the `TEMPERATURES`: against the labels, and against all classes alike."""
+    rows, losses = np.arange(len(cases.labels)), np.zeros((2, len(TEMPERATURES)))
+    for index, temperature in enumerate(TEMPERATURES):
+        logs = log_softmax(cases.logits / temperature)
+        losses[:, index] = -logs[rows, cases.labels].sum(), -logs.mean(axis=1).sum()
+    return losses
+
+
+def best_temperature(losses: np.ndarray, patients: int) -> float:
+    """Temperature scaling (Guo et al. 2017).
+
+    The labels are smoothed as in Platt's (1999) method, or faultless validation data would make the model certain.
+    """
+    from scipy.interpolate import CubicSpline
+
+    smoothing, places = 1 / (patients + 2), np.log(TEMPERATURES)
+    finer = np.linspace(places[0], places[-1], 100 * len(places))
+    loss = CubicSpline(places, (1 - smoothing) * losses[0] + smoothing * losses[1])(finer)
+    return float(np.exp(finer[loss.argmin()])) if np.ptp(loss) > ROUNDING else 1.0
+
+
+def patient_weights(cases: Cases) -> np.ndarray:
+    """Weights with which each patient counts once."""
+    _, places, sizes = np.unique(cases.patients, return_inverse=True, return_counts=True)
+    return 1 / sizes[places]
+
+
+def misses_allowed(sensitivity: float, positives: int) -> int:
+    return positives - math.ceil(sensitivity * positives - 1e-9)
+
+
+def weight_outside_sets(coverage: float, patients: int) -> float:
+    """The weight of validation examples whose sets may miss their class. Below 0, the patients are too few.
+
+    This is hierarchical conformal prediction (Lee, Barber and Willett 2023): a new patient counts as one more whose
+    sets all miss. With one example for each patient it is the usual split conformal method.
+    """
+    return (1 - coverage) * (patients + 1) - 1 + ROUNDING
+
+
+def patients_needed(coverage: float) -> int:
+    return math.ceil((1 - ROUNDING) / (1 - coverage) - 1)

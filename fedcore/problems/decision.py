@@ -1,0 +1,48 @@
+"""A classifier's decision rule: its positive class, temperature, operating point and conformal threshold.
+
+The rule is fitted on validation data and stored in the model's card, so it applies wherever the model predicts.
+"""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from pydantic import Field
+
+from fedcore.core.values import Value
+
+NEGATIVE_NAME = re.compile(
+    r"0|false|no|none|neg|negative|normal|benign|healthy|control|absent|other|(no|not)[\W_].+|non[\W_]?.+",
+    re.IGNORECASE,
+)
+POSITIVE_NAME = re.compile(r"1|true|yes|pos|positive|abnormal|malignant|present|cancer|diseased?", re.IGNORECASE)
+
+
+class Decision(Value):
+    """How logits become probabilities, a class and a prediction set. The default is softmax and argmax."""
+
+    positive: int | None = Field(None, ge=0, le=1)  # of two classes
+    temperature: float = Field(1.0, gt=0, allow_inf_nan=False)  # divides the logits
+    threshold: float | None = None  # the positive class is predicted from this probability on
+    set_threshold: float | None = None  # a class is in the prediction set from this probability on
+    coverage: float | None = None  # that the prediction sets were fitted for
+
+    def labels(self, probabilities: np.ndarray) -> np.ndarray:
+        if self.threshold is None or self.positive is None:
+            return probabilities.argmax(axis=1)
+        return np.where(probabilities[:, self.positive] >= self.threshold, self.positive, 1 - self.positive)
+
+    def sets(self, probabilities: np.ndarray) -> np.ndarray | None:
+        """Whether each class is in each example's conformal prediction set, or None if the rule has no sets."""
+        return None if self.set_threshold is None else probabilities >= self.set_threshold
+
+
+ARGMAX = Decision()
+
+
+def default_positive(classes: Sequence[str]) -> int | None:
+    """The positive one of two classes: by names such as "normal" and "malignant", or else the second."""
+    if len(classes) != 2:
+        return None
+    first, second = (bool(POSITIVE_NAME.fullmatch(name)) - bool(NEGATIVE_NAME.fullmatch(name)) for name in classes)
+    return 0 if first > second else 1

@@ -1,0 +1,72 @@
+"""`fedcore evaluate`: a finished model's test figures on all of other labelled data, computed on this machine."""
+
+from collections import Counter
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from fedcore.analyses.census.groups import Grouping
+from fedcore.analyses.evaluation.local import evaluate_locally
+from fedcore.analyses.evaluation.summary import of_result
+from fedcore.analyses.site_results import HOME
+from fedcore.core.errors import InputError, listing
+from fedcore.core.values import Json
+from fedcore.data.dataset import Dataset, freeze
+from fedcore.data.manifest import SPLITS, Example, Manifest, Progress
+from fedcore.data.patients import patient_numbers
+from fedcore.models.classifier import Classifier
+from fedcore.problems.multiclass import Cases
+from fedcore.runs.folder import read_home, read_summary
+
+
+def groupings_of(folder: Path) -> list[Grouping]:
+    """The groups that the run gave its figures by."""
+    if (folder / HOME).exists():
+        return read_home(folder).groupings
+    groups = read_summary(folder, so_far=True).get("groups") or {}
+    return [Grouping(column=column, names=list(own["images"]), edges=own["edges"]) for column, own in groups.items()]
+
+
+def evaluate(
+    model: Classifier, manifest: Manifest, groupings: list[Grouping], warn: Callable[[str], object], progress: Progress
+) -> Json:
+    """The figures in the form of summary.json's `test`. Every split counts, and no small group is withheld."""
+    card = model.card
+    if manifest.has_texts != card.reads_texts:
+        reads, has = ("texts", "images") if card.reads_texts else ("images", "texts")
+        raise InputError(f"The run's model reads {reads}, and the data holds {has}. Give other data.")
+    with TemporaryDirectory() as folder:
+        freeze(manifest, Path(folder))
+        examples = (data := Dataset(Path(folder))).examples(*SPLITS, classes=card.classes)
+        _check_classes(manifest, examples, card.classes, warn)
+        logits = _logits(model, data, examples, progress)
+    index = {name: label for label, name in enumerate(card.classes)}
+    labels = np.array([index[example.label] for example in examples])
+    cases = Cases(logits, labels, np.array(patient_numbers(examples)), card.rule)
+    return of_result(evaluate_locally(examples, cases, card.positive, groupings), card.classes)
+
+
+def _check_classes(manifest: Manifest, kept: list[Example], classes: list[str], warn: Callable[[str], object]) -> None:
+    known = {(example.origin, example.file, example.row) for example in kept}
+    others = Counter(one.label for one in manifest.examples if (one.origin, one.file, one.row) not in known)
+    advice = f'The model has {listing(classes, 10)}, and "classes" in a dataset file renames the data\'s.'
+    if not kept:
+        raise InputError(f"The data's classes are {listing(sorted(others), 10)}, and the model knows none. {advice}")
+    if others:
+        warn(f"Left out: {others.total():,} examples of {listing(sorted(others))}. {advice}")
+
+
+def _logits(model: Classifier, data: Dataset, examples: list[Example], progress: Progress) -> np.ndarray:
+    from fedcore.models.networks import network_of
+
+    card, network, parts = model.card, network_of(model), list[np.ndarray]()
+    prepared = (data.prepared(example, card.preparation) for example in examples)
+    while batch := list(islice(prepared, network.batch_size)):
+        progress(len(parts) * network.batch_size, len(examples))
+        parts.append(network.logits(np.stack(batch))[:, card.outputs])
+    if not np.isfinite(logits := np.concatenate(parts)).all():
+        raise InputError("The model's outputs on this data are not finite, so it has no figures.")
+    return logits

@@ -1,0 +1,72 @@
+"""Sites whose examples have planted logits, so that a whole evaluation runs on the real bus without a network."""
+
+from contextlib import asynccontextmanager
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from fedcore.analyses.base import RunContext
+from fedcore.analyses.census.workflow import protected, take_census
+from fedcore.analyses.evaluation.analysis import EvaluationAnalysis
+from fedcore.data.manifest import Example, Manifest, Origin
+from fedcore.data.preprocessing import ResizeCrop
+from fedcore.models.classifier import Classifier, ModelConfig
+from fedcore.pipeline.conduct import _results
+from fedcore.runs.summary import summarise
+from fedcore.site.policy import OWNERS
+from tests.harness import experiment_of, federation
+from tests.privacy.hubs import deployed
+
+MODES = {"one owner": (OWNERS, False), "deployed": (deployed(), None), "secure aggregation": (deployed(), True)}
+
+
+class Planted:
+    def __init__(self, monkeypatch, classes):
+        self.classes, self.examples, self.logits, self._numbers = classes, {}, {}, count()
+        monkeypatch.setattr("fedcore.site.data_seal.scan", self._scan)
+        monkeypatch.setattr("fedcore.analyses.evaluation.tasks._logits", self._logits)
+
+    def add(self, site, split, label, rows, **groups):
+        """One patient, with an example for each row of logits."""
+        patient, pairs = f"patient {next(self._numbers)}", tuple((name, str(value)) for name, value in groups.items())
+        for row in rows:
+            self.logits[name := str(next(self._numbers))] = row
+            example = Example(name, None, self.classes[label], name, split, patient=patient, groups=pairs)
+            self.examples.setdefault(site, []).append(example)
+
+    def pooled(self, split, keep=lambda site, example: True):
+        found = [e for site, own in self.examples.items() for e in own if e.split == split and keep(site, e)]
+        return np.array([self.logits[e.file] for e in found]), np.array([self.classes.index(e.label) for e in found])
+
+    def model(self):
+        layout = {"width": len(self.classes), "classes": self.classes, "outputs": list(range(len(self.classes)))}
+        card = ModelConfig(architecture="small_cnn", head="dense", preparation=ResizeCrop(size=32), **layout)
+        return Classifier(card=card, weights={})
+
+    @asynccontextmanager
+    async def hub(self, server, folder, mode, **spec):
+        policy, is_secure = MODES[mode]
+        participation = {"sites": len(self.examples)} | spec.pop("participation", {})
+        self.experiment = experiment_of(participation=participation, privacy={"secureAggregation": is_secure}, **spec)
+        async with federation(server, folder, {site: Path(site) for site in self.examples}, started=[]) as self.bed:
+            for site in self.examples:
+                await self.bed.start(site, policy=policy)
+            fed, spec = self.bed.coordinator(self.experiment.spec), self.experiment.spec
+            self.census = await protected(fed, await take_census(fed, spec), spec, is_undo=False)
+            yield fed.under(self.census.protection_of(spec))
+
+    async def evaluated(self, server, folder, mode, **spec):
+        """The summary of a run that only evaluates. Its results are left in `self.results`."""
+        async with self.hub(server, folder, mode, **spec) as fed:
+            context = RunContext(self.experiment, self.census, self.model())
+            context.add(await EvaluationAnalysis().run_in_context(fed, context))
+            self.results = _results(context, "", await fed.participation_by_step())
+        return summarise(self.results)
+
+    def _scan(self, dataset, *_):
+        return Manifest(origins=[Origin(str(dataset.path))], examples=self.examples[dataset.path.name])
+
+    def _logits(self, model, site, splits, more, has_fixed_features):
+        examples = [one for split in splits for one in site.data.examples(split, classes=self.classes)] + more
+        return np.array([self.logits[example.file] for example in examples]).reshape(-1, len(self.classes))
