@@ -248,6 +248,18 @@ spec:
                     minimum: 0
                     maximum: 1
                     exclusiveMaximum: true
+                  selectBy:
+                    description: 'The validation metric that chooses the best round: `macroF1` by default, `weightedF1`, `accuracy`,
+                      `auroc` or
+
+                      `loss`.'
+                    type: string
+                    enum:
+                    - macroF1
+                    - weightedF1
+                    - accuracy
+                    - auroc
+                    - loss
                   augmentation:
                     type: object
                     properties:
@@ -422,6 +434,50 @@ spec:
                       enum:
                       - centralised
                       - alone
+                  positive:
+                    description: 'Of two classes, the one that sensitivity is of. By default it is
+
+                      [chosen by the names](../explanation/evaluation.md#two-classes), or else the second.'
+                    type: string
+                  groups:
+                    description: The columns to give figures by, such as `[sex, age]`. By default, all that the sites' dataset
+                      files list.
+                    type: array
+                    items:
+                      x-kubernetes-int-or-string: true
+                  operatingPoint:
+                    type: object
+                    properties:
+                      sensitivity:
+                        description: 'Of two classes: the threshold is the highest that finds this share of the positive validation
+                          examples.'
+                        type: number
+                        minimum: 0
+                        exclusiveMinimum: true
+                        maximum: 1
+                      specificity:
+                        description: Or the lowest that clears this share of the negative ones.
+                        type: number
+                        minimum: 0
+                        exclusiveMinimum: true
+                        maximum: 1
+                    nullable: true
+                    x-kubernetes-preserve-unknown-fields: true
+                  recalibrate:
+                    description: Scale the model's probabilities by a temperature that is fitted on validation data.
+                    type: boolean
+                  predictionSets:
+                    type: object
+                    properties:
+                      coverage:
+                        description: How often a new patient's conformal prediction set is to hold the true class.
+                        type: number
+                        minimum: 0
+                        exclusiveMinimum: true
+                        maximum: 1
+                        exclusiveMaximum: true
+                    nullable: true
+                    x-kubernetes-preserve-unknown-fields: true
                 x-kubernetes-preserve-unknown-fields: true
               monitor:
                 type: object
@@ -445,7 +501,7 @@ spec:
                       norm.
                     type: string
                   checkpointWeight:
-                    description: The best round is the one with the highest macro-F1 + this × faithfulness.
+                    description: The best round is the one with the highest `train.selectBy` + this × faithfulness.
                     type: number
                     minimum: 0
                   siteWeight:
@@ -889,10 +945,10 @@ spec:
     expression: variables.experiment_spec.map(one, 'train' in one && one['train'] != null, one['train'])
   - name: experiment_spec_train_unknown
     expression: variables.experiment_spec_train.map(one, one.filter(key, !(key in ['rounds', 'localEpochs', 'batchSize', 'dropLast',
-      'optimizer', 'learningRate', 'weightDecay', 'momentum', 'loss', 'focalGamma', 'classWeights', 'labelSmoothing', 'augmentation',
-      'plateau', 'earlyStopping', 'overrides', 'freezeBackbone', 'mixedPrecision', 'compression', 'personalize', 'trainer',
-      'strategy', 'strategySettings', 'proximalMu', 'serverLearningRate', 'serverMomentum', 'faultySites', 'bufferSize', 'stalenessCap'])).map(key,
-      'unknown field "spec.train.' + key + '". ').join()).join()
+      'optimizer', 'learningRate', 'weightDecay', 'momentum', 'loss', 'focalGamma', 'classWeights', 'labelSmoothing', 'selectBy',
+      'augmentation', 'plateau', 'earlyStopping', 'overrides', 'freezeBackbone', 'mixedPrecision', 'compression', 'personalize',
+      'trainer', 'strategy', 'strategySettings', 'proximalMu', 'serverLearningRate', 'serverMomentum', 'faultySites', 'bufferSize',
+      'stalenessCap'])).map(key, 'unknown field "spec.train.' + key + '". ').join()).join()
   - name: experiment_spec_train_augmentation
     expression: variables.experiment_spec_train.map(one, 'augmentation' in one && one['augmentation'] != null, one['augmentation'])
   - name: experiment_spec_train_augmentation_unknown
@@ -916,8 +972,19 @@ spec:
   - name: experiment_spec_evaluation
     expression: variables.experiment_spec.map(one, 'evaluation' in one && one['evaluation'] != null, one['evaluation'])
   - name: experiment_spec_evaluation_unknown
-    expression: variables.experiment_spec_evaluation.map(one, one.filter(key, !(key in ['heldOutSites', 'baselines'])).map(key,
-      'unknown field "spec.evaluation.' + key + '". ').join()).join()
+    expression: variables.experiment_spec_evaluation.map(one, one.filter(key, !(key in ['heldOutSites', 'baselines', 'positive',
+      'groups', 'operatingPoint', 'recalibrate', 'predictionSets'])).map(key, 'unknown field "spec.evaluation.' + key + '".
+      ').join()).join()
+  - name: experiment_spec_evaluation_operatingPoint
+    expression: variables.experiment_spec_evaluation.map(one, 'operatingPoint' in one && one['operatingPoint'] != null, one['operatingPoint'])
+  - name: experiment_spec_evaluation_operatingPoint_unknown
+    expression: variables.experiment_spec_evaluation_operatingPoint.map(one, one.filter(key, !(key in ['sensitivity', 'specificity'])).map(key,
+      'unknown field "spec.evaluation.operatingPoint.' + key + '". ').join()).join()
+  - name: experiment_spec_evaluation_predictionSets
+    expression: variables.experiment_spec_evaluation.map(one, 'predictionSets' in one && one['predictionSets'] != null, one['predictionSets'])
+  - name: experiment_spec_evaluation_predictionSets_unknown
+    expression: variables.experiment_spec_evaluation_predictionSets.map(one, one.filter(key, !(key in ['coverage'])).map(key,
+      'unknown field "spec.evaluation.predictionSets.' + key + '". ').join()).join()
   - name: experiment_spec_monitor
     expression: variables.experiment_spec.map(one, 'monitor' in one && one['monitor'] != null, one['monitor'])
   - name: experiment_spec_monitor_unknown
@@ -955,9 +1022,10 @@ spec:
     expression: variables.experiment_unknown + variables.experiment_spec_unknown + variables.experiment_spec_model_unknown
       + variables.experiment_spec_model_preprocessing_unknown + variables.experiment_spec_participation_unknown + variables.experiment_spec_train_unknown
       + variables.experiment_spec_train_augmentation_unknown + variables.experiment_spec_train_plateau_unknown + variables.experiment_spec_train_earlyStopping_unknown
-      + variables.experiment_spec_train_overrides_unknown + variables.experiment_spec_evaluation_unknown + variables.experiment_spec_monitor_unknown
-      + variables.experiment_spec_concepts_unknown + variables.experiment_spec_concepts_own_unknown + variables.experiment_spec_concepts_models_unknown
-      + variables.experiment_spec_provenance_unknown + variables.experiment_spec_privacy_unknown
+      + variables.experiment_spec_train_overrides_unknown + variables.experiment_spec_evaluation_unknown + variables.experiment_spec_evaluation_operatingPoint_unknown
+      + variables.experiment_spec_evaluation_predictionSets_unknown + variables.experiment_spec_monitor_unknown + variables.experiment_spec_concepts_unknown
+      + variables.experiment_spec_concepts_own_unknown + variables.experiment_spec_concepts_models_unknown + variables.experiment_spec_provenance_unknown
+      + variables.experiment_spec_privacy_unknown
   validations:
   - expression: variables.faults == ''
     messageExpression: variables.faults

@@ -49,7 +49,7 @@ async def _read(hub: HubSide, request: Request) -> Results | None:
         return None
     training = monitored = None
     if state := await step("train", Checkpoint[MonitorState] if spec.monitor else Checkpoint[Nothing]):
-        census, history, model = state.census, state.history, model.with_weights(state.best.weights)
+        census, history, model = state.census, state.history, model.with_weights(state.best.weights).unfitted()
         training = Outcome(history=history, best_round=history.best_round, final=state.latest.weights, personal={})
         if spec.monitor:
             monitored = MonitorResult(layer=await step("monitor-layer", str), readings=state.seen.readings, strips={})

@@ -9,6 +9,7 @@ import numpy as np
 from fedcore.analyses.base import RunContext
 from fedcore.analyses.census.workflow import protected, take_census
 from fedcore.analyses.evaluation.analysis import EvaluationAnalysis
+from fedcore.analyses.evaluation.summary import warnings
 from fedcore.data.manifest import Example, Manifest, Origin
 from fedcore.data.preprocessing import ResizeCrop
 from fedcore.models.classifier import Classifier, ModelConfig
@@ -57,11 +58,12 @@ class Planted:
             yield fed.under(self.census.protection_of(spec))
 
     async def evaluated(self, server, folder, mode, **spec):
-        """The summary of a run that only evaluates. Its results are left in `self.results`."""
+        """The summary of a run that only evaluates. Its results and the evaluation's warnings are kept."""
         async with self.hub(server, folder, mode, **spec) as fed:
             context = RunContext(self.experiment, self.census, self.model())
             context.add(await EvaluationAnalysis().run_in_context(fed, context))
             self.results = _results(context, "", await fed.participation_by_step())
+        self.warnings = list(warnings(self.results.evaluation))
         return summarise(self.results)
 
     def _scan(self, dataset, *_):

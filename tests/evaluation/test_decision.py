@@ -127,7 +127,7 @@ def test_settings_that_do_not_fit_the_classes_are_refused(spec, classes, message
     ("spec", "message"),
     [
         ({"evaluation": {"operatingPoint": {}}}, "operatingPoint needs a target"),
-        ({"evaluation": {"operatingPoint": {"sensitivity": 90}}}, "sensitivity must be at most 1"),
+        ({"evaluation": {"operatingPoint": {"sensitivity": 90}}}, "sensitivity must be less than or equal to 1"),
         ({"evaluation": {"operatingPoint": {"sensitivity": 0.9, "specificity": 0.9}}}, "one decides the other"),
         ({"evaluation": {"recalibrate": True}, "train": {"personalize": "head"}}, "recalibrate is fitted to one model"),
     ],

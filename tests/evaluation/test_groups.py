@@ -70,9 +70,21 @@ async def test_a_group_that_is_small_at_a_site_counts_only_in_a_secure_sum(
                 planted.add(site, "test", number % 2, [[0, 1]], sex=sex)
     summary = await planted.evaluated(nats_server, tmp_path, "deployed")
     rare = summary["test"]["byGroup"]["sex"]["x"]
-    assert (rare["images"], bool(summary["warnings"])) == (images, sites == "ab")
+    assert (rare["images"], bool(planted.warnings)) == (images, sites == "ab")
     assert (rare["sensitivity"] is None) == ("sensitivity" in rare["whyNull"]) == (sites == "ab")
     assert summary["groups"]["sex"]["bySite"]["b"] == {"f": 12, "m": 0, "x": 0}
+
+
+@asynchronous
+async def test_a_group_that_is_withheld_to_hide_one_patient_has_figures_with_them(nats_server, tmp_path, monkeypatch):
+    planted = Planted(monkeypatch, ["no", "yes"])
+    for site in "abc":
+        for number in range(14):
+            planted.add(site, "test", number % 2, [[0, 1]], sex="f" if number < 6 else "m")
+    planted.add("a", "test", 1, [[1, 0]])
+    by_sex = (await planted.evaluated(nats_server, tmp_path, "deployed"))["test"]["byGroup"]["sex"]
+    found = {name: (own["images"], own["sensitivity"]) for name, own in by_sex.items()}
+    assert found == {"f": (None, None), "m": (24, 1), "f or not given": (19, 9 / 10)}
 
 
 @asynchronous

@@ -8,6 +8,7 @@ from sklearn import metrics as sklearn
 from fedcore.analyses.evaluation.tasks import CountScores, Evaluate
 from fedcore.analyses.evaluation.validation import Validation
 from fedcore.core.errors import FedcoreError
+from fedcore.protocol.sums import Counts
 from fedcore.runs.folder import write_run_folder
 from fedcore.runs.report import findings_of
 from tests.evaluation.planted import MODES, Planted
@@ -55,7 +56,7 @@ async def test_every_figure_is_scikit_learns_pooled_by_site_and_by_group(nats_se
     assert_equal(test, logits, labels)
     brier = sklearn.brier_score_loss(labels, softmax(logits, axis=1)[:, 1])
     assert test["calibration"]["brier"] == pytest.approx(brier, abs=1e-3)
-    assert (test["positive"], test["patients"], summary["warnings"]) == ("malignant", 240, [])
+    assert (test["positive"], test["patients"], planted.warnings) == ("malignant", 240, [])
     assert list(test["bySite"] or ()) == ([] if mode == "secure aggregation" else list("abc"))
     for site, own in (test["bySite"] or {}).items():
         assert_equal(own, *planted.pooled("test", lambda at, _, site=site: at == site))
@@ -166,12 +167,13 @@ async def test_a_recount_that_lacks_a_site_stays_masked_and_the_report_says_so(n
     for number in range(60):
         planted.add("abc"[number % 3], "test", number % 2, [[0, 0.01 * random.normal()]])
 
-    def fails_at_c(self, site):
-        return honest(self, site) if site.name != "c" else 1 / 0
+    def fails_at_c(self, site) -> Counts:
+        if site.name == "c":
+            raise FedcoreError("It is closed for the night.")
+        return honest(self, site)
 
-    fails_at_c.__annotations__ = honest.__annotations__
     monkeypatch.setattr(CountScores, "run", fails_at_c)
     summary = await planted.evaluated(nats_server, tmp_path, "deployed", participation={"quorum": 2})
     steps = [step["step"] for step in summary["steps"]]
     assert ("test.ranks-1" in steps, "test.ranks-1.unmask" in steps, summary["test"]["images"]) == (True, False, 60)
-    assert [warning[:42] for warning in summary["warnings"]] == ["AUROC and average precision may be off by "]
+    assert [warning[:42] for warning in planted.warnings] == ["AUROC and average precision may be off by "]

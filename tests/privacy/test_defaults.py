@@ -186,7 +186,7 @@ async def test_two_sites_and_one_validator_need_no_consent(nats_server, tmp_path
     sites = {site: small[site] for site in "ab"}
     async with hub_of(nats_server, tmp_path, sites) as bed:
         results = await run_at(bed, on_a_hub(sites, {"validators": 1}, train=BRIEF))
-        assert masked(bed) == {"Train", "Examine"}
+        assert masked(bed) - {"CountScores"} == {"Train", "Examine"}
         assert unmasked(bed) == KEYS | {"CountImages", "Validate", "SummariseScores"}
     assert results.training.history.rounds[0].val
 
@@ -196,7 +196,7 @@ async def test_no_sites_histogram_of_scores_leaves_and_its_figures_stay_the_same
     async with hub_of(nats_server, tmp_path, small) as bed:
         fed, model = bed.coordinator(), model_of()
         hidden = await evaluate_splits(fed.under(Protection(masks_totals=True)), "hidden", model)
-        assert (masked(bed), unmasked(bed)) == ({"Examine"}, KEYS | {"SummariseScores"})
+        assert (masked(bed), unmasked(bed)) == ({"Examine", "CountScores"}, KEYS | {"SummariseScores"})
         plain = await evaluate_splits(fed, "plain", model)
     assert hidden.by_site == {site: own.model_copy(update={"reliability": []}) for site, own in plain.by_site.items()}
     assert (hidden.images, hidden.classes) == (24, plain.classes)

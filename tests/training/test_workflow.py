@@ -76,7 +76,11 @@ async def test_test_images_and_held_out_sites_change_nothing_of_the_model(nats_s
     assert (one["train"]["rounds"], one["monitor"]) == (other["train"]["rounds"], other["monitor"])
     assert one["train"]["rounds"][0]["sites"] == ["a", "tiny"]
     assert [(run["test"]["images"], run["external"]["images"]) for run in (one, other)] == [(3, 36), (6, 36)]
-    assert [step["step"] for step in one["steps"] if "outside" in step["sites"]] == ["census", "external"]
+    assert [step["step"] for step in one["steps"] if "outside" in step["sites"]] == [
+        "census",
+        "external.pooled",
+        "external",
+    ]
     assert one["warnings"] == []
 
 

@@ -7,9 +7,10 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from typing import Annotated
 
 import numpy as np
-from pydantic import Field, FiniteFloat
+from pydantic import Field
 
 from fedcore.bus.messages import Sentence
 from fedcore.core.values import Value
@@ -21,13 +22,15 @@ MAX_COLUMNS, MAX_VALUES, MAX_NAME = 20, 20, 100
 MAX_CODES = 6  # a column with no more different numbers than this, such as a stage, is not binned
 BANDS = 4  # that the range is cut into, at most. A band that it only partly covers adds one.
 TRIMMED = 0.05  # of the patients at each end of a range, so that a stray 999 does not stretch it
+MAX_NUMBER = 1e15
+End = Annotated[float, Field(ge=-2 * MAX_NUMBER, le=2 * MAX_NUMBER)]
 
 
 class Column(Value):
     """What a site says of one of its columns of groups."""
 
     values: list[Sentence] = Field(max_length=MAX_VALUES)
-    span: tuple[FiniteFloat, FiniteFloat] | None = None  # in place of values, for numbers
+    span: tuple[End, End] | None = None  # in place of values, for numbers
 
 
 class Grouping(Value):
@@ -120,4 +123,4 @@ def _number(text: str) -> float | None:
         number = float(text.removesuffix("Y").replace(",", "."))
     except ValueError:
         return None
-    return number if abs(number) < 1e15 else None
+    return number if abs(number) < MAX_NUMBER else None

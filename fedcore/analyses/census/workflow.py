@@ -14,7 +14,7 @@ from fedcore.analyses.census.groups import Grouping, agree
 from fedcore.analyses.census.tasks import CountImages, CountSplits, Holdings, RequireConsent
 from fedcore.core.errors import InputError, by_reason, listing, suggestion
 from fedcore.core.values import Value
-from fedcore.data.class_names import are_alike, spellings, spelt_as
+from fedcore.data.class_names import are_alike, class_key, spellings, spelt_as
 from fedcore.data.manifest import Split
 from fedcore.protocol.disclosures import asks_of, reasons_for_single_updates
 from fedcore.protocol.federation import Federation, Protection
@@ -92,6 +92,10 @@ class Census(Value):
             for site, holdings in self.sites.items()
             if (others := holdings.other_classes)
         ]
+        columns = {class_key(column): column for held in self.sites.values() for column in held.groups or ()}
+        if lost := columns.keys() - {class_key(grouping.column) for grouping in self.groupings()}:
+            names = listing(sorted(columns[key] for key in lost))
+            found.append(f"There are no figures by {names}, as no site has enough patients with any one value.")
         if withholding := [site for site, holdings in self.sites.items() if holdings.withholds]:
             found.append(
                 f"The policy of {listing(withholding)} leaves out a class where a split has too few of it. "

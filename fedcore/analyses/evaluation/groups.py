@@ -25,6 +25,7 @@ from fedcore.protocol.sums import Bounds, Counts
 from fedcore.protocol.tasks import R, Task, task
 
 FIGURES = ("accuracy", *RATES)  # all but the first only for two classes
+MAX_NAMED = 3  # withheld groups in the name of the one that they form together
 ByGroup = dict[str, dict[str, list[Moments]]]  # by column and group, for each of the FIGURES. A withheld one is all 0.
 
 
@@ -118,6 +119,10 @@ def group_sums(
         whole = publishable(groupings, _patients(groupings, members, cases, None), least)
         by_class = None if positive is None else _patients(groupings, members, cases, whole)
         shown = _figures_shown(groupings, whole, by_class, least)
+    else:  # the total less the shown groups gives the others together anyway, so they get figures too
+        members, shown = _with_rest(groupings, members, shown[:, 0]), shown.copy()
+        for _, places in _places(groupings):
+            shown[places.stop - 1] = (shown[places][:-1] == shown[places][:-1, :1]).all(axis=0)
     moments = [moments_of(hit[:, None], trial[:, None] & members, cases.patients) for hit, trial in trials]
     return GroupSums(moments=np.stack(moments, axis=1) * shown[..., None].astype(bool))
 
@@ -142,8 +147,15 @@ def publishable(groupings: list[Grouping], patients: np.ndarray, least: int) -> 
 
 
 def by_group(groupings: list[Grouping], sums: GroupSums) -> ByGroup:
+    """Names the sums. Withheld groups also form one together, with a name such as "f or x or not given"."""
     rows = [[Moments(*moments) for moments in figures] for figures in sums.moments.tolist()]
-    return {one.column: dict(zip(one.names, rows[places][:-1], strict=True)) for one, places in _places(groupings)}
+    found = {}
+    for grouping, places in _places(groupings):
+        *named, rest = rows[places]
+        groups = found[grouping.column] = dict(zip(grouping.names, named, strict=True))
+        if rest[0].trials and (hidden := [name for name, figures in groups.items() if not figures[0].trials]):
+            groups[" or ".join([*(hidden if len(hidden) <= MAX_NAMED else ["any other"]), "not given"])] = rest
+    return found
 
 
 async def evaluate_groups(pooled: Pooled, census: Census, groupings: list[Grouping]) -> ByGroup | None:
@@ -185,10 +197,15 @@ def _patients(groupings: list[Grouping], members: np.ndarray, cases: Cases, show
     """Each group's patients. With `shown` they are by class, and the other groups count as each column's rest."""
     if shown is None:
         return count_patients(members, cases.patients)[:, None]
+    return count_patients(_with_rest(groupings, members, shown)[..., None] & cases.is_positive[:, None], cases.patients)
+
+
+def _with_rest(groupings: list[Grouping], members: np.ndarray, shown: np.ndarray) -> np.ndarray:
+    """Moves the examples of the groups that are not `shown` to each column's last place."""
     members = members & shown.astype(bool)
     for _, places in _places(groupings):
         members[:, places.stop - 1] = ~members[:, places][:, :-1].any(axis=1)
-    return count_patients(members[..., None] & cases.is_positive[:, None], cases.patients)
+    return members
 
 
 def _members(groupings: list[Grouping], examples: Sequence[Example]) -> np.ndarray:

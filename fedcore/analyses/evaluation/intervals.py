@@ -80,11 +80,20 @@ def auroc(counts: np.ndarray, effect: float = 1, patients: int | None = None) ->
     return Estimate(area, *_widened(patients, low, high))
 
 
-def f1_interval(confusion: np.ndarray, is_macro: bool, effect: float, patients: np.ndarray) -> tuple[float, float]:
-    """A bootstrap interval of macro or weighted F1. `patients` counts those of each class.
+def f1_intervals(confusion: np.ndarray, effects: np.ndarray, patients: np.ndarray) -> dict[str, tuple[float, float]]:
+    """Bootstrap intervals of macro and weighted F1, from their design `effects` and each class's `patients`."""
+    sizes = [max(1, round(confusion.sum() / max(1, effect))) for effect in effects]
+    ends = {size: np.quantile(_bootstrap(confusion, size), [0.025, 0.975], axis=1).T for size in set(sizes)}
+    patients = patients[confusion.any(axis=1)].clip(min=1)
+    balanced = len(patients) ** 2 / (1 / patients).sum()  # the effective sample size when classes weigh the same
+    return {
+        "macro_f1": _widened(balanced, *ends[sizes[0]][0]),
+        "weighted_f1": _widened(patients.sum(), *ends[sizes[1]][1]),
+    }
 
-    Resampling the confusion matrix's cells equals resampling the examples, of which it draws the effective number.
-    """
+
+def _bootstrap(confusion: np.ndarray, size: int) -> np.ndarray:
+    """Both F1 scores of resamples of so many examples. Resampling the matrix's cells equals resampling the examples."""
     (rows, columns), images, random = confusion.nonzero(), confusion.sum(), np.random.default_rng(0)
     shares, classes, on_diagonal = confusion[rows, columns] / images, len(confusion), rows == columns
 
@@ -92,16 +101,13 @@ def f1_interval(confusion: np.ndarray, is_macro: bool, effect: float, patients: 
         places = (classes * np.arange(len(draws))[:, None] + labels).ravel()
         return np.bincount(places, draws.ravel(), len(draws) * classes).reshape(-1, classes).astype(np.float32)
 
-    def resample(count: int) -> np.ndarray:
-        draws = random.multinomial(max(1, round(images / effect)), shares, count)
+    def resample(count: int) -> tuple[np.ndarray, np.ndarray]:
+        draws = random.multinomial(size, shares, count)
         correct = by_class(draws[:, on_diagonal], rows[on_diagonal])
-        return f1_scores(correct, by_class(draws, rows), by_class(draws, columns))[0 if is_macro else 1]
+        return f1_scores(correct, by_class(draws, rows), by_class(draws, columns))
 
     step = max(1, MAX_DRAWN_CELLS // max(len(rows), classes))
-    scores = np.hstack([resample(min(step, RESAMPLES - done)) for done in range(0, RESAMPLES, step)])
-    sizes = patients[confusion.any(axis=1)].clip(min=1)
-    trials = len(sizes) ** 2 / (1 / sizes).sum() if is_macro else sizes.sum()  # in macro-F1, classes weigh the same
-    return _widened(trials, *np.quantile(scores, [0.025, 0.975]))
+    return np.hstack([resample(min(step, RESAMPLES - done)) for done in range(0, RESAMPLES, step)])
 
 
 def _widened(trials: float, low: float, high: float) -> tuple[float, float]:

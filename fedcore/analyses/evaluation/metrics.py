@@ -5,7 +5,7 @@ from typing import Annotated, Any, NamedTuple, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from fedcore.analyses.evaluation.intervals import Estimate, auroc, f1_interval, proportion, small_sample_factor
+from fedcore.analyses.evaluation.intervals import Estimate, auroc, f1_intervals, proportion, small_sample_factor
 from fedcore.core.values import Array, IfSet, Value
 from fedcore.problems.design_effects import Influences, Products
 from fedcore.problems.multiclass import RATES, Cases, ConfusionStats, Proportions, Scores
@@ -130,7 +130,6 @@ def metrics_of(summary: ScoreSummary, positive: int | None = None, ranking: Rank
     confusion, proportions = summary.tally.confusion, summary.proportions
     images, everyone, plain = int(confusion.sum()), Moments(*proportions.accuracy), summary.tally.metrics()
     accuracy, patients = proportion(everyone) or Estimate(0, 0, 1), proportions.rates[:, 0, -1]
-    macro_effect, weighted_effect = summary.f1_effects.clip(min=1)
     coverage, (empty, single, members) = proportion(Moments(*proportions.coverage)), proportions.set_sizes / images
     shown = ranking if len(confusion) <= MAX_CURVES else None
     return Metrics(
@@ -138,11 +137,7 @@ def metrics_of(summary: ScoreSummary, positive: int | None = None, ranking: Rank
         images=images,
         patients=everyone.patients,
         positive=positive,
-        intervals={
-            "accuracy": accuracy[1:],
-            "macro_f1": f1_interval(confusion, True, macro_effect, patients),
-            "weighted_f1": f1_interval(confusion, False, weighted_effect, patients),
-        },
+        intervals={"accuracy": accuracy[1:], **f1_intervals(confusion, summary.f1_effects, patients)},
         classes=[_of_class(summary, label, images, shown) for label in range(len(confusion))],
         cells=_cells_of(confusion),
         calibration_error=summary.calibration_gap / images,

@@ -18,7 +18,7 @@ from fedcore.protocol.federation import Federation
 from fedcore.protocol.tasks import MIN_SITES_FOR_SMALL_GROUPS
 
 WITHHOLDS = "The policy of {sites} withholds classes with few patients"
-TOO_FEW_SITES = WITHHOLDS + ", and only a secure sum of three sites or more can count them."
+TOO_FEW_SITES = WITHHOLDS + ", and only a secure sum of three sites or more, up to 256, can count them."
 SITE_WAS_LOST = WITHHOLDS + ", and a site was missing from the secure sum that was to count them."
 TOO_FEW_PATIENTS = "The sites' policies withhold examples of {classes}, whose patients are too few to hide in a sum."
 

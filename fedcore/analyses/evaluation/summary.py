@@ -28,9 +28,10 @@ UNDEFINED = {
 }
 NOT_STORED = dict.fromkeys(("ppv", "npv", "averagePrecision"), "The version that made the run did not compute it.")
 SMALL_GROUP = (
-    "The group has no examples here, or its figures would give away fewer patients than a site's policy allows."
+    "The group has no examples here, or too few patients for a site's policy, or is withheld so that a smaller group "
+    "cannot be worked out from the rest."
 )
-SMALL_CLASS = "These figures would give away fewer patients of a class than a site's policy allows."
+SMALL_CLASS = "Figures by class are withheld where they would give away too few patients for a site's policy."
 
 
 def of_evaluation(evaluation: Evaluation, classes: list[str]) -> Json:

@@ -12,14 +12,18 @@ from fedcore.problems.multiclass import Scores, ValidationMetrics
 from fedcore.problems.ranking import auroc
 from fedcore.protocol.federation import Federation, WaitFor
 
+ASYNCHRONOUS = "Asynchronous rounds validate at some sites only, so they cannot count the classes that sites withhold."
+
 
 class Validation(NamedTuple):
     model: Classifier
     has_fixed_features: bool
     has_auroc: bool  # which takes histograms of the scores, and so more sums
 
-    async def inclusion(self, fed: Federation, census: Census) -> Inclusion:
+    async def inclusion(self, fed: Federation, census: Census, is_asynchronous: bool = False) -> Inclusion:
         """Provenance and the monitor count mistakes on the same examples, without the small classes."""
+        if is_asynchronous and any(census.sites[site].withholds_in("val") for site in fed.sites):
+            return Inclusion(fed.sites, left_out=ASYNCHRONOUS)
         return await include_small_classes(fed, "val.patients", census, self._test(), is_read_again=True)
 
     async def run(
@@ -31,7 +35,7 @@ class Validation(NamedTuple):
         plain = Validate(model=self.model, has_fixed_features=self.has_fixed_features)
         asked: Evaluate | Validate = self._test() if self.has_auroc else plain
         total, key = None, "val"
-        is_whole = inclusion and inclusion.classes and set(inclusion.sites) <= set(fed.sites) and wait_for == "quorum"
+        is_whole = inclusion and inclusion.classes and set(inclusion.sites) <= set(fed.sites)
         if inclusion and is_whole and (masked := secure(fed)):
             whole = asked.model_copy(update={"small_classes": list(inclusion.classes)})
             if total := await masked.sum_of_all(key, whole):  # type: ignore[arg-type]

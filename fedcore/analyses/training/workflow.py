@@ -120,7 +120,7 @@ class Training(Generic[Seen]):
 
     async def run(self, fed: Federation, census: Census) -> Trained[Seen]:
         validators = fed.among(census.sites_with_any("val")).panel()
-        inclusion = await self._validation(self.start).inclusion(validators, census)
+        inclusion = await self._validation(self.start).inclusion(validators, census, "asynchrony" in self.spec.needs)
         return await replace(self, inclusion=inclusion)._train(fed, census, validators)
 
     async def _train(self, fed: Federation, census: Census, validators: Federation) -> Trained[Seen]:
@@ -188,7 +188,7 @@ class Training(Generic[Seen]):
             merit=observer.selection_bonus(seen),
         )
         history = state.history.model_copy(update={"rounds": [*earlier, record]})
-        best = latest if history.best_round == number else state.best
+        best = {number: latest, 0: Snapshot(weights=self.start.weights)}.get(history.best_round, state.best)
         census = state.census if self.is_baseline else await welcome(fed, state.census, with_refused=False)
         spent = sorted(state.latest.books.scopes_with(state.best.books) - latest.books.scopes_with(best.books))
         kept = state.kept

@@ -248,6 +248,18 @@ spec:
                     minimum: 0
                     maximum: 1
                     exclusiveMaximum: true
+                  selectBy:
+                    description: 'The validation metric that chooses the best round: `macroF1` by default, `weightedF1`, `accuracy`,
+                      `auroc` or
+
+                      `loss`.'
+                    type: string
+                    enum:
+                    - macroF1
+                    - weightedF1
+                    - accuracy
+                    - auroc
+                    - loss
                   augmentation:
                     type: object
                     properties:
@@ -422,6 +434,50 @@ spec:
                       enum:
                       - centralised
                       - alone
+                  positive:
+                    description: 'Of two classes, the one that sensitivity is of. By default it is
+
+                      [chosen by the names](../explanation/evaluation.md#two-classes), or else the second.'
+                    type: string
+                  groups:
+                    description: The columns to give figures by, such as `[sex, age]`. By default, all that the sites' dataset
+                      files list.
+                    type: array
+                    items:
+                      x-kubernetes-int-or-string: true
+                  operatingPoint:
+                    type: object
+                    properties:
+                      sensitivity:
+                        description: 'Of two classes: the threshold is the highest that finds this share of the positive validation
+                          examples.'
+                        type: number
+                        minimum: 0
+                        exclusiveMinimum: true
+                        maximum: 1
+                      specificity:
+                        description: Or the lowest that clears this share of the negative ones.
+                        type: number
+                        minimum: 0
+                        exclusiveMinimum: true
+                        maximum: 1
+                    nullable: true
+                    x-kubernetes-preserve-unknown-fields: true
+                  recalibrate:
+                    description: Scale the model's probabilities by a temperature that is fitted on validation data.
+                    type: boolean
+                  predictionSets:
+                    type: object
+                    properties:
+                      coverage:
+                        description: How often a new patient's conformal prediction set is to hold the true class.
+                        type: number
+                        minimum: 0
+                        exclusiveMinimum: true
+                        maximum: 1
+                        exclusiveMaximum: true
+                    nullable: true
+                    x-kubernetes-preserve-unknown-fields: true
                 x-kubernetes-preserve-unknown-fields: true
               monitor:
                 type: object
@@ -445,7 +501,7 @@ spec:
                       norm.
                     type: string
                   checkpointWeight:
-                    description: The best round is the one with the highest macro-F1 + this × faithfulness.
+                    description: The best round is the one with the highest `train.selectBy` + this × faithfulness.
                     type: number
                     minimum: 0
                   siteWeight:

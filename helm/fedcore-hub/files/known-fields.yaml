@@ -46,10 +46,10 @@ variables:
   expression: variables.experiment_spec.map(one, 'train' in one && one['train'] != null, one['train'])
 - name: experiment_spec_train_unknown
   expression: variables.experiment_spec_train.map(one, one.filter(key, !(key in ['rounds', 'localEpochs', 'batchSize', 'dropLast',
-    'optimizer', 'learningRate', 'weightDecay', 'momentum', 'loss', 'focalGamma', 'classWeights', 'labelSmoothing', 'augmentation',
-    'plateau', 'earlyStopping', 'overrides', 'freezeBackbone', 'mixedPrecision', 'compression', 'personalize', 'trainer',
-    'strategy', 'strategySettings', 'proximalMu', 'serverLearningRate', 'serverMomentum', 'faultySites', 'bufferSize', 'stalenessCap'])).map(key,
-    'unknown field "spec.train.' + key + '". ').join()).join()
+    'optimizer', 'learningRate', 'weightDecay', 'momentum', 'loss', 'focalGamma', 'classWeights', 'labelSmoothing', 'selectBy',
+    'augmentation', 'plateau', 'earlyStopping', 'overrides', 'freezeBackbone', 'mixedPrecision', 'compression', 'personalize',
+    'trainer', 'strategy', 'strategySettings', 'proximalMu', 'serverLearningRate', 'serverMomentum', 'faultySites', 'bufferSize',
+    'stalenessCap'])).map(key, 'unknown field "spec.train.' + key + '". ').join()).join()
 - name: experiment_spec_train_augmentation
   expression: variables.experiment_spec_train.map(one, 'augmentation' in one && one['augmentation'] != null, one['augmentation'])
 - name: experiment_spec_train_augmentation_unknown
@@ -73,8 +73,19 @@ variables:
 - name: experiment_spec_evaluation
   expression: variables.experiment_spec.map(one, 'evaluation' in one && one['evaluation'] != null, one['evaluation'])
 - name: experiment_spec_evaluation_unknown
-  expression: variables.experiment_spec_evaluation.map(one, one.filter(key, !(key in ['heldOutSites', 'baselines'])).map(key,
-    'unknown field "spec.evaluation.' + key + '". ').join()).join()
+  expression: variables.experiment_spec_evaluation.map(one, one.filter(key, !(key in ['heldOutSites', 'baselines', 'positive',
+    'groups', 'operatingPoint', 'recalibrate', 'predictionSets'])).map(key, 'unknown field "spec.evaluation.' + key + '".
+    ').join()).join()
+- name: experiment_spec_evaluation_operatingPoint
+  expression: variables.experiment_spec_evaluation.map(one, 'operatingPoint' in one && one['operatingPoint'] != null, one['operatingPoint'])
+- name: experiment_spec_evaluation_operatingPoint_unknown
+  expression: variables.experiment_spec_evaluation_operatingPoint.map(one, one.filter(key, !(key in ['sensitivity', 'specificity'])).map(key,
+    'unknown field "spec.evaluation.operatingPoint.' + key + '". ').join()).join()
+- name: experiment_spec_evaluation_predictionSets
+  expression: variables.experiment_spec_evaluation.map(one, 'predictionSets' in one && one['predictionSets'] != null, one['predictionSets'])
+- name: experiment_spec_evaluation_predictionSets_unknown
+  expression: variables.experiment_spec_evaluation_predictionSets.map(one, one.filter(key, !(key in ['coverage'])).map(key,
+    'unknown field "spec.evaluation.predictionSets.' + key + '". ').join()).join()
 - name: experiment_spec_monitor
   expression: variables.experiment_spec.map(one, 'monitor' in one && one['monitor'] != null, one['monitor'])
 - name: experiment_spec_monitor_unknown
@@ -112,9 +123,10 @@ variables:
   expression: variables.experiment_unknown + variables.experiment_spec_unknown + variables.experiment_spec_model_unknown +
     variables.experiment_spec_model_preprocessing_unknown + variables.experiment_spec_participation_unknown + variables.experiment_spec_train_unknown
     + variables.experiment_spec_train_augmentation_unknown + variables.experiment_spec_train_plateau_unknown + variables.experiment_spec_train_earlyStopping_unknown
-    + variables.experiment_spec_train_overrides_unknown + variables.experiment_spec_evaluation_unknown + variables.experiment_spec_monitor_unknown
-    + variables.experiment_spec_concepts_unknown + variables.experiment_spec_concepts_own_unknown + variables.experiment_spec_concepts_models_unknown
-    + variables.experiment_spec_provenance_unknown + variables.experiment_spec_privacy_unknown
+    + variables.experiment_spec_train_overrides_unknown + variables.experiment_spec_evaluation_unknown + variables.experiment_spec_evaluation_operatingPoint_unknown
+    + variables.experiment_spec_evaluation_predictionSets_unknown + variables.experiment_spec_monitor_unknown + variables.experiment_spec_concepts_unknown
+    + variables.experiment_spec_concepts_own_unknown + variables.experiment_spec_concepts_models_unknown + variables.experiment_spec_provenance_unknown
+    + variables.experiment_spec_privacy_unknown
 validations:
 - expression: variables.faults == ''
   messageExpression: variables.faults
