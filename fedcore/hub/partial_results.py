@@ -59,7 +59,9 @@ async def _read(hub: HubSide, request: Request) -> Results | None:
         return tested.model_copy(update={"steps": steps, "monitored": monitored})
     # A strictly secure run journals sums in place of metrics, and a second validation may have chosen another round.
     # The test figures also follow a fitted decision rule, which this model does not have yet.
-    has_metrics = not (spec.privacy.secure_aggregation or "last.val" in steps or spec.evaluation.fitted)
+    has_metrics = not (
+        spec.privacy.secure_aggregation or any(key.startswith("last.val") for key in steps) or spec.evaluation.fitted
+    )
     test = await step("test", EvaluationResult | None) if has_metrics else None
     return Results(
         experiment=experiment,

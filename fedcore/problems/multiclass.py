@@ -115,11 +115,11 @@ class Proportions(Value):
     def of(cls, cases: Cases) -> Self:
         everyone, sets = np.ones(len(cases.labels), bool), cases.decision.sets(cases.probabilities)
         sizes = np.empty(0, np.int64) if sets is None else sets.sum(axis=1)
-        covering = (everyone, ~everyone) if sets is None else (sets[cases.is_positive], everyone)
+        is_covered, has_set = (everyone, ~everyone) if sets is None else (sets[cases.is_positive], everyone)
         return cls(
             accuracy=moments_of(cases.predicted == cases.labels, everyone, cases.patients),
             rates=np.stack([moments_of(*trials, cases.patients) for trials in cases.rate_trials()], axis=1),
-            coverage=moments_of(*covering, cases.patients),
+            coverage=moments_of(is_covered, has_set, cases.patients),
             set_sizes=np.array([(sizes == 0).sum(), (sizes == 1).sum(), sizes.sum()]),
         )
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from fedcore.analyses.attribution import section as attribution
 from fedcore.analyses.census import section as census
+from fedcore.analyses.census.tasks import Holdings
 from fedcore.analyses.concepts import section as concepts
 from fedcore.analyses.evaluation import summary as evaluation
 from fedcore.analyses.provenance import section as provenance
@@ -41,11 +42,7 @@ def summarise(results: Results, local: Local | None = None, progress: Json | Non
         "description": (results.experiment.metadata.annotations or {}).get("description"),
         "state": "Succeeded",
         "classes": card.classes,
-        "sites": {
-            site: {**{split: holdings.count(split) for split in SPLITS}, "skipped": holdings.skipped}
-            | ({"patients": holdings.patients} if holdings.patients else {})
-            for site, holdings in results.census.sites.items()
-        },
+        "sites": {site: _of_holdings(holdings) for site, holdings in results.census.sites.items()},
         "labels": None
         if spec.privacy.secure_aggregation
         else {
@@ -107,6 +104,11 @@ def fingerprints_of(results: Results) -> dict[str, str]:
     """Each site's digest of its data. It is private: whoever knows all labels but one could find the last from it."""
     introduced = {site: held.introduction for site, held in results.census.sites.items() if held.introduction}
     return {site: own.fingerprint for site, own in introduced.items() if own.fingerprint}
+
+
+def _of_holdings(holdings: Holdings) -> Json:
+    counts: Json = {split: holdings.count(split) for split in SPLITS}
+    return counts | {"skipped": holdings.skipped} | ({"patients": holdings.patients} if holdings.patients else {})
 
 
 def _reproduction(results: Results) -> Json:

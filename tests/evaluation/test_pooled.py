@@ -8,6 +8,7 @@ from sklearn import metrics as sklearn
 from fedcore.analyses.evaluation.tasks import CountScores, Evaluate
 from fedcore.analyses.evaluation.validation import Validation
 from fedcore.core.errors import FedcoreError
+from fedcore.problems.multiclass import Scores
 from fedcore.protocol.sums import Counts
 from fedcore.runs.folder import write_run_folder
 from fedcore.runs.report import findings_of
@@ -136,6 +137,22 @@ async def test_a_class_that_cannot_be_hidden_leaves_no_macro_figure(
     assert any(reason in warning for warning in summary["warnings"])
     write_run_folder(planted.results, tmp_path / "run")
     assert "<dt>Test macro-F1</dt><dd>–</dd>" in (tmp_path / "run/report.html").read_text()
+
+
+@asynchronous
+async def test_small_classes_stay_masked_if_a_site_leaves_their_sum(nats_server, tmp_path, monkeypatch):
+    planted, honest = with_a_rare_class(monkeypatch, dict.fromkeys("abc", 1)), Evaluate.run
+
+    def fails_at_c(self, site) -> Scores:
+        if site.name == "c":
+            raise FedcoreError("It is closed for the night.")
+        return honest(self, site)
+
+    monkeypatch.setattr(Evaluate, "run", fails_at_c)
+    summary = await planted.evaluated(nats_server, tmp_path, "deployed", participation={"quorum": 2})
+    assert "test.pooled.unmask" not in [step["step"] for step in summary["steps"]]
+    assert (summary["test"]["images"], summary["test"]["macroF1"]) == (24, None)
+    assert summary["warnings"].count("The test figures leave out c, from which no reply counted.") == 1
 
 
 @pytest.mark.parametrize("has_auroc", [False, True])

@@ -1,6 +1,7 @@
 """What a run's evaluation gives its users: the model's decisions, `fedcore evaluate`, and a site's own report."""
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -91,7 +92,7 @@ def test_evaluate_gives_the_figures_of_predict_on_every_example_and_names_unknow
 def test_a_sites_own_report_has_its_own_figures_with_its_small_classes_and_the_warnings(run, tmp_path):
     data = write_splits(tmp_path / "data", train=BOTH, test={"cat": 2, "dog": 5})
     freeze(without_groups_below(scan(data), 3), tmp_path)
-    site = type(site := site_at(tmp_path))(**vars(site) | {"records": tmp_path, "run": "r"})
+    site = replace(site_at(tmp_path), records=tmp_path, run="r")
     asked = {"experiment": experiment_of().as_json(), "model": read_model(run.folder), "scores": Scores(concepts=[])}
     KeepResults(**asked, concepts=None, start=None, keepers=None, warnings=["No update from <b> counted."]).run(site)
     home = read_home(folder := results_folder(tmp_path, "r"))

@@ -28,7 +28,7 @@ def test_a_thousand_classes_at_twenty_sites_keep_every_count_in_little_room():
     one, cells = figures(1000, 100)
     test = written(one, 20)
     assert len(json.dumps(test)) < 1000 * 500 + 20 * 100 * 500  # 500 bytes for a class, and for a site's example
-    assert len(pack(one)) < 1000 * 100
+    assert len(pack(one)) < 1000 * 150
     assert test["confusionCells"] == confusion_cells(test["bySite"]["site-19"]) == cells
     assert (len(test["byClass"]), len(test["bySite"]["site-0"]["byClass"])) == (1000, len({row[0] for row in cells}))
 

@@ -30,7 +30,10 @@ class EvaluationAnalysis(Analysis):
         spec, groupings = context.spec, context.census.groupings()
         census = context.census = await welcome(fed, context.census)
         context.model, fitted = await fit_decision(fed, census, context.model, spec.evaluation)
-        personal_at, is_read_again = context.get(PersonalLayers) or {}, bool(spec.concepts or spec.analyses)
+        personal_at, is_read_again = (
+            context.get(PersonalLayers) or PersonalLayers(),
+            bool(spec.concepts or spec.analyses),
+        )
         evaluation = await evaluate(fed, census, context.model, personal_at, groupings, is_read_again)
         groups = await count_groups(fed.among(census.sites), census, groupings) if groupings else None
         return evaluation.model_copy(update={"fitted": fitted, "groups": groups})

@@ -102,7 +102,7 @@ async def fit_decision(
     for tries in (1, 2, 3) if sites else ():
         key, test = "decision" if tries == 1 else f"decision-{tries}", Evaluate(model=model, splits=["val"])
         inclusion = await include_small_classes(fed.among(sites), f"{key}.patients", census, test, is_read_again=True)
-        pooled = await pool(fed.among(sites), key, test, inclusion)
+        pooled = await pool(fed.among(inclusion.sites), key, test, inclusion)
         try:
             return await fit_on(pooled, spec)
         except _SiteLostError:

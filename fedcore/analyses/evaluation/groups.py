@@ -136,7 +136,7 @@ def publishable(groupings: list[Grouping], patients: np.ndarray, least: int) -> 
     def is_small(counts: np.ndarray) -> np.ndarray:
         return (counts > 0) & (counts < least)
 
-    shown = patients.any(axis=1) & ~is_small(patients).any(axis=1)
+    shown = np.asarray(patients.any(axis=1) & ~is_small(patients).any(axis=1))
     for _, places in _places(groupings):
         own, counts = shown[places], patients[places]
         own[-1] = False

@@ -4,11 +4,12 @@ import asyncio
 from typing import NamedTuple
 
 from fedcore.analyses.evaluation.small_classes import Inclusion, secure
-from fedcore.analyses.evaluation.tasks import CountScores, Evaluate, SumInfluences
+from fedcore.analyses.evaluation.tasks import CountScores, Evaluate, ModelTask, SumInfluences
 from fedcore.problems.design_effects import Influences, Products
 from fedcore.problems.multiclass import Scores
 from fedcore.problems.ranking import MAX_SPLITS, Ranking
-from fedcore.protocol.federation import Federation
+from fedcore.protocol.federation import Federation, WaitFor
+from fedcore.protocol.tasks import R
 
 
 class Pooled(NamedTuple):
@@ -38,13 +39,21 @@ class Pooled(NamedTuple):
         return await self.fed.sum_of_all(f"{self.key}.variances", SumInfluences(test=self.test, influences=influences))
 
 
-async def pool(fed: Federation, key: str, test: Evaluate, inclusion: Inclusion) -> Pooled:
-    """Sums the sites' scores, with the small classes if every site that they were counted at is still there."""
-    step = f"{key}.pooled"
-    if inclusion.classes and (masked := secure(fed.among(inclusion.sites))):
-        whole = test.model_copy(update={"small_classes": list(inclusion.classes)})
-        if scores := await masked.sum_of_all(step, whole):
-            return Pooled(masked, key, whole, scores, inclusion)
-        step, inclusion = f"{key}.rest", inclusion.given_up()
-    scores = await fed.sum(step, test)
-    return Pooled(fed.among((await fed.attendance(step)).counted), key, test, scores, inclusion)
+async def pool(fed: Federation, key: str, test: Evaluate, inclusion: Inclusion, wait_for: WaitFor = "quorum") -> Pooled:
+    """The first sum of the sites' scores."""
+    scores, fed, has_small = await sum_with_small_classes(fed, f"{key}.pooled", test, inclusion, wait_for)
+    if has_small:
+        return Pooled(fed, key, test.with_small(inclusion.classes), scores, inclusion)
+    return Pooled(fed, key, test, scores, inclusion.given_up() if inclusion.classes else inclusion)
+
+
+async def sum_with_small_classes(
+    fed: Federation, key: str, task: ModelTask[R], inclusion: Inclusion, wait_for: WaitFor
+) -> tuple[R, Federation, bool]:
+    """The sum, the sites that are in it, and whether it has the small classes. It has if all their sites answer."""
+    if inclusion.classes and (masked := secure(fed)) and set(inclusion.sites) <= set(fed.sites):
+        if total := await masked.sum_of_all(key, task.with_small(inclusion.classes)):
+            return total, masked, True
+        key = f"{key}.rest"
+    rest = await fed.sum(key, task, wait_for)
+    return rest, fed.among((await fed.attendance(key)).counted), False

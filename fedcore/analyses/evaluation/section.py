@@ -19,17 +19,19 @@ CURVES = {
 
 def _tables(run: Json) -> Iterator[tuple[str, Rows]]:
     parts = {part: run[part] for part in PARTS if run[part]}
+    known = {name for pooled in parts.values() for name in pooled}  # an older run has fewer
+    more, patients = ([name for name in names if name in known] for names in (MORE_METRICS, ["patients"]))
     by_site = (
         own | {"part": part, "site": site}
         for part, pooled in parts.items()
         for site, own in [(None, pooled), *(pooled["bySite"] or {}).items()]
     )
-    yield "performance", rows_from(["part", "site", *METRICS, *MORE_METRICS, "patients"], by_site)
+    yield "performance", rows_from(["part", "site", *METRICS, *more, *patients], by_site)
     by_class = (
         own | {"part": part, "class": name} for part, pooled in parts.items() for name, own in pooled["byClass"].items()
     )
     first = [name for name in BY_CLASS if name in METRICS]
-    yield "classes", rows_from(["part", "class", "images", *first, *MORE_METRICS], by_class)
+    yield "classes", rows_from(["part", "class", "images", *first, *more], by_class)
     yield "confusion", _confusion(run["test"], run["classes"]) if run["test"] else []
     by_group = (
         own | {"part": part, "column": column, "group": group}

@@ -36,6 +36,9 @@ class Inclusion(NamedTuple):
         return Inclusion(self.sites, (), self.withholding, (), SITE_WAS_LOST.format(sites=listing(self.withholding)))
 
 
+NO_SMALL_CLASSES = Inclusion([])
+
+
 def secure(fed: Federation) -> Federation | None:
     """A view whose sums are masked, or None if these sites cannot hide a small group among them."""
     if len(fed.sites) < MIN_SITES_FOR_SMALL_GROUPS or not fed.can_mask:

@@ -1,6 +1,7 @@
 """Evaluation's tasks: a site runs a model on its own examples, and sends summable statistics of the predictions."""
 
-from typing import Annotated, Any, ClassVar
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 
@@ -32,11 +33,16 @@ class Personal(Value):
     weights: Weights
 
 
-class _OfModel(Task[R]):
+class ModelTask(Task[R]):
+    """A task that runs a model over whole splits."""
+
     work: ClassVar[str] = "evaluate"
     model: Classifier
     has_fixed_features: bool = False
     small_classes: Annotated[list[str] | None, IfSet] = None  # whose withheld examples count too
+
+    def with_small(self, classes: Sequence[str]) -> Self:
+        return self.model_copy(update={"small_classes": list(classes)})
 
     def reads_small_groups(self) -> bool:
         return bool(self.small_classes)
@@ -52,7 +58,7 @@ class _OfModel(Task[R]):
 
 
 @task("Validate")
-class Validate(_OfModel[ConfusionStats]):
+class Validate(ModelTask[ConfusionStats]):
     """Evaluates the validation split. A confusion matrix and a summed loss leave the site."""
 
     def run(self, site: Site) -> ConfusionStats:
@@ -64,7 +70,7 @@ class Validate(_OfModel[ConfusionStats]):
 
 
 @task("Examine")
-class Evaluate(_OfModel[Scores]):
+class Evaluate(ModelTask[Scores]):
     """Tests the model. A confusion matrix, a summed loss, sums by patient and histograms of scores leave the site."""
 
     splits: list[Split]

@@ -4,11 +4,11 @@ from statistics import fmean
 from typing import NamedTuple
 
 from fedcore.analyses.census.workflow import Census
-from fedcore.analyses.evaluation.pooling import Pooled
-from fedcore.analyses.evaluation.small_classes import Inclusion, include_small_classes, secure
+from fedcore.analyses.evaluation.pooling import pool, sum_with_small_classes
+from fedcore.analyses.evaluation.small_classes import Inclusion, include_small_classes
 from fedcore.analyses.evaluation.tasks import Evaluate, Validate
 from fedcore.models.classifier import Classifier
-from fedcore.problems.multiclass import Scores, ValidationMetrics
+from fedcore.problems.multiclass import ValidationMetrics
 from fedcore.problems.ranking import auroc
 from fedcore.protocol.federation import Federation, WaitFor
 
@@ -27,31 +27,22 @@ class Validation(NamedTuple):
         return await include_small_classes(fed, "val.patients", census, self._test(), is_read_again=True)
 
     async def run(
-        self, fed: Federation, inclusion: Inclusion | None, wait_for: WaitFor
+        self, fed: Federation, inclusion: Inclusion, wait_for: WaitFor
     ) -> tuple[ValidationMetrics | None, list[str]]:
         """The metrics, and the sites that counted. The small classes count only while all their sites do."""
         if not fed.sites:
             return None, []
-        plain = Validate(model=self.model, has_fixed_features=self.has_fixed_features)
-        asked: Evaluate | Validate = self._test() if self.has_auroc else plain
-        total, key = None, "val"
-        is_whole = inclusion and inclusion.classes and set(inclusion.sites) <= set(fed.sites)
-        if inclusion and is_whole and (masked := secure(fed)):
-            whole = asked.model_copy(update={"small_classes": list(inclusion.classes)})
-            if total := await masked.sum_of_all(key, whole):  # type: ignore[arg-type]
-                fed, asked = masked, whole
-            else:
-                key = "val.rest"
-        total = total or await fed.sum(key, asked, wait_for)  # type: ignore[arg-type]
-        counted, tally = (await fed.attendance(key)).counted, total.tally if isinstance(total, Scores) else total
-        if not tally.confusion.any():
-            return None, counted
-        if not (isinstance(total, Scores) and isinstance(asked, Evaluate)):
-            return tally.metrics(), counted
-        ranking = await Pooled(fed.among(counted), key, asked, total, Inclusion(counted)).ranking()
+        if not self.has_auroc:
+            task = Validate(model=self.model, has_fixed_features=self.has_fixed_features)
+            tally, counted, _ = await sum_with_small_classes(fed, "val", task, inclusion, wait_for)
+            return tally.metrics() if tally.confusion.any() else None, counted.sites
+        pooled = await pool(fed, "val", self._test(), inclusion, wait_for)
+        if not (tally := pooled.scores.tally).confusion.any():
+            return None, pooled.fed.sites
+        ranking = await pooled.ranking()
         labels = range(len(tally.confusion)) if (positive := self.model.card.positive) is None else [positive]
         areas = [area for label in labels if (area := auroc(ranking.of_class(label).counts)) is not None]
-        return tally.metrics().model_copy(update={"auroc": fmean(areas) if areas else None}), counted
+        return tally.metrics().model_copy(update={"auroc": fmean(areas) if areas else None}), pooled.fed.sites
 
     def _test(self) -> Evaluate:
         return Evaluate(model=self.model, splits=["val"], has_fixed_features=self.has_fixed_features)

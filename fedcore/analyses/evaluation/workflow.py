@@ -74,7 +74,7 @@ async def evaluate_splits(
     test, inclusion = Evaluate(model=model, splits=list(splits)), Inclusion(fed.sites)
     if census:
         inclusion = await include_small_classes(fed, f"{key}.patients", census, test, is_read_again)
-    pooled = await pool(fed, key, test, inclusion)
+    pooled = await pool(fed.among(inclusion.sites), key, test, inclusion)
     if not pooled.scores.tally.confusion.any():
         return None
     result = await _pooled_result(pooled, census, list(groupings))

@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import Field
 
 from fedcore.analyses.census.workflow import Census, welcome
-from fedcore.analyses.evaluation.small_classes import Inclusion
+from fedcore.analyses.evaluation.small_classes import NO_SMALL_CLASSES, Inclusion
 from fedcore.analyses.evaluation.validation import Validation
 from fedcore.analyses.training.contributions import ContributionRefs, ContributionTracker, SaveContribution
 from fedcore.analyses.training.history import History, RoundRecord, next_settings
@@ -116,7 +116,7 @@ class Training(Generic[Seen]):
     keep_every: int | None = None
     noise: Noise | None = None
     start_competes: bool = False  # were the starting weights trained for these classes, so that they may be the best?
-    inclusion: Inclusion | None = None  # of small classes in validation. `run` decides it.
+    inclusion: Inclusion = NO_SMALL_CLASSES  # of small classes in validation. `run` decides it.
 
     async def run(self, fed: Federation, census: Census) -> Trained[Seen]:
         validators = fed.among(census.sites_with_any("val")).panel()
@@ -142,7 +142,7 @@ class Training(Generic[Seen]):
             best_round=best_round,
             final=end.latest.weights,
             personal=personal,
-            left_out=self.inclusion.left_out if self.inclusion else None,
+            left_out=self.inclusion.left_out,
         )
         tracked = None
         if self.tracker and fed.protection.masks_updates:
