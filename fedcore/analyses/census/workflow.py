@@ -97,10 +97,9 @@ class Census(Value):
             names = listing(sorted(columns[key] for key in lost))
             found.append(f"There are no figures by {names}, as no site has enough patients with any one value.")
         if withholding := [site for site, holdings in self.sites.items() if holdings.withholds]:
-            found.append(
-                f"The policy of {listing(withholding)} leaves out a class where a split has too few of it. "
-                "Such examples count only in pooled validation and test figures, where a secure sum hides them."
-            )
+            leaves = f"The policy of {listing(withholding)} leaves out a class where a split has too few of it."
+            counts = " Such examples count only in pooled validation and test figures, if a secure sum can hide them."
+            found.append(leaves + counts * any(self.sites[site].withholds_in("val", "test") for site in withholding))
         return found
 
 
