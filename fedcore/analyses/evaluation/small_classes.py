@@ -6,21 +6,51 @@ pooled figures less the sites' own would give them away, so some sites' figures 
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
 from fedcore.analyses.census.workflow import Census
-from fedcore.analyses.evaluation.tasks import CountPatients, Evaluate
+from fedcore.analyses.evaluation.tasks import Evaluate, Retest, withheld
 from fedcore.core.errors import listing
+from fedcore.core.values import Array, Value
 from fedcore.data.manifest import Split
+from fedcore.data.patients import count_patients
 from fedcore.protocol.federation import Federation
-from fedcore.protocol.tasks import MIN_SITES_FOR_SMALL_GROUPS
+from fedcore.protocol.site import Site
+from fedcore.protocol.sums import Bounds
+from fedcore.protocol.tasks import MIN_SITES_FOR_SMALL_GROUPS, task
 
 WITHHOLDS = "The policy of {sites} withholds classes with few patients"
 TOO_FEW_SITES = WITHHOLDS + ", and only a secure sum of three sites or more, up to 256, can count them."
 SITE_WAS_LOST = WITHHOLDS + ", and a site was missing from the secure sum that was to count them."
 TOO_FEW_PATIENTS = "The sites' policies withhold examples of {classes}, whose patients are too few to hide in a sum."
+
+
+class PatientCounts(Value):
+    everyone: Annotated[Array, Bounds(low=0)]  # (classes,)
+    withheld: Annotated[Array, Bounds(low=0)]
+
+
+@task("CountPatients")
+class CountPatients(Retest[PatientCounts]):
+    """Each class's patients, and how many of them the policy withholds, leave only in a secure sum."""
+
+    def reads_small_groups(self) -> bool:
+        return True
+
+    def run(self, site: Site) -> PatientCounts:
+        classes, splits, counts = self.test.model.card.classes, self.test.splits, self.zero()
+        small = withheld(site, splits, classes)
+        for totals, examples in [
+            (counts.withheld, small),
+            (counts.everyone, site.data.examples(*splits, classes=classes) + small),
+        ]:
+            totals[:] = [count_patients(one for one in examples if one.label == name) for name in classes]
+        return counts
+
+    def zero(self) -> PatientCounts:
+        return PatientCounts(everyone=np.zeros(self.classes, np.int64), withheld=np.zeros(self.classes, np.int64))
 
 
 class Inclusion(NamedTuple):

@@ -10,7 +10,7 @@ from fedcore.core.errors import FedcoreError
 from fedcore.core.values import Array, IfSet, Value
 from fedcore.data.class_names import spelt_as
 from fedcore.data.manifest import Example, Split
-from fedcore.data.patients import count_patients, patient_numbers
+from fedcore.data.patients import patient_numbers
 from fedcore.models.classifier import Classifier, Weights
 from fedcore.models.predicting import problem_of
 from fedcore.models.tensor_files import weights_digest
@@ -145,32 +145,6 @@ class SumInfluences(Retest[Products]):
 
     def zero(self) -> Products:
         return Products.zero(self.classes)
-
-
-class PatientCounts(Value):
-    everyone: Annotated[Array, Bounds(low=0)]  # (classes,)
-    withheld: Annotated[Array, Bounds(low=0)]
-
-
-@task("CountPatients")
-class CountPatients(Retest[PatientCounts]):
-    """Each class's patients, and how many of them the policy withholds, leave only in a secure sum."""
-
-    def reads_small_groups(self) -> bool:
-        return True
-
-    def run(self, site: Site) -> PatientCounts:
-        classes, splits, counts = self.test.model.card.classes, self.test.splits, self.zero()
-        small = withheld(site, splits, classes)
-        for totals, examples in [
-            (counts.withheld, small),
-            (counts.everyone, site.data.examples(*splits, classes=classes) + small),
-        ]:
-            totals[:] = [count_patients(one for one in examples if one.label == name) for name in classes]
-        return counts
-
-    def zero(self) -> PatientCounts:
-        return PatientCounts(everyone=np.zeros(self.classes, np.int64), withheld=np.zeros(self.classes, np.int64))
 
 
 class PredictionCounts(Value):
