@@ -86,7 +86,7 @@ def _print_metrics(summary: dict[str, Any]) -> None:
         out(finding.sentence)
     if test := summary["test"]:
         best = f" (round {summary['train']['bestRound']})" if summary["train"] else ""
-        out(f"Test macro-F1 {test['macroF1']:.3f}{best}")
+        out(f"Test macro-F1 {_macro_f1(test)}{best}")
     if (undo := summary["undo"]) and undo["before"]:
         out(f"Before {undo['site']} was taken out: {_scores(undo['before'])}")
         out(f"With its updates subtracted, before repair: {_scores(undo['subtracted'])}")
@@ -95,7 +95,7 @@ def _print_metrics(summary: dict[str, Any]) -> None:
     if personalised := summary["personalised"]:
         out(f"With each site's own layers: {_scores(personalised)}")
     if external := summary["external"]:  # the findings give its accuracy only beside the test's
-        out("At the held-out sites: " + (f"macro-F1 {external['macroF1']:.3f}" if test else _scores(external)))
+        out("At the held-out sites: " + (f"macro-F1 {_macro_f1(external)}" if test else _scores(external)))
     for baseline in summary["baselines"]:
         if baseline["kind"] != "federated" and baseline["test"]:
             out(f"{baseline['site'] + ' alone' if baseline['site'] else 'Centralised'}: {_scores(baseline['test'])}")
@@ -112,4 +112,8 @@ def _print_dictionary(dictionary: dict[str, Any]) -> None:
 
 
 def _scores(metrics: dict[str, float]) -> str:
-    return f"accuracy {metrics['accuracy']:.1%}, macro-F1 {metrics['macroF1']:.3f}"
+    return f"accuracy {metrics['accuracy']:.1%}, macro-F1 {_macro_f1(metrics)}"
+
+
+def _macro_f1(metrics: dict[str, Any]) -> str:
+    return "withheld" if metrics["macroF1"] is None else f"{metrics['macroF1']:.3f}"

@@ -49,7 +49,7 @@ async def _read(hub: HubSide, request: Request) -> Results | None:
         return None
     training = monitored = None
     if state := await step("train", Checkpoint[MonitorState] if spec.monitor else Checkpoint[Nothing]):
-        census, history, model = state.census, state.history, model.with_weights(state.best.weights)
+        census, history, model = state.census, state.history, model.with_weights(state.best.weights).unfitted()
         training = Outcome(history=history, best_round=history.best_round, final=state.latest.weights, personal={})
         if spec.monitor:
             monitored = MonitorResult(layer=await step("monitor-layer", str), readings=state.seen.readings, strips={})
@@ -58,7 +58,10 @@ async def _read(hub: HubSide, request: Request) -> Results | None:
     if tested := await step("tested", Results):
         return tested.model_copy(update={"steps": steps, "monitored": monitored})
     # A strictly secure run journals sums in place of metrics, and a second validation may have chosen another round.
-    has_metrics = not spec.privacy.secure_aggregation and "last.val" not in steps
+    # The test figures also follow a fitted decision rule, which this model does not have yet.
+    has_metrics = not (
+        spec.privacy.secure_aggregation or any(key.startswith("last.val") for key in steps) or spec.evaluation.fitted
+    )
     test = await step("test", EvaluationResult | None) if has_metrics else None
     return Results(
         experiment=experiment,

@@ -1,0 +1,48 @@
+"""A round's validation: the metrics that choose the best round, with the small classes that a secure sum can hide."""
+
+from statistics import fmean
+from typing import NamedTuple
+
+from fedcore.analyses.census.workflow import Census
+from fedcore.analyses.evaluation.pooling import pool, sum_with_small_classes
+from fedcore.analyses.evaluation.small_classes import Inclusion, include_small_classes
+from fedcore.analyses.evaluation.tasks import Evaluate, Validate
+from fedcore.models.classifier import Classifier
+from fedcore.problems.multiclass import ValidationMetrics
+from fedcore.problems.ranking import auroc
+from fedcore.protocol.federation import Federation, WaitFor
+
+ASYNCHRONOUS = "Asynchronous rounds validate at some sites only, so they cannot count the classes that sites withhold."
+
+
+class Validation(NamedTuple):
+    model: Classifier
+    has_fixed_features: bool
+    has_auroc: bool  # which takes histograms of the scores, and so more sums
+
+    async def inclusion(self, fed: Federation, census: Census, is_asynchronous: bool = False) -> Inclusion:
+        """Provenance and the monitor count mistakes on the same examples, without the small classes."""
+        if is_asynchronous and any(census.sites[site].withholds_in("val") for site in fed.sites):
+            return Inclusion(fed.sites, left_out=ASYNCHRONOUS)
+        return await include_small_classes(fed, "val.patients", census, self._test(), is_read_again=True)
+
+    async def run(
+        self, fed: Federation, inclusion: Inclusion, wait_for: WaitFor
+    ) -> tuple[ValidationMetrics | None, list[str]]:
+        """The metrics, and the sites that counted. The small classes count only while all their sites do."""
+        if not fed.sites:
+            return None, []
+        if not self.has_auroc:
+            task = Validate(model=self.model, has_fixed_features=self.has_fixed_features)
+            tally, counted, _ = await sum_with_small_classes(fed, "val", task, inclusion, wait_for)
+            return tally.metrics() if tally.confusion.any() else None, counted.sites
+        pooled = await pool(fed, "val", self._test(), inclusion, wait_for)
+        if not (tally := pooled.scores.tally).confusion.any():
+            return None, pooled.fed.sites
+        ranking = await pooled.ranking()
+        labels = range(len(tally.confusion)) if (positive := self.model.card.positive) is None else [positive]
+        areas = [area for label in labels if (area := auroc(ranking.of_class(label).counts)) is not None]
+        return tally.metrics().model_copy(update={"auroc": fmean(areas) if areas else None}), pooled.fed.sites
+
+    def _test(self) -> Evaluate:
+        return Evaluate(model=self.model, splits=["val"], has_fixed_features=self.has_fixed_features)
