@@ -54,6 +54,13 @@ class Masking(Value):
     peers: list[str]  # that have shared their secrets
 
 
+class EarlierSplits(Value):
+    """The run whose splits an `undo` keeps."""
+
+    run: RunId
+    by_hash_alone: bool  # as fedcore 0.1.0 split, which recorded none
+
+
 class Assignment(Value):
     """One task for one site, as it waits in the site's queue."""
 
@@ -72,6 +79,7 @@ class Assignment(Value):
     experiment: Annotated[str, Field(max_length=100)] | None = None  # its name, for the site's audit log
     is_proposed: bool = False  # whether the hub has posted a Proposal
     data_seal: Sentence | None = None  # of the data that the site had when it was counted
+    earlier_splits: Annotated[EarlierSplits | None, IfSet] = None
 
     @property
     def first_try(self) -> str:

@@ -26,7 +26,9 @@ def starter(paths: list[Path], stocks: list[Stock]) -> tuple[str, str]:
     )
     if len({own.has_texts for own in stocks}) > 1:
         raise InputError("Some sites have texts, and others images. Give one kind.")
-    if len(counts) < 2 and stock.inventory.task == "multiclass":
+    for path, own in zip(paths, stocks, strict=True):
+        own.check_can_train(path)
+    if len(counts) < 2:
         raise InputError(f"{paths[0]} has only one class. Give the folder that directly holds the class folders.")
     total = sum(own.inventory.count("usable") for own in stocks)
     side = median_low(own.inventory.usual_side() for own in stocks)

@@ -23,6 +23,7 @@ SPLIT_NAMES: dict[str, Split] = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+LEAKED = ("its patient", "a copy of it")  # how the reasons begin for which an example is dropped from its split
 Progress = Callable[[int, int], None]  # done, total
 
 

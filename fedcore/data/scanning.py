@@ -32,6 +32,27 @@ class Stock(NamedTuple):
     warnings: list[str]
     notes: list[str]  # how the data was read
 
+    def manifest(self) -> Manifest:
+        return Manifest(
+            origins=self.origins,
+            examples=list(self.inventory.examples()),
+            skipped=list(self.inventory.skipped()),
+            empty_classes=self.empty_classes,
+            has_texts=self.has_texts,
+            has_deep_images=bool(self.inventory.count("entries WHERE is_deep AND fault IS NULL")),
+            task=self.inventory.task,
+            concept_examples=list(self.inventory.concept_examples()),
+            warnings=self.warnings,
+        )
+
+    def check_can_train(self, path: Path) -> None:
+        if (task := self.inventory.task) != "multiclass":
+            found = "gives its examples any number of labels" if task == "multilabel" else "has a number to predict"
+            raise DataError(
+                f"{path} {found}, and a run needs one class for each. Name a column of classes, or one label's "
+                "column of 1s and 0s, in a dataset file, as in columns: {label: NAME}."
+            )
+
 
 def _quietly(done: int, total: int) -> None:
     pass
@@ -44,18 +65,10 @@ def scan(
     limit: int | None = None,
     by_hash_alone: bool = False,
 ) -> Manifest:
+    """The manifest of a dataset that a run can use."""
     with stock_of(source, classes, progress, limit, by_hash_alone) as stock:
-        return Manifest(
-            origins=stock.origins,
-            examples=list(stock.inventory.examples()),
-            skipped=list(stock.inventory.skipped()),
-            empty_classes=stock.empty_classes,
-            has_texts=stock.has_texts,
-            has_deep_images=bool(stock.inventory.count("entries WHERE is_deep AND fault IS NULL")),
-            task=stock.inventory.task,
-            concept_examples=list(stock.inventory.concept_examples()),
-            warnings=stock.warnings,
-        )
+        stock.check_can_train(spec_of(source).path)
+        return stock.manifest()
 
 
 @contextmanager

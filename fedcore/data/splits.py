@@ -10,7 +10,7 @@ from collections.abc import Collection
 
 from fedcore.data.copies import Unions
 from fedcore.data.inventory import Inventory
-from fedcore.data.manifest import SPLITS, Split, uniform
+from fedcore.data.manifest import LEAKED, SPLITS, Split, uniform
 
 SHARES: dict[Split, float] = {"train": 0.70, "val": 0.15, "test": 0.15}
 MIN_SHARES: dict[Split, float] = {
@@ -19,7 +19,6 @@ MIN_SHARES: dict[Split, float] = {
     "val": 0.1,
 }  # in the order in which a rare class fills them
 HELD_OUT = "CASE split WHEN 'train' THEN 0 WHEN 'val' THEN 1 ELSE 2 END"
-LEAKED = ("its patient", "a copy of it")  # how the reasons begin for which an example is dropped from its split
 
 
 def split_of(unit: str, given: Split = "train", present: Collection[Split] = ()) -> Split:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from fedcore.bus.codec import encoded
 from fedcore.bus.journal import Entry, Participation
-from fedcore.bus.messages import Plotted
+from fedcore.bus.messages import EarlierSplits, Plotted
 from fedcore.core.errors import InputError
 from fedcore.core.values import Value
 from fedcore.federation.async_rounds import Buffer, close_waves
@@ -69,6 +69,9 @@ class JournalledFederation(Federation):
 
     def hold_to(self, data_seals: Mapping[str, str]) -> None:
         self._run.data_seals |= data_seals
+
+    def keep_splits(self, earlier: EarlierSplits) -> None:
+        self._run.earlier_splits = earlier
 
     def announce(self, stage: str, done: int = 0, total: int = 1, title: str | None = None) -> None:
         self._run.stage = Stage(stage, done, total, title)

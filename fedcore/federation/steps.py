@@ -78,6 +78,7 @@ class StepStore:
             most_bytes=task.most_bytes(),
             experiment=run.name,
             is_proposed=run.is_proposed,
+            earlier_splits=run.earlier_splits,
         )
 
     async def tell_sites(self, closed: Committed) -> None:

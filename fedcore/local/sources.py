@@ -2,8 +2,8 @@
 
 import json
 import shlex
-from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import filterfalse
 from pathlib import Path
@@ -13,11 +13,12 @@ from fedcore.bus.subjects import is_site_name
 from fedcore.core.errors import InputError, suggestion
 from fedcore.data.manifest import Manifest, Progress
 from fedcore.data.partition import Sharding, by_site
+from fedcore.data.recorded_splits import Place, with_splits
 from fedcore.data.scanning import scan, sites_in, spec_of
 from fedcore.runs.summary import Local
 from fedcore.spec.experiment import Spec
 
-FORMAT = 2  # 1 is fedcore 0.1.0's, which has no byColumn
+FORMAT = 2  # 1 is fedcore 0.1.0's, whose runs were split by hash alone
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Sources:
     excluded: tuple[str, ...] = ()
     limit: int | None = None  # of the examples that are read from each dataset
     by_column: bool = False  # they all name the same dataset, and its table says which site has each example
+    by_hash_alone: bool = False
+    earlier_splits: Mapping[str, Mapping[str, Place]] = field(default_factory=dict)  # by site, for an undo
 
     @cached_property
     def paths(self) -> dict[str, Path]:
@@ -59,14 +62,15 @@ class Sources:
                 raise InputError(f"{path} was written by a newer fedcore. Upgrade fedcore.")
             sharding = None if stored["sharding"] is None else Sharding(**stored["sharding"])
             paths = {site: Path(given) for site, given in stored["paths"].items()}
-            return cls(paths, sharding, limit=stored.get("limit"), by_column=stored.get("byColumn", False))
+            by_hash_alone = stored["format"] == 1 or stored.get("byHashAlone", False)
+            return cls(paths, sharding, (), stored.get("limit"), stored.get("byColumn", False), by_hash_alone)
         except (ValueError, TypeError, KeyError, AttributeError):
             raise InputError(f"{path} is damaged. Copy it again from the run that made it.") from None
 
     def as_json(self) -> str:
         paths = {site: str(path.resolve()) for site, path in self.offered.items()}
         stored = {"format": FORMAT, "paths": paths, "sharding": self.sharding and asdict(self.sharding)}
-        optional = {"limit": self.limit, "byColumn": self.by_column}
+        optional = {"limit": self.limit, "byColumn": self.by_column, "byHashAlone": self.by_hash_alone}
         return json.dumps(stored | {name: value for name, value in optional.items() if value}, indent=1)
 
     def described(self) -> Local:
@@ -103,9 +107,13 @@ class Sources:
                 )
 
     def scan(self, spec: Spec, progress_of: Callable[[str], Progress]) -> dict[str, Manifest]:
+        def read(path: Path, name: str, places: Mapping[str, Place]) -> Manifest:
+            return with_splits(scan(path, spec.classes, progress_of(name), self.limit, self.by_hash_alone), places)
+
         if not (self.sharding or self.by_column):
-            return {site: scan(path, spec.classes, progress_of(site), self.limit) for site, path in self.paths.items()}
-        whole = scan(next(iter(self.paths.values())), spec.classes, progress_of("the data"), self.limit)
+            return {site: read(path, site, self.earlier_splits.get(site, {})) for site, path in self.paths.items()}
+        places = {digest: place for own in self.earlier_splits.values() for digest, place in own.items()}
+        whole = read(next(iter(self.paths.values())), "the data", places)
         names = list(self.offered)
         shares = self.sharding.deal(whole, len(names), spec.seed) if self.sharding else by_site(whole, names)
         return {site: share for site, share in zip(names, shares, strict=True) if site in self.paths}

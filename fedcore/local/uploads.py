@@ -5,18 +5,22 @@ An upload holds the files that an Experiment names or, for `fedcore undo`, an ea
 
 import hashlib
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from fedcore.analyses.concepts.dictionary import dictionary_file
+from fedcore.bus.messages import EarlierSplits
 from fedcore.core.errors import InputError, suggestion
+from fedcore.data.recorded_splits import recorded_splits
 from fedcore.local.sources import Sources
+from fedcore.local.workspace import Workspace
 from fedcore.models.checkpoint_files import upload_for
 from fedcore.models.classifier import Undoing, Upload
 from fedcore.models.tensor_files import weights_digest
 from fedcore.runs.folder import read_dictionary, read_experiment, read_model, read_summary
 from fedcore.runs.inference import TO_KEEP_UPDATES, read_contributions
 from fedcore.runs.integrity import Digests
-from fedcore.runs.layout import SOURCES, private_part
+from fedcore.runs.layout import SOURCES, has_old_layout, private_part, records_folder
 from fedcore.spec.experiment import Experiment
 
 
@@ -36,10 +40,14 @@ def checked_dictionary_file(path: Path) -> bytes:
 
 
 def sources_of(folder: Path) -> Sources | None:
-    """Returns where the run's data lay, if the run was made on this machine."""
+    """Returns where the run's data lay and how it was split, if the run was made on this machine."""
     summary = read_summary(folder)
-    path = private_part(folder, summary) / SOURCES
-    return Sources.load(Digests(folder, summary).check(path)) if path.exists() else None
+    if not (path := (private := private_part(folder, summary)) / SOURCES).exists():
+        return None
+    sources, run = Sources.load(Digests(folder, summary).check(path)), _run_id(folder)
+    return replace(
+        sources, earlier_splits={site: recorded_splits(records_folder(private, site), run) for site in sources.offered}
+    )
 
 
 def repair_of(folder: Path, site: str, rounds: int) -> tuple[Experiment, Upload]:
@@ -67,10 +75,19 @@ def repair_of(folder: Path, site: str, rounds: int) -> tuple[Experiment, Upload]
     mark = hashlib.sha256(repr([weights_digest(model.weights), site, rounds]).encode()).hexdigest()[:6]
     written["metadata"]["name"] = f"{earlier.metadata.name[:50].rstrip('.-')}-undo-{mark}"
     spent = {name: own["spent"] for name, own in summary["privacy"].get("bySite", {}).items()}
-    undoing = Undoing(run=earlier.metadata.name, site=site, contributions=contributions, spent=spent or None)
+    splits = EarlierSplits(run=_run_id(folder), by_hash_alone=has_old_layout(summary))
+    undoing = Undoing(
+        run=earlier.metadata.name, site=site, contributions=contributions, spent=spent or None, splits=splits
+    )
     dictionary = None
     if concepts := spec.get("concepts"):
         concepts.pop("followEvery", None)
         dictionary = checked_dictionary_file(folder) if "dictionary" in concepts else None  # so that the ids stay
     upload = Upload(weights=model.weights, card=model.card, undoing=undoing, dictionary=dictionary)
     return Experiment.model_validate(written), upload
+
+
+def _run_id(folder: Path) -> str:
+    identity = Workspace(folder).identity()
+    assert identity  # as the folder is not empty
+    return identity.id

@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import ValidationError, field_validator
 from safetensors import SafetensorError
 
+from fedcore.bus.messages import EarlierSplits
 from fedcore.core.errors import DamagedFileError, InputError, suggestion
 from fedcore.core.values import Array, IfSet, Value
 from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, ResizeCrop, Tokenize
@@ -86,6 +87,7 @@ class Undoing(Value):
     site: str
     contributions: Contributions  # up to its best round
     spent: Annotated[dict[str, list[Spend]] | None, IfSet] = None  # the privacy budget that run spent at each site
+    splits: Annotated[EarlierSplits | None, IfSet] = None
 
 
 class Upload(Value):

@@ -104,6 +104,8 @@ async def _set_up(
     """Takes the census, decides which sums are masked, and makes the starting model with its intensity scale."""
     spec, dictionary = experiment.spec, upload.dictionary if upload else None
     upload = upload if upload and upload.weights else None
+    if upload and upload.undoing and upload.undoing.splits:
+        fed.keep_splits(upload.undoing.splits)
     census = await take_census(await fed.gathered(), spec)
     census = await protected(fed, census, spec, is_undo=bool(upload and upload.undoing))
     fed = fed.among(census.sites).under(census.protection_of(spec))

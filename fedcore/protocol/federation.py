@@ -14,7 +14,7 @@ from pydantic import Field
 from fedcore.bus.blobs import BlobRef, Blobs
 from fedcore.bus.codec import decode, encoded
 from fedcore.bus.journal import Participation
-from fedcore.bus.messages import Assignment
+from fedcore.bus.messages import Assignment, EarlierSplits
 from fedcore.core.values import Value
 from fedcore.protocol.tasks import R, Task
 from fedcore.spec.experiment import Spec
@@ -230,6 +230,9 @@ class Federation(Protocol):
 
     def hold_to(self, data_seals: Mapping[str, str]) -> None:
         """From now on, each of these sites answers only while its data has that seal."""
+
+    def keep_splits(self, earlier: EarlierSplits) -> None:
+        """Has the sites split their data as they did in an earlier run. It must come before the first round."""
 
     # What people who watch the run see
 

@@ -16,11 +16,11 @@ from fedcore.core.errors import InputError
 from fedcore.core.files import read_checked, write_checked
 from fedcore.data.dataset import DamagedManifestError, Dataset, freeze
 from fedcore.data.manifest import Manifest, Progress
+from fedcore.data.recorded_splits import record_splits, recorded_splits, with_splits
 from fedcore.data.scanning import scan
 from fedcore.data.small_groups import without_groups_below
 from fedcore.protocol.disclosures import RefusalError
-from fedcore.site.policy import Policy
-from fedcore.spec.dataset import DatasetSpec
+from fedcore.site.config import SiteSettings
 
 KEY_FILE = "seal.key"
 CHANGED = (
@@ -33,11 +33,18 @@ log = structlog.get_logger()
 
 
 class RunData:
-    def __init__(self, datasets: dict[str, DatasetSpec], policy: Policy, state: Path, secret: str) -> None:
-        self._datasets, self._policy, self._key_file, self._secret = datasets, policy, state / KEY_FILE, secret
+    def __init__(self, settings: SiteSettings, secret: str) -> None:
+        self._datasets, self._policy, self._records = settings.datasets, settings.policy, settings.records_folder
+        self._key_file, self._secret = settings.state / KEY_FILE, secret
 
     def open(self, assignment: Assignment, folder: Path, progress: Progress) -> tuple[Dataset, str]:
-        """The run's data, frozen in `folder`, and its seal. Data that has changed is not frozen."""
+        """The run's data, frozen in `folder`, and its seal. Its splits are recorded for a later `undo`."""
+        data, seal = self._frozen(assignment, folder, progress)
+        record_splits(data.manifest, self._records, assignment.run)
+        return data, seal
+
+    def _frozen(self, assignment: Assignment, folder: Path, progress: Progress) -> tuple[Dataset, str]:
+        """Data that has changed is not frozen."""
         try:
             data = Dataset(folder)
             if assignment.data_seal in (None, seal := self._seal(assignment.run, data.manifest)):
@@ -57,7 +64,12 @@ class RunData:
         name, min_patients = assignment.dataset, self._policy.least_group
         if name not in self._datasets:
             raise InputError(f'It has no dataset called "{name}". Check spec.dataset.')
-        found = scan(self._datasets[name], assignment.classes, progress)
+        earlier = assignment.earlier_splits
+        found = scan(
+            self._datasets[name], assignment.classes, progress, by_hash_alone=bool(earlier and earlier.by_hash_alone)
+        )
+        if earlier:
+            found = with_splits(found, recorded_splits(self._records, earlier.run))
         for warning in found.warnings:
             log.warning("data", dataset=name, warning=warning)
         for file, reason in found.skipped:

@@ -94,7 +94,7 @@ class Executor:
         history_bytes: int = HISTORY_BYTES,
     ) -> None:
         secret = password if settings.seal_secret is None else settings.seal_secret
-        self._data = RunData(settings.datasets, settings.policy, settings.state, secret)
+        self._data = RunData(settings, secret)
         self.approval, self._check_run = RunApproval(settings.policy, settings.records_folder), check_run
         self.egress = Egress(settings.policy, settings.records_folder)
         self.datasets = sorted(filter(settings.policy.allows_dataset, settings.datasets))

@@ -13,7 +13,7 @@ from PIL import Image
 from fedcore.core.errors import DataError
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.manifest import Skipped, grouped
-from fedcore.data.scanning import scan
+from fedcore.data.scanning import stock_of
 from fedcore.data.targets import join_in, joined, number_in, parts_of
 from fedcore.local.sources import Sources
 from tests.commands import fedcore
@@ -21,6 +21,11 @@ from tests.harness import experiment_of
 from tests.pictures import dicom, write_classes, write_noise
 
 ROWS = 12
+
+
+def scan(source):
+    with stock_of(source) as stock:
+        return stock.manifest()
 
 
 def download(folder, header, row, place="images/{n}.png", name="labels.csv", numbers=range(ROWS)):
@@ -140,6 +145,11 @@ def test_columns_of_several_labels_are_a_question_whose_answer_reads_them(tmp_pa
         "multilabel",
         {n: ("", "A", "B", "A|B")[n % 4] for n in range(ROWS)},
     )
+
+
+def test_a_run_refuses_several_labels_and_says_what_it_takes(tmp_path):
+    download(tmp_path, "file,label", lambda n: f"{n}.png,{('a', 'b', 'a|b')[n % 3]}")
+    assert "any number of labels, and a run needs one class" in fedcore("init", ".", cwd=tmp_path, status=2).stderr
 
 
 def test_blanks_and_doubts_are_skipped_until_the_dataset_file_says_what_they_mean(tmp_path):

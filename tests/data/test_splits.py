@@ -1,5 +1,7 @@
 """No patient and no copy lies in two splits, and every class that can be tested is."""
 
+import hashlib
+import json
 from collections import Counter
 
 import numpy as np
@@ -11,10 +13,20 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from skimage import data as photographs
 
+from fedcore.analyses.census.tasks import CountImages
+from fedcore.analyses.census.workflow import census_of
+from fedcore.bus.messages import Assignment, EarlierSplits
 from fedcore.data.copies import Unions
+from fedcore.data.dataset import freeze
 from fedcore.data.scanning import scan
+from fedcore.local.sources import Sources
+from fedcore.site.config import SiteSettings
+from fedcore.site.data_seal import RunData
+from fedcore.site.policy import OWNERS
 from fedcore.spec.dataset import DatasetSpec
+from tests.harness import experiment_of
 from tests.pictures import write_noise
+from tests.sites import site_at
 
 PATIENTS, TAKES = 24, 4
 
@@ -120,3 +132,34 @@ def test_a_copy_of_a_test_image_is_dropped_from_training_with_all_of_its_patient
         ("line 2 (0.png)", "a copy of it"),
         ("line 3 (1.png)", "its patient"),
     ]
+    freeze(manifest, tmp_path / "run")
+    census = census_of({"a": CountImages().run(site_at(tmp_path / "run"))}, {}, experiment_of().spec)
+    assert "2 of the examples were dropped from training" in census.warnings()[0]
+
+
+def test_an_undo_keeps_its_runs_splits_though_new_files_would_move_them(tmp_path):
+    rows = [f"{n},{n % 8},{n // 2}" for n in range(200)]
+    settings = SiteSettings(name="a", datasets={"d": tmp_path / "a.csv"}, state=tmp_path, cache=tmp_path, policy=OWNERS)
+
+    def places(run, count, **earlier):
+        texts(tmp_path, "text,label,patient", rows[:count])
+        asked = Assignment.model_construct(run=run, dataset="d", classes=None, **earlier)
+        data, _ = RunData(settings, "").open(asked, tmp_path / run, lambda done, total: None)
+        return {example.row: example.split for example in data.manifest.examples}
+
+    first = places("first", 31)
+    assert not first.items() <= places("unrelated", 200).items()
+    undo = places("undo", 200, earlier_splits=EarlierSplits(run="first", by_hash_alone=False))
+    assert (first.items() <= undo.items(), undo[31], len(undo)) == (True, first[30], 200)
+
+
+def test_the_splits_of_a_run_of_the_release_are_by_the_files_hashes_alone(tmp_path):
+    for patient, take in np.ndindex(6, 3):
+        write_noise(tmp_path / "ab"[patient % 2] / f"patient_{patient}" / f"{take}.png", 3 * patient + take)
+    (file := tmp_path / ".sources").write_text(
+        json.dumps({"format": 1, "paths": {"a": str(tmp_path)}, "sharding": None})
+    )
+    file.write_text(Sources.load(file).as_json())  # as an undo of that run stores it
+    for example in Sources.load(file).scan(experiment_of().spec, lambda name: lambda done, total: None)["a"].examples:
+        draw = int(hashlib.sha256(f"split:{example.digest}".encode()).hexdigest()[:16], 16) / 2**64
+        assert (example.split, example.patient) == ("test" if draw < 0.15 else "val" if draw >= 0.85 else "train", None)

@@ -9,7 +9,7 @@ from fedcore.analyses.census.groups import MAX_COLUMNS, Column, describe
 from fedcore.bus.messages import Sentence
 from fedcore.core.values import IfSet, Nothing, Value
 from fedcore.data.class_names import spelt_as
-from fedcore.data.manifest import SPLITS, Split
+from fedcore.data.manifest import LEAKED, SPLITS, Split
 from fedcore.data.patients import count_patients
 from fedcore.data.small_groups import TOO_FEW
 from fedcore.protocol.disclosures import RefusalError, lack_of_consent
@@ -23,6 +23,7 @@ class Holdings(Value):
     images: dict[Split, dict[str, NonNegativeInt]]  # by class
     empty_classes: list[str]
     skipped: NonNegativeInt
+    leaked: Annotated[NonNegativeInt | None, IfSet] = None  # of those, as their patient or a copy is in another split
     other_classes: list[str]  # that the run does not have
     has_texts: bool = False
     has_deep_images: Annotated[bool, IfSet] = False  # which need an intensity scale
@@ -80,6 +81,7 @@ class CountImages(Task[Holdings]):
             images=images,
             empty_classes=manifest.empty_classes,
             skipped=len(manifest.skipped),
+            leaked=sum(skipped.reason.startswith(LEAKED) for skipped in manifest.skipped) or None,
             other_classes=sorted(others),
             has_texts=manifest.has_texts,
             has_deep_images=manifest.has_deep_images,

@@ -86,6 +86,11 @@ class Census(Value):
                 empty_at.setdefault(name, []).append(site)
         found = self.doubts() + ([self.intensity_warning] if self.intensity_warning else [])
         found += [f'The folder "{name}" holds no usable images at {listing(at)}.' for name, at in empty_at.items()]
+        if leaked := sum(holdings.leaked or 0 for holdings in self.sites.values()):
+            found.append(
+                "The data's own splits part some patients or copies of an image. So that the test is not flattered, "
+                f"{leaked:,} of the examples were dropped from training or validation."
+            )
         if idle := sorted(self.sites.keys() - {*self.sites_with("train"), *self.held_out}):
             found.append(f"No training images fell to {listing(idle)}.")
         found += [f"Took no part: {line}" for line in by_reason(self.refused)]

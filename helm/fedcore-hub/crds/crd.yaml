@@ -84,8 +84,12 @@ spec:
                   pretrained:
                     description: Start from pretrained weights. The default is false for a model that has none, and with `weights`.
                     type: boolean
+                  revision:
+                    description: 'Which version to download: a commit or tag on the Hugging Face hub, or a name such as `IMAGENET1K_V1`.'
+                    type: string
+                    pattern: ^\w[\w.-]{0,99}$
                   imageSize:
-                    description: The side of the model's input in pixels. The default is 32 for `small_cnn` and 299 for `inception_v3`.
+                    description: The side of the model's input in pixels. The default is 224, or [the model's own](models.md#image-size).
                     type: integer
                     maximum: 4096
                   maxTokens:
@@ -101,6 +105,11 @@ spec:
                     x-kubernetes-validations: &id001
                     - rule: 'false'
                       message: names a file, which only "fedcore submit" can upload.
+                  weightsKey:
+                    description: 'With `weights`: which of a checkpoint''s several sets to use, by its key or its prefix,
+                      such as `model_ema`.'
+                    type: string
+                    minLength: 1
                   head:
                     description: 'With `weights`: the layers that replaced the classifier, such as `[linear, relu, dropout,
                       linear]`.'
@@ -148,6 +157,14 @@ spec:
                         x-kubernetes-preserve-unknown-fields: true
                       std:
                         description: 'The standard deviation by which they are then divided: one number, or one for each channel.'
+                        x-kubernetes-preserve-unknown-fields: true
+                      transformInput:
+                        description: 'Required with `weights` of Inception v3 or GoogLeNet: whether torchvision built it with
+                          `transform_input`.'
+                        type: boolean
+                      intensityScale:
+                        description: 'For deep images: the values of black and white, as in `[-160, 240]`, or `perImage`.
+                          By default sites agree.'
                         x-kubernetes-preserve-unknown-fields: true
                     x-kubernetes-preserve-unknown-fields: true
                 x-kubernetes-preserve-unknown-fields: true
@@ -214,7 +231,8 @@ spec:
                     - adamw
                     - sgd
                   learningRate:
-                    description: The sites' learning rate. The default is 5e-5 for fine-tuning an `hf:` model.
+                    description: The sites' learning rate. The default is 5e-5 to fine-tune a vision transformer or an `hf:`
+                      model with AdamW.
                     type: number
                     minimum: 0
                     exclusiveMinimum: true

@@ -30,13 +30,15 @@ variables:
 - name: experiment_spec_model
   expression: variables.experiment_spec.map(one, 'model' in one && one['model'] != null, one['model'])
 - name: experiment_spec_model_unknown
-  expression: variables.experiment_spec_model.map(one, one.filter(key, !(key in ['name', 'pretrained', 'imageSize', 'maxTokens',
-    'weights', 'head', 'outputs', 'preprocessing'])).map(key, 'unknown field "spec.model.' + key + '". ').join()).join()
+  expression: variables.experiment_spec_model.map(one, one.filter(key, !(key in ['name', 'pretrained', 'revision', 'imageSize',
+    'maxTokens', 'weights', 'weightsKey', 'head', 'outputs', 'preprocessing'])).map(key, 'unknown field "spec.model.' + key
+    + '". ').join()).join()
 - name: experiment_spec_model_preprocessing
   expression: variables.experiment_spec_model.map(one, 'preprocessing' in one && one['preprocessing'] != null, one['preprocessing'])
 - name: experiment_spec_model_preprocessing_unknown
   expression: variables.experiment_spec_model_preprocessing.map(one, one.filter(key, !(key in ['resize', 'interpolation',
-    'channels', 'mean', 'std'])).map(key, 'unknown field "spec.model.preprocessing.' + key + '". ').join()).join()
+    'channels', 'mean', 'std', 'transformInput', 'intensityScale'])).map(key, 'unknown field "spec.model.preprocessing.' +
+    key + '". ').join()).join()
 - name: experiment_spec_participation
   expression: variables.experiment_spec.map(one, 'participation' in one && one['participation'] != null, one['participation'])
 - name: experiment_spec_participation_unknown
