@@ -94,7 +94,7 @@ def _near_copies(inventory: Inventory) -> Iterator[tuple[int, int]]:
 
 def _batches(inventory: Inventory, rows: str, overlap: int = 0) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """The ids, colours and details of the signatures. Each batch starts with the `overlap` last of the one before."""
-    cursor, batch = inventory.run(f"SELECT id, signature FROM {rows}"), []
+    cursor, batch = inventory.run(f"SELECT id, signature FROM {rows}"), list[tuple[int, bytes]]()
     while more := list(islice(cursor, BATCH)):
         batch = [*batch[len(batch) - overlap :], *more]
         signatures = np.frombuffer(b"".join(signature for _, signature in batch), np.uint8).reshape(len(batch), -1)

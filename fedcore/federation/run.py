@@ -4,6 +4,7 @@ Nothing here needs to be stored, as a replay of the journal sets it all again.
 """
 
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from fedcore.bus.hub_side import HubSide
@@ -49,7 +50,7 @@ class Run:
     checks_passed: bool = False
     is_replaying: bool = True  # until it comes to a round that is still open
     sites: set[str] = field(default_factory=set)
-    absent: set[str] = field(default_factory=set)  # missed the last round that they were asked to
+    absent: set[str] = field(default_factory=set)  # missed the last round that waited for them
     still_open: list[int] = field(default_factory=list)  # the orders of tasks that outlive their round
     secure_sum_steps: dict[str, str] = field(default_factory=dict)  # by key: the step that records the sum's sites
     faults: dict[str, tuple[str, str]] = field(default_factory=dict)  # a site's last rejection: the task, and why
@@ -70,8 +71,10 @@ class Run:
         """Lines that say what the sites that the latest round waits for are doing."""
         return by_reason({site: self.presence.describe(site, self.id) for site in self.awaited})
 
-    def note(self, task: str, participation: Participation) -> None:
-        self.absent = self.absent - {*participation.counted, *participation.rejected} | {*participation.missing}
+    def note(self, task: str, participation: Participation, excused: Collection[str] = ()) -> None:
+        """A site becomes absent only by missing a round that waited for it. It may just have been restarting."""
+        missed = participation.missing.keys() - set(excused)
+        self.absent = self.absent - {*participation.counted, *participation.rejected} | missed
         self.faults |= {site: (task, why) for site, why in participation.rejected.items()}
         for site in participation.counted:
             if self.faults.get(site, (None,))[0] == task:

@@ -128,7 +128,7 @@ class RoundRunner:
             assert committed, "another coordinator closed it"
             result = await steps.result(kind, committed)
         assert committed.entry.attendance
-        run.note(task.task_name, committed.entry.attendance)
+        run.note(task.task_name, committed.entry.attendance, opened.terms.excused)
         await steps.tell_sites(committed)  # on replay too, as whoever closed it may have died before this
         await run.hub.clear(run.id, key, opened.terms.sites)
         return result, committed.entry.attendance

@@ -49,6 +49,19 @@ async def test_a_site_that_missed_a_round_and_is_still_away_costs_no_second_dead
 
 
 @asynchronous
+async def test_a_site_that_missed_only_a_round_that_did_not_wait_is_waited_for(nats_server, tmp_path, monkeypatch):
+    monkeypatch.setattr("fedcore.federation.presence.AWAY_AFTER", 1.5)
+    async with federation(nats_server, tmp_path, list(SITES), started=["a", "b"]) as bed:
+        fed = bed.coordinator(deadline="1d")
+        await fed.sum("one", Scale(), "those present")
+        assert THIRD in (await fed.attendance("one")).missing
+        waiting = asyncio.create_task(fed.sum("two", Scale(), "deadline"))
+        await asyncio.wait([waiting], timeout=2)
+        await bed.start(THIRD)
+        assert (await waiting).values[0] == 111
+
+
+@asynchronous
 async def test_a_site_in_a_crowded_process_speaks_rarely_but_is_not_taken_for_away(nats_server, tmp_path, monkeypatch):
     monkeypatch.setattr("fedcore.federation.presence.AWAY_AFTER", 1.0)
     async with federation(nats_server, tmp_path, ["a", "b"], started=[]) as bed:

@@ -100,6 +100,6 @@ def _labels_the_folders(path: Path, spec: DatasetSpec, folders: list[Path]) -> b
     if len(pairs) == len(labels) == len(holders) > 1:  # each folder holds one class
         return layout.patient is not None or layout.split is not None or layout.site is not None
     if labels <= holders:
-        error = question(f"{path} and the folders beside it give some images different classes.", spec, path)
-        raise AmbiguousDataError(f"{error}\n{OR_FOLDERS}")
+        asked = question(f"{path} and the folders beside it give some images different classes.", spec, path)
+        raise AmbiguousDataError(f"{asked}\n{OR_FOLDERS}")
     return True

@@ -15,7 +15,8 @@ class AmbiguousDataError(DataError):
 
 def question(found: str, spec: DatasetSpec, path: Path | None = None, **answer: Any) -> AmbiguousDataError:
     """An error that says what was `found`, and ends with the user's dataset file with one `answer` added."""
-    fields = spec.model_dump(mode="json", by_alias=True, exclude_defaults=True) | {"path": str(path or spec.path)}
+    fields = spec.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+    fields["path"] = str(path or spec.path)
     for name, value in answer.items():
         fields[name] = fields.get(name, {}) | value if isinstance(value, dict) else value
     lines = [f"    {name}: {_in_one_line(value)}" for name, value in fields.items()]
