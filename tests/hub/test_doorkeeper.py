@@ -2,6 +2,7 @@
 
 import asyncio
 import subprocess
+import signal
 import sys
 
 import pytest
@@ -52,9 +53,11 @@ async def test_a_revocation_made_while_it_is_down_is_said_to_wait_and_then_holds
         await eventually(accounts.exists)
         assert fetched(port, "/readyz")[0] == 503
         assert is_synchronous(restored)
+        processes.running["keeper"].send_signal(signal.SIGSTOP)  # 2.9.10 can crash if a stream is read as it is made
         processes.start(Program("nats-server", [each_server, "--config", tmp_path / "nats.conf"]))
         async with connect(hub) as link:
             await Streams(link, Storage()).prepare()
+            processes.running["keeper"].send_signal(signal.SIGCONT)
             members = Membership(link)
             login, _ = await members.credentials_for("oslo")  # before the doorkeeper has reported
             assert fetched(port, "/readyz")[0] == 200
