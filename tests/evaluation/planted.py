@@ -66,7 +66,7 @@ class Planted:
         self.warnings = list(warnings(self.results.evaluation))
         return summarise(self.results)
 
-    def _scan(self, dataset, *_):
+    def _scan(self, dataset, *_, **__):
         return Manifest(origins=[Origin(str(dataset.path))], examples=self.examples[dataset.path.name])
 
     def _logits(self, model, site, splits, more, has_fixed_features):
