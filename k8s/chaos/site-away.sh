@@ -3,7 +3,7 @@
 . "$(dirname "$0")/steps.sh"
 
 begin "${1:-quorum}" --consent updates # secure aggregation cannot hide the update of a site that trains alone
-after_rounds 1
+after_rounds 6 # under FedBuff a round has one site, and both should have had their turn
 kubectl scale deployment/tartu-worker --replicas=0
 after_rounds 4
 # On a quick machine the run would end before the pod has started.

@@ -1,8 +1,8 @@
 """fedcore-doorkeeper beside a nats-server whose configuration includes its file, as in the hub's chart."""
 
 import asyncio
-import subprocess
 import signal
+import subprocess
 import sys
 
 import pytest
