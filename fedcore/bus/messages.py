@@ -57,7 +57,7 @@ class Masking(Value):
 class EarlierSplits(Value):
     """The run whose splits an `undo` keeps."""
 
-    run: RunId
+    run: RunId | None  # None if its folder has lost its id. The same data is then split the same way again.
     by_hash_alone: bool  # as fedcore 0.1.0 split, which recorded none
 
 

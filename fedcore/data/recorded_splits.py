@@ -25,9 +25,9 @@ def record_splits(manifest: Manifest, records: Path, run: str) -> None:
         write_checked(path, pack(RecordedSplits(places=places)))
 
 
-def recorded_splits(records: Path, run: str) -> dict[str, Place]:
+def recorded_splits(records: Path, run: str | None) -> dict[str, Place]:
     """The places of a run's examples. There are none if the site took no part in it, or has lost its records."""
-    content = read_checked(_path(records, run))
+    content = read_checked(_path(records, run)) if run else None
     return unpack(RecordedSplits, content).places if content else {}
 
 

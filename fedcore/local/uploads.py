@@ -44,7 +44,7 @@ def sources_of(folder: Path) -> Sources | None:
     summary = read_summary(folder)
     if not (path := (private := private_part(folder, summary)) / SOURCES).exists():
         return None
-    sources, run = Sources.load(Digests(folder, summary).check(path)), _run_id(folder)
+    sources, run = Sources.load(Digests(folder, summary).check(path)), Workspace(folder).run_id
     return replace(
         sources, earlier_splits={site: recorded_splits(records_folder(private, site), run) for site in sources.offered}
     )
@@ -75,7 +75,7 @@ def repair_of(folder: Path, site: str, rounds: int) -> tuple[Experiment, Upload]
     mark = hashlib.sha256(repr([weights_digest(model.weights), site, rounds]).encode()).hexdigest()[:6]
     written["metadata"]["name"] = f"{earlier.metadata.name[:50].rstrip('.-')}-undo-{mark}"
     spent = {name: own["spent"] for name, own in summary["privacy"].get("bySite", {}).items()}
-    splits = EarlierSplits(run=_run_id(folder), by_hash_alone=has_old_layout(summary))
+    splits = EarlierSplits(run=Workspace(folder).run_id, by_hash_alone=has_old_layout(summary))
     undoing = Undoing(
         run=earlier.metadata.name, site=site, contributions=contributions, spent=spent or None, splits=splits
     )
@@ -85,9 +85,3 @@ def repair_of(folder: Path, site: str, rounds: int) -> tuple[Experiment, Upload]
         dictionary = checked_dictionary_file(folder) if "dictionary" in concepts else None  # so that the ids stay
     upload = Upload(weights=model.weights, card=model.card, undoing=undoing, dictionary=dictionary)
     return Experiment.model_validate(written), upload
-
-
-def _run_id(folder: Path) -> str:
-    identity = Workspace(folder).identity()
-    assert identity  # as the folder is not empty
-    return identity.id

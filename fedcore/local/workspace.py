@@ -46,6 +46,10 @@ class Workspace:
     def is_finished(self) -> bool:
         return (self.folder / layout.SUMMARY).exists()
 
+    @property
+    def run_id(self) -> str | None:
+        return next((found.id for found in map(_read_identity, self._identities) if found), None)
+
     def identity(self) -> Identity | None:
         """Returns the identity of the folder's run, or None if a new run may go here."""
         if (self.folder / layout.WORK).exists() and not self.is_finished:  # where fedcore 0.1.0 worked
