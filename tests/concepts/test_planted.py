@@ -20,7 +20,7 @@ from fedcore.runs.folder import write_run_folder
 from fedcore.runs.human_study import questions_of
 from fedcore.site.egress import Egress
 from tests.commands import fedcore, summary_of, write_experiment
-from tests.concepts.tiles import PLUGINS, colours_of, write_tiles
+from tests.concepts.tiles import PLUGINS, colours_of, into_splits, write_tiles
 
 CAT, DOG = ["red", "yellow", "magenta", "white", "black", "blue"], ["green", "cyan", "blue", "black"]
 TRAINED = {"model": {"name": "small_cnn"}, "train": {"rounds": 2, "localEpochs": 4, "batchSize": 8}}
@@ -36,7 +36,7 @@ def sites(tmp_path_factory):
     write_tiles(root / "b", {"cat": CAT}, 30, seed=2)
     write_tiles(root / "b", {"dog": DOG}, 8, seed=3)
     write_tiles(root / "a/_concepts", {"warm": ["red", "yellow"]}, 10, seed=4)
-    return {site: root / site for site in "ab"}
+    return {site: into_splits(root / site) for site in "ab"}
 
 
 @pytest.fixture(scope="module")
@@ -169,11 +169,11 @@ def test_with_noise_no_training_image_is_read_for_a_sum_without_it(run, sites, m
     splits, doing = defaultdict(set), {}
 
     def answer(gate, assignment, task, site, answer=Egress.answer):
-        doing[site.data] = task.work
+        doing[id(site.data.manifest)] = task.work
         return answer(gate, assignment, task, site)
 
     def image(data, example, image=Dataset.image):
-        splits[doing.get(data)].add(example.split)
+        splits[doing.get(id(data.manifest))].add(example.split)
         return image(data, example)
 
     monkeypatch.setattr(Egress, "answer", answer)

@@ -1,7 +1,12 @@
 """Pictures of four coloured tiles, and plugins that see just those, so that every concept is known beforehand."""
 
+import os
+
 import numpy as np
 from PIL import Image
+
+from fedcore.core.files import file_digest
+from fedcore.data.splits import split_of
 
 PLUGINS = {"segmenter": "plugin:tiles", "models": {"embedder": "plugin:colour"}, "named": 0}
 COLOURS = {
@@ -60,6 +65,15 @@ def write_tiles(folder, palettes, count, seed):
             four = np.array([COLOURS[one] for one in random.choice(palette, 4)]) + random.normal(0, 10, (4, 3))
             pixels = four.reshape(2, 2, 3).repeat(16, axis=0).repeat(16, axis=1).clip(0, 255).astype(np.uint8)
             Image.fromarray(pixels).save(folder / name / f"{seed}-{number}.png")
+    return folder
+
+
+def into_splits(folder):
+    """Moves class folders into split folders, so that an image has its split alone or pooled with other sites'."""
+    for path in sorted(folder.glob("[!_]*/*.png")):
+        place = folder / split_of(file_digest(path)) / path.parent.name
+        place.mkdir(parents=True, exist_ok=True)
+        os.renames(path, place / path.name)
     return folder
 
 

@@ -39,7 +39,7 @@ async def test_a_run_learns_absolute_values_and_everything_sees_the_same_pixels(
         concepts=PLUGINS | {"perClass": 2, "restarts": 1, "cav": "averaged"},
     )
     scanned = {folder: scan(folder) for folder in sites.values()}  # scanning comes before any scale
-    monkeypatch.setattr("fedcore.site.data_seal.scan", lambda spec, *_: scanned[spec.path])
+    monkeypatch.setattr("fedcore.site.data_seal.scan", lambda spec, *_, **__: scanned[spec.path])
     monkeypatch.setattr(DeepImage, "as_rgb", lambda image, scale=None: scales.append(scale) or as_rgb(image, scale))
     async with hub_of(nats_server, tmp_path, sites) as bed:
         results = await run_at(bed, experiment)
