@@ -79,7 +79,7 @@ class Manifest(Value):
         content = [(self.look_of(example), example.label, example.split) for example in self.examples]
         content += [(self.look_of(example), f"/{example.label}", "train") for example in self.concept_examples]
         details = [(example.groups, example.value) for example in self.examples if example.groups or example.value]
-        frames = [origin.frames for origin in self.origins if origin.frames]
+        frames = [origin.frames for origin in self.origins if origin.frames == "middle"]
         return hashlib.sha256(repr([*content, *details, *frames]).encode()).hexdigest()
 
     def look_of(self, example: Example) -> str:

@@ -4,7 +4,7 @@ import asyncio
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedcore.analyses.census.workflow import agree_on_classes, check_held_out
@@ -52,6 +52,8 @@ def run_locally(
     sources.check_apart_from(out)
     if earlier := workspace.identity():
         workspace.check_same(earlier, experiment, None, weights)
+        if earlier.format == 1:  # its fingerprints are of the splits that fedcore 0.1.0 made
+            sources = replace(sources, by_hash_alone=True)
     is_frozen = earlier and not workspace.is_finished and workspace.has_frozen(sources)
     manifests = None if is_frozen else _read_data(sources, experiment.spec, line)
     if not workspace.is_finished or workspace.work.exists():
