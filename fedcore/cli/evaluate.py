@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from fedcore.cli.common import AsJson, RunFolder, aligned, err, limit_threads, out, print_json, stoppable
+from fedcore.cli.data import DATA_HELP
 from fedcore.cli.models import AtSite
 from fedcore.core.values import Json
 
@@ -29,7 +30,7 @@ commands = typer.Typer()
 @commands.command()
 def evaluate(
     folder: RunFolder,
-    data: Annotated[Path, typer.Option(metavar="PATH", help="Class folders, a table, an .npz file or a dataset file.")],
+    data: Annotated[Path, typer.Option(metavar="PATH", help=DATA_HELP)],
     as_json: AsJson = False,
     site: AtSite = None,
 ) -> None:

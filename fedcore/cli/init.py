@@ -19,11 +19,8 @@ FOR_TEXTS = "hf:distilbert/distilbert-base-uncased"
 
 def starter(paths: list[Path], stocks: list[Stock]) -> tuple[str, str]:
     """Returns the name and the YAML of an Experiment for one dataset, or for each site's."""
-    counts, stock, name = (
-        _classes_of(stocks),
-        stocks[0],
-        _name_for(Path(commonpath(map(Path.resolve, paths))) if paths[1:] else paths[0]),
-    )
+    counts, stock = _classes_of(stocks), stocks[0]
+    name = _name_for(paths[0] if len(paths) == 1 else Path(commonpath(map(Path.resolve, paths))))
     if len({own.has_texts for own in stocks}) > 1:
         raise InputError("Some sites have texts, and others images. Give one kind.")
     for path, own in zip(paths, stocks, strict=True):

@@ -1,7 +1,7 @@
 """Chooses the columns of a table of labels, by their names and by what they hold."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -50,6 +50,10 @@ def row_filter(table: Table, spec: DatasetSpec) -> Callable[[list[str]], bool]:
     return lambda cells: all(_value_key(cells[at]) in keys for at, keys in wanted.items())
 
 
+def selected_rows(table: Table, spec: DatasetSpec) -> Iterator[list[str]]:
+    return filter(row_filter(table, spec), (cells for _, cells in table.records()))
+
+
 def place_of(table: Table, name: str) -> int:
     if not (found := named("", table.names, name)):
         raise DataError(f'{table.path} has no column "{name}". {suggestion(name, filter(None, table.names))}')
@@ -64,7 +68,7 @@ class ColumnChooser:
     def __init__(self, table: Table, spec: DatasetSpec, locator: Locator) -> None:
         self._table, self._spec, self._stated, self._locator = table, spec, spec.columns, locator
         self._check_selected_values()
-        self.profiles = profiles_of(table, row_filter(table, spec))
+        self.profiles = profiles_of(table.names, selected_rows(table, spec))
 
     def layout(self) -> Layout:
         (content, has_texts), stated = self.input(), self._stated
@@ -171,7 +175,7 @@ class ColumnChooser:
 
     def _is_one_hot(self, columns: list[Profile]) -> bool:
         """Whether one column says yes in every row, apart from those of units or totals, which name no image."""
-        rows = filter(row_filter(self._table, self._spec), (cells for _, cells in self._table.records()))
+        rows = selected_rows(self._table, self._spec)
         others = (cells for cells in rows if [answer_in(cells[one.at].strip()) for one in columns].count(True) != 1)
         content, has_texts = self.input()
         return not any(has_texts or self._locator.has(cells[content.at]) for cells in others)
@@ -186,7 +190,8 @@ class ColumnChooser:
         return [columns[firsts.index(longest)]] if all(first and first in longest for first in firsts) else columns
 
     def _check_selected_values(self) -> None:
-        profiles = profiles_of(self._table, lambda cells: True) if self._spec.where else []
+        rows = (cells for _, cells in self._table.records())
+        profiles = profiles_of(self._table.names, rows) if self._spec.where else []
         for name, values in self._spec.where.items():
             column = profiles[place_of(self._table, name)]
             held = {"", *map(_value_key, column.values)}

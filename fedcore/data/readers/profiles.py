@@ -1,14 +1,14 @@
 """What each of a table's columns holds, from one pass over its rows and in bounded memory."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from fedcore.core.errors import listing
 from fedcore.data.class_names import class_name
 from fedcore.data.manifest import split_named
 from fedcore.data.readers.headers import names_an_image
-from fedcore.data.readers.tables import Table, column_key
+from fedcore.data.readers.tables import column_key
 from fedcore.data.targets import NO_VALUE, answer_in, are_scores
 
 MAX_VALUES, MAX_LENGTH = 2000, 300  # that are counted for a column, and of each
@@ -66,10 +66,9 @@ class Profile:
         return f"{self.name} ({listing((value[:20] for value, _ in self.values.most_common()), at_most=3)})"
 
 
-def profiles_of(table: Table, is_used: Callable[[list[str]], bool]) -> list[Profile]:
-    """The columns' profiles, over the rows that are used."""
-    profiles = [Profile(at, name) for at, name in enumerate(table.names)]
-    for cells in filter(is_used, (cells for _, cells in table.records())):
+def profiles_of(names: list[str], rows: Iterable[list[str]]) -> list[Profile]:
+    profiles = [Profile(at, name) for at, name in enumerate(names)]
+    for cells in rows:
         for profile, cell in zip(profiles, cells, strict=False):
             value = cell if cell in profile.values else class_name(cell[:MAX_LENGTH])
             if not value or NO_VALUE.fullmatch(value):

@@ -4,7 +4,7 @@ from collections import Counter
 
 from fedcore.core.errors import DataError, listing
 from fedcore.data.class_names import class_key, class_name
-from fedcore.data.readers.columns import Layout, row_filter
+from fedcore.data.readers.columns import Layout, selected_rows
 from fedcore.data.readers.tables import Table
 from fedcore.data.targets import NO_VALUE, Task, answer_in, join_in, joined, number_in, parts_of
 from fedcore.spec.dataset import DatasetSpec
@@ -69,8 +69,7 @@ class TargetReader:
 
     def _has_several(self, table: Table, layout: Layout, spec: DatasetSpec) -> bool:
         """Whether a table with a column for each label has a row with several of them, or with none."""
-        rows = (cells for _, cells in table.records()) if layout.labels else ()
-        for cells in filter(row_filter(table, spec), rows):
+        for cells in selected_rows(table, spec) if layout.labels else ():
             try:
                 if cells[layout.input.at].strip() and len(self._marked(layout, cells)) != 1:
                     return True
