@@ -100,6 +100,16 @@ def test_a_table_beside_folders_is_read_and_unlabelled_held_out_rows_are_left_ou
     assert {example.split for example in manifest.examples} == {"train", "val", "test"}
 
 
+def test_a_broken_table_is_refused_and_never_passed_over(tmp_path):
+    download(tmp_path / "images", "file,label", lambda n: '"' * (n == ROWS - 1) + f"{n},a", "part{n}/{n}.png")
+    (texts := tmp_path / "texts").mkdir()
+    (texts / "train.csv").write_text("text,label\nx,a\ny,b\n")
+    (texts / "valid.csv").write_text('text,label\n"z,a\n')
+    for folder in tmp_path / "images", texts:
+        with pytest.raises(DataError, match="a quote is not closed"):
+            scan(folder)
+
+
 def test_a_name_is_found_at_any_depth_and_never_means_a_mask(tmp_path):
     download(tmp_path, "file,label,mask", lambda n: f"{n},{kind(n)},{n}", "part_{n}/a/images/{n}.jpg")
     for n in range(ROWS):

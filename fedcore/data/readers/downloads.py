@@ -9,9 +9,11 @@ from fedcore.data.readers import tables
 from fedcore.data.readers.arrays import list_arrays
 from fedcore.data.readers.columns import ColumnChooser, UnlabelledError
 from fedcore.data.readers.folders import folders_in, list_folders, visible
+from fedcore.data.readers.headers import named
 from fedcore.data.readers.label_tables import images_folder, list_tables, opened
 from fedcore.data.readers.paths import Locator
 from fedcore.data.readers.questions import AmbiguousDataError, question
+from fedcore.data.readers.tables import BrokenTableError
 from fedcore.spec.dataset import DatasetSpec
 
 LAYOUT = "Give a folder of class folders (cat/1.jpg, dog/2.jpg), a table of labels, or an .npz file."
@@ -71,6 +73,8 @@ def _has_labels(path: Path, spec: DatasetSpec) -> bool:
         layout = _chooser(path, spec).layout()
     except AmbiguousDataError:
         return split_in(path.stem) in (None, "train")
+    except BrokenTableError:
+        raise
     except DataError:
         return False
     return any(column and column.filled for column in (layout.label, layout.value, *layout.labels))
@@ -84,6 +88,10 @@ def _labels_the_folders(path: Path, spec: DatasetSpec, folders: list[Path]) -> b
             return bool(spec.for_tables)
     except AmbiguousDataError:
         raise
+    except BrokenTableError:
+        if named("file", opened(path, spec).names):
+            raise
+        return bool(spec.for_tables)
     except DataError:
         return bool(spec.for_tables)
     if len(folders) == 1 or spec.for_tables:

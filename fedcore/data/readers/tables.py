@@ -20,6 +20,10 @@ MAX_TITLE_ROWS = 50
 ZIP, OLD_WORKBOOK = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"  # how .xlsx and .ods files begin, and how .xls files do
 
 
+class BrokenTableError(DataError):
+    """A table whose header was found, and whose rows cannot be told apart."""
+
+
 class Candidate(NamedTuple):
     """One of the first rows, as it reads with one separator or in one sheet."""
 
@@ -134,7 +138,7 @@ class TextTable(Table):
                     yield line, cells
                     line = start + reader.line_num
             except csv.Error:
-                raise DataError(
+                raise BrokenTableError(
                     f'{self.path}, line {line}: a quote is not closed where its cell ends. Inside one, write it as "".'
                 ) from None
 
