@@ -35,6 +35,7 @@ async def _best(train: dict[str, Any]) -> tuple[float, float]:
         results = await rig.results()
         passes = sorted(line["timestamp"] for line in rig.said("coordinator", "committed") if line["step"] == "train")
     assert results.evaluation.test
+    assert results.evaluation.test.accuracy is not None
     assert results.training
     committed = datetime.fromisoformat(passes[results.training.best_round - 1])
     return results.evaluation.test.accuracy, committed.timestamp() - rig.began

@@ -27,6 +27,7 @@ async def _accuracy(seed: int, dropping: int) -> float:
     async with running(experiment, 2, lambda _: ["--drop", str(dropping), str(SITES)]) as rig:
         results = await asyncio.wait_for(rig.results(), 900)  # a machine too busy for the deadline can leave it waiting
     assert results.evaluation.test
+    assert results.evaluation.test.accuracy is not None
     assert results.training
     assert len(results.steps["test"].counted) == SITES, "both runs must be tested on the same images"
     assert {len(record.attendance.missing) for record in results.training.history.rounds} == {dropping}

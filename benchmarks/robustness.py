@@ -27,4 +27,5 @@ async def _accuracy(strategy: str, handicap: list[str]) -> float:
     async with running(digits({"strategy": strategy}, participation={"sites": SITES}), 1, lambda _: handicap) as rig:
         test = (await rig.results()).evaluation.test
     assert test
+    assert test.accuracy is not None
     return test.accuracy

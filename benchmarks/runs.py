@@ -66,10 +66,10 @@ def for_each_seed(work: Callable[[int], Any], seeds: range, folder: Path) -> lis
 
 def answers(folder: Path, images: Iterable[np.ndarray]) -> np.ndarray:
     """The class that a finished run's model gives each image."""
-    from fedcore.models.predicting import predict
+    from fedcore.runs.inference import predictions
 
-    found = predict(read_model(folder), (Input("", "", image) for image in images))
-    return np.array([max(probabilities, key=probabilities.__getitem__) for _, probabilities in found])
+    found = predictions(read_model(folder), (Input("", "", image) for image in images))
+    return np.array([prediction.label for prediction in found])
 
 
 def linked(hand: Manifest, folder: Path) -> Path:

@@ -77,7 +77,7 @@ class Run:
         return [finding.sentence for finding in findings_of(self.summary)]
 
     def predict(self, inputs: _Inputs, *, site: str | None = None, frames: Frames | None = None) -> list[Prediction]:
-        """Classifies inputs with the run's best model.
+        """Predicts for inputs with the run's best model.
 
         Args:
             inputs: One input or several.
@@ -123,7 +123,13 @@ class Run:
         return list(explanations(self.folder, model, readable, label, warnings.warn, concepts=concepts, sites=not site))
 
     def trace(
-        self, inputs: _Inputs, *, round: int | None = None, layers: bool = False, frames: Frames | None = None
+        self,
+        inputs: _Inputs,
+        *,
+        round: int | None = None,
+        layers: bool = False,
+        frames: Frames | None = None,
+        label: str | None = None,
     ) -> list[Trace]:
         """Ranks the sites by their contribution to each prediction. The run needs a `provenance` section.
 
@@ -132,6 +138,7 @@ class Run:
             round: A kept round, to trace by TraceFL. By default the whole run is traced.
             layers: Whether to break each site's score down by layer.
             frames: Which frame of a volume or a film to read: `first` or `middle`.
+            label: The class or label to trace. By default, the predicted or most likely one.
 
         Returns:
             A Trace for each input, with the most responsible site first.
@@ -139,7 +146,7 @@ class Run:
         Example:
             >>> Run("runs/first").trace("new.jpg")[0].sites[0].site
         """
-        config, tracer = tracer_of(self.folder, round, layers)
+        config, tracer = tracer_of(self.folder, round, layers, label=label)
         return list(tracer(_read(config, inputs, frames)))
 
 

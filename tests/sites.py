@@ -35,6 +35,11 @@ def site_with(folder, **splits):
     return site_at(folder)
 
 
+def training_arrays(site, card):
+    images, examples = site.data.labelled("train", card.classes, card.framing)
+    return images, np.array([card.classes.index(example.label) for example in examples])
+
+
 def model_of(name="small_cnn", classes=("cat", "dog"), **model):
     spec = experiment_of(model={"name": name, "pretrained": False, **model}, train={}).spec
     return starting_classifier(spec, list(classes))

@@ -13,6 +13,7 @@ from fedcore.analyses.census.workflow import Census
 from fedcore.core.values import IfSet, Value
 from fedcore.data.manifest import Split
 from fedcore.models.classifier import Classifier, Undoing, Upload
+from fedcore.models.predicting import problem_of
 from fedcore.protocol.federation import Federation
 from fedcore.protocol.site import Site
 from fedcore.report.charts import COLOURS
@@ -203,7 +204,7 @@ class Analysis(Section):
 
 class Answer(NamedTuple):
     content: np.ndarray | str  # (height, width, 3) bytes, or a text
-    label: int  # among the model's classes
+    label: Any  # the target: the index of its class, a 1 or 0 for each label, or its number in standard units
     logits: np.ndarray  # for each of those
 
 
@@ -216,7 +217,8 @@ def answers(model: Classifier, site: Site, splits: Sequence[Split] = ("test",)) 
         splits: Which of "train", "val" and "test" to read.
 
     Returns:
-        For each example its `content`, as an RGB array or a text, the index of its `label`, and the `logits`.
+        For each example its `content`, as an RGB array or a text, the index of its `label`, and the `logits`. With
+        several labels, `label` has a 1 or 0 for each. A number and its one logit are in `card.value_scale`'s units.
 
     Example:
         >>> right = sum(logits.argmax() == label for _, label, logits in answers(model, site))
@@ -227,4 +229,5 @@ def answers(model: Classifier, site: Site, splits: Sequence[Split] = ("test",)) 
     card, network, data = model.card, network_of(model), site.data
     for example, logits in logits_by_example(network, site, data.examples(*splits, classes=card.classes)):
         content = data.text(example) if card.reads_texts else data.scaled(card.framing.scale).image(example)
-        yield Answer(content, card.classes.index(example.label), logits)
+        (target,) = problem_of(card).targets([example], card.classes)
+        yield Answer(content, target if target.ndim else target.item(), logits)

@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.nn.functional import affine_grid, grid_sample
 
 from fedcore.data.manifest import Example, Split
+from fedcore.data.patients import patient_numbers
 from fedcore.models.networks import Network
+from fedcore.models.predicting import problem_of
 from fedcore.protocol.site import Site
 from fedcore.spec.train import Augmentation
 
@@ -35,7 +37,11 @@ class Loader:
     ) -> None:
         self._network, self._augmentation, self._random, card = network, augmentation, site.random, network.card
         preprocessing = card.framing.uncropped() if augmentation else card.preparation
-        self._images, self.labels = site.data.labelled(split, card.classes, preprocessing)
+        self._images, examples = site.data.labelled(split, card.classes, preprocessing)
+        self.labels, self.patients = (
+            problem_of(card).targets(examples, card.classes),
+            np.array(patient_numbers(examples)),
+        )
         has_features = has_fixed_features and not augmentation
         self._features = _features(network, site, split, self._images) if has_features else None
 

@@ -38,6 +38,8 @@ from fedcore.models.contributions import Contributions
 from fedcore.protocol.federation import Federation
 from fedcore.protocol.site import Site
 from fedcore.protocol.tasks import Task, task
+from fedcore.report.figures import leading_figures
+from fedcore.spec.dataset import ProblemName
 from fedcore.spec.experiment import Experiment
 from fedcore.spec.loading import experiment_yaml
 
@@ -62,6 +64,12 @@ class Scores(Value):
     accuracy: float | None = None
     macro_f1: float | None = None
     concepts: list[ConceptScore]
+    task: ProblemName = "multiclass"
+    more: dict[str, float | None] = Field(default_factory=dict)  # the task's leading figures, by their written names
+
+    def as_written(self) -> Json | None:
+        written = {"task": self.task, "accuracy": self.accuracy, "macroF1": self.macro_f1, **self.more}
+        return written if self.images else None
 
 
 class OwnPicture(Value):
@@ -172,11 +180,15 @@ async def hand_back(fed: Federation, context: RunContext) -> None:
         warnings = run_warnings(context.census, steps, trained.outcome if trained else None, tested, *analysed)
         test, kept_at = tested.test, provenance.kept_at if provenance else None
         metrics = test.model_dump(include={"images", "accuracy", "macro_f1"}) if test else {}
+        if written := evaluation.of_pooled(test, context.model.card.classes):
+            metrics["more"] = {figure.key: written[figure.key] for figure in leading_figures(written)}
         keep = KeepResults(
             experiment=context.experiment.as_json(),
             model=context.model,
             concepts=findings.dictionary if findings else None,
-            scores=Scores(concepts=_concept_scores(findings) if findings else [], **metrics),
+            scores=Scores(
+                concepts=_concept_scores(findings) if findings else [], task=context.model.card.task, **metrics
+            ),
             start=provenance.whole_run if provenance and kept_at else None,
             keepers=kept_at.sites if kept_at else None,
             groupings=tested.groups.groupings if tested.groups else [],

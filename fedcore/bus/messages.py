@@ -14,6 +14,7 @@ from fedcore.bus.blobs import BlobRef, Scope
 from fedcore.bus.codec import digest_of, pack
 from fedcore.bus.signing import Signature
 from fedcore.core.values import IfSet, Value
+from fedcore.spec.dataset import ProblemName
 
 PROTOCOL = 2
 VERSION_HEADER = "Fedcore-Version"
@@ -61,6 +62,13 @@ class EarlierSplits(Value):
     by_hash_alone: bool  # as fedcore 0.1.0 split, which recorded none
 
 
+class Fold(Value):
+    """One fold of a cross-validation, in which the sites split their examples anew."""
+
+    number: int = Field(ge=1)
+    of: int = Field(ge=2)
+
+
 class Assignment(Value):
     """One task for one site, as it waits in the site's queue."""
 
@@ -80,6 +88,8 @@ class Assignment(Value):
     is_proposed: bool = False  # whether the hub has posted a Proposal
     data_seal: Sentence | None = None  # of the data that the site had when it was counted
     earlier_splits: Annotated[EarlierSplits | None, IfSet] = None
+    problem: Annotated[ProblemName | None, IfSet] = None  # the experiment's `task`, if it names one
+    fold: Annotated[Fold | None, IfSet] = None
 
     @property
     def first_try(self) -> str:

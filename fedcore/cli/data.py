@@ -160,7 +160,12 @@ def _print_list(name: str, items: Iterable[Any]) -> None:
 
 
 def _warnings(stock: "Stock") -> list[str]:
-    empty = [f'The folder "{name}" holds no usable images.' for name in stock.empty_classes]
+    lacks = (
+        'No example has the label "{}".'
+        if stock.inventory.task == "multilabel"
+        else 'The folder "{}" holds no usable images.'
+    )
+    empty = [lacks.format(name) for name in stock.empty_classes]
     alone = ["There is only one class. Unless other sites have others, give the folder that holds the class folders."]
     return [
         *stock.warnings,

@@ -10,18 +10,8 @@ from fedcore.cli.common import AsJson, RunFolder, aligned, err, limit_threads, o
 from fedcore.cli.data import DATA_HELP
 from fedcore.cli.models import AtSite
 from fedcore.core.values import Json
+from fedcore.report.figures import FIGURES, figure_in, task_of
 
-TITLES = {
-    "accuracy": "Accuracy",
-    "macroF1": "Macro-F1",
-    "sensitivity": "Sensitivity",
-    "specificity": "Specificity",
-    "ppv": "PPV",
-    "npv": "NPV",
-    "auroc": "AUROC",
-    "averagePrecision": "Average precision",
-    "coverage": "Coverage of the sets",
-}
 RATES = ["sensitivity", "specificity", "ppv", "npv"]
 
 commands = typer.Typer()
@@ -43,7 +33,9 @@ def evaluate(
 
     model, groupings = read_model(folder, site), evaluating.groupings_of(folder)
     with stoppable("Stopped."), ProgressLine() as line:
-        manifest = scan(data, progress=lambda done, total: line.show("Reading the data", done / max(total, 1)))
+        manifest = scan(
+            data, progress=lambda done, total: line.show("Reading the data", done / max(total, 1)), task=model.card.task
+        )
         for warning in manifest.warnings:
             line.say(f"Warning: {warning}")
         test = evaluating.evaluate(
@@ -59,35 +51,34 @@ def evaluate(
 
 def _in_words(test: Json) -> Iterator[str]:
     patients = f" of {test['patients']:,} patients" * (test["patients"] < test["images"])
-    about = (
-        f"The positive class is {test['positive']}."
-        if test["positive"]
-        else "From sensitivity on, they are means over the classes."
-    )
-    yield f"Figures on {test['images']:,} examples{patients}, with 95% intervals. {about}"
-    rows = [
-        [title, _figure(test, name), test["whyNull"].get(name, "")] for name, title in TITLES.items() if name in test
-    ]
+    about = f" The positive class is {test['positive']}." if test.get("positive") else ""
+    if "byClass" in test and not about:
+        about = " From sensitivity to average precision, they are means over the classes."
+    yield f"Figures on {test['images']:,} examples{patients}, with 95% intervals.{about}"
+    shown = [figure_in(test, key) for key in FIGURES if key in test and key not in ("weightedF1", "loss")]
+    rows = [[figure.title, figure.with_interval(test), test["whyNull"].get(figure.key, "")] for figure in shown]
     if sets := test["predictionSets"]:
-        rows.append(
-            [TITLES["coverage"], _figure(sets, "coverage"), f"They hold {sets['meanSize']:.2f} classes on average."]
+        size = (
+            f"are {sets['width']:,.4g} wide" if "width" in sets else f"hold {sets['meanSize']:.2f} classes on average"
         )
+        rows.append(["Coverage of the sets", FIGURES["coverage"].with_interval(sets), f"They {size}."])
     yield from aligned(rows)
-    if not test["positive"]:
-        yield from _table("Class", test["byClass"], [*RATES, "auroc"])
+    if "byClass" in test and not test["positive"]:
+        yield from _table(
+            test, "Label" if task_of(test) == "multilabel" else "Class", test["byClass"], [*RATES, "auroc"]
+        )
     for column, groups in (test["byGroup"] or {}).items():
-        yield from _table(column, groups, ["accuracy", *(RATES[:2] if test["positive"] else ())])
+        yield from _table(test, column, groups, ["accuracy", *RATES[:2], "mae", "bias"])
 
 
-def _table(title: str, rows: Json, names: list[str]) -> list[str]:
-    header = [title, "Examples", *(TITLES[name] for name in names)]
-    body = [[row, f"{own['images'] or 0:,}", *(_figure(own, name) for name in names)] for row, own in rows.items()]
-    return ["", *aligned([header, *body])]
-
-
-def _figure(figures: Json, name: str) -> str:
-    if figures[name] is None:
-        return "–"
-    style = ".3f" if name in ("macroF1", "auroc", "averagePrecision") else ".1%"
-    ends = " to ".join(format(end, style) for end in figures["intervals"].get(name, ()))
-    return format(figures[name], style) + f" ({ends})" * bool(ends) + ", worse" * (name in figures.get("worse", ()))
+def _table(test: Json, title: str, rows: Json, keys: list[str]) -> list[str]:
+    figures = [figure_in(test, key) for key in keys if all(key in own for own in rows.values())]
+    body = [
+        [
+            name,
+            f"{own['images'] or 0:,}",
+            *(one.with_interval(own) + ", worse" * (one.key in own.get("worse", ())) for one in figures),
+        ]
+        for name, own in rows.items()
+    ]
+    return ["", *aligned([[title, "Examples", *(one.title for one in figures)], *body])]

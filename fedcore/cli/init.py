@@ -7,6 +7,7 @@ from os.path import commonpath
 from pathlib import Path
 from statistics import median_low
 
+from fedcore.analyses.census.classes import agree_on_task
 from fedcore.core.errors import InputError
 from fedcore.data.class_names import class_key
 from fedcore.data.quality import LOPSIDED, imbalance
@@ -23,9 +24,8 @@ def starter(paths: list[Path], stocks: list[Stock]) -> tuple[str, str]:
     name = _name_for(paths[0] if len(paths) == 1 else Path(commonpath(map(Path.resolve, paths))))
     if len({own.has_texts for own in stocks}) > 1:
         raise InputError("Some sites have texts, and others images. Give one kind.")
-    for path, own in zip(paths, stocks, strict=True):
-        own.check_can_train(path)
-    if len(counts) < 2:
+    task = agree_on_task({str(path): own.inventory.task for path, own in zip(paths, stocks, strict=True)}, None)
+    if len(counts) < 2 and task != "regression":
         raise InputError(f"{paths[0]} has only one class. Give the folder that directly holds the class folders.")
     total = sum(own.inventory.count("usable") for own in stocks)
     side = median_low(own.inventory.usual_side() for own in stocks)
@@ -44,7 +44,9 @@ def starter(paths: list[Path], stocks: list[Stock]) -> tuple[str, str]:
             f"imageSize: {min(224, side - side % 32)}  # half as many take a quarter of the time",
         ]
         train = ["rounds: 10", "localEpochs: 1", f"batchSize: {16 if total > 1000 else 8}", "learningRate: 3e-4"]
-    if (ratio := imbalance(counts)) >= LOPSIDED:
+    if task == "multilabel":
+        train.append("selectBy: auroc  # the mean over the labels chooses the best round")
+    elif (ratio := imbalance(counts)) >= LOPSIDED:
         train.append(f"classWeights: true  # the largest class is {ratio:.0f} times the smallest")
     sections = [] if stock.has_texts else ["monitor: {}  # where the model looks, round by round"]
     if not stock.has_texts and side >= SEGMENTABLE:
@@ -58,8 +60,16 @@ def starter(paths: list[Path], stocks: list[Stock]) -> tuple[str, str]:
         ]
     else:
         sections.append("provenance: {}  # which site taught the model what")
+    targets = {"multilabel": f"with any of {len(counts)} labels", "regression": "with a number to predict"}.get(
+        task, f"in {len(counts)} classes"
+    )
+    if task == "multilabel":
+        sections[:0] = [
+            "evaluation:",
+            "  operatingPoint: {sensitivity: 0.8}  # for each label. At a probability of 0.5, rare ones are missed.",
+        ]
     lines = [
-        f"# For {total:,} {'texts' if stock.has_texts else 'images'} in {len(counts)} classes.",
+        f"# For {total:,} {'texts' if stock.has_texts else 'images'} {targets}.",
         "apiVersion: fedcore.dev/v1alpha1",
         "kind: Experiment",
         "metadata:",

@@ -31,6 +31,7 @@ Inputs = Annotated[
 ]
 AtSite = Annotated[str | None, typer.Option(metavar="NAME", help="With train.personalize: use this site's own layers.")]
 Frames = Annotated[Literal["first", "middle"] | None, typer.Option(help="The frame to read of a volume or a film.")]
+Label = Annotated[str | None, typer.Option("--class", metavar="CLASS", help="By default the predicted one.")]
 AskTheSites = Annotated[  # never from the environment, as something of the input then leaves
     str | None,
     typer.Option("--hub", metavar="URL", help="Under secure aggregation: send the sites each input's gradient."),
@@ -45,7 +46,7 @@ models_app = typer.Typer(no_args_is_help=True, help="Gather pretrained models fo
 def predict(
     folder: RunFolder, inputs: Inputs, as_json: AsJson = False, site: AtSite = None, frames: Frames = None
 ) -> None:
-    """Print each input's class and probabilities."""
+    """Print each input's class or labels with their probabilities, or its value."""
     model = _model(folder, site)
     with _reading(model.card, inputs, as_json, frames) as (readable, rows):
         from fedcore.runs.inference import predictions
@@ -64,7 +65,7 @@ def explain(
     chosen: Annotated[
         Path | None, typer.Option("--out", help="A folder for heatmaps, by default heatmaps/, or an .html page.")
     ] = None,
-    label: Annotated[str | None, typer.Option("--class", metavar="CLASS", help="By default the predicted one.")] = None,
+    label: Label = None,
     site: AtSite = None,
     concepts: Annotated[bool, typer.Option(help="Segment each image, and look for the run's concepts.")] = True,
     address: AskTheSites = None,
@@ -114,6 +115,8 @@ def export_model(
     out(f"Model: {file}\nIts classes and input: {about}")
     if model.card.rule.threshold is not None:
         err(f"The model has an operating point. Apply the threshold in {about} to its outputs, and not the argmax.")
+    if model.card.rule.thresholds:
+        err(f"The model has an operating point. Apply each label's threshold in {about} to its probability.")
 
 
 @commands.command()
@@ -125,13 +128,14 @@ def trace(
     as_json: AsJson = False,
     address: AskTheSites = None,
     frames: Frames = None,
+    label: Label = None,
 ) -> None:
     """Rank the sites by how much they taught the model each prediction."""
     limit_threads()
     from fedcore.runs.inference import tracer_of
 
     relay = partial(_scores_from_sites, folder, address) if address else None
-    config, tracer = tracer_of(folder, number, layers, relay)
+    config, tracer = tracer_of(folder, number, layers, relay, label)
     with _reading(config, inputs, as_json, frames) as (readable, rows):
         for found in tracer(readable):
             rows.append(asdict(found, dict_factory=lambda fields: {k: v for k, v in fields if v is not None}))
@@ -201,8 +205,14 @@ def _model(folder: Path, site: str | None) -> "Classifier":
 
 
 def _row(found: "Prediction") -> Row:
-    row = {"input": found.input, "label": found.label, "probabilities": found.probabilities}
-    return row if found.prediction_set is None else row | {"predictionSet": found.prediction_set}
+    answer = {"label": found.label, "labels": found.labels, "value": found.value, "interval": found.interval}
+    row = {
+        "input": found.input,
+        **answer,
+        "probabilities": found.probabilities or None,
+        "predictionSet": found.prediction_set,
+    }
+    return {name: part for name, part in row.items() if part is not None}
 
 
 def _saved(heatmap: "Heatmap", path: Path) -> Path:
@@ -218,9 +228,7 @@ def _heatmap(found: "Heatmap", picture: Path) -> Row:
 
 
 def _in_words(row: Row) -> str:
-    top = sorted(row["probabilities"].items(), key=lambda item: -item[1])[:SHOWN]
-    probabilities = ", ".join(f"{name} {probability:.3f}" for name, probability in top)
-    words = f"{_shortened(row['input'])}: {row['label']}  ({probabilities})"
+    words = f"{_shortened(row['input'])}: {_answer_in_words(row)}"
     if "predictionSet" in row:
         words += f"  Prediction set: {listing(row['predictionSet']) or 'empty'}"
     if "heatmap" not in row:
@@ -232,6 +240,15 @@ def _in_words(row: Row) -> str:
         name = f" ({one['name']})" if one["name"] else ""
         lines.append(f"  Concept {one['id']}{name}: {one['effect']:+.2f} logits, {one['area']:.0%} of the image")
     return "\n".join(lines)
+
+
+def _answer_in_words(row: Row) -> str:
+    if "value" in row:
+        ends = " to ".join(f"{end:,.4g}" for end in row.get("interval", ()))
+        return f"{row['value']:,.4g}" + f"  (prediction interval: {ends})" * bool(ends)
+    top = sorted(row["probabilities"].items(), key=lambda item: -item[1])[:SHOWN]
+    answer = row["label"] if "label" in row else ", ".join(row["labels"]) or "no label"
+    return f"{answer}  ({', '.join(f'{name} {probability:.3f}' for name, probability in top)})"
 
 
 def _shortened(name: str) -> str:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedcore.cli.common import err, limit_threads, out, stoppable
 from fedcore.core.errors import duration, listing
+from fedcore.report.figures import in_words, leading_figures
 
 if TYPE_CHECKING:
     from fedcore.local.sources import Sources
@@ -18,6 +19,7 @@ def print_outcome(folder: Path) -> None:
     from fedcore.analyses.attribution.section import best_reading
     from fedcore.analyses.concepts.section import images_with, largest_effects, small_but_decisive
     from fedcore.analyses.provenance.section import is_traced, suspicion
+    from fedcore.pipeline.privacy_section import unit_in
     from fedcore.runs.folder import read_summary
     from fedcore.runs.layout import MODEL, REPORT
 
@@ -47,7 +49,7 @@ def print_outcome(folder: Path) -> None:
     if (privacy := summary["privacy"])["epsilon"] is not None:
         outside = ", ".join(row["kind"] for row in privacy["outsideBudget"])
         spent = f"ε = {privacy['epsilon']:,.2f} at δ = {privacy['delta']:g}"
-        out(f"Privacy: {spent}, for one {privacy['level']}. Released outside it: {outside}.")
+        out(f"Privacy: {spent}, for one {unit_in(privacy)}. Released outside it: {outside}.")
     out(f"Model:  {folder / MODEL}\nReport: {folder / REPORT}")
 
 
@@ -86,19 +88,19 @@ def _print_metrics(summary: dict[str, Any]) -> None:
         out(finding.sentence)
     if test := summary["test"]:
         best = f" (round {summary['train']['bestRound']})" if summary["train"] else ""
-        out(f"Test macro-F1 {_macro_f1(test)}{best}")
+        out(f"Test {_second_figure(test)}{best}")
     if (undo := summary["undo"]) and undo["before"]:
-        out(f"Before {undo['site']} was taken out: {_scores(undo['before'])}")
-        out(f"With its updates subtracted, before repair: {_scores(undo['subtracted'])}")
+        out(f"Before {undo['site']} was taken out: {in_words(undo['before'])}")
+        out(f"With its updates subtracted, before repair: {in_words(undo['subtracted'])}")
     if undo:
         err("Undoing a site is an approximation. It does not guarantee that its data has left no trace.")
     if personalised := summary["personalised"]:
-        out(f"With each site's own layers: {_scores(personalised)}")
+        out(f"With each site's own layers: {in_words(personalised)}")
     if external := summary["external"]:  # the findings give its accuracy only beside the test's
-        out("At the held-out sites: " + (f"macro-F1 {_macro_f1(external)}" if test else _scores(external)))
+        out("At the held-out sites: " + (_second_figure(external) if test else in_words(external)))
     for baseline in summary["baselines"]:
         if baseline["kind"] != "federated" and baseline["test"]:
-            out(f"{baseline['site'] + ' alone' if baseline['site'] else 'Centralised'}: {_scores(baseline['test'])}")
+            out(f"{baseline['site'] + ' alone' if baseline['site'] else 'Centralised'}: {in_words(baseline['test'])}")
 
 
 def _print_dictionary(dictionary: dict[str, Any]) -> None:
@@ -111,9 +113,7 @@ def _print_dictionary(dictionary: dict[str, Any]) -> None:
         out(f"Version {dictionary['version']} of the dictionary, {listed or 'with every concept as it was'}.")
 
 
-def _scores(metrics: dict[str, float]) -> str:
-    return f"accuracy {metrics['accuracy']:.1%}, macro-F1 {_macro_f1(metrics)}"
-
-
-def _macro_f1(metrics: dict[str, Any]) -> str:
-    return "withheld" if metrics["macroF1"] is None else f"{metrics['macroF1']:.3f}"
+def _second_figure(metrics: dict[str, Any]) -> str:
+    """The findings give the first of a task's two leading figures."""
+    figure = leading_figures(metrics)[1]
+    return f"{figure.name} {'withheld' if metrics[figure.key] is None else figure.of(metrics)}"

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -12,14 +13,15 @@ from fedcore.core.errors import DamagedFileError, DataError, InputError
 from fedcore.core.files import DIGEST, file_digest, json_with_digest, read_checked_json, replacing, write_whole
 from fedcore.data.class_names import spelt_as
 from fedcore.data.intensity import DeepImage, IntensityScale
-from fedcore.data.manifest import Example, Manifest, Origin, Split
+from fedcore.data.manifest import Example, Manifest, Origin, Split, uniform
 from fedcore.data.preprocessing import ResizeCrop, Tokenize
 from fedcore.data.readers.arrays import load_arrays, row_digest
 from fedcore.data.readers.decoding import Decoded, UnreadableImageError
 from fedcore.data.readers.images import decoded, from_array
 from fedcore.data.readers.label_tables import texts_by_digest
+from fedcore.data.targets import labels_in, renamed_label
 
-MANIFEST = "manifest.json"
+MANIFEST, RESPLIT = "manifest.json", "resplit"
 READING = 2  # part of the cache's keys. Raise it when a DICOM, TIFF or deep file comes to give other pixels.
 PHOTOS = (".jpg", ".jpeg", ".png", ".webp", ".bmp")
 
@@ -32,6 +34,7 @@ def freeze(manifest: Manifest, folder: Path) -> None:
     """Writes a run's manifest, and deletes the arrays that were derived from an earlier one."""
     for derived in folder.glob("*.npy"):
         derived.unlink()
+    shutil.rmtree(folder / RESPLIT, ignore_errors=True)
     write_whole(folder / MANIFEST, json_with_digest(manifest.model_dump()))
 
 
@@ -48,7 +51,7 @@ class Dataset:
 
     def __init__(self, folder: Path) -> None:
         self.manifest = read_manifest(folder)
-        self._folder, self.labels = folder, {example.label for example in self.manifest.examples}
+        self._folder, self.labels = folder, self.manifest.classes()
         self._verified: dict[Path, tuple[int, ...]] = {}  # each array's file as it stood when its digest was checked
         self.scale: IntensityScale | None = None  # with which `image` reads deep images
 
@@ -58,20 +61,49 @@ class Dataset:
         view.scale = scale
         return view
 
+    def split_as(self, manifest: Manifest, name: str) -> "Dataset":
+        """A view of the same files in other splits. The arrays of an earlier such view make room for its own."""
+        view = copy.copy(self)
+        view.manifest, view.labels, view._folder = manifest, manifest.classes(), self._folder / RESPLIT / name
+        for other in set(view._folder.parent.glob("*")) - {view._folder}:
+            shutil.rmtree(other)
+        return view
+
     def examples(self, *splits: Split, classes: Sequence[str] | None = None) -> list[Example]:
-        """The examples of these splits. With `classes`, only those classes' examples, relabelled in that spelling."""
-        names = spelt_as(self.labels, self.labels if classes is None else classes)
-        found = (e for e in self.manifest.examples if e.split in splits and e.label in names)
-        return [e if names[e.label] == e.label else e._replace(label=names[e.label]) for e in found]
+        """The examples of these splits. With `classes`, they are `relabelled`."""
+        return self.relabelled((example for example in self.manifest.examples if example.split in splits), classes)
+
+    def relabelled(self, examples: Iterable[Example], classes: Sequence[str] | None) -> list[Example]:
+        """The examples that have one of `classes`, in that spelling. Of several labels, each keeps those among them."""
+        examples, task = list(examples), self.manifest.task
+        if classes is None:
+            return examples
+        written = {example.label for example in examples}
+        names = spelt_as({name for label in written for name in labels_in(label, task)}, classes)
+        labels = {label: new for label in written if (new := renamed_label(label, names, task)) is not None}
+        kept = (example for example in examples if example.label in labels)
+        return [one if labels[one.label] == one.label else one._replace(label=labels[one.label]) for one in kept]
+
+    def having(self, name: str, *splits: Split) -> list[Example]:
+        """The examples of one class or label, each labelled with that alone."""
+        return [example for example in self.examples(*splits, classes=[name]) if example.label]
+
+    def by_class(self, classes: Sequence[str], *splits: Split) -> list[list[Example]]:
+        """The examples of each class. One of several labels goes to a single one of them, which its content picks."""
+        found: dict[str, list[Example]] = {name: [] for name in classes}
+        for example in self.examples(*splits, classes=classes):
+            if own := labels_in(example.label, self.manifest.task):
+                name = own[int(len(own) * uniform(example.digest, "label"))]
+                found[name].append(example._replace(label=name))
+        return list(found.values())
 
     def labelled(
         self, split: Split, classes: Sequence[str], how: ResizeCrop | Tokenize
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The preprocessed examples of `classes`, and each one's index in `classes`."""
-        index = {name: position for position, name in enumerate(classes)}
+    ) -> tuple[np.ndarray, list[Example]]:
+        """The preprocessed examples of `classes`, and the examples themselves."""
         examples = self.examples(split, classes=classes)
         rows = self.stored([split, classes, how], len(examples), (self.prepared(example, how) for example in examples))
-        return rows, np.array([index[example.label] for example in examples], np.int64)
+        return rows, examples
 
     def prepared(self, example: Example, how: ResizeCrop | Tokenize) -> np.ndarray:
         if isinstance(how, Tokenize) != self.manifest.has_texts:

@@ -8,7 +8,7 @@ from typing import Any
 from fedcore.data.manifest import Entry, Example, Listing, Skipped, uniform
 from fedcore.data.readers.arrays import row_digest
 from fedcore.data.readers.images import Picture
-from fedcore.data.targets import joined, labels_in
+from fedcore.data.targets import labels_in, renamed_label
 
 # Beside an Entry's fields: `look` is the digest of the pixels, `family` is shared by copies and near-copies, and `unit`
 # by all that must lie in one split.
@@ -33,7 +33,7 @@ class Inventory:
         insert = f"INSERT INTO entries ({', '.join(Entry._fields)}) VALUES ({', '.join('?' * len(Entry._fields))})"
         database.executemany(insert, map(_as_stored, listing.entries))
         self.task = listing.task
-        self._list_memberships()
+        self.list_memberships()
 
     def close(self) -> None:
         self._database.close()
@@ -77,16 +77,10 @@ class Inventory:
 
     def relabel(self, names: Mapping[str, str]) -> None:
         """Renames the classes, and drops those without a new name. An example of several labels stays, with fewer."""
-
-        def renamed(label: str) -> str | None:
-            if self.task == "multilabel":
-                return joined(names[name] for name in labels_in(label, self.task) if name in names)
-            return names.get(label)
-
-        self.define("renamed", renamed)
+        self.define("renamed", lambda label: renamed_label(label, names, self.task))
         self.run("UPDATE entries SET label = renamed(label) WHERE rowid IN (SELECT id FROM usable)")
         self.run("DELETE FROM entries WHERE label IS NULL")
-        self._list_memberships()
+        self.list_memberships()
 
     def keep_sample(self, size: int) -> None:
         """Keeps a sample that takes the sites' classes in turn. It is drawn by name, so no other file is opened."""
@@ -126,7 +120,8 @@ class Inventory:
         query = "SELECT coalesce(place, file), fault FROM entries WHERE fault NOT NULL"
         return (Skipped(*row) for row in self.ask(f"{query} ORDER BY CASE WHEN place IS NULL THEN file ELSE rowid END"))
 
-    def _list_memberships(self) -> None:
+    def list_memberships(self) -> None:
+        """Notes the classes of each label, for the view `members`. Call it after any change of the labels."""
         self.run("DELETE FROM memberships")
         labels = self.ask("SELECT DISTINCT label FROM usable")
         pairs = ((label, name) for (label,) in labels for name in labels_in(label, self.task))

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 from fedcore.core.values import Value
 from fedcore.data.domain_shift import Camera
-from fedcore.data.targets import Task
+from fedcore.data.targets import Labelling, labels_in
 from fedcore.spec.dataset import Columns
 
 Split = Literal["train", "val", "test"]
@@ -68,17 +68,21 @@ class Manifest(Value):
     empty_classes: list[str] = []  # noqa: RUF012
     has_texts: bool = False  # in place of images
     has_deep_images: bool = False  # which need an intensity scale
-    task: Task = "multiclass"
+    task: Labelling = "multiclass"
     concept_examples: list[Example] = []  # noqa: RUF012  (of users' own concepts, whose folders are their labels)
     withheld: list[Example] = []  # noqa: RUF012  (of classes too small in their split for the site's policy)
     dataset: str | None = None  # the site's name for it
     warnings: list[str] = []  # noqa: RUF012  (they may name files, so they stay at the site)
 
+    def classes(self) -> set[str]:
+        """The classes or labels that its examples have, or the name of their value."""
+        return {name for label in {one.label for one in self.examples} for name in labels_in(label, self.task)}
+
     def fingerprint(self) -> str:
         """A digest that is equal for two manifests exactly when they give a run the same data."""
         content = [(self.look_of(example), example.label, example.split) for example in self.examples]
         content += [(self.look_of(example), f"/{example.label}", "train") for example in self.concept_examples]
-        details = [(example.groups, example.value) for example in self.examples if example.groups or example.value]
+        details = [(one.groups, one.value) for one in self.examples if one.groups or one.value is not None]
         frames = [origin.frames for origin in self.origins if origin.frames == "middle"]
         return hashlib.sha256(repr([*content, *details, *frames]).encode()).hexdigest()
 
@@ -95,7 +99,8 @@ def pooled(manifests: Iterable[Manifest]) -> Manifest:
         examples += [example._replace(origin=example.origin + len(origins)) for example in manifest.examples]
         origins += manifest.origins
     examples.sort(key=lambda example: (example.digest, example.label, example.split))
-    kind = manifests[0].model_dump(include={"has_texts", "task"}) if manifests else {}
+    widest = max(manifests, key=lambda manifest: manifest.task == "multilabel", default=None)
+    kind = widest.model_dump(include={"has_texts", "task"}) if widest else {}
     return Manifest(
         origins=origins, examples=examples, has_deep_images=any(m.has_deep_images for m in manifests), **kind
     )
@@ -132,7 +137,7 @@ class Listing:
     entries: Iterable[Entry] = ()
     has_texts: bool = False
     is_of_folders: bool = False  # so nobody has chosen the entries, and there may be masks or slices among them
-    task: Task = "multiclass"
+    task: Labelling = "multiclass"
     answers: set[str] = field(default_factory=set)  # what the cells hold, where each label has a column
     classes: set[str] = field(default_factory=set)  # those that may have no entry
     splits: set[Split] = field(default_factory=set)  # those that may have no entry

@@ -17,7 +17,8 @@ from fedcore.data.readers.decoding import Frames, UnreadableImageError
 from fedcore.data.readers.downloads import LAYOUT, list_data
 from fedcore.data.readers.images import read_image
 from fedcore.data.readers.questions import question
-from fedcore.spec.dataset import DatasetSpec
+from fedcore.data.recasting import recast
+from fedcore.spec.dataset import DatasetSpec, ProblemName
 from fedcore.spec.loading import load_dataset
 
 DATASET_FILES = (".yaml", ".yml")
@@ -45,14 +46,6 @@ class Stock(NamedTuple):
             warnings=self.warnings,
         )
 
-    def check_can_train(self, path: Path) -> None:
-        if (task := self.inventory.task) != "multiclass":
-            found = "gives its examples any number of labels" if task == "multilabel" else "has a number to predict"
-            raise DataError(
-                f"{path} {found}, and a run needs one class for each. Name a column of classes, or one label's "
-                "column of 1s and 0s, in a dataset file, as in columns: {label: NAME}."
-            )
-
 
 def _quietly(done: int, total: int) -> None:
     pass
@@ -64,10 +57,10 @@ def scan(
     progress: Progress = _quietly,
     limit: int | None = None,
     by_hash_alone: bool = False,
+    task: ProblemName | None = None,
 ) -> Manifest:
     """The manifest of a dataset that a run can use."""
-    with stock_of(source, classes, progress, limit, by_hash_alone) as stock:
-        stock.check_can_train(spec_of(source).path)
+    with stock_of(source, classes, progress, limit, by_hash_alone, task) as stock:
         return stock.manifest()
 
 
@@ -78,6 +71,7 @@ def stock_of(
     progress: Progress = _quietly,
     limit: int | None = None,
     by_hash_alone: bool = False,
+    task: ProblemName | None = None,
 ) -> Iterator[Stock]:
     """Scans a dataset into an inventory. Other classes, and files beyond a sample of `limit`, are left unread.
 
@@ -87,6 +81,7 @@ def stock_of(
     if by_hash_alone:
         spec = spec.model_copy(update={"frames": spec.frames or "first", "slices": "separate"})
     with _inventory_of(spec) as (inventory, found):
+        recast(inventory, found, spec.path, task)
         # Before any example is left out, so that a sample or a few classes have the patients and splits of the whole.
         _drop_unlabelled_splits(inventory, found, spec)
         present = found.splits | splits.given_splits(inventory)

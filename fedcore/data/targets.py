@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
 from fedcore.data.class_names import class_key, class_name
 
-Task = Literal["multiclass", "multilabel", "regression"]
+Labelling = Literal["multiclass", "multilabel", "regression"]  # ordered classes are read as any others
 BAR = "|"  # joins an example's labels
 OTHER_JOINS = (";", ",", " ")
 NO_VALUE = re.compile(r"na|n/a|nan|null|<na>|#n/a|#(name\?|value!|ref!|div/0!|null!|num!)", re.IGNORECASE)
@@ -21,9 +21,27 @@ def joined(labels: Iterable[str]) -> str:
     return BAR.join(sorted(set(labels)))
 
 
-def labels_in(label: str, task: Task) -> list[str]:
+def labels_in(label: str, task: str) -> list[str]:
     """The classes to which an example with this label belongs."""
     return [name for name in label.split(BAR) if name] if task == "multilabel" else [label]
+
+
+def strata_of(classes: Sequence[str], task: str) -> list[str]:
+    """The sets of examples that figures are given for: each class, and with several labels also those that lack one."""
+    return [*classes, *(BAR + name for name in classes if task == "multilabel")]
+
+
+def strata_in(label: str, classes: Iterable[str], task: str) -> list[str]:
+    """The strata to which an example with this label belongs."""
+    own = labels_in(label, task)
+    return [name if name in (label, *own) else BAR + name for name in classes] if task == "multilabel" else own
+
+
+def renamed_label(label: str, names: Mapping[str, str], task: str) -> str | None:
+    """The label with its classes' new `names`, or None if it has none. An example of several labels keeps the rest."""
+    if task == "multilabel":
+        return joined(names[name] for name in labels_in(label, task) if name in names)
+    return names.get(label)
 
 
 def parts_of(cell: str, join: str) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from fedcore.bus.codec import encoded
 from fedcore.bus.journal import Entry, Participation
-from fedcore.bus.messages import EarlierSplits, Plotted
+from fedcore.bus.messages import EarlierSplits, Fold, Plotted
 from fedcore.core.errors import InputError
 from fedcore.core.values import Value
 from fedcore.federation.async_rounds import Buffer, close_waves
@@ -72,6 +72,9 @@ class JournalledFederation(Federation):
 
     def keep_splits(self, earlier: EarlierSplits) -> None:
         self._run.earlier_splits = earlier
+
+    def split_by(self, fold: Fold | None) -> None:
+        self._run.fold = fold
 
     def announce(self, stage: str, done: int = 0, total: int = 1, title: str | None = None) -> None:
         self._run.stage = Stage(stage, done, total, title)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from fedcore.bus.hub_side import HubSide
 from fedcore.bus.journal import Participation
-from fedcore.bus.messages import EarlierSplits, Plotted, RunStatus
+from fedcore.bus.messages import EarlierSplits, Fold, Plotted, RunStatus
 from fedcore.core.aio import until_set
 from fedcore.core.errors import by_reason, listing
 from fedcore.federation.presence import Presence
@@ -56,6 +56,7 @@ class Run:
     faults: dict[str, tuple[str, str]] = field(default_factory=dict)  # a site's last rejection: the task, and why
     data_seals: dict[str, str] = field(default_factory=dict)  # of what each site had when it was counted
     earlier_splits: EarlierSplits | None = None
+    fold: Fold | None = None  # that is under way
     position: tuple[str, float] = ("", 0)  # the latest round's key, and how far its sites have come
     awaited: list[str] = field(default_factory=list)  # in that round
 

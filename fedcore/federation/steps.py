@@ -79,6 +79,8 @@ class StepStore:
             experiment=run.name,
             is_proposed=run.is_proposed,
             earlier_splits=run.earlier_splits,
+            problem=spec.task,
+            fold=run.fold,
         )
 
     async def tell_sites(self, closed: Committed) -> None:

@@ -17,6 +17,7 @@ from fedcore.analyses.provenance.label_noise import MAX_PAIRS
 from fedcore.data.cache import Cache
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.manifest import Example, Manifest, Split, pooled
+from fedcore.data.targets import labels_in
 from fedcore.local.cores import usable_cores, workers_and_threads
 from fedcore.models.classifier import Classifier, Upload
 from fedcore.protocol.site import Site, State, seeded
@@ -81,11 +82,13 @@ def _seconds(
         per_round = spec.participation.fraction * (train * spec.train.local_epochs * each + 2 * len(sites) * exchange)
         seconds["Training"] = (train + val) * once + rounds * (per_round + validation)
         seconds["Baselines"] = len(spec.evaluation.baselines or []) * seconds["Training"]
+        seconds["Cross-validation"] = (spec.evaluation.folds or 0) * seconds["Training"]
+        seconds["Leaving sites out"] = bool(spec.evaluation.leave_one_site_out) * (len(sites) - 1) * seconds["Training"]
     if monitor := spec.monitor:
         per_image = (2 * monitor.deletion_steps + 1) * costs.forward
         seconds["Monitor"] = rounds * validating * sum(counts("val", monitor.probe_images)) * per_image
     seconds["Testing"] = test * costs.forward
-    traced = min(MAX_PAIRS, len(classes) * (len(classes) - 1)) * len(sites)
+    traced = min(MAX_PAIRS, len(classes) * (len(classes) - 1) if model.card.has_one_class else MAX_PAIRS) * len(sites)
     if concepts := spec.concepts:
         images = [_capped(own, "train", concepts.images_per_class) for own in sites.values()]
         tested = sum(_capped(own, "test", concepts.tested_per_class) for own in sites.values())
@@ -169,7 +172,9 @@ def _segmenting(spec: ConceptSpec, site: Site) -> tuple[float, float, float, flo
 
 
 def _capped(manifest: Manifest, split: Split, cap: int) -> int:
-    counts = Counter(example.label for example in manifest.examples if example.split == split)
+    counts = Counter(
+        name for one in manifest.examples if one.split == split for name in labels_in(one.label, manifest.task)
+    )
     return sum(min(count, cap) for count in counts.values())
 
 

@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fedcore.analyses.census.workflow import agree_on_classes, check_held_out
+from fedcore.analyses.census.classes import agree_on_classes, agree_on_task
+from fedcore.analyses.census.workflow import check_held_out
 from fedcore.bus.codec import MalformedError
 from fedcore.bus.connection import Login
 from fedcore.bus.jetstream import connect
@@ -31,6 +32,7 @@ from fedcore.models.foundation.catalogue import digests_of, image_text_file
 from fedcore.pipeline.results import Results
 from fedcore.runs import layout
 from fedcore.runs.folder import plot_round, repair, write_results_so_far, write_run_folder
+from fedcore.spec.dataset import ProblemName
 from fedcore.spec.experiment import Experiment, Spec
 from fedcore.spec.loading import experiment_yaml
 
@@ -194,7 +196,8 @@ def estimate_locally(experiment: Experiment, sources: Sources, line: ProgressLin
     manifests = _read_data(sources, spec, line)
     _fetch_models(spec, line)
     line.show("Timing a few examples", 0)
-    return estimate(spec, manifests, _classes_of(manifests, spec), upload)
+    task, classes = _task_and_classes(manifests, spec)
+    return estimate(spec.model_copy(update={"task": task}), manifests, classes, upload)
 
 
 def _fitted(experiment: Experiment, sources: Sources) -> tuple[Experiment, Sources]:
@@ -205,8 +208,9 @@ def _fitted(experiment: Experiment, sources: Sources) -> tuple[Experiment, Sourc
     return experiment.for_sites(sites), sources
 
 
-def _classes_of(manifests: dict[str, Manifest], spec: Spec) -> list[str]:
-    return agree_on_classes(({example.label for example in own.examples} for own in manifests.values()), spec)
+def _task_and_classes(manifests: dict[str, Manifest], spec: Spec) -> tuple[ProblemName, list[str]]:
+    task = agree_on_task({site: own.task for site, own in manifests.items()}, spec.task)
+    return task, agree_on_classes((own.classes() for own in manifests.values()), spec, task)
 
 
 def _read_data(sources: Sources, spec: Spec, line: ProgressLine) -> dict[str, Manifest]:
@@ -222,7 +226,7 @@ def _read_data(sources: Sources, spec: Spec, line: ProgressLine) -> dict[str, Ma
     warnings = ((sources.paths[site], one) for site in manifests for one in manifests[site].warnings)
     for path, warning in dict.fromkeys(warnings):
         line.say(f"Warning about {path}: {warning}")
-    _classes_of(manifests, spec)
+    _task_and_classes(manifests, spec)
     return manifests
 
 

@@ -108,7 +108,9 @@ class Sources:
 
     def scan(self, spec: Spec, progress_of: Callable[[str], Progress]) -> dict[str, Manifest]:
         def read(path: Path, name: str, places: Mapping[str, Place]) -> Manifest:
-            return with_splits(scan(path, spec.classes, progress_of(name), self.limit, self.by_hash_alone), places)
+            return with_splits(
+                scan(path, spec.classes, progress_of(name), self.limit, self.by_hash_alone, spec.task), places
+            )
 
         if not (self.sharding or self.by_column):
             return {site: read(path, site, self.earlier_splits.get(site, {})) for site, path in self.paths.items()}

@@ -67,7 +67,8 @@ def repair_of(folder: Path, site: str, rounds: int) -> tuple[Experiment, Upload]
     written = earlier.as_written()
     spec, participation = written["spec"], written["spec"]["participation"]
     spec["train"] = {key: value for key, value in spec["train"].items() if key != "overrides"} | {"rounds": rounds}
-    spec["evaluation"].pop("baselines", None)
+    for name in earlier.spec.evaluation.retrainings:
+        del spec["evaluation"][name]
     participation["exclude"] = [*participation.get("exclude", []), site]
     participation["sites"] = min(participation["sites"], len(sites) - 1)
     if "quorum" in participation:

@@ -3,6 +3,8 @@
 Loading is strict. With a missing or unexpected tensor, the audit would be of another model than the user's.
 """
 
+import json
+
 import numpy as np
 import torch
 from torch import nn
@@ -11,8 +13,9 @@ from fedcore.core.errors import InputError, listing, suggestion
 from fedcore.models.backbones import PLAIN, last_linear
 from fedcore.models.classifier import Classifier, ModelConfig, OwnHead, Weights
 from fedcore.models.networks import Network
-from fedcore.models.outputs import match_outputs, match_own_outputs
+from fedcore.models.outputs import are_numbered, match_outputs, match_own_outputs
 from fedcore.models.tensor_names import COUNTER, Misfit, are_unnamed, named_in_order, renamed
+from fedcore.spec.dataset import ProblemName
 from fedcore.spec.model import HeadLayer, ModelSpec, Preprocessing, architecture_of
 
 STATE_OF = {  # of a head's layers, in the order of a state dict
@@ -48,14 +51,22 @@ def load_checkpoint(weights: Weights, config: ModelConfig, spec: ModelSpec) -> N
         weights, misfit = in_todays_names(weights, module)
         misfit.refuse(spec, classifier)
     _load(module, weights, spec, classifier)
+    if config.task in ("multilabel", "ordinal") and not spec.outputs and not are_numbered(config.classes):
+        example = json.dumps({name: output for output, name in enumerate(config.classes)}, ensure_ascii=False)
+        raise InputError(
+            f"{spec.weights} does not say which output is which class, and a wrong guess would go unnoticed. "
+            f"Give their order in spec.model, as in outputs: {example}"
+        )
     outputs = match_own_outputs(config.classes, network.card.logits, spec.outputs or {})
     network.card = network.card.model_copy(update={"outputs": outputs})
     return network
 
 
-def relabelled(model: Classifier, spec: ModelSpec, classes: list[str]) -> Classifier:
+def relabelled(model: Classifier, spec: ModelSpec, classes: list[str], task: ProblemName) -> Classifier:
     """Maps `classes` to the outputs of an earlier run's model, which records its own config."""
     card = model.card
+    if card.task != task and not (card.has_one_class and task in ("multiclass", "ordinal")):
+        raise InputError(f"{spec.weights} is a model for the task {card.task}, and this run's is {task}. Give another.")
     if card.reads_texts and spec.name != card.architecture:
         raise InputError(f'{spec.weights} is {card.architecture}. Write "name: {card.architecture}" in spec.model.')
     if not card.reads_texts and (spec.name != card.architecture or spec.image_size not in (None, card.framing.size)):
@@ -74,7 +85,8 @@ def relabelled(model: Classifier, spec: ModelSpec, classes: list[str]) -> Classi
             "Give its index in spec.model.outputs, or leave it out of spec.classes."
         )
     outputs = match_outputs(classes, card.logits, {name: known[name] for name in [*classes, *(spec.outputs or {})]})
-    return Classifier(card=card.model_copy(update={"classes": classes, "outputs": outputs}), weights=model.weights)
+    changes = {"classes": classes, "outputs": outputs, "task": task}
+    return Classifier(card=card.model_copy(update=changes), weights=model.weights)
 
 
 def _head_places(classifier: str) -> list[str]:

@@ -14,11 +14,14 @@ from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, ResizeCrop, 
 from fedcore.models.contributions import Contributions, Query
 from fedcore.models.tensor_files import newer_format_error, read_tensor_file, weights_digest, write_tensor_file
 from fedcore.problems.decision import ARGMAX, Decision, default_positive
+from fedcore.problems.value_scale import ValueScale
+from fedcore.spec.dataset import ProblemName
 from fedcore.spec.model import HeadLayer, is_model_name
 from fedcore.spec.privacy import Spend
 
 Weights = dict[str, Array]
 FORMAT = 1
+LATER_FIELDS = ("decision", "task", "value_scale")  # a model that needs none of them also opens in fedcore 0.1.0
 
 
 class OwnHead(Value):
@@ -41,6 +44,13 @@ class ModelConfig(Value):
     mean: tuple[float, ...] = IMAGENET_MEAN  # for each channel that it takes
     std: tuple[float, ...] = IMAGENET_STD
     decision: Annotated[Decision | None, IfSet] = None  # if it is not plain softmax and argmax
+    task: ProblemName = "multiclass"
+    value_scale: Annotated[ValueScale | None, IfSet] = None  # of a regression, whose one class is the number's name
+
+    @property
+    def has_one_class(self) -> bool:
+        """Whether each example has exactly one of the classes, so that their logits compete."""
+        return self.task in ("multiclass", "ordinal")
 
     @property
     def rule(self) -> Decision:
@@ -49,12 +59,14 @@ class ModelConfig(Value):
     @property
     def positive(self) -> int | None:
         """The index of the positive class, if there are two classes."""
+        if not self.has_one_class:
+            return None
         return default_positive(self.classes) if self.rule.positive is None else self.rule.positive
 
     @property
     def logits(self) -> int:
-        """The number of logits. A single output is the second class's logit, beside a 0 for the first."""
-        return max(2, self.width)
+        """The number of logits. Of two classes, a single output is the second's, beside a 0 for the first."""
+        return max(2, self.width) if self.has_one_class else self.width
 
     @property
     def reads_texts(self) -> bool:
@@ -132,7 +144,7 @@ class Classifier(Value):
 
     def save(self, path: Path) -> None:
         weights = {name: np.asarray(array, order="C") for name, array in self.weights.items()}  # as it saves the buffer
-        unused = None if self.card.decision else {"decision"}
+        unused = {name for name in LATER_FIELDS if getattr(self.card, name) == ModelConfig.model_fields[name].default}
         write_tensor_file(path, weights, self.card.model_dump(mode="json", exclude=unused))
 
     @classmethod

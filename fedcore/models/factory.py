@@ -14,24 +14,31 @@ from fedcore.models.image_recipe import ImageRecipe, image_settings
 from fedcore.models.imagenet import pretrained
 from fedcore.models.networks import Network, network_of
 from fedcore.models.outputs import match_outputs
+from fedcore.problems.value_scale import ValueScale
+from fedcore.spec.dataset import ProblemName
 from fedcore.spec.experiment import Spec
-from fedcore.spec.model import ModelSpec, Preprocessing
+from fedcore.spec.model import Preprocessing
 
 SYNTHETIC_IMAGES = 64
 GRAINS = (2, 4, 8, 16)  # cells along a side
 
 
-def starting_classifier(spec: Spec, classes: list[str], upload: Upload | None = None) -> Classifier:
+def starting_classifier(
+    spec: Spec, classes: list[str], upload: Upload | None = None, value_scale: ValueScale | None = None
+) -> Classifier:
+    """The model for `spec.task`, or else a multiclass one. An earlier run's keeps the scale of values that it has."""
     model = spec.model
     if upload and upload.card:
-        return relabelled(Classifier(card=upload.card, weights=upload.weights), model, classes)
+        return relabelled(Classifier(card=upload.card, weights=upload.weights), model, classes, _task_of(spec))
     is_pretrained = model.pretrained and upload is None
     build = _from_the_hub if model.name.startswith("hf:") else _from_a_library
     with torch.random.fork_rng(devices=[]):
         network = build(spec, classes, upload, is_pretrained, is_unchanged=is_pretrained and spec.train is None)
     if not network.card.reads_texts:
         _check_forward_pass(network.eval())
-    start = Classifier(card=network.card, weights=network.weights())
+    if value_scale and (upload or spec.train is None):
+        value_scale = value_scale.model_copy(update={"is_in_the_weights": True})
+    start = Classifier(card=network.card.model_copy(update={"value_scale": value_scale}), weights=network.weights())
     needs_statistics = spec.privacy.noise_multiplier and not (is_pretrained or upload or network.card.reads_texts)
     return with_batchnorm_init(start, spec.seed) if needs_statistics and not network.card.is_plugin else start
 
@@ -65,7 +72,7 @@ def _from_a_library(
         )
     preprocessing = image_settings(model, source.recipe if source else ImageRecipe(), is_unchanged)
     width = source.width if source and is_unchanged else None
-    network = _built(spec, _model_config(model, classes, preprocessing, width, {}), upload)
+    network = _built(spec, _model_config(spec, classes, preprocessing, width, {}), upload)
     if source:
         source.load_into(network)
     return network
@@ -89,7 +96,7 @@ def _from_the_hub(
     known = {label.casefold(): output for label, output in source.labels.items()}
     named = {name: known[name.casefold()] for name in classes if name.casefold() in known}
     width = source.width if is_unchanged else None
-    network = _built(spec, _model_config(model, classes, preprocessing, width, named), upload)
+    network = _built(spec, _model_config(spec, classes, preprocessing, width, named), upload)
     if is_pretrained:
         source.load_into(network.backbone, with_its_head=is_unchanged)
     return network
@@ -101,15 +108,20 @@ def _built(spec: Spec, config: ModelConfig, upload: Upload | None) -> Network:
 
 
 def _model_config(
-    model: ModelSpec, classes: list[str], preprocessing: dict[str, Any], width: int | None, named: dict[str, int]
+    spec: Spec, classes: list[str], preprocessing: dict[str, Any], width: int | None, named: dict[str, int]
 ) -> ModelConfig:
     """The model's config. With a `width` it keeps its pretrained head, whose known classes are in `named`."""
-    common = {"architecture": model.name, "classes": classes, **preprocessing}
+    model = spec.model
+    common = {"architecture": model.name, "classes": classes, "task": _task_of(spec), **preprocessing}
     if width:
         outputs = match_outputs(classes, width, named | (model.outputs or {}))
         return ModelConfig(head="original", width=width, outputs=outputs, **common)
     outputs = list(range(len(classes)))
     return ModelConfig(head="original" if model.is_plugin else "dense", width=len(classes), outputs=outputs, **common)
+
+
+def _task_of(spec: Spec) -> ProblemName:
+    return spec.task or "multiclass"
 
 
 def _check_forward_pass(network: Network) -> None:

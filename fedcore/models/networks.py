@@ -37,7 +37,11 @@ class Network(nn.Module):
 
     def after_backbone(self, features: Tensor) -> Tensor:
         logits = self.head(self.neck(features))
-        return nn.functional.pad(logits, (1, 0)) if self.card.width == 1 else logits  # σ(z) is softmax(0, z)
+        if (scale := self.card.value_scale) and scale.is_in_the_weights:
+            return scale.standard(logits.float())
+        return (
+            nn.functional.pad(logits, (1, 0)) if self.card.width < self.card.logits else logits
+        )  # σ(z) = softmax(0, z)
 
     @property
     def device(self) -> torch.device:

@@ -25,14 +25,17 @@ def match_outputs(classes: list[str], width: int, given: dict[str, int]) -> list
 def match_own_outputs(classes: list[str], width: int, given: dict[str, int]) -> list[int]:
     """The outputs of a model trained on these classes: in ImageFolder's order, unless they are named by number."""
     if width == len(classes) and not given:
-        are_numbers = set(classes) == set(map(str, range(width)))
-        return [int(name) if are_numbers else sorted(classes).index(name) for name in classes]
+        return list(map(int if are_numbered(classes) else sorted(classes).index, classes))
     if width != IMAGENET_WIDTH and (unplaced := [name for name in classes if name not in given]):
         raise InputError(
             f"The model has {width} outputs and the data has {len(classes)} classes. Give each class's index in "
             f'spec.model.outputs, which lacks "{unplaced[0]}", or choose the classes with spec.classes.'
         )
     return match_outputs(classes, width, given)
+
+
+def are_numbered(classes: list[str]) -> bool:
+    return set(classes) == set(map(str, range(len(classes))))
 
 
 def output_name(output: int, width: int) -> str:

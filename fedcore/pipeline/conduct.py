@@ -21,6 +21,7 @@ from fedcore.analyses.provenance.unlearning import UnlearningResult
 from fedcore.analyses.provenance.workflow import Provenance
 from fedcore.analyses.site_results import hand_back
 from fedcore.analyses.training.analysis import TrainingAnalysis
+from fedcore.analyses.training.resampling import Resampling, ResamplingAnalysis
 from fedcore.analyses.training.strategies.base import check_installed
 from fedcore.analyses.training.workflow import Trained
 from fedcore.bus.codec import decode
@@ -36,7 +37,7 @@ from fedcore.pipeline.results import Results
 from fedcore.protocol.federation import Federation
 from fedcore.spec.experiment import Experiment, Spec, check_can_pool
 
-WORKFLOW = 5  # raise it when the same journal would lead this code to other steps
+WORKFLOW = 6  # raise it when the same journal would lead this code to other steps
 
 # The analyses are checked in this order, and work in it within each stage. One that observes the rounds must come
 # before training. The plug-ins follow.
@@ -46,6 +47,7 @@ BUILT_IN: list[type[Analysis]] = [
     AttributionAnalysis,
     BaselinesAnalysis,
     TrainingAnalysis,
+    ResamplingAnalysis,
     ConceptsAnalysis,
     ProvenanceAnalysis,
 ]
@@ -111,7 +113,7 @@ async def _set_up(
     fed = fed.among(census.sites).under(census.protection_of(spec))
     privacy_budget.check_enough_sites(census, spec)
     fed.announce("Loading the model")
-    model = await fed.compute_with_torch("model", Classifier, _starting_model, spec, census.classes, upload)
+    model = await fed.compute_with_torch("model", Classifier, _starting_model, spec, census, upload)
     check_kind(model.card, census, spec)
     if not (model.card.reads_texts or (upload and upload.card)):  # an earlier run's model keeps the scale that it has
         model, census = await _with_intensity_scale(fed, model, census, spec)
@@ -140,6 +142,7 @@ def _results(context: RunContext, start: str, steps: dict[str, Participation]) -
         training=trained.outcome if trained else None,
         evaluation=context.require(Evaluation),
         contenders=comparison.models if comparison else [],
+        resampling=context.get(Resampling) or Resampling(),
         monitored=context.get(MonitorResult),
         findings=context.get(Findings),
         provenance=context.get(Provenance),
@@ -174,11 +177,12 @@ async def _begin(fed: Federation, experiment: Experiment) -> None:
         raise OtherVersionError("it would take other steps than the run began with")
 
 
-def _starting_model(spec: Spec, classes: list[str], upload: Upload | None) -> Classifier:
+def _starting_model(spec: Spec, census: Census, upload: Upload | None) -> Classifier:
     from fedcore.models.factory import starting_classifier
 
     if upload and upload.card and upload.undoing:
         return Classifier(card=upload.card, weights=upload.weights)
     if spec.model.weights and upload is None:
         raise InputError('The run has spec.model.weights, but came without that file. Use "fedcore submit".')
-    return starting_classifier(spec, classes, upload)
+    scale = None if upload and upload.card else census.value_scale()
+    return starting_classifier(spec.model_copy(update={"task": census.task}), census.classes, upload, scale)

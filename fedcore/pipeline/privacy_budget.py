@@ -10,7 +10,7 @@ from fedcore.bus.journal import Participation
 from fedcore.privacy.accountant import epsilon_of
 from fedcore.protocol.federation import Federation
 from fedcore.spec.experiment import Spec
-from fedcore.spec.privacy import Spend, check_fit_for_a_secure_sum
+from fedcore.spec.privacy import PrivacySpec, Spend, check_fit_for_a_secure_sum
 
 FORECAST_SIZES = 8  # the smallest sites spend most
 NOISY_CLUSTERING = re.compile(r"(concepts\.noisy-kmeans\.\d+\.assign)(\.again-\d+)?")  # a step, and its later tries
@@ -36,14 +36,22 @@ def check_enough_sites(census: Census, spec: Spec) -> None:
 async def forecast(fed: Federation, census: Census, spec: Spec) -> None:
     """Announces the ε that the run will spend, so that one that is too large is seen before it is spent."""
     if (privacy := spec.privacy).noise_multiplier:
-        sizes = sorted({held.count("train") for held in census.sites.values()} - {0})[:FORECAST_SIZES]
+        sizes = sorted({held.training_units for held in census.sites.values()} - {0})[:FORECAST_SIZES]
         epsilon = await fed.compute_with_torch("epsilon", float, _largest_epsilon, spec, sizes)  # Opacus imports it
-        fed.tell(f"The run will spend about ε = {epsilon:,.2f} at δ = {privacy.delta:g}, for one {privacy.level}.")
+        fed.tell(
+            f"The run will spend about ε = {epsilon:,.2f} at δ = {privacy.delta:g}, for one {unit_of(census, privacy)}."
+        )
 
 
-def at_most(spec: Spec, examples: int) -> list[Spend]:
-    """The most that the run can spend at a site with so many training examples."""
-    on_training = spends_at_most(examples, spec.train, spec.privacy) if spec.train and examples else []
+def unit_of(census: Census, privacy: PrivacySpec) -> str:
+    """What the noise hides. Where no patient has several training examples, a record is both."""
+    has_patients = any(held.trained_patients for held in census.sites.values())
+    return "patient" if privacy.level == "record" and has_patients else privacy.level
+
+
+def at_most(spec: Spec, patients: int) -> list[Spend]:
+    """The most that the run can spend at a site with so many training patients."""
+    on_training = spends_at_most(patients, spec.train, spec.privacy) if spec.train and patients else []
     return [*on_training, *_on_clusters(spec)]
 
 
@@ -59,7 +67,7 @@ def spent(
     for site, held in census.sites.items() if spec.privacy.noise_multiplier else ():
         own = found.setdefault(site, [])
         if spec.train and history and site in census.sites_with("train"):
-            own += spends_of(site, held.count("train"), spec.train, spec.privacy, history)
+            own += spends_of(site, held.training_units, spec.train, spec.privacy, history)
         again = _repeats_of_clustering(site, steps or {})
         own += [spend.model_copy(update={"steps": spend.steps + again}) for spend in _on_clusters(spec)]
     return found

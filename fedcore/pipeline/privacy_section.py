@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from fedcore.core.values import Json
+from fedcore.pipeline.privacy_budget import unit_of
 from fedcore.pipeline.results import Results
 from fedcore.privacy.accountant import epsilon_of, merged
 from fedcore.protocol.disclosures import DISCLOSURES, STRICT_CENSUS
@@ -27,9 +28,16 @@ def of_privacy(results: Results) -> Json:
         "epsilon": max((own["epsilon"] for own in by_site.values()), default=0.0),
         "delta": privacy.delta,
         "level": privacy.level,
+        "unit": unit_of(results.census, privacy),
         "bySite": by_site,
         "outsideBudget": [{"kind": kind, "what": what} for kind, what in _outside_the_budget(results)],
     }
+
+
+def warnings(results: Results) -> Iterator[str]:
+    has_patients = unit_of(results.census, results.experiment.spec.privacy) == "patient"
+    if has_patients and results.undone and results.undone.hid_single_examples:
+        yield "The earlier run's noise hid single examples, so ε does not hold for a patient who has several."
 
 
 def _of_masks(results: Results) -> Json:
@@ -51,7 +59,8 @@ def _outside_the_budget(results: Results) -> Iterator[tuple[str, str]]:
     protection = results.census.protection_of(spec)
     is_older = results.census.protection is None  # the results of version 0.1, which released more beside its noise
     texts = {kind: disclosure.in_report for kind, disclosure in DISCLOSURES.items()}
-    yield "census", STRICT_CENSUS.in_report if protection.is_strict else texts["census"]
+    span = " A rounded range of the validation and test values." * (results.census.task == "regression")
+    yield "census", (STRICT_CENSUS.in_report if protection.is_strict else texts["census"]) + span
     checks = " Counts of the starting model's answers, on training examples too."
     measured = " Histograms of deep validation images' darkest and lightest values, which set the intensity scale."
     has_measured = any(key.startswith("intensity.") for key in results.steps)
@@ -78,10 +87,15 @@ def _outside_the_budget(results: Results) -> Iterator[tuple[str, str]]:
         yield "thumbnails", texts["thumbnails"]
 
 
+def unit_in(privacy: Json) -> str:
+    """The noise of fedcore 0.1.0 hid single examples, and its summaries name no unit."""
+    return privacy.get("unit") or privacy["level"]
+
+
 def _findings(run: Json) -> Iterator[Finding]:
     privacy = run["privacy"]
     if (epsilon := privacy["epsilon"]) is not None:
-        whom = "training example" if privacy["level"] == "record" else "site"
+        whom = {"record": "training example", "patient": "training patient"}.get(unit_in(privacy), "site")
         verdict = ", which is so large that it guarantees next to nothing" * (epsilon > WEAK_EPSILON)
         where = "In the model" if run["train"] else "In the concepts' centroids"
         sentence = f"{where}, noise hides any one {whom} with ε = {epsilon:,.2f}{verdict}."

@@ -12,6 +12,7 @@ from fedcore.analyses.concepts.findings import Findings
 from fedcore.analyses.evaluation.workflow import Evaluation
 from fedcore.analyses.provenance.unlearning import UnlearningResult
 from fedcore.analyses.provenance.workflow import Provenance
+from fedcore.analyses.training.resampling import Resampling
 from fedcore.analyses.training.workflow import Outcome
 from fedcore.bus.journal import Participation
 from fedcore.core.values import Value
@@ -28,6 +29,7 @@ class Results(Value):
     training: Outcome | None
     evaluation: Evaluation
     contenders: list[Baseline] = Field(default_factory=list)  # the federated model and its baselines
+    resampling: Resampling = Resampling()
     monitored: MonitorResult | None
     findings: Findings | None = None
     provenance: Provenance | None = None

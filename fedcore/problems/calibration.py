@@ -4,19 +4,15 @@ import math
 
 import numpy as np
 
-from fedcore.problems.multiclass import Cases, log_softmax
+from fedcore.problems.cases import Cases, ClassCases
 
 TEMPERATURES = 2.0 ** np.linspace(-4, 6, 41)
 ROUNDING = 1e-5  # more than a secure sum's, and less than an example's weight
 
 
-def losses_by_temperature(cases: Cases) -> np.ndarray:
+def losses_by_temperature(cases: ClassCases) -> np.ndarray:
     """The summed cross-entropy at each of the `TEMPERATURES`: against the labels, and against all classes alike."""
-    rows, losses = np.arange(len(cases.labels)), np.zeros((2, len(TEMPERATURES)))
-    for index, temperature in enumerate(TEMPERATURES):
-        logs = log_softmax(cases.logits / temperature)
-        losses[:, index] = -logs[rows, cases.labels].sum(), -logs.mean(axis=1).sum()
-    return losses
+    return np.transpose([cases.losses(temperature) for temperature in TEMPERATURES])
 
 
 def best_temperature(losses: np.ndarray, patients: int) -> float:

@@ -1,15 +1,17 @@
-"""A classifier's decision rule: its positive class, temperature, operating point and conformal threshold.
+"""A model's decision rule: its positive class, temperature, operating point and conformal threshold.
 
 The rule is fitted on validation data and stored in the model's card, so it applies wherever the model predicts.
 """
 
+import math
 import re
 from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
 from pydantic import Field
 
-from fedcore.core.values import Value
+from fedcore.core.values import IfSet, Value
 
 NEGATIVE_NAME = re.compile(
     r"0|false|no|none|neg|negative|normal|benign|healthy|control|absent|other|(no|not)[\W_].+|non[\W_]?.+",
@@ -26,6 +28,15 @@ class Decision(Value):
     threshold: float | None = None  # the positive class is predicted from this probability on
     set_threshold: float | None = None  # a class is in the prediction set from this probability on
     coverage: float | None = None  # that the prediction sets were fitted for
+    thresholds: Annotated[list[float] | None, IfSet] = None  # of several labels: each is predicted from its own on
+
+    def calls(self, probabilities: np.ndarray) -> np.ndarray:
+        """Of several labels, whether each is predicted for each example."""
+        return probabilities >= np.array(self.thresholds or 0.5)
+
+    def half_width(self) -> float | None:
+        """Of a number's conformal prediction interval, in standard units, or None if the rule has no intervals."""
+        return -math.log(self.set_threshold) if self.set_threshold else None
 
     def labels(self, probabilities: np.ndarray) -> np.ndarray:
         if self.threshold is None or self.positive is None:

@@ -10,9 +10,10 @@ from typing import Self
 import numpy as np
 
 from fedcore.core.values import Array, Value
-from fedcore.problems.multiclass import Cases
+from fedcore.problems.cases import ClassCases
 from fedcore.problems.patients import by_patient
-from fedcore.problems.ranking import Ranking, placements
+from fedcore.problems.ranking import Ranking, auroc, placements
+from fedcore.problems.tallies import ConfusionStats, LabelStats
 
 MAX_KNOTS, EXAMPLES_PER_KNOT = 64, 3
 MIN_AUROC_EFFECT = 0.25  # patients with examples on both sides can lower the variance, as in a paired design
@@ -23,13 +24,18 @@ class Products(Value):
 
     f1: Array  # (2, macro and weighted F1)
     auroc: Array  # (2, classes, 4, 4), of a negative's placement, being one, a positive's placement and being one
+    mean_auroc: Array  # (2,). By example, the classes are apart too.
 
     @classmethod
     def zero(cls, classes: int) -> Self:
-        return cls(f1=np.zeros((2, 2)), auroc=np.zeros((2, classes, 4, 4)))
+        return cls(f1=np.zeros((2, 2)), auroc=np.zeros((2, classes, 4, 4)), mean_auroc=np.zeros(2))
 
     def f1_effects(self) -> np.ndarray:
         return _ratio(*self.f1).clip(min=1)
+
+    def mean_auroc_effect(self) -> float:
+        """It also holds the correlation among the classes' AUROCs."""
+        return float(_ratio(*self.mean_auroc[:, None])[0].clip(min=MIN_AUROC_EFFECT))
 
     def auroc_effects(self) -> np.ndarray:
         apart, weights = self.auroc[1], []
@@ -43,34 +49,49 @@ class Products(Value):
 class Influences(Value):
     """What a site needs of the pooled results to compute its examples' influences. The placements are coarse."""
 
-    f1: Array  # (macro and weighted F1, by being right, by the true class and by the predicted one, classes)
+    f1: Array | None  # (macro and weighted F1, by being right, by the true class and by the predicted one, classes)
     placements: Array  # (classes, the score and a negative's and a positive's placement there, knots)
+    areas: Array  # (classes,)
+    weights: Array  # (classes, negatives and positives): the inverse of their share, or 0 for a class with no AUROC
 
     @classmethod
-    def of(cls, confusion: np.ndarray, ranking: Ranking) -> Self:
-        true, size = confusion.sum(axis=1), confusion.sum(axis=0) + confusion.sum(axis=1)
-        f1, slope = 2 * confusion.diagonal() / size.clip(min=1), 1 / size.clip(min=1)
-        of_each = np.stack([2 * slope, -f1 * slope, -f1 * slope])
-        macro, weighted = of_each * true.sum() / (size > 0).sum(), of_each * true
-        weighted[1] += f1 - np.average(f1, weights=true)  # an example also adds to its own class's weight
-        knots = [_knots(ranking.of_class(label)) for label in range(len(confusion))]
-        return cls(f1=np.stack([macro, weighted]), placements=np.stack(knots))
+    def of(cls, tally: ConfusionStats | LabelStats, ranking: Ranking) -> Self:
+        rankings = [ranking.of_class(label) for label in range(len(tally.positives))]
+        sizes = np.stack([tally.examples - tally.positives, tally.positives], axis=1)
+        return cls(
+            f1=_f1_influences(tally.confusion) if isinstance(tally, ConfusionStats) else None,
+            placements=np.stack([_knots(own) for own in rankings]),
+            areas=np.array([auroc(own.counts) or 0.0 for own in rankings]),
+            weights=tally.examples / sizes.clip(min=1) * sizes.all(axis=1, keepdims=True),
+        )
 
-    def products(self, cases: Cases) -> Products:
-        labels, predicted, products = cases.labels, cases.predicted, Products.zero(len(self.placements))
-        f1 = (self.f1[:, 0, labels] * (labels == predicted) + self.f1[:, 1, labels] + self.f1[:, 2, predicted]).T
-        products.f1[:] = np.square(by_patient(f1, cases.patients)).sum(axis=0), np.square(f1).sum(axis=0)
-        for label, (knots, of_negative, of_positive) in enumerate(self.placements):
-            scores, own = cases.scores[:, label], labels == label
-            parts = [
-                np.interp(scores, knots, of_negative) * ~own,
-                ~own,
-                np.interp(scores, knots, of_positive) * own,
-                own,
-            ]
-            together = by_patient(apart := np.stack(parts, axis=1), cases.patients)
+    def products(self, cases: ClassCases) -> Products:
+        products, is_positive = Products.zero(len(self.placements)), cases.is_positive
+        if self.f1 is not None:
+            labels, predicted = cases.labels, cases.predicted
+            f1 = (self.f1[:, 0, labels] * (labels == predicted) + self.f1[:, 1, labels] + self.f1[:, 2, predicted]).T
+            products.f1[:] = np.square(by_patient(f1, cases.patients)).sum(axis=0), np.square(f1).sum(axis=0)
+        on_the_mean = np.zeros(len(is_positive))
+        for label, (knots, *of_sides) in enumerate(self.placements):
+            own = is_positive[:, label]
+            of_negative, of_positive = (np.interp(cases.scores[:, label], knots, values) for values in of_sides)
+            apart = np.stack([of_negative * ~own, ~own, of_positive * own, own], axis=1)
+            together = by_patient(apart, cases.patients)
             products.auroc[:, label] = together.T @ together, apart.T @ apart
+            influence = (np.where(own, of_positive, of_negative) - self.areas[label]) * self.weights[label, 1 * own]
+            on_the_mean += influence
+            products.mean_auroc[1] += influence @ influence
+        products.mean_auroc[0] = np.square(by_patient(on_the_mean, cases.patients)).sum()
         return products
+
+
+def _f1_influences(confusion: np.ndarray) -> np.ndarray:
+    true, size = confusion.sum(axis=1), confusion.sum(axis=0) + confusion.sum(axis=1)
+    f1, slope = 2 * confusion.diagonal() / size.clip(min=1), 1 / size.clip(min=1)
+    of_each = np.stack([2 * slope, -f1 * slope, -f1 * slope])
+    macro, weighted = of_each * true.sum() / (size > 0).sum(), of_each * true
+    weighted[1] += f1 - np.average(f1, weights=true)  # an example also adds to its own class's weight
+    return np.stack([macro, weighted])
 
 
 def _knots(own: Ranking) -> np.ndarray:

@@ -6,12 +6,12 @@ import numpy as np
 
 
 class Moments(NamedTuple):
-    """A proportion and what its cluster-robust variance needs. Each field is a sum over patients."""
+    """A proportion or a mean, and what its cluster-robust variance needs. Each field is a sum over patients."""
 
-    hits: int
+    hits: float  # for a mean, the total
     trials: int
-    hits_squared: int
-    hits_by_trials: int
+    hits_squared: float
+    hits_by_trials: float
     trials_squared: int
     patients: int  # that have a trial
 
@@ -25,7 +25,12 @@ def by_patient(values: np.ndarray, patients: np.ndarray) -> np.ndarray:
 
 def moments_of(is_hit: np.ndarray, is_trial: np.ndarray, patients: np.ndarray) -> np.ndarray:
     """The `Moments` of the share of trials that are hits. It maps (examples, ...) to (..., the fields)."""
-    hits, trials = by_patient(is_hit & is_trial, patients), by_patient(is_trial, patients)
+    return moments_of_ratio(is_hit & is_trial, is_trial, patients)
+
+
+def moments_of_ratio(numerators: np.ndarray, denominators: np.ndarray, patients: np.ndarray) -> np.ndarray:
+    """The same for the ratio of any two sums over the examples."""
+    hits, trials = by_patient(numerators, patients), by_patient(denominators, patients)
     parts = (hits, trials, hits * hits, hits * trials, trials * trials, trials > 0)
     return np.stack([part.sum(axis=0) for part in parts], axis=-1)
 

@@ -33,8 +33,8 @@ DISCLOSURES: dict[str, Disclosure] = {
         is_revealing=True,
     ),
     "evaluate": Disclosure(
-        "Counts of right and wrong answers by class and by group, losses and histograms of scores. Classes and groups "
-        "with fewer patients than leastGroup count only in a secure sum of three sites or more",
+        "Right and wrong answers or errors, summed by class and by group, losses and histograms of scores. Classes "
+        "and groups with fewer patients than leastGroup count only in a secure sum of three sites or more",
         "Confusion matrices, losses and histograms on validation and test examples, which choose the best round and "
         "any temperature or threshold of the model. The number of examples in any groups, and their test figures.",
     ),
@@ -60,7 +60,7 @@ DISCLOSURES: dict[str, Disclosure] = {
         "Whatever these installed analyses send: {analyses}", "Whatever these analyses ask for: {analyses}."
     ),
     "census": Disclosure(  # every run needs one
-        "Class names, counts and a digest of the dataset",
+        "Class names, counts, a rounded range of any number to predict, and a digest of the dataset",
         "Each site's names of classes and groups, its number of patients, and of examples in each class and split, "
         "and its data's fingerprint.",
         is_exempt=True,
@@ -75,8 +75,8 @@ DISCLOSURES: dict[str, Disclosure] = {
     "names": Disclosure(),  # no task has this kind: a site's people send them with `fedcore site release`
 }
 STRICT_CENSUS = DISCLOSURES["census"]._replace(  # with `secureAggregation: true`
-    in_approval="Class names, and counts by split",
-    in_report="Each site's names of classes and groups, and its number of examples in each split.",
+    in_approval="Class names, counts by split, and a rounded range of any number to predict",
+    in_report="Each site's names of classes and groups, the size of each split, and its patients in training.",
 )
 EXEMPT = tuple(kind for kind, disclosure in DISCLOSURES.items() if disclosure.is_exempt)
 REVEALING = tuple(kind for kind, disclosure in DISCLOSURES.items() if disclosure.is_revealing)

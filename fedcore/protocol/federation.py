@@ -14,7 +14,7 @@ from pydantic import Field
 from fedcore.bus.blobs import BlobRef, Blobs
 from fedcore.bus.codec import decode, encoded
 from fedcore.bus.journal import Participation
-from fedcore.bus.messages import Assignment, EarlierSplits
+from fedcore.bus.messages import Assignment, EarlierSplits, Fold
 from fedcore.core.values import Value
 from fedcore.protocol.tasks import R, Task
 from fedcore.spec.experiment import Spec
@@ -233,6 +233,9 @@ class Federation(Protocol):
 
     def keep_splits(self, earlier: EarlierSplits) -> None:
         """Has the sites split their data as they did in an earlier run. It must come before the first round."""
+
+    def split_by(self, fold: Fold | None) -> None:
+        """From now on the sites split their examples by this fold, or with None as the run does."""
 
     # What people who watch the run see
 

@@ -14,11 +14,11 @@ from fedcore.analyses.evaluation.summary import of_result
 from fedcore.analyses.site_results import HOME
 from fedcore.core.errors import InputError, listing
 from fedcore.core.values import Json
+from fedcore.data.class_names import spelt_as
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.manifest import SPLITS, Example, Manifest, Progress
-from fedcore.data.patients import patient_numbers
 from fedcore.models.classifier import Classifier
-from fedcore.problems.multiclass import Cases
+from fedcore.models.predicting import problem_of
 from fedcore.runs.folder import read_home, read_summary
 
 
@@ -43,13 +43,13 @@ def evaluate(
         examples = (data := Dataset(Path(folder))).examples(*SPLITS, classes=card.classes)
         _check_classes(manifest, examples, card.classes, warn)
         logits = _logits(model, data, examples, progress)
-    index = {name: label for label, name in enumerate(card.classes)}
-    labels = np.array([index[example.label] for example in examples])
-    cases = Cases(logits, labels, np.array(patient_numbers(examples)), card.rule)
+    cases = problem_of(card).cases(logits, examples, card.classes)
     return of_result(evaluate_locally(examples, cases, card.positive, groupings), card.classes)
 
 
 def _check_classes(manifest: Manifest, kept: list[Example], classes: list[str], warn: Callable[[str], object]) -> None:
+    if manifest.task == "multilabel":
+        return _check_labels(manifest.classes(), classes, warn)
     known = {(example.origin, example.file, example.row) for example in kept}
     others = Counter(one.label for one in manifest.examples if (one.origin, one.file, one.row) not in known)
     advice = f'The model has {listing(classes, 10)}, and "classes" in a dataset file renames the data\'s.'
@@ -57,6 +57,16 @@ def _check_classes(manifest: Manifest, kept: list[Example], classes: list[str], 
         raise InputError(f"The data's classes are {listing(sorted(others), 10)}, and the model knows none. {advice}")
     if others:
         warn(f"Left out: {others.total():,} examples of {listing(sorted(others))}. {advice}")
+
+
+def _check_labels(found: set[str], labels: list[str], warn: Callable[[str], object]) -> None:
+    advice = f'The model has {listing(labels, 10)}, and "classes" in a dataset file renames the data\'s.'
+    if not (shared := spelt_as(found, labels)):
+        raise InputError(f"The data's labels are {listing(sorted(found), 10)}, and the model knows none. {advice}")
+    if unknown := found - shared.keys():
+        warn(f"Not counted: the labels {listing(sorted(unknown))}. {advice}")
+    if absent := set(labels) - set(shared.values()):
+        warn(f"No example has {listing(sorted(absent))}, so each counts as a negative for that.")
 
 
 def _logits(model: Classifier, data: Dataset, examples: list[Example], progress: Progress) -> np.ndarray:

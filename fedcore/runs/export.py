@@ -15,10 +15,15 @@ from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.models.networks import Network, network_of
 
 FORMAT = 1
+ABOUT = "fedcore.json"  # in an ONNX model's metadata, or among a program's extra files
+OUTPUTS = {
+    "multilabel": "float32 (images, classes) logits. The sigmoid of each is that label's probability.",
+    "regression": "float32 (images, 1): the value, in its own units",
+}
 
 
 class Standalone(nn.Module):
-    """Maps (images, 3, size, size) between 0 and 1 to the logits of the run's classes, over their temperature."""
+    """Maps (images, 3, size, size) between 0 and 1 to the classes' logits over their temperature, or to the value."""
 
     def __init__(self, network: Network) -> None:
         super().__init__()
@@ -26,11 +31,12 @@ class Standalone(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         card = self.network.card
-        return self.network(self.network.normalised(pixels))[:, card.outputs] / card.rule.temperature
+        outputs = self.network(self.network.normalised(pixels))[:, card.outputs]
+        return card.value_scale.in_units(outputs) if card.value_scale else outputs / card.rule.temperature
 
 
 def export(model: Classifier, path: Path) -> Path:
-    """Writes the model to `path`, and returns the path of the JSON file beside it."""
+    """Writes the model to `path`, and returns the path of the JSON file beside it. The model holds a copy of that."""
     if path.suffix not in (".onnx", ".pt2"):
         raise InputError(f"--out cannot be {path}. End it in .onnx, or in .pt2 for torch.export.")
     if path.suffix == ".onnx" and not (find_spec("onnx") and find_spec("onnxscript")):
@@ -38,17 +44,21 @@ def export(model: Classifier, path: Path) -> Path:
     size = model.card.framing.size
     module = Standalone(network_of(model).to("cpu", memory_format=torch.contiguous_format)).eval()  # type: ignore[call-overload]
     example, shapes = (torch.zeros(2, 3, size, size),), [{0: torch.export.Dim.DYNAMIC}]
+    text = json.dumps(_about(model.card), indent=1, ensure_ascii=False)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with replacing(path) as draft, warnings.catch_warnings(action="ignore"):
         try:
             if path.suffix == ".onnx":
-                names = {"input_names": ["pixels"], "output_names": ["logits"]}
+                names = {"input_names": ["pixels"], "output_names": ["value" if model.card.value_scale else "logits"]}
                 converted = torch.onnx.export(module, example, dynamic_shapes=shapes, verbose=False, **names)  # type: ignore[arg-type]
                 assert converted
+                converted.model.metadata_props[ABOUT] = text
                 draft.write_bytes(converted.model_proto.SerializeToString())
             else:
                 with draft.open("wb") as sink:
-                    torch.export.save(torch.export.export(module, example, dynamic_shapes=shapes), sink)
+                    torch.export.save(
+                        torch.export.export(module, example, dynamic_shapes=shapes), sink, extra_files={ABOUT: text}
+                    )
         except OSError:
             raise
         except Exception as error:  # a plugin may do anything
@@ -56,7 +66,7 @@ def export(model: Classifier, path: Path) -> Path:
                 f"torch cannot export {model.card.architecture}: {error!s:.300}\nIts weights are in model.safetensors."
             ) from error
     about = path.with_name(f"{path.name}.json")
-    write_whole(about, json.dumps(_about(model.card), indent=1, ensure_ascii=False))
+    write_whole(about, text)
     return about
 
 
@@ -64,6 +74,7 @@ def _about(config: ModelConfig) -> dict[str, object]:
     framing = config.framing
     return {
         "format": FORMAT,
+        "task": config.task,
         "classes": config.classes,
         **({"intensityScale": [framing.scale.low, framing.scale.high]} if framing.scale else {}),
         "grayscale": framing.is_grey,
@@ -71,18 +82,24 @@ def _about(config: ModelConfig) -> dict[str, object]:
         "interpolation": framing.interpolation,
         "centerCrop": framing.size,
         "input": "float32 (images, 3, centerCrop, centerCrop), RGB from 0 to 1. The model normalises it.",
-        "output": "float32 (images, classes) logits",
+        "output": OUTPUTS.get(config.task, "float32 (images, classes) logits"),
         **_decision(config),
     }
 
 
 def _decision(config: ModelConfig) -> dict[str, object]:
-    """What the user of the logits must apply to their softmax. The temperature is already in them."""
+    """What the user of the logits must apply to their probabilities. The temperature is already in them."""
     rule, about = config.rule, dict[str, object]()
     if rule.threshold is not None and config.positive is not None:
         how = "Predict the positive class where its softmax probability is at least the threshold, not by argmax."
         about["operatingPoint"] = {"positive": config.classes[config.positive], "threshold": rule.threshold, "how": how}
-    if rule.set_threshold is not None:
+    if config.task == "multilabel":
+        thresholds = dict(zip(config.classes, rule.thresholds or [0.5] * len(config.classes), strict=True))
+        about["operatingPoint"] = {"thresholds": thresholds, "how": "Call a label from its threshold's probability on."}
+    if config.value_scale and (half := rule.half_width()) is not None:
+        how = "The interval reaches so far to either side of the value."
+        about["predictionSets"] = {"coverage": rule.coverage, "halfWidth": half * config.value_scale.spread, "how": how}
+    elif config.has_one_class and rule.set_threshold is not None:
         how = "A set holds the classes whose softmax probability is at least the threshold."
         about["predictionSets"] = {"coverage": rule.coverage, "threshold": rule.set_threshold, "how": how}
     return about

@@ -16,10 +16,11 @@ from PIL import Image
 from fedcore.analyses.concepts.effects import Present, Recogniser
 from fedcore.analyses.provenance.rankings import Trace
 from fedcore.analyses.site_results import HOME
-from fedcore.core.errors import DamagedFileError, InputError, listing
+from fedcore.core.errors import DamagedFileError, InputError, listing, suggestion
 from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.models.contributions import Contributions, OwnContribution, Query
 from fedcore.models.inputs import Input
+from fedcore.models.predicting import outputs_for, problem_of
 from fedcore.runs import migrations
 from fedcore.runs.folder import checked_at_site, read_dictionary, read_experiment, read_home, read_model, read_summary
 from fedcore.runs.integrity import Digests
@@ -38,8 +39,12 @@ class Prediction:
 
     Args:
         input: The file's path, the text, or `inputs[N]` for an image in memory.
-        label: The most probable class, or the class that the model's operating point gives.
-        probabilities: Each class's probability, by name. They are recalibrated if the model is.
+        label: The most probable class, or the class that the model's operating point gives. It is None for a model of
+            several labels or of a number.
+        probabilities: Each class's or label's probability, by name. They are recalibrated if the model is.
+        labels: For a model of several labels, those that it calls, the most probable first.
+        value: For a model of a number, that number.
+        interval: Its conformal prediction interval, if the run had `evaluation.predictionSets`.
         prediction_set: The classes in the conformal prediction set, the most probable first. It may be empty, and is
             None unless the run had `evaluation.predictionSets`.
 
@@ -49,8 +54,11 @@ class Prediction:
     """
 
     input: str
-    label: str
+    label: str | None
     probabilities: dict[str, float]
+    labels: list[str] | None = field(default=None, kw_only=True)
+    value: float | None = field(default=None, kw_only=True)
+    interval: tuple[float, float] | None = field(default=None, kw_only=True)
     prediction_set: list[str] | None = field(default=None, kw_only=True)
 
 
@@ -96,9 +104,7 @@ class Explanation(Prediction):
 
 
 def predictions(model: Classifier, inputs: Iterable[Input]) -> Iterator[Prediction]:
-    from fedcore.models.predicting import predict
-
-    return starmap(partial(_prediction, model.card), predict(model, inputs))
+    return starmap(partial(_prediction, model.card), outputs_for(model, inputs))
 
 
 def explanations(
@@ -114,7 +120,10 @@ def explanations(
 ) -> Iterator[Explanation]:
     if label and model.card.reads_texts:
         raise InputError("--class chooses a heatmap, and a text has none. Leave it out.")
-    tracer = tracer_of(folder, None, False, relay)[1] if relay or (sites and _can_trace_here(folder, warn)) else None
+    traced = None if model.card.has_one_class else label  # several labels have no one prediction to trace
+    tracer = (
+        tracer_of(folder, None, False, relay, traced)[1] if relay or (sites and _can_trace_here(folder, warn)) else None
+    )
     first, second = tee(inputs)
     if model.card.reads_texts:
         found: Iterator[Explanation] = (Explanation(**vars(one)) for one in predictions(model, first))
@@ -156,10 +165,13 @@ def read_contributions(folder: Path, model: Classifier, number: int | None = Non
 
 
 def tracer_of(
-    folder: Path, number: int | None, by_layer: bool, relay: Relay | None = None
+    folder: Path, number: int | None, by_layer: bool, relay: Relay | None = None, label: str | None = None
 ) -> tuple[ModelConfig, Tracer]:
     """The model's config and a function that traces inputs. `relay` queries sites that keep their own updates."""
     model = read_model(folder)
+    if label is not None and label not in model.card.classes:
+        raise InputError(f'--class cannot be "{label}". {suggestion(label, model.card.classes)}')
+    chosen = None if label is None else model.card.classes.index(label)
     if (folder / HOME).exists():
         if not (home := read_home(folder)).keepers or number is not None:
             raise InputError("The sites' updates are not at this site. Whoever pulled the run can trace an input.")
@@ -183,9 +195,9 @@ def tracer_of(
         return {site: _own_account(folder, site, kept_at["run"]).scores(gradients, True) for site in kept_at["sites"]}
 
     if kept_at:
-        return model.card, partial(trace_at_sites, model, contributions, ask)
+        return model.card, partial(trace_at_sites, model, contributions, ask, chosen=chosen)
     tracing = trace_whole_run if number is None else trace_round
-    return model.card, partial(tracing, model, contributions, by_layer=by_layer)
+    return model.card, partial(tracing, model, contributions, by_layer=by_layer, chosen=chosen)
 
 
 def _can_trace_here(folder: Path, warn: Callable[[str], object]) -> bool:
@@ -228,17 +240,27 @@ def _of_images(
     images, same = tee(inputs)
     for one, image in zip(explain(model, images, spec.monitor, label), same, strict=True):
         yield Explanation(
-            **vars(_prediction(model.card, one.name, one.chances)),
+            **vars(_prediction(model.card, one.name, one.outputs)),
             heatmap=Heatmap(one.explained, one.picture, one.saliency, one.deletion_area, one.faithfulness),
             concepts=recogniser.concepts_in(image.content, one.explained) if recogniser else None,
         )
 
 
-def _prediction(card: ModelConfig, name: str, probabilities: dict[str, float]) -> Prediction:
-    row, members = np.array([list(probabilities.values())]), None
-    if (sets := card.rule.sets(row)) is not None:
-        members = sorted(compress(card.classes, sets[0]), key=lambda member: -probabilities[member])
-    return Prediction(name, card.classes[card.rule.labels(row)[0]], probabilities, prediction_set=members)
+def _prediction(card: ModelConfig, name: str, outputs: np.ndarray) -> Prediction:
+    if scale := card.value_scale:
+        (output,), half = outputs.tolist(), card.rule.half_width()
+        interval = None if half is None else (scale.in_units(output - half), scale.in_units(output + half))
+        return Prediction(name, None, {}, value=scale.in_units(output), interval=interval)
+    row, (label,) = problem_of(card).predict(outputs[None])
+    probabilities = dict(zip(card.classes, row[0].tolist(), strict=True))
+
+    def named(are_members: np.ndarray) -> list[str]:
+        return sorted(compress(card.classes, are_members[0]), key=lambda member: -probabilities[member])
+
+    if not card.has_one_class:
+        return Prediction(name, None, probabilities, labels=named(card.rule.calls(row)))
+    sets = card.rule.sets(row)
+    return Prediction(name, card.classes[label], probabilities, prediction_set=None if sets is None else named(sets))
 
 
 def _own_account(folder: Path, site: str, run: str) -> OwnContribution:

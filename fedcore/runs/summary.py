@@ -9,9 +9,12 @@ from fedcore.analyses.concepts import section as concepts
 from fedcore.analyses.evaluation import summary as evaluation
 from fedcore.analyses.provenance import section as provenance
 from fedcore.analyses.site_results import run_warnings
+from fedcore.analyses.training.resampling import Repeat, Resampling
+from fedcore.analyses.training.resampling_section import with_means
 from fedcore.analyses.training.section import of_round
 from fedcore.core.values import Json
 from fedcore.data.manifest import SPLITS
+from fedcore.models.predicting import problem_of
 from fedcore.models.tensor_files import weights_digest
 from fedcore.pipeline import privacy_section
 from fedcore.pipeline.results import Results
@@ -34,6 +37,7 @@ def summarise(results: Results, local: Local | None = None, progress: Json | Non
     metrics = evaluation.of_evaluation(results.evaluation, card.classes)
     spec, traced = results.experiment.spec, results.provenance
     history, limit = training.history if training else None, local.limit if local else None
+    outcomes = problem_of(card).outcomes(card.classes).names if traced else []
     taught = provenance.taught_by(traced) if traced else {}
     steps = [{"step": key, **census.of_participation(sites)} for key, sites in results.steps.items()]
     return {
@@ -41,6 +45,7 @@ def summarise(results: Results, local: Local | None = None, progress: Json | Non
         "name": results.experiment.metadata.name,
         "description": (results.experiment.metadata.annotations or {}).get("description"),
         "state": "Succeeded",
+        "task": card.task,
         "classes": card.classes,
         "sites": {site: _of_holdings(holdings) for site, holdings in results.census.sites.items()},
         "labels": None
@@ -55,6 +60,7 @@ def summarise(results: Results, local: Local | None = None, progress: Json | Non
             "name": card.architecture,
             "imageSize": None if card.reads_texts else card.framing.size,
             "outputs": dict(zip(card.classes, card.outputs, strict=True)),
+            **({"scale": scale.model_dump(include={"centre", "spread"})} if (scale := card.value_scale) else {}),
             "conceptLayer": findings.dictionary.layer if findings else None,
         },
         "train": training
@@ -79,11 +85,12 @@ def summarise(results: Results, local: Local | None = None, progress: Json | Non
             }
             for baseline in results.contenders
         ],
+        **_of_resampling(results.resampling, card.classes),
         "monitor": results.monitored and attribution.of_monitor(results.monitored, history, spec.monitor),
         "concepts": concepts.of_concepts(findings, taught) if findings else [],
         "dictionary": findings and concepts.of_dictionary(findings),
-        "provenance": traced and provenance.of_provenance(traced, card.classes),
-        "suspects": provenance.suspects(traced, card.classes) if traced else [],
+        "provenance": traced and provenance.of_provenance(traced, outcomes),
+        "suspects": provenance.suspects(traced, outcomes) if traced else [],
         "shortcuts": [shortcut.model_dump() for shortcut in traced.shortcuts] if traced else [],
         "undo": results.undone and provenance.of_undo(results.undone, results.evaluation.test, card.classes),
         "privacy": privacy_section.of_privacy(results),
@@ -92,6 +99,7 @@ def summarise(results: Results, local: Local | None = None, progress: Json | Non
         "steps": steps,
         "warnings": [
             *([f"This is a trial, on at most {limit:,} examples of each dataset."] if limit else []),
+            *privacy_section.warnings(results),
             *run_warnings(
                 results.census, results.steps, training, results.evaluation, results.monitored, findings, traced
             ),
@@ -104,6 +112,15 @@ def fingerprints_of(results: Results) -> dict[str, str]:
     """Each site's digest of its data. It is private: whoever knows all labels but one could find the last from it."""
     introduced = {site: held.introduction for site, held in results.census.sites.items() if held.introduction}
     return {site: own.fingerprint for site, own in introduced.items() if own.fingerprint}
+
+
+def _of_resampling(found: Resampling, classes: list[str]) -> Json:
+    def written(repeat: Repeat) -> Json:
+        return {"bestRound": repeat.best_round, "test": repeat.test and evaluation.of_result(repeat.test, classes)}
+
+    folds = [{"fold": number, **written(repeat)} for number, repeat in enumerate(found.folds, 1)]
+    sites = [{"site": site, **written(repeat)} for site, repeat in found.without.items()]
+    return {"crossValidation": with_means("folds", folds), "leaveOneSiteOut": with_means("sites", sites)}
 
 
 def _of_holdings(holdings: Holdings) -> Json:

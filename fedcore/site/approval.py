@@ -170,6 +170,8 @@ def _check_as_proposed(spec: Spec, assignment: Assignment, task: Task[Any]) -> N
     columns, proposed = task.columns_read(), spec.evaluation.groups
     for differs, what in [
         (assignment.dataset != spec.dataset or assignment.classes != spec.classes, "other data"),
+        (assignment.problem != spec.task, "other labels"),
+        (assignment.fold and assignment.fold.of != spec.evaluation.folds, "other splits"),
         (task.work not in (*asks, *EXEMPT), f'"{task.work}" work'),
         (proposed is not None and (columns is None or not set(columns) <= set(proposed)), "other groups of patients"),
         (not spec.model.weights and not named.issuperset(models_in(task)), "another model"),

@@ -15,7 +15,7 @@ from fedcore.bus.messages import Assignment
 from fedcore.core.errors import InputError
 from fedcore.core.files import read_checked, write_checked
 from fedcore.data.dataset import DamagedManifestError, Dataset, freeze
-from fedcore.data.manifest import Manifest, Progress
+from fedcore.data.manifest import Manifest, Progress, grouped
 from fedcore.data.recorded_splits import record_splits, recorded_splits, with_splits
 from fedcore.data.scanning import scan
 from fedcore.data.small_groups import without_groups_below
@@ -65,15 +65,14 @@ class RunData:
         if name not in self._datasets:
             raise InputError(f'It has no dataset called "{name}". Check spec.dataset.')
         earlier = assignment.earlier_splits
-        found = scan(
-            self._datasets[name], assignment.classes, progress, by_hash_alone=bool(earlier and earlier.by_hash_alone)
-        )
+        by_hash_alone = bool(earlier and earlier.by_hash_alone)
+        found = scan(self._datasets[name], assignment.classes, progress, None, by_hash_alone, assignment.problem)
         if earlier:
             found = with_splits(found, recorded_splits(self._records, earlier.run))
         for warning in found.warnings:
             log.warning("data", dataset=name, warning=warning)
-        for file, reason in found.skipped:
-            log.warning("skipped", dataset=name, file=file, reason=reason)
+        for line in grouped(found.skipped):
+            log.warning("skipped", dataset=name, files=line)
         if not (manifest := without_groups_below(found, min_patients)).examples:
             raise RefusalError(
                 f"Its policy allows no figure on fewer than {min_patients} patients, and no class has them."
@@ -86,7 +85,7 @@ class RunData:
             write_checked(self._key_file, key := hmac.digest(self._secret.encode(), b"fedcore data seal", "sha256"))
         patients = [example.patient for example in (*manifest.examples, *manifest.concept_examples)]
         withheld = [(manifest.look_of(one), one.label, one.split, one.patient) for one in manifest.withheld]
-        groups = [example.groups for example in (*manifest.examples, *manifest.withheld)]
+        groups = [(example.groups, example.value) for example in (*manifest.examples, *manifest.withheld)]
         return hmac.digest(
             key, repr([run, manifest.fingerprint(), patients, withheld, groups]).encode(), "sha256"
         ).hex()

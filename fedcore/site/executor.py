@@ -14,12 +14,13 @@ import structlog
 
 import fedcore.privacy.secagg.tasks  # noqa: F401  (registers the secure sum's tasks)
 from fedcore.bus.codec import Buffer, Encoded, decode, digest_of, encode, pack, unpack
-from fedcore.bus.messages import Assignment, Setbacks, own_version
+from fedcore.bus.messages import Assignment, Fold, Setbacks, own_version
 from fedcore.bus.subjects import token
 from fedcore.core.errors import FedcoreError
 from fedcore.core.files import make_folder, read_checked, write_checked, write_whole
 from fedcore.data.cache import Cache
 from fedcore.data.dataset import MANIFEST, Dataset
+from fedcore.data.folds import in_fold
 from fedcore.data.manifest import Manifest, Progress
 from fedcore.protocol.disclosures import RefusalError, experiment_in
 from fedcore.protocol.gpu_queue import GpuQueue
@@ -129,6 +130,8 @@ class Executor:
         task = decode(task_named(assignment.task), parameters, MAX_ITEMS)
         self._settings.policy.check(task, is_masked=assignment.masking is not None)
         self.approval.check(assignment, task)
+        if assignment.fold and self._settings.policy.epsilon:
+            raise RefusalError("Its policy has a privacy budget, and a fold would test on what the budget protects.")
         site, outbox = self._site(assignment, progress), Outbox(self._settings.run_folder(assignment.run))
         if (answer := outbox.find(assignment.order, assignment.digest)) is None:
             reply, has_noise = encode(self.egress.answer(assignment, task, site)), task.noise_asked() is not None
@@ -170,6 +173,7 @@ class Executor:
         self._check_dataset(assignment.dataset, known.data.manifest.dataset)
         for oldest in list(self._recent)[:-RUNS_IN_MEMORY]:
             del self._recent[oldest]
+        known = self._in_fold(known, assignment.fold) if assignment.fold else known
         return Site(
             name,
             known.data,
@@ -188,6 +192,16 @@ class Executor:
             records=settings.records_folder,
             introduce=lambda: self._introduction(run, known.data.manifest),
         )
+
+    def _in_fold(self, whole: OpenRun, fold: Fold) -> OpenRun:
+        """The run's data as the fold splits it, with a memory of its own. Only the latest fold's is kept."""
+        if whole.memory.get("fold", [None])[0] != fold:
+            manifest = in_fold(whole.data.manifest, fold, self._settings.policy.least_group)
+            whole.memory["fold"] = (
+                fold,
+                OpenRun(whole.data.split_as(manifest, f"{fold.number}-of-{fold.of}"), whole.seal, {}),
+            )
+        return whole.memory["fold"][1]
 
     def _introduction(self, run: str, manifest: Manifest) -> Introduction | None:
         if (proposal := self.approval.proposal(run)) is None:

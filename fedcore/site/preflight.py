@@ -21,6 +21,7 @@ from fedcore.bus.websocket import proxy_for, without_password
 from fedcore.core.aio import to_the_end
 from fedcore.core.errors import FedcoreError, InputError, suggestion
 from fedcore.data.manifest import Manifest, Progress
+from fedcore.data.patients import count_patients
 from fedcore.data.scanning import scan
 from fedcore.data.small_groups import without_groups_below
 from fedcore.models.foundation.catalogue import digests_of
@@ -68,7 +69,7 @@ def check_disk(site: SiteSettings, spec: Spec, manifest: Manifest) -> None:
     side = spec.model.image_size or USUAL_SIZE
     example_bytes = 4 * spec.model.max_tokens if manifest.has_texts else 3 * side**2
     used = [example for example in manifest.examples if spec.train or example.split != "train"]
-    most = spec.concepts.images_per_class * len({example.label for example in used}) if spec.concepts else 0
+    most = spec.concepts.images_per_class * len(manifest.classes()) if spec.concepts else 0
     segmented = min(len(manifest.examples), most)
     for folder, needed in [
         (site.state, len(used) * example_bytes),
@@ -93,7 +94,9 @@ def forecast(site: SiteSettings, spec: Spec, manifest: Manifest) -> tuple[float,
     """The dataset's ε now, and its upper bound after the run. None without record-level differential privacy."""
     if not spec.privacy.noise_multiplier or spec.privacy.level != "record":
         return None
-    trained = sum(example.split == "train" for example in manifest.examples) * ("train" in _asked_of(site, spec))
+    trained = count_patients(one for one in manifest.examples if one.split == "train") * (
+        "train" in _asked_of(site, spec)
+    )
     budget = Budget(site.records_folder, site.policy)
     now = budget.epsilon_with(spec.dataset, [])
     return now, budget.epsilon_with(spec.dataset, privacy_budget.at_most(spec, trained))
@@ -118,7 +121,7 @@ def check_site(site: SiteFile, spec: Spec | None, progress: Progress) -> Iterato
         if name not in site.datasets:
             advice = suggestion(name, site.datasets) if site.datasets else ""
             raise InputError(f'The site has no dataset called "{name}". Add it under "datasets". {advice}'.strip())
-        return scan(site.datasets[name], spec.classes if spec else None, progress)
+        return scan(site.datasets[name], spec.classes if spec else None, progress, task=spec.task if spec else None)
 
     yield from _check_connection(site)
     if not (names := [spec.dataset] if spec else list(site.datasets)):
@@ -196,7 +199,7 @@ def _described(name: str, data: Callable[[], Manifest], least_group: int) -> str
         few = f"no class has the policy's leastGroup, {least_group} patients, in any split"
         raise InputError(f"{name}: {few}. Add examples.")
     skipped = f' {len(manifest.skipped):,} are skipped: see "fedcore data check".' if manifest.skipped else ""
-    counted = f"{len(manifest.examples):,} examples of {len({example.label for example in manifest.examples})} classes"
+    counted = f"{len(manifest.examples):,} examples of {len(manifest.classes())} classes"
     return " ".join([f"{name}: {counted}.{skipped}", *manifest.warnings])
 
 

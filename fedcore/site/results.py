@@ -46,7 +46,12 @@ def write_page(site: SiteFile, kept: SiteResults, page: Path) -> None:
     ]
     concepts = sorted(kept.home.scores.concepts, key=lambda concept: -(concept.effect or 0))
     template = templates().get_template("site.html.jinja")
-    write_private(page, template.render(site=site.name, home=kept.home, concepts=concepts, pictures=pictures))
+    write_private(
+        page,
+        template.render(
+            site=site.name, home=kept.home, pooled=kept.home.scores.as_written(), concepts=concepts, pictures=pictures
+        ),
+    )
 
 
 def chosen(kept: SiteResults, names: list[str], numbers: list[int]) -> Released:

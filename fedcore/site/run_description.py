@@ -49,7 +49,12 @@ def described(
     rounds, analyses = spec.train and spec.train.rounds, ", ".join(spec.analyses or ())
     for work, ask in asks.items():
         what = DISCLOSURES[work].in_approval.format(rounds=rounds, analyses=analyses, queries=policy.most_queries)
-        yield "", what + (f". With noise that hides one {spec.privacy.level}" if ask.noise else "")
+        hidden = "patient" if spec.privacy.level == "record" else "site"
+        yield "", what + (f". With noise that hides one {hidden}" if ask.noise else "")
+    if folds := spec.evaluation.folds:
+        yield "", f"Training and testing are repeated in {folds} folds, in which every example trains and is tested"
+    if spec.evaluation.leave_one_site_out:
+        yield "", "Training is repeated without each site in turn, and then tested on all of that site's examples"
     if groups := _groups(site, spec):
         yield "Groups", groups
     shows = policy.thumbnails and (spec.monitor or spec.concepts)
@@ -114,7 +119,7 @@ def _outlook(site: SiteFile, spec: Spec, progress: Progress) -> Iterator[tuple[s
     troubles = [str(error) for _, error in preflight.objections(settings, spec, loads_weights=is_offline)]
     try:
         if spec.privacy.noise_multiplier and spec.dataset in site.datasets:
-            found = scan(site.datasets[spec.dataset], spec.classes, progress)
+            found = scan(site.datasets[spec.dataset], spec.classes, progress, task=spec.task)
             manifest = without_groups_below(found, site.policy.least_group)
             if epsilons := preflight.forecast(settings, spec, manifest):
                 yield "Privacy", f"The dataset's ε would go from {epsilons[0]:,.2f} to at most {epsilons[1]:,.2f}"

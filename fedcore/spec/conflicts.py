@@ -32,6 +32,11 @@ def needs_of_single_updates(spec: "Spec", needs: Needs | None = None) -> Iterato
         yield "train.compression", "needs each site's own update to expand"
     if spec.evaluation.baselines:
         yield "evaluation.baselines", "needs the updates of a site that trains alone"
+    if spec.evaluation.leave_one_site_out:
+        yield (
+            "evaluation.leaveOneSiteOut",
+            "shows each site's own update, as the difference of sums with and without it",
+        )
 
 
 def _unfit_for_secure_aggregation(spec: "Spec", needs: Needs) -> Iterator[tuple[str, str]]:
@@ -51,8 +56,8 @@ def _unfit_for_noise(spec: "Spec", needs: Needs) -> Iterator[tuple[str, str]]:
     train, concepts = spec.train, spec.concepts
     if not (train or concepts):
         yield "privacy", "adds noise to training and to concept discovery, and this has neither"
-    if spec.evaluation.baselines:
-        yield "evaluation.baselines", "would spend the sites' privacy again for each baseline"
+    for name in spec.evaluation.retrainings:
+        yield f"evaluation.{name}", "would spend the sites' privacy again for each model that it trains"
     if concepts and concepts.per_class == "auto":
         yield "concepts.perClass", "is auto, which would spend the sites' privacy again for each number that it tries"
     if concepts and concepts.dictionary:

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from fedcore.spec.sections import ConflictError, Section
 
 NONE = "none"
+ProblemName = Literal["multiclass", "multilabel", "ordinal", "regression"]
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
 
 

@@ -10,7 +10,7 @@ from fedcore.spec.sections import ConflictError, Section
 
 class OperatingPoint(Section):
     sensitivity: float | None = Field(None, gt=0, le=1)
-    """Of two classes: the threshold is the highest that finds this share of the positive validation examples."""
+    """For two classes, or each label: the highest threshold that finds this share of the validation positives."""
     specificity: float | None = Field(None, gt=0, le=1)
     """Or the lowest that clears this share of the negative ones."""
 
@@ -25,7 +25,7 @@ class OperatingPoint(Section):
 
 class PredictionSets(Section):
     coverage: float = Field(0.9, gt=0, lt=1)
-    """How often a new patient's conformal prediction set is to hold the true class."""
+    """How often a new patient's conformal prediction set is to hold the true class, or their interval the value."""
 
 
 class EvaluationSpec(Section):
@@ -42,6 +42,17 @@ class EvaluationSpec(Section):
     recalibrate: Annotated[bool | None, IfSet] = None
     """Scale the model's probabilities by a temperature that is fitted on validation data."""
     prediction_sets: Annotated[PredictionSets | None, IfSet] = None
+    folds: Annotated[int | None, IfSet] = Field(None, ge=2, le=20)
+    """Also [cross-validate](../explanation/evaluation.md#cross-validation) the recipe in so many folds, by patient.
+    Each fold trains anew."""
+    leave_one_site_out: Annotated[bool | None, IfSet] = None
+    """Also train without each site in turn, and test on all of that site's examples."""
+
+    @property
+    def retrainings(self) -> list[str]:
+        """The fields that train more models than the run's own, under the names that users write."""
+        asked = {"baselines": self.baselines, "folds": self.folds, "leaveOneSiteOut": self.leave_one_site_out}
+        return [name for name, value in asked.items() if value]
 
     @property
     def fitted(self) -> list[str]:

@@ -9,6 +9,7 @@ from fedcore.core.errors import InputError
 from fedcore.core.values import IfSet
 from fedcore.spec.concepts import ConceptSpec
 from fedcore.spec.conflicts import privacy_conflicts
+from fedcore.spec.dataset import ProblemName
 from fedcore.spec.evaluation import EvaluationSpec
 from fedcore.spec.model import ModelSpec, is_transformer
 from fedcore.spec.privacy import PrivacySpec
@@ -71,8 +72,11 @@ class ProvenanceSpec(Section):
 class Spec(Section):
     dataset: DatasetName
     """A name that each site maps to its own files."""
+    task: Annotated[ProblemName | None, IfSet] = None
+    """[What the model predicts](../explanation/problems.md): `multiclass`, `multilabel`, `ordinal` or `regression`. By
+    default, what the data's labels are."""
     classes: Annotated[list[str], Field(min_length=2)] | None = None
-    """The classes to use. By default, every class that any site has."""
+    """The classes to use. By default, every class that any site has. For `ordinal`, list them from the lowest up."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Decides the initial weights, the order of images, the sampling of sites and the k-means starts."""
     model: ModelSpec = ModelSpec()
@@ -113,8 +117,8 @@ class Spec(Section):
     @model_validator(mode="after")
     def _check_settings_that_need_training(self) -> Self:
         needs = 'applies only to training. Add "train: {}" to the spec, or remove it.'
-        if self.train is None and self.evaluation.baselines:
-            raise ConflictError("evaluation.baselines", needs)
+        if self.train is None and (retrainings := self.evaluation.retrainings):
+            raise ConflictError(f"evaluation.{retrainings[0]}", needs)
         if self.train and self.train.personalize != "none" and (fitted := self.evaluation.fitted):
             why = "is fitted to one model, and train.personalize gives each site its own. Remove one of the two."
             raise ConflictError(f"evaluation.{fitted[0]}", why)

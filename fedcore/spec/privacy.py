@@ -20,13 +20,13 @@ class PrivacySpec(Section):
     threshold: int | None = Field(None, ge=2, le=MAX_SECAGG_SITES)
     """The fewest sites whose sum may be revealed. It is never less than a majority of those asked, the default."""
     level: Level = "record"
-    """The unit of differential privacy: one `record` (DP-SGD), or a whole `site`."""
+    """The unit of differential privacy: a `record`, which is a patient with all their examples, or a whole `site`."""
     noise_multiplier: float = Field(0.0, ge=0, le=1000)
     """The noise's standard deviation, as a multiple of `clip`. Clipping and noise apply only above 0."""
     clip: float = Field(1.0, ge=1e-6, le=1e6)
-    """The L2 norm to which each example's gradient is clipped, or with `level: site`, each site's update."""
+    """The L2 norm to which each patient's gradient is clipped, or with `level: site`, each site's update."""
     delta: float = Field(1e-5, ge=1e-30, lt=1)
-    """The δ for which ε is stated. Keep it well below 1 / the number of examples, or of sites."""
+    """The δ for which ε is stated. Keep it well below 1 / the number of patients, or of sites."""
     cluster_noise_multiplier: float | None = Field(None, gt=0, le=1000)
     """The noise multiplier for concept discovery, which has no subsampling and so needs more. By default
     `noiseMultiplier`."""

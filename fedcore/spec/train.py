@@ -12,7 +12,7 @@ from fedcore.spec.sections import ConflictError, Count, Section
 
 Loss = Literal["cross-entropy", "focal"]
 Compression = Literal["float16", "int8"]
-SelectBy = Literal["macroF1", "weightedF1", "accuracy", "auroc", "loss"]
+SelectBy = Literal["macroF1", "weightedF1", "accuracy", "auroc", "kappa", "mae", "rmse", "loss"]
 Need = Literal["single updates", "asynchrony", "server optimiser", "exact updates", "site state"]
 Needs = frozenset[Need]
 STRATEGIES, PLUGIN = "fedcore.strategies", "plugin:"  # the entry point, and the prefix of another package's strategy
@@ -78,7 +78,7 @@ class TrainSpec(Section):
     local_epochs: Count = 2
     """Passes over a site's training images in each round."""
     batch_size: Count = 8
-    """Images in each optimiser step."""
+    """Images in each optimiser step. With record-level noise, it is patients."""
     drop_last: bool = False
     """Leave out an epoch's last, partial batch, unless it is the only one."""
     optimizer: Literal["adamw", "sgd"] = "adamw"
@@ -98,8 +98,8 @@ class TrainSpec(Section):
     label_smoothing: float = Field(0.0, ge=0, lt=1)
     """The share of the target that is spread over all classes."""
     select_by: Annotated[SelectBy | None, IfSet] = None
-    """The validation metric that chooses the best round: `macroF1` by default, `weightedF1`, `accuracy`, `auroc` or
-    `loss`."""
+    """The validation metric that chooses the best round: `macroF1`, `weightedF1`, `accuracy`, `auroc`, `kappa`, `mae`,
+    `rmse` or `loss`. [The default depends on the task](../explanation/evaluation.md#the-best-round)."""
     augmentation: Augmentation | None = None
     plateau: Plateau | None = None
     early_stopping: EarlyStopping | None = None

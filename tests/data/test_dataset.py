@@ -128,7 +128,7 @@ def test_an_npzs_labels_may_be_a_column_as_in_medmnist_or_floats_one_hot_or_byte
         ({"train_labels": np.array([{}] * 4)}, "never unpickled"),
         ({"train_labels": np.zeros(3, int)}, "one label for each"),
         ({"train_labels": np.full(4, 0.5)}, "whole numbers or as text"),
-        ({"train_labels": np.ones((4, 14), np.uint8)}, "several labels, or none"),
+        ({"train_labels": np.full((4, 14), 2)}, "more than 1s and 0s"),
         ({"train_images": np.zeros((4, 8, 8))}, "Save images as uint8"),
         ({"train_images": np.zeros((4, 3, 8, 8), np.uint8)}, r"\(images, height, width, 3\)"),
     ],

@@ -16,6 +16,8 @@ from fedcore.data.manifest import Skipped, grouped
 from fedcore.data.scanning import stock_of
 from fedcore.data.targets import join_in, joined, number_in, parts_of
 from fedcore.local.sources import Sources
+from fedcore.spec.dataset import DatasetSpec
+from fedcore.spec.loading import load_experiment
 from tests.commands import fedcore
 from tests.harness import experiment_of
 from tests.pictures import dicom, write_classes, write_noise
@@ -157,9 +159,28 @@ def test_columns_of_several_labels_are_a_question_whose_answer_reads_them(tmp_pa
     )
 
 
-def test_a_run_refuses_several_labels_and_says_what_it_takes(tmp_path):
+def test_init_fits_its_experiment_to_several_labels(tmp_path):
     download(tmp_path, "file,label", lambda n: f"{n}.png,{('a', 'b', 'a|b')[n % 3]}")
-    assert "any number of labels, and a run needs one class" in fedcore("init", ".", cwd=tmp_path, status=2).stderr
+    fedcore("init", ".", cwd=tmp_path)
+    spec = load_experiment(tmp_path / "experiment.yaml").spec
+    assert (spec.train.select_by, spec.train.class_weights) == ("auroc", False)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("labels.xlsx", b"PK\x03\x04 and no more", "a workbook that cannot be read"),
+        ("labels.csv", "scan,label\n".encode("utf-32"), "labels.csv"),
+        ("labels.csv", b'scan,label\nbatch1/0.png,a\nbatch2/1.png,"b\n', "a quote is not closed"),
+    ],
+)
+def test_folders_do_not_become_classes_because_the_table_beside_them_is_damaged(tmp_path, name, content, cause):
+    for number in range(4):
+        write_noise(tmp_path / f"batch{1 + number % 2}/{number}.png", number)
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(DataError, match=cause):
+        scan(tmp_path)
+    assert scan(DatasetSpec(path=tmp_path, layout="folders")).classes() == {"batch1", "batch2"}
 
 
 def test_blanks_and_doubts_are_skipped_until_the_dataset_file_says_what_they_mean(tmp_path):

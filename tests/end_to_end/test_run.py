@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 from fedcore.models.inputs import read_inputs
-from fedcore.models.predicting import predict
 from fedcore.runs.folder import read_model
+from fedcore.runs.inference import predictions
 from fedcore.runs.layout import EVENTS
 from fedcore.spec.loading import load_experiment
 from tests.commands import SMALL, fedcore, summary_of, write_experiment
@@ -89,7 +89,7 @@ def test_explain_draws_a_heatmap_for_each_image_with_a_sites_own_model(finished,
     ]
     assert Image.open(tmp_path / rows[1]["heatmap"]).size == (300, 300)
     cat = list(read_inputs(read_model(run).card, [photos / "cat/9-0.png"], print))
-    own, shared = (next(predict(read_model(run, site), cat))[1] for site in ("oslo", None))
+    own, shared = (next(predictions(read_model(run, site), cat)).probabilities for site in ("oslo", None))
     assert rows[0]["probabilities"] == pytest.approx(own, rel=1e-3)
     assert own != pytest.approx(shared, rel=1e-3)
     assert 'Did you mean "oslo"?' in fedcore("explain", run, photos, "--site", "olso", status=2).stderr

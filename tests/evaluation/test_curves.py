@@ -7,8 +7,8 @@ from sklearn import metrics as sklearn
 
 from fedcore.analyses.evaluation.summary import of_pooled
 from fedcore.problems.decision import default_positive
-from fedcore.problems.multiclass import Scores
 from fedcore.problems.ranking import TOLERANCE, histogram
+from fedcore.problems.scores import Scores
 from tests.evaluation.cases import cases_of, summed_metrics
 
 SHAPES = {
@@ -73,7 +73,7 @@ def test_the_default_positive_class_is_the_disease_or_else_the_second(names):
 
 def test_a_bin_with_one_example_is_never_narrowed_and_a_recount_that_differs_is_refused():
     cases = cases_of(*drawn(60, "usual"))
-    ranking = Scores.of(cases.logits, cases.labels).ranking()
+    ranking = Scores.of(cases).ranking()
     assert ranking.largest_error(2) > TOLERANCE
     counts = histogram(bins := ranking.to_split(2, 0), cases.scores, cases.is_positive)
     assert ranking.counts[ranking.bins.lows.searchsorted(bins.lows, "right") - 1].sum(axis=1).min() >= 2

@@ -14,7 +14,8 @@ from fedcore.analyses.evaluation.pooling import Pooled
 from fedcore.analyses.evaluation.small_classes import Inclusion
 from fedcore.analyses.evaluation.tasks import Evaluate
 from fedcore.core.errors import InputError
-from fedcore.problems.multiclass import Cases, Scores
+from fedcore.problems.cases import ClassCases
+from fedcore.problems.scores import Scores
 from fedcore.runs.folder import read_model, write_run_folder
 from fedcore.spec.evaluation import EvaluationSpec
 from fedcore.spec.loading import as_text, experiment_from
@@ -36,10 +37,10 @@ def fit(monkeypatch):
 
     def fitted(cases, **spec):
         def with_rule(test, site):
-            return [], Cases(cases.logits, cases.labels, cases.patients, test.model.card.rule)
+            return [], ClassCases(cases.logits, cases.labels, cases.patients, test.model.card.rule)
 
         monkeypatch.setattr(Evaluate, "cases", with_rule)
-        scores, test = Scores.of(cases.logits, cases.labels, cases.patients), Evaluate(model=model, splits=["val"])
+        scores, test = Scores.of(cases), Evaluate(model=model, splits=["val"])
         found, about = asyncio.run(fit_on(Pooled(OneSite(), "", test, scores, Inclusion([])), EvaluationSpec(**spec)))
         return found.card.rule, about.warnings
 

@@ -8,7 +8,7 @@ from fedcore.analyses.evaluation.group_gaps import gaps
 from fedcore.analyses.evaluation.groups import by_group, group_sums, publishable
 from fedcore.core.errors import InputError
 from fedcore.data.manifest import Example
-from fedcore.problems.multiclass import Cases
+from fedcore.problems.cases import ClassCases
 from tests.evaluation.cases import patients_of
 from tests.evaluation.planted import Planted
 from tests.harness import asynchronous
@@ -48,7 +48,9 @@ def gaps_in(seed, images, harm=0.0):
     logits = cases.logits - harm * np.outer((values[cases.patients, 1] == 0) * cases.labels, [0, 1])
     groupings = [Grouping(column="sex", names=["0", "1"]), Grouping(column="ward", names=list("0123"))]
     examples = [of_patient[patient] for patient in cases.patients]
-    return gaps(by_group(groupings, group_sums(groupings, examples, Cases(logits, cases.labels, cases.patients), 1)))
+    return gaps(
+        by_group(groupings, group_sums(groupings, examples, ClassCases(logits, cases.labels, cases.patients), 1))
+    )
 
 
 @pytest.mark.parametrize("images", [1, 10])

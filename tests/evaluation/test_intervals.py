@@ -18,6 +18,11 @@ def test_95_percent_intervals_hold_the_true_figures(images):
     assert min(shares.values()) >= 0.89  # three standard errors below 95%
 
 
+@pytest.mark.parametrize("task", ["multilabel", "ordinal", "regression"])
+def test_so_do_those_of_the_other_tasks(task):
+    assert all(0.89 <= share <= 0.99 for share in coverage(10, trials=120, task=task).values())
+
+
 def test_copies_of_each_patients_image_add_no_certainty():
     once = patients_of(np.random.default_rng(0), 400, 1)
     copies = cases_of(*(np.repeat(part, 10, axis=0) for part in (once.logits, once.labels, once.patients)))

@@ -8,7 +8,7 @@ from sklearn import metrics as sklearn
 from fedcore.analyses.evaluation.tasks import CountScores, Evaluate
 from fedcore.analyses.evaluation.validation import Validation
 from fedcore.core.errors import FedcoreError
-from fedcore.problems.multiclass import Scores
+from fedcore.problems.scores import Scores
 from fedcore.protocol.sums import Counts
 from fedcore.runs.folder import write_run_folder
 from fedcore.runs.report import findings_of

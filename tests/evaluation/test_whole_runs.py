@@ -25,7 +25,7 @@ from fedcore.models.classifier import Classifier, Upload
 from fedcore.models.tensor_files import weights_digest
 from fedcore.pipeline.conduct import conduct
 from fedcore.problems.decision import Decision
-from fedcore.problems.multiclass import ConfusionStats, ValidationMetrics
+from fedcore.problems.tallies import ConfusionStats, ValidationMetrics
 from fedcore.runs.folder import read_home, read_model, write_run_folder
 from fedcore.site.results import SiteResults, write_page
 from fedcore.spec.train import TrainSpec

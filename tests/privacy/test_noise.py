@@ -14,6 +14,7 @@ from fedcore.analyses.training.trainable import trainable_of
 from fedcore.analyses.training.update import Update
 from fedcore.bus.journal import Participation
 from fedcore.bus.messages import Setbacks
+from fedcore.data.dataset import freeze
 from fedcore.models.factory import starting_classifier
 from fedcore.models.networks import network_of
 from fedcore.pipeline import privacy_budget
@@ -23,7 +24,7 @@ from fedcore.privacy.gaussian import clipped
 from fedcore.protocol.tasks import Noise
 from fedcore.spec.privacy import Spend
 from tests.harness import experiment_of
-from tests.sites import model_of, site_with, train_task
+from tests.sites import model_of, site_at, site_with, train_task
 from tests.transformers_at_hand import saved
 
 SGD = {"optimizer": "sgd", "momentum": 0, "weightDecay": 0, "learningRate": 1, "localEpochs": 1}
@@ -103,6 +104,32 @@ def test_the_steps_have_the_noise_that_is_charged_for(tmp_path):
     assert spend == Spend(noise_multiplier=100, sample_rate=0.25, steps=8)
     assert change.std() == pytest.approx(8**0.5 * 100 * 1e-4 / 5, rel=0.02)
     assert abs(np.corrcoef(change, noisy_update(site, 100, 1e-4, batchSize=5, localEpochs=2)[0])[0, 1]) < 0.03
+
+
+def with_patients(site, folder, images):
+    """The site, with every so many of its examples given to one patient."""
+    examples = [one._replace(patient=f"p{number // images}") for number, one in enumerate(site.data.manifest.examples)]
+    freeze(site.data.manifest.model_copy(update={"examples": examples}), folder)
+    return site_at(folder)
+
+
+def test_a_patient_with_many_images_moves_the_weights_no_further_than_the_bound_and_is_charged_once(tmp_path):
+    site = with_patients(site_with(tmp_path, train={"cat": 12, "dog": 12}), tmp_path, images=24)
+    change, spend = noisy_update(site, 1e-6, 0.01, batchSize=4)
+    assert spend == Spend(noise_multiplier=1e-6, sample_rate=1, steps=1)
+    assert np.linalg.norm(change) == pytest.approx(0.01, rel=1e-2)
+
+
+def test_a_patients_gradient_is_the_mean_over_their_images_however_they_are_batched():
+    network = network_of(model_of())
+    inputs, labels = (
+        torch.randn(5, 3, 32, 32, generator=torch.Generator().manual_seed(0)),
+        torch.tensor([0, 1, 1, 0, 1]),
+    )
+    expected = torch.autograd.grad(cross_entropy(network(inputs), labels), list(network.parameters()))
+    clipper = Clipper(network, lambda x, y: cross_entropy(network(x), y), 1e6)
+    found = clipper.of_patient([(inputs[:4], labels[:4]), (inputs[4:], labels[4:])])
+    torch.testing.assert_close(found, list(expected), atol=1e-6, rtol=1e-4)
 
 
 def test_batches_are_poisson_samples(tmp_path, monkeypatch):

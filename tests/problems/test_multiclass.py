@@ -6,8 +6,10 @@ from sklearn.metrics import accuracy_score, log_loss
 from sklearn.utils.class_weight import compute_sample_weight
 
 from fedcore.models.predicting import problem_of
-from fedcore.problems.multiclass import Multiclass, Scores
+from fedcore.problems.multiclass import Multiclass
+from fedcore.problems.scores import Scores
 from fedcore.protocol.sums import added
+from tests.evaluation.cases import cases_of
 from tests.sites import model_of
 
 LOGITS, LABELS = np.random.default_rng(0).normal(size=(6, 4)), np.array([0, 0, 0, 1, 3, 3])
@@ -15,7 +17,7 @@ PROBABILITIES = softmax(LOGITS, axis=1)
 OF_LABEL = PROBABILITIES[range(6), LABELS]
 
 
-def test_every_model_is_multiclass():
+def test_a_model_is_multiclass_by_default():
     assert isinstance(problem_of(model_of().card), Multiclass)
 
 
@@ -38,7 +40,9 @@ def test_the_focal_loss_has_a_finite_gradient_for_a_certain_prediction():
 
 
 def test_balancing_weights_are_proportional_to_scikit_learns_when_a_class_is_absent():
-    assert Multiclass().balancing_weights(LABELS) == pytest.approx(3 * compute_sample_weight("balanced", LABELS))
+    assert Multiclass().balancing_weights(LABELS)[LABELS] == pytest.approx(
+        3 * compute_sample_weight("balanced", LABELS)
+    )
 
 
 @pytest.mark.parametrize("convert", [np.array, torch.tensor])
@@ -54,15 +58,15 @@ def test_arrays_and_tensors_give_the_same_predictions_and_scores(convert):
 @pytest.mark.parametrize("name", ["validation", "test"])
 def test_a_metric_summed_over_sites_is_that_of_the_pooled_examples(name):
     metric = Multiclass().metrics[name]
-    by_site = [metric.of(LOGITS[rows], LABELS[rows]) for rows in (slice(2), slice(2, 6))]
-    result = metric.result(added(metric.zero(4), by_site))
+    by_site = [metric.of(cases_of(LOGITS[rows], LABELS[rows])) for rows in (slice(2), slice(2, 6))]
+    result = metric.result(added(Multiclass().zero(name, "abcd"), by_site))
     assert result.accuracy == pytest.approx(accuracy_score(LABELS, LOGITS.argmax(axis=1)))
     assert result.loss == pytest.approx(log_loss(LABELS, PROBABILITIES, labels=range(4)))
 
 
 def test_a_calibration_bin_with_too_few_examples_gives_no_exact_confidence():
     confidences = np.array([0.61234, 0.95111, 0.96222, 0.97333])
-    scores = Scores.of(np.log(np.stack([confidences, 1 - confidences], axis=1)), np.zeros(4, int))
+    scores = Scores.of(cases_of(np.log(np.stack([confidences, 1 - confidences], axis=1)), np.zeros(4, int)))
     bins = scores.with_small_bins_rounded(3).calibration
     np.testing.assert_allclose(bins[bins[:, 0] > 0], [[1, 1, 0.61], [3, 3, confidences[1:].sum()]])
     np.testing.assert_array_equal(scores.with_small_bins_rounded(1).calibration, scores.calibration)

@@ -2,7 +2,7 @@ from fedcore.analyses.census import section as participation
 from fedcore.analyses.census.workflow import take_census
 from fedcore.analyses.evaluation.tasks import Validate
 from fedcore.models.factory import starting_classifier
-from fedcore.problems.multiclass import ConfusionStats
+from fedcore.problems.tallies import ConfusionStats
 from tests.harness import asynchronous, experiment_of, federation
 from tests.pictures import write_classes
 from tests.sites import train
@@ -14,7 +14,7 @@ async def test_a_round_that_only_the_easy_site_validated_is_not_taken_as_the_bes
 
     def evaluate(self, site) -> ConfusionStats:
         """The hard site fails in round 1, and after that gets 6, then 7, 8 and 9 of 20 right."""
-        tally = ConfusionStats.zero(2)
+        tally = self.zero()
         asked.extend([site.name] * (site.name == "hard"))
         if site.name == "hard" and len(asked) == 1:
             raise MemoryError

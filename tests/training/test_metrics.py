@@ -7,18 +7,20 @@ from sklearn.metrics import accuracy_score, f1_score, log_loss
 
 from fedcore.analyses.training.history import History, RoundRecord, next_settings
 from fedcore.bus.journal import Participation
-from fedcore.problems.multiclass import ConfusionStats, ValidationMetrics
+from fedcore.problems.multiclass import Multiclass
+from fedcore.problems.tallies import ValidationMetrics
 from fedcore.protocol.sums import Sum
 from fedcore.spec.train import TrainSpec
+from tests.evaluation.cases import cases_of
 
 
 @given(st.integers(0, 2**32), st.integers(1, 40))
 def test_summed_tallies_give_scikit_learns_pooled_metrics(seed, count):
     random = np.random.default_rng(seed)
     logits, labels = random.normal(size=(count, 5)), random.integers(0, 4, count)
-    running = Sum(ConfusionStats.zero(5))
+    running = Sum(Multiclass().zero("validation", "abcde"))
     for rows in np.array_split(np.arange(count), 3):
-        running.add(ConfusionStats.of(logits[rows], labels[rows]))
+        running.add(cases_of(logits[rows], labels[rows]).tally())
     predicted = logits.argmax(axis=1)
     assert running.total().metrics().model_dump(exclude_none=True) == pytest.approx(
         {

@@ -17,7 +17,7 @@ from fedcore.models.devices import keep_depthwise_in_float32
 from fedcore.models.networks import Network, network_of
 from fedcore.spec.model import BUILT_IN
 from fedcore.spec.train import Augmentation, TrainSpec
-from tests.sites import model_of, site_at, site_with, train_task
+from tests.sites import model_of, site_at, site_with, train_task, training_arrays
 
 STILL = {"crop": 1, "rotation": 0, "shift": 0, "colour": 0}
 DEVICES = pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_sgd_with_the_proximal_term_equals_a_plain_loop_on_fedproxs_objective(tm
     update = train_task(model, strategy="fedprox", proximalMu=3, **recipe).run(site)
 
     network, random = network_of(model).train(), np.random.default_rng(0)
-    images, labels = site.data.labelled("train", model.card.classes, model.card.framing)
+    images, labels = training_arrays(site, model.card)
     anchors = [parameter.detach().clone() for parameter in network.parameters()]
     optimiser = torch.optim.SGD(network.parameters(), 0.05, momentum=0.9, weight_decay=1e-4)
     torch.manual_seed(random.integers(2**63))

@@ -11,7 +11,7 @@ from fedcore.core.errors import InputError
 from fedcore.models.networks import network_of
 from fedcore.protocol.site import State, seeded
 from tests.harness import RUN, asynchronous, experiment_of, federation
-from tests.sites import model_of, site_at, train, write_splits
+from tests.sites import model_of, site_at, train, training_arrays, write_splits
 
 RATE = 0.02
 PLAIN_SGD = {"strategy": "scaffold", "optimizer": "sgd", "momentum": 0}
@@ -30,7 +30,7 @@ def plain_scaffold(start, folder, sampled, lost_in=None):
             own["a"] = [torch.zeros_like(x) for x in c]
         ends, c_now = [], copy.deepcopy(c)
         for site in sites:
-            images, labels = site_at(folder / "state" / site / RUN).data.labelled("train", card.classes, card.framing)
+            images, labels = training_arrays(site_at(folder / "state" / site / RUN), card)
             random, local = seeded(0, site, f"train.{number}.fit"), copy.deepcopy(model).train()
             torch.manual_seed(random.integers(2**63))
             for rows in (batches := random.permutation(len(labels)).reshape(-1, 4)):

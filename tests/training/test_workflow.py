@@ -9,7 +9,7 @@ from fedcore.analyses.training.update import Update
 from fedcore.core.errors import InputError
 from fedcore.models.tensor_files import weights_digest
 from fedcore.pipeline.conduct import conduct
-from fedcore.problems.multiclass import ConfusionStats
+from fedcore.problems.tallies import ConfusionStats
 from fedcore.runs.summary import summarise
 from fedcore.site.egress import Egress
 from tests.harness import asynchronous, experiment_of, federation

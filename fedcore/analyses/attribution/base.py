@@ -140,6 +140,6 @@ def pixel_cells(size: int, side: int) -> np.ndarray:
 
 def _class_scores(card: ModelConfig, outputs: "Tensor", labels: "Tensor") -> "Tensor":
     problem, logits = problem_of(card), outputs[:, card.outputs]
-    if card.width == 1:  # one class's logit is a constant 0, so the log-odds are explained: twice the margin
+    if card.width < card.logits:  # one class's logit is a constant 0, so the log-odds are explained: twice the margin
         return 2 * problem.explained(logits, labels, centred=True)
     return problem.explained(logits, labels)

@@ -22,7 +22,7 @@ MIN_SIDE, MAX_SIDE = 256, 1024  # of a picture's longer side, in pixels
 @dataclass(frozen=True)
 class Explanation:
     name: str
-    chances: dict[str, float]
+    outputs: np.ndarray  # the logit of each class
     explained: str  # the class
     saliency: np.ndarray  # (side, side), from 0 to 1
     picture: Image.Image
@@ -45,7 +45,7 @@ def explain(
         shown, saliency = _resized_for_display(pixels), np.maximum(found.maps[0], 0)
         yield Explanation(
             name=name,
-            chances=dict(zip(card.classes, found.probabilities[0].tolist(), strict=True)),
+            outputs=network.logits(images)[0, card.outputs],
             explained=card.classes[found.labels[0]],
             saliency=saliency / (saliency.max() or 1),
             picture=overlaid(shown, saliency, card.framing.window(*shown.shape[:2])),

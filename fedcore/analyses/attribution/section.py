@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from fedcore.analyses.attribution.faithfulness import RoundFaithfulness, correlation_with, worst_divergence
 from fedcore.analyses.attribution.tasks import Strip
 from fedcore.analyses.attribution.workflow import MonitorResult
-from fedcore.analyses.evaluation.section import METRICS
+from fedcore.analyses.evaluation.section import metric_columns
 from fedcore.analyses.training.history import History
 from fedcore.analyses.training.section import best_round
 from fedcore.core.values import Json
 from fedcore.report.charts import BLUE, COLOURS, GREY, Svg, as_svg, legend, line, mark_round, panel
+from fedcore.report.figures import leading_figures
 from fedcore.report.section import HEATMAPS, PRIVATE, Finding, PictureSource, ReportSection, Rows, rows_from
 from fedcore.spec.experiment import MonitorSpec
 
@@ -20,7 +21,11 @@ CURVES_BY_SITE = {"faithfulness": "Faithfulness at each site", "drift": "Drift o
 
 def of_monitor(monitored: MonitorResult, history: History | None, spec: MonitorSpec | None) -> Json:
     rounds = history.rounds if history else []
-    scores = {number: record.val.macro_f1 for number, record in enumerate(rounds, 1) if record.val}
+    scores = {
+        number: record.val.macro_f1
+        for number, record in enumerate(rounds, 1)
+        if record.val and record.val.macro_f1 is not None
+    }
     return {
         **({"method": spec.method} if spec and spec.method else {}),
         "layer": monitored.layer,
@@ -130,18 +135,25 @@ def _variables(run: Json, pictures: PictureSource) -> Json:
 
 
 def _baseline_findings(run: Json) -> Iterator[Finding]:
-    scores: dict[str, list[float]] = {}
+    main, scores = leading_figures(run)[0], dict[str, list[float]]()
     for one in run["baselines"]:
-        scores.setdefault(one["kind"], []).extend([one["test"]["accuracy"]] if one["test"] else [])
+        if (score := (one["test"] or {}).get(main.key)) is not None:
+            scores.setdefault(one["kind"], []).append(score)
+
+    def gets(score: float) -> str:
+        return (
+            f"gets {score:.1%} right" if main.key == "accuracy" else f"gets a test {main.name} of {score:{main.style}}"
+        )
+
     if alone := scores.get("alone"):
-        yield Finding(f"A site that trains alone gets {sum(alone) / len(alone):.1%} right on average.", "baselines")
-    for accuracy in scores.get("centralised", []):
-        yield Finding(f"Training on all the data in one place gets {accuracy:.1%} right.", "baselines")
+        yield Finding(f"A site that trains alone {gets(sum(alone) / len(alone))} on average.", "baselines")
+    for score in scores.get("centralised", []):
+        yield Finding(f"Training on all the data in one place {gets(score)}.", "baselines")
 
 
 def _baseline_tables(run: Json) -> Iterator[tuple[str, Rows]]:
     flat = (one | (one["test"] or {}) for one in run["baselines"])
-    yield "baselines", rows_from(["kind", "site", "bestRound", *METRICS], flat)
+    yield "baselines", rows_from(["kind", "site", "bestRound", *metric_columns(run)], flat)
 
 
 SECTION = ReportSection(

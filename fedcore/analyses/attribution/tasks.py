@@ -140,7 +140,7 @@ class ShowProbe(Task[Strips]):
 
 def probe_of(site: Site, card: ModelConfig, images: int) -> list[Example]:
     """A fixed sample of the validation images, drawn round-robin from the classes so that rare ones are included."""
-    turns = zip_longest(*(site.data.examples("val", classes=[name]) for name in card.classes))
+    turns = zip_longest(*site.data.by_class(card.classes, "val"))
     return site.sample([example for turn in turns for example in turn if example], images)
 
 

@@ -17,6 +17,7 @@ from fedcore.core.values import Value
 from fedcore.data.class_names import class_key, class_name
 from fedcore.data.manifest import Example
 from fedcore.data.patients import count_patients
+from fedcore.data.targets import number_in
 
 MAX_COLUMNS, MAX_VALUES, MAX_NAME = 20, 20, 100
 MAX_CODES = 6  # a column with no more different numbers than this, such as a stage, is not binned
@@ -77,14 +78,14 @@ def _described(examples: Sequence[Example], column: str, least: int) -> Column:
     number_of = {key: _number(_value(own[0], column)) for key, own in members.items()}
     numbers = {key: number for key, number in number_of.items() if number is not None}
     if len(numbers) > max(MAX_CODES, len(members) / 2):
-        by_patient = {example.unit: number for key, number in numbers.items() for example in members[key]}
-        return Column(values=[], span=_span(sorted(by_patient.values()), least))
+        return Column(values=[], span=span_of(((one, numbers[key]) for key in numbers for one in members[key]), least))
     sizes = Counter({_value(own[0], column): count_patients(own) for own in members.values()})
     return Column(values=sorted(value for value, size in sizes.most_common(MAX_VALUES) if size >= least))
 
 
-def _span(ascending: list[float], least: int) -> tuple[float, float] | None:
+def span_of(numbers: Iterable[tuple[Example, float]], least: int) -> tuple[float, float] | None:
     """A rounded range. At least `least` patients lie at or beyond each of the ends that it is rounded from."""
+    ascending = sorted({example.unit: number for example, number in numbers}.values())
     if len(ascending) < 2 * (skipped := max(least, math.ceil(TRIMMED * len(ascending)))):
         return None
     low, high = ascending[skipped - 1], ascending[-skipped]
@@ -118,9 +119,6 @@ def _value(example: Example, column: str) -> str:
 
 
 def _number(text: str) -> float | None:
-    """Also reads a decimal comma, and an age in years as DICOM writes it, such as 058Y."""
-    try:
-        number = float(text.removesuffix("Y").replace(",", "."))
-    except ValueError:
-        return None
-    return number if abs(number) < MAX_NUMBER else None
+    """Also reads an age in years as DICOM writes it, such as 058Y."""
+    number = number_in(text.removesuffix("Y"))
+    return number if number is not None and abs(number) < MAX_NUMBER else None

@@ -5,13 +5,14 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from fedcore.analyses.census.groups import MAX_COLUMNS, Column, describe
+from fedcore.analyses.census.groups import MAX_COLUMNS, Column, End, describe, span_of
 from fedcore.bus.messages import Sentence
 from fedcore.core.values import IfSet, Nothing, Value
 from fedcore.data.class_names import spelt_as
 from fedcore.data.manifest import LEAKED, SPLITS, Split
 from fedcore.data.patients import count_patients
 from fedcore.data.small_groups import TOO_FEW
+from fedcore.data.targets import BAR, Labelling, labels_in
 from fedcore.protocol.disclosures import RefusalError, lack_of_consent
 from fedcore.protocol.site import Introduction, Site
 from fedcore.protocol.tasks import Task, task
@@ -35,9 +36,12 @@ class Holdings(Value):
     data_seal: Annotated[Sentence | None, IfSet] = None
     least_group: PositiveInt = 1  # its policy's smallest group size
     consents: list[Sentence] = Field(default_factory=list)  # that its owner has given for this run
-    # Under secure aggregation, in place of `images`:
+    labelling: Labelling = "multiclass"
+    span: Annotated[tuple[End, End] | None, IfSet] = None  # of a number to predict, rounded
+    trained_patients: Annotated[NonNegativeInt | None, IfSet] = None  # if they are fewer than its training examples
+    # Where `images` do not add up to them, as with several labels:
     totals: Annotated[dict[Split, NonNegativeInt] | None, IfSet] = None
-    names: Annotated[list[str] | None, IfSet] = None
+    names: Annotated[list[str] | None, IfSet] = None  # under secure aggregation, in place of `images`
 
     @property
     def classes(self) -> set[str]:
@@ -51,6 +55,17 @@ class Holdings(Value):
     def count(self, split: Split) -> int:
         return self.totals.get(split, 0) if self.totals else sum(self.images.get(split, {}).values())
 
+    def count_in(self, stratum: str, split: Split) -> int:
+        """The examples of a class, or those that lack a label."""
+        counts = self.images.get(split, {})
+        lacks = stratum.startswith(BAR) and stratum not in counts
+        return self.count(split) - counts.get(stratum[1:], 0) if lacks else counts.get(stratum, 0)
+
+    @property
+    def training_units(self) -> int:
+        """How many patients train, each of whom differential privacy protects. An example with none counts as one."""
+        return self.trained_patients or self.count("train")
+
     def withholds_in(self, *splits: Split) -> bool:
         return not set(splits).isdisjoint(self.withheld_splits or ())
 
@@ -61,7 +76,7 @@ class Holdings(Value):
 
 @task("CountImages")
 class CountImages(Task[Holdings]):
-    """Class names, counts, the names of its groups, the site's introduction and its data's seal leave."""
+    """Class names, counts, its groups' names, a value's range, its introduction and its data's seal leave."""
 
     work: ClassVar[str] = "census"
     classes: list[str] | None = None  # once they are agreed
@@ -72,10 +87,14 @@ class CountImages(Task[Holdings]):
 
     def run(self, site: Site) -> Holdings:
         manifest, examples = site.data.manifest, site.data.examples(*SPLITS, classes=self.classes)
+        by_split = {split: [example for example in examples if example.split == split] for split in SPLITS}
         images = {
-            split: dict(Counter(example.label for example in site.data.examples(split, classes=self.classes)))
-            for split in SPLITS
+            split: dict(Counter(name for example in own for name in labels_in(example.label, manifest.task)))
+            for split, own in by_split.items()
         }
+        totals, trained = {split: len(own) for split, own in by_split.items()}, count_patients(by_split["train"])
+        # The range is stored with the model, so it rests on no example that differential privacy protects.
+        values = [(one, one.value) for one in examples if one.split != "train" and one.value is not None]
         others = site.data.labels - spelt_as(site.data.labels, self.classes or site.data.labels).keys()
         return Holdings(
             images=images,
@@ -93,12 +112,16 @@ class CountImages(Task[Holdings]):
             groups=describe(examples, self.groups, site.least_patients) or None,
             introduction=site.introduce(),
             data_seal=site.data_seal,
+            labelling=manifest.task,
+            span=span_of(values, site.least_patients),
+            trained_patients=trained if trained < totals["train"] else None,
+            totals=totals if manifest.task == "multilabel" else None,
         )
 
 
 @task("CountSplits")
 class CountSplits(CountImages):
-    """The names of its classes and groups, and the size of each split, leave."""
+    """The names of its classes and groups, a value's range, each split's size and its training patients leave."""
 
     allow_unmasked: ClassVar[bool] = True
 

@@ -4,26 +4,29 @@ Sites agree on classes by name, so a site that lacks one shifts no labels. The c
 secure aggregation, and asks for the sites' consent where some cannot. It is journalled, so a replay decides the same.
 """
 
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from itertools import combinations
 from typing import Annotated
 
 from pydantic import Field
 
+from fedcore.analyses.census.classes import agree_on_classes, agree_on_task
 from fedcore.analyses.census.groups import Grouping, agree
 from fedcore.analyses.census.tasks import CountImages, CountSplits, Holdings, RequireConsent
 from fedcore.core.errors import InputError, by_reason, listing, suggestion
 from fedcore.core.values import IfSet, Value
-from fedcore.data.class_names import are_alike, class_key, spellings, spelt_as
+from fedcore.data.class_names import are_alike, class_key
 from fedcore.data.manifest import Split
+from fedcore.problems.value_scale import ValueScale
 from fedcore.protocol.disclosures import asks_of, reasons_for_single_updates
 from fedcore.protocol.federation import Federation, Protection
+from fedcore.spec.dataset import ProblemName
 from fedcore.spec.experiment import Spec
 from fedcore.spec.privacy import MAX_SECAGG_SITES, Consent
 
 MAX_COMPARED, MAX_WARNINGS = 300, 5  # classes that not every site has, and warnings about them
 NO_CONSENT = "The run reads single updates, to which its owner has not consented."
+FITTING = {"multilabel": ["multilabel", "multiclass"], "regression": ["regression"]}  # labellings, by task
 # Two sites can each work out the other's update from the sum, so masks are worth their cost only to one that asks.
 MIN_SITES_MASKED_DESPITE_CONSENT = 3
 
@@ -37,6 +40,7 @@ class Census(Value):
     held_out: list[str] = Field(default_factory=list)
     protection: Protection | None = None  # once it is decided
     intensity_warning: Annotated[str | None, IfSet] = None  # about the scale of deep images
+    task: ProblemName = "multiclass"
 
     def sites_with(self, *splits: Split) -> list[str]:
         """The sites that have examples in one of the splits, and are not held out."""
@@ -49,6 +53,16 @@ class Census(Value):
 
     def groupings(self) -> list[Grouping]:
         return agree(held.groups or {} for held in self.sites.values())
+
+    def value_scale(self) -> ValueScale | None:
+        """The scale of a number to predict, from the ranges of the sites that are not held out."""
+        if self.task != "regression":
+            return None
+        if not (ends := [end for site in self.sites_with("val", "test") for end in self.sites[site].span or ()]):
+            raise InputError(
+                f"No site has enough validation and test patients to give the range of {self.classes[0]}. Add examples."
+            )
+        return ValueScale.spanning(min(ends), max(ends))
 
     def protection_of(self, spec: Spec) -> Protection:
         return self.protection or Protection.asked_by(spec)
@@ -85,7 +99,10 @@ class Census(Value):
             for name in holdings.empty_classes:
                 empty_at.setdefault(name, []).append(site)
         found = self.doubts() + ([self.intensity_warning] if self.intensity_warning else [])
-        found += [f'The folder "{name}" holds no usable images at {listing(at)}.' for name, at in empty_at.items()]
+        if self.task == "multilabel":
+            found += self._absent_labels()
+        else:
+            found += [f'The folder "{name}" holds no usable images at {listing(at)}.' for name, at in empty_at.items()]
         if leaked := sum(holdings.leaked or 0 for holdings in self.sites.values()):
             found.append(
                 "The data's own splits part some patients or copies of an image. So that the test is not flattered, "
@@ -109,6 +126,15 @@ class Census(Value):
             found.append(leaves + counts * any(self.sites[site].withholds_in("val", "test") for site in withholding))
         return found
 
+    def _absent_labels(self) -> list[str]:
+        lacking = {site: sorted({*self.classes, *own.empty_classes} - own.classes) for site, own in self.sites.items()}
+        return [
+            f"No example at {site} has {listing(names)}. If that site never looked for it, the model learns from "
+            "wrong negatives there: leave it out of spec.classes."
+            for site, names in lacking.items()
+            if names
+        ][:MAX_WARNINGS]
+
 
 async def take_census(fed: Federation, spec: Spec) -> Census:
     fed.announce("Counting images")
@@ -125,9 +151,10 @@ async def take_census(fed: Federation, spec: Spec) -> Census:
 
 
 def census_of(counted: dict[str, Holdings], refused: dict[str, str], spec: Spec) -> Census:
-    classes = agree_on_classes((own.classes for own in counted.values()), spec)
+    task = agree_on_task({site: own.labelling for site, own in counted.items()}, spec.task)
+    classes = agree_on_classes((own.classes for own in counted.values()), spec, task)
     sites = {site: holdings.spelt_as(classes) for site, holdings in counted.items()}
-    return Census(classes=classes, sites=sites, refused=refused, held_out=check_held_out(counted, spec))
+    return Census(classes=classes, sites=sites, refused=refused, held_out=check_held_out(counted, spec), task=task)
 
 
 def _check_quorums(census: Census, spec: Spec) -> None:
@@ -159,11 +186,20 @@ async def welcome(fed: Federation, census: Census, with_refused: bool = True) ->
     if fed.protection.needs_consent:
         refused |= {site: NO_CONSENT for site, held in joined.items() if "updates" not in held.consents}
         joined = {site: held for site, held in joined.items() if "updates" in held.consents}
+    misfits = {site for site, held in joined.items() if held.labelling not in FITTING.get(census.task, ["multiclass"])}
+    refused |= dict.fromkeys(misfits, f"Its labels do not suit the run's task, {census.task}.")
+    joined = {site: held for site, held in joined.items() if site not in misfits}
     sites = dict(sorted((census.sites | joined).items()))
     refused = {site: why for site, why in refused.items() if site not in joined}
     census = census.model_copy(update={"sites": sites, "refused": refused})
     fed.hold_to(census.data_seals)
     return census
+
+
+async def recount(fed: Federation, census: Census) -> Census:
+    """The census of the same sites, once their examples have been split in another way."""
+    counted = await fed.collect("census", _counting(fed, census.classes, []))
+    return census.model_copy(update={"sites": counted, "held_out": []})
 
 
 def check_held_out(sites: Collection[str], spec: Spec) -> list[str]:
@@ -176,21 +212,6 @@ def check_held_out(sites: Collection[str], spec: Spec) -> list[str]:
     if len(held_out) == len(sites):
         raise InputError("spec.evaluation.heldOutSites names every site. Leave at least one in.")
     return held_out
-
-
-def agree_on_classes(held: Iterable[Collection[str]], spec: Spec) -> list[str]:
-    """The run's classes, in order. Each is spelt as in spec.classes, or else as at most sites."""
-    used = Counter(name for names in held for name in names)
-    found = set(spellings(used, spec.classes or ()).values())
-    for name in spec.classes or []:
-        if not spelt_as([name], found):
-            raise InputError(f'No site has images of "{name}", which spec.classes names. {suggestion(name, found)}')
-    if len(found) < 2:
-        raise InputError(
-            f'The data has only the class "{listing(found)}". A classifier needs two or more: '
-            "give the folder that directly holds the class folders."
-        )
-    return sorted(found, key=lambda name: (0, len(name), name) if name.isdecimal() else (1, 0, name))
 
 
 async def protected(fed: Federation, census: Census, spec: Spec, is_undo: bool) -> Census:

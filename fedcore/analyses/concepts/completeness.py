@@ -82,7 +82,7 @@ class ComparePresence(Task[Counts]):
     def run(self, site: Site) -> Counts:
         from fedcore.models.networks import network_of
 
-        by_class = (site.data.examples("test", classes=[name]) for name in self.recipe.classes)
+        by_class = site.data.by_class(self.recipe.classes, "test")
         examples = [e for own in by_class for e in site.sample(own, self.recipe.spec.tested_per_class)]
         present, labels = _presence(site, self.recipe, self.centres, examples)
         card, network, found = self.model.card, network_of(self.model), self.zero()
@@ -113,7 +113,8 @@ class Completeness(Value):
 
 
 async def completeness(fed: Federation, recipe: Recipe, centres: Centres, model: Classifier) -> Completeness | None:
-    if not recipe.spec.tested_per_class:
+    """It compares accuracies, and so is only for examples of one class each."""
+    if not (recipe.spec.tested_per_class and model.card.has_one_class):
         return None
     fed.announce("Classifying by concepts alone")
     classes = len(recipe.classes)

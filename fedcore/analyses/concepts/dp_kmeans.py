@@ -9,6 +9,7 @@ from fedcore.analyses.concepts.kmeans import Clusters, ClusterSums, nearest
 from fedcore.analyses.concepts.recipe import Recipe
 from fedcore.analyses.concepts.segmentation.collection import ungrouped_collection_of
 from fedcore.core.values import Array, Value
+from fedcore.data.patients import patient_numbers
 from fedcore.protocol.federation import Federation
 from fedcore.protocol.site import Site, seeded
 from fedcore.protocol.tasks import Noise, Task, task
@@ -28,7 +29,7 @@ class NoisySums(Value):
 
 @task("AssignWithNoise")
 class AssignWithNoise(Task[NoisySums]):
-    """One private Lloyd step. Per-cluster sums and counts leave, with noise that hides one image or the whole site."""
+    """One private Lloyd step. Per-cluster sums and counts leave, with noise that hides a patient or the site."""
 
     work: ClassVar[str] = "clusters"
     recipe: Recipe
@@ -39,13 +40,20 @@ class AssignWithNoise(Task[NoisySums]):
 
     def run(self, site: Site) -> NoisySums:
         segments, total = ungrouped_collection_of(site, self.recipe), self.zero()
-        for image in np.unique(segments.images):
-            rows = _evenly_spaced(np.flatnonzero(segments.images == image), self.segments_per_image)
-            label, points = segments.classes[rows[0]], np.nan_to_num(segments.embeddings[rows], posinf=0, neginf=0)
-            members = nearest(points, self.centroids[label], self.live[label]) == np.arange(self.live.shape[1])[:, None]
-            contribution = members @ np.column_stack([points, np.full(len(rows), COUNT_WEIGHT)])
-            clip_norm = min(self.noise.bound, image_clip_norm(self.segments_per_image))
-            total.sums[label] += contribution * (clip_norm / max(clip_norm, float(np.linalg.norm(contribution))))
+        patients, clusters = np.array(patient_numbers(segments.examples), np.int64), np.arange(self.live.shape[1])
+        clip_norm = min(self.noise.bound, image_clip_norm(self.segments_per_image))
+        for patient in np.unique(patients[segments.images]):
+            by_class: dict[int, np.ndarray] = {}
+            for image in np.unique(segments.images[patients[segments.images] == patient]):
+                rows = _evenly_spaced(np.flatnonzero(segments.images == image), self.segments_per_image)
+                label, points = segments.classes[rows[0]], np.nan_to_num(segments.embeddings[rows], posinf=0, neginf=0)
+                members = nearest(points, self.centroids[label], self.live[label]) == clusters[:, None]
+                own = members @ np.column_stack([points, np.full(len(rows), COUNT_WEIGHT)])
+                by_class[label] = by_class.get(label, 0) + own
+            contribution = np.stack(list(by_class.values()))
+            total.sums[list(by_class)] += contribution * (
+                clip_norm / max(clip_norm, float(np.linalg.norm(contribution)))
+            )
         return total
 
     def zero(self) -> NoisySums:

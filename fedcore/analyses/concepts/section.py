@@ -10,6 +10,7 @@ from fedcore.analyses.concepts.tcav.cav import FALSE_DISCOVERY_RATE
 from fedcore.analyses.concepts.tcav.workflow import Tcav
 from fedcore.analyses.evaluation.intervals import wilson
 from fedcore.core.values import Json
+from fedcore.report.figures import subject_of
 from fedcore.report.section import GALLERIES, PRIVATE, Finding, PictureSource, ReportSection, Rows, rows_from
 
 SHOWN = 3  # concepts that are put first, on the page and in the terminal
@@ -165,11 +166,15 @@ def _findings(run: Json) -> Iterator[Finding]:
     told, anchors = {shortcut["concept"] for shortcut in run["shortcuts"]}, _anchors(run)
     for concept in [one for one in small_but_decisive(run["concepts"]) if one["id"] not in told][:1]:
         told.add(concept["id"])
-        sentence = f"For class {concept['class']}, the model leans on {described(concept)}, though that covers only"
+        sentence = (
+            f"For {subject_of(run, concept['class'])}, the model leans on {described(concept)}, though that covers only"
+        )
         sentence += f" {concept['area']:.0%} of an image. Check that it belongs there."
         yield Finding(sentence, anchors[concept["id"]], True, concept["id"])
     for concept in [one for one in largest_effects(run["concepts"])[:1] if one["id"] not in told and one["effect"] > 0]:
-        sentence = f"The concept with the largest effect is {described(concept)}, for class {concept['class']}."
+        sentence = (
+            f"The concept with the largest effect is {described(concept)}, for {subject_of(run, concept['class'])}."
+        )
         yield Finding(sentence, anchors[concept["id"]], gallery=concept["id"])
 
 

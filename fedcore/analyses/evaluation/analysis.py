@@ -4,7 +4,7 @@ from fedcore.analyses.base import Analysis, RunContext
 from fedcore.analyses.census.workflow import welcome
 from fedcore.analyses.evaluation.fitting import fit_decision, positive_in
 from fedcore.analyses.evaluation.groups import count_groups
-from fedcore.analyses.evaluation.sanity_checks import check_outputs, check_validation
+from fedcore.analyses.evaluation.sanity_checks import check_outputs, check_task, check_validation
 from fedcore.analyses.evaluation.section import GROUPS, HEADLINE, SECTION
 from fedcore.analyses.evaluation.workflow import Evaluation, evaluate
 from fedcore.models.classifier import Classifier
@@ -21,19 +21,18 @@ class EvaluationAnalysis(Analysis):
     report_sections = (HEADLINE, SECTION, GROUPS)
 
     async def before_training(self, fed: Federation, context: RunContext) -> None:
+        check_task(context.model.card, context.spec)
         will_train, context.model = context.spec.train is not None, _with_starting_rule(context)
         check_validation(context.census, context.model.card, context.spec)
-        if not context.undoing and (context.upload or not will_train):
+        if context.model.card.has_one_class and not context.undoing and (context.upload or not will_train):
             await check_outputs(fed, context.model, will_train=will_train)
 
     async def run_in_context(self, fed: Federation, context: RunContext) -> Evaluation:
         spec, groupings = context.spec, context.census.groupings()
         census = context.census = await welcome(fed, context.census)
         context.model, fitted = await fit_decision(fed, census, context.model, spec.evaluation)
-        personal_at, is_read_again = (
-            context.get(PersonalLayers) or PersonalLayers(),
-            bool(spec.concepts or spec.analyses),
-        )
+        personal_at = context.get(PersonalLayers) or PersonalLayers()
+        is_read_again = bool(spec.analyses or (spec.concepts and context.model.card.has_one_class))  # by completeness
         evaluation = await evaluate(fed, census, context.model, personal_at, groupings, is_read_again)
         groups = await count_groups(fed.among(census.sites), census, groupings) if groupings else None
         return evaluation.model_copy(update={"fitted": fitted, "groups": groups})

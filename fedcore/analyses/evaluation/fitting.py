@@ -9,14 +9,14 @@ from fedcore.analyses.census.workflow import Census
 from fedcore.analyses.evaluation.pooling import Pooled, pool
 from fedcore.analyses.evaluation.small_classes import include_small_classes
 from fedcore.analyses.evaluation.tasks import Evaluate, Retest
-from fedcore.core.errors import InputError, suggestion
+from fedcore.core.errors import InputError, listing, suggestion
 from fedcore.core.values import Array, Value
 from fedcore.data.class_names import spelt_as
 from fedcore.models.classifier import Classifier
 from fedcore.problems import calibration
 from fedcore.problems.decision import Decision
-from fedcore.problems.patients import Moments
-from fedcore.problems.ranking import Bins, first_bins, probability_at
+from fedcore.problems.ranking import SCALE, Bins, first_bins, probability_at, score_of
+from fedcore.problems.scores import Scores
 from fedcore.protocol.federation import Federation
 from fedcore.protocol.site import Site
 from fedcore.protocol.sums import Bounds
@@ -31,7 +31,6 @@ class Fitted(Value):
 
     images: int
     patients: int
-    by_class: list[int]  # images
     warnings: list[str]
 
 
@@ -44,7 +43,7 @@ class SumLosses(Retest[Totals]):
     """The summed loss at each of some fixed temperatures leaves."""
 
     def run(self, site: Site) -> Totals:
-        return Totals(values=calibration.losses_by_temperature(self.test.cases(site)[1]).clip(min=0))
+        return Totals(values=calibration.losses_by_temperature(self.test.class_cases(site)).clip(min=0))
 
     def zero(self) -> Totals:
         return Totals(values=np.zeros((2, len(calibration.TEMPERATURES))))
@@ -56,16 +55,19 @@ class WeighScores(Retest[Totals]):
 
     lows: Array
     highs: Array
-    # The class whose probability is the score, and the class that has weight. By default the score is the true
-    # class's probability, and each patient has a weight of 1.
-    pair: tuple[int, int] | None = None
+    # Whether each class's positives have weight in its scores, or its negatives. By default the score is an example's
+    # conformity, and each patient has a weight of 1.
+    of_positives: bool | None = None
 
     def run(self, site: Site) -> Totals:
-        cases, bins = self.test.cases(site)[1], Bins(self.lows, self.highs)
-        if self.pair:
-            scores, weights = cases.scores[:, self.pair[0]], 1.0 * (cases.labels == self.pair[1])
+        bins = Bins(self.lows, self.highs)
+        if self.of_positives is None:
+            cases = self.test.cases(site)[1]
+            scores, weights = score_of(cases.conformity()), calibration.patient_weights(cases)
         else:
-            scores, weights = cases.scores[cases.is_positive], calibration.patient_weights(cases)
+            cases = self.test.class_cases(site)
+            scores = (cases.scores + SCALE * np.arange(self.classes)).ravel()
+            weights = 1.0 * (cases.is_positive == self.of_positives).ravel()
         return Totals(values=np.stack([bins.weigh(scores, np.ones(len(scores))), bins.weigh(scores, weights)]))
 
     def zero(self) -> Totals:
@@ -77,13 +79,7 @@ class _SiteLostError(Exception):
 
 
 def positive_in(spec: EvaluationSpec, classes: list[str]) -> int | None:
-    """The index of the Experiment's positive class, if it names one. Raises if its settings do not fit the classes."""
-    for field, given in (("positive", spec.positive), ("operatingPoint", spec.operating_point)):
-        if given is not None and len(classes) != 2:
-            raise InputError(
-                f"spec.evaluation.{field} is for two classes, and the run has {len(classes)}. "
-                "Remove it, or choose two in spec.classes."
-            )
+    """The index of the Experiment's positive class, if it names one."""
     if spec.positive is None:
         return None
     if not (found := spelt_as([spec.positive], classes)):
@@ -108,13 +104,12 @@ async def fit_decision(
         except _SiteLostError:
             continue
     warning = f"The model has no {' or '.join(spec.fitted)}, as the sites did not give their validation figures."
-    return model, Fitted(images=0, patients=0, by_class=[0] * len(model.card.classes), warnings=[warning])
+    return model, Fitted(images=0, patients=0, warnings=[warning])
 
 
 async def fit_on(pooled: Pooled, spec: EvaluationSpec) -> tuple[Classifier, Fitted]:
     """Fits the temperature first, as both thresholds apply to the probabilities that it gives."""
-    model, by_class = pooled.test.model, pooled.scores.tally.confusion.sum(axis=1).tolist()
-    patients, changes = Moments(*pooled.scores.proportions.accuracy).patients, dict[str, float]()
+    model, patients, changes = pooled.test.model, pooled.scores.patients, dict[str, object]()
     left_out = pooled.inclusion.left_out
     warnings = [f"The decision rule was fitted without some validation examples. {left_out}"] if left_out else []
     if not patients:
@@ -124,46 +119,71 @@ async def fit_on(pooled: Pooled, spec: EvaluationSpec) -> tuple[Classifier, Fitt
         changes["temperature"] = calibration.best_temperature(losses, patients)
         scaled = model.deciding(model.card.rule.model_copy(update=changes))
         pooled = pooled._replace(test=pooled.test.model_copy(update={"model": scaled}))
-    if (point := spec.operating_point) and (positive := model.card.positive) is not None:
-        if by_class[label := positive if point.sensitivity else 1 - positive]:
-            changes |= {"positive": positive, "threshold": await _threshold(pooled, point, positive, by_class)}
-        else:
-            warnings.append(
-                f"The model has no operating point, as no validation example is {model.card.classes[label]}."
-            )
+    if point := spec.operating_point:
+        changes |= await _operating_point(pooled, point, warnings)
     if sets := spec.prediction_sets:
         changes |= {"coverage": sets.coverage, "set_threshold": 0}
         if (allowed := calibration.weight_outside_sets(sets.coverage, patients)) >= 0:
-            changes["set_threshold"] = probability_at((await _quantile(pooled, "sets", None, allowed))[0])
+            changes["set_threshold"] = probability_at((await _quantiles(pooled, "sets", None, {0: allowed}))[0][0])
         else:
             needs = f"{100 * sets.coverage:g}% coverage needs {calibration.patients_needed(sets.coverage)}"
-            warnings.append(f"Every prediction set holds all classes: {needs} validation patients, not {patients}.")
-    fitted = Fitted(images=sum(by_class), patients=patients, by_class=by_class, warnings=warnings)
+            what = (
+                "The model has no prediction intervals"
+                if model.card.value_scale
+                else "Every prediction set holds all classes"
+            )
+            warnings.append(f"{what}: {needs} validation patients, not {patients}.")
+    fitted = Fitted(images=pooled.scores.tally.examples, patients=patients, warnings=warnings)
     return model.deciding(Decision(**dict(model.card.rule) | changes)), fitted
 
 
-async def _threshold(pooled: Pooled, point: OperatingPoint, positive: int, by_class: list[int]) -> float:
-    if point.sensitivity:
-        misses = calibration.misses_allowed(point.sensitivity, by_class[positive])
-        return probability_at((await _quantile(pooled, "threshold", (positive, positive), misses + 0.5))[0])
-    negatives = by_class[1 - positive]
-    cleared = negatives - calibration.misses_allowed(point.specificity or 1, negatives)
-    _, above = await _quantile(pooled, "threshold", (positive, 1 - positive), cleared - 0.5)
-    return math.nextafter(probability_at(above), math.inf)
+async def _operating_point(pooled: Pooled, point: OperatingPoint, warnings: list[str]) -> dict[str, object]:
+    """The fields of a `Decision` with the positive class's threshold, or with each label's."""
+    assert isinstance(pooled.scores, Scores)
+    card, tally, of_positives = pooled.test.model.card, pooled.scores.tally, bool(point.sensitivity)
+    sizes = (tally.positives if of_positives else tally.examples - tally.positives).tolist()
+    labels, target = (
+        range(len(sizes)) if card.positive is None else [card.positive],
+        point.sensitivity or point.specificity or 1,
+    )
+    misses = {label: calibration.misses_allowed(target, sizes[label]) for label in labels if sizes[label]}
+    below = {label: count + 0.5 if of_positives else sizes[label] - count - 0.5 for label, count in misses.items()}
+    thresholds = {
+        label: probability_at(low) if of_positives else math.nextafter(probability_at(high), math.inf)
+        for label, (low, high) in (await _quantiles(pooled, "threshold", of_positives, below)).items()
+    }
+    if unset := [card.classes[label] for label in labels if label not in thresholds]:
+        which = "no validation example is" if of_positives else "every validation example is"
+        warnings.append(f"The model has no operating point for {listing(unset)}, as {which} positive.")
+    if card.positive is None:
+        return {"thresholds": [thresholds.get(label, 0.5) for label in labels]}
+    return {"positive": card.positive, "threshold": thresholds.get(card.positive)}
 
 
-async def _quantile(pooled: Pooled, name: str, pair: tuple[int, int] | None, allowed: float) -> tuple[int, int]:
-    """The ends of the lowest bin at which the weight exceeds `allowed`. It is narrowed until it has one example."""
-    bins = first_bins(1)
+async def _quantiles(
+    pooled: Pooled, name: str, of_positives: bool | None, allowed: dict[int, float]
+) -> dict[int, tuple[int, int]]:
+    """For each class, the ends of the lowest bin at which its weight exceeds what is `allowed`.
+
+    Each bin is narrowed until it has one example, and one sum serves all the classes.
+    """
+    asked, found, allowed = dict.fromkeys(allowed, first_bins(1)), {}, dict(allowed)
     for passes in range(1, MAX_PASSES + 1):
-        weigh = WeighScores(test=pooled.test, lows=bins.lows, highs=bins.highs, pair=pair)
-        examples, weights = await _sum(pooled, f"{name}-{passes}", weigh)
-        place = min(int(weights.cumsum().searchsorted(allowed, "right")), len(weights) - 1)
-        allowed, found = allowed - weights[:place].sum(), Bins(bins.lows[[place]], bins.highs[[place]])
-        if examples[place] <= 1 or found.highs - found.lows == 1:
+        if not asked:
             break
-        bins = found.split(np.array([PARTS]))
-    return int(found.lows[0]), int(found.highs[0])
+        lows, highs = np.hstack([np.array(bins) + label * SCALE for label, bins in asked.items()])
+        weigh = WeighScores(test=pooled.test, lows=lows, highs=highs, of_positives=of_positives)
+        ends = np.cumsum([len(bins.lows) for bins in asked.values()])
+        sums = np.split(await _sum(pooled, f"{name}-{passes}", weigh), ends[:-1], axis=1)
+        for (label, bins), (examples, weights) in zip(list(asked.items()), sums, strict=True):
+            place = min(int(weights.cumsum().searchsorted(allowed[label], "right")), len(weights) - 1)
+            allowed[label] -= weights[:place].sum()
+            low, high = found[label] = int(bins.lows[place]), int(bins.highs[place])
+            if examples[place] <= 1 or high - low == 1:
+                del asked[label]
+            else:
+                asked[label] = Bins(np.array([low]), np.array([high])).split(np.array([PARTS]))
+    return found
 
 
 async def _sum(pooled: Pooled, name: str, asked: Retest[Totals]) -> np.ndarray:

@@ -1,18 +1,22 @@
 """Tests whether the model does worse in a group of patients than in the column's other groups.
 
-Each is Fisher's exact test at the effective sample sizes, so that a patient's examples do not count as independent.
+Each is Fisher's exact test at the effective sample sizes, so that a patient's examples do not count as independent. For
+a number it is Welch's test of the logarithm of the mean absolute error, with variances by patient.
 Bonferroni's correction over all groups and figures keeps the chance of any false alarm in a report below `ALPHA`.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fedcore.analyses.evaluation.groups import FIGURES, ByGroup
-from fedcore.analyses.evaluation.intervals import effective_trials
+from fedcore.analyses.evaluation.groups import ByGroup, figures_of
+from fedcore.analyses.evaluation.intervals import effective_trials, variance_by_patient
 from fedcore.problems.patients import Moments
 
 ALPHA = 0.05
 NOTABLE = 0.05  # a smaller gap is not worth a finding, however sure it is
+NOTABLE_RATIO = 1.1  # the same for two mean errors
+TESTED = ("accuracy", "sensitivity", "specificity", "mae")
 
 
 class Gap(NamedTuple):
@@ -23,25 +27,41 @@ class Gap(NamedTuple):
     others: float
     p: float
 
+    @property
+    def is_notable(self) -> bool:
+        return self.own >= NOTABLE_RATIO * self.others if self.figure == "mae" else self.others - self.own >= NOTABLE
 
-def gaps(by_group: ByGroup) -> list[Gap]:
+
+def gaps(by_group: ByGroup, task: str = "multiclass") -> list[Gap]:
     """The groups that are really worse, with corrected p-values."""
-    tested = [gap for column, groups in by_group.items() for gap in _compared(column, groups)]
+    tested = [gap for column, groups in by_group.items() for gap in _compared(column, groups, task)]
     corrected = (gap._replace(p=gap.p * len(tested)) for gap in tested)
-    return [gap for gap in corrected if gap.p < ALPHA and gap.others - gap.own >= NOTABLE]
+    return [gap for gap in corrected if gap.p < ALPHA and gap.is_notable]
 
 
-def _compared(column: str, groups: dict[str, list[Moments]]) -> Iterator[Gap]:
+def _compared(column: str, groups: dict[str, list[Moments]], task: str) -> Iterator[Gap]:
     """Accuracy also follows a group's mix of classes, so sensitivity and specificity replace it where they exist."""
     for group, figures in groups.items():
         pairs = {}
-        for index, name in enumerate(FIGURES[:3]):
+        for index, name in enumerate(figures_of(task)):
             others = [moments[index] for other, moments in groups.items() if other != group and moments[index].trials]
-            if figures[index].trials and others:
+            if name in TESTED and figures[index].trials and others:
                 pairs[name] = figures[index], Moments(*map(sum, zip(*others, strict=True)))
         for name, (own, rest) in pairs.items():
             if name != "accuracy" or len(pairs) == 1:
-                yield Gap(column, group, name, own.hits / own.trials, rest.hits / rest.trials, _p_of_worse(own, rest))
+                p = _p_of_larger_error(own, rest) if name == "mae" else _p_of_worse(own, rest)
+                yield Gap(column, group, name, own.hits / own.trials, rest.hits / rest.trials, p)
+
+
+def _p_of_larger_error(own: Moments, rest: Moments) -> float:
+    from scipy.special import stdtr
+
+    if (patients := min(own.patients, rest.patients)) < 2 or min(own.hits, rest.hits) <= 0:
+        return 1
+    means = [side.hits / side.trials for side in (own, rest)]
+    variances = (variance_by_patient(side) * side.patients / (side.patients - 1) for side in (own, rest))
+    error = math.sqrt(sum(variance / mean**2 for variance, mean in zip(variances, means, strict=True)))
+    return float(stdtr(patients - 1, math.log(means[1] / means[0]) / error)) if error else 1
 
 
 def _p_of_worse(own: Moments, rest: Moments) -> float:

@@ -5,7 +5,7 @@ Groups get proportions and no histogram of scores, which would tie a single exam
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -14,23 +14,26 @@ from fedcore.analyses.census.workflow import Census
 from fedcore.analyses.evaluation.pooling import Pooled
 from fedcore.analyses.evaluation.small_classes import secure
 from fedcore.analyses.evaluation.tasks import Evaluate
+from fedcore.bus.codec import MalformedError
 from fedcore.core.values import Array, Value
 from fedcore.data.manifest import SPLITS, Example
 from fedcore.data.patients import patient_numbers
-from fedcore.problems.multiclass import RATES, Cases
-from fedcore.problems.patients import Moments, count_patients, moments_of
+from fedcore.models.predicting import problem_of
+from fedcore.problems.cases import RATES, Cases
+from fedcore.problems.patients import Moments, count_patients, moments_of_ratio
 from fedcore.protocol.federation import Federation
 from fedcore.protocol.site import Site
-from fedcore.protocol.sums import Bounds, Counts
+from fedcore.protocol.sums import Counts
 from fedcore.protocol.tasks import R, Task, task
 
-FIGURES = ("accuracy", *RATES)  # all but the first only for two classes
+OF_CLASSES = ("accuracy", *RATES)  # the rates only for a positive class, or over all of several labels
+OF_VALUES = ("mae", "bias")
 MAX_NAMED = 3  # withheld groups in the name of the one that they form together
-ByGroup = dict[str, dict[str, list[Moments]]]  # by column and group, for each of the FIGURES. A withheld one is all 0.
+ByGroup = dict[str, dict[str, list[Moments]]]  # by column and group, for each figure. A withheld one is all 0.
 
 
 class GroupSums(Value):
-    moments: Annotated[Array, Bounds(low=0)]  # (groups, FIGURES, the fields of Moments)
+    moments: Array  # (groups, figures, the fields of Moments)
 
 
 class GroupCounts(Value):
@@ -80,7 +83,10 @@ class CountGroupPatients(_ByGroup[Counts]):
 
     def run(self, site: Site) -> Counts:
         examples, cases = self.test.cases(site)
-        return Counts(counts=_patients(self.groupings, _members(self.groupings, examples), cases, self.shown))
+        members, sides = _members(self.groupings, examples), cases.sides(self.test.model.card.positive)
+        if self.shown is None or sides is None:
+            return Counts(counts=count_patients(members, cases.patients)[:, None])
+        return Counts(counts=_patients_by_side(self.groupings, members, self.shown, sides, cases.patients))
 
     def zero(self) -> Counts:
         return Counts(counts=np.zeros((self.size, 1 if self.shown is None else 2), np.int64))
@@ -88,10 +94,11 @@ class CountGroupPatients(_ByGroup[Counts]):
 
 @task("EvaluateGroups")
 class EvaluateGroups(_ByGroup[GroupSums]):
-    """Each group's counts of right answers leave. Unless they are in a secure sum, small groups are left out."""
+    """Each group's right answers or errors leave as sums. Outside a secure sum, small groups are left out."""
 
     test: Evaluate
-    shown: Array | None = None  # (groups, FIGURES) that have enough patients at all sites together
+    # For each group: whether it has enough patients at all sites together, and whether its classes have too.
+    shown: Array | None = None
 
     def reads_small_groups(self) -> bool:
         return self.shown is not None or self.test.reads_small_groups()
@@ -101,7 +108,18 @@ class EvaluateGroups(_ByGroup[GroupSums]):
         return group_sums(self.groupings, *self.test.cases(site), positive, site.least_patients, self.shown)
 
     def zero(self) -> GroupSums:
-        return GroupSums(moments=np.zeros((self.size, len(FIGURES), len(Moments._fields)), np.int64))
+        figures = figures_of(self.test.model.card.task)
+        return GroupSums(moments=np.zeros((self.size, len(figures), len(Moments._fields))))
+
+    def validate_reply(self, reply: GroupSums) -> None:
+        """Only a bias has a sign."""
+        unsigned = [name != "bias" for name in figures_of(self.test.model.card.task)]
+        if (reply.moments[:, unsigned] < 0).any() or (reply.moments[..., 1] != reply.moments[..., 1].round()).any():
+            raise MalformedError("Its groups' counts are not counts.")
+
+
+def figures_of(task: str) -> tuple[str, ...]:
+    return OF_VALUES if task == "regression" else OF_CLASSES
 
 
 def group_sums(
@@ -113,18 +131,20 @@ def group_sums(
     shown: np.ndarray | None = None,
 ) -> GroupSums:
     """The sums of the `shown` figures, or else of those that have `least` patients among these examples."""
-    members, trials = _members(groupings, examples), [(cases.predicted == cases.labels, np.ones(len(examples), bool))]
-    trials += [(hit[:, positive or 0], trial[:, positive or 0]) for hit, trial in cases.rate_trials()]
+    members, sides = _members(groupings, examples), cases.sides(positive)
     if shown is None:
-        whole = publishable(groupings, _patients(groupings, members, cases, None), least)
-        by_class = None if positive is None else _patients(groupings, members, cases, whole)
-        shown = _figures_shown(groupings, whole, by_class, least)
+        whole = publishable(groupings, count_patients(members, cases.patients)[:, None], least)
+        by_class = None if sides is None else _patients_by_side(groupings, members, whole, sides, cases.patients)
+        shown = _shown(groupings, whole, by_class, least)
     else:  # the total less the shown groups gives the others together anyway, so they get figures too
         members, shown = _with_rest(groupings, members, shown[:, 0]), shown.copy()
         for _, places in _places(groupings):
             shown[places.stop - 1] = (shown[places][:-1] == shown[places][:-1, :1]).all(axis=0)
-    moments = [moments_of(hit[:, None], trial[:, None] & members, cases.patients) for hit, trial in trials]
-    return GroupSums(moments=np.stack(moments, axis=1) * shown[..., None].astype(bool))
+    moments = []
+    for name, (hits, trials) in cases.ratios(positive).items():
+        counted = members & shown[:, int(name in RATES)].astype(bool)
+        moments.append(moments_of_ratio(hits[:, None] * counted, trials[:, None] * counted, cases.patients))
+    return GroupSums(moments=np.stack(moments, axis=1).astype(float))
 
 
 def publishable(groupings: list[Grouping], patients: np.ndarray, least: int) -> np.ndarray:
@@ -146,9 +166,13 @@ def publishable(groupings: list[Grouping], patients: np.ndarray, least: int) -> 
     return shown
 
 
-def by_group(groupings: list[Grouping], sums: GroupSums) -> ByGroup:
-    """Names the sums. Withheld groups also form one together, with a name such as "f or x or not given"."""
-    rows = [[Moments(*moments) for moments in figures] for figures in sums.moments.tolist()]
+def by_group(groupings: list[Grouping], sums: GroupSums, spread: float = 1) -> ByGroup:
+    """Names the sums. Withheld groups also form one together, with a name such as "f or x or not given".
+
+    `spread` turns a number's standard units into its own.
+    """
+    scaled = sums.moments * np.array(Moments(spread, 1, spread**2, spread, 1, 1))
+    rows = [[_with_whole_counts(Moments(*moments)) for moments in figures] for figures in scaled.tolist()]
     found = {}
     for grouping, places in _places(groupings):
         *named, rest = rows[places]
@@ -161,17 +185,17 @@ def by_group(groupings: list[Grouping], sums: GroupSums) -> ByGroup:
 async def evaluate_groups(pooled: Pooled, census: Census, groupings: list[Grouping]) -> ByGroup | None:
     """Groups that are small at a site count through a secure sum, where there can be one. None if a site is lost."""
     fed, test, key, shown = pooled.fed, pooled.test, f"{pooled.key}.groups", None
-    least = max(census.sites[site].least_group for site in fed.sites)
+    card, least = test.model.card, max(census.sites[site].least_group for site in fed.sites)
     if least > 1 and (masked := secure(fed)):
         fed, count = masked, CountGroupPatients(groupings=groupings, test=test)
         if not (patients := await fed.sum_of_all(f"{key}-patients", count)):
             return None
         whole, by_class = publishable(groupings, patients.counts, least), None
-        if test.model.card.positive is not None:
+        if card.positive is not None or card.task == "multilabel":
             by_class = await fed.sum_of_all(f"{key}-classes", count.model_copy(update={"shown": whole}))
-        shown = _figures_shown(groupings, whole, by_class.counts if by_class else None, least)
+        shown = _shown(groupings, whole, by_class.counts if by_class else None, least)
     sums = await fed.sum_of_all(key, EvaluateGroups(groupings=groupings, test=test, shown=shown))
-    return by_group(groupings, sums) if sums else None
+    return by_group(groupings, sums, problem_of(card).scale.spread) if sums else None
 
 
 async def count_groups(fed: Federation, census: Census, groupings: list[Grouping]) -> GroupCounts:
@@ -188,16 +212,21 @@ async def count_groups(fed: Federation, census: Census, groupings: list[Grouping
     )
 
 
-def _figures_shown(groupings: list[Grouping], whole: np.ndarray, by_class: np.ndarray | None, least: int) -> np.ndarray:
-    in_detail = whole & (False if by_class is None else publishable(groupings, by_class, least))
-    return np.stack([whole, *[in_detail] * len(RATES)], axis=1)
+def _with_whole_counts(moments: Moments) -> Moments:
+    return moments._replace(
+        **{name: round(getattr(moments, name)) for name in ("trials", "trials_squared", "patients")}
+    )
 
 
-def _patients(groupings: list[Grouping], members: np.ndarray, cases: Cases, shown: np.ndarray | None) -> np.ndarray:
-    """Each group's patients. With `shown` they are by class, and the other groups count as each column's rest."""
-    if shown is None:
-        return count_patients(members, cases.patients)[:, None]
-    return count_patients(_with_rest(groupings, members, shown)[..., None] & cases.is_positive[:, None], cases.patients)
+def _shown(groupings: list[Grouping], whole: np.ndarray, by_class: np.ndarray | None, least: int) -> np.ndarray:
+    return np.stack([whole, whole & (False if by_class is None else publishable(groupings, by_class, least))], axis=1)
+
+
+def _patients_by_side(
+    groupings: list[Grouping], members: np.ndarray, shown: np.ndarray, sides: np.ndarray, patients: np.ndarray
+) -> np.ndarray:
+    """Each group's negative and positive patients. The groups that are not `shown` count as each column's rest."""
+    return count_patients(_with_rest(groupings, members, shown)[..., None] & sides[:, None], patients)
 
 
 def _with_rest(groupings: list[Grouping], members: np.ndarray, shown: np.ndarray) -> np.ndarray:

@@ -5,13 +5,14 @@ Where that effect is estimated, Student's t on the patients replaces the normal 
 """
 
 import math
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 
 from fedcore.problems import ranking
-from fedcore.problems.multiclass import f1_scores
 from fedcore.problems.patients import Moments
+from fedcore.problems.tallies import f1_scores
 
 Z = 1.959964
 RESAMPLES = 2000
@@ -22,6 +23,11 @@ class Estimate(NamedTuple):
     value: float
     low: float
     high: float
+
+    @property
+    def has_width(self) -> bool:
+        """An interval of no width says only that the patients were too few to show any spread."""
+        return self.high - self.low > 1e-6 * abs(self.value)
 
 
 def wilson(hits: float, trials: float) -> Estimate | None:
@@ -44,15 +50,33 @@ def proportion(moments: Moments) -> Estimate | None:
 
 def effective_trials(moments: Moments) -> float:
     """The number of independent trials that would give the proportion the variance that it has by patient."""
-    hits, trials, hits_squared, hits_by_trials, trials_squared, patients = map(float, moments)
+    hits, trials, _, _, trials_squared, patients = map(float, moments)
     if trials_squared <= trials:
         return trials
     if patients < 2 or not 0 < hits < trials:  # nothing shows the correlation, so it is taken to be complete
         return trials**2 / trials_squared
     share = hits / trials
-    variance = (hits_squared - 2 * share * hits_by_trials + share**2 * trials_squared) / trials**2
-    effect = max(1, variance * trials / (share * (1 - share)))
+    effect = max(1, variance_by_patient(moments) * trials / (share * (1 - share)))
     return max(trials / (effect * small_sample_factor(patients)), 1)
+
+
+def variance_by_patient(moments: Moments) -> float:
+    """The cluster-robust variance of a proportion or a mean."""
+    hits, trials, hits_squared, hits_by_trials, trials_squared, _ = map(float, moments)
+    ratio = hits / trials
+    return max(0, hits_squared - 2 * ratio * hits_by_trials + ratio**2 * trials_squared) / trials**2
+
+
+def symmetric(value: float, variance: float, patients: int) -> Estimate:
+    """Student's interval, from a variance that was estimated by patient."""
+    half_width = Z * math.sqrt(variance * small_sample_factor(patients))
+    return Estimate(value, value - half_width, value + half_width)
+
+
+def on_log_scale(value: float, variance: float, patients: int) -> Estimate:
+    """The same for a figure that cannot be negative, such as a mean error, whose estimates are skewed."""
+    factor = math.exp(min(50, symmetric(0, variance, patients).high / value)) if value > 0 else 1
+    return Estimate(value, value / factor, value * factor)
 
 
 def small_sample_factor(patients: float) -> float:
@@ -69,13 +93,33 @@ def auroc(counts: np.ndarray, effect: float = 1, patients: int | None = None) ->
         return None
     if (patients := patients or counts.sum(axis=0).min()) < 2 or counts.sum(axis=0).min() < 2:
         return Estimate(area, 0, 1)
-    if not 0 < area < 1:
-        return Estimate(area, *_widened(patients, area, area))
-    variance = sum(
-        np.average((values - area) ** 2, weights=side) / (side.sum() - 1)
+    return _on_logit_scale(area, effect * _delong_variance(counts), patients)
+
+
+def mean_auroc(by_class: list[np.ndarray], effect: float, patients: list[int]) -> Estimate | None:
+    """The mean AUROC of the classes that have one. `patients` are each one's on its smaller side."""
+    known = [(counts, size) for counts, size in zip(by_class, patients, strict=True) if counts.any(axis=0).all()]
+    if not known:
+        return None
+    area = fmean(ranking.auroc(counts) or 0 for counts, _ in known)
+    variance = sum(_delong_variance(counts) for counts, _ in known) / len(known) ** 2
+    balanced = len(known) ** 2 / sum(1 / size for _, size in known)
+    return _on_logit_scale(area, effect * small_sample_factor(balanced) * variance, balanced)
+
+
+def _delong_variance(counts: np.ndarray) -> float:
+    """A side with one example shows no variance, and gets that of a placement drawn at random."""
+    area = ranking.auroc(counts)
+    return sum(
+        np.average((values - area) ** 2, weights=side) / (side.sum() - 1) if side.sum() > 1 else 1 / 12
         for values, side in zip(ranking.placements(counts), counts.T, strict=True)
     )
-    factor = math.exp(min(50, Z * math.sqrt(effect * variance) / (area * (1 - area))))  # of the odds
+
+
+def _on_logit_scale(area: float, variance: float, patients: float) -> Estimate:
+    if not 0 < area < 1:
+        return Estimate(area, *_widened(patients, area, area))
+    factor = math.exp(min(50, Z * math.sqrt(variance) / (area * (1 - area))))  # of the odds
     low, high = (area / (area + (1 - area) * by) for by in (factor, 1 / factor))
     return Estimate(area, *_widened(patients, low, high))
 

@@ -8,7 +8,7 @@ from fedcore.analyses.evaluation.metrics import metrics_of_cases
 from fedcore.analyses.evaluation.workflow import EvaluationResult
 from fedcore.data.class_names import class_key
 from fedcore.data.manifest import Example
-from fedcore.problems.multiclass import Cases
+from fedcore.problems.cases import Cases
 
 
 def evaluate_locally(
@@ -17,5 +17,7 @@ def evaluate_locally(
     """It has all the examples' columns of groups. Numbers keep the bands that a run `agreed` on, so they compare."""
     bands = {class_key(grouping.column): grouping for grouping in agreed if grouping.edges}
     groupings = [bands.get(class_key(own.column), own) for own in agree([describe(examples, None, least=1)])]
-    groups = by_group(groupings, group_sums(groupings, examples, cases, positive)) if groupings else None
+    groups = (
+        by_group(groupings, group_sums(groupings, examples, cases, positive), cases.scale.spread) if groupings else None
+    )
     return EvaluationResult(**dict(metrics_of_cases(cases, positive)), by_site=None, by_group=groups)

@@ -1,17 +1,31 @@
-"""A classifier's test metrics, from the sites' summed statistics or from one site's own predictions."""
+"""A model's test metrics, from the sites' summed statistics or from one site's own predictions."""
 
 from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
-from fedcore.analyses.evaluation.intervals import Estimate, auroc, f1_intervals, proportion, small_sample_factor
+from fedcore.analyses.evaluation.errors import OF_GRADES, OF_VALUES, ErrorFigures, ErrorSummary
+from fedcore.analyses.evaluation.intervals import (
+    Estimate,
+    auroc,
+    f1_intervals,
+    mean_auroc,
+    proportion,
+    small_sample_factor,
+)
 from fedcore.core.values import Array, IfSet, Value
+from fedcore.problems.cases import RATES, Cases, ClassCases
+from fedcore.problems.decision import Decision
 from fedcore.problems.design_effects import Influences, Products
-from fedcore.problems.multiclass import RATES, Cases, ConfusionStats, Proportions, Scores
 from fedcore.problems.patients import Moments
 from fedcore.problems.ranking import Ranking, average_precision, curve
+from fedcore.problems.regression import GRID_EDGES, Errors, ValueCases
+from fedcore.problems.scores import Proportions, Scores
+from fedcore.problems.tallies import ConfusionStats, LabelStats
+from fedcore.problems.value_scale import ValueScale
 from fedcore.protocol.sums import Bounds
+from fedcore.spec.dataset import ProblemName
 
 MAX_CURVES = 30  # classes
 
@@ -30,28 +44,42 @@ class ClassMetrics(Value):
 
 
 class SetMetrics(NamedTuple):
-    """How the conformal prediction sets did."""
+    """How the conformal prediction sets did. For a number they are intervals, and their size is their width."""
 
     coverage: Estimate
     mean_size: float
-    empty: float  # the share of sets with no class
-    single: float  # and with one
+    empty: float = 0  # the share of sets with no class
+    single: float = 0  # and with one
+
+
+class Grid(NamedTuple):
+    """The examples by their true value, in rows, and their predicted one. The outer cells are open."""
+
+    edges: list[float]
+    counts: list[list[int]]
 
 
 class Metrics(Value):
-    accuracy: float
-    macro_f1: float | None  # None if a class is left out
-    weighted_f1: float
-    loss: float
+    """A regression has only `errors`, and none of the figures of classes."""
+
+    task: ProblemName = "multiclass"
     images: int
-    intervals: dict[str, tuple[float, float]]  # of accuracy, macro_f1 and weighted_f1
-    classes: list[ClassMetrics]
-    cells: list[tuple[int, int, int]]  # of the confusion matrix, if not empty: true class, predicted class, count
-    calibration_error: float
-    brier: float
-    reliability: list[tuple[int, float, float]]  # for each bin with images: how many, their accuracy and confidence
     patients: int | None = None  # None in the results of fedcore 0.1.0
+    loss: float
+    intervals: dict[str, tuple[float, float]]  # of those of accuracy, F1, mean AUROC and `errors` that have one
+    accuracy: float | None = None
+    macro_f1: float | None = None  # None if a class is left out
+    weighted_f1: float | None = None
+    classes: list[ClassMetrics] = Field(default_factory=list)
+    # Of the confusion matrix, those that are not empty: the true class, the predicted class and the count.
+    cells: list[tuple[int, int, int]] = Field(default_factory=list)
+    calibration_error: float | None = None
+    brier: float | None = None
+    # For each bin of probabilities that has any: how many, the share that came true, and their mean.
+    reliability: list[tuple[int, float, float]] = Field(default_factory=list)
     positive: int | None = None  # of two classes
+    errors: dict[str, float | None] = Field(default_factory=dict)  # of numbers or grades
+    grid: Grid | None = None
     sets: SetMetrics | None = None
     left_out: str | None = None  # why some examples are not in these figures
     doubts: list[str] = Field(default_factory=list)  # sentences on figures that are less exact than they should be
@@ -66,7 +94,7 @@ class Metrics(Value):
 
     def leaving_out(self, why: str | None) -> Self:
         """Without its macro figures, if there is a reason: a mean over some of the classes would flatter the model."""
-        intervals = {name: interval for name, interval in self.intervals.items() if name != "macro_f1"}
+        intervals = {name: interval for name, interval in self.intervals.items() if name not in ("macro_f1", "auroc")}
         return self.model_copy(update={"left_out": why, "macro_f1": None, "intervals": intervals}) if why else self
 
     @model_validator(mode="before")
@@ -82,78 +110,124 @@ class Metrics(Value):
 class ScoreSummary(Value):
     """What the metrics need of `Scores`, without the histograms, which can show whether an image is among them."""
 
-    tally: ConfusionStats
+    tally: ConfusionStats | LabelStats
     proportions: Proportions
     areas: Annotated[Array, Bounds(0, 1)]  # (classes, an AUROC's Estimate and the average precision), or 0 for none
+    mean_area: Annotated[Array, Bounds(0, 1)]  # the Estimate of several labels' mean AUROC, or 0 for none
     f1_effects: Annotated[Array, Bounds(low=0)]  # the design effects of macro and weighted F1
     calibration: Annotated[Array, Bounds(low=0)]  # as in `Scores`, or with no bins
     calibration_gap: Annotated[float, Bounds(low=0)]  # between correct predictions and confidence, summed over bins
     squared_error: Annotated[float, Bounds(low=0)]
+    grades: ErrorFigures | None = None
 
     @classmethod
     def of(cls, scores: Scores, ranking: Ranking, products: Products | None = None) -> Self:
         """Without `products`, each example is a patient of its own."""
-        classes, everyone = len(scores.tally.confusion), Moments(*scores.proportions.accuracy)
-        effects, areas = products.auroc_effects() if products else None, np.zeros((classes, 4))
-        for label in range(classes):
-            counts = ranking.of_class(label).counts
-            patients = min(Moments(*side).patients for side in scores.proportions.rates[label, :2])
+        by_class = [ranking.of_class(label).counts for label in range(scores.classes)]
+        smaller_sides = scores.proportions.rates[:, :2, -1].min(axis=1).tolist()  # in patients
+        effects, areas, mean = products.auroc_effects() if products else None, np.zeros((scores.classes, 4)), None
+        for label, (counts, patients) in enumerate(zip(by_class, smaller_sides, strict=True)):
             effect = 1 if effects is None else effects[label] * small_sample_factor(patients)
             if area := auroc(counts, effect, patients):
                 areas[label] = *area, average_precision(counts)
+        if isinstance(scores.tally, LabelStats):
+            mean = mean_auroc(by_class, products.mean_auroc_effect() if products else 1, smaller_sides)
         return cls(
             tally=scores.tally,
             proportions=scores.proportions,
             areas=areas.clip(0, 1),
-            f1_effects=products.f1_effects() * small_sample_factor(everyone.patients) if products else np.ones(2),
+            mean_area=np.array(mean or (0, 0, 0), float).clip(0, 1),
+            f1_effects=products.f1_effects() * small_sample_factor(scores.patients) if products else np.ones(2),
             calibration=scores.calibration,
             calibration_gap=np.abs(scores.calibration[:, 1] - scores.calibration[:, 2]).sum(),
             squared_error=scores.squared_error,
+            grades=scores.residuals and ErrorFigures.of(scores.residuals),
         )
 
-    @classmethod
-    def of_cases(cls, cases: Cases, scores: Scores) -> Self:
-        """The summary of predictions that are all at hand, and of their `scores`."""
-        ranking = Ranking.exact(cases.scores, cases.is_positive)
-        influences = Influences.of(scores.tally.confusion, ranking) if has_repeats(scores) else None
-        return cls.of(scores, ranking, influences.products(cases) if influences else None)
+
+def summary_of(statistic: Scores | Errors, cases: Cases) -> ScoreSummary | ErrorSummary:
+    """The summary of predictions that are all at hand, and of their `statistic`."""
+    if isinstance(statistic, Errors):
+        return ErrorSummary.of(statistic)
+    assert isinstance(cases, ClassCases)
+    ranking = Ranking.exact(cases.scores, cases.is_positive)
+    products = Influences.of(statistic.tally, ranking).products(cases) if are_correlated(statistic) else None
+    return ScoreSummary.of(statistic, ranking, products)
 
 
-def has_repeats(scores: Scores) -> bool:
-    """Whether some patient has several examples."""
-    everyone = Moments(*scores.proportions.accuracy)
-    return bool(everyone.patients < everyone.trials)
+def are_correlated(scores: Scores) -> bool:
+    """Whether some patient counts several times: with several examples, or with several labels."""
+    return scores.patients < scores.tally.examples or isinstance(scores.tally, LabelStats)
 
 
 def metrics_of(summary: ScoreSummary, positive: int | None = None, ranking: Ranking | None = None) -> Metrics:
     """The test metrics of at least one example. With the `ranking`, they have curves."""
-    confusion, proportions = summary.tally.confusion, summary.proportions
-    images, everyone, plain = int(confusion.sum()), Moments(*proportions.accuracy), summary.tally.metrics()
-    accuracy, patients = proportion(everyone) or Estimate(0, 0, 1), proportions.rates[:, 0, -1]
+    tally, proportions, classes = summary.tally, summary.proportions, len(summary.areas)
+    images, everyone = tally.examples, Moments(*proportions.accuracy)
     coverage, (empty, single, members) = proportion(Moments(*proportions.coverage)), proportions.set_sizes / images
-    shown = ranking if len(confusion) <= MAX_CURVES else None
+    intervals, cells = {"accuracy": (proportion(everyone) or Estimate(0, 0, 1))[1:]}, []
+    if isinstance(tally, ConfusionStats):
+        claims, squares = images, images * (2 if classes == 2 else 1)  # as scikit-learn scales the Brier score
+        intervals |= f1_intervals(tally.confusion, summary.f1_effects, proportions.rates[:, 0, -1])
+        cells = _cells_of(tally.confusion)
+    else:
+        claims = squares = images * classes
+        intervals |= {"auroc": tuple(summary.mean_area[1:])} if summary.mean_area.any() else {}
+    errors, of_errors = _apart(summary.grades.named(OF_GRADES) if summary.grades else {})
     return Metrics(
-        **plain.model_dump(exclude={"auroc"}),
+        task="multilabel" if isinstance(tally, LabelStats) else "ordinal" if summary.grades else "multiclass",
+        **tally.metrics().model_dump(include={"accuracy", "macro_f1", "weighted_f1", "loss"}),
         images=images,
         patients=everyone.patients,
         positive=positive,
-        intervals={"accuracy": accuracy[1:], **f1_intervals(confusion, summary.f1_effects, patients)},
-        classes=[_of_class(summary, label, images, shown) for label in range(len(confusion))],
-        cells=_cells_of(confusion),
-        calibration_error=summary.calibration_gap / images,
-        brier=summary.squared_error / images / (2 if len(confusion) == 2 else 1),  # as scikit-learn scales it
+        intervals=intervals | of_errors,
+        classes=[_of_class(summary, label, ranking if classes <= MAX_CURVES else None) for label in range(classes)],
+        cells=cells,
+        errors=errors,
+        calibration_error=summary.calibration_gap / claims,
+        brier=summary.squared_error / squares,
         reliability=[(int(count), hits / count, total / count) for count, hits, total in summary.calibration if count],
         sets=SetMetrics(coverage, members, empty, single) if coverage else None,
     )
 
 
+def metrics_of_errors(
+    summary: ErrorSummary, scale: ValueScale, decision: Decision, grid: np.ndarray | None = None
+) -> Metrics:
+    """A regression's test metrics of at least one example, in the value's own units."""
+    errors, intervals = _apart(summary.figures.named(OF_VALUES, scale.spread))
+    coverage, half_width = proportion(Moments(*summary.coverage)), decision.half_width() or 0
+    return Metrics(
+        task="regression",
+        images=summary.tally.examples,
+        patients=summary.patients,
+        loss=summary.tally.metrics(scale.spread).loss,
+        errors=errors,
+        intervals=intervals,
+        grid=None if grid is None else Grid(scale.in_units(GRID_EDGES).tolist(), grid.tolist()),
+        sets=SetMetrics(coverage, 2 * half_width * scale.spread) if coverage else None,
+    )
+
+
 def metrics_of_cases(cases: Cases, positive: int | None = None) -> Metrics:
-    summary = ScoreSummary.of_cases(cases, Scores.of(cases.logits, cases.labels, cases.patients, cases.decision))
+    if isinstance(cases, ValueCases):
+        errors = Errors.of(cases)
+        return metrics_of_errors(ErrorSummary.of(errors), cases.scale, cases.decision, errors.grid)
+    assert isinstance(cases, ClassCases)
+    summary = summary_of(Scores.of(cases), cases)
+    assert isinstance(summary, ScoreSummary)
     return metrics_of(summary, positive, Ranking.exact(cases.scores, cases.is_positive))
 
 
-def _of_class(summary: ScoreSummary, label: int, of_all: int, ranking: Ranking | None) -> ClassMetrics:
-    images, (*area, precision) = summary.tally.confusion[label].sum(), summary.areas[label]
+def _apart(estimates: dict[str, Estimate | None]) -> tuple[dict[str, float | None], dict[str, tuple[float, float]]]:
+    """The values, and the intervals."""
+    values = {name: found.value if found else None for name, found in estimates.items()}
+    return values, {name: found[1:] for name, found in estimates.items() if found and found.has_width}
+
+
+def _of_class(summary: ScoreSummary, label: int, ranking: Ranking | None) -> ClassMetrics:
+    images, (*area, precision) = summary.tally.positives[label], summary.areas[label]
+    of_all = summary.tally.examples
     rates = zip(RATES, summary.proportions.rates[label], strict=True)
     has_both_sides, counts = 0 < images < of_all, ranking.of_class(label).counts if ranking else np.zeros((0, 2))
     return ClassMetrics(

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from fedcore.analyses.evaluation.small_classes import Inclusion, secure
 from fedcore.analyses.evaluation.tasks import CountScores, Evaluate, ModelTask, SumInfluences
 from fedcore.problems.design_effects import Influences, Products
-from fedcore.problems.multiclass import Scores
 from fedcore.problems.ranking import MAX_SPLITS, Ranking
+from fedcore.problems.regression import Errors
+from fedcore.problems.scores import Scores
 from fedcore.protocol.federation import Federation, WaitFor
 from fedcore.protocol.tasks import R
 
@@ -18,12 +19,13 @@ class Pooled(NamedTuple):
     fed: Federation  # the sites that are in it
     key: str
     test: Evaluate
-    scores: Scores
+    scores: Scores | Errors
     inclusion: Inclusion
 
     async def ranking(self) -> Ranking:
         """Splits the histograms' bins until AUROC and average precision are exact enough, or a site is lost."""
-        ranking, classes = self.scores.ranking(), len(self.scores.tally.confusion)
+        assert isinstance(self.scores, Scores)
+        ranking, classes = self.scores.ranking(), self.scores.classes
         for passes in range(MAX_SPLITS):
             if not len((bins := await asyncio.to_thread(ranking.to_split, classes, passes)).lows):
                 break
@@ -35,7 +37,8 @@ class Pooled(NamedTuple):
         return ranking
 
     async def products(self, ranking: Ranking) -> Products | None:
-        influences = await asyncio.to_thread(Influences.of, self.scores.tally.confusion, ranking)
+        assert isinstance(self.scores, Scores)
+        influences = await asyncio.to_thread(Influences.of, self.scores.tally, ranking)
         return await self.fed.sum_of_all(f"{self.key}.variances", SumInfluences(test=self.test, influences=influences))
 
 

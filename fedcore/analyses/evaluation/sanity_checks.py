@@ -12,6 +12,7 @@ from fedcore.analyses.evaluation.tasks import CountPredictions
 from fedcore.core.errors import InputError, listing
 from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.models.outputs import IMAGENET_WIDTH, output_name
+from fedcore.models.predicting import problem_named
 from fedcore.protocol.federation import Federation
 from fedcore.spec.experiment import Spec
 
@@ -36,6 +37,33 @@ def check_kind(card: ModelConfig, census: Census, spec: Spec) -> None:
             raise InputError(f"spec.{name} is for images, and {card.architecture} reads texts. Remove it.")
 
 
+def check_task(card: ModelConfig, spec: Spec) -> None:
+    """Raises for a setting that has no meaning for the run's task, which may be known only from the sites' data."""
+    train, evaluation, is_value = spec.train, spec.evaluation, card.task == "regression"
+    if train and train.select_by and train.select_by not in (metrics := problem_named(card.task).selects_by):
+        raise InputError(
+            f"spec.train.selectBy cannot be {train.select_by} for the task {card.task}. Choose {listing(metrics, 10)}."
+        )
+    losses = [train.loss, *(override.loss for override in train.overrides or ())] if train else []
+    for field, is_set, fits in [
+        ("train.classWeights", train and train.class_weights, not is_value),
+        ("train.labelSmoothing", train and train.label_smoothing, not is_value),
+        ("train.loss", "focal" in losses, not is_value),
+        ("evaluation.recalibrate", evaluation.recalibrate, not is_value),
+        ("evaluation.operatingPoint", evaluation.operating_point, not is_value),
+        ("evaluation.positive", evaluation.positive, card.has_one_class),
+        ("evaluation.predictionSets", evaluation.prediction_sets, card.task != "multilabel"),
+    ]:
+        if is_set and not fits:
+            raise InputError(f"spec.{field} does not apply to the task {card.task}. Remove it.")
+    for field, given in (("positive", evaluation.positive), ("operatingPoint", evaluation.operating_point)):
+        if given is not None and card.has_one_class and len(card.classes) != 2:
+            raise InputError(
+                f"spec.evaluation.{field} is for two classes, and the run has {len(card.classes)}. "
+                "Remove it, or choose two in spec.classes."
+            )
+
+
 def check_validation(census: Census, card: ModelConfig, spec: Spec) -> None:
     """Raises if something is to be set on validation data that the sites do not have."""
     validators, point = census.sites_with_any("val"), spec.evaluation.operating_point
@@ -44,7 +72,7 @@ def check_validation(census: Census, card: ModelConfig, spec: Spec) -> None:
     if point and card.positive is not None:
         name = card.classes[card.positive if point.sensitivity else 1 - card.positive]
         held = [census.sites[site] for site in validators]
-        if not any(own.totals or own.withholds_in("val") or own.images["val"].get(name) for own in held):
+        if not any(own.names or own.withholds_in("val") or own.images["val"].get(name) for own in held):
             raise InputError(f'spec.evaluation.operatingPoint needs validation examples of "{name}". Add some.')
 
 

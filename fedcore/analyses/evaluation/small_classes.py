@@ -15,7 +15,8 @@ from fedcore.analyses.evaluation.tasks import Evaluate, Retest, withheld
 from fedcore.core.errors import listing
 from fedcore.core.values import Array, Value
 from fedcore.data.manifest import Split
-from fedcore.data.patients import count_patients
+from fedcore.data.small_groups import patients_by_stratum
+from fedcore.data.targets import BAR, strata_of
 from fedcore.protocol.federation import Federation
 from fedcore.protocol.site import Site
 from fedcore.protocol.sums import Bounds
@@ -28,7 +29,7 @@ TOO_FEW_PATIENTS = "The sites' policies withhold examples of {classes}, whose pa
 
 
 class PatientCounts(Value):
-    everyone: Annotated[Array, Bounds(low=0)]  # (classes,)
+    everyone: Annotated[Array, Bounds(low=0)]  # (strata,)
     withheld: Annotated[Array, Bounds(low=0)]
 
 
@@ -40,17 +41,23 @@ class CountPatients(Retest[PatientCounts]):
         return True
 
     def run(self, site: Site) -> PatientCounts:
-        classes, splits, counts = self.test.model.card.classes, self.test.splits, self.zero()
-        small = withheld(site, splits, classes)
+        card, splits, counts = self.test.model.card, self.test.splits, self.zero()
+        small = withheld(site, splits, classes := card.classes)
         for totals, examples in [
             (counts.withheld, small),
             (counts.everyone, site.data.examples(*splits, classes=classes) + small),
         ]:
-            totals[:] = [count_patients(one for one in examples if one.label == name) for name in classes]
+            patients = patients_by_stratum(examples, classes, card.task)
+            totals[:] = [patients.get(stratum, 0) for stratum in self.strata]
         return counts
 
     def zero(self) -> PatientCounts:
-        return PatientCounts(everyone=np.zeros(self.classes, np.int64), withheld=np.zeros(self.classes, np.int64))
+        everyone, small = np.zeros((2, len(self.strata)), np.int64)
+        return PatientCounts(everyone=everyone, withheld=small)
+
+    @property
+    def strata(self) -> list[str]:
+        return strata_of(self.test.model.card.classes, self.test.model.card.task)
 
 
 class Inclusion(NamedTuple):
@@ -89,16 +96,19 @@ async def include_small_classes(
     if not (masked := secure(fed)):
         return none
     is_usual = fed.protection.masks_totals  # else the run has not agreed to wait for a secure sum's majority
-    counts = await masked.sum(key, CountPatients(test=test), "quorum" if is_usual else "those present")
+    counts = await masked.sum(key, count := CountPatients(test=test), "quorum" if is_usual else "those present")
     sites = (await masked.attendance(key)).counted
     if not secure(fed.among(sites)) or not (is_usual or sites == fed.sites):
         return none.given_up()
-    least, names = max(census.sites[site].least_group for site in withholding), np.array(test.model.card.classes)
+    least, names = max(census.sites[site].least_group for site in withholding), np.array(count.strata)
     is_safe = (counts.withheld if is_read_again else counts.everyone) >= least
     is_counted, lost = (counts.withheld > 0) & is_safe, names[(counts.withheld > 0) & ~is_safe].tolist()
     lacking = dict(zip(names[is_counted].tolist(), least - counts.withheld[is_counted], strict=True))
-    left_out = TOO_FEW_PATIENTS.format(classes=listing(lost)) if lost else None
-    return Inclusion(sites, list(lacking), withholding, _to_hide(census, sites, test.splits, lacking), left_out)
+    left_out = TOO_FEW_PATIENTS.format(classes=listing(name.replace(BAR, "not ") for name in lost)) if lost else None
+    counted = list(lacking)
+    if lacking and test.model.card.task == "multilabel":  # its examples are in many strata, so all count or none
+        counted, lacking = ([], {}) if lost else (test.model.card.classes, lacking)
+    return Inclusion(sites, counted, withholding, _to_hide(census, sites, test.splits, lacking), left_out)
 
 
 def _to_hide(census: Census, sites: list[str], splits: list[Split], lacking: dict[str, int]) -> list[str]:
@@ -108,7 +118,7 @@ def _to_hide(census: Census, sites: list[str], splits: list[Split], lacking: dic
     for name, patients in lacking.items():
         for site in sorted(by_size, key=lambda site: site not in hidden):
             held = census.sites[site]
-            if patients > 0 and any(held.images.get(split, {}).get(name) for split in splits):
+            if patients > 0 and any(held.count_in(name, split) for split in splits):
                 hidden += [site] * (site not in hidden)
                 patients -= held.least_group  # it has at least as many, or it would withhold them too
     return sorted(hidden)

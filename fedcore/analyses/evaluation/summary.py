@@ -6,8 +6,8 @@ from statistics import fmean
 from pydantic.alias_generators import to_camel
 
 from fedcore.analyses.evaluation.group_gaps import gaps
-from fedcore.analyses.evaluation.groups import FIGURES, ByGroup, GroupCounts
-from fedcore.analyses.evaluation.intervals import Estimate, proportion
+from fedcore.analyses.evaluation.groups import OF_VALUES, ByGroup, GroupCounts, figures_of
+from fedcore.analyses.evaluation.intervals import Estimate, on_log_scale, proportion, symmetric, variance_by_patient
 from fedcore.analyses.evaluation.metrics import ClassMetrics, Metrics
 from fedcore.analyses.evaluation.workflow import Evaluation, EvaluationResult
 from fedcore.core.errors import listing
@@ -31,6 +31,7 @@ SMALL_GROUP = (
     "The group has no examples here, or too few patients for a site's policy, or is withheld so that a smaller group "
     "cannot be worked out from the rest."
 )
+ALL_ALIKE = "The examples all have the same true value."
 SMALL_CLASS = "Figures by class are withheld where they would give away too few patients for a site's policy."
 
 
@@ -51,22 +52,26 @@ def of_result(result: EvaluationResult, classes: list[str]) -> Json:
     positive = None if result.positive is None else classes[result.positive]
     return pooled | {
         "bySite": {site: _of_metrics(metrics, classes, len(sites)) for site, metrics in sites.items()} or None,
-        "byGroup": _of_groups(result.by_group, positive) if result.by_group else None,
+        "byGroup": _of_groups(result.by_group, result.task, positive) if result.by_group else None,
     }
 
 
 def of_decision(card: ModelConfig, spec: EvaluationSpec, evaluation: Evaluation) -> Json | None:
     """The model's decision rule, if any of it was fitted, in this run or in the one that the model came from."""
-    rule, fitted, point = card.rule, evaluation.fitted, spec.operating_point
-    if rule.temperature == 1 and rule.threshold is None and rule.set_threshold is None:
+    rule, fitted, point, scale = card.rule, evaluation.fitted, spec.operating_point, card.value_scale
+    if rule.temperature == 1 and rule.threshold is None and rule.set_threshold is None and not rule.thresholds:
         return None
     return {
         "temperature": rule.temperature,
         "positive": None if card.positive is None else card.classes[card.positive],
         "threshold": rule.threshold,
-        "target": point.model_dump(exclude_none=True) if point and rule.threshold is not None else None,
+        "thresholds": rule.thresholds and dict(zip(card.classes, rule.thresholds, strict=True)),
+        "target": point.model_dump(exclude_none=True)
+        if point and (rule.thresholds or rule.threshold is not None)
+        else None,
         "coverage": rule.coverage,
-        "setThreshold": rule.set_threshold,
+        "setThreshold": None if scale else rule.set_threshold,
+        "halfWidth": scale.spread * half if scale and (half := rule.half_width()) is not None else None,
         "validation": fitted and {"images": fitted.images, "patients": fitted.patients},
     }
 
@@ -76,7 +81,8 @@ def warnings(evaluation: Evaluation) -> Iterator[str]:
     for part, name in PARTS.items():
         if result := getattr(evaluation, part):
             if result.left_out:
-                yield f"The {name} figures lack some examples, so no mean over classes is given. {result.left_out}"
+                no_means = ", so no mean over classes is given" * bool(result.classes)
+                yield f"The {name} figures lack some examples{no_means}. {result.left_out}"
             yield from (doubt if part == "test" else f"In the {name} figures: {doubt}" for doubt in result.doubts)
 
 
@@ -89,26 +95,49 @@ def confusion_cells(metrics: Json) -> list[list[int]]:
 
 def _of_metrics(metrics: Metrics, classes: list[str], matrices: int = 1) -> Json:
     """`matrices` is how many such sets of metrics are written side by side."""
+    written = _of_classes(metrics, classes, matrices) if metrics.classes else _of_values(metrics)
+    intervals = {to_camel(name): list(interval) for name, interval in metrics.intervals.items()}
+    return written | {
+        "task": metrics.task,
+        **metrics.errors,
+        "loss": metrics.loss,
+        "images": metrics.images,
+        "patients": metrics.patients,
+        "intervals": intervals | written["intervals"],
+        "whyNull": written["whyNull"] | {name: ALL_ALIKE for name, value in metrics.errors.items() if value is None},
+    }
+
+
+def _of_values(metrics: Metrics) -> Json:
+    return {
+        "intervals": {},
+        "whyNull": {},
+        "grid": metrics.grid and metrics.grid._asdict(),
+        "predictionSets": (sets := metrics.sets) and _written({"coverage": sets.coverage}) | {"width": sets.mean_size},
+    }
+
+
+def _of_classes(metrics: Metrics, classes: list[str], matrices: int) -> Json:
+    has_matrix = metrics.task != "multilabel"
     is_whole = len(classes) <= FEW_CLASSES or matrices * len(classes) ** 2 <= MAX_CELLS
-    cells = {} if is_whole else {"confusionCells": [list(cell) for cell in metrics.cells]}
+    cells = {"confusionCells": [list(cell) for cell in metrics.cells]} if has_matrix and not is_whole else {}
     by_class = {name: _of_class(own, name) for name, own in zip(classes, metrics.classes, strict=True)}
     for own in by_class.values() if metrics.patients is None else ():
         own["whyNull"] = own.get("whyNull", {}) | NOT_STORED
     positive = None if metrics.positive is None else classes[metrics.positive]
     overall = _means(by_class, metrics.left_out) if positive is None else by_class[positive]
-    intervals = {to_camel(name): list(interval) for name, interval in metrics.intervals.items()}
     why_null = dict.fromkeys(("macroF1", "balancedAccuracy"), metrics.left_out) if metrics.left_out else {}
+    if metrics.weighted_f1 is None:
+        why_null |= dict.fromkeys(("macroF1", "weightedF1"), "No example has any label.")
     return {
-        **{to_camel(name): getattr(metrics, name) for name in ("accuracy", "macro_f1", "weighted_f1", "loss")},
-        "balancedAccuracy": _means(by_class, metrics.left_out)["sensitivity"],
+        **{to_camel(name): getattr(metrics, name) for name in ("accuracy", "macro_f1", "weighted_f1")},
+        **({"balancedAccuracy": _means(by_class, metrics.left_out)["sensitivity"]} if has_matrix else {}),
         "positive": positive,
         **{name: overall[name] for name in BY_CLASS},
-        "images": metrics.images,
-        "patients": metrics.patients,
-        "intervals": intervals | overall["intervals"],
+        "intervals": overall["intervals"],
         "whyNull": why_null | overall.get("whyNull", {}) | (NOT_STORED if metrics.patients is None else {}),
         "byClass": {name: own for name, own in by_class.items() if is_whole or matrices == 1 or own["images"]},
-        "confusion": metrics.confusion if is_whole else None,
+        "confusion": metrics.confusion if has_matrix and is_whole else None,
         **cells,
         "curves": {name: _curves(own.curve) for name, own in zip(classes, metrics.classes, strict=True) if own.curve},
         "calibration": {
@@ -143,7 +172,11 @@ def _means(by_class: dict[str, Json], left_out: str | None) -> Json:
 
 def _written(estimates: dict[str, Estimate | None]) -> Json:
     values = {name: estimate.value if estimate else None for name, estimate in estimates.items()}
-    return values | {"intervals": {name: list(estimate[1:]) for name, estimate in estimates.items() if estimate}}
+    return values | {
+        "intervals": {
+            name: list(estimate[1:]) for name, estimate in estimates.items() if estimate and estimate.has_width
+        }
+    }
 
 
 def _curves(points: list[tuple[int, int]]) -> Json:
@@ -165,20 +198,29 @@ def _of_counts(counts: GroupCounts) -> Json:
     }
 
 
-def _of_groups(by_group: ByGroup, positive: str | None) -> Json:
+def _of_groups(by_group: ByGroup, task: str, positive: str | None) -> Json:
+    names = figures_of(task) if positive or task in ("multilabel", "regression") else ("accuracy",)
     written = {
-        column: {group: _of_group(figures, positive) for group, figures in groups.items()}
+        column: {group: _of_group(dict(zip(names, own, strict=False)), positive) for group, own in groups.items()}
         for column, groups in by_group.items()
     }
-    for gap in gaps(by_group):
+    for gap in gaps(by_group, task):
         written[gap.column][gap.group]["worse"][gap.figure] = {"others": gap.others, "p": gap.p}
     return written
 
 
-def _of_group(figures: list[Moments], positive: str | None) -> Json:
-    whole, names = figures[0], FIGURES if positive else FIGURES[:1]
-    estimates = {name: proportion(moments) for name, moments in zip(names, figures, strict=False)}
-    withheld = None if any(moments.trials for moments in figures[1:]) else SMALL_CLASS if whole.trials else SMALL_GROUP
-    why_null = {name: withheld or UNDEFINED[name].format(positive) for name, found in estimates.items() if not found}
+def _of_group(figures: dict[str, Moments], positive: str | None) -> Json:
+    whole, *rates = figures.values()
+    estimates = {name: _estimate(name, moments) for name, moments in figures.items()}
+    withheld = None if any(moments.trials for moments in rates) else SMALL_CLASS if whole.trials else SMALL_GROUP
+    undefined = (name for name, found in estimates.items() if not found)
+    why_null = {name: withheld or UNDEFINED[name].format(positive or "positive") for name in undefined}
     counts = {"images": whole.trials or None, "patients": whole.patients or None}
     return counts | _written(estimates) | {"whyNull": why_null, "worse": {}}
+
+
+def _estimate(name: str, moments: Moments) -> Estimate | None:
+    if name not in OF_VALUES or not moments.trials:
+        return proportion(moments)
+    interval = symmetric if name == "bias" else on_log_scale
+    return interval(moments.hits / moments.trials, variance_by_patient(moments), moments.patients)

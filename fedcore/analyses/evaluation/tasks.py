@@ -1,24 +1,25 @@
 """Evaluation's tasks: a site runs a model on its own examples, and sends summable statistics of the predictions."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
 import numpy as np
 
-from fedcore.analyses.evaluation.metrics import ScoreSummary
+from fedcore.analyses.evaluation.metrics import ErrorSummary, ScoreSummary, summary_of
 from fedcore.core.errors import FedcoreError
 from fedcore.core.values import Array, IfSet, Value
-from fedcore.data.class_names import spelt_as
 from fedcore.data.manifest import Example, Split
-from fedcore.data.patients import patient_numbers
+from fedcore.data.targets import labels_in
 from fedcore.models.classifier import Classifier, Weights
 from fedcore.models.predicting import problem_of
 from fedcore.models.tensor_files import weights_digest
-from fedcore.problems.base import Metric
+from fedcore.problems.cases import Cases, ClassCases
 from fedcore.problems.decision import ARGMAX
 from fedcore.problems.design_effects import Influences, Products
-from fedcore.problems.multiclass import Cases, ConfusionStats, Scores
 from fedcore.problems.ranking import Bins, histogram
+from fedcore.problems.regression import Errors
+from fedcore.problems.scores import Scores
+from fedcore.problems.tallies import Tally
 from fedcore.protocol.site import Site, staged
 from fedcore.protocol.sums import Bounds, Counts
 from fedcore.protocol.tasks import R, Task, task
@@ -48,43 +49,45 @@ class ModelTask(Task[R]):
         return bool(self.small_classes)
 
     def _cases(self, site: Site, splits: list[Split]) -> tuple[list[Example], Cases]:
-        card = self.model.card
-        small = [one for one in withheld(site, splits, card.classes) if one.label in (self.small_classes or ())]
+        card, counted = self.model.card, set(self.small_classes or ())
+        small = withheld(site, splits, card.classes) if counted else []
+        small = [example for example in small if counted.issuperset(labels_in(example.label, site.data.manifest.task))]
         examples = [one for split in splits for one in site.data.examples(split, classes=card.classes)] + small
-        index = {name: label for label, name in enumerate(card.classes)}
-        labels = np.array([index[example.label] for example in examples], np.int64)
         logits = _logits(personalised(self.model, site), site, splits, small, self.has_fixed_features)
-        return examples, Cases(logits, labels, np.array(patient_numbers(examples), np.int64), card.rule)
+        return examples, problem_of(card).cases(logits, examples, card.classes)
 
 
 @task("Validate")
-class Validate(ModelTask[ConfusionStats]):
-    """Evaluates the validation split. A confusion matrix and a summed loss leave the site."""
+class Validate(ModelTask[Tally]):
+    """Evaluates the validation split. A summed loss leaves the site, with confusion matrices or summed errors."""
 
-    def run(self, site: Site) -> ConfusionStats:
-        _, cases = self._cases(site, ["val"])
-        return _metric(self.model, "validation").of(cases.logits, cases.labels)
+    def run(self, site: Site) -> Tally:
+        return problem_of(self.model.card).metrics["validation"].of(self._cases(site, ["val"])[1])
 
-    def zero(self) -> ConfusionStats:
-        return _metric(self.model, "validation").zero(len(self.model.card.classes))
+    def zero(self) -> Tally:
+        return problem_of(self.model.card).zero("validation", self.model.card.classes)
 
 
 @task("Examine")
-class Evaluate(ModelTask[Scores]):
-    """Tests the model. A confusion matrix, a summed loss, sums by patient and histograms of scores leave the site."""
+class Evaluate(ModelTask[Scores | Errors]):
+    """Tests the model. What validation sends leaves, with sums by patient and histograms of scores or of values."""
 
     splits: list[Split]
 
     def cases(self, site: Site) -> tuple[list[Example], Cases]:
         return self._cases(site, self.splits)
 
-    def run(self, site: Site) -> Scores:
-        _, cases = self.cases(site)
-        scores: Scores = _metric(self.model, "test").of(cases.logits, cases.labels, cases.patients)
-        return scores.with_small_bins_rounded(site.least_group)
+    def class_cases(self, site: Site) -> ClassCases:
+        if not isinstance(cases := self.cases(site)[1], ClassCases):
+            raise FedcoreError("A model of a number has no scores for classes.")
+        return cases
 
-    def zero(self) -> Scores:
-        return _metric(self.model, "test").zero(len(self.model.card.classes))
+    def run(self, site: Site) -> Scores | Errors:
+        found = problem_of(self.model.card).metrics["test"].of(self.cases(site)[1])
+        return found.with_small_bins_rounded(site.least_group) if isinstance(found, Scores) else found
+
+    def zero(self) -> Scores | Errors:
+        return problem_of(self.model.card).zero("test", self.model.card.classes)
 
 
 class Retest(Task[R]):
@@ -102,21 +105,26 @@ class Retest(Task[R]):
 
 
 @task("SummariseScores")
-class SummariseScores(Retest[ScoreSummary]):
-    """Tests the model for the site's own figures. A confusion matrix, AUROCs and sums leave, and no score's bin."""
+class SummariseScores(Retest[ScoreSummary | ErrorSummary]):
+    """Tests the model for the site's own figures. Counts, AUROCs or mean errors leave, and no histogram of scores."""
 
     has_reliability: bool = False  # do the bins of the reliability diagram leave too?
 
-    def run(self, site: Site) -> ScoreSummary:
+    def run(self, site: Site) -> ScoreSummary | ErrorSummary:
         if not len((cases := self.test.cases(site)[1]).labels):
             return self.zero()
-        return self._as_asked(ScoreSummary.of_cases(cases, self.test.run(site)))
+        return self._as_asked(summary_of(self.test.run(site), cases))
 
-    def zero(self) -> ScoreSummary:
-        return self._as_asked(ScoreSummary.of(scores := self.test.zero(), scores.ranking()))
+    def zero(self) -> ScoreSummary | ErrorSummary:
+        zero = self.test.zero()
+        return self._as_asked(
+            ErrorSummary.of(zero) if isinstance(zero, Errors) else ScoreSummary.of(zero, zero.ranking())
+        )
 
-    def _as_asked(self, summary: ScoreSummary) -> ScoreSummary:
-        return summary if self.has_reliability else summary.model_copy(update={"calibration": np.empty((0, 3))})
+    def _as_asked(self, summary: ScoreSummary | ErrorSummary) -> ScoreSummary | ErrorSummary:
+        if self.has_reliability or isinstance(summary, ErrorSummary):
+            return summary
+        return summary.model_copy(update={"calibration": np.empty((0, 3))})
 
 
 @task("CountScores")
@@ -127,7 +135,7 @@ class CountScores(Retest[Counts]):
     highs: Array
 
     def run(self, site: Site) -> Counts:
-        _, cases = self.test.cases(site)
+        cases = self.test.class_cases(site)
         return Counts(counts=histogram(Bins(self.lows, self.highs), cases.scores, cases.is_positive))
 
     def zero(self) -> Counts:
@@ -141,7 +149,7 @@ class SumInfluences(Retest[Products]):
     influences: Influences
 
     def run(self, site: Site) -> Products:
-        return self.influences.products(self.test.cases(site)[1])
+        return self.influences.products(self.test.class_cases(site))
 
     def zero(self) -> Products:
         return Products.zero(self.classes)
@@ -183,13 +191,7 @@ def personalised(model: Classifier, site: Site) -> Classifier:
 
 def withheld(site: Site, splits: list[Split], classes: list[str]) -> list[Example]:
     """The examples that the site's policy keeps out of all other tasks, with their labels spelt as in `classes`."""
-    small = [example for example in site.data.manifest.withheld if example.split in splits]
-    names = spelt_as({example.label for example in small}, classes)
-    return [example._replace(label=names[example.label]) for example in small if example.label in names]
-
-
-def _metric(model: Classifier, name: str) -> Metric[Any]:
-    return problem_of(model.card).metrics[name]
+    return site.data.relabelled((one for one in site.data.manifest.withheld if one.split in splits), classes)
 
 
 def _logits(

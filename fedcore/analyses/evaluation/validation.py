@@ -8,8 +8,9 @@ from fedcore.analyses.evaluation.pooling import pool, sum_with_small_classes
 from fedcore.analyses.evaluation.small_classes import Inclusion, include_small_classes
 from fedcore.analyses.evaluation.tasks import Evaluate, Validate
 from fedcore.models.classifier import Classifier
-from fedcore.problems.multiclass import ValidationMetrics
+from fedcore.models.predicting import problem_of
 from fedcore.problems.ranking import auroc
+from fedcore.problems.tallies import ValidationMetrics
 from fedcore.protocol.federation import Federation, WaitFor
 
 ASYNCHRONOUS = "Asynchronous rounds validate at some sites only, so they cannot count the classes that sites withhold."
@@ -32,17 +33,18 @@ class Validation(NamedTuple):
         """The metrics, and the sites that counted. The small classes count only while all their sites do."""
         if not fed.sites:
             return None, []
+        card, figures = self.model.card, problem_of(self.model.card).metrics["validation"].result
         if not self.has_auroc:
             task = Validate(model=self.model, has_fixed_features=self.has_fixed_features)
             tally, counted, _ = await sum_with_small_classes(fed, "val", task, inclusion, wait_for)
-            return tally.metrics() if tally.confusion.any() else None, counted.sites
+            return figures(tally) if tally.examples else None, counted.sites
         pooled = await pool(fed, "val", self._test(), inclusion, wait_for)
-        if not (tally := pooled.scores.tally).confusion.any():
+        if not (tally := pooled.scores.tally).examples:
             return None, pooled.fed.sites
         ranking = await pooled.ranking()
-        labels = range(len(tally.confusion)) if (positive := self.model.card.positive) is None else [positive]
+        labels = range(len(card.classes)) if card.positive is None else [card.positive]
         areas = [area for label in labels if (area := auroc(ranking.of_class(label).counts)) is not None]
-        return tally.metrics().model_copy(update={"auroc": fmean(areas) if areas else None}), pooled.fed.sites
+        return figures(tally).model_copy(update={"auroc": fmean(areas) if areas else None}), pooled.fed.sites
 
     def _test(self) -> Evaluate:
         return Evaluate(model=self.model, splits=["val"], has_fixed_features=self.has_fixed_features)

@@ -7,16 +7,19 @@ from pydantic import Field
 
 from fedcore.analyses.census.groups import Grouping
 from fedcore.analyses.census.workflow import Census
+from fedcore.analyses.evaluation.errors import ErrorSummary
 from fedcore.analyses.evaluation.fitting import Fitted
 from fedcore.analyses.evaluation.groups import ByGroup, GroupCounts, evaluate_groups
-from fedcore.analyses.evaluation.metrics import Metrics, ScoreSummary, has_repeats, metrics_of
+from fedcore.analyses.evaluation.metrics import Metrics, ScoreSummary, are_correlated, metrics_of, metrics_of_errors
 from fedcore.analyses.evaluation.pooling import Pooled, pool
 from fedcore.analyses.evaluation.small_classes import Inclusion, include_small_classes, secure
 from fedcore.analyses.evaluation.tasks import Evaluate, SummariseScores
 from fedcore.core.values import Value
 from fedcore.data.manifest import SPLITS, Split
-from fedcore.models.classifier import Classifier
+from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.problems.ranking import TOLERANCE
+from fedcore.problems.regression import Errors
+from fedcore.problems.value_scale import STANDARD
 from fedcore.protocol.federation import Federation
 
 OWN_CLASSES_WITHHELD = "The site's policy keeps its classes with few patients out of its own figures."
@@ -75,7 +78,7 @@ async def evaluate_splits(
     if census:
         inclusion = await include_small_classes(fed, f"{key}.patients", census, test, is_read_again)
     pooled = await pool(fed.among(inclusion.sites), key, test, inclusion)
-    if not pooled.scores.tally.confusion.any():
+    if not pooled.scores.tally.examples:
         return None
     result = await _pooled_result(pooled, census, list(groupings))
     if fed.protection.is_strict:
@@ -87,11 +90,11 @@ async def evaluate_splits(
     if not (shown := fed.among(set(pooled.fed.sites) - hidden)).sites:
         return result
 
-    async def combine(replies: AsyncIterator[tuple[str, ScoreSummary]]) -> EvaluationResult:
+    async def combine(replies: AsyncIterator[tuple[str, ScoreSummary | ErrorSummary]]) -> EvaluationResult:
         by_site = {}
         async for site, summary in replies:
-            if summary.tally.confusion.any():
-                own = await asyncio.to_thread(metrics_of, summary, model.card.positive)
+            if summary.tally.examples:
+                own = await asyncio.to_thread(_own_metrics, summary, model.card)
                 by_site[site] = own.leaving_out(OWN_CLASSES_WITHHELD if site in inclusion.withholding else None)
         return result.model_copy(update={"by_site": by_site})
 
@@ -99,13 +102,14 @@ async def evaluate_splits(
     return await shown.combine(key, task, EvaluationResult, combine)
 
 
+def _own_metrics(summary: ScoreSummary | ErrorSummary, card: ModelConfig) -> Metrics:
+    if isinstance(summary, ErrorSummary):
+        return metrics_of_errors(summary, card.value_scale or STANDARD, card.rule)
+    return metrics_of(summary, card.positive)
+
+
 async def _pooled_result(pooled: Pooled, census: Census | None, groupings: list[Grouping]) -> EvaluationResult:
-    card, doubts, products, by_group = pooled.test.model.card, [], None, None
-    ranking = await pooled.ranking()
-    if (error := ranking.largest_error(len(card.classes))) > TOLERANCE:
-        doubts.append(f"AUROC and average precision may be off by {error:.3f}, as the scores could not be recounted.")
-    if has_repeats(pooled.scores) and not (products := await pooled.products(ranking)):
-        doubts.append("The intervals of F1 and AUROC may be too narrow, as a site left before it gave its variances.")
+    (metrics, doubts), by_group = await _pooled_metrics(pooled), None
     if census and groupings:
         if not (by_group := await evaluate_groups(pooled, census, groupings)):
             doubts.append("There are no figures by group, as a site left before it gave its own.")
@@ -113,7 +117,19 @@ async def _pooled_result(pooled: Pooled, census: Census | None, groupings: list[
             doubts.append(
                 "A group's figures leave out any site at which it has too few patients for the site's policy."
             )
-    summary = await asyncio.to_thread(ScoreSummary.of, pooled.scores, ranking, products)
-    metrics = await asyncio.to_thread(metrics_of, summary, card.positive, ranking)
     parts = dict(metrics.leaving_out(pooled.inclusion.left_out)) | {"doubts": doubts}
     return EvaluationResult(**parts, by_site=None, by_group=by_group)
+
+
+async def _pooled_metrics(pooled: Pooled) -> tuple[Metrics, list[str]]:
+    """The metrics, and the doubts about them."""
+    card, total, doubts, products = pooled.test.model.card, pooled.scores, [], None
+    if isinstance(total, Errors):
+        return metrics_of_errors(ErrorSummary.of(total), card.value_scale or STANDARD, card.rule, total.grid), []
+    ranking = await pooled.ranking()
+    if (error := ranking.largest_error(total.classes)) > TOLERANCE:
+        doubts.append(f"AUROC and average precision may be off by {error:.3f}, as the scores could not be recounted.")
+    if are_correlated(total) and not (products := await pooled.products(ranking)):
+        doubts.append("The intervals of F1 and AUROC may be too narrow, as a site left before it gave its variances.")
+    summary = await asyncio.to_thread(ScoreSummary.of, total, ranking, products)
+    return await asyncio.to_thread(metrics_of, summary, card.positive, ranking), doubts

@@ -50,7 +50,12 @@ class UnlearningAnalysis(Analysis):
         context.model = unlearn_site(model, undoing)
         before = await evaluate_splits(fed, "before", model, census=context.census)
         subtracted = await evaluate_splits(fed, "subtracted", context.model, census=context.census)
-        context.add(UnlearningResult(run=undoing.run, site=undoing.site, before=before, subtracted=subtracted))
+        is_older = bool(undoing.spent and undoing.splits and undoing.splits.by_hash_alone)
+        context.add(
+            UnlearningResult(
+                run=undoing.run, site=undoing.site, before=before, subtracted=subtracted, hid_single_examples=is_older
+            )
+        )
 
     async def run_in_context(self, fed: Federation, context: RunContext) -> None:
         """Nothing is left to do once the starting model has been changed."""

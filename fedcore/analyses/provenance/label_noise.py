@@ -67,7 +67,9 @@ async def find_label_noise(fed: Federation, attributor: Attributor) -> LabelNois
         means = await attributor.means(fed, f"mistakes-{start}", holdings, task)
         traced |= {pair: scores for pair, scores in zip(some, means, strict=True) if scores is not None}
 
-    suspects = [] if fed.protection.is_strict else await _suspects(fed, attributor, pairs, traced)
+    # A site's values may lie at one end of a band for good reasons, as a children's hospital's ages do.
+    is_untestable = fed.protection.is_strict or attributor.model.card.task == "regression"
+    suspects = [] if is_untestable else await _suspects(fed, attributor, pairs, traced)
     mislabelled = {(suspect.label, suspect.truth) for suspect in suspects}
     weights = [confusion[pair] * (-1 if pair in mislabelled else 1) for pair in traced]
     rankings = {pair: attributor.ranked(traced.get(pair)) for pair in pairs}

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedcore.core.values import Value
 from fedcore.models.classifier import ModelConfig
+from fedcore.models.predicting import problem_of
 
 CLOSE = 0.8  # a runner-up with this much of the first site's share makes a ranking inconclusive
 
@@ -20,15 +21,17 @@ class AttributionTarget(NamedTuple):
 
 
 def margin(card: ModelConfig, label: int) -> np.ndarray:
-    """The coefficients of a class's logit less the mean logit. A shift of all logits alike earns no credit."""
-    coefficients = np.full(card.logits, -1 / card.logits)
+    """The coefficients of a class's logit. Where logits compete it is less their mean, as a shift of all is nothing."""
+    coefficients = np.full(card.logits, -1 / card.logits if card.has_one_class else 0.0)
     coefficients[card.outputs[label]] += 1
     return coefficients
 
 
-def preference(card: ModelConfig, label: int, over: int) -> np.ndarray:
-    """The coefficients of the logit of `label` less the logit of `over`."""
-    return margin(card, label) - margin(card, over)
+def preference(card: ModelConfig, outcome: int, over: int) -> np.ndarray:
+    """The coefficients of how far the model prefers one of the problem's outcomes to another."""
+    coefficients, directions = np.zeros(card.logits), problem_of(card).outcomes(card.classes).directions
+    coefficients[card.outputs] = np.sign(directions[outcome] - directions[over])
+    return coefficients
 
 
 class Share(Value):
@@ -82,7 +85,7 @@ class Trace:
 
     Attributes:
         input: The input's name.
-        label: The predicted class.
+        label: The class that is traced, by default the predicted one. For a number, it is that number's name.
         sites: The sites' scores, the most responsible first.
         conclusive: Whether the first site is clearly ahead of the second.
         change: The change in the label's margin over the whole run. It is None in the trace of one round.

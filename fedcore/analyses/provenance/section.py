@@ -10,6 +10,7 @@ from fedcore.analyses.provenance.rankings import Ranking
 from fedcore.analyses.provenance.unlearning import UnlearningResult
 from fedcore.analyses.provenance.workflow import Provenance
 from fedcore.core.values import Json
+from fedcore.report.figures import leading_figures, subject_of
 from fedcore.report.section import Finding, ReportSection, Rows, rows_from
 
 MAX_LISTED = 100  # sites in one ranking
@@ -87,7 +88,9 @@ def _findings(run: Json) -> Iterator[Finding]:
     for number, shortcut in enumerate(run["shortcuts"], 1):
         concept, site = concepts[shortcut["concept"]], shortcut["site"]
         part = "taught" if is_traced(run) else "holds"
-        sentence = f"The model relies on {described(concept)} for class {concept['class']}; {site} {part} it."
+        sentence = (
+            f"The model relies on {described(concept)} for {subject_of(run, concept['class'])}; {site} {part} it."
+        )
         yield Finding(f"{sentence} Hardly any other site's images have it.", f"shortcut-{number}", True, concept["id"])
     for one in run["suspects"]:
         yield Finding(f"{suspicion(one, is_traced(run))} Check its labels.", "provenance", True)
@@ -100,8 +103,9 @@ def _tables(run: Json) -> Iterator[tuple[str, Rows]]:
 
 def _undo_findings(run: Json) -> Iterator[Finding]:
     if (undo := run["undo"]) and undo["before"] and undo["after"]:
-        change = f"from {undo['before']['accuracy']:.1%} to {undo['after']['accuracy']:.1%}"
-        yield Finding(f"Taking {undo['site']} out of the model changed accuracy {change}.", "undo")
+        main = leading_figures(run)[0]
+        change = f"from {main.of(undo['before'])} to {main.of(undo['after'])}"
+        yield Finding(f"Taking {undo['site']} out of the model changed {main.name} {change}.", "undo")
 
 
 SECTION = ReportSection(

@@ -13,17 +13,18 @@ from fedcore.analyses.concepts.segmentation.collection import collection_of
 from fedcore.analyses.concepts.segmentation.masks import filled
 from fedcore.analyses.provenance.rankings import AttributionTarget, margin, preference
 from fedcore.core.values import Array, Value
+from fedcore.data.manifest import Example
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Layout, OwnContribution
 from fedcore.models.predicting import problem_of
-from fedcore.problems.multiclass import ConfusionStats
+from fedcore.problems.cases import Cases
 from fedcore.protocol.site import Site
 from fedcore.protocol.sums import GROUPS, Counts
 from fedcore.protocol.tasks import Queries, Task, task
 from fedcore.spec.privacy import Consent
 
 EDGES = np.sinh(np.linspace(-4, 4, 63))  # histogram bin edges, in logits
-Pair = tuple[int, int]  # of classes
+Pair = tuple[int, int]  # of the problem's outcomes, such as classes
 Sample = tuple[AttributionTarget, int, int]  # with how many examples were sampled for it, and how many they represent
 
 
@@ -139,11 +140,10 @@ class DifferentiateMistakes(Differentiate):
         return len(self.pairs)
 
     def samples(self, site: Site) -> Iterator[Sample | None]:
-        inputs, labels, logits = _validation(self.model, site)
-        examples = site.data.examples("val", classes=self.model.card.classes)
-        predictions = problem_of(self.model.card).predict(logits).labels
+        inputs, examples, cases = _validation(self.model, site)
+        labels, predictions = cases.outcomes()
         for label, prediction in self.pairs:
-            rows = np.flatnonzero((labels == label) & (predictions == prediction))
+            rows = np.flatnonzero(((labels == label) & (predictions == prediction)).any(axis=1))
             taken = inputs[rows[: len(site.sample([examples[row] for row in rows], self.sample_size))]]
             coefficients = np.tile(preference(self.model.card, prediction, over=label), (len(taken), 1))
             yield (AttributionTarget(taken, coefficients), len(taken), len(rows)) if len(taken) else None
@@ -157,11 +157,16 @@ class CountMistakes(Task[Counts]):
     model: Classifier
 
     def run(self, site: Site) -> Counts:
-        _, labels, logits = _validation(self.model, site)
-        return Counts(counts=ConfusionStats.of(logits, labels).confusion)
+        (_, _, cases), found = _validation(self.model, site), self.zero()
+        labels, predictions = cases.outcomes()
+        np.add.at(found.counts, (labels, predictions), 1)
+        for label in np.unique(labels):  # a band of values may have too few patients, as no class can
+            found.counts[label] *= _has_enough_patients(site, cases, label)
+        return found
 
     def zero(self) -> Counts:
-        return Counts(counts=np.zeros((len(self.model.card.classes),) * 2, np.int64))
+        card = self.model.card
+        return Counts(counts=np.zeros((len(problem_of(card).outcomes(card.classes).names),) * 2, np.int64))
 
 
 @task("SpreadPreferences")
@@ -173,20 +178,27 @@ class HistogramPreferences(Task[Counts]):
     pairs: list[Pair]
 
     def run(self, site: Site) -> Counts:
-        (_, labels, logits), histograms = _validation(self.model, site), self.zero()
+        (_, _, cases), histograms, card = _validation(self.model, site), self.zero(), self.model.card
         for counts, (other, label) in zip(histograms.counts, self.pairs, strict=True):
-            np.add.at(counts, EDGES.searchsorted((logits[:, label] - logits[:, other])[labels == label]), 1)
+            if _has_enough_patients(site, cases, label):
+                logits = cases.logits[(cases.outcomes()[0] == label).any(axis=1)]
+                np.add.at(counts, EDGES.searchsorted(logits @ preference(card, label, other)[card.outputs]), 1)
         return histograms
 
     def zero(self) -> Counts:
         return Counts(counts=np.zeros((len(self.pairs), len(EDGES) + 1), np.int64))
 
 
-def _validation(model: Classifier, site: Site) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The validation inputs, labels and logits. Provenance concerns one model per run, so the logits are cached."""
+def _has_enough_patients(site: Site, cases: Cases, outcome: int) -> bool:
+    return len(set(cases.patients[(cases.outcomes()[0] == outcome).any(axis=1)])) >= site.least_patients
+
+
+def _validation(model: Classifier, site: Site) -> tuple[np.ndarray, list[Example], Cases]:
+    """The validation inputs, examples and cases. Provenance concerns one model per run, so the logits are cached."""
     from fedcore.analyses.loader import logits_of
     from fedcore.models.networks import network_of
 
     card = model.card
-    inputs, labels = site.data.labelled("val", card.classes, card.preparation)
-    return inputs, labels, site.remember("validation logits", lambda: logits_of(network_of(model), site, "val")[0])
+    inputs, examples = site.data.labelled("val", card.classes, card.preparation)
+    logits = site.remember("validation logits", lambda: logits_of(network_of(model), site, "val")[0])
+    return inputs, examples, problem_of(card).cases(logits, examples, card.classes)

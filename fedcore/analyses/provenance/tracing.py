@@ -40,13 +40,13 @@ class Credit:
 
 
 def trace_whole_run(
-    model: Classifier, whole: Contributions, inputs: Iterable[Input], by_layer: bool
+    model: Classifier, whole: Contributions, inputs: Iterable[Input], by_layer: bool, chosen: int | None = None
 ) -> Iterator[Trace]:
-    """Traces each input's prediction over the whole run, by integrated gradients."""
+    """Traces each input's prediction, or else the `chosen` class, over the whole run by integrated gradients."""
     card, network, path = model.card, network_of(model), WeightPath(model, whole.weights, whole.layout)
     credit = Credit(whole)
     for (name,), batch in in_batches(card, inputs, 1):
-        [label] = _predicted(network, batch).tolist()
+        [label] = _predicted(network, batch, chosen).tolist()
         gradient, change = path.mean_gradient(AttributionTarget(batch, margin(card, label)[None]), TOLERANCE)
         layers = credit.by_layer(added := credit.added(gradient))
         scores = np.sum(list(layers.values()), axis=0)
@@ -56,11 +56,13 @@ def trace_whole_run(
         yield Trace(name, card.classes[label], sites, conclusive, change, change - float(scores.sum()))
 
 
-def trace_at_sites(model: Classifier, whole: Contributions, ask: Ask, inputs: Iterable[Input]) -> Iterator[Trace]:
+def trace_at_sites(
+    model: Classifier, whole: Contributions, ask: Ask, inputs: Iterable[Input], chosen: int | None = None
+) -> Iterator[Trace]:
     """`trace_whole_run` under secure aggregation, where sites keep their contributions and `whole` has only weights."""
     card, network, path = model.card, network_of(model), WeightPath(model, whole.weights, whole.layout)
     for names, batch in in_batches(card, inputs, max(1, min(AT_ONCE, MAX_IN_A_QUERY // whole.layout.size))):
-        labels = _predicted(network, batch)
+        labels = _predicted(network, batch, chosen)
         targets = (
             AttributionTarget(one[None], margin(card, label)[None]) for one, label in zip(batch, labels, strict=True)
         )
@@ -71,13 +73,15 @@ def trace_at_sites(model: Classifier, whole: Contributions, ask: Ask, inputs: It
             yield Trace(name, card.classes[label], *ranked, change, change - float(scores.sum()))
 
 
-def trace_round(model: Classifier, updates: Contributions, inputs: Iterable[Input], by_layer: bool) -> Iterator[Trace]:
+def trace_round(
+    model: Classifier, updates: Contributions, inputs: Iterable[Input], by_layer: bool, chosen: int | None = None
+) -> Iterator[Trace]:
     """Traces the predictions of one round's global model to that round's updates, by TraceFL."""
     model = model.with_weights(model.weights | updates.layout.weights(updates.weights))
     card, network, tracefl = model.card, network_of(model), None
     for names, batch in in_batches(card, inputs, AT_ONCE):
         tracefl = tracefl or TraceFL(model, updates, batch[0])
-        labels = _predicted(network, batch)
+        labels = _predicted(network, batch, chosen)
         outputs = np.array(card.outputs)[labels]
         parts = tracefl.by_layer(batch, outputs) if by_layer else tracefl.scores(batch, outputs)[..., None]
         for name, label, own in zip(names, labels, parts, strict=True):
@@ -85,7 +89,9 @@ def trace_round(model: Classifier, updates: Contributions, inputs: Iterable[Inpu
             yield Trace(name, card.classes[label], *_ranked(updates.sites, scores, softmax(scores), layers))
 
 
-def _predicted(network: Network, inputs: np.ndarray) -> np.ndarray:
+def _predicted(network: Network, inputs: np.ndarray, chosen: int | None) -> np.ndarray:
+    if chosen is not None:
+        return np.full(len(inputs), chosen)
     return problem_of(network.card).predict(network.logits(inputs)[:, network.card.outputs]).labels
 
 

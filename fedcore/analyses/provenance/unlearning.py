@@ -40,3 +40,4 @@ class UnlearningResult(Value):
     site: str
     before: EvaluationResult | None
     subtracted: EvaluationResult | None
+    hid_single_examples: bool = False  # did that run's noise, as fedcore 0.1.0's did, protect no whole patient?

@@ -1,6 +1,9 @@
-"""DP-SGD (Abadi et al. 2016): each step takes a Poisson sample, clips each example's gradient, and noises their sum."""
+"""DP-SGD (Abadi et al. 2016) with the patient as its unit, as in the user-level sampling of Charles et al. 2024.
 
-from collections.abc import Iterator
+Each step takes a Poisson sample of the patients, clips each one's mean gradient, and adds noise to their sum.
+"""
+
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -45,24 +48,32 @@ def train_with_noise(
     optimiser = LocalOptimiser(parameters, in_float32, settings.learning_rate, hook)
     loss = batch_loss(network, spec, settings)
     clipper = Clipper(network, lambda inputs, labels: loss(loader.logits(inputs), labels), noise.bound)
-    spend = spend_of_round(noise.multiplier, spec, settings, examples)
+    order = loader.patients.argsort(kind="stable")
+    patients = np.split(order, np.unique(loader.patients[order], return_index=True)[1][1:])  # each one's rows
+    spend = spend_of_round(noise.multiplier, spec, settings, len(patients))
+
+    def batches(rows: np.ndarray, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        for start in range(0, len(rows), size):
+            some = rows[start : start + size]
+            yield loader.inputs(some), torch.from_numpy(loader.labels[some]).to(network.device)
+
     for step in range(spend.steps):
         site.progress(step, spend.steps)
-        rows = np.flatnonzero(csprng.uniform(examples) <= spend.sample_rate)
+        drawn = [patients[n] for n in np.flatnonzero(csprng.uniform(len(patients)) <= spend.sample_rate)]
         sums = [torch.from_numpy(csprng.normal(p.numel())).to(p.device).view(p.shape) for p in parameters]
         torch._foreach_mul_(sums, noise.std)
-        for start in range(0, len(rows), clipper.at_once):
-            some = rows[start : start + clipper.at_once]
-            labels = torch.from_numpy(loader.labels[some]).to(network.device)
-            torch._foreach_add_(sums, clipper.summed(loader.inputs(some), labels))
-        optimiser.step([summed / (spend.sample_rate * examples) for summed in sums])
+        for batch in batches(np.array([rows[0] for rows in drawn if len(rows) == 1], np.int64), clipper.at_once):
+            torch._foreach_add_(sums, clipper.summed(*batch))
+        for rows in (rows for rows in drawn if len(rows) > 1):
+            torch._foreach_add_(sums, clipper.of_patient(batches(rows, network.batch_size)))
+        optimiser.step([summed / (spend.sample_rate * len(patients)) for summed in sums])
     return examples
 
 
 class Clipper(nn.Module):
-    """Sums per-example gradients, each clipped to an L2 norm.
+    """Sums patients' gradients, each clipped to an L2 norm.
 
-    Each example goes through the network alone, so that no layer can mix it with another.
+    Each patient goes through the network alone, so that no layer can mix their examples with another's.
     """
 
     def __init__(self, network: Network, loss: Loss, clip_norm: float) -> None:
@@ -75,10 +86,22 @@ class Clipper(nn.Module):
         return self._loss(example[None], label[None])
 
     def summed(self, inputs: Tensor, labels: Tensor) -> list[Tensor]:
-        gradients = self._vectorised(inputs, labels) or list(self._one_by_one(inputs, labels))
-        norms = torch.stack([part.reshape(len(labels), -1).norm(dim=1) for part in gradients]).norm(dim=0)
+        """For patients who have one example each."""
+        return self._clipped(self._vectorised(inputs, labels) or list(self._one_by_one(inputs, labels)))
+
+    def of_patient(self, batches: Iterable[tuple[Tensor, Tensor]]) -> list[Tensor]:
+        """The mean gradient of one patient's examples, clipped."""
+        parameters, examples = list(self._trained.values()), 0
+        sums = [torch.zeros_like(parameter) for parameter in parameters]
+        for inputs, labels in batches:
+            summed_loss, examples = self._loss(inputs, labels) * len(labels), examples + len(labels)
+            torch._foreach_add_(sums, list(torch.autograd.grad(summed_loss, parameters, materialize_grads=True)))
+        return self._clipped([part[None] / examples for part in sums])
+
+    def _clipped(self, gradients: list[Tensor]) -> list[Tensor]:
+        norms = torch.stack([part.reshape(len(part), -1).norm(dim=1) for part in gradients]).norm(dim=0)
         factors = (self._clip_norm / norms).clamp(max=1).nan_to_num(0)
-        if not norms.isfinite().all():  # such an example counts for nothing: an error would give it away
+        if not norms.isfinite().all():  # such a patient counts for nothing: an error would give them away
             gradients = [part.nan_to_num(0, 0, 0) for part in gradients]
         return [torch.tensordot(factors, part, dims=1) for part in gradients]
 

@@ -9,7 +9,8 @@ from typing import Annotated
 
 from fedcore.bus.journal import Participation
 from fedcore.core.values import IfSet, Value
-from fedcore.problems.multiclass import ValidationMetrics
+from fedcore.problems.tallies import ValidationMetrics
+from fedcore.report.figures import FIGURES
 from fedcore.spec.privacy import PrivacySpec, Spend
 from fedcore.spec.train import Loss, Plateau, SelectBy, TrainSpec
 
@@ -72,28 +73,29 @@ class History(Value):
         """Higher is better. Where validation has one class, and so no AUROC, the loss decides."""
         if val is None:
             return -math.inf, 0
-        score = -val.loss if self.select_by == "loss" else val.as_written().get(self.select_by or "macroF1", 0)
-        return score + bonus, -val.loss
+        figure = FIGURES[self.select_by or "macroF1"]
+        score = val.as_written().get(figure.key, 0)
+        return bonus + (-score if figure.is_error else score), -val.loss
 
     def is_complete(self, spec: TrainSpec) -> bool:
         done, stopping = len(self.rounds), spec.early_stopping
         return done == spec.rounds or bool(done and stopping and done - self.best_round >= stopping.patience)
 
 
-def spend_of_round(multiplier: float, spec: TrainSpec, settings: Settings, examples: int) -> Spend:
-    """What a round of DP-SGD spends of one record's privacy. A batch has `batchSize` examples on average."""
-    steps = settings.local_epochs * max(1, round(examples / spec.batch_size))
-    return Spend(noise_multiplier=multiplier, sample_rate=spec.batch_size / max(examples, spec.batch_size), steps=steps)
+def spend_of_round(multiplier: float, spec: TrainSpec, settings: Settings, patients: int) -> Spend:
+    """What a round of DP-SGD spends of one patient's privacy. A batch has `batchSize` patients on average."""
+    steps = settings.local_epochs * max(1, round(patients / spec.batch_size))
+    return Spend(noise_multiplier=multiplier, sample_rate=spec.batch_size / max(patients, spec.batch_size), steps=steps)
 
 
-def spends_of(site: str, examples: int, spec: TrainSpec, privacy: PrivacySpec, history: History) -> list[Spend]:
+def spends_of(site: str, patients: int, spec: TrainSpec, privacy: PrivacySpec, history: History) -> list[Spend]:
     """The privacy that a site has spent on training.
 
     A round in which it was asked counts, even if its reply came too late. In asynchronous training every round does.
     """
     is_asynchronous = "asynchrony" in spec.needs
     return [
-        _spend(spec, privacy, record.settings, examples)
+        _spend(spec, privacy, record.settings, patients)
         for record in history.rounds
         if is_asynchronous or site in (*(was := record.attendance).counted, *was.missing, *was.rejected)
         for _ in range(1 + repeats_of(site, record.attendance))
@@ -106,8 +108,8 @@ def repeats_of(site: str, attendance: Participation) -> int:
     return setbacks.repeats if setbacks else 0
 
 
-def spends_at_most(examples: int, spec: TrainSpec, privacy: PrivacySpec) -> list[Spend]:
-    return [_spend(spec, privacy, next_settings(spec, [None] * done), examples) for done in range(spec.rounds)]
+def spends_at_most(patients: int, spec: TrainSpec, privacy: PrivacySpec) -> list[Spend]:
+    return [_spend(spec, privacy, next_settings(spec, [None] * done), patients) for done in range(spec.rounds)]
 
 
 def _cuts(plateau: Plateau, val_losses: Sequence[float | None]) -> int:
@@ -119,7 +121,7 @@ def _cuts(plateau: Plateau, val_losses: Sequence[float | None]) -> int:
     return cuts
 
 
-def _spend(spec: TrainSpec, privacy: PrivacySpec, settings: Settings, examples: int) -> Spend:
+def _spend(spec: TrainSpec, privacy: PrivacySpec, settings: Settings, patients: int) -> Spend:
     if privacy.level == "site":  # who is sampled is no secret, so it hides nothing
         return Spend(noise_multiplier=privacy.noise_multiplier)
-    return spend_of_round(privacy.noise_multiplier, spec, settings, examples)
+    return spend_of_round(privacy.noise_multiplier, spec, settings, patients)

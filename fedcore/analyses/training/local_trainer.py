@@ -175,13 +175,15 @@ def batches(order: np.ndarray, size: int, drop_last: bool = False) -> list[np.nd
 def batch_loss(network: Network, spec: TrainSpec, settings: Settings, to_balance: np.ndarray | None = None) -> Loss:
     """The problem's loss as a mean over a batch. Given the site's targets, it weights each class by its rarity."""
     problem, gamma = problem_of(network.card), spec.focal_gamma if settings.loss == "focal" else 0
-    by_class = np.ones(len(network.card.classes))
+    table = None
     if to_balance is not None:
-        by_class[to_balance] = problem.balancing_weights(to_balance)
-    class_weights = torch.tensor(by_class, dtype=torch.float32, device=network.device)
+        table = torch.tensor(problem.balancing_weights(to_balance), dtype=torch.float32, device=network.device)
 
     def loss(outputs: Tensor, targets: Tensor) -> Tensor:
-        losses, weights = problem.loss(outputs, targets, gamma, spec.label_smoothing), class_weights[targets]
+        losses = problem.loss(outputs, targets, gamma, spec.label_smoothing)
+        if table is None:
+            return losses.mean()
+        weights = table.gather(0, targets.long())
         return (weights * losses).sum() / weights.sum()
 
     return loss

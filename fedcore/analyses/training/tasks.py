@@ -17,6 +17,7 @@ from fedcore.analyses.training.trainable import Trainable
 from fedcore.analyses.training.update import Update
 from fedcore.core.errors import FedcoreError
 from fedcore.core.values import IfSet
+from fedcore.data.patients import count_patients
 from fedcore.models.classifier import Classifier, Weights
 from fedcore.privacy.gaussian import clipped
 from fedcore.protocol.site import Site
@@ -96,8 +97,8 @@ class Train(Task[Update]):
     def cost(self, site: Site) -> Spend | None:
         if self.noise is None or self.noise.level != "record":
             return None
-        examples = len(site.data.examples("train", classes=self.model.card.classes))
-        return spend_of_round(self.noise.multiplier, self.spec, self.settings, examples)
+        patients = count_patients(site.data.examples("train", classes=self.model.card.classes))
+        return spend_of_round(self.noise.multiplier, self.spec, self.settings, patients)
 
 
 @task("SendPersonal")

@@ -24,9 +24,11 @@ from fedcore.bus.blobs import BlobRef
 from fedcore.core.values import IfSet, Nothing, Value
 from fedcore.models.classifier import Classifier, Weights
 from fedcore.models.contributions import Contributions, RunContributions
-from fedcore.problems.multiclass import ValidationMetrics
+from fedcore.models.predicting import problem_of
+from fedcore.problems.tallies import ValidationMetrics
 from fedcore.protocol.federation import Federation, WaitFor
 from fedcore.protocol.tasks import Noise
+from fedcore.report.figures import validation_figures
 from fedcore.spec.train import TrainSpec
 
 Seen = TypeVar("Seen", bound=Value)
@@ -112,7 +114,7 @@ class Training(Generic[Seen]):
     observer: Observer[Seen]
     tracker: ContributionTracker | None = None
     stage: str = "Training"
-    is_baseline: bool = False
+    is_baseline: bool = False  # or any other model than the run's own
     keep_every: int | None = None
     noise: Noise | None = None
     start_competes: bool = False  # were the starting weights trained for these classes, so that they may be the best?
@@ -127,7 +129,8 @@ class Training(Generic[Seen]):
         kind: Any = Checkpoint[type(self.observer.start)]  # type: ignore[misc]
         start = Snapshot(weights=self.start.weights)
         of_start, _ = await self._validate(validators.within("start"), start) if self.start_competes else (None, [])
-        history = History(rounds=[], select_by=self.spec.select_by, start=of_start)
+        select_by = self.spec.select_by or problem_of(self.start.card).selects_by[0]
+        history = History(rounds=[], select_by=select_by, start=of_start)
         first = kind(
             census=census, history=history, latest=start, best=start, memory=StrategyState(), seen=self.observer.start
         )
@@ -266,5 +269,7 @@ class Training(Generic[Seen]):
         if (rounds := state.history.rounds) and not self.is_baseline:
             fed.plot(len(rounds), rounds[-1].scalars() | self.observer.scalars(state.seen))
         if rounds and (val := rounds[-1].val):
-            metrics = f"Round {len(rounds)}: validation accuracy {val.accuracy:.1%}, macro-F1 {val.macro_f1:.3f}."
+            written = {"task": self.start.card.task, **val.as_written()}
+            figures = ", ".join(f"{one.name} {one.of(written)}" for one in validation_figures(written))
+            metrics = f"Round {len(rounds)}: validation {figures}."
             fed.tell(" ".join([metrics, *self.observer.status_line(state.seen)]))

@@ -5,6 +5,7 @@ import math
 import zipfile
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from fedcore.core.errors import DataError, listing
 from fedcore.core.text import text_in
 from fedcore.data.class_names import class_name
 from fedcore.data.manifest import SPLITS, Entry, Listing, Split
+from fedcore.data.targets import joined
 
 PAIRS: list[tuple[str, str, Split]] = [
     *((f"{split}_images", f"{split}_labels", split) for split in SPLITS),
@@ -31,7 +33,15 @@ def list_arrays(path: Path) -> Listing:
         )
     entries = (entry for pair in pairs for entry in _entries(path, arrays, *pair))
     note = f"The images are the rows of {listing(images for images, _, _ in pairs)} in {path.name}."
-    return Listing([path], entries, notes=[note])
+    has_several = any(_has_several(arrays.get(labels)) for _, labels, _ in pairs)
+    return Listing([path], entries, task="multilabel" if has_several else "multiclass", notes=[note])
+
+
+def _has_several(labels: np.ndarray | None) -> bool:
+    """Whether an array has a column for each label, and a row with several of them or with none."""
+    if labels is None or labels.ndim != 2 or labels.shape[1] == 1:
+        return False
+    return bool((np.count_nonzero(labels, axis=1) != 1).any())
 
 
 def _entries(path: Path, arrays: dict[str, np.ndarray], images: str, labels: str, split: Split) -> Iterator[Entry]:
@@ -40,11 +50,15 @@ def _entries(path: Path, arrays: dict[str, np.ndarray], images: str, labels: str
     if given is None or given.ndim not in (1, 2) or len(given) != len(arrays[images]):
         raise DataError(f"{path} needs an array {labels} with one label for each of the rows of {images}.")
     if given.ndim == 2 and given.shape[1] != 1:
-        if given.dtype.kind not in "iubf" or not (np.isin(given, (0, 1)).all() and (given.sum(axis=1) == 1).all()):
-            raise DataError(f"{path}: {labels} gives an image several labels, or none. Save one class for each.")
-        given = given.argmax(axis=1)
-    for row, label in enumerate(_label_names(path, given.ravel())):
-        pixels, fault = arrays[images][row], None if label else "its label is empty"
+        if given.dtype.kind not in "iubf" or not np.isin(given, (0, 1)).all():
+            raise DataError(f"{path}: {labels} has a column for each label, and holds more than 1s and 0s.")
+        columns = _label_names(path, np.arange(given.shape[1]))
+        names = [joined(compress(columns, row)) for row in given.tolist()]
+    else:
+        names = _label_names(path, given.ravel())
+    may_have_none = _has_several(given)
+    for row, label in enumerate(names):
+        pixels, fault = arrays[images][row], None if label or may_have_none else "its label is empty"
         yield Entry(
             images, label, split, fault, row, row_digest(pixels), place=f"{images}[{row}]", side=min(pixels.shape[:2])
         )

@@ -9,7 +9,7 @@ from fedcore.data.readers import tables
 from fedcore.data.readers.arrays import list_arrays
 from fedcore.data.readers.columns import ColumnChooser, UnlabelledError
 from fedcore.data.readers.folders import folders_in, list_folders, visible
-from fedcore.data.readers.headers import named
+from fedcore.data.readers.headers import named, names_an_image
 from fedcore.data.readers.label_tables import images_folder, list_tables, opened
 from fedcore.data.readers.paths import Locator
 from fedcore.data.readers.questions import AmbiguousDataError, question
@@ -83,13 +83,17 @@ def _has_labels(path: Path, spec: DatasetSpec) -> bool:
 def _labels_the_folders(path: Path, spec: DatasetSpec, folders: list[Path]) -> bool:
     """Whether a table beside folders says more about their images than the folders' names do."""
     try:
+        table = tables.open_table(path, spec.encoding, spec.sheet)
+    except DataError as error:  # nothing shows that it is not the labels
+        raise DataError(f"{error}\n{OR_FOLDERS}") from None
+    try:
         chooser = _chooser(path, spec)
         if not chooser.lists_images():
             return bool(spec.for_tables)
     except AmbiguousDataError:
         raise
     except BrokenTableError:
-        if named("file", opened(path, spec).names):
+        if any(named("file", row.cells) or any(map(names_an_image, row.cells)) for row in table.first_rows()):
             raise
         return bool(spec.for_tables)
     except DataError:

@@ -6,7 +6,7 @@ from fedcore.core.errors import DataError, listing
 from fedcore.data.class_names import class_key, class_name
 from fedcore.data.readers.columns import Layout, selected_rows
 from fedcore.data.readers.tables import Table
-from fedcore.data.targets import NO_VALUE, Task, answer_in, join_in, joined, number_in, parts_of
+from fedcore.data.targets import NO_VALUE, Labelling, answer_in, join_in, joined, number_in, parts_of
 from fedcore.spec.dataset import DatasetSpec
 
 
@@ -25,7 +25,7 @@ class TargetReader:
         cells = sum((layout.label.values for layout in layouts if layout.label), Counter[str]())
         self._join = join_in({cell: count for cell, count in cells.items() if class_key(cell) not in self._renamed})
         has_several = self._join or any(self._has_several(*pair, spec) for pair in zip(tables, layouts, strict=True))
-        self.task: Task = "regression" if layouts[0].value else "multilabel" if has_several else "multiclass"
+        self.task: Labelling = "regression" if layouts[0].value else "multilabel" if has_several else "multiclass"
         self.classes = {class_name(one.name) for layout in layouts for one in layout.labels if has_several}
 
     def of(self, layout: Layout, cells: list[str]) -> tuple[str, float | None]:

@@ -32,8 +32,7 @@ MIN_PROBABILITY = 0.5  # to pass a filter, as published
 def sampled_batches(site: Site, recipe: Recipe, *splits: Split) -> list[list[Example]]:
     """Each class's first batches, until they hold `imagesPerClass` images."""
     asked, batches = recipe.spec.images_per_class, []
-    for name in recipe.classes:
-        examples = site.data.examples(*splits, classes=[name])
+    for examples in site.data.by_class(recipe.classes, *splits):
         if site.least_patients == 1:
             batches.append(examples[:asked])
         else:

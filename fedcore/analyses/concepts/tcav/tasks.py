@@ -148,11 +148,11 @@ def _gradients(site: Site, model: Classifier, layer: str, labels: np.ndarray) ->
     card, probe = model.card, Probe(network_of(model), layer)
     done, total = 0, len(site.data.examples("val", "test"))
     for label in np.unique(labels):
-        examples = site.data.examples("val", "test", classes=[card.classes[label]])
+        examples = site.data.having(card.classes[label], "val", "test")
         for start in range(0, len(examples), BATCH_SIZE):
             images = np.stack([site.data.prepared(e, card.framing) for e in examples[start : start + BATCH_SIZE]])
             yield label, probe.gradients(images, card.outputs[label])
-            site.progress(done := done + len(images), total)
+            site.progress(done := min(total, done + len(images)), total)
 
 
 def _gradients_key(model: Classifier, layer: str) -> str:

@@ -1,0 +1,123 @@
+"""A model's outputs for some examples, with their targets and patients. They never leave a site.
+
+Every figure is a sum over such cases. Each problem has its own kind, which says what the model answered and whether it
+was right.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+import numpy as np
+
+from fedcore.problems.decision import ARGMAX, Decision
+from fedcore.problems.ranking import score_of
+from fedcore.problems.tallies import ConfusionStats, Tally
+from fedcore.problems.value_scale import STANDARD, ValueScale
+
+RATES = ("sensitivity", "specificity", "ppv", "npv")  # of a class against the rest
+Ratio = tuple[np.ndarray, np.ndarray]  # what each example adds to a figure's numerator, and to its denominator
+
+
+@dataclass(frozen=True)
+class Cases(ABC):
+    logits: np.ndarray  # (examples, outputs)
+    labels: np.ndarray  # the targets
+    patients: np.ndarray  # a number for each example's patient
+    decision: Decision = ARGMAX
+    scale: ValueScale = STANDARD
+
+    @abstractmethod
+    def tally(self) -> Tally: ...
+
+    @abstractmethod
+    def ratios(self, positive: int | None) -> dict[str, Ratio]:
+        """The figures that a group of patients gets."""
+
+    @abstractmethod
+    def outcomes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The true and the predicted ones of `Problem.outcomes`, as (examples, the model's answers for each)."""
+
+    def sides(self, positive: int | None) -> np.ndarray | None:
+        """Whether each example is among the negatives and among the positives of the `RATES`, if there are any."""
+        return None
+
+    def conformity(self) -> np.ndarray:
+        """From 0 to 1, how well each target fits the model's answer. A conformal threshold is a quantile of these."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class ClassCases(Cases):
+    """Each example has one class, and its target is that class's index."""
+
+    are_ordered: ClassVar[bool] = False
+
+    @cached_property
+    def probabilities(self) -> np.ndarray:
+        logits = self.logits / self.decision.temperature
+        weights = np.exp(logits - logits.max(axis=1, keepdims=True))
+        return weights / weights.sum(axis=1, keepdims=True)
+
+    @cached_property
+    def predicted(self) -> np.ndarray:
+        return self.decision.labels(self.probabilities)
+
+    @cached_property
+    def scores(self) -> np.ndarray:
+        return score_of(self.probabilities)
+
+    @property
+    def is_positive(self) -> np.ndarray:
+        return self.labels[:, None] == np.arange(self.logits.shape[1])
+
+    @property
+    def is_called(self) -> np.ndarray:
+        return self.predicted[:, None] == np.arange(self.logits.shape[1])
+
+    @property
+    def is_right(self) -> np.ndarray:
+        return (self.is_called == self.is_positive).all(axis=1)
+
+    def rate_trials(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each of the `RATES`, which examples are hits and which are trials, as (examples, classes)."""
+        actual, called = self.is_positive, self.is_called
+        return [(called, actual), (~called, ~actual), (actual, called), (~actual, ~called)]
+
+    def losses(self, temperature: float) -> tuple[float, float]:
+        """The summed cross-entropy against the labels, and against all classes alike."""
+        shifted = (self.logits - self.logits.max(axis=1, keepdims=True)) / temperature
+        logs = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+        return -logs[self.is_positive].sum(), -logs.mean(axis=1).sum()
+
+    def claims(self) -> tuple[np.ndarray, np.ndarray]:
+        """The probabilities whose calibration is judged, and whether what each one claims is so."""
+        return self.probabilities.max(axis=1), self.logits.argmax(axis=1) == self.labels
+
+    def tally(self) -> Tally:
+        confusion = np.zeros((self.logits.shape[1],) * 2, np.int64)
+        np.add.at(confusion, (self.labels, self.predicted), 1)
+        return ConfusionStats(confusion=confusion, loss=self.losses(self.decision.temperature)[0])
+
+    def ratios(self, positive: int | None) -> dict[str, Ratio]:
+        rated = self._rated(positive)
+        rates = (
+            ((hit & trial)[:, rated].sum(axis=1), trial[:, rated].sum(axis=1)) for hit, trial in self.rate_trials()
+        )
+        return {"accuracy": (self.is_right, np.ones(len(self.labels), bool)), **dict(zip(RATES, rates, strict=True))}
+
+    def sides(self, positive: int | None) -> np.ndarray | None:
+        if not (rated := self._rated(positive)):
+            return None
+        return np.stack([(~self.is_positive[:, rated]).any(axis=1), self.is_positive[:, rated].any(axis=1)], axis=1)
+
+    def outcomes(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.labels[:, None], self.predicted[:, None]
+
+    def conformity(self) -> np.ndarray:
+        return self.probabilities[self.is_positive]
+
+    def _rated(self, positive: int | None) -> list[int]:
+        """The classes whose trials a group's `RATES` count."""
+        return [] if positive is None else [positive]
