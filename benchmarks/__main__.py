@@ -12,7 +12,7 @@ from fedcore.local.cores import thread_limits, usable_cores
 
 BENCHMARKS = ["segmentation", "round-overhead", "server-memory", "simulation", "site-training", "tcav", "trace"]
 BENCHMARKS += ["compression", "scaling", "checking", "recovery", "endurance", "dropout", "asynchrony"]
-BENCHMARKS += ["monitoring", "robustness", "backbones", "fundus", "localisation", "flips", "stamps"]
+BENCHMARKS += ["monitoring", "robustness", "backbones", "fundus", "odir", "localisation", "flips", "stamps"]
 BENCHMARKS += ["pooled", "newcomer", "superpixels", "qualities", "secure", "noise", "groups", "coverage", "copies"]
 RESULTS = Path("build/bench.json")
 

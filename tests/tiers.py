@@ -50,6 +50,7 @@ SLOW = [
     "run_folder/test_stopped.py",
     "release/test_hub.py",
     "end_to_end/test_manual.py",
+    "concepts/test_other_tasks.py",
     "concepts/test_planted.py",
     "end_to_end/test_deep_images.py",
     "end_to_end/test_hub_troubles.py",

@@ -83,7 +83,7 @@ def test_sites_that_do_not_agree_are_told_so():
 def test_an_example_keeps_those_of_its_labels_that_the_run_has_and_is_sampled_for_one(tmp_path):
     freeze(manifest_of(["a|b", "b|c", "c", ""] * 10), tmp_path)
     data = Dataset(tmp_path)
-    assert [one.label for one in data.examples("test", classes=["B", "a"])[:4]] == ["B|a", "B", "", ""]
+    assert [one.label for one in data.examples("test", classes=["b", "a"])[:4]] == ["a|b", "b", "", ""]
     assert len(data.having("b", "test")) == 20
     sampled = [one.file for own in data.by_class(["a", "b", "c"], "test") for one in own]
     assert sorted(map(int, sampled)) == [number for number in range(40) if number % 4 < 3]

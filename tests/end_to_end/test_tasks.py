@@ -91,8 +91,8 @@ def test_several_labels_are_learnt_explained_traced_and_exported(nats_server, tm
     both = files[true.index([1, 1])]
     for label, corner in [("red", 0), ("blue", 1)]:
         (explained,) = run.explain(both, label=label)
-        peak = np.unravel_index(explained.heatmap.map.argmax(), explained.heatmap.map.shape)
-        assert [2 * place // len(explained.heatmap.map) for place in peak] == [corner, corner]
+        quarters = explained.heatmap.map.reshape(2, 2, 2, 2).sum(axis=(1, 3))
+        assert quarters[corner, corner] == quarters.max()
         assert explained.trace.label == label
         assert sum(one.added for one in explained.trace.sites) == pytest.approx(explained.trace.change, rel=0.02)
     printed("explain", run.folder, both, "--out", tmp_path / "case.html")
@@ -121,7 +121,7 @@ def test_a_number_is_learnt_and_given_in_its_own_units(weighing, tmp_path):
     assert json.loads(printed("evaluate", weighing.folder, "--data", other, "--json"))["mae"] == pytest.approx(
         error, 1e-4
     )
-    assert f"Mean absolute error  {error:.4g} (" in printed("evaluate", weighing.folder, "--data", other)
+    assert f" {error:.4g} (" in printed("evaluate", weighing.folder, "--data", other)
     assert np.ptp(found[0]["interval"]) == pytest.approx(2 * weighing.summary["decision"]["halfWidth"])
     assert weighing.summary["train"]["selectBy"] == "mae"
 

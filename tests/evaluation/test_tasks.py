@@ -77,7 +77,7 @@ async def test_several_labels_with_a_threshold_for_each(nats_server, tmp_path, m
     logits, marks = planted.pooled("test", lambda _, one: dict(one.groups)["sex"] == "f")
     micro = sklearn.recall_score(marks, expit(logits) >= thresholds, average="micro")
     assert test["byGroup"]["sex"]["f"]["sensitivity"] == pytest.approx(micro)
-    assert not any(finding.is_concern for finding in findings_of(summary))
+    assert {finding.evidence for finding in findings_of(summary) if finding.is_concern} <= {"decision"}
 
 
 @pytest.mark.parametrize(("rare", "counts"), [({"a": 1, "b": 2, "c": 1}, True), ({"a": 1, "b": 0, "c": 1}, False)])

@@ -65,8 +65,20 @@ spec:
                 description: A name that each site maps to its own files.
                 type: string
                 pattern: ^[^/\\]{1,200}$
+              task:
+                description: '[What the model predicts](../explanation/problems.md): `multiclass`, `multilabel`, `ordinal`
+                  or `regression`. By
+
+                  default, what the data''s labels are.'
+                type: string
+                enum:
+                - multiclass
+                - multilabel
+                - ordinal
+                - regression
               classes:
-                description: The classes to use. By default, every class that any site has.
+                description: The classes to use. By default, every class that any site has. For `ordinal`, list them from
+                  the lowest up.
                 type: array
                 minItems: 2
                 items:
@@ -217,7 +229,7 @@ spec:
                     minimum: 1
                     maximum: 1000000
                   batchSize:
-                    description: Images in each optimiser step.
+                    description: Images in each optimiser step. With record-level noise, it is patients.
                     type: integer
                     minimum: 1
                     maximum: 1000000
@@ -267,16 +279,19 @@ spec:
                     maximum: 1
                     exclusiveMaximum: true
                   selectBy:
-                    description: 'The validation metric that chooses the best round: `macroF1` by default, `weightedF1`, `accuracy`,
-                      `auroc` or
+                    description: 'The validation metric that chooses the best round: `macroF1`, `weightedF1`, `accuracy`,
+                      `auroc`, `kappa`, `mae`,
 
-                      `loss`.'
+                      `rmse` or `loss`. [The default depends on the task](../explanation/evaluation.md#the-best-round).'
                     type: string
                     enum:
                     - macroF1
                     - weightedF1
                     - accuracy
                     - auroc
+                    - kappa
+                    - mae
+                    - rmse
                     - loss
                   augmentation:
                     type: object
@@ -467,8 +482,8 @@ spec:
                     type: object
                     properties:
                       sensitivity:
-                        description: 'Of two classes: the threshold is the highest that finds this share of the positive validation
-                          examples.'
+                        description: 'For two classes, or each label: the highest threshold that finds this share of the validation
+                          positives.'
                         type: number
                         minimum: 0
                         exclusiveMinimum: true
@@ -488,7 +503,8 @@ spec:
                     type: object
                     properties:
                       coverage:
-                        description: How often a new patient's conformal prediction set is to hold the true class.
+                        description: How often a new patient's conformal prediction set is to hold the true class, or their
+                          interval the value.
                         type: number
                         minimum: 0
                         exclusiveMinimum: true
@@ -496,6 +512,17 @@ spec:
                         exclusiveMaximum: true
                     nullable: true
                     x-kubernetes-preserve-unknown-fields: true
+                  folds:
+                    description: 'Also [cross-validate](../explanation/evaluation.md#cross-validation) the recipe in so many
+                      folds, by patient.
+
+                      Each fold trains anew.'
+                    type: integer
+                    minimum: 2
+                    maximum: 20
+                  leaveOneSiteOut:
+                    description: Also train without each site in turn, and test on all of that site's examples.
+                    type: boolean
                 x-kubernetes-preserve-unknown-fields: true
               monitor:
                 type: object
@@ -762,7 +789,8 @@ spec:
                     minimum: 2
                     maximum: 256
                   level:
-                    description: 'The unit of differential privacy: one `record` (DP-SGD), or a whole `site`.'
+                    description: 'The unit of differential privacy: a `record`, which is a patient with all their examples,
+                      or a whole `site`.'
                     type: string
                     enum:
                     - record
@@ -774,13 +802,13 @@ spec:
                     minimum: 0
                     maximum: 1000
                   clip:
-                    description: 'The L2 norm to which each example''s gradient is clipped, or with `level: site`, each site''s
+                    description: 'The L2 norm to which each patient''s gradient is clipped, or with `level: site`, each site''s
                       update.'
                     type: number
                     minimum: 1.0e-06
                     maximum: 1000000.0
                   delta:
-                    description: The δ for which ε is stated. Keep it well below 1 / the number of examples, or of sites.
+                    description: The δ for which ε is stated. Keep it well below 1 / the number of patients, or of sites.
                     type: number
                     minimum: 1.0e-30
                     maximum: 1
@@ -807,6 +835,9 @@ spec:
             x-kubernetes-validations:
             - rule: 'has(self.dataset) ? has(oldSelf.dataset) && self.dataset == oldSelf.dataset : !has(oldSelf.dataset)'
               fieldPath: .dataset
+              message: cannot change. Give the Experiment another name, or delete it first.
+            - rule: 'has(self.task) ? has(oldSelf.task) && self.task == oldSelf.task : !has(oldSelf.task)'
+              fieldPath: .task
               message: cannot change. Give the Experiment another name, or delete it first.
             - rule: 'has(self.classes) ? has(oldSelf.classes) && self.classes == oldSelf.classes : !has(oldSelf.classes)'
               fieldPath: .classes

@@ -24,9 +24,9 @@ variables:
 - name: experiment_spec
   expression: variables.experiment.map(one, 'spec' in one && one['spec'] != null, one['spec'])
 - name: experiment_spec_unknown
-  expression: variables.experiment_spec.map(one, one.filter(key, !(key in ['dataset', 'classes', 'seed', 'model', 'participation',
-    'train', 'evaluation', 'monitor', 'concepts', 'provenance', 'analyses', 'privacy', 'suspend'])).map(key, 'unknown field
-    "spec.' + key + '". ').join()).join()
+  expression: variables.experiment_spec.map(one, one.filter(key, !(key in ['dataset', 'task', 'classes', 'seed', 'model',
+    'participation', 'train', 'evaluation', 'monitor', 'concepts', 'provenance', 'analyses', 'privacy', 'suspend'])).map(key,
+    'unknown field "spec.' + key + '". ').join()).join()
 - name: experiment_spec_model
   expression: variables.experiment_spec.map(one, 'model' in one && one['model'] != null, one['model'])
 - name: experiment_spec_model_unknown
@@ -76,8 +76,8 @@ variables:
   expression: variables.experiment_spec.map(one, 'evaluation' in one && one['evaluation'] != null, one['evaluation'])
 - name: experiment_spec_evaluation_unknown
   expression: variables.experiment_spec_evaluation.map(one, one.filter(key, !(key in ['heldOutSites', 'baselines', 'positive',
-    'groups', 'operatingPoint', 'recalibrate', 'predictionSets'])).map(key, 'unknown field "spec.evaluation.' + key + '".
-    ').join()).join()
+    'groups', 'operatingPoint', 'recalibrate', 'predictionSets', 'folds', 'leaveOneSiteOut'])).map(key, 'unknown field "spec.evaluation.'
+    + key + '". ').join()).join()
 - name: experiment_spec_evaluation_operatingPoint
   expression: variables.experiment_spec_evaluation.map(one, 'operatingPoint' in one && one['operatingPoint'] != null, one['operatingPoint'])
 - name: experiment_spec_evaluation_operatingPoint_unknown

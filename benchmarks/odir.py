@@ -1,0 +1,50 @@
+"""Several labels and a number on ODIR-5K, split by patient: four sites against centralised training.
+
+The recipe is the one that `fedcore init` writes for this data, without its explanations. Both runs have the same
+splits, as those are made before the patients are dealt to the sites.
+"""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from benchmarks.data import real_data
+from benchmarks.rows import Row, cost, merit
+from benchmarks.runs import experiment_of, run
+from fedcore.core.files import write_whole
+from fedcore.local.cores import usable_cores
+
+SITES, FOLDER = 4, Path("build/odir")
+MODEL = {"name": "resnet18", "imageSize": 128}
+TRAIN = {"rounds": 10, "localEpochs": 1, "batchSize": 16, "learningRate": 3e-4}
+
+
+def measure() -> Iterator[Row]:
+    ours, peer = _compared("labels", {"labels": [f"eye_{name}" for name in "NDGCAHMO"]}, "auroc")
+    yield merit("odir/labels", ours["auroc"], peer["auroc"], "test macro-AUROC") | _intervals(ours, peer, "auroc")
+    ours, peer = _compared("age", {"value": "age"}, "mae")
+    yield cost("odir/age", ours["mae"], peer["mae"], "test mean absolute error in years") | _intervals(
+        ours, peer, "mae"
+    )
+
+
+def _compared(name: str, target: dict[str, Any], select_by: str) -> list[dict[str, Any]]:
+    """The test figures of the federation, and of one site that has all the data."""
+    dataset = {"path": str(real_data("odir") / "labels.csv"), "columns": {"patient": "patient", **target}}
+    write_whole(data := FOLDER / f"{name}-data.yaml", yaml.safe_dump(dataset))
+    experiment = experiment_of(model=MODEL, train=TRAIN | {"selectBy": select_by})
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        return list(pool.map(partial(_tested, name, experiment, data), (SITES, 1)))
+
+
+def _tested(name: str, experiment: dict[str, Any], data: Path, sites: int) -> dict[str, Any]:
+    return run(FOLDER / f"{name}-{sites}", experiment, "--data", data, "--sites", sites)["test"]
+
+
+def _intervals(ours: dict[str, Any], peer: dict[str, Any], figure: str) -> Row:
+    assert ours["images"] == peer["images"], "both runs must be tested on the same images"
+    return {"interval": ours["intervals"][figure], "peerInterval": peer["intervals"][figure]}
