@@ -92,6 +92,9 @@ def _by_split(stock: "Stock") -> dict[str, dict[str, int]]:
 def _how_it_was_read(stock: "Stock") -> Iterator[str]:
     yield from stock.notes
     inventory = stock.inventory
+    if inventory.task == "regression":
+        low, high, mean = next(inventory.ask("SELECT min(value), max(value), avg(value) FROM usable"))
+        yield f"The values go from {low:,.6g} to {high:,.6g}, and their mean is {mean:,.4g}."
     if sites := inventory.sites():
         yield f"The sites are {listing((f'{name} ({count:,})' for name, count in sites.items()), at_most=10)}."
     if patients := inventory.patients():

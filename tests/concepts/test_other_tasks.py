@@ -8,8 +8,16 @@ import pytest
 from PIL import Image
 
 from fedcore import api
+from fedcore.analyses.concepts.dp_kmeans import AssignWithNoise, image_clip_norm
+from fedcore.analyses.concepts.recipe import Recipe
+from fedcore.data.dataset import freeze
+from fedcore.data.scanning import scan
+from fedcore.models.foundation.catalogue import digests_of
+from fedcore.protocol.tasks import Noise
 from fedcore.runs.folder import write_run_folder
-from tests.concepts.tiles import COLOURS, colours_of
+from tests.concepts.tiles import COLOURS, PLUGINS, colours_of
+from tests.harness import experiment_of
+from tests.sites import site_at
 
 PALETTE = ["red", "blue", "green", "black"]
 TRAINED = {"model": {"name": "small_cnn"}, "train": {"rounds": 3, "localEpochs": 4}, "provenance": {"sampleSize": 2}}
@@ -52,6 +60,20 @@ def test_each_labels_own_colour_has_its_largest_effect(effects):
     assert {label: max(own, key=own.get) for label, own in found.items()} == {"red": "red", "blue": "blue"}
     assert all(concept["taughtBy"] for concept in run.summary["concepts"])
     assert (run.summary["shortcuts"], run.summary["suspects"]) == ([], [])
+
+
+@pytest.mark.usefixtures("_plugins")
+def test_one_patients_part_in_noisy_clustering_is_clipped_across_their_images_and_labels(tmp_path):
+    manifest = scan(write_site(tmp_path / "data", {"labels": ["red", "blue"]}, 0))
+    of_one = [example._replace(patient="the same", split="train") for example in manifest.examples]
+    freeze(manifest.model_copy(update={"examples": of_one}), tmp_path)
+    spec = experiment_of(concepts=PLUGINS).spec.concepts
+    recipe = Recipe(spec=spec, classes=["blue", "red"], features=3, digests=digests_of(spec))
+    noise = Noise(level="record", multiplier=1, bound=image_clip_norm(4))
+    start = {"centroids": np.ones((2, 1, 3)), "live": np.ones((2, 1), bool)}
+    sums = AssignWithNoise(recipe=recipe, **start, segments_per_image=4, noise=noise).run(site_at(tmp_path)).sums
+    assert sums.any(axis=(1, 2)).all()
+    assert np.linalg.norm(sums) == pytest.approx(noise.bound)
 
 
 def test_red_raises_the_number_and_blue_lowers_it(effects):

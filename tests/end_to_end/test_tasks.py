@@ -17,6 +17,7 @@ from fedcore.models.classifier import Upload
 from fedcore.pipeline.conduct import conduct
 from fedcore.runs.folder import read_model, write_run_folder
 from tests.harness import asynchronous, experiment_of, federation
+from tests.privacy.hubs import deployed, masked, unmasked
 
 SITES, PATIENTS = ("a", "b"), 60
 TRAINING = {"model": {"name": "small_cnn"}, "train": {"rounds": 4, "localEpochs": 4}}
@@ -184,6 +185,25 @@ def test_noise_is_accounted_by_patient(nats_server, tmp_path, draw, columns):
     (spent,) = summary["privacy"]["bySite"]["a"]["spent"]
     assert (spent["sampleRate"], spent["steps"]) == (8 / patients, round(patients / 8))
     assert any("hides any one training patient" in finding for finding in run.findings)
+
+
+@pytest.mark.parametrize(
+    ("draw", "columns"),
+    [(spotted, {"labels": ["red", "blue"]}), (bright, {"value": "weight"})],
+    ids=["labels", "value"],
+)
+@asynchronous(seconds=600)
+async def test_deployed_sites_cross_validate_and_send_no_single_update(nats_server, tmp_path, draw, columns):
+    data = {site: write_site(tmp_path / site, draw, columns, seed)[0] for seed, site in enumerate("abc")}
+    short = {"train": {"rounds": 1, "localEpochs": 1}, "participation": {"sites": 3}, "evaluation": {"folds": 2}}
+    experiment = experiment_of(**TRAINING | EXPLAINED | short)
+    async with federation(nats_server, tmp_path, data, started=[]) as bed:
+        for site in data:
+            await bed.start(site, policy=deployed())
+        write_run_folder(await conduct(bed.coordinator(experiment.spec), experiment), tmp_path / "run")
+    folds = api.Run(tmp_path / "run").summary["crossValidation"]["folds"]
+    assert sum(fold["test"]["patients"] for fold in folds) == 3 * PATIENTS
+    assert masked(bed) - unmasked(bed) >= {"Train", "Validate", "Examine"}
 
 
 def test_a_setting_that_does_not_fit_the_task_stops_the_run_before_it_trains(nats_server, tmp_path):

@@ -51,9 +51,11 @@ print(apart(os.write, 1, b"chatter"), apart(operator.add, 2, 3))
 
 def test_a_model_is_built_without_torch_in_the_coordinator():
     program = """
+from fedcore.analyses.census.workflow import Census
 from fedcore.pipeline.conduct import _starting_model
 from fedcore.spec.experiment import Spec
-model = apart(_starting_model, Spec(dataset="d", model={"name": "small_cnn"}, train={}), ["a", "b"], None)
+spec, census = Spec(dataset="d", model={"name": "small_cnn"}, train={}), Census(classes=["a", "b"], sites={})
+model = apart(_starting_model, spec, census, None)
 print(model.weights["head.3.weight"].shape, "torch" in sys.modules)
 """
     assert said_by(program) == ["(2, 256) False"]

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import pytest
 
 from fedcore.bus.blobs import BlobRef
-from fedcore.bus.messages import Assignment, Masking, Proposal
+from fedcore.bus.messages import Assignment, Fold, Masking, Proposal
 from fedcore.bus.signing import Submitter, fingerprint_of
 from fedcore.protocol.disclosures import RefusalError
 from fedcore.protocol.tasks import Noise
@@ -56,6 +56,8 @@ def approved(tmp_path):
     [
         ({"dataset": "other"}, training, "other data"),
         ({"classes": ["cat"]}, training, "other data"),
+        ({"problem": "regression"}, training, "other labels"),
+        ({"fold": Fold(number=1, of=5)}, training, "other splits"),
         ({"masking": None}, training, "a reply without masks"),
         ({}, Scale, '"other" work'),
         ({}, lambda: training("custom_cnn"), "another model"),

@@ -16,6 +16,8 @@ RESULTS = {
     "test": "The test figures",
     "personalised": "The personalised figures",
     "external": "The held-out figures",
+    "fold.census": "Some folds' figures",
+    "fold.test": "Some folds' figures",
     "concepts.cavs": "The CAVs",
     "concepts.scores": "The TCAV scores",
     "concepts.effects": "The concepts' effects",
@@ -93,7 +95,7 @@ def warnings(steps: list[Json]) -> list[str]:
     gaps = [
         f"{RESULTS[result]} leave out {listing(sorted(sites))}, from which no reply counted."
         for key, sites in left_out.items()
-        if sites and (result := re.sub(r"\.(patients|pooled|pooled\.rest)$", "", key)) in RESULTS
+        if sites and (result := re.sub(r"(?<=^fold)-\d+|\.(patients|pooled|pooled\.rest)$", "", key)) in RESULTS
     ]
     gaps = list(dict.fromkeys(gaps)) + [sentence for sentence, _ in losses(steps)]
     return ([f"No update from {listing(unheard)} counted in any round of training."] if unheard else []) + gaps

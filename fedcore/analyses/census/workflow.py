@@ -127,10 +127,11 @@ class Census(Value):
         return found
 
     def _absent_labels(self) -> list[str]:
-        lacking = {site: sorted({*self.classes, *own.empty_classes} - own.classes) for site, own in self.sites.items()}
-        return [
-            f"No example at {site} has {listing(names)}. If that site never looked for it, the model learns from "
-            "wrong negatives there: leave it out of spec.classes."
+        unseen = sorted({name for own in self.sites.values() for name in own.empty_classes} - set(self.classes))
+        lacking = {site: [name for name in self.classes if name not in own.classes] for site, own in self.sites.items()}
+        return [f"No example at any site has {listing(unseen)}, so the model has no such label."] * bool(unseen) + [
+            f"No example that {site} could use has {listing(names)}. If that site never looked for it, the model "
+            "learns from wrong negatives there: leave it out of spec.classes."
             for site, names in lacking.items()
             if names
         ][:MAX_WARNINGS]
