@@ -8,7 +8,8 @@ from fedcore.analyses.attribution.analysis import AttributionAnalysis, Baselines
 from fedcore.analyses.attribution.workflow import MonitorResult
 from fedcore.analyses.base import Analysis, RunContext, Stage
 from fedcore.analyses.census.intensity import agree_on_scale
-from fedcore.analyses.census.workflow import Census, protected, take_census
+from fedcore.analyses.census.protection import protected
+from fedcore.analyses.census.workflow import Census, take_census
 from fedcore.analyses.concepts.analysis import ConceptsAnalysis
 from fedcore.analyses.concepts.findings import Findings
 from fedcore.analyses.evaluation.analysis import EvaluationAnalysis

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from fedcore.analyses.base import RunContext
-from fedcore.analyses.census.workflow import protected, take_census
+from fedcore.analyses.census.protection import protected
+from fedcore.analyses.census.workflow import take_census
 from fedcore.analyses.evaluation.analysis import EvaluationAnalysis
 from fedcore.analyses.evaluation.summary import warnings
 from fedcore.data.manifest import Example, Manifest, Origin

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from fedcore import api
+from fedcore.analyses.census.protection import protected
 from fedcore.analyses.census.tasks import Holdings
-from fedcore.analyses.census.workflow import Census, protected, welcome
+from fedcore.analyses.census.workflow import Census, welcome
 from fedcore.analyses.evaluation.workflow import evaluate_splits
 from fedcore.core.errors import FedcoreError, InputError
 from fedcore.federation.federation import JournalledFederation

@@ -127,11 +127,9 @@ async def fit_on(pooled: Pooled, spec: EvaluationSpec) -> tuple[Classifier, Fitt
             changes["set_threshold"] = probability_at((await _quantiles(pooled, "sets", None, {0: allowed}))[0][0])
         else:
             needs = f"{100 * sets.coverage:g}% coverage needs {calibration.patients_needed(sets.coverage)}"
-            what = (
-                "The model has no prediction intervals"
-                if model.card.value_scale
-                else "Every prediction set holds all classes"
-            )
+            what = "Every prediction set holds all classes"
+            if model.card.value_scale:
+                what = "The model has no prediction intervals"
             warnings.append(f"{what}: {needs} validation patients, not {patients}.")
     fitted = Fitted(images=pooled.scores.tally.examples, patients=patients, warnings=warnings)
     return model.deciding(Decision(**dict(model.card.rule) | changes)), fitted
@@ -142,10 +140,8 @@ async def _operating_point(pooled: Pooled, point: OperatingPoint, warnings: list
     assert isinstance(pooled.scores, Scores)
     card, tally, of_positives = pooled.test.model.card, pooled.scores.tally, bool(point.sensitivity)
     sizes = (tally.positives if of_positives else tally.examples - tally.positives).tolist()
-    labels, target = (
-        range(len(sizes)) if card.positive is None else [card.positive],
-        point.sensitivity or point.specificity or 1,
-    )
+    labels = range(len(sizes)) if card.positive is None else [card.positive]
+    target = point.sensitivity or point.specificity or 1
     misses = {label: calibration.misses_allowed(target, sizes[label]) for label in labels if sizes[label]}
     below = {label: count + 0.5 if of_positives else sizes[label] - count - 0.5 for label, count in misses.items()}
     thresholds = {

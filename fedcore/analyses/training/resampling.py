@@ -50,28 +50,31 @@ class ResamplingAnalysis(Analysis):
 
     async def run_in_context(self, fed: Federation, context: RunContext) -> Resampling:
         asked, census, found = context.spec.evaluation, context.census, Resampling()
-        members = [site for site in census.sites if site not in census.held_out]
+        members = fed.among(set(census.sites) - set(census.held_out))
         for number in range(1, (asked.folds or 0) + 1):
-            fed.split_by(Fold(number=number, of=asked.folds))
-            scope = fed.within(f"fold-{number}")
-            own = await recount(scope.among(members), census)
-            if not own.sites_with("train"):
-                raise InputError(f"Fold {number} leaves no site enough patients to train on. Remove evaluation.folds.")
-            model, best_round = await _trained(scope, own, context, f"Training fold {number} of {asked.folds}")
-            test = await evaluate_splits(
-                scope.among(own.sites_with_any("test")), "test", model, census=own, is_read_again=False
-            )
-            found.folds.append(Repeat(best_round=best_round, test=test))
+            fed.split_by(fold := Fold(number=number, of=asked.folds))
+            found.folds.append(await _in_fold(members.within(f"fold-{number}"), context, fold))
         fed.split_by(None)
-        for number, site in enumerate(members if asked.leave_one_site_out else [], 1):
-            scope, own = (
-                fed.within(f"without-{number}"),
-                census.model_copy(update={"held_out": [*census.held_out, site]}),
-            )
-            model, best_round = await _trained(scope, own, context, f"Training without {site}")
-            test = await evaluate_splits(scope.among([site]), "left-out", model, SPLITS, own)
-            found.without[site] = Repeat(best_round=best_round, test=test)
+        for number, site in enumerate(members.sites if asked.leave_one_site_out else [], 1):
+            found.without[site] = await _without(members.within(f"without-{number}"), context, site)
         return found
+
+
+async def _in_fold(fed: Federation, context: RunContext, fold: Fold) -> Repeat:
+    """A fold that leaves no site enough patients to train on has no figures."""
+    if not (census := await recount(fed, context.census)).sites_with("train"):
+        return Repeat(best_round=0, test=None)
+    model, best_round = await _trained(fed, census, context, f"Training fold {fold.number} of {fold.of}")
+    testers = fed.among(census.sites_with_any("test"))
+    test = await evaluate_splits(testers, "test", model, census=census, is_read_again=False)
+    return Repeat(best_round=best_round, test=test)
+
+
+async def _without(fed: Federation, context: RunContext, site: str) -> Repeat:
+    census = context.census.model_copy(update={"held_out": [*context.census.held_out, site]})
+    model, best_round = await _trained(fed, census, context, f"Training without {site}")
+    test = await evaluate_splits(fed.among([site]), "left-out", model, SPLITS, census)
+    return Repeat(best_round=best_round, test=test)
 
 
 async def _trained(fed: Federation, census: Census, context: RunContext, stage: str) -> tuple[Classifier, int]:

@@ -37,9 +37,8 @@ def _findings(run: Json) -> Iterator[Finding]:
         own = (run["test"] or {}).get("bySite") or {}
         if drops := [site for site in rated if site in own and is_clearly_worse(sites[site], main, own[site])]:
             site = max(drops, key=lambda site: abs(own[site][main.key] - rated[site]))
-            sentence += (
-                f" At {site} that is clearly worse than the {main.of(own[site])} of the model that it helped to train."
-            )
+            with_it = f"the {main.of(own[site])} of the model that it helped to train"
+            sentence += f" At {site} it is {main.of(sites[site])}, which is clearly worse than {with_it}."
         yield Finding(sentence, "left-out", bool(drops))
 
 
