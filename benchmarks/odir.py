@@ -1,7 +1,8 @@
 """Several labels and a number on ODIR-5K, split by patient: four sites against centralised training.
 
-The recipe is the one that `fedcore init` writes for this data, without its explanations. Both runs have the same
-splits, as those are made before the patients are dealt to the sites.
+The full recipe is the one that `fedcore init` writes for this data, without its explanations. The other trains only a
+head, at the default learning rate. Both runs of a pair have the same splits, as those are made before the patients are
+dealt to the sites.
 """
 
 from collections.abc import Iterator
@@ -20,25 +21,28 @@ from fedcore.local.cores import usable_cores
 
 SITES, FOLDER = 4, Path("build/odir")
 MODEL = {"name": "resnet18", "imageSize": 128}
-TRAIN = {"rounds": 10, "localEpochs": 1, "batchSize": 16, "learningRate": 3e-4}
+TRAIN = {"rounds": 10, "localEpochs": 1, "batchSize": 16}
+RECIPES = {"head": TRAIN | {"freezeBackbone": True}, "full": TRAIN | {"learningRate": 3e-4}}
+LABELS, AGE = {"labels": [f"eye_{name}" for name in "NDGCAHMO"]}, {"value": "age"}
 
 
 def measure() -> Iterator[Row]:
-    ours, peer = _compared("labels", {"labels": [f"eye_{name}" for name in "NDGCAHMO"]}, "auroc")
-    yield merit("odir/labels", ours["auroc"], peer["auroc"], "test macro-AUROC") | _intervals(ours, peer, "auroc")
-    ours, peer = _compared("age", {"value": "age"}, "mae")
-    yield cost("odir/age", ours["mae"], peer["mae"], "test mean absolute error in years") | _intervals(
-        ours, peer, "mae"
-    )
+    for recipe, train in RECIPES.items():
+        ours, peer = _compared(f"{recipe}-labels", LABELS, train | {"selectBy": "auroc"})
+        row = merit(f"odir/{recipe}-labels", ours["auroc"], peer["auroc"], "test macro-AUROC")
+        yield row | _intervals(ours, peer, "auroc")
+        ours, peer = _compared(f"{recipe}-age", AGE, train)
+        row = cost(f"odir/{recipe}-age", ours["mae"], peer["mae"], "test mean absolute error in years")
+        yield row | _intervals(ours, peer, "mae")
 
 
-def _compared(name: str, target: dict[str, Any], select_by: str) -> list[dict[str, Any]]:
+def _compared(name: str, target: dict[str, Any], train: dict[str, Any]) -> list[dict[str, Any]]:
     """The test figures of the federation, and of one site that has all the data."""
-    dataset = {"path": str(real_data("odir") / "labels.csv"), "columns": {"patient": "patient", **target}}
+    columns = {"patient": "patient", "groups": ["sex", "age"], **target}
+    dataset = {"path": str(real_data("odir") / "labels.csv"), "columns": columns}
     write_whole(data := FOLDER / f"{name}-data.yaml", yaml.safe_dump(dataset))
-    experiment = experiment_of(model=MODEL, train=TRAIN | {"selectBy": select_by})
     with ThreadPoolExecutor(usable_cores()) as pool:
-        return list(pool.map(partial(_tested, name, experiment, data), (SITES, 1)))
+        return list(pool.map(partial(_tested, name, experiment_of(model=MODEL, train=train), data), (SITES, 1)))
 
 
 def _tested(name: str, experiment: dict[str, Any], data: Path, sites: int) -> dict[str, Any]:

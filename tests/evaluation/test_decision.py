@@ -11,6 +11,7 @@ from sklearn.metrics import log_loss, recall_score, roc_curve
 
 from fedcore.analyses.evaluation.fitting import fit_on, positive_in
 from fedcore.analyses.evaluation.pooling import Pooled
+from fedcore.analyses.evaluation.sanity_checks import check_task
 from fedcore.analyses.evaluation.small_classes import Inclusion
 from fedcore.analyses.evaluation.tasks import Evaluate
 from fedcore.core.errors import InputError
@@ -21,7 +22,7 @@ from fedcore.spec.evaluation import EvaluationSpec
 from fedcore.spec.loading import as_text, experiment_from
 from tests.evaluation.cases import cases_of, patients_of
 from tests.evaluation.planted import MODES, Planted
-from tests.harness import asynchronous
+from tests.harness import asynchronous, experiment_of
 
 
 class OneSite:
@@ -119,9 +120,13 @@ async def test_the_rule_is_fitted_on_validation_data_and_tested_and_stored(nats_
         ({"operatingPoint": {"sensitivity": 0.9}}, list("abc"), "operatingPoint is for two classes"),
     ],
 )
-def test_settings_that_do_not_fit_the_classes_are_refused(spec, classes, message):
+def test_settings_that_do_not_fit_the_classes_are_refused(monkeypatch, spec, classes, message):
+    def check(card, asked):
+        check_task(card, asked)
+        positive_in(asked.evaluation, classes)
+
     with pytest.raises(InputError, match=message):
-        positive_in(EvaluationSpec(**spec), classes)
+        check(Planted(monkeypatch, classes).model().card, experiment_of(evaluation=spec).spec)
 
 
 @pytest.mark.parametrize(
