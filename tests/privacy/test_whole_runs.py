@@ -11,6 +11,7 @@ from fedcore import api
 from fedcore.analyses.concepts.dp_kmeans import AssignWithNoise, image_clip_norm
 from fedcore.analyses.concepts.recipe import Recipe
 from fedcore.core.errors import InputError
+from fedcore.data.manifest import Example
 from fedcore.protocol.tasks import Noise
 from fedcore.runs.folder import write_run_folder
 from fedcore.runs.summary import summarise
@@ -67,8 +68,9 @@ def test_a_little_noise_leaves_the_concepts_and_much_takes_them_away(run, tiled)
     assert any("of 16 concepts stood out from the noise" in warning for warning in much.warnings)
 
 
+@pytest.mark.parametrize("each", [1, 3])
 @pytest.mark.parametrize("crowded", [False, True])
-def test_one_image_moves_the_cluster_sums_by_no_more_than_the_bound(monkeypatch, crowded):
+def test_one_patient_moves_the_cluster_sums_by_no_more_than_the_bound(monkeypatch, crowded, each):
     random, bound = np.random.default_rng(0), image_clip_norm(3)
     images, centroids = np.repeat(np.arange(6), 5), np.eye(5)[None]
     embeddings = np.eye(5)[np.zeros(30, int) if crowded else np.tile(np.arange(5), 6)] * random.uniform(1, 2, (30, 1))
@@ -80,10 +82,12 @@ def test_one_image_moves_the_cluster_sums_by_no_more_than_the_bound(monkeypatch,
 
     def sums(rows):
         segments = SimpleNamespace(images=images[rows], classes=0 * images[rows], embeddings=embeddings[rows])
+        segments.examples = [Example("", None, "cat", str(n), "train", patient=f"p{n // each}") for n in range(6)]
         monkeypatch.setattr("fedcore.analyses.concepts.dp_kmeans.ungrouped_collection_of", lambda *_: segments)
         return task.run(None).sums
 
-    assert [np.linalg.norm(sums(images >= 0) - sums(images != gone)) for gone in range(6)] == pytest.approx([bound] * 6)
+    moves = [np.linalg.norm(sums(images >= 0) - sums(images // each != gone)) for gone in range(6 // each)]
+    assert moves == pytest.approx([bound] * len(moves))
 
 
 @pytest.mark.usefixtures("_plugins", "nats_server")
