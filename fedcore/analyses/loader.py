@@ -128,5 +128,6 @@ def _grey(pixels: Tensor) -> Tensor:
 
 def _features(network: Network, site: Site, split: Split, images: np.ndarray) -> np.ndarray:
     with torch.inference_mode():
-        rows = (row for batch in network.batches(images) for row in network.backbone(batch).cpu().numpy())
+        batches = (network.inputs(images[rows]) for rows in _inference_batches(network, site, len(images)))
+        rows = (row for batch in batches for row in network.backbone(batch).cpu().numpy())
         return site.data.stored(["features", split], len(images), rows)
