@@ -103,6 +103,25 @@ def test_a_sites_own_report_has_its_own_figures_with_its_small_classes_and_the_w
     assert "No update from &lt;b&gt; counted." in page.read_text()
 
 
+@asynchronous(seconds=600)
+async def test_coin_toss_labels_with_ten_takes_of_each_patient_score_chance(nats_server, tmp_path):
+    random = np.random.default_rng(0)
+    for patient in range(100):
+        (folder := tmp_path / "data" / random.choice(["heads", "tails"]) / f"patient_{patient}").mkdir(parents=True)
+        face = random.uniform(0, 255, (4, 4, 3)).repeat(8, axis=0).repeat(8, axis=1)
+        for take in range(10):
+            Image.fromarray(random.normal(face, 30).clip(0, 255).astype(np.uint8)).save(folder / f"{take}.png")
+    train = {"rounds": 1, "localEpochs": 5, "batchSize": 32}
+    experiment = experiment_of(model={"name": "small_cnn"}, train=train).for_sites(1)
+    async with federation(nats_server, tmp_path, {"a": tmp_path / "data"}) as bed:
+        write_run_folder(await conduct(bed.coordinator(experiment.spec), experiment), tmp_path / "run")
+    found = api.Run(tmp_path / "run")
+    by_heart = np.mean([one.label in one.input for one in found.predict(tmp_path / "data")])
+    low, high = (test := found.summary["test"])["intervals"]["accuracy"]
+    assert (by_heart > 0.75, low < 0.5 < high, test["images"]) == (True, True, 10 * test["patients"])
+    assert "not clearly better than always naming the most common class" in found.findings[0]
+
+
 @pytest.mark.parametrize(("rights", "best"), [([9, 7, 8], 0), ([7, 6, 8], 2)])
 @asynchronous
 async def test_given_weights_are_kept_unless_a_round_beats_them(run, nats_server, tmp_path, monkeypatch, rights, best):

@@ -76,10 +76,10 @@ def _curves(run: Json) -> Iterator[Svg]:
     if has_loss := rounds[0]["trainLoss"] is not None:
         line(loss, ((record["round"], record["trainLoss"]) for record in rounds), 1)
     if any(one.is_error for one in figures):  # or a tiny change would look like a leap
-        quality.set_ylim(bottom=min(quality.get_ylim()[0], 0))
+        quality.set_ylim(min(quality.get_ylim()[0], 0), 1.05 * quality.get_ylim()[1])
     else:
         quality.set_ylim(bottom=min(quality.get_ylim()[0], 0.9), top=1.005)
-    loss.set_ylim(bottom=0)
+    loss.set_ylim(0, 1.05 * loss.get_ylim()[1])
     for axes, names in [
         (quality, [one.name for one in figures]),
         (loss, ["validation", *["training"] * has_loss]),
