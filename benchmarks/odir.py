@@ -21,7 +21,7 @@ from fedcore.local.cores import usable_cores
 
 SITES, FOLDER = 4, Path("build/odir")
 MODEL = {"name": "resnet18", "imageSize": 128}
-TRAIN = {"rounds": 10, "localEpochs": 1, "batchSize": 16}
+TRAIN: dict[str, Any] = {"rounds": 10, "localEpochs": 1, "batchSize": 16}
 RECIPES = {"head": TRAIN | {"freezeBackbone": True}, "full": TRAIN | {"learningRate": 3e-4}}
 LABELS, AGE = {"labels": [f"eye_{name}" for name in "NDGCAHMO"]}, {"value": "age"}
 
