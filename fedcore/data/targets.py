@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
@@ -11,6 +12,8 @@ Labelling = Literal["multiclass", "multilabel", "regression"]  # ordered classes
 BAR = "|"  # joins an example's labels
 OTHER_JOINS = (";", ",", " ")
 NO_VALUE = re.compile(r"na|n/a|nan|null|<na>|#n/a|#(name\?|value!|ref!|div/0!|null!|num!)", re.IGNORECASE)
+# Such as 1,234.5 or 1.234,5 or 1 234,5: two different marks leave no doubt which is the decimal one.
+IN_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?P<mark>[,. '])\d{3}((?P=mark)\d{3})*(?!(?P=mark))[.,]\d+")
 ANSWERS = {
     **dict.fromkeys(("true", "yes", "x", "wahr", "vrai"), True),
     **dict.fromkeys(("false", "no", "falsch", "faux"), False),
@@ -75,8 +78,11 @@ def answer_in(cell: str) -> bool | None:
 
 def number_in(cell: str) -> float | None:
     """The finite number in a cell, with a decimal point or comma. "1,234" could be either of two, and gives None."""
-    if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell := cell.strip().replace("−", "-")) or "_" in cell:
+    cell = unicodedata.normalize("NFKC", cell).strip().replace("−", "-")
+    if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) or "_" in cell:
         return None
+    if grouped := IN_THOUSANDS.fullmatch(cell):
+        cell = cell.replace(grouped["mark"], "")
     try:
         number = float(cell.replace(",", "."))
     except ValueError:

@@ -11,6 +11,7 @@ from fedcore.data.folds import in_fold
 from fedcore.data.manifest import Example, Manifest, Origin
 from fedcore.data.scanning import scan
 from fedcore.data.small_groups import without_groups_below
+from fedcore.data.targets import number_in
 from fedcore.spec.dataset import Columns, DatasetSpec
 from tests.harness import experiment_of
 from tests.pictures import write_noise
@@ -44,6 +45,14 @@ def test_the_task_turns_numbered_classes_into_a_value_and_a_value_into_grades(tm
 def test_labels_that_cannot_serve_the_task_are_refused(tmp_path, cells, task, cause):
     with pytest.raises(DataError, match=cause):
         scan(table_of(tmp_path, cells, label="y"), task=task)
+
+
+@pytest.mark.parametrize(
+    "cell", ["1,234,567.5", "1.234.567,5", "1\u00a0234\u00a0567,5", "1'234'567.5", "1234567\uff0e5"]
+)
+def test_a_value_may_have_its_thousands_marked(cell):
+    assert number_in(cell) == 1234567.5
+    assert (number_in("1.234"), number_in("1,234"), number_in("1.234.5")) == (1.234, None, None)
 
 
 def test_an_npz_may_give_its_images_several_labels_or_none(tmp_path):
