@@ -64,3 +64,11 @@ def real_data():
 @pytest.fixture(scope="session")
 def chromium():
     return shutil.which("chromium") or shutil.which("google-chrome") or lacking("chromium is not installed")
+
+
+@pytest.fixture
+def smooth_networks(monkeypatch):
+    """For comparing two trainings in this process. At ReLU's kink, one rounding error changes a whole gradient."""
+    import torch
+
+    monkeypatch.setattr(torch.nn.ReLU, "forward", lambda _, inputs: torch.nn.functional.silu(inputs))

@@ -79,6 +79,7 @@ async def test_totals_are_masked_while_figures_by_site_and_shortcuts_stay(nats_s
     assert "sites sent gradients" not in page
 
 
+@pytest.mark.usefixtures("smooth_networks")
 @asynchronous
 async def test_masks_change_no_result_and_consent_brings_the_hubs_ledger_back(nats_server, tmp_path, small):
     experiment, results = on_a_hub(small, train=BRIEF | {"rounds": 3, "learningRate": 0.05}, provenance={}), {}

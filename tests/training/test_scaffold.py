@@ -53,6 +53,7 @@ def plain_scaffold(start, folder, sampled, lost_in=None):
     [(0.67, False, None), (1, True, 2)],
     ids=["sampled sites", "a secure sum, and a site that loses its state"],
 )
+@pytest.mark.usefixtures("smooth_networks")
 @asynchronous
 async def test_scaffold_over_the_bus_equals_the_papers_algorithm_though_sites_restart(
     nats_server, tmp_path, monkeypatch, fraction, is_secure, lost_in
@@ -85,7 +86,7 @@ async def test_scaffold_over_the_bus_equals_the_papers_algorithm_though_sites_re
     sampled = [record.attendance.counted for record in outcome.history.rounds]
     assert {len(sites) for sites in sampled} == {round(3 * fraction)}
     for name, expected in plain_scaffold(start, tmp_path, sampled, lost_in).items():
-        np.testing.assert_allclose(outcome.final[name], expected, atol=2e-5, err_msg=name)
+        np.testing.assert_allclose(outcome.final[name], expected, atol=5e-6, err_msg=name)
     uncorrected = plain_scaffold(start, tmp_path, sampled, lost_in=3)
     assert np.abs(outcome.final["head.3.weight"] - uncorrected["head.3.weight"]).max() > 1e-3
 
