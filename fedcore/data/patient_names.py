@@ -20,7 +20,10 @@ NAMED = re.compile(
     r"(?<![a-z])(?:patient|pat|pid|subject|subj|sub|person|participant|case|lesion)[ _-]?(?:id)?[ _-]?0*(\d+)"
 )
 SIDED = re.compile(r"(.*\d)[ _-]?(?:left|right|l|r|od|os)(?:[ _-].*)?")
-NUMBERED = re.compile(r"(.*\d.*?)(?:[ _-]|[ _-]?\(|[ _-](?:take|frame|slice|view|img|patch|tile)[ _-]?)\d+\)?")
+NUMBERED = re.compile(
+    r"(?!n\d{8}_)"  # ImageNet's names, such as n02103406_936, start with a class
+    r"(.*\d.*?)(?:[ _-]|[ _-]?\(|[ _-](?:take|frame|slice|view|img|patch|tile)[ _-]?)\d+\)?"
+)
 # A rule that rests on no word must find many small groups, or it may have found the classes or the sources.
 MIN_GROUPS, MIN_GROUPS_PER_CLASS, MIN_SHARE_IN_GROUPS = 20, 3, 0.1
 MAX_TIMES_MEDIAN, MAX_SHARE_OF_A_CLASS = 10, 0.1  # a group that is larger than both is one of those

@@ -55,6 +55,12 @@ def test_patients_are_inferred_from_the_paths(tmp_path, place):
     assert {e.patient for e in scan(DatasetSpec(path=tmp_path, patients="none")).examples} == {None}
 
 
+def test_imagenets_names_are_not_patients(tmp_path):
+    for synset, take in np.ndindex(PATIENTS, TAKES):
+        write_noise(tmp_path / "ab"[synset % 2] / f"n{2103406 + synset:08}_{take}.png", TAKES * synset + take)
+    assert {e.patient for e in scan(tmp_path).examples} == {None}
+
+
 @pytest.mark.parametrize(
     "place", ["{label}/{label}_{n}.png", "{label}/{year}/{n}.png", "{label}/IMG_{n}.png", "{label}/{year}_{n}.png"]
 )
