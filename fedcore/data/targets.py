@@ -14,6 +14,7 @@ OTHER_JOINS = (";", ",", " ")
 NO_VALUE = re.compile(r"na|n/a|nan|null|<na>|#n/a|#(name\?|value!|ref!|div/0!|null!|num!)", re.IGNORECASE)
 # Such as 1,234.5 or 1.234,5 or 1 234,5: two different marks leave no doubt which is the decimal one.
 IN_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?P<mark>[,. '])\d{3}((?P=mark)\d{3})*(?!(?P=mark))[.,]\d+")
+IN_DOUBT = re.compile(r"-?[1-9]\d{0,2},\d{3}")  # 1,234 is a thousand in some countries, and little over 1 in others
 ANSWERS = {
     **dict.fromkeys(("true", "yes", "x", "wahr", "vrai"), True),
     **dict.fromkeys(("false", "no", "falsch", "faux"), False),
@@ -78,8 +79,10 @@ def answer_in(cell: str) -> bool | None:
 
 def number_in(cell: str) -> float | None:
     """The finite number in a cell, with a decimal point or comma. "1,234" could be either of two, and gives None."""
+    if any(unicodedata.category(character) == "No" for character in cell):  # 10² must not be normalised to 102
+        return None
     cell = unicodedata.normalize("NFKC", cell).strip().replace("−", "-")
-    if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) or "_" in cell:
+    if IN_DOUBT.fullmatch(cell) or "_" in cell:
         return None
     if grouped := IN_THOUSANDS.fullmatch(cell):
         cell = cell.replace(grouped["mark"], "")

@@ -325,3 +325,9 @@ def test_a_series_of_slices_is_a_question_whose_answer_keeps_it_in_one_split(tmp
     asked, manifest = answered(tmp_path)
     assert ("is one of 3 slices of a DICOM series" in asked, manifest.has_deep_images) == (True, True)
     assert len({(int(e.file.partition("IM")[2]) // 3, e.unit, e.split) for e in manifest.examples}) == 6
+
+
+def test_a_group_whose_numbers_are_in_doubt_is_refused(tmp_path):
+    download(tmp_path, "file,label,grams", lambda n: f'{n}.png,{"ab"[n % 2]},"{900 + 50 * n:,}"')
+    with pytest.raises(DataError, match=r'grams holds "1,000", whose comma may mark thousands or decimals'):
+        with_file(tmp_path, "path: .\ncolumns: {groups: grams}")

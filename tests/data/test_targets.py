@@ -55,6 +55,11 @@ def test_a_value_may_have_its_thousands_marked(cell):
     assert (number_in("1.234"), number_in("1,234"), number_in("1.234.5")) == (1.234, None, None)
 
 
+@pytest.mark.parametrize("cell", ["10²", "2₁", "1½", "1①"])
+def test_a_power_or_a_fraction_is_not_read_as_more_digits(cell):
+    assert number_in(cell) is None
+
+
 def test_an_npz_may_give_its_images_several_labels_or_none(tmp_path):
     images = np.random.default_rng(0).integers(0, 256, (3, 8, 8), np.uint8)
     np.savez(tmp_path / "chest.npz", images=images, labels=np.array([[1, 1], [0, 0], [0, 1]]))

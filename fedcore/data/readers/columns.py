@@ -14,7 +14,7 @@ from fedcore.data.readers.paths import Locator
 from fedcore.data.readers.profiles import MAX_CLASSES, Profile, profiles_of
 from fedcore.data.readers.questions import question
 from fedcore.data.readers.tables import Table
-from fedcore.data.targets import answer_in
+from fedcore.data.targets import IN_DOUBT, answer_in
 from fedcore.spec.dataset import NONE, DatasetSpec
 
 # Whose examples belong together, from the widest unit to the narrowest.
@@ -73,7 +73,7 @@ class ColumnChooser:
     def layout(self) -> Layout:
         (content, has_texts), stated = self.input(), self._stated
         split, site, mask = self._split(), self._site(), self._stated_column(stated.mask)
-        patient, groups = self._by_name("patient"), [self._column(name) for name in stated.groups]
+        patient, groups = self._by_name("patient"), [self._group(name) for name in stated.groups]
         taken = [content, split, patient, mask, *groups]
         label, labels, value = self._target([one for one in self.profiles if one not in taken and one.filled])
         taken += [label, *labels, value]
@@ -85,6 +85,15 @@ class ColumnChooser:
         unused = [one for one in self.profiles if one not in (*taken, inferred, site)]
         patients = patient or inferred, inferred is not None
         return Layout(content, has_texts, label, labels, value, split, *patients, site, mask, groups, unused)
+
+    def _group(self, name: str) -> Profile:
+        column = self._column(name)
+        if doubtful := next(filter(IN_DOUBT.fullmatch, column.values), None):
+            raise DataError(
+                f'{self._table.path}: the column {column.name} holds "{doubtful}", whose comma may mark thousands '
+                "or decimals. Save its numbers without commas."
+            )
+        return column
 
     def input(self) -> tuple[Profile, bool]:
         """The column of the images' files or of the texts, and whether it is of texts."""
