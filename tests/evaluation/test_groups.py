@@ -1,17 +1,23 @@
 """How groups are formed and withheld, and when one counts as worse."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
 from fedcore.analyses.census.groups import Grouping, agree, describe
 from fedcore.analyses.evaluation.group_gaps import gaps
-from fedcore.analyses.evaluation.groups import by_group, group_sums, publishable
+from fedcore.analyses.evaluation.groups import OF_VALUES, EvaluateGroups, GroupSums, by_group, group_sums, publishable
+from fedcore.analyses.evaluation.tasks import Evaluate
+from fedcore.bus.codec import MalformedError
 from fedcore.core.errors import InputError
 from fedcore.data.manifest import Example
 from fedcore.problems.cases import ClassCases
+from fedcore.problems.patients import Moments
 from tests.evaluation.cases import patients_of
 from tests.evaluation.planted import Planted
 from tests.harness import asynchronous
+from tests.sites import model_of
 
 
 def examples_with(column, values):
@@ -96,3 +102,16 @@ async def test_a_column_that_no_site_has_is_refused_at_the_start(nats_server, tm
         planted.add("a", "test", label, [[0, 1]], sex="f")
     with pytest.raises(InputError, match='groups names "age", which no site has'):
         await planted.evaluated(nats_server, tmp_path, "one owner", evaluation={"groups": ["sex", "age"]})
+
+
+@pytest.mark.parametrize("field", Moments._fields)
+def test_only_the_signed_sums_of_a_bias_may_be_negative(field):
+    card = (model := model_of()).card.model_copy(update={"task": "regression"})
+    test = Evaluate(model=model.model_copy(update={"card": card}), splits=[])
+    task = EvaluateGroups(groupings=[Grouping(column="sex", names=["f"])], test=test)
+    for place, figure in enumerate(OF_VALUES):
+        moments = task.zero().moments.copy()
+        moments[0, place, Moments._fields.index(field)] = -1
+        has_sign = figure == "bias" and field in ("hits", "hits_by_trials")
+        with nullcontext() if has_sign else pytest.raises(MalformedError):
+            task.validate_reply(GroupSums(moments=moments))

@@ -112,9 +112,11 @@ class EvaluateGroups(_ByGroup[GroupSums]):
         return GroupSums(moments=np.zeros((self.size, len(figures), len(Moments._fields))))
 
     def validate_reply(self, reply: GroupSums) -> None:
-        """Only a bias has a sign."""
-        unsigned = [name != "bias" for name in figures_of(self.test.model.card.task)]
-        if (reply.moments[:, unsigned] < 0).any() or (reply.moments[..., 1] != reply.moments[..., 1].round()).any():
+        """Only a bias has a sign, in its total and in that total's product with the trials."""
+        is_bias = np.array(figures_of(self.test.model.card.task)) == "bias"
+        is_signed = is_bias[:, None] & np.isin(Moments._fields, ("hits", "hits_by_trials"))
+        trials = reply.moments[..., Moments._fields.index("trials")]
+        if (reply.moments[:, ~is_signed] < 0).any() or (trials != trials.round()).any():
             raise MalformedError("Its groups' counts are not counts.")
 
 
