@@ -36,7 +36,7 @@ def asynchronous(test=None, seconds=180):
 
     @functools.wraps(test)
     def run(*args, **kwargs):
-        asyncio.run(asyncio.wait_for(test(*args, **kwargs), seconds))
+        return asyncio.run(asyncio.wait_for(test(*args, **kwargs), seconds))
 
     return run
 

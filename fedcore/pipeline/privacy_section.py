@@ -10,6 +10,7 @@ from fedcore.protocol.disclosures import DISCLOSURES, STRICT_CENSUS
 from fedcore.report.section import Finding, ReportSection
 
 WEAK_EPSILON = 20
+LONE_PATIENT = "patient who has one example"
 
 
 def of_privacy(results: Results) -> Json:
@@ -28,16 +29,21 @@ def of_privacy(results: Results) -> Json:
         "epsilon": max((own["epsilon"] for own in by_site.values()), default=0.0),
         "delta": privacy.delta,
         "level": privacy.level,
-        "unit": unit_of(results.census, privacy),
+        "unit": _unit(results),
         "bySite": by_site,
         "outsideBudget": [{"kind": kind, "what": what} for kind, what in _outside_the_budget(results)],
     }
 
 
 def warnings(results: Results) -> Iterator[str]:
-    has_patients = unit_of(results.census, results.experiment.spec.privacy) == "patient"
-    if has_patients and results.undone and results.undone.hid_single_examples:
+    if _unit(results) == LONE_PATIENT:
         yield "The earlier run's noise hid single examples, so ε does not hold for a patient who has several."
+
+
+def _unit(results: Results) -> str:
+    """Whom ε holds for. After an undo it must hold in the earlier run too."""
+    unit = unit_of(results.census, results.experiment.spec.privacy)
+    return LONE_PATIENT if unit == "patient" and results.undone and results.undone.hid_single_examples else unit
 
 
 def _of_masks(results: Results) -> Json:
@@ -95,7 +101,7 @@ def unit_in(privacy: Json) -> str:
 def _findings(run: Json) -> Iterator[Finding]:
     privacy = run["privacy"]
     if (epsilon := privacy["epsilon"]) is not None:
-        whom = {"record": "training example", "patient": "training patient"}.get(unit_in(privacy), "site")
+        whom = {"record": "training example", "site": "site"}.get(unit := unit_in(privacy), f"training {unit}")
         verdict = ", which is so large that it guarantees next to nothing" * (epsilon > WEAK_EPSILON)
         where = "In the model" if run["train"] else "In the concepts' centroids"
         sentence = f"{where}, noise hides any one {whom} with ε = {epsilon:,.2f}{verdict}."

@@ -11,6 +11,7 @@ from sklearn import metrics as sklearn
 from typer.testing import CliRunner
 
 from fedcore import api
+from fedcore.analyses.provenance.unlearning import UnlearningResult
 from fedcore.cli.main import app
 from fedcore.core.errors import InputError
 from fedcore.models.classifier import Upload
@@ -64,7 +65,9 @@ async def run_in(folder, server, draw, columns, upload=None, **spec):
     data = {site: write_site(folder / site, draw, columns, seed)[0] for seed, site in enumerate(SITES)}
     experiment = experiment_of(**TRAINING | spec).for_sites(len(SITES))
     async with federation(server, folder, data) as bed:
-        write_run_folder(await conduct(bed.coordinator(experiment.spec), experiment, upload), folder / "run")
+        results = await conduct(bed.coordinator(experiment.spec), experiment, upload)
+    write_run_folder(results, folder / "run")
+    return results
 
 
 def printed(*arguments):
@@ -179,12 +182,17 @@ def test_grades_are_cross_validated_and_each_site_is_left_out(nats_server, tmp_p
 )
 def test_noise_is_accounted_by_patient(nats_server, tmp_path, draw, columns):
     private = {"train": {"rounds": 1, "localEpochs": 1}, "privacy": {"noiseMultiplier": 1}}
-    run_in(tmp_path, nats_server, draw, columns, **private)
+    results = run_in(tmp_path, nats_server, draw, columns, **private)
     summary = (run := api.Run(tmp_path / "run")).summary
     patients = summary["sites"]["a"]["train"] // 2
     (spent,) = summary["privacy"]["bySite"]["a"]["spent"]
     assert (spent["sampleRate"], spent["steps"]) == (8 / patients, round(patients / 8))
-    assert any("hides any one training patient" in finding for finding in run.findings)
+    assert any("hides any one training patient with ε" in finding for finding in run.findings)
+
+    older = UnlearningResult(run="old", site="c", before=None, subtracted=None, hid_single_examples=True)
+    write_run_folder(results.model_copy(update={"undone": older}), undone := tmp_path / "undone")
+    page = " ".join((undone / "report.html").read_text().split())
+    assert page.count("any one training patient") == page.count("training patient who has one example") == 2
 
 
 @pytest.mark.parametrize(
