@@ -15,6 +15,7 @@ from fedcore.data.scanning import Stock
 
 TINY, SEGMENTABLE = 64, 96  # an image's shorter side
 SEGMENTED = 100  # images at a site, of all classes together
+GENERIC_NAMES = {"data", "dataset", "labels", "metadata", "train"}
 FOR_TEXTS = "hf:distilbert/distilbert-base-uncased"
 
 
@@ -94,6 +95,8 @@ def _classes_of(stocks: list[Stock]) -> Counter[str]:
 
 
 def _name_for(path: Path) -> str:
-    given = path.resolve().name if path.is_dir() else path.stem
+    """A file whose own name says nothing, such as labels.csv, is named after its folder."""
+    path = path.resolve()
+    given = path.name if path.is_dir() else path.parent.name if path.stem.casefold() in GENERIC_NAMES else path.stem
     plain = unicodedata.normalize("NFKD", given).encode("ascii", "ignore").decode().lower()
     return re.sub(r"[^a-z0-9]+", "-", plain)[:63].strip("-") or "data"

@@ -49,7 +49,7 @@ def warnings(inventory: Inventory) -> Iterator[str]:
     if inventory.task == "multiclass" and imbalance(counts) >= LOPSIDED:
         yield (
             f'The classes are uneven: "{by_size[-1]}" has {counts[by_size[-1]]:,} examples, and "{by_size[0]}" '
-            f"{counts[by_size[0]]:,}. Read macro-F1 rather than accuracy, and consider train.classWeights."
+            f"{counts[by_size[0]]:,}. Accuracy flatters a model on such data, so read macro-F1."
         )
     trained = {name for (name,) in inventory.ask("SELECT DISTINCT class FROM members WHERE split = 'train'")}
     if trained and (untrained := sorted(counts.keys() - trained)):

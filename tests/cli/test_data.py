@@ -66,3 +66,10 @@ def test_a_dry_run_gives_each_stage_and_makes_nothing(tmp_path):
     stages = [line.split("  ")[0] for line in done.stdout.splitlines()]
     assert stages[1:-1] == ["Reading", "Training", "Monitor", "Testing", "Provenance", "In all", "Memory", "Disk"]
     assert set(tmp_path.rglob("*")) == before
+
+
+def test_init_names_a_run_after_the_folder_if_the_files_name_says_nothing(tmp_path):
+    (tmp_path / "reviews").mkdir()
+    (tmp_path / "reviews" / "labels.csv").write_text("text,label\ngood,a\nbad,b\n")
+    fedcore("init", "reviews/labels.csv", cwd=tmp_path)
+    assert load_experiment(tmp_path / "experiment.yaml").metadata.name == "reviews"
