@@ -6,7 +6,9 @@ So names are joined across classes, and a guess is taken whenever the names have
 
 import hashlib
 import re
+import unicodedata
 from collections.abc import Callable
+from decimal import Decimal
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -24,6 +26,7 @@ NUMBERED = re.compile(
     r"(?!n\d{8}_)"  # ImageNet's names, such as n02103406_936, start with a class
     r"(.*\d.*?)(?:[ _-]|[ _-]?\(|[ _-](?:take|frame|slice|view|img|patch|tile)[ _-]?)\d+\)?"
 )
+WHOLE_NUMBER = re.compile(r"(0|[1-9]\d{0,30})[.,]0{1,2}|[1-9]([.,]\d{1,15})?E\+\d\d", re.IGNORECASE)
 # A rule that rests on no word must find many small groups, or it may have found the classes or the sources.
 MIN_GROUPS, MIN_GROUPS_PER_CLASS, MIN_SHARE_IN_GROUPS = 20, 3, 0.1
 MAX_TIMES_MEDIAN, MAX_SHARE_OF_A_CLASS = 10, 0.1  # a group that is larger than both is one of those
@@ -91,8 +94,11 @@ def _largest_patient(inventory: Inventory, rule: Rule) -> float:
     )
 
 
-def resolve_patients(inventory: Inventory, found: Listing, spec: DatasetSpec) -> None:
-    """Replaces each example's patient by a digest of the name. A known name comes before a likely one."""
+def resolve_patients(inventory: Inventory, found: Listing, spec: DatasetSpec, as_written: bool = False) -> None:
+    """Replaces each example's patient by a digest of the name. A known name comes before a likely one.
+
+    fedcore 0.1.0 took names `as_written`, and its splits can be repeated only so.
+    """
     if spec.patients == NONE:
         inventory.run("UPDATE entries SET patient = NULL")
         return
@@ -101,7 +107,7 @@ def resolve_patients(inventory: Inventory, found: Listing, spec: DatasetSpec) ->
     def patient_of(file: str, known: str | None) -> str | None:
         if pattern:
             known = match[1 if pattern.groups else 0] if (match := pattern.search(file)) else None
-        name = class_name(known or "").casefold()
+        name = class_name(known or "" if as_written else _plain(known or "")).casefold()
         return hashlib.sha256(f"patient:{name}".encode()).hexdigest() if name else None
 
     inventory.define("patient_of", patient_of)
@@ -126,6 +132,12 @@ def resolve_patients(inventory: Inventory, found: Listing, spec: DatasetSpec) ->
         likely = "patient_of(file, coalesce(likely_patient, series))"
         inventory.run(f"UPDATE entries SET patient = {likely} WHERE fault IS NULL")
         found.notes += _how_inferred(inventory)
+
+
+def _plain(name: str) -> str:
+    """One table may have patient 81 as 81.0, as pandas writes a column with blanks, and another as 81."""
+    name = unicodedata.normalize("NFKC", name).strip()
+    return f"{Decimal(name.replace(',', '.')):.0f}" if WHOLE_NUMBER.fullmatch(name) else name
 
 
 def _how_inferred(inventory: Inventory) -> list[str]:

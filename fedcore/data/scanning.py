@@ -99,7 +99,7 @@ def stock_of(
             inventory.run("UPDATE entries SET likely_patient = NULL, series = NULL")
         else:
             copies.find_families(inventory)
-        resolve_patients(inventory, found, spec)
+        resolve_patients(inventory, found, spec, as_written=by_hash_alone)
         splits.assign_splits(inventory, present)
         if not by_hash_alone:
             splits.stratify(inventory, present)

@@ -25,8 +25,8 @@ from tests.pictures import dicom, write_classes, write_noise
 ROWS = 12
 
 
-def scan(source):
-    with stock_of(source) as stock:
+def scan(source, **options):
+    with stock_of(source, **options) as stock:
         return stock.manifest()
 
 
@@ -331,3 +331,10 @@ def test_a_group_whose_numbers_are_in_doubt_is_refused(tmp_path):
     download(tmp_path, "file,label,grams", lambda n: f'{n}.png,{"ab"[n % 2]},"{900 + 50 * n:,}"')
     with pytest.raises(DataError, match=r'grams holds "1,000", whose comma may mark thousands or decimals'):
         with_file(tmp_path, "path: .\ncolumns: {groups: grams}")
+
+
+def test_a_patients_number_is_one_patient_however_a_spreadsheet_wrote_it(tmp_path):
+    written = ["81", "81.0", '"81,00"', "8.1E+01", "\uff18\uff11", "810", "8.1", "81.1"]
+    download(tmp_path, "file,label,patient", lambda n: f"{n}.png,a,{written[n]}", numbers=range(len(written)))
+    assert sorted(Counter(e.patient for e in scan(tmp_path).examples).values()) == [1, 1, 1, 5]
+    assert len({e.patient for e in scan(tmp_path, by_hash_alone=True).examples}) == len(written)
