@@ -52,6 +52,12 @@ class ModelConfig(Value):
         """Whether each example has exactly one of the classes, so that their logits compete."""
         return self.task in ("multiclass", "ordinal")
 
+    def chosen_class(self, name: str | None) -> int | None:
+        """The index of the class that a user asked to have explained, if any."""
+        if name is not None and name not in self.classes:
+            raise InputError(f'--class cannot be "{name}". {suggestion(name, self.classes)}')
+        return None if name is None else self.classes.index(name)
+
     @property
     def rule(self) -> Decision:
         return self.decision or ARGMAX

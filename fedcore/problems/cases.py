@@ -56,9 +56,7 @@ class ClassCases(Cases):
 
     @cached_property
     def probabilities(self) -> np.ndarray:
-        logits = self.logits / self.decision.temperature
-        weights = np.exp(logits - logits.max(axis=1, keepdims=True))
-        return weights / weights.sum(axis=1, keepdims=True)
+        return self.decision.softmax(self.logits)
 
     @cached_property
     def predicted(self) -> np.ndarray:

@@ -30,6 +30,11 @@ class Decision(Value):
     coverage: float | None = None  # that the prediction sets were fitted for
     thresholds: Annotated[list[float] | None, IfSet] = None  # of several labels: each is predicted from its own on
 
+    def softmax(self, logits: np.ndarray) -> np.ndarray:
+        cooled = logits / self.temperature
+        weights = np.exp(cooled - cooled.max(axis=1, keepdims=True))
+        return weights / weights.sum(axis=1, keepdims=True)
+
     def calls(self, probabilities: np.ndarray) -> np.ndarray:
         """Of several labels, whether each is predicted for each example."""
         return probabilities >= np.array(self.thresholds or 0.5)

@@ -49,9 +49,7 @@ class Multiclass(Problem):
         return len(targets) / np.bincount(targets).clip(min=1)
 
     def predict(self, outputs: "np.ndarray | Tensor") -> Prediction:
-        logits = as_array(outputs) / self.decision.temperature
-        weights = np.exp(logits - logits.max(axis=1, keepdims=True))
-        probabilities = weights / weights.sum(axis=1, keepdims=True)
+        probabilities = self.decision.softmax(as_array(outputs))
         return Prediction(probabilities, self.decision.labels(probabilities))
 
     def explained(self, outputs: Outputs, choice: "int | Outputs", centred: bool = False) -> Outputs:

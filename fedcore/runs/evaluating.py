@@ -48,19 +48,18 @@ def evaluate(
 
 
 def _check_classes(manifest: Manifest, kept: list[Example], classes: list[str], warn: Callable[[str], object]) -> None:
+    advice = f'The model has {listing(classes, 10)}, and "classes" in a dataset file renames the data\'s.'
     if manifest.task == "multilabel":
-        return _check_labels(manifest.classes(), classes, warn)
+        return _check_labels(manifest.classes(), classes, advice, warn)
     known = {(example.origin, example.file, example.row) for example in kept}
     others = Counter(one.label for one in manifest.examples if (one.origin, one.file, one.row) not in known)
-    advice = f'The model has {listing(classes, 10)}, and "classes" in a dataset file renames the data\'s.'
     if not kept:
         raise InputError(f"The data's classes are {listing(sorted(others), 10)}, and the model knows none. {advice}")
     if others:
         warn(f"Left out: {others.total():,} examples of {listing(sorted(others))}. {advice}")
 
 
-def _check_labels(found: set[str], labels: list[str], warn: Callable[[str], object]) -> None:
-    advice = f'The model has {listing(labels, 10)}, and "classes" in a dataset file renames the data\'s.'
+def _check_labels(found: set[str], labels: list[str], advice: str, warn: Callable[[str], object]) -> None:
     if not (shared := spelt_as(found, labels)):
         raise InputError(f"The data's labels are {listing(sorted(found), 10)}, and the model knows none. {advice}")
     if unknown := found - shared.keys():

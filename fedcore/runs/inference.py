@@ -16,7 +16,7 @@ from PIL import Image
 from fedcore.analyses.concepts.effects import Present, Recogniser
 from fedcore.analyses.provenance.rankings import Trace
 from fedcore.analyses.site_results import HOME
-from fedcore.core.errors import DamagedFileError, InputError, listing, suggestion
+from fedcore.core.errors import DamagedFileError, InputError, listing
 from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.models.contributions import Contributions, OwnContribution, Query
 from fedcore.models.inputs import Input
@@ -169,9 +169,7 @@ def tracer_of(
 ) -> tuple[ModelConfig, Tracer]:
     """The model's config and a function that traces inputs. `relay` queries sites that keep their own updates."""
     model = read_model(folder)
-    if label is not None and label not in model.card.classes:
-        raise InputError(f'--class cannot be "{label}". {suggestion(label, model.card.classes)}')
-    chosen = None if label is None else model.card.classes.index(label)
+    chosen = model.card.chosen_class(label)
     if (folder / HOME).exists():
         if not (home := read_home(folder)).keepers or number is not None:
             raise InputError("The sites' updates are not at this site. Whoever pulled the run can trace an input.")

@@ -9,7 +9,6 @@ from PIL import Image
 from fedcore.analyses.attribution.base import checked_layer, saliency_maps
 from fedcore.analyses.attribution.deletion import deletion
 from fedcore.analyses.attribution.tasks import overlaid
-from fedcore.core.errors import InputError, suggestion
 from fedcore.data.readers.images import within
 from fedcore.models.classifier import Classifier
 from fedcore.models.inputs import Input
@@ -34,13 +33,12 @@ def explain(
     model: Classifier, inputs: Iterable[Input], spec: MonitorSpec | None, label: str | None
 ) -> Iterator[Explanation]:
     card, network, spec = model.card, network_of(model), spec or MonitorSpec()
-    if label is not None and label not in card.classes:
-        raise InputError(f'--class cannot be "{label}". {suggestion(label, card.classes)}')
+    chosen = card.chosen_class(label)
     spec = spec.model_copy(update={"layer": checked_layer(network, spec)})  # found once, not for each image
     for name, digest, content in inputs:
         pixels = np.asarray(content)
         images = card.framing(pixels)[None]
-        found = saliency_maps(network, images, spec, None if label is None else card.classes.index(label))
+        found = saliency_maps(network, images, spec, chosen)
         scores = deletion(network, images, found, spec.deletion_steps, [digest])
         shown, saliency = _resized_for_display(pixels), np.maximum(found.maps[0], 0)
         yield Explanation(
