@@ -19,6 +19,7 @@ SLOW = [
     "evaluation/test_pooled.py",
     "evaluation/test_whole_runs.py",
     "evaluation/test_tasks.py",
+    "confounding/test_runs.py",
     "provenance/test_scores.py",
     "run_folder/test_old_folders.py",
     "kube/test_operator.py",

@@ -82,9 +82,10 @@ def print_estimate(experiment: "Experiment", sources: "Sources", upload: "Upload
 
 def _print_metrics(summary: dict[str, Any]) -> None:
     """Prints the report's findings on the test, and then the figures that they leave out."""
+    from fedcore.analyses.confounding import section as confounding
     from fedcore.analyses.evaluation.section import SECTION
 
-    for finding in SECTION.findings(summary):
+    for finding in [*confounding.findings(summary), *SECTION.findings(summary)]:
         out(finding.sentence)
     if test := summary["test"]:
         best = f" (round {summary['train']['bestRound']})" if summary["train"] else ""

@@ -12,6 +12,8 @@ from fedcore.analyses.census.protection import protected
 from fedcore.analyses.census.workflow import Census, take_census
 from fedcore.analyses.concepts.analysis import ConceptsAnalysis
 from fedcore.analyses.concepts.findings import Findings
+from fedcore.analyses.confounding.analysis import ConfoundingAnalysis
+from fedcore.analyses.confounding.verdict import Confounding
 from fedcore.analyses.evaluation.analysis import EvaluationAnalysis
 from fedcore.analyses.evaluation.sanity_checks import check_kind
 from fedcore.analyses.evaluation.workflow import Evaluation
@@ -38,13 +40,14 @@ from fedcore.pipeline.results import Results
 from fedcore.protocol.federation import Federation
 from fedcore.spec.experiment import Experiment, Spec, check_can_pool
 
-WORKFLOW = 6  # raise it when the same journal would lead this code to other steps
+WORKFLOW = 7  # raise it when the same journal would lead this code to other steps
 
 # The analyses are checked in this order, and work in it within each stage. One that observes the rounds must come
 # before training. The plug-ins follow.
 BUILT_IN: list[type[Analysis]] = [
     UnlearningAnalysis,
     EvaluationAnalysis,
+    ConfoundingAnalysis,
     AttributionAnalysis,
     BaselinesAnalysis,
     TrainingAnalysis,
@@ -142,6 +145,7 @@ def _results(context: RunContext, start: str, steps: dict[str, Participation]) -
         model=context.model,
         training=trained.outcome if trained else None,
         evaluation=context.require(Evaluation),
+        confounding=context.get(Confounding),
         contenders=comparison.models if comparison else [],
         resampling=context.get(Resampling) or Resampling(),
         monitored=context.get(MonitorResult),

@@ -9,6 +9,7 @@ from fedcore.analyses.attribution.workflow import MonitorResult
 from fedcore.analyses.base import Table
 from fedcore.analyses.census.workflow import Census
 from fedcore.analyses.concepts.findings import Findings
+from fedcore.analyses.confounding.verdict import Confounding
 from fedcore.analyses.evaluation.workflow import Evaluation
 from fedcore.analyses.provenance.unlearning import UnlearningResult
 from fedcore.analyses.provenance.workflow import Provenance
@@ -28,6 +29,7 @@ class Results(Value):
     model: Classifier  # the best round's
     training: Outcome | None
     evaluation: Evaluation
+    confounding: Confounding | None = None
     contenders: list[Baseline] = Field(default_factory=list)  # the federated model and its baselines
     resampling: Resampling = Resampling()
     monitored: MonitorResult | None

@@ -39,6 +39,14 @@ class Cases(ABC):
     def outcomes(self) -> tuple[np.ndarray, np.ndarray]:
         """The true and the predicted ones of `Problem.outcomes`, as (examples, the model's answers for each)."""
 
+    @abstractmethod
+    def against_rest(self) -> tuple[np.ndarray, np.ndarray]:
+        """Whether each example is a positive of each output, and the scores that rank it, as (examples, outputs)."""
+
+    @abstractmethod
+    def strata(self) -> np.ndarray:
+        """Parts the examples into sets whose targets are alike, as (examples, sets). An example may be in none."""
+
     def sides(self, positive: int | None) -> np.ndarray | None:
         """Whether each example is among the negatives and among the positives of the `RATES`, if there are any."""
         return None
@@ -112,6 +120,12 @@ class ClassCases(Cases):
 
     def outcomes(self) -> tuple[np.ndarray, np.ndarray]:
         return self.labels[:, None], self.predicted[:, None]
+
+    def against_rest(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.is_positive, self.scores
+
+    def strata(self) -> np.ndarray:
+        return self.is_positive
 
     def conformity(self) -> np.ndarray:
         return self.probabilities[self.is_positive]

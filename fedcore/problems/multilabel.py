@@ -53,6 +53,11 @@ class LabelCases(ClassCases):
         absences = 2 * np.arange(self.logits.shape[1])
         return absences + self.is_positive, absences + self.is_called
 
+    def strata(self) -> np.ndarray:
+        """The examples that have only this label, for each one, and those that have none."""
+        counts = self.is_positive.sum(axis=1, keepdims=True)
+        return np.hstack([self.is_positive & (counts == 1), counts == 0])
+
     def _rated(self, positive: int | None) -> list[int]:
         return list(range(self.logits.shape[1]))
 

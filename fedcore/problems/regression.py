@@ -43,6 +43,13 @@ class ValueCases(Cases):
         edges = np.array([self.scale.standard(self.scale.rounded(edge)) for edge in BAND_EDGES], np.float32)
         return edges.searchsorted(self.labels[:, None], "right"), edges.searchsorted(self.logits, "right")
 
+    def against_rest(self) -> tuple[np.ndarray, np.ndarray]:
+        """The positives are above the scale's centre."""
+        return self.labels[:, None] > 0, self.logits
+
+    def strata(self) -> np.ndarray:
+        return GRID_EDGES.searchsorted(self.labels)[:, None] == np.arange(len(GRID_EDGES) + 1)
+
     def conformity(self) -> np.ndarray:
         return np.exp(-np.abs(self.errors))
 

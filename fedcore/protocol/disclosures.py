@@ -34,9 +34,11 @@ DISCLOSURES: dict[str, Disclosure] = {
     ),
     "evaluate": Disclosure(
         "Right and wrong answers or errors, summed by class and by group, losses and histograms of scores. Classes "
-        "and groups with fewer patients than leastGroup count only in a secure sum of three sites or more",
+        "and groups with fewer patients than leastGroup count only in a secure sum of three sites or more. To check "
+        "whether the site gives away the label, each class's size and its summed brightness, colour and sharpness",
         "Confusion matrices, losses and histograms on validation and test examples, which choose the best round and "
-        "any temperature or threshold of the model. The number of examples in any groups, and their test figures.",
+        "any temperature or threshold of the model. The number of examples in any groups, and their test figures. "
+        "Each class's size, and the summed appearance of its validation and test examples.",
     ),
     "monitor": Disclosure(
         "In each round, seven sums over a few validation images",

@@ -24,6 +24,12 @@ class Finding(NamedTuple):
     evidence: str  # its anchor in the page
     is_concern: bool = False
     gallery: str | None = None  # the pictures that go with it, as a key of the template variable `galleries`
+    kind: str | None = None  # its name in summary.json, if that is not its anchor without any number
+    sites: Sequence[str] = ()  # that it is about
+
+    def as_written(self) -> Json:
+        kind = self.kind or re.sub(r"-\d+$", "", self.evidence)
+        return {"kind": kind, "toCheck": self.is_concern, "text": self.sentence, "sites": list(self.sites)}
 
 
 class PictureSource(Protocol):

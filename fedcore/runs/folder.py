@@ -27,7 +27,7 @@ from fedcore.runs.integrity import (
     write_private_digests,
 )
 from fedcore.runs.layout import EVENTS, EXPERIMENT, MODEL, SUMMARY, SUMMARY_SO_FAR
-from fedcore.runs.report import write_page_and_tables, write_report
+from fedcore.runs.report import findings_of, write_page_and_tables, write_report
 from fedcore.runs.summary import FORMAT, Local, fingerprints_of, summarise
 from fedcore.spec.experiment import Experiment
 from fedcore.spec.loading import experiment_yaml, load_experiment
@@ -76,7 +76,7 @@ def rebuild_report(folder: Path, with_pictures: bool = False) -> Path:
         experiment = Digests(folder, summary).check(path).read_text("utf-8", errors="replace")
     has_names = summary["dictionary"] and (folder / DICTIONARY).exists()
     if has_names and (renamed := with_names_from(read_dictionary(folder), summary)) != summary:
-        write_summary(summary := renamed, folder)  # the dictionary is written first when a concept is renamed
+        write_summary(summary := _with_findings(renamed), folder)  # renaming a concept writes the dictionary first
     try:
         return write_report(summary, folder, experiment, with_pictures=with_pictures)
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, UndefinedError) as error:
@@ -214,9 +214,13 @@ def _write_files(results: Results, summary: Json, folder: Path) -> Json:
         found = _with_earlier_names(results.findings.dictionary, folder)
         found.save(folder / DICTIONARY)
         digests[DICTIONARY], summary = dictionary_digest(found), with_names_from(found, summary)
-    summary = summary | {"digests": digests}
+    summary = _with_findings(summary | {"digests": digests})
     write_private_digests(folder, summary, list(_write_private_files(results, folder)))
     return summary
+
+
+def _with_findings(summary: Json) -> Json:
+    return summary | {"findings": [finding.as_written() for finding in findings_of(summary)]}
 
 
 def _write_private_files(results: Results, folder: Path) -> Iterator[Path]:

@@ -6,6 +6,7 @@ from fedcore.analyses.attribution import section as attribution
 from fedcore.analyses.census import section as census
 from fedcore.analyses.census.tasks import Holdings
 from fedcore.analyses.concepts import section as concepts
+from fedcore.analyses.confounding.verdict import of_confounding
 from fedcore.analyses.evaluation import summary as evaluation
 from fedcore.analyses.provenance import section as provenance
 from fedcore.analyses.site_results import run_warnings
@@ -74,6 +75,7 @@ def summarise(results: Results, local: Local | None = None, progress: Json | Non
         },
         **metrics,
         "decision": evaluation.of_decision(card, spec.evaluation, results.evaluation),
+        "confounding": results.confounding and of_confounding(results.confounding, card, results.census),
         "baselines": [
             {
                 "kind": baseline.kind,

@@ -338,3 +338,12 @@ def test_a_patients_number_is_one_patient_however_a_spreadsheet_wrote_it(tmp_pat
     download(tmp_path, "file,label,patient", lambda n: f"{n}.png,a,{written[n]}", numbers=range(len(written)))
     assert sorted(Counter(e.patient for e in scan(tmp_path).examples).values()) == [1, 1, 1, 5]
     assert len({e.patient for e in scan(tmp_path, by_hash_alone=True).examples}) == len(written)
+
+
+def test_the_advice_on_naming_0_and_1_can_be_followed(tmp_path):
+    download(tmp_path, "file,covid", lambda n: f"{n}.png,{n % 2}")
+    (file := tmp_path / "dataset.yaml").write_text(start := "path: .\ncolumns: {label: covid}\n")
+    with stock_of(file) as stock:
+        (advice,) = (note for note in stock.notes if note.startswith("The classes are 0 and 1"))
+    named = with_file(tmp_path, start + advice.partition("write ")[2].removesuffix("."))
+    assert labels_of(named) == {n: ("no covid", "covid")[n % 2] for n in range(ROWS)}

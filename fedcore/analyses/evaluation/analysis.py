@@ -4,10 +4,12 @@ from fedcore.analyses.base import Analysis, RunContext
 from fedcore.analyses.census.workflow import welcome
 from fedcore.analyses.evaluation.fitting import fit_decision, positive_in
 from fedcore.analyses.evaluation.groups import count_groups
+from fedcore.analyses.evaluation.headlines import collapse
 from fedcore.analyses.evaluation.sanity_checks import check_outputs, check_task, check_validation
 from fedcore.analyses.evaluation.section import GROUPS, HEADLINE, SECTION
+from fedcore.analyses.evaluation.summary import of_pooled
 from fedcore.analyses.evaluation.workflow import Evaluation, evaluate
-from fedcore.models.classifier import Classifier
+from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.problems.decision import ARGMAX, Decision
 from fedcore.protocol.federation import Federation
 
@@ -34,6 +36,7 @@ class EvaluationAnalysis(Analysis):
         personal_at = context.get(PersonalLayers) or PersonalLayers()
         is_read_again = bool(spec.analyses or (spec.concepts and context.model.card.has_one_class))  # by completeness
         evaluation = await evaluate(fed, census, context.model, personal_at, groupings, is_read_again)
+        _warn_of_collapse(fed, evaluation, context.model.card)
         groups = await count_groups(fed.among(census.sites), census, groupings) if groupings else None
         return evaluation.model_copy(update={"fitted": fitted, "groups": groups})
 
@@ -46,3 +49,10 @@ def _with_starting_rule(context: RunContext) -> Classifier:
     if spec.train or spec.evaluation.fitted or positive not in (None, rule.positive):
         rule = Decision(positive=rule.positive if positive is None else positive)
     return context.model.deciding(rule)
+
+
+def _warn_of_collapse(fed: Federation, evaluation: Evaluation, card: ModelConfig) -> None:
+    """Explanations can take hours, so whoever watches the run learns first if the model is not worth them."""
+    test, examples = of_pooled(evaluation.test, card.classes), "texts" if card.reads_texts else "images"
+    if test and card.has_one_class and (sentence := collapse(test, card.classes, examples)):
+        fed.tell(f"Warning: {sentence}")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fedcore.analyses.evaluation.group_gaps import NOTABLE, NOTABLE_RATIO
-from fedcore.analyses.evaluation.headlines import headlines
+from fedcore.analyses.evaluation.headlines import collapse, headlines
 from fedcore.analyses.evaluation.summary import confusion_cells
 from fedcore.core.errors import listing
 from fedcore.core.values import Json
@@ -64,14 +64,14 @@ def _gaps(run: Json, test: Json) -> Iterator[Finding]:
         verb = "is" if not is_concern else "rises to" if main.is_error else "falls to"
         sentence = f"At the sites that took no part in training, {main.name} {verb} {main.of(external)}."
         yield Finding(sentence, "external", is_concern)
-    if task_of(run) in ("multiclass", "ordinal"):
+    if task_of(run) in ("multiclass", "ordinal") and not collapse(test, run["classes"], ""):
         yield from _weakest_class(run, test)
     if weak := {site: own for site, own in (test["bySite"] or {}).items() if is_clearly_worse(own, main, test)}:
         site = (max if main.is_error else min)(weak, key=lambda site: weak[site][main.key])
         among = "Of the sites that have figures, the" if test.get("whyNull", {}).get("bySite") else "The"
         score = main.of(weak[site])
         there = f"it gets {score} right" if main.key == "accuracy" else f"its {main.name} is {score}"
-        yield Finding(f"{among} model does worst at {site}, where {there}.", "test", True)
+        yield Finding(f"{among} model does worst at {site}, where {there}.", "test", True, sites=[site])
 
 
 def _weakest_class(run: Json, test: Json) -> Iterator[Finding]:
@@ -80,8 +80,9 @@ def _weakest_class(run: Json, test: Json) -> Iterator[Finding]:
         worst = run["classes"].index(name := min(weak, key=weak.__getitem__))
         taken_for = {column: count for true, column, count in confusion_cells(test) if true == worst != column}
         other = run["classes"][max(taken_for, key=taken_for.__getitem__)]
-        rest = "takes" if len(taken_for) == 1 else "most often takes"
-        sentence = f"The model finds only {weak[name]:.0%} of class {name}, and {rest} the rest for {other}."
+        takes = "takes" if len(taken_for) == 1 else "most often takes"
+        share, rest = (f"only {weak[name]:.0%}", "the rest") if weak[name] else ("none", "it")
+        sentence = f"The model finds {share} of class {name}, and {takes} {rest} for {other}."
         yield Finding(sentence, "by-class", True)
 
 

@@ -1,13 +1,16 @@
 """The sentences that say how good the model is on the test data, for each task."""
 
+from collections import Counter
 from collections.abc import Iterator
 
+from fedcore.analyses.evaluation.summary import confusion_cells
 from fedcore.core.errors import listing
 from fedcore.core.values import Json
 from fedcore.report.figures import FIGURES, figure_in, task_of
 from fedcore.report.section import Finding
 
 NOTABLE_BIAS = 0.25  # of the mean absolute error
+COLLAPSED = 0.95  # the share of the examples that get one answer
 LIKE_CHANCE = " That is not clearly better than chance."
 ROUNDING = 1e-6  # a model that always gives one answer has a kappa of 0, to within this
 
@@ -17,7 +20,26 @@ def headlines(run: Json) -> Iterator[Finding]:
     return of_task[task_of(run)](run, run["test"], "images" if run["model"]["imageSize"] else "texts")
 
 
+def collapse(test: Json, classes: list[str], examples: str) -> str | None:
+    """Says so if a model of classes gives one answer, both for the examples of that class and for the others."""
+    cells, called = confusion_cells(test), Counter[int]()
+    for _, predicted, count in cells:
+        called[predicted] += count
+    ((answer, times),) = called.most_common(1)
+    others = [(predicted, count) for true, predicted, count in cells if true != answer]
+    missed, of_others = sum(count for predicted, count in others if predicted == answer), sum(n for _, n in others)
+    if not of_others or min(missed / of_others, times / test["images"]) < COLLAPSED:
+        return None
+    which = "all" if times == test["images"] else f"{times:,} of the"
+    return (
+        f"The model has collapsed to one answer: it calls {which} {test['images']:,} test {examples} "
+        f'"{classes[answer]}". An explanation of it says little about the classes.'
+    )
+
+
 def _of_classes(run: Json, test: Json, examples: str) -> Iterator[Finding]:
+    if sentence := collapse(test, run["classes"], examples):
+        yield Finding(sentence, "test", True, kind="collapse")
     yield _accuracy(test, examples)
     yield from _two_classes(test, examples)
 

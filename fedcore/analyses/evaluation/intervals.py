@@ -93,7 +93,7 @@ def auroc(counts: np.ndarray, effect: float = 1, patients: int | None = None) ->
         return None
     if (patients := patients or counts.sum(axis=0).min()) < 2 or counts.sum(axis=0).min() < 2:
         return Estimate(area, 0, 1)
-    return _on_logit_scale(area, effect * _delong_variance(counts), patients)
+    return on_logit_scale(area, effect * _delong_variance(counts), patients)
 
 
 def mean_auroc(by_class: list[np.ndarray], effect: float, patients: list[int]) -> Estimate | None:
@@ -104,7 +104,7 @@ def mean_auroc(by_class: list[np.ndarray], effect: float, patients: list[int]) -
     area = fmean(ranking.auroc(counts) or 0 for counts, _ in known)
     variance = sum(_delong_variance(counts) for counts, _ in known) / len(known) ** 2
     balanced = len(known) ** 2 / sum(1 / size for _, size in known)
-    return _on_logit_scale(area, effect * small_sample_factor(balanced) * variance, balanced)
+    return on_logit_scale(area, effect * small_sample_factor(balanced) * variance, balanced)
 
 
 def _delong_variance(counts: np.ndarray) -> float:
@@ -116,7 +116,7 @@ def _delong_variance(counts: np.ndarray) -> float:
     )
 
 
-def _on_logit_scale(area: float, variance: float, patients: float) -> Estimate:
+def on_logit_scale(area: float, variance: float, patients: float) -> Estimate:
     if not 0 < area < 1:
         return Estimate(area, *_widened(patients, area, area))
     factor = math.exp(min(50, Z * math.sqrt(variance) / (area * (1 - area))))  # of the odds

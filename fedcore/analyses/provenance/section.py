@@ -91,9 +91,11 @@ def _findings(run: Json) -> Iterator[Finding]:
         sentence = (
             f"The model relies on {described(concept)} for {subject_of(run, concept['class'])}; {site} {part} it."
         )
-        yield Finding(f"{sentence} Hardly any other site's images have it.", f"shortcut-{number}", True, concept["id"])
+        sentence += " Hardly any other site's images have it."
+        yield Finding(sentence, f"shortcut-{number}", True, concept["id"], sites=[site])
     for one in run["suspects"]:
-        yield Finding(f"{suspicion(one, is_traced(run))} Check its labels.", "provenance", True)
+        sentence = f"{suspicion(one, is_traced(run))} Check its labels."
+        yield Finding(sentence, "provenance", True, kind="labels", sites=[one["site"]])
 
 
 def _tables(run: Json) -> Iterator[tuple[str, Rows]]:
@@ -105,7 +107,9 @@ def _undo_findings(run: Json) -> Iterator[Finding]:
     if (undo := run["undo"]) and undo["before"] and undo["after"]:
         main = leading_figures(run)[0]
         change = f"from {main.of(undo['before'])} to {main.of(undo['after'])}"
-        yield Finding(f"Taking {undo['site']} out of the model changed {main.name} {change}.", "undo")
+        yield Finding(
+            f"Taking {undo['site']} out of the model changed {main.name} {change}.", "undo", sites=[undo["site"]]
+        )
 
 
 SECTION = ReportSection(

@@ -150,6 +150,12 @@ def _notes(names: str, layout: Layout, targets: TargetReader, spec: DatasetSpec)
     if spec.where:
         conditions = (f"{name} is {' or '.join(values)}" for name, values in spec.where.items())
         yield f"Only the rows where {' and '.join(conditions)} are read."
+    if (
+        (label := layout.label)
+        and set(label.values) == {"0", "1"}
+        and not (spec.classes or named("label", [label.name]))
+    ):
+        yield f'The classes are 0 and 1. To name them, write classes: {{0: "no {label.name}", 1: "{label.name}"}}.'
     if not layout.split and (splits := [one.name for one in layout.unused if one.holds_splits]):
         yield f"The splits in {listing(splits)} are not used. To use one, write columns: {{split: {splits[0]}}}."
     if not layout.groups and (found := [one.name for one in layout.unused if one.key in GROUPS]):

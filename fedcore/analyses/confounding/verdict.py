@@ -1,0 +1,119 @@
+"""Decides from the totals whether the site gives away the label, and writes that as summary.json has it."""
+
+from statistics import fmean
+from typing import Literal
+
+import numpy as np
+
+from fedcore.analyses.census.workflow import Census
+from fedcore.analyses.confounding.statistics import MIN_COMPARED, ClassShares, site_only_auroc
+from fedcore.analyses.confounding.tasks import Comparison, statistics_of
+from fedcore.core.values import Json, Value
+from fedcore.models.classifier import ModelConfig
+
+MIN_AT_ONE_SITE = 10  # examples. A rarer class can fall to one site by chance.
+Looks = Literal["different", "alike", "untested"]
+NO_PAIRS = "No site has test examples both with and without the class."
+NO_COUNTS = "It needs each site's class counts, which this run does not have."
+
+
+class Confounding(Value):
+    classes: ClassShares
+    comparison: Comparison
+
+    @property
+    def looks(self) -> Looks:
+        """How the sites' examples of one class compare."""
+        if (contrast := self.comparison.contrast).differences():
+            return "different"
+        return "alike" if contrast.compared >= MIN_COMPARED else "untested"
+
+    @property
+    def is_inseparable(self) -> bool:
+        """Whether the sites have different classes, and none has more than one."""
+        classes = self.classes
+        return bool(((classes.members > 0) & (classes.members < classes.examples)).any() and not classes.mixed.any())
+
+    def lies_at_one_site(self, label: int) -> bool:
+        classes = self.classes
+        return bool(classes.holders[label] == 1 < classes.sites and classes.members[label] >= MIN_AT_ONE_SITE)
+
+
+def of_confounding(found: Confounding, card: ModelConfig, census: Census) -> Json:
+    names, has_classes = _names(card), card.task != "regression"
+    by_class = {name: _of_class(found, label, card, census) for label, name in enumerate(names)}
+    baseline, contrast = found.comparison.site_only, found.comparison.contrast
+    is_inseparable = has_classes and found.is_inseparable
+    is_visible = found.looks != "alike" and any(own["givenAway"] for own in by_class.values())
+    leading = [by_class[names[card.positive]]] if card.positive is not None else list(by_class.values())
+    return {
+        "flagged": is_inseparable or is_visible or any(own["atOneSite"] for own in by_class.values()),
+        "inseparable": is_inseparable,
+        "looks": found.looks,
+        "differences": [statistics_of(card)[index] for index in contrast.differences()],
+        "siteOnly": {
+            "accuracy": baseline.right / baseline.examples if has_classes and baseline.examples else None,
+            **_means([own["siteOnly"] for own in leading]),
+        },
+        "withinSite": _means([own["withinSite"] for own in leading]),
+        "byClass": by_class,
+    }
+
+
+def _names(card: ModelConfig) -> list[str]:
+    if card.task != "regression":
+        return card.classes
+    return [f"{card.classes[0]} above {card.value_scale.centre if card.value_scale else 0:.12g}"]
+
+
+def _of_class(found: Confounding, label: int, card: ModelConfig, census: Census) -> Json:
+    baseline, within = found.comparison.site_only, found.comparison.within_site.auroc(label)
+    shares = None if card.task == "regression" else _shares(card.classes[label], census)
+    area = None
+    if shares:
+        holdings, name = [census.sites[site] for site in shares], card.classes[label]
+        tested = [(held.count("test") - (n := held.count_in(name, "test")), n) for held in holdings]
+        area = site_only_auroc(np.array(list(shares.values())), np.array(tested))
+    return {
+        "givenAway": baseline.gives_away(label),
+        "atOneSite": card.task != "regression" and found.lies_at_one_site(label),
+        "shares": shares,
+        "siteOnly": {
+            "auroc": area,
+            "balancedAccuracy": baseline.balanced_accuracy(label),
+            "intervals": {},
+            "whyNull": {} if shares else {"auroc": NO_COUNTS},
+        },
+        "withinSite": {
+            "auroc": within and within.value,
+            "intervals": {"auroc": list(within[1:])} if within else {},
+            "whyNull": {} if within else {"auroc": NO_PAIRS},
+        },
+    }
+
+
+def _shares(name: str, census: Census) -> dict[str, float] | None:
+    """Each site's share of a class, as the site-only baseline has it. None if the census hides the sites' classes."""
+    shares = {}
+    for site in census.sites_with("train", "test"):
+        if (held := census.sites[site]).names is not None:
+            return None
+        split: Literal["train", "test"] = "train" if held.count("train") else "test"
+        shares[site] = held.count_in(name, split) / held.count(split)
+    return shares
+
+
+def _means(by_class: list[Json]) -> Json:
+    """One class's figures as they are, or else the means over the classes that have them."""
+    if len(by_class) == 1:
+        return by_class[0]
+    known = {
+        name: [own[name] for own in by_class if own[name] is not None]
+        for name in ("auroc", "balancedAccuracy")
+        if name in by_class[0]
+    }
+    why_null = {name: why for own in by_class for name, why in own["whyNull"].items() if not known[name]}
+    return {name: fmean(values) if values else None for name, values in known.items()} | {
+        "intervals": {},
+        "whyNull": why_null,
+    }
