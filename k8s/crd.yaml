@@ -272,6 +272,12 @@ spec:
                   classWeights:
                     description: Weigh each image by the inverse of its class's frequency at the site.
                     type: boolean
+                  logitAdjustment:
+                    description: 'For [sites whose classes differ](../explanation/federated-training.md#non-iid-data): each
+                      trains with its own log
+
+                      class shares added to the logits, and counts by how mixed its classes are.'
+                    type: boolean
                   labelSmoothing:
                     description: The share of the target that is spread over all classes.
                     type: number
@@ -387,6 +393,9 @@ spec:
                   freezeBackbone:
                     description: Train only what follows the backbone. Without `augmentation`, each image's features are computed
                       once.
+                    type: boolean
+                  freezeBatchNorm:
+                    description: Keep BatchNorm's statistics as they are in the starting model, and use them in training too.
                     type: boolean
                   mixedPrecision:
                     description: Train in 16 bits on CUDA, and on processors that have bfloat16. Weights and evaluation stay
@@ -996,10 +1005,10 @@ spec:
     expression: variables.experiment_spec.map(one, 'train' in one && one['train'] != null, one['train'])
   - name: experiment_spec_train_unknown
     expression: variables.experiment_spec_train.map(one, one.filter(key, !(key in ['rounds', 'localEpochs', 'batchSize', 'dropLast',
-      'optimizer', 'learningRate', 'weightDecay', 'momentum', 'loss', 'focalGamma', 'classWeights', 'labelSmoothing', 'selectBy',
-      'augmentation', 'plateau', 'earlyStopping', 'overrides', 'freezeBackbone', 'mixedPrecision', 'compression', 'personalize',
-      'trainer', 'strategy', 'strategySettings', 'proximalMu', 'serverLearningRate', 'serverMomentum', 'faultySites', 'bufferSize',
-      'stalenessCap'])).map(key, 'unknown field "spec.train.' + key + '". ').join()).join()
+      'optimizer', 'learningRate', 'weightDecay', 'momentum', 'loss', 'focalGamma', 'classWeights', 'logitAdjustment', 'labelSmoothing',
+      'selectBy', 'augmentation', 'plateau', 'earlyStopping', 'overrides', 'freezeBackbone', 'freezeBatchNorm', 'mixedPrecision',
+      'compression', 'personalize', 'trainer', 'strategy', 'strategySettings', 'proximalMu', 'serverLearningRate', 'serverMomentum',
+      'faultySites', 'bufferSize', 'stalenessCap'])).map(key, 'unknown field "spec.train.' + key + '". ').join()).join()
   - name: experiment_spec_train_augmentation
     expression: variables.experiment_spec_train.map(one, 'augmentation' in one && one['augmentation'] != null, one['augmentation'])
   - name: experiment_spec_train_augmentation_unknown

@@ -7,6 +7,8 @@ from os.path import commonpath
 from pathlib import Path
 from statistics import median_low
 
+import numpy as np
+
 from fedcore.analyses.census.classes import agree_on_task
 from fedcore.core.errors import InputError
 from fedcore.data.class_names import class_key
@@ -15,6 +17,7 @@ from fedcore.data.scanning import Stock
 
 TINY, SEGMENTABLE = 64, 96  # an image's shorter side
 SEGMENTED = 100  # images at a site, of all classes together
+SKEWED = 0.2  # a total variation distance: the share of a site's examples that would have to change class
 GENERIC_NAMES = {"data", "dataset", "labels", "metadata", "train"}
 FOR_TEXTS = "hf:distilbert/distilbert-base-uncased"
 
@@ -30,6 +33,7 @@ def starter(paths: list[Path], stocks: list[Stock]) -> tuple[str, str]:
         raise InputError(f"{paths[0]} has only one class. Give the folder that directly holds the class folders.")
     total = sum(own.inventory.count("usable") for own in stocks)
     side = median_low(own.inventory.usual_side() for own in stocks)
+    is_skewed = task in ("multiclass", "ordinal") and _differ_in_classes(stocks)
     if stock.has_texts:
         model = [
             f"name: {FOR_TEXTS}  # for English. Any BERT or GPT-2 model on the Hugging Face hub will do.",
@@ -44,9 +48,13 @@ def starter(paths: list[Path], stocks: list[Stock]) -> tuple[str, str]:
             "name: resnet18  # it starts from ImageNet's weights",
             f"imageSize: {min(224, side - side % 32)}  # half as many take a quarter of the time",
         ]
-        train = ["rounds: 10", "localEpochs: 1", f"batchSize: {16 if total > 1000 else 8}", "learningRate: 3e-4"]
+        train = ["rounds: 10", "localEpochs: 1", f"batchSize: {16 if total > 1000 else 8}"]
+        frozen = ["learningRate: 1e-4", "freezeBatchNorm: true  # or each site would normalise its own classes away"]
+        train += frozen if is_skewed else ["learningRate: 3e-4"]
     if task == "multilabel":
         train.append("selectBy: auroc  # the mean over the labels chooses the best round")
+    elif is_skewed:
+        train.append("logitAdjustment: true  # the sites' classes differ, and recognising a site must earn nothing")
     elif (ratio := imbalance(counts)) >= LOPSIDED:
         train.append(f"classWeights: true  # the largest class is {ratio:.0f} times the smallest")
     sections = [] if stock.has_texts else ["monitor: {}  # where the model looks, round by round"]
@@ -92,6 +100,18 @@ def _classes_of(stocks: list[Stock]) -> Counter[str]:
     for stock in stocks:
         counts.update({class_key(name): count for name, count in stock.inventory.classes().items()})
     return counts
+
+
+def _differ_in_classes(stocks: list[Stock]) -> bool:
+    """Whether some site's class shares are far from those of all sites, and further than chance would put them."""
+    sites = [own for stock in stocks for own in stock.inventory.classes_by_site().values()]
+    by_key = [{class_key(name): count for name, count in own.items()} for own in sites]
+    keys = {key for own in by_key for key in own}
+    counts = np.array([[own.get(key, 0) for key in keys] for own in by_key])
+    sizes, pooled = counts.sum(axis=1, keepdims=True), counts.sum(axis=0) / counts.sum()
+    by_chance = np.sqrt(pooled * (1 - pooled) / sizes)  # a standard error, which exceeds the mean deviation
+    distances = (np.abs(counts / sizes - pooled) - by_chance).sum(axis=1) / 2
+    return bool(distances.max() >= SKEWED)
 
 
 def _name_for(path: Path) -> str:

@@ -61,6 +61,13 @@ class Inventory:
     def classes(self) -> dict[str, int]:
         return dict(self.ask("SELECT class, count(*) FROM members GROUP BY class"))
 
+    def classes_by_site(self) -> dict[str | None, dict[str, int]]:
+        """Without a column of sites, all are at the site None."""
+        found: dict[str | None, dict[str, int]] = {}
+        for site, name, count in self.ask("SELECT site, class, count(*) FROM members GROUP BY site, class"):
+            found.setdefault(site, {})[name] = count
+        return found
+
     def concepts(self) -> dict[str, int]:
         return dict(self.ask("SELECT label, count(*) FROM concepts GROUP BY label"))
 

@@ -139,7 +139,7 @@ def _training(model: Classifier, site: Site, spec: Spec, recipe: TrainSpec) -> t
     from fedcore.analyses.training.trainable import trainable_of
 
     noise, examples = noise_on_training(spec.privacy), len(site.data.examples("train"))
-    parts, settings = trainable_of(model, recipe, has_fixed_statistics=bool(noise)), next_settings(recipe, [])
+    parts, settings = trainable_of(model, recipe, is_noisy=bool(noise)), next_settings(recipe, [])
 
     def seconds_for(epochs: int) -> float:
         own = settings.model_copy(update={"local_epochs": epochs})

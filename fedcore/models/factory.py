@@ -39,7 +39,8 @@ def starting_classifier(
     if value_scale and (upload or spec.train is None):
         value_scale = value_scale.model_copy(update={"is_in_the_weights": True})
     start = Classifier(card=network.card.model_copy(update={"value_scale": value_scale}), weights=network.weights())
-    needs_statistics = spec.privacy.noise_multiplier and not (is_pretrained or upload or network.card.reads_texts)
+    are_frozen = spec.privacy.noise_multiplier or (spec.train and spec.train.freeze_batch_norm)
+    needs_statistics = are_frozen and not (is_pretrained or upload or network.card.reads_texts)
     return with_batchnorm_init(start, spec.seed) if needs_statistics and not network.card.is_plugin else start
 
 
@@ -47,8 +48,8 @@ def starting_classifier(
 def with_batchnorm_init(model: Classifier, seed: int) -> Classifier:
     """Initialises an untrained network's BatchNorm statistics from synthetic images, and so from no site's data.
 
-    Under differential privacy they are frozen. At a mean of 0 and a variance of 1, the signal would fade from layer to
-    layer.
+    It is for a run that freezes them, as differential privacy does. At a mean of 0 and a variance of 1, the signal
+    would fade from layer to layer.
     """
     network = network_of(model)
     if not (layers := [part for part in network.modules() if isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d)]):

@@ -66,6 +66,8 @@ def _unfit_for_noise(spec: "Spec", needs: Needs) -> Iterator[tuple[str, str]]:
         yield "train.personalize", "keeps BatchNorm's statistics, which noise freezes"
     if train and spec.privacy.level == "record" and train.class_weights:
         yield "train.classWeights", "lets one example change the weight of all the others"
+    if train and spec.privacy.level == "record" and train.logit_adjustment:
+        yield "train.logitAdjustment", "lets one example change the loss of all the others"
     if train and spec.privacy.level == "record" and train.has_own_trainer:
         yield "train.trainer", "takes its own steps, and DP-SGD must sample, clip and add noise in every step"
     if train and "exact updates" in needs:

@@ -95,6 +95,9 @@ class TrainSpec(Section):
     """For `focal`: how strongly easy images are played down."""
     class_weights: bool = False
     """Weigh each image by the inverse of its class's frequency at the site."""
+    logit_adjustment: Annotated[bool, IfSet] = False
+    """For [sites whose classes differ](../explanation/federated-training.md#non-iid-data): each trains with its own log
+    class shares added to the logits, and counts by how mixed its classes are."""
     label_smoothing: float = Field(0.0, ge=0, lt=1)
     """The share of the target that is spread over all classes."""
     select_by: Annotated[SelectBy | None, IfSet] = None
@@ -106,6 +109,8 @@ class TrainSpec(Section):
     overrides: list[Override] | None = None
     freeze_backbone: bool = False
     """Train only what follows the backbone. Without `augmentation`, each image's features are computed once."""
+    freeze_batch_norm: Annotated[bool, IfSet] = False
+    """Keep BatchNorm's statistics as they are in the starting model, and use them in training too."""
     mixed_precision: bool = True
     """Train in 16 bits on CUDA, and on processors that have bfloat16. Weights and evaluation stay float32."""
     compression: Annotated[Compression | None, IfSet] = None
@@ -199,6 +204,10 @@ class TrainSpec(Section):
             )
         for conflict in self.conflicts_with(self.built_in_needs):
             raise conflict
+        if self.logit_adjustment and self.class_weights:
+            raise ConflictError("classWeights", "would balance the classes again after logitAdjustment. Remove one.")
+        if self.personalize == "batchnorm" and self.freeze_batch_norm:
+            raise ConflictError("personalize", "cannot be batchnorm with freezeBatchNorm. Choose head.")
         if self.personalize == "batchnorm" and self.freeze_backbone:
             raise ConflictError("personalize", "cannot be batchnorm in a frozen backbone. Choose head.")
         return self

@@ -73,3 +73,12 @@ def test_init_names_a_run_after_the_folder_if_the_files_name_says_nothing(tmp_pa
     (tmp_path / "reviews" / "labels.csv").write_text("text,label\ngood,a\nbad,b\n")
     fedcore("init", "reviews/labels.csv", cwd=tmp_path)
     assert load_experiment(tmp_path / "experiment.yaml").metadata.name == "reviews"
+
+
+@pytest.mark.parametrize(("cats", "is_skewed"), [((36, 4), True), ((22, 17), False)])
+def test_init_adjusts_for_sites_whose_classes_differ(tmp_path, cats, is_skewed):
+    for site, count in zip("ab", cats, strict=True):
+        write_classes(tmp_path / site, {"cat": count, "dog": 40 - count}, 96, seed=count)
+    fedcore("init", "--site", "a=a", "--site", "b=b", cwd=tmp_path)
+    train = load_experiment(tmp_path / "experiment.yaml").spec.train
+    assert (train.logit_adjustment, train.freeze_batch_norm) == (is_skewed, is_skewed)

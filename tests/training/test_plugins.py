@@ -113,7 +113,7 @@ def test_a_plain_torch_loop_sends_the_update_that_the_default_trainer_sends(inst
 def test_a_trainers_update_is_clipped_and_dp_sgd_or_an_ignored_hook_is_refused(installed, tmp_path):
     model, site = model_of(), site_with(tmp_path, train={"cat": 5, "dog": 3})
     task = train_task(model, trainer="plain", **SGD)
-    task = task.model_copy(update={"parts": trainable_of(model, task.spec, has_fixed_statistics=True)})
+    task = task.model_copy(update={"parts": trainable_of(model, task.spec, is_noisy=True)})
     update = task.model_copy(update={"noise": Noise(level="site", multiplier=1, bound=1e-3)}).run(site)
     assert (l2_norm(update), update.loss, update.examples) == (pytest.approx(1e-3), 0, 1)
     with pytest.raises(FedcoreError, match="will not run DP-SGD"):

@@ -45,15 +45,15 @@ def test_a_last_batch_of_one_joins_the_one_before_and_an_only_batch_is_never_dro
     assert [len(rows) for rows in batches(np.arange(count), size, drop)] == sizes
 
 
-def loss_of(classes, to_balance=None, **recipe):
+def loss_of(classes, own=None, **recipe):
     network, spec = network_of(model_of(classes="abcd"[:classes])).cpu(), TrainSpec(**recipe)
-    return batch_loss(network, spec, next_settings(spec, []), to_balance)
+    return batch_loss(network, spec, next_settings(spec, []), own)
 
 
 def test_the_losses_equal_torchs_and_the_focal_formula():
     logits, labels = torch.randn(6, 4, generator=torch.Generator().manual_seed(0)), torch.tensor([0, 0, 0, 1, 1, 3])
     weighted = cross_entropy(logits, labels, torch.tensor([2.0, 3, 1, 6]))
-    assert loss_of(4, labels.numpy())(logits, labels) == pytest.approx(weighted)
+    assert loss_of(4, labels.numpy(), class_weights=True)(logits, labels) == pytest.approx(weighted)
     smoothed = cross_entropy(logits, labels, label_smoothing=0.1)
     assert loss_of(4, label_smoothing=0.1)(logits, labels) == pytest.approx(smoothed)
     right = logits.softmax(dim=1)[range(6), labels]

@@ -41,7 +41,8 @@ def _decision(decision: Json | None, test: Json) -> Iterator[Finding]:
             rated = {label: own for label, own in test["byClass"].items() if own[name] is not None}
             short = [f"{label} ({own[name]:.0%})" for label, own in rated.items() if own["intervals"][name][1] < target]
             outcome = f"it falls short for {listing(short)}" if short else "no label clearly falls short of that"
-            yield Finding(f"Each label's threshold was {goal}. On the test data {outcome}.", "decision", bool(short))
+            sentence = f"Each label's threshold was {goal}. On the test data {outcome}.{_price(name, test)}"
+            yield Finding(sentence, "decision", bool(short))
         elif test[name] is not None:
             is_missed = test["intervals"][name][1] < target
             outcome = f"On the test data it {'falls to' if is_missed else 'is'} {test[name]:.1%}."
@@ -55,6 +56,15 @@ def _decision(decision: Json | None, test: Json) -> Iterator[Finding]:
             single = f"{sets['single']:.0%} of them name exactly one class"
             sentence = f"The prediction sets, {made}, hold the true class in {held}, and {single}."
         yield Finding(sentence, "decision", sets["intervals"]["coverage"][1] < decision["coverage"])
+
+
+def _price(target: str, test: Json) -> str:
+    """What the labels' thresholds cost in the rate that they were not set for."""
+    other = "specificity" if target == "sensitivity" else "sensitivity"
+    if not (rates := {label: own[other] for label, own in test["byClass"].items() if own[other] is not None}):
+        return ""
+    lowest, highest = min(rates, key=rates.__getitem__), max(rates, key=rates.__getitem__)
+    return f" The {other} then runs from {rates[lowest]:.0%} for {lowest} to {rates[highest]:.0%} for {highest}."
 
 
 def _gaps(run: Json, test: Json) -> Iterator[Finding]:

@@ -47,6 +47,7 @@ def check_task(card: ModelConfig, spec: Spec) -> None:
     losses = [train.loss, *(override.loss for override in train.overrides or ())] if train else []
     for field, is_set, fits in [
         ("train.classWeights", train and train.class_weights, not is_value),
+        ("train.logitAdjustment", train and train.logit_adjustment, card.has_one_class),
         ("train.labelSmoothing", train and train.label_smoothing, not is_value),
         ("train.loss", "focal" in losses, not is_value),
         ("evaluation.recalibrate", evaluation.recalibrate, not is_value),

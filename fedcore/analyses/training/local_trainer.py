@@ -5,6 +5,7 @@ The default trainer runs the recipe's epochs with a fresh optimiser, in mixed pr
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch.utils.data import Dataset
 
 from fedcore.analyses.loader import Loader
 from fedcore.analyses.training.history import Settings
+from fedcore.analyses.training.logit_adjustment import informative_examples, log_shares
 from fedcore.analyses.training.strategies.base import SiteHalf
 from fedcore.analyses.training.trainable import Trainable
 from fedcore.analyses.training.trainer import TRAINERS, LocalTrainer, Sample, TrainContext, TrainStats
@@ -31,7 +33,7 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 def train_locally(
     network: Network, site: Site, spec: TrainSpec, settings: Settings, parts: Trainable, half: SiteHalf | None
 ) -> tuple[float, int]:
-    """Has the recipe's trainer train in place. Returns the mean loss, and the site's number of training examples."""
+    """Has the recipe's trainer train in place. Returns the mean loss, and how many examples the site counts for."""
     trainer = entry_point(TRAINERS, spec.trainer).load()() if spec.trainer else DefaultTrainer()
     loader = Loader(network, site, "train", parts.has_fixed_features, spec.augmentation)
     data = TrainingData(loader, network.device)
@@ -39,13 +41,13 @@ def train_locally(
     # BatchNorm would learn nothing sound from one example at a time.
     with_batch_norm = not parts.has_fixed_statistics and min(spec.batch_size, len(data)) > 1
     model, hook = LocalModel(network, loader, parts, with_batch_norm).train(), GradientHook(network, half)
-    loss = batch_loss(network, spec, settings, loader.labels if spec.class_weights else None)
+    loss = batch_loss(network, spec, settings, loader.labels)
     stats = trainer.fit(model, data, TrainContext(spec, settings, site.random, loss, hook, bool(half), site.progress))
     if not math.isfinite(stats.loss):
         raise FedcoreError("Its training diverged: the loss is not finite. Lower train.learningRate.")
     if half and not hook.was_called:
         raise FedcoreError(f"Its trainer never called context.correct_gradients(), which {spec.strategy} needs.")
-    return float(stats.loss), len(data)
+    return float(stats.loss), informative_examples(loader.labels) if spec.logit_adjustment else len(data)
 
 
 class DefaultTrainer(LocalTrainer):
@@ -172,15 +174,17 @@ def batches(order: np.ndarray, size: int, drop_last: bool = False) -> list[np.nd
     return np.split(order, range(size, len(order) - (size > 1), size))
 
 
-def batch_loss(network: Network, spec: TrainSpec, settings: Settings, to_balance: np.ndarray | None = None) -> Loss:
-    """The problem's loss as a mean over a batch. Given the site's targets, it weights each class by its rarity."""
+def batch_loss(network: Network, spec: TrainSpec, settings: Settings, own: np.ndarray | None = None) -> Loss:
+    """The problem's loss as a mean over a batch. Class weights and logit adjustment need the site's `own` targets."""
     problem, gamma = problem_of(network.card), spec.focal_gamma if settings.loss == "focal" else 0
-    table = None
-    if to_balance is not None:
-        table = torch.tensor(problem.balancing_weights(to_balance), dtype=torch.float32, device=network.device)
+    table, shift, on_device = None, None, partial(torch.tensor, dtype=torch.float32, device=network.device)
+    if own is not None and spec.class_weights:
+        table = on_device(problem.balancing_weights(own))
+    if own is not None and spec.logit_adjustment:
+        shift = on_device(log_shares(own, len(network.card.classes)))
 
     def loss(outputs: Tensor, targets: Tensor) -> Tensor:
-        losses = problem.loss(outputs, targets, gamma, spec.label_smoothing)
+        losses = problem.loss(outputs if shift is None else outputs + shift, targets, gamma, spec.label_smoothing)
         if table is None:
             return losses.mean()
         weights = table.gather(0, targets.long())

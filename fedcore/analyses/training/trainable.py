@@ -16,19 +16,19 @@ class Trainable(Value):
     statistics: list[str] = []  # noqa: RUF012  (float buffers)
     personal: list[str] = []  # noqa: RUF012  (those of either kind that each site keeps for itself)
     has_fixed_features: bool = False  # does the whole backbone stay as it is?
-    has_fixed_statistics: Annotated[bool, IfSet] = False  # with noise they do, as no clipping would bound them
+    has_fixed_statistics: Annotated[bool, IfSet] = False  # with noise they must, as no clipping would bound them
 
     def layout(self, weights: Weights) -> Layout:
         parameters, statistics = ({n: weights[n].shape for n in names} for names in (self.parameters, self.statistics))
         return Layout(parameters=parameters, statistics=statistics)
 
 
-def trainable_of(model: Classifier, spec: TrainSpec, has_fixed_statistics: bool = False) -> Trainable:
+def trainable_of(model: Classifier, spec: TrainSpec, is_noisy: bool = False) -> Trainable:
     from torch import nn
 
     from fedcore.models.networks import network_of
 
-    network = network_of(model)
+    network, has_fixed_statistics = network_of(model), is_noisy or spec.freeze_batch_norm
     trained = ("neck.", f"{network.head_name()}.") if spec.freeze_backbone else ("",)
     learns = {name: tensor.requires_grad for name, tensor in network.named_parameters(remove_duplicate=False)}
     changing = [

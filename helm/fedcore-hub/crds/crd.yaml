@@ -272,6 +272,12 @@ spec:
                   classWeights:
                     description: Weigh each image by the inverse of its class's frequency at the site.
                     type: boolean
+                  logitAdjustment:
+                    description: 'For [sites whose classes differ](../explanation/federated-training.md#non-iid-data): each
+                      trains with its own log
+
+                      class shares added to the logits, and counts by how mixed its classes are.'
+                    type: boolean
                   labelSmoothing:
                     description: The share of the target that is spread over all classes.
                     type: number
@@ -387,6 +393,9 @@ spec:
                   freezeBackbone:
                     description: Train only what follows the backbone. Without `augmentation`, each image's features are computed
                       once.
+                    type: boolean
+                  freezeBatchNorm:
+                    description: Keep BatchNorm's statistics as they are in the starting model, and use them in training too.
                     type: boolean
                   mixedPrecision:
                     description: Train in 16 bits on CUDA, and on processors that have bfloat16. Weights and evaluation stay

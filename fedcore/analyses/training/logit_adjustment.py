@@ -1,0 +1,23 @@
+"""Logit adjustment by site (Menon et al. 2021): each site adds its own log class shares to the logits in training.
+
+The site's case mix then explains itself, so the model earns nothing by recognising the site, and learns as if all
+classes were equally common. The shares never leave the site.
+"""
+
+import numpy as np
+
+PSEUDOCOUNT = 0.5  # Jeffreys's prior, which keeps the logit of an absent class finite
+
+
+def log_shares(labels: np.ndarray, classes: int) -> np.ndarray:
+    counts = np.bincount(labels, minlength=classes) + PSEUDOCOUNT
+    return np.log(counts / counts.sum())
+
+
+def informative_examples(labels: np.ndarray) -> int:
+    """A site's weight in the mean: its examples, times the chance that two of them differ in class (Gini impurity).
+
+    A site with one class has nothing left to teach. AdamW would take full steps there all the same, each towards that
+    class, and the largest such site would make the model give one answer.
+    """
+    return max(1, round(len(labels) - np.square(np.bincount(labels)).sum() / len(labels)))
