@@ -566,6 +566,22 @@ spec:
                     maximum: 1000
                 nullable: true
                 x-kubernetes-preserve-unknown-fields: true
+              shortcuts:
+                type: object
+                properties:
+                  testImages:
+                    description: On how many of its validation and test images each site tests a candidate. Each takes four
+                      forward passes.
+                    type: integer
+                    minimum: 1
+                    maximum: 100000
+                  maxCandidates:
+                    description: How many candidates are tested.
+                    type: integer
+                    minimum: 1
+                    maximum: 1000
+                nullable: true
+                x-kubernetes-preserve-unknown-fields: true
               concepts:
                 type: object
                 properties:
@@ -870,6 +886,9 @@ spec:
             - rule: 'has(self.monitor) ? has(oldSelf.monitor) && self.monitor == oldSelf.monitor : !has(oldSelf.monitor)'
               fieldPath: .monitor
               message: cannot change. Give the Experiment another name, or delete it first.
+            - rule: 'has(self.shortcuts) ? has(oldSelf.shortcuts) && self.shortcuts == oldSelf.shortcuts : !has(oldSelf.shortcuts)'
+              fieldPath: .shortcuts
+              message: cannot change. Give the Experiment another name, or delete it first.
             - rule: 'has(self.concepts) ? has(oldSelf.concepts) && self.concepts == oldSelf.concepts : !has(oldSelf.concepts)'
               fieldPath: .concepts
               message: cannot change. Give the Experiment another name, or delete it first.
@@ -982,7 +1001,7 @@ spec:
     expression: variables.experiment.map(one, 'spec' in one && one['spec'] != null, one['spec'])
   - name: experiment_spec_unknown
     expression: variables.experiment_spec.map(one, one.filter(key, !(key in ['dataset', 'task', 'classes', 'seed', 'model',
-      'participation', 'train', 'evaluation', 'monitor', 'concepts', 'provenance', 'analyses', 'privacy', 'suspend'])).map(key,
+      'participation', 'train', 'evaluation', 'monitor', 'shortcuts', 'concepts', 'provenance', 'analyses', 'privacy', 'suspend'])).map(key,
       'unknown field "spec.' + key + '". ').join()).join()
   - name: experiment_spec_model
     expression: variables.experiment_spec.map(one, 'model' in one && one['model'] != null, one['model'])
@@ -1050,6 +1069,11 @@ spec:
   - name: experiment_spec_monitor_unknown
     expression: variables.experiment_spec_monitor.map(one, one.filter(key, !(key in ['probeImages', 'deletionSteps', 'method',
       'layer', 'checkpointWeight', 'siteWeight'])).map(key, 'unknown field "spec.monitor.' + key + '". ').join()).join()
+  - name: experiment_spec_shortcuts
+    expression: variables.experiment_spec.map(one, 'shortcuts' in one && one['shortcuts'] != null, one['shortcuts'])
+  - name: experiment_spec_shortcuts_unknown
+    expression: variables.experiment_spec_shortcuts.map(one, one.filter(key, !(key in ['testImages', 'maxCandidates'])).map(key,
+      'unknown field "spec.shortcuts.' + key + '". ').join()).join()
   - name: experiment_spec_concepts
     expression: variables.experiment_spec.map(one, 'concepts' in one && one['concepts'] != null, one['concepts'])
   - name: experiment_spec_concepts_unknown
@@ -1083,9 +1107,9 @@ spec:
       + variables.experiment_spec_model_preprocessing_unknown + variables.experiment_spec_participation_unknown + variables.experiment_spec_train_unknown
       + variables.experiment_spec_train_augmentation_unknown + variables.experiment_spec_train_plateau_unknown + variables.experiment_spec_train_earlyStopping_unknown
       + variables.experiment_spec_train_overrides_unknown + variables.experiment_spec_evaluation_unknown + variables.experiment_spec_evaluation_operatingPoint_unknown
-      + variables.experiment_spec_evaluation_predictionSets_unknown + variables.experiment_spec_monitor_unknown + variables.experiment_spec_concepts_unknown
-      + variables.experiment_spec_concepts_own_unknown + variables.experiment_spec_concepts_models_unknown + variables.experiment_spec_provenance_unknown
-      + variables.experiment_spec_privacy_unknown
+      + variables.experiment_spec_evaluation_predictionSets_unknown + variables.experiment_spec_monitor_unknown + variables.experiment_spec_shortcuts_unknown
+      + variables.experiment_spec_concepts_unknown + variables.experiment_spec_concepts_own_unknown + variables.experiment_spec_concepts_models_unknown
+      + variables.experiment_spec_provenance_unknown + variables.experiment_spec_privacy_unknown
   validations:
   - expression: variables.faults == ''
     messageExpression: variables.faults

@@ -12,7 +12,7 @@ import fedcore.analyses.census.intensity  # noqa: F401  (registers its tasks whe
 from fedcore.analyses.census.workflow import Census
 from fedcore.core.values import IfSet, Value
 from fedcore.data.manifest import Split
-from fedcore.models.classifier import Classifier, Undoing, Upload
+from fedcore.models.classifier import Classifier, Repairing, Undoing, Upload
 from fedcore.models.predicting import problem_of
 from fedcore.protocol.federation import Federation
 from fedcore.protocol.site import Site
@@ -121,6 +121,16 @@ class RunContext:
     def undoing(self) -> Undoing | None:
         """The site to unlearn, with its contributions, if the run is a `fedcore undo`."""
         return self.upload.undoing if self.upload else None
+
+    @property
+    def repairing(self) -> Repairing | None:
+        """The shortcuts to remove, if the run is a `fedcore repair`."""
+        return self.upload.repairing if self.upload else None
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether the run changes an earlier run's model, in either of those ways."""
+        return bool(self.upload and self.upload.earlier)
 
     def add(self, result: object) -> None:
         """Keeps a result or a plan for later stages and analyses, which find it by its type."""

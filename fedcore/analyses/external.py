@@ -21,6 +21,7 @@ SET_BY = {
     "concepts": "spec.concepts",
     "evaluation": "spec.evaluation",
     "provenance": "spec.provenance",
+    "shortcuts": "spec.shortcuts",
     "training": "spec.train",
 }
 

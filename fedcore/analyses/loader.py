@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import affine_grid, grid_sample
 
+from fedcore.data.looks import SiteLook, randomised
 from fedcore.data.manifest import Example, Split
 from fedcore.data.patients import patient_numbers
 from fedcore.models.networks import Network
@@ -34,7 +35,10 @@ class Loader:
         split: Split,
         has_fixed_features: bool,
         augmentation: Augmentation | None = None,
+        looks: Sequence[SiteLook] = (),
     ) -> None:
+        """With `looks`, each image gets a random amount of one of them, before any augmentation."""
+        self._looks, self._site = looks, site.name
         self._network, self._augmentation, self._random, card = network, augmentation, site.random, network.card
         preprocessing = card.framing.uncropped() if augmentation else card.preparation
         self._images, examples = site.data.labelled(split, card.classes, preprocessing)
@@ -42,7 +46,7 @@ class Loader:
             problem_of(card).targets(examples, card.classes),
             np.array(patient_numbers(examples)),
         )
-        has_features = has_fixed_features and not augmentation
+        has_features = has_fixed_features and not (augmentation or looks)
         self._features = _features(network, site, split, self._images) if has_features else None
 
     def __call__(self, rows: np.ndarray) -> Tensor:
@@ -52,11 +56,14 @@ class Loader:
         network, augmentation = self._network, self._augmentation
         if self._features is not None:
             return torch.tensor(self._features[rows], device=network.device)
+        images = self._images[rows]
+        if self._looks:
+            images = randomised(images, self._looks, self._site, self._random)
         if not augmentation:
-            return network.inputs(self._images[rows])
+            return network.inputs(images)
         with torch.autocast(network.device.type, enabled=False):  # 16 bits cannot address a pixel exactly
             size, flip = network.card.framing.size, may_flip(augmentation, network.card.classes)
-            pixels = augmented(network.pixels(self._images[rows]), size, augmentation, flip, self._random)
+            pixels = augmented(network.pixels(images), size, augmentation, flip, self._random)
         return network.normalised(pixels)
 
     def logits(self, inputs: Tensor) -> Tensor:

@@ -58,6 +58,8 @@ def starter(paths: list[Path], stocks: list[Stock]) -> tuple[str, str]:
     elif (ratio := imbalance(counts)) >= LOPSIDED:
         train.append(f"classWeights: true  # the largest class is {ratio:.0f} times the smallest")
     sections = [] if stock.has_texts else ["monitor: {}  # where the model looks, round by round"]
+    if not stock.has_texts and task != "regression":
+        sections.append("shortcuts: {}  # whether it takes a site's look for a class")
     if not stock.has_texts and side >= SEGMENTABLE:
         images = max(3, min(30, SEGMENTED // len(counts), total // len(counts) // 4))
         sections += [

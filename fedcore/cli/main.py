@@ -6,7 +6,7 @@ import io
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -16,6 +16,10 @@ from fedcore.cli.common import Limit, Out, RunFolder, Stopped, at, err, out, sto
 from fedcore.cli.run import launch, print_estimate
 from fedcore.core.errors import FedcoreError, InputError
 from fedcore.core.process import collect_rarely
+
+if TYPE_CHECKING:
+    from fedcore.models.classifier import Upload
+    from fedcore.spec.experiment import Experiment
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(data_commands.commands)
@@ -109,24 +113,57 @@ def report(
         err("It shows real images. Share it only as you would the data.")
 
 
+RepairHub = Annotated[str | None, typer.Option("--hub", metavar="URL", help="Repair at a hub's sites.")]
+MovedData = Annotated[
+    list[str] | None, typer.Option(metavar="[NAME=]PATH", help="Where the data, or one site's, has moved to.")
+]
+
+
 @app.command()
 def undo(
     folder: RunFolder,
     site: Annotated[str, typer.Option(metavar="NAME", help="The site to take out.")],
     new_folder: Out,
     rounds: Annotated[int, typer.Option(min=1, max=1_000_000, help="Of repair, by the other sites.")] = 3,
-    address: Annotated[str | None, typer.Option("--hub", metavar="URL", help="Repair at a hub's sites.")] = None,
-    data: Annotated[
-        list[str] | None, typer.Option(metavar="[NAME=]PATH", help="Where the data, or one site's, has moved to.")
-    ] = None,
+    address: RepairHub = None,
+    data: MovedData = None,
 ) -> None:
     """Subtract one site's contribution, and repair the model without it. It is an approximation, not erasure."""
-    from fedcore.local.uploads import repair_of, sources_of
+    from fedcore.local.uploads import undo_of
+
+    _go_on(folder, *undo_of(folder, site, rounds), new_folder, address, data)
+
+
+@app.command()
+def repair(
+    folder: RunFolder,
+    shortcut: Annotated[list[str], typer.Option(metavar="ID", help="Its id in the report. More ids may follow.")],
+    new_folder: Out,
+    more: Annotated[list[str] | None, typer.Argument(metavar="[ID]...", hidden=True)] = None,
+    rounds: Annotated[int, typer.Option(min=1, max=1_000_000, help="Of further training.")] = 3,
+    address: RepairHub = None,
+    data: MovedData = None,
+) -> None:
+    """Take away the model's reliance on shortcuts, with all sites, and measure the result."""
+    from fedcore.local.uploads import repair_of
+
+    _go_on(folder, *repair_of(folder, shortcut + (more or []), rounds), new_folder, address, data)
+
+
+def _go_on(
+    folder: Path,
+    experiment: "Experiment",
+    upload: "Upload",
+    new_folder: Path,
+    address: str | None,
+    data: list[str] | None,
+) -> None:
+    """Starts a run that changes the model in `folder`, at the sites that made it."""
+    from fedcore.local.uploads import sources_of
     from fedcore.local.workspace import Workspace
 
     if address and data:
         raise InputError("Give either --hub or --data: a hub's sites know where their own data is.")
-    experiment, upload = repair_of(folder, site, rounds)
     if not address and (sources := sources_of(folder)):
         launch(experiment, sources.moved(data or []), new_folder, upload)
         return

@@ -18,7 +18,7 @@ CHANGES = ("new", "drifted", "retired")
 def print_outcome(folder: Path) -> None:
     from fedcore.analyses.attribution.section import best_reading
     from fedcore.analyses.concepts.section import images_with, largest_effects, small_but_decisive
-    from fedcore.analyses.provenance.section import is_traced, suspicion
+    from fedcore.analyses.provenance.section import concept_shortcuts, is_traced, suspicion
     from fedcore.pipeline.privacy_section import unit_in
     from fedcore.runs.folder import read_summary
     from fedcore.runs.layout import MODEL, REPORT
@@ -41,7 +41,7 @@ def print_outcome(folder: Path) -> None:
             name = f" ({concept['name']})" if concept["name"] else ""
             out(f"  {concept['id']:{width}}  {effect}, in {images_with(concept)} images{where and ' at '}{where}{name}")
     _print_dictionary(summary["dictionary"] or {})
-    for shortcut in summary["shortcuts"]:
+    for shortcut in concept_shortcuts(summary):
         use = "taught the model to use it" if is_traced(summary) else "the model uses it"
         out(f"Shortcut to check: {shortcut['site']} holds {shortcut['concept']}, and {use}.")
     for suspect in summary["suspects"]:
@@ -84,8 +84,11 @@ def _print_metrics(summary: dict[str, Any]) -> None:
     """Prints the report's findings on the test, and then the figures that they leave out."""
     from fedcore.analyses.confounding import section as confounding
     from fedcore.analyses.evaluation.section import SECTION
+    from fedcore.analyses.shortcuts import repair_section
+    from fedcore.analyses.shortcuts import section as shortcuts
 
-    for finding in [*confounding.findings(summary), *SECTION.findings(summary)]:
+    sections = (confounding.SECTION, repair_section.SECTION, shortcuts.SECTION, SECTION)
+    for finding in (one for section in sections for one in section.findings(summary)):
         out(finding.sentence)
     if test := summary["test"]:
         best = f" (round {summary['train']['bestRound']})" if summary["train"] else ""

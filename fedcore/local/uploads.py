@@ -1,6 +1,6 @@
 """Builds what a run uploads to its hub. Files are read on the user's machine, so no path is ever sent.
 
-An upload holds the files that an Experiment names or, for `fedcore undo`, an earlier run's model and contributions.
+An upload holds the files that an Experiment names or, for `undo` and `repair`, an earlier run's model.
 """
 
 import hashlib
@@ -11,17 +11,22 @@ from pathlib import Path
 from fedcore.analyses.concepts.dictionary import dictionary_file
 from fedcore.bus.messages import EarlierSplits
 from fedcore.core.errors import InputError, suggestion
+from fedcore.core.values import Json
+from fedcore.data.looks import SiteLook
 from fedcore.data.recorded_splits import recorded_splits
 from fedcore.local.sources import Sources
 from fedcore.local.workspace import Workspace
 from fedcore.models.checkpoint_files import upload_for
-from fedcore.models.classifier import Undoing, Upload
+from fedcore.models.classifier import Repairing, Undoing, Upload
 from fedcore.models.tensor_files import weights_digest
 from fedcore.runs.folder import read_dictionary, read_experiment, read_model, read_summary
 from fedcore.runs.inference import TO_KEEP_UPDATES, read_contributions
 from fedcore.runs.integrity import Digests
 from fedcore.runs.layout import SOURCES, has_old_layout, private_part, records_folder
 from fedcore.spec.experiment import Experiment
+
+FIRST_RATE = 1e-4  # for a model that was trained elsewhere
+REPAIR_RATE = 1 / 3  # of the earlier learning rate. With BatchNorm frozen, the whole of it is often unstable.
 
 
 def files_of(experiment: Experiment, folder: Path, say: Callable[[str], object]) -> Upload | None:
@@ -50,7 +55,7 @@ def sources_of(folder: Path) -> Sources | None:
     )
 
 
-def repair_of(folder: Path, site: str, rounds: int) -> tuple[Experiment, Upload]:
+def undo_of(folder: Path, site: str, rounds: int) -> tuple[Experiment, Upload]:
     """Builds the run that unlearns a site: it starts from the earlier run's model, and the site takes no part."""
     earlier, model, summary = read_experiment(folder), read_model(folder), read_summary(folder)
     contributions, privacy, sites = read_contributions(folder, model), earlier.spec.privacy, summary["sites"]
@@ -64,25 +69,66 @@ def repair_of(folder: Path, site: str, rounds: int) -> tuple[Experiment, Upload]
     if len(contributions.sites) == 1:
         raise InputError(f"{site} alone trained the model of {folder}. Train a new one at other sites.")
 
-    written = earlier.as_written()
-    spec, participation = written["spec"], written["spec"]["participation"]
-    spec["train"] = {key: value for key, value in spec["train"].items() if key != "overrides"} | {"rounds": rounds}
-    for name in earlier.spec.evaluation.retrainings:
-        del spec["evaluation"][name]
+    written, dictionary = _going_on(folder, earlier, rounds, "undo", [weights_digest(model.weights), site, rounds])
+    participation = written["spec"]["participation"]
     participation["exclude"] = [*participation.get("exclude", []), site]
     participation["sites"] = min(participation["sites"], len(sites) - 1)
     if "quorum" in participation:
         participation["quorum"] = min(participation["quorum"], len(sites) - 1)
-    mark = hashlib.sha256(repr([weights_digest(model.weights), site, rounds]).encode()).hexdigest()[:6]
-    written["metadata"]["name"] = f"{earlier.metadata.name[:50].rstrip('.-')}-undo-{mark}"
-    spent = {name: own["spent"] for name, own in summary["privacy"].get("bySite", {}).items()}
-    splits = EarlierSplits(run=Workspace(folder).run_id, by_hash_alone=has_old_layout(summary))
-    undoing = Undoing(
-        run=earlier.metadata.name, site=site, contributions=contributions, spent=spent or None, splits=splits
-    )
-    dictionary = None
+    undoing = Undoing(site=site, contributions=contributions, **_carried_over(folder, earlier, summary))
+    upload = Upload(weights=model.weights, card=model.card, undoing=undoing, dictionary=dictionary)
+    return Experiment.model_validate(written), upload
+
+
+def repair_of(folder: Path, ids: list[str], rounds: int) -> tuple[Experiment, Upload]:
+    """Builds the run that takes away a model's reliance on some shortcuts. All sites take part."""
+    earlier, model, summary = read_experiment(folder), read_model(folder), read_summary(folder)
+    looks = {name: _look_named(name, summary, folder) for name in sorted(set(ids))}
+    written, dictionary = _going_on(folder, earlier, rounds, "repair", [weights_digest(model.weights), *looks, rounds])
+    train, privacy = written["spec"]["train"], earlier.spec.privacy
+    train["learningRate"] = earlier.spec.train.learning_rate * REPAIR_RATE if earlier.spec.train else FIRST_RATE
+    train["freezeBatchNorm"] = train.get("personalize") != "batchnorm"
+    if model.card.has_one_class and not (privacy.noise_multiplier and privacy.level == "record"):
+        train |= {"logitAdjustment": True, "classWeights": False}
+    if earlier.spec.train is None:  # the upload has the model, and which of its outputs are the classes
+        written["spec"]["model"].pop("outputs", None)
+    repairing = Repairing(shortcuts=looks, **_carried_over(folder, earlier, summary))
+    upload = Upload(weights=model.weights, card=model.card, repairing=repairing, dictionary=dictionary)
+    return Experiment.model_validate(written), upload
+
+
+def _look_named(name: str, summary: Json, folder: Path) -> SiteLook:
+    found = {one.get("id"): one for one in (*summary["shortcuts"], *summary.get("reliedOn", ()))}
+    if name not in found:
+        advice = suggestion(name, filter(None, found)) if any(found) else 'Look for some, with "shortcuts: {}".'
+        raise InputError(f'The run in {folder} found no shortcut "{name}". {advice}')
+    if (shortcut := found[name])["concept"]:
+        raise InputError(
+            f"{name} is the concept {shortcut['concept']}, and only a site's look can be repaired. "
+            f'"fedcore undo --site {shortcut["site"]}" takes out all that its site taught.'
+        )
+    return SiteLook(site=shortcut["site"], label=shortcut["class"], look=shortcut["look"])
+
+
+def _going_on(
+    folder: Path, earlier: Experiment, rounds: int, word: str, key: list[object]
+) -> tuple[Json, bytes | None]:
+    """The earlier Experiment for a few more rounds, named after `key`, and any dictionary that it needs."""
+    written, mark = earlier.as_written(), hashlib.sha256(repr(key).encode()).hexdigest()[:6]
+    written["metadata"]["name"] = f"{earlier.metadata.name[: 54 - len(word)].rstrip('.-')}-{word}-{mark}"
+    spec, dictionary = written["spec"], None
+    spec["train"] = {name: value for name, value in spec.get("train", {}).items() if name != "overrides"}
+    spec["train"]["rounds"] = rounds
+    for name in earlier.spec.evaluation.retrainings:
+        del spec["evaluation"][name]
     if concepts := spec.get("concepts"):
         concepts.pop("followEvery", None)
         dictionary = checked_dictionary_file(folder) if "dictionary" in concepts else None  # so that the ids stay
-    upload = Upload(weights=model.weights, card=model.card, undoing=undoing, dictionary=dictionary)
-    return Experiment.model_validate(written), upload
+    return written, dictionary
+
+
+def _carried_over(folder: Path, earlier: Experiment, summary: Json) -> Json:
+    """The earlier run's name, the privacy that it has spent, and its splits."""
+    spent = {name: own["spent"] for name, own in summary["privacy"].get("bySite", {}).items()}
+    splits = EarlierSplits(run=Workspace(folder).run_id, by_hash_alone=has_old_layout(summary))
+    return {"run": earlier.metadata.name, "spent": spent or None, "splits": splits}

@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from fedcore.bus.messages import EarlierSplits
 from fedcore.core.errors import DamagedFileError, InputError, suggestion
 from fedcore.core.values import Array, IfSet, Value
+from fedcore.data.looks import SiteLook
 from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, ResizeCrop, Tokenize
 from fedcore.models.contributions import Contributions, Query
 from fedcore.models.tensor_files import newer_format_error, read_tensor_file, weights_digest, write_tensor_file
@@ -108,6 +109,13 @@ class Undoing(Value):
     splits: Annotated[EarlierSplits | None, IfSet] = None
 
 
+class Repairing(Value):
+    run: str  # the name of the run whose model is repaired
+    shortcuts: dict[str, SiteLook]  # by their ids in that run
+    spent: dict[str, list[Spend]] | None
+    splits: EarlierSplits
+
+
 class Upload(Value):
     """What the command read from the files that an Experiment names."""
 
@@ -116,6 +124,12 @@ class Upload(Value):
     undoing: Undoing | None = None  # if it is an earlier run's, from which a site is to be taken out
     dictionary: bytes | None = None  # the file of concepts to start from
     query: Annotated[Query | None, IfSet] = None  # if the sites are only to be asked about an earlier run's model
+    repairing: Annotated[Repairing | None, IfSet] = None  # if it is an earlier run's, whose shortcuts are to go
+
+    @property
+    def earlier(self) -> Undoing | Repairing | None:
+        """The run that this one goes on from, with its splits and the privacy that it has spent."""
+        return self.undoing or self.repairing
 
     def digest(self) -> str:
         more = {"/dictionary": np.frombuffer(self.dictionary, np.uint8)} if self.dictionary else {}

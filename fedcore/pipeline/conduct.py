@@ -22,6 +22,9 @@ from fedcore.analyses.provenance.analysis import ProvenanceAnalysis, UnlearningA
 from fedcore.analyses.provenance.site_scores import answers_to
 from fedcore.analyses.provenance.unlearning import UnlearningResult
 from fedcore.analyses.provenance.workflow import Provenance
+from fedcore.analyses.shortcuts.analysis import RepairAnalysis, ShortcutsAnalysis
+from fedcore.analyses.shortcuts.repair import Repair
+from fedcore.analyses.shortcuts.workflow import Search
 from fedcore.analyses.site_results import hand_back
 from fedcore.analyses.training.analysis import TrainingAnalysis
 from fedcore.analyses.training.resampling import Resampling, ResamplingAnalysis
@@ -46,12 +49,14 @@ WORKFLOW = 7  # raise it when the same journal would lead this code to other ste
 # before training. The plug-ins follow.
 BUILT_IN: list[type[Analysis]] = [
     UnlearningAnalysis,
+    RepairAnalysis,
     EvaluationAnalysis,
     ConfoundingAnalysis,
     AttributionAnalysis,
     BaselinesAnalysis,
     TrainingAnalysis,
     ResamplingAnalysis,
+    ShortcutsAnalysis,
     ConceptsAnalysis,
     ProvenanceAnalysis,
 ]
@@ -110,8 +115,8 @@ async def _set_up(
     """Takes the census, decides which sums are masked, and makes the starting model with its intensity scale."""
     spec, dictionary = experiment.spec, upload.dictionary if upload else None
     upload = upload if upload and upload.weights else None
-    if upload and upload.undoing and upload.undoing.splits:
-        fed.keep_splits(upload.undoing.splits)
+    if upload and upload.earlier and upload.earlier.splits:
+        fed.keep_splits(upload.earlier.splits)
     census = await take_census(await fed.gathered(), spec)
     census = await protected(fed, census, spec, is_undo=bool(upload and upload.undoing))
     fed = fed.among(census.sites).under(census.protection_of(spec))
@@ -138,7 +143,7 @@ def _results(context: RunContext, start: str, steps: dict[str, Participation]) -
     """What the analyses have given so far, in the form that is stored."""
     trained, comparison = context.get(Trained), context.get(Comparison)
     history = trained.outcome.history if trained else None
-    spent_earlier = context.undoing.spent if context.undoing else None
+    spent_earlier = context.upload.earlier.spent if context.upload and context.upload.earlier else None
     return Results(
         experiment=context.experiment,
         census=context.census,
@@ -149,6 +154,8 @@ def _results(context: RunContext, start: str, steps: dict[str, Participation]) -
         contenders=comparison.models if comparison else [],
         resampling=context.get(Resampling) or Resampling(),
         monitored=context.get(MonitorResult),
+        search=context.get(Search),
+        repair=context.get(Repair),
         findings=context.get(Findings),
         provenance=context.get(Provenance),
         undone=context.get(UnlearningResult),
@@ -185,7 +192,7 @@ async def _begin(fed: Federation, experiment: Experiment) -> None:
 def _starting_model(spec: Spec, census: Census, upload: Upload | None) -> Classifier:
     from fedcore.models.factory import starting_classifier
 
-    if upload and upload.card and upload.undoing:
+    if upload and upload.card and upload.earlier:
         return Classifier(card=upload.card, weights=upload.weights)
     if spec.model.weights and upload is None:
         raise InputError('The run has spec.model.weights, but came without that file. Use "fedcore submit".')

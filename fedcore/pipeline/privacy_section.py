@@ -78,6 +78,8 @@ def _outside_the_budget(results: Results) -> Iterator[tuple[str, str]]:
             yield "clusters", texts["clusters"]
     if monitored:
         yield "monitor", texts["monitor"]
+    if results.search:
+        yield "shortcuts", texts["shortcuts"]
     if findings:
         images = "Most rest on training images" if is_older else "They rest on validation and test images"
         yield "concepts", texts["concepts"].format(images=images)
@@ -89,7 +91,9 @@ def _outside_the_budget(results: Results) -> Iterator[tuple[str, str]]:
         yield "provenance", f"{what}{updates}."
     if results.analyses:
         yield "other", texts["other"].format(analyses=", ".join(results.analyses))
-    if (findings and any(concept.gallery for concept in findings.concepts)) or (monitored and monitored.strips):
+    has_galleries = findings and any(concept.gallery for concept in findings.concepts)
+    has_edits = results.search and any(one.pictures for one in results.search.tested)
+    if has_galleries or has_edits or (monitored and monitored.strips):
         yield "thumbnails", texts["thumbnails"]
 
 

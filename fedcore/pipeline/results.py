@@ -13,6 +13,8 @@ from fedcore.analyses.confounding.verdict import Confounding
 from fedcore.analyses.evaluation.workflow import Evaluation
 from fedcore.analyses.provenance.unlearning import UnlearningResult
 from fedcore.analyses.provenance.workflow import Provenance
+from fedcore.analyses.shortcuts.repair import Repair
+from fedcore.analyses.shortcuts.workflow import Search
 from fedcore.analyses.training.resampling import Resampling
 from fedcore.analyses.training.workflow import Outcome
 from fedcore.bus.journal import Participation
@@ -33,6 +35,8 @@ class Results(Value):
     contenders: list[Baseline] = Field(default_factory=list)  # the federated model and its baselines
     resampling: Resampling = Resampling()
     monitored: MonitorResult | None
+    search: Search | None = None  # for shortcuts
+    repair: Repair | None = None
     findings: Findings | None = None
     provenance: Provenance | None = None
     undone: UnlearningResult | None = None

@@ -14,10 +14,12 @@ from pydantic import Field
 from fedcore.core.values import IfSet, Value
 
 NEGATIVE_NAME = re.compile(
-    r"0|false|no|none|neg|negative|normal|benign|healthy|control|absent|other|(no|not)[\W_].+|non[\W_]?.+",
+    r"0|false|no|none|neg|negative|normal|benign|healthy|well|control|absent|other|(no|not)[\W_].+|non[\W_]?.+",
     re.IGNORECASE,
 )
-POSITIVE_NAME = re.compile(r"1|true|yes|pos|positive|abnormal|malignant|present|cancer|diseased?", re.IGNORECASE)
+POSITIVE_NAME = re.compile(
+    r"1|true|yes|pos|positive|abnormal|ill|sick|malignant|present|cancer|diseased?", re.IGNORECASE
+)
 
 
 class Decision(Value):

@@ -44,6 +44,12 @@ DISCLOSURES: dict[str, Disclosure] = {
         "In each round, seven sums over a few validation images",
         "Deletion AUC, faithfulness and drift on validation images.",
     ),
+    "shortcuts": Disclosure(
+        "Without masks, up to two classes that are more common here than elsewhere, and how this site's colour, "
+        "contrast and sharpness differ from the others'. Counts of the answers that an edit of the images changes",
+        "The classes that are more common at a site, its mean look in validation and test images, and counts of the "
+        "answers that an edit of those changes.",
+    ),
     "clusters": Disclosure(
         "Sums and counts of the embeddings of parts of images",
         "To the hub alone: each site's clipped cluster sums, before the hub adds the noise.",
@@ -83,7 +89,7 @@ STRICT_CENSUS = DISCLOSURES["census"]._replace(  # with `secureAggregation: true
 EXEMPT = tuple(kind for kind, disclosure in DISCLOSURES.items() if disclosure.is_exempt)
 REVEALING = tuple(kind for kind, disclosure in DISCLOSURES.items() if disclosure.is_revealing)
 # The kinds that an Experiment asks for and a policy can name.
-Work = Literal["train", "evaluate", "monitor", "clusters", "concepts", "provenance", "other"]
+Work = Literal["train", "evaluate", "monitor", "shortcuts", "clusters", "concepts", "provenance", "other"]
 CONSENTED_TO: dict[Consent, str] = {"updates": "single updates", "gradients": "gradients on a few examples"}
 QUERY_ABOUT = "fedcore.dev/query-about"  # an annotation: the run is only a query about the run that it names
 
@@ -135,6 +141,8 @@ def asks_of(spec: Spec) -> dict[Work, Ask]:
     asks["evaluate"] = Ask(model)
     if spec.monitor or spec.evaluation.baselines:
         asks["monitor"] = Ask(model)
+    if spec.shortcuts:
+        asks["shortcuts"] = Ask(model)
     if concepts := spec.concepts:
         noise = privacy.noise_multiplier and (privacy.cluster_noise_multiplier or privacy.noise_multiplier)
         asks["clusters"], asks["concepts"] = Ask(concepts.models_used, noise), Ask([*model, *concepts.models_used])

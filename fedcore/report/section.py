@@ -12,7 +12,8 @@ from typing import NamedTuple, Protocol
 
 from fedcore.core.values import Json
 
-PRIVATE, GALLERIES, HEATMAPS = "private", "galleries", "heatmaps"  # a run folder's pictures lie below the first
+PRIVATE = "private"
+GALLERIES, HEATMAPS, EDITS = "galleries", "heatmaps", "edits"  # below that, a run folder's pictures
 FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r']")  # noqa: RUF001
 Rows = Iterable[Sequence[object]]  # the first is the header
 

@@ -10,6 +10,7 @@ from fedcore.analyses.attribution.section import heatmap_files
 from fedcore.analyses.concepts.dictionary import FILE as DICTIONARY
 from fedcore.analyses.concepts.dictionary import Dictionary
 from fedcore.analyses.concepts.section import picture_file, with_names_from
+from fedcore.analyses.shortcuts.section import picture_files
 from fedcore.analyses.site_results import HOME, Home
 from fedcore.bus.messages import Plotted
 from fedcore.core.errors import DamagedFileError, InputError, suggestion
@@ -227,6 +228,7 @@ def _write_private_files(results: Results, folder: Path) -> Iterator[Path]:
     """Yields each file that the folder now has under `private/` and that no longer changes."""
     private, findings, provenance = folder / layout.PRIVATE, results.findings, results.provenance
     contents = dict(heatmap_files(results.monitored) if results.monitored else [])
+    contents |= picture_files(results.search) if results.search else []
     for number, concept in enumerate(findings.concepts if findings else []):
         contents |= {picture_file(number, rank): jpeg for rank, (_, jpeg) in enumerate(concept.gallery)}
     fingerprints = json_with_digest({"format": 1, "data": fingerprints_of(results)})

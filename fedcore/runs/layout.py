@@ -14,7 +14,7 @@ TABLES, EVENTS = "tables", "tensorboard/events.out.tfevents.fedcore"
 
 PRIVATE = section.PRIVATE
 # Below it:
-GALLERIES, HEATMAPS = section.GALLERIES, section.HEATMAPS
+GALLERIES, HEATMAPS, EDITS = section.GALLERIES, section.HEATMAPS, section.EDITS
 PROVENANCE, PERSONAL = "provenance", "personal.safetensors"
 SITES, LOGS, SOURCES, WORK = "sites", "logs", "sources.json", ".work"
 DIGESTS, FINGERPRINTS = "digests.json", "fingerprints.json"

@@ -9,6 +9,8 @@ from fedcore.analyses.concepts import section as concepts
 from fedcore.analyses.confounding.verdict import of_confounding
 from fedcore.analyses.evaluation import summary as evaluation
 from fedcore.analyses.provenance import section as provenance
+from fedcore.analyses.shortcuts.repair_section import of_repair
+from fedcore.analyses.shortcuts.section import of_search
 from fedcore.analyses.site_results import run_warnings
 from fedcore.analyses.training.resampling import Repeat, Resampling
 from fedcore.analyses.training.resampling_section import with_means
@@ -93,7 +95,7 @@ def summarise(results: Results, local: Local | None = None, progress: Json | Non
         "dictionary": findings and concepts.of_dictionary(findings),
         "provenance": traced and provenance.of_provenance(traced, outcomes),
         "suspects": provenance.suspects(traced, outcomes) if traced else [],
-        "shortcuts": [shortcut.model_dump() for shortcut in traced.shortcuts] if traced else [],
+        **_of_shortcuts(results),
         "undo": results.undone and provenance.of_undo(results.undone, results.evaluation.test, card.classes),
         "privacy": privacy_section.of_privacy(results),
         "analyses": {name: table.model_dump(exclude_none=True) for name, table in results.analyses.items()},
@@ -114,6 +116,19 @@ def fingerprints_of(results: Results) -> dict[str, str]:
     """Each site's digest of its data. It is private: whoever knows all labels but one could find the last from it."""
     introduced = {site: held.introduction for site, held in results.census.sites.items() if held.introduction}
     return {site: own.fingerprint for site, own in introduced.items() if own.fingerprint}
+
+
+def _of_shortcuts(results: Results) -> Json:
+    """The concepts that provenance has found to be shortcuts follow the looks."""
+    written, card, train = of_search(results.search), results.model.card, results.experiment.spec.train
+    first = len(results.search.tested) + 1 if results.search else 1
+    classes = {concept.id: concept.label for concept in results.findings.concepts} if results.findings else {}
+    written["shortcuts"] += [
+        {"id": f"s{number}", "kind": "region", "class": classes[one.concept], "flips": None, **one.model_dump()}
+        for number, one in enumerate(results.provenance.shortcuts if results.provenance else [], first)
+    ]
+    is_balanced = bool(train and train.logit_adjustment)
+    return written | {"repair": results.repair and of_repair(results.repair, card, results.census, is_balanced)}
 
 
 def _of_resampling(found: Resampling, classes: list[str]) -> Json:

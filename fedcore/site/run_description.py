@@ -57,7 +57,7 @@ def described(
         yield "", "Training is repeated without each site in turn, and then tested on all of that site's examples"
     if groups := _groups(site, spec):
         yield "Groups", groups
-    shows = policy.thumbnails and (spec.monitor or spec.concepts)
+    shows = policy.thumbnails and (spec.monitor or spec.shortcuts or spec.concepts)
     yield "Pictures", DISCLOSURES["thumbnails"].in_approval if shows else "None would leave"
     consents = {*consents, *policy.consent}
     yield "The hub sees", _seen_by_the_hub(spec, "updates" in consents)

@@ -69,6 +69,13 @@ class ProvenanceSpec(Section):
     """To save time, a concept with a smaller effect than this, either way, is traced only if it could be a shortcut."""
 
 
+class ShortcutSpec(Section):
+    test_images: int = Field(100, ge=1, le=100_000)
+    """On how many of its validation and test images each site tests a candidate. Each takes four forward passes."""
+    max_candidates: int = Field(6, ge=1, le=1000)
+    """How many candidates are tested."""
+
+
 class Spec(Section):
     dataset: DatasetName
     """A name that each site maps to its own files."""
@@ -84,6 +91,7 @@ class Spec(Section):
     train: TrainSpec | None = None
     evaluation: EvaluationSpec = EvaluationSpec()
     monitor: MonitorSpec | None = None
+    shortcuts: Annotated[ShortcutSpec | None, IfSet] = None
     concepts: ConceptSpec | None = None
     provenance: ProvenanceSpec | None = None
     analyses: dict[str, Annotated[dict[str, Any], WithJsonSchema({"description": "Its settings."})]] | None = None

@@ -35,7 +35,7 @@ def planted_sites(monkeypatch, sizes, tint, task="multiclass"):
     def measured(_, site, example):
         return rng(int(example.file)).normal(size=7) + np.eye(7)[1] * tint * ord(site.name)
 
-    monkeypatch.setattr("fedcore.analyses.confounding.tasks._OfCaseMix._measured", measured)
+    monkeypatch.setattr("fedcore.analyses.confounding.tasks.CaseMixTask._measured", measured)
     return planted
 
 

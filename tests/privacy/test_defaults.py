@@ -13,7 +13,7 @@ from fedcore.analyses.evaluation.workflow import evaluate_splits
 from fedcore.core.errors import FedcoreError, InputError
 from fedcore.federation.federation import JournalledFederation
 from fedcore.federation.run import Run
-from fedcore.local.uploads import repair_of
+from fedcore.local.uploads import undo_of
 from fedcore.protocol.federation import Protection
 from fedcore.runs.folder import write_run_folder
 from fedcore.runs.summary import summarise
@@ -100,10 +100,10 @@ async def test_masks_change_no_result_and_consent_brings_the_hubs_ledger_back(na
     assert {row["site"] for row in some["provenance"]["responsibility"]} == set(small)
 
     assert len(api.trace(tmp_path / "all/run", IMAGE, round=3)[0].sites) == 3
-    assert repair_of(tmp_path / "all/run", "a", 1)[1].undoing.site == "a"
+    assert undo_of(tmp_path / "all/run", "a", 1)[1].undoing.site == "a"
     with pytest.raises(InputError, match='Give "fedcore trace" their --hub'):
         api.trace(tmp_path / "some/run", IMAGE)
-    for refused in (lambda run: api.trace(run, IMAGE, round=3), lambda run: repair_of(run, "a", 1)):
+    for refused in (lambda run: api.trace(run, IMAGE, round=3), lambda run: undo_of(run, "a", 1)):
         with pytest.raises(InputError, match="consent to single updates"):
             refused(tmp_path / "some/run")
 

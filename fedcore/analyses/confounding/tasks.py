@@ -30,7 +30,9 @@ class Comparison(Value):
     contrast: Contrast
 
 
-class _OfCaseMix(Task[R]):
+class CaseMixTask(Task[R]):
+    """A task that reads a site's class shares and appearance. Of no site, those give the shapes of a reply."""
+
     work: ClassVar[str] = "evaluate"
     card: ModelConfig
     described: list[Split]  # the splits whose appearance is measured
@@ -39,7 +41,7 @@ class _OfCaseMix(Task[R]):
         classes = self.card.classes
         return problem_of(self.card).cases(np.zeros((len(examples), len(classes))), examples, classes)
 
-    def _class_shares(self, site: Site | None) -> ClassShares:
+    def class_shares(self, site: Site | None) -> ClassShares:
         """Of the training examples, or of the test examples at a site that has no others.
 
         Nothing of a number's training values may leave without noise, so it takes the validation examples.
@@ -48,7 +50,7 @@ class _OfCaseMix(Task[R]):
         found = (site.data.examples(split, classes=self.card.classes) for split in splits) if site else iter(())
         return ClassShares.of(self._labelled(next(filter(None, found), [])).against_rest()[0])
 
-    def _appearance(self, site: Site | None) -> list[np.ndarray]:
+    def appearance(self, site: Site | None) -> list[np.ndarray]:
         """For each stratum, a row for each patient. A stratum with too few for the site's policy has none."""
         examples = site.data.examples(*self.described, classes=self.card.classes)[:MAX_DESCRIBED] if site else []
         cases, values = self._labelled(examples), np.empty((0, len(statistics_of(self.card))))
@@ -65,18 +67,18 @@ class _OfCaseMix(Task[R]):
 
 
 @task("DescribeCaseMix")
-class DescribeCaseMix(_OfCaseMix[CaseMix]):
+class DescribeCaseMix(CaseMixTask[CaseMix]):
     """The count of each class leaves, and its summed appearance, such as brightness, colour and sharpness."""
 
     def run(self, site: Site) -> CaseMix:
-        return CaseMix(classes=self._class_shares(site), looks=Looks.of(self._appearance(site)))
+        return CaseMix(classes=self.class_shares(site), looks=Looks.of(self.appearance(site)))
 
     def zero(self) -> CaseMix:
-        return CaseMix(classes=self._class_shares(None), looks=Looks.of(self._appearance(None)))
+        return CaseMix(classes=self.class_shares(None), looks=Looks.of(self.appearance(None)))
 
 
 @task("CompareWithSites")
-class CompareWithSites(_OfCaseMix[Comparison]):
+class CompareWithSites(CaseMixTask[Comparison]):
     """Counts leave: of the site-only baseline's hits, of rightly ranked pairs, and of patients above the means."""
 
     test: Evaluate
@@ -90,11 +92,11 @@ class CompareWithSites(_OfCaseMix[Comparison]):
         return self._compared(self._labelled([]), None)
 
     def _compared(self, cases: Cases, site: Site | None) -> Comparison:
-        (is_positive, scores), own = cases.against_rest(), self._class_shares(site).shares
+        (is_positive, scores), own = cases.against_rest(), self.class_shares(site).shares
         return Comparison(
             site_only=SiteOnly.of(own, self.shares, is_positive, cases.patients, self.card.has_one_class),
             within_site=WithinSite.of(scores, is_positive, cases.patients),
-            contrast=Contrast.of(self._appearance(site), self.means),
+            contrast=Contrast.of(self.appearance(site), self.means),
         )
 
 

@@ -6,9 +6,10 @@ from typing import Literal
 import numpy as np
 
 from fedcore.analyses.census.workflow import Census
-from fedcore.analyses.confounding.statistics import MIN_COMPARED, ClassShares, site_only_auroc
-from fedcore.analyses.confounding.tasks import Comparison, statistics_of
+from fedcore.analyses.confounding.statistics import MIN_COMPARED, site_only_auroc
+from fedcore.analyses.confounding.tasks import CaseMix, Comparison, statistics_of
 from fedcore.core.values import Json, Value
+from fedcore.data.manifest import Split
 from fedcore.models.classifier import ModelConfig
 
 MIN_AT_ONE_SITE = 10  # examples. A rarer class can fall to one site by chance.
@@ -18,7 +19,9 @@ NO_COUNTS = "It needs each site's class counts, which this run does not have."
 
 
 class Confounding(Value):
-    classes: ClassShares
+    sites: list[str]  # that are in `mix`
+    described: list[Split]
+    mix: CaseMix
     comparison: Comparison
 
     @property
@@ -31,11 +34,11 @@ class Confounding(Value):
     @property
     def is_inseparable(self) -> bool:
         """Whether the sites have different classes, and none has more than one."""
-        classes = self.classes
+        classes = self.mix.classes
         return bool(((classes.members > 0) & (classes.members < classes.examples)).any() and not classes.mixed.any())
 
     def lies_at_one_site(self, label: int) -> bool:
-        classes = self.classes
+        classes = self.mix.classes
         return bool(classes.holders[label] == 1 < classes.sites and classes.members[label] >= MIN_AT_ONE_SITE)
 
 
@@ -98,7 +101,7 @@ def _shares(name: str, census: Census) -> dict[str, float] | None:
     for site in census.sites_with("train", "test"):
         if (held := census.sites[site]).names is not None:
             return None
-        split: Literal["train", "test"] = "train" if held.count("train") else "test"
+        split: Split = "train" if held.count("train") else "test"
         shares[site] = held.count_in(name, split) / held.count(split)
     return shares
 

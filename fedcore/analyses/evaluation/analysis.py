@@ -26,7 +26,7 @@ class EvaluationAnalysis(Analysis):
         check_task(context.model.card, context.spec)
         will_train, context.model = context.spec.train is not None, _with_starting_rule(context)
         check_validation(context.census, context.model.card, context.spec)
-        if context.model.card.has_one_class and not context.undoing and (context.upload or not will_train):
+        if context.model.card.has_one_class and not context.goes_on and (context.upload or not will_train):
             await check_outputs(fed, context.model, will_train=will_train)
 
     async def run_in_context(self, fed: Federation, context: RunContext) -> Evaluation:

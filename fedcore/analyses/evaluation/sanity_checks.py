@@ -31,8 +31,8 @@ def check_kind(card: ModelConfig, census: Census, spec: Spec) -> None:
             f"Give other data, or set spec.model.name to a model such as {fitting}."
         )
     augmentation = spec.train and spec.train.augmentation
-    for_images = {"monitor": spec.monitor, "concepts": spec.concepts, "train.augmentation": augmentation}
-    for name, section in for_images.items():
+    for_images = {"monitor": spec.monitor, "shortcuts": spec.shortcuts, "concepts": spec.concepts}
+    for name, section in [*for_images.items(), ("train.augmentation", augmentation)]:
         if section and card.reads_texts:
             raise InputError(f"spec.{name} is for images, and {card.architecture} reads texts. Remove it.")
 
@@ -50,6 +50,7 @@ def check_task(card: ModelConfig, spec: Spec) -> None:
         ("train.logitAdjustment", train and train.logit_adjustment, card.has_one_class),
         ("train.labelSmoothing", train and train.label_smoothing, not is_value),
         ("train.loss", "focal" in losses, not is_value),
+        ("shortcuts", spec.shortcuts, not is_value),
         ("evaluation.recalibrate", evaluation.recalibrate, not is_value),
         ("evaluation.operatingPoint", evaluation.operating_point, not is_value),
         ("evaluation.positive", evaluation.positive, card.has_one_class),

@@ -83,9 +83,13 @@ def suspicion(suspect: Json, is_traced: bool) -> str:
     return f"What {site} labels {label} looks more like {truth} than at the other sites."
 
 
+def concept_shortcuts(run: Json) -> list[Json]:
+    return [shortcut for shortcut in run["shortcuts"] if shortcut["concept"]]
+
+
 def _findings(run: Json) -> Iterator[Finding]:
     concepts = {concept["id"]: concept for concept in run["concepts"]}
-    for number, shortcut in enumerate(run["shortcuts"], 1):
+    for number, shortcut in enumerate(concept_shortcuts(run), 1):
         concept, site = concepts[shortcut["concept"]], shortcut["site"]
         part = "taught" if is_traced(run) else "holds"
         sentence = (

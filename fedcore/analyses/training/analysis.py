@@ -50,7 +50,8 @@ class TrainingAnalysis(Analysis):
         every = spec.concepts.follow_every if spec.concepts else None
         observer: Observer[Any] = context.get(Observer) or NO_OBSERVER
         training = Training(model, spec.train, parts, observer, tracker, keep_every=every, noise=noise)
-        context.add(replace(training, start_competes=bool(context.upload) and not context.undoing))
+        looks = list(context.repairing.shortcuts.values()) if context.repairing else None
+        context.add(replace(training, start_competes=bool(context.upload) and not context.goes_on, looks=looks))
 
     async def run_in_context(self, fed: Federation, context: RunContext) -> Trained[Any]:
         trained = await context.require(Training).run(fed, context.census)

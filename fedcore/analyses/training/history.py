@@ -59,6 +59,7 @@ class History(Value):
     rounds: list[RoundRecord]
     select_by: Annotated[SelectBy | None, IfSet] = None
     start: Annotated[ValidationMetrics | None, IfSet] = None  # of given weights, which compete as round 0
+    keeps_last: Annotated[bool, IfSet] = False  # a repair does, as validation data rewards the shortcut
 
     @property
     def best_round(self) -> int:
@@ -66,6 +67,8 @@ class History(Value):
 
         It is 0 if the starting model is better. That has no observer's bonus, so it is compared without one.
         """
+        if self.keeps_last:
+            return len(self.rounds)
         best = max((self.rank(record.val, record.merit), number) for number, record in enumerate(self.rounds, 1))[1]
         return 0 if (val := self.rounds[best - 1].val) and self.rank(self.start) > self.rank(val) else best
 

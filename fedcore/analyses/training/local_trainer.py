@@ -21,6 +21,7 @@ from fedcore.analyses.training.trainable import Trainable
 from fedcore.analyses.training.trainer import TRAINERS, LocalTrainer, Sample, TrainContext, TrainStats
 from fedcore.core.entry_points import entry_point
 from fedcore.core.errors import FedcoreError
+from fedcore.data.looks import SiteLook
 from fedcore.models.devices import keep_depthwise_in_float32, mixed_type
 from fedcore.models.networks import Network
 from fedcore.models.predicting import problem_of
@@ -31,11 +32,17 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 def train_locally(
-    network: Network, site: Site, spec: TrainSpec, settings: Settings, parts: Trainable, half: SiteHalf | None
+    network: Network,
+    site: Site,
+    spec: TrainSpec,
+    settings: Settings,
+    parts: Trainable,
+    half: SiteHalf | None,
+    looks: Sequence[SiteLook] = (),
 ) -> tuple[float, int]:
     """Has the recipe's trainer train in place. Returns the mean loss, and how many examples the site counts for."""
     trainer = entry_point(TRAINERS, spec.trainer).load()() if spec.trainer else DefaultTrainer()
-    loader = Loader(network, site, "train", parts.has_fixed_features, spec.augmentation)
+    loader = Loader(network, site, "train", parts.has_fixed_features, spec.augmentation, looks)
     data = TrainingData(loader, network.device)
     torch.manual_seed(site.random.integers(2**63))  # for dropout
     # BatchNorm would learn nothing sound from one example at a time.

@@ -17,6 +17,7 @@ from fedcore.analyses.training.trainable import Trainable
 from fedcore.analyses.training.update import Update
 from fedcore.core.errors import FedcoreError
 from fedcore.core.values import IfSet
+from fedcore.data.looks import SiteLook
 from fedcore.data.patients import count_patients
 from fedcore.models.classifier import Classifier, Weights
 from fedcore.privacy.gaussian import clipped
@@ -42,6 +43,7 @@ class Train(Task[Update]):
     noise: Annotated[Noise | None, IfSet] = None  # with it, no loss leaves
     divisors: Annotated[list[float] | None, IfSet] = None  # of the earlier rounds, if the site tracks its contribution
     broadcast: Annotated[Weights | None, IfSet] = None  # from the strategy to its site half
+    looks: Annotated[list[SiteLook] | None, IfSet] = None  # that a repair gives the images at random
 
     def run(self, site: Site) -> Update:
         from fedcore.analyses.training.dp_sgd import train_with_noise
@@ -61,9 +63,12 @@ class Train(Task[Update]):
         recalled = site.state.recall(SiteState) if has_state else None
         half = strategy.site_half(self, recalled.arrays if recalled else {})
         if noise and noise.level == "record":
-            loss, examples = 0.0, train_with_noise(network, site, self.spec, self.settings, self.parts, noise, half)
+            loss, examples = (
+                0.0,
+                train_with_noise(network, site, self.spec, self.settings, self.parts, noise, half, self.looks or ()),
+            )
         else:
-            loss, examples = train_locally(network, site, self.spec, self.settings, self.parts, half)
+            loss, examples = train_locally(network, site, self.spec, self.settings, self.parts, half, self.looks or ())
         after = network.weights()
         state, extras = half.finish(after) if half else ({}, None)
         if has_state:

@@ -22,6 +22,7 @@ from fedcore.analyses.training.tasks import SendPersonal, Train
 from fedcore.analyses.training.trainable import Trainable
 from fedcore.bus.blobs import BlobRef
 from fedcore.core.values import IfSet, Nothing, Value
+from fedcore.data.looks import SiteLook
 from fedcore.models.classifier import Classifier, Weights
 from fedcore.models.contributions import Contributions, RunContributions
 from fedcore.models.predicting import problem_of
@@ -118,6 +119,7 @@ class Training(Generic[Seen]):
     keep_every: int | None = None
     noise: Noise | None = None
     start_competes: bool = False  # were the starting weights trained for these classes, so that they may be the best?
+    looks: list[SiteLook] | None = None  # that a repair gives the images at random
     inclusion: Inclusion = NO_SMALL_CLASSES  # of small classes in validation. `run` decides it.
 
     async def run(self, fed: Federation, census: Census) -> Trained[Seen]:
@@ -130,7 +132,7 @@ class Training(Generic[Seen]):
         start = Snapshot(weights=self.start.weights)
         of_start, _ = await self._validate(validators.within("start"), start) if self.start_competes else (None, [])
         select_by = self.spec.select_by or problem_of(self.start.card).selects_by[0]
-        history = History(rounds=[], select_by=select_by, start=of_start)
+        history = History(rounds=[], select_by=select_by, start=of_start, keeps_last=bool(self.looks))
         first = kind(
             census=census, history=history, latest=start, best=start, memory=StrategyState(), seen=self.observer.start
         )
@@ -165,7 +167,15 @@ class Training(Generic[Seen]):
         settings = next_settings(spec, [record.val.loss if record.val else None for record in earlier])
         model = self.start.with_weights(state.latest.weights)
         divisors = state.latest.divisors if self._sites_track_contributions(fed) else None
-        task = Train(model=model, spec=spec, settings=settings, parts=self.parts, noise=self.noise, divisors=divisors)
+        task = Train(
+            model=model,
+            spec=spec,
+            settings=settings,
+            parts=self.parts,
+            noise=self.noise,
+            divisors=divisors,
+            looks=self.looks,
+        )
         trainers = fed.among(state.census.sites_with("train")).recalling(state.latest.staged_at, state.best.staged_at)
         strategy, preferences = strategy_of(spec), observer.preferences(state.seen)
         step = await strategy.step(trainers, Round(task, state.memory, preferences, bool(self.tracker)))

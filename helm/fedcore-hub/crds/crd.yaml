@@ -566,6 +566,22 @@ spec:
                     maximum: 1000
                 nullable: true
                 x-kubernetes-preserve-unknown-fields: true
+              shortcuts:
+                type: object
+                properties:
+                  testImages:
+                    description: On how many of its validation and test images each site tests a candidate. Each takes four
+                      forward passes.
+                    type: integer
+                    minimum: 1
+                    maximum: 100000
+                  maxCandidates:
+                    description: How many candidates are tested.
+                    type: integer
+                    minimum: 1
+                    maximum: 1000
+                nullable: true
+                x-kubernetes-preserve-unknown-fields: true
               concepts:
                 type: object
                 properties:
@@ -869,6 +885,9 @@ spec:
               message: cannot change. Give the Experiment another name, or delete it first.
             - rule: 'has(self.monitor) ? has(oldSelf.monitor) && self.monitor == oldSelf.monitor : !has(oldSelf.monitor)'
               fieldPath: .monitor
+              message: cannot change. Give the Experiment another name, or delete it first.
+            - rule: 'has(self.shortcuts) ? has(oldSelf.shortcuts) && self.shortcuts == oldSelf.shortcuts : !has(oldSelf.shortcuts)'
+              fieldPath: .shortcuts
               message: cannot change. Give the Experiment another name, or delete it first.
             - rule: 'has(self.concepts) ? has(oldSelf.concepts) && self.concepts == oldSelf.concepts : !has(oldSelf.concepts)'
               fieldPath: .concepts

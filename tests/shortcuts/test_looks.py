@@ -1,0 +1,105 @@
+"""Looks as edits, how a site nominates its own, and how often the test of flips errs."""
+
+import numpy as np
+import pytest
+from scipy import ndimage
+
+from fedcore.analyses.confounding.statistics import ClassShares, Looks
+from fedcore.analyses.shortcuts.candidates import enriched, look_of
+from fedcore.analyses.shortcuts.intervention import Flips
+from fedcore.data import appearance
+from fedcore.data.looks import Look, SiteLook, randomised
+from fedcore.protocol.sums import added
+
+PINK = Look(shift=(0.12, -0.04, 0.02), contrast=-0.3, detail=0)
+
+
+def textures(count, seed=0):
+    noise = np.random.default_rng(seed).normal(size=(count, 32, 32, 3))
+    return (120 + 90 * ndimage.gaussian_filter(noise, (0, 1, 1, 0))).clip(0, 255).astype(np.uint8)
+
+
+def statistics_of(images):
+    return np.array([appearance.of_image(image) for image in images])
+
+
+def test_a_look_is_recovered_from_the_statistics_of_the_images_that_have_it():
+    plain = textures(20)
+    found = Look.between(statistics_of(map(PINK.applied, plain)).mean(axis=0), statistics_of(plain).mean(axis=0))
+    assert [*found.shift, found.contrast, found.detail] == pytest.approx([0.12, -0.04, 0.02, -0.3, 0], abs=0.01)
+    assert np.abs(PINK.applied(PINK.applied(plain[0]), -1).astype(int) - plain[0]).max() <= 1
+
+
+def test_a_blurring_camera_gives_a_look_that_blurs():
+    plain = textures(20)
+    blurred = statistics_of(ndimage.gaussian_filter(plain, (0, 0.6, 0.6, 0))).mean(axis=0)
+    look = Look.between(blurred, statistics_of(plain).mean(axis=0))
+    sharpness = appearance.OF_IMAGES.index("sharpness")
+    assert statistics_of(map(look.applied, plain))[:, sharpness].mean() == pytest.approx(blurred[sharpness], rel=0.15)
+
+
+def test_a_sham_is_as_large_as_its_look_and_has_none_of_it():
+    for sham in PINK.shams():
+        assert np.dot(sham.shift, PINK.shift) == pytest.approx(0, abs=1e-12)
+        assert (np.linalg.norm(sham.shift), sham.contrast) == (pytest.approx(np.linalg.norm(PINK.shift)), 0.3)
+
+
+def test_after_random_edits_the_look_no_longer_shows_the_site():
+    looks, plain, random = [SiteLook(site="a", label="ill", look=PINK)], textures(400), np.random.default_rng(0)
+    at_a = statistics_of(randomised(np.stack([PINK.applied(image) for image in plain]), looks, "a", random))
+    at_b = statistics_of(randomised(plain, looks, "b", random))
+    redness = appearance.OF_IMAGES.index("redness")
+    quartiles = [np.quantile(found[:, redness], [0.25, 0.5, 0.75]) for found in (at_a, at_b)]
+    assert quartiles[0] == pytest.approx(quartiles[1], abs=0.03)  # the look itself is 0.16
+
+
+def test_a_look_is_measured_within_a_class_so_that_the_classes_own_colour_is_not_in_it():
+    def site(healthy, ill, tint):
+        redness = np.eye(7)[appearance.OF_IMAGES.index("redness")]
+        return Looks.of(
+            [np.tile(0.5 + (tint + 0.3 * label) * redness, (n, 1)) for label, n in enumerate([healthy, ill])]
+        )
+
+    def red_less_green(own, others):
+        look, is_controlled = look_of(own, others, label=1)
+        return pytest.approx(look.shift[0] - look.shift[1], abs=1e-9), is_controlled
+
+    assert red_less_green(site(10, 90, 0.1), site(90, 20, 0)) == (0.1, True)
+    assert red_less_green(site(30, 70, 0.1), site(90, 0, 0)) == (0.1, True)  # from the class that they share
+    assert red_less_green(site(0, 90, 0.1), site(90, 0, 0)) == (0.4, False)
+    assert look_of(site(0, 5, 0.1), site(90, 0, 0), label=1) is None
+
+
+def test_sites_with_one_case_mix_seldom_nominate_anything():
+    random = np.random.default_rng(0)
+
+    def nominated(first_shares):
+        sites = [ClassShares.of(np.eye(3, dtype=bool)[random.choice(3, 80, p=p)]) for p in (first_shares, *[None] * 3)]
+        return [label for label, _ in enriched(sites[0], added(sites[0], sites))]
+
+    assert np.mean([bool(nominated(None)) for _ in range(300)]) <= 0.02
+    assert nominated([0.1, 0.8, 0.1]) == [1]
+
+
+@pytest.mark.parametrize(
+    ("by_look", "patients", "verdicts"), [(0.2, 60, {"untested", "not found"}), (0.6, 60, {"found"})]
+)
+def test_flips_are_found_only_beyond_the_shams(by_look, patients, verdicts):
+    """Each patient's five images flip together, and a sham flips a fifth of the patients."""
+    random, whose, found = np.random.default_rng(0), np.arange(patients).repeat(5), []
+    for _ in range(300):
+        edited, shams = random.random(patients) < by_look, random.binomial(2, 0.2, patients)
+        found.append(Flips.of(1 * edited[whose], shams[whose], whose))
+    assert np.mean([flips.verdict(candidates=1) in verdicts for flips in found]) >= 0.97
+    assert 0.92 <= np.mean([flips.estimate().low <= by_look - 0.2 <= flips.estimate().high for flips in found]) <= 0.99
+
+
+@pytest.mark.parametrize(("patients", "verdict"), [(5, "untested"), (12, "untested"), (40, "not found")])
+def test_no_flip_clears_a_candidate_only_among_enough_patients(patients, verdict):
+    none = np.zeros(patients, np.int64)
+    assert Flips.of(none, none, np.arange(patients)).verdict(candidates=1) == verdict
+
+
+def test_a_model_that_any_edit_sways_is_not_cleared():
+    every = np.ones(100, np.int64)
+    assert Flips.of(every, 2 * every, np.arange(100)).verdict(candidates=1) == "untested"
