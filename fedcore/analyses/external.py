@@ -19,6 +19,7 @@ SET_BY = {
     "attribution": "spec.monitor",
     "baselines": "spec.evaluation.baselines",
     "concepts": "spec.concepts",
+    "confounding": "nothing",  # it always runs
     "evaluation": "spec.evaluation",
     "provenance": "spec.provenance",
     "shortcuts": "spec.shortcuts",

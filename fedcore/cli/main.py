@@ -139,7 +139,7 @@ def repair(
     folder: RunFolder,
     shortcut: Annotated[list[str], typer.Option(metavar="ID", help="Its id in the report. More ids may follow.")],
     new_folder: Out,
-    more: Annotated[list[str] | None, typer.Argument(metavar="[ID]...", hidden=True)] = None,
+    more: Annotated[list[str] | None, typer.Argument(metavar="ID", hidden=True)] = None,
     rounds: Annotated[int, typer.Option(min=1, max=1_000_000, help="Of further training.")] = 3,
     address: RepairHub = None,
     data: MovedData = None,

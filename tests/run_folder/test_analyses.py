@@ -110,11 +110,12 @@ def test_the_entry_points_name_the_built_in_analyses():
         ({}, [], []),
         ({"monitor": {}, "provenance": {}}, ["Attribution", "Provenance"], ["monitor", "provenance"]),
         ({"evaluation": {"baselines": ["alone"]}}, ["Baselines"], ["monitor"]),  # their faithfulness is measured too
+        ({"shortcuts": {}}, ["Shortcuts"], ["shortcuts"]),
         ({"concepts": {}}, ["Concepts"], ["clusters", "concepts"]),
     ],
 )
 def test_a_site_is_asked_to_approve_the_work_of_the_analyses_that_run(spec, analyses, kinds):
     context = RunContext(experiment_of(train={}, **spec), census=None, model=None)
     requested = {kind.__name__.removesuffix("Analysis") for kind in BUILT_IN if kind.is_requested(context)}
-    assert requested == {"Training", "Evaluation", *analyses}
+    assert requested == {"Training", "Evaluation", "Confounding", *analyses}
     assert asks_of(context.spec).keys() == {"train", "evaluate", *kinds}

@@ -110,7 +110,7 @@ def test_it_works_under_secure_aggregation_and_a_repair_that_fails_says_so(nats_
     experiment = experiment.model_copy(update={"spec": experiment.spec.model_copy(update={"train": idle})})
     repaired, _ = run_at_a_hub(nats_server, tmp_path / "second", data, experiment, upload)
     (failure,) = (one for one in repaired["findings"] if one["kind"] == "repair" and one["toCheck"])
-    assert failure["text"].startswith("The repair has failed for c's look")
+    assert failure["text"].startswith("The repair has failed: c's look")
 
 
 @pytest.mark.parametrize(

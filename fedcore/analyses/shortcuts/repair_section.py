@@ -16,8 +16,8 @@ from fedcore.report.section import Finding, ReportSection
 MAX_LEFT = 0.25  # of a shortcut's flips, for a repair to have worked
 NOTABLE_COST = 0.02  # of the AUROC within a site
 OUTCOMES = {
-    "repaired": "The repair has worked for {look}. It turned {before} of the right answers, and now turns {after}.",
-    "failed": "The repair has failed for {look}, which turned {before} of the right answers and still turns {after}. "
+    "repaired": "The repair has worked: {look} changed {before} of the right answers, and now changes {after}.",
+    "failed": "The repair has failed: {look} changed {before} of the right answers, and still changes {after}. "
     "Give it more --rounds.",
     "untested": "Too few images could be tested to say whether the repair has worked for {look}.",
 }
