@@ -14,6 +14,7 @@ from fedcore.report.figures import leading_figures, subject_of
 from fedcore.report.section import Finding, ReportSection, Rows, rows_from
 
 MAX_LISTED = 100  # sites in one ranking
+RARE = 5  # times fewer images at all other sites together
 
 
 def of_provenance(provenance: Provenance, classes: list[str]) -> Json:
@@ -87,6 +88,12 @@ def concept_shortcuts(run: Json) -> list[Json]:
     return [shortcut for shortcut in run["shortcuts"] if shortcut["concept"]]
 
 
+def _how_rare(support: dict[str, int], site: str) -> str:
+    if RARE * (elsewhere := sum(support.values()) - support[site]) <= support[site]:
+        return "Hardly any other site's images have it."
+    return f"Of the images that were segmented, {support[site]} have it there, and {elsewhere} at the other sites."
+
+
 def _findings(run: Json) -> Iterator[Finding]:
     concepts = {concept["id"]: concept for concept in run["concepts"]}
     for number, shortcut in enumerate(concept_shortcuts(run), 1):
@@ -95,10 +102,12 @@ def _findings(run: Json) -> Iterator[Finding]:
         sentence = (
             f"The model relies on {described(concept)} for {subject_of(run, concept['class'])}; {site} {part} it."
         )
-        sentence += " Hardly any other site's images have it."
+        sentence += f" {_how_rare(concept['support'], site)}"
         yield Finding(sentence, f"shortcut-{number}", True, concept["id"], sites=[site])
     for one in run["suspects"]:
         sentence = f"{suspicion(one, is_traced(run))} Check its labels."
+        if (run.get("confounding") or {}).get("looks") == "different":
+            sentence += " They may well be right: the sites' images look different, and that can have the same effect."
         yield Finding(sentence, "provenance", True, kind="labels", sites=[one["site"]])
 
 

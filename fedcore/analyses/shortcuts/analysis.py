@@ -21,7 +21,8 @@ class ShortcutsAnalysis(Analysis):
 
 
 class RepairAnalysis(Analysis):
-    run_stage = "evaluation"
+    """It measures the model before anything else changes it, and again once its decision rule has been fitted."""
+
     report_sections = (repair_section.SECTION,)
 
     @classmethod
