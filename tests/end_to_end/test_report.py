@@ -156,7 +156,7 @@ def test_ten_classes_of_many_concepts_stay_under_15_mb(made, visit, tmp_path):
     many = [{"id": f"{name}/{n}", "class": name, "gallery": gallery} for name in classes for n in range(30)]
     summary |= {"classes": classes, "concepts": [summary["concepts"][0] | one for one in many], "shortcuts": []}
     write_private_digests(run, summary, [*run.glob("private/*/*.jpg"), run / "private/fingerprints.json"])
-    write_summary(summary | {"labels": None, "test": None, "dictionary": None}, run)
+    write_summary(summary | {"labels": None, "test": None, "confounding": None, "dictionary": None}, run)
     page = rebuild_report(run, with_pictures=True)
     assert 14e6 < page.stat().st_size < 15e6
     assert visit(page).locator("#concepts article:has(img)").count() == 300

@@ -2,12 +2,14 @@ import math
 
 import numpy as np
 import pytest
+from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 from fedcore.analyses.provenance.label_noise import has_domain_shift, mann_whitney, outliers
 from fedcore.analyses.provenance.shortcuts import concentration_p, concentration_p_in_groups
 from fedcore.models.networks import network_of
 from fedcore.pipeline.conduct import conduct
+from fedcore.runs.report import findings_of
 from fedcore.runs.summary import summarise
 from tests.harness import asynchronous, experiment_of, federation
 from tests.pictures import write_classes
@@ -97,6 +99,21 @@ async def test_a_site_that_calls_its_dogs_foxes_is_named(nats_server, tmp_path, 
     for found in (*summary["suspects"], first):
         assert (found["site"], found["class"], found["takenFor"]) == ("c", "dog", "fox")
     assert len(summary["suspects"]) == 1
+
+
+@pytest.mark.parametrize("tint", [0, 12], ids=["one camera", "another camera at b"])
+@asynchronous
+async def test_a_site_is_named_only_if_the_other_classes_look_alike_everywhere(nats_server, tmp_path, tint):
+    sites = with_dogs_called_foxes(tmp_path, 90)
+    write_classes(sites["a"] / "test", THREE, seed=30)
+    for file in sites["b"].rglob("*.png"):
+        Image.open(file).point(lambda value: min(255, value + tint)).save(file)
+    experiment = experiment_of(model={"name": "small_cnn"}, train={"rounds": 4}, provenance={}).for_sites(3)
+    async with federation(nats_server, tmp_path, sites) as bed:
+        summary = summarise(await conduct(bed.coordinator(experiment.spec), experiment))
+    assert summary["confounding"]["looks"] == "different"  # wrong labels alone do that
+    assert [one["site"] for one in summary["suspects"]] == ([] if tint else ["c"])
+    assert ("labels-untested" in {finding.kind for finding in findings_of(summary)}) is bool(tint)
 
 
 @asynchronous

@@ -151,6 +151,9 @@ class Contrast(Value):
         """The test's effective number of patients. It is 0 if each stratum lies at one site."""
         return math.floor((self.patients - self.patients_squared / self.patients.clip(min=1)).sum())
 
+    def without(self, strata: list[int]) -> Self:
+        return type(self)(**{name: np.delete(sums, strata, axis=0) for name, sums in self})
+
     def differences(self) -> list[int]:
         """The statistics in which the sites differ significantly, the clearest first."""
         from scipy.special import chdtrc

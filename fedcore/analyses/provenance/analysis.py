@@ -2,10 +2,11 @@
 
 from fedcore.analyses.base import Analysis, RunContext
 from fedcore.analyses.concepts.findings import Findings
+from fedcore.analyses.confounding.verdict import Confounding
 from fedcore.analyses.evaluation.workflow import evaluate_splits
 from fedcore.analyses.provenance.section import SECTION, UNDO
 from fedcore.analyses.provenance.unlearning import UnlearningResult, merged_contributions, unlearn_site
-from fedcore.analyses.provenance.workflow import Provenance, trace_run
+from fedcore.analyses.provenance.workflow import Provenance, allowing_for_cameras, trace_run
 from fedcore.analyses.training.workflow import Trained
 from fedcore.protocol.federation import Federation
 
@@ -27,7 +28,10 @@ class ProvenanceAnalysis(Analysis):
         if context.undoing:
             tracked = tracked._replace(whole_run=merged_contributions(context.undoing, tracked.whole_run))
         fed, findings = fed.within("provenance"), context.get(Findings)
-        return await trace_run(fed, context.census, context.model.unfitted(), tracked, findings, context.spec)
+        found = await trace_run(fed, context.census, context.model.unfitted(), tracked, findings, context.spec)
+        if confounding := context.get(Confounding):
+            return allowing_for_cameras(found, confounding.comparison.contrast, context.model.card.has_one_class)
+        return found
 
 
 class UnlearningAnalysis(Analysis):

@@ -14,6 +14,10 @@ from fedcore.report.figures import leading_figures, subject_of
 from fedcore.report.section import Finding, ReportSection, Rows, rows_from
 
 MAX_LISTED = 100  # sites in one ranking
+LABELS_UNTESTED = (
+    "Whether a site has wrong labels could not be tested: the sites' images look different, and that alone can make "
+    "one site's labels seem wrong."
+)
 RARE = 5  # times fewer images at all other sites together
 
 
@@ -30,6 +34,7 @@ def of_provenance(provenance: Provenance, classes: list[str]) -> Json:
         "rounds": [number for number, _ in provenance.rounds],
         "keptAt": provenance.kept_at and provenance.kept_at.model_dump(),
         "notTraced": provenance.not_traced,
+        "labelsUntested": bool(provenance.set_aside),
         "mistakes": [
             {
                 **_pair(mistake, classes),
@@ -106,9 +111,9 @@ def _findings(run: Json) -> Iterator[Finding]:
         yield Finding(sentence, f"shortcut-{number}", True, concept["id"], sites=[site])
     for one in run["suspects"]:
         sentence = f"{suspicion(one, is_traced(run))} Check its labels."
-        if (run.get("confounding") or {}).get("looks") == "different":
-            sentence += " They may well be right: the sites' images look different, and that can have the same effect."
         yield Finding(sentence, "provenance", True, kind="labels", sites=[one["site"]])
+    if (run["provenance"] or {}).get("labelsUntested"):
+        yield Finding(LABELS_UNTESTED, "provenance", kind="labels-untested")
 
 
 def _tables(run: Json) -> Iterator[tuple[str, Rows]]:

@@ -4,6 +4,7 @@ from pydantic import Field
 
 from fedcore.analyses.census.workflow import Census
 from fedcore.analyses.concepts.findings import Findings
+from fedcore.analyses.confounding.statistics import Contrast
 from fedcore.analyses.provenance.label_noise import LabelNoiseResult, find_label_noise
 from fedcore.analyses.provenance.rankings import Ranking
 from fedcore.analyses.provenance.shortcuts import Shortcut, find_shortcuts
@@ -29,6 +30,7 @@ class Provenance(Value):
     shortcuts: list[Shortcut]
     kept_at: KeptAt | None = None  # under secure aggregation, where the sites keep their own contributions
     not_traced: list[str] = Field(default_factory=list)  # sentences on what was left out, and why
+    set_aside: int = 0  # suspects that are not named, as the sites' cameras could explain them
 
 
 async def trace_run(
@@ -54,6 +56,19 @@ async def trace_run(
         kept_at=KeptAt(run=fed.run_id, sites=kept_at) if kept_at else None,
         not_traced=not_traced,
     )
+
+
+def allowing_for_cameras(found: Provenance, contrast: Contrast, has_one_class: bool) -> Provenance:
+    """Names no suspect where the sites' images look different, as the test for one assumes that they do not.
+
+    Wrong labels make a class look different too, so the classes that are said to hold them are left out of that check.
+    """
+    labels = [one.label for one in found.inquiry.suspects]
+    strata = labels if has_one_class else [*(label // 2 for label in labels), -1]  # a label has two outcomes
+    if not (labels and contrast.without(strata).differences()):
+        return found
+    inquiry = found.inquiry.model_copy(update={"suspects": []})
+    return found.model_copy(update={"inquiry": inquiry, "set_aside": len(labels)})
 
 
 def _sources_of_gradients(
