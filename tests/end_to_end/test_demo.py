@@ -55,7 +55,17 @@ def test_the_demo_finds_the_stamp_as_a_small_concept_with_a_large_effect_and_nam
     assert stamp["effect"] > 1
     assert stamp["area"] < 0.1
     assert [site for site, images in stamp["support"].items() if images] == ["site-3"]
-    assert summary_of(run)["shortcuts"] == [{"concept": stamp["id"], "site": "site-3", "p": ANY}]
+    (shortcut,) = summary_of(run)["shortcuts"]
+    assert shortcut == {
+        "id": "s1",
+        "kind": "region",
+        "class": "cat",
+        "flips": None,
+        "concept": stamp["id"],
+        "site": "site-3",
+        "p": ANY,
+    }
+    assert summary_of(run)["findings"][0]["kind"] == "shortcut"
     assert f"site-3 holds {stamp['id']}" in done.stdout
     assert "synthetic" in done.stderr
     assert "synthetic" in (run / "report.html").read_text()
