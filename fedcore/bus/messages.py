@@ -13,7 +13,7 @@ from pydantic import Field
 from fedcore.bus.blobs import BlobRef, Scope
 from fedcore.bus.codec import digest_of, pack
 from fedcore.bus.signing import Signature
-from fedcore.core.values import IfSet, Value
+from fedcore.core.values import IfSet, Jpeg, Value
 from fedcore.spec.dataset import ProblemName
 
 PROTOCOL = 2
@@ -126,7 +126,7 @@ class Released(Value):
     """The names and pictures that a site's staff have chosen to send about a finished run's concepts."""
 
     names: dict[Sentence, Annotated[str, Field(max_length=200)]]  # by concept. An empty name withdraws the earlier.
-    pictures: list[tuple[Sentence, Annotated[bytes, Field(max_length=2**16)]]] = Field(max_length=MAX_RELEASED)
+    pictures: list[tuple[Sentence, Jpeg]] = Field(max_length=MAX_RELEASED)
 
 
 class Failure(Value):

@@ -1,9 +1,9 @@
 """`Value`, the base of everything that is sent or journalled, and `Array`, the type of its array fields."""
 
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 if TYPE_CHECKING:
     from numpy import ndarray as Array  # noqa: F401
@@ -19,6 +19,7 @@ else:
 
 
 Json = dict[str, Any]
+Jpeg = Annotated[bytes, Field(max_length=2**16)]  # a thumbnail in a message
 
 
 class Value(BaseModel):

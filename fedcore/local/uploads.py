@@ -26,7 +26,7 @@ from fedcore.runs.layout import SOURCES, has_old_layout, private_part, records_f
 from fedcore.spec.experiment import Experiment
 
 FIRST_RATE = 1e-4  # for a model that was trained elsewhere
-REPAIR_RATE = 1 / 3  # of the earlier learning rate. With BatchNorm frozen, the whole of it is often unstable.
+REPAIR_RATE = 1 / 3  # of the earlier learning rate, as a repair freezes BatchNorm
 
 
 def files_of(experiment: Experiment, folder: Path, say: Callable[[str], object]) -> Upload | None:

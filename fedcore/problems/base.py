@@ -137,9 +137,13 @@ class Problem(ABC):
         patients = np.array(patient_numbers(examples), np.int64)
         return self.kind_of_cases(outputs, self.targets(examples, classes), patients, self.decision, self.scale)
 
+    def unanswered(self, examples: Sequence[Example], classes: Sequence[str]) -> Cases:
+        """The cases of examples that no model has seen, for their targets and patients alone."""
+        return self.cases(np.zeros((len(examples), len(classes))), examples, classes)
+
     def zero(self, metric: str, classes: Sequence[str]) -> Any:
         """A metric's statistic of no examples."""
-        return self.metrics[metric].of(self.cases(np.empty((0, len(classes))), [], classes))
+        return self.metrics[metric].of(self.unanswered([], classes))
 
 
 def as_array(outputs: "np.ndarray | Tensor") -> np.ndarray:

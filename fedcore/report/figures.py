@@ -90,6 +90,11 @@ def in_words(metrics: Json) -> str:
     )
 
 
+def examples_in(run: Json) -> str:
+    """What a run's examples are called."""
+    return "images" if run["model"]["imageSize"] else "texts"
+
+
 def subject_of(run: Json, name: str) -> str:
     """What a model's output is about, as in "class cat"."""
     return {"multilabel": f"label {name}", "regression": f"a higher {name}"}.get(task_of(run), f"class {name}")

@@ -9,7 +9,7 @@ from PIL import Image
 from pydantic import Field
 
 from fedcore.analyses.attribution.base import saliency_maps
-from fedcore.core.values import Array, IfSet, Value
+from fedcore.core.values import Array, IfSet, Jpeg, Value
 from fedcore.data.manifest import Example
 from fedcore.data.readers.images import jpeg
 from fedcore.models.classifier import Classifier, ModelConfig
@@ -98,9 +98,6 @@ class Probe(Task[ProbeSums]):
 
     def zero(self) -> ProbeSums:
         return ProbeSums.of(*np.empty((3, 0)))
-
-
-Jpeg = Annotated[bytes, Field(max_length=2**16)]
 
 
 class Strip(Value):

@@ -5,13 +5,13 @@ from typing import ClassVar
 
 import numpy as np
 import structlog
-from pydantic import Field, FiniteFloat
+from pydantic import FiniteFloat
 
 from fedcore.analyses.concepts.segmentation.collection import collection_of
 from fedcore.analyses.concepts.segmentation.masks import thumbnail
 from fedcore.analyses.concepts.tcav.examples import Curation
 from fedcore.core.files import write_private
-from fedcore.core.values import Nothing, Value
+from fedcore.core.values import Jpeg, Nothing, Value
 from fedcore.protocol.federation import Federation
 from fedcore.protocol.site import Site
 from fedcore.protocol.tasks import Task, task
@@ -24,7 +24,7 @@ log = structlog.get_logger()
 class Picture(Value):
     concept: int
     typicality: FiniteFloat
-    jpeg: bytes = Field(max_length=2**16)
+    jpeg: Jpeg
 
 
 class Pictures(Value):

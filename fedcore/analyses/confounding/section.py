@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fedcore.core.errors import listing
 from fedcore.core.values import Json
-from fedcore.report.figures import FIGURES
+from fedcore.report.figures import FIGURES, examples_in
 from fedcore.report.section import Finding, ReportSection, Rows
 
 AUROC = FIGURES["auroc"]
@@ -14,7 +14,7 @@ IN_WORDS = {"redness": "colour", "blueness": "colour", "saturation": "colour", "
 def findings(run: Json) -> Iterator[Finding]:
     if not (found := run.get("confounding")) or not found["flagged"]:
         return
-    examples, by_class = "images" if run["model"]["imageSize"] else "texts", found["byClass"]
+    examples, by_class = examples_in(run), found["byClass"]
     if found["inseparable"]:
         yield _finding(_inseparable(by_class), sorted({site for own in by_class.values() for site in _holders(own)}))
         return

@@ -38,8 +38,7 @@ class CaseMixTask(Task[R]):
     described: list[Split]  # the splits whose appearance is measured
 
     def _labelled(self, examples: Sequence[Example]) -> Cases:
-        classes = self.card.classes
-        return problem_of(self.card).cases(np.zeros((len(examples), len(classes))), examples, classes)
+        return problem_of(self.card).unanswered(examples, self.card.classes)
 
     def class_shares(self, site: Site | None) -> ClassShares:
         """Of the training examples, or of the test examples at a site that has no others.

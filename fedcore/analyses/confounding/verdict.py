@@ -1,7 +1,7 @@
 """Decides from the totals whether the site gives away the label, and writes that as summary.json has it."""
 
 from statistics import fmean
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -13,9 +13,15 @@ from fedcore.data.manifest import Split
 from fedcore.models.classifier import ModelConfig
 
 MIN_AT_ONE_SITE = 10  # examples. A rarer class can fall to one site by chance.
-Looks = Literal["different", "alike", "untested"]
 NO_PAIRS = "No site has test examples both with and without the class."
 NO_COUNTS = "It needs each site's class counts, which this run does not have."
+
+
+class SiteCounts(NamedTuple):
+    """What the census has of a site, for each class."""
+
+    shares: list[float]  # as the site-only baseline has them
+    tested: list[tuple[int, int]]  # the negatives and the positives
 
 
 class Confounding(Value):
@@ -25,7 +31,7 @@ class Confounding(Value):
     comparison: Comparison
 
     @property
-    def looks(self) -> Looks:
+    def looks(self) -> Literal["different", "alike", "untested"]:
         """How the sites' examples of one class compare."""
         if (contrast := self.comparison.contrast).differences():
             return "different"
@@ -44,7 +50,8 @@ class Confounding(Value):
 
 def of_confounding(found: Confounding, card: ModelConfig, census: Census) -> Json:
     names, has_classes = _names(card), card.task != "regression"
-    by_class = {name: _of_class(found, label, card, census) for label, name in enumerate(names)}
+    counts = _site_counts(card.classes, census) if has_classes else None
+    by_class = {name: _of_class(found, label, has_classes, counts) for label, name in enumerate(names)}
     baseline, contrast = found.comparison.site_only, found.comparison.contrast
     is_inseparable = has_classes and found.is_inseparable
     is_visible = found.looks != "alike" and any(own["givenAway"] for own in by_class.values())
@@ -69,17 +76,17 @@ def _names(card: ModelConfig) -> list[str]:
     return [f"{card.classes[0]} above {card.value_scale.centre if card.value_scale else 0:.12g}"]
 
 
-def _of_class(found: Confounding, label: int, card: ModelConfig, census: Census) -> Json:
+def _of_class(found: Confounding, label: int, has_classes: bool, counts: dict[str, SiteCounts] | None) -> Json:
     baseline, within = found.comparison.site_only, found.comparison.within_site.auroc(label)
-    shares = None if card.task == "regression" else _shares(card.classes[label], census)
-    area = None
-    if shares:
-        holdings, name = [census.sites[site] for site in shares], card.classes[label]
-        tested = [(held.count("test") - (n := held.count_in(name, "test")), n) for held in holdings]
-        area = site_only_auroc(np.array(list(shares.values())), np.array(tested))
+    shares, area = None, None
+    if counts:
+        shares = {site: own.shares[label] for site, own in counts.items()}
+        area = site_only_auroc(
+            np.array(list(shares.values())), np.array([own.tested[label] for own in counts.values()])
+        )
     return {
         "givenAway": baseline.gives_away(label),
-        "atOneSite": card.task != "regression" and found.lies_at_one_site(label),
+        "atOneSite": has_classes and found.lies_at_one_site(label),
         "shares": shares,
         "siteOnly": {
             "auroc": area,
@@ -95,15 +102,18 @@ def _of_class(found: Confounding, label: int, card: ModelConfig, census: Census)
     }
 
 
-def _shares(name: str, census: Census) -> dict[str, float] | None:
-    """Each site's share of a class, as the site-only baseline has it. None if the census hides the sites' classes."""
-    shares = {}
+def _site_counts(classes: list[str], census: Census) -> dict[str, SiteCounts] | None:
+    """None if the census hides the sites' classes."""
+    counts = {}
     for site in census.sites_with("train", "test"):
         if (held := census.sites[site]).names is not None:
             return None
         split: Split = "train" if held.count("train") else "test"
-        shares[site] = held.count_in(name, split) / held.count(split)
-    return shares
+        size, tested = held.count(split), held.count("test")
+        positives = [held.count_in(name, "test") for name in classes]
+        shares = [held.count_in(name, split) / size for name in classes]
+        counts[site] = SiteCounts(shares, [(tested - count, count) for count in positives])
+    return counts
 
 
 def _means(by_class: list[Json]) -> Json:

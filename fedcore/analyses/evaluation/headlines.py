@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from fedcore.analyses.evaluation.summary import confusion_cells
 from fedcore.core.errors import listing
 from fedcore.core.values import Json
-from fedcore.report.figures import FIGURES, figure_in, task_of
+from fedcore.report.figures import FIGURES, examples_in, figure_in, task_of
 from fedcore.report.section import Finding
 
 NOTABLE_BIAS = 0.25  # of the mean absolute error
@@ -17,7 +17,7 @@ ROUNDING = 1e-6  # a model that always gives one answer has a kappa of 0, to wit
 
 def headlines(run: Json) -> Iterator[Finding]:
     of_task = {"multiclass": _of_classes, "ordinal": _of_grades, "multilabel": _of_labels, "regression": _of_values}
-    return of_task[task_of(run)](run, run["test"], "images" if run["model"]["imageSize"] else "texts")
+    return of_task[task_of(run)](run, run["test"], examples_in(run))
 
 
 def collapse(test: Json, classes: list[str], examples: str) -> str | None:

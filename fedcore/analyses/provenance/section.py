@@ -34,7 +34,7 @@ def of_provenance(provenance: Provenance, classes: list[str]) -> Json:
         "rounds": [number for number, _ in provenance.rounds],
         "keptAt": provenance.kept_at and provenance.kept_at.model_dump(),
         "notTraced": provenance.not_traced,
-        "labelsUntested": bool(provenance.set_aside),
+        "labelsUntested": provenance.labels_untested,
         "mistakes": [
             {
                 **_pair(mistake, classes),

@@ -30,7 +30,7 @@ class Provenance(Value):
     shortcuts: list[Shortcut]
     kept_at: KeptAt | None = None  # under secure aggregation, where the sites keep their own contributions
     not_traced: list[str] = Field(default_factory=list)  # sentences on what was left out, and why
-    set_aside: int = 0  # suspects that are not named, as the sites' cameras could explain them
+    labels_untested: bool = False  # were suspects set aside, as the sites' cameras could explain them?
 
 
 async def trace_run(
@@ -68,7 +68,7 @@ def allowing_for_cameras(found: Provenance, contrast: Contrast, has_one_class: b
     if not (labels and contrast.without(strata).differences()):
         return found
     inquiry = found.inquiry.model_copy(update={"suspects": []})
-    return found.model_copy(update={"inquiry": inquiry, "set_aside": len(labels)})
+    return found.model_copy(update={"inquiry": inquiry, "labels_untested": True})
 
 
 def _sources_of_gradients(

@@ -8,7 +8,7 @@ from PIL import Image
 from pydantic import Field
 
 from fedcore.analyses.evaluation.intervals import Estimate, symmetric, variance_by_patient
-from fedcore.core.values import Array, Value
+from fedcore.core.values import Array, Jpeg, Value
 from fedcore.data.looks import SiteLook
 from fedcore.data.manifest import Example
 from fedcore.data.readers.images import jpeg
@@ -90,8 +90,9 @@ class Intervention(Task[R]):
         return self.model.card.classes.index(self.candidate.label)
 
     def _negatives(self, site: Site) -> list[Example]:
-        examples = site.data.examples("val", "test", classes=self.model.card.classes)
-        is_positive = self._cases(np.zeros((len(examples), len(self.model.card.classes))), examples).is_positive
+        card = self.model.card
+        examples = site.data.examples("val", "test", classes=card.classes)
+        is_positive, _ = problem_of(card).unanswered(examples, card.classes).against_rest()
         return site.sample([examples[row] for row in np.flatnonzero(~is_positive[:, self.label])], self.images)
 
     def _cases(self, logits: np.ndarray, examples: Sequence[Example]) -> ClassCases:
@@ -133,9 +134,6 @@ class CountFlips(Intervention[Flips]):
 
     def zero(self) -> Flips:
         return Flips.of(*np.zeros((3, 0), np.int64))
-
-
-Jpeg = Annotated[bytes, Field(max_length=2**16)]
 
 
 class Answered(Value):

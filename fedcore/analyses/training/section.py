@@ -7,7 +7,7 @@ from fedcore.analyses.training.history import RoundRecord
 from fedcore.core.errors import listing
 from fedcore.core.values import Json
 from fedcore.report.charts import Svg, as_svg, legend, line, mark_round, panel
-from fedcore.report.figures import Figure, figure_in, task_of, validation_figures
+from fedcore.report.figures import Figure, examples_in, figure_in, task_of, validation_figures
 from fedcore.report.section import Finding, ReportSection, Rows, rows_from
 
 VALIDATED = ["valAccuracy", "valMacroF1", "valWeightedF1", "valLoss", "valAuroc", "valKappa", "valMae", "valRmse"]
@@ -40,7 +40,7 @@ def _findings(run: Json) -> Iterator[Finding]:
         sentence = f"No round of training{so_far} beat the starting model's validation {metric}, so that model is kept."
         yield Finding(sentence, "training", True)
     elif not run["test"] and (val := train["rounds"][train["bestRound"] - 1]["val"]):
-        examples = "images" if run["model"]["imageSize"] else "texts"
+        examples = examples_in(run)
         best = f"The best of {rounds} rounds{so_far}, round {train['bestRound']}"
         main = validation_figures({"task": task_of(run), **val})[0]
         outcome = f"gets {main.of(val)} of the validation {examples} right"
