@@ -30,7 +30,7 @@ from fedcore.models.download import model_folder
 from fedcore.models.foundation.dinov2 import Embedder
 from fedcore.spec.dataset import Columns, DatasetSpec
 
-FOLDER, SEEDS = Path("build/recipes"), range(3)
+FOLDER, SEEDS = Path("build/recipes"), range(2)
 RECIPES = {
     "plain": Recipe(3e-4, "averaged", adjusts_logits=False),
     "plain-fast": Recipe(1e-3, "averaged", adjusts_logits=False),

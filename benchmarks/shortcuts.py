@@ -15,7 +15,7 @@ from fedcore.core.files import write_whole
 
 FOLDER = Path("build/shortcuts")
 MODEL = {"name": "resnet18", "imageSize": 128}
-TRAIN = {"rounds": 10, "localEpochs": 1, "batchSize": 16, "learningRate": 3e-4}
+TRAIN = {"rounds": 10, "localEpochs": 1, "batchSize": 16, "learningRate": 3e-4, "logitAdjustment": False}
 CLASSES = dict.fromkeys(("akiec", "bcc", "mel"), "malignant") | dict.fromkeys(("bkl", "df", "nv", "vasc"), "benign")
 
 
@@ -27,7 +27,8 @@ def measure() -> Iterator[Row]:
     }
     write_whole(data := FOLDER / "data.yaml", yaml.safe_dump(dataset))
     first = run(FOLDER / "first", experiment_of(model=MODEL, train=TRAIN, shortcuts={}), "--data", data)
-    if not (chosen := [word for one in first["shortcuts"] for word in ("--shortcut", one["id"])]):
+    cameras = [one for one in first["shortcuts"] if one["kind"] == "appearance" and not one["ofClass"]]
+    if not (chosen := [word for one in cameras for word in ("--shortcut", one["id"])]):
         raise SystemExit(f"No shortcut was found: see {FOLDER / 'first'}.")
     repaired = fedcore("repair", FOLDER / "first", *chosen, out=FOLDER / "repaired")
     for one in repaired["repair"]["shortcuts"]:

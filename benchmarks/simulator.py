@@ -100,12 +100,13 @@ class Simulator:
             torch._foreach_zero_(moments)
 
     def _take_step(self) -> None:
-        self._network.zero_grad()
-        nn.functional.cross_entropy(self._logits(self._rows) + self._shift, self._targets[self._rows]).backward()
+        loss = nn.functional.cross_entropy(self._logits(self._rows) + self._shift, self._targets[self._rows])
         if not self._recipe.scaffold:
+            self._adam.zero_grad()
+            loss.backward()
             self._adam.step()
             return
-        corrected = torch._foreach_add([tensor.grad for tensor in self._parameters], self._corrections)
+        corrected = torch._foreach_add(torch.autograd.grad(loss, self._parameters), self._corrections)
         torch._foreach_add_(self._weights[: len(corrected)], corrected, alpha=-self._recipe.learning_rate)
 
     def _logits(self, rows: Tensor) -> Tensor:

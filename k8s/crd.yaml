@@ -243,8 +243,10 @@ spec:
                     - adamw
                     - sgd
                   learningRate:
-                    description: The sites' learning rate. The default is 5e-5 to fine-tune a vision transformer or an `hf:`
-                      model with AdamW.
+                    description: 'The sites'' learning rate. To fine-tune with AdamW, the default is 1e-4, or 5e-5 for a vision
+                      transformer or an
+
+                      `hf:` model.'
                     type: number
                     minimum: 0
                     exclusiveMinimum: true
@@ -273,10 +275,10 @@ spec:
                     description: Weigh each image by the inverse of its class's frequency at the site.
                     type: boolean
                   logitAdjustment:
-                    description: 'For [sites whose classes differ](../explanation/federated-training.md#non-iid-data): each
-                      trains with its own log
+                    description: 'Each site trains with its own log class shares added to the logits, and counts by how mixed
+                      its classes are. By
 
-                      class shares added to the logits, and counts by how mixed its classes are.'
+                      default it is on [where the sites'' classes differ](../explanation/federated-training.md#non-iid-data).'
                     type: boolean
                   labelSmoothing:
                     description: The share of the target that is spread over all classes.
@@ -395,7 +397,10 @@ spec:
                       once.
                     type: boolean
                   freezeBatchNorm:
-                    description: Keep BatchNorm's statistics as they are in the starting model, and use them in training too.
+                    description: 'Keep BatchNorm''s statistics as they are in the starting model, and use them in training
+                      too. It is the default
+
+                      for fine-tuning with AdamW at the default learning rate.'
                     type: boolean
                   mixedPrecision:
                     description: Train in 16 bits on CUDA, and on processors that have bfloat16. Weights and evaluation stay
@@ -569,14 +574,24 @@ spec:
               shortcuts:
                 type: object
                 properties:
+                  regions:
+                    description: Also look for cues in a part of the image, such as stamps, rulers and hair. That takes DINOv2,
+                      of 88 MB.
+                    type: boolean
+                  images:
+                    description: In how many patients' images each site looks for regions. Each takes 200 kB of its disk during
+                      the run.
+                    type: integer
+                    minimum: 1
+                    maximum: 100000
                   testImages:
-                    description: On how many of its validation and test images each site tests a candidate. Each takes four
+                    description: On how many of its validation and test images each site tests a candidate. Each takes three
                       forward passes.
                     type: integer
                     minimum: 1
                     maximum: 100000
                   maxCandidates:
-                    description: How many candidates are tested.
+                    description: How many looks are tested, and how many regions.
                     type: integer
                     minimum: 1
                     maximum: 1000
@@ -1072,8 +1087,8 @@ spec:
   - name: experiment_spec_shortcuts
     expression: variables.experiment_spec.map(one, 'shortcuts' in one && one['shortcuts'] != null, one['shortcuts'])
   - name: experiment_spec_shortcuts_unknown
-    expression: variables.experiment_spec_shortcuts.map(one, one.filter(key, !(key in ['testImages', 'maxCandidates'])).map(key,
-      'unknown field "spec.shortcuts.' + key + '". ').join()).join()
+    expression: variables.experiment_spec_shortcuts.map(one, one.filter(key, !(key in ['regions', 'images', 'testImages',
+      'maxCandidates'])).map(key, 'unknown field "spec.shortcuts.' + key + '". ').join()).join()
   - name: experiment_spec_concepts
     expression: variables.experiment_spec.map(one, 'concepts' in one && one['concepts'] != null, one['concepts'])
   - name: experiment_spec_concepts_unknown

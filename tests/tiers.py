@@ -54,6 +54,7 @@ SLOW = [
     "end_to_end/test_manual.py",
     "concepts/test_other_tasks.py",
     "concepts/test_planted.py",
+    "shortcuts/test_marks.py",
     "end_to_end/test_deep_images.py",
     "end_to_end/test_hub_troubles.py",
     "release/test_run_folders.py",

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import affine_grid, grid_sample
 
-from fedcore.data.looks import SiteLook, randomised
+from fedcore.analyses.edits import Cues, randomised
 from fedcore.data.manifest import Example, Split
 from fedcore.data.patients import patient_numbers
 from fedcore.models.networks import Network
@@ -35,18 +35,16 @@ class Loader:
         split: Split,
         has_fixed_features: bool,
         augmentation: Augmentation | None = None,
-        looks: Sequence[SiteLook] = (),
+        cues: Cues | None = None,
     ) -> None:
-        """With `looks`, each image gets a random amount of one of them, before any augmentation."""
-        self._looks, self._site = looks, site.name
+        """Any `cues` are given to the images at random, before any augmentation."""
+        self._editors = cues.editors(site, network.card) if cues else []
         self._network, self._augmentation, self._random, card = network, augmentation, site.random, network.card
         preprocessing = card.framing.uncropped() if augmentation else card.preparation
-        self._images, examples = site.data.labelled(split, card.classes, preprocessing)
-        self.labels, self.patients = (
-            problem_of(card).targets(examples, card.classes),
-            np.array(patient_numbers(examples)),
-        )
-        has_features = has_fixed_features and not (augmentation or looks)
+        self._images, self._examples = site.data.labelled(split, card.classes, preprocessing)
+        self.labels = problem_of(card).targets(self._examples, card.classes)
+        self.patients = np.array(patient_numbers(self._examples))
+        has_features = has_fixed_features and not (augmentation or cues)
         self._features = _features(network, site, split, self._images) if has_features else None
 
     def __call__(self, rows: np.ndarray) -> Tensor:
@@ -57,8 +55,9 @@ class Loader:
         if self._features is not None:
             return torch.tensor(self._features[rows], device=network.device)
         images = self._images[rows]
-        if self._looks:
-            images = randomised(images, self._looks, self._site, self._random)
+        if self._editors:
+            pairs = zip(images, (self._examples[row] for row in rows), strict=True)
+            images = np.stack([randomised(image, example, self._editors, self._random) for image, example in pairs])
         if not augmentation:
             return network.inputs(images)
         with torch.autocast(network.device.type, enabled=False):  # 16 bits cannot address a pixel exactly

@@ -10,6 +10,7 @@ from statistics import median_low
 import numpy as np
 
 from fedcore.analyses.census.classes import agree_on_task
+from fedcore.analyses.training.case_mix import are_skewed
 from fedcore.core.errors import InputError
 from fedcore.data.class_names import class_key
 from fedcore.data.quality import LOPSIDED, imbalance
@@ -17,7 +18,6 @@ from fedcore.data.scanning import Stock
 
 TINY, SEGMENTABLE = 64, 96  # an image's shorter side
 SEGMENTED = 100  # images at a site, of all classes together
-SKEWED = 0.2  # a total variation distance: the share of a site's examples that would have to change class
 GENERIC_NAMES = {"data", "dataset", "labels", "metadata", "train"}
 FOR_TEXTS = "hf:distilbert/distilbert-base-uncased"
 
@@ -49,8 +49,6 @@ def starter(paths: list[Path], stocks: list[Stock]) -> tuple[str, str]:
             f"imageSize: {min(224, side - side % 32)}  # half as many take a quarter of the time",
         ]
         train = ["rounds: 10", "localEpochs: 1", f"batchSize: {16 if total > 1000 else 8}"]
-        frozen = ["learningRate: 1e-4", "freezeBatchNorm: true  # or each site would normalise its own classes away"]
-        train += frozen if is_skewed else ["learningRate: 3e-4"]
     if task == "multilabel":
         train.append("selectBy: auroc  # the mean over the labels chooses the best round")
     elif is_skewed:
@@ -59,7 +57,7 @@ def starter(paths: list[Path], stocks: list[Stock]) -> tuple[str, str]:
         train.append(f"classWeights: true  # the largest class is {ratio:.0f} times the smallest")
     sections = [] if stock.has_texts else ["monitor: {}  # where the model looks, round by round"]
     if not stock.has_texts and task != "regression":
-        sections.append("shortcuts: {}  # whether it takes a site's look for a class")
+        sections.append("shortcuts: {}  # whether it takes a camera's look or a mark for a class")
     if not stock.has_texts and side >= SEGMENTABLE:
         images = max(3, min(30, SEGMENTED // len(counts), total // len(counts) // 4))
         sections += [
@@ -110,10 +108,7 @@ def _differ_in_classes(stocks: list[Stock]) -> bool:
     by_key = [{class_key(name): count for name, count in own.items()} for own in sites]
     keys = {key for own in by_key for key in own}
     counts = np.array([[own.get(key, 0) for key in keys] for own in by_key])
-    sizes, pooled = counts.sum(axis=1, keepdims=True), counts.sum(axis=0) / counts.sum()
-    by_chance = np.sqrt(pooled * (1 - pooled) / sizes)  # a standard error, which exceeds the mean deviation
-    distances = (np.abs(counts / sizes - pooled) - by_chance).sum(axis=1) / 2
-    return bool(distances.max() >= SKEWED)
+    return bool(are_skewed(counts, counts.sum(axis=0)).any())
 
 
 def _name_for(path: Path) -> str:

@@ -49,18 +49,29 @@ def options(
     """Train one classifier across sites, and learn where it looks, what it relies on, and who taught it that."""
 
 
+REPAIR_ROUNDS = 3
+
+
 @app.command()
 def demo(folder: Out = Path("runs/demo")) -> None:
-    """Train and explain a model on synthetic scenes, in which one of three sites has planted a shortcut."""
+    """Train a model on synthetic scenes, find the shortcut that one of three sites has planted, and repair it."""
     from fedcore.core.files import cache_folder
     from fedcore.demo import scenes
     from fedcore.local.sources import Sources
+    from fedcore.local.uploads import repair_of
+    from fedcore.runs.folder import read_summary
     from fedcore.spec.loading import load_experiment
 
     experiment = load_experiment(Path(scenes.__file__).with_name("experiment.yaml"))
     err((experiment.metadata.annotations or {})["description"])
     sites = scenes.write_scenes(cache_folder() / "demo")
     launch(experiment, Sources(sites), folder)
+    if ids := [shortcut["id"] for shortcut in read_summary(folder)["shortcuts"]]:
+        repaired = folder.resolve().with_name(f"{folder.resolve().name}-repaired")
+        out('\nRepairing the model, as "fedcore repair" does.')
+        repair, upload = repair_of(folder, ids, REPAIR_ROUNDS)
+        brief = repair.spec.model_copy(update={"concepts": None, "provenance": None})
+        _go_on(folder, repair.model_copy(update={"spec": brief}), upload, repaired, None, None)
     out(f"Scenes: {cache_folder() / 'demo'}")
 
 
@@ -140,7 +151,7 @@ def repair(
     shortcut: Annotated[list[str], typer.Option(metavar="ID", help="Its id in the report. More ids may follow.")],
     new_folder: Out,
     more: Annotated[list[str] | None, typer.Argument(metavar="ID", hidden=True)] = None,
-    rounds: Annotated[int, typer.Option(min=1, max=1_000_000, help="Of further training.")] = 3,
+    rounds: Annotated[int, typer.Option(min=1, max=1_000_000, help="Of further training.")] = REPAIR_ROUNDS,
     address: RepairHub = None,
     data: MovedData = None,
 ) -> None:

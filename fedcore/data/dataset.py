@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 from pydantic import ValidationError
 
 from fedcore.core.errors import DamagedFileError, DataError, InputError
@@ -136,6 +137,19 @@ class Dataset:
         origin = self.manifest.origins[example.origin]
         pixels = _unchanged(origin, example).as_rgb(self.scale)
         return origin.camera(pixels) if origin.camera else pixels
+
+    def mask(self, example: Example, framing: ResizeCrop, side: int) -> np.ndarray | None:
+        """The mask over the part that the model sees, as (side, side). None if there is none that can be read."""
+        if example.mask is None:
+            return None
+        try:
+            image = decoded(Path(self.manifest.origins[example.origin].root, example.mask).read_bytes(), None).as_rgb()
+        except (OSError, UnreadableImageError):
+            return None
+        values = framing.seen(image).max(axis=2)
+        is_inside = values >= max(1, int(values.max()) // 4)  # above a JPEG's ringing, and yet labels 1, 2 and 3 count
+        shares = Image.fromarray(is_inside.astype(np.float32)).resize((side, side), Image.Resampling.BOX)
+        return np.asarray(shares) >= 0.5
 
     def deep_image(self, example: Example) -> DeepImage | None:
         """The image in its own units, or None if it needs no intensity scale."""

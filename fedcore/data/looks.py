@@ -1,7 +1,6 @@
 """A look: how one camera's images differ from other cameras', as an edit that can be made to any image."""
 
 import math
-from collections.abc import Sequence
 from typing import Annotated, Self
 
 import numpy as np
@@ -13,7 +12,15 @@ from fedcore.data.appearance import OF_IMAGES
 MAX_LOG_GAIN = 1.5
 Shift = Annotated[float, Field(ge=-1, le=1)]
 LogGain = Annotated[float, Field(ge=-MAX_LOG_GAIN, le=MAX_LOG_GAIN)]
-OVERSHOOT = 0.25  # of a look, by which a random edit may go beyond either camera
+VISIBLE_SHIFT, VISIBLE_GAIN = 0.02, math.log(1.15)
+COORDINATES = 5
+
+
+def coordinates(statistics: np.ndarray) -> np.ndarray:
+    """Maps (..., `OF_IMAGES`) to the numbers that a look adds to: three of colour, and the logs of its two gains."""
+    named = dict(zip(OF_IMAGES, np.moveaxis(statistics, -1, 0), strict=True))
+    contrast, sharpness = (np.log(np.maximum(named[name], 1e-4)) for name in ("contrast", "sharpness"))
+    return np.stack([named["brightness"], named["redness"], named["blueness"], contrast, sharpness - contrast], axis=-1)
 
 
 class Look(Value):
@@ -24,15 +31,37 @@ class Look(Value):
     @classmethod
     def between(cls, own: np.ndarray, others: np.ndarray) -> Self:
         """The edit that gives images with the mean statistics `others` the statistics `own`. See `appearance`."""
-        change = dict(zip(OF_IMAGES, own - others, strict=True))
-        green = change["brightness"] - (change["redness"] + change["blueness"]) / 3
-        shift = np.clip([green + change["redness"], green, green + change["blueness"]], -1, 1)
-        contrast, sharpness = (
-            math.log(max(own[at], 1e-4) / max(others[at], 1e-4))
-            for at in map(OF_IMAGES.index, ("contrast", "sharpness"))
-        )
-        gains = np.clip([contrast, sharpness - contrast], -MAX_LOG_GAIN, MAX_LOG_GAIN)
-        return cls(shift=tuple(shift.tolist()), contrast=gains[0], detail=gains[1])
+        return cls.of(coordinates(own) - coordinates(others))
+
+    @classmethod
+    def of(cls, change: np.ndarray) -> Self:
+        """The edit that moves images so far in their `coordinates`."""
+        brightness, redness, blueness, *gains = change
+        green = brightness - (redness + blueness) / 3
+        shift = np.clip([green + redness, green, green + blueness], -1, 1)
+        contrast, detail = np.clip(gains, -MAX_LOG_GAIN, MAX_LOG_GAIN)
+        return cls(shift=tuple(shift.tolist()), contrast=contrast, detail=detail)
+
+    @property
+    def parts(self) -> list[tuple[float, str]]:
+        """Its parts in just visible steps, each with its name. The clearest comes first."""
+        red, green, blue = self.shift
+        signed = [
+            ((red - (green + blue) / 2) / VISIBLE_SHIFT, "redder in colour", "less red in colour"),
+            ((blue - green) / VISIBLE_SHIFT, "bluer", "less blue"),
+            ((red + green + blue) / 3 / VISIBLE_SHIFT, "brighter", "darker"),
+            (self.contrast / VISIBLE_GAIN, "higher in contrast", "lower in contrast"),
+            (self.detail / VISIBLE_GAIN, "sharper", "less sharp"),
+        ]
+        return sorted(((abs(size), more if size > 0 else less) for size, more, less in signed), reverse=True)
+
+    @property
+    def size(self) -> float:
+        return self.parts[0][0]
+
+    def in_words(self) -> str:
+        """Its visible parts, such as "redder in colour and less sharp"."""
+        return " and ".join(name for size, name in self.parts[:2] if size >= 1) or "faintly different"
 
     def applied(self, image: np.ndarray, strength: float = 1) -> np.ndarray:
         """Edits (height, width, 3) bytes. A strength of −1 takes the look away."""
@@ -55,20 +84,9 @@ class Look(Value):
 
 
 class SiteLook(Value):
-    """The look of a site that has more of a class than the others have."""
+    """The look of a site that has more of a class than the others have, or of that class alone at the site."""
 
     site: str
     label: str
     look: Look
-
-
-def randomised(images: np.ndarray, looks: Sequence[SiteLook], site: str, random: np.random.Generator) -> np.ndarray:
-    """Gives each image a random amount of one of the looks, drawn alike at the site that has it and at the others."""
-    picks = random.integers(len(looks), size=len(images))
-    amounts = random.uniform(-OVERSHOOT, 1 + OVERSHOOT, len(images))
-    return np.stack(
-        [
-            looks[pick].look.applied(image, amount - (looks[pick].site == site))
-            for image, pick, amount in zip(images, picks, amounts, strict=True)
-        ]
-    )
+    is_of_class: bool = False

@@ -41,6 +41,11 @@ class ResizeCrop(Value):
         left, top = int(width * (1 - self.size / resized_width) / 2), int(height * (1 - self.size / resized_height) / 2)
         return left, top, width - left, height - top
 
+    def seen(self, pixels: np.ndarray) -> np.ndarray:
+        """That part of an image, at its own resolution."""
+        left, top, right, bottom = self.window(*pixels.shape[:2])
+        return pixels[top:bottom, left:right]
+
     def uncropped(self) -> "ResizeCrop":
         """The largest square at the same scale, for augmentation to crop."""
         return self.model_copy(update={"size": min(self.resize, default=self.size)})

@@ -16,6 +16,9 @@ spec:
     rounds: 10
     localEpochs: 1
     batchSize: 8
+  monitor:
+    probeImages: 2
+  shortcuts: {}
   concepts:
     perClass: 12 # with 10, bfloat16 puts other small things into the stamp's cluster
     imagesPerClass: 6

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedcore.analyses.patches import embedder
 from fedcore.analyses.provenance.label_noise import MAX_PAIRS
 from fedcore.data.cache import Cache
 from fedcore.data.dataset import Dataset, freeze
@@ -88,6 +89,20 @@ def _seconds(
         per_image = (2 * monitor.deletion_steps + 1) * costs.forward
         seconds["Monitor"] = rounds * validating * sum(counts("val", monitor.probe_images)) * per_image
     seconds["Testing"] = test * costs.forward
+    if shortcuts := spec.shortcuts:
+        tests = sum(min(shortcuts.test_images, sum(own)) for own in zip(counts("val"), counts("test"), strict=True))
+        seconds["Shortcuts"] = (1 + 3 * shortcuts.max_candidates * (1 + shortcuts.regions)) * tests * costs.forward
+        if shortcuts.regions:
+            per_image = (
+                _timed(
+                    partial(
+                        embedder().patches,
+                        [site.data.scaled(model.card.framing.scale).image(site.data.examples("train")[0])] * 4,
+                    )
+                )
+                / 4
+            )
+            seconds["Shortcuts"] += sum(counts("train", shortcuts.images)) * (per_image + costs.forward)
     traced = min(MAX_PAIRS, len(classes) * (len(classes) - 1) if model.card.has_one_class else MAX_PAIRS) * len(sites)
     if concepts := spec.concepts:
         images = [_capped(own, "train", concepts.images_per_class) for own in sites.values()]

@@ -28,6 +28,7 @@ from fedcore.local.results import results_of
 from fedcore.local.sources import Sources
 from fedcore.local.workspace import Identity, Workspace
 from fedcore.models.classifier import Upload
+from fedcore.models.download import model_folder
 from fedcore.models.foundation.catalogue import digests_of, image_text_file
 from fedcore.pipeline.results import Results
 from fedcore.runs import layout
@@ -35,6 +36,7 @@ from fedcore.runs.folder import plot_round, repair, write_results_so_far, write_
 from fedcore.spec.dataset import ProblemName
 from fedcore.spec.experiment import Experiment, Spec
 from fedcore.spec.loading import experiment_yaml
+from fedcore.spec.shortcuts import PATCH_MODEL
 
 MAX_ASKS = 4  # nobody else will free this machine's memory, so a run that lacks it should fail
 MAX_REASONS = 5
@@ -235,8 +237,11 @@ def _placed(path: Path, file: str) -> str:
 
 
 def _fetch_models(spec: Spec, line: ProgressLine) -> None:
-    if spec.concepts:
+    if spec.sums_embeddings:
         line.show("Finding the models (a first run downloads them)", 0)
+    if spec.seeks_regions:
+        model_folder(PATCH_MODEL)
+    if spec.concepts:
         digests_of(spec.concepts)
         if spec.concepts.named:
             with suppress(InputError):  # the run goes on without names, and says why

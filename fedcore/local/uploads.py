@@ -9,24 +9,22 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedcore.analyses.concepts.dictionary import dictionary_file
+from fedcore.analyses.shortcuts.summary import candidates_in, cue_of
 from fedcore.bus.messages import EarlierSplits
 from fedcore.core.errors import InputError, suggestion
 from fedcore.core.values import Json
-from fedcore.data.looks import SiteLook
 from fedcore.data.recorded_splits import recorded_splits
 from fedcore.local.sources import Sources
 from fedcore.local.workspace import Workspace
 from fedcore.models.checkpoint_files import upload_for
-from fedcore.models.classifier import Repairing, Undoing, Upload
+from fedcore.models.classifier import Cue, Repairing, Undoing, Upload
 from fedcore.models.tensor_files import weights_digest
 from fedcore.runs.folder import read_dictionary, read_experiment, read_model, read_summary
 from fedcore.runs.inference import TO_KEEP_UPDATES, read_contributions
 from fedcore.runs.integrity import Digests
-from fedcore.runs.layout import SOURCES, has_old_layout, private_part, records_folder
-from fedcore.spec.experiment import Experiment
-
-FIRST_RATE = 1e-4  # for a model that was trained elsewhere
-REPAIR_RATE = 1 / 3  # of the earlier learning rate, as a repair freezes BatchNorm
+from fedcore.runs.layout import REGIONS, SOURCES, has_old_layout, private_part, records_folder
+from fedcore.spec.experiment import FINE_TUNING_RATE, Experiment
+from fedcore.spec.train import TrainSpec
 
 
 def files_of(experiment: Experiment, folder: Path, say: Callable[[str], object]) -> Upload | None:
@@ -83,31 +81,40 @@ def undo_of(folder: Path, site: str, rounds: int) -> tuple[Experiment, Upload]:
 def repair_of(folder: Path, ids: list[str], rounds: int) -> tuple[Experiment, Upload]:
     """Builds the run that takes away a model's reliance on some shortcuts. All sites take part."""
     earlier, model, summary = read_experiment(folder), read_model(folder), read_summary(folder)
-    looks = {name: _look_named(name, summary, folder) for name in sorted(set(ids))}
-    written, dictionary = _going_on(folder, earlier, rounds, "repair", [weights_digest(model.weights), *looks, rounds])
+    cues = {name: _cue_named(name, summary, folder) for name in sorted(set(ids))}
+    written, dictionary = _going_on(folder, earlier, rounds, "repair", [weights_digest(model.weights), *cues, rounds])
     train, privacy = written["spec"]["train"], earlier.spec.privacy
-    train["learningRate"] = earlier.spec.train.learning_rate * REPAIR_RATE if earlier.spec.train else FIRST_RATE
+    train["learningRate"] = _repair_rate(earlier.spec.train)
     train["freezeBatchNorm"] = train.get("personalize") != "batchnorm"
     if model.card.has_one_class and not (privacy.noise_multiplier and privacy.level == "record"):
         train |= {"logitAdjustment": True, "classWeights": False}
     if earlier.spec.train is None:  # the upload has the model, and which of its outputs are the classes
         written["spec"]["model"].pop("outputs", None)
-    repairing = Repairing(shortcuts=looks, **_carried_over(folder, earlier, summary))
+    repairing = Repairing(shortcuts=cues, **_carried_over(folder, earlier, summary))
     upload = Upload(weights=model.weights, card=model.card, repairing=repairing, dictionary=dictionary)
     return Experiment.model_validate(written), upload
 
 
-def _look_named(name: str, summary: Json, folder: Path) -> SiteLook:
-    found = {one.get("id"): one for one in (*summary["shortcuts"], *summary.get("reliedOn", ()))}
-    if name not in found:
-        advice = suggestion(name, filter(None, found)) if any(found) else 'Look for some, with "shortcuts: {}".'
-        raise InputError(f'The run in {folder} found no shortcut "{name}". {advice}')
-    if (shortcut := found[name])["concept"]:
-        raise InputError(
-            f"{name} is the concept {shortcut['concept']}, and only a site's look can be repaired. "
-            f'"fedcore undo --site {shortcut["site"]}" takes out all that its site taught.'
+def _repair_rate(earlier: TrainSpec | None) -> float:
+    """A repair freezes BatchNorm, which takes a lower rate."""
+    if earlier is None:
+        return FINE_TUNING_RATE
+    return earlier.learning_rate / (1 if earlier.freeze_batch_norm or earlier.freeze_backbone else 3)
+
+
+def _cue_named(name: str, summary: Json, folder: Path) -> Cue:
+    found = {one["id"]: one for one in candidates_in(summary)}
+    if name in found:
+        regions = private_part(folder, summary) / REGIONS
+        return cue_of(
+            found[name], Digests(folder, summary).check(regions) if found[name]["kind"] == "region" else regions
         )
-    return SiteLook(site=shortcut["site"], label=shortcut["class"], look=shortcut["look"])
+    if any(one.get("id") == name for one in summary["shortcuts"]):
+        raise InputError(
+            f'{name} is a concept that has not been tested. Run again with "shortcuts: {{}}", to repair it.'
+        )
+    advice = suggestion(name, found) if found else 'Look for some, with "shortcuts: {}".'
+    raise InputError(f'The run in {folder} found no shortcut "{name}". {advice}')
 
 
 def _going_on(

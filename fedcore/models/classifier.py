@@ -12,6 +12,7 @@ from fedcore.core.errors import DamagedFileError, InputError, suggestion
 from fedcore.core.values import Array, IfSet, Value
 from fedcore.data.looks import SiteLook
 from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, ResizeCrop, Tokenize
+from fedcore.data.regions import Region
 from fedcore.models.contributions import Contributions, Query
 from fedcore.models.tensor_files import newer_format_error, read_tensor_file, weights_digest, write_tensor_file
 from fedcore.problems.decision import ARGMAX, Decision, default_positive
@@ -21,6 +22,7 @@ from fedcore.spec.model import HeadLayer, is_model_name
 from fedcore.spec.privacy import Spend
 
 Weights = dict[str, Array]
+Cue = SiteLook | Region  # what a model may take for a class
 FORMAT = 1
 LATER_FIELDS = ("decision", "task", "value_scale")  # a model that needs none of them also opens in fedcore 0.1.0
 
@@ -111,7 +113,7 @@ class Undoing(Value):
 
 class Repairing(Value):
     run: str  # the name of the run whose model is repaired
-    shortcuts: dict[str, SiteLook]  # by their ids in that run
+    shortcuts: dict[str, Cue]  # by their ids in that run
     spent: dict[str, list[Spend]] | None
     splits: EarlierSplits
 

@@ -11,6 +11,7 @@ from fedcore.core.files import replacing, write_whole
 from fedcore.models import download
 from fedcore.models.foundation.catalogue import image_text_file, weight_files
 from fedcore.spec.experiment import Spec
+from fedcore.spec.shortcuts import PATCH_MODEL
 
 SUMS, HEADING = "SHA256SUMS", "# fedcore's models, format 1"  # sha256sum --check reads it too
 
@@ -59,6 +60,8 @@ def _needed(spec: Spec) -> dict[str, Path]:
             from fedcore.models.imagenet import pretrained
 
             pretrained(model)
+        if spec.seeks_regions:
+            download.model_folder(PATCH_MODEL)
         if spec.concepts:
             weight_files(spec.concepts)
             if spec.concepts.named:

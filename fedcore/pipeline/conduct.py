@@ -22,7 +22,7 @@ from fedcore.analyses.provenance.analysis import ProvenanceAnalysis, UnlearningA
 from fedcore.analyses.provenance.site_scores import answers_to
 from fedcore.analyses.provenance.unlearning import UnlearningResult
 from fedcore.analyses.provenance.workflow import Provenance
-from fedcore.analyses.shortcuts.analysis import RepairAnalysis, ShortcutsAnalysis
+from fedcore.analyses.shortcuts.analysis import ErasureAnalysis, RepairAnalysis, ShortcutsAnalysis
 from fedcore.analyses.shortcuts.repair import Repair
 from fedcore.analyses.shortcuts.workflow import Search
 from fedcore.analyses.site_results import hand_back
@@ -43,7 +43,7 @@ from fedcore.pipeline.results import Results
 from fedcore.protocol.federation import Federation
 from fedcore.spec.experiment import Experiment, Spec, check_can_pool
 
-WORKFLOW = 7  # raise it when the same journal would lead this code to other steps
+WORKFLOW = 8  # raise it when the same journal would lead this code to other steps
 
 # The analyses are checked in this order, and work in it within each stage. One that observes the rounds must come
 # before training. The plug-ins follow.
@@ -55,9 +55,10 @@ BUILT_IN: list[type[Analysis]] = [
     AttributionAnalysis,
     BaselinesAnalysis,
     TrainingAnalysis,
+    ErasureAnalysis,
     ResamplingAnalysis,
-    ShortcutsAnalysis,
     ConceptsAnalysis,
+    ShortcutsAnalysis,
     ProvenanceAnalysis,
 ]
 

@@ -80,6 +80,8 @@ def _outside_the_budget(results: Results) -> Iterator[tuple[str, str]]:
         yield "monitor", texts["monitor"]
     if results.search:
         yield "shortcuts", texts["shortcuts"]
+    if results.search and spec.seeks_regions:
+        yield "patches", texts["patches"]
     if findings:
         images = "Most rest on training images" if is_older else "They rest on validation and test images"
         yield "concepts", texts["concepts"].format(images=images)
@@ -92,7 +94,7 @@ def _outside_the_budget(results: Results) -> Iterator[tuple[str, str]]:
     if results.analyses:
         yield "other", texts["other"].format(analyses=", ".join(results.analyses))
     has_galleries = findings and any(concept.gallery for concept in findings.concepts)
-    has_edits = results.search and any(one.pictures for one in results.search.tested)
+    has_edits = results.search and results.search.has_pictures
     if has_galleries or has_edits or (monitored and monitored.strips):
         yield "thumbnails", texts["thumbnails"]
 

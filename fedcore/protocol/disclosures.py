@@ -14,6 +14,7 @@ from fedcore.core.errors import FedcoreError
 from fedcore.spec.conflicts import needs_of_single_updates
 from fedcore.spec.experiment import Experiment, Spec
 from fedcore.spec.privacy import Consent
+from fedcore.spec.shortcuts import PATCH_MODEL
 
 
 class Disclosure(NamedTuple):
@@ -45,10 +46,17 @@ DISCLOSURES: dict[str, Disclosure] = {
         "Deletion AUC, faithfulness and drift on validation images.",
     ),
     "shortcuts": Disclosure(
-        "Without masks, up to two classes that are more common here than elsewhere, and how this site's colour, "
-        "contrast and sharpness differ from the others'. Counts of the answers that an edit of the images changes",
-        "The classes that are more common at a site, its mean look in validation and test images, and counts of the "
-        "answers that an edit of those changes.",
+        "Without masks, up to four classes that are more common or look different here, and how their colour, contrast "
+        "and sharpness differ. Counts of the answers that an edit of the images changes, and heatmaps' shares in masks",
+        "The classes that are more common or look different at a site, their mean look in validation and test images, "
+        "counts of the answers that an edit of those changes, and the heatmaps' share inside masks.",
+    ),
+    "patches": Disclosure(
+        "Sums of the embeddings of patches, and counts of where each pattern is. Without masks, whether a confirmed "
+        "mark is on its class here. In a repair, sums of the model's features and of their products",
+        "Sums of the embeddings of patches of validation images, counts of where each pattern is, and which sites have "
+        "a confirmed mark. A repair pastes parts of those images in training, and fits the last layer to their sums.",
+        is_revealing=True,
     ),
     "clusters": Disclosure(
         "Sums and counts of the embeddings of parts of images",
@@ -89,7 +97,7 @@ STRICT_CENSUS = DISCLOSURES["census"]._replace(  # with `secureAggregation: true
 EXEMPT = tuple(kind for kind, disclosure in DISCLOSURES.items() if disclosure.is_exempt)
 REVEALING = tuple(kind for kind, disclosure in DISCLOSURES.items() if disclosure.is_revealing)
 # The kinds that an Experiment asks for and a policy can name.
-Work = Literal["train", "evaluate", "monitor", "shortcuts", "clusters", "concepts", "provenance", "other"]
+Work = Literal["train", "evaluate", "monitor", "shortcuts", "patches", "clusters", "concepts", "provenance", "other"]
 CONSENTED_TO: dict[Consent, str] = {"updates": "single updates", "gradients": "gradients on a few examples"}
 QUERY_ABOUT = "fedcore.dev/query-about"  # an annotation: the run is only a query about the run that it names
 
@@ -143,6 +151,8 @@ def asks_of(spec: Spec) -> dict[Work, Ask]:
         asks["monitor"] = Ask(model)
     if spec.shortcuts:
         asks["shortcuts"] = Ask(model)
+    if spec.seeks_regions:
+        asks["patches"] = Ask([*model, PATCH_MODEL])
     if concepts := spec.concepts:
         noise = privacy.noise_multiplier and (privacy.cluster_noise_multiplier or privacy.noise_multiplier)
         asks["clusters"], asks["concepts"] = Ask(concepts.models_used, noise), Ask([*model, *concepts.models_used])
@@ -155,7 +165,7 @@ def asks_of(spec: Spec) -> dict[Work, Ask]:
 
 def reasons_for_single_updates(spec: Spec) -> Iterator[str]:
     """Why an Experiment cannot run without the sites' single updates, whichever sites take part."""
-    if spec.privacy.secure_aggregation is False and (spec.train or spec.concepts):
+    if spec.privacy.secure_aggregation is False and (spec.train or spec.sums_embeddings):
         yield "privacy.secureAggregation is false"
     for field, need in needs_of_single_updates(spec):
         yield f"{field} {need}"

@@ -10,7 +10,7 @@ from fedcore.analyses.attribution.section import heatmap_files
 from fedcore.analyses.concepts.dictionary import FILE as DICTIONARY
 from fedcore.analyses.concepts.dictionary import Dictionary
 from fedcore.analyses.concepts.section import picture_file, with_names_from
-from fedcore.analyses.shortcuts.section import picture_files
+from fedcore.analyses.shortcuts.summary import picture_files, save_regions
 from fedcore.analyses.site_results import HOME, Home
 from fedcore.bus.messages import Plotted
 from fedcore.core.errors import DamagedFileError, InputError, suggestion
@@ -235,6 +235,8 @@ def _write_private_files(results: Results, folder: Path) -> Iterator[Path]:
     for name, content in (contents | {f"{layout.PRIVATE}/{layout.FINGERPRINTS}": fingerprints.encode()}).items():
         write_whole(folder / name, content)
         yield folder / name
+    if results.search and save_regions(results.search, private / layout.REGIONS):
+        yield private / layout.REGIONS
     if results.training and results.training.personal:
         save_personal(results.training.personal, private / layout.PERSONAL)
         yield private / layout.PERSONAL

@@ -15,7 +15,7 @@ TABLES, EVENTS = "tables", "tensorboard/events.out.tfevents.fedcore"
 PRIVATE = section.PRIVATE
 # Below it:
 GALLERIES, HEATMAPS, EDITS = section.GALLERIES, section.HEATMAPS, section.EDITS
-PROVENANCE, PERSONAL = "provenance", "personal.safetensors"
+PROVENANCE, PERSONAL, REGIONS = "provenance", "personal.safetensors", "regions.safetensors"
 SITES, LOGS, SOURCES, WORK = "sites", "logs", "sources.json", ".work"
 DIGESTS, FINGERPRINTS = "digests.json", "fingerprints.json"
 PICTURES_STYLE, REPORT_WITH_PICTURES = "pictures.css", "report-with-pictures.html"

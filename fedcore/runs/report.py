@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedcore.analyses.census import section as census
 from fedcore.analyses.external import PlugIn
-from fedcore.analyses.shortcuts import section as shortcuts
+from fedcore.analyses.shortcuts.summary import candidates_in
 from fedcore.core.files import read_checked_json, write_private, write_whole
 from fedcore.core.text import data_url
 from fedcore.core.values import Json
@@ -34,7 +34,7 @@ class Pictures:
         self.page_class = f"run-{run_digest(summary)[:16]}"  # so that another run's sheet shows nothing
         probes = (summary["monitor"] or {}).get("probes", [])
         groups = [probes, *(one["heatmaps"] for one in probes), *(one["gallery"] for one in summary["concepts"])]
-        groups += [one["pictures"] for one in shortcuts.confirmed(summary)]
+        groups += [one["pictures"] + one["gallery"] for one in candidates_in(summary)]
         self._named = {one["file"] for group in groups for one in group if PICTURE_FILE.fullmatch(one["file"])}
         self._present = set(filter(self._is_present, self._named))
 

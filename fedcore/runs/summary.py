@@ -10,7 +10,7 @@ from fedcore.analyses.confounding.verdict import of_confounding
 from fedcore.analyses.evaluation import summary as evaluation
 from fedcore.analyses.provenance import section as provenance
 from fedcore.analyses.shortcuts.repair_section import of_repair
-from fedcore.analyses.shortcuts.section import of_search
+from fedcore.analyses.shortcuts.summary import of_search
 from fedcore.analyses.site_results import run_warnings
 from fedcore.analyses.training.resampling import Repeat, Resampling
 from fedcore.analyses.training.resampling_section import with_means
@@ -71,6 +71,7 @@ def summarise(results: Results, local: Local | None = None, progress: Json | Non
             "rounds": [of_round(number, record) for number, record in enumerate(training.history.rounds, 1)],
             "bestRound": training.best_round,
             "selectBy": training.history.select_by or "macroF1",
+            **({"adjustedLogits": True} if training.adjusted_logits else {}),
             "startVal": training.history.start and training.history.start.as_written(),
             "stoppedEarly": bool(spec.train and len(training.history.rounds) < spec.train.rounds),
             "test": metrics["test"],
@@ -119,15 +120,15 @@ def fingerprints_of(results: Results) -> dict[str, str]:
 
 
 def _of_shortcuts(results: Results) -> Json:
-    """The concepts that provenance has found to be shortcuts follow the looks."""
-    written, card, train = of_search(results.search), results.model.card, results.experiment.spec.train
-    first = len(results.search.tested) + 1 if results.search else 1
+    """The concepts that provenance has found to be shortcuts follow the search's candidates."""
+    written, card = of_search(results.search), results.model.card
+    first = len(results.search.candidates) + 1 if results.search else 1
     classes = {concept.id: concept.label for concept in results.findings.concepts} if results.findings else {}
     written["shortcuts"] += [
         {"id": f"s{number}", "kind": "region", "class": classes[one.concept], "flips": None, **one.model_dump()}
         for number, one in enumerate(results.provenance.shortcuts if results.provenance else [], first)
     ]
-    is_balanced = bool(train and train.logit_adjustment)
+    is_balanced = bool(results.training and results.training.adjusted_logits)
     return written | {"repair": results.repair and of_repair(results.repair, card, results.census, is_balanced)}
 
 

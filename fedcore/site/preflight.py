@@ -24,6 +24,7 @@ from fedcore.data.manifest import Manifest, Progress
 from fedcore.data.patients import count_patients
 from fedcore.data.scanning import scan
 from fedcore.data.small_groups import without_groups_below
+from fedcore.models.download import model_folder
 from fedcore.models.foundation.catalogue import digests_of
 from fedcore.models.foundation.plugins import is_plugin, release_of
 from fedcore.models.offline_bundle import SUMS, check_digests
@@ -33,9 +34,11 @@ from fedcore.site.budget import Budget
 from fedcore.site.config import SiteFile, SiteSettings
 from fedcore.spec.experiment import Spec
 from fedcore.spec.model import USUAL_SIZE
+from fedcore.spec.shortcuts import PATCH_MODEL
 
 MIN_CHECKED_BYTES = 64 * 2**20  # a run that needs fewer is not checked: on a full disk it waits for space.
 BYTES_PER_SEGMENTED_IMAGE = 2**17  # for its masks and embeddings
+BYTES_OF_PATCHES = 200_000  # for each image
 LOW_DISK_BYTES = 10**9
 NEVER_STARTED = "If it is up to date, none of its coordinators has started yet."
 
@@ -71,8 +74,9 @@ def check_disk(site: SiteSettings, spec: Spec, manifest: Manifest) -> None:
     used = [example for example in manifest.examples if spec.train or example.split != "train"]
     most = spec.concepts.images_per_class * len(manifest.classes()) if spec.concepts else 0
     segmented = min(len(manifest.examples), most)
+    patched = min(len(manifest.examples), spec.shortcuts.images) if spec.shortcuts and spec.seeks_regions else 0
     for folder, needed in [
-        (site.state, len(used) * example_bytes),
+        (site.state, len(used) * example_bytes + patched * BYTES_OF_PATCHES),
         (site.cache, segmented * BYTES_PER_SEGMENTED_IMAGE),
     ]:
         if needed > max(free := free_bytes(folder), MIN_CHECKED_BYTES):
@@ -152,6 +156,10 @@ def _check_installed(work: Work, spec: Spec, loads_weights: bool) -> None:
                 release_of(part, name)
         if loads_weights:
             digests_of(concepts)
+    if work == "patches":
+        check_digests([PATCH_MODEL])
+        if loads_weights:
+            model_folder(PATCH_MODEL)
     if work == "other":
         analyses_of(spec)
 

@@ -85,7 +85,7 @@ def _groups(site: SiteFile, spec: Spec) -> str | None:
 def _seen_by_the_hub(spec: Spec, has_consent: bool) -> str:
     if spec.privacy.secure_aggregation:
         return "Only sums over several sites"
-    if not (spec.train or spec.concepts):
+    if not (spec.train or spec.sums_embeddings):
         return "This site's own counts and scores"
     if has_consent:
         return "This site's own replies, updates included"
@@ -93,7 +93,7 @@ def _seen_by_the_hub(spec: Spec, has_consent: bool) -> str:
 
 
 def _uses_of_updates(spec: Spec) -> str | None:
-    if spec.privacy.secure_aggregation or not (spec.train or spec.concepts):
+    if spec.privacy.secure_aggregation or not (spec.train or spec.sums_embeddings):
         return None
     if reasons := list(reasons_for_single_updates(spec)):
         return f"The site cannot take part without them, as {reasons[0]}"

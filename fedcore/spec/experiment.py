@@ -14,11 +14,12 @@ from fedcore.spec.evaluation import EvaluationSpec
 from fedcore.spec.model import ModelSpec, is_transformer
 from fedcore.spec.privacy import PrivacySpec
 from fedcore.spec.sections import ConflictError, Count, DatasetName, Duration, Name, Section
+from fedcore.spec.shortcuts import ShortcutSpec
 from fedcore.spec.train import TrainSpec
 
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 MAX_PROBED = 10_000
-FINE_TUNING_RATE = 5e-5  # at the default learning rate, a pretrained transformer forgets its pretraining
+FINE_TUNING_RATE, TRANSFORMER_RATE = 1e-4, 5e-5  # at the rate for training from scratch, pretraining is forgotten
 
 
 class ParticipationSpec(Section):
@@ -69,13 +70,6 @@ class ProvenanceSpec(Section):
     """To save time, a concept with a smaller effect than this, either way, is traced only if it could be a shortcut."""
 
 
-class ShortcutSpec(Section):
-    test_images: int = Field(100, ge=1, le=100_000)
-    """On how many of its validation and test images each site tests a candidate. Each takes four forward passes."""
-    max_candidates: int = Field(6, ge=1, le=1000)
-    """How many candidates are tested."""
-
-
 class Spec(Section):
     dataset: DatasetName
     """A name that each site maps to its own files."""
@@ -99,15 +93,30 @@ class Spec(Section):
     `{brightness: {bands: 4}}`."""
     privacy: PrivacySpec = PrivacySpec()
 
+    @property
+    def seeks_regions(self) -> bool:
+        return bool(self.shortcuts and self.shortcuts.regions)
+
+    @property
+    def sums_embeddings(self) -> bool:
+        """Whether the sites send sums of embeddings, which can give away examples as updates can."""
+        return bool(self.concepts) or self.seeks_regions
+
     @field_validator("train")
     @classmethod
-    def _default_learning_rate_for_transformers(cls, train: TrainSpec | None, info: ValidationInfo) -> TrainSpec | None:
+    def _with_defaults_for_fine_tuning(cls, train: TrainSpec | None, info: ValidationInfo) -> TrainSpec | None:
+        """A frozen BatchNorm no longer damps large steps, so it comes only with the lower rate."""
         model = info.data.get("model")
-        if not (train and model and is_transformer(model.name)) or "learning_rate" in train.model_fields_set:
+        if not (train and model and (model.pretrained or model.weights)) or "learning_rate" in train.model_fields_set:
             return train
-        is_fine_tuned = (model.pretrained or model.weights) and not train.freeze_backbone
-        is_adamw = train.optimizer == "adamw"  # SGD would hardly move at that rate
-        return train.model_copy(update={"learning_rate": FINE_TUNING_RATE}) if is_fine_tuned and is_adamw else train
+        if train.freeze_backbone or train.optimizer != "adamw":  # SGD would hardly move at these rates
+            return train
+        if is_transformer(model.name):
+            return train.model_copy(update={"learning_rate": TRANSFORMER_RATE})
+        is_chosen = "freeze_batch_norm" in train.model_fields_set or train.personalize == "batchnorm"
+        if is_chosen and not train.freeze_batch_norm:
+            return train
+        return train.model_copy(update={"learning_rate": FINE_TUNING_RATE, "freeze_batch_norm": True})
 
     @model_validator(mode="after")
     def _check_model(self) -> Self:

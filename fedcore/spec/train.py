@@ -84,7 +84,8 @@ class TrainSpec(Section):
     optimizer: Literal["adamw", "sgd"] = "adamw"
     """`adamw` or `sgd`. It starts afresh in each round."""
     learning_rate: float = Field(1e-3, gt=0)
-    """The sites' learning rate. The default is 5e-5 to fine-tune a vision transformer or an `hf:` model with AdamW."""
+    """The sites' learning rate. To fine-tune with AdamW, the default is 1e-4, or 5e-5 for a vision transformer or an
+    `hf:` model."""
     weight_decay: float = Field(1e-4, ge=0)
     """The optimiser's weight decay."""
     momentum: float = Field(0.9, ge=0, lt=1)
@@ -95,9 +96,9 @@ class TrainSpec(Section):
     """For `focal`: how strongly easy images are played down."""
     class_weights: bool = False
     """Weigh each image by the inverse of its class's frequency at the site."""
-    logit_adjustment: Annotated[bool, IfSet] = False
-    """For [sites whose classes differ](../explanation/federated-training.md#non-iid-data): each trains with its own log
-    class shares added to the logits, and counts by how mixed its classes are."""
+    logit_adjustment: bool | None = None
+    """Each site trains with its own log class shares added to the logits, and counts by how mixed its classes are. By
+    default it is on [where the sites' classes differ](../explanation/federated-training.md#non-iid-data)."""
     label_smoothing: float = Field(0.0, ge=0, lt=1)
     """The share of the target that is spread over all classes."""
     select_by: Annotated[SelectBy | None, IfSet] = None
@@ -110,7 +111,8 @@ class TrainSpec(Section):
     freeze_backbone: bool = False
     """Train only what follows the backbone. Without `augmentation`, each image's features are computed once."""
     freeze_batch_norm: Annotated[bool, IfSet] = False
-    """Keep BatchNorm's statistics as they are in the starting model, and use them in training too."""
+    """Keep BatchNorm's statistics as they are in the starting model, and use them in training too. It is the default
+    for fine-tuning with AdamW at the default learning rate."""
     mixed_precision: bool = True
     """Train in 16 bits on CUDA, and on processors that have bfloat16. Weights and evaluation stay float32."""
     compression: Annotated[Compression | None, IfSet] = None

@@ -81,4 +81,4 @@ def test_init_adjusts_for_sites_whose_classes_differ(tmp_path, cats, is_skewed):
         write_classes(tmp_path / site, {"cat": count, "dog": 40 - count}, 96, seed=count)
     fedcore("init", "--site", "a=a", "--site", "b=b", cwd=tmp_path)
     train = load_experiment(tmp_path / "experiment.yaml").spec.train
-    assert (train.logit_adjustment, train.freeze_batch_norm) == (is_skewed, is_skewed)
+    assert (train.logit_adjustment, train.freeze_batch_norm) == (is_skewed or None, True)

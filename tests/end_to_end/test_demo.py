@@ -6,7 +6,6 @@ import sys
 import sysconfig
 import venv
 from pathlib import Path
-from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -39,13 +38,11 @@ def installed(tmp_path_factory):
     return here / "env/bin"
 
 
-def shows_the_stamp(picture):
-    return (np.abs(np.asarray(Image.open(picture), int) - STAMP_COLOUR).max(axis=2) < 40).mean() > 0.2
+def shows_the_stamp(picture, share=0.2):
+    return (np.abs(np.asarray(Image.open(picture), int) - STAMP_COLOUR).max(axis=2) < 40).mean() > share
 
 
-def test_the_demo_finds_the_stamp_as_a_small_concept_with_a_large_effect_and_names_its_site(
-    nats_server, installed, tmp_path
-):
+def test_the_demo_finds_the_stamp_proves_it_names_its_site_and_repairs_the_model(nats_server, installed, tmp_path):
     done = fedcore("demo", "--out", "run", command=[installed / "fedcore"], cwd=tmp_path)
     run = tmp_path / "run"
     concepts = summary_of(run)["concepts"]
@@ -56,17 +53,14 @@ def test_the_demo_finds_the_stamp_as_a_small_concept_with_a_large_effect_and_nam
     assert stamp["area"] < 0.1
     assert [site for site, images in stamp["support"].items() if images] == ["site-3"]
     (shortcut,) = summary_of(run)["shortcuts"]
-    assert shortcut == {
-        "id": "s1",
-        "kind": "region",
-        "class": "cat",
-        "flips": None,
-        "concept": stamp["id"],
-        "site": "site-3",
-        "p": ANY,
-    }
-    assert summary_of(run)["findings"][0]["kind"] == "shortcut"
-    assert f"site-3 holds {stamp['id']}" in done.stdout
+    assert [shortcut[key] for key in ("id", "kind", "class", "site")] == ["s1", "region", "cat", "site-3"]
+    assert (shortcut["concept"], shortcut["flips"] > 0.5) == (stamp["id"], True)
+    before, after = (run / picture["file"] for picture in shortcut["pictures"][:2])
+    assert (shows_the_stamp(before, 0.02), shows_the_stamp(after, 0.02)) == (False, True)
+    assert [one["kind"] for one in summary_of(run)["findings"] if one["toCheck"]][:1] == ["shortcut"]
+    assert summary_of(run)["monitor"]["probes"]
+    assert [one["outcome"] for one in summary_of(tmp_path / "run-repaired")["repair"]["shortcuts"]] == ["repaired"]
+    assert "The repair has worked" in done.stdout
     assert "synthetic" in done.stderr
     assert "synthetic" in (run / "report.html").read_text()
 

@@ -110,7 +110,7 @@ def test_the_entry_points_name_the_built_in_analyses():
         ({}, [], []),
         ({"monitor": {}, "provenance": {}}, ["Attribution", "Provenance"], ["monitor", "provenance"]),
         ({"evaluation": {"baselines": ["alone"]}}, ["Baselines"], ["monitor"]),  # their faithfulness is measured too
-        ({"shortcuts": {}}, ["Shortcuts"], ["shortcuts"]),
+        ({"shortcuts": {}}, ["Shortcuts"], ["shortcuts", "patches"]),
         ({"concepts": {}}, ["Concepts"], ["clusters", "concepts"]),
     ],
 )

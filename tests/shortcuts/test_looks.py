@@ -1,14 +1,18 @@
 """Looks as edits, how a site nominates its own, and how often the test of flips errs."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy import ndimage
 
 from fedcore.analyses.confounding.statistics import ClassShares, Looks
-from fedcore.analyses.shortcuts.candidates import enriched, look_of
+from fedcore.analyses.edits import LookEditor
+from fedcore.analyses.shortcuts.class_looks import GapSums, gaps_at_a_site, odd_looks
 from fedcore.analyses.shortcuts.intervention import Flips
+from fedcore.analyses.shortcuts.looks import enriched, look_of
 from fedcore.data import appearance
-from fedcore.data.looks import Look, SiteLook, randomised
+from fedcore.data.looks import Look, SiteLook
 from fedcore.protocol.sums import added
 
 PINK = Look(shift=(0.12, -0.04, 0.02), contrast=-0.3, detail=0)
@@ -44,10 +48,15 @@ def test_a_sham_is_as_large_as_its_look_and_has_none_of_it():
         assert (np.linalg.norm(sham.shift), sham.contrast) == (pytest.approx(np.linalg.norm(PINK.shift)), 0.3)
 
 
-def test_after_random_edits_the_look_no_longer_shows_the_site():
-    looks, plain, random = [SiteLook(site="a", label="ill", look=PINK)], textures(400), np.random.default_rng(0)
-    at_a = statistics_of(randomised(np.stack([PINK.applied(image) for image in plain]), looks, "a", random))
-    at_b = statistics_of(randomised(plain, looks, "b", random))
+@pytest.mark.parametrize(("is_of_class", "other"), [(False, ("b", "ill")), (True, ("a", "well"))])
+def test_after_random_edits_the_look_no_longer_shows_the_site_or_the_class(is_of_class, other):
+    def edited(images, name, label):
+        data = SimpleNamespace(manifest=SimpleNamespace(task="multiclass"))
+        editor = LookEditor(cue, SimpleNamespace(name=name, data=data, random=random))
+        return statistics_of(editor.randomised(image, SimpleNamespace(label=label)) for image in images)
+
+    cue, random = SiteLook(site="a", label="ill", look=PINK, is_of_class=is_of_class), np.random.default_rng(0)
+    at_a, at_b = edited(map(PINK.applied, textures(400)), "a", "ill"), edited(textures(400), *other)
     redness = appearance.OF_IMAGES.index("redness")
     quartiles = [np.quantile(found[:, redness], [0.25, 0.5, 0.75]) for found in (at_a, at_b)]
     assert quartiles[0] == pytest.approx(quartiles[1], abs=0.03)  # the look itself is 0.16
@@ -68,6 +77,21 @@ def test_a_look_is_measured_within_a_class_so_that_the_classes_own_colour_is_not
     assert red_less_green(site(30, 70, 0.1), site(90, 0, 0)) == (0.1, True)  # from the class that they share
     assert red_less_green(site(0, 90, 0.1), site(90, 0, 0)) == (0.4, False)
     assert look_of(site(0, 5, 0.1), site(90, 0, 0), label=1) is None
+
+
+@pytest.mark.parametrize("tinted", [[], [2], [0, 3]])
+def test_a_tint_on_one_class_is_named_at_its_sites_whatever_the_cameras_and_the_classes_own_colours(tinted):
+    random, redness, exact = np.random.default_rng(0), np.eye(7)[appearance.OF_IMAGES.index("redness")], []
+    for _ in range(40):
+        cameras, classes = random.normal(0, 0.05, 4), random.normal(0, 0.02, 3)
+        reds = cameras[:, None] + classes + 0.15 * np.outer(np.isin(range(4), tinted), [0, 1, 0])
+        gaps = [gaps_at_a_site([random.normal(0.5, 0.04, (40, 7)) + red * redness for red in own], 3) for own in reds]
+        total = added(GapSums.of({}, 3), (GapSums.of(own, 3) for own in gaps))
+        looks = [(site, look) for site, own in enumerate(gaps) for at, look, _ in odd_looks(own, total) if at == 1]
+        # With two against two, a plain site may offer the opposite look, which is for the intervention to clear.
+        named = [site for site, look in looks if len(tinted) < 2 or look.shift[0] > look.shift[1]]
+        exact.append(named == tinted)
+    assert np.mean(exact) >= 0.95
 
 
 def test_sites_with_one_case_mix_seldom_nominate_anything():

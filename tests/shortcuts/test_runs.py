@@ -16,7 +16,7 @@ from tests.harness import asynchronous, experiment_of, federation
 from tests.privacy.hubs import deployed, masked, unmasked
 from tests.sites import model_of, site_at, train_task
 
-AUDIT = {"model": {"name": "small_cnn", "weights": "pooled.safetensors"}, "shortcuts": {}}
+AUDIT = {"model": {"name": "small_cnn", "weights": "pooled.safetensors"}, "shortcuts": {"regions": False}}
 PINK, PLAIN = (40, -10, 0), (0, 0, 0)
 CONFOUNDED = {"a": (0.3, PLAIN), "b": (0.3, PLAIN), "c": (0.95, PINK)}  # each clinic's share of ill patients, and tint
 
@@ -110,24 +110,24 @@ def test_it_works_under_secure_aggregation_and_a_repair_that_fails_says_so(nats_
     experiment = experiment.model_copy(update={"spec": experiment.spec.model_copy(update={"train": idle})})
     repaired, _ = run_at_a_hub(nats_server, tmp_path / "second", data, experiment, upload)
     (failure,) = (one for one in repaired["findings"] if one["kind"] == "repair" and one["toCheck"])
-    assert failure["text"].startswith("The repair has failed: c's look")
+    assert failure["text"].startswith("The repair has failed: the look of c's images")
 
 
 @pytest.mark.parametrize(
-    ("clinics", "why"),
+    "clinics",
     [
-        ({"a": (0.5, PLAIN), "b": (0.5, PLAIN), "c": (0.5, PINK)}, None),
-        ({"a": (0.3, PLAIN), "b": (0.3, PLAIN), "c": (0.95, PLAIN)}, "alike"),
+        {"a": (0.5, PLAIN), "b": (0.5, PLAIN), "c": (0.5, PINK)},
+        {"a": (0.3, PLAIN), "b": (0.3, PLAIN), "c": (0.95, PLAIN)},
     ],
     ids=["a camera alone", "a case mix alone"],
 )
-def test_clean_sites_have_no_shortcut(nats_server, tmp_path, pooled, clinics, why):
+def test_clean_sites_have_no_shortcut(nats_server, tmp_path, pooled, clinics):
     experiment = experiment_of(**AUDIT, participation={"sites": 3})
     summary, _ = run_at_a_hub(
         nats_server, tmp_path, write_clinics(tmp_path / "data", clinics), experiment, upload_of(pooled)
     )
     assert summary["shortcuts"] == summary["reliedOn"] == []
-    assert summary["shortcutSearch"] == {"others": [], "untried": 0, "whyNone": why}
+    assert summary["shortcutSearch"]["others"] == []
 
 
 def test_a_look_that_cannot_be_told_from_its_class_is_only_relied_on(nats_server, tmp_path, pooled):

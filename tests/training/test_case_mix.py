@@ -6,12 +6,15 @@ import torch
 from pydantic import ValidationError
 from scipy.special import softmax
 
+from fedcore.analyses.training.case_mix import are_skewed
 from fedcore.analyses.training.history import next_settings
 from fedcore.analyses.training.local_trainer import batch_loss
 from fedcore.analyses.training.update import averaged
 from fedcore.models.networks import network_of
+from fedcore.pipeline.conduct import conduct
 from fedcore.spec.train import TrainSpec
-from tests.harness import experiment_of
+from tests.harness import asynchronous, experiment_of, federation
+from tests.pictures import write_classes
 from tests.sites import model_of, site_with, train_task
 
 
@@ -57,3 +60,47 @@ def test_frozen_batchnorm_keeps_its_statistics_and_trains_its_scales(tmp_path):
 def test_settings_that_would_undo_them_are_refused(train, privacy, words):
     with pytest.raises(ValidationError, match=words):
         experiment_of(train=train, privacy=privacy)
+
+
+@pytest.mark.parametrize(
+    ("model", "train", "rate", "is_frozen"),
+    [
+        ("resnet18", {}, 1e-4, True),
+        ("resnet18", {"learningRate": 3e-4}, 3e-4, False),
+        ("resnet18", {"freezeBatchNorm": False}, 1e-3, False),
+        ("resnet18", {"personalize": "batchnorm"}, 1e-3, False),
+        ("resnet18", {"freezeBackbone": True}, 1e-3, False),
+        ("small_cnn", {}, 1e-3, False),
+    ],
+)
+def test_fine_tuning_freezes_batchnorm_only_together_with_its_lower_rate(model, train, rate, is_frozen):
+    experiment = experiment_of(model={"name": model}, train=train)
+    for own in (experiment, type(experiment).model_validate_json(experiment.as_json())):
+        assert (own.spec.train.learning_rate, own.spec.train.freeze_batch_norm) == (rate, is_frozen)
+
+
+def test_sites_that_draw_from_one_population_are_seldom_called_skewed():
+    random = np.random.default_rng(0)
+    drawn = [random.multinomial(size, [0.6, 0.3, 0.08, 0.02], 4) for size in (20, 100, 500) for _ in range(200)]
+    assert np.mean([are_skewed(counts, counts.sum(axis=0)).any() for counts in drawn]) <= 0.05
+    with_a_class_at_one = np.array([[90, 90, 40], [100, 100, 0], [100, 100, 0]])
+    assert are_skewed(with_a_class_at_one, with_a_class_at_one.sum(axis=0)).tolist() == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("cats", "spec", "is_adjusted"),
+    [
+        ((36, 4), {}, True),
+        ((36, 4), {"privacy": {"secureAggregation": True}}, True),
+        ((22, 17), {"privacy": {"secureAggregation": True}}, False),
+        ((36, 4), {"train": {"rounds": 1, "logitAdjustment": False}}, False),
+    ],
+)
+@asynchronous(seconds=120)
+async def test_logits_are_adjusted_by_default_where_the_classes_differ(nats_server, tmp_path, cats, spec, is_adjusted):
+    data = {f"site-{n}": write_classes(tmp_path / str(n), {"cat": n, "dog": 40 - n}, seed=n) for n in cats}
+    usual = {"model": {"name": "small_cnn"}, "participation": {"sites": 2}, "train": {"rounds": 1}}
+    experiment = experiment_of(**usual | spec)
+    async with federation(nats_server, tmp_path, data) as bed:
+        results = await conduct(bed.coordinator(experiment.spec), experiment)
+    assert results.training.adjusted_logits is is_adjusted

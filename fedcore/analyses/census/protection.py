@@ -17,17 +17,17 @@ async def protected(fed: Federation, census: Census, spec: Spec, is_undo: bool) 
     """The census with the run's protection, and without the sites whose consent it needs and does not have."""
     if spec.privacy.secure_aggregation:
         return census.model_copy(update={"protection": Protection.asked_by(spec)})
-    for_concepts = next(_reasons_for_unmasked_concepts(census, spec), None)
+    for_embeddings = next(_reasons_for_unmasked_embeddings(census, spec), None)
     for_training = next(_reasons_for_unmasked_updates(census, spec, is_undo), None)
-    if for_concepts:
-        census = await _with_consent(fed.among(census.sites), census, for_concepts)
+    if for_embeddings:
+        census = await _with_consent(fed.among(census.sites), census, for_embeddings)
     elif for_training:
         census = await _with_consent(fed.among(census.sites_with("train")), census, for_training)
 
-    masks_totals = not (for_concepts or _is_unmasked(census, spec))
+    masks_totals = not (for_embeddings or _is_unmasked(census, spec))
     keeps_ledger = bool(spec.provenance) and not census.without_consent("updates", census.sites_with("train"))
     masks_updates = masks_totals and not (for_training or keeps_ledger)
-    needs_consent = bool((spec.train and not masks_updates) or (spec.concepts and not masks_totals))
+    needs_consent = bool((spec.train and not masks_updates) or (spec.sums_embeddings and not masks_totals))
     protection = Protection(masks_totals=masks_totals, masks_updates=masks_updates, needs_consent=needs_consent)
     return census.model_copy(update={"protection": protection})
 
@@ -60,19 +60,19 @@ def _reasons_for_unmasked_updates(census: Census, spec: Spec, is_undo: bool) -> 
         yield f"The run needs them, as too few sites train in a round for a secure sum. Or submit it with {advice}."
 
 
-def _reasons_for_unmasked_concepts(census: Census, spec: Spec) -> Iterator[str]:
-    """Why the sums of clusters and CAVs cannot be masked. Unmasked, they count as single updates."""
-    if spec.concepts is None:
+def _reasons_for_unmasked_embeddings(census: Census, spec: Spec) -> Iterator[str]:
+    """Why the sums of clusters, CAVs and patches cannot be masked. Unmasked, they count as single updates."""
+    if not spec.sums_embeddings:
         return
-    sites = list(census.sites)
-    allowing = min(_count_allowing(census, sites, work) for work in ("clusters", "concepts"))
+    sites, subject = list(census.sites), "Concepts" if spec.concepts else "Shortcuts"
+    allowing = min(_count_allowing(census, sites, work) for work in ("clusters", "concepts", "patches"))
     if spec.privacy.secure_aggregation is False:
         yield "The run needs them, as privacy.secureAggregation is false. Or submit it without that setting."
     if len(sites) > MAX_SECAGG_SITES:
         advice = "Or submit it with some sites under participation.exclude."
-        yield f"Concepts need them, as a secure sum takes up to {MAX_SECAGG_SITES} sites. {advice}"
+        yield f"{subject} need them, as a secure sum takes up to {MAX_SECAGG_SITES} sites. {advice}"
     if allowing < spec.privacy.threshold_among(len(sites)):
-        yield "Concepts need them, as too few sites take part for a secure sum. Or submit the run with more sites."
+        yield f"{subject} need them, as too few sites take part for a secure sum. Or submit the run with more sites."
 
 
 def _count_allowing(census: Census, sites: list[str], work: str) -> int:

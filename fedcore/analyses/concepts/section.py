@@ -164,7 +164,8 @@ def _anchors(run: Json) -> dict[str, str]:
 
 def _findings(run: Json) -> Iterator[Finding]:
     told, anchors = {shortcut["concept"] for shortcut in run["shortcuts"]}, _anchors(run)
-    for concept in [one for one in small_but_decisive(run["concepts"]) if one["id"] not in told][:1]:
+    are_tested = (run.get("shortcutSearch") or {}).get("regions")  # and so need no warning by their size alone
+    for concept in [one for one in small_but_decisive(run["concepts"]) if not (are_tested or one["id"] in told)][:1]:
         told.add(concept["id"])
         sentence = (
             f"For {subject_of(run, concept['class'])}, the model leans on {described(concept)}, though that covers only"

@@ -90,7 +90,8 @@ def suspicion(suspect: Json, is_traced: bool) -> str:
 
 
 def concept_shortcuts(run: Json) -> list[Json]:
-    return [shortcut for shortcut in run["shortcuts"] if shortcut["concept"]]
+    """Those that rest on the counts alone. A run that looks for regions has none, as it tests its concepts."""
+    return [shortcut for shortcut in run["shortcuts"] if "verdict" not in shortcut]
 
 
 def _how_rare(support: dict[str, int], site: str) -> str:
@@ -136,6 +137,7 @@ SECTION = ReportSection(
     findings_position=10,
     findings=_findings,
     tables=_tables,
+    variables=lambda run, _: {"concept_shortcuts": concept_shortcuts(run)},
     links=lambda run: {"provenance": "Sites"} if run["provenance"] else {},
 )
 UNDO = ReportSection("analyses/provenance/undo.html.jinja", position=20, findings_position=40, findings=_undo_findings)

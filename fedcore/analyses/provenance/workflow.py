@@ -52,7 +52,7 @@ async def trace_run(
         rounds=rounds,
         inquiry=inquiry,
         taught=taught,
-        shortcuts=shortcuts,
+        shortcuts=[] if spec.seeks_regions else shortcuts,  # that search tests the concepts by intervention
         kept_at=KeptAt(run=fed.run_id, sites=kept_at) if kept_at else None,
         not_traced=not_traced,
     )

@@ -1,17 +1,17 @@
-"""The test of a candidate: does a site's look, given to held-out images, change more answers than a sham does?"""
+"""The test of a candidate: does its cue, given to held-out images, change more answers than a sham does?"""
 
-from collections.abc import Iterator, Sequence
-from typing import Annotated, ClassVar, Literal, Self
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 import numpy as np
-from PIL import Image
-from pydantic import Field
 
+from fedcore.analyses.edits import Cues, Editor
 from fedcore.analyses.evaluation.intervals import Estimate, symmetric, variance_by_patient
-from fedcore.core.values import Array, Jpeg, Value
-from fedcore.data.looks import SiteLook
+from fedcore.core.values import Array, Value
 from fedcore.data.manifest import Example
-from fedcore.data.readers.images import jpeg
+from fedcore.data.patients import patient_numbers
 from fedcore.models.classifier import Classifier
 from fedcore.models.predicting import problem_of
 from fedcore.problems.cases import ClassCases
@@ -20,12 +20,15 @@ from fedcore.protocol.site import Site
 from fedcore.protocol.sums import Bounds
 from fedcore.protocol.tasks import R, Task, task
 
+if TYPE_CHECKING:
+    from fedcore.models.networks import Network
+
 NOTABLE_FLIPS = 0.1
-MAX_HIDDEN = 0.2  # of the answers. If a look and its shams all change more, the model is too brittle for the test.
+MAX_HIDDEN = 0.2  # of the answers. If a cue and its shams all change more, the model is too brittle for the test.
 ALPHA = 0.01  # over all of a run's candidates
 MIN_PATIENTS = 10
 SHAMS = 2
-SHOWN_SIDE, SEARCHED = 160, 32  # a picture's pixels, and the images among which the clearest flip is sought
+MAX_TRIALS_KEPT = 8  # for the cues of one class to share
 Verdict = Literal["found", "not found", "untested"]
 
 
@@ -40,6 +43,10 @@ class Flips(Value):
     def of(cls, edited: np.ndarray, by_shams: np.ndarray, patients: np.ndarray) -> Self:
         net = moments_of_ratio(SHAMS * edited - by_shams, np.full(len(edited), SHAMS), patients)
         return cls(edited=edited.sum(), by_shams=by_shams.sum(), net=net)
+
+    @classmethod
+    def none(cls) -> Self:
+        return cls.of(*np.zeros((3, 0), np.int64))
 
     @property
     def moments(self) -> Moments:
@@ -78,91 +85,74 @@ class Flips(Value):
         return max(variance_by_patient(self.moments), 1 / self.moments.patients**2)
 
 
-class Intervention(Task[R]):
-    """Edits the validation and test images that lack a candidate's class, at a site that lacks its look."""
+@dataclass(frozen=True)
+class Trial:
+    """Held-out images that lack a class, and that the model rightly does not give it."""
 
-    model: Classifier
-    candidate: SiteLook
-    images: int  # at most
+    network: "Network"
+    label: int
+    examples: list[Example]
+    images: np.ndarray
+    probabilities: np.ndarray  # of that class
 
-    @property
-    def label(self) -> int:
-        return self.model.card.classes.index(self.candidate.label)
-
-    def _negatives(self, site: Site) -> list[Example]:
-        card = self.model.card
+    @classmethod
+    def of(cls, network: "Network", site: Site, label: int, limit: int) -> Self | None:
+        """None if the site has too few for its policy."""
+        card = network.card
         examples = site.data.examples("val", "test", classes=card.classes)
         is_positive, _ = problem_of(card).unanswered(examples, card.classes).against_rest()
-        return site.sample([examples[row] for row in np.flatnonzero(~is_positive[:, self.label])], self.images)
+        if not (examples := site.sample([examples[row] for row in np.flatnonzero(~is_positive[:, label])], limit)):
+            return None
+        images = np.stack([site.data.prepared(one, card.framing) for one in examples])
+        is_called, probabilities = cls(network, label, examples, images, np.empty(0)).answers(images)
+        if not site.has_enough_patients(right := [examples[row] for row in np.flatnonzero(~is_called)]):
+            return None
+        return cls(network, label, right, images[~is_called], probabilities[~is_called])
 
-    def _cases(self, logits: np.ndarray, examples: Sequence[Example]) -> ClassCases:
-        cases = problem_of(self.model.card).cases(logits, examples, self.model.card.classes)
+    def answers(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For a version of each image: whether the model gives it the class, and with what probability."""
+        card = self.network.card
+        cases = problem_of(card).cases(self.network.logits(images)[:, card.outputs], self.examples, card.classes)
         assert isinstance(cases, ClassCases)
-        return cases
+        return cases.is_called[:, self.label], cases.probabilities[:, self.label]
 
-    def _answers(self, site: Site, examples: Sequence[Example], with_shams: bool) -> list[ClassCases]:
-        """The model's answers for the images as they are, with the look, and with each sham."""
+    def flips(self, editor: Editor) -> Flips:
+        versions = zip(*map(editor.versions, self.images, np.roll(self.images, 1, axis=0)), strict=True)
+        edited, *shams = (self.answers(np.stack(images))[0] for images in versions)
+        return Flips.of(1 * edited, np.sum(shams, axis=0), np.array(patient_numbers(self.examples)))
+
+
+class Intervention(Task[R]):
+    """Edits validation and test images that lack each cue's class."""
+
+    model: Classifier
+    cues: Cues
+    images: int  # at most
+
+    def trials(self, site: Site, limit: int) -> Iterator[tuple[Trial | None, Editor]]:
+        """For each cue, its trial, unless the site cannot test it."""
         from fedcore.models.networks import network_of
 
-        card, network, look = self.model.card, network_of(self.model), self.candidate.look
-        edits = [look, *(look.shams() if with_shams else ())]
+        card, network, editors = self.model.card, network_of(self.model), self.cues.editors(site, self.model.card)
+        trial_for = lru_cache(MAX_TRIALS_KEPT)(partial(Trial.of, network, site, limit=min(limit, self.images)))
+        for done, (cue, editor) in enumerate(zip(self.cues.each, editors, strict=True)):
+            site.progress(done, len(editors))
+            yield trial_for(card.classes.index(cue.label)) if editor.can_test else None, editor
 
-        def batches() -> Iterator[list[np.ndarray]]:
-            for start in range(0, len(examples), network.batch_size):
-                site.progress(start, len(examples))
-                plain = [site.data.prepared(one, card.framing) for one in examples[start : start + network.batch_size]]
-                versions = [plain, *([edit.applied(image) for image in plain] for edit in edits)]
-                yield [network.logits(np.stack(images))[:, card.outputs] for images in versions]
 
-        return [self._cases(np.concatenate(parts), examples) for parts in zip(*batches(), strict=True)]
+class FlipCounts(Value):
+    each: list[Flips]
 
 
 @task("CountFlips")
-class CountFlips(Intervention[Flips]):
-    """Counts of the answers that the look and its shams change leave, with their squares by patient."""
+class CountFlips(Intervention[FlipCounts]):
+    """Counts of the answers that each cue and its shams change leave, with their squares by patient."""
 
     work: ClassVar[str] = "shortcuts"
 
-    def run(self, site: Site) -> Flips:
-        if site.name == self.candidate.site or not (examples := self._negatives(site)):
-            return self.zero()
-        answers = self._answers(site, examples, with_shams=True)
-        before, edited, *shams = (cases.is_called[:, self.label] for cases in answers)
-        if not site.has_enough_patients(examples[row] for row in np.flatnonzero(~before)):
-            return self.zero()
-        return Flips.of(1 * edited[~before], np.sum(shams, axis=0)[~before], answers[0].patients[~before])
+    def run(self, site: Site) -> FlipCounts:
+        trials = self.trials(site, self.images)
+        return FlipCounts(each=[trial.flips(editor) if trial else Flips.none() for trial, editor in trials])
 
-    def zero(self) -> Flips:
-        return Flips.of(*np.zeros((3, 0), np.int64))
-
-
-class Answered(Value):
-    picture: Jpeg
-    probability: float = Field(ge=0, le=1)  # of the candidate's class
-
-
-class Pairs(Value):
-    found: list[tuple[Answered, Answered]] = Field(max_length=1)  # before and after
-
-
-@task("ShowFlip")
-class ShowFlip(Intervention[Pairs]):
-    """An image whose answer the look changes leaves, before and after the edit, where the site's policy allows it."""
-
-    work: ClassVar[str] = "thumbnails"
-    allow_unmasked: ClassVar[bool] = True
-
-    def run(self, site: Site) -> Pairs:
-        if not (examples := self._negatives(site)[:SEARCHED]):
-            return Pairs(found=[])
-        answers = self._answers(site, examples, with_shams=False)
-        before, after = (cases.probabilities[:, self.label] for cases in answers)
-        flips = answers[1].is_called[:, self.label] & ~answers[0].is_called[:, self.label]
-        if not flips[row := int(np.where(flips, after - before, -1).argmax())]:
-            return Pairs(found=[])
-        image = site.data.prepared(examples[row], self.model.card.framing)
-        plain, edited = (
-            Answered(picture=jpeg(Image.fromarray(pixels).resize((SHOWN_SIDE, SHOWN_SIDE))), probability=scores[row])
-            for pixels, scores in ((image, before), (self.candidate.look.applied(image), after))
-        )
-        return Pairs(found=[(plain, edited)])
+    def zero(self) -> FlipCounts:
+        return FlipCounts(each=[Flips.none()] * len(self.cues.each))

@@ -1,6 +1,6 @@
-"""Repair: the model is measured, trains on with the shortcuts' looks given to images at random, and is measured again.
+"""Repair: the model is measured, trains on with the cues given to images at random, and is measured again.
 
-The training itself is an ordinary one, which finds the looks in the run's upload.
+The training itself is an ordinary one, which finds the cues in the run's upload. `erasure` follows it.
 """
 
 from fedcore.analyses.base import RunContext
@@ -8,9 +8,9 @@ from fedcore.analyses.confounding.verdict import Confounding
 from fedcore.analyses.confounding.workflow import check_confounding
 from fedcore.analyses.evaluation.workflow import EvaluationResult, evaluate_splits
 from fedcore.analyses.shortcuts.intervention import Flips
-from fedcore.analyses.shortcuts.workflow import count_flips
+from fedcore.analyses.shortcuts.workflow import count_flips, searchers
 from fedcore.core.values import Value
-from fedcore.data.looks import SiteLook
+from fedcore.models.classifier import Cue
 from fedcore.protocol.federation import Federation
 
 
@@ -24,7 +24,7 @@ class Before(Value):
 
 class Repair(Value):
     run: str  # the earlier one's name
-    shortcuts: dict[str, SiteLook]
+    shortcuts: dict[str, Cue]
     before: Before
     flips: dict[str, Flips]  # after it
 
@@ -39,11 +39,7 @@ async def measure_before(fed: Federation, context: RunContext) -> Before:
 
 
 async def flips_of_each(fed: Federation, context: RunContext) -> dict[str, Flips]:
-    repairing, spec = context.repairing, context.spec.shortcuts
-    assert repairing
-    assert spec
-    fed = fed.among(context.census.sites_with("train", "test"))
-    return {
-        name: await count_flips(fed, f"flips-{number}", context.model, candidate, spec)
-        for number, (name, candidate) in enumerate(repairing.shortcuts.items(), 1)
-    }
+    assert context.repairing
+    cues = context.repairing.shortcuts
+    counted = await count_flips(searchers(fed, context), context.model, list(cues.values()), context.spec)
+    return dict(zip(cues, counted, strict=True))

@@ -7,7 +7,8 @@ from fedcore.analyses.confounding.verdict import of_confounding
 from fedcore.analyses.evaluation.summary import of_result
 from fedcore.analyses.shortcuts.intervention import MAX_HIDDEN, NOTABLE_FLIPS, Flips
 from fedcore.analyses.shortcuts.repair import Repair
-from fedcore.analyses.shortcuts.section import of_flips
+from fedcore.analyses.shortcuts.section import name_of
+from fedcore.analyses.shortcuts.summary import of_cue, of_flips
 from fedcore.core.values import Json
 from fedcore.models.classifier import ModelConfig
 from fedcore.report.figures import FIGURES, leading_figures
@@ -16,19 +17,20 @@ from fedcore.report.section import Finding, ReportSection
 MAX_LEFT = 0.25  # of a shortcut's flips, for a repair to have worked
 NOTABLE_COST = 0.02  # of the AUROC within a site
 OUTCOMES = {
-    "repaired": "The repair has worked: {look} changed {before} of the right answers, and now changes {after}.",
-    "failed": "The repair has failed: {look} changed {before} of the right answers, and still changes {after}. "
+    "repaired": "The repair has worked: {cue} changed {before} of the right answers, and now changes {after}.",
+    "failed": "The repair has failed: {cue} changed {before} of the right answers, and still changes {after}. "
     "Give it more --rounds.",
-    "untested": "Too few images could be tested to say whether the repair has worked for {look}.",
+    "unconfirmed": "Adding {cue} changed only {before} of the right answers, and now changes {after}. That test cannot "
+    "judge its repair, so test the model on data where the cue does not go with the class.",
+    "untested": "Too few images could be tested to say whether the repair has worked for {cue}.",
 }
 
 
 def of_repair(repair: Repair, card: ModelConfig, census: Census, is_balanced: bool) -> Json:
     test, confounding = repair.before.test, repair.before.confounding
     shortcuts = [
-        {"id": name, "site": candidate.site, "class": candidate.label}
-        | _of_change(repair.before.flips[name], repair.flips[name])
-        for name, candidate in repair.shortcuts.items()
+        {"id": name, "site": None, **of_cue(cue)} | _of_change(repair.before.flips[name], repair.flips[name])
+        for name, cue in repair.shortcuts.items()
     ]
     before = {
         "test": test and of_result(test, card.classes),
@@ -42,7 +44,8 @@ def _of_change(before: Flips, after: Flips) -> Json:
     outcome = "untested"
     if was["flips"] is not None and now["flips"] is not None:
         is_gone = now["flips"] <= min(MAX_LEFT * was["flips"], NOTABLE_FLIPS) and now["edited"] < MAX_HIDDEN
-        outcome = "repaired" if is_gone else "failed"
+        is_faint = max(was["flips"], now["flips"]) < NOTABLE_FLIPS
+        outcome = "unconfirmed" if is_faint else "repaired" if is_gone else "failed"
     intervals = {name: own["intervals"].get("flips") for name, own in (("flipsBefore", was), ("flipsAfter", now))}
     shares = {"flipsBefore": was["flips"], "flipsAfter": now["flips"], "editedBefore": was["edited"]}
     return shares | {"editedAfter": now["edited"], "intervals": intervals, "outcome": outcome}
@@ -53,8 +56,10 @@ def findings(run: Json) -> Iterator[Finding]:
         return
     for one in repair["shortcuts"]:
         before, after = (format(one[name] or 0, ".0%") for name in ("editedBefore", "editedAfter"))
-        sentence = OUTCOMES[one["outcome"]].format(look=f"{one['site']}'s look", before=before, after=after)
-        yield Finding(sentence, "repair", one["outcome"] != "repaired", sites=[one["site"]])
+        sentence = OUTCOMES[one["outcome"]].format(cue=name_of(one), before=before, after=after)
+        yield Finding(
+            sentence, "repair", one["outcome"] in ("failed", "untested"), sites=[one["site"]] if one["site"] else []
+        )
     was, now = ((own["confounding"] or {}).get("withinSite", {}).get("auroc") for own in (repair["before"], run))
     if was is not None and now is not None:
         sentence = f"With the repair, the AUROC within a site went from {was:.3f} to {now:.3f}."

@@ -1,65 +1,125 @@
-"""The search for shortcuts at the hub: it gathers the sites' candidates, tests each, and fetches pictures."""
+"""The search for shortcuts at the hub: it gathers candidates, tests the most suspect, and fetches pictures."""
 
-from typing import Literal
-
-from pydantic import Field
-
+from fedcore.analyses.base import RunContext
+from fedcore.analyses.concepts.findings import Findings
 from fedcore.analyses.confounding.verdict import Confounding
-from fedcore.analyses.shortcuts.candidates import NominateLooks
-from fedcore.analyses.shortcuts.intervention import Answered, CountFlips, Flips, ShowFlip
+from fedcore.analyses.edits import Cues
+from fedcore.analyses.patches import Sampling
+from fedcore.analyses.shortcuts.candidate import Candidate
+from fedcore.analyses.shortcuts.heatmap_share import HeatmapShare, MeasureHeatmapShare
+from fedcore.analyses.shortcuts.intervention import CountFlips, Flips
+from fedcore.analyses.shortcuts.looks import look_candidates
+from fedcore.analyses.shortcuts.pictures import ShowFlips, ShowRegions
+from fedcore.analyses.shortcuts.presence import OwnUpToMarks
+from fedcore.analyses.shortcuts.regions import region_candidates
 from fedcore.core.values import Value
-from fedcore.data.looks import SiteLook
-from fedcore.models.classifier import Classifier
+from fedcore.models.classifier import Classifier, Cue
 from fedcore.protocol.federation import Federation
-from fedcore.spec.experiment import ShortcutSpec
+from fedcore.spec.experiment import MonitorSpec, Spec
 
-MAX_SITES_SHOWN = 3
-
-
-class Tested(Value):
-    candidate: SiteLook
-    is_controlled: bool  # if not, nothing shows that the look is not the class's own
-    flips: Flips
-    pictures: dict[str, tuple[Answered, Answered]] = Field(default_factory=dict)  # by the site that they are from
+MAX_SITES_ASKED, MAX_SITES_SHOWN = 8, 2  # for pictures
 
 
 class Search(Value):
-    tested: list[Tested] = Field(default_factory=list)
-    untried: int = 0  # candidates beyond the Experiment's limit
-    why_none: Literal["one site", "alike"] | None = None  # if no site was asked for candidates
+    candidates: list[Candidate]
+    has_sought_regions: bool
+    untried: int  # looks beyond the Experiment's limit
+    heatmap_share: HeatmapShare
+
+    @property
+    def tested(self) -> int:
+        return sum(one.flips is not None for one in self.candidates)
+
+    @property
+    def has_pictures(self) -> bool:
+        return any(one.pictures or one.gallery for one in self.candidates)
 
 
-async def search(fed: Federation, model: Classifier, confounding: Confounding | None, spec: ShortcutSpec) -> Search:
-    if not confounding or confounding.looks == "alike":
-        return Search(why_none="alike" if confounding else "one site")
-    fed, classes = fed.among(confounding.sites), model.card.classes
+async def search(fed: Federation, context: RunContext) -> Search:
+    model, spec, fed = context.model, context.spec, searchers(fed, context)
+    assert spec.shortcuts
+    limit, confounding = spec.shortcuts.max_candidates, context.get(Confounding)
     fed.announce("Looking for shortcuts")
-    nominate = NominateLooks(card=model.card, described=confounding.described, pooled=confounding.mix)
-    replies = await fed.collect("candidates", nominate)
-    nominated = [
-        (site, one) for site, reply in sorted(replies.items()) for one in reply.found if one.label < len(classes)
+    looks = await look_candidates(fed, model.card, confounding) if confounding else []
+    regions = []
+    if spec.shortcuts.regions:
+        regions = await region_candidates(fed.within("regions"), model, context.get(Findings), spec)
+        regions = await _with_galleries(fed, model, Sampling.of(spec), regions)
+
+    fed.announce("Testing shortcuts")
+    chosen = [*looks[:limit], *regions[:limit]]
+    counted = await count_flips(fed, model, [one.cue for one in chosen], spec)
+    tested = [one.model_copy(update={"flips": flips}) for one, flips in zip(chosen, counted, strict=True)]
+    is_found = [flips.verdict(len(chosen)) == "found" for flips in counted]
+    confirmed = await _with_sites(fed, model, spec, [one for one, found in zip(tested, is_found, strict=True) if found])
+    confirmed = await _with_pictures(fed, model, spec, confirmed)
+    others = [one for one, found in zip(tested, is_found, strict=True) if not found]
+
+    measure = MeasureHeatmapShare(model=model, monitor=spec.monitor or MonitorSpec(), images=spec.shortcuts.test_images)
+    share = await fed.sum("heatmaps", measure)
+    return Search(
+        candidates=[*confirmed, *others, *regions[limit:]],
+        has_sought_regions=spec.seeks_regions,
+        untried=len(looks[limit:]),
+        heatmap_share=share,
+    )
+
+
+def searchers(fed: Federation, context: RunContext) -> Federation:
+    """The sites that train or test, and whose policy allows the search."""
+    census = context.census
+    allowing = (site for site, own in census.sites.items() if not any(map(own.declines, ("shortcuts", "patches"))))
+    return fed.among(set(allowing) & set(census.sites_with("train", "test")))
+
+
+async def count_flips(fed: Federation, model: Classifier, cues: list[Cue], spec: Spec) -> list[Flips]:
+    """A site that cannot test a cue is asked too, and adds nothing, so that the secure sum has all the run's sites."""
+    assert spec.shortcuts
+    task = CountFlips(model=model, cues=Cues.of(cues, spec), images=spec.shortcuts.test_images)
+    return (await fed.sum("flips", task)).each if cues else []
+
+
+async def _with_sites(fed: Federation, model: Classifier, spec: Spec, confirmed: list[Candidate]) -> list[Candidate]:
+    marks = {at: one.cue for at, one in enumerate(confirmed) if one.is_local}
+    if not marks:
+        return confirmed
+    task = OwnUpToMarks(card=model.card, sampling=Sampling.of(spec), regions=list(marks.values()))
+    held = {site: dict(zip(marks, own.has, strict=False)) for site, own in (await fed.collect("holders", task)).items()}
+    return [
+        one.model_copy(update={"sites": sorted(site for site in held if held[site].get(at))}) if at in marks else one
+        for at, one in enumerate(confirmed)
     ]
-    chosen, tested = sorted(nominated, key=lambda pair: -pair[1].excess)[: spec.max_candidates], []
-    for number, (site, nomination) in enumerate(chosen, 1):
-        fed.announce("Testing shortcuts", number - 1, len(chosen))
-        candidate = SiteLook(site=site, label=classes[nomination.label], look=nomination.look)
-        flips = await count_flips(fed, f"flips-{number}", model, candidate, spec)
-        is_found = flips.verdict(len(chosen)) == "found"
-        pictures = await _pictures(fed, f"pictures-{number}", model, candidate, spec) if is_found else {}
-        tested.append(
-            Tested(candidate=candidate, is_controlled=nomination.is_controlled, flips=flips, pictures=pictures)
-        )
-    return Search(tested=tested, untried=len(nominated) - len(chosen))
 
 
-async def count_flips(fed: Federation, key: str, model: Classifier, candidate: SiteLook, spec: ShortcutSpec) -> Flips:
-    """The candidate's own site is asked too, and adds nothing, so that the secure sum has all the run's sites."""
-    return await fed.sum(key, CountFlips(model=model, candidate=candidate, images=spec.test_images))
+async def _with_pictures(fed: Federation, model: Classifier, spec: Spec, confirmed: list[Candidate]) -> list[Candidate]:
+    if not confirmed:
+        return []
+    assert spec.shortcuts
+    asked = list(dict.fromkeys([*(site for one in confirmed for site in one.sites[:1]), *fed.sites]))[:MAX_SITES_ASKED]
+    cues = Cues.of([one.cue for one in confirmed], spec)
+    sent = await fed.among(asked).collect(
+        "pictures", ShowFlips(model=model, cues=cues, images=spec.shortcuts.test_images), "deadline"
+    )
+    by_cue = (
+        [(site, pair) for site in sorted(sent) for pair in sent[site].found[at : at + 1] if pair]
+        for at in range(len(confirmed))
+    )
+    return [
+        one.model_copy(update={"pictures": dict(pairs[:MAX_SITES_SHOWN])})
+        for one, pairs in zip(confirmed, by_cue, strict=True)
+    ]
 
 
-async def _pictures(
-    fed: Federation, key: str, model: Classifier, candidate: SiteLook, spec: ShortcutSpec
-) -> dict[str, tuple[Answered, Answered]]:
-    showing = fed.among([site for site in fed.sites if site != candidate.site][:MAX_SITES_SHOWN])
-    sent = await showing.collect(key, ShowFlip(model=model, candidate=candidate, images=spec.test_images), "deadline")
-    return {site: pair for site, pairs in sent.items() for pair in pairs.found}
+async def _with_galleries(
+    fed: Federation, model: Classifier, sampling: Sampling, regions: list[Candidate]
+) -> list[Candidate]:
+    """Each region is shown by the sites that have most of it."""
+    if not regions:
+        return []
+    task = ShowRegions(card=model.card, sampling=sampling, regions=[one.cue for one in regions])
+    sent, shown = await fed.among(fed.sites[:MAX_SITES_ASKED]).collect("galleries", task, "deadline"), []
+    for at, one in enumerate(regions):
+        strips = [(site, strip) for site in sorted(sent) for strip in sent[site].found[at : at + 1] if strip]
+        fullest = sorted(strips, key=lambda pair: -pair[1].images)[:MAX_SITES_SHOWN]
+        shown.append(one.model_copy(update={"gallery": {site: strip.picture for site, strip in fullest}}))
+    return shown

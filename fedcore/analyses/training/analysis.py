@@ -7,8 +7,10 @@ from typing import Any
 from fedcore.analyses.base import Analysis, RunContext
 from fedcore.analyses.census.tasks import CountImages
 from fedcore.analyses.census.workflow import Census
+from fedcore.analyses.edits import Cues
 from fedcore.analyses.evaluation.analysis import PersonalLayers
 from fedcore.analyses.evaluation.fitting import fit_decision
+from fedcore.analyses.training.case_mix import differ_in_classes
 from fedcore.analyses.training.contributions import ContributionTracker
 from fedcore.analyses.training.section import SECTION
 from fedcore.analyses.training.strategies.base import check_enough_sites
@@ -49,15 +51,25 @@ class TrainingAnalysis(Analysis):
                 tracker.check_size(trainers, spec.participation.sample_size(trainers), spec.provenance.max_gigabytes)
         every = spec.concepts.follow_every if spec.concepts else None
         observer: Observer[Any] = context.get(Observer) or NO_OBSERVER
-        training = Training(model, spec.train, parts, observer, tracker, keep_every=every, noise=noise)
-        looks = list(context.repairing.shortcuts.values()) if context.repairing else None
-        context.add(replace(training, start_competes=bool(context.upload) and not context.goes_on, looks=looks))
+        training = Training(model, await _recipe(fed, context), parts, observer, tracker, keep_every=every, noise=noise)
+        cues = Cues.of(list(context.repairing.shortcuts.values()), spec) if context.repairing else None
+        context.add(replace(training, start_competes=bool(context.upload) and not context.goes_on, cues=cues))
 
     async def run_in_context(self, fed: Federation, context: RunContext) -> Trained[Any]:
         trained = await context.require(Training).run(fed, context.census)
         context.model, context.census = trained.best, trained.census
         context.add(PersonalLayers(trained.personal_at))
         return trained
+
+
+async def _recipe(fed: Federation, context: RunContext) -> TrainSpec:
+    """Turns logit adjustment on where the sites' classes differ, if the Experiment leaves it open and allows it."""
+    train, card, privacy = context.spec.train, context.model.card, context.spec.privacy
+    assert train
+    is_open = train.logit_adjustment is None and not (train.class_weights or privacy.noise_multiplier)
+    if is_open and card.has_one_class and await differ_in_classes(fed, context.census, card.classes):
+        return train.model_copy(update={"logit_adjustment": True})
+    return train
 
 
 def noise_on_training(privacy: PrivacySpec) -> Noise | None:

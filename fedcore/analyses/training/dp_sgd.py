@@ -3,7 +3,7 @@
 Each step takes a Poisson sample of the patients, clips each one's mean gradient, and adds noise to their sum.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 
+from fedcore.analyses.edits import Cues
 from fedcore.analyses.loader import Loader
 from fedcore.analyses.training.history import Settings, spend_of_round
 from fedcore.analyses.training.local_trainer import GradientHook, LocalOptimiser, Loss, batch_loss, set_to_train
 from fedcore.analyses.training.strategies.base import SiteHalf
 from fedcore.analyses.training.trainable import Trainable
-from fedcore.data.looks import SiteLook
 from fedcore.models.devices import fit_for_vmap
 from fedcore.models.networks import Network
 from fedcore.privacy.csprng import Keystream
@@ -35,13 +35,13 @@ def train_with_noise(
     parts: Trainable,
     noise: Noise,
     half: SiteHalf | None,
-    looks: Sequence[SiteLook] = (),
+    cues: Cues | None = None,
 ) -> int:
     """Trains in place, and returns the site's number of training examples. `half` sees only noised gradients."""
     # Whoever knew the draws for dropout and augmentation could tell from them where an example fell in its batch.
     site, csprng = replace(site, random=np.random.default_rng()), Keystream()
     torch.manual_seed(site.random.integers(2**63))
-    loader = Loader(network, site, "train", parts.has_fixed_features, spec.augmentation, looks)
+    loader = Loader(network, site, "train", parts.has_fixed_features, spec.augmentation, cues)
     examples, parameters = len(loader.labels), set_to_train(network, parts, with_batch_norm=False)
     for module in network.modules():  # any layer that could keep running statistics of the data
         if any(buffer.is_floating_point() for buffer in module.buffers(recurse=False)):

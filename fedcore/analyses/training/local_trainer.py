@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from fedcore.analyses.edits import Cues
 from fedcore.analyses.loader import Loader
 from fedcore.analyses.training.history import Settings
 from fedcore.analyses.training.logit_adjustment import informative_examples, log_shares
@@ -21,7 +22,6 @@ from fedcore.analyses.training.trainable import Trainable
 from fedcore.analyses.training.trainer import TRAINERS, LocalTrainer, Sample, TrainContext, TrainStats
 from fedcore.core.entry_points import entry_point
 from fedcore.core.errors import FedcoreError
-from fedcore.data.looks import SiteLook
 from fedcore.models.devices import keep_depthwise_in_float32, mixed_type
 from fedcore.models.networks import Network
 from fedcore.models.predicting import problem_of
@@ -38,11 +38,11 @@ def train_locally(
     settings: Settings,
     parts: Trainable,
     half: SiteHalf | None,
-    looks: Sequence[SiteLook] = (),
+    cues: Cues | None = None,
 ) -> tuple[float, int]:
     """Has the recipe's trainer train in place. Returns the mean loss, and how many examples the site counts for."""
     trainer = entry_point(TRAINERS, spec.trainer).load()() if spec.trainer else DefaultTrainer()
-    loader = Loader(network, site, "train", parts.has_fixed_features, spec.augmentation, looks)
+    loader = Loader(network, site, "train", parts.has_fixed_features, spec.augmentation, cues)
     data = TrainingData(loader, network.device)
     torch.manual_seed(site.random.integers(2**63))  # for dropout
     # BatchNorm would learn nothing sound from one example at a time.

@@ -8,6 +8,7 @@ from typing import Annotated, ClassVar
 
 import numpy as np
 
+from fedcore.analyses.edits import Cues
 from fedcore.analyses.evaluation.tasks import Personal, personalised
 from fedcore.analyses.training.compression import Compressed, Residual
 from fedcore.analyses.training.contributions import stage_contribution
@@ -17,7 +18,6 @@ from fedcore.analyses.training.trainable import Trainable
 from fedcore.analyses.training.update import Update
 from fedcore.core.errors import FedcoreError
 from fedcore.core.values import IfSet
-from fedcore.data.looks import SiteLook
 from fedcore.data.patients import count_patients
 from fedcore.models.classifier import Classifier, Weights
 from fedcore.privacy.gaussian import clipped
@@ -43,7 +43,7 @@ class Train(Task[Update]):
     noise: Annotated[Noise | None, IfSet] = None  # with it, no loss leaves
     divisors: Annotated[list[float] | None, IfSet] = None  # of the earlier rounds, if the site tracks its contribution
     broadcast: Annotated[Weights | None, IfSet] = None  # from the strategy to its site half
-    looks: Annotated[list[SiteLook] | None, IfSet] = None  # that a repair gives the images at random
+    cues: Annotated[Cues | None, IfSet] = None  # that a repair gives the images at random
 
     def run(self, site: Site) -> Update:
         from fedcore.analyses.training.dp_sgd import train_with_noise
@@ -65,10 +65,10 @@ class Train(Task[Update]):
         if noise and noise.level == "record":
             loss, examples = (
                 0.0,
-                train_with_noise(network, site, self.spec, self.settings, self.parts, noise, half, self.looks or ()),
+                train_with_noise(network, site, self.spec, self.settings, self.parts, noise, half, self.cues),
             )
         else:
-            loss, examples = train_locally(network, site, self.spec, self.settings, self.parts, half, self.looks or ())
+            loss, examples = train_locally(network, site, self.spec, self.settings, self.parts, half, self.cues)
         after = network.weights()
         state, extras = half.finish(after) if half else ({}, None)
         if has_state:

@@ -13,6 +13,7 @@ import numpy as np
 from pydantic import Field
 
 from fedcore.analyses.census.workflow import Census, welcome
+from fedcore.analyses.edits import Cues
 from fedcore.analyses.evaluation.small_classes import NO_SMALL_CLASSES, Inclusion
 from fedcore.analyses.evaluation.validation import Validation
 from fedcore.analyses.training.contributions import ContributionRefs, ContributionTracker, SaveContribution
@@ -22,7 +23,6 @@ from fedcore.analyses.training.tasks import SendPersonal, Train
 from fedcore.analyses.training.trainable import Trainable
 from fedcore.bus.blobs import BlobRef
 from fedcore.core.values import IfSet, Nothing, Value
-from fedcore.data.looks import SiteLook
 from fedcore.models.classifier import Classifier, Weights
 from fedcore.models.contributions import Contributions, RunContributions
 from fedcore.models.predicting import problem_of
@@ -92,6 +92,7 @@ class Outcome(Value):
     final: Weights  # the last round's
     personal: dict[str, Weights]  # each site's own layers in the best round
     left_out: str | None = None  # why validation lacked some examples, if it did
+    adjusted_logits: Annotated[bool, IfSet] = False
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ class Training(Generic[Seen]):
     keep_every: int | None = None
     noise: Noise | None = None
     start_competes: bool = False  # were the starting weights trained for these classes, so that they may be the best?
-    looks: list[SiteLook] | None = None  # that a repair gives the images at random
+    cues: Cues | None = None  # that a repair gives the images at random
     inclusion: Inclusion = NO_SMALL_CLASSES  # of small classes in validation. `run` decides it.
 
     async def run(self, fed: Federation, census: Census) -> Trained[Seen]:
@@ -132,7 +133,7 @@ class Training(Generic[Seen]):
         start = Snapshot(weights=self.start.weights)
         of_start, _ = await self._validate(validators.within("start"), start) if self.start_competes else (None, [])
         select_by = self.spec.select_by or problem_of(self.start.card).selects_by[0]
-        history = History(rounds=[], select_by=select_by, start=of_start, keeps_last=bool(self.looks))
+        history = History(rounds=[], select_by=select_by, start=of_start, keeps_last=bool(self.cues))
         first = kind(
             census=census, history=history, latest=start, best=start, memory=StrategyState(), seen=self.observer.start
         )
@@ -148,6 +149,7 @@ class Training(Generic[Seen]):
             final=end.latest.weights,
             personal=personal,
             left_out=self.inclusion.left_out,
+            adjusted_logits=bool(self.spec.logit_adjustment),
         )
         tracked = None
         if self.tracker and fed.protection.masks_updates:
@@ -174,7 +176,7 @@ class Training(Generic[Seen]):
             parts=self.parts,
             noise=self.noise,
             divisors=divisors,
-            looks=self.looks,
+            cues=self.cues,
         )
         trainers = fed.among(state.census.sites_with("train")).recalling(state.latest.staged_at, state.best.staged_at)
         strategy, preferences = strategy_of(spec), observer.preferences(state.seen)

@@ -1,6 +1,8 @@
-"""DINOv2, with or without registers, which embeds a segment as a unit vector."""
+"""DINOv2, with or without registers, which embeds a segment as a unit vector, or each patch of an image."""
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,9 +28,17 @@ class Embedder:
     @torch.inference_mode()
     def __call__(self, images: list[np.ndarray]) -> np.ndarray:
         """The L2-normalised embeddings, of shape (images, width)."""
-        vectors = [torch.empty(0, self.width)]
+        vectors = [torch.empty(0, self.width), *(one.pooler_output.float().cpu() for one in self._outputs(images))]
+        return torch.nn.functional.normalize(torch.cat(vectors)).numpy()
+
+    @torch.inference_mode()
+    def patches(self, images: list[np.ndarray]) -> np.ndarray:
+        """The patch tokens in float16, of shape (images, patches, width), row by row."""
+        count = (self._framing.size // self._model.config.patch_size) ** 2
+        return torch.cat([one.last_hidden_state[:, -count:].half().cpu() for one in self._outputs(images)]).numpy()
+
+    def _outputs(self, images: list[np.ndarray]) -> Iterator[Any]:
         for start in range(0, len(images), BATCH):
             resized = np.stack([self._framing(image) for image in images[start : start + BATCH]])
             inputs = normalised(resized, self._config.mean, self._config.std, self._device).to(self._dtype)
-            vectors.append(self._model(pixel_values=inputs).pooler_output.float().cpu())
-        return torch.nn.functional.normalize(torch.cat(vectors)).numpy()
+            yield self._model(pixel_values=inputs)

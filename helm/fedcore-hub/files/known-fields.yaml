@@ -96,7 +96,7 @@ variables:
 - name: experiment_spec_shortcuts
   expression: variables.experiment_spec.map(one, 'shortcuts' in one && one['shortcuts'] != null, one['shortcuts'])
 - name: experiment_spec_shortcuts_unknown
-  expression: variables.experiment_spec_shortcuts.map(one, one.filter(key, !(key in ['testImages', 'maxCandidates'])).map(key,
+  expression: variables.experiment_spec_shortcuts.map(one, one.filter(key, !(key in ['regions', 'images', 'testImages', 'maxCandidates'])).map(key,
     'unknown field "spec.shortcuts.' + key + '". ').join()).join()
 - name: experiment_spec_concepts
   expression: variables.experiment_spec.map(one, 'concepts' in one && one['concepts'] != null, one['concepts'])

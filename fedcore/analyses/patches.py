@@ -1,0 +1,138 @@
+"""DINOv2's patch tokens for a sample of a site's images, and where a region is among them. None leaves the site."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import chain, zip_longest
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fedcore.core.values import Value
+from fedcore.data.manifest import Example, Split
+from fedcore.data.patients import patient_numbers
+from fedcore.data.regions import GRID, Cutout, Region, patches_in
+from fedcore.models.classifier import ModelConfig
+from fedcore.models.download import model_folder
+from fedcore.models.predicting import problem_of
+from fedcore.problems.cases import Cases
+from fedcore.protocol.site import Site
+from fedcore.spec.experiment import Spec
+from fedcore.spec.shortcuts import PATCH_MODEL
+
+if TYPE_CHECKING:
+    from fedcore.models.foundation.dinov2 import Embedder
+
+PATCH_SIDE, AT_ONCE = 14, 32
+PRESENT = 0.6  # the cosine of an image's best patch, from which it has a region
+CLEAR_MARK = 0.75  # the same for cutting a mark out of its class, as a mere look-alike would dilute its test
+MAX_CUTOUTS = 16
+
+
+class Sampling(Value):
+    """Which of a site's images are cut into patches."""
+
+    images: int  # at most
+    spares_training_images: bool  # DP protects them, and what is found here has no noise
+
+    @classmethod
+    def of(cls, spec: Spec) -> "Sampling":
+        assert spec.shortcuts
+        return cls(images=spec.shortcuts.images, spares_training_images=bool(spec.privacy.noise_multiplier))
+
+    @property
+    def models_used(self) -> list[str]:
+        return [PATCH_MODEL]
+
+    def examples(self, site: Site, classes: Sequence[str]) -> list[Example]:
+        """One example for each patient, from the classes in turn. It is empty if the patients are too few."""
+        choices: list[list[Split]] = [["val"]] if self.spares_training_images else [["train"], ["val", "test"]]
+        by_label: dict[str, list[Example]] = {}
+        for example in next(filter(None, (site.data.examples(*splits, classes=classes) for splits in choices)), []):
+            by_label.setdefault(example.label, []).append(example)
+        in_turn = [example for example in chain(*zip_longest(*by_label.values())) if example]
+        firsts = np.sort(np.unique(patient_numbers(in_turn), return_index=True)[1])
+        return site.sample([in_turn[row] for row in firsts], self.images)
+
+
+@dataclass(frozen=True)
+class Patches:
+    site: Site
+    card: ModelConfig
+    sampling: Sampling
+
+    @cached_property
+    def examples(self) -> list[Example]:
+        return self.sampling.examples(self.site, self.card.classes)
+
+    @cached_property
+    def cases(self) -> Cases:
+        return problem_of(self.card).unanswered(self.examples, self.card.classes)
+
+    @property
+    def key(self) -> list[object]:
+        """All that decides the tokens, within a run."""
+        return [self.sampling, self.card.classes, self.card.framing]
+
+    @cached_property
+    def tokens(self) -> np.ndarray:
+        """(examples, patches, features), memory-mapped."""
+        return self.site.data.stored(["patches", *self.key], len(self.examples), self._embedded())
+
+    def centred(self, rows: np.ndarray | slice, centre: np.ndarray) -> np.ndarray:
+        return centred(self.tokens[rows], centre)
+
+    def cosines(self, vectors: np.ndarray, centre: np.ndarray) -> Iterator[np.ndarray]:
+        """Yields (patches, vectors) for each example."""
+        for start in range(0, len(self.examples), AT_ONCE):
+            self.site.progress(start, len(self.examples))
+            yield from self.centred(slice(start, start + AT_ONCE), centre) @ vectors.T.astype(np.float32)
+
+    def presence(self, regions: Sequence[Region]) -> np.ndarray:
+        """The cosine of each example's best patch, as (examples, regions). The regions must be of one search."""
+        found = self.cosines(np.stack([region.vector for region in regions]), regions[0].centre)
+        return np.reshape([cosines.max(axis=0) for cosines in found], (len(self.examples), len(regions)))
+
+    def cutouts(self, regions: Sequence[Region]) -> list[list[Cutout]]:
+        """Each region in the images that have it most clearly. A site that lacks one has no cutout of it."""
+        if not regions:
+            return []
+        key = hashlib.sha256(b"".join(region.vector.tobytes() for region in regions)).hexdigest()
+        presence = self.site.remember(f"presence {key} {self.key}", lambda: self.presence(regions))
+        return [list(self._clearest(region, own)) for region, own in zip(regions, presence.T, strict=True)]
+
+    def image(self, example: Example) -> np.ndarray:
+        """As the model sees it."""
+        return self.site.data.prepared(example, self.card.framing)
+
+    def _clearest(self, region: Region, presence: np.ndarray) -> Iterator[Cutout]:
+        if region.is_mark:
+            presence = presence * self.cases.against_rest()[0][:, self.card.classes.index(region.label)]
+        for row in np.argsort(-presence, kind="stable")[:MAX_CUTOUTS]:
+            if presence[row] >= (CLEAR_MARK if region.is_mark else PRESENT):
+                cosines = centred(self.tokens[row], region.centre) @ region.vector
+                yield Cutout(self.image(self.examples[row]), patches_in(cosines))
+
+    def _embedded(self) -> Iterator[np.ndarray]:
+        """The part of each image that the model sees is embedded, with as much detail as DINOv2 can take."""
+        framing = self.card.framing
+        data = self.site.data.scaled(framing.scale)
+        for start in range(0, len(self.examples), AT_ONCE):
+            self.site.progress(start, len(self.examples))
+            images = map(data.image, self.examples[start : start + AT_ONCE])
+            yield from embedder().patches([framing.seen(image) for image in images])
+
+
+def centred(tokens: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    """Tokens as unit vectors from the centre. Without it, all patches of one kind of image would look alike."""
+    offsets = np.subtract(tokens, centre, dtype=np.float32)
+    return offsets / np.linalg.norm(offsets, axis=-1, keepdims=True).clip(min=1e-6)
+
+
+@cache
+def embedder() -> "Embedder":
+    from fedcore.models.devices import best_device, quickest_precision
+    from fedcore.models.foundation.dinov2 import Embedder
+
+    return Embedder(model_folder(PATCH_MODEL), GRID * PATCH_SIDE, best_device(), quickest_precision(best_device()))

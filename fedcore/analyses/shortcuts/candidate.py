@@ -1,0 +1,24 @@
+"""A candidate for a shortcut, with all that the search has learnt of it."""
+
+from pydantic import Field
+
+from fedcore.analyses.shortcuts.intervention import Flips
+from fedcore.analyses.shortcuts.pictures import Pair
+from fedcore.analyses.shortcuts.presence import Sign
+from fedcore.core.values import Jpeg, Value
+from fedcore.models.classifier import Cue
+
+
+class Candidate(Value):
+    cue: Cue
+    signs: list[Sign]  # that it is no part of its class. With none, the model may be right to rely on it.
+    sites: list[str] = Field(default_factory=list)  # that have it. A local region's are asked for once it is confirmed.
+    flips: Flips | None = None  # if it was tested
+    pictures: dict[str, Pair] = Field(default_factory=dict)  # by the site that they are from
+    # Of a region:
+    concept: str | None = None  # the id of SAM2's concept that is the same thing
+    is_local: bool = False  # is it a mark that other sites lack, or of a class that they lack?
+    is_common: bool = False  # was it found among all classes together?
+    link: float | None = None  # the AUROC with which its presence tells its class from the others, within a site
+    share: float | None = None  # of the images, that have it
+    gallery: dict[str, Jpeg] = Field(default_factory=dict)

@@ -1,0 +1,133 @@
+"""The search for shortcuts in summary.json, and its private files."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from fedcore.analyses.shortcuts.candidate import Candidate
+from fedcore.analyses.shortcuts.heatmap_share import HeatmapShare
+from fedcore.analyses.shortcuts.intervention import SHAMS, Flips
+from fedcore.analyses.shortcuts.workflow import Search
+from fedcore.core.errors import DamagedFileError
+from fedcore.core.values import Json
+from fedcore.data.looks import SiteLook
+from fedcore.data.regions import Region
+from fedcore.models.classifier import Cue
+from fedcore.models.tensor_files import read_tensor_file, write_tensor_file
+from fedcore.report.section import EDITS, PRIVATE
+
+FORMAT = 1  # of the file of regions
+
+
+def of_search(found: Search | None) -> Json:
+    if not found:
+        return {"shortcuts": [], "reliedOn": [], "shortcutSearch": None}
+    written = [_of_candidate(number, one, found.tested) for number, one in _numbered(found)]
+    confirmed = [one for one in written if one["verdict"] == "found"]
+    return {
+        "shortcuts": [one for one in confirmed if one["signs"]],
+        "reliedOn": [one for one in confirmed if not one["signs"]],
+        "shortcutSearch": {
+            "others": [one for one in written if one["verdict"] != "found"],
+            "regions": found.has_sought_regions,
+            "untried": found.untried,
+            "heatmapInMasks": _of_share(found.heatmap_share),
+        },
+    }
+
+
+def candidates_in(run: Json) -> list[Json]:
+    """All that the search found. Without regions, `shortcuts` may also hold concepts, which provenance reports."""
+    if not (search := run.get("shortcutSearch")):
+        return []
+    return [one for one in (*run["shortcuts"], *run["reliedOn"], *search["others"]) if "verdict" in one]
+
+
+def of_cue(cue: Cue) -> Json:
+    if isinstance(cue, Region):
+        return {"kind": "region", "class": cue.label, "isMark": cue.is_mark}
+    look = {"look": cue.look.model_dump(mode="json"), "ofClass": cue.is_of_class}
+    return {"kind": "appearance", "class": cue.label, "site": cue.site, **look}
+
+
+def cue_of(written: Json, regions: Path) -> Cue:
+    """A candidate of a summary as a cue again. `regions` is the run's file of them."""
+    if written["kind"] == "appearance":
+        look = written["look"]
+        return SiteLook(site=written["site"], label=written["class"], look=look, is_of_class=written["ofClass"])
+    try:
+        arrays, _ = read_tensor_file(regions, regions, FORMAT)
+        vector, centre = arrays[written["id"]], arrays["centre"]
+    except (SafetensorError, KeyError, ValueError):
+        raise DamagedFileError(regions) from None
+    return Region(label=written["class"], vector=vector, centre=centre, is_mark=written["isMark"])
+
+
+def of_flips(flips: Flips) -> Json:
+    found, images = flips.estimate(), flips.images
+    return {
+        "flips": found and found.value,
+        "intervals": {"flips": list(found[1:])} if found else {},
+        "images": images,
+        "edited": flips.edited / images if found else None,
+        "sham": flips.by_shams / images / SHAMS if found else None,
+    }
+
+
+def picture_files(found: Search) -> Iterator[tuple[str, bytes]]:
+    for number, one in _numbered(found):
+        pictures = [*one.gallery.values(), *(shown.picture for pair in one.pictures.values() for shown in pair)]
+        yield from ((_file(number, place), picture) for place, picture in enumerate(pictures))
+
+
+def save_regions(found: Search, path: Path) -> bool:
+    """Writes the regions' vectors by their ids, if there are any. Some rest on few patients, so it is private."""
+    regions = {f"s{number}": one.cue for number, one in _numbered(found) if isinstance(one.cue, Region)}
+    for first in list(regions.values())[:1]:
+        vectors = {name: region.vector.copy() for name, region in regions.items()}
+        write_tensor_file(path, vectors | {"centre": first.centre}, {"format": FORMAT})
+    return bool(regions)
+
+
+def _numbered(found: Search) -> list[tuple[int, Candidate]]:
+    """The shortcuts come first, then what is relied on, then the others that were tested, each by their flips."""
+
+    def rank(one: Candidate) -> tuple[bool, bool, float]:
+        is_found = bool(one.flips and one.flips.verdict(found.tested) == "found")
+        estimate = one.flips and one.flips.estimate()
+        return not is_found, not (is_found and one.signs), -estimate.value if estimate else 2 - bool(one.flips)
+
+    return list(enumerate(sorted(found.candidates, key=rank), 1))
+
+
+def _file(number: int, place: int) -> str:
+    return f"{PRIVATE}/{EDITS}/{number}-{place}.jpg"
+
+
+def _of_candidate(number: int, one: Candidate, tested: int) -> Json:
+    shown = [(site, bool(at), answered) for site, pair in one.pictures.items() for at, answered in enumerate(pair)]
+    return {
+        "id": f"s{number}",
+        "site": next(iter(one.sites), None),
+        **of_cue(one.cue),
+        "sites": one.sites,
+        "concept": one.concept,
+        "signs": one.signs,
+        "link": one.link,
+        "share": one.share,
+        "verdict": one.flips.verdict(tested) if one.flips else "not tried",
+        "p": one.flips and one.flips.p_value(tested),
+        **of_flips(one.flips or Flips.none()),
+        "gallery": [{"file": _file(number, place), "site": site} for place, site in enumerate(one.gallery)],
+        "pictures": [
+            {"file": _file(number, place), "site": site, "edited": is_edited, "probability": answered.probability}
+            for place, (site, is_edited, answered) in enumerate(shown, len(one.gallery))
+        ],
+    }
+
+
+def _of_share(total: HeatmapShare) -> Json | None:
+    if not total.images:
+        return None
+    return {"images": total.images, "inside": total.inside / total.images, "area": total.area / total.images}

@@ -1,0 +1,59 @@
+"""A region: a pattern in a part of an image, known by its patch tokens, and the edit that pastes it elsewhere."""
+
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+from PIL import Image
+
+from fedcore.core.values import Array, Value
+
+GRID = 16  # patches along each side of an image
+CORE, FRINGE = 0.6, 0.4  # times the best patch's cosine. A patch of the fringe belongs if it is joined to the core.
+MAX_AREA = 0.5
+FEATHER = 0.2  # of a patch's weight, after interpolation. A mark's edge often lies in the next patch.
+
+
+class Region(Value):
+    label: str  # the class that it goes with
+    vector: Array  # a unit vector among the centred patch tokens
+    centre: Array  # the mean token of all sites
+    is_mark: bool = False  # does it tell its class from the others by itself, at some site?
+
+
+def patches_in(cosines: np.ndarray) -> np.ndarray:
+    """Which of an image's patches belong to a region, as (GRID, GRID), from each one's cosine to it."""
+    from scipy.ndimage import binary_closing, binary_propagation
+
+    grid, least = cosines.reshape(GRID, GRID), np.quantile(cosines, 1 - MAX_AREA)
+    core, fringe = (grid >= max(share * grid.max(), least) for share in (CORE, FRINGE))
+    padded = np.pad(binary_propagation(core, np.ones((3, 3)), fringe), 1, "edge")
+    return binary_closing(padded, np.ones((2, 2)))[1:-1, 1:-1]  # DINOv2 leaves holes in a plain area
+
+
+def at_size(patches: np.ndarray, side: int) -> np.ndarray:
+    """A mask of patches as one of pixels, (side, side, 1)."""
+    weights = Image.fromarray(patches.astype(np.float32)).resize((side, side), Image.Resampling.BILINEAR)
+    return np.asarray(weights)[..., None] > FEATHER
+
+
+@dataclass(frozen=True)
+class Cutout:
+    """A region in one of a site's own images."""
+
+    image: np.ndarray  # (side, side, 3) bytes
+    patches: np.ndarray
+
+    def pasted_on(self, target: np.ndarray) -> np.ndarray:
+        own = np.asarray(Image.fromarray(self.image).resize(target.shape[:2]))
+        return np.where(at_size(self.patches, len(target)), own, target)
+
+    def shams(self, other: np.ndarray) -> list["Cutout"]:
+        """The same shape at the same place, filled from elsewhere in its own image, and from an `other` image.
+
+        The first has the image's class and camera, and both hide as much of the target and leave the same seams.
+        """
+        shifts = product((GRID // 4, GRID // 2, -GRID // 4, 0), repeat=2)
+        shift = min(shifts, key=lambda shift: (np.roll(self.patches, shift, (0, 1)) & self.patches).sum())
+        moved = np.roll(self.image, [step * len(self.image) // GRID for step in shift], (0, 1))
+        return [Cutout(moved, self.patches), Cutout(other, self.patches)]
