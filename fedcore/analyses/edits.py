@@ -17,7 +17,6 @@ from fedcore.protocol.site import Site
 from fedcore.spec.experiment import Spec
 
 OVERSHOOT = 0.25  # of a look, by which a random edit may go beyond either camera
-PASTED = 0.5  # the share of training images that get a pattern. A mark may be on a whole class, so all get it.
 
 
 class Editor(Protocol):
@@ -31,7 +30,7 @@ class Editor(Protocol):
         """The image with the cue, and with each sham. `other` is another image that lacks the cue's class."""
 
     def randomised(self, image: np.ndarray, example: Example) -> np.ndarray:
-        """The image with as much of the cue as chance gives it, whatever its class."""
+        """The image with so much of the cue that having it no longer tells the class."""
 
 
 class LookEditor:
@@ -45,26 +44,31 @@ class LookEditor:
     def randomised(self, image: np.ndarray, example: Example) -> np.ndarray:
         """The amount is drawn alike for the images that have the look and for the others."""
         cue, site = self._cue, self._site
-        is_in_class = cue.label in labels_in(example.label, site.data.manifest.task)
-        has_look = site.name == cue.site and (is_in_class or not cue.is_of_class)
+        has_look = site.name == cue.site and (not cue.is_of_class or _is_in_class(example, cue, site))
         return cue.look.applied(image, site.random.uniform(-OVERSHOOT, 1 + OVERSHOOT) - has_look)
 
 
 class RegionEditor:
     """Pixels never travel, so a site pastes its own."""
 
-    def __init__(self, cue: Region, cutouts: list[Cutout], random: np.random.Generator) -> None:
-        self._cutouts, self._in_turn, self._random = cutouts, cycle(cutouts), random
-        self._share, self.can_test = 1 if cue.is_mark else PASTED, bool(cutouts)
+    def __init__(self, cue: Region, site: Site, cutouts: list[Cutout]) -> None:
+        self._cue, self._site, self._cutouts, self._in_turn = cue, site, cutouts, cycle(cutouts)
+        self.can_test = bool(cutouts)
 
     def versions(self, image: np.ndarray, other: np.ndarray) -> list[np.ndarray]:
         cutout = next(self._in_turn)
         return [one.pasted_on(image) for one in (cutout, *cutout.shams(other))]
 
     def randomised(self, image: np.ndarray, example: Example) -> np.ndarray:
-        if not (self._cutouts and self._random.random() < self._share):
+        """A mark is on its class already, and goes onto the others. Any other pattern goes onto half of the images."""
+        cue, site = self._cue, self._site
+        if not self._cutouts or (_is_in_class(example, cue, site) if cue.is_mark else site.random.random() < 0.5):
             return image
-        return self._cutouts[self._random.integers(len(self._cutouts))].pasted_on(image)
+        return self._cutouts[site.random.integers(len(self._cutouts))].pasted_on(image)
+
+
+def _is_in_class(example: Example, cue: Cue, site: Site) -> bool:
+    return cue.label in labels_in(example.label, site.data.manifest.task)
 
 
 class Cues(Value):
@@ -80,7 +84,7 @@ class Cues(Value):
         regions = [cue for cue in self.each if isinstance(cue, Region)]
         cutouts = iter(Patches(site, card, self.sampling).cutouts(regions) if self.sampling else [])
         return [
-            RegionEditor(cue, next(cutouts), site.random) if isinstance(cue, Region) else LookEditor(cue, site)
+            RegionEditor(cue, site, next(cutouts)) if isinstance(cue, Region) else LookEditor(cue, site)
             for cue in self.each
         ]
 

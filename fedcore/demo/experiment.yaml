@@ -16,6 +16,7 @@ spec:
     rounds: 10
     localEpochs: 1
     batchSize: 8
+    learningRate: 1e-3 # the gentler default would not learn the stamp from so few images
   monitor:
     probeImages: 2
   shortcuts: {}

@@ -66,9 +66,7 @@ def test_under_secure_aggregation_a_stamp_is_found_with_its_site_and_repaired(na
     assert not any(one["gallery"] or one["pictures"] for one in regions)
     assert "vector" not in json.dumps(summary)
 
-    horses, pattern = shelves["c", "horse"][60:], summary["shortcutSearch"]["others"][-1]
-    assert not pattern["isMark"]  # so it is erased too
-    repair = repair_of(tmp_path / "first/run", [regions[0]["id"], pattern["id"]], rounds=3)
+    horses, repair = shelves["c", "horse"][60:], repair_of(tmp_path / "first/run", [regions[0]["id"]], rounds=3)
     repaired, bed = run_at_a_hub(nats_server, tmp_path / "second", data, *repair)
     assert "SumScatter" in masked(bed) - unmasked(bed)
     (change,) = (one for one in repaired["repair"]["shortcuts"] if one["id"] == regions[0]["id"])

@@ -116,11 +116,11 @@ def test_erasure_from_the_sites_sums_is_leace_on_their_pooled_residuals(monkeypa
     presence = random.normal(size=(600, 2)) + labels[:, None] + sites[:, None]
     features = random.normal(size=(600, 6)) + np.hstack([presence, labels[:, None]]) @ random.normal(size=(3, 6))
     rows = np.hstack([features, presence])
-    each = [erasure.Scatter.of([rows[(sites == site) & (labels == label)] for label in (0, 1)]) for site in range(3)]
+    each = [erasure.Scatter.of([rows[(sites == site) & (labels == at)] for at in range(4)]) for site in range(3)]
     matrix, offset = added(each[0], each).projection(6)
 
     residuals = rows - np.stack([rows[labels == label].mean(axis=0) for label in (0, 1)])[labels]
-    own, cross = np.split(residuals[:, :6].T @ residuals, [6], axis=1)
+    own, cross = np.cov(features.T), residuals[:, :6].T @ residuals[:, 6:]
     whiten = np.linalg.inv(sqrtm(own))
     expected = np.eye(6) - np.linalg.inv(whiten) @ (whiten @ cross) @ np.linalg.pinv(whiten @ cross) @ whiten
     np.testing.assert_allclose(matrix, expected, atol=1e-8)

@@ -46,7 +46,7 @@ class RepairAnalysis(Analysis):
 
 
 class ErasureAnalysis(Analysis):
-    """Follows a repair's training. Marks are left to that, as one that fills its class hardly varies within it."""
+    """Follows a repair's training, and erases its regions from what the last layer reads."""
 
     run_stage = "training"
 
@@ -74,4 +74,4 @@ class ErasureAnalysis(Analysis):
 
 def _regions_to_erase(context: RunContext) -> list[Region]:
     cues = context.repairing.shortcuts.values() if context.repairing else ()
-    return [cue for cue in cues if isinstance(cue, Region) and not cue.is_mark]
+    return [cue for cue in cues if isinstance(cue, Region)]

@@ -1,16 +1,19 @@
 """Erases regions from the features that the model's last layer reads, by LEACE (Belrose et al. 2023).
 
-Only what goes with a region's presence *within* a class is erased, so what the class itself explains stays. The
-projection is folded into the layer's weights, and the result is an ordinary model.
+Only what goes with a region's presence *within* a class is erased, so what the class itself explains stays. A mark may
+fill its class, so what is erased of it is the mean change that pasting it makes. The projection is folded into the
+layer's weights, and the result is an ordinary model.
 """
 
+from collections.abc import Callable
+from itertools import cycle
 from typing import Annotated, Self
 
 import numpy as np
 
 from fedcore.analyses.shortcuts.discovery import PatchTask
 from fedcore.core.values import Array, Value
-from fedcore.data.regions import Region
+from fedcore.data.regions import Cutout, Region
 from fedcore.models.classifier import Classifier
 from fedcore.models.predicting import problem_of
 from fedcore.protocol.site import Site
@@ -21,7 +24,10 @@ RIDGE = 0.01  # of the features' mean variance
 
 
 class Scatter(Value):
-    """Moments of rows that hold an example's features, and then its presence of each region."""
+    """Moments of rows that hold an example's features, and then its presence of each region.
+
+    The strata are the classes, and then one for each region, with images before and after a mark is pasted on them.
+    """
 
     counts: Annotated[Array, GROUPS]  # (strata,)
     sums: Array  # (strata, columns)
@@ -34,12 +40,14 @@ class Scatter(Value):
 
     def projection(self, features: int) -> tuple[np.ndarray, np.ndarray]:
         """The matrix and the offset that map features to ones with no covariance with presence within a stratum."""
-        within = self.products - self.sums.T @ (self.sums / self.counts.clip(min=1)[:, None])
-        own, cross = within[:features, :features], within[:features, features:]
+        regions, total = self.sums.shape[1] - features, self.sums.sum(axis=0)
+        cross = (self.products - self.sums.T @ (self.sums / self.counts.clip(min=1)[:, None]))[:features, features:]
+        own = (self.products - np.outer(total, total) / max(1, self.counts.sum()))[:features, :features]
         ridge = max(RIDGE * np.trace(own) / features, 1e-12)
         probes = np.linalg.solve(own + ridge * np.eye(features), cross)  # that predict each presence
         erased = cross @ np.linalg.pinv(probes.T @ cross, rcond=1e-6) @ probes.T
-        return np.eye(features) - erased, erased @ self.sums[:, :features].sum(axis=0) / max(1, self.counts.sum())
+        mean = self.sums[:-regions, :features].sum(axis=0) / max(1, self.counts[:-regions].sum())
+        return np.eye(features) - erased, erased @ mean
 
 
 @task("SumScatter")
@@ -51,24 +59,41 @@ class SumScatter(PatchTask[Scatter]):
     regions: list[Region]
 
     def run(self, site: Site) -> Scatter:
-        from fedcore.analyses.loader import logits_by_example
-        from fedcore.models.networks import network_of
-
         if not (patches := self.patches(site)).examples:
             return self.zero()
-        network, inputs = network_of(self.model), []
-        with network.get_submodule(self.layer).register_forward_pre_hook(
-            lambda _, given: inputs.append(given[0].cpu())
-        ):
-            list(logits_by_example(network, site, patches.examples))
-        features = np.concatenate([batch.reshape(len(batch), -1, batch.shape[-1]).mean(dim=1) for batch in inputs])
-        rows = np.hstack([features, patches.presence(self.regions)], dtype=float)
-        return Scatter.of([rows[own & (own.sum() >= site.least_patients)] for own in patches.cases.strata().T])
+        images, features_of = np.stack(list(map(patches.image, patches.examples))), _last_inputs(self.model, self.layer)
+        is_mark = np.array([region.is_mark for region in self.regions])
+        rows = np.hstack([features_of(images), patches.presence(self.regions) * ~is_mark], dtype=float)
+        strata = [rows[own] for own in patches.cases.strata().T]
+        for column, (region, cutouts) in enumerate(zip(self.regions, patches.cutouts(self.regions), strict=True)):
+            lacks_class = ~patches.cases.against_rest()[0][:, self.card.classes.index(region.label)]
+            if not (region.is_mark and cutouts and lacks_class.sum() >= site.least_patients):
+                strata.append(rows[:0])
+                continue
+            pasted = features_of(np.stack(list(map(Cutout.pasted_on, cycle(cutouts), images[lacks_class]))))
+            presence = rows[lacks_class, pasted.shape[1] :] + np.eye(len(self.regions))[column]
+            strata.append(np.vstack([rows[lacks_class], np.hstack([pasted, presence])]))
+        return Scatter.of([own if len(own) >= site.least_patients else own[:0] for own in strata])
 
     def zero(self) -> Scatter:
         columns = self.model.weights[f"{self.layer}.weight"].shape[1] + len(self.regions)
         strata = problem_of(self.card).unanswered([], self.card.classes).strata().shape[1]
-        return Scatter.of([np.empty((0, columns))] * strata)
+        return Scatter.of([np.empty((0, columns))] * (strata + len(self.regions)))
+
+
+def _last_inputs(model: Classifier, layer: str) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from images to what the layer reads for each, as (images, features)."""
+    from fedcore.models.networks import network_of
+
+    network, read = network_of(model), []
+    network.get_submodule(layer).register_forward_pre_hook(lambda _, given: read.append(given[0].cpu().numpy()))
+
+    def features_of(images: np.ndarray) -> np.ndarray:
+        read.clear()
+        network.logits(images)
+        return np.concatenate([batch.reshape(len(batch), -1, batch.shape[-1]).mean(axis=1) for batch in read])
+
+    return features_of
 
 
 class LastLayer(Value):
