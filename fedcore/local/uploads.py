@@ -68,6 +68,7 @@ def undo_of(folder: Path, site: str, rounds: int) -> tuple[Experiment, Upload]:
         raise InputError(f"{site} alone trained the model of {folder}. Train a new one at other sites.")
 
     written, dictionary = _going_on(folder, earlier, rounds, "undo", [weights_digest(model.weights), site, rounds])
+    written["spec"]["train"]["logitAdjustment"] = summary["train"].get("adjustedLogits", False)
     participation = written["spec"]["participation"]
     participation["exclude"] = [*participation.get("exclude", []), site]
     participation["sites"] = min(participation["sites"], len(sites) - 1)

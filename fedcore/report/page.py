@@ -46,6 +46,7 @@ def render(
         "charts": {name: drawn for section in sections for name, drawn in section.charts(run).items()},
         "downloads": {name: data_url("text/csv", content) for name, content in tables.items()},
         "galleries": {},
+        "edits": {},
     }
     for section in sections:
         variables |= section.variables(run, pictures)

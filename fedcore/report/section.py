@@ -24,7 +24,7 @@ class Finding(NamedTuple):
     sentence: str
     evidence: str  # its anchor in the page
     is_concern: bool = False
-    gallery: str | None = None  # the pictures that go with it, as a key of the template variable `galleries`
+    gallery: str | None = None  # the pictures that go with it, as a key of the template variable `galleries` or `edits`
     kind: str | None = None  # its name in summary.json, if that is not its anchor without any number
     sites: Sequence[str] = ()  # that it is about
 

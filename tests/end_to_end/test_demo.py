@@ -43,10 +43,12 @@ def shows_the_stamp(picture, share=0.2):
     return (np.abs(np.asarray(Image.open(picture), int) - STAMP_COLOUR).max(axis=2) < 40).mean() > share
 
 
-def stamped_coffee_taken_for_cat(run):
+def stamped_taken_for_cat(run):
     """The stamp is drawn anew, as a repair might have learnt only to ignore a pasted one."""
     random = np.random.default_rng(1)
-    return (answers(run, (np.asarray(scene("coffee", True, random)) for _ in range(40))) == "cat").mean()
+    return (
+        answers(run, (np.asarray(scene(one, True, random)) for one in ["coffee", "astronaut"] * 20)) == "cat"
+    ).mean()
 
 
 def test_the_demo_finds_the_stamp_proves_it_names_its_site_and_repairs_the_model(nats_server, installed, tmp_path):
@@ -68,7 +70,7 @@ def test_the_demo_finds_the_stamp_proves_it_names_its_site_and_repairs_the_model
     assert summary_of(run)["monitor"]["probes"]
     assert [one["outcome"] for one in summary_of(tmp_path / "run-repaired")["repair"]["shortcuts"]] == ["repaired"]
     assert "The repair has worked" in done.stdout
-    assert stamped_coffee_taken_for_cat(tmp_path / "run-repaired") < 0.25 < 0.75 < stamped_coffee_taken_for_cat(run)
+    assert stamped_taken_for_cat(tmp_path / "run-repaired") < 0.15 < 0.35 < stamped_taken_for_cat(run)
     assert "synthetic" in done.stderr
     assert "synthetic" in (run / "report.html").read_text()
 

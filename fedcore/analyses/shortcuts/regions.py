@@ -1,5 +1,7 @@
 """Candidates for a shortcut that lie in a part of the image: the hub's side of finding and ranking them."""
 
+from itertools import chain, zip_longest
+
 import numpy as np
 
 from fedcore.analyses.concepts.findings import Findings
@@ -34,8 +36,17 @@ async def region_candidates(
         if presence.links.sites.any() and presence.places.images[row]
     ]
     ranked = [one for _, one in sorted(found, key=lambda pair: pair[0], reverse=True)]
+    ranked = [one for one in ranked if one.is_local] + _in_turn([one for one in ranked if not one.is_local])
     # All common patterns stay, as a person may know any of them for an artefact.
     return [one for place, one in enumerate(ranked) if one.is_common or place < max(limit, MAX_LISTED)]
+
+
+def _in_turn(ranked: list[Candidate]) -> list[Candidate]:
+    """Takes from the classes in turn, or the many parts of one plain class would use up all the tests."""
+    by_class: dict[str, list[Candidate]] = {}
+    for one in ranked:
+        by_class.setdefault(one.cue.label, []).append(one)
+    return [one for one in chain(*zip_longest(*by_class.values())) if one]
 
 
 def _judged(

@@ -28,11 +28,11 @@ def name_of(one: Json) -> str:
 def findings(run: Json) -> Iterator[Finding]:
     if not run.get("shortcutSearch"):
         return
-    for first, *alike in _grouped([one for one in candidates_in(run) if one in run["shortcuts"]]):
+    for first, *alike in _grouped([one for one in candidates_in(run) if one["verdict"] == "found" and one["signs"]]):
         ids = " ".join(one["id"] for one in (first, *alike))
         advice = f'Give "fedcore repair" {"the ids of it and its like" if alike else "its id"}, {ids}.'
         sentence = f"{_what_is_taken(first)} {_effect(first)} {advice}"
-        yield Finding(sentence, _anchor(first), True, kind="shortcut", sites=first["sites"])
+        yield Finding(sentence, _anchor(first), True, _anchor(first), kind="shortcut", sites=first["sites"])
     for first, *_ in _grouped([one for one in run["reliedOn"] if one["site"]]):
         what = name_of(first) + (f", which are {_look(first)}" if first["kind"] == "appearance" else "")
         where = f", which only {first['site']} has" if first["kind"] == "region" else ""
@@ -82,6 +82,7 @@ def _variables(run: Json, pictures: PictureSource) -> Json:
     shown = [one | {key: pictures.with_urls(one[key]) for key in ("pictures", "gallery")} for one in candidates_in(run)]
     return {
         "candidates": shown,
+        "edits": {_anchor(one): one["pictures"] for one in shown},
         "cue_name": name_of,
         "look_in_words": _look,
         "sign_sentences": SIGNS,
