@@ -10,6 +10,7 @@ from fedcore.analyses.patches import Patches, Sampling
 from fedcore.core.values import Value
 from fedcore.data.looks import SiteLook
 from fedcore.data.manifest import Example
+from fedcore.data.preprocessing import ResizeCrop
 from fedcore.data.regions import Cutout, Region
 from fedcore.data.targets import labels_in
 from fedcore.models.classifier import Cue, ModelConfig
@@ -26,7 +27,7 @@ class Editor(Protocol):
     def can_test(self) -> bool:
         """Whether this site has the means to add the cue, and images that lack it."""
 
-    def versions(self, image: np.ndarray, other: np.ndarray) -> list[np.ndarray]:
+    def versions(self, image: np.ndarray, example: Example, other: np.ndarray) -> list[np.ndarray]:
         """The image with the cue, and with each sham. `other` is another image that lacks the cue's class."""
 
     def randomised(self, image: np.ndarray, example: Example) -> np.ndarray:
@@ -38,7 +39,7 @@ class LookEditor:
         self._cue, self._site = cue, site
         self.can_test = cue.is_of_class or site.name != cue.site
 
-    def versions(self, image: np.ndarray, other: np.ndarray) -> list[np.ndarray]:
+    def versions(self, image: np.ndarray, example: Example, other: np.ndarray) -> list[np.ndarray]:
         return [look.applied(image) for look in (self._cue.look, *self._cue.look.shams())]
 
     def randomised(self, image: np.ndarray, example: Example) -> np.ndarray:
@@ -51,20 +52,25 @@ class LookEditor:
 class RegionEditor:
     """Pixels never travel, so a site pastes its own."""
 
-    def __init__(self, cue: Region, site: Site, cutouts: list[Cutout]) -> None:
+    def __init__(self, cue: Region, site: Site, cutouts: list[Cutout], framing: ResizeCrop) -> None:
         self._cue, self._site, self._cutouts, self._in_turn = cue, site, cutouts, cycle(cutouts)
-        self.can_test = bool(cutouts)
+        self._framing, self.can_test = framing, bool(cutouts)
 
-    def versions(self, image: np.ndarray, other: np.ndarray) -> list[np.ndarray]:
+    def versions(self, image: np.ndarray, example: Example, other: np.ndarray) -> list[np.ndarray]:
         cutout = next(self._in_turn)
-        return [one.pasted_on(image) for one in (cutout, *cutout.shams(other))]
+        return self._pasted([cutout, *cutout.shams(other)], image, example)
 
     def randomised(self, image: np.ndarray, example: Example) -> np.ndarray:
         """A mark is on its class already, and goes onto the others. Any other pattern goes onto half of the images."""
         cue, site = self._cue, self._site
         if not self._cutouts or (_is_in_class(example, cue, site) if cue.is_mark else site.random.random() < 0.5):
             return image
-        return self._cutouts[site.random.integers(len(self._cutouts))].pasted_on(image)
+        return self._pasted([self._cutouts[site.random.integers(len(self._cutouts))]], image, example)[0]
+
+    def _pasted(self, cutouts: list[Cutout], image: np.ndarray, example: Example) -> list[np.ndarray]:
+        """Plain skin that is pasted over a lesion would change the answer too, and be no shortcut."""
+        mask = self._site.data.mask(example, self._framing, len(image)) if self._cue.spares_masks else None
+        return [np.where(False if mask is None else mask[..., None], image, one.pasted_on(image)) for one in cutouts]
 
 
 def _is_in_class(example: Example, cue: Cue, site: Site) -> bool:
@@ -84,7 +90,7 @@ class Cues(Value):
         regions = [cue for cue in self.each if isinstance(cue, Region)]
         cutouts = iter(Patches(site, card, self.sampling).cutouts(regions) if self.sampling else [])
         return [
-            RegionEditor(cue, site, next(cutouts)) if isinstance(cue, Region) else LookEditor(cue, site)
+            RegionEditor(cue, site, next(cutouts), card.framing) if isinstance(cue, Region) else LookEditor(cue, site)
             for cue in self.each
         ]
 

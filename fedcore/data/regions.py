@@ -19,6 +19,7 @@ class Region(Value):
     vector: Array  # a unit vector among the centred patch tokens
     centre: Array  # the mean token of all sites
     is_mark: bool = False  # does it tell its class from the others by itself, at some site?
+    spares_masks: bool = False  # does it lie outside the masks, so that a paste must not hide what they outline?
 
 
 def patches_in(cosines: np.ndarray) -> np.ndarray:

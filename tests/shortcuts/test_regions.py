@@ -8,6 +8,7 @@ from PIL import Image
 from scipy.linalg import sqrtm
 
 from fedcore.analyses.concepts.tcav.cav import unit
+from fedcore.analyses.edits import RegionEditor
 from fedcore.analyses.patches import Sampling, centred
 from fedcore.analyses.shortcuts import erasure, mining
 from fedcore.analyses.shortcuts.discovery import Pattern, distinct
@@ -15,7 +16,7 @@ from fedcore.analyses.shortcuts.heatmap_share import share_inside
 from fedcore.analyses.shortcuts.presence import FRAME, Links, Places, Presence
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.preprocessing import ResizeCrop
-from fedcore.data.regions import GRID, Cutout, patches_in
+from fedcore.data.regions import GRID, Cutout, Region, patches_in
 from fedcore.data.scanning import scan
 from fedcore.protocol.sums import added
 from fedcore.spec.dataset import DatasetSpec
@@ -75,6 +76,16 @@ def test_a_sham_covers_what_the_cutout_covers_and_has_little_of_the_cue(shape):
     for sham in shams:
         assert ((sham > 0) == (edited > 0)).all()
         assert (sham == 255).sum() <= 0.25 * (edited == 255).sum()
+
+
+@pytest.mark.parametrize("spares_masks", [True, False])
+def test_skin_from_outside_the_masks_is_never_pasted_over_a_lesion(spares_masks):
+    lesion, target = np.pad(np.ones((8, 8), bool), 12), np.zeros((32, 32, 3), np.uint8)
+    site = SimpleNamespace(data=SimpleNamespace(mask=lambda *_: lesion))
+    cue = Region(label="well", vector=np.ones(1), centre=np.zeros(1), spares_masks=spares_masks)
+    editor = RegionEditor(cue, site, [Cutout(target + 200, np.ones((GRID, GRID), bool))], ResizeCrop(size=32))
+    for edited in editor.versions(target, None, target + 100):
+        assert ((edited[..., 0] == 0) == (lesion & spares_masks)).all()
 
 
 def test_a_region_is_the_patches_near_the_best_and_never_the_whole_image():

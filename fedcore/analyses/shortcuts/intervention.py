@@ -117,7 +117,7 @@ class Trial:
         return cases.is_called[:, self.label], cases.probabilities[:, self.label]
 
     def flips(self, editor: Editor) -> Flips:
-        versions = zip(*map(editor.versions, self.images, np.roll(self.images, 1, axis=0)), strict=True)
+        versions = zip(*map(editor.versions, self.images, self.examples, np.roll(self.images, 1, axis=0)), strict=True)
         edited, *shams = (self.answers(np.stack(images))[0] for images in versions)
         return Flips.of(1 * edited, np.sum(shams, axis=0), np.array(patient_numbers(self.examples)))
 

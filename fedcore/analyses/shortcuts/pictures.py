@@ -48,7 +48,7 @@ class ShowFlips(Intervention[Pairs]):
 
 
 def _clearest(trial: Trial, editor: Editor) -> Pair | None:
-    edited = np.stack([editor.versions(image, image)[0] for image in trial.images])
+    edited = np.stack([versions[0] for versions in map(editor.versions, trial.images, trial.examples, trial.images)])
     is_called, probabilities = trial.answers(edited)
     if not is_called[row := int(np.where(is_called, probabilities - trial.probabilities, -1).argmax())]:
         return None

@@ -59,7 +59,9 @@ def _judged(
     is_local = "site" in signs or (is_mark and bool(links.sites[label] == 1 < presence.sites))
     link, reliance = links.auroc[row, label], presence.covariation.correlation[row, label]
     candidate = Candidate(
-        cue=Region(label=classes[label], vector=pattern.vector, centre=centre, is_mark=is_mark),
+        cue=Region(
+            label=classes[label], vector=pattern.vector, centre=centre, is_mark=is_mark, spares_masks="mask" in signs
+        ),
         signs=signs,
         concept=pattern.concept,
         is_local=is_local,

@@ -9,6 +9,7 @@ from fedcore.core.values import Json
 from fedcore.data.looks import Look
 from fedcore.report.section import Finding, PictureSource, ReportSection, rows_from
 
+MAX_NAMED = 2
 NO_WAY_TO_TELL = "Nothing in the data can tell whether that belongs to the class."
 SIGNS = {
     "appearance": "It is a property of the whole picture, and the class does not look so at the other sites.",
@@ -29,8 +30,8 @@ def findings(run: Json) -> Iterator[Finding]:
     if not run.get("shortcutSearch"):
         return
     for first, *alike in _grouped([one for one in candidates_in(run) if one["verdict"] == "found" and one["signs"]]):
-        ids = " ".join(one["id"] for one in (first, *alike))
-        advice = f'Give "fedcore repair" {"the ids of it and its like" if alike else "its id"}, {ids}.'
+        advice = f'Give "fedcore repair" its id, {first["id"]}.'
+        advice += f" See also {listing(one['id'] for one in alike)}, for the same class." if alike else ""
         sentence = f"{_what_is_taken(first)} {_effect(first)} {advice}"
         yield Finding(sentence, _anchor(first), True, _anchor(first), kind="shortcut", sites=first["sites"])
     for first, *_ in _grouped([one for one in run["reliedOn"] if one["site"]]):
@@ -43,8 +44,9 @@ def findings(run: Json) -> Iterator[Finding]:
         sentence = f"The model relies on patterns that show no sign of being shortcuts: {patterns}. See the pictures."
         yield Finding(sentence, _anchor(shared[0]), kind="relied-on")
     if undecided := [one for one in candidates_in(run) if one["verdict"] == "untested" and one["signs"]]:
-        names = listing(dict.fromkeys(map(name_of, undecided)))
+        names = " or ".join(list(dict.fromkeys(map(name_of, undecided)))[:MAX_NAMED])
         sentence = f"The test cannot say whether the model takes {names} for a class."
+        sentence += " Other tests are open too." * (len(undecided) > MAX_NAMED)
         sites = sorted({site for one in undecided for site in one["sites"]})
         yield Finding(sentence, "shortcuts", kind="shortcut-untested", sites=sites)
 

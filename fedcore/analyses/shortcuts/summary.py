@@ -61,7 +61,13 @@ def cue_of(written: Json, regions: Path) -> Cue:
         vector, centre = arrays[written["id"]], arrays["centre"]
     except (SafetensorError, KeyError, ValueError):
         raise DamagedFileError(regions) from None
-    return Region(label=written["class"], vector=vector, centre=centre, is_mark=written["isMark"])
+    return Region(
+        label=written["class"],
+        vector=vector,
+        centre=centre,
+        is_mark=written["isMark"],
+        spares_masks="mask" in written["signs"],
+    )
 
 
 def of_flips(flips: Flips) -> Json:
