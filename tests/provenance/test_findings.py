@@ -91,7 +91,8 @@ async def test_wrong_labels_are_found_on_a_hub_whose_sites_consent_to_nothing(na
 @asynchronous
 async def test_a_site_that_calls_its_dogs_foxes_is_named(nats_server, tmp_path, flipped):
     sites = with_dogs_called_foxes(tmp_path, flipped)
-    experiment = experiment_of(model={"name": "small_cnn"}, train={"rounds": 4}, provenance={}).for_sites(3)
+    train = {"rounds": 4, "logitAdjustment": False}  # with it, a site of nearly one class outvotes nobody
+    experiment = experiment_of(model={"name": "small_cnn"}, train=train, provenance={}).for_sites(3)
     async with federation(nats_server, tmp_path, sites) as bed:
         summary = summarise(await conduct(bed.coordinator(experiment.spec), experiment))
     mistake, first = summary["provenance"]["mistakes"][0], summary["provenance"]["responsibility"][0]
