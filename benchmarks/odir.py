@@ -1,6 +1,6 @@
 """Several labels and a number on ODIR-5K, split by patient: four sites against centralised training.
 
-The full recipe is the one that `fedcore init` writes for this data, without its explanations. The other trains only a
+One recipe fine-tunes the whole network, with averaged BatchNorm. The other trains only a
 head, at the default learning rate. Both runs of a pair have the same splits, as those are made before the patients are
 dealt to the sites.
 """

@@ -21,7 +21,7 @@ OUTCOMES = {
     "failed": "The repair has failed: {cue} changed {before} of the right answers, and still changes {after}. "
     "Give it more --rounds.",
     "unconfirmed": "Adding {cue} changed hardly more answers than a sham did, before and after. So that test cannot "
-    "judge its repair, so test the model on data where the cue does not go with the class.",
+    "judge its repair. Test the model on data where the cue does not go with the class.",
     "untested": "Too few images could be tested to say whether the repair has worked for {cue}.",
 }
 
