@@ -1,8 +1,7 @@
 """Several labels and a number on ODIR-5K, split by patient: four sites against centralised training.
 
-One recipe fine-tunes the whole network, with averaged BatchNorm. The other trains only a
-head, at the default learning rate. Both runs of a pair have the same splits, as those are made before the patients are
-dealt to the sites.
+One recipe fine-tunes the whole network, with averaged BatchNorm. The other trains only a head, at the default learning
+rate. Both runs of a pair have the same splits, as those are made before the patients are dealt to the sites.
 """
 
 from collections.abc import Iterator
