@@ -46,7 +46,7 @@ def model_of(name="small_cnn", classes=("cat", "dog"), **model):
 
 
 def train_task(model, **train):
-    spec = experiment_of(model={"name": "small_cnn"}, train=train).spec.train
+    spec = experiment_of(train={"learningRate": 1e-3} | train).spec.train
     return Train(model=model, spec=spec, settings=next_settings(spec, []), parts=trainable_of(model, spec))
 
 
