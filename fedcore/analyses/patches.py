@@ -1,11 +1,11 @@
 """DINOv2's patch tokens for a sample of a site's images, and where a region is among them. None leaves the site."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import chain, zip_longest
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from fedcore.spec.shortcuts import PATCH_MODEL
 if TYPE_CHECKING:
     from fedcore.models.foundation.dinov2 import Embedder
 
+T = TypeVar("T")
 PATCH_SIDE, AT_ONCE = 14, 32
 PRESENT = 0.6  # the cosine of an image's best patch, from which it has a region
 CLEAR_MARK = 0.75  # the same for cutting a mark out of its class, as a mere look-alike would dilute its test
@@ -48,12 +49,10 @@ class Sampling(Value):
     def examples(self, site: Site, classes: Sequence[str]) -> list[Example]:
         """One example for each patient, from the classes in turn. It is empty if the patients are too few."""
         choices: list[list[Split]] = [["val"]] if self.spares_training_images else [["train"], ["val", "test"]]
-        by_label: dict[str, list[Example]] = {}
-        for example in next(filter(None, (site.data.examples(*splits, classes=classes) for splits in choices)), []):
-            by_label.setdefault(example.label, []).append(example)
-        in_turn = [example for example in chain(*zip_longest(*by_label.values())) if example]
-        firsts = np.sort(np.unique(patient_numbers(in_turn), return_index=True)[1])
-        return site.sample([in_turn[row] for row in firsts], self.images)
+        held = next(filter(None, (site.data.examples(*splits, classes=classes) for splits in choices)), [])
+        mixed = classes_in_turn(held, lambda example: example.label)
+        firsts = np.sort(np.unique(patient_numbers(mixed), return_index=True)[1])
+        return site.sample([mixed[row] for row in firsts], self.images)
 
 
 @dataclass(frozen=True)
@@ -91,15 +90,19 @@ class Patches:
 
     def presence(self, regions: Sequence[Region]) -> np.ndarray:
         """The cosine of each example's best patch, as (examples, regions). The regions must be of one search."""
-        found = self.cosines(np.stack([region.vector for region in regions]), regions[0].centre)
-        return np.reshape([cosines.max(axis=0) for cosines in found], (len(self.examples), len(regions)))
+        vectors = np.stack([region.vector for region in regions])
+
+        def measured() -> np.ndarray:
+            best = [cosines.max(axis=0) for cosines in self.cosines(vectors, regions[0].centre)]
+            return np.reshape(best, (len(self.examples), len(regions)))
+
+        return self.site.remember(f"presence {hashlib.sha256(vectors.tobytes()).hexdigest()} {self.key}", measured)
 
     def cutouts(self, regions: Sequence[Region]) -> list[list[Cutout]]:
         """Each region in the images that have it most clearly. A site that lacks one has no cutout of it."""
         if not regions:
             return []
-        key = hashlib.sha256(b"".join(region.vector.tobytes() for region in regions)).hexdigest()
-        presence = self.site.remember(f"presence {key} {self.key}", lambda: self.presence(regions))
+        presence = self.presence(regions)
         return [list(self._clearest(region, own)) for region, own in zip(regions, presence.T, strict=True)]
 
     def image(self, example: Example) -> np.ndarray:
@@ -122,6 +125,14 @@ class Patches:
             self.site.progress(start, len(self.examples))
             images = map(data.image, self.examples[start : start + AT_ONCE])
             yield from embedder().patches([framing.seen(image) for image in images])
+
+
+def classes_in_turn(items: Iterable[T], label_of: Callable[[T], str]) -> list[T]:
+    """The first of each class, then the second of each, and so on."""
+    by_class: dict[str, list[T]] = {}
+    for item in items:
+        by_class.setdefault(label_of(item), []).append(item)
+    return [item for item in chain(*zip_longest(*by_class.values())) if item is not None]
 
 
 def centred(tokens: np.ndarray, centre: np.ndarray) -> np.ndarray:

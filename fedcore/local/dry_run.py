@@ -93,15 +93,8 @@ def _seconds(
         tests = sum(min(shortcuts.test_images, sum(own)) for own in zip(counts("val"), counts("test"), strict=True))
         seconds["Shortcuts"] = (1 + 3 * shortcuts.max_candidates * (1 + shortcuts.regions)) * tests * costs.forward
         if shortcuts.regions:
-            per_image = (
-                _timed(
-                    partial(
-                        embedder().patches,
-                        [site.data.scaled(model.card.framing.scale).image(site.data.examples("train")[0])] * 4,
-                    )
-                )
-                / 4
-            )
+            few = [site.data.scaled(model.card.framing.scale).image(site.data.examples("train")[0])] * 4
+            per_image = _timed(partial(embedder().patches, few)) / len(few)
             seconds["Shortcuts"] += sum(counts("train", shortcuts.images)) * (per_image + costs.forward)
     traced = min(MAX_PAIRS, len(classes) * (len(classes) - 1) if model.card.has_one_class else MAX_PAIRS) * len(sites)
     if concepts := spec.concepts:

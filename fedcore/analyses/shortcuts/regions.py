@@ -1,11 +1,9 @@
 """Candidates for a shortcut that lie in a part of the image: the hub's side of finding and ranking them."""
 
-from itertools import chain, zip_longest
-
 import numpy as np
 
 from fedcore.analyses.concepts.findings import Findings
-from fedcore.analyses.patches import Sampling
+from fedcore.analyses.patches import Sampling, classes_in_turn
 from fedcore.analyses.shortcuts.candidate import Candidate
 from fedcore.analyses.shortcuts.discovery import Pattern, discover
 from fedcore.analyses.shortcuts.presence import MeasurePresence, Presence
@@ -36,17 +34,11 @@ async def region_candidates(
         if presence.links.sites.any() and presence.places.images[row]
     ]
     ranked = [one for _, one in sorted(found, key=lambda pair: pair[0], reverse=True)]
-    ranked = [one for one in ranked if one.is_local] + _in_turn([one for one in ranked if not one.is_local])
+    # Or the many parts of one plain class would use up all the tests.
+    shared = classes_in_turn((one for one in ranked if not one.is_local), lambda one: one.cue.label)
+    ranked = [one for one in ranked if one.is_local] + shared
     # All common patterns stay, as a person may know any of them for an artefact.
     return [one for place, one in enumerate(ranked) if one.is_common or place < max(limit, MAX_LISTED)]
-
-
-def _in_turn(ranked: list[Candidate]) -> list[Candidate]:
-    """Takes from the classes in turn, or the many parts of one plain class would use up all the tests."""
-    by_class: dict[str, list[Candidate]] = {}
-    for one in ranked:
-        by_class.setdefault(one.cue.label, []).append(one)
-    return [one for one in chain(*zip_longest(*by_class.values())) if one]
 
 
 def _judged(
