@@ -50,6 +50,7 @@ class Simulator:
         # What a step reads. A graph holds their addresses, so they change in place.
         self._targets, self._rows = torch.tensor(labels, device=device), torch.arange(BATCH, device=device)
         self._shift = torch.zeros(self._classes, device=device)
+        self._is_absent = torch.zeros(self._classes, dtype=torch.bool, device=device)
         self._rate = torch.tensor(recipe.learning_rate, device=device)
         self._corrections = [torch.zeros_like(tensor) for tensor in self._parameters]
         self._adam = torch.optim.AdamW(
@@ -66,6 +67,7 @@ class Simulator:
         variates = [[torch.zeros_like(tensor) for tensor in self._parameters] for _ in sites if recipe.scaffold]
         plans = [[self._on_device(_batches(own, random)) for own in sites] for _ in range(ROUNDS)]
         shifts = [self._on_device(log_shares(self._labels[own], self._classes)) for own in sites]
+        absent = [self._on_device(~np.isin(range(self._classes), self._labels[own])) for own in sites]
         for number, plan in enumerate(plans):
             decay = (1 + math.cos(math.pi * number / ROUNDS)) / 2 if recipe.cosine else 1
             self._rate.fill_(recipe.learning_rate * decay)
@@ -73,6 +75,7 @@ class Simulator:
             mean = [torch.zeros_like(tensor) for tensor in model]
             for site, batches in enumerate(plan):
                 self._begin(model, shifts[site] * recipe.adjusts_logits)
+                self._is_absent.copy_(absent[site] & recipe.adjusts_logits)
                 if recipe.scaffold:
                     torch._foreach_copy_(self._corrections, torch._foreach_sub(control, variates[site]))
                 for rows in batches:
@@ -100,7 +103,9 @@ class Simulator:
             torch._foreach_zero_(moments)
 
     def _take_step(self) -> None:
-        loss = nn.functional.cross_entropy(self._logits(self._rows) + self._shift, self._targets[self._rows])
+        logits = self._logits(self._rows)
+        adjusted = torch.where(self._is_absent, logits.detach(), logits) + self._shift
+        loss = nn.functional.cross_entropy(adjusted, self._targets[self._rows])
         if not self._recipe.scaffold:
             self._adam.zero_grad()
             loss.backward()

@@ -6,6 +6,7 @@ import torch
 from pydantic import ValidationError
 from scipy.special import softmax
 
+from fedcore.analyses.shortcuts.erasure import last_layer
 from fedcore.analyses.training.case_mix import are_skewed
 from fedcore.analyses.training.history import next_settings
 from fedcore.analyses.training.local_trainer import batch_loss
@@ -32,6 +33,13 @@ def test_with_adjusted_logits_knowing_the_site_earns_nothing():
         best[is_adjusted] = softmax(logits.detach().numpy())
     np.testing.assert_allclose(best[False], [0.8, 0.15, 0.05], atol=0.005)
     np.testing.assert_allclose(best[True], 1 / 3, atol=0.005)
+
+
+def test_a_site_does_not_unteach_a_class_that_it_lacks(tmp_path):
+    model, site = model_of(classes=("cat", "dog", "fox")), site_with(tmp_path, train={"cat": 8, "dog": 8})
+    update = train_task(model, localEpochs=3, logitAdjustment=True, weightDecay=0).run(site)
+    bias = f"{last_layer(model).name}.bias"
+    assert (averaged(model.weights, update)[bias] != model.weights[bias]).tolist() == [True, True, False]
 
 
 @pytest.mark.parametrize(("cats", "dogs", "weight"), [(6, 6, 6), (10, 2, 3), (12, 0, 1)])
@@ -84,7 +92,9 @@ def test_sites_that_draw_from_one_population_are_seldom_called_skewed():
     drawn = [random.multinomial(size, [0.6, 0.3, 0.08, 0.02], 4) for size in (20, 100, 500) for _ in range(200)]
     assert np.mean([are_skewed(counts, counts.sum(axis=0)).any() for counts in drawn]) <= 0.05
     with_a_class_at_one = np.array([[90, 90, 40], [100, 100, 0], [100, 100, 0]])
-    assert are_skewed(with_a_class_at_one, with_a_class_at_one.sum(axis=0)).tolist() == [False, True, True]
+    assert are_skewed(with_a_class_at_one, with_a_class_at_one.sum(axis=0)).tolist() == [True, True, True]
+    too_rare_to_be_missed = np.array([[95, 95, 10], [100, 100, 0], [100, 100, 0], [100, 100, 0]])
+    assert are_skewed(too_rare_to_be_missed, too_rare_to_be_missed.sum(axis=0)).tolist() == [True, False, False, False]
 
 
 @pytest.mark.parametrize(

@@ -16,14 +16,17 @@ ALPHA = 0.01
 
 
 def are_skewed(counts: np.ndarray, pooled: np.ndarray) -> np.ndarray:
-    """Whether each site's class shares are far from the pooled ones, or it lacks a class, beyond what chance explains.
+    """Whether each site lacks a class, alone has one, or is far from the pooled shares, beyond what chance explains.
 
     `counts` is (sites, classes). The sites that lack a class would train the model never to give it.
     """
     sizes, shares = counts.sum(axis=1, keepdims=True).clip(min=1), pooled / max(1, pooled.sum())
     by_chance = np.sqrt(shares * (1 - shares) / sizes)  # a standard error, which exceeds the mean deviation
     is_missing = (counts == 0) & ((1 - shares) ** sizes < ALPHA / len(shares))
-    return is_missing.any(axis=1) | ((np.abs(counts / sizes - shares) - by_chance).sum(axis=1) / 2 >= SKEWED)
+    is_lone = (counts == pooled) & ((sizes / max(1, pooled.sum())) ** pooled < ALPHA / len(shares))
+    return (is_missing | is_lone).any(axis=1) | (
+        (np.abs(counts / sizes - shares) - by_chance).sum(axis=1) / 2 >= SKEWED
+    )
 
 
 @task("CompareCaseMix")

@@ -16,7 +16,7 @@ from torch.utils.data import Dataset
 from fedcore.analyses.edits import Cues
 from fedcore.analyses.loader import Loader
 from fedcore.analyses.training.history import Settings
-from fedcore.analyses.training.logit_adjustment import informative_examples, log_shares
+from fedcore.analyses.training.logit_adjustment import adjustment, informative_examples
 from fedcore.analyses.training.strategies.base import SiteHalf
 from fedcore.analyses.training.trainable import Trainable
 from fedcore.analyses.training.trainer import TRAINERS, LocalTrainer, Sample, TrainContext, TrainStats
@@ -184,14 +184,14 @@ def batches(order: np.ndarray, size: int, drop_last: bool = False) -> list[np.nd
 def batch_loss(network: Network, spec: TrainSpec, settings: Settings, own: np.ndarray | None = None) -> Loss:
     """The problem's loss as a mean over a batch. Class weights and logit adjustment need the site's `own` targets."""
     problem, gamma = problem_of(network.card), spec.focal_gamma if settings.loss == "focal" else 0
-    table, shift, on_device = None, None, partial(torch.tensor, dtype=torch.float32, device=network.device)
+    table, adjusted, on_device = None, None, partial(torch.tensor, dtype=torch.float32, device=network.device)
     if own is not None and spec.class_weights:
         table = on_device(problem.balancing_weights(own))
     if own is not None and spec.logit_adjustment:
-        shift = on_device(log_shares(own, len(network.card.classes)))
+        adjusted = adjustment(own, len(network.card.classes), network.device)
 
     def loss(outputs: Tensor, targets: Tensor) -> Tensor:
-        losses = problem.loss(outputs if shift is None else outputs + shift, targets, gamma, spec.label_smoothing)
+        losses = problem.loss(adjusted(outputs) if adjusted else outputs, targets, gamma, spec.label_smoothing)
         if table is None:
             return losses.mean()
         weights = table.gather(0, targets.long())

@@ -4,7 +4,11 @@ The site's case mix then explains itself, so the model earns nothing by recognis
 classes were equally common. The shares never leave the site.
 """
 
+from collections.abc import Callable
+
 import numpy as np
+import torch
+from torch import Tensor
 
 PSEUDOCOUNT = 0.5  # Jeffreys's prior, which keeps the logit of an absent class finite
 
@@ -12,6 +16,17 @@ PSEUDOCOUNT = 0.5  # Jeffreys's prior, which keeps the logit of an absent class 
 def log_shares(labels: np.ndarray, classes: int) -> np.ndarray:
     counts = np.bincount(labels, minlength=classes) + PSEUDOCOUNT
     return np.log(counts / counts.sum())
+
+
+def adjustment(labels: np.ndarray, classes: int, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """A function that adjusts a batch's logits at the site with these labels.
+
+    The logit of a class that the site lacks gets no gradient. That would be tiny, but always downwards, and AdamW would
+    make full steps of it. The model would then never give a class that most sites lack.
+    """
+    shift = torch.tensor(log_shares(labels, classes), dtype=torch.float32, device=device)
+    is_held = torch.tensor(np.bincount(labels, minlength=classes) > 0, device=device)
+    return lambda logits: torch.where(is_held, logits, logits.detach()) + shift
 
 
 def informative_examples(labels: np.ndarray) -> int:
