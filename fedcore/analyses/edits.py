@@ -27,6 +27,8 @@ class Editor(Protocol):
     def can_test(self) -> bool:
         """Whether this site has the means to add the cue, and images that lack it."""
 
+    def with_cue(self, image: np.ndarray, example: Example) -> np.ndarray: ...
+
     def versions(self, image: np.ndarray, example: Example, other: np.ndarray) -> list[np.ndarray]:
         """The image with the cue, and with each sham. `other` is another image that lacks the cue's class."""
 
@@ -37,7 +39,10 @@ class Editor(Protocol):
 class LookEditor:
     def __init__(self, cue: SiteLook, site: Site) -> None:
         self._cue, self._site = cue, site
-        self.can_test = cue.is_of_class or site.name != cue.site
+        self.can_test = cue.is_of_class or site.name not in cue.sites
+
+    def with_cue(self, image: np.ndarray, example: Example) -> np.ndarray:
+        return self._cue.look.applied(image)
 
     def versions(self, image: np.ndarray, example: Example, other: np.ndarray) -> list[np.ndarray]:
         return [look.applied(image) for look in (self._cue.look, *self._cue.look.shams())]
@@ -45,7 +50,7 @@ class LookEditor:
     def randomised(self, image: np.ndarray, example: Example) -> np.ndarray:
         """The amount is drawn alike for the images that have the look and for the others."""
         cue, site = self._cue, self._site
-        has_look = site.name == cue.site and (not cue.is_of_class or _is_in_class(example, cue, site))
+        has_look = site.name in cue.sites and (not cue.is_of_class or _is_in_class(example, cue, site))
         return cue.look.applied(image, site.random.uniform(-OVERSHOOT, 1 + OVERSHOOT) - has_look)
 
 
@@ -55,6 +60,9 @@ class RegionEditor:
     def __init__(self, cue: Region, site: Site, cutouts: list[Cutout], framing: ResizeCrop) -> None:
         self._cue, self._site, self._cutouts, self._in_turn = cue, site, cutouts, cycle(cutouts)
         self._framing, self.can_test = framing, bool(cutouts)
+
+    def with_cue(self, image: np.ndarray, example: Example) -> np.ndarray:
+        return self._pasted([next(self._in_turn)], image, example)[0]
 
     def versions(self, image: np.ndarray, example: Example, other: np.ndarray) -> list[np.ndarray]:
         cutout = next(self._in_turn)

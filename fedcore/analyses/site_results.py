@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from PIL import Image
@@ -26,6 +26,8 @@ from fedcore.analyses.evaluation.local import evaluate_locally
 from fedcore.analyses.evaluation.tasks import Evaluate
 from fedcore.analyses.evaluation.workflow import Evaluation
 from fedcore.analyses.provenance.workflow import Provenance
+from fedcore.analyses.shortcuts.own_pictures import CueScore, Shown
+from fedcore.analyses.shortcuts.workflow import Search, searchers
 from fedcore.analyses.training.workflow import Outcome, Trained
 from fedcore.bus.journal import Participation
 from fedcore.bus.subjects import token
@@ -74,10 +76,12 @@ class Scores(Value):
 
 class OwnPicture(Value):
     number: int
-    file: str  # the image that it was cut from
+    file: str | None = None  # the image that it was cut from
     concept: str | None = None
     label: str | None = None  # for a heatmap, with the model's prediction
     answer: str | None = None
+    cue: str | None = None  # the id of a candidate for a shortcut
+    probability: float | None = None  # of that cue's class, in an image before or after its edit
 
 
 class Home(Value):
@@ -95,6 +99,7 @@ class Home(Value):
     is_held_out: bool = False
     groupings: list[Grouping] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)  # the run's
+    cues: list[CueScore] = Field(default_factory=list)
 
 
 @task("KeepResults")
@@ -111,6 +116,7 @@ class KeepResults(Task[Nothing]):
     keepers: list[str] | None
     groupings: list[Grouping] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
+    searched: Shown | None = None
 
     def run(self, site: Site) -> Nothing:
         experiment, folder = Experiment.model_validate_json(self.experiment), results_folder(site.records, site.run)
@@ -122,9 +128,8 @@ class KeepResults(Task[Nothing]):
             self.start.save(folder / "provenance" / "whole-run.safetensors")
         pictures, images = list[OwnPicture](), dict[str, int]()
 
-        def keep(example: Example, content: bytes, **about: str) -> None:
-            place = example.file if example.row is None else f"{example.file}[{example.row}]"
-            pictures.append(OwnPicture(number=len(pictures) + 1, file=place.encode(errors="replace").decode(), **about))
+        def keep(content: bytes, **about: Any) -> None:
+            pictures.append(OwnPicture(number=len(pictures) + 1, **about))
             write_private(picture_path(folder, len(pictures)), content)
 
         if concepts := self.concepts:
@@ -135,15 +140,18 @@ class KeepResults(Task[Nothing]):
                 images[concept := concepts.ids[index]] = len(set(segments.images[owners == index]))
                 for n in range(len(rows)):  # one at a time, to keep their order
                     (row,), image, (mask,) = next(segments.by_image(rows[n : n + 1]))
-                    keep(segments.examples[segments.images[row]], thumbnail(image, mask), concept=concept)
+                    keep(thumbnail(image, mask), file=_place(segments.examples[segments.images[row]]), concept=concept)
         for example, picture, prediction in self._heatmaps(site, experiment):
-            keep(example, jpeg(picture), label=example.label, answer=prediction)
+            keep(jpeg(picture), file=_place(example), label=example.label, answer=prediction)
+        for cue, content, probability in self.searched.pictures(site, self.model) if self.searched else ():
+            keep(content, cue=cue, probability=probability)
         about = {"run": site.run, "name": experiment.metadata.name, "keepers": self.keepers}
         files = (path for path in sorted(folder.rglob("[!.]*")) if path.is_file() and path.name != HOME)
         digests = {path.relative_to(folder).as_posix(): file_digest(path) for path in files}
         is_held_out = site.name in (experiment.spec.evaluation.held_out_sites or ())
         figures = {"scores": self.scores, "own": self._own_figures(site, is_held_out), "is_held_out": is_held_out}
-        of_run = {"groupings": self.groupings, "warnings": self.warnings}
+        cues = self.searched.scores if self.searched else []
+        of_run = {"groupings": self.groupings, "warnings": self.warnings, "cues": cues}
         home = Home(**about, **figures, **of_run, pictures=pictures, images=images, digests=digests)
         write_private(folder / HOME, json_with_digest(home.model_dump()))
         return Nothing()
@@ -170,6 +178,11 @@ class KeepResults(Task[Nothing]):
             yield example, Image.fromarray(np.hstack([shown, np.asarray(overlaid(shown, heat))])), card.classes[label]
 
 
+def _place(example: Example) -> str:
+    place = example.file if example.row is None else f"{example.file}[{example.row}]"
+    return place.encode(errors="replace").decode()
+
+
 async def hand_back(fed: Federation, context: RunContext) -> None:
     """Sends the results to the sites whose policy keeps them. It does not wait for a site that is away."""
     if keeping := context.census.keeping_results:
@@ -194,7 +207,13 @@ async def hand_back(fed: Federation, context: RunContext) -> None:
             groupings=tested.groups.groupings if tested.groups else [],
             warnings=await fed.compute("warnings", list[str], lambda: warnings),  # a replay would see later steps too
         )
-        await fed.among(keeping).collect("hand-back", keep, wait_for="those present")
+        search = context.get(Search)
+        searching = set(keeping) & set(searchers(fed, context).sites) if search else set()
+        if others := set(keeping) - searching:
+            await fed.among(others).collect("hand-back", keep, wait_for="those present")
+        if search and searching:
+            keep = keep.model_copy(update={"searched": Shown.of(search, context.spec)})
+            await fed.among(searching).collect("hand-back-with-cues", keep, wait_for="those present")
 
 
 def run_warnings(

@@ -14,6 +14,7 @@ Shift = Annotated[float, Field(ge=-1, le=1)]
 LogGain = Annotated[float, Field(ge=-MAX_LOG_GAIN, le=MAX_LOG_GAIN)]
 VISIBLE_SHIFT, VISIBLE_GAIN = 0.02, math.log(1.15)
 COORDINATES = 5
+ALIKE = 0.7  # a cosine between two looks
 
 
 def coordinates(statistics: np.ndarray) -> np.ndarray:
@@ -41,6 +42,17 @@ class Look(Value):
         shift = np.clip([green + redness, green, green + blueness], -1, 1)
         contrast, detail = np.clip(gains, -MAX_LOG_GAIN, MAX_LOG_GAIN)
         return cls(shift=tuple(shift.tolist()), contrast=contrast, detail=detail)
+
+    @classmethod
+    def mean(cls, looks: list[Self]) -> Self:
+        *shift, contrast, detail = np.mean([[*one.shift, one.contrast, one.detail] for one in looks], axis=0)
+        return cls(shift=tuple(shift), contrast=contrast, detail=detail)
+
+    def is_like(self, other: Self) -> bool:
+        """Whether the two change an image in nearly the same way, by however much."""
+        steps = [VISIBLE_SHIFT] * 3 + [VISIBLE_GAIN] * 2
+        own, others = (np.divide([*one.shift, one.contrast, one.detail], steps) for one in (self, other))
+        return bool(own @ others > ALIKE * np.linalg.norm(own) * np.linalg.norm(others))
 
     @property
     def parts(self) -> list[tuple[float, str]]:
@@ -84,9 +96,9 @@ class Look(Value):
 
 
 class SiteLook(Value):
-    """The look of a site that has more of a class than the others have, or of that class alone at the site."""
+    """The look of sites that have more of a class than the others have, or of that class alone at those sites."""
 
-    site: str
+    sites: list[str]
     label: str
     look: Look
     is_of_class: bool = False

@@ -88,7 +88,7 @@ def _outside_the_budget(results: Results) -> Iterator[tuple[str, str]]:
     if results.provenance:
         what = texts["provenance"]
         if is_older:
-            what = "Gradients on a few examples for each mistake and concept, training images among them"
+            what = "Gradients on a few examples for each mistake, concept and shortcut, training images among them"
         updates = ", and each site's part in the model before the noise" if spec.privacy.level == "site" else ""
         yield "provenance", f"{what}{updates}."
     if results.analyses:

@@ -41,7 +41,7 @@ def summarise(results: Results, local: Local | None = None, progress: Json | Non
     spec, traced = results.experiment.spec, results.provenance
     history, limit = training.history if training else None, local.limit if local else None
     outcomes = problem_of(card).outcomes(card.classes).names if traced else []
-    taught = provenance.taught_by(traced) if traced else {}
+    taught = provenance.taught_by(traced.taught) if traced else {}
     steps = [{"step": key, **census.of_participation(sites)} for key, sites in results.steps.items()]
     return {
         "format": FORMAT,
@@ -121,7 +121,8 @@ def fingerprints_of(results: Results) -> dict[str, str]:
 
 def _of_shortcuts(results: Results) -> Json:
     """The concepts that provenance has found to be shortcuts follow the search's candidates."""
-    written, card = of_search(results.search), results.model.card
+    taught = provenance.taught_by(results.provenance.taught_cues) if results.provenance else {}
+    written, card = of_search(results.search, taught), results.model.card
     first = len(results.search.candidates) + 1 if results.search else 1
     classes = {concept.id: concept.label for concept in results.findings.concepts} if results.findings else {}
     written["shortcuts"] += [

@@ -10,7 +10,7 @@ from fedcore.analyses.confounding.statistics import ClassShares, Looks
 from fedcore.analyses.edits import LookEditor
 from fedcore.analyses.shortcuts.class_looks import GapSums, gaps_at_a_site, odd_looks
 from fedcore.analyses.shortcuts.intervention import Flips
-from fedcore.analyses.shortcuts.looks import enriched, look_of
+from fedcore.analyses.shortcuts.looks import Nomination, enriched, look_of, merged
 from fedcore.data import appearance
 from fedcore.data.looks import Look, SiteLook
 from fedcore.protocol.sums import added
@@ -55,7 +55,7 @@ def test_after_random_edits_the_look_no_longer_shows_the_site_or_the_class(is_of
         editor = LookEditor(cue, SimpleNamespace(name=name, data=data, random=random))
         return statistics_of(editor.randomised(image, SimpleNamespace(label=label)) for image in images)
 
-    cue, random = SiteLook(site="a", label="ill", look=PINK, is_of_class=is_of_class), np.random.default_rng(0)
+    cue, random = SiteLook(sites=["a"], label="ill", look=PINK, is_of_class=is_of_class), np.random.default_rng(0)
     at_a, at_b = edited(map(PINK.applied, textures(400)), "a", "ill"), edited(textures(400), *other)
     redness = appearance.OF_IMAGES.index("redness")
     quartiles = [np.quantile(found[:, redness], [0.25, 0.5, 0.75]) for found in (at_a, at_b)]
@@ -88,10 +88,23 @@ def test_a_tint_on_one_class_is_named_at_its_sites_whatever_the_cameras_and_the_
         gaps = [gaps_at_a_site([random.normal(0.5, 0.04, (40, 7)) + red * redness for red in own], 3) for own in reds]
         total = added(GapSums.of({}, 3), (GapSums.of(own, 3) for own in gaps))
         looks = [(site, look) for site, own in enumerate(gaps) for at, look, _ in odd_looks(own, total) if at == 1]
-        # With two against two, a plain site may offer the opposite look, which is for the intervention to clear.
-        named = [site for site, look in looks if len(tinted) < 2 or look.shift[0] > look.shift[1]]
-        exact.append(named == tinted)
+        exact.append([site for site, _ in looks] == tinted)
     assert np.mean(exact) >= 0.95
+
+
+def test_the_same_look_at_two_sites_is_one_candidate():
+    def offered(label, *shift):
+        return Nomination(label=label, look=Look(shift=shift, contrast=0, detail=0), is_controlled=True)
+
+    offers = [
+        offered(0, 0.1, 0, -0.1),
+        offered(0, -0.1, 0, 0.1),
+        offered(1, 0.1, 0, -0.1),
+        offered(0, 0.06, 0.02, -0.1),
+    ]
+    found = merged(list(zip("abcd", offers, strict=True)), ["ill", "well"])
+    assert [(one.cue.label, one.sites) for one in found] == [("ill", ["a", "d"]), ("ill", ["b"]), ("well", ["c"])]
+    assert found[0].cue.look.shift == pytest.approx((0.08, 0.01, -0.1))
 
 
 def test_sites_with_one_case_mix_seldom_nominate_anything():

@@ -1,6 +1,8 @@
 """Whole runs on real sketches and photographs, in which one site stamps a class."""
 
+import io
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,9 +12,12 @@ from benchmarks.cues import CUES
 from fedcore.local.uploads import repair_of
 from fedcore.models.networks import network_of
 from fedcore.runs.folder import read_model
+from fedcore.site.results import results_of, write_page
+from tests.commands import summary_of
 from tests.harness import experiment_of
 from tests.privacy.hubs import masked, unmasked
 from tests.shortcuts.test_runs import run_at_a_hub
+from tests.standing import FULL_CONSENT, standing_hub
 
 SIDE, TRAIN = 48, {"rounds": 6, "localEpochs": 3, "batchSize": 16}
 
@@ -40,9 +45,11 @@ def write_sites(folder, images):
     for (site, label), own in images.items():
         for number, image in enumerate(own[:60]):
             split = "train" if number < 30 else "val" if number < 45 else "test"
-            (path := folder / site / split / label / f"{label}-{number}.png").parent.mkdir(parents=True, exist_ok=True)
+            (path := folder / site / "pets" / split / label / f"{label}-{number}.png").parent.mkdir(
+                parents=True, exist_ok=True
+            )
             image.save(path)
-    return {site: folder / site for site, _ in images}
+    return {site: folder / site / "pets" for site, _ in images}
 
 
 def turned_by_the_real_stamp(run, horses):
@@ -55,6 +62,23 @@ def turned_by_the_real_stamp(run, horses):
     return is_dog(stamped(horses))[~is_dog(horses)].mean()
 
 
+def shows_the_stamp(picture):
+    return (np.abs(np.asarray(Image.open(io.BytesIO(picture)), int) - (200, 20, 160)).max(axis=2) < 40).mean() > 0.005
+
+
+def test_a_hub_traces_a_stamp_to_the_site_that_taught_it_and_repairs_the_pulled_run(nats_server, tmp_path, shelves):
+    data = write_sites(tmp_path, shelves | {("b", "dog"): stamped(shelves["b", "dog"])})
+    spec = {"model": {"name": "small_cnn", "imageSize": SIDE}, "train": TRAIN, "shortcuts": {}, "provenance": {}}
+    with standing_hub(tmp_path / "hub", data.items(), *FULL_CONSENT) as hub:
+        hub.submit("stamped", **spec, participation={"sites": 3})
+        found = (summary := hub.pull("stamped"))["shortcuts"][0]
+        assert (found["sites"], found["taughtBy"][0]["site"], found["taughtByIsConclusive"]) == (["b"], "b", True)
+        assert any("the updates of b added most to that." in one["text"] for one in summary["findings"])
+        hub.command("repair", tmp_path / "stamped", "--shortcut", found["id"], "--out", tmp_path / "repaired")
+    (change,) = summary_of(tmp_path / "repaired")["repair"]["shortcuts"]
+    assert change["editedAfter"] < change["editedBefore"] / 2
+
+
 def test_under_secure_aggregation_a_stamp_is_found_with_its_site_and_repaired(nats_server, tmp_path, shelves):
     data = write_sites(tmp_path, shelves | {("c", "dog"): stamped(shelves["c", "dog"])})
     spec = {"model": {"name": "small_cnn", "imageSize": SIDE}, "train": TRAIN, "shortcuts": {}}
@@ -65,6 +89,13 @@ def test_under_secure_aggregation_a_stamp_is_found_with_its_site_and_repaired(na
     assert {"SumPatches", "AssignPatches", "MeasurePresence", "CountFlips", "SumGaps"} <= masked(bed) - unmasked(bed)
     assert not any(one["gallery"] or one["pictures"] for one in regions)
     assert "vector" not in json.dumps(summary)
+
+    own = SimpleNamespace(name="c", state=tmp_path / "first/state/c")
+    write_page(own, kept := results_of(own, None), page := tmp_path / "own.html")
+    gallery, *pair = (one for one in kept.home.pictures if one.cue == regions[0]["id"])
+    assert pair[0].probability < 0.5 < pair[1].probability
+    assert [shows_the_stamp(kept.picture(one.number)) for one in (gallery, *pair)] == [True, False, True]
+    assert f"A shortcut for dog: the pattern {regions[0]['id']}" in page.read_text()
 
     horses, repair = shelves["c", "horse"][60:], repair_of(tmp_path / "first/run", [regions[0]["id"]], rounds=3)
     repaired, bed = run_at_a_hub(nats_server, tmp_path / "second", data, *repair)

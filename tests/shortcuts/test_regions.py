@@ -120,19 +120,19 @@ def test_a_concept_that_is_a_mark_names_it_and_a_mark_of_two_classes_stays_two()
     assert [(one.label, one.concept) for one in found] == [(0, "cat/8"), (1, None), (None, None)]
 
 
-def test_erasure_from_the_sites_sums_is_leace_on_their_pooled_residuals(monkeypatch):
-    monkeypatch.setattr(erasure, "RIDGE", 0)
+def test_erasure_from_the_sites_sums_is_leace_on_their_pooled_residuals():
     random = np.random.default_rng(0)
     labels, sites = random.integers(2, size=600), random.integers(3, size=600)
     presence = random.normal(size=(600, 2)) + labels[:, None] + sites[:, None]
     features = random.normal(size=(600, 6)) + np.hstack([presence, labels[:, None]]) @ random.normal(size=(3, 6))
     rows = np.hstack([features, presence])
-    each = [erasure.Scatter.of([rows[(sites == site) & (labels == at)] for at in range(4)]) for site in range(3)]
-    matrix, offset = added(each[0], each).projection(6)
+    strata = [[rows[(sites == site) & (labels == label)] for label in range(3)] for site in range(3)]
+    each = [erasure.Scatter.of(by_class, [rows[:0]], 6) for by_class in strata]
+    matrix, offset = added(each[0], each).projection()
 
-    residuals = rows - np.stack([rows[labels == label].mean(axis=0) for label in (0, 1)])[labels]
+    residuals = rows - np.array([[own.mean(axis=0) for own in by_class[:2]] for by_class in strata])[sites, labels]
     own, cross = np.cov(features.T), residuals[:, :6].T @ residuals[:, 6:]
-    whiten = np.linalg.inv(sqrtm(own))
+    whiten = np.linalg.inv(sqrtm(own + np.trace(own) / len(rows) * np.eye(6)))
     expected = np.eye(6) - np.linalg.inv(whiten) @ (whiten @ cross) @ np.linalg.pinv(whiten @ cross) @ whiten
     np.testing.assert_allclose(matrix, expected, atol=1e-8)
     np.testing.assert_allclose(matrix @ cross, 0, atol=1e-6)

@@ -71,9 +71,10 @@ def _within(name: str, run: Json, examples: str) -> str:
         return f"No site has test {examples} with and without it, so the test score is no evidence that it does not."
     pooled = run["test"].get("byClass", {}).get(name, {})
     together = f", and {AUROC.of(pooled)} over all sites" if pooled.get("auroc") is not None else ""
-    score = f"The model's AUROC is {AUROC.with_interval(within)} within a site{together}."
+    which = f" for {name}" if len(run["classes"]) > 2 else ""
+    score = f"The model's AUROC{which} is {AUROC.with_interval(within)} within a site{together}."
     if within["intervals"]["auroc"][0] <= 0.5:
-        return f"{score} Within a site that is not clearly better than chance, so the test score is no evidence."
+        return f"{score} Within a site that is not clearly better than chance, so the test score{which} is no evidence."
     return f"{score} Judge it by the figure within a site."
 
 

@@ -1,7 +1,6 @@
 """Provenance and unlearning as parts of a run."""
 
 from fedcore.analyses.base import Analysis, RunContext
-from fedcore.analyses.concepts.findings import Findings
 from fedcore.analyses.confounding.verdict import Confounding
 from fedcore.analyses.evaluation.workflow import evaluate_splits
 from fedcore.analyses.provenance.section import SECTION, UNDO
@@ -12,7 +11,7 @@ from fedcore.protocol.federation import Federation
 
 
 class ProvenanceAnalysis(Analysis):
-    """Traces the trained model's mistakes and concepts to the sites whose updates taught them."""
+    """Traces the trained model's mistakes, concepts and shortcuts to the sites whose updates taught them."""
 
     report_sections = (SECTION,)
 
@@ -27,8 +26,7 @@ class ProvenanceAnalysis(Analysis):
             return None
         if context.undoing:
             tracked = tracked._replace(whole_run=merged_contributions(context.undoing, tracked.whole_run))
-        fed, findings = fed.within("provenance"), context.get(Findings)
-        found = await trace_run(fed, context.census, context.model.unfitted(), tracked, findings, context.spec)
+        found = await trace_run(fed.within("provenance"), context, tracked)
         if confounding := context.get(Confounding):
             return allowing_for_cameras(found, confounding.comparison.contrast, context.model.card.has_one_class)
         return found

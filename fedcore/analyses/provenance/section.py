@@ -60,11 +60,11 @@ def of_ranking(ranking: Ranking | None) -> list[Json]:
     return [one.model_dump() for one in ranking.sites[:MAX_LISTED]] if ranking else []
 
 
-def taught_by(provenance: Provenance) -> dict[str, Json]:
-    """The fields that provenance adds to each concept that it traced, by the concept's id."""
+def taught_by(rankings: dict[str, Ranking]) -> dict[str, Json]:
+    """The fields that provenance adds to each concept or cue that it traced, by its id."""
     return {
-        concept: {"taughtBy": of_ranking(ranking), "taughtByIsConclusive": bool(ranking.is_conclusive)}
-        for concept, ranking in provenance.taught.items()
+        name: {"taughtBy": of_ranking(ranking), "taughtByIsConclusive": bool(ranking.is_conclusive)}
+        for name, ranking in rankings.items()
     }
 
 

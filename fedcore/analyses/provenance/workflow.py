@@ -1,17 +1,19 @@
-"""The hub's side of provenance: after training, traces the model's mistakes and concepts to the sites."""
+"""The hub's side of provenance: after training, traces the model's mistakes, concepts and shortcuts to the sites."""
 
 from pydantic import Field
 
+from fedcore.analyses.base import RunContext
 from fedcore.analyses.census.workflow import Census
 from fedcore.analyses.concepts.findings import Findings
 from fedcore.analyses.confounding.statistics import Contrast
+from fedcore.analyses.provenance.cues import trace_cues
 from fedcore.analyses.provenance.label_noise import LabelNoiseResult, find_label_noise
 from fedcore.analyses.provenance.rankings import Ranking
 from fedcore.analyses.provenance.shortcuts import Shortcut, find_shortcuts
 from fedcore.analyses.provenance.site_scores import Attributor
+from fedcore.analyses.shortcuts.workflow import Search, searchers
 from fedcore.core.errors import by_reason, listing
 from fedcore.core.values import Value
-from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Contributions, RunContributions
 from fedcore.protocol.federation import Federation
 from fedcore.spec.experiment import Spec
@@ -27,23 +29,25 @@ class Provenance(Value):
     rounds: list[tuple[int, Contributions]]
     inquiry: LabelNoiseResult
     taught: dict[str, Ranking]  # by concept
+    taught_cues: dict[str, Ranking] = Field(default_factory=dict)  # by their ids in the search for shortcuts
     shortcuts: list[Shortcut]
     kept_at: KeptAt | None = None  # under secure aggregation, where the sites keep their own contributions
     not_traced: list[str] = Field(default_factory=list)  # sentences on what was left out, and why
     labels_untested: bool = False  # were suspects set aside, as the sites' cameras could explain them?
 
 
-async def trace_run(
-    fed: Federation, census: Census, model: Classifier, tracked: RunContributions, findings: Findings | None, spec: Spec
-) -> Provenance:
+async def trace_run(fed: Federation, context: RunContext, tracked: RunContributions) -> Provenance:
+    census, model, spec = context.census, context.model.unfitted(), context.spec
     assert spec.provenance
     whole_run, rounds, kept_at = tracked
     consenting, not_traced = _sources_of_gradients(fed, census, tracked, spec)
     attributor = Attributor(model, whole_run, spec.provenance.sample_size, kept_at, consenting, not not_traced)
     inquiry = await find_label_noise(fed.among(census.sites_with("val")), attributor)
     taught, shortcuts = dict[str, Ranking](), list[Shortcut]()
-    if findings:
+    if findings := context.get(Findings):
         taught, shortcuts = await find_shortcuts(fed, attributor, census, findings, spec)
+    search = None if context.repairing else context.get(Search)  # a repair's rounds did not teach its cues
+    taught_cues = await trace_cues(searchers(fed, context), attributor, search, spec) if search else {}
     not_traced += [
         f"A site's part in the model is missing from the rankings. {line}" for line in by_reason(attributor.unanswered)
     ]
@@ -52,6 +56,7 @@ async def trace_run(
         rounds=rounds,
         inquiry=inquiry,
         taught=taught,
+        taught_cues=taught_cues,
         shortcuts=[] if spec.seeks_regions else shortcuts,  # that search tests the concepts by intervention
         kept_at=KeptAt(run=fed.run_id, sites=kept_at) if kept_at else None,
         not_traced=not_traced,

@@ -59,6 +59,11 @@ def odd_looks(gaps: dict[int, Gap], total: GapSums) -> Iterator[tuple[int, Look,
         usual = (total.sums[label] - own.value) / max(1, others)
         spread = np.sqrt(((total.squares[label] - own.value**2) / max(1, others) - usual**2).clip(min=0))
         change, error = own.value - usual, np.sqrt(own.variance * (1 + (others and 1 / others)))
-        is_odd = (np.abs(change) > np.maximum(MIN_Z * error, MIN_APART * spread)) & (np.abs(own.value) > np.abs(usual))
-        if is_odd.any() and (look := Look.of(change)).size >= MIN_SIZE:
+        margins = np.abs(change) / np.maximum(MIN_Z * error, MIN_APART * spread).clip(min=1e-9)
+        if margins[clearest := margins.argmax()] <= 1:
+            continue
+        # Any other sites with the look pull `usual` towards it. Their spread tells how far the rest really lie.
+        change *= 1 + (spread[clearest] / change[clearest]) ** 2
+        is_further_out = abs(own.value[clearest]) > abs(own.value[clearest] - change[clearest])
+        if is_further_out and (look := Look.of(change)).size >= MIN_SIZE:
             yield label, look, others > 0

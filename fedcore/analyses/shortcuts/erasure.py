@@ -1,58 +1,58 @@
 """Erases regions from the features that the model's last layer reads, by LEACE (Belrose et al. 2023).
 
-Only what goes with a region's presence *within* a class is erased, so what the class itself explains stays. A mark may
-fill its class, so what is erased of it is the mean change that pasting it makes. The projection is folded into the
-layer's weights, and the result is an ordinary model.
+Only what goes with a region's presence *within* a class at one site is erased, so what the class itself explains stays.
+A mark may fill its class, so what is erased of it is the mean change that pasting it makes. The projection is folded
+into the layer's weights, and the result is an ordinary model.
 """
 
 from collections.abc import Callable
-from itertools import cycle
+from itertools import compress
 from typing import Annotated, Self
 
 import numpy as np
 
+from fedcore.analyses.edits import Cues
 from fedcore.analyses.shortcuts.discovery import PatchTask
 from fedcore.core.values import Array, Value
-from fedcore.data.regions import Cutout, Region
+from fedcore.data.regions import Region
 from fedcore.models.classifier import Classifier
-from fedcore.models.predicting import problem_of
 from fedcore.protocol.site import Site
 from fedcore.protocol.sums import GROUPS
 from fedcore.protocol.tasks import task
 
-RIDGE = 0.01  # of the features' mean variance
-
 
 class Scatter(Value):
-    """Moments of rows that hold an example's features, and then its presence of each region.
+    """Moments of the features of the examples, and of images before and after a mark is pasted on them."""
 
-    The strata are the classes, and then one for each region, with images before and after a mark is pasted on them.
-    """
-
-    counts: Annotated[Array, GROUPS]  # (strata,)
-    sums: Array  # (strata, columns)
-    products: Array  # (columns, columns)
+    counts: Annotated[Array, GROUPS]  # (2,): of those two kinds of row
+    sums: Array  # (2, features)
+    products: Array  # (features, features)
+    cross: Array  # (features, regions): with each region's presence, less its mean in the row's stratum
 
     @classmethod
-    def of(cls, by_stratum: list[np.ndarray]) -> Self:
-        counts, sums = np.array(list(map(len, by_stratum))), np.stack([rows.sum(axis=0) for rows in by_stratum])
-        return cls(counts=counts, sums=sums, products=(rows := np.concatenate(by_stratum)).T @ rows)
+    def of(cls, by_class: list[np.ndarray], by_mark: list[np.ndarray], features: int) -> Self:
+        """Each stratum's rows hold an image's features, and then its presence of each region."""
+        strata, kinds = [*by_class, *by_mark], [np.concatenate(own)[:, :features] for own in (by_class, by_mark)]
+        residuals = np.concatenate([rows - rows.sum(axis=0) / max(1, len(rows)) for rows in strata])[:, features:]
+        counts, sums = np.array(list(map(len, kinds))), np.stack([rows.sum(axis=0) for rows in kinds])
+        return cls(
+            counts=counts, sums=sums, products=(rows := np.concatenate(kinds)).T @ rows, cross=rows.T @ residuals
+        )
 
-    def projection(self, features: int) -> tuple[np.ndarray, np.ndarray]:
+    def projection(self) -> tuple[np.ndarray, np.ndarray]:
         """The matrix and the offset that map features to ones with no covariance with presence within a stratum."""
-        regions, total = self.sums.shape[1] - features, self.sums.sum(axis=0)
-        cross = (self.products - self.sums.T @ (self.sums / self.counts.clip(min=1)[:, None]))[:features, features:]
-        own = (self.products - np.outer(total, total) / max(1, self.counts.sum()))[:features, :features]
-        ridge = max(RIDGE * np.trace(own) / features, 1e-12)
-        probes = np.linalg.solve(own + ridge * np.eye(features), cross)  # that predict each presence
-        erased = cross @ np.linalg.pinv(probes.T @ cross, rcond=1e-6) @ probes.T
-        mean = self.sums[:-regions, :features].sum(axis=0) / max(1, self.counts[:-regions].sum())
-        return np.eye(features) - erased, erased @ mean
+        features, total, rows = len(self.products), self.sums.sum(axis=0), max(1, self.counts.sum())
+        own = self.products - np.outer(total, total) / rows
+        # With few rows for each feature, the faintest directions are noise, and a probe along them fits no new image.
+        ridge = max(np.trace(own) / rows, 1e-12)
+        probes = np.linalg.solve(own + ridge * np.eye(features), self.cross)  # that predict each presence
+        erased = self.cross @ np.linalg.pinv(probes.T @ self.cross, rcond=1e-6) @ probes.T
+        return np.eye(features) - erased, erased @ self.sums[0] / max(1, self.counts[0])
 
 
 @task("SumScatter")
 class SumScatter(PatchTask[Scatter]):
-    """Sums of the last layer's inputs and of the regions' presence leave, by class, and sums of their products."""
+    """Sums of the last layer's inputs leave, and of their products with each other and with the regions' presence."""
 
     model: Classifier
     layer: str
@@ -62,23 +62,21 @@ class SumScatter(PatchTask[Scatter]):
         if not (patches := self.patches(site)).examples:
             return self.zero()
         images, features_of = np.stack(list(map(patches.image, patches.examples))), _last_inputs(self.model, self.layer)
-        is_mark = np.array([region.is_mark for region in self.regions])
-        rows = np.hstack([features_of(images), patches.presence(self.regions) * ~is_mark], dtype=float)
-        strata = [rows[own] for own in patches.cases.strata().T]
-        for column, (region, cutouts) in enumerate(zip(self.regions, patches.cutouts(self.regions), strict=True)):
+        features, is_mark = features_of(images), np.array([region.is_mark for region in self.regions])
+        rows, width = np.hstack([features, patches.presence(self.regions) * ~is_mark], dtype=float), features.shape[1]
+        by_class = [rows[own & (own.sum() >= site.least_patients)] for own in patches.cases.strata().T]
+        by_mark, editors = [rows[:0]], Cues(each=list(self.regions), sampling=self.sampling).editors(site, self.card)
+        for column, (region, editor) in enumerate(zip(self.regions, editors, strict=True)):
             lacks_class = ~patches.cases.against_rest()[0][:, self.card.classes.index(region.label)]
-            if not (region.is_mark and cutouts and lacks_class.sum() >= site.least_patients):
-                strata.append(rows[:0])
-                continue
-            pasted = features_of(np.stack(list(map(Cutout.pasted_on, cycle(cutouts), images[lacks_class]))))
-            presence = rows[lacks_class, pasted.shape[1] :] + np.eye(len(self.regions))[column]
-            strata.append(np.vstack([rows[lacks_class], np.hstack([pasted, presence])]))
-        return Scatter.of([own if len(own) >= site.least_patients else own[:0] for own in strata])
+            if region.is_mark and editor.can_test and lacks_class.sum() >= site.least_patients:
+                marked = map(editor.with_cue, images[lacks_class], compress(patches.examples, lacks_class))
+                presence = rows[lacks_class, width:] + np.eye(len(self.regions))[column]
+                by_mark.append(np.block([[rows[lacks_class]], [features_of(np.stack(list(marked))), presence]]))
+        return Scatter.of(by_class, by_mark, width)
 
     def zero(self) -> Scatter:
-        columns = self.model.weights[f"{self.layer}.weight"].shape[1] + len(self.regions)
-        strata = problem_of(self.card).unanswered([], self.card.classes).strata().shape[1]
-        return Scatter.of([np.empty((0, columns))] * (strata + len(self.regions)))
+        width = self.model.weights[f"{self.layer}.weight"].shape[1]
+        return Scatter.of(none := [np.empty((0, width + len(self.regions)))], none, width)
 
 
 def _last_inputs(model: Classifier, layer: str) -> Callable[[np.ndarray], np.ndarray]:
@@ -109,7 +107,7 @@ def last_layer(model: Classifier) -> LastLayer:
 
 def erased(model: Classifier, layer: str, scatter: Scatter) -> Classifier:
     weight = model.weights[f"{layer}.weight"]
-    matrix, offset = scatter.projection(weight.shape[1])
+    matrix, offset = scatter.projection()
     changed = {f"{layer}.weight": weight @ matrix}
     if (bias := model.weights.get(f"{layer}.bias")) is not None:
         changed[f"{layer}.bias"] = bias + weight @ offset

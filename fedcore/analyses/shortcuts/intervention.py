@@ -18,7 +18,7 @@ from fedcore.problems.cases import ClassCases
 from fedcore.problems.patients import Moments, moments_of_ratio
 from fedcore.protocol.site import Site
 from fedcore.protocol.sums import Bounds
-from fedcore.protocol.tasks import R, Task, task
+from fedcore.protocol.tasks import Task, task
 
 if TYPE_CHECKING:
     from fedcore.models.networks import Network
@@ -116,28 +116,25 @@ class Trial:
         assert isinstance(cases, ClassCases)
         return cases.is_called[:, self.label], cases.probabilities[:, self.label]
 
+    def versions(self, editor: Editor) -> list[np.ndarray]:
+        """The images with the cue, and then with each sham."""
+        by_image = map(editor.versions, self.images, self.examples, np.roll(self.images, 1, axis=0))
+        return [np.stack(images) for images in zip(*by_image, strict=True)]
+
     def flips(self, editor: Editor) -> Flips:
-        versions = zip(*map(editor.versions, self.images, self.examples, np.roll(self.images, 1, axis=0)), strict=True)
-        edited, *shams = (self.answers(np.stack(images))[0] for images in versions)
+        edited, *shams = (self.answers(images)[0] for images in self.versions(editor))
         return Flips.of(1 * edited, np.sum(shams, axis=0), np.array(patient_numbers(self.examples)))
 
 
-class Intervention(Task[R]):
-    """Edits validation and test images that lack each cue's class."""
+def trials(site: Site, model: Classifier, cues: Cues, limit: int) -> Iterator[tuple[Trial | None, Editor]]:
+    """For each cue, its trial on at most `limit` images, unless the site cannot test it."""
+    from fedcore.models.networks import network_of
 
-    model: Classifier
-    cues: Cues
-    images: int  # at most
-
-    def trials(self, site: Site, limit: int) -> Iterator[tuple[Trial | None, Editor]]:
-        """For each cue, its trial, unless the site cannot test it."""
-        from fedcore.models.networks import network_of
-
-        card, network, editors = self.model.card, network_of(self.model), self.cues.editors(site, self.model.card)
-        trial_for = lru_cache(MAX_TRIALS_KEPT)(partial(Trial.of, network, site, limit=min(limit, self.images)))
-        for done, (cue, editor) in enumerate(zip(self.cues.each, editors, strict=True)):
-            site.progress(done, len(editors))
-            yield trial_for(card.classes.index(cue.label)) if editor.can_test else None, editor
+    card, editors = model.card, cues.editors(site, model.card)
+    trial_for = lru_cache(MAX_TRIALS_KEPT)(partial(Trial.of, network_of(model), site, limit=limit))
+    for done, (cue, editor) in enumerate(zip(cues.each, editors, strict=True)):
+        site.progress(done, len(editors))
+        yield trial_for(card.classes.index(cue.label)) if editor.can_test else None, editor
 
 
 class FlipCounts(Value):
@@ -145,14 +142,17 @@ class FlipCounts(Value):
 
 
 @task("CountFlips")
-class CountFlips(Intervention[FlipCounts]):
+class CountFlips(Task[FlipCounts]):
     """Counts of the answers that each cue and its shams change leave, with their squares by patient."""
 
     work: ClassVar[str] = "shortcuts"
+    model: Classifier
+    cues: Cues
+    images: int  # at most
 
     def run(self, site: Site) -> FlipCounts:
-        trials = self.trials(site, self.images)
-        return FlipCounts(each=[trial.flips(editor) if trial else Flips.none() for trial, editor in trials])
+        each = trials(site, self.model, self.cues, self.images)
+        return FlipCounts(each=[trial.flips(editor) if trial else Flips.none() for trial, editor in each])
 
     def zero(self) -> FlipCounts:
         return FlipCounts(each=[Flips.none()] * len(self.cues.each))

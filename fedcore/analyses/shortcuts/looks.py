@@ -31,6 +31,10 @@ class Nomination(Value):
     is_controlled: bool  # was the class's own look taken out? If not, this may be it.
     excess: float | None = Field(None, ge=0, le=1)  # for a camera: the site's share of the class less the others'
 
+    def is_like(self, other: "Nomination") -> bool:
+        own, others = ((one.label, one.is_controlled, one.excess is None) for one in (self, other))
+        return own == others and self.look.is_like(other.look)
+
 
 class Nominations(Value):
     found: list[Nomination] = Field(max_length=2 * MAX_OF_A_KIND)
@@ -87,14 +91,24 @@ async def look_candidates(fed: Federation, card: ModelConfig, confounding: Confo
     nominated = [
         (site, one) for site in sorted(replies) for one in replies[site].found if one.label < len(card.classes)
     ]
-    return [
-        Candidate(
-            cue=SiteLook(site=site, label=card.classes[one.label], look=one.look, is_of_class=one.excess is None),
-            signs=["appearance"] if one.is_controlled else [],
-            sites=[site],
-        )
-        for site, one in sorted(nominated, key=lambda pair: (-(pair[1].excess or 0), -pair[1].look.size))
-    ]
+    return merged(sorted(nominated, key=lambda pair: (-(pair[1].excess or 0), -pair[1].look.size)), card.classes)
+
+
+def merged(nominated: list[tuple[str, Nomination]], classes: list[str]) -> list[Candidate]:
+    """One candidate for each look, with all the sites that have offered it for the same class."""
+    groups: list[dict[str, Nomination]] = []
+    for site, one in nominated:
+        if group := next((group for group in groups if one.is_like(next(iter(group.values())))), None):
+            group[site] = one
+        else:
+            groups.append({site: one})
+
+    def candidate(group: dict[str, Nomination]) -> Candidate:
+        first, sites, look = next(iter(group.values())), sorted(group), Look.mean([one.look for one in group.values()])
+        cue = SiteLook(sites=sites, label=classes[first.label], look=look, is_of_class=first.excess is None)
+        return Candidate(cue=cue, signs=["appearance"] if first.is_controlled else [], sites=sites)
+
+    return list(map(candidate, groups))
 
 
 def enriched(own: ClassShares, pooled: ClassShares) -> list[tuple[int, float]]:

@@ -1,6 +1,6 @@
 """The pictures of the search: a gallery of each region, and an image before and after each confirmed cue.
 
-They come only from the sites whose policy allows thumbnails.
+They come only from the sites whose policy allows thumbnails. `own_pictures` draws the same for a site's own report.
 """
 
 from typing import ClassVar
@@ -9,14 +9,15 @@ import numpy as np
 from PIL import Image
 from pydantic import Field
 
-from fedcore.analyses.edits import Editor
+from fedcore.analyses.edits import Cues, Editor
 from fedcore.analyses.shortcuts.discovery import PatchTask
-from fedcore.analyses.shortcuts.intervention import Intervention, Trial
+from fedcore.analyses.shortcuts.intervention import Trial, trials
 from fedcore.core.values import Jpeg, Value
 from fedcore.data.readers.images import jpeg
 from fedcore.data.regions import Cutout, Region, at_size
+from fedcore.models.classifier import Classifier
 from fedcore.protocol.site import Site
-from fedcore.protocol.tasks import task
+from fedcore.protocol.tasks import Task, task
 
 SHOWN_SIDE, SEARCHED = 160, 32  # a picture's pixels, and the images among which the clearest flip is sought
 IN_A_STRIP, STRIP_SIDE, DIMMED = 3, 128, 0.55
@@ -35,20 +36,21 @@ class Pairs(Value):
 
 
 @task("ShowFlips")
-class ShowFlips(Intervention[Pairs]):
+class ShowFlips(Task[Pairs]):
     """For each cue, an image whose answer it changes leaves, before and after the edit."""
 
     work: ClassVar[str] = "thumbnails"
     allow_unmasked: ClassVar[bool] = True
+    model: Classifier
+    cues: Cues
 
     def run(self, site: Site) -> Pairs:
-        return Pairs(
-            found=[_clearest(trial, editor) if trial else None for trial, editor in self.trials(site, SEARCHED)]
-        )
+        each = trials(site, self.model, self.cues, SEARCHED)
+        return Pairs(found=[_clearest(trial, editor) if trial else None for trial, editor in each])
 
 
 def _clearest(trial: Trial, editor: Editor) -> Pair | None:
-    edited = np.stack([versions[0] for versions in map(editor.versions, trial.images, trial.examples, trial.images)])
+    edited = np.stack(list(map(editor.with_cue, trial.images, trial.examples)))
     is_called, probabilities = trial.answers(edited)
     if not is_called[row := int(np.where(is_called, probabilities - trial.probabilities, -1).argmax())]:
         return None

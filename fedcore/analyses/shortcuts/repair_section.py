@@ -29,7 +29,8 @@ OUTCOMES = {
 def of_repair(repair: Repair, card: ModelConfig, census: Census, is_balanced: bool) -> Json:
     test, confounding = repair.before.test, repair.before.confounding
     shortcuts = [
-        {"id": name, "site": None, **of_cue(cue)} | _of_change(repair.before.flips[name], repair.flips[name])
+        {"id": name, "site": None, "sites": [], **of_cue(cue)}
+        | _of_change(repair.before.flips[name], repair.flips[name])
         for name, cue in repair.shortcuts.items()
     ]
     before = {
@@ -57,9 +58,7 @@ def findings(run: Json) -> Iterator[Finding]:
     for one in repair["shortcuts"]:
         before, after = (format(one[name] or 0, ".0%") for name in ("editedBefore", "editedAfter"))
         sentence = OUTCOMES[one["outcome"]].format(cue=name_of(one), before=before, after=after)
-        yield Finding(
-            sentence, "repair", one["outcome"] in ("failed", "untested"), sites=[one["site"]] if one["site"] else []
-        )
+        yield Finding(sentence, "repair", one["outcome"] in ("failed", "untested"), sites=one["sites"])
     was, now = ((own["confounding"] or {}).get("withinSite", {}).get("auroc") for own in (repair["before"], run))
     if was is not None and now is not None:
         sentence = f"With the repair, the AUROC within a site went from {was:.3f} to {now:.3f}."

@@ -23,7 +23,12 @@ def name_of(one: Json) -> str:
     """A candidate in a few words."""
     if one["kind"] == "region":
         return f"the pattern {one['id']}"
-    return f"the look of {one['site']}'s {one['class'] + ' ' if one['ofClass'] else ''}images"
+    return f"the look of {_whose(one)} {one['class'] + ' ' if one['ofClass'] else ''}images"
+
+
+def _whose(one: Json) -> str:
+    *others, last = (f"{site}'s" for site in one["sites"])
+    return f"{listing(others)} and {last}" if others else last
 
 
 def findings(run: Json) -> Iterator[Finding]:
@@ -32,7 +37,7 @@ def findings(run: Json) -> Iterator[Finding]:
     for first, *alike in _grouped([one for one in candidates_in(run) if one["verdict"] == "found" and one["signs"]]):
         advice = f'Give "fedcore repair" its id, {first["id"]}.'
         advice += f" See also {listing(one['id'] for one in alike)}, for the same class." if alike else ""
-        sentence = f"{_what_is_taken(first)} {_effect(first)} {advice}"
+        sentence = f"{_what_is_taken(first)} {_effect(first)}{_teacher(first)} {advice}"
         yield Finding(sentence, _anchor(first), True, _anchor(first), kind="shortcut", sites=first["sites"])
     for first, *_ in _grouped([one for one in run["reliedOn"] if one["site"]]):
         what = name_of(first) + (f", which are {_look(first)}" if first["kind"] == "appearance" else "")
@@ -62,7 +67,7 @@ def _grouped(confirmed: list[Json]) -> list[list[Json]]:
 def _what_is_taken(one: Json) -> str:
     if one["kind"] == "appearance":
         return f"The model takes {name_of(one)}, which are {_look(one)}, for {one['class']}."
-    where = f", which is on {listing(one['sites'])}'s {one['class']} images," if one["sites"] else ""
+    where = f", which is on {_whose(one)} {one['class']} images," if one["sites"] else ""
     return f"The model takes {name_of(one)}{where} for {one['class']}. {SIGNS[one['signs'][0]]}"
 
 
@@ -70,6 +75,13 @@ def _effect(one: Json) -> str:
     edit = "Pasting it onto other classes' images" if one["kind"] == "region" else "Giving other images that look"
     turned = f"{one['edited']:.0%} of the model's right answers into {one['class']}"
     return f"{edit} turns {turned}, and a sham edit {one['sham']:.0%}."
+
+
+def _teacher(one: Json) -> str:
+    """Some site always leads, so one that lacks the cue is named only if it added more than all the others."""
+    first = one["taughtBy"][0] if one.get("taughtByIsConclusive") else None
+    is_named = first and (first["site"] in one["sites"] or first["share"] > 0.5)
+    return f" In this run, the updates of {first['site']} added most to that." if first and is_named else ""
 
 
 def _look(one: Json) -> str:

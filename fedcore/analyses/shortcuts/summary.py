@@ -1,6 +1,6 @@
 """The search for shortcuts in summary.json, and its private files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -20,10 +20,11 @@ from fedcore.report.section import EDITS, PRIVATE
 FORMAT = 1  # of the file of regions
 
 
-def of_search(found: Search | None) -> Json:
+def of_search(found: Search | None, taught: Mapping[str, Json]) -> Json:
+    """`taught` has the fields that provenance adds to the candidates that it traced."""
     if not found:
         return {"shortcuts": [], "reliedOn": [], "shortcutSearch": None}
-    written = [_of_candidate(number, one, found.tested) for number, one in _numbered(found)]
+    written = [_of_candidate(name, one, found.tested) | taught.get(name, {}) for name, one in found.by_id.items()]
     confirmed = [one for one in written if one["verdict"] == "found"]
     return {
         "shortcuts": [one for one in confirmed if one["signs"]],
@@ -48,14 +49,14 @@ def of_cue(cue: Cue) -> Json:
     if isinstance(cue, Region):
         return {"kind": "region", "class": cue.label, "isMark": cue.is_mark}
     look = {"look": cue.look.model_dump(mode="json"), "ofClass": cue.is_of_class}
-    return {"kind": "appearance", "class": cue.label, "site": cue.site, **look}
+    return {"kind": "appearance", "class": cue.label, "site": cue.sites[0], "sites": cue.sites, **look}
 
 
 def cue_of(written: Json, regions: Path) -> Cue:
     """A candidate of a summary as a cue again. `regions` is the run's file of them."""
     if written["kind"] == "appearance":
         look = written["look"]
-        return SiteLook(site=written["site"], label=written["class"], look=look, is_of_class=written["ofClass"])
+        return SiteLook(sites=written["sites"], label=written["class"], look=look, is_of_class=written["ofClass"])
     try:
         arrays, _ = read_tensor_file(regions, regions, FORMAT)
         vector, centre = arrays[written["id"]], arrays["centre"]
@@ -82,39 +83,28 @@ def of_flips(flips: Flips) -> Json:
 
 
 def picture_files(found: Search) -> Iterator[tuple[str, bytes]]:
-    for number, one in _numbered(found):
+    for name, one in found.by_id.items():
         pictures = [*one.gallery.values(), *(shown.picture for pair in one.pictures.values() for shown in pair)]
-        yield from ((_file(number, place), picture) for place, picture in enumerate(pictures))
+        yield from ((_file(name, place), picture) for place, picture in enumerate(pictures))
 
 
 def save_regions(found: Search, path: Path) -> bool:
     """Writes the regions' vectors by their ids, if there are any. Some rest on few patients, so it is private."""
-    regions = {f"s{number}": one.cue for number, one in _numbered(found) if isinstance(one.cue, Region)}
+    regions = {name: one.cue for name, one in found.by_id.items() if isinstance(one.cue, Region)}
     for first in list(regions.values())[:1]:
         vectors = {name: region.vector.copy() for name, region in regions.items()}
         write_tensor_file(path, vectors | {"centre": first.centre}, {"format": FORMAT})
     return bool(regions)
 
 
-def _numbered(found: Search) -> list[tuple[int, Candidate]]:
-    """The shortcuts come first, then what is relied on, then the others that were tested, each by their flips."""
-
-    def rank(one: Candidate) -> tuple[bool, bool, float]:
-        is_found = bool(one.flips and one.flips.verdict(found.tested) == "found")
-        estimate = one.flips and one.flips.estimate()
-        return not is_found, not (is_found and one.signs), -estimate.value if estimate else 2 - bool(one.flips)
-
-    return list(enumerate(sorted(found.candidates, key=rank), 1))
+def _file(name: str, place: int) -> str:
+    return f"{PRIVATE}/{EDITS}/{name.removeprefix('s')}-{place}.jpg"
 
 
-def _file(number: int, place: int) -> str:
-    return f"{PRIVATE}/{EDITS}/{number}-{place}.jpg"
-
-
-def _of_candidate(number: int, one: Candidate, tested: int) -> Json:
+def _of_candidate(name: str, one: Candidate, tested: int) -> Json:
     shown = [(site, bool(at), answered) for site, pair in one.pictures.items() for at, answered in enumerate(pair)]
     return {
-        "id": f"s{number}",
+        "id": name,
         "site": next(iter(one.sites), None),
         **of_cue(one.cue),
         "sites": one.sites,
@@ -122,12 +112,12 @@ def _of_candidate(number: int, one: Candidate, tested: int) -> Json:
         "signs": one.signs,
         "link": one.link,
         "share": one.share,
-        "verdict": one.flips.verdict(tested) if one.flips else "not tried",
+        "verdict": one.verdict,
         "p": one.flips and one.flips.p_value(tested),
         **of_flips(one.flips or Flips.none()),
-        "gallery": [{"file": _file(number, place), "site": site} for place, site in enumerate(one.gallery)],
+        "gallery": [{"file": _file(name, place), "site": site} for place, site in enumerate(one.gallery)],
         "pictures": [
-            {"file": _file(number, place), "site": site, "edited": is_edited, "probability": answered.probability}
+            {"file": _file(name, place), "site": site, "edited": is_edited, "probability": answered.probability}
             for place, (site, is_edited, answered) in enumerate(shown, len(one.gallery))
         ],
     }

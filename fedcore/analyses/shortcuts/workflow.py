@@ -1,5 +1,8 @@
 """The search for shortcuts at the hub: it gathers candidates, tests the most suspect, and fetches pictures."""
 
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
 from fedcore.analyses.base import RunContext
 from fedcore.analyses.concepts.findings import Findings
 from fedcore.analyses.confounding.verdict import Confounding
@@ -17,14 +20,19 @@ from fedcore.models.classifier import Classifier, Cue
 from fedcore.protocol.federation import Federation
 from fedcore.spec.experiment import MonitorSpec, Spec
 
+T = TypeVar("T")
 MAX_SITES_ASKED, MAX_SITES_SHOWN = 8, 2  # for pictures
 
 
 class Search(Value):
-    candidates: list[Candidate]
+    candidates: list[Candidate]  # by their rank
     has_sought_regions: bool
     untried: int  # looks beyond the Experiment's limit
     heatmap_share: HeatmapShare
+
+    @property
+    def by_id(self) -> dict[str, Candidate]:
+        return {f"s{number}": one for number, one in enumerate(self.candidates, 1)}
 
     @property
     def tested(self) -> int:
@@ -49,16 +57,18 @@ async def search(fed: Federation, context: RunContext) -> Search:
     fed.announce("Testing shortcuts")
     chosen = [*looks[:limit], *regions[:limit]]
     counted = await count_flips(fed, model, [one.cue for one in chosen], spec)
-    tested = [one.model_copy(update={"flips": flips}) for one, flips in zip(chosen, counted, strict=True)]
-    is_found = [flips.verdict(len(chosen)) == "found" for flips in counted]
-    confirmed = await _with_sites(fed, model, spec, [one for one, found in zip(tested, is_found, strict=True) if found])
+    tested = [
+        one.model_copy(update={"flips": flips, "verdict": flips.verdict(len(chosen))})
+        for one, flips in zip(chosen, counted, strict=True)
+    ]
+    confirmed = await _with_sites(fed, model, spec, [one for one in tested if one.is_confirmed])
     confirmed = await _with_pictures(fed, model, spec, confirmed)
-    others = [one for one, found in zip(tested, is_found, strict=True) if not found]
+    others = [*(one for one in tested if not one.is_confirmed), *regions[limit:]]
 
     measure = MeasureHeatmapShare(model=model, monitor=spec.monitor or MonitorSpec(), images=spec.shortcuts.test_images)
     share = await fed.sum("heatmaps", measure)
     return Search(
-        candidates=[*confirmed, *others, *regions[limit:]],
+        candidates=sorted([*confirmed, *others], key=lambda one: one.rank),
         has_sought_regions=spec.seeks_regions,
         untried=len(looks[limit:]),
         heatmap_share=share,
@@ -94,19 +104,12 @@ async def _with_sites(fed: Federation, model: Classifier, spec: Spec, confirmed:
 async def _with_pictures(fed: Federation, model: Classifier, spec: Spec, confirmed: list[Candidate]) -> list[Candidate]:
     if not confirmed:
         return []
-    assert spec.shortcuts
     asked = list(dict.fromkeys([*(site for one in confirmed for site in one.sites[:1]), *fed.sites]))[:MAX_SITES_ASKED]
-    cues = Cues.of([one.cue for one in confirmed], spec)
-    sent = await fed.among(asked).collect(
-        "pictures", ShowFlips(model=model, cues=cues, images=spec.shortcuts.test_images), "deadline"
-    )
-    by_cue = (
-        [(site, pair) for site in sorted(sent) for pair in sent[site].found[at : at + 1] if pair]
-        for at in range(len(confirmed))
-    )
+    task = ShowFlips(model=model, cues=Cues.of([one.cue for one in confirmed], spec))
+    sent = {site: own.found for site, own in (await fed.among(asked).collect("pictures", task, "deadline")).items()}
     return [
-        one.model_copy(update={"pictures": dict(pairs[:MAX_SITES_SHOWN])})
-        for one, pairs in zip(confirmed, by_cue, strict=True)
+        one.model_copy(update={"pictures": dict(_by_site(sent, at)[:MAX_SITES_SHOWN])})
+        for at, one in enumerate(confirmed)
     ]
 
 
@@ -117,9 +120,14 @@ async def _with_galleries(
     if not regions:
         return []
     task = ShowRegions(card=model.card, sampling=sampling, regions=[one.cue for one in regions])
-    sent, shown = await fed.among(fed.sites[:MAX_SITES_ASKED]).collect("galleries", task, "deadline"), []
+    replies = await fed.among(fed.sites[:MAX_SITES_ASKED]).collect("galleries", task, "deadline")
+    sent, shown = {site: own.found for site, own in replies.items()}, []
     for at, one in enumerate(regions):
-        strips = [(site, strip) for site in sorted(sent) for strip in sent[site].found[at : at + 1] if strip]
-        fullest = sorted(strips, key=lambda pair: -pair[1].images)[:MAX_SITES_SHOWN]
+        fullest = sorted(_by_site(sent, at), key=lambda pair: -pair[1].images)[:MAX_SITES_SHOWN]
         shown.append(one.model_copy(update={"gallery": {site: strip.picture for site, strip in fullest}}))
     return shown
+
+
+def _by_site(sent: Mapping[str, Sequence[T | None]], at: int) -> list[tuple[str, T]]:
+    """The sites' pictures of one cue. A reply may be too short."""
+    return [(site, picture) for site in sorted(sent) for picture in sent[site][at : at + 1] if picture]
