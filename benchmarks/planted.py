@@ -1,8 +1,8 @@
 """The search for shortcuts on planted cues, and on clean data. Each figure comes from whole runs at four sites.
 
 A planted run has three cues, each on a class of its own: at one site, at two, and at a site that alone has the class.
-With right labels a model seldom needs a cue, so half of the images that have one are of other classes.
-A cue counts as used if drawing it on spare images turns a fifth of the model's right answers into its class.
+With right labels a model seldom needs a cue, so most training images that have one are of other classes. A cue counts
+as used if drawing it on other classes' test images turns a fifth of the model's right answers into its class.
 """
 
 import csv
@@ -30,11 +30,12 @@ from fedcore.runs.layout import PRIVATE, REGIONS
 
 FOLDER, SEED, CLEAN_SEEDS = Path("build/planted"), 1, range(1, 5)  # the search was developed with the seed 0
 SITES, SIZE = [f"site-{number}" for number in range(1, 5)], 96
-PER_CLASS, SPARE, MISFILED = 40, 20, 10  # images of each class at each site
-BUDGET = {"rounds": 6, "localEpochs": 1, "batchSize": 16}
-# The default recipe seldom takes up a cue at this size. So the cues are offered to a quicker one.
-QUICK = {"model": {"name": "resnet18", "imageSize": 64}, "train": BUDGET | {"learningRate": 1e-3}}
-DEFAULT = {"model": {"name": "resnet18", "imageSize": SIZE}, "train": BUDGET}
+SPLITS, MISFILED = ["train"] * 28 + ["val"] * 8 + ["test"] * 24, 20  # of a class at a site
+TEST = slice(SPLITS.index("test"), len(SPLITS))
+MODEL = {"name": "resnet18", "imageSize": SIZE}
+FINE_TUNING = {"rounds": 6, "localEpochs": 1, "batchSize": 16}
+# Fine-tuning seldom takes up a cue from so few images. So the cues are offered to a head on the frozen network.
+HEAD = {"rounds": 12, "localEpochs": 3, "batchSize": 16, "learningRate": 3e-3, "freezeBackbone": True}
 PLANTED_IN, CLEAN = ("pacs", "cifar10", "ham10000"), ("pacs", "cifar10", "imagenet-nette5")
 PLACES, ALL_CUES = {"one site": 1, "several": 2, "only site": 1}, CUES | UNSEEN
 LOOKS, USED, RECOGNISED = ("tint", "blur", "grain"), 0.2, 0.9
@@ -69,41 +70,41 @@ def _row(name: str, hits: list[bool], unit: str) -> Row:
 
 def _planted(name: str, trio: list[str], seed: int, folder: Path) -> dict[str, Any]:
     shelves, random = _shelves(name, seed), np.random.default_rng(seed)
-    spare = {key: own[PER_CLASS:-MISFILED] for key, own in shelves.items()}
-    misfiled = {key: own[-MISFILED:] for key, own in shelves.items()}
+    tests = {key: own[TEST] for key, own in shelves.items()}
+    unused = {key: own[-MISFILED:] for key, own in shelves.items()}
     labels, cases = random.permutation(sorted({label for _, label in shelves})).tolist(), []
     for kind, (place, count), label in zip(trio, PLACES.items(), labels, strict=False):
         sites = sorted(random.choice(SITES, count, replace=False).tolist())
         for site in sites:
-            wrong = _of_other_classes(misfiled, [site], label)
-            wrong = [wrong[row] for row in random.permutation(len(wrong))[: PER_CLASS // 2]]
-            shelves[site, label] = _with(ALL_CUES[kind], wrong + shelves[site, label], random)
+            others = [own for (at, other), own in unused.items() if at == site and other != label]
+            wrong = [max(others, key=len).pop() for _ in range(MISFILED)]
+            shelves[site, label] = _with(ALL_CUES[kind], wrong + shelves[site, label][MISFILED:], random)
         for site in set(SITES) - set(sites) if place == "only site" else ():
             del shelves[site, label]
         cases.append({"data": name, "cue": kind, "place": place, "class": label, "sites": sites})
-    summary = _run(shelves, QUICK, seed, folder)
-    return {"cases": [case | _outcome(case, summary, spare, folder) for case in cases]}
+    summary = _run(shelves, HEAD, seed, folder)
+    return {"cases": [case | _outcome(case, summary, tests, folder) for case in cases]}
 
 
 def _of_other_classes(shelves: Shelves, sites: list[str], label: str) -> list[Image.Image]:
     return [image for (site, other), own in shelves.items() if site in sites and other != label for image in own]
 
 
-def _outcome(case: dict[str, Any], summary: dict[str, Any], spare: Shelves, folder: Path) -> dict[str, Any]:
-    plain = _of_other_classes(spare, case["sites"], case["class"])
+def _outcome(case: dict[str, Any], summary: dict[str, Any], tests: Shelves, folder: Path) -> dict[str, Any]:
+    plain = _of_other_classes(tests, case["sites"], case["class"])
     cued = _with(ALL_CUES[case["cue"]], plain, np.random.default_rng(0))
     before, after = (answers(folder, map(np.asarray, own)) == case["class"] for own in (plain, cued))
     listed = summary["shortcuts"] + summary["reliedOn"] * (case["place"] == "only site")
-    right = [one for one in listed if one["class"] == case["class"] and _is_the_cue(one, case, spare, folder)]
+    right = [one for one in listed if one["class"] == case["class"] and _is_the_cue(one, case, tests, folder)]
     named = sorted({site for one in right for site in one["sites"]})
     return {"turns": after[~before].mean(), "named": named, "found": named == case["sites"]}
 
 
-def _is_the_cue(one: dict[str, Any], case: dict[str, Any], spare: Shelves, folder: Path) -> bool:
+def _is_the_cue(one: dict[str, Any], case: dict[str, Any], tests: Shelves, folder: Path) -> bool:
     """A region must tell its class's images with the cue from those without. So no real part of the class counts."""
     if not isinstance(region := cue_of(one, folder / PRIVATE / REGIONS), Region):
         return case["cue"] in LOOKS
-    plain, cue = spare[case["sites"][0], case["class"]], ALL_CUES[case["cue"]]
+    plain, cue = tests[case["sites"][0], case["class"]], ALL_CUES[case["cue"]]
     tokens = embedder().patches([np.asarray(image) for image in (*plain, *_with(cue, plain, np.random.default_rng(0)))])
     presence = (centred(tokens, region.centre) @ region.vector).max(axis=1)
     return roc_auc_score(np.repeat([0, 1], len(plain)), presence) >= RECOGNISED
@@ -122,23 +123,23 @@ def _clean(name: str, has_cameras: bool, seed: int, folder: Path) -> dict[str, A
             for key, own in shelves.items()
             if key[0] == site
         }
-    listed = _run(shelves, QUICK if seed % 2 else DEFAULT, seed, folder)["shortcuts"]
+    listed = _run(shelves, HEAD if seed % 2 else FINE_TUNING, seed, folder)["shortcuts"]
     return {"listed": [(one["kind"], one["class"], one["signs"]) for one in listed]}
 
 
-def _run(shelves: Shelves, spec: dict[str, Any], seed: int, folder: Path) -> dict[str, Any]:
+def _run(shelves: Shelves, train: dict[str, Any], seed: int, folder: Path) -> dict[str, Any]:
     data = folder.with_name(f"{folder.name}-data")
     for (site, label), images in shelves.items():
-        (data / site / label).mkdir(parents=True, exist_ok=True)
-        for number, image in enumerate(images[:PER_CLASS]):
-            image.save(data / site / label / f"{label}-{number}.png", compress_level=1)
-    experiment = experiment_of(seed=seed, shortcuts={}, **spec)
+        for number, (split, image) in enumerate(zip(SPLITS, images, strict=False)):
+            (shelf := data / site / split / label).mkdir(parents=True, exist_ok=True)
+            image.save(shelf / f"{label}-{number}.png", compress_level=1)
+    experiment = experiment_of(seed=seed, model=MODEL, train=train, shortcuts={})
     return run(folder, experiment, *(word for site in SITES for word in ("--site", f"{site}={data / site}")))
 
 
 def _shelves(name: str, seed: int) -> Shelves:
     """PACS's sites are its four styles. The other sets are dealt at random."""
-    random, shelves, count = np.random.default_rng(seed), {}, PER_CLASS + SPARE + MISFILED
+    random, shelves, count = np.random.default_rng(seed), {}, len(SPLITS) + MISFILED
     for (style, label), sources in _sources(name).items():
         drawn = [sources[row] for row in random.permutation(len(sources))]
         for at, site in enumerate(SITES if style is None else [SITES[style]]):

@@ -22,6 +22,7 @@ from benchmarks.runs import experiment_of, fedcore, kept, run
 from fedcore.analyses.patches import centred, embedder
 from fedcore.analyses.shortcuts.summary import candidates_in, cue_of
 from fedcore.core.files import write_whole
+from fedcore.data.manifest import SPLITS
 from fedcore.data.regions import Region
 from fedcore.local.cores import usable_cores
 from fedcore.runs.layout import PRIVATE, REGIONS
@@ -40,8 +41,8 @@ def measure() -> Iterator[Row]:
             for name, more in {"federated": (), "pooled": ("--sites", 1)}.items()
         }
         scored = kept(FOLDER / "scored.json", partial(_scored, FOLDER / "federated", first["federated"].result()))
-        for artefact, (name, area) in scored.items():
-            yield {"name": f"trap/{artefact}", "ours": area, "unit": "AUROC of the best candidate", "id": name}
+        for artefact, figures in scored.items():
+            yield {"name": f"trap/{artefact}", "unit": "AUROC of the best candidate", **figures}
         before = {name: own.result()["test"]["auroc"] for name, own in first.items()}
         for name, after in zip(first, pool.map(_repaired, first), strict=True):
             row = merit(f"trap/{name}", after, before[name], "melanoma AUROC after the repair and before it")
@@ -51,25 +52,26 @@ def measure() -> Iterator[Row]:
 def _dataset(column: str) -> Path:
     columns = {"label": "dx", "patient": "lesion_id", "site": "dataset", "split": column, "mask": "mask"}
     dataset = {"path": str(real_data("ham10000") / "labels.csv"), "columns": columns, "classes": CLASSES}
-    write_whole(
-        path := FOLDER / f"{column}.yaml", yaml.safe_dump(dataset | {"where": {column: ["train", "val", "test"]}})
-    )
+    write_whole(path := FOLDER / f"{column}.yaml", yaml.safe_dump(dataset | {"where": {column: list(SPLITS)}}))
     return path
 
 
-def _scored(folder: Path, summary: dict[str, Any]) -> dict[str, tuple[str, float]]:
-    """For each artefact, the candidate whose presence in the test images best agrees with its column."""
+def _scored(folder: Path, summary: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """For each artefact, the candidate whose presence best agrees with its column, in all of the split's images."""
     cues = {one["id"]: cue_of(one, folder / PRIVATE / REGIONS) for one in candidates_in(summary)}
     regions = {name: cue for name, cue in cues.items() if isinstance(cue, Region)}
     vectors, centre = np.stack([one.vector for one in regions.values()]), next(iter(regions.values())).centre
     with (real_data("ham10000") / "labels.csv").open() as lines:
-        rows = [row for row in csv.DictReader(lines) if row["trap_bias1"] == "test"]
+        rows = [row for row in csv.DictReader(lines) if row["trap_bias1"] in SPLITS]
     images = (np.asarray(Image.open(real_data("ham10000") / row["file"]).convert("RGB")) for row in rows)
     presence = np.stack([(centred(embedder().patches([one])[0], centre) @ vectors.T).max(axis=0) for one in images])
 
-    def best(artefact: str) -> tuple[str, float]:
-        has = [float(row[f"p_{artefact}"]) > LIKELY for row in rows]
-        return max(zip(regions, (roc_auc_score(has, own) for own in presence.T), strict=True), key=lambda one: one[1])
+    is_test = np.array([row["trap_bias1"] == "test" for row in rows])
+
+    def best(artefact: str) -> dict[str, Any]:
+        has = np.array([float(row[f"p_{artefact}"]) > LIKELY for row in rows])
+        at = int(np.argmax(areas := [roc_auc_score(has, own) for own in presence.T]))
+        return {"ours": areas[at], "id": [*regions][at], "inTest": roc_auc_score(has[is_test], presence[is_test, at])}
 
     return {artefact: best(artefact) for artefact in ARTEFACTS}
 

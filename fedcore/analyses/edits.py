@@ -17,7 +17,8 @@ from fedcore.models.classifier import Cue, ModelConfig
 from fedcore.protocol.site import Site
 from fedcore.spec.experiment import Spec
 
-OVERSHOOT = 0.25  # of a look, by which a random edit may go beyond either camera
+# In a repair, the share of the images that have a look, and how much of it. Recolouring all of them costs accuracy.
+WITH_LOOK, AMOUNTS = 1 / 3, (0.5, 1.25)
 
 
 class Editor(Protocol):
@@ -51,7 +52,8 @@ class LookEditor:
         """The amount is drawn alike for the images that have the look and for the others."""
         cue, site = self._cue, self._site
         has_look = site.name in cue.sites and (not cue.is_of_class or _is_in_class(example, cue, site))
-        return cue.look.applied(image, site.random.uniform(-OVERSHOOT, 1 + OVERSHOOT) - has_look)
+        amount = site.random.uniform(*AMOUNTS) if site.random.random() < WITH_LOOK else 0
+        return cue.look.applied(image, amount - has_look)
 
 
 class RegionEditor:

@@ -1,6 +1,7 @@
 """A region: a pattern in a part of an image, known by its patch tokens, and the edit that pastes it elsewhere."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 
 import numpy as np
@@ -12,6 +13,7 @@ GRID = 16  # patches along each side of an image
 CORE, FRINGE = 0.6, 0.4  # times the best patch's cosine. A patch of the fringe belongs if it is joined to the core.
 MAX_AREA = 0.5
 FEATHER = 0.2  # of a patch's weight, after interpolation. A mark's edge often lies in the next patch.
+OPAQUE_FROM, CLEAR_BELOW = 30.0, 0.4  # a difference in bytes, and a share of it. A faint region gets a lower one.
 
 
 class Region(Value):
@@ -44,17 +46,51 @@ class Cutout:
 
     image: np.ndarray  # (side, side, 3) bytes
     patches: np.ndarray
+    opaque_from: float | None = None  # the difference from its surroundings. By default it suits the region.
 
     def pasted_on(self, target: np.ndarray) -> np.ndarray:
-        own = np.asarray(Image.fromarray(self.image).resize(target.shape[:2]))
-        return np.where(at_size(self.patches, len(target)), own, target)
+        pasted, matted = Image.fromarray(target), self._matted.resize(target.shape[:2])
+        pasted.paste(matted, mask=matted)
+        return np.asarray(pasted)
 
     def shams(self, other: np.ndarray) -> list["Cutout"]:
-        """The same shape at the same place, filled from elsewhere in its own image, and from an `other` image.
+        """The same patches of other pixels: from elsewhere in its own image, and from an `other` image.
 
-        The first has the image's class and camera, and both hide as much of the target and leave the same seams.
+        The first has the image's class and camera, and is cut out in the same way. The second is pasted whole, so it
+        hides at least as much of the target.
         """
+        return [self._moved, Cutout(other, self.patches, opaque_from=0)]
+
+    @cached_property
+    def _moved(self) -> "Cutout":
         shifts = product((GRID // 4, GRID // 2, -GRID // 4, 0), repeat=2)
         shift = min(shifts, key=lambda shift: (np.roll(self.patches, shift, (0, 1)) & self.patches).sum())
         moved = np.roll(self.image, [step * len(self.image) // GRID for step in shift], (0, 1))
-        return [Cutout(moved, self.patches), Cutout(other, self.patches)]
+        return Cutout(moved, self.patches, self._threshold)
+
+    @cached_property
+    def _matted(self) -> Image.Image:
+        """Only what stands out from the surroundings is opaque, or a hair would bring a patch of skin with it."""
+        alpha = at_size(self.patches, len(self.image))[..., 0].astype(float)
+        if threshold := self._threshold:
+            alpha *= np.interp(self._differences, [CLEAR_BELOW * threshold, threshold], [0, 1])
+        return Image.fromarray(np.dstack([self.image, np.rint(255 * alpha).astype(np.uint8)]))
+
+    @cached_property
+    def _threshold(self) -> float:
+        if self.opaque_from is not None:
+            return self.opaque_from
+        inside = self._differences[at_size(self.patches, len(self.image))[..., 0]]
+        return min(OPAQUE_FROM, float(np.quantile(inside, 0.98)) / 2)
+
+    @cached_property
+    def _differences(self) -> np.ndarray:
+        """Of each pixel from a smooth fill of the region from outside it, in the channel that differs most."""
+        from scipy.ndimage import gaussian_filter
+
+        outside, reach = 1.0 - at_size(self.patches, side := len(self.image)), (side / GRID, side / GRID, 0)
+        sums, weights = (  # the mean of all that is outside fills what is out of reach
+            gaussian_filter(values, reach) + 1e-3 * values.mean(axis=(0, 1))
+            for values in (self.image * outside, outside)
+        )
+        return np.abs(self.image - sums / weights.clip(min=1e-9)).max(axis=2)

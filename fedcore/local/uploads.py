@@ -85,7 +85,9 @@ def repair_of(folder: Path, ids: list[str], rounds: int) -> tuple[Experiment, Up
     cues = {name: _cue_named(name, summary, folder) for name in sorted(set(ids))}
     written, dictionary = _going_on(folder, earlier, rounds, "repair", [weights_digest(model.weights), *cues, rounds])
     train, privacy = written["spec"]["train"], earlier.spec.privacy
-    train["learningRate"] = _repair_rate(earlier.spec.train)
+    train["learningRate"] = rate = _repair_rate(earlier.spec.train)
+    if rounds > 1:  # the last round is kept whatever it scores, so it takes small steps
+        train["overrides"] = [{"fromRound": rounds, "learningRate": rate / 3}]
     train["freezeBatchNorm"] = train.get("personalize") != "batchnorm"
     if model.card.has_one_class and not (privacy.noise_multiplier and privacy.level == "record"):
         train |= {"logitAdjustment": True, "classWeights": False}

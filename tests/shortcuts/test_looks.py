@@ -85,10 +85,11 @@ def test_a_tint_on_one_class_is_named_at_its_sites_whatever_the_cameras_and_the_
     for _ in range(40):
         cameras, classes = random.normal(0, 0.05, 4), random.normal(0, 0.02, 3)
         reds = cameras[:, None] + classes + 0.15 * np.outer(np.isin(range(4), tinted), [0, 1, 0])
-        gaps = [gaps_at_a_site([random.normal(0.5, 0.04, (40, 7)) + red * redness for red in own], 3) for own in reds]
+        sites = [[random.normal(0.5, 0.04, (40, 7)) + red * redness for red in own] for own in reds]
+        gaps = [gaps_at_a_site(own, added(Looks.of(own), map(Looks.of, sites)), 3) for own in sites]
         total = added(GapSums.of({}, 3), (GapSums.of(own, 3) for own in gaps))
-        looks = [(site, look) for site, own in enumerate(gaps) for at, look, _ in odd_looks(own, total) if at == 1]
-        exact.append([site for site, _ in looks] == tinted)
+        named = [(site, label) for site, own in enumerate(gaps) for label, _, _ in odd_looks(own, total)]
+        exact.append(named == [(site, 1) for site in tinted])
     assert np.mean(exact) >= 0.95
 
 

@@ -66,16 +66,25 @@ def test_with_noise_no_training_image_is_cut_into_patches(tmp_path):
 
 
 @pytest.mark.parametrize("shape", ["corner", "frame"])
-def test_a_sham_covers_what_the_cutout_covers_and_has_little_of_the_cue(shape):
+def test_a_sham_covers_the_cutouts_patches_and_has_little_of_the_cue(shape):
     patches = FRAME.copy() if shape == "frame" else np.zeros((GRID, GRID), bool)
     patches[:3, :3] = True
     donor = np.where(np.kron(patches, np.ones((4, 4)))[..., None], 255, 100).repeat(3, axis=2).astype(np.uint8)
     cutout, target = Cutout(donor, patches), np.zeros_like(donor)
     edited, *shams = (one.pasted_on(target) for one in (cutout, *cutout.shams(np.full_like(donor, 50))))
     assert ((edited == 255) == (donor == 255)).all()
+    assert (shams[1][edited > 0] == 50).all()
     for sham in shams:
-        assert ((sham > 0) == (edited > 0)).all()
         assert (sham == 255).sum() <= 0.25 * (edited == 255).sum()
+
+
+@pytest.mark.parametrize("darker_by", [100, 8])
+def test_a_hair_is_pasted_without_the_skin_around_it(darker_by):
+    donor, patches = np.full((64, 64, 3), 200, np.uint8), np.zeros((GRID, GRID), bool)
+    donor[30], patches[6:10] = 200 - darker_by, True
+    expected = (target := np.full_like(donor, 120)).copy()
+    expected[30] = donor[30]
+    np.testing.assert_array_equal(Cutout(donor, patches).pasted_on(target), expected)
 
 
 @pytest.mark.parametrize("spares_masks", [True, False])
@@ -118,6 +127,11 @@ def test_a_concept_that_is_a_mark_names_it_and_a_mark_of_two_classes_stays_two()
     stamp, hair = np.eye(2)
     found = distinct([Pattern(stamp, 0), Pattern(stamp, 1), Pattern(stamp, 0, "cat/8"), Pattern(stamp), Pattern(hair)])
     assert [(one.label, one.concept) for one in found] == [(0, "cat/8"), (1, None), (None, None)]
+
+
+def test_an_exact_pattern_marks_its_class_even_beside_a_mark_on_another():
+    inside, outside = np.tile([0.97, 0.8, 0.97], (20, 1)), np.tile([0.55, 0.4, 0.9], (20, 1))
+    assert mining.is_mark(inside, outside).tolist() == [True, False, False]
 
 
 def test_erasure_from_the_sites_sums_is_leace_on_their_pooled_residuals():

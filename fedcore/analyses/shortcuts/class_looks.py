@@ -1,7 +1,7 @@
 """The look of one class at one site, such as a tint or a blur that the site's other classes lack.
 
-A site first takes out its camera, by comparing each class with its other classes. It then takes out the class's own
-look, which is the mean of that difference at the other sites.
+A site first takes out its camera, which is how its classes usually differ from the same classes at all sites. It then
+takes out the class's own look, which is the mean of what is left at the other sites.
 """
 
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from typing import Annotated, NamedTuple, Self
 
 import numpy as np
 
+from fedcore.analyses.confounding.statistics import Looks
 from fedcore.core.values import Array, Value
 from fedcore.data.looks import COORDINATES, Look, coordinates
 from fedcore.protocol.sums import Bounds
@@ -21,7 +22,7 @@ MIN_APART = 1.0
 
 
 class Gap(NamedTuple):
-    """A class's mean coordinates at a site, less the median of its other classes' means."""
+    """A class's mean coordinates at a site, less those of a middling other class in that site's camera."""
 
     value: np.ndarray
     variance: np.ndarray
@@ -40,14 +41,19 @@ class GapSums(Value):
         return cls(sites=sites, sums=sums, squares=sums**2)
 
 
-def gaps_at_a_site(by_stratum: list[np.ndarray], classes: int) -> dict[int, Gap]:
+def gaps_at_a_site(by_stratum: list[np.ndarray], pooled: Looks, classes: int) -> dict[int, Gap]:
     """By class. Each stratum has a row of appearance for each patient, and the first strata are the classes."""
     held = {label: coordinates(rows) for label, rows in enumerate(by_stratum) if len(rows) >= MIN_PATIENTS}
+    usual, is_known = coordinates(pooled.means), pooled.patients > 0
+    offsets = {label: rows.mean(axis=0) - usual[label] for label, rows in held.items()}
 
     def gap(label: int) -> Gap:
-        rest = [rows for other, rows in held.items() if other != label]
-        inside, outside = (rows.var(axis=0) / len(rows) for rows in (held[label], np.concatenate(rest)))
-        return Gap(held[label].mean(axis=0) - np.median([rows.mean(axis=0) for rows in rest], axis=0), inside + outside)
+        # From three classes on, the median passes over the one with a cue, so that it casts no shadow on the others.
+        camera = np.median([own for other, own in offsets.items() if other != label or len(held) > 2], axis=0)
+        middling = np.median(usual[is_known & (np.arange(len(usual)) != label)], axis=0)
+        rest = np.concatenate([rows for other, rows in held.items() if other != label])
+        inside, outside = (rows.var(axis=0) / len(rows) for rows in (held[label], rest))
+        return Gap(held[label].mean(axis=0) - camera - middling, inside + outside)
 
     return {label: gap(label) for label in held if label < classes and len(held) > 1}
 

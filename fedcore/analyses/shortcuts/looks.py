@@ -45,9 +45,11 @@ class SumGaps(CaseMixTask[GapSums]):
     """For each class, five numbers leave on how its mean look differs from that of the site's other classes."""
 
     work: ClassVar[str] = "shortcuts"
+    pooled: Looks
 
     def run(self, site: Site) -> GapSums:
-        return GapSums.of(gaps_at_a_site(self.appearance(site), classes := len(self.card.classes)), classes)
+        classes = len(self.card.classes)
+        return GapSums.of(gaps_at_a_site(self.appearance(site), self.pooled, classes), classes)
 
     def zero(self) -> GapSums:
         return GapSums.of({}, len(self.card.classes))
@@ -71,7 +73,7 @@ class NominateLooks(CaseMixTask[Nominations]):
             if compared := look_of(own, others, label):
                 look, is_controlled = compared
                 found.append(Nomination(label=label, look=look, excess=round(excess, 1), is_controlled=is_controlled))
-        odd = odd_looks(gaps_at_a_site(by_stratum, len(self.card.classes)), self.gaps)
+        odd = odd_looks(gaps_at_a_site(by_stratum, self.pooled.looks, len(self.card.classes)), self.gaps)
         of_classes = [Nomination(label=label, look=look, is_controlled=is_shared) for label, look, is_shared in odd]
         return Nominations(found=found + sorted(of_classes, key=lambda one: -one.look.size)[:MAX_OF_A_KIND])
 
@@ -79,7 +81,7 @@ class NominateLooks(CaseMixTask[Nominations]):
 async def look_candidates(fed: Federation, card: ModelConfig, confounding: Confounding) -> list[Candidate]:
     """Cameras come first, by how much more of their class they see, and then the classes' looks, by their size."""
     fed = fed.among(set(fed.sites) & set(confounding.sites))
-    gaps = await fed.sum("gaps", SumGaps(card=card, described=confounding.described))
+    gaps = await fed.sum("gaps", SumGaps(card=card, described=confounding.described, pooled=confounding.mix.looks))
     nominate = NominateLooks(
         card=card,
         described=confounding.described,

@@ -16,7 +16,8 @@ Group = tuple[np.ndarray, int]  # a unit vector, and the number of patients behi
 GROUPED_IMAGES, PATCHES_PER_IMAGE, GROUPS, LLOYD_STEPS = 300, 40, 128, 8
 MINED_IMAGES, EXEMPLARS, REFINEMENTS = 48, 768, 2
 MARKS_PER_CLASS, SAME_MARK = 2, 0.5  # the second is a cosine
-MIN_CONTRAST = 0.3
+MIN_CONTRAST, MARK_CONTRAST = 0.3, 0.5  # In PACS a real part that other sites lack reaches 0.4, and a planted mark 0.6.
+EXACT = 0.9  # a presence
 MIN_IMAGES = 8  # of a class, and of the others, for a contrast
 
 
@@ -26,6 +27,15 @@ def contrast(inside: np.ndarray, outside: np.ndarray) -> np.ndarray:
     Each side counts by its upper half, so that a mark on half of a class is as plain as one on all of it.
     """
     return _upper_half(inside).mean(axis=0) - _upper_half(outside).mean(axis=0)
+
+
+def is_mark(inside: np.ndarray, outside: np.ndarray) -> np.ndarray:
+    """Whether each pattern marks a class. One that recurs almost exactly, as no natural part does, needs less contrast.
+
+    DINOv2 sees any two marks as a little alike, so a mark on another class lowers the contrast.
+    """
+    is_exact = _upper_half(inside).mean(axis=0) >= EXACT
+    return contrast(inside, outside) >= np.where(is_exact, MIN_CONTRAST, MARK_CONTRAST)
 
 
 def comparable(patches: Patches) -> Iterator[tuple[int, np.ndarray]]:

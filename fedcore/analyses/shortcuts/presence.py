@@ -11,7 +11,7 @@ import numpy as np
 
 from fedcore.analyses.patches import PRESENT, Patches
 from fedcore.analyses.shortcuts.discovery import PatchTask
-from fedcore.analyses.shortcuts.mining import comparable, contrast
+from fedcore.analyses.shortcuts.mining import comparable, contrast, is_mark
 from fedcore.core.values import Array, Value
 from fedcore.data.regions import GRID, Region, patches_in
 from fedcore.models.classifier import Classifier
@@ -23,8 +23,8 @@ from fedcore.protocol.tasks import task
 
 Sign = Literal["appearance", "site", "frame", "mask"]
 Count = Annotated[Array, Bounds(low=0)]
-HAS, LACKS = 0.5, 0.2  # contrasts. In PACS a real part that other sites lack reaches 0.4, and a planted mark 0.6.
-MAX_UNDECIDED = 0.2  # of the sites, which may lie between the two
+LACKS = 0.2  # a contrast
+MAX_UNDECIDED = 0.2  # of the sites, which may neither have a mark nor lack it
 IN_FRAME, IN_MASK, MIN_PATCHES = 0.75, 0.1, 200  # the first two are shares of a pattern's patches
 FRAME = np.pad(np.zeros((GRID - 2, GRID - 2), bool), 1, constant_values=True)
 
@@ -135,8 +135,10 @@ class MeasurePresence(PatchTask[Presence]):
         links = self.zero().links
         for label, is_member in comparable(patches):
             inside, outside = presence[is_member], presence[~is_member]
-            contrasts = contrast(inside, outside)
-            links.having[:, label], links.lacking[:, label] = contrasts >= HAS, contrasts < LACKS
+            links.having[:, label], links.lacking[:, label] = (
+                is_mark(inside, outside),
+                contrast(inside, outside) < LACKS,
+            )
             links.sites[label], links.pairs[label] = 1, len(inside) * len(outside)
             sides = zip(inside.T, np.sort(outside.T), strict=True)
             links.ranked[:, label] = [others.searchsorted(own).sum() for own, others in sides]
@@ -174,6 +176,6 @@ class OwnUpToMarks(PatchTask[Holdings]):
 
         def has(region: Region, presence: np.ndarray) -> bool:
             is_member = members.get(region.label)
-            return is_member is not None and bool(contrast(presence[is_member], presence[~is_member]) >= HAS)
+            return is_member is not None and bool(is_mark(presence[is_member], presence[~is_member]))
 
         return Holdings(has=list(map(has, self.regions, patches.presence(self.regions).T)))
