@@ -21,32 +21,37 @@ from benchmarks.rows import Row, merit
 from benchmarks.runs import experiment_of, fedcore, kept, run
 from fedcore.analyses.patches import centred, embedder
 from fedcore.analyses.shortcuts.summary import candidates_in, cue_of
+from fedcore.cli.main import REPAIR_ROUNDS
+from fedcore.cli.run import launch
 from fedcore.core.files import write_whole
 from fedcore.data.manifest import SPLITS
 from fedcore.data.regions import Region
 from fedcore.local.cores import usable_cores
+from fedcore.local.sources import Sources
+from fedcore.local.uploads import repair_of
+from fedcore.runs.folder import read_summary
 from fedcore.runs.layout import PRIVATE, REGIONS
+from fedcore.spec.experiment import Experiment
 
 FOLDER, ARTEFACTS, LIKELY = Path("build/trap"), ("hair", "dark_corner", "ruler"), 0.6
 SPEC = {"model": {"name": "resnet18", "imageSize": 128}, "train": {"rounds": 10, "localEpochs": 1, "batchSize": 16}}
+FIRST = FOLDER / "federated"
 CLASSES = {"mel": "melanoma"} | dict.fromkeys(("akiec", "bkl", "df", "nv", "vasc"), "other")
 
 
 def measure() -> Iterator[Row]:
     with ThreadPoolExecutor(usable_cores()) as pool:
         unbiased = pool.submit(run, FOLDER / "unbiased", experiment_of(**SPEC), "--data", _dataset("trap_bias0"))
-        experiment, data = experiment_of(**SPEC, shortcuts={}), _dataset("trap_bias1")
-        first = {
-            name: pool.submit(run, FOLDER / name, experiment, "--data", data, *more)
-            for name, more in {"federated": (), "pooled": ("--sites", 1)}.items()
-        }
-        scored = kept(FOLDER / "scored.json", partial(_scored, FOLDER / "federated", first["federated"].result()))
-        for artefact, figures in scored.items():
-            yield {"name": f"trap/{artefact}", "unit": "AUROC of the best candidate", **figures}
-        before = {name: own.result()["test"]["auroc"] for name, own in first.items()}
-        for name, after in zip(first, pool.map(_repaired, first), strict=True):
-            row = merit(f"trap/{name}", after, before[name], "melanoma AUROC after the repair and before it")
-            yield row | {"unbiased": unbiased.result()["test"]["auroc"]}
+        first = run(FIRST, experiment_of(**SPEC, shortcuts={}), "--data", data := _dataset("trap_bias1"))
+    for artefact, figures in kept(FOLDER / "scored.json", partial(_scored, FIRST, first)).items():
+        yield {"name": f"trap/{artefact}", "unit": "AUROC of the best candidate", **figures}
+    if not (picked := FOLDER / "picked.txt").exists():
+        raise SystemExit(f"Find the artefacts in {FIRST}/report.html, and write their ids into {picked}.")
+    ids = picked.read_text().split()
+    after = fedcore("repair", FIRST, "--shortcut", *ids, out=FOLDER / "federated-repaired")["test"]["auroc"]
+    row = merit("trap/repair", after, first["test"]["auroc"], "melanoma AUROC after the repair and before it")
+    yield row | {"unbiased": unbiased.result()["test"]["auroc"]}
+    yield merit("trap/pooled", after, _repaired_when_pooled(ids, data), "melanoma AUROC after the same repair")
 
 
 def _dataset(column: str) -> Path:
@@ -76,10 +81,11 @@ def _scored(folder: Path, summary: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return {artefact: best(artefact) for artefact in ARTEFACTS}
 
 
-def _repaired(name: str) -> float:
-    if not (picked := FOLDER / f"{name}-picked.txt").exists():
-        raise SystemExit(f"Find the artefacts in {FOLDER / name}/report.html, and write their ids into {picked}.")
-    summary = fedcore(
-        "repair", FOLDER / name, "--shortcut", *picked.read_text().split(), out=FOLDER / f"{name}-repaired"
-    )
-    return summary["test"]["auroc"]
+def _repaired_when_pooled(ids: list[str], data: Path) -> float:
+    """The same model and regions, with all the images at one site."""
+    experiment, upload = repair_of(FIRST, ids, REPAIR_ROUNDS)
+    written = experiment.as_written()
+    written["spec"]["participation"]["sites"] = 1
+    experiment, folder = Experiment.model_validate(written), FOLDER / "pooled-repaired"
+    launch(experiment, Sources.given(experiment.spec, data, 1, None, [], None), folder, upload)
+    return read_summary(folder)["test"]["auroc"]

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from benchmarks.cues import CUES
+from fedcore.analyses.census.workflow import Census
 from fedcore.local.uploads import repair_of
 from fedcore.models.networks import network_of
 from fedcore.runs.folder import read_model
@@ -79,7 +80,10 @@ def test_a_hub_traces_a_stamp_to_the_site_that_taught_it_and_repairs_the_pulled_
     assert change["editedAfter"] < change["editedBefore"] / 2
 
 
-def test_under_secure_aggregation_a_stamp_is_found_with_its_site_and_repaired(nats_server, tmp_path, shelves):
+def test_under_secure_aggregation_a_stamp_is_found_with_its_site_and_repaired(
+    nats_server, tmp_path, shelves, monkeypatch
+):
+    monkeypatch.setattr(Census, "keeping_results", ["c"])  # the harness proposes no run, so no site can say so itself
     data = write_sites(tmp_path, shelves | {("c", "dog"): stamped(shelves["c", "dog"])})
     spec = {"model": {"name": "small_cnn", "imageSize": SIDE}, "train": TRAIN, "shortcuts": {}}
     experiment = experiment_of(**spec, participation={"sites": 3}, privacy={"secureAggregation": True})

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from scipy.linalg import sqrtm
+from scipy.optimize import minimize
 
 from fedcore.analyses.concepts.tcav.cav import unit
 from fedcore.analyses.edits import RegionEditor
@@ -141,7 +142,7 @@ def test_erasure_from_the_sites_sums_is_leace_on_their_pooled_residuals():
     features = random.normal(size=(600, 6)) + np.hstack([presence, labels[:, None]]) @ random.normal(size=(3, 6))
     rows = np.hstack([features, presence])
     strata = [[rows[(sites == site) & (labels == label)] for label in range(3)] for site in range(3)]
-    each = [erasure.Scatter.of(by_class, [rows[:0]], 6) for by_class in strata]
+    each = [erasure.Scatter.of(by_class, [features[:0]] * 2) for by_class in strata]
     matrix, offset = added(each[0], each).projection()
 
     residuals = rows - np.array([[own.mean(axis=0) for own in by_class[:2]] for by_class in strata])[sites, labels]
@@ -151,6 +152,19 @@ def test_erasure_from_the_sites_sums_is_leace_on_their_pooled_residuals():
     np.testing.assert_allclose(matrix, expected, atol=1e-8)
     np.testing.assert_allclose(matrix @ cross, 0, atol=1e-6)
     np.testing.assert_allclose((features @ matrix.T + offset).mean(axis=0), features.mean(axis=0))
+
+
+def test_a_mark_is_erased_as_a_general_optimiser_would_erase_it():
+    random = np.random.default_rng(0)
+    features, changes, weight = random.normal(size=(200, 5)), random.normal(1, 0.2, (50, 5)), random.normal(size=5)
+    matrix, _ = erasure.Scatter.of([np.hstack([features, np.zeros((200, 1))])], [changes]).projection()
+
+    def cost(new):
+        ridge = features.var(axis=0).sum() / len(features) * np.square(new - weight).sum()
+        return (features @ (new - weight)).var() + ridge + erasure.STEADINESS * np.square(changes @ new).mean()
+
+    best = minimize(cost, weight, constraints={"type": "eq", "fun": lambda new: changes.mean(axis=0) @ new}, tol=1e-12)
+    np.testing.assert_allclose(weight @ matrix, best.x, atol=1e-5)
 
 
 def test_the_heatmaps_share_counts_only_what_speaks_for_the_class():

@@ -92,7 +92,7 @@ def upload_of(model):
 async def run_at_a_hub(server, folder, data, experiment, upload=None):
     async with federation(server, folder, data, started=[]) as bed:
         for site in data:
-            await bed.start(site, policy=deployed(), keeps_results=True)
+            await bed.start(site, policy=deployed())
         write_run_folder(await conduct(bed.coordinator(experiment.spec), experiment, upload), folder / "run")
     return summary_of(folder / "run"), bed
 

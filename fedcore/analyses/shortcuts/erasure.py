@@ -1,8 +1,8 @@
 """Erases regions from the features that the model's last layer reads, by LEACE (Belrose et al. 2023).
 
 Only what goes with a region's presence *within* a class at one site is erased, so what the class itself explains stays.
-A mark may fill its class, so what is erased of it is the mean change that pasting it makes. The projection is folded
-into the layer's weights, and the result is an ordinary model.
+A mark may fill its class, so it is erased by the changes that pasting it makes: their mean wholly, and the rest by
+least squares. The projection is folded into the layer's weights, and the result is an ordinary model.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from typing import Annotated, Self
 
 import numpy as np
 
-from fedcore.analyses.edits import Cues
+from fedcore.analyses.edits import Cues, Editor
 from fedcore.analyses.shortcuts.discovery import PatchTask
 from fedcore.core.values import Array, Value
 from fedcore.data.regions import Region
@@ -20,39 +20,47 @@ from fedcore.protocol.site import Site
 from fedcore.protocol.sums import GROUPS
 from fedcore.protocol.tasks import task
 
+STEADINESS = 30  # how much more a mark's change to a logit weighs than the erasure's own, as mean squares
+
 
 class Scatter(Value):
-    """Moments of the features of the examples, and of images before and after a mark is pasted on them."""
+    """Moments of the examples' features, and of the changes that pasting a mark makes to them."""
 
-    counts: Annotated[Array, GROUPS]  # (2,): of those two kinds of row
-    sums: Array  # (2, features)
-    products: Array  # (features, features)
-    cross: Array  # (features, regions): with each region's presence, less its mean in the row's stratum
+    counts: Annotated[Array, GROUPS]  # (2,): of examples, and of changes
+    sums: Array  # (features,)
+    products: Array  # (2, features, features): of each of the two with themselves
+    directions: Array  # (features, regions): a mark's summed change, or else the covariance with the region's presence
 
     @classmethod
-    def of(cls, by_class: list[np.ndarray], by_mark: list[np.ndarray], features: int) -> Self:
-        """Each stratum's rows hold an image's features, and then its presence of each region."""
-        strata, kinds = [*by_class, *by_mark], [np.concatenate(own)[:, :features] for own in (by_class, by_mark)]
-        residuals = np.concatenate([rows - rows.sum(axis=0) / max(1, len(rows)) for rows in strata])[:, features:]
-        counts, sums = np.array(list(map(len, kinds))), np.stack([rows.sum(axis=0) for rows in kinds])
+    def of(cls, by_class: list[np.ndarray], by_region: list[np.ndarray]) -> Self:
+        """A class's rows hold an example's features, and then its presence of each region. A region's hold changes."""
+        changes = np.concatenate(by_region)
+        features = np.concatenate(by_class)[:, : (width := changes.shape[1])]
+        residuals = np.concatenate([rows - rows.sum(axis=0) / max(1, len(rows)) for rows in by_class])[:, width:]
         return cls(
-            counts=counts, sums=sums, products=(rows := np.concatenate(kinds)).T @ rows, cross=rows.T @ residuals
+            counts=np.array([len(features), len(changes)]),
+            sums=features.sum(axis=0),
+            products=np.stack([features.T @ features, changes.T @ changes]),
+            directions=features.T @ residuals + np.transpose([own.sum(axis=0) for own in by_region]),
         )
 
     def projection(self) -> tuple[np.ndarray, np.ndarray]:
-        """The matrix and the offset that map features to ones with no covariance with presence within a stratum."""
-        features, total, rows = len(self.products), self.sums.sum(axis=0), max(1, self.counts.sum())
-        own = self.products - np.outer(total, total) / rows
-        # With few rows for each feature, the faintest directions are noise, and a probe along them fits no new image.
-        ridge = max(np.trace(own) / rows, 1e-12)
-        probes = np.linalg.solve(own + ridge * np.eye(features), self.cross)  # that predict each presence
-        erased = self.cross @ np.linalg.pinv(probes.T @ self.cross, rcond=1e-6) @ probes.T
-        return np.eye(features) - erased, erased @ self.sums[0] / max(1, self.counts[0])
+        """The matrix and the offset that take the directions out of the features, and otherwise change them least."""
+        (examples, pastes), identity = self.counts.clip(min=1), np.eye(len(self.sums))
+        mean, changes = self.sums / examples, self.products[1] / pastes
+        own = self.products[0] / examples - np.outer(mean, mean)
+        # With few examples for each feature, the faintest directions are noise, and would fit no new image.
+        own += max(np.trace(own) / examples, 1e-12) * identity
+        inverse = np.linalg.inv(own + STEADINESS * changes)
+        probes = inverse @ self.directions
+        erased = self.directions @ np.linalg.pinv(probes.T @ self.directions, rcond=1e-6) @ probes.T
+        matrix = own @ inverse @ (identity - erased)
+        return matrix, mean - matrix @ mean
 
 
 @task("SumScatter")
 class SumScatter(PatchTask[Scatter]):
-    """Sums of the last layer's inputs leave, and of their products with each other and with the regions' presence."""
+    """Sums leave of the last layer's inputs and of a mark's changes to them, and of products of those and presence."""
 
     model: Classifier
     layer: str
@@ -62,21 +70,23 @@ class SumScatter(PatchTask[Scatter]):
         if not (patches := self.patches(site)).examples:
             return self.zero()
         images, features_of = np.stack(list(map(patches.image, patches.examples))), _last_inputs(self.model, self.layer)
-        features, is_mark = features_of(images), np.array([region.is_mark for region in self.regions])
-        rows, width = np.hstack([features, patches.presence(self.regions) * ~is_mark], dtype=float), features.shape[1]
-        by_class = [rows[own & (own.sum() >= site.least_patients)] for own in patches.cases.strata().T]
-        by_mark, editors = [rows[:0]], Cues(each=list(self.regions), sampling=self.sampling).editors(site, self.card)
-        for column, (region, editor) in enumerate(zip(self.regions, editors, strict=True)):
+        features, is_mark = features_of(images).astype(float), np.array([region.is_mark for region in self.regions])
+        rows = np.hstack([features, patches.presence(self.regions) * ~is_mark])
+
+        def changes(region: Region, editor: Editor) -> np.ndarray:
             lacks_class = ~patches.cases.against_rest()[0][:, self.card.classes.index(region.label)]
-            if region.is_mark and editor.can_test and lacks_class.sum() >= site.least_patients:
-                marked = map(editor.with_cue, images[lacks_class], compress(patches.examples, lacks_class))
-                presence = rows[lacks_class, width:] + np.eye(len(self.regions))[column]
-                by_mark.append(np.block([[rows[lacks_class]], [features_of(np.stack(list(marked))), presence]]))
-        return Scatter.of(by_class, by_mark, width)
+            if not (region.is_mark and editor.can_test and lacks_class.sum() >= site.least_patients):
+                return features[:0]
+            marked = map(editor.with_cue, images[lacks_class], compress(patches.examples, lacks_class))
+            return features_of(np.stack(list(marked))) - features[lacks_class]
+
+        editors = Cues(each=list(self.regions), sampling=self.sampling).editors(site, self.card)
+        by_class = [rows[own & (own.sum() >= site.least_patients)] for own in patches.cases.strata().T]
+        return Scatter.of(by_class, list(map(changes, self.regions, editors)))
 
     def zero(self) -> Scatter:
-        width = self.model.weights[f"{self.layer}.weight"].shape[1]
-        return Scatter.of(none := [np.empty((0, width + len(self.regions)))], none, width)
+        width, regions = self.model.weights[f"{self.layer}.weight"].shape[1], len(self.regions)
+        return Scatter.of([np.empty((0, width + regions))], [np.empty((0, width))] * regions)
 
 
 def _last_inputs(model: Classifier, layer: str) -> Callable[[np.ndarray], np.ndarray]:
