@@ -35,11 +35,12 @@ def test_with_adjusted_logits_knowing_the_site_earns_nothing():
     np.testing.assert_allclose(best[True], 1 / 3, atol=0.005)
 
 
-def test_a_site_does_not_unteach_a_class_that_it_lacks(tmp_path):
-    model, site = model_of(classes=("cat", "dog", "fox")), site_with(tmp_path, train={"cat": 8, "dog": 8})
+@pytest.mark.parametrize(("held", "moved"), [({"cat": 8, "dog": 8}, [True, True, False]), ({"cat": 8}, [True] * 3)])
+def test_a_site_does_not_unteach_a_class_that_it_lacks_unless_it_has_only_one(tmp_path, held, moved):
+    model, site = model_of(classes=("cat", "dog", "fox")), site_with(tmp_path, train=held)
     update = train_task(model, localEpochs=3, logitAdjustment=True, weightDecay=0).run(site)
     bias = f"{last_layer(model).name}.bias"
-    assert (averaged(model.weights, update)[bias] != model.weights[bias]).tolist() == [True, True, False]
+    assert (averaged(model.weights, update)[bias] != model.weights[bias]).tolist() == moved
 
 
 @pytest.mark.parametrize(("cats", "dogs", "weight"), [(6, 6, 6), (10, 2, 3), (12, 0, 1)])

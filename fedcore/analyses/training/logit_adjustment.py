@@ -22,11 +22,13 @@ def adjustment(labels: np.ndarray, classes: int, device: torch.device) -> Callab
     """A function that adjusts a batch's logits at the site with these labels.
 
     The logit of a class that the site lacks gets no gradient. That would be tiny, but always downwards, and AdamW would
-    make full steps of it. The model would then never give a class that most sites lack.
+    make full steps of it. The model would then never give a class that most sites lack. A site with one class is the
+    exception: that push is all that it can teach, and it counts only where no site has more.
     """
     shift = torch.tensor(log_shares(labels, classes), dtype=torch.float32, device=device)
-    is_held = torch.tensor(np.bincount(labels, minlength=classes) > 0, device=device)
-    return lambda logits: torch.where(is_held, logits, logits.detach()) + shift
+    is_held = np.bincount(labels, minlength=classes) > 0
+    is_taught = torch.tensor(is_held | (is_held.sum() == 1), device=device)
+    return lambda logits: torch.where(is_taught, logits, logits.detach()) + shift
 
 
 def informative_examples(labels: np.ndarray) -> int:
