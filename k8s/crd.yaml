@@ -243,13 +243,21 @@ spec:
                     - adamw
                     - sgd
                   learningRate:
-                    description: 'The sites'' learning rate. To fine-tune with AdamW, the default is 1e-4, or 5e-5 for a vision
-                      transformer or an
+                    description: 'The sites'' learning rate. To fine-tune with AdamW, the default is 3e-4, or 1e-4 without
+                      a warm-up, or 5e-5 for a
 
-                      `hf:` model.'
+                      vision transformer or an `hf:` model.'
                     type: number
                     minimum: 0
                     exclusiveMinimum: true
+                  warmupSteps:
+                    description: 'In each round, the rate rises evenly from zero over this many steps, or over all of them
+                      if there are fewer.
+
+                      It is 20 where BatchNorm is frozen by default, unless there is a `trainer`.'
+                    type: integer
+                    minimum: 0
+                    maximum: 1000000
                   weightDecay:
                     description: The optimiser's weight decay.
                     type: number
@@ -1039,10 +1047,10 @@ spec:
     expression: variables.experiment_spec.map(one, 'train' in one && one['train'] != null, one['train'])
   - name: experiment_spec_train_unknown
     expression: variables.experiment_spec_train.map(one, one.filter(key, !(key in ['rounds', 'localEpochs', 'batchSize', 'dropLast',
-      'optimizer', 'learningRate', 'weightDecay', 'momentum', 'loss', 'focalGamma', 'classWeights', 'logitAdjustment', 'labelSmoothing',
-      'selectBy', 'augmentation', 'plateau', 'earlyStopping', 'overrides', 'freezeBackbone', 'freezeBatchNorm', 'mixedPrecision',
-      'compression', 'personalize', 'trainer', 'strategy', 'strategySettings', 'proximalMu', 'serverLearningRate', 'serverMomentum',
-      'faultySites', 'bufferSize', 'stalenessCap'])).map(key, 'unknown field "spec.train.' + key + '". ').join()).join()
+      'optimizer', 'learningRate', 'warmupSteps', 'weightDecay', 'momentum', 'loss', 'focalGamma', 'classWeights', 'logitAdjustment',
+      'labelSmoothing', 'selectBy', 'augmentation', 'plateau', 'earlyStopping', 'overrides', 'freezeBackbone', 'freezeBatchNorm',
+      'mixedPrecision', 'compression', 'personalize', 'trainer', 'strategy', 'strategySettings', 'proximalMu', 'serverLearningRate',
+      'serverMomentum', 'faultySites', 'bufferSize', 'stalenessCap'])).map(key, 'unknown field "spec.train.' + key + '". ').join()).join()
   - name: experiment_spec_train_augmentation
     expression: variables.experiment_spec_train.map(one, 'augmentation' in one && one['augmentation'] != null, one['augmentation'])
   - name: experiment_spec_train_augmentation_unknown

@@ -23,7 +23,7 @@ from fedcore.runs.folder import read_dictionary, read_experiment, read_model, re
 from fedcore.runs.inference import TO_KEEP_UPDATES, read_contributions
 from fedcore.runs.integrity import Digests
 from fedcore.runs.layout import REGIONS, SOURCES, has_old_layout, private_part, records_folder
-from fedcore.spec.experiment import FINE_TUNING_RATE, Experiment
+from fedcore.spec.experiment import UNWARMED_RATE, Experiment
 from fedcore.spec.train import TrainSpec
 
 
@@ -101,7 +101,7 @@ def repair_of(folder: Path, ids: list[str], rounds: int) -> tuple[Experiment, Up
 def _repair_rate(earlier: TrainSpec | None) -> float:
     """A repair freezes BatchNorm, which takes a lower rate."""
     if earlier is None:
-        return FINE_TUNING_RATE
+        return UNWARMED_RATE
     return earlier.learning_rate / (1 if earlier.freeze_batch_norm or earlier.freeze_backbone else 3)
 
 

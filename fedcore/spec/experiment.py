@@ -19,7 +19,8 @@ from fedcore.spec.train import TrainSpec
 
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 MAX_PROBED = 10_000
-FINE_TUNING_RATE, TRANSFORMER_RATE = 1e-4, 5e-5  # at the rate for training from scratch, pretraining is forgotten
+# At the rate for training from scratch, pretraining is forgotten.
+FINE_TUNING_RATE, UNWARMED_RATE, TRANSFORMER_RATE, WARMUP_STEPS = 3e-4, 1e-4, 5e-5, 20
 
 
 class ParticipationSpec(Section):
@@ -105,7 +106,7 @@ class Spec(Section):
     @field_validator("train")
     @classmethod
     def _with_defaults_for_fine_tuning(cls, train: TrainSpec | None, info: ValidationInfo) -> TrainSpec | None:
-        """A frozen BatchNorm no longer damps large steps, so it comes only with the lower rate."""
+        """A frozen BatchNorm no longer damps large steps, so it comes only with a lower rate and a warm-up."""
         model = info.data.get("model")
         if not (train and model and (model.pretrained or model.weights)) or "learning_rate" in train.model_fields_set:
             return train
@@ -116,7 +117,9 @@ class Spec(Section):
         is_chosen = "freeze_batch_norm" in train.model_fields_set or train.personalize == "batchnorm"
         if is_chosen and not train.freeze_batch_norm:
             return train
-        return train.model_copy(update={"learning_rate": FINE_TUNING_RATE, "freeze_batch_norm": True})
+        warmup = WARMUP_STEPS if train.warmup_steps is None and not train.has_own_trainer else train.warmup_steps
+        rate = FINE_TUNING_RATE if warmup else UNWARMED_RATE
+        return train.model_copy(update={"learning_rate": rate, "warmup_steps": warmup, "freeze_batch_norm": True})
 
     @model_validator(mode="after")
     def _check_model(self) -> Self:

@@ -72,20 +72,22 @@ def test_settings_that_would_undo_them_are_refused(train, privacy, words):
 
 
 @pytest.mark.parametrize(
-    ("model", "train", "rate", "is_frozen"),
+    ("model", "train", "expected"),
     [
-        ("resnet18", {}, 1e-4, True),
-        ("resnet18", {"learningRate": 3e-4}, 3e-4, False),
-        ("resnet18", {"freezeBatchNorm": False}, 1e-3, False),
-        ("resnet18", {"personalize": "batchnorm"}, 1e-3, False),
-        ("resnet18", {"freezeBackbone": True}, 1e-3, False),
-        ("small_cnn", {}, 1e-3, False),
+        ("resnet18", {}, (3e-4, 20, True)),
+        ("resnet18", {"warmupSteps": 0}, (1e-4, 0, True)),
+        ("resnet18", {"trainer": "ours"}, (1e-4, None, True)),
+        ("resnet18", {"learningRate": 3e-4}, (3e-4, None, False)),
+        ("resnet18", {"freezeBatchNorm": False}, (1e-3, None, False)),
+        ("resnet18", {"personalize": "batchnorm"}, (1e-3, None, False)),
+        ("resnet18", {"freezeBackbone": True}, (1e-3, None, False)),
+        ("small_cnn", {}, (1e-3, None, False)),
     ],
 )
-def test_fine_tuning_freezes_batchnorm_only_together_with_its_lower_rate(model, train, rate, is_frozen):
+def test_fine_tuning_freezes_batchnorm_only_together_with_gentler_steps(model, train, expected):
     experiment = experiment_of(model={"name": model}, train=train)
-    for own in (experiment, type(experiment).model_validate_json(experiment.as_json())):
-        assert (own.spec.train.learning_rate, own.spec.train.freeze_batch_norm) == (rate, is_frozen)
+    for own in (experiment.spec.train, type(experiment).model_validate_json(experiment.as_json()).spec.train):
+        assert (own.learning_rate, own.warmup_steps, own.freeze_batch_norm) == expected
 
 
 def test_sites_that_draw_from_one_population_are_seldom_called_skewed():

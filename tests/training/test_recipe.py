@@ -10,7 +10,7 @@ from torchvision.transforms.v2 import functional as oracle
 
 from fedcore.analyses.loader import augmented, may_flip
 from fedcore.analyses.training.history import next_settings
-from fedcore.analyses.training.local_trainer import batch_loss, batches
+from fedcore.analyses.training.local_trainer import LocalOptimiser, batch_loss, batches
 from fedcore.analyses.training.update import averaged
 from fedcore.core.errors import InputError
 from fedcore.models.devices import keep_depthwise_in_float32
@@ -74,6 +74,15 @@ def test_the_rate_falls_as_with_torchs_reduce_on_plateau(losses, patience):
         schedule.step(loss)
     spec = TrainSpec(learning_rate=1, plateau={"patience": patience, "factor": 0.5})
     assert next_settings(spec, losses).learning_rate == optimiser.param_groups[0]["lr"]
+
+
+@pytest.mark.parametrize(("warmup", "rates"), [(None, [4, 4, 4, 4]), (2, [2, 4, 4, 4]), (20, [1, 2, 3, 4])])
+def test_the_rate_rises_over_the_warm_up_or_over_all_of_a_shorter_round(warmup, rates):
+    weight, spec = torch.zeros(1), TrainSpec(optimizer="sgd", momentum=0, weight_decay=0, warmup_steps=warmup)
+    optimiser = LocalOptimiser([weight], spec, 4, len(rates), None)
+    for travelled in np.cumsum(rates):
+        optimiser.step([-torch.ones(1)])
+        assert weight.item() == travelled
 
 
 def test_overrides_hold_for_their_rounds_and_the_later_one_wins():

@@ -101,6 +101,7 @@ def stop_before_round_3(fed, stage, done=0, *_):
     [
         ({"strategy": "scaffold"}, {}, "plain SGD only"),
         (PLAIN_SGD | {"momentum": 0.9}, {}, "plain SGD only"),
+        (PLAIN_SGD | {"warmupSteps": 5}, {}, "plain SGD only"),
         (PLAIN_SGD | {"personalize": "head"}, {}, "start from the global model"),
         (PLAIN_SGD | {"compression": "int8"}, {}, "spec.train.compression rounds the updates"),
         (PLAIN_SGD, {"noiseMultiplier": 1}, "needs updates without clipping or noise"),

@@ -47,12 +47,12 @@ def train_with_noise(
         if any(buffer.is_floating_point() for buffer in module.buffers(recurse=False)):
             module.training = False
     in_float32, hook = spec.model_copy(update={"mixed_precision": False}), GradientHook(network, half) if half else None
-    optimiser = LocalOptimiser(parameters, in_float32, settings.learning_rate, hook)
     loss = batch_loss(network, spec, settings)
     clipper = Clipper(network, lambda inputs, labels: loss(loader.logits(inputs), labels), noise.bound)
     order = loader.patients.argsort(kind="stable")
     patients = np.split(order, np.unique(loader.patients[order], return_index=True)[1][1:])  # each one's rows
     spend = spend_of_round(noise.multiplier, spec, settings, len(patients))
+    optimiser = LocalOptimiser(parameters, in_float32, settings.learning_rate, spend.steps, hook)
 
     def batches(rows: np.ndarray, size: int) -> Iterator[tuple[Tensor, Tensor]]:
         for start in range(0, len(rows), size):

@@ -6,6 +6,7 @@ The default trainer runs the recipe's epochs with a fresh optimiser, in mixed pr
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import count
 from typing import Self
 
 import numpy as np
@@ -65,7 +66,7 @@ class DefaultTrainer(LocalTrainer):
         plan = [rows for order in orders for rows in batches(order, spec.batch_size, spec.drop_last)]
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         hook = context.correct_gradients if context.has_gradient_hook else None
-        optimiser = LocalOptimiser(parameters, spec, settings.learning_rate, hook)
+        optimiser = LocalOptimiser(parameters, spec, settings.learning_rate, len(plan), hook)
         if spec.mixed_precision and data.device.type == "cpu":
             keep_depthwise_in_float32(model)
 
@@ -138,10 +139,15 @@ class GradientHook:
 
 
 class LocalOptimiser:
-    """The recipe's optimiser, with loss scaling for float16 and the strategy's hook on the gradients."""
+    """The recipe's optimiser, with its warm-up, loss scaling for float16 and the strategy's hook on the gradients."""
 
     def __init__(
-        self, parameters: Sequence[Tensor], spec: TrainSpec, learning_rate: float, hook: Callable[[], None] | None
+        self,
+        parameters: Sequence[Tensor],
+        spec: TrainSpec,
+        learning_rate: float,
+        steps: int,
+        hook: Callable[[], None] | None,
     ) -> None:
         device = parameters[0].device
         dtype = mixed_type(device) if spec.mixed_precision else torch.float32
@@ -153,6 +159,8 @@ class LocalOptimiser:
             if spec.optimizer == "sgd"
             else torch.optim.AdamW(self._views, learning_rate, weight_decay=spec.weight_decay, fused=True)
         )
+        warmup = min(spec.warmup_steps or 1, steps)
+        self._rates = (learning_rate * min(1, step / warmup) for step in count(1))
 
     def minimise(self, loss: Tensor) -> None:
         self.step(torch.autograd.grad(self._scaler.scale(loss), self._parameters, materialize_grads=True))
@@ -166,6 +174,7 @@ class LocalOptimiser:
                 parameter.grad = view.grad.permute(0, 3, 1, 2) if _is_channels_last(parameter) else view.grad
             self._hook()
             self._set_gradients([parameter.grad for parameter in self._parameters if parameter.grad is not None])
+        self._optimiser.param_groups[0]["lr"] = next(self._rates)
         self._scaler.step(self._optimiser)
         self._scaler.update()
 

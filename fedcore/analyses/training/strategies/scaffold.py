@@ -57,10 +57,10 @@ class Scaffold(FedAvg):
         return {name: np.zeros_like(task.model.weights[name]) for name in task.parts.parameters}
 
     def check(self, spec: TrainSpec) -> None:
-        if spec.optimizer != "sgd" or spec.momentum or spec.has_own_trainer:
+        if spec.optimizer != "sgd" or spec.momentum or spec.warmup_steps or spec.has_own_trainer:
             raise InputError(
                 "spec.train.strategy is scaffold, whose correction is defined for plain SGD only. "
-                'Set "optimizer: sgd" and "momentum: 0", without a trainer.'
+                'Set "optimizer: sgd" and "momentum: 0", without a warm-up or a trainer.'
             )
         if spec.personalize != "none":
             raise InputError("spec.train.personalize: scaffold needs every site to start from the global model.")
