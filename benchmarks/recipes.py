@@ -1,17 +1,17 @@
 """Which recipe survives real sites: BatchNorm, logit adjustment, SCAFFOLD, a schedule, and a frozen DINOv2.
 
-Each is judged by its last round, and no test image is read. The within-site AUROC is of the validation images. The
-held-out AUROC is of a site's training and validation images, under a model that the other sites trained.
-It takes minutes on a GPU, and a day on a processor.
+Each is judged by its last round, and no test image is read. The within-site AUROC is of the images that no site trains
+on. The held-out AUROC is of a site that takes no part. Images are small and few, so that two cores take an hour.
 """
 
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from statistics import fmean
-from typing import Self
 
 import numpy as np
 import torch
@@ -20,24 +20,25 @@ from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 from benchmarks.data import real_data
 from benchmarks.rows import Row, merit
 from benchmarks.runs import kept
-from benchmarks.simulator import Pausing, Recipe, Simulator, side_by_side
+from benchmarks.simulator import Recipe, Simulator
 from fedcore.data.dataset import Dataset, freeze
+from fedcore.data.manifest import Example, uniform
 from fedcore.data.partition import Sharding, by_site
 from fedcore.data.preprocessing import ResizeCrop
 from fedcore.data.scanning import scan
-from fedcore.models.devices import best_device
+from fedcore.local.cores import usable_cores
 from fedcore.models.download import model_folder
 from fedcore.models.foundation.dinov2 import Embedder
 from fedcore.spec.dataset import Columns, DatasetSpec
 
-FOLDER, SEEDS = Path("build/recipes"), range(2)
+FOLDER, SEED = Path("build/recipes"), 0
 RECIPES = {
     "plain": Recipe(3e-4, "averaged", adjusts_logits=False),
-    "plain-fast": Recipe(1e-3, "averaged", adjusts_logits=False),
     "averaged-adjusted": Recipe(3e-4, "averaged"),
     "frozen": Recipe(1e-4, adjusts_logits=False),
     "frozen-adjusted": Recipe(1e-4),
     "frozen-adjusted-fast": Recipe(3e-4),
+    "frozen-adjusted-warm": Recipe(3e-4, warmup_steps=20),
     "frozen-adjusted-cosine": Recipe(3e-4, cosine=True),
     "frozen-adjusted-scaffold": Recipe(1e-2, scaffold=True),
     "group-adjusted": Recipe(3e-4, "group"),
@@ -48,80 +49,80 @@ TABLES = {
     "chest": Columns(file="file", label="covid", patient="patient", site="source"),
     "pacs": Columns(file="file", label="label", site="domain"),
 }
-SIZE, CIFAR_SIZE, CIFAR_SKEW, CIFAR_SITES = 128, 64, Sharding(dirichlet=0.3), 5
+HELD_OUT = {"ham10000": "vidir_modern", "pacs": "cartoon"}  # `chest` has only one site with both classes
+SIZE, CIFAR_SKEW, CIFAR_SITES = 64, Sharding(dirichlet=0.3), 5
+TRAINING_SHARE, MOST_TO_TRAIN, MOST_IMAGES = 0.6, 1200, 5000
 
 
 @dataclass(frozen=True)
 class Pool:
-    """All sites' training and validation images, with a row for each in every array."""
+    """The sites' images, with a row for each in every field. Patients are drawn whole for training."""
 
-    images: torch.Tensor
-    features: torch.Tensor
+    images: list[np.ndarray]
     labels: np.ndarray
     sites: np.ndarray
     is_training: np.ndarray
-    has_real_sites: bool
+    is_held_out: np.ndarray
 
-    @classmethod
-    def of(cls, name: str, seed: int) -> Self:
-        if name in TABLES:
-            whole = scan(DatasetSpec(path=real_data(name) / "labels.csv", columns=TABLES[name]))
-            hands = by_site(whole, sorted({str(example.site) for example in whole.examples}))
-        else:
-            hands = CIFAR_SKEW.deal(whole := scan(real_data(name) / f"{name}.npz"), CIFAR_SITES, seed)
-        held = [(site, one) for site, hand in enumerate(hands) for one in hand.examples if one.split != "test"]
-        with tempfile.TemporaryDirectory() as folder:
-            freeze(whole, Path(folder))
-            data = Dataset(Path(folder))
-            images = [data.image(one) for _, one in held]
-        framing, device = ResizeCrop(size=SIZE if name in TABLES else CIFAR_SIZE), best_device()
-        embed = Embedder(model_folder("facebook/dinov2-small"), 224, device, "bfloat16")
-        return cls(
-            images=torch.tensor(np.stack([framing(image) for image in images]), device=device),
-            features=torch.tensor(embed(images) * embed.width**0.5, device=device),
-            labels=np.unique([one.label for _, one in held], return_inverse=True)[1],
-            sites=np.array([site for site, _ in held]),
-            is_training=np.array([one.split == "train" for _, one in held]),
-            has_real_sites=name in TABLES,
-        )
-
-    def training_rows(self, without: int | None = None) -> list[np.ndarray]:
-        return [np.flatnonzero(self.is_training & (self.sites == site)) for site in set(self.sites) - {without}]
+    def inputs(self, recipe: Recipe) -> torch.Tensor:
+        if not recipe.on_features:
+            return torch.tensor(np.stack(list(map(ResizeCrop(size=SIZE), self.images))))
+        embed = Embedder(model_folder("facebook/dinov2-small"), 70, torch.device("cpu"), "bfloat16")
+        return torch.tensor(embed(self.images) * embed.width**0.5)
 
 
 def measure() -> Iterator[Row]:
-    results: dict[str, list[dict[str, dict[str, float]]]] = {name: [] for name in (*TABLES, "cifar10")}
-    for seed in SEEDS:
-        for name, runs in results.items():
-            runs.append(kept(FOLDER / f"{name}-{seed}.json", partial(_compared, name, seed)))
-    for name, runs in results.items():
-        means = {one: {key: fmean(run[one][key] for run in runs) for key in runs[0][one]} for one in RECIPES}
-        for one, figures in means.items():
-            ours, peer = figures["withinSite"], means["plain"]["withinSite"]
-            yield merit(f"recipes/{name}/{one}", ours, peer, "validation AUROC within a site") | figures
+    pairs = list(product((*TABLES, "cifar10"), RECIPES))
+    with ProcessPoolExecutor(usable_cores(), initializer=torch.set_num_threads, initargs=(1,)) as pool:
+        results = dict(zip(pairs, pool.map(_kept, pairs), strict=True))
+    for (name, recipe), figures in results.items():
+        ours, peer = figures["withinSite"], results[name, "plain"]["withinSite"]
+        yield merit(f"recipes/{name}/{recipe}", ours, peer, "validation AUROC within a site") | figures
 
 
-def _compared(name: str, seed: int) -> dict[str, dict[str, float]]:
-    pool = Pool.of(name, seed)
-    return side_by_side({one: _judged(recipe, pool, seed) for one, recipe in RECIPES.items()})
+def _kept(pair: tuple[str, str]) -> dict[str, float]:
+    name, recipe = pair
+    return kept(FOLDER / f"{name}-{recipe}.json", partial(_judged, name, RECIPES[recipe]))
 
 
-def _judged(recipe: Recipe, pool: Pool, seed: int) -> Pausing[dict[str, float]]:
-    torch.manual_seed(seed)
-    simulator = Simulator(recipe, pool.features if recipe.on_features else pool.images, pool.labels)
-    yield from simulator.train(pool.training_rows(), random := np.random.default_rng(seed))
-    scores = simulator.probabilities(rows := np.flatnonzero(~pool.is_training))
+def _judged(name: str, recipe: Recipe) -> dict[str, float]:
+    torch.manual_seed(SEED)
+    pool = _pool(name)
+    simulator = Simulator(recipe, pool.inputs(recipe), pool.labels)
+    sites = [np.flatnonzero(pool.is_training & (pool.sites == site)) for site in set(pool.sites[pool.is_training])]
+    simulator.train(sites, np.random.default_rng(SEED))
+    scores = simulator.probabilities(rows := np.flatnonzero(~pool.is_training & ~pool.is_held_out))
     figures = {
         "withinSite": _within_sites(scores, pool.labels[rows], pool.sites[rows]),
         "balancedAccuracy": balanced_accuracy_score(pool.labels[rows], scores.argmax(axis=1)),
         "commonestAnswer": np.bincount(scores.argmax(axis=1)).max() / len(rows),
     }
-    held_out = []
-    for site in set(pool.sites) if pool.has_real_sites else ():
-        if len(set(pool.labels[rows := np.flatnonzero(pool.sites == site)])) > 1:
-            yield from simulator.train(pool.training_rows(without=site), random)
-            held_out.append(_within_sites(simulator.probabilities(rows), pool.labels[rows], pool.sites[rows]))
-    return figures | ({"heldOut": fmean(held_out)} if held_out else {})
+    if len(rows := np.flatnonzero(pool.is_held_out)):
+        figures["heldOut"] = _within_sites(simulator.probabilities(rows), pool.labels[rows], pool.sites[rows])
+    return figures
+
+
+@cache
+def _pool(name: str) -> Pool:
+    if name in TABLES:
+        whole = scan(DatasetSpec(path=real_data(name) / "labels.csv", columns=TABLES[name]))
+        hands = by_site(whole, sorted({str(example.site) for example in whole.examples}))
+    else:
+        hands = CIFAR_SKEW.deal(whole := scan(real_data(name) / f"{name}.npz"), CIFAR_SITES, SEED)
+    held = [(site, one) for site, hand in enumerate(hands) for one in hand.examples if one.split != "test"]
+    sites, examples = zip(*sorted(held, key=lambda pair: _draw(pair[1]))[:MOST_IMAGES], strict=True)
+    with tempfile.TemporaryDirectory() as folder:
+        freeze(whole, Path(folder))
+        images = list(map(Dataset(Path(folder)).image, examples))
+    draws = np.array(list(map(_draw, examples)))
+    is_held_out = np.array([name in HELD_OUT and one.site == HELD_OUT[name] for one in examples])
+    limit = draws[~is_held_out][min(MOST_TO_TRAIN, int(TRAINING_SHARE * (~is_held_out).sum()))]
+    labels = np.unique([one.label for one in examples], return_inverse=True)[1]
+    return Pool(images, labels, np.array(sites), (draws < limit) & ~is_held_out, is_held_out)
+
+
+def _draw(example: Example) -> float:
+    return uniform(example.unit, "benchmark recipes")
 
 
 def _within_sites(scores: np.ndarray, labels: np.ndarray, sites: np.ndarray) -> float:
