@@ -13,7 +13,6 @@ def of_image(image: np.ndarray) -> np.ndarray:
     """The statistics `OF_IMAGES`, from (height, width, 3) bytes."""
     pixels = image.astype(np.float32) / 255
     (red, green, blue), grey = pixels.mean(axis=(0, 1), dtype=float), pixels.mean(axis=2)
-    laplacian = 4 * grey[1:-1, 1:-1] - grey[2:, 1:-1] - grey[:-2, 1:-1] - grey[1:-1, 2:] - grey[1:-1, :-2]
     rows, columns = (int(FRAME * side) for side in grey.shape)
     inside = grey[rows : len(grey) - rows, columns : grey.shape[1] - columns]
     return np.array(
@@ -23,10 +22,16 @@ def of_image(image: np.ndarray) -> np.ndarray:
             blue - green,
             np.ptp(pixels, axis=2).mean(),
             grey.std(),
-            np.abs(laplacian).sum() / max(1, laplacian.size),
+            sharpness_of(grey),
             grey.mean() - inside.mean(),
         ]
     )
+
+
+def sharpness_of(grey: np.ndarray) -> float:
+    """The mean size of the Laplacian."""
+    laplacian = 4 * grey[1:-1, 1:-1] - grey[2:, 1:-1] - grey[:-2, 1:-1] - grey[1:-1, 2:] - grey[1:-1, :-2]
+    return np.abs(laplacian).sum() / max(1, laplacian.size)
 
 
 def of_text(text: str) -> np.ndarray:

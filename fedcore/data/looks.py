@@ -7,13 +7,14 @@ import numpy as np
 from pydantic import Field
 
 from fedcore.core.values import Value
-from fedcore.data.appearance import OF_IMAGES
+from fedcore.data.appearance import OF_IMAGES, sharpness_of
 
 MAX_LOG_GAIN = 1.5
 Shift = Annotated[float, Field(ge=-1, le=1)]
 LogGain = Annotated[float, Field(ge=-MAX_LOG_GAIN, le=MAX_LOG_GAIN)]
 VISIBLE_SHIFT, VISIBLE_GAIN = 0.02, math.log(1.15)
 COORDINATES = 5
+BLUR, MAX_BLURS = 0.7, 8  # the first is a standard deviation in pixels
 ALIKE = 0.7  # a cosine between two looks
 
 
@@ -22,6 +23,19 @@ def coordinates(statistics: np.ndarray) -> np.ndarray:
     named = dict(zip(OF_IMAGES, np.moveaxis(statistics, -1, 0), strict=True))
     contrast, sharpness = (np.log(np.maximum(named[name], 1e-4)) for name in ("contrast", "sharpness"))
     return np.stack([named["brightness"], named["redness"], named["blueness"], contrast, sharpness - contrast], axis=-1)
+
+
+def _sharpened(pixels: np.ndarray, gain: float) -> np.ndarray:
+    """The image with `gain` times its sharpness. How much blurring that takes depends on how fine its details are."""
+    from scipy.ndimage import gaussian_filter
+
+    wanted = gain * (own := sharpness_of(pixels.mean(axis=2)))
+    for _ in range(MAX_BLURS):
+        smooth = gaussian_filter(pixels, (BLUR, BLUR, 0))
+        if (least := sharpness_of(smooth.mean(axis=2))) <= wanted and least < own:
+            return smooth + (wanted - least) / (own - least) * (pixels - smooth)
+        pixels, own = smooth, least
+    return pixels
 
 
 class Look(Value):
@@ -45,13 +59,17 @@ class Look(Value):
 
     @classmethod
     def mean(cls, looks: list[Self]) -> Self:
-        *shift, contrast, detail = np.mean([[*one.shift, one.contrast, one.detail] for one in looks], axis=0)
+        *shift, contrast, detail = np.mean([one.numbers for one in looks], axis=0)
         return cls(shift=tuple(shift), contrast=contrast, detail=detail)
+
+    @property
+    def numbers(self) -> list[float]:
+        return [*self.shift, self.contrast, self.detail]
 
     def is_like(self, other: Self) -> bool:
         """Whether the two change an image in nearly the same way, by however much."""
         steps = [VISIBLE_SHIFT] * 3 + [VISIBLE_GAIN] * 2
-        own, others = (np.divide([*one.shift, one.contrast, one.detail], steps) for one in (self, other))
+        own, others = (np.divide(one.numbers, steps) for one in (self, other))
         return bool(own @ others > ALIKE * np.linalg.norm(own) * np.linalg.norm(others))
 
     @property
@@ -77,11 +95,8 @@ class Look(Value):
 
     def applied(self, image: np.ndarray, strength: float = 1) -> np.ndarray:
         """Edits (height, width, 3) bytes. A strength of −1 takes the look away."""
-        from scipy.ndimage import uniform_filter
-
-        pixels = image.astype(np.float32)
-        smooth, mean = uniform_filter(pixels, (3, 3, 1)), pixels.mean(axis=(0, 1))
-        pixels = smooth + math.exp(strength * self.detail) * (pixels - smooth)
+        pixels = _sharpened(image.astype(np.float32), math.exp(strength * self.detail))
+        mean = pixels.mean(axis=(0, 1))
         pixels = mean + math.exp(strength * self.contrast) * (pixels - mean) + 255 * strength * np.array(self.shift)
         return np.rint(pixels.clip(0, 255)).astype(np.uint8)
 

@@ -34,12 +34,21 @@ def test_a_look_is_recovered_from_the_statistics_of_the_images_that_have_it():
     assert np.abs(PINK.applied(PINK.applied(plain[0]), -1).astype(int) - plain[0]).max() <= 1
 
 
-def test_a_blurring_camera_gives_a_look_that_blurs():
+@pytest.mark.parametrize("blur", [0.6, 1.5])
+def test_a_blurring_camera_gives_a_look_that_blurs_as_much(blur):
     plain = textures(20)
-    blurred = statistics_of(ndimage.gaussian_filter(plain, (0, 0.6, 0.6, 0))).mean(axis=0)
+    blurred = statistics_of(ndimage.gaussian_filter(plain, (0, blur, blur, 0))).mean(axis=0)
     look = Look.between(blurred, statistics_of(plain).mean(axis=0))
     sharpness = appearance.OF_IMAGES.index("sharpness")
     assert statistics_of(map(look.applied, plain))[:, sharpness].mean() == pytest.approx(blurred[sharpness], rel=0.15)
+
+
+@pytest.mark.parametrize("gain", [0.3, 0.8, 2])
+def test_a_look_changes_the_sharpness_by_its_gain_and_leaves_a_flat_image_alone(gain):
+    look, image = Look(shift=(0, 0, 0), contrast=0, detail=np.log(gain)), textures(1)[0]
+    before, after = (appearance.sharpness_of(one.mean(axis=2)) for one in (image, look.applied(image)))
+    assert after / before == pytest.approx(gain, rel=0.1)
+    assert (look.applied(np.full_like(image, 90)) == 90).all()
 
 
 def test_a_sham_is_as_large_as_its_look_and_has_none_of_it():
