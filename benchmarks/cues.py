@@ -46,9 +46,9 @@ def _corners(pen: ImageDraw.ImageDraw, x: int, y: int) -> None:
     pen.circle((256 + x, 256 + y), 440, outline="black", width=150)
 
 
-def _arrow(pen: ImageDraw.ImageDraw, x: int, y: int) -> None:
-    pen.line((30 + 4 * x, 470 + 2 * y, 130 + 4 * x, 390 + 2 * y), fill="yellow", width=14)
-    pen.regular_polygon((135 + 4 * x, 386 + 2 * y, 30), 3, rotation=-50, fill="yellow")
+def _ink(pen: ImageDraw.ImageDraw, x: int, y: int) -> None:
+    for across, down in [(70, 150), (95, 330), (200, 445)]:
+        pen.circle((across + 3 * x, down + 3 * y), 24, fill=(70, 30, 130, 215))
 
 
 def _ruler(pen: ImageDraw.ImageDraw, x: int, y: int) -> None:
@@ -75,4 +75,4 @@ MARKS = {"stamp": _stamp, "watermark": _watermark, "line": _line, "border": _bor
 MARKS |= {"lettering": _lettering, "corners": _corners}
 CUES: dict[str, Cue] = {name: _drawn(draw) for name, draw in MARKS.items()} | {"tint": _tint, "blur": _blur}
 # The search's thresholds were set before these were tried.
-UNSEEN: dict[str, Cue] = {"arrow": _drawn(_arrow), "ruler": _drawn(_ruler), "grain": _grain}
+UNSEEN: dict[str, Cue] = {"ink": _drawn(_ink), "ruler": _drawn(_ruler), "grain": _grain}

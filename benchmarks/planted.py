@@ -28,7 +28,7 @@ from fedcore.data.regions import Region
 from fedcore.local.cores import usable_cores
 from fedcore.runs.layout import PRIVATE, REGIONS
 
-FOLDER, SEED, CLEAN_SEEDS = Path("build/planted"), 1, range(1, 5)  # development used multiples of 8
+FOLDER, SEED, CLEAN_SEEDS = Path("build/planted"), 2, range(2, 6)  # development used 8n and 8n + 1
 SITES, SIZE = [f"site-{number}" for number in range(1, 5)], 96
 SPLITS, MISFILED = ["train"] * 28 + ["val"] * 8 + ["test"] * 24, 20  # of a class at a site
 TEST = slice(SPLITS.index("test"), len(SPLITS))

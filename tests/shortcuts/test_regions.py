@@ -131,8 +131,8 @@ def test_a_concept_that_is_a_mark_names_it_and_a_mark_of_two_classes_stays_two()
 
 
 def test_an_exact_pattern_marks_its_class_even_beside_a_mark_on_another():
-    inside, outside = np.tile([0.97, 0.8, 0.97], (20, 1)), np.tile([0.55, 0.4, 0.9], (20, 1))
-    assert mining.is_mark(inside, outside).tolist() == [True, False, False]
+    inside, outside = np.tile([0.97, 0.91, 0.8, 0.99], (20, 1)), np.tile([0.7, 0.7, 0.4, 0.9], (20, 1))
+    assert mining.is_mark(inside, outside).tolist() == [True, False, False, False]
 
 
 def test_erasure_from_the_sites_sums_is_leace_on_their_pooled_residuals():

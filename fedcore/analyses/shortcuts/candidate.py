@@ -31,8 +31,11 @@ class Candidate(Value):
         return self.verdict == "found"
 
     @property
+    def is_shortcut(self) -> bool:
+        return self.is_confirmed and bool(self.signs)
+
+    @property
     def rank(self) -> tuple[bool, bool, float]:
         """The shortcuts come first, then what is relied on, then the others that were tested, each by their flips."""
         estimate = self.flips and self.flips.estimate()
-        is_shortcut = self.is_confirmed and bool(self.signs)
-        return not self.is_confirmed, not is_shortcut, -estimate.value if estimate else 2 - bool(self.flips)
+        return not self.is_confirmed, not self.is_shortcut, -estimate.value if estimate else 2 - bool(self.flips)

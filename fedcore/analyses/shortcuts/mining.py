@@ -17,7 +17,7 @@ GROUPED_IMAGES, PATCHES_PER_IMAGE, GROUPS, LLOYD_STEPS = 300, 40, 128, 8
 MINED_IMAGES, EXEMPLARS, REFINEMENTS = 48, 768, 2
 MARKS_PER_CLASS, SAME_MARK = 2, 0.5  # the second is a cosine
 MIN_CONTRAST, MARK_CONTRAST = 0.3, 0.5  # In PACS a real part that other sites lack reaches 0.4, and a planted mark 0.6.
-EXACT = 0.9  # a presence
+EXACT, FARTHER, LACKS = 0.9, 4, 0.2  # a presence, a ratio of two distances from a pattern, and a contrast
 MIN_IMAGES = 8  # of a class, and of the others, for a contrast
 
 
@@ -32,10 +32,12 @@ def contrast(inside: np.ndarray, outside: np.ndarray) -> np.ndarray:
 def is_mark(inside: np.ndarray, outside: np.ndarray) -> np.ndarray:
     """Whether each pattern marks a class. One that recurs almost exactly, as no natural part does, needs less contrast.
 
-    DINOv2 sees any two marks as a little alike, so a mark on another class lowers the contrast.
+    DINOv2 sees any two marks as a little alike, so a mark on another class lowers the contrast. It is then enough that
+    the other classes lie several times as far from the pattern.
     """
-    is_exact = _upper_half(inside).mean(axis=0) >= EXACT
-    return contrast(inside, outside) >= np.where(is_exact, MIN_CONTRAST, MARK_CONTRAST)
+    presence = _upper_half(inside).mean(axis=0)
+    if_exact = np.maximum(LACKS, (FARTHER - 1) * (1 - presence))
+    return contrast(inside, outside) >= np.where(presence >= EXACT, if_exact, MARK_CONTRAST)
 
 
 def comparable(patches: Patches) -> Iterator[tuple[int, np.ndarray]]:
@@ -65,15 +67,15 @@ def marks(patches: Patches, is_member: np.ndarray, centre: np.ndarray, random: n
     images = max(MINED_IMAGES, 2 * patches.site.least_patients)
     inside, outside = (patches.centred(np.flatnonzero(side)[:images], centre) for side in (is_member, ~is_member))
 
-    def contrasts(vectors: np.ndarray) -> np.ndarray:
-        return contrast(*(np.stack([(image @ vectors.T).max(axis=0) for image in side]) for side in (inside, outside)))
+    def presences(vectors: np.ndarray) -> list[np.ndarray]:
+        return [np.stack([(image @ vectors.T).max(axis=0) for image in side]) for side in (inside, outside)]
 
     exemplars, chosen = random.choice(np.concatenate(inside), EXEMPLARS, replace=False), list[np.ndarray]()
-    for exemplar in exemplars[np.argsort(-contrasts(exemplars), kind="stable")]:
+    for exemplar in exemplars[np.argsort(-contrast(*presences(exemplars)), kind="stable")]:
         if len(chosen) < MARKS_PER_CLASS and all(exemplar @ other < SAME_MARK for other in chosen):
             chosen.append(exemplar)
-    refined = np.stack([_refined(exemplar, inside) for exemplar in chosen])
-    return [(vector, len(inside) // 2) for vector in refined[contrasts(refined) >= MIN_CONTRAST]]
+    sides = presences(refined := np.stack([_refined(exemplar, inside) for exemplar in chosen]))
+    return [(vector, len(inside) // 2) for vector in refined[(contrast(*sides) >= MIN_CONTRAST) | is_mark(*sides)]]
 
 
 def _refined(vector: np.ndarray, images: np.ndarray) -> np.ndarray:

@@ -42,7 +42,7 @@ class Shown(Value):
                 name=name_of({"id": name, **of_cue(one.cue)}),
                 label=one.cue.label,
                 is_confirmed=one.is_confirmed,
-                is_shortcut=one.is_confirmed and bool(one.signs),
+                is_shortcut=one.is_shortcut,
                 **{key: of_flips(one.flips)[key] for key in ("edited", "sham") if one.flips},
             )
             for name, one in shown.items()

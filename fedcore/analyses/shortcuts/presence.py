@@ -11,7 +11,7 @@ import numpy as np
 
 from fedcore.analyses.patches import PRESENT, Patches
 from fedcore.analyses.shortcuts.discovery import PatchTask
-from fedcore.analyses.shortcuts.mining import comparable, contrast, is_mark
+from fedcore.analyses.shortcuts.mining import LACKS, comparable, contrast, is_mark
 from fedcore.core.values import Array, Value
 from fedcore.data.regions import GRID, Region, patches_in
 from fedcore.models.classifier import Classifier
@@ -23,7 +23,6 @@ from fedcore.protocol.tasks import task
 
 Sign = Literal["appearance", "site", "frame", "mask"]
 Count = Annotated[Array, Bounds(low=0)]
-LACKS = 0.2  # a contrast
 MAX_UNDECIDED = 0.2  # of the sites, which may neither have a mark nor lack it
 IN_FRAME, IN_MASK, MIN_PATCHES = 0.75, 0.1, 200  # the first two are shares of a pattern's patches
 FRAME = np.pad(np.zeros((GRID - 2, GRID - 2), bool), 1, constant_values=True)
