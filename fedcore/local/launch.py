@@ -17,6 +17,7 @@ from fedcore.core.aio import first_of, to_the_end
 from fedcore.core.errors import DamagedFileError, FedcoreError, InputError
 from fedcore.core.files import held
 from fedcore.data.manifest import Manifest, Progress, Skipped, grouped, pooled
+from fedcore.data.scanning import spec_of
 from fedcore.hub.client import HubClient, RunView, failure_of, request_for
 from fedcore.hub.partial_results import HasEndedError, results_so_far
 from fedcore.local.deployment import BROKER, Deployment, Logins, supervise
@@ -220,9 +221,8 @@ def _read_data(sources: Sources, spec: Spec, line: ProgressLine) -> dict[str, Ma
         return lambda done, total: line.show(f"Reading {what}", done / total)
 
     manifests = sources.scan(spec, progress_of)
-    skipped = (
-        Skipped(_placed(sources.paths[site], file), why) for site in manifests for file, why in manifests[site].skipped
-    )
+    data = {site: spec_of(path).path for site, path in sources.paths.items()}  # a dataset file only points to it
+    skipped = (Skipped(_placed(data[site], file), why) for site in manifests for file, why in manifests[site].skipped)
     for text in grouped(sorted(skipped), MAX_REASONS):
         line.say(f"Skipping {text}")
     warnings = ((sources.paths[site], one) for site in manifests for one in manifests[site].warnings)
