@@ -251,7 +251,7 @@ def test_transformers_are_told_from_convolutional_networks():
         ({}, {"freezeBackbone": True}, 1e-3),
         ({}, {"optimizer": "sgd"}, 1e-3),
         ({}, {"learningRate": 1e-3}, 1e-3),
-        ({"name": "timm:convnext_tiny"}, {}, 1e-4),
+        ({"name": "timm:convnext_tiny"}, {}, 3e-4),
     ],
 )
 def test_a_file_that_fine_tunes_a_vision_transformer_gets_the_small_rate(model, train, rate):
