@@ -11,16 +11,16 @@ from dataclasses import dataclass
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
-from statistics import fmean
 
 import numpy as np
 import torch
-from sklearn.metrics import balanced_accuracy_score, roc_auc_score
+from sklearn.metrics import balanced_accuracy_score
 
 from benchmarks.data import real_data
 from benchmarks.rows import Row, merit
 from benchmarks.runs import kept
 from benchmarks.simulator import Recipe, Simulator
+from benchmarks.within_sites import auroc_within_sites
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.manifest import Example, uniform
 from fedcore.data.partition import Sharding, by_site
@@ -39,6 +39,7 @@ RECIPES = {
     "frozen-adjusted": Recipe(1e-4),
     "frozen-adjusted-fast": Recipe(3e-4),
     "frozen-adjusted-warm": Recipe(3e-4, warmup_steps=20),
+    "frozen-adjusted-warm-cosine": Recipe(3e-4, warmup_steps=20, cosine=True),
     "frozen-adjusted-cosine": Recipe(3e-4, cosine=True),
     "frozen-adjusted-scaffold": Recipe(1e-2, scaffold=True),
     "group-adjusted": Recipe(3e-4, "group"),
@@ -93,12 +94,12 @@ def _judged(name: str, recipe: Recipe) -> dict[str, float]:
     simulator.train(sites, np.random.default_rng(SEED))
     scores = simulator.probabilities(rows := np.flatnonzero(~pool.is_training & ~pool.is_held_out))
     figures = {
-        "withinSite": _within_sites(scores, pool.labels[rows], pool.sites[rows]),
+        "withinSite": auroc_within_sites(scores, pool.labels[rows], pool.sites[rows]),
         "balancedAccuracy": balanced_accuracy_score(pool.labels[rows], scores.argmax(axis=1)),
         "commonestAnswer": np.bincount(scores.argmax(axis=1)).max() / len(rows),
     }
     if len(rows := np.flatnonzero(pool.is_held_out)):
-        figures["heldOut"] = _within_sites(simulator.probabilities(rows), pool.labels[rows], pool.sites[rows])
+        figures["heldOut"] = auroc_within_sites(simulator.probabilities(rows), pool.labels[rows], pool.sites[rows])
     return figures
 
 
@@ -123,15 +124,3 @@ def _pool(name: str) -> Pool:
 
 def _draw(example: Example) -> float:
     return uniform(example.unit, "benchmark recipes")
-
-
-def _within_sites(scores: np.ndarray, labels: np.ndarray, sites: np.ndarray) -> float:
-    """The mean over classes of the AUROC among pairs from one site."""
-
-    def of_class(label: int) -> float:
-        sides = [(labels[sites == site] == label, scores[sites == site, label]) for site in set(sites)]
-        pairs = [(is_member.sum() * (~is_member).sum(), is_member, own) for is_member, own in sides]
-        areas, weights = zip(*((roc_auc_score(*side), count) for count, *side in pairs if count), strict=True)
-        return fmean(areas, weights)
-
-    return fmean(map(of_class, set(labels)))
