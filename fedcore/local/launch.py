@@ -221,8 +221,12 @@ def _read_data(sources: Sources, spec: Spec, line: ProgressLine) -> dict[str, Ma
         return lambda done, total: line.show(f"Reading {what}", done / total)
 
     manifests = sources.scan(spec, progress_of)
-    data = {site: spec_of(path).path for site, path in sources.paths.items()}  # a dataset file only points to it
-    skipped = (Skipped(_placed(data[site], file), why) for site in manifests for file, why in manifests[site].skipped)
+    data = {path: spec_of(path).path for path in set(sources.paths.values())}  # a dataset file only points to it
+    skipped = (
+        Skipped(_placed(data[sources.paths[site]], file), why)
+        for site, own in manifests.items()
+        for file, why in own.skipped
+    )
     for text in grouped(sorted(skipped), MAX_REASONS):
         line.say(f"Skipping {text}")
     warnings = ((sources.paths[site], one) for site in manifests for one in manifests[site].warnings)
