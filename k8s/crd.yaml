@@ -605,6 +605,20 @@ spec:
                     maximum: 1000
                 nullable: true
                 x-kubernetes-preserve-unknown-fields: true
+              labelErrors:
+                type: object
+                properties:
+                  embedSize:
+                    description: 'The side in pixels at which DINOv2, of 88 MB, sees each image. The time grows with its square,
+                      and below about
+
+                      168 the lists get much worse.'
+                    type: integer
+                    multipleOf: 14
+                    minimum: 28
+                    maximum: 518
+                nullable: true
+                x-kubernetes-preserve-unknown-fields: true
               concepts:
                 type: object
                 properties:
@@ -912,6 +926,9 @@ spec:
             - rule: 'has(self.shortcuts) ? has(oldSelf.shortcuts) && self.shortcuts == oldSelf.shortcuts : !has(oldSelf.shortcuts)'
               fieldPath: .shortcuts
               message: cannot change. Give the Experiment another name, or delete it first.
+            - rule: 'has(self.labelErrors) ? has(oldSelf.labelErrors) && self.labelErrors == oldSelf.labelErrors : !has(oldSelf.labelErrors)'
+              fieldPath: .labelErrors
+              message: cannot change. Give the Experiment another name, or delete it first.
             - rule: 'has(self.concepts) ? has(oldSelf.concepts) && self.concepts == oldSelf.concepts : !has(oldSelf.concepts)'
               fieldPath: .concepts
               message: cannot change. Give the Experiment another name, or delete it first.
@@ -1024,8 +1041,8 @@ spec:
     expression: variables.experiment.map(one, 'spec' in one && one['spec'] != null, one['spec'])
   - name: experiment_spec_unknown
     expression: variables.experiment_spec.map(one, one.filter(key, !(key in ['dataset', 'task', 'classes', 'seed', 'model',
-      'participation', 'train', 'evaluation', 'monitor', 'shortcuts', 'concepts', 'provenance', 'analyses', 'privacy', 'suspend'])).map(key,
-      'unknown field "spec.' + key + '". ').join()).join()
+      'participation', 'train', 'evaluation', 'monitor', 'shortcuts', 'labelErrors', 'concepts', 'provenance', 'analyses',
+      'privacy', 'suspend'])).map(key, 'unknown field "spec.' + key + '". ').join()).join()
   - name: experiment_spec_model
     expression: variables.experiment_spec.map(one, 'model' in one && one['model'] != null, one['model'])
   - name: experiment_spec_model_unknown
@@ -1097,6 +1114,11 @@ spec:
   - name: experiment_spec_shortcuts_unknown
     expression: variables.experiment_spec_shortcuts.map(one, one.filter(key, !(key in ['regions', 'images', 'testImages',
       'maxCandidates'])).map(key, 'unknown field "spec.shortcuts.' + key + '". ').join()).join()
+  - name: experiment_spec_labelErrors
+    expression: variables.experiment_spec.map(one, 'labelErrors' in one && one['labelErrors'] != null, one['labelErrors'])
+  - name: experiment_spec_labelErrors_unknown
+    expression: variables.experiment_spec_labelErrors.map(one, one.filter(key, !(key in ['embedSize'])).map(key, 'unknown
+      field "spec.labelErrors.' + key + '". ').join()).join()
   - name: experiment_spec_concepts
     expression: variables.experiment_spec.map(one, 'concepts' in one && one['concepts'] != null, one['concepts'])
   - name: experiment_spec_concepts_unknown
@@ -1131,8 +1153,8 @@ spec:
       + variables.experiment_spec_train_augmentation_unknown + variables.experiment_spec_train_plateau_unknown + variables.experiment_spec_train_earlyStopping_unknown
       + variables.experiment_spec_train_overrides_unknown + variables.experiment_spec_evaluation_unknown + variables.experiment_spec_evaluation_operatingPoint_unknown
       + variables.experiment_spec_evaluation_predictionSets_unknown + variables.experiment_spec_monitor_unknown + variables.experiment_spec_shortcuts_unknown
-      + variables.experiment_spec_concepts_unknown + variables.experiment_spec_concepts_own_unknown + variables.experiment_spec_concepts_models_unknown
-      + variables.experiment_spec_provenance_unknown + variables.experiment_spec_privacy_unknown
+      + variables.experiment_spec_labelErrors_unknown + variables.experiment_spec_concepts_unknown + variables.experiment_spec_concepts_own_unknown
+      + variables.experiment_spec_concepts_models_unknown + variables.experiment_spec_provenance_unknown + variables.experiment_spec_privacy_unknown
   validations:
   - expression: variables.faults == ''
     messageExpression: variables.faults

@@ -21,6 +21,7 @@ SLOW = [
     "evaluation/test_tasks.py",
     "confounding/test_runs.py",
     "provenance/test_scores.py",
+    "labels/test_runs.py",
     "run_folder/test_old_folders.py",
     "kube/test_operator.py",
     "kube/test_upgrades.py",

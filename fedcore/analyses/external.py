@@ -21,6 +21,7 @@ SET_BY = {
     "concepts": "spec.concepts",
     "confounding": "nothing",  # it always runs
     "evaluation": "spec.evaluation",
+    "label-errors": "spec.labelErrors",
     "provenance": "spec.provenance",
     "shortcuts": "spec.shortcuts",
     "training": "spec.train",

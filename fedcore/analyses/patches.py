@@ -142,8 +142,8 @@ def centred(tokens: np.ndarray, centre: np.ndarray) -> np.ndarray:
 
 
 @cache
-def embedder() -> "Embedder":
+def embedder(size: int = GRID * PATCH_SIDE) -> "Embedder":
     from fedcore.models.devices import best_device, quickest_precision
     from fedcore.models.foundation.dinov2 import Embedder
 
-    return Embedder(model_folder(PATCH_MODEL), GRID * PATCH_SIDE, best_device(), quickest_precision(best_device()))
+    return Embedder(model_folder(PATCH_MODEL), size, best_device(), quickest_precision(best_device()))

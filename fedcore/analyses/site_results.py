@@ -140,9 +140,9 @@ class KeepResults(Task[Nothing]):
                 images[concept := concepts.ids[index]] = len(set(segments.images[owners == index]))
                 for n in range(len(rows)):  # one at a time, to keep their order
                     (row,), image, (mask,) = next(segments.by_image(rows[n : n + 1]))
-                    keep(thumbnail(image, mask), file=_place(segments.examples[segments.images[row]]), concept=concept)
+                    keep(thumbnail(image, mask), file=segments.examples[segments.images[row]].place, concept=concept)
         for example, picture, prediction in self._heatmaps(site, experiment):
-            keep(jpeg(picture), file=_place(example), label=example.label, answer=prediction)
+            keep(jpeg(picture), file=example.place, label=example.label, answer=prediction)
         for cue, content, probability in self.searched.pictures(site, self.model) if self.searched else ():
             keep(content, cue=cue, probability=probability)
         about = {"run": site.run, "name": experiment.metadata.name, "keepers": self.keepers}
@@ -176,11 +176,6 @@ class KeepResults(Task[Nothing]):
         for example, image, heat, label in zip(examples, images, found.maps, found.labels, strict=True):
             shown = np.asarray(Image.fromarray(image).resize((SIDE, SIDE)))
             yield example, Image.fromarray(np.hstack([shown, np.asarray(overlaid(shown, heat))])), card.classes[label]
-
-
-def _place(example: Example) -> str:
-    place = example.file if example.row is None else f"{example.file}[{example.row}]"
-    return place.encode(errors="replace").decode()
 
 
 async def hand_back(fed: Federation, context: RunContext) -> None:

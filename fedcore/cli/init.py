@@ -18,6 +18,7 @@ from fedcore.data.scanning import Stock
 
 TINY, SEGMENTABLE = 64, 96  # an image's shorter side
 SEGMENTED = 100  # images at a site, of all classes together
+CHECKED = 10_000  # the most images whose labels are checked unasked
 GENERIC_NAMES = {"data", "dataset", "labels", "metadata", "train"}
 FOR_TEXTS = "hf:distilbert/distilbert-base-uncased"
 
@@ -58,6 +59,9 @@ def starter(paths: list[Path], stocks: list[Stock]) -> tuple[str, str]:
     sections = [] if stock.has_texts else ["monitor: {}  # where the model looks, round by round"]
     if not stock.has_texts and task != "regression":
         sections.append("shortcuts: {}  # whether it takes a camera's look or a mark for a class")
+    if not stock.has_texts and task in ("multiclass", "ordinal"):
+        line = "labelErrors: {}  # which labels each site should read again"
+        sections.append(line if total <= CHECKED else f"# {line}. It takes about {total // 1500} minutes on one core.")
     if not stock.has_texts and side >= SEGMENTABLE:
         images = max(3, min(30, SEGMENTED // len(counts), total // len(counts) // 4))
         sections += [

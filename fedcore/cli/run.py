@@ -18,10 +18,10 @@ CHANGES = ("new", "drifted", "retired")
 def print_outcome(folder: Path) -> None:
     from fedcore.analyses.attribution.section import best_reading
     from fedcore.analyses.concepts.section import images_with, largest_effects, small_but_decisive
-    from fedcore.analyses.provenance.section import concept_shortcuts, is_traced, suspicion
+    from fedcore.analyses.provenance.section import concept_shortcuts, is_traced, own_suspects, suspicion
     from fedcore.pipeline.privacy_section import unit_in
     from fedcore.runs.folder import read_summary
-    from fedcore.runs.layout import MODEL, REPORT
+    from fedcore.runs.layout import MODEL, PRIVATE, REPORT, REVIEW
 
     summary = read_summary(folder)
     for warning in summary["warnings"]:
@@ -44,13 +44,15 @@ def print_outcome(folder: Path) -> None:
     for shortcut in concept_shortcuts(summary):
         use = "taught the model to use it" if is_traced(summary) else "the model uses it"
         out(f"Shortcut to check: {shortcut['site']} holds {shortcut['concept']}, and {use}.")
-    for suspect in summary["suspects"]:
+    for suspect in own_suspects(summary):
         out(f"Labels to check: {suspicion(suspect, is_traced(summary))}")
     if (privacy := summary["privacy"])["epsilon"] is not None:
         outside = ", ".join(row["kind"] for row in privacy["outsideBudget"])
         spent = f"ε = {privacy['epsilon']:,.2f} at δ = {privacy['delta']:g}"
         out(f"Privacy: {spent}, for one {unit_in(privacy)}. Released outside it: {outside}.")
     out(f"Model:  {folder / MODEL}\nReport: {folder / REPORT}")
+    if (lists := folder / PRIVATE / REVIEW).exists():
+        out(f"Labels: {lists}")
 
 
 def launch(experiment: "Experiment", sources: "Sources", folder: Path, upload: "Upload | None" = None) -> None:
@@ -84,10 +86,11 @@ def _print_metrics(summary: dict[str, Any]) -> None:
     """Prints the report's findings on the test, and then the figures that they leave out."""
     from fedcore.analyses.confounding import section as confounding
     from fedcore.analyses.evaluation.section import SECTION
+    from fedcore.analyses.label_errors import section as label_errors
     from fedcore.analyses.shortcuts import repair_section
     from fedcore.analyses.shortcuts import section as shortcuts
 
-    sections = (confounding.SECTION, repair_section.SECTION, shortcuts.SECTION, SECTION)
+    sections = (confounding.SECTION, repair_section.SECTION, shortcuts.SECTION, label_errors.SECTION, SECTION)
     for finding in (one for section in sections for one in section.findings(summary)):
         out(finding.sentence)
     if test := summary["test"]:

@@ -1,4 +1,4 @@
-"""The commands that a site's administrator runs at the site: audit, run, check, approve, report and release."""
+"""The commands that a site's administrator runs at the site: audit, run, check, approve, report, review, release."""
 
 import getpass
 import os
@@ -25,6 +25,7 @@ File = Annotated[Path, typer.Argument(metavar="site.yaml")]
 Which = Annotated[str | None, typer.Argument(metavar="[NAME]", help="An experiment's name, or a run's id.")]
 Yes = Annotated[bool, typer.Option("--yes", help="Do not ask.")]
 commands = typer.Typer()
+LISTED = 10  # doubtful labels in the terminal
 
 
 @commands.command()
@@ -147,12 +148,51 @@ def report(
     """Show a finished run's scores beside this site's own galleries and heatmaps. By default, the latest run's."""
     from fedcore.site import results
 
-    if page.suffix.lower() != ".html":
-        raise InputError(f"--out cannot be {page}. Give a name that ends in .html.")
+    _check_is_page(page)
     results.write_page(site := _site(file), kept := results.results_of(site, name), page)
     out(str(page))
     models = f"FEDCORE_MODELS={shlex.quote(str(site.models))} " if site.models else ""
     err(f"To explain one image here: {models}fedcore explain {shlex.quote(str(kept.folder))} IMAGE --out case.html")
+
+
+@commands.command()
+def review(
+    file: File,
+    name: Which = None,
+    accept: Annotated[list[int] | None, typer.Option(metavar="NUMBER", help="Give it the suggested class.")] = None,
+    correct: Annotated[list[str] | None, typer.Option(metavar="NUMBER=CLASS", help="Give it that class.")] = None,
+    keep: Annotated[list[int] | None, typer.Option(metavar="NUMBER", help="Its label is right.")] = None,
+    leave_out: Annotated[list[int] | None, typer.Option(metavar="NUMBER", help="Use it in no later run.")] = None,
+    influence: Annotated[
+        Path | None, typer.Option(metavar="IMAGE", help="Show the training examples that did most for its prediction.")
+    ] = None,
+    page: Annotated[Path, typer.Option("--out", metavar="FILE")] = Path("site-review.html"),
+) -> None:
+    """Show this site's examples whose labels are most in doubt, or record decisions on them. Repeat any decision."""
+    from fedcore.local.progress import ProgressLine
+    from fedcore.site import review as reviews
+    from fedcore.site.results import results_of
+
+    _check_is_page(page)
+    marks = reviews.Marks(accept or [], correct or [], keep or [], leave_out or [])
+    settings, kept = (site := _site(file)).settings(), results_of(site, name)
+    if any(marks) and (influence or name is None):
+        raise InputError("Decisions go with the name of the run whose list they are on, and without --influence.")
+    if any(marks):
+        return out(f"Recorded in {reviews.record(settings, kept, marks)}. This site's next run uses it.")
+    if influence:
+        site.use_its_models()
+        with stoppable("Stopped."), ProgressLine() as line:
+            reviews.write_influences(settings, kept, influence, page, lambda done, of: line.show("Reading", done / of))
+        return out(str(page))
+    found, table = reviews.review_of(settings, kept), page.with_suffix(".csv")
+    found.write_table(table)
+    found.write_page(page, site.name, table.name, shlex.join(["fedcore", "site", "review", str(file), kept.home.run]))
+    rows = [[str(n), d.label, d.suggested, f"{d.score:.2f}", d.file] for n, d in enumerate(found.doubts[:LISTED], 1)]
+    out(f"{len(found.doubts):,} of {found.examples:,} labels are in doubt.")
+    for row in aligned([["NUMBER", "LABEL", "LOOKS LIKE", "SCORE", "FILE"], *rows]) if rows else ():
+        out(_one_line(row))
+    return out(f"Pictures: {page}\nTable:    {table}")
 
 
 @commands.command()
@@ -175,6 +215,11 @@ def release(
         _confirm("Send these? They cannot be called back.", yes)
         to_the_end(results.release(site, kept, released))
     out(f'Released. They are in the report once "fedcore pull {kept.home.name}" is given again.')
+
+
+def _check_is_page(page: Path) -> None:
+    if page.suffix.lower() != ".html":
+        raise InputError(f"--out cannot be {page}. Give a name that ends in .html.")
 
 
 def _site(file: Path) -> "SiteFile":

@@ -54,6 +54,11 @@ class Example(NamedTuple):
         """The patient, or else the content's digest. It decides the example's split and its simulated site."""
         return self.patient or self.digest
 
+    @property
+    def place(self) -> str:
+        """How to name it to its owner. A file's name need not be Unicode, and this is."""
+        return (self.file if self.row is None else f"{self.file}[{self.row}]").encode(errors="replace").decode()
+
 
 class Skipped(NamedTuple):
     file: str
@@ -73,6 +78,7 @@ class Manifest(Value):
     withheld: list[Example] = []  # noqa: RUF012  (of classes too small in their split for the site's policy)
     dataset: str | None = None  # the site's name for it
     warnings: list[str] = []  # noqa: RUF012  (they may name files, so they stay at the site)
+    reviewed: list[str] = []  # noqa: RUF012  (digests of the examples whose labels a person has decided on)
 
     def classes(self) -> set[str]:
         """The classes or labels that its examples have, or the name of their value."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from fedcore.core.errors import DataError, FedcoreError, listing
 from fedcore.data import copies, quality, splits
 from fedcore.data.class_names import class_key, class_name, renamed, spellings, spelt_as
+from fedcore.data.corrections import apply_corrections
 from fedcore.data.inventory import Inventory
 from fedcore.data.manifest import Listing, Manifest, Origin, Progress
 from fedcore.data.patient_names import infer_patients, resolve_patients
@@ -32,6 +33,7 @@ class Stock(NamedTuple):
     empty_classes: list[str]
     warnings: list[str]
     notes: list[str]  # how the data was read
+    reviewed: list[str]
 
     def manifest(self) -> Manifest:
         return Manifest(
@@ -44,6 +46,7 @@ class Stock(NamedTuple):
             task=self.inventory.task,
             concept_examples=list(self.inventory.concept_examples()),
             warnings=self.warnings,
+            reviewed=self.reviewed,
         )
 
 
@@ -88,7 +91,7 @@ def stock_of(
         if not (by_hash_alone or spec.patients or inventory.count("usable WHERE coalesce(patient, digest) NOT NULL")):
             infer_patients(inventory)
 
-        wanted = _resolve_classes(inventory, found, spec, classes)
+        all_classes, wanted = _resolve_classes(inventory, found, spec, classes)
         if limit:
             inventory.keep_sample(limit)
         wanted -= _read_images(inventory, found, spec.frames, progress)
@@ -103,12 +106,14 @@ def stock_of(
         splits.assign_splits(inventory, present)
         if not by_hash_alone:
             splits.stratify(inventory, present)
+        reviewed, of_review = apply_corrections(inventory, spec, all_classes, classes)
+        _check_not_empty(inventory, spec.path, found.has_texts, classes)
 
         reading = spec.columns, spec.encoding, spec.sheet, spec.frames
         origins = [Origin(str(root.absolute()), None, *reading) for root in found.roots]
         empty = [] if limit else sorted(wanted - inventory.classes().keys())
-        warnings = [*found.warnings, *quality.warnings(inventory)]
-        yield Stock(inventory, origins, found.has_texts, empty, warnings, found.notes)
+        warnings = [*found.warnings, *of_review, *quality.warnings(inventory)]
+        yield Stock(inventory, origins, found.has_texts, empty, warnings, found.notes, reviewed)
 
 
 def sites_in(source: Path | DatasetSpec) -> list[str]:
@@ -119,7 +124,10 @@ def sites_in(source: Path | DatasetSpec) -> list[str]:
 
 def spec_of(source: Path | DatasetSpec) -> DatasetSpec:
     spec = source if isinstance(source, DatasetSpec) else DatasetSpec(path=source)
-    return load_dataset(spec.path) if spec.path.suffix.lower() in DATASET_FILES and spec.path.is_file() else spec
+    if not (spec.path.suffix.lower() in DATASET_FILES and spec.path.is_file()):
+        return spec
+    inner = load_dataset(spec.path)
+    return inner.model_copy(update={"corrections": (*inner.corrections, *spec.corrections)})
 
 
 @contextmanager
@@ -151,7 +159,10 @@ def _drop_unlabelled_splits(inventory: Inventory, found: Listing, spec: DatasetS
             found.splits.discard(split)
 
 
-def _resolve_classes(inventory: Inventory, found: Listing, spec: DatasetSpec, only: Collection[str] | None) -> set[str]:
+def _resolve_classes(
+    inventory: Inventory, found: Listing, spec: DatasetSpec, only: Collection[str] | None
+) -> tuple[set[str], set[str]]:
+    """Renames the classes. Returns all that the dataset has, and those that are to be used."""
     used = dict.fromkeys(found.classes, 0) | inventory.classes()
     names = renamed(used, spec.classes)
     wanted = set(names.values() if only is None else spelt_as(names.values(), only))
@@ -162,7 +173,7 @@ def _resolve_classes(inventory: Inventory, found: Listing, spec: DatasetSpec, on
         found.warnings.append(f"Names that differ only by case or spacing are one class: {listing(sorted(merged))}.")
     if idle := [own for own in spec.classes if own and class_key(class_name(own)) not in keys]:
         found.warnings.append(f'"classes" renames {listing(idle)}, which the data does not have. Check the spelling.')
-    return wanted
+    return set(names.values()), wanted
 
 
 def _read_images(inventory: Inventory, found: Listing, frames: Frames | None, progress: Progress) -> set[str]:

@@ -96,6 +96,9 @@ def _seconds(
             few = [site.data.scaled(model.card.framing.scale).image(site.data.examples("train")[0])] * 4
             per_image = _timed(partial(embedder().patches, few)) / len(few)
             seconds["Shortcuts"] += sum(counts("train", shortcuts.images)) * (per_image + costs.forward)
+    if labels := spec.label_errors:
+        few = [site.data.scaled(model.card.framing.scale).image(site.data.examples("train")[0])] * 4
+        seconds["Label errors"] = (train + val + test) * _timed(partial(embedder(labels.embed_size), few)) / len(few)
     traced = min(MAX_PAIRS, len(classes) * (len(classes) - 1) if model.card.has_one_class else MAX_PAIRS) * len(sites)
     if concepts := spec.concepts:
         images = [_capped(own, "train", concepts.images_per_class) for own in sites.values()]

@@ -85,6 +85,7 @@ def run_locally(
             if isinstance(outcome, RunView):
                 raise _failure(outcome, workspace, is_new=earlier is None)
             line.show("Writing the report", 0)
+            workspace.write_reviews(identity.id, sources.paths)
             workspace.sync_records()
             write_run_folder(outcome, out, sources.described())
         workspace.tidy()
@@ -243,7 +244,7 @@ def _placed(path: Path, file: str) -> str:
 def _fetch_models(spec: Spec, line: ProgressLine) -> None:
     if spec.sums_embeddings:
         line.show("Finding the models (a first run downloads them)", 0)
-    if spec.seeks_regions:
+    if spec.uses_patch_model:
         model_folder(PATCH_MODEL)
     if spec.concepts:
         digests_of(spec.concepts)

@@ -2,12 +2,14 @@
 
 import shutil
 import uuid
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import ValidationError
 
+from fedcore.analyses.label_errors.review import Review
 from fedcore.bus.subjects import token
 from fedcore.core.errors import DamagedFileError, InputError
 from fedcore.core.files import DIGEST, cache_folder, json_with_digest, make_folder, read_checked_json, sync, write_whole
@@ -117,6 +119,14 @@ class Workspace:
             policy=OWNERS,
             seal_secret="",  # as its login is new at each start
         )
+
+    def write_reviews(self, run: str, sites: Iterable[str]) -> None:
+        """Writes each site's list of doubtful labels as a table and a page, if the run made one."""
+        for site in sites:
+            if review := Review.load(layout.records_folder(self.private, site), run):
+                folder, stem = self.private / layout.REVIEW, layout.review_stem(site)
+                review.write_table(table := folder / f"{stem}.csv")
+                review.write_page(folder / f"{stem}.html", site, table.name)
 
     def sync_records(self) -> None:
         """Puts the logs and the sites' records on the disk, once their programs have ended."""

@@ -89,6 +89,20 @@ class Network(nn.Module):
         return {name: np.array(tensor.cpu().numpy(), order="C") for name, tensor in self.state_dict().items()}
 
 
+class Tap:
+    """Runs a network, and reads what one of its linear layers is given."""
+
+    def __init__(self, network: Network, layer: str) -> None:
+        self._network, self._layer = network, network.get_submodule(layer)
+
+    def __call__(self, prepared: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The layer's inputs as (inputs, features), averaged over any positions, and the network's logits."""
+        read = []
+        with self._layer.register_forward_pre_hook(lambda _, given: read.append(given[0].cpu().numpy())):
+            logits = self._network.logits(prepared)
+        return np.concatenate([batch.reshape(len(batch), -1, batch.shape[-1]).mean(axis=1) for batch in read]), logits
+
+
 def network_of(classifier: Classifier) -> Network:
     """Builds the network in evaluation mode, on the best device."""
     card, state = classifier.card, {name: torch.tensor(array) for name, array in classifier.weights.items()}

@@ -60,7 +60,7 @@ def _needed(spec: Spec) -> dict[str, Path]:
             from fedcore.models.imagenet import pretrained
 
             pretrained(model)
-        if spec.seeks_regions:
+        if spec.uses_patch_model:
             download.model_folder(PATCH_MODEL)
         if spec.concepts:
             weight_files(spec.concepts)

@@ -18,6 +18,8 @@ from fedcore.analyses.evaluation.analysis import EvaluationAnalysis
 from fedcore.analyses.evaluation.sanity_checks import check_kind
 from fedcore.analyses.evaluation.workflow import Evaluation
 from fedcore.analyses.external import analyses_of
+from fedcore.analyses.label_errors.analysis import LabelErrorsAnalysis
+from fedcore.analyses.label_errors.result import LabelErrors
 from fedcore.analyses.provenance.analysis import ProvenanceAnalysis, UnlearningAnalysis
 from fedcore.analyses.provenance.site_scores import answers_to
 from fedcore.analyses.provenance.unlearning import UnlearningResult
@@ -57,6 +59,7 @@ BUILT_IN: list[type[Analysis]] = [
     TrainingAnalysis,
     ErasureAnalysis,
     ResamplingAnalysis,
+    LabelErrorsAnalysis,
     ConceptsAnalysis,
     ShortcutsAnalysis,
     ProvenanceAnalysis,
@@ -157,6 +160,7 @@ def _results(context: RunContext, start: str, steps: dict[str, Participation]) -
         monitored=context.get(MonitorResult),
         search=context.get(Search),
         repair=context.get(Repair),
+        label_errors=context.get(LabelErrors),
         findings=context.get(Findings),
         provenance=context.get(Provenance),
         undone=context.get(UnlearningResult),

@@ -82,6 +82,8 @@ def _outside_the_budget(results: Results) -> Iterator[tuple[str, str]]:
         yield "shortcuts", texts["shortcuts"]
     if results.search and spec.seeks_regions:
         yield "patches", texts["patches"]
+    if results.label_errors:
+        yield "labels", texts["labels"]
     if findings:
         images = "Most rest on training images" if is_older else "They rest on validation and test images"
         yield "concepts", texts["concepts"].format(images=images)

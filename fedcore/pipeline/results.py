@@ -11,6 +11,7 @@ from fedcore.analyses.census.workflow import Census
 from fedcore.analyses.concepts.findings import Findings
 from fedcore.analyses.confounding.verdict import Confounding
 from fedcore.analyses.evaluation.workflow import Evaluation
+from fedcore.analyses.label_errors.result import LabelErrors
 from fedcore.analyses.provenance.unlearning import UnlearningResult
 from fedcore.analyses.provenance.workflow import Provenance
 from fedcore.analyses.shortcuts.repair import Repair
@@ -37,6 +38,7 @@ class Results(Value):
     monitored: MonitorResult | None
     search: Search | None = None  # for shortcuts
     repair: Repair | None = None
+    label_errors: LabelErrors | None = None
     findings: Findings | None = None
     provenance: Provenance | None = None
     undone: UnlearningResult | None = None

@@ -58,6 +58,12 @@ DISCLOSURES: dict[str, Disclosure] = {
         "a confirmed mark. A repair pastes parts of those images in training, and fits the last layer to their sums.",
         is_revealing=True,
     ),
+    "labels": Disclosure(
+        "Sums of the images' embeddings by class, of their products and of scores. Counts by class of the labels that "
+        "are in doubt, by which the hub may name this site for wrong labels. The list of those examples stays here",
+        "Sums of the embeddings of validation and test images, and counts of their labels that are in doubt.",
+        is_revealing=True,
+    ),
     "clusters": Disclosure(
         "Sums and counts of the embeddings of parts of images",
         "To the hub alone: each site's clipped cluster sums, before the hub adds the noise.",
@@ -97,7 +103,9 @@ STRICT_CENSUS = DISCLOSURES["census"]._replace(  # with `secureAggregation: true
 EXEMPT = tuple(kind for kind, disclosure in DISCLOSURES.items() if disclosure.is_exempt)
 REVEALING = tuple(kind for kind, disclosure in DISCLOSURES.items() if disclosure.is_revealing)
 # The kinds that an Experiment asks for and a policy can name.
-Work = Literal["train", "evaluate", "monitor", "shortcuts", "patches", "clusters", "concepts", "provenance", "other"]
+Work = Literal[
+    "train", "evaluate", "monitor", "shortcuts", "patches", "labels", "clusters", "concepts", "provenance", "other"
+]
 CONSENTED_TO: dict[Consent, str] = {"updates": "single updates", "gradients": "gradients on a few examples"}
 QUERY_ABOUT = "fedcore.dev/query-about"  # an annotation: the run is only a query about the run that it names
 
@@ -153,6 +161,8 @@ def asks_of(spec: Spec) -> dict[Work, Ask]:
         asks["shortcuts"] = Ask(model)
     if spec.seeks_regions:
         asks["patches"] = Ask([*model, PATCH_MODEL])
+    if spec.label_errors:
+        asks["labels"] = Ask([PATCH_MODEL])
     if concepts := spec.concepts:
         noise = privacy.noise_multiplier and (privacy.cluster_noise_multiplier or privacy.noise_multiplier)
         asks["clusters"], asks["concepts"] = Ask(concepts.models_used, noise), Ask([*model, *concepts.models_used])

@@ -64,7 +64,7 @@ def ordered_findings(sections: Iterable[ReportSection], run: Json) -> list[Findi
 def csv_files(sections: Iterable[ReportSection], run: Json) -> dict[str, bytes]:
     """The tables that have rows, by name, as CSV at full precision."""
     tables = {name: list(rows) for section in sections for name, rows in section.tables(run)}
-    return {name: _as_csv(rows) for name, rows in tables.items() if len(rows) > 1}
+    return {name: as_csv(rows) for name, rows in tables.items() if len(rows) > 1}
 
 
 def rows_from(columns: list[str], records: Iterable[Json]) -> Rows:
@@ -72,7 +72,7 @@ def rows_from(columns: list[str], records: Iterable[Json]) -> Rows:
     return [columns, *([record.get(column) for column in columns] for record in records)]
 
 
-def _as_csv(rows: Rows) -> bytes:
+def as_csv(rows: Rows) -> bytes:
     """Encodes the rows with a byte order mark, which makes Excel read UTF-8."""
     csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerows(map(_as_text, row) for row in rows)
     return text.getvalue().encode("utf-8-sig", errors="replace")

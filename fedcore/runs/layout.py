@@ -1,6 +1,8 @@
 """The names of a run folder's files. All that shows or could rebuild a patient's data lies under `private/`."""
 
+import re
 from pathlib import Path
+from urllib.parse import quote
 
 from fedcore.bus.subjects import token
 from fedcore.core.files import make_folder
@@ -16,7 +18,7 @@ PRIVATE = section.PRIVATE
 # Below it:
 GALLERIES, HEATMAPS, EDITS = section.GALLERIES, section.HEATMAPS, section.EDITS
 PROVENANCE, PERSONAL, REGIONS = "provenance", "personal.safetensors", "regions.safetensors"
-SITES, LOGS, SOURCES, WORK = "sites", "logs", "sources.json", ".work"
+SITES, REVIEW, LOGS, SOURCES, WORK = "sites", "review", "logs", "sources.json", ".work"
 DIGESTS, FINGERPRINTS = "digests.json", "fingerprints.json"
 PICTURES_STYLE, REPORT_WITH_PICTURES = "pictures.css", "report-with-pictures.html"
 
@@ -53,3 +55,8 @@ def contributions_file(number: int | None) -> str:
 def records_folder(private: Path, site: str) -> Path:
     """The folder of a site's audit log and summed updates, in a run on one machine."""
     return private / SITES / token(site)
+
+
+def review_stem(site: str) -> str:
+    """The name of a site's files in `review/`, without the suffix."""
+    return re.sub(r"^\.|[^\w .-]", lambda found: quote(found[0], safe="").replace(".", "%2E"), site)

@@ -38,7 +38,7 @@ def summarise(results: Results, local: Local | None = None, progress: Json | Non
     """The content of summary.json. For an unfinished run, `progress` has its `state` and, as `soFar`, its stage."""
     card, training, findings = results.model.card, results.training, results.findings
     metrics = evaluation.of_evaluation(results.evaluation, card.classes)
-    spec, traced = results.experiment.spec, results.provenance
+    spec, traced, labels = results.experiment.spec, results.provenance, results.label_errors
     history, limit = training.history if training else None, local.limit if local else None
     outcomes = problem_of(card).outcomes(card.classes).names if traced else []
     taught = provenance.taught_by(traced.taught) if traced else {}
@@ -95,7 +95,12 @@ def summarise(results: Results, local: Local | None = None, progress: Json | Non
         "concepts": concepts.of_concepts(findings, taught) if findings else [],
         "dictionary": findings and concepts.of_dictionary(findings),
         "provenance": traced and provenance.of_provenance(traced, outcomes),
-        "suspects": provenance.suspects(traced, outcomes) if traced else [],
+        "labelErrors": labels and labels.as_written(card.classes),
+        "suspects": labels.suspects(card.classes)
+        if labels
+        else provenance.suspects(traced, outcomes)
+        if traced
+        else [],
         **_of_shortcuts(results),
         "undo": results.undone and provenance.of_undo(results.undone, results.evaluation.test, card.classes),
         "privacy": privacy_section.of_privacy(results),

@@ -45,6 +45,15 @@ class SiteSettings(Value):
     def run_folder(self, run: str) -> Path:
         return self.state / token(run)
 
+    def corrections_file(self, dataset: str) -> Path:
+        """Where `fedcore site review` records its decisions."""
+        return self.records_folder / f"corrections.{token(dataset)}.csv"
+
+    def dataset(self, name: str) -> DatasetSpec:
+        """A dataset, with the decisions that have been recorded so far."""
+        spec, recorded = self.datasets[name], self.corrections_file(name)
+        return spec.model_copy(update={"corrections": (*spec.corrections, recorded)}) if recorded.exists() else spec
+
 
 class InferenceSettings(ProgramSettings):
     cache: Path  # the worker's
@@ -112,10 +121,7 @@ class SiteFile(Section):
     def load(cls, path: Path) -> Self:
         given, here = load_section(cls, path, "the site's name"), path.absolute().parent
         paths = {name: here / value.expanduser() for name, value in given if isinstance(value, Path)}
-        datasets = {
-            name: spec.model_copy(update={"path": here / spec.path.expanduser()})
-            for name, spec in given.datasets.items()
-        }
+        datasets = {name: spec.below(here) for name, spec in given.datasets.items()}
         return given.model_copy(update=paths | {"datasets": datasets})
 
     def login(self) -> Login:

@@ -34,7 +34,7 @@ log = structlog.get_logger()
 
 class RunData:
     def __init__(self, settings: SiteSettings, secret: str) -> None:
-        self._datasets, self._policy, self._records = settings.datasets, settings.policy, settings.records_folder
+        self._settings, self._policy, self._records = settings, settings.policy, settings.records_folder
         self._key_file, self._secret = settings.state / KEY_FILE, secret
 
     def open(self, assignment: Assignment, folder: Path, progress: Progress) -> tuple[Dataset, str]:
@@ -62,11 +62,13 @@ class RunData:
     def _scanned(self, assignment: Assignment, progress: Progress) -> Manifest:
         """Lists the dataset's files, without the classes that have too few patients in a split."""
         name, min_patients = assignment.dataset, self._policy.least_group
-        if name not in self._datasets:
+        if name not in self._settings.datasets:
             raise InputError(f'It has no dataset called "{name}". Check spec.dataset.')
         earlier = assignment.earlier_splits
         by_hash_alone = bool(earlier and earlier.by_hash_alone)
-        found = scan(self._datasets[name], assignment.classes, progress, None, by_hash_alone, assignment.problem)
+        found = scan(
+            self._settings.dataset(name), assignment.classes, progress, None, by_hash_alone, assignment.problem
+        )
         if earlier:
             found = with_splits(found, recorded_splits(self._records, earlier.run))
         for warning in found.warnings:

@@ -125,7 +125,9 @@ def check_site(site: SiteFile, spec: Spec | None, progress: Progress) -> Iterato
         if name not in site.datasets:
             advice = suggestion(name, site.datasets) if site.datasets else ""
             raise InputError(f'The site has no dataset called "{name}". Add it under "datasets". {advice}'.strip())
-        return scan(site.datasets[name], spec.classes if spec else None, progress, task=spec.task if spec else None)
+        return scan(
+            site.settings().dataset(name), spec.classes if spec else None, progress, task=spec.task if spec else None
+        )
 
     yield from _check_connection(site)
     if not (names := [spec.dataset] if spec else list(site.datasets)):
@@ -156,7 +158,7 @@ def _check_installed(work: Work, spec: Spec, loads_weights: bool) -> None:
                 release_of(part, name)
         if loads_weights:
             digests_of(concepts)
-    if work == "patches":
+    if work in ("patches", "labels"):
         check_digests([PATCH_MODEL])
         if loads_weights:
             model_folder(PATCH_MODEL)

@@ -119,7 +119,7 @@ def _outlook(site: SiteFile, spec: Spec, progress: Progress) -> Iterator[tuple[s
     troubles = [str(error) for _, error in preflight.objections(settings, spec, loads_weights=is_offline)]
     try:
         if spec.privacy.noise_multiplier and spec.dataset in site.datasets:
-            found = scan(site.datasets[spec.dataset], spec.classes, progress, task=spec.task)
+            found = scan(settings.dataset(spec.dataset), spec.classes, progress, task=spec.task)
             manifest = without_groups_below(found, site.policy.least_group)
             if epsilons := preflight.forecast(settings, spec, manifest):
                 yield "Privacy", f"The dataset's ε would go from {epsilons[0]:,.2f} to at most {epsilons[1]:,.2f}"

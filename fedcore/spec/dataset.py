@@ -11,7 +11,8 @@ from fedcore.spec.sections import ConflictError, Section
 
 NONE = "none"
 ProblemName = Literal["multiclass", "multilabel", "ordinal", "regression"]
-Names = Annotated[tuple[str, ...], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
+ONE_OR_MORE = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
+Names = Annotated[tuple[str, ...], ONE_OR_MORE]
 
 
 class Columns(Section):
@@ -69,6 +70,13 @@ class DatasetSpec(Section):
     """The frame to read of [a volume or a film](image-formats.md#volumes-and-films)."""
     slices: Literal["separate"] | None = None
     """`separate` takes each slice of a DICOM series in a class folder for an example of that class."""
+    corrections: Annotated[tuple[Path, ...], ONE_OR_MORE] = ()
+    """Tables of [decisions on wrong labels](../how-to/review-labels.md), relative to the dataset file."""
+
+    def below(self, folder: Path) -> Self:
+        """With its relative paths taken from that folder."""
+        path, *corrections = (folder / path.expanduser() for path in (self.path, *self.corrections))
+        return self.model_copy(update={"path": path, "corrections": tuple(corrections)})
 
     @property
     def for_tables(self) -> list[str]:

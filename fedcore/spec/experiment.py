@@ -11,6 +11,7 @@ from fedcore.spec.concepts import ConceptSpec
 from fedcore.spec.conflicts import privacy_conflicts
 from fedcore.spec.dataset import ProblemName
 from fedcore.spec.evaluation import EvaluationSpec
+from fedcore.spec.label_errors import LabelErrorSpec
 from fedcore.spec.model import ModelSpec, is_transformer
 from fedcore.spec.privacy import PrivacySpec
 from fedcore.spec.sections import ConflictError, Count, DatasetName, Duration, Name, Section
@@ -87,6 +88,7 @@ class Spec(Section):
     evaluation: EvaluationSpec = EvaluationSpec()
     monitor: MonitorSpec | None = None
     shortcuts: Annotated[ShortcutSpec | None, IfSet] = None
+    label_errors: Annotated[LabelErrorSpec | None, IfSet] = None
     concepts: ConceptSpec | None = None
     provenance: ProvenanceSpec | None = None
     analyses: dict[str, Annotated[dict[str, Any], WithJsonSchema({"description": "Its settings."})]] | None = None
@@ -99,9 +101,13 @@ class Spec(Section):
         return bool(self.shortcuts and self.shortcuts.regions)
 
     @property
+    def uses_patch_model(self) -> bool:
+        return self.seeks_regions or bool(self.label_errors)
+
+    @property
     def sums_embeddings(self) -> bool:
         """Whether the sites send sums of embeddings, which can give away examples as updates can."""
-        return bool(self.concepts) or self.seeks_regions
+        return bool(self.concepts) or self.uses_patch_model
 
     @field_validator("train")
     @classmethod

@@ -53,7 +53,7 @@ def load_dataset(path: Path) -> DatasetSpec:
         spec = section_from(DatasetSpec, document.content, lambda at: f"{document.place(at)}: ")
     except InputError as error:
         raise DataError(str(error)) from None
-    return spec.model_copy(update={"path": path.parent / spec.path.expanduser()})
+    return spec.below(path.parent)
 
 
 def experiment_from(content: Any, place: Place = lambda at: "") -> Experiment:

@@ -14,7 +14,7 @@ from tests.standing import standing_hub
 
 TRAIN = {"rounds": 2, "localEpochs": 1}
 POLICIES = {
-    "open": {"approval": False},
+    "open": {"approval": False, "consent": ["updates"]},
     "choosy": {"approval": False, "tasks": ["train", "evaluate", "provenance"]},
     "guarded": {},
 }
@@ -84,3 +84,30 @@ def test_a_run_in_mid_training_can_be_pulled_so_far(hub):
     hub.command("cancel", "long")
     assert all(words in (out / "report.html").read_text() for words in ("has not finished", "rounds so far"))
     assert not (out / "summary.json").exists()
+
+
+def test_a_site_reviews_its_labels_and_its_next_run_uses_the_decisions(hub):
+    home, participation = hub.folder.parent / "open", {"sites": 1, "exclude": ["guarded", "choosy"]}
+    spec = {"train": TRAIN, "labelErrors": {"embedSize": 56}, "participation": participation}
+    for number in range(7):
+        (home / f"photos/dog/0-{number}.png").rename(home / f"photos/cat/dog{number}.png")
+
+    def counts_after(name):
+        hub.submit(name, **spec)
+        summary = hub.pull(name)
+        return summary["labelErrors"]["examples"], summary["labelErrors"]["listed"]
+
+    def review(*arguments, **options):
+        return at(hub, "open", "site", "review", "site.yaml", "labels", *arguments, **options)
+
+    examples, listed = counts_after("labels")
+    assert (examples, listed >= 4) == (60, True)
+    assert review().stdout.count("cat/dog") == (home / "site-review.html").read_text().count("<img") == listed
+    review("--influence", "photos/dog/0-9.png", "--out", "why.html")
+    assert "cat/dog" in (home / "why.html").read_text()
+    assert 'Did you mean "dog"?' in review("--accept", 1, "--correct", "2=dogg", status=2).stderr
+    assert "none has the number 9" in review("--keep", 9, status=2).stderr
+    review("--accept", 1, "--correct", "2=Dog")
+    review("--keep", 3, "--leave-out", 4)
+    examples, listed = counts_after("labels-again")
+    assert (examples, listed <= 3) == (59, True)

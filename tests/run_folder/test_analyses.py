@@ -112,6 +112,7 @@ def test_the_entry_points_name_the_built_in_analyses():
         ({"evaluation": {"baselines": ["alone"]}}, ["Baselines"], ["monitor"]),  # their faithfulness is measured too
         ({"shortcuts": {}}, ["Shortcuts"], ["shortcuts", "patches"]),
         ({"concepts": {}}, ["Concepts"], ["clusters", "concepts"]),
+        ({"labelErrors": {}}, ["LabelErrors"], ["labels"]),
     ],
 )
 def test_a_site_is_asked_to_approve_the_work_of_the_analyses_that_run(spec, analyses, kinds):

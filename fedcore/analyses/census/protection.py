@@ -61,11 +61,14 @@ def _reasons_for_unmasked_updates(census: Census, spec: Spec, is_undo: bool) -> 
 
 
 def _reasons_for_unmasked_embeddings(census: Census, spec: Spec) -> Iterator[str]:
-    """Why the sums of clusters, CAVs and patches cannot be masked. Unmasked, they count as single updates."""
+    """Why the sums of clusters, CAVs and other embeddings cannot be masked. Unmasked, they count as single updates."""
     if not spec.sums_embeddings:
         return
-    sites, subject = list(census.sites), "Concepts" if spec.concepts else "Shortcuts"
-    allowing = min(_count_allowing(census, sites, work) for work in ("clusters", "concepts", "patches"))
+    sites, subject = (
+        list(census.sites),
+        "Concepts" if spec.concepts else "Shortcuts" if spec.seeks_regions else "Label errors",
+    )
+    allowing = min(_count_allowing(census, sites, work) for work in ("clusters", "concepts", "patches", "labels"))
     if spec.privacy.secure_aggregation is False:
         yield "The run needs them, as privacy.secureAggregation is false. Or submit it without that setting."
     if len(sites) > MAX_SECAGG_SITES:

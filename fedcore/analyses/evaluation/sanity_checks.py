@@ -31,7 +31,12 @@ def check_kind(card: ModelConfig, census: Census, spec: Spec) -> None:
             f"Give other data, or set spec.model.name to a model such as {fitting}."
         )
     augmentation = spec.train and spec.train.augmentation
-    for_images = {"monitor": spec.monitor, "shortcuts": spec.shortcuts, "concepts": spec.concepts}
+    for_images = {
+        "monitor": spec.monitor,
+        "shortcuts": spec.shortcuts,
+        "labelErrors": spec.label_errors,
+        "concepts": spec.concepts,
+    }
     for name, section in [*for_images.items(), ("train.augmentation", augmentation)]:
         if section and card.reads_texts:
             raise InputError(f"spec.{name} is for images, and {card.architecture} reads texts. Remove it.")
@@ -51,6 +56,7 @@ def check_task(card: ModelConfig, spec: Spec) -> None:
         ("train.labelSmoothing", train and train.label_smoothing, not is_value),
         ("train.loss", "focal" in losses, not is_value),
         ("shortcuts", spec.shortcuts, not is_value),
+        ("labelErrors", spec.label_errors, card.has_one_class),
         ("evaluation.recalibrate", evaluation.recalibrate, not is_value),
         ("evaluation.operatingPoint", evaluation.operating_point, not is_value),
         ("evaluation.positive", evaluation.positive, card.has_one_class),

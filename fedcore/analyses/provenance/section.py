@@ -16,7 +16,7 @@ from fedcore.report.section import Finding, ReportSection, Rows, rows_from
 MAX_LISTED = 100  # sites in one ranking
 LABELS_UNTESTED = (
     "Whether a site has wrong labels could not be tested: the sites' images look different, and that alone can make "
-    "one site's labels seem wrong."
+    'one site\'s labels seem wrong. Add "labelErrors: {}" to the Experiment, whose test allows for that.'
 )
 RARE = 5  # times fewer images at all other sites together
 
@@ -89,6 +89,11 @@ def suspicion(suspect: Json, is_traced: bool) -> str:
     return f"What {site} labels {label} looks more like {truth} than at the other sites."
 
 
+def own_suspects(run: Json) -> list[Json]:
+    """A run with `labelErrors` has that analysis's suspects, and reports them there."""
+    return [] if run.get("labelErrors") else run["suspects"]
+
+
 def concept_shortcuts(run: Json) -> list[Json]:
     """Those that rest on the counts alone. A run that looks for regions has none, as it tests its concepts."""
     return [shortcut for shortcut in run["shortcuts"] if "verdict" not in shortcut]
@@ -110,7 +115,7 @@ def _findings(run: Json) -> Iterator[Finding]:
         )
         sentence += f" {_how_rare(concept['support'], site)}"
         yield Finding(sentence, f"shortcut-{number}", True, concept["id"], sites=[site])
-    for one in run["suspects"]:
+    for one in own_suspects(run):
         sentence = f"{suspicion(one, is_traced(run))} Check its labels."
         yield Finding(sentence, "provenance", True, kind="labels", sites=[one["site"]])
     if (run["provenance"] or {}).get("labelsUntested"):
@@ -137,7 +142,7 @@ SECTION = ReportSection(
     findings_position=10,
     findings=_findings,
     tables=_tables,
-    variables=lambda run, _: {"concept_shortcuts": concept_shortcuts(run)},
+    variables=lambda run, _: {"concept_shortcuts": concept_shortcuts(run), "own_suspects": own_suspects(run)},
     links=lambda run: {"provenance": "Sites"} if run["provenance"] else {},
 )
 UNDO = ReportSection("analyses/provenance/undo.html.jinja", position=20, findings_position=40, findings=_undo_findings)

@@ -42,7 +42,7 @@ async def trace_run(fed: Federation, context: RunContext, tracked: RunContributi
     whole_run, rounds, kept_at = tracked
     consenting, not_traced = _sources_of_gradients(fed, census, tracked, spec)
     attributor = Attributor(model, whole_run, spec.provenance.sample_size, kept_at, consenting, not not_traced)
-    inquiry = await find_label_noise(fed.among(census.sites_with("val")), attributor)
+    inquiry = await find_label_noise(fed.among(census.sites_with("val")), attributor, not spec.label_errors)
     taught, shortcuts = dict[str, Ranking](), list[Shortcut]()
     if findings := context.get(Findings):
         taught, shortcuts = await find_shortcuts(fed, attributor, census, findings, spec)

@@ -5,7 +5,6 @@ A mark may fill its class, so it is erased by the changes that pasting it makes:
 least squares. The projection is folded into the layer's weights, and the result is an ordinary model.
 """
 
-from collections.abc import Callable
 from itertools import compress
 from typing import Annotated, Self
 
@@ -67,10 +66,12 @@ class SumScatter(PatchTask[Scatter]):
     regions: list[Region]
 
     def run(self, site: Site) -> Scatter:
+        from fedcore.models.networks import Tap, network_of
+
         if not (patches := self.patches(site)).examples:
             return self.zero()
-        images, features_of = np.stack(list(map(patches.image, patches.examples))), _last_inputs(self.model, self.layer)
-        features, is_mark = features_of(images).astype(float), np.array([region.is_mark for region in self.regions])
+        images, tap = np.stack(list(map(patches.image, patches.examples))), Tap(network_of(self.model), self.layer)
+        features, is_mark = tap(images)[0].astype(float), np.array([region.is_mark for region in self.regions])
         rows = np.hstack([features, patches.presence(self.regions) * ~is_mark])
 
         def changes(region: Region, editor: Editor) -> np.ndarray:
@@ -78,7 +79,7 @@ class SumScatter(PatchTask[Scatter]):
             if not (region.is_mark and editor.can_test and lacks_class.sum() >= site.least_patients):
                 return features[:0]
             marked = map(editor.with_cue, images[lacks_class], compress(patches.examples, lacks_class))
-            return features_of(np.stack(list(marked))) - features[lacks_class]
+            return tap(np.stack(list(marked)))[0] - features[lacks_class]
 
         editors = Cues(each=list(self.regions), sampling=self.sampling).editors(site, self.card)
         by_class = [rows[own & (own.sum() >= site.least_patients)] for own in patches.cases.strata().T]
@@ -87,21 +88,6 @@ class SumScatter(PatchTask[Scatter]):
     def zero(self) -> Scatter:
         width, regions = self.model.weights[f"{self.layer}.weight"].shape[1], len(self.regions)
         return Scatter.of([np.empty((0, width + regions))], [np.empty((0, width))] * regions)
-
-
-def _last_inputs(model: Classifier, layer: str) -> Callable[[np.ndarray], np.ndarray]:
-    """A function from images to what the layer reads for each, as (images, features)."""
-    from fedcore.models.networks import network_of
-
-    network, read = network_of(model), []
-    network.get_submodule(layer).register_forward_pre_hook(lambda _, given: read.append(given[0].cpu().numpy()))
-
-    def features_of(images: np.ndarray) -> np.ndarray:
-        read.clear()
-        network.logits(images)
-        return np.concatenate([batch.reshape(len(batch), -1, batch.shape[-1]).mean(axis=1) for batch in read])
-
-    return features_of
 
 
 class LastLayer(Value):

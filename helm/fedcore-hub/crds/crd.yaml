@@ -605,6 +605,20 @@ spec:
                     maximum: 1000
                 nullable: true
                 x-kubernetes-preserve-unknown-fields: true
+              labelErrors:
+                type: object
+                properties:
+                  embedSize:
+                    description: 'The side in pixels at which DINOv2, of 88 MB, sees each image. The time grows with its square,
+                      and below about
+
+                      168 the lists get much worse.'
+                    type: integer
+                    multipleOf: 14
+                    minimum: 28
+                    maximum: 518
+                nullable: true
+                x-kubernetes-preserve-unknown-fields: true
               concepts:
                 type: object
                 properties:
@@ -911,6 +925,9 @@ spec:
               message: cannot change. Give the Experiment another name, or delete it first.
             - rule: 'has(self.shortcuts) ? has(oldSelf.shortcuts) && self.shortcuts == oldSelf.shortcuts : !has(oldSelf.shortcuts)'
               fieldPath: .shortcuts
+              message: cannot change. Give the Experiment another name, or delete it first.
+            - rule: 'has(self.labelErrors) ? has(oldSelf.labelErrors) && self.labelErrors == oldSelf.labelErrors : !has(oldSelf.labelErrors)'
+              fieldPath: .labelErrors
               message: cannot change. Give the Experiment another name, or delete it first.
             - rule: 'has(self.concepts) ? has(oldSelf.concepts) && self.concepts == oldSelf.concepts : !has(oldSelf.concepts)'
               fieldPath: .concepts

@@ -25,8 +25,8 @@ variables:
   expression: variables.experiment.map(one, 'spec' in one && one['spec'] != null, one['spec'])
 - name: experiment_spec_unknown
   expression: variables.experiment_spec.map(one, one.filter(key, !(key in ['dataset', 'task', 'classes', 'seed', 'model',
-    'participation', 'train', 'evaluation', 'monitor', 'shortcuts', 'concepts', 'provenance', 'analyses', 'privacy', 'suspend'])).map(key,
-    'unknown field "spec.' + key + '". ').join()).join()
+    'participation', 'train', 'evaluation', 'monitor', 'shortcuts', 'labelErrors', 'concepts', 'provenance', 'analyses', 'privacy',
+    'suspend'])).map(key, 'unknown field "spec.' + key + '". ').join()).join()
 - name: experiment_spec_model
   expression: variables.experiment_spec.map(one, 'model' in one && one['model'] != null, one['model'])
 - name: experiment_spec_model_unknown
@@ -98,6 +98,11 @@ variables:
 - name: experiment_spec_shortcuts_unknown
   expression: variables.experiment_spec_shortcuts.map(one, one.filter(key, !(key in ['regions', 'images', 'testImages', 'maxCandidates'])).map(key,
     'unknown field "spec.shortcuts.' + key + '". ').join()).join()
+- name: experiment_spec_labelErrors
+  expression: variables.experiment_spec.map(one, 'labelErrors' in one && one['labelErrors'] != null, one['labelErrors'])
+- name: experiment_spec_labelErrors_unknown
+  expression: variables.experiment_spec_labelErrors.map(one, one.filter(key, !(key in ['embedSize'])).map(key, 'unknown field
+    "spec.labelErrors.' + key + '". ').join()).join()
 - name: experiment_spec_concepts
   expression: variables.experiment_spec.map(one, 'concepts' in one && one['concepts'] != null, one['concepts'])
 - name: experiment_spec_concepts_unknown
@@ -132,8 +137,8 @@ variables:
     + variables.experiment_spec_train_augmentation_unknown + variables.experiment_spec_train_plateau_unknown + variables.experiment_spec_train_earlyStopping_unknown
     + variables.experiment_spec_train_overrides_unknown + variables.experiment_spec_evaluation_unknown + variables.experiment_spec_evaluation_operatingPoint_unknown
     + variables.experiment_spec_evaluation_predictionSets_unknown + variables.experiment_spec_monitor_unknown + variables.experiment_spec_shortcuts_unknown
-    + variables.experiment_spec_concepts_unknown + variables.experiment_spec_concepts_own_unknown + variables.experiment_spec_concepts_models_unknown
-    + variables.experiment_spec_provenance_unknown + variables.experiment_spec_privacy_unknown
+    + variables.experiment_spec_labelErrors_unknown + variables.experiment_spec_concepts_unknown + variables.experiment_spec_concepts_own_unknown
+    + variables.experiment_spec_concepts_models_unknown + variables.experiment_spec_provenance_unknown + variables.experiment_spec_privacy_unknown
 validations:
 - expression: variables.faults == ''
   messageExpression: variables.faults
