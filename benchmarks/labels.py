@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 import yaml
-from sklearn.linear_model import LogisticRegressionCV
-from sklearn.metrics import f1_score
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import f1_score, log_loss
 from sklearn.model_selection import cross_val_predict
 
 from benchmarks.data import real_data
@@ -64,8 +64,9 @@ def _lists(column: str) -> Iterator[Row]:
         return round(f1_score(truth, is_listed[is_noisy]), 3)
 
     features, labels, _ = map(np.concatenate, zip(*sites, strict=True))
-    strength = LogisticRegressionCV(Cs=np.geomspace(0.1, 100, 7), cv=3, scoring="neg_log_loss", max_iter=300)
-    probabilities = cross_val_predict(strength, features, labels, cv=5, method="predict_proba")
+    fits = (LogisticRegression(C=strength, max_iter=300) for strength in (1, 3, 10, 30))
+    by_strength = (cross_val_predict(fit, features, labels, cv=5, method="predict_proba") for fit in fits)
+    probabilities = min(by_strength, key=partial(log_loss, labels))
     ours = f1(np.array([one.place in listed for one in examples]))
     for name, peer in {
         "cleanlab-pooled": f1(find_label_issues(labels, probabilities, n_jobs=1)),

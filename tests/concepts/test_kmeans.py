@@ -7,6 +7,7 @@ from sklearn.metrics import adjusted_rand_score, silhouette_samples
 
 from fedcore.analyses.concepts.clustering import AssignSegments
 from fedcore.analyses.concepts.kmeans import Clusters, ClusterSums, nearest, silhouettes
+from fedcore.analyses.concepts.stability import mean_jaccard
 from fedcore.analyses.concepts.tcav.cav import unit
 from fedcore.bus.codec import MalformedError
 from fedcore.protocol.sums import Sum, added
@@ -95,3 +96,9 @@ def test_a_large_site_weighs_no_more_than_the_cap_and_a_reply_that_claims_more_i
     for reply, why in [(large, "more than 30"), (large.model_copy(update={"counts": small.counts}), "longer")]:
         with pytest.raises(MalformedError, match=why):
             task.validate_reply(reply)
+
+
+def test_stability_is_the_mean_jaccard_overlap_with_the_likest_cluster_of_the_same_class():
+    overlaps = np.array([[[8, 2], [0, 10]], [[0, 10], [10, 0]], [[5, 5], [5, 5]]])
+    expected = [(8 / 10 + 1) / 2, (10 / 12 + 1) / 2, 5 / 10]
+    assert mean_jaccard(overlaps, np.array([0, 0, 1])) == pytest.approx(expected)

@@ -4,7 +4,7 @@ from sklearn.linear_model import LogisticRegression
 
 from fedcore.analyses.concepts.completeness import softmax_loss
 from fedcore.analyses.concepts.lbfgs import MAX_PASSES, LbfgsState, Losses
-from fedcore.analyses.concepts.tcav.cav import logistic_loss
+from fedcore.analyses.concepts.tcav.cav import logistic_losses
 
 
 def minimised(start, intercepts, losses_at):
@@ -28,7 +28,9 @@ def test_fits_of_very_different_scales_each_equal_scikit_learns_though_a_site_mi
     def losses_at(descent):
         rows = slice(None, None, 2 if descent.passes in absent_in else 1)
         for parts, cav in zip(problems, descent.trial, strict=True):
-            yield *logistic_loss(*(part[rows] for part in parts), cav), len(parts[1][rows])
+            centred, signs, weights = (part[rows] for part in parts)
+            [loss], [gradient] = logistic_losses(centred, signs, weights[None], cav[None])
+            yield loss, gradient, len(signs)
 
     for (points, signs, _), found in zip(problems, minimised(LbfgsState.from_zero(3, 31), 1, losses_at), strict=True):
         expected = LogisticRegression(class_weight="balanced", tol=1e-10, max_iter=10_000).fit(points, signs).coef_[0]

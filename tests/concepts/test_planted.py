@@ -221,3 +221,7 @@ def test_the_sheet_hides_its_answers_and_a_filled_form_is_marked(folder, tmp_pat
     marks = json.loads(fedcore("concepts", "score", folder, form, "--json").stdout)
     assert (marks["right"], marks["answers"], marks["p"]) == (5, 6, pytest.approx(7 / 64))
     assert "may hold someone's answers" in fedcore("concepts", "sheet", folder, cwd=tmp_path, status=2).stderr
+
+
+def test_each_colour_is_found_again_in_half_of_the_images(first):
+    assert min(concept.stability for concept in first.findings.concepts if concept.source == "found") > 0.6

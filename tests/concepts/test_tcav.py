@@ -5,7 +5,7 @@ from captum.attr import LayerActivation, LayerGradientXActivation
 
 from fedcore.analyses.concepts.kmeans import Centres
 from fedcore.analyses.concepts.segmentation.collection import Collection
-from fedcore.analyses.concepts.segmentation.masks import MEAN_COLOUR, isolated
+from fedcore.analyses.concepts.segmentation.masks import MEAN_COLOUR, filled, isolated, of_usable_size
 from fedcore.analyses.concepts.tcav.activations import Probe
 from fedcore.analyses.concepts.tcav.cav import CavSums, Sensitivities, fit_cav
 from fedcore.analyses.concepts.tcav.examples import floors_of, rates_of
@@ -98,3 +98,17 @@ def test_a_segment_is_shown_cropped_on_the_mean_colour_or_whole_on_black():
     mask[1, 1] = mask[2, 2] = True
     assert isolated(image, mask, "crop").tolist() == [[[7] * 3, MEAN_COLOUR.tolist()], [MEAN_COLOUR.tolist(), [7] * 3]]
     assert isolated(image, mask, "black")[..., 0].tolist() == (7 * mask).tolist()
+
+
+def test_a_filled_stamp_leaves_no_outline_and_changes_nothing_far_from_it():
+    ramp = np.broadcast_to(np.linspace(20, 120, 61).astype(np.uint8)[None, :, None], (45, 61, 3))
+    stamped, mask = ramp.copy(), np.zeros((45, 61), bool)
+    stamped[9:21, 29:41], mask[10:20, 30:40] = 255, True  # the mask misses its edge
+    errors = np.abs(filled(stamped, mask).astype(int) - ramp)
+    assert (errors.max() <= 8, errors[25:].max()) == (True, 0)
+    assert (filled(stamped, np.ones_like(mask)) == MEAN_COLOUR).all()
+
+
+def test_neither_a_speck_nor_the_whole_image_is_a_segment():
+    masks = np.arange(400).reshape(20, 20) < np.array([1, 100, 384])[:, None, None]
+    assert of_usable_size(masks).sum(axis=(1, 2)).tolist() == [100]

@@ -6,7 +6,7 @@ import torch
 from captum.concept import TCAV, Classifier, Concept
 from scipy.stats import binom
 
-from fedcore.analyses.concepts.tcav import cav as significance
+from fedcore.analyses.concepts.tcav import uncertainty as significance
 from fedcore.analyses.concepts.tcav.activations import Probe
 from fedcore.analyses.concepts.tcav.cav import unit
 from fedcore.data.readers.images import read_image

@@ -1,4 +1,4 @@
-"""Concept ablation: how far a class's margin drops when a concept's segments are filled in with the mean colour.
+"""Concept ablation: how far a class's margin drops when a concept's segments are filled in from their surroundings.
 
 A run measures it on the sites' images, and `fedcore explain` on a new image.
 """

@@ -11,11 +11,13 @@ from fedcore.analyses.concepts.completeness import Completeness
 from fedcore.analyses.concepts.dictionary import Dictionary
 from fedcore.analyses.concepts.naming import Naming
 from fedcore.analyses.concepts.projection import Projection
-from fedcore.analyses.concepts.tcav.workflow import Interval, Tcav
+from fedcore.analyses.concepts.tcav.uncertainty import Interval
+from fedcore.analyses.concepts.tcav.workflow import Tcav
 from fedcore.core.values import Value
 from fedcore.spec.concepts import ConceptSpec
 
-Flag = Literal["one site", "few sites", "few images"]
+Flag = Literal["one site", "few sites", "few images", "unstable", "whole image"]
+DISQUALIFYING: frozenset[Flag] = frozenset({"unstable", "whole image"})  # such a concept makes no finding
 
 
 class Concept(Value):
@@ -27,6 +29,7 @@ class Concept(Value):
     flags: list[Flag] = Field(default_factory=list)
     naming: Naming | None = None
     silhouette: float | None = None
+    stability: float | None = None
     effect: float | None = None
     effect_interval: Interval | None = None
     area: float | None = None

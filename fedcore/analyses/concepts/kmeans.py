@@ -32,13 +32,23 @@ class ClusterSums(Value):
 
     @classmethod
     def of(
-        cls, means: np.ndarray, classes: np.ndarray, sizes: np.ndarray, centroids: np.ndarray, live: np.ndarray
+        cls,
+        means: np.ndarray,
+        classes: np.ndarray,
+        sizes: np.ndarray,
+        centroids: np.ndarray,
+        live: np.ndarray,
+        is_in: np.ndarray | None = None,
     ) -> Self:
-        """The sums of some groups of segments. Each group is assigned whole to the centroid nearest its mean."""
+        """The sums of some groups of segments. Each group is assigned whole to the centroid nearest its mean.
+
+        `is_in` (groups, restarts) gives each restart a sample of its own.
+        """
         total, spread = cls.zero(centroids), np.where(sizes > 1, 1 - (means**2).sum(axis=1), 0)
         for start, points, assignments in assigned(means, classes, centroids, live):
             rows = classes == start[0]
             weights = (assignments == np.arange(centroids.shape[2])[:, None]) * sizes[rows]
+            weights = weights if is_in is None else weights * is_in[rows, start[1]]
             total.sums[start], total.counts[start] = weights @ points, weights.sum(axis=1)
             total.spread[start] = weights @ spread[rows]
         return total

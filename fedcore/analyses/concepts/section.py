@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from fedcore.analyses.concepts.changes import Change
 from fedcore.analyses.concepts.charts import clustering_curves, concept_maps, tcav_by_round
 from fedcore.analyses.concepts.dictionary import Dictionary
-from fedcore.analyses.concepts.findings import Concept, Findings
-from fedcore.analyses.concepts.tcav.cav import FALSE_DISCOVERY_RATE
+from fedcore.analyses.concepts.findings import DISQUALIFYING, Concept, Findings
+from fedcore.analyses.concepts.tcav.uncertainty import FALSE_DISCOVERY_RATE
 from fedcore.analyses.concepts.tcav.workflow import Tcav
 from fedcore.analyses.evaluation.intervals import wilson
 from fedcore.core.values import Json
@@ -83,7 +83,7 @@ def largest_effects(concepts: list[Json]) -> list[Json]:
 
 def small_but_decisive(concepts: list[Json]) -> list[Json]:
     """The concepts with most effect for their area. By effect alone, a stamp would hide behind whole objects."""
-    found = [c for c in _well_measured(concepts) if c["area"] < SMALL and c["effect"] >= DECISIVE]
+    found = [c for c in _well_measured(concepts) if c["area"] < SMALL and c["effect"] >= DECISIVE and _is_relied_on(c)]
     return sorted(found, key=lambda concept: -concept["effect"] / concept["area"])[:SHOWN]
 
 
@@ -109,6 +109,7 @@ def _concept(number: int, concept: Concept, name: str | None, taught: Json | Non
         "images": concept.images,
         "flags": concept.flags,
         "silhouette": concept.silhouette,
+        "stability": concept.stability,
         "effect": concept.effect,
         "effectInterval": concept.effect_interval and list(concept.effect_interval),
         "area": concept.area,
@@ -125,7 +126,7 @@ def _concept(number: int, concept: Concept, name: str | None, taught: Json | Non
 def _tcav(one: Tcav) -> Json:
     return {
         "score": one.score,
-        "interval": _wilson(one.score or 0, one.images),
+        "interval": list(one.interval) if one.interval else _wilson(one.score or 0, one.images),
         "images": one.images,
         "sensitivity": one.sensitivity,
         "sensitivityInterval": one.sensitivity_interval and list(one.sensitivity_interval),
@@ -146,7 +147,12 @@ def _wilson(share: float, trials: int) -> list[float] | None:
 
 
 def _well_measured(concepts: list[Json]) -> list[Json]:
-    return [concept for concept in concepts if concept["effect"] is not None and images_with(concept) >= MIN_IMAGES]
+    measured = (one for one in concepts if one["effect"] is not None and images_with(one) >= MIN_IMAGES)
+    return [one for one in measured if DISQUALIFYING.isdisjoint(one["flags"])]
+
+
+def _is_relied_on(concept: Json) -> bool:
+    return bool(concept["effectInterval"]) and concept["effectInterval"][0] > 0
 
 
 def described(concept: Json) -> str:
@@ -164,6 +170,7 @@ def _anchors(run: Json) -> dict[str, str]:
 
 def _findings(run: Json) -> Iterator[Finding]:
     told, anchors = {shortcut["concept"] for shortcut in run["shortcuts"]}, _anchors(run)
+    usable = _well_measured(run["concepts"])
     are_tested = (run.get("shortcutSearch") or {}).get("regions")  # and so need no warning by their size alone
     for concept in [one for one in small_but_decisive(run["concepts"]) if not (are_tested or one["id"] in told)][:1]:
         told.add(concept["id"])
@@ -172,11 +179,21 @@ def _findings(run: Json) -> Iterator[Finding]:
         )
         sentence += f" {concept['area']:.0%} of an image. Check that it belongs there."
         yield Finding(sentence, anchors[concept["id"]], True, concept["id"])
-    for concept in [one for one in largest_effects(run["concepts"])[:1] if one["id"] not in told and one["effect"] > 0]:
+    for concept in [
+        one for one in largest_effects(run["concepts"])[:1] if one["id"] not in told and _is_relied_on(one)
+    ]:
         sentence = (
             f"The concept with the largest effect is {described(concept)}, for {subject_of(run, concept['class'])}."
         )
         yield Finding(sentence, anchors[concept["id"]], gallery=concept["id"])
+    if (found := [one for one in run["concepts"] if one["source"] == "found"]) and not any(map(_is_relied_on, usable)):
+        sentence = "No concept was shown to matter to the model. "
+        if usable:
+            most = max(one["effectInterval"][1] for one in usable)
+            sentence += f"Of {len(found)}, {len(usable)} could be tested, and each adds less than {most:.2f} logits."
+        else:
+            sentence += f"None of the {len(found)} could be tested, as each is unstable, rare or a whole image."
+        yield Finding(sentence, "concepts", kind="concepts-not-found" if usable else "concepts-untested")
 
 
 def _table(run: Json) -> Rows:
@@ -185,7 +202,7 @@ def _table(run: Json) -> Rows:
         site = next((row["site"] for row in one["taughtBy"]), None)
         flat.append(one["tcav"] | one | {"images": images_with(one), "tcav": one["tcav"]["score"], "taughtBy": site})
     about = ["id", "class", "name", "images", "effect", "area"]
-    return rows_from([*about, "tcav", "sensitivity", "q", "significant", "cavAccuracy", "taughtBy"], flat)
+    return rows_from([*about, "tcav", "sensitivity", "q", "significant", "cavAccuracy", "taughtBy", "stability"], flat)
 
 
 def _by_class(run: Json, concepts: list[Json]) -> dict[str, list[Json]]:

@@ -18,8 +18,11 @@ from fedcore.analyses.concepts.naming import name_concepts
 from fedcore.analyses.concepts.planning import Layer, Plan
 from fedcore.analyses.concepts.projection import project_concepts
 from fedcore.analyses.concepts.recipe import Recipe
+from fedcore.analyses.concepts.segmentation.masks import MAX_AREA
+from fedcore.analyses.concepts.stability import MIN_STABILITY, stabilities
 from fedcore.analyses.concepts.tcav.examples import curate
-from fedcore.analyses.concepts.tcav.workflow import Assessment, assess, mean_interval
+from fedcore.analyses.concepts.tcav.uncertainty import mean_interval
+from fedcore.analyses.concepts.tcav.workflow import Assessment, assess
 from fedcore.bus.blobs import BlobRef
 from fedcore.core.errors import listing
 from fedcore.models.classifier import Classifier
@@ -47,6 +50,9 @@ async def discover(
         start = await warm_start(fed, recipe, earlier, start) if earlier else start
         found = await settle(fed, recipe, await cluster(fed, recipe, start, seed), earlier)
     centres, (targets, identities) = found.centres, _targets(recipe, found)
+    if not privacy.noise_multiplier:  # clustering again would spend the sites' privacy again
+        for identity, stability in zip(identities, await stabilities(fed, recipe, centres, seed), strict=False):
+            identity["stability"] = stability
 
     curation = await curate(fed, recipe, centres)
     main = await assess(fed, curation, targets, model, layer)
@@ -147,6 +153,8 @@ def _presence(
             "effect_interval": mean_interval(total.fall[n], total.square[n], images),
             "area": total.area[n] / images,
         }
+    fields["flags"] += ["unstable"] * (identity.get("stability", 1) < MIN_STABILITY)
+    fields["flags"] += ["whole image"] * bool(fields.get("area", 0) > MAX_AREA)
     return fields
 
 

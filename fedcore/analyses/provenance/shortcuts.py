@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from fedcore.analyses.census.tasks import Holdings
 from fedcore.analyses.census.workflow import Census
-from fedcore.analyses.concepts.findings import Findings
+from fedcore.analyses.concepts.findings import DISQUALIFYING, Findings
 from fedcore.analyses.provenance.rankings import Ranking
 from fedcore.analyses.provenance.site_scores import Attributor
 from fedcore.analyses.provenance.tasks import DifferentiateEffects, WeighOwnEffects
@@ -82,7 +82,7 @@ def suspected_shortcuts(
             site: max(having, min(per_class, _images(census.sites[site], splits, concept.label)))
             for site, having in concept.support.items()
         }
-        for site in held if (concept.effect or 0) >= MIN_EFFECT else ():
+        for site in held if (concept.effect or 0) >= MIN_EFFECT and DISQUALIFYING.isdisjoint(concept.flags) else ():
             if must_stand_out and not stands_out(concept.support, held, site):
                 continue
             p = concentration_p(concept.support, site, held) * len(held) * len(findings.concepts)

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from fedcore.analyses.concepts.recipe import Recipe
-from fedcore.analyses.concepts.segmentation.masks import boxed, isolated, large_enough
+from fedcore.analyses.concepts.segmentation.masks import boxed, isolated, of_usable_size
 from fedcore.core.files import write_whole
 from fedcore.core.values import Value
 from fedcore.data.cache import Cache
@@ -31,7 +31,7 @@ from fedcore.spec.concepts import ConceptSpec
 
 WORKING_SIZE = 384  # the longest side at which masks are kept
 PROMPT = "a photo of a {}"
-METHOD = 1  # part of the cache keys. Raise it when the same settings come to give other masks or vectors.
+METHOD = 2  # part of the cache keys. Raise it when the same settings come to give other masks or vectors.
 SHARD_SIZE = 8  # images
 TICK = 0.2  # seconds between polls of the pool's queue
 JOB = "job.json"
@@ -50,7 +50,7 @@ class Segmenter:
 
     def __call__(self, images: list[np.ndarray]) -> list[np.ndarray]:
         """For each image, its masks (segments, height, width)."""
-        return list(map(large_enough, self._segment(images)))
+        return list(map(of_usable_size, self._segment(images)))
 
     def settings(self, digests: dict[str, str]) -> list[object]:
         """Everything that the masks depend on, for the cache keys."""

@@ -1,8 +1,4 @@
-"""Concept activation vectors (CAVs), their TCAV scores (Kim et al. 2018), and a permutation test of significance.
-
-The test compares a concept's examples with its negatives along the class's mean gradient, and needs one small sum. The
-usual t-test over redrawn negatives keeps the concept's own sample fixed, and so passes many random concepts.
-"""
+"""Concept activation vectors (CAVs), and their TCAV scores (Kim et al. 2018)."""
 
 import warnings
 from typing import Annotated, Self
@@ -12,12 +8,9 @@ import numpy as np
 from fedcore.core.values import Array, Value
 from fedcore.protocol.sums import GROUPS, Bounds
 
-SHUFFLES = 999
-FALSE_DISCOVERY_RATE = 0.05
-
 
 class CavSums(Value):
-    weighted: Array  # (concepts, channels): each site's unit CAV times its number of curated segments
+    weighted: Array  # (concepts, fits, channels): each site's unit CAV times its number of curated segments
 
     def averaged(self) -> np.ndarray:
         return unit(self.weighted)
@@ -61,48 +54,17 @@ def fit_cav(concept: np.ndarray, negatives: np.ndarray) -> np.ndarray:
     return unit(model.coef_[0])
 
 
-def logistic_loss(
-    centred: np.ndarray, signs: np.ndarray, weights: np.ndarray, cav: np.ndarray
-) -> tuple[float, np.ndarray]:
-    """The weighted logistic loss summed over examples, and its gradient. The `cav`'s last entry is its intercept."""
-    margins = signs * (centred @ cav[:-1] + cav[-1])
+def logistic_losses(
+    centred: np.ndarray, signs: np.ndarray, weights: np.ndarray, cavs: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each CAV's logistic loss under its `weights` (fits, examples), and its gradient. A CAV ends in its intercept."""
+    padded = np.column_stack([centred, np.ones(len(centred))])
+    margins = signs * (cavs @ padded.T)
     derivatives = -weights * signs * np.exp(-np.logaddexp(0, margins))
-    return float(weights @ np.logaddexp(0, -margins)), np.append(derivatives @ centred, derivatives.sum())
+    return (weights * np.logaddexp(0, -margins)).sum(axis=1), derivatives @ padded
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:
     """Scales vectors to unit L2 norm. A zero vector stays zero."""
     norms = np.linalg.norm(vectors, axis=-1, keepdims=True)
     return vectors / np.where(norms > 0, norms, 1)
-
-
-def contrasts(
-    values: np.ndarray, is_concept: np.ndarray, images: np.ndarray, random: np.random.Generator
-) -> np.ndarray:
-    """One site's part of the permutation test's statistic: the observed value, and then one for each shuffle.
-
-    An image's segments are correlated, so whole images are shuffled, and one that has the concept is never a negative.
-    Where a site has groups of segments they take the place of `images`, as the shuffled sums could be solved for each
-    unit.
-    """
-    is_used = is_concept | ~np.isin(images, images[is_concept])
-    _, first, units, sizes = np.unique(images[is_used], return_index=True, return_inverse=True, return_counts=True)
-    if len(np.unique(roles := is_concept[is_used][first])) < 2:
-        return np.zeros(1 + SHUFFLES)
-    means = np.bincount(units, values[is_used]) / sizes
-    return np.vstack([roles, random.permuted(np.tile(roles, (SHUFFLES, 1)), axis=1)]) @ (means - means.mean())
-
-
-def tested(summed: np.ndarray) -> tuple[float, float] | None:
-    """The two-sided p-value, and the z-score against the shuffles. None if no site could shuffle."""
-    if not (std := float(np.sqrt(np.mean(summed[1:] ** 2)))):
-        return None
-    return float(np.mean(np.abs(summed) >= abs(summed[0]) - 1e-9 * std)), float(summed[0] / std)
-
-
-def corrected(p_values: list[float | None]) -> list[float | None]:
-    """The q-values of Benjamini and Hochberg (1995), among the concepts that were tested."""
-    from scipy.stats import false_discovery_control
-
-    adjusted = iter(false_discovery_control([p for p in p_values if p is not None]).reshape(-1).tolist())
-    return [None if p is None else next(adjusted) for p in p_values]

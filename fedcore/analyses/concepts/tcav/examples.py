@@ -17,6 +17,7 @@ from fedcore.analyses.concepts.naming import built_in_vocabulary
 from fedcore.analyses.concepts.recipe import Recipe
 from fedcore.analyses.concepts.segmentation.collection import collection_of, image_groups
 from fedcore.analyses.concepts.segmentation.masks import isolated
+from fedcore.analyses.concepts.tcav.uncertainty import HALVES
 from fedcore.core.values import Array, Value
 from fedcore.data.class_names import class_key
 from fedcore.data.manifest import Example, uniform
@@ -65,11 +66,11 @@ class Examples:
 
     @cached_property
     def is_held_out(self) -> np.ndarray:
-        if self._site.least_patients > 1:
-            return self.draws(np.arange(len(self.groups)), "cav") < HELD_OUT
-        segmented = len(self._segments.examples)
-        names = [e.unit for e in self._examples[:segmented]] + [e.digest for e in self._examples[segmented:]]
-        return (np.array([uniform(name, "cav") for name in names]) < HELD_OUT)[self.images]
+        return self._draws_by_patient("cav") < HELD_OUT
+
+    def halves(self) -> np.ndarray:
+        """Whether each row is in each random half, as (HALVES, rows)."""
+        return np.array([self._draws_by_patient(f"half {half}") < 0.5 for half in range(HALVES)])
 
     @cached_property
     def candidates(self) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -99,6 +100,14 @@ class Examples:
             self._site.progress(start, len(whole))
             batch = whole[start : start + BATCH_SIZE]
             yield np.stack([self._site.data.prepared(self._examples[n], resize) for n in batch])
+
+    def _draws_by_patient(self, purpose: str) -> np.ndarray:
+        """A uniform draw for each row, which is the same for a patient's rows or, where there are any, a group's."""
+        if self._site.least_patients > 1:
+            return self.draws(np.arange(len(self.groups)), purpose)
+        segmented = len(self._segments.examples)
+        names = [e.unit for e in self._examples[:segmented]] + [e.digest for e in self._examples[segmented:]]
+        return np.array([uniform(name, purpose) for name in names])[self.images]
 
     def _matching(self, prompt: str) -> tuple[np.ndarray, np.ndarray]:
         segments, vocabulary = self._segments, self._segments.text_vectors(built_in_vocabulary())

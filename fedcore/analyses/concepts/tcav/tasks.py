@@ -7,8 +7,9 @@ import numpy as np
 
 from fedcore.analyses.concepts.lbfgs import Losses
 from fedcore.analyses.concepts.microaggregation import group_means
-from fedcore.analyses.concepts.tcav.cav import SHUFFLES, CavSums, Sensitivities, contrasts, fit_cav, logistic_loss, unit
+from fedcore.analyses.concepts.tcav.cav import CavSums, Sensitivities, fit_cav, logistic_losses, unit
 from fedcore.analyses.concepts.tcav.examples import Curation
+from fedcore.analyses.concepts.tcav.uncertainty import HALVES, SHUFFLES, contrasts
 from fedcore.core.values import Array, Value
 from fedcore.models.classifier import Classifier
 from fedcore.models.tensor_files import weights_digest
@@ -17,6 +18,7 @@ from fedcore.protocol.sums import Bounds
 from fedcore.protocol.tasks import Task, task
 
 BATCH_SIZE = 16
+FITS = 1 + HALVES  # of each CAV: on all of its examples, and on each half
 GroupSizes = Annotated[Array, Bounds(0, 10**7, are_groups=True)]
 
 
@@ -28,17 +30,29 @@ class Probed(Value):
     roles: Array  # (concepts, examples): 1 for a positive, -1 for a negative, else 0
     is_held_out: Array
     units: Array  # the units that the permutation test shuffles
+    halves: Array  # (HALVES, examples)
 
     def sides(self, held_out: bool = False) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each concept, the activations of its positives and of its negatives."""
         for roles in self.roles * (self.is_held_out == held_out):
             yield self.activations[roles > 0].astype(float), self.activations[roles < 0].astype(float)
 
+    def members(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each concept, whether each fit has each of the `sides`' examples, as (FITS, examples)."""
+        is_in = np.vstack([np.ones(len(self.units), bool), self.halves])
+        for roles in self.roles * (self.is_held_out == 0):
+            yield is_in[:, roles > 0], is_in[:, roles < 0]
+
 
 def _recalled(site: Site, concepts: int, channels: int) -> Probed:
     """The staged activations. A site that lost its disk has none, and the hub then repeats the assessment."""
     none = np.empty(0, np.int64)
-    empty = Probed(activations=np.empty((0, channels)), roles=np.empty((concepts, 0)), is_held_out=none, units=none)
+    arrays = {
+        "activations": np.empty((0, channels)),
+        "roles": np.empty((concepts, 0)),
+        "halves": np.empty((HALVES, 0), bool),
+    }
+    empty = Probed(**arrays, is_held_out=none, units=none)
     return site.state.recall(Probed) or empty
 
 
@@ -49,8 +63,12 @@ class Sides(Value):
     sums: Array  # (concepts, 2, channels)
 
     @property
+    def means(self) -> np.ndarray:
+        return self.sums / self.counts.clip(min=1)[..., None]
+
+    @property
     def midpoints(self) -> np.ndarray:
-        return (self.sums / self.counts.clip(min=1)[..., None]).mean(axis=1)
+        return self.means.mean(axis=1)
 
 
 @task("ProbeSpecimens")
@@ -79,6 +97,7 @@ class ProbeExamples(Task[Sides]):
             roles=np.array(roles, np.int8),
             is_held_out=is_held_out,
             units=examples.units[rows],
+            halves=examples.halves()[:, rows],
         )
         site.state.stage(probed)
         found = self.zero()
@@ -93,22 +112,23 @@ class ProbeExamples(Task[Sides]):
 
 @task("DifferentiateCavs")
 class DifferentiateCavs(Task[Losses]):
-    """One L-BFGS evaluation. Only each concept's summed logistic loss, gradient and count leave the site."""
+    """One L-BFGS evaluation. Only each fit's summed logistic loss, gradient and count leave the site."""
 
     work: ClassVar[str] = "concepts"
-    cavs: Array  # (concepts, channels + 1)
+    cavs: Array  # (concepts × FITS, channels + 1)
     counts: Array  # (concepts, 2), at all sites
     origins: Array  # (concepts, channels). Centring on these changes only the intercepts, and saves many rounds.
 
     def run(self, site: Site) -> Losses:
-        found = self.zero()
-        for n, sides in enumerate(_recalled(site, *self.origins.shape).sides()):
+        found, probed = self.zero(), _recalled(site, *self.origins.shape)
+        for n, (sides, members) in enumerate(zip(probed.sides(), probed.members(), strict=True)):
             if (counts := self.counts[n]).all():
-                sizes = list(map(len, sides))
-                signs, weights = np.repeat([1, -1], sizes), np.repeat(counts.mean() / counts, sizes)
+                fits, sizes, is_in = slice(n * FITS, (n + 1) * FITS), list(map(len, sides)), np.hstack(members)
+                signs, weights = np.repeat([1, -1], sizes), is_in * np.repeat(counts.mean() / counts, sizes)
+                weights[1:] *= 2  # so that a half weighs as much against the penalty as the whole
                 centred = np.vstack(sides) - self.origins[n]
-                found.losses[n], found.gradients[n] = logistic_loss(centred, signs, weights, self.cavs[n])
-                found.examples[n] = len(signs)
+                found.losses[fits], found.gradients[fits] = logistic_losses(centred, signs, weights, self.cavs[fits])
+                found.examples[fits] = is_in.sum(axis=1)
         return found
 
     def zero(self) -> Losses:
@@ -124,16 +144,21 @@ class FitCavs(Task[CavSums]):
     channels: int
 
     def run(self, site: Site) -> CavSums:
-        sides = _recalled(site, self.concepts, self.channels).sides()
-        return CavSums(weighted=np.array([len(positives) * fit_cav(positives, others) for positives, others in sides]))
+        found, probed = self.zero(), _recalled(site, self.concepts, self.channels)
+        for cavs, (positives, negatives), members in zip(found.weighted, probed.sides(), probed.members(), strict=True):
+            cavs[:] = [
+                own.sum() * fit_cav(positives[own], negatives[others]) for own, others in zip(*members, strict=True)
+            ]
+        return found
 
     def zero(self) -> CavSums:
-        return CavSums(weighted=np.zeros((self.concepts, self.channels)))
+        return CavSums(weighted=np.zeros((self.concepts, FITS, self.channels)))
 
 
 class Scored(Value):
     shared: Sensitivities  # for each target
     local: Sensitivities  # the same, with the site's own CAVs
+    halves: list[Sensitivities]  # and with each half's
 
 
 class Gradients(Value):
@@ -167,22 +192,24 @@ class ScoreCavs(Task[Scored]):
     is_figure: ClassVar[bool] = True
     model: Classifier
     layer: str
-    cavs: Array  # (concepts, channels)
+    cavs: Array  # (FITS, concepts, channels)
     targets: Array  # (targets, 2): a concept, and a class to score it for
 
     def run(self, site: Site) -> Scored:
-        own = np.array([fit_cav(*sides) for sides in _recalled(site, *self.cavs.shape).sides()])
+        own = np.array([fit_cav(*sides) for sides in _recalled(site, *self.cavs.shape[1:]).sides()])
         (concepts, classes), found = self.targets.T, self.zero()
-        sums = np.zeros((len(self.model.card.classes), self.cavs.shape[1]))
+        sums = np.zeros((len(self.model.card.classes), self.cavs.shape[2]))
         for label, gradients in _gradients(site, self.model, self.layer, classes):
-            found.shared.count(gradients, self.cavs[concepts], classes == label)
+            for counted, cavs in zip([found.shared, *found.halves], self.cavs, strict=True):
+                counted.count(gradients, cavs[concepts], classes == label)
             found.local.count(gradients, own[concepts], classes == label)
             sums[label] += unit(gradients).sum(axis=0)
         site.memory[_gradients_key(self.model, self.layer)] = Gradients(sums=sums)
         return found
 
     def zero(self) -> Scored:
-        return Scored(shared=Sensitivities.zero(len(self.targets)), local=Sensitivities.zero(len(self.targets)))
+        shared, local, *halves = (Sensitivities.zero(len(self.targets)) for _ in range(1 + FITS))
+        return Scored(shared=shared, local=local, halves=halves)
 
 
 @task("SumGradients")

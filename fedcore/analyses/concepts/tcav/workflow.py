@@ -1,6 +1,5 @@
 """The hub's side of TCAV: every concept's CAV, score and significance, at one layer of one model."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -9,15 +8,22 @@ from pydantic import Field
 from fedcore.analyses.concepts.lbfgs import MAX_PASSES, LbfgsState, minimise
 from fedcore.analyses.concepts.planning import Layer
 from fedcore.analyses.concepts.tcav import tasks
-from fedcore.analyses.concepts.tcav.cav import Sensitivities, corrected, tested, unit
+from fedcore.analyses.concepts.tcav.cav import Sensitivities, unit
 from fedcore.analyses.concepts.tcav.examples import Curation
+from fedcore.analyses.concepts.tcav.uncertainty import (
+    Interval,
+    against_random_directions,
+    by_both,
+    score_interval,
+    sensitivity_interval,
+    tested,
+)
 from fedcore.core.errors import listing
 from fedcore.core.values import Value
 from fedcore.models.classifier import Classifier
 from fedcore.protocol.federation import Federation
 from fedcore.protocol.site import staged_name
 
-Interval = tuple[float, float]  # 95%
 MAX_REPEATS = 3
 
 
@@ -26,6 +32,7 @@ class Tcav(Value):
 
     images: int = 0
     score: float | None = None
+    interval: Interval | None = None  # fedcore 0.1.0 stored none
     sensitivity: float | None = None
     sensitivity_interval: Interval | None = None
     by_site: dict[str, float] | None = Field(default_factory=dict)  # None under secure aggregation
@@ -65,28 +72,33 @@ async def _assess_once(
     sides = await fed.sum("cavs", probe)
     fed = fed.recalling(await fed.staged_in("cavs"))
     if curation.recipe.spec.cav == "exact":
-        cavs, unconverged = await _exact(fed, sides)
+        fits, unconverged = await _exact(fed, sides)
     else:
         fit = tasks.FitCavs(concepts=len(curation), channels=layer.channels)
-        cavs, unconverged = (await fed.sum("fit", fit)).averaged(), 0
+        fits, unconverged = (await fed.sum("fit", fit)).averaged(), 0
 
     fed.announce(f"Scoring with TCAV{where}")
-    score = tasks.ScoreCavs(model=model, layer=layer.name, cavs=cavs, targets=targets)
+    cavs = fits[:, 0]
+    score = tasks.ScoreCavs(model=model, layer=layer.name, cavs=fits.swapaxes(0, 1), targets=targets)
     total, by_site = await fed.itemise("scores", score)
     sum_gradients = tasks.SumGradients(model=model, layer=layer.name, channels=layer.channels, labels=targets[:, 1])
     gradients = await fed.sum("gradients", sum_gradients)
     check = tasks.CheckCavs(cavs=cavs, midpoints=sides.midpoints, targets=targets, gradients=unit(gradients.sums))
     checks = await fed.sum("checks", check)
-    tests = [tested(row) or (None, None) for row in checks.contrasts]
+    differences = sides.means[:, 0] - sides.means[:, 1]
+    directed = [against_random_directions(differences[concept], gradients.sums[label]) for concept, label in targets]
+    tests = by_both(list(map(tested, checks.contrasts)), directed, len(curation.centres))
     scores = []
-    for n, ((concept, _), (p, z), q) in enumerate(zip(targets, tests, corrected([p for p, _ in tests]), strict=True)):
+    for n, ((concept, _), (p, z, q)) in enumerate(zip(targets, tests, strict=True)):
         images, held_out = int(total.shared.images[n]), checks.held_out[concept]
+        positive, cosines = np.transpose([(fit.positive[n], fit.cosine[n]) for fit in (total.shared, *total.halves)])
         scores.append(
             Tcav(
                 images=images,
                 score=total.shared.positive[n] / images if images else None,
+                interval=score_interval(positive, images),
                 sensitivity=total.shared.cosine[n] / images if images else None,
-                sensitivity_interval=mean_interval(total.shared.cosine[n], total.shared.square[n], images),
+                sensitivity_interval=sensitivity_interval(cosines, total.shared.square[n], images),
                 by_site=by_site and _scores({site: own.shared for site, own in by_site.items()}, n),
                 local_by_site=by_site and _scores({site: own.local for site, own in by_site.items()}, n),
                 p=p,
@@ -102,24 +114,14 @@ async def _assess_once(
     return Assessment(cavs, scores, [warning] if unconverged else [])
 
 
-def mean_interval(summed: float, squares: float, count: int) -> Interval | None:
-    """Student's 95% confidence interval for a mean, from the sum, the sum of squares and the count."""
-    from scipy.stats import t
-
-    if count < 2:
-        return None
-    half_width = t.ppf(0.975, count - 1) * math.sqrt(max(0, squares - summed**2 / count) / (count - 1) / count)
-    return summed / count - half_width, summed / count + half_width
-
-
 async def _exact(fed: Federation, sides: tasks.Sides) -> tuple[np.ndarray, int]:
-    """Fits the pooled logistic regressions by L-BFGS. Returns the CAVs, and how many did not converge."""
+    """The pooled logistic regressions (concepts, FITS, channels) by L-BFGS, and how many did not converge."""
     concepts, channels = (origins := sides.midpoints).shape
-    start = LbfgsState.from_zero(concepts, channels + 1)
+    start = LbfgsState.from_zero(concepts * tasks.FITS, channels + 1)
     end = await minimise(
         fed, "fit", start, 1, lambda at: tasks.DifferentiateCavs(cavs=at, counts=sides.counts, origins=origins)
     )
-    return unit(end.weights[:, :-1]), int((~end.is_done).sum())
+    return unit(end.weights[:, :-1]).reshape(concepts, -1, channels), int((~end.is_done[:: tasks.FITS]).sum())
 
 
 def _scores(by_site: dict[str, Sensitivities], n: int) -> dict[str, float]:
