@@ -76,7 +76,7 @@ def stamped(seed: int) -> dict[str, Any]:
     given = [f"--site={name}={path}" for name, path in folders.items()]
 
     summary = run(folder / "stamped", experiment_of(seed=seed, model=MODEL, train=TRAIN, **AUDIT), *given)
-    fedcore("undo", folder / "stamped", "--site", site, out=folder / "undone")
+    fedcore("undo", folder / "stamped", "--site", site, "--rounds", 3, out=folder / "undone")
     others = [argument for argument in given if not argument.startswith(f"--site={site}=")]
     run(folder / "never", experiment_of(seed=seed, model=MODEL, train=TRAIN), *others)
     figures = {when: _tested(folder / when, photos, label, stamp) for when in ("stamped", "undone", "never")}

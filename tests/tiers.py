@@ -22,6 +22,7 @@ SLOW = [
     "confounding/test_runs.py",
     "provenance/test_scores.py",
     "labels/test_runs.py",
+    "training/test_site_worth.py",
     "run_folder/test_old_folders.py",
     "kube/test_operator.py",
     "kube/test_upgrades.py",

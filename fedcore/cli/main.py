@@ -135,11 +135,11 @@ def undo(
     folder: RunFolder,
     site: Annotated[str, typer.Option(metavar="NAME", help="The site to take out.")],
     new_folder: Out,
-    rounds: Annotated[int, typer.Option(min=1, max=1_000_000, help="Of repair, by the other sites.")] = 3,
+    rounds: Annotated[int | None, typer.Option(min=1, max=1_000_000, help="Subtract, and repair for so many.")] = None,
     address: RepairHub = None,
     data: MovedData = None,
 ) -> None:
-    """Subtract one site's contribution, and repair the model without it. It is an approximation, not erasure."""
+    """Take one site out of the model: by subtraction, which is approximate, or where that could fail by retraining."""
     from fedcore.local.uploads import undo_of
 
     _go_on(folder, *undo_of(folder, site, rounds), new_folder, address, data)

@@ -98,8 +98,8 @@ def _print_metrics(summary: dict[str, Any]) -> None:
         out(f"Test {_second_figure(test)}{best}")
     if (undo := summary["undo"]) and undo["before"]:
         out(f"Before {undo['site']} was taken out: {in_words(undo['before'])}")
-        out(f"With its updates subtracted, before repair: {in_words(undo['subtracted'])}")
-    if undo:
+        out(f"With its updates only subtracted: {in_words(undo['subtracted'])}")
+    if undo and not undo.get("retrained"):
         err("Undoing a site is an approximation. It does not guarantee that its data has left no trace.")
     if personalised := summary["personalised"]:
         out(f"With each site's own layers: {in_words(personalised)}")

@@ -26,6 +26,8 @@ from fedcore.runs.layout import REGIONS, SOURCES, has_old_layout, private_part, 
 from fedcore.spec.experiment import UNWARMED_RATE, Experiment
 from fedcore.spec.train import TrainSpec
 
+UNDO_ROUNDS = 3
+
 
 def files_of(experiment: Experiment, folder: Path, say: Callable[[str], object]) -> Upload | None:
     """Reads the weights and the dictionary that an Experiment names. `folder` holds the Experiment's file."""
@@ -53,7 +55,7 @@ def sources_of(folder: Path) -> Sources | None:
     )
 
 
-def undo_of(folder: Path, site: str, rounds: int) -> tuple[Experiment, Upload]:
+def undo_of(folder: Path, site: str, rounds: int | None) -> tuple[Experiment, Upload]:
     """Builds the run that unlearns a site: it starts from the earlier run's model, and the site takes no part."""
     earlier, model, summary = read_experiment(folder), read_model(folder), read_summary(folder)
     contributions, privacy, sites = read_contributions(folder, model), earlier.spec.privacy, summary["sites"]
@@ -67,16 +69,36 @@ def undo_of(folder: Path, site: str, rounds: int) -> tuple[Experiment, Upload]:
     if len(contributions.sites) == 1:
         raise InputError(f"{site} alone trained the model of {folder}. Train a new one at other sites.")
 
-    written, dictionary = _going_on(folder, earlier, rounds, "undo", [weights_digest(model.weights), site, rounds])
-    written["spec"]["train"]["logitAdjustment"] = summary["train"].get("adjustedLogits", False)
+    retrains = rounds is None and _should_retrain(earlier, summary, site)
+    key = [weights_digest(model.weights), site, None if retrains else rounds or UNDO_ROUNDS]
+    written, dictionary = _going_on(folder, earlier, rounds or UNDO_ROUNDS, "undo", key)
+    if retrains:
+        written["spec"]["train"] = earlier.as_written()["spec"]["train"]
+    else:
+        written["spec"]["train"]["logitAdjustment"] = summary["train"].get("adjustedLogits", False)
     participation = written["spec"]["participation"]
     participation["exclude"] = [*participation.get("exclude", []), site]
     participation["sites"] = min(participation["sites"], len(sites) - 1)
     if "quorum" in participation:
         participation["quorum"] = min(participation["quorum"], len(sites) - 1)
-    undoing = Undoing(site=site, contributions=contributions, **_carried_over(folder, earlier, summary))
+    undoing = Undoing(
+        site=site, contributions=contributions, retrains=retrains, **_carried_over(folder, earlier, summary)
+    )
     upload = Upload(weights=model.weights, card=model.card, undoing=undoing, dictionary=dictionary)
     return Experiment.model_validate(written), upload
+
+
+def _should_retrain(earlier: Experiment, summary: Json, site: str) -> bool:
+    """A head trains quickly. And a shortcut can survive the subtraction, which only its site could test for.
+
+    With noise it would spend the privacy again, and a run that went on from another no longer has the first recipe.
+    """
+    went_on = summary.get("repair") or (summary["undo"] and not summary["undo"].get("retrained"))
+    if went_on or earlier.spec.privacy.noise_multiplier:
+        return False
+    cues = [*summary["shortcuts"], *summary.get("reliedOn", ())]
+    has_taught_one = any(site in (one.get("sites") or [one["site"]]) for one in cues)
+    return has_taught_one or bool(earlier.spec.train and earlier.spec.train.freeze_backbone)
 
 
 def repair_of(folder: Path, ids: list[str], rounds: int) -> tuple[Experiment, Upload]:

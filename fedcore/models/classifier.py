@@ -109,6 +109,7 @@ class Undoing(Value):
     contributions: Contributions  # up to its best round
     spent: Annotated[dict[str, list[Spend]] | None, IfSet] = None  # the privacy budget that run spent at each site
     splits: Annotated[EarlierSplits | None, IfSet] = None
+    retrains: Annotated[bool, IfSet] = False  # from that run's first weights, in place of the subtraction?
 
 
 class Repairing(Value):

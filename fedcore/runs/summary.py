@@ -143,7 +143,14 @@ def _of_resampling(found: Resampling, classes: list[str]) -> Json:
         return {"bestRound": repeat.best_round, "test": repeat.test and evaluation.of_result(repeat.test, classes)}
 
     folds = [{"fold": number, **written(repeat)} for number, repeat in enumerate(found.folds, 1)]
-    sites = [{"site": site, **written(repeat)} for site, repeat in found.without.items()]
+    sites = [
+        {
+            "site": site,
+            **written(repeat),
+            "changeWithout": repeat.model_dump(mode="json", include={"changes"})["changes"],
+        }
+        for site, repeat in found.without.items()
+    ]
     return {"crossValidation": with_means("folds", folds), "leaveOneSiteOut": with_means("sites", sites)}
 
 

@@ -46,7 +46,8 @@ class EvaluationSpec(Section):
     """Also [cross-validate](../explanation/evaluation.md#cross-validation) the recipe in so many folds, by patient.
     Each fold trains anew."""
     leave_one_site_out: Annotated[bool | None, IfSet] = None
-    """Also train without each site in turn, and test on all of that site's examples."""
+    """Also train without each site in turn, and test on all of that site's examples. It also gives what each site
+    is worth."""
 
     @property
     def retrainings(self) -> list[str]:

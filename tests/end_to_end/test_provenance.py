@@ -82,6 +82,25 @@ def test_undo_forgets_the_class_that_only_that_site_had_and_keeps_the_others_acc
     assert ODD not in page
 
 
+def test_undoing_a_head_gives_the_model_of_a_run_that_never_had_the_site(nats_server, tmp_path):
+    sites = [
+        f"--site={name}={write_classes(tmp_path / name, {'cat': 12, 'dog': 12}, seed=ord(name))}" for name in "abc"
+    ]
+    spec = {"model": {"imageSize": 48}, "train": {"rounds": 2, "freezeBackbone": True}, "provenance": {}}
+    for name, excluded in [("all", []), ("never", ["c"])]:
+        fedcore(
+            "run",
+            write_experiment(tmp_path, **spec, participation={"exclude": excluded}),
+            *sites,
+            "--out",
+            tmp_path / name,
+        )
+    fedcore("undo", tmp_path / "all", "--site", "c", "--out", tmp_path / "undone")
+    whole, never, undone = (summary_of(tmp_path / name) for name in ("all", "never", "undone"))
+    assert whole["model"]["sha256"] != undone["model"]["sha256"] == never["model"]["sha256"]
+    assert undone["undo"]["retrained"]
+
+
 def test_texts_are_trained_predicted_and_traced_with_no_copy_of_the_base_model(nats_server, tmp_path, monkeypatch):
     saved("gpt2", tmp_path / "models", monkeypatch)
     for site, (label, verb) in {"cattery": ("cat", "purrs"), "kennel": ("dog", "barks")}.items():

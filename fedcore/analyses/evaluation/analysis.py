@@ -34,7 +34,8 @@ class EvaluationAnalysis(Analysis):
         census = context.census = await welcome(fed, context.census)
         context.model, fitted = await fit_decision(fed, census, context.model, spec.evaluation)
         personal_at = context.get(PersonalLayers) or PersonalLayers()
-        is_read_again = bool(spec.analyses or (spec.concepts and context.model.card.has_one_class))  # by completeness
+        has_completeness = spec.concepts and context.model.card.has_one_class
+        is_read_again = bool(spec.analyses or has_completeness or spec.evaluation.leave_one_site_out)
         evaluation = await evaluate(fed, census, context.model, personal_at, groupings, is_read_again)
         _warn_of_collapse(fed, evaluation, context.model.card)
         groups = await count_groups(fed.among(census.sites), census, groupings) if groupings else None

@@ -4,7 +4,7 @@ from fedcore.analyses.base import Analysis, RunContext
 from fedcore.analyses.confounding.verdict import Confounding
 from fedcore.analyses.evaluation.workflow import evaluate_splits
 from fedcore.analyses.provenance.section import SECTION, UNDO
-from fedcore.analyses.provenance.unlearning import UnlearningResult, merged_contributions, unlearn_site
+from fedcore.analyses.provenance.unlearning import UnlearningResult, as_first_made, merged_contributions, unlearn_site
 from fedcore.analyses.provenance.workflow import Provenance, allowing_for_cameras, trace_run
 from fedcore.analyses.training.workflow import Trained
 from fedcore.protocol.federation import Federation
@@ -24,7 +24,7 @@ class ProvenanceAnalysis(Analysis):
             return None
         if not trained.outcome.best_round:  # the starting model was kept, and no site has a part in that
             return None
-        if context.undoing:
+        if context.undoing and not context.undoing.retrains:
             tracked = tracked._replace(whole_run=merged_contributions(context.undoing, tracked.whole_run))
         found = await trace_run(fed.within("provenance"), context, tracked)
         if confounding := context.get(Confounding):
@@ -53,11 +53,10 @@ class UnlearningAnalysis(Analysis):
         before = await evaluate_splits(fed, "before", model, census=context.census)
         subtracted = await evaluate_splits(fed, "subtracted", context.model, census=context.census)
         is_older = bool(undoing.spent and undoing.splits and undoing.splits.by_hash_alone)
-        context.add(
-            UnlearningResult(
-                run=undoing.run, site=undoing.site, before=before, subtracted=subtracted, hid_single_examples=is_older
-            )
-        )
+        tests = {"before": before, "subtracted": subtracted, "hid_single_examples": is_older}
+        context.add(UnlearningResult(run=undoing.run, site=undoing.site, retrained=undoing.retrains, **tests))
+        if undoing.retrains:
+            context.model = as_first_made(model, undoing)
 
     async def run_in_context(self, fed: Federation, context: RunContext) -> None:
         """Nothing is left to do once the starting model has been changed."""

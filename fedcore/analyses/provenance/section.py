@@ -70,7 +70,8 @@ def taught_by(rankings: dict[str, Ranking]) -> dict[str, Json]:
 
 def of_undo(undone: UnlearningResult, repaired: Metrics | None, classes: list[str]) -> Json:
     stages = {"before": undone.before, "subtracted": undone.subtracted, "after": repaired}
-    return {"run": undone.run, "site": undone.site, **{name: of_pooled(one, classes) for name, one in stages.items()}}
+    about = undone.model_dump(include={"run", "site", "retrained"})
+    return about | {name: of_pooled(one, classes) for name, one in stages.items()}
 
 
 def _pair(mistake: Mistake, classes: list[str]) -> dict[str, str]:
@@ -129,11 +130,15 @@ def _tables(run: Json) -> Iterator[tuple[str, Rows]]:
 
 def _undo_findings(run: Json) -> Iterator[Finding]:
     if (undo := run["undo"]) and undo["before"] and undo["after"]:
-        main = leading_figures(run)[0]
-        change = f"from {main.of(undo['before'])} to {main.of(undo['after'])}"
-        yield Finding(
-            f"Taking {undo['site']} out of the model changed {main.name} {change}.", "undo", sites=[undo["site"]]
+        changes = (
+            f"{one.name} from {one.of(undo['before'])} to {one.of(undo['after'])}" for one in leading_figures(run)
         )
+        sentence = f"Taking {undo['site']} out of the model changed {', and '.join(changes)}. "
+        if undo.get("retrained"):
+            sentence += "The model was trained again from the start, so none of that site's updates is in it."
+        else:
+            sentence += "Whether all that it taught has gone could not be tested without its examples."
+        yield Finding(sentence, "undo", sites=[undo["site"]])
 
 
 SECTION = ReportSection(

@@ -1,6 +1,6 @@
 """Federated unlearning: subtracts one site's contribution from a model.
 
-It is approximate, because the other sites' updates built on that site's.
+It is approximate, because the other sites' updates built on that site's. Training again from the start is exact.
 """
 
 import numpy as np
@@ -17,6 +17,11 @@ def unlearn_site(model: Classifier, undoing: Undoing) -> Classifier:
     theirs = whole.layout.weights(whole.by_site[whole.sites.index(undoing.site)])
     rest = {name: np.asarray(model.weights[name] - theirs[name]) for name in whole.layout.parameters}
     return model.with_weights(model.weights | rest)
+
+
+def as_first_made(model: Classifier, undoing: Undoing) -> Classifier:
+    whole = undoing.contributions
+    return model.with_weights(model.weights | whole.layout.weights(whole.weights))
 
 
 def merged_contributions(undoing: Undoing, repair: Contributions) -> Contributions:
@@ -40,4 +45,5 @@ class UnlearningResult(Value):
     site: str
     before: EvaluationResult | None
     subtracted: EvaluationResult | None
+    retrained: bool = False
     hid_single_examples: bool = False  # did that run's noise, as fedcore 0.1.0's did, protect no whole patient?

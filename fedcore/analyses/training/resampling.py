@@ -12,6 +12,7 @@ from fedcore.analyses.census.workflow import Census, recount
 from fedcore.analyses.evaluation.fitting import fit_decision
 from fedcore.analyses.evaluation.workflow import EvaluationResult, evaluate_splits
 from fedcore.analyses.training.resampling_section import SECTION
+from fedcore.analyses.training.site_worth import Change, CompareModels
 from fedcore.analyses.training.strategies.base import check_enough_sites
 from fedcore.analyses.training.workflow import NO_OBSERVER, Training
 from fedcore.bus.messages import Fold
@@ -27,6 +28,7 @@ class Repeat(Value):
 
     best_round: int
     test: EvaluationResult | None
+    changes: dict[str, Change] = Field(default_factory=dict)  # of the run's test figures, where a site was left out
 
 
 class Resampling(Value):
@@ -74,7 +76,9 @@ async def _without(fed: Federation, context: RunContext, site: str) -> Repeat:
     census = context.census.model_copy(update={"held_out": [*context.census.held_out, site]})
     model, best_round = await _trained(fed, census, context, f"Training without {site}")
     test = await evaluate_splits(fed.among([site]), "left-out", model, SPLITS, census)
-    return Repeat(best_round=best_round, test=test)
+    testers, compare = fed.among(context.census.sites_with("test")), CompareModels(first=context.model, second=model)
+    changes = (await testers.sum("worth", compare)).changes() if testers.sites else {}
+    return Repeat(best_round=best_round, test=test, changes=changes)
 
 
 async def _trained(fed: Federation, census: Census, context: RunContext, stage: str) -> tuple[Classifier, int]:

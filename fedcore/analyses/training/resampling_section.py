@@ -5,8 +5,9 @@ from statistics import fmean, stdev
 
 from fedcore.analyses.evaluation.findings import is_clearly_worse
 from fedcore.analyses.evaluation.section import metric_columns
+from fedcore.core.errors import listing
 from fedcore.core.values import Json
-from fedcore.report.figures import FIGURES, leading_figures
+from fedcore.report.figures import FIGURES, figure_in, leading_figures, task_of
 from fedcore.report.section import Finding, ReportSection, Rows, rows_from
 
 
@@ -40,6 +41,24 @@ def _findings(run: Json) -> Iterator[Finding]:
             with_it = f"the {main.of(own[site])} of the model that it helped to train"
             sentence += f" At {site} it is {main.of(sites[site])}, which is clearly worse than {with_it}."
         yield Finding(sentence, "left-out", bool(drops))
+    yield from _worth(run)
+
+
+def _worth(run: Json) -> Iterator[Finding]:
+    figure = figure_in(run, "mae" if task_of(run) == "regression" else "accuracy")
+    rows = (run.get("leaveOneSiteOut") or {}).get("sites", ())
+    ends = {row["site"]: own["interval"] for row in rows if (own := row["changeWithout"].get(figure.key))}
+    if not (ends := {site: interval for site, interval in ends.items() if interval}):
+        return
+    rises, falls = ([site for site in ends if sign * ends[site][sign < 0] > 0] for sign in (1, -1))
+    harmful, useful = (falls, rises) if figure.is_error else (rises, falls)
+    parts = [f"{word} without {listing(sites)}" for word, sites in (("worse", useful), ("better", harmful)) if sites]
+    if parts:
+        sentence = f"Leaving out one site at a time, the test {figure.name} is {', and '.join(parts)}."
+    else:
+        most = format(max(abs(end) for interval in ends.values() for end in interval), figure.style)
+        sentence = f"No one site was found to change the test {figure.name}. A change of up to {most} is not ruled out."
+    yield Finding(sentence, "worth", sites=[*useful, *harmful])
 
 
 def _tables(run: Json) -> Iterator[tuple[str, Rows]]:
