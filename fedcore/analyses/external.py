@@ -23,6 +23,7 @@ SET_BY = {
     "evaluation": "spec.evaluation",
     "label-errors": "spec.labelErrors",
     "provenance": "spec.provenance",
+    "resampling": "spec.evaluation.folds",
     "shortcuts": "spec.shortcuts",
     "training": "spec.train",
 }

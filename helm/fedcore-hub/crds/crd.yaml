@@ -543,7 +543,10 @@ spec:
                     minimum: 2
                     maximum: 20
                   leaveOneSiteOut:
-                    description: Also train without each site in turn, and test on all of that site's examples.
+                    description: 'Also train without each site in turn, and test on all of that site''s examples. It also
+                      gives what each site
+
+                      is worth.'
                     type: boolean
                 x-kubernetes-preserve-unknown-fields: true
               monitor:
