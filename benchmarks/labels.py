@@ -20,8 +20,9 @@ from benchmarks.data import real_data
 from benchmarks.rows import Row
 from benchmarks.runs import experiment_of, run
 from fedcore.analyses.label_errors.confident_learning import ClassScores, doubts_in
+from fedcore.analyses.label_errors.margins import Margins
 from fedcore.analyses.label_errors.ridge import LeftOut, Moments, Ridge
-from fedcore.analyses.label_errors.suspects import Margins, Suspect, compare_sites
+from fedcore.analyses.label_errors.suspects import Suspect, compare_sites
 from fedcore.analyses.label_errors.tasks import Labelled, Reading
 from fedcore.core.files import cache_folder
 from fedcore.data.cache import Cache

@@ -21,7 +21,7 @@ SCHEMAS = {
     "docs/reference/data-formats.md": DatasetSpec,
     "docs/reference/site-configuration.md": SiteFile,
 }
-WHOLE_FILES = SCHEMAS | {"docs/how-to/run-a-site.md": SiteFile}
+WHOLE_FILES = SCHEMAS | {"docs/how-to/run-a-site.md": SiteFile, "docs/how-to/review-labels.md": DatasetSpec}
 
 
 def unknown_in(line):

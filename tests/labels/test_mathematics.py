@@ -7,8 +7,9 @@ from sklearn.linear_model import Ridge as Oracle
 from sklearn.metrics import f1_score
 
 from fedcore.analyses.label_errors.confident_learning import ClassScores, doubts_in
+from fedcore.analyses.label_errors.margins import MAX_STRANGENESS, Margins
 from fedcore.analyses.label_errors.ridge import LeftOut, Moments
-from fedcore.analyses.label_errors.suspects import MAX_STRANGENESS, Margins, compare_sites
+from fedcore.analyses.label_errors.suspects import compare_sites
 from fedcore.analyses.provenance.influence import influences
 from fedcore.protocol.sums import added
 

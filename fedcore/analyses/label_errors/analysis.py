@@ -3,10 +3,10 @@
 import numpy as np
 
 from fedcore.analyses.base import Analysis, RunContext
+from fedcore.analyses.label_errors.margins import MIN_PATIENTS
 from fedcore.analyses.label_errors.result import LabelErrors
 from fedcore.analyses.label_errors.ridge import Ridge
 from fedcore.analyses.label_errors.section import SECTION
-from fedcore.analyses.label_errors.suspects import MIN_PATIENTS
 from fedcore.analyses.label_errors.tasks import ListDoubts, Reading, SumClassScores, SumMoments, TryPenalties
 from fedcore.protocol.federation import Federation
 
@@ -34,4 +34,4 @@ async def find_label_errors(fed: Federation, reading: Reading) -> LabelErrors:
     ridge = Ridge.best_by(total, (await fed.sum("penalties", TryPenalties(reading=reading, total=total))).losses)
     scores = await fed.sum("scores", SumClassScores(reading=reading, ridge=ridge))
     counts, by_site = await fed.itemise("doubts", ListDoubts(reading=reading, ridge=ridge, scores=scores))
-    return LabelErrors.of(reading.splits, counts, by_site)
+    return await fed.compute("suspects", LabelErrors, lambda: LabelErrors.of(reading.splits, counts, by_site))

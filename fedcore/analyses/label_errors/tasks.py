@@ -6,9 +6,9 @@ import numpy as np
 
 from fedcore.analyses.label_errors.confident_learning import ClassScores, doubts_in
 from fedcore.analyses.label_errors.embeddings import embeddings
+from fedcore.analyses.label_errors.margins import Margins
 from fedcore.analyses.label_errors.review import MAX_PICTURES, Doubt, Review, picture_of
 from fedcore.analyses.label_errors.ridge import PENALTIES, SCALES, LeftOut, Moments, Ridge
-from fedcore.analyses.label_errors.suspects import Margins
 from fedcore.core.values import Array, Value
 from fedcore.data.intensity import IntensityScale
 from fedcore.data.manifest import SPLITS, Example, Split

@@ -27,7 +27,7 @@ class ProvenanceAnalysis(Analysis):
         if context.undoing and not context.undoing.retrains:
             tracked = tracked._replace(whole_run=merged_contributions(context.undoing, tracked.whole_run))
         found = await trace_run(fed.within("provenance"), context, tracked)
-        if confounding := context.get(Confounding):
+        if (confounding := context.get(Confounding)) and not context.spec.label_errors:
             return allowing_for_cameras(found, confounding.comparison.contrast, context.model.card.has_one_class)
         return found
 

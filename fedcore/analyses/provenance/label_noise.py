@@ -45,8 +45,11 @@ class LabelNoiseResult(Value):
     suspects: list[Suspect]
 
 
-async def find_label_noise(fed: Federation, attributor: Attributor, tests_labels: bool) -> LabelNoiseResult:
-    """Finds the most common mistakes on the validation data, traces them to sites, and tests for label noise."""
+async def find_label_noise(fed: Federation, attributor: Attributor, known: list[Suspect] | None) -> LabelNoiseResult:
+    """Finds the most common mistakes on the validation data, traces them to sites, and tests for label noise.
+
+    If the search for label errors has been made, its suspects are `known`, and take the place of that test.
+    """
     fed.announce("Counting mistakes")
     count, counted = CountMistakes(model=attributor.model), None
     if not fed.sites:
@@ -69,7 +72,7 @@ async def find_label_noise(fed: Federation, attributor: Attributor, tests_labels
 
     # A site's values may lie at one end of a band for good reasons, as a children's hospital's ages do.
     is_untestable = fed.protection.is_strict or attributor.model.card.task == "regression"
-    suspects = await _suspects(fed, attributor, pairs, traced) if tests_labels and not is_untestable else []
+    suspects = (known or []) if is_untestable or known is not None else await _suspects(fed, attributor, pairs, traced)
     mislabelled = {(suspect.label, suspect.truth) for suspect in suspects}
     weights = [confusion[pair] * (-1 if pair in mislabelled else 1) for pair in traced]
     rankings = {pair: attributor.ranked(traced.get(pair)) for pair in pairs}

@@ -6,8 +6,9 @@ from fedcore.analyses.base import RunContext
 from fedcore.analyses.census.workflow import Census
 from fedcore.analyses.concepts.findings import Findings
 from fedcore.analyses.confounding.statistics import Contrast
+from fedcore.analyses.label_errors.result import LabelErrors
 from fedcore.analyses.provenance.cues import trace_cues
-from fedcore.analyses.provenance.label_noise import LabelNoiseResult, find_label_noise
+from fedcore.analyses.provenance.label_noise import LabelNoiseResult, Suspect, find_label_noise
 from fedcore.analyses.provenance.rankings import Ranking
 from fedcore.analyses.provenance.shortcuts import Shortcut, find_shortcuts
 from fedcore.analyses.provenance.site_scores import Attributor
@@ -42,7 +43,7 @@ async def trace_run(fed: Federation, context: RunContext, tracked: RunContributi
     whole_run, rounds, kept_at = tracked
     consenting, not_traced = _sources_of_gradients(fed, census, tracked, spec)
     attributor = Attributor(model, whole_run, spec.provenance.sample_size, kept_at, consenting, not not_traced)
-    inquiry = await find_label_noise(fed.among(census.sites_with("val")), attributor, not spec.label_errors)
+    inquiry = await find_label_noise(fed.among(census.sites_with("val")), attributor, _known_suspects(context))
     taught, shortcuts = dict[str, Ranking](), list[Shortcut]()
     if findings := context.get(Findings):
         taught, shortcuts = await find_shortcuts(fed, attributor, census, findings, spec)
@@ -61,6 +62,13 @@ async def trace_run(fed: Federation, context: RunContext, tracked: RunContributi
         kept_at=KeptAt(run=fed.run_id, sites=kept_at) if kept_at else None,
         not_traced=not_traced,
     )
+
+
+def _known_suspects(context: RunContext) -> list[Suspect] | None:
+    if (labels := context.get(LabelErrors)) is None:
+        return None
+    named = labels.comparison.suspects if labels.comparison else []
+    return [Suspect(site=one.site, truth=one.truth, label=one.label, p=one.p) for one in named]
 
 
 def allowing_for_cameras(found: Provenance, contrast: Contrast, has_one_class: bool) -> Provenance:
