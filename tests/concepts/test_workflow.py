@@ -14,7 +14,7 @@ from sklearn.cluster import KMeans
 from fedcore.analyses.concepts.clustering import cluster, grow
 from fedcore.analyses.concepts.planning import FoundationModels, NameModels
 from fedcore.analyses.concepts.segmentation.collection import collection_of
-from fedcore.analyses.concepts.segmentation.masks import isolated
+from fedcore.analyses.concepts.segmentation.masks import filled, isolated
 from fedcore.analyses.concepts.tcav import examples as cav_examples
 from fedcore.bus.codec import encode
 from fedcore.core.errors import InputError
@@ -127,9 +127,9 @@ def test_effects_equal_a_naive_loop(findings, collections, resnet):
                     np.flatnonzero(centres.classes == label),
                     key=lambda n: np.linalg.norm(embedding - centres.centroids[n]),
                 )
-                painted.setdefault(findings.concepts[own].id, image.copy())[mask] = (124, 116, 104)
-            for name, pixels in painted.items():
-                falls[name].append(margin(image, label) - margin(pixels, label))
+                painted.setdefault(findings.concepts[own].id, np.zeros_like(mask))[mask] = True
+            for name, region in painted.items():
+                falls[name].append(margin(image, label) - margin(filled(image, region), label))
     assert len(falls) == 8
     for concept in findings.concepts:
         assert sum(concept.support.values()) == len(falls[concept.id])

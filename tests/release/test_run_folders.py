@@ -39,9 +39,18 @@ def run(request, stored, tmp_path):
     return tmp_path / "runs/first"
 
 
+def without_effects(explained):
+    """0.1.0 filled a concept with a flat colour, so its effects, and their order, are no longer the same."""
+    concepts = [one | {"effect": type(one["effect"])} for one in explained.get("concepts") or ()]
+    return explained | {"concepts": sorted(concepts, key=lambda one: one["id"])}
+
+
 @pytest.mark.parametrize("command", OFFLINE)
 def test_a_command_answers_as_it_did(stored, command):
-    assert_holds(fedcore_in(stored, command), recorded("answers")[command])
+    now, then = fedcore_in(stored, command), recorded("answers")[command]
+    if command.startswith("explain"):
+        now, then = ([without_effects(row) for row in rows] for rows in (now, then))
+    assert_holds(now, then)
 
 
 @pytest.mark.parametrize("name", FINISHED)

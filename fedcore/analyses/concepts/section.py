@@ -202,7 +202,7 @@ def _table(run: Json) -> Rows:
         site = next((row["site"] for row in one["taughtBy"]), None)
         flat.append(one["tcav"] | one | {"images": images_with(one), "tcav": one["tcav"]["score"], "taughtBy": site})
     about = ["id", "class", "name", "images", "effect", "area"]
-    return rows_from([*about, "tcav", "sensitivity", "q", "significant", "cavAccuracy", "taughtBy", "stability"], flat)
+    return rows_from([*about, "tcav", "sensitivity", "q", "significant", "cavAccuracy", "taughtBy"], flat)
 
 
 def _by_class(run: Json, concepts: list[Json]) -> dict[str, list[Json]]:
