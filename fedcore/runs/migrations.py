@@ -28,6 +28,7 @@ TESTED = (
 SPREAD = {"mean": NUMBER, "std": NUMBER}
 CONCEPT = {"id": str, "class": str, "name": (str,), "namedAt": dict, "source": str, "support": (dict,), "images": int}
 CONCEPT_FIGURES = {"effect": (NUMBER,), "area": (NUMBER,), "tcav": {"score": (NUMBER,)}, "gallery": [{"file": str}]}
+CONCEPT_DOUBTS = {"flags": [str], "effectInterval": ([NUMBER],)}
 CHANGE = {"status": str, "before": (str,), "after": (str,)}
 COMPLETENESS = {"accuracy": NUMBER, "modelAccuracy": NUMBER, "images": int}
 NOISE = {"delta": NUMBER, "level": str, "outsideBudget": [{"kind": str}], "bySite": {"*": {"spent": list}}}
@@ -44,7 +45,7 @@ SHAPE = {
     "external": TESTED,
     "baselines": [{"kind": str, "site": (str,), "test": (SCORES,)}],
     "monitor": ({"rounds": [{"round": int, "images": int, "deletionAuc": SPREAD, "faithfulness": SPREAD}]},),
-    "concepts": [CONCEPT | CONCEPT_FIGURES],
+    "concepts": [CONCEPT | CONCEPT_FIGURES | CONCEPT_DOUBTS],
     "dictionary": ({"version": int, "changes": ([CHANGE],), "completeness": (COMPLETENESS,)},),
     "provenance": ({"rounds": [int], "keptAt": ({"run": str, "sites": [str]},)},),
     "suspects": [{"site": str, "class": str, "takenFor": str}],

@@ -88,7 +88,7 @@ def test_a_run_in_mid_training_can_be_pulled_so_far(hub):
 
 def test_a_site_reviews_its_labels_and_its_next_run_uses_the_decisions(hub):
     home, participation = hub.folder.parent / "open", {"sites": 1, "exclude": ["guarded", "choosy"]}
-    spec = {"train": TRAIN, "labelErrors": {"embedSize": 56}, "participation": participation}
+    spec = {"train": TRAIN, "labelErrors": {}, "participation": participation}
     for number in range(7):
         (home / f"photos/dog/0-{number}.png").rename(home / f"photos/cat/dog{number}.png")
 
@@ -101,7 +101,8 @@ def test_a_site_reviews_its_labels_and_its_next_run_uses_the_decisions(hub):
         return at(hub, "open", "site", "review", "site.yaml", "labels", *arguments, **options)
 
     examples, listed = counts_after("labels")
-    assert (examples, listed >= 4) == (60, True)
+    assert examples == 60
+    assert 6 <= listed <= 7
     assert review().stdout.count("cat/dog") == (home / "site-review.html").read_text().count("<img") == listed
     review("--influence", "photos/dog/0-9.png", "--out", "why.html")
     assert "cat/dog" in (home / "why.html").read_text()
@@ -110,4 +111,5 @@ def test_a_site_reviews_its_labels_and_its_next_run_uses_the_decisions(hub):
     review("--accept", 1, "--correct", "2=Dog")
     review("--keep", 3, "--leave-out", 4)
     examples, listed = counts_after("labels-again")
-    assert (examples, listed <= 3) == (59, True)
+    assert examples == 59
+    assert listed <= 3

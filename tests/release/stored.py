@@ -45,6 +45,19 @@ def fedcore_in(folder, command):
     return json.loads(printed.stdout) if "--json" in command else printed.stdout
 
 
+def assert_answers(now, command):
+    """0.1.0 filled a concept with a flat colour, so the effects in `explain`, and their order, are not the same."""
+
+    def without_effects(explained):
+        concepts = [one | {"effect": type(one["effect"])} for one in explained.get("concepts") or ()]
+        return explained | {"concepts": sorted(concepts, key=lambda one: one["id"])}
+
+    then = recorded("answers")[command]
+    if command.startswith("explain"):
+        now, then = (list(map(without_effects, rows)) for rows in (now, then))
+    assert_holds(now, then)
+
+
 def assert_holds(now, then, place="answer"):
     """A later version may add fields. Numbers may differ by the rounding of another processor."""
     if isinstance(then, dict):

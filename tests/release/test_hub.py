@@ -13,7 +13,7 @@ from fedcore.data.dataset import read_manifest
 from fedcore.models.classifier import Classifier
 from fedcore.models.tensor_files import weights_digest
 from tests.commands import COMMAND, summary_of, wait_until
-from tests.release.stored import assert_holds, fedcore_in, files_in, recorded
+from tests.release.stored import assert_answers, assert_holds, fedcore_in, files_in, recorded
 from tests.standing import standing_hub
 
 KEEPER, SUBMITTER = "--hub hub", "--hub analysts.json"
@@ -83,7 +83,7 @@ def test_a_finished_run_is_pulled_whole(typed, stored, tmp_path, name, login):
 def test_a_pulled_run_traces_and_explains_as_it_did(typed, tmp_path):
     typed(f"pull finished --out {tmp_path} {SUBMITTER}")
     for command in ("trace runs/finished new --json", "explain runs/finished new --json --out heatmaps"):
-        assert_holds(typed(command.replace("runs/finished", str(tmp_path))), recorded("answers")[command])
+        assert_answers(typed(command.replace("runs/finished", str(tmp_path))), command)
 
 
 def test_a_run_can_be_pulled_again_into_its_old_folder(typed):

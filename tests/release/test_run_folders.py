@@ -12,7 +12,7 @@ from PIL import Image
 
 from fedcore import api
 from tests.commands import fedcore, summary_of
-from tests.release.stored import assert_holds, fedcore_in, files_in, recorded, unpack
+from tests.release.stored import assert_answers, assert_holds, fedcore_in, files_in, recorded, unpack
 
 FINISHED = ["plain", "explained", "secure", "personal", "noised", "undone", "finished", "finished-secure"]
 OWN_DATA = [part for site in ("oslo", "riga", "tartu") for part in ("--site", f"{site}=data/{site}/tiles")]
@@ -39,18 +39,9 @@ def run(request, stored, tmp_path):
     return tmp_path / "runs/first"
 
 
-def without_effects(explained):
-    """0.1.0 filled a concept with a flat colour, so its effects, and their order, are no longer the same."""
-    concepts = [one | {"effect": type(one["effect"])} for one in explained.get("concepts") or ()]
-    return explained | {"concepts": sorted(concepts, key=lambda one: one["id"])}
-
-
 @pytest.mark.parametrize("command", OFFLINE)
 def test_a_command_answers_as_it_did(stored, command):
-    now, then = fedcore_in(stored, command), recorded("answers")[command]
-    if command.startswith("explain"):
-        now, then = ([without_effects(row) for row in rows] for rows in (now, then))
-    assert_holds(now, then)
+    assert_answers(fedcore_in(stored, command), command)
 
 
 @pytest.mark.parametrize("name", FINISHED)
