@@ -70,7 +70,7 @@ def undo_of(folder: Path, site: str, rounds: int | None) -> tuple[Experiment, Up
         raise InputError(f"{site} alone trained the model of {folder}. Train a new one at other sites.")
 
     retrains = rounds is None and _should_retrain(earlier, summary, site)
-    key = [weights_digest(model.weights), site, None if retrains else rounds or UNDO_ROUNDS]
+    key: list[object] = [weights_digest(model.weights), site, None if retrains else rounds or UNDO_ROUNDS]
     written, dictionary = _going_on(folder, earlier, rounds or UNDO_ROUNDS, "undo", key)
     if retrains:
         written["spec"]["train"] = earlier.as_written()["spec"]["train"]
