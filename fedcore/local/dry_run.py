@@ -93,12 +93,10 @@ def _seconds(
         tests = sum(min(shortcuts.test_images, sum(own)) for own in zip(counts("val"), counts("test"), strict=True))
         seconds["Shortcuts"] = (1 + 3 * shortcuts.max_candidates * (1 + shortcuts.regions)) * tests * costs.forward
         if shortcuts.regions:
-            few = [site.data.scaled(model.card.framing.scale).image(site.data.examples("train")[0])] * 4
-            per_image = _timed(partial(embedder().patches, few)) / len(few)
+            per_image = _per_image(embedder().patches, model, site)
             seconds["Shortcuts"] += sum(counts("train", shortcuts.images)) * (per_image + costs.forward)
     if labels := spec.label_errors:
-        few = [site.data.scaled(model.card.framing.scale).image(site.data.examples("train")[0])] * 4
-        seconds["Label errors"] = (train + val + test) * _timed(partial(embedder(labels.embed_size), few)) / len(few)
+        seconds["Label errors"] = (train + val + test) * _per_image(embedder(labels.embed_size), model, site)
     traced = min(MAX_PAIRS, len(classes) * (len(classes) - 1) if model.card.has_one_class else MAX_PAIRS) * len(sites)
     if concepts := spec.concepts:
         images = [_capped(own, "train", concepts.images_per_class) for own in sites.values()]
@@ -116,6 +114,11 @@ def _seconds(
         per_point = costs.gradient if not spec.train.freeze_backbone else costs.forward / PATH_POINTS
         seconds["Provenance"] = val * costs.forward + traced * PATH_POINTS * per_point
     return {stage: time for stage, time in seconds.items() if time}
+
+
+def _per_image(embed: Callable[[list[np.ndarray]], object], model: Classifier, site: Site) -> float:
+    few = [site.data.scaled(model.card.framing.scale).image(site.data.examples("train")[0])] * 4
+    return _timed(partial(embed, few)) / len(few)
 
 
 def _trial_site(everything: Manifest, folder: Path) -> Site:

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedcore.analyses.concepts.clustering import STEPS_BETWEEN_SPLITS
+from fedcore.analyses.concepts.clustering import STEPS_BETWEEN_SPLITS, AssignSegments
 from fedcore.analyses.concepts.kmeans import Centres, Clusters, ClusterSums, assigned
 from fedcore.analyses.concepts.recipe import Recipe
 from fedcore.analyses.concepts.segmentation.collection import collection_of
@@ -25,13 +25,8 @@ MIN_STABILITY = 0.5  # below which Hennig calls a cluster dissolved
 
 
 @task("AssignHalves")
-class AssignHalves(Task[ClusterSums]):
+class AssignHalves(AssignSegments):
     """One Lloyd step on each half of this site's groups of segments. Each cluster's sum, count and spread leave."""
-
-    work: ClassVar[str] = "clusters"
-    recipe: Recipe
-    centroids: Array  # (classes, HALVES, K, features)
-    live: Array
 
     def run(self, site: Site) -> ClusterSums:
         segments = collection_of(site, self.recipe)
@@ -39,9 +34,6 @@ class AssignHalves(Task[ClusterSums]):
         halves = {one: [uniform(one, f"half {half}") < 0.5 for half in range(HALVES)] for one in set(patients)}
         is_in = np.reshape([halves[one] for one in patients], (-1, HALVES)).astype(bool)
         return ClusterSums.of(*segments.by_group(), self.centroids, self.live, is_in)
-
-    def zero(self) -> ClusterSums:
-        return ClusterSums.zero(self.centroids)
 
 
 @task("CountOverlaps")
