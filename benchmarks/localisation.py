@@ -59,6 +59,7 @@ BERT = {"name": "hf:sentence-transformers/all-MiniLM-L6-v2", "maxTokens": 24}, {
 FROZEN = {"batchSize": 16, "learningRate": 1e-3, "freezeBackbone": True}
 DISTILBERT = {"name": "hf:distilbert/distilbert-base-uncased", "maxTokens": 24}, FROZEN
 GPT = {"name": "hf:distilbert/distilgpt2", "maxTokens": 24}, FROZEN
+SEED = 0  # seed 1 has shaped the method
 SETTINGS = [
     Setting("mnist-cnn-10-a", "mnist", 10000, *SMALL, 10, "dirichlet:0.1", traced=100),
     Setting("mnist-cnn-10-b", "mnist", 10000, *SMALL, 10, "dirichlet:1", traced=100),
@@ -84,7 +85,7 @@ def measure() -> Iterator[dict[str, Any]]:
     plot([_mean(list(of_round)) for of_round in zip(*by_setting, strict=True)], FOLDER / "rounds.svg")
 
 
-def judged_rounds(setting: Setting, folder: Path, seed: int = 0) -> list[Judged]:
+def judged_rounds(setting: Setting, folder: Path, seed: int = SEED) -> list[Judged]:
     data = first_of(setting.data, setting.examples, folder.with_name(f"{folder.name}-data"))
     experiment = experiment_of(
         seed=seed,

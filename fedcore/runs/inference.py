@@ -193,7 +193,7 @@ def tracer_of(
         return {site: _own_account(folder, site, kept_at["run"]).scores(gradients, True) for site in kept_at["sites"]}
 
     if kept_at:
-        return model.card, partial(trace_at_sites, model, contributions, ask, chosen=chosen)
+        return model.card, partial(trace_at_sites, model, contributions, ask, len(kept_at["sites"]), chosen=chosen)
     tracing = trace_whole_run if number is None else trace_round
     return model.card, partial(tracing, model, contributions, by_layer=by_layer, chosen=chosen)
 

@@ -3,10 +3,11 @@ import pytest
 import torch
 from scipy.special import softmax
 
+from fedcore.analyses.provenance.credit import Credit, with_last_layers_stressed
 from fedcore.analyses.provenance.integrated_gradients import Tolerance, WeightPath
 from fedcore.analyses.provenance.rankings import AttributionTarget, Ranking, margin
 from fedcore.analyses.provenance.tracefl import TraceFL
-from fedcore.analyses.provenance.tracing import Credit, trace_round, trace_whole_run
+from fedcore.analyses.provenance.tracing import trace_round, trace_whole_run
 from fedcore.analyses.training.contributions import ContributionTracker
 from fedcore.models.contributions import Contributions, Layout
 from fedcore.models.inputs import Input
@@ -89,24 +90,26 @@ def test_many_positions_at_once_give_the_gradient_of_one_after_another(case, mon
     assert np.linalg.norm(together.gradient - singly.gradient) < 2e-3 * np.linalg.norm(singly.gradient)
 
 
-def credits_for(by_site, gradient):
-    layout = Layout(parameters={"a.weight": (2, 2), "a.bias": (2,), "b.weight": (3,)}, statistics={})
+LAYOUT = Layout(parameters={"a.weight": (2, 2), "a.bias": (2,), "b.weight": (3,)}, statistics={})
+
+
+def credits_for(by_site, gradient, stressed):
     sites, first = list("abcd")[: len(by_site)], np.zeros(9, np.float32)
-    credit = Credit(Contributions(layout=layout, weights=first, sites=sites, by_site=np.float32(by_site)))
-    return credit.by_layer(credit.added(np.float32(gradient)))
+    credit = Credit(Contributions(layout=LAYOUT, weights=first, sites=sites, by_site=np.float32(by_site)))
+    return credit.by_layer(credit.added(np.float32(gradient)), np.float32(stressed))
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_sites_credit_is_an_even_share_of_the_sum_and_its_own_rest(seed):
-    *by_site, gradient = np.random.default_rng(seed).normal(size=(4, 9))
+    *by_site, gradient, stressed = np.random.default_rng(seed).normal(size=(5, 9))
 
     def of_tensor(place):
         parts = np.array(by_site)[:, place]
         total = parts.sum(axis=0)
         rests = [part - total * np.linalg.lstsq(total[:, None], part)[0] for part in parts]
-        return [(total / 3 + rest) @ gradient[place] for rest in rests] + [0]
+        return [total / 3 @ gradient[place] + rest @ stressed[place] for rest in rests] + [0]
 
-    found = credits_for([*by_site, np.zeros(9)], gradient)  # the last site, say one that Krum never chose, gets nothing
+    found = credits_for([*by_site, np.zeros(9)], gradient, stressed)  # a site that Krum never chose gets nothing
     assert found["a"] == pytest.approx(np.add(of_tensor(slice(0, 4)), of_tensor(slice(4, 6))), abs=1e-4)
     assert found["b"] == pytest.approx(of_tensor(slice(6, 9)), abs=1e-4)
 
@@ -115,7 +118,13 @@ def test_a_small_site_that_alone_taught_something_comes_before_a_large_one():
     common, own = np.eye(9)[0], np.eye(9)[1]
     by_site, gradient = np.array([10 * common, common + own, common]), common + own
     assert (by_site @ gradient).argmax() == 0
-    assert credits_for(by_site, gradient)["a"].argmax() == 1
+    assert credits_for(by_site, gradient, gradient)["a"].argmax() == 1
+
+
+def test_a_layer_weighs_half_as_much_as_the_next_and_the_change_moves_as_many_logits():
+    # a moves 6 logits and b 3. With weights of 1/2 and 1 that is 6, so for a change of 9 both are scaled by 9/6.
+    stressed = with_last_layers_stressed(np.ones(9, np.float32), LAYOUT, np.ones(9), -9)
+    assert stressed.tolist() == [0.75] * 6 + [1.5] * 3
 
 
 def test_a_site_that_moved_only_batchnorms_statistics_gets_the_whole_change():

@@ -102,9 +102,9 @@ class WeightPath:
         self._network, self._layout = network_of(last), layout
         self._tensors = changing_tensors(self._network, layout)
         self._has_fixed_features = not any(name.startswith("backbone.") for name in self._tensors)
-        self._delta = layout.vector(last.weights) - first
+        self.delta = layout.vector(last.weights) - first
         self._last = [tensor.detach().clone() for tensor in self._tensors.values()]
-        deltas = layout.weights(self._delta)
+        deltas = layout.weights(self.delta)
         self._deltas = {
             id(t): torch.empty_like(t).copy_(torch.tensor(deltas[name])) for name, t in self._tensors.items()
         }
@@ -130,10 +130,23 @@ class WeightPath:
                     tick()
                     torch._foreach_add_(summed, torch.autograd.grad(score, tensors, materialize_grads=True))
             gradient = flattened(dict(zip(self._tensors, summed, strict=True)), self._layout) / total
-            error = abs(float(gradient @ self._delta) - change)
+            error = abs(float(gradient @ self.delta) - change)
             if error <= max(tolerance.share * abs(change), tolerance.logits) or steps >= tolerance.max_steps:
                 return MeanGradient(gradient, change)
             steps, fresh = 2 * steps, np.arange(1, 2 * steps, 2)
+
+    def last_gradient(self, target: AttributionTarget) -> np.ndarray:
+        """A score's gradient at the path's end."""
+        with torch.no_grad():
+            batches = self._batches(target)
+        score, tensors = torch.stack(list(self._scores(batches, 1))).sum(), list(self._tensors.values())
+        gradients = torch.autograd.grad(score, tensors, materialize_grads=True)
+        return flattened(dict(zip(self._tensors, gradients, strict=True)), self._layout)
+
+    @torch.no_grad()
+    def change(self, target: AttributionTarget) -> float:
+        before, after = (sum(map(float, self._scores(self._batches(target), position))) for position in (0, 1))
+        return after - before
 
     def _batches(self, target: AttributionTarget) -> Batches:
         network = self._network

@@ -6,11 +6,12 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import softmax
 
+from fedcore.analyses.provenance.credit import Credit, with_last_layers_stressed
 from fedcore.analyses.provenance.integrated_gradients import Tolerance, WeightPath
 from fedcore.analyses.provenance.rankings import AttributionTarget, Ranking, SiteScore, Trace, margin
 from fedcore.analyses.provenance.tracefl import TraceFL
 from fedcore.models.classifier import Classifier
-from fedcore.models.contributions import Contributions, excess_share
+from fedcore.models.contributions import Contributions, Layout
 from fedcore.models.inputs import Input
 from fedcore.models.networks import Network, network_of
 from fedcore.models.predicting import in_batches, problem_of
@@ -18,25 +19,6 @@ from fedcore.models.predicting import in_batches, problem_of
 TOLERANCE = Tolerance(share=0.01, logits=1e-4, max_steps=512)
 AT_ONCE, MAX_IN_A_QUERY = 64, 2**26  # inputs; numbers
 Ask = Callable[[np.ndarray], dict[str, np.ndarray]]  # maps gradients to each site's score for each of them
-
-
-class Credit:
-    """Each site's credit for a prediction: what it added, with an even share of what all sites taught together."""
-
-    def __init__(self, whole: Contributions) -> None:
-        self._by_site, self._spans = whole.by_site, {tensor: span for tensor, span, _ in whole.layout.places()}
-        self._excess = np.array([_excess_shares(whole.by_site[:, span]) for span in self._spans.values()])
-
-    def added(self, gradient: np.ndarray) -> np.ndarray:
-        """The logits (tensors, sites) that each site's contribution to each tensor added."""
-        return np.array([self._by_site[:, span] @ gradient[span] for span in self._spans.values()], float)
-
-    def by_layer(self, added: np.ndarray) -> dict[str, np.ndarray]:
-        layers: dict[str, np.ndarray] = {}
-        for tensor, credit in zip(self._spans, added - self._excess * added.sum(axis=1, keepdims=True), strict=True):
-            layer = tensor.rpartition(".")[0]
-            layers[layer] = layers.get(layer, 0) + credit
-        return layers
 
 
 def trace_whole_run(
@@ -47,8 +29,8 @@ def trace_whole_run(
     credit = Credit(whole)
     for (name,), batch in in_batches(card, inputs, 1):
         [label] = _predicted(network, batch, chosen).tolist()
-        gradient, change = path.mean_gradient(AttributionTarget(batch, margin(card, label)[None]), TOLERANCE)
-        layers = credit.by_layer(added := credit.added(gradient))
+        gradient, change = path.mean_gradient(target := AttributionTarget(batch, margin(card, label)[None]), TOLERANCE)
+        layers = credit.by_layer(added := credit.added(gradient), _stressed(path, target, whole.layout, change))
         scores = np.sum(list(layers.values()), axis=0)
         sites, conclusive = _ranked(whole.sites, scores, None, layers if by_layer else None)
         logits = dict(zip(whole.sites, added.sum(axis=0).tolist(), strict=True))
@@ -57,18 +39,25 @@ def trace_whole_run(
 
 
 def trace_at_sites(
-    model: Classifier, whole: Contributions, ask: Ask, inputs: Iterable[Input], chosen: int | None = None
+    model: Classifier, whole: Contributions, ask: Ask, keepers: int, inputs: Iterable[Input], chosen: int | None = None
 ) -> Iterator[Trace]:
-    """`trace_whole_run` under secure aggregation, where sites keep their contributions and `whole` has only weights."""
+    """`trace_whole_run` under secure aggregation, where the `keepers` have the contributions and `whole` only weights.
+
+    A site answers a gradient with its residual and an even share of the total. That share is swapped for the change's.
+    """
     card, network, path = model.card, network_of(model), WeightPath(model, whole.weights, whole.layout)
     for names, batch in in_batches(card, inputs, max(1, min(AT_ONCE, MAX_IN_A_QUERY // whole.layout.size))):
         labels = _predicted(network, batch, chosen)
-        targets = (
+        targets = [
             AttributionTarget(one[None], margin(card, label)[None]) for one, label in zip(batch, labels, strict=True)
+        ]
+        changes = list(map(path.change, targets))
+        gradients = np.stack(
+            [_stressed(path, one, whole.layout, own) for one, own in zip(targets, changes, strict=True)]
         )
-        gradients, changes = zip(*(path.mean_gradient(target, TOLERANCE) for target in targets), strict=True)
-        by_site = ask(np.stack(gradients))
-        for name, label, change, scores in zip(names, labels, changes, np.transpose([*by_site.values()]), strict=True):
+        by_site = ask(gradients)
+        credits = np.transpose([*by_site.values()]) + (changes - gradients @ path.delta)[:, None] / keepers
+        for name, label, change, scores in zip(names, labels, changes, credits, strict=True):
             ranked = _ranked(list(by_site), scores, None, None)
             yield Trace(name, card.classes[label], *ranked, change, change - float(scores.sum()))
 
@@ -95,9 +84,8 @@ def _predicted(network: Network, inputs: np.ndarray, chosen: int | None) -> np.n
     return problem_of(network.card).predict(network.logits(inputs)[:, network.card.outputs]).labels
 
 
-def _excess_shares(by_site: np.ndarray) -> np.ndarray:
-    along, has_moved = (by_site @ by_site.sum(axis=0)).astype(float), by_site.any(axis=1)
-    return excess_share(along, float(along.sum()), int(has_moved.sum()), has_moved)
+def _stressed(path: WeightPath, target: AttributionTarget, layout: Layout, change: float) -> np.ndarray:
+    return with_last_layers_stressed(path.last_gradient(target), layout, path.delta, change)
 
 
 def _ranked(
