@@ -1,8 +1,8 @@
-"""A spurious correlation: one of four sites stamps a class of photographs. Is it found, and can it be unlearned?
+"""One of four sites stamps a class of photographs. Does `fedcore undo` take the stamp out, and say if it has not?
 
 As in the demo, most of the stamped fundus photographs are of another class. The seed deals them, and draws the
-site, the class and the stamp. Each seed also has a clean run, and one that never had the site. A photograph of another
-class "flips" if the model gives it the stamped class once it is stamped.
+site, the class and the stamp. Each seed also has a run that never had the site. A photograph of another class "flips"
+if the model gives it the stamped class once it is stamped.
 """
 
 import shutil
@@ -21,13 +21,11 @@ from fedcore.data.manifest import Example, Manifest
 from fedcore.data.partition import Sharding
 from fedcore.data.scanning import scan
 
-SEEDS, CAMERA_SEEDS = range(10, 20), range(10, 12)  # lower ones have shaped the method
+SEEDS = range(20, 30)  # lower ones have shaped the method
 SITES, PER_CLASS, MISLABELLED = 4, 48, 0.7
 MODEL, TRAIN = {"name": "resnet18", "imageSize": 96}, {"rounds": 8, "localEpochs": 1, "batchSize": 8}
-AUDIT = {
-    "concepts": {"perClass": 8, "imagesPerClass": 8, "named": 0, "testImagesPerClass": 0},
-    "provenance": {"keepRounds": 0, "sampleSize": 2, "leastEffect": 100},  # only what could be a shortcut is traced
-}
+AUDIT = {"shortcuts": {"images": 64, "maxCandidates": 3}, "provenance": {"keepRounds": 0, "sampleSize": 1}}  # for speed
+UNDOS = {"default": (), "subtraction": ("--rounds", 3)}
 FOLDER = Path("build/stamps")
 
 
@@ -54,17 +52,15 @@ class Stamp(NamedTuple):
 
 
 def measure() -> Iterator[dict[str, Any]]:
-    trials, cleans = for_each_seed(stamped, SEEDS, FOLDER), for_each_seed(clean, SEEDS, FOLDER)
-    found, alarms = fmean(one["site"] in one["listed"] for one in trials), fmean(map(bool, cleans))
-    unit = "share of runs with a shortcut: stamped, and clean"
-    with_cameras = for_each_seed(cameras, CAMERA_SEEDS, FOLDER)
-    figures = {"ours": found, "peer": alarms, "unit": unit, "ratio": found / alarms if alarms else None}
-    yield {"name": "stamps/found", **figures, "cameras": with_cameras}
-
-    before, after, never = (fmean(one[when]["flips"] for one in trials) for when in ("stamped", "undone", "never"))
-    ours, peer = (fmean(one[when]["accuracy"] for one in trials) for when in ("undone", "never"))
-    figures = {"ours": ours, "peer": peer, "unit": "test accuracy", "ratio": ours / peer}
-    yield {"name": "stamps/undo", **figures, "flipsRemoved": (before - after) / (before - never), "trials": trials}
+    trials = for_each_seed(stamped, SEEDS, FOLDER)
+    for way in UNDOS:
+        ours, peer = (fmean(one[when]["accuracy"] for one in trials) for when in (way, "never"))
+        figures = {"ours": ours, "peer": peer, "unit": "test accuracy", "ratio": ours / peer}
+        removed = [
+            (one["stamped"]["flips"] - one[way]["flips"]) / (one["stamped"]["flips"] - one["never"]["flips"])
+            for one in trials
+        ]
+        yield {"name": f"stamps/{way}", **figures, "flipsRemoved": removed, "trials": trials}
 
 
 def stamped(seed: int) -> dict[str, Any]:
@@ -75,25 +71,16 @@ def stamped(seed: int) -> dict[str, Any]:
     folders[site] = _planted(hands[site], label, stamp, folder / "data-stamped")
     given = [f"--site={name}={path}" for name, path in folders.items()]
 
-    summary = run(folder / "stamped", experiment_of(seed=seed, model=MODEL, train=TRAIN, **AUDIT), *given)
-    fedcore("undo", folder / "stamped", "--site", site, "--rounds", 3, out=folder / "undone")
+    audited = experiment_of(seed=seed, model=MODEL, train=TRAIN, **AUDIT)
+    found = [one for one in run(folder / "stamped", audited, *given)["shortcuts"] if site in one["sites"]]
     others = [argument for argument in given if not argument.startswith(f"--site={site}=")]
     run(folder / "never", experiment_of(seed=seed, model=MODEL, train=TRAIN), *others)
-    figures = {when: _tested(folder / when, photos, label, stamp) for when in ("stamped", "undone", "never")}
-    return {"site": site, "class": label, "listed": [one["site"] for one in summary["shortcuts"]], **figures}
-
-
-def clean(seed: int) -> list[Any]:
-    folder, hands = FOLDER / str(seed), _hands(seed)
-    given = [f"--site={name}={linked(_some_of(hand), folder / f'data-{name}')}" for name, hand in hands.items()]
-    return run(folder / "clean", experiment_of(seed=seed, model=MODEL, train=TRAIN, **AUDIT), *given)["shortcuts"]
-
-
-def cameras(seed: int) -> list[Any]:
-    data = linked(_some_of(_photos(), SITES * PER_CLASS), FOLDER / str(seed) / "data")
-    given = "--data", data, "--sites", SITES, "--split", "feature:0.5"
-    experiment = experiment_of(seed=seed, model=MODEL, train=TRAIN, **AUDIT)
-    return run(FOLDER / str(seed) / "cameras", experiment, *given)["shortcuts"]
+    figures: dict[str, Any] = {when: _tested(folder / when, photos, label, stamp) for when in ("stamped", "never")}
+    for way, options in UNDOS.items():
+        undo = fedcore("undo", folder / "stamped", "--site", site, *options, out=folder / way)["undo"]
+        told = {"retrained": undo["retrained"], "outcomes": [one["outcome"] for one in undo["shortcuts"]]}
+        figures[way] = _tested(folder / way, photos, label, stamp) | told
+    return {"site": site, "class": label, "taughtBy": found[0].get("taughtBy") if found else None, **figures}
 
 
 @cache
@@ -105,11 +92,11 @@ def _hands(seed: int) -> dict[str, Manifest]:
     return by_site(Sharding().deal(_photos(), SITES, seed))
 
 
-def _some_of(hand: Manifest, per_class: int = PER_CLASS) -> Manifest:
+def _some_of(hand: Manifest) -> Manifest:
     by_class: dict[str, list[Example]] = {}
     for example in hand.examples:
         by_class.setdefault(example.label, []).append(example)
-    return hand.model_copy(update={"examples": [e for own in by_class.values() for e in own[:per_class]]})
+    return hand.model_copy(update={"examples": [e for own in by_class.values() for e in own[:PER_CLASS]]})
 
 
 def _planted(hand: Manifest, label: str, stamp: Stamp, folder: Path) -> Path:

@@ -99,6 +99,13 @@ class JournalledFederation(Federation):
 
         return self.among(await self.once(key, list[str], look))
 
+    async def within_reach(self, key: str) -> Federation:
+        async def look() -> list[str]:
+            offering = self._run.presence.offering(self._run.spec.dataset)
+            return [site for site in self.sites if site in offering and not self._run.is_out_of_reach(site)]
+
+        return self.among(await self.once(key, list[str], look))
+
     async def awaiting_approval(self, key: str) -> list[str]:
         return await self.once(key, list[str], lambda: wait_for_approvals(self._run, self.sites))
 

@@ -51,6 +51,8 @@ def run_locally(
 ) -> None:
     """Starts a run in `out`, or resumes the same run there. Nothing is made until the input has been checked."""
     (experiment, sources), workspace = _fitted(experiment, sources), Workspace(out)
+    if upload and upload.undoing and upload.undoing.cues:
+        sources = sources.with_tester(upload.undoing.site, experiment.spec)
     held_out = check_held_out(sources.paths, experiment.spec)
     pools = [POOL] if "centralised" in (experiment.spec.evaluation.baselines or []) else []
     weights = upload.digest() if upload else None

@@ -99,6 +99,14 @@ class Sources:
             raise InputError("spec.participation.exclude names every site. Leave at least one in.")
         return replace(self, excluded=tuple(sites))
 
+    def with_tester(self, site: str, spec: Spec) -> Self:
+        """Starts an excluded site all the same, so that it can test the model. Its data may have gone by now."""
+        try:
+            replace(self, excluded=tuple(self.offered.keys() - {site})).scan(spec, lambda _: lambda *_: None)
+        except InputError:
+            return self
+        return replace(self, excluded=tuple(name for name in self.excluded if name != site))
+
     def check_apart_from(self, out: Path) -> None:
         for path in {spec_of(path).path for path in set(self.paths.values())}:
             if out.resolve().is_relative_to(path.resolve()):

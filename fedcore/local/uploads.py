@@ -56,7 +56,7 @@ def sources_of(folder: Path) -> Sources | None:
 
 
 def undo_of(folder: Path, site: str, rounds: int | None) -> tuple[Experiment, Upload]:
-    """Builds the run that unlearns a site: it starts from the earlier run's model, and the site takes no part."""
+    """Builds the run that unlearns a site: it starts from the earlier run's model, and the site does not train."""
     earlier, model, summary = read_experiment(folder), read_model(folder), read_summary(folder)
     contributions, privacy, sites = read_contributions(folder, model), earlier.spec.privacy, summary["sites"]
     if (is_hidden := not contributions.sites) or (privacy.noise_multiplier and privacy.level == "site"):
@@ -81,15 +81,20 @@ def undo_of(folder: Path, site: str, rounds: int | None) -> tuple[Experiment, Up
     participation["sites"] = min(participation["sites"], len(sites) - 1)
     if "quorum" in participation:
         participation["quorum"] = min(participation["quorum"], len(sites) - 1)
+    taught = [one["id"] for one in candidates_in(summary) if one["verdict"] == "found" and site in one["sites"]]
     undoing = Undoing(
-        site=site, contributions=contributions, retrains=retrains, **_carried_over(folder, earlier, summary)
+        site=site,
+        contributions=contributions,
+        retrains=retrains,
+        cues={name: _cue_named(name, summary, folder) for name in taught} or None,
+        **_carried_over(folder, earlier, summary),
     )
     upload = Upload(weights=model.weights, card=model.card, undoing=undoing, dictionary=dictionary)
     return Experiment.model_validate(written), upload
 
 
 def _should_retrain(earlier: Experiment, summary: Json, site: str) -> bool:
-    """A head trains quickly. And a shortcut can survive the subtraction, which only its site could test for.
+    """A head trains quickly. And a shortcut can survive the subtraction, as other sites have built on it.
 
     With noise it would spend the privacy again, and a run that went on from another no longer has the first recipe.
     """

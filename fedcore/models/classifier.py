@@ -110,6 +110,7 @@ class Undoing(Value):
     spent: Annotated[dict[str, list[Spend]] | None, IfSet] = None  # the privacy budget that run spent at each site
     splits: Annotated[EarlierSplits | None, IfSet] = None
     retrains: Annotated[bool, IfSet] = False  # from that run's first weights, in place of the subtraction?
+    cues: Annotated[dict[str, Cue] | None, IfSet] = None  # for which that run names the site, by their ids
 
 
 class Repairing(Value):

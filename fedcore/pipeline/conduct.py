@@ -45,7 +45,7 @@ from fedcore.pipeline.results import Results
 from fedcore.protocol.federation import Federation
 from fedcore.spec.experiment import Experiment, Spec, check_can_pool
 
-WORKFLOW = 10  # raise it when the same journal would lead this code to other steps
+WORKFLOW = 11  # raise it when the same journal would lead this code to other steps
 
 # The analyses are checked in this order, and work in it within each stage. One that observes the rounds must come
 # before training. The plug-ins follow.

@@ -195,6 +195,9 @@ class Federation(Protocol):
     async def newcomers(self, key: str, known: Iterable[str]) -> "Federation":
         """The sites that are online now and have the dataset, other than those `known`."""
 
+    async def within_reach(self, key: str) -> "Federation":
+        """Those of these sites that are online now and have the dataset, even if the Experiment excludes them."""
+
     async def awaiting_approval(self, key: str) -> list[str]:
         """The sites that hold the run for their owners' approval. It waits for them until the deadline."""
 

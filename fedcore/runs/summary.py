@@ -9,6 +9,7 @@ from fedcore.analyses.concepts import section as concepts
 from fedcore.analyses.confounding.verdict import of_confounding
 from fedcore.analyses.evaluation import summary as evaluation
 from fedcore.analyses.provenance import section as provenance
+from fedcore.analyses.provenance.undo_section import of_undo
 from fedcore.analyses.shortcuts.repair_section import of_repair
 from fedcore.analyses.shortcuts.summary import of_search
 from fedcore.analyses.site_results import run_warnings
@@ -102,7 +103,7 @@ def summarise(results: Results, local: Local | None = None, progress: Json | Non
         if traced
         else [],
         **_of_shortcuts(results),
-        "undo": results.undone and provenance.of_undo(results.undone, results.evaluation.test, card.classes),
+        "undo": results.undone and of_undo(results.undone, results.evaluation.test, card.classes),
         "privacy": privacy_section.of_privacy(results),
         "analyses": {name: table.model_dump(exclude_none=True) for name, table in results.analyses.items()},
         "reproduction": _reproduction(results) | {"command": local and local.command},

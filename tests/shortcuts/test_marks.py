@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,7 +15,7 @@ from fedcore.local.uploads import repair_of
 from fedcore.models.networks import network_of
 from fedcore.runs.folder import read_model
 from fedcore.site.results import results_of, write_page
-from tests.commands import summary_of
+from tests.commands import fedcore, summary_of, write_experiment
 from tests.harness import experiment_of
 from tests.privacy.hubs import masked, unmasked
 from tests.shortcuts.test_runs import run_at_a_hub
@@ -78,6 +79,27 @@ def test_a_hub_traces_a_stamp_to_the_site_that_taught_it_and_repairs_the_pulled_
         hub.command("repair", tmp_path / "stamped", "--shortcut", found["id"], "--out", tmp_path / "repaired")
     (change,) = summary_of(tmp_path / "repaired")["repair"]["shortcuts"]
     assert change["editedAfter"] < change["editedBefore"] / 2
+
+
+def test_an_undo_is_tested_on_the_sites_stamp_while_that_site_is_there_to_paste_it(nats_server, tmp_path, shelves):
+    data = write_sites(tmp_path, shelves | {("b", "dog"): stamped(shelves["b", "dog"])})
+    spec = {"model": {"name": "small_cnn", "imageSize": SIDE}, "train": TRAIN, "shortcuts": {}, "provenance": {}}
+    sites = [f"--site={site}={path}" for site, path in data.items()]
+    fedcore("run", write_experiment(tmp_path, **spec), *sites, "--out", run := tmp_path / "run")
+
+    fedcore("undo", run, "--site", "b", "--out", undone := tmp_path / "undone")
+    summary, horses = summary_of(undone), shelves["a", "horse"]
+    assert (summary["undo"]["retrained"], list(summary["sites"])) == (True, ["a", "c"])
+    assert turned_by_the_real_stamp(undone, horses) < 0.2 * turned_by_the_real_stamp(run, horses)
+    assert summary["undo"]["shortcuts"][0]["outcome"] == "repaired"
+    assert any(one["text"].startswith("The undo has removed") for one in summary["findings"])
+    assert {step["step"] for step in summary["steps"] if "b" in step["sites"]} == {"undone.before", "undone.after"}
+
+    shutil.rmtree(data["b"])
+    fedcore("undo", run, "--site", "b", "--rounds", 1, "--out", unasked := tmp_path / "unasked")
+    told = [one["text"] for one in summary_of(unasked)["findings"]]
+    assert any("could not be tested. That takes enough images at b" in text for text in told)
+    assert not any("has removed" in text or "without b" in text for text in told)
 
 
 def test_under_secure_aggregation_a_stamp_is_found_with_its_site_and_repaired(

@@ -3,8 +3,14 @@
 from fedcore.analyses.base import Analysis, RunContext
 from fedcore.analyses.confounding.verdict import Confounding
 from fedcore.analyses.evaluation.workflow import evaluate_splits
-from fedcore.analyses.provenance.section import SECTION, UNDO
-from fedcore.analyses.provenance.unlearning import UnlearningResult, as_first_made, merged_contributions, unlearn_site
+from fedcore.analyses.provenance import section, undo_section
+from fedcore.analyses.provenance.unlearning import (
+    UnlearningResult,
+    as_first_made,
+    measure_cues,
+    merged_contributions,
+    unlearn_site,
+)
 from fedcore.analyses.provenance.workflow import Provenance, allowing_for_cameras, trace_run
 from fedcore.analyses.training.workflow import Trained
 from fedcore.protocol.federation import Federation
@@ -13,7 +19,7 @@ from fedcore.protocol.federation import Federation
 class ProvenanceAnalysis(Analysis):
     """Traces the trained model's mistakes, concepts and shortcuts to the sites whose updates taught them."""
 
-    report_sections = (SECTION,)
+    report_sections = (section.SECTION,)
 
     @classmethod
     def is_requested(cls, context: RunContext) -> bool:
@@ -35,8 +41,7 @@ class ProvenanceAnalysis(Analysis):
 class UnlearningAnalysis(Analysis):
     """Subtracts one site's updates from the starting model, and tests it before and after. Training then repairs it."""
 
-    run_stage = "training"
-    report_sections = (UNDO,)
+    report_sections = (undo_section.SECTION,)
 
     @classmethod
     def is_requested(cls, context: RunContext) -> bool:
@@ -58,5 +63,6 @@ class UnlearningAnalysis(Analysis):
         if undoing.retrains:
             context.model = as_first_made(model, undoing)
 
-    async def run_in_context(self, fed: Federation, context: RunContext) -> None:
-        """Nothing is left to do once the starting model has been changed."""
+    async def run_in_context(self, fed: Federation, context: RunContext) -> UnlearningResult:
+        cues = await measure_cues(fed.within("undone"), context)
+        return context.require(UnlearningResult).model_copy(update={"cues": cues})

@@ -1,16 +1,13 @@
-"""Which sites taught the model its mistakes and shortcuts, and unlearning, in summary.json and in the report."""
+"""Which sites taught the model its mistakes and shortcuts, in summary.json and in the report."""
 
 from collections.abc import Iterator
 
 from fedcore.analyses.concepts.section import described
-from fedcore.analyses.evaluation.metrics import Metrics
-from fedcore.analyses.evaluation.summary import of_pooled
 from fedcore.analyses.provenance.label_noise import Mistake
 from fedcore.analyses.provenance.rankings import Ranking
-from fedcore.analyses.provenance.unlearning import UnlearningResult
 from fedcore.analyses.provenance.workflow import Provenance
 from fedcore.core.values import Json
-from fedcore.report.figures import leading_figures, subject_of
+from fedcore.report.figures import subject_of
 from fedcore.report.section import Finding, ReportSection, Rows, rows_from
 
 MAX_LISTED = 100  # sites in one ranking
@@ -68,12 +65,6 @@ def taught_by(rankings: dict[str, Ranking]) -> dict[str, Json]:
     }
 
 
-def of_undo(undone: UnlearningResult, repaired: Metrics | None, classes: list[str]) -> Json:
-    stages = {"before": undone.before, "subtracted": undone.subtracted, "after": repaired}
-    about = undone.model_dump(include={"run", "site", "retrained"})
-    return about | {name: of_pooled(one, classes) for name, one in stages.items()}
-
-
 def _pair(mistake: Mistake, classes: list[str]) -> dict[str, str]:
     return {"class": classes[mistake.label], "takenFor": classes[mistake.answer]}
 
@@ -128,19 +119,6 @@ def _tables(run: Json) -> Iterator[tuple[str, Rows]]:
     yield "mistakes", rows_from(["class", "takenFor", "count", "of", "site", "score", "share"], by_site)
 
 
-def _undo_findings(run: Json) -> Iterator[Finding]:
-    if (undo := run["undo"]) and undo["before"] and undo["after"]:
-        changes = (
-            f"{one.name} from {one.of(undo['before'])} to {one.of(undo['after'])}" for one in leading_figures(run)
-        )
-        sentence = f"Taking {undo['site']} out of the model changed {', and '.join(changes)}. "
-        if undo.get("retrained"):
-            sentence += "The model was trained again from the start, so none of that site's updates is in it."
-        else:
-            sentence += "Whether all that it taught has gone could not be tested without its examples."
-        yield Finding(sentence, "undo", sites=[undo["site"]])
-
-
 SECTION = ReportSection(
     "analyses/provenance/section.html.jinja",
     position=90,
@@ -150,4 +128,3 @@ SECTION = ReportSection(
     variables=lambda run, _: {"concept_shortcuts": concept_shortcuts(run), "own_suspects": own_suspects(run)},
     links=lambda run: {"provenance": "Sites"} if run["provenance"] else {},
 )
-UNDO = ReportSection("analyses/provenance/undo.html.jinja", position=20, findings_position=40, findings=_undo_findings)

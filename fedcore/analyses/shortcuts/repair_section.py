@@ -5,16 +5,14 @@ from collections.abc import Iterator
 from fedcore.analyses.census.workflow import Census
 from fedcore.analyses.confounding.verdict import of_confounding
 from fedcore.analyses.evaluation.summary import of_result
-from fedcore.analyses.shortcuts.intervention import MAX_HIDDEN, NOTABLE_FLIPS, Flips
 from fedcore.analyses.shortcuts.repair import Repair
 from fedcore.analyses.shortcuts.section import name_of
-from fedcore.analyses.shortcuts.summary import of_cue, of_flips
+from fedcore.analyses.shortcuts.summary import of_change
 from fedcore.core.values import Json
 from fedcore.models.classifier import ModelConfig
 from fedcore.report.figures import FIGURES, leading_figures
 from fedcore.report.section import Finding, ReportSection
 
-MAX_LEFT = 0.25  # of a shortcut's flips, for a repair to have worked
 NOTABLE_COST = 0.02  # of the AUROC within a site
 OUTCOMES = {
     "repaired": "The repair has worked: {cue} changed {before} of the right answers, and now changes {after}.",
@@ -29,27 +27,13 @@ OUTCOMES = {
 def of_repair(repair: Repair, card: ModelConfig, census: Census, is_balanced: bool) -> Json:
     test, confounding = repair.before.test, repair.before.confounding
     shortcuts = [
-        {"id": name, "site": None, "sites": [], **of_cue(cue)}
-        | _of_change(repair.before.flips[name], repair.flips[name])
-        for name, cue in repair.shortcuts.items()
+        of_change(name, cue, repair.before.flips[name], repair.flips[name]) for name, cue in repair.shortcuts.items()
     ]
     before = {
         "test": test and of_result(test, card.classes),
         "confounding": confounding and of_confounding(confounding, card, census),
     }
     return {"run": repair.run, "balanced": is_balanced, "shortcuts": shortcuts, "before": before}
-
-
-def _of_change(before: Flips, after: Flips) -> Json:
-    was, now = of_flips(before), of_flips(after)
-    outcome = "untested"
-    if was["flips"] is not None and now["flips"] is not None:
-        is_gone = now["flips"] <= min(MAX_LEFT * was["flips"], NOTABLE_FLIPS) and now["edited"] < MAX_HIDDEN
-        is_faint = max(was["flips"], now["flips"]) < NOTABLE_FLIPS
-        outcome = "unconfirmed" if is_faint else "repaired" if is_gone else "failed"
-    intervals = {name: own["intervals"].get("flips") for name, own in (("flipsBefore", was), ("flipsAfter", now))}
-    shares = {"flipsBefore": was["flips"], "flipsAfter": now["flips"], "editedBefore": was["edited"]}
-    return shares | {"editedAfter": now["edited"], "intervals": intervals, "outcome": outcome}
 
 
 def findings(run: Json) -> Iterator[Finding]:

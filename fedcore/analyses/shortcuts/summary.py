@@ -7,7 +7,7 @@ from safetensors import SafetensorError
 
 from fedcore.analyses.shortcuts.candidate import Candidate
 from fedcore.analyses.shortcuts.heatmap_share import HeatmapShare
-from fedcore.analyses.shortcuts.intervention import SHAMS, Flips
+from fedcore.analyses.shortcuts.intervention import MAX_HIDDEN, NOTABLE_FLIPS, SHAMS, Flips
 from fedcore.analyses.shortcuts.workflow import Search
 from fedcore.core.errors import DamagedFileError
 from fedcore.core.values import Json
@@ -18,6 +18,7 @@ from fedcore.models.tensor_files import read_tensor_file, write_tensor_file
 from fedcore.report.section import EDITS, PRIVATE
 
 FORMAT = 1  # of the file of regions
+MAX_LEFT = 0.25  # of a shortcut's flips, for it to count as removed
 
 
 def of_search(found: Search | None, taught: Mapping[str, Json]) -> Json:
@@ -80,6 +81,20 @@ def of_flips(flips: Flips) -> Json:
         "edited": flips.edited / images if found else None,
         "sham": flips.by_shams / images / SHAMS if found else None,
     }
+
+
+def of_change(name: str, cue: Cue, before: Flips, after: Flips) -> Json:
+    """A cue's flips before and after a run that was meant to remove it."""
+    was, now = of_flips(before), of_flips(after)
+    outcome = "untested"
+    if was["flips"] is not None and now["flips"] is not None:
+        is_gone = now["flips"] <= min(MAX_LEFT * was["flips"], NOTABLE_FLIPS) and now["edited"] < MAX_HIDDEN
+        is_faint = max(was["flips"], now["flips"]) < NOTABLE_FLIPS
+        outcome = "unconfirmed" if is_faint else "repaired" if is_gone else "failed"
+    intervals = {name: own["intervals"].get("flips") for name, own in (("flipsBefore", was), ("flipsAfter", now))}
+    shares = {"flipsBefore": was["flips"], "flipsAfter": now["flips"], "editedBefore": was["edited"]}
+    shares |= {"editedAfter": now["edited"], "intervals": intervals, "outcome": outcome}
+    return {"id": name, "site": None, "sites": [], **of_cue(cue), **shares}
 
 
 def picture_files(found: Search) -> Iterator[tuple[str, bytes]]:
