@@ -42,6 +42,7 @@ SLOW = [
     "shortcuts/test_runs.py",
     "durability/test_restored_hub.py",
     "hub/test_orders.py",
+    "concepts/test_patches.py",
     "concepts/test_zebra.py",
     "end_to_end/test_owners.py",
     "end_to_end/test_sites.py",

@@ -63,9 +63,11 @@ class ConceptSpec(Section):
     per_class: PerClass = 15
     """How many concepts to look for in each class. `auto` takes the number with the best silhouette."""
     segmenter: Annotated[
-        str, Shaped(f"(sam2|sam2-meta|slic|{PLUGIN})", "Choose from: sam2, sam2-meta, slic, plugin:NAME.")
+        str,
+        Shaped(f"(sam2|sam2-meta|patches|slic|{PLUGIN})", "Choose from: sam2, sam2-meta, patches, slic, plugin:NAME."),
     ] = "sam2"
-    """`sam2`, our generator; `sam2-meta`, Meta's (slow; needs the `sam2` package); `slic`; or `plugin:NAME`."""
+    """`sam2`, our generator; `sam2-meta`, Meta's (slow; needs the `sam2` package); `patches`, the embedder's
+    patches that look alike (quick, and suited to medical images); `slic`; or `plugin:NAME`."""
     quality: Literal["fast", "fine", "exact"] = "fast"
     """For `sam2`: speed against recall. `exact` gives the masks of Meta's generator."""
     points_per_side: int | None = Field(None, ge=1, le=128)
@@ -104,7 +106,7 @@ class ConceptSpec(Section):
     named: int = Field(3, ge=0, le=1000)
     """How many of a concept's segments each site shows to the image-text model. With 0, concepts get no names."""
     vocabulary: Annotated[tuple[Words, ...], Field(min_length=2, max_length=10_000)] | None = None
-    """The names to choose from. By default a built-in list of everyday things, textures and artefacts."""
+    """The names to choose from. By default a built-in list for the kind of images: fundus, skin, chest or everyday."""
     own: Annotated[tuple[OwnConcept, ...], Field(max_length=256)] | None = None
     """Your own concepts, to score and test beside those that are found."""
     dictionary: str | None = None
@@ -114,6 +116,10 @@ class ConceptSpec(Section):
     @property
     def tested_per_class(self) -> int:
         return -(-self.images_per_class // 4) if self.test_images_per_class is None else self.test_images_per_class
+
+    @property
+    def uses_patches(self) -> bool:
+        return self.segmenter == "patches"
 
     @property
     def folders(self) -> list[str]:
@@ -135,6 +141,9 @@ class ConceptSpec(Section):
     @model_validator(mode="after")
     def _has_no_setting_that_would_be_ignored(self) -> Self:
         self.refuse_unless(self.segmenter == "sam2", "segmenter: sam2", "points_per_side")
+        self.refuse_unless(not self.uses_patches, "segmenter: sam2", "embed_size")
+        if self.uses_patches and self.models.embedder.startswith("plugin:"):
+            raise ConflictError("segmenter", 'is "patches", which needs a DINOv2 model as models.embedder.')
         self.refuse_unless(self.named > 0, "named: 1", "vocabulary")
         if len({concept.name for concept in self.own or ()}) < len(self.own or ()):
             raise ConflictError("own", "names a concept twice. Remove the repeat.")

@@ -68,6 +68,17 @@ def test_two_halves_of_one_thing_become_one_concept():
     np.testing.assert_allclose([found[8], found[2]], [points[:8].mean(axis=0), points[8]])
 
 
+def test_a_broad_concept_that_was_cut_up_is_whole_again_and_tight_ones_as_near_stay_apart():
+    random, axes = np.random.default_rng(0), np.eye(40)
+    broad = unit(axes[0] + random.normal(0, 0.08, (300, 40)) + np.outer(random.normal(0, 0.16, 300), axes[1]))
+    tight = unit(np.repeat([axes[2] + 0.15 * axes[3], axes[2] - 0.15 * axes[3]], 50, axis=0))  # a cosine of 0.956
+    halves = [broad[broad[:, 1] > 0].mean(axis=0), broad[broad[:, 1] <= 0].mean(axis=0)]
+    assert unit(halves[0]) @ unit(halves[1]) < 0.98
+    start = Clusters.at(np.array([[[*halves, tight[0], tight[-1]]]]), np.ones((1, 1, 4), bool), 4)
+    merged = step(start, np.concatenate([broad, tight])).merge_duplicates()
+    assert merged.counts.tolist() == [[[300, 0, 50, 50]]]
+
+
 def test_a_cluster_that_runs_empty_is_filled_by_splitting_the_widest():
     points = unit(np.array([[1, 0.1], [1, -0.1], [0.5, 1], [-0.5, 1]]))
     emptied = step(Clusters.at(np.array([[[[1.0, 0], [0, 1], [-1, -1]]]]), np.ones((1, 1, 3), bool), 3), points)

@@ -39,7 +39,7 @@ def load(tmp_path_factory):
         ("  model: {name: resnet-18}", 'spec.model.name cannot be "resnet-18". Did you mean "resnet18"?'),
         ("  concepts:\n    quality: fats", 'line 6: spec.concepts.quality cannot be "fats". Did you mean "fast"?'),
         ("  concepts: {perClass: many}", 'perClass must be a whole number from 1 to 256, or "auto", not "many".'),
-        ("  concepts: {segmenter: sam}", "Choose from: sam2, sam2-meta, slic, plugin:NAME."),
+        ("  concepts: {segmenter: sam}", "Choose from: sam2, sam2-meta, patches, slic, plugin:NAME."),
         ("  concepts: {own: [{name: a/b}]}", "own.0.name cannot be"),
         ("  concepts: {own: [{name: 3}]}", "own.0.name is a number"),
         ("  concepts: {own: [{name: a, promt: b}]}", 'Did you mean "prompt"?'),

@@ -103,7 +103,7 @@ async def grow(fed: Federation, recipe: Recipe, seed: int) -> Clusters:
     unfitted = Clusters.one_each(len(recipe.classes), sizes, recipe.features)
     mean = unfitted.moved_to(await _sums(fed, recipe, unfitted))
     if not mean.counts.any():
-        raise FedcoreError('No site kept any segment. Try "segmenter: slic" or "filter: none" in spec.concepts.')
+        raise FedcoreError('No site kept any segment. Try "segmenter: patches" or "filter: none" in spec.concepts.')
 
     async def step(fed: Federation, clusters: Clusters) -> Clusters:
         fed.announce("Splitting clusters", clusters.steps - 1, steps)

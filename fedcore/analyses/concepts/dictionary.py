@@ -46,7 +46,8 @@ class Dictionary(Value):
         """The settings that define the embedding space. Centroids are comparable only where these are equal."""
         spec = self.recipe.spec
         embedder = embedder_among(self.recipe.digests, spec)
-        return {"models.embedder": embedder, "embedSize": spec.embed_size, "isolate": spec.isolate}
+        views = {"segmenter": spec.uses_patches, "embedSize": spec.embed_size, "isolate": spec.isolate}
+        return {"models.embedder": embedder, **views}
 
     def name_of(self, concept: str) -> str | None:
         return self.renamed.get(concept) or self.names.get(concept)

@@ -6,7 +6,6 @@ restarts, K). A cluster's scatter is its inertia: the summed squared distance to
 """
 
 from collections.abc import Iterator
-from itertools import combinations
 from typing import Annotated, Self
 
 import numpy as np
@@ -17,6 +16,7 @@ from fedcore.protocol.sums import GROUPS
 
 SPLIT_OFFSET = 1e-3  # how far apart the halves of a split start; only the offset's direction matters
 DUPLICATE_COSINE = 0.98  # centroids with at least this cosine are merged
+ALIKE_COSINE, ALIKE_GAP = 0.9, 0.6  # so are these, if their squared distance is under this share of their variance
 MIN_SCATTER = 1e-4  # below this, a cluster is one point, or copies of one
 
 
@@ -135,14 +135,22 @@ class Clusters(Value):
         )
 
     def merge_duplicates(self) -> "Clusters":
-        """Merges near-identical centroids. k-means may halve a concept to reach K, leaving each half too few images."""
+        """Merges look-alikes, the nearest first. k-means cuts up a concept to reach K, into parts that are unstable."""
         centroids, counts = self.centroids.copy(), self.counts.copy()
         for group in zip(*np.nonzero(self.wanted), strict=True):
             own, sizes = centroids[group], counts[group]
-            for pair in map(list, combinations(np.flatnonzero(sizes), 2)):
-                if sizes[pair].all() and unit(own[pair]).prod(axis=0).sum() >= DUPLICATE_COSINE:
-                    own[pair[0]], sizes[pair] = np.average(own[pair], 0, sizes[pair]), (sizes[pair].sum(), 0)
+            while pair := _most_alike(own, sizes):
+                own[pair[0]], sizes[pair] = np.average(own[pair], 0, sizes[pair]), (sizes[pair].sum(), 0)
         return self.model_copy(update={"centroids": centroids, "counts": counts, "live": counts > 0})
+
+
+def _most_alike(centroids: np.ndarray, counts: np.ndarray) -> list[int]:
+    """The two clusters to merge next, if any. A cluster's variance follows from its centroid's norm."""
+    cosines, squares = unit(centroids) @ unit(centroids).T, (centroids**2).sum(axis=1)
+    gaps, variances = squares[:, None] + squares - 2 * centroids @ centroids.T, 1 - (squares[:, None] + squares) / 2
+    are_alike = (cosines >= DUPLICATE_COSINE) | ((cosines >= ALIKE_COSINE) & (gaps < ALIKE_GAP * variances))
+    pairs = np.argwhere(np.triu(are_alike & np.outer(counts > 0, counts > 0), 1))
+    return pairs[cosines[*pairs.T].argmax()].tolist() if len(pairs) else []
 
 
 def assigned(

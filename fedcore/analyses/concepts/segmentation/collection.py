@@ -140,6 +140,21 @@ class Collection:
             vectors.append(extractor.box_vector(example, index, site.data, site.cache))
         return np.array(vectors)
 
+    def vectors_in_place(self, rows: np.ndarray) -> np.ndarray:
+        """The image-text embeddings of the segments' whole images, and of their places in them: (2, rows, features)."""
+        extractor, site, vectors = _extractor(self.site, self.spec), self.site, []
+        for done, row in enumerate(rows):
+            site.progress(done, len(rows))
+            own = extractor.vectors_in_place(self.examples[self.images[row]], site.data, site.cache)
+            vectors.append(own[[0, 1 + self.mask_indices[row]]])
+        return np.stack(vectors, axis=1)
+
+    def whole_image_vectors(self, count: int) -> list[np.ndarray]:
+        """The image-text embeddings of the first `count` images, and of the rest of their groups."""
+        extractor, site = _extractor(self.site, self.spec), self.site
+        images = first_groups(np.arange(len(self.examples)), self.image_groups, count)
+        return [extractor.vectors_in_place(self.examples[image], site.data, site.cache)[0] for image in images]
+
     def text_vectors(self, words: list[str]) -> np.ndarray:
         return _extractor(self.site, self.spec).text_vectors(words, self.site.cache)
 

@@ -22,7 +22,7 @@ from fedcore.data.manifest import Example
 from fedcore.data.readers.images import within
 from fedcore.models.devices import Precision, best_device, quickest_precision
 from fedcore.models.download import file_digest, model_folder
-from fedcore.models.foundation import catalogue, plugins
+from fedcore.models.foundation import catalogue, patch_segments, plugins
 from fedcore.models.foundation.clip import ImageText, load_image_text
 from fedcore.models.foundation.dinov2 import Embedder
 from fedcore.protocol.gpu_queue import Shard
@@ -38,10 +38,11 @@ JOB = "job.json"
 
 
 class Segmenter:
-    """Turns images into masks with SAM2, SLIC superpixels or a plug-in. Its model is loaded at the first call."""
+    """Turns images into masks with SAM2, patch tokens, superpixels or a plug-in. Its model is loaded when needed."""
 
     def __init__(self, spec: ConceptSpec, precision: Precision) -> None:
-        self._name, self._model, self._device = spec.segmenter, spec.models.segmenter, best_device()
+        self._name, self._device = spec.segmenter, best_device()
+        self._model = spec.models.embedder if spec.uses_patches else spec.models.segmenter
         self._quality = catalogue.QUALITIES[spec.quality]
         if spec.points_per_side:
             self._quality = replace(self._quality, points_per_side=spec.points_per_side, prompts=None)
@@ -51,6 +52,10 @@ class Segmenter:
     def __call__(self, images: list[np.ndarray]) -> list[np.ndarray]:
         """For each image, its masks (segments, height, width)."""
         return list(map(of_usable_size, self._segment(images)))
+
+    def tokens(self, image: np.ndarray) -> np.ndarray:
+        """The patch tokens from which `segmenter: patches` makes its masks."""
+        return self._patch_model.patches([image])[0]
 
     def settings(self, digests: dict[str, str]) -> list[object]:
         """Everything that the masks depend on, for the cache keys."""
@@ -75,11 +80,17 @@ class Segmenter:
             from fedcore.models.foundation.slic import superpixels
 
             return superpixels
+        if self._name == "patches":
+            return lambda image: patch_segments.segments_of(self.tokens(image), *image.shape[:2])
         if plugins.is_plugin(self._name):
             return partial(plugins.segmented, self._name)
         from fedcore.models.foundation.sam2.meta import MetaSegmenter
 
         return MetaSegmenter(model_folder(self._model), self._device)
+
+    @cached_property
+    def _patch_model(self) -> Embedder:
+        return Embedder(model_folder(self._model), patch_segments.SIDE, self._device, self._precision)
 
 
 class Extractor:
@@ -112,13 +123,15 @@ class Extractor:
     def embeddings(self, example: Example, data: Dataset, cache: Cache) -> np.ndarray:
         embedder = catalogue.embedder_among(self._digests, self._spec)
         key = [*self._view_key(example, data, embedder), self._spec.embed_size]
-        return cache.array("embeddings", key, lambda: self._embedder(self.views(example, data, cache)))
+        return cache.array(
+            "embeddings", key, lambda: self._embedded(working_image(example, data), self.masks(example, data, cache))
+        )
 
     def of_image(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """An image at the working size, its masks and their embeddings, bypassing the cache."""
         image = within(pixels, WORKING_SIZE)
         [masks] = self._segmenter([image])
-        return image, masks, self._embedder([isolated(image, mask, self._spec.isolate) for mask in masks])
+        return image, masks, self._embedded(image, masks)
 
     def probabilities(self, example: Example, recipe: Recipe, data: Dataset, cache: Cache) -> np.ndarray:
         """The probability that each segment shows the image's class. The image must have at least one segment."""
@@ -154,9 +167,22 @@ class Extractor:
 
         return cache.array("image-text", [*self._image_text_key(example, data), "box", mask_index], embed)
 
+    def vectors_in_place(self, example: Example, data: Dataset, cache: Cache) -> np.ndarray:
+        """The image-text embedding of the whole image, followed by that of each segment where it lies."""
+
+        def embed() -> np.ndarray:
+            return self._image_text.in_place(working_image(example, data), self.masks(example, data, cache))
+
+        return cache.array("image-text", [*self._image_text_key(example, data), "in place"], embed)
+
     def text_vectors(self, words: list[str], cache: Cache) -> np.ndarray:
         prompts = [PROMPT.format(word.removeprefix("a ").removeprefix("an ")) for word in words]
         return cache.array("words", [METHOD, self._image_text_digest, prompts], lambda: self._image_text.texts(prompts))
+
+    def _embedded(self, image: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        if self._spec.uses_patches:  # cut out, such segments would be told apart by their ragged shapes
+            return patch_segments.mean_tokens(self._segmenter.tokens(image), masks)
+        return self._embedder([isolated(image, mask, self._spec.isolate) for mask in masks])
 
     def _mask_key(self, example: Example, data: Dataset) -> list[object]:
         return [data.look_of(example), self._mask_settings]
