@@ -12,7 +12,7 @@ from fedcore.local.cores import thread_limits, usable_cores
 
 BENCHMARKS = ["segmentation", "round-overhead", "server-memory", "simulation", "site-training", "tcav", "trace"]
 BENCHMARKS += ["compression", "scaling", "checking", "recovery", "endurance", "dropout", "asynchrony"]
-BENCHMARKS += ["monitoring", "robustness", "backbones", "fundus", "odir", "localisation", "flips", "stamps"]
+BENCHMARKS += ["monitoring", "robustness", "backbones", "fundus", "odir", "localisation", "flips", "stamps", "names"]
 BENCHMARKS += ["pooled", "newcomer", "superpixels", "qualities", "secure", "noise", "groups", "coverage", "copies"]
 BENCHMARKS += ["shortcuts", "trap", "planted", "recipes", "case-mix", "labels", "tcav-repeats"]
 RESULTS = Path("build/bench.json")

@@ -70,8 +70,8 @@ DISCLOSURES: dict[str, Disclosure] = {
         is_revealing=True,
     ),
     "concepts": Disclosure(
-        "For each concept, sums of activations, gradients and scores",
-        "Each concept's CAV, scores, support, effect and name, and the map. {images}.",
+        "For each concept, sums of activations, gradients and scores, and of its segments' sizes, places and colours",
+        "Each concept's CAV, scores, support, effect, name and description, and the map. {images}.",
         is_revealing=True,
     ),
     "provenance": Disclosure(

@@ -225,7 +225,7 @@ def test_grey_transparent_huge_and_tiny_photos_are_all_segmented_with_progress(t
 
 
 def test_a_prompt_takes_the_segments_that_fit_it_and_shows_them(nats_server, tmp_path, folders, monkeypatch):
-    monkeypatch.setattr(cav_examples, "built_in_vocabulary", lambda: WORDS)  # the whole of it takes half a minute
+    monkeypatch.setattr(cav_examples, "everyday_words", lambda: WORDS)  # the whole of it takes half a minute
     own = [{"name": name, "prompt": f"a {name}", "classes": ["garbage_truck"]} for name in ("tyre", "jellyfish")]
     experiment = experiment_of(model={"imageSize": 128}, concepts={**CONCEPTS, "own": own}).for_sites(2)
     found = run(nats_server, tmp_path / "run", folders, experiment).findings

@@ -28,6 +28,7 @@ class Concept(Value):
     hidden_support: int | None = None  # their total, where secure aggregation leaves `support` empty
     flags: list[Flag] = Field(default_factory=list)
     naming: Naming | None = None
+    description: str | None = None  # of its typical size, colour and place
     silhouette: float | None = None
     stability: float | None = None
     effect: float | None = None

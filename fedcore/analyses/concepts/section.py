@@ -101,6 +101,7 @@ def _concept(number: int, concept: Concept, name: str | None, taught: Json | Non
         "id": concept.id,
         "class": concept.label,
         "name": name if concept.source == "found" else concept.id.rpartition("/")[2],
+        "description": concept.description,
         "namedAt": concept.named_at,
         "words": [{"word": word, "cosine": cosine} for word, cosine in (naming.words if naming else [])],
         "kind": naming and naming.kind,
@@ -161,6 +162,8 @@ def described(concept: Json) -> str:
         return f"what {site} calls “{name}” ({concept['id']})"
     if concept["name"]:
         return f"what looks like “{concept['name']}” ({concept['id']})"
+    if description := concept.get("description"):
+        return f"{description} ({concept['id']})"
     return f"the pattern {concept['id']}"
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedcore.analyses.census.workflow import Census, welcome
+from fedcore.analyses.concepts.appearance import appearances
 from fedcore.analyses.concepts.changes import changes
 from fedcore.analyses.concepts.clustering import Clustering, cluster, clustering_of, grow, settle, warm_start
 from fedcore.analyses.concepts.completeness import completeness
@@ -66,7 +67,8 @@ async def discover(
     fed.announce("Measuring effects")
     effects = await fed.itemise("effects", MeasureEffects(curation=curation, model=model))
     complete = await completeness(fed, recipe, centres, model)
-    namings, unnamed = await name_concepts(fed, recipe, centres)
+    measured = await appearances(fed, recipe, centres)
+    namings, unnamed = await name_concepts(fed, recipe, centres, measured)
 
     dictionary = Dictionary(
         recipe=plan.recipe,
@@ -75,7 +77,7 @@ async def discover(
         ids=found.ids,
         cavs=main.cavs[: len(centres)],
         own_cavs=main.cavs[len(centres) :] if recipe.spec.own else None,
-        names={concept: naming.words[0][0] for concept, naming in zip(found.ids, namings, strict=True) if naming},
+        names={concept: one.name for concept, one in zip(found.ids, namings, strict=True) if one and one.name},
         scores={
             concept: one.score for concept, one in zip(found.ids, main.scores, strict=False) if one.score is not None
         },
@@ -84,8 +86,8 @@ async def discover(
     projection = await project_concepts(fed, recipe, centres)
     titles = [f"{concept} {dictionary.name_of(concept) or ''}" for concept in found.ids]
     pictures = await galleries(fed, curation, titles + [own.name for own in recipe.spec.own or ()])
-    for identity, naming, silhouette in zip(identities, namings, found.silhouettes, strict=False):
-        identity |= {"naming": naming, "silhouette": silhouette}
+    for identity, naming, appearance, silhouette in zip(identities, namings, measured, found.silhouettes, strict=False):
+        identity |= {"naming": naming, "description": appearance and appearance.in_words(), "silhouette": silhouette}
     concepts = [
         Concept(
             **identities[n],

@@ -1,5 +1,6 @@
 """Image-text models ("CLIP"): SigLIP through transformers, and any CLIP that open_clip reads."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import adaptive_avg_pool2d, normalize
 
 from fedcore.core.errors import InputError
 from fedcore.data.preprocessing import ResizeCrop
@@ -30,16 +31,21 @@ class ImageText(ABC):
     @torch.inference_mode()
     def images(self, images: list[np.ndarray]) -> np.ndarray:
         """The L2-normalised embeddings of one image or more."""
-        vectors = []
-        for start in range(0, len(images), BATCH):
-            resized = np.stack([self._framing(image) for image in images[start : start + BATCH]])
-            vectors.append(self._see(normalised(resized, self._mean, self._std, self._device).to(self._dtype)))
+        vectors = [self._see(self._inputs(images[start : start + BATCH])) for start in range(0, len(images), BATCH)]
         return normalize(torch.cat(vectors).float()).cpu().numpy()
+
+    def in_place(self, image: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        """The embedding of the whole image, followed by that of each mask's place in it, with the rest dimmed."""
+        return self.images([image, *(np.where(mask[..., None], image, image // 4) for mask in masks)])
 
     @torch.inference_mode()
     def texts(self, texts: list[str]) -> np.ndarray:
         vectors = [self._read(texts[start : start + BATCH]) for start in range(0, len(texts), BATCH)]
         return normalize(torch.cat(vectors).float()).cpu().numpy()
+
+    def _inputs(self, images: list[np.ndarray]) -> Tensor:
+        resized = np.stack([self._framing(image) for image in images])
+        return normalised(resized, self._mean, self._std, self._device).to(self._dtype)
 
     @abstractmethod
     def _see(self, inputs: Tensor) -> Tensor: ...
@@ -60,6 +66,17 @@ class Siglip(ImageText):
         self._framing = ResizeCrop(size=self._model.config.vision_config.image_size, interpolation="bicubic")
         self.scale = self._model.logit_scale.exp().item()
         self._model.vision_model.to(self._dtype)  # never int8, whose vectors had a cosine of only 0.8 to 0.9 to these
+
+    @torch.inference_mode()
+    def in_place(self, image: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        """SigLIP pools its patches by attention, so one pass serves all masks: each pools only its own patches."""
+        tower = self._model.vision_model
+        seen = tower(pixel_values=self._inputs([image]))
+        vectors, side = [seen.pooler_output], math.isqrt(seen.last_hidden_state.shape[1])
+        for mask in torch.tensor(masks, dtype=torch.float32, device=self._device):
+            shares = adaptive_avg_pool2d(mask[None], side).ravel()
+            vectors.append(tower.head(seen.last_hidden_state[:, shares >= shares.max() / 2]))
+        return normalize(torch.cat(vectors).float()).cpu().numpy()
 
     def _see(self, inputs: Tensor) -> Tensor:
         return self._model.vision_model(pixel_values=inputs).pooler_output

@@ -13,11 +13,11 @@ import numpy as np
 
 from fedcore.analyses.concepts.kmeans import Centres
 from fedcore.analyses.concepts.microaggregation import first_groups, group_means
-from fedcore.analyses.concepts.naming import built_in_vocabulary
 from fedcore.analyses.concepts.recipe import Recipe
 from fedcore.analyses.concepts.segmentation.collection import collection_of, image_groups
 from fedcore.analyses.concepts.segmentation.masks import isolated
 from fedcore.analyses.concepts.tcav.uncertainty import HALVES
+from fedcore.analyses.concepts.vocabularies import everyday_words
 from fedcore.core.values import Array, Value
 from fedcore.data.class_names import class_key
 from fedcore.data.manifest import Example, uniform
@@ -110,7 +110,7 @@ class Examples:
         return np.array([uniform(name, purpose) for name in names])[self.images]
 
     def _matching(self, prompt: str) -> tuple[np.ndarray, np.ndarray]:
-        segments, vocabulary = self._segments, self._segments.text_vectors(built_in_vocabulary())
+        segments, vocabulary = self._segments, self._segments.text_vectors(everyday_words())
         if not len(segments.images):
             return segments.images, np.empty(0)
         embeddings = group_means(segments.image_text_vectors(np.arange(len(segments.images))), segments.groups)
