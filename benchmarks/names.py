@@ -17,13 +17,14 @@ from benchmarks.data import real_data
 from benchmarks.runs import experiment_of, run
 
 FOLDER, SITES, FILES = Path("build/names"), 2, 400
+SKIPPED = {"ham10000": 200, "fundus": 0, "chest": 0}  # of each class. These showed that hair needed a measurement.
 SHOWN, SIDE, CAPTION, ROWS = 7, 64, 130, 16  # pictures; pixels; rows in a column of the sheet
 CONCEPTS = {"patches": {}, "sam2": {"imagesPerClass": 15}}  # SAM2 takes ten times as long
 
 
 def measure() -> Iterator[dict[str, Any]]:
     for segmenter, sample in CONCEPTS.items():
-        for name in ("ham10000", "fundus", "chest"):
+        for name in SKIPPED:
             concepts = {"segmenter": segmenter, "testImagesPerClass": 0, **sample}
             model = {"name": "small_cnn", "imageSize": 32}  # the names do not depend on it
             experiment = experiment_of(model=model, train={"rounds": 1}, concepts=concepts)
@@ -47,7 +48,7 @@ def _two_classes(name: str) -> Path:
     for label, title in {True: "usual", False: "other"}.items():
         (folder / title).mkdir(parents=True, exist_ok=True)
         own = [file for file in unseen if labels[file] == label]
-        for number in np.random.default_rng(0).permutation(len(own))[: FILES // 2]:
+        for number in np.random.default_rng(0).permutation(len(own))[SKIPPED[name] :][: FILES // 2]:
             shutil.copyfile(own[number], folder / title / f"{title}{number}x.jpg")
     return folder
 

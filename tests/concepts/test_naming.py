@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from fedcore.analyses.concepts.appearance import Appearance
 from fedcore.analyses.concepts.naming import WordSimilarities, medical_namings, namings_of
@@ -10,7 +10,7 @@ SIDE = 200
 Y, X = (np.mgrid[:SIDE, :SIDE] + 0.5) * 2 / SIDE - 1
 RETINA, DISC = np.hypot(X, Y) < 1, np.hypot(X - 0.5, Y) < 0.15
 EYE = np.select([DISC[..., None], RETINA[..., None]], [(255, 230, 130), (150, 75, 30)]).astype(np.uint8)
-FUNDUS = kinds_of_images()["retinal fundus"]
+FUNDUS, SKIN = kinds_of_images()["retinal fundus"], kinds_of_images()["skin lesion under a dermatoscope"]
 
 
 def test_a_word_near_everything_loses_a_box_makes_no_object_and_an_unseen_concept_has_no_name():
@@ -64,3 +64,19 @@ def test_a_medical_term_must_fit_what_is_measured_however_near_the_model_finds_i
     cosines = 0.1 * (np.array([list(FUNDUS.terms)]) == nearest)
     total = WordSimilarities(cut_out=cosines, in_context=cosines, segments=np.ones(1, int))
     assert medical_namings(total, [Appearance.of(EYE, mask)], FUNDUS)[0].name == name
+
+
+@pytest.mark.parametrize("side", [200, 384])
+@pytest.mark.parametrize(("mark", "name"), [("line", "hair"), ("ellipse", "surrounding skin")])
+def test_skin_is_called_hair_if_it_has_dark_lines_and_not_for_dark_spots(side, mark, name):
+    pen = ImageDraw.Draw(image := Image.new("RGB", (side, side), (220, 160, 150)))
+    for x in np.linspace(0, side, 8):
+        if mark == "line":
+            pen.line((x, 0, side - x / 2, side), (120, 70, 50), width=side // 150)
+        else:
+            pen.ellipse((x, 0.05 * side, x + side / 100, 0.06 * side), (120, 70, 50))
+    outside = np.hypot(*np.mgrid[-1 : 1 : side * 1j, -1 : 1 : side * 1j]) > 0.8
+    cosines = np.zeros((1, len(SKIN.terms)))
+    total = WordSimilarities(cut_out=cosines, in_context=cosines, segments=np.ones(1, int))
+    (naming,) = medical_namings(total, [Appearance.of(np.asarray(image), outside)], SKIN)
+    assert [word for word, _ in naming.words] == [name]

@@ -1,4 +1,4 @@
-"""What can be measured of a concept's typical segments: their size, place and colour.
+"""What can be measured of a concept's typical segments: their size, place, colour and dark lines.
 
 It checks a name, and describes a concept that has none. A place runs from -1 to 1 across the image.
 """
@@ -19,6 +19,7 @@ from fedcore.protocol.tasks import Task, task
 
 MEASURED = 10  # of a concept's segments at each site, as many as a gallery has
 UNLIT = 0.08  # the lightness of the black around a retina or a chest
+STRAND_WIDTH, STRAND_DEPTH = 1 / 200, 0.015  # as a share of the image's side, and as a curvature of its lightness
 MAX_COLOUR_VARIANCE = 0.03  # between segments, for their mean colour to be that of most
 HUES = {20: "red", 45: "orange", 70: "yellow", 170: "green", 255: "blue", 320: "purple", 360: "red"}  # up to degrees
 
@@ -32,6 +33,7 @@ class Appearance(NamedTuple):
     spread: float  # its pixels' distance from their centre, over that of a disc of the same area
     lightness: float
     contrast: float  # its lightness less the median of the image's lit part
+    strands: float  # the share of it that lies on thin dark lines, such as hairs
     red: float
     green: float
     blue: float
@@ -45,7 +47,8 @@ class Appearance(NamedTuple):
         spread = np.hypot(x.std(), y.std()) / np.sqrt(2 * area / np.pi)
         contrast = colour.mean() - np.median(grey[grey >= min(UNLIT, grey.max())])
         place = far, near, np.abs(x).mean(), y.mean(), spread
-        return cls(*map(float, (area, *place, colour.mean(), contrast, *colour, np.square(colour).mean())))
+        shading = colour.mean(), contrast, _on_strands(grey)[mask].mean()
+        return cls(*map(float, (area, *place, *shading, *colour, np.square(colour).mean())))
 
     def in_words(self) -> str:
         """Such as "a small brown area near the centre". What varies between the segments is left out."""
@@ -76,6 +79,15 @@ class Appearance(NamedTuple):
         return "near the centre" if self.rim < 0.4 else ""
 
 
+def _on_strands(grey: np.ndarray) -> np.ndarray:
+    """Where the lightness has a valley: one eigenvalue of its Hessian is high, and the other is near 0."""
+    from scipy.ndimage import gaussian_filter
+
+    sigma = max(1, STRAND_WIDTH * max(grey.shape))
+    yy, xy, xx = (sigma**2 * gaussian_filter(grey, sigma, order) for order in ((2, 0), (1, 1), (0, 2)))
+    return np.minimum(xx + yy, np.hypot(xx - yy, 2 * xy)) > STRAND_DEPTH
+
+
 class AppearanceSums(Value):
     sums: Array  # (concepts, the fields of an Appearance)
     segments: Annotated[Array, GROUPS]
@@ -83,7 +95,7 @@ class AppearanceSums(Value):
 
 @task("MeasureAppearance")
 class MeasureAppearance(Task[AppearanceSums]):
-    """The summed size, place and mean colour of each concept's typical segments leave the site, with their number."""
+    """The summed Appearance of each concept's typical segments leaves the site, with their number."""
 
     work: ClassVar[str] = "concepts"
     recipe: Recipe

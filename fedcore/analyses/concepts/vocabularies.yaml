@@ -24,9 +24,9 @@ skin:
   images: [skin lesion under a dermatoscope]
   terms:
     skin lesion: {bounds: {area: [0.015, 1], contrast: [-1, -0.045], spread: [0, 1.5], rim: [0, 0.5]}}
-    surrounding skin: {bounds: {area: [0.05, 1], contrast: [-0.03, 0.08], rim: [0.55, 1]}}
+    surrounding skin: {bounds: {area: [0.05, 1], contrast: [-0.03, 0.08], rim: [0.55, 1], strands: [0, 0.035]}}
     dark corner: {bounds: {corner: [0.58, 1], contrast: [-1, -0.12]}}
-    hair: {lead: 0.035, bounds: {spread: [1.5, 99], corner: [0, 0.58]}}
+    hair: {bounds: {strands: [0.035, 1], spread: [1.7, 99], rim: [0.62, 1], corner: [0, 0.58], contrast: [-0.06, 1]}}
     ruler: {lead: 0.055, bounds: {rim: [0.55, 1], lightness: [0.3, 1]}}
     ink mark: {lead: 0.045, bounds: {contrast: [-1, 0], rim: [0.5, 1]}}
     air bubble: {lead: 0.045, bounds: {area: [0, 0.15], contrast: [-0.05, 1]}}
