@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, get_args
 
@@ -120,7 +121,10 @@ class Run:
         """
         model = read_model(self.folder, site)
         readable = _read(model.card, inputs, frames)
-        return list(explanations(self.folder, model, readable, label, warnings.warn, concepts=concepts, sites=not site))
+        with _gradients_on():
+            return list(
+                explanations(self.folder, model, readable, label, warnings.warn, concepts=concepts, sites=not site)
+            )
 
     def trace(
         self,
@@ -146,8 +150,9 @@ class Run:
         Example:
             >>> Run("runs/first").trace("new.jpg")[0].sites[0].site
         """
-        config, tracer = tracer_of(self.folder, round, layers, label=label)
-        return list(tracer(_read(config, inputs, frames)))
+        with _gradients_on():
+            config, tracer = tracer_of(self.folder, round, layers, label=label)
+            return list(tracer(_read(config, inputs, frames)))
 
 
 def run(
@@ -220,6 +225,13 @@ def trace(
         >>> trace("runs/first", "new.jpg")[0].sites[0].site
     """
     return Run(run).trace(inputs, round=round, layers=layers, frames=frames)
+
+
+def _gradients_on() -> AbstractContextManager[None]:
+    """Undoes the caller's torch.no_grad() or torch.inference_mode()."""
+    import torch
+
+    return torch.inference_mode(False)
 
 
 def _read(config: ModelConfig, inputs: _Inputs, frames: Frames | None) -> Iterator[Input]:

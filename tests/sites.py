@@ -45,6 +45,12 @@ def model_of(name="small_cnn", classes=("cat", "dog"), **model):
     return starting_classifier(spec, list(classes))
 
 
+def with_one_output(model):
+    """The model of two classes with a single sigmoid output, which is the second's logit."""
+    weights = {name: array[1:] if array.shape[:1] == (2,) else array for name, array in model.weights.items()}
+    return model.model_copy(update={"card": model.card.model_copy(update={"width": 1}), "weights": weights})
+
+
 def train_task(model, **train):
     spec = experiment_of(train={"learningRate": 1e-3} | train).spec.train
     return Train(model=model, spec=spec, settings=next_settings(spec, []), parts=trainable_of(model, spec))

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from fedcore.core.errors import InputError, suggestion
@@ -41,7 +42,17 @@ def logits_from(network: Network, layer: nn.Module, inputs: Tensor) -> tuple[Ten
         return leaves[-1].clone()  # an in-place ReLU may follow
 
     with layer.register_forward_hook(cut):
-        return network.requires_grad_(False)(inputs), leaves.pop()
+        return differentiable(network.requires_grad_(False)(inputs), leaves[-1]), leaves.pop()
+
+
+def differentiable(logits: Tensor, source: Tensor) -> Tensor:
+    """The logits, unless the model has cut them off from a `source` whose gradient is wanted."""
+    if source.requires_grad and torch.is_grad_enabled() and not logits.requires_grad:
+        raise InputError(
+            "The model cannot be explained by gradients, as its forward() uses torch.no_grad() or detach(). Remove "
+            'that. To keep its backbone as it is, write "freezeBackbone: true" in spec.train.'
+        )
+    return logits
 
 
 def feature_maps(network: Network) -> dict[str, int]:

@@ -9,7 +9,7 @@ import numpy as np
 from fedcore.core.entry_points import entry_point
 from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.models.inputs import Input
-from fedcore.problems.base import PROBLEMS, Problem
+from fedcore.problems.base import PROBLEMS, Outputs, Problem
 from fedcore.problems.value_scale import STANDARD
 
 
@@ -21,6 +21,13 @@ def problem_of(config: ModelConfig) -> Problem:
 @cache
 def problem_named(name: str) -> type[Problem]:
     return entry_point(PROBLEMS, name).load()
+
+
+def explained_score(config: ModelConfig, logits: Outputs, choice: "int | Outputs") -> Outputs:
+    """The score whose gradient explains each input's chosen logit. It is linear in the logits."""
+    if config.width < config.logits:  # one logit is a constant 0, so the log-odds are explained: twice the margin
+        return 2 * problem_of(config).explained(logits, choice, centred=True)
+    return problem_of(config).explained(logits, choice)
 
 
 def outputs_for(model: Classifier, inputs: Iterable[Input]) -> Iterator[tuple[str, np.ndarray]]:

@@ -13,6 +13,7 @@ from fedcore.core.errors import InputError
 from fedcore.models.factory import starting_classifier
 from fedcore.models.networks import network_of
 from tests.harness import experiment_of
+from tests.sites import model_of, with_one_output
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (3, 64, 64, 3), np.uint8)
 
@@ -56,6 +57,14 @@ def test_activations_and_gradients_equal_captums(network, layer):
 
 def test_a_layer_before_only_pooling_and_one_linear_layer_is_recognised(network):
     assert [Probe(network, layer).has_linear_head() for layer in ("layer3", "layer4")] == [False, True]
+
+
+def test_under_a_sigmoid_the_first_classs_gradient_is_the_seconds_negated():
+    model = model_of("resnet18", imageSize=64)
+    single = Probe(network_of(with_one_output(model)), "layer2")
+    expected = Probe(network_of(model), "layer2").gradients(IMAGES, 1)
+    np.testing.assert_allclose([-single.gradients(IMAGES, 0), single.gradients(IMAGES, 1)], [expected] * 2, atol=1e-7)
+    assert not single.has_linear_head()
 
 
 def test_2000_images_pass_an_early_layer_in_small_batches(network):

@@ -65,6 +65,18 @@ def test_the_manuals_cells_run_in_a_notebook_and_answer_as_the_commands_do(noteb
         assert found.probabilities == pytest.approx(explained.probabilities, abs=1e-5)
 
 
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
+def test_a_caller_who_has_gradients_off_gets_the_same_explanation(notebook, mode):
+    import torch
+
+    run, photo = api.Run(notebook[0] / "runs/first"), notebook[0] / "new.jpg"
+    with getattr(torch, mode)():
+        (explained,), traces = run.explain(photo), run.trace(photo, round=run.summary["provenance"]["rounds"][-1])
+        assert not torch.is_grad_enabled()
+    assert explained.heatmap.picture.tobytes() == run.explain(photo)[0].heatmap.picture.tobytes()
+    assert traces == run.trace(photo, round=run.summary["provenance"]["rounds"][-1])
+
+
 def test_the_example_analysis_equals_a_plain_loop_and_reaches_the_report(notebook):
     run, photos = api.Run(notebook[0] / "runs/first"), notebook[0] / "photos"
     bands = {}

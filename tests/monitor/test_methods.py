@@ -12,7 +12,7 @@ from fedcore.analyses.attribution.workflow import Monitor
 from fedcore.core.errors import InputError
 from fedcore.core.values import as_sent
 from fedcore.models.inputs import Input
-from fedcore.models.networks import network_of
+from fedcore.models.networks import Network, network_of
 from fedcore.spec.experiment import MonitorSpec
 from tests.harness import asynchronous
 from tests.sites import model_of, site_with
@@ -90,6 +90,14 @@ def test_explain_uses_the_runs_method():
 def test_a_spec_that_cannot_work_is_refused(spec, message):
     with pytest.raises(InputError, match=message):
         checked_layer(network_with(), spec)
+
+
+@pytest.mark.parametrize("method", [None, "integrated-gradients"])
+@asynchronous
+async def test_a_model_that_switches_gradients_off_is_refused_before_training(monkeypatch, method):
+    monkeypatch.setattr(Network, "forward", torch.no_grad()(Network.forward))
+    with pytest.raises(InputError, match="no_grad"):
+        await Monitor.prepared(InProcess(), model_of(imageSize=SIZE), MonitorSpec(method=method))
 
 
 def test_without_captum_the_message_says_what_to_install(monkeypatch):

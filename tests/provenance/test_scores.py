@@ -14,7 +14,7 @@ from fedcore.models.inputs import Input
 from fedcore.models.networks import network_of
 from fedcore.spec.experiment import ProvenanceSpec
 from tests.provenance.oracle import site_by_site
-from tests.sites import model_of, train_task
+from tests.sites import model_of, train_task, with_one_output
 from tests.transformers_at_hand import saved
 
 SITES, MODELS = ["a", "b", "c"], ["resnet18", "hvr18", "bert", "gpt2"]
@@ -61,6 +61,15 @@ def test_the_closed_form_equals_running_each_layer_again_for_each_site(case):
         np.testing.assert_allclose([one.score for one in found], expected.sum(axis=1), **close)
         np.testing.assert_allclose(by_site[row], expected.sum(axis=1), **close)
         np.testing.assert_allclose([one.share for one in found], softmax(np.sum(scores, axis=1)), atol=1e-4)
+
+
+@pytest.mark.parametrize("method", ["by_site", "by_layer"])
+def test_under_a_sigmoid_a_rounds_scores_for_the_first_class_are_the_seconds_negated(method):
+    model = with_one_output(model_of("resnet18", imageSize=48))
+    prepared = np.array([model.card.preparation(PHOTOS[0])] * 2)
+    first, second = getattr(TraceFL(model, moved(model, 0.01), prepared[0]), method)(prepared, np.array([0, 1]))
+    assert np.abs(second).max() > 1e-3
+    np.testing.assert_allclose(first, -second, atol=1e-5)
 
 
 def test_whole_run_shares_add_up_to_the_change_in_the_margin(case):

@@ -13,7 +13,7 @@ import numpy as np
 from fedcore.core.entry_points import entry_point
 from fedcore.core.errors import InputError
 from fedcore.models.classifier import ModelConfig
-from fedcore.models.predicting import problem_of
+from fedcore.models.predicting import explained_score, problem_of
 from fedcore.spec.experiment import MonitorSpec
 
 if TYPE_CHECKING:
@@ -36,7 +36,9 @@ class ForwardPass:
 
     def score(self, inputs: "Tensor", labels: "Tensor") -> "Tensor":
         """Runs the network on other inputs, such as perturbed ones, and gives each one's score for its label."""
-        return _class_scores(self.network.card, self.network(inputs), labels)
+        from fedcore.models.layers import differentiable
+
+        return _class_scores(self.network.card, differentiable(self.network(inputs), inputs), labels)
 
 
 class Attribution(ABC):
@@ -139,7 +141,4 @@ def pixel_cells(size: int, side: int) -> np.ndarray:
 
 
 def _class_scores(card: ModelConfig, outputs: "Tensor", labels: "Tensor") -> "Tensor":
-    problem, logits = problem_of(card), outputs[:, card.outputs]
-    if card.width < card.logits:  # one class's logit is a constant 0, so the log-odds are explained: twice the margin
-        return 2 * problem.explained(logits, labels, centred=True)
-    return problem.explained(logits, labels)
+    return explained_score(card, outputs[:, card.outputs], labels)

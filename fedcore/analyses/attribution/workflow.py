@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from pydantic import Field
 
-from fedcore.analyses.attribution.base import checked_layer
+from fedcore.analyses.attribution.base import checked_layer, saliency_maps
 from fedcore.analyses.attribution.faithfulness import RoundFaithfulness, divergence
 from fedcore.analyses.attribution.tasks import Probe, ShowProbe, Strip
 from fedcore.core.values import Value
@@ -111,4 +111,6 @@ def monitor_by_tag(deletion_auc: float, faithfulness: float, suffix: str = "") -
 def _checked_layer(model: Classifier, spec: MonitorSpec) -> str:
     from fedcore.models.networks import network_of
 
-    return checked_layer(network_of(model), spec)
+    layer, size = checked_layer(network := network_of(model), spec), model.card.framing.size
+    saliency_maps(network, np.zeros((1, size, size, 3), np.uint8), spec)  # what cannot work fails before training
+    return layer

@@ -26,6 +26,7 @@ from fedcore.analyses.provenance.integrated_gradients import changing_tensors
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Contributions
 from fedcore.models.networks import Network, network_of
+from fedcore.models.predicting import explained_score
 
 MAX_UNFOLDED = 256  # spatial positions of a feature map. With more, torch's own gradient is faster than unfolding.
 BLOCK = 2**18  # how many entries of one input's gradient are multiplied at once, so that they stay in the CPU cache
@@ -134,7 +135,7 @@ class TraceFL:
                     jvp(partial(functional_call, network, args=batch), (weights,), (tangent,))[1]
                     for batch in network.batches(inputs)
                 ]
-            columns.append(torch.cat(derivatives).cpu().numpy()[np.arange(len(inputs)), outputs])
+            columns.append(explained_score(network.card, torch.cat(derivatives).cpu().numpy(), outputs))
         return np.stack(columns, axis=1).astype(float)
 
     def _gathered_calls(self, inputs: np.ndarray, outputs: np.ndarray) -> Iterator[tuple[str, np.ndarray, Call]]:
@@ -158,7 +159,8 @@ class TraceFL:
             return output.clone() if output._is_view() else output  # an in-place ReLU would cut a view's edge
 
         with _hooked(self._network, record):
-            logits = self._network(self._network.inputs(inputs))[np.arange(len(inputs)), outputs]
+            every = self._network(self._network.inputs(inputs))
+        logits = explained_score(self._network.card, every, torch.as_tensor(outputs, device=every.device))
         grad_outputs = torch.autograd.grad(logits.sum(), [edge for *_, edge in seen], allow_unused=True) if seen else ()
         return [
             (name, Call(layer, arguments, grad_output, len(inputs)))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedcore.models.layers import as_map, layer_named, logits_from
 from fedcore.models.networks import Network
-from fedcore.models.predicting import problem_of
+from fedcore.models.predicting import explained_score
 
 
 class _StopForward(Exception):
@@ -38,7 +38,7 @@ class Probe:
         found = []
         for batch in self._network.batches(images):
             logits, leaf = logits_from(self._network, self._layer, batch)
-            scores = problem_of(self._network.card).explained(logits, output)
+            scores = explained_score(self._network.card, logits, output)
             found.append(_spatial_mean(torch.autograd.grad(scores.sum(), leaf)[0]))
         return np.concatenate(found)
 
