@@ -89,9 +89,10 @@ def _print_metrics(summary: dict[str, Any]) -> None:
     from fedcore.analyses.label_errors import section as label_errors
     from fedcore.analyses.shortcuts import repair_section
     from fedcore.analyses.shortcuts import section as shortcuts
+    from fedcore.report.section import ordered_findings
 
     sections = (confounding.SECTION, repair_section.SECTION, shortcuts.SECTION, label_errors.SECTION, SECTION)
-    for finding in (one for section in sections for one in section.findings(summary)):
+    for finding in ordered_findings(sections, summary):
         out(finding.sentence)
     if test := summary["test"]:
         best = f" (round {summary['train']['bestRound']})" if summary["train"] else ""

@@ -15,6 +15,8 @@ from fedcore.core.values import Json
 PRIVATE = "private"
 GALLERIES, HEATMAPS, EDITS = "galleries", "heatmaps", "edits"  # below that, a run folder's pictures
 FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r']")  # noqa: RUF001
+TO_CHECK = "To check"
+NEGATIVE = {"-untested": "Not tested", "-not-found": "Not found"}  # how such a finding's kind ends, and its flag
 Rows = Iterable[Sequence[object]]  # the first is the header
 
 
@@ -27,6 +29,12 @@ class Finding(NamedTuple):
     gallery: str | None = None  # the pictures that go with it, as a key of the template variable `galleries` or `edits`
     kind: str | None = None  # its name in summary.json, if that is not its anchor without any number
     sites: Sequence[str] = ()  # that it is about
+
+    @property
+    def flag(self) -> str | None:
+        """What a check has not found, or could not look for, is marked so. A plain result has no flag."""
+        ends = (flag for end, flag in NEGATIVE.items() if (self.kind or "").endswith(end))
+        return TO_CHECK if self.is_concern else next(ends, None)
 
     def as_written(self) -> Json:
         kind = self.kind or re.sub(r"-\d+$", "", self.evidence)
@@ -56,9 +64,9 @@ class ReportSection:
 
 
 def ordered_findings(sections: Iterable[ReportSection], run: Json) -> list[Finding]:
-    """The findings of all sections. Those that call for action come first."""
-    ordered = sorted(sections, key=lambda section: section.findings_position)
-    return sorted((one for section in ordered for one in section.findings(run)), key=lambda one: not one.is_concern)
+    """The findings of all sections: those that call for action, the results, and then what was not tested or found."""
+    ordered, flags = sorted(sections, key=lambda one: one.findings_position), [TO_CHECK, None, *NEGATIVE.values()]
+    return sorted((one for section in ordered for one in section.findings(run)), key=lambda one: flags.index(one.flag))
 
 
 def csv_files(sections: Iterable[ReportSection], run: Json) -> dict[str, bytes]:

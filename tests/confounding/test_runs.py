@@ -91,7 +91,15 @@ def test_labels_and_numbers_are_checked_too(nats_server, tmp_path, monkeypatch, 
 def test_neither_case_mix_nor_looks_alone_is_a_finding(nats_server, tmp_path, monkeypatch, sizes, tint, looks):
     summary = checked(planted_sites(monkeypatch, sizes, tint), nats_server, tmp_path)
     assert (summary["confounding"]["flagged"], summary["confounding"]["looks"]) == (False, looks)
-    assert "site-confounding" not in {finding.kind for finding in findings_of(summary)}
+    (told,) = (finding for finding in findings_of(summary) if finding.evidence == "confounding")
+    assert (told.kind, told.flag) == ("site-confounding-not-found", "Not found")
+    assert told.sentence.endswith("miss a small mark." if looks == "alike" else "above 52%, where chance gives 50%.")
+    assert findings_of(summary)[-1] == told
+
+
+def test_a_skew_among_too_few_patients_is_not_cleared(nats_server, tmp_path, monkeypatch):
+    summary = checked(planted_sites(monkeypatch, {"a": (8, 4), "b": (4, 8)}, tint=1), nats_server, tmp_path)
+    assert [one.kind for one in findings_of(summary) if one.evidence == "confounding"] == ["site-confounding-untested"]
 
 
 @pytest.mark.parametrize(

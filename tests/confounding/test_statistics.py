@@ -62,6 +62,20 @@ def test_sites_with_one_case_mix_give_nothing_away_and_unlike_ones_do(sites, siz
     assert np.mean([is_given_away(random, np.resize([0.05, 0.9], sites), size) for _ in range(50)]) >= 0.9
 
 
+@pytest.mark.parametrize("size", [20, 200])
+def test_the_site_only_interval_covers_the_true_balanced_accuracy(size):
+    """Three in five of the ill are at the first site, and two in five of the healthy."""
+    random, covered = np.random.default_rng(size), []
+    for _ in range(400):
+        replies = [
+            SiteOnly.of(np.array([share]), np.array([0.5]), random.random((size, 1)) < share, np.arange(size), False)
+            for share in (0.6, 0.4)
+        ]
+        found = total(replies).balanced_accuracy(0)
+        covered.append(found.low <= 0.6 <= found.high)
+    assert 0.92 <= np.mean(covered) <= 0.98
+
+
 def contrast_of(sites):
     means = total([Looks.of(strata) for strata in sites]).means
     return total([Contrast.of(strata, means) for strata in sites])

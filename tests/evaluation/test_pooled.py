@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from scipy.special import softmax
+from scipy.stats import binomtest
 from sklearn import metrics as sklearn
 
 from fedcore.analyses.evaluation.tasks import CountScores, Evaluate
@@ -75,6 +76,25 @@ async def test_every_figure_is_scikit_learns_pooled_by_site_and_by_group(nats_se
     if mode != "one owner":
         assert masked(planted.bed) >= {"Examine", "CountScores", "SumInfluences", "EvaluateGroups"}
         assert not masked(planted.bed) & unmasked(planted.bed)
+
+
+@pytest.mark.parametrize(("sexes", "kind"), [("fm", "groups-not-found"), ("f", "groups-untested")])
+@asynchronous
+async def test_groups_that_fare_alike_are_cleared_only_as_far_as_their_intervals_go(
+    nats_server, tmp_path, monkeypatch, sexes, kind
+):
+    planted = Planted(monkeypatch, ["benign", "malignant"])
+    for sex, patients in zip(sexes, (80, 20), strict=False):
+        for number in range(patients):
+            label, is_wrong = number % 2, number % 5 == 0
+            planted.add("a", "test", label, [np.eye(2)[label ^ is_wrong]], sex=sex)
+    summary = await planted.evaluated(nats_server, tmp_path, "one owner")
+    (told,) = [finding for finding in findings_of(summary) if finding.evidence == "groups"]
+    assert told.kind == kind
+    if kind == "groups-not-found":
+        assert told.sentence.endswith(
+            f"accuracy is {binomtest(16, 20).proportion_ci(method='wilson').low:.1%} where sex is m."
+        )
 
 
 def with_a_rare_class(monkeypatch, cases_by_site, split="test"):

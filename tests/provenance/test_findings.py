@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,7 +7,7 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 from fedcore.analyses.provenance.label_noise import has_domain_shift, mann_whitney, outliers
-from fedcore.analyses.provenance.shortcuts import concentration_p, concentration_p_in_groups
+from fedcore.analyses.provenance.shortcuts import Power, concentration_p, concentration_p_in_groups, power_of_counts
 from fedcore.models.networks import network_of
 from fedcore.pipeline.conduct import conduct
 from fedcore.runs.report import findings_of
@@ -32,6 +33,17 @@ def test_two_stray_groups_of_patients_count_as_two_draws_and_not_as_six():
     assert concentration_p_in_groups(support, "a", segmented, dict.fromkeys("abc", 1)) == concentration_p(
         support, "a", segmented
     )
+
+
+def test_the_counts_have_power_only_where_a_class_is_common_at_a_site_and_elsewhere():
+    images = {"a": {"cat": 40, "dog": 40, "fox": 4}, "b": {"cat": 40, "fox": 40}}
+    census = SimpleNamespace(
+        sites={site: SimpleNamespace(images={"train": own}, least_group=3) for site, own in images.items()}
+    )
+    recipe = SimpleNamespace(spec=SimpleNamespace(images_per_class=30))
+    concepts = [SimpleNamespace(label=label) for label in THREE]
+    findings = SimpleNamespace(concepts=concepts, dictionary=SimpleNamespace(recipe=recipe))
+    assert power_of_counts(findings, census, experiment_of().spec) == Power(pairs=5, with_power=2)  # the cats
 
 
 def test_a_sites_mann_whitney_statistic_is_the_area_under_the_roc_curve_against_the_others():
@@ -137,3 +149,4 @@ async def test_a_concepts_teachers_add_up_to_the_change_in_its_effect(nats_serve
     for concept in summary["concepts"]:
         assert sum(row["score"] for row in concept["taughtBy"]) == pytest.approx(concept["effect"], abs=0.07, rel=0.05)
     assert summary["shortcuts"] == summary["suspects"] == []
+    assert {"shortcut-untested", "labels-untested"} <= {one.kind for one in findings_of(summary)}  # of three images

@@ -128,6 +128,7 @@ def test_clean_sites_have_no_shortcut(nats_server, tmp_path, pooled, clinics):
     )
     assert summary["shortcuts"] == summary["reliedOn"] == []
     assert summary["shortcutSearch"]["others"] == []
+    assert [one["kind"] for one in summary["findings"] if one["kind"].startswith("shortcut")] == ["shortcut-untested"]
 
 
 def test_a_look_that_cannot_be_told_from_its_class_is_only_relied_on(nats_server, tmp_path, pooled):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from fedcore.analyses.confounding.statistics import NOTABLE_BALANCED_ACCURACY
 from fedcore.core.errors import listing
 from fedcore.core.values import Json
 from fedcore.report.figures import FIGURES, examples_in
@@ -12,9 +13,12 @@ IN_WORDS = {"redness": "colour", "blueness": "colour", "saturation": "colour", "
 
 
 def findings(run: Json) -> Iterator[Finding]:
-    if not (found := run.get("confounding")) or not found["flagged"]:
+    if not (found := run.get("confounding")):
         return
     examples, by_class = examples_in(run), found["byClass"]
+    if not found["flagged"]:
+        yield _without_confounding(by_class, examples)
+        return
     if found["inseparable"]:
         yield _finding(_inseparable(by_class), sorted({site for own in by_class.values() for site in _holders(own)}))
         return
@@ -34,6 +38,28 @@ def findings(run: Json) -> Iterator[Finding]:
 
 def _finding(sentence: str, sites: list[str]) -> Finding:
     return Finding(sentence, "confounding", True, kind="site-confounding", sites=sites)
+
+
+def _without_confounding(by_class: Json, examples: str) -> Finding:
+    kind, untested = "site-confounding-not-found", "Whether the site gives away the label could not be tested"
+    known = [own["siteOnly"] for own in by_class.values() if own["siteOnly"]["balancedAccuracy"] is not None]
+    best = max((own["balancedAccuracy"] for own in known), default=0)
+    if any(own["givenAway"] for own in by_class.values()):
+        sentence = (
+            f"Knowing only the site gives a balanced accuracy of up to {best:.0%}, but the check found nothing in the "
+            f"{examples} by which a model could tell the sites apart. It would miss a small mark."
+        )
+    elif not known or best >= NOTABLE_BALANCED_ACCURACY:
+        kind, sentence = "site-confounding-untested", f"{untested}: the sites have too few test patients."
+    else:
+        most = max(own["intervals"]["balancedAccuracy"][1] for own in known)
+        sentence = (
+            "The site was not shown to give away the label. The test rules out that knowing only the site gives a "
+            f"balanced accuracy above {most:.0%}, where chance gives 50%."
+        )
+        if lacking := len(by_class) - len(known):
+            sentence += f" It could not be made for {lacking} of the {len(by_class)} classes."
+    return Finding(sentence, "confounding", kind=kind)
 
 
 def _inseparable(by_class: Json) -> str:

@@ -9,7 +9,13 @@ from typing import Annotated, Self
 
 import numpy as np
 
-from fedcore.analyses.evaluation.intervals import Estimate, on_logit_scale, small_sample_factor, variance_by_patient
+from fedcore.analyses.evaluation.intervals import (
+    Estimate,
+    on_logit_scale,
+    small_sample_factor,
+    variance_by_patient,
+    wilson,
+)
 from fedcore.core.values import Array, Value
 from fedcore.problems.patients import Moments, by_patient, count_patients, moments_of_ratio
 from fedcore.problems.ranking import auroc
@@ -59,17 +65,21 @@ class SiteOnly(Value):
         right = (is_positive == guess).all(axis=1).sum()
         return cls(examples=len(is_positive), right=right, patients=sides, called=sides * (own > pooled)[:, None])
 
-    def balanced_accuracy(self, label: int) -> float | None:
-        if not self.patients[label].all():
+    def balanced_accuracy(self, label: int) -> Estimate | None:
+        """It rests on the difference of two proportions, which has Newcombe's (1998) interval."""
+        wrongly, rightly = map(wilson, self.called[label].tolist(), self.patients[label].tolist())
+        if not (wrongly and rightly):
             return None
-        false_positive_rate, sensitivity = self.called[label] / self.patients[label]
-        return float(sensitivity + 1 - false_positive_rate) / 2
+        value = (1 + rightly.value - wrongly.value) / 2
+        below = math.hypot(rightly.value - rightly.low, wrongly.high - wrongly.value)
+        above = math.hypot(rightly.high - rightly.value, wrongly.value - wrongly.low)
+        return Estimate(value, value - below / 2, value + above / 2)
 
     def gives_away(self, label: int) -> bool:
         """Whether the baseline is notably better than chance, and significantly so by Fisher's exact test."""
         from scipy.stats import hypergeom
 
-        if (self.balanced_accuracy(label) or 0) < NOTABLE_BALANCED_ACCURACY:
+        if not (found := self.balanced_accuracy(label)) or found.value < NOTABLE_BALANCED_ACCURACY:
             return False
         patients, called = self.patients[label], self.called[label]
         tests = 1 if len(self.patients) == 2 else len(self.patients)

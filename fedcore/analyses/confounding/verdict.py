@@ -78,7 +78,7 @@ def _names(card: ModelConfig) -> list[str]:
 
 def _of_class(found: Confounding, label: int, has_classes: bool, counts: dict[str, SiteCounts] | None) -> Json:
     baseline, within = found.comparison.site_only, found.comparison.within_site.auroc(label)
-    shares, area = None, None
+    balanced, shares, area = baseline.balanced_accuracy(label), None, None
     if counts:
         shares = {site: own.shares[label] for site, own in counts.items()}
         area = site_only_auroc(
@@ -90,8 +90,8 @@ def _of_class(found: Confounding, label: int, has_classes: bool, counts: dict[st
         "shares": shares,
         "siteOnly": {
             "auroc": area,
-            "balancedAccuracy": baseline.balanced_accuracy(label),
-            "intervals": {},
+            "balancedAccuracy": balanced and balanced.value,
+            "intervals": {"balancedAccuracy": list(balanced[1:])} if balanced else {},
             "whyNull": {} if shares else {"auroc": NO_COUNTS},
         },
         "withinSite": {

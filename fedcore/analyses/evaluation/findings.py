@@ -106,3 +106,23 @@ def _groups(metrics: Json, where: str) -> Iterator[Finding]:
                 worse.append((gap["p"], f"Where {column} is {group}{where}, {compared}"))
     for _, sentence in sorted(worse)[:MAX_GROUPS]:
         yield Finding(f"{sentence} in the other groups. Chance is unlikely to explain that.", "groups", True)
+    if metrics.get("byGroup") and not worse:
+        yield _without_a_worse_group(metrics, where)
+
+
+def _without_a_worse_group(metrics: Json, where: str) -> Finding:
+    """Its power is stated as the worst figure that any group's interval allows."""
+    figure = figure_in(metrics, "mae" if task_of(metrics) == "regression" else "accuracy")
+    bounds = []
+    for column, groups in metrics["byGroup"].items():
+        shown = {group: own["intervals"][figure.key] for group, own in groups.items() if figure.key in own["intervals"]}
+        bounds += [(ends[figure.is_error], column, group) for group, ends in shown.items() if len(shown) > 1]
+    if not bounds:
+        sentence = f"Groups of patients could not be compared{where}, as no column has two with enough patients."
+        return Finding(sentence, "groups", kind="groups-untested")
+    bound, column, group = (max if figure.is_error else min)(bounds)
+    sentence = (
+        f"No group of patients was shown to fare worse than the others{where}. The test does not rule out that "
+        f"{figure.name} is {bound:{figure.style}} where {column} is {group}."
+    )
+    return Finding(sentence, "groups", kind="groups-not-found")

@@ -5,21 +5,19 @@ from collections.abc import Iterator
 from fedcore.analyses.concepts.section import described
 from fedcore.analyses.provenance.label_noise import Mistake
 from fedcore.analyses.provenance.rankings import Ranking
+from fedcore.analyses.provenance.shortcuts import POWER_AGAINST
 from fedcore.analyses.provenance.workflow import Provenance
 from fedcore.core.values import Json
-from fedcore.report.figures import subject_of
+from fedcore.report.figures import subject_of, task_of
 from fedcore.report.section import Finding, ReportSection, Rows, rows_from
 
 MAX_LISTED = 100  # sites in one ranking
-LABELS_UNTESTED = (
-    "Whether a site has wrong labels could not be tested: the sites' images look different, and that alone can make "
-    'one site\'s labels seem wrong. Add "labelErrors: {}" to the Experiment, whose test allows for that.'
-)
+NEEDS_COUNTS = "that needs each site's own counts, which secure aggregation hides."
 RARE = 5  # times fewer images at all other sites together
 
 
 def of_provenance(provenance: Provenance, classes: list[str]) -> Json:
-    inquiry = provenance.inquiry
+    inquiry, power = provenance.inquiry, provenance.shortcut_power
     named = {row["site"]: row for row in reversed(suspects(provenance, classes))}
 
     def worst_pair(site: str) -> dict[str, str]:
@@ -32,6 +30,7 @@ def of_provenance(provenance: Provenance, classes: list[str]) -> Json:
         "keptAt": provenance.kept_at and provenance.kept_at.model_dump(),
         "notTraced": provenance.not_traced,
         "labelsUntested": provenance.labels_untested,
+        "shortcutPower": power and {"pairs": power.pairs, "withPower": power.with_power},
         "mistakes": [
             {
                 **_pair(mistake, classes),
@@ -107,11 +106,42 @@ def _findings(run: Json) -> Iterator[Finding]:
         )
         sentence += f" {_how_rare(concept['support'], site)}"
         yield Finding(sentence, f"shortcut-{number}", True, concept["id"], sites=[site])
+    if (power := (run["provenance"] or {}).get("shortcutPower")) and not concept_shortcuts(run):
+        yield _without_a_shortcut(power, is_strict=run["labels"] is None)
     for one in own_suspects(run):
         sentence = f"{suspicion(one, is_traced(run))} Check its labels."
         yield Finding(sentence, "provenance", True, kind="labels", sites=[one["site"]])
-    if (run["provenance"] or {}).get("labelsUntested"):
-        yield Finding(LABELS_UNTESTED, "provenance", kind="labels-untested")
+    if run["provenance"] and not (run["suspects"] or run.get("labelErrors")):
+        sentence = f"Whether a site has wrong labels could not be tested: {_why_labels_are_untested(run)}"
+        yield Finding(sentence, "provenance", kind="labels-untested")
+
+
+def _without_a_shortcut(power: Json, is_strict: bool) -> Finding:
+    if is_strict or not power["withPower"]:
+        why = NEEDS_COUNTS if is_strict else "the sites have segmented too few images of the classes that they share."
+        sentence = f"Whether a concept is one site's shortcut could not be tested: {why}"
+        return Finding(sentence, "provenance", kind="shortcut-untested")
+    sentence = (
+        f"No concept was shown to be one site's shortcut. The counts would show one that is on {POWER_AGAINST:.0%} of "
+        f"a site's images of a class and nowhere else, for {power['withPower']} of {power['pairs']} pairs of a site "
+        "and a class. A mark that did not become a concept was not tested."
+    )
+    return Finding(sentence, "provenance", kind="shortcut-not-found")
+
+
+def _why_labels_are_untested(run: Json) -> str:
+    if run["labels"] is None:
+        return NEEDS_COUNTS
+    if task_of(run) == "regression":
+        return "a site's values may be unusual for good reasons."
+    if run["provenance"].get("labelsUntested"):
+        return (
+            "the sites' images look different, and that alone can make one site's labels seem wrong. "
+            'Add "labelErrors: {}" to the Experiment, whose test allows for that.'
+        )
+    sentence = "none stands out in the model's mistakes, but those can hide many wrong labels."
+    can_be_added = task_of(run) != "multilabel" and run["model"].get("imageSize")
+    return sentence + (' Add "labelErrors: {}" to the Experiment, which tests all examples.' if can_be_added else "")
 
 
 def _tables(run: Json) -> Iterator[tuple[str, Rows]]:

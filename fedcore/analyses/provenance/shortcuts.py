@@ -7,7 +7,6 @@ concept. So a suspected shortcut must also be concentrated at one site, by a hyp
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from fedcore.analyses.census.tasks import Holdings
 from fedcore.analyses.census.workflow import Census
 from fedcore.analyses.concepts.findings import DISQUALIFYING, Findings
 from fedcore.analyses.provenance.rankings import Ranking
@@ -21,6 +20,7 @@ from fedcore.spec.experiment import Spec
 LEVEL = 0.01  # the significance level, after correcting for sites × concepts
 MIN_EFFECT = 1.0  # in logits
 GROUP_LEVEL = 0.05  # uncorrected, for the same test on whole groups of patients
+POWER_AGAINST = 0.5  # the share of a site's images of a class that have a concept, where no other site's do
 
 
 class Shortcut(Value):
@@ -29,12 +29,19 @@ class Shortcut(Value):
     p: float  # the corrected p-value of finding so much of the concept at one site
 
 
+class Power(Value):
+    """The pairs of a site and a class, and those in which the counts would show a concept of `POWER_AGAINST`."""
+
+    pairs: int
+    with_power: int
+
+
 async def find_shortcuts(
     fed: Federation, attributor: Attributor, census: Census, findings: Findings, spec: Spec
 ) -> tuple[dict[str, Ranking], list[Shortcut]]:
     """The sites' ranking for each traced concept, and the shortcuts whose site also taught the concept most."""
     assert spec.provenance
-    splits: list[Split] = ["val", "test"] if spec.privacy.noise_multiplier else ["train"]
+    splits = _counted_splits(spec)
     suspected, taught = suspected_shortcuts(findings, census, splits, must_stand_out=False), dict[str, Ranking]()
     if attributor.consenting:
         taught = await trace_concepts(fed, attributor, findings, spec.provenance.least_effect, suspected)
@@ -75,20 +82,35 @@ def suspected_shortcuts(
     `splits` are those whose images the concepts were counted in. Set `must_stand_out` if no ranking will say which site
     taught a concept most, or a concept that two sites share would be listed for both.
     """
-    per_class, suspected = findings.dictionary.recipe.spec.images_per_class, []
-    sizes = {site: holdings.least_group for site, holdings in census.sites.items()}
+    suspected = []
     for concept in sorted(findings.concepts, key=lambda concept: -(concept.effect or 0)):
-        held = {
-            site: max(having, min(per_class, _images(census.sites[site], splits, concept.label)))
-            for site, having in concept.support.items()
-        }
+        segmented = _segmented(findings, census, splits, concept.label)
+        held = {site: max(having, segmented[site]) for site, having in concept.support.items()}
         for site in held if (concept.effect or 0) >= MIN_EFFECT and DISQUALIFYING.isdisjoint(concept.flags) else ():
             if must_stand_out and not stands_out(concept.support, held, site):
                 continue
-            p = concentration_p(concept.support, site, held) * len(held) * len(findings.concepts)
-            if p < LEVEL and concentration_p_in_groups(concept.support, site, held, sizes) < GROUP_LEVEL:
+            if (p := _significant_p(concept.support, site, held, findings, census)) is not None:
                 suspected.append(Shortcut(concept=concept.id, site=site, p=p))
     return suspected
+
+
+def power_of_counts(findings: Findings, census: Census, spec: Spec) -> Power:
+    shown = []
+    for label in {concept.label for concept in findings.concepts}:
+        held = {site: n for site, n in _segmented(findings, census, _counted_splits(spec), label).items() if n}
+        shown += [
+            _significant_p({site: int(POWER_AGAINST * n)}, site, held, findings, census) is not None
+            for site, n in held.items()
+        ]
+    return Power(pairs=len(shown), with_power=sum(shown))
+
+
+def _significant_p(
+    support: Mapping[str, int], site: str, held: Mapping[str, int], findings: Findings, census: Census
+) -> float | None:
+    sizes = {name: holdings.least_group for name, holdings in census.sites.items()}
+    p = concentration_p(support, site, held) * len(held) * len(findings.concepts)
+    return p if p < LEVEL and concentration_p_in_groups(support, site, held, sizes) < GROUP_LEVEL else None
 
 
 def stands_out(support: Mapping[str, int], segmented: Mapping[str, int], site: str) -> bool:
@@ -97,8 +119,17 @@ def stands_out(support: Mapping[str, int], segmented: Mapping[str, int], site: s
     return all(rates[site] >= 2 * rate for name, rate in rates.items() if name != site)
 
 
-def _images(holdings: Holdings, splits: Sequence[Split], label: str) -> int:
-    return sum(holdings.images.get(split, {}).get(label, 0) for split in splits)
+def _counted_splits(spec: Spec) -> list[Split]:
+    return ["val", "test"] if spec.privacy.noise_multiplier else ["train"]
+
+
+def _segmented(findings: Findings, census: Census, splits: Sequence[Split], label: str) -> dict[str, int]:
+    """How many images of a class each site has segmented."""
+    limit = findings.dictionary.recipe.spec.images_per_class
+    return {
+        site: min(limit, sum(holdings.images.get(split, {}).get(label, 0) for split in splits))
+        for site, holdings in census.sites.items()
+    }
 
 
 async def confirmed_at_the_sites(

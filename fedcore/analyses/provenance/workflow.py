@@ -10,7 +10,7 @@ from fedcore.analyses.label_errors.result import LabelErrors
 from fedcore.analyses.provenance.cues import trace_cues
 from fedcore.analyses.provenance.label_noise import LabelNoiseResult, Suspect, find_label_noise
 from fedcore.analyses.provenance.rankings import Ranking
-from fedcore.analyses.provenance.shortcuts import Shortcut, find_shortcuts
+from fedcore.analyses.provenance.shortcuts import Power, Shortcut, find_shortcuts, power_of_counts
 from fedcore.analyses.provenance.site_scores import Attributor
 from fedcore.analyses.shortcuts.workflow import Search, searchers
 from fedcore.core.errors import by_reason, listing
@@ -32,6 +32,7 @@ class Provenance(Value):
     taught: dict[str, Ranking]  # by concept
     taught_cues: dict[str, Ranking] = Field(default_factory=dict)  # by their ids in the search for shortcuts
     shortcuts: list[Shortcut]
+    shortcut_power: Power | None = None  # where concepts were judged by their counts
     kept_at: KeptAt | None = None  # under secure aggregation, where the sites keep their own contributions
     not_traced: list[str] = Field(default_factory=list)  # sentences on what was left out, and why
     labels_untested: bool = False  # were suspects set aside, as the sites' cameras could explain them?
@@ -59,6 +60,7 @@ async def trace_run(fed: Federation, context: RunContext, tracked: RunContributi
         taught=taught,
         taught_cues=taught_cues,
         shortcuts=[] if spec.seeks_regions else shortcuts,  # that search tests the concepts by intervention
+        shortcut_power=power_of_counts(findings, census, spec) if findings and not spec.seeks_regions else None,
         kept_at=KeptAt(run=fed.run_id, sites=kept_at) if kept_at else None,
         not_traced=not_traced,
     )

@@ -1,5 +1,6 @@
 """Shortcuts in the report."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from fedcore.analyses.shortcuts.intervention import NOTABLE_FLIPS
@@ -54,6 +55,22 @@ def findings(run: Json) -> Iterator[Finding]:
         sentence += " Other tests are open too." * (len(undecided) > MAX_NAMED)
         sites = sorted({site for one in undecided for site in one["sites"]})
         yield Finding(sentence, "shortcuts", kind="shortcut-untested", sites=sites)
+    elif not any(one["verdict"] == "found" and one["signs"] for one in candidates_in(run)):
+        yield _without_a_shortcut(run)
+
+
+def _without_a_shortcut(run: Json) -> Finding:
+    verdicts = Counter(one["verdict"] for one in candidates_in(run))
+    unsought = "" if run["shortcutSearch"]["regions"] else " Patterns, such as stamps, were not looked for."
+    if not (cleared := verdicts["not found"]):
+        why = "no candidate was cleared or confirmed as one" if verdicts else "the search proposed no candidate"
+        sentence = f"Whether the model takes a shortcut could not be tested, as {why}.{unsought}"
+        return Finding(sentence, "shortcuts", kind="shortcut-untested")
+    sentence = (
+        f"The search confirmed no shortcut. For {cleared} of its {verdicts.total()} candidates, the test rules out "
+        f"that the cue turns {NOTABLE_FLIPS:.0%} of the answers. Cues that it missed were not tested.{unsought}"
+    )
+    return Finding(sentence, "shortcuts", kind="shortcut-not-found")
 
 
 def _grouped(confirmed: list[Json]) -> list[list[Json]]:
