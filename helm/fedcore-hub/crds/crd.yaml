@@ -632,10 +632,12 @@ spec:
                     minimum: 1
                     maximum: 256
                   segmenter:
-                    description: '`sam2`, our generator; `sam2-meta`, Meta''s (slow; needs the `sam2` package); `slic`; or
-                      `plugin:NAME`.'
+                    description: '`sam2`, our generator; `sam2-meta`, Meta''s (slow; needs the `sam2` package); `patches`,
+                      the embedder''s
+
+                      patches that look alike (quick, and suited to medical images); `slic`; or `plugin:NAME`.'
                     type: string
-                    pattern: ^(sam2|sam2-meta|slic|plugin:\w[\w.-]*)$
+                    pattern: ^(sam2|sam2-meta|patches|slic|plugin:\w[\w.-]*)$
                   quality:
                     description: 'For `sam2`: speed against recall. `exact` gives the masks of Meta''s generator.'
                     type: string
@@ -739,7 +741,8 @@ spec:
                     minimum: 0
                     maximum: 1000
                   vocabulary:
-                    description: The names to choose from. By default a built-in list of everyday things, textures and artefacts.
+                    description: 'The names to choose from. By default a built-in list for the kind of images: fundus, skin,
+                      chest or everyday.'
                     type: array
                     minItems: 2
                     maxItems: 10000
