@@ -92,9 +92,8 @@ async def test_groups_that_fare_alike_are_cleared_only_as_far_as_their_intervals
     (told,) = [finding for finding in findings_of(summary) if finding.evidence == "groups"]
     assert told.kind == kind
     if kind == "groups-not-found":
-        assert told.sentence.endswith(
-            f"accuracy is {binomtest(16, 20).proportion_ci(method='wilson').low:.1%} where sex is m."
-        )
+        lowest = binomtest(16, 20).proportion_ci(method="wilson").low
+        assert told.sentence.endswith(f"accuracy is {lowest:.1%} where sex is m.")
 
 
 def with_a_rare_class(monkeypatch, cases_by_site, split="test"):
