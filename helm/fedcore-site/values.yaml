@@ -26,6 +26,7 @@ datasets: {}
 #    path: 2025/retina # the folder or file in it; by default the whole volume
 #    accessMode: ReadOnlyMany # by default the claim's own, or ReadWriteOnce if Helm cannot see it
 #    classes: {katarakt: cataract} # and any other field of a dataset file: see docs/reference/data-formats.md
+#    corrections: /data/photographs/decided.csv # in those fields, a path starts with /data/CLAIM
 
 groups: [] # ids that may read the data, if user 10001 may not
 

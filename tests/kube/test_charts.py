@@ -19,6 +19,7 @@ from fedcore.bus.connection import Login
 from fedcore.local.nats_server import RELEASE
 from fedcore.site.config import InferenceSettings, SiteFile
 from fedcore.site.policy import Policy
+from fedcore.spec.dataset import DatasetSpec
 from fedcore.spec.loading import load_experiment
 from tests.durability.bed import TOTAL, toy_hub
 from tests.harness import asynchronous
@@ -119,6 +120,16 @@ def test_a_sites_names_reach_its_programs_as_they_are(kube, tmp_path):
     assert site.datasets["no"].classes == {"<\U0001f408>": "cat"}
     pool = objects["ConfigMap", "one-settings"]["data"]["pool.json"]
     assert InferenceSettings.model_validate_json(pool).cache == site.settings().cache
+
+
+def test_every_field_of_a_dataset_file_reaches_the_worker(kube, tmp_path):
+    table = {"columns": {"label": "dx", "groups": ["sex"]}, "where": {"site": ["a"]}, "splits": {"1": "test"}}
+    table |= {"images": "/data/photos/all", "encoding": "cp1251", "sheet": "2025"}
+    files = {"patients": "none", "layout": "folders", "frames": "first", "slices": "separate"}
+    given = table | files | {"classes": {"0": "cat"}, "corrections": ["/data/photos/decided.csv"]}
+    assert {"path", *given} == set(DatasetSpec.model_fields)
+    site = site_file(rendered(kube, SITE, A_SITE | {"datasets": {"a": {"claim": "photos", **given}}}), tmp_path)
+    assert site.datasets["a"] == DatasetSpec.model_validate(given | {"path": "/data/photos"})
 
 
 def test_every_field_of_a_policy_reaches_the_worker(kube, tmp_path):
