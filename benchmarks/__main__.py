@@ -14,7 +14,7 @@ BENCHMARKS = ["segmentation", "round-overhead", "server-memory", "simulation", "
 BENCHMARKS += ["compression", "scaling", "checking", "recovery", "endurance", "dropout", "asynchrony"]
 BENCHMARKS += ["monitoring", "robustness", "backbones", "fundus", "odir", "localisation", "flips", "stamps", "names"]
 BENCHMARKS += ["pooled", "newcomer", "superpixels", "qualities", "secure", "noise", "groups", "coverage", "copies"]
-BENCHMARKS += ["shortcuts", "trap", "planted", "recipes", "case-mix", "labels", "tcav-repeats"]
+BENCHMARKS += ["shortcuts", "trap", "planted", "recipes", "case-mix", "labels", "tcav-repeats", "lora"]
 RESULTS = Path("build/bench.json")
 
 os.environ.update(thread_limits(usable_cores()))

@@ -43,6 +43,7 @@ class Rig:
     control: HubClient
     name: str
     began: float  # seconds since the epoch
+    link: Proxy | None  # between the sites and the broker, if its speed is set
 
     async def until_round(self, number: int) -> None:
         while (await self.control.find(self.name)).status.done < number:  # noqa: ASYNC110
@@ -97,7 +98,7 @@ async def running(
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         processes = stack.enter_context(Processes(folder / "logs"))
-        deployment, hosted, through = Deployment(folder, Logins.fresh(names)), [], {}
+        deployment, hosted, through, slow = Deployment(folder, Logins.fresh(names)), [], {}, None
         if bytes_per_second:
             (slow := await stack.enter_async_context(Proxy(deployment.logins.port))).bytes_per_second = bytes_per_second
             through = {"url": f"nats://127.0.0.1:{slow.port}"}
@@ -115,7 +116,7 @@ async def running(
             command = [sys.executable, "-m", "benchmarks.worker", program.command[-1], *handicap(index)]
             processes.start(replace(program, command=command))
         async with connect(deployment.logins.hub) as link:
-            rig = Rig(folder, processes, HubClient(link), experiment.metadata.name, 0)
+            rig = Rig(folder, processes, HubClient(link), experiment.metadata.name, 0, slow)
             while len(rig.said("worker", "warm")) < workers:  # noqa: ASYNC110
                 await asyncio.sleep(0.1)
             rig.began = time.time()

@@ -129,7 +129,7 @@ def _repair_rate(earlier: TrainSpec | None) -> float:
     """A repair freezes BatchNorm, which takes a lower rate."""
     if earlier is None:
         return UNWARMED_RATE
-    return earlier.learning_rate / (1 if earlier.freeze_batch_norm or earlier.freeze_backbone else 3)
+    return earlier.learning_rate / (1 if earlier.freeze_batch_norm or not earlier.trains_backbone else 3)
 
 
 def _cue_named(name: str, summary: Json, folder: Path) -> Cue:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 import numpy as np
-from pydantic import ValidationError, field_validator
+from pydantic import Field, ValidationError, field_validator
 from safetensors import SafetensorError
 
 from fedcore.bus.messages import EarlierSplits
@@ -20,16 +20,22 @@ from fedcore.problems.value_scale import ValueScale
 from fedcore.spec.dataset import ProblemName
 from fedcore.spec.model import HeadLayer, is_model_name
 from fedcore.spec.privacy import Spend
+from fedcore.spec.train import MAX_RANK
 
 Weights = dict[str, Array]
 Cue = SiteLook | Region  # what a model may take for a class
 FORMAT = 1
-LATER_FIELDS = ("decision", "task", "value_scale")  # a model that needs none of them also opens in fedcore 0.1.0
+LATER_FIELDS = ("decision", "task", "value_scale", "adapters")  # a model that needs none also opens in fedcore 0.1.0
 
 
 class OwnHead(Value):
     at: str  # the module that it replaces
     layers: list[tuple[HeadLayer, tuple[int, ...]]]  # each with the shape of its weight
+
+
+class Adapters(Value):
+    rank: int = Field(ge=1, le=MAX_RANK)
+    layers: list[str]  # that have a low-rank adapter
 
 
 class ModelConfig(Value):
@@ -49,6 +55,7 @@ class ModelConfig(Value):
     decision: Annotated[Decision | None, IfSet] = None  # if it is not plain softmax and argmax
     task: ProblemName = "multiclass"
     value_scale: Annotated[ValueScale | None, IfSet] = None  # of a regression, whose one class is the number's name
+    adapters: Annotated[Adapters | None, IfSet] = None
 
     @property
     def has_one_class(self) -> bool:

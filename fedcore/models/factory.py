@@ -12,12 +12,14 @@ from fedcore.models.checkpoints import load_checkpoint, relabelled
 from fedcore.models.classifier import Classifier, ModelConfig, Upload
 from fedcore.models.image_recipe import ImageRecipe, image_settings
 from fedcore.models.imagenet import pretrained
+from fedcore.models.lora import merged, with_adapters
 from fedcore.models.networks import Network, network_of
 from fedcore.models.outputs import match_outputs
 from fedcore.problems.value_scale import ValueScale
 from fedcore.spec.dataset import ProblemName
 from fedcore.spec.experiment import Spec
 from fedcore.spec.model import Preprocessing
+from fedcore.spec.train import TrainSpec
 
 SYNTHETIC_IMAGES = 64
 GRAINS = (2, 4, 8, 16)  # cells along a side
@@ -27,6 +29,21 @@ def starting_classifier(
     spec: Spec, classes: list[str], upload: Upload | None = None, value_scale: ValueScale | None = None
 ) -> Classifier:
     """The model for `spec.task`, or else a multiclass one. An earlier run's keeps the scale of values that it has."""
+    model = _as_given(spec, classes, upload, value_scale)
+    return _with_the_recipes_adapters(model, spec.train, spec.seed) if spec.train else model
+
+
+def _with_the_recipes_adapters(model: Classifier, train: TrainSpec, seed: int) -> Classifier:
+    """An earlier run's adapters are trained further if they have the recipe's rank. Otherwise they are merged."""
+    rank, adapters = train.lora and train.lora.rank, model.card.adapters
+    if adapters and (adapters.rank == rank or train.freeze_backbone):
+        return model
+    if adapters:
+        model = merged(network_of(model))
+    return with_adapters(network_of(model), rank, seed) if rank else model
+
+
+def _as_given(spec: Spec, classes: list[str], upload: Upload | None, value_scale: ValueScale | None) -> Classifier:
     model = spec.model
     if upload and upload.card:
         return relabelled(Classifier(card=upload.card, weights=upload.weights), model, classes, _task_of(spec))

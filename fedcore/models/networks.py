@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedcore.data.preprocessing import NO_TOKEN, Tokenize
-from fedcore.models import blocks
+from fedcore.models import blocks, lora
 from fedcore.models.backbones import backbone_of, last_linear
 from fedcore.models.classifier import Classifier, ModelConfig, Weights
 from fedcore.models.devices import best_device
@@ -31,6 +31,8 @@ class Network(nn.Module):
             self.neck = blocks.TokenEncoder(features, cells=math.ceil(card.framing.size / RESNET_STRIDE) ** 2)
             features = blocks.TOKEN_WIDTH
         self.head = blocks.dense_head(features, card.width) if card.head == "dense" else nn.Identity()
+        if card.adapters:
+            lora.attach(self, card.adapters)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.after_backbone(self.backbone(inputs))

@@ -116,7 +116,7 @@ class Spec(Section):
         model = info.data.get("model")
         if not (train and model and (model.pretrained or model.weights)) or "learning_rate" in train.model_fields_set:
             return train
-        if train.freeze_backbone or train.optimizer != "adamw":  # SGD would hardly move at these rates
+        if not train.trains_backbone or train.optimizer != "adamw":  # SGD would hardly move at these rates
             return train
         if is_transformer(model.name):
             return train.model_copy(update={"learning_rate": TRANSFORMER_RATE})
@@ -134,8 +134,9 @@ class Spec(Section):
             raise ConflictError("model", 'is neither pretrained nor trained. Add "train: {}" to the spec.')
         if self.train and model.outputs and not model.weights:
             raise ConflictError("model.outputs", "is for a model used as it is. Remove it, or remove spec.train.")
-        if self.train and self.train.freeze_backbone and not (model.pretrained or model.weights or model.is_plugin):
-            raise ConflictError("train.freezeBackbone", "would freeze random weights. Start from a pretrained model.")
+        if self.train and not (self.train.trains_backbone or model.pretrained or model.weights or model.is_plugin):
+            field = "train.lora" if self.train.lora else "train.freezeBackbone"
+            raise ConflictError(field, "would freeze random weights. Start from a pretrained model.")
         if self.classes and len(set(self.classes)) < len(self.classes):
             raise ConflictError("classes", "names a class twice. Remove the repeat.")
         return self

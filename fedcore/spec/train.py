@@ -26,6 +26,7 @@ BUILT_IN_NEEDS: dict[str, Needs] = {
     "fedbuff": Needs({"single updates", "asynchrony"}),
 }
 ADAM_STEP = 0.01  # about how far FedAdam moves each weight in a round
+MAX_RANK = 256
 
 
 class Augmentation(Section):
@@ -39,6 +40,11 @@ class Augmentation(Section):
     """Up to this share of the side either way."""
     colour: float = Field(0.2, ge=0, le=1)
     """Brightness, contrast and saturation each change by up to this share."""
+
+
+class Lora(Section):
+    rank: int = Field(4, ge=1, le=MAX_RANK)
+    """The rank of each adapter. What travels grows in proportion."""
 
 
 class Plateau(Section):
@@ -113,6 +119,8 @@ class TrainSpec(Section):
     overrides: list[Override] | None = None
     freeze_backbone: bool = False
     """Train only what follows the backbone. Without `augmentation`, each image's features are computed once."""
+    lora: Annotated[Lora | None, IfSet] = None
+    """Train only the head and [low-rank adapters](models.md#low-rank-adapters-lora) on a transformer's attention."""
     freeze_batch_norm: Annotated[bool, IfSet] = False
     """Keep BatchNorm's statistics as they are in the starting model, and use them in training too. It is the default
     for fine-tuning with AdamW at the default learning rate."""
@@ -154,6 +162,11 @@ class TrainSpec(Section):
             return self.built_in_needs
         installed = entry_points(group=STRATEGIES, name=self.strategy.removeprefix(PLUGIN))
         return next((Needs(getattr(entry.load(), "needs", ())) for entry in installed), Needs())
+
+    @property
+    def trains_backbone(self) -> bool:
+        """Whether the backbone's own weights change."""
+        return not (self.freeze_backbone or self.lora)
 
     @property
     def has_own_trainer(self) -> bool:
@@ -213,6 +226,8 @@ class TrainSpec(Section):
             raise ConflictError("classWeights", "would balance the classes again after logitAdjustment. Remove one.")
         if self.personalize == "batchnorm" and self.freeze_batch_norm:
             raise ConflictError("personalize", "cannot be batchnorm with freezeBatchNorm. Choose head.")
-        if self.personalize == "batchnorm" and self.freeze_backbone:
+        if self.personalize == "batchnorm" and not self.trains_backbone:
             raise ConflictError("personalize", "cannot be batchnorm in a frozen backbone. Choose head.")
+        if self.lora and self.freeze_backbone:
+            raise ConflictError("freezeBackbone", "would freeze the adapters of train.lora too. Remove one of the two.")
         return self

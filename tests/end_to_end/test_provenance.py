@@ -13,6 +13,7 @@ from fedcore.models.contributions import Contributions
 from fedcore.runs.folder import write_summary
 from tests.commands import fedcore, summary_of, write_experiment
 from tests.pictures import write_classes
+from tests.sites import model_of
 from tests.transformers_at_hand import saved
 
 ODD = "<b>fox & co</b>"
@@ -131,3 +132,21 @@ def test_texts_are_trained_predicted_and_traced_with_no_copy_of_the_base_model(n
     assert found == [("the cat purrs", "cat", "cattery"), ("new.txt", "dog", "kennel")]
     with pytest.raises(api.InputError, match=r"nwe\.txt does not exist"):
         api.trace(tmp_path / "run", "nwe.txt")
+
+
+def test_adapters_alone_are_trained_traced_and_undone(nats_server, tmp_path, monkeypatch):
+    saved("vit", tmp_path / "models", monkeypatch)
+    holdings = {"a": {"cat": 20, "dog": 20}, "b": {"cat": 20, "dog": 20}, "c": {"cat": 20, "dog": 20, "fox": 40}}
+    sites = [f"--site={name}={write_classes(tmp_path / name, own, seed=ord(name))}" for name, own in holdings.items()]
+    model, train = {"name": "hf:ours/vit", "imageSize": 32}, {"rounds": 5, "learningRate": 1e-2, "lora": {}}
+    experiment = write_experiment(tmp_path, model=model, train=train, provenance={})
+    fedcore("run", experiment, *sites, "--out", run := tmp_path / "run")
+    before, after = model_of(pretrained=True, **model).weights, Classifier.load(run / "model.safetensors").weights
+    changed = {name for name in before if name.startswith("backbone.") and (before[name] != after[name]).any()}
+    assert all("classifier" in name for name in changed)
+    assert all(array.any() for name, array in after.items() if "lora_b" in name)
+
+    fox = write_classes(tmp_path, {"fox": 1}, seed=9) / "fox"
+    assert [(trace.label, trace.sites[0].site) for trace in api.trace(run, fox)] == [("fox", "c")]
+    fedcore("undo", run, "--site", "c", "--rounds", 2, "--out", tmp_path / "undone")
+    assert api.trace(tmp_path / "undone", fox)[0].label != "fox"

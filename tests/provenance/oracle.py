@@ -11,7 +11,7 @@ KINDS = ("Conv2d", "Linear", "LayerNorm", "Conv1D")
 
 
 def site_by_site(network: nn.Module, sites: list[dict], inputs: torch.Tensor, output: int) -> np.ndarray:
-    """(sites, layers), for one input. `sites` holds each one's own weights, by name."""
+    """(sites, trained layers), for one input. `sites` holds each one's own weights, by name."""
     seen = []
 
     def keep(layer, given, result):
@@ -30,7 +30,8 @@ def site_by_site(network: nn.Module, sites: list[dict], inputs: torch.Tensor, ou
     with torch.no_grad():
         for index, ((layer, given, _), influence) in enumerate(zip(seen, influences, strict=True)):
             for row, weights in enumerate(sites):
-                own = {name: weights[f"{names[layer]}.{name}"] for name, _ in layer.named_parameters()}
+                held = layer.named_parameters(recurse=False)
+                own = {name: weights.get(f"{names[layer]}.{name}", frozen) for name, frozen in held}
                 neurons = functional_call(layer, own, given) * influence
                 scores[row, index] = 0.9 ** (len(seen) - 1 - index) * neurons.sum()
-    return scores
+    return scores[:, [f"{names[layer]}.weight" in sites[0] for layer, _, _ in seen]]

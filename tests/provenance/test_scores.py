@@ -13,17 +13,18 @@ from fedcore.models.contributions import Contributions, Layout
 from fedcore.models.inputs import Input
 from fedcore.models.networks import network_of
 from fedcore.spec.experiment import ProvenanceSpec
+from tests.models.test_lora import as_if_trained, started
 from tests.provenance.oracle import site_by_site
 from tests.sites import model_of, train_task, with_one_output
 from tests.transformers_at_hand import saved
 
-SITES, MODELS = ["a", "b", "c"], ["resnet18", "hvr18", "bert", "gpt2"]
+SITES, MODELS = ["a", "b", "c"], ["resnet18", "hvr18", "bert", "gpt2", "lora"]
 PHOTOS = list(np.random.default_rng(0).integers(0, 256, (2, 40, 40, 3), np.uint8))
 TEXTS = ["the cat purrs", "a dog barks the dog runs"]
 
 
 def layout_of(model) -> Layout:
-    task = train_task(model)
+    task = train_task(model, **({"lora": {}} if model.card.adapters else {}))
     return ContributionTracker.of(model.weights, task.parts, task.spec, ProvenanceSpec()).layout
 
 
@@ -36,6 +37,9 @@ def moved(model, size):
 
 @pytest.fixture(params=MODELS)
 def case(request, tmp_path, monkeypatch):
+    if request.param == "lora":
+        saved("bert", tmp_path, monkeypatch)
+        return as_if_trained(started({"name": "hf:ours/bert"}, lora={})), TEXTS
     if request.param in ("bert", "gpt2"):
         saved(request.param, tmp_path, monkeypatch)
         return model_of(f"hf:ours/{request.param}", pretrained=True), TEXTS

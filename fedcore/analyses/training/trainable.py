@@ -29,7 +29,9 @@ def trainable_of(model: Classifier, spec: TrainSpec, is_noisy: bool = False) -> 
     from fedcore.models.networks import network_of
 
     network, has_fixed_statistics = network_of(model), is_noisy or spec.freeze_batch_norm
-    trained = ("neck.", f"{network.head_name()}.") if spec.freeze_backbone else ("",)
+    trained: tuple[str, ...] = ("",) if spec.trains_backbone else ("neck.", f"{network.head_name()}.")
+    if spec.lora and (adapters := model.card.adapters):
+        trained += tuple(f"{layer}.lora_" for layer in adapters.layers)
     learns = {name: tensor.requires_grad for name, tensor in network.named_parameters(remove_duplicate=False)}
     changing = [
         name

@@ -404,6 +404,18 @@ spec:
                     description: Train only what follows the backbone. Without `augmentation`, each image's features are computed
                       once.
                     type: boolean
+                  lora:
+                    description: Train only the head and [low-rank adapters](models.md#low-rank-adapters-lora) on a transformer's
+                      attention.
+                    type: object
+                    properties:
+                      rank:
+                        description: The rank of each adapter. What travels grows in proportion.
+                        type: integer
+                        minimum: 1
+                        maximum: 256
+                    nullable: true
+                    x-kubernetes-preserve-unknown-fields: true
                   freezeBatchNorm:
                     description: 'Keep BatchNorm''s statistics as they are in the starting model, and use them in training
                       too. It is the default

@@ -49,7 +49,7 @@ variables:
 - name: experiment_spec_train_unknown
   expression: variables.experiment_spec_train.map(one, one.filter(key, !(key in ['rounds', 'localEpochs', 'batchSize', 'dropLast',
     'optimizer', 'learningRate', 'warmupSteps', 'weightDecay', 'momentum', 'loss', 'focalGamma', 'classWeights', 'logitAdjustment',
-    'labelSmoothing', 'selectBy', 'augmentation', 'plateau', 'earlyStopping', 'overrides', 'freezeBackbone', 'freezeBatchNorm',
+    'labelSmoothing', 'selectBy', 'augmentation', 'plateau', 'earlyStopping', 'overrides', 'freezeBackbone', 'lora', 'freezeBatchNorm',
     'mixedPrecision', 'compression', 'personalize', 'trainer', 'strategy', 'strategySettings', 'proximalMu', 'serverLearningRate',
     'serverMomentum', 'faultySites', 'bufferSize', 'stalenessCap'])).map(key, 'unknown field "spec.train.' + key + '". ').join()).join()
 - name: experiment_spec_train_augmentation
@@ -72,6 +72,11 @@ variables:
 - name: experiment_spec_train_overrides_unknown
   expression: variables.experiment_spec_train_overrides.map(one, one.filter(key, !(key in ['fromRound', 'toRound', 'learningRate',
     'localEpochs', 'loss'])).map(key, 'unknown field "spec.train.overrides[].' + key + '". ').join()).join()
+- name: experiment_spec_train_lora
+  expression: variables.experiment_spec_train.map(one, 'lora' in one && one['lora'] != null, one['lora'])
+- name: experiment_spec_train_lora_unknown
+  expression: variables.experiment_spec_train_lora.map(one, one.filter(key, !(key in ['rank'])).map(key, 'unknown field "spec.train.lora.'
+    + key + '". ').join()).join()
 - name: experiment_spec_evaluation
   expression: variables.experiment_spec.map(one, 'evaluation' in one && one['evaluation'] != null, one['evaluation'])
 - name: experiment_spec_evaluation_unknown
@@ -135,10 +140,11 @@ variables:
   expression: variables.experiment_unknown + variables.experiment_spec_unknown + variables.experiment_spec_model_unknown +
     variables.experiment_spec_model_preprocessing_unknown + variables.experiment_spec_participation_unknown + variables.experiment_spec_train_unknown
     + variables.experiment_spec_train_augmentation_unknown + variables.experiment_spec_train_plateau_unknown + variables.experiment_spec_train_earlyStopping_unknown
-    + variables.experiment_spec_train_overrides_unknown + variables.experiment_spec_evaluation_unknown + variables.experiment_spec_evaluation_operatingPoint_unknown
-    + variables.experiment_spec_evaluation_predictionSets_unknown + variables.experiment_spec_monitor_unknown + variables.experiment_spec_shortcuts_unknown
-    + variables.experiment_spec_labelErrors_unknown + variables.experiment_spec_concepts_unknown + variables.experiment_spec_concepts_own_unknown
-    + variables.experiment_spec_concepts_models_unknown + variables.experiment_spec_provenance_unknown + variables.experiment_spec_privacy_unknown
+    + variables.experiment_spec_train_overrides_unknown + variables.experiment_spec_train_lora_unknown + variables.experiment_spec_evaluation_unknown
+    + variables.experiment_spec_evaluation_operatingPoint_unknown + variables.experiment_spec_evaluation_predictionSets_unknown
+    + variables.experiment_spec_monitor_unknown + variables.experiment_spec_shortcuts_unknown + variables.experiment_spec_labelErrors_unknown
+    + variables.experiment_spec_concepts_unknown + variables.experiment_spec_concepts_own_unknown + variables.experiment_spec_concepts_models_unknown
+    + variables.experiment_spec_provenance_unknown + variables.experiment_spec_privacy_unknown
 validations:
 - expression: variables.faults == ''
   messageExpression: variables.faults
