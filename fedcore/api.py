@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -21,6 +22,7 @@ from fedcore.data.readers.images import from_array
 from fedcore.local.launch import run_locally
 from fedcore.local.progress import ProgressLine
 from fedcore.local.sources import Sources
+from fedcore.local.trainer_file import with_trainer_pinned
 from fedcore.local.uploads import files_of
 from fedcore.models.classifier import ModelConfig
 from fedcore.models.inputs import Input, read_inputs
@@ -193,6 +195,7 @@ def run(
         asked, beside = experiment_from(as_text(experiment)), Path()
     else:
         asked, beside = load_experiment(file := Path(experiment).expanduser()), file.parent
+    asked, code = with_trainer_pinned(asked, beside)
     if isinstance(data, Mapping):
         if any("=" in name[1:] for name in data) or sites or split or not data:
             raise InputError('Give each site\'s data under a name without "=", and then neither sites nor split.')
@@ -202,7 +205,8 @@ def run(
     if not structlog.is_configured():
         log_nothing()
     with ProgressLine(is_quiet=quiet) as progress:
-        run_locally(asked, sources, Path(out).expanduser(), progress, files_of(asked, beside, progress.say))
+        upload = files_of(asked, beside, progress.say)
+        run_locally(asked, replace(sources, code=code), Path(out).expanduser(), progress, upload)
     return Run(out)
 
 

@@ -440,9 +440,15 @@ spec:
                     - batchnorm
                     - head
                   trainer:
-                    description: An installed [local trainer](../how-to/write-a-local-trainer.md), in place of fedcore's own
-                      training loop.
+                    description: 'A [local trainer](../how-to/write-a-local-trainer.md) in place of fedcore''s own training
+                      loop: an installed
+
+                      one''s name, or `FILE.py:NAME`.'
                     type: string
+                  trainerDigest:
+                    description: The SHA-256 of that file. `fedcore run` and `submit` fill it in.
+                    type: string
+                    pattern: ^[0-9a-f]{64}$
                   strategy:
                     description: '`fedavg`, `fedprox`, `fedavgm`, `fedadam`, `fedbuff`, `scaffold`, `median`, `trimmed-mean`,
                       `krum`, or
@@ -1084,8 +1090,9 @@ spec:
     expression: variables.experiment_spec_train.map(one, one.filter(key, !(key in ['rounds', 'localEpochs', 'batchSize', 'dropLast',
       'optimizer', 'learningRate', 'warmupSteps', 'weightDecay', 'momentum', 'loss', 'focalGamma', 'classWeights', 'logitAdjustment',
       'labelSmoothing', 'selectBy', 'augmentation', 'plateau', 'earlyStopping', 'overrides', 'freezeBackbone', 'lora', 'freezeBatchNorm',
-      'mixedPrecision', 'compression', 'personalize', 'trainer', 'strategy', 'strategySettings', 'proximalMu', 'serverLearningRate',
-      'serverMomentum', 'faultySites', 'bufferSize', 'stalenessCap'])).map(key, 'unknown field "spec.train.' + key + '". ').join()).join()
+      'mixedPrecision', 'compression', 'personalize', 'trainer', 'trainerDigest', 'strategy', 'strategySettings', 'proximalMu',
+      'serverLearningRate', 'serverMomentum', 'faultySites', 'bufferSize', 'stalenessCap'])).map(key, 'unknown field "spec.train.'
+      + key + '". ').join()).join()
   - name: experiment_spec_train_augmentation
     expression: variables.experiment_spec_train.map(one, 'augmentation' in one && one['augmentation'] != null, one['augmentation'])
   - name: experiment_spec_train_augmentation_unknown

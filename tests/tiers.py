@@ -39,6 +39,7 @@ SLOW = [
     "site/test_models.py",
     "end_to_end/test_python.py",
     "end_to_end/test_tasks.py",
+    "end_to_end/test_own_trainer.py",
     "shortcuts/test_runs.py",
     "durability/test_restored_hub.py",
     "hub/test_orders.py",

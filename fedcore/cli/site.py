@@ -79,10 +79,12 @@ def check(
 ) -> None:
     """Test the connection, credentials, data, models, disk and policy, and say how to mend what fails."""
     from fedcore.local.progress import ProgressLine
+    from fedcore.local.trainer_file import with_trainer_pinned
     from fedcore.site.preflight import check_site
     from fedcore.spec.loading import load_experiment
 
-    site, spec = _site(file), load_experiment(experiment).spec if experiment else None
+    site = _site(file)
+    spec = with_trainer_pinned(load_experiment(experiment), experiment.parent)[0].spec if experiment else None
     with stoppable("Stopped."), ProgressLine() as line:
         found = list(check_site(site, spec, lambda done, total: line.show("Reading the data", done / total)))
     if as_json:

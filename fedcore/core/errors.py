@@ -48,6 +48,14 @@ class DamagedFileError(InputError):
         return f"{self.file} is damaged: {self.reason}. Copy it again from the run that made it, or pull the run again."
 
 
+class OwnCodeError(FedcoreError):
+    """The user's own code has raised an error. That may quote the data, and the sentence `where` does not."""
+
+    def __init__(self, where: str, raised: BaseException) -> None:
+        super().__init__(f"{where} {type(raised).__name__}: {raised}")
+        self.where, self.raised = where, raised
+
+
 class SecureSumError(FedcoreError):
     """A secure sum cannot be finished with the secrets that it began with. One with new secrets may succeed."""
 

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -46,7 +47,9 @@ class Costs(NamedTuple):
     gradient: float
 
 
-def estimate(spec: Spec, sites: dict[str, Manifest], classes: list[str], upload: Upload | None) -> Estimate:
+def estimate(
+    spec: Spec, sites: dict[str, Manifest], classes: list[str], upload: Upload | None, code: tuple[Path, ...]
+) -> Estimate:
     """Estimates a run's time, memory and disk space, assuming that it finds nothing in the cache."""
     from fedcore.models.factory import starting_classifier
 
@@ -55,7 +58,7 @@ def estimate(spec: Spec, sites: dict[str, Manifest], classes: list[str], upload:
     size = sum(array.nbytes for array in model.weights.values())
     workers, threads = workers_and_threads(len(sites), usable_cores(), spec)
     with tempfile.TemporaryDirectory() as folder:
-        site = _trial_site(everything, Path(folder))
+        site = replace(_trial_site(everything, Path(folder)), code=code)
         costs, row = _costs(model, site, threads)
         seconds = _seconds(spec, sites, classes, model, site, costs, size)
     kept = len(sites) * (2 + 2 * spec.provenance.keep_rounds) if spec.provenance else 0  # copies of the model

@@ -30,6 +30,7 @@ class Sources:
     by_column: bool = False  # they all name the same dataset, and its table says which site has each example
     by_hash_alone: bool = False
     earlier_splits: Mapping[str, Mapping[str, Place]] = field(default_factory=dict)  # by site, for an undo
+    code: tuple[Path, ...] = ()  # the trainer's file. It is not stored, as a run folder must not say what to run.
 
     @cached_property
     def paths(self) -> dict[str, Path]:

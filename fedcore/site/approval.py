@@ -186,9 +186,9 @@ def _check_as_proposed(spec: Spec, assignment: Assignment, task: Task[Any]) -> N
 
 def _is_proposed(recipe: TrainSpec, spec: Spec) -> bool:
     """Whether a task's recipe names the proposed trainer and strategy. Baselines train with FedAvg."""
-    if spec.train is None or recipe.trainer != spec.train.trainer:
+    if not (train := spec.train) or (recipe.trainer, recipe.trainer_digest) != (train.trainer, train.trainer_digest):
         return False
-    return recipe.strategy == spec.train.strategy or (recipe.strategy == "fedavg" and bool(spec.evaluation.baselines))
+    return recipe.strategy == train.strategy or (recipe.strategy == "fedavg" and bool(spec.evaluation.baselines))
 
 
 def _read(path: Path) -> Proposal:

@@ -35,6 +35,7 @@ class SiteSettings(Value):
     records: Path | None = None  # for the audit log, and all else that outlasts runs. By default, `state`.
     policy: Policy = Policy()
     pool: PoolSettings | None = None
+    code: tuple[Path, ...] = ()
     keeps_results: bool = False  # of each run: its model, and the site's own pictures
     seal_secret: str | None = None  # for the seals of its data. By default, its password.
 
@@ -93,6 +94,8 @@ class SiteFile(Section):
     """By the name that an Experiment's `spec.dataset` gives: a path, or a [dataset file](data-formats.md)'s fields."""
     models: Path | None = None
     """A folder from `fedcore models fetch`. With one, nothing is downloaded."""
+    code: tuple[Path, ...] = ()
+    """Python files that a run may use as its [trainer](../how-to/write-a-local-trainer.md#on-a-hub)."""
     state: Path = Path("state")
     """For the audit log, approvals, the spent budget, runs and their results. Back it up."""
     cache: Path | None = None
@@ -122,7 +125,8 @@ class SiteFile(Section):
         given, here = load_section(cls, path, "the site's name"), path.absolute().parent
         paths = {name: here / value.expanduser() for name, value in given if isinstance(value, Path)}
         datasets = {name: spec.below(here) for name, spec in given.datasets.items()}
-        return given.model_copy(update=paths | {"datasets": datasets})
+        code = tuple(here / file.expanduser() for file in given.code)
+        return given.model_copy(update=paths | {"datasets": datasets, "code": code})
 
     def login(self) -> Login:
         """Reads the credentials. No error quotes the file, as it holds a password."""
@@ -152,6 +156,7 @@ class SiteFile(Section):
             cache=self.cache or self.state / "cache.d",
             policy=self.policy,
             pool=self.pool,
+            code=self.code,
             keeps_results=True,
         )
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from fedcore.bus.codec import Encoded, MalformedError, encode
 from fedcore.bus.messages import Assignment, Failure
-from fedcore.core.errors import DataError, FedcoreError, InputError
+from fedcore.core.errors import DataError, FedcoreError, InputError, OwnCodeError
 from fedcore.core.values import Value
 from fedcore.privacy.gaussian import clipped, noised
 from fedcore.privacy.secagg.client import SecAggClient
@@ -93,7 +93,10 @@ class Egress:
         time, name = datetime.now(UTC).replace(microsecond=0), assignment.experiment or ""
         self._audit.append(Release(time=time, experiment=name, bytes=sent.size, digest=sent.digest, **place, **about))
 
-    def _failure(self, error: Exception) -> Failure:
+    def _failure(self, error: BaseException) -> Failure:
+        if isinstance(error, OwnCodeError):
+            cause = self._failure(error.raised)
+            return cause.model_copy(update={"message": f"{error.where} {cause.message}"})
         if isinstance(error, MemoryError) or any(words in str(error) for words in ("out of memory", "allocate memory")):
             return Failure(message="It ran out of memory. Lower train.batchSize or model.imageSize.", may_pass=True)
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -102,7 +105,7 @@ class Egress:
         code = error.code if isinstance(error, FedcoreError) else None
         return Failure(message=message, bad_input=isinstance(error, InputError), code=code)
 
-    def _redacted(self, error: Exception) -> str:
+    def _redacted(self, error: BaseException) -> str:
         """An error's text, without file names or a library's message unless the policy allows thumbnails."""
         if isinstance(error, DataError) and self._policy.thumbnails:
             return f"It cannot read its data: {error}"

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from fedcore.analyses.attribution.base import attribution_named
 from fedcore.analyses.external import analyses_of
+from fedcore.analyses.training.own_code import check_trainer
 from fedcore.bus.connection import CredentialsError
 from fedcore.bus.jetstream import connect
 from fedcore.bus.messages import incompatibility
@@ -64,6 +65,8 @@ def objections(site: SiteSettings, spec: Spec, loads_weights: bool = True) -> It
             is_noised = bool(ask.noise) and spec.privacy.level == "record"
             site.policy.check_work(work, ask.models, bool(spec.privacy.secure_aggregation), is_noised)
             _check_installed(work, spec, loads_weights)
+            if work == "train" and spec.train:
+                check_trainer(spec.train, site.code)
         except FedcoreError as error:
             yield work, error
 

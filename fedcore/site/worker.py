@@ -15,7 +15,7 @@ from fedcore.bus.site_side import Delivery, SiteSide
 from fedcore.bus.streams import ACK_WAIT
 from fedcore.core import prometheus
 from fedcore.core.aio import alongside, first_of
-from fedcore.core.errors import FedcoreError
+from fedcore.core.errors import FedcoreError, OwnCodeError
 from fedcore.site.executor import Answer, Executor
 
 HEARTBEAT, NOTICES_EVERY, TIDY_EVERY = 0.5, 0.5, 30.0
@@ -147,7 +147,8 @@ class Worker:
             except BlobMissingError:
                 return False
             except Exception as error:
-                log.error("the task failed", reason=str(error), exc_info=not isinstance(error, FedcoreError))
+                is_expected = isinstance(error, FedcoreError) and not isinstance(error, OwnCodeError)
+                log.error("the task failed", reason=str(error), exc_info=not is_expected)
                 outcome = self._executor.egress.failure(assignment, error)
         stored = Reply(outcome=outcome, answers=assignment.digest, setbacks=setbacks)
         is_first = await self._bus.reply(assignment, stored)

@@ -8,13 +8,14 @@ from pydantic import Field, WithJsonSchema, field_validator, model_validator
 
 from fedcore.core.errors import suggestion
 from fedcore.core.values import IfSet
-from fedcore.spec.sections import ConflictError, Count, Section
+from fedcore.spec.sections import ConflictError, Count, Section, Shaped
 
 Loss = Literal["cross-entropy", "focal"]
 Compression = Literal["float16", "int8"]
 SelectBy = Literal["macroF1", "weightedF1", "accuracy", "auroc", "kappa", "mae", "rmse", "loss"]
 Need = Literal["single updates", "asynchrony", "server optimiser", "exact updates", "site state"]
 Needs = frozenset[Need]
+Sha256 = Annotated[str, Shaped("[0-9a-f]{64}", "Write the 64 digits that sha256sum prints.")]
 STRATEGIES, PLUGIN = "fedcore.strategies", "plugin:"  # the entry point, and the prefix of another package's strategy
 ROBUST = ("median", "trimmed-mean", "krum")
 # Validation imports no strategy, as the operator cannot. So the strategies that have fields below declare their needs
@@ -131,7 +132,10 @@ class TrainSpec(Section):
     personalize: Literal["none", "batchnorm", "head"] = "none"
     """Each site goes on with its own `batchnorm` layers, or its own `head`."""
     trainer: Annotated[str | None, IfSet] = None
-    """An installed [local trainer](../how-to/write-a-local-trainer.md), in place of fedcore's own training loop."""
+    """A [local trainer](../how-to/write-a-local-trainer.md) in place of fedcore's own training loop: an installed
+    one's name, or `FILE.py:NAME`."""
+    trainer_digest: Annotated[Sha256 | None, IfSet] = None
+    """The SHA-256 of that file. `fedcore run` and `submit` fill it in."""
     strategy: str = "fedavg"
     """`fedavg`, `fedprox`, `fedavgm`, `fedadam`, `fedbuff`, `scaffold`, `median`, `trimmed-mean`, `krum`, or
     `plugin:NAME` for [your own](../how-to/add-a-strategy.md)."""
@@ -171,6 +175,11 @@ class TrainSpec(Section):
     @property
     def has_own_trainer(self) -> bool:
         return self.trainer not in (None, "default")
+
+    @property
+    def trainer_file(self) -> str | None:
+        file = (self.trainer or "").rpartition(":")[0]
+        return file if file.endswith(".py") else None
 
     def conflicts_with(self, needs: Needs) -> Iterator[ConflictError]:
         """The fields of this section that a strategy with these needs rules out."""
@@ -213,6 +222,9 @@ class TrainSpec(Section):
             condition = '" or "'.join(f"strategy: {name}" for name in strategies)
             self.refuse_unless(self.strategy in strategies, condition, *map(str, names))
         self.refuse_unless(self.strategy not in BUILT_IN_NEEDS, f"strategy: {PLUGIN}NAME", "strategy_settings")
+        self.refuse_unless(bool(self.trainer_file), "trainer: FILE.py:NAME", "trainer_digest")
+        if (self.trainer or "").endswith(".py"):
+            raise ConflictError("trainer", f'must also name the class in that file, as in "{self.trainer}:MyTrainer".')
         self.refuse_unless(self.optimizer == "sgd", "optimizer: sgd", "momentum")
         overrides = self.overrides or []
         self.refuse_unless("focal" in (self.loss, *(entry.loss for entry in overrides)), "loss: focal", "focal_gamma")

@@ -3,8 +3,10 @@
 The default trainer runs the recipe's epochs with a fresh optimiser, in mixed precision.
 """
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import count
 from typing import Self
@@ -18,11 +20,11 @@ from fedcore.analyses.edits import Cues
 from fedcore.analyses.loader import Loader
 from fedcore.analyses.training.history import Settings
 from fedcore.analyses.training.logit_adjustment import adjustment, informative_examples
+from fedcore.analyses.training.own_code import in_own_code, trainer_class
 from fedcore.analyses.training.strategies.base import SiteHalf
 from fedcore.analyses.training.trainable import Trainable
-from fedcore.analyses.training.trainer import TRAINERS, LocalTrainer, Sample, TrainContext, TrainStats
-from fedcore.core.entry_points import entry_point
-from fedcore.core.errors import FedcoreError
+from fedcore.analyses.training.trainer import LocalTrainer, Sample, TrainContext, TrainStats
+from fedcore.core.errors import FedcoreError, InputError
 from fedcore.models.devices import keep_depthwise_in_float32, mixed_type
 from fedcore.models.networks import Network
 from fedcore.models.predicting import problem_of
@@ -42,7 +44,7 @@ def train_locally(
     cues: Cues | None = None,
 ) -> tuple[float, int]:
     """Has the recipe's trainer train in place. Returns the mean loss, and how many examples the site counts for."""
-    trainer = entry_point(TRAINERS, spec.trainer).load()() if spec.trainer else DefaultTrainer()
+    kind = trainer_class(spec, site.code) if spec.has_own_trainer else DefaultTrainer
     loader = Loader(network, site, "train", parts.has_fixed_features, spec.augmentation, cues)
     data = TrainingData(loader, network.device)
     torch.manual_seed(site.random.integers(2**63))  # for dropout
@@ -50,7 +52,11 @@ def train_locally(
     with_batch_norm = not parts.has_fixed_statistics and min(spec.batch_size, len(data)) > 1
     model, hook = LocalModel(network, loader, parts, with_batch_norm).train(), GradientHook(network, half)
     loss = batch_loss(network, spec, settings, loader.labels)
-    stats = trainer.fit(model, data, TrainContext(spec, settings, site.random, loss, hook, bool(half), site.progress))
+    context = TrainContext(spec, settings, site.random, loss, hook, bool(half), site.progress)
+    with in_own_code(inspect.getfile(kind)) if spec.has_own_trainer else nullcontext():
+        stats = kind().fit(model, data, context)
+    if not isinstance(stats, TrainStats):
+        raise InputError(f"Its trainer's fit returned {type(stats).__name__}. It must return TrainStats(loss=...).")
     if not math.isfinite(stats.loss):
         raise FedcoreError("Its training diverged: the loss is not finite. Lower train.learningRate.")
     if half and not hook.was_called:

@@ -44,7 +44,7 @@ class TrainContext:
 
 
 class LocalTrainer(ABC):
-    """A site's training loop, which a package offers under the entry point `fedcore.trainers`.
+    """A site's training loop, which `train.trainer` names in a file, or by its entry point in `fedcore.trainers`.
 
     It only changes the model's weights. fedcore takes the difference from the global weights, and clips, masks and
     logs it. Record-level differential privacy needs fedcore's own loop, so it is refused with any other trainer.

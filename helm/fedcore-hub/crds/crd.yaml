@@ -440,9 +440,15 @@ spec:
                     - batchnorm
                     - head
                   trainer:
-                    description: An installed [local trainer](../how-to/write-a-local-trainer.md), in place of fedcore's own
-                      training loop.
+                    description: 'A [local trainer](../how-to/write-a-local-trainer.md) in place of fedcore''s own training
+                      loop: an installed
+
+                      one''s name, or `FILE.py:NAME`.'
                     type: string
+                  trainerDigest:
+                    description: The SHA-256 of that file. `fedcore run` and `submit` fill it in.
+                    type: string
+                    pattern: ^[0-9a-f]{64}$
                   strategy:
                     description: '`fedavg`, `fedprox`, `fedavgm`, `fedadam`, `fedbuff`, `scaffold`, `median`, `trimmed-mean`,
                       `krum`, or

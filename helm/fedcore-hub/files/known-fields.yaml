@@ -50,8 +50,9 @@ variables:
   expression: variables.experiment_spec_train.map(one, one.filter(key, !(key in ['rounds', 'localEpochs', 'batchSize', 'dropLast',
     'optimizer', 'learningRate', 'warmupSteps', 'weightDecay', 'momentum', 'loss', 'focalGamma', 'classWeights', 'logitAdjustment',
     'labelSmoothing', 'selectBy', 'augmentation', 'plateau', 'earlyStopping', 'overrides', 'freezeBackbone', 'lora', 'freezeBatchNorm',
-    'mixedPrecision', 'compression', 'personalize', 'trainer', 'strategy', 'strategySettings', 'proximalMu', 'serverLearningRate',
-    'serverMomentum', 'faultySites', 'bufferSize', 'stalenessCap'])).map(key, 'unknown field "spec.train.' + key + '". ').join()).join()
+    'mixedPrecision', 'compression', 'personalize', 'trainer', 'trainerDigest', 'strategy', 'strategySettings', 'proximalMu',
+    'serverLearningRate', 'serverMomentum', 'faultySites', 'bufferSize', 'stalenessCap'])).map(key, 'unknown field "spec.train.'
+    + key + '". ').join()).join()
 - name: experiment_spec_train_augmentation
   expression: variables.experiment_spec_train.map(one, 'augmentation' in one && one['augmentation'] != null, one['augmentation'])
 - name: experiment_spec_train_augmentation_unknown

@@ -193,7 +193,9 @@ def check_installed(spec: Spec) -> None:
     """The checks of the strategy and the trainer that validation leaves out, as they need the installed packages."""
     if spec.train is None:
         return
-    if spec.train.trainer:
+    if spec.train.trainer_file and not spec.train.trainer_digest:
+        raise InputError(f"spec.train.trainerDigest is missing. Write the SHA-256 of {spec.train.trainer_file} there.")
+    if spec.train.trainer and not spec.train.trainer_file:
         entry_point(TRAINERS, spec.train.trainer)
     for conflict in privacy_conflicts(spec, strategy_of(spec.train).needs):
         raise InputError(f"spec.{conflict.field} {conflict}")
