@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fedcore.core.errors import InputError
+from fedcore.data.preprocessing import Tokenize
 from fedcore.models.classifier import Adapters, Classifier
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def with_adapters(network: "Network", rank: int, seed: int) -> Classifier:
         )
     for name in layers:
         outputs, inputs = _matrix(network.get_submodule(name)).shape
-        weights[f"{name}.lora_a.weight"] = np.float32(random.uniform(-1, 1, (rank, inputs)) / inputs**0.5)
+        weights[f"{name}.lora_a.weight"] = (random.uniform(-1, 1, (rank, inputs)) / inputs**0.5).astype(np.float32)
         weights[f"{name}.lora_b.weight"] = np.zeros((outputs, rank), np.float32)
     card = network.card.model_copy(update={"adapters": Adapters(rank=rank, layers=layers)})
     return Classifier(card=card, weights=weights)
@@ -61,11 +62,12 @@ def _adapted(layer: nn.Module, given: tuple[Tensor, ...], output: Tensor) -> Ten
 
 def _attention_layers(network: "Network") -> list[str]:
     """Those that a forward pass calls. Some blocks only read a layer's weight, and would pass its adapter by."""
-    called, card = dict[str, None](), network.card
+    called, prepare = dict[str, None](), network.card.preparation
     for name, layer in network.backbone.named_modules(prefix="backbone"):
         if IN_ATTENTION.search(name) and (isinstance(layer, nn.Linear) or _is_transposed(layer)):
             layer.register_forward_hook(partial(lambda name, *_: called.setdefault(name), name))
-    network.logits(card.preparation("a" if card.reads_texts else np.zeros((8, 8, 3), np.uint8))[None])
+    example = prepare("a") if isinstance(prepare, Tokenize) else prepare(np.zeros((8, 8, 3), np.uint8))
+    network.logits(example[None])
     return list(called)
 
 

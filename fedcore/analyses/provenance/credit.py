@@ -45,7 +45,8 @@ class Credit:
 def _shares(by_site: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Of one tensor's total change: each site's even share, and by how much its true share exceeds that."""
     along, has_moved = (by_site @ by_site.sum(axis=0)).astype(float), by_site.any(axis=1)
-    return has_moved / max(1, has_moved.sum()), excess_share(along, float(along.sum()), int(has_moved.sum()), has_moved)
+    movers = int(has_moved.sum())
+    return np.asarray(has_moved / max(1, movers)), excess_share(along, float(along.sum()), movers, has_moved)
 
 
 def _layer_of(tensor: str) -> str:

@@ -24,7 +24,7 @@ def segments_of(tokens: np.ndarray, height: int, width: int) -> np.ndarray:
     clusters = fcluster(linkage(points, "ward"), SEGMENTS, "maxclust")
     means = _unit(np.array([points[clusters == one].mean(axis=0) for one in np.unique(clusters)]))
     cosines = [Image.fromarray(grid @ mean).resize((width, height), Image.Resampling.BILINEAR) for mean in means]
-    masks = np.argmax(cosines, axis=0) == np.arange(len(means))[:, None, None]
+    masks = np.array(cosines).argmax(axis=0) == np.arange(len(means))[:, None, None]
     return np.array([_without_specks(mask, MIN_PIECE * mask.size / len(points)) for mask in masks])
 
 
@@ -32,7 +32,7 @@ def mean_tokens(tokens: np.ndarray, masks: np.ndarray) -> np.ndarray:
     """Each mask's embedding: the mean of the tokens that it covers, as a unit vector."""
     side = len(grid := _smoothed(tokens))
     shares = [Image.fromarray(mask.astype(np.float32)).resize((side, side), Image.Resampling.BOX) for mask in masks]
-    return _unit(np.reshape(shares, (-1, side * side)) @ grid.reshape(tokens.shape)).astype(np.float32)
+    return _unit(np.array(shares).reshape(-1, side * side) @ grid.reshape(tokens.shape)).astype(np.float32)
 
 
 def _smoothed(tokens: np.ndarray) -> np.ndarray:
