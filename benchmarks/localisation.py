@@ -24,6 +24,7 @@ from benchmarks.data import by_site, first_of
 from benchmarks.runs import experiment_of, kept, run
 from fedcore.analyses.provenance.rankings import SiteScore
 from fedcore.analyses.provenance.tracing import trace_round, trace_whole_run
+from fedcore.analyses.training.logit_adjustment import informative_examples
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.partition import Sharding
 from fedcore.data.scanning import scan
@@ -32,7 +33,7 @@ from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Contributions
 from fedcore.models.inputs import Input
 from fedcore.models.networks import network_of
-from fedcore.runs.folder import read_model
+from fedcore.runs.folder import read_model, read_summary
 from fedcore.runs.inference import read_contributions
 
 ROUNDS, ENOUGH = 5, 10
@@ -124,13 +125,16 @@ def judged_rounds(setting: Setting, folder: Path, seed: int = SEED) -> list[Judg
 def replayed(folder: Path, held: dict[str, Counter[str]]) -> Iterator[tuple[Classifier, Contributions, Contributions]]:
     """Each round's model, the whole run's contributions as if it had ended there, and the round's single updates."""
     model, totals = read_model(folder), dict[str, np.ndarray]()
-    first = read_contributions(folder, model).weights
+    first, is_adjusted = read_contributions(folder, model).weights, read_summary(folder)["train"].get("adjustedLogits")
+    labels = {site: np.repeat(range(len(own)), list(own.values())) for site, own in held.items() if own}
+    sizes = {site: informative_examples(own) if is_adjusted else len(own) for site, own in labels.items()}
     for number in range(1, ROUNDS + 1):
         updates = read_contributions(folder, model, number)
-        examples = sum(held[site].total() for site in updates.sites)
+        examples = sum(sizes[site] for site in updates.sites)
         for site, update in zip(updates.sites, updates.by_site, strict=True):
-            totals[site] = totals.get(site, 0) + update * (held[site].total() / examples)
-        stacked = np.stack(list(totals.values()))
+            totals[site] = totals.get(site, 0) + update * (sizes[site] / examples)
+        stacked, change = np.stack(list(totals.values())), updates.weights - first
+        assert np.linalg.norm(stacked.sum(axis=0) - change) < 1e-3 * np.linalg.norm(change), "the run weighed otherwise"
         whole = Contributions(layout=updates.layout, weights=first, sites=list(totals), by_site=stacked)
         yield model.with_weights(model.weights | updates.layout.weights(updates.weights)), whole, updates
 
