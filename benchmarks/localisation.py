@@ -192,4 +192,5 @@ def _mean(several: list[Judged]) -> Judged:
 
 def _row(name: str, judged: Judged) -> dict[str, Any]:
     ours, peer = judged["ours"]["strict"], judged["traceFL"]["strict"]
-    return {"name": name, "ours": ours, "peer": peer, "unit": "strict accuracy", "ratio": ours / peer, "all": judged}
+    ratio = ours / peer if peer else None
+    return {"name": name, "ours": ours, "peer": peer, "unit": "strict accuracy", "ratio": ratio, "all": judged}

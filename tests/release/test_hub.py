@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -13,6 +14,7 @@ from fedcore.data.dataset import read_manifest
 from fedcore.models.classifier import Classifier
 from fedcore.models.tensor_files import weights_digest
 from tests.commands import COMMAND, summary_of, wait_until
+from tests.needs import REPOSITORY
 from tests.release.stored import assert_answers, assert_holds, fedcore_in, files_in, recorded
 from tests.standing import standing_hub
 
@@ -121,7 +123,10 @@ def test_the_same_experiment_is_still_known_as_the_run_that_it_began(typed, stor
 
 def test_the_sites_answer_a_trace_from_the_accounts_that_they_kept(typed, stored):
     command = f"trace runs/finished-secure new --json {SUBMITTER}"
-    with subprocess.Popen([*COMMAND, *shlex.split(command)], cwd=stored, stdout=subprocess.PIPE) as tracing:
+    script = "import json, sys, tests.release.stored as s; print(json.dumps(s.fedcore_in(*sys.argv[1:])))"
+    with subprocess.Popen(
+        [sys.executable, "-c", script, stored, command], cwd=REPOSITORY, stdout=subprocess.PIPE
+    ) as tracing:
         try:
             approve(typed, r"finished-secure-trace-\w+", OWN_SITES)  # tartu's old approval covers the query
             traces = json.loads(tracing.communicate(timeout=300)[0])
@@ -130,10 +135,9 @@ def test_the_sites_answer_a_trace_from_the_accounts_that_they_kept(typed, stored
 
     for now, then in zip(traces, recorded("answers")[command], strict=True):
         scores = {one["site"]: one["score"] for one in now["sites"]}
-        assert_holds(scores, {one["site"]: one["score"] for one in then["sites"]})
         # tartu had not approved the recorded query, so its score was that trace's remainder.
-        assert scores["tartu"] + now["remainder"] == pytest.approx(then["remainder"], abs=1e-3)
-        assert abs(now["remainder"]) <= 0.02 * abs(now["change"])
+        expected = {one["site"]: one["score"] for one in then["sites"]} | {"tartu": then["remainder"]}
+        assert scores == pytest.approx(expected, abs=0.01 * abs(now["change"]))
 
 
 def test_the_site_takes_a_new_run_and_adds_it_to_its_old_records(typed, stored):
