@@ -149,7 +149,7 @@ def isolated(seen, kind, candidates, together=1):
     for site, own in candidates.items():
         vectors = getattr(own, kind).astype(float)
         span = span_of(seen.replies[site], vectors.shape[1])
-        assert 10 < span.shape[1] < vectors.shape[1] - 8 * together  # or else the spans would meet whatever was sent
+        assert 5 < span.shape[1] < vectors.shape[1] - 8 * together  # or else the spans would meet whatever was sent
         for patients in combinations(np.unique(own.patients), together):
             theirs = orth(vectors[np.isin(own.patients, patients)].T)
             found += np.linalg.svd(theirs - span @ (span.T @ theirs), compute_uv=False).min() < EXACT

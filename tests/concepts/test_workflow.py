@@ -159,10 +159,11 @@ def test_names_are_the_words_nearest_the_segments_for_siglip_itself(findings, co
     for concept, own, ranked in zip(findings.concepts, cosines, cosines - cosines.mean(axis=0) / 2, strict=True):
         ours = [WORDS.index(word) for word, _ in concept.naming.words]
         assert [cosine for _, cosine in concept.naming.words] == pytest.approx(own[ours], abs=0.005)
-        assert ranked[ours] == pytest.approx(np.sort(ranked)[::-1][:4], abs=0.005)  # near ties may fall either way
+        if ours:  # a concept whose two views disagree has no name. Near ties may fall either way.
+            assert ranked[ours] == pytest.approx(np.sort(ranked)[::-1][:4], abs=0.005)
     # Four photos give mixed clusters, so which of them is clear enough to name is up to the segments.
     fitting = {("church", "spire"), ("church", "building"), ("garbage_truck", "wheel"), ("garbage_truck", "truck")}
-    assert fitting & {(concept.label, concept.naming.words[0][0]) for concept in findings.concepts}
+    assert fitting & {(concept.label, concept.naming.name) for concept in findings.concepts}
 
 
 def test_sites_in_another_order_give_the_same_concepts_from_the_cache_alone(
