@@ -148,3 +148,7 @@ class Answers(Value):
 
 def _path(records: Path, run: str) -> Path:
     return records / f"account.{token(run)}"
+
+
+def layer_of(tensor: str) -> str:
+    return tensor.rpartition(".")[0]

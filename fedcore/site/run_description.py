@@ -45,7 +45,8 @@ def described(
     yield "Models", ", ".join(models) + (", with weights of their own" if proposal.upload else "")
     if (train := spec.train) and (train.strategy != "fedavg" or train.has_own_trainer):
         yield "Trains with", f"The strategy {train.strategy}, and the trainer {train.trainer or 'default'}"
-        yield from [("", f"That file's SHA-256 is {train.trainer_digest}")] if train.trainer_digest else ()
+        if train.trainer_digest:
+            yield "", f"That file's SHA-256 is {train.trainer_digest}"
     yield "Would leave", (STRICT_CENSUS if spec.privacy.secure_aggregation else DISCLOSURES["census"]).in_approval
     rounds, analyses = spec.train and spec.train.rounds, ", ".join(spec.analyses or ())
     for work, ask in asks.items():

@@ -7,16 +7,16 @@ weighs an update: by the finished model's gradient, and most in the last layers,
 
 import numpy as np
 
-from fedcore.models.contributions import Contributions, Layout, excess_share
+from fedcore.models.contributions import Contributions, Layout, excess_share, layer_of
 
 DECAY = 0.5  # of a layer's weight, for each trained layer after it
 
 
 def with_last_layers_stressed(gradient: np.ndarray, layout: Layout, delta: np.ndarray, change: float) -> np.ndarray:
     """The gradient with a weight for each layer. Along the weights' `delta`, it moves `change` logits in all."""
-    layers = list(dict.fromkeys(map(_layer_of, layout.parameters)))
+    layers = list(dict.fromkeys(map(layer_of, layout.parameters)))
     by_layer = {layer: DECAY**later for later, layer in enumerate(reversed(layers))}
-    weights = np.array([by_layer.get(_layer_of(tensor), 0) for tensor, _, _ in layout.places()])
+    weights = np.array([by_layer.get(layer_of(tensor), 0) for tensor, _, _ in layout.places()])
     logits = np.abs([gradient[span] @ delta[span] for _, span, _ in layout.places()])
     weights *= abs(change) / (weights @ logits or 1)
     return gradient * np.repeat(np.float32(weights), [span.stop - span.start for _, span, _ in layout.places()])
@@ -38,7 +38,7 @@ class Credit:
         residuals = own - (self._even + self._excess) * own.sum(axis=1, keepdims=True)
         layers: dict[str, np.ndarray] = {}
         for tensor, credit in zip(self._spans, self._even * added.sum(axis=1, keepdims=True) + residuals, strict=True):
-            layers[_layer_of(tensor)] = layers.get(_layer_of(tensor), 0) + credit
+            layers[layer_of(tensor)] = layers.get(layer_of(tensor), 0) + credit
         return layers
 
 
@@ -47,7 +47,3 @@ def _shares(by_site: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     along, has_moved = (by_site @ by_site.sum(axis=0)).astype(float), by_site.any(axis=1)
     movers = int(has_moved.sum())
     return np.asarray(has_moved / max(1, movers)), excess_share(along, float(along.sum()), movers, has_moved)
-
-
-def _layer_of(tensor: str) -> str:
-    return tensor.rpartition(".")[0]

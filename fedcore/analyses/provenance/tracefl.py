@@ -24,7 +24,7 @@ from torch.nn.grad import conv2d_weight
 
 from fedcore.analyses.provenance.integrated_gradients import changing_tensors
 from fedcore.models.classifier import Classifier
-from fedcore.models.contributions import Contributions
+from fedcore.models.contributions import Contributions, layer_of
 from fedcore.models.networks import Network, network_of
 from fedcore.models.predicting import explained_score
 
@@ -85,7 +85,7 @@ class TraceFL:
         work, has_rows = _survey(self._network, example)
         self._work = sum(work.values())
         self._at_once = math.ceil(self._network.batch_size / 4) if has_rows else 1  # activations and gradients are kept
-        self._tensors = {name: tensor for name, tensor in changing.items() if _layer_of(name) in work}
+        self._tensors = {name: tensor for name, tensor in changing.items() if layer_of(name) in work}
         for name in changing.keys() - self._tensors.keys():
             changing[name].requires_grad_(False)
         self._by_layer: dict[str, dict[str, Tensor]] = {}
@@ -126,7 +126,7 @@ class TraceFL:
         weights = {name: tensor.detach().contiguous() for name, tensor in self._tensors.items()}
         for update in self._updates:
             tangent = {
-                name: self._betas[_layer_of(name)] * update[span].view(shape).to(network.device)
+                name: self._betas[layer_of(name)] * update[span].view(shape).to(network.device)
                 for name, span, shape in self._layout.places()
                 if name in weights
             }
@@ -239,7 +239,3 @@ def _hooked(network: nn.Module, record: Callable[[str, nn.Module, Any, Tensor], 
         if has_neurons(layer):
             hooks.enter_context(layer.register_forward_hook(partial(hook, name), with_kwargs=True))
     return hooks
-
-
-def _layer_of(tensor: str) -> str:
-    return tensor.rpartition(".")[0]
