@@ -4,7 +4,6 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -13,16 +12,17 @@ import structlog
 from PIL import Image
 
 from fedcore.analyses.provenance.rankings import SiteScore, Trace
+from fedcore.core import own_code
 from fedcore.core.errors import FedcoreError, InputError
 from fedcore.core.logs import log_nothing
 from fedcore.data.intensity import DeepImage
 from fedcore.data.readers.bitmaps import from_pillow, from_samples
 from fedcore.data.readers.decoding import Frames
 from fedcore.data.readers.images import from_array
+from fedcore.local.code_files import with_code_pinned
 from fedcore.local.launch import run_locally
 from fedcore.local.progress import ProgressLine
 from fedcore.local.sources import Sources
-from fedcore.local.trainer_file import with_trainer_pinned
 from fedcore.local.uploads import files_of
 from fedcore.models.classifier import ModelConfig
 from fedcore.models.inputs import Input, read_inputs
@@ -49,6 +49,7 @@ class Run:
 
     Args:
         folder: The folder that `run`, `fedcore run` or `fedcore pull` wrote.
+        code: The Python file of a model of your own, which is run only if you name it here.
 
     Attributes:
         folder: Its absolute path.
@@ -59,7 +60,8 @@ class Run:
         >>> Run("runs/first").summary["test"]["accuracy"]
     """
 
-    def __init__(self, folder: _Path) -> None:
+    def __init__(self, folder: _Path, *, code: _Path | None = None) -> None:
+        own_code.allow([Path(code).expanduser()] if code else [])
         self.folder = Path(folder).expanduser().absolute()
         self.report = self.folder / REPORT
         self.summary: dict[str, Any] = read_summary(self.folder, so_far=True)
@@ -195,7 +197,7 @@ def run(
         asked, beside = experiment_from(as_text(experiment)), Path()
     else:
         asked, beside = load_experiment(file := Path(experiment).expanduser()), file.parent
-    asked, code = with_trainer_pinned(asked, beside)
+    asked = with_code_pinned(asked, beside)
     if isinstance(data, Mapping):
         if any("=" in name[1:] for name in data) or sites or split or not data:
             raise InputError('Give each site\'s data under a name without "=", and then neither sites nor split.')
@@ -206,7 +208,7 @@ def run(
         log_nothing()
     with ProgressLine(is_quiet=quiet) as progress:
         upload = files_of(asked, beside, progress.say)
-        run_locally(asked, replace(sources, code=code), Path(out).expanduser(), progress, upload)
+        run_locally(asked, sources, Path(out).expanduser(), progress, upload)
     return Run(out)
 
 
@@ -253,7 +255,9 @@ def _read_one(config: ModelConfig, given: _Given, name: str, frames: Frames | No
         return read_inputs(config, [os.fspath(given)], refuse, frames)
     if config.reads_texts:
         refuse(name, "the run's model reads texts")
-    scale = config.framing.scale
+    if config.reads != "images":
+        refuse(name, f"the run's model reads {config.reads}. Give its file")
+    scale = config.imaging.scale
     image = from_pillow(given) if isinstance(given, Image.Image) else np.asarray(given)
     if isinstance(image, np.ndarray):
         is_shaped = image.size and image.ndim >= 2 and image.shape[2:] in [(), (1,), (3,), (4,)]

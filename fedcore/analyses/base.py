@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 import fedcore.analyses.census.intensity  # noqa: F401  (registers its tasks wherever an analysis is loaded)
 from fedcore.analyses.census.workflow import Census
+from fedcore.core.errors import InputError
 from fedcore.core.values import IfSet, Value
 from fedcore.data.manifest import Split
 from fedcore.models.classifier import Classifier, Repairing, Undoing, Upload
@@ -237,7 +238,9 @@ def answers(model: Classifier, site: Site, splits: Sequence[Split] = ("test",)) 
     from fedcore.models.networks import network_of
 
     card, network, data = model.card, network_of(model), site.data
+    if card.segments:
+        raise InputError("answers() is for classifiers, and this model predicts masks. Remove the plug-in.")
     for example, logits in logits_by_example(network, site, data.examples(*splits, classes=card.classes)):
-        content = data.text(example) if card.reads_texts else data.scaled(card.framing.scale).image(example)
+        content = data.text(example) if card.reads_texts else data.scaled(card.imaging.scale).image(example)
         (target,) = problem_of(card).targets([example], card.classes)
         yield Answer(content, target if target.ndim else target.item(), logits)

@@ -1,28 +1,28 @@
 """Feeds a site's examples to a network: in training batches, with augmentation, or in one pass for inference.
 
-Augmentation resamples a whole batch at once, on the training device. This module imports torch, so import it lazily.
+This module imports torch, so import it lazily.
 """
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import affine_grid, grid_sample
 
+from fedcore.analyses.augmentation import augmented, may_flip
 from fedcore.analyses.edits import Cues, randomised
+from fedcore.data.dataset import Rows
 from fedcore.data.manifest import Example, Split
 from fedcore.data.patients import patient_numbers
+from fedcore.data.preprocessing import ResizeCrop
+from fedcore.data.resampling import window_around
 from fedcore.models.networks import Network
 from fedcore.models.predicting import problem_of
 from fedcore.protocol.site import Site
 from fedcore.spec.train import Augmentation
 
-LUMA = (0.299, 0.587, 0.114)
-MIRRORING_CHANGES = re.compile(
-    r"\d+|[^\W\d]|zero|one|two|three|four|five|six|seven|eight|nine|(.*[\W_])?(left|right)([\W_].*)?", re.IGNORECASE
-)
+ON_A_STRUCTURE = 1 / 3  # the share of a segmenter's windows that are centred on one, however small it is
+Transform = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor | None]]  # of pixels from 0 to 1, and any masks
 
 
 class Loader:
@@ -36,39 +36,68 @@ class Loader:
         has_fixed_features: bool,
         augmentation: Augmentation | None = None,
         cues: Cues | None = None,
+        transform: Transform | None = None,
     ) -> None:
-        """Any `cues` are given to the images at random, before any augmentation."""
-        self._editors = cues.editors(site, network.card) if cues else []
-        self._network, self._augmentation, self._random, card = network, augmentation, site.random, network.card
-        preprocessing = card.framing.uncropped() if augmentation else card.preparation
+        """Any `cues` are given to the images at random, before any augmentation. The user's `transform` comes last."""
+        self._editors, self._transform = cues.editors(site, network.card) if cues else [], transform
+        self._network, self._augmentation, self._site, card = network, augmentation, site, network.card
+        preprocessing = card.preparation
+        if augmentation and isinstance(preprocessing, ResizeCrop):
+            preprocessing = preprocessing.uncropped()
         self._images, self._examples = site.data.labelled(split, card.classes, preprocessing)
         self.labels = problem_of(card).targets(self._examples, card.classes)
         self.patients = np.array(patient_numbers(self._examples))
-        has_features = has_fixed_features and not (augmentation or cues)
+        has_features = has_fixed_features and not (augmentation or cues or transform)
         self._features = _features(network, site, split, self._images) if has_features else None
 
     def __call__(self, rows: np.ndarray) -> Tensor:
-        return self.logits(self.inputs(rows))
+        return self.logits(self.batch(rows)[0])
 
-    def inputs(self, rows: np.ndarray) -> Tensor:
-        network, augmentation = self._network, self._augmentation
+    def batch(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+        """The inputs and the targets. A segmenter gets a random window of each example, and that part of its mask."""
+        network, targets = self._network, torch.from_numpy(self.labels[rows]).to(self._network.device)
         if self._features is not None:
-            return torch.tensor(self._features[rows], device=network.device)
+            return torch.tensor(self._features[rows], device=network.device), targets
+        if network.card.segments:
+            windows = np.stack([self._window(self._examples[row]) for row in rows])
+            inputs, masks = self._varied(
+                windows[..., :-1], torch.tensor(windows[..., -1], device=network.device).long()
+            )
+            assert masks is not None
+            return inputs, masks
         images = self._images[rows]
         if self._editors:
             pairs = zip(images, (self._examples[row] for row in rows), strict=True)
-            images = np.stack([randomised(image, example, self._editors, self._random) for image, example in pairs])
-        if not augmentation:
-            return network.inputs(images)
-        with torch.autocast(network.device.type, enabled=False):  # 16 bits cannot address a pixel exactly
-            size, flip = network.card.framing.size, may_flip(augmentation, network.card.classes)
-            pixels = augmented(network.pixels(images), size, augmentation, flip, self._random)
-        return network.normalised(pixels)
+            images = np.stack([randomised(image, one, self._editors, self._site.random) for image, one in pairs])
+        return self._varied(images, None)[0], targets
 
     def logits(self, inputs: Tensor) -> Tensor:
-        """The logits of the run's classes, for a batch from `inputs`."""
+        """The logits of the run's classes, for the inputs of a `batch`. A segmenter's begin with the background's."""
         network = self._network
-        return (network if self._features is None else network.after_backbone)(inputs)[:, network.card.outputs]
+        logits = (network if self._features is None else network.after_backbone)(inputs)
+        return logits if network.card.segments else logits[:, network.card.outputs]
+
+    def _varied(self, images: np.ndarray, masks: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        network, spec, card = self._network, self._augmentation, self._network.card
+        if not (spec or self._transform):
+            return network.inputs(images), masks
+        with torch.autocast(network.device.type, enabled=False):  # 16 bits cannot address a pixel exactly
+            pixels = network.pixels(images)
+            if spec:
+                flip = may_flip(spec, card.classes)
+                pixels, masks = augmented(pixels, card.imaging.shape, spec, flip, self._site.random, masks)
+            if self._transform:
+                pixels, masks = self._transform(pixels[:, : len(card.mean)], masks)
+        return network.normalised(pixels), masks
+
+    def _window(self, example: Example) -> np.ndarray:
+        card, random = self._network.card, self._site.random
+        outlined = self._site.data.outlined(example, card.classes, card.resampling)
+        mask = outlined[..., -1]
+        if random.random() < ON_A_STRUCTURE and mask.any():
+            places = np.flatnonzero(mask == random.choice(np.unique(mask[mask > 0])))
+            return window_around(outlined, np.unravel_index(random.choice(places), mask.shape), card.imaging.shape)
+        return window_around(outlined, random.integers(mask.shape), card.imaging.shape)
 
 
 @torch.inference_mode()
@@ -99,40 +128,7 @@ def _inference_batches(network: Network, site: Site, count: int) -> Iterator[sli
         yield slice(start, min(start + network.batch_size, count))
 
 
-def may_flip(spec: Augmentation, classes: Sequence[str]) -> bool:
-    """Unless the spec decides, images are flipped only if no class is a number, a letter, "left" or "right"."""
-    return not any(map(MIRRORING_CHANGES.fullmatch, classes)) if spec.flip is None else spec.flip
-
-
-def augmented(pixels: Tensor, size: int, spec: Augmentation, flip: bool, random: np.random.Generator) -> Tensor:
-    """Random crops, flips, rotations, shifts and colour jitter. Points outside the image become black.
-
-    It maps (images, 3, side, side) to (images, 3, size, size), both from 0 to 1.
-    """
-    views = pixels.new_tensor(_views(len(pixels), spec, flip, random))
-    pixels = grid_sample(pixels, affine_grid(views, [len(pixels), 3, size, size], False), align_corners=False)
-    jitter = random.uniform(-1, 1, (3, len(pixels), 1, 1, 1))
-    brightness, contrast, saturation = pixels.new_tensor(1 + spec.colour * jitter)
-    pixels = (pixels * brightness).clamp(0, 1)
-    pixels = _grey(pixels).mean(dim=(2, 3), keepdim=True).lerp(pixels, contrast).clamp(0, 1)
-    return _grey(pixels).lerp(pixels, saturation).clamp(0, 1)
-
-
-def _views(count: int, spec: Augmentation, flip: bool, random: np.random.Generator) -> np.ndarray:
-    """Random affine matrices (count, 2, 3) from output to input coordinates, which span -1 to 1."""
-    side = np.sqrt(random.uniform(spec.crop, 1, count))
-    angle = np.radians(spec.rotation * random.uniform(-1, 1, count))
-    mirror = random.choice([1, -1 if flip else 1], count)
-    x, y = (1 - side) * random.uniform(-1, 1, (2, count)) + 2 * spec.shift * side * random.uniform(-1, 1, (2, count))
-    cos, sin = side * np.cos(angle), side * np.sin(angle)
-    return np.array([[mirror * cos, -sin, x], [mirror * sin, cos, y]]).transpose(2, 0, 1)
-
-
-def _grey(pixels: Tensor) -> Tensor:
-    return (pixels * pixels.new_tensor(LUMA)[:, None, None]).sum(dim=1, keepdim=True)
-
-
-def _features(network: Network, site: Site, split: Split, images: np.ndarray) -> np.ndarray:
+def _features(network: Network, site: Site, split: Split, images: np.ndarray | Rows) -> np.ndarray:
     with torch.inference_mode():
         batches = (network.inputs(images[rows]) for rows in _inference_batches(network, site, len(images)))
         rows = (row for batch in batches for row in network.backbone(batch).cpu().numpy())

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from fedcore.analyses.attribution import section as attribution
 from fedcore.analyses.attribution.base import saliency_maps
-from fedcore.analyses.attribution.tasks import overlaid, probe_of
+from fedcore.analyses.attribution.tasks import hottest_plane, overlaid, probe_of
 from fedcore.analyses.attribution.workflow import MonitorResult
 from fedcore.analyses.base import RunContext
 from fedcore.analyses.census import section as participation
@@ -23,6 +23,7 @@ from fedcore.analyses.concepts.segmentation.collection import collection_of
 from fedcore.analyses.concepts.segmentation.masks import thumbnail
 from fedcore.analyses.evaluation import summary as evaluation
 from fedcore.analyses.evaluation.local import evaluate_locally
+from fedcore.analyses.evaluation.overlays import overlays_at
 from fedcore.analyses.evaluation.tasks import Evaluate
 from fedcore.analyses.evaluation.workflow import Evaluation
 from fedcore.analyses.provenance.workflow import Provenance
@@ -82,6 +83,7 @@ class OwnPicture(Value):
     answer: str | None = None
     cue: str | None = None  # the id of a candidate for a shortcut
     probability: float | None = None  # of that cue's class, in an image before or after its edit
+    dice: float | None = None  # of an overlay
 
 
 class Home(Value):
@@ -143,6 +145,8 @@ class KeepResults(Task[Nothing]):
                     keep(thumbnail(image, mask), file=segments.examples[segments.images[row]].place, concept=concept)
         for example, picture, prediction in self._heatmaps(site, experiment):
             keep(jpeg(picture), file=example.place, label=example.label, answer=prediction)
+        for example, one in overlays_at(site, self.model) if self.model.card.segments else ():
+            keep(one.picture, file=example.place, dice=one.dice)
         for cue, content, probability in self.searched.pictures(site, self.model) if self.searched else ():
             keep(content, cue=cue, probability=probability)
         about = {"run": site.run, "name": experiment.metadata.name, "keepers": self.keepers}
@@ -171,10 +175,11 @@ class KeepResults(Task[Nothing]):
         monitor, card = experiment.spec.monitor, self.model.card
         if not (monitor and (examples := probe_of(site, card, HEATMAPS))):
             return
-        images = np.stack([site.data.prepared(example, card.framing) for example in examples])
+        images = np.stack([site.data.prepared(example, card.imaging) for example in examples])
         found = saliency_maps(network_of(self.model), images, monitor)
         for example, image, heat, label in zip(examples, images, found.maps, found.labels, strict=True):
-            shown = np.asarray(Image.fromarray(image).resize((SIDE, SIDE)))
+            plane, heat = hottest_plane(image, heat)
+            shown = np.asarray(Image.fromarray(plane).resize((SIDE, SIDE)))
             yield example, Image.fromarray(np.hstack([shown, np.asarray(overlaid(shown, heat))])), card.classes[label]
 
 

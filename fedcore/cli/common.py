@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
+from fedcore.core import own_code
 from fedcore.core.errors import InputError
 from fedcore.core.text import plain
 
@@ -30,6 +31,17 @@ Limit = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Read only a sample of N examples of each dataset.")
 ]
 T = TypeVar("T")
+
+
+def _allowed(files: list[Path] | None) -> list[Path] | None:
+    own_code.allow(files or [])
+    return files
+
+
+Code = Annotated[
+    list[Path] | None,
+    typer.Option("--code", metavar="FILE.py", callback=_allowed, help="A file of your own that the run's model needs."),
+]
 
 
 def out(text: str) -> None:

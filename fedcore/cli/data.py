@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 GROUPS_SHOWN = 10
 STARTER = Path("experiment.yaml")
-DATA_HELP = "Class folders, a table, an .npz file or a dataset file."
+DATA_HELP = "Class folders, a table, an .npz file, a dataset file or FILE.py:NAME."
 Data = Annotated[Path, typer.Argument(metavar="PATH", help=DATA_HELP)]
 
 commands = typer.Typer()
@@ -70,9 +70,10 @@ def init(
 
 @contextmanager
 def _stock(path: Path, limit: int | None) -> Iterator["Stock"]:
-    from fedcore.data.scanning import stock_of
+    from fedcore.data.scanning import spec_of, stock_of
     from fedcore.local.progress import ProgressLine
 
+    spec_of(path).allow_its_code()
     with stoppable("Stopped."), ExitStack() as stack:
         with ProgressLine() as line:
             reading = stock_of(path, None, lambda done, total: line.show("Reading the data", done / total), limit)
@@ -95,6 +96,10 @@ def _how_it_was_read(stock: "Stock") -> Iterator[str]:
     if inventory.task == "regression":
         low, high, mean = next(inventory.ask("SELECT min(value), max(value), avg(value) FROM usable"))
         yield f"The values go from {low:,.6g} to {high:,.6g}, and their mean is {mean:,.4g}."
+    if (modality := inventory.modality()) != "images":
+        yield f"The examples are {modality}."
+    if inventory.task == "segmentation":
+        yield "Each class is a value in the masks, and counts the examples that have it."
     if sites := inventory.sites():
         yield f"The sites are {listing((f'{name} ({count:,})' for name, count in sites.items()), at_most=10)}."
     if patients := inventory.patients():
@@ -165,7 +170,7 @@ def _print_list(name: str, items: Iterable[Any]) -> None:
 def _warnings(stock: "Stock") -> list[str]:
     lacks = (
         'No example has the label "{}".'
-        if stock.inventory.task == "multilabel"
+        if stock.inventory.task in ("multilabel", "segmentation")
         else 'The folder "{}" holds no usable images.'
     )
     empty = [lacks.format(name) for name in stock.empty_classes]

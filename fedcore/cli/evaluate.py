@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fedcore.cli.common import AsJson, RunFolder, aligned, err, limit_threads, out, print_json, stoppable
+from fedcore.cli.common import AsJson, Code, RunFolder, aligned, err, limit_threads, out, print_json, stoppable
 from fedcore.cli.data import DATA_HELP
 from fedcore.cli.models import AtSite
 from fedcore.core.values import Json
@@ -23,15 +23,17 @@ def evaluate(
     data: Annotated[Path, typer.Option(metavar="PATH", help=DATA_HELP)],
     as_json: AsJson = False,
     site: AtSite = None,
+    code: Code = None,
 ) -> None:
     """Test the run's model on all of other labelled data."""
     limit_threads()
-    from fedcore.data.scanning import scan
+    from fedcore.data.scanning import scan, spec_of
     from fedcore.local.progress import ProgressLine
     from fedcore.runs import evaluating
     from fedcore.runs.folder import read_model
 
     model, groupings = read_model(folder, site), evaluating.groupings_of(folder)
+    spec_of(data).allow_its_code()
     with stoppable("Stopped."), ProgressLine() as line:
         manifest = scan(
             data, progress=lambda done, total: line.show("Reading the data", done / max(total, 1)), task=model.card.task
@@ -54,6 +56,8 @@ def _in_words(test: Json) -> Iterator[str]:
     about = f" The positive class is {test['positive']}." if test.get("positive") else ""
     if "byClass" in test and not about:
         about = " From sensitivity to average precision, they are means over the classes."
+    if "byStructure" in test:
+        about = f" Each patient counts once, and distances are in {test['distanceUnit']}."
     yield f"Figures on {test['images']:,} examples{patients}, with 95% intervals.{about}"
     shown = [figure_in(test, key) for key in FIGURES if key in test and key not in ("weightedF1", "loss")]
     rows = [[figure.title, figure.with_interval(test), test["whyNull"].get(figure.key, "")] for figure in shown]
@@ -67,8 +71,10 @@ def _in_words(test: Json) -> Iterator[str]:
         yield from _table(
             test, "Label" if task_of(test) == "multilabel" else "Class", test["byClass"], [*RATES, "auroc"]
         )
+    if len(test.get("byStructure", ())) > 1:
+        yield from _table(test, "Structure", test["byStructure"], ["dice", "hd95", "assd"])
     for column, groups in (test["byGroup"] or {}).items():
-        yield from _table(test, column, groups, ["accuracy", *RATES[:2], "mae", "bias"])
+        yield from _table(test, column, groups, ["accuracy", *RATES[:2], "mae", "bias", "dice"])
 
 
 def _table(test: Json, title: str, rows: Json, keys: list[str]) -> list[str]:

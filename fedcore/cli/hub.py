@@ -54,12 +54,12 @@ def run_hub(
 @commands.command()
 def submit(file: Annotated[Path, typer.Argument(metavar="EXPERIMENT.yaml")], hub: HubOption = None) -> None:
     """Ask a hub to run an Experiment, and print its name."""
-    from fedcore.local.trainer_file import with_trainer_pinned
+    from fedcore.local.code_files import with_code_pinned
     from fedcore.local.uploads import files_of
     from fedcore.spec.experiment import check_can_pool
     from fedcore.spec.loading import load_experiment
 
-    experiment, _ = with_trainer_pinned(load_experiment(file), file.parent)
+    experiment = with_code_pinned(load_experiment(file), file.parent)
     check_can_pool(experiment.spec.evaluation, pool=None)
     name, upload = experiment.metadata.name, files_of(experiment, file.parent, err)
     is_new = at(hub, lambda client: client.submit(experiment, upload))

@@ -30,10 +30,15 @@ def starter(paths: list[Path], stocks: list[Stock]) -> tuple[str, str]:
     if len({own.has_texts for own in stocks}) > 1:
         raise InputError("Some sites have texts, and others images. Give one kind.")
     task = agree_on_task({str(path): own.inventory.task for path, own in zip(paths, stocks, strict=True)}, None)
-    if len(counts) < 2 and task != "regression":
+    if len(counts) < 2 and task not in ("regression", "segmentation"):
         raise InputError(f"{paths[0]} has only one class. Give the folder that directly holds the class folders.")
     total = sum(own.inventory.count("usable") for own in stocks)
     side = median_low(own.inventory.usual_side() for own in stocks)
+    modality = stock.inventory.modality()
+    of_volumes, is_square = (
+        modality.startswith("volumes"),
+        modality == "images" and task != "segmentation" and not stock.has_texts,
+    )
     is_skewed = task in ("multiclass", "ordinal") and _differ_in_classes(stocks)
     if stock.has_texts:
         model = [
@@ -41,6 +46,9 @@ def starter(paths: list[Path], stocks: list[Stock]) -> tuple[str, str]:
             "maxTokens: 128",
         ]
         train = ["rounds: 3", "localEpochs: 1", "batchSize: 16"]
+    elif of_volumes:
+        model = ["name: resnet18  # lifted to 3-D. It starts from ImageNet's weights."]
+        train = ["rounds: 20", f"localEpochs: {1 if total > 200 else 2}", "batchSize: 2", "augmentation: {}"]
     elif side <= TINY:
         model = [f"name: small_cnn  # the images are about {side} px", f"imageSize: {max(28, side)}"]
         train = ["rounds: 10", f"localEpochs: {1 if total > 10_000 else 3}", f"batchSize: {32 if total > 1000 else 8}"]
@@ -54,15 +62,19 @@ def starter(paths: list[Path], stocks: list[Stock]) -> tuple[str, str]:
         train.append("selectBy: auroc  # the mean over the labels chooses the best round")
     elif is_skewed:
         train.append("logitAdjustment: true  # the sites' classes differ, and recognising a site must earn nothing")
+    elif task == "segmentation":
+        model[0] = f"{model[0].partition('  #')[0]}  # the encoder of a U-Net"
     elif (ratio := imbalance(counts)) >= LOPSIDED:
         train.append(f"classWeights: true  # the largest class is {ratio:.0f} times the smallest")
-    sections = [] if stock.has_texts else ["monitor: {}  # where the model looks, round by round"]
-    if not stock.has_texts and task != "regression":
+    sections = (
+        [] if stock.has_texts or task == "segmentation" else ["monitor: {}  # where the model looks, round by round"]
+    )
+    if is_square and task != "regression":
         sections.append("shortcuts: {}  # whether it takes a camera's look or a mark for a class")
-    if not stock.has_texts and task in ("multiclass", "ordinal"):
+    if is_square and task in ("multiclass", "ordinal"):
         line = "labelErrors: {}  # which labels each site should read again"
         sections.append(line if total <= CHECKED else f"# {line}. It takes about {total // 1500} minutes on one core.")
-    if not stock.has_texts and side >= SEGMENTABLE:
+    if is_square and side >= SEGMENTABLE:
         images = max(3, min(30, SEGMENTED // len(counts), total // len(counts) // 4))
         sections += [
             "concepts:  # what it relies on",
@@ -73,22 +85,25 @@ def starter(paths: list[Path], stocks: list[Stock]) -> tuple[str, str]:
         ]
     else:
         sections.append("provenance: {}  # which site taught the model what")
-    targets = {"multilabel": f"with any of {len(counts)} labels", "regression": "with a number to predict"}.get(
-        task, f"in {len(counts)} classes"
-    )
+    targets = {
+        "multilabel": f"with any of {len(counts)} labels",
+        "regression": "with a number to predict",
+        "segmentation": "with masks",
+    }.get(task, f"in {len(counts)} classes")
     if task == "multilabel":
         sections[:0] = [
             "evaluation:",
             "  operatingPoint: {sensitivity: 0.8}  # for each label. At a probability of 0.5, rare ones are missed.",
         ]
     lines = [
-        f"# For {total:,} {'texts' if stock.has_texts else 'images'} {targets}.",
+        f"# For {total:,} {'texts' if stock.has_texts else modality} {targets}.",
         "apiVersion: fedcore.dev/v1alpha1",
         "kind: Experiment",
         "metadata:",
         f'  name: "{name}"',
         "spec:",
         f'  dataset: "{name}"  # a name that each site maps to its own files',
+        *["  task: segmentation"] * (task == "segmentation"),
         "  model:",
         *(f"    {line}" for line in model),
         "  train:",

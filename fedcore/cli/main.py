@@ -5,7 +5,6 @@ import gc
 import io
 import os
 import sys
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -93,15 +92,15 @@ def run(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only estimate the time and memory.")] = False,
 ) -> None:
     """Run a federation on this machine."""
+    from fedcore.local.code_files import with_code_pinned
     from fedcore.local.sources import Sources
-    from fedcore.local.trainer_file import with_trainer_pinned
     from fedcore.local.uploads import files_of
     from fedcore.spec.loading import load_experiment
 
     if not (folder or dry_run):
         raise InputError("Say where the run is to go, with --out RUN.")
-    experiment, code = with_trainer_pinned(load_experiment(file), file.parent)
-    sources = replace(Sources.given(experiment.spec, data, sites, split, site or [], limit), code=code)
+    experiment = with_code_pinned(load_experiment(file), file.parent)
+    sources = Sources.given(experiment.spec, data, sites, split, site or [], limit)
     upload = files_of(experiment, file.parent, err)
     if folder and not dry_run:
         launch(experiment, sources, folder, upload)
@@ -172,15 +171,14 @@ def _go_on(
     data: list[str] | None,
 ) -> None:
     """Starts a run that changes the model in `folder`, at the sites that made it."""
-    from fedcore.local.trainer_file import with_trainer_pinned
+    from fedcore.local.code_files import with_code_pinned
     from fedcore.local.uploads import sources_of
     from fedcore.local.workspace import Workspace
 
     if address and data:
         raise InputError("Give either --hub or --data: a hub's sites know where their own data is.")
     if not address and (sources := sources_of(folder)):
-        _, code = with_trainer_pinned(experiment, Path())
-        launch(experiment, replace(sources.moved(data or []), code=code), new_folder, upload)
+        launch(with_code_pinned(experiment, Path()), sources.moved(data or []), new_folder, upload)
         return
     if data or not (address := address or os.environ.get("FEDCORE_HUB")):
         raise InputError(

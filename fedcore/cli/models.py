@@ -12,12 +12,24 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from fedcore.cli.common import AsJson, RunFolder, at, err, limit_threads, out, place_for_pictures, print_json, stoppable
+from fedcore.cli.common import (
+    AsJson,
+    Code,
+    RunFolder,
+    at,
+    err,
+    limit_threads,
+    out,
+    place_for_pictures,
+    print_json,
+    stoppable,
+)
 from fedcore.core.errors import FedcoreError, InputError, by_reason, listing
 from fedcore.core.files import replacing
 
 if TYPE_CHECKING:
     import numpy as np
+    from PIL.Image import Image
 
     from fedcore.analyses.provenance.rankings import Trace
     from fedcore.models.classifier import Classifier, ModelConfig
@@ -44,17 +56,33 @@ models_app = typer.Typer(no_args_is_help=True, help="Gather pretrained models fo
 
 @commands.command()
 def predict(
-    folder: RunFolder, inputs: Inputs, as_json: AsJson = False, site: AtSite = None, frames: Frames = None
+    folder: RunFolder,
+    inputs: Inputs,
+    as_json: AsJson = False,
+    site: AtSite = None,
+    frames: Frames = None,
+    chosen: Annotated[
+        Path | None, typer.Option("--out", help="A folder for a segmenter's masks, by default predicted/.")
+    ] = None,
+    code: Code = None,
 ) -> None:
-    """Print each input's class or labels with their probabilities, or its value."""
-    model = _model(folder, site)
+    """Print each input's class or labels with their probabilities, or its value, or write its mask."""
+    model, taken = _model(folder, site), set[str]()
+    if chosen and not model.card.segments:
+        raise InputError("--out is for masks, and this model predicts none. Leave it out.")
+    masks = place_for_pictures(chosen, "predicted", folder) if model.card.segments else Path()
     with _reading(model.card, inputs, as_json, frames) as (readable, rows):
         from fedcore.runs.inference import predictions
+        from fedcore.runs.mask_files import write_mask
 
-        for prediction in predictions(model, readable):
-            rows.append(_row(prediction))
+        first, second = tee(readable) if model.card.segments else (readable, iter(()))
+        for found in predictions(model, first):
+            rows.append(row := _row(found, model.card))
+            if found.mask is not None:
+                stem = masks / _unused_name(found.input, "mask", taken)
+                row["mask"] = str(write_mask(found.mask, next(second).content, len(model.card.classes), stem))
             if not as_json:
-                out(_in_words(rows[-1]))
+                out(_in_words(row))
 
 
 @commands.command()
@@ -70,6 +98,7 @@ def explain(
     concepts: Annotated[bool, typer.Option(help="Segment each image, and look for the run's concepts.")] = True,
     address: AskTheSites = None,
     frames: Frames = None,
+    code: Code = None,
 ) -> None:
     """Print each input's class, its concepts and the sites that taught it, and draw where the model looked."""
     model = _model(folder, site)
@@ -82,11 +111,12 @@ def explain(
         first, second = tee(readable)
         results = explanations(folder, model, first, label, err, concepts=concepts, sites=not site, relay=relay)
         for found, given in zip(results, second, strict=True):
-            rows.append(row := _row(found))
+            rows.append(row := _row(found, model.card))
             cases += [(given, found)] * is_a_page
-            if found.heatmap:
-                place = pictures if is_a_page else _saved(found.heatmap, pictures / _unused_name(found.input, taken))
-                row |= _heatmap(found.heatmap, place)
+            if picture := found.heatmap.picture if found.heatmap else found.overlay:
+                name = _unused_name(found.input, "heatmap" if found.heatmap else "overlay", taken)
+                place = pictures if is_a_page else _saved(picture, pictures / f"{name}.png")
+                row |= _heatmap(found.heatmap, place) if found.heatmap else {"overlay": str(place)}
             if found.concepts is not None:
                 row["concepts"] = [one._asdict() for one in found.concepts]
             if trace := found.trace:
@@ -106,6 +136,7 @@ def export_model(
     folder: RunFolder,
     file: Annotated[Path, typer.Option("--out", metavar="FILE", help="MODEL.onnx, or MODEL.pt2 for torch.export.")],
     site: AtSite = None,
+    code: Code = None,
 ) -> None:
     """Write the run's model for use without fedcore."""
     model = _model(folder, site)
@@ -129,6 +160,7 @@ def trace(
     address: AskTheSites = None,
     frames: Frames = None,
     label: Label = None,
+    code: Code = None,
 ) -> None:
     """Rank the sites by how much they taught the model each prediction."""
     limit_threads()
@@ -204,21 +236,22 @@ def _model(folder: Path, site: str | None) -> "Classifier":
     return read_model(folder, site)
 
 
-def _row(found: "Prediction") -> Row:
+def _row(found: "Prediction", card: "ModelConfig") -> Row:
     answer = {"label": found.label, "labels": found.labels, "value": found.value, "interval": found.interval}
     row = {
         "input": found.input,
         **answer,
         "probabilities": found.probabilities or None,
         "predictionSet": found.prediction_set,
+        "millilitres" if card.reads_volumes else "pixels": found.sizes,
     }
     return {name: part for name, part in row.items() if part is not None}
 
 
-def _saved(heatmap: "Heatmap", path: Path) -> Path:
+def _saved(picture: "Image", path: Path) -> Path:
     with replacing(path) as draft:
         draft.touch(mode=0o600)
-        heatmap.picture.save(draft, "PNG")
+        picture.save(draft, "PNG")
     return path
 
 
@@ -232,9 +265,11 @@ def _in_words(row: Row) -> str:
     if "predictionSet" in row:
         words += f"  Prediction set: {listing(row['predictionSet']) or 'empty'}"
     if "heatmap" not in row:
-        return words
+        return "  ".join([words, *(row[file] for file in ("mask", "overlay") if file in row)])
+    import numpy as np
+
     metrics = f"deletion AUC {row['deletionAuc']:.3f}, faithfulness {row['faithfulness']:+.3f}"
-    remark = metrics if any(map(any, row["map"])) else "empty, as no region speaks for that class"
+    remark = metrics if np.any(row["map"]) else "empty, as no region speaks for that class"
     lines = [words, f"  Heatmap for {row['explained']}: {row['heatmap']}  ({remark})"]
     for one in row.get("concepts", [])[:SHOWN]:
         name = f" ({one['name']})" if one["name"] else ""
@@ -243,6 +278,10 @@ def _in_words(row: Row) -> str:
 
 
 def _answer_in_words(row: Row) -> str:
+    for unit in {"pixels", "millilitres"} & row.keys():
+        return ", ".join(
+            f"structure {name} has {size:,.{2 * (unit != 'pixels')}f} {unit}" for name, size in row[unit].items()
+        )
     if "value" in row:
         ends = " to ".join(f"{end:,.4g}" for end in row.get("interval", ()))
         return f"{row['value']:,.4g}" + f"  (prediction interval: {ends})" * bool(ends)
@@ -266,11 +305,11 @@ def _sites_in_words(trace: "Trace") -> str:
     return "\n".join(lines if trace.conclusive else [*lines, "  Inconclusive: no site stands out."])
 
 
-def _unused_name(image: str, taken: set[str]) -> str:
-    """A unique file name for a heatmap, so that those of cat/1.jpg and dog/1.jpg do not collide."""
-    stem = os.fsdecode(os.fsencode(Path(image).stem)[:200])
-    name, number = f"{stem}.heatmap.png", 1
+def _unused_name(image: str, kind: str, taken: set[str]) -> str:
+    """A file's name without its suffix. It is unique, so that those for cat/1.jpg and dog/1.jpg do not collide."""
+    stem = os.fsdecode(os.fsencode(Path(image.removesuffix(".gz")).stem)[:200])
+    name, number = f"{stem}.{kind}", 1
     while name.casefold() in taken:
-        name = f"{stem}-{(number := number + 1)}.heatmap.png"
+        name = f"{stem}-{(number := number + 1)}.{kind}"
     taken.add(name.casefold())
     return name

@@ -1,9 +1,10 @@
-"""Serves the images or texts of a frozen manifest."""
+"""Serves the images, volumes, masks or texts of a frozen manifest."""
 
 import copy
 import hashlib
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -16,15 +17,21 @@ from fedcore.data.class_names import spelt_as
 from fedcore.data.intensity import DeepImage, IntensityScale
 from fedcore.data.manifest import Example, Manifest, Origin, Split, uniform
 from fedcore.data.preprocessing import ResizeCrop, Tokenize
+from fedcore.data.raster import Raster
 from fedcore.data.readers.arrays import load_arrays, row_digest
 from fedcore.data.readers.decoding import Decoded, UnreadableImageError
 from fedcore.data.readers.images import decoded, from_array
+from fedcore.data.readers.label_maps import read_label_map
 from fedcore.data.readers.label_tables import texts_by_digest
+from fedcore.data.readers.torch_datasets import is_torch_dataset, item_at
+from fedcore.data.readers.volumes import is_volume, read_volume
+from fedcore.data.resampling import Content, Resample, nearest
 from fedcore.data.targets import labels_in, renamed_label
 
 MANIFEST, RESPLIT = "manifest.json", "resplit"
 READING = 2  # part of the cache's keys. Raise it when a DICOM, TIFF or deep file comes to give other pixels.
 PHOTOS = (".jpg", ".jpeg", ".png", ".webp", ".bmp")
+Preparation = ResizeCrop | Resample | Tokenize
 
 
 class DamagedManifestError(DataError):
@@ -45,6 +52,19 @@ def read_manifest(folder: Path) -> Manifest:
         return Manifest.model_validate({name: value for name, value in fields.items() if name != DIGEST})
     except (DamagedFileError, ValidationError):
         raise DamagedManifestError(f"{folder / MANIFEST} is damaged.") from None
+
+
+class Rows:
+    """Arrays of one shape, indexed as one array. Each is read when it is needed, so any number take the same memory."""
+
+    def __init__(self, examples: Sequence[Example], read: Callable[[Example], np.ndarray]) -> None:
+        self._examples, self._read = examples, read
+
+    def __len__(self) -> int:
+        return len(self._examples)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
+        return np.array([self._read(self._examples[row]) for row in np.arange(len(self))[rows]])
 
 
 class Dataset:
@@ -99,17 +119,45 @@ class Dataset:
         return list(found.values())
 
     def labelled(
-        self, split: Split, classes: Sequence[str], how: ResizeCrop | Tokenize
-    ) -> tuple[np.ndarray, list[Example]]:
+        self, split: Split, classes: Sequence[str], how: Preparation
+    ) -> tuple[np.ndarray | Rows, list[Example]]:
         """The preprocessed examples of `classes`, and the examples themselves."""
         examples = self.examples(split, classes=classes)
+        if isinstance(how, Resample):
+            return Rows(examples, lambda one: self._kept(one, how, lambda: self.prepared(one, how))), examples
         rows = self.stored([split, classes, how], len(examples), (self.prepared(example, how) for example in examples))
         return rows, examples
 
-    def prepared(self, example: Example, how: ResizeCrop | Tokenize) -> np.ndarray:
+    def prepared(self, example: Example, how: Preparation) -> np.ndarray:
         if isinstance(how, Tokenize) != self.manifest.has_texts:
             raise InputError("Its dataset is not of the kind that the model reads: one has texts, the other images.")
-        return how(self.text(example)) if isinstance(how, Tokenize) else how(self.scaled(how.scale).image(example))
+        if isinstance(how, Tokenize):
+            return how(self.text(example))
+        data = self.scaled(how.scale)
+        return how(data.content(example)) if isinstance(how, Resample) else how(data.image(example))
+
+    def outlined(self, example: Example, classes: Sequence[str], how: Resample) -> np.ndarray:
+        """The example on its working grid, with its `outline` as one more channel."""
+
+        def together() -> np.ndarray:
+            image = how.on_grid(self.scaled(how.scale).content(example))
+            return np.concatenate([image, nearest(self.outline(example, classes), image.shape[:-1])[..., None]], -1)
+
+        return self._kept(example, [example.mask_digest, classes, how], together)
+
+    def outline(self, example: Example, classes: Sequence[str]) -> np.ndarray:
+        """The mask to predict, upright and on its own grid: 0 for the background, and the `classes` from 1."""
+        origin = self.manifest.origins[example.origin]
+        path, shared = Path(origin.root, example.mask or ""), spelt_as(dict(origin.structures).values(), classes)
+        with suppress(UnreadableImageError):
+            mask = read_label_map(path) if example.row is None else item_at(Path(origin.root), example.row).mask
+            if mask.digest == example.mask_digest:
+                return mask.indices({own: shared.get(name, "") for own, name in origin.structures}, classes)
+        raise _changed(path)
+
+    def _kept(self, example: Example, key: object, make: Callable[[], np.ndarray]) -> np.ndarray:
+        """One example's array, which has a file of its own."""
+        return np.array(self.stored([self.look_of(example), example.origin, key], 1, (make() for _ in range(1)))[0])
 
     def stored(self, key: object, count: int, rows: Iterable[np.ndarray]) -> np.ndarray:
         """`count` rows as one array. It is built once for the run and memory-mapped, so that any number fits."""
@@ -132,11 +180,18 @@ class Dataset:
             return False
         return True
 
-    def image(self, example: Example) -> np.ndarray:
-        """The image as (height, width, 3) bytes. It raises DataError if the file has changed since the run began."""
+    def content(self, example: Example) -> Content:
+        """The raster, or the image as (height, width, 3) bytes. It raises DataError if its file has changed."""
         origin = self.manifest.origins[example.origin]
-        pixels = _unchanged(origin, example).as_rgb(self.scale)
-        return origin.camera(pixels) if origin.camera else pixels
+        content = _unchanged(origin, example).content(self.scale)
+        if origin.camera and isinstance(content, Raster):
+            raise InputError("--split feature is for images in colour or grey. Choose another split.")
+        return origin.camera(content) if origin.camera and isinstance(content, np.ndarray) else content
+
+    def image(self, example: Example) -> np.ndarray:
+        """The image as (height, width, 3) bytes, or a picture of the raster."""
+        content = self.content(example)
+        return content.as_rgb(self.scale) if isinstance(content, Raster) else content
 
     def mask(self, example: Example, framing: ResizeCrop, side: int) -> np.ndarray | None:
         """The mask over the part that the model sees, as (side, side). None if there is none that can be read."""
@@ -154,6 +209,8 @@ class Dataset:
     def deep_image(self, example: Example) -> DeepImage | None:
         """The image in its own units, or None if it needs no intensity scale."""
         image = _unchanged(self.manifest.origins[example.origin], example).image
+        if isinstance(image, Raster):
+            return DeepImage(image.values) if image.has_absolute_values else None
         return image if isinstance(image, DeepImage) else None
 
     def look_of(self, example: Example) -> str:
@@ -190,10 +247,17 @@ def _stamp_of(path: Path) -> tuple[int, ...]:
 def _unchanged(origin: Origin, example: Example) -> Decoded:
     root = Path(origin.root)
     try:
-        if example.row is None:
+        if example.row is None and is_volume(root / example.file):
+            digest, volume = read_volume(root / example.file)
+            if digest == example.digest:
+                return volume
+        elif example.row is None:
             content = (root / example.file).read_bytes()
             if hashlib.sha256(content).hexdigest() == example.digest:
                 return decoded(content, origin.frames)
+        elif is_torch_dataset(root):
+            if (item := item_at(root, example.row)).digest == example.digest:
+                return item.image
         elif row_digest(pixels := load_arrays(root)[example.file][example.row]) == example.digest:
             return Decoded(from_array(pixels))
     except UnreadableImageError as error:  # it was read when the run began, perhaps by an earlier version

@@ -6,14 +6,18 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from fedcore.data.manifest import Entry, Example, Listing, Skipped, uniform
+from fedcore.data.raster import Geometry
 from fedcore.data.readers.arrays import row_digest
 from fedcore.data.readers.images import Picture
+from fedcore.data.resampling import kind_of
 from fedcore.data.targets import labels_in, renamed_label
 
 # Beside an Entry's fields: `look` is the digest of the pixels, `family` is shared by copies and near-copies, and `unit`
-# by all that must lie in one split.
+# by all that must lie in one split. `modality` says in words what a model must read to take it.
 SCHEMA = f"""
-CREATE TABLE entries ({", ".join(Entry._fields)}, look, series, is_deep, family, unit, split);
+CREATE TABLE entries (
+    {", ".join(Entry._fields)}, look, series, is_deep, family, unit, split, mask_digest, geometry, modality
+);
 CREATE TABLE signatures (id INTEGER PRIMARY KEY, signature);
 CREATE TABLE memberships (label, class);
 CREATE INDEX by_label ON memberships (label);
@@ -96,28 +100,44 @@ class Inventory:
         rest = f"SELECT id FROM (SELECT *, {turn} AS turn FROM usable) ORDER BY turn, label, site LIMIT -1 OFFSET ?"
         self.run(f"DELETE FROM entries WHERE rowid IN ({rest})", size)
 
-    def unread(self) -> Iterator[tuple[int, str]]:
-        """The row id and file of each entry that has not been read."""
-        query, last = "SELECT rowid, file FROM entries WHERE digest IS NULL AND fault IS NULL AND rowid > ? LIMIT ?", 0
+    def unread(self) -> Iterator[tuple[int, str, int | None, str | None]]:
+        """The row id, file, row and mask of each entry that has not been read."""
+        query = (
+            "SELECT rowid, file, row, mask FROM entries WHERE digest IS NULL AND fault IS NULL AND rowid > ? LIMIT ?"
+        )
+        last = 0
         while batch := list(self.ask(query, last, BATCH)):
             yield from batch
             last = batch[-1][0]
 
     def note_read(self, number: int, picture: Picture) -> None:
         """A deep image's pixels are stretched, so that different ones may be equal. Its file stands for them."""
-        digest, pixels, patient, series, is_deep = picture
+        digest, pixels, patient, series, is_deep, raster = picture
+        look = row_digest(raster.upright().values) if raster else digest if is_deep else row_digest(pixels)
         fields = "digest = ?, look = ?, side = ?, patient = coalesce(patient, ?), series = ?, is_deep = ?"
-        values = digest, digest if is_deep else row_digest(pixels), min(pixels.shape[:2]), _raw(patient), _raw(series)
-        self.run(f"UPDATE entries SET {fields} WHERE rowid = ?", *values, is_deep, number)
+        values = digest, look, min(pixels.shape[:2]), _raw(patient), _raw(series), is_deep
+        kind = kind_of(picture.content), raster and json.dumps(raster.geometry)
+        self.run(f"UPDATE entries SET {fields}, modality = ?, geometry = ? WHERE rowid = ?", *values, *kind, number)
+
+    def keep_one_modality(self) -> None:
+        """Skips volumes among images, and the like. The most common kind stays."""
+        fault = "'it is among ' || ?1 || ', and one model cannot read those and ' || modality"
+        self.run(f"UPDATE entries SET fault = {fault} WHERE fault IS NULL AND modality != ?1", self.modality())
+
+    def modality(self) -> str:
+        commonest = "SELECT modality FROM usable WHERE modality NOT NULL GROUP BY 1 ORDER BY count(*) DESC, 1 LIMIT 1"
+        return next(self.ask(commonest), ["images"])[0]
 
     def note_fault(self, number: int, fault: str) -> None:
         self.run("UPDATE entries SET fault = ? WHERE rowid = ?", _raw(fault), number)
 
     def examples(self) -> Iterator[Example]:
         patient = "coalesce(nullif(unit, digest), patient)"
-        query = f"SELECT file, row, label, digest, split, origin, {patient}, groups, site, mask, value FROM usable"
-        for *start, groups, site, mask, value in self.ask(f"{query} ORDER BY digest, label, split, file, id"):
-            yield Example._make([*start, tuple(map(tuple, json.loads(groups or "[]"))), site, mask, value])
+        query = f"SELECT file, row, label, digest, split, origin, {patient}, groups, site, mask, value, mask_digest"
+        order = "ORDER BY digest, label, split, file, id"
+        for *start, groups, site, mask, value, of_mask, geometry in self.ask(f"{query}, geometry FROM usable {order}"):
+            groups = tuple(map(tuple, json.loads(groups or "[]")))
+            yield Example._make([*start, groups, site, mask, value, of_mask, geometry and _geometry(geometry)])
 
     def concept_examples(self) -> Iterator[Example]:
         query = "SELECT file, row, label, digest, 'train', 0, patient FROM concepts"
@@ -139,6 +159,11 @@ def _as_stored(entry: Entry) -> tuple[object, ...]:
     raw = ("file", "fault", "patient", "place", "mask")
     cells = entry._asdict() | {name: _raw(getattr(entry, name)) for name in raw}
     return tuple((cells | {"groups": json.dumps(entry.groups) if entry.groups else None}).values())
+
+
+def _geometry(stored: str) -> Geometry:
+    shape, spacing, channels = json.loads(stored)
+    return Geometry(tuple(shape), tuple(spacing), channels)
 
 
 def _raw(text: str | None) -> bytes | None:

@@ -13,7 +13,8 @@ from typing import Literal, NamedTuple
 
 from fedcore.core.values import Value
 from fedcore.data.domain_shift import Camera
-from fedcore.data.targets import Labelling, labels_in
+from fedcore.data.raster import Geometry
+from fedcore.data.targets import SEVERAL, Labelling, labels_in
 from fedcore.spec.dataset import Columns
 
 Split = Literal["train", "val", "test"]
@@ -34,6 +35,7 @@ class Origin(NamedTuple):
     encoding: str | None = None
     sheet: str | None = None
     frames: Literal["first", "middle"] | None = None
+    structures: tuple[tuple[str, str], ...] = ()  # each value in its masks, with the class that it stands for
 
 
 class Example(NamedTuple):
@@ -48,6 +50,8 @@ class Example(NamedTuple):
     site: str | None = None  # from a table's column of sites
     mask: str | None = None  # a file, as `file` is
     value: float | None = None  # the number to predict
+    mask_digest: str | None = None  # of a mask to predict
+    geometry: Geometry | None = None  # of a raster
 
     @property
     def unit(self) -> str:
@@ -88,7 +92,8 @@ class Manifest(Value):
         """A digest that is equal for two manifests exactly when they give a run the same data."""
         content = [(self.look_of(example), example.label, example.split) for example in self.examples]
         content += [(self.look_of(example), f"/{example.label}", "train") for example in self.concept_examples]
-        details = [(one.groups, one.value) for one in self.examples if one.groups or one.value is not None]
+        details: list[object] = [(e.groups, e.value) for e in self.examples if e.groups or e.value is not None]
+        details += [(one.mask_digest, self.origins[one.origin].structures) for one in self.examples if one.mask_digest]
         frames = [origin.frames for origin in self.origins if origin.frames == "middle"]
         return hashlib.sha256(repr([*content, *details, *frames]).encode()).hexdigest()
 
@@ -105,7 +110,7 @@ def pooled(manifests: Iterable[Manifest]) -> Manifest:
         examples += [example._replace(origin=example.origin + len(origins)) for example in manifest.examples]
         origins += manifest.origins
     examples.sort(key=lambda example: (example.digest, example.label, example.split))
-    widest = max(manifests, key=lambda manifest: manifest.task == "multilabel", default=None)
+    widest = max(manifests, key=lambda manifest: manifest.task in SEVERAL, default=None)
     kind = widest.model_dump(include={"has_texts", "task"}) if widest else {}
     return Manifest(
         origins=origins, examples=examples, has_deep_images=any(m.has_deep_images for m in manifests), **kind

@@ -26,6 +26,10 @@ class ResizeCrop(Value):
     floors_crop: Annotated[bool, IfSet] = Field(False, exclude_if=not_)  # whether its offset is rounded down
     scale: Annotated[IntensityScale | None, IfSet] = Field(None, exclude_if=not_)  # for deep images
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.size, self.size
+
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         """(height, width, 3) to (size, size, 3). Rounds as torchvision's Resize and CenterCrop do."""
         image = Image.fromarray(pixels).convert("L" if self.is_grey else "RGB")

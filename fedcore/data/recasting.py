@@ -5,11 +5,14 @@ from pathlib import Path
 from fedcore.core.errors import DataError
 from fedcore.data.inventory import Inventory
 from fedcore.data.manifest import Listing
-from fedcore.data.targets import number_in
+from fedcore.data.targets import NO_MASK, VALUE, number_in
 from fedcore.spec.dataset import ProblemName
 
-VALUE = "value"  # the name of a number that was written as a class
-HOLDS = {"multilabel": "gives its examples any number of labels", "regression": "has a number to predict"}
+HOLDS = {
+    "multilabel": "gives its examples any number of labels",
+    "regression": "has a number to predict",
+    "segmentation": "has masks and no labels",
+}
 
 
 def recast(inventory: Inventory, found: Listing, path: Path, task: ProblemName | None) -> None:
@@ -17,7 +20,10 @@ def recast(inventory: Inventory, found: Listing, path: Path, task: ProblemName |
     wanted = "multiclass" if task == "ordinal" else task
     if wanted is None or wanted == inventory.task:
         return
-    if (inventory.task, wanted) == ("multiclass", "regression"):
+    if wanted == "segmentation":
+        _masks_as_targets(inventory, path)
+        found.classes.clear()
+    elif (inventory.task, wanted) == ("multiclass", "regression"):
         _classes_as_values(inventory, path)
         found.classes.clear()
     elif (inventory.task, wanted) == ("regression", "multiclass"):
@@ -30,6 +36,16 @@ def recast(inventory: Inventory, found: Listing, path: Path, task: ProblemName |
         )
     inventory.task = wanted
     inventory.list_memberships()
+
+
+def _masks_as_targets(inventory: Inventory, path: Path) -> None:
+    if not inventory.count("usable WHERE mask NOT NULL"):
+        raise DataError(
+            f"spec.task is segmentation, and {path} names no masks. List each image with its mask in a table, and "
+            "write columns: {mask: NAME} in a dataset file."
+        )
+    inventory.run("UPDATE entries SET fault = ? WHERE rowid IN (SELECT id FROM usable WHERE mask IS NULL)", NO_MASK)
+    inventory.run("UPDATE entries SET label = '', value = NULL WHERE given NOT NULL")
 
 
 def _classes_as_values(inventory: Inventory, path: Path) -> None:

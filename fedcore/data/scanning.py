@@ -1,13 +1,13 @@
 """Reads a dataset: lists it, reads every image once, and gives each example its class, patient and split."""
 
 import sqlite3
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from fedcore.core.errors import DataError, FedcoreError, listing
-from fedcore.data import copies, quality, splits
+from fedcore.data import copies, quality, splits, structures
 from fedcore.data.class_names import class_key, class_name, renamed, spellings, spelt_as
 from fedcore.data.corrections import apply_corrections
 from fedcore.data.inventory import Inventory
@@ -16,8 +16,9 @@ from fedcore.data.patient_names import infer_patients, resolve_patients
 from fedcore.data.readers import masks
 from fedcore.data.readers.decoding import Frames, UnreadableImageError
 from fedcore.data.readers.downloads import LAYOUT, list_data
-from fedcore.data.readers.images import read_image
+from fedcore.data.readers.images import Picture, read_image
 from fedcore.data.readers.questions import question
+from fedcore.data.readers.torch_datasets import item_at
 from fedcore.data.recasting import recast
 from fedcore.spec.dataset import DatasetSpec, ProblemName
 from fedcore.spec.loading import load_dataset
@@ -88,13 +89,23 @@ def stock_of(
         # Before any example is left out, so that a sample or a few classes have the patients and splits of the whole.
         _drop_unlabelled_splits(inventory, found, spec)
         present = found.splits | splits.given_splits(inventory)
-        if not (by_hash_alone or spec.patients or inventory.count("usable WHERE coalesce(patient, digest) NOT NULL")):
+        if not (
+            by_hash_alone or spec.patients or inventory.count("usable WHERE coalesce(patient, digest, row) NOT NULL")
+        ):
             infer_patients(inventory)
 
-        all_classes, wanted = _resolve_classes(inventory, found, spec, classes)
+        # A mask must be read to know its classes, and other classes are resolved first so that fewer files are.
+        has_masks, of_masks = inventory.task == "segmentation", dict[str, str]()
+        names = {} if has_masks else _resolve_classes(inventory, found, spec, classes)
         if limit:
             inventory.keep_sample(limit)
-        wanted -= _read_images(inventory, found, spec.frames, progress)
+        folders_of_masks = _read_images(inventory, found, spec.frames, progress)
+        if has_masks:
+            own = structures.with_white_as_one(inventory)
+            names = _resolve_classes(inventory, found, spec, classes, aliases=own)
+            of_masks = {value: names[name] for value, name in own.items()}
+        all_classes = set(names.values())
+        wanted = set(all_classes if classes is None else spelt_as(all_classes, classes)) - folders_of_masks
         _check_not_empty(inventory, spec.path, found.has_texts, classes)
         _check_slices(inventory, found, spec)
 
@@ -109,7 +120,7 @@ def stock_of(
         reviewed, of_review = apply_corrections(inventory, spec, all_classes, classes)
         _check_not_empty(inventory, spec.path, found.has_texts, classes)
 
-        reading = spec.columns, spec.encoding, spec.sheet, spec.frames
+        reading = spec.columns, spec.encoding, spec.sheet, spec.frames, tuple(sorted(of_masks.items()))
         origins = [Origin(str(root.absolute()), None, *reading) for root in found.roots]
         empty = [] if limit else sorted(wanted - inventory.classes().keys())
         warnings = [*found.warnings, *of_review, *quality.warnings(inventory)]
@@ -160,10 +171,18 @@ def _drop_unlabelled_splits(inventory: Inventory, found: Listing, spec: DatasetS
 
 
 def _resolve_classes(
-    inventory: Inventory, found: Listing, spec: DatasetSpec, only: Collection[str] | None
-) -> tuple[set[str], set[str]]:
-    """Renames the classes. Returns all that the dataset has, and those that are to be used."""
+    inventory: Inventory,
+    found: Listing,
+    spec: DatasetSpec,
+    only: Collection[str] | None,
+    aliases: Mapping[str, str] | None = None,
+) -> dict[str, str]:
+    """Renames the classes and drops those that are not wanted. Returns the new name of each that the dataset has.
+
+    `aliases` are other names by which the dataset file may call them.
+    """
     used = dict.fromkeys(found.classes, 0) | inventory.classes()
+    spec = spec.model_copy(update={"classes": {(aliases or {}).get(own, own): to for own, to in spec.classes.items()}})
     names = renamed(used, spec.classes)
     wanted = set(names.values() if only is None else spelt_as(names.values(), only))
     inventory.relabel({own: name for own, name in names.items() if name in wanted})
@@ -173,23 +192,27 @@ def _resolve_classes(
         found.warnings.append(f"Names that differ only by case or spacing are one class: {listing(sorted(merged))}.")
     if idle := [own for own in spec.classes if own and class_key(class_name(own)) not in keys]:
         found.warnings.append(f'"classes" renames {listing(idle)}, which the data does not have. Check the spelling.')
-    return set(names.values()), wanted
+    return names
 
 
 def _read_images(inventory: Inventory, found: Listing, frames: Frames | None, progress: Progress) -> set[str]:
     """Reads the files. Returns the classes that turn out to be folders of masks."""
     total = inventory.count("entries WHERE digest IS NULL AND fault IS NULL")
-    for done, (number, file) in enumerate(inventory.unread()):
+    for done, (number, file, row, mask) in enumerate(inventory.unread()):
         progress(done, total)
         try:
-            picture = read_image(found.roots[0] / file, frames)
+            item = None if row is None else item_at(found.roots[0], row)
+            picture = Picture.of(item.digest, item.image) if item else read_image(found.roots[0] / file, frames)
             if found.is_of_folders and masks.is_named_as_mask(file) and masks.looks_like_a_mask(picture.pixels):
                 raise UnreadableImageError(masks.IS_A_MASK)
+            if mask and inventory.task == "segmentation":
+                structures.note_mask(inventory, number, item or found.roots[0] / mask, picture.content)
         except UnreadableImageError as error:
             inventory.note_fault(number, str(error))
         else:
             inventory.note_read(number, picture)
             copies.note_signature(inventory, number, picture.pixels)
+    inventory.keep_one_modality()
     with_masks = inventory.ask("SELECT DISTINCT label FROM entries WHERE CAST(fault AS TEXT) = ?", masks.IS_A_MASK)
     return {label for (label,) in with_masks} - inventory.classes().keys()
 
@@ -207,7 +230,8 @@ def _check_slices(inventory: Inventory, found: Listing, spec: DatasetSpec) -> No
     sizes = "SELECT count(*), min(file) FROM usable WHERE series NOT NULL GROUP BY series HAVING count(*) >= ?"
     if found.is_of_folders and not spec.slices and (first := next(inventory.ask(sizes, MIN_SLICES), None)):
         text = (
-            f"{spec.path} holds volumes: {first[1]} is one of {first[0]:,} slices of a DICOM series, and a model takes "
-            "one image. List the slices to use in a table, or let each be an example of its folder's class."
+            f"{spec.path} holds volumes: {first[1]} is one of {first[0]:,} slices of a DICOM series, and may be "
+            'meant in two ways. With "stacked", each folder of slices is one volume. With "separate", each slice is an '
+            "example of its folder's class."
         )
-        raise question(text, spec, slices="separate")
+        raise question(text, spec, slices="stacked")

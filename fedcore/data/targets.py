@@ -1,4 +1,4 @@
-"""What an example is labelled with: one class, any number of labels, or a number."""
+"""What an example is labelled with: one class, any number of labels, a number, or the structures in its mask."""
 
 import math
 import re
@@ -8,8 +8,11 @@ from typing import Literal
 
 from fedcore.data.class_names import class_key, class_name
 
-Labelling = Literal["multiclass", "multilabel", "regression"]  # ordered classes are read as any others
+Labelling = Literal["multiclass", "multilabel", "regression", "segmentation"]  # ordered classes are classes
+SEVERAL = ("multilabel", "segmentation")  # the tasks in which an example has any number of labels
 BAR = "|"  # joins an example's labels
+VALUE = "value"  # the name of a number that has no column
+NO_MASK = "it has no mask; if there is nothing to outline, give it an empty one"
 OTHER_JOINS = (";", ",", " ")
 NO_VALUE = re.compile(r"na|n/a|nan|null|<na>|#n/a|#(name\?|value!|ref!|div/0!|null!|num!)", re.IGNORECASE)
 # Such as 1,234.5 or 1.234,5 or 1 234,5: two different marks leave no doubt which is the decimal one.
@@ -27,23 +30,23 @@ def joined(labels: Iterable[str]) -> str:
 
 def labels_in(label: str, task: str) -> list[str]:
     """The classes to which an example with this label belongs."""
-    return [name for name in label.split(BAR) if name] if task == "multilabel" else [label]
+    return [name for name in label.split(BAR) if name] if task in SEVERAL else [label]
 
 
 def strata_of(classes: Sequence[str], task: str) -> list[str]:
     """The sets of examples that figures are given for: each class, and with several labels also those that lack one."""
-    return [*classes, *(BAR + name for name in classes if task == "multilabel")]
+    return [*classes, *(BAR + name for name in classes if task in SEVERAL)]
 
 
 def strata_in(label: str, classes: Iterable[str], task: str) -> list[str]:
     """The strata to which an example with this label belongs."""
     own = labels_in(label, task)
-    return [name if name in (label, *own) else BAR + name for name in classes] if task == "multilabel" else own
+    return [name if name in (label, *own) else BAR + name for name in classes] if task in SEVERAL else own
 
 
 def renamed_label(label: str, names: Mapping[str, str], task: str) -> str | None:
     """The label with its classes' new `names`, or None if it has none. An example of several labels keeps the rest."""
-    if task == "multilabel":
+    if task in SEVERAL:
         return joined(names[name] for name in labels_in(label, task) if name in names)
     return names.get(label)
 

@@ -7,13 +7,13 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from fedcore.analyses.census.geometry import agree_on_resampling, describe_rasters
 from fedcore.analyses.patches import embedder
 from fedcore.analyses.provenance.label_noise import MAX_PAIRS
 from fedcore.data.cache import Cache
@@ -47,18 +47,18 @@ class Costs(NamedTuple):
     gradient: float
 
 
-def estimate(
-    spec: Spec, sites: dict[str, Manifest], classes: list[str], upload: Upload | None, code: tuple[Path, ...]
-) -> Estimate:
+def estimate(spec: Spec, sites: dict[str, Manifest], classes: list[str], upload: Upload | None) -> Estimate:
     """Estimates a run's time, memory and disk space, assuming that it finds nothing in the cache."""
     from fedcore.models.factory import starting_classifier
 
-    model = starting_classifier(spec, classes, upload if upload and upload.weights else None)
     everything = pooled(sites.values())
+    rasters = {site: describe_rasters(own.examples, least=1) for site, own in sites.items() if own.examples}
+    resampling = None if everything.has_texts else agree_on_resampling(rasters, spec.model, spec.task == "segmentation")
+    model = starting_classifier(spec, classes, upload if upload and upload.weights else None, resampling=resampling)
     size = sum(array.nbytes for array in model.weights.values())
     workers, threads = workers_and_threads(len(sites), usable_cores(), spec)
     with tempfile.TemporaryDirectory() as folder:
-        site = replace(_trial_site(everything, Path(folder)), code=code)
+        site = _trial_site(everything, Path(folder))
         costs, row = _costs(model, site, threads)
         seconds = _seconds(spec, sites, classes, model, site, costs, size)
     kept = len(sites) * (2 + 2 * spec.provenance.keep_rounds) if spec.provenance else 0  # copies of the model
@@ -120,7 +120,7 @@ def _seconds(
 
 
 def _per_image(embed: Callable[[list[np.ndarray]], object], model: Classifier, site: Site) -> float:
-    few = [site.data.scaled(model.card.framing.scale).image(site.data.examples("train")[0])] * 4
+    few = [site.data.scaled(model.card.imaging.scale).image(site.data.examples("train")[0])] * 4
     return _timed(partial(embed, few)) / len(few)
 
 

@@ -130,7 +130,6 @@ class _Federation:
         deployment = Deployment(workspace.work, Logins.fresh([*paths, *self.pools]))
         sites = [workspace.site(name, {self.spec.dataset: path}) for name, path in paths.items()]
         sites += [workspace.site(pool, {}) for pool in self.pools]
-        sites = [site.model_copy(update={"code": self.sources.code}) for site in sites]
         with Processes(workspace.logs, [self.lock]) as processes:
             workers = deployment.workers(sites, self.spec)
             for program in (deployment.broker(self.server), deployment.coordinator(), *workers):
@@ -204,7 +203,7 @@ def estimate_locally(experiment: Experiment, sources: Sources, line: ProgressLin
     _fetch_models(spec, line)
     line.show("Timing a few examples", 0)
     task, classes = _task_and_classes(manifests, spec)
-    return estimate(spec.model_copy(update={"task": task}), manifests, classes, upload, sources.code)
+    return estimate(spec.model_copy(update={"task": task}), manifests, classes, upload)
 
 
 def _fitted(experiment: Experiment, sources: Sources) -> tuple[Experiment, Sources]:

@@ -30,7 +30,6 @@ class Sources:
     by_column: bool = False  # they all name the same dataset, and its table says which site has each example
     by_hash_alone: bool = False
     earlier_splits: Mapping[str, Mapping[str, Place]] = field(default_factory=dict)  # by site, for an undo
-    code: tuple[Path, ...] = ()  # the trainer's file. It is not stored, as a run folder must not say what to run.
 
     @cached_property
     def paths(self) -> dict[str, Path]:
@@ -42,6 +41,8 @@ class Sources:
         cls, spec: Spec, data: Path | None, sites: int | None, split: str | None, pairs: list[str], limit: int | None
     ) -> Self:
         """Parses the data options of `fedcore run`."""
+        for path in [data] if data else paths_by_site(pairs).values():
+            spec_of(path).allow_its_code()
         count = sites or (spec.participation.sites if "sites" in spec.participation.model_fields_set else None)
         if pairs and not (data or sites or split):
             return cls(paths_by_site(pairs), limit=limit)

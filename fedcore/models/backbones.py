@@ -1,13 +1,18 @@
-"""Builds a model's backbone from installed code: timm, torchvision, transformers, a plug-in or fedcore's own."""
+"""Builds a model's backbone from installed code: timm, torchvision, transformers, the user's or fedcore's own."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
 
 from torch import nn
 
+from fedcore.core import own_code
 from fedcore.core.entry_points import entry_point
 from fedcore.core.errors import InputError, suggestion
+from fedcore.data.raster import in_words
+from fedcore.data.resampling import Resample
 from fedcore.models import blocks
 from fedcore.models.classifier import ModelConfig
 from fedcore.spec.model import architecture_of
@@ -21,7 +26,7 @@ def backbone_of(config: ModelConfig) -> tuple[nn.Module, int]:
     architecture = architecture_of(config.architecture)
     library, _, name = architecture.backbone.partition(":")
     if library in PLAIN:
-        return PLAIN[library]()
+        return PLAIN[library](len(config.mean))
     if library == "timm":
         backbone = _from_timm(name, config, is_pooled=architecture.neck is None)
     elif library == "hf":
@@ -31,7 +36,7 @@ def backbone_of(config: ModelConfig) -> tuple[nn.Module, int]:
         if width:
             return backbone, width
     else:
-        backbone = _from_torchvision(name, config) if library == "torchvision" else _from_plugin(name, config)
+        backbone = _from_torchvision(name, config) if library == "torchvision" else _from_own_code(config)
     if config.own_head:
         backbone.set_submodule(config.own_head.at, blocks.own_head(config.own_head))
     if config.head == "original":
@@ -66,12 +71,19 @@ def check_in_torchvision(name: str) -> None:
         raise InputError(f'torchvision has no model "{name}". {suggestion(name, known)}')
 
 
-def timm_size_option(name: str, size: int) -> dict[str, Any]:
+def timm_size_option(name: str, shape: tuple[int, ...]) -> dict[str, Any]:
     """The option that sets the image size, for a network whose weights depend on it."""
     import timm
 
     usual = timm.get_pretrained_cfg(name)
-    return {"img_size": size} if usual and usual.fixed_input_size else {}
+    return {"img_size": shape[0] if len(set(shape)) == 1 else shape} if usual and usual.fixed_input_size else {}
+
+
+def inputs_in_words(config: ModelConfig) -> str:
+    shape = config.imaging.shape
+    return (
+        f"{config.reads} of {in_words(shape)}" if isinstance(config.imaging, Resample) else f"images of {shape[0]} px"
+    )
 
 
 @contextmanager
@@ -80,7 +92,7 @@ def _building(config: ModelConfig) -> Iterator[None]:
         yield
     except (AssertionError, ValueError) as error:
         raise InputError(
-            f"{config.architecture} cannot be built for images of {config.framing.size} px ({error!s:.200}). "
+            f"{config.architecture} cannot be built for {inputs_in_words(config)} ({error!s:.200}). "
             "Check spec.model.imageSize."
         ) from error
 
@@ -92,9 +104,9 @@ def _from_timm(name: str, config: ModelConfig, is_pooled: bool) -> Any:
     name = name.partition(".")[0]  # the tag only chooses weights
     options: dict[str, Any] = {"num_classes": config.width if config.head == "original" else 0}
     options |= {} if is_pooled else {"global_pool": ""}
-    options |= {"in_chans": 1} if config.framing.is_grey else {}
+    options |= {"in_chans": len(config.mean)} if len(config.mean) != 3 else {}
     with _building(config):
-        return timm.create_model(name, **options, **timm_size_option(name, config.framing.size))
+        return timm.create_model(name, **options, **timm_size_option(name, config.imaging.shape[:2]))
 
 
 def _from_torchvision(name: str, config: ModelConfig) -> Any:
@@ -110,21 +122,32 @@ def _from_torchvision(name: str, config: ModelConfig) -> Any:
         options = {"input_size": (config.framing.size,) * 2}
     with _building(config):
         model = models.get_model(name, num_classes=config.width, **options)
-    if config.framing.is_grey:
+    if len(config.mean) != 3:
         at, first = next((at, part) for at, part in model.named_modules() if isinstance(part, nn.Conv2d))
         shape = first.out_channels, first.kernel_size, first.stride, first.padding
-        model.set_submodule(at, nn.Conv2d(1, *shape, bias=first.bias is not None))  # type: ignore[arg-type]
+        model.set_submodule(at, nn.Conv2d(len(config.mean), *shape, bias=first.bias is not None))  # type: ignore[arg-type]
     return model
 
 
-def _from_plugin(name: str, config: ModelConfig) -> Any:
-    entry = entry_point(PLUGINS, name)
-    try:
-        model = entry.load()(config.width)
-    except Exception as error:  # it is anyone's code
-        raise InputError(
-            f"plugin:{name} failed with {error!r:.300}. It must take the number of outputs, and return a torch module."
-        ) from error
+def _from_own_code(config: ModelConfig) -> nn.Module:
+    """A file may hold the module itself, or what makes one. That gets the number of outputs, if it needs it."""
+    if reference := own_code.reference_in(name := config.architecture):
+        name, made = own_code.without_digest(name), own_code.load(reference)
+        with own_code.in_own_code(reference.file, "model"):
+            model = deepcopy(made) if isinstance(made, nn.Module) else made(*[config.width] * _needs_an_argument(made))
+    else:
+        entry = entry_point(PLUGINS, name.removeprefix("plugin:"))
+        try:
+            model = entry.load()(config.width)
+        except Exception as error:  # it is anyone's code
+            raise InputError(
+                f"{name} failed with {error!r:.300}. It must take the number of outputs, and return a torch module."
+            ) from error
     if not isinstance(model, nn.Module):
-        raise InputError(f"plugin:{name} returned a {type(model).__name__}. It must return a torch module.")
+        raise InputError(f"{name} returned a {type(model).__name__}. It must return a torch module.")
     return model
+
+
+def _needs_an_argument(function: Callable[..., object]) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return any(one.default is one.empty and one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD) for one in parameters)

@@ -21,20 +21,20 @@ WITHOUT_WEIGHTS: dict[str, Callable[[], nn.Module]] = {
 }
 
 
-def small_cnn() -> tuple[nn.Module, int]:
+def small_cnn(channels: int) -> tuple[nn.Module, int]:
     def block(inputs: int, outputs: int) -> nn.Sequential:
         return nn.Sequential(*_convolution(inputs, outputs, stride=2), *_convolution(outputs, outputs, stride=1))
 
-    return _pooled(block1=block(3, 16), block2=block(16, 32), block3=block(32, 64)), 64
+    return _pooled(block1=block(channels, 16), block2=block(16, 32), block3=block(32, 64)), 64
 
 
-def custom_cnn() -> tuple[nn.Module, int]:
+def custom_cnn(channels: int) -> tuple[nn.Module, int]:
     widths = [16, 32, 64, 128, 256]
     blocks = {
         f"block{number}": nn.Sequential(nn.MaxPool2d(2, ceil_mode=True), *_convolution(inputs, outputs, stride=1))
         for number, (inputs, outputs) in enumerate(pairwise(widths), 1)
     }
-    return _pooled(stem=nn.Sequential(*_convolution(3, widths[0], stride=2)), **blocks), widths[-1]
+    return _pooled(stem=nn.Sequential(*_convolution(channels, widths[0], stride=2)), **blocks), widths[-1]
 
 
 class ResidualChannelAttention(nn.Module):

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from fedcore.core.errors import InputError, listing, suggestion
+from fedcore.data.preprocessing import ResizeCrop
 from fedcore.models.backbones import PLAIN, last_linear
 from fedcore.models.classifier import Classifier, ModelConfig, OwnHead, Weights
 from fedcore.models.networks import Network
@@ -25,6 +26,10 @@ STATE_OF = {  # of a head's layers, in the order of a state dict
 
 
 def load_checkpoint(weights: Weights, config: ModelConfig, spec: ModelSpec) -> Network:
+    if config.segments:
+        network = Network(config)
+        _load(network.backbone, renamed(weights, list(network.backbone.state_dict()), spec), spec, "")
+        return network
     architecture = architecture_of(config.architecture)
     is_ours = architecture.backbone in PLAIN or architecture.neck is not None  # and so has no head but our own
 
@@ -67,14 +72,17 @@ def relabelled(model: Classifier, spec: ModelSpec, classes: list[str], task: Pro
     card = model.card
     if card.task != task and not (card.has_one_class and task in ("multiclass", "ordinal")):
         raise InputError(f"{spec.weights} is a model for the task {card.task}, and this run's is {task}. Give another.")
-    if card.reads_texts and spec.name != card.architecture:
+    if card.segments and card.classes != classes:
+        raise InputError(f"{spec.weights} outlines {listing(card.classes)}, and the data has {listing(classes)}.")
+    is_square = isinstance(card.preparation, ResizeCrop)
+    if not is_square and spec.name != card.architecture:
         raise InputError(f'{spec.weights} is {card.architecture}. Write "name: {card.architecture}" in spec.model.')
-    if not card.reads_texts and (spec.name != card.architecture or spec.image_size not in (None, card.framing.size)):
+    if is_square and (spec.name != card.architecture or spec.image_size not in (None, card.framing.size)):
         raise InputError(
             f"{spec.weights} is {card.architecture} at {card.framing.size} px. "
             f'Write "name: {card.architecture}" and "imageSize: {card.framing.size}" in spec.model.'
         )
-    if spec.head or spec.weights_key or spec.preprocessing != Preprocessing():
+    if spec.head or spec.weights_key or spec.input_shape or spec.preprocessing != Preprocessing():
         raise InputError(
             f"{spec.weights} records its own head and preprocessing. Remove them, and any weightsKey, from spec.model."
         )

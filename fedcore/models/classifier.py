@@ -13,12 +13,13 @@ from fedcore.core.values import Array, IfSet, Value
 from fedcore.data.looks import SiteLook
 from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, ResizeCrop, Tokenize
 from fedcore.data.regions import Region
+from fedcore.data.resampling import Resample
 from fedcore.models.contributions import Contributions, Query
 from fedcore.models.tensor_files import newer_format_error, read_tensor_file, weights_digest, write_tensor_file
 from fedcore.problems.decision import ARGMAX, Decision, default_positive
 from fedcore.problems.value_scale import ValueScale
 from fedcore.spec.dataset import ProblemName
-from fedcore.spec.model import HeadLayer, is_model_name
+from fedcore.spec.model import HeadLayer, is_model_name, is_own
 from fedcore.spec.privacy import Spend
 from fedcore.spec.train import MAX_RANK
 
@@ -43,12 +44,14 @@ class ModelConfig(Value):
 
     format: Literal[1] = 1
     architecture: str
-    head: Literal["dense", "original"]  # ours, or the one that the model came with
+    head: Literal[
+        "dense", "decoder", "original"
+    ]  # ours for classes, ours for masks, or the one that the model came with
     own_head: OwnHead | None = None  # for an original one that is not its architecture's
     width: int  # how many outputs it has
     classes: list[str]
     outputs: list[int]  # each class's logit
-    preparation: ResizeCrop | Tokenize
+    preparation: ResizeCrop | Resample | Tokenize
     config: str | None = None  # for an hf: model: JSON
     mean: tuple[float, ...] = IMAGENET_MEAN  # for each channel that it takes
     std: tuple[float, ...] = IMAGENET_STD
@@ -61,6 +64,11 @@ class ModelConfig(Value):
     def has_one_class(self) -> bool:
         """Whether each example has exactly one of the classes, so that their logits compete."""
         return self.task in ("multiclass", "ordinal")
+
+    @property
+    def segments(self) -> bool:
+        """Whether it predicts masks. Its first output is then the background's."""
+        return self.task == "segmentation"
 
     def chosen_class(self, name: str | None) -> int | None:
         """The index of the class that a user asked to have explained, if any."""
@@ -82,21 +90,48 @@ class ModelConfig(Value):
     @property
     def logits(self) -> int:
         """The number of logits. Of two classes, a single output is the second's, beside a 0 for the first."""
-        return max(2, self.width) if self.has_one_class else self.width
+        return max(2, self.width) if self.has_one_class or self.segments else self.width
 
     @property
     def reads_texts(self) -> bool:
         return isinstance(self.preparation, Tokenize)
 
     @property
-    def framing(self) -> ResizeCrop:
+    def imaging(self) -> ResizeCrop | Resample:
         if isinstance(self.preparation, Tokenize):
             raise InputError(f"This is for models of images, and {self.architecture} reads texts.")
         return self.preparation
 
     @property
+    def framing(self) -> ResizeCrop:
+        """The preprocessing of a classifier of square images in colour or grey, which some analyses need."""
+        if isinstance(imaging := self.imaging, Resample):
+            raise InputError("This is for classifiers of square images in colour or grey, which this model is not.")
+        return imaging
+
+    @property
+    def resampling(self) -> Resample:
+        assert isinstance(self.preparation, Resample)
+        return self.preparation
+
+    @property
+    def reads(self) -> str:
+        """Its inputs in words, such as "images" or "volumes"."""
+        if isinstance(self.preparation, Resample):
+            return self.preparation.reads
+        return "texts" if self.reads_texts else "images"
+
+    @property
+    def reads_volumes(self) -> bool:
+        return not self.reads_texts and len(self.imaging.shape) == 3
+
+    def blank(self, count: int) -> np.ndarray:
+        """So many black inputs, as if they had been preprocessed."""
+        return np.zeros((count, *self.imaging.shape, getattr(self.preparation, "channels", None) or 3), np.uint8)
+
+    @property
     def is_plugin(self) -> bool:
-        return self.architecture.startswith("plugin:")
+        return is_own(self.architecture)
 
     @property
     def models_used(self) -> list[str]:

@@ -3,14 +3,16 @@
 import json
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from fedcore.core.errors import FedcoreError, InputError
+from fedcore.core.own_code import without_digest
+from fedcore.data.resampling import Resample
+from fedcore.models.backbones import inputs_in_words
 from fedcore.models.checkpoints import load_checkpoint, relabelled
 from fedcore.models.classifier import Classifier, ModelConfig, Upload
-from fedcore.models.image_recipe import ImageRecipe, image_settings
+from fedcore.models.image_recipe import ImageRecipe, image_settings, resampling_settings
 from fedcore.models.imagenet import pretrained
 from fedcore.models.lora import merged, with_adapters
 from fedcore.models.networks import Network, network_of
@@ -26,10 +28,14 @@ GRAINS = (2, 4, 8, 16)  # cells along a side
 
 
 def starting_classifier(
-    spec: Spec, classes: list[str], upload: Upload | None = None, value_scale: ValueScale | None = None
+    spec: Spec,
+    classes: list[str],
+    upload: Upload | None = None,
+    value_scale: ValueScale | None = None,
+    resampling: Resample | None = None,
 ) -> Classifier:
-    """The model for `spec.task`, or else a multiclass one. An earlier run's keeps the scale of values that it has."""
-    model = _as_given(spec, classes, upload, value_scale)
+    """The model for `spec.task`, or else a multiclass one. An earlier run's keeps its own scale and preprocessing."""
+    model = _as_given(spec, classes, upload, value_scale, resampling)
     return _with_the_recipes_adapters(model, spec.train, spec.seed) if spec.train else model
 
 
@@ -43,14 +49,21 @@ def _with_the_recipes_adapters(model: Classifier, train: TrainSpec, seed: int) -
     return with_adapters(network_of(model), rank, seed) if rank else model
 
 
-def _as_given(spec: Spec, classes: list[str], upload: Upload | None, value_scale: ValueScale | None) -> Classifier:
+def _as_given(
+    spec: Spec, classes: list[str], upload: Upload | None, value_scale: ValueScale | None, resampling: Resample | None
+) -> Classifier:
     model = spec.model
     if upload and upload.card:
         return relabelled(Classifier(card=upload.card, weights=upload.weights), model, classes, _task_of(spec))
     is_pretrained = model.pretrained and upload is None
-    build = _from_the_hub if model.name.startswith("hf:") else _from_a_library
+    is_unchanged = is_pretrained and spec.train is None
+    if resampling and not model.is_plugin:
+        _check_can_resample(spec, upload, resampling)
     with torch.random.fork_rng(devices=[]):
-        network = build(spec, classes, upload, is_pretrained, is_unchanged=is_pretrained and spec.train is None)
+        if model.name.startswith("hf:"):
+            network = _from_the_hub(spec, classes, upload, is_pretrained, is_unchanged)
+        else:
+            network = _from_a_library(spec, classes, upload, is_pretrained, is_unchanged, resampling)
     if not network.card.reads_texts:
         _check_forward_pass(network.eval())
     if value_scale and (upload or spec.train is None):
@@ -73,14 +86,31 @@ def with_batchnorm_init(model: Classifier, seed: int) -> Classifier:
         return model
     for layer in layers:
         layer.train().momentum = None  # a plain mean over the batches
-    images = _synthetic_images(model.card.framing.size, torch.Generator().manual_seed(seed))
+    images = _synthetic_images(model.card, torch.Generator().manual_seed(seed))
     for batch in images.split(max(8, network.batch_size)):
         network(network.normalised(batch.to(network.device)))
     return model.with_weights(network.weights())
 
 
+def _check_can_resample(spec: Spec, upload: Upload | None, resampling: Resample) -> None:
+    name, what = spec.model.name, "masks" if spec.task == "segmentation" else f"such {resampling.reads}"
+    if name.startswith("hf:"):
+        raise InputError(f"{name} cannot be built for {what}. Choose a model such as resnet18, or one of your own.")
+    if spec.train is None and not upload:
+        raise InputError(f'{name} has not been trained for {what}. Add "train: {{}}" to the spec.')
+    if upload and (spec.task == "segmentation" or len(resampling.shape) == 3):
+        raise InputError(
+            f"For {what}, weights from elsewhere need their own network. Write name: FILE.py:NAME in spec.model."
+        )
+
+
 def _from_a_library(
-    spec: Spec, classes: list[str], upload: Upload | None, is_pretrained: bool, is_unchanged: bool
+    spec: Spec,
+    classes: list[str],
+    upload: Upload | None,
+    is_pretrained: bool,
+    is_unchanged: bool,
+    resampling: Resample | None,
 ) -> Network:
     model, source = spec.model, pretrained(spec.model) if is_pretrained else None
     if source and is_unchanged and not source.width:
@@ -88,7 +118,10 @@ def _from_a_library(
             f'{model.name} is a backbone with no classifier, so it predicts nothing as it is. Add "train: {{}}" to the '
             'spec, or "train: {freezeBackbone: true}" to train only a head.'
         )
-    preprocessing = image_settings(model, source.recipe if source else ImageRecipe(), is_unchanged)
+    recipe = source.recipe if source else ImageRecipe()
+    preprocessing = (
+        resampling_settings(model, recipe, resampling) if resampling else image_settings(model, recipe, is_unchanged)
+    )
     width = source.width if source and is_unchanged else None
     network = _built(spec, _model_config(spec, classes, preprocessing, width, {}), upload)
     if source:
@@ -134,6 +167,9 @@ def _model_config(
     if width:
         outputs = match_outputs(classes, width, named | (model.outputs or {}))
         return ModelConfig(head="original", width=width, outputs=outputs, **common)
+    if spec.task == "segmentation":
+        head, outputs = "original" if model.is_plugin else "decoder", list(range(1, len(classes) + 1))
+        return ModelConfig(head=head, width=len(classes) + 1, outputs=outputs, **common)
     outputs = list(range(len(classes)))
     return ModelConfig(head="original" if model.is_plugin else "dense", width=len(classes), outputs=outputs, **common)
 
@@ -144,27 +180,32 @@ def _task_of(spec: Spec) -> ProblemName:
 
 def _check_forward_pass(network: Network) -> None:
     """Runs one forward pass at the hub, so that a model that cannot take these images fails before any site tries."""
-    card, size = network.card, network.card.framing.size
+    card, name = network.card, without_digest(network.card.architecture)
     try:
-        shape = network.logits(np.zeros((2, size, size, 3), np.uint8)).shape
+        shape = network.logits(card.blank(2)).shape
     except (FedcoreError, MemoryError):
         raise
     except Exception as error:  # each library objects in its own way
+        advice = "spec.model.imageSize and spec.model.preprocessing.channels"
+        if card.reads_volumes:
+            advice = "spec.model.inputShape" if card.is_plugin else "spec.model.name: ResNets and the plain CNNs can"
         raise InputError(
-            f"{card.architecture} does not turn images of {size} px into {card.width} logits ({error!s:.300}). "
-            "Check spec.model.imageSize and spec.model.preprocessing.channels."
+            f"{name} does not turn {inputs_in_words(card)} into {card.width} logits ({error!s:.300}). Check {advice}."
         ) from error
-    if shape != (2, card.logits):
-        raise InputError(
-            f"{card.architecture} gives logits of shape {shape} for 2 images. It must give a row for each."
-        )
+    expected = (2, card.logits, *(card.imaging.shape if card.segments else ()))
+    if card.logits == 2 and card.task != "multilabel" and shape == (2, 1, *expected[2:]):  # one logit, for a sigmoid
+        network.card = card.model_copy(update={"width": 1})
+    elif shape != expected:
+        raise InputError(f"{name} gives logits of shape {shape} for 2 images. It must give a row for each: {expected}.")
 
 
-def _synthetic_images(size: int, random: torch.Generator) -> torch.Tensor:
+def _synthetic_images(card: ModelConfig, random: torch.Generator) -> torch.Tensor:
     """Synthetic images that, like photographs, have detail at every scale and correlated colour channels."""
+    _, *shape, colours = card.blank(0).shape
 
     def of_grain(cells: int) -> torch.Tensor:
-        grey, tint = (torch.randn(SYNTHETIC_IMAGES, channels, cells, cells, generator=random) for channels in (1, 3))
-        return nn.functional.interpolate(grey + tint / 3, size, mode="bilinear")
+        grid = [cells] * len(shape)
+        grey, tint = (torch.randn(SYNTHETIC_IMAGES, channels, *grid, generator=random) for channels in (1, colours))
+        return nn.functional.interpolate(grey + tint / 3, shape, mode="bilinear" if len(shape) == 2 else "trilinear")
 
     return torch.stack([of_grain(cells) for cells in GRAINS]).sum(dim=0).sigmoid()

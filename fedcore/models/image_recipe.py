@@ -7,6 +7,7 @@ import numpy as np
 
 from fedcore.core.errors import InputError
 from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, ResizeCrop
+from fedcore.data.resampling import Resample
 from fedcore.spec.model import USUAL_SIZE, ModelSpec
 
 INTERPOLATIONS = ("bilinear", "bicubic")
@@ -45,6 +46,19 @@ def image_settings(model: ModelSpec, recipe: ImageRecipe, is_unchanged: bool) ->
     if given.transform_input:
         mean, std = with_transform_input(mean, std)
     return {"preparation": framing, "mean": mean.tolist(), "std": std.tolist()}
+
+
+def resampling_settings(model: ModelSpec, recipe: ImageRecipe, resampling: Resample) -> dict[str, Any]:
+    """The same for any other inputs than a classifier's square images. Channels that are no colours are all alike."""
+    given, channels = model.preprocessing, resampling.channels or model.preprocessing.channels
+    settings: dict[str, Any] = {"preparation": resampling}
+    for name, numbers, usual in (("mean", given.mean, recipe.mean), ("std", given.std, recipe.std)):
+        if numbers and len(numbers) not in (1, channels):
+            raise InputError(f"spec.model.preprocessing.{name} must be one number for {resampling.reads}.")
+        settings[name] = np.broadcast_to(
+            numbers or (np.mean(usual) if resampling.channels else usual), channels
+        ).tolist()
+    return settings
 
 
 def with_transform_input(mean: Any, std: Any) -> tuple[np.ndarray, np.ndarray]:

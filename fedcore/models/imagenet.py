@@ -29,7 +29,7 @@ class Pretrained:
     path: Path
     width: int  # of its head, or 0 if it has none
     recipe: ImageRecipe
-    adapt: Callable[[Tensors, int], Tensors]  # fits the file's tensors to today's network, at an image size
+    adapt: Callable[[Tensors, tuple[int, ...]], Tensors]  # fits the file's tensors to today's network, at an image size
 
     def load_into(self, network: Network) -> None:
         """Loads the backbone. Unused weights are allowed, such as the original head or Inception's auxiliary one."""
@@ -37,12 +37,20 @@ class Pretrained:
         stored = tensors_in(read_content(self.path), self.path)
         state = {name: tensor for name, tensor in stored.items() if not UNUSED.search(name)}
         try:
-            state = self.adapt(state, network.card.framing.size)
+            state = _with_channels(self.adapt(state, network.card.imaging.shape[:2]), network.backbone.state_dict())
             absent = network.backbone.load_state_dict(state, strict=False).missing_keys
         except (RuntimeError, KeyError, ValueError, AssertionError) as error:
             raise InputError(f"{wrong} ({error!s:.200}). Check spec.model.imageSize, or replace the file.") from None
         if absent:
             raise InputError(f"{wrong}: it has no {absent[0]}. Replace the file.")
+
+
+def _with_channels(state: Tensors, own: Tensors) -> Tensors:
+    """Spreads the first convolution's three colours over as many channels as the network takes, as timm does."""
+    from timm.models import adapt_input_conv
+
+    first = (name for name, tensor in state.items() if name in own and tensor.ndim == 4 and tensor.shape[1] == 3)
+    return state | {name: adapt_input_conv(own[name].shape[1], state[name]) for name in first}
 
 
 def pretrained(spec: ModelSpec) -> Pretrained:
@@ -88,7 +96,7 @@ def _timms_recipe(stored: dict[str, Any]) -> ImageRecipe:
     )
 
 
-def _as_timm_loads(name: str, width: int, pooling: str | None, state: Tensors, size: int) -> Tensors:
+def _as_timm_loads(name: str, width: int, pooling: str | None, state: Tensors, size: tuple[int, ...]) -> Tensors:
     """timm renames the tensors of older files, and resamples position embeddings to another image size."""
     import timm
 
@@ -132,7 +140,7 @@ def _of_torchvision(model: str, revision: str | None) -> Pretrained:
     return Pretrained(path, len(published.meta["categories"]), recipe, _in_usual_names)
 
 
-def _in_usual_names(state: Tensors, _size: int) -> Tensors:
+def _in_usual_names(state: Tensors, _shape: tuple[int, ...]) -> Tensors:
     return {usual_name(name): tensor for name, tensor in state.items()}
 
 

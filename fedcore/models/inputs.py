@@ -5,17 +5,16 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from fedcore.core.errors import InputError
 from fedcore.core.text import text_in
-from fedcore.data.intensity import IntensityScale
 from fedcore.data.readers import tables
 from fedcore.data.readers.decoding import Frames, SeveralFramesError, UnreadableImageError
 from fedcore.data.readers.folders import files_below
 from fedcore.data.readers.headers import find_texts
 from fedcore.data.readers.images import read_image
 from fedcore.data.readers.label_tables import text_digest, tidied
+from fedcore.data.readers.volumes import with_series_as_folders
+from fedcore.data.resampling import Content, kind_of
 from fedcore.models.classifier import ModelConfig
 
 Refuse = Callable[[str, str], None]  # told which input cannot be used, and why
@@ -24,7 +23,7 @@ Refuse = Callable[[str, str], None]  # told which input cannot be used, and why
 class Input(NamedTuple):
     name: str
     digest: str
-    content: np.ndarray | str  # an image's pixels on the model's intensity scale, or a text
+    content: Content | str  # an image's pixels on the model's intensity scale, a raster, or a text
 
 
 def read_inputs(
@@ -34,7 +33,7 @@ def read_inputs(
     if config.reads_texts:
         return iter([found for one in given for found in _texts(one, refuse)])
     files = [file for one in given for file in _files(Path(one), "image files")]
-    return _images(files, frames, config.framing.scale, refuse)
+    return _images(with_series_as_folders(files) if config.reads_volumes else files, frames, config, refuse)
 
 
 def _files(path: Path, what: str) -> list[Path]:
@@ -46,10 +45,13 @@ def _files(path: Path, what: str) -> list[Path]:
     return found
 
 
-def _images(files: list[Path], frames: Frames | None, scale: IntensityScale | None, refuse: Refuse) -> Iterator[Input]:
+def _images(files: Iterable[Path], frames: Frames | None, config: ModelConfig, refuse: Refuse) -> Iterator[Input]:
     for path in files:
         try:
-            yield Input(str(path), *read_image(path, frames, scale)[:2])
+            picture = read_image(path, frames, config.imaging.scale)
+            if (found := kind_of(picture.content)) != config.reads:
+                raise UnreadableImageError(f"the model reads {config.reads}, and not {found}")
+            yield Input(str(path), picture.digest, picture.content)
         except SeveralFramesError as error:
             refuse(str(path), f'{error.found}; to use one of them, give --frames middle, or frames="middle" in Python')
         except UnreadableImageError as error:

@@ -2,10 +2,10 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,14 +13,24 @@ from fedcore.core.errors import InputError, suggestion
 from fedcore.models.networks import Network
 
 FIRST_NORMS = (".norm1", ".ln_1", ".layernorm_before")  # of a block, in timm, torchvision and transformers
+ROUNDING = 0.5  # the log of how far a small map's proportions may be from its image's
+MIN_VOLUME_CELLS = 4  # along the longest side of a volume's heatmap
 
 
-def as_map(output: Tensor) -> Tensor:
-    """A layer's output as (images, channels, side, side). Images are square, which tells the layouts apart."""
+def as_map(output: Tensor, shape: Sequence[int] = (1, 1)) -> Tensor:
+    """A layer's output as (images, channels, *grid). The proportions of the input's `shape` tell the layouts apart."""
+
+    def misfit(grid: Sequence[int]) -> float:
+        return abs(math.log(grid[0] * shape[1] / (grid[1] * shape[0])))
+
     if output.ndim == 3:  # tokens, of which the first few stand for no place
-        side = math.isqrt(output.shape[1])
-        return output[:, -(side**2) :].unflatten(1, (side, side)).permute(0, 3, 1, 2)
-    if output.ndim == 4 and output.shape[1] == output.shape[2] != output.shape[3]:
+        tokens, patches = output.shape[1], range(1, min(shape) + 1)
+        grids = ((shape[0] // patch, shape[1] // patch) for patch in patches if shape[0] != shape[1])
+        height, width = next((grid for grid in grids if math.prod(grid) <= tokens), [math.isqrt(tokens)] * 2)
+        return output[:, -height * width :].unflatten(1, (height, width)).permute(0, 3, 1, 2)
+    if output.ndim == 4 and misfit(output.shape[1:3]) < min(
+        misfit(output.shape[2:]), ROUNDING * (shape[0] != shape[1]) + 1e-9
+    ):
         return output.permute(0, 3, 1, 2)
     return output[..., None, None] if output.ndim == 2 else output
 
@@ -56,9 +66,9 @@ def differentiable(logits: Tensor, source: Tensor) -> Tensor:
 
 
 def feature_maps(network: Network) -> dict[str, int]:
-    """The side of each layer's feature map, in execution order. A layer that is called twice is left out."""
+    """The longest side of each layer's feature map, in execution order. A layer that is called twice is left out."""
     outputs: dict[str, object] = {}
-    calls, size = Counter[str](), network.card.framing.size
+    calls, shape = Counter[str](), network.card.imaging.shape
 
     def note(name: str, _module: nn.Module, _inputs: object, output: object) -> None:
         calls[name] += 1
@@ -67,9 +77,14 @@ def feature_maps(network: Network) -> dict[str, int]:
     with ExitStack() as hooks:
         for name, layer in _layers(network).items():
             hooks.enter_context(layer.register_forward_hook(partial(note, name)))
-        network.logits(np.zeros((1, size, size, 3), np.uint8))
-    shapes = {name: as_map(out).shape for name, out in outputs.items() if isinstance(out, Tensor) and calls[name] == 1}
-    return {name: shape[2] for name, shape in shapes.items() if len(shape) == 4 and shape[2] == shape[3] > 1}
+        network.logits(network.card.blank(1))
+    once = {name: output for name, output in outputs.items() if isinstance(output, Tensor) and calls[name] == 1}
+    grids = {name: as_map(output, shape).shape[2:] for name, output in once.items()}
+    is_square = shape == (shape[0],) * 2
+    fitting = {
+        name: grid for name, grid in grids.items() if len(grid) == len(shape) and not (is_square and grid[0] != grid[1])
+    }
+    return {name: max(grid) for name, grid in fitting.items() if max(grid) > 1}
 
 
 def last_feature_map(network: Network) -> str:
@@ -78,7 +93,8 @@ def last_feature_map(network: Network) -> str:
     if "neck.attention" in layers:
         return "neck.attention"
     # Before a neck, timm's pooling and classifier only hand the map on.
-    names = [name for name in feature_maps(network) if not name.startswith(("neck.", "global_pool"))]
+    least, maps = MIN_VOLUME_CELLS if network.card.reads_volumes else 2, feature_maps(network)
+    names = [name for name, side in maps.items() if side >= least and not name.startswith(("neck.", "global_pool"))]
     if not (names := [name for name in names if not isinstance(layers[name], nn.Identity)]):
         raise InputError(f"{network.card.architecture} has no feature map at this size. Raise spec.model.imageSize.")
     for name in reversed(names):

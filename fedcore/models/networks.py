@@ -1,4 +1,4 @@
-"""A classifier as a torch network: a backbone, an optional neck, and a head."""
+"""A model as a torch network: a backbone, an optional neck, and a head or a U-Net's decoder."""
 
 import math
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedcore.data.preprocessing import NO_TOKEN, Tokenize
-from fedcore.models import blocks, lora
+from fedcore.models import acs, blocks, lora, unet
 from fedcore.models.backbones import backbone_of, last_linear
 from fedcore.models.classifier import Classifier, ModelConfig, Weights
 from fedcore.models.devices import best_device
@@ -28,41 +28,52 @@ class Network(nn.Module):
         if (neck := architecture_of(card.architecture).neck) == "attention":
             self.neck = blocks.attention_neck(features)
         elif neck == "transformer":
-            self.neck = blocks.TokenEncoder(features, cells=math.ceil(card.framing.size / RESNET_STRIDE) ** 2)
+            self.neck = blocks.TokenEncoder(
+                features, cells=math.prod(math.ceil(side / RESNET_STRIDE) for side in card.imaging.shape)
+            )
             features = blocks.TOKEN_WIDTH
         self.head = blocks.dense_head(features, card.width) if card.head == "dense" else nn.Identity()
+        if card.head == "decoder":
+            self.neck = nn.Identity()
+            self.head = unet.Decoder([len(card.mean), *unet.channels_of(self.backbone, card.architecture)], card.width)
+        if card.reads_volumes and not card.is_plugin:
+            acs.lift(self)
         if card.adapters:
             lora.attach(self, card.adapters)
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if self.card.head == "decoder":
+            return self.head(unet.feature_maps(self.backbone, inputs))
         return self.after_backbone(self.backbone(inputs))
 
     def after_backbone(self, features: Tensor) -> Tensor:
         logits = self.head(self.neck(features))
         if (scale := self.card.value_scale) and scale.is_in_the_weights:
             return scale.standard(logits.float())
-        return (
-            nn.functional.pad(logits, (1, 0)) if self.card.width < self.card.logits else logits
-        )  # σ(z) = softmax(0, z)
+        if self.card.width < self.card.logits:  # σ(z) = softmax(0, z)
+            return torch.cat([torch.zeros_like(logits), logits], dim=1)
+        return logits
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
     def head_name(self) -> str:
-        if self.card.head == "dense":
+        if self.card.head != "original":
             return "head"
         return f"backbone.{self.card.own_head.at if self.card.own_head else last_linear(self.backbone, self.card)}"
 
     def pixels(self, images: np.ndarray) -> Tensor:
-        """(images, size, size, 3) bytes as (images, 3, size, size) from 0 to 1, laid out channels-last."""
-        return (torch.tensor(images, device=self.device).float() / 255).permute(0, 3, 1, 2)
+        """(images, *shape, channels) from 0 to 255 as (images, channels, *shape) from 0 to 1, laid out as it was."""
+        return (torch.tensor(images, device=self.device).float() / 255).movedim(-1, 1)
 
     def normalised(self, pixels: Tensor) -> Tensor:
-        mean, std = (pixels.new_tensor(numbers)[:, None, None] for numbers in (self.card.mean, self.card.std))
+        by_channel = (-1, *[1] * (pixels.ndim - 2))
+        mean, std = (pixels.new_tensor(numbers).view(by_channel) for numbers in (self.card.mean, self.card.std))
         inputs = (pixels[:, : len(mean)] - mean) / std
-        # A plugin may call view(), which fails on channels-last.
-        return inputs.contiguous() if self.card.is_plugin else inputs.contiguous(memory_format=torch.channels_last)
+        if self.card.is_plugin:  # it may call view(), which fails on channels-last
+            return inputs.contiguous()
+        return inputs.contiguous(memory_format=torch.channels_last if inputs.ndim == 4 else torch.channels_last_3d)
 
     def inputs(self, prepared: np.ndarray) -> Tensor:
         if self.card.reads_texts:
@@ -75,7 +86,7 @@ class Network(nn.Module):
         """The batch size for inference, chosen so that memory does not depend on the image size."""
         if isinstance(preparation := self.card.preparation, Tokenize):
             return max(1, TOKENS_PER_BATCH // preparation.most_tokens)
-        return min(256, max(1, PIXELS_PER_BATCH // preparation.size**2))
+        return min(256, max(1, PIXELS_PER_BATCH // math.prod(preparation.shape)))
 
     def batches(self, prepared: np.ndarray) -> Iterator[Tensor]:
         for start in range(0, len(prepared), self.batch_size):
@@ -83,9 +94,9 @@ class Network(nn.Module):
 
     @torch.inference_mode()
     def logits(self, prepared: np.ndarray) -> np.ndarray:
-        """Maps (images, size, size, 3) bytes or (texts, tokens) to logits of shape (inputs, outputs)."""
+        """Maps preprocessed inputs to logits of shape (inputs, outputs). A segmenter's have the inputs' axes too."""
         rows = [self(batch).double().cpu().numpy() for batch in self.batches(prepared)]
-        return np.concatenate([np.empty((0, self.card.logits)), *rows])
+        return np.concatenate(rows) if rows else np.empty((0, self.card.logits))
 
     def weights(self) -> Weights:
         return {name: np.array(tensor.cpu().numpy(), order="C") for name, tensor in self.state_dict().items()}

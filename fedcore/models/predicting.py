@@ -35,7 +35,7 @@ def outputs_for(model: Classifier, inputs: Iterable[Input]) -> Iterator[tuple[st
     from fedcore.models.networks import network_of
 
     config, network = model.card, network_of(model)
-    for names, prepared in in_batches(config, inputs, 32):
+    for names, prepared in in_batches(config, inputs, 1 if config.reads_volumes else 32):
         yield from zip(names, network.logits(prepared)[:, config.outputs], strict=True)
 
 

@@ -15,6 +15,8 @@ from fedcore.analyses.concepts.findings import Findings
 from fedcore.analyses.confounding.analysis import ConfoundingAnalysis
 from fedcore.analyses.confounding.verdict import Confounding
 from fedcore.analyses.evaluation.analysis import EvaluationAnalysis
+from fedcore.analyses.evaluation.overlays import Overlays, OverlaysAnalysis
+from fedcore.analyses.evaluation.own_metrics import OwnMetricsAnalysis
 from fedcore.analyses.evaluation.sanity_checks import check_kind
 from fedcore.analyses.evaluation.workflow import Evaluation
 from fedcore.analyses.external import analyses_of
@@ -36,6 +38,7 @@ from fedcore.bus.codec import decode
 from fedcore.bus.hub_side import HubSide
 from fedcore.bus.journal import Participation
 from fedcore.core.errors import InputError, OtherVersionError
+from fedcore.core.own_code import without_digest
 from fedcore.core.values import Value
 from fedcore.models.classifier import Classifier, Upload
 from fedcore.models.contributions import Answers, Query
@@ -43,9 +46,10 @@ from fedcore.models.tensor_files import weights_digest
 from fedcore.pipeline import privacy_budget
 from fedcore.pipeline.results import Results
 from fedcore.protocol.federation import Federation
+from fedcore.spec.combinations import misfits
 from fedcore.spec.experiment import Experiment, Spec, check_can_pool
 
-WORKFLOW = 11  # raise it when the same journal would lead this code to other steps
+WORKFLOW = 12  # raise it when the same journal would lead this code to other steps
 
 # The analyses are checked in this order, and work in it within each stage. One that observes the rounds must come
 # before training. The plug-ins follow.
@@ -53,6 +57,8 @@ BUILT_IN: list[type[Analysis]] = [
     UnlearningAnalysis,
     RepairAnalysis,
     EvaluationAnalysis,
+    OwnMetricsAnalysis,
+    OverlaysAnalysis,
     ConfoundingAnalysis,
     AttributionAnalysis,
     BaselinesAnalysis,
@@ -80,6 +86,8 @@ async def conduct(
     """Runs the Experiment, or replays it as far as its journal goes and carries on from there."""
     await _begin(fed, experiment)
     check_can_pool(experiment.spec.evaluation, pool)
+    if unpinned := [name for name in experiment.spec.own_code if name == without_digest(name)]:
+        raise InputError(f'{unpinned[0]} lacks its digest. Add "@" and the SHA-256 of that file.')
     check_installed(experiment.spec)
     plug_ins = analyses_of(experiment.spec)
     fed, context = await _set_up(fed, experiment, upload, pool)
@@ -125,6 +133,8 @@ async def _set_up(
     census = await protected(fed, census, spec, is_undo=bool(upload and upload.undoing))
     fed = fed.among(census.sites).under(census.protection_of(spec))
     privacy_budget.check_enough_sites(census, spec)
+    for field, why in misfits(spec, census.task, None):  # before a model is fetched
+        raise InputError(f"spec.{field} {why}")
     fed.announce("Loading the model")
     model = await fed.compute_with_torch("model", Classifier, _starting_model, spec, census, upload)
     check_kind(model.card, census, spec)
@@ -139,7 +149,7 @@ async def _with_intensity_scale(
     scale, warning = await agree_on_scale(fed, census, spec)
     if warning:
         fed.tell(f"Warning: {warning}")
-    card = model.card.model_copy(update={"preparation": model.card.framing.model_copy(update={"scale": scale})})
+    card = model.card.model_copy(update={"preparation": model.card.imaging.model_copy(update={"scale": scale})})
     return Classifier(card=card, weights=model.weights), census.model_copy(update={"intensity_warning": warning})
 
 
@@ -154,6 +164,7 @@ def _results(context: RunContext, start: str, steps: dict[str, Participation]) -
         model=context.model,
         training=trained.outcome if trained else None,
         evaluation=context.require(Evaluation),
+        overlays=context.get(Overlays) or Overlays(),
         confounding=context.get(Confounding),
         contenders=comparison.models if comparison else [],
         resampling=context.get(Resampling) or Resampling(),
@@ -201,5 +212,5 @@ def _starting_model(spec: Spec, census: Census, upload: Upload | None) -> Classi
         return Classifier(card=upload.card, weights=upload.weights)
     if spec.model.weights and upload is None:
         raise InputError('The run has spec.model.weights, but came without that file. Use "fedcore submit".')
-    scale = None if upload and upload.card else census.value_scale()
-    return starting_classifier(spec.model_copy(update={"task": census.task}), census.classes, upload, scale)
+    scale, resampling = (None, None) if upload and upload.card else (census.value_scale(), census.resampling(spec))
+    return starting_classifier(spec.model_copy(update={"task": census.task}), census.classes, upload, scale, resampling)

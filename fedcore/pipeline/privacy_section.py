@@ -97,7 +97,7 @@ def _outside_the_budget(results: Results) -> Iterator[tuple[str, str]]:
         yield "other", texts["other"].format(analyses=", ".join(results.analyses))
     has_galleries = findings and any(concept.gallery for concept in findings.concepts)
     has_edits = results.search and results.search.has_pictures
-    if has_galleries or has_edits or (monitored and monitored.strips):
+    if has_galleries or has_edits or results.overlays.by_site or (monitored and monitored.strips):
         yield "thumbnails", texts["thumbnails"]
 
 

@@ -10,6 +10,7 @@ from fedcore.analyses.base import Table
 from fedcore.analyses.census.workflow import Census
 from fedcore.analyses.concepts.findings import Findings
 from fedcore.analyses.confounding.verdict import Confounding
+from fedcore.analyses.evaluation.overlays import Overlays
 from fedcore.analyses.evaluation.workflow import Evaluation
 from fedcore.analyses.label_errors.result import LabelErrors
 from fedcore.analyses.provenance.unlearning import UnlearningResult
@@ -32,6 +33,7 @@ class Results(Value):
     model: Classifier  # the best round's
     training: Outcome | None
     evaluation: Evaluation
+    overlays: Overlays = Overlays()
     confounding: Confounding | None = None
     contenders: list[Baseline] = Field(default_factory=list)  # the federated model and its baselines
     resampling: Resampling = Resampling()

@@ -21,6 +21,7 @@ class ValidationMetrics(Value):
     kappa: Annotated[float | None, IfSet] = None
     mae: Annotated[float | None, IfSet] = None
     rmse: Annotated[float | None, IfSet] = None
+    dice: Annotated[float | None, IfSet] = None
 
     def as_written(self) -> dict[str, float]:
         """The metrics under the names that summary.json and TensorBoard use."""
@@ -85,7 +86,21 @@ class ErrorStats(Value):
         return ValidationMetrics(mae=spread * mae, rmse=spread * rmse, loss=self.loss / self.examples)
 
 
-Tally = ConfusionStats | LabelStats | ErrorStats
+class DiceStats(Value):
+    """Of examples that have a mask each."""
+
+    examples: Annotated[int, Bounds(low=0)]
+    patients: Annotated[int, Bounds(low=0)]  # whose masks are not all empty
+    dice: Annotated[float, Bounds(low=0)]  # summed over those patients
+    loss: Annotated[float, Bounds(low=0)]
+
+    def metrics(self) -> ValidationMetrics:
+        return ValidationMetrics(
+            dice=self.dice / self.patients if self.patients else None, loss=self.loss / self.examples
+        )
+
+
+Tally = ConfusionStats | LabelStats | ErrorStats | DiceStats
 
 
 def f1_scores(correct: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -34,9 +34,10 @@ DISCLOSURES: dict[str, Disclosure] = {
         is_revealing=True,
     ),
     "evaluate": Disclosure(
-        "Right and wrong answers or errors, summed by class and by group, losses and histograms of scores. Classes "
-        "and groups with fewer patients than leastGroup count only in a secure sum of three sites or more. To check "
-        "whether the site gives away the label, each class's size and its summed brightness, colour and sharpness",
+        "Right and wrong answers, errors or overlaps of masks, summed by class and by group, losses and histograms of "
+        "scores. Classes and groups with fewer patients than leastGroup count only in a secure sum of three sites or "
+        "more. To check whether the site gives away the label, each class's size and its summed brightness, colour "
+        "and sharpness",
         "Confusion matrices, losses and histograms on validation and test examples, which choose the best round and "
         "any temperature or threshold of the model. The number of examples in any groups, and their test figures. "
         "Each class's size, and the summed appearance of its validation and test examples.",
@@ -82,7 +83,8 @@ DISCLOSURES: dict[str, Disclosure] = {
         "Whatever these installed analyses send: {analyses}", "Whatever these analyses ask for: {analyses}."
     ),
     "census": Disclosure(  # every run needs one
-        "Class names, counts, a rounded range of any number to predict, and a digest of the dataset",
+        "Class names, counts, a rounded range of any number to predict, the usual size of any volumes, and a digest of "
+        "the dataset",
         "Each site's names of classes and groups, its number of patients, and of examples in each class and split, "
         "and its data's fingerprint.",
         is_exempt=True,
@@ -97,7 +99,8 @@ DISCLOSURES: dict[str, Disclosure] = {
     "names": Disclosure(),  # no task has this kind: a site's people send them with `fedcore site release`
 }
 STRICT_CENSUS = DISCLOSURES["census"]._replace(  # with `secureAggregation: true`
-    in_approval="Class names, counts by split, and a rounded range of any number to predict",
+    in_approval="Class names, counts by split, a rounded range of any number to predict, and the usual size of any "
+    "volumes",
     in_report="Each site's names of classes and groups, the size of each split, and its patients in training.",
 )
 EXEMPT = tuple(kind for kind, disclosure in DISCLOSURES.items() if disclosure.is_exempt)
@@ -155,7 +158,7 @@ def asks_of(spec: Spec) -> dict[Work, Ask]:
     model, privacy = [spec.model.name], spec.privacy
     asks: dict[Work, Ask] = {"train": Ask(model, privacy.noise_multiplier)} if spec.train else {}
     asks["evaluate"] = Ask(model)
-    if spec.monitor or spec.evaluation.baselines:
+    if spec.monitor or (spec.evaluation.baselines and spec.task != "segmentation"):
         asks["monitor"] = Ask(model)
     if spec.shortcuts:
         asks["shortcuts"] = Ask(model)

@@ -127,7 +127,6 @@ class Site:
     consents: frozenset[str] = frozenset()  # what its owner has consented to for this run
     secrets: Path = Path("secrets")  # the file of the run's secure aggregation secrets
     records: Path = Path()  # a folder that outlasts every run
-    code: tuple[Path, ...] = ()  # the Python files that its owner allows as trainers
     introduce: Callable[[], Introduction | None] = lambda: None  # raises if the site cannot finish the run
 
     @property

@@ -43,6 +43,12 @@ FIGURES = {
         Figure("rmse", "RMSE", ",.4g", is_error=True),
         Figure("bias", "bias", "+,.4g"),
         Figure("r2", "R²"),
+        Figure("dice", "Dice"),
+        Figure("hd95", "95% Hausdorff distance", ",.2f", is_error=True),
+        Figure("assd", "mean surface distance", ",.2f", is_error=True),
+        Figure("sizeBias", "size bias", "+.1%"),
+        Figure("missed", "share missed", ".1%", is_error=True),
+        Figure("falseAlarms", "false alarms", ".1%", is_error=True),
         Figure("loss", "loss", is_error=True),
     ]
 }
@@ -55,6 +61,7 @@ BY_TASK = {  # the first two lead
     "multilabel": ["auroc", "macroF1", "averagePrecision", "sensitivity", "specificity", "accuracy"],
     "ordinal": ["kappa", "accuracy", "mae", "macroF1", "auroc"],
     "regression": ["mae", "rmse", "bias", "r2"],
+    "segmentation": ["dice", "hd95", "assd", "sizeBias"],
 }
 OF_TWO_CLASSES = ["accuracy", "macroF1", "sensitivity", "specificity", "ppv", "npv", "auroc"]
 
@@ -92,7 +99,18 @@ def in_words(metrics: Json) -> str:
 
 def examples_in(run: Json) -> str:
     """What a run's examples are called."""
-    return "images" if run["model"]["imageSize"] else "texts"
+    return (
+        "volumes"
+        if len(run["model"].get("inputShape", ())) == 3
+        else "images"
+        if run["model"]["imageSize"]
+        else "texts"
+    )
+
+
+def by_group_figure(written: Json) -> Figure:
+    """The figure by which groups of patients, and models with and without a site, are compared."""
+    return figure_in(written, {"regression": "mae", "segmentation": "dice"}.get(task_of(written), "accuracy"))
 
 
 def subject_of(run: Json, name: str) -> str:

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 from fedcore.core.values import Json
 
 PRIVATE = "private"
-GALLERIES, HEATMAPS, EDITS = "galleries", "heatmaps", "edits"  # below that, a run folder's pictures
+GALLERIES, HEATMAPS, EDITS, OVERLAYS = "galleries", "heatmaps", "edits", "overlays"  # below that: pictures
 FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r']")  # noqa: RUF001
 TO_CHECK = "To check"
 NEGATIVE = {"-untested": "Not tested", "-not-found": "Not found"}  # how such a finding's kind ends, and its flag

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
 from PIL import Image
 
 from fedcore.analyses.site_results import HOME, picture_path
 from fedcore.core.files import write_private
 from fedcore.core.text import data_url
+from fedcore.data.raster import Raster
 from fedcore.data.readers.images import jpeg, within
 from fedcore.models.inputs import Input
 from fedcore.report.page import templates
@@ -26,10 +26,15 @@ def write_case(folder: Path, cases: Iterable[tuple[Input, Explanation]], page: P
 
 
 def _case(given: Input, found: Explanation) -> dict[str, object]:
-    case = {"found": found, "heatmap": found.heatmap and _url(found.heatmap.picture)}
+    case = {
+        "found": found,
+        "heatmap": found.heatmap and _url(found.heatmap.picture),
+        "overlay": found.overlay and _url(found.overlay),
+    }
     if isinstance(given.content, str):
         return {**case, "text": given.content, "image": None}
-    return {**case, "text": None, "image": _url(Image.fromarray(within(np.asarray(given.content), SIDE)))}
+    pixels = given.content.as_rgb() if isinstance(given.content, Raster) else given.content
+    return {**case, "text": None, "image": _url(Image.fromarray(within(pixels, SIDE)))}
 
 
 def _examples(folder: Path) -> dict[str, list[str]]:

@@ -8,8 +8,10 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from fedcore.analyses.census.geometry import describe_rasters, reads
 from fedcore.analyses.census.groups import Grouping
 from fedcore.analyses.evaluation.local import evaluate_locally
+from fedcore.analyses.evaluation.masks import overlaps_with
 from fedcore.analyses.evaluation.summary import of_result
 from fedcore.analyses.site_results import HOME
 from fedcore.core.errors import InputError, listing
@@ -17,6 +19,7 @@ from fedcore.core.values import Json
 from fedcore.data.class_names import spelt_as
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.manifest import SPLITS, Example, Manifest, Progress
+from fedcore.data.targets import SEVERAL
 from fedcore.models.classifier import Classifier
 from fedcore.models.predicting import problem_of
 from fedcore.runs.folder import read_home, read_summary
@@ -35,9 +38,8 @@ def evaluate(
 ) -> Json:
     """The figures in the form of summary.json's `test`. Every split counts, and no small group is withheld."""
     card = model.card
-    if manifest.has_texts != card.reads_texts:
-        reads, has = ("texts", "images") if card.reads_texts else ("images", "texts")
-        raise InputError(f"The run's model reads {reads}, and the data holds {has}. Give other data.")
+    if (has := "texts" if manifest.has_texts else reads(describe_rasters(manifest.examples, least=1))) != card.reads:
+        raise InputError(f"The run's model reads {card.reads}, and the data holds {has}. Give other data.")
     with TemporaryDirectory() as folder:
         freeze(manifest, Path(folder))
         examples = (data := Dataset(Path(folder))).examples(*SPLITS, classes=card.classes)
@@ -49,7 +51,7 @@ def evaluate(
 
 def _check_classes(manifest: Manifest, kept: list[Example], classes: list[str], warn: Callable[[str], object]) -> None:
     advice = f'The model has {listing(classes, 10)}, and "classes" in a dataset file renames the data\'s.'
-    if manifest.task == "multilabel":
+    if manifest.task in SEVERAL:
         return _check_labels(manifest.classes(), classes, advice, warn)
     known = {(example.origin, example.file, example.row) for example in kept}
     others = Counter(one.label for one in manifest.examples if (one.origin, one.file, one.row) not in known)
@@ -72,6 +74,8 @@ def _logits(model: Classifier, data: Dataset, examples: list[Example], progress:
     from fedcore.models.networks import network_of
 
     card, network, parts = model.card, network_of(model), list[np.ndarray]()
+    if card.segments:
+        return overlaps_with(network, data, examples, progress, is_exact=True)
     prepared = (data.prepared(example, card.preparation) for example in examples)
     while batch := list(islice(prepared, network.batch_size)):
         progress(len(parts) * network.batch_size, len(examples))

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from fedcore.core.errors import FedcoreError, InputError
 from fedcore.core.files import replacing, write_whole
+from fedcore.data.preprocessing import ResizeCrop
+from fedcore.data.resampling import Resample
 from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.models.networks import Network, network_of
 
@@ -19,11 +21,12 @@ ABOUT = "fedcore.json"  # in an ONNX model's metadata, or among a program's extr
 OUTPUTS = {
     "multilabel": "float32 (images, classes) logits. The sigmoid of each is that label's probability.",
     "regression": "float32 (images, 1): the value, in its own units",
+    "segmentation": "float32 (images, 1 + classes, *inputShape) logits. The first is the background's.",
 }
 
 
 class Standalone(nn.Module):
-    """Maps (images, 3, size, size) between 0 and 1 to the classes' logits over their temperature, or to the value."""
+    """Maps (images, channels, *shape) between 0 and 1 to the logits over their temperature, or to the value."""
 
     def __init__(self, network: Network) -> None:
         super().__init__()
@@ -31,7 +34,8 @@ class Standalone(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         card = self.network.card
-        outputs = self.network(self.network.normalised(pixels))[:, card.outputs]
+        outputs = self.network(self.network.normalised(pixels))
+        outputs = outputs if card.segments else outputs[:, card.outputs]
         return card.value_scale.in_units(outputs) if card.value_scale else outputs / card.rule.temperature
 
 
@@ -41,9 +45,9 @@ def export(model: Classifier, path: Path) -> Path:
         raise InputError(f"--out cannot be {path}. End it in .onnx, or in .pt2 for torch.export.")
     if path.suffix == ".onnx" and not (find_spec("onnx") and find_spec("onnxscript")):
         raise InputError("ONNX needs two more packages. Install them with: pip install onnx onnxscript")
-    size = model.card.framing.size
+    _, *shape, channels = model.card.blank(0).shape
     module = Standalone(network_of(model).to("cpu", memory_format=torch.contiguous_format)).eval()  # type: ignore[call-overload]
-    example, shapes = (torch.zeros(2, 3, size, size),), [{0: torch.export.Dim.DYNAMIC}]
+    example, shapes = (torch.zeros(2, channels, *shape),), [{0: torch.export.Dim.DYNAMIC}]
     text = json.dumps(_about(model.card), indent=1, ensure_ascii=False)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with replacing(path) as draft, warnings.catch_warnings(action="ignore"):
@@ -71,20 +75,38 @@ def export(model: Classifier, path: Path) -> Path:
 
 
 def _about(config: ModelConfig) -> dict[str, object]:
-    framing = config.framing
+    imaging = config.imaging
     return {
         "format": FORMAT,
         "task": config.task,
         "classes": config.classes,
-        **({"intensityScale": [framing.scale.low, framing.scale.high]} if framing.scale else {}),
-        "grayscale": framing.is_grey,
+        **({"intensityScale": [imaging.scale.low, imaging.scale.high]} if imaging.scale else {}),
+        "grayscale": imaging.is_grey,
+        **(_of_framing(imaging) if isinstance(imaging, ResizeCrop) else _of_resampling(imaging)),
+        "output": OUTPUTS.get(config.task, "float32 (images, classes) logits"),
+        **_decision(config),
+    }
+
+
+def _of_framing(framing: ResizeCrop) -> dict[str, object]:
+    return {
         "resize": framing.resize or [framing.size, framing.size],
         "interpolation": framing.interpolation,
         "centerCrop": framing.size,
         "input": "float32 (images, 3, centerCrop, centerCrop), RGB from 0 to 1. The model normalises it.",
-        "output": OUTPUTS.get(config.task, "float32 (images, classes) logits"),
-        **_decision(config),
     }
+
+
+def _of_resampling(resampling: Resample) -> dict[str, object]:
+    grid = (
+        {"spacing": resampling.spacing, "orientation": "RAS"}
+        if resampling.spacing
+        else {"resize": resampling.resize or resampling.shape}
+    )
+    about = f"float32 (images, {resampling.channels or 3}, *inputShape), from 0 to 1. The model normalises it."
+    if resampling.channels and not resampling.scale:
+        about += " Stretch each channel between its 0.5th percentile and the 99.5th of the values above that."
+    return grid | {"inputShape": resampling.shape, "input": about}
 
 
 def _decision(config: ModelConfig) -> dict[str, object]:

@@ -229,6 +229,7 @@ def _write_private_files(results: Results, folder: Path) -> Iterator[Path]:
     private, findings, provenance = folder / layout.PRIVATE, results.findings, results.provenance
     contents = dict(heatmap_files(results.monitored) if results.monitored else [])
     contents |= picture_files(results.search) if results.search else []
+    contents |= {file: overlay.picture for file, _, overlay in results.overlays.files()}
     for number, concept in enumerate(findings.concepts if findings else []):
         contents |= {picture_file(number, rank): jpeg for rank, (_, jpeg) in enumerate(concept.gallery)}
     fingerprints = json_with_digest({"format": 1, "data": fingerprints_of(results)})

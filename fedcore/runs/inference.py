@@ -3,6 +3,7 @@
 Tracing reads the run folder's contribution files. Whoever has those files has each site's updates.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,10 +18,13 @@ from fedcore.analyses.concepts.effects import Present, Recogniser
 from fedcore.analyses.provenance.rankings import Trace
 from fedcore.analyses.site_results import HOME
 from fedcore.core.errors import DamagedFileError, InputError, listing
+from fedcore.data.raster import Raster
+from fedcore.data.resampling import Content
 from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.models.contributions import Contributions, OwnContribution, Query
 from fedcore.models.inputs import Input
 from fedcore.models.predicting import outputs_for, problem_of
+from fedcore.report.overlay import overlay
 from fedcore.runs import migrations
 from fedcore.runs.folder import checked_at_site, read_dictionary, read_experiment, read_home, read_model, read_summary
 from fedcore.runs.integrity import Digests
@@ -28,6 +32,7 @@ from fedcore.runs.layout import PRIVATE, SITES, contributions_file, has_old_layo
 
 Tracer = Callable[[Iterable[Input]], Iterator[Trace]]
 Relay = Callable[[Query], dict[str, np.ndarray]]  # gives each site's scores
+OVERLAY_SIDE = 512
 TO_KEEP_UPDATES = (
     'The hub keeps them only if all sites consent to single updates, in a run without "secureAggregation: true".'
 )
@@ -40,10 +45,13 @@ class Prediction:
     Args:
         input: The file's path, the text, or `inputs[N]` for an image in memory.
         label: The most probable class, or the class that the model's operating point gives. It is None for a model of
-            several labels or of a number.
+            several labels, of a number or of masks.
         probabilities: Each class's or label's probability, by name. They are recalibrated if the model is.
         labels: For a model of several labels, those that it calls, the most probable first.
         value: For a model of a number, that number.
+        mask: For a segmenter, each pixel's or voxel's class, in the order of the input's file: 0 for the background,
+            and the run's classes from 1.
+        sizes: The size of each structure in that mask, in pixels or in millilitres.
         interval: Its conformal prediction interval, if the run had `evaluation.predictionSets`.
         prediction_set: The classes in the conformal prediction set, the most probable first. It may be empty, and is
             None unless the run had `evaluation.predictionSets`.
@@ -60,6 +68,8 @@ class Prediction:
     value: float | None = field(default=None, kw_only=True)
     interval: tuple[float, float] | None = field(default=None, kw_only=True)
     prediction_set: list[str] | None = field(default=None, kw_only=True)
+    mask: np.ndarray | None = field(default=None, kw_only=True, repr=False, compare=False)
+    sizes: dict[str, float] | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -69,7 +79,7 @@ class Heatmap:
     Args:
         label: The class that it explains.
         picture: The map drawn over the image.
-        map: The saliency, of shape (side, side), from 0 to 1.
+        map: The saliency, of shape (side, side), from 0 to 1. A volume's has three axes.
         deletion_auc: The area under the class's probability as the most salient pixels are deleted. Lower is better.
         faithfulness: The deletion AUC in a random order, minus the map's own. At 0 it is no better than chance.
 
@@ -92,6 +102,7 @@ class Explanation(Prediction):
         heatmap: The saliency map. A text has none.
         concepts: The run's concepts in the image, each with `id`, `name`, `similarity`, `area` and `effect`.
         trace: The sites' contributions to the prediction.
+        overlay: For a segmenter, its mask drawn over the input.
 
     Example:
         >>> (explanation,) = run.explain("new.jpg")
@@ -101,9 +112,12 @@ class Explanation(Prediction):
     heatmap: Heatmap | None = None
     concepts: list[Present] | None = None
     trace: Trace | None = None
+    overlay: Image.Image | None = field(default=None, repr=False)
 
 
 def predictions(model: Classifier, inputs: Iterable[Input]) -> Iterator[Prediction]:
+    if model.card.segments:
+        return (prediction for prediction, _, _ in _masks(model, inputs))
     return starmap(partial(_prediction, model.card), outputs_for(model, inputs))
 
 
@@ -127,6 +141,9 @@ def explanations(
     first, second = tee(inputs)
     if model.card.reads_texts:
         found: Iterator[Explanation] = (Explanation(**vars(one)) for one in predictions(model, first))
+    elif model.card.segments:
+        drawn = ((one, overlay(content, mask, None, OVERLAY_SIDE)) for one, content, mask in _masks(model, first))
+        found = (Explanation(**vars(one), overlay=picture) for one, picture in drawn)
     else:
         found = _of_images(folder, model, first, label, concepts, warn)
     for one, trace in zip(found, tracer(second) if tracer else (None for _ in second), strict=True):
@@ -240,8 +257,24 @@ def _of_images(
         yield Explanation(
             **vars(_prediction(model.card, one.name, one.outputs)),
             heatmap=Heatmap(one.explained, one.picture, one.saliency, one.deletion_area, one.faithfulness),
-            concepts=recogniser.concepts_in(image.content, one.explained) if recogniser else None,
+            concepts=recogniser.concepts_in(np.asarray(image.content), one.explained) if recogniser else None,
         )
+
+
+def _masks(model: Classifier, inputs: Iterable[Input]) -> Iterator[tuple[Prediction, Content, np.ndarray]]:
+    """Each input's prediction, with its content and its upright mask."""
+    from fedcore.models.networks import network_of
+    from fedcore.models.segmenting import mask_of
+
+    card, network = model.card, network_of(model)
+    for name, _, content in inputs:
+        assert not isinstance(content, str)
+        raster, mask = content if isinstance(content, Raster) else Raster(content), mask_of(network, content)
+        each = math.prod(raster.geometry.spacing) / (1000 if card.reads_volumes else 1)
+        sizes = dict(
+            zip(card.classes, (each * np.bincount(mask.ravel(), minlength=card.logits)[1:]).tolist(), strict=True)
+        )
+        yield Prediction(name, None, {}, mask=raster.as_stored(mask), sizes=sizes), content, mask
 
 
 def _prediction(card: ModelConfig, name: str, outputs: np.ndarray) -> Prediction:

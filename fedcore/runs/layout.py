@@ -16,7 +16,7 @@ TABLES, EVENTS = "tables", "tensorboard/events.out.tfevents.fedcore"
 
 PRIVATE = section.PRIVATE
 # Below it:
-GALLERIES, HEATMAPS, EDITS = section.GALLERIES, section.HEATMAPS, section.EDITS
+GALLERIES, HEATMAPS, EDITS, OVERLAYS = section.GALLERIES, section.HEATMAPS, section.EDITS, section.OVERLAYS
 PROVENANCE, PERSONAL, REGIONS = "provenance", "personal.safetensors", "regions.safetensors"
 SITES, REVIEW, LOGS, SOURCES, WORK = "sites", "review", "logs", "sources.json", ".work"
 DIGESTS, FINGERPRINTS = "digests.json", "fingerprints.json"

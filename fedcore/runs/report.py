@@ -18,7 +18,8 @@ from fedcore.runs.summary import REPRODUCTION
 
 SECTIONS = [section for kind in BUILT_IN for section in kind.report_sections]
 SECTIONS += [*PlugIn.report_sections, census.SECTION, privacy_section.SECTION, REPRODUCTION]
-PICTURE_FILE = re.compile(rf"({layout.PRIVATE}/)?({layout.GALLERIES}|{layout.HEATMAPS}|{layout.EDITS})/\d+-\d+\.jpg")
+PICTURE_FOLDERS = "|".join([layout.GALLERIES, layout.HEATMAPS, layout.EDITS, layout.OVERLAYS])
+PICTURE_FILE = re.compile(rf"({layout.PRIVATE}/)?({PICTURE_FOLDERS})/\d+-\d+\.jpg")
 
 
 class Pictures:
@@ -35,6 +36,7 @@ class Pictures:
         probes = (summary["monitor"] or {}).get("probes", [])
         groups = [probes, *(one["heatmaps"] for one in probes), *(one["gallery"] for one in summary["concepts"])]
         groups += [one["pictures"] + one["gallery"] for one in candidates_in(summary)]
+        groups.append(summary.get("overlays", []))
         self._named = {one["file"] for group in groups for one in group if PICTURE_FILE.fullmatch(one["file"])}
         self._present = set(filter(self._is_present, self._named))
 

@@ -18,6 +18,8 @@ from fedcore.analyses.training.resampling_section import with_means
 from fedcore.analyses.training.section import of_round
 from fedcore.core.values import Json
 from fedcore.data.manifest import SPLITS
+from fedcore.data.resampling import Resample
+from fedcore.models.classifier import ModelConfig
 from fedcore.models.predicting import problem_of
 from fedcore.models.tensor_files import weights_digest
 from fedcore.pipeline import privacy_section
@@ -62,7 +64,8 @@ def summarise(results: Results, local: Local | None = None, progress: Json | Non
         "model": {
             "sha256": weights_digest(training.final if training else results.model.weights),
             "name": card.architecture,
-            "imageSize": None if card.reads_texts else card.framing.size,
+            "imageSize": None if card.reads_texts else max(card.imaging.shape),
+            **_of_resampled_inputs(card),
             "outputs": dict(zip(card.classes, card.outputs, strict=True)),
             **({"scale": scale.model_dump(include={"centre", "spread"})} if (scale := card.value_scale) else {}),
             "conceptLayer": findings.dictionary.layer if findings else None,
@@ -78,6 +81,7 @@ def summarise(results: Results, local: Local | None = None, progress: Json | Non
             "test": metrics["test"],
         },
         **metrics,
+        **({"overlays": results.overlays.as_written()} if card.segments else {}),
         "decision": evaluation.of_decision(card, spec.evaluation, results.evaluation),
         "confounding": results.confounding and of_confounding(results.confounding, card, results.census),
         "baselines": [
@@ -123,6 +127,13 @@ def fingerprints_of(results: Results) -> dict[str, str]:
     """Each site's digest of its data. It is private: whoever knows all labels but one could find the last from it."""
     introduced = {site: held.introduction for site, held in results.census.sites.items() if held.introduction}
     return {site: own.fingerprint for site, own in introduced.items() if own.fingerprint}
+
+
+def _of_resampled_inputs(card: ModelConfig) -> Json:
+    if not isinstance(resampling := card.preparation, Resample):
+        return {}
+    about = {"inputShape": list(resampling.shape), "channels": len(card.mean), "hasDecoder": card.head == "decoder"}
+    return about | ({"spacing": list(resampling.spacing)} if resampling.spacing else {})
 
 
 def _of_shortcuts(results: Results) -> Json:

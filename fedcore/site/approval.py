@@ -176,6 +176,7 @@ def _check_as_proposed(spec: Spec, assignment: Assignment, task: Task[Any]) -> N
         (proposed is not None and (columns is None or not set(columns) <= set(proposed)), "other groups of patients"),
         (not spec.model.weights and not named.issuperset(models_in(task)), "another model"),
         (not all(_is_proposed(recipe, spec) for recipe in recipes), "another strategy or trainer"),
+        (not set(getattr(task, "metrics", ())) <= set(spec.evaluation.metrics or ()), "another metric"),
         (privacy.secure_aggregation and not (assignment.masking or task.allow_unmasked), "a reply without masks"),
         (min_noise and not (noise and noise.level == privacy.level and noise.multiplier >= min_noise), "less noise"),
         (privacy.noise_multiplier and task.consent_needed(is_masked=True), "gradients without noise"),
@@ -185,8 +186,8 @@ def _check_as_proposed(spec: Spec, assignment: Assignment, task: Task[Any]) -> N
 
 
 def _is_proposed(recipe: TrainSpec, spec: Spec) -> bool:
-    """Whether a task's recipe names the proposed trainer and strategy. Baselines train with FedAvg."""
-    if not (train := spec.train) or (recipe.trainer, recipe.trainer_digest) != (train.trainer, train.trainer_digest):
+    """Whether a task's recipe names the proposed code and strategy. Baselines train with FedAvg."""
+    if not (train := spec.train) or recipe.own_code != train.own_code:
         return False
     return recipe.strategy == train.strategy or (recipe.strategy == "fedavg" and bool(spec.evaluation.baselines))
 

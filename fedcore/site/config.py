@@ -11,6 +11,7 @@ from fedcore.bus.accounts import site_user
 from fedcore.bus.connection import Login
 from fedcore.bus.settings import GivenLogin, Probes, ProgramSettings
 from fedcore.bus.subjects import is_site_name, token
+from fedcore.core import own_code
 from fedcore.core.errors import InputError
 from fedcore.core.values import Value
 from fedcore.protocol.site import PoolPrecision
@@ -35,7 +36,6 @@ class SiteSettings(Value):
     records: Path | None = None  # for the audit log, and all else that outlasts runs. By default, `state`.
     policy: Policy = Policy()
     pool: PoolSettings | None = None
-    code: tuple[Path, ...] = ()
     keeps_results: bool = False  # of each run: its model, and the site's own pictures
     seal_secret: str | None = None  # for the seals of its data. By default, its password.
 
@@ -95,7 +95,7 @@ class SiteFile(Section):
     models: Path | None = None
     """A folder from `fedcore models fetch`. With one, nothing is downloaded."""
     code: tuple[Path, ...] = ()
-    """Python files that a run may use as its [trainer](../how-to/write-a-local-trainer.md#on-a-hub)."""
+    """Python files that a run may use as [its own code](../how-to/bring-your-own-code.md#on-a-hub)."""
     state: Path = Path("state")
     """For the audit log, approvals, the spent budget, runs and their results. Back it up."""
     cache: Path | None = None
@@ -125,8 +125,10 @@ class SiteFile(Section):
         given, here = load_section(cls, path, "the site's name"), path.absolute().parent
         paths = {name: here / value.expanduser() for name, value in given if isinstance(value, Path)}
         datasets = {name: spec.below(here) for name, spec in given.datasets.items()}
-        code = tuple(here / file.expanduser() for file in given.code)
-        return given.model_copy(update=paths | {"datasets": datasets, "code": code})
+        own_code.allow(here / file.expanduser() for file in given.code)
+        for spec in datasets.values():
+            spec.allow_its_code()
+        return given.model_copy(update=paths | {"datasets": datasets})
 
     def login(self) -> Login:
         """Reads the credentials. No error quotes the file, as it holds a password."""
@@ -156,7 +158,6 @@ class SiteFile(Section):
             cache=self.cache or self.state / "cache.d",
             policy=self.policy,
             pool=self.pool,
-            code=self.code,
             keeps_results=True,
         )
 

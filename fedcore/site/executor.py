@@ -190,7 +190,6 @@ class Executor:
             consents=self.approval.consents(run),
             secrets=folder / "secrets",
             records=settings.records_folder,
-            code=settings.code,
             introduce=lambda: self._introduction(run, known.data.manifest),
         )
 

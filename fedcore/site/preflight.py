@@ -4,6 +4,7 @@ The worker makes them before it answers the census. `fedcore site check` makes t
 It sends nothing about the data.
 """
 
+import math
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -12,17 +13,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedcore.analyses.attribution.base import attribution_named
+from fedcore.analyses.census.geometry import MAX_SIDE
 from fedcore.analyses.external import analyses_of
-from fedcore.analyses.training.own_code import check_trainer
+from fedcore.analyses.training.trainer import TRAINERS
 from fedcore.bus.connection import CredentialsError
 from fedcore.bus.jetstream import connect
 from fedcore.bus.messages import incompatibility
 from fedcore.bus.site_side import SiteSide
 from fedcore.bus.websocket import proxy_for, without_password
 from fedcore.core.aio import to_the_end
+from fedcore.core.entry_points import entry_point
 from fedcore.core.errors import FedcoreError, InputError, suggestion
+from fedcore.core.own_code import listed_source, reference_in
 from fedcore.data.manifest import Manifest, Progress
 from fedcore.data.patients import count_patients
+from fedcore.data.raster import Geometry
+from fedcore.data.readers.volumes import check_extra
 from fedcore.data.scanning import scan
 from fedcore.data.small_groups import without_groups_below
 from fedcore.models.download import model_folder
@@ -46,6 +52,8 @@ NEVER_STARTED = "If it is up to date, none of its coordinators has started yet."
 
 def check_run(site: SiteSettings, spec: Spec, manifest: Manifest) -> dict[str, str]:
     """The kinds of work that the site declines, with its reasons. Raises if the run cannot go on without them."""
+    if manifest.task == "segmentation" and spec.model.preprocessing.resize:
+        check_extra()
     check_disk(site, spec, manifest)
     check_budget(site, spec, manifest)
     declined = dict(objections(site, spec))
@@ -65,8 +73,6 @@ def objections(site: SiteSettings, spec: Spec, loads_weights: bool = True) -> It
             is_noised = bool(ask.noise) and spec.privacy.level == "record"
             site.policy.check_work(work, ask.models, bool(spec.privacy.secure_aggregation), is_noised)
             _check_installed(work, spec, loads_weights)
-            if work == "train" and spec.train:
-                check_trainer(spec.train, site.code)
         except FedcoreError as error:
             yield work, error
 
@@ -79,7 +85,10 @@ def check_disk(site: SiteSettings, spec: Spec, manifest: Manifest) -> None:
     segmented = min(len(manifest.examples), most)
     patched = min(len(manifest.examples), spec.shortcuts.images) if spec.shortcuts and spec.seeks_regions else 0
     for folder, needed in [
-        (site.state, len(used) * example_bytes + patched * BYTES_OF_PATCHES),
+        (
+            site.state,
+            sum(_bytes_of(one.geometry, manifest) or example_bytes for one in used) + patched * BYTES_OF_PATCHES,
+        ),
         (site.cache, segmented * BYTES_PER_SEGMENTED_IMAGE),
     ]:
         if needed > max(free := free_bytes(folder), MIN_CHECKED_BYTES):
@@ -87,6 +96,14 @@ def check_disk(site: SiteSettings, spec: Spec, manifest: Manifest) -> None:
                 f"Its disk has {free / 10**9:.1f} GB free, and the run needs about {needed / 10**9:.1f}. "
                 "Free some space, or lower spec.model.imageSize."
             )
+
+
+def _bytes_of(geometry: Geometry | None, manifest: Manifest) -> int | None:
+    """A volume is stored in 16 bits: for a segmenter at about its own size and with its mask, or else as one window."""
+    if not geometry or len(geometry.shape) < 3:
+        return None
+    voxels = math.prod(geometry.shape)
+    return 2 * (geometry.channels + 1) * (voxels if manifest.task == "segmentation" else min(voxels, MAX_SIDE**3))
 
 
 def check_budget(site: SiteSettings, spec: Spec, manifest: Manifest) -> None:
@@ -151,6 +168,12 @@ def _asked_of(site: SiteSettings, spec: Spec) -> dict[Work, Ask]:
 def _check_installed(work: Work, spec: Spec, loads_weights: bool) -> None:
     if work == "evaluate" and is_plugin(spec.model.name):
         release_of("model", spec.model.name)
+    of_training = list(spec.train.own_code.values()) if spec.train else []
+    for name in {"train": of_training, "evaluate": [spec.model.name, *(spec.evaluation.metrics or ())]}.get(work, ()):
+        if reference := reference_in(name):
+            listed_source(reference)
+        elif work == "train":
+            entry_point(TRAINERS, name.removeprefix("plugin:"))
     if work == "monitor" and spec.monitor:
         attribution_named(spec.monitor.method)
     if work in ("clusters", "concepts") and (concepts := spec.concepts):

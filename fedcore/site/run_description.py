@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 
 from fedcore.bus.messages import Proposal
 from fedcore.core.errors import FedcoreError, listing
+from fedcore.core.own_code import reference_in, without_digest
 from fedcore.data.manifest import Progress
 from fedcore.data.scanning import scan
 from fedcore.data.small_groups import without_groups_below
@@ -44,9 +45,12 @@ def described(
     models = list(dict.fromkeys(model for ask in asks.values() for model in ask.models))
     yield "Models", ", ".join(models) + (", with weights of their own" if proposal.upload else "")
     if (train := spec.train) and (train.strategy != "fedavg" or train.has_own_trainer):
-        yield "Trains with", f"The strategy {train.strategy}, and the trainer {train.trainer or 'default'}"
-        if train.trainer_digest:
-            yield "", f"That file's SHA-256 is {train.trainer_digest}"
+        yield (
+            "Trains with",
+            f"The strategy {train.strategy}, and the trainer {without_digest(train.trainer or 'default')}",
+        )
+    for file, digest in dict.fromkeys((one.file, one.digest) for one in map(reference_in, spec.own_code) if one):
+        yield "Runs the file", f"{file}, whose SHA-256 is {digest}"
     yield "Would leave", (STRICT_CENSUS if spec.privacy.secure_aggregation else DISCLOSURES["census"]).in_approval
     rounds, analyses = spec.train and spec.train.rounds, ", ".join(spec.analyses or ())
     for work, ask in asks.items():
@@ -59,8 +63,13 @@ def described(
         yield "", "Training is repeated without each site in turn, and then tested on all of that site's examples"
     if groups := _groups(site, spec):
         yield "Groups", groups
-    shows = policy.thumbnails and (spec.monitor or spec.shortcuts or spec.concepts)
-    yield "Pictures", DISCLOSURES["thumbnails"].in_approval if shows else "None would leave"
+    shows = policy.thumbnails and (
+        spec.monitor or spec.shortcuts or spec.concepts or spec.task in (None, "segmentation")
+    )
+    only_of_masks = (
+        "" if spec.monitor or spec.shortcuts or spec.concepts or spec.task else ", if the task is segmentation"
+    )
+    yield "Pictures", DISCLOSURES["thumbnails"].in_approval + only_of_masks if shows else "None would leave"
     consents = {*consents, *policy.consent}
     yield "The hub sees", _seen_by_the_hub(spec, "updates" in consents)
     for consent, title, uses in [

@@ -70,6 +70,12 @@ def _unfit_for_noise(spec: "Spec", needs: Needs) -> Iterator[tuple[str, str]]:
         yield "train.logitAdjustment", "lets one example change the loss of all the others"
     if train and spec.privacy.level == "record" and train.has_own_trainer:
         yield "train.trainer", "takes its own steps, and DP-SGD must sample, clip and add noise in every step"
+    for field in ("transform", "criterion") if train and spec.privacy.level == "record" else ():
+        if getattr(train, field):
+            yield (
+                f"train.{field}",
+                "could carry one patient's data into another's gradient, where no clipping bounds it",
+            )
     if train and "exact updates" in needs:
         yield "train.strategy", f"is {train.strategy}, which needs updates without clipping or noise"
     if train and spec.privacy.level == "site" and needs & {"single updates", "asynchrony"}:

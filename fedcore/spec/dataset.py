@@ -7,10 +7,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from fedcore.core import own_code
 from fedcore.spec.sections import ConflictError, Section
 
 NONE = "none"
-ProblemName = Literal["multiclass", "multilabel", "ordinal", "regression"]
+ProblemName = Literal["multiclass", "multilabel", "ordinal", "regression", "segmentation"]
 ONE_OR_MORE = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
 Names = Annotated[tuple[str, ...], ONE_OR_MORE]
 
@@ -33,7 +34,7 @@ class Columns(Section):
     site: str | None = None
     """The column that names each example's site. `fedcore run --data` then needs no `--sites`."""
     mask: str | None = None
-    """The column that holds the path of each image's mask, if it has one."""
+    """The column that holds the path of each image's mask. With no label named, the task is to predict it."""
     groups: Names = ()
     """Columns such as sex and age, for figures by group. Their values stay at the site."""
 
@@ -48,7 +49,8 @@ class Columns(Section):
 
 class DatasetSpec(Section):
     path: Path
-    """The folder, table or `.npz` file. In a dataset file, it is relative to that file."""
+    """The folder, table, `.npz` file or [`FILE.py:NAME`](../how-to/bring-your-own-code.md#a-dataset). In a dataset
+    file, it is relative to that file."""
     classes: dict[str, str] = Field(default_factory=dict)
     """Your names for classes, each with the name that the sites share, as in `{catarakt: cataract}`."""
     patients: str | None = None
@@ -68,8 +70,9 @@ class DatasetSpec(Section):
     """The sheet of a workbook, where several hold a table."""
     frames: Literal["first", "middle"] | None = None
     """The frame to read of [a volume or a film](image-formats.md#volumes-and-films)."""
-    slices: Literal["separate"] | None = None
-    """`separate` takes each slice of a DICOM series in a class folder for an example of that class."""
+    slices: Literal["stacked", "separate"] | None = None
+    """For DICOM series in class folders: `stacked` takes each folder of slices for a volume, and `separate` each slice
+    for an example."""
     corrections: Annotated[tuple[Path, ...], ONE_OR_MORE] = ()
     """Tables of [decisions on wrong labels](../how-to/review-labels.md), relative to the dataset file."""
 
@@ -77,6 +80,11 @@ class DatasetSpec(Section):
         """With its relative paths taken from that folder."""
         path, *corrections = (folder / path.expanduser() for path in (self.path, *self.corrections))
         return self.model_copy(update={"path": path, "corrections": tuple(corrections)})
+
+    def allow_its_code(self) -> None:
+        """Lets a torch Dataset's file run. Call it for a path that the user has given, and never for a stored one."""
+        if reference := own_code.reference_in(str(self.path)):
+            own_code.allow([Path(reference.file)])
 
     @property
     def for_tables(self) -> list[str]:

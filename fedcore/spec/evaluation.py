@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from fedcore.core.values import IfSet
-from fedcore.spec.sections import ConflictError, Section
+from fedcore.spec.sections import ConflictError, OwnCode, Section
 
 
 class OperatingPoint(Section):
@@ -38,6 +38,8 @@ class EvaluationSpec(Section):
     [chosen by the names](../explanation/evaluation.md#two-classes), or else the second."""
     groups: Annotated[list[str] | None, IfSet] = None
     """The columns to give figures by, such as `[sex, age]`. By default, all that the sites' dataset files list."""
+    metrics: Annotated[list[OwnCode] | None, IfSet] = Field(None, max_length=20)
+    """[Your own metrics](../how-to/bring-your-own-code.md#metrics) on the test examples, each as `FILE.py:NAME`."""
     operating_point: Annotated[OperatingPoint | None, IfSet] = None
     recalibrate: Annotated[bool | None, IfSet] = None
     """Scale the model's probabilities by a temperature that is fitted on validation data."""

@@ -6,7 +6,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationInfo, WithJsonSchema, field_validator, model_validator
 
 from fedcore.core.errors import InputError
+from fedcore.core.own_code import reference_in
 from fedcore.core.values import IfSet
+from fedcore.spec.combinations import misfits
 from fedcore.spec.concepts import ConceptSpec
 from fedcore.spec.conflicts import privacy_conflicts
 from fedcore.spec.dataset import ProblemName
@@ -76,8 +78,8 @@ class Spec(Section):
     dataset: DatasetName
     """A name that each site maps to its own files."""
     task: Annotated[ProblemName | None, IfSet] = None
-    """[What the model predicts](../explanation/problems.md): `multiclass`, `multilabel`, `ordinal` or `regression`. By
-    default, what the data's labels are."""
+    """[What the model predicts](../explanation/problems.md): `multiclass`, `multilabel`, `ordinal`, `regression` or
+    `segmentation`. By default, what the data's labels are."""
     classes: Annotated[list[str], Field(min_length=2)] | None = None
     """The classes to use. By default, every class that any site has. For `ordinal`, list them from the lowest up."""
     seed: int = Field(0, ge=0, lt=2**63)
@@ -95,6 +97,16 @@ class Spec(Section):
     """Installed [plug-ins](../how-to/add-an-analysis.md) by name, each with its settings, as in
     `{brightness: {bands: 4}}`."""
     privacy: PrivacySpec = PrivacySpec()
+
+    @property
+    def own_code(self) -> list[str]:
+        """Each FILE.py:NAME that the run would use."""
+        names = [
+            self.model.name,
+            *(self.train.own_code.values() if self.train else ()),
+            *(self.evaluation.metrics or ()),
+        ]
+        return list(filter(reference_in, names))
 
     @property
     def seeks_regions(self) -> bool:
@@ -163,6 +175,13 @@ class Spec(Section):
         if self.monitor and self.monitor.site_weight and not samples:
             why = "applies only where rounds sample their sites. Set participation.fraction below 1, without fedbuff."
             raise ConflictError("monitor.siteWeight", why)
+        return self
+
+    @model_validator(mode="after")
+    def _check_what_combines(self) -> Self:
+        """As far as the Experiment says what the task and the inputs are. The census tells the rest."""
+        for field, why in misfits(self, self.task, "other inputs" if self.model.input_shape else None):
+            raise ConflictError(field, why)
         return self
 
     @model_validator(mode="after")

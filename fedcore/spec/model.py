@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from fedcore.core.errors import suggestion
+from fedcore.core.own_code import reference_in
 from fedcore.core.values import IfSet
 from fedcore.spec.sections import ConflictError, Section, Shaped
 
@@ -64,15 +65,20 @@ BUILT_IN = {
 def architecture_of(name: str) -> Architecture:
     """The architecture of a built-in name, or of LIBRARY:NAME."""
     library, _, model = name.partition(":")
-    weights = None if library == "plugin" else f"{library}/{model}"
+    weights = None if is_own(name) else f"{library}/{model}"
     return BUILT_IN.get(name) or Architecture(name, weights, image_size=None, smallest_size=8)
+
+
+def is_own(name: str) -> bool:
+    """Whether a model is the user's code, in a package or in a file. Such a model has a head of its own."""
+    return name.startswith("plugin:") or bool(reference_in(name))
 
 
 def is_model_name(name: str) -> bool:
     """Whether a name is safe to pass to sites and run folders. With a "/" or a second ":", timm would fetch it."""
     word = r"\w[\w.-]{0,199}"
     pattern = rf"({'|'.join(LIBRARIES)}):{word}|hf:{word}(/{word})?"
-    return name in BUILT_IN or bool(re.fullmatch(pattern, name, re.ASCII))
+    return name in BUILT_IN or bool(re.fullmatch(pattern, name, re.ASCII) or reference_in(name))
 
 
 def _checked_scale(given: Any) -> Any:
@@ -92,7 +98,10 @@ class Preprocessing(Section):
     resize: Annotated[list[Annotated[int, Field(le=8192)]] | None, _ONE_OR_A_LIST] = Field(
         None, min_length=1, max_length=2
     )
-    """As torchvision's `Resize`: the shorter side, or `[height, width]`. A centre crop to `imageSize` follows."""
+    """As torchvision's `Resize`: the shorter side, or `[height, width]`. A centre crop to `imageSize` follows.
+    A segmenter slides a window of that size over all of it."""
+    spacing: Annotated[list[Annotated[float, Field(gt=0)]] | None, IfSet] = Field(None, min_length=3, max_length=3)
+    """For volumes: the `[x, y, z]` in millimetres to which they are resampled. By default the sites' usual one."""
     interpolation: Literal["bilinear", "bicubic"] | None = None
     """`bilinear` or `bicubic`."""
     channels: int = Field(3, ge=1, le=3)
@@ -122,13 +131,19 @@ class Preprocessing(Section):
 
 class ModelSpec(Section):
     name: str = "resnet18"
-    """A [built-in model](models.md), `timm:NAME`, `torchvision:NAME`, `hf:OWNER/NAME` or `plugin:NAME`."""
+    """A [built-in model](models.md), `timm:NAME`, `torchvision:NAME`, `hf:OWNER/NAME`, `plugin:NAME` or
+    `FILE.py:NAME`. For segmentation, one from a library is the encoder of a U-Net."""
     pretrained: bool = True
     """Start from pretrained weights. The default is false for a model that has none, and with `weights`."""
     revision: Annotated[Revision | None, IfSet] = None
     """Which version to download: a commit or tag on the Hugging Face hub, or a name such as `IMAGENET1K_V1`."""
     image_size: int | None = Field(None, le=4096)
     """The side of the model's input in pixels. The default is 224, or [the model's own](models.md#image-size)."""
+    input_shape: Annotated[list[Annotated[int, Field(ge=8, le=4096)]] | None, IfSet] = Field(
+        None, min_length=2, max_length=3
+    )
+    """In place of `imageSize`: `[height, width]`, or a volume's `[x, y, z]` in voxels. For volumes, the default
+    [follows from the data](volumes-and-masks.md#what-the-model-sees)."""
     max_tokens: int = Field(128, ge=4, le=2**16)
     """For an `hf:` text model: the number of tokens to which each text is truncated."""
     weights: str | None = Field(None, min_length=1)
@@ -143,7 +158,7 @@ class ModelSpec(Section):
 
     @property
     def is_plugin(self) -> bool:
-        return self.name.startswith("plugin:")
+        return is_own(self.name)
 
     @field_validator("name")
     @classmethod
@@ -151,7 +166,7 @@ class ModelSpec(Section):
         if not is_model_name(name):
             advice = suggestion(name, BUILT_IN)
             if not advice.startswith("Did"):
-                advice += " Or write timm:NAME, torchvision:NAME, hf:NAME or plugin:NAME."
+                advice += " Or write timm:NAME, torchvision:NAME, hf:NAME, plugin:NAME or FILE.py:NAME."
             raise ValueError(f'cannot be "{name}". {advice}')
         return name
 
@@ -174,7 +189,11 @@ class ModelSpec(Section):
             raise ConflictError("pretrained", f"cannot be true: {self.name} has no pretrained weights.")
         if self.image_size is not None and self.image_size < architecture.smallest_size:
             raise ConflictError("imageSize", f"must be at least {architecture.smallest_size} for {self.name}.")
-        if self.image_size and min(self.preprocessing.resize or [self.image_size]) < self.image_size:
+        if (
+            self.image_size
+            and not self.input_shape
+            and min(self.preprocessing.resize or [self.image_size]) < self.image_size
+        ):
             raise ConflictError("preprocessing.resize", f"must be at least imageSize, {self.image_size}.")
         self.refuse_unless(self.weights is not None, "weights: FILE", "head", "weights_key")
         if self.revision and not (self.pretrained or self.name.startswith("hf:")):

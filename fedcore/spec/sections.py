@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, GetJson
 from pydantic.alias_generators import to_camel
 from pydantic_core import CoreSchema, core_schema
 
+from fedcore.core.own_code import REFERENCE
+
 
 class ConflictError(ValueError):
     """Fields that are valid alone do not fit together. `field` is the one to point at, inside the section."""
@@ -45,6 +47,7 @@ DatasetName = Annotated[
     str, Shaped(r"[^/\\]{1,200}", "Give a name, not a path: each site maps the name to its own files.")
 ]
 Duration = Annotated[str, Shaped(r"(\d{1,9}(\.\d+)?[smhd])+", "Write a duration such as 90s, 30m or 1h30m.")]
+OwnCode = Annotated[str, Shaped(REFERENCE, "Write FILE.py:NAME, as in train.py:my_function.")]
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
 
 

@@ -5,17 +5,18 @@ from importlib.metadata import entry_points
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, WithJsonSchema, field_validator, model_validator
+from pydantic.alias_generators import to_camel
 
 from fedcore.core.errors import suggestion
 from fedcore.core.values import IfSet
-from fedcore.spec.sections import ConflictError, Count, Section, Shaped
+from fedcore.spec.sections import ConflictError, Count, OwnCode, Section
 
 Loss = Literal["cross-entropy", "focal"]
 Compression = Literal["float16", "int8"]
-SelectBy = Literal["macroF1", "weightedF1", "accuracy", "auroc", "kappa", "mae", "rmse", "loss"]
+SelectBy = Literal["macroF1", "weightedF1", "accuracy", "auroc", "kappa", "mae", "rmse", "dice", "loss"]
 Need = Literal["single updates", "asynchrony", "server optimiser", "exact updates", "site state"]
 Needs = frozenset[Need]
-Sha256 = Annotated[str, Shaped("[0-9a-f]{64}", "Write the 64 digits that sha256sum prints.")]
+OWN_CODE = ("trainer", "transform", "criterion")  # the fields that may be FILE.py:NAME
 STRATEGIES, PLUGIN = "fedcore.strategies", "plugin:"  # the entry point, and the prefix of another package's strategy
 ROBUST = ("median", "trimmed-mean", "krum")
 # Validation imports no strategy, as the operator cannot. So the strategies that have fields below declare their needs
@@ -113,7 +114,7 @@ class TrainSpec(Section):
     """The share of the target that is spread over all classes."""
     select_by: Annotated[SelectBy | None, IfSet] = None
     """The validation metric that chooses the best round: `macroF1`, `weightedF1`, `accuracy`, `auroc`, `kappa`, `mae`,
-    `rmse` or `loss`. [The default depends on the task](../explanation/evaluation.md#the-best-round)."""
+    `rmse`, `dice` or `loss`. [The default depends on the task](../explanation/evaluation.md#the-best-round)."""
     augmentation: Augmentation | None = None
     plateau: Plateau | None = None
     early_stopping: EarlyStopping | None = None
@@ -132,10 +133,12 @@ class TrainSpec(Section):
     personalize: Literal["none", "batchnorm", "head"] = "none"
     """Each site goes on with its own `batchnorm` layers, or its own `head`."""
     trainer: Annotated[str | None, IfSet] = None
-    """A [local trainer](../how-to/write-a-local-trainer.md) in place of fedcore's own training loop: an installed
-    one's name, or `FILE.py:NAME`."""
-    trainer_digest: Annotated[Sha256 | None, IfSet] = None
-    """The SHA-256 of that file. `fedcore run` and `submit` fill it in."""
+    """[Your own training loop](../how-to/bring-your-own-code.md), or a Flower client: an installed trainer's name, or
+    `FILE.py:NAME`."""
+    transform: Annotated[OwnCode | None, IfSet] = None
+    """`FILE.py:NAME`: [your own augmentation](../how-to/bring-your-own-code.md#transforms), after fedcore's."""
+    criterion: Annotated[OwnCode | None, IfSet] = None
+    """`FILE.py:NAME`: [your own loss](../how-to/bring-your-own-code.md#a-loss), in place of `loss`."""
     strategy: str = "fedavg"
     """`fedavg`, `fedprox`, `fedavgm`, `fedadam`, `fedbuff`, `scaffold`, `median`, `trimmed-mean`, `krum`, or
     `plugin:NAME` for [your own](../how-to/add-a-strategy.md)."""
@@ -177,9 +180,9 @@ class TrainSpec(Section):
         return self.trainer not in (None, "default")
 
     @property
-    def trainer_file(self) -> str | None:
-        file = (self.trainer or "").rpartition(":")[0]
-        return file if file.endswith(".py") else None
+    def own_code(self) -> dict[str, str]:
+        """The fields that name the user's code, in a file or in a package."""
+        return {field: value for field in OWN_CODE if (value := getattr(self, field)) not in (None, "default")}
 
     def conflicts_with(self, needs: Needs) -> Iterator[ConflictError]:
         """The fields of this section that a strategy with these needs rules out."""
@@ -222,9 +225,13 @@ class TrainSpec(Section):
             condition = '" or "'.join(f"strategy: {name}" for name in strategies)
             self.refuse_unless(self.strategy in strategies, condition, *map(str, names))
         self.refuse_unless(self.strategy not in BUILT_IN_NEEDS, f"strategy: {PLUGIN}NAME", "strategy_settings")
-        self.refuse_unless(bool(self.trainer_file), "trainer: FILE.py:NAME", "trainer_digest")
+        for name in ("loss", "class_weights", "logit_adjustment", "label_smoothing") if self.criterion else ():
+            if getattr(self, name) not in (False, type(self).model_fields[name].default):
+                raise ConflictError(to_camel(name), "is for fedcore's own loss, which criterion replaces. Remove one.")
         if (self.trainer or "").endswith(".py"):
-            raise ConflictError("trainer", f'must also name the class in that file, as in "{self.trainer}:MyTrainer".')
+            raise ConflictError(
+                "trainer", f'must also name a function or class in that file, as in "{self.trainer}:train".'
+            )
         self.refuse_unless(self.optimizer == "sgd", "optimizer: sgd", "momentum")
         overrides = self.overrides or []
         self.refuse_unless("focal" in (self.loss, *(entry.loss for entry in overrides)), "loss: focal", "focal_gamma")

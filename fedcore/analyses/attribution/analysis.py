@@ -17,7 +17,7 @@ from fedcore.spec.experiment import MonitorSpec
 class _UsesMonitor(Analysis):
     async def before_training(self, fed: Federation, context: RunContext) -> None:
         """Checks the method and its layer. Both analyses use one monitor, which the first of them makes."""
-        if not context.get(Monitor):
+        if not (context.get(Monitor) or context.model.card.segments):
             context.add(await Monitor.prepared(fed, context.model, context.spec.monitor or MonitorSpec()))
 
 
@@ -71,10 +71,10 @@ class BaselinesAnalysis(_UsesMonitor):
     async def run_in_context(self, fed: Federation, context: RunContext) -> Comparison | None:
         if not (federated := context.get(Trained)):
             return None
-        monitor, census, training = context.require(Monitor), context.census, context.require(Training)
+        monitor, census, training = context.get(Monitor), context.census, context.require(Training)
         validators = census.sites_with("val")
         evaluation, best_round = context.require(Evaluation), federated.outcome.best_round
-        reading = await monitor.measure(fed.among(validators).within("federated"), context.model)
+        reading = await monitor.measure(fed.among(validators).within("federated"), context.model) if monitor else None
         models = [Baseline(kind="federated", best_round=best_round, evaluation=evaluation, reading=reading)]
         async for scope, site, trained in train_baselines(fed, census, training, context.spec.evaluation, context.pool):
             baseline = Baseline(
@@ -82,7 +82,7 @@ class BaselinesAnalysis(_UsesMonitor):
                 site=site,
                 best_round=trained.outcome.best_round,
                 evaluation=await evaluate(scope, census, trained.best, {}),
-                reading=await monitor.measure(scope.among(validators), trained.best),
+                reading=await monitor.measure(scope.among(validators), trained.best) if monitor else None,
             )
             models.append(baseline)
         return Comparison(models)

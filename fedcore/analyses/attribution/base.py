@@ -4,6 +4,7 @@ Importing this needs no torch.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
@@ -61,14 +62,15 @@ class Attribution(ABC):
 
     @abstractmethod
     def maps(self, batch: ForwardPass) -> "Tensor":
-        """Attributes each image's score to the cells of a square grid over the image.
+        """Attributes each image's score to the cells of a grid over the image.
 
         Args:
             batch: The images, the classes to explain, and the network.
 
         Returns:
             A tensor (images, side, side), positive where a cell speaks for the class. Keep the grid small, as maps are
-            stored in every round. Keep negative values, as deletion orders the cells by them.
+            stored in every round. Keep negative values, as deletion orders the cells by them. A volume's grid has
+            three axes.
         """
 
 
@@ -79,7 +81,7 @@ class Saliency(NamedTuple):
 
 
 def saliency_maps(network: "Network", images: np.ndarray, spec: MonitorSpec, label: int | None = None) -> Saliency:
-    """Explains (images, size, size, 3) bytes with the spec's method: the predicted class, unless `label` is given."""
+    """Explains preprocessed inputs with the spec's method: the predicted class, unless `label` is given."""
     import torch
 
     from fedcore.models.layers import last_feature_map, layer_named, logits_from
@@ -94,10 +96,10 @@ def saliency_maps(network: "Network", images: np.ndarray, spec: MonitorSpec, lab
         labels = predicted if label is None else np.full_like(predicted, label)
         targets = torch.tensor(labels, device=inputs.device)
         maps = method.maps(ForwardPass(network, inputs, targets, _class_scores(card, outputs, targets), activations))
-        if maps.ndim != 3 or maps.shape[:2] != (len(inputs), maps.shape[2]):
+        if maps.ndim != inputs.ndim - 1 or len(maps) != len(inputs):
             raise InputError(
                 f"{type(method).__name__}.maps gave the shape {tuple(maps.shape)} for {len(inputs)} images. "
-                "It must be (images, side, side)."
+                f"It must be (images, {', '.join(['side'] * (inputs.ndim - 2))})."
             )
         parts.append((probabilities, labels, maps.detach().cpu().numpy()))
     return Saliency(*map(np.concatenate, zip(*parts, strict=True)))
@@ -134,10 +136,10 @@ def checked_layer(network: "Network", spec: MonitorSpec) -> str:
     return spec.layer
 
 
-def pixel_cells(size: int, side: int) -> np.ndarray:
-    """(size, size): the flat index of each pixel's cell in a map of side × side cells."""
-    along = np.arange(size) * side // size
-    return along[:, None] * side + along
+def pixel_cells(shape: Sequence[int], grid: Sequence[int]) -> np.ndarray:
+    """For each pixel of an input of that shape, the flat index of its cell in a map of that grid."""
+    along = (np.arange(size) * side // size for size, side in zip(shape, grid, strict=True))
+    return np.ravel_multi_index(np.ix_(*along), tuple(grid))
 
 
 def _class_scores(card: ModelConfig, outputs: "Tensor", labels: "Tensor") -> "Tensor":

@@ -3,6 +3,7 @@
 Both compare an image with the model's mean colour, which is also what the deletion metric paints with.
 """
 
+from collections.abc import Sequence
 from importlib.util import find_spec
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from fedcore.analyses.attribution.base import Attribution, ForwardPass, pixel_cells
 from fedcore.core.errors import InputError
 
-GRID = 8  # cells along a map's side
+GRID, VOLUME_GRID = 8, 4  # cells along a map's side
 PATH_STEPS = 32  # Gauss-Legendre nodes of the path integral
 
 
@@ -52,18 +53,20 @@ class Occlusion(_CaptumMethod):
         by_pixel = attr.FeatureAblation(batch.score).attribute(
             batch.inputs,
             additional_forward_args=(batch.labels,),
-            feature_mask=_cells(batch.inputs)[None, None],
+            feature_mask=_cells(batch.inputs.shape[2:]).to(batch.inputs.device)[None, None],
             perturbations_per_eval=batch.network.batch_size // len(batch.inputs),
         )[:, 0]
         return _cell_sums(by_pixel) / _cell_sums(torch.ones_like(by_pixel))  # each pixel holds its cell's value
 
 
-def _cells(images: Tensor) -> Tensor:
-    size = images.shape[-1]
-    return torch.tensor(pixel_cells(size, min(GRID, size)), device=images.device)
+def _cells(shape: Sequence[int]) -> Tensor:
+    return torch.tensor(pixel_cells(shape, [min(GRID if len(shape) == 2 else VOLUME_GRID, size) for size in shape]))
 
 
 def _cell_sums(by_pixel: Tensor) -> Tensor:
-    """(images, size, size) to (images, side, side). Unlike a scatter, a matrix product is deterministic on a GPU."""
-    columns = torch.nn.functional.one_hot(_cells(by_pixel)[0]).float()  # (size, side)
-    return columns.T @ by_pixel.float() @ columns
+    """(images, *shape) to (images, *grid). Unlike a scatter, a matrix product is deterministic on a GPU."""
+    sums, side = by_pixel.float(), GRID if by_pixel.ndim == 3 else VOLUME_GRID
+    for size in by_pixel.shape[1:]:  # each product moves its axis to the end
+        cells = torch.tensor(pixel_cells([size], [min(side, size)]), device=sums.device)
+        sums = torch.tensordot(sums, torch.nn.functional.one_hot(cells).float(), dims=([1], [0]))
+    return sums

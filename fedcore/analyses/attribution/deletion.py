@@ -24,15 +24,18 @@ class Deletion(NamedTuple):
 
 def deletion(network: Network, images: np.ndarray, saliency: Saliency, steps: int, digests: Iterable[str]) -> Deletion:
     """Scores each image's map. The image's digest seeds its random order, which is thus the same in every round."""
-    size, side = images.shape[1], saliency.maps.shape[1]
-    cell_of_pixel = pixel_cells(size, side)
-    cells_deleted = np.unique(np.linspace(0, side**2, steps + 1).round())[1:-1]
-    blank, areas = _masked_probabilities(network, images[0], np.ones((1, size, size), bool))[0], []
+    shape, cells = images.shape[1:-1], saliency.maps[0].size
+    cell_of_pixel = pixel_cells(shape, saliency.maps.shape[1:])
+    cells_deleted = np.unique(np.linspace(0, cells, steps + 1).round())[1:-1].reshape(-1, *[1] * len(shape))
+    blank, areas = _masked_probabilities(network, images[0], np.ones((1, *shape), bool))[0], []
     for image, probabilities, label, heatmap, digest in zip(images, *saliency, digests, strict=True):
         random = np.random.default_rng(int(digest, 16))
-        orders = np.argsort(-heatmap.ravel(), kind="stable"), random.permutation(side**2)
-        masks = np.concatenate([order.argsort()[cell_of_pixel] < cells_deleted[:, None, None] for order in orders])
-        curves, shares = _masked_probabilities(network, image, masks)[:, label], masks.mean(axis=(1, 2))
+        orders = np.argsort(-heatmap.ravel(), kind="stable"), random.permutation(cells)
+        masks = np.concatenate([order.argsort()[cell_of_pixel] < cells_deleted for order in orders])
+        curves, shares = (
+            _masked_probabilities(network, image, masks)[:, label],
+            masks.mean(axis=tuple(range(1, masks.ndim))),
+        )
         areas.append(
             [
                 np.trapezoid([probabilities[label], *curve, blank[label]], [0, *share, 1])

@@ -8,7 +8,8 @@ from PIL import Image
 
 from fedcore.analyses.attribution.base import checked_layer, saliency_maps
 from fedcore.analyses.attribution.deletion import deletion
-from fedcore.analyses.attribution.tasks import overlaid
+from fedcore.analyses.attribution.tasks import hottest_plane, overlaid
+from fedcore.data.preprocessing import ResizeCrop
 from fedcore.data.readers.images import within
 from fedcore.models.classifier import Classifier
 from fedcore.models.inputs import Input
@@ -36,17 +37,19 @@ def explain(
     chosen = card.chosen_class(label)
     spec = spec.model_copy(update={"layer": checked_layer(network, spec)})  # found once, not for each image
     for name, digest, content in inputs:
-        pixels = np.asarray(content)
-        images = card.framing(pixels)[None]
+        images = card.imaging(content)[None]  # type: ignore[arg-type]
         found = saliency_maps(network, images, spec, chosen)
         scores = deletion(network, images, found, spec.deletion_steps, [digest])
-        shown, saliency = _resized_for_display(pixels), np.maximum(found.maps[0], 0)
+        saliency = np.maximum(found.maps[0], 0)
+        pixels, heat = (content, saliency) if isinstance(content, np.ndarray) else hottest_plane(images[0], saliency)
+        shown = _resized_for_display(pixels)
+        window = card.imaging.window(*shown.shape[:2]) if isinstance(card.imaging, ResizeCrop) else None
         yield Explanation(
             name=name,
             outputs=network.logits(images)[0, card.outputs],
             explained=card.classes[found.labels[0]],
             saliency=saliency / (saliency.max() or 1),
-            picture=overlaid(shown, saliency, card.framing.window(*shown.shape[:2])),
+            picture=overlaid(shown, heat, window),
             deletion_area=float(scores.area[0]),
             faithfulness=float(scores.faithfulness[0]),
         )

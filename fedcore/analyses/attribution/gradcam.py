@@ -14,4 +14,5 @@ class GradCam(Attribution):
     def maps(self, batch: ForwardPass) -> torch.Tensor:
         assert batch.activations is not None
         [gradients] = torch.autograd.grad(batch.scores.sum(), batch.activations)
-        return (as_map(gradients).mean(dim=(2, 3), keepdim=True) * as_map(batch.activations)).sum(dim=1)
+        gradients, activations = (as_map(one, batch.inputs.shape[2:]) for one in (gradients, batch.activations))
+        return (gradients.mean(dim=tuple(range(2, gradients.ndim)), keepdim=True) * activations).sum(dim=1)

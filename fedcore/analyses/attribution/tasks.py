@@ -5,12 +5,13 @@ from itertools import zip_longest
 from typing import Annotated, ClassVar, Self
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 from pydantic import Field
 
 from fedcore.analyses.attribution.base import saliency_maps
 from fedcore.core.values import Array, IfSet, Jpeg, Value
 from fedcore.data.manifest import Example
+from fedcore.data.raster import picture_of, plane_of
 from fedcore.data.readers.images import jpeg
 from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.protocol.site import Site, staged
@@ -79,7 +80,7 @@ class Probe(Task[ProbeSums]):
 
         card, network = self.model.card, network_of(self.model)
         examples = probe_of(site, card, self.images)
-        cropped = (site.data.prepared(example, card.framing) for example in examples)
+        cropped = (site.data.prepared(example, card.imaging) for example in examples)
         images = site.data.stored(["probe", len(examples)], len(examples), cropped)
 
         def digests() -> Iterator[str]:
@@ -126,11 +127,13 @@ class ShowProbe(Task[Strips]):
         maps, classes, strips = site.state.recall(Maps), self.card.classes, []
         frames = {number: maps.frames[str(number)] for number in self.rounds if maps and str(number) in maps.frames}
         for index, example in enumerate(probe_of(site, self.card, self.images)[:MAX_SHOWN]):
-            image = Image.fromarray(site.data.prepared(example, self.card.framing)).resize(THUMBNAIL_SIZE)
-            heatmaps = [
-                (number, classes[frame.labels[index]], jpeg(overlaid(np.asarray(image), frame.maps[index])))
-                for number, frame in frames.items()
-            ]
+            prepared, heatmaps = site.data.prepared(example, self.card.imaging), []
+            for number, frame in frames.items():
+                plane, heat = hottest_plane(prepared, frame.maps[index])
+                heatmaps.append(
+                    (number, classes[frame.labels[index]], jpeg(overlaid(np.asarray(_thumbnail(plane)), heat)))
+                )
+            image = _thumbnail(plane if frames else picture_of(prepared))
             strips.append(Strip(label=example.label, image=jpeg(image), heatmaps=heatmaps))
         return Strips(strips=strips)
 
@@ -143,10 +146,22 @@ def probe_of(site: Site, card: ModelConfig, images: int) -> list[Example]:
 
 def drift_between(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     """1 less the correlation of each image's two maps: 0 if unchanged, 2 if reversed, and 1 if either is flat."""
-    centred = (maps - maps.mean(axis=(1, 2), keepdims=True) for maps in (before, after))
+    centred = (maps - maps.mean(axis=tuple(range(1, maps.ndim)), keepdims=True) for maps in (before, after))
     old, new = (maps.reshape(len(maps), -1).astype(float) for maps in centred)
     norms = np.linalg.norm(old, axis=1) * np.linalg.norm(new, axis=1)
     return (1 - (old * new).sum(axis=1) / np.where(norms > 0, norms, 1)).clip(0, 2)
+
+
+def hottest_plane(prepared: np.ndarray, saliency: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A picture of an input, and its map. Of a volume, they are the axial slice through the map's hottest cell."""
+    if saliency.ndim == 2:
+        return picture_of(prepared), saliency
+    level = int(saliency.max(axis=(0, 1)).argmax())
+    return picture_of(prepared, int((level + 0.5) * prepared.shape[2] / saliency.shape[2])), plane_of(saliency, level)
+
+
+def _thumbnail(pixels: np.ndarray) -> Image.Image:
+    return ImageOps.contain(Image.fromarray(pixels), THUMBNAIL_SIZE)
 
 
 def overlaid(pixels: np.ndarray, saliency: np.ndarray, window: tuple[int, int, int, int] | None = None) -> Image.Image:

@@ -111,6 +111,6 @@ def monitor_by_tag(deletion_auc: float, faithfulness: float, suffix: str = "") -
 def _checked_layer(model: Classifier, spec: MonitorSpec) -> str:
     from fedcore.models.networks import network_of
 
-    layer, size = checked_layer(network := network_of(model), spec), model.card.framing.size
-    saliency_maps(network, np.zeros((1, size, size, 3), np.uint8), spec)  # what cannot work fails before training
+    layer = checked_layer(network := network_of(model), spec)
+    saliency_maps(network, model.card.blank(1), spec)  # what cannot work fails before training
     return layer

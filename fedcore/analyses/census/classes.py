@@ -15,6 +15,14 @@ NUMBERED = re.compile(r"(\D*)(\d+)(\D*)")
 
 def agree_on_task(held: Mapping[str, Labelling], asked: ProblemName | None) -> ProblemName:
     """A site whose examples happen to have one label each reads them as classes, and fits a run of several labels."""
+    with_masks = [site for site, labelling in held.items() if labelling == "segmentation"]
+    if with_masks and (others := [site for site in held if site not in with_masks]):
+        raise InputError(
+            f"The data at {listing(with_masks)} has masks alone, and that at {listing(others)} has labels. "
+            "Name the same kind of column in every dataset file, or set spec.task."
+        )
+    if with_masks:
+        return "segmentation"
     with_values = [site for site, labelling in held.items() if labelling == "regression"]
     if with_values and (others := [site for site in held if site not in with_values]):
         raise InputError(
@@ -37,7 +45,9 @@ def agree_on_classes(held: Iterable[Collection[str]], spec: Spec, task: ProblemN
             f"The sites' numbers to predict have different names: {listing(names)}. If they are the same thing in the "
             f'same units, write classes: {{"{names[1]}": "{names[0]}"}} in that site\'s dataset file.'
         )
-    if task != "regression" and len(names) < 2:
+    if task == "segmentation" and not names:
+        raise InputError("No site has enough patients whose masks outline anything. Add examples.")
+    if task not in ("regression", "segmentation") and len(names) < 2:
         raise InputError(
             f'The data has only the class "{listing(found)}". A classifier needs two or more: '
             "give the folder that directly holds the class folders."

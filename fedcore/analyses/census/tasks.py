@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from fedcore.analyses.census.geometry import Rasters, describe_rasters
 from fedcore.analyses.census.groups import MAX_COLUMNS, Column, End, describe, span_of
 from fedcore.bus.messages import Sentence
 from fedcore.core.values import IfSet, Nothing, Value
@@ -12,7 +13,7 @@ from fedcore.data.class_names import spelt_as
 from fedcore.data.manifest import LEAKED, SPLITS, Split
 from fedcore.data.patients import count_patients
 from fedcore.data.small_groups import TOO_FEW
-from fedcore.data.targets import BAR, Labelling, labels_in
+from fedcore.data.targets import BAR, SEVERAL, Labelling, labels_in
 from fedcore.protocol.disclosures import RefusalError, lack_of_consent
 from fedcore.protocol.site import Introduction, Site
 from fedcore.protocol.tasks import Task, task
@@ -42,6 +43,7 @@ class Holdings(Value):
     # Where `images` do not add up to them, as with several labels:
     totals: Annotated[dict[Split, NonNegativeInt] | None, IfSet] = None
     names: Annotated[list[str] | None, IfSet] = None  # under secure aggregation, in place of `images`
+    rasters: Annotated[Rasters | None, IfSet] = None
 
     @property
     def classes(self) -> set[str]:
@@ -76,7 +78,7 @@ class Holdings(Value):
 
 @task("CountImages")
 class CountImages(Task[Holdings]):
-    """Class names, counts, its groups' names, a value's range, its introduction and its data's seal leave."""
+    """Names of classes and groups, counts, a value's range, its volumes' size, its introduction and seal leave."""
 
     work: ClassVar[str] = "census"
     classes: list[str] | None = None  # once they are agreed
@@ -115,7 +117,8 @@ class CountImages(Task[Holdings]):
             labelling=manifest.task,
             span=span_of(values, site.least_patients),
             trained_patients=trained if trained < totals["train"] else None,
-            totals=totals if manifest.task == "multilabel" else None,
+            totals=totals if manifest.task in SEVERAL else None,
+            rasters=describe_rasters(examples, site.least_patients),
         )
 
 

@@ -11,12 +11,15 @@ from typing import Annotated
 from pydantic import Field
 
 from fedcore.analyses.census.classes import agree_on_classes, agree_on_task
+from fedcore.analyses.census.geometry import agree_on_resampling
 from fedcore.analyses.census.groups import Grouping, agree
 from fedcore.analyses.census.tasks import CountImages, CountSplits, Holdings
 from fedcore.core.errors import InputError, by_reason, listing, suggestion
 from fedcore.core.values import IfSet, Value
 from fedcore.data.class_names import are_alike, class_key
 from fedcore.data.manifest import Split
+from fedcore.data.resampling import Resample
+from fedcore.data.targets import SEVERAL
 from fedcore.problems.value_scale import ValueScale
 from fedcore.protocol.disclosures import asks_of
 from fedcore.protocol.federation import Federation, Protection
@@ -26,7 +29,11 @@ from fedcore.spec.privacy import Consent
 
 MAX_COMPARED, MAX_WARNINGS = 300, 5  # classes that not every site has, and warnings about them
 NO_CONSENT = "The run reads single updates, to which its owner has not consented."
-FITTING = {"multilabel": ["multilabel", "multiclass"], "regression": ["regression"]}  # labellings, by task
+FITTING = {
+    "multilabel": ["multilabel", "multiclass"],
+    "regression": ["regression"],
+    "segmentation": ["segmentation"],
+}  # labellings, by task
 
 
 class Census(Value):
@@ -61,6 +68,13 @@ class Census(Value):
                 f"No site has enough validation and test patients to give the range of {self.classes[0]}. Add examples."
             )
         return ValueScale.spanning(min(ends), max(ends))
+
+    def resampling(self, spec: Spec) -> Resample | None:
+        """The preprocessing of a new model, unless it is a classifier of square images or of texts."""
+        if any(held.has_texts for held in self.sites.values()):
+            return None
+        rasters = {site: self.sites[site].rasters for site in self.sites_with("train", "val", "test")}
+        return agree_on_resampling(rasters, spec.model, self.task == "segmentation") if rasters else None
 
     def protection_of(self, spec: Spec) -> Protection:
         return self.protection or Protection.asked_by(spec)
@@ -97,7 +111,7 @@ class Census(Value):
             for name in holdings.empty_classes:
                 empty_at.setdefault(name, []).append(site)
         found = self.doubts() + ([self.intensity_warning] if self.intensity_warning else [])
-        if self.task == "multilabel":
+        if self.task in SEVERAL:
             found += self._absent_labels()
         else:
             found += [f'The folder "{name}" holds no usable images at {listing(at)}.' for name, at in empty_at.items()]

@@ -16,6 +16,8 @@ def findings(run: Json) -> Iterator[Finding]:
     if not (found := run.get("confounding")):
         return
     examples, by_class = examples_in(run), found["byClass"]
+    if found.get("alwaysPresent"):  # there is nothing that the site could give away
+        return
     if not found["flagged"]:
         yield _without_confounding(by_class, examples)
         return

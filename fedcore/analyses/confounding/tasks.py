@@ -10,6 +10,7 @@ from fedcore.analyses.evaluation.tasks import Evaluate
 from fedcore.core.values import Array, Value
 from fedcore.data import appearance
 from fedcore.data.manifest import Example, Split
+from fedcore.data.raster import picture_of
 from fedcore.models.classifier import ModelConfig
 from fedcore.models.predicting import problem_of
 from fedcore.problems.cases import Cases
@@ -62,7 +63,7 @@ class CaseMixTask(Task[R]):
     def _measured(self, site: Site, example: Example) -> np.ndarray:
         if self.card.reads_texts:
             return appearance.of_text(site.data.text(example))
-        return appearance.of_image(site.data.prepared(example, self.card.preparation))
+        return appearance.of_image(picture_of(site.data.prepared(example, self.card.preparation)))
 
 
 @task("DescribeCaseMix")

@@ -53,12 +53,13 @@ def of_confounding(found: Confounding, card: ModelConfig, census: Census) -> Jso
     counts = _site_counts(card.classes, census) if has_classes else None
     by_class = {name: _of_class(found, label, has_classes, counts) for label, name in enumerate(names)}
     baseline, contrast = found.comparison.site_only, found.comparison.contrast
-    is_inseparable = has_classes and found.is_inseparable
+    is_inseparable, classes = has_classes and found.is_inseparable, found.mix.classes
     is_visible = found.looks != "alike" and any(own["givenAway"] for own in by_class.values())
     leading = [by_class[names[card.positive]]] if card.positive is not None else list(by_class.values())
     return {
         "flagged": is_inseparable or is_visible or any(own["atOneSite"] for own in by_class.values()),
         "inseparable": is_inseparable,
+        **({"alwaysPresent": bool((classes.members == classes.examples).all())} if card.segments else {}),
         "looks": found.looks,
         "differences": [statistics_of(card)[index] for index in contrast.differences()],
         "siteOnly": {

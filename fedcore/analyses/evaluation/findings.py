@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from fedcore.analyses.evaluation.group_gaps import NOTABLE, NOTABLE_RATIO
 from fedcore.analyses.evaluation.headlines import collapse, headlines
+from fedcore.analyses.evaluation.outlines import outline_findings
 from fedcore.analyses.evaluation.summary import confusion_cells
 from fedcore.core.errors import listing
 from fedcore.core.values import Json
-from fedcore.report.figures import FIGURES, Figure, figure_in, leading_figures, task_of
+from fedcore.report.figures import FIGURES, Figure, by_group_figure, figure_in, leading_figures, task_of
 from fedcore.report.section import Finding
 
 MAX_GROUPS = 3  # findings. The table marks the others.
@@ -19,6 +20,8 @@ def findings(run: Json) -> Iterator[Finding]:
         yield from _decision(run.get("decision"), test)
         yield from _gaps(run, test)
         yield from _groups(test, "")
+        if task_of(run) == "segmentation":
+            yield from outline_findings(test, len(run["sites"]) - len(run["heldOut"]))
     if run["external"]:
         yield from _groups(run["external"], " at the held-out sites")
 
@@ -112,7 +115,7 @@ def _groups(metrics: Json, where: str) -> Iterator[Finding]:
 
 def _without_a_worse_group(metrics: Json, where: str) -> Finding:
     """Its power is stated as the worst figure that any group's interval allows."""
-    figure = figure_in(metrics, "mae" if task_of(metrics) == "regression" else "accuracy")
+    figure = by_group_figure(metrics)
     bounds = []
     for column, groups in metrics["byGroup"].items():
         shown = {group: own["intervals"][figure.key] for group, own in groups.items() if figure.key in own["intervals"]}

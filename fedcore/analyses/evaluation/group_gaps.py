@@ -1,7 +1,8 @@
 """Tests whether the model does worse in a group of patients than in the column's other groups.
 
 Each is Fisher's exact test at the effective sample sizes, so that a patient's examples do not count as independent. For
-a number it is Welch's test of the logarithm of the mean absolute error, with variances by patient.
+a number it is Welch's test of the logarithm of the mean absolute error, and for masks of Dice, with
+variances by patient.
 Bonferroni's correction over all groups and figures keeps the chance of any false alarm in a report below `ALPHA`.
 """
 
@@ -16,7 +17,7 @@ from fedcore.problems.patients import Moments
 ALPHA = 0.05
 NOTABLE = 0.05  # a smaller gap is not worth a finding, however sure it is
 NOTABLE_RATIO = 1.1  # the same for two mean errors
-TESTED = ("accuracy", "sensitivity", "specificity", "mae")
+TESTED = ("accuracy", "sensitivity", "specificity", "mae", "dice")
 
 
 class Gap(NamedTuple):
@@ -49,7 +50,7 @@ def _compared(column: str, groups: dict[str, list[Moments]], task: str) -> Itera
                 pairs[name] = figures[index], Moments(*map(sum, zip(*others, strict=True)))
         for name, (own, rest) in pairs.items():
             if name != "accuracy" or len(pairs) == 1:
-                p = _p_of_larger_error(own, rest) if name == "mae" else _p_of_worse(own, rest)
+                p = {"mae": _p_of_larger_error, "dice": _p_of_lower_mean}.get(name, _p_of_worse)(own, rest)
                 yield Gap(column, group, name, own.hits / own.trials, rest.hits / rest.trials, p)
 
 
@@ -62,6 +63,15 @@ def _p_of_larger_error(own: Moments, rest: Moments) -> float:
     variances = (variance_by_patient(side) * side.patients / (side.patients - 1) for side in (own, rest))
     error = math.sqrt(sum(variance / mean**2 for variance, mean in zip(variances, means, strict=True)))
     return float(stdtr(patients - 1, math.log(means[1] / means[0]) / error)) if error else 1
+
+
+def _p_of_lower_mean(own: Moments, rest: Moments) -> float:
+    from scipy.special import stdtr
+
+    if (patients := min(own.patients, rest.patients)) < 2:
+        return 1
+    error = math.sqrt(sum(variance_by_patient(side) * side.patients / (side.patients - 1) for side in (own, rest)))
+    return float(stdtr(patients - 1, (own.hits / own.trials - rest.hits / rest.trials) / error)) if error else 1
 
 
 def _p_of_worse(own: Moments, rest: Moments) -> float:

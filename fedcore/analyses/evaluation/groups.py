@@ -121,7 +121,7 @@ class EvaluateGroups(_ByGroup[GroupSums]):
 
 
 def figures_of(task: str) -> tuple[str, ...]:
-    return OF_VALUES if task == "regression" else OF_CLASSES
+    return {"regression": OF_VALUES, "segmentation": ("dice",)}.get(task, OF_CLASSES)
 
 
 def group_sums(

@@ -10,6 +10,7 @@ from fedcore.report.figures import FIGURES, examples_in, figure_in, task_of
 from fedcore.report.section import Finding
 
 NOTABLE_BIAS = 0.25  # of the mean absolute error
+POOR_DICE, NOTABLE_SHARE = 0.5, 0.1  # the second is of patients with a structure missed, or falsely marked
 COLLAPSED = 0.95  # the share of the examples that get one answer
 LIKE_CHANCE = " That is not clearly better than chance."
 ROUNDING = 1e-6  # a model that always gives one answer has a kappa of 0, to within this
@@ -17,7 +18,7 @@ ROUNDING = 1e-6  # a model that always gives one answer has a kappa of 0, to wit
 
 def headlines(run: Json) -> Iterator[Finding]:
     of_task = {"multiclass": _of_classes, "ordinal": _of_grades, "multilabel": _of_labels, "regression": _of_values}
-    return of_task[task_of(run)](run, run["test"], examples_in(run))
+    return (of_task | {"segmentation": _of_masks})[task_of(run)](run, run["test"], examples_in(run))
 
 
 def collapse(test: Json, classes: list[str], examples: str) -> str | None:
@@ -83,6 +84,24 @@ def _of_values(run: Json, test: Json, examples: str) -> Iterator[Finding]:
     if low * high > 0 and abs(test["bias"]) >= NOTABLE_BIAS * test["mae"]:
         side = "high" if test["bias"] > 0 else "low"
         yield Finding(f"The model's {name} runs too {side}: its bias is {_shown(test, 'bias')}.", "test", True)
+
+
+def _of_masks(run: Json, test: Json, examples: str) -> Iterator[Finding]:
+    if test["dice"] is not None:
+        sentence = f"The model's masks have a Dice of {_shown(test, 'dice')} on {_tested(test, examples)}."
+        if test["assd"] is not None:
+            distance = f"{figure_in(test, 'assd').of(test)} {test['distanceUnit']}"
+            sentence += f" Where it finds a structure, its outline is {distance} from the true one on average."
+        is_poor = test["dice"] < POOR_DICE
+        yield Finding(sentence + " That is too little overlap to rely on." * is_poor, "test", is_poor)
+    for key, words in (
+        ("missed", "misses {} altogether in {:.0%} of the patients who have it"),
+        ("falseAlarms", "marks {} in {:.0%} of the patients who do not have it"),
+    ):
+        often = {name: own[key] for name, own in test["byStructure"].items() if (own[key] or 0) >= NOTABLE_SHARE}
+        if often:
+            name = max(often, key=often.__getitem__)
+            yield Finding(f"The model {words.format(f'structure {name}', often[name])}.", "by-structure", True)
 
 
 def _accuracy(test: Json, examples: str) -> Finding:

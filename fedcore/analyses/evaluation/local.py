@@ -20,4 +20,5 @@ def evaluate_locally(
     groups = (
         by_group(groupings, group_sums(groupings, examples, cases, positive), cases.scale.spread) if groupings else None
     )
-    return EvaluationResult(**dict(metrics_of_cases(cases, positive)), by_site=None, by_group=groups)
+    of_volumes = any(one.geometry and len(one.geometry.shape) == 3 for one in examples)
+    return EvaluationResult(**dict(metrics_of_cases(cases, positive, of_volumes)), by_site=None, by_group=groups)

@@ -14,6 +14,7 @@ from fedcore.analyses.evaluation.intervals import (
     proportion,
     small_sample_factor,
 )
+from fedcore.analyses.evaluation.masks import StructureMetrics, figures_of_masks
 from fedcore.core.values import Array, IfSet, Value
 from fedcore.problems.cases import RATES, Cases, ClassCases
 from fedcore.problems.decision import Decision
@@ -22,6 +23,7 @@ from fedcore.problems.patients import Moments
 from fedcore.problems.ranking import Ranking, average_precision, curve
 from fedcore.problems.regression import GRID_EDGES, Errors, ValueCases
 from fedcore.problems.scores import Proportions, Scores
+from fedcore.problems.segmentation import MaskCases, MaskScores
 from fedcore.problems.tallies import ConfusionStats, LabelStats
 from fedcore.problems.value_scale import ValueScale
 from fedcore.protocol.sums import Bounds
@@ -60,7 +62,7 @@ class Grid(NamedTuple):
 
 
 class Metrics(Value):
-    """A regression has only `errors`, and none of the figures of classes."""
+    """A regression or a segmentation has `errors`, and none of the figures of classes."""
 
     task: ProblemName = "multiclass"
     images: int
@@ -78,7 +80,9 @@ class Metrics(Value):
     # For each bin of probabilities that has any: how many, the share that came true, and their mean.
     reliability: list[tuple[int, float, float]] = Field(default_factory=list)
     positive: int | None = None  # of two classes
-    errors: dict[str, float | None] = Field(default_factory=dict)  # of numbers or grades
+    errors: dict[str, float | None] = Field(default_factory=dict)  # of numbers, grades or masks
+    structures: list[StructureMetrics] = Field(default_factory=list)
+    distance_unit: str | None = None
     grid: Grid | None = None
     sets: SetMetrics | None = None
     left_out: str | None = None  # why some examples are not in these figures
@@ -145,8 +149,13 @@ class ScoreSummary(Value):
         )
 
 
-def summary_of(statistic: Scores | Errors, cases: Cases) -> ScoreSummary | ErrorSummary:
+Summary = ScoreSummary | ErrorSummary | MaskScores
+
+
+def summary_of(statistic: Scores | Errors | MaskScores, cases: Cases) -> Summary:
     """The summary of predictions that are all at hand, and of their `statistic`."""
+    if isinstance(statistic, MaskScores):
+        return statistic
     if isinstance(statistic, Errors):
         return ErrorSummary.of(statistic)
     assert isinstance(cases, ClassCases)
@@ -209,7 +218,24 @@ def metrics_of_errors(
     )
 
 
-def metrics_of_cases(cases: Cases, positive: int | None = None) -> Metrics:
+def metrics_of_masks(total: MaskScores, of_volumes: bool) -> Metrics:
+    means, structures = figures_of_masks(total)
+    errors, intervals = _apart(means)
+    return Metrics(
+        task="segmentation",
+        images=total.tally.examples,
+        patients=total.patients,
+        loss=total.tally.metrics().loss,
+        errors=errors,
+        intervals=intervals,
+        structures=structures,
+        distance_unit="millimetres" if of_volumes else "pixels",
+    )
+
+
+def metrics_of_cases(cases: Cases, positive: int | None = None, of_volumes: bool = False) -> Metrics:
+    if isinstance(cases, MaskCases):
+        return metrics_of_masks(MaskScores.of(cases), of_volumes)
     if isinstance(cases, ValueCases):
         errors = Errors.of(cases)
         return metrics_of_errors(ErrorSummary.of(errors), cases.scale, cases.decision, errors.grid)

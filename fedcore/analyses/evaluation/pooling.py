@@ -9,6 +9,7 @@ from fedcore.problems.design_effects import Influences, Products
 from fedcore.problems.ranking import MAX_SPLITS, Ranking
 from fedcore.problems.regression import Errors
 from fedcore.problems.scores import Scores
+from fedcore.problems.segmentation import MaskScores
 from fedcore.protocol.federation import Federation, WaitFor
 from fedcore.protocol.tasks import R
 
@@ -19,7 +20,7 @@ class Pooled(NamedTuple):
     fed: Federation  # the sites that are in it
     key: str
     test: Evaluate
-    scores: Scores | Errors
+    scores: Scores | Errors | MaskScores
     inclusion: Inclusion
 
     async def ranking(self) -> Ranking:

@@ -7,13 +7,18 @@ import json
 
 import numpy as np
 
+from fedcore.analyses.census.geometry import reads
 from fedcore.analyses.census.workflow import Census
 from fedcore.analyses.evaluation.tasks import CountPredictions
 from fedcore.core.errors import InputError, listing
+from fedcore.core.own_code import without_digest
+from fedcore.data.manifest import SPLITS
+from fedcore.data.resampling import Resample
 from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.models.outputs import IMAGENET_WIDTH, output_name
 from fedcore.models.predicting import problem_named
 from fedcore.protocol.federation import Federation
+from fedcore.spec.combinations import Inputs, misfits
 from fedcore.spec.experiment import Spec
 
 MIN_AGREEMENT = 0.1  # of a class's images whose top output is the class's own; chance is 0.001 on ImageNet
@@ -22,48 +27,33 @@ CLEARLY_BETTER, ABOVE_CHANCE = 0.2, 0.03  # in mean sensitivity
 
 
 def check_kind(card: ModelConfig, census: Census, spec: Spec) -> None:
-    """Raises unless the model, the sites' data and the spec agree on the modality: images or texts."""
-    if others := [site for site, holdings in census.sites.items() if holdings.has_texts != card.reads_texts]:
-        reads, has = ("texts", "images") if card.reads_texts else ("images", "texts")
-        fitting = "resnet18" if card.reads_texts else "hf:distilbert/distilbert-base-uncased"
+    """Raises unless the model, the sites' data and the spec agree on the modality, and every setting applies to it."""
+    held = {site: "texts" if own.has_texts else reads(own.rasters) for site, own in census.sites.items()}
+    if others := [site for site in {*census.sites_with(*SPLITS), *census.held_out} if held[site] != card.reads]:
+        has = held[min(others)]
+        fitting = {"texts": "hf:distilbert/distilbert-base-uncased"}.get(has, "resnet18" * card.reads_texts)
+        advice = f", or set spec.model.name to a model such as {fitting}" if fitting else ""
         raise InputError(
-            f"{card.architecture} reads {reads}, and the data at {listing(others)} holds {has}. "
-            f"Give other data, or set spec.model.name to a model such as {fitting}."
+            f"{without_digest(card.architecture)} reads {card.reads}, and the data at {listing(sorted(others))} holds "
+            f"{has}. Give other data{advice}."
         )
-    augmentation = spec.train and spec.train.augmentation
-    for_images = {
-        "monitor": spec.monitor,
-        "shortcuts": spec.shortcuts,
-        "labelErrors": spec.label_errors,
-        "concepts": spec.concepts,
-    }
-    for name, section in [*for_images.items(), ("train.augmentation", augmentation)]:
-        if section and card.reads_texts:
-            raise InputError(f"spec.{name} is for images, and {card.architecture} reads texts. Remove it.")
+    inputs: Inputs = (
+        "texts" if card.reads_texts else "other inputs" if isinstance(card.preparation, Resample) else "square images"
+    )
+    for field, why in misfits(spec, None, inputs):
+        raise InputError(f"spec.{field} {why}")
 
 
 def check_task(card: ModelConfig, spec: Spec) -> None:
     """Raises for a setting that has no meaning for the run's task, which may be known only from the sites' data."""
-    train, evaluation, is_value = spec.train, spec.evaluation, card.task == "regression"
+    train, evaluation = spec.train, spec.evaluation
     if train and train.select_by and train.select_by not in (metrics := problem_named(card.task).selects_by):
         raise InputError(
             f"spec.train.selectBy cannot be {train.select_by} for the task {card.task}. Choose {listing(metrics, 10)}."
         )
     losses = [train.loss, *(override.loss for override in train.overrides or ())] if train else []
-    for field, is_set, fits in [
-        ("train.classWeights", train and train.class_weights, not is_value),
-        ("train.logitAdjustment", train and train.logit_adjustment, card.has_one_class),
-        ("train.labelSmoothing", train and train.label_smoothing, not is_value),
-        ("train.loss", "focal" in losses, not is_value),
-        ("shortcuts", spec.shortcuts, not is_value),
-        ("labelErrors", spec.label_errors, card.has_one_class),
-        ("evaluation.recalibrate", evaluation.recalibrate, not is_value),
-        ("evaluation.operatingPoint", evaluation.operating_point, not is_value),
-        ("evaluation.positive", evaluation.positive, card.has_one_class),
-        ("evaluation.predictionSets", evaluation.prediction_sets, card.task != "multilabel"),
-    ]:
-        if is_set and not fits:
-            raise InputError(f"spec.{field} does not apply to the task {card.task}. Remove it.")
+    if "focal" in losses and card.task == "regression":
+        raise InputError(f"spec.train.loss does not apply to the task {card.task}. Remove it.")
     for field, given in (("positive", evaluation.positive), ("operatingPoint", evaluation.operating_point)):
         if given is not None and card.has_one_class and len(card.classes) != 2:
             raise InputError(

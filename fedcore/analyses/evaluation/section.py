@@ -6,12 +6,13 @@ from fedcore.analyses.evaluation.findings import findings
 from fedcore.analyses.evaluation.groups import figures_of
 from fedcore.analyses.evaluation.summary import BY_CLASS, PARTS
 from fedcore.core.values import Json
+from fedcore.problems.segmentation import FIGURES as OF_MASKS
 from fedcore.report.charts import BLUE, COLOURS, DASHES, GREY, Svg, as_svg, legend, panel
 from fedcore.report.figures import task_of
 from fedcore.report.section import ReportSection, Rows, rows_from
 
 METRICS = ["images", "accuracy", "macroF1", "weightedF1", "sensitivity", "specificity", "auroc"]  # as CSV columns
-ERRORS = {"ordinal": ["kappa", "mae"], "regression": ["mae", "rmse", "bias", "r2"]}
+ERRORS = {"ordinal": ["kappa", "mae"], "regression": ["mae", "rmse", "bias", "r2"], "segmentation": list(OF_MASKS)}
 MORE_METRICS = ["ppv", "npv", "averagePrecision"]
 CURVES = {
     "roc": ("ROC curve", "1 − specificity", "sensitivity"),
@@ -21,7 +22,7 @@ CURVES = {
 
 def metric_columns(run: Json) -> list[str]:
     task = task_of(run)
-    return [*(["images"] if task == "regression" else METRICS), *ERRORS.get(task, ())]
+    return [*(["images"] if task in ("regression", "segmentation") else METRICS), *ERRORS.get(task, ())]
 
 
 def _tables(run: Json) -> Iterator[tuple[str, Rows]]:
@@ -41,6 +42,12 @@ def _tables(run: Json) -> Iterator[tuple[str, Rows]]:
     )
     first = [name for name in BY_CLASS if name in METRICS]
     yield "classes", rows_from(["part", "class", "images", *first, *more], by_class)
+    by_structure = (
+        own | {"part": part, "structure": name}
+        for part, pooled in parts.items()
+        for name, own in pooled.get("byStructure", {}).items()
+    )
+    yield "structures", rows_from(["part", "structure", "images", *OF_MASKS], by_structure)
     yield (
         "confusion",
         _confusion(run["test"], run["classes"]) if run["test"] and task_of(run) in ("multiclass", "ordinal") else [],
@@ -112,7 +119,7 @@ def _curves(test: Json) -> Iterator[Svg]:
 
 
 def _charts(run: Json) -> Json:
-    if not (test := run["test"]):
+    if not (test := run["test"]) or task_of(run) == "segmentation":
         return {}
     if task_of(run) == "regression":
         return {"values": _true_against_predicted(test["grid"], run["classes"][0])}

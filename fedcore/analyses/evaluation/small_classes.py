@@ -16,7 +16,7 @@ from fedcore.core.errors import listing
 from fedcore.core.values import Array, Value
 from fedcore.data.manifest import Split
 from fedcore.data.small_groups import patients_by_stratum
-from fedcore.data.targets import BAR, strata_of
+from fedcore.data.targets import BAR, SEVERAL, strata_of
 from fedcore.protocol.federation import Federation
 from fedcore.protocol.site import Site
 from fedcore.protocol.sums import Bounds
@@ -106,7 +106,7 @@ async def include_small_classes(
     lacking = dict(zip(names[is_counted].tolist(), least - counts.withheld[is_counted], strict=True))
     left_out = TOO_FEW_PATIENTS.format(classes=listing(name.replace(BAR, "not ") for name in lost)) if lost else None
     counted = list(lacking)
-    if lacking and test.model.card.task == "multilabel":  # its examples are in many strata, so all count or none
+    if lacking and test.model.card.task in SEVERAL:  # its examples are in many strata, so all count or none
         counted, lacking = ([], {}) if lost else (test.model.card.classes, lacking)
     return Inclusion(sites, counted, withholding, _to_hide(census, sites, test.splits, lacking), left_out)
 

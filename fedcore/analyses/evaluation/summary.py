@@ -1,6 +1,6 @@
 """The test metrics as summary.json has them. A figure that is undefined or withheld is null, with a reason."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from statistics import fmean
 
 from pydantic.alias_generators import to_camel
@@ -8,6 +8,7 @@ from pydantic.alias_generators import to_camel
 from fedcore.analyses.evaluation.group_gaps import gaps
 from fedcore.analyses.evaluation.groups import OF_VALUES, ByGroup, GroupCounts, figures_of
 from fedcore.analyses.evaluation.intervals import Estimate, on_log_scale, proportion, symmetric, variance_by_patient
+from fedcore.analyses.evaluation.masks import estimate_of
 from fedcore.analyses.evaluation.metrics import ClassMetrics, Metrics
 from fedcore.analyses.evaluation.workflow import Evaluation, EvaluationResult
 from fedcore.core.errors import listing
@@ -32,6 +33,10 @@ SMALL_GROUP = (
     "cannot be worked out from the rest."
 )
 ALL_ALIKE = "The examples all have the same true value."
+NO_STRUCTURE = "No example has the structure."
+OF_MASKS = dict.fromkeys(("hd95", "assd"), "A distance needs an example in which both masks have the structure.") | {
+    "falseAlarms": "A false alarm needs an example that lacks the structure."
+}
 SMALL_CLASS = "Figures by class are withheld where they would give away too few patients for a site's policy."
 
 
@@ -96,6 +101,8 @@ def confusion_cells(metrics: Json) -> list[list[int]]:
 def _of_metrics(metrics: Metrics, classes: list[str], matrices: int = 1) -> Json:
     """`matrices` is how many such sets of metrics are written side by side."""
     written = _of_classes(metrics, classes, matrices) if metrics.classes else _of_values(metrics)
+    if metrics.structures:
+        written = _of_masks(metrics, classes)
     intervals = {to_camel(name): list(interval) for name, interval in metrics.intervals.items()}
     return written | {
         "task": metrics.task,
@@ -104,7 +111,7 @@ def _of_metrics(metrics: Metrics, classes: list[str], matrices: int = 1) -> Json
         "images": metrics.images,
         "patients": metrics.patients,
         "intervals": intervals | written["intervals"],
-        "whyNull": written["whyNull"] | {name: ALL_ALIKE for name, value in metrics.errors.items() if value is None},
+        "whyNull": {name: ALL_ALIKE for name, value in metrics.errors.items() if value is None} | written["whyNull"],
     }
 
 
@@ -115,6 +122,18 @@ def _of_values(metrics: Metrics) -> Json:
         "grid": metrics.grid and metrics.grid._asdict(),
         "predictionSets": (sets := metrics.sets) and _written({"coverage": sets.coverage}) | {"width": sets.mean_size},
     }
+
+
+def _of_masks(metrics: Metrics, classes: list[str]) -> Json:
+    def why_null(figures: Mapping[str, object]) -> Json:
+        return {"whyNull": {name: OF_MASKS.get(name, NO_STRUCTURE) for name, found in figures.items() if found is None}}
+
+    by_structure = {
+        name: {"images": own.images, **_written(own.figures), **why_null(own.figures)}
+        for name, own in zip(classes, metrics.structures, strict=True)
+    }
+    rest: Json = {"intervals": {}, "predictionSets": None, "distanceUnit": metrics.distance_unit}
+    return {"byStructure": by_structure, **why_null(metrics.errors), **rest}
 
 
 def _of_classes(metrics: Metrics, classes: list[str], matrices: int) -> Json:
@@ -199,7 +218,7 @@ def _of_counts(counts: GroupCounts) -> Json:
 
 
 def _of_groups(by_group: ByGroup, task: str, positive: str | None) -> Json:
-    names = figures_of(task) if positive or task in ("multilabel", "regression") else ("accuracy",)
+    names = figures_of(task) if positive or task in ("multilabel", "regression", "segmentation") else ("accuracy",)
     written = {
         column: {group: _of_group(dict(zip(names, own, strict=False)), positive) for group, own in groups.items()}
         for column, groups in by_group.items()
@@ -220,6 +239,8 @@ def _of_group(figures: dict[str, Moments], positive: str | None) -> Json:
 
 
 def _estimate(name: str, moments: Moments) -> Estimate | None:
+    if name == "dice":
+        return estimate_of(name, moments)
     if name not in OF_VALUES or not moments.trials:
         return proportion(moments)
     interval = symmetric if name == "bias" else on_log_scale

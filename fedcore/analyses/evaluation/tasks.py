@@ -5,7 +5,8 @@ from typing import Annotated, ClassVar, Self
 
 import numpy as np
 
-from fedcore.analyses.evaluation.metrics import ErrorSummary, ScoreSummary, summary_of
+from fedcore.analyses.evaluation.masks import overlaps_with
+from fedcore.analyses.evaluation.metrics import ErrorSummary, ScoreSummary, Summary, summary_of
 from fedcore.core.errors import FedcoreError
 from fedcore.core.values import Array, IfSet, Value
 from fedcore.data.manifest import Example, Split
@@ -19,6 +20,7 @@ from fedcore.problems.design_effects import Influences, Products
 from fedcore.problems.ranking import Bins, histogram
 from fedcore.problems.regression import Errors
 from fedcore.problems.scores import Scores
+from fedcore.problems.segmentation import MaskScores
 from fedcore.problems.tallies import Tally
 from fedcore.protocol.site import Site, staged
 from fedcore.protocol.sums import Bounds, Counts
@@ -48,28 +50,31 @@ class ModelTask(Task[R]):
     def reads_small_groups(self) -> bool:
         return bool(self.small_classes)
 
-    def _cases(self, site: Site, splits: list[Split]) -> tuple[list[Example], Cases]:
+    def _cases(self, site: Site, splits: list[Split], is_exact: bool = True) -> tuple[list[Example], Cases]:
+        """A mask that need not be exact is compared on the model's grid, and has no surface distances."""
         card, counted = self.model.card, set(self.small_classes or ())
         small = withheld(site, splits, card.classes) if counted else []
         small = [example for example in small if counted.issuperset(labels_in(example.label, site.data.manifest.task))]
         examples = [one for split in splits for one in site.data.examples(split, classes=card.classes)] + small
-        logits = _logits(personalised(self.model, site), site, splits, small, self.has_fixed_features)
+        logits = _logits(
+            personalised(self.model, site), site, splits, small, self.has_fixed_features, is_exact or not card.segments
+        )
         return examples, problem_of(card).cases(logits, examples, card.classes)
 
 
 @task("Validate")
 class Validate(ModelTask[Tally]):
-    """Evaluates the validation split. A summed loss leaves the site, with confusion matrices or summed errors."""
+    """Evaluates the validation split. A summed loss leaves the site, with confusion matrices, errors or Dice."""
 
     def run(self, site: Site) -> Tally:
-        return problem_of(self.model.card).metrics["validation"].of(self._cases(site, ["val"])[1])
+        return problem_of(self.model.card).metrics["validation"].of(self._cases(site, ["val"], is_exact=False)[1])
 
     def zero(self) -> Tally:
         return problem_of(self.model.card).zero("validation", self.model.card.classes)
 
 
 @task("Examine")
-class Evaluate(ModelTask[Scores | Errors]):
+class Evaluate(ModelTask[Scores | Errors | MaskScores]):
     """Tests the model. What validation sends leaves, with sums by patient and histograms of scores or of values."""
 
     splits: list[Split]
@@ -79,14 +84,14 @@ class Evaluate(ModelTask[Scores | Errors]):
 
     def class_cases(self, site: Site) -> ClassCases:
         if not isinstance(cases := self.cases(site)[1], ClassCases):
-            raise FedcoreError("A model of a number has no scores for classes.")
+            raise FedcoreError("A model of a number or a mask has no scores for classes.")
         return cases
 
-    def run(self, site: Site) -> Scores | Errors:
+    def run(self, site: Site) -> Scores | Errors | MaskScores:
         found = problem_of(self.model.card).metrics["test"].of(self.cases(site)[1])
         return found.with_small_bins_rounded(site.least_group) if isinstance(found, Scores) else found
 
-    def zero(self) -> Scores | Errors:
+    def zero(self) -> Scores | Errors | MaskScores:
         return problem_of(self.model.card).zero("test", self.model.card.classes)
 
 
@@ -105,24 +110,25 @@ class Retest(Task[R]):
 
 
 @task("SummariseScores")
-class SummariseScores(Retest[ScoreSummary | ErrorSummary]):
+class SummariseScores(Retest[Summary]):
     """Tests the model for the site's own figures. Counts, AUROCs or mean errors leave, and no histogram of scores."""
 
     has_reliability: bool = False  # do the bins of the reliability diagram leave too?
 
-    def run(self, site: Site) -> ScoreSummary | ErrorSummary:
+    def run(self, site: Site) -> Summary:
         if not len((cases := self.test.cases(site)[1]).labels):
             return self.zero()
         return self._as_asked(summary_of(self.test.run(site), cases))
 
-    def zero(self) -> ScoreSummary | ErrorSummary:
-        zero = self.test.zero()
+    def zero(self) -> Summary:
+        if isinstance(zero := self.test.zero(), MaskScores):
+            return zero
         return self._as_asked(
             ErrorSummary.of(zero) if isinstance(zero, Errors) else ScoreSummary.of(zero, zero.ranking())
         )
 
-    def _as_asked(self, summary: ScoreSummary | ErrorSummary) -> ScoreSummary | ErrorSummary:
-        if self.has_reliability or isinstance(summary, ErrorSummary):
+    def _as_asked(self, summary: Summary) -> Summary:
+        if self.has_reliability or not isinstance(summary, ScoreSummary):
             return summary
         return summary.model_copy(update={"calibration": np.empty((0, 3))})
 
@@ -195,18 +201,23 @@ def withheld(site: Site, splits: list[Split], classes: list[str]) -> list[Exampl
 
 
 def _logits(
-    model: Classifier, site: Site, splits: list[Split], more: list[Example], has_fixed_features: bool
+    model: Classifier, site: Site, splits: list[Split], more: list[Example], has_fixed_features: bool, is_exact: bool
 ) -> np.ndarray:
-    """The logits of the splits and of some `more` examples. The latest model's stay in memory, for further sums."""
+    """The logits or overlaps of the splits and of `more` examples. The latest stay in memory, for further sums."""
     from fedcore.analyses.loader import logits_by_example, logits_of
     from fedcore.models.networks import network_of
 
-    which = (weights_digest(model.weights), model.deciding(ARGMAX).card, splits, more, has_fixed_features)
-    if site.memory.get("logits", [None])[0] != which:
-        network = network_of(model)
+    which = (weights_digest(model.weights), model.deciding(ARGMAX).card, splits, more, has_fixed_features, is_exact)
+    if site.memory.get("logits", [None])[0] == which:
+        return site.memory["logits"][1]
+    network = network_of(model)
+    if model.card.segments:
+        examples = [one for split in splits for one in site.data.examples(split, classes=model.card.classes)] + more
+        logits = overlaps_with(network, site.data, examples, site.progress, is_exact)
+    else:
         parts = [logits_of(network, site, split, has_fixed_features)[0] for split in splits]
         logits = np.concatenate([*parts, *(row[None] for _, row in logits_by_example(network, site, more))])
         if not np.isfinite(logits).all():
             raise FedcoreError("The model has diverged: its outputs are not finite. Lower train.learningRate.")
-        site.memory["logits"] = which, logits
-    return site.memory["logits"][1]
+    site.memory["logits"] = which, logits
+    return logits

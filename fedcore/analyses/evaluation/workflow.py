@@ -10,7 +10,15 @@ from fedcore.analyses.census.workflow import Census
 from fedcore.analyses.evaluation.errors import ErrorSummary
 from fedcore.analyses.evaluation.fitting import Fitted
 from fedcore.analyses.evaluation.groups import ByGroup, GroupCounts, evaluate_groups
-from fedcore.analyses.evaluation.metrics import Metrics, ScoreSummary, are_correlated, metrics_of, metrics_of_errors
+from fedcore.analyses.evaluation.metrics import (
+    Metrics,
+    ScoreSummary,
+    Summary,
+    are_correlated,
+    metrics_of,
+    metrics_of_errors,
+    metrics_of_masks,
+)
 from fedcore.analyses.evaluation.pooling import Pooled, pool
 from fedcore.analyses.evaluation.small_classes import Inclusion, include_small_classes, secure
 from fedcore.analyses.evaluation.tasks import Evaluate, SummariseScores
@@ -19,6 +27,7 @@ from fedcore.data.manifest import SPLITS, Split
 from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.problems.ranking import TOLERANCE
 from fedcore.problems.regression import Errors
+from fedcore.problems.segmentation import MaskScores
 from fedcore.problems.value_scale import STANDARD
 from fedcore.protocol.federation import Federation
 
@@ -90,7 +99,7 @@ async def evaluate_splits(
     if not (shown := fed.among(set(pooled.fed.sites) - hidden)).sites:
         return result
 
-    async def combine(replies: AsyncIterator[tuple[str, ScoreSummary | ErrorSummary]]) -> EvaluationResult:
+    async def combine(replies: AsyncIterator[tuple[str, Summary]]) -> EvaluationResult:
         by_site = {}
         async for site, summary in replies:
             if summary.tally.examples:
@@ -102,7 +111,9 @@ async def evaluate_splits(
     return await shown.combine(key, task, EvaluationResult, combine)
 
 
-def _own_metrics(summary: ScoreSummary | ErrorSummary, card: ModelConfig) -> Metrics:
+def _own_metrics(summary: Summary, card: ModelConfig) -> Metrics:
+    if isinstance(summary, MaskScores):
+        return metrics_of_masks(summary, card.reads_volumes)
     if isinstance(summary, ErrorSummary):
         return metrics_of_errors(summary, card.value_scale or STANDARD, card.rule)
     return metrics_of(summary, card.positive)
@@ -124,6 +135,8 @@ async def _pooled_result(pooled: Pooled, census: Census | None, groupings: list[
 async def _pooled_metrics(pooled: Pooled) -> tuple[Metrics, list[str]]:
     """The metrics, and the doubts about them."""
     card, total, doubts, products = pooled.test.model.card, pooled.scores, [], None
+    if isinstance(total, MaskScores):
+        return metrics_of_masks(total, card.reads_volumes), []
     if isinstance(total, Errors):
         return metrics_of_errors(ErrorSummary.of(total), card.value_scale or STANDARD, card.rule, total.grid), []
     ranking = await pooled.ranking()

@@ -101,7 +101,9 @@ class WeightPath:
     def __init__(self, last: Classifier, first: np.ndarray, layout: Layout) -> None:
         self._network, self._layout = network_of(last), layout
         self._tensors = changing_tensors(self._network, layout)
-        self._has_fixed_features = not any(name.startswith("backbone.") for name in self._tensors)
+        self._has_fixed_features = not (
+            last.card.segments or any(name.startswith("backbone.") for name in self._tensors)
+        )
         self.delta = layout.vector(last.weights) - first
         self._last = [tensor.detach().clone() for tensor in self._tensors.values()]
         deltas = layout.weights(self.delta)

@@ -70,8 +70,9 @@ async def find_label_noise(fed: Federation, attributor: Attributor, known: list[
         means = await attributor.means(fed, f"mistakes-{start}", holdings, task)
         traced |= {pair: scores for pair, scores in zip(some, means, strict=True) if scores is not None}
 
-    # A site's values may lie at one end of a band for good reasons, as a children's hospital's ages do.
-    is_untestable = fed.protection.is_strict or attributor.model.card.task == "regression"
+    # A site's values may lie at one end of a band for good reasons, as a children's hospital's ages do. Masks
+    # have a check of their own.
+    is_untestable = fed.protection.is_strict or attributor.model.card.task in ("regression", "segmentation")
     suspects = (known or []) if is_untestable or known is not None else await _suspects(fed, attributor, pairs, traced)
     mislabelled = {(suspect.label, suspect.truth) for suspect in suspects}
     weights = [confusion[pair] * (-1 if pair in mislabelled else 1) for pair in traced]

@@ -17,12 +17,12 @@ class AttributionTarget(NamedTuple):
     """A score to explain: a weighted sum of the logits of some inputs."""
 
     inputs: np.ndarray  # already preprocessed
-    coefficients: np.ndarray  # (inputs, all of the model's logits)
+    coefficients: np.ndarray  # (inputs, all of the model's logits), and for a segmenter the inputs' own axes too
 
 
 def margin(card: ModelConfig, label: int) -> np.ndarray:
     """The coefficients of a class's logit. Where logits compete it is less their mean, as a shift of all is nothing."""
-    coefficients = np.full(card.logits, -1 / card.logits if card.has_one_class else 0.0)
+    coefficients = np.full(card.logits, -1 / card.logits if card.has_one_class or card.segments else 0.0)
     coefficients[card.outputs[label]] += 1
     return coefficients
 
@@ -30,8 +30,13 @@ def margin(card: ModelConfig, label: int) -> np.ndarray:
 def preference(card: ModelConfig, outcome: int, over: int) -> np.ndarray:
     """The coefficients of how far the model prefers one of the problem's outcomes to another."""
     coefficients, directions = np.zeros(card.logits), problem_of(card).outcomes(card.classes).directions
-    coefficients[card.outputs] = np.sign(directions[outcome] - directions[over])
+    coefficients[slice(None) if card.segments else card.outputs] = np.sign(directions[outcome] - directions[over])
     return coefficients
+
+
+def over_pixels(coefficients: np.ndarray, where: np.ndarray) -> np.ndarray:
+    """A segmenter's coefficients for the mean of that score over some pixels of one window."""
+    return np.multiply.outer(coefficients, where / max(1, where.sum()))
 
 
 class Share(Value):

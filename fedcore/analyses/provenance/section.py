@@ -111,7 +111,7 @@ def _findings(run: Json) -> Iterator[Finding]:
     for one in own_suspects(run):
         sentence = f"{suspicion(one, is_traced(run))} Check its labels."
         yield Finding(sentence, "provenance", True, kind="labels", sites=[one["site"]])
-    if run["provenance"] and not (run["suspects"] or run.get("labelErrors")):
+    if run["provenance"] and not (run["suspects"] or run.get("labelErrors") or task_of(run) == "segmentation"):
         sentence = f"Whether a site has wrong labels could not be tested: {_why_labels_are_untested(run)}"
         yield Finding(sentence, "provenance", kind="labels-untested")
 
@@ -140,7 +140,7 @@ def _why_labels_are_untested(run: Json) -> str:
             'Add "labelErrors: {}" to the Experiment, whose test allows for that.'
         )
     sentence = "none stands out in the model's mistakes, but those can hide many wrong labels."
-    can_be_added = task_of(run) != "multilabel" and run["model"].get("imageSize")
+    can_be_added = task_of(run) != "multilabel" and run["model"].get("imageSize") and "inputShape" not in run["model"]
     return sentence + (' Add "labelErrors: {}" to the Experiment, which tests all examples.' if can_be_added else "")
 
 

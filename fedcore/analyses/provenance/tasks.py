@@ -11,8 +11,10 @@ from fedcore.analyses.concepts.kmeans import Centres
 from fedcore.analyses.concepts.recipe import Recipe
 from fedcore.analyses.concepts.segmentation.collection import collection_of
 from fedcore.analyses.concepts.segmentation.masks import filled
-from fedcore.analyses.provenance.rankings import AttributionTarget, margin, preference
+from fedcore.analyses.evaluation.masks import overlaps_with
+from fedcore.analyses.provenance.rankings import AttributionTarget, margin, over_pixels, preference
 from fedcore.core.values import Array, Value
+from fedcore.data.dataset import Rows
 from fedcore.data.manifest import Example
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Layout, OwnContribution
@@ -141,12 +143,37 @@ class DifferentiateMistakes(Differentiate):
 
     def samples(self, site: Site) -> Iterator[Sample | None]:
         inputs, examples, cases = _validation(self.model, site)
-        labels, predictions = cases.outcomes()
+        (labels, predictions), card = cases.outcomes(), self.model.card
         for label, prediction in self.pairs:
             rows = np.flatnonzero(((labels == label) & (predictions == prediction)).any(axis=1))
-            taken = inputs[rows[: len(site.sample([examples[row] for row in rows], self.sample_size))]]
-            coefficients = np.tile(preference(self.model.card, prediction, over=label), (len(taken), 1))
-            yield (AttributionTarget(taken, coefficients), len(taken), len(rows)) if len(taken) else None
+            taken, score = (
+                site.sample([examples[row] for row in rows], self.sample_size),
+                preference(card, prediction, label),
+            )
+            if not taken:
+                yield None
+            elif card.segments:
+                windows = [self._mistaken_window(site, example, (label, prediction), score) for example in taken]
+                yield AttributionTarget(*map(np.stack, zip(*windows, strict=True))), len(taken), len(rows)
+            else:
+                yield (
+                    AttributionTarget(inputs[rows[: len(taken)]], np.tile(score, (len(taken), 1))),
+                    len(taken),
+                    len(rows),
+                )
+
+    def _mistaken_window(
+        self, site: Site, example: Example, pair: Pair, score: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The window amid an example's pixels that have this mistake, and the coefficients of the score on them."""
+        from fedcore.models.networks import network_of
+        from fedcore.models.segmenting import logits_on_grid, window_on
+
+        card = self.model.card
+        outlined, network = site.data.outlined(example, card.classes, card.resampling), network_of(self.model)
+        predicted = logits_on_grid(network, outlined[..., :-1]).argmax(dim=0).numpy()
+        window, where = window_on(outlined[..., :-1], (outlined[..., -1] == pair[0]) & (predicted == pair[1]), card)
+        return window, over_pixels(score, where)
 
 
 @task("CountMistakes")
@@ -193,12 +220,18 @@ def _has_enough_patients(site: Site, cases: Cases, outcome: int) -> bool:
     return len(set(cases.patients[(cases.outcomes()[0] == outcome).any(axis=1)])) >= site.least_patients
 
 
-def _validation(model: Classifier, site: Site) -> tuple[np.ndarray, list[Example], Cases]:
+def _validation(model: Classifier, site: Site) -> tuple[np.ndarray | Rows, list[Example], Cases]:
     """The validation inputs, examples and cases. Provenance concerns one model per run, so the logits are cached."""
     from fedcore.analyses.loader import logits_of
     from fedcore.models.networks import network_of
 
     card = model.card
     inputs, examples = site.data.labelled("val", card.classes, card.preparation)
-    logits = site.remember("validation logits", lambda: logits_of(network_of(model), site, "val")[0])
+
+    def outputs() -> np.ndarray:
+        if card.segments:
+            return overlaps_with(network_of(model), site.data, examples, site.progress, is_exact=False)
+        return logits_of(network_of(model), site, "val")[0]
+
+    logits = site.remember("validation logits", outputs)
     return inputs, examples, problem_of(card).cases(logits, examples, card.classes)

@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 from scipy.special import softmax
 
 from fedcore.analyses.provenance.credit import Credit, with_last_layers_stressed
 from fedcore.analyses.provenance.integrated_gradients import Tolerance, WeightPath
-from fedcore.analyses.provenance.rankings import AttributionTarget, Ranking, SiteScore, Trace, margin
+from fedcore.analyses.provenance.rankings import AttributionTarget, Ranking, SiteScore, Trace, margin, over_pixels
 from fedcore.analyses.provenance.tracefl import TraceFL
+from fedcore.core.errors import InputError
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Contributions, Layout
 from fedcore.models.inputs import Input
 from fedcore.models.networks import Network, network_of
 from fedcore.models.predicting import in_batches, problem_of
+from fedcore.models.segmenting import logits_on_grid, window_on
 
 TOLERANCE = Tolerance(share=0.01, logits=1e-4, max_steps=512)
 AT_ONCE, MAX_IN_A_QUERY = 64, 2**26  # inputs; numbers
@@ -27,9 +30,8 @@ def trace_whole_run(
     """Traces each input's prediction, or else the `chosen` class, over the whole run by integrated gradients."""
     card, network, path = model.card, network_of(model), WeightPath(model, whole.weights, whole.layout)
     credit = Credit(whole)
-    for (name,), batch in in_batches(card, inputs, 1):
-        [label] = _predicted(network, batch, chosen).tolist()
-        gradient, change = path.mean_gradient(target := AttributionTarget(batch, margin(card, label)[None]), TOLERANCE)
+    for name, label, target in _targets(network, inputs, chosen):
+        gradient, change = path.mean_gradient(target, TOLERANCE)
         layers = credit.by_layer(added := credit.added(gradient), _stressed(path, target, whole.layout, change))
         scores = np.sum(list(layers.values()), axis=0)
         sites, conclusive = _ranked(whole.sites, scores, None, layers if by_layer else None)
@@ -46,11 +48,9 @@ def trace_at_sites(
     A site answers a gradient with its residual and an even share of the total. That share is swapped for the change's.
     """
     card, network, path = model.card, network_of(model), WeightPath(model, whole.weights, whole.layout)
-    for names, batch in in_batches(card, inputs, max(1, min(AT_ONCE, MAX_IN_A_QUERY // whole.layout.size))):
-        labels = _predicted(network, batch, chosen)
-        targets = [
-            AttributionTarget(one[None], margin(card, label)[None]) for one, label in zip(batch, labels, strict=True)
-        ]
+    found = _targets(network, inputs, chosen)
+    while some := list(islice(found, max(1, min(AT_ONCE, MAX_IN_A_QUERY // whole.layout.size)))):
+        names, labels, targets = zip(*some, strict=True)
         changes = list(map(path.change, targets))
         gradients = np.stack(
             [_stressed(path, one, whole.layout, own) for one, own in zip(targets, changes, strict=True)]
@@ -66,6 +66,8 @@ def trace_round(
     model: Classifier, updates: Contributions, inputs: Iterable[Input], by_layer: bool, chosen: int | None = None
 ) -> Iterator[Trace]:
     """Traces the predictions of one round's global model to that round's updates, by TraceFL."""
+    if model.card.segments:
+        raise InputError("TraceFL is for classifiers. Leave out --round to trace a mask over the whole run.")
     model = model.with_weights(model.weights | updates.layout.weights(updates.weights))
     card, network, tracefl = model.card, network_of(model), None
     for names, batch in in_batches(card, inputs, AT_ONCE):
@@ -76,6 +78,31 @@ def trace_round(
         for name, label, own in zip(names, labels, parts, strict=True):
             scores, layers = own.sum(axis=1), dict(zip(tracefl.layers, own.T, strict=True)) if by_layer else None
             yield Trace(name, card.classes[label], *_ranked(updates.sites, scores, softmax(scores), layers))
+
+
+def _targets(
+    network: Network, inputs: Iterable[Input], chosen: int | None
+) -> Iterator[tuple[str, int, AttributionTarget]]:
+    """Each input's name, the class that is traced, and its margin."""
+    if (card := network.card).segments:
+        yield from (_of_mask(network, one, chosen) for one in inputs)
+        return
+    for (name,), batch in in_batches(card, inputs, 1):
+        [label] = _predicted(network, batch, chosen).tolist()
+        yield name, label, AttributionTarget(batch, margin(card, label)[None])
+
+
+def _of_mask(network: Network, given: Input, chosen: int | None) -> tuple[str, int, AttributionTarget]:
+    """A structure's margin where the model marks it or, if it marks none, where it comes nearest to doing so."""
+    card = network.card
+    logits = logits_on_grid(network, image := card.resampling.on_grid(given.content))  # type: ignore[arg-type]
+    predicted = logits.argmax(dim=0).numpy()
+    label = int(np.bincount(predicted.ravel(), minlength=card.logits)[1:].argmax()) if chosen is None else chosen
+    if not (where := predicted == label + 1).any():
+        lead = (logits[label + 1] - logits.amax(dim=0)).numpy()
+        where = lead == lead.max()
+    window, where = window_on(image, where, card)
+    return given.name, label, AttributionTarget(window[None], over_pixels(margin(card, label), where)[None])
 
 
 def _predicted(network: Network, inputs: np.ndarray, chosen: int | None) -> np.ndarray:

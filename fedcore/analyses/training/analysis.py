@@ -66,7 +66,9 @@ async def _recipe(fed: Federation, context: RunContext) -> TrainSpec:
     """Turns logit adjustment on where the sites' classes differ, if the Experiment leaves it open and allows it."""
     train, card, privacy = context.spec.train, context.model.card, context.spec.privacy
     assert train
-    is_open = train.logit_adjustment is None and not (train.class_weights or privacy.noise_multiplier)
+    is_open = train.logit_adjustment is None and not (
+        train.class_weights or train.criterion or privacy.noise_multiplier
+    )
     if is_open and card.has_one_class and await differ_in_classes(fed, context.census, card.classes):
         return train.model_copy(update={"logit_adjustment": True})
     return train

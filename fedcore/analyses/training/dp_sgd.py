@@ -56,8 +56,7 @@ def train_with_noise(
 
     def batches(rows: np.ndarray, size: int) -> Iterator[tuple[Tensor, Tensor]]:
         for start in range(0, len(rows), size):
-            some = rows[start : start + size]
-            yield loader.inputs(some), torch.from_numpy(loader.labels[some]).to(network.device)
+            yield loader.batch(rows[start : start + size])
 
     for step in range(spend.steps):
         site.progress(step, spend.steps)

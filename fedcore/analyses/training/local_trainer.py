@@ -3,10 +3,8 @@
 The default trainer runs the recipe's epochs with a fresh optimiser, in mixed precision.
 """
 
-import inspect
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from itertools import count
 from typing import Self
@@ -20,7 +18,8 @@ from fedcore.analyses.edits import Cues
 from fedcore.analyses.loader import Loader
 from fedcore.analyses.training.history import Settings
 from fedcore.analyses.training.logit_adjustment import adjustment, informative_examples
-from fedcore.analyses.training.own_code import in_own_code, trainer_class
+from fedcore.analyses.training.own_parts import own_criterion, own_transform, seed_everything
+from fedcore.analyses.training.own_trainers import fit_with_own
 from fedcore.analyses.training.strategies.base import SiteHalf
 from fedcore.analyses.training.trainable import Trainable
 from fedcore.analyses.training.trainer import LocalTrainer, Sample, TrainContext, TrainStats
@@ -44,17 +43,24 @@ def train_locally(
     cues: Cues | None = None,
 ) -> tuple[float, int]:
     """Has the recipe's trainer train in place. Returns the mean loss, and how many examples the site counts for."""
-    kind = trainer_class(spec, site.code) if spec.has_own_trainer else DefaultTrainer
-    loader = Loader(network, site, "train", parts.has_fixed_features, spec.augmentation, cues)
+    transform = own_transform(spec.transform, site.random) if spec.transform else None
+    has_features = parts.has_fixed_features and not (spec.has_own_trainer and network.card.is_plugin)
+    loader = Loader(network, site, "train", has_features, spec.augmentation, cues, transform)
     data = TrainingData(loader, network.device)
-    torch.manual_seed(site.random.integers(2**63))  # for dropout
     # BatchNorm would learn nothing sound from one example at a time.
     with_batch_norm = not parts.has_fixed_statistics and min(spec.batch_size, len(data)) > 1
     model, hook = LocalModel(network, loader, parts, with_batch_norm).train(), GradientHook(network, half)
-    loss = batch_loss(network, spec, settings, loader.labels)
+    loss = (
+        own_criterion(spec.criterion, network.card)
+        if spec.criterion
+        else batch_loss(network, spec, settings, loader.labels)
+    )
     context = TrainContext(spec, settings, site.random, loss, hook, bool(half), site.progress)
-    with in_own_code(inspect.getfile(kind)) if spec.has_own_trainer else nullcontext():
-        stats = kind().fit(model, data, context)
+    (seed_everything if spec.own_code else torch.manual_seed)(int(site.random.integers(2**63)))  # for dropout
+    if spec.has_own_trainer:
+        stats = fit_with_own(model, network, data, context, site.name)
+    else:
+        stats = DefaultTrainer().fit(model, data, context)
     if not isinstance(stats, TrainStats):
         raise InputError(f"Its trainer's fit returned {type(stats).__name__}. It must return TrainStats(loss=...).")
     if not math.isfinite(stats.loss):
@@ -105,7 +111,7 @@ class TrainingData(Dataset[Sample]):
         return list(map(Sample, *self.batch(np.asarray(rows))))
 
     def batch(self, rows: np.ndarray) -> Sample:
-        return Sample(self._loader.inputs(rows), torch.from_numpy(self._loader.labels[rows]).to(self.device))
+        return Sample(*self._loader.batch(rows))
 
 
 class LocalModel(nn.Module):

@@ -7,7 +7,7 @@ from fedcore.analyses.evaluation.findings import is_clearly_worse
 from fedcore.analyses.evaluation.section import metric_columns
 from fedcore.core.errors import listing
 from fedcore.core.values import Json
-from fedcore.report.figures import FIGURES, figure_in, leading_figures, task_of
+from fedcore.report.figures import FIGURES, by_group_figure, leading_figures
 from fedcore.report.section import Finding, ReportSection, Rows, rows_from
 
 
@@ -45,7 +45,7 @@ def _findings(run: Json) -> Iterator[Finding]:
 
 
 def _worth(run: Json) -> Iterator[Finding]:
-    figure = figure_in(run, "mae" if task_of(run) == "regression" else "accuracy")
+    figure = by_group_figure(run)
     rows = (run.get("leaveOneSiteOut") or {}).get("sites", ())
     ends = {row["site"]: own["interval"] for row in rows if (own := row["changeWithout"].get(figure.key))}
     if not (ends := {site: interval for site, interval in ends.items() if interval}):

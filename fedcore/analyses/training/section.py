@@ -11,6 +11,7 @@ from fedcore.report.figures import Figure, examples_in, figure_in, task_of, vali
 from fedcore.report.section import Finding, ReportSection, Rows, rows_from
 
 VALIDATED = ["valAccuracy", "valMacroF1", "valWeightedF1", "valLoss", "valAuroc", "valKappa", "valMae", "valRmse"]
+VALIDATED += ["valDice"]
 
 
 def of_round(number: int, record: RoundRecord) -> Json:
@@ -39,7 +40,7 @@ def _findings(run: Json) -> Iterator[Finding]:
         metric = _selected_by(run).name
         sentence = f"No round of training{so_far} beat the starting model's validation {metric}, so that model is kept."
         yield Finding(sentence, "training", True)
-    elif not run["test"] and (val := train["rounds"][train["bestRound"] - 1]["val"]):
+    elif not run["test"] and (val := train["rounds"][train["bestRound"] - 1]["val"]) and len(val) > 1:
         examples = examples_in(run)
         best = f"The best of {rounds} rounds{so_far}, round {train['bestRound']}"
         main = validation_figures({"task": task_of(run), **val})[0]

@@ -56,8 +56,10 @@ class Train(Task[Update]):
             raise FedcoreError("It will not send BatchNorm's statistics beside a noisy update.")
         if noise and strategy.zero_extras(self) is not None:
             raise FedcoreError("It will not send a strategy's extras beside a noisy update.")
-        if noise and noise.level == "record" and self.spec.has_own_trainer:
-            raise FedcoreError("It will not run DP-SGD with train.trainer, whose steps it cannot clip.")
+        if noise and noise.level == "record" and self.spec.own_code:
+            raise FedcoreError(
+                f"It will not run DP-SGD with train.{min(self.spec.own_code)}, whose work it cannot clip."
+            )
 
         has_state = "site state" in strategy.needs
         recalled = site.state.recall(SiteState) if has_state else None

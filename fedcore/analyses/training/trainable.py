@@ -51,6 +51,6 @@ def trainable_of(model: Classifier, spec: TrainSpec, is_noisy: bool = False) -> 
         parameters=[name for name in changing if name in learns],
         statistics=[name for name in changing if name not in learns],
         personal=[name for name in changing if name.startswith(kept)],
-        has_fixed_features=not any(name.startswith("backbone.") for name in changing),
+        has_fixed_features=not (model.card.segments or any(name.startswith("backbone.") for name in changing)),
         has_fixed_statistics=has_fixed_statistics,
     )

@@ -21,7 +21,7 @@ class Sample(NamedTuple):
     """One training example, or a batch of them, on the model's device."""
 
     input: "Tensor"  # preprocessed and augmented. Behind a frozen backbone without augmentation, its cached features.
-    target: "Tensor"  # the index of its class, a 1 or 0 for each label, or its number in standard units
+    target: "Tensor"  # the index of its class, a 1 or 0 for each label, its number in standard units, or its mask
 
 
 class TrainStats(NamedTuple):

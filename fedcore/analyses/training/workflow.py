@@ -29,7 +29,7 @@ from fedcore.models.predicting import problem_of
 from fedcore.problems.tallies import ValidationMetrics
 from fedcore.protocol.federation import Federation, WaitFor
 from fedcore.protocol.tasks import Noise
-from fedcore.report.figures import validation_figures
+from fedcore.report.figures import FIGURES, validation_figures
 from fedcore.spec.train import TrainSpec
 
 Seen = TypeVar("Seen", bound=Value)
@@ -282,6 +282,8 @@ class Training(Generic[Seen]):
             fed.plot(len(rounds), rounds[-1].scalars() | self.observer.scalars(state.seen))
         if rounds and (val := rounds[-1].val):
             written = {"task": self.start.card.task, **val.as_written()}
-            figures = ", ".join(f"{one.name} {one.of(written)}" for one in validation_figures(written))
+            figures = ", ".join(
+                f"{one.name} {one.of(written)}" for one in validation_figures(written) or [FIGURES["loss"]]
+            )
             metrics = f"Round {len(rounds)}: validation {figures}."
             fed.tell(" ".join([metrics, *self.observer.status_line(state.seen)]))

@@ -69,6 +69,15 @@ def rgb_of(image: Image.Image) -> np.ndarray:
     return np.asarray(image.convert("RGB"))
 
 
+def on_black(content: bytes) -> np.ndarray | None:
+    """A PNG's pixels with its transparent areas black, as a mask's background is. None for any other picture."""
+    if not content.startswith(b"\x89PNG"):
+        return None
+    with _opened(content) as image:
+        upright = ImageOps.exif_transpose(image).convert("RGBA")
+        return rgb_of(Image.alpha_composite(Image.new("RGBA", upright.size, "black"), upright))
+
+
 def _opacity(alpha: np.ndarray) -> np.ndarray:
     """From 0 to 1. Of whole numbers, the top 8 bits count."""
     return (alpha if alpha.dtype.kind == "f" else alpha // (np.iinfo(alpha.dtype).max // 256 + 1) / 255).clip(0, 1)

@@ -43,6 +43,10 @@ class Layout(NamedTuple):
     groups: list[Profile]
     unused: list[Profile]
 
+    @property
+    def has_only_masks(self) -> bool:
+        return bool(self.mask) and not (self.label or self.labels or self.value)
+
 
 def row_filter(table: Table, spec: DatasetSpec) -> Callable[[list[str]], bool]:
     """Tells the rows that `where` selects."""
@@ -72,10 +76,12 @@ class ColumnChooser:
 
     def layout(self) -> Layout:
         (content, has_texts), stated = self.input(), self._stated
-        split, site, mask = self._split(), self._site(), self._stated_column(stated.mask)
+        split, site, mask = self._split(), self._site(), self._mask(content)
         patient, groups = self._by_name("patient"), [self._group(name) for name in stated.groups]
         taken = [content, split, patient, mask, *groups]
-        label, labels, value = self._target([one for one in self.profiles if one not in taken and one.filled])
+        free = [one for one in self.profiles if one not in taken and one.filled]
+        is_stated = stated.label or stated.labels or stated.value
+        label, labels, value = (None, list[Profile](), None) if mask and not is_stated else self._target(free)
         taken += [label, *labels, value]
         self._check_splits(split)
         inferred = (
@@ -85,6 +91,16 @@ class ColumnChooser:
         unused = [one for one in self.profiles if one not in (*taken, inferred, site)]
         patients = patient or inferred, inferred is not None
         return Layout(content, has_texts, label, labels, value, split, *patients, site, mask, groups, unused)
+
+    def _mask(self, content: Profile) -> Profile | None:
+        """The stated column or, where no column could be a label, the only one that is named as holding masks."""
+        stated = self._stated
+        if stated.mask or stated.label or stated.labels or stated.value:
+            return self._stated_column(stated.mask)
+        found = [one for one in self.profiles if one.holds_masks and one != content]
+        others = [one for one in self.profiles if one.holds_classes or one.holds_answers] + self._named("label")
+        known = [*found, self._site(), self._split(), *self._named("patient"), *map(self._column, stated.groups)]
+        return found[0] if len(found) == 1 and all(one in known for one in others) else None
 
     def _group(self, name: str) -> Profile:
         column = self._column(name)
@@ -143,6 +159,9 @@ class ColumnChooser:
         answer: dict[str, Any] = {"label": classes[0].name} if len(answers) < 2 else {"labels": _names(answers)}
         if len(answers) > 1:
             found.append(f"These could each be one of several labels: {listing(_names(answers), at_most=20)}.")
+        if masks := [one.name for one in self.profiles if one.holds_masks and not one.blanks]:
+            found.append(f"Or the task is segmentation, with the masks in {masks[0]}.")
+            answer = {"mask": masks[0]}
         text = f"{start}, or a dataset file must. {' '.join(found)} Correct the columns below, if need be."
         return question(text, self._spec, self._table.path, columns=answer)
 

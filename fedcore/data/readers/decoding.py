@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from fedcore.data.intensity import DeepImage, IntensityScale
+from fedcore.data.raster import Raster
 
 MAX_PIXELS = 100_000_000
 TOO_LARGE = f"it has over {MAX_PIXELS // 10**6} million pixels; scale it down"
@@ -28,12 +29,21 @@ class SeveralFramesError(UnreadableImageError):
 
 
 class Decoded(NamedTuple):
-    image: np.ndarray | DeepImage  # an array is (height, width, 3) bytes
+    image: np.ndarray | DeepImage | Raster  # an array is (height, width, 3) bytes
     patient: str | None = None
     series: str | None = None
 
     def as_rgb(self, scale: IntensityScale | None = None) -> np.ndarray:
-        return self.image.as_rgb(scale) if isinstance(self.image, DeepImage) else self.image
+        return self.image if isinstance(self.image, np.ndarray) else self.image.as_rgb(scale)
+
+    def content(self, scale: IntensityScale | None = None) -> np.ndarray | Raster:
+        """What a model's preprocessing takes."""
+        return self.image if isinstance(self.image, Raster) else self.as_rgb(scale)
+
+    @property
+    def is_deep(self) -> bool:
+        """Whether it needs the dataset's intensity scale."""
+        return self.image.has_absolute_values if isinstance(self.image, Raster) else isinstance(self.image, DeepImage)
 
 
 def check_size(width: int, height: int) -> None:

@@ -3,14 +3,18 @@
 import io
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from fedcore.data.raster import Raster
 from fedcore.data.readers.decoding import Decoded, Frames, UnreadableImageError, check_size, frame_index
-from fedcore.data.readers.dicom_display import displayed, functional_group
+from fedcore.data.readers.dicom_display import displayed, functional_group, modality_values
 
 if TYPE_CHECKING:
     from pydicom import Dataset
 
 FIRST_GROUPS = (b"\x02\x00", b"\x08\x00")  # of a file that was saved without its preamble
 PIXEL_DATA = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+TO_RAS = np.diag([-1.0, -1, 1, 1])  # DICOM's first two axes run left and back
 
 
 def is_dicom(content: bytes) -> bool:
@@ -18,19 +22,36 @@ def is_dicom(content: bytes) -> bool:
 
 
 def decode_dicom(content: bytes, frames: Frames | None) -> Decoded:
+    file = _parsed(content)
+    index, stored = _frame(file, frames)
+    is_slice = bool(functional_group(file, index, "PlanePositionSequence").get("ImagePositionPatient"))
+    series = _text(file, "SeriesInstanceUID") if is_slice else None
+    return Decoded(displayed(stored, file, index), _text(file, "PatientID"), series)
+
+
+def decode_slice(content: bytes) -> Decoded:
+    """A volume of one slice, in the modality's own units. Its third axis is a unit normal (PS3.3 C.7.6.2.1.1)."""
+    file = _parsed(content)
+    place, cosines, spacing = map(file.get, ("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing"))
+    if not (place and cosines and spacing) or int(file.get("NumberOfFrames") or 1) > 1 or file.SamplesPerPixel > 1:
+        raise UnreadableImageError("it is not one grey slice with a position; convert the series to NIfTI")
+    (across, down), affine = np.array(cosines, float).reshape(2, 3), np.eye(4)
+    affine[:3] = np.transpose([across * spacing[1], down * spacing[0], np.cross(across, down), np.array(place, float)])
+    values = modality_values(_frame(file, None)[1], file, 0).astype(np.float32).T[..., None, None]
+    return Decoded(Raster(values, TO_RAS @ affine), _text(file, "PatientID"), _text(file, "SeriesInstanceUID"))
+
+
+def _frame(file: "Dataset", frames: Frames | None) -> tuple[int, np.ndarray]:
+    """A frame's index, and its stored values."""
     from pydicom import pixels
 
-    file = _parsed(content)
     check_size(*(size := (int(file.get("Columns") or 0), int(file.get("Rows") or 0))))
     if not (all(size) and any(name in file for name in PIXEL_DATA)):
         raise UnreadableImageError("it is a DICOM file with no image")
     plugin, is_raw = _choose_decoder(file), file.get("BitsAllocated") != 8  # pydicom turns only 8-bit YBR into RGB
     each = pixels.iter_pixels(file, raw=True, decoding_plugin=plugin)
     index = frame_index(int(file.get("NumberOfFrames") or 1), frames, each)
-    stored = pixels.pixel_array(file, index=index, raw=is_raw, decoding_plugin=plugin)
-    is_slice = bool(functional_group(file, index, "PlanePositionSequence").get("ImagePositionPatient"))
-    series = _text(file, "SeriesInstanceUID") if is_slice else None
-    return Decoded(displayed(stored, file, index), _text(file, "PatientID"), series)
+    return index, pixels.pixel_array(file, index=index, raw=is_raw, decoding_plugin=plugin)
 
 
 def _parsed(content: bytes) -> "Dataset":

@@ -32,7 +32,7 @@ def displayed(stored: np.ndarray, file: "Dataset", index: int) -> np.ndarray | D
         return DeepImage(_palette_colour(stored, file), padding=padding).as_rgb(FULL_RANGE)
     # INVERSE beside MONOCHROME1 restates it (C.7.6.1), and does not undo it.
     is_inverted = kind == "MONOCHROME1" or file.get("PresentationLUTShape") == "INVERSE"
-    values = _modality_values(stored, file, index)
+    values = modality_values(stored, file, index)
     if (grey := _values_of_interest(values, file, index)) is not None:
         return DeepImage(1 - grey if is_inverted else grey, padding=padding).as_rgb(FULL_RANGE)
     full_scale = 2**file.BitsStored - 1 if values is stored and stored.dtype.kind == "u" else None
@@ -47,7 +47,7 @@ def functional_group(file: "Dataset", index: int, name: str) -> "Dataset":
     return next((groups.get(name)[0] for groups in (*own, *shared) if groups.get(name)), file)
 
 
-def _modality_values(stored: np.ndarray, file: "Dataset", index: int) -> np.ndarray:
+def modality_values(stored: np.ndarray, file: "Dataset", index: int) -> np.ndarray:
     """The values in the modality's units, such as Hounsfield units."""
     group = functional_group(file, index, "PixelValueTransformationSequence")
     if tables := group.get("ModalityLUTSequence"):

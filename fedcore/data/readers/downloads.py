@@ -1,10 +1,12 @@
 """Finds out what a path holds. A download's folder often has tables beside folders that merely hold its images."""
 
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby
 from pathlib import Path, PurePosixPath
 
 from fedcore.core.errors import DataError, listing
 from fedcore.data.class_names import class_key, class_name
-from fedcore.data.manifest import Listing, split_in
+from fedcore.data.manifest import Entry, Listing, split_in
 from fedcore.data.readers import tables
 from fedcore.data.readers.arrays import list_arrays
 from fedcore.data.readers.columns import ColumnChooser, UnlabelledError
@@ -14,6 +16,8 @@ from fedcore.data.readers.label_tables import images_folder, list_tables, opened
 from fedcore.data.readers.paths import Locator
 from fedcore.data.readers.questions import AmbiguousDataError, question
 from fedcore.data.readers.tables import BrokenTableError
+from fedcore.data.readers.torch_datasets import is_torch_dataset, list_items
+from fedcore.data.readers.volumes import with_series_as_folders
 from fedcore.spec.dataset import DatasetSpec
 
 LAYOUT = "Give a folder of class folders (cat/1.jpg, dog/2.jpg), a table of labels, or an .npz file."
@@ -21,6 +25,8 @@ OR_FOLDERS = "If the folders are the classes, give their folder as the path, and
 
 
 def list_data(spec: DatasetSpec) -> Listing:
+    if is_torch_dataset(spec.path):
+        return list_items(spec.path)
     if not (path := spec.path).exists():
         raise DataError(f"{path} does not exist. {LAYOUT}")
     files, unlabelled = _data_files_in(path, spec) if path.is_dir() else ([path], [])
@@ -32,7 +38,19 @@ def list_data(spec: DatasetSpec) -> Listing:
         raise DataError(f"{path} is neither a folder nor an .npz file nor a table. {LAYOUT}")
     if given := spec.for_tables:
         raise DataError(f'{path} is not a table, so "{given[0]}" does not apply. Remove it.')
-    return list_arrays(files[0]) if files else list_folders(path)
+    if files:
+        return list_arrays(files[0])
+    found = list_folders(path)
+    if spec.slices == "stacked":
+        found.entries = _stacked(found.roots[0], found.entries)
+    return found
+
+
+def _stacked(root: Path, entries: Iterable[Entry]) -> Iterator[Entry]:
+    for _, alike in groupby(entries, lambda entry: (entry.label, entry.given, entry.fault)):
+        first = next(alike)
+        files = (root / entry.file for entry in chain([first], alike))
+        yield from (first._replace(file=str(path.relative_to(root))) for path in with_series_as_folders(files))
 
 
 def _data_files_in(folder: Path, spec: DatasetSpec) -> tuple[list[Path], list[Path]]:
@@ -77,7 +95,7 @@ def _has_labels(path: Path, spec: DatasetSpec) -> bool:
         raise
     except DataError:
         return False
-    return any(column and column.filled for column in (layout.label, layout.value, *layout.labels))
+    return any(column and column.filled for column in (layout.label, layout.value, layout.mask, *layout.labels))
 
 
 def _labels_the_folders(path: Path, spec: DatasetSpec, folders: list[Path]) -> bool:
@@ -106,6 +124,8 @@ def _labels_the_folders(path: Path, spec: DatasetSpec, folders: list[Path]) -> b
         return bool(split_in(path.stem))
     except AmbiguousDataError as error:
         raise AmbiguousDataError(f"{error}\n{OR_FOLDERS}") from None
+    if layout.has_only_masks:
+        return True
     rows = (entry for entry in list_tables([path], spec).entries if entry.given and not entry.fault)
     pairs = {(class_key(row.label), class_key(class_name(PurePosixPath(row.file).parts[0]))) for row in rows}
     labels, holders = ({pair[side] for pair in pairs} for side in (0, 1))

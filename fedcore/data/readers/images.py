@@ -1,20 +1,24 @@
-"""Decodes an image file to upright 8-bit RGB, whatever its format and depth."""
+"""Decodes an image file to upright 8-bit RGB, whatever its format and depth. A volume is read as a raster."""
 
 import hashlib
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from PIL import Image
 
-from fedcore.data.intensity import DeepImage, IntensityScale
+from fedcore.data.intensity import IntensityScale
+from fedcore.data.raster import Raster
 from fedcore.data.readers.bitmaps import decode_bitmap, rgb_of
 from fedcore.data.readers.decoder_process import DECODER_PROCESS
 from fedcore.data.readers.decoding import Decoded, Frames, UnreadableImageError, failing_with_a_reason
 from fedcore.data.readers.dicom import decode_dicom, is_dicom
 from fedcore.data.readers.tiff import decode_tiff, is_tiff
+from fedcore.data.readers.volumes import is_volume, read_volume
 
 MAX_BYTES = 2**30
 
@@ -25,20 +29,37 @@ class Picture(NamedTuple):
     patient: str | None  # as DICOM names one
     series: str | None = None  # the SeriesInstanceUID of a DICOM slice that has a position
     is_deep: bool = False  # do its pixels depend on an intensity scale?
+    raster: Raster | None = None  # if `pixels` only show one
+
+    @classmethod
+    def of(cls, digest: str, found: Decoded, scale: IntensityScale | None = None) -> Self:
+        raster = found.image if isinstance(found.image, Raster) else None
+        return cls(digest, found.as_rgb(scale), found.patient, found.series, found.is_deep, raster)
+
+    @property
+    def content(self) -> np.ndarray | Raster:
+        return self.raster or self.pixels
 
 
 def read_image(path: Path, frames: Frames | None = None, scale: IntensityScale | None = None) -> Picture:
-    """Reads a file, with the arguments of `decode`."""
+    """Reads a file or a series' folder, with the arguments of `decode`."""
+    with reading_file(path):
+        if is_volume(path):
+            return Picture.of(*read_volume(path), scale)
+        content = path.read_bytes()
+    return Picture.of(hashlib.sha256(content).hexdigest(), decoded(content, frames), scale)
+
+
+@contextmanager
+def reading_file(path: Path) -> Iterator[None]:
     try:
-        if not path.is_file():  # reading a pipe would never end
+        if not (path.is_file() or path.is_dir()):  # reading a pipe would never end
             raise UnreadableImageError("it is a broken link or not a plain file")
         if path.stat().st_size > MAX_BYTES:
             raise UnreadableImageError("the file is over 1 GiB; scale it down")
-        content = path.read_bytes()
+        yield
     except OSError as error:
         raise UnreadableImageError(f"it cannot be read ({error.strerror})") from None
-    digest, found = hashlib.sha256(content).hexdigest(), decoded(content, frames)
-    return Picture(digest, found.as_rgb(scale), found.patient, found.series, isinstance(found.image, DeepImage))
 
 
 def decode(content: bytes, frames: Frames | None = None, scale: IntensityScale | None = None) -> np.ndarray:

@@ -18,7 +18,7 @@ from fedcore.data.readers.paths import Locator, NotFoundError
 from fedcore.data.readers.profiles import Profile
 from fedcore.data.readers.table_labels import TargetReader, UnusableRowError
 from fedcore.data.readers.tables import Table, open_table
-from fedcore.data.targets import NO_VALUE
+from fedcore.data.targets import NO_MASK, NO_VALUE
 from fedcore.spec.dataset import DatasetSpec
 
 TOTAL = re.compile(r"\W*((grand |sub)?totals?|sum|summe|gesamt)\W+[\d.,]+", re.IGNORECASE)  # a text and a label
@@ -116,6 +116,8 @@ class _Rows:
         if not (split := self._splits.get(class_key(given or "")) or (split_named(given) if given else default)):
             raise UnusableRowError(f'its split is not train, val or test, but "{given}"')
         patient, mask = _value_in(cells, layout.patient), _value_in(cells, layout.mask)
+        if layout.has_only_masks and not mask:
+            raise UnusableRowError(NO_MASK)
         return entry._replace(
             file=entry.file if layout.has_texts else self._locator.find(written, split),
             label=label,

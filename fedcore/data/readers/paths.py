@@ -12,8 +12,23 @@ from fedcore.core.errors import listing
 from fedcore.data.manifest import Split, split_in
 from fedcore.data.readers.folders import files_below
 from fedcore.data.readers.masks import is_named_as_mask
+from fedcore.data.readers.volumes import NIFTI, holds_a_series
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif", ".ppm", ".pgm", ".dcm", ".dicom")
+IMAGE_SUFFIXES: tuple[str, ...] = (
+    ".jpg",
+    ".jpeg",
+    ".png",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".bmp",
+    ".gif",
+    ".ppm",
+    ".pgm",
+    ".dcm",
+    ".dicom",
+)
+IMAGE_SUFFIXES += NIFTI
 MAX_MATCHES = 20
 
 
@@ -35,6 +50,8 @@ class Locator:
         """
         written = os.fsdecode(cell.strip().strip('"').replace("\\", "/").encode())  # whatever the locale
         if os.path.isfile(self._root / written):  # noqa: PTH113  (Path's raises for a name that is too long)
+            return written
+        if os.path.isdir(self._root / written) and holds_a_series(self._root / written):  # noqa: PTH112
             return written
         if (above := re.match(r"(\./)?(\.\./)+[^/]+/", written)) and os.path.isdir(self._root / above[0]):  # noqa: PTH112
             return above[0] + self._elsewhere(self._root / above[0]).find(written[above.end() :], split, is_mask)
@@ -84,7 +101,8 @@ class Locator:
     def _keyed_files(self) -> Iterator[tuple[bytes, bytes]]:
         for file in files_below(self._root, may_skip=True):
             *folders, name = (path := file.relative_to(self._root)).parts
-            for spelling in (name, path.stem) if path.suffix.lower() in IMAGE_SUFFIXES else (name,):
+            stem = Path(name.removesuffix(".gz")).stem
+            for spelling in (name, stem) if name.lower().endswith(IMAGE_SUFFIXES) else (name,):
                 yield _key([*folders, spelling]), os.fsencode(path)
 
 

@@ -8,6 +8,7 @@ from fedcore.core.errors import listing
 from fedcore.data.class_names import class_name
 from fedcore.data.manifest import split_named
 from fedcore.data.readers.headers import names_an_image
+from fedcore.data.readers.masks import is_named_as_mask
 from fedcore.data.readers.tables import column_key
 from fedcore.data.targets import NO_VALUE, answer_in, are_scores
 
@@ -39,6 +40,10 @@ class Profile:
     @property
     def holds_images(self) -> bool:
         return self.mostly(names_an_image)
+
+    @property
+    def holds_masks(self) -> bool:
+        return self.holds_images and is_named_as_mask(self.name)
 
     @property
     def holds_splits(self) -> bool:

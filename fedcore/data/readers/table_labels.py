@@ -26,10 +26,14 @@ class TargetReader:
         self._join = join_in({cell: count for cell, count in cells.items() if class_key(cell) not in self._renamed})
         has_several = self._join or any(self._has_several(*pair, spec) for pair in zip(tables, layouts, strict=True))
         self.task: Labelling = "regression" if layouts[0].value else "multilabel" if has_several else "multiclass"
+        if layouts[0].has_only_masks:
+            self.task = "segmentation"
         self.classes = {class_name(one.name) for layout in layouts for one in layout.labels if has_several}
 
     def of(self, layout: Layout, cells: list[str]) -> tuple[str, float | None]:
-        """A row's label and its number. A number's label is the name of its column."""
+        """A row's label and its number. A number's label is the name of its column. A mask's is found later."""
+        if layout.has_only_masks:
+            return "", None
         if layout.value:
             if (number := number_in(cell := cells[layout.value.at])) is None:
                 has_none = not cell.strip() or NO_VALUE.fullmatch(cell.strip())
@@ -38,6 +42,8 @@ class TargetReader:
         return self._in_a_cell(cells[layout.label.at]) if layout.label else joined(self._marked(layout, cells)), None
 
     def described(self, layout: Layout) -> str:
+        if layout.has_only_masks:
+            return "there is no label"
         if layout.value:
             return f"a number to predict from {layout.value.name}"
         if layout.label:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fedcore.data.intensity import DeepImage
+from fedcore.data.raster import Raster
 from fedcore.data.readers.bitmaps import from_samples, read_frame
 from fedcore.data.readers.decoding import Decoded, Frames, UnreadableImageError, check_size, frame_index
 
@@ -33,6 +34,8 @@ def decode_tiff(content: bytes, frames: Frames | None) -> Decoded:
 
     with TiffFile(io.BytesIO(content)) as file:
         stack = _stack(file)
+        if frames is None and (channels := _channels(file, stack[0])) is not None:
+            return Decoded(Raster(_upright(channels, stack[0])))
         each = (_values(_read_page(content, page)) for page in stack)
         return Decoded(_read_page(content, stack[frame_index(len(stack), frames, each)]))
 
@@ -48,6 +51,16 @@ def _stack(file: "TiffFile") -> list["TiffPage"]:
         raise UnreadableImageError("it is a volume in a single TIFF page; save it with a page for each slice")
     others = [page for page in others if page.size >= first.size]  # not every writer marks its previews
     return [first, *others] if all(page.shape == first.shape for page in others) else [first]
+
+
+def _channels(file: "TiffFile", page: "TiffPage") -> np.ndarray | None:
+    """(height, width, channels) of an image whose channels are no colours, as from a microscope or a satellite."""
+    series, has_alpha = file.series[0], page.extrasamples[:1] in ((1,), (2,))
+    has_bands = page.photometric == BLACK_IS_ZERO and page.samplesperpixel > 1 + has_alpha
+    if not (series.axes in ("CYX", "YXC") or (has_bands and series.axes in ("SYX", "YXS"))):
+        return None
+    check_size(series.size, 1)
+    return np.moveaxis(series.asarray(), 2 if series.axes[0] == "Y" else 0, 2).astype(np.float32)
 
 
 def _read_page(content: bytes, page: "TiffPage") -> np.ndarray | DeepImage:

@@ -15,6 +15,7 @@ from fedcore.analyses.training.trainer import TRAINERS
 from fedcore.analyses.training.update import Contribution
 from fedcore.core.entry_points import entry_point
 from fedcore.core.errors import InputError
+from fedcore.core.own_code import reference_in
 from fedcore.core.values import IfSet, Value
 from fedcore.models.classifier import Weights
 from fedcore.protocol.federation import Federation, Pending
@@ -193,10 +194,8 @@ def check_installed(spec: Spec) -> None:
     """The checks of the strategy and the trainer that validation leaves out, as they need the installed packages."""
     if spec.train is None:
         return
-    if spec.train.trainer_file and not spec.train.trainer_digest:
-        raise InputError(f"spec.train.trainerDigest is missing. Write the SHA-256 of {spec.train.trainer_file} there.")
-    if spec.train.trainer and not spec.train.trainer_file:
-        entry_point(TRAINERS, spec.train.trainer)
+    if spec.train.trainer and not reference_in(spec.train.trainer):
+        entry_point(TRAINERS, spec.train.trainer.removeprefix(PLUGIN))
     for conflict in privacy_conflicts(spec, strategy_of(spec.train).needs):
         raise InputError(f"spec.{conflict.field} {conflict}")
 
