@@ -48,7 +48,7 @@ def starter(paths: list[Path], stocks: list[Stock]) -> tuple[str, str]:
         train = ["rounds: 3", "localEpochs: 1", "batchSize: 16"]
     elif of_volumes:
         model = ["name: resnet18  # lifted to 3-D. It starts from ImageNet's weights."]
-        train = ["rounds: 20", f"localEpochs: {1 if total > 200 else 2}", "batchSize: 2", "augmentation: {}"]
+        train = ["rounds: 10", f"localEpochs: {1 if total > 200 else 2}", "batchSize: 2", "augmentation: {}"]
     elif side <= TINY:
         model = [f"name: small_cnn  # the images are about {side} px", f"imageSize: {max(28, side)}"]
         train = ["rounds: 10", f"localEpochs: {1 if total > 10_000 else 3}", f"batchSize: {32 if total > 1000 else 8}"]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedcore.cli.common import err, limit_threads, out, stoppable
 from fedcore.core.errors import duration, listing
-from fedcore.report.figures import in_words, leading_figures
+from fedcore.report.figures import in_words, leading_figures, named
 
 if TYPE_CHECKING:
     from fedcore.local.sources import Sources
@@ -123,5 +123,4 @@ def _print_dictionary(dictionary: dict[str, Any]) -> None:
 
 def _second_figure(metrics: dict[str, Any]) -> str:
     """The findings give the first of a task's two leading figures."""
-    figure = leading_figures(metrics)[1]
-    return f"{figure.name} {'withheld' if metrics[figure.key] is None else figure.of(metrics)}"
+    return named(leading_figures(metrics)[1], metrics)

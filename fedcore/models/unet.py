@@ -13,8 +13,8 @@ from torch.nn.functional import interpolate
 from fedcore.core.errors import InputError
 
 WIDTHS, GROUPS = (24, 48, 72, 96), 6  # from the finest level on. The last width holds for all coarser ones.
-# The logits are scaled up, so that the few steps and the low rate of fine-tuning suffice to make them confident.
-GAIN = 4
+GAIN = 4  # scales the logits, so that the few steps and the low rate of fine-tuning suffice to make them confident
+FIRST_SPREAD, FIRST_LEAD = 0.1, 3  # of the last layer's weights, and of the background's logit, as it is most pixels
 
 
 class Decoder(nn.Module):
@@ -25,7 +25,8 @@ class Decoder(nn.Module):
         from_below = [*widths[1:], channels[-1]]
         self.levels = nn.ModuleList(map(Level, from_below[::-1], channels[-2::-1], widths[::-1]))
         self.logits = nn.Conv2d(widths[0], outputs, 1)
-        nn.init.zeros_(self.logits.weight)
+        nn.init.normal_(self.logits.weight, std=FIRST_SPREAD / GAIN)
+        self.logits.bias = nn.Parameter(FIRST_LEAD / GAIN * torch.eye(outputs)[0])
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
         found = maps[-1]

@@ -92,9 +92,13 @@ def validation_figures(val: Json) -> list[Figure]:
 
 def in_words(metrics: Json) -> str:
     """The leading figures, as in "accuracy 91.0%, macro-F1 0.902"."""
-    return ", ".join(
-        f"{one.name} {'withheld' if metrics[one.key] is None else one.of(metrics)}" for one in leading_figures(metrics)
-    )
+    return ", ".join(named(one, metrics) for one in leading_figures(metrics))
+
+
+def named(figure: Figure, metrics: Json) -> str:
+    lack = "undefined" if task_of(metrics) == "segmentation" else "withheld"
+    unit = f" {metrics['distanceUnit']}" if figure.key == "hd95" and "distanceUnit" in metrics else ""
+    return f"{figure.name} {lack if metrics[figure.key] is None else figure.of(metrics) + unit}"
 
 
 def examples_in(run: Json) -> str:

@@ -127,7 +127,8 @@ class TrainSpec(Section):
     """Keep BatchNorm's statistics as they are in the starting model, and use them in training too. It is the default
     for fine-tuning with AdamW at the default learning rate."""
     mixed_precision: bool = True
-    """Train in 16 bits on CUDA, and on processors that have bfloat16. Weights and evaluation stay float32."""
+    """Train in 16 bits on CUDA, and on processors that have bfloat16. Weights and evaluation stay float32, and so
+    do volumes on a processor."""
     compression: Annotated[Compression | None, IfSet] = None
     """Send each update as `float16`, or as `int8` with error feedback. By default it is float32."""
     personalize: Literal["none", "batchnorm", "head"] = "none"

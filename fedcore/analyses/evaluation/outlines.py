@@ -32,9 +32,7 @@ def outline_findings(test: Json, sites: int) -> Iterator[Finding]:
         return
     by_site = {site: own for site, own in (test["bySite"] or {}).items() if "sizeBias" in own["intervals"]}
     if len(by_site) < 2:
-        sentence = (
-            "Whether a site draws its outlines differently could not be tested: that takes two sites' own figures."
-        )
+        sentence = "Whether a site draws its outlines differently could not be tested: too few sites have a size bias."
         yield Finding(sentence, "test", kind="outlines-untested")
         return
     gaps, critical = [_gap(site, by_site) for site in by_site], NormalDist().inv_cdf(1 - ALPHA / 2 / len(by_site))

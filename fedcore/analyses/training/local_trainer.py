@@ -43,6 +43,8 @@ def train_locally(
     cues: Cues | None = None,
 ) -> tuple[float, int]:
     """Has the recipe's trainer train in place. Returns the mean loss, and how many examples the site counts for."""
+    if network.card.reads_volumes and network.device.type == "cpu":  # in bfloat16, small 3-D maps get wrong gradients
+        spec = spec.model_copy(update={"mixed_precision": False})
     transform = own_transform(spec.transform, site.random) if spec.transform else None
     has_features = parts.has_fixed_features and not (spec.has_own_trainer and network.card.is_plugin)
     loader = Loader(network, site, "train", has_features, spec.augmentation, cues, transform)
