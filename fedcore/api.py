@@ -29,6 +29,7 @@ from fedcore.models.inputs import Input, read_inputs
 from fedcore.runs.folder import read_model, read_summary
 from fedcore.runs.inference import Explanation, Heatmap, Prediction, explanations, predictions, tracer_of
 from fedcore.runs.layout import REPORT
+from fedcore.runs.recording import is_recording
 from fedcore.runs.report import findings_of
 from fedcore.spec.loading import as_text, experiment_from, load_experiment
 
@@ -54,7 +55,7 @@ class Run:
     Attributes:
         folder: Its absolute path.
         report: The path of report.html.
-        summary: summary.json, as a dict.
+        summary: summary.json, as a dict. It is empty for a recording of Flower, which has no report either.
 
     Example:
         >>> Run("runs/first").summary["test"]["accuracy"]
@@ -64,7 +65,7 @@ class Run:
         own_code.allow([Path(code).expanduser()] if code else [])
         self.folder = Path(folder).expanduser().absolute()
         self.report = self.folder / REPORT
-        self.summary: dict[str, Any] = read_summary(self.folder, so_far=True)
+        self.summary: dict[str, Any] = {} if is_recording(self.folder) else read_summary(self.folder, so_far=True)
 
     def __repr__(self) -> str:
         return f"Run({str(self.folder)!r})"
@@ -79,7 +80,7 @@ class Run:
         Example:
             >>> print(*Run("runs/first").findings, sep="\\n")
         """
-        return [finding.sentence for finding in findings_of(self.summary)]
+        return [finding.sentence for finding in findings_of(self.summary)] if self.summary else []
 
     def predict(self, inputs: _Inputs, *, site: str | None = None, frames: Frames | None = None) -> list[Prediction]:
         """Predicts for inputs with the run's best model.

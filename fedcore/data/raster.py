@@ -6,6 +6,7 @@ import numpy as np
 
 from fedcore.data.intensity import CLIPPED, DeepImage, IntensityScale
 
+MAX_VOXELS = 2**29
 AIR = (-3100, -500)  # in Hounsfield units, with what scanners write outside their field of view
 
 

@@ -11,8 +11,7 @@ from pydantic import Field
 from fedcore.core.errors import InputError
 from fedcore.core.values import Value
 from fedcore.data.intensity import IntensityScale
-from fedcore.data.raster import Raster, in_words, kind_in_words
-from fedcore.data.readers.volumes import MAX_VOXELS
+from fedcore.data.raster import MAX_VOXELS, Raster, in_words, kind_in_words
 
 Content = np.ndarray | Raster  # an array is (height, width, 3) bytes
 Side = Annotated[int, Field(ge=1, le=8192)]

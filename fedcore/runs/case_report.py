@@ -14,6 +14,7 @@ from fedcore.models.inputs import Input
 from fedcore.report.page import templates
 from fedcore.runs.folder import checked_at_site, read_experiment, read_home, read_summary
 from fedcore.runs.inference import Explanation
+from fedcore.runs.recording import is_recording
 from fedcore.runs.report import Pictures
 
 SIDE, EXAMPLES = 1024, 6
@@ -39,6 +40,8 @@ def _case(given: Input, found: Explanation) -> dict[str, object]:
 
 def _examples(folder: Path) -> dict[str, list[str]]:
     """The URLs of each concept's typical pictures. At a site, they are the site's own."""
+    if is_recording(folder):
+        return {}
     if not (folder / HOME).exists():
         pictures = Pictures(folder, summary := read_summary(folder, so_far=True), embed=True)
         galleries = {one["id"]: pictures.with_urls(one["gallery"][:EXAMPLES]) for one in summary["concepts"]}

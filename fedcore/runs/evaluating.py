@@ -23,13 +23,14 @@ from fedcore.data.targets import SEVERAL
 from fedcore.models.classifier import Classifier
 from fedcore.models.predicting import problem_of
 from fedcore.runs.folder import read_home, read_summary
+from fedcore.runs.recording import is_recording
 
 
 def groupings_of(folder: Path) -> list[Grouping]:
     """The groups that the run gave its figures by."""
     if (folder / HOME).exists():
         return read_home(folder).groupings
-    groups = read_summary(folder, so_far=True).get("groups") or {}
+    groups = {} if is_recording(folder) else read_summary(folder, so_far=True).get("groups") or {}
     return [Grouping(column=column, names=list(own["images"]), edges=own["edges"]) for column, own in groups.items()]
 
 

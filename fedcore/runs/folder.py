@@ -28,6 +28,7 @@ from fedcore.runs.integrity import (
     write_private_digests,
 )
 from fedcore.runs.layout import EVENTS, EXPERIMENT, MODEL, SUMMARY, SUMMARY_SO_FAR
+from fedcore.runs.recording import is_recording, recorded_file
 from fedcore.runs.report import findings_of, write_page_and_tables, write_report
 from fedcore.runs.summary import FORMAT, Local, fingerprints_of, summarise
 from fedcore.spec.experiment import Experiment
@@ -116,6 +117,8 @@ def checked_at_site(folder: Path, home: Home, path: Path) -> Path:
 
 
 def read_experiment(folder: Path) -> Experiment:
+    if is_recording(folder):
+        return load_experiment(recorded_file(folder, EXPERIMENT))
     if (folder / HOME).exists():
         return load_experiment(checked_at_site(folder, read_home(folder), folder / EXPERIMENT))
     return load_experiment(Digests(folder, read_summary(folder, so_far=True)).check(folder / EXPERIMENT))
@@ -123,6 +126,10 @@ def read_experiment(folder: Path) -> Experiment:
 
 def read_model(folder: Path, site: str | None = None) -> Classifier:
     """The best round's model, with the personalised layers of `site` if one is named."""
+    if is_recording(folder):
+        if site is not None:
+            raise InputError("A recording has only the shared model. Leave out --site.")
+        return Classifier.load(recorded_file(folder, MODEL))
     if (folder / HOME).exists():
         model = Classifier.load(checked_at_site(folder, read_home(folder), folder / MODEL))
         if site is not None:
@@ -258,6 +265,8 @@ def _with_earlier_names(found: Dictionary, folder: Path) -> Dictionary:
 
 
 def _why_no_summary(folder: Path) -> InputError:
+    if is_recording(folder):
+        return InputError(f"{folder} is a recording, which only trace, explain, predict, evaluate and export can use.")
     if (folder / HOME).exists():
         return InputError(f'{folder} is a site\'s own copy of a run. "fedcore site report" shows it.')
     if (folder / layout.WORK).exists():

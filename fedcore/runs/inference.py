@@ -29,6 +29,7 @@ from fedcore.runs import migrations
 from fedcore.runs.folder import checked_at_site, read_dictionary, read_experiment, read_home, read_model, read_summary
 from fedcore.runs.integrity import Digests
 from fedcore.runs.layout import PRIVATE, SITES, contributions_file, has_old_layout, private_part, records_folder
+from fedcore.runs.recording import is_recording, recorded_contributions
 
 Tracer = Callable[[Iterable[Input]], Iterator[Trace]]
 Relay = Callable[[Query], dict[str, np.ndarray]]  # gives each site's scores
@@ -193,6 +194,8 @@ def tracer_of(
         path = checked_at_site(folder, home, folder / contributions_file(None))
         contributions = Contributions.load(path, model.weights)
         kept_at: Any = {"run": home.run, "sites": home.keepers}
+    elif is_recording(folder):
+        contributions, kept_at = recorded_contributions(folder, model, number), None
     else:
         contributions = read_contributions(folder, model, number)
         kept_at = read_summary(folder)["provenance"]["keptAt"]
@@ -217,6 +220,8 @@ def tracer_of(
 
 def _can_trace_here(folder: Path, warn: Callable[[str], object]) -> bool:
     """Warns if the run could name the sites behind a prediction, and this copy of it cannot."""
+    if is_recording(folder):
+        return (folder / PRIVATE).exists()
     if (folder / HOME).exists() or not (summary := read_summary(folder, so_far=True))["provenance"]:
         return False
     if not (path := private_part(folder, summary) / contributions_file(None)).exists():

@@ -10,7 +10,7 @@ from fedcore.core.values import Json
 from fedcore.report import section
 
 SUMMARY, SUMMARY_SO_FAR, REPORT = "summary.json", "summary-so-far.json", "report.html"
-EXPERIMENT, IDENTITY = "experiment.yaml", "run.json"
+EXPERIMENT, IDENTITY, RECORDING = "experiment.yaml", "run.json", "recording.json"
 MODEL, FINAL = "model.safetensors", "final.safetensors"
 TABLES, EVENTS = "tables", "tensorboard/events.out.tfevents.fedcore"
 
@@ -44,7 +44,8 @@ def make_private_folder(folder: Path) -> Path:
 def is_in_safe_part(path: Path, folder: Path) -> bool:
     """Whether `path` would be passed on with a copy of the run folder that leaves out `private/`."""
     path, folder = path.resolve(), folder.resolve()
-    return (folder / IDENTITY).exists() and path.is_relative_to(folder) and not path.is_relative_to(folder / PRIVATE)
+    is_run = (folder / IDENTITY).exists() or (folder / RECORDING).exists()
+    return is_run and path.is_relative_to(folder) and not path.is_relative_to(folder / PRIVATE)
 
 
 def contributions_file(number: int | None) -> str:

@@ -97,12 +97,12 @@ def test_an_approval_covers_only_the_proposed_strategy_and_trainer(tmp_path, bas
 
 
 def test_an_approval_covers_a_trainers_file_only_with_the_proposed_digest(tmp_path):
-    approval, train = RunApproval(Policy(), tmp_path), {"trainer": "train.py:Own", "trainerDigest": "a" * 64}
+    approval, train = RunApproval(Policy(), tmp_path), {"trainer": f"train.py:Own@{'a' * 64}"}
     approval.receive(proposed(train=train, privacy={}))
     Approvals(tmp_path).decide("r", "test", True, "officer")
     approval.check(ASSIGNMENT, training(multiplier=0, **train))
     with pytest.raises(RefusalError, match="another strategy or trainer"):
-        approval.check(ASSIGNMENT, training(multiplier=0, **train | {"trainerDigest": "b" * 64}))
+        approval.check(ASSIGNMENT, training(multiplier=0, trainer=f"train.py:Own@{'b' * 64}"))
 
 
 def test_an_approval_outlasts_a_restart_and_can_be_taken_back(approved, tmp_path):

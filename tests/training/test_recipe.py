@@ -8,7 +8,7 @@ from skimage import data
 from torch.nn.functional import cross_entropy
 from torchvision.transforms.v2 import functional as oracle
 
-from fedcore.analyses.loader import augmented, may_flip
+from fedcore.analyses.augmentation import augmented, may_flip
 from fedcore.analyses.training.history import next_settings
 from fedcore.analyses.training.local_trainer import LocalOptimiser, batch_loss, batches
 from fedcore.analyses.training.update import averaged
@@ -125,13 +125,13 @@ class Always:
 )
 def test_each_augmentation_equals_torchvisions(change, flip, expected):
     pixels = oracle.to_image(Image.fromarray(data.cat()).resize((32, 32)))[None].as_subclass(torch.Tensor) / 255
-    found = augmented(pixels, 32, Augmentation(**STILL | change), flip, Always())
+    found, _ = augmented(pixels, (32, 32), Augmentation(**STILL | change), flip, Always())
     torch.testing.assert_close(found, expected(pixels), atol=1e-3, rtol=0)
 
 
 def test_crops_stay_inside_the_image_and_keep_the_stated_area():
     ramp = torch.linspace(0, 1, 200).expand(300, 3, 200, 200)
-    crops = augmented(ramp, 20, Augmentation(**STILL | {"crop": 0.5}), False, np.random.default_rng(0))[:, 0]
+    crops = augmented(ramp, (20, 20), Augmentation(**STILL | {"crop": 0.5}), False, np.random.default_rng(0))[0][:, 0]
     areas = ((crops[:, 0, -1] - crops[:, 0, 0]) * 20 / 19 * 199 / 200) ** 2
     assert (areas.min(), areas.max()) == pytest.approx((0.5, 1), abs=0.02)
 

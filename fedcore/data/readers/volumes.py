@@ -13,14 +13,13 @@ import numpy as np
 
 from fedcore.core.errors import InputError
 from fedcore.core.files import file_digest
-from fedcore.data.raster import Raster
+from fedcore.data.raster import MAX_VOXELS, Raster
 from fedcore.data.readers.decoder_process import DECODER_PROCESS
 from fedcore.data.readers.decoding import Decoded, UnreadableImageError, damaged, failing_with_a_reason
 from fedcore.data.readers.dicom import decode_slice, is_dicom
 from fedcore.data.readers.folders import visible
 
 NIFTI = (".nii", ".nii.gz")
-MAX_VOXELS = 2**29
 TOO_LARGE = f"it has over {MAX_VOXELS // 10**6} million voxels; crop it or scale it down"
 MILLIMETRES = {"meter": 1000, "micron": 0.001}
 UNEVEN = 0.05  # of the usual step between slices, by which another may differ

@@ -66,16 +66,17 @@ spec:
                 type: string
                 pattern: ^[^/\\]{1,200}$
               task:
-                description: '[What the model predicts](../explanation/problems.md): `multiclass`, `multilabel`, `ordinal`
-                  or `regression`. By
+                description: '[What the model predicts](../explanation/problems.md): `multiclass`, `multilabel`, `ordinal`,
+                  `regression` or
 
-                  default, what the data''s labels are.'
+                  `segmentation`. By default, what the data''s labels are.'
                 type: string
                 enum:
                 - multiclass
                 - multilabel
                 - ordinal
                 - regression
+                - segmentation
               classes:
                 description: The classes to use. By default, every class that any site has. For `ordinal`, list them from
                   the lowest up.
@@ -91,7 +92,10 @@ spec:
                 type: object
                 properties:
                   name:
-                    description: A [built-in model](models.md), `timm:NAME`, `torchvision:NAME`, `hf:OWNER/NAME` or `plugin:NAME`.
+                    description: 'A [built-in model](models.md), `timm:NAME`, `torchvision:NAME`, `hf:OWNER/NAME`, `plugin:NAME`
+                      or
+
+                      `FILE.py:NAME`. For segmentation, one from a library is the encoder of a U-Net.'
                     type: string
                   pretrained:
                     description: Start from pretrained weights. The default is false for a model that has none, and with `weights`.
@@ -104,6 +108,18 @@ spec:
                     description: The side of the model's input in pixels. The default is 224, or [the model's own](models.md#image-size).
                     type: integer
                     maximum: 4096
+                  inputShape:
+                    description: 'In place of `imageSize`: `[height, width]`, or a volume''s `[x, y, z]` in voxels. For volumes,
+                      the default
+
+                      [follows from the data](volumes-and-masks.md#what-the-model-sees).'
+                    type: array
+                    minItems: 2
+                    maxItems: 3
+                    items:
+                      type: integer
+                      minimum: 8
+                      maximum: 4096
                   maxTokens:
                     description: 'For an `hf:` text model: the number of tokens to which each text is truncated.'
                     type: integer
@@ -150,8 +166,20 @@ spec:
                     properties:
                       resize:
                         description: 'As torchvision''s `Resize`: the shorter side, or `[height, width]`. A centre crop to
-                          `imageSize` follows.'
+                          `imageSize` follows.
+
+                          A segmenter slides a window of that size over all of it.'
                         x-kubernetes-preserve-unknown-fields: true
+                      spacing:
+                        description: 'For volumes: the `[x, y, z]` in millimetres to which they are resampled. By default
+                          the sites'' usual one.'
+                        type: array
+                        minItems: 3
+                        maxItems: 3
+                        items:
+                          type: number
+                          minimum: 0
+                          exclusiveMinimum: true
                       interpolation:
                         description: '`bilinear` or `bicubic`.'
                         type: string
@@ -298,7 +326,7 @@ spec:
                     description: 'The validation metric that chooses the best round: `macroF1`, `weightedF1`, `accuracy`,
                       `auroc`, `kappa`, `mae`,
 
-                      `rmse` or `loss`. [The default depends on the task](../explanation/evaluation.md#the-best-round).'
+                      `rmse`, `dice` or `loss`. [The default depends on the task](../explanation/evaluation.md#the-best-round).'
                     type: string
                     enum:
                     - macroF1
@@ -308,6 +336,7 @@ spec:
                     - kappa
                     - mae
                     - rmse
+                    - dice
                     - loss
                   augmentation:
                     type: object
@@ -423,8 +452,10 @@ spec:
                       for fine-tuning with AdamW at the default learning rate.'
                     type: boolean
                   mixedPrecision:
-                    description: Train in 16 bits on CUDA, and on processors that have bfloat16. Weights and evaluation stay
-                      float32.
+                    description: 'Train in 16 bits on CUDA, and on processors that have bfloat16. Weights and evaluation stay
+                      float32, and so
+
+                      do volumes on a processor.'
                     type: boolean
                   compression:
                     description: Send each update as `float16`, or as `int8` with error feedback. By default it is float32.
@@ -440,15 +471,20 @@ spec:
                     - batchnorm
                     - head
                   trainer:
-                    description: 'A [local trainer](../how-to/write-a-local-trainer.md) in place of fedcore''s own training
-                      loop: an installed
+                    description: '[Your own training loop](../how-to/bring-your-own-code.md), or a Flower client: an installed
+                      trainer''s name, or
 
-                      one''s name, or `FILE.py:NAME`.'
+                      `FILE.py:NAME`.'
                     type: string
-                  trainerDigest:
-                    description: The SHA-256 of that file. `fedcore run` and `submit` fill it in.
+                  transform:
+                    description: '`FILE.py:NAME`: [your own augmentation](../how-to/bring-your-own-code.md#transforms), after
+                      fedcore''s.'
                     type: string
-                    pattern: ^[0-9a-f]{64}$
+                    pattern: ^([^:]{1,500}\.py):(\w{1,200})(?:@([0-9a-f]{64}))?$
+                  criterion:
+                    description: '`FILE.py:NAME`: [your own loss](../how-to/bring-your-own-code.md#a-loss), in place of `loss`.'
+                    type: string
+                    pattern: ^([^:]{1,500}\.py):(\w{1,200})(?:@([0-9a-f]{64}))?$
                   strategy:
                     description: '`fedavg`, `fedprox`, `fedavgm`, `fedadam`, `fedbuff`, `scaffold`, `median`, `trimmed-mean`,
                       `krum`, or
@@ -518,6 +554,14 @@ spec:
                     type: array
                     items:
                       x-kubernetes-int-or-string: true
+                  metrics:
+                    description: '[Your own metrics](../how-to/bring-your-own-code.md#metrics) on the test examples, each
+                      as `FILE.py:NAME`.'
+                    type: array
+                    maxItems: 20
+                    items:
+                      type: string
+                      pattern: ^([^:]{1,500}\.py):(\w{1,200})(?:@([0-9a-f]{64}))?$
                   operatingPoint:
                     type: object
                     properties:

@@ -31,12 +31,12 @@ variables:
   expression: variables.experiment_spec.map(one, 'model' in one && one['model'] != null, one['model'])
 - name: experiment_spec_model_unknown
   expression: variables.experiment_spec_model.map(one, one.filter(key, !(key in ['name', 'pretrained', 'revision', 'imageSize',
-    'maxTokens', 'weights', 'weightsKey', 'head', 'outputs', 'preprocessing'])).map(key, 'unknown field "spec.model.' + key
-    + '". ').join()).join()
+    'inputShape', 'maxTokens', 'weights', 'weightsKey', 'head', 'outputs', 'preprocessing'])).map(key, 'unknown field "spec.model.'
+    + key + '". ').join()).join()
 - name: experiment_spec_model_preprocessing
   expression: variables.experiment_spec_model.map(one, 'preprocessing' in one && one['preprocessing'] != null, one['preprocessing'])
 - name: experiment_spec_model_preprocessing_unknown
-  expression: variables.experiment_spec_model_preprocessing.map(one, one.filter(key, !(key in ['resize', 'interpolation',
+  expression: variables.experiment_spec_model_preprocessing.map(one, one.filter(key, !(key in ['resize', 'spacing', 'interpolation',
     'channels', 'mean', 'std', 'transformInput', 'intensityScale'])).map(key, 'unknown field "spec.model.preprocessing.' +
     key + '". ').join()).join()
 - name: experiment_spec_participation
@@ -50,7 +50,7 @@ variables:
   expression: variables.experiment_spec_train.map(one, one.filter(key, !(key in ['rounds', 'localEpochs', 'batchSize', 'dropLast',
     'optimizer', 'learningRate', 'warmupSteps', 'weightDecay', 'momentum', 'loss', 'focalGamma', 'classWeights', 'logitAdjustment',
     'labelSmoothing', 'selectBy', 'augmentation', 'plateau', 'earlyStopping', 'overrides', 'freezeBackbone', 'lora', 'freezeBatchNorm',
-    'mixedPrecision', 'compression', 'personalize', 'trainer', 'trainerDigest', 'strategy', 'strategySettings', 'proximalMu',
+    'mixedPrecision', 'compression', 'personalize', 'trainer', 'transform', 'criterion', 'strategy', 'strategySettings', 'proximalMu',
     'serverLearningRate', 'serverMomentum', 'faultySites', 'bufferSize', 'stalenessCap'])).map(key, 'unknown field "spec.train.'
     + key + '". ').join()).join()
 - name: experiment_spec_train_augmentation
@@ -82,8 +82,8 @@ variables:
   expression: variables.experiment_spec.map(one, 'evaluation' in one && one['evaluation'] != null, one['evaluation'])
 - name: experiment_spec_evaluation_unknown
   expression: variables.experiment_spec_evaluation.map(one, one.filter(key, !(key in ['heldOutSites', 'baselines', 'positive',
-    'groups', 'operatingPoint', 'recalibrate', 'predictionSets', 'folds', 'leaveOneSiteOut'])).map(key, 'unknown field "spec.evaluation.'
-    + key + '". ').join()).join()
+    'groups', 'metrics', 'operatingPoint', 'recalibrate', 'predictionSets', 'folds', 'leaveOneSiteOut'])).map(key, 'unknown
+    field "spec.evaluation.' + key + '". ').join()).join()
 - name: experiment_spec_evaluation_operatingPoint
   expression: variables.experiment_spec_evaluation.map(one, 'operatingPoint' in one && one['operatingPoint'] != null, one['operatingPoint'])
 - name: experiment_spec_evaluation_operatingPoint_unknown
