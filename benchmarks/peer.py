@@ -36,12 +36,12 @@ def flower(given: Any, *command: object) -> Ran:
 
 @cache
 def _environment() -> dict[str, str]:
-    """It borrows our torch, so that both sides compute alike."""
+    """It borrows our packages, so that both sides compute with the same torch, and Flower can be recorded."""
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | QUIET
     environment |= {"FLWR_HOME": str(FOLDER / "home"), "PEER": str(FOLDER)}
     environment["PATH"] = f"{FOLDER}/venv/bin:{environment['PATH']}:/usr/sbin"
     if not (ours := Path(sysconfig.get_path("purelib", vars={"base": FOLDER / "venv"}), "ours.pth")).exists():
         subprocess.run([sys.executable, "-m", "venv", FOLDER / "venv"], check=True)
         subprocess.run(["python", "-m", "pip", "install", "--quiet", FLOWER], env=environment, check=True)
-        ours.write_text(sysconfig.get_path("purelib"))
+        ours.write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
     return environment

@@ -7,6 +7,9 @@ import time
 
 import psutil
 import yaml
+from typer.testing import CliRunner
+
+from fedcore.cli.main import app
 
 COMMAND = [sys.executable, "-m", "fedcore"]
 SMALL = {"model": {"name": "small_cnn"}, "train": {"rounds": 3, "localEpochs": 3}}
@@ -19,8 +22,24 @@ def fedcore(*arguments, status=0, command=COMMAND, **options):
     return done
 
 
-def started(*arguments):
-    return psutil.Popen([*COMMAND, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+def printed(*arguments):
+    """The output of a command that runs in this process, which is quicker."""
+    done = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert done.exit_code == 0, done.stderr
+    return done.stdout
+
+
+def started(*arguments, **options):
+    command = [*COMMAND, *map(str, arguments)]
+    return psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, **options)
+
+
+def kill_in_a_round(running, run, replies):
+    """Kills the command and all its programs, once the sites have trained so many times."""
+    wait_until(lambda: sum(line["task"] == "Train" for line in log_of(run, "worker", "replied")) >= replies)
+    for process in [running, *running.children(recursive=True)]:
+        process.kill()
+    running.communicate()
 
 
 def write_experiment(folder, **spec):

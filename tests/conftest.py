@@ -26,6 +26,12 @@ def _own_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
+def _no_code_stays_listed():
+    yield
+    os.environ.pop("FEDCORE_CODE", None)
+
+
+@pytest.fixture(autouse=True)
 def _toys_count_afresh():
     yield
     toys.reset()

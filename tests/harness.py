@@ -61,13 +61,12 @@ class Testbed:
         """Another connection with the hub's login."""
         return await self._stack.enter_async_context(connect(self.deployment.logins.hub))
 
-    async def start(self, site, thumbnails=True, slot=None, dataset="data", policy=None, code=()):
+    async def start(self, site, thumbnails=True, slot=None, dataset="data", policy=None):
         settings = SiteSettings(
             name=site,
             datasets={dataset: self.data[site] or write_classes(self.folder / "few", {"cat": 1}, size=8)},
             state=self.folder / "state" / token(site),
             cache=cache_folder(),
-            code=code,
             policy=policy or OWNERS.model_copy(update={"thumbnails": thumbnails}),
         )
         executor, connected = Executor(settings, check_run, history_bytes=HISTORY_BYTES), asyncio.Event()

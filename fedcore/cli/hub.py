@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedcore.cli.common import AsJson, HubOption, at, err, out, print_json, stoppable
+from fedcore.cli.common import AsJson, Code, HubOption, at, err, out, print_json, stoppable
 from fedcore.cli.run import print_outcome
 from fedcore.core.errors import FedcoreError, InputError
 
@@ -42,6 +42,7 @@ def run_hub(
         list[str] | None,
         typer.Option(metavar="updates|gradients", help="What the sites of --site consent to, until others join."),
     ] = None,
+    code: Code = None,
 ) -> None:
     """Run a broker, coordinators and workers until stopped. The same command takes up their runs again."""
     from fedcore.local import hub_server

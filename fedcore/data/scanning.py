@@ -234,4 +234,6 @@ def _check_slices(inventory: Inventory, found: Listing, spec: DatasetSpec) -> No
             'meant in two ways. With "stacked", each folder of slices is one volume. With "separate", each slice is an '
             "example of its folder's class."
         )
-        raise question(text, spec, slices="stacked")
+        neighbours = "SELECT count(DISTINCT series) FROM usable WHERE instr(file, ?) = 1"
+        ((count,),) = inventory.ask(neighbours, f"{first[1].rpartition('/')[0]}/")
+        raise question(text, spec, slices="stacked" if count == 1 else "separate")

@@ -23,7 +23,7 @@ from fedcore.spec.train import TrainSpec
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 MAX_PROBED = 10_000
 # At the rate for training from scratch, pretraining is forgotten.
-FINE_TUNING_RATE, UNWARMED_RATE, TRANSFORMER_RATE, WARMUP_STEPS = 3e-4, 1e-4, 5e-5, 20
+FINE_TUNING_RATE, UNWARMED_RATE, TRANSFORMER_RATE, ADAPTER_RATE, WARMUP_STEPS = 3e-4, 1e-4, 5e-5, 3e-3, 20
 
 
 class ParticipationSpec(Section):
@@ -128,14 +128,16 @@ class Spec(Section):
         model = info.data.get("model")
         if not (train and model and (model.pretrained or model.weights)) or "learning_rate" in train.model_fields_set:
             return train
-        if not train.trains_backbone or train.optimizer != "adamw":  # SGD would hardly move at these rates
+        if train.freeze_backbone or train.optimizer != "adamw":  # SGD would hardly move at these rates
             return train
+        warmup = WARMUP_STEPS if train.warmup_steps is None and not train.has_own_trainer else train.warmup_steps
+        if train.lora:
+            return train.model_copy(update={"learning_rate": ADAPTER_RATE, "warmup_steps": warmup}) if warmup else train
         if is_transformer(model.name):
             return train.model_copy(update={"learning_rate": TRANSFORMER_RATE})
         is_chosen = "freeze_batch_norm" in train.model_fields_set or train.personalize == "batchnorm"
         if is_chosen and not train.freeze_batch_norm:
             return train
-        warmup = WARMUP_STEPS if train.warmup_steps is None and not train.has_own_trainer else train.warmup_steps
         rate = FINE_TUNING_RATE if warmup else UNWARMED_RATE
         return train.model_copy(update={"learning_rate": rate, "warmup_steps": warmup, "freeze_batch_norm": True})
 

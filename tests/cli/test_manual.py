@@ -9,6 +9,7 @@ import typer
 
 from fedcore.cli.main import app
 from fedcore.site.config import SiteFile
+from fedcore.spec.combinations import table
 from fedcore.spec.dataset import DatasetSpec
 from fedcore.spec.experiment import Experiment
 from fedcore.spec.loading import load_section
@@ -21,7 +22,8 @@ SCHEMAS = {
     "docs/reference/data-formats.md": DatasetSpec,
     "docs/reference/site-configuration.md": SiteFile,
 }
-WHOLE_FILES = SCHEMAS | {"docs/how-to/run-a-site.md": SiteFile, "docs/how-to/review-labels.md": DatasetSpec}
+WHOLE_FILES = SCHEMAS | {"docs/how-to/run-a-site.md": SiteFile}
+WHOLE_FILES |= dict.fromkeys(["docs/how-to/review-labels.md", "docs/reference/volumes-and-masks.md"], DatasetSpec)
 
 
 def unknown_in(line):
@@ -75,7 +77,7 @@ def test_the_index_links_every_page():
 @pytest.mark.parametrize(("page", "block"), [(page, block) for page in PAGES for block in blocks(page, "yaml")])
 def test_its_files_load(page, block, tmp_path):
     """A part of an Experiment is put into a whole one."""
-    if page not in WHOLE_FILES:
+    if page not in WHOLE_FILES and not block.startswith("metadata:"):
         part = textwrap.dedent(block.removeprefix("spec:\n"))
         rest = {"dataset": "a", "train": "{}"} if "weights:" not in part else {}
         part += "".join(f"{name}: {value}\n" for name, value in rest.items() if f"{name}:" not in part)
@@ -88,3 +90,7 @@ def test_its_files_load(page, block, tmp_path):
 def test_its_table_of_fields_is_the_schemas(page, schema):
     text = (REPOSITORY / page).read_text()
     assert text == with_fresh_table(text, schema), "run: make docs"
+
+
+def test_its_table_of_what_combines_is_the_one_that_validation_follows():
+    assert f"\n{table()}\n" in (REPOSITORY / "docs/explanation/problems.md").read_text()

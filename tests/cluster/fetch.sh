@@ -29,7 +29,8 @@ if [ ! -e system.whole ]; then
 fi
 
 # Each base's packages, so that the real Dockerfiles find all that they ask for, and need no network.
-python -c "import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)['project']['dependencies'], sep='\n')" \
+python -c "import sys, tomllib; project = tomllib.load(sys.stdin.buffer)['project']
+print(*project['dependencies'], *project['optional-dependencies']['volumes'], sep='\n')" \
   <"$repository/pyproject.toml" >versions.txt
 packages() {
   cat versions.txt "$2" | sha256sum | cut -c1-12 >"$1.wanted"

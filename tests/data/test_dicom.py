@@ -183,7 +183,7 @@ POSITION = {"ImagePositionPatient": [0, 0, 0]}
 )
 def test_a_slice_names_its_series_and_says_if_it_needs_a_scale(tmp_path, tags, series, is_deep):
     (tmp_path / "slice").write_bytes(dicom(STORED, SeriesInstanceUID="1.2.3", PatientID="P1", **tags))
-    assert read_image(tmp_path / "slice")[2:] == ("P1", series, is_deep)
+    assert read_image(tmp_path / "slice")[2:5] == ("P1", series, is_deep)
 
 
 @pytest.mark.parametrize(

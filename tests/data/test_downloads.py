@@ -116,7 +116,7 @@ def test_a_name_is_found_at_any_depth_and_never_means_a_mask(tmp_path):
     download(tmp_path, "file,label,mask", lambda n: f"{n},{kind(n)},{n}", "part_{n}/a/images/{n}.jpg")
     for n in range(ROWS):
         write_noise(tmp_path / "masks" / f"{n}.png", 100 + n)
-    manifest = with_file(tmp_path, "path: .\ncolumns: {mask: mask}")
+    manifest = with_file(tmp_path, "path: .\ncolumns: {label: label, mask: mask}")
     assert {(e.file, e.mask) for e in manifest.examples} == {
         (f"part_{n}/a/images/{n}.jpg", f"masks/{n}.png") for n in range(ROWS)
     }

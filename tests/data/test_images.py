@@ -10,7 +10,7 @@ from torchvision import transforms
 
 from fedcore.data.intensity import IntensityScale
 from fedcore.data.preprocessing import ResizeCrop
-from fedcore.data.readers.images import UnreadableImageError, decode
+from fedcore.data.readers.images import UnreadableImageError, decode, decoded
 
 
 def encoded(pixels, kind="PNG"):
@@ -146,9 +146,9 @@ def test_previews_are_no_frames():
     assert np.array_equal(decode(stream.getvalue()), decode(encoded(PHOTO, "JPEG")))
 
 
-def test_a_tiff_of_many_channels_is_not_read_as_its_first():
-    with pytest.raises(UnreadableImageError, match="it has 5 channels"):
-        decode(tiff(np.ones((6, 7, 5), np.uint16), photometric="minisblack", planarconfig="contig"))
+def test_a_tiff_of_many_bands_keeps_them_all():
+    bands = np.arange(6 * 7 * 5, dtype=np.uint16).reshape(6, 7, 5)
+    np.testing.assert_equal(decoded(tiff(bands, photometric="minisblack", planarconfig="contig")).image.values, bands)
 
 
 @pytest.mark.parametrize("side", [10_001, 60_000])

@@ -8,15 +8,14 @@ import pytest
 import torch
 from PIL import Image
 from sklearn import metrics as sklearn
-from typer.testing import CliRunner
 
 from fedcore import api
 from fedcore.analyses.provenance.unlearning import UnlearningResult
-from fedcore.cli.main import app
 from fedcore.core.errors import InputError
 from fedcore.models.classifier import Upload
 from fedcore.pipeline.conduct import conduct
 from fedcore.runs.folder import read_model, write_run_folder
+from tests.commands import printed
 from tests.harness import asynchronous, experiment_of, federation
 from tests.privacy.hubs import deployed, masked, unmasked
 
@@ -68,10 +67,6 @@ async def run_in(folder, server, draw, columns, upload=None, **spec):
         results = await conduct(bed.coordinator(experiment.spec), experiment, upload)
     write_run_folder(results, folder / "run")
     return results
-
-
-def printed(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
 
 
 def as_batch(path):

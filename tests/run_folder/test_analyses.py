@@ -16,7 +16,7 @@ from fedcore.protocol.tasks import ANALYSES
 from fedcore.runs.folder import read_summary, write_run_folder
 from tests.harness import asynchronous, experiment_of, federation
 from tests.needs import REPOSITORY
-from tests.sites import write_splits
+from tests.sites import model_of, write_splits
 
 HOSTILE = r"$\frac$ <b>"  # broken TeX, and markup
 
@@ -116,7 +116,7 @@ def test_the_entry_points_name_the_built_in_analyses():
     ],
 )
 def test_a_site_is_asked_to_approve_the_work_of_the_analyses_that_run(spec, analyses, kinds):
-    context = RunContext(experiment_of(train={}, **spec), census=None, model=None)
+    context = RunContext(experiment_of(train={}, **spec), census=None, model=model_of())
     requested = {kind.__name__.removesuffix("Analysis") for kind in BUILT_IN if kind.is_requested(context)}
     assert requested == {"Training", "Evaluation", "Confounding", *analyses}
     assert asks_of(context.spec).keys() == {"train", "evaluate", *kinds}
