@@ -44,9 +44,15 @@ def augmented(
         masks = grid_sample(masks[:, None].float(), grid, "nearest", align_corners=False)[:, 0].long()
     jitter = random.uniform(-1, 1, (3, len(pixels), *[1] * (pixels.ndim - 1)))
     brightness, contrast, saturation = pixels.new_tensor(1 + spec.colour * jitter)
-    pixels = (pixels * brightness).clamp(0, 1)
-    pixels = _grey(pixels).mean(dim=tuple(range(2, pixels.ndim)), keepdim=True).lerp(pixels, contrast).clamp(0, 1)
-    return _grey(pixels).lerp(pixels, saturation).clamp(0, 1), masks
+    axes = tuple(range(2, pixels.ndim))
+    white = pixels.amax(dim=axes, keepdim=True).clamp(min=1)  # a raster's brightest values may lie above 1
+
+    def bounded(values: Tensor) -> Tensor:
+        return values.clamp(min=0).minimum(white)
+
+    pixels = bounded(pixels * brightness)
+    pixels = bounded(_grey(pixels).mean(dim=axes, keepdim=True).lerp(pixels, contrast))
+    return bounded(_grey(pixels).lerp(pixels, saturation)), masks
 
 
 def _views(count: int, shape: Sequence[int], spec: Augmentation, flip: bool, random: np.random.Generator) -> np.ndarray:

@@ -7,6 +7,7 @@ import numpy as np
 from fedcore.data.intensity import CLIPPED, DeepImage, IntensityScale
 
 MAX_VOXELS = 2**29
+HEADROOM = 4  # times a stretched raster's robust range, as a small bright lesion may lie wholly above that
 AIR = (-3100, -500)  # in Hounsfield units, with what scanners write outside their field of view
 
 
@@ -51,12 +52,12 @@ class Raster(NamedTuple):
         return apply_orientation(upright, ornt_transform(io_orientation(np.eye(4)), io_orientation(self.affine)))
 
     def levels(self, scale: IntensityScale | None) -> np.ndarray:
-        """The upright values from 0 to 255, unrounded. Without a scale, each channel's robust range is stretched."""
+        """The upright values from 0 to 255, unrounded. Without a scale, that is each channel's robust range."""
         channels = []
         for values in np.moveaxis(self.upright().values, -1, 0):
             low, high = (scale.low, scale.high) if scale else DeepImage(values).robust_range() or (0, 1)
-            channels.append((np.nan_to_num(values.astype(np.float32), nan=low).clip(low, high) - low) / (high - low))
-        return 255 * np.stack(channels, axis=-1)
+            channels.append((np.nan_to_num(values.astype(np.float32), nan=low) - low) / (high - low))
+        return 255 * np.stack(channels, axis=-1).clip(0, 1 if scale else HEADROOM)
 
     def as_rgb(self, scale: IntensityScale | None = None) -> np.ndarray:
         """A picture of it. That of a volume is its middle slice."""
@@ -72,7 +73,7 @@ def plane_of(volume: np.ndarray, level: int | None = None) -> np.ndarray:
 def as_picture(levels: np.ndarray) -> np.ndarray:
     """(height, width, 3) bytes. Three channels are colours, and any other number is averaged to grey."""
     shown = levels if levels.shape[2] == 3 else levels.astype(np.float32).mean(axis=2, keepdims=True).repeat(3, axis=2)
-    return np.rint(shown).astype(np.uint8)
+    return np.rint(shown).clip(max=255).astype(np.uint8)
 
 
 def picture_of(prepared: np.ndarray, level: int | None = None) -> np.ndarray:

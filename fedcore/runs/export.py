@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fedcore.core.errors import FedcoreError, InputError
 from fedcore.core.files import replacing, write_whole
 from fedcore.data.preprocessing import ResizeCrop
+from fedcore.data.raster import HEADROOM
 from fedcore.data.resampling import Resample
 from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.models.networks import Network, network_of
@@ -106,6 +107,7 @@ def _of_resampling(resampling: Resample) -> dict[str, object]:
     about = f"float32 (images, {resampling.channels or 3}, *inputShape), from 0 to 1. The model normalises it."
     if resampling.channels and not resampling.scale:
         about += " Stretch each channel between its 0.5th percentile and the 99.5th of the values above that."
+        about += f" Clip it at 0 and at {HEADROOM}."
     return grid | {"inputShape": resampling.shape, "input": about}
 
 

@@ -93,10 +93,10 @@ class TrainSpec(Section):
     """`adamw` or `sgd`. It starts afresh in each round."""
     learning_rate: float = Field(1e-3, gt=0)
     """The sites' learning rate. To fine-tune with AdamW, the default is 3e-4, or 1e-4 without a warm-up, or 5e-5 for a
-    vision transformer or an `hf:` model."""
+    vision transformer or an `hf:` model, or 3e-3 for `lora` with a warm-up."""
     warmup_steps: Annotated[int | None, IfSet] = Field(None, ge=0, le=1_000_000)
     """In each round, the rate rises evenly from zero over this many steps, or over all of them if there are fewer.
-    It is 20 where BatchNorm is frozen by default, unless there is a `trainer`."""
+    It is 20 where BatchNorm is frozen by default and with `lora`, unless there is a `trainer`."""
     weight_decay: float = Field(1e-4, ge=0)
     """The optimiser's weight decay."""
     momentum: float = Field(0.9, ge=0, lt=1)

@@ -3,6 +3,7 @@ import pytest
 import torch
 from torch import nn
 
+from fedcore.analyses.augmentation import augmented
 from fedcore.analyses.census.geometry import Rasters, agree_on_resampling
 from fedcore.core.errors import InputError
 from fedcore.data.raster import Raster
@@ -12,6 +13,7 @@ from fedcore.models.factory import starting_classifier
 from fedcore.models.networks import network_of
 from fedcore.models.segmenting import logits_on_grid
 from fedcore.spec.model import ModelSpec
+from fedcore.spec.train import Augmentation
 from tests.harness import experiment_of
 
 VOLUMES = Resample(shape=(32, 32, 32), channels=1, spacing=(1, 1, 1))
@@ -55,6 +57,15 @@ def test_a_volume_keeps_its_size_in_millimetres():
     values[10:30, 10:30, 2:7] = 1  # 10 × 10 × 10 mm
     found = VOLUMES.on_grid(Raster(values, np.diag([0.5, 0.5, 2, 1])))
     assert (found.shape, (found > 127).sum()) == ((20, 20, 20, 1), pytest.approx(1000, rel=0.05))
+
+
+def test_a_small_bright_lesion_stays_brighter_than_the_brightest_tissue():
+    values = np.random.default_rng(0).normal(100, 10, (32, 32, 32, 1))
+    values[9:11, 9:11, 9:11] = 250
+    pixels = torch.tensor(VOLUMES.on_grid(Raster(values, np.eye(4)))).float().movedim(-1, 0)[None] / 255
+    still = Augmentation(crop=1, rotation=0, shift=0)
+    for found in (pixels, augmented(pixels, VOLUMES.shape, still, False, np.random.default_rng(0))[0]):
+        assert (found > found.max() / 2).sum() == 8
 
 
 def test_a_segmenter_keeps_the_sites_spacing_and_a_classifier_sees_a_whole_volume():

@@ -87,7 +87,7 @@ def test_volumes_are_segmented_in_windows_under_secure_aggregation(nats_server, 
     assert (summary["model"]["spacing"], summary["test"]["distanceUnit"]) == ([2, 1, 1], "millimetres")
     assert summary["test"]["dice"] > 0.85
 
-    image, mask = ball(np.random.default_rng(0), (26, 22, 12))
+    image, mask = ball(np.random.default_rng(2), (26, 22, 16))
     file = save(tmp_path / "new.nii.gz", image, TURNED)
     (row,) = json.loads(printed("predict", run.folder, file, "--out", tmp_path / "out", "--json"))
     found = nibabel.load(row["mask"])

@@ -274,7 +274,7 @@ spec:
                     description: 'The sites'' learning rate. To fine-tune with AdamW, the default is 3e-4, or 1e-4 without
                       a warm-up, or 5e-5 for a
 
-                      vision transformer or an `hf:` model.'
+                      vision transformer or an `hf:` model, or 3e-3 for `lora` with a warm-up.'
                     type: number
                     minimum: 0
                     exclusiveMinimum: true
@@ -282,7 +282,7 @@ spec:
                     description: 'In each round, the rate rises evenly from zero over this many steps, or over all of them
                       if there are fewer.
 
-                      It is 20 where BatchNorm is frozen by default, unless there is a `trainer`.'
+                      It is 20 where BatchNorm is frozen by default and with `lora`, unless there is a `trainer`.'
                     type: integer
                     minimum: 0
                     maximum: 1000000
