@@ -1,5 +1,6 @@
 """`fedcore init`: an Experiment that suits a dataset's kind, size and balance, with a word on each choice."""
 
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -19,6 +20,7 @@ from fedcore.data.scanning import Stock
 TINY, SEGMENTABLE = 64, 96  # an image's shorter side
 SEGMENTED = 100  # images at a site, of all classes together
 CHECKED = 10_000  # the most images whose labels are checked unasked
+VOLUMES_A_ROUND = 400  # at all sites together. With fewer, a site's round is hardly longer than its warm-up.
 GENERIC_NAMES = {"data", "dataset", "labels", "metadata", "train"}
 FOR_TEXTS = "hf:distilbert/distilbert-base-uncased"
 
@@ -35,10 +37,7 @@ def starter(paths: list[Path], stocks: list[Stock]) -> tuple[str, str]:
     total = sum(own.inventory.count("usable") for own in stocks)
     side = median_low(own.inventory.usual_side() for own in stocks)
     modality = stock.inventory.modality()
-    of_volumes, is_square = (
-        modality.startswith("volumes"),
-        modality == "images" and task != "segmentation" and not stock.has_texts,
-    )
+    is_square = modality == "images" and task != "segmentation" and not stock.has_texts
     is_skewed = task in ("multiclass", "ordinal") and _differ_in_classes(stocks)
     if stock.has_texts:
         model = [
@@ -46,9 +45,14 @@ def starter(paths: list[Path], stocks: list[Stock]) -> tuple[str, str]:
             "maxTokens: 128",
         ]
         train = ["rounds: 3", "localEpochs: 1", "batchSize: 16"]
-    elif of_volumes:
+    elif modality.startswith("volumes"):
         model = ["name: resnet18  # lifted to 3-D. It starts from ImageNet's weights."]
-        train = ["rounds: 10", f"localEpochs: {1 if total > 200 else 2}", "batchSize: 2", "augmentation: {}"]
+        train = [
+            "rounds: 10",
+            f"localEpochs: {min(4, math.ceil(VOLUMES_A_ROUND / total))}",
+            "batchSize: 2",
+            "augmentation: {}",
+        ]
     elif side <= TINY:
         model = [f"name: small_cnn  # the images are about {side} px", f"imageSize: {max(28, side)}"]
         train = ["rounds: 10", f"localEpochs: {1 if total > 10_000 else 3}", f"batchSize: {32 if total > 1000 else 8}"]

@@ -46,6 +46,5 @@ def test_a_recorded_simulations_mistakes_are_traced_to_the_mislabelling_client(r
     assert tested["accuracy"] == pytest.approx((flowers == digits["test_labels"]).mean(), abs=1e-3)
     for traces in (whole, last):
         firsts = Counter(one["sites"][0]["site"] for one in traces)
-        print(firsts, tested["accuracy"])
         assert firsts[str(mislabelling)] >= 0.9 * len(traces) >= 9
     assert all(sum(site["added"] for site in one["sites"]) == pytest.approx(one["change"], rel=0.05) for one in whole)
