@@ -477,14 +477,13 @@ spec:
                       `FILE.py:NAME`.'
                     type: string
                   transform:
-                    description: '`FILE.py:NAME`: [your own augmentation](../how-to/bring-your-own-code.md#transforms), after
-                      fedcore''s.'
+                    description: '[Your own augmentation](../how-to/bring-your-own-code.md#transforms), after fedcore''s.'
                     type: string
-                    pattern: ^([^:]{1,500}\.py):(\w{1,200})(?:@([0-9a-f]{64}))?$
+                    pattern: ^([^:]{1,500}\.py):(\w{1,200})(?:@([0-9a-f]{64}))?|plugin:\w[\w.-]{0,200}$
                   criterion:
-                    description: '`FILE.py:NAME`: [your own loss](../how-to/bring-your-own-code.md#a-loss), in place of `loss`.'
+                    description: '[Your own loss](../how-to/bring-your-own-code.md#a-loss), in place of `loss`.'
                     type: string
-                    pattern: ^([^:]{1,500}\.py):(\w{1,200})(?:@([0-9a-f]{64}))?$
+                    pattern: ^([^:]{1,500}\.py):(\w{1,200})(?:@([0-9a-f]{64}))?|plugin:\w[\w.-]{0,200}$
                   strategy:
                     description: '`fedavg`, `fedprox`, `fedavgm`, `fedadam`, `fedbuff`, `scaffold`, `median`, `trimmed-mean`,
                       `krum`, or
@@ -555,13 +554,12 @@ spec:
                     items:
                       x-kubernetes-int-or-string: true
                   metrics:
-                    description: '[Your own metrics](../how-to/bring-your-own-code.md#metrics) on the test examples, each
-                      as `FILE.py:NAME`.'
+                    description: '[Your own metrics](../how-to/bring-your-own-code.md#metrics) on the test examples.'
                     type: array
                     maxItems: 20
                     items:
                       type: string
-                      pattern: ^([^:]{1,500}\.py):(\w{1,200})(?:@([0-9a-f]{64}))?$
+                      pattern: ^([^:]{1,500}\.py):(\w{1,200})(?:@([0-9a-f]{64}))?|plugin:\w[\w.-]{0,200}$
                   operatingPoint:
                     type: object
                     properties:

@@ -1,7 +1,20 @@
-"""A user's own model, installed under an entry point."""
+"""A user's own model and other parts, installed under entry points."""
 
 import torch
 from torch import nn
+
+ENTRY_POINTS = """
+[fedcore.models]
+net = tests.plugins:Net
+broken = builtins:len
+[fedcore.transforms]
+invert = torchvision.transforms.functional:invert
+[fedcore.losses]
+margin = torch.nn:MultiMarginLoss
+[fedcore.datasets]
+greys = tests.plugins:GREYS
+"""
+GREYS = [(torch.full((1, 8, 8), shade / 10), shade % 2) for shade in range(10)]
 
 
 class Net(nn.Module):
@@ -21,5 +34,5 @@ class Net(nn.Module):
 def install(folder, monkeypatch):
     (about := folder / "theirs-1.0.dist-info").mkdir(parents=True)
     (about / "METADATA").write_text("Metadata-Version: 2.1\nName: theirs\nVersion: 1.0\n")
-    (about / "entry_points.txt").write_text("[fedcore.models]\nnet = tests.plugins:Net\nbroken = builtins:len\n")
+    (about / "entry_points.txt").write_text(ENTRY_POINTS)
     monkeypatch.syspath_prepend(folder)

@@ -1,4 +1,4 @@
-"""The user's own code in a plain Python file, which an Experiment or a model names as FILE.py:NAME@DIGEST.
+"""The user's own code: in an installed package as plugin:NAME, or in a plain Python file as FILE.py:NAME@DIGEST.
 
 No code travels. A process runs such a file only if its owner has listed it, and only if it has that SHA-256. The list
 is an environment variable, so that the processes of a run inherit it.
@@ -14,12 +14,23 @@ from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from fedcore.core.entry_points import entry_point
 from fedcore.core.errors import FedcoreError, InputError, OwnCodeError, suggestion
 
 LISTED = "FEDCORE_CODE"
 REFERENCE = r"([^:]{1,500}\.py):(\w{1,200})(?:@([0-9a-f]{64}))?"
+PACKAGED = r"plugin:\w[\w.-]{0,200}"
+
+Role = Literal["trainer", "transform", "loss", "metric", "dataset"]
+GROUPS: dict[Role, str] = {  # of entry points
+    "trainer": "fedcore.trainers",
+    "transform": "fedcore.transforms",
+    "loss": "fedcore.losses",
+    "metric": "fedcore.metrics",
+    "dataset": "fedcore.datasets",
+}
 
 
 class Reference(NamedTuple):
@@ -83,17 +94,32 @@ def load(reference: Reference) -> Any:
     return getattr(module, reference.name)
 
 
-def own_callable(text: str, role: str) -> Callable[..., Any]:
-    """The function or object that a reference names. A class is made without arguments."""
-    reference = reference_in(text)
-    assert reference
-    with in_own_code(reference.file, role):
-        found = load(reference)
+def check_available(text: str, role: Role) -> None:
+    """Raises InputError unless the file is listed, or the package installed. It runs neither."""
+    if reference := reference_in(text):
+        listed_source(reference)
+    else:
+        entry_point(GROUPS[role], text.removeprefix("plugin:"))
+
+
+def find(text: str, role: Role) -> tuple[Any, str]:
+    """What the text names, and the name of its file."""
+    if reference := reference_in(text):
+        return load(reference), reference.file
+    entry = entry_point(GROUPS[role], text.removeprefix("plugin:"))
+    with in_own_code(file := f"{entry.module.rpartition('.')[2]}.py", role):
+        return entry.load(), file
+
+
+def own_callable(text: str, role: Role) -> Callable[..., Any]:
+    """The function or object that the text names. A class is made without arguments."""
+    found, file = find(text, role)
+    with in_own_code(file, role):
         found = found() if isinstance(found, type) else found
 
     @wraps(found, (), ())
     def call(*arguments: object) -> Any:
-        with in_own_code(reference.file, role):
+        with in_own_code(file, role):
             return found(*arguments)
 
     return call

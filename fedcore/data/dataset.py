@@ -210,7 +210,7 @@ class Dataset:
         """The image in its own units, or None if it needs no intensity scale."""
         image = _unchanged(self.manifest.origins[example.origin], example).image
         if isinstance(image, Raster):
-            return DeepImage(image.values) if image.has_absolute_values else None
+            return DeepImage(image.without_padding()) if image.has_absolute_values else None
         return image if isinstance(image, DeepImage) else None
 
     def look_of(self, example: Example) -> str:

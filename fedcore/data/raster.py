@@ -8,6 +8,7 @@ from fedcore.data.intensity import CLIPPED, DeepImage, IntensityScale
 
 MAX_VOXELS = 2**29
 HEADROOM = 4  # times a stretched raster's robust range, as a small bright lesion may lie wholly above that
+LOWEST_HOUNSFIELD = -1024
 AIR = (-3100, -500)  # in Hounsfield units, with what scanners write outside their field of view
 
 
@@ -33,6 +34,10 @@ class Raster(NamedTuple):
     def has_absolute_values(self) -> bool:
         """Whether a value means the same in every example. In a volume that takes CT, which is known by its air."""
         return self.affine is None or bool(AIR[0] < np.nanquantile(self.values[::2, ::2], CLIPPED) < AIR[1])
+
+    def without_padding(self) -> np.ndarray:
+        """Its values, with air for what a CT scanner writes outside its field of view. That would flatten a scale."""
+        return self.values if self.affine is None else self.values.clip(min=LOWEST_HOUNSFIELD)
 
     def upright(self) -> "Raster":
         """The same voxels along the axes that run nearest to right, forward and up, however the file orders them."""

@@ -15,16 +15,14 @@ from typing import NamedTuple
 from fedcore.analyses.attribution.base import attribution_named
 from fedcore.analyses.census.geometry import MAX_SIDE
 from fedcore.analyses.external import analyses_of
-from fedcore.analyses.training.trainer import TRAINERS
 from fedcore.bus.connection import CredentialsError
 from fedcore.bus.jetstream import connect
 from fedcore.bus.messages import incompatibility
 from fedcore.bus.site_side import SiteSide
 from fedcore.bus.websocket import proxy_for, without_password
 from fedcore.core.aio import to_the_end
-from fedcore.core.entry_points import entry_point
 from fedcore.core.errors import FedcoreError, InputError, suggestion
-from fedcore.core.own_code import listed_source, reference_in
+from fedcore.core.own_code import check_available, listed_source, reference_in
 from fedcore.data.manifest import Manifest, Progress
 from fedcore.data.patients import count_patients
 from fedcore.data.raster import Geometry
@@ -168,12 +166,11 @@ def _asked_of(site: SiteSettings, spec: Spec) -> dict[Work, Ask]:
 def _check_installed(work: Work, spec: Spec, loads_weights: bool) -> None:
     if work == "evaluate" and is_plugin(spec.model.name):
         release_of("model", spec.model.name)
-    of_training = list(spec.train.own_code.values()) if spec.train else []
-    for name in {"train": of_training, "evaluate": [spec.model.name, *(spec.evaluation.metrics or ())]}.get(work, ()):
-        if reference := reference_in(name):
-            listed_source(reference)
-        elif work == "train":
-            entry_point(TRAINERS, name.removeprefix("plugin:"))
+    if work == "evaluate" and (network := reference_in(spec.model.name)):
+        listed_source(network)
+    for name, role in spec.own_parts:
+        if work == ("evaluate" if role == "metric" else "train"):
+            check_available(name, role)
     if work == "monitor" and spec.monitor:
         attribution_named(spec.monitor.method)
     if work in ("clusters", "concepts") and (concepts := spec.concepts):

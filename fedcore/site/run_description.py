@@ -49,6 +49,9 @@ def described(
             "Trains with",
             f"The strategy {train.strategy}, and the trainer {without_digest(train.trainer or 'default')}",
         )
+    for name, role in spec.own_parts:
+        if role != "trainer":
+            yield f"Their {role}", without_digest(name)
     for file, digest in dict.fromkeys((one.file, one.digest) for one in map(reference_in, spec.own_code) if one):
         yield "Runs the file", f"{file}, whose SHA-256 is {digest}"
     yield "Would leave", (STRICT_CENSUS if spec.privacy.secure_aggregation else DISCLOSURES["census"]).in_approval

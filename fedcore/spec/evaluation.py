@@ -39,7 +39,7 @@ class EvaluationSpec(Section):
     groups: Annotated[list[str] | None, IfSet] = None
     """The columns to give figures by, such as `[sex, age]`. By default, all that the sites' dataset files list."""
     metrics: Annotated[list[OwnCode] | None, IfSet] = Field(None, max_length=20)
-    """[Your own metrics](../how-to/bring-your-own-code.md#metrics) on the test examples, each as `FILE.py:NAME`."""
+    """[Your own metrics](../how-to/bring-your-own-code.md#metrics) on the test examples."""
     operating_point: Annotated[OperatingPoint | None, IfSet] = None
     recalibrate: Annotated[bool | None, IfSet] = None
     """Scale the model's probabilities by a temperature that is fitted on validation data."""

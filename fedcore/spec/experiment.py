@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationInfo, WithJsonSchema, field_validator, model_validator
 
 from fedcore.core.errors import InputError
-from fedcore.core.own_code import reference_in
+from fedcore.core.own_code import Role, reference_in
 from fedcore.core.values import IfSet
 from fedcore.spec.combinations import misfits
 from fedcore.spec.concepts import ConceptSpec
@@ -18,7 +18,7 @@ from fedcore.spec.model import ModelSpec, is_transformer
 from fedcore.spec.privacy import PrivacySpec
 from fedcore.spec.sections import ConflictError, Count, DatasetName, Duration, Name, Section
 from fedcore.spec.shortcuts import ShortcutSpec
-from fedcore.spec.train import TrainSpec
+from fedcore.spec.train import OWN_CODE, TrainSpec
 
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 MAX_PROBED = 10_000
@@ -99,13 +99,15 @@ class Spec(Section):
     privacy: PrivacySpec = PrivacySpec()
 
     @property
+    def own_parts(self) -> list[tuple[str, Role]]:
+        """The user's trainer, transform, loss and metrics, in files or in packages."""
+        parts = [(name, OWN_CODE[field]) for field, name in self.train.own_code.items()] if self.train else []
+        return parts + [(name, "metric") for name in self.evaluation.metrics or ()]
+
+    @property
     def own_code(self) -> list[str]:
         """Each FILE.py:NAME that the run would use."""
-        names = [
-            self.model.name,
-            *(self.train.own_code.values() if self.train else ()),
-            *(self.evaluation.metrics or ()),
-        ]
+        names = [self.model.name, *(name for name, _ in self.own_parts)]
         return list(filter(reference_in, names))
 
     @property

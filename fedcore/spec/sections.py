@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, GetJson
 from pydantic.alias_generators import to_camel
 from pydantic_core import CoreSchema, core_schema
 
-from fedcore.core.own_code import REFERENCE
+from fedcore.core.own_code import PACKAGED, REFERENCE
 
 
 class ConflictError(ValueError):
@@ -47,7 +47,9 @@ DatasetName = Annotated[
     str, Shaped(r"[^/\\]{1,200}", "Give a name, not a path: each site maps the name to its own files.")
 ]
 Duration = Annotated[str, Shaped(r"(\d{1,9}(\.\d+)?[smhd])+", "Write a duration such as 90s, 30m or 1h30m.")]
-OwnCode = Annotated[str, Shaped(REFERENCE, "Write FILE.py:NAME, as in train.py:my_function.")]
+OwnCode = Annotated[
+    str, Shaped(f"{REFERENCE}|{PACKAGED}", "Write FILE.py:NAME, as in train.py:augment, or plugin:NAME.")
+]
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
 
 

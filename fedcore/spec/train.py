@@ -8,6 +8,7 @@ from pydantic import Field, WithJsonSchema, field_validator, model_validator
 from pydantic.alias_generators import to_camel
 
 from fedcore.core.errors import suggestion
+from fedcore.core.own_code import Role
 from fedcore.core.values import IfSet
 from fedcore.spec.sections import ConflictError, Count, OwnCode, Section
 
@@ -16,7 +17,7 @@ Compression = Literal["float16", "int8"]
 SelectBy = Literal["macroF1", "weightedF1", "accuracy", "auroc", "kappa", "mae", "rmse", "dice", "loss"]
 Need = Literal["single updates", "asynchrony", "server optimiser", "exact updates", "site state"]
 Needs = frozenset[Need]
-OWN_CODE = ("trainer", "transform", "criterion")  # the fields that may be FILE.py:NAME
+OWN_CODE: dict[str, Role] = {"trainer": "trainer", "transform": "transform", "criterion": "loss"}
 STRATEGIES, PLUGIN = "fedcore.strategies", "plugin:"  # the entry point, and the prefix of another package's strategy
 ROBUST = ("median", "trimmed-mean", "krum")
 # Validation imports no strategy, as the operator cannot. So the strategies that have fields below declare their needs
@@ -137,9 +138,9 @@ class TrainSpec(Section):
     """[Your own training loop](../how-to/bring-your-own-code.md), or a Flower client: an installed trainer's name, or
     `FILE.py:NAME`."""
     transform: Annotated[OwnCode | None, IfSet] = None
-    """`FILE.py:NAME`: [your own augmentation](../how-to/bring-your-own-code.md#transforms), after fedcore's."""
+    """[Your own augmentation](../how-to/bring-your-own-code.md#transforms), after fedcore's."""
     criterion: Annotated[OwnCode | None, IfSet] = None
-    """`FILE.py:NAME`: [your own loss](../how-to/bring-your-own-code.md#a-loss), in place of `loss`."""
+    """[Your own loss](../how-to/bring-your-own-code.md#a-loss), in place of `loss`."""
     strategy: str = "fedavg"
     """`fedavg`, `fedprox`, `fedavgm`, `fedadam`, `fedbuff`, `scaffold`, `median`, `trimmed-mean`, `krum`, or
     `plugin:NAME` for [your own](../how-to/add-a-strategy.md)."""

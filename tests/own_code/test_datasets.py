@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -7,6 +9,7 @@ from fedcore.core.own_code import allow
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.scanning import scan
 from tests.pictures import write_classes
+from tests.plugins import install
 
 IMPORTS = "import torch\nfrom torchvision import datasets, transforms\n"
 
@@ -57,3 +60,8 @@ def test_a_dataset_that_cannot_be_used_gets_a_clear_error(tmp_path, source, word
     write_classes(tmp_path / "photos", {"cat": 1}, size=8)
     with pytest.raises(FedcoreError, match=words):
         read(tmp_path, source)
+
+
+def test_a_dataset_may_come_from_a_package(tmp_path, monkeypatch):
+    install(tmp_path, monkeypatch)
+    assert sorted(one.label for one in scan(Path("plugin:greys")).examples) == list("0000011111")

@@ -11,6 +11,7 @@ from fedcore.core.own_code import allow, pinned
 from fedcore.models.networks import network_of
 from tests.harness import experiment_of
 from tests.manual import blocks
+from tests.plugins import install
 from tests.sites import model_of, site_at, site_with, train_task, training_arrays
 
 MANUALS = blocks("docs/how-to/bring-your-own-code.md", "python")[0]
@@ -74,6 +75,17 @@ def test_a_random_transform_counts_and_gives_the_same_update_when_a_round_is_rep
     first, again = (update_with(source, transform="vary").change for _ in range(2))
     np.testing.assert_equal(first, again)
     assert any((first[name] != change).any() for name, change in update_with().change.items())
+
+
+def test_parts_from_a_package_give_the_update_that_they_give_from_a_file(update_with, tmp_path, monkeypatch):
+    install(tmp_path / "packages", monkeypatch)
+    source = "from torch.nn import MultiMarginLoss\nfrom torchvision.transforms.functional import invert"
+    packaged = update_with(train={"transform": "plugin:invert", "criterion": "plugin:margin"})
+    np.testing.assert_equal(
+        packaged.change, update_with(source, transform="invert", criterion="MultiMarginLoss").change
+    )
+    with pytest.raises(InputError, match='No installed package offers "magrin"'):
+        update_with(train={"criterion": "plugin:magrin"})
 
 
 @pytest.mark.parametrize(

@@ -121,6 +121,14 @@ def test_a_nifti_file_that_is_cut_short_is_refused(tmp_path):
         read_volume(file)
 
 
+def test_the_padding_around_a_cts_field_of_view_counts_in_no_scale(tmp_path):
+    values = np.random.default_rng(0).uniform(-1000, 400, (16, 16, 16)).astype(np.float32)
+    values[:3] = -3024
+    save(tmp_path / "data/ill/0.nii", values)
+    freeze(manifest := scan(tmp_path / "data"), tmp_path)
+    assert Dataset(tmp_path).deep_image(manifest.examples[0]).robust_range() == (-1024, pytest.approx(400, abs=20))
+
+
 def test_a_tiff_keeps_its_five_channels(tmp_path):
     for seed, label in enumerate(("cat", "dog")):
         (tmp_path / "data" / label).mkdir(parents=True)

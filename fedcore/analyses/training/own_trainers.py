@@ -17,9 +17,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from fedcore.analyses.training.own_parts import as_expected
-from fedcore.analyses.training.trainer import TRAINERS, LocalTrainer, Sample, TrainContext, TrainStats
+from fedcore.analyses.training.trainer import LocalTrainer, Sample, TrainContext, TrainStats
 from fedcore.core import own_code
-from fedcore.core.entry_points import entry_point
 from fedcore.core.errors import InputError
 from fedcore.models.networks import Network
 
@@ -38,11 +37,7 @@ def fit_with_own(
     model: nn.Module, network: Network, data: Dataset[Sample], context: TrainContext, site: str
 ) -> TrainStats:
     """`model` is the network as a `LocalTrainer` sees it. Other code gets the user's own module, if there is one."""
-    name = context.spec.trainer or ""
-    if reference := own_code.reference_in(name):
-        found, file = own_code.load(reference), reference.file
-    else:
-        file = inspect.getfile(found := entry_point(TRAINERS, name.removeprefix("plugin:")).load())
+    found, file = own_code.find(context.spec.trainer or "", "trainer")
     with own_code.in_own_code(file, "trainer"):
         if isinstance(found, type) and issubclass(found, LocalTrainer):
             return found().fit(model, data, context)

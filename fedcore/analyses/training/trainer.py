@@ -14,8 +14,6 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.utils.data import Dataset
 
-TRAINERS = "fedcore.trainers"  # the entry point
-
 
 class Sample(NamedTuple):
     """One training example, or a batch of them, on the model's device."""

@@ -1,9 +1,10 @@
-"""Reads a torch Dataset that a Python file holds or makes, as FILE.py:NAME.
+"""Reads a torch Dataset that the user's code holds or makes, as FILE.py:NAME or plugin:NAME.
 
 An item is a pair of an image and its target, or a dict that has them as "image" and "label". It is read more than once,
 and must be the same each time.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
@@ -42,11 +43,11 @@ class Item(NamedTuple):
 
 
 def is_torch_dataset(path: Path) -> bool:
-    return bool(own_code.reference_in(str(path)))
+    return bool(own_code.reference_in(str(path)) or re.fullmatch(own_code.PACKAGED, path.name))
 
 
 def list_items(path: Path) -> Listing:
-    dataset, first = _dataset(path := path.absolute()), item_at(path, 0)
+    (dataset, _), first = _dataset(path := path.absolute()), item_at(path, 0)
     if item_at(path, 0).digest != first.digest:
         raise DataError(
             f"{path.name} gives another image each time that an item is read. Take the random transforms out of it, "
@@ -62,8 +63,8 @@ def list_items(path: Path) -> Listing:
 
 
 def item_at(path: Path, row: int) -> Item:
-    dataset = _dataset(path)
-    with own_code.in_own_code(path.name.partition(":")[0], "dataset"):
+    dataset, file = _dataset(path)
+    with own_code.in_own_code(file, "dataset"):
         item = dataset[row]
         image, target, more = (item["image"], item["label"], item) if isinstance(item, Mapping) else (*item[:2], {})
         try:
@@ -75,17 +76,16 @@ def item_at(path: Path, row: int) -> Item:
 
 
 @lru_cache(maxsize=4)  # simulated sites share one
-def _dataset(path: Path) -> Any:
-    reference = own_code.reference_in(str(path))
-    assert reference
-    if not Path(reference.file).is_file():
+def _dataset(path: Path) -> tuple[Any, str]:
+    """With the name of its file."""
+    if (reference := own_code.reference_in(str(path))) and not Path(reference.file).is_file():
         raise DataError(f"{reference.file} does not exist.")
-    found = own_code.load(reference)
-    with own_code.in_own_code(reference.file, "dataset"):
+    found, file = own_code.find(str(reference or path.name), "dataset")
+    with own_code.in_own_code(file, "dataset"):
         dataset = found() if isinstance(found, type) or not hasattr(found, "__getitem__") else found
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)):
             raise DataError(f"{path.name} must be a torch Dataset with a length above 0, or a function that makes one.")
-    return dataset
+    return dataset, file
 
 
 def _image_of(image: Any) -> np.ndarray | Raster:

@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, NamedTuple
 
 from pydantic import Field
 
-from fedcore.analyses.training.trainer import TRAINERS
 from fedcore.analyses.training.update import Contribution
 from fedcore.core.entry_points import entry_point
 from fedcore.core.errors import InputError
-from fedcore.core.own_code import reference_in
+from fedcore.core.own_code import check_available, reference_in
 from fedcore.core.values import IfSet, Value
 from fedcore.models.classifier import Weights
 from fedcore.protocol.federation import Federation, Pending
@@ -195,7 +194,7 @@ def check_installed(spec: Spec) -> None:
     if spec.train is None:
         return
     if spec.train.trainer and not reference_in(spec.train.trainer):
-        entry_point(TRAINERS, spec.train.trainer.removeprefix(PLUGIN))
+        check_available(spec.train.trainer, "trainer")
     for conflict in privacy_conflicts(spec, strategy_of(spec.train).needs):
         raise InputError(f"spec.{conflict.field} {conflict}")
 
