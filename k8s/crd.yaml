@@ -479,11 +479,11 @@ spec:
                   transform:
                     description: '[Your own augmentation](../how-to/bring-your-own-code.md#transforms), after fedcore''s.'
                     type: string
-                    pattern: ^([^:]{1,500}\.py):(\w{1,200})(?:@([0-9a-f]{64}))?|plugin:\w[\w.-]{0,200}$
+                    pattern: ^(([^:]{1,500}\.py):(\w{1,200})(?:@([0-9a-f]{64}))?|plugin:\w[\w.-]{0,200})$
                   criterion:
                     description: '[Your own loss](../how-to/bring-your-own-code.md#a-loss), in place of `loss`.'
                     type: string
-                    pattern: ^([^:]{1,500}\.py):(\w{1,200})(?:@([0-9a-f]{64}))?|plugin:\w[\w.-]{0,200}$
+                    pattern: ^(([^:]{1,500}\.py):(\w{1,200})(?:@([0-9a-f]{64}))?|plugin:\w[\w.-]{0,200})$
                   strategy:
                     description: '`fedavg`, `fedprox`, `fedavgm`, `fedadam`, `fedbuff`, `scaffold`, `median`, `trimmed-mean`,
                       `krum`, or
@@ -559,7 +559,7 @@ spec:
                     maxItems: 20
                     items:
                       type: string
-                      pattern: ^([^:]{1,500}\.py):(\w{1,200})(?:@([0-9a-f]{64}))?|plugin:\w[\w.-]{0,200}$
+                      pattern: ^(([^:]{1,500}\.py):(\w{1,200})(?:@([0-9a-f]{64}))?|plugin:\w[\w.-]{0,200})$
                   operatingPoint:
                     type: object
                     properties:

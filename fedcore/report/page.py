@@ -10,6 +10,7 @@ from fedcore.core.text import data_url
 from fedcore.core.values import Json
 from fedcore.report.charts import BLUE, ORANGE
 from fedcore.report.figures import examples_in, figure_in, figures_in, leading_figures, task_of
+from fedcore.report.overlay import COLOURS
 from fedcore.report.section import PictureSource, ReportSection, ordered_findings
 
 MAX_BYTES = 14_500_000  # so that it can be mailed
@@ -24,6 +25,7 @@ def templates() -> Environment:
     environment.filters["diverging"] = lambda share: "" if share is None else _shade(2 * share - 1)
     environment.filters["shade"] = _shade
     environment.globals |= {one.__name__: one for one in (examples_in, figure_in, figures_in, leading_figures, task_of)}
+    environment.globals["mask_colours"] = COLOURS
     return environment
 
 

@@ -48,7 +48,7 @@ DatasetName = Annotated[
 ]
 Duration = Annotated[str, Shaped(r"(\d{1,9}(\.\d+)?[smhd])+", "Write a duration such as 90s, 30m or 1h30m.")]
 OwnCode = Annotated[
-    str, Shaped(f"{REFERENCE}|{PACKAGED}", "Write FILE.py:NAME, as in train.py:augment, or plugin:NAME.")
+    str, Shaped(f"({REFERENCE}|{PACKAGED})", "Write FILE.py:NAME, as in train.py:augment, or plugin:NAME.")
 ]
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
 

@@ -1,6 +1,9 @@
 """Whole runs on masks, on volumes and on images of other shapes, whose answers are known."""
 
 import json
+from functools import reduce
+from operator import getitem
+from types import SimpleNamespace
 
 import nibabel
 import numpy as np
@@ -11,9 +14,11 @@ from monai.metrics import compute_dice
 from PIL import Image
 
 from fedcore import api
+from fedcore.analyses.census.workflow import Census
 from fedcore.core.errors import InputError
 from fedcore.pipeline.conduct import conduct
 from fedcore.runs.folder import write_run_folder
+from fedcore.site.results import results_of, write_page
 from tests.commands import fedcore, printed, summary_of, write_experiment
 from tests.harness import asynchronous, experiment_of, federation
 from tests.privacy.hubs import hub_of, masked, on_a_hub, run_at
@@ -76,10 +81,10 @@ def test_a_mask_is_explained_traced_and_exported(outlining, tmp_path):
     )
 
 
-def test_volumes_are_segmented_in_windows_under_secure_aggregation(nats_server, tmp_path):
+def test_volumes_are_segmented_in_windows_and_a_site_is_undone(nats_server, tmp_path):
     data = [write_balls(tmp_path / site, 14, (24, 20, 14), ord(site), affine=TURNED) for site in "abc"]
     train = {"rounds": 3, "localEpochs": 3, "batchSize": 2, "learningRate": 3e-3}
-    spec = {"model": SMALL | {"inputShape": [16, 16, 16]}, "train": train, "privacy": {"secureAggregation": True}}
+    spec = {"model": SMALL | {"inputShape": [16, 16, 16]}, "train": train, "provenance": {"sampleSize": 2}}
     command = ["run", write_experiment(tmp_path, **spec), *(f"--site={file.parent.name}={file}" for file in data)]
     assert "Training" in fedcore(*command, "--dry-run").stdout
     assert "Dice" in fedcore(*command, "--out", tmp_path / "run").stdout
@@ -95,10 +100,16 @@ def test_volumes_are_segmented_in_windows_under_secure_aggregation(nats_server, 
     assert (found.get_fdata() != mask).sum() < 0.3 * mask.sum()
     assert row["millilitres"]["1"] == pytest.approx(found.get_fdata().sum() * 2 / 1000)
 
+    fedcore("undo", run.folder, "--site", "c", "--rounds", 1, "--out", tmp_path / "undone")
+    assert summary_of(tmp_path / "undone")["undo"]["after"]["dice"] > 0.8
+
 
 @asynchronous(seconds=600)
-@pytest.mark.parametrize("privacy", [{}, {"level": "record", "noiseMultiplier": 0.3}], ids=["default", "DP-SGD"])
-async def test_deployed_sites_segment_and_send_no_picture(nats_server, tmp_path, privacy):
+@pytest.mark.parametrize(
+    "privacy", [{}, {"secureAggregation": True, "noiseMultiplier": 0.3}], ids=["default", "strict, with DP-SGD"]
+)
+async def test_deployed_sites_segment_and_keep_their_pictures(nats_server, tmp_path, monkeypatch, privacy):
+    monkeypatch.setattr(Census, "keeping_results", ["c"])  # the harness proposes no run, so no site can say so itself
     data = {site: write_balls(tmp_path / site, 50, (32, 32), ord(site)) for site in "abc"}
     train = {"rounds": 2, "localEpochs": 2, "batchSize": 8, "learningRate": 3e-3}
     async with hub_of(nats_server, tmp_path, data) as bed:
@@ -108,6 +119,33 @@ async def test_deployed_sites_segment_and_send_no_picture(nats_server, tmp_path,
     summary = summary_of(tmp_path / "run")
     assert (summary["overlays"], bool(summary["privacy"]["epsilon"])) == ([], bool(privacy))
     assert summary["test"]["dice"] > 0.8
+    own = SimpleNamespace(name="c", state=tmp_path / "state/c")
+    write_page(own, results_of(own, None), page := tmp_path / "own.html")
+    assert page.read_text().count("A test example with its masks") == 3
+
+
+@pytest.mark.parametrize(
+    ("spec", "figures"),
+    [
+        ({"train": {"strategy": "fedprox"}, "evaluation": {"leaveOneSiteOut": True}}, ["leaveOneSiteOut", "mean"]),
+        ({"train": {"personalize": "head"}}, ["personalised"]),
+        (
+            {
+                "model": {"name": "efficientnet_b3", "imageSize": 40},
+                "train": {"freezeBackbone": True},
+                "evaluation": {"heldOutSites": ["c"]},
+            },
+            ["external"],
+        ),
+    ],
+    ids=["left out", "personalised", "frozen encoder"],
+)
+def test_masks_combine_with_other_recipes_and_evaluations(nats_server, tmp_path, spec, figures):
+    data = {site: write_balls(tmp_path / site, 16, (32, 32), ord(site)) for site in "abc"}
+    train = {"rounds": 2, "localEpochs": 4, "batchSize": 4, "learningRate": 3e-3} | spec["train"]
+    assert (
+        reduce(getitem, figures, run_in(tmp_path, nats_server, data, **spec | {"train": train}).summary)["dice"] > 0.8
+    )
 
 
 def test_volumes_are_classified_with_a_heatmap_on_what_decides(nats_server, tmp_path):

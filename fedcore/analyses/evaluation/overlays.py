@@ -15,7 +15,7 @@ from fedcore.models.classifier import Classifier
 from fedcore.protocol.federation import Federation
 from fedcore.protocol.site import Site
 from fedcore.protocol.tasks import Task, task
-from fedcore.report.overlay import COLOURS, overlay
+from fedcore.report.overlay import overlay
 from fedcore.report.section import OVERLAYS, PRIVATE, ReportSection
 
 RANKS, MAX_SITES, SIDE = ("worst", "middle", "best"), 8, 240
@@ -71,7 +71,7 @@ def overlays_at(site: Site, model: Classifier) -> Iterator[tuple[Example, Overla
 SECTION = ReportSection(
     "analyses/evaluation/overlays.html.jinja",
     position=33,
-    variables=lambda run, pictures: {"overlays": pictures.with_urls(run.get("overlays", [])), "mask_colours": COLOURS},
+    variables=lambda run, pictures: {"overlays": pictures.with_urls(run.get("overlays", []))},
     links=lambda run: {"overlays": "Masks"} if run.get("overlays") else {},
 )
 
