@@ -88,6 +88,6 @@ class Planted:
             task="multiclass" if self.task == "ordinal" else self.task,
         )
 
-    def _logits(self, model, site, splits, more, has_fixed_features):
+    def _logits(self, model, site, splits, more, has_fixed_features, is_exact):
         examples = [one for split in splits for one in site.data.examples(split, classes=self.classes)] + more
         return np.array([self.logits[example.file] for example in examples]).reshape(-1, len(self.classes))
