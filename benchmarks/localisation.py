@@ -34,7 +34,7 @@ from fedcore.models.contributions import Contributions
 from fedcore.models.inputs import Input
 from fedcore.models.networks import network_of
 from fedcore.runs.folder import read_model, read_summary
-from fedcore.runs.inference import read_contributions
+from fedcore.runs.tracers import read_contributions
 
 ROUNDS, ENOUGH = 5, 10
 FOLDER = Path("build/localisation")

@@ -23,7 +23,7 @@ from fedcore.analyses.concepts.dictionary import Dictionary
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.scanning import scan
 from fedcore.runs.folder import read_model
-from fedcore.runs.inference import tracer_of
+from fedcore.runs.tracers import tracer_of
 
 FOLDER, TRACED = Path("build/noise"), 100
 UNMEASURED = {"testImagesPerClass": 0, "named": 0, "cav": "averaged", "curated": 5}  # so they are made quick

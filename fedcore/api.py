@@ -27,10 +27,11 @@ from fedcore.local.uploads import files_of
 from fedcore.models.classifier import ModelConfig
 from fedcore.models.inputs import Input, read_inputs
 from fedcore.runs.folder import read_model, read_summary
-from fedcore.runs.inference import Explanation, Heatmap, Prediction, explanations, predictions, tracer_of
+from fedcore.runs.inference import Explanation, Heatmap, Prediction, explanations, predictions
 from fedcore.runs.layout import REPORT
 from fedcore.runs.recording import is_recording
 from fedcore.runs.report import findings_of
+from fedcore.runs.tracers import tracer_of
 from fedcore.spec.loading import as_text, experiment_from, load_experiment
 
 __all__ = ["Explanation", "FedcoreError", "Heatmap", "InputError", "Prediction", "Run", "SiteScore", "Trace"]

@@ -1,17 +1,17 @@
 """The commands that use a finished run's model, and the one that bundles pretrained models for air-gapped sites."""
 
 import os
-import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from itertools import tee
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from fedcore.cli.answers import Row, heatmap_fields, in_words, row_of, sites_in_words, trace_in_words
 from fedcore.cli.common import (
     AsJson,
     Code,
@@ -24,20 +24,17 @@ from fedcore.cli.common import (
     print_json,
     stoppable,
 )
-from fedcore.core.errors import FedcoreError, InputError, by_reason, listing
+from fedcore.core.errors import FedcoreError, InputError, by_reason
 from fedcore.core.files import replacing
 
 if TYPE_CHECKING:
     import numpy as np
     from PIL.Image import Image
 
-    from fedcore.analyses.provenance.rankings import Trace
     from fedcore.models.classifier import Classifier, ModelConfig
     from fedcore.models.contributions import Query
     from fedcore.models.inputs import Input
-    from fedcore.runs.inference import Heatmap, Prediction
 
-Row = dict[str, Any]
 Inputs = Annotated[
     list[str], typer.Argument(metavar="INPUT...", help="Files or folders. For a text model, also texts.")
 ]
@@ -48,7 +45,6 @@ AskTheSites = Annotated[  # never from the environment, as something of the inpu
     str | None,
     typer.Option("--hub", metavar="URL", help="Under secure aggregation: send the sites each input's gradient."),
 ]
-SHOWN = 5  # classes, concepts, sites or layers, for each input
 
 commands = typer.Typer()
 models_app = typer.Typer(no_args_is_help=True, help="Gather pretrained models for machines with no internet.")
@@ -77,12 +73,12 @@ def predict(
 
         first, second = tee(readable) if model.card.segments else (readable, iter(()))
         for found in predictions(model, first):
-            rows.append(row := _row(found, model.card))
+            rows.append(row := row_of(found, model.card))
             if found.mask is not None:
                 stem = masks / _unused_name(found.input, "mask", taken)
                 row["mask"] = str(write_mask(found.mask, next(second).content, len(model.card.classes), stem))
             if not as_json:
-                out(_in_words(row))
+                out(in_words(row))
 
 
 @commands.command()
@@ -111,19 +107,19 @@ def explain(
         first, second = tee(readable)
         results = explanations(folder, model, first, label, err, concepts=concepts, sites=not site, relay=relay)
         for found, given in zip(results, second, strict=True):
-            rows.append(row := _row(found, model.card))
+            rows.append(row := row_of(found, model.card))
             cases += [(given, found)] * is_a_page
             if picture := found.heatmap.picture if found.heatmap else found.overlay:
                 name = _unused_name(found.input, "heatmap" if found.heatmap else "overlay", taken)
                 place = pictures if is_a_page else _saved(picture, pictures / f"{name}.png")
-                row |= _heatmap(found.heatmap, place) if found.heatmap else {"overlay": str(place)}
+                row |= heatmap_fields(found.heatmap, place) if found.heatmap else {"overlay": str(place)}
             if found.concepts is not None:
                 row["concepts"] = [one._asdict() for one in found.concepts]
             if trace := found.trace:
                 sites = [{"site": one.site, "score": one.score, "share": one.share} for one in trace.sites]
                 row |= {"sites": sites, "conclusive": trace.conclusive}
             if not as_json:
-                out(_in_words(row) + (f"\n{_sites_in_words(trace)}" if trace else ""))
+                out(in_words(row) + (f"\n{sites_in_words(trace)}" if trace else ""))
         if cases:
             from fedcore.runs.case_report import write_case
 
@@ -164,7 +160,7 @@ def trace(
 ) -> None:
     """Rank the sites by how much they taught the model each prediction."""
     limit_threads()
-    from fedcore.runs.inference import tracer_of
+    from fedcore.runs.tracers import tracer_of
 
     relay = partial(_scores_from_sites, folder, address) if address else None
     config, tracer = tracer_of(folder, number, layers, relay, label)
@@ -172,10 +168,7 @@ def trace(
         for found in tracer(readable):
             rows.append(asdict(found, dict_factory=lambda fields: {k: v for k, v in fields if v is not None}))
             if not as_json:
-                out(f"{_shortened(found.input)}: {found.label}\n{_sites_in_words(found)}")
-            if not as_json and (parts := found.sites[0].layers):
-                largest = sorted(parts, key=lambda layer: -abs(parts[layer]))[:SHOWN]
-                out(f"  {found.sites[0].site} by layer: {', '.join(f'{one} {parts[one]:+.3f}' for one in largest)}")
+                out(trace_in_words(found))
 
 
 @models_app.command()
@@ -236,73 +229,11 @@ def _model(folder: Path, site: str | None) -> "Classifier":
     return read_model(folder, site)
 
 
-def _row(found: "Prediction", card: "ModelConfig") -> Row:
-    answer = {"label": found.label, "labels": found.labels, "value": found.value, "interval": found.interval}
-    row = {
-        "input": found.input,
-        **answer,
-        "probabilities": found.probabilities or None,
-        "predictionSet": found.prediction_set,
-        "millilitres" if card.reads_volumes else "pixels": found.sizes,
-    }
-    return {name: part for name, part in row.items() if part is not None}
-
-
 def _saved(picture: "Image", path: Path) -> Path:
     with replacing(path) as draft:
         draft.touch(mode=0o600)
         picture.save(draft, "PNG")
     return path
-
-
-def _heatmap(found: "Heatmap", picture: Path) -> Row:
-    scores = {"deletionAuc": found.deletion_auc, "faithfulness": found.faithfulness}
-    return {"explained": found.label, "heatmap": str(picture), "map": found.map.tolist(), **scores}
-
-
-def _in_words(row: Row) -> str:
-    words = f"{_shortened(row['input'])}: {_answer_in_words(row)}"
-    if "predictionSet" in row:
-        words += f"  Prediction set: {listing(row['predictionSet']) or 'empty'}"
-    if "heatmap" not in row:
-        return "  ".join([words, *(row[file] for file in ("mask", "overlay") if file in row)])
-    import numpy as np
-
-    metrics = f"deletion AUC {row['deletionAuc']:.3f}, faithfulness {row['faithfulness']:+.3f}"
-    remark = metrics if np.any(row["map"]) else "empty, as no region speaks for that class"
-    lines = [words, f"  Heatmap for {row['explained']}: {row['heatmap']}  ({remark})"]
-    for one in row.get("concepts", [])[:SHOWN]:
-        name = f" ({one['name']})" if one["name"] else ""
-        lines.append(f"  Concept {one['id']}{name}: {one['effect']:+.2f} logits, {one['area']:.0%} of the image")
-    return "\n".join(lines)
-
-
-def _answer_in_words(row: Row) -> str:
-    for unit in {"pixels", "millilitres"} & row.keys():
-        return ", ".join(
-            f"structure {name} has {size:,.{2 * (unit != 'pixels')}f} {unit}" for name, size in row[unit].items()
-        )
-    if "value" in row:
-        ends = " to ".join(f"{end:,.4g}" for end in row.get("interval", ()))
-        return f"{row['value']:,.4g}" + f"  (prediction interval: {ends})" * bool(ends)
-    top = sorted(row["probabilities"].items(), key=lambda item: -item[1])[:SHOWN]
-    answer = row["label"] if "label" in row else ", ".join(row["labels"]) or "no label"
-    return f"{answer}  ({', '.join(f'{name} {probability:.3f}' for name, probability in top)})"
-
-
-def _shortened(name: str) -> str:
-    """Shortens a long text to one line. A file's name stays whole."""
-    return textwrap.shorten(name, 80, placeholder=" …") if len(name.split()) > 12 else name
-
-
-def _sites_in_words(trace: "Trace") -> str:
-    shown, rest = trace.sites[:SHOWN], len(trace.sites) - SHOWN
-    width = max(len(one.site) for one in shown)
-    lines = [f"  {one.site:{width}}  {one.share:4.0%}  ({one.score:+.2f})" for one in shown]
-    lines += [f"  and {rest} more sites"] * (rest > 0)
-    if trace.change and trace.remainder and abs(trace.remainder) > max(0.02 * abs(trace.change), 0.01):
-        lines.append(f"  {trace.remainder:+.2f} of the change of {trace.change:+.2f} logits belongs to no one site.")
-    return "\n".join(lines if trace.conclusive else [*lines, "  Inconclusive: no site stands out."])
 
 
 def _unused_name(image: str, kind: str, taken: set[str]) -> str:

@@ -20,9 +20,9 @@ from fedcore.models.checkpoint_files import upload_for
 from fedcore.models.classifier import Cue, Repairing, Undoing, Upload
 from fedcore.models.tensor_files import weights_digest
 from fedcore.runs.folder import read_dictionary, read_experiment, read_model, read_summary
-from fedcore.runs.inference import TO_KEEP_UPDATES, read_contributions
 from fedcore.runs.integrity import Digests
 from fedcore.runs.layout import REGIONS, SOURCES, has_old_layout, private_part, records_folder
+from fedcore.runs.tracers import TO_KEEP_UPDATES, read_contributions
 from fedcore.spec.experiment import UNWARMED_RATE, Experiment
 from fedcore.spec.train import TrainSpec
 

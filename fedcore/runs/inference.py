@@ -1,7 +1,4 @@
-"""Inference with a finished run's model: predictions, explanations and provenance, for the CLI and the Python API.
-
-Tracing reads the run folder's contribution files. Whoever has those files has each site's updates.
-"""
+"""Inference with a finished run's model: predictions and explanations, for the CLI and the Python API."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -9,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import compress, starmap, tee
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -17,26 +13,17 @@ from PIL import Image
 from fedcore.analyses.concepts.effects import Present, Recogniser
 from fedcore.analyses.provenance.rankings import Trace
 from fedcore.analyses.site_results import HOME
-from fedcore.core.errors import DamagedFileError, InputError, listing
+from fedcore.core.errors import DamagedFileError, InputError
 from fedcore.data.raster import Raster
 from fedcore.data.resampling import Content
 from fedcore.models.classifier import Classifier, ModelConfig
-from fedcore.models.contributions import Contributions, OwnContribution, Query
 from fedcore.models.inputs import Input
 from fedcore.models.predicting import outputs_for, problem_of
 from fedcore.report.overlay import overlay
-from fedcore.runs import migrations
-from fedcore.runs.folder import checked_at_site, read_dictionary, read_experiment, read_home, read_model, read_summary
-from fedcore.runs.integrity import Digests
-from fedcore.runs.layout import PRIVATE, SITES, contributions_file, has_old_layout, private_part, records_folder
-from fedcore.runs.recording import is_recording, recorded_contributions
+from fedcore.runs.folder import read_dictionary, read_experiment, read_summary
+from fedcore.runs.tracers import Relay, can_trace_here, tracer_of
 
-Tracer = Callable[[Iterable[Input]], Iterator[Trace]]
-Relay = Callable[[Query], dict[str, np.ndarray]]  # gives each site's scores
 OVERLAY_SIDE = 512
-TO_KEEP_UPDATES = (
-    'The hub keeps them only if all sites consent to single updates, in a run without "secureAggregation: true".'
-)
 
 
 @dataclass(frozen=True)
@@ -137,7 +124,7 @@ def explanations(
         raise InputError("--class chooses a heatmap, and a text has none. Leave it out.")
     traced = None if model.card.has_one_class else label  # several labels have no one prediction to trace
     tracer = (
-        tracer_of(folder, None, False, relay, traced)[1] if relay or (sites and _can_trace_here(folder, warn)) else None
+        tracer_of(folder, None, False, relay, traced)[1] if relay or (sites and can_trace_here(folder, warn)) else None
     )
     first, second = tee(inputs)
     if model.card.reads_texts:
@@ -149,92 +136,6 @@ def explanations(
         found = _of_images(folder, model, first, label, concepts, warn)
     for one, trace in zip(found, tracer(second) if tracer else (None for _ in second), strict=True):
         yield replace(one, trace=trace)
-
-
-def read_contributions(folder: Path, model: Classifier, number: int | None = None) -> Contributions:
-    """The sites' contributions in one round, or by default over the whole run."""
-    summary = read_summary(folder)
-    if summary["train"] is None:
-        raise InputError(f"The model of {folder} was trained elsewhere, so there are no sites' updates to trace.")
-    if not summary["train"]["bestRound"]:
-        raise InputError(f"The run in {folder} kept its starting model, so no site's update is in it.")
-    if summary["provenance"] is None:
-        raise InputError(f'The run in {folder} kept no updates. Add "provenance: {{}}" to its spec, and run it again.')
-    if number is not None and summary["provenance"]["keptAt"]:
-        raise InputError(
-            f"Secure aggregation hid each round's single updates. {TO_KEEP_UPDATES} "
-            "Leave out --round to trace the whole run."
-        )
-    if number is not None and number not in (kept := summary["provenance"]["rounds"]):
-        had = f"It has those of round {listing(map(str, reversed(kept)))}" if kept else "It has those of no round"
-        raise InputError(
-            f"The run did not keep the single updates of round {number}. {had}: spec.provenance.keepRounds says how "
-            "many are kept. Leave out --round to trace over the whole run."
-        )
-    path = Digests(folder, summary).check(private_part(folder, summary) / contributions_file(number))
-    found = Contributions.load(path, model.weights)
-    if has_old_layout(summary) and number is None:
-        migrations.check_whole_run(found, model, summary, read_experiment(folder).spec, path)
-    elif has_old_layout(summary) and number is not None:
-        migrations.check_round(found, number, summary, path)
-    if not (found.sites or summary["provenance"]["keptAt"]):  # masked updates under a server optimiser
-        raise InputError(" ".join(summary["provenance"].get("notTraced") or ["The run kept no site's updates."]))
-    return found
-
-
-def tracer_of(
-    folder: Path, number: int | None, by_layer: bool, relay: Relay | None = None, label: str | None = None
-) -> tuple[ModelConfig, Tracer]:
-    """The model's config and a function that traces inputs. `relay` queries sites that keep their own updates."""
-    model = read_model(folder)
-    chosen = model.card.chosen_class(label)
-    if (folder / HOME).exists():
-        if not (home := read_home(folder)).keepers or number is not None:
-            raise InputError("The sites' updates are not at this site. Whoever pulled the run can trace an input.")
-        path = checked_at_site(folder, home, folder / contributions_file(None))
-        contributions = Contributions.load(path, model.weights)
-        kept_at: Any = {"run": home.run, "sites": home.keepers}
-    elif is_recording(folder):
-        contributions, kept_at = recorded_contributions(folder, model, number), None
-    else:
-        contributions = read_contributions(folder, model, number)
-        kept_at = read_summary(folder)["provenance"]["keptAt"]
-    if kept_at and by_layer:
-        raise InputError("Under secure aggregation a site gives one number for an input. Leave out --layers.")
-    if kept_at and not (relay or _has_site_files(folder)):
-        raise InputError(
-            f'The run in {folder} left each site\'s updates at that site. Give "fedcore trace" their --hub.'
-        )
-    from fedcore.analyses.provenance.tracing import trace_at_sites, trace_round, trace_whole_run
-
-    def ask(gradients: np.ndarray) -> dict[str, np.ndarray]:
-        if relay and not _has_site_files(folder):
-            return relay(Query(**kept_at, gradients=gradients))
-        return {site: _own_account(folder, site, kept_at["run"]).scores(gradients, True) for site in kept_at["sites"]}
-
-    if kept_at:
-        return model.card, partial(trace_at_sites, model, contributions, ask, len(kept_at["sites"]), chosen=chosen)
-    tracing = trace_whole_run if number is None else trace_round
-    return model.card, partial(tracing, model, contributions, by_layer=by_layer, chosen=chosen)
-
-
-def _can_trace_here(folder: Path, warn: Callable[[str], object]) -> bool:
-    """Warns if the run could name the sites behind a prediction, and this copy of it cannot."""
-    if is_recording(folder):
-        return (folder / PRIVATE).exists()
-    if (folder / HOME).exists() or not (summary := read_summary(folder, so_far=True))["provenance"]:
-        return False
-    if not (path := private_part(folder, summary) / contributions_file(None)).exists():
-        warn(f"Leaving out the sites that taught it, as {path} is not there.")
-        return False
-    if summary["provenance"]["keptAt"]:
-        return _has_site_files(folder)
-    return bool(Contributions.load(Digests(folder, summary).check(path), read_model(folder).weights).sites)
-
-
-def _has_site_files(folder: Path) -> bool:
-    """Whether the sites' own contribution files are here, as they are for a run on one machine."""
-    return any(file for place in (folder, folder / PRIVATE) for file in (place / SITES).glob("*/account.*"))
 
 
 def _of_images(
@@ -297,14 +198,3 @@ def _prediction(card: ModelConfig, name: str, outputs: np.ndarray) -> Prediction
         return Prediction(name, None, probabilities, labels=named(card.rule.calls(row)))
     sets = card.rule.sets(row)
     return Prediction(name, card.classes[label], probabilities, prediction_set=None if sets is None else named(sets))
-
-
-def _own_account(folder: Path, site: str, run: str) -> OwnContribution:
-    summary = read_summary(folder)
-    records = records_folder(private_part(folder, summary), site)
-    for path in records.glob("account.*"):
-        Digests(folder, summary).check(path)
-    try:
-        return OwnContribution.load(records, run)
-    except InputError:
-        raise InputError(f"{records} has no account. Copy it from the run that made it.") from None

@@ -11,7 +11,7 @@ from fedcore.cli.run import print_outcome
 from fedcore.core.errors import DamagedFileError
 from fedcore.models.contributions import Contributions
 from fedcore.runs.folder import read_dictionary, read_model, read_summary, rebuild_report
-from fedcore.runs.inference import read_contributions
+from fedcore.runs.tracers import read_contributions
 from tests.commands import summary_of
 from tests.release.stored import fedcore_in, unpack
 
