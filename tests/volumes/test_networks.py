@@ -6,8 +6,10 @@ from torch import nn
 from fedcore.analyses.augmentation import augmented
 from fedcore.analyses.census.geometry import Rasters, agree_on_resampling
 from fedcore.core.errors import InputError
+from fedcore.data.dataset import freeze
 from fedcore.data.raster import Raster
 from fedcore.data.resampling import Resample
+from fedcore.data.scanning import scan
 from fedcore.models import acs
 from fedcore.models.factory import starting_classifier
 from fedcore.models.networks import network_of
@@ -15,6 +17,8 @@ from fedcore.models.segmenting import logits_on_grid
 from fedcore.spec.model import ModelSpec
 from fedcore.spec.train import Augmentation
 from tests.harness import experiment_of
+from tests.sites import site_at, train_task
+from tests.volumes.scans import write_balls
 
 VOLUMES = Resample(shape=(32, 32, 32), channels=1, spacing=(1, 1, 1))
 
@@ -50,6 +54,17 @@ def test_windows_put_each_pixels_logits_in_its_place(grid, monkeypatch):
     monkeypatch.setattr(network, "forward", layer.forward)
     image = np.random.default_rng(0).integers(0, 256, (*grid, 3), np.uint8)
     torch.testing.assert_close(logits_on_grid(network, image), layer(network.inputs(image[None]))[0])
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's 16 bits are sound")
+def test_volumes_train_in_float32_on_a_processor(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEDCORE_PRECISION", "bfloat16")
+    freeze(scan(write_balls(tmp_path, 4, (16, 16, 16))), tmp_path)
+    spec = experiment_of(task="segmentation", model={"name": "small_cnn"}, train={}).spec
+    model = starting_classifier(spec, ["1"], resampling=VOLUMES.model_copy(update={"shape": (16, 16, 16)}))
+    np.testing.assert_equal(
+        *(train_task(model, mixedPrecision=on).run(site_at(tmp_path)).change for on in (True, False))
+    )
 
 
 def test_a_volume_keeps_its_size_in_millimetres():

@@ -50,6 +50,8 @@ def test_a_site_that_draws_wider_outlines_is_named_and_traced(outlining):
     assert (summary["task"], summary["test"]["distanceUnit"]) == ("segmentation", "pixels")
     assert summary["test"]["bySite"]["a"]["dice"] > 0.85
     assert [one["sites"] for one in summary["findings"] if one["kind"] == "outlines"] == [["c"]]
+    (too_wide,) = [one for one in summary["provenance"]["mistakes"] if one["class"] == "background"]
+    assert (too_wide["sites"][0]["site"], too_wide["conclusive"]) == ("c", True)
     assert all((outlining.folder / one["file"]).is_file() for one in summary["overlays"])
     assert len(summary["overlays"]) == 9
 
