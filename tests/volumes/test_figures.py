@@ -69,7 +69,7 @@ def test_each_patient_counts_once_and_a_miss_has_no_distance():
     assert found == {"dice": 0.5, "hd95": 0, "assd": 0, "sizeBias": -1, "missed": 0.5, "falseAlarms": 1}
 
 
-def findings_with(growths, seed):
+def findings_with(growths, seed, look_different=False):
     """Each site has 25 patients, and outlines err by about a pixel."""
     by_site = {}
     for site, grown in growths.items():
@@ -79,7 +79,7 @@ def findings_with(growths, seed):
             pairs.append([ball(np.random.default_rng(state), (48, 48), more)[1] for more in (error, 0)])
         own = figures_of(pairs, ["1"], None)
         by_site[site] = {"patients": own.patients, "intervals": own.intervals, **own.errors}
-    return list(outline_findings({"bySite": by_site}, len(growths)))
+    return list(outline_findings({"bySite": by_site}, len(growths), look_different))
 
 
 def test_a_site_that_draws_wider_is_named_and_clean_sites_seldom_are():
@@ -87,3 +87,8 @@ def test_a_site_that_draws_wider_is_named_and_clean_sites_seldom_are():
     assert (found.kind, found.sites, "b draws its outlines larger" in found.sentence) == ("outlines", ["b"], True)
     kinds = [findings_with(dict.fromkeys("abc", 0), seed)[0].kind for seed in range(40)]
     assert kinds.count("outlines-not-found") >= 39
+
+
+def test_no_site_is_said_to_draw_differently_where_the_images_look_different():
+    (found,) = findings_with({"a": 0, "b": 1.5, "c": 0}, seed=0, look_different=True)
+    assert (found.kind, "b draws" in found.sentence) == ("size-bias", False)

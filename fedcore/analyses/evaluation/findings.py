@@ -21,7 +21,8 @@ def findings(run: Json) -> Iterator[Finding]:
         yield from _gaps(run, test)
         yield from _groups(test, "")
         if task_of(run) == "segmentation":
-            yield from outline_findings(test, len(run["sites"]) - len(run["heldOut"]))
+            look_different = (run.get("confounding") or {}).get("looks") == "different"
+            yield from outline_findings(test, len(run["sites"]) - len(run["heldOut"]), look_different)
     if run["external"]:
         yield from _groups(run["external"], " at the held-out sites")
 

@@ -2,6 +2,7 @@
 
 One model outlines all sites' test examples. So where its size bias differs from that elsewhere, either the site's way
 of drawing differs or its images do. Each site is compared with the others together, by Welch's test.
+Where the sites' images look different, none is blamed: on HAM10000 the bias differs, though one study made all its masks.
 """
 
 import math
@@ -27,7 +28,7 @@ class Gap(NamedTuple):
         return abs(self.own - self.others)
 
 
-def outline_findings(test: Json, sites: int) -> Iterator[Finding]:
+def outline_findings(test: Json, sites: int, look_different: bool) -> Iterator[Finding]:
     if sites < 2:
         return
     by_site = {site: own for site, own in (test["bySite"] or {}).items() if "sizeBias" in own["intervals"]}
@@ -47,12 +48,16 @@ def outline_findings(test: Json, sites: int) -> Iterator[Finding]:
     gap = max(found, key=lambda gap: gap.size)  # one site that is off also shifts the others' gaps
     pair = [site for site in by_site if site != gap.site] if len(by_site) == 2 else []
     elsewhere = pair[0] if pair else "the others"
-    sentence = (
-        f"The model's size bias is {gap.own:+.0%} at {gap.site}, and {gap.others:+.0%} at {elsewhere}. "
-        f"So {gap.site} draws its outlines {'larger' if gap.own < gap.others else 'smaller'} than that, or its images "
-        "differ in a way that misleads the model. Compare some of the masks."
-    )
-    yield Finding(sentence, "test", True, kind="outlines", sites=[gap.site, *pair])
+    fact = f"The model's size bias is {gap.own:+.0%} at {gap.site}, and {gap.others:+.0%} at {elsewhere}."
+    if look_different:
+        reason = "The sites' images look different, which can cause that even where all draw their outlines alike."
+    else:
+        reason = (
+            f"So {gap.site} draws its outlines {'larger' if gap.own < gap.others else 'smaller'} than that, or its "
+            "images differ in a way that misleads the model. Compare some of the masks."
+        )
+    kind = "size-bias" if look_different else "outlines"
+    yield Finding(f"{fact} {reason}", "test", True, kind=kind, sites=[gap.site, *pair])
 
 
 def _gap(site: str, by_site: Json) -> Gap:
