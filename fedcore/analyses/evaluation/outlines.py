@@ -2,7 +2,7 @@
 
 One model outlines all sites' test examples. So where its size bias differs from that elsewhere, either the site's way
 of drawing differs or its images do. Each site is compared with the others together, by Welch's test.
-Where the sites' images look different, none is blamed: on HAM10000 the bias differs, though one study made all its masks.
+Where the sites' images look different, none is blamed: on HAM10000 the bias differs, though no site drew its masks.
 """
 
 import math
