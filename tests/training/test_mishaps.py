@@ -108,6 +108,8 @@ async def test_a_site_that_stops_in_round_1_and_starts_in_round_3_rejoins(nats_s
             rounds.extend([key] * isinstance(task, Train))
             if isinstance(task, Train) and len(rounds) in (1, 3):
                 await (bed.stop if len(rounds) == 1 else bed.start)("c")
+            if isinstance(task, Train) and len(rounds) == 5:  # these rounds can be quicker than a worker's start
+                await eventually(lambda: not bed.presence.is_away("c"))
             return await combine(self, key, task, *rest, **more)
 
         monkeypatch.setattr(JournalledFederation, "combine", come_and_go)
