@@ -78,13 +78,13 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Test the connection, credentials, data, models, disk and policy, and say how to mend what fails."""
+    from fedcore.local.code_files import with_code_pinned
     from fedcore.local.progress import ProgressLine
-    from fedcore.local.trainer_file import with_trainer_pinned
     from fedcore.site.preflight import check_site
     from fedcore.spec.loading import load_experiment
 
     site = _site(file)
-    spec = with_trainer_pinned(load_experiment(experiment), experiment.parent)[0].spec if experiment else None
+    spec = with_code_pinned(load_experiment(experiment), experiment.parent, allows=False).spec if experiment else None
     with stoppable("Stopped."), ProgressLine() as line:
         found = list(check_site(site, spec, lambda done, total: line.show("Reading the data", done / total)))
     if as_json:

@@ -56,7 +56,7 @@ def allow(files: Iterable[Path]) -> None:
         os.environ[LISTED] = os.pathsep.join(listed)
 
 
-def pinned(text: str, folder: Path) -> str:
+def pinned(text: str, folder: Path, allows: bool = True) -> str:
     """Allows the file that a user has named, which lies below `folder`, and gives the reference with its digest.
 
     Once there is a digest, only the file's name counts. So a run folder from elsewhere cannot point to code inside it.
@@ -71,7 +71,7 @@ def pinned(text: str, folder: Path) -> str:
     digest = hashlib.sha256(file.read_bytes()).hexdigest()
     if given.digest not in (None, digest):
         raise InputError(f"{file} has changed, as its SHA-256 is not {given.digest}. Put the old one back.")
-    allow([file])
+    allow([file] if allows else [])
     return str(Reference(file.name, given.name, digest))
 
 

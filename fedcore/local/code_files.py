@@ -8,11 +8,11 @@ from fedcore.spec.experiment import Experiment
 from fedcore.spec.train import OWN_CODE
 
 
-def with_code_pinned(experiment: Experiment, folder: Path) -> Experiment:
-    """The files lie below `folder`. This process and its children may then run them."""
+def with_code_pinned(experiment: Experiment, folder: Path, allows: bool = True) -> Experiment:
+    """The files lie below `folder`. If it `allows`, this process and its children may then run them."""
     if not experiment.spec.own_code:
         return experiment
-    written, pin = experiment.as_written(), partial(pinned, folder=folder)
+    written, pin = experiment.as_written(), partial(pinned, folder=folder, allows=allows)
     model, train, evaluation = (written["spec"].get(section, {}) for section in ("model", "train", "evaluation"))
     model["name"] = pin(model["name"])
     train |= {field: pin(train[field]) for field in OWN_CODE if field in train}

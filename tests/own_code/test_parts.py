@@ -8,7 +8,11 @@ import torch
 
 from fedcore.core.errors import FedcoreError, InputError
 from fedcore.core.own_code import allow, pinned
+from fedcore.local.code_files import with_code_pinned
 from fedcore.models.networks import network_of
+from fedcore.site.config import SiteSettings
+from fedcore.site.policy import OWNERS
+from fedcore.site.preflight import objections
 from tests.harness import experiment_of
 from tests.manual import blocks
 from tests.plugins import install
@@ -118,6 +122,16 @@ def test_a_site_runs_no_file_that_its_owner_has_not_listed_with_that_content(tmp
         with pytest.raises(InputError, match="List that very file"):
             train_task(model_of(), trainer=f"{unlisted}:train{digest}").run(site)
     assert not (tmp_path / "ran").exists()
+
+
+def test_checking_an_experiment_at_a_site_does_not_list_its_files(tmp_path):
+    (file := tmp_path / "own.py").write_text(LOOP)
+    spec = with_code_pinned(experiment_of(train={"trainer": "own.py:train"}), tmp_path, allows=False).spec
+    site = SiteSettings(name="a", datasets={"data": tmp_path}, state=tmp_path, cache=tmp_path, policy=OWNERS)
+    ((work, error),) = objections(site, spec, loads_weights=False)
+    assert (work, "List that very file" in str(error)) == ("train", True)
+    allow([file])
+    assert not list(objections(site, spec, loads_weights=False))
 
 
 @pytest.mark.parametrize("part", ["trainer", "transform", "criterion"])
