@@ -41,9 +41,11 @@ def test_a_recorded_simulations_mistakes_are_traced_to_the_mislabelling_client(r
     np.savez(test := tmp_path / "test.npz", train_images=digits["test_images"], train_labels=digits["test_labels"])
     trace, options = ["trace", folder, mistakes], ["--code", APP / "client.py", "--json"]
     commands = [trace, [*trace, "--round", 4], ["evaluate", folder, "--data", test]]
-    whole, last, tested = map(json.loads, beside_flower(*([*command, *options] for command in commands)))
+    commands.append(["explain", folder, min(mistakes.iterdir()), "--out", tmp_path / "case.html"])
+    whole, last, tested, (explained,) = map(json.loads, beside_flower(*([*command, *options] for command in commands)))
 
     assert tested["accuracy"] == pytest.approx((flowers == digits["test_labels"]).mean(), abs=1e-3)
+    assert (explained["label"], explained["sites"][0]["site"]) == ("9", str(mislabelling))
     for traces in (whole, last):
         firsts = Counter(one["sites"][0]["site"] for one in traces)
         assert firsts[str(mislabelling)] >= 0.9 * len(traces) >= 9

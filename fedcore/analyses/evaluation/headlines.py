@@ -131,7 +131,7 @@ def _two_classes(test: Json, examples: str) -> Iterator[Finding]:
 
 def _tested(test: Json, examples: str) -> str:
     patients = f" of {test['patients']:,} patients" if test["patients"] < test["images"] else ""
-    return f"{test['images']:,} test {examples}{patients}"
+    return f"{test['images']:,} test {examples.removesuffix('s') if test['images'] == 1 else examples}{patients}"
 
 
 def _shown(metrics: Json, key: str) -> str:
