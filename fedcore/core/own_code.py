@@ -57,7 +57,7 @@ def allow(files: Iterable[Path]) -> None:
 
 
 def pinned(text: str, folder: Path, allows: bool = True) -> str:
-    """Allows the file that a user has named, which lies below `folder`, and gives the reference with its digest.
+    """The reference with the digest of its file, which lies below `folder`. If it `allows`, that file may then run.
 
     Once there is a digest, only the file's name counts. So a run folder from elsewhere cannot point to code inside it.
     """
