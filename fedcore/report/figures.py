@@ -103,13 +103,9 @@ def named(figure: Figure, metrics: Json) -> str:
 
 def examples_in(run: Json) -> str:
     """What a run's examples are called."""
-    return (
-        "volumes"
-        if len(run["model"].get("inputShape", ())) == 3
-        else "images"
-        if run["model"]["imageSize"]
-        else "texts"
-    )
+    if len(run["model"].get("inputShape", ())) == 3:
+        return "volumes"
+    return "images" if run["model"]["imageSize"] else "texts"
 
 
 def by_group_figure(written: Json) -> Figure:

@@ -66,13 +66,12 @@ def described(
         yield "", "Training is repeated without each site in turn, and then tested on all of that site's examples"
     if groups := _groups(site, spec):
         yield "Groups", groups
-    shows = policy.thumbnails and (
-        spec.monitor or spec.shortcuts or spec.concepts or spec.task in (None, "segmentation")
-    )
-    only_of_masks = (
-        "" if spec.monitor or spec.shortcuts or spec.concepts or spec.task else ", if the task is segmentation"
-    )
-    yield "Pictures", DISCLOSURES["thumbnails"].in_approval + only_of_masks if shows else "None would leave"
+    has_pictures = spec.monitor or spec.shortcuts or spec.concepts or spec.task == "segmentation"
+    if policy.thumbnails and (has_pictures or not spec.task):  # the data may yet make it a segmentation
+        condition = "" if has_pictures else ", if the task is segmentation"
+        yield "Pictures", DISCLOSURES["thumbnails"].in_approval + condition
+    else:
+        yield "Pictures", "None would leave"
     consents = {*consents, *policy.consent}
     yield "The hub sees", _seen_by_the_hub(spec, "updates" in consents)
     for consent, title, uses in [

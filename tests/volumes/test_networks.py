@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
+from fedcore.analyses.attribution.captum_methods import Occlusion
 from fedcore.analyses.augmentation import augmented
 from fedcore.analyses.census.geometry import Rasters, agree_on_resampling
 from fedcore.core.errors import InputError
@@ -40,6 +43,16 @@ def test_a_lifted_convolution_is_the_flat_one_on_each_plane():
 def test_the_networks_that_the_manual_names_segment_volumes(name):
     network = network_for(name, VOLUMES)
     assert network.logits(network.card.blank(1)).shape == (1, 3, 32, 32, 32)
+
+
+def test_occlusion_of_a_volume_is_the_fall_of_its_score_without_each_cell():
+    network = network_for("small_cnn", VOLUMES.model_copy(update={"shape": (8, 12, 16)}), "multiclass")
+    inputs = network.inputs(np.random.default_rng(0).integers(0, 256, (1, 8, 12, 16, 1), np.uint8))
+    (without := inputs.clone())[..., 2:4, 6:9, 12:16] = 0
+    batch = SimpleNamespace(network=network, inputs=inputs, labels=None, score=lambda given, _: network(given)[:, 0])
+    maps = Occlusion().maps(batch)
+    assert maps.shape == (1, 4, 4, 4)
+    assert maps[0, 1, 2, 3].item() == pytest.approx((network(inputs) - network(without))[0, 0].item(), rel=0.01)
 
 
 def test_a_network_that_cannot_be_lifted_is_refused():

@@ -49,24 +49,25 @@ class Occlusion(_CaptumMethod):
     def maps(self, batch: ForwardPass) -> Tensor:
         from captum import attr
 
+        shape = batch.inputs.shape[2:]
         # Captum's Occlusion slides a window of one size, but cells differ in size unless GRID divides the image's side.
         by_pixel = attr.FeatureAblation(batch.score).attribute(
             batch.inputs,
             additional_forward_args=(batch.labels,),
-            feature_mask=_cells(batch.inputs.shape[2:]).to(batch.inputs.device)[None, None],
+            feature_mask=torch.tensor(pixel_cells(shape, _grid(shape)), device=batch.inputs.device)[None, None],
             perturbations_per_eval=batch.network.batch_size // len(batch.inputs),
         )[:, 0]
         return _cell_sums(by_pixel) / _cell_sums(torch.ones_like(by_pixel))  # each pixel holds its cell's value
 
 
-def _cells(shape: Sequence[int]) -> Tensor:
-    return torch.tensor(pixel_cells(shape, [min(GRID if len(shape) == 2 else VOLUME_GRID, size) for size in shape]))
+def _grid(shape: Sequence[int]) -> list[int]:
+    return [min(GRID if len(shape) == 2 else VOLUME_GRID, size) for size in shape]
 
 
 def _cell_sums(by_pixel: Tensor) -> Tensor:
     """(images, *shape) to (images, *grid). Unlike a scatter, a matrix product is deterministic on a GPU."""
-    sums, side = by_pixel.float(), GRID if by_pixel.ndim == 3 else VOLUME_GRID
-    for size in by_pixel.shape[1:]:  # each product moves its axis to the end
-        cells = torch.tensor(pixel_cells([size], [min(side, size)]), device=sums.device)
+    sums, shape = by_pixel.float(), by_pixel.shape[1:]
+    for size, side in zip(shape, _grid(shape), strict=True):  # each product moves its axis to the end
+        cells = torch.tensor(pixel_cells([size], [side]), device=sums.device)
         sums = torch.tensordot(sums, torch.nn.functional.one_hot(cells).float(), dims=([1], [0]))
     return sums

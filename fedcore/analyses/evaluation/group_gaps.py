@@ -55,23 +55,25 @@ def _compared(column: str, groups: dict[str, list[Moments]], task: str) -> Itera
 
 
 def _p_of_larger_error(own: Moments, rest: Moments) -> float:
-    from scipy.special import stdtr
-
-    if (patients := min(own.patients, rest.patients)) < 2 or min(own.hits, rest.hits) <= 0:
+    if min(own.hits, rest.hits) <= 0:
         return 1
-    means = [side.hits / side.trials for side in (own, rest)]
-    variances = (variance_by_patient(side) * side.patients / (side.patients - 1) for side in (own, rest))
-    error = math.sqrt(sum(variance / mean**2 for variance, mean in zip(variances, means, strict=True)))
-    return float(stdtr(patients - 1, math.log(means[1] / means[0]) / error)) if error else 1
+    means = own.hits / own.trials, rest.hits / rest.trials
+    return _welch(own, rest, math.log(means[1] / means[0]), scales=means)
 
 
 def _p_of_lower_mean(own: Moments, rest: Moments) -> float:
+    return _welch(own, rest, own.hits / own.trials - rest.hits / rest.trials)
+
+
+def _welch(own: Moments, rest: Moments, difference: float, scales: tuple[float, float] = (1, 1)) -> float:
+    """The chance of a difference so low. Each side's standard error is divided by its scale."""
     from scipy.special import stdtr
 
     if (patients := min(own.patients, rest.patients)) < 2:
         return 1
-    error = math.sqrt(sum(variance_by_patient(side) * side.patients / (side.patients - 1) for side in (own, rest)))
-    return float(stdtr(patients - 1, (own.hits / own.trials - rest.hits / rest.trials) / error)) if error else 1
+    variances = (variance_by_patient(side) * side.patients / (side.patients - 1) for side in (own, rest))
+    error = math.sqrt(sum(variance / scale**2 for variance, scale in zip(variances, scales, strict=True)))
+    return float(stdtr(patients - 1, difference / error)) if error else 1
 
 
 def _p_of_worse(own: Moments, rest: Moments) -> float:

@@ -146,34 +146,30 @@ class DifferentiateMistakes(Differentiate):
         (labels, predictions), card = cases.outcomes(), self.model.card
         for label, prediction in self.pairs:
             rows = np.flatnonzero(((labels == label) & (predictions == prediction)).any(axis=1))
-            taken, score = (
-                site.sample([examples[row] for row in rows], self.sample_size),
-                preference(card, prediction, label),
-            )
-            if not taken:
+            if not (taken := site.sample([examples[row] for row in rows], self.sample_size)):
                 yield None
-            elif card.segments:
-                windows = [self._mistaken_window(site, example, (label, prediction), score) for example in taken]
-                yield AttributionTarget(*map(np.stack, zip(*windows, strict=True))), len(taken), len(rows)
+                continue
+            score = preference(card, prediction, over=label)
+            if card.segments:
+                target = self._where_mistaken(site, taken, (label, prediction), score)
             else:
-                yield (
-                    AttributionTarget(inputs[rows[: len(taken)]], np.tile(score, (len(taken), 1))),
-                    len(taken),
-                    len(rows),
-                )
+                target = AttributionTarget(inputs[rows[: len(taken)]], np.tile(score, (len(taken), 1)))
+            yield target, len(taken), len(rows)
 
-    def _mistaken_window(
-        self, site: Site, example: Example, pair: Pair, score: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The window amid an example's pixels that have this mistake, and the coefficients of the score on them."""
+    def _where_mistaken(self, site: Site, examples: list[Example], pair: Pair, score: np.ndarray) -> AttributionTarget:
+        """The score over each example's pixels that have this mistake, in the window amid them."""
         from fedcore.models.networks import network_of
         from fedcore.models.segmenting import logits_on_grid, window_on
 
-        card = self.model.card
-        outlined, network = site.data.outlined(example, card.classes, card.resampling), network_of(self.model)
-        predicted = logits_on_grid(network, outlined[..., :-1]).argmax(dim=0).numpy()
-        window, where = window_on(outlined[..., :-1], (outlined[..., -1] == pair[0]) & (predicted == pair[1]), card)
-        return window, over_pixels(score, where)
+        card, network, windows, coefficients = self.model.card, network_of(self.model), [], []
+        for example in examples:
+            outlined = site.data.outlined(example, card.classes, card.resampling)
+            image, true = outlined[..., :-1], outlined[..., -1]
+            predicted = logits_on_grid(network, image).argmax(dim=0).numpy()
+            window, where = window_on(image, (true == pair[0]) & (predicted == pair[1]), card)
+            windows.append(window)
+            coefficients.append(over_pixels(score, where))
+        return AttributionTarget(np.stack(windows), np.stack(coefficients))
 
 
 @task("CountMistakes")
