@@ -60,7 +60,8 @@ def test_three_nodes_come_back_from_a_power_cut_after_a_purge(root, nats_server,
 
     assert after_the_cut("protected", "--protect") == "acknowledged\n"
     if server_version(nats_server) == (2, 15, 1):  # a later one may not need the protection
-        assert after_the_cut("bare") == "every node waits for a leader\n"
+        # The deadlock is a race among the nodes as they start, which they now and then survive.
+        assert any(after_the_cut(f"bare-{cut}") == "every node waits for a leader\n" for cut in range(6))
 
 
 class Said:
