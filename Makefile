@@ -58,5 +58,5 @@ $(BIN)/pip:
 # sam2 is built against the torch that is already here: an isolated build would download another.
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --quiet --upgrade setuptools wheel
-	SAM2_BUILD_CUDA=0 $(BIN)/pip install --quiet --no-build-isolation --editable '.[dev,onnx,sam2,volumes]'
+	SAM2_BUILD_CUDA=0 $(BIN)/pip install --quiet --no-build-isolation --editable '.[dev,mlflow,onnx,sam2,volumes]'
 	touch $@

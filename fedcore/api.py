@@ -1,45 +1,61 @@
 """The Python API. Later releases keep the names that this module offers, while other modules may change."""
 
+import asyncio
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, get_args
 
 import numpy as np
 import structlog
 from PIL import Image
 
 from fedcore.analyses.provenance.rankings import SiteScore, Trace
+from fedcore.bus.jetstream import connect
 from fedcore.core import own_code
+from fedcore.core.aio import to_the_end
 from fedcore.core.errors import FedcoreError, InputError
 from fedcore.core.logs import log_nothing
 from fedcore.data.intensity import DeepImage
 from fedcore.data.readers.bitmaps import from_pillow, from_samples
 from fedcore.data.readers.decoding import Frames
 from fedcore.data.readers.images import from_array
-from fedcore.local.code_files import with_code_pinned
+from fedcore.hub.client import HubClient, client_for
+from fedcore.hub.config import access_to
+from fedcore.local import comparing
 from fedcore.local.launch import run_locally
+from fedcore.local.new_data import drift_at
+from fedcore.local.planning import planned, submit_all
 from fedcore.local.progress import ProgressLine
+from fedcore.local.results import fetch, write_fetched
 from fedcore.local.sources import Sources
-from fedcore.local.uploads import files_of
+from fedcore.local.uploads import sources_going_on
 from fedcore.models.classifier import ModelConfig
 from fedcore.models.inputs import Input, read_inputs
 from fedcore.runs.folder import read_model, read_summary
-from fedcore.runs.inference import Explanation, Heatmap, Prediction, explanations, predictions
+from fedcore.runs.inference import Explanation, Heatmap, Prediction, explanations, screened_predictions
 from fedcore.runs.layout import REPORT
 from fedcore.runs.recording import is_recording
 from fedcore.runs.report import findings_of
 from fedcore.runs.tracers import tracer_of
-from fedcore.spec.loading import as_text, experiment_from, load_experiment
+from fedcore.spec.experiment import Spec
+from fedcore.spec.loading import as_text
+from fedcore.spec.sweep import Variant, load_variants, variants_from
+
+if TYPE_CHECKING:
+    import torch
 
 __all__ = ["Explanation", "FedcoreError", "Heatmap", "InputError", "Prediction", "Run", "SiteScore", "Trace"]
-__all__ += ["run", "trace"]
+__all__ += ["Hub", "compare", "run", "sweep", "trace"]
 
 _Path = str | os.PathLike[str]
 _Given = _Path | np.ndarray | Image.Image
 _Inputs = _Given | Iterable[_Given]
+_T = TypeVar("_T")
+_Experiment = _Path | Mapping[str, Any]
+_Data = _Path | Mapping[str, _Path]
 
 
 class Run:
@@ -98,7 +114,59 @@ class Run:
             >>> [one.label for one in Run("runs/first").predict("new-photos")]
         """
         model = read_model(self.folder, site)
-        return list(predictions(model, _read(model.card, inputs, frames)))
+        return list(screened_predictions(self.folder, model, _read(model.card, inputs, frames)))
+
+    def module(self, *, site: str | None = None) -> "torch.nn.Module":
+        """The run's best model as a torch module, on the CPU and in evaluation mode, as `fedcore export` writes it.
+
+        It maps float32 (images, channels, *shape), from 0 to 1, to the logits of `summary["classes"]`, or to the value.
+        `preprocess` gives such a batch. A model of texts maps their token ids.
+
+        Args:
+            site: With `train.personalize`, the site whose personalised layers to use.
+
+        Returns:
+            A new module, whose parameters can be trained.
+
+        Example:
+            >>> run = Run("runs/first")
+            >>> run.module()(run.preprocess("new-photos")).softmax(dim=1)
+        """
+        from fedcore.runs.export import standalone
+
+        return standalone(read_model(self.folder, site))
+
+    def preprocess(self, inputs: _Inputs, *, frames: Frames | None = None) -> "torch.Tensor":
+        """Reads, resizes and crops inputs as the run did.
+
+        Args:
+            inputs: One input or several.
+            frames: Which frame of a volume or a film to read: `first` or `middle`.
+
+        Returns:
+            A batch for `module`.
+
+        Example:
+            >>> Run("runs/first").preprocess("new.jpg").shape
+        """
+        from fedcore.runs.export import as_batch
+
+        card = read_model(self.folder).card
+        return as_batch(card, [one.content for one in _read(card, inputs, frames)])
+
+    def drift(self, data: _Path) -> dict[str, Any]:
+        """Tests whether new data still resembles the run's, as `fedcore drift` does.
+
+        Args:
+            data: A folder, a table or a dataset file. It needs no labels.
+
+        Returns:
+            `drifted`, with the test's `p`, the number of `examples`, their `shift`, and how many are `unfamiliar`.
+
+        Example:
+            >>> Run("runs/first").drift("new-photos")["drifted"]
+        """
+        return drift_at(self.folder, Path(data).expanduser(), ProgressLine(is_quiet=True)).as_written()
 
     def explain(
         self,
@@ -162,13 +230,14 @@ class Run:
 
 
 def run(
-    experiment: _Path | Mapping[str, Any],
+    experiment: _Experiment,
     *,
     out: _Path,
-    data: _Path | Mapping[str, _Path],
+    data: _Data | None = None,
     sites: int | None = None,
     split: str | None = None,
     limit: int | None = None,
+    go_on_from: _Path | None = None,
     quiet: bool = False,
 ) -> Run:
     """Runs a federation on this machine, as `fedcore run` does. It blocks until the end, and the same call resumes.
@@ -180,6 +249,7 @@ def run(
         sites: The number of sites among which to partition one dataset.
         split: The partition: `iid` by default, or a non-IID one such as `dirichlet:0.5`.
         limit: Read only a sample of this many examples of each dataset.
+        go_on_from: A finished run to go on from, as with `--from`. Its data is then the default.
         quiet: Whether to keep progress and warnings off stderr.
 
     Returns:
@@ -192,26 +262,193 @@ def run(
     Example:
         >>> run("experiment.yaml", data="photos", sites=3, out="runs/first").findings
     """
-    for name, count in (("sites", sites), ("limit", limit)):
-        if count is not None and not (isinstance(count, int | np.integer) and count >= 1):
-            raise InputError(f"{name} must be a whole number from 1, not {count!r}.")
-    if isinstance(experiment, Mapping):
-        asked, beside = experiment_from(as_text(experiment)), Path()
-    else:
-        asked, beside = load_experiment(file := Path(experiment).expanduser()), file.parent
-    asked = with_code_pinned(asked, beside)
-    if isinstance(data, Mapping):
-        if any("=" in name[1:] for name in data) or sites or split or not data:
-            raise InputError('Give each site\'s data under a name without "=", and then neither sites nor split.')
-        sources = Sources.given(asked.spec, None, None, None, [f"{n}={os.fspath(at)}" for n, at in data.items()], limit)
-    else:
-        sources = Sources.given(asked.spec, Path(data).expanduser(), sites, split, [], limit)
-    if not structlog.is_configured():
-        log_nothing()
-    with ProgressLine(is_quiet=quiet) as progress:
-        upload = files_of(asked, beside, progress.say)
-        run_locally(asked, sources, Path(out).expanduser(), progress, upload)
-    return Run(out)
+    variants, beside = _variants(experiment)
+    if len(variants) > 1:
+        raise InputError("The Experiment lists several values for a setting, which makes a sweep. Call sweep().")
+    return _run_all(variants, beside, out, _Where(data, sites, split, limit), go_on_from, quiet)[0]
+
+
+def sweep(
+    experiment: _Experiment,
+    *,
+    out: _Path,
+    data: _Data | None = None,
+    sites: int | None = None,
+    split: str | None = None,
+    limit: int | None = None,
+    go_on_from: _Path | None = None,
+    quiet: bool = False,
+) -> list[Run]:
+    """Runs an Experiment that lists several values for some settings, once for each combination.
+
+    Args:
+        experiment: The Experiment. All other arguments are those of `run`.
+        out: The folder that is to hold the runs' folders.
+
+    Returns:
+        The finished Runs.
+
+    Example:
+        >>> [one.summary["train"]["bestRound"] for one in sweep("rates.yaml", data="photos", sites=3, out="runs/rates")]
+    """
+    return _run_all(*_variants(experiment), out, _Where(data, sites, split, limit), go_on_from, quiet)
+
+
+def compare(first: _Path, second: _Path, *, data: _Path | None = None) -> dict[str, Any]:
+    """Sets two finished runs side by side, with paired tests where their data is on this machine.
+
+    Args:
+        first: A run folder.
+        second: Another.
+        data: Other labelled data to pair them on. By default, the examples that both runs tested on.
+
+    Returns:
+        What `fedcore compare --json` prints.
+
+    Example:
+        >>> compare("runs/first", "runs/second")["paired"]["differ"]
+    """
+    folders, other = [Path(one).expanduser() for one in (first, second)], Path(data).expanduser() if data else None
+    return comparing.compare(folders, other, None, ProgressLine(is_quiet=True).progress_of)
+
+
+class Hub:
+    """A hub, as the commands with `--hub` reach it. Each method connects anew, so an instance holds no connection.
+
+    Args:
+        address: A hub's folder, a submitter's file or a URL. By default, `FEDCORE_HUB`.
+
+    Example:
+        >>> hub = Hub("ada.json")
+        >>> (name,) = hub.submit("experiment.yaml")
+        >>> hub.wait(name)
+        >>> hub.pull(name, out="runs/first").findings
+    """
+
+    def __init__(self, address: _Path | None = None) -> None:
+        self._access = access_to(os.fspath(address) if address else os.environ.get("FEDCORE_HUB"))
+
+    def submit(self, experiment: _Experiment, *, go_on_from: _Path | None = None) -> list[str]:
+        """Asks the hub to run an Experiment. Asking again changes nothing.
+
+        Args:
+            experiment: An Experiment's YAML file, or a dict of what it would hold.
+            go_on_from: The folder of a finished run to go on from.
+
+        Returns:
+            The run's name, or those of a sweep's runs.
+
+        Example:
+            >>> (name,) = hub.submit("experiment.yaml")
+        """
+        runs = list(planned(*_variants(experiment), _folder(go_on_from), warnings.warn))
+        return list(self._at(lambda client: submit_all(client, runs)))
+
+    def runs(self) -> list[dict[str, Any]]:
+        """The runs that this login may read.
+
+        Returns:
+            What `fedcore status --json` prints.
+
+        Example:
+            >>> {run["name"]: run["state"] for run in hub.runs()}
+        """
+        return [view.as_written() for view in self._at(lambda client: client.everything())]
+
+    def status(self, name: str) -> dict[str, Any]:
+        """How one run stands.
+
+        Args:
+            name: The run's name.
+
+        Returns:
+            What `fedcore status NAME --json` prints.
+
+        Example:
+            >>> hub.status("first")["progress"]
+        """
+        return self._at(lambda client: client.find(name)).as_written()
+
+    def wait(self, name: str, *, timeout: float | None = None) -> None:
+        """Blocks until a run has succeeded, however long the hub is away meanwhile.
+
+        Args:
+            name: The run's name.
+            timeout: Seconds after which to give up. The run goes on.
+
+        Raises:
+            FedcoreError: The run failed or was cancelled.
+            TimeoutError: The time is up.
+
+        Example:
+            >>> hub.wait("first", timeout=3600)
+        """
+        self._at(lambda client: asyncio.wait_for(client.until_success(name), timeout))
+
+    def pull(self, name: str, *, out: _Path, so_far: bool = False) -> Run:
+        """Writes a run's folder.
+
+        Args:
+            name: The run's name.
+            out: The run folder.
+            so_far: If it has not finished, whether to write its last committed model.
+
+        Returns:
+            The Run.
+
+        Example:
+            >>> hub.pull("first", out="runs/first").summary["test"]
+        """
+        view, results = self._at(lambda client: fetch(client, name, so_far))
+        if isinstance(results, list):
+            raise InputError(
+                f'"{name}" is a schedule of checks for drift, and has no model. events() gives its checks.'
+            )
+        write_fetched(view, results, Path(out).expanduser())
+        return Run(out)
+
+    def events(self, name: str) -> list[dict[str, Any]]:
+        """What has happened in a run so far, oldest first.
+
+        Args:
+            name: The run's name.
+
+        Returns:
+            A dict for each event, whose `kind` is `round`, `findings` or `drift`.
+
+        Example:
+            >>> [one["scalars"]["val/loss"] for one in hub.events("first") if one["kind"] == "round"]
+        """
+
+        async def read(client: HubClient) -> list[dict[str, Any]]:
+            run = (await client.find(name)).requested.request.id
+            return [event.model_dump() async for event in client.events(run).unread()]
+
+        return self._at(read)
+
+    def suspend(self, name: str) -> None:
+        """Pauses the run of this name. Nothing is lost."""
+        self._at(lambda client: client.set_desired_state(name, "suspend"))
+
+    def resume(self, name: str) -> None:
+        """Goes on with the run of this name, if it is suspended or has failed."""
+        self._at(lambda client: client.set_desired_state(name, "run"))
+
+    def cancel(self, name: str) -> None:
+        """Ends the run of this name for good."""
+        self._at(lambda client: client.set_desired_state(name, "cancel"))
+
+    def delete(self, name: str) -> None:
+        """Removes the run of this name, which must have ended, with its results."""
+        self._at(lambda client: client.delete(name))
+
+    def _at(self, act: Callable[[HubClient], Awaitable[_T]]) -> _T:
+        async def connected() -> _T:
+            async with connect(self._access.login, retry_forever=False) as js:
+                return await act(client_for(js, self._access))
+
+        _log_nothing_by_default()
+        return to_the_end(connected())
 
 
 def trace(
@@ -233,6 +470,60 @@ def trace(
         >>> trace("runs/first", "new.jpg")[0].sites[0].site
     """
     return Run(run).trace(inputs, round=round, layers=layers, frames=frames)
+
+
+class _Where(NamedTuple):
+    """The arguments that say where a run's data is."""
+
+    data: _Data | None
+    sites: int | None
+    split: str | None
+    limit: int | None
+
+    def sources(self, spec: Spec) -> Sources:
+        data, sites, split, limit = self
+        for name, count in (("sites", sites), ("limit", limit)):
+            if count is not None and not (isinstance(count, int | np.integer) and count >= 1):
+                raise InputError(f"{name} must be a whole number from 1, not {count!r}.")
+        if data is None:
+            raise InputError("Give the data: one dataset, or each site's own by the site's name.")
+        if not isinstance(data, Mapping):
+            return Sources.given(spec, Path(data).expanduser(), sites, split, [], limit)
+        if any("=" in name[1:] for name in data) or sites or split or not data:
+            raise InputError('Give each site\'s data under a name without "=", and then neither sites nor split.')
+        return Sources.given(spec, None, None, None, [f"{name}={os.fspath(at)}" for name, at in data.items()], limit)
+
+
+def _variants(experiment: _Experiment) -> tuple[list[Variant], Path]:
+    """The runs that it asks for, and the folder of the files that it names."""
+    if isinstance(experiment, Mapping):
+        return variants_from(as_text(experiment)), Path()
+    return load_variants(file := Path(experiment).expanduser()), file.parent
+
+
+def _run_all(
+    variants: list[Variant], beside: Path, out: _Path, where: _Where, go_on_from: _Path | None, quiet: bool
+) -> list[Run]:
+    _log_nothing_by_default()
+    runs, earlier = [], _folder(go_on_from)
+    with ProgressLine(is_quiet=quiet) as progress:
+        for one in planned(variants, beside, earlier, progress.say):
+            if earlier:
+                sources = sources_going_on(earlier, where.sources(one.experiment.spec) if any(where) else None)
+            else:
+                sources = where.sources(one.experiment.spec)
+            run_locally(one.experiment, sources, folder := one.folder_in(Path(out).expanduser()), progress, one.upload)
+            runs.append(Run(folder))
+    return runs
+
+
+def _folder(given: _Path | None) -> Path | None:
+    return Path(given).expanduser() if given else None
+
+
+def _log_nothing_by_default() -> None:
+    if not structlog.is_configured():
+        log_nothing()
 
 
 def _gradients_on() -> AbstractContextManager[None]:

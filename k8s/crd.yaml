@@ -608,6 +608,12 @@ spec:
 
                       is worth.'
                     type: boolean
+                  driftReference:
+                    description: 'Whether to sum up what the data looks like, by which `fedcore drift` and `predict` [know
+                      unfamiliar
+
+                      inputs](../explanation/drift.md). By default it is done, unless the run has noise.'
+                    type: boolean
                 x-kubernetes-preserve-unknown-fields: true
               monitor:
                 type: object
@@ -900,6 +906,21 @@ spec:
                   x-kubernetes-preserve-unknown-fields: true
                   type: object
                   nullable: true
+              drift:
+                type: object
+                properties:
+                  every:
+                    description: How long after one [check for drift](../how-to/watch-for-drift.md#on-a-schedule) the next
+                      begins.
+                    type: string
+                    pattern: ^(\d{1,9}(\.\d+)?[smhd])+$
+                  checks:
+                    description: After how many the run ends. By default it goes on until it is cancelled.
+                    type: integer
+                    minimum: 1
+                    maximum: 1000000
+                nullable: true
+                x-kubernetes-preserve-unknown-fields: true
               privacy:
                 type: object
                 properties:
@@ -956,6 +977,21 @@ spec:
                     minimum: 1
                     maximum: 1000
                 x-kubernetes-preserve-unknown-fields: true
+              goesOnFrom:
+                type: object
+                properties:
+                  run:
+                    description: The id of the run that this one [goes on from](../how-to/extend-and-compare-runs.md). `--from`
+                      sets it.
+                    type: string
+                    pattern: ^[0-9a-f]{1,64}$
+                  rounds:
+                    description: How many of `train.rounds` that run has trained. `--from` sets it too.
+                    type: integer
+                    minimum: 0
+                    maximum: 1000000
+                nullable: true
+                x-kubernetes-preserve-unknown-fields: true
               suspend:
                 description: Pauses the run. It is the only field that may change.
                 type: boolean
@@ -1004,8 +1040,14 @@ spec:
             - rule: 'has(self.analyses) ? has(oldSelf.analyses) && self.analyses == oldSelf.analyses : !has(oldSelf.analyses)'
               fieldPath: .analyses
               message: cannot change. Give the Experiment another name, or delete it first.
+            - rule: 'has(self.drift) ? has(oldSelf.drift) && self.drift == oldSelf.drift : !has(oldSelf.drift)'
+              fieldPath: .drift
+              message: cannot change. Give the Experiment another name, or delete it first.
             - rule: 'has(self.privacy) ? has(oldSelf.privacy) && self.privacy == oldSelf.privacy : !has(oldSelf.privacy)'
               fieldPath: .privacy
+              message: cannot change. Give the Experiment another name, or delete it first.
+            - rule: 'has(self.goesOnFrom) ? has(oldSelf.goesOnFrom) && self.goesOnFrom == oldSelf.goesOnFrom : !has(oldSelf.goesOnFrom)'
+              fieldPath: .goesOnFrom
               message: cannot change. Give the Experiment another name, or delete it first.
             - rule: 'dyn(self).size() - (has(self.suspend) ? 1 : 0) == dyn(oldSelf).size() - (has(oldSelf.suspend) ? 1 : 0)'
               message: only "suspend" can be added or removed. Is a field misspelt?
@@ -1108,7 +1150,7 @@ spec:
   - name: experiment_spec_unknown
     expression: variables.experiment_spec.map(one, one.filter(key, !(key in ['dataset', 'task', 'classes', 'seed', 'model',
       'participation', 'train', 'evaluation', 'monitor', 'shortcuts', 'labelErrors', 'concepts', 'provenance', 'analyses',
-      'privacy', 'suspend'])).map(key, 'unknown field "spec.' + key + '". ').join()).join()
+      'drift', 'privacy', 'goesOnFrom', 'suspend'])).map(key, 'unknown field "spec.' + key + '". ').join()).join()
   - name: experiment_spec_model
     expression: variables.experiment_spec.map(one, 'model' in one && one['model'] != null, one['model'])
   - name: experiment_spec_model_unknown
@@ -1164,8 +1206,8 @@ spec:
     expression: variables.experiment_spec.map(one, 'evaluation' in one && one['evaluation'] != null, one['evaluation'])
   - name: experiment_spec_evaluation_unknown
     expression: variables.experiment_spec_evaluation.map(one, one.filter(key, !(key in ['heldOutSites', 'baselines', 'positive',
-      'groups', 'metrics', 'operatingPoint', 'recalibrate', 'predictionSets', 'folds', 'leaveOneSiteOut'])).map(key, 'unknown
-      field "spec.evaluation.' + key + '". ').join()).join()
+      'groups', 'metrics', 'operatingPoint', 'recalibrate', 'predictionSets', 'folds', 'leaveOneSiteOut', 'driftReference'])).map(key,
+      'unknown field "spec.evaluation.' + key + '". ').join()).join()
   - name: experiment_spec_evaluation_operatingPoint
     expression: variables.experiment_spec_evaluation.map(one, 'operatingPoint' in one && one['operatingPoint'] != null, one['operatingPoint'])
   - name: experiment_spec_evaluation_operatingPoint_unknown
@@ -1213,12 +1255,22 @@ spec:
   - name: experiment_spec_provenance_unknown
     expression: variables.experiment_spec_provenance.map(one, one.filter(key, !(key in ['keepRounds', 'maxGigabytes', 'sampleSize',
       'leastEffect'])).map(key, 'unknown field "spec.provenance.' + key + '". ').join()).join()
+  - name: experiment_spec_drift
+    expression: variables.experiment_spec.map(one, 'drift' in one && one['drift'] != null, one['drift'])
+  - name: experiment_spec_drift_unknown
+    expression: variables.experiment_spec_drift.map(one, one.filter(key, !(key in ['every', 'checks'])).map(key, 'unknown
+      field "spec.drift.' + key + '". ').join()).join()
   - name: experiment_spec_privacy
     expression: variables.experiment_spec.map(one, 'privacy' in one && one['privacy'] != null, one['privacy'])
   - name: experiment_spec_privacy_unknown
     expression: variables.experiment_spec_privacy.map(one, one.filter(key, !(key in ['secureAggregation', 'threshold', 'level',
       'noiseMultiplier', 'clip', 'delta', 'clusterNoiseMultiplier', 'segmentsPerImage'])).map(key, 'unknown field "spec.privacy.'
       + key + '". ').join()).join()
+  - name: experiment_spec_goesOnFrom
+    expression: variables.experiment_spec.map(one, 'goesOnFrom' in one && one['goesOnFrom'] != null, one['goesOnFrom'])
+  - name: experiment_spec_goesOnFrom_unknown
+    expression: variables.experiment_spec_goesOnFrom.map(one, one.filter(key, !(key in ['run', 'rounds'])).map(key, 'unknown
+      field "spec.goesOnFrom.' + key + '". ').join()).join()
   - name: faults
     expression: variables.experiment_unknown + variables.experiment_spec_unknown + variables.experiment_spec_model_unknown
       + variables.experiment_spec_model_preprocessing_unknown + variables.experiment_spec_participation_unknown + variables.experiment_spec_train_unknown
@@ -1227,7 +1279,8 @@ spec:
       + variables.experiment_spec_evaluation_operatingPoint_unknown + variables.experiment_spec_evaluation_predictionSets_unknown
       + variables.experiment_spec_monitor_unknown + variables.experiment_spec_shortcuts_unknown + variables.experiment_spec_labelErrors_unknown
       + variables.experiment_spec_concepts_unknown + variables.experiment_spec_concepts_own_unknown + variables.experiment_spec_concepts_models_unknown
-      + variables.experiment_spec_provenance_unknown + variables.experiment_spec_privacy_unknown
+      + variables.experiment_spec_provenance_unknown + variables.experiment_spec_drift_unknown + variables.experiment_spec_privacy_unknown
+      + variables.experiment_spec_goesOnFrom_unknown
   validations:
   - expression: variables.faults == ''
     messageExpression: variables.faults

@@ -130,7 +130,7 @@ class RunContext:
 
     @property
     def goes_on(self) -> bool:
-        """Whether the run changes an earlier run's model, in either of those ways."""
+        """Whether the run starts from an earlier run's model: in either of those ways, or by `--from`."""
         return bool(self.upload and self.upload.earlier)
 
     def add(self, result: object) -> None:

@@ -20,6 +20,7 @@ SET_BY = {
     "baselines": "spec.evaluation.baselines",
     "concepts": "spec.concepts",
     "confounding": "nothing",  # it always runs
+    "drift": "spec.evaluation.driftReference",
     "evaluation": "spec.evaluation",
     "label-errors": "spec.labelErrors",
     "provenance": "spec.provenance",

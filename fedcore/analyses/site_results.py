@@ -21,6 +21,8 @@ from fedcore.analyses.concepts.findings import Findings
 from fedcore.analyses.concepts.galleries import PICTURES
 from fedcore.analyses.concepts.segmentation.collection import collection_of
 from fedcore.analyses.concepts.segmentation.masks import thumbnail
+from fedcore.analyses.drift.reference import FILE as DRIFT_REFERENCE
+from fedcore.analyses.drift.reference import Reference
 from fedcore.analyses.evaluation import summary as evaluation
 from fedcore.analyses.evaluation.local import evaluate_locally
 from fedcore.analyses.evaluation.overlays import overlays_at
@@ -119,6 +121,7 @@ class KeepResults(Task[Nothing]):
     groupings: list[Grouping] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
     searched: Shown | None = None
+    reference: Reference | None = None
 
     def run(self, site: Site) -> Nothing:
         experiment, folder = Experiment.model_validate_json(self.experiment), results_folder(site.records, site.run)
@@ -126,6 +129,8 @@ class KeepResults(Task[Nothing]):
         make_folder(folder, 0o700)
         self.model.save(folder / "model.safetensors")
         write_private(folder / "experiment.yaml", experiment_yaml(experiment))
+        if self.reference:
+            self.reference.save(folder / DRIFT_REFERENCE)
         if self.start:
             self.start.save(folder / "provenance" / "whole-run.safetensors")
         pictures, images = list[OwnPicture](), dict[str, int]()
@@ -205,6 +210,7 @@ async def hand_back(fed: Federation, context: RunContext) -> None:
             start=provenance.whole_run if provenance and kept_at else None,
             keepers=kept_at.sites if kept_at else None,
             groupings=tested.groups.groupings if tested.groups else [],
+            reference=context.get(Reference),
             warnings=await fed.compute("warnings", list[str], lambda: warnings),  # a replay would see later steps too
         )
         search = context.get(Search)

@@ -150,6 +150,13 @@ class Connection:
     def unready_reason(self) -> str | None:
         return None if self._up.is_set() else "It cannot reach the broker. Its log says why."
 
+    async def ping(self) -> None:
+        """Raises ConnectionError unless the broker answers."""
+        try:
+            await self.client.flush()
+        except NatsError:
+            raise ConnectionError("It does not answer.") from None
+
     async def until_up(self) -> None:
         await self._up.wait()
 

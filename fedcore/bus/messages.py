@@ -27,6 +27,8 @@ RunId = Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
 Sentence = Annotated[str, Field(max_length=1000)]
 State = Literal["Pending", "Running", "Suspended", "Succeeded", "Failed", "Cancelled"]
 DesiredState = Literal["run", "suspend", "cancel"]
+Verdict = Literal["artefact", "real", "unsure"]  # a clinician's, on a cue that a model relies on
+Cause = Literal["away", "approval", "trouble", "working", "other run", "idle"]  # for which a site is awaited
 
 
 @cache
@@ -90,6 +92,7 @@ class Assignment(Value):
     earlier_splits: Annotated[EarlierSplits | None, IfSet] = None
     problem: Annotated[ProblemName | None, IfSet] = None  # the experiment's `task`, if it names one
     fold: Annotated[Fold | None, IfSet] = None
+    check: Annotated[int | None, IfSet] = Field(None, ge=1)  # for drift. Each reads the data afresh, without labels.
 
     @property
     def first_try(self) -> str:
@@ -123,10 +126,11 @@ class Proposal(Value):
 
 
 class Released(Value):
-    """The names and pictures that a site's staff have chosen to send about a finished run's concepts."""
+    """What a site's staff have chosen to send about a finished run: names, pictures, and verdicts on its cues."""
 
     names: dict[Sentence, Annotated[str, Field(max_length=200)]]  # by concept. An empty name withdraws the earlier.
     pictures: list[tuple[Sentence, Jpeg]] = Field(max_length=MAX_RELEASED)
+    verdicts: Annotated[dict[Sentence, Verdict] | None, IfSet] = None  # by the cue's id
 
 
 class Failure(Value):
@@ -211,6 +215,15 @@ class Plotted(Value):
     scalars: dict[str, float]  # by their tags in TensorBoard
 
 
+class Awaited(Value):
+    """A site that a round waits for."""
+
+    site: str
+    cause: Cause
+    reason: str  # in words
+    progress: float = 0  # through its task
+
+
 class RunStatus(Value):
     """A run's observed state. It is also the run's lease: its holder rewrites it by compare-and-set."""
 
@@ -229,6 +242,8 @@ class RunStatus(Value):
     sites: dict[str, str] = Field(default_factory=dict)  # each site's state, in words
     versions: Annotated[dict[str, str] | None, IfSet] = None  # of those sites
     troubles: list[str] = Field(default_factory=list)  # the worst of those, whether or not they hold the run up
+    awaited: Annotated[list[Awaited] | None, IfSet] = None  # those in trouble first
+    more_awaited: Annotated[int | None, IfSet] = None  # than a status holds
     checks_passed: bool = False  # until then, a failed run has cost nothing
     failure: Failure | None = None  # with the state Suspended, the run needs another version of fedcore
     results: BlobRef | None = None

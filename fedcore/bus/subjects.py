@@ -8,13 +8,14 @@ import re
 
 TASKS, BROADCAST, NOTICES = "TASKS", "BROADCAST", "NOTICES"
 JOURNAL, KEPT, REQUESTS, STATUSES = "JOURNAL", "KEPT", "REQUESTS", "STATUSES"
-SITES = "SITES"
+SITES, EVENTS = "SITES", "EVENTS"
 HUB_STREAMS = {
     TASKS: "fc.task.>",
     BROADCAST: "fc.cast.>",
     NOTICES: "fc.notice.*",
     JOURNAL: "fc.journal.>",
     KEPT: "fc.kept.>",
+    EVENTS: "fc.event.>",
     STATUSES: "fc.run.*",
     SITES: "fc.sites.>",
     REQUESTS: "fc.request.*",  # last, so that a hub that takes requests is ready for the rest
@@ -87,6 +88,10 @@ def reply(site: str, run: str, step: str) -> str:
 
 def journal(run: str, key: str) -> str:
     return f"fc.journal.{run}.{key}"
+
+
+def event(run: str, key: str) -> str:
+    return f"fc.event.{run}.{key}"
 
 
 def broadcast(run: str) -> str:

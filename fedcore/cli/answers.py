@@ -23,6 +23,7 @@ def row_of(found: "Prediction", card: "ModelConfig") -> Row:
         "probabilities": found.probabilities or None,
         "predictionSet": found.prediction_set,
         "millilitres" if card.reads_volumes else "pixels": found.sizes,
+        "unfamiliar": found.unfamiliar,
     }
     return {name: part for name, part in row.items() if part is not None}
 
@@ -34,6 +35,8 @@ def heatmap_fields(found: "Heatmap", picture: Path) -> Row:
 
 def in_words(row: Row) -> str:
     words = f"{_shortened(row['input'])}: {_answer_in_words(row)}"
+    if row.get("unfamiliar"):
+        words += "  UNFAMILIAR: it is unlike the training data, so do not rely on this."
     if "predictionSet" in row:
         words += f"  Prediction set: {listing(row['predictionSet']) or 'empty'}"
     if "heatmap" not in row:

@@ -30,6 +30,10 @@ Out = Annotated[Path, typer.Option("--out", metavar="RUN", help="The run folder.
 Limit = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Read only a sample of N examples of each dataset.")
 ]
+From = Annotated[
+    Path | None, typer.Option("--from", metavar="RUN", help="Go on from a finished run, with more rounds or analyses.")
+]
+Mlflow = Annotated[str | None, typer.Option("--mlflow", metavar="URI", help="Also log the run to this MLflow store.")]
 T = TypeVar("T")
 
 

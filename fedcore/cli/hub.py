@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedcore.cli.common import AsJson, Code, HubOption, at, err, out, print_json, stoppable
-from fedcore.cli.run import print_outcome
-from fedcore.core.errors import FedcoreError, InputError
+from fedcore.cli.common import AsJson, Code, From, HubOption, Mlflow, at, err, out, print_json, stoppable
+from fedcore.cli.run import log_to_mlflow, print_outcome
+from fedcore.core.errors import InputError
 
 if TYPE_CHECKING:
     from fedcore.bus.messages import DesiredState
@@ -43,29 +43,36 @@ def run_hub(
         typer.Option(metavar="updates|gradients", help="What the sites of --site consent to, until others join."),
     ] = None,
     code: Code = None,
+    webhook: Annotated[
+        str | None,
+        typer.Option(metavar="URL", envvar="FEDCORE_WEBHOOK", help="Tell it when a run waits, stalls or ends."),
+    ] = None,
 ) -> None:
     """Run a broker, coordinators and workers until stopped. The same command takes up their runs again."""
+    from fedcore.core.webhook import checked_address
     from fedcore.local import hub_server
 
+    try:
+        webhook = checked_address(webhook) if webhook else None
+    except ValueError as error:
+        raise InputError(f"--webhook {error}") from None
     with stoppable("Stopped. The same command takes up its runs again."):
-        options = hub_server.Options(coordinators, workers, port, address, websocket, consent or [])
+        options = hub_server.Options(coordinators, workers, port, address, websocket, consent or [], webhook)
         hub_server.run_hub(folder, site or [], options, err)
 
 
 @commands.command()
-def submit(file: Annotated[Path, typer.Argument(metavar="EXPERIMENT.yaml")], hub: HubOption = None) -> None:
-    """Ask a hub to run an Experiment, and print its name."""
-    from fedcore.local.code_files import with_code_pinned
-    from fedcore.local.uploads import files_of
-    from fedcore.spec.experiment import check_can_pool
-    from fedcore.spec.loading import load_experiment
+def submit(
+    file: Annotated[Path, typer.Argument(metavar="EXPERIMENT.yaml")], hub: HubOption = None, earlier: From = None
+) -> None:
+    """Ask a hub to run an Experiment, and print its name, or those of a sweep's runs."""
+    from fedcore.local.planning import planned, submit_all
+    from fedcore.spec.sweep import load_variants
 
-    experiment = with_code_pinned(load_experiment(file), file.parent)
-    check_can_pool(experiment.spec.evaluation, pool=None)
-    name, upload = experiment.metadata.name, files_of(experiment, file.parent, err)
-    is_new = at(hub, lambda client: client.submit(experiment, upload))
-    err(f'{"Submitted" if is_new else "The hub already has this Experiment"}. "fedcore watch {name}" follows it.')
-    out(name)
+    runs = list(planned(load_variants(file), file.parent, earlier, err))
+    for name, is_new in at(hub, lambda client: submit_all(client, runs)).items():
+        err(f'{"Submitted" if is_new else "The hub already has this Experiment"}. "fedcore watch {name}" follows it.')
+        out(name)
 
 
 @commands.command()
@@ -82,7 +89,7 @@ def status(
 
     found = at(hub, look)
     if as_json:
-        rows = [printing.as_json(view) for view in found]
+        rows = [view.as_written() for view in found]
         print_json(rows if name is None else rows[0])
     elif name is None:
         printing.print_table(found)
@@ -98,24 +105,18 @@ def watch(name: Name, hub: HubOption = None) -> None:
 
 
 def until_success(name: str, hub: str | None) -> None:
-    from fedcore.hub.client import failure_of
     from fedcore.local.progress import ProgressLine
 
-    async def follow(client: "HubClient") -> "RunView":
-        with ProgressLine() as line:
-            async for view in client.retrying_forever().follow(name):
-                if view.has_ended or view.state == "Failed":
-                    break
-                stage = view.status.stage if view.state in ("Running", "Waiting") else view.state
-                line.show(stage, view.status.progress, view.message, view.status.news)
-        return view
+    def show(view: "RunView") -> None:
+        stage = view.status.stage if view.state in ("Running", "Waiting") else view.state
+        line.show(stage, view.status.progress, view.message, view.status.news)
 
-    last = at(hub, follow)
-    if last.state == "Failed":
-        failure = failure_of(last)
-        raise type(failure)(f'{failure}\nOnce that is put right, "fedcore resume {name}" goes on from there.')
-    if last.state == "Cancelled":
-        raise FedcoreError(f'The run "{name}" was cancelled.')
+    async def follow(client: "HubClient") -> None:
+        with line:
+            await client.until_success(name, show)
+
+    line = ProgressLine()
+    at(hub, follow)
 
 
 @commands.command()
@@ -145,29 +146,28 @@ def pull(
         bool,
         typer.Option("--so-far", help="If it has not finished, write its last committed model and its report so far."),
     ] = False,
+    mlflow: Mlflow = None,
 ) -> None:
-    """Write a finished run's model, summary and report into a run folder."""
-    from fedcore.local.results import claimed, fetch_so_far, results_of, write_so_far
+    """Write a finished run's model, summary and report into a run folder, or a schedule's checks for drift."""
+    from fedcore.local.results import fetch, write_fetched
     from fedcore.pipeline.results import Results
-    from fedcore.runs.folder import write_run_folder
-    from fedcore.runs.layout import MODEL, REPORT
+    from fedcore.runs.layout import DRIFT_CHECKS, MODEL, REPORT
+    from fedcore.runs.mlflow import tracking_address
 
-    async def fetch(client: "HubClient") -> tuple["RunView", Results]:
-        if so_far and not (await client.find(name)).has_ended:
-            return await fetch_so_far(client, name)
-        return (view := await client.find(name)), await results_of(client, view)
-
-    view, results = at(hub, fetch)
-    with claimed(view.requested.request.id, results, folder):
-        if not view.has_ended:
-            write_so_far(view, results, folder)
-            if results.has_usable_model:
-                out(f"Model so far: {folder / MODEL}")
-            else:
-                err("No round of training has been committed yet, so there is no model.")
-            return out(f"Report so far: {folder / REPORT}")
-        write_run_folder(results, folder)
-    print_outcome(folder)
+    store = tracking_address(mlflow)
+    view, results = at(hub, lambda client: fetch(client, name, so_far))
+    write_fetched(view, results, folder)
+    if not isinstance(results, Results):
+        out(f"Checks: {folder / DRIFT_CHECKS}")
+    elif view.has_ended:
+        print_outcome(folder)
+        log_to_mlflow(folder, store)
+    else:
+        if results.has_usable_model:
+            out(f"Model so far: {folder / MODEL}")
+        else:
+            err("No round of training has been committed yet, so there is no model.")
+        out(f"Report so far: {folder / REPORT}")
 
 
 @commands.command()

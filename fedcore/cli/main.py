@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedcore.cli import concepts, evaluate, hub, members, models
+from fedcore.cli import compare, concepts, console, evaluate, hub, members, models
 from fedcore.cli import data as data_commands
-from fedcore.cli.common import Limit, Out, RunFolder, Stopped, at, err, out, stoppable
-from fedcore.cli.run import launch, print_estimate
+from fedcore.cli.common import From, Limit, Mlflow, Out, RunFolder, Stopped, at, err, out, stoppable
+from fedcore.cli.run import launch, log_to_mlflow, print_estimate, print_sweep
 from fedcore.core.errors import FedcoreError, InputError
 from fedcore.core.process import collect_rarely
 
@@ -25,7 +25,9 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.add_typer(data_commands.commands)
 app.add_typer(models.commands)
 app.add_typer(evaluate.commands)
+app.add_typer(compare.commands)
 app.add_typer(hub.commands)
+app.add_typer(console.commands)
 app.add_typer(hub.hub_app, name="hub")
 app.add_typer(members.site_app, name="site")
 app.add_typer(members.submitter_app, name="submitter")
@@ -90,22 +92,38 @@ def run(
     site: Annotated[list[str] | None, typer.Option(metavar="NAME=PATH", help="A site's own data. Repeat it.")] = None,
     limit: Limit = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only estimate the time and memory.")] = False,
+    earlier: From = None,
+    mlflow: Mlflow = None,
 ) -> None:
-    """Run a federation on this machine."""
-    from fedcore.local.code_files import with_code_pinned
+    """Run a federation on this machine. An Experiment that lists several values for a setting makes a sweep."""
+    from fedcore.local.planning import planned
     from fedcore.local.sources import Sources
-    from fedcore.local.uploads import files_of
-    from fedcore.spec.loading import load_experiment
+    from fedcore.local.uploads import sources_going_on
+    from fedcore.runs.mlflow import tracking_address
+    from fedcore.spec.sweep import load_variants, settings_in_words
 
     if not (folder or dry_run):
         raise InputError("Say where the run is to go, with --out RUN.")
-    experiment = with_code_pinned(load_experiment(file), file.parent)
-    sources = Sources.given(experiment.spec, data, sites, split, site or [], limit)
-    upload = files_of(experiment, file.parent, err)
-    if folder and not dry_run:
-        launch(experiment, sources, folder, upload)
-    else:
-        print_estimate(experiment, sources, upload)
+    variants, store, finished = load_variants(file), tracking_address(mlflow), []
+    has_data = any((data, sites, split, site, limit))
+    for one in planned(variants, file.parent, earlier, err):
+        given = (
+            Sources.given(one.experiment.spec, data, sites, split, site or [], limit)
+            if has_data or not earlier
+            else None
+        )
+        sources = sources_going_on(earlier, given) if earlier else given
+        assert sources
+        if one.values:
+            err(f"\n{one.experiment.metadata.name}: {settings_in_words(one.values)}")
+        if folder and not dry_run:
+            launch(one.experiment, sources, one.folder_in(folder), one.upload)
+            log_to_mlflow(one.folder_in(folder), store)
+            finished.append((one.folder_in(folder), one.values))
+        else:
+            print_estimate(one.experiment, sources, one.upload)
+    if len(finished) > 1:
+        print_sweep(finished)
 
 
 @app.command()
@@ -114,13 +132,24 @@ def report(
     with_pictures: Annotated[
         bool, typer.Option("--with-pictures", help="Write one file that holds the pictures, under RUN/private/.")
     ] = False,
+    dossier: Annotated[
+        bool, typer.Option("--dossier", help="Write a model card, with the items of TRIPOD+AI and CLAIM.")
+    ] = False,
+    mlflow: Mlflow = None,
 ) -> None:
     """Rebuild a run's report.html and tables. While the run is going, they show it as far as it has come."""
     from fedcore.local.results import report_on
+    from fedcore.runs.dossier import write_dossier
     from fedcore.runs.folder import rebuild_report
+    from fedcore.runs.mlflow import log_run, tracking_address
 
     with stoppable("Stopped."):
-        out(str(rebuild_report(folder, with_pictures=True) if with_pictures else report_on(folder)))
+        if with_pictures or not dossier:
+            out(str(rebuild_report(folder, with_pictures=True) if with_pictures else report_on(folder)))
+        if dossier:
+            out(str(write_dossier(folder)))
+        if mlflow and tracking_address(mlflow):
+            err(f"It is the run {log_run(folder, mlflow)} in MLflow.")
     if with_pictures:
         err("It shows real images. Share it only as you would the data.")
 

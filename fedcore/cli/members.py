@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from fedcore.cli import console
 from fedcore.cli import site as at_site
 from fedcore.cli.common import AsJson, HubOption, aligned, as_administrator, err, out, print_json
 from fedcore.core.errors import InputError
@@ -25,6 +26,7 @@ site_app = typer.Typer(
     no_args_is_help=True, help="At a hub, say which sites may join. At a site, run and watch over it."
 )
 site_app.add_typer(at_site.commands)
+site_app.add_typer(console.site_commands)
 submitter_app = typer.Typer(no_args_is_help=True, help="Say who may submit runs to a hub under their own name.")
 
 

@@ -68,11 +68,11 @@ def predict(
         raise InputError("--out is for masks, and this model predicts none. Leave it out.")
     masks = place_for_pictures(chosen, "predicted", folder) if model.card.segments else Path()
     with _reading(model.card, inputs, as_json, frames) as (readable, rows):
-        from fedcore.runs.inference import predictions
+        from fedcore.runs.inference import screened_predictions
         from fedcore.runs.mask_files import write_mask
 
         first, second = tee(readable) if model.card.segments else (readable, iter(()))
-        for found in predictions(model, first):
+        for found in screened_predictions(folder, model, first):
             rows.append(row := row_of(found, model.card))
             if found.mask is not None:
                 stem = masks / _unused_name(found.input, "mask", taken)
@@ -178,11 +178,12 @@ def fetch(
 ) -> None:
     """Copy every pretrained file that an Experiment needs into a folder, with their digests."""
     from fedcore.models import offline_bundle
-    from fedcore.spec.loading import load_experiment
+    from fedcore.spec.sweep import load_variants
 
-    spec = load_experiment(file).spec
+    specs, digests = [one.experiment.spec for one in load_variants(file)], dict[str, str]()
     with stoppable("Stopped. The same command goes on."):
-        digests = offline_bundle.fetch(spec, folder)
+        for spec in specs:
+            digests |= offline_bundle.fetch(spec, folder)
     for name, digest in digests.items():
         out(f"{digest}  {name}")
     size = sum((folder / name).stat().st_size for name in digests)

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedcore.cli.common import err, limit_threads, out, stoppable
-from fedcore.core.errors import duration, listing
-from fedcore.report.figures import in_words, leading_figures, named
+from fedcore.cli.common import aligned, err, limit_threads, out, stoppable
+from fedcore.core.errors import FedcoreError, duration, listing
+from fedcore.report.figures import in_words, leading_figures, named, validation_figures
 
 if TYPE_CHECKING:
     from fedcore.local.sources import Sources
@@ -67,6 +67,34 @@ def launch(experiment: "Experiment", sources: "Sources", folder: Path, upload: "
         if (folder / SUMMARY_SO_FAR).exists():
             err(f'The model is in {folder / MODEL}, and "fedcore predict", "export" and "report" can use it already.')
     print_outcome(folder)
+
+
+def log_to_mlflow(folder: Path, address: str | None) -> None:
+    """A store that fails does not fail the command, whose own work is done."""
+    from fedcore.runs.mlflow import log_run
+
+    try:
+        if address:
+            err(f"It is the run {log_run(folder, address)} in MLflow.")
+    except FedcoreError as error:
+        err(f"Warning: {error}")
+
+
+def print_sweep(runs: list[tuple[Path, dict[str, Any]]]) -> None:
+    """Shows only validation figures. To choose by the test would flatter the chosen run's test figures."""
+    from fedcore.runs.comparison import setting_in_words
+    from fedcore.runs.folder import read_summary
+
+    rows = [["RUN", *runs[0][1], "BEST ROUND", "ITS VALIDATION"]]
+    for folder, values in runs:
+        summary = read_summary(folder)
+        best = summary["train"]["bestRound"] if summary["train"] else 0
+        val = {"task": summary["task"]} | ((best and summary["train"]["rounds"][best - 1]["val"]) or {})
+        figures = ", ".join(f"{one.name} {one.of(val)}" for one in validation_figures(val))
+        rows.append([str(folder), *map(setting_in_words, values.values()), str(best), figures or "–"])
+    out(
+        "\n".join(["", *aligned(rows), 'Choose by validation. "fedcore compare" tests two of them against each other.'])
+    )
 
 
 def print_estimate(experiment: "Experiment", sources: "Sources", upload: "Upload | None") -> None:

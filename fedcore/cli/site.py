@@ -1,11 +1,10 @@
 """The commands that a site's administrator runs at the site: audit, run, check, approve, report, review, release."""
 
-import getpass
 import os
 import shlex
 import sys
-from collections import Counter
 from collections.abc import Iterable
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -62,7 +61,7 @@ def run(file: File) -> None:
     from fedcore.core.files import held
     from fedcore.local.cores import thread_limits, usable_cores
 
-    site = _site(file)
+    site = load_site(file)
     err(f"{site.name} works for the hub at {site.login().url}. Its log follows.")
     site.state.mkdir(mode=0o700, parents=True, exist_ok=True)
     with held(site.state) as lock:
@@ -83,7 +82,7 @@ def check(
     from fedcore.site.preflight import check_site
     from fedcore.spec.loading import load_experiment
 
-    site = _site(file)
+    site = load_site(file)
     spec = with_code_pinned(load_experiment(experiment), experiment.parent, allows=False).spec if experiment else None
     with stoppable("Stopped."), ProgressLine() as line:
         found = list(check_site(site, spec, lambda done, total: line.show("Reading the data", done / total)))
@@ -108,11 +107,11 @@ def approve(
 ) -> None:
     """Show who submitted a run and what it would release, and let it go ahead. Without a name, list the runs."""
     from fedcore.local.progress import ProgressLine
-    from fedcore.site.approval import Approvals
+    from fedcore.site.approval import Approvals, account
     from fedcore.site.run_description import described, submitter_of
 
     given = _consents(consents or [], is_approval=name is not None and not refuse)
-    approvals = Approvals((site := _site(file)).state)
+    approvals = Approvals((site := load_site(file)).state)
     proposals = approvals.proposals()
     if not proposals:
         advice = "" if site.policy.approval else ' Its policy has "approval: false", so none will wait.'
@@ -137,7 +136,7 @@ def approve(
                 lines = list(shown)
             _show(lines)
         _confirm(f"{'Refuse' if refuse else 'Approve'} it?", yes)
-    approvals.decide(proposal.run, proposal.name, not refuse, _account(), given)
+    approvals.decide(proposal.run, proposal.name, not refuse, account(), given)
     return out(_one_line(f"{proposal.name}: {'Refused' if refuse else 'Approved'}"))
 
 
@@ -151,7 +150,7 @@ def report(
     from fedcore.site import results
 
     _check_is_page(page)
-    results.write_page(site := _site(file), kept := results.results_of(site, name), page)
+    results.write_page(site := load_site(file), kept := results.results_of(site, name), page)
     out(str(page))
     models = f"FEDCORE_MODELS={shlex.quote(str(site.models))} " if site.models else ""
     err(f"To explain one image here: {models}fedcore explain {shlex.quote(str(kept.folder))} IMAGE --out case.html")
@@ -177,7 +176,7 @@ def review(
 
     _check_is_page(page)
     marks = reviews.Marks(accept or [], correct or [], keep or [], leave_out or [])
-    settings, kept = (site := _site(file)).settings(), results_of(site, name)
+    settings, kept = (site := load_site(file)).settings(), results_of(site, name)
     if any(marks) and (influence or name is None):
         raise InputError("Decisions go with the name of the run whose list they are on, and without --influence.")
     if any(marks):
@@ -203,14 +202,21 @@ def release(
     name: Annotated[str, typer.Argument(metavar="NAME", help="An experiment's name, or a run's id.")],
     names: Annotated[list[str] | None, typer.Option("--name", metavar="CONCEPT=NAME", help="Repeat it.")] = None,
     pictures: Annotated[list[int] | None, typer.Option("--picture", metavar="NUMBER", help="Repeat it.")] = None,
+    judged: Annotated[
+        list[str] | None, typer.Option("--judge", metavar="ID=VERDICT", help="A cue is an artefact, real or unsure.")
+    ] = None,
     yes: Yes = False,
 ) -> None:
-    """Send the hub your names for concepts, and the thumbnails that you choose from the site's report."""
+    """Send the hub your names for concepts, your verdicts on shortcuts, and thumbnails from the site's report."""
     from fedcore.core.aio import to_the_end
     from fedcore.site import results
 
-    kept = results.results_of(site := _site(file), name)
-    released, files = results.chosen(kept, names or [], pictures or []), {p.number: p.file for p in kept.home.pictures}
+    kept = results.results_of(site := load_site(file), name)
+    released, files = (
+        results.chosen(kept, names or [], pictures or [], judged or []),
+        {p.number: p.file for p in kept.home.pictures},
+    )
+    _show(("Verdict", f"{cue}: {verdict}") for cue, verdict in (released.verdicts or {}).items())
     _show(("Name", f"{concept}: {given or '(none)'}") for concept, given in released.names.items())
     _show(("Picture", f"{number}, a part of {files[number]}") for number in dict.fromkeys(pictures or []))
     with stoppable("Stopped."):
@@ -224,7 +230,7 @@ def _check_is_page(page: Path) -> None:
         raise InputError(f"--out cannot be {page}. Give a name that ends in .html.")
 
 
-def _site(file: Path) -> "SiteFile":
+def load_site(file: Path) -> "SiteFile":
     from fedcore.site.config import SUFFIXES, SiteFile
 
     if file.suffix.lower() not in SUFFIXES:
@@ -266,13 +272,6 @@ def _confirm(question: str, is_given: bool) -> None:
         raise FedcoreError("Nothing was done.")
 
 
-def _account() -> str:
-    try:
-        return os.environ.get("SUDO_USER") or getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        return f"user {os.getuid()}"
-
-
 def _records_at(place: Path) -> tuple[Path, "Policy"]:
     from fedcore.site.audit_log import FILE
     from fedcore.site.config import SUFFIXES, SiteFile, WorkerSettings
@@ -296,25 +295,22 @@ def _records_at(place: Path) -> tuple[Path, "Policy"]:
 
 def _each(releases: list["Release"]) -> list[list[str]]:
     return [["TIME (UTC)", "EXPERIMENT", "KIND", "PROTECTION", "BYTES", "DIGEST", "STEP"]] + [
-        [_time(one), *_about(one), f"{one.bytes:,}", one.digest[:16], f"{one.step}  {one.message or ''}"]
+        [
+            *(_time(one.time), one.experiment or one.run, one.kind, one.protection or "-"),
+            *(f"{one.bytes:,}", one.digest[:16], f"{one.step}  {one.message or ''}"),
+        ]
         for one in releases
     ]
 
 
 def _totals(releases: list["Release"]) -> list[list[str]]:
-    replies, sizes, last = Counter[tuple[str, ...]](), Counter[tuple[str, ...]](), {}
-    for one in releases:
-        replies[key := _about(one)] += 1
-        sizes[key] += one.bytes
-        last[key] = _time(one)
-    rows = [[*key, f"{replies[key]:,}", f"{sizes[key]:,}", last[key]] for key in replies]
-    return [["EXPERIMENT", "KIND", "PROTECTION", "REPLIES", "BYTES", "LAST (UTC)"], *rows]
+    from fedcore.site.audit_log import totals_of
+
+    return [["EXPERIMENT", "KIND", "PROTECTION", "REPLIES", "BYTES", "LAST (UTC)"]] + [
+        [one.experiment, one.kind, one.protection or "-", f"{one.replies:,}", f"{one.bytes:,}", _time(one.last)]
+        for one in totals_of(releases)
+    ]
 
 
-def _about(one: "Release") -> tuple[str, ...]:
-    protection = ["masked"] * one.masked + [f"{one.noise} noise"] * bool(one.noise)
-    return one.experiment or one.run, one.kind, ", ".join(protection) or "-"
-
-
-def _time(one: "Release") -> str:
-    return f"{one.time:%Y-%m-%d %H:%M:%S}"
+def _time(time: datetime) -> str:
+    return f"{time:%Y-%m-%d %H:%M:%S}"

@@ -1,30 +1,9 @@
 """What `fedcore status` prints."""
 
-from typing import Any
-
 from fedcore.bus.ownership import Ownership
 from fedcore.bus.signing import fingerprint_of
 from fedcore.cli.common import aligned, err, out
 from fedcore.hub.client import RunView
-
-
-def as_json(view: RunView) -> dict[str, Any]:
-    request, status = view.requested.request, view.status
-    return {
-        "name": request.name,
-        "id": request.id,
-        "state": view.state,
-        "stage": status.stage,
-        "done": status.done,
-        "total": status.total,
-        "progress": status.progress,
-        "message": view.message,
-        "news": status.news,
-        "coordinator": status.holder.name if status.holder else None,
-        "sites": status.sites,
-        "versions": status.versions or {},
-        "submitter": request.signature.name if request.signature else None,
-    }
 
 
 def print_table(views: list[RunView]) -> None:

@@ -20,6 +20,7 @@ from fedcore.data.readers.images import Picture, read_image
 from fedcore.data.readers.questions import question
 from fedcore.data.readers.torch_datasets import item_at
 from fedcore.data.recasting import recast
+from fedcore.data.unlabelled import list_unlabelled
 from fedcore.spec.dataset import DatasetSpec, ProblemName
 from fedcore.spec.loading import load_dataset
 
@@ -68,6 +69,13 @@ def scan(
         return stock.manifest()
 
 
+def scan_unlabelled(source: Path | DatasetSpec, progress: Progress = _quietly) -> Manifest:
+    """The manifest of new data. It has one class, whatever labels the data has."""
+    spec = spec_of(source).model_copy(update={"classes": {}, "corrections": ()})
+    with stock_of(spec, progress=progress, has_labels=False) as stock:
+        return stock.manifest()
+
+
 @contextmanager
 def stock_of(
     source: Path | DatasetSpec,
@@ -76,6 +84,7 @@ def stock_of(
     limit: int | None = None,
     by_hash_alone: bool = False,
     task: ProblemName | None = None,
+    has_labels: bool = True,
 ) -> Iterator[Stock]:
     """Scans a dataset into an inventory. Other classes, and files beyond a sample of `limit`, are left unread.
 
@@ -84,7 +93,7 @@ def stock_of(
     spec = spec_of(source)
     if by_hash_alone:
         spec = spec.model_copy(update={"frames": spec.frames or "first", "slices": "separate"})
-    with _inventory_of(spec) as (inventory, found):
+    with _inventory_of(spec, has_labels) as (inventory, found):
         recast(inventory, found, spec.path, task)
         # Before any example is left out, so that a sample or a few classes have the patients and splits of the whole.
         _drop_unlabelled_splits(inventory, found, spec)
@@ -142,9 +151,10 @@ def spec_of(source: Path | DatasetSpec) -> DatasetSpec:
 
 
 @contextmanager
-def _inventory_of(spec: DatasetSpec) -> Iterator[tuple[Inventory, Listing]]:
+def _inventory_of(spec: DatasetSpec, has_labels: bool = True) -> Iterator[tuple[Inventory, Listing]]:
     try:
-        with closing(Inventory(found := list_data(spec))) as inventory:
+        found = list_data(spec) if has_labels else list_unlabelled(spec)
+        with closing(Inventory(found)) as inventory:
             inventory.define("spelt", spellings(inventory.sites()).get)
             inventory.run("UPDATE entries SET site = spelt(site) WHERE site NOT NULL")
             yield inventory, found

@@ -1,11 +1,13 @@
 """The hub's implementation of `Federation`, which turns each call into journalled steps."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 from fedcore.bus.codec import encoded
+from fedcore.bus.events import Event, Events
 from fedcore.bus.journal import Entry, Participation
 from fedcore.bus.messages import EarlierSplits, Fold, Plotted
 from fedcore.core.errors import InputError
@@ -75,6 +77,18 @@ class JournalledFederation(Federation):
 
     def split_by(self, fold: Fold | None) -> None:
         self._run.fold = fold
+
+    def read_afresh(self, check: int) -> None:
+        self._run.check = check
+
+    async def rest_until(self, when: float) -> None:
+        self._run.is_resting, self._run.is_replaying = True, False
+        await asyncio.sleep(when - time.time())
+        self._run.is_resting = False
+
+    async def publish(self, key: str, event: Event) -> None:
+        if await Events(self._run.hub.js, self._run.id).publish(key, event):
+            self._run.on_event(event)
 
     def announce(self, stage: str, done: int = 0, total: int = 1, title: str | None = None) -> None:
         self._run.stage = Stage(stage, done, total, title)
@@ -188,14 +202,15 @@ class JournalledFederation(Federation):
         start: State,
         step: Callable[[Federation, State], Awaitable[State]],
         until: Callable[[State], bool],
+        done: int = 0,
     ) -> State:
         """Deletes the steps of earlier passes, as a replay jumps to the last one."""
         full_key, steps = self._prefix + key, self._steps
         last = await steps.journal.read(full_key)
         state = await steps.result(type(start), last) if last else start
         while True:
-            passes = last.entry.passes if last else 0
-            if passes:
+            passes = last.entry.passes if last else done
+            if last:
                 await steps.kept.drop(f"{full_key}.{passes}.>")
                 await steps.kept.drop(f"{full_key}.after-{passes - 1}")
             if until(state):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import structlog
 
 from fedcore.bus.hub_side import HubSide
-from fedcore.bus.messages import SiteStatus
+from fedcore.bus.messages import Awaited, Cause, SiteStatus
 from fedcore.bus.streams import Streams
 from fedcore.core.aio import until_set
 from fedcore.core.errors import FedcoreError, duration
@@ -110,6 +110,19 @@ class Presence:
             return f"It {verb} idle."
         doing = f"{status.progress:.0%} through its task" if status.run == run else "busy with another run"
         return f"It {verb} {doing}."
+
+    def awaited(self, site: str, run: str) -> Awaited:
+        status = self._seen[site].status if site in self._seen else SiteStatus(site=site)
+        causes: dict[Cause, object] = {
+            "away": self.is_away(site),
+            "approval": self.holds(site, run),
+            "trouble": self.trouble(site, run),
+            "working": status.is_busy and status.run == run,
+            "other run": status.is_busy,
+        }
+        cause = next((cause for cause, applies in causes.items() if applies), "idle")
+        progress = round(status.progress, 2) if cause == "working" else 0
+        return Awaited(site=site, cause=cause, reason=self.describe(site, run), progress=progress)
 
     async def _on_heartbeat(self, status: SiteStatus) -> None:
         now, was_away = time.monotonic(), self.is_away(status.site)

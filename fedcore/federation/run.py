@@ -4,12 +4,13 @@ Nothing here needs to be stored, as a replay of the journal sets it all again.
 """
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
+from fedcore.bus.events import Event
 from fedcore.bus.hub_side import HubSide
 from fedcore.bus.journal import Participation
-from fedcore.bus.messages import EarlierSplits, Fold, Plotted, RunStatus
+from fedcore.bus.messages import Awaited, EarlierSplits, Fold, Plotted, RunStatus
 from fedcore.core.aio import until_set
 from fedcore.core.errors import by_reason, listing
 from fedcore.federation.presence import Presence
@@ -57,6 +58,9 @@ class Run:
     data_seals: dict[str, str] = field(default_factory=dict)  # of what each site had when it was counted
     earlier_splits: EarlierSplits | None = None
     fold: Fold | None = None  # that is under way
+    check: int | None = None  # for drift, that is under way
+    is_resting: bool = False  # until its next check, which is no stall
+    on_event: Callable[[Event], None] = lambda event: None  # told of each one that this coordinator publishes
     position: tuple[str, float] = ("", 0)  # the latest round's key, and how far its sites have come
     awaited: list[str] = field(default_factory=list)  # in that round
 
@@ -84,6 +88,7 @@ class Run:
     def status(self, request: int) -> RunStatus:
         troubles = {site: why for site in self.sites if (why := self._trouble(site))}
         shown = sorted(sorted(self.sites, key=lambda site: (site not in troubles, site))[:MAX_SHOWN])
+        awaited = sorted(self.awaited, key=lambda site: (site not in troubles, site))[:MAX_SHOWN]
         return RunStatus(
             request=request,
             state="Running",
@@ -97,8 +102,16 @@ class Run:
             sites={site: troubles.get(site) or self.presence.describe(site, self.id) for site in shown},
             versions={site: self.presence.version(site) for site in shown},
             troubles=by_reason(troubles),
+            awaited=[self._awaited(site) for site in awaited] or None,
+            more_awaited=len(self.awaited) - len(awaited) or None,
             checks_passed=self.checks_passed,
         )
+
+    def _awaited(self, site: str) -> Awaited:
+        found = self.presence.awaited(site, self.id)
+        if found.cause == "idle" and site in self.faults:
+            return Awaited(site=site, cause="trouble", reason=self.faults[site][1])
+        return found
 
     def _trouble(self, site: str) -> str | None:
         return self.presence.trouble(site, self.id) or (self.faults[site][1] if site in self.faults else None)
@@ -134,7 +147,8 @@ async def wait_for_approvals(run: Run, sites: list[str]) -> list[str]:
 
     held, deadline = holding(), time.monotonic() + run.spec.participation.deadline_seconds
     while (undecided := holding()) and time.monotonic() < deadline:
+        run.awaited = undecided
         run.stage.waiting = f'Waiting for "fedcore site approve site.yaml {run.id}" at {listing(undecided)}.'
         await until_set(run.presence.changed, 0.25)
-    run.stage.waiting = None
+    run.stage.waiting, run.awaited = None, []
     return held

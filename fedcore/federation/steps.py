@@ -81,6 +81,7 @@ class StepStore:
             earlier_splits=run.earlier_splits,
             problem=spec.task,
             fold=run.fold,
+            check=run.check,
         )
 
     async def tell_sites(self, closed: Committed) -> None:

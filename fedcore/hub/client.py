@@ -7,13 +7,14 @@ itself. `SubmitterClient` asks the hub's gateway to do so.
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from fedcore.bus import subjects
 from fedcore.bus.accounts import is_submitter
 from fedcore.bus.blobs import BlobRef
 from fedcore.bus.codec import Encoded, encode
+from fedcore.bus.events import Events
 from fedcore.bus.gateway import GatewayJetStream, OpenDraft, Share, Steer, Submit
 from fedcore.bus.hub_side import HubSide
 from fedcore.bus.jetstream import JetStream, StoreFullError
@@ -24,7 +25,7 @@ from fedcore.bus.register import Register
 from fedcore.bus.runs import Requested, Runs
 from fedcore.bus.signing import Submitter
 from fedcore.core.errors import FedcoreError, InputError, suggestion
-from fedcore.core.values import as_sent
+from fedcore.core.values import Json, as_sent
 from fedcore.hub.cleanup import END, RESULTS, drop_blobs, lost_runs
 from fedcore.hub.config import Access
 
@@ -72,6 +73,25 @@ class RunView(NamedTuple):
         if not self.is_answered and not self.has_ended:
             return "No coordinator has taken the request up yet."
         return self.status.failure.message if self.status.failure else self.status.waiting
+
+    def as_written(self) -> Json:
+        """What `fedcore status --json` prints."""
+        request, status = self.requested.request, self.status
+        return {
+            "name": request.name,
+            "id": request.id,
+            "state": self.state,
+            "stage": status.stage,
+            "done": status.done,
+            "total": status.total,
+            "progress": status.progress,
+            "message": self.message,
+            "news": status.news,
+            "coordinator": status.holder.name if status.holder else None,
+            "sites": status.sites,
+            "versions": status.versions or {},
+            "submitter": request.signature.name if request.signature else None,
+        }
 
 
 class HubClient:
@@ -126,6 +146,9 @@ class HubClient:
         person = Person(name=submitter, key=entry.member.key, is_read_only=is_read_only)
         return await self.owners.share(run, submitter, person)
 
+    def events(self, run: str) -> Events:
+        return Events(self.hub.js, run)
+
     async def look_for(self, name: str) -> RunView | None:
         requested = await self.runs.request(name[:100] or " ")
         return await self._view(requested) if requested else None
@@ -157,6 +180,18 @@ class HubClient:
         while True:
             yield await self.find(name)
             await asyncio.sleep(TICK)
+
+    async def until_success(self, name: str, show: Callable[[RunView], None] = lambda view: None) -> None:
+        """Follows a run, however long the hub is away, and raises if it fails or is cancelled."""
+        async for view in self.retrying_forever().follow(name):
+            if view.state == "Succeeded":
+                return
+            if view.state == "Failed":
+                failure = failure_of(view)
+                raise type(failure)(f'{failure}\nOnce that is put right, "fedcore resume {name}" goes on from there.')
+            if view.state == "Cancelled":
+                raise FedcoreError(f'The run "{name}" was cancelled.')
+            show(view)
 
     async def answer(self, name: str, within: float) -> RunView:
         """Returns the run once a coordinator has acted on its latest request, or when the time is up."""
@@ -199,7 +234,8 @@ class HubClient:
         await self.remove(view.requested)
 
     async def remove(self, ended: Requested) -> None:
-        """Deletes an ended run's request, status and blobs. Its journal stays, as a journal is never purged."""
+        """Deletes an ended run's request, status, events and blobs. Its journal stays, as none is ever purged."""
+        await self.events(ended.request.id).drop()
         await drop_blobs(self.hub, ended.request.id)
         for site in filter(None, map(subjects.uploader, await self.hub.js.streams())):
             stream = subjects.upload_stream(site)

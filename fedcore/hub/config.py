@@ -14,6 +14,7 @@ from fedcore.bus.settings import GivenLogin, ProgramSettings, Settings
 from fedcore.bus.signing import Submitter
 from fedcore.bus.streams import Storage
 from fedcore.core.errors import InputError
+from fedcore.core.webhook import WebhookAddress, from_environment
 
 HUB_SETTINGS = "coordinator.json"
 FORMS = (
@@ -26,6 +27,7 @@ class CoordinatorSettings(ProgramSettings):
     # Restarted under the same name, a coordinator takes its runs back at once.
     name: str = Field(default_factory=socket.gethostname)
     storage: Storage = Storage()
+    webhook: WebhookAddress | None = from_environment()
 
 
 class DoorkeeperSettings(ProgramSettings):

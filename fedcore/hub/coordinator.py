@@ -33,7 +33,8 @@ class Candidate:
 
 
 class Coordinator:
-    def __init__(self, js: JetStream, name: str, storage: Storage) -> None:
+    def __init__(self, js: JetStream, name: str, storage: Storage, webhook: str | None = None) -> None:
+        self._webhook = webhook
         self._bus, self._runs, self._streams = HubSide(js), Runs(js), Streams(js, storage)
         self._presence = Presence(self._bus, self._streams)
         self._holder = Holder(name=name, token=uuid.uuid4().hex)
@@ -93,7 +94,9 @@ class Coordinator:
         elif candidate.lease.is_free(CLAIM_DELAY * self._runs_held()):
             current = await self._runs.request(candidate.requested.request.name)
             if current == candidate.requested:
-                controller = RunController(self._bus, self._presence, candidate.lease, candidate.requested)
+                controller = RunController(
+                    self._bus, self._presence, candidate.lease, candidate.requested, self._webhook
+                )
                 candidate.work = asyncio.create_task(controller.answer())
             elif current is None or current.sequence > candidate.requested.sequence:  # deleted, or replaced
                 del self._candidates[run]

@@ -49,6 +49,7 @@ _READABLE = {
     re.compile(rf"fc\.run\.{_RUN}"): subjects.STATUSES,
     re.compile(rf"fc\.sites\.owner\.run\.{_RUN}"): subjects.SITES,
     re.compile(rf"fc\.kept\.{_RUN}\.[0-9a-f]{{64}}\.\d+\.{PULLED}", re.ASCII): subjects.KEPT,
+    re.compile(rf"fc\.event\.{_RUN}\.>"): subjects.EVENTS,
     _JOURNAL: subjects.JOURNAL,
 }
 _REQUEST = re.compile(r"fc\.request\.[a-z0-9_-]+")
@@ -246,7 +247,7 @@ def _stream_and_run(subject: str) -> tuple[str, str]:
     for pattern, stream in _READABLE.items():
         if found := pattern.fullmatch(subject):
             return stream, found["run"]
-    raise InputError("A submitter can read a run's status and results, and nothing else that the hub stores.")
+    raise InputError("A submitter can read a run's status, events and results, and nothing else that the hub stores.")
 
 
 def _without_replies(stored: Stored, run: str) -> Stored:

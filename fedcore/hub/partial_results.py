@@ -9,7 +9,8 @@ from fedcore.analyses.attribution.workflow import MonitorResult, MonitorState
 from fedcore.analyses.census.tasks import Holdings
 from fedcore.analyses.census.workflow import census_of
 from fedcore.analyses.evaluation.workflow import Evaluation, EvaluationResult
-from fedcore.analyses.training.workflow import Checkpoint, Outcome
+from fedcore.analyses.training.checkpoint import Checkpoint
+from fedcore.analyses.training.workflow import Outcome
 from fedcore.bus.blobs import BlobMissingError
 from fedcore.bus.codec import decode
 from fedcore.bus.hub_side import HubSide

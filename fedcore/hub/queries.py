@@ -1,7 +1,8 @@
-"""Queries the sites about a finished run's model. A query is a run of one step, which is removed once it is read."""
+"""Puts questions about finished runs' models to the sites. Each is a short run, which is removed once it is read."""
 
 import uuid
 from collections.abc import Callable
+from typing import TypeVar
 
 from fedcore.bus.codec import decode
 from fedcore.core.errors import FedcoreError
@@ -10,6 +11,8 @@ from fedcore.models.classifier import Upload
 from fedcore.models.contributions import Answers, Query
 from fedcore.protocol.disclosures import QUERY_ABOUT
 from fedcore.spec.experiment import Experiment, Metadata
+
+T = TypeVar("T")
 
 
 async def ask_the_sites(
@@ -21,8 +24,15 @@ async def ask_the_sites(
         f"each site answers {len(query.gradients)} inputs with one number each."
     )
     metadata = Metadata(name=name, annotations={"description": description, QUERY_ABOUT: query.run})
-    await client.submit(about.model_copy(update={"metadata": metadata}), Upload(weights={}, query=query))
-    said = None
+    question = about.model_copy(update={"metadata": metadata})
+    return await answer_to(client, question, Upload(weights={}, query=query), Answers, say)
+
+
+async def answer_to(
+    client: HubClient, question: Experiment, upload: Upload, kind: type[T], say: Callable[[str], None]
+) -> T:
+    await client.submit(question, upload)
+    name, said = question.metadata.name, None
     async for view in client.retrying_forever().follow(name):
         if (waiting := view.status.waiting) and waiting != said:
             say(said := waiting)
@@ -33,6 +43,6 @@ async def ask_the_sites(
         raise failure_of(view)
     if view.status.results is None:
         raise FedcoreError(f'The question "{name}" was cancelled at the hub. Give the command again.')
-    answers = decode(Answers, await client.hub.kept(view.requested.request.id).get(view.status.results))
+    answers = decode(kind, await client.hub.kept(view.requested.request.id).get(view.status.results))
     await client.remove(view.requested)
     return answers

@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import structlog
@@ -20,15 +21,17 @@ from fedcore.bus.register import Register
 from fedcore.bus.runs import Requested, Runs
 from fedcore.core.aio import stop
 from fedcore.core.errors import FedcoreError, InputError, OtherVersionError, duration
+from fedcore.core.values import Value
 from fedcore.federation.federation import JournalledFederation
 from fedcore.federation.presence import Presence
 from fedcore.federation.run import Run
 from fedcore.federation.torch_process import TORCH_PROCESS
 from fedcore.hub.cleanup import END, RESULTS, drop_blobs, end, ending_of, sweep
+from fedcore.hub.notifications import Notifier
 from fedcore.models.classifier import Upload
-from fedcore.models.contributions import Answers
 from fedcore.pipeline import conduct
 from fedcore.pipeline.results import Results
+from fedcore.runs.events import found_so_far
 from fedcore.spec.experiment import Experiment
 
 TICK = 0.2
@@ -41,10 +44,13 @@ log = structlog.get_logger()
 
 
 class RunController:
-    def __init__(self, bus: HubSide, presence: Presence, lease: Lease, requested: Requested) -> None:
+    def __init__(
+        self, bus: HubSide, presence: Presence, lease: Lease, requested: Requested, webhook: str | None = None
+    ) -> None:
         self._bus, self._unguarded = HubSide(bus.js.guarded(lease.until_held)), bus
         self._presence, self._lease = presence, lease
         self._sequence, self._request = requested
+        self._notifier = Notifier(webhook, self._request)
         self._run: Run | None = None
         self._inherited = lease.status
         self._position: object = None
@@ -62,7 +68,9 @@ class RunController:
             while not (await asyncio.wait([work], timeout=TICK))[0]:
                 await self._lease.hold(self._status())
             quiet: dict[str, Any] = {"waiting": None, "sites": {}, "versions": None, "troubles": []}
-            await self._lease.release(self._status().model_copy(update=quiet | work.result()))
+            quiet |= {"awaited": None, "more_awaited": None}
+            await self._lease.release(last := self._status().model_copy(update=quiet | work.result()))
+            self._notifier.ended(last)
         except LeaseLostError:
             log.info("another coordinator has the lease")
             return False
@@ -85,13 +93,17 @@ class RunController:
     def _status(self) -> RunStatus:
         """Returns the status to publish. A run that makes no progress says so, even if the cause is unforeseen."""
         status, run = self._reported_status(), self._run
-        if (position := (status.stage, status.progress, run and run.position)) != self._position:
+        if (position := (status.stage, status.progress, run and run.position)) != self._position or (
+            run and run.is_resting
+        ):
             self._position, self._moved_at = position, time.monotonic()
-        if status.waiting or (still := time.monotonic() - self._moved_at) < STALLED_AFTER:
-            return status
-        causes = (run and run.awaited_sites()) or ["It waits for no site: the coordinator's log may say why."]
-        stalled = " ".join([f"The run has made no progress for {duration(still)}.", *causes])
-        return status.model_copy(update={"waiting": stalled})
+        is_stalled = (still := time.monotonic() - self._moved_at) >= STALLED_AFTER
+        if is_stalled and not status.waiting:
+            causes = (run and run.awaited_sites()) or ["It waits for no site: the coordinator's log may say why."]
+            stalled = " ".join([f"The run has made no progress for {duration(still)}.", *causes])
+            status = status.model_copy(update={"waiting": stalled})
+        self._notifier.observe(status, is_stalled)
+        return status
 
     def _reported_status(self) -> RunStatus:
         """Returns the run's own status or, until a replay has caught up, the one that its last coordinator left."""
@@ -143,7 +155,7 @@ class RunController:
             return {"state": "Cancelled"}
         return {"state": "Succeeded", "results": ending.results, "stage": "Finished", "done": 1, "total": 1}
 
-    async def _execute(self) -> Results | Answers:
+    async def _execute(self) -> Value:
         request = self._request
         try:
             experiment = Experiment.model_validate_json(request.experiment)
@@ -151,13 +163,22 @@ class RunController:
             where = ".".join(map(str, error.errors()[0]["loc"]))
             raise OtherVersionError(f"it cannot read {where} in the Experiment") from None
         self._run = Run(request.id, experiment.spec, self._bus, self._presence, request.most_asks, request.name, True)
+        self._run.on_event, fed = self._notifier.published, JournalledFederation(self._run)
         await self._propose()
         try:
             upload = decode(Upload, await self._bus.kept(request.id).get(request.upload)) if request.upload else None
             if upload and upload.query:
                 await self._check_may_ask_about(upload.query.run)
-                return await conduct.relay(JournalledFederation(self._run), upload.query)
-            return await conduct.conduct(JournalledFederation(self._run), experiment, upload, request.pool)
+                return await conduct.relay(fed, upload.query)
+            if upload and upload.comparing:
+                for run in upload.comparing.runs:
+                    await self._check_may_ask_about(run)
+                return await conduct.compare(fed, experiment, upload)
+            if experiment.spec.drift:
+                return await conduct.watch_for_drift(fed, experiment, upload)
+            if (earlier := experiment.spec.goes_on_from) and earlier.run:
+                await self._check_may_ask_about(earlier.run)
+            return await conduct.conduct(fed, experiment, upload, request.pool, partial(_publish_findings, fed))
         except DamagedError:
             raise
         except MalformedError as error:
@@ -180,6 +201,15 @@ class RunController:
             if not (proposal.signer and entry and entry.member.key == signature.key):
                 raise InputError(f'The run is signed as "{signature.name}", but not with that submitter\'s key.')
         await self._bus.propose(proposal)
+
+
+async def _publish_findings(fed: JournalledFederation, key: str, results: Results) -> None:
+    try:
+        found = await asyncio.to_thread(found_so_far, results)
+    except Exception:  # they are only shown, and a run of days must not fail for that
+        log.exception("cannot word the findings so far")
+    else:
+        await fed.publish(f"findings.{key}", found)
 
 
 async def replaying(workflow: Callable[[], Awaitable[T]]) -> T:

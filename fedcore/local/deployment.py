@@ -66,8 +66,9 @@ class Deployment:
         config = BrokerConfig(self._folder, server, self.logins, self.logins.sites)
         return config.program("--store_dir", config.store)
 
-    def coordinator(self, name: str = "coordinator") -> Program:
-        return service(self._folder, name, CoordinatorSettings(login=self.logins.hub, name=name), threads=1)
+    def coordinator(self, name: str = "coordinator", webhook: str | None = None) -> Program:
+        settings = CoordinatorSettings(login=self.logins.hub, name=name, webhook=webhook)
+        return service(self._folder, name, settings, threads=1)
 
     def workers(self, sites: list[SiteSettings], spec: Spec | None = None) -> list[Program]:
         count, threads = workers_and_threads(len(sites), usable_cores(), spec)

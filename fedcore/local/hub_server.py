@@ -30,6 +30,7 @@ class Options(NamedTuple):
     address: str | None
     web_port: int | None = None
     consent: Sequence[str] = ()
+    webhook: str | None = None
 
 
 def run_hub(folder: Path, pairs: list[str], options: Options, say: Callable[[str], None]) -> None:
@@ -64,7 +65,7 @@ def run_hub(folder: Path, pairs: list[str], options: Options, say: Callable[[str
 
         processes.start(broker.program())
         for number in range(options.coordinators):
-            processes.start(deployment.coordinator(f"coordinator-{number + 1}"))
+            processes.start(deployment.coordinator(f"coordinator-{number + 1}", options.webhook))
         asyncio.run(first_of(greet(), account_sync.serve(own_sites.prepare), supervise(processes, folder, say)))
 
 

@@ -11,6 +11,7 @@ from fedcore.analyses.census.classes import agree_on_classes, agree_on_task
 from fedcore.analyses.census.workflow import check_held_out
 from fedcore.bus.codec import MalformedError
 from fedcore.bus.connection import Login
+from fedcore.bus.events import RoundClosed
 from fedcore.bus.jetstream import connect
 from fedcore.bus.messages import Request
 from fedcore.core.aio import first_of, to_the_end
@@ -50,6 +51,8 @@ def run_locally(
     experiment: Experiment, sources: Sources, out: Path, line: ProgressLine, upload: Upload | None = None
 ) -> None:
     """Starts a run in `out`, or resumes the same run there. Nothing is made until the input has been checked."""
+    if experiment.spec.drift:
+        raise InputError('spec.drift is for a hub. On this machine, give "fedcore drift RUN --data PATH".')
     (experiment, sources), workspace = _fitted(experiment, sources), Workspace(out)
     if upload and upload.undoing and upload.undoing.cues:
         sources = sources.with_tester(upload.undoing.site, experiment.spec)
@@ -141,13 +144,14 @@ class _Federation:
         """Submits the run, and shows and plots its progress. Returns its `RunView` if it cannot go on."""
         self.line.show("Starting", 0)
         async with connect(login) as js:
-            client, furthest, plotted = HubClient(js), dict[str, float](), None
+            client, furthest = HubClient(js), dict[str, float]()
+            events = client.events(self.request.id)
             tried_in, has_saved_model = None, False
             request = await client.with_upload(self.request, self.upload)
             await client.runs.ask(request, after=await client.runs.request(request.name))
             async for view in client.follow(request.name):
                 status = view.status
-                if status.results or (view.is_answered and status.failure):
+                if view.has_ended or (view.is_answered and status.failure):
                     break
                 is_due = view.is_answered and not has_saved_model and status.stage != tried_in
                 if is_due and await client.hub.journal(request.id).read("tested"):
@@ -155,9 +159,13 @@ class _Federation:
                 if status.progress > furthest.get(status.stage, -1):
                     furthest[status.stage] = status.progress
                     processes.note_progress()
-                if status.plotted and status.plotted != plotted:
+                async for event in events.unread():
                     with suppress(OSError):  # a full disk pauses the run, and its end writes every round again
-                        plot_round(plotted := status.plotted, self.workspace.folder)
+                        if isinstance(event, RoundClosed):
+                            plot_round(event, self.workspace.folder)
+                if status.state == "Suspended":
+                    self.line.show("Suspended", 0, "It was suspended in the console, and is resumed there.")
+                    continue
                 if view.is_answered:
                     self.line.show(status.stage, status.progress, view.message, status.news)
             return await results_of(client, view) if status.results else view
@@ -256,6 +264,9 @@ def _fetch_models(spec: Spec, line: ProgressLine) -> None:
 
 
 def _failure(view: RunView, workspace: Workspace, is_new: bool) -> FedcoreError:
+    if view.has_ended:
+        workspace.drop_store()
+        return FedcoreError("The run was cancelled in the console. The same command starts it again.")
     failure = failure_of(view)
     if not isinstance(failure, InputError):
         again = f"The same command resumes. To start afresh, delete {workspace.work} first."

@@ -60,6 +60,10 @@ class ProgressLine:
             self.say(f"{stage}: {detail}")
         self._has_note = note is not None
 
+    def progress_of(self, stage: str) -> Callable[[int, int], None]:
+        """Shows a stage whose parts are counted."""
+        return lambda done, total: self.show(stage, done / max(total, 1))
+
     def _estimate(self, progress: float, now: float) -> str:
         """Words the time left. The rate counts from the first progress, as loading or resuming says nothing of it."""
         if self._first_move is None and progress > 0:

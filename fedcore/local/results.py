@@ -3,16 +3,20 @@
 A report can be written at any time: from the folder once the run has finished, and from the hub until then.
 """
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from fedcore.analyses.concepts.findings import Concept
 from fedcore.bus.blobs import DamagedError
 from fedcore.bus.codec import decode
+from fedcore.bus.events import DriftChecked
 from fedcore.bus.jetstream import connect
+from fedcore.bus.messages import Released, Verdict
 from fedcore.core.aio import to_the_end
 from fedcore.core.errors import FedcoreError, InputError
-from fedcore.core.files import held, is_held
+from fedcore.core.files import held, is_held, write_whole
 from fedcore.core.values import Json
 from fedcore.hub.client import HubClient, RunView
 from fedcore.hub.config import HUB_SETTINGS, login_for
@@ -21,8 +25,29 @@ from fedcore.hub.run_controller import replaying
 from fedcore.local.sources import Sources
 from fedcore.local.workspace import ELSEWHERE, Workspace
 from fedcore.pipeline.results import Results
-from fedcore.runs.folder import rebuild_report, write_report_so_far, write_results_so_far
-from fedcore.runs.layout import REPORT, SUMMARY_SO_FAR
+from fedcore.runs.folder import rebuild_report, write_report_so_far, write_results_so_far, write_run_folder
+from fedcore.runs.layout import DRIFT_CHECKS, REPORT, SUMMARY_SO_FAR
+
+
+async def fetch(client: HubClient, name: str, so_far: bool = False) -> tuple[RunView, Results | list[DriftChecked]]:
+    """A run's results or, for a schedule, its checks for drift so far."""
+    request = (view := await client.find(name)).requested.request
+    if "drift" in json.loads(request.experiment)["spec"]:
+        return view, [one async for one in client.events(request.id).unread() if isinstance(one, DriftChecked)]
+    return await fetch_so_far(client, name) if so_far and not view.has_ended else (view, await results_of(client, view))
+
+
+def write_fetched(view: RunView, results: Results | list[DriftChecked], folder: Path) -> None:
+    request = view.requested.request
+    if not isinstance(results, Results):
+        checks = [one.model_dump(exclude={"kind"}) for one in results]
+        write_whole(folder / DRIFT_CHECKS, json.dumps({"format": 1, "name": request.name, "checks": checks}, indent=1))
+        return
+    with claimed(request.id, results, folder):
+        if view.has_ended:
+            write_run_folder(results, folder)
+        else:
+            write_so_far(view, results, folder)
 
 
 async def results_of(client: HubClient, view: RunView) -> Results:
@@ -88,21 +113,29 @@ def write_so_far(view: RunView, results: Results, folder: Path) -> None:
 
 
 async def _with_releases(results: Results, client: HubClient, run: str) -> Results:
-    """Adds the concept names and pictures that the sites have released since the run ended."""
-    if not (findings := results.findings):
+    """Adds the names, pictures and verdicts that the sites have released since the run ended."""
+    if not ((findings := results.findings) or results.search):
         return results
-    concepts = {concept.id: concept for concept in findings.concepts}
+    concepts = {concept.id: concept for concept in findings.concepts} if findings else {}
+    verdicts: dict[str, dict[str, Verdict]] = {}
     for site in results.census.keeping_results:
         async for released in client.hub.released(site, run):
-            for concept in (concepts[name] for name in concepts.keys() & {*released.names, *dict(released.pictures)}):
-                named = concept.named_at | {site: released.names.get(concept.id, concept.named_at.get(site, ""))}
-                pictures = [(site, jpeg) for name, jpeg in released.pictures if name == concept.id]
-                changes = {
-                    "named_at": {by: name for by, name in named.items() if name},
-                    "gallery": list(dict.fromkeys([*concept.gallery, *pictures])),
-                }
-                concepts[concept.id] = concept.model_copy(update=changes)
-    return results.model_copy(update={"findings": findings.model_copy(update={"concepts": list(concepts.values())})})
+            for cue, verdict in (released.verdicts or {}).items():
+                verdicts.setdefault(cue, {})[site] = verdict
+            for name in concepts.keys() & {*released.names, *dict(released.pictures)}:
+                concepts[name] = _with_release(concepts[name], site, released)
+    findings = findings and findings.model_copy(update={"concepts": list(concepts.values())})
+    return results.model_copy(update={"findings": findings, "verdicts": verdicts})
+
+
+def _with_release(concept: Concept, site: str, released: Released) -> Concept:
+    named = concept.named_at | {site: released.names.get(concept.id, concept.named_at.get(site, ""))}
+    pictures = [(site, jpeg) for name, jpeg in released.pictures if name == concept.id]
+    changes = {
+        "named_at": {by: name for by, name in named.items() if name},
+        "gallery": list(dict.fromkeys([*concept.gallery, *pictures])),
+    }
+    return concept.model_copy(update=changes)
 
 
 def _store_has_lost(name: str, error: DamagedError) -> DamagedError:

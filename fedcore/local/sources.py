@@ -29,7 +29,8 @@ class Sources:
     limit: int | None = None  # of the examples that are read from each dataset
     by_column: bool = False  # they all name the same dataset, and its table says which site has each example
     by_hash_alone: bool = False
-    earlier_splits: Mapping[str, Mapping[str, Place]] = field(default_factory=dict)  # by site, for an undo
+    earlier_splits: Mapping[str, Mapping[str, Place]] = field(default_factory=dict)  # by site, of a run before
+    kept_states: Mapping[str, Path] = field(default_factory=dict)  # by site: what it kept of the run that goes on
 
     @cached_property
     def paths(self) -> dict[str, Path]:

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from fedcore.analyses.concepts.dictionary import dictionary_file
 from fedcore.analyses.shortcuts.summary import candidates_in, cue_of
+from fedcore.analyses.training.resumption import kept_state
+from fedcore.bus.codec import pack
 from fedcore.bus.messages import EarlierSplits
 from fedcore.core.errors import InputError, suggestion
 from fedcore.core.values import Json
@@ -19,9 +21,10 @@ from fedcore.local.workspace import Workspace
 from fedcore.models.checkpoint_files import upload_for
 from fedcore.models.classifier import Cue, Repairing, Undoing, Upload
 from fedcore.models.tensor_files import weights_digest
+from fedcore.runs.drift import required_reference
 from fedcore.runs.folder import read_dictionary, read_experiment, read_model, read_summary
 from fedcore.runs.integrity import Digests
-from fedcore.runs.layout import REGIONS, SOURCES, has_old_layout, private_part, records_folder
+from fedcore.runs.layout import MODEL, PRIVATE, REGIONS, SOURCES, has_old_layout, private_part, records_folder
 from fedcore.runs.tracers import TO_KEEP_UPDATES, read_contributions
 from fedcore.spec.experiment import UNWARMED_RATE, Experiment
 from fedcore.spec.train import TrainSpec
@@ -31,11 +34,20 @@ UNDO_ROUNDS = 3
 
 def files_of(experiment: Experiment, folder: Path, say: Callable[[str], object]) -> Upload | None:
     """Reads the weights and the dictionary that an Experiment names. `folder` holds the Experiment's file."""
-    upload, concepts = upload_for(experiment, folder, say), experiment.spec.concepts
-    if concepts is None or concepts.dictionary is None:
+    upload, spec = upload_for(experiment, folder, say), experiment.spec
+    if spec.drift and upload:
+        weights = folder / Path(spec.model.weights or "").expanduser()
+        if weights.name != MODEL:
+            raise InputError(f"For spec.drift, spec.model.weights must be the {MODEL} in a run's folder.")
+        return upload.model_copy(update={"reference": pack(required_reference(weights.parent))})
+    if (dictionary := dictionary_of(experiment, folder)) is None:
         return upload
-    earlier = checked_dictionary_file(folder / Path(concepts.dictionary).expanduser())
-    return (upload or Upload(weights={})).model_copy(update={"dictionary": earlier})
+    return (upload or Upload(weights={})).model_copy(update={"dictionary": dictionary})
+
+
+def dictionary_of(experiment: Experiment, folder: Path) -> bytes | None:
+    named = experiment.spec.concepts and experiment.spec.concepts.dictionary
+    return checked_dictionary_file(folder / Path(named).expanduser()) if named else None
 
 
 def checked_dictionary_file(path: Path) -> bytes:
@@ -53,6 +65,18 @@ def sources_of(folder: Path) -> Sources | None:
     return replace(
         sources, earlier_splits={site: recorded_splits(records_folder(private, site), run) for site in sources.offered}
     )
+
+
+def sources_going_on(folder: Path, given: Sources | None) -> Sources:
+    """The data of a run that goes on from the one in `folder`. Each example stays in the split that it had there."""
+    if (earlier := sources_of(folder)) is None:
+        advice = 'Go on at its sites, with "fedcore submit EXPERIMENT.yaml --from RUN"'
+        raise InputError(f"The run in {folder} was not made here, or has lost its private folder. {advice}.")
+    places = {digest: place for own in earlier.earlier_splits.values() for digest, place in own.items()}
+    sources, run = given or earlier, Workspace(folder).run_id
+    kept = {site: kept_state(records_folder(folder / PRIVATE, site), run) for site in sources.offered if run}
+    splits = dict.fromkeys(sources.offered, places)
+    return replace(sources, by_hash_alone=earlier.by_hash_alone, earlier_splits=splits, kept_states=kept)
 
 
 def undo_of(folder: Path, site: str, rounds: int | None) -> tuple[Experiment, Upload]:
@@ -87,7 +111,7 @@ def undo_of(folder: Path, site: str, rounds: int | None) -> tuple[Experiment, Up
         contributions=contributions,
         retrains=retrains,
         cues={name: _cue_named(name, summary, folder) for name in taught} or None,
-        **_carried_over(folder, earlier, summary),
+        **carried_over(folder, earlier, summary),
     )
     upload = Upload(weights=model.weights, card=model.card, undoing=undoing, dictionary=dictionary)
     return Experiment.model_validate(written), upload
@@ -120,7 +144,7 @@ def repair_of(folder: Path, ids: list[str], rounds: int) -> tuple[Experiment, Up
         train |= {"logitAdjustment": True, "classWeights": False}
     if earlier.spec.train is None:  # the upload has the model, and which of its outputs are the classes
         written["spec"]["model"].pop("outputs", None)
-    repairing = Repairing(shortcuts=cues, **_carried_over(folder, earlier, summary))
+    repairing = Repairing(shortcuts=cues, **carried_over(folder, earlier, summary))
     upload = Upload(weights=model.weights, card=model.card, repairing=repairing, dictionary=dictionary)
     return Experiment.model_validate(written), upload
 
@@ -156,6 +180,7 @@ def _going_on(
     spec, dictionary = written["spec"], None
     spec["train"] = {name: value for name, value in spec.get("train", {}).items() if name != "overrides"}
     spec["train"]["rounds"] = rounds
+    spec.pop("goesOnFrom", None)
     for name in earlier.spec.evaluation.retrainings:
         del spec["evaluation"][name]
     if concepts := spec.get("concepts"):
@@ -164,7 +189,7 @@ def _going_on(
     return written, dictionary
 
 
-def _carried_over(folder: Path, earlier: Experiment, summary: Json) -> Json:
+def carried_over(folder: Path, earlier: Experiment, summary: Json) -> Json:
     """The earlier run's name, the privacy that it has spent, and its splits."""
     spent = {name: own["spent"] for name, own in summary["privacy"].get("bySite", {}).items()}
     splits = EarlierSplits(run=Workspace(folder).run_id, by_hash_alone=has_old_layout(summary))

@@ -106,6 +106,10 @@ class Workspace:
         make_folder(self.work, 0o700)
         for site, manifest in manifests.items():
             freeze(manifest, self.site(site, {}).run_folder(run))
+        for site, kept in sources.kept_states.items():
+            if kept.is_dir():
+                make_folder(records := self.site(site, {}).records_folder, 0o700)
+                shutil.copytree(kept, records / kept.name, dirs_exist_ok=True)
         write_whole(self.sources, sources.as_json())
         write_whole(self._frozen, json_with_digest({"format": 1, "files": self._frozen_digests()}))
 

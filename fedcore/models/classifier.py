@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field, ValidationError, field_validator
 from safetensors import SafetensorError
 
-from fedcore.bus.messages import EarlierSplits
+from fedcore.bus.messages import EarlierSplits, RunId
 from fedcore.core.errors import DamagedFileError, InputError, suggestion
 from fedcore.core.values import Array, IfSet, Value
 from fedcore.data.looks import SiteLook
@@ -162,6 +162,21 @@ class Repairing(Value):
     splits: EarlierSplits
 
 
+class Continuing(Value):
+    run: str  # the name of the run that this one goes on from
+    spent: dict[str, list[Spend]] | None
+    splits: EarlierSplits
+    training: bytes | None  # its `Resumption`, packed, if it trained
+
+
+class Comparing(Value):
+    """The first of two models that the sites are to compare. The upload's own is the second."""
+
+    card: ModelConfig
+    weights: Weights
+    runs: tuple[RunId, RunId]  # that made them
+
+
 class Upload(Value):
     """What the command read from the files that an Experiment names."""
 
@@ -171,14 +186,18 @@ class Upload(Value):
     dictionary: bytes | None = None  # the file of concepts to start from
     query: Annotated[Query | None, IfSet] = None  # if the sites are only to be asked about an earlier run's model
     repairing: Annotated[Repairing | None, IfSet] = None  # if it is an earlier run's, whose shortcuts are to go
+    continuing: Annotated[Continuing | None, IfSet] = None  # if it is an earlier run's, which is to go on
+    comparing: Annotated[Comparing | None, IfSet] = None
+    reference: Annotated[bytes | None, IfSet] = None  # the model's drift reference, packed, for a schedule of checks
 
     @property
-    def earlier(self) -> Undoing | Repairing | None:
+    def earlier(self) -> Undoing | Repairing | Continuing | None:
         """The run that this one goes on from, with its splits and the privacy that it has spent."""
-        return self.undoing or self.repairing
+        return self.undoing or self.repairing or self.continuing
 
     def digest(self) -> str:
-        more = {"/dictionary": np.frombuffer(self.dictionary, np.uint8)} if self.dictionary else {}
+        files = {"/dictionary": self.dictionary, "/training": self.continuing and self.continuing.training}
+        more = {name: np.frombuffer(content, np.uint8) for name, content in files.items() if content}
         return weights_digest(self.weights | more)
 
 

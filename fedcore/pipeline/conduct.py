@@ -2,6 +2,7 @@
 
 import asyncio
 import platform
+from collections.abc import Awaitable, Callable
 from importlib.metadata import version
 
 from fedcore.analyses.attribution.analysis import AttributionAnalysis, BaselinesAnalysis, Comparison
@@ -14,9 +15,14 @@ from fedcore.analyses.concepts.analysis import ConceptsAnalysis
 from fedcore.analyses.concepts.findings import Findings
 from fedcore.analyses.confounding.analysis import ConfoundingAnalysis
 from fedcore.analyses.confounding.verdict import Confounding
+from fedcore.analyses.drift.analysis import DriftReferenceAnalysis, NoReference
+from fedcore.analyses.drift.reference import Reference
+from fedcore.analyses.drift.schedule import Schedule, check_on_schedule
 from fedcore.analyses.evaluation.analysis import EvaluationAnalysis
+from fedcore.analyses.evaluation.comparison import compare_at_sites
 from fedcore.analyses.evaluation.overlays import Overlays, OverlaysAnalysis
 from fedcore.analyses.evaluation.own_metrics import OwnMetricsAnalysis
+from fedcore.analyses.evaluation.paired import PairedFigures
 from fedcore.analyses.evaluation.sanity_checks import check_kind
 from fedcore.analyses.evaluation.workflow import Evaluation
 from fedcore.analyses.external import analyses_of
@@ -34,7 +40,7 @@ from fedcore.analyses.training.analysis import TrainingAnalysis
 from fedcore.analyses.training.resampling import Resampling, ResamplingAnalysis
 from fedcore.analyses.training.strategies.base import check_installed
 from fedcore.analyses.training.workflow import Trained
-from fedcore.bus.codec import decode
+from fedcore.bus.codec import decode, unpack
 from fedcore.bus.hub_side import HubSide
 from fedcore.bus.journal import Participation
 from fedcore.core.errors import InputError, OtherVersionError
@@ -49,7 +55,7 @@ from fedcore.protocol.federation import Federation
 from fedcore.spec.combinations import misfits
 from fedcore.spec.experiment import Experiment, Spec, check_can_pool
 
-WORKFLOW = 12  # raise it when the same journal would lead this code to other steps
+WORKFLOW = 13  # raise it when the same journal would lead this code to other steps
 
 # The analyses are checked in this order, and work in it within each stage. One that observes the rounds must come
 # before training. The plug-ins follow.
@@ -60,6 +66,7 @@ BUILT_IN: list[type[Analysis]] = [
     OwnMetricsAnalysis,
     OverlaysAnalysis,
     ConfoundingAnalysis,
+    DriftReferenceAnalysis,
     AttributionAnalysis,
     BaselinesAnalysis,
     TrainingAnalysis,
@@ -81,13 +88,22 @@ class Beginning(Value):
 
 
 async def conduct(
-    fed: Federation, experiment: Experiment, upload: Upload | None = None, pool: str | None = None
+    fed: Federation,
+    experiment: Experiment,
+    upload: Upload | None = None,
+    pool: str | None = None,
+    on_results: Callable[[str, Results], Awaitable[None]] | None = None,
 ) -> Results:
-    """Runs the Experiment, or replays it as far as its journal goes and carries on from there."""
+    """Runs the Experiment, or replays it as far as its journal goes and carries on from there.
+
+    From the test on, `on_results` is given the results so far after each analysis, with a key for that place.
+    """
     await _begin(fed, experiment)
     check_can_pool(experiment.spec.evaluation, pool)
     if unpinned := [name for name in experiment.spec.own_code if name == without_digest(name)]:
         raise InputError(f'{unpinned[0]} lacks its digest. Add "@" and the SHA-256 of that file.')
+    if experiment.spec.goes_on_from and not (upload and upload.continuing):
+        raise InputError('The run has spec.goesOnFrom, but came without that run. Use "fedcore submit --from".')
     check_installed(experiment.spec)
     plug_ins = analyses_of(experiment.spec)
     fed, context = await _set_up(fed, experiment, upload, pool)
@@ -101,15 +117,17 @@ async def conduct(
     fed.mark_checks_passed()
 
     async def run_stage(stage: Stage) -> None:
-        for analysis in analyses:
+        for number, analysis in enumerate(analyses):
             if analysis.run_stage == stage:
                 context.add(await analysis.run_in_context(fed, context))
+                if on_results and context.get(Evaluation):
+                    await on_results(f"{stage}-{number}", _results(context, start, {}))
 
     await run_stage("training")
     await run_stage("evaluation")
     if any(analysis.run_stage == "explanation" for analysis in analyses):
         tested = _results(context, start, {})  # explanations may take hours, and the model is usable without them
-        await fed.compute("tested", Results, lambda: tested)
+        await fed.compute("tested", Results, tested.without_resumable)
     await run_stage("explanation")
     await hand_back(fed, context)
     return _results(context, start, await fed.participation_by_step())
@@ -119,6 +137,28 @@ async def relay(fed: Federation, query: Query) -> Answers:
     """A run that only puts a query to the sites about an earlier run's model."""
     fed.announce("Asking the sites")
     return await answers_to(fed, query)
+
+
+async def compare(fed: Federation, experiment: Experiment, upload: Upload) -> PairedFigures:
+    """A run that only has the sites compare the models of two earlier runs."""
+    await _begin(fed, experiment)
+    assert upload.comparing
+    return await compare_at_sites(fed, experiment.spec, upload.comparing, _uploaded_model(upload))
+
+
+async def watch_for_drift(fed: Federation, experiment: Experiment, upload: Upload | None) -> Schedule:
+    """A run that only has the sites test their new data against an earlier run's reference, on a schedule."""
+    await _begin(fed, experiment)
+    if not (upload and upload.reference and experiment.spec.drift):
+        raise InputError('The run has spec.drift, but came without its model\'s reference. Use "fedcore submit".')
+    reference = unpack(Reference, upload.reference)
+    return await check_on_schedule(fed, experiment.spec.drift, _uploaded_model(upload), reference)
+
+
+def _uploaded_model(upload: Upload) -> Classifier:
+    if upload.card is None:
+        raise InputError("The run came without the model of an earlier run.")
+    return Classifier(card=upload.card, weights=upload.weights)
 
 
 async def _set_up(
@@ -166,6 +206,8 @@ def _results(context: RunContext, start: str, steps: dict[str, Participation]) -
         evaluation=context.require(Evaluation),
         overlays=context.get(Overlays) or Overlays(),
         confounding=context.get(Confounding),
+        reference=context.get(Reference),
+        no_reference=lack.why if (lack := context.get(NoReference)) else None,
         contenders=comparison.models if comparison else [],
         resampling=context.get(Resampling) or Resampling(),
         monitored=context.get(MonitorResult),

@@ -51,7 +51,8 @@ def unit_of(census: Census, privacy: PrivacySpec) -> str:
 
 def at_most(spec: Spec, patients: int) -> list[Spend]:
     """The most that the run can spend at a site with so many training patients."""
-    on_training = spends_at_most(patients, spec.train, spec.privacy) if spec.train and patients else []
+    train = spec.train
+    on_training = spends_at_most(patients, train, spec.privacy, spec.earlier_rounds) if train and patients else []
     return [*on_training, *_on_clusters(spec)]
 
 
@@ -67,7 +68,8 @@ def spent(
     for site, held in census.sites.items() if spec.privacy.noise_multiplier else ():
         own = found.setdefault(site, [])
         if spec.train and history and site in census.sites_with("train"):
-            own += spends_of(site, held.training_units, spec.train, spec.privacy, history)
+            after = history.earlier_rounds if earlier else 0
+            own += spends_of(site, held.training_units, spec.train, spec.privacy, history, after)
         again = _repeats_of_clustering(site, steps or {})
         own += [spend.model_copy(update={"steps": spend.steps + again}) for spend in _on_clusters(spec)]
     return found

@@ -76,6 +76,8 @@ def _outside_the_budget(results: Results) -> Iterator[tuple[str, str]]:
             yield "train", texts["train"]
         if findings and not protection.masks_totals:
             yield "clusters", texts["clusters"]
+    if results.reference:
+        yield "reference", texts["reference"]
     if monitored:
         yield "monitor", texts["monitor"]
     if results.search:

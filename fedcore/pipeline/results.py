@@ -10,6 +10,7 @@ from fedcore.analyses.base import Table
 from fedcore.analyses.census.workflow import Census
 from fedcore.analyses.concepts.findings import Findings
 from fedcore.analyses.confounding.verdict import Confounding
+from fedcore.analyses.drift.reference import Reference
 from fedcore.analyses.evaluation.overlays import Overlays
 from fedcore.analyses.evaluation.workflow import Evaluation
 from fedcore.analyses.label_errors.result import LabelErrors
@@ -20,6 +21,7 @@ from fedcore.analyses.shortcuts.workflow import Search
 from fedcore.analyses.training.resampling import Resampling
 from fedcore.analyses.training.workflow import Outcome
 from fedcore.bus.journal import Participation
+from fedcore.bus.messages import Verdict
 from fedcore.core.values import Value
 from fedcore.models.classifier import Classifier
 from fedcore.spec.experiment import Experiment
@@ -35,10 +37,13 @@ class Results(Value):
     evaluation: Evaluation
     overlays: Overlays = Overlays()
     confounding: Confounding | None = None
+    reference: Reference | None = None  # for the test for drift
+    no_reference: str | None = None  # why there is none, if one was asked for
     contenders: list[Baseline] = Field(default_factory=list)  # the federated model and its baselines
     resampling: Resampling = Resampling()
     monitored: MonitorResult | None
     search: Search | None = None  # for shortcuts
+    verdicts: dict[str, dict[str, Verdict]] = Field(default_factory=dict)  # that sites have released, by cue and site
     repair: Repair | None = None
     label_errors: LabelErrors | None = None
     findings: Findings | None = None
@@ -49,6 +54,11 @@ class Results(Value):
     analyses: dict[str, Table] = Field(default_factory=dict)  # the plug-ins' tables
     start: str | None = None  # the digest of the starting weights
     versions: dict[str, str] = Field(default_factory=dict)  # at the coordinator that finished it
+
+    def without_resumable(self) -> "Results":
+        """Only a finished run can be gone on from, and that state can be as large as the model for each site."""
+        training = self.training and self.training.model_copy(update={"resumable": None})
+        return self.model_copy(update={"training": training})
 
     @property
     def has_usable_model(self) -> bool:

@@ -79,6 +79,16 @@ DISCLOSURES: dict[str, Disclosure] = {
         "Counts of mistakes and histograms. Now or later, up to {queries:,} numbers on its part in the model",
         "Counts of mistakes and histograms of scores, on validation examples",
     ),
+    "reference": Disclosure(
+        "For the test for drift: sums of up to 71 numbers on each patient's image and on the model's activations, of "
+        "their products and of their mean here, and a histogram. The sums over two sites show each one's mean",
+        "Sums of the descriptors of validation and test examples and of their products, for the test for drift.",
+        is_revealing=True,
+    ),
+    "drift": Disclosure(
+        "At each check, whether the dataset has drifted: two p-values, the size of the shift, and the numbers of "
+        "patients and of unfamiliar ones. The dataset is read afresh each time"
+    ),
     "other": Disclosure(
         "Whatever these installed analyses send: {analyses}", "Whatever these analyses ask for: {analyses}."
     ),
@@ -107,10 +117,22 @@ EXEMPT = tuple(kind for kind, disclosure in DISCLOSURES.items() if disclosure.is
 REVEALING = tuple(kind for kind, disclosure in DISCLOSURES.items() if disclosure.is_revealing)
 # The kinds that an Experiment asks for and a policy can name.
 Work = Literal[
-    "train", "evaluate", "monitor", "shortcuts", "patches", "labels", "clusters", "concepts", "provenance", "other"
+    "train",
+    "evaluate",
+    "monitor",
+    "shortcuts",
+    "patches",
+    "labels",
+    "clusters",
+    "concepts",
+    "provenance",
+    "reference",
+    "drift",
+    "other",
 ]
 CONSENTED_TO: dict[Consent, str] = {"updates": "single updates", "gradients": "gradients on a few examples"}
 QUERY_ABOUT = "fedcore.dev/query-about"  # an annotation: the run is only a query about the run that it names
+COMPARES = "fedcore.dev/compares"  # an annotation: the run is only a paired test of the two runs that it names
 
 
 class RefusalError(FedcoreError):
@@ -138,6 +160,7 @@ class Ask(NamedTuple):
 
     models: list[str]
     noise: float = 0  # the noise multiplier
+    is_optional: bool = False  # does the run go on without it, if a site declines?
 
 
 def experiment_in(proposal: Proposal) -> Experiment:
@@ -156,6 +179,8 @@ def queried_run(proposal: Proposal) -> str | None:
 def asks_of(spec: Spec) -> dict[Work, Ask]:
     """The kinds of work that an Experiment needs, apart from the exempt ones."""
     model, privacy = [spec.model.name], spec.privacy
+    if spec.drift:
+        return {"drift": Ask(model)}
     asks: dict[Work, Ask] = {"train": Ask(model, privacy.noise_multiplier)} if spec.train else {}
     asks["evaluate"] = Ask(model)
     if spec.monitor or (spec.evaluation.baselines and spec.task != "segmentation"):
@@ -171,6 +196,8 @@ def asks_of(spec: Spec) -> dict[Work, Ask]:
         asks["clusters"], asks["concepts"] = Ask(concepts.models_used, noise), Ask([*model, *concepts.models_used])
     if spec.provenance:
         asks["provenance"] = Ask(model)
+    if spec.makes_drift_reference:
+        asks["reference"] = Ask(model, is_optional=True)
     if spec.analyses:
         asks["other"] = Ask(model)
     return asks

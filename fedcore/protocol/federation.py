@@ -13,6 +13,7 @@ from pydantic import Field
 
 from fedcore.bus.blobs import BlobRef, Blobs
 from fedcore.bus.codec import decode, encoded
+from fedcore.bus.events import Event
 from fedcore.bus.journal import Participation
 from fedcore.bus.messages import Assignment, EarlierSplits, Fold
 from fedcore.core.values import Value
@@ -185,9 +186,20 @@ class Federation(Protocol):
         """`compute` in a child process, which ends once the run's checks have passed. `work` must be importable."""
 
     async def loop(
-        self, key: str, start: V, step: Callable[["Federation", V], Awaitable[V]], until: Callable[[V], bool]
+        self,
+        key: str,
+        start: V,
+        step: Callable[["Federation", V], Awaitable[V]],
+        until: Callable[[V], bool],
+        done: int = 0,
     ) -> V:
-        """Repeats `step`, and commits the state after each pass. A replay jumps to the last state."""
+        """Repeats `step`, and commits the state after each pass. A replay jumps to the last state.
+
+        The passes are numbered from `done` + 1, for a loop that goes on from an earlier run's.
+        """
+
+    async def rest_until(self, when: float) -> None:
+        """Does nothing until so many seconds since the epoch."""
 
     async def gathered(self) -> "Federation":
         """Waits for participation.sites sites that have the dataset, and makes them the run's sites."""
@@ -240,7 +252,13 @@ class Federation(Protocol):
     def split_by(self, fold: Fold | None) -> None:
         """From now on the sites split their examples by this fold, or with None as the run does."""
 
+    def read_afresh(self, check: int) -> None:
+        """From now on the sites use their data as it is at this check for drift, without its labels."""
+
     # What people who watch the run see
+
+    async def publish(self, key: str, event: Event) -> None:
+        """Publishes an event, unless the run has one with this key. It must tell of something that is committed."""
 
     def announce(self, stage: str, done: int = 0, total: int = 1, title: str | None = None) -> None:
         """Names the stage under way, and how many of its parts are done."""

@@ -76,8 +76,32 @@ class State:
             if (room := room - other.stat().st_size) < 0:
                 other.unlink()
 
+    def note(self, value: Value) -> None:
+        """Keeps a value in place of the last one of its kind, whether or not its step comes to count."""
+        write_checked(self._folder / f"{staged_name(type(value))}.note", pack(value))
+
+    def noted(self, kind: type[V]) -> V | None:
+        content = read_checked(self._folder / f"{staged_name(kind)}.note")
+        return unpack(kind, content) if content else None
+
+    def copy_to(self, folder: Path) -> None:
+        """Copies the values of every kind that `recall` would give."""
+        for path in self._folder.glob(f"*/{_file_of(self._counted[0])}") if self._counted else ():
+            if content := read_checked(path):
+                write_checked(folder / path.parent.name, content)
+
+    def stage_from(self, folder: Path) -> None:
+        """Stages the values that `copy_to` left in a folder."""
+        for path in folder.glob("[!.]*"):
+            if content := read_checked(path):
+                write_checked(self._folder / path.name / _file_of(self._step), content)
+
     def _path(self, kind: type[Value], step: str) -> Path:
-        return self._folder / staged_name(kind) / digest_of(step.encode())[:32]
+        return self._folder / staged_name(kind) / _file_of(step)
+
+
+def _file_of(step: str) -> str:
+    return digest_of(step.encode())[:32]
 
 
 class Pool(NamedTuple):

@@ -21,9 +21,13 @@ SIDE, EXAMPLES = 1024, 6
 
 
 def write_case(folder: Path, cases: Iterable[tuple[Input, Explanation]], page: Path) -> None:
-    shown, name = [_case(given, found) for given, found in cases], read_experiment(folder).metadata.name
-    template = templates().get_template("case.html.jinja")
-    write_private(page, template.render(name=name, cases=shown, examples=_examples(folder)))
+    template, name = templates().get_template("case.html.jinja"), read_experiment(folder).metadata.name
+    write_private(page, template.render(name=name, **variables_of(folder, cases)))
+
+
+def variables_of(folder: Path, cases: Iterable[tuple[Input, Explanation]]) -> dict[str, object]:
+    """What cases.html.jinja shows."""
+    return {"cases": [_case(given, found) for given, found in cases], "examples": _examples(folder)}
 
 
 def _case(given: Input, found: Explanation) -> dict[str, object]:

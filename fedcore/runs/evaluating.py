@@ -2,17 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable
-from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-
-import numpy as np
 
 from fedcore.analyses.census.geometry import describe_rasters, reads
 from fedcore.analyses.census.groups import Grouping
 from fedcore.analyses.evaluation.local import evaluate_locally
-from fedcore.analyses.evaluation.masks import overlaps_with
 from fedcore.analyses.evaluation.summary import of_result
+from fedcore.analyses.evaluation.tasks import cases_of
 from fedcore.analyses.site_results import HOME
 from fedcore.core.errors import InputError, listing
 from fedcore.core.values import Json
@@ -20,8 +17,7 @@ from fedcore.data.class_names import spelt_as
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.manifest import SPLITS, Example, Manifest, Progress
 from fedcore.data.targets import SEVERAL
-from fedcore.models.classifier import Classifier
-from fedcore.models.predicting import problem_of
+from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.runs.folder import read_home, read_summary
 from fedcore.runs.recording import is_recording
 
@@ -39,15 +35,18 @@ def evaluate(
 ) -> Json:
     """The figures in the form of summary.json's `test`. Every split counts, and no small group is withheld."""
     card = model.card
-    if (has := "texts" if manifest.has_texts else reads(describe_rasters(manifest.examples, least=1))) != card.reads:
-        raise InputError(f"The run's model reads {card.reads}, and the data holds {has}. Give other data.")
+    check_reads(card, manifest)
     with TemporaryDirectory() as folder:
         freeze(manifest, Path(folder))
         examples = (data := Dataset(Path(folder))).examples(*SPLITS, classes=card.classes)
         _check_classes(manifest, examples, card.classes, warn)
-        logits = _logits(model, data, examples, progress)
-    cases = problem_of(card).cases(logits, examples, card.classes)
+        cases = cases_of(model, data, examples, progress)
     return of_result(evaluate_locally(examples, cases, card.positive, groupings), card.classes)
+
+
+def check_reads(card: ModelConfig, manifest: Manifest) -> None:
+    if (has := "texts" if manifest.has_texts else reads(describe_rasters(manifest.examples, least=1))) != card.reads:
+        raise InputError(f"The run's model reads {card.reads}, and the data holds {has}. Give other data.")
 
 
 def _check_classes(manifest: Manifest, kept: list[Example], classes: list[str], warn: Callable[[str], object]) -> None:
@@ -69,18 +68,3 @@ def _check_labels(found: set[str], labels: list[str], advice: str, warn: Callabl
         warn(f"Not counted: the labels {listing(sorted(unknown))}. {advice}")
     if absent := set(labels) - set(shared.values()):
         warn(f"No example has {listing(sorted(absent))}, so each counts as a negative for that.")
-
-
-def _logits(model: Classifier, data: Dataset, examples: list[Example], progress: Progress) -> np.ndarray:
-    from fedcore.models.networks import network_of
-
-    card, network, parts = model.card, network_of(model), list[np.ndarray]()
-    if card.segments:
-        return overlaps_with(network, data, examples, progress, is_exact=True)
-    prepared = (data.prepared(example, card.preparation) for example in examples)
-    while batch := list(islice(prepared, network.batch_size)):
-        progress(len(parts) * network.batch_size, len(examples))
-        parts.append(network.logits(np.stack(batch))[:, card.outputs])
-    if not np.isfinite(logits := np.concatenate(parts)).all():
-        raise InputError("The model's outputs on this data are not finite, so it has no figures.")
-    return logits

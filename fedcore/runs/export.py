@@ -6,6 +6,7 @@ import warnings
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,7 +14,7 @@ from fedcore.core.errors import FedcoreError, InputError
 from fedcore.core.files import replacing, write_whole
 from fedcore.data.preprocessing import ResizeCrop
 from fedcore.data.raster import HEADROOM
-from fedcore.data.resampling import Resample
+from fedcore.data.resampling import Content, Resample
 from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.models.networks import Network, network_of
 
@@ -35,9 +36,19 @@ class Standalone(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         card = self.network.card
-        outputs = self.network(self.network.normalised(pixels))
+        outputs = self.network(pixels if card.reads_texts else self.network.normalised(pixels))
         outputs = outputs if card.segments else outputs[:, card.outputs]
         return card.value_scale.in_units(outputs) if card.value_scale else outputs / card.rule.temperature
+
+
+def standalone(model: Classifier) -> Standalone:
+    return Standalone(network_of(model).to("cpu", memory_format=torch.contiguous_format)).eval()  # type: ignore[call-overload]
+
+
+def as_batch(card: ModelConfig, contents: list[Content | str]) -> Tensor:
+    """Inputs as `Standalone` takes them."""
+    prepared = torch.from_numpy(np.array([card.preparation(one) for one in contents]))  # type: ignore[arg-type]
+    return prepared.long() if card.reads_texts else (prepared.float() / 255).movedim(-1, 1).contiguous()
 
 
 def export(model: Classifier, path: Path) -> Path:
@@ -47,7 +58,7 @@ def export(model: Classifier, path: Path) -> Path:
     if path.suffix == ".onnx" and not (find_spec("onnx") and find_spec("onnxscript")):
         raise InputError("ONNX needs two more packages. Install them with: pip install onnx onnxscript")
     _, *shape, channels = model.card.blank(0).shape
-    module = Standalone(network_of(model).to("cpu", memory_format=torch.contiguous_format)).eval()  # type: ignore[call-overload]
+    module = standalone(model)
     example, shapes = (torch.zeros(2, channels, *shape),), [{0: torch.export.Dim.DYNAMIC}]
     text = json.dumps(_about(model.card), indent=1, ensure_ascii=False)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)

@@ -10,9 +10,12 @@ from fedcore.analyses.attribution.section import heatmap_files
 from fedcore.analyses.concepts.dictionary import FILE as DICTIONARY
 from fedcore.analyses.concepts.dictionary import Dictionary
 from fedcore.analyses.concepts.section import picture_file, with_names_from
+from fedcore.analyses.drift.reference import FILE as DRIFT_REFERENCE
 from fedcore.analyses.shortcuts.summary import picture_files, save_regions
 from fedcore.analyses.site_results import HOME, Home
-from fedcore.bus.messages import Plotted
+from fedcore.analyses.training.resumption import Stored
+from fedcore.bus.codec import pack
+from fedcore.bus.events import RoundClosed
 from fedcore.core.errors import DamagedFileError, InputError, suggestion
 from fedcore.core.files import file_digest, json_with_digest, make_folder, read_checked_json, sync, write_whole
 from fedcore.core.values import Json
@@ -62,11 +65,11 @@ def write_summary(summary: Json, folder: Path) -> None:
     write_whole(folder / SUMMARY, json_with_digest(summary))
 
 
-def plot_round(plotted: Plotted, folder: Path) -> None:
+def plot_round(closed: RoundClosed, folder: Path) -> None:
     """Appends a round's scalars to the TensorBoard events of a run in progress."""
     from fedcore.runs.tensorboard import add_events
 
-    add_events([(plotted.round, *scalar) for scalar in plotted.scalars.items()], plotted.round, folder / EVENTS)
+    add_events([(closed.round, *scalar) for scalar in closed.scalars.items()], closed.round, folder / EVENTS)
 
 
 def rebuild_report(folder: Path, with_pictures: bool = False) -> Path:
@@ -217,6 +220,9 @@ def _write_files(results: Results, summary: Json, folder: Path) -> Json:
         final = results.model.with_weights(results.training.final)
         (final if is_best else final.unfitted()).save(folder / layout.FINAL)
         written.append(folder / layout.FINAL)
+    if results.reference:
+        results.reference.save(folder / DRIFT_REFERENCE)
+        written.append(folder / DRIFT_REFERENCE)
     digests = digests_of(folder, written)
     if results.findings:
         found = _with_earlier_names(results.findings.dictionary, folder)
@@ -231,14 +237,22 @@ def _with_findings(summary: Json) -> Json:
     return summary | {"findings": [finding.as_written() for finding in findings_of(summary)]}
 
 
-def _write_private_files(results: Results, folder: Path) -> Iterator[Path]:
-    """Yields each file that the folder now has under `private/` and that no longer changes."""
-    private, findings, provenance = folder / layout.PRIVATE, results.findings, results.provenance
+def pictures_of(results: Results) -> dict[str, bytes]:
+    """The pictures that the run's summary names, by their paths in its folder."""
     contents = dict(heatmap_files(results.monitored) if results.monitored else [])
     contents |= picture_files(results.search) if results.search else []
     contents |= {file: overlay.picture for file, _, overlay in results.overlays.files()}
-    for number, concept in enumerate(findings.concepts if findings else []):
+    for number, concept in enumerate(results.findings.concepts if results.findings else []):
         contents |= {picture_file(number, rank): jpeg for rank, (_, jpeg) in enumerate(concept.gallery)}
+    return contents
+
+
+def _write_private_files(results: Results, folder: Path) -> Iterator[Path]:
+    """Yields each file that the folder now has under `private/` and that no longer changes."""
+    private, provenance, contents = folder / layout.PRIVATE, results.provenance, pictures_of(results)
+    if (training := results.training) and training.resumable:
+        state = Stored(history=training.history, state=training.resumable)
+        contents[f"{layout.PRIVATE}/{layout.TRAINING_STATE}"] = pack(state)
     fingerprints = json_with_digest({"format": 1, "data": fingerprints_of(results)})
     for name, content in (contents | {f"{layout.PRIVATE}/{layout.FINGERPRINTS}": fingerprints.encode()}).items():
         write_whole(folder / name, content)

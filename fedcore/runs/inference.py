@@ -20,6 +20,7 @@ from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.models.inputs import Input
 from fedcore.models.predicting import outputs_for, problem_of
 from fedcore.report.overlay import overlay
+from fedcore.runs.drift import screen_of
 from fedcore.runs.folder import read_dictionary, read_experiment, read_summary
 from fedcore.runs.tracers import Relay, can_trace_here, tracer_of
 
@@ -43,6 +44,8 @@ class Prediction:
         interval: Its conformal prediction interval, if the run had `evaluation.predictionSets`.
         prediction_set: The classes in the conformal prediction set, the most probable first. It may be empty, and is
             None unless the run had `evaluation.predictionSets`.
+        unfamiliar: Whether the input is unlike the run's data, so that the answer should not be relied on. It is None
+            if the run has no drift reference.
 
     Example:
         >>> (prediction,) = run.predict("new.jpg")
@@ -58,6 +61,7 @@ class Prediction:
     prediction_set: list[str] | None = field(default=None, kw_only=True)
     mask: np.ndarray | None = field(default=None, kw_only=True, repr=False, compare=False)
     sizes: dict[str, float] | None = field(default=None, kw_only=True)
+    unfamiliar: bool | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,13 @@ def predictions(model: Classifier, inputs: Iterable[Input]) -> Iterator[Predicti
     return starmap(partial(_prediction, model.card), outputs_for(model, inputs))
 
 
+def screened_predictions(folder: Path, model: Classifier, inputs: Iterable[Input]) -> Iterator[Prediction]:
+    """The predictions, each of which says whether its input is unfamiliar."""
+    (first, second), is_unfamiliar = tee(inputs), screen_of(folder)
+    for found, given in zip(predictions(model, first), second, strict=True):
+        yield replace(found, unfamiliar=is_unfamiliar(given))
+
+
 def explanations(
     folder: Path,
     model: Classifier,
@@ -126,7 +137,7 @@ def explanations(
     tracer = (
         tracer_of(folder, None, False, relay, traced)[1] if relay or (sites and can_trace_here(folder, warn)) else None
     )
-    first, second = tee(inputs)
+    (first, second, third), is_unfamiliar = tee(inputs, 3), screen_of(folder)
     if model.card.reads_texts:
         found: Iterator[Explanation] = (Explanation(**vars(one)) for one in predictions(model, first))
     elif model.card.segments:
@@ -134,8 +145,8 @@ def explanations(
         found = (Explanation(**vars(one), overlay=picture) for one, picture in drawn)
     else:
         found = _of_images(folder, model, first, label, concepts, warn)
-    for one, trace in zip(found, tracer(second) if tracer else (None for _ in second), strict=True):
-        yield replace(one, trace=trace)
+    for one, trace, given in zip(found, tracer(second) if tracer else (None for _ in second), third, strict=True):
+        yield replace(one, trace=trace, unfamiliar=is_unfamiliar(given))
 
 
 def _of_images(

@@ -12,6 +12,7 @@ from fedcore.report import section
 SUMMARY, SUMMARY_SO_FAR, REPORT = "summary.json", "summary-so-far.json", "report.html"
 EXPERIMENT, IDENTITY, RECORDING = "experiment.yaml", "run.json", "recording.json"
 MODEL, FINAL = "model.safetensors", "final.safetensors"
+DOSSIER, DRIFT_CHECKS = "dossier.html", "drift.json"
 TABLES, EVENTS = "tables", "tensorboard/events.out.tfevents.fedcore"
 
 PRIVATE = section.PRIVATE
@@ -19,7 +20,7 @@ PRIVATE = section.PRIVATE
 GALLERIES, HEATMAPS, EDITS, OVERLAYS = section.GALLERIES, section.HEATMAPS, section.EDITS, section.OVERLAYS
 PROVENANCE, PERSONAL, REGIONS = "provenance", "personal.safetensors", "regions.safetensors"
 SITES, REVIEW, LOGS, SOURCES, WORK = "sites", "review", "logs", "sources.json", ".work"
-DIGESTS, FINGERPRINTS = "digests.json", "fingerprints.json"
+DIGESTS, FINGERPRINTS, TRAINING_STATE = "digests.json", "fingerprints.json", "training-state.bin"
 PICTURES_STYLE, REPORT_WITH_PICTURES = "pictures.css", "report-with-pictures.html"
 
 

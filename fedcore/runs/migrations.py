@@ -4,14 +4,19 @@ import math
 from pathlib import Path
 
 import numpy as np
+from pydantic.alias_generators import to_snake
 
 from fedcore.analyses.concepts.dictionary import Dictionary
+from fedcore.analyses.training.history import History, RoundRecord, Settings
+from fedcore.analyses.training.resumption import Resumable, Stored
+from fedcore.bus.journal import Participation
 from fedcore.core.errors import DamagedFileError, InputError
 from fedcore.core.files import sync
 from fedcore.core.values import Json
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Contributions
 from fedcore.models.tensor_files import weights_digest
+from fedcore.problems.tallies import ValidationMetrics
 from fedcore.runs import layout
 from fedcore.runs.integrity import OF_ANOTHER_RUN
 from fedcore.spec.experiment import Spec
@@ -133,3 +138,31 @@ def _first_misfit(value: object, shape: object, place: str) -> str | None:
     else:
         return None if not isinstance(shape, list | dict) and isinstance(value, shape) else place  # type: ignore[arg-type]
     return next(filter(None, (_first_misfit(*part) for part in parts)), None)
+
+
+def training_state(folder: Path, summary: Json, spec: Spec, is_traced: bool) -> Stored:
+    """What going on needs, from the summary of a run of fedcore 0.1.0, which kept nothing for that.
+
+    A server's optimiser starts afresh. The contributions end at the best round, so a traced run goes on from there.
+    """
+    train = summary["train"]
+    if (spec.train and spec.train.personalize != "none") or (is_traced and (summary["provenance"] or {}).get("keptAt")):
+        raise InputError(
+            f"The sites kept no state of the run in {folder}, and this one would need it. Start a new run."
+        )
+    records = [
+        RoundRecord(
+            attendance=Participation(
+                counted=one["sites"],
+                missing=dict.fromkeys(one["missing"], ""),
+                rejected=dict.fromkeys(one["rejected"], ""),
+            ),
+            settings=Settings(learning_rate=one["learningRate"], local_epochs=one["localEpochs"], loss=one["loss"]),
+            train_loss=one["trainLoss"],
+            val=one["val"]
+            and ValidationMetrics(**{to_snake(key).replace("_1", "1"): value for key, value in one["val"].items()}),
+            validators=0,
+        )
+        for one in train["rounds"][: train["bestRound"] if is_traced else None]
+    ]
+    return Stored(history=History(rounds=records), state=Resumable())

@@ -76,6 +76,7 @@ def summarise(results: Results, local: Local | None = None, progress: Json | Non
             "bestRound": training.best_round,
             "selectBy": training.history.select_by or "macroF1",
             **({"adjustedLogits": True} if training.adjusted_logits else {}),
+            **({"earlierRounds": earlier} if (earlier := training.history.earlier_rounds) else {}),
             "startVal": training.history.start and training.history.start.as_written(),
             "stoppedEarly": bool(spec.train and len(training.history.rounds) < spec.train.rounds),
             "test": metrics["test"],
@@ -84,6 +85,7 @@ def summarise(results: Results, local: Local | None = None, progress: Json | Non
         **({"overlays": results.overlays.as_written()} if card.segments else {}),
         "decision": evaluation.of_decision(card, spec.evaluation, results.evaluation),
         "confounding": results.confounding and of_confounding(results.confounding, card, results.census),
+        "driftReference": _of_reference(results),
         "baselines": [
             {
                 "kind": baseline.kind,
@@ -129,6 +131,12 @@ def fingerprints_of(results: Results) -> dict[str, str]:
     return {site: own.fingerprint for site, own in introduced.items() if own.fingerprint}
 
 
+def _of_reference(results: Results) -> Json | None:
+    if reference := results.reference:
+        return {"patients": reference.pooled.patients, "numbers": reference.width}
+    return {"whyNone": census.without_details(results.no_reference)} if results.no_reference else None
+
+
 def _of_resampled_inputs(card: ModelConfig) -> Json:
     if not isinstance(resampling := card.preparation, Resample):
         return {}
@@ -139,7 +147,8 @@ def _of_resampled_inputs(card: ModelConfig) -> Json:
 def _of_shortcuts(results: Results) -> Json:
     """The concepts that provenance has found to be shortcuts follow the search's candidates."""
     taught = provenance.taught_by(results.provenance.taught_cues) if results.provenance else {}
-    written, card = of_search(results.search, taught), results.model.card
+    more = {cue: taught.get(cue, {}) | {"verdictsAtSites": by_site} for cue, by_site in results.verdicts.items()}
+    written, card = of_search(results.search, taught | more), results.model.card
     first = len(results.search.candidates) + 1 if results.search else 1
     classes = {concept.id: concept.label for concept in results.findings.concepts} if results.findings else {}
     written["shortcuts"] += [

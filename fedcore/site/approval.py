@@ -4,7 +4,9 @@ A proposal is stored as it first arrived, so the hub cannot change it between th
 Every task is then checked against it.
 """
 
-from collections.abc import Iterable
+import getpass
+import os
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -32,6 +34,7 @@ from fedcore.site.policy import Policy
 from fedcore.spec.experiment import Spec
 from fedcore.spec.privacy import Consent
 from fedcore.spec.sections import Section
+from fedcore.spec.sweep import runs_listed_in, siblings_of
 from fedcore.spec.train import TrainSpec
 
 MAX_REMEMBERED = 16
@@ -47,6 +50,14 @@ class Decision(Section):
     experiment: str
     is_approved: bool
     consents: list[Consent] = Field(default_factory=list)  # given with it, for this run alone
+
+
+def account() -> str:
+    """The account on this machine that a decision is recorded under."""
+    try:
+        return os.environ.get("SUDO_USER") or getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return f"user {os.getuid()}"
 
 
 class Approvals:
@@ -71,8 +82,24 @@ class Approvals:
             self._path(run).unlink(missing_ok=True)
 
     def decision(self, run: str) -> Decision | None:
-        """The owner's latest decision on a run, which overrides earlier ones."""
-        return {decision.run: decision for decision in self._decisions}.get(run)
+        """The owner's latest decision on a run or on another of its sweep, which overrides earlier ones."""
+        listed = _sweep_of(proposal) if (proposal := self.proposal(run)) else ()
+        for one in reversed(list(self._decisions)):
+            if one.run == run or (proposal and one.experiment in listed and self._covers(one.run, proposal)):
+                return one
+        return None
+
+    def _covers(self, run: str, other: Proposal) -> bool:
+        """Whether `other` is a run that the decided one listed, from the same submitter, and not a repeat of it."""
+        decided = self.proposal(run)
+        if decided is None or (_key_of(decided), decided.upload) != (_key_of(other), other.upload):
+            return False
+        if siblings_of(experiment_in(decided)).get(other.name) != experiment_in(other):
+            return False
+        alike = (
+            one for one in self.proposals() if (one.experiment, _key_of(one)) == (other.experiment, _key_of(other))
+        )
+        return next(alike).run == other.run
 
     def decide(self, run: str, experiment: str, is_approved: bool, by: str, consents: Iterable[Consent] = ()) -> None:
         time = datetime.now(UTC).replace(microsecond=0)
@@ -141,9 +168,11 @@ class RunApproval:
             raise RefusalError("Its policy allows only certain submitters, and none of them has signed this run.")
         if policy.approval and not (self._is_approved(run) or self._is_covered(proposal)):
             raise RefusalError("Its owner has refused this run.")
-        if task.run_asked_about() not in ([about] if (about := queried_run(proposal)) else [None, run]):
+        spec = experiment_in(proposal).spec
+        earlier = spec.goes_on_from.run if spec.goes_on_from else None
+        if task.run_asked_about() not in ([about] if (about := queried_run(proposal)) else [None, run, earlier]):
             raise RefusalError("The task is not about the run that was proposed.")
-        _check_as_proposed(experiment_in(proposal).spec, assignment, task)
+        _check_as_proposed(spec, assignment, task)
 
     def _is_approved(self, run: str) -> bool:
         return bool((decision := self._approvals.decision(run)) and decision.is_approved)
@@ -197,6 +226,13 @@ def _read(path: Path) -> Proposal:
         return Proposal.model_validate({key: part for key, part in read_checked_json(path).items() if key != DIGEST})
     except (DamagedFileError, ValidationError):
         raise DataError(f"{path} is damaged, or from a newer fedcore. Restore the file, or upgrade fedcore.") from None
+
+
+def _sweep_of(proposal: Proposal) -> Collection[str]:
+    """The names of the runs of its sweep. An Experiment that cannot be read is left to the owner."""
+    with suppress(FedcoreError):
+        return runs_listed_in(experiment_in(proposal))
+    return ()
 
 
 def _key_of(proposal: Proposal) -> str | None:

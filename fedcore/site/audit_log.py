@@ -2,10 +2,10 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Generic, Literal, TypeVar
+from typing import Annotated, Generic, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel
 
@@ -84,6 +84,26 @@ class Release(Section):
     noise: Level | None = None
     message: str | None = None  # of an error
     cost: Annotated[Cost | None, IfSet] = None  # what the budget was charged. The lines of fedcore 0.1.0 have none.
+
+    @property
+    def protection(self) -> str:
+        return ", ".join(["masked"] * self.masked + [f"{self.noise} noise"] * bool(self.noise))
+
+
+class Total(NamedTuple):
+    experiment: str
+    kind: str
+    protection: str
+    replies: int
+    bytes: int
+    last: datetime
+
+
+def totals_of(releases: Iterable[Release]) -> list[Total]:
+    groups: dict[tuple[str, str, str], list[Release]] = {}
+    for one in releases:
+        groups.setdefault((one.experiment or one.run, one.kind, one.protection), []).append(one)
+    return [Total(*key, len(own), sum(one.bytes for one in own), own[-1].time) for key, own in groups.items()]
 
 
 def audit_log(records: Path) -> AppendOnlyLog[Release]:

@@ -14,6 +14,7 @@ from fedcore.bus.subjects import is_site_name, token
 from fedcore.core import own_code
 from fedcore.core.errors import InputError
 from fedcore.core.values import Value
+from fedcore.core.webhook import WebhookAddress, from_environment
 from fedcore.protocol.site import PoolPrecision
 from fedcore.site.policy import Policy
 from fedcore.spec.dataset import DatasetSpec
@@ -38,6 +39,7 @@ class SiteSettings(Value):
     pool: PoolSettings | None = None
     keeps_results: bool = False  # of each run: its model, and the site's own pictures
     seal_secret: str | None = None  # for the seals of its data. By default, its password.
+    webhook: WebhookAddress | None = None
 
     @property
     def records_folder(self) -> Path:
@@ -101,6 +103,9 @@ class SiteFile(Section):
     cache: Path | None = None
     """For segments and embeddings. By default, in `state`."""
     policy: Policy = Policy()
+    webhook: WebhookAddress | None = from_environment()
+    """An address that is [told](../how-to/follow-runs.md#notifications) when a run waits for approval here. By default,
+    `FEDCORE_WEBHOOK`."""
     probes: Probes | None = None
     """A `host` and `port` at which to serve [health checks and metrics](services.md)."""
     pool: PoolSettings | None = None
@@ -159,6 +164,7 @@ class SiteFile(Section):
             policy=self.policy,
             pool=self.pool,
             keeps_results=True,
+            webhook=self.webhook,
         )
 
     def use_its_models(self) -> None:

@@ -17,10 +17,11 @@ from fedcore.core.files import read_checked, write_checked
 from fedcore.data.dataset import DamagedManifestError, Dataset, freeze
 from fedcore.data.manifest import Manifest, Progress, grouped
 from fedcore.data.recorded_splits import record_splits, recorded_splits, with_splits
-from fedcore.data.scanning import scan
+from fedcore.data.scanning import scan, scan_unlabelled
 from fedcore.data.small_groups import without_groups_below
 from fedcore.protocol.disclosures import RefusalError
 from fedcore.site.config import SiteSettings
+from fedcore.spec.dataset import DatasetSpec
 
 KEY_FILE = "seal.key"
 CHANGED = (
@@ -43,6 +44,17 @@ class RunData:
         record_splits(data.manifest, self._records, assignment.run)
         return data, seal
 
+    def for_check(self, assignment: Assignment, folder: Path, progress: Progress) -> Dataset:
+        """The data as it is now, for a check for drift. It has no seal, as it is expected to change."""
+        found = scan_unlabelled(self._dataset(assignment.dataset), progress)
+        freeze(found.model_copy(update={"dataset": assignment.dataset}), folder / "check")
+        return Dataset(folder / "check")
+
+    def _dataset(self, name: str) -> DatasetSpec:
+        if name not in self._settings.datasets:
+            raise InputError(f'It has no dataset called "{name}". Check spec.dataset.')
+        return self._settings.dataset(name)
+
     def _frozen(self, assignment: Assignment, folder: Path, progress: Progress) -> tuple[Dataset, str]:
         """Data that has changed is not frozen."""
         try:
@@ -62,13 +74,9 @@ class RunData:
     def _scanned(self, assignment: Assignment, progress: Progress) -> Manifest:
         """Lists the dataset's files, without the classes that have too few patients in a split."""
         name, min_patients = assignment.dataset, self._policy.least_group
-        if name not in self._settings.datasets:
-            raise InputError(f'It has no dataset called "{name}". Check spec.dataset.')
         earlier = assignment.earlier_splits
         by_hash_alone = bool(earlier and earlier.by_hash_alone)
-        found = scan(
-            self._settings.dataset(name), assignment.classes, progress, None, by_hash_alone, assignment.problem
-        )
+        found = scan(self._dataset(name), assignment.classes, progress, None, by_hash_alone, assignment.problem)
         if earlier:
             found = with_splits(found, recorded_splits(self._records, earlier.run))
         for warning in found.warnings:

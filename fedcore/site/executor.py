@@ -130,6 +130,8 @@ class Executor:
         task = decode(task_named(assignment.task), parameters, MAX_ITEMS)
         self._settings.policy.check(task, is_masked=assignment.masking is not None)
         self.approval.check(assignment, task)
+        if bool(assignment.check) != (task.work == "drift"):  # or a task could reach what the policy withholds
+            raise RefusalError("It reads its data without labels for a check for drift, and for nothing else.")
         if assignment.fold and self._settings.policy.epsilon:
             raise RefusalError("Its policy has a privacy budget, and a fold would test on what the budget protects.")
         site, outbox = self._site(assignment, progress), Outbox(self._settings.run_folder(assignment.run))
@@ -167,9 +169,12 @@ class Executor:
     def _site(self, assignment: Assignment, progress: Progress) -> Site:
         settings, run = self._settings, assignment.run
         name, folder, known = settings.name, settings.run_folder(run), self._recent.pop(run, None)
-        if not (known and assignment.data_seal in (None, known.seal) and (folder / MANIFEST).exists()):
+        if assignment.check:
+            known = OpenRun(self._data.for_check(assignment, folder, progress), seal="", memory={})
+        elif not (known and assignment.data_seal in (None, known.seal) and (folder / MANIFEST).exists()):
             known = OpenRun(*self._data.open(assignment, folder, progress), memory={})
-        self._recent[run] = known
+        if not assignment.check:
+            self._recent[run] = known
         self._check_dataset(assignment.dataset, known.data.manifest.dataset)
         for oldest in list(self._recent)[:-RUNS_IN_MEMORY]:
             del self._recent[oldest]

@@ -54,19 +54,24 @@ def check_run(site: SiteSettings, spec: Spec, manifest: Manifest) -> dict[str, s
         check_extra()
     check_disk(site, spec, manifest)
     check_budget(site, spec, manifest)
-    declined = dict(objections(site, spec))
-    if declined and spec.participation.quorum is None:
-        kind = InputError if all(isinstance(error, InputError) for error in declined.values()) else FedcoreError
-        raise kind(" ".join(dict.fromkeys(map(str, declined.values()))))
+    declined = dict(objections(site, spec, with_optional=True))
+    needed = [error for work, error in declined.items() if not asks_of(spec)[work].is_optional]
+    if needed and spec.participation.quorum is None:
+        kind = InputError if all(isinstance(error, InputError) for error in needed) else FedcoreError
+        raise kind(" ".join(dict.fromkeys(map(str, needed))))
     return {work: str(error)[:1000] for work, error in declined.items()}
 
 
-def objections(site: SiteSettings, spec: Spec, loads_weights: bool = True) -> Iterator[tuple[Work, FedcoreError]]:
+def objections(
+    site: SiteSettings, spec: Spec, loads_weights: bool = True, with_optional: bool = False
+) -> Iterator[tuple[Work, FedcoreError]]:
     """Each kind of work in the Experiment that the policy forbids or that needs something not installed.
 
     With `loads_weights` it also finds the foundation models' weights, and so downloads those that are missing.
     """
     for work, ask in _asked_of(site, spec).items():
+        if ask.is_optional and not with_optional:
+            continue
         try:
             is_noised = bool(ask.noise) and spec.privacy.level == "record"
             site.policy.check_work(work, ask.models, bool(spec.privacy.secure_aggregation), is_noised)

@@ -40,6 +40,12 @@ def review_of(site: SiteSettings, kept: SiteResults) -> Review:
     raise InputError(f'The run "{kept.home.name}" has no list of labels to read again here. {why}.')
 
 
+def decided_so_far(site: SiteSettings, kept: SiteResults) -> dict[str, str]:
+    """The decisions on the run's dataset, by the examples' digests."""
+    file = site.corrections_file(read_experiment(kept.folder).spec.dataset)
+    return {digest: one.text for digest, one in decisions_in([file] if file.exists() else []).items()}
+
+
 def record(site: SiteSettings, kept: SiteResults, marks: Marks) -> Path:
     """Adds the decisions to the dataset's corrections, and returns that file. Any mistake records none of them."""
     review, chosen = review_of(site, kept), dict[int, str]()
@@ -48,7 +54,7 @@ def record(site: SiteSettings, kept: SiteResults, marks: Marks) -> Path:
             raise InputError(f"There are two decisions on {number}. Give one.")
     file = site.corrections_file(read_experiment(kept.folder).spec.dataset)
     with held(kept.folder):
-        decided = {digest: one.text for digest, one in decisions_in([file] if file.exists() else []).items()}
+        decided = decided_so_far(site, kept)
         decided |= {review.doubts[number - 1].digest: decision for number, decision in chosen.items()}
         write_private(
             file, as_csv([[DIGEST, DECISION, SUGGESTED], *([digest, text, text] for digest, text in decided.items())])

@@ -1,6 +1,6 @@
 """The description of a proposed run that a site's owner reads before approving it: who asks, and what would leave."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from fedcore.bus.messages import Proposal
 from fedcore.core.errors import FedcoreError, listing
@@ -20,6 +20,7 @@ from fedcore.site import preflight
 from fedcore.site.config import SiteFile
 from fedcore.spec.experiment import Spec
 from fedcore.spec.privacy import Consent
+from fedcore.spec.sweep import runs_listed_in, settings_in_words, siblings_of
 
 
 def submitter_of(proposal: Proposal) -> str:
@@ -29,11 +30,14 @@ def submitter_of(proposal: Proposal) -> str:
 
 
 def described(
-    site: SiteFile, proposal: Proposal, consents: Collection[Consent], progress: Progress
+    site: SiteFile,
+    proposal: Proposal,
+    consents: Collection[Consent],
+    progress: Progress,
+    consent_by: str = "--consent {}",
 ) -> Iterator[tuple[str, str]]:
-    """Yields (title, line) pairs. `consents` are those that the owner is about to give with the approval."""
-    experiment, policy = experiment_in(proposal), site.policy
-    spec, asks = experiment.spec, asks_of(experiment.spec)
+    """Yields (title, line) pairs. `consents` are those that the owner is about to give, and `consent_by` says how."""
+    experiment = experiment_in(proposal)
     yield "Experiment", f"{experiment.metadata.name} (run {proposal.run})"
     yield "Submitted by", submitter_of(proposal)
     if about := (experiment.metadata.annotations or {}).get("description"):
@@ -41,9 +45,34 @@ def described(
     if earlier := queried_run(proposal):
         yield "Would leave", f"Only one number for each input, on this site's part in the model of run {earlier:.64}"
         return
+    lines = list(_of_spec(site, experiment.spec, bool(proposal.upload), consents, consent_by))
+    yield from lines
+    if siblings := siblings_of(experiment):
+        yield "A sweep", f"Your decision holds for all {len(siblings) + 1} runs, each of which sends as much again"
+        for name, settings in runs_listed_in(experiment).items():
+            yield "", f"{name}: {settings_in_words(settings)}"
+        others = (
+            line
+            for one in siblings.values()
+            for line in _of_spec(site, one.spec, bool(proposal.upload), consents, consent_by)
+        )
+        yield from (
+            ("In some runs", f"{title or 'Would leave'}: {text}")
+            for title, text in dict.fromkeys(others)
+            if (title, text) not in lines
+        )
+    yield from _outlook(site, experiment.spec, progress)
+
+
+def _of_spec(
+    site: SiteFile, spec: Spec, has_upload: bool, consents: Collection[Consent], consent_by: str
+) -> Iterator[tuple[str, str]]:
+    policy, asks = site.policy, asks_of(spec)
+    if earlier := spec.goes_on_from:
+        yield "Goes on from", f"Run {earlier.run}, with its {earlier.rounds} rounds and any state that it left here"
     yield "Data", spec.dataset + (f", only the classes {listing(spec.classes, 20)}" if spec.classes else "")
     models = list(dict.fromkeys(model for ask in asks.values() for model in ask.models))
-    yield "Models", ", ".join(models) + (", with weights of their own" if proposal.upload else "")
+    yield "Models", ", ".join(models) + (", with weights of their own" if has_upload else "")
     if (train := spec.train) and (train.strategy != "fedavg" or train.has_own_trainer):
         yield (
             "Trains with",
@@ -54,8 +83,13 @@ def described(
             yield f"Their {role}", without_digest(name)
     for file, digest in dict.fromkeys((one.file, one.digest) for one in map(reference_in, spec.own_code) if one):
         yield "Runs the file", f"{file}, whose SHA-256 is {digest}"
+    if spec.drift:
+        times = f"{spec.drift.checks} times" if spec.drift.checks else "until the run is cancelled or refused"
+        yield "Schedule", f"A check for drift every {spec.drift.every}, {times}"
+        yield "Would leave", DISCLOSURES["drift"].in_approval
+        return
     yield "Would leave", (STRICT_CENSUS if spec.privacy.secure_aggregation else DISCLOSURES["census"]).in_approval
-    rounds, analyses = spec.train and spec.train.rounds, ", ".join(spec.analyses or ())
+    rounds, analyses = spec.train and spec.train.rounds - spec.earlier_rounds, ", ".join(spec.analyses or ())
     for work, ask in asks.items():
         what = DISCLOSURES[work].in_approval.format(rounds=rounds, analyses=analyses, queries=policy.most_queries)
         hidden = "patient" if spec.privacy.level == "record" else "site"
@@ -80,9 +114,18 @@ def described(
     ]:
         if uses:
             how = "in the policy" if consent in policy.consent else "with this approval"
-            given = f"Consent is given {how}" if consent in consents else f"None leave without --consent {consent}"
+            given = (
+                f"Consent is given {how}" if consent in consents else f"None leave without {consent_by.format(consent)}"
+            )
             yield title, f"{given}. {uses}"
-    yield from _outlook(site, spec, progress)
+
+
+def consents_used(proposal: Proposal) -> list[Consent]:
+    """The consents that the run, or another of its sweep, could make use of."""
+    experiment = experiment_in(proposal)
+    specs = [one.spec for one in (experiment, *siblings_of(experiment).values())]
+    uses: dict[Consent, Callable[[Spec], str | None]] = {"updates": _uses_of_updates, "gradients": _uses_of_gradients}
+    return [] if queried_run(proposal) else [consent for consent, use in uses.items() if any(map(use, specs))]
 
 
 def _groups(site: SiteFile, spec: Spec) -> str | None:

@@ -5,17 +5,19 @@ import threading
 import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import structlog
 
 from fedcore.bus.blobs import BlobMissingError, BlobRef
 from fedcore.bus.codec import Buffer, Encoded
-from fedcore.bus.messages import ENDED, Assignment, Failure, Reply, SiteStatus
+from fedcore.bus.messages import ENDED, Assignment, Failure, Proposal, Reply, SiteStatus
 from fedcore.bus.site_side import Delivery, SiteSide
 from fedcore.bus.streams import ACK_WAIT
 from fedcore.core import prometheus
 from fedcore.core.aio import alongside, first_of
 from fedcore.core.errors import FedcoreError, OwnCodeError
+from fedcore.core.webhook import Notification, notify
 from fedcore.site.executor import Answer, Executor
 
 HEARTBEAT, NOTICES_EVERY, TIDY_EVERY = 0.5, 0.5, 30.0
@@ -41,7 +43,8 @@ class ComputeSlot:
 
 
 class Worker:
-    def __init__(self, bus: SiteSide, executor: Executor, slot: ComputeSlot) -> None:
+    def __init__(self, bus: SiteSide, executor: Executor, slot: ComputeSlot, webhook: str | None = None) -> None:
+        self._webhook = webhook
         self._bus, self._executor, self._slot = bus, executor, slot
         self._delivery: Delivery | None = None
         self._position, self._progress = ("", ""), 0.0  # a run and a step, and how far through it
@@ -49,7 +52,9 @@ class Worker:
 
     async def serve(self) -> None:
         await self._bus.login.claim()
-        async with alongside(self._heartbeat(), self._tidy(), self._bus.login.keep(self._slot.slack)):
+        async with alongside(
+            self._heartbeat(), self._tidy(), self._tell_of_approvals(), self._bus.login.keep(self._slot.slack)
+        ):
             async for delivery in self._bus.deliveries(self._slot.slack):
                 if await self._must_wait(delivery.assignment):
                     await self._announce()
@@ -105,6 +110,22 @@ class Worker:
             return self._executor.approval.held()
         except (OSError, FedcoreError):  # the next task logs why
             return []
+
+    async def _tell_of_approvals(self) -> None:
+        """Calls the webhook for each run that waits for the owner. A restart calls it again."""
+        told: set[str] = set()
+        while self._webhook:
+            for run in sorted(set(self._held()) - told):
+                told.add(run)
+                name, site = proposal.name if (proposal := self._proposal(run)) else run, self._bus.site
+                text = f'The run "{name}" waits for approval at {site}.'
+                await notify(self._webhook, Notification(event="approval", name=name, run=run, text=text, sites=[site]))
+            await asyncio.sleep(HEARTBEAT)
+
+    def _proposal(self, run: str) -> Proposal | None:
+        with suppress(OSError, FedcoreError):
+            return self._executor.approval.proposal(run)
+        return None
 
     async def _tidy(self) -> None:
         """Deletes the temporary files and undecided proposals of runs that have ended."""

@@ -50,6 +50,9 @@ class EvaluationSpec(Section):
     leave_one_site_out: Annotated[bool | None, IfSet] = None
     """Also train without each site in turn, and test on all of that site's examples. It also gives what each site
     is worth."""
+    drift_reference: bool | None = None
+    """Whether to sum up what the data looks like, by which `fedcore drift` and `predict` [know unfamiliar
+    inputs](../explanation/drift.md). By default it is done, unless the run has noise."""
 
     @property
     def retrainings(self) -> list[str]:

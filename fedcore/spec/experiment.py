@@ -1,9 +1,9 @@
 """The Experiment's schema: the one source for validation and for docs/reference/experiment.md."""
 
-import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, WithJsonSchema, field_validator, model_validator
+from pydantic.alias_generators import to_camel
 
 from fedcore.core.errors import InputError
 from fedcore.core.own_code import Role, reference_in
@@ -12,15 +12,15 @@ from fedcore.spec.combinations import misfits
 from fedcore.spec.concepts import ConceptSpec
 from fedcore.spec.conflicts import privacy_conflicts
 from fedcore.spec.dataset import ProblemName
+from fedcore.spec.drift import DriftSpec
 from fedcore.spec.evaluation import EvaluationSpec
 from fedcore.spec.label_errors import LabelErrorSpec
 from fedcore.spec.model import ModelSpec, is_transformer
 from fedcore.spec.privacy import PrivacySpec
-from fedcore.spec.sections import ConflictError, Count, DatasetName, Duration, Name, Section
+from fedcore.spec.sections import ConflictError, Count, DatasetName, Duration, Name, Section, Shaped, seconds_in
 from fedcore.spec.shortcuts import ShortcutSpec
 from fedcore.spec.train import OWN_CODE, TrainSpec
 
-SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 MAX_PROBED = 10_000
 # At the rate for training from scratch, pretraining is forgotten.
 FINE_TUNING_RATE, UNWARMED_RATE, TRANSFORMER_RATE, ADAPTER_RATE, WARMUP_STEPS = 3e-4, 1e-4, 5e-5, 3e-3, 20
@@ -42,7 +42,7 @@ class ParticipationSpec(Section):
 
     @property
     def deadline_seconds(self) -> float:
-        return sum(float(number) * SECONDS[unit] for number, unit in re.findall(r"([\d.]+)(\w)", self.deadline))
+        return seconds_in(self.deadline)
 
     def sample_size(self, sites: int) -> int:
         return max(1, round(self.fraction * sites))
@@ -74,6 +74,13 @@ class ProvenanceSpec(Section):
     """To save time, a concept with a smaller effect than this, either way, is traced only if it could be a shortcut."""
 
 
+class EarlierRun(Section):
+    run: Annotated[str, Shaped("[0-9a-f]{1,64}", "It is a run's id.")] | None = None
+    """The id of the run that this one [goes on from](../how-to/extend-and-compare-runs.md). `--from` sets it."""
+    rounds: int = Field(0, ge=0, le=1_000_000)
+    """How many of `train.rounds` that run has trained. `--from` sets it too."""
+
+
 class Spec(Section):
     dataset: DatasetName
     """A name that each site maps to its own files."""
@@ -96,7 +103,18 @@ class Spec(Section):
     analyses: dict[str, Annotated[dict[str, Any], WithJsonSchema({"description": "Its settings."})]] | None = None
     """Installed [plug-ins](../how-to/add-an-analysis.md) by name, each with its settings, as in
     `{brightness: {bands: 4}}`."""
+    drift: Annotated[DriftSpec | None, IfSet] = None
     privacy: PrivacySpec = PrivacySpec()
+    goes_on_from: Annotated[EarlierRun | None, IfSet] = None
+
+    @property
+    def earlier_rounds(self) -> int:
+        return self.goes_on_from.rounds if self.goes_on_from else 0
+
+    @property
+    def makes_drift_reference(self) -> bool:
+        asked = self.evaluation.drift_reference
+        return not (self.drift or self.privacy.noise_multiplier) if asked is None else asked
 
     @property
     def own_parts(self) -> list[tuple[str, Role]]:
@@ -179,6 +197,19 @@ class Spec(Section):
         if self.monitor and self.monitor.site_weight and not samples:
             why = "applies only where rounds sample their sites. Set participation.fraction below 1, without fedbuff."
             raise ConflictError("monitor.siteWeight", why)
+        return self
+
+    @model_validator(mode="after")
+    def _check_drift(self) -> Self:
+        if self.drift is None:
+            return self
+        if not self.model.weights:
+            raise ConflictError("drift", "needs a finished run's model. Set model.weights to RUN/model.safetensors.")
+        others = {"train", "monitor", "shortcuts", "label_errors", "concepts", "analyses"}
+        for name in sorted(name for name in others if getattr(self, name)):
+            raise ConflictError(to_camel(name), "cannot be in a schedule of checks for drift. Give it its own run.")
+        if self.privacy.secure_aggregation:
+            raise ConflictError("privacy.secureAggregation", "would hide which site's data has drifted. Remove it.")
         return self
 
     @model_validator(mode="after")

@@ -36,8 +36,12 @@ Place = Callable[[Location], str]
 
 
 def load_experiment(path: Path) -> Experiment:
-    document = _in_camel_case(Document(path, "metadata.name and spec.dataset"), Experiment)
+    document = experiment_document(path)
     return experiment_from(document.content, lambda at: f"{document.place(at)}: ")
+
+
+def experiment_document(path: Path) -> Document:
+    return _in_camel_case(Document(path, "metadata.name and spec.dataset"), Experiment)
 
 
 def load_section(kind: type[S], path: Path, needs: str) -> S:
@@ -120,6 +124,14 @@ def fields_of(section: type[Section] = Experiment, at: Location = ()) -> Iterato
         for kind in _within(field.annotation):
             if isinstance(kind, type) and issubclass(kind, Section):
                 yield from fields_of(kind, location)
+
+
+def single_valued_fields() -> Iterator[Location]:
+    """The Experiment's fields that take one number, word or truth value."""
+    for location, field in fields_of():
+        kinds = [get_origin(kind) or kind for kind in _within(field.annotation)]
+        if not any(isinstance(kind, type) and issubclass(kind, list | tuple | dict | Section) for kind in kinds):
+            yield location
 
 
 def _within(annotation: object) -> Iterator[object]:

@@ -51,6 +51,11 @@ OwnCode = Annotated[
     str, Shaped(f"({REFERENCE}|{PACKAGED})", "Write FILE.py:NAME, as in train.py:augment, or plugin:NAME.")
 ]
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
+SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def seconds_in(duration: str) -> float:
+    return sum(float(number) * SECONDS[unit] for number, unit in re.findall(r"([\d.]+)(\w)", duration))
 
 
 class Section(BaseModel):

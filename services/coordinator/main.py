@@ -9,7 +9,7 @@ from ..program import Health, run_program
 
 async def serve(settings: CoordinatorSettings, health: Health) -> None:
     async with connect(settings.login) as js:
-        coordinator = Coordinator(js, settings.name, settings.storage)
+        coordinator = Coordinator(js, settings.name, settings.storage, settings.webhook)
         health.unready_reason = lambda: (
             js.connection.unready_reason() if coordinator.has_streams else "It has no streams yet."
         )

@@ -29,7 +29,7 @@ async def serve(settings: WorkerSettings, health: Health) -> None:
             if len(connections) == len(settings.sites):
                 health.unready_reason = lambda: next(filter(None, (one.unready_reason() for one in connections)), None)
             executor = Executor(hosted.site, check_run, hosted.login.password, HISTORY_BYTES // len(settings.sites))
-            await Worker(SiteSide(link, hosted.site.name), executor, slot).serve()
+            await Worker(SiteSide(link, hosted.site.name), executor, slot, hosted.site.webhook).serve()
 
     await asyncio.gather(*map(serve_site, settings.sites))
 

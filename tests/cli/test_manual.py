@@ -14,6 +14,7 @@ from fedcore.spec.dataset import DatasetSpec
 from fedcore.spec.experiment import Experiment
 from fedcore.spec.loading import load_section
 from fedcore.spec.reference import with_fresh_table
+from fedcore.spec.sweep import load_variants
 from tests.manual import PAGES, blocks
 from tests.needs import REPOSITORY
 
@@ -83,7 +84,10 @@ def test_its_files_load(page, block, tmp_path):
         part += "".join(f"{name}: {value}\n" for name, value in rest.items() if f"{name}:" not in part)
         block = f"metadata: {{name: a}}\nspec:\n{textwrap.indent(part, '  ')}"
     (file := tmp_path / "file.yaml").write_text(block)
-    assert load_section(schema := WHOLE_FILES.get(page, Experiment), file, "").__class__ is schema
+    if schema := WHOLE_FILES.get(page):
+        assert load_section(schema, file, "").__class__ is schema
+    else:
+        assert load_variants(file)
 
 
 @pytest.mark.parametrize(("page", "schema"), SCHEMAS.items())

@@ -1,15 +1,10 @@
 """A new user types the manual's commands, page after page. The cluster suite does so for the Kubernetes pages."""
 
-import os
 import shutil
 import subprocess
-import sys
-from pathlib import Path
-
-import psutil
 
 from tests.commands import summary_of, wait_until
-from tests.manual import blocks
+from tests.manual import blocks, typed
 from tests.pictures import write_classes
 
 LOCAL = [
@@ -21,11 +16,6 @@ LOCAL = [
     "docs/explanation/provenance.md",
     "docs/how-to/unlearn-a-site.md",
 ]
-
-
-def typed(script, folder, **options):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    return psutil.Popen(["bash", "-ec", script], cwd=folder, env=os.environ | {"PATH": path}, text=True, **options)
 
 
 def test_the_commands_for_one_machine(nats_server, tmp_path):

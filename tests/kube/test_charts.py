@@ -13,9 +13,11 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from typer.main import get_command
 
 from fedcore.bus.accounts import site_user
 from fedcore.bus.connection import Login
+from fedcore.cli.main import app
 from fedcore.local.nats_server import RELEASE
 from fedcore.site.config import InferenceSettings, SiteFile
 from fedcore.site.policy import Policy
@@ -41,14 +43,16 @@ OFFLINE = {"models": {"claim": "models", "path": "all"}}
 BY_443 = {"ingress": {"host": "hub.example.org", "className": "ours", "controller": "haproxy"}}
 TOKEN = {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hugging-face", "key": "token"}}}
 WITH_ENV = {"env": [TOKEN, {"name": "OMP_NUM_THREADS", "value": "3"}], "envFrom": [{"secretRef": {"name": "more"}}]}
+SIGN_IN = {"host": "console.example.org", "proxy": {"image": "oauth2-proxy"}, "administrators": ["-ada: #1"]}
+CONSOLE, SIGNED_IN = {"console": {"enabled": True}}, {"console": {"enabled": True, "signIn": SIGN_IN}}
 WITH_CLUSTER = "--dry-run=server"
 VARIANTS = {
     "hub": (HUB, {}),
-    "large hub": (HUB, {"nats": {"replicas": 3}} | OPEN | BY_443 | OFFLINE | WATCHED),
-    "grown hub": (HUB, {"nats": {"gigabytes": 1000, "initialGigabytes": 50}} | WITH_ENV),
+    "large hub": (HUB, {"nats": {"replicas": 3}} | OPEN | BY_443 | OFFLINE | WATCHED | SIGNED_IN),
+    "grown hub": (HUB, {"nats": {"gigabytes": 1000, "initialGigabytes": 50}} | WITH_ENV | CONSOLE),
     "own broker": (HUB, {"nats": {"enabled": False}, "loginSecret": "ours"}),
     "site": (SITE, A_SITE),
-    "large site": (SITE, A_SITE | {"pool": {"enabled": True}, "groups": [100]} | OFFLINE | WATCHED),
+    "large site": (SITE, A_SITE | {"pool": {"enabled": True}, "groups": [100]} | OFFLINE | WATCHED | SIGNED_IN),
 }
 
 
@@ -94,6 +98,28 @@ def test_the_api_server_takes_everything_and_its_pods_are_restricted(kube, varia
         ]
         pods.append({"apiVersion": "v1", "kind": "Pod", "metadata": owner["metadata"], "spec": spec})
     assert kube.kubectl("create", "-f-", text=yaml.safe_dump_all(pods)).stdout.count("created") == len(pods) > 0
+
+
+@pytest.mark.parametrize(("chart", "values", "pod"), [(HUB, {}, "one-console"), (SITE, A_SITE, "one-worker")])
+def test_a_console_is_reached_only_by_port_forward_or_through_the_proxy_that_signs_in(kube, chart, values, pod):
+    def console_in(objects):
+        """Its containers' names, and its options as the command reads them."""
+        containers = {one["name"]: one for one in objects["Deployment", pod]["spec"]["template"]["spec"]["containers"]}
+        command, words = get_command(app), containers["console"]["command"][1:]
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        return set(containers) - {"worker"}, command.make_context("console", words).params
+
+    names, options = console_in(plain := rendered(kube, chart, values | CONSOLE))
+    assert (names, options["host"], options["user_header"]) == ({"console"}, "127.0.0.1", None)
+    assert not {("Service", "one-console"), ("Ingress", "one-console")} & set(plain)
+    assert "ingress" not in plain["NetworkPolicy", pod]["spec"]
+
+    names, options = console_in(behind := rendered(kube, chart, values | SIGNED_IN))
+    assert (names, options["host"], options["user_header"]) == ({"console", "sign-in"}, "127.0.0.1", "X-Forwarded-User")
+    assert (options["url"], list(options["administrators"])) == ("https://console.example.org", ["-ada: #1"])
+    assert [one["targetPort"] for one in behind["Service", "one-console"]["spec"]["ports"]] == [4180]
+    assert behind["NetworkPolicy", "one-sign-in"]["spec"]["ingress"] == [{"ports": [{"port": 4180}]}]
 
 
 def test_the_doorkeeper_of_a_replicated_node_is_given_its_store(kube):

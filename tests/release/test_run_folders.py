@@ -11,6 +11,8 @@ import yaml
 from PIL import Image
 
 from fedcore import api
+from fedcore.runs.folder import read_model
+from fedcore.runs.tracers import read_contributions
 from tests.commands import fedcore, summary_of
 from tests.release.stored import assert_answers, assert_holds, fedcore_in, files_in, recorded, unpack
 
@@ -146,6 +148,36 @@ def test_a_site_is_taken_out_of_an_old_run_as_it_was_then(stored, nats_server):
     now, then = (summary_of(stored / "runs" / name)["undo"] for name in ("second", "undone"))
     for model in ("before", "subtracted"):
         assert now[model]["confusion"] == then[model]["confusion"]
+
+
+def test_a_run_goes_on_from_an_old_one_and_keeps_its_rounds_and_provenance(stored, nats_server):
+    old, spec = (
+        api.Run(stored / "runs/explained"),
+        yaml.safe_load((stored / "experiments/explained.yaml").read_text())["spec"],
+    )
+    kept, data = (
+        old.summary["train"]["bestRound"],
+        {site: stored / f"data/{site}/tiles" for site in old.summary["sites"]},
+    )
+    more = {name: spec[name] for name in spec.keys() - {"concepts", "evaluation", "analyses"}} | {
+        "train": spec["train"] | {"rounds": kept + 1}
+    }
+    new = api.run(
+        {"metadata": {"name": "on"}, "spec": more}, data=data, go_on_from=old.folder, out=stored / "runs/on", quiet=True
+    )
+    assert [one["val"] for one in new.summary["train"]["rounds"][:-1]] == [
+        one["val"] for one in old.summary["train"]["rounds"][:kept]
+    ]
+    first, second = (read_contributions(run.folder, read_model(run.folder)) for run in (old, new))
+    assert (first.weights == second.weights).all()
+    assert second.weights + second.by_site.sum(axis=0) == pytest.approx(
+        second.layout.vector(read_model(new.folder).weights), abs=1e-4
+    )
+    assert new.summary["test"]["images"] == old.summary["test"]["images"]
+    assert (
+        "Filled in"
+        in (stored / fedcore("report", "runs/explained", "--dossier", cwd=stored).stdout.strip()).read_text()
+    )
 
 
 def test_the_command_that_made_an_old_run_knows_it_as_finished(stored):

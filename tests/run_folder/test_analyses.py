@@ -118,5 +118,5 @@ def test_the_entry_points_name_the_built_in_analyses():
 def test_a_site_is_asked_to_approve_the_work_of_the_analyses_that_run(spec, analyses, kinds):
     context = RunContext(experiment_of(train={}, **spec), census=None, model=model_of())
     requested = {kind.__name__.removesuffix("Analysis") for kind in BUILT_IN if kind.is_requested(context)}
-    assert requested == {"Training", "Evaluation", "Confounding", *analyses}
-    assert asks_of(context.spec).keys() == {"train", "evaluate", *kinds}
+    assert requested == {"Training", "Evaluation", "Confounding", "DriftReference", *analyses}
+    assert asks_of(context.spec).keys() == {"train", "evaluate", "reference", *kinds}

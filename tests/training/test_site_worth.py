@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fedcore.analyses.training.site_worth import PairedFigures
+from fedcore.analyses.evaluation.paired import paired
 from fedcore.pipeline.conduct import conduct
 from fedcore.problems.cases import ClassCases
 from fedcore.protocol.sums import added
@@ -17,7 +17,7 @@ def test_a_changes_interval_is_that_of_a_paired_bootstrap_by_patient_over_all_si
     first = np.eye(2)[labels] + random.normal(size=(300, 2))[patients]
     second = first + random.normal(size=(300, 2))[patients]
     at_sites = [
-        PairedFigures.of(*(ClassCases(own[rows], labels[rows], patients[rows]) for own in (first, second)), positive=1)
+        paired(*(ClassCases(own[rows], labels[rows], patients[rows]) for own in (first, second)), positive=1)
         for rows in (slice(300), slice(300, 900))
     ]
     changes = added(at_sites[0], at_sites).changes()

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from fedcore.analyses.attribution.faithfulness import RoundFaithfulness
 from fedcore.analyses.attribution.section import BASELINES, SECTION
-from fedcore.analyses.attribution.workflow import Monitor, MonitorResult, MonitorState
+from fedcore.analyses.attribution.workflow import Monitor, MonitorResult, MonitorState, resumed
 from fedcore.analyses.base import Analysis, RunContext
 from fedcore.analyses.evaluation.workflow import Evaluation, evaluate
 from fedcore.analyses.training.analysis import train_baselines
@@ -33,16 +33,23 @@ class AttributionAnalysis(_UsesMonitor):
     def round_observer(self, context: RunContext) -> Observer[MonitorState]:
         monitor = context.require(Monitor)
         return Observer(
-            MonitorState(), monitor.observe, monitor.bonus, monitor.preferences, monitor.status, monitor.scalars
+            MonitorState(),
+            monitor.observe,
+            monitor.bonus,
+            monitor.preferences,
+            monitor.status,
+            monitor.scalars,
+            resumed,
         )
 
     async def run_in_context(self, fed: Federation, context: RunContext) -> MonitorResult:
         monitor, model = context.require(Monitor), context.model
-        if trained := context.get(Trained):
-            return await monitor.conclude(fed, model.card, trained.seen, trained.outcome.best_round)
-        validators = fed.among(context.census.sites_with("val"))
-        state = await monitor.observe(validators, model, MonitorState(next_round=0), None, "quorum")
-        return await monitor.conclude(fed, model.card, state, 0)
+        validators, trained = fed.among(context.census.sites_with("val")), context.get(Trained)
+        state, best = (trained.seen, trained.outcome.best_round) if trained else (MonitorState(), 0)
+        earlier_rounds = trained.outcome.history.earlier_rounds if trained else 0
+        if not trained or (earlier_rounds and best <= earlier_rounds):  # then no site has this model's maps yet
+            state = await monitor.observe_again(validators, model, state, best)
+        return await monitor.conclude(fed, model.card, state, best)
 
 
 class Baseline(Value):

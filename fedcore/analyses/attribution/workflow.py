@@ -9,6 +9,7 @@ from pydantic import Field
 from fedcore.analyses.attribution.base import checked_layer, saliency_maps
 from fedcore.analyses.attribution.faithfulness import RoundFaithfulness, divergence
 from fedcore.analyses.attribution.tasks import Probe, ShowProbe, Strip
+from fedcore.bus.codec import unpack
 from fedcore.core.values import Value
 from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.protocol.federation import Federation, WaitFor
@@ -27,6 +28,11 @@ class MonitorState(Value):
     @property
     def of_latest_round(self) -> RoundFaithfulness | None:
         return next((reading for reading in self.readings[-1:] if reading.round == self.next_round - 1), None)
+
+
+def resumed(packed: bytes | None, rounds: int) -> MonitorState:
+    """The state in a run that goes on after so many rounds. The sites no longer have the earlier run's maps."""
+    return MonitorState(next_round=rounds + 1, readings=unpack(MonitorState, packed).readings if packed else [])
 
 
 class MonitorResult(Value):
@@ -55,6 +61,12 @@ class Monitor:
                 readings = [*readings, RoundFaithfulness.of(number, accuracy, total, by_site)]
                 maps_at = maps_at | await fed.staged_in("probe")
         return MonitorState(next_round=number + 1, readings=readings, maps_at=maps_at)
+
+    async def observe_again(self, fed: Federation, model: Classifier, state: MonitorState, number: int) -> MonitorState:
+        """Observes a round's model out of turn. A reading that the round has already is kept."""
+        seen = await self.observe(fed, model, MonitorState(next_round=number, maps_at=state.maps_at), None, "quorum")
+        readings = {reading.round: reading for reading in (*seen.readings, *state.readings)}
+        return MonitorState(readings=[readings[at] for at in sorted(readings)], maps_at=seen.maps_at)
 
     async def measure(self, fed: Federation, model: Classifier) -> RoundFaithfulness | None:
         """Scores another model, such as a baseline, on the same images. Its maps are not kept."""
@@ -89,7 +101,7 @@ class Monitor:
     async def conclude(self, fed: Federation, card: ModelConfig, state: MonitorState, best_round: int) -> MonitorResult:
         """Collects the heatmaps of the best round and of a few evenly spaced ones, from the sites that allow it."""
         numbers, strips = [reading.round for reading in state.readings], {}
-        if numbers:
+        if numbers and state.maps_at:
             fed.announce("Collecting heatmaps")
             indices = np.linspace(0, len(numbers) - 1, MAX_ROUNDS_SHOWN).round().astype(int)
             rounds = sorted({best_round, *(numbers[index] for index in indices)})

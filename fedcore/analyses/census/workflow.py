@@ -172,7 +172,7 @@ def census_of(counted: dict[str, Holdings], refused: dict[str, str], spec: Spec)
 
 def _check_quorums(census: Census, spec: Spec) -> None:
     """Checks, before any work is done, that enough sites' policies allow each kind."""
-    for work in asks_of(spec):
+    for work in (work for work, ask in asks_of(spec).items() if not ask.is_optional):
         asked = census.sites_with("train") if work == "train" else list(census.sites)
         declined = {site: why for site in asked if (why := census.sites[site].declines(work))}
         if len(asked) - len(declined) < (needed := min(spec.participation.quorum or len(asked), len(asked))):

@@ -1,5 +1,6 @@
 """Evaluation as a part of a run: checks of the starting model, and the final model's decision rule and metrics."""
 
+import fedcore.analyses.evaluation.comparison
 import fedcore.analyses.evaluation.overlays
 import fedcore.analyses.evaluation.own_metrics  # noqa: F401  (they register their tasks)
 from fedcore.analyses.base import Analysis, RunContext

@@ -1,15 +1,18 @@
 """Evaluation's tasks: a site runs a model on its own examples, and sends summable statistics of the predictions."""
 
+import math
 from collections.abc import Sequence
+from itertools import islice
 from typing import Annotated, ClassVar, Self
 
 import numpy as np
 
 from fedcore.analyses.evaluation.masks import overlaps_with
 from fedcore.analyses.evaluation.metrics import ErrorSummary, ScoreSummary, Summary, summary_of
-from fedcore.core.errors import FedcoreError
+from fedcore.core.errors import FedcoreError, InputError
 from fedcore.core.values import Array, IfSet, Value
-from fedcore.data.manifest import Example, Split
+from fedcore.data.dataset import Dataset
+from fedcore.data.manifest import Example, Progress, Split
 from fedcore.data.targets import labels_in
 from fedcore.models.classifier import Classifier, Weights
 from fedcore.models.predicting import problem_of
@@ -21,7 +24,7 @@ from fedcore.problems.ranking import Bins, histogram
 from fedcore.problems.regression import Errors
 from fedcore.problems.scores import Scores
 from fedcore.problems.segmentation import MaskScores
-from fedcore.problems.tallies import Tally
+from fedcore.problems.tallies import Tally, ValidationMetrics
 from fedcore.protocol.site import Site, staged
 from fedcore.protocol.sums import Bounds, Counts
 from fedcore.protocol.tasks import R, Task, task
@@ -36,6 +39,18 @@ class Personal(Value):
     weights: Weights
 
 
+@staged("OwnValidation")
+class OwnValidation(Value):
+    """A site's own figures in a round, without the classes that its policy withholds."""
+
+    round: int
+    metrics: ValidationMetrics | None = None
+
+    def finite(self) -> dict[str, float]:
+        written = self.metrics.as_written() if self.metrics else {}
+        return {name: value for name, value in written.items() if math.isfinite(value)}
+
+
 class ModelTask(Task[R]):
     """A task that runs a model over whole splits."""
 
@@ -43,6 +58,7 @@ class ModelTask(Task[R]):
     model: Classifier
     has_fixed_features: bool = False
     small_classes: Annotated[list[str] | None, IfSet] = None  # whose withheld examples count too
+    noted_round: Annotated[int | None, IfSet] = None  # as whose `OwnValidation` the site notes its figures
 
     def with_small(self, classes: Sequence[str]) -> Self:
         return self.model_copy(update={"small_classes": list(classes)})
@@ -59,7 +75,12 @@ class ModelTask(Task[R]):
         logits = _logits(
             personalised(self.model, site), site, splits, small, self.has_fixed_features, is_exact or not card.segments
         )
-        return examples, problem_of(card).cases(logits, examples, card.classes)
+        problem, own = problem_of(card), len(examples) - len(small)
+        if self.noted_round and site.has_enough_patients(examples[:own]):
+            validation = problem.metrics["validation"]
+            metrics = validation.result(validation.of(problem.cases(logits[:own], examples[:own], card.classes)))
+            site.state.note(OwnValidation(round=self.noted_round, metrics=metrics))
+        return examples, problem.cases(logits, examples, card.classes)
 
 
 @task("Validate")
@@ -198,6 +219,23 @@ def personalised(model: Classifier, site: Site) -> Classifier:
 def withheld(site: Site, splits: list[Split], classes: list[str]) -> list[Example]:
     """The examples that the site's policy keeps out of all other tasks, with their labels spelt as in `classes`."""
     return site.data.relabelled((one for one in site.data.manifest.withheld if one.split in splits), classes)
+
+
+def cases_of(model: Classifier, data: Dataset, examples: list[Example], progress: Progress) -> Cases:
+    """Runs a model over any examples. Nothing is cached."""
+    from fedcore.models.networks import network_of
+
+    card, network, parts = model.card, network_of(model), list[np.ndarray]()
+    if card.segments:
+        overlaps = overlaps_with(network, data, examples, progress, is_exact=True)
+        return problem_of(card).cases(overlaps, examples, card.classes)
+    prepared = (data.prepared(example, card.preparation) for example in examples)
+    while batch := list(islice(prepared, network.batch_size)):
+        progress(len(parts) * network.batch_size, len(examples))
+        parts.append(network.logits(np.stack(batch))[:, card.outputs])
+    if not np.isfinite(logits := np.concatenate(parts)).all():
+        raise InputError("The model's outputs on this data are not finite, so it has no figures.")
+    return problem_of(card).cases(logits, examples, card.classes)
 
 
 def _logits(

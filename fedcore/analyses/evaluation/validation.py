@@ -20,6 +20,7 @@ class Validation(NamedTuple):
     model: Classifier
     has_fixed_features: bool
     has_auroc: bool  # which takes histograms of the scores, and so more sums
+    noted_round: int | None = None  # if the sites are to be asked for their own figures
 
     async def inclusion(self, fed: Federation, census: Census, is_asynchronous: bool = False) -> Inclusion:
         """Provenance and the monitor count mistakes on the same examples, without the small classes."""
@@ -35,7 +36,7 @@ class Validation(NamedTuple):
             return None, []
         card, figures = self.model.card, problem_of(self.model.card).metrics["validation"].result
         if not self.has_auroc:
-            task = Validate(model=self.model, has_fixed_features=self.has_fixed_features)
+            task = Validate(model=self.model, has_fixed_features=self.has_fixed_features, noted_round=self.noted_round)
             tally, counted, _ = await sum_with_small_classes(fed, "val", task, inclusion, wait_for)
             return figures(tally) if tally.examples else None, counted.sites
         pooled = await pool(fed, "val", self._test(), inclusion, wait_for)
@@ -47,4 +48,6 @@ class Validation(NamedTuple):
         return figures(tally).model_copy(update={"auroc": fmean(areas) if areas else None}), pooled.fed.sites
 
     def _test(self) -> Evaluate:
-        return Evaluate(model=self.model, splits=["val"], has_fixed_features=self.has_fixed_features)
+        return Evaluate(
+            model=self.model, splits=["val"], has_fixed_features=self.has_fixed_features, noted_round=self.noted_round
+        )

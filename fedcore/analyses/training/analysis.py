@@ -12,10 +12,12 @@ from fedcore.analyses.evaluation.analysis import PersonalLayers
 from fedcore.analyses.evaluation.fitting import fit_decision
 from fedcore.analyses.training.case_mix import differ_in_classes
 from fedcore.analyses.training.contributions import ContributionTracker
+from fedcore.analyses.training.resumption import Resumption
 from fedcore.analyses.training.section import SECTION
 from fedcore.analyses.training.strategies.base import check_enough_sites
 from fedcore.analyses.training.trainable import Trainable, trainable_of
 from fedcore.analyses.training.workflow import NO_OBSERVER, Observer, Trained, Training
+from fedcore.bus.codec import unpack
 from fedcore.protocol.federation import Federation
 from fedcore.protocol.tasks import Noise
 from fedcore.spec.experiment import EvaluationSpec
@@ -53,7 +55,12 @@ class TrainingAnalysis(Analysis):
         observer: Observer[Any] = context.get(Observer) or NO_OBSERVER
         training = Training(model, await _recipe(fed, context), parts, observer, tracker, keep_every=every, noise=noise)
         cues = Cues.of(list(context.repairing.shortcuts.values()), spec) if context.repairing else None
-        context.add(replace(training, start_competes=bool(context.upload) and not context.goes_on, cues=cues))
+        continuing = context.upload.continuing if context.upload else None
+        earlier = unpack(Resumption, continuing.training) if continuing and continuing.training else None
+        if earlier:
+            training.handover(fed).check(earlier)
+        competes = bool(context.upload) and not (context.undoing or context.repairing)
+        context.add(replace(training, start_competes=competes, cues=cues, earlier=earlier))
 
     async def run_in_context(self, fed: Federation, context: RunContext) -> Trained[Any]:
         trained = await context.require(Training).run(fed, context.census)

@@ -116,6 +116,23 @@ class ContributionTracker:
         rounds = [(number, await self._of_round(store, kept[number])) for number in sorted(kept)]
         return RunContributions(whole_run, rounds)
 
+    async def totals(self, store: ArtifactStore, refs: ContributionRefs) -> dict[str, SiteTotal]:
+        return {site: await store.get(SiteTotal, ref) for site, ref in refs.accounts.items()}
+
+    def totals_in(self, whole_run: Contributions, number: int) -> dict[str, SiteTotal]:
+        """The totals of an earlier run, whose contributions reach up to this round."""
+        rows = zip(whole_run.sites, whole_run.by_site, strict=True)
+        return {site: SiteTotal(total=row, owed=None, round=number) for site, row in rows}
+
+    async def put_totals(self, store: ArtifactStore, name: str, totals: dict[str, SiteTotal]) -> dict[str, BlobRef]:
+        return {site: await store.put(f"account-{name}-{at}", own) for at, (site, own) in enumerate(totals.items())}
+
+    async def put_round(self, store: ArtifactStore, number: int, kept: Contributions) -> KeptRound:
+        rows = enumerate(zip(kept.sites, kept.by_site, strict=True))
+        updates = {site: await store.put(f"update-{number}-{at}", Vector(values=row)) for at, (site, row) in rows}
+        weights = await store.put(f"weights-{number}", Vector(values=kept.weights))
+        return KeptRound(number=number, weights=weights, updates=updates)
+
     def _accumulated(self, earlier: SiteTotal | None, step: Weights, number: int) -> SiteTotal:
         total, unapplied = self.layout.vector(step), None
         if self.momentum:

@@ -44,6 +44,7 @@ class RoundRecord(Value):
     val: ValidationMetrics | None
     validators: int  # a checksum of the sites that counted in `val`
     merit: float = 0  # an observer's selection bonus, which is added to the metric that chooses the best round
+    val_by_site: Annotated[dict[str, dict[str, float]] | None, IfSet] = None
 
     def scalars(self) -> dict[str, float]:
         return training_by_tag(self.train_loss, self.settings.learning_rate, self.val.as_written() if self.val else {})
@@ -52,7 +53,18 @@ class RoundRecord(Value):
 def training_by_tag(loss: float | None, learning_rate: float, val: dict[str, float]) -> dict[str, float]:
     """A round's metrics under their TensorBoard tags."""
     scalars = {} if loss is None else {"train/loss": loss}
-    return scalars | {"train/learningRate": learning_rate} | {f"val/{name}": value for name, value in val.items()}
+    return scalars | {"train/learningRate": learning_rate} | by_tag("val", val)
+
+
+def by_tag(group: str, figures: dict[str, float]) -> dict[str, float]:
+    return {f"{group}/{name}": value for name, value in figures.items()}
+
+
+class EarlierRounds(Value):
+    """The rounds that a run has taken over from one that it goes on from."""
+
+    count: int
+    best: int  # as that run chose it. The others no longer compete, as their models have gone.
 
 
 class History(Value):
@@ -60,6 +72,11 @@ class History(Value):
     select_by: Annotated[SelectBy | None, IfSet] = None
     start: Annotated[ValidationMetrics | None, IfSet] = None  # of given weights, which compete as round 0
     keeps_last: Annotated[bool, IfSet] = False  # a repair does, as validation data rewards the shortcut
+    earlier: Annotated[EarlierRounds | None, IfSet] = None
+
+    @property
+    def earlier_rounds(self) -> int:
+        return self.earlier.count if self.earlier else 0
 
     @property
     def best_round(self) -> int:
@@ -69,7 +86,11 @@ class History(Value):
         """
         if self.keeps_last:
             return len(self.rounds)
-        best = max((self.rank(record.val, record.merit), number) for number, record in enumerate(self.rounds, 1))[1]
+        numbers = [*range(self.earlier_rounds + 1, len(self.rounds) + 1), self.earlier.best if self.earlier else 0]
+        records = {number: self.rounds[number - 1] for number in numbers if number}
+        if not records:
+            return 0
+        best = max((self.rank(record.val, record.merit), number) for number, record in records.items())[1]
         return 0 if (val := self.rounds[best - 1].val) and self.rank(self.start) > self.rank(val) else best
 
     def rank(self, val: ValidationMetrics | None, bonus: float = 0) -> tuple[float, float]:
@@ -91,15 +112,17 @@ def spend_of_round(multiplier: float, spec: TrainSpec, settings: Settings, patie
     return Spend(noise_multiplier=multiplier, sample_rate=spec.batch_size / max(patients, spec.batch_size), steps=steps)
 
 
-def spends_of(site: str, patients: int, spec: TrainSpec, privacy: PrivacySpec, history: History) -> list[Spend]:
-    """The privacy that a site has spent on training.
+def spends_of(
+    site: str, patients: int, spec: TrainSpec, privacy: PrivacySpec, history: History, after: int = 0
+) -> list[Spend]:
+    """The privacy that a site has spent on training, `after` so many rounds.
 
     A round in which it was asked counts, even if its reply came too late. In asynchronous training every round does.
     """
     is_asynchronous = "asynchrony" in spec.needs
     return [
         _spend(spec, privacy, record.settings, patients)
-        for record in history.rounds
+        for record in history.rounds[after:]
         if is_asynchronous or site in (*(was := record.attendance).counted, *was.missing, *was.rejected)
         for _ in range(1 + repeats_of(site, record.attendance))
     ]
@@ -111,8 +134,8 @@ def repeats_of(site: str, attendance: Participation) -> int:
     return setbacks.repeats if setbacks else 0
 
 
-def spends_at_most(patients: int, spec: TrainSpec, privacy: PrivacySpec) -> list[Spend]:
-    return [_spend(spec, privacy, next_settings(spec, [None] * done), patients) for done in range(spec.rounds)]
+def spends_at_most(patients: int, spec: TrainSpec, privacy: PrivacySpec, after: int = 0) -> list[Spend]:
+    return [_spend(spec, privacy, next_settings(spec, [None] * done), patients) for done in range(after, spec.rounds)]
 
 
 def _cuts(plateau: Plateau, val_losses: Sequence[float | None]) -> int:

@@ -10,9 +10,9 @@ from pydantic import Field
 from fedcore.analyses.base import Analysis, RunContext
 from fedcore.analyses.census.workflow import Census, recount
 from fedcore.analyses.evaluation.fitting import fit_decision
+from fedcore.analyses.evaluation.paired import Change, CompareModels
 from fedcore.analyses.evaluation.workflow import EvaluationResult, evaluate_splits
 from fedcore.analyses.training.resampling_section import SECTION
-from fedcore.analyses.training.site_worth import Change, CompareModels
 from fedcore.analyses.training.strategies.base import check_enough_sites
 from fedcore.analyses.training.workflow import NO_OBSERVER, Training
 from fedcore.bus.messages import Fold

@@ -23,6 +23,7 @@ def of_round(number: int, record: RoundRecord) -> Json:
         "loss": record.settings.loss,
         "trainLoss": record.train_loss,
         "val": record.val and record.val.as_written(),
+        **({"valBySite": record.val_by_site} if record.val_by_site else {}),
     }
 
 

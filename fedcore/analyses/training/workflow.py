@@ -7,21 +7,24 @@ another analysis inspect the model after it.
 import zlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any, Generic
 
 import numpy as np
-from pydantic import Field
 
 from fedcore.analyses.census.workflow import Census, welcome
 from fedcore.analyses.edits import Cues
+from fedcore.analyses.evaluation.by_site import validation_by_site
 from fedcore.analyses.evaluation.small_classes import NO_SMALL_CLASSES, Inclusion
 from fedcore.analyses.evaluation.validation import Validation
-from fedcore.analyses.training.contributions import ContributionRefs, ContributionTracker, SaveContribution
-from fedcore.analyses.training.history import History, RoundRecord, next_settings
+from fedcore.analyses.training.checkpoint import Checkpoint, Handover, Seen, Snapshot
+from fedcore.analyses.training.contributions import ContributionTracker, SaveContribution
+from fedcore.analyses.training.history import History, RoundRecord, by_tag, next_settings
+from fedcore.analyses.training.resumption import Resumable, Resumption
 from fedcore.analyses.training.strategies.base import FIT, Round, Step, StrategyState, strategy_of
 from fedcore.analyses.training.tasks import SendPersonal, Train
 from fedcore.analyses.training.trainable import Trainable
 from fedcore.bus.blobs import BlobRef
+from fedcore.bus.events import RoundClosed
 from fedcore.core.values import IfSet, Nothing, Value
 from fedcore.models.classifier import Classifier, Weights
 from fedcore.models.contributions import Contributions, RunContributions
@@ -31,8 +34,6 @@ from fedcore.protocol.federation import Federation, WaitFor
 from fedcore.protocol.tasks import Noise
 from fedcore.report.figures import FIGURES, validation_figures
 from fedcore.spec.train import TrainSpec
-
-Seen = TypeVar("Seen", bound=Value)
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Observer(Generic[Seen]):
     preferences: Callable[[Seen], dict[str, float]] = lambda seen: {}  # by site: log-odds of being sampled
     status_line: Callable[[Seen], list[str]] = lambda seen: []  # sentences on the latest round
     scalars: Callable[[Seen], dict[str, float]] = lambda seen: {}  # the latest round's values, by TensorBoard tag
+    # Its state in a run that goes on from another, given that run's packed state if it had one, and its rounds.
+    resumed: Callable[[bytes | None, int], Seen] | None = None
 
 
 async def _observe_nothing(*_: object) -> Nothing:
@@ -55,37 +58,6 @@ async def _observe_nothing(*_: object) -> Nothing:
 NO_OBSERVER = Observer(Nothing(), _observe_nothing)
 
 
-class Snapshot(Value):
-    """The global weights after a round, and where the state that goes with them is kept."""
-
-    weights: Weights
-    personal_at: dict[str, str] = Field(default_factory=dict)  # by site: the step in which it staged its own layers
-    books: ContributionRefs = ContributionRefs()  # the contributions that the hub tracks
-    # Where the sites track their own contributions: the step in which each staged its own, and each round's divisor.
-    accounts_at: dict[str, str] = Field(default_factory=dict)
-    divisors: list[float] = Field(default_factory=list)
-    dropped_at: dict[str, str] = Field(default_factory=dict)  # the step in which each staged its quantisation error
-    strategy_at: Annotated[dict[str, str] | None, IfSet] = None  # the step in which each staged the strategy's state
-
-    @property
-    def staged_at(self) -> dict[str, str]:
-        """The step in which each site last staged state. Where a run has several kinds, they name the same steps."""
-        return self.personal_at or self.accounts_at or self.dropped_at or self.strategy_at or {}
-
-
-class Checkpoint(Value, Generic[Seen]):
-    """The state of the loop, which is committed after each round. A restarted coordinator resumes from it."""
-
-    census: Census
-    history: History
-    latest: Snapshot
-    best: Snapshot
-    memory: StrategyState
-    seen: Seen
-    spent: list[str] = Field(default_factory=list)  # artifacts that only the previous checkpoint refers to
-    kept: dict[str, BlobRef] = Field(default_factory=dict)  # some rounds' models, by round number
-
-
 class Outcome(Value):
     history: History
     best_round: int
@@ -93,6 +65,7 @@ class Outcome(Value):
     personal: dict[str, Weights]  # each site's own layers in the best round
     left_out: str | None = None  # why validation lacked some examples, if it did
     adjusted_logits: Annotated[bool, IfSet] = False
+    resumable: Annotated[Resumable | None, IfSet] = None
 
 
 @dataclass(frozen=True)
@@ -122,27 +95,49 @@ class Training(Generic[Seen]):
     start_competes: bool = False  # were the starting weights trained for these classes, so that they may be the best?
     cues: Cues | None = None  # that a repair gives the images at random
     inclusion: Inclusion = NO_SMALL_CLASSES  # of small classes in validation. `run` decides it.
+    earlier: Resumption | None = None  # of the run that this one goes on from, whose best model is the `start`
 
     async def run(self, fed: Federation, census: Census) -> Trained[Seen]:
         validators = fed.among(census.sites_with_any("val")).panel()
         inclusion = await self._validation(self.start).inclusion(validators, census, "asynchrony" in self.spec.needs)
         return await replace(self, inclusion=inclusion)._train(fed, census, validators)
 
-    async def _train(self, fed: Federation, census: Census, validators: Federation) -> Trained[Seen]:
+    def handover(self, fed: Federation) -> Handover:
+        is_staged = {
+            "personal_at": self.parts.personal,
+            "dropped_at": self.spec.compression == "int8",
+            "strategy_at": "site state" in self.spec.needs,
+            "accounts_at": self._sites_track_contributions(fed),
+        }
+        return Handover(fed, self.tracker, [kind for kind, holds in is_staged.items() if holds])
+
+    async def _first(self, fed: Federation, census: Census, validators: Federation) -> Checkpoint[Seen]:
         kind: Any = Checkpoint[type(self.observer.start)]  # type: ignore[misc]
+        if earlier := self.earlier:
+            latest, best = await self.handover(fed).take_up(earlier, self.start.weights)
+            history, memory, resumed = earlier.history, earlier.state.memory, self.observer.resumed
+            seen = resumed(earlier.state.seen, len(history.rounds)) if resumed else self.observer.start
+            for number, record in enumerate(history.rounds[:-1], 1):
+                await self._publish(fed, number, record, record.scalars())
+            return kind(census=census, history=history, latest=latest, best=best, memory=memory, seen=seen)
         start = Snapshot(weights=self.start.weights)
         of_start, _ = await self._validate(validators.within("start"), start) if self.start_competes else (None, [])
         select_by = self.spec.select_by or problem_of(self.start.card).selects_by[0]
         history = History(rounds=[], select_by=select_by, start=of_start, keeps_last=bool(self.cues))
-        first = kind(
+        return kind(
             census=census, history=history, latest=start, best=start, memory=StrategyState(), seen=self.observer.start
         )
-        end = await fed.loop("train", first, self._round, until=lambda state: state.history.is_complete(self.spec))
+
+    async def _train(self, fed: Federation, census: Census, validators: Federation) -> Trained[Seen]:
+        first = await self._first(fed, census, validators)
+        done = first.history.earlier_rounds
+        end = await fed.loop("train", first, self._round, lambda state: state.history.is_complete(self.spec), done)
         fed.hold_to(end.census.data_seals)
         await fed.withdraw(end.memory.pending)
-        self._report_progress(fed, end)
+        await self._report_progress(fed, end)
         best_round, best = await self._choose_best(fed, end)
         personal = await self._personal_layers(fed, best)
+        is_last_best = best_round == len(end.history.rounds)
         outcome = Outcome(
             history=end.history,
             best_round=best_round,
@@ -150,21 +145,30 @@ class Training(Generic[Seen]):
             personal=personal,
             left_out=self.inclusion.left_out,
             adjusted_logits=bool(self.spec.logit_adjustment),
+            resumable=None if self.is_baseline else await self.handover(fed).keep(end, best, is_last_best),
         )
         tracked = None
         if self.tracker and fed.protection.masks_updates:
             tracked = await self._save_site_contributions(fed, best)
         elif self.tracker:
-            tracked = await self.tracker.load(fed.artifacts, start.weights, best.books, best_round, end.latest.books)
+            tracked = await self.tracker.load(
+                fed.artifacts, self._first_weights, best.books, best_round, end.latest.books
+            )
         model, kept = self.start.with_weights(best.weights), {int(number): at for number, at in end.kept.items()}
         return Trained(end.census, model, best.personal_at, outcome, end.seen, tracked, kept)
+
+    @property
+    def _first_weights(self) -> Weights:
+        """Those before round 1. If that was an earlier run's, they are known only by its provenance."""
+        whole_run = self.earlier.whole_run if self.earlier else None
+        return whole_run.layout.weights(whole_run.weights) if whole_run else self.start.weights
 
     async def _round(self, fed: Federation, state: Checkpoint[Seen]) -> Checkpoint[Seen]:
         fed.hold_to(state.census.data_seals)  # a replay jumps over the step that welcomed a late site
         spec, observer, earlier = self.spec, self.observer, state.history.rounds
         number = len(earlier) + 1
         fed.announce(self.stage, len(earlier), spec.rounds, f"Round {number}")
-        self._report_progress(fed, state)
+        await self._report_progress(fed, state)
         await fed.artifacts.drop(state.spent)
         settings = next_settings(spec, [record.val.loss if record.val else None for record in earlier])
         model = self.start.with_weights(state.latest.weights)
@@ -189,7 +193,10 @@ class Training(Generic[Seen]):
         if "asynchrony" in strategy.needs:  # the sites that counted are idle, and the others would delay the round
             validators, wait_for = fed.among(set(validators.sites) & set(attendance.counted)), "those present"
         validators = validators.panel()
-        val, counted = await self._validate(validators, latest, wait_for)
+        has_curves = len(validators.sites) > 1 and not (self.is_baseline or fed.protection.is_strict)
+        val, counted = await self._validate(validators, latest, wait_for, number if has_curves else None)
+        shown = set(counted) - set(self.inclusion.hidden) if has_curves else set()
+        by_site = await validation_by_site(fed.among(shown), number) if shown else None
         model = self.start.with_weights(latest.weights)
         observed = validators.among(set(validators.sites) & set(state.census.sites_with("val")))
         seen = await observer.observe(observed, model, state.seen, val.accuracy if val else None, wait_for)
@@ -201,6 +208,7 @@ class Training(Generic[Seen]):
             val=val,
             validators=zlib.crc32(repr(counted).encode()) if val else 0,
             merit=observer.selection_bonus(seen),
+            val_by_site=by_site,
         )
         history = state.history.model_copy(update={"rounds": [*earlier, record]})
         best = {number: latest, 0: Snapshot(weights=self.start.weights)}.get(history.best_round, state.best)
@@ -222,14 +230,9 @@ class Training(Generic[Seen]):
 
     async def _snapshot(self, fed: Federation, before: Snapshot, step: Step, number: int) -> Snapshot:
         changes: dict[str, Any] = {"weights": step.weights}
-        if self.parts.personal:
-            changes["personal_at"] = before.personal_at | await fed.staged_in(FIT)
-        if self.spec.compression == "int8":
-            changes["dropped_at"] = before.dropped_at | await fed.staged_in(FIT)
-        if "site state" in self.spec.needs:
-            changes["strategy_at"] = (before.strategy_at or {}) | await fed.staged_in(FIT)
+        for kind in self.handover(fed).kinds:
+            changes[kind] = (getattr(before, kind) or {}) | await fed.staged_in(FIT)
         if self._sites_track_contributions(fed):
-            changes["accounts_at"] = before.accounts_at | await fed.staged_in(FIT)
             changes["divisors"] = [*before.divisors, step.divisor]
         elif self.tracker and not fed.protection.masks_updates:
             changes["books"] = await self.tracker.add_round(fed.artifacts, before.books, number, step)
@@ -241,7 +244,7 @@ class Training(Generic[Seen]):
 
     async def _save_site_contributions(self, fed: Federation, best: Snapshot) -> RunContributions:
         layout, contributors = self.parts.layout(best.weights), fed.among(best.accounts_at).recalling(best.accounts_at)
-        first, none = layout.vector(self.start.weights), np.empty((0, layout.size), np.float32)
+        first, none = layout.vector(self._first_weights), np.empty((0, layout.size), np.float32)
         change, sites = layout.vector(best.weights) - first, contributors.sites
         save = SaveContribution(layout=layout, divisors=best.divisors, change=change, sites=len(sites))
         if sites:
@@ -250,7 +253,8 @@ class Training(Generic[Seen]):
 
     async def _choose_best(self, fed: Federation, end: Checkpoint[Seen]) -> tuple[int, Snapshot]:
         history, rounds, best_round = end.history, end.history.rounds, end.history.best_round
-        if best_round != len(rounds) and len({record.validators for record in rounds}) > 1:
+        is_open = len(rounds) > max(best_round, history.earlier_rounds)
+        if is_open and len({record.validators for record in rounds}) > 1:
             # The rounds were validated at different sites, so the best may only have met the easiest ones.
             fed.announce("Choosing the best round")
             validators = fed.among(end.census.sites_with_any("val")).panel()
@@ -262,9 +266,9 @@ class Training(Generic[Seen]):
         return best_round, end.best
 
     async def _validate(
-        self, fed: Federation, snapshot: Snapshot, wait_for: WaitFor = "quorum"
+        self, fed: Federation, snapshot: Snapshot, wait_for: WaitFor = "quorum", noted_round: int | None = None
     ) -> tuple[ValidationMetrics | None, list[str]]:
-        validation = self._validation(self.start.with_weights(snapshot.weights))
+        validation = self._validation(self.start.with_weights(snapshot.weights))._replace(noted_round=noted_round)
         return await validation.run(fed.recalling(snapshot.personal_at), self.inclusion, wait_for)
 
     def _validation(self, model: Classifier) -> Validation:
@@ -277,9 +281,16 @@ class Training(Generic[Seen]):
         sent = await fed.among(snapshot.personal_at).recalling(snapshot.personal_at).collect("personal", task)
         return {site: personal.weights for site, personal in sent.items()}
 
-    def _report_progress(self, fed: Federation, state: Checkpoint[Seen]) -> None:
+    async def _publish(self, fed: Federation, number: int, record: RoundRecord, scalars: dict[str, float]) -> None:
+        by_site = {site: by_tag("val", own) for site, own in (record.val_by_site or {}).items()}
+        took_part = record.attendance.model_dump(include={"counted", "missing", "rejected"})
+        closed = RoundClosed(round=number, task=self.start.card.task, scalars=scalars, by_site=by_site, **took_part)
+        await fed.publish(f"round.{number}", closed)
+
+    async def _report_progress(self, fed: Federation, state: Checkpoint[Seen]) -> None:
         if (rounds := state.history.rounds) and not self.is_baseline:
-            fed.plot(len(rounds), rounds[-1].scalars() | self.observer.scalars(state.seen))
+            fed.plot(len(rounds), scalars := rounds[-1].scalars() | self.observer.scalars(state.seen))
+            await self._publish(fed, len(rounds), rounds[-1], scalars)
         if rounds and (val := rounds[-1].val):
             written = {"task": self.start.card.task, **val.as_written()}
             figures = ", ".join(

@@ -74,14 +74,14 @@ class ColumnChooser:
         self._check_selected_values()
         self.profiles = profiles_of(table.names, selected_rows(table, spec))
 
-    def layout(self) -> Layout:
+    def layout(self, has_labels: bool = True) -> Layout:
         (content, has_texts), stated = self.input(), self._stated
-        split, site, mask = self._split(), self._site(), self._mask(content)
+        split, site, mask = self._split(), self._site(), self._mask(content) if has_labels else None
         patient, groups = self._by_name("patient"), [self._group(name) for name in stated.groups]
         taken = [content, split, patient, mask, *groups]
         free = [one for one in self.profiles if one not in taken and one.filled]
-        is_stated = stated.label or stated.labels or stated.value
-        label, labels, value = (None, list[Profile](), None) if mask and not is_stated else self._target(free)
+        has_target = has_labels and (stated.label or stated.labels or stated.value or not mask)
+        label, labels, value = self._target(free) if has_target else (None, list[Profile](), None)
         taken += [label, *labels, value]
         self._check_splits(split)
         inferred = (

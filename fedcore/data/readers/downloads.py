@@ -24,14 +24,14 @@ LAYOUT = "Give a folder of class folders (cat/1.jpg, dog/2.jpg), a table of labe
 OR_FOLDERS = "If the folders are the classes, give their folder as the path, and write layout: folders."
 
 
-def list_data(spec: DatasetSpec) -> Listing:
+def list_data(spec: DatasetSpec, has_labels: bool = True) -> Listing:
     if is_torch_dataset(spec.path):
         return list_items(spec.path)
     if not (path := spec.path).exists():
         raise DataError(f"{path} does not exist. {LAYOUT}")
     files, unlabelled = _data_files_in(path, spec) if path.is_dir() else ([path], [])
     if files and files[0].suffix.lower() in (*tables.SUFFIXES, ".txt", ".xls", ".ods"):
-        found = list_tables(files, spec)
+        found = list_tables(files, spec, has_labels)
         found.notes += [f"{file.name} has no labels, so its rows are left out." for file in unlabelled]
         return found
     if files and files[0].suffix.lower() != ".npz":
@@ -42,11 +42,11 @@ def list_data(spec: DatasetSpec) -> Listing:
         return list_arrays(files[0])
     found = list_folders(path)
     if spec.slices == "stacked":
-        found.entries = _stacked(found.roots[0], found.entries)
+        found.entries = stacked(found.roots[0], found.entries)
     return found
 
 
-def _stacked(root: Path, entries: Iterable[Entry]) -> Iterator[Entry]:
+def stacked(root: Path, entries: Iterable[Entry]) -> Iterator[Entry]:
     for _, alike in groupby(entries, lambda entry: (entry.label, entry.given, entry.fault)):
         first = next(alike)
         files = (root / entry.file for entry in chain([first], alike))

@@ -36,11 +36,11 @@ def images_folder(table: Path, spec: DatasetSpec) -> Path:
     return root
 
 
-def list_tables(paths: list[Path], spec: DatasetSpec) -> Listing:
+def list_tables(paths: list[Path], spec: DatasetSpec, has_labels: bool = True) -> Listing:
     """Lists one table, or several that are each one split, such as train.csv and test.csv."""
     root, tables = images_folder(paths[0], spec), [opened(path, spec) for path in paths]
     locator = Locator(root)
-    layouts = [ColumnChooser(table, spec, locator).layout() for table in tables]
+    layouts = [ColumnChooser(table, spec, locator).layout(has_labels) for table in tables]
     if len({layout.has_texts for layout in layouts}) > 1:
         raise DataError(f"Some tables in {paths[0].parent} hold texts, and others images. Give one kind.")
     targets = TargetReader(tables, layouts, spec)

@@ -608,6 +608,12 @@ spec:
 
                       is worth.'
                     type: boolean
+                  driftReference:
+                    description: 'Whether to sum up what the data looks like, by which `fedcore drift` and `predict` [know
+                      unfamiliar
+
+                      inputs](../explanation/drift.md). By default it is done, unless the run has noise.'
+                    type: boolean
                 x-kubernetes-preserve-unknown-fields: true
               monitor:
                 type: object
@@ -900,6 +906,21 @@ spec:
                   x-kubernetes-preserve-unknown-fields: true
                   type: object
                   nullable: true
+              drift:
+                type: object
+                properties:
+                  every:
+                    description: How long after one [check for drift](../how-to/watch-for-drift.md#on-a-schedule) the next
+                      begins.
+                    type: string
+                    pattern: ^(\d{1,9}(\.\d+)?[smhd])+$
+                  checks:
+                    description: After how many the run ends. By default it goes on until it is cancelled.
+                    type: integer
+                    minimum: 1
+                    maximum: 1000000
+                nullable: true
+                x-kubernetes-preserve-unknown-fields: true
               privacy:
                 type: object
                 properties:
@@ -956,6 +977,21 @@ spec:
                     minimum: 1
                     maximum: 1000
                 x-kubernetes-preserve-unknown-fields: true
+              goesOnFrom:
+                type: object
+                properties:
+                  run:
+                    description: The id of the run that this one [goes on from](../how-to/extend-and-compare-runs.md). `--from`
+                      sets it.
+                    type: string
+                    pattern: ^[0-9a-f]{1,64}$
+                  rounds:
+                    description: How many of `train.rounds` that run has trained. `--from` sets it too.
+                    type: integer
+                    minimum: 0
+                    maximum: 1000000
+                nullable: true
+                x-kubernetes-preserve-unknown-fields: true
               suspend:
                 description: Pauses the run. It is the only field that may change.
                 type: boolean
@@ -1004,8 +1040,14 @@ spec:
             - rule: 'has(self.analyses) ? has(oldSelf.analyses) && self.analyses == oldSelf.analyses : !has(oldSelf.analyses)'
               fieldPath: .analyses
               message: cannot change. Give the Experiment another name, or delete it first.
+            - rule: 'has(self.drift) ? has(oldSelf.drift) && self.drift == oldSelf.drift : !has(oldSelf.drift)'
+              fieldPath: .drift
+              message: cannot change. Give the Experiment another name, or delete it first.
             - rule: 'has(self.privacy) ? has(oldSelf.privacy) && self.privacy == oldSelf.privacy : !has(oldSelf.privacy)'
               fieldPath: .privacy
+              message: cannot change. Give the Experiment another name, or delete it first.
+            - rule: 'has(self.goesOnFrom) ? has(oldSelf.goesOnFrom) && self.goesOnFrom == oldSelf.goesOnFrom : !has(oldSelf.goesOnFrom)'
+              fieldPath: .goesOnFrom
               message: cannot change. Give the Experiment another name, or delete it first.
             - rule: 'dyn(self).size() - (has(self.suspend) ? 1 : 0) == dyn(oldSelf).size() - (has(oldSelf.suspend) ? 1 : 0)'
               message: only "suspend" can be added or removed. Is a field misspelt?

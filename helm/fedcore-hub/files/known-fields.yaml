@@ -25,8 +25,8 @@ variables:
   expression: variables.experiment.map(one, 'spec' in one && one['spec'] != null, one['spec'])
 - name: experiment_spec_unknown
   expression: variables.experiment_spec.map(one, one.filter(key, !(key in ['dataset', 'task', 'classes', 'seed', 'model',
-    'participation', 'train', 'evaluation', 'monitor', 'shortcuts', 'labelErrors', 'concepts', 'provenance', 'analyses', 'privacy',
-    'suspend'])).map(key, 'unknown field "spec.' + key + '". ').join()).join()
+    'participation', 'train', 'evaluation', 'monitor', 'shortcuts', 'labelErrors', 'concepts', 'provenance', 'analyses', 'drift',
+    'privacy', 'goesOnFrom', 'suspend'])).map(key, 'unknown field "spec.' + key + '". ').join()).join()
 - name: experiment_spec_model
   expression: variables.experiment_spec.map(one, 'model' in one && one['model'] != null, one['model'])
 - name: experiment_spec_model_unknown
@@ -82,8 +82,8 @@ variables:
   expression: variables.experiment_spec.map(one, 'evaluation' in one && one['evaluation'] != null, one['evaluation'])
 - name: experiment_spec_evaluation_unknown
   expression: variables.experiment_spec_evaluation.map(one, one.filter(key, !(key in ['heldOutSites', 'baselines', 'positive',
-    'groups', 'metrics', 'operatingPoint', 'recalibrate', 'predictionSets', 'folds', 'leaveOneSiteOut'])).map(key, 'unknown
-    field "spec.evaluation.' + key + '". ').join()).join()
+    'groups', 'metrics', 'operatingPoint', 'recalibrate', 'predictionSets', 'folds', 'leaveOneSiteOut', 'driftReference'])).map(key,
+    'unknown field "spec.evaluation.' + key + '". ').join()).join()
 - name: experiment_spec_evaluation_operatingPoint
   expression: variables.experiment_spec_evaluation.map(one, 'operatingPoint' in one && one['operatingPoint'] != null, one['operatingPoint'])
 - name: experiment_spec_evaluation_operatingPoint_unknown
@@ -131,12 +131,22 @@ variables:
 - name: experiment_spec_provenance_unknown
   expression: variables.experiment_spec_provenance.map(one, one.filter(key, !(key in ['keepRounds', 'maxGigabytes', 'sampleSize',
     'leastEffect'])).map(key, 'unknown field "spec.provenance.' + key + '". ').join()).join()
+- name: experiment_spec_drift
+  expression: variables.experiment_spec.map(one, 'drift' in one && one['drift'] != null, one['drift'])
+- name: experiment_spec_drift_unknown
+  expression: variables.experiment_spec_drift.map(one, one.filter(key, !(key in ['every', 'checks'])).map(key, 'unknown field
+    "spec.drift.' + key + '". ').join()).join()
 - name: experiment_spec_privacy
   expression: variables.experiment_spec.map(one, 'privacy' in one && one['privacy'] != null, one['privacy'])
 - name: experiment_spec_privacy_unknown
   expression: variables.experiment_spec_privacy.map(one, one.filter(key, !(key in ['secureAggregation', 'threshold', 'level',
     'noiseMultiplier', 'clip', 'delta', 'clusterNoiseMultiplier', 'segmentsPerImage'])).map(key, 'unknown field "spec.privacy.'
     + key + '". ').join()).join()
+- name: experiment_spec_goesOnFrom
+  expression: variables.experiment_spec.map(one, 'goesOnFrom' in one && one['goesOnFrom'] != null, one['goesOnFrom'])
+- name: experiment_spec_goesOnFrom_unknown
+  expression: variables.experiment_spec_goesOnFrom.map(one, one.filter(key, !(key in ['run', 'rounds'])).map(key, 'unknown
+    field "spec.goesOnFrom.' + key + '". ').join()).join()
 - name: faults
   expression: variables.experiment_unknown + variables.experiment_spec_unknown + variables.experiment_spec_model_unknown +
     variables.experiment_spec_model_preprocessing_unknown + variables.experiment_spec_participation_unknown + variables.experiment_spec_train_unknown
@@ -145,7 +155,8 @@ variables:
     + variables.experiment_spec_evaluation_operatingPoint_unknown + variables.experiment_spec_evaluation_predictionSets_unknown
     + variables.experiment_spec_monitor_unknown + variables.experiment_spec_shortcuts_unknown + variables.experiment_spec_labelErrors_unknown
     + variables.experiment_spec_concepts_unknown + variables.experiment_spec_concepts_own_unknown + variables.experiment_spec_concepts_models_unknown
-    + variables.experiment_spec_provenance_unknown + variables.experiment_spec_privacy_unknown
+    + variables.experiment_spec_provenance_unknown + variables.experiment_spec_drift_unknown + variables.experiment_spec_privacy_unknown
+    + variables.experiment_spec_goesOnFrom_unknown
 validations:
 - expression: variables.faults == ''
   messageExpression: variables.faults

@@ -1,0 +1,43 @@
+"""What an Experiment's file asks for: one run, or those of a sweep, each with the files that go with it."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from fedcore.hub.client import HubClient
+from fedcore.local.code_files import with_code_pinned
+from fedcore.local.continuing import going_on_from
+from fedcore.local.uploads import files_of
+from fedcore.models.classifier import Upload
+from fedcore.spec.experiment import Experiment, check_can_pool
+from fedcore.spec.sweep import Settings, Variant, as_sweep
+
+
+class Planned(NamedTuple):
+    experiment: Experiment
+    upload: Upload | None
+    values: Settings  # that it has of a sweep's lists
+
+    def folder_in(self, out: Path) -> Path:
+        return out / self.experiment.metadata.name if self.values else out
+
+
+def planned(
+    variants: list[Variant], beside: Path, earlier: Path | None, say: Callable[[str], object]
+) -> Iterator[Planned]:
+    """`beside` holds the files that the Experiment names, and `earlier` is the run to go on from, if any."""
+    for experiment, values in variants:
+        experiment = with_code_pinned(experiment, beside)
+        if earlier:
+            yield Planned(*going_on_from(earlier, experiment, beside, say), values)
+        else:  # the experiment.yaml of a run that went on then trains all of its rounds
+            whole = experiment.model_copy(update={"spec": experiment.spec.model_copy(update={"goes_on_from": None})})
+            yield Planned(whole, files_of(whole, beside, say), values)
+
+
+async def submit_all(client: HubClient, runs: list[Planned]) -> dict[str, bool]:
+    """Returns, by each run's name, whether it is new to the hub."""
+    for one in runs:
+        check_can_pool(one.experiment.spec.evaluation, pool=None)
+    together = zip(as_sweep([one.experiment for one in runs]), runs, strict=True)
+    return {experiment.metadata.name: await client.submit(experiment, one.upload) for experiment, one in together}

@@ -1,0 +1,65 @@
+"""A finished run's drift reference in use: it tests new data for drift, and flags single inputs as unfamiliar."""
+
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from fedcore.analyses.drift.reference import FILE, MIN_EXAMPLES, Drift, Reference
+from fedcore.analyses.drift.tasks import drift_of
+from fedcore.analyses.site_results import HOME
+from fedcore.core.errors import InputError
+from fedcore.data.dataset import Dataset, freeze
+from fedcore.data.manifest import Manifest, Progress
+from fedcore.models.inputs import Input
+from fedcore.runs.evaluating import check_reads
+from fedcore.runs.folder import checked_at_site, read_home, read_model, read_summary
+from fedcore.runs.integrity import Digests
+from fedcore.runs.recording import is_recording
+
+TO_MAKE_ONE = 'set "driftReference: true" in spec.evaluation, and go on from the run with --from'
+
+
+def read_reference(folder: Path) -> Reference | None:
+    if is_recording(folder):
+        return None
+    if (folder / HOME).exists():
+        home = read_home(folder)
+        return Reference.load(checked_at_site(folder, home, folder / FILE)) if FILE in home.digests else None
+    summary = read_summary(folder, so_far=True)
+    return Reference.load(Digests(folder, summary).check(folder / FILE)) if FILE in summary.get("digests", ()) else None
+
+
+def required_reference(folder: Path) -> Reference:
+    if reference := read_reference(folder):
+        return reference
+    is_run = not (is_recording(folder) or (folder / HOME).exists())
+    why = (read_summary(folder, so_far=True).get("driftReference") or {}).get("whyNone") if is_run else None
+    advice = why or (f"To make one, {TO_MAKE_ONE}." if is_run else "")
+    raise InputError(
+        f"{folder} has no drift reference, and so no record of what its data looked like. {advice}".strip()
+    )
+
+
+def drift_in(folder: Path, manifest: Manifest, progress: Progress) -> Drift:
+    model = read_model(folder)
+    check_reads(model.card, manifest)
+    with TemporaryDirectory() as frozen:
+        freeze(manifest, Path(frozen))
+        return drift_of(model, required_reference(folder), Dataset(Path(frozen)), progress, MIN_EXAMPLES)
+
+
+def screen_of(folder: Path) -> Callable[[Input], bool | None]:
+    """Tells whether an input is unlike the run's data, or gives None if the run has no reference."""
+    if (reference := read_reference(folder)) is None:
+        return lambda given: None
+    from fedcore.analyses.drift.descriptors import Describer
+
+    model = read_model(folder)  # the shared one, of which the reference was made
+    describe = Describer(model)
+
+    def is_unfamiliar(given: Input) -> bool:
+        prepared = model.card.preparation(given.content)  # type: ignore[arg-type]
+        descriptor = describe(prepared, given.content if isinstance(given.content, str) else None)
+        return bool(reference.are_unfamiliar(descriptor[None])[0])
+
+    return is_unfamiliar
