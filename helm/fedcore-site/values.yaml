@@ -74,6 +74,23 @@ pool:
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 
+# The web page of "fedcore site console". It listens on its pod's loopback, and "kubectl port-forward" reaches it.
+console:
+  enabled: false
+  resources:
+    requests: {cpu: 50m, memory: 512Mi}
+  # With a host, an Ingress leads to a proxy of yours beside it, which signs people in and names them in a header.
+  signIn:
+    host: ""
+    proxy: {} # a container, such as oauth2-proxy, that passes requests on to http://127.0.0.1:8700
+    port: 4180 # on which that listens
+    userHeader: X-Forwarded-User # which it must overwrite in every request
+    administrators: [] # who may decide on runs and release pictures
+    egress: [] # NetworkPolicy rules by which it reaches the identity provider
+    className: ""
+    tlsSecret: ""
+    annotations: {}
+
 networkPolicy:
   enabled: true
   metricsFrom: [] # peers that may read port 8080, such as Prometheus' namespace

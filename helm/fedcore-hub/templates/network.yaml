@@ -1,6 +1,6 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $nodes := dict "podSelector" (dict "matchLabels" (include "hub.selector" (list $ "nats") | fromYaml)) }}
-{{- range $component := list "coordinator" "operator" "nats" }}
+{{- range $component := list "coordinator" "operator" "nats" (ternary "console" "" .Values.console.enabled) | compact }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -39,7 +39,7 @@ spec:
     {{- range $.Values.networkPolicy.apiServerPorts }}
     - ports: [{port: {{ . }}}]
     {{- end }}
-    {{- else if not $.Values.models.claim }}
+    {{- else if and (eq $component "coordinator") (not $.Values.models.claim) }}
     {{- range append (include "hub.proxyPorts" $.Values | fromJsonArray) 443 | uniq }}
     - ports: [{port: {{ . }}}]
     {{- end }}

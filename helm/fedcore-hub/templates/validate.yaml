@@ -1,5 +1,5 @@
 {{- /* Values that cannot work are refused here, before Helm changes anything. */}}
-{{- if not (hasKey .Values "envFrom") }}
+{{- if not (hasKey .Values "console") }}
 {{- fail "--reuse-values keeps an earlier chart's defaults, such as its broker. Use --reset-then-reuse-values." }}
 {{- end }}
 

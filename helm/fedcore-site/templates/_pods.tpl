@@ -50,12 +50,19 @@ labels: {{- include "site.selector" . | nindent 2 }}
 {{- $isWorker := eq (last .) "worker" }}
 {{- $claims := list }}
 {{- range include "site.volumes" . | fromJsonArray }}{{ $claims = append $claims .claim }}{{ end }}
-{{- $claims = $claims | uniq -}}
+{{- $claims = $claims | uniq }}
+{{- $mounts := list (dict "name" "settings" "mountPath" "/etc/fedcore/settings" "readOnly" true) }}
+{{- $mounts = concat $mounts (list (dict "name" "cache" "mountPath" "/cache") (dict "name" "tmp" "mountPath" "/tmp")) }}
+{{- if $isWorker }}{{ $mounts = append $mounts (dict "name" "login" "mountPath" "/etc/fedcore/login" "readOnly" true) }}{{ end }}
+{{- range $number, $claim := $claims }}
+{{- $mounts = append $mounts (dict "name" (print "data-" $number) "mountPath" (print "/data/" $claim) "readOnly" true) }}
+{{- end -}}
 metadata:
   labels: {{- include "site.selector" . | nindent 4 }}
   annotations:
     {{- if $isWorker }}
     fedcore.dev/settings: {{ print (include "site.settings" $root) (toJson $values.hub) | sha256sum }}
+    kubectl.kubernetes.io/default-container: worker
     {{- end }}
     prometheus.io/scrape: "true"
     prometheus.io/port: "8080"
@@ -110,16 +117,12 @@ spec:
         timeoutSeconds: 20
         failureThreshold: 6
       readinessProbe: {httpGet: {path: /readyz, port: 8080}, periodSeconds: 3, timeoutSeconds: 10}
-      volumeMounts:
-        - {name: settings, mountPath: /etc/fedcore/settings, readOnly: true}
-        - {name: cache, mountPath: /cache}
-        - {name: tmp, mountPath: /tmp}
-        {{- if $isWorker }}
-        - {name: login, mountPath: /etc/fedcore/login, readOnly: true}
-        {{- end }}
-        {{- range $number, $claim := $claims }}
-        - {name: data-{{ $number }}, mountPath: /data/{{ $claim }}, readOnly: true}
-        {{- end }}
+      volumeMounts: {{ toJson $mounts }}
+    {{- if and $isWorker $values.console.enabled }}
+    {{- $shared := dict "volumeMounts" $mounts "env" (include "site.env" (list $values (include "site.ownEnv" $root | fromYamlArray)) | fromJsonArray) }}
+    {{- $command := list "fedcore" "site" "console" "/etc/fedcore/settings/site.yaml" }}
+    {{- include "site.console.containers" (list $root $command (set $shared "envFrom" $values.envFrom)) | nindent 4 }}
+    {{- end }}
   volumes:
     - name: settings
       configMap: {name: {{ $root.Release.Name }}-settings}

@@ -1,0 +1,3 @@
+{{- if .Values.console.enabled }}
+{{ include "site.console.ingress" (list $ "worker") }}
+{{- end }}
