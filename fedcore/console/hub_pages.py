@@ -162,7 +162,7 @@ class Pages:
 
 
 @lru_cache(maxsize=32)
-def _history(story: Story, rounds: int, sought: str) -> dict[str, Markup]:
+def _history(story: Story, rounds: int, sought: str) -> dict[str, Markup | bool]:
     """The curves and the timeline, which change only when the number of `rounds` does."""
     sites = story.attendance()
     matching = [one for one in sites if sought.casefold() in one.site.casefold()]
@@ -172,4 +172,5 @@ def _history(story: Story, rounds: int, sought: str) -> dict[str, Markup]:
             rendered("curves", charts=charts.curves_by_site(story, sought), has_sites=bool(story.site_curves))
         ),
         "timeline": Markup(rendered("timeline", **timeline)),
+        "has_many_sites": len(sites) > len(charts.SITE_COLOURS),
     }

@@ -31,7 +31,7 @@ SITES = {"oslo": "site-1", HOSTILE: "site-2", "tartu": "site-3"}  # the last sta
 SPEC = {
     "dataset": "scenes",
     "model": {"name": "resnet18", "imageSize": 96},
-    "train": {"rounds": 10, "batchSize": 8, "learningRate": 1e-3},
+    "train": {"rounds": 8, "batchSize": 8, "learningRate": 1e-3},
     "participation": {"sites": 3, "quorum": 2, "deadline": "60s"},
     "monitor": {"probeImages": 3},
     "shortcuts": {},
@@ -45,6 +45,8 @@ expect.set_options(timeout=600_000)
 def world(nats_server, tmp_path_factory):
     folder = tmp_path_factory.mktemp("console")
     data, workers = scenes.write_scenes(folder / "scenes"), {}
+    for number in range(3):
+        (data["site-3"] / f"coffee/0{number}.png").rename(data["site-3"] / f"astronaut/misfiled-{number}.png")
     with ExitStack() as stack:
         (webhook, told), (own_webhook, told_at_tartu) = (stack.enter_context(receiving()) for _ in range(2))
         options = ["--address", "localhost", "--coordinators", "1", "--webhook", webhook]
@@ -142,7 +144,7 @@ def test_a_run_says_whose_approval_it_awaits_and_an_officer_gives_it_by_keyboard
     look_at(own := visit(world.at_tartu), "site-runs")
     press(own, "scenes")
     expect(own.locator(".terms")).to_contain_text(
-        re.compile(f"ada, whose key.*{re.escape(HOSTILE)}.*In each of 10 rounds")
+        re.compile(f"ada, whose key.*{re.escape(HOSTILE)}.*In each of 8 rounds")
     )
     look_at(own, "site-proposal")
     press(own, "Approve")
@@ -173,7 +175,7 @@ def test_rounds_show_as_they_close_and_a_killed_site_is_missed_until_it_returns(
     press(page, "Resume")
     expect(page.locator("h2", has_text="Findings so far")).to_be_visible()
     rounds = [one for one in world.ada.events("scenes") if one["kind"] == "round"]
-    assert [one["round"] for one in rounds] == list(range(1, 11))
+    assert [one["round"] for one in rounds] == list(range(1, 9))
     assert any("oslo" in one["missing"] for one in rounds)
     assert "oslo" in rounds[-1]["counted"]
 

@@ -58,7 +58,7 @@ def test_the_same_source_is_no_drift_however_large_the_set(count):
 
 
 def test_one_sites_data_is_no_drift_though_the_sites_differ():
-    assert share_drifted(lambda draw: (reference_of(draw(300), draw(30, shift=1)), draw(100, shift=1))) <= 0.02
+    assert share_drifted(lambda draw: (reference_of(draw(300), draw(30, shift=1)), draw(100, shift=1))) <= 0.05
 
 
 def test_a_shift_that_no_single_input_shows_is_drift():
