@@ -2,9 +2,11 @@
 
 import asyncio
 import os
+import sys
 import warnings
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, get_args
 
@@ -341,7 +343,7 @@ class Hub:
         Example:
             >>> (name,) = hub.submit("experiment.yaml")
         """
-        runs = list(planned(*_variants(experiment), _folder(go_on_from), warnings.warn))
+        runs = list(planned(*_variants(experiment), _folder(go_on_from), partial(print, file=sys.stderr)))
         return list(self._at(lambda client: submit_all(client, runs)))
 
     def runs(self) -> list[dict[str, Any]]:

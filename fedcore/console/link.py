@@ -27,7 +27,7 @@ class Link:
             async with asyncio.timeout(patience):
                 yield await self._opened()
         except TimeoutError:
-            raise HubAwayError("It does not answer.") from None
+            raise HubAwayError("Its broker does not answer.") from None
 
     async def close(self) -> None:
         if js := self._js:

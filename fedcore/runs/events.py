@@ -45,7 +45,8 @@ def found_so_far(results: Results) -> Found:
 def _found(summary: Json, sections: list[ReportSection]) -> Found:
     findings = (one.as_written() for one in ordered_findings(sections, summary))
     test = summary["test"] and {"intervals": {}} | summary["test"]
+    known = [figure for figure in leading_figures(test) if test.get(figure.key) is not None] if test else []
     return Found(
         findings=[Finding(kind=one["kind"], text=one["text"], to_check=one["toCheck"]) for one in findings],
-        test={figure.title: figure.with_interval(test) for figure in leading_figures(test)} if test else {},
+        test={figure.title: figure.with_interval(test) for figure in known},
     )

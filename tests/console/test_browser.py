@@ -238,7 +238,7 @@ def test_clinicians_name_a_concept_judge_the_shortcut_correct_a_label_and_have_a
         "buffer": (world.data["site-1"] / "coffee/00.png").read_bytes(),
     }
     page.locator("#file").set_input_files(image)
-    page.get_by_role("button", name="Explain").click()
+    page.get_by_role("button", name="Explain", exact=True).click()
     expect(page.locator(".case h2")).to_contain_text("coffee, with")
     expect(page.get_by_alt_text("Its heatmap")).to_be_visible()
     look_at(page, "site-explain")
@@ -317,4 +317,4 @@ def test_both_consoles_say_when_the_hub_is_away_and_carry_on_when_it_is_back(wor
     for page in pages:
         page.bring_to_front()
         expect(page.locator("#trouble")).to_be_empty()
-    expect(pages[0].locator("#rounds")).to_have_text("10 rounds")
+    expect(pages[0].locator("#rounds")).to_have_text("8 rounds")

@@ -119,8 +119,8 @@ def test_a_schedule_reads_the_data_afresh_and_outlasts_its_coordinators(world):
     wait_until(checks)
     assert drifted_in(checks()[0]) == {"oslo": False, "tartu": False}
 
-    for number in (1, 2):
-        world.hub.program(f"coordinator-{number}").kill()
+    for coordinator in [world.hub.program(f"coordinator-{number}") for number in (1, 2)]:
+        coordinator.kill()
     shutil.rmtree(recent := world.folder / "tartu/recent")
     wait_until(lambda: "tartu" in checks()[-1]["unchecked"])
     write_classes(world.folder / "foxes", {"fox": 30}).joinpath("fox").rename(recent)  # with no class folders
