@@ -16,7 +16,7 @@ from fedcore.federation.steps import Call, RoundRunner, replies_by_site
 from fedcore.privacy.secagg.fixed_point import CHECK_WORDS, Masked, apply, count_words, from_words
 from fedcore.privacy.secagg.tasks import AdvertiseKeys, AnyMasked, RevealShares, Shares, ShareSecrets, masks_to_remove
 from fedcore.protocol.federation import Combine
-from fedcore.protocol.tasks import R, Task
+from fedcore.protocol.tasks import MIN_SITES_FOR_SMALL_GROUPS, R, Task
 from fedcore.spec.privacy import PrivacySpec
 
 MAX_TRIES = 3
@@ -29,7 +29,8 @@ class SecureSum(Generic[R]):
     ) -> None:
         self._rounds, self._task, self._zero = rounds, task, zero
         self._threshold = privacy.threshold_among(len(call.sites))
-        self._needed = len(call.sites) if needs_all else self._threshold  # replies, below which no mask is removed
+        least = max(self._threshold, MIN_SITES_FOR_SMALL_GROUPS if task.reads_small_groups() else 0)
+        self._needed = len(call.sites) if needs_all else least  # replies, below which no mask is removed
         caveat = f"A secure sum of fewer than {self._threshold} sites reveals nothing."
         self._call = replace(call, quorum=call.quorum and max(call.quorum, self._threshold), caveat=caveat)
 

@@ -9,6 +9,7 @@ from sklearn import metrics as sklearn
 from fedcore.analyses.evaluation.tasks import CountScores, Evaluate
 from fedcore.analyses.evaluation.validation import Validation
 from fedcore.core.errors import FedcoreError
+from fedcore.privacy.secagg.tasks import AdvertiseKeys, PublicKeys
 from fedcore.problems.scores import Scores
 from fedcore.protocol.sums import Counts
 from fedcore.runs.folder import write_run_folder
@@ -172,6 +173,21 @@ async def test_small_classes_stay_masked_if_a_site_leaves_their_sum(nats_server,
     assert "test.pooled.unmask" not in [step["step"] for step in summary["steps"]]
     assert (summary["test"]["images"], summary["test"]["macroF1"]) == (24, None)
     assert summary["warnings"].count("The test figures leave out c, from which no reply counted.") == 1
+
+
+@asynchronous
+async def test_a_quorum_of_two_is_tested_without_its_small_classes(nats_server, tmp_path, monkeypatch):
+    planted, honest = with_a_rare_class(monkeypatch, dict.fromkeys("abc", 1)), AdvertiseKeys.run
+
+    def fails_at_c(self, site) -> PublicKeys:
+        if site.name == "c" and self.session.startswith("test"):
+            raise FedcoreError("It is closed for the night.")
+        return honest(self, site)
+
+    monkeypatch.setattr(AdvertiseKeys, "run", fails_at_c)
+    test = (await planted.evaluated(nats_server, tmp_path, "deployed", participation={"quorum": 2}))["test"]
+    assert (test["images"], test["macroF1"]) == (24, None)
+    assert "a site was missing" in test["whyNull"]["macroF1"]
 
 
 @pytest.mark.parametrize("has_auroc", [False, True])
