@@ -48,6 +48,16 @@ def test_two_equally_good_models_differ_at_most_one_time_in_twenty(draw, patient
     assert differing <= stats.binom.ppf(0.99, repeats, 0.05)
 
 
+def test_classes_of_one_or_two_patients_do_not_make_equal_models_differ():
+    random, labels = np.random.default_rng(0), np.repeat(np.arange(6), [60, 30, 1, 1, 2, 2])
+
+    def model():
+        return cases_of(random.normal(size=(len(labels), 6)) + np.eye(6)[labels], labels)
+
+    tests = (paired_for_comparison(model(), model(), None).tests()["auroc"] for _ in range(500))
+    assert np.mean([test.p < 0.05 for test in tests]) <= 0.05
+
+
 @pytest.mark.parametrize(("draw", "key"), [(patients_of, "auroc"), (measured_patients, "mae")])
 def test_the_better_model_is_named(draw, key):
     good = draw(random := np.random.default_rng(0), 500, 1)
@@ -57,7 +67,7 @@ def test_the_better_model_is_named(draw, key):
     assert {own["p"] for own in of_paired(paired_for_comparison(good, good, 1), card)["figures"].values()} == {1}
 
 
-def test_the_test_of_auroc_is_delongs():
+def test_the_variance_of_auroc_is_delongs_with_the_rarer_kind_uncentred():
     first = patients_of(random := np.random.default_rng(1), 400, 1)
     second = with_own_errors(first, random, 1, size=0.3)
     first = replace(first, logits=first.logits.round(1))  # with ties
@@ -65,6 +75,7 @@ def test_the_test_of_auroc_is_delongs():
     wins = [(np.sign(one[is_positive, None] - one[~is_positive]) + 1) / 2 for one in scores]
     gaps = wins[1] - wins[0]
     variance = gaps.mean(axis=1).var(ddof=1) / len(gaps) + gaps.mean(axis=0).var(ddof=1) / gaps.shape[1]
+    variance += gaps.mean() ** 2 * (1 / min(gaps.shape) - 1 / 400)
     test = paired_for_comparison(first, second, 1).tests()["auroc"]
     assert (test.first, test.second) == pytest.approx([roc_auc_score(is_positive, one) for one in scores])
     half_width = stats.t.ppf(0.975, 399) * np.sqrt(variance + 1 / 400**2)  # with one more patient who changed

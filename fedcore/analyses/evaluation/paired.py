@@ -1,7 +1,7 @@
 """Paired tests of two models on the same examples: for `fedcore compare`, and for what a site is worth.
 
 A figure is a ratio of two sums over patients, so the difference and its variance follow from moments that sites can add
-up. AUROC takes that form through its jackknife pseudo-values, which gives DeLong's test.
+up. AUROC takes that form through its jackknife pseudo-values, as in DeLong's test.
 """
 
 from typing import Annotated, ClassVar, NamedTuple, Self
@@ -102,7 +102,11 @@ def paired_for_comparison(first: Cases, second: Cases, positive: int | None, lea
 
 
 def _pseudo_values_of_auroc(cases: ClassCases, positive: int | None) -> Ratio:
-    """Their mean is the AUROC of the positive class, or the mean over the classes that have both kinds of example."""
+    """Their mean is the AUROC of the positive class, or the mean over the classes that have both kinds of example.
+
+    The rarer kind's placements are not centred, as in McNemar's test. Or a class of one patient would add nothing to
+    the variance, and one of a few would often add too little.
+    """
     from scipy.stats import rankdata
 
     count, by_class = len(cases.labels), []
@@ -114,7 +118,8 @@ def _pseudo_values_of_auroc(cases: ClassCases, positive: int | None) -> Ratio:
                 others_below[kind] -= rankdata(scores[kind])
             placements = np.where(is_positive, others_below / (count - positives), 1 - others_below / positives)
             area, sizes = placements[is_positive].mean(), np.where(is_positive, positives, count - positives)
-            by_class.append(area + count * (placements - area) / sizes)
+            is_commoner = is_positive == (2 * positives > count)
+            by_class.append(count * (placements - area * is_commoner) / sizes)
     return (np.mean(by_class, axis=0), np.ones(count)) if by_class else (np.zeros(count), np.zeros(count))
 
 
