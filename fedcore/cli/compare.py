@@ -72,7 +72,8 @@ def drift(
         return
     verdict = "The data has drifted" if found.drifted else "No drift was found"
     out(f"{verdict} (p {_p(found.p)}), in one example of each of {found.examples:,} patients.")
-    out(f"Their mean lies {found.shift:.1f} standard deviations from that of the run's patients.")
+    explained = "" if found.drifted else " Chance and the differences between its sites can explain that."
+    out(f"Their mean lies {found.shift:.1f} standard deviations from that of the run's patients.{explained}")
     out(f'Unfamiliar by themselves, as "fedcore predict" would flag them: {found.unfamiliar:,}.')
     if found.drifted:
         err('The run\'s test figures may not hold for it. Label a sample, and measure them with "fedcore evaluate".')

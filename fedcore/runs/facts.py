@@ -38,11 +38,11 @@ def _of_data(run: Json, spec: Spec) -> dict[str, str | None]:
         "labels": f"Training {examples} by class: {sizes}." if has_classes else None,
         "splits": "Each site kept any splits that its data came with, and otherwise split it by a hash, into about 70% "
         "for training, 15% for validation and 15% for the test. The test data had no say in the model.",
-        "disjoint": f"Within a site, by patient at {listing(grouped, MAX_LISTED)}, as the data names or suggests them"
+        "disjoint": f"The splits are by patient at {listing(grouped, MAX_LISTED)}, as the data names or suggests them"
         + (", and by example elsewhere" if len(grouped) < len(sites) else "")
         + ". A patient who is at two sites cannot be recognised."
         if grouped
-        else "By example, as no site's data says which examples share a patient.",
+        else "The splits are by example, as no site's data says which examples share a patient.",
     }
 
 
@@ -54,10 +54,10 @@ def _of_model(run: Json, spec: Spec, card: ModelConfig) -> dict[str, str | None]
         "regression": f"It gives one number, {names}.",
         "segmentation": f"It gives a mask of the structures {names}.",
     }
-    start = "Random weights" + f", from the seed {spec.seed}"
+    start = f"random weights, drawn with the seed {spec.seed}"
     if model.weights or model.pretrained:
         start = (
-            f"The weights in {model.weights.rpartition('/')[2]}" if model.weights else "Published pretrained weights"
+            f"the weights in {model.weights.rpartition('/')[2]}" if model.weights else "published pretrained weights"
         )
     versions = listing((f"{name} {version}" for name, version in run["reproduction"]["versions"].items()), MAX_LISTED)
     return {
@@ -65,7 +65,7 @@ def _of_model(run: Json, spec: Spec, card: ModelConfig) -> dict[str, str | None]
         "inputs": _inputs(card),
         "outputs": outputs.get(card.task, f"It gives a probability for each of the classes {names}."),
         "decision": _decision(card),
-        "start": f"It began from: {start}." if spec.train else None,
+        "start": f"It began from {start}." if spec.train else None,
         "ensembling": "There is no ensemble: the run keeps one model."
         + " Each site also has layers of its own." * bool(spec.train and spec.train.personalize != "none"),
         "software": f"It was made with {versions}." if versions else None,
