@@ -101,7 +101,7 @@ def status(
 def watch(name: Name, hub: HubOption = None) -> None:
     """Follow a run until it ends. The status is 0 if it succeeded."""
     until_success(name, hub)
-    out(f'{name} has succeeded. "fedcore pull {name} --out RUN" fetches its model and report.')
+    out(f'{name} has succeeded. "fedcore pull {name} --out RUN" fetches its results.')
 
 
 def until_success(name: str, hub: str | None) -> None:

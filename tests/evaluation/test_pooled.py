@@ -207,6 +207,7 @@ async def test_validation_counts_the_small_classes_too(nats_server, tmp_path, mo
 async def test_a_site_keeps_its_small_classes_out_of_plain_replies_and_sums_of_two(nats_server, tmp_path, monkeypatch):
     planted = with_a_rare_class(monkeypatch, dict.fromkeys("abc", 1))
     task = Evaluate(model=planted.model(), splits=["test"], small_classes=["rare"])
+    monkeypatch.setattr("fedcore.federation.secagg.MIN_SITES_FOR_SMALL_GROUPS", 0)  # a hub that would ask anyway
     async with planted.hub(nats_server, tmp_path, "deployed") as fed:
         for asking in (lambda: fed.collect("plain", task), lambda: fed.among("ab").sum("two", task)):
             with pytest.raises(FedcoreError, match="only in a secure sum of 3 sites or more"):

@@ -118,7 +118,7 @@ spec:
         failureThreshold: 6
       readinessProbe: {httpGet: {path: /readyz, port: 8080}, periodSeconds: 3, timeoutSeconds: 10}
       volumeMounts: {{ toJson $mounts }}
-    {{- if and $isWorker $values.console.enabled }}
+    {{- if and $isWorker ($values.console).enabled }}
     {{- $shared := dict "volumeMounts" $mounts "env" (include "site.env" (list $values (include "site.ownEnv" $root | fromYamlArray)) | fromJsonArray) }}
     {{- $command := list "fedcore" "site" "console" "/etc/fedcore/settings/site.yaml" }}
     {{- include "site.console.containers" (list $root $command (set $shared "envFrom" $values.envFrom)) | nindent 4 }}
