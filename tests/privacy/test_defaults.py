@@ -188,8 +188,8 @@ async def test_two_sites_and_one_validator_need_no_consent(nats_server, tmp_path
     sites = {site: small[site] for site in "ab"}
     async with hub_of(nats_server, tmp_path, sites) as bed:
         results = await run_at(bed, on_a_hub(sites, {"validators": 1}, train=BRIEF))
-    analysed = {"Examine", "DescribeCaseMix", "CompareWithSites", "SumDescriptors", "CountDistances"}
-    assert masked(bed) - {"CountScores"} == {"Train", *analysed}
+        analysed = {"Examine", "DescribeCaseMix", "CompareWithSites", "SumDescriptors", "CountDistances"}
+        assert masked(bed) - {"CountScores"} == {"Train", *analysed}
         assert unmasked(bed) == KEYS | {"CountImages", "Validate", "SummariseScores"}
     assert results.training.history.rounds[0].val
 
