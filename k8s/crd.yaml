@@ -985,7 +985,7 @@ spec:
                       sets it.
                     type: string
                     pattern: ^[0-9a-f]{1,64}$
-                  rounds:
+                  trained:
                     description: How many of `train.rounds` that run has trained. `--from` sets it too.
                     type: integer
                     minimum: 0
@@ -1269,7 +1269,7 @@ spec:
   - name: experiment_spec_goesOnFrom
     expression: variables.experiment_spec.map(one, 'goesOnFrom' in one && one['goesOnFrom'] != null, one['goesOnFrom'])
   - name: experiment_spec_goesOnFrom_unknown
-    expression: variables.experiment_spec_goesOnFrom.map(one, one.filter(key, !(key in ['run', 'rounds'])).map(key, 'unknown
+    expression: variables.experiment_spec_goesOnFrom.map(one, one.filter(key, !(key in ['run', 'trained'])).map(key, 'unknown
       field "spec.goesOnFrom.' + key + '". ').join()).join()
   - name: faults
     expression: variables.experiment_unknown + variables.experiment_spec_unknown + variables.experiment_spec_model_unknown

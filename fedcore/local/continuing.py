@@ -48,7 +48,7 @@ def going_on_from(
             raise InputError(
                 f"More rounds would undo the repair in {folder}. Go on from the run before it, and repair that."
             )
-        spec["train"]["rounds"], spec["goesOnFrom"]["rounds"] = total, done
+        spec["train"]["rounds"], spec["goesOnFrom"]["trained"] = total, done
         say(
             f"Going on from round {done} to round {total}."
             if total > done

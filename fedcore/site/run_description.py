@@ -69,7 +69,7 @@ def _of_spec(
 ) -> Iterator[tuple[str, str]]:
     policy, asks = site.policy, asks_of(spec)
     if earlier := spec.goes_on_from:
-        yield "Goes on from", f"Run {earlier.run}, with its {earlier.rounds} rounds and any state that it left here"
+        yield "Goes on from", f"Run {earlier.run}, with its {earlier.trained} rounds and any state that it left here"
     yield "Data", spec.dataset + (f", only the classes {listing(spec.classes, 20)}" if spec.classes else "")
     models = list(dict.fromkeys(model for ask in asks.values() for model in ask.models))
     yield "Models", ", ".join(models) + (", with weights of their own" if has_upload else "")

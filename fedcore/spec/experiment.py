@@ -77,7 +77,7 @@ class ProvenanceSpec(Section):
 class EarlierRun(Section):
     run: Annotated[str, Shaped("[0-9a-f]{1,64}", "It is a run's id.")] | None = None
     """The id of the run that this one [goes on from](../how-to/extend-and-compare-runs.md). `--from` sets it."""
-    rounds: int = Field(0, ge=0, le=1_000_000)
+    trained: int = Field(0, ge=0, le=1_000_000)
     """How many of `train.rounds` that run has trained. `--from` sets it too."""
 
 
@@ -109,7 +109,7 @@ class Spec(Section):
 
     @property
     def earlier_rounds(self) -> int:
-        return self.goes_on_from.rounds if self.goes_on_from else 0
+        return self.goes_on_from.trained if self.goes_on_from else 0
 
     @property
     def makes_drift_reference(self) -> bool:

@@ -985,7 +985,7 @@ spec:
                       sets it.
                     type: string
                     pattern: ^[0-9a-f]{1,64}$
-                  rounds:
+                  trained:
                     description: How many of `train.rounds` that run has trained. `--from` sets it too.
                     type: integer
                     minimum: 0

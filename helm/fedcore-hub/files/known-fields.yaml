@@ -145,7 +145,7 @@ variables:
 - name: experiment_spec_goesOnFrom
   expression: variables.experiment_spec.map(one, 'goesOnFrom' in one && one['goesOnFrom'] != null, one['goesOnFrom'])
 - name: experiment_spec_goesOnFrom_unknown
-  expression: variables.experiment_spec_goesOnFrom.map(one, one.filter(key, !(key in ['run', 'rounds'])).map(key, 'unknown
+  expression: variables.experiment_spec_goesOnFrom.map(one, one.filter(key, !(key in ['run', 'trained'])).map(key, 'unknown
     field "spec.goesOnFrom.' + key + '". ').join()).join()
 - name: faults
   expression: variables.experiment_unknown + variables.experiment_spec_unknown + variables.experiment_spec_model_unknown +
