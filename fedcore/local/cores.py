@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from fedcore.spec.experiment import Spec
 
 CORES_PER_WORKER = 4  # with fewer, another copy of the models costs more memory than it saves time
+SPINS = 1000  # before an idle thread sleeps. OpenMP's 300,000 keep another program's threads off the cores.
 LIGHT_SIZE, SITES_PER_LIGHT_WORKER, MEMORY_PER_LIGHT_WORKER = 64, 2, 2 * 2**30
 
 
@@ -42,4 +43,5 @@ def workers_and_threads(sites: int, cores: int, spec: "Spec | None" = None) -> t
 def thread_limits(threads: int) -> dict[str, str]:
     """Returns the environment that limits threads. numpy gets one, as its idle threads would spin beside torch's."""
     single = {"OPENBLAS_NUM_THREADS": "1", "VECLIB_MAXIMUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
-    return {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads), **single}
+    waiting = {} if {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & set(os.environ) else {"GOMP_SPINCOUNT": str(SPINS)}
+    return {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads), **single, **waiting}

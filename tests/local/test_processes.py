@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedcore.core.errors import FedcoreError
-from fedcore.local.cores import usable_cores, workers_and_threads
+from fedcore.local.cores import thread_limits, usable_cores, workers_and_threads
 from fedcore.local.processes import Processes, Program
 from tests.harness import experiment_of
 
@@ -29,6 +29,15 @@ def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, quota, cores
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16), raising=False)
     (tmp_path / "cpu.max").write_text(quota)
     assert usable_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize("own", ["GOMP_SPINCOUNT", "OMP_WAIT_POLICY"])
+def test_idle_threads_soon_sleep_unless_the_user_says_how_they_wait(monkeypatch, own):
+    for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"):
+        monkeypatch.delenv(name, raising=False)
+    assert int(thread_limits(2)["GOMP_SPINCOUNT"]) < 10_000
+    monkeypatch.setenv(own, "their own")
+    assert "GOMP_SPINCOUNT" not in thread_limits(2)
 
 
 def test_a_program_that_keeps_dying_is_given_up_with_its_log(tmp_path):
