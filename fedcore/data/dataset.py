@@ -3,9 +3,10 @@
 import copy
 import hashlib
 import shutil
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from PIL import Image
@@ -44,6 +45,14 @@ def freeze(manifest: Manifest, folder: Path) -> None:
         derived.unlink()
     shutil.rmtree(folder / RESPLIT, ignore_errors=True)
     write_whole(folder / MANIFEST, json_with_digest(manifest.model_dump()))
+
+
+@contextmanager
+def temporary_dataset(manifest: Manifest) -> Iterator["Dataset"]:
+    """Serves a manifest outside any run."""
+    with TemporaryDirectory() as folder:
+        freeze(manifest, Path(folder))
+        yield Dataset(Path(folder))
 
 
 def read_manifest(folder: Path) -> Manifest:

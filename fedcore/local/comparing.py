@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from fedcore.analyses.evaluation.paired import PairedFigures, paired_for_comparison
 from fedcore.analyses.evaluation.tasks import cases_of
 from fedcore.core.errors import DataError, InputError
 from fedcore.core.values import Json
-from fedcore.data.dataset import Dataset, freeze
+from fedcore.data.dataset import temporary_dataset
 from fedcore.data.manifest import SPLITS, Manifest, Progress, pooled
 from fedcore.data.scanning import scan, spec_of
 from fedcore.local.uploads import sources_of
@@ -56,9 +55,8 @@ def compare(
 
 def _on(manifest: Manifest, models: list[Classifier], progress_of: Callable[[str], Progress]) -> PairedFigures:
     card = models[0].card
-    with TemporaryDirectory() as frozen:
-        freeze(manifest, Path(frozen))
-        if not (examples := (data := Dataset(Path(frozen))).examples(*SPLITS, classes=card.classes)):
+    with temporary_dataset(manifest) as data:
+        if not (examples := data.examples(*SPLITS, classes=card.classes)):
             return PairedFigures(patients=0, figures={})
         check_reads(card, manifest)
         first, second = (

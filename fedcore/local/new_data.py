@@ -9,9 +9,9 @@ from fedcore.runs.drift import drift_in, required_reference
 
 
 def drift_at(folder: Path, data: Path, line: ProgressLine) -> Drift:
-    required_reference(folder)  # before the data is read
+    reference = required_reference(folder)  # before the data is read
     spec_of(data).allow_its_code()
     manifest = scan_unlabelled(data, line.progress_of("Reading the data"))
     if skipped := manifest.skipped:
         line.say(f"Skipped {len(skipped):,} of the files or rows, such as {skipped[0].file}: {skipped[0].reason}.")
-    return drift_in(folder, manifest, line.progress_of("Describing it"))
+    return drift_in(folder, reference, manifest, line.progress_of("Describing it"))

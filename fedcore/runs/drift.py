@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from fedcore.analyses.drift.reference import FILE, MIN_EXAMPLES, Drift, Reference
 from fedcore.analyses.drift.tasks import drift_of
 from fedcore.analyses.site_results import HOME
 from fedcore.core.errors import InputError
-from fedcore.data.dataset import Dataset, freeze
+from fedcore.data.dataset import temporary_dataset
 from fedcore.data.manifest import Manifest, Progress
 from fedcore.models.inputs import Input
 from fedcore.runs.evaluating import check_reads
@@ -40,12 +39,11 @@ def required_reference(folder: Path) -> Reference:
     )
 
 
-def drift_in(folder: Path, manifest: Manifest, progress: Progress) -> Drift:
+def drift_in(folder: Path, reference: Reference, manifest: Manifest, progress: Progress) -> Drift:
     model = read_model(folder)
     check_reads(model.card, manifest)
-    with TemporaryDirectory() as frozen:
-        freeze(manifest, Path(frozen))
-        return drift_of(model, required_reference(folder), Dataset(Path(frozen)), progress, MIN_EXAMPLES)
+    with temporary_dataset(manifest) as data:
+        return drift_of(model, reference, data, progress, MIN_EXAMPLES)
 
 
 def screen_of(folder: Path) -> Callable[[Input], bool | None]:

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from fedcore.analyses.census.geometry import describe_rasters, reads
 from fedcore.analyses.census.groups import Grouping
@@ -14,7 +13,7 @@ from fedcore.analyses.site_results import HOME
 from fedcore.core.errors import InputError, listing
 from fedcore.core.values import Json
 from fedcore.data.class_names import spelt_as
-from fedcore.data.dataset import Dataset, freeze
+from fedcore.data.dataset import temporary_dataset
 from fedcore.data.manifest import SPLITS, Example, Manifest, Progress
 from fedcore.data.targets import SEVERAL
 from fedcore.models.classifier import Classifier, ModelConfig
@@ -36,9 +35,8 @@ def evaluate(
     """The figures in the form of summary.json's `test`. Every split counts, and no small group is withheld."""
     card = model.card
     check_reads(card, manifest)
-    with TemporaryDirectory() as folder:
-        freeze(manifest, Path(folder))
-        examples = (data := Dataset(Path(folder))).examples(*SPLITS, classes=card.classes)
+    with temporary_dataset(manifest) as data:
+        examples = data.examples(*SPLITS, classes=card.classes)
         _check_classes(manifest, examples, card.classes, warn)
         cases = cases_of(model, data, examples, progress)
     return of_result(evaluate_locally(examples, cases, card.positive, groupings), card.classes)
