@@ -72,6 +72,14 @@ def chromium():
     return shutil.which("chromium") or shutil.which("google-chrome") or lacking("chromium is not installed")
 
 
+@pytest.fixture(scope="module")
+def browser(chromium):
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
 @pytest.fixture
 def smooth_networks(monkeypatch):
     """For comparing two trainings in this process. At ReLU's kink, one rounding error changes a whole gradient."""

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import yaml
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from fedcore import api
 from fedcore.data.corrections import decisions_in
@@ -78,12 +78,6 @@ def world(nats_server, tmp_path_factory):
             console=stack.enter_context(console("console", "--hub", folder / "ada.json")),
             at_tartu=stack.enter_context(console("site", "console", files["tartu"])),
         )
-
-
-@pytest.fixture(scope="module")
-def browser(chromium):
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture

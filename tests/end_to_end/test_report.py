@@ -8,7 +8,6 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
 from fedcore.runs.folder import rebuild_report, write_summary
 from fedcore.runs.integrity import write_private_digests
@@ -46,12 +45,6 @@ def made(nats_server, tmp_path_factory):
         if command.poll() is None:
             command.kill()
     return run, here / "so-far.html"
-
-
-@pytest.fixture(scope="module")
-def browser(chromium):
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture
