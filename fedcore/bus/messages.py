@@ -50,11 +50,20 @@ def incompatibility(peer: Literal["hub", "site"], version: str | None) -> str | 
     )
 
 
+class Pairing(Value):
+    """What the sites derive their pairwise masks from, in a secure sum that waits for all of them."""
+
+    keys: dict[str, Annotated[bytes, Field(min_length=32, max_length=32)]]  # each site's public key for the run
+    nonce: Annotated[bytes, Field(min_length=16, max_length=16)]
+    threshold: int  # any so many of the sites must add enough noise
+
+
 class Masking(Value):
     """The secure aggregation session for which a site must mask its reply."""
 
     session: str  # of the secure sum
-    peers: list[str]  # that have shared their secrets
+    peers: list[str]  # with which it masks, itself included
+    pairing: Annotated[Pairing | None, IfSet] = None  # or else they have shared secrets for this session
 
 
 class EarlierSplits(Value):

@@ -145,7 +145,7 @@ class JournalledFederation(Federation):
         zero, privacy = _zero_of(task), self._run.spec.privacy
         if self.masks(task):
             check_fit_for_a_secure_sum(self.sites, privacy, f"answer step {self._prefix}{key}")
-            secure = SecureSum(self._rounds, task, zero, self._call(wait_for), privacy, needs_all)
+            secure = SecureSum(self._run, task, zero, self._call(wait_for), needs_all)
             total, self._run.secure_sum_steps[self._prefix + key] = await secure.total(self._prefix + key)
             return total
 

@@ -6,14 +6,14 @@ journals nothing, so a coordinator that takes over just holds it again, and find
 
 import asyncio
 import time
-from typing import Generic, TypeVar
+from typing import Annotated, Generic, TypeVar
 
 from fedcore.bus import streams
 from fedcore.bus.journal import Participation
-from fedcore.bus.messages import Assignment
+from fedcore.bus.messages import Assignment, Masking
 from fedcore.core.aio import until_set
 from fedcore.core.errors import FedcoreError, InputError, QuorumError, by_reason
-from fedcore.core.values import Value
+from fedcore.core.values import IfSet, Value
 from fedcore.federation.replies import Replies
 from fedcore.federation.run import Run
 from fedcore.protocol.federation import Combine
@@ -35,6 +35,7 @@ class Terms(Value):
     quorum: int
     deadline: float  # seconds since the epoch
     excused: list[str]  # not waited for while they are away
+    masking: Annotated[Masking | None, IfSet] = None  # unless earlier steps of a secure sum settle it
 
 
 class Round(Generic[R]):

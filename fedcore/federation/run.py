@@ -54,6 +54,7 @@ class Run:
     absent: set[str] = field(default_factory=set)  # missed the last round that waited for them
     still_open: list[int] = field(default_factory=list)  # the orders of tasks that outlive their round
     secure_sum_steps: dict[str, str] = field(default_factory=dict)  # by key: the step that records the sum's sites
+    public_keys: dict[str, bytes] = field(default_factory=dict)  # by site, for pairwise masks
     faults: dict[str, tuple[str, str]] = field(default_factory=dict)  # a site's last rejection: the task, and why
     data_seals: dict[str, str] = field(default_factory=dict)  # of what each site had when it was counted
     earlier_splits: EarlierSplits | None = None

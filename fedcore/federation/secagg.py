@@ -1,34 +1,47 @@
-"""The hub's side of secure aggregation: four rounds (keys, shares, masked replies, unmasking), each a journalled step.
+"""The hub's side of secure aggregation, in which each round is a journalled step.
 
-The third has the sum's own key and task, so a site computes what it would for a plain sum.
+A sum that may lose sites takes four rounds (Bonawitz et al. 2017): keys, shares, masked replies and unmasking. Three of
+them only prepare for dropouts, so a sum that waits for every site takes one, once the sites' keys are known.
+
+The round of masked replies has the sum's own key and task, so a site computes what it would for a plain sum.
 """
 
 import asyncio
+import secrets
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import replace
 from itertools import count
 from typing import Any, Generic
 
+import numpy as np
+
 from fedcore.bus.journal import Participation
-from fedcore.bus.messages import Masking
+from fedcore.bus.messages import Masking, Pairing
 from fedcore.core.errors import QuorumError, SecureSumError
+from fedcore.federation.run import Run
 from fedcore.federation.steps import Call, RoundRunner, replies_by_site
 from fedcore.privacy.secagg.fixed_point import CHECK_WORDS, Masked, apply, count_words, from_words
-from fedcore.privacy.secagg.tasks import AdvertiseKeys, AnyMasked, RevealShares, Shares, ShareSecrets, masks_to_remove
+from fedcore.privacy.secagg.tasks import (
+    AdvertiseKeys,
+    AdvertiseRunKey,
+    AnyMasked,
+    RevealShares,
+    Shares,
+    ShareSecrets,
+    masks_to_remove,
+)
 from fedcore.protocol.federation import Combine
 from fedcore.protocol.tasks import MIN_SITES_FOR_SMALL_GROUPS, R, Task
-from fedcore.spec.privacy import PrivacySpec
 
 MAX_TRIES = 3
 UNMASKING_FAILED = "A secure sum did not come out: a site sent a wrong share or a wrong mask, and the masks hide which."
 
 
 class SecureSum(Generic[R]):
-    def __init__(
-        self, rounds: RoundRunner, task: Task[R], zero: R, call: Call, privacy: PrivacySpec, needs_all: bool = False
-    ) -> None:
-        self._rounds, self._task, self._zero = rounds, task, zero
-        self._threshold = privacy.threshold_among(len(call.sites))
+    def __init__(self, run: Run, task: Task[R], zero: R, call: Call, needs_all: bool = False) -> None:
+        self._rounds, self._public_keys, self._task, self._zero = RoundRunner(run), run.public_keys, task, zero
+        self._expected = AnyMasked(words=count_words(zero))
+        self._threshold = run.spec.privacy.threshold_among(len(call.sites))
         least = max(self._threshold, MIN_SITES_FOR_SMALL_GROUPS if task.reads_small_groups() else 0)
         self._needed = len(call.sites) if needs_all else least  # replies, below which no mask is removed
         caveat = f"A secure sum of fewer than {self._threshold} sites reveals nothing."
@@ -46,17 +59,49 @@ class SecureSum(Generic[R]):
             if await self._rounds.is_given_up(attempt_key):
                 continue
             try:
-                return await self._attempt(attempt_key)
+                if masking := await self._pairing(attempt_key, is_retry=attempt > 1):
+                    return await self._of_all(attempt_key, masking), attempt_key
+                return await self._of_survivors(attempt_key)
             except (SecureSumError, QuorumError) as error:
                 needs_new_secrets = isinstance(error, SecureSumError) or SecureSumError.code in error.codes
                 if not needs_new_secrets or next(tries) > MAX_TRIES:
                     raise
-                steps = [f"{attempt_key}.keys", f"{attempt_key}.shares", attempt_key, f"{attempt_key}.unmask"]
+                steps = [attempt_key + phase for phase in (".run-keys", ".keys", ".shares", "", ".unmask")]
                 await self._rounds.give_up(attempt_key, steps, self._call.sites)
         raise AssertionError
 
-    async def _attempt(self, key: str) -> tuple[R, str]:
-        """One run of the protocol. If the rounds close with fewer sites than are needed, the sum is zero."""
+    async def _pairing(self, key: str, is_retry: bool) -> Masking | None:
+        """The masks of a sum that waits for every site, or None if it may lose some.
+
+        Only a round that has not been opened asks for keys: a later step would tell the sites that it has closed.
+        """
+        sites, known = self._call.sites, self._public_keys
+        if not self._needed <= len(sites) == self._call.quorum:
+            return None
+        if terms := await self._rounds.terms(key):
+            known |= terms.masking.pairing.keys if terms.masking and terms.masking.pairing else {}
+            return terms.masking
+        if is_retry or not known.keys() >= set(sites):
+            advertised, _ = await self._collect(f"{key}.run-keys", AdvertiseRunKey(session=key), self._call)
+            known |= {site: own.key for site, own in advertised.items()}
+        keys = {site: known[site] for site in sites}
+        pairing = Pairing(keys=keys, nonce=secrets.token_bytes(16), threshold=self._threshold)
+        return Masking(session=key, peers=sorted(sites), pairing=pairing)
+
+    async def _of_all(self, key: str, masking: Masking) -> R:
+        async def add(replies: AsyncIterator[tuple[str, Masked]]) -> R:
+            words, counted = self._expected.zero().words, 0
+            async for _, reply in replies:
+                words += reply.words
+                counted += 1
+            is_whole = counted == len(masking.peers)  # if not, the round goes on, and adds them again
+            return await asyncio.to_thread(self._decoded, words) if is_whole else self._zero
+
+        call = replace(self._call, masking=masking, expected=self._expected)
+        return (await self._rounds.ask(key, self._task, call, type(self._zero), add))[0]
+
+    async def _of_survivors(self, key: str) -> tuple[R, str]:
+        """The four rounds. If the rounds close with fewer sites than are needed, the sum is zero."""
         rounds, call, threshold = self._rounds, self._call, self._threshold
         roster, participation = await self._collect(f"{key}.keys", AdvertiseKeys(session=key), call)
         if len(roster) < self._needed:
@@ -66,7 +111,7 @@ class SecureSum(Generic[R]):
         if len(sealed) < self._needed:
             return self._zero, f"{key}.shares"
 
-        expected, masking = AnyMasked(words=count_words(self._zero)), Masking(session=key, peers=sorted(sealed))
+        expected, masking = self._expected, Masking(session=key, peers=sorted(sealed))
         masked_call = replace(_among_survivors(call, participation), masking=masking, expected=expected)
         masked, participation = await rounds.ask(key, self._task, masked_call, Masked, _added(expected))
         if len(participation.counted) < self._needed:
@@ -76,9 +121,7 @@ class SecureSum(Generic[R]):
 
         def unmasked(revealed: Mapping[str, Shares]) -> R:
             apply(masks_to_remove(share, reveal, revealed), words := masked.words.copy())
-            if words[-CHECK_WORDS:].any():
-                raise SecureSumError(UNMASKING_FAILED)
-            return from_words(words, self._zero)
+            return self._decoded(words)
 
         async def unmask(replies: AsyncIterator[tuple[str, Shares]]) -> R:
             revealed = await replies_by_site(replies)
@@ -86,6 +129,11 @@ class SecureSum(Generic[R]):
 
         last = Call(participation.counted, threshold, excused=participation.counted, caveat=call.caveat, is_brief=True)
         return (await rounds.ask(f"{key}.unmask", reveal, last, type(self._zero), unmask))[0], key
+
+    def _decoded(self, words: np.ndarray) -> R:
+        if words[-CHECK_WORDS:].any():
+            raise SecureSumError(UNMASKING_FAILED)
+        return from_words(words, self._zero)
 
     async def _collect(self, key: str, task: Task[Any], call: Call) -> tuple[dict[str, Any], Participation]:
         return await self._rounds.collect(key, task, replace(call, staged=(), is_brief=True))

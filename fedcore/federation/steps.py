@@ -47,7 +47,14 @@ class StepStore:
         return result if committed.entry == entry else await self.result(kind, committed), committed
 
     async def open(
-        self, key: str, task: Task[Any], sites: list[str], enough: int, quorum: int, excused: Collection[str] = ()
+        self,
+        key: str,
+        task: Task[Any],
+        sites: list[str],
+        enough: int,
+        quorum: int,
+        excused: Collection[str] = (),
+        masking: Masking | None = None,
     ) -> Opened:
         """Journals a round's terms, or finds them, and checks that this code asks what the round began with."""
         parameters = await encoded(task)
@@ -55,9 +62,15 @@ class StepStore:
         if committed := await self.journal.read(f"{key}.terms"):
             terms = await self.result(Terms, committed)
         else:
-            deadline = time.time() + self._run.spec.participation.deadline_seconds
-            excused = sorted(set(excused) & set(sites))
-            terms = Terms(task=asked, sites=sites, enough=enough, quorum=quorum, deadline=deadline, excused=excused)
+            terms = Terms(
+                task=asked,
+                sites=sites,
+                enough=enough,
+                quorum=quorum,
+                deadline=time.time() + self._run.spec.participation.deadline_seconds,
+                excused=sorted(set(excused) & set(sites)),
+                masking=masking,
+            )
             terms, committed = await self.commit(f"{key}.terms", Terms, terms)
         if terms.task != asked:
             raise OtherVersionError(f"step {key} began with another task than it would send")
@@ -116,11 +129,12 @@ class RoundRunner:
     ) -> tuple[T, Participation]:
         """Holds a round, or replays it. Only the result of `combine` is journalled, and it may be called again."""
         run, steps, expected = self._run, self._steps, call.expected or task
-        opened = await steps.open(key, task, call.sites, len(call.sites), call.quorum, call.excused)
-        outcome = None
+        undecided = call.masking if call.masking and call.masking.pairing else None  # each replica draws its own nonce
+        opened = await steps.open(key, task, call.sites, len(call.sites), call.quorum, call.excused, undecided)
+        masking, outcome = opened.terms.masking or call.masking, None
         if (committed := await steps.journal.read(key)) is None:
             shared = await steps.broadcast(key, task, opened)
-            shared = shared.model_copy(update={"masking": call.masking, "most_bytes": expected.most_bytes()})
+            shared = shared.model_copy(update={"masking": masking, "most_bytes": expected.most_bytes()})
             asks = {site: shared.model_copy(update={"counted": call.recalled_by(site)}) for site in opened.terms.sites}
             outcome = await Round(run, key, expected, opened.terms, asks, call.caveat, call.is_brief).hold(combine)
         if outcome:
@@ -139,6 +153,11 @@ class RoundRunner:
     async def collect(self, key: str, task: Task[R], call: Call) -> tuple[dict[str, R], Participation]:
         by_site: Any = GenericAlias(dict, (str, task.reply_type()))
         return await self.ask(key, task, call, by_site, replies_by_site)
+
+    async def terms(self, key: str) -> Terms | None:
+        """The terms of a round that has been opened."""
+        committed = await self._steps.journal.read(f"{key}.terms")
+        return await self._steps.result(Terms, committed) if committed else None
 
     async def give_up(self, key: str, steps: list[str], sites: list[str]) -> None:
         """Journals that an attempt is abandoned, and ends those of its `steps` that are still open."""

@@ -17,6 +17,7 @@ from fedcore.core.errors import DataError, FedcoreError, InputError, OwnCodeErro
 from fedcore.core.values import Value
 from fedcore.privacy.gaussian import clipped, noised
 from fedcore.privacy.secagg.client import SecAggClient
+from fedcore.privacy.secagg.pairwise import PairwiseClient
 from fedcore.protocol.disclosures import RefusalError
 from fedcore.protocol.site import Site
 from fedcore.protocol.sums import check, smallest_group
@@ -48,7 +49,8 @@ class Egress:
         if cost := task.cost(site):
             self._budget.check(assignment.dataset, cost)
         masking = assignment.masking
-        threshold = SecAggClient.at(site).threshold(masking.session) if masking else None
+        client = PairwiseClient.at(site) if masking and masking.pairing else SecAggClient.at(site)
+        threshold = client.threshold(masking) if masking else None
         if threshold and threshold < self._policy.least_sites:
             raise RefusalError(
                 f"Its policy requires {self._policy.least_sites} sites in a secure sum, and this one could be "
@@ -67,7 +69,7 @@ class Egress:
         if not masking:
             return reply
         _validate_before_masking(task, reply)
-        return SecAggClient.at(site).masked(masking, reply)
+        return client.masked(masking, reply)
 
     def release(self, assignment: Assignment, task: Task[Any], site: Site, encoded: Encoded) -> Encoded:
         """Charges a reply to the budget and logs it. The reply may leave only once this has returned."""

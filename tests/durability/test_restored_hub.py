@@ -9,7 +9,7 @@ from fedcore.bus.subjects import token
 from fedcore.hub.cleanup import end
 from fedcore.hub.client import request_for
 from fedcore.hub.partial_results import HasEndedError, results_so_far
-from fedcore.privacy.secagg.client import SecAggClient
+from fedcore.privacy.secagg.pairwise import PairwiseClient
 from fedcore.site.audit_log import AppendOnlyLog
 from fedcore.site.budget import Charge
 from tests.durability.bed import PASSES, TOTAL, toy_hub
@@ -36,20 +36,20 @@ async def test_a_backup_nine_rounds_old_repeats_them_with_what_the_sites_had_sta
 async def test_rounds_repeated_from_the_middle_of_a_secure_sum_are_charged_and_reuse_no_mask(
     nats_server, tmp_path, monkeypatch
 ):
-    replies_by_mask, masked = defaultdict(set), SecAggClient.masked
+    replies_by_mask, masked = defaultdict(set), PairwiseClient.masked
 
     def watched(client, masking, reply):
         sent = masked(client, masking, reply)
-        replies_by_mask[client.public_keys(masking.session).masking].add(sent.words.tobytes())
+        replies_by_mask[client.public_key(), masking.pairing.nonce].add(sent.words.tobytes())
         return sent
 
-    monkeypatch.setattr(SecAggClient, "masked", watched)
+    monkeypatch.setattr(PairwiseClient, "masked", watched)
     async with toy_hub(nats_server, tmp_path, monkeypatch) as hub:
         hub.has_noise = True
         await hub.submit(pause_after=2, privacy={"secureAggregation": True})
         held_up.add("a")
         hub.pause_after = 5
-        await eventually(lambda: computed["a"] == 3)  # its keys and shares are in the backup, and its reply is not
+        await eventually(lambda: computed["a"] == 3)  # the sum's nonce is in the backup, and its reply is not
         await hub.back_up()
         held_up.clear()
         await hub.until_paused(5)

@@ -12,7 +12,7 @@ from fedcore.analyses.census.tasks import Holdings
 from fedcore.analyses.training.update import Update
 from fedcore.bus.blobs import BlobRef
 from fedcore.bus.codec import MalformedError, pack, unpack
-from fedcore.bus.messages import MAX_ITEMS, Assignment, Failure, Masking, Notice, Reply, SiteStatus
+from fedcore.bus.messages import MAX_ITEMS, Assignment, Failure, Masking, Notice, Pairing, Reply, SiteStatus
 from fedcore.privacy.secagg.fixed_point import Masked
 from fedcore.privacy.secagg.keys import PublicKeys
 from fedcore.privacy.secagg.tasks import SealedShares, ShareSecrets
@@ -26,6 +26,7 @@ TASK = Assignment(
 )
 SOUND = [
     TASK.model_copy(update={"masking": Masking(session="s", peers=["a"])}),
+    Masking(session="s", peers=["a"], pairing=Pairing(keys={"a": bytes(32)}, nonce=bytes(16), threshold=2)),
     Reply(outcome=PARCEL),
     Reply(outcome=Failure(message="no")),
     Notice(still_open=[1]),

@@ -6,12 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import kstest
 
-from fedcore.bus.messages import Masking
+from fedcore.bus.messages import Masking, Pairing
 from fedcore.core.errors import FedcoreError
 from fedcore.core.values import Array, Value
 from fedcore.privacy.secagg import shamir
 from fedcore.privacy.secagg.client import LOST, SecAggClient
 from fedcore.privacy.secagg.fixed_point import as_words, from_words
+from fedcore.privacy.secagg.pairwise import PairwiseClient
 
 HALF_A_STEP = 2.0**-25
 NAMES = ["a", "b", "c", "d"]
@@ -111,3 +112,49 @@ def test_a_share_that_was_changed_or_sealed_by_another_site_is_left_out(client, 
     client().masked(Masking(session="s", peers=NAMES), mixed([1.0]))
     forged = sealed | {"b": sealed["c"], "d": sealed["d"][::-1]}
     assert list(client().revealed_shares("s", NAMES, forged)) == ["a", "c"]
+
+
+@pytest.fixture
+def pairwise(tmp_path):
+    """Opens a site's client afresh."""
+    return lambda name: PairwiseClient(tmp_path / name, name)
+
+
+def paired(pairwise, names=NAMES, nonce=bytes(16), threshold=3, **keys):
+    keys = {name: pairwise(name).public_key() for name in names} | keys
+    return Masking(session="s", peers=names, pairing=Pairing(keys=keys, nonce=nonce, threshold=threshold))
+
+
+def test_pairwise_masks_cancel_in_the_sum_of_all_sites_and_in_no_smaller_one(pairwise):
+    reply = mixed(np.arange(20_000.0))
+    words = np.array([pairwise(name).masked(paired(pairwise), reply).words for name in NAMES])
+    assert (words.sum(axis=0) == len(NAMES) * as_words(reply, len(NAMES))).all()
+    for some in (some for size in (1, 2, 3) for some in combinations(words, size)):
+        assert kstest(np.sum(some, axis=0) / 2**64 + 0.5, "uniform").pvalue > 1e-9
+
+
+def test_a_nonce_masks_one_reply_only_and_another_gives_other_masks(pairwise, tmp_path):
+    masking, reply = paired(pairwise), mixed(np.ones(20_000))
+    words = pairwise("a").masked(masking, reply).words
+    assert (pairwise("a").masked(masking, reply).words == words).all()
+    for again in [(masking, mixed(np.zeros(20_000))), (paired(pairwise, NAMES[:3]), reply)]:
+        with pytest.raises(FedcoreError, match=LOST):
+            pairwise("a").masked(*again)
+    other = pairwise("a").masked(paired(pairwise, nonce=b"x" * 16), reply).words
+    assert kstest((other - words) / 2**64 + 0.5, "uniform").pvalue > 1e-9
+
+    (tmp_path / "a" / bytes(16).hex()).write_bytes(b"")  # a damaged record does not free its nonce
+    with pytest.raises(FedcoreError, match=LOST):
+        pairwise("a").masked(masking, mixed(np.zeros(20_000)))
+
+
+def test_a_site_pairs_with_no_roster_under_which_its_masks_would_cancel_or_be_missing(pairwise):
+    for masking, words in [
+        (paired(pairwise, ["a"], threshold=1), "no majority"),
+        (paired(pairwise, threshold=2), "no majority"),
+        (paired(pairwise, c=pairwise("b").public_key()), "two keys are the same"),
+        (paired(pairwise, a=pairwise("e").public_key()), LOST),
+        (paired(pairwise, ["a", "b"], threshold=2).model_copy(update={"peers": NAMES}), "not those of its sites"),
+    ]:
+        with pytest.raises(FedcoreError, match=words):
+            pairwise("a").masked(masking, mixed([1.0]))

@@ -1,12 +1,15 @@
 import asyncio
+import os
 import shutil
 import time
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import numpy as np
 import pytest
 
 from fedcore.core.errors import FedcoreError, InputError
+from fedcore.federation.secagg import SecureSum
 from fedcore.privacy.secagg.tasks import RevealShares, Shares
 from fedcore.site.executor import Executor
 from tests.harness import RUN, asynchronous, eventually, federation
@@ -16,6 +19,8 @@ pytestmark = pytest.mark.usefixtures("_quick_redelivery")
 
 SECURE = {"secureAggregation": True}
 PHASES = ["AdvertiseKeys", "ShareSecrets", "Scale", "RevealShares"]
+# Each phase with a quorum under which it is held. Without one, a sum waits for every site.
+HELD = [*((2, phase) for phase in PHASES), (None, "AdvertiseRunKey"), (None, "Scale")]
 BY = 1 / 3  # which no fixed point holds exactly
 
 
@@ -91,34 +96,73 @@ async def test_beyond_the_threshold_it_reveals_nothing_and_says_so(nats_server, 
         check(await fed.sum("s", Scale(by=BY)), (await fed.attendance("s")).counted)
 
 
-@pytest.mark.parametrize("phase", PHASES)
+def among_two(bed, faults, quorum):
+    """A new coordinator, whose sums are of a and b. Under a quorum it also asks c, which is gone."""
+    faults.fails["c"] = PHASES[0]
+    return bed.coordinator(privacy=SECURE, quorum=quorum).among("abc" if quorum else "ab")
+
+
+@pytest.mark.parametrize(("quorum", "phase"), HELD)
 @asynchronous
-async def test_the_coordinator_and_a_site_may_restart_at_any_phase(nats_server, tmp_path, faults, phase):
+async def test_the_coordinator_and_a_site_may_restart_at_any_phase(nats_server, tmp_path, faults, quorum, phase):
     faults.hangs["b"] = phase
-    async with federation(nats_server, tmp_path, ["a", "b"]) as bed:
-        async with bed.meanwhile(bed.coordinator(privacy=SECURE).sum("s", Scale(by=BY))):
-            await eventually(lambda: faults.fired)
+    async with federation(nats_server, tmp_path, list("abc")) as bed:
+        async with bed.meanwhile(among_two(bed, faults, quorum).sum("s", Scale(by=BY))):
+            await eventually(lambda: "b" in faults.fired)
         await bed.stop("a")
         await bed.start("a")
         faults.hangs.clear()
-        check(await bed.coordinator(privacy=SECURE).sum("s", Scale(by=BY)), "ab")
+        check(await among_two(bed, faults, quorum).sum("s", Scale(by=BY)), "ab")
         assert computed == {"a": 1, "b": 1}
         await bed.stop("a")
-        check(await bed.coordinator(privacy=SECURE).sum("s", Scale(by=BY)), "ab")  # a replay needs no site
+        check(await among_two(bed, faults, quorum).sum("s", Scale(by=BY)), "ab")  # a replay needs no site
 
 
-@pytest.mark.parametrize("phase", PHASES[1:])
+@pytest.mark.parametrize(("quorum", "phase"), [held for held in HELD if not held[1].startswith("Advertise")])
 @asynchronous
-async def test_it_starts_afresh_if_a_site_that_it_needs_loses_its_disk(nats_server, tmp_path, faults, phase):
+async def test_it_starts_afresh_if_a_site_that_it_needs_loses_its_disk(nats_server, tmp_path, faults, quorum, phase):
     faults.hangs["b"] = phase
-    async with federation(nats_server, tmp_path, ["a", "b"]) as bed:
-        pending = asyncio.create_task((fed := bed.coordinator(privacy=SECURE)).sum("s", Scale(by=BY)))
-        await eventually(lambda: faults.fired)
+    async with federation(nats_server, tmp_path, list("abc")) as bed:
+        pending = asyncio.create_task((fed := among_two(bed, faults, quorum)).sum("s", Scale(by=BY)))
+        await eventually(lambda: "b" in faults.fired)
         shutil.rmtree(tmp_path / "state/b" / RUN)
         faults.hangs.clear()
         check(await pending, "ab")
         assert await fed.staged_in("s") == {"a": "s.again-2", "b": "s.again-2"}
+        check(await among_two(bed, faults, quorum).sum("s", Scale(by=BY)), "ab")
+
+
+@asynchronous
+async def test_sums_that_wait_for_every_site_take_one_round_each_and_never_share_a_mask(nats_server, tmp_path):
+    async with federation(nats_server, tmp_path, list(FIVE)) as bed:
+        fed = bed.coordinator(privacy=SECURE)
+        for key, sites in {"all": list(FIVE), "again": list(FIVE), "some": list("abd")}.items():
+            check(await fed.among(sites).sum(key, Scale(by=BY)), sites)
+        keys, *replies = bed.sent_by("a")
+    assert (keys.task, [(one.task, one.masked) for one in replies]) == ("AdvertiseRunKey", [("Scale", True)] * 3)
+    assert len({one.digest for one in replies}) == 3  # although a's own numbers are the same each time
+
+
+@asynchronous
+async def test_a_sum_that_was_begun_in_four_rounds_is_finished_so(nats_server, tmp_path, faults, monkeypatch):
+    """The store of a hub of fedcore 0.1.0 has such sums even where every site is waited for."""
+    faults.hangs["b"] = "Scale"
+    async with federation(nats_server, tmp_path, ["a", "b"]) as bed:
+        with monkeypatch.context() as earlier:
+            earlier.setattr(SecureSum, "_pairing", AsyncMock(return_value=None))
+            async with bed.meanwhile(bed.coordinator(privacy=SECURE).sum("s", Scale(by=BY))):
+                await eventually(lambda: faults.fired)
+        faults.hangs.clear()
         check(await bed.coordinator(privacy=SECURE).sum("s", Scale(by=BY)), "ab")
+        assert [one.task for one in bed.sent_by("b")] == PHASES
+
+
+@asynchronous
+async def test_a_wrong_mask_gives_an_error_and_never_a_wrong_sum(nats_server, tmp_path, monkeypatch):
+    monkeypatch.setattr("fedcore.privacy.secagg.pairwise.agreed", lambda *_: os.urandom(32))
+    async with federation(nats_server, tmp_path, ["a", "b"]) as bed:
+        with pytest.raises(FedcoreError, match="did not come out"):
+            await bed.coordinator(privacy=SECURE).sum("s", Scale())
 
 
 @asynchronous
@@ -127,9 +171,9 @@ async def test_a_wrong_share_gives_an_error_and_never_a_wrong_sum(nats_server, t
         return Shares(of=dict.fromkeys(task.survivors, bytes(33)))
 
     monkeypatch.setattr(RevealShares, "run", wrong)
-    async with federation(nats_server, tmp_path, ["a", "b"]) as bed:
+    async with federation(nats_server, tmp_path, list("abc")) as bed:
         with pytest.raises(FedcoreError, match="did not come out"):
-            await bed.coordinator(privacy=SECURE).sum("s", Scale())
+            await bed.coordinator(privacy=SECURE, quorum=2).sum("s", Scale())
 
 
 @pytest.mark.parametrize(("fault", "words"), [("nan", "NaN"), ("empty", "examples lies outside"), ("shape", "float64")])

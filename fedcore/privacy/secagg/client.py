@@ -1,4 +1,4 @@
-"""A site's side of secure aggregation: its secrets for one sum, and a record of how it has used them.
+"""A site's side of a secure sum that may lose sites: its secrets for one sum, and a record of how it has used them.
 
 Each use is on disk before the answer leaves. So however often it is asked, and whatever restarts, a site masks only one
 reply with a set of masks. For each peer it reveals a share of the self-mask's seed or of the pairwise key, never both.
@@ -59,11 +59,10 @@ class SecAggClient:
         """Shamir shares of this site's seed and masking key, each encrypted for the site that is to hold it."""
         own = self._secrets(session)
         if own.roster is None:
-            keys = {key for theirs in roster.values() for key in (theirs.sealing, theirs.masking)}
+            keys = [key for theirs in roster.values() for key in (theirs.sealing, theirs.masking)]
             if roster.get(self._site) != own.public_keys:
                 raise SecureSumError(LOST)
-            _require(len(keys) == 2 * len(roster), "two keys are the same")
-            _require(max(1, len(roster) / 2) < threshold <= len(roster), "the threshold is no majority of the sites")
+            check_roster(keys, len(roster), threshold)
             of_seed, of_key = (shamir.split(secret, len(roster), threshold) for secret in (own.seed, own.masking))
             sealed = {
                 site: seal(agreed(own.sealing, roster[site].sealing, "from", self._site, "to", site), one + other)
@@ -73,8 +72,8 @@ class SecAggClient:
         _require((own.roster, own.threshold) == (roster, threshold), "it has shared its secrets among other sites")
         return own.sealed
 
-    def threshold(self, session: str) -> int:
-        return self._secrets(session).threshold
+    def threshold(self, masking: Masking) -> int:
+        return self._secrets(masking.session).threshold
 
     def masked(self, masking: Masking, reply: Value) -> Masked:
         """The reply in fixed point, with this site's self-mask and a pairwise mask for each peer."""
@@ -120,6 +119,11 @@ class SecAggClient:
     def _store(self, own: Secrets, **changes: Any) -> Secrets:
         write_checked(self._path, pack(own := own.model_copy(update=changes)))
         return own
+
+
+def check_roster(keys: list[bytes], sites: int, threshold: int) -> None:
+    _require(len(set(keys)) == len(keys), "two keys are the same")
+    _require(max(1, sites / 2) < threshold <= sites, "the threshold is no majority of the sites")
 
 
 def _require(holds: bool, otherwise: str) -> None:

@@ -13,7 +13,8 @@ from fedcore.privacy.csprng import KEY
 from fedcore.privacy.secagg import shamir
 from fedcore.privacy.secagg.client import SecAggClient
 from fedcore.privacy.secagg.fixed_point import Mask, Masked
-from fedcore.privacy.secagg.keys import PublicKeys, Sealed, Share, agreed, pairwise_mask
+from fedcore.privacy.secagg.keys import Key, PublicKeys, Sealed, Share, agreed, pairwise_mask
+from fedcore.privacy.secagg.pairwise import PairwiseClient
 from fedcore.protocol.site import Site
 from fedcore.protocol.tasks import R, Task, task
 from fedcore.spec.privacy import MAX_SECAGG_SITES
@@ -29,6 +30,21 @@ class Phase(Task[R]):
 
     def most_bytes(self) -> int:
         return MAX_BYTES
+
+
+class RunKey(Value):
+    key: Key
+
+
+@task("AdvertiseRunKey")
+class AdvertiseRunKey(Phase[RunKey]):
+    """The public key leaves with which the site masks in all of this run's sums that wait for every site."""
+
+    def run(self, site: Site) -> RunKey:
+        return RunKey(key=PairwiseClient.at(site).public_key())
+
+    def validate_reply(self, reply: RunKey) -> None:
+        agreed(secrets.token_bytes(KEY), reply.key)
 
 
 @task("AdvertiseKeys")
