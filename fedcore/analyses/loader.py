@@ -72,10 +72,15 @@ class Loader:
         return self._varied(images, None)[0], targets
 
     def logits(self, inputs: Tensor) -> Tensor:
-        """The logits of the run's classes, for the inputs of a `batch`. A segmenter's begin with the background's."""
-        network = self._network
-        logits = (network if self._features is None else network.after_backbone)(inputs)
-        return logits if network.card.segments else logits[:, network.card.outputs]
+        """The logits of the run's classes, for the inputs of a `batch`."""
+        return self._network.of_classes(self.every_logit(inputs))
+
+    def every_logit(self, inputs: Tensor) -> Tensor:
+        return (self._network.after_backbone if self.serves_features else self._network)(inputs)
+
+    @property
+    def serves_features(self) -> bool:
+        return self._features is not None
 
     def _varied(self, images: np.ndarray, masks: Tensor | None) -> tuple[Tensor, Tensor | None]:
         network, spec, card = self._network, self._augmentation, self._network.card

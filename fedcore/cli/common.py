@@ -103,6 +103,14 @@ def limit_threads() -> None:
     os.environ.update(thread_limits(usable_cores()))
 
 
+def start_computing() -> None:
+    """For a command that runs a model in its own process."""
+    from fedcore.models.gpus import find_gpus
+
+    limit_threads()
+    err(f"Computing on {find_gpus().in_words()}.")
+
+
 def at(hub: str | None, act: Callable[["HubClient"], Awaitable[T]]) -> T:
     from fedcore.hub.client import client_for
     from fedcore.hub.config import access_to

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedcore.cli.common import AsJson, Code, RunFolder, aligned, at, err, limit_threads, out, print_json, stoppable
+from fedcore.cli.common import AsJson, Code, RunFolder, aligned, at, err, out, print_json, start_computing, stoppable
 from fedcore.core.errors import InputError
 from fedcore.core.values import Json
 from fedcore.report.figures import figure_in
@@ -29,7 +29,7 @@ def compare(
     code: Code = None,
 ) -> None:
     """Show two runs side by side, and test whether their models differ on the test data that they share."""
-    limit_threads()
+    start_computing()
     from fedcore.local import comparing
     from fedcore.local.progress import ProgressLine
 
@@ -61,7 +61,7 @@ def drift(
     code: Code = None,
 ) -> None:
     """Test whether new data still resembles the data that the run's model was made from."""
-    limit_threads()
+    start_computing()
     from fedcore.local.new_data import drift_at
     from fedcore.local.progress import ProgressLine
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fedcore.cli.common import AsJson, Code, RunFolder, aligned, err, limit_threads, out, print_json, stoppable
+from fedcore.cli.common import AsJson, Code, RunFolder, aligned, err, out, print_json, start_computing, stoppable
 from fedcore.cli.data import DATA_HELP
 from fedcore.cli.models import AtSite
 from fedcore.core.values import Json
@@ -26,7 +26,7 @@ def evaluate(
     code: Code = None,
 ) -> None:
     """Test the run's model on all of other labelled data."""
-    limit_threads()
+    start_computing()
     from fedcore.data.scanning import scan, spec_of
     from fedcore.local.progress import ProgressLine
     from fedcore.runs import evaluating

@@ -18,10 +18,10 @@ from fedcore.cli.common import (
     RunFolder,
     at,
     err,
-    limit_threads,
     out,
     place_for_pictures,
     print_json,
+    start_computing,
     stoppable,
 )
 from fedcore.core.errors import FedcoreError, InputError, by_reason
@@ -159,7 +159,7 @@ def trace(
     code: Code = None,
 ) -> None:
     """Rank the sites by how much they taught the model each prediction."""
-    limit_threads()
+    start_computing()
     from fedcore.runs.tracers import tracer_of
 
     relay = partial(_scores_from_sites, folder, address) if address else None
@@ -224,7 +224,7 @@ def _scores_from_sites(folder: Path, address: str, query: "Query") -> dict[str, 
 
 
 def _model(folder: Path, site: str | None) -> "Classifier":
-    limit_threads()
+    start_computing()
     from fedcore.runs.folder import read_model
 
     return read_model(folder, site)

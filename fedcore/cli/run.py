@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedcore.cli.common import aligned, err, limit_threads, out, stoppable
+from fedcore.cli.common import aligned, err, out, start_computing, stoppable
 from fedcore.core.errors import FedcoreError, duration, listing
 from fedcore.report.figures import in_words, leading_figures, named, validation_figures
 
@@ -101,7 +101,7 @@ def print_estimate(experiment: "Experiment", sources: "Sources", upload: "Upload
     from fedcore.local.launch import estimate_locally
     from fedcore.local.progress import ProgressLine
 
-    limit_threads()
+    start_computing()
     with stoppable("Stopped."), ProgressLine() as progress:
         seconds, memory, disk = estimate_locally(experiment, sources, progress, upload)
     for stage, time in [*seconds.items(), ("In all", sum(seconds.values()))]:

@@ -1,4 +1,4 @@
-"""Shares the machine's cores among worker processes. More threads than cores can make torch ten times slower."""
+"""Shares the machine's cores and GPUs among worker processes. Too many threads can make torch ten times slower."""
 
 import os
 from pathlib import Path
@@ -27,17 +27,22 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return max(1, min(limits))
 
 
-def workers_and_threads(sites: int, cores: int, spec: "Spec | None" = None) -> tuple[int, int]:
+def workers_and_threads(sites: int, cores: int, spec: "Spec | None" = None, gpus: int = 0) -> tuple[int, int]:
     """Returns the number of workers, and of threads for each.
 
     Light work hardly gains from a second thread, so it gets a worker for each core, as far as the memory allows.
     """
-    workers = max(1, cores // CORES_PER_WORKER)
+    workers = max(1, cores // CORES_PER_WORKER, min(gpus, cores))
     if spec and spec.model.name == "small_cnn" and (spec.model.image_size or 0) <= LIGHT_SIZE and spec.concepts is None:
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         workers = max(workers, min(cores, sites // SITES_PER_LIGHT_WORKER, memory // MEMORY_PER_LIGHT_WORKER))
     workers = min(sites, workers)
     return workers, cores // workers
+
+
+def gpus_of_each(workers: int, gpus: list[int]) -> list[list[int]]:
+    """Deals the GPUs out. Workers share one if there are too few, and have several if there are spare ones."""
+    return [gpus[index % len(gpus) :: workers] if gpus else [] for index in range(workers)]
 
 
 def thread_limits(threads: int) -> dict[str, str]:

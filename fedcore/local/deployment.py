@@ -6,7 +6,7 @@ import secrets
 import shutil
 import socket
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn, Self
 
@@ -16,9 +16,10 @@ from fedcore.bus.connection import Login
 from fedcore.bus.settings import Settings
 from fedcore.core.files import write_private
 from fedcore.hub.config import CoordinatorSettings
-from fedcore.local.cores import thread_limits, usable_cores, workers_and_threads
+from fedcore.local.cores import gpus_of_each, thread_limits, usable_cores, workers_and_threads
 from fedcore.local.nats_server import can_sync
 from fedcore.local.processes import FULL, ROOMY, TICK, Processes, Program
+from fedcore.models.gpus import find_gpus, showing
 from fedcore.site.config import HostedSite, SiteSettings, WorkerSettings
 from fedcore.spec.experiment import Spec
 
@@ -71,19 +72,24 @@ class Deployment:
         return service(self._folder, name, settings, threads=1)
 
     def workers(self, sites: list[SiteSettings], spec: Spec | None = None) -> list[Program]:
-        count, threads = workers_and_threads(len(sites), usable_cores(), spec)
+        gpus = list(find_gpus().usable)
+        count, threads = workers_and_threads(len(sites), usable_cores(), spec, len(gpus))
         hosted = [HostedSite(login=self.logins.sites[site.name], site=site) for site in sites]
         return [
-            service(self._folder, f"worker-{index + 1}", WorkerSettings(sites=hosted[index::count]), threads)
-            for index in range(count)
+            service(self._folder, f"worker-{index + 1}", WorkerSettings(sites=hosted[index::count]), threads, own)
+            for index, own in enumerate(gpus_of_each(count, gpus))
         ]
 
 
-def service(folder: Path, name: str, settings: CoordinatorSettings | WorkerSettings, threads: int) -> Program:
+def service(
+    folder: Path, name: str, settings: CoordinatorSettings | WorkerSettings, threads: int, gpus: Sequence[int] = ()
+) -> Program:
     settings.write(path := folder / f"{name}.json")
     module = f"fedcore_services.{'worker' if isinstance(settings, WorkerSettings) else 'coordinator'}.main"
     # -P keeps the user's working folder out of the import path.
-    return Program(name, [sys.executable, "-P", "-m", module, path], thread_limits(threads))
+    return Program(
+        name, [sys.executable, "-P", "-m", module, path], thread_limits(threads) | (showing(gpus) if gpus else {})
+    )
 
 
 def free_port() -> int:

@@ -32,6 +32,7 @@ from fedcore.local.workspace import Identity, Workspace
 from fedcore.models.classifier import Upload
 from fedcore.models.download import model_folder
 from fedcore.models.foundation.catalogue import digests_of, image_text_file
+from fedcore.models.gpus import find_gpus
 from fedcore.pipeline.results import Results
 from fedcore.runs import layout
 from fedcore.runs.folder import plot_round, repair, write_results_so_far, write_run_folder
@@ -135,6 +136,7 @@ class _Federation:
         sites += [workspace.site(pool, {}) for pool in self.pools]
         with Processes(workspace.logs, [self.lock]) as processes:
             workers = deployment.workers(sites, self.spec)
+            self.line.say(f"Computing on {find_gpus().in_words()}.")
             for program in (deployment.broker(self.server), deployment.coordinator(), *workers):
                 processes.start(program)
             following = self._follow(deployment.logins.hub, processes)

@@ -11,18 +11,33 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedcore.core.errors import InputError, suggestion
+from fedcore.models.gpus import find_gpus
+from fedcore.models.quantised import quantise
 
 Precision = Literal["float32", "bfloat16", "int8"]
 
 
 @cache
 def best_device() -> torch.device:
-    if not torch.cuda.is_available():
+    if not (gpus := find_gpus().usable):
         return torch.device("cpu")
-    # A repeated run must give the same weights, and `exact` segmentation must be true float32.
-    torch.backends.cudnn.deterministic = True
-    torch.backends.cudnn.allow_tf32 = False
-    return torch.device("cuda")
+    torch.cuda.set_device(first := min(gpus))
+    torch.backends.cudnn.allow_tf32 = False  # `exact` segmentation must be true float32
+    _make_gpus_deterministic()
+    return torch.device("cuda", first)
+
+
+def _make_gpus_deterministic() -> None:
+    """A repeated run must give the same weights.
+
+    Strict determinism would fail any network with an operation that has no such kernel. The lenient kind leaves out
+    the backward pass of fused attention, so that is turned off. The foundation models turn it on for themselves.
+    """
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.backends.cuda.enable_flash_sdp(False)
+    torch.backends.cuda.enable_mem_efficient_sdp(False)
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def quickest_precision(device: torch.device) -> Precision:
@@ -65,12 +80,10 @@ def activation_type(precision: Precision) -> torch.dtype:
 
 def lower(module: torch.nn.Module, precision: Precision) -> None:
     """Converts `module` in place. With int8 only its linear layers change, and it still takes float32."""
-    if precision != "int8":
+    if precision == "int8":
+        quantise(module)
+    else:
         module.to(activation_type(precision))
-        return
-    with warnings.catch_warnings(action="ignore"):  # torch points to torchao, whose int8 is quick only after compiling
-        weights = {torch.nn.Linear: torch.ao.quantization.per_channel_dynamic_qconfig}
-        torch.ao.quantization.quantize_dynamic(module, weights, inplace=True)
 
 
 @contextmanager

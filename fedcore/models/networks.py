@@ -1,7 +1,7 @@
 """A model as a torch network: a backbone, an optional neck, and a head or a U-Net's decoder."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
@@ -53,6 +53,21 @@ class Network(nn.Module):
         if self.card.width < self.card.logits:  # σ(z) = softmax(0, z)
             return torch.cat([torch.zeros_like(logits), logits], dim=1)
         return logits
+
+    def of_classes(self, logits: Tensor) -> Tensor:
+        """The logits of the run's classes. A segmenter's begin with the background's."""
+        return logits if self.card.segments else logits[:, self.card.outputs]
+
+    def set_to_train(self, trained: Collection[str], with_batch_norm: bool) -> list[Tensor]:
+        """Returns the `trained` parameters. What is frozen stays in evaluation mode, as does BatchNorm unless asked."""
+        names = set(trained)
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(name in names)
+        for module in self.modules():  # from the top down, so a dropout follows the block that it is in
+            if parameters := list(module.parameters()):
+                is_frozen = not with_batch_norm and isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d)
+                module.train(any(parameter.requires_grad for parameter in parameters) and not is_frozen)
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
 
     @property
     def device(self) -> torch.device:

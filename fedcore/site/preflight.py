@@ -32,6 +32,7 @@ from fedcore.data.small_groups import without_groups_below
 from fedcore.models.download import model_folder
 from fedcore.models.foundation.catalogue import digests_of
 from fedcore.models.foundation.plugins import is_plugin, release_of
+from fedcore.models.gpus import find_gpus
 from fedcore.models.offline_bundle import SUMS, check_digests
 from fedcore.pipeline import privacy_budget
 from fedcore.protocol.disclosures import Ask, RefusalError, Work, asks_of
@@ -159,6 +160,7 @@ def check_site(site: SiteFile, spec: Spec | None, progress: Progress) -> Iterato
         yield (found := _tried("data", partial(_described, name, partial(data, name), site.policy.least_group)))
     usable = without_groups_below(data(spec.dataset), site.policy.least_group) if spec and found.ok else None
     yield _tried("models", partial(_models, site, spec))
+    yield Checked("device", True, f"It computes on {find_gpus().in_words()}.")
     yield _tried("disk", partial(_disk, site, spec, usable))
     yield _tried("policy", partial(_policy, site, spec, usable))
 

@@ -3,9 +3,10 @@
 import asyncio
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 
 import structlog
 
@@ -19,6 +20,7 @@ from fedcore.core.aio import alongside, first_of
 from fedcore.core.errors import FedcoreError, OwnCodeError
 from fedcore.core.webhook import Notification, notify
 from fedcore.site.executor import Answer, Executor
+from fedcore.site.turns import Turns
 
 HEARTBEAT, NOTICES_EVERY, TIDY_EVERY = 0.5, 0.5, 30.0
 CROWD = 50  # sites in one process, beyond which heartbeats and polls slow down, or they would take all its time
@@ -35,10 +37,11 @@ class StepClosedError(Exception):
 class ComputeSlot:
     """The one compute thread that a process's sites share. They take turns, so none disturbs another's random state."""
 
-    def __init__(self, sites: int = 1) -> None:
+    def __init__(self, sites: int = 1, turns: Turns | None = None) -> None:
         self.slack = max(1, sites / CROWD)  # multiplies the intervals of heartbeats and polls
         self.lock = asyncio.Lock()
         self.thread = ThreadPoolExecutor(1)  # always the same one: OpenMP gives each thread a team of its own
+        self.turns = turns
         self.buffers: Mapping[str, Buffer] = {}  # the last task's arrays, which the next one often repeats
 
 
@@ -191,16 +194,18 @@ class Worker:
     async def _compute(self, assignment: Assignment, parameters: Encoded) -> Answer:
         unwanted = threading.Event()
 
-        def progress(done: int, total: int) -> None:
+        def answer() -> Answer:
+            with turns.during_a_task() if (turns := self._slot.turns) else nullcontext(lambda: None) as take_turn:
+                return self._executor.answer(assignment, parameters, partial(progress, take_turn))
+
+        def progress(take_turn: Callable[[], None], done: int, total: int) -> None:
             if unwanted.is_set():
                 raise StepClosedError
             self._progress = min(done / total, 0.999)
+            take_turn()
 
         self._slot.buffers = parameters.buffers
         try:
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(
-                self._slot.thread, self._executor.answer, assignment, parameters, progress
-            )
+            return await asyncio.get_running_loop().run_in_executor(self._slot.thread, answer)
         finally:
             unwanted.set()

@@ -12,7 +12,7 @@ from fedcore.core import prometheus
 from fedcore.core.aio import alongside
 from fedcore.core.errors import FedcoreError, InputError
 from fedcore.data.cache import Cache
-from fedcore.models.devices import best_device
+from fedcore.models.gpus import find_gpus
 from fedcore.protocol.gpu_queue import SILENT_FOR, GpuQueue, Shard
 from fedcore.site.config import InferenceSettings
 
@@ -30,7 +30,7 @@ class Replica:
 
     async def serve(self) -> None:
         self._queue.beat(self._name)
-        log.info("joined the pool", replica=self._name, device=str(best_device()))
+        log.info("joined the pool", replica=self._name, on=find_gpus().in_words())
         try:
             async with alongside(self._beat()):
                 while True:

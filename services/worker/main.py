@@ -3,13 +3,17 @@
 import asyncio
 from importlib.metadata import entry_points
 
+import structlog
+
 import fedcore.analyses.site_results  # noqa: F401  (registers its task, as it has no entry point)
 from fedcore.bus.jetstream import connect
 from fedcore.bus.site_side import SiteSide
+from fedcore.models.gpus import find_gpus
 from fedcore.protocol.tasks import ANALYSES
 from fedcore.site.config import HostedSite, WorkerSettings, worker_settings
 from fedcore.site.executor import HISTORY_BYTES, Executor
 from fedcore.site.preflight import check_run
+from fedcore.site.turns import Turns
 from fedcore.site.worker import ComputeSlot, Worker
 
 from ..program import Health, run_program
@@ -21,7 +25,9 @@ for entry in entry_points(group=ANALYSES):
 
 
 async def serve(settings: WorkerSettings, health: Health) -> None:
-    slot, connections = ComputeSlot(len(settings.sites)), []
+    gpus = find_gpus()
+    structlog.get_logger().info("computes", on=gpus.in_words())
+    slot, connections = ComputeSlot(len(settings.sites), None if gpus.usable else Turns.of_this_process()), []
 
     async def serve_site(hosted: HostedSite) -> None:
         async with connect(hosted.login, hosted.site.name) as link:

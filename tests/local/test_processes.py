@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedcore.core.errors import FedcoreError
-from fedcore.local.cores import thread_limits, usable_cores, workers_and_threads
+from fedcore.local.cores import gpus_of_each, thread_limits, usable_cores, workers_and_threads
 from fedcore.local.processes import Processes, Program
 from tests.harness import experiment_of
 
@@ -21,6 +21,13 @@ def test_there_are_never_more_compute_threads_than_cores(sites, cores, spec):
     workers, threads = workers_and_threads(sites, cores, spec)
     assert 1 <= workers <= sites
     assert cores / 2 < workers * threads <= cores
+
+
+def test_simulated_sites_are_spread_over_the_gpus():
+    assert workers_and_threads(10, 8, HEAVY, gpus=4) == (4, 2)
+    assert gpus_of_each(4, [0, 2]) == [[0], [2], [0], [2]]
+    assert gpus_of_each(2, [0, 1, 2]) == [[0, 2], [1]]
+    assert gpus_of_each(2, []) == [[], []]
 
 
 @pytest.mark.parametrize(("quota", "cores"), [("max 100000", 16), ("250000 100000", 2), ("50000 100000", 1)])

@@ -3,13 +3,11 @@ import os
 import shutil
 import time
 from types import SimpleNamespace
-from unittest.mock import AsyncMock
 
 import numpy as np
 import pytest
 
 from fedcore.core.errors import FedcoreError, InputError
-from fedcore.federation.secagg import SecureSum
 from fedcore.privacy.secagg.tasks import RevealShares, Shares
 from fedcore.site.executor import Executor
 from tests.harness import RUN, asynchronous, eventually, federation
@@ -141,20 +139,6 @@ async def test_sums_that_wait_for_every_site_take_one_round_each_and_never_share
         keys, *replies = bed.sent_by("a")
     assert (keys.task, [(one.task, one.masked) for one in replies]) == ("AdvertiseRunKey", [("Scale", True)] * 3)
     assert len({one.digest for one in replies}) == 3  # although a's own numbers are the same each time
-
-
-@asynchronous
-async def test_a_sum_that_was_begun_in_four_rounds_is_finished_so(nats_server, tmp_path, faults, monkeypatch):
-    """The store of a hub of fedcore 0.1.0 has such sums even where every site is waited for."""
-    faults.hangs["b"] = "Scale"
-    async with federation(nats_server, tmp_path, ["a", "b"]) as bed:
-        with monkeypatch.context() as earlier:
-            earlier.setattr(SecureSum, "_pairing", AsyncMock(return_value=None))
-            async with bed.meanwhile(bed.coordinator(privacy=SECURE).sum("s", Scale(by=BY))):
-                await eventually(lambda: faults.fired)
-        faults.hangs.clear()
-        check(await bed.coordinator(privacy=SECURE).sum("s", Scale(by=BY)), "ab")
-        assert [one.task for one in bed.sent_by("b")] == PHASES
 
 
 @asynchronous

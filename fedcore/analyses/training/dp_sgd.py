@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
+import structlog
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
@@ -14,7 +15,7 @@ from torch.func import functional_call, grad, vmap
 from fedcore.analyses.edits import Cues
 from fedcore.analyses.loader import Loader
 from fedcore.analyses.training.history import Settings, spend_of_round
-from fedcore.analyses.training.local_trainer import GradientHook, LocalOptimiser, Loss, batch_loss, set_to_train
+from fedcore.analyses.training.local_trainer import GradientHook, LocalOptimiser, Loss, batch_loss
 from fedcore.analyses.training.strategies.base import SiteHalf
 from fedcore.analyses.training.trainable import Trainable
 from fedcore.models.devices import fit_for_vmap
@@ -25,6 +26,8 @@ from fedcore.protocol.tasks import Noise
 from fedcore.spec.train import TrainSpec
 
 MAX_HELD = 2**26  # the most numbers of per-example gradients that are held at once
+
+log = structlog.get_logger()
 
 
 def train_with_noise(
@@ -42,7 +45,7 @@ def train_with_noise(
     site, csprng = replace(site, random=np.random.default_rng()), Keystream()
     torch.manual_seed(site.random.integers(2**63))
     loader = Loader(network, site, "train", parts.has_fixed_features, spec.augmentation, cues)
-    examples, parameters = len(loader.labels), set_to_train(network, parts, with_batch_norm=False)
+    examples, parameters = len(loader.labels), network.set_to_train(parts.parameters, with_batch_norm=False)
     for module in network.modules():  # any layer that could keep running statistics of the data
         if any(buffer.is_floating_point() for buffer in module.buffers(recurse=False)):
             module.training = False
@@ -79,7 +82,7 @@ class Clipper(nn.Module):
 
     def __init__(self, network: Network, loss: Loss, clip_norm: float) -> None:
         super().__init__()
-        self.network, self._loss, self._clip_norm = network, loss, clip_norm
+        self.network, self._loss, self._clip_norm, self._can_vectorise = network, loss, clip_norm, True
         self._trained = {name: tensor for name, tensor in self.named_parameters() if tensor.requires_grad}
         self.at_once = max(1, min(network.batch_size, MAX_HELD // sum(map(torch.numel, self._trained.values()))))
 
@@ -88,7 +91,8 @@ class Clipper(nn.Module):
 
     def summed(self, inputs: Tensor, labels: Tensor) -> list[Tensor]:
         """For patients who have one example each."""
-        return self._clipped(self._vectorised(inputs, labels) or list(self._one_by_one(inputs, labels)))
+        vectorised = self._vectorised(inputs, labels) if self._can_vectorise else None
+        return self._clipped(vectorised or list(self._one_by_one(inputs, labels)))
 
     def of_patient(self, batches: Iterable[tuple[Tensor, Tensor]]) -> list[Tensor]:
         """The mean gradient of one patient's examples, clipped."""
@@ -112,7 +116,9 @@ class Clipper(nn.Module):
         try:
             with fit_for_vmap():
                 return list(vmap(gradient, (None, 0, 0), randomness="different")(weights, inputs, labels).values())
-        except RuntimeError:  # vmap cannot follow some operation
+        except RuntimeError as error:  # vmap cannot follow some operation
+            log.warning("takes gradients one example at a time, which is slower", reason=f"{error!s:.300}")
+            self._can_vectorise = False
             return None
 
     def _one_by_one(self, inputs: Tensor, labels: Tensor) -> Iterator[Tensor]:

@@ -5,6 +5,7 @@ The default trainer runs the recipe's epochs with a fresh optimiser, in mixed pr
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import count
 from typing import Self
@@ -20,6 +21,7 @@ from fedcore.analyses.training.history import Settings
 from fedcore.analyses.training.logit_adjustment import adjustment, informative_examples
 from fedcore.analyses.training.own_parts import own_criterion, own_transform, seed_everything
 from fedcore.analyses.training.own_trainers import fit_with_own
+from fedcore.analyses.training.replicas import Replicas, replicas_for, replicated
 from fedcore.analyses.training.strategies.base import SiteHalf
 from fedcore.analyses.training.trainable import Trainable
 from fedcore.analyses.training.trainer import LocalTrainer, Sample, TrainContext, TrainStats
@@ -75,6 +77,7 @@ def train_locally(
 class DefaultTrainer(LocalTrainer):
     def fit(self, model: nn.Module, data: Dataset[Sample], context: TrainContext) -> TrainStats:
         assert isinstance(data, TrainingData), "it reads whole batches"
+        assert isinstance(model, LocalModel)
         spec, settings = context.spec, context.settings
         orders = (context.random.permutation(len(data)) for _ in range(settings.local_epochs))
         plan = [rows for order in orders for rows in batches(order, spec.batch_size, spec.drop_last)]
@@ -85,14 +88,22 @@ class DefaultTrainer(LocalTrainer):
             keep_depthwise_in_float32(model)
 
         summed = torch.zeros((), dtype=torch.float64, device=data.device)
-        for done, rows in enumerate(plan):
-            context.progress(done, len(plan))
-            with optimiser.precision:
-                batch = data.batch(rows)
-                logits = model(batch.input)
-            loss = context.loss(logits.float(), batch.target)
-            optimiser.minimise(loss)
-            summed += loss.detach() * len(rows)
+
+        def scaled_loss(targets: Tensor, logits: Tensor) -> Tensor:
+            loss = context.loss(model.network.of_classes(logits.float()), targets)
+            summed.add_(loss.detach() * len(targets))
+            return optimiser.scaled(loss)
+
+        with model.replicated(spec.batch_size) as replicas:
+            for done, rows in enumerate(plan):
+                context.progress(done, len(plan))
+                inputs, targets = data.batch(rows)
+                if replicas and len(rows) >= replicas.size:
+                    optimiser.step(replicas.gradients(inputs, optimiser.dtype, partial(scaled_loss, targets)))
+                    continue
+                with optimiser.precision:
+                    logits = model.every_logit(inputs)
+                optimiser.step(torch.autograd.grad(scaled_loss(targets, logits), parameters, materialize_grads=True))
         return TrainStats(loss=summed.item() / sum(map(len, plan)))
 
 
@@ -126,12 +137,20 @@ class LocalModel(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         return self._loader.logits(inputs)
 
+    def every_logit(self, inputs: Tensor) -> Tensor:
+        return self._loader.every_logit(inputs)
+
     def train(self, mode: bool = True) -> Self:
         if not mode:
             return super().train(False)
         self.training = True
-        set_to_train(self.network, self._parts, self._with_batch_norm)
+        self.network.set_to_train(self._parts.parameters, self._with_batch_norm)
         return self
+
+    def replicated(self, batch_size: int) -> AbstractContextManager[Replicas | None]:
+        """Its replicas on the site's other GPUs, if there are any and they have enough to do."""
+        size = 1 if self._loader.serves_features else replicas_for(self.network.card, batch_size)
+        return replicated(self.network, self._with_batch_norm, size) if size > 1 else nullcontext()
 
 
 class GradientHook:
@@ -164,7 +183,7 @@ class LocalOptimiser:
         hook: Callable[[], None] | None,
     ) -> None:
         device = parameters[0].device
-        dtype = mixed_type(device) if spec.mixed_precision else torch.float32
+        dtype = self.dtype = mixed_type(device) if spec.mixed_precision else torch.float32
         self.precision = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
         self._scaler, self._hook = torch.GradScaler(device.type, enabled=dtype == torch.float16), hook
         self._parameters, self._views = parameters, [_as_stored(tensor.detach(), tensor) for tensor in parameters]
@@ -176,8 +195,9 @@ class LocalOptimiser:
         warmup = min(spec.warmup_steps or 1, steps)
         self._rates = (learning_rate * min(1, step / warmup) for step in count(1))
 
-    def minimise(self, loss: Tensor) -> None:
-        self.step(torch.autograd.grad(self._scaler.scale(loss), self._parameters, materialize_grads=True))
+    def scaled(self, loss: Tensor) -> Tensor:
+        """The loss whose gradients `step` expects."""
+        return self._scaler.scale(loss)
 
     def step(self, gradients: Sequence[Tensor]) -> None:
         self._set_gradients(gradients)
@@ -221,18 +241,6 @@ def batch_loss(network: Network, spec: TrainSpec, settings: Settings, own: np.nd
         return (weights * losses).sum() / weights.sum()
 
     return loss
-
-
-def set_to_train(network: Network, parts: Trainable, with_batch_norm: bool) -> list[Tensor]:
-    """Returns the trained parameters. A frozen backbone stays in evaluation mode, as does BatchNorm unless asked."""
-    trained = set(parts.parameters)
-    for name, parameter in network.named_parameters():
-        parameter.requires_grad_(name in trained)
-    for module in network.modules():  # from the top down, so a dropout follows the block that it is in
-        if parameters := list(module.parameters()):
-            is_frozen = not with_batch_norm and isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d)
-            module.train(any(parameter.requires_grad for parameter in parameters) and not is_frozen)
-    return [parameter for parameter in network.parameters() if parameter.requires_grad]
 
 
 def _as_stored(tensor: Tensor, parameter: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from fedcore.core.errors import InputError
 from fedcore.data.preprocessing import ResizeCrop
 from fedcore.models.devices import Precision, activation_type
 from fedcore.models.foundation.catalogue import OPEN_CLIP_FILES
-from fedcore.models.foundation.loading import load_transformer, normalised
+from fedcore.models.foundation.loading import as_vision_tower, load_transformer, normalised
 
 BATCH = 16
 
@@ -65,7 +65,8 @@ class Siglip(ImageText):
         self._tokenizer = SiglipTokenizer.from_pretrained(folder)
         self._framing = ResizeCrop(size=self._model.config.vision_config.image_size, interpolation="bicubic")
         self.scale = self._model.logit_scale.exp().item()
-        self._model.vision_model.to(self._dtype)  # never int8, whose vectors had a cosine of only 0.8 to 0.9 to these
+        # It never takes int8, whose vectors had a cosine of only 0.8 to 0.9 to these.
+        as_vision_tower(self._model.vision_model, self._dtype)
 
     @torch.inference_mode()
     def in_place(self, image: np.ndarray, masks: np.ndarray) -> np.ndarray:

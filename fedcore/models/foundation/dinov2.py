@@ -10,7 +10,7 @@ import torch
 from fedcore.data.preprocessing import ResizeCrop
 from fedcore.models.devices import Precision, activation_type
 from fedcore.models.foundation.catalogue import EmbedderConfig
-from fedcore.models.foundation.loading import load_transformer, normalised
+from fedcore.models.foundation.loading import as_vision_tower, load_transformer, normalised
 
 BATCH = 32
 
@@ -22,7 +22,7 @@ class Embedder:
         self._framing, self._device = ResizeCrop(size=size, interpolation="bicubic"), device
         # int8 would move the vectors of a site that has it away from those of a site that has not.
         self._dtype = activation_type(precision)
-        self._model.to(self._dtype)
+        as_vision_tower(self._model, self._dtype)
         self.width: int = self._model.config.hidden_size
 
     @torch.inference_mode()

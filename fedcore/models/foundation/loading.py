@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from fedcore.core.errors import InputError
+from fedcore.models.foundation.attention import attend_in_transformers
 
 
 def load_transformer(class_name: str, folder: Path, device: torch.device) -> Any:
@@ -29,6 +30,14 @@ def load_transformer(class_name: str, folder: Path, device: torch.device) -> Any
     if absent := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise InputError(f"{folder} does not load as a {class_name}: it has no weight for {absent[0]}.")
     return model.eval().requires_grad_(False).to(device)
+
+
+def as_vision_tower(model: Any, dtype: torch.dtype) -> None:
+    """Converts a model that masks no token to `dtype`, and gives it the quickest attention."""
+    from transformers import AttentionInterface
+
+    AttentionInterface.register("fedcore", attend_in_transformers)
+    model.to(dtype).config._attn_implementation = "fedcore"
 
 
 def normalised(pixels: np.ndarray, mean: Sequence[float], std: Sequence[float], device: torch.device) -> torch.Tensor:

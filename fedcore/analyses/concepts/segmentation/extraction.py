@@ -31,7 +31,7 @@ from fedcore.spec.concepts import ConceptSpec
 
 WORKING_SIZE = 384  # the longest side at which masks are kept
 PROMPT = "a photo of a {}"
-METHOD = 2  # part of the cache keys. Raise it when the same settings come to give other masks or vectors.
+METHOD = 3  # part of the cache keys. Raise it when the same settings come to give other masks or vectors.
 SHARD_SIZE = 8  # images
 TICK = 0.2  # seconds between polls of the pool's queue
 JOB = "job.json"

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from fedcore.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from fedcore.models.devices import Precision, activation_type, lower
+from fedcore.models.foundation.attention import attend
 from fedcore.models.foundation.loading import normalised
 
 
@@ -34,7 +35,7 @@ class WindowAttention(nn.Module):
         if self.query_stride:
             queries = F.max_pool2d(queries.permute(0, 3, 1, 2), self.query_stride).permute(0, 2, 3, 1)
         by_head = (x.flatten(1, 2).unflatten(-1, (self.heads, -1)).transpose(1, 2) for x in (queries, keys, values))
-        mixed = F.scaled_dot_product_attention(*by_head)
+        mixed = attend(*by_head)
         return self.proj(mixed.transpose(1, 2).reshape(queries.shape))
 
 
