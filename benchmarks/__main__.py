@@ -15,7 +15,8 @@ BENCHMARKS += ["compression", "scaling", "checking", "recovery", "endurance", "d
 BENCHMARKS += ["monitoring", "robustness", "backbones", "fundus", "odir", "localisation", "flips", "stamps", "names"]
 BENCHMARKS += ["pooled", "newcomer", "superpixels", "qualities", "secure", "noise", "groups", "coverage", "copies"]
 BENCHMARKS += ["shortcuts", "trap", "planted", "recipes", "case-mix", "labels", "tcav-repeats", "lora"]
-BENCHMARKS += ["dice", "volume-memory", "drift", "paired", "console", "sharing"]
+BENCHMARKS += ["dice", "volume-memory", "drift", "paired", "console", "sharing", "demo", "whole-run"]
+BENCHMARKS += ["concept-tracing"]
 RESULTS = Path("build/bench.json")
 
 os.environ.update(thread_limits(usable_cores()))

@@ -22,7 +22,7 @@ class Idle(NamedTuple):
     brokering: float  # seconds of processor time that the broker uses in a round
     coordinator: int  # the peak of its memory, in bytes
     broker: int
-    loading: int  # the peak memory of the coordinator's child, which builds the model and ends before round 1
+    loading: int  # the peak of both and of the coordinator's child, which builds the model and ends before round 1
     shapes: list[tuple[int, ...]]
 
 
@@ -51,7 +51,7 @@ def idle_rounds(sites: int, workers: int, rounds: int = ROUNDS, **spec: Any) -> 
 
 
 async def _watched(rig: Rig) -> tuple[int, dict[int, float]]:
-    """The peak of the coordinators' children, and the broker's processor time by the number of rounds done."""
+    """The hub's peak while a coordinator has a child, and the broker's processor time by the number of rounds done."""
     broker, *coordinators = (psutil.Process(rig.processes.running[name].pid) for name in (BROKER, *COORDINATORS))
     peak, used = 0, dict[int, float]()
     async for standing in rig.control.follow(rig.name):
@@ -59,11 +59,10 @@ async def _watched(rig: Rig) -> tuple[int, dict[int, float]]:
             break
         if standing.status.stage == "Training" and standing.status.done:
             used.setdefault(standing.status.done, sum(broker.cpu_times()[:2]))
-        with suppress(OSError):
-            children = (
-                () if standing.status.checks_passed else (child for one in coordinators for child in one.children())
-            )
-            peak = max([peak, *(peak_of(child.pid) for child in children)])
+        with suppress(OSError, psutil.Error):
+            for one in () if standing.status.checks_passed else coordinators:
+                if children := one.children():
+                    peak = max(peak, sum(peak_of(process.pid) for process in (broker, one, *children)))
     return peak, used
 
 

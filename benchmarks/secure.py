@@ -13,6 +13,7 @@ from benchmarks.rows import Row, cost
 from benchmarks.runs import published, resnet_at, run
 
 SITES, FOLDER, UNIT = 4, Path("build/secure"), "s a round"
+SMALL_SUMS = 60
 ARMS = {"plain": {}, "secure": {"secureAggregation": True}}
 PEERS = {
     "flower-in-memory": ["python", APPS / "secagg/secagg.py"],
@@ -21,12 +22,25 @@ PEERS = {
 
 
 def measure() -> Iterator[Row]:
+    yield from small_sums()
     plain, secure = (idle_rounds(SITES, workers=2, privacy=privacy) for privacy in ARMS.values())
     for name, command in PEERS.items():
         second_round = flower(secure.shapes, *command).found[-1]
         yield cost(f"secure/{name}", secure.summing, second_round, UNIT) | {"plain": plain.summing}
     without, with_masks = (_with_training(FOLDER / name, privacy) for name, privacy in ARMS.items())
     yield cost("secure/round", with_masks, without, UNIT)
+
+
+def small_sums() -> Iterator[Row]:
+    """Sums of `small_cnn`'s updates, which are about as large as a step of k-means."""
+
+    def seconds(privacy: dict[str, Any], **participation: int) -> float:
+        asked = {"model": {"name": "small_cnn"}, "participation": {"sites": SITES, **participation}, "privacy": privacy}
+        return idle_rounds(SITES, workers=2, rounds=SMALL_SUMS, **asked).summing
+
+    plain = seconds(ARMS["plain"])
+    yield cost("secure/small", seconds(ARMS["secure"]), plain, "s a sum")
+    yield cost("secure/small with a quorum", seconds(ARMS["secure"], quorum=SITES - 1), plain, "s a sum")
 
 
 def _with_training(folder: Path, privacy: dict[str, Any]) -> float:

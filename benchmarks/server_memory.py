@@ -1,4 +1,4 @@
-"""The peak memory of the coordinator and the broker in rounds with no training, against Flower's legacy server."""
+"""The peak memory of the coordinator, its child and the broker with no training, against Flower's legacy server."""
 
 from collections.abc import Iterator
 
@@ -15,5 +15,5 @@ def measure() -> Iterator[Row]:
         ours = idle_rounds(sites, workers=4, rounds=ROUNDS)
         peer = flower(ours.shapes, "python", APPS / "legacy.py", sites, rounds).found["peak"]
         parts = {"coordinator": ours.coordinator / MIB, "broker": ours.broker / MIB}
-        row = cost(f"server-memory/{sites}", sum(parts.values()), peer / MIB, "MiB")
+        row = cost(f"server-memory/{sites}", max(sum(parts.values()), ours.loading / MIB), peer / MIB, "MiB")
         yield row | parts | {"loading": ours.loading / MIB}

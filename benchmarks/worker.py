@@ -16,7 +16,8 @@ from fedcore.bus.messages import Assignment
 from fedcore.core.logs import log_as_json
 from fedcore.data.manifest import Progress
 from fedcore.protocol.site import Site, seeded
-from fedcore.site.executor import Answer, Executor
+from fedcore.site.executor import Executor
+from fedcore.site.outbox import Answer
 from fedcore.site.worker import Worker
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import secrets
 import shutil
 import socket
@@ -17,7 +18,7 @@ from fedcore.bus.settings import Settings
 from fedcore.core.files import write_private
 from fedcore.hub.config import CoordinatorSettings
 from fedcore.local.cores import gpus_of_each, thread_limits, usable_cores, workers_and_threads
-from fedcore.local.nats_server import can_sync
+from fedcore.local.nats_server import can_sync, server_version
 from fedcore.local.processes import FULL, ROOMY, TICK, Processes, Program
 from fedcore.models.gpus import find_gpus, showing
 from fedcore.site.config import HostedSite, SiteSettings, WorkerSettings
@@ -25,6 +26,8 @@ from fedcore.spec.experiment import Spec
 
 BROKER = "nats-server"
 KEEP_FREED_PAGES = {"GODEBUG": "madvdontneed=0"}  # Go keeps freed pages, or each round faults them in again
+# MiB. It is a soft limit, near which the broker drops its cache of the store. An older one would only slow down.
+BROKER_MEMORY, BROKER_MEMORY_PER_SITE, FREES_ITS_CACHE = 384, 2, (2, 14)
 
 
 class Logins(Settings):
@@ -43,6 +46,7 @@ class BrokerConfig:
 
     def __init__(self, folder: Path, server: Path, logins: Logins, sites: Mapping[str, Login]) -> None:
         self._server, self._path, self.store = server, folder / "nats.conf", folder / "broker"
+        self._memory = BROKER_MEMORY + BROKER_MEMORY_PER_SITE * max(len(sites), len(logins.sites))
         self.settings = server_config(logins.port, logins.hub, sites, can_sync(server))
 
     def write(self, **overrides: object) -> None:
@@ -56,7 +60,9 @@ class BrokerConfig:
         """
         shutil.rmtree(self.store / "jetstream" / HUB / "streams" / subjects.TASKS / "obs", ignore_errors=True)
         self.write()
-        return Program(BROKER, [self._server, "--config", self._path, *flags], KEEP_FREED_PAGES)
+        can_limit = server_version(self._server) >= FREES_ITS_CACHE and "GOMEMLIMIT" not in os.environ
+        limit = {"GOMEMLIMIT": f"{self._memory}MiB"} if can_limit else {}
+        return Program(BROKER, [self._server, "--config", self._path, *flags], KEEP_FREED_PAGES | limit)
 
 
 class Deployment:

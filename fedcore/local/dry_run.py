@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedcore.analyses.census.geometry import agree_on_resampling, describe_rasters
+from fedcore.analyses.drift import analysis as drift
 from fedcore.analyses.patches import embedder
 from fedcore.analyses.provenance.label_noise import MAX_PAIRS
 from fedcore.data.cache import Cache
@@ -30,6 +31,7 @@ from fedcore.spec.train import TrainSpec
 SAMPLED, SEGMENTED = 48, 3  # examples that are timed
 START_UP = 15.0  # seconds, for the programs and the report
 PATH_POINTS = 20  # at which provenance takes a gradient: it needs 7 to 31
+QUICK_POINTS, QUICK_FROM = 3, 96  # the same for a pretrained model, and the image size from which it tries so few
 HUB = 600 * 2**20  # the memory of the coordinator, the broker and the command, before any model
 
 
@@ -44,6 +46,7 @@ class Costs(NamedTuple):
 
     reading: float
     forward: float
+    alone: float  # a forward pass that is not in a batch
     gradient: float
 
 
@@ -79,9 +82,9 @@ def _seconds(
     train, val, test = (sum(counts(split)) for split in ("train", "val", "test"))
     rounds, validating = spec.train.rounds if spec.train else 1, min(1, spec.participation.validators / len(sites))
     seconds = {"Reading": (train * bool(spec.train) + val + test) * costs.reading}
+    exchange = 0.03 + size / 10**8 * (2 if spec.privacy.secure_aggregation else 1)  # of the model, with one site
     if spec.train:
         once, each = _training(model, site, spec, spec.train)
-        exchange = 0.03 + size / 10**8 * (2 if spec.privacy.secure_aggregation else 1)  # one site's exchange
         validation = 0 if spec.train.freeze_backbone else val * costs.forward * validating
         per_round = spec.participation.fraction * (train * spec.train.local_epochs * each + 2 * len(sites) * exchange)
         seconds["Training"] = (train + val) * once + rounds * (per_round + validation)
@@ -91,7 +94,9 @@ def _seconds(
     if monitor := spec.monitor:
         per_image = (2 * monitor.deletion_steps + 1) * costs.forward
         seconds["Monitor"] = rounds * validating * sum(counts("val", monitor.probe_images)) * per_image
-    seconds["Testing"] = test * costs.forward
+    seconds["Testing"] = (val + 2 * test) * costs.forward  # with the check for site confounding
+    if spec.makes_drift_reference:
+        seconds["Drift reference"] = min(drift.PATIENTS, train + val + test) * (costs.reading + costs.alone)
     if shortcuts := spec.shortcuts:
         tests = sum(min(shortcuts.test_images, sum(own)) for own in zip(counts("val"), counts("test"), strict=True))
         seconds["Shortcuts"] = (1 + 3 * shortcuts.max_candidates * (1 + shortcuts.regions)) * tests * costs.forward
@@ -100,7 +105,9 @@ def _seconds(
             seconds["Shortcuts"] += sum(counts("train", shortcuts.images)) * (per_image + costs.forward)
     if labels := spec.label_errors:
         seconds["Label errors"] = (train + val + test) * _per_image(embedder(labels.embed_size), model, site)
-    traced = min(MAX_PAIRS, len(classes) * (len(classes) - 1) if model.card.has_one_class else MAX_PAIRS) * len(sites)
+    mistakes = len(classes) * (len(classes) - 1) if model.card.has_one_class else MAX_PAIRS  # kinds of them
+    gradients = len(sites) * min(MAX_PAIRS, mistakes)
+    traced = gradients  # examples
     if concepts := spec.concepts:
         images = [_capped(own, "train", concepts.images_per_class) for own in sites.values()]
         tested = sum(_capped(own, "test", concepts.tested_per_class) for own in sites.values())
@@ -112,10 +119,14 @@ def _seconds(
         seconds["Concepts"] = loading + (sum(images) + tested) * per_image + probing + named * per_name + 5 * models
         if spec.provenance:
             pairs = min(found * len(sites) * spec.provenance.sample_size, sum(images) * segments / 2)
-            traced += round(2 * pairs / (4 if spec.provenance.least_effect else 1))
+            one_in = 4 if spec.provenance.least_effect else 1
+            traced, gradients = traced + round(2 * pairs / one_in), gradients + found * len(sites) // one_in
     if spec.provenance and spec.train:
-        per_point = costs.gradient if not spec.train.freeze_backbone else costs.forward / PATH_POINTS
-        seconds["Provenance"] = val * costs.forward + traced * PATH_POINTS * per_point
+        is_quick = spec.model.pretrained and not model.card.reads_texts and min(model.card.imaging.shape) >= QUICK_FROM
+        points = QUICK_POINTS if is_quick else PATH_POINTS
+        tracing = traced * (costs.forward if spec.train.freeze_backbone else points * costs.gradient)
+        exchanges = 0 if spec.train.freeze_backbone else gradients + rounds * len(sites)  # and the hub's accounts
+        seconds["Provenance"] = val * costs.forward + tracing + exchanges * exchange
     return {stage: time for stage, time in seconds.items() if time}
 
 
@@ -145,7 +156,8 @@ def _costs(model: Classifier, site: Site, threads: int) -> tuple[Costs, int]:
     reading, batch, few = time.perf_counter() - began, rows[: network.batch_size], rows[:8]
     forward = _timed(lambda: network.logits(batch))
     gradient = _timed(lambda: network(network.inputs(few)).sum().backward())
-    return Costs(reading / len(rows), forward / len(batch), gradient / len(few)), rows[0].nbytes
+    alone = _timed(lambda: network.logits(rows[:1]))
+    return Costs(reading / len(rows), forward / len(batch), alone, gradient / len(few)), rows[0].nbytes
 
 
 def _training(model: Classifier, site: Site, spec: Spec, recipe: TrainSpec) -> tuple[float, float]:

@@ -3,21 +3,19 @@
 It keeps on disk what a restart must not lose: each run's frozen list of files, and its latest reply.
 """
 
-import io
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import structlog
 
 import fedcore.privacy.secagg.tasks  # noqa: F401  (registers the secure sum's tasks)
-from fedcore.bus.codec import Buffer, Encoded, decode, digest_of, encode, pack, unpack
+from fedcore.bus.codec import Encoded, decode, digest_of, encode
 from fedcore.bus.messages import Assignment, Fold, Setbacks, own_version
 from fedcore.bus.subjects import token
 from fedcore.core.errors import FedcoreError
-from fedcore.core.files import make_folder, read_checked, write_checked, write_whole
+from fedcore.core.files import make_folder, write_whole
 from fedcore.data.cache import Cache
 from fedcore.data.dataset import MANIFEST, Dataset
 from fedcore.data.folds import in_fold
@@ -30,9 +28,9 @@ from fedcore.site.approval import RunApproval
 from fedcore.site.config import SiteSettings
 from fedcore.site.data_seal import RunData
 from fedcore.site.egress import Egress
+from fedcore.site.outbox import Answer, Outbox
 from fedcore.spec.experiment import Spec
 
-INDEX_LENGTH_BYTES = 4  # an outbox file holds its index's length, the index, and then the reply's buffers
 MAX_CRASHES = 3
 RUNS_IN_MEMORY = 4
 MAX_ITEMS = 2**20  # in a task's lists and maps
@@ -42,42 +40,6 @@ OUTLAST_A_RUN = (MANIFEST, NOISY_STEPS)
 RunCheck = Callable[[SiteSettings, Spec, Manifest], dict[str, str]]  # returns the kinds of work that the site declines
 
 log = structlog.get_logger()
-
-
-class Answer(NamedTuple):
-    reply: Encoded
-    setbacks: Setbacks | None = None
-
-
-class Outbox:
-    """A site's latest reply in a run, kept on disk so that a redelivered task is not computed twice."""
-
-    def __init__(self, run_folder: Path) -> None:
-        self._folder = run_folder / "outbox"
-
-    def has_one_after(self, order: int) -> bool:
-        return any(int(kept.name.partition("-")[0]) > order for kept in self._files())
-
-    def find(self, order: int, digest: str) -> Answer | None:
-        """The stored reply to the assignment with this order and digest, or None if it is absent or damaged."""
-        if (content := read_checked(self._folder / f"{order}-{digest}")) is None:
-            return None
-        stream = io.BytesIO(content)
-        index = stream.read(int.from_bytes(stream.read(INDEX_LENGTH_BYTES)))
-        body, sizes, setbacks = unpack(tuple[bytes, dict[str, int], Setbacks | None], index)
-        buffers: dict[str, Buffer] = {name: stream.read(size) for name, size in sizes.items()}
-        return Answer(Encoded(body, buffers), setbacks)
-
-    def replace(self, order: int, digest: str, answer: Answer, durable: bool = False) -> None:
-        """Stores a reply. It needs to be `durable` only if recomputing it would give another, as with noise."""
-        reply, kept = answer.reply, self._folder / f"{order}-{digest}"
-        index = pack([reply.body, {name: len(content) for name, content in reply.buffers.items()}, answer.setbacks])
-        write_checked(kept, len(index).to_bytes(INDEX_LENGTH_BYTES), index, *reply.buffers.values(), durable=durable)
-        for other in set(self._files()) - {kept}:
-            other.unlink()
-
-    def _files(self) -> list[Path]:
-        return list(self._folder.glob("[0-9]*-*"))
 
 
 class OpenRun(NamedTuple):

@@ -19,7 +19,8 @@ from fedcore.core import prometheus
 from fedcore.core.aio import alongside, first_of
 from fedcore.core.errors import FedcoreError, OwnCodeError
 from fedcore.core.webhook import Notification, notify
-from fedcore.site.executor import Answer, Executor
+from fedcore.site.executor import Executor
+from fedcore.site.outbox import Answer
 from fedcore.site.turns import Turns
 
 HEARTBEAT, NOTICES_EVERY, TIDY_EVERY = 0.5, 0.5, 30.0
@@ -42,7 +43,9 @@ class ComputeSlot:
         self.lock = asyncio.Lock()
         self.thread = ThreadPoolExecutor(1)  # always the same one: OpenMP gives each thread a team of its own
         self.turns = turns
-        self.buffers: Mapping[str, Buffer] = {}  # the last task's arrays, which the next one often repeats
+        self.buffers: Mapping[
+            str, Buffer
+        ] = {}  # of the last task that had large arrays, which a later one often repeats
 
 
 class Worker:
@@ -204,7 +207,7 @@ class Worker:
             self._progress = min(done / total, 0.999)
             take_turn()
 
-        self._slot.buffers = parameters.buffers
+        self._slot.buffers = parameters.buffers or self._slot.buffers
         try:
             return await asyncio.get_running_loop().run_in_executor(self._slot.thread, answer)
         finally:

@@ -44,6 +44,6 @@ async def test_a_site_keeps_only_its_list_of_files_once_a_run_has_ended(nats_ser
     async with federation(nats_server, tmp_path, ["a"]) as bed:
         await double_until(bed.coordinator(), 16)
         assert kept() == ["manifest.json", "outbox"]
-        assert len(list(tmp_path.glob("state/a/*/outbox/*"))) == 1
+        assert len(list(tmp_path.glob("state/a/*/outbox/*"))) == 2  # the latest reply's index and arrays
         await end(bed.hub, RUN, None)
         await eventually(lambda: kept() == ["manifest.json"])

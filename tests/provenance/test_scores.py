@@ -103,6 +103,38 @@ def test_many_positions_at_once_give_the_gradient_of_one_after_another(case, mon
     assert np.linalg.norm(together.gradient - singly.gradient) < 2e-3 * np.linalg.norm(singly.gradient)
 
 
+def path_and_target(size):
+    model = model_of("resnet18", imageSize=48)
+    whole, inputs = moved(model, size), np.stack([model.card.preparation(photo) for photo in PHOTOS])
+    whole = whole.model_copy(update={"by_site": whole.by_site * np.abs(whole.weights)})  # no variance turns negative
+    path = WeightPath(model, whole.weights - whole.by_site.sum(axis=0), whole.layout)
+    return path, AttributionTarget(inputs, np.tile(margin(model.card, 0), (2, 1))), whole.by_site
+
+
+def test_two_points_give_the_sites_shares_of_a_gentle_path(monkeypatch):
+    monkeypatch.setattr("fedcore.analyses.provenance.integrated_gradients.MIN_AT_ONCE", 10**6)
+    monkeypatch.setenv("FEDCORE_PRECISION", "float32")
+    (path, target, by_site), passes = path_and_target(0.01), []
+    quick = path.quick_mean_gradient(target, Tolerance(0.05, 0, 32), lambda: passes.append(1))
+    fine = path.mean_gradient(target, Tolerance(0, 0, 32))
+    assert len(passes) == 2
+    assert quick.change == pytest.approx(fine.change)
+    assert by_site @ quick.gradient == pytest.approx(by_site @ fine.gradient, abs=0.05 * abs(fine.change))
+
+
+def test_points_that_add_up_only_by_chance_are_not_accepted(monkeypatch):
+    """The score's slope is 1 but for a term that is odd about the middle, which no symmetric rule can see."""
+    monkeypatch.setattr("fedcore.analyses.provenance.integrated_gradients.MIN_AT_ONCE", 10**6)
+    path, target, _ = path_and_target(0.01)
+    along = path.delta / (path.delta @ path.delta)
+    monkeypatch.setattr(path, "_scores", lambda _, position, is_mixed: [position])
+    monkeypatch.setattr(path, "mean_gradient", lambda *_: "the fine one")
+    monkeypatch.setattr(path, "_with_gradient", lambda _, at, tick: (at, along))
+    assert path.quick_mean_gradient(target, Tolerance(0.05, 0, 32)).change == 1
+    monkeypatch.setattr(path, "_with_gradient", lambda _, at, tick: (at, (1 + np.sign(at - 0.5)) * along))
+    assert path.quick_mean_gradient(target, Tolerance(0.05, 0, 32)) == "the fine one"
+
+
 LAYOUT = Layout(parameters={"a.weight": (2, 2), "a.bias": (2,), "b.weight": (3,)}, statistics={})
 
 

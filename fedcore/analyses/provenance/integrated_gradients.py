@@ -7,10 +7,14 @@ change. A position on the path runs from 0 to 1.
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.polynomial import Polynomial
+from numpy.polynomial.legendre import leggauss
 from torch import Tensor, nn
 from torch.nn.functional import batch_norm, conv2d, embedding, linear
 from torch.overrides import TorchFunctionMode
@@ -19,11 +23,13 @@ from torch.utils._pytree import tree_map_only
 from fedcore.analyses.provenance.rankings import AttributionTarget
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Layout
-from fedcore.models.devices import fit_for_vmap
+from fedcore.models.devices import fit_for_vmap, keep_depthwise_in_float32, mixed_type
 from fedcore.models.networks import network_of
 
 _SAME_AT_EVERY_POSITION = {Tensor.dtype.__get__, Tensor.shape.__get__, Tensor.device.__get__}  # type: ignore[attr-defined]
 FIRST_STEPS = 8
+GAUSS_POINTS = (2, 4)
+SLOPE_SLACK = 3  # times the tolerance, by which single slopes may be off. Their errors mostly cancel.
 MIN_AT_ONCE, MAX_AT_ONCE = 8, 32  # positions in one pass, which takes more arithmetic and far less memory traffic
 Batches = list[tuple[Tensor, Tensor]]  # inputs, or a frozen backbone's features, with their logits' coefficients
 
@@ -49,7 +55,7 @@ class DifferentiableBatchNorm(TorchFunctionMode):
     """Rewrites BatchNorm as a scale and a shift, as torch will not differentiate by its running statistics."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (_scale_and_shift if func is batch_norm else func)(*args, **kwargs or {})
+        return (partial(_scale_and_shift, is_fused=True) if func is batch_norm else func)(*args, **kwargs or {})
 
 
 class ShiftedWeights(TorchFunctionMode):
@@ -89,6 +95,9 @@ class Tolerance(NamedTuple):
     logits: float  # the absolute error allowed, for a change near 0
     max_steps: int
 
+    def allows(self, error: float, change: float) -> bool:
+        return abs(error) <= max(self.share * abs(change), self.logits)
+
 
 class MeanGradient(NamedTuple):
     gradient: np.ndarray  # ḡ, (layout.size,)
@@ -104,6 +113,7 @@ class WeightPath:
         self._has_fixed_features = not (
             last.card.segments or any(name.startswith("backbone.") for name in self._tensors)
         )
+        keep_depthwise_in_float32(self._network)
         self.delta = layout.vector(last.weights) - first
         self._last = [tensor.detach().clone() for tensor in self._tensors.values()]
         deltas = layout.weights(self.delta)
@@ -132,10 +142,33 @@ class WeightPath:
                     tick()
                     torch._foreach_add_(summed, torch.autograd.grad(score, tensors, materialize_grads=True))
             gradient = flattened(dict(zip(self._tensors, summed, strict=True)), self._layout) / total
-            error = abs(float(gradient @ self.delta) - change)
-            if error <= max(tolerance.share * abs(change), tolerance.logits) or steps >= tolerance.max_steps:
+            if tolerance.allows(float(gradient @ self.delta) - change, change) or steps >= tolerance.max_steps:
                 return MeanGradient(gradient, change)
             steps, fresh = 2 * steps, np.arange(1, 2 * steps, 2)
+
+    def quick_mean_gradient(
+        self, target: AttributionTarget, tolerance: Tolerance, tick: Callable[[], None] = lambda: None
+    ) -> MeanGradient:
+        """`mean_gradient`, which first tries a few points in mixed precision, if each point is a pass of its own.
+
+        Fine-tuning moves the weights little, so the score is nearly a polynomial of the position, which Gauss-Legendre
+        quadrature integrates with two points or four. They are accepted if they explain the change, and not by chance:
+        each one's slope must also be near that of the polynomial through the scores at the points and at both ends.
+        """
+        if self._has_fixed_features or self._room_for(len(target.inputs)) >= MIN_AT_ONCE:
+            return self.mean_gradient(target, tolerance, tick)
+        with torch.no_grad():
+            batches = self._batches(target)
+            before, after = (sum(map(float, self._scores(batches, end, is_mixed=True))) for end in (0, 1))
+        for points in GAUSS_POINTS:
+            nodes, doubled = leggauss(points)
+            positions, weights, change = (nodes + 1) / 2, doubled / 2, after - before
+            scores, gradients = zip(*(self._with_gradient(batches, at, tick) for at in positions), strict=True)
+            curve = Polynomial.fit([0, *positions, 1], [before, *scores, after], points + 1)
+            errors = weights * ([own @ self.delta for own in gradients] - curve.deriv()(positions))
+            if tolerance.allows(max(abs(errors.sum()), np.abs(errors).sum() / SLOPE_SLACK), change):
+                return MeanGradient(weights.astype(np.float32) @ np.stack(gradients), change)
+        return self.mean_gradient(target, tolerance, tick)
 
     def last_gradient(self, target: AttributionTarget) -> np.ndarray:
         """A score's gradient at the path's end."""
@@ -150,6 +183,15 @@ class WeightPath:
         before, after = (sum(map(float, self._scores(self._batches(target), position))) for position in (0, 1))
         return after - before
 
+    def _with_gradient(self, batches: Batches, position: float, tick: Callable[[], None]) -> tuple[float, np.ndarray]:
+        """The score at one position and its gradient, in mixed precision."""
+        tensors, total, gradient = list(self._tensors.values()), 0.0, None
+        for score in self._scores(batches, position, is_mixed=True):
+            tick()
+            own = torch.autograd.grad(score, tensors, materialize_grads=True)
+            total, gradient = total + score.item(), torch._foreach_add(gradient, own) if gradient else own
+        return total, flattened(dict(zip(self._tensors, gradient or (), strict=True)), self._layout)
+
     def _batches(self, target: AttributionTarget) -> Batches:
         network = self._network
         coefficients = torch.tensor(target.coefficients, dtype=torch.float32, device=network.device)
@@ -159,7 +201,7 @@ class WeightPath:
 
     def _positions_at_once(self, batches: Batches, before: float) -> int:
         """How many positions fit in one pass: 1 for large inputs, or if shifted weights do not give `before`."""
-        room = self._network.batch_size // (4 * len(batches[0][0]))
+        room = self._room_for(len(batches[0][0]))
         try:
             if room >= MIN_AT_ONCE and math.isclose(self._vmapped_scores(batches, np.zeros(1)), before, rel_tol=1e-3):
                 return min(room, MAX_AT_ONCE)
@@ -167,21 +209,29 @@ class WeightPath:
             pass
         return 1
 
+    def _room_for(self, inputs: int) -> int:
+        return self._network.batch_size // (4 * inputs)
+
     def _weighted_scores(self, batches: Batches, positions: np.ndarray, weights: np.ndarray) -> Iterator[Tensor]:
         if len(positions) == 1:
             return (weights.item() * score for score in self._scores(batches, positions.item()))
         scores = self._vmapped_scores(batches, positions)
         return iter([scores @ scores.new_tensor(weights)])
 
-    def _scores(self, batches: Batches, position: float) -> Iterator[Tensor]:
+    def _scores(self, batches: Batches, position: float, is_mixed: bool = False) -> Iterator[Tensor]:
         """The score at one position, in parts that each fit in memory."""
         with torch.no_grad():
             for tensor, last in zip(self._tensors.values(), self._last, strict=True):
                 torch.add(last, self._deltas[id(tensor)], alpha=position - 1, out=tensor)
         for batch in batches:
-            with DifferentiableBatchNorm():
+            with DifferentiableBatchNorm(), self._mixed_precision() if is_mixed else nullcontext():
                 score = self._score(*batch)
             yield score
+
+    def _mixed_precision(self) -> torch.autocast:
+        """Only bfloat16, as float16 would need a scaled score. On a CPU it gives small 3-D maps wrong gradients."""
+        device, is_sound = self._network.device, not self._network.card.reads_volumes
+        return torch.autocast(device.type, torch.bfloat16, is_sound and mixed_type(device) == torch.bfloat16, False)
 
     def _vmapped_scores(self, batches: Batches, positions: np.ndarray) -> Tensor:
         """The scores at several positions, in one pass under `vmap`. The network must hold its last weights."""
@@ -208,10 +258,13 @@ def _scale_and_shift(
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
+    is_fused: bool = False,
 ) -> Tensor:
     if running_mean is None or running_var is None:
         return batch_norm(maps, None, None, weight, bias, training, momentum, eps)
     scale = (running_var + eps).rsqrt() * (1 if weight is None else weight)
     shift = (0 if bias is None else bias) - running_mean * scale
+    if is_fused:  # BatchNorm's own kernel takes one pass in any precision, but vmap cannot follow it
+        return batch_norm(maps, torch.zeros_like(scale), torch.full_like(scale, 1 - eps), scale, shift, eps=eps)
     by_channel = (-1, *[1] * (maps.ndim - 2))
     return torch.addcmul(shift.view(by_channel), maps, scale.view(by_channel))

@@ -66,7 +66,8 @@ class Differentiate(Task[ScoreGradients]):
             if sample:
                 target, taken, held = sample
                 tolerance = Tolerance(share=0.05, logits=0.05 * taken, max_steps=32)  # finer than the sampling error
-                gradient, change = path.mean_gradient(target, tolerance, partial(site.progress, index, self.scores))
+                tick = partial(site.progress, index, self.scores)
+                gradient, change = path.quick_mean_gradient(target, tolerance, tick)
                 summed.gradients[index], summed.changes[index] = gradient * (held / taken), change * (held / taken)
                 summed.examples[index] = held
         return summed
