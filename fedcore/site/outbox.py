@@ -10,8 +10,6 @@ from fedcore.bus.codec import Encoded, digest_of, pack, unpack
 from fedcore.bus.messages import Setbacks
 from fedcore.core.files import read_checked, replacing, write_checked
 
-Index = tuple[bytes, dict[str, int], Setbacks | None]  # the reply's body, and the size of each array by its digest
-
 
 class Answer(NamedTuple):
     reply: Encoded
@@ -30,7 +28,7 @@ class Outbox:
         index, arrays = self._paths(order, digest)
         if (content := read_checked(index)) is None or not arrays.exists():
             return None
-        body, sizes, setbacks = unpack(Index, content)
+        body, sizes, setbacks = unpack(tuple[bytes, dict[str, int], Setbacks | None], content)
         with arrays.open("rb") as stream:
             buffers = {name: stream.read(size) for name, size in sizes.items()}
         is_whole = all(digest_of(buffer) == name for name, buffer in buffers.items())
