@@ -1,4 +1,4 @@
-"""What a secure sum costs, with four sites and ResNet-18: against a plain round, and against Flower's SecAgg+."""
+"""What a secure sum costs, with four sites: against a plain round, and against Flower's SecAgg+."""
 
 import shutil
 from collections.abc import Iterator

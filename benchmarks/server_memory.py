@@ -16,4 +16,4 @@ def measure() -> Iterator[Row]:
         peer = flower(ours.shapes, "python", APPS / "legacy.py", sites, rounds).found["peak"]
         parts = {"coordinator": ours.coordinator / MIB, "broker": ours.broker / MIB}
         row = cost(f"server-memory/{sites}", max(sum(parts.values()), ours.loading / MIB), peer / MIB, "MiB")
-        yield row | parts | {"loading": ours.loading / MIB}
+        yield row | parts | {"loading": ours.loading / MIB, "secondsOfARound": ours.seconds}

@@ -76,7 +76,7 @@ def check(
     experiment: Annotated[Path | None, typer.Argument(metavar="[EXPERIMENT.yaml]", help="Also what it needs.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Test the connection, credentials, data, models, disk and policy, and say how to mend what fails."""
+    """Test the connection, credentials, data, models, device, disk and policy, and say how to mend what fails."""
     from fedcore.local.code_files import with_code_pinned
     from fedcore.local.progress import ProgressLine
     from fedcore.site.preflight import check_site

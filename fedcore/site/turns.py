@@ -64,6 +64,7 @@ class Turns:
 
     def _leave(self) -> None:
         if self._seat:
+            fcntl.flock(self._seat, fcntl.LOCK_UN)  # a child that a user's DataLoader has forked would keep it
             self._seat.close()
         self._seat = None
 
