@@ -53,7 +53,8 @@ def write_fetched(view: RunView, results: Results | list[DriftChecked], folder: 
 async def results_of(client: HubClient, view: RunView) -> Results:
     request, ref = view.requested.request, view.status.results
     if ref is None:
-        advice = "" if view.has_ended else f' "fedcore watch {request.name}" waits for them.'
+        what = "says why" if view.status.failure else "waits for them"
+        advice = "" if view.has_ended else f' "fedcore watch {request.name}" {what}.'
         raise FedcoreError(f'The run "{request.name}" has no results: it is {view.state}.{advice}')
     try:
         stored = await client.hub.kept(request.id).get(ref)
