@@ -21,7 +21,7 @@ from tests.chaos.trial import SCENARIOS, plan, trial
 
 MENUS = {"cluster": [*PROCESS_FAULTS, *AT_SITES, *AT_ANY_HUB], "hub": [*AT_SITES, *AT_ANY_HUB, *AT_A_SINGLE_NODE]}
 TURNS = {  # the scenarios that each part's seeds take in turn
-    "cluster": ["full quorum", "full quorum", "secure concepts", "full quorum", "partial quorum", "fedbuff"],
+    "cluster": ["full quorum", "full quorum", "secure concepts", "secure dropouts", "partial quorum", "fedbuff"],
     "hub": ["secure provenance", "secure concepts"],
     "launcher": ["full quorum"],
 }

@@ -30,9 +30,10 @@ SCENARIOS = {
     "fedbuff": {"train": {"rounds": 8, "strategy": "fedbuff", "stalenessCap": 3}, **PLAIN},
     "training": {"train": TRAIN, "privacy": PLAIN["privacy"]},
     "secure concepts": {"train": TRAIN, "concepts": CONCEPTS},
+    "secure dropouts": {"train": TRAIN, "participation": {"sites": 3, "quorum": 2, "deadline": "3s"}},
     "secure provenance": {"train": TRAIN | {"rounds": 12}, "monitor": {"probeImages": 3}, "provenance": {}},
 }
-DEPEND_ON_TIMING = ("partial quorum", "fedbuff")
+DEPEND_ON_TIMING = ("partial quorum", "secure dropouts", "fedbuff")
 TAKE_THE_HUB_BACK = (restore_backup.__name__, damage.__name__)
 TAKE_FILES = (cut_power.__name__, wipe.__name__, wipe_and_change_data.__name__, damage.__name__)
 

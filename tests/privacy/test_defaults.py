@@ -27,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("_quick_redelivery")
 BRIEF = {"rounds": 1, "localEpochs": 1, "optimizer": "sgd", "learningRate": 0.01, "mixedPrecision": False}
 FEW = {"cat": 4, "dog": 4}
 IMAGE = np.zeros((8, 8), np.uint8)
-KEYS = {"AdvertiseRunKey", "AdvertiseKeys", "ShareSecrets", "RevealShares"}
+KEYS = {"AdvertiseRunKey"}
 GRADIENTS = {"DifferentiateMistakes", "DifferentiateEffects"}
 CONCEPTS = PLUGINS | {"perClass": 4, "restarts": 1, "curated": 12, "cav": "averaged", "testImagesPerClass": 0}
 
