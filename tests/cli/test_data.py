@@ -64,7 +64,8 @@ def test_a_dry_run_gives_each_stage_and_makes_nothing(tmp_path):
         "run", "experiment.yaml", "--data", "photos", "--sites", 2, "--out", "run", "--dry-run", cwd=tmp_path
     )
     stages = [line.split("  ")[0] for line in done.stdout.splitlines()]
-    assert stages[1:-1] == ["Reading", "Training", "Monitor", "Testing", "Provenance", "In all", "Memory", "Disk"]
+    assert stages[1:-4] == ["Reading", "Training", "Monitor", "Testing", "Drift reference", "Provenance"]
+    assert stages[-4:-1] == ["In all", "Memory", "Disk"]
     assert set(tmp_path.rglob("*")) == before
 
 
