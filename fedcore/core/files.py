@@ -59,15 +59,12 @@ def write_private(path: Path, content: bytes | str) -> None:
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
-def write_checked(path: Path, *parts: bytes | bytearray | memoryview, durable: bool = True) -> None:
+def write_checked(path: Path, content: bytes, durable: bool = True) -> None:
     """Writes a file that only its owner can read, with a digest by which `read_checked` notices any damage."""
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part)
     with replacing(path, durable) as draft:
         draft.touch(mode=0o600)
         with draft.open("wb") as stream:
-            stream.writelines([CHECKED, digest.digest(), *parts])
+            stream.writelines([CHECKED, hashlib.sha256(content).digest(), content])
 
 
 def read_checked(path: Path) -> bytes | None:

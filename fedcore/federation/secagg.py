@@ -30,7 +30,6 @@ from fedcore.privacy.secagg.tasks import (
     ShareSecrets,
     masks_to_remove,
 )
-from fedcore.protocol.federation import Combine
 from fedcore.protocol.tasks import MIN_SITES_FOR_SMALL_GROUPS, R, Task
 
 MAX_TRIES = 3
@@ -90,12 +89,9 @@ class SecureSum(Generic[R]):
 
     async def _of_all(self, key: str, masking: Masking) -> R:
         async def add(replies: AsyncIterator[tuple[str, Masked]]) -> R:
-            words, counted = self._expected.zero().words, 0
-            async for _, reply in replies:
-                words += reply.words
-                counted += 1
+            total, counted = await _added(self._expected, replies)
             is_whole = counted == len(masking.peers)  # if not, the round goes on, and adds them again
-            return await asyncio.to_thread(self._decoded, words) if is_whole else self._zero
+            return await asyncio.to_thread(self._decoded, total.words) if is_whole else self._zero
 
         call = replace(self._call, masking=masking, expected=self._expected)
         return (await self._rounds.ask(key, self._task, call, type(self._zero), add))[0]
@@ -111,9 +107,12 @@ class SecureSum(Generic[R]):
         if len(sealed) < self._needed:
             return self._zero, f"{key}.shares"
 
-        expected, masking = self._expected, Masking(session=key, peers=sorted(sealed))
-        masked_call = replace(_among_survivors(call, participation), masking=masking, expected=expected)
-        masked, participation = await rounds.ask(key, self._task, masked_call, Masked, _added(expected))
+        async def add(replies: AsyncIterator[tuple[str, Masked]]) -> Masked:
+            return (await _added(self._expected, replies))[0]
+
+        masking = Masking(session=key, peers=sorted(sealed))
+        masked_call = replace(_among_survivors(call, participation), masking=masking, expected=self._expected)
+        masked, participation = await rounds.ask(key, self._task, masked_call, Masked, add)
         if len(participation.counted) < self._needed:
             return self._zero, key
 
@@ -143,11 +142,10 @@ def _among_survivors(call: Call, participation: Participation) -> Call:
     return replace(call, sites=participation.counted, earlier=participation)
 
 
-def _added(expected: AnyMasked) -> Combine[Masked]:
-    async def add(replies: AsyncIterator[tuple[str, Masked]]) -> Masked:
-        total = expected.zero()
-        async for _, reply in replies:
-            total.words[:] += reply.words
-        return total
-
-    return add
+async def _added(expected: AnyMasked, replies: AsyncIterator[tuple[str, Masked]]) -> tuple[Masked, int]:
+    """The sum of the masked replies, and their number."""
+    total, count = expected.zero(), 0
+    async for _, reply in replies:
+        total.words[:] += reply.words
+        count += 1
+    return total, count

@@ -46,7 +46,7 @@ class BrokerConfig:
 
     def __init__(self, folder: Path, server: Path, logins: Logins, sites: Mapping[str, Login]) -> None:
         self._server, self._path, self.store = server, folder / "nats.conf", folder / "broker"
-        self._memory = BROKER_MEMORY + BROKER_MEMORY_PER_SITE * max(len(sites), len(logins.sites))
+        self._memory = BROKER_MEMORY + BROKER_MEMORY_PER_SITE * len(logins.sites)
         self.settings = server_config(logins.port, logins.hub, sites, can_sync(server))
 
     def write(self, **overrides: object) -> None:

@@ -37,7 +37,7 @@ class Standalone(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         card = self.network.card
         outputs = self.network(pixels if card.reads_texts else self.network.normalised(pixels))
-        outputs = outputs if card.segments else outputs[:, card.outputs]
+        outputs = self.network.of_classes(outputs)
         return card.value_scale.in_units(outputs) if card.value_scale else outputs / card.rule.temperature
 
 

@@ -122,7 +122,7 @@ async def test_a_site_tells_an_older_hub_to_upgrade_but_not_one_that_has_been(na
 
 @given(content=st.binary(min_size=1), how=st.sampled_from(sorted(DAMAGE)), share=SHARES)
 def test_a_checked_file_comes_back_whole_or_not_at_all(tmp_path_factory, content, how, share):
-    write_checked(path := tmp_path_factory.mktemp("checked") / "file", content[:3], content[3:], durable=False)
+    write_checked(path := tmp_path_factory.mktemp("checked") / "file", content, durable=False)
     assert read_checked(path) == content
     is_damaged = damage(path, how, share)
     assert read_checked(path) == (None if is_damaged else content)
