@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import affine_grid, grid_sample
 
+from fedcore.models.devices import copied_to
 from fedcore.spec.train import Augmentation
 
 LUMA = (0.299, 0.587, 0.114)
@@ -37,13 +38,13 @@ def augmented(
 
     It maps (images, channels, ...) to (images, channels, *shape), both from 0 to 1. Any `masks` move with them.
     """
-    views = pixels.new_tensor(_views(len(pixels), shape, spec, flip, random))
+    views = copied_to(pixels.device, _views(len(pixels), shape, spec, flip, random), pixels.dtype)
     grid = affine_grid(views, [*pixels.shape[:2], *shape], False)
     pixels = grid_sample(pixels, grid, align_corners=False)
     if masks is not None:
         masks = grid_sample(masks[:, None].float(), grid, "nearest", align_corners=False)[:, 0].long()
     jitter = random.uniform(-1, 1, (3, len(pixels), *[1] * (pixels.ndim - 1)))
-    brightness, contrast, saturation = pixels.new_tensor(1 + spec.colour * jitter)
+    brightness, contrast, saturation = copied_to(pixels.device, 1 + spec.colour * jitter, pixels.dtype)
     axes = tuple(range(2, pixels.ndim))
     white = pixels.amax(dim=axes, keepdim=True).clamp(min=1)  # a raster's brightest values may lie above 1
 
@@ -77,4 +78,4 @@ def _grey(pixels: Tensor) -> Tensor:
     """Channels that are not colours have no grey, and so keep their saturation."""
     if pixels.shape[1:2] != (3,) or pixels.ndim != 4:
         return pixels
-    return (pixels * pixels.new_tensor(LUMA)[:, None, None]).sum(dim=1, keepdim=True)
+    return (pixels * copied_to(pixels.device, LUMA, pixels.dtype)[:, None, None]).sum(dim=1, keepdim=True)

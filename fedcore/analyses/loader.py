@@ -16,6 +16,7 @@ from fedcore.data.manifest import Example, Split
 from fedcore.data.patients import patient_numbers
 from fedcore.data.preprocessing import ResizeCrop
 from fedcore.data.resampling import window_around
+from fedcore.models.devices import copied_to
 from fedcore.models.networks import Network
 from fedcore.models.predicting import problem_of
 from fedcore.protocol.site import Site
@@ -55,14 +56,12 @@ class Loader:
 
     def batch(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
         """The inputs and the targets. A segmenter gets a random window of each example, and that part of its mask."""
-        network, targets = self._network, torch.from_numpy(self.labels[rows]).to(self._network.device)
+        network, targets = self._network, copied_to(self._network.device, self.labels[rows])
         if self._features is not None:
-            return torch.tensor(self._features[rows], device=network.device), targets
+            return copied_to(network.device, self._features[rows]), targets
         if network.card.segments:
             windows = np.stack([self._window(self._examples[row]) for row in rows])
-            inputs, masks = self._varied(
-                windows[..., :-1], torch.tensor(windows[..., -1], device=network.device).long()
-            )
+            inputs, masks = self._varied(windows[..., :-1], copied_to(network.device, windows[..., -1]).long())
             assert masks is not None
             return inputs, masks
         images = self._images[rows]
@@ -111,10 +110,10 @@ def logits_of(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Runs the model over a whole split, from the site's cache. Returns logits (examples, classes) and the labels."""
     labels = (loader := Loader(network, site, split, has_fixed_features)).labels
-    logits = np.empty((len(labels), len(network.card.classes)))
+    logits = torch.empty(len(labels), len(network.card.classes), dtype=torch.float64, device=network.device)
     for rows in _inference_batches(network, site, len(labels)):
-        logits[rows] = loader(np.arange(rows.start, rows.stop)).cpu().numpy()
-    return logits, labels
+        logits[rows] = loader(np.arange(rows.start, rows.stop))
+    return logits.cpu().numpy(), labels
 
 
 def logits_by_example(

@@ -8,6 +8,7 @@ from functools import cache, partial
 from typing import Literal, cast, get_args
 
 import torch
+from numpy.typing import ArrayLike
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedcore.core.errors import InputError, suggestion
@@ -38,6 +39,16 @@ def _make_gpus_deterministic() -> None:
     torch.backends.cuda.enable_flash_sdp(False)
     torch.backends.cuda.enable_mem_efficient_sdp(False)
     torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def copied_to(device: torch.device, values: ArrayLike, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """The values as a tensor on the device.
+
+    A plain copy to a GPU waits until all the work queued there is done, and leaves it idle while the next is prepared.
+    A copy from pinned memory joins the queue.
+    """
+    tensor = torch.tensor(values, dtype=dtype)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def quickest_precision(device: torch.device) -> Precision:

@@ -12,7 +12,7 @@ from fedcore.data.preprocessing import NO_TOKEN, Tokenize
 from fedcore.models import acs, blocks, lora, unet
 from fedcore.models.backbones import backbone_of, last_linear
 from fedcore.models.classifier import Classifier, ModelConfig, Weights
-from fedcore.models.devices import best_device
+from fedcore.models.devices import best_device, copied_to
 from fedcore.spec.model import BUILT_IN, architecture_of
 
 PIXELS_PER_BATCH, TOKENS_PER_BATCH = 16 * 224**2, 2048
@@ -56,7 +56,8 @@ class Network(nn.Module):
 
     def of_classes(self, logits: Tensor) -> Tensor:
         """The logits of the run's classes. A segmenter's begin with the background's."""
-        return logits if self.card.segments else logits[:, self.card.outputs]
+        are_all = self.card.segments or self.card.outputs == list(range(logits.shape[1]))
+        return logits if are_all else logits[:, self.card.outputs]  # a GPU is waited for to copy the indices
 
     def set_to_train(self, trained: Collection[str], with_batch_norm: bool) -> list[Tensor]:
         """Returns the `trained` parameters. What is frozen stays in evaluation mode, as does BatchNorm unless asked."""
@@ -80,11 +81,11 @@ class Network(nn.Module):
 
     def pixels(self, images: np.ndarray) -> Tensor:
         """(images, *shape, channels) from 0 to 255 as (images, channels, *shape) from 0 to 1, laid out as it was."""
-        return (torch.tensor(images, device=self.device).float() / 255).movedim(-1, 1)
+        return (copied_to(self.device, images).float() / 255).movedim(-1, 1)
 
     def normalised(self, pixels: Tensor) -> Tensor:
         by_channel = (-1, *[1] * (pixels.ndim - 2))
-        mean, std = (pixels.new_tensor(numbers).view(by_channel) for numbers in (self.card.mean, self.card.std))
+        mean, std = copied_to(pixels.device, [self.card.mean, self.card.std], pixels.dtype).view(2, *by_channel)
         inputs = (pixels[:, : len(mean)] - mean) / std
         if self.card.is_plugin:  # it may call view(), which fails on channels-last
             return inputs.contiguous()
@@ -93,7 +94,7 @@ class Network(nn.Module):
     def inputs(self, prepared: np.ndarray) -> Tensor:
         if self.card.reads_texts:
             longest = max(1, (prepared != NO_TOKEN).sum(axis=1).max())
-            return torch.tensor(prepared[:, :longest], dtype=torch.int64, device=self.device)
+            return copied_to(self.device, prepared[:, :longest], torch.int64)
         return self.normalised(self.pixels(prepared))
 
     @property
@@ -110,8 +111,8 @@ class Network(nn.Module):
     @torch.inference_mode()
     def logits(self, prepared: np.ndarray) -> np.ndarray:
         """Maps preprocessed inputs to logits of shape (inputs, outputs). A segmenter's have the inputs' axes too."""
-        rows = [self(batch).double().cpu().numpy() for batch in self.batches(prepared)]
-        return np.concatenate(rows) if rows else np.empty((0, self.card.logits))
+        rows = [self(batch) for batch in self.batches(prepared)]
+        return torch.cat(rows).cpu().double().numpy() if rows else np.empty((0, self.card.logits))
 
     def weights(self) -> Weights:
         return {name: np.array(tensor.cpu().numpy(), order="C") for name, tensor in self.state_dict().items()}

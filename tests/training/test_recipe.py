@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from skimage import data
 from torch.nn.functional import cross_entropy
+from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.transforms.v2 import functional as oracle
 
 from fedcore.analyses.augmentation import augmented, may_flip
@@ -231,3 +232,38 @@ def test_only_depthwise_convolutions_are_kept_in_float32():
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(layers[0](inputs), in_float32[0])
         assert layers[0](inputs.bfloat16()).dtype == layers[1](inputs).dtype == torch.bfloat16
+
+
+class CountingReads(TorchDispatchMode):
+    """Counts the operations whose result the host needs, and for which it would therefore wait on a GPU."""
+
+    reads = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.reads += not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.isdisjoint(func.tags)
+        return func(*args, **kwargs or {})
+
+
+def test_a_training_step_reads_nothing_back_from_the_device(tmp_path):
+    site, reads = site_with(tmp_path, train={"cat": 8, "dog": 8}), []
+    for epochs in (1, 3):
+        task = train_task(model_of(imageSize=32), batchSize=4, localEpochs=epochs, augmentation={})
+        with CountingReads() as counter:
+            task.run(site)
+        reads.append(counter.reads)
+    assert reads[0] == reads[1] > 0  # the round's loss is read once
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+def test_a_gpu_is_not_waited_for_step_by_step(tmp_path):
+    site, waits = site_with(tmp_path, train={"cat": 8, "dog": 8}), []
+    for epochs in (1, 1, 3):  # the first also sets the GPU up
+        task = train_task(model_of(imageSize=32), batchSize=4, localEpochs=epochs, augmentation={})
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with pytest.warns(UserWarning, match="synchronizing") as caught:
+                task.run(site)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        waits.append(len(caught))
+    assert waits[1] == waits[2]

@@ -21,7 +21,7 @@ EMBEDDERS = {"dinov2": "Dinov2Model", "dinov2_with_registers": "Dinov2WithRegist
 
 STABILITY = 0.8  # the share of a mask that must survive moving its threshold by one logit each way
 BOX_OVERLAP = 0.7  # of two masks whose boxes overlap more than this, the less confident one goes
-AT_ONCE = {"cpu": 1, "cuda": 8}  # images in each batch of SAM2's encoder
+AT_ONCE = {"cpu": 1, "cuda": 8}  # images that are segmented and embedded together
 
 
 @dataclass(frozen=True)

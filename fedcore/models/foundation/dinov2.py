@@ -1,6 +1,5 @@
 """DINOv2, with or without registers, which embeds a segment as a unit vector, or each patch of an image."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from fedcore.data.preprocessing import ResizeCrop
 from fedcore.models.devices import Precision, activation_type
 from fedcore.models.foundation.catalogue import EmbedderConfig
-from fedcore.models.foundation.loading import as_vision_tower, load_transformer, normalised
+from fedcore.models.foundation.loading import as_vision_tower, in_batches, load_transformer, normalised
 
 BATCH = 32
 
@@ -28,17 +27,19 @@ class Embedder:
     @torch.inference_mode()
     def __call__(self, images: list[np.ndarray]) -> np.ndarray:
         """The L2-normalised embeddings, of shape (images, width)."""
-        vectors = [torch.empty(0, self.width), *(one.pooler_output.float().cpu() for one in self._outputs(images))]
-        return torch.nn.functional.normalize(torch.cat(vectors)).numpy()
+        if not images:
+            return np.empty((0, self.width), np.float32)
+        vectors = in_batches(lambda some: self._outputs(some).pooler_output, images, BATCH, self._device)
+        return torch.nn.functional.normalize(vectors.float()).cpu().numpy()
 
     @torch.inference_mode()
     def patches(self, images: list[np.ndarray]) -> np.ndarray:
         """The patch tokens in float16, of shape (images, patches, width), row by row."""
         count = (self._framing.size // self._model.config.patch_size) ** 2
-        return torch.cat([one.last_hidden_state[:, -count:].half().cpu() for one in self._outputs(images)]).numpy()
+        tokens = in_batches(lambda some: self._outputs(some).last_hidden_state, images, BATCH, self._device)
+        return tokens[:, -count:].half().contiguous().cpu().numpy()
 
-    def _outputs(self, images: list[np.ndarray]) -> Iterator[Any]:
-        for start in range(0, len(images), BATCH):
-            resized = np.stack([self._framing(image) for image in images[start : start + BATCH]])
-            inputs = normalised(resized, self._config.mean, self._config.std, self._device).to(self._dtype)
-            yield self._model(pixel_values=inputs)
+    def _outputs(self, images: list[np.ndarray]) -> Any:
+        resized = np.stack([self._framing(image) for image in images])
+        inputs = normalised(resized, self._config.mean, self._config.std, self._device).to(self._dtype)
+        return self._model(pixel_values=inputs)

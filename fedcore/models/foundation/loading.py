@@ -1,6 +1,6 @@
-"""What the models that come through transformers share: quiet, strict loading, and normalised input."""
+"""What the models that come through transformers share: quiet, strict loading, and normalised input in batches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,9 @@ import numpy as np
 import torch
 
 from fedcore.core.errors import InputError
+from fedcore.models.devices import copied_to
 from fedcore.models.foundation.attention import attend_in_transformers
+from fedcore.models.foundation.catalogue import AT_ONCE
 
 
 def load_transformer(class_name: str, folder: Path, device: torch.device) -> Any:
@@ -42,5 +44,18 @@ def as_vision_tower(model: Any, dtype: torch.dtype) -> None:
 
 def normalised(pixels: np.ndarray, mean: Sequence[float], std: Sequence[float], device: torch.device) -> torch.Tensor:
     """(images, height, width, 3) bytes as (images, 3, height, width) floats, laid out channels-last."""
-    batch = torch.tensor(pixels, device=device).float() / 255
-    return ((batch - batch.new_tensor(mean)) / batch.new_tensor(std)).permute(0, 3, 1, 2)
+    shift, scale = copied_to(device, [mean, std], torch.float32)
+    return ((copied_to(device, pixels).float() / 255 - shift) / scale).permute(0, 3, 1, 2)
+
+
+def in_batches(
+    model: Callable[[list[np.ndarray]], torch.Tensor], images: list[np.ndarray], size: int, device: torch.device
+) -> torch.Tensor:
+    """The model's rows for one image or more. They stay on the device, which is not waited for between batches.
+
+    A GPU is given the segments of several images together. Another shape may choose other kernels, which round
+    differently, so there a last batch is filled up. An image's result then does not depend on its company.
+    """
+    filler = images[-1:] * (-len(images) % size) if AT_ONCE[device.type] > 1 else []
+    filled = images + filler
+    return torch.cat([model(filled[start : start + size]) for start in range(0, len(filled), size)])[: len(images)]

@@ -170,7 +170,9 @@ def ungrouped_collection_of(site: Site, recipe: Recipe) -> Collection:
     return collection_of(replace(site, least_patients=1), recipe)
 
 
-def embedded(site: Site, recipe: Recipe, examples: list[Example]) -> Iterator[np.ndarray]:
+def embedded(
+    site: Site, recipe: Recipe, examples: list[Example], with_image_text: bool = False
+) -> Iterator[np.ndarray]:
     """Yields the embeddings of each image's segments, and reports progress."""
     from fedcore.analyses.concepts.segmentation.extraction import fill_cache
 
@@ -179,7 +181,7 @@ def embedded(site: Site, recipe: Recipe, examples: list[Example]) -> Iterator[np
     if site.pool:
         fill_cache(site, site.pool, recipe, examples)
     extractor = _extractor(site, recipe.spec)
-    for done, example in enumerate(extractor.segmented(examples, site.data, site.cache)):
+    for done, example in enumerate(extractor.extracted(examples, site.data, site.cache, with_image_text)):
         site.progress(len(examples) if site.pool else done, len(examples))
         yield extractor.embeddings(example, site.data, site.cache)
 
@@ -214,7 +216,8 @@ def _extract(site: Site, recipe: Recipe, examples: list[Example]) -> list[np.nda
     """Each segment's image, mask index, class, filter probability and embedding."""
     empty = np.empty(0, np.int64)
     rows = [(empty, empty, empty, np.empty(0), np.empty((0, recipe.features)))]
-    for image, (example, embeddings) in enumerate(zip(examples, embedded(site, recipe, examples), strict=True)):
+    by_image = embedded(site, recipe, examples, recipe.spec.filter == "class")
+    for image, (example, embeddings) in enumerate(zip(examples, by_image, strict=True)):
         size, label = len(embeddings), recipe.classes.index(example.label)
         probabilities = np.zeros(size)
         if recipe.spec.filter != "none" and size:

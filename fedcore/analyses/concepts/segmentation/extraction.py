@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, replace
 from functools import cached_property, lru_cache, partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +36,8 @@ METHOD = 3  # part of the cache keys. Raise it when the same settings come to gi
 SHARD_SIZE = 8  # images
 TICK = 0.2  # seconds between polls of the pool's queue
 JOB = "job.json"
+KeyOf = Callable[[Example, Dataset], list[object]]
+Compute = Callable[[list[Example]], list[np.ndarray]]
 
 
 class Segmenter:
@@ -105,15 +108,29 @@ class Extractor:
         key = self._mask_key(example, data)
         return cache.array("masks", key, lambda: self._segmenter([working_image(example, data)])[0])
 
-    def segmented(self, examples: Sequence[Example], data: Dataset, cache: Cache) -> Iterator[Example]:
-        """Yields each of the `examples` once its masks are cached. They are computed a batch at a time."""
+    def extracted(
+        self, examples: Sequence[Example], data: Dataset, cache: Cache, with_image_text: bool = False
+    ) -> Iterator[Example]:
+        """Yields each of the `examples` once its masks and their vectors are cached. A GPU takes several at a time."""
+
+        def fill(kind: str, key_of: KeyOf, some: Sequence[Example], compute: Compute) -> None:
+            if new := [example for example in some if not cache.has(kind, key_of(example, data))]:
+                for example, array in zip(new, compute(new), strict=True):
+                    cache.array(kind, key_of(example, data), array.copy)
+
+        def of_views(embed: Callable[[list[np.ndarray]], np.ndarray], some: list[Example]) -> list[np.ndarray]:
+            views = [self.views(example, data, cache) for example in some]
+            return np.split(embed(list(chain(*views))), np.cumsum([len(own) for own in views[:-1]], dtype=int))
+
         at_once = self._segmenter.at_once
         for start in range(0, len(examples), at_once):
             batch = examples[start : start + at_once]
-            if new := [example for example in batch if not cache.has("masks", self._mask_key(example, data))]:
-                found = self._segmenter([working_image(example, data) for example in new])
-                for example, masks in zip(new, found, strict=True):
-                    cache.array("masks", self._mask_key(example, data), masks.copy)
+            fill("masks", self._mask_key, batch, lambda new: self._segmenter([working_image(one, data) for one in new]))
+            if not (self._spec.uses_patches or plugins.is_plugin(self._spec.models.embedder)):
+                fill("embeddings", self._embedding_key, batch, lambda new: of_views(self._embedder, new))
+            if with_image_text:
+                segmented = [example for example in batch if len(self.masks(example, data, cache))]
+                fill("image-text", self._image_text_key, segmented, lambda new: of_views(self._image_text.images, new))
             yield from batch
 
     def views(self, example: Example, data: Dataset, cache: Cache) -> list[np.ndarray]:
@@ -121,8 +138,7 @@ class Extractor:
         return [isolated(image, mask, self._spec.isolate) for mask in self.masks(example, data, cache)]
 
     def embeddings(self, example: Example, data: Dataset, cache: Cache) -> np.ndarray:
-        embedder = catalogue.embedder_among(self._digests, self._spec)
-        key = [*self._view_key(example, data, embedder), self._spec.embed_size]
+        key = self._embedding_key(example, data)
         return cache.array(
             "embeddings", key, lambda: self._embedded(working_image(example, data), self.masks(example, data, cache))
         )
@@ -190,6 +206,10 @@ class Extractor:
     def _view_key(self, example: Example, data: Dataset, digest: str | None) -> list[object]:
         return [*self._mask_key(example, data), self._spec.isolate, digest, self._precision]
 
+    def _embedding_key(self, example: Example, data: Dataset) -> list[object]:
+        embedder = catalogue.embedder_among(self._digests, self._spec)
+        return [*self._view_key(example, data, embedder), self._spec.embed_size]
+
     def _image_text_key(self, example: Example, data: Dataset) -> list[object]:
         *key, precision = self._view_key(example, data, self._image_text_digest)
         return [*key, "float32" if precision == "int8" else precision]  # this model is never quantised
@@ -254,7 +274,6 @@ def work_on(shard: Shard, cache: Cache, tick: Callable[[], None]) -> None:
     job.recipe.check_models()
     extractor = extractor_for(job.recipe.spec, job.precision)
     examples = data.manifest.examples[shard.number * job.images_in_a_shard :][: job.images_in_a_shard]
-    for example in extractor.segmented(examples, data, cache):
+    for example in extractor.extracted(examples, data, cache, job.recipe.spec.reads_every_segment):
         tick()
-        if len(extractor.embeddings(example, data, cache)) and job.recipe.spec.reads_every_segment:
-            extractor.image_text_vectors(example, data, cache)
+        extractor.embeddings(example, data, cache)
