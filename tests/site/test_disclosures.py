@@ -1,12 +1,13 @@
-"""The table of disclosures, against the docs and the policy's schema."""
+"""The table of disclosures, against the docs, the policy's schema and the site's chart."""
 
+import json
 import re
-from pathlib import Path
 from typing import get_args
 
 from fedcore.protocol.disclosures import DISCLOSURES, EXEMPT, Work
+from tests.needs import REPOSITORY
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = REPOSITORY / "docs"
 
 
 def test_the_docs_list_every_kind_that_can_leave_a_site():
@@ -21,3 +22,9 @@ def test_the_docs_list_every_kind_that_can_leave_a_site():
 def test_a_policy_can_name_every_kind_of_task_that_is_not_exempt():
     assert set(get_args(Work)) == DISCLOSURES.keys() - {*EXEMPT, "names"}
     assert all(DISCLOSURES[kind].in_approval for kind in get_args(Work))
+
+
+def test_the_sites_chart_takes_every_kind_that_a_policy_can_name():
+    schema = json.loads((REPOSITORY / "helm/fedcore-site/values.schema.json").read_text())
+    policy = schema["properties"]["policy"]["properties"]
+    assert policy["tasks"]["items"]["enum"] == policy["outsideBudget"]["items"]["enum"] == list(get_args(Work))
