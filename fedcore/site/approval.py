@@ -6,9 +6,10 @@ Every task is then checked against it.
 
 import getpass
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -37,12 +38,14 @@ from fedcore.spec.sections import Section
 from fedcore.spec.sweep import runs_listed_in, siblings_of
 from fedcore.spec.train import TrainSpec
 
-MAX_REMEMBERED = 16
+MAX_REMEMBERED = 16  # proposals in memory
 
 log = structlog.get_logger()
 
 
 class Decision(Section):
+    """One line of decisions.jsonl: the owner's approval or refusal of a run."""
+
     format: Literal[1] = 1
     time: datetime
     by: str  # the account on this machine
@@ -83,18 +86,17 @@ class Approvals:
 
     def decision(self, run: str) -> Decision | None:
         """The owner's latest decision on a run or on another of its sweep, which overrides earlier ones."""
-        listed = _sweep_of(proposal) if (proposal := self.proposal(run)) else ()
+        proposal = self.proposal(run)
         for one in reversed(list(self._decisions)):
-            if one.run == run or (proposal and one.experiment in listed and self._covers(one.run, proposal)):
+            if one.run == run or (proposal and self._covers(one, proposal)):
                 return one
         return None
 
-    def _covers(self, run: str, other: Proposal) -> bool:
-        """Whether `other` is a run that the decided one listed, from the same submitter, and not a repeat of it."""
-        decided = self.proposal(run)
-        if decided is None or (_key_of(decided), decided.upload) != (_key_of(other), other.upload):
+    def _covers(self, decision: Decision, other: Proposal) -> bool:
+        """Whether a decision holds for `other` too: that is a run of the same sweep, and not a repeat of one."""
+        if decision.experiment not in _sweep_of(other):
             return False
-        if siblings_of(experiment_in(decided)).get(other.name) != experiment_in(other):
+        if (decided := self.proposal(decision.run)) is None or not _lists(decided, other):
             return False
         alike = (
             one for one in self.proposals() if (one.experiment, _key_of(one)) == (other.experiment, _key_of(other))
@@ -178,7 +180,7 @@ class RunApproval:
         return bool((decision := self._approvals.decision(run)) and decision.is_approved)
 
     def _is_covered(self, query: Proposal) -> bool:
-        """Is it a query about an approved run, from that run's own submitter? The approval showed that they may ask."""
+        """Whether this is a query about an approved run, from that run's submitter. The approval covers those."""
         with suppress(FedcoreError):  # an Experiment that cannot be read is left to the owner
             if (about := queried_run(query)) and self._is_approved(about) and not self._approvals.decision(query.run):
                 approved = self._approvals.proposal(about)
@@ -228,11 +230,20 @@ def _read(path: Path) -> Proposal:
         raise DataError(f"{path} is damaged, or from a newer fedcore. Restore the file, or upgrade fedcore.") from None
 
 
-def _sweep_of(proposal: Proposal) -> Collection[str]:
-    """The names of the runs of its sweep. An Experiment that cannot be read is left to the owner."""
+@lru_cache(MAX_REMEMBERED)  # every task asks for its run's decision, and an Experiment is slow to parse
+def _sweep_of(proposal: Proposal) -> frozenset[str]:
+    """The names of the runs of a proposal's sweep. There are none if its Experiment cannot be read."""
     with suppress(FedcoreError):
-        return runs_listed_in(experiment_in(proposal))
-    return ()
+        return frozenset(runs_listed_in(experiment_in(proposal)))
+    return frozenset()
+
+
+@lru_cache(MAX_REMEMBERED)
+def _lists(decided: Proposal, other: Proposal) -> bool:
+    """Whether the sweep of `decided` lists exactly `other`, with the same submitter and the same uploaded files."""
+    if (_key_of(decided), decided.upload) != (_key_of(other), other.upload):
+        return False
+    return siblings_of(experiment_in(decided)).get(other.name) == experiment_in(other)
 
 
 def _key_of(proposal: Proposal) -> str | None:

@@ -57,6 +57,14 @@ def test_it_covers_nothing_that_was_not_listed(approved, other):
     assert approved.holds("x")
 
 
+def test_asking_again_for_a_decision_parses_no_experiment(approved, tmp_path, monkeypatch):
+    approvals = Approvals(tmp_path)
+    first = [approvals.decision(run) for run in "ab"]
+    monkeypatch.setattr("fedcore.site.approval.experiment_in", lambda _: pytest.fail("it was parsed again"))
+    assert [approvals.decision(run) for run in "ab"] == first
+    assert [decision.run for decision in first] == ["a", "a"]
+
+
 def test_the_owner_is_shown_what_any_of_the_runs_would_send(tmp_path):
     lines = list(described(SiteFile(name="oslo", state=tmp_path), proposed("a", FIRST), [], lambda *_: None))
     assert ("", "s-2: privacy.noiseMultiplier 0.0") in lines
