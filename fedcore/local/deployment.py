@@ -18,7 +18,7 @@ from fedcore.bus.settings import Settings
 from fedcore.core.files import write_private
 from fedcore.hub.config import CoordinatorSettings
 from fedcore.local.cores import gpus_of_each, thread_limits, usable_cores, workers_and_threads
-from fedcore.local.nats_server import can_sync, server_version
+from fedcore.local.nats_server import MIN_SYNCING, server_version
 from fedcore.local.processes import FULL, ROOMY, TICK, Processes, Program
 from fedcore.models.gpus import find_gpus, showing
 from fedcore.site.config import HostedSite, SiteSettings, WorkerSettings
@@ -26,11 +26,13 @@ from fedcore.spec.experiment import Spec
 
 BROKER = "nats-server"
 KEEP_FREED_PAGES = {"GODEBUG": "madvdontneed=0"}  # Go keeps freed pages, or each round faults them in again
-# MiB. It is a soft limit, near which the broker drops its cache of the store. An older one would only slow down.
-BROKER_MEMORY, BROKER_MEMORY_PER_SITE, FREES_ITS_CACHE = 384, 2, (2, 14)
+BROKER_MEMORY, BROKER_MEMORY_PER_SITE = 384, 2  # MiB, for Go's soft memory limit
+MIN_FREEING_CACHE = (2, 14)  # the first broker that drops its cache near that limit. An older one would only slow down.
 
 
 class Logins(Settings):
+    """The broker's port, with the hub's login and each site's."""
+
     port: int
     hub: Login
     sites: dict[str, Login]
@@ -47,7 +49,8 @@ class BrokerConfig:
     def __init__(self, folder: Path, server: Path, logins: Logins, sites: Mapping[str, Login]) -> None:
         self._server, self._path, self.store = server, folder / "nats.conf", folder / "broker"
         self._memory = BROKER_MEMORY + BROKER_MEMORY_PER_SITE * len(logins.sites)
-        self.settings = server_config(logins.port, logins.hub, sites, can_sync(server))
+        self._version = server_version(server)
+        self.settings = server_config(logins.port, logins.hub, sites, sync_always=self._version >= MIN_SYNCING)
 
     def write(self, **overrides: object) -> None:
         write_private(self._path, json.dumps(self.settings | overrides, indent=1, ensure_ascii=False))
@@ -60,12 +63,14 @@ class BrokerConfig:
         """
         shutil.rmtree(self.store / "jetstream" / HUB / "streams" / subjects.TASKS / "obs", ignore_errors=True)
         self.write()
-        can_limit = server_version(self._server) >= FREES_ITS_CACHE and "GOMEMLIMIT" not in os.environ
+        can_limit = self._version >= MIN_FREEING_CACHE and "GOMEMLIMIT" not in os.environ
         limit = {"GOMEMLIMIT": f"{self._memory}MiB"} if can_limit else {}
         return Program(BROKER, [self._server, "--config", self._path, *flags], KEEP_FREED_PAGES | limit)
 
 
 class Deployment:
+    """Writes the programs' settings into `folder`, and builds the commands that start them."""
+
     def __init__(self, folder: Path, logins: Logins) -> None:
         self._folder, self.logins = folder.absolute(), logins
 
@@ -90,6 +95,7 @@ class Deployment:
 def service(
     folder: Path, name: str, settings: CoordinatorSettings | WorkerSettings, threads: int, gpus: Sequence[int] = ()
 ) -> Program:
+    """Writes a coordinator's or a worker's settings into `folder`, and returns the program that reads them."""
     settings.write(path := folder / f"{name}.json")
     module = f"fedcore_services.{'worker' if isinstance(settings, WorkerSettings) else 'coordinator'}.main"
     # -P keeps the user's working folder out of the import path.

@@ -8,6 +8,7 @@ import pytest
 from fedcore.core.errors import FedcoreError, InputError
 from fedcore.local import nats_server as finder
 from fedcore.local.broker import Broker
+from fedcore.local.deployment import Deployment, Logins
 from tests.needs import lacking
 from tests.web import serving
 
@@ -125,6 +126,13 @@ def test_the_newest_server_on_the_machine_is_taken(offline, tmp_path):
     write_server(tmp_path / "installed", "nats-server: v2.10.27")
     newest = write_server(tmp_path / "cache/bin/nats-server", "nats-server: v2.14.0")
     assert finder.find_server(pytest.fail) == newest
+
+
+def test_configuring_the_broker_asks_for_its_version_once(tmp_path):
+    server = write_server(tmp_path / "server", "nats-server: v2.15.1")
+    server.write_text(f"{server.read_text()}echo asked >>'{tmp_path}/calls'\n")
+    Deployment(tmp_path, Logins.fresh([])).broker(server)
+    assert (tmp_path / "calls").read_text() == "asked\n"
 
 
 def test_an_old_server_that_is_asked_for_never_faces_a_network(second_server, tmp_path, monkeypatch):
