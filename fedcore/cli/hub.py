@@ -1,5 +1,6 @@
 """The commands that run a hub, and that submit, follow and control its runs."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,14 +8,14 @@ import typer
 
 from fedcore.cli.common import AsJson, Code, From, HubOption, Mlflow, at, err, out, print_json, stoppable
 from fedcore.cli.run import log_to_mlflow, print_outcome
-from fedcore.core.errors import InputError
+from fedcore.core.errors import FedcoreError, InputError
 
 if TYPE_CHECKING:
     from fedcore.bus.messages import DesiredState
     from fedcore.bus.ownership import Ownership, Rights
     from fedcore.hub.client import HubClient, RunView
 
-ANSWER_WITHIN = 8.0  # seconds; enough for a takeover
+ANSWER_WITHIN = 8.0  # seconds, which is enough for another coordinator to take the run over
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The Experiment's metadata.name.")]
 commands = typer.Typer()
@@ -29,14 +30,16 @@ def run_hub(
         typer.Option(metavar="NAME=PATH", help="A site's dataset, named as PATH's last part. Repeat it."),
     ] = None,
     coordinators: Annotated[int, typer.Option(min=1, max=9, help="How many replicas.")] = 2,
-    port: Annotated[int | None, typer.Option(min=1, max=65535, help="By default the last one, or any.")] = None,
-    workers: Annotated[bool, typer.Option(help="Without, start each site's fedcore-worker yourself.")] = True,
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="By default the last one used, or a free one.")
+    ] = None,
+    workers: Annotated[bool, typer.Option(help="With --no-workers, start each site's worker yourself.")] = True,
     address: Annotated[
         str | None, typer.Option(metavar="HOST[:PORT]", help="Let sites on other machines in by this name, with TLS.")
     ] = None,
     websocket: Annotated[
         int | None,
-        typer.Option(metavar="PORT", min=1, max=65535, help="With --address: also take wss:// there, as on 443."),
+        typer.Option(metavar="PORT", min=1, max=65535, help="With --address: also serve wss:// on this port."),
     ] = None,
     consent: Annotated[
         list[str] | None,
@@ -45,7 +48,7 @@ def run_hub(
     code: Code = None,
     webhook: Annotated[
         str | None,
-        typer.Option(metavar="URL", envvar="FEDCORE_WEBHOOK", help="Tell it when a run waits, stalls or ends."),
+        typer.Option(metavar="URL", envvar="FEDCORE_WEBHOOK", help="Is notified when a run waits, stalls or ends."),
     ] = None,
 ) -> None:
     """Run a broker, coordinators and workers until stopped. The same command takes up their runs again."""
@@ -99,12 +102,13 @@ def status(
 
 @commands.command()
 def watch(name: Name, hub: HubOption = None) -> None:
-    """Follow a run until it ends. The status is 0 if it succeeded."""
+    """Follow a run until it ends. The exit status is 0 if it succeeded."""
     until_success(name, hub)
     out(f'{name} has succeeded. "fedcore pull {name} --out RUN" fetches its results.')
 
 
 def until_success(name: str, hub: str | None) -> None:
+    """Shows a run's progress until it succeeds. Raises if it fails or is cancelled."""
     from fedcore.local.progress import ProgressLine
 
     def show(view: "RunView") -> None:
@@ -114,6 +118,8 @@ def until_success(name: str, hub: str | None) -> None:
     async def follow(client: "HubClient") -> None:
         with line:
             await client.until_success(name, show)
+            with suppress(FedcoreError):  # the run has succeeded, even if it is deleted before this read
+                line.tell((await client.find(name)).status.news)  # of its last step, such as a last check for drift
 
     line = ProgressLine()
     at(hub, follow)

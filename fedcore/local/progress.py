@@ -15,7 +15,7 @@ from rich.text import Text
 from fedcore.core.errors import duration
 from fedcore.core.text import plain
 
-LOG_EVERY = 15.0
+LOG_EVERY = 15.0  # seconds
 
 
 class ProgressLine:
@@ -39,11 +39,19 @@ class ProgressLine:
     def say(self, message: str) -> None:
         self._console.print(Text(plain(message)), soft_wrap=True)
 
+    def tell(self, news: str | None) -> bool:
+        """Prints a run's latest result unless it has just been printed, and returns whether it did."""
+        if not news or news == self._news:
+            return False
+        self._news = news
+        self.say(news)
+        return True
+
     def show(self, stage: str, progress: float, note: str | None = None, news: str | None = None) -> None:
+        """Shows how far a stage has come, from 0 to 1. `note` says what it waits for, and `news` is as in `tell`."""
         now = self._clock()
-        if news and news != self._news:
-            self._news, self._logged = news, now
-            self.say(news)
+        if self.tell(news):
+            self._logged = now
         if stage != self._stage:
             if self._live and self._stage and now - self._began >= 2:
                 self.say(f"{self._stage}: {duration(now - self._began)}")
@@ -61,11 +69,11 @@ class ProgressLine:
         self._has_note = note is not None
 
     def progress_of(self, stage: str) -> Callable[[int, int], None]:
-        """Shows a stage whose parts are counted."""
+        """Returns a callback that takes (done, total), and shows them as this stage's progress."""
         return lambda done, total: self.show(stage, done / max(total, 1))
 
     def _estimate(self, progress: float, now: float) -> str:
-        """Words the time left. The rate counts from the first progress, as loading or resuming says nothing of it."""
+        """The percentage and the time left. The rate is timed from the first progress, to leave out any loading."""
         if self._first_move is None and progress > 0:
             self._first_move = now, progress
         since, start = self._first_move or (now, progress)
