@@ -6,7 +6,19 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedcore.cli.common import AsJson, Code, RunFolder, aligned, at, err, out, print_json, start_computing, stoppable
+from fedcore.cli.common import (
+    AsJson,
+    Code,
+    RunFolder,
+    aligned,
+    at,
+    err,
+    limit_threads,
+    out,
+    print_json,
+    start_computing,
+    stoppable,
+)
 from fedcore.core.errors import InputError
 from fedcore.core.values import Json
 from fedcore.report.figures import figure_in
@@ -24,12 +36,17 @@ def compare(
     first: RunFolder,
     second: Annotated[Path, typer.Argument(metavar="RUN2")],
     as_json: AsJson = False,
-    data: Annotated[Path | None, typer.Option(metavar="PATH", help="Pair them on all of other labelled data.")] = None,
-    address: Annotated[str | None, typer.Option("--hub", metavar="URL", help="Pair them at a hub's sites.")] = None,
+    data: Annotated[Path | None, typer.Option(metavar="PATH", help="Test both on this labelled dataset.")] = None,
+    address: Annotated[str | None, typer.Option("--hub", metavar="URL", help="Test both at a hub's sites.")] = None,
     code: Code = None,
 ) -> None:
     """Show two runs side by side, and test whether their models differ on the test data that they share."""
-    start_computing()
+    if data and address:
+        raise InputError("Give either --hub or --data.")
+    if address:  # the sites run the models, so no device of this machine is named
+        limit_threads()
+    else:
+        start_computing()
     from fedcore.local import comparing
     from fedcore.local.progress import ProgressLine
 
@@ -39,8 +56,6 @@ def compare(
 
         return at(address, lambda client: answer_to(client, question, upload, PairedFigures, line.say))
 
-    if data and address:
-        raise InputError("Give either --hub or --data.")
     with stoppable("Stopped."), ProgressLine() as line:
         found = comparing.compare(
             [first, second], data, ask if address else None, lambda what: line.progress_of(f"Reading {what}")

@@ -18,6 +18,7 @@ from fedcore.cli.common import (
     RunFolder,
     at,
     err,
+    limit_threads,
     out,
     place_for_pictures,
     print_json,
@@ -41,7 +42,7 @@ Inputs = Annotated[
 AtSite = Annotated[str | None, typer.Option(metavar="NAME", help="With train.personalize: use this site's own layers.")]
 Frames = Annotated[Literal["first", "middle"] | None, typer.Option(help="The frame to read of a volume or a film.")]
 Label = Annotated[str | None, typer.Option("--class", metavar="CLASS", help="By default the predicted one.")]
-AskTheSites = Annotated[  # never from the environment, as something of the input then leaves
+AskTheSites = Annotated[  # FEDCORE_HUB is not its default, as it sends the hub data about the input
     str | None,
     typer.Option("--hub", metavar="URL", help="Under secure aggregation: send the sites each input's gradient."),
 ]
@@ -108,7 +109,8 @@ def explain(
         results = explanations(folder, model, first, label, err, concepts=concepts, sites=not site, relay=relay)
         for found, given in zip(results, second, strict=True):
             rows.append(row := row_of(found, model.card))
-            cases += [(given, found)] * is_a_page
+            if is_a_page:
+                cases.append((given, found))
             if picture := found.heatmap.picture if found.heatmap else found.overlay:
                 name = _unused_name(found.input, "heatmap" if found.heatmap else "overlay", taken)
                 place = pictures if is_a_page else _saved(picture, pictures / f"{name}.png")
@@ -135,9 +137,11 @@ def export_model(
     code: Code = None,
 ) -> None:
     """Write the run's model for use without fedcore."""
-    model = _model(folder, site)
+    limit_threads()  # it names no device, as a model is always exported on the CPU
     from fedcore.runs.export import export
+    from fedcore.runs.folder import read_model
 
+    model = read_model(folder, site)
     about = export(model, file)
     out(f"Model: {file}\nIts classes and input: {about}")
     if model.card.rule.threshold is not None:
@@ -150,7 +154,7 @@ def export_model(
 def trace(
     folder: RunFolder,
     inputs: Inputs,
-    number: Annotated[int | None, typer.Option("--round", metavar="R", help="By TraceFL, in one kept round.")] = None,
+    number: Annotated[int | None, typer.Option("--round", metavar="R", help="Use TraceFL on this kept round.")] = None,
     layers: Annotated[bool, typer.Option("--layers", help="Break each site's score down by layer.")] = False,
     as_json: AsJson = False,
     address: AskTheSites = None,
@@ -174,7 +178,7 @@ def trace(
 @models_app.command()
 def fetch(
     file: Annotated[Path, typer.Argument(metavar="EXPERIMENT.yaml")],
-    folder: Annotated[Path, typer.Option("--out", metavar="FOLDER", help="It may hold other Experiments' already.")],
+    folder: Annotated[Path, typer.Option("--out", metavar="FOLDER", help="Several Experiments can share one.")],
 ) -> None:
     """Copy every pretrained file that an Experiment needs into a folder, with their digests."""
     from fedcore.models import offline_bundle
@@ -194,7 +198,10 @@ def fetch(
 def _reading(
     config: "ModelConfig", inputs: list[str], as_json: bool, frames: Frames
 ) -> Iterator[tuple[Iterator["Input"], list[Row]]]:
-    """Yields the readable inputs and a list for their rows. Others are named, and fail the command at its end."""
+    """Yields the readable inputs, and a list for their rows of JSON.
+
+    An input that cannot be read is named on stderr. It fails the command once the others have been handled.
+    """
     from fedcore.models.inputs import read_inputs
 
     def refuse(name: str, reason: str) -> None:

@@ -65,6 +65,15 @@ def test_a_folder_with_other_files_is_never_used_for_a_run(here):
     assert [path.name for path in (here / "one").iterdir()] == ["cat"]
 
 
+@pytest.mark.parametrize(
+    ("arguments", "names_a_device"),
+    [("export a --out a.pt2", False), ("compare a b --hub hub", False), ("compare a b", True)],
+)
+def test_only_a_command_that_computes_on_a_device_names_it(tmp_path, arguments, names_a_device):
+    """The runs do not exist, so each command stops once it has begun."""
+    assert ("Computing on" in fedcore(*arguments.split(), status=2, cwd=tmp_path).stderr) == names_a_device
+
+
 def test_the_command_and_the_launcher_import_no_torch():
     code = "import sys, fedcore.cli.main, fedcore.local.launch; print({'torch', 'sklearn'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
