@@ -6,6 +6,8 @@ from fedcore.core.values import Json
 
 
 class Figure(NamedTuple):
+    """A metric's name and number format. Its methods give the metric's value or interval as text."""
+
     key: str  # in summary.json
     name: str  # within a sentence
     style: str = ".3f"
@@ -19,7 +21,7 @@ class Figure(NamedTuple):
         return "–" if metrics.get(self.key) is None else format(metrics[self.key], self.style)
 
     def interval(self, metrics: Json) -> str:
-        return " to ".join(format(end, self.style) for end in metrics["intervals"].get(self.key, ()))
+        return " to ".join(format(end, self.style) for end in metrics.get("intervals", {}).get(self.key, ()))
 
     def with_interval(self, metrics: Json) -> str:
         return f"{self.of(metrics)} ({ends})" if (ends := self.interval(metrics)) else self.of(metrics)
@@ -52,7 +54,7 @@ FIGURES = {
         Figure("loss", "loss", is_error=True),
     ]
 }
-SPECIAL = {
+NAMED_BY_TASK = {  # figures that mean something else in one task
     ("multilabel", "accuracy"): Figure("accuracy", "share with all labels right", ".1%"),
     ("ordinal", "mae"): Figure("mae", "mean error in grades", ".2f", is_error=True),
 }
@@ -72,11 +74,11 @@ def task_of(written: Json) -> str:
 
 
 def figure_in(written: Json, key: str) -> Figure:
-    return SPECIAL.get((task_of(written), key), FIGURES[key])
+    return NAMED_BY_TASK.get((task_of(written), key), FIGURES[key])
 
 
 def figures_in(metrics: Json) -> list[Figure]:
-    """The figures of a table by site."""
+    """The figures that a table by site shows for the task of these metrics."""
     keys = OF_TWO_CLASSES if metrics.get("positive") and task_of(metrics) == "multiclass" else BY_TASK[task_of(metrics)]
     return [figure_in(metrics, key) for key in keys]
 
@@ -96,6 +98,7 @@ def in_words(metrics: Json) -> str:
 
 
 def named(figure: Figure, metrics: Json) -> str:
+    """A figure's name and value, as in "accuracy 91.0%"."""
     lack = "undefined" if task_of(metrics) == "segmentation" else "withheld"
     unit = f" {metrics['distanceUnit']}" if figure.key == "hd95" and "distanceUnit" in metrics else ""
     return f"{figure.name} {lack if metrics[figure.key] is None else figure.of(metrics) + unit}"

@@ -13,18 +13,17 @@ MAX_LISTED = 30  # sites, classes or groups
 
 
 def facts_of(run: Json, spec: Spec, card: ModelConfig) -> dict[str, str | None]:
+    """The sentences, under the names by which checklists.yaml and the model card ask for them."""
     return _of_data(run, spec) | _of_model(run, spec, card) | _of_training(run, spec) | _of_evaluation(run, spec)
 
 
 def _of_data(run: Json, spec: Spec) -> dict[str, str | None]:
     sites, examples = run["sites"], examples_in(run)
-    train, val, test = (
-        sum(own[split] for name, own in sites.items() if name not in run["heldOut"]) for split in SPLITS
-    )
+    training_sites = [name for name in sites if name not in run["heldOut"]]
+    train, val, test = (sum(sites[name][split] for name in training_sites) for split in SPLITS)
     grouped = [name for name, own in sites.items() if own.get("patients")]
-    by_class = (
-        {name: sum(own[name] for own in run["labels"].values()) for name in run["classes"]} if run["labels"] else {}
-    )
+    labels = [own for name, own in (run["labels"] or {}).items() if name in training_sites]
+    by_class = {name: sum(own[name] for own in labels) for name in run["classes"]} if labels else {}
     sizes = listing((f"{name} {count:,}" for name, count in by_class.items()), MAX_LISTED)
     skipped = sum(own["skipped"] for own in sites.values())
     has_classes = by_class and run.get("task") not in ("regression", "segmentation")
@@ -153,7 +152,7 @@ def _of_training(run: Json, spec: Spec) -> dict[str, str | None]:
 
 
 def _of_evaluation(run: Json, spec: Spec) -> dict[str, str | None]:
-    test, examples = run["test"] and {"intervals": {}} | run["test"], examples_in(run)
+    test, examples = run["test"], examples_in(run)
     held = run["external"]
     by_site, by_group = (test or {}).get("bySite"), (test or {}).get("byGroup")
     shown = [one for one in figures_in(test) if test.get(one.key) is not None] if test else []
@@ -174,7 +173,7 @@ def _of_evaluation(run: Json, spec: Spec) -> dict[str, str | None]:
         "measures": f"The measures are {listing((one.name for one in shown), 9)}." if shown else None,
         "uncertainty": "The ranges are 95% confidence intervals for other patients of the same sites. They leave out "
         "how the model would vary with another seed."
-        if test and test["intervals"]
+        if test and test.get("intervals")
         else None,
         "performance": test and f"On {test['images']:,} test {examples}: {_figures(shown, test)}.",
         "by_site_method": "The test figures were computed at each site, and pooled." if by_site else None,
@@ -191,12 +190,12 @@ def _of_evaluation(run: Json, spec: Spec) -> dict[str, str | None]:
 
 
 def _figures(figures: list[Figure], metrics: Json) -> str:
-    return "; ".join(f"{one.name} {one.with_interval({'intervals': {}} | metrics)}" for one in figures)
+    return "; ".join(f"{one.name} {one.with_interval(metrics)}" for one in figures)
 
 
 def _by(parts: Json, test: Json, title: str, key: str) -> str:
     figure = figure_in(test, key)
-    values = (f"{name} {figure.with_interval({'intervals': {}} | own)}" for name, own in parts.items())
+    values = (f"{name} {figure.with_interval(own)}" for name, own in parts.items())
     return f"{title}, {figure.name}: {listing(values, MAX_LISTED)}."
 
 

@@ -10,6 +10,7 @@ from fedcore.analyses.concepts.dictionary import Dictionary
 from fedcore.cli.run import print_outcome
 from fedcore.core.errors import DamagedFileError
 from fedcore.models.contributions import Contributions
+from fedcore.runs.dossier import write_dossier
 from fedcore.runs.folder import read_dictionary, read_model, read_summary, rebuild_report
 from fedcore.runs.tracers import read_contributions
 from tests.commands import summary_of
@@ -85,6 +86,13 @@ def test_the_command_prints_the_reports_sentence_on_accuracy(runs, capsys):
     (sentence,) = (one for one in run.findings if f"gets {test['accuracy']:.1%} of {test['images']} test" in one)
     assert printed.startswith(f"{sentence}\n")
     assert f"Test macro-F1 {test['macroF1']:.3f}" in printed
+
+
+def test_the_dossier_counts_no_held_out_site_among_the_training_images(runs, tmp_path):
+    """oslo has 20, 22 and 21 training images by class, and tartu has 23, 22 and 21. riga was held out."""
+    page = write_dossier(shutil.copytree(runs / "noised", tmp_path / "old")).read_text()
+    assert "There were 129 training" in page
+    assert "Training images by class: apple 43, leaf 44, sky 42." in page
 
 
 def test_a_report_that_is_the_last_copy_of_its_pictures_is_kept(old):
