@@ -19,7 +19,7 @@ SET_BY = {
     "attribution": "spec.monitor",
     "baselines": "spec.evaluation.baselines",
     "concepts": "spec.concepts",
-    "confounding": "nothing",  # it always runs
+    "confounding": None,  # it always runs
     "drift": "spec.evaluation.driftReference",
     "evaluation": "spec.evaluation",
     "label-errors": "spec.labelErrors",
@@ -89,11 +89,12 @@ def analyses_of(spec: Spec) -> list[PlugIn]:
 
 
 def _kind(name: str) -> type[Analysis]:
-    """A package may use a built-in analysis's name, since those were free in fedcore 0.1.0."""
+    """The plug-in's class. A plug-in may have a built-in analysis's name, since fedcore 0.1.0 reserved none."""
     entries = [entry for entry in entry_points(group=ANALYSES) if not entry.module.startswith("fedcore.analyses.")]
     entry = next((entry for entry in entries if entry.name == name), None)
     if entry is None and name in SET_BY:
-        raise InputError(f'spec.analyses is for plug-ins, and "{name}" is built in. Set {SET_BY[name]} in its place.')
+        advice = f"Set {SET_BY[name]} in its place." if SET_BY[name] else "It always runs, so leave it out."
+        raise InputError(f'spec.analyses is for plug-ins, and "{name}" is built in. {advice}')
     if entry is None:
         advice = f" {suggestion(name, {entry.name for entry in entries})}" if entries else ""
         raise InputError(

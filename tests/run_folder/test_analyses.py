@@ -93,6 +93,7 @@ def refusal_of(name):
 
 def test_only_plug_ins_are_named_under_analyses(installed):
     assert '"concepts" is built in. Set spec.concepts' in refusal_of("concepts")
+    assert "It always runs, so leave it out." in refusal_of("confounding")
     assert '"concepts"' not in refusal_of("concept")
     assert 'Did you mean "brightness"?' in refusal_of("brightnes")
     assert "must define run" in refusal_of("idle")
