@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedcore.console.story import Curve, Story
+from fedcore.console.history import Curve, RunHistory
 from fedcore.core.values import Json
 from fedcore.report.charts import COLOURS
 from fedcore.report.figures import FIGURES, Figure, validation_figures
@@ -14,7 +14,7 @@ from fedcore.report.figures import FIGURES, Figure, validation_figures
 LEFT, RIGHT, TOP, BOTTOM = 52, 388, 10, 186  # of the plot, in a picture of 400 by 220
 INK, DASHES = "#1c2330", ["", "6 3", "2 3", "8 3 2 3"]
 SITE_COLOURS = [colour for colour in COLOURS if colour != "#000000"]
-MAX_DOTTED = 30  # rounds
+MAX_DOTTED = 30  # rounds. A longer curve has a dot only at its end.
 
 
 class Series(NamedTuple):
@@ -26,6 +26,8 @@ class Series(NamedTuple):
 
 
 class Axis(NamedTuple):
+    """A linear scale. Calling it maps a value to its coordinate in the picture."""
+
     low: float
     high: float
     start: float  # where `low` lies in the picture
@@ -34,11 +36,11 @@ class Axis(NamedTuple):
     def __call__(self, value: float) -> float:
         return round(self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start), 1)
 
-    def ticks(self, least_step: float = 0) -> list[float]:
-        """About five round numbers."""
+    def ticks(self, min_step: float = 0) -> list[float]:
+        """About five evenly spaced ticks, whose step is 1, 2 or 5 times a power of ten."""
         rough = (self.high - self.low) / 5
         steps = (factor * 10 ** math.floor(math.log10(rough)) for factor in (1, 2, 5, 10))
-        step = max(least_step, next(step for step in steps if step >= rough))
+        step = max(min_step, next(step for step in steps if step >= rough))
         return [step * times for times in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
 
 
@@ -46,7 +48,7 @@ class Chart(NamedTuple):
     title: str
     style: str  # of its numbers
     series: list[Series]
-    band: tuple[Curve, Curve] | None  # in which most sites lie
+    band: tuple[Curve, Curve] | None  # the 10th and the 90th percentile of the sites' curves
     x: Axis
     y: Axis
 
@@ -64,7 +66,7 @@ class Chart(NamedTuple):
 
     @property
     def rounds(self) -> list[tuple[float, str]]:
-        return [(tick, f"{tick:.0f}") for tick in self.x.ticks(least_step=1)]
+        return [(tick, f"{tick:.0f}") for tick in self.x.ticks(min_step=1)]
 
     @property
     def labels(self) -> list[str]:
@@ -78,30 +80,30 @@ class Chart(NamedTuple):
         )
 
 
-def curves_by_site(story: Story, sought: str) -> list[Chart]:
+def curves_by_site(history: RunHistory, sought: str) -> list[Chart]:
     """A line for each site whose name has the `sought` text. Too many for that are drawn as a band."""
-    sites = sorted({site for by_site in story.site_curves.values() for site in by_site})
+    sites = sorted({site for by_site in history.site_curves.values() for site in by_site})
     matching = [site for site in sites if sought.casefold() in site.casefold()]
     drawn = matching[: len(SITE_COLOURS)] if sought or len(sites) <= len(SITE_COLOURS) else []
     charts = []
-    for tag, title, figure in _plotted([story]):
-        by_site = story.site_curves.get(tag, {})
+    for tag, title, figure in _plotted([history]):
+        by_site = history.site_curves.get(tag, {})
         own = (
             Series(site, by_site[site], SITE_COLOURS[at], DASHES[1 + at % 3])
             for at, site in enumerate(drawn)
             if site in by_site
         )
         band = _middle_of(by_site.values()) if len(by_site) > len(SITE_COLOURS) else None
-        charts.append(_chart(title, figure, [*own, Series("All sites", story.curves[tag], INK, is_main=True)], band))
+        charts.append(_chart(title, figure, [*own, Series("All sites", history.curves[tag], INK, is_main=True)], band))
     return list(filter(None, charts))
 
 
-def curves_by_run(stories: dict[str, Story]) -> list[Chart]:
+def curves_by_run(histories: dict[str, RunHistory]) -> list[Chart]:
     charts = []
-    for tag, title, figure in _plotted(list(stories.values())):
+    for tag, title, figure in _plotted(list(histories.values())):
         series = [
-            Series(name, story.curves.get(tag, {}), COLOURS[at], DASHES[at], is_main=True)
-            for at, (name, story) in enumerate(stories.items())
+            Series(name, history.curves.get(tag, {}), COLOURS[at], DASHES[at], is_main=True)
+            for at, (name, history) in enumerate(histories.items())
         ]
         charts.append(_chart(title, figure, series, None))
     return list(filter(None, charts))
@@ -120,9 +122,9 @@ def concept_map(concepts: list[Json]) -> Json | None:
     return {"x": x, "y": y, **labels, "dots": [(x(one["area"]), y(one["effect"]), one) for one in measured]}
 
 
-def _plotted(stories: list[Story]) -> Iterator[tuple[str, str, Figure]]:
-    tags = {tag for story in stories for tag in story.curves}
-    val = {"task": stories[0].task} | {tag.removeprefix("val/"): 0 for tag in tags if tag.startswith("val/")}
+def _plotted(histories: list[RunHistory]) -> Iterator[tuple[str, str, Figure]]:
+    tags = {tag for history in histories for tag in history.curves}
+    val = {"task": histories[0].task} | {tag.removeprefix("val/"): 0 for tag in tags if tag.startswith("val/")}
     plots = [(f"val/{one.key}", f"Validation {one.name}", one) for one in (*validation_figures(val), FIGURES["loss"])]
     return (plot for plot in (*plots, ("train/loss", "Training loss", FIGURES["loss"])) if plot[0] in tags)
 

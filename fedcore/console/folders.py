@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from fedcore.bus.messages import DesiredState
 from fedcore.console.gate import Visitor
+from fedcore.console.history import RunHistory
 from fedcore.console.runs import NO_SUCH_RUN, HubRuns, Outcome, RunCard
 from fedcore.console.server import NotAllowedError, NotFoundError
-from fedcore.console.story import Story
 from fedcore.core.errors import FedcoreError
 from fedcore.core.files import is_held
 from fedcore.hub.config import access_to
@@ -20,21 +20,23 @@ from fedcore.runs.events import events_of
 from fedcore.runs.folder import read_experiment, read_summary
 from fedcore.runs.report import Pictures
 
-DEPTHS = ("", "*/", "*/*/")  # of a run below a folder. A sweep's are at the last.
+DEPTHS = ("", "*/", "*/*/")  # at which runs are sought below a folder. A sweep's runs lie two levels down.
 STOPPED = "The command that began it resumes it."
 
 
-class Read(NamedTuple):
-    stamp: int  # of the summary that it was read from
+class CachedRun(NamedTuple):
+    stamp: int  # the modification time of the summary that it was read from
     card: RunCard
-    story: Story
+    history: RunHistory
 
 
 class FolderRuns:
+    """The runs in some folders. Every visitor may read and steer all of them."""
+
     def __init__(self, roots: list[Path]) -> None:
         self._roots = roots
         self._folders: dict[str, Path] = {}  # by key
-        self._read: dict[str, Read] = {}
+        self._cached: dict[str, CachedRun] = {}
         self._hubs: dict[str, HubRuns] = {}  # of the runs under way
 
     async def cards(self, visitor: Visitor) -> list[RunCard]:
@@ -48,13 +50,13 @@ class FolderRuns:
             raise NotFoundError(NO_SUCH_RUN)
         return await self._card(key)
 
-    async def story(self, card: RunCard) -> Story:
+    async def history(self, card: RunCard) -> RunHistory:
         try:
             if live := await self._live(card.key):
-                return await live[0].story(live[1])
+                return await live[0].history(live[1])
         except FedcoreError:  # it has just ended
             pass
-        return self._read[card.key].story if card.key in self._read else Story()
+        return self._cached[card.key].history if card.key in self._cached else RunHistory()
 
     async def outcome(self, card: RunCard) -> Outcome:
         summary = await asyncio.to_thread(read_summary, folder := self._folders[card.key], so_far=True)
@@ -83,11 +85,11 @@ class FolderRuns:
                     key, name, "Pending" if is_starting else "Stopped", {}, message=None if is_starting else STOPPED
                 )
             stamp = (folder / (layout.SUMMARY if is_finished else layout.SUMMARY_SO_FAR)).stat().st_mtime_ns
-            if key not in self._read or self._read[key].stamp != stamp:
-                self._read[key] = Read(stamp, *await asyncio.to_thread(_from_folder, key, name, folder))
+            if key not in self._cached or self._cached[key].stamp != stamp:
+                self._cached[key] = CachedRun(stamp, *await asyncio.to_thread(_from_folder, key, name, folder))
         except (FedcoreError, OSError) as error:
             return RunCard(key, name, "Unreadable", {}, message=str(error))
-        card = self._read[key].card
+        card = self._cached[key].card
         return card if is_finished else card._replace(state="Running" if is_held(folder) else "Stopped")
 
     async def _live(self, key: str) -> tuple[HubRuns, RunCard] | None:
@@ -106,6 +108,6 @@ class FolderRuns:
         return None
 
 
-def _from_folder(key: str, name: str, folder: Path) -> tuple[RunCard, Story]:
+def _from_folder(key: str, name: str, folder: Path) -> tuple[RunCard, RunHistory]:
     summary, spec = read_summary(folder, so_far=True), read_experiment(folder).as_written()["spec"]
-    return RunCard(key, name, "Succeeded", spec, has_report=True), Story(events_of(summary))
+    return RunCard(key, name, "Succeeded", spec, has_report=True), RunHistory(events_of(summary))

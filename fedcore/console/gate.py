@@ -25,8 +25,10 @@ class Visitor(NamedTuple):
 
 @dataclass(frozen=True)
 class Gate:
+    """A console's address and authentication."""
+
     host: str = "127.0.0.1"  # to listen on
-    port: int = 0  # any
+    port: int = 0  # 0 takes any that is free
     url: str | None = None  # by which people reach it through a proxy
     user_header: str | None = None  # in which that proxy names them
     administrators: tuple[str, ...] = ()  # among those people
@@ -54,7 +56,7 @@ class Gate:
         return str(url if self.user_header else url.with_query(token=self.token))
 
     def admit(self, request: web.Request) -> Visitor:
-        """Raises the HTTP error with which the request is refused."""
+        """Returns who made the request, or raises the HTTP error that refuses it."""
         self._check_origin(request)
         if self.user_header:
             if len(names := request.headers.getall(self.user_header, [])) != 1 or not names[0]:
@@ -73,7 +75,7 @@ class Gate:
 
     @property
     def _cookie(self) -> str:
-        """Cookies do not tell ports apart, so each console on a machine has its own name."""
+        """The cookie's name. It differs for each console on a machine, since cookies do not tell ports apart."""
         return f"fedcore-{hmac.digest(self.token.encode(), b'cookie', 'sha256').hex()[:8]}"
 
     def _is_token(self, given: str | None) -> bool:

@@ -11,10 +11,10 @@ from markupsafe import Markup
 from fedcore.bus.messages import DesiredState
 from fedcore.console import charts
 from fedcore.console.gate import Gate
+from fedcore.console.history import Part, RunHistory
 from fedcore.console.link import HubAwayError
 from fedcore.console.runs import Outcome, RunCard, Runs
 from fedcore.console.server import VISITOR, NotFoundError, application, page, paged, rendered, see
-from fedcore.console.story import Part, Story
 from fedcore.core.errors import InputError
 from fedcore.core.values import Json
 from fedcore.report.page import render
@@ -65,13 +65,13 @@ class Pages:
         found, trouble = await self._latest(request, key, lambda: self._followed(request, key))
         if found is None:
             return page(request, "away", trouble=trouble)
-        card, story = found
-        history = _history(story, len(story.turnout), sought)
-        checks = story.checks[::-1][:CHECKS_SHOWN]
-        return page(request, "run", trouble=trouble, card=card, story=story, sought=sought, checks=checks, **history)
+        card, history = found
+        drawn = _curves_and_timeline(history, len(history.turnout), sought)
+        checks = history.checks[::-1][:CHECKS_SHOWN]
+        return page(request, "run", trouble=trouble, card=card, history=history, sought=sought, checks=checks, **drawn)
 
     async def compare(self, request: web.Request) -> web.Response:
-        async def both() -> list[tuple[RunCard, Story]]:
+        async def both() -> list[tuple[RunCard, RunHistory]]:
             return [await self._followed(request, key) for key in keys]
 
         if len(set(keys := (request.query.get("first", ""), request.query.get("second", "")))) < 2:
@@ -86,8 +86,8 @@ class Pages:
             trouble=trouble,
             runs=found,
             settings={path: list(map(setting_in_words, values)) for path, values in settings.items()},
-            figures=list(dict.fromkeys(title for _, story in found for title in story.found.test)),
-            charts=charts.curves_by_run({card.name: story for card, story in found}),
+            figures=list(dict.fromkeys(title for _, history in found for title in history.found.test)),
+            charts=charts.curves_by_run({card.name: history for card, history in found}),
         )
 
     async def concepts(self, request: web.Request) -> web.Response:
@@ -135,9 +135,9 @@ class Pages:
     async def _card(self, request: web.Request) -> RunCard:
         return await self._runs.card(request[VISITOR], request.match_info["key"])
 
-    async def _followed(self, request: web.Request, key: str) -> tuple[RunCard, Story]:
+    async def _followed(self, request: web.Request, key: str) -> tuple[RunCard, RunHistory]:
         card = await self._runs.card(request[VISITOR], key)
-        return card, await self._runs.story(card)
+        return card, await self._runs.history(card)
 
     async def _finished(self, request: web.Request) -> tuple[RunCard, Outcome]:
         if not (card := await self._card(request)).has_report:
@@ -147,7 +147,7 @@ class Pages:
     async def _latest(
         self, request: web.Request, what: object, read: Callable[[], Awaitable[T]]
     ) -> tuple[T | None, str | None]:
-        """What `read` gives or, while the hub is away, what it last gave this visitor and why that is all."""
+        """What `read` gives. While the hub is away, it is what this visitor last got, with a warning for the page."""
         earlier = self._remembered.get(key := (request[VISITOR], what))
         try:
             found = await read()
@@ -162,14 +162,14 @@ class Pages:
 
 
 @lru_cache(maxsize=32)
-def _history(story: Story, rounds: int, sought: str) -> dict[str, Markup | bool]:
-    """The curves and the timeline, which change only when the number of `rounds` does."""
-    sites = story.attendance()
+def _curves_and_timeline(history: RunHistory, rounds: int, sought: str) -> dict[str, Markup | bool]:
+    """Renders the curves and the timeline. `rounds` is only a key for the cache, since they change when it does."""
+    sites = history.participation()
     matching = [one for one in sites if sought.casefold() in one.site.casefold()]
-    timeline = {"story": story, "sites": matching[:SITES_SHOWN], "matching": len(matching), "Part": Part}
+    timeline = {"history": history, "sites": matching[:SITES_SHOWN], "matching": len(matching), "Part": Part}
     return {
         "curves": Markup(
-            rendered("curves", charts=charts.curves_by_site(story, sought), has_sites=bool(story.site_curves))
+            rendered("curves", charts=charts.curves_by_site(history, sought), has_sites=bool(history.site_curves))
         ),
         "timeline": Markup(rendered("timeline", **timeline)),
         "has_many_sites": len(sites) > len(charts.SITE_COLOURS),

@@ -8,11 +8,11 @@ from fedcore.bus.connection import Connection, Login
 from fedcore.bus.jetstream import JetStream
 from fedcore.core.errors import FedcoreError
 
-PATIENCE = 6.0  # seconds
+TIMEOUT = 6.0  # seconds
 
 
 class HubAwayError(FedcoreError):
-    pass
+    """The broker cannot be reached, or does not answer in time."""
 
 
 class Link:
@@ -21,10 +21,13 @@ class Link:
         self._js: JetStream | None = None
 
     @asynccontextmanager
-    async def up(self, patience: float | None = PATIENCE) -> AsyncIterator[JetStream]:
-        """It gives the same object for as long as one connection lasts. A login that is refused raises InputError."""
+    async def up(self, seconds: float | None = TIMEOUT) -> AsyncIterator[JetStream]:
+        """Yields the open connection, and raises HubAwayError if the block takes longer than `seconds`.
+
+        It yields the same object for as long as one connection lasts. A login that is refused raises InputError.
+        """
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(seconds):
                 yield await self._opened()
         except TimeoutError:
             raise HubAwayError("Its broker does not answer.") from None

@@ -15,9 +15,9 @@ from fedcore.bus.messages import DesiredState, RunStatus
 from fedcore.bus.ownership import Ownership
 from fedcore.bus.register import Register
 from fedcore.console.gate import Visitor
+from fedcore.console.history import RunHistory
 from fedcore.console.link import Link
 from fedcore.console.server import NotAllowedError, NotFoundError
-from fedcore.console.story import Story
 from fedcore.core.errors import InputError
 from fedcore.core.text import data_url
 from fedcore.core.values import Json
@@ -31,12 +31,12 @@ from fedcore.runs.folder import pictures_of
 from fedcore.runs.summary import summarise
 
 NO_SUCH_RUN = "There is no such run, or it is not shared with you."
-FRESH = 60.0  # seconds for which results are kept. Sites may release names and verdicts at any time.
-MAX_STORIES = 32  # that are kept in memory
+MAX_AGE = 60.0  # seconds for which results are cached, as sites may release names and verdicts at any time.
+MAX_HISTORIES = 32  # that are kept in memory
 
 
 class RunCard(NamedTuple):
-    """How a run stands."""
+    """What the pages show of a run's state, and what the visitor may do with it."""
 
     key: str  # in its pages' addresses
     name: str
@@ -57,21 +57,23 @@ class RunCard(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    """What a finished run's report and concepts are rendered from."""
+
     summary: Json
     pictures: PictureSource
 
 
 class Runs(Protocol):
-    """Each method gives only what the visitor may read, and raises NotFoundError for the rest."""
+    """A source of runs. Each method gives only what the visitor may read, and raises NotFoundError for the rest."""
 
     async def cards(self, visitor: Visitor) -> list[RunCard]: ...
 
     async def card(self, visitor: Visitor, key: str) -> RunCard: ...
 
-    async def story(self, card: RunCard) -> Story: ...
+    async def history(self, card: RunCard) -> RunHistory: ...
 
     async def outcome(self, card: RunCard) -> Outcome:
-        """Of a run that has a report."""
+        """The summary and pictures of a run that has a report."""
 
     async def steer(self, card: RunCard, desired: DesiredState) -> None: ...
 
@@ -90,8 +92,10 @@ class PicturesInMemory:
 
 @dataclass
 class Followed:
+    """A run's stream of events, and the history of those that have been read."""
+
     events: Events
-    story: Story = field(default_factory=Story)
+    history: RunHistory = field(default_factory=RunHistory)
     reading: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
@@ -121,21 +125,21 @@ class HubRuns:
                 raise NotFoundError(NO_SUCH_RUN)
         return card
 
-    async def story(self, card: RunCard) -> Story:
+    async def history(self, card: RunCard) -> RunHistory:
         async with self._client() as client:
             followed = self._followed.pop(card.key, None) or Followed(client.events(card.key))
-            self._followed = dict([*self._followed.items(), (card.key, followed)][-MAX_STORIES:])
+            self._followed = dict([*self._followed.items(), (card.key, followed)][-MAX_HISTORIES:])
             async with followed.reading:
                 async for event in followed.events.unread():
-                    followed.story.add(event)
-        if card.has_report and not followed.events.has_begun and not followed.story.found.findings:
-            followed.story = Story(events_of((await self.outcome(card)).summary))  # an earlier version ran it
-        return followed.story
+                    followed.history.add(event)
+        if card.has_report and not followed.events.has_begun and not followed.history.found.findings:
+            followed.history = RunHistory(events_of((await self.outcome(card)).summary))  # fedcore 0.1.0 sent no events
+        return followed.history
 
     async def outcome(self, card: RunCard) -> Outcome:
         async with self._fetching[card.key]:
-            if not (self._outcome and self._outcome[0] == card.key and time.monotonic() - self._outcome[1] < FRESH):
-                async with self._client(is_patient=True) as client:
+            if not (self._outcome and self._outcome[0] == card.key and time.monotonic() - self._outcome[1] < MAX_AGE):
+                async with self._client(has_timeout=False) as client:
                     results = await results_of(client, await self._view(client, card.key))
                 summary = await asyncio.to_thread(summarise, results)
                 outcome = Outcome(summary | {"digests": {}}, PicturesInMemory(pictures_of(results)))
@@ -149,8 +153,8 @@ class HubRuns:
             await client.set_desired_state((await self._view(client, card.key)).requested.request.name, desired)
 
     @asynccontextmanager
-    async def _client(self, is_patient: bool = False) -> AsyncIterator[HubClient]:
-        async with self.link.up(None) if is_patient else self.link.up() as js:
+    async def _client(self, has_timeout: bool = True) -> AsyncIterator[HubClient]:
+        async with self.link.up() if has_timeout else self.link.up(None) as js:
             if js is not self._js:  # the broker may have come back with an older store
                 self._js, self._followed = js, {}
             yield client_for(js, self._access)

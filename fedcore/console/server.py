@@ -1,7 +1,7 @@
 """What both consoles share: the server, the pages' shell, and errors as pages.
 
-A live page asks for itself again every second, and `console.js` swaps in the parts that have changed. So every page is
-whole without a script, and whatever a user or a site has named is escaped in one place, by the templates.
+A live page asks for itself about once a second, and `console.js` swaps in the parts that have changed. So every
+page works without a script, and whatever a user or a site has named is escaped in one place, by the templates.
 """
 
 import asyncio
@@ -32,11 +32,11 @@ T = TypeVar("T")
 
 
 class NotFoundError(InputError):
-    """What someone may not read looks like what does not exist."""
+    """Answered with 404. It is also raised for what a visitor may not read, so that its existence stays hidden."""
 
 
 class NotAllowedError(InputError):
-    pass
+    """Answered with 403."""
 
 
 class Paged(NamedTuple):
@@ -50,7 +50,7 @@ class Paged(NamedTuple):
 def application(
     gate: Gate, routes: Iterable[web.RouteDef], shell: dict[str, Any], max_bytes: int = 2**20
 ) -> web.Application:
-    """`shell` has what every page shows: its `heading`, and the `menu` of links by their titles."""
+    """The routes behind the gate. `shell` has what every page shows: its `heading`, and its `menu` of links."""
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -80,7 +80,7 @@ def application(
 
 
 async def serve(app: web.Application, gate: Gate, announce: Callable[[str], None]) -> NoReturn:
-    """It keeps no log of requests, as an address may hold the token."""
+    """Serves until it is cancelled. It keeps no access log, as an address may hold the token."""
     await (runner := web.AppRunner(app, access_log=None, shutdown_timeout=0.1)).setup()
     try:
         try:
@@ -100,7 +100,7 @@ def rendered(template: str, **variables: Any) -> str:
 
 
 def page(request: web.Request, template: str, /, **variables: Any) -> web.Response:
-    """A page that has not changed since the browser last asked is not sent again."""
+    """Renders a page with an ETag, or answers 304 if it has not changed since the browser last asked."""
     here = request.rel_url.without_query_params("token")
     shell = request.app[SHELL] | {"visitor": request[VISITOR], "here": here, "trouble": None}
     body = rendered(template, **shell | variables).encode(errors="replace")
@@ -116,7 +116,7 @@ def _error_page(request: web.Request, status: int, message: str) -> web.Response
 
 
 def see(place: str) -> web.Response:
-    """The answer to a form, so that reloading the page does not send it again."""
+    """A redirect that answers a form, so that reloading the page does not send the form again."""
     return web.Response(status=303, headers={"Location": place})
 
 

@@ -168,8 +168,7 @@ class Pages:
         return page(request, "site_explain", home=kept.home, card=card, has_concepts=bool(spec.concepts), **shown)
 
     def _explained(self, folder: Path, form: Mapping[str, Any]) -> dict[str, Any]:
-        """The file is deleted once it has been read."""
-
+        """Explains an uploaded file, which is deleted once it has been read."""
         model, warnings, upload = read_model(folder), list[str](), form.get("file")
         if not isinstance(upload, web.FileField):
             raise InputError("Choose a file to have explained.")

@@ -1,4 +1,4 @@
-"""What a run's events add up to, and how it is drawn."""
+"""The history that the console builds from a run's events, and its charts."""
 
 import math
 
@@ -6,7 +6,7 @@ import pytest
 
 from fedcore.bus.events import RoundClosed
 from fedcore.console import charts
-from fedcore.console.story import Part, Story
+from fedcore.console.history import Part, RunHistory
 
 
 def closed(number, counted=(), missing=(), rejected=(), loss=1.0, by_site=()):
@@ -22,27 +22,27 @@ def closed(number, counted=(), missing=(), rejected=(), loss=1.0, by_site=()):
 
 
 def test_the_timeline_has_each_sites_part_in_each_round():
-    story = Story([closed(1, "ab"), closed(2, "a", missing="b"), closed(3, "ac", rejected="b"), closed(4, "ab")])
-    b, a, c = story.attendance()
+    history = RunHistory([closed(1, "ab"), closed(2, "a", missing="b"), closed(3, "ac", rejected="b"), closed(4, "ab")])
+    b, a, c = history.participation()
     assert (list(a.parts), list(b.parts), list(c.parts)) == ([1, 1, 1, 1], [1, 2, 3, 1], [0, 0, 1])
     assert (b.site, b.counted, b.lapses, b.reason) == ("b", 2, 2, "Round 3: It sent NaN.")
     assert (a.spans(Part.COUNTED, each_apart=False), b.spans(Part.COUNTED, each_apart=False)) == (
         [(0, 4)],
         [(0, 1), (3, 1)],
     )
-    assert story.turnout == {1: (2, 2), 2: (1, 2), 3: (2, 3), 4: (2, 2)}
+    assert history.turnout == {1: (2, 2), 2: (1, 2), 3: (2, 3), 4: (2, 2)}
 
 
 def test_many_sites_are_a_band_until_some_are_sought():
-    story = Story([closed(1, by_site={f"site-{number}": number for number in range(101)})])
-    (chart,) = charts.curves_by_site(story, "")
+    history = RunHistory([closed(1, by_site={f"site-{number}": number for number in range(101)})])
+    (chart,) = charts.curves_by_site(history, "")
     assert ([one.name for one in chart.series], chart.band) == (["All sites"], ({1: 10}, {1: 90}))
-    assert [one.name for one in charts.curves_by_site(story, "SITE-100")[0].series] == ["site-100", "All sites"]
+    assert [one.name for one in charts.curves_by_site(history, "SITE-100")[0].series] == ["site-100", "All sites"]
 
 
 @pytest.mark.parametrize("losses", [[0.0], [1e9, 1e9], [0.5, math.nan, 0.25], [1e-9, 2e-9], [-3.0, math.inf]])
 def test_any_curve_lies_within_its_plot_and_has_ticks(losses):
-    (chart,) = charts.curves_by_site(Story(closed(at, loss=loss) for at, loss in enumerate(losses, 1)), "")
+    (chart,) = charts.curves_by_site(RunHistory(closed(at, loss=loss) for at, loss in enumerate(losses, 1)), "")
     points = chart.points(chart.series[0].curve)
     assert len(points) == sum(map(math.isfinite, losses))
     assert all(charts.LEFT <= x <= charts.RIGHT and charts.TOP <= y <= charts.BOTTOM for x, y in points)

@@ -1,4 +1,4 @@
-"""What a run's events add up to: its curves, who took part in each round, its findings and its checks for drift."""
+"""A run's history, built from its events: its curves, who took part in each round, its findings and drift checks."""
 
 import re
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ Curve = dict[int, float]  # by round
 
 
 class Part(IntEnum):
-    """A site's part in a round."""
+    """Whether a site was asked in a round, and whether its reply counted."""
 
     NOT_ASKED = 0
     COUNTED = 1
@@ -19,10 +19,12 @@ class Part(IntEnum):
     REJECTED = 3
 
 
-class Attendance(NamedTuple):
+class SiteParticipation(NamedTuple):
+    """One site's row of the timeline."""
+
     site: str
     parts: bytes  # a `Part` for each round
-    reason: str | None  # for which it last did not count
+    reason: str | None  # why it did not count, the last time that it did not
 
     @property
     def counted(self) -> int:
@@ -38,8 +40,8 @@ class Attendance(NamedTuple):
         return [(found.start(), len(found[0])) for found in re.finditer(pattern, self.parts)]
 
 
-class Story:
-    """It holds a byte for each site and round, so a long run of many sites stays small."""
+class RunHistory:
+    """A run's events so far. Participation takes a byte for each site and round, so a long run stays small."""
 
     def __init__(self, events: Iterable[Event] = ()) -> None:
         self.rounds, self.task = 0, "multiclass"
@@ -62,9 +64,9 @@ class Story:
             case DriftChecked():
                 self.checks.append(event)
 
-    def attendance(self) -> list[Attendance]:
-        """The sites that lapsed most come first."""
-        sites = (Attendance(site, bytes(parts), self._reasons.get(site)) for site, parts in self._parts.items())
+    def participation(self) -> list[SiteParticipation]:
+        """Each site's row. Those that failed to count most often come first."""
+        sites = (SiteParticipation(site, bytes(parts), self._reasons.get(site)) for site, parts in self._parts.items())
         return sorted(sites, key=lambda one: (-one.lapses, one.site))
 
     def _add_round(self, closed: RoundClosed) -> None:
