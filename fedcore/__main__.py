@@ -28,7 +28,7 @@ def _stop_at_once(*_: object) -> None:
 
 
 def _comes_from_ctrl_c(error: BaseException | None) -> bool:
-    """A library that is interrupted while it is imported may raise another error in its place."""
+    """Whether Ctrl-C caused the error. A library that is interrupted on import may raise another error."""
     while error and not isinstance(error, KeyboardInterrupt):
         error = error.__cause__ or error.__context__
     return error is not None

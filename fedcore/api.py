@@ -102,7 +102,7 @@ class Run:
         return [finding.sentence for finding in findings_of(self.summary)] if self.summary else []
 
     def predict(self, inputs: _Inputs, *, site: str | None = None, frames: Frames | None = None) -> list[Prediction]:
-        """Predicts for inputs with the run's best model.
+        """Predicts each input's class, labels, value or mask with the run's best model.
 
         Args:
             inputs: One input or several.
@@ -358,7 +358,7 @@ class Hub:
         return [view.as_written() for view in self._at(lambda client: client.everything())]
 
     def status(self, name: str) -> dict[str, Any]:
-        """How one run stands.
+        """The state and progress of one run.
 
         Args:
             name: The run's name.
@@ -372,7 +372,7 @@ class Hub:
         return self._at(lambda client: client.find(name)).as_written()
 
     def wait(self, name: str, *, timeout: float | None = None) -> None:
-        """Blocks until a run has succeeded, however long the hub is away meanwhile.
+        """Blocks until a run has succeeded. It keeps waiting if the hub becomes unreachable meanwhile.
 
         Args:
             name: The run's name.
@@ -497,7 +497,7 @@ class _Where(NamedTuple):
 
 
 def _variants(experiment: _Experiment) -> tuple[list[Variant], Path]:
-    """The runs that it asks for, and the folder of the files that it names."""
+    """The runs that an Experiment asks for, and the folder against which its relative paths are resolved."""
     if isinstance(experiment, Mapping):
         return variants_from(as_text(experiment)), Path()
     return load_variants(file := Path(experiment).expanduser()), file.parent

@@ -36,7 +36,7 @@ def record(
         folder: A new folder, which `fedcore trace`, `explain`, `predict` and `evaluate` then take for a run folder.
         model: An Experiment's `model` section, whose name is the clients' network as FILE.py:NAME or plugin:NAME.
         classes: The name of each of the network's outputs.
-        keep_rounds: Of how many last rounds the single updates are kept, for `fedcore trace --round`.
+        keep_rounds: The number of latest rounds of which each client's update is kept, for `fedcore trace --round`.
 
     Returns:
         The same strategy.
@@ -66,6 +66,7 @@ def record(
 
 
 def _follow_messages(strategy: Any, recorder: Recorder, named: Named) -> None:
+    """Wraps a strategy of `flwr.serverapp.strategy`, whose clients reply with messages."""
     configure, aggregate, sent = strategy.configure_train, strategy.aggregate_train, Weights()
 
     def configure_train(server_round: int, arrays: Any, config: Any, grid: Any) -> Any:
@@ -88,6 +89,7 @@ def _follow_messages(strategy: Any, recorder: Recorder, named: Named) -> None:
 
 
 def _follow_results(strategy: Any, recorder: Recorder, named: Named) -> None:
+    """Wraps a strategy of `flwr.server.strategy`, whose clients reply with a `FitRes`."""
     from flwr.common import parameters_to_ndarrays
 
     configure, aggregate, sent = strategy.configure_fit, strategy.aggregate_fit, Weights()

@@ -1,4 +1,4 @@
-"""The manual's blocks of code."""
+"""Reads the code blocks of the manual's pages, and runs their commands in a shell."""
 
 import os
 import re

@@ -1,3 +1,5 @@
+"""Loopback HTTP servers for tests: one that serves a folder, and one that receives webhooks."""
+
 import json
 import threading
 from contextlib import contextmanager

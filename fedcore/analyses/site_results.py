@@ -48,7 +48,7 @@ from fedcore.spec.dataset import ProblemName
 from fedcore.spec.experiment import Experiment
 from fedcore.spec.loading import experiment_yaml
 
-RESULTS, HOME = "results.d", "home.json"  # no run's own folder has a dot in its name
+RESULTS, HOME = "results.d", "home.json"  # the dot keeps it apart from the runs' folders, whose names have none
 HEATMAPS, SIDE = 12, 160
 
 
@@ -78,18 +78,20 @@ class Scores(Value):
 
 
 class OwnPicture(Value):
+    """A picture that a site has made from its own data. The fields that are set say which kind it is."""
+
     number: int
     file: str | None = None  # the image that it was cut from
     concept: str | None = None
-    label: str | None = None  # for a heatmap, with the model's prediction
-    answer: str | None = None
+    label: str | None = None  # for a heatmap: the image's true label
+    answer: str | None = None  # for a heatmap: the model's prediction
     cue: str | None = None  # the id of a candidate for a shortcut
     probability: float | None = None  # of that cue's class, in an image before or after its edit
     dice: float | None = None  # of an overlay
 
 
 class Home(Value):
-    """What a site keeps of a run, beside its model and its pictures."""
+    """The content of home.json: what a site keeps of a run, beside its model and its pictures."""
 
     format: Literal[1] = 1
     run: str
@@ -97,7 +99,7 @@ class Home(Value):
     scores: Scores
     pictures: list[OwnPicture]
     images: dict[str, int]  # how many of the site's images have each concept
-    keepers: list[str] | None  # under secure aggregation, the sites that can be asked who taught what
+    keepers: list[str] | None  # under secure aggregation, the sites that keep their own summed updates
     digests: dict[str, str] = Field(default_factory=dict)  # of the files beside it, by their paths
     own: Json | None = None  # the figures on the site's own examples, in the form of summary.json's `test`
     is_held_out: bool = False
@@ -166,7 +168,7 @@ class KeepResults(Task[Nothing]):
         return Nothing()
 
     def _own_figures(self, site: Site, is_held_out: bool) -> Json | None:
-        """They never leave, so they count the withheld classes too."""
+        """The model's metrics on this site's examples. They never leave, so they include the withheld classes."""
         card, splits = self.model.card, list(SPLITS) if is_held_out else ["test"]
         examples, cases = Evaluate(model=self.model, splits=splits, small_classes=card.classes).cases(site)
         if not examples:

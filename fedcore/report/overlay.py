@@ -11,7 +11,11 @@ OPACITY = 0.4
 
 
 def overlay(content: Content, predicted: np.ndarray, true: np.ndarray | None, side: int) -> Image.Image:
-    """The masks are upright. Of a volume it shows the axial slice that has most of them, in its true proportions."""
+    """A picture of the content with its masks, whose longer side has `side` pixels.
+
+    A volume's masks must be oriented as `Raster.upright` is. The picture is then the axial slice with the most masked
+    voxels, in its physical proportions.
+    """
     spacing, true = (1.0, 1.0), np.zeros_like(predicted) if true is None else true
     if isinstance(content, Raster) and predicted.ndim == 3:
         level = int(((predicted > 0) | (true > 0)).sum(axis=(0, 1)).argmax())

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 from fedcore.core.values import Json
 
 PRIVATE = "private"
-GALLERIES, HEATMAPS, EDITS, OVERLAYS = "galleries", "heatmaps", "edits", "overlays"  # below that: pictures
+GALLERIES, HEATMAPS, EDITS, OVERLAYS = "galleries", "heatmaps", "edits", "overlays"  # its folders of pictures
 FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r']")  # noqa: RUF001
 TO_CHECK = "To check"
 NEGATIVE = {"-untested": "Not tested", "-not-found": "Not found"}  # how such a finding's kind ends, and its flag
@@ -28,11 +28,11 @@ class Finding(NamedTuple):
     is_concern: bool = False
     gallery: str | None = None  # the pictures that go with it, as a key of the template variable `galleries` or `edits`
     kind: str | None = None  # its name in summary.json, if that is not its anchor without any number
-    sites: Sequence[str] = ()  # that it is about
+    sites: Sequence[str] = ()  # the sites that it is about
 
     @property
     def flag(self) -> str | None:
-        """What a check has not found, or could not look for, is marked so. A plain result has no flag."""
+        """The label before the sentence: "To check", "Not tested" or "Not found". A plain result has none."""
         ends = (flag for end, flag in NEGATIVE.items() if (self.kind or "").endswith(end))
         return TO_CHECK if self.is_concern else next(ends, None)
 

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from PIL import Image
 
-from fedcore.analyses.site_results import HOME, picture_path
+from fedcore.analyses.site_results import picture_path
 from fedcore.core.files import write_private
 from fedcore.core.text import data_url
 from fedcore.data.raster import Raster
 from fedcore.data.readers.images import jpeg, within
 from fedcore.models.inputs import Input
 from fedcore.report.page import templates
-from fedcore.runs.folder import checked_at_site, read_experiment, read_home, read_summary
+from fedcore.runs.folder import checked_at_site, is_site_copy, read_experiment, read_home, read_summary
 from fedcore.runs.inference import Explanation
 from fedcore.runs.recording import is_recording
 from fedcore.runs.report import Pictures
@@ -26,7 +26,7 @@ def write_case(folder: Path, cases: Iterable[tuple[Input, Explanation]], page: P
 
 
 def variables_of(folder: Path, cases: Iterable[tuple[Input, Explanation]]) -> dict[str, object]:
-    """What cases.html.jinja shows."""
+    """The variables of the template cases.html.jinja."""
     return {"cases": [_case(given, found) for given, found in cases], "examples": _examples(folder)}
 
 
@@ -46,7 +46,7 @@ def _examples(folder: Path) -> dict[str, list[str]]:
     """The URLs of each concept's typical pictures. At a site, they are the site's own."""
     if is_recording(folder):
         return {}
-    if not (folder / HOME).exists():
+    if not is_site_copy(folder):
         pictures = Pictures(folder, summary := read_summary(folder, so_far=True), embed=True)
         galleries = {one["id"]: pictures.with_urls(one["gallery"][:EXAMPLES]) for one in summary["concepts"]}
         return {concept: [one["url"] for one in gallery] for concept, gallery in galleries.items()}

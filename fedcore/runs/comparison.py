@@ -10,11 +10,11 @@ from fedcore.core.values import Json
 from fedcore.models.classifier import ModelConfig
 from fedcore.report.figures import Figure, figure_in, figures_in, task_of
 
-LEVEL = 0.05  # of all the tests of one comparison together
+LEVEL = 0.05  # the family-wise error rate of one comparison's tests
 
 
 def side_by_side(summaries: list[Json], specs: list[Json]) -> Json:
-    """What needs no data. `specs` are the two Experiments', as written."""
+    """The part of a comparison that needs no data: both runs' figures, and the settings in which `specs` differ."""
     return {"runs": list(map(_of_run, summaries)), "settings": differing_settings(*specs)}
 
 
@@ -39,8 +39,7 @@ def figure_rows(tests: list[Json | None]) -> list[list[str]]:
     """Each figure that either run has, with both runs' values and intervals."""
     figures: dict[str, Figure] = {one.key: one for test in tests if test for one in figures_in(test) if one.key in test}
     return [
-        [figure.title, *(figure.with_interval({"intervals": {}} | test) if test else "–" for test in tests)]
-        for figure in figures.values()
+        [figure.title, *(figure.with_interval(test) if test else "–" for test in tests)] for figure in figures.values()
     ]
 
 
@@ -51,7 +50,7 @@ def why_not_comparable(first: ModelConfig, second: ModelConfig) -> str | None:
 
 
 def of_paired(found: PairedFigures, card: ModelConfig, is_by_site: bool = False) -> Json:
-    """The tests, with their p-values adjusted by Holm's method. Each difference is the second less the first."""
+    """The paired tests, with p-values adjusted by Holm's method. Each difference is the second minus the first."""
     tests, unit = found.tests(), card.value_scale.spread if card.value_scale else 1
     keys = sorted(tests, key=lambda key: tests[key].p)
     adjusted = np.maximum.accumulate([min(1, (len(keys) - rank) * tests[key].p) for rank, key in enumerate(keys)])

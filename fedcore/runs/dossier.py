@@ -13,7 +13,7 @@ from fedcore.runs.facts import facts_of
 from fedcore.runs.folder import read_experiment, read_model, read_summary
 from fedcore.runs.layout import DOSSIER
 
-# After Mitchell et al. 2019, in the form of the guidelines' items.
+# After Mitchell et al. 2019. Its rows have the form of the items in checklists.yaml, with no number.
 MODEL_CARD = [
     ["", "The model", "model inputs outputs decision file"],
     ["", "Intended use, and uses that it is not for"],
@@ -37,7 +37,7 @@ class Item(NamedTuple):
 
 
 def write_dossier(folder: Path) -> Path:
-    """It is made from the summary, so it is as safe to pass on as the report."""
+    """Writes dossier.html and returns its path. It uses no private file, so it is as safe to share as the report."""
     run, model = read_summary(folder), read_model(folder)
     facts = facts_of(run, read_experiment(folder).spec, model.card)
     guidelines = yaml.safe_load(files(__package__).joinpath("checklists.yaml").read_text())

@@ -1,17 +1,16 @@
-"""A finished run's drift reference in use: it tests new data for drift, and flags single inputs as unfamiliar."""
+"""Uses a finished run's drift reference to test new data for drift, and to flag out-of-distribution inputs."""
 
 from collections.abc import Callable
 from pathlib import Path
 
 from fedcore.analyses.drift.reference import FILE, MIN_EXAMPLES, Drift, Reference
 from fedcore.analyses.drift.tasks import drift_of
-from fedcore.analyses.site_results import HOME
 from fedcore.core.errors import InputError
 from fedcore.data.dataset import temporary_dataset
 from fedcore.data.manifest import Manifest, Progress
 from fedcore.models.inputs import Input
 from fedcore.runs.evaluating import check_reads
-from fedcore.runs.folder import checked_at_site, read_home, read_model, read_summary
+from fedcore.runs.folder import checked_at_site, is_site_copy, read_home, read_model, read_summary
 from fedcore.runs.integrity import Digests
 from fedcore.runs.recording import is_recording
 
@@ -21,7 +20,7 @@ TO_MAKE_ONE = 'set "driftReference: true" in spec.evaluation, and go on from the
 def read_reference(folder: Path) -> Reference | None:
     if is_recording(folder):
         return None
-    if (folder / HOME).exists():
+    if is_site_copy(folder):
         home = read_home(folder)
         return Reference.load(checked_at_site(folder, home, folder / FILE)) if FILE in home.digests else None
     summary = read_summary(folder, so_far=True)
@@ -31,7 +30,7 @@ def read_reference(folder: Path) -> Reference | None:
 def required_reference(folder: Path) -> Reference:
     if reference := read_reference(folder):
         return reference
-    is_run = not (is_recording(folder) or (folder / HOME).exists())
+    is_run = not (is_recording(folder) or is_site_copy(folder))
     why = (read_summary(folder, so_far=True).get("driftReference") or {}).get("whyNone") if is_run else None
     advice = why or (f"To make one, {TO_MAKE_ONE}." if is_run else "")
     raise InputError(
@@ -47,12 +46,12 @@ def drift_in(folder: Path, reference: Reference, manifest: Manifest, progress: P
 
 
 def screen_of(folder: Path) -> Callable[[Input], bool | None]:
-    """Tells whether an input is unlike the run's data, or gives None if the run has no reference."""
+    """A function that tells whether an input is unlike the run's data. It gives None if the run has no reference."""
     if (reference := read_reference(folder)) is None:
         return lambda given: None
     from fedcore.analyses.drift.descriptors import Describer
 
-    model = read_model(folder)  # the shared one, of which the reference was made
+    model = read_model(folder)  # never a personalised one, since the reference was made with the shared model
     describe = Describer(model)
 
     def is_unfamiliar(given: Input) -> bool:

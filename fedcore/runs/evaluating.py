@@ -1,4 +1,4 @@
-"""`fedcore evaluate`: a finished model's test figures on all of other labelled data, computed on this machine."""
+"""`fedcore evaluate`: a finished model's test figures on another labelled dataset, computed on this machine."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -9,7 +9,6 @@ from fedcore.analyses.census.groups import Grouping
 from fedcore.analyses.evaluation.local import evaluate_locally
 from fedcore.analyses.evaluation.summary import of_result
 from fedcore.analyses.evaluation.tasks import cases_of
-from fedcore.analyses.site_results import HOME
 from fedcore.core.errors import InputError, listing
 from fedcore.core.values import Json
 from fedcore.data.class_names import spelt_as
@@ -17,13 +16,13 @@ from fedcore.data.dataset import temporary_dataset
 from fedcore.data.manifest import SPLITS, Example, Manifest, Progress
 from fedcore.data.targets import SEVERAL
 from fedcore.models.classifier import Classifier, ModelConfig
-from fedcore.runs.folder import read_home, read_summary
+from fedcore.runs.folder import is_site_copy, read_home, read_summary
 from fedcore.runs.recording import is_recording
 
 
 def groupings_of(folder: Path) -> list[Grouping]:
-    """The groups that the run gave its figures by."""
-    if (folder / HOME).exists():
+    """The groups of patients by which the run broke its figures down."""
+    if is_site_copy(folder):
         return read_home(folder).groupings
     groups = {} if is_recording(folder) else read_summary(folder, so_far=True).get("groups") or {}
     return [Grouping(column=column, names=list(own["images"]), edges=own["edges"]) for column, own in groups.items()]

@@ -1,4 +1,4 @@
-"""The events that a run's summary stands for, so that a finished run is shown as one that is under way."""
+"""Turns a run's results into events, so that the console shows finished and running runs in the same way."""
 
 from collections.abc import Iterator
 
@@ -36,7 +36,7 @@ def events_of(summary: Json) -> Iterator[Event]:
 
 
 def found_so_far(results: Results) -> Found:
-    """At the coordinator. It leaves out the findings on privacy, as working out ε imports torch."""
+    """The coordinator's event with a run's findings so far. It omits those on privacy, as computing ε imports torch."""
     training = results.training and results.training.model_copy(update={"final": {}})
     light = results.model_copy(update={"model": results.model.with_weights({}), "training": training, "spent": {}})
     return _found(summarise(light, progress=SO_FAR), [one for one in SECTIONS if one is not privacy_section.SECTION])
@@ -44,7 +44,7 @@ def found_so_far(results: Results) -> Found:
 
 def _found(summary: Json, sections: list[ReportSection]) -> Found:
     findings = (one.as_written() for one in ordered_findings(sections, summary))
-    test = summary["test"] and {"intervals": {}} | summary["test"]
+    test = summary["test"]
     known = [figure for figure in leading_figures(test) if test.get(figure.key) is not None] if test else []
     return Found(
         findings=[Finding(kind=one["kind"], text=one["text"], to_check=one["toCheck"]) for one in findings],

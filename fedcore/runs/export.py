@@ -1,4 +1,4 @@
-"""Exports a classifier as ONNX or a torch.export program, with a JSON file that describes its preprocessing."""
+"""Exports a model as ONNX or a torch.export program, with a JSON file that describes its preprocessing."""
 
 import json
 import logging
@@ -28,7 +28,10 @@ OUTPUTS = {
 
 
 class Standalone(nn.Module):
-    """Maps (images, channels, *shape) between 0 and 1 to the logits over their temperature, or to the value."""
+    """The network with its normalisation and its temperature built in, so that it works without fedcore.
+
+    It maps (images, channels, *shape), from 0 to 1, to the classes' logits or to the value in its own units.
+    """
 
     def __init__(self, network: Network) -> None:
         super().__init__()
@@ -52,7 +55,7 @@ def as_batch(card: ModelConfig, contents: list[Content | str]) -> Tensor:
 
 
 def export(model: Classifier, path: Path) -> Path:
-    """Writes the model to `path`, and returns the path of the JSON file beside it. The model holds a copy of that."""
+    """Writes the model to `path`, and returns the path of the JSON file beside it. The model embeds that JSON too."""
     if path.suffix not in (".onnx", ".pt2"):
         raise InputError(f"--out cannot be {path}. End it in .onnx, or in .pt2 for torch.export.")
     if path.suffix == ".onnx" and not (find_spec("onnx") and find_spec("onnxscript")):
@@ -94,17 +97,17 @@ def _about(config: ModelConfig) -> dict[str, object]:
         "classes": config.classes,
         **({"intensityScale": [imaging.scale.low, imaging.scale.high]} if imaging.scale else {}),
         "grayscale": imaging.is_grey,
-        **(_of_framing(imaging) if isinstance(imaging, ResizeCrop) else _of_resampling(imaging)),
+        **(_of_resize_crop(imaging) if isinstance(imaging, ResizeCrop) else _of_resampling(imaging)),
         "output": OUTPUTS.get(config.task, "float32 (images, classes) logits"),
         **_decision(config),
     }
 
 
-def _of_framing(framing: ResizeCrop) -> dict[str, object]:
+def _of_resize_crop(crop: ResizeCrop) -> dict[str, object]:
     return {
-        "resize": framing.resize or [framing.size, framing.size],
-        "interpolation": framing.interpolation,
-        "centerCrop": framing.size,
+        "resize": crop.resize or [crop.size, crop.size],
+        "interpolation": crop.interpolation,
+        "centerCrop": crop.size,
         "input": "float32 (images, 3, centerCrop, centerCrop), RGB from 0 to 1. The model normalises it.",
     }
 
@@ -123,16 +126,17 @@ def _of_resampling(resampling: Resample) -> dict[str, object]:
 
 
 def _decision(config: ModelConfig) -> dict[str, object]:
-    """What the user of the logits must apply to their probabilities. The temperature is already in them."""
+    """The thresholds that the model's user must apply. The temperature is not among them: it is in the logits."""
     rule, about = config.rule, dict[str, object]()
     if rule.threshold is not None and config.positive is not None:
         how = "Predict the positive class where its softmax probability is at least the threshold, not by argmax."
         about["operatingPoint"] = {"positive": config.classes[config.positive], "threshold": rule.threshold, "how": how}
     if config.task == "multilabel":
         thresholds = dict(zip(config.classes, rule.thresholds or [0.5] * len(config.classes), strict=True))
-        about["operatingPoint"] = {"thresholds": thresholds, "how": "Call a label from its threshold's probability on."}
+        how = "Predict each label whose probability is at least its threshold."
+        about["operatingPoint"] = {"thresholds": thresholds, "how": how}
     if config.value_scale and (half := rule.half_width()) is not None:
-        how = "The interval reaches so far to either side of the value."
+        how = "The interval reaches halfWidth to either side of the value."
         about["predictionSets"] = {"coverage": rule.coverage, "halfWidth": half * config.value_scale.spread, "how": how}
     elif config.has_one_class and rule.set_threshold is not None:
         how = "A set holds the classes whose softmax probability is at least the threshold."

@@ -17,7 +17,7 @@ from fedcore.analyses.training.resumption import Stored
 from fedcore.bus.codec import pack
 from fedcore.bus.events import RoundClosed
 from fedcore.core.errors import DamagedFileError, InputError, suggestion
-from fedcore.core.files import file_digest, json_with_digest, make_folder, read_checked_json, sync, write_whole
+from fedcore.core.files import DIGEST, file_digest, json_with_digest, make_folder, read_checked_json, sync, write_whole
 from fedcore.core.values import Json
 from fedcore.models.classifier import Classifier, save_personal, with_personal
 from fedcore.pipeline.results import Results
@@ -97,15 +97,21 @@ def read_summary(folder: Path, so_far: bool = False) -> Json:
         raise DamagedFileError(path, "it has no format")
     if version != FORMAT:
         raise InputError(f"{path} has format {version}, and this fedcore reads format {FORMAT}. Upgrade fedcore.")
-    if layout.has_old_layout(summary) or "sha256" not in summary:
+    if layout.has_old_layout(summary) or DIGEST not in summary:
         migrations.check_summary(summary, path)
     return summary
 
 
+def is_site_copy(folder: Path) -> bool:
+    """Whether the folder is the copy of a run that a site keeps, which has home.json in place of a summary."""
+    return (folder / HOME).exists()
+
+
 def read_home(folder: Path) -> Home:
+    """The home.json of a site's copy of a run."""
     stored = read_checked_json(folder / HOME)
     try:
-        return Home.model_validate({key: value for key, value in stored.items() if key != "sha256"})
+        return Home.model_validate({key: value for key, value in stored.items() if key != DIGEST})
     except ValidationError:
         raise InputError(f"{folder / HOME} is damaged, or from a newer fedcore. Upgrade fedcore.") from None
 
@@ -122,7 +128,7 @@ def checked_at_site(folder: Path, home: Home, path: Path) -> Path:
 def read_experiment(folder: Path) -> Experiment:
     if is_recording(folder):
         return load_experiment(recorded_file(folder, EXPERIMENT))
-    if (folder / HOME).exists():
+    if is_site_copy(folder):
         return load_experiment(checked_at_site(folder, read_home(folder), folder / EXPERIMENT))
     return load_experiment(Digests(folder, read_summary(folder, so_far=True)).check(folder / EXPERIMENT))
 
@@ -133,7 +139,7 @@ def read_model(folder: Path, site: str | None = None) -> Classifier:
         if site is not None:
             raise InputError("A recording has only the shared model. Leave out --site.")
         return Classifier.load(recorded_file(folder, MODEL))
-    if (folder / HOME).exists():
+    if is_site_copy(folder):
         model = Classifier.load(checked_at_site(folder, read_home(folder), folder / MODEL))
         if site is not None:
             raise InputError("A site's own copy of a run has only the shared model. Leave out --site.")
@@ -155,7 +161,7 @@ def read_dictionary(path: Path) -> Dictionary:
     """Loads a concept dictionary from a file or a run folder. In a run folder, it must be that run's own."""
     found = Dictionary.load(file if (file := path / DICTIONARY).is_file() else path)
     folder = path.parent if path.name == DICTIONARY else path
-    if (folder / HOME).exists():
+    if is_site_copy(folder):
         checked_at_site(folder, read_home(folder), folder / DICTIONARY)
     elif (folder / SUMMARY).exists():
         if layout.has_old_layout(summary := read_summary(folder)):
@@ -181,8 +187,9 @@ def rename(folder: Path, concept: str, name: str) -> str | None:
 def repair(folder: Path, spare_contents: list[bytes]) -> list[Path]:
     """Checks a finished run's files, restores the damaged ones of which there is a copy, and returns those.
 
-    `spare_contents` are candidate contents. A file that cannot be restored raises DamagedFileError. A missing private
-    file is taken to have been deleted on purpose.
+    A file is restored from whichever of `spare_contents` has its digest, and a model also from the other model file.
+    One that cannot be restored raises DamagedFileError. A missing file is taken to have been deleted on purpose,
+    unless it is the model, the Experiment or sources.json.
     """
     from fedcore.runs.tensorboard import is_whole, replace_events, scalars_of
 
@@ -248,7 +255,7 @@ def pictures_of(results: Results) -> dict[str, bytes]:
 
 
 def _write_private_files(results: Results, folder: Path) -> Iterator[Path]:
-    """Yields each file that the folder now has under `private/` and that no longer changes."""
+    """Writes the run's files under `private/`, and yields every file there that is to get a digest."""
     private, provenance, contents = folder / layout.PRIVATE, results.provenance, pictures_of(results)
     if (training := results.training) and training.resumable:
         state = Stored(history=training.history, state=training.resumable)
@@ -271,7 +278,7 @@ def _write_private_files(results: Results, folder: Path) -> Iterator[Path]:
 
 
 def _with_earlier_names(found: Dictionary, folder: Path) -> Dictionary:
-    """Pulling a run again keeps the names that its user has given to concepts since."""
+    """The dictionary with the names that the user gave its concepts in this folder, so a second pull keeps them."""
     with suppress(InputError):
         if dictionary_digest(earlier := Dictionary.load(folder)) == dictionary_digest(found):
             return found.model_copy(update={"renamed": earlier.renamed})
@@ -281,7 +288,7 @@ def _with_earlier_names(found: Dictionary, folder: Path) -> Dictionary:
 def _why_no_summary(folder: Path) -> InputError:
     if is_recording(folder):
         return InputError(f"{folder} is a recording, which only trace, explain, predict, evaluate and export can use.")
-    if (folder / HOME).exists():
+    if is_site_copy(folder):
         return InputError(f'{folder} is a site\'s own copy of a run. "fedcore site report" shows it.')
     if (folder / layout.WORK).exists():
         return migrations.unfinished(folder)

@@ -1,7 +1,7 @@
 """A human study of the concepts' coherence, as a two-alternative forced choice.
 
 Each question sets one concept's segments against segments drawn from its class's other concepts.
-The sheet holds no answers. They follow from the run's summary, so it can be handed out as it is.
+The right answers are derived from the run's summary and are not in the sheet, so the sheet gives none away.
 """
 
 from collections import Counter
@@ -68,7 +68,7 @@ def write_sheet(summary: Json, folder: Path, page: Path) -> Path:
 
 
 def marked(summary: Json, forms: list[Path]) -> Json:
-    """Scores the forms. Answers count as independent, which several people's answers to one question are not quite."""
+    """Scores the filled-in forms. It treats answers as independent, though those to one question are correlated."""
     from scipy.stats import binomtest
 
     questions = {str(number): question for number, question in enumerate(questions_of(summary), 1)}

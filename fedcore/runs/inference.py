@@ -12,7 +12,6 @@ from PIL import Image
 
 from fedcore.analyses.concepts.effects import Present, Recogniser
 from fedcore.analyses.provenance.rankings import Trace
-from fedcore.analyses.site_results import HOME
 from fedcore.core.errors import DamagedFileError, InputError
 from fedcore.data.raster import Raster
 from fedcore.data.resampling import Content
@@ -21,7 +20,7 @@ from fedcore.models.inputs import Input
 from fedcore.models.predicting import outputs_for, problem_of
 from fedcore.report.overlay import overlay
 from fedcore.runs.drift import screen_of
-from fedcore.runs.folder import read_dictionary, read_experiment, read_summary
+from fedcore.runs.folder import is_site_copy, read_dictionary, read_experiment, read_summary
 from fedcore.runs.tracers import Relay, can_trace_here, tracer_of
 
 OVERLAY_SIDE = 512
@@ -36,12 +35,12 @@ class Prediction:
         label: The most probable class, or the class that the model's operating point gives. It is None for a model of
             several labels, of a number or of masks.
         probabilities: Each class's or label's probability, by name. They are recalibrated if the model is.
-        labels: For a model of several labels, those that it calls, the most probable first.
+        labels: For a model of several labels, those that it predicts, the most probable first.
         value: For a model of a number, that number.
+        interval: That number's conformal prediction interval, if the run had `evaluation.predictionSets`.
         mask: For a segmenter, each pixel's or voxel's class, in the order of the input's file: 0 for the background,
             and the run's classes from 1.
         sizes: The size of each structure in that mask, in pixels or in millilitres.
-        interval: Its conformal prediction interval, if the run had `evaluation.predictionSets`.
         prediction_set: The classes in the conformal prediction set, the most probable first. It may be empty, and is
             None unless the run had `evaluation.predictionSets`.
         unfamiliar: Whether the input is unlike the run's data, so that the answer should not be relied on. It is None
@@ -91,7 +90,7 @@ class Explanation(Prediction):
     """A Prediction with its explanations, as `Run.explain` returns it. A part is None if the run cannot give it.
 
     Args:
-        heatmap: The saliency map. A text has none.
+        heatmap: The saliency map. A model of texts or of masks gives none.
         concepts: The run's concepts in the image, each with `id`, `name`, `similarity`, `area` and `effect`.
         trace: The sites' contributions to the prediction.
         overlay: For a segmenter, its mask drawn over the input.
@@ -131,6 +130,7 @@ def explanations(
     sites: bool,
     relay: Relay | None = None,
 ) -> Iterator[Explanation]:
+    """Explains each input's prediction, or the class `label`. `warn` is told of any part that has to be left out."""
     if label and model.card.reads_texts:
         raise InputError("--class chooses a heatmap, and a text has none. Leave it out.")
     traced = None if model.card.has_one_class else label  # several labels have no one prediction to trace
@@ -162,7 +162,7 @@ def _of_images(
     spec, recogniser = read_experiment(folder).spec, None
     try:
         if with_concepts and spec.concepts:
-            if not (folder / HOME).exists():
+            if not is_site_copy(folder):
                 read_summary(folder)  # an unfinished run has no dictionary yet
             recogniser = Recogniser(read_dictionary(folder), model)
     except DamagedFileError:
@@ -179,7 +179,7 @@ def _of_images(
 
 
 def _masks(model: Classifier, inputs: Iterable[Input]) -> Iterator[tuple[Prediction, Content, np.ndarray]]:
-    """Each input's prediction, with its content and its upright mask."""
+    """Each input's prediction, with its content and its mask in the model's orientation, not the file's."""
     from fedcore.models.networks import network_of
     from fedcore.models.segmenting import mask_of
 

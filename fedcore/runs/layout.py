@@ -1,4 +1,4 @@
-"""The names of a run folder's files. All that shows or could rebuild a patient's data lies under `private/`."""
+"""The names of a run folder's files. Any that shows or could reveal a patient's data is under `private/`."""
 
 import re
 from pathlib import Path
@@ -35,7 +35,7 @@ def private_part(folder: Path, summary: Json) -> Path:
 
 
 def make_private_folder(folder: Path) -> Path:
-    """Makes `private/`, or closes it to other users again: a copy may have lost its mode."""
+    """Makes `private/` with mode 0700. An existing one gets that mode back, since copying a run may have lost it."""
     make_folder(private := folder / PRIVATE, 0o700)
     if private.stat().st_mode & 0o077:
         private.chmod(0o700)

@@ -12,7 +12,10 @@ from fedcore.data.raster import Raster
 
 
 def write_mask(mask: np.ndarray, content: object, structures: int, stem: Path) -> Path:
-    """A volume's mask has that volume's header. An image's only structure is white, so that a viewer shows it."""
+    """Writes the mask at `stem`, with its format's suffix, and returns that path.
+
+    A volume's mask gets the volume's affine. In a PNG, a single structure is white, so that an image viewer shows it.
+    """
     if isinstance(content, Raster) and content.affine is not None:
         import nibabel
 

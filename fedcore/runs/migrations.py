@@ -86,7 +86,7 @@ def check_dictionary(found: Dictionary, summary: Json, path: Path) -> None:
 
 
 def check_whole_run(found: Contributions, model: Classifier, summary: Json, spec: Spec, path: Path) -> None:
-    """The sites must be the run's, and under plain averaging their parts must add up to the model."""
+    """Checks the summed updates: the sites must be the run's, and under plain averaging add up to the model."""
     change = found.layout.vector(model.weights) - found.weights
     rest = np.linalg.norm(change - found.by_site.sum(axis=0))
     is_additive = spec.train and spec.train.strategy in ("fedavg", "fedprox") and not spec.privacy.noise_multiplier
@@ -96,7 +96,7 @@ def check_whole_run(found: Contributions, model: Classifier, summary: Json, spec
 
 
 def check_round(found: Contributions, number: int, summary: Json, path: Path) -> None:
-    """The best round's weights are those of model.safetensors, and the last round's those of final.safetensors."""
+    """Checks a round's updates. The best round must match model.safetensors, and the last final.safetensors."""
     models = {len(summary["train"]["rounds"]): layout.FINAL, summary["train"]["bestRound"]: layout.MODEL}
     fits = set(found.sites) <= set(summary["sites"])
     if number in models and (file := path.parent.parent / models[number]).exists():
@@ -128,6 +128,7 @@ def move_private_files(folder: Path) -> None:
 
 
 def _first_misfit(value: object, shape: object, place: str) -> str | None:
+    """The path of the first field that does not have its shape, or None if all do."""
     if isinstance(shape, tuple):
         return None if value is None else _first_misfit(value, shape[0], place)
     if isinstance(shape, list) and isinstance(value, list):
@@ -141,7 +142,7 @@ def _first_misfit(value: object, shape: object, place: str) -> str | None:
 
 
 def training_state(folder: Path, summary: Json, spec: Spec, is_traced: bool) -> Stored:
-    """What going on needs, from the summary of a run of fedcore 0.1.0, which kept nothing for that.
+    """The training state for `run --from`, rebuilt from the summary, since fedcore 0.1.0 stored none.
 
     A server's optimiser starts afresh. The contributions end at the best round, so a traced run goes on from there.
     """

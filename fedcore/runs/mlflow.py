@@ -17,14 +17,14 @@ MAX_KEY, MAX_VALUE = 250, 6000  # MLflow's limits
 
 
 def tracking_address(given: str | None) -> str | None:
-    """MLflow's own variable counts too, where MLflow is installed."""
+    """The address to log to: the given one, or else MLFLOW_TRACKING_URI if MLflow is installed."""
     if given and not find_spec("mlflow"):
         raise InputError("--mlflow needs one more package. Install it with: pip install mlflow-skinny")
     return given or (os.environ.get("MLFLOW_TRACKING_URI") if find_spec("mlflow") else None)
 
 
 def log_run(folder: Path, address: str) -> str:
-    """Returns the id of the MLflow run. A run that is logged a second time replaces its files, and adds nothing."""
+    """Logs a finished run, and returns its id in MLflow. Logging it again replaces its files, and adds nothing."""
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
     from mlflow import MlflowClient
@@ -67,5 +67,5 @@ def _leaves(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 
 
 def _key(text: str) -> str:
-    """A site's name may hold characters that MLflow refuses, or that it would read as a path."""
+    """A valid MLflow key. A site's name may hold characters that MLflow refuses, or would read as a path."""
     return re.sub(r"[^\w ./-]|\.(?=\.|/|$)|/(?=/|$)", lambda found: f"_{ord(found[0]):x}", text)[:MAX_KEY]

@@ -1,6 +1,6 @@
 """A recording of a federation that runs elsewhere: its latest model, and each site's contribution to it.
 
-Its files lie where a run folder has them, so the commands that use a model take it for one. It has no figures.
+Its files lie where a run folder has them, so the commands that use a model accept it. It has no metrics.
 """
 
 from collections.abc import Mapping
@@ -22,8 +22,10 @@ from fedcore.spec.loading import experiment_yaml
 
 
 class Recording(Value):
+    """The content of recording.json."""
+
     format: Literal[1] = 1
-    rounds: list[int]  # whose single updates are kept
+    rounds: list[int]  # the rounds of which each site's own update is kept
     sites: list[str]
     digests: dict[str, str]  # of the files beside it, by their paths
 
@@ -36,9 +38,10 @@ class SiteModel(NamedTuple):
 
 
 class Recorder:
-    """A site's contribution is its update, times its share of the round's examples, as in FedAvg.
+    """Writes a recording, round by round.
 
-    Whatever else the server does to the weights belongs to no site, and a trace shows it as its remainder.
+    A site's contribution is its update, times its share of the round's examples, as in FedAvg. Whatever else the server
+    does to the weights belongs to no site, and a trace shows it as its remainder.
     """
 
     def __init__(self, folder: Path, experiment: Experiment, model: Classifier, layout: Layout) -> None:
@@ -89,6 +92,7 @@ def read_recording(folder: Path) -> Recording:
 
 
 def recorded_file(folder: Path, file: str) -> Path:
+    """The path of one of a recording's files, checked against its digest."""
     if not (path := folder / file).is_file():
         raise missing(folder, path)
     if file_digest(path) != read_recording(folder).digests.get(file):

@@ -145,7 +145,7 @@ def _of_resampled_inputs(card: ModelConfig) -> Json:
 
 
 def _of_shortcuts(results: Results) -> Json:
-    """The concepts that provenance has found to be shortcuts follow the search's candidates."""
+    """The fields on shortcuts. The search's candidates come first, and then any concepts that provenance flagged."""
     taught = provenance.taught_by(results.provenance.taught_cues) if results.provenance else {}
     more = {cue: taught.get(cue, {}) | {"verdictsAtSites": by_site} for cue, by_site in results.verdicts.items()}
     written, card = of_search(results.search, taught | more), results.model.card

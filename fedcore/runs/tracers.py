@@ -1,4 +1,4 @@
-"""Finds the sites' updates in a run folder, and how an input is traced with them."""
+"""Loads the sites' updates from a run folder, and makes the function that traces inputs with them."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from fedcore.analyses.provenance.rankings import Trace
-from fedcore.analyses.site_results import HOME
 from fedcore.core.errors import InputError, listing
 from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.models.contributions import Contributions, OwnContribution, Query
 from fedcore.models.inputs import Input
 from fedcore.runs import migrations
-from fedcore.runs.folder import checked_at_site, read_experiment, read_home, read_model, read_summary
+from fedcore.runs.folder import checked_at_site, is_site_copy, read_experiment, read_home, read_model, read_summary
 from fedcore.runs.integrity import Digests
 from fedcore.runs.layout import PRIVATE, SITES, contributions_file, has_old_layout, private_part, records_folder
 from fedcore.runs.recording import is_recording, recorded_contributions
@@ -63,7 +62,7 @@ def tracer_of(
     """The model's config and a function that traces inputs. `relay` queries sites that keep their own updates."""
     model = read_model(folder)
     chosen = model.card.chosen_class(label)
-    if (folder / HOME).exists():
+    if is_site_copy(folder):
         if not (home := read_home(folder)).keepers or number is not None:
             raise InputError("The sites' updates are not at this site. Whoever pulled the run can trace an input.")
         path = checked_at_site(folder, home, folder / contributions_file(None))
@@ -85,7 +84,9 @@ def tracer_of(
     def ask(gradients: np.ndarray) -> dict[str, np.ndarray]:
         if relay and not _has_site_files(folder):
             return relay(Query(**kept_at, gradients=gradients))
-        return {site: _own_account(folder, site, kept_at["run"]).scores(gradients, True) for site in kept_at["sites"]}
+        return {
+            site: _own_contribution(folder, site, kept_at["run"]).scores(gradients, True) for site in kept_at["sites"]
+        }
 
     if kept_at:
         return model.card, partial(trace_at_sites, model, contributions, ask, len(kept_at["sites"]), chosen=chosen)
@@ -94,10 +95,10 @@ def tracer_of(
 
 
 def can_trace_here(folder: Path, warn: Callable[[str], object]) -> bool:
-    """Warns if the run could name the sites behind a prediction, and this copy of it cannot."""
+    """Whether this folder can trace without a hub. It warns if the run kept the updates and this copy lacks them."""
     if is_recording(folder):
         return (folder / PRIVATE).exists()
-    if (folder / HOME).exists() or not (summary := read_summary(folder, so_far=True))["provenance"]:
+    if is_site_copy(folder) or not (summary := read_summary(folder, so_far=True))["provenance"]:
         return False
     if not (path := private_part(folder, summary) / contributions_file(None)).exists():
         warn(f"Leaving out the sites that taught it, as {path} is not there.")
@@ -112,7 +113,7 @@ def _has_site_files(folder: Path) -> bool:
     return any(file for place in (folder, folder / PRIVATE) for file in (place / SITES).glob("*/account.*"))
 
 
-def _own_account(folder: Path, site: str, run: str) -> OwnContribution:
+def _own_contribution(folder: Path, site: str, run: str) -> OwnContribution:
     summary = read_summary(folder)
     records = records_folder(private_part(folder, summary), site)
     for path in records.glob("account.*"):
@@ -120,4 +121,4 @@ def _own_account(folder: Path, site: str, run: str) -> OwnContribution:
     try:
         return OwnContribution.load(records, run)
     except InputError:
-        raise InputError(f"{records} has no account. Copy it from the run that made it.") from None
+        raise InputError(f"{records} lacks the site's summed updates. Copy it from the run that made it.") from None

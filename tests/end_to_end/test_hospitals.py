@@ -43,7 +43,7 @@ class Consortium:
         self.proxy_url = f"http://ward:secret@{made.join(self.machines['proxied'], proxy)}:443"
 
     def environment(self, name):
-        """With a home of its own, and so with no model but those that it is given."""
+        """A machine's environment. Its Hugging Face cache is empty, so it has only the models that it is given."""
         theirs = {key: text for key, text in os.environ.items() if not key.lower().endswith("_proxy")}
         own = {"HF_HOME": str(self.here / name / "hf"), "HF_HUB_CACHE": str(self.here / name / "hf")}
         extra = {"hub": {"FEDCORE_MODELS": str(self.here / "models")}, "proxied": {"HTTPS_PROXY": self.proxy_url}}
@@ -91,7 +91,7 @@ class Consortium:
         )
 
     def as_submitter(self, *arguments, **options):
-        """From behind the proxy too."""
+        """Gives a command with the submitter's login, on the machine behind the proxy."""
         return self.at("proxied", *arguments, "--hub", self.here / "hub/analysts.json", **options)
 
     def status(self, name):
@@ -132,7 +132,7 @@ def consortium(nats_server, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def finished(consortium):
-    """What was seen on the way."""
+    """Runs the Experiment to its end, and gives the statuses and audit logs that were seen on the way."""
     consortium.submit("pets")
     wait_until(lambda: consortium.audit("plain") and consortium.audit("proxied"))
     seen = {"status": consortium.status("pets"), "audit": consortium.audit("guarded")}

@@ -1,4 +1,4 @@
-"""`run --from`: a run that goes on is the run that would have been."""
+"""`run --from`: a continued run gives the same results as one that had all its rounds from the start."""
 
 import shutil
 
@@ -13,7 +13,7 @@ SGD = {"optimizer": "sgd", "momentum": 0, "learningRate": 0.05}
 
 @pytest.fixture(scope="module")
 def data(nats_server, tmp_path_factory):
-    """Some labels are wrong, so that rounds differ in merit."""
+    """Some labels are wrong, so that the last round need not be the best."""
     folder = write_classes(tmp_path_factory.mktemp("data") / "pets", {"cat": 40, "dog": 40}, size=16)
     for file in sorted((folder / "dog").iterdir())[:12]:
         file.rename(folder / "cat" / f"dog-{file.name}")
@@ -71,7 +71,7 @@ def test_four_rounds_and_four_more_are_eight_even_if_killed_on_the_way(four, dat
 def test_the_state_of_the_hub_and_of_the_sites_goes_on_too(data, tmp_path, train, spec):
     whole = run(tmp_path / "whole", spec_with(4, train, **spec), data=data, sites=3)
     half = run(tmp_path / "half", spec_with(2, train, **spec), data=data, sites=3)
-    on = run(tmp_path / "on", spec_with(2, train, **spec), go_on_from=half.folder)  # the same again is as many more
+    on = run(tmp_path / "on", spec_with(2, train, **spec), go_on_from=half.folder)  # unchanged, it adds 2 rounds
     assert results_in(on.folder) == results_in(whole.folder)
     assert on.summary["warnings"] == whole.summary["warnings"]
 

@@ -41,7 +41,7 @@ def recorded(name):
 
 
 def weighed_as_then():
-    """0.1.0 weighed a site's residual by the mean gradient. So weighed, what it stored gives the same scores."""
+    """Makes tracing weigh a site's residual by the mean gradient, as 0.1.0 did, so that the scores can be compared."""
     return patch.object(tracing, "_stressed", lambda path, target, *_: path.mean_gradient(target, tracing.TOLERANCE)[0])
 
 
@@ -54,7 +54,10 @@ def fedcore_in(folder, command):
 
 
 def assert_answers(now, command):
-    """0.1.0 filled a concept with a flat colour, so the effects in `explain`, and their order, are not the same."""
+    """Compares a command's output with 0.1.0's.
+
+    The concepts' effects and their order are left out, since 0.1.0 filled a concept with a flat colour.
+    """
 
     def without_effects(explained):
         concepts = [one | {"effect": type(one["effect"])} for one in explained.get("concepts") or ()]
@@ -67,7 +70,7 @@ def assert_answers(now, command):
 
 
 def assert_holds(now, then, place="answer", tolerance=1e-4):
-    """A later version may add fields. Numbers may differ by the rounding of another processor."""
+    """Asserts that `now` has all that `then` has. It may add fields, and numbers may differ by rounding."""
     if isinstance(then, dict):
         assert then.keys() <= now.keys(), place
         for key in then:

@@ -18,7 +18,7 @@ from tests.needs import REPOSITORY
 from tests.release.stored import assert_answers, assert_holds, fedcore_in, files_in, recorded
 from tests.standing import standing_hub
 
-KEEPER, SUBMITTER = "--hub hub", "--hub analysts.json"
+ADMINISTRATOR, SUBMITTER = "--hub hub", "--hub analysts.json"
 OWN_SITES = ["hub/sites/oslo/site.yaml", "hub/sites/riga/site.yaml"]
 UNFINISHED = ["unfinished", "unfinished-secure"]
 
@@ -49,7 +49,7 @@ def approve(typed, name, files=("tartu/site.yaml", *OWN_SITES)):
         typed(f"site approve {file} {waiting(file).pop()} --yes")
 
 
-@pytest.mark.parametrize("login", [KEEPER, SUBMITTER])
+@pytest.mark.parametrize("login", [ADMINISTRATOR, SUBMITTER])
 def test_every_run_is_listed(typed, login):
     def known(runs):
         return [(run["name"], run["id"], run["submitter"], run["state"] == "Succeeded", run["done"]) for run in runs]
@@ -59,13 +59,13 @@ def test_every_run_is_listed(typed, login):
 
 def test_its_sites_and_submitters_are_still_registered_or_revoked(typed):
     def states():
-        return {site["name"]: site["state"] for site in typed(f"site list --json {KEEPER}")}
+        return {site["name"]: site["state"] for site in typed(f"site list --json {ADMINISTRATOR}")}
 
     wait_until(lambda: states() == {"gone": "Revoked", "oslo": "Connected", "riga": "Connected", "tartu": "Connected"})
-    assert_holds(typed(command := f"submitter list --json {KEEPER}"), recorded("answers")[command])
+    assert_holds(typed(command := f"submitter list --json {ADMINISTRATOR}"), recorded("answers")[command])
 
 
-@pytest.mark.parametrize("login", [KEEPER, SUBMITTER])
+@pytest.mark.parametrize("login", [ADMINISTRATOR, SUBMITTER])
 @pytest.mark.parametrize("name", ["finished", "finished-secure"])
 def test_a_finished_run_is_pulled_whole(typed, stored, tmp_path, name, login):
     typed(f"pull {name} --out {tmp_path} {login}")
@@ -101,7 +101,7 @@ def test_an_unfinished_run_names_the_version_that_finishes_it_and_gives_up_its_m
     message = typed(f"status {name} --json {SUBMITTER}")["message"]
     assert all(words in message for words in ("fedcore 0.1.0", "backup", f"fedcore pull {name} --out RUN --so-far"))
 
-    for login in (KEEPER, SUBMITTER):
+    for login in (ADMINISTRATOR, SUBMITTER):
         typed(f"pull {name} --out {tmp_path} --so-far {login}")
     assert_holds(typed(f"predict {tmp_path} new --json"), recorded("answers")[f"predict checkpoints/{name} new --json"])
     for file in ("model.safetensors", "final.safetensors"):

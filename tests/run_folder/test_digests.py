@@ -11,8 +11,7 @@ from fedcore.core.errors import DamagedFileError
 from fedcore.local.uploads import sources_of
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Contributions
-from fedcore.runs import folder as renaming
-from fedcore.runs.folder import read_dictionary, read_experiment, read_model, rebuild_report
+from fedcore.runs.folder import read_dictionary, read_experiment, read_model, rebuild_report, rename
 from tests.commands import fedcore, summary_of
 
 USES = {
@@ -81,9 +80,9 @@ def test_a_renaming_that_is_cut_short_damages_nothing_and_the_next_report_comple
     def crash(_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(renaming, "rebuild_report", crash)
+    monkeypatch.setattr("fedcore.runs.folder.rebuild_report", crash)
     with pytest.raises(KeyboardInterrupt):
-        renaming.rename(run, "cat/1", "whiskers")
+        rename(run, "cat/1", "whiskers")
     assert read_dictionary(run).name_of("cat/1") == "whiskers" != api.Run(run).summary["concepts"][0]["name"]
     assert "whiskers" in rebuild_report(run).read_text()
     assert api.Run(run).summary["concepts"][0]["name"] == "whiskers"

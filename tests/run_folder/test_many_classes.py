@@ -1,4 +1,4 @@
-"""With many classes and sites, the figures take room by the examples."""
+"""With many classes and sites, the size of the figures grows with the examples, not with the classes squared."""
 
 import json
 

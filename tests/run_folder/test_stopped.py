@@ -57,7 +57,10 @@ def test_with_both_copies_of_its_identity_lost_the_advice_is_another_folder(made
 def test_every_file_is_synced_before_the_summary_appears_and_that_before_the_store_goes(
     made, tmp_path, monkeypatch, nats_server
 ):
-    """Files are known by inode, as a draft is synced before it has its name. A store that is left mends them."""
+    """Files are identified by inode, since each is synced before it is renamed into place.
+
+    The first run leaves the broker's store behind, so the second can restore the emptied files from it.
+    """
     run, synced, unsynced_at = tmp_path / "run", set(), {}
     real_sync, real_replace, real_tidy = os.fsync, Path.replace, Workspace.tidy
 
