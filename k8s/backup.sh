@@ -16,7 +16,7 @@ nodes=$(field '.metadata.annotations.fedcore\.dev/replicas')
 numbers=$(seq 0 $((nodes - 1)))
 if [ "$action" = save ]; then
   mkdir "$folder" || stop "Give a new folder."
-  # With the marks by which Helm takes it for its own. A hub with a loginSecret has none.
+  # The authority's Secret, with the labels and annotations by which Helm adopts it. A hub with a loginSecret has none.
   authority 'jsonpath={"apiVersion: v1\nkind: Secret\ndata: "}{.data}{"\nmetadata:\n  name: "}{.metadata.name}
   labels: {.metadata.labels}
   annotations: {.metadata.annotations}

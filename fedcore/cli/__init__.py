@@ -1,1 +1,1 @@
-"""Argument parsing and printing only."""
+"""The `fedcore` command: it parses arguments, calls the library, and prints."""

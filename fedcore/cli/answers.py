@@ -1,4 +1,4 @@
-"""A model's answers as the commands give them: as rows of JSON, and in words."""
+"""Formats predictions, heatmaps and traces for the commands: as rows of JSON, and as text."""
 
 import textwrap
 from pathlib import Path
@@ -15,14 +15,14 @@ Row = dict[str, Any]
 SHOWN = 5  # classes, concepts, sites or layers, for each input
 
 
-def row_of(found: "Prediction", card: "ModelConfig") -> Row:
+def row_of(found: "Prediction", config: "ModelConfig") -> Row:
     answer = {"label": found.label, "labels": found.labels, "value": found.value, "interval": found.interval}
     row = {
         "input": found.input,
         **answer,
         "probabilities": found.probabilities or None,
         "predictionSet": found.prediction_set,
-        "millilitres" if card.reads_volumes else "pixels": found.sizes,
+        "millilitres" if config.reads_volumes else "pixels": found.sizes,
         "unfamiliar": found.unfamiliar,
     }
     return {name: part for name, part in row.items() if part is not None}
@@ -53,10 +53,9 @@ def in_words(row: Row) -> str:
 
 
 def _answer_in_words(row: Row) -> str:
-    for unit in {"pixels", "millilitres"} & row.keys():
-        return ", ".join(
-            f"structure {name} has {size:,.{2 * (unit != 'pixels')}f} {unit}" for name, size in row[unit].items()
-        )
+    for unit, style in (("pixels", ",.0f"), ("millilitres", ",.2f")):
+        if unit in row:
+            return ", ".join(f"structure {name} has {size:{style}} {unit}" for name, size in row[unit].items())
     if "value" in row:
         ends = " to ".join(f"{end:,.4g}" for end in row.get("interval", ()))
         return f"{row['value']:,.4g}" + f"  (prediction interval: {ends})" * bool(ends)

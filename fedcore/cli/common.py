@@ -73,6 +73,7 @@ class Stopped(typer.Exit):
 
 @contextmanager
 def stoppable(message: str) -> Iterator[None]:
+    """Turns Ctrl-C and SIGTERM into `message` and the exit status 130. It also turns the library's logs off."""
     from fedcore.core.logs import log_nothing
 
     log_nothing()
@@ -98,13 +99,14 @@ def place_for_pictures(given: Path | None, default: str, folder: Path) -> Path:
 
 
 def limit_threads() -> None:
+    """Limits torch's and numpy's threads to the usable cores. Call it before they are imported."""
     from fedcore.local.cores import thread_limits, usable_cores
 
     os.environ.update(thread_limits(usable_cores()))
 
 
 def start_computing() -> None:
-    """For a command that runs a model in its own process."""
+    """Limits the threads and names the device, for a command that runs a model in its own process."""
     from fedcore.models.gpus import find_gpus
 
     limit_threads()
@@ -112,6 +114,7 @@ def start_computing() -> None:
 
 
 def at(hub: str | None, act: Callable[["HubClient"], Awaitable[T]]) -> T:
+    """Connects to a hub, calls `act` with the client that suits the login, and returns its result."""
     from fedcore.hub.client import client_for
     from fedcore.hub.config import access_to
 
@@ -120,6 +123,7 @@ def at(hub: str | None, act: Callable[["HubClient"], Awaitable[T]]) -> T:
 
 
 def as_administrator(hub: str | None, act: Callable[["JetStream"], Awaitable[T]]) -> T:
+    """Like `at`, but it refuses a submitter's login, and gives `act` the connection itself."""
     from fedcore.bus.accounts import is_submitter
     from fedcore.hub.config import access_to
 

@@ -14,7 +14,7 @@ concepts_app = typer.Typer(no_args_is_help=True, help="Compare, rename and check
 @concepts_app.command()
 def diff(
     before: Annotated[Path, typer.Argument(help="A run's folder, or its dictionary.safetensors.")],
-    after: Annotated[Path, typer.Argument(help="Another.")],
+    after: Annotated[Path, typer.Argument(help="The same, for the later run.")],
     as_json: AsJson = False,
 ) -> None:
     """Match two dictionaries' concepts, and list those that are new, have drifted or are retired."""
@@ -72,7 +72,7 @@ def sheet(
 def score(
     folder: RunFolder, forms: Annotated[list[Path], typer.Argument(metavar="FORM.csv...")], as_json: AsJson = False
 ) -> None:
-    """Mark people's answers to the sheet."""
+    """Score people's answers to the sheet."""
     from fedcore.runs.folder import read_summary
     from fedcore.runs.human_study import marked
 

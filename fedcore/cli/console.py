@@ -16,13 +16,13 @@ if TYPE_CHECKING:
     from fedcore.console.gate import Gate
 
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
-Port = Annotated[int, typer.Option(min=0, max=65535, help="By default, any that is free.", show_default=False)]
-Url = Annotated[str | None, typer.Option("--url", metavar="URL", help="By which people reach it through a proxy.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="By default, a free port.", show_default=False)]
+Url = Annotated[str | None, typer.Option("--url", metavar="URL", help="Its public address, behind a proxy.")]
 UserHeader = Annotated[
     str | None, typer.Option(metavar="NAME", help="In place of the token: the header in which a proxy names the user.")
 ]
 Administrators = Annotated[
-    list[str] | None, typer.Option("--administrator", metavar="USER", help="Who of those may do everything. Repeat it.")
+    list[str] | None, typer.Option("--administrator", metavar="USER", help="A user who has every right. Repeat it.")
 ]
 commands, site_commands = typer.Typer(), typer.Typer()
 

@@ -53,13 +53,14 @@ def init(
     with ExitStack() as stack:
         stocks = {name: stack.enter_context(_stock(own, None)) for name, own in paths.items()}
         name, text = starter(list(paths.values()), list(stocks.values()))
-        for at, stock in stocks.items():
+        for site_name, stock in stocks.items():
+            at, about = (f" at {site_name}", f" about {site_name}") if site_name else ("", "")
             for line in _how_it_was_read(stock):
-                err(f"{at}: {line}" if at else line)
+                err(f"{site_name}: {line}" if site_name else line)
             if skipped := stock.inventory.count("entries WHERE fault NOT NULL"):
-                err(f'{skipped:,} will be skipped{at and " at "}{at}. "fedcore data check" lists them.')
+                err(f'{skipped:,} will be skipped{at}. "fedcore data check" lists them.')
             for warning in stock.warnings:
-                err(f"Warning{at and ' about '}{at}: {warning}")
+                err(f"Warning{about}: {warning}")
         data = ["--data", str(path), *["--sites", "3"] * (not stock.inventory.sites())] if path else []
     write_whole(file, text)
     out(str(file))
@@ -76,7 +77,7 @@ def _stock(path: Path, limit: int | None) -> Iterator["Stock"]:
     spec_of(path).allow_its_code()
     with stoppable("Stopped."), ExitStack() as stack:
         with ProgressLine() as line:
-            reading = stock_of(path, None, lambda done, total: line.show("Reading the data", done / total), limit)
+            reading = stock_of(path, None, line.progress_of("Reading the data"), limit)
             stock = stack.enter_context(reading)
         yield stock
 

@@ -25,7 +25,7 @@ def evaluate(
     site: AtSite = None,
     code: Code = None,
 ) -> None:
-    """Test the run's model on all of other labelled data."""
+    """Test the run's model on every example of another labelled dataset."""
     start_computing()
     from fedcore.data.scanning import scan, spec_of
     from fedcore.local.progress import ProgressLine
@@ -35,14 +35,10 @@ def evaluate(
     model, groupings = read_model(folder, site), evaluating.groupings_of(folder)
     spec_of(data).allow_its_code()
     with stoppable("Stopped."), ProgressLine() as line:
-        manifest = scan(
-            data, progress=lambda done, total: line.show("Reading the data", done / max(total, 1)), task=model.card.task
-        )
+        manifest = scan(data, progress=line.progress_of("Reading the data"), task=model.card.task)
         for warning in manifest.warnings:
             line.say(f"Warning: {warning}")
-        test = evaluating.evaluate(
-            model, manifest, groupings, line.say, lambda done, total: line.show("Testing", done / total)
-        )
+        test = evaluating.evaluate(model, manifest, groupings, line.say, line.progress_of("Testing"))
     if manifest.skipped:
         err(f'{len(manifest.skipped):,} were skipped. "fedcore data check" lists them.')
     if as_json:

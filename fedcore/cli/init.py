@@ -1,4 +1,4 @@
-"""`fedcore init`: an Experiment that suits a dataset's kind, size and balance, with a word on each choice."""
+"""`fedcore init`: an Experiment that suits a dataset's kind, size and balance, with a comment on each choice."""
 
 import math
 import re
@@ -17,9 +17,10 @@ from fedcore.data.class_names import class_key
 from fedcore.data.quality import LOPSIDED, imbalance
 from fedcore.data.scanning import Stock
 
-TINY, SEGMENTABLE = 64, 96  # an image's shorter side
-SEGMENTED = 100  # images at a site, of all classes together
-CHECKED = 10_000  # the most images whose labels are checked unasked
+MAX_TINY_SIDE = 64  # pixels of an image's shorter side, up to which small_cnn is chosen
+MIN_SIDE_FOR_CONCEPTS = 96  # pixels of an image's shorter side, from which concepts are turned on
+MAX_SEGMENTED = 100  # the most images that a site segments, over all classes
+MAX_CHECKED = 10_000  # the most images for which labelErrors is turned on
 VOLUMES_A_ROUND = 400  # at all sites together. With fewer, a site's round is hardly longer than its warm-up.
 GENERIC_NAMES = {"data", "dataset", "labels", "metadata", "train"}
 FOR_TEXTS = "hf:distilbert/distilbert-base-uncased"
@@ -53,7 +54,7 @@ def starter(paths: list[Path], stocks: list[Stock]) -> tuple[str, str]:
             "batchSize: 2",
             "augmentation: {}",
         ]
-    elif side <= TINY:
+    elif side <= MAX_TINY_SIDE:
         model = [f"name: small_cnn  # the images are about {side} px", f"imageSize: {max(28, side)}"]
         train = ["rounds: 10", f"localEpochs: {1 if total > 10_000 else 3}", f"batchSize: {32 if total > 1000 else 8}"]
     else:
@@ -77,9 +78,11 @@ def starter(paths: list[Path], stocks: list[Stock]) -> tuple[str, str]:
         sections.append("shortcuts: {}  # whether it takes a camera's look or a mark for a class")
     if is_square and task in ("multiclass", "ordinal"):
         line = "labelErrors: {}  # which labels each site should read again"
-        sections.append(line if total <= CHECKED else f"# {line}. It takes about {total // 1500} minutes on one core.")
-    if is_square and side >= SEGMENTABLE:
-        images = max(3, min(30, SEGMENTED // len(counts), total // len(counts) // 4))
+        sections.append(
+            line if total <= MAX_CHECKED else f"# {line}. It takes about {total // 1500} minutes on one core."
+        )
+    if is_square and side >= MIN_SIDE_FOR_CONCEPTS:
+        images = max(3, min(30, MAX_SEGMENTED // len(counts), total // len(counts) // 4))
         sections += [
             "concepts:  # what it relies on",
             f"  imagesPerClass: {images}  # at each site. Each takes seconds on a CPU.",

@@ -73,7 +73,7 @@ def demo(folder: Out = Path("runs/demo")) -> None:
         out('\nRepairing the model, as "fedcore repair" does.')
         repair, upload = repair_of(folder, ids, REPAIR_ROUNDS)
         brief = repair.spec.model_copy(update={"concepts": None, "provenance": None})
-        _go_on(folder, repair.model_copy(update={"spec": brief}), upload, repaired, None, None)
+        _run_at_the_same_sites(folder, repair.model_copy(update={"spec": brief}), upload, repaired, None, None)
     out(f"Scenes: {cache_folder() / 'demo'}")
 
 
@@ -84,10 +84,12 @@ def run(
         Path | None, typer.Option("--out", metavar="RUN", help="The run folder. The same command resumes it.")
     ] = None,
     data: Annotated[Path | None, typer.Option(help="Class folders, a table, an .npz file or a dataset file.")] = None,
-    sites: Annotated[int | None, typer.Option(min=1, max=10_000, help="How many sites to deal --data to.")] = None,
+    sites: Annotated[
+        int | None, typer.Option(min=1, max=10_000, help="How many sites to partition --data among.")
+    ] = None,
     split: Annotated[
         str | None,
-        typer.Option(help="How to deal it: iid (the default), dirichlet:0.5, quantity:0.5, feature:0.5, overlap:10."),
+        typer.Option(help="The partition: iid (the default), dirichlet:0.5, quantity:0.5, feature:0.5, overlap:10."),
     ] = None,
     site: Annotated[list[str] | None, typer.Option(metavar="NAME=PATH", help="A site's own data. Repeat it.")] = None,
     limit: Limit = None,
@@ -165,14 +167,16 @@ def undo(
     folder: RunFolder,
     site: Annotated[str, typer.Option(metavar="NAME", help="The site to take out.")],
     new_folder: Out,
-    rounds: Annotated[int | None, typer.Option(min=1, max=1_000_000, help="Subtract, and repair for so many.")] = None,
+    rounds: Annotated[
+        int | None, typer.Option(min=1, max=1_000_000, help="Always subtract, and then train this many rounds.")
+    ] = None,
     address: RepairHub = None,
     data: MovedData = None,
 ) -> None:
-    """Take one site out of the model: by subtraction, which is approximate, or where that could fail by retraining."""
+    """Unlearn one site: subtract its updates, which is approximate, or retrain without it where that could fail."""
     from fedcore.local.uploads import undo_of
 
-    _go_on(folder, *undo_of(folder, site, rounds), new_folder, address, data)
+    _run_at_the_same_sites(folder, *undo_of(folder, site, rounds), new_folder, address, data)
 
 
 @app.command()
@@ -181,17 +185,17 @@ def repair(
     shortcut: Annotated[list[str], typer.Option(metavar="ID", help="Its id in the report. More ids may follow.")],
     new_folder: Out,
     more: Annotated[list[str] | None, typer.Argument(metavar="ID", hidden=True)] = None,
-    rounds: Annotated[int, typer.Option(min=1, max=1_000_000, help="Of further training.")] = REPAIR_ROUNDS,
+    rounds: Annotated[int, typer.Option(min=1, max=1_000_000, help="Rounds of further training.")] = REPAIR_ROUNDS,
     address: RepairHub = None,
     data: MovedData = None,
 ) -> None:
-    """Take away the model's reliance on shortcuts, with all sites, and measure the result."""
+    """Remove the model's reliance on shortcuts, with all sites, and measure the result."""
     from fedcore.local.uploads import repair_of
 
-    _go_on(folder, *repair_of(folder, shortcut + (more or []), rounds), new_folder, address, data)
+    _run_at_the_same_sites(folder, *repair_of(folder, shortcut + (more or []), rounds), new_folder, address, data)
 
 
-def _go_on(
+def _run_at_the_same_sites(
     folder: Path,
     experiment: "Experiment",
     upload: "Upload",
@@ -223,11 +227,11 @@ def _go_on(
 def main() -> None:
     collect_rarely()
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack a name's script
+        sys.stdout.reconfigure(errors="backslashreplace")  # the terminal's encoding may lack a name's letters
     try:
         app(prog_name="fedcore")
     except SystemExit as ending:
-        if ending.code == 130 and not isinstance(ending.__context__, Stopped):  # typer ends in silence on Ctrl-C
+        if ending.code == 130 and not isinstance(ending.__context__, Stopped):  # typer prints nothing on Ctrl-C
             err("Stopped.")
         raise
     except FedcoreError as error:
@@ -241,4 +245,4 @@ def main() -> None:
         err("fedcore ran out of memory. Free some, or use less data or a smaller model, and give the command again.")
         sys.exit(1)
     finally:
-        gc.freeze()  # which spares the exit a search for cycles
+        gc.freeze()  # so that Python does not search for reference cycles as it exits

@@ -70,7 +70,7 @@ def launch(experiment: "Experiment", sources: "Sources", folder: Path, upload: "
 
 
 def log_to_mlflow(folder: Path, address: str | None) -> None:
-    """A store that fails does not fail the command, whose own work is done."""
+    """Logs a run to MLflow if there is an address. A failure is only a warning, as the run itself is done."""
     from fedcore.runs.mlflow import log_run
 
     try:
@@ -81,7 +81,7 @@ def log_to_mlflow(folder: Path, address: str | None) -> None:
 
 
 def print_sweep(runs: list[tuple[Path, dict[str, Any]]]) -> None:
-    """Shows only validation figures. To choose by the test would flatter the chosen run's test figures."""
+    """Prints a sweep's validation figures. Choosing a run by its test figures would bias those upwards."""
     from fedcore.runs.comparison import setting_in_words
     from fedcore.runs.folder import read_summary
 
@@ -150,5 +150,5 @@ def _print_dictionary(dictionary: dict[str, Any]) -> None:
 
 
 def _second_figure(metrics: dict[str, Any]) -> str:
-    """The findings give the first of a task's two leading figures."""
+    """The second of a task's two leading figures, in words. The findings already give the first."""
     return named(leading_figures(metrics)[1], metrics)

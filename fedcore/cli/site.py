@@ -73,7 +73,9 @@ def run(file: File) -> None:
 @commands.command()
 def check(
     file: File,
-    experiment: Annotated[Path | None, typer.Argument(metavar="[EXPERIMENT.yaml]", help="Also what it needs.")] = None,
+    experiment: Annotated[
+        Path | None, typer.Argument(metavar="[EXPERIMENT.yaml]", help="Also check its needs.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Test the connection, credentials, data, models, device, disk and policy, and say how to mend what fails."""
@@ -85,7 +87,7 @@ def check(
     site = load_site(file)
     spec = with_code_pinned(load_experiment(experiment), experiment.parent, allows=False).spec if experiment else None
     with stoppable("Stopped."), ProgressLine() as line:
-        found = list(check_site(site, spec, lambda done, total: line.show("Reading the data", done / total)))
+        found = list(check_site(site, spec, line.progress_of("Reading the data")))
     if as_json:
         print_json([one._asdict() for one in found])
     for one in [] if as_json else found:
@@ -132,8 +134,7 @@ def approve(
     with stoppable("Stopped."):
         if not refuse:
             with ProgressLine() as line:
-                shown = described(site, proposal, given, lambda done, of: line.show("Reading the data", done / of))
-                lines = list(shown)
+                lines = list(described(site, proposal, given, line.progress_of("Reading the data")))
             _show(lines)
         _confirm(f"{'Refuse' if refuse else 'Approve'} it?", yes)
     approvals.decide(proposal.run, proposal.name, not refuse, account(), given)
@@ -184,7 +185,7 @@ def review(
     if influence:
         site.use_its_models()
         with stoppable("Stopped."), ProgressLine() as line:
-            reviews.write_influences(settings, kept, influence, page, lambda done, of: line.show("Reading", done / of))
+            reviews.write_influences(settings, kept, influence, page, line.progress_of("Reading"))
         return out(str(page))
     found, table = reviews.review_of(settings, kept), page.with_suffix(".csv")
     found.write_table(table)
@@ -212,10 +213,8 @@ def release(
     from fedcore.site import results
 
     kept = results.results_of(site := load_site(file), name)
-    released, files = (
-        results.chosen(kept, names or [], pictures or [], judged or []),
-        {p.number: p.file for p in kept.home.pictures},
-    )
+    released = results.chosen(kept, names or [], pictures or [], judged or [])
+    files = {picture.number: picture.file for picture in kept.home.pictures}
     _show(("Verdict", f"{cue}: {verdict}") for cue, verdict in (released.verdicts or {}).items())
     _show(("Name", f"{concept}: {given or '(none)'}") for concept, given in released.names.items())
     _show(("Picture", f"{number}, a part of {files[number]}") for number in dict.fromkeys(pictures or []))
@@ -273,6 +272,7 @@ def _confirm(question: str, is_given: bool) -> None:
 
 
 def _records_at(place: Path) -> tuple[Path, "Policy"]:
+    """The folder of a site's records and its policy, from a site.yaml, a worker's settings or the folder itself."""
     from fedcore.site.audit_log import FILE
     from fedcore.site.config import SUFFIXES, SiteFile, WorkerSettings
     from fedcore.site.policy import Policy

@@ -79,7 +79,7 @@ def _known_fields_policy(schema: Schema) -> list[Schema]:
 
 
 def _variables(section: Schema, name: str, path: str) -> Iterator[dict[str, str]]:
-    """Yields CEL variables. `name` lists this section's occurrences, and NAME_unknown words their unknown fields."""
+    """Yields CEL variables. NAME lists a section's occurrences, and NAME_unknown names their unknown fields."""
     unknown = f"""one.filter(key, !(key in {list(section["properties"])}))"""
     worded = f"""{unknown}.map(key, 'unknown field "{path}' + key + '". ').join()"""
     yield {"name": f"{name}_unknown", "expression": f"variables.{name}.map(one, {worded}).join()"}
@@ -181,7 +181,7 @@ def _structural(given: Schema, definitions: dict[str, Schema]) -> Schema:
     if "const" in given:
         schema["enum"] = [given["const"]]
     if "items" in given:
-        is_a_name = given["items"] == {"type": "string"}  # kubectl takes the classes in [0, 1] for numbers
+        is_a_name = given["items"] == {"type": "string"}  # kubectl reads `classes: [0, 1]` as numbers
         schema["items"] = {INT_OR_STRING: True} if is_a_name else _structural(given["items"], definitions)
     if given.get("additionalProperties"):
         schema["additionalProperties"] = _structural(given["additionalProperties"], definitions)

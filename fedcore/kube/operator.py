@@ -34,7 +34,7 @@ class Reconciler:
 
     async def reconcile(self, name: str) -> Status | None:
         """Reconciles one Experiment. Returns its status, or None once it is gone or no longer has our finalizer."""
-        # The hub is read first. If it then has another resource's run, that resource is older than ours, and so gone.
+        # The hub is read before the resource. So if the hub's run is another resource's, that one is older, and gone.
         found: RunView | FedcoreError | None
         try:
             found = await self._client.look_for(name)
@@ -61,6 +61,7 @@ class Reconciler:
         return after
 
     async def _steer(self, resource: Resource, status: Status, found: RunView | None) -> Status | None:
+        """Moves the hub's run towards what the resource asks for. Returns None once a deleted one's run is gone."""
         is_ours = found is not None and found.requested.request.id == resource.run
         if resource.is_deleted:
             left = await self._end(found) if found and is_ours else None
@@ -77,6 +78,7 @@ class Reconciler:
         return status.mirroring(found, resource.generation)
 
     async def _start(self, resource: Resource, status: Status, other: RunView | None) -> Status:
+        """Submits the resource's run, unless it is invalid, has been removed, or `other` has its name."""
         generation = resource.generation
         if status.has_ended or await self._client.hub.journal(resource.run).read(END):
             return status.saying(status.phase if status.has_ended else "Failed", "Removed", REMOVED, generation)
@@ -157,5 +159,5 @@ class Operator:
                     del self._loops[name]
                     return
                 rest = SETTLED_PAUSE if status and status.is_settled else 0
-            await asyncio.sleep(PAUSE)  # a status that was written wakes its own loop
+            await asyncio.sleep(PAUSE)  # writing a status wakes this loop, which must not spin
             await until_set(changed, rest)

@@ -70,6 +70,7 @@ class Status(_Part):
         return self.reason in ("Succeeded", "Cancelled", "Invalid", "Removed")
 
     def mirroring(self, view: RunView, generation: int) -> Self:
+        """This status, updated from the run's status at the hub."""
         status, plotted = view.status, view.status.plotted
         score = plotted.scalars.get("val/macroF1") if plotted else None
         fields = {
@@ -85,6 +86,7 @@ class Status(_Part):
         return self.model_copy(update=fields).saying(view.state, view.state, view.message, generation)
 
     def saying(self, phase: str, reason: str, message: str | None, generation: int) -> Self:
+        """This status with a new phase, reason and message, and the conditions that follow from them."""
         holds = {"Accepted": self.run is not None} | {name: phase == name for name in MIRRORED}
         since = {(old.type, old.status): old.last_transition_time for old in self.conditions}
         conditions = [

@@ -1,1 +1,1 @@
-"""Starts nats-server, a coordinator and workers on one machine."""
+"""What runs on the user's machine: simulations, a hub's programs, and a run's uploads and results."""

@@ -1,4 +1,4 @@
-"""The command's side of FILE.py:NAME in an Experiment: it finds each file, and pins the Experiment to its digest."""
+"""Pins each FILE.py:NAME in an Experiment to its file's digest, before the Experiment is run or submitted."""
 
 from functools import partial
 from pathlib import Path
@@ -9,7 +9,7 @@ from fedcore.spec.train import OWN_CODE
 
 
 def with_code_pinned(experiment: Experiment, folder: Path, allows: bool = True) -> Experiment:
-    """The files lie below `folder`. If it `allows`, this process and its children may then run them."""
+    """Adds the digests of the files below `folder`. With `allows`, this process and its children may run them."""
     if not experiment.spec.own_code:
         return experiment
     written, pin = experiment.as_written(), partial(pinned, folder=folder, allows=allows)

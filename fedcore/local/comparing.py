@@ -31,19 +31,25 @@ class NotPairedError(Exception):
 def compare(
     folders: list[Path], data: Path | None, ask: AskTheSites | None, progress_of: Callable[[str], Progress]
 ) -> Json:
-    """Without `data`, the models are paired on the examples that both runs tested on."""
+    """Puts two runs side by side, and makes a paired test of their models.
+
+    With `ask`, a hub's sites make the test. With `data`, it is made on all of that. Otherwise it is made here, on the
+    examples that both runs tested on.
+    """
     experiments, models = list(map(read_experiment, folders)), list(map(read_model, folders))
     found = side_by_side(list(map(read_summary, folders)), [one.as_written()["spec"] for one in experiments])
     try:
         if why := why_not_comparable(models[0].card, models[1].card):
             raise NotPairedError(why)
         if ask:
-            paired = ask(*_question(folders, experiments[1], models))
+            paired = ask(*_comparison_run(folders, experiments[1], models))
         elif data:
             spec_of(data).allow_its_code()
-            paired = _on(scan(data, progress=progress_of("the data"), task=models[0].card.task), models, progress_of)
+            paired = _paired_on(
+                scan(data, progress=progress_of("the data"), task=models[0].card.task), models, progress_of
+            )
         else:
-            paired = _on(_shared_tests(folders, experiments, progress_of), models, progress_of)
+            paired = _paired_on(_shared_tests(folders, experiments, progress_of), models, progress_of)
         if paired.patients < 2:
             raise NotPairedError(
                 "The data has too few examples of their classes." if data else "They share no test data."
@@ -53,7 +59,7 @@ def compare(
     return found | {"paired": of_paired(paired, models[0].card, is_by_site=bool(ask)), "whyNotPaired": None}
 
 
-def _on(manifest: Manifest, models: list[Classifier], progress_of: Callable[[str], Progress]) -> PairedFigures:
+def _paired_on(manifest: Manifest, models: list[Classifier], progress_of: Callable[[str], Progress]) -> PairedFigures:
     card = models[0].card
     with temporary_dataset(manifest) as data:
         if not (examples := data.examples(*SPLITS, classes=card.classes)):
@@ -84,7 +90,7 @@ def _shared_tests(
     return manifests[1].model_copy(update={"examples": [one for one in manifests[1].examples if one.digest in shared]})
 
 
-def _question(folders: list[Path], second: Experiment, models: list[Classifier]) -> tuple[Experiment, Upload]:
+def _comparison_run(folders: list[Path], second: Experiment, models: list[Classifier]) -> tuple[Experiment, Upload]:
     """The run that has the sites compare the models. It asks them for nothing but "evaluate" work."""
     ours, theirs = (Workspace(folder).run_id for folder in folders)
     if not (ours and theirs):

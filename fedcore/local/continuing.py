@@ -19,8 +19,9 @@ from fedcore.runs.folder import read_experiment, read_model, read_summary
 from fedcore.runs.integrity import Digests
 from fedcore.spec.experiment import Experiment
 
+# The fields that a run that goes on must keep.
 OF_THE_MODEL = ["task", "classes", "model.name", "model.imageSize"]
-# The earlier run's ε, its best round, its provenance and the state that it has left depend on these.
+# These too, if the earlier run trained: its ε, its best round, its provenance and its stored state depend on them.
 OF_THE_TRAINING = [
     *("privacy.noiseMultiplier", "privacy.level", "train.selectBy", "train.strategy", "train.compression"),
     *("train.freezeBackbone", "train.freezeBatchNorm", "train.lora", "train.personalize"),
@@ -30,20 +31,28 @@ OF_THE_TRAINING = [
 def going_on_from(
     folder: Path, asked: Experiment, beside: Path, say: Callable[[str], object]
 ) -> tuple[Experiment, Upload]:
-    """The Experiment as it will run, and all that it takes over. `beside` holds the Experiment's file."""
+    """The Experiment as it will run, and the upload with all that it takes over from the run in `folder`.
+
+    `beside` is the folder of the Experiment's file.
+    """
     summary, earlier, model = read_summary(folder), read_experiment(folder), read_model(folder)
     written, before = asked.as_written(), earlier.as_written()["spec"]
     spec, carried, resumption = written["spec"], carried_over(folder, earlier, summary), None
     if before.get("train") and "train" not in spec:
-        spec["train"], is_more = before["train"], False
+        spec["train"], is_unchanged = before["train"], False
     else:
-        is_more = _plan(spec) == _plan(before)
+        is_unchanged = _plan(spec) == _plan(before)
     _check_can_go_on(folder, asked, spec, before, summary)
     spec["model"], spec["goesOnFrom"] = before["model"], {"run": carried["splits"].run}
     if summary["train"]:
         resumption = _resumption(folder, summary, model, carried["splits"].run, "provenance" in spec)
         done, rounds = len(resumption.history.rounds), spec["train"]["rounds"] if asked.spec.train else 0
-        total = rounds if rounds > done else done + rounds * is_more
+        if rounds > done:
+            total = rounds
+        elif is_unchanged:  # the same Experiment again can only mean more rounds
+            total = done + rounds
+        else:  # it asks only for its change, such as a new analysis
+            total = done
         if total > done and summary.get("repair"):
             raise InputError(
                 f"More rounds would undo the repair in {folder}. Go on from the run before it, and repair that."
@@ -88,11 +97,8 @@ def _check_can_go_on(folder: Path, asked: Experiment, spec: Json, before: Json, 
 
 
 def _resumption(folder: Path, summary: Json, best: Classifier, run: str | None, is_traced: bool) -> Resumption:
-    digests, private, best_round = (
-        Digests(folder, summary),
-        layout.private_part(folder, summary),
-        summary["train"]["bestRound"],
-    )
+    digests, private = Digests(folder, summary), layout.private_part(folder, summary)
+    best_round = summary["train"]["bestRound"]
     if layout.has_old_layout(summary):
         stored = migrations.training_state(folder, summary, read_experiment(folder).spec, is_traced)
     else:

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 
 CORES_PER_WORKER = 4  # with fewer, another copy of the models costs more memory than it saves time
 SPINS = 1000  # before an idle thread sleeps. OpenMP's 300,000 keep another program's threads off the cores.
+# Light work is small_cnn on images of up to LIGHT_SIZE pixels a side, without concepts.
 LIGHT_SIZE, SITES_PER_LIGHT_WORKER, MEMORY_PER_LIGHT_WORKER = 64, 2, 2 * 2**30
 
 
@@ -41,7 +42,7 @@ def workers_and_threads(sites: int, cores: int, spec: "Spec | None" = None, gpus
 
 
 def gpus_of_each(workers: int, gpus: list[int]) -> list[list[int]]:
-    """Deals the GPUs out. Workers share one if there are too few, and have several if there are spare ones."""
+    """Assigns the GPUs. Workers share one if there are too few, and have several if there are spare ones."""
     return [gpus[index % len(gpus) :: workers] if gpus else [] for index in range(workers)]
 
 

@@ -17,7 +17,7 @@ from fedcore.bus.messages import Request
 from fedcore.core.aio import first_of, to_the_end
 from fedcore.core.errors import DamagedFileError, FedcoreError, InputError
 from fedcore.core.files import held
-from fedcore.data.manifest import Manifest, Progress, Skipped, grouped, pooled
+from fedcore.data.manifest import Manifest, Skipped, grouped, pooled
 from fedcore.data.scanning import spec_of
 from fedcore.hub.client import HubClient, RunView, failure_of, request_for
 from fedcore.hub.partial_results import HasEndedError, results_so_far
@@ -41,11 +41,11 @@ from fedcore.spec.experiment import Experiment, Spec
 from fedcore.spec.loading import experiment_yaml
 from fedcore.spec.shortcuts import PATCH_MODEL
 
-MAX_ASKS = 4  # nobody else will free this machine's memory, so a run that lacks it should fail
-MAX_REASONS = 5
+MAX_ASKS = 4  # tries at a task that fails. Nobody else will free this machine's memory, so a run that lacks it fails.
+MAX_REASONS = 5  # for skipping files, that are printed
 # What nats-server says when it cannot start on its store, unless the machine is to blame.
 DAMAGED_STORE = re.compile(r"^(?!.*(open files|no space|permission)).*(jetstream|panic)", re.IGNORECASE)
-POOL = "(all sites pooled)"  # it offers no dataset, so it never joins the federation
+POOL = "(all sites pooled)"  # the site of the centralised baseline. It offers no dataset, so it joins no other round.
 
 
 def run_locally(
@@ -185,7 +185,11 @@ class _Federation:
 
 
 def _check_finished(workspace: Workspace, identity: Identity, sources: Sources, line: ProgressLine) -> None:
-    """Repairs a finished run's folder. While the broker's store is still there, it marks the run as unfinished."""
+    """Checks a finished run's files, and restores those that it can.
+
+    If another is damaged and the broker's store is still there, it removes the summary, so that the results are
+    written again.
+    """
     out = workspace.folder
     try:
         restored = repair(out, [experiment_yaml(identity.experiment).encode(), sources.as_json().encode()])
@@ -217,6 +221,7 @@ def estimate_locally(experiment: Experiment, sources: Sources, line: ProgressLin
 
 
 def _fitted(experiment: Experiment, sources: Sources) -> tuple[Experiment, Sources]:
+    """Leaves out the excluded sites, and fits the Experiment to a simulation at those that remain."""
     sources = sources.without(experiment.spec.participation.exclude or [])
     quorum, sites = experiment.spec.participation.quorum, len(sources.paths)
     if quorum and quorum > sites:
@@ -230,10 +235,7 @@ def _task_and_classes(manifests: dict[str, Manifest], spec: Spec) -> tuple[Probl
 
 
 def _read_data(sources: Sources, spec: Spec, line: ProgressLine) -> dict[str, Manifest]:
-    def progress_of(what: str) -> Progress:
-        return lambda done, total: line.show(f"Reading {what}", done / total)
-
-    manifests = sources.scan(spec, progress_of)
+    manifests = sources.scan(spec, lambda what: line.progress_of(f"Reading {what}"))
     data = {path: spec_of(path).path for path in set(sources.paths.values())}  # a dataset file only points to it
     skipped = (
         Skipped(_placed(data[sources.paths[site]], file), why)
@@ -266,6 +268,7 @@ def _fetch_models(spec: Spec, line: ProgressLine) -> None:
 
 
 def _failure(view: RunView, workspace: Workspace, is_new: bool) -> FedcoreError:
+    """The error for a run that cannot go on. It also clears away what the next command must not resume."""
     if view.has_ended:
         workspace.drop_store()
         return FedcoreError("The run was cancelled in the console. The same command starts it again.")

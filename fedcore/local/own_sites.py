@@ -36,12 +36,12 @@ class OwnSites:
         """`datasets` is by site and by name. With no `processes`, the user starts the workers."""
         self._folder, self._datasets, self._consent = folder, datasets, consent
         self._logins, self._processes, self._say = logins, processes, say
-        self._is_deployed: bool | None = None
+        self._is_deployed: bool | None = None  # None until they are first prepared
 
     def prepare(self, has_outsiders: bool) -> Mapping[str, Login]:
         """Writes the sites' settings and starts their workers, unless that is done. Returns their logins."""
         is_deployed = has_outsiders or any(self._folder.glob("sites/*/site.yaml"))
-        if is_deployed != self._is_deployed and not self._is_deployed:
+        if self._is_deployed is None or (is_deployed and not self._is_deployed):
             self._is_deployed = is_deployed
             if is_deployed:
                 self._lock_out_trusting_workers()
@@ -59,7 +59,10 @@ class OwnSites:
         return self._logins.sites
 
     def _lock_out_trusting_workers(self) -> None:
-        """Changes the password of each site that is not deployed yet, as a worker that the user started is not ours."""
+        """Changes the password of each site that is not deployed yet.
+
+        A worker that the user has started with the trusting policy cannot be stopped from here, so it is locked out.
+        """
         stored = Logins.read(self._folder / LOGINS)
         fresh = Logins.fresh([name for name in stored.sites if not self._login_file(name).exists()], stored.port).sites
         stored.model_copy(update={"sites": stored.sites | fresh}).write(self._folder / LOGINS)

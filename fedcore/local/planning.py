@@ -16,7 +16,7 @@ from fedcore.spec.sweep import Settings, Variant, as_sweep
 class Planned(NamedTuple):
     experiment: Experiment
     upload: Upload | None
-    values: Settings  # that it has of a sweep's lists
+    values: Settings  # its value from each of a sweep's lists. A single run has none.
 
     def folder_in(self, out: Path) -> Path:
         return out / self.experiment.metadata.name if self.values else out
@@ -25,18 +25,18 @@ class Planned(NamedTuple):
 def planned(
     variants: list[Variant], beside: Path, earlier: Path | None, say: Callable[[str], object]
 ) -> Iterator[Planned]:
-    """`beside` holds the files that the Experiment names, and `earlier` is the run to go on from, if any."""
+    """Yields each run. `beside` holds the files that the Experiment names, and `earlier` is a run to go on from."""
     for experiment, values in variants:
         experiment = with_code_pinned(experiment, beside)
         if earlier:
             yield Planned(*going_on_from(earlier, experiment, beside, say), values)
-        else:  # the experiment.yaml of a run that went on then trains all of its rounds
+        else:  # without --from, the experiment.yaml of a continued run trains all of its rounds afresh
             whole = experiment.model_copy(update={"spec": experiment.spec.model_copy(update={"goes_on_from": None})})
             yield Planned(whole, files_of(whole, beside, say), values)
 
 
 async def submit_all(client: HubClient, runs: list[Planned]) -> dict[str, bool]:
-    """Returns, by each run's name, whether it is new to the hub."""
+    """Submits the runs as one sweep. Returns, by each run's name, whether it is new to the hub."""
     for one in runs:
         check_can_pool(one.experiment.spec.evaluation, pool=None)
     together = zip(as_sweep([one.experiment for one in runs]), runs, strict=True)

@@ -18,10 +18,10 @@ from typing import Self
 from fedcore.core.errors import FedcoreError, InputError
 
 MAX_DEATHS = 5  # of one program with no progress in between
-START_UP = 10.0  # seconds
+START_UP = 10.0  # seconds. A program that exits by itself sooner than this could not start.
 OPEN_FILES, OPEN_FILES_PER_SITE = 64, 4  # that the broker needs at least
 TICK = 0.1
-FULL, ROOMY = 16 * 2**20, 64 * 2**20  # free bytes
+FULL, ROOMY = 16 * 2**20, 64 * 2**20  # free bytes: below the first the broker is paused, until there are the second
 
 
 class ProgramError(FedcoreError):
@@ -43,7 +43,7 @@ class Processes:
     def __init__(self, logs: Path, inherited: Sequence[int] = (), is_long_running: bool = False) -> None:
         """Children hold the `inherited` descriptors, so that a lock on one lasts until they have all exited.
 
-        A long-running set gives up only on a program that cannot start at all.
+        With `is_long_running`, `revive` gives up only on a program that cannot start at all.
         """
         self._logs, self._inherited, self._is_long_running = logs, inherited, is_long_running
         self._deaths: dict[str, int] = {}
@@ -91,6 +91,7 @@ class Processes:
         process.wait()
 
     def revive(self, say: Callable[[str], None]) -> None:
+        """Restarts each program that has died. Raises ProgramError for one that keeps dying."""
         for name, process in self.running.items():
             if (status := process.poll()) is None:
                 continue

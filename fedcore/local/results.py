@@ -65,6 +65,7 @@ async def results_of(client: HubClient, view: RunView) -> Results:
 
 @contextmanager
 def claimed(run: str, results: Results, out: Path) -> Iterator[None]:
+    """Locks `out` for this run's results. It must be a new folder, or already this run's."""
     workspace = Workspace(out)
     workspace.identity()
     with held(out):
@@ -75,6 +76,7 @@ def claimed(run: str, results: Results, out: Path) -> Iterator[None]:
 
 
 def report_on(folder: Path) -> Path:
+    """Writes a run's report and returns its path. For a run that is under way, it asks that run's broker."""
     workspace = Workspace(folder)
     if not workspace.is_finished and (workspace.work / HUB_SETTINGS).exists() and (identity := workspace.identity()):
         if not is_held(folder):
@@ -107,7 +109,7 @@ async def fetch_so_far(client: HubClient, name: str) -> tuple[RunView, Results]:
 
 def write_so_far(view: RunView, results: Results, folder: Path) -> None:
     """Writes an unfinished run's report, and its last committed model if it has one. The caller holds the lock."""
-    if Workspace(folder).is_finished:  # the hub has been restored from a backup since
+    if Workspace(folder).is_finished:  # so the hub has been restored from an older backup
         raise InputError(f"{folder} already holds the finished run, which the hub does not. Give another --out.")
     write = write_results_so_far if results.has_usable_model else write_report_so_far
     write(results, _progress(view), folder, None)

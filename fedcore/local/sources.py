@@ -28,8 +28,8 @@ class Sources:
     excluded: tuple[str, ...] = ()
     limit: int | None = None  # of the examples that are read from each dataset
     by_column: bool = False  # they all name the same dataset, and its table says which site has each example
-    by_hash_alone: bool = False
-    earlier_splits: Mapping[str, Mapping[str, Place]] = field(default_factory=dict)  # by site, of a run before
+    by_hash_alone: bool = False  # split the examples as fedcore 0.1.0 did, for a run that began there
+    earlier_splits: Mapping[str, Mapping[str, Place]] = field(default_factory=dict)  # by site, from an earlier run
     kept_states: Mapping[str, Path] = field(default_factory=dict)  # by site: what it kept of the run that goes on
 
     @cached_property
@@ -77,7 +77,7 @@ class Sources:
         return json.dumps(stored | {name: value for name, value in optional.items() if value}, indent=1)
 
     def described(self) -> Local:
-        """Describes the command without its paths, as a report is passed around."""
+        """The command that repeats the run, for its report. It has no paths, as a report is passed around."""
         if self.sharding:
             data = ["--data", "PATH", "--sites", str(len(self.offered)), "--split", str(self.sharding)]
         elif self.by_column:
@@ -103,7 +103,7 @@ class Sources:
         return replace(self, excluded=tuple(sites))
 
     def with_tester(self, site: str, spec: Spec) -> Self:
-        """Starts an excluded site all the same, so that it can test the model. Its data may have gone by now."""
+        """Includes an excluded site again, so that it can test the model, unless its data can no longer be read."""
         try:
             replace(self, excluded=tuple(self.offered.keys() - {site})).scan(spec, lambda _: lambda *_: None)
         except InputError:
@@ -138,7 +138,7 @@ class Sources:
 
 
 def _sites_named_in(data: Path, has_a_count: bool) -> list[str]:
-    """The sites in a table's column. A number of sites in the Experiment gives way only to a column that is named."""
+    """The sites in a table's column. If the Experiment gives their number, a dataset file must name the column."""
     names = [] if has_a_count and not spec_of(data).columns.site else sites_in(data)
     for name in filterfalse(is_site_name, names):
         raise InputError(

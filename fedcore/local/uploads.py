@@ -95,7 +95,7 @@ def undo_of(folder: Path, site: str, rounds: int | None) -> tuple[Experiment, Up
 
     retrains = rounds is None and _should_retrain(earlier, summary, site)
     key: list[object] = [weights_digest(model.weights), site, None if retrains else rounds or UNDO_ROUNDS]
-    written, dictionary = _going_on(folder, earlier, rounds or UNDO_ROUNDS, "undo", key)
+    written, dictionary = _follow_up(folder, earlier, rounds or UNDO_ROUNDS, "undo", key)
     if retrains:
         written["spec"]["train"] = earlier.as_written()["spec"]["train"]
     else:
@@ -118,9 +118,11 @@ def undo_of(folder: Path, site: str, rounds: int | None) -> tuple[Experiment, Up
 
 
 def _should_retrain(earlier: Experiment, summary: Json, site: str) -> bool:
-    """A head trains quickly. And a shortcut can survive the subtraction, as other sites have built on it.
+    """Whether to unlearn a site by training again without it, and not by subtracting its updates.
 
-    With noise it would spend the privacy again, and a run that went on from another no longer has the first recipe.
+    It does so if only the head trains, which is quick, or if the site taught a shortcut, which can survive subtraction
+    as other sites have built on it. It never does so with noise, which would spend the privacy budget again, nor after
+    a repair or a subtraction, whose Experiment no longer has the first training recipe.
     """
     went_on = summary.get("repair") or (summary["undo"] and not summary["undo"].get("retrained"))
     if went_on or earlier.spec.privacy.noise_multiplier:
@@ -131,10 +133,10 @@ def _should_retrain(earlier: Experiment, summary: Json, site: str) -> bool:
 
 
 def repair_of(folder: Path, ids: list[str], rounds: int) -> tuple[Experiment, Upload]:
-    """Builds the run that takes away a model's reliance on some shortcuts. All sites take part."""
+    """Builds the run that removes a model's reliance on some shortcuts. All sites take part."""
     earlier, model, summary = read_experiment(folder), read_model(folder), read_summary(folder)
     cues = {name: _cue_named(name, summary, folder) for name in sorted(set(ids))}
-    written, dictionary = _going_on(folder, earlier, rounds, "repair", [weights_digest(model.weights), *cues, rounds])
+    written, dictionary = _follow_up(folder, earlier, rounds, "repair", [weights_digest(model.weights), *cues, rounds])
     train, privacy = written["spec"]["train"], earlier.spec.privacy
     train["learningRate"] = rate = _repair_rate(earlier.spec.train)
     if rounds > 1:  # the last round is kept whatever it scores, so it takes small steps
@@ -150,7 +152,7 @@ def repair_of(folder: Path, ids: list[str], rounds: int) -> tuple[Experiment, Up
 
 
 def _repair_rate(earlier: TrainSpec | None) -> float:
-    """A repair freezes BatchNorm, which takes a lower rate."""
+    """A repair's learning rate. It is lower than the earlier run's if the repair newly freezes BatchNorm."""
     if earlier is None:
         return UNWARMED_RATE
     return earlier.learning_rate / (1 if earlier.freeze_batch_norm or not earlier.trains_backbone else 3)
@@ -171,7 +173,7 @@ def _cue_named(name: str, summary: Json, folder: Path) -> Cue:
     raise InputError(f'The run in {folder} found no shortcut "{name}". {advice}')
 
 
-def _going_on(
+def _follow_up(
     folder: Path, earlier: Experiment, rounds: int, word: str, key: list[object]
 ) -> tuple[Json, bytes | None]:
     """The earlier Experiment for a few more rounds, named after `key`, and any dictionary that it needs."""

@@ -66,7 +66,7 @@ class Workspace:
         return None
 
     def has_frozen(self, sources: Sources) -> bool:
-        """Whether the lists of the sites' files are all as they were written. If not, the data is read again."""
+        """Whether the sites' manifests are frozen, intact and of these sources. If not, the data is read again."""
         with suppress(OSError, DamagedFileError):
             is_whole = read_checked_json(self._frozen).get("files") == self._frozen_digests()
             return is_whole and self.sources.read_bytes() == sources.as_json().encode()
@@ -168,7 +168,7 @@ def _read_identity(path: Path) -> Identity | None:
 
 
 def _segment_cache() -> Path:
-    """It holds the outlines and embeddings of patients' images, so other users of the machine are kept out."""
+    """The cache of segments. It holds outlines and embeddings of patients' images, so only its owner may open it."""
     make_folder(cache := cache_folder() / "segments", 0o700)
     with suppress(PermissionError):  # another user's, who chose to share it
         cache.chmod(0o700)
@@ -180,6 +180,7 @@ def _fingerprints(manifests: dict[str, Manifest]) -> dict[str, str]:
 
 
 def _difference(old: Any, new: Any, path: str) -> str | None:
+    """The first field in which two Experiments differ, in words, or None if they are the same."""
     if isinstance(old, dict) and isinstance(new, dict):
         found = (_difference(old.get(key), new.get(key), f"{path}.{key}") for key in {**old, **new})
         return next(filter(None, found), None)

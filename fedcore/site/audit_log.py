@@ -91,6 +91,8 @@ class Release(Section):
 
 
 class Total(NamedTuple):
+    """The audit log's lines of one experiment, kind and protection, added up."""
+
     experiment: str
     kind: str
     protection: str

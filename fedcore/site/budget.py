@@ -71,7 +71,10 @@ class Budget:
 
     @cached_property
     def _charges(self) -> dict[str, Charge]:
-        """A reply is charged before it is logged, so a logged one that has no charge shows that lines were lost."""
+        """All charges, by their replies' keys, with any that spent.jsonl has lost recovered from the audit log.
+
+        A reply is charged before it is logged, so a logged one that has no charge shows that lines were lost.
+        """
         charges = {charge.reply: charge for charge in self._log}
         for sent in audit_log(self._records).lines(skip_damaged=True):
             if (reply := reply_key(sent.run, sent.step, sent.digest)) in charges:

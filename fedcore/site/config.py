@@ -37,7 +37,7 @@ class SiteSettings(Value):
     records: Path | None = None  # for the audit log, and all else that outlasts runs. By default, `state`.
     policy: Policy = Policy()
     pool: PoolSettings | None = None
-    keeps_results: bool = False  # of each run: its model, and the site's own pictures
+    keeps_results: bool = False  # whether it keeps each run's model, and its own pictures
     seal_secret: str | None = None  # for the seals of its data. By default, its password.
     webhook: WebhookAddress | None = None
 

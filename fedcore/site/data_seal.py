@@ -34,6 +34,8 @@ log = structlog.get_logger()
 
 
 class RunData:
+    """Opens a site's data for a run, as that data was when the run began."""
+
     def __init__(self, settings: SiteSettings, secret: str) -> None:
         self._settings, self._policy, self._records = settings, settings.policy, settings.records_folder
         self._key_file, self._secret = settings.state / KEY_FILE, secret
@@ -56,7 +58,7 @@ class RunData:
         return self._settings.dataset(name)
 
     def _frozen(self, assignment: Assignment, folder: Path, progress: Progress) -> tuple[Dataset, str]:
-        """Data that has changed is not frozen."""
+        """Opens the run's frozen manifest, or scans and freezes one. Raises if the data no longer has its seal."""
         try:
             data = Dataset(folder)
             if assignment.data_seal in (None, seal := self._seal(assignment.run, data.manifest)):
@@ -90,7 +92,7 @@ class RunData:
         return manifest.model_copy(update={"dataset": name})
 
     def _seal(self, run: str, manifest: Manifest) -> str:
-        """The key is stored, so that new credentials alone do not change a seal."""
+        """The HMAC of a run's manifest. Its key is stored, so that new credentials alone do not change a seal."""
         if (key := read_checked(self._key_file)) is None:
             write_checked(self._key_file, key := hmac.digest(self._secret.encode(), b"fedcore data seal", "sha256"))
         patients = [example.patient for example in (*manifest.examples, *manifest.concept_examples)]

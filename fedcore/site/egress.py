@@ -62,7 +62,7 @@ class Egress:
                 f"of {MIN_SITES_FOR_SMALL_GROUPS} sites or more."
             )
         reply = task.run(site)
-        # A plug-in counts examples and not patients, so it needs as many as surely span enough patients.
+        # A plug-in counts examples and not patients, so its groups need enough examples to surely span enough patients.
         if smallest_group(reply) < (site.least_group if task.work == "other" else site.least_patients):
             raise RefusalError(f"Its policy allows no figure on fewer than {self._policy.least_group} patients.")
         reply = _with_noise(task, reply, threshold)

@@ -35,7 +35,7 @@ MAX_CRASHES = 3
 RUNS_IN_MEMORY = 4
 MAX_ITEMS = 2**20  # in a task's lists and maps
 HISTORY_BYTES = 2**31  # of staged values that only a hub restored from a backup would ask for
-NOISY_STEPS = "noisy-steps"
+NOISY_STEPS = "noisy-steps"  # a folder with one marker file for each reply that had noise
 OUTLAST_A_RUN = (MANIFEST, NOISY_STEPS)
 RunCheck = Callable[[SiteSettings, Spec, Manifest], dict[str, str]]  # returns the kinds of work that the site declines
 
@@ -43,6 +43,8 @@ log = structlog.get_logger()
 
 
 class OpenRun(NamedTuple):
+    """What a site keeps in memory between a run's tasks."""
+
     data: Dataset
     seal: str
     memory: dict[str, Any]
@@ -106,12 +108,12 @@ class Executor:
             log.info("computed", site=self._settings.name, run=assignment.run, step=assignment.step)
         return answer._replace(reply=self.egress.release(assignment, task, site, answer.reply))
 
-    def untidy_runs(self) -> list[str]:
-        """The runs that still have temporary files on disk."""
+    def runs_with_temporary_files(self) -> list[str]:
         runs = (path.parent for path in self._settings.state.glob("*/*") if path.name not in OUTLAST_A_RUN)
-        return sorted({run.name for run in runs if "." not in run.name})  # a folder with a dot is no run's
+        return sorted({run.name for run in runs if "." not in run.name})  # a run's folder has no dot in its name
 
     def tidy(self, run: str) -> None:
+        """Deletes the temporary files of a run that has ended."""
         self._recent.pop(run, None)
         for path in self._settings.run_folder(run).iterdir():
             if path.name in OUTLAST_A_RUN:
@@ -129,6 +131,7 @@ class Executor:
         return earlier
 
     def _site(self, assignment: Assignment, progress: Progress) -> Site:
+        """Opens the run's data, and builds the `Site` on which a task runs."""
         settings, run = self._settings, assignment.run
         name, folder, known = settings.name, settings.run_folder(run), self._recent.pop(run, None)
         if assignment.check:

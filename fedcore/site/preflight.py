@@ -1,7 +1,7 @@
 """Preflight checks: whether a site has the data, models, disk space and policy to finish a run.
 
 The worker makes them before it answers the census. `fedcore site check` makes them too, and also logs in to the hub.
-It sends nothing about the data.
+That command sends nothing about the data.
 """
 
 import math
@@ -85,8 +85,8 @@ def check_disk(site: SiteSettings, spec: Spec, manifest: Manifest) -> None:
     side = spec.model.image_size or USUAL_SIZE
     example_bytes = 4 * spec.model.max_tokens if manifest.has_texts else 3 * side**2
     used = [example for example in manifest.examples if spec.train or example.split != "train"]
-    most = spec.concepts.images_per_class * len(manifest.classes()) if spec.concepts else 0
-    segmented = min(len(manifest.examples), most)
+    max_segmented = spec.concepts.images_per_class * len(manifest.classes()) if spec.concepts else 0
+    segmented = min(len(manifest.examples), max_segmented)
     patched = min(len(manifest.examples), spec.shortcuts.images) if spec.shortcuts and spec.seeks_regions else 0
     for folder, needed in [
         (
@@ -103,7 +103,10 @@ def check_disk(site: SiteSettings, spec: Spec, manifest: Manifest) -> None:
 
 
 def _bytes_of(geometry: Geometry | None, manifest: Manifest) -> int | None:
-    """A volume is stored in 16 bits: for a segmenter at about its own size and with its mask, or else as one window."""
+    """The bytes that a prepared volume takes on disk, or None for any other example.
+
+    A volume is stored in 16 bits: for a segmenter at about its own size and with its mask, or else as one window.
+    """
     if not geometry or len(geometry.shape) < 3:
         return None
     voxels = math.prod(geometry.shape)
@@ -122,9 +125,8 @@ def forecast(site: SiteSettings, spec: Spec, manifest: Manifest) -> tuple[float,
     """The dataset's ε now, and its upper bound after the run. None without record-level differential privacy."""
     if not spec.privacy.noise_multiplier or spec.privacy.level != "record":
         return None
-    trained = count_patients(one for one in manifest.examples if one.split == "train") * (
-        "train" in _asked_of(site, spec)
-    )
+    trains = "train" in _asked_of(site, spec)
+    trained = count_patients(one for one in manifest.examples if one.split == "train") if trains else 0
     budget = Budget(site.records_folder, site.policy)
     now = budget.epsilon_with(spec.dataset, [])
     return now, budget.epsilon_with(spec.dataset, privacy_budget.at_most(spec, trained))
@@ -258,7 +260,7 @@ def _models(site: SiteFile, spec: Spec | None) -> str:
 def _disk(site: SiteFile, spec: Spec | None, manifest: Manifest | None) -> str:
     settings = site.settings()
     for folder in (settings.state, settings.cache):
-        try:  # it makes no folder, which might then belong to another user than the worker's
+        try:  # without making the folder, which might then not belong to the worker's user
             tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.parents) if path.exists())).close()
         except OSError as error:
             advice = "Give it to this user, or name another."

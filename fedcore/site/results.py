@@ -23,7 +23,7 @@ MAX_NAME, MAX_BYTES = 200, 900_000
 
 
 class Sent(Section):
-    """The words of one release, of which the audit log has only the digest."""
+    """The names and verdicts of one release, of which the audit log has only the digest."""
 
     format: Literal[1] = 1
     names: dict[str, str]
@@ -39,7 +39,7 @@ class SiteResults(NamedTuple):
 
 
 def all_results(site: SiteFile) -> list[SiteResults]:
-    """Those of every run that has finished here, the oldest first."""
+    """The results of every run that has finished here, the oldest first."""
     files = sorted((site.state / RESULTS).glob(f"*/{HOME}"), key=lambda path: path.stat().st_mtime)
     return [SiteResults(file.parent, read_home(file.parent)) for file in files]
 

@@ -20,7 +20,7 @@ from fedcore.runs.folder import read_experiment, read_model
 from fedcore.site.config import SiteSettings
 from fedcore.site.results import SiteResults
 
-MOST_INFLUENTIAL = 10
+MAX_EXAMPLES_SHOWN = 10  # for a prediction, and against it
 
 
 class Marks(NamedTuple):
@@ -81,6 +81,7 @@ def _correction(pair: str, classes: list[str]) -> tuple[int, str]:
 
 
 def write_influences(site: SiteSettings, kept: SiteResults, image: Path, page: Path, progress: Progress) -> None:
+    """Writes a page of the training examples that did most for the prediction on `image`, and most against it."""
     from fedcore.analyses.provenance.influence import influences_on
     from fedcore.report.page import templates
 
@@ -100,7 +101,7 @@ def write_influences(site: SiteSettings, kept: SiteResults, image: Path, page: P
     found = influences_on(pixels, model, data, progress)
 
     def strongest(sign: int) -> list[tuple[Example, float, str]]:
-        rows = [row for row in np.argsort(-sign * found.scores)[:MOST_INFLUENTIAL] if sign * found.scores[row] > 0]
+        rows = [row for row in np.argsort(-sign * found.scores)[:MAX_EXAMPLES_SHOWN] if sign * found.scores[row] > 0]
         return [(found.examples[row], found.scores[row], _url(data.image(found.examples[row]))) for row in rows]
 
     sides = {"Most for": strongest(1), "Most against": strongest(-1)}

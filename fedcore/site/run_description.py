@@ -26,7 +26,7 @@ from fedcore.spec.sweep import runs_listed_in, settings_in_words, siblings_of
 def submitter_of(proposal: Proposal) -> str:
     if signer := proposal.signer:
         return f"{signer.name}, whose key has the fingerprint {signer.fingerprint}"
-    return "nobody who can be shown: it has no signature that holds"
+    return "nobody who can be identified: it has no valid signature"
 
 
 def described(
@@ -169,6 +169,7 @@ def _uses_of_gradients(spec: Spec) -> str | None:
 
 
 def _outlook(site: SiteFile, spec: Spec, progress: Progress) -> Iterator[tuple[str, str]]:
+    """Yields what the run would do to the privacy budget, and any reason for which the site would refuse it."""
     site.use_its_models()
     settings = site.settings()
     is_offline = site.models is not None  # nothing may be downloaded for a run that is not approved yet

@@ -4,8 +4,8 @@ torch's threads wait for each other by spinning, and in oneDNN's bfloat16 kernel
 on the same cores are far slower at once than one after the other. Fewer threads would help too, but change the
 results' last bits.
 
-There are as many seats as such workers fit on the cores, and each is a lock on a file. A worker that wants one first
-locks the queue, so whoever has just left a seat cannot take it again ahead of another.
+The workers share a semaphore that is made of file locks. Each lock is a seat, and there are as many as workers fit on
+the cores. A worker first locks the queue's file, so one that has just left a seat cannot take it again ahead of others.
 """
 
 import fcntl
@@ -19,8 +19,10 @@ from typing import IO, Self
 
 from fedcore.core.files import cache_folder, json_digest
 
-BRIEF, TURN = 0.05, 1.0  # seconds. A task that is done within the first needs no seat.
-PATIENCE, POLL = 10.0, 0.005  # seconds. Whoever has the seat may be stopped, or in one long computation.
+BRIEF = 0.05  # seconds. A task that is done within this needs no seat.
+TURN = 1.0  # seconds for which a worker keeps its seat
+PATIENCE = 10.0  # seconds that it waits for a seat, whose holder may be stopped or in one long computation
+POLL = 0.005  # seconds
 WITHOUT_A_SEAT = 60.0  # seconds for which a worker does without, once it has waited in vain
 
 
@@ -32,7 +34,7 @@ class Turns:
 
     @classmethod
     def of_this_process(cls) -> Self | None:
-        """None for a single thread, which waits for no other."""
+        """The turns of the workers on this process's cores. None for a single thread, which never spins."""
         cores = sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
         asked = os.environ.get("OMP_NUM_THREADS", "")
         threads = min(int(asked), len(cores)) if asked.isdecimal() else len(cores)

@@ -23,7 +23,7 @@ from fedcore.site.executor import Executor
 from fedcore.site.outbox import Answer
 from fedcore.site.turns import Turns
 
-HEARTBEAT, NOTICES_EVERY, TIDY_EVERY = 0.5, 0.5, 30.0
+HEARTBEAT, NOTICES_EVERY, TIDY_EVERY = 0.5, 0.5, 30.0  # seconds
 CROWD = 50  # sites in one process, beyond which heartbeats and polls slow down, or they would take all its time
 FETCHES = 20  # tries at a task's parameters, which a lagging node of the broker may not have yet
 NOTICE_LAG = 4.0  # seconds by which such a node's notices may be behind
@@ -43,9 +43,8 @@ class ComputeSlot:
         self.lock = asyncio.Lock()
         self.thread = ThreadPoolExecutor(1)  # always the same one: OpenMP gives each thread a team of its own
         self.turns = turns
-        self.buffers: Mapping[
-            str, Buffer
-        ] = {}  # of the last task that had large arrays, which a later one often repeats
+        # The large arrays of the last task that had any. A later task often repeats them, and need not fetch them.
+        self.buffers: Mapping[str, Buffer] = {}
 
 
 class Worker:
@@ -140,7 +139,7 @@ class Worker:
             for run in self._held():
                 if (await self._bus.notice(run)).closed_through == ENDED:
                     self._executor.approval.forget(run)
-            for run in self._executor.untidy_runs():
+            for run in self._executor.runs_with_temporary_files():
                 if (await self._bus.notice(run)).closed_through == ENDED:
                     await asyncio.get_running_loop().run_in_executor(self._slot.thread, self._executor.tidy, run)
 

@@ -1,4 +1,4 @@
-# A first Experiment, which needs no pretrained model. Any file in examples/ can be applied too.
+# A first Experiment, which needs no pretrained model. Any Experiment in examples/ can be applied too.
 apiVersion: fedcore.dev/v1alpha1
 kind: Experiment
 metadata:

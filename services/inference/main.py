@@ -26,7 +26,7 @@ log = structlog.get_logger()
 class Replica:
     def __init__(self, settings: InferenceSettings) -> None:
         self._queue, self._cache = GpuQueue(settings.cache), Cache(settings.cache)
-        self._name, self._moved = f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}", time.monotonic()
+        self._name, self._progressed_at = f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}", time.monotonic()
 
     async def serve(self) -> None:
         self._queue.beat(self._name)
@@ -34,19 +34,19 @@ class Replica:
         try:
             async with alongside(self._beat()):
                 while True:
-                    self._move()
+                    self._note_progress()
                     if shard := await asyncio.to_thread(self._queue.claim, self._name):
-                        await asyncio.to_thread(self._do, shard)
+                        await asyncio.to_thread(self._process, shard)
                     else:
                         await asyncio.sleep(TICK)
         finally:
             self._queue.leave(self._name)  # so that its shard is free at once
 
     def unready_reason(self) -> str | None:
-        return "It is stuck on an image. Restart it." if time.monotonic() - self._moved > STUCK_AFTER else None
+        return "It is stuck on an image. Restart it." if time.monotonic() - self._progressed_at > STUCK_AFTER else None
 
-    def _move(self) -> None:
-        self._moved = time.monotonic()
+    def _note_progress(self) -> None:
+        self._progressed_at = time.monotonic()
 
     async def _beat(self) -> None:
         while True:
@@ -54,12 +54,12 @@ class Replica:
             if not self.unready_reason():
                 self._queue.beat(self._name)
 
-    def _do(self, shard: Shard) -> None:
+    def _process(self, shard: Shard) -> None:
         """Processes a shard. One that fails is left to the worker, which can tell the hub why."""
         began, outcome = time.monotonic(), "done"
         log.info("claimed a shard", shard=shard.number)
         try:
-            work_on(shard, self._cache, self._move)
+            work_on(shard, self._cache, self._note_progress)
         except Exception as error:
             outcome = "failed"
             log.error("left a shard to the worker", reason=str(error), exc_info=not isinstance(error, FedcoreError))

@@ -15,7 +15,7 @@
 {{- toYaml (prepend $proxies $own) }}
 {{- end }}
 
-{{/* The way to that proxy. The console itself listens on the pod's loopback. It takes (list $ COMPONENT), which has the pod. */}}
+{{/* The Service, Ingress and NetworkPolicy that lead to that proxy. The console itself listens on the pod's loopback. It takes (list $ COMPONENT), which has the pod. */}}
 {{- define "hub.console.ingress" -}}
 {{- $root := first . }}
 {{- $pods := include "hub.selector" . }}

@@ -1,4 +1,4 @@
-{{- /* The Ingress API can say neither that a backend speaks HTTPS nor who may connect, so each controller has its own words. */}}
+{{- /* The Ingress API can say neither that a backend speaks HTTPS nor who may connect, so each controller has its own annotations. */}}
 {{- define "hub.controllers" }}
 {{- $from := join "," .Values.access.from | quote }}
 traefik:
