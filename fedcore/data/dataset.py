@@ -207,7 +207,8 @@ class Dataset:
         if example.mask is None:
             return None
         try:
-            image = decoded(Path(self.manifest.origins[example.origin].root, example.mask).read_bytes(), None).as_rgb()
+            content = Path(self.manifest.origins[example.origin].root, example.mask).read_bytes()
+            image = decoded(content, is_mask=True).as_rgb()
         except (OSError, UnreadableImageError):
             return None
         values = framing.seen(image).max(axis=2)

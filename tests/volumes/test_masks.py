@@ -1,17 +1,22 @@
 import nibabel
 import numpy as np
 import pytest
+import tifffile
 import torch
 from PIL import Image
 
 from fedcore.analyses.augmentation import augmented
 from fedcore.core.errors import InputError
+from fedcore.data.dataset import temporary_dataset
+from fedcore.data.preprocessing import ResizeCrop
 from fedcore.data.readers.label_maps import read_label_map
 from fedcore.data.scanning import scan
+from fedcore.spec.dataset import DatasetSpec
 from fedcore.spec.train import Augmentation
 from tests.volumes.scans import ball, save, write_balls
 
 _, DISC = ball(np.random.default_rng(0), (96, 128))
+CUT_OUT = 255 * DISC[..., None].repeat(4, axis=2)  # a white disc on a transparent background
 
 
 def with_palette(mask):
@@ -29,7 +34,9 @@ def with_palette(mask):
         ("floats.tif", Image.fromarray(DISC.astype(np.float32))),
         ("lossy.jpg", Image.fromarray(255 * DISC)),
         ("palette.png", with_palette(DISC)),
-        ("transparent.png", Image.fromarray(255 * DISC[..., None].repeat(4, axis=2))),
+        ("transparent.png", Image.fromarray(CUT_OUT)),
+        ("transparent.tif", Image.fromarray(CUT_OUT)),
+        ("transparent.gif", Image.fromarray(CUT_OUT)),
     ],
 )
 def test_a_mask_is_the_same_however_it_was_saved(tmp_path, name, image):
@@ -37,6 +44,24 @@ def test_a_mask_is_the_same_however_it_was_saved(tmp_path, name, image):
     mask = read_label_map(tmp_path / name)
     assert len(mask.names()) == 1
     np.testing.assert_equal(mask.codes > 0, DISC > 0)
+
+
+def test_a_16_bit_masks_transparent_areas_are_background(tmp_path):
+    tifffile.imwrite(file := tmp_path / "mask.tif", 257 * CUT_OUT.astype(np.uint16), photometric="rgb")
+    np.testing.assert_equal(read_label_map(file).codes, 255 * DISC)
+
+
+def test_an_8_bit_mask_that_was_saved_in_16_bits_keeps_its_structures_apart(tmp_path):
+    assert read_label_map(save(tmp_path / "mask.png", 257 * np.array([[0, 1, 2]], np.uint16))).names() == ["1", "2"]
+
+
+def test_a_mask_beside_labels_has_its_transparent_areas_outside(tmp_path):
+    save(tmp_path / "a.png", DISC)
+    save(tmp_path / "outline.png", np.array([[[255] * 4, [0] * 4]] * 2, np.uint8))
+    (tmp_path / "labels.csv").write_text("file,label,mask\na.png,ill,outline.png")
+    spec = DatasetSpec(path=tmp_path / "labels.csv", columns={"label": "label", "mask": "mask"})
+    with temporary_dataset(manifest := scan(spec)) as data:
+        assert data.mask(manifest.examples[0], ResizeCrop(size=2), 2).tolist() == [[True, False]] * 2
 
 
 def test_sites_that_save_ones_and_white_agree(tmp_path):

@@ -24,58 +24,58 @@ LOW_BYTES = {
 GREY_AND_ALPHA = "LA;16B"
 
 
-def decode_bitmap(content: bytes, frames: Frames | None) -> Decoded:
+def decode_bitmap(content: bytes, frames: Frames | None, is_mask: bool = False) -> Decoded:
     with _opened(content) as image:
         count = getattr(image, "n_frames", 1) if image.format in ANIMATED else 1
         index = frame_index(count, frames, _each_frame(image))
-    return Decoded(read_frame(content, index))
+    return Decoded(read_frame(content, index, is_mask))
 
 
-def read_frame(content: bytes, index: int) -> np.ndarray | DeepImage:
+def read_frame(content: bytes, index: int, is_mask: bool = False) -> np.ndarray | DeepImage:
+    """One upright frame. Pillow has no mode for 16-bit colour, so its high and low bytes are read separately."""
     with _opened(content, index) as image:
         if (layout := _layout_of(image)) == GREY_AND_ALPHA:
-            return from_samples(_bytes_as(image, "RGBA").view(">u2"))
+            return from_samples(_bytes_as(image, "RGBA").view(">u2"), is_mask=is_mask)
         if layout not in LOW_BYTES:
-            return from_pillow(image)
+            return from_pillow(image, is_mask)
         with _opened(content, index) as again:
-            return from_samples(_bytes_as(image, layout).astype(np.uint16) << 8 | _bytes_as(again, LOW_BYTES[layout]))
+            samples = _bytes_as(image, layout).astype(np.uint16) << 8 | _bytes_as(again, LOW_BYTES[layout])
+        return from_samples(samples, is_mask=is_mask)
 
 
-def from_pillow(image: Image.Image) -> np.ndarray | DeepImage:
+def from_pillow(image: Image.Image, is_mask: bool = False) -> np.ndarray | DeepImage:
     """An upright image as RGB bytes, or as a deep image if it has over 8 bits."""
     tags, image = dict(getattr(image, "tag_v2", {})), ImageOps.exif_transpose(image)
     if not image.mode.startswith(("I", "F")):
-        return rgb_of(image)
+        return rgb_of(image, "black" if is_mask else "white")
     samples = np.asarray(image)
     if tags and image.mode == "I" and tags.get(SAMPLE_FORMAT, UNSIGNED) == UNSIGNED:  # Pillow has only signed 32 bits
         samples = samples.view(np.uint32)
     return from_samples(samples, is_inverted=tags.get(PHOTOMETRIC) == WHITE_IS_ZERO)
 
 
-def from_samples(samples: np.ndarray, is_inverted: bool = False) -> np.ndarray | DeepImage:
-    """Deep grey or RGB samples, with alpha or not. An 8-bit picture that was saved in 16 comes back as it was."""
+def from_samples(samples: np.ndarray, is_inverted: bool = False, is_mask: bool = False) -> np.ndarray | DeepImage:
+    """A deep image from grey or RGB samples, with or without alpha.
+
+    An 8-bit picture that was saved in 16 bits comes back as the RGB bytes that it was.
+    """
     samples = np.atleast_3d(samples.astype(samples.dtype.newbyteorder("="), copy=False))
+    opacity = _opacity(samples[..., -1]) if samples.shape[2] in (2, 4) else None
+    if is_mask and opacity is not None:
+        samples, opacity = samples * (opacity >= 0.5)[..., None], None
     values = samples[..., :3] if samples.shape[2] > 2 else samples[..., 0]
-    image = DeepImage(values, is_inverted, opacity=_opacity(samples[..., -1]) if samples.shape[2] in (2, 4) else None)
+    image = DeepImage(values, is_inverted, opacity=opacity)
     for factor in (257, 256) if values.min() >= 0 and values.max() < 2**16 else ():
         if not (values % np.int32(factor)).any():
             return image.as_rgb(IntensityScale(low=0, high=255 * factor))
     return image
 
 
-def rgb_of(image: Image.Image) -> np.ndarray:
+def rgb_of(image: Image.Image, background: str = "white") -> np.ndarray:
+    """(height, width, 3) bytes, with transparent areas in the `background` colour."""
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = Image.alpha_composite(Image.new("RGBA", image.size, background), image.convert("RGBA"))
     return np.asarray(image.convert("RGB"))
-
-
-def on_black(content: bytes) -> np.ndarray | None:
-    """A PNG's pixels with its transparent areas black, as a mask's background is. None for any other picture."""
-    if not content.startswith(b"\x89PNG"):
-        return None
-    with _opened(content) as image:
-        upright = ImageOps.exif_transpose(image).convert("RGBA")
-        return rgb_of(Image.alpha_composite(Image.new("RGBA", upright.size, "black"), upright))
 
 
 def _opacity(alpha: np.ndarray) -> np.ndarray:

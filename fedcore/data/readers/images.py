@@ -73,16 +73,19 @@ def decode(content: bytes, frames: Frames | None = None, scale: IntensityScale |
     return decoded(content, frames).as_rgb(scale)
 
 
-def decoded(content: bytes, frames: Frames | None = None) -> Decoded:
-    """The image before any intensity scale is applied."""
+def decoded(content: bytes, frames: Frames | None = None, is_mask: bool = False) -> Decoded:
+    """The image before any intensity scale is applied.
+
+    Transparent areas become white. With `is_mask` they become black, which is a mask's background.
+    """
     if not content:
         raise UnreadableImageError("the file is empty")
     if is_dicom(content):  # first, as its preamble may be a TIFF header
         return DECODER_PROCESS.run(partial(decode_dicom, content, frames))
     if is_tiff(content):
-        return DECODER_PROCESS.run(partial(decode_tiff, content, frames))
+        return DECODER_PROCESS.run(partial(decode_tiff, content, frames, is_mask))
     with failing_with_a_reason():
-        return decode_bitmap(content, frames)
+        return decode_bitmap(content, frames, is_mask)
 
 
 def from_array(pixels: np.ndarray) -> np.ndarray:

@@ -12,7 +12,6 @@ import numpy as np
 
 from fedcore.data.intensity import DeepImage
 from fedcore.data.raster import Raster, in_words
-from fedcore.data.readers.bitmaps import on_black
 from fedcore.data.readers.decoding import UnreadableImageError
 from fedcore.data.readers.images import decoded, reading_file
 from fedcore.data.readers.volumes import is_volume, read_volume
@@ -62,9 +61,7 @@ def read_label_map(path: Path) -> LabelMap:
             digest, found = read_volume(path)
             return label_map_of(digest, found.image)
         content = path.read_bytes()
-    image = decoded(content).image
-    drawn = on_black(content) if isinstance(image, np.ndarray) else None
-    return label_map_of(hashlib.sha256(content).hexdigest(), image if drawn is None else drawn)
+    return label_map_of(hashlib.sha256(content).hexdigest(), decoded(content, is_mask=True).image)
 
 
 def label_map_of(digest: str, image: np.ndarray | DeepImage | Raster) -> LabelMap:

@@ -29,7 +29,7 @@ def is_tiff(content: bytes) -> bool:
     return content.startswith(SIGNATURES)
 
 
-def decode_tiff(content: bytes, frames: Frames | None) -> Decoded:
+def decode_tiff(content: bytes, frames: Frames | None, is_mask: bool = False) -> Decoded:
     from tifffile import TiffFile
 
     with TiffFile(io.BytesIO(content)) as file:
@@ -37,7 +37,7 @@ def decode_tiff(content: bytes, frames: Frames | None) -> Decoded:
         if frames is None and (channels := _channels(file, stack[0])) is not None:
             return Decoded(Raster(_upright(channels, stack[0])))
         each = (_values(_read_page(content, page)) for page in stack)
-        return Decoded(_read_page(content, stack[frame_index(len(stack), frames, each)]))
+        return Decoded(_read_page(content, stack[frame_index(len(stack), frames, each)], is_mask))
 
 
 def _stack(file: "TiffFile") -> list["TiffPage"]:
@@ -55,7 +55,7 @@ def _stack(file: "TiffFile") -> list["TiffPage"]:
 
 def _channels(file: "TiffFile", page: "TiffPage") -> np.ndarray | None:
     """(height, width, channels) of an image whose channels are no colours, as from a microscope or a satellite."""
-    series, has_alpha = file.series[0], page.extrasamples[:1] in ((1,), (2,))
+    series, has_alpha = file.series[0], _has_alpha(page)
     has_bands = page.photometric == BLACK_IS_ZERO and page.samplesperpixel > 1 + has_alpha
     if not (series.axes in ("CYX", "YXC") or (has_bands and series.axes in ("SYX", "YXS"))):
         return None
@@ -63,28 +63,34 @@ def _channels(file: "TiffFile", page: "TiffPage") -> np.ndarray | None:
     return np.moveaxis(series.asarray(), 2 if series.axes[0] == "Y" else 0, 2).astype(np.float32)
 
 
-def _read_page(content: bytes, page: "TiffPage") -> np.ndarray | DeepImage:
+def _read_page(content: bytes, page: "TiffPage", is_mask: bool = False) -> np.ndarray | DeepImage:
     from tifffile import TIFF
 
     is_deep = page.bitspersample in (16, 32, 64) and page.photometric in (WHITE_IS_ZERO, BLACK_IS_ZERO, RGB)
     if is_deep and page.compression in TIFF.DECOMPRESSORS and page.predictor in TIFF.UNPREDICTORS:
-        return from_samples(_upright(_samples(page), page), is_inverted=page.photometric == WHITE_IS_ZERO)
+        return from_samples(
+            _upright(_samples(page), page), is_inverted=page.photometric == WHITE_IS_ZERO, is_mask=is_mask
+        )
     is_grey_or_interleaved = page.samplesperpixel == 1 or (page.bitspersample == 16 and page.planarconfig == 1)
     if is_deep and not is_grey_or_interleaved:
         raise UnreadableImageError("its deep colour cannot be read in this compression; save it with Deflate or none")
-    return read_frame(content, page.index)
+    return read_frame(content, page.index, is_mask)
 
 
 def _samples(page: "TiffPage") -> np.ndarray:
     """(height, width, channels): grey or RGB, and then any alpha."""
     colours = 3 if page.photometric == RGB else 1
-    channels = colours + (page.extrasamples[:1] in ((1,), (2,)))  # the two kinds of alpha
+    channels = colours + _has_alpha(page)
     if page.samplesperpixel > channels and page.photometric != RGB:
         raise UnreadableImageError(f"it has {page.samplesperpixel} channels; save it as grey or as RGB")
     samples = np.atleast_3d(page.asarray())
     if page.planarconfig == SEPARATE_PLANES and page.samplesperpixel > 1:
         samples = np.moveaxis(samples, 0, 2)
     return samples[..., :channels]
+
+
+def _has_alpha(page: "TiffPage") -> bool:
+    return page.extrasamples[:1] in ((1,), (2,))  # associated or unassociated alpha
 
 
 def _upright(samples: np.ndarray, page: "TiffPage") -> np.ndarray:
