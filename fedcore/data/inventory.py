@@ -115,7 +115,7 @@ class Inventory:
         digest, pixels, patient, series, is_deep, raster = picture
         look = row_digest(raster.upright().values) if raster else digest if is_deep else row_digest(pixels)
         fields = "digest = ?, look = ?, side = ?, patient = coalesce(patient, ?), series = ?, is_deep = ?"
-        values = digest, look, min(pixels.shape[:2]), _raw(patient), _raw(series), is_deep
+        values = digest, look, min(pixels.shape[:2]), as_bytes(patient), as_bytes(series), is_deep
         kind = kind_of(picture.content), raster and json.dumps(raster.geometry)
         self.run(f"UPDATE entries SET {fields}, modality = ?, geometry = ? WHERE rowid = ?", *values, *kind, number)
 
@@ -129,7 +129,7 @@ class Inventory:
         return next(self.ask(commonest), ["images"])[0]
 
     def note_fault(self, number: int, fault: str) -> None:
-        self.run("UPDATE entries SET fault = ? WHERE rowid = ?", _raw(fault), number)
+        self.run("UPDATE entries SET fault = ? WHERE rowid = ?", as_bytes(fault), number)
 
     def examples(self) -> Iterator[Example]:
         patient = "coalesce(nullif(unit, digest), patient)"
@@ -157,7 +157,7 @@ class Inventory:
 
 def _as_stored(entry: Entry) -> tuple[object, ...]:
     raw = ("file", "fault", "patient", "place", "mask")
-    cells = entry._asdict() | {name: _raw(getattr(entry, name)) for name in raw}
+    cells = entry._asdict() | {name: as_bytes(getattr(entry, name)) for name in raw}
     return tuple((cells | {"groups": json.dumps(entry.groups) if entry.groups else None}).values())
 
 
@@ -166,7 +166,8 @@ def _geometry(stored: str) -> Geometry:
     return Geometry(tuple(shape), tuple(spacing), channels)
 
 
-def _raw(text: str | None) -> bytes | None:
+def as_bytes(text: str | None) -> bytes | None:
+    """A text as the inventory stores it. SQLite refuses a file name that is not valid Unicode."""
     return None if text is None else text.encode(errors="surrogatepass")
 
 

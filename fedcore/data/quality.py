@@ -55,7 +55,7 @@ def warnings(inventory: Inventory) -> Iterator[str]:
     if trained and (untrained := sorted(counts.keys() - trained)):
         yield f"No training example is of the class {listing(untrained)}. Add some, or check the name."
     most = "SELECT count(*) FROM usable WHERE patient NOT NULL GROUP BY patient ORDER BY 1 DESC LIMIT 1"
-    total = sum(counts.values())
+    total = inventory.count("usable")
     for (examples,) in inventory.ask(most):
         if examples > max(MAX_PATIENT_SHARE * total, 10):
             yield f"One patient has {examples:,} of the {total:,} examples. Does that name stand in for many?"

@@ -10,7 +10,7 @@ from fedcore.core.errors import DataError, FedcoreError, listing
 from fedcore.data import copies, quality, splits, structures
 from fedcore.data.class_names import class_key, class_name, renamed, spellings, spelt_as
 from fedcore.data.corrections import apply_corrections
-from fedcore.data.inventory import Inventory
+from fedcore.data.inventory import Inventory, as_bytes
 from fedcore.data.manifest import Listing, Manifest, Origin, Progress
 from fedcore.data.patient_names import infer_patients, resolve_patients
 from fedcore.data.readers import masks
@@ -245,5 +245,5 @@ def _check_slices(inventory: Inventory, found: Listing, spec: DatasetSpec) -> No
             "example of its folder's class."
         )
         neighbours = "SELECT count(DISTINCT series) FROM usable WHERE instr(file, ?) = 1"
-        ((count,),) = inventory.ask(neighbours, f"{first[1].rpartition('/')[0]}/")
+        ((count,),) = inventory.ask(neighbours, as_bytes(f"{first[1].rpartition('/')[0]}/"))
         raise question(text, spec, slices="stacked" if count == 1 else "separate")

@@ -1,6 +1,7 @@
 """Datasets as they are published: tables beside folders, and columns that must be told by what they hold."""
 
 import json
+import os
 from collections import Counter
 
 import numpy as np
@@ -13,7 +14,7 @@ from PIL import Image
 from fedcore.core.errors import DataError
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.manifest import Skipped, grouped
-from fedcore.data.scanning import stock_of
+from fedcore.data.scanning import scan, stock_of
 from fedcore.data.targets import join_in, joined, number_in, parts_of
 from fedcore.local.sources import Sources
 from fedcore.spec.dataset import DatasetSpec
@@ -23,11 +24,6 @@ from tests.harness import experiment_of
 from tests.pictures import dicom, write_classes, write_noise
 
 ROWS = 12
-
-
-def scan(source, **options):
-    with stock_of(source, **options) as stock:
-        return stock.manifest()
 
 
 def download(folder, header, row, place="images/{n}.png", name="labels.csv", numbers=range(ROWS)):
@@ -325,6 +321,15 @@ def test_a_series_of_slices_is_a_question_whose_answer_keeps_it_in_one_split(tmp
     asked, manifest = answered(tmp_path)
     assert ("is one of 3 slices of a DICOM series" in asked, manifest.has_deep_images) == (True, True)
     assert len({(int(e.file.partition("IM")[2]) // 3, e.unit, e.split) for e in manifest.examples}) == 6
+
+
+def test_a_series_in_a_folder_whose_name_is_not_unicode_is_a_question_too(tmp_path):
+    (folder := tmp_path / "ill" / os.fsdecode(b"M\xfcller")).mkdir(parents=True)
+    for n in range(3):
+        content = dicom(np.full((4, 4), n, np.uint16), SeriesInstanceUID="1.2", ImagePositionPatient=[0, 0, n])
+        (folder / f"IM{n}").write_bytes(content)
+    with pytest.raises(DataError, match="slices: stacked"):
+        scan(tmp_path)
 
 
 def test_a_group_whose_numbers_are_in_doubt_is_refused(tmp_path):

@@ -72,6 +72,15 @@ def test_given_splits_that_part_a_patient_keep_only_the_held_out_examples(tmp_pa
     assert manifest.warnings == ["1 of 5 examples name no patient. Each is taken for a patient of its own."]
 
 
+@pytest.mark.parametrize(
+    ("own", "warnings"), [(12, []), (30, ["One patient has 30 of the 100 examples. Does that name stand in for many?"])]
+)
+def test_a_patients_share_is_of_the_examples_however_many_labels_they_have(tmp_path, own, warnings):
+    rows = [f"text {n},{'a|b' if n >= 94 else '[]'},{max(n, own - 1)}" for n in range(100)]
+    (table := tmp_path / "a.csv").write_text("\n".join(["text,label,patient", *rows]))
+    assert scan(table).warnings == warnings
+
+
 def examples_of(patients, label="ill", digests=None):
     digests = digests or [f"{label}{n}" for n in range(len(patients))]
     return [Example("f", None, label, digest, "train", 0, who) for who, digest in zip(patients, digests, strict=True)]
