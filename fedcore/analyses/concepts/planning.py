@@ -54,8 +54,6 @@ class NameModels(Task[FoundationModels]):
         if plugins.is_plugin(embedder):
             return FoundationModels(digests=digests, features=plugins.width_of(embedder))
         config = json.loads(weight_files(self.spec)[embedder].with_name("config.json").read_text())
-        if config.get("model_type") != "dinov2":
-            raise InputError(f"{embedder} is not a DINOv2 model. Check spec.concepts.models.embedder, or use a plugin.")
         return FoundationModels(digests=digests, features=config["hidden_size"])
 
 
