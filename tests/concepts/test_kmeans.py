@@ -5,12 +5,14 @@ from hypothesis import strategies as st
 from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score, silhouette_samples
 
-from fedcore.analyses.concepts.clustering import AssignSegments
+from fedcore.analyses.concepts.clustering import AssignSegments, Silhouettes, clustering_of
 from fedcore.analyses.concepts.kmeans import Clusters, ClusterSums, nearest, silhouettes
+from fedcore.analyses.concepts.recipe import Recipe
 from fedcore.analyses.concepts.stability import mean_jaccard
 from fedcore.analyses.concepts.tcav.cav import unit
 from fedcore.bus.codec import MalformedError
 from fedcore.protocol.sums import Sum, added
+from fedcore.spec.concepts import ConceptSpec
 
 
 def sums_of(points, centroids, live):
@@ -93,6 +95,16 @@ def test_silhouettes_from_sums_and_counts_equal_scikit_learns(seed, k):
     owners, total = nearest(points, centroids), sums_of(points, centroids[None, None], live)
     found = silhouettes(points, owners, total.sums[0, 0], total.counts[0, 0])
     np.testing.assert_allclose(found, silhouette_samples(points, owners, metric="cosine"), atol=1e-9)
+
+
+def test_where_two_values_of_k_merge_to_one_size_the_curve_shows_the_silhouette_of_the_chosen_one():
+    counts = np.array([[[5, 5, 0], [6, 4, 0]]])  # K = 2, and K = 3 after a merge
+    best = Clusters.at(np.ones((1, 2, 3, 2)), counts > 0, np.array([2, 3])).model_copy(update={"counts": counts})
+    measured = Silhouettes(sums=counts * np.array([[0.8], [0.3]]), counts=counts)
+    recipe = Recipe(spec=ConceptSpec(per_class="auto"), classes=["cat"], features=2, digests={})
+    found = clustering_of(recipe, best, measured, None)
+    assert found.silhouettes == pytest.approx([0.8, 0.8])
+    assert found.curves["cat"].silhouettes == [(2, pytest.approx(0.8))]
 
 
 def test_a_large_site_weighs_no_more_than_the_cap_and_a_reply_that_claims_more_is_refused():

@@ -173,7 +173,8 @@ def clustering_of(
         ids += [old[index] if index < len(old) else f"{name}/{next(numbers)}" for index in order]
         indices += [(label, size, index) for index in order]
         if order:
-            by_size = sorted(dict(zip(sizes[label].tolist(), means[label].tolist(), strict=True)).items())
+            # Merging can leave several values of K with the same number of clusters. The best of them is shown.
+            by_size = list(dict(sorted(zip(sizes[label].tolist(), means[label].tolist(), strict=True))).items())
             scatter = best.history[:, label, size].tolist()
             curves[name] = Curves(scatter=scatter, silhouettes=by_size if measured else [], chosen=len(order))
     at = tuple(np.transpose(indices))
