@@ -14,9 +14,9 @@ BENCHMARKS = ["segmentation", "round-overhead", "server-memory", "simulation", "
 BENCHMARKS += ["compression", "scaling", "checking", "recovery", "endurance", "dropout", "asynchrony"]
 BENCHMARKS += ["monitoring", "robustness", "backbones", "fundus", "odir", "localisation", "flips", "stamps", "names"]
 BENCHMARKS += ["pooled", "newcomer", "superpixels", "qualities", "secure", "noise", "groups", "coverage", "copies"]
-BENCHMARKS += ["shortcuts", "trap", "planted", "recipes", "case-mix", "labels", "tcav-repeats", "lora"]
+BENCHMARKS += ["shortcuts", "planted", "recipes", "case-mix", "labels", "tcav-repeats", "lora"]
 BENCHMARKS += ["dice", "volume-memory", "drift", "paired", "console", "sharing", "demo", "whole-run"]
-BENCHMARKS += ["concept-tracing"]
+BENCHMARKS += ["concept-tracing", "trap"]  # trap comes last, as it stops until someone has picked its artefacts
 RESULTS = Path("build/bench.json")
 
 os.environ.update(thread_limits(usable_cores()))

@@ -3,14 +3,13 @@
 The four sites are alike, so one of them stands for all. EfficientNet starts from scratch, which costs the same.
 """
 
-import json
 import tempfile
 from collections.abc import Iterator
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from benchmarks.data import real_data
+from benchmarks.rig import commits_in
 from benchmarks.runs import linked, published, run
 from fedcore.data.partition import Sharding
 from fedcore.data.scanning import scan
@@ -27,12 +26,7 @@ def measure() -> Iterator[dict[str, Any]]:
 
 def seconds_in_rounds(folder: Path) -> tuple[float, float]:
     """From each round's start to the end of its monitoring, and to the end of its validation."""
-    lines = [
-        json.loads(line)
-        for line in (folder / "private/logs/coordinator.log").read_text().splitlines()
-        if '"committed"' in line
-    ]
-    at = {line["step"]: datetime.fromisoformat(line["timestamp"]).timestamp() for line in lines}
+    at = dict(commits_in(folder))
     rounds = [step.removesuffix(".probe") for step in at if step.startswith("train.") and step.endswith(".probe")]
     monitored, unmonitored = (
         sum(at[f"{key}.{end}"] - at[f"{key}.fit.terms"] for key in rounds) for end in ("probe", "val")

@@ -25,6 +25,7 @@ from fedcore.local.nats_server import find_server
 from fedcore.local.processes import Processes
 from fedcore.local.results import results_of
 from fedcore.pipeline.results import Results
+from fedcore.runs.layout import PRIVATE
 from fedcore.site.config import HostedSite, SiteSettings, WorkerSettings
 from fedcore.site.policy import Policy
 from fedcore.spec.experiment import Experiment
@@ -63,13 +64,14 @@ class Rig:
 
 
 def commits_in(folder: Path) -> list[tuple[str, float]]:
-    """The key and time of each commit."""
+    """The key and time of each commit, from the coordinators' logs in a rig's folder or a run's."""
     lines = _said(folder, "coordinator", "committed")
     return [(line["step"], datetime.fromisoformat(line["timestamp"]).timestamp()) for line in lines]
 
 
 def _said(folder: Path, program: str, event: str) -> list[dict[str, Any]]:
-    lines = (line for log in folder.glob(f"logs/{program}*.log") for line in log.read_text().split("\n")[:-1])
+    logs = [log for place in (folder, folder / PRIVATE) for log in place.glob(f"logs/{program}*.log")]
+    lines = (line for log in logs for line in log.read_text().split("\n")[:-1])
     return [json.loads(line) for line in lines if f'"event": "{event}"' in line]
 
 

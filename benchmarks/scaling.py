@@ -52,5 +52,5 @@ def _cost(data: str, count: int, spec: dict[str, Any]) -> tuple[float, int]:
                 peak = max([peak, *(memory.rss - memory.shared for memory in workers)])
             time.sleep(0.1)
     if run.returncode:
-        sys.exit(f"A run failed: see {FOLDER / 'run/logs'}.")
+        sys.exit(f"A run failed: see {FOLDER / 'run/private/logs'}.")
     return time.monotonic() - began, peak

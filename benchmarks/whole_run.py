@@ -52,6 +52,6 @@ def measure() -> Iterator[Row]:
 def seconds_by_part(run: Path, steps: dict[str, str]) -> dict[str, float]:
     """The time of the steps whose keys begin with each pattern."""
     seconds = Counter[str]()
-    for (_, began), (key, ended) in pairwise(commits_in(run / "private") or commits_in(run)):
+    for (_, began), (key, ended) in pairwise(commits_in(run)):
         seconds.update({part: ended - began for part, pattern in steps.items() if re.match(pattern, key)})
     return dict(seconds)
