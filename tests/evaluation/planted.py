@@ -91,3 +91,15 @@ class Planted:
     def _logits(self, model, site, splits, more, has_fixed_features, is_exact):
         examples = [one for split in splits for one in site.data.examples(split, classes=self.classes)] + more
         return np.array([self.logits[example.file] for example in examples]).reshape(-1, len(self.classes))
+
+
+def with_a_rare_class(monkeypatch, cases_by_site, split="test"):
+    """The model is right about two common classes, and never finds the third."""
+    planted = Planted(monkeypatch, ["a", "b", "rare"])
+    for site, rare in cases_by_site.items():
+        for label, patients in [(0, 6), (1, 6), (2, rare)]:
+            for _ in range(patients):
+                planted.add(site, split, label, [3 * np.eye(3)[label % 2]])
+        for _ in range(7):
+            planted.add(site, "train", 2, [np.zeros(3)])
+    return planted

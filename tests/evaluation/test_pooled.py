@@ -14,7 +14,7 @@ from fedcore.problems.scores import Scores
 from fedcore.protocol.sums import Counts
 from fedcore.runs.folder import write_run_folder
 from fedcore.runs.report import findings_of
-from tests.evaluation.planted import MODES, Planted
+from tests.evaluation.planted import MODES, Planted, with_a_rare_class
 from tests.harness import asynchronous
 from tests.privacy.hubs import masked, unmasked
 
@@ -95,18 +95,6 @@ async def test_groups_that_fare_alike_are_cleared_only_as_far_as_their_intervals
     if kind == "groups-not-found":
         lowest = binomtest(16, 20).proportion_ci(method="wilson").low
         assert told.sentence.endswith(f"accuracy is {lowest:.1%} where sex is m.")
-
-
-def with_a_rare_class(monkeypatch, cases_by_site, split="test"):
-    """The model is right about two common classes, and never finds the third."""
-    planted = Planted(monkeypatch, ["a", "b", "rare"])
-    for site, rare in cases_by_site.items():
-        for label, patients in [(0, 6), (1, 6), (2, rare)]:
-            for _ in range(patients):
-                planted.add(site, split, label, [3 * np.eye(3)[label % 2]])
-        for _ in range(7):
-            planted.add(site, "train", 2, [np.zeros(3)])
-    return planted
 
 
 def macro_f1_of(planted, split="test"):

@@ -15,6 +15,7 @@ from fedcore.analyses.evaluation.workflow import Evaluation, evaluate
 from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.problems.decision import ARGMAX, Decision
 from fedcore.protocol.federation import Federation
+from fedcore.spec.experiment import Spec
 
 
 class PersonalLayers(dict[str, str]):
@@ -37,12 +38,17 @@ class EvaluationAnalysis(Analysis):
         census = context.census = await welcome(fed, context.census)
         context.model, fitted = await fit_decision(fed, census, context.model, spec.evaluation)
         personal_at = context.get(PersonalLayers) or PersonalLayers()
-        has_completeness = spec.concepts and context.model.card.has_one_class
-        is_read_again = bool(spec.analyses or has_completeness or spec.evaluation.leave_one_site_out)
+        is_read_again = _is_test_read_again(spec, context.model.card)
         evaluation = await evaluate(fed, census, context.model, personal_at, groupings, is_read_again)
         _warn_of_collapse(fed, evaluation, context.model.card)
         groups = await count_groups(fed.among(census.sites), census, groupings) if groupings else None
         return evaluation.model_copy(update={"fitted": fitted, "groups": groups})
+
+
+def _is_test_read_again(spec: Spec, card: ModelConfig) -> bool:
+    """Whether a later analysis gives figures of the model on the test examples, without the withheld ones."""
+    has_completeness = spec.concepts and card.has_one_class
+    return bool(spec.analyses or has_completeness or spec.evaluation.metrics or spec.evaluation.leave_one_site_out)
 
 
 def _with_starting_rule(context: RunContext) -> Classifier:
@@ -56,7 +62,7 @@ def _with_starting_rule(context: RunContext) -> Classifier:
 
 
 def _warn_of_collapse(fed: Federation, evaluation: Evaluation, card: ModelConfig) -> None:
-    """Explanations can take hours, so whoever watches the run learns first if the model is not worth them."""
+    """Warns at once if the model predicts one class for everything, as the explanations that follow can take hours."""
     test, examples = of_pooled(evaluation.test, card.classes), "texts" if card.reads_texts else "images"
     if test and card.has_one_class and (sentence := collapse(test, card.classes, examples)):
         fed.tell(f"Warning: {sentence}")
