@@ -29,12 +29,12 @@ MAX_TESTED = 1000  # patients in a set. More would not change the verdict, as a 
 class ReferenceTask(Task[R]):
     work: ClassVar[str] = "reference"
     model: Classifier
-    splits: list[Split]  # in the order in which they are drawn on
+    splits: list[Split]  # in the order in which the sample is taken from them
     patients: int  # the most at one site
     width: int
 
     def descriptors(self, site: Site) -> np.ndarray:
-        """One row for each patient. A site that has too few for its policy has none."""
+        """A descriptor for each sampled patient. There are none if the site has too few for its policy."""
 
         def computed() -> np.ndarray:
             examples = [one for split in self.splits for one in site.data.examples(split, classes=classes)]
@@ -103,11 +103,14 @@ def one_each(examples: Sequence[Example]) -> list[Example]:
 def described(
     model: Classifier, data: Dataset, examples: Sequence[Example], width: int, progress: Progress
 ) -> np.ndarray:
+    """The first `width` numbers of each example's descriptor."""
     from fedcore.analyses.drift.descriptors import Describer
 
-    describe, rows, card = Describer(model), np.empty((len(examples), width)), model.card
-    for row, example in enumerate(examples):
-        progress(row, len(examples))
-        prepared = data.prepared(example, card.preparation)
-        rows[row] = describe(prepared, data.text(example) if card.reads_texts else None)[:width]
+    describer, rows, card = Describer(model), np.empty((len(examples), width)), model.card
+    for start in range(0, len(examples), describer.batch_size):
+        progress(start, len(examples))
+        batch = examples[start : start + describer.batch_size]
+        prepared = np.stack([data.prepared(example, card.preparation) for example in batch])
+        texts = [data.text(example) for example in batch] if card.reads_texts else None
+        rows[start : start + len(batch)] = describer.of_batch(prepared, texts)[:, :width]
     return rows
