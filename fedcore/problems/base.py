@@ -34,7 +34,7 @@ class Prediction(NamedTuple):
 
 
 class Outcomes(NamedTuple):
-    """What a model can take for one another. Provenance counts and traces its mistakes by them."""
+    """The outcomes that a model can mistake for one another. Provenance counts and traces mistakes by them."""
 
     names: list[str]
     directions: np.ndarray  # (outcomes, classes): each one's logit, as a weighted sum of the model's
@@ -44,7 +44,7 @@ class Outcomes(NamedTuple):
 class Metric(Generic[Statistic]):
     """A metric in two parts, so that sites can send statistics that add up and never their predictions."""
 
-    of: Callable[[Any], Statistic]  # the statistic of some `Cases`. That of none declares its shapes.
+    of: Callable[[Any], Statistic]  # the statistic of some `Cases`. With no cases it is the sum's zero.
     result: Callable[[Statistic], ValidationMetrics]  # the main figures, from a sum of statistics
 
 
@@ -53,7 +53,7 @@ class Problem(ABC):
 
     Args:
         decision: The model's temperature and thresholds.
-        scale: That of a number to predict.
+        scale: For regression, the centre and spread of the target.
 
     Attributes:
         selects_by: The validation metrics that can choose the best round. The first is the default.
@@ -131,14 +131,16 @@ class Problem(ABC):
         return outputs[np.arange(len(outputs)), choice]
 
     @abstractmethod
-    def outcomes(self, classes: Sequence[str]) -> Outcomes: ...
+    def outcomes(self, classes: Sequence[str]) -> Outcomes:
+        """The outcomes that the model can mistake for one another, such as the classes."""
 
     def cases(self, outputs: np.ndarray, examples: Sequence[Example], classes: Sequence[str]) -> Cases:
+        """Pairs the model's outputs with the examples' targets and patients."""
         patients = np.array(patient_numbers(examples), np.int64)
         return self.kind_of_cases(outputs, self.targets(examples, classes), patients, self.decision, self.scale)
 
     def unanswered(self, examples: Sequence[Example], classes: Sequence[str]) -> Cases:
-        """The cases of examples that no model has seen, for their targets and patients alone."""
+        """Cases whose outputs are all zero, for code that needs only the examples' targets and patients."""
         return self.cases(np.zeros((len(examples), len(classes))), examples, classes)
 
     def zero(self, metric: str, classes: Sequence[str]) -> Any:

@@ -7,18 +7,19 @@ import numpy as np
 from fedcore.problems.cases import Cases, ClassCases
 
 TEMPERATURES = 2.0 ** np.linspace(-4, 6, 41)
-ROUNDING = 1e-5  # more than a secure sum's, and less than an example's weight
+ROUNDING = 1e-5  # a tolerance above a secure sum's rounding error, and below an example's weight
 
 
 def losses_by_temperature(cases: ClassCases) -> np.ndarray:
-    """The summed cross-entropy at each of the `TEMPERATURES`: against the labels, and against all classes alike."""
+    """The summed cross-entropy at each of the `TEMPERATURES`: against the labels, and against uniform targets."""
     return np.transpose([cases.losses(temperature) for temperature in TEMPERATURES])
 
 
 def best_temperature(losses: np.ndarray, patients: int) -> float:
-    """Temperature scaling (Guo et al. 2017).
+    """The temperature with the least loss, for temperature scaling (Guo et al. 2017).
 
-    The labels are smoothed as in Platt's (1999) method, or faultless validation data would make the model certain.
+    The labels are smoothed as in Platt's (1999) method. Otherwise validation data without a mistake would drive the
+    temperature to 0.
     """
     from scipy.interpolate import CubicSpline
 
@@ -35,6 +36,7 @@ def patient_weights(cases: Cases) -> np.ndarray:
 
 
 def misses_allowed(sensitivity: float, positives: int) -> int:
+    """How many of the positives a threshold may miss, and still reach the sensitivity."""
     return positives - math.ceil(sensitivity * positives - 1e-9)
 
 
@@ -48,4 +50,5 @@ def weight_outside_sets(coverage: float, patients: int) -> float:
 
 
 def patients_needed(coverage: float) -> int:
+    """The fewest validation patients with which conformal prediction can reach this coverage."""
     return math.ceil((1 - ROUNDING) / (1 - coverage) - 1)

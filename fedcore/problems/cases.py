@@ -22,6 +22,8 @@ Ratio = tuple[np.ndarray, np.ndarray]  # what each example adds to a figure's nu
 
 @dataclass(frozen=True)
 class Cases(ABC):
+    """The outputs, targets and patients of some examples, with the model's decision rule."""
+
     logits: np.ndarray  # (examples, outputs)
     labels: np.ndarray  # the targets
     patients: np.ndarray  # a number for each example's patient
@@ -29,36 +31,37 @@ class Cases(ABC):
     scale: ValueScale = STANDARD
 
     @abstractmethod
-    def tally(self) -> Tally: ...
+    def tally(self) -> Tally:
+        """The summable statistic with which a round is validated."""
 
     @abstractmethod
     def ratios(self, positive: int | None) -> dict[str, Ratio]:
-        """The figures that a group of patients gets."""
+        """The metrics that are reported for a group of patients, each as a ratio of two sums over the examples."""
 
     @abstractmethod
     def outcomes(self) -> tuple[np.ndarray, np.ndarray]:
-        """The true and the predicted ones of `Problem.outcomes`, as (examples, the model's answers for each)."""
+        """The true and the predicted indices into `Problem.outcomes`, each as (examples, predictions per example)."""
 
     @abstractmethod
     def against_rest(self) -> tuple[np.ndarray, np.ndarray]:
-        """Whether each example is a positive of each output, and the scores that rank it, as (examples, outputs)."""
+        """The one-vs-rest labels and the scores that rank the examples, each as (examples, outputs)."""
 
     @abstractmethod
     def strata(self) -> np.ndarray:
-        """Parts the examples into sets whose targets are alike, as (examples, sets). An example may be in none."""
+        """Which stratum of like targets each example is in, as (examples, strata). An example may be in none."""
 
     def sides(self, positive: int | None) -> np.ndarray | None:
-        """Whether each example is among the negatives and among the positives of the `RATES`, if there are any."""
+        """Whether each example is a negative and a positive of the `RATES`, as (examples, 2). None without rates."""
         return None
 
     def conformity(self) -> np.ndarray:
-        """From 0 to 1, how well each target fits the model's answer. A conformal threshold is a quantile of these."""
+        """How well each target fits the prediction, from 0 to 1. A conformal threshold is a quantile of these."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class ClassCases(Cases):
-    """Each example has one class, and its target is that class's index."""
+    """The cases of multiclass classification, in which an example's target is the index of its one class."""
 
     are_ordered: ClassVar[bool] = False
 
@@ -92,13 +95,13 @@ class ClassCases(Cases):
         return [(called, actual), (~called, ~actual), (actual, called), (~actual, ~called)]
 
     def losses(self, temperature: float) -> tuple[float, float]:
-        """The summed cross-entropy against the labels, and against all classes alike."""
+        """The summed cross-entropy against the labels, and against uniform targets."""
         shifted = (self.logits - self.logits.max(axis=1, keepdims=True)) / temperature
         logs = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
         return -logs[self.is_positive].sum(), -logs.mean(axis=1).sum()
 
     def claims(self) -> tuple[np.ndarray, np.ndarray]:
-        """The probabilities whose calibration is judged, and whether what each one claims is so."""
+        """The confidences whose calibration is measured, and whether the prediction behind each one is right."""
         return self.probabilities.max(axis=1), self.logits.argmax(axis=1) == self.labels
 
     def tally(self) -> Tally:

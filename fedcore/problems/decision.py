@@ -25,24 +25,24 @@ POSITIVE_NAME = re.compile(
 class Decision(Value):
     """How logits become probabilities, a class and a prediction set. The default is softmax and argmax."""
 
-    positive: int | None = Field(None, ge=0, le=1)  # of two classes
+    positive: int | None = Field(None, ge=0, le=1)  # with two classes, the index of the positive one
     temperature: float = Field(1.0, gt=0, allow_inf_nan=False)  # divides the logits
-    threshold: float | None = None  # the positive class is predicted from this probability on
-    set_threshold: float | None = None  # a class is in the prediction set from this probability on
-    coverage: float | None = None  # that the prediction sets were fitted for
-    thresholds: Annotated[list[float] | None, IfSet] = None  # of several labels: each is predicted from its own on
+    threshold: float | None = None  # the lowest probability at which the positive class is predicted
+    set_threshold: float | None = None  # the lowest probability at which a class is in the prediction set
+    coverage: float | None = None  # the coverage that the prediction sets were fitted for
+    thresholds: Annotated[list[float] | None, IfSet] = None  # for several labels: each label's threshold
 
     def softmax(self, logits: np.ndarray) -> np.ndarray:
-        cooled = logits / self.temperature
-        weights = np.exp(cooled - cooled.max(axis=1, keepdims=True))
+        scaled = logits / self.temperature
+        weights = np.exp(scaled - scaled.max(axis=1, keepdims=True))
         return weights / weights.sum(axis=1, keepdims=True)
 
     def calls(self, probabilities: np.ndarray) -> np.ndarray:
-        """Of several labels, whether each is predicted for each example."""
+        """For several labels: whether each label is predicted for each example."""
         return probabilities >= np.array(self.thresholds or 0.5)
 
     def half_width(self) -> float | None:
-        """Of a number's conformal prediction interval, in standard units, or None if the rule has no intervals."""
+        """Half the width of a regression's prediction interval in standard units, or None if the rule has none."""
         return -math.log(self.set_threshold) if self.set_threshold else None
 
     def labels(self, probabilities: np.ndarray) -> np.ndarray:

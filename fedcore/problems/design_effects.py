@@ -20,7 +20,7 @@ MIN_AUROC_EFFECT = 0.25  # patients with examples on both sides can lower the va
 
 
 class Products(Value):
-    """Sums of products of influences, by patient and then by example along the first axis."""
+    """Sums of products of influences. Along the first axis, they are taken by patient and then by example."""
 
     f1: Array  # (2, macro and weighted F1)
     auroc: Array  # (2, classes, 4, 4), of a negative's placement, being one, a positive's placement and being one
@@ -34,7 +34,7 @@ class Products(Value):
         return _ratio(*self.f1).clip(min=1)
 
     def mean_auroc_effect(self) -> float:
-        """It also holds the correlation among the classes' AUROCs."""
+        """The design effect of the mean AUROC, which includes the correlation among the classes' AUROCs."""
         return float(_ratio(*self.mean_auroc[:, None])[0].clip(min=MIN_AUROC_EFFECT))
 
     def auroc_effects(self) -> np.ndarray:
@@ -86,6 +86,7 @@ class Influences(Value):
 
 
 def _f1_influences(confusion: np.ndarray) -> np.ndarray:
+    """An example's influence on macro and weighted F1, in the three parts that `Influences.f1` lists."""
     true, size = confusion.sum(axis=1), confusion.sum(axis=0) + confusion.sum(axis=1)
     f1, slope = 2 * confusion.diagonal() / size.clip(min=1), 1 / size.clip(min=1)
     of_each = np.stack([2 * slope, -f1 * slope, -f1 * slope])
@@ -107,5 +108,5 @@ def _knots(own: Ranking) -> np.ndarray:
 
 
 def _ratio(by_patients: np.ndarray, by_examples: np.ndarray) -> np.ndarray:
-    """It is 1 where nothing varies, as for a model without mistakes."""
+    """The ratio of two variances. It is 1 where nothing varies, as for a model without mistakes."""
     return np.divide(by_patients, by_examples, out=np.ones(len(by_examples)), where=by_examples > 1e-12)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class LabelCases(ClassCases):
-    """An example's target is a 1 or a 0 for each label. It is right only if all its labels are."""
+    """Multi-label cases. A target has a 1 or a 0 for each label, and a prediction is right only if all are."""
 
     @cached_property
     def probabilities(self) -> np.ndarray:
@@ -54,7 +54,7 @@ class LabelCases(ClassCases):
         return absences + self.is_positive, absences + self.is_called
 
     def strata(self) -> np.ndarray:
-        """The examples that have only this label, for each one, and those that have none."""
+        """A stratum for each label, of the examples that have only that label, and one of those that have none."""
         counts = self.is_positive.sum(axis=1, keepdims=True)
         return np.hstack([self.is_positive & (counts == 1), counts == 0])
 
@@ -63,7 +63,10 @@ class LabelCases(ClassCases):
 
 
 class Multilabel(Problem):
-    """A sigmoid and binary cross-entropy for each label. F1 at one threshold is too coarse to choose a round by."""
+    """A sigmoid and binary cross-entropy for each label.
+
+    By default the loss chooses the best round, as F1 at one threshold is too coarse for that.
+    """
 
     selects_by = ("loss", "auroc", "macroF1", "weightedF1", "accuracy")
     kind_of_cases = LabelCases
@@ -76,7 +79,11 @@ class Multilabel(Problem):
         }
 
     def targets(self, examples: Sequence[Example], classes: Sequence[str]) -> np.ndarray:
-        """A site whose examples all have one label reads them as classes, whose names may hold a bar."""
+        """A 1 or a 0 for each label.
+
+        The whole label is tried as a name too. A site whose examples each have one label reads them as classes, and a
+        class's name may contain the "|" that separates labels.
+        """
         labels = ({example.label, *labels_in(example.label, "multilabel")} for example in examples)
         return np.array([[name in own for name in classes] for own in labels], np.float32).reshape(-1, len(classes))
 
@@ -90,7 +97,7 @@ class Multilabel(Problem):
         return len(targets) / np.stack([(1 - targets).sum(axis=0), targets.sum(axis=0)]).clip(min=1)
 
     def predict(self, outputs: "np.ndarray | Tensor") -> Prediction:
-        """The label to explain is the most probable of those that the model calls, or else of all."""
+        """Each label's probability, and the label to explain: the most probable predicted one, or else of all."""
         probabilities = logistic(as_array(outputs) / self.decision.temperature)
         return Prediction(probabilities, (probabilities + self.decision.calls(probabilities)).argmax(axis=1))
 

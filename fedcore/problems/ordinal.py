@@ -23,7 +23,7 @@ class GradeCases(ClassCases):
 
 
 class Ordinal(Multiclass):
-    """Its loss asks at each cut between two grades whether the example lies above it (Frank and Hall 2001)."""
+    """A softmax over the grades, with a binary loss at each cut between two grades (Frank and Hall 2001)."""
 
     selects_by = ("kappa", "mae", *Multiclass.selects_by)
     kind_of_cases = GradeCases
@@ -31,7 +31,7 @@ class Ordinal(Multiclass):
     def loss(
         self, outputs: "Tensor", targets: "Tensor", focal_gamma: float = 0.0, label_smoothing: float = 0.0
     ) -> "Tensor":
-        """The mean binary cross-entropy of the cuts. It is least at the true probabilities, as cross-entropy is."""
+        """The mean binary cross-entropy of the cuts. Like cross-entropy, it is lowest at the true probabilities."""
         import torch
 
         cuts = range(1, outputs.shape[1])

@@ -29,7 +29,7 @@ def moments_of(is_hit: np.ndarray, is_trial: np.ndarray, patients: np.ndarray) -
 
 
 def moments_of_ratio(numerators: np.ndarray, denominators: np.ndarray, patients: np.ndarray) -> np.ndarray:
-    """The same for the ratio of any two sums over the examples."""
+    """The `Moments` of the ratio of any two sums over the examples, with the shapes of `moments_of`."""
     hits, trials = by_patient(numerators, patients), by_patient(denominators, patients)
     parts = (hits, trials, hits * hits, hits * trials, trials * trials, trials > 0)
     return np.stack([part.sum(axis=0) for part in parts], axis=-1)

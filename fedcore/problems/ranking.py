@@ -23,6 +23,7 @@ CURVE_POINTS = 100
 
 
 def score_of(probabilities: np.ndarray) -> np.ndarray:
+    """Maps probabilities to whole-number scores, which keep their resolution close to 0 and to 1."""
     with np.errstate(divide="ignore"):
         position = np.arcsinh(np.log(probabilities) - np.log1p(-probabilities))
     return ((position / REACH + 1) * (SCALE / 2)).clip(0, SCALE - 1).astype(np.int64)
@@ -46,7 +47,7 @@ class Bins(NamedTuple):
         return below[ascending.searchsorted(self.highs)] - below[ascending.searchsorted(self.lows)]
 
     def split(self, parts: np.ndarray) -> "Bins":
-        """Each bin in so many equal parts, or in single scores if it has fewer."""
+        """Splits each bin into its number of equal `parts`, or into single scores if it is too narrow for that."""
         widths = self.highs - self.lows
         parts = np.minimum(parts, widths)
         parent = np.repeat(np.arange(len(parts)), parts)
@@ -81,7 +82,7 @@ class Ranking:
 
     @classmethod
     def exact(cls, scores: np.ndarray, is_positive: np.ndarray) -> Self:
-        """The ranking that only whoever has the scores can know."""
+        """The ranking with a bin for each distinct score. Only the site that has the scores can compute it."""
         distinct = np.unique(scores + SCALE * np.arange(scores.shape[1]))
         return cls(bins := Bins(distinct, distinct + 1), histogram(bins, scores, is_positive))
 
@@ -90,6 +91,7 @@ class Ranking:
         return Ranking(Bins(self.bins.lows[own] - shift, self.bins.highs[own] - shift), self.counts[own])
 
     def largest_error(self, classes: int) -> float:
+        """A bound on the error that the bins cause in any class's AUROC or average precision."""
         return max(float(_errors(self.of_class(label)).sum(axis=0).max()) for label in range(classes))
 
     def to_split(self, classes: int, passes: int) -> Bins:
@@ -111,7 +113,7 @@ class Ranking:
 
 
 def placements(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """DeLong's placement values of a negative and of a positive in each bin: the share of pairs that it gets right."""
+    """DeLong's placement values of a negative and of a positive in each bin: the share of its pairs ranked right."""
     below = (counts.cumsum(axis=0) - counts / 2) / counts.sum(axis=0)
     return 1 - below[:, 1], below[:, 0]
 
@@ -151,7 +153,7 @@ def _errors(own: Ranking) -> np.ndarray:
 
 
 def _worst(errors: np.ndarray) -> np.ndarray:
-    """For each metric that is too uncertain, the fewest bins that leave the others within most of the tolerance."""
+    """Which bins to split: for each metric beyond `TOLERANCE`, the fewest that leave 70% of it or less in the rest."""
     chosen = np.zeros(len(errors), bool)
     for of_metric in errors.T[errors.sum(axis=0) > TOLERANCE]:
         order = of_metric.argsort(kind="stable")

@@ -24,7 +24,7 @@ GRID_EDGES = np.linspace(-2.5, 2.5, 11)  # of the table of true against predicte
 
 @dataclass(frozen=True)
 class ValueCases(Cases):
-    """An example's target is its number in standard units."""
+    """The cases of a regression, in which an example's target is its number in standard units."""
 
     @property
     def errors(self) -> np.ndarray:
@@ -44,7 +44,7 @@ class ValueCases(Cases):
         return edges.searchsorted(self.labels[:, None], "right"), edges.searchsorted(self.logits, "right")
 
     def against_rest(self) -> tuple[np.ndarray, np.ndarray]:
-        """The positives are above the scale's centre."""
+        """Treats the examples above the scale's centre as the positives, and the prediction as their score."""
         return self.labels[:, None] > 0, self.logits
 
     def strata(self) -> np.ndarray:
@@ -80,7 +80,7 @@ class Errors(Value):
 
 
 class Regression(Problem):
-    """Huber's (1964) loss, so that a stray value such as 999 pulls no harder than one that is a spread away."""
+    """Regression with Huber's (1964) loss, so that an outlier such as 999 pulls no harder than an error of 1 spread."""
 
     selects_by = ("mae", "rmse", "loss")
     kind_of_cases = ValueCases
@@ -102,7 +102,7 @@ class Regression(Problem):
         return (within := sizes.clamp(max=1)) * (sizes - within / 2)
 
     def predict(self, outputs: "np.ndarray | Tensor") -> Prediction:
-        """The deletion metric follows a score from 0 to 1, which here rises with the predicted number."""
+        """The logistic of the prediction, as the deletion metric needs a score from 0 to 1 that rises with it."""
         return Prediction(logistic(as_array(outputs)), np.zeros(len(outputs), np.int64))
 
     def outcomes(self, classes: Sequence[str]) -> Outcomes:

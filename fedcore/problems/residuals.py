@@ -12,12 +12,15 @@ import numpy as np
 from fedcore.core.values import Array, Value
 from fedcore.problems.patients import by_patient
 
-COARSE = 2.0**20  # a fourth power soon outgrows a secure sum's floats, so its multiples of this travel as integers
+COARSE = 2.0**20  # fourth powers overflow a secure sum's floats, so whole multiples of this are sent as integers
 STEP = 1e-20j  # of the complex-step derivative, which is exact to rounding
 
 
 class Totals(NamedTuple):
-    """Sums over examples. An error is the predicted number less the true one."""
+    """Sums over examples. An error is the predicted number less the true one.
+
+    The fields are complex so that `Residuals.estimate` can differentiate a figure by the complex-step method.
+    """
 
     examples: complex
     absolute_error: complex
@@ -41,7 +44,7 @@ class Totals(NamedTuple):
 
     @property
     def variance(self) -> complex:
-        """Of the true numbers. It is the mean squared error of always predicting their mean."""
+        """The variance of the true numbers, which is the mean squared error of always predicting their mean."""
         return self.squared_truth / self.examples - (self.truth / self.examples) ** 2
 
     @property
@@ -52,10 +55,10 @@ class Totals(NamedTuple):
 
 
 class Residuals(Value):
-    """Sums over the patients of the products of 1 and of each patient's `Totals`."""
+    """The outer product of each patient's (1, *`Totals`) with itself, summed over the patients."""
 
-    coarse: Array
-    fine: Array
+    coarse: Array  # in whole multiples of COARSE
+    fine: Array  # the remainder
 
     @classmethod
     def of(cls, true: np.ndarray, predicted: np.ndarray, patients: np.ndarray) -> Self:

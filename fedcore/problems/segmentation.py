@@ -27,7 +27,7 @@ MISTAKEN = 0.2  # of a structure's size. An example in which so much is taken fo
 
 @dataclass(frozen=True)
 class MaskCases(Cases):
-    """In place of logits, each example has a record of `overlaps`. Its target is a 1 for each structure that it has."""
+    """The cases of a segmenter. `logits` holds `overlaps` records, and a target marks the example's structures."""
 
     @cached_property
     def sizes(self) -> tuple[np.ndarray, np.ndarray]:
@@ -36,7 +36,7 @@ class MaskCases(Cases):
         return confusions.sum(axis=2)[:, 1:], confusions.sum(axis=1)[:, 1:]
 
     def figures(self) -> np.ndarray:
-        """(examples, FIGURES, structures), with NaN for a figure that an example does not have."""
+        """Each example's figures, as (examples, FIGURES, structures). One that is undefined is NaN."""
         (true, predicted), both = self.sizes, self.logits["confusion"].diagonal(axis1=1, axis2=2)[:, 1:]
         if_present, if_absent = np.where(true > 0, 1, np.nan), np.where(true > 0, np.nan, 1)
         dice, bias = (2 * part / (true + predicted).clip(min=1) * if_present for part in (both, predicted - true))
@@ -44,7 +44,10 @@ class MaskCases(Cases):
         return np.stack([dice, self.logits["hd95"], self.logits["assd"], bias, *errors], axis=1)
 
     def moments(self) -> np.ndarray:
-        """(FIGURES, the mean over the structures and then each one, `Moments`). Each patient is one trial."""
+        """The figures' `Moments` with each patient as one trial, as (FIGURES, 1 + structures, the fields).
+
+        The first place on the second axis is for the mean over the structures.
+        """
         figures = self.figures()
         figures = np.concatenate([_mean(figures)[..., None], figures], axis=2)
         counts = by_patient(~np.isnan(figures), self.patients)
@@ -68,11 +71,11 @@ class MaskCases(Cases):
         return np.broadcast_to(own, sizes.shape), shares.argmax(axis=2)
 
     def against_rest(self) -> tuple[np.ndarray, np.ndarray]:
-        """An example ranks by the share of it that the model gives the structure."""
+        """An example is a positive of the structures that it has. Its score is the predicted share of its pixels."""
         return self.labels > 0, self.sizes[1] / self.logits["confusion"].sum(axis=(1, 2)).clip(min=1)[:, None]
 
     def strata(self) -> np.ndarray:
-        """The examples that have no structure, some and all."""
+        """Three strata: the examples that have no structure, some of the structures, and all of them."""
         has = self.labels > 0
         return np.stack([~has.any(axis=1), has.any(axis=1) & ~has.all(axis=1), has.all(axis=1)], axis=1)
 
@@ -139,6 +142,6 @@ class Segmentation(Problem):
 
 
 def _mean(figures: np.ndarray) -> np.ndarray:
-    """Over the structures that have a figure, and NaN if none has."""
+    """The mean over the structures that have a figure, or NaN if none has."""
     counts = (~np.isnan(figures)).sum(axis=-1)
     return np.nansum(figures, axis=-1) / np.where(counts, counts, np.nan)

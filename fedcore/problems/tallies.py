@@ -11,7 +11,7 @@ from fedcore.protocol.sums import Bounds
 
 
 class ValidationMetrics(Value):
-    """Each problem has some of them."""
+    """The metrics of one round's validation. Those that do not apply to the problem are None."""
 
     accuracy: float | None = None
     macro_f1: float | None = None
@@ -29,7 +29,7 @@ class ValidationMetrics(Value):
 
 
 class ConfusionStats(Value):
-    """Of examples that have one class each."""
+    """The confusion matrix and summed loss of examples that have one class each."""
 
     confusion: Annotated[Array, Bounds(low=0)]  # (true class, predicted class)
     loss: Annotated[float, Bounds(low=0)]  # cross-entropy, summed
@@ -50,7 +50,7 @@ class ConfusionStats(Value):
 
 
 class LabelStats(Value):
-    """Of examples that have any number of labels."""
+    """Each label's confusion matrix, and the summed loss, of examples that have any number of labels."""
 
     confusions: Annotated[Array, Bounds(low=0)]  # (labels, whether the example has it, whether the model says so)
     right: Annotated[int, Bounds(low=0)]  # the examples that have no mistake in any label
@@ -74,7 +74,7 @@ class LabelStats(Value):
 
 
 class ErrorStats(Value):
-    """Of examples that have a number each. The sums are in standard units."""
+    """The summed errors and loss of a regression, in standard units."""
 
     examples: Annotated[int, Bounds(low=0)]
     absolute: Annotated[float, Bounds(low=0)]
@@ -87,7 +87,7 @@ class ErrorStats(Value):
 
 
 class DiceStats(Value):
-    """Of examples that have a mask each."""
+    """The summed Dice and loss of a segmenter."""
 
     examples: Annotated[int, Bounds(low=0)]
     patients: Annotated[int, Bounds(low=0)]  # whose masks are not all empty

@@ -1,4 +1,4 @@
-"""The scale of a number to predict. Training, sums and explanations work in its standard units, whatever the user's."""
+"""The scale of a regression's target. Training, sums and explanations work in standard units, not in the user's."""
 
 import math
 from typing import TYPE_CHECKING, Self, TypeVar
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Numbers = TypeVar("Numbers", float, "ndarray", "Tensor")
-SPREADS_IN_A_SPAN = 4  # a range that is rounded outwards from the 5th and 95th percentiles has about so many
+SPREADS_IN_A_SPAN = 4  # roughly the standard deviations between the 5th and 95th percentiles, rounded outwards
 
 
 class ValueScale(Value):
@@ -20,7 +20,7 @@ class ValueScale(Value):
 
     centre: float = Field(0.0, allow_inf_nan=False)
     spread: float = Field(1.0, gt=0, allow_inf_nan=False)
-    is_in_the_weights: bool = False  # does the model, having been trained elsewhere, give the value in its own units?
+    is_in_the_weights: bool = False  # true for a model from elsewhere, whose output is in the user's units
 
     @classmethod
     def spanning(cls, low: float, high: float) -> Self:

@@ -30,7 +30,7 @@ class ForwardPass:
     """A batch of images that has gone through the network once, which is what an attribution method explains."""
 
     network: "Network"  # a torch module in evaluation mode, with frozen parameters
-    inputs: "Tensor"  # (images, channels, size, size), normalised so that 0 is the model's mean colour
+    inputs: "Tensor"  # (images, channels, height, width), normalised so that 0 is the model's mean colour
     labels: "Tensor"  # (images,): the class to explain in each
     scores: "Tensor"  # (images,): the score of that class
     activations: "Tensor | None"  # with `needs_layer`: the layer's output, by which `scores` can be differentiated

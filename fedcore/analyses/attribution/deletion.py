@@ -19,7 +19,7 @@ class Deletion(NamedTuple):
     """The deletion scores, with one number for each image."""
 
     area: np.ndarray  # most salient first: lower is better
-    faithfulness: np.ndarray  # the area in a random order, less that: higher is better
+    faithfulness: np.ndarray  # the area in a random order, less `area`: higher is better
 
 
 def deletion(network: Network, images: np.ndarray, saliency: Saliency, steps: int, digests: Iterable[str]) -> Deletion:

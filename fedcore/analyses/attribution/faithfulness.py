@@ -9,7 +9,7 @@ from fedcore.analyses.attribution.tasks import ProbeSums
 from fedcore.core.values import Value
 
 WINDOW = 3  # rounds that are averaged, as one round's metrics are noisy
-MIN_RISE, MIN_FALL = 0.01, 0.05  # of accuracy, and of faithfulness
+MIN_RISE, MIN_FALL = 0.01, 0.05  # the rise in accuracy and the fall in faithfulness that a warning needs
 
 
 class Spread(NamedTuple):
@@ -81,6 +81,7 @@ def divergence(readings: Sequence[RoundFaithfulness]) -> Divergence | None:
 
 
 def worst_divergence(readings: Sequence[RoundFaithfulness]) -> Divergence | None:
+    """The largest `divergence` in any round of the run."""
     return max(filter(None, (divergence(readings[:end]) for end in range(len(readings) + 1))), default=None)
 
 

@@ -7,7 +7,7 @@ from fedcore.models.layers import as_map
 
 
 class GradCam(Attribution):
-    """The paper's final ReLU is left out, so that cells which speak against the class still have an order."""
+    """Grad-CAM without the paper's final ReLU, so that cells which speak against the class still have an order."""
 
     needs_layer = True
 

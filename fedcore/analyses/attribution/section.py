@@ -110,7 +110,10 @@ def _curves(rounds: list[Json], best: int) -> Iterator[Svg]:
         line(axes := panel(title), ((reading["round"], reading[key]["mean"]) for reading in rounds))
         low, high = ([reading[key]["mean"] + side * reading[key]["std"] for reading in rounds] for side in (-1, 1))
         axes.fill_between([reading["round"] for reading in rounds], low, high, color=BLUE, alpha=0.15, linewidth=0)
-        axes.axhline(0, color=GREY, linewidth=0.8) if key == "faithfulness" else axes.set_ylim(0, 1)
+        if key == "faithfulness":
+            axes.axhline(0, color=GREY, linewidth=0.8)
+        else:
+            axes.set_ylim(0, 1)
         mark_round(axes, best)
         yield as_svg(axes)
     sites = sorted({site for reading in rounds for site in reading["bySite"] or ()})[:100]

@@ -50,6 +50,8 @@ class ProbeSums(Value):
 
 
 class Frame(Value):
+    """One round's predicted classes and maps, for the probe images that may be shown."""
+
     labels: list[int]  # predicted
     maps: Array
 
@@ -153,7 +155,7 @@ def drift_between(before: np.ndarray, after: np.ndarray) -> np.ndarray:
 
 
 def hottest_plane(prepared: np.ndarray, saliency: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A picture of an input, and its map. Of a volume, they are the axial slice through the map's hottest cell."""
+    """A 2D picture of an input, and its map. For a volume, both are the axial slice through the hottest cell."""
     if saliency.ndim == 2:
         return picture_of(prepared), saliency
     level = int(saliency.max(axis=(0, 1)).argmax())

@@ -31,7 +31,7 @@ class MonitorState(Value):
 
 
 def resumed(packed: bytes | None, rounds: int) -> MonitorState:
-    """The state in a run that goes on after so many rounds. The sites no longer have the earlier run's maps."""
+    """The state of a run that continues an earlier one after so many rounds. The sites no longer have its maps."""
     return MonitorState(next_round=rounds + 1, readings=unpack(MonitorState, packed).readings if packed else [])
 
 
@@ -43,6 +43,8 @@ class MonitorResult(Value):
 
 @dataclass(frozen=True)
 class Monitor:
+    """Has the sites explain each round's model, and turns their faithfulness into warnings and weights."""
+
     spec: MonitorSpec
     layer: str
 
@@ -63,7 +65,7 @@ class Monitor:
         return MonitorState(next_round=number + 1, readings=readings, maps_at=maps_at)
 
     async def observe_again(self, fed: Federation, model: Classifier, state: MonitorState, number: int) -> MonitorState:
-        """Observes a round's model out of turn. A reading that the round has already is kept."""
+        """Probes a model outside the training loop, so that the sites have its maps. An existing reading is kept."""
         seen = await self.observe(fed, model, MonitorState(next_round=number, maps_at=state.maps_at), None, "quorum")
         readings = {reading.round: reading for reading in (*seen.readings, *state.readings)}
         return MonitorState(readings=[readings[at] for at in sorted(readings)], maps_at=seen.maps_at)
@@ -75,7 +77,7 @@ class Monitor:
         return RoundFaithfulness.of(0, None, *await fed.itemise("probe", self._probe(model, None)))
 
     def bonus(self, state: MonitorState) -> float:
-        """The bonus that is added to macro-F1 when the best round is chosen."""
+        """The bonus that is added to the validation metric when the best round is chosen."""
         return self.spec.checkpoint_weight * state.readings[-1].faithfulness.mean if state.readings else 0
 
     def preferences(self, state: MonitorState) -> dict[str, float]:

@@ -94,6 +94,7 @@ def _looks(found: Json, examples: str) -> str:
 
 
 def _within(name: str, run: Json, examples: str) -> str:
+    """The sentences on the model's AUROC within a site, which recognising the site cannot raise."""
     within = run["confounding"]["byClass"][name]["withinSite"]
     if within["auroc"] is None:
         return f"No site has test {examples} with and without it, so the test score is no evidence that it does not."
@@ -107,6 +108,7 @@ def _within(name: str, run: Json, examples: str) -> str:
 
 
 def _holders(own: Json) -> list[str]:
+    """The sites that have a class."""
     return [site for site, share in (own["shares"] or {}).items() if share]
 
 

@@ -60,13 +60,14 @@ class SiteOnly(Value):
     def of(
         cls, own: np.ndarray, pooled: np.ndarray, is_positive: np.ndarray, patients: np.ndarray, has_one_class: bool
     ) -> Self:
+        """One site's counts. `own` and `pooled` are the class shares at this site and at all sites together."""
         guess = np.arange(len(own)) == own.argmax() if has_one_class else own > 0.5
         sides = count_patients(np.stack([~is_positive, is_positive], axis=2), patients)
         right = (is_positive == guess).all(axis=1).sum()
         return cls(examples=len(is_positive), right=right, patients=sides, called=sides * (own > pooled)[:, None])
 
     def balanced_accuracy(self, label: int) -> Estimate | None:
-        """It rests on the difference of two proportions, which has Newcombe's (1998) interval."""
+        """The baseline's balanced accuracy, with Newcombe's (1998) interval for a difference of two proportions."""
         wrongly, rightly = map(wilson, self.called[label].tolist(), self.patients[label].tolist())
         if not (wrongly and rightly):
             return None
@@ -104,7 +105,7 @@ class WithinSite(Value):
         return cls(moments=moments_of_ratio(hits, pairs, patients), patients=count_patients(sides, patients))
 
     def auroc(self, label: int) -> Estimate | None:
-        """The share of such pairs that are ranked rightly, with an interval from each patient's pairs."""
+        """The share of the pairs that are ranked rightly, with an interval by patient."""
         if not (moments := Moments(*self.moments[label].tolist())).trials:
             return None
         area, fewest = moments.hits / moments.trials / 2, int(self.patients[label].min())
@@ -122,7 +123,7 @@ class Looks(Value):
 
     @classmethod
     def of(cls, by_stratum: list[np.ndarray]) -> Self:
-        """Each stratum has a row for each patient."""
+        """One site's sums, from an array (patients, statistics) for each stratum."""
         totals = np.stack([rows.sum(axis=0) for rows in by_stratum])
         return cls(patients=np.array([len(rows) for rows in by_stratum]), totals=totals)
 
@@ -178,7 +179,7 @@ class Contrast(Value):
 
 
 def patient_means(values: np.ndarray, patients: np.ndarray) -> np.ndarray:
-    """A row for each patient, from (examples, statistics)."""
+    """Each patient's mean, from (examples, statistics)."""
     return by_patient(values, patients) / by_patient(np.ones((len(values), 1), bool), patients)
 
 

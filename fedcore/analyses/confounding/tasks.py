@@ -32,7 +32,7 @@ class Comparison(Value):
 
 
 class CaseMixTask(Task[R]):
-    """A task that reads a site's class shares and appearance. Of no site, those give the shapes of a reply."""
+    """A task that reads a site's class shares and appearance. With `site=None`, its methods give a sum's zero."""
 
     work: ClassVar[str] = "evaluate"
     card: ModelConfig
@@ -42,9 +42,9 @@ class CaseMixTask(Task[R]):
         return problem_of(self.card).unanswered(examples, self.card.classes)
 
     def class_shares(self, site: Site | None) -> ClassShares:
-        """Of the training examples, or of the test examples at a site that has no others.
+        """The class shares of the training examples, or of the test examples at a site that has none.
 
-        Nothing of a number's training values may leave without noise, so it takes the validation examples.
+        A regression uses the validation examples instead, as nothing about its training values may leave without noise.
         """
         splits: tuple[Split, ...] = ("val" if self.card.task == "regression" else "train", "test")
         found = (site.data.examples(split, classes=self.card.classes) for split in splits) if site else iter(())

@@ -25,6 +25,8 @@ class SiteCounts(NamedTuple):
 
 
 class Confounding(Value):
+    """The totals of the check for site confounding, and what follows from them."""
+
     sites: list[str]  # that are in `mix`
     described: list[Split]
     mix: CaseMix
@@ -32,7 +34,7 @@ class Confounding(Value):
 
     @property
     def looks(self) -> Literal["different", "alike", "untested"]:
-        """How the sites' examples of one class compare."""
+        """Whether examples of the same class look different from site to site."""
         if (contrast := self.comparison.contrast).differences():
             return "different"
         return "alike" if contrast.compared >= MIN_COMPARED else "untested"

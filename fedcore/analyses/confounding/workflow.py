@@ -11,7 +11,7 @@ from fedcore.spec.experiment import Spec
 
 
 async def check_confounding(fed: Federation, census: Census, model: Classifier, spec: Spec) -> Confounding | None:
-    """None at a single site."""
+    """Runs the two sums. It gives None if there is only one site."""
     fed = fed.among(census.sites_with("train", "test"))
     if fed.protection.is_strict and not fed.can_mask:  # the run was checked only for a secure sum of its testers
         fed = fed.among(census.sites_with_any("test"))

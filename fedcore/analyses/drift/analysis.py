@@ -11,9 +11,9 @@ from fedcore.data.manifest import Split
 from fedcore.protocol.federation import Federation
 from fedcore.protocol.tasks import MIN_SITES_FOR_SMALL_GROUPS
 
-PATIENTS = 600  # that are described at all sites together
-MIN_AT_A_SITE = 100  # that has so many, so that its own mean is known well
-MIN_VOLUMES_AT_A_SITE = 25  # as each takes a second or more
+PATIENTS = 600  # the sample size that is aimed for, at all sites together
+MIN_AT_A_SITE = 100  # each site is asked for at least so many patients, so that its own mean is known well
+MIN_VOLUMES_AT_A_SITE = 25  # the same for volumes, each of which takes a second or more
 TOO_FEW = f"It takes {MIN_PATIENTS} patients or more."
 
 
@@ -39,7 +39,7 @@ class DriftReferenceAnalysis(Analysis):
         sizes = [min(most, own.patients or most, sum(map(own.count, splits))) for own in held]
         if sum(sizes) < MIN_PATIENTS:
             return NoReference(TOO_FEW)
-        # Of two sites, the sums show each one's mean, and a strictly secure run promises to hide what is a site's own.
+        # With two sites, the sums would reveal each one's mean, which `secureAggregation: true` promises to hide.
         fewest = MIN_SITES_FOR_SMALL_GROUPS if fed.protection.is_strict else 2
         sample = {"model": model, "splits": splits, "patients": most, "width": width_for(sum(sizes))}
         task = SumDescriptors(**sample, with_site=sum(size >= MIN_EXAMPLES for size in sizes) >= fewest)
@@ -56,7 +56,7 @@ class DriftReferenceAnalysis(Analysis):
 
 
 def _obstacle(fed: Federation, census: Census, task: SumDescriptors) -> str | None:
-    """A reference that lacked a site would take that site's own data for drift, so it is made of all or none."""
+    """Why the sums cannot be taken at all sites, or None. A reference without a site would call its data drift."""
     if declined := {site: why for site in fed.sites if (why := census.sites[site].declines(task.work))}:
         return " ".join(by_reason(declined))
     if fed.masks(task):

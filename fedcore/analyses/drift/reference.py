@@ -1,4 +1,4 @@
-"""The drift reference: a Gaussian over the descriptors of a run's held-out patients, and the two tests against it.
+"""The drift reference: a Gaussian over the descriptors of a sample of a run's patients, and the two tests against it.
 
 One input is unfamiliar if its Mahalanobis distance is beyond nearly all of those patients'. A set has drifted if its
 mean differs by Hotelling's test, or if many of its inputs are unfamiliar. docs/explanation/drift.md gives the reasons.
@@ -17,7 +17,7 @@ from fedcore.protocol.sums import Bounds
 
 FILE, FORMAT = "drift-reference.safetensors", 1
 MAX_WIDTH = 71  # of a descriptor
-PATIENTS_PER_NUMBER = 3  # at least, so that the covariance is sound and singles nobody out
+PATIENTS_PER_NUMBER = 3  # the fewest for each dimension, so that the covariance is sound and singles nobody out
 MIN_PATIENTS = 24  # in a reference
 MIN_EXAMPLES = 10  # in a set that is tested, and at a site whose own mean counts
 MIN_VARIANCE = 1e-5  # about that of one grey level, for a number that never varied, such as the colour of X-rays
@@ -29,6 +29,7 @@ MAX_UNFAMILIAR = 0.1  # the share of a set that is not drift
 
 
 def width_for(patients: int) -> int:
+    """How many of a descriptor's numbers a reference of so many patients uses."""
     return min(MAX_WIDTH, patients // PATIENTS_PER_NUMBER)
 
 
@@ -45,7 +46,7 @@ class Moments(Value):
 
     @classmethod
     def of(cls, rows: np.ndarray, with_site: bool) -> Self:
-        """Of one site's descriptors, one for each patient."""
+        """One site's sums, from a descriptor for each patient. Its own mean counts only `with_site`."""
         counts = with_site and len(rows) >= MIN_EXAMPLES
         mean = rows.mean(axis=0) if counts else np.zeros(rows.shape[1])
         return cls(
@@ -59,16 +60,16 @@ class Moments(Value):
         )
 
     def gaussian(self, width: int) -> "Gaussian":
-        """Of the first `width` numbers."""
+        """The mean and covariance of the descriptors' first `width` numbers."""
         mean = self.sums[:width] / self.patients
         scatter = self.products[:width, :width] - self.patients * np.outer(mean, mean)
         covariance = scatter / (self.patients - 1) + MIN_VARIANCE * np.eye(width)
         return Gaussian(patients=self.patients, mean=mean, covariance=covariance)
 
     def among_sites(self, pooled: "Gaussian") -> tuple[np.ndarray, float]:
-        """The covariance of a site's mean about the pooled one, and how unsure that mean is, as one over a sample size.
+        """The covariance of a site's mean about the pooled one, and that mean's sampling noise as 1 / patients.
 
-        Both are shrunk by the part that is only sampling noise, so sites that are alike count as one.
+        Both are shrunk by the share of the spread that is only sampling noise, so sites that are alike count as one.
         """
         width = len(pooled.mean)
         if self.sites < 2:
@@ -113,7 +114,7 @@ class Drift(Value):
 
     @property
     def p(self) -> float:
-        """Of either test, by Bonferroni's bound."""
+        """The p-value of the two tests together, with Bonferroni's correction."""
         return min(1.0, 2 * self.shift_p, 2 * self.unfamiliar_p)
 
     @property
@@ -125,11 +126,13 @@ class Drift(Value):
 
 
 class Reference(Value):
+    """What a run's data looked like, and the distance beyond which an input is unfamiliar."""
+
     format: Literal[1] = 1
     pooled: Gaussian
     among_sites: Array  # (width, width)
     site_noise: float
-    threshold: float  # of a familiar input's distance
+    threshold: float  # the largest distance of a familiar input
     beyond: int  # how many of the reference's own patients are beyond it
 
     @classmethod

@@ -13,7 +13,7 @@ from fedcore.spec.drift import DriftSpec
 
 
 class Schedule(Value):
-    sites: list[str]  # that have been asked so far, and so are missed if they are away
+    sites: list[str]  # all that have been asked so far. One that is away is listed as not checked.
     latest: DriftChecked | None = None
 
 

@@ -1,4 +1,4 @@
-"""Each site's own validation figures in a round, for its curve. They follow the round's pooled ones."""
+"""Collects each site's own validation metrics after a round's pooled ones, for the curves by site."""
 
 from typing import ClassVar
 
@@ -12,7 +12,7 @@ MAX_BYTES = 1000
 
 @task("SendOwnValidation")
 class SendOwnValidation(Task[OwnValidation]):
-    """The loss and leading figures that the site noted as it validated leave. So the model is not sent again."""
+    """The loss and leading figures that the site noted during validation leave. The model is not run again."""
 
     work: ClassVar[str] = "evaluate"
     round: int

@@ -20,7 +20,7 @@ CONSTANT = 1e-6  # a variance below this is only a secure sum's rounding
 
 
 class ErrorFigures(Value):
-    """The figures of some `Residuals`, in standard units. Those sums themselves could give away a few patients."""
+    """The figures of some `Residuals`, in standard units. A site sends these, as the sums could expose a patient."""
 
     estimates: Array  # (FIGURES, an Estimate)
     is_defined: Annotated[Array, Bounds(0, 1)]
@@ -54,7 +54,7 @@ class ErrorSummary(Value):
 
 
 def _estimates(residuals: Residuals) -> Iterator[tuple[str, Estimate]]:
-    """R² and kappa are 1 less a ratio of mean squared errors, so their intervals are those of that ratio."""
+    """Each figure that is defined. R² and kappa are 1 less a ratio of squared errors, and take its interval."""
     totals, patients = residuals.totals, residuals.patients
 
     def positive(figure: Callable[[Totals], complex]) -> Estimate:

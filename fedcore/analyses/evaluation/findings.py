@@ -1,4 +1,4 @@
-"""The sentences on the test figures that the report opens with. An older run's summary may lack the newer fields."""
+"""The report's opening sentences on the test figures. An older run's summary may lack the newer fields."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ from fedcore.core.values import Json
 from fedcore.report.figures import FIGURES, Figure, by_group_figure, figure_in, leading_figures, task_of
 from fedcore.report.section import Finding
 
-MAX_GROUPS = 3  # findings. The table marks the others.
+MAX_GROUPS = 3  # that get a finding of their own. The table marks all the groups that are worse.
 
 
 def findings(run: Json) -> Iterator[Finding]:
@@ -63,7 +63,7 @@ def _decision(decision: Json | None, test: Json) -> Iterator[Finding]:
 
 
 def _price(target: str, test: Json) -> str:
-    """What the labels' thresholds cost in the rate that they were not set for."""
+    """A sentence on what the labels' thresholds cost in specificity, or in sensitivity if that was not the target."""
     other = "specificity" if target == "sensitivity" else "sensitivity"
     if not (rates := {label: own[other] for label, own in test["byClass"].items() if own[other] is not None}):
         return ""
@@ -115,7 +115,7 @@ def _groups(metrics: Json, where: str) -> Iterator[Finding]:
 
 
 def _without_a_worse_group(metrics: Json, where: str) -> Finding:
-    """Its power is stated as the worst figure that any group's interval allows."""
+    """The finding that no group is worse. It names the worst figure that a group's interval still allows."""
     figure = by_group_figure(metrics)
     bounds = []
     for column, groups in metrics["byGroup"].items():

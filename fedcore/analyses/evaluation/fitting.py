@@ -51,12 +51,12 @@ class SumLosses(Retest[Totals]):
 
 @task("WeighScores")
 class WeighScores(Retest[Totals]):
-    """A histogram of scores leaves: each bin's examples, and the weight of those that a threshold is set on."""
+    """A histogram of scores leaves: each bin's number of examples, and the weight of those that set a threshold."""
 
     lows: Array
     highs: Array
-    # Whether each class's positives have weight in its scores, or its negatives. By default the score is an example's
-    # conformity, and each patient has a weight of 1.
+    # True weighs each class's positives by 1, and False its negatives. With None, the score is an example's
+    # conformity, and each patient's examples together weigh 1.
     of_positives: bool | None = None
 
     def run(self, site: Site) -> Totals:
@@ -90,7 +90,7 @@ def positive_in(spec: EvaluationSpec, classes: list[str]) -> int | None:
 async def fit_decision(
     fed: Federation, census: Census, model: Classifier, spec: EvaluationSpec
 ) -> tuple[Classifier, Fitted | None]:
-    """The model with what the spec asks to be set on validation data. If a site leaves on the way, it starts again."""
+    """The model with the decision rule that the spec asks for. If a site leaves meanwhile, the fit starts again."""
     if not spec.fitted:
         return model, None
     fed.announce("Fitting the decision rule")
@@ -159,9 +159,9 @@ async def _operating_point(pooled: Pooled, point: OperatingPoint, warnings: list
 async def _quantiles(
     pooled: Pooled, name: str, of_positives: bool | None, allowed: dict[int, float]
 ) -> dict[int, tuple[int, int]]:
-    """For each class, the ends of the lowest bin at which its weight exceeds what is `allowed`.
+    """For each class, the ends of the first bin in which the cumulative weight exceeds what is `allowed`.
 
-    Each bin is narrowed until it has one example, and one sum serves all the classes.
+    The bin is narrowed in passes until it holds one example or one score. One sum in each pass serves all the classes.
     """
     asked, found, allowed = dict.fromkeys(allowed, first_bins(1)), {}, dict(allowed)
     for passes in range(1, MAX_PASSES + 1):

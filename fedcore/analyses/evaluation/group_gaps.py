@@ -1,9 +1,8 @@
 """Tests whether the model does worse in a group of patients than in the column's other groups.
 
-Each is Fisher's exact test at the effective sample sizes, so that a patient's examples do not count as independent. For
-a number it is Welch's test of the logarithm of the mean absolute error, and for masks of Dice, with
-variances by patient.
-Bonferroni's correction over all groups and figures keeps the chance of any false alarm in a report below `ALPHA`.
+A proportion gets Fisher's exact test at the effective sample sizes, so that a patient's examples do not count as
+independent. The logarithm of a mean absolute error, and Dice, get Welch's test with variances by patient. Bonferroni's
+correction over all groups and figures keeps the chance of any false alarm in a report below `ALPHA`.
 """
 
 import math
@@ -34,14 +33,17 @@ class Gap(NamedTuple):
 
 
 def gaps(by_group: ByGroup, task: str = "multiclass") -> list[Gap]:
-    """The groups that are really worse, with corrected p-values."""
+    """The gaps that are both significant and notable, with corrected p-values."""
     tested = [gap for column, groups in by_group.items() for gap in _compared(column, groups, task)]
     corrected = (gap._replace(p=gap.p * len(tested)) for gap in tested)
     return [gap for gap in corrected if gap.p < ALPHA and gap.is_notable]
 
 
 def _compared(column: str, groups: dict[str, list[Moments]], task: str) -> Iterator[Gap]:
-    """Accuracy also follows a group's mix of classes, so sensitivity and specificity replace it where they exist."""
+    """Tests each group of a column against the others.
+
+    Accuracy also depends on a group's mix of classes, so sensitivity and specificity replace it where they exist.
+    """
     for group, figures in groups.items():
         pairs = {}
         for index, name in enumerate(figures_of(task)):
@@ -66,7 +68,7 @@ def _p_of_lower_mean(own: Moments, rest: Moments) -> float:
 
 
 def _welch(own: Moments, rest: Moments, difference: float, scales: tuple[float, float] = (1, 1)) -> float:
-    """The chance of a difference so low. Each side's standard error is divided by its scale."""
+    """The one-sided p-value of a difference this low. Each side's standard error is divided by its scale."""
     from scipy.special import stdtr
 
     if (patients := min(own.patients, rest.patients)) < 2:

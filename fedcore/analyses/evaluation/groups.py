@@ -150,9 +150,10 @@ def group_sums(
 
 
 def publishable(groupings: list[Grouping], patients: np.ndarray, least: int) -> np.ndarray:
-    """Which groups may have figures, from their `patients` as (groups, classes).
+    """Which groups may have figures, from their numbers of `patients` as (groups, classes).
 
-    A total less the published groups gives the others together. While those are too few, the smallest group joins them.
+    Subtracting the published groups from the total gives the withheld ones together. So while those have too few
+    patients, the smallest published group is withheld too (complementary suppression).
     """
 
     def is_small(counts: np.ndarray) -> np.ndarray:
@@ -185,7 +186,10 @@ def by_group(groupings: list[Grouping], sums: GroupSums, spread: float = 1) -> B
 
 
 async def evaluate_groups(pooled: Pooled, census: Census, groupings: list[Grouping]) -> ByGroup | None:
-    """Groups that are small at a site count through a secure sum, where there can be one. None if a site is lost."""
+    """The pooled figures by group, or None if a site is lost.
+
+    A group that is small at a site counts only through a secure sum, where there can be one.
+    """
     fed, test, key, shown = pooled.fed, pooled.test, f"{pooled.key}.groups", None
     card, least = test.model.card, max(census.sites[site].least_group for site in fed.sites)
     if least > 1 and (masked := secure(fed)):
@@ -221,6 +225,7 @@ def _with_whole_counts(moments: Moments) -> Moments:
 
 
 def _shown(groupings: list[Grouping], whole: np.ndarray, by_class: np.ndarray | None, least: int) -> np.ndarray:
+    """For each group, whether its overall figures may be shown and whether its rates may, as (groups, 2)."""
     return np.stack([whole, whole & (False if by_class is None else publishable(groupings, by_class, least))], axis=1)
 
 
@@ -240,10 +245,12 @@ def _with_rest(groupings: list[Grouping], members: np.ndarray, shown: np.ndarray
 
 
 def _members(groupings: list[Grouping], examples: Sequence[Example]) -> np.ndarray:
+    """Whether each example is in each group, as (examples, groups)."""
     return np.hstack([one.places(examples)[:, None] == np.arange(len(one.names) + 1) for one in groupings])
 
 
 def _places(groupings: list[Grouping]) -> Iterator[tuple[Grouping, slice]]:
+    """Each column, with its slice of the axis of groups."""
     start = 0
     for grouping in groupings:
         yield grouping, slice(start, start := start + len(grouping.names) + 1)

@@ -10,19 +10,26 @@ from fedcore.report.figures import FIGURES, examples_in, figure_in, task_of
 from fedcore.report.section import Finding
 
 NOTABLE_BIAS = 0.25  # of the mean absolute error
-POOR_DICE, NOTABLE_SHARE = 0.5, 0.1  # the second is of patients with a structure missed, or falsely marked
+POOR_DICE = 0.5
+NOTABLE_SHARE = 0.1  # of the patients, in whom a structure is missed or falsely marked
 COLLAPSED = 0.95  # the share of the examples that get one answer
 LIKE_CHANCE = " That is not clearly better than chance."
 ROUNDING = 1e-6  # a model that always gives one answer has a kappa of 0, to within this
 
 
 def headlines(run: Json) -> Iterator[Finding]:
-    of_task = {"multiclass": _of_classes, "ordinal": _of_grades, "multilabel": _of_labels, "regression": _of_values}
-    return (of_task | {"segmentation": _of_masks})[task_of(run)](run, run["test"], examples_in(run))
+    of_task = {
+        "multiclass": _of_classes,
+        "ordinal": _of_grades,
+        "multilabel": _of_labels,
+        "regression": _of_values,
+        "segmentation": _of_masks,
+    }
+    return of_task[task_of(run)](run, run["test"], examples_in(run))
 
 
 def collapse(test: Json, classes: list[str], examples: str) -> str | None:
-    """Says so if a model of classes gives one answer, both for the examples of that class and for the others."""
+    """The warning for a model that predicts one class for nearly all examples, whatever their own. Otherwise None."""
     cells, called = confusion_cells(test), Counter[int]()
     for _, predicted, count in cells:
         called[predicted] += count

@@ -20,13 +20,15 @@ MAX_DRAWN_CELLS = 2**20  # at a time, which bounds the bootstrap's memory
 
 
 class Estimate(NamedTuple):
+    """A figure, with the ends of its 95% confidence interval."""
+
     value: float
     low: float
     high: float
 
     @property
     def has_width(self) -> bool:
-        """An interval of no width says only that the patients were too few to show any spread."""
+        """Whether the interval is worth showing. One of no width only means that too few patients showed no spread."""
         return self.high - self.low > 1e-6 * abs(self.value)
 
 
@@ -74,7 +76,7 @@ def symmetric(value: float, variance: float, patients: int) -> Estimate:
 
 
 def on_log_scale(value: float, variance: float, patients: int) -> Estimate:
-    """The same for a figure that cannot be negative, such as a mean error, whose estimates are skewed."""
+    """Student's interval on the log scale, for a skewed figure that cannot be negative, such as a mean error."""
     factor = math.exp(min(50, symmetric(0, variance, patients).high / value)) if value > 0 else 1
     return Estimate(value, value / factor, value * factor)
 
@@ -97,7 +99,7 @@ def auroc(counts: np.ndarray, effect: float = 1, patients: int | None = None) ->
 
 
 def mean_auroc(by_class: list[np.ndarray], effect: float, patients: list[int]) -> Estimate | None:
-    """The mean AUROC of the classes that have one. `patients` are each one's on its smaller side."""
+    """The mean AUROC of the classes that have one. `patients` counts each class's smaller side."""
     known = [(counts, size) for counts, size in zip(by_class, patients, strict=True) if counts.any(axis=0).all()]
     if not known:
         return None
@@ -108,7 +110,7 @@ def mean_auroc(by_class: list[np.ndarray], effect: float, patients: list[int]) -
 
 
 def _delong_variance(counts: np.ndarray) -> float:
-    """A side with one example shows no variance, and gets that of a placement drawn at random."""
+    """DeLong's variance of an AUROC. A side with one example gets 1/12, the variance of a uniform placement."""
     area = ranking.auroc(counts)
     return sum(
         np.average((values - area) ** 2, weights=side) / (side.sum() - 1) if side.sum() > 1 else 1 / 12
@@ -117,6 +119,7 @@ def _delong_variance(counts: np.ndarray) -> float:
 
 
 def on_logit_scale(area: float, variance: float, patients: float) -> Estimate:
+    """An AUROC's interval on the logit scale, `_widened` where the `patients` are too few to prove it."""
     if not 0 < area < 1:
         return Estimate(area, *_widened(patients, area, area))
     factor = math.exp(min(50, Z * math.sqrt(variance) / (area * (1 - area))))  # of the odds
@@ -155,6 +158,6 @@ def _bootstrap(confusion: np.ndarray, size: int) -> np.ndarray:
 
 
 def _widened(trials: float, low: float, high: float) -> tuple[float, float]:
-    """Widens an interval that has collapsed for lack of errors: faultless trials prove only Wilson's lower bound."""
+    """Widens an interval that is too narrow for lack of errors. So many flawless trials prove only Wilson's bound."""
     provable = trials / (trials + Z**2)
     return float(np.clip(low, 0, provable)), float(np.clip(high, 1 - provable, 1))

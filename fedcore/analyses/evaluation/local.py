@@ -14,7 +14,10 @@ from fedcore.problems.cases import Cases
 def evaluate_locally(
     examples: Sequence[Example], cases: Cases, positive: int | None, agreed: Sequence[Grouping]
 ) -> EvaluationResult:
-    """It has all the examples' columns of groups. Numbers keep the bands that a run `agreed` on, so they compare."""
+    """The test metrics, also by every group column that the examples have.
+
+    A numeric column keeps the bands that the run `agreed` on, so that its figures can be compared with the run's.
+    """
     bands = {class_key(grouping.column): grouping for grouping in agreed if grouping.edges}
     groupings = [bands.get(class_key(own.column), own) for own in agree([describe(examples, None, least=1)])]
     groups = (

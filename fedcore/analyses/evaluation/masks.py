@@ -26,7 +26,7 @@ class StructureMetrics(Value):
 def overlaps_with(
     network: "Network", data: Dataset, examples: Sequence[Example], progress: Progress, is_exact: bool
 ) -> np.ndarray:
-    """Each example's record. An exact one is taken on its mask's own grid, and a quick one on the model's."""
+    """Each example's overlap record. An exact one is measured on the mask's own grid, and otherwise on the model's."""
     import torch
 
     from fedcore.models.segmenting import label_map, logits_on_grid
@@ -56,6 +56,7 @@ def figures_of_masks(total: MaskScores) -> tuple[dict[str, Estimate | None], lis
 
 
 def estimate_of(figure: str, moments: Moments) -> Estimate | None:
+    """One of a segmenter's `FIGURES`, with the kind of interval that suits it. None if no patient has it."""
     if not (patients := round(moments.patients)):
         return None
     if figure in ("missed", "falseAlarms"):

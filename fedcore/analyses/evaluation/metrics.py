@@ -62,18 +62,18 @@ class Grid(NamedTuple):
 
 
 class Metrics(Value):
-    """A regression or a segmentation has `errors`, and none of the figures of classes."""
+    """A model's test metrics. A regression or a segmentation has `errors` in place of the figures of classes."""
 
     task: ProblemName = "multiclass"
     images: int
     patients: int | None = None  # None in the results of fedcore 0.1.0
     loss: float
-    intervals: dict[str, tuple[float, float]]  # of those of accuracy, F1, mean AUROC and `errors` that have one
+    intervals: dict[str, tuple[float, float]]  # for accuracy, F1, mean AUROC and `errors`, where they have one
     accuracy: float | None = None
     macro_f1: float | None = None  # None if a class is left out
     weighted_f1: float | None = None
     classes: list[ClassMetrics] = Field(default_factory=list)
-    # Of the confusion matrix, those that are not empty: the true class, the predicted class and the count.
+    # The confusion matrix's cells that are not empty: the true class, the predicted class and the count.
     cells: list[tuple[int, int, int]] = Field(default_factory=list)
     calibration_error: float | None = None
     brier: float | None = None
@@ -97,7 +97,7 @@ class Metrics(Value):
         return matrix
 
     def leaving_out(self, why: str | None) -> Self:
-        """Without its macro figures, if there is a reason: a mean over some of the classes would flatter the model."""
+        """Records why examples are missing, and drops the means over classes, which would then flatter the model."""
         intervals = {name: interval for name, interval in self.intervals.items() if name not in ("macro_f1", "auroc")}
         return self.model_copy(update={"left_out": why, "macro_f1": None, "intervals": intervals}) if why else self
 
@@ -126,7 +126,7 @@ class ScoreSummary(Value):
 
     @classmethod
     def of(cls, scores: Scores, ranking: Ranking, products: Products | None = None) -> Self:
-        """Without `products`, each example is a patient of its own."""
+        """Summarises the scores. Without `products`, the F1 and AUROC intervals take the examples as independent."""
         by_class = [ranking.of_class(label).counts for label in range(scores.classes)]
         smaller_sides = scores.proportions.rates[:, :2, -1].min(axis=1).tolist()  # in patients
         effects, areas, mean = products.auroc_effects() if products else None, np.zeros((scores.classes, 4)), None
@@ -153,7 +153,7 @@ Summary = ScoreSummary | ErrorSummary | MaskScores
 
 
 def summary_of(statistic: Scores | Errors | MaskScores, cases: Cases) -> Summary:
-    """The summary of predictions that are all at hand, and of their `statistic`."""
+    """Summarises one site's `statistic`. Its `cases` give the exact ranking and the design effects."""
     if isinstance(statistic, MaskScores):
         return statistic
     if isinstance(statistic, Errors):
@@ -234,6 +234,7 @@ def metrics_of_masks(total: MaskScores, of_volumes: bool) -> Metrics:
 
 
 def metrics_of_cases(cases: Cases, positive: int | None = None, of_volumes: bool = False) -> Metrics:
+    """The test metrics of predictions that are all on this machine."""
     if isinstance(cases, MaskCases):
         return metrics_of_masks(MaskScores.of(cases), of_volumes)
     if isinstance(cases, ValueCases):
@@ -246,7 +247,7 @@ def metrics_of_cases(cases: Cases, positive: int | None = None, of_volumes: bool
 
 
 def _apart(estimates: dict[str, Estimate | None]) -> tuple[dict[str, float | None], dict[str, tuple[float, float]]]:
-    """The values, and the intervals."""
+    """Splits estimates into their values and their intervals."""
     values = {name: found.value if found else None for name, found in estimates.items()}
     return values, {name: found[1:] for name, found in estimates.items() if found and found.has_width}
 

@@ -1,7 +1,7 @@
 """The site check for masks: whether one site draws its outlines larger or smaller than the others.
 
 One model outlines all sites' test examples. So where its size bias differs from that elsewhere, either the site's way
-of drawing differs or its images do. Each site is compared with the others together, by Welch's test.
+of drawing differs or its images do. Each site is compared with the others together, by a z-test.
 Where the sites' images look different, none is blamed: on HAM10000 the bias differs, though no site drew its masks.
 """
 
@@ -14,7 +14,8 @@ from fedcore.analyses.evaluation.intervals import Z
 from fedcore.core.values import Json
 from fedcore.report.section import Finding
 
-ALPHA, NOTABLE = 0.01, 0.1  # over all sites together; and the least gap in size bias that is worth a finding
+ALPHA = 0.01  # over all sites together
+NOTABLE = 0.1  # the smallest gap in size bias that is worth a finding
 
 
 class Gap(NamedTuple):

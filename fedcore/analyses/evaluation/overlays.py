@@ -35,7 +35,7 @@ class Overlays(Value):
     by_site: dict[str, list[Overlay]] = Field(default_factory=dict)
 
     def files(self) -> Iterator[tuple[str, str, Overlay]]:
-        """Each one's file in the run folder, and its site."""
+        """Each overlay, after its path in the run folder and its site."""
         for number, (site, own) in enumerate(self.by_site.items()):
             yield from ((f"{PRIVATE}/{OVERLAYS}/{number}-{place}.jpg", site, one) for place, one in enumerate(own))
 
@@ -56,6 +56,7 @@ class ShowMasks(Task[SiteOverlays]):
 
 
 def overlays_at(site: Site, model: Classifier) -> Iterator[tuple[Example, Overlay]]:
+    """The site's worst, middle and best test example by Dice, each with its overlay."""
     from fedcore.models.networks import network_of
     from fedcore.models.segmenting import mask_of
 

@@ -39,7 +39,7 @@ class PairedRatio(Value):
     products: Array  # (4, 4)
 
     def test(self, patients: int) -> PairedTest | None:
-        """From the first model to the second, by the delta method."""
+        """Tests the change from the first model to the second, with a variance by the delta method."""
         from scipy.stats import t
 
         tops, bottoms = self.sums.reshape(2, 2).T
@@ -49,7 +49,7 @@ class PairedRatio(Value):
         gradient = (np.stack([np.ones(2), -ratios], axis=1) / bottoms[:, None] * [[-1], [1]]).ravel()
         if patients < 2:
             return PairedTest(first, second, Change(value=second - first, interval=None), p=1)
-        # One more patient who changed is allowed for, or two models that agree on a few would be certain to be equal.
+        # The last term adds one patient who changed. Without it, models that agree on a few patients get no variance.
         variance = max(0, gradient @ self.products @ gradient) * patients / (patients - 1) + 1 / bottoms.min() ** 2
         half_width = t.ppf(0.975, patients - 1) * np.sqrt(variance)
         change = Change(value=second - first, interval=(second - first - half_width, second - first + half_width))
@@ -81,9 +81,9 @@ def paired(first: Cases, second: Cases, positive: int | None) -> PairedFigures:
 
 
 def paired_for_comparison(first: Cases, second: Cases, positive: int | None, least: int = 1) -> PairedFigures:
-    """The figures in `COMPARED`. A number's errors are in the first model's standard units.
+    """The paired statistics of the figures in `COMPARED`. Errors are in the first model's standard units.
 
-    With fewer than `least` patients in some class, only the figures on all examples are given.
+    If some class has fewer than `least` patients, a classifier gets only its accuracy.
     """
 
     def ratios(cases: Cases) -> dict[str, Ratio]:
@@ -102,10 +102,10 @@ def paired_for_comparison(first: Cases, second: Cases, positive: int | None, lea
 
 
 def _pseudo_values_of_auroc(cases: ClassCases, positive: int | None) -> Ratio:
-    """Their mean is the AUROC of the positive class, or the mean over the classes that have both kinds of example.
+    """Each example's pseudo-value. Their mean is the positive class's AUROC, or else the mean AUROC of the classes.
 
-    The rarer kind's placements are not centred, as in McNemar's test. Or a class of one patient would add nothing to
-    the variance, and one of a few would often add too little.
+    The placements of the rarer side are not centred, as in McNemar's test. If they were, a class of one patient would
+    add nothing to the variance, and a class of a few would often add too little.
     """
     from scipy.stats import rankdata
 

@@ -15,7 +15,10 @@ from fedcore.protocol.tasks import R
 
 
 class Pooled(NamedTuple):
-    """The first sum over some examples. Each later one needs the same sites, or the two would differ by a site."""
+    """The first sum over some examples, and the sites in it.
+
+    Each later sum must be over the same sites, or the difference of the two would be one site's reply.
+    """
 
     fed: Federation  # the sites that are in it
     key: str
@@ -38,6 +41,7 @@ class Pooled(NamedTuple):
         return ranking
 
     async def products(self, ranking: Ranking) -> Products | None:
+        """The sums from which the design effects follow, or None if a site is lost."""
         assert isinstance(self.scores, Scores)
         influences = await asyncio.to_thread(Influences.of, self.scores.tally, ranking)
         return await self.fed.sum_of_all(f"{self.key}.variances", SumInfluences(test=self.test, influences=influences))
@@ -54,7 +58,7 @@ async def pool(fed: Federation, key: str, test: Evaluate, inclusion: Inclusion, 
 async def sum_with_small_classes(
     fed: Federation, key: str, task: ModelTask[R], inclusion: Inclusion, wait_for: WaitFor
 ) -> tuple[R, Federation, bool]:
-    """The sum, the sites that are in it, and whether it has the small classes. It has if all their sites answer."""
+    """The sum, the sites that are in it, and whether it counts the small classes, which needs all sites to reply."""
     if inclusion.classes and (masked := secure(fed)) and set(inclusion.sites) <= set(fed.sites):
         if total := await masked.sum_of_all(key, task.with_small(inclusion.classes)):
             return total, masked, True

@@ -85,6 +85,7 @@ async def check_outputs(fed: Federation, model: Classifier, will_train: bool) ->
 
 
 def _check_each_class(predictions: np.ndarray, card: ModelConfig) -> None:
+    """Raises if an ImageNet model seldom gives a class's own output for that class's images."""
     for name, output, counts in zip(card.classes, card.outputs, predictions, strict=True):
         if counts.sum() >= MIN_TO_JUDGE and counts[output] < MIN_AGREEMENT * counts.sum():
             raise InputError(
@@ -95,7 +96,10 @@ def _check_each_class(predictions: np.ndarray, card: ModelConfig) -> None:
 
 
 def _check_mean_sensitivity(counts: np.ndarray, card: ModelConfig, will_train: bool) -> None:
-    """Judges the mean sensitivity. A model that misses one class is worth auditing, so no single class stops a run."""
+    """Raises if the classes seem permuted, or if a model that will not be trained is at chance.
+
+    It goes by the mean sensitivity, as a model that misses one class is still worth auditing.
+    """
     from scipy.optimize import linear_sum_assignment
 
     judged = counts.sum(axis=1) >= MIN_TO_JUDGE

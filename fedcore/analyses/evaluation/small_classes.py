@@ -70,6 +70,7 @@ class Inclusion(NamedTuple):
     left_out: str | None = None  # why the pooled figures lack some examples, if they do
 
     def given_up(self) -> "Inclusion":
+        """What is left if a site is missing from the secure sum: no withheld class counts."""
         return Inclusion(self.sites, (), self.withholding, (), SITE_WAS_LOST.format(sites=listing(self.withholding)))
 
 
@@ -86,16 +87,17 @@ def secure(fed: Federation) -> Federation | None:
 async def include_small_classes(
     fed: Federation, key: str, census: Census, test: Evaluate, is_read_again: bool
 ) -> Inclusion:
-    """`is_read_again` says that another analysis gives figures on these examples, without the withheld ones.
+    """Decides which withheld classes the pooled figures count, and which sites' own figures are then hidden.
 
-    Suppressing sites is then no protection, so a class counts only if its withheld patients are enough by themselves.
+    `is_read_again` says that another analysis gives figures on these examples, without the withheld ones. Hiding sites
+    then protects nothing, so a class counts only if its withheld patients are enough by themselves.
     """
     if not (withholding := [site for site in fed.sites if census.sites[site].withholds_in(*test.splits)]):
         return Inclusion(fed.sites)
     none = Inclusion(fed.sites, withholding=withholding, left_out=TOO_FEW_SITES.format(sites=listing(withholding)))
     if not (masked := secure(fed)):
         return none
-    is_usual = fed.protection.masks_totals  # else the run has not agreed to wait for a secure sum's majority
+    is_usual = fed.protection.masks_totals  # a run that masks no totals must not wait for a secure sum's quorum
     counts = await masked.sum(key, count := CountPatients(test=test), "quorum" if is_usual else "those present")
     sites = (await masked.attendance(key)).counted
     if not secure(fed.among(sites)) or not (is_usual or sites == fed.sites):
@@ -112,7 +114,11 @@ async def include_small_classes(
 
 
 def _to_hide(census: Census, sites: list[str], splits: list[Split], lacking: dict[str, int]) -> list[str]:
-    """Complementary suppression: the smallest sites that make up the patients that each class's remainder lacks."""
+    """The sites whose own figures are withheld too (complementary suppression).
+
+    The pooled figures less the sites' leave each class's withheld patients, who are `lacking` so many to be enough. The
+    smallest sites that have the class make up that number.
+    """
     hidden: list[str] = []
     by_size = sorted(sites, key=lambda site: sum(map(census.sites[site].count, splits)))
     for name, patients in lacking.items():

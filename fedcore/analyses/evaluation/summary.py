@@ -19,7 +19,7 @@ from fedcore.spec.evaluation import EvaluationSpec
 
 PARTS = {"test": "test", "personalised": "personalised", "external": "held-out"}
 BY_CLASS = ("sensitivity", "specificity", "ppv", "npv", "auroc", "averagePrecision")
-FEW_CLASSES = 30  # which always get whole confusion matrices
+FEW_CLASSES = 30  # up to this many, the confusion matrix is always written in full
 MAX_CELLS = 250_000  # in one matrix, or in all the sites' together. Beyond that, only what has examples is written.
 UNDEFINED = {
     "sensitivity": "No example is {}.",
@@ -99,10 +99,11 @@ def confusion_cells(metrics: Json) -> list[list[int]]:
 
 
 def _of_metrics(metrics: Metrics, classes: list[str], matrices: int = 1) -> Json:
-    """`matrices` is how many such sets of metrics are written side by side."""
-    written = _of_classes(metrics, classes, matrices) if metrics.classes else _of_values(metrics)
+    """The metrics as JSON. `matrices` is how many such sets are written, which limits their confusion matrices."""
     if metrics.structures:
         written = _of_masks(metrics, classes)
+    else:
+        written = _of_classes(metrics, classes, matrices) if metrics.classes else _of_values(metrics)
     intervals = {to_camel(name): list(interval) for name, interval in metrics.intervals.items()}
     return written | {
         "task": metrics.task,

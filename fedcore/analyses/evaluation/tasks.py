@@ -58,7 +58,7 @@ class ModelTask(Task[R]):
     model: Classifier
     has_fixed_features: bool = False
     small_classes: Annotated[list[str] | None, IfSet] = None  # whose withheld examples count too
-    noted_round: Annotated[int | None, IfSet] = None  # as whose `OwnValidation` the site notes its figures
+    noted_round: Annotated[int | None, IfSet] = None  # if set, the site notes its figures as this round's OwnValidation
 
     def with_small(self, classes: Sequence[str]) -> Self:
         return self.model_copy(update={"small_classes": list(classes)})
@@ -67,7 +67,7 @@ class ModelTask(Task[R]):
         return bool(self.small_classes)
 
     def _cases(self, site: Site, splits: list[Split], is_exact: bool = True) -> tuple[list[Example], Cases]:
-        """A mask that need not be exact is compared on the model's grid, and has no surface distances."""
+        """The examples and cases. Unless `is_exact`, masks are compared on the model's grid, without distances."""
         card, counted = self.model.card, set(self.small_classes or ())
         small = withheld(site, splits, card.classes) if counted else []
         small = [example for example in small if counted.issuperset(labels_in(example.label, site.data.manifest.task))]
@@ -117,7 +117,7 @@ class Evaluate(ModelTask[Scores | Errors | MaskScores]):
 
 
 class Retest(Task[R]):
-    """Another sum over the examples of a `test`."""
+    """A task that computes a further statistic of the examples and predictions of its `test`."""
 
     work: ClassVar[str] = "evaluate"
     test: Evaluate
@@ -134,7 +134,7 @@ class Retest(Task[R]):
 class SummariseScores(Retest[Summary]):
     """Tests the model for the site's own figures. Counts, AUROCs or mean errors leave, and no histogram of scores."""
 
-    has_reliability: bool = False  # do the bins of the reliability diagram leave too?
+    has_reliability: bool = False  # whether the bins of the reliability diagram leave too
 
     def run(self, site: Site) -> Summary:
         if not len((cases := self.test.cases(site)[1]).labels):

@@ -17,13 +17,15 @@ ASYNCHRONOUS = "Asynchronous rounds validate at some sites only, so they cannot 
 
 
 class Validation(NamedTuple):
+    """How a round's model is validated."""
+
     model: Classifier
     has_fixed_features: bool
-    has_auroc: bool  # which takes histograms of the scores, and so more sums
+    has_auroc: bool  # AUROC needs histograms of the scores, and so more sums
     noted_round: int | None = None  # if the sites are to be asked for their own figures
 
     async def inclusion(self, fed: Federation, census: Census, is_asynchronous: bool = False) -> Inclusion:
-        """Provenance and the monitor count mistakes on the same examples, without the small classes."""
+        """Which small classes count. They are `is_read_again`, as provenance and the monitor use the same examples."""
         if is_asynchronous and any(census.sites[site].withholds_in("val") for site in fed.sites):
             return Inclusion(fed.sites, left_out=ASYNCHRONOUS)
         return await include_small_classes(fed, "val.patients", census, self._test(), is_read_again=True)

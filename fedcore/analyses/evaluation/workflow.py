@@ -35,12 +35,16 @@ OWN_CLASSES_WITHHELD = "The site's policy keeps its classes with few patients ou
 
 
 class EvaluationResult(Metrics):
+    """The pooled metrics of one test, with those by site and by group."""
+
     by_site: dict[str, Metrics] | None  # None under secure aggregation
     hidden_sites: list[str] = Field(default_factory=list)  # whose figures would give away a small group
     by_group: ByGroup | None = None
 
 
 class Evaluation(Value):
+    """The results of testing the shared model, the personalised ones, and the shared one at held-out sites."""
+
     test: EvaluationResult | None
     personalised: EvaluationResult | None
     external: EvaluationResult | None
@@ -56,7 +60,10 @@ async def evaluate(
     groupings: Sequence[Grouping] = (),
     is_read_again: bool = False,
 ) -> Evaluation:
-    """`is_read_again` says that a later analysis may give figures of this model on the test examples."""
+    """Runs the tests of an `Evaluation`.
+
+    `is_read_again` says that a later analysis may give figures of this model on the test examples.
+    """
     fed.announce("Testing")
 
     async def tested(sites: Federation, key: str, splits: Sequence[Split] = ("test",)) -> EvaluationResult | None:

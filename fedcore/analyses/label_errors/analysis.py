@@ -30,7 +30,7 @@ async def find_label_errors(fed: Federation, reading: Reading) -> LabelErrors:
     total = await fed.sum("moments", SumMoments(reading=reading)) if fed.sites else None
     if total is None or np.count_nonzero(total.counts >= MIN_PATIENTS) < 2:
         return LabelErrors(splits=reading.splits)
-    fed = fed.among(await fed.staged_in("moments"))  # a site can leave a patient out only of a sum that has them
+    fed = fed.among(await fed.staged_in("moments"))  # leave-one-out scores need the site to be in the total
     ridge = Ridge.best_by(total, (await fed.sum("penalties", TryPenalties(reading=reading, total=total))).losses)
     scores = await fed.sum("scores", SumClassScores(reading=reading, ridge=ridge))
     counts, by_site = await fed.itemise("doubts", ListDoubts(reading=reading, ridge=ridge, scores=scores))

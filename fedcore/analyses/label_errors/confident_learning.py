@@ -13,7 +13,7 @@ from scipy.special import softmax
 from fedcore.core.values import Array, Value
 from fedcore.protocol.sums import GROUPS, Bounds
 
-CLEAR = 0.5  # a margin that is always listed. Where one class alone is mislabelled, the estimate is too low.
+CLEAR = 0.5  # a larger margin is always listed, as the estimate is too low where only one class is mislabelled
 
 
 class ClassScores(Value):
@@ -30,17 +30,20 @@ class ClassScores(Value):
 
     @property
     def thresholds(self) -> np.ndarray:
-        """No example is confidently of a class that no site has."""
+        """Each class's mean self-confidence. It is infinite for a class that no site has."""
         return np.where(self.counts > 0, self.confidence / self.counts.clip(min=1), np.inf)
 
 
 class Doubts(NamedTuple):
+    """The examples whose labels are in doubt."""
+
     rows: np.ndarray  # the most doubtful first
     suggested: np.ndarray  # a class for each
     margins: np.ndarray  # its probability less the label's
 
 
 def doubts_in(logits: np.ndarray, labels: np.ndarray, thresholds: np.ndarray) -> Doubts:
+    """Lists the doubtful examples among one site's, given the pooled `thresholds`."""
     probabilities, has_label = softmax(logits, axis=1), labels[:, None] == np.arange(logits.shape[1])
     rivals = np.where(has_label, -1, probabilities)
     margins, is_confident = rivals.max(axis=1) - probabilities[has_label], probabilities >= thresholds

@@ -11,7 +11,7 @@ from fedcore.core.values import Array, Value
 from fedcore.protocol.sums import GROUPS, Bounds
 
 MIN_PATIENTS = 10  # of a class at a site
-MAX_STRANGENESS = 2  # of a site that looks like the others
+MAX_STRANGENESS = 2  # below this, a site looks like the others
 
 
 class Margins(Value):
@@ -32,6 +32,8 @@ class Margins(Value):
         return cls(patients=sizes, sums=sums, squares=squares, strangeness=strangeness * (sizes > 0))
 
     def pair(self, truth: int, label: int) -> "Pair":
+        """The margins of class `truth` over class `label`, among the patients who are labelled with each."""
+
         def group(own: int, other: int, sign: int) -> Group:
             size = int(self.patients[own])
             mean = self.sums[own, other] / max(1, size)
@@ -40,12 +42,17 @@ class Margins(Value):
         return Pair(group(truth, label, 1), group(label, truth, -1))
 
     def looks_like_the_others(self, but_for: int) -> bool:
-        """Wrong labels make a class look different too, so the one under suspicion has no say."""
+        """Whether the site's images resemble the other sites', in all classes but one.
+
+        Wrong labels make a class look different too, so the class under suspicion is left out.
+        """
         sizes = np.delete(self.patients, but_for)
         return bool(sizes.any()) and np.average(np.delete(self.strangeness, but_for), weights=sizes) < MAX_STRANGENESS
 
 
 class Group(NamedTuple):
+    """The number, mean and variance of some patients' margins."""
+
     size: float
     mean: float
     variance: float
@@ -63,6 +70,7 @@ class Estimate(NamedTuple):
 
     @classmethod
     def combined(cls, estimates: "list[Estimate]") -> Self:
+        """The inverse-variance weighted mean."""
         values, variances = np.transpose(estimates)
         return cls(np.average(values, weights=1 / variances), 1 / (1 / variances).sum())
 
@@ -97,5 +105,6 @@ class Pair:
         )
 
     def mislabelled(self, share: float) -> "Pair":
+        """The pair that would be seen if this share of the true class were given the other label."""
         moved, stayed = (self.truth._replace(size=part * self.truth.size) for part in (share, 1 - share))
         return Pair(stayed, Group.pooled([moved, self.label]))

@@ -45,7 +45,7 @@ class Review(Value):
         write_checked(_path(records, run), pack(self))
 
     def write_table(self, path: Path) -> None:
-        """With its decisions filled in, the table is a dataset's `corrections`."""
+        """Writes the list as a CSV file. With its decisions filled in, it serves as a dataset's `corrections`."""
         if path.exists() and decisions_in([path]):
             raise InputError(f"{path} holds decisions, which would be lost. Move it, or give another --out.")
         header = ["file", "label", SUGGESTED, "score", "split", DIGEST, DECISION]
@@ -53,7 +53,11 @@ class Review(Value):
         write_private(path, as_csv([header, *rows]))
 
     def write_page(self, path: Path, site: str, table: str, command: str | None = None) -> None:
-        """`command` begins the one that records a decision. Without it, decisions go into the `table`."""
+        """Writes the list with its pictures as an HTML page.
+
+        `command` is the start of the command that records a decision. Without it, the page asks for decisions in the
+        `table`.
+        """
         from fedcore.report.page import templates
 
         shown = [(one, data_url("image/jpeg", one.picture)) for one in self.doubts if one.picture]

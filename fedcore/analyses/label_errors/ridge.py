@@ -43,7 +43,7 @@ class LeftOut:
         self._repeated = [rows for rows in by_patient if len(rows) > 1]
 
     def scores(self, penalty: float) -> np.ndarray:
-        """(examples, classes), by Allen's PRESS formula: a patient's residuals over one less their leverage."""
+        """The left-out scores as (examples, classes), by Allen's PRESS formula: residuals over 1 less the leverage."""
         shrunk = self._rotated / (self._spectrum + penalty)
         residuals = self._targets - self._shares - shrunk @ self._covariances
         left_out = residuals / (1 - 1 / self._examples - (shrunk * self._rotated).sum(axis=1, keepdims=True))
@@ -53,9 +53,10 @@ class LeftOut:
         return self._targets - left_out
 
     def strangeness(self, penalty: float) -> np.ndarray:
-        """For each label, how far these examples' mean embedding lies from that of the rest, which chance makes 1.
+        """For each label, how far these examples' mean embedding lies from that of the other sites' examples.
 
-        It is Hotelling's statistic under the regression's own shrunken covariance, over its expectation.
+        It is Hotelling's statistic under the regression's own shrunken covariance, divided by its expectation. So it is
+        about 1 if the sites look alike.
         """
         sizes, sums = self._targets.sum(axis=0), self._targets.T @ self._rotated
         rest, weights = np.rint(self._shares * self._examples) - sizes, 1 / (self._spectrum + penalty)
@@ -70,6 +71,8 @@ class LeftOut:
 
 
 class Ridge(Value):
+    """The regression: the pooled sums that it is fitted from, its penalty, and the scale of its logits."""
+
     total: Moments
     penalty: float
     scale: float

@@ -28,6 +28,8 @@ REFERENCE_ERROR, POWER_Z = 0.4, 0.84  # a pair has power if so large a share of 
 
 
 class Evidence(NamedTuple):
+    """The z-scores and the size of a suspected mislabelling."""
+
     z: float
     share: float  # of the label, that seems to be of the true class
     spread_z: float = np.inf
@@ -37,7 +39,11 @@ class Evidence(NamedTuple):
 
 
 def evidence_of(own: Pair, others: list[Pair], looks_alike: bool, ease: float) -> Evidence | None:
-    """None if there is too little to compare. `others` are the sites that have both classes, and `ease` is `_ease`."""
+    """The evidence that a site mislabels a pair of classes, or None if there is too little to compare.
+
+    `others` are the same pair at the sites that have both classes. `ease` is the share of their separation that is
+    expected of this site: see `_ease`.
+    """
     if not (others and own.label.size and (looks_alike or own.has_both)):
         return None
     usual = Estimate.combined([one.separation for one in others])
@@ -57,6 +63,7 @@ def evidence_of(own: Pair, others: list[Pair], looks_alike: bool, ease: float) -
 
 
 def _auroc(separation: float) -> float:
+    """The AUROC of two normal distributions whose Cohen's d is `separation`."""
     return (1 + erf(separation / 2)) / 2
 
 
@@ -72,8 +79,8 @@ class Suspect(Value):
 
 
 class Power(Value):
-    pairs: int  # of a class that the site has enough of, and another
-    with_power: int
+    pairs: int  # ordered pairs of a class that the site has enough patients of, and any other class
+    with_power: int  # those in which mislabelling would probably be found
 
 
 class Comparison(Value):
@@ -129,9 +136,9 @@ def _tests(by_site: Mapping[str, Margins]) -> Iterator[_Test]:
 
 
 def _ease(by_site: Mapping[str, Margins], held: list[int]) -> dict[tuple[str, int], float]:
-    """By site and label: how well it separates the *other* classes, as a share of the other sites' separation.
+    """For each site and label, how well the site separates the *other* classes, relative to the other sites.
 
-    A clinic that gets the hard cases separates many classes poorly, and no more is expected of it for this label.
+    A clinic that gets the hard cases separates many classes poorly, so no more is expected of it for this label.
     """
     ratios: dict[str, dict[tuple[int, int], float]] = {site: {} for site in by_site}
     for classes in combinations(held, 2):

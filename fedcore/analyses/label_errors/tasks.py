@@ -39,7 +39,7 @@ class Reading(Value):
 
     @classmethod
     def of(cls, spec: Spec, card: ModelConfig) -> Self:
-        """Differential privacy protects the training examples, and these sums have no noise."""
+        """With differential privacy, the training examples are left out, as these sums have no noise."""
         assert spec.label_errors
         splits = SPLITS[1:] if spec.privacy.noise_multiplier else SPLITS
         return cls(classes=card.classes, splits=splits, size=spec.label_errors.embed_size, scale=card.framing.scale)
