@@ -8,6 +8,7 @@ from typing import Any
 from fedcore.analyses.attribution.workflow import MonitorResult, MonitorState
 from fedcore.analyses.census.tasks import Holdings
 from fedcore.analyses.census.workflow import census_of
+from fedcore.analyses.evaluation.fitting import positive_in
 from fedcore.analyses.evaluation.workflow import Evaluation, EvaluationResult
 from fedcore.analyses.training.checkpoint import Checkpoint
 from fedcore.analyses.training.workflow import Outcome
@@ -21,6 +22,7 @@ from fedcore.hub.cleanup import END
 from fedcore.models.classifier import Classifier
 from fedcore.pipeline import privacy_budget
 from fedcore.pipeline.results import Results
+from fedcore.problems.decision import Decision
 from fedcore.spec.experiment import Experiment
 
 
@@ -51,6 +53,8 @@ async def _read(hub: HubSide, request: Request) -> Results | None:
     training = monitored = None
     if state := await step("train", Checkpoint[MonitorState] if spec.monitor else Checkpoint[Nothing]):
         census, history, model = state.census, state.history, model.with_weights(state.best.weights).unfitted()
+        if (positive := positive_in(spec.evaluation, model.card.classes)) is not None:
+            model = model.deciding(Decision(positive=positive))
         training = Outcome(history=history, best_round=history.best_round, final=state.latest.weights, personal={})
         if spec.monitor:
             monitored = MonitorResult(layer=await step("monitor-layer", str), readings=state.seen.readings, strips={})

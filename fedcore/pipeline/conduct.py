@@ -8,7 +8,7 @@ from importlib.metadata import version
 from fedcore.analyses.attribution.analysis import AttributionAnalysis, BaselinesAnalysis, Comparison
 from fedcore.analyses.attribution.workflow import MonitorResult
 from fedcore.analyses.base import Analysis, RunContext, Stage
-from fedcore.analyses.census.intensity import agree_on_scale
+from fedcore.analyses.census.intensity import Agreement, agree_on_scale
 from fedcore.analyses.census.protection import protected
 from fedcore.analyses.census.workflow import Census, take_census
 from fedcore.analyses.concepts.analysis import ConceptsAnalysis
@@ -46,6 +46,7 @@ from fedcore.bus.journal import Participation
 from fedcore.core.errors import InputError, OtherVersionError
 from fedcore.core.own_code import without_digest
 from fedcore.core.values import Value
+from fedcore.data.intensity import IntensityScale
 from fedcore.models.classifier import Classifier, Upload
 from fedcore.models.contributions import Answers, Query
 from fedcore.models.tensor_files import weights_digest
@@ -55,7 +56,7 @@ from fedcore.protocol.federation import Federation
 from fedcore.spec.combinations import misfits
 from fedcore.spec.experiment import Experiment, Spec, check_can_pool
 
-WORKFLOW = 13  # raise it when the same journal would lead this code to other steps
+WORKFLOW = 14  # raise it when the same journal would lead this code to other steps
 
 # The analyses are checked in this order, and work in it within each stage. One that observes the rounds must come
 # before training. The plug-ins follow.
@@ -175,22 +176,15 @@ async def _set_up(
     privacy_budget.check_enough_sites(census, spec)
     for field, why in misfits(spec, census.task, None):  # before a model is fetched
         raise InputError(f"spec.{field} {why}")
-    fed.announce("Loading the model")
-    model = await fed.compute_with_torch("model", Classifier, _starting_model, spec, census, upload)
-    check_kind(model.card, census, spec)
-    if not (model.card.reads_texts or (upload and upload.card)):  # an earlier run's model keeps the scale that it has
-        model, census = await _with_intensity_scale(fed, model, census, spec)
-    return fed, RunContext(experiment, census, model, upload, dictionary, pool)
-
-
-async def _with_intensity_scale(
-    fed: Federation, model: Classifier, census: Census, spec: Spec
-) -> tuple[Classifier, Census]:
-    scale, warning = await agree_on_scale(fed, census, spec)
+    # The scale comes first, so that the journalled model has it. An earlier run's model keeps its own.
+    scale, warning = Agreement() if upload and upload.card else await agree_on_scale(fed, census, spec)
     if warning:
         fed.tell(f"Warning: {warning}")
-    card = model.card.model_copy(update={"preparation": model.card.imaging.model_copy(update={"scale": scale})})
-    return Classifier(card=card, weights=model.weights), census.model_copy(update={"intensity_warning": warning})
+        census = census.model_copy(update={"intensity_warning": warning})
+    fed.announce("Loading the model")
+    model = await fed.compute_with_torch("model", Classifier, _starting_model, spec, census, upload, scale)
+    check_kind(model.card, census, spec)
+    return fed, RunContext(experiment, census, model, upload, dictionary, pool)
 
 
 def _results(context: RunContext, start: str, steps: dict[str, Participation]) -> Results:
@@ -247,12 +241,17 @@ async def _begin(fed: Federation, experiment: Experiment) -> None:
         raise OtherVersionError("it would take other steps than the run began with")
 
 
-def _starting_model(spec: Spec, census: Census, upload: Upload | None) -> Classifier:
+def _starting_model(spec: Spec, census: Census, upload: Upload | None, scale: IntensityScale | None) -> Classifier:
     from fedcore.models.factory import starting_classifier
 
     if upload and upload.card and upload.earlier:
         return Classifier(card=upload.card, weights=upload.weights)
     if spec.model.weights and upload is None:
         raise InputError('The run has spec.model.weights, but came without that file. Use "fedcore submit".')
-    scale, resampling = (None, None) if upload and upload.card else (census.value_scale(), census.resampling(spec))
-    return starting_classifier(spec.model_copy(update={"task": census.task}), census.classes, upload, scale, resampling)
+    values, resampling = (None, None) if upload and upload.card else (census.value_scale(), census.resampling(spec))
+    with_task = spec.model_copy(update={"task": census.task})
+    model = starting_classifier(with_task, census.classes, upload, values, resampling)
+    if scale is None or model.card.reads_texts:
+        return model
+    card = model.card.model_copy(update={"preparation": model.card.imaging.model_copy(update={"scale": scale})})
+    return Classifier(card=card, weights=model.weights)

@@ -55,7 +55,7 @@ from fedcore.analyses.census.workflow import Census
 from fedcore.pipeline.conduct import _starting_model
 from fedcore.spec.experiment import Spec
 spec, census = Spec(dataset="d", model={"name": "small_cnn"}, train={}), Census(classes=["a", "b"], sites={})
-model = apart(_starting_model, spec, census, None)
+model = apart(_starting_model, spec, census, None, None)
 print(model.weights["head.3.weight"].shape, "torch" in sys.modules)
 """
     assert said_by(program) == ["(2, 256) False"]

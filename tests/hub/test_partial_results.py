@@ -1,0 +1,39 @@
+"""The model that `fedcore pull --so-far` gets from a run that has trained, and has not been tested yet."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from fedcore.analyses.evaluation.analysis import EvaluationAnalysis
+from fedcore.hub.client import request_for
+from fedcore.hub.partial_results import results_so_far
+from fedcore.pipeline.conduct import conduct
+from tests.harness import RUN, asynchronous, experiment_of, federation
+
+
+def write_deep_images(folder):
+    """Each 16-bit image is half 1000 and half 3000, so those are the ends of the intensity scale."""
+    for split in ("train", "val", "test"):
+        for name in ("bone", "fat"):
+            (folder / split / name).mkdir(parents=True)
+            for number in range(3):
+                random = np.random.default_rng([number, *f"{split}{name}".encode()])
+                values = random.permutation(np.repeat(np.uint16([1000, 3000]), 512)).reshape(32, 32)
+                Image.fromarray(values).save(folder / split / name / f"{number}.png")
+    return folder
+
+
+@asynchronous
+async def test_the_model_so_far_has_the_runs_intensity_scale_and_positive_class(nats_server, tmp_path, monkeypatch):
+    async def stop_before_the_test(*_):
+        raise InterruptedError
+
+    monkeypatch.setattr(EvaluationAnalysis, "run_in_context", stop_before_the_test)
+    spec = {"model": {"name": "small_cnn"}, "train": {"rounds": 1, "localEpochs": 1}}
+    experiment = experiment_of(**spec, evaluation={"positive": "bone"}).for_sites(1)
+    async with federation(nats_server, tmp_path, {"a": write_deep_images(tmp_path / "data")}) as bed:
+        with pytest.raises(InterruptedError):
+            await conduct(bed.coordinator(experiment.spec), experiment)
+        card = (await results_so_far(bed.hub, request_for(experiment, RUN))).model.card
+    assert (card.imaging.scale is not None, card.rule.positive) == (True, card.classes.index("bone"))
+    assert [card.imaging.scale.low, card.imaging.scale.high] == pytest.approx([1000, 3000], abs=4)
