@@ -12,6 +12,7 @@ from fedcore.core.values import Json
 from fedcore.report.charts import BLUE, ORANGE, Svg, as_svg, legend, panel
 from fedcore.report.section import Finding, ReportSection, Rows, rows_from
 
+# What rests on each step, by its key, in the words of a warning that the step lacked a site.
 RESULTS = {
     "test": "The test figures",
     "personalised": "The personalised figures",
@@ -64,17 +65,30 @@ def without_details(reason: str) -> str:
 
 
 def by_site(steps: list[Json]) -> dict[str, Record]:
+    """Each site's record over these steps."""
     records: dict[str, Record] = {}
     for step in steps:
-        for site in (*step["sites"], *step["missing"], *step["rejected"]):
+        for site in _asked_in(step):
             record, has_counted = records.setdefault(site, Record()), site not in step["reasons"]
             record.counted += has_counted
             record.missing += site in step["missing"]
             record.rejected += site in step["rejected"]
-            record.trained[has_counted] += step["step"].startswith("train.") and step["step"].endswith(".fit")
             if not has_counted:
                 record.last_lapse = step["step"], step["reasons"][site]
+    for key, step in _last_tries(steps).items():
+        if key.startswith("train.") and key.endswith(".fit"):
+            for site in _asked_in(step):
+                records[site].trained[site not in step["reasons"]] += 1
     return records
+
+
+def _asked_in(step: Json) -> list[str]:
+    return [*step["sites"], *step["missing"], *step["rejected"]]
+
+
+def _last_tries(steps: list[Json]) -> dict[str, Json]:
+    """The steps by key. Of a step that was started afresh, only the last try is kept, under the first one's key."""
+    return {RETRY.sub("", step["step"]): step for step in steps}
 
 
 def losses(steps: list[Json]) -> list[tuple[str, bool]]:
@@ -91,7 +105,7 @@ def losses(steps: list[Json]) -> list[tuple[str, bool]]:
 def warnings(steps: list[Json]) -> list[str]:
     """A sentence for each result that rests on fewer sites than the run had."""
     unheard = sorted(site for site, own in by_site(steps).items() if own.trained[False] and not own.trained[True])
-    left_out = {RETRY.sub("", step["step"]): step["reasons"] for step in steps}  # in each step's last try
+    left_out = {key: step["reasons"] for key, step in _last_tries(steps).items()}
     gaps = [
         f"{RESULTS[result]} leave out {listing(sorted(sites))}, from which no reply counted."
         for key, sites in left_out.items()
@@ -102,6 +116,7 @@ def warnings(steps: list[Json]) -> list[str]:
 
 
 def of_participation(participation: Participation) -> Json:
+    """One step's participation as summary.json gives it."""
     setbacks = participation.setbacks or {}
     reasons = participation.missing | participation.rejected
     if_any = {
@@ -114,7 +129,7 @@ def of_participation(participation: Participation) -> Json:
         "missing": list(participation.missing),
         "rejected": list(participation.rejected),
         "reasons": {site: without_details(why) for site, why in reasons.items()},
-        **{name: by_site for name, by_site in if_any.items() if by_site},
+        **{name: values for name, values in if_any.items() if values},
     }
 
 
