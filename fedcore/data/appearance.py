@@ -1,4 +1,4 @@
-"""What an image or a text looks like as a whole, in a few numbers that a camera or a typist would change."""
+"""Global statistics of an image or a text, such as brightness or length, which tend to differ between sources."""
 
 import math
 

@@ -21,7 +21,8 @@ class Cache:
         if (stored := _read(path := self._path(kind, key))) is not None:
             return stored
         array = compute()
-        if (stored := _read(path)) is not None:  # another machine's may differ a little, and others build on it
+        # Another worker may have stored it meanwhile. Its array may differ a little, and others may have built on it.
+        if (stored := _read(path)) is not None:
             return stored
         make_folder(self._folder, 0o700)
         with replacing(path, durable=False) as draft, draft.open("wb") as sink:

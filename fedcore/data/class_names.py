@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from difflib import SequenceMatcher
 from functools import lru_cache
 
-ALIKE = 0.8
+MIN_SIMILARITY = 0.8
 
 
 def class_name(text: str) -> str:
@@ -56,7 +56,11 @@ def are_alike(one: str, other: str) -> bool:
     if numbers != other_numbers or not (letters or numbers):
         return False
     matcher = SequenceMatcher(None, letters, other_letters)
-    return matcher.real_quick_ratio() >= ALIKE and matcher.quick_ratio() >= ALIKE and matcher.ratio() >= ALIKE
+    return (
+        matcher.real_quick_ratio() >= MIN_SIMILARITY
+        and matcher.quick_ratio() >= MIN_SIMILARITY
+        and matcher.ratio() >= MIN_SIMILARITY
+    )
 
 
 @lru_cache(maxsize=2**14)

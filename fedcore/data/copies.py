@@ -16,14 +16,15 @@ from fedcore.data.inventory import Inventory
 DETAIL_SIDE, COLOUR_SIDE = 32, 8
 COLOURS = 3 * COLOUR_SIDE**2
 MIN_SIDE = 32  # a smaller image has too little detail to tell a copy from a look-alike
-MIN_CORRELATION, MAX_COLOUR_DIFFERENCE = 0.8, 1.5  # of the detail; and on average, in levels of 255
-# Images are sorted by several random hashes of their colours, and each is compared with those just before it.
+MIN_CORRELATION, MAX_COLOUR_DIFFERENCE = 0.8, 1.5  # of the detail; and of the colours, as a mean in levels of 255
+# Locality-sensitive hashing: images are sorted by each of several random-projection hashes of their colours, and each
+# image is compared with the NEIGHBOURS just before it.
 HASHES, BITS, NEIGHBOURS, BATCH = 8, 32, 6, 512
-MAX_FAMILY, MAX_FAMILY_SHARE = 40, 0.05  # a family larger than both is of look-alikes, such as blank tiles
+MAX_FAMILY, MAX_FAMILY_SHARE = 40, 0.05  # a family above both limits is ignored: it is look-alikes, such as blank tiles
 Member = TypeVar("Member", int, str)
 
 
-class Unions(Generic[Member]):
+class UnionFind(Generic[Member]):
     """Disjoint sets, each named by its smallest member. Only members that have been joined take memory."""
 
     def __init__(self) -> None:
@@ -46,8 +47,11 @@ class Unions(Generic[Member]):
         return list(found.values())
 
 
-def note_signature(inventory: Inventory, number: int, pixels: np.ndarray) -> None:
-    """Stores an image's small copy in colour, and its detail, scaled so that faint parts count as much as bold ones."""
+def store_signature(inventory: Inventory, number: int, pixels: np.ndarray) -> None:
+    """Stores what an image is compared by: an 8 × 8 colour thumbnail, and its fine detail at 32 × 32.
+
+    The detail is normalised by the local contrast, so that faint parts count as much as bold ones.
+    """
     if min(pixels.shape[:2]) < MIN_SIDE:
         return
     small = Image.fromarray(pixels).resize((DETAIL_SIDE, DETAIL_SIDE), Image.Resampling.BILINEAR)
@@ -63,7 +67,7 @@ def find_families(inventory: Inventory) -> None:
     inventory.run("UPDATE entries SET family = coalesce(look, digest)")
     one_of_each = "SELECT min(id) FROM usable GROUP BY family"
     inventory.run(f"DELETE FROM signatures WHERE id NOT IN ({one_of_each})")
-    unions: Unions[str] = Unions()
+    unions: UnionFind[str] = UnionFind()
     for pair in _near_copies(inventory):
         unions.join(*(family for (family,) in inventory.ask("SELECT family FROM entries WHERE rowid IN (?, ?)", *pair)))
     largest = max(MAX_FAMILY, MAX_FAMILY_SHARE * inventory.count("usable"))
@@ -73,6 +77,7 @@ def find_families(inventory: Inventory) -> None:
 
 
 def _near_copies(inventory: Inventory) -> Iterator[tuple[int, int]]:
+    """Pairs of row ids whose signatures agree."""
     if (count := inventory.count("signatures")) < 2:
         return
     # Without their mean, images that all look alike still spread over the hashes.

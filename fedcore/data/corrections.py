@@ -25,14 +25,14 @@ class Decision(NamedTuple):
 
 
 def decisions_in(paths: Iterable[Path]) -> dict[str, Decision]:
-    """By digest. Of several decisions on one example, the last holds."""
+    """The decisions in these tables, by the example's digest. Of several on one example, the last holds."""
     return dict(pair for path in paths for pair in _decisions(path))
 
 
 def apply_corrections(
     inventory: Inventory, spec: DatasetSpec, classes: Collection[str], only: Collection[str] | None
 ) -> tuple[list[str], list[str]]:
-    """Returns the digests of the examples that were decided on and stay, and warnings.
+    """Relabels or skips the reviewed examples. Returns the digests of those that stay, and any warnings.
 
     `classes` are all of the dataset's, and `only` those that the run uses, if it chooses some.
     """
@@ -53,7 +53,7 @@ def apply_corrections(
             inventory.run("UPDATE entries SET label = ? WHERE rowid = ?", used[key], number)
             reviewed.append(digest)
         elif key == class_key(LEAVE_OUT) or key in known:
-            inventory.note_fault(number, OF_ANOTHER_CLASS if key in known else LEFT_OUT)
+            inventory.record_fault(number, OF_ANOTHER_CLASS if key in known else LEFT_OUT)
             held_out += split != "train" and key not in known
         else:
             raise DataError(

@@ -30,9 +30,9 @@ from fedcore.data.resampling import Content, Resample, nearest
 from fedcore.data.targets import labels_in, renamed_label
 
 MANIFEST, RESPLIT = "manifest.json", "resplit"
-READING = 2  # part of the cache's keys. Raise it when a DICOM, TIFF or deep file comes to give other pixels.
+DECODER_VERSION = 2  # in cache keys. Raise it when a DICOM, TIFF or deep file is decoded to other pixels.
 PHOTOS = (".jpg", ".jpeg", ".png", ".webp", ".bmp")
-Preparation = ResizeCrop | Resample | Tokenize
+Preprocessor = ResizeCrop | Resample | Tokenize
 
 
 class DamagedManifestError(DataError):
@@ -92,7 +92,7 @@ class Dataset:
         return view
 
     def split_as(self, manifest: Manifest, name: str) -> "Dataset":
-        """A view of the same files in other splits. The arrays of an earlier such view make room for its own."""
+        """A view of the same files in other splits. It deletes the arrays of any earlier such view."""
         view = copy.copy(self)
         view.manifest, view.labels, view._folder = manifest, manifest.classes(), self._folder / RESPLIT / name
         for other in set(view._folder.parent.glob("*")) - {view._folder}:
@@ -119,7 +119,7 @@ class Dataset:
         return [example for example in self.examples(*splits, classes=[name]) if example.label]
 
     def by_class(self, classes: Sequence[str], *splits: Split) -> list[list[Example]]:
-        """The examples of each class. One of several labels goes to a single one of them, which its content picks."""
+        """The examples of each class. An example with several labels goes to just one, chosen by its digest."""
         found: dict[str, list[Example]] = {name: [] for name in classes}
         for example in self.examples(*splits, classes=classes):
             if own := labels_in(example.label, self.manifest.task):
@@ -128,7 +128,7 @@ class Dataset:
         return list(found.values())
 
     def labelled(
-        self, split: Split, classes: Sequence[str], how: Preparation
+        self, split: Split, classes: Sequence[str], how: Preprocessor
     ) -> tuple[np.ndarray | Rows, list[Example]]:
         """The preprocessed examples of `classes`, and the examples themselves."""
         examples = self.examples(split, classes=classes)
@@ -137,7 +137,8 @@ class Dataset:
         rows = self.stored([split, classes, how], len(examples), (self.prepared(example, how) for example in examples))
         return rows, examples
 
-    def prepared(self, example: Example, how: Preparation) -> np.ndarray:
+    def prepared(self, example: Example, how: Preprocessor) -> np.ndarray:
+        """One example after preprocessing."""
         if isinstance(how, Tokenize) != self.manifest.has_texts:
             raise InputError("Its dataset is not of the kind that the model reads: one has texts, the other images.")
         if isinstance(how, Tokenize):
@@ -165,7 +166,7 @@ class Dataset:
         raise _changed(path)
 
     def _kept(self, example: Example, key: object, make: Callable[[], np.ndarray]) -> np.ndarray:
-        """One example's array, which has a file of its own."""
+        """One example's array, made once for the run and stored in a file of its own."""
         return np.array(self.stored([self.look_of(example), example.origin, key], 1, (make() for _ in range(1)))[0])
 
     def stored(self, key: object, count: int, rows: Iterable[np.ndarray]) -> np.ndarray:
@@ -229,7 +230,7 @@ class Dataset:
         is_photo = example.row is not None or example.file.lower().endswith(PHOTOS)
         if is_photo and not (frames or self.scale or self.manifest.has_deep_images):
             return look
-        return f"{look} {READING} {frames} {self.scale}"
+        return f"{look} {DECODER_VERSION} {frames} {self.scale}"
 
     def text(self, example: Example) -> str:
         origin = self.manifest.origins[example.origin]

@@ -10,7 +10,10 @@ from fedcore.data.splits import SHARES
 
 
 def in_fold(manifest: Manifest, fold: Fold, least: int) -> Manifest:
-    """The fold tests, and the rest trains and validates. A class with fewer than `least` patients is withheld anew."""
+    """The manifest for one fold: its patients are the test set, and the others train and validate.
+
+    Classes with fewer than `least` patients in a split are withheld according to the new splits.
+    """
 
     def split_of(unit: str) -> Split:
         if int(fold.of * uniform(unit, "fold")) + 1 == fold.number:

@@ -25,6 +25,8 @@ class IntensityScale(Value):
 
 
 class DeepImage(NamedTuple):
+    """An image in its own units, before an intensity scale maps it to 8 bits."""
+
     values: np.ndarray  # (height, width) or (height, width, 3)
     is_inverted: bool = False  # is the lowest value white?
     padding: np.ndarray | None = None  # (height, width): the pixels that are no part of the image
@@ -58,9 +60,10 @@ class DeepImage(NamedTuple):
         return np.rint((values - low) * 255 / (high - low or 1))
 
     def _on_its_own_scale(self) -> np.ndarray:
-        """A 16-bit picture with colour or alpha keeps the top 8 of the bits that it uses. All else is stretched.
+        """Its levels from 0 to 255 where there is no shared scale.
 
-        A flat image cannot be stretched, so it takes its place in the full scale.
+        A 16-bit picture with colour or alpha keeps the top 8 of the bits that it uses. Any other is stretched from its
+        darkest to its lightest value. A flat image cannot be stretched, so it takes its place in the full scale.
         """
         if self.values.dtype == np.uint16 and (self.values.ndim == 3 or self.opacity is not None):
             depth = next(bits for bits in COLOUR_DEPTHS if self.values.max() < 2**bits)

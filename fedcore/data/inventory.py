@@ -43,6 +43,7 @@ class Inventory:
         self._database.close()
 
     def ask(self, query: str, *values: object) -> Iterator[tuple[Any, ...]]:
+        """The rows of a query, with stored bytes turned back into text."""
         for row in self._database.execute(query, values):
             yield tuple(_text(cell) if isinstance(cell, bytes) else cell for cell in row)
 
@@ -66,7 +67,7 @@ class Inventory:
         return dict(self.ask("SELECT class, count(*) FROM members GROUP BY class"))
 
     def classes_by_site(self) -> dict[str | None, dict[str, int]]:
-        """Without a column of sites, all are at the site None."""
+        """The number of examples by site and class. Without a column of sites, all are at the site None."""
         found: dict[str | None, dict[str, int]] = {}
         for site, name, count in self.ask("SELECT site, class, count(*) FROM members GROUP BY site, class"):
             found.setdefault(site, {})[name] = count
@@ -110,8 +111,11 @@ class Inventory:
             yield from batch
             last = batch[-1][0]
 
-    def note_read(self, number: int, picture: Picture) -> None:
-        """A deep image's pixels are stretched, so that different ones may be equal. Its file stands for them."""
+    def record_read(self, number: int, picture: Picture) -> None:
+        """Stores what reading an entry's file has found.
+
+        A deep image's `look` is its file's digest, since two different ones can be stretched to the same pixels.
+        """
         digest, pixels, patient, series, is_deep, raster = picture
         look = row_digest(raster.upright().values) if raster else digest if is_deep else row_digest(pixels)
         fields = "digest = ?, look = ?, side = ?, patient = coalesce(patient, ?), series = ?, is_deep = ?"
@@ -125,10 +129,12 @@ class Inventory:
         self.run(f"UPDATE entries SET fault = {fault} WHERE fault IS NULL AND modality != ?1", self.modality())
 
     def modality(self) -> str:
+        """The most common kind of input in words, such as "images" or "volumes"."""
         commonest = "SELECT modality FROM usable WHERE modality NOT NULL GROUP BY 1 ORDER BY count(*) DESC, 1 LIMIT 1"
         return next(self.ask(commonest), ["images"])[0]
 
-    def note_fault(self, number: int, fault: str) -> None:
+    def record_fault(self, number: int, fault: str) -> None:
+        """Marks an entry as skipped, with the reason."""
         self.run("UPDATE entries SET fault = ? WHERE rowid = ?", as_bytes(fault), number)
 
     def examples(self) -> Iterator[Example]:

@@ -12,10 +12,10 @@ from fedcore.data.appearance import OF_IMAGES, sharpness_of
 MAX_LOG_GAIN = 1.5
 Shift = Annotated[float, Field(ge=-1, le=1)]
 LogGain = Annotated[float, Field(ge=-MAX_LOG_GAIN, le=MAX_LOG_GAIN)]
-VISIBLE_SHIFT, VISIBLE_GAIN = 0.02, math.log(1.15)
+VISIBLE_SHIFT, VISIBLE_GAIN = 0.02, math.log(1.15)  # the smallest changes that count as visible
 COORDINATES = 5
-BLUR, MAX_BLURS = 0.7, 8  # the first is a standard deviation in pixels
-ALIKE = 0.7  # a cosine between two looks
+BLUR, MAX_BLURS = 0.7, 8  # one blur's standard deviation in pixels, and how many may follow each other
+MIN_COSINE = 0.7  # above which two looks are alike
 
 
 def coordinates(statistics: np.ndarray) -> np.ndarray:
@@ -39,6 +39,8 @@ def _sharpened(pixels: np.ndarray, gain: float) -> np.ndarray:
 
 
 class Look(Value):
+    """A change of colour, contrast and sharpness."""
+
     shift: tuple[Shift, Shift, Shift]  # of red, green and blue, which run from 0 to 1
     contrast: LogGain
     detail: LogGain
@@ -49,9 +51,9 @@ class Look(Value):
         return cls.of(coordinates(own) - coordinates(others))
 
     @classmethod
-    def of(cls, change: np.ndarray) -> Self:
-        """The edit that moves images so far in their `coordinates`."""
-        brightness, redness, blueness, *gains = change
+    def of(cls, delta: np.ndarray) -> Self:
+        """The edit that moves images by `delta` in their `coordinates`."""
+        brightness, redness, blueness, *gains = delta
         green = brightness - (redness + blueness) / 3
         shift = np.clip([green + redness, green, green + blueness], -1, 1)
         contrast, detail = np.clip(gains, -MAX_LOG_GAIN, MAX_LOG_GAIN)
@@ -70,7 +72,7 @@ class Look(Value):
         """Whether the two change an image in nearly the same way, by however much."""
         steps = [VISIBLE_SHIFT] * 3 + [VISIBLE_GAIN] * 2
         own, others = (np.divide(one.numbers, steps) for one in (self, other))
-        return bool(own @ others > ALIKE * np.linalg.norm(own) * np.linalg.norm(others))
+        return bool(own @ others > MIN_COSINE * np.linalg.norm(own) * np.linalg.norm(others))
 
     @property
     def parts(self) -> list[tuple[float, str]]:
@@ -87,6 +89,7 @@ class Look(Value):
 
     @property
     def size(self) -> float:
+        """The size of its clearest part, in just visible steps."""
         return self.parts[0][0]
 
     def in_words(self) -> str:
@@ -101,7 +104,10 @@ class Look(Value):
         return np.rint(pixels.clip(0, 255)).astype(np.uint8)
 
     def shams(self) -> list["Look"]:
-        """Two edits of the same size with none of this one in them: colours at right angles, and the opposite gains."""
+        """Two control edits of the same size that have none of this look in them.
+
+        Their colour shifts are at right angles to this one's, and their gains are the opposite.
+        """
         shift = np.array(self.shift)
         aside = np.cross(shift, np.eye(3)[np.abs(shift).argmin()])
         aside = (aside * np.linalg.norm(shift) / (np.linalg.norm(aside) or 1)).clip(-1, 1)

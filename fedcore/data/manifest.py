@@ -24,11 +24,13 @@ SPLIT_NAMES: dict[str, Split] = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-LEAKED = ("its patient", "a copy of it")  # how the reasons begin for which an example is dropped from its split
+LEAK_REASONS = ("its patient", "a copy of it")  # the starts of the reasons for dropping a leaked example
 Progress = Callable[[int, int], None]  # done, total
 
 
 class Origin(NamedTuple):
+    """Where examples are read from, and how."""
+
     root: str  # a folder, an .npz file or a table
     camera: Camera | None = None
     columns: Columns = Columns()  # of a table of texts
@@ -39,6 +41,8 @@ class Origin(NamedTuple):
 
 
 class Example(NamedTuple):
+    """One usable image, volume or text, with its label and its split."""
+
     file: str  # below its origin's root, or the name of an array or a column
     row: int | None  # in that array or column
     label: str  # its class, its labels joined by bars, or the name of its value
@@ -60,7 +64,7 @@ class Example(NamedTuple):
 
     @property
     def place(self) -> str:
-        """How to name it to its owner. A file's name need not be Unicode, and this is."""
+        """The example's name in messages to its owner. It is valid Unicode, even if the file's name is not."""
         return (self.file if self.row is None else f"{self.file}[{self.row}]").encode(errors="replace").decode()
 
 
@@ -70,7 +74,9 @@ class Skipped(NamedTuple):
 
 
 class Manifest(Value):
-    format: Literal[2, 3] = 3  # 2 is fedcore 0.1.0's, whose examples end with the patient
+    """A dataset's examples, and what was skipped."""
+
+    format: Literal[2, 3] = 3  # fedcore 0.1.0 wrote 2, whose examples have no fields after `patient`
     origins: list[Origin]  # one, unless sites have been pooled
     examples: list[Example]  # ordered by digest, so that names and the order of folders do not matter
     skipped: list[Skipped] = []  # noqa: RUF012
@@ -89,7 +95,7 @@ class Manifest(Value):
         return {name for label in {one.label for one in self.examples} for name in labels_in(label, self.task)}
 
     def fingerprint(self) -> str:
-        """A digest that is equal for two manifests exactly when they give a run the same data."""
+        """A digest of the examples' contents, targets, groups and splits. Their files' names do not count."""
         content = [(self.look_of(example), example.label, example.split) for example in self.examples]
         content += [(self.look_of(example), f"/{example.label}", "train") for example in self.concept_examples]
         details: list[object] = [(e.groups, e.value) for e in self.examples if e.groups or e.value is not None]
@@ -104,6 +110,7 @@ class Manifest(Value):
 
 
 def pooled(manifests: Iterable[Manifest]) -> Manifest:
+    """One manifest with the examples of all of these."""
     origins: list[Origin] = []
     examples, manifests = [], list(manifests)
     for manifest in manifests:
@@ -118,14 +125,16 @@ def pooled(manifests: Iterable[Manifest]) -> Manifest:
 
 
 def uniform(digest: str, purpose: str) -> float:
-    """A number in [0, 1) that depends on an image's content alone, and is independent for each purpose."""
+    """A pseudo-random number in [0, 1) that depends only on the digest, and is independent for each purpose."""
     return (int.from_bytes(hashlib.sha256(f"{purpose}:{digest}".encode()).digest()[:8]) >> 11) / 2**53
 
 
 class Entry(NamedTuple):
+    """A file or a row as a reader lists it, before it is read and becomes an `Example` or is skipped."""
+
     file: str  # as in an Example
     label: str = ""
-    given: Split | None = "train"  # None for a concept's example
+    given: Split | None = "train"  # the split that the data came with, or None for a concept's example
     fault: str | None = None  # why it is skipped
     row: int | None = None
     digest: str | None = None  # None until its file has been read
@@ -147,11 +156,11 @@ class Listing:
     roots: list[Path]
     entries: Iterable[Entry] = ()
     has_texts: bool = False
-    is_of_folders: bool = False  # so nobody has chosen the entries, and there may be masks or slices among them
+    is_of_folders: bool = False  # if so, no table chose the entries, and masks or slices may be among them
     task: Labelling = "multiclass"
-    answers: set[str] = field(default_factory=set)  # what the cells hold, where each label has a column
-    classes: set[str] = field(default_factory=set)  # those that may have no entry
-    splits: set[Split] = field(default_factory=set)  # those that may have no entry
+    label_cells: set[str] = field(default_factory=set)  # the cells' values, where each label has a column
+    classes: set[str] = field(default_factory=set)  # known from folders or columns, so perhaps with no entry
+    splits: set[Split] = field(default_factory=set)  # known from folders, so perhaps with no entry
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # how the data was read
 

@@ -50,7 +50,7 @@ class Sharding:
         """Partitions the examples, and returns each site's manifest."""
         labels = {example.label for example in manifest.examples}
         edges = {label: self._shares(label, sites, seed).cumsum()[:-1] for label in labels}
-        # A patient with examples of several classes goes where the first of those would.
+        # A patient with examples of several classes is placed by the shares of the class that sorts first.
         by_label = sorted(manifest.examples, key=lambda e: e.label, reverse=True)
         first = {e.patient: e.label for e in by_label if e.patient}
         shards: list[list[Example]] = [[] for _ in range(sites)]
@@ -96,7 +96,7 @@ def _with_examples(manifest: Manifest, shards: list[list[Example]], seed: int) -
                 "concept_examples": [
                     e for e in manifest.concept_examples if int(sites * uniform(e.digest, f"site:{seed}")) == index
                 ],
-                "skipped": manifest.skipped[index::sites],  # these have no content to go by, and must count once
+                "skipped": manifest.skipped[index::sites],  # dealt in turn, so that each counts at one site
             }
         )
         for index, shard in enumerate(shards)

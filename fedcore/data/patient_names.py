@@ -1,7 +1,7 @@
-"""Finds out whose each example is: from a column, a DICOM file, the user's pattern, or the way the files are named.
+"""Finds each example's patient: from a column, a DICOM file, the user's pattern, or the way the files are named.
 
-A wrong guess that joins two people only makes the splits a little coarser. One that parts a person flatters the test.
-So names are joined across classes, and a guess is taken whenever the names have its shape.
+A wrong guess that joins two people only makes the splits a little coarser. One that divides a person between splits
+leaks into the test. So equal names in different classes are one patient, and a rule is used whenever the paths fit it.
 """
 
 import hashlib
@@ -27,12 +27,15 @@ NUMBERED = re.compile(
     r"(.*\d.*?)(?:[ _-]|[ _-]?\(|[ _-](?:take|frame|slice|view|img|patch|tile)[ _-]?)\d+\)?"
 )
 WHOLE_NUMBER = re.compile(r"(0|[1-9]\d{0,30})[.,]0{1,2}|[1-9]([.,]\d{1,15})?E\+\d\d", re.IGNORECASE)
-# A rule that rests on no word must find many small groups, or it may have found the classes or the sources.
+# A rule that matches no telling word, such as "patient" or "left", must find many small groups. A few large ones are
+# more likely to be classes or sources.
 MIN_GROUPS, MIN_GROUPS_PER_CLASS, MIN_SHARE_IN_GROUPS = 20, 3, 0.1
-MAX_TIMES_MEDIAN, MAX_SHARE_OF_A_CLASS = 10, 0.1  # a group that is larger than both is one of those
+MAX_TIMES_MEDIAN, MAX_SHARE_OF_A_CLASS = 10, 0.1  # a group that exceeds both limits is not a patient
 
 
 class Rule(NamedTuple):
+    """One way to read a patient's name from a path."""
+
     name_in: Callable[[PurePosixPath], str | None]
     rests_on_a_word: bool
 
@@ -76,7 +79,10 @@ def infer_patients(inventory: Inventory) -> None:
 
 
 def _largest_patient(inventory: Inventory, rule: Rule) -> float:
-    """The most examples that one of the names may have to be a patient's. It is 0 if the names are no patients'."""
+    """The most examples that a name in the table `names` may have, and still be taken for a patient.
+
+    It is 0 if the names do not look like patients at all.
+    """
     ((groups, largest),) = inventory.ask("SELECT count(*), max(size) FROM names")
     if groups < 3 or largest == 1:
         return 0
@@ -87,17 +93,14 @@ def _largest_patient(inventory: Inventory, rule: Rule) -> float:
     largest = max(MAX_TIMES_MEDIAN * median, MAX_SHARE_OF_A_CLASS * total / classes)
     ((in_groups,),) = inventory.ask("SELECT total(size) FROM names WHERE size BETWEEN 2 AND ?", largest)
     are_many = groups >= max(MIN_GROUPS, MIN_GROUPS_PER_CLASS * classes)
-    return (
-        largest
-        if are_many and in_groups >= MIN_SHARE_IN_GROUPS * inventory.count("usable WHERE likely_patient IS NULL")
-        else 0
-    )
+    unassigned = inventory.count("usable WHERE likely_patient IS NULL")
+    return largest if are_many and in_groups >= MIN_SHARE_IN_GROUPS * unassigned else 0
 
 
 def resolve_patients(inventory: Inventory, found: Listing, spec: DatasetSpec, as_written: bool = False) -> None:
     """Replaces each example's patient by a digest of the name. A known name comes before a likely one.
 
-    fedcore 0.1.0 took names `as_written`, and its splits can be repeated only so.
+    `as_written` keeps 81 and 81.0 apart, which is needed to repeat the splits of a run of fedcore 0.1.0.
     """
     if spec.patients == NONE:
         inventory.run("UPDATE entries SET patient = NULL")
@@ -135,7 +138,7 @@ def resolve_patients(inventory: Inventory, found: Listing, spec: DatasetSpec, as
 
 
 def _plain(name: str) -> str:
-    """One table may have patient 81 as 81.0, as pandas writes a column with blanks, and another as 81."""
+    """A patient's name with a whole number in one form: pandas writes 81 as 81.0 in a column that has blanks."""
     name = unicodedata.normalize("NFKC", name).strip()
     return f"{Decimal(name.replace(',', '.')):.0f}" if WHOLE_NUMBER.fullmatch(name) else name
 

@@ -18,6 +18,8 @@ NO_TOKEN = -1
 
 
 class ResizeCrop(Value):
+    """The preprocessing of square images: a resize, and then a centre crop."""
+
     size: int
     resize: tuple[int, ...] = ()  # before a centre crop: the shorter side, or height and width. () squeezes all of it.
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
@@ -61,6 +63,8 @@ class ResizeCrop(Value):
 
 
 class Tokenize(Value):
+    """The preprocessing of texts."""
+
     tokenizer: str  # the model's tokenizer.json, so that neither a site nor a run folder needs a download
     most_tokens: int = Field(ge=1, le=2**16)
 

@@ -8,9 +8,9 @@ from fedcore.core.errors import listing
 from fedcore.data.class_names import are_alike
 from fedcore.data.inventory import Inventory
 
-LOPSIDED = 5  # times as many examples in the largest class as in the smallest
-MAX_COPIES = 100  # that are named for one example
-MAX_PATIENT_SHARE = 0.25  # the share of all examples that one patient has
+LOPSIDED = 5  # the ratio of the largest class to the smallest from which classes count as imbalanced
+MAX_COPIES = 100  # the most copies that are listed for one example
+MAX_PATIENT_SHARE = 0.25  # a patient with a larger share of all examples gets a warning
 
 
 class Copy(NamedTuple):
@@ -20,7 +20,7 @@ class Copy(NamedTuple):
 
 
 def duplicates(inventory: Inventory) -> Iterator[list[Copy]]:
-    """Copies and near-copies that the data's own splits part. Only those furthest from training are used."""
+    """Copies and near-copies that lie in several of the data's own splits. Only the furthest from training are used."""
     return _copies(inventory, "family", "split")
 
 
@@ -30,6 +30,7 @@ def conflicts(inventory: Inventory) -> Iterator[list[Copy]]:
 
 
 def imbalance(counts: dict[str, int]) -> float:
+    """The size of the largest class over that of the smallest."""
     return max(counts.values(), default=1) / min(counts.values(), default=1)
 
 

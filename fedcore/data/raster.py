@@ -7,7 +7,8 @@ import numpy as np
 from fedcore.data.intensity import CLIPPED, DeepImage, IntensityScale
 
 MAX_VOXELS = 2**29
-HEADROOM = 4  # times a stretched raster's robust range, as a small bright lesion may lie wholly above that
+# Values are kept up to this many times a raster's robust range, as a small bright lesion may lie wholly above it.
+HEADROOM = 4
 LOWEST_HOUNSFIELD = -1024
 AIR = (-3100, -500)  # in Hounsfield units, with what scanners write outside their field of view
 
@@ -32,11 +33,11 @@ class Raster(NamedTuple):
 
     @property
     def has_absolute_values(self) -> bool:
-        """Whether a value means the same in every example. In a volume that takes CT, which is known by its air."""
+        """Whether a value means the same in every example. Of volumes, that holds only for CT, known by its air."""
         return self.affine is None or bool(AIR[0] < np.nanquantile(self.values[::2, ::2], CLIPPED) < AIR[1])
 
     def without_padding(self) -> np.ndarray:
-        """Its values, with air for what a CT scanner writes outside its field of view. That would flatten a scale."""
+        """Its values, with a CT scanner's padding raised to the value of air, as it would otherwise widen the scale."""
         return self.values if self.affine is None else self.values.clip(min=LOWEST_HOUNSFIELD)
 
     def upright(self) -> "Raster":
@@ -92,7 +93,7 @@ def in_words(shape: tuple[int, ...]) -> str:
 
 
 def kind_in_words(axes: int, channels: int | None) -> str:
-    """What a model must be built for. Images in colour or grey have no `channels`."""
+    """The kind of input in words, such as "images of 5 channels". `channels` is None for colour and grey images."""
     if channels is None:
         return "images"
     return "volumes" if (axes, channels) == (3, 1) else f"{'volumes' if axes == 3 else 'images'} of {channels} channels"

@@ -16,7 +16,11 @@ HOLDS = {
 
 
 def recast(inventory: Inventory, found: Listing, path: Path, task: ProblemName | None) -> None:
-    """Classes that are named by numbers can be a value, and a value can be classes. One class is also one label."""
+    """Converts the entries' labels to the kind that the task needs, or raises DataError if it cannot.
+
+    Classes that are named by numbers can become a value, and a value can become classes. A class can serve as an
+    example's only label, and a column of masks can become the target.
+    """
     wanted = "multiclass" if task == "ordinal" else task
     if wanted is None or wanted == inventory.task:
         return

@@ -19,14 +19,14 @@ class RecordedSplits(Value):
 
 
 def record_splits(manifest: Manifest, records: Path, run: str) -> None:
-    """Writes the record, unless the site has a sound one."""
+    """Writes the record, unless the site already has an undamaged one."""
     if read_checked(path := _path(records, run)) is None:
         places = {e.digest: (e.split, e.patient) for e in (*manifest.examples, *manifest.withheld)}
         write_checked(path, pack(RecordedSplits(places=places)))
 
 
 def recorded_splits(records: Path, run: str | None) -> dict[str, Place]:
-    """The places of a run's examples. There are none if the site took no part in it, or has lost its records."""
+    """Each example's split and patient in a run. It is empty if the site took no part, or has lost its records."""
     content = read_checked(_path(records, run)) if run else None
     return unpack(RecordedSplits, content).places if content else {}
 

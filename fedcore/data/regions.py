@@ -10,13 +10,20 @@ from PIL import Image
 from fedcore.core.values import Array, Value
 
 GRID = 16  # patches along each side of an image
-CORE, FRINGE = 0.6, 0.4  # times the best patch's cosine. A patch of the fringe belongs if it is joined to the core.
+# Hysteresis thresholds, as shares of the best patch's cosine. A patch above FRINGE belongs to the region only if it is
+# connected to one above CORE.
+CORE, FRINGE = 0.6, 0.4
 MAX_AREA = 0.5
-FEATHER = 0.2  # of a patch's weight, after interpolation. A mark's edge often lies in the next patch.
-OPAQUE_FROM, CLEAR_BELOW = 30.0, 0.4  # a difference in bytes, and a share of it. A faint region gets a lower one.
+# A pixel belongs if its interpolated weight exceeds this. It is low, as a mark's edge often lies in the next patch.
+FEATHER = 0.2
+# A pasted pixel is opaque if it differs from its surroundings by OPAQUE_FROM levels of 255, or by fewer in a faint
+# region. It is transparent below the share CLEAR_BELOW of that difference.
+OPAQUE_FROM, CLEAR_BELOW = 30.0, 0.4
 
 
 class Region(Value):
+    """A visual pattern that goes with a class, as a direction among the patch tokens."""
+
     label: str  # the class that it goes with
     vector: Array  # a unit vector among the centred patch tokens
     centre: Array  # the mean token of all sites
@@ -54,7 +61,7 @@ class Cutout:
         return np.asarray(pasted)
 
     def shams(self, other: np.ndarray) -> list["Cutout"]:
-        """The same patches of other pixels: from elsewhere in its own image, and from an `other` image.
+        """Two controls that paste other pixels into the same patches: from elsewhere in its image, and from `other`.
 
         The first has the image's class and camera, and is cut out in the same way. The second is pasted whole, so it
         hides at least as much of the target.
@@ -70,7 +77,10 @@ class Cutout:
 
     @cached_property
     def _matted(self) -> Image.Image:
-        """Only what stands out from the surroundings is opaque, or a hair would bring a patch of skin with it."""
+        """The image with an alpha matte, in which only what stands out from the surroundings is opaque.
+
+        Otherwise a hair would bring a patch of skin with it.
+        """
         alpha = at_size(self.patches, len(self.image))[..., 0].astype(float)
         if threshold := self._threshold:
             alpha *= np.interp(self._differences, [CLEAR_BELOW * threshold, threshold], [0, 1])
@@ -85,7 +95,7 @@ class Cutout:
 
     @cached_property
     def _differences(self) -> np.ndarray:
-        """Of each pixel from a smooth fill of the region from outside it, in the channel that differs most."""
+        """How far each pixel is from a smooth inpainting of the region, in the channel that differs most."""
         from scipy.ndimage import gaussian_filter
 
         outside, reach = 1.0 - at_size(self.patches, side := len(self.image)), (side / GRID, side / GRID, 0)

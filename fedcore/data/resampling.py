@@ -18,7 +18,11 @@ Side = Annotated[int, Field(ge=1, le=8192)]
 
 
 class Resample(Value):
-    """It gives channels last, from 0 to 255: bytes for a picture, and float16 for a raster."""
+    """Resamples an example to a model's grid.
+
+    The result has its channels last, with black at 0 and white at 255. It is bytes for a picture, and float16 for a
+    raster, whose brightest values may exceed 255.
+    """
 
     shape: tuple[Side, ...] = Field(min_length=2, max_length=3)  # of the network's input, which is one window
     channels: int | None = None  # of rasters. Without it, the model reads pictures.
@@ -47,6 +51,7 @@ class Resample(Value):
         return self._resampled(content, self.grid_for(content))
 
     def grid_for(self, content: Content) -> tuple[int, ...]:
+        """The shape of the example's working grid."""
         if (found := kind_of(content)) != self.reads:
             raise InputError(f"The model reads {self.reads}, and was given {found}.")
         shape, spacing, _ = (content if isinstance(content, Raster) else Raster(content)).geometry
@@ -78,19 +83,19 @@ def kind_of(content: Content) -> str:
 
 
 def nearest(labels: np.ndarray, grid: Sequence[int]) -> np.ndarray:
-    """A label map on another grid over the same extent."""
+    """A label map resampled to another grid over the same extent, by nearest neighbour."""
     places = (((np.arange(new) + 0.5) * old / new).astype(int) for old, new in zip(labels.shape, grid, strict=True))
     return labels[np.ix_(*places)]
 
 
 def padded(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    """The array amid zeros, so that its first axes are at least as long as `shape`."""
+    """The array, padded evenly with zeros so that its first axes are at least as long as `shape`."""
     lacking = [max(0, side - own) for side, own in zip(shape, array.shape, strict=False)]
     return np.pad(array, [(n // 2, n - n // 2) for n in lacking] + [(0, 0)] * (array.ndim - len(shape)))
 
 
 def window_around(array: np.ndarray, centre: ArrayLike, shape: Sequence[int]) -> np.ndarray:
-    """The window that is nearest to being centred there. Where the array is smaller, it is padded."""
+    """The window of this shape that lies inside the array and nearest to `centre`. A smaller array is padded."""
     starts = np.clip(
         np.subtract(centre, np.array(shape) // 2), 0, np.subtract(array.shape[: len(shape)], shape).clip(0)
     )

@@ -29,6 +29,8 @@ MIN_SLICES = 3
 
 
 class Stock(NamedTuple):
+    """The result of a scan, while its inventory is open."""
+
     inventory: Inventory
     origins: list[Origin]
     has_texts: bool
@@ -88,7 +90,8 @@ def stock_of(
 ) -> Iterator[Stock]:
     """Scans a dataset into an inventory. Other classes, and files beyond a sample of `limit`, are left unread.
 
-    `by_hash_alone` repeats the splits of a run of fedcore 0.1.0, which inferred, stratified and asked nothing.
+    `by_hash_alone` repeats the splits of a run of fedcore 0.1.0: it infers no patients, looks for no near-copies, does
+    not stratify, and asks nothing about frames or slices.
     """
     spec = spec_of(source)
     if by_hash_alone:
@@ -103,7 +106,7 @@ def stock_of(
         ):
             infer_patients(inventory)
 
-        # A mask must be read to know its classes, and other classes are resolved first so that fewer files are.
+        # Classes are resolved before reading, so that unwanted files stay unopened. A mask's are known only afterwards.
         has_masks, of_masks = inventory.task == "segmentation", dict[str, str]()
         names = {} if has_masks else _resolve_classes(inventory, found, spec, classes)
         if limit:
@@ -143,6 +146,7 @@ def sites_in(source: Path | DatasetSpec) -> list[str]:
 
 
 def spec_of(source: Path | DatasetSpec) -> DatasetSpec:
+    """The dataset's description. A path to a dataset file is loaded."""
     spec = source if isinstance(source, DatasetSpec) else DatasetSpec(path=source)
     if not (spec.path.suffix.lower() in DATASET_FILES and spec.path.is_file()):
         return spec
@@ -163,7 +167,7 @@ def _inventory_of(spec: DatasetSpec, has_labels: bool = True) -> Iterator[tuple[
 
 
 def _drop_unlabelled_splits(inventory: Inventory, found: Listing, spec: DatasetSpec) -> None:
-    """Skips a held-out split whose only class is none of training's, as in test/images or with -1 for every label."""
+    """Skips a held-out split whose only class is not in training, as in test/images or with -1 for every label."""
     trained = {
         class_key(label) for (label,) in inventory.ask("SELECT DISTINCT label FROM usable WHERE given = 'train'")
     }
@@ -196,7 +200,10 @@ def _resolve_classes(
     names = renamed(used, spec.classes)
     wanted = set(names.values() if only is None else spelt_as(names.values(), only))
     inventory.relabel({own: name for own, name in names.items() if name in wanted})
-    mapped, keys = {class_key(class_name(own)) for own in spec.classes}, set(map(class_key, [*used, *found.answers]))
+    mapped, keys = (
+        {class_key(class_name(own)) for own in spec.classes},
+        set(map(class_key, [*used, *found.label_cells])),
+    )
     merged = [f'"{own}" as "{name}"' for own, name in names.items() if own != name and class_key(own) not in mapped]
     if merged:
         found.warnings.append(f"Names that differ only by case or spacing are one class: {listing(sorted(merged))}.")
@@ -216,12 +223,12 @@ def _read_images(inventory: Inventory, found: Listing, frames: Frames | None, pr
             if found.is_of_folders and masks.is_named_as_mask(file) and masks.looks_like_a_mask(picture.pixels):
                 raise UnreadableImageError(masks.IS_A_MASK)
             if mask and inventory.task == "segmentation":
-                structures.note_mask(inventory, number, item or found.roots[0] / mask, picture.content)
+                structures.record_mask(inventory, number, item or found.roots[0] / mask, picture.content)
         except UnreadableImageError as error:
-            inventory.note_fault(number, str(error))
+            inventory.record_fault(number, str(error))
         else:
-            inventory.note_read(number, picture)
-            copies.note_signature(inventory, number, picture.pixels)
+            inventory.record_read(number, picture)
+            copies.store_signature(inventory, number, picture.pixels)
     inventory.keep_one_modality()
     with_masks = inventory.ask("SELECT DISTINCT label FROM entries WHERE CAST(fault AS TEXT) = ?", masks.IS_A_MASK)
     return {label for (label,) in with_masks} - inventory.classes().keys()
@@ -236,7 +243,10 @@ def _check_not_empty(inventory: Inventory, path: Path, has_texts: bool, classes:
 
 
 def _check_slices(inventory: Inventory, found: Listing, spec: DatasetSpec) -> None:
-    """A class folder labels a whole series, though what it names may show in only a few of the slices."""
+    """Asks how to read DICOM series in class folders, unless the dataset file says so.
+
+    The folder labels a whole series, though the finding may show in only a few of the slices.
+    """
     sizes = "SELECT count(*), min(file) FROM usable WHERE series NOT NULL GROUP BY series HAVING count(*) >= ?"
     if found.is_of_folders and not spec.slices and (first := next(inventory.ask(sizes, MIN_SLICES), None)):
         text = (

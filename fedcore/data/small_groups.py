@@ -30,7 +30,11 @@ def patients_by_stratum(examples: Iterable[Example], classes: Sequence[str], tas
 def _large_and_small(
     examples: list[Example], least: int, task: str, classes: Sequence[str]
 ) -> tuple[list[Example], list[Example]]:
-    """An example of several labels takes them all with it, which can leave another label too small in its turn."""
+    """Divides the examples into those that stay and those that are withheld.
+
+    Withholding an example removes it from all of its labels, which can leave another label too small. So this repeats
+    until every stratum that is left is large enough.
+    """
     small = set[tuple[str, str]]()
     for split in {example.split for example in examples} if least > 1 else ():
         kept = [example for example in examples if example.split == split]

@@ -8,21 +8,18 @@ split, a few units are moved there.
 from collections import Counter
 from collections.abc import Collection
 
-from fedcore.data.copies import Unions
+from fedcore.data.copies import UnionFind
 from fedcore.data.inventory import Inventory
-from fedcore.data.manifest import LEAKED, SPLITS, Split, uniform
+from fedcore.data.manifest import LEAK_REASONS, SPLITS, Split, uniform
 
 SHARES: dict[Split, float] = {"train": 0.70, "val": 0.15, "test": 0.15}
-MIN_SHARES: dict[Split, float] = {
-    "train": 0.5,
-    "test": 0.1,
-    "val": 0.1,
-}  # in the order in which a rare class fills them
-HELD_OUT = "CASE split WHEN 'train' THEN 0 WHEN 'val' THEN 1 ELSE 2 END"
+# The share of each class's units that stratifying gives each split. A rare class fills the splits in this order.
+MIN_SHARES: dict[Split, float] = {"train": 0.5, "test": 0.1, "val": 0.1}
+DISTANCE_FROM_TRAINING = "CASE split WHEN 'train' THEN 0 WHEN 'val' THEN 1 ELSE 2 END"
 
 
 def split_of(unit: str, given: Split = "train", present: Collection[Split] = ()) -> Split:
-    """Keeps the splits that the data came with, and carves those that it lacks out of its training images."""
+    """A unit's split: the one that it came with, or by its hash one that is not `present` in the data."""
     if given != "train":
         return given
     draw = uniform(unit, "split")
@@ -34,25 +31,31 @@ def split_of(unit: str, given: Split = "train", present: Collection[Split] = ())
 
 
 def assign_splits(inventory: Inventory, present: Collection[Split]) -> None:
-    """Where the `present` splits divide a unit, only its examples that are furthest from training are kept."""
+    """Gives each example its split.
+
+    Where the data's own splits divide a unit, only its examples that are furthest from training are kept.
+    """
     _join_units(inventory)
     inventory.define("split_of", lambda unit, given: split_of(unit, given, present))
     inventory.run("UPDATE entries SET split = split_of(unit, given) WHERE unit NOT NULL")
     inventory.run("CREATE INDEX by_unit ON entries (unit, split, family)")
     inventory.run("CREATE TABLE homes (unit PRIMARY KEY, home, furthest)")
-    inventory.run(f"INSERT INTO homes SELECT unit, split, max({HELD_OUT}) FROM usable GROUP BY unit")
+    inventory.run(f"INSERT INTO homes SELECT unit, split, max({DISTANCE_FROM_TRAINING}) FROM usable GROUP BY unit")
     has_a_copy = "SELECT 1 FROM entries AS e WHERE e.unit = homes.unit AND e.split = home AND e.family = entries.family"
     inventory.run(
         f"""UPDATE entries SET fault = CASE WHEN EXISTS ({has_a_copy})
             THEN ? || ' is also in ' || home || ', and copies must be in one split'
             ELSE ? || ' is also in ' || home || ', and one patient must be in one split' END
         FROM homes WHERE homes.unit = entries.unit AND split != home""",
-        *reversed(LEAKED),
+        *reversed(LEAK_REASONS),
     )
 
 
 def stratify(inventory: Inventory, present: Collection[Split]) -> None:
-    """Moves units until each class at each site has its least share of every split that is carved, if it can."""
+    """Moves units until each class at each site has its minimum share of every split, as far as it can.
+
+    Validation and test splits that the data came with are left as they are.
+    """
     carved = [split for split in MIN_SHARES if split == "train" or split not in present]
     inventory.run(
         "CREATE TABLE strata AS SELECT DISTINCT coalesce(site, '') || '/' || class AS stratum, unit FROM members "
@@ -67,9 +70,8 @@ def stratify(inventory: Inventory, present: Collection[Split]) -> None:
     ):
         counts.setdefault(stratum, Counter())[split] = count
     floors = {stratum: _floors(own.total(), carved) for stratum, own in counts.items()}
-    for stratum in sorted(
-        counts, key=lambda stratum: (counts[stratum].total(), stratum)
-    ):  # the rarest have least choice
+    # The rarest strata go first, as they have the fewest units to choose from.
+    for stratum in sorted(counts, key=lambda stratum: (counts[stratum].total(), stratum)):
         for split in carved:
             if counts[stratum][split] < floors[stratum][split]:
                 _fill(inventory, stratum, split, counts, floors)
@@ -100,8 +102,9 @@ def _fill(
 
 
 def _join_units(inventory: Inventory) -> None:
+    """Gives each example its `unit`. Patients who share a copy of an image become one unit."""
     inventory.run("UPDATE entries SET unit = coalesce(patient, digest) WHERE rowid IN (SELECT id FROM usable)")
-    unions: Unions[str] = Unions()
+    unions: UnionFind[str] = UnionFind()
     first = "min(unit) OVER (PARTITION BY family) AS first"
     for unit, other in inventory.ask(
         f"SELECT * FROM (SELECT unit, {first} FROM usable WHERE family NOT NULL) WHERE unit != first"
@@ -112,4 +115,5 @@ def _join_units(inventory: Inventory) -> None:
 
 
 def given_splits(inventory: Inventory) -> set[Split]:
+    """The splits that the data's entries came with."""
     return {split for split in SPLITS if inventory.count(f"(SELECT 1 FROM usable WHERE given = '{split}' LIMIT 1)")}

@@ -13,7 +13,8 @@ from fedcore.data.targets import joined
 ONE = "1"
 
 
-def note_mask(inventory: Inventory, number: int, source: Path | Item, image: Content) -> None:
+def record_mask(inventory: Inventory, number: int, source: Path | Item, image: Content) -> None:
+    """Reads an example's mask, checks that it fits the image, and labels the example with its structures."""
     try:
         (mask := source.mask if isinstance(source, Item) else read_label_map(source)).check_covers(image)
         names = mask.names()
@@ -23,7 +24,10 @@ def note_mask(inventory: Inventory, number: int, source: Path | Item, image: Con
 
 
 def with_white_as_one(inventory: Inventory) -> dict[str, str]:
-    """Names the structures. A mask of one is saved with 1 or with 255, and two sites must agree whichever they use."""
+    """Names the structures, and returns the name of each value in the masks.
+
+    A binary mask may be saved with 1 or with 255. Both are named "1", so that sites agree whichever they use.
+    """
     inventory.list_memberships()
     if not (found := inventory.classes()) and inventory.count("usable"):
         raise DataError("Every mask is empty. Check that the column of masks names the right files.")

@@ -8,17 +8,18 @@ from typing import Literal
 
 from fedcore.data.class_names import class_key, class_name
 
-Labelling = Literal["multiclass", "multilabel", "regression", "segmentation"]  # ordered classes are classes
+Labelling = Literal["multiclass", "multilabel", "regression", "segmentation"]  # ordinal data is multiclass
 SEVERAL = ("multilabel", "segmentation")  # the tasks in which an example has any number of labels
 BAR = "|"  # joins an example's labels
 VALUE = "value"  # the name of a number that has no column
 NO_MASK = "it has no mask; if there is nothing to outline, give it an empty one"
-OTHER_JOINS = (";", ",", " ")
+OTHER_SEPARATORS = (";", ",", " ")
 NO_VALUE = re.compile(r"na|n/a|nan|null|<na>|#n/a|#(name\?|value!|ref!|div/0!|null!|num!)", re.IGNORECASE)
 # Such as 1,234.5 or 1.234,5 or 1 234,5: two different marks leave no doubt which is the decimal one.
 IN_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?P<mark>[,. '])\d{3}((?P=mark)\d{3})*(?!(?P=mark))[.,]\d+")
-IN_DOUBT = re.compile(r"-?[1-9]\d{0,2},\d{3}")  # 1,234 is a thousand in some countries, and little over 1 in others
-ANSWERS = {
+# 1,234 is over a thousand in some countries, and little over 1 in others.
+AMBIGUOUS_NUMBER = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+YES_OR_NO = {
     **dict.fromkeys(("true", "yes", "x", "wahr", "vrai"), True),
     **dict.fromkeys(("false", "no", "falsch", "faux"), False),
 }
@@ -51,14 +52,14 @@ def renamed_label(label: str, names: Mapping[str, str], task: str) -> str | None
     return names.get(label)
 
 
-def parts_of(cell: str, join: str) -> list[str]:
+def parts_of(cell: str, separator: str) -> list[str]:
     """The labels that a cell lists. It may be written as a list in Python or JSON."""
     is_list = cell[:1] + cell[-1:] == "[]"
-    parts = (part.strip().strip("'\"") for part in cell[1:-1].split(",")) if is_list else cell.split(join)
+    parts = (part.strip().strip("'\"") for part in cell[1:-1].split(",")) if is_list else cell.split(separator)
     return [name for part in parts if (name := class_name(part))]
 
 
-def join_in(cells: Mapping[str, int]) -> str | None:
+def separator_in(cells: Mapping[str, int]) -> str | None:
     """The character with which the cells list several labels, or None if each names one class.
 
     A bar or a list always does. Another character may be part of a name, as in "Carcinoma, NOS". It joins labels only
@@ -67,17 +68,17 @@ def join_in(cells: Mapping[str, int]) -> str | None:
     if any(BAR in cell or re.fullmatch(r"\[(['\"].*['\"])?\]", cell) for cell in cells):
         return BAR
     alone = set(map(class_key, cells))
-    for join in OTHER_JOINS:
-        lists = {cell: count for cell, count in cells.items() if join in cell and not _is_decimal(cell)}
-        made_up = sum(count for cell, count in lists.items() if alone >= set(map(class_key, parts_of(cell, join))))
-        if 2 * made_up > sum(lists.values()):
-            return join
+    for separator in OTHER_SEPARATORS:
+        lists = {cell: count for cell, count in cells.items() if separator in cell and not _is_decimal(cell)}
+        composite = [cell for cell in lists if alone >= set(map(class_key, parts_of(cell, separator)))]
+        if 2 * sum(lists[cell] for cell in composite) > sum(lists.values()):
+            return separator
     return None
 
 
-def answer_in(cell: str) -> bool | None:
-    """What a cell of one label's own column says, or None if it is neither yes nor no."""
-    return bool(number) if (number := number_in(cell)) in (0, 1) else ANSWERS.get(cell.casefold())
+def yes_or_no_in(cell: str) -> bool | None:
+    """Whether a cell in one label's own column says yes or no. None if it says neither."""
+    return bool(number) if (number := number_in(cell)) in (0, 1) else YES_OR_NO.get(cell.casefold())
 
 
 def number_in(cell: str) -> float | None:
@@ -85,7 +86,7 @@ def number_in(cell: str) -> float | None:
     if any(unicodedata.category(character) == "No" for character in cell):  # 10² must not be normalised to 102
         return None
     cell = unicodedata.normalize("NFKC", cell).strip().replace("−", "-")
-    if IN_DOUBT.fullmatch(cell) or "_" in cell:
+    if AMBIGUOUS_NUMBER.fullmatch(cell) or "_" in cell:
         return None
     if grouped := IN_THOUSANDS.fullmatch(cell):
         cell = cell.replace(grouped["mark"], "")

@@ -18,6 +18,8 @@ NO_MASKS, SQUARE, NO_TEXTS = (*CLASSES, "regression"), ANY_INPUTS[:1], ANY_INPUT
 
 
 class Scope(NamedTuple):
+    """The tasks and the inputs to which a setting applies."""
+
     tasks: tuple[str, ...] = ANY_TASK
     inputs: tuple[str, ...] = ANY_INPUTS
 
@@ -42,7 +44,7 @@ SCOPES = {
 
 
 def misfits(spec: "Spec", task: str | None, inputs: Inputs | None) -> Iterator[tuple[str, str]]:
-    """The fields that are set and do not apply, each with the reason. What is not known yet rules out nothing."""
+    """The fields that are set and do not apply, each with the reason. A task or inputs of None rule out nothing."""
     for field, scope in SCOPES.items():
         if not reduce(_part, field.split("."), spec):
             continue
@@ -53,6 +55,7 @@ def misfits(spec: "Spec", task: str | None, inputs: Inputs | None) -> Iterator[t
 
 
 def table() -> str:
+    """`SCOPES` as the Markdown table that the manual shows."""
     columns = [*ANY_TASK, *ANY_INPUTS]
     rows = [["Setting", *columns], ["---"] * (len(columns) + 1)]
     for field, scope in SCOPES.items():

@@ -7,7 +7,7 @@ from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
 from fedcore.spec.sections import ConflictError, Count, Section, Shaped
 
 MAX_PER_CLASS = 256
-ON_THE_HUB, PLUGIN = r"\w[\w.-]*/\w[\w.-]*", r"plugin:\w[\w.-]*"
+HUGGING_FACE_NAME, PLUGIN = r"\w[\w.-]*/\w[\w.-]*", r"plugin:\w[\w.-]*"
 HOW_TO_NAME = "Give a model's name as OWNER/NAME. For a local copy in FOLDER/OWNER/NAME, set FEDCORE_MODELS=FOLDER."
 
 
@@ -24,17 +24,17 @@ PerClass = Annotated[
     PlainValidator(_count_or_auto),
     WithJsonSchema({"x-kubernetes-int-or-string": True, "minimum": 1, "maximum": MAX_PER_CLASS, "pattern": "^auto$"}),
 ]
-HubName = Annotated[str, Shaped(ON_THE_HUB, HOW_TO_NAME)]
+HuggingFaceName = Annotated[str, Shaped(HUGGING_FACE_NAME, HOW_TO_NAME)]
 Folder = Annotated[str, Shaped(r"[^/\\]{1,100}", "Give a name of up to 100 characters, not a path.")]
 Words = Annotated[str, Shaped(r".{1,200}", "Give one line of up to 200 characters.")]
 
 
 class ConceptModels(Section):
-    segmenter: HubName = "facebook/sam2.1-hiera-tiny"
+    segmenter: HuggingFaceName = "facebook/sam2.1-hiera-tiny"
     """A SAM 2.1 model in transformers' format."""
-    image_text: HubName = "google/siglip-base-patch16-224"
+    image_text: HuggingFaceName = "google/siglip-base-patch16-224"
     """For names, prompts and `filter: class`: SigLIP in transformers' format, or CLIP in open_clip's."""
-    embedder: Annotated[str, Shaped(f"({ON_THE_HUB}|{PLUGIN})", HOW_TO_NAME)] = "facebook/dinov2-small"
+    embedder: Annotated[str, Shaped(f"({HUGGING_FACE_NAME}|{PLUGIN})", HOW_TO_NAME)] = "facebook/dinov2-small"
     """A DINOv2 model in transformers' format, or `plugin:NAME`."""
 
 

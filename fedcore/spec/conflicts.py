@@ -11,7 +11,10 @@ if TYPE_CHECKING:
 
 
 def privacy_conflicts(spec: "Spec", needs: Needs | None = None) -> Iterator[ConflictError]:
-    """`needs` are the strategy's. By default they are those that validation knows without importing it."""
+    """The settings that secure aggregation or differential privacy rules out.
+
+    `needs` are the strategy's. By default they are those that are known without importing it.
+    """
     if needs is None:
         needs = spec.train.built_in_needs if spec.train else Needs()
     if spec.privacy.secure_aggregation:

@@ -36,7 +36,7 @@ class Columns(Section):
     mask: str | None = None
     """The column that holds the path of each image's mask. With no label named, the task is to predict it."""
     groups: Names = ()
-    """Columns such as sex and age, for figures by group. Their values stay at the site."""
+    """Columns such as sex and age, for figures by group. Each example's values stay at the site."""
 
     @model_validator(mode="after")
     def _names_one_target(self) -> Self:

@@ -19,7 +19,14 @@ MAX_VALUES = 100_000  # aliases can make a short file unfold without end
 NO_BREAK = "The file has no-break spaces, as text copied from a web page often does. Retype them as plain spaces."
 
 
+def dotted(location: Location) -> str:
+    """A location as users write it, such as spec.train.rounds."""
+    return ".".join(map(str, location))
+
+
 class Document:
+    """A parsed YAML file. `needs` says what it must hold at least, for the message that it is empty."""
+
     def __init__(self, path: Path, needs: str) -> None:
         self.path = path
         self._lines: dict[Location, int] = {}

@@ -7,9 +7,9 @@ from fedcore.spec.sections import Count, Duration, Section, seconds_in
 
 class DriftSpec(Section):
     every: Duration = "7d"
-    """How long after one [check for drift](../how-to/watch-for-drift.md#on-a-schedule) the next begins."""
+    """The time from one [check for drift](../how-to/watch-for-drift.md#on-a-schedule) to the next."""
     checks: Count | None = None
-    """After how many the run ends. By default it goes on until it is cancelled."""
+    """The number of checks after which the run ends. By default it goes on until it is cancelled."""
 
     @property
     def every_seconds(self) -> float:

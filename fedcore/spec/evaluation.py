@@ -30,11 +30,11 @@ class PredictionSets(Section):
 
 class EvaluationSpec(Section):
     held_out_sites: list[str] | None = None
-    """Sites that neither train nor validate. All their images test the model as an outsider's would."""
+    """Sites that neither train nor validate. All their examples form an external test set."""
     baselines: list[Literal["centralised", "alone"]] | None = None
     """Also train on the pooled images (`fedcore run` only), or at each site alone, with the same recipe."""
     positive: Annotated[str | None, IfSet] = None
-    """Of two classes, the one that sensitivity is of. By default it is
+    """Of two classes, the positive one, for which sensitivity is given. By default it is
     [chosen by the names](../explanation/evaluation.md#two-classes), or else the second."""
     groups: Annotated[list[str] | None, IfSet] = None
     """The columns to give figures by, such as `[sex, age]`. By default, all that the sites' dataset files list."""
@@ -48,11 +48,11 @@ class EvaluationSpec(Section):
     """Also [cross-validate](../explanation/evaluation.md#cross-validation) the recipe in so many folds, by patient.
     Each fold trains anew."""
     leave_one_site_out: Annotated[bool | None, IfSet] = None
-    """Also train without each site in turn, and test on all of that site's examples. It also gives what each site
-    is worth."""
+    """Also train without each site in turn, and test on all of that site's examples. It also measures how much each
+    site's data adds."""
     drift_reference: bool | None = None
-    """Whether to sum up what the data looks like, by which `fedcore drift` and `predict` [know unfamiliar
-    inputs](../explanation/drift.md). By default it is done, unless the run has noise."""
+    """Whether to store reference statistics of the data, with which `fedcore drift` and `predict` [detect unfamiliar
+    inputs](../explanation/drift.md). By default they are stored, unless the run has differential privacy."""
 
     @property
     def retrainings(self) -> list[str]:

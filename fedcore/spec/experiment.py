@@ -22,7 +22,7 @@ from fedcore.spec.shortcuts import ShortcutSpec
 from fedcore.spec.train import OWN_CODE, TrainSpec
 
 MAX_PROBED = 10_000
-# At the rate for training from scratch, pretraining is forgotten.
+# Default learning rates for fine-tuning. At the rate for training from scratch, a model forgets its pretraining.
 FINE_TUNING_RATE, UNWARMED_RATE, TRANSFORMER_RATE, ADAPTER_RATE, WARMUP_STEPS = 3e-4, 1e-4, 5e-5, 3e-3, 20
 
 
@@ -52,7 +52,7 @@ class MonitorSpec(Section):
     probe_images: int = Field(16, ge=1, le=MAX_PROBED)
     """How many of its validation images each site explains in every round."""
     deletion_steps: int = Field(8, ge=2, le=1024)
-    """In how many steps an image is deleted. The monitor's time grows in proportion."""
+    """The number of steps in the deletion test of faithfulness. The monitor's time grows in proportion."""
     method: Annotated[str | None, IfSet] = None
     """The attribution method: `grad-cam` by default, `integrated-gradients`, `occlusion`, or an installed package's."""
     layer: str | None = None
@@ -65,7 +65,8 @@ class MonitorSpec(Section):
 
 class ProvenanceSpec(Section):
     keep_rounds: int = Field(1, ge=0, le=1_000_000)
-    """For `fedcore trace --round`: of how many last rounds the single updates are kept. Above 0, so are the best's."""
+    """For `fedcore trace --round`: how many of the last rounds keep each site's own update. Above 0, the best round
+    does too."""
     max_gigabytes: float = Field(8.0, gt=0)
     """The run does not start if provenance could keep more than this."""
     sample_size: int = Field(8, ge=1, le=10_000)
@@ -144,7 +145,10 @@ class Spec(Section):
     @field_validator("train")
     @classmethod
     def _with_defaults_for_fine_tuning(cls, train: TrainSpec | None, info: ValidationInfo) -> TrainSpec | None:
-        """A frozen BatchNorm no longer damps large steps, so it comes only with a lower rate and a warm-up."""
+        """Sets a pretrained model's learning rate, warm-up and frozen BatchNorm, unless the rate is given.
+
+        A frozen BatchNorm does not damp large steps, so it comes only with a lower rate.
+        """
         model = info.data.get("model")
         if not (train and model and (model.pretrained or model.weights)) or "learning_rate" in train.model_fields_set:
             return train
@@ -214,7 +218,7 @@ class Spec(Section):
 
     @model_validator(mode="after")
     def _check_what_combines(self) -> Self:
-        """As far as the Experiment says what the task and the inputs are. The census tells the rest."""
+        """Refuses settings that do not apply to the stated task or inputs. The rest is checked after the census."""
         for field, why in misfits(self, self.task, "other inputs" if self.model.input_shape else None):
             raise ConflictError(field, why)
         return self
@@ -262,6 +266,7 @@ class Experiment(Section):
 
 
 def check_can_pool(spec: EvaluationSpec, pool: str | None) -> None:
+    """Refuses the centralised baseline in a run that has no `pool` of all sites' data."""
     if "centralised" in (spec.baselines or []) and pool is None:
         raise InputError(
             'The baseline "centralised" needs every image in one place, which only "fedcore run" has. '

@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 
 from fedcore.core.errors import DataError, InputError, suggestion
 from fedcore.spec.dataset import DatasetSpec
-from fedcore.spec.document import Document, Location
+from fedcore.spec.document import Document, Location, dotted
 from fedcore.spec.experiment import Experiment
 from fedcore.spec.sections import ConflictError, Section
 
@@ -32,7 +32,7 @@ EXPECTED = {
 }
 
 S = TypeVar("S", bound=Section)
-Place = Callable[[Location], str]
+Place = Callable[[Location], str]  # gives the start of a message about a field, such as "eyes.yaml, line 3: "
 
 
 def load_experiment(path: Path) -> Experiment:
@@ -75,13 +75,16 @@ def as_text(value: Any) -> Any:
 
 
 def section_from(kind: type[S], content: Any, place: Place = lambda at: "", within: Location = ()) -> S:
+    """Validates a section, or raises an InputError with a line for each fault. `within` is its place in the file."""
     faults = list(_empty_sections(content, kind))
     try:
         section = kind.model_validate(content, by_alias=True, by_name=False)
     except ValidationError as error:
         faults += [_explain(fault, kind) for fault in _without_echoes(error.errors())]
     if faults:
-        lines = (f"{place(at)}{_dotted((*within, *at))} {complaint}" for at, complaint in faults[:MAX_FAULTS])
+        lines = (
+            f"{place(at)}{dotted((*within, *at)) or 'the file'} {complaint}" for at, complaint in faults[:MAX_FAULTS]
+        )
         raise InputError("\n".join(lines))
     return section
 
@@ -178,6 +181,7 @@ def _without_echoes(faults: list[ErrorDetails]) -> list[ErrorDetails]:
 
 
 def _explain(fault: ErrorDetails, section: type[Section]) -> tuple[Location, str]:
+    """One of pydantic's errors as its location, and a complaint that follows the field's name."""
     at, kind, given = fault["loc"], fault["type"], fault["input"]
     cause = fault.get("ctx", {}).get("error")
     if isinstance(cause, ConflictError):
@@ -210,11 +214,7 @@ def _not_a_field(at: Location, section: type[Section]) -> str:
         return 'is for kubectl. Remove it, or set it to false: "fedcore suspend" pauses a run.'
     known, at = [location for location, _ in fields_of(section)], _in_schema(at, section)
     advice = suggestion(str(at[-1]), [str(location[-1]) for location in known if location[:-1] == at[:-1]])
-    elsewhere = [_dotted(location) for location in known if location[-1] == at[-1]]
+    elsewhere = [dotted(location) for location in known if location[-1] == at[-1]]
     if elsewhere and advice.startswith("Choose"):
         return f"is not a field. Did you mean {' or '.join(elsewhere)}? Check the indentation."
     return f"is not a field. {advice}"
-
-
-def _dotted(location: Location) -> str:
-    return ".".join(map(str, location)) or "the file"

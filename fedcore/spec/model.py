@@ -31,6 +31,8 @@ VISION_TRANSFORMERS = re.compile(
 
 @dataclass(frozen=True)
 class Architecture:
+    """How a named model is built, and which image sizes it takes."""
+
     backbone: str  # LIBRARY:NAME, or a plain CNN of our own
     weights: str | None = None  # the pretrained model's name
     neck: Literal["attention", "transformer"] | None = None  # between the last feature map and the head

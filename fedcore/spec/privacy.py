@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from fedcore.core.errors import InputError, listing
 from fedcore.spec.sections import Section
 
-MAX_SECAGG_SITES = 256  # each site masks its reply once for every other.
+MAX_SECAGG_SITES = 256  # the cost grows with the sites, as each masks its reply once for every other
 Level = Literal["record", "site"]
 # What a site sends only if its owner says so: its own updates without masks, and gradients on a few examples.
 Consent = Literal["updates", "gradients"]
@@ -34,6 +34,7 @@ class PrivacySpec(Section):
     """With noise: how many of an image's segments count in concept discovery."""
 
     def threshold_among(self, sites: int) -> int:
+        """The fewest replies from which a secure sum among so many sites may be unmasked."""
         return max(self.threshold or 2, sites // 2 + 1)
 
     @model_validator(mode="after")

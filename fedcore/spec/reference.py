@@ -7,6 +7,7 @@ from typing import get_origin
 
 from pydantic.fields import FieldInfo
 
+from fedcore.spec.document import dotted
 from fedcore.spec.loading import fields_of
 from fedcore.spec.sections import Section
 
@@ -16,7 +17,7 @@ MARK = "<!-- `make docs` writes what follows from the schema. -->"
 def with_fresh_table(page: str, schema: type[Section]) -> str:
     maps = {location for location, field in fields_of(schema) if get_origin(field.annotation) is dict}
     rows = [
-        f"| `{'.'.join(map(str, location))}` | {_default(field)} | {' '.join(field.description.split())} |"
+        f"| `{dotted(location)}` | {_default(field)} | {' '.join(field.description.split())} |"
         for location, field in fields_of(schema)
         if field.description and location[:1] not in maps - {location}
     ]

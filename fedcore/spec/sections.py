@@ -21,6 +21,8 @@ class ConflictError(ValueError):
 
 @dataclass(frozen=True)
 class Shaped:
+    """Marks a text field that must match a pattern. `complaint` says how to write it."""
+
     pattern: str  # in the syntax that Python and Go share, as Kubernetes checks it too
     complaint: str
 

@@ -15,4 +15,4 @@ class ShortcutSpec(Section):
     test_images: int = Field(100, ge=1, le=100_000)
     """On how many of its validation and test images each site tests a candidate. Each takes three forward passes."""
     max_candidates: int = Field(8, ge=1, le=1000)
-    """How many looks are tested, and how many regions."""
+    """The most candidate shortcuts that are tested of each kind: cameras' looks, and regions."""

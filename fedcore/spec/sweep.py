@@ -16,9 +16,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from fedcore.core.errors import InputError
 from fedcore.core.values import Json
-from fedcore.spec.document import Location
+from fedcore.spec.document import Location, dotted
 from fedcore.spec.experiment import Experiment
-from fedcore.spec.loading import experiment_document, experiment_from, single_valued_fields
+from fedcore.spec.loading import Place, experiment_document, experiment_from, single_valued_fields
 
 SWEEP = "fedcore.dev/sweep"  # the annotation: for each run's name, the settings in which the runs differ
 MAX_RUNS = 32
@@ -26,8 +26,10 @@ Settings = dict[str, Any]  # by their paths below `spec`, such as train.learning
 
 
 class Variant(NamedTuple):
+    """One run of a sweep."""
+
     experiment: Experiment
-    values: Settings  # that it has of the lists. A plain Experiment has none.
+    values: Settings  # its value from each list. An Experiment that is no sweep has none.
 
 
 def load_variants(path: Path) -> list[Variant]:
@@ -35,13 +37,13 @@ def load_variants(path: Path) -> list[Variant]:
     return variants_from(document.content, lambda at: f"{document.place(at)}: ")
 
 
-def variants_from(content: Any, place: Any = lambda at: "") -> list[Variant]:
+def variants_from(content: Any, place: Place = lambda at: "") -> list[Variant]:
     """One Experiment for each combination, each named after the sweep and its number."""
     if not (lists := dict(_lists_in(content))):
         return [Variant(experiment_from(content, place), {})]
     for at, values in lists.items():
         if len(values) < 2 or any(values.count(value) > 1 for value in values):
-            raise InputError(f"{place(at)}{_dotted(at)} needs one value or, for a sweep, two or more that differ.")
+            raise InputError(f"{place(at)}{dotted(at)} needs one value or, for a sweep, two or more that differ.")
     if (count := math.prod(map(len, lists.values()))) > MAX_RUNS:
         raise InputError(f"{place(next(iter(lists)))}the lists make {count:,} runs, and a sweep may have {MAX_RUNS}.")
     variants = []
@@ -51,7 +53,7 @@ def variants_from(content: Any, place: Any = lambda at: "") -> list[Variant]:
             _parent_of(at, own)[at[-1]] = value
         written = experiment_from(own, place).as_written()
         written["metadata"]["name"] = f"{written['metadata']['name'][:60].rstrip('.-')}-{number}"
-        settings = {_dotted(at[1:]): _parent_of(at, written).get(at[-1]) for at in lists}
+        settings = {dotted(at[1:]): _parent_of(at, written).get(at[-1]) for at in lists}
         variants.append(Variant(Experiment.model_validate(written), settings))
     return variants
 
@@ -124,7 +126,3 @@ def _annotated(experiment: Experiment, listed: str) -> Experiment:
     return experiment.model_copy(
         update={"metadata": experiment.metadata.model_copy(update={"annotations": annotations})}
     )
-
-
-def _dotted(at: Location) -> str:
-    return ".".join(map(str, at))

@@ -47,7 +47,7 @@ class Augmentation(Section):
 
 class Lora(Section):
     rank: int = Field(4, ge=1, le=MAX_RANK)
-    """The rank of each adapter. What travels grows in proportion."""
+    """The rank of each adapter. The size of an update grows in proportion."""
 
 
 class Plateau(Section):
@@ -109,8 +109,9 @@ class TrainSpec(Section):
     class_weights: bool = False
     """Weigh each image by the inverse of its class's frequency at the site."""
     logit_adjustment: bool | None = None
-    """Each site trains with its own log class shares added to the logits, and counts by how mixed its classes are. By
-    default it is on [where the sites' classes differ](../explanation/federated-training.md#non-iid-data)."""
+    """Each site trains with its own log class shares added to the logits, and its update is weighted by how mixed its
+    classes are. By default it is on
+    [where the sites' classes differ](../explanation/federated-training.md#non-iid-data)."""
     label_smoothing: float = Field(0.0, ge=0, lt=1)
     """The share of the target that is spread over all classes."""
     select_by: Annotated[SelectBy | None, IfSet] = None
@@ -133,7 +134,7 @@ class TrainSpec(Section):
     compression: Annotated[Compression | None, IfSet] = None
     """Send each update as `float16`, or as `int8` with error feedback. By default it is float32."""
     personalize: Literal["none", "batchnorm", "head"] = "none"
-    """Each site goes on with its own `batchnorm` layers, or its own `head`."""
+    """Personalised training: each site keeps its own `batchnorm` layers, or its own `head`."""
     trainer: Annotated[str | None, IfSet] = None
     """[Your own training loop](../how-to/bring-your-own-code.md), or a Flower client: an installed trainer's name, or
     `FILE.py:NAME`."""
@@ -153,7 +154,7 @@ class TrainSpec(Section):
     server_momentum: float = Field(0.9, ge=0, lt=1)
     """For `fedavgm`, and β₁ for `fedadam`."""
     faulty_sites: Count = 1
-    """For `median`, `trimmed-mean` and `krum`: how many sites' updates may be wrong in any way."""
+    """For `median`, `trimmed-mean` and `krum`: how many sites may be Byzantine, and send any update at all."""
     buffer_size: Count | None = None
     """For `fedbuff`: the updates in a flush. By default, half of the sampled sites."""
     staleness_cap: int = Field(20, ge=0, le=1000)

@@ -15,7 +15,7 @@ from fedcore.core.errors import DataError
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.manifest import Skipped, grouped
 from fedcore.data.scanning import scan, stock_of
-from fedcore.data.targets import join_in, joined, number_in, parts_of
+from fedcore.data.targets import joined, number_in, parts_of, separator_in
 from fedcore.local.sources import Sources
 from fedcore.spec.dataset import DatasetSpec
 from fedcore.spec.loading import load_experiment
@@ -138,7 +138,7 @@ def test_a_cell_may_list_several_labels(tmp_path, cell):
     "names", [["Carcinoma, NOS", "Adenoma, NOS", "Carcinoma"], ["mild left", "mild right", "severe left", "mild"]]
 )
 def test_a_comma_or_a_space_may_be_part_of_a_name(names):
-    assert join_in(dict.fromkeys(names, 5)) is None
+    assert separator_in(dict.fromkeys(names, 5)) is None
 
 
 @given(st.sets(st.text("abc Ü-", min_size=1).map(str.split).map(" ".join).filter(bool), min_size=1))

@@ -16,7 +16,7 @@ from skimage import data as photographs
 from fedcore.analyses.census.tasks import CountImages
 from fedcore.analyses.census.workflow import census_of
 from fedcore.bus.messages import Assignment, EarlierSplits
-from fedcore.data.copies import Unions
+from fedcore.data.copies import UnionFind
 from fedcore.data.dataset import freeze
 from fedcore.data.scanning import scan
 from fedcore.local.sources import Sources
@@ -98,7 +98,7 @@ def test_stratifying_parts_no_patient_and_keeps_the_given_splits(tmp_path):
 
 @given(st.lists(st.tuples(st.integers(0, 11), st.integers(0, 11))))
 def test_unions_are_the_connected_components(pairs):
-    unions = Unions()
+    unions = UnionFind()
     for pair in pairs:
         unions.join(*pair)
     edges = np.array(pairs, int).reshape(-1, 2).T

@@ -14,7 +14,10 @@ NUMBERED = re.compile(r"(\D*)(\d+)(\D*)")
 
 
 def agree_on_task(held: Mapping[str, Labelling], asked: ProblemName | None) -> ProblemName:
-    """A site whose examples happen to have one label each reads them as classes, and fits a run of several labels."""
+    """The run's task, from each site's kind of labels and the one that the Experiment asks for.
+
+    A site whose examples happen to have one label each reads them as classes, and still fits a multilabel run.
+    """
     with_masks = [site for site, labelling in held.items() if labelling == "segmentation"]
     if with_masks and (others := [site for site in held if site not in with_masks]):
         raise InputError(
@@ -56,7 +59,10 @@ def agree_on_classes(held: Iterable[Collection[str]], spec: Spec, task: ProblemN
 
 
 def _from_the_lowest(names: list[str], given: list[str] | None) -> list[str]:
-    """Without a given order, the names must be numbers, or differ only in one, as "grade 1" and "grade 2" do."""
+    """Ordinal classes from the lowest up.
+
+    Without a given order, the names must be numbers, or differ only in one, as "grade 1" and "grade 2" do.
+    """
     if given:
         return list(dict.fromkeys(spelt_as(given, names).values()))
     if None not in map(number_in, names):

@@ -15,8 +15,8 @@ from fedcore.data.raster import kind_in_words
 from fedcore.data.resampling import Resample
 from fedcore.spec.model import USUAL_SIZE, ModelSpec
 
-MAX_SIDE, STEP = 96, 8  # of a window that is chosen for volumes, in voxels
-MARGIN = 1.1  # beyond the usual extent, so that most volumes fit
+MAX_SIDE, STEP = 96, 8  # in voxels: a default window's sides are multiples of STEP, up to MAX_SIDE
+MARGIN = 1.1  # a default window covers this many times the usual extent, so that most volumes fit
 Millimetres = Annotated[tuple[Annotated[float, Field(gt=0, le=1e6)], ...], Field(max_length=3)]
 
 
@@ -25,18 +25,19 @@ class Rasters(Value):
 
     axes: int = Field(ge=2, le=3)
     channels: int = Field(ge=1, le=4096)
-    spacing: Millimetres = ()  # the usual ones, if enough patients have volumes
+    spacing: Millimetres = ()  # this and the extent are medians, given only if enough patients have volumes
     extent: Millimetres = ()
 
 
 def describe_rasters(examples: Sequence[Example], least: int) -> Rasters | None:
-    """Rounded medians. They are stored with the model, so no example that differential privacy protects counts."""
+    """The axes and channels of a site's rasters and, for volumes, their rounded median spacing and extent.
+
+    The medians are stored with the model, so they leave out the training examples, which differential privacy protects.
+    """
     if not (first := next((example.geometry for example in examples if example.geometry), None)):
         return None
-    found, held_out = (
-        Rasters(axes=len(first.shape), channels=first.channels),
-        [e for e in examples if e.split != "train"],
-    )
+    found = Rasters(axes=len(first.shape), channels=first.channels)
+    held_out = [example for example in examples if example.split != "train"]
     if found.axes == 2 or count_patients(held_out) < least:
         return found
     shapes, spacings = (np.array([e.geometry[field] for e in held_out if e.geometry]) for field in (0, 1))
@@ -45,6 +46,7 @@ def describe_rasters(examples: Sequence[Example], least: int) -> Rasters | None:
 
 
 def reads(rasters: Rasters | None) -> str:
+    """The kind of input in words, such as "volumes"."""
     return kind_in_words(rasters.axes, rasters.channels) if rasters else "images"
 
 
@@ -60,17 +62,10 @@ def agree_on_resampling(held: Mapping[str, Rasters | None], model: ModelSpec, se
     axes, channels = (rasters[0].axes, rasters[0].channels) if rasters else (2, None)
     if model.input_shape and len(model.input_shape) != axes:
         raise InputError(f"spec.model.inputShape must have {axes} numbers, as the sites have {reads(held[first])}.")
-    for field, is_set, fits, what in [
-        ("spacing", given.spacing, axes == 3, "volumes"),
-        (
-            "resize",
-            given.resize,
-            axes == 2 and (segments or not (rasters or model.input_shape)),
-            "square pictures or masks",
-        ),
-    ]:
-        if is_set and not fits:
-            raise InputError(f"spec.model.preprocessing.{field} is only for {what}. Remove it.")
+    if given.spacing and axes != 3:
+        raise InputError("spec.model.preprocessing.spacing is only for volumes. Remove it.")
+    if given.resize and not (axes == 2 and (segments or not (rasters or model.input_shape))):
+        raise InputError("spec.model.preprocessing.resize is only for square pictures or masks. Remove it.")
     if axes == 3:
         shape, spacing = _window_and_spacing(rasters, model, segments)
         return Resample(shape=shape, channels=channels, spacing=spacing)
@@ -83,7 +78,10 @@ def agree_on_resampling(held: Mapping[str, Rasters | None], model: ModelSpec, se
 def _window_and_spacing(
     sites: list[Rasters], model: ModelSpec, segments: bool
 ) -> tuple[tuple[int, ...], tuple[float, ...]]:
-    """A segmenter keeps the sites' resolution and slides its window. A classifier sees a whole volume at once."""
+    """The input's shape in voxels, and the spacing in millimetres, for a model of volumes.
+
+    A segmenter keeps the sites' resolution and slides its window. A classifier sees a whole volume at once.
+    """
     shape, given = model.input_shape, model.preprocessing.spacing
     if shape and given:
         return tuple(shape), tuple(given)

@@ -21,8 +21,8 @@ from fedcore.data.targets import number_in
 
 MAX_COLUMNS, MAX_VALUES, MAX_NAME = 20, 20, 100
 MAX_CODES = 6  # a column with no more different numbers than this, such as a stage, is not binned
-BANDS = 4  # that the range is cut into, at most. A band that it only partly covers adds one.
-TRIMMED = 0.05  # of the patients at each end of a range, so that a stray 999 does not stretch it
+BANDS = 4  # a band is at least 1 / BANDS of the range wide. Rounding the edges can give one more band than this.
+TRIMMED = 0.05  # the share of patients left out at each end of a range, so that a stray 999 does not stretch it
 MAX_NUMBER = 1e15
 End = Annotated[float, Field(ge=-2 * MAX_NUMBER, le=2 * MAX_NUMBER)]
 
@@ -54,7 +54,7 @@ class Grouping(Value):
 
 
 def describe(examples: Sequence[Example], wanted: Sequence[str] | None, least: int) -> dict[str, Column]:
-    """The `wanted` columns that a site has, or all of them. `least` is its policy's fewest patients in a group."""
+    """Describes the `wanted` columns that a site has, or all of them. `least` is its policy's `leastGroup`."""
     own = {class_key(column): column[:MAX_NAME] for example in examples for column, _ in example.groups}
     names = sorted(own.values()) if wanted is None else [name for name in wanted if class_key(name) in own]
     return {name: _described(examples, name, least) for name in names[:MAX_COLUMNS]}
@@ -109,6 +109,7 @@ def _agreed(name: str, columns: list[Column]) -> Grouping:
 
 
 def _round_step(at_least: float) -> float:
+    """The smallest of 1, 2, 2.5 and 5 times a power of ten that is `at_least` this large."""
     power = 10.0 ** math.floor(math.log10(at_least))
     return next(factor * power for factor in (1, 2, 2.5, 5, 10) if factor * power >= at_least * (1 - 1e-9))
 
@@ -119,6 +120,6 @@ def _value(example: Example, column: str) -> str:
 
 
 def _number(text: str) -> float | None:
-    """Also reads an age in years as DICOM writes it, such as 058Y."""
+    """The number in a cell, if it has one. It also reads an age in years as DICOM writes it, such as 058Y."""
     number = number_in(text.removesuffix("Y"))
     return number if number is not None and abs(number) < MAX_NUMBER else None

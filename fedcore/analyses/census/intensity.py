@@ -4,8 +4,8 @@ Each patient has a range: from the darkest to the lightest value of their images
 histograms of those ranges' ends, and the scale leaves out the lowest and the highest few. So neither a saturated pixel
 nor a stray image decides it. The first bins are logarithmic, to take any unit, and later rounds refine them.
 
-The histograms have no noise. So differential privacy of records has them count validation images, which it does not
-cover, and that of sites does without them.
+The histograms have no noise. With record-level differential privacy they therefore count validation images, which ε
+does not cover. With site-level differential privacy they are not asked for.
 """
 
 from collections.abc import Iterator
@@ -26,17 +26,21 @@ from fedcore.protocol.tasks import Task, task
 from fedcore.spec.experiment import Spec
 from fedcore.spec.privacy import MAX_SECAGG_SITES
 
-MAX_IMAGES = 256  # that a site measures
+MAX_IMAGES = 256  # the most images that a site measures
 TRIMMED = 0.05  # the share of patients whose range may pass each end of the scale
 BINS, MAX_ROUNDS = 1024, 4
 _POWERS = 2 ** np.linspace(-64, 64, BINS // 2)
 FIRST_EDGES = np.concatenate([-_POWERS[::-1], [0], _POWERS])
-FAINT, MANY = 1 / 8, 0.1  # it warns if so MANY of the patients stay within so FAINT an end of the scale
+# A patient whose range lies within FAINT_BAND of either end of the scale is nearly black or white. A warning is given
+# if at least MAX_FAINT_SHARE of the patients are.
+FAINT_BAND, MAX_FAINT_SHARE = 1 / 8, 0.1
 SETTING = "spec.model.preprocessing.intensityScale"
 ON_ITS_OWN = "so each is stretched on its own and loses its absolute values"
 
 
 class RangeCounts(Value):
+    """Histograms of the patients' darkest and lightest values."""
+
     patients: Annotated[int, GROUPS]
     lows: Annotated[Array, Bounds(0, MAX_IMAGES)]  # (bins,)
     highs: Annotated[Array, Bounds(0, MAX_IMAGES)]
@@ -98,6 +102,7 @@ async def agree_on_scale(fed: Federation, census: Census, spec: Spec) -> Agreeme
 
 
 async def _measured(fed: Federation, counting: type[CountIntensities]) -> Agreement | None:
+    """Narrows the scale down with finer bins in each round. None if the sites measured no patient."""
     edges = FIRST_EDGES
     for number in range(1, MAX_ROUNDS + 1):
         counts = await fed.sum(f"intensity.{number}", counting(edges=edges))
@@ -121,8 +126,8 @@ def _bin_after(counts: np.ndarray, skipped: int) -> int:
 
 def _warning_of_contrast(counts: RangeCounts, edges: np.ndarray, scale: IntensityScale) -> str | None:
     places = ((edges[:-1] + edges[1:]) / 2 - scale.low) / (scale.high - scale.low)
-    faint = counts.highs[places < FAINT].sum() + counts.lows[places > 1 - FAINT].sum()
-    if faint < MANY * counts.patients:
+    faint = counts.highs[places < FAINT_BAND].sum() + counts.lows[places > 1 - FAINT_BAND].sum()
+    if faint < MAX_FAINT_SHARE * counts.patients:
         return None
     return (
         f"On the deep images' one scale, from {scale.low:g} to {scale.high:g}, those of {faint / counts.patients:.0%} "

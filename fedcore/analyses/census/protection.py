@@ -9,7 +9,8 @@ from fedcore.protocol.federation import Federation, Protection
 from fedcore.spec.experiment import Spec
 from fedcore.spec.privacy import MAX_SECAGG_SITES
 
-# Two sites can each work out the other's update from the sum, so masks are worth their cost only to one that asks.
+# Each of two sites can work out the other's update from their sum. So with fewer sites than this, updates are masked
+# only if some site has not consented to send its own unmasked.
 MIN_SITES_MASKED_DESPITE_CONSENT = 3
 
 
@@ -33,7 +34,11 @@ async def protected(fed: Federation, census: Census, spec: Spec, is_undo: bool) 
 
 
 def _is_unmasked(census: Census, spec: Spec) -> bool:
-    """Whether nothing is masked. If all sites consent, that includes a tiny run, and one whose quorum masks raise."""
+    """Whether the run does without secure aggregation altogether.
+
+    It does if the Experiment turns it off, or there is one site. If all sites consent, it also does where they are too
+    few for masks to hide anything, or where the secure sum's threshold would be above the run's quorum.
+    """
     sites, participation = len(census.sites), spec.participation
     if spec.privacy.secure_aggregation is False or sites == 1:
         return True
@@ -64,10 +69,8 @@ def _reasons_for_unmasked_embeddings(census: Census, spec: Spec) -> Iterator[str
     """Why the sums of clusters, CAVs and other embeddings cannot be masked. Unmasked, they count as single updates."""
     if not spec.sums_embeddings:
         return
-    sites, subject = (
-        list(census.sites),
-        "Concepts" if spec.concepts else "Shortcuts" if spec.seeks_regions else "Label errors",
-    )
+    sites = list(census.sites)
+    subject = "Concepts" if spec.concepts else "Shortcuts" if spec.seeks_regions else "Label errors"
     allowing = min(_count_allowing(census, sites, work) for work in ("clusters", "concepts", "patches", "labels"))
     if spec.privacy.secure_aggregation is False:
         yield "The run needs them, as privacy.secureAggregation is false. Or submit it without that setting."
@@ -84,7 +87,10 @@ def _count_allowing(census: Census, sites: list[str], work: str) -> int:
 
 
 async def _with_consent(fed: Federation, census: Census, reason: str) -> Census:
-    """A round that fails unless a quorum of its sites consents. The others are left out of the run."""
+    """Asks the sites for consent to single updates, and leaves those that refuse out of the run.
+
+    The round fails unless a quorum of its sites consents.
+    """
     if not (lacking := census.without_consent("updates", fed.sites)):
         return census
     fed.announce("Asking for consent")

@@ -10,7 +10,7 @@ from fedcore.analyses.census.groups import MAX_COLUMNS, Column, End, describe, s
 from fedcore.bus.messages import Sentence
 from fedcore.core.values import IfSet, Nothing, Value
 from fedcore.data.class_names import spelt_as
-from fedcore.data.manifest import LEAKED, SPLITS, Split
+from fedcore.data.manifest import LEAK_REASONS, SPLITS, Split
 from fedcore.data.patients import count_patients
 from fedcore.data.small_groups import TOO_FEW
 from fedcore.data.targets import BAR, SEVERAL, Labelling, labels_in
@@ -25,12 +25,13 @@ class Holdings(Value):
     images: dict[Split, dict[str, NonNegativeInt]]  # by class
     empty_classes: list[str]
     skipped: NonNegativeInt
-    leaked: Annotated[NonNegativeInt | None, IfSet] = None  # of those, as their patient or a copy is in another split
+    # How many of those were skipped because their patient, or a copy, is in another split:
+    leaked: Annotated[NonNegativeInt | None, IfSet] = None
     other_classes: list[str]  # that the run does not have
     has_texts: bool = False
     has_deep_images: Annotated[bool, IfSet] = False  # which need an intensity scale
     withholds: Annotated[bool, IfSet] = False  # are some examples skipped, as their groups are too small?
-    withheld_splits: Annotated[list[Split] | None, IfSet] = None  # in which they are
+    withheld_splits: Annotated[list[Split] | None, IfSet] = None  # the splits that have such examples
     patients: Annotated[NonNegativeInt | None, IfSet] = None  # if it knows whose its examples are
     groups: Annotated[dict[Sentence, Column] | None, IfSet] = Field(None, max_length=MAX_COLUMNS)
     introduction: Annotated[Introduction | None, IfSet] = None  # None in a run that was not proposed
@@ -40,7 +41,7 @@ class Holdings(Value):
     labelling: Labelling = "multiclass"
     span: Annotated[tuple[End, End] | None, IfSet] = None  # of a number to predict, rounded
     trained_patients: Annotated[NonNegativeInt | None, IfSet] = None  # if they are fewer than its training examples
-    # Where `images` do not add up to them, as with several labels:
+    # Each split's size, where the counts in `images` do not add up to it, as with several labels:
     totals: Annotated[dict[Split, NonNegativeInt] | None, IfSet] = None
     names: Annotated[list[str] | None, IfSet] = None  # under secure aggregation, in place of `images`
     rasters: Annotated[Rasters | None, IfSet] = None
@@ -58,7 +59,7 @@ class Holdings(Value):
         return self.totals.get(split, 0) if self.totals else sum(self.images.get(split, {}).values())
 
     def count_in(self, stratum: str, split: Split) -> int:
-        """The examples of a class, or those that lack a label."""
+        """The number of examples in a stratum: those of a class or, for "|NAME", those that lack that label."""
         counts = self.images.get(split, {})
         lacks = stratum.startswith(BAR) and stratum not in counts
         return self.count(split) - counts.get(stratum[1:], 0) if lacks else counts.get(stratum, 0)
@@ -78,7 +79,11 @@ class Holdings(Value):
 
 @task("CountImages")
 class CountImages(Task[Holdings]):
-    """Names of classes and groups, counts, a value's range, its volumes' size, its introduction and seal leave."""
+    """Counts a site's examples by split and class.
+
+    The counts leave, with the names of its classes and groups, the range of a number to predict, its volumes' usual
+    size, its introduction and its data's seal.
+    """
 
     work: ClassVar[str] = "census"
     classes: list[str] | None = None  # once they are agreed
@@ -102,7 +107,7 @@ class CountImages(Task[Holdings]):
             images=images,
             empty_classes=manifest.empty_classes,
             skipped=len(manifest.skipped),
-            leaked=sum(skipped.reason.startswith(LEAKED) for skipped in manifest.skipped) or None,
+            leaked=sum(skipped.reason.startswith(LEAK_REASONS) for skipped in manifest.skipped) or None,
             other_classes=sorted(others),
             has_texts=manifest.has_texts,
             has_deep_images=manifest.has_deep_images,
@@ -124,7 +129,10 @@ class CountImages(Task[Holdings]):
 
 @task("CountSplits")
 class CountSplits(CountImages):
-    """The names of its classes and groups, a value's range, each split's size and its training patients leave."""
+    """The census under strict secure aggregation. What `CountImages` sends leaves, without the counts by class.
+
+    The classes' names and each split's size take their place.
+    """
 
     allow_unmasked: ClassVar[bool] = True
 

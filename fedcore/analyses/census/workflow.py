@@ -27,13 +27,15 @@ from fedcore.spec.dataset import ProblemName
 from fedcore.spec.experiment import Spec
 from fedcore.spec.privacy import Consent
 
-MAX_COMPARED, MAX_WARNINGS = 300, 5  # classes that not every site has, and warnings about them
+MAX_COMPARED = 300  # how many class names are compared with each other for typos
+MAX_WARNINGS = 5  # of one kind
 NO_CONSENT = "The run reads single updates, to which its owner has not consented."
-FITTING = {
+# The kinds of labels that a site may have in a run of each task. Any other task needs "multiclass".
+LABELLINGS_FOR_TASK = {
     "multilabel": ["multilabel", "multiclass"],
     "regression": ["regression"],
     "segmentation": ["segmentation"],
-}  # labellings, by task
+}
 
 
 class Census(Value):
@@ -84,13 +86,14 @@ class Census(Value):
 
     @property
     def keeping_results(self) -> list[str]:
+        """The sites that keep their own copy of the run's results."""
         return [site for site, held in self.sites.items() if held.introduction and held.introduction.keeps_results]
 
     @property
     def data_seals(self) -> dict[str, str]:
         return {site: held.data_seal for site, held in self.sites.items() if held.data_seal}
 
-    def doubts(self) -> list[str]:
+    def near_miss_warnings(self) -> list[str]:
         """Warnings about pairs of classes that have nearly the same name, where no site has both."""
         holders: dict[str, list[str]] = {}
         for site, holdings in sorted(self.sites.items()):
@@ -110,7 +113,7 @@ class Census(Value):
         for site, holdings in self.sites.items():
             for name in holdings.empty_classes:
                 empty_at.setdefault(name, []).append(site)
-        found = self.doubts() + ([self.intensity_warning] if self.intensity_warning else [])
+        found = self.near_miss_warnings() + ([self.intensity_warning] if self.intensity_warning else [])
         if self.task in SEVERAL:
             found += self._absent_labels()
         else:
@@ -150,20 +153,22 @@ class Census(Value):
 
 
 async def take_census(fed: Federation, spec: Spec) -> Census:
+    """Counts the sites' examples, and checks before any other work that the run can go ahead with them."""
     fed.announce("Counting images")
     sites = await fed.collect("census", _counting(fed, None, spec.evaluation.groups))
     census = census_of(sites, (await fed.attendance("census")).rejected, spec)
     fed.hold_to(census.data_seals)
     _check_quorums(census, spec)
     _check_groups(census, spec)
-    for doubt in census.doubts()[:1]:
-        fed.tell(f"Warning: {doubt}")
+    for warning in census.near_miss_warnings()[:1]:
+        fed.tell(f"Warning: {warning}")
     if not census.sites_with("train") and (spec.train or spec.concepts):
         raise InputError("No site has a training image. Add more images: about 70% of them are used for training.")
     return census
 
 
 def census_of(counted: dict[str, Holdings], refused: dict[str, str], spec: Spec) -> Census:
+    """The census from the sites' replies. `refused` gives the reason for each site that could not be counted."""
     task = agree_on_task({site: own.labelling for site, own in counted.items()}, spec.task)
     classes = agree_on_classes((own.classes for own in counted.values()), spec, task)
     sites = {site: holdings.spelt_as(classes) for site, holdings in counted.items()}
@@ -171,7 +176,7 @@ def census_of(counted: dict[str, Holdings], refused: dict[str, str], spec: Spec)
 
 
 def _check_quorums(census: Census, spec: Spec) -> None:
-    """Checks, before any work is done, that enough sites' policies allow each kind."""
+    """Checks that enough sites' policies allow each kind of work that the run needs."""
     for work in (work for work, ask in asks_of(spec).items() if not ask.is_optional):
         asked = census.sites_with("train") if work == "train" else list(census.sites)
         declined = {site: why for site in asked if (why := census.sites[site].declines(work))}
@@ -199,7 +204,8 @@ async def welcome(fed: Federation, census: Census, with_refused: bool = True) ->
     if fed.protection.needs_consent:
         refused |= {site: NO_CONSENT for site, held in joined.items() if "updates" not in held.consents}
         joined = {site: held for site, held in joined.items() if "updates" in held.consents}
-    misfits = {site for site, held in joined.items() if held.labelling not in FITTING.get(census.task, ["multiclass"])}
+    suitable = LABELLINGS_FOR_TASK.get(census.task, ["multiclass"])
+    misfits = {site for site, held in joined.items() if held.labelling not in suitable}
     refused |= dict.fromkeys(misfits, f"Its labels do not suit the run's task, {census.task}.")
     joined = {site: held for site, held in joined.items() if site not in misfits}
     sites = dict(sorted((census.sites | joined).items()))

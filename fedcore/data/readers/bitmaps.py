@@ -14,7 +14,7 @@ from fedcore.data.readers.decoding import TOO_LARGE, Decoded, Frames, Unreadable
 FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", "PPM")
 ANIMATED = ("PNG", "WEBP", "GIF")  # a JPEG's further pictures are previews and depth maps
 PHOTOMETRIC, WHITE_IS_ZERO, SAMPLE_FORMAT, UNSIGNED = 262, 0, 339, (1,)  # TIFF tags, and one value of each
-OTHER_ORDER = "B" if sys.byteorder == "little" else "L"  # than this machine's, which Pillow calls N
+OTHER_ORDER = "B" if sys.byteorder == "little" else "L"  # the opposite of this machine's byte order, N in Pillow
 # Pillow keeps the high byte of a 16-bit colour sample. Read in the other byte order, that is the low one.
 LOW_BYTES = {
     f"{mode};16{order}": f"{mode};16{other}"

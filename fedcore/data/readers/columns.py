@@ -14,10 +14,10 @@ from fedcore.data.readers.paths import Locator
 from fedcore.data.readers.profiles import MAX_CLASSES, Profile, profiles_of
 from fedcore.data.readers.questions import question
 from fedcore.data.readers.tables import Table
-from fedcore.data.targets import IN_DOUBT, answer_in
+from fedcore.data.targets import AMBIGUOUS_NUMBER, yes_or_no_in
 from fedcore.spec.dataset import NONE, DatasetSpec
 
-# Whose examples belong together, from the widest unit to the narrowest.
+# Names of columns whose ids group the examples that must share a split, from the widest unit to the narrowest.
 UNITS = ("pat(ient)?|pid", "subj(ect)?|person|participant|individual|donor|animal", "case", "lesion|slide|study|exam")
 ID = r"(id|uid|no|nr|num|number|code|name)"
 FILES_TRIED = 10
@@ -49,7 +49,7 @@ class Layout(NamedTuple):
 
 
 def row_filter(table: Table, spec: DatasetSpec) -> Callable[[list[str]], bool]:
-    """Tells the rows that `where` selects."""
+    """A test for the rows that the dataset file's `where` selects."""
     wanted = {place_of(table, name): set(map(_value_key, values)) for name, values in spec.where.items()}
     return lambda cells: all(_value_key(cells[at]) in keys for at, keys in wanted.items())
 
@@ -59,6 +59,7 @@ def selected_rows(table: Table, spec: DatasetSpec) -> Iterator[list[str]]:
 
 
 def place_of(table: Table, name: str) -> int:
+    """The index of the column with this name."""
     if not (found := named("", table.names, name)):
         raise DataError(f'{table.path} has no column "{name}". {suggestion(name, filter(None, table.names))}')
     if len(found) > 1:
@@ -67,7 +68,10 @@ def place_of(table: Table, name: str) -> int:
 
 
 class ColumnChooser:
-    """Gives each role its column. The dataset file's word is final, and a choice that is open becomes a question."""
+    """Chooses the column for each role, such as the file, the label or the patient.
+
+    A column that the dataset file names always wins. Where several could have a role, it raises AmbiguousDataError.
+    """
 
     def __init__(self, table: Table, spec: DatasetSpec, locator: Locator) -> None:
         self._table, self._spec, self._stated, self._locator = table, spec, spec.columns, locator
@@ -98,13 +102,13 @@ class ColumnChooser:
         if stated.mask or stated.label or stated.labels or stated.value:
             return self._stated_column(stated.mask)
         found = [one for one in self.profiles if one.holds_masks and one != content]
-        others = [one for one in self.profiles if one.holds_classes or one.holds_answers] + self._named("label")
+        others = [one for one in self.profiles if one.holds_classes or one.holds_yes_or_no] + self._named("label")
         known = [*found, self._site(), self._split(), *self._named("patient"), *map(self._column, stated.groups)]
         return found[0] if len(found) == 1 and all(one in known for one in others) else None
 
     def _group(self, name: str) -> Profile:
         column = self._column(name)
-        if doubtful := next(filter(IN_DOUBT.fullmatch, column.values), None):
+        if doubtful := next(filter(AMBIGUOUS_NUMBER.fullmatch, column.values), None):
             raise DataError(
                 f'{self._table.path}: the column {column.name} holds "{doubtful}", whose comma may mark thousands '
                 "or decimals. Save its numbers without commas."
@@ -133,6 +137,7 @@ class ColumnChooser:
         return not has_texts and self._names_files(content)
 
     def _target(self, free: list[Profile]) -> tuple[Profile | None, list[Profile], Profile | None]:
+        """The column of classes, the columns of several labels, and the column of numbers. Only one is set."""
         stated = self._stated
         if stated.label or stated.labels or stated.value:
             labels = [self._column(name) for name in stated.labels]
@@ -145,20 +150,20 @@ class ColumnChooser:
                 how = f'If they are classes, write "label" for "value". Here {label.name} is a number to predict.'
                 raise self._question(f"{label.described()} holds scores. {how}", value=label.name)
             return label, [], None
-        answers = [one for one in self.profiles if one in free and one.holds_answers]
-        if len(answers) > 1 and self._is_one_hot(answers):
-            return None, answers, None
-        raise self._lack_of_label(free, answers)
+        flags = [one for one in self.profiles if one in free and one.holds_yes_or_no]
+        if len(flags) > 1 and self._is_one_hot(flags):
+            return None, flags, None
+        raise self._lack_of_label(free, flags)
 
-    def _lack_of_label(self, free: list[Profile], answers: list[Profile]) -> DataError:
+    def _lack_of_label(self, free: list[Profile], flags: list[Profile]) -> DataError:
         start = f'{self._table.path} {self._table.described()}. Its header must name one "label"'
-        classes = [one for one in free if one.holds_classes and (one not in answers or len(answers) == 1)]
-        if not (classes or answers):
+        classes = [one for one in free if one.holds_classes and (one not in flags or len(flags) == 1)]
+        if not (classes or flags):
             return UnlabelledError(f"{start}, or a dataset file must, as in columns: {{label: Befund}}.")
         found = [f"These could be the class: {listing((one.described() for one in classes), 8)}."] * bool(classes)
-        answer: dict[str, Any] = {"label": classes[0].name} if len(answers) < 2 else {"labels": _names(answers)}
-        if len(answers) > 1:
-            found.append(f"These could each be one of several labels: {listing(_names(answers), at_most=20)}.")
+        answer: dict[str, Any] = {"label": classes[0].name} if len(flags) < 2 else {"labels": _names(flags)}
+        if len(flags) > 1:
+            found.append(f"These could each be one of several labels: {listing(_names(flags), at_most=20)}.")
         if masks := [one.name for one in self.profiles if one.holds_masks and not one.blanks]:
             found.append(f"Or the task is segmentation, with the masks in {masks[0]}.")
             answer = {"mask": masks[0]}
@@ -166,7 +171,7 @@ class ColumnChooser:
         return question(text, self._spec, self._table.path, columns=answer)
 
     def _split(self) -> Profile | None:
-        """A column called "split" is one whatever it holds. Under another name, such as "set", it must hold splits."""
+        """The column of splits. One with another name than "split", such as "set", counts only if it holds splits."""
         found = [] if self._stated.split == NONE else self._named("split")
         found = [one for one in found if self._holds_splits(one) or self._stated.split or one.key == "split"]
         return self._only("split", found) if found else None
@@ -190,7 +195,11 @@ class ColumnChooser:
         return found[0] if len(found) == 1 else None
 
     def _unit(self, free: list[Profile], label: Profile | None) -> Profile | None:
-        """A column of repeated ids, such as a lesion's. One with no more values than the label may only number it."""
+        """A column of repeated ids, such as a lesion's, which stands in for the patient.
+
+        A column with any other name that ends in "id" needs more values than the label has, or it may just number the
+        classes.
+        """
         repeated = [one for one in free if one.repeats and len(one.values) > 2]
         many = [
             one for one in repeated if len(one.values) > max(len(label.values) if label else 0, one.filled / 100, 9)
@@ -204,7 +213,7 @@ class ColumnChooser:
     def _is_one_hot(self, columns: list[Profile]) -> bool:
         """Whether one column says yes in every row, apart from those of units or totals, which name no image."""
         rows = selected_rows(self._table, self._spec)
-        others = (cells for cells in rows if [answer_in(cells[one.at].strip()) for one in columns].count(True) != 1)
+        others = (cells for cells in rows if [yes_or_no_in(cells[one.at].strip()) for one in columns].count(True) != 1)
         content, has_texts = self.input()
         return not any(has_texts or self._locator.has(cells[content.at]) for cells in others)
 
@@ -212,7 +221,7 @@ class ColumnChooser:
         return any(map(self._locator.has, islice(column.values, FILES_TRIED)))
 
     def _distinct_files(self, columns: list[Profile]) -> list[Profile]:
-        """One column, if each is a spelling of the longest, as an id is of its path. Otherwise all of them."""
+        """The column of the longest names if the others are parts of those, as an id is of its path. Otherwise all."""
         firsts = [next(iter(one.values), "") for one in columns]
         longest = max(firsts, key=len)
         return [columns[firsts.index(longest)]] if all(first and first in longest for first in firsts) else columns

@@ -1,7 +1,8 @@
 """Runs the DICOM and TIFF decoders in a child process.
 
 On a damaged file GDCM may abort or loop, and it and libtiff write to stderr from C. In a child, that costs one file.
-The child is kept for the next file, and ends with its parent. The standard pools do not: they outlive a killed worker.
+The child is kept for the next file, and ends with its parent. The standard library's process pools are not used, as
+their processes outlive a parent that is killed.
 """
 
 import atexit
@@ -25,7 +26,7 @@ PIPE_BYTES = 2**16
 READY = b"ready"
 # libjpeg only prints these, and makes up the pixels that it lacks. A few extraneous bytes are an encoder's padding.
 LOST_PIXELS = re.compile(r"Corrupt JPEG data: (?!\d extraneous).*|Premature end of JPEG file")
-GONE = (OSError, EOFError, pickle.UnpicklingError)
+PIPE_ERRORS = (OSError, EOFError, pickle.UnpicklingError)
 Decoder = Callable[[], Decoded]
 
 
@@ -76,7 +77,7 @@ class DecoderProcess:
         try:
             _send(decoder, child.stdin)
             return pickle.load(child.stdout)
-        except GONE:
+        except PIPE_ERRORS:
             self.stop()
             return None
         except BaseException:  # after an interrupt, this answer would be taken for the next file's
@@ -117,7 +118,7 @@ def _serve() -> None:
         os.set_blocking(end, False)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(printing, stream.fileno())
-    with suppress(*GONE), os.fdopen(printed, "rb", buffering=0) as complaints:
+    with suppress(*PIPE_ERRORS), os.fdopen(printed, "rb", buffering=0) as complaints:
         os.write(answers.fileno(), READY)
         while True:
             _send(_outcome(pickle.load(sys.stdin.buffer), complaints), answers)

@@ -16,7 +16,7 @@ Frames = Literal["first", "middle"]
 
 
 class UnreadableImageError(ValueError):
-    """The message is a reason that reads well after a file's name."""
+    """An image that cannot be used. The message is a reason that reads well after a file's name."""
 
 
 class SeveralFramesError(UnreadableImageError):
@@ -29,6 +29,8 @@ class SeveralFramesError(UnreadableImageError):
 
 
 class Decoded(NamedTuple):
+    """A decoded image, with the patient and the series that a DICOM file names."""
+
     image: np.ndarray | DeepImage | Raster  # an array is (height, width, 3) bytes
     patient: str | None = None
     series: str | None = None

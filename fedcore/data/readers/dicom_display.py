@@ -41,7 +41,7 @@ def displayed(stored: np.ndarray, file: "Dataset", index: int) -> np.ndarray | D
 
 
 def functional_group(file: "Dataset", index: int, name: str) -> "Dataset":
-    """Where a frame's attributes of one group stand: with that frame, with all frames, or else in the file itself."""
+    """The dataset that holds a frame's attributes of one group: the frame's own, the shared one, or the file."""
     own = (file.get("PerFrameFunctionalGroupsSequence") or [])[index : index + 1]
     shared = file.get("SharedFunctionalGroupsSequence") or []
     return next((groups.get(name)[0] for groups in (*own, *shared) if groups.get(name)), file)
@@ -105,7 +105,7 @@ def _shades(values: np.ndarray, descriptor: list[int], entries: np.ndarray) -> n
 
 
 def _looked_up(values: np.ndarray, descriptor: list[int], entries: np.ndarray) -> np.ndarray:
-    """Each value's entry. A value beyond an end of the table has that end's."""
+    """Each value's entry in a lookup table. A value beyond either end of the table gets the entry at that end."""
     first = descriptor[1]
     if first >= 2**15 and (values.min() < 0 or first + len(entries) > 2**16):  # negative, but read as unsigned
         first -= 2**16

@@ -25,6 +25,7 @@ OR_FOLDERS = "If the folders are the classes, give their folder as the path, and
 
 
 def list_data(spec: DatasetSpec, has_labels: bool = True) -> Listing:
+    """Lists the entries of a torch Dataset, tables, an .npz file or class folders, whichever the path holds."""
     if is_torch_dataset(spec.path):
         return list_items(spec.path)
     if not (path := spec.path).exists():
@@ -47,6 +48,7 @@ def list_data(spec: DatasetSpec, has_labels: bool = True) -> Listing:
 
 
 def stacked(root: Path, entries: Iterable[Entry]) -> Iterator[Entry]:
+    """The entries, with each folder's DICOM slices replaced by one entry for the folder."""
     for _, alike in groupby(entries, lambda entry: (entry.label, entry.given, entry.fault)):
         first = next(alike)
         files = (root / entry.file for entry in chain([first], alike))

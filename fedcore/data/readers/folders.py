@@ -40,7 +40,11 @@ def visible(folder: Path) -> Iterator[os.DirEntry[str]]:
 
 
 def files_below(folder: Path, above: frozenset[Path] = frozenset(), may_skip: bool = False) -> Iterator[Path]:
-    """`may_skip` passes over the folders that cannot be listed."""
+    """Every visible file at any depth, following links.
+
+    `above` holds the folders on the way here, so that a loop of links ends. `may_skip` passes over the folders that
+    cannot be listed.
+    """
     if any(real.is_relative_to(folder.resolve()) for real in above):  # a link that leads back up
         return
     with suppress(*[DataError] * may_skip):
@@ -61,9 +65,8 @@ def _entries(root: Path, listing: Listing) -> Iterator[Entry]:
                 yield Entry(
                     str(Path(entry).relative_to(root)), fault="it is not inside a class folder, so it has no label"
                 )
-        if (
-            part in parts and not has_loose_files
-        ):  # an empty folder asks for an empty split, and unlabelled files do not
+        # An empty split folder asks for an empty split. One that holds only unlabelled files does not.
+        if part in parts and not has_loose_files:
             listing.splits.add(parts[part])
     for stray in set() if root in parts else set(folders_in(root)) - parts.keys():
         yield Entry(stray.name, fault="this folder lies beside the splits; move its images into one")

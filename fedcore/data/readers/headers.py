@@ -22,7 +22,7 @@ NAMES = {
 
 
 def named(role: str, cells: list[str], stated: str | None = None) -> list[int]:
-    """The places of the cells that have the `stated` name or, with none, one of the role's names."""
+    """The indices of the cells that have the `stated` name or, with none, one of the role's names."""
     if exact := [at for at, cell in enumerate(cells) if cell.strip() == stated]:
         return exact
     keys = [column_key(cell[:200]) for cell in cells]
@@ -35,7 +35,11 @@ def names_an_image(cell: str) -> bool:
 
 
 def find_header(table: Table, stated: Columns) -> None:
-    """Finds the row that names the most of what a table of labels has, or else the row above the first image."""
+    """Finds a table's header, or raises DataError.
+
+    It prefers a row that names both an input and a label, then the row above the first image, and then a row that names
+    either.
+    """
     target = stated.label or stated.value or next(iter(stated.labels), None)
 
     def has_input(cells: list[str]) -> bool:

@@ -24,6 +24,8 @@ MAX_BYTES = 2**30
 
 
 class Picture(NamedTuple):
+    """An image file as it was read."""
+
     digest: str  # of the file
     pixels: np.ndarray
     patient: str | None  # as DICOM names one
@@ -52,6 +54,7 @@ def read_image(path: Path, frames: Frames | None = None, scale: IntensityScale |
 
 @contextmanager
 def reading_file(path: Path) -> Iterator[None]:
+    """Refuses a path that is not a plain file or is too large, and gives a failure to read it as a reason."""
     try:
         if not (path.is_file() or path.is_dir()):  # reading a pipe would never end
             raise UnreadableImageError("it is a broken link or not a plain file")
@@ -63,7 +66,7 @@ def reading_file(path: Path) -> Iterator[None]:
 
 
 def decode(content: bytes, frames: Frames | None = None, scale: IntensityScale | None = None) -> np.ndarray:
-    """(height, width, 3) bytes.
+    """An image file's pixels as (height, width, 3) bytes.
 
     Args:
         content: The file's bytes.
@@ -94,6 +97,7 @@ def from_array(pixels: np.ndarray) -> np.ndarray:
 
 
 def within(pixels: np.ndarray, longest_side: int) -> np.ndarray:
+    """The image, shrunk if need be so that no side exceeds `longest_side`."""
     image = Image.fromarray(pixels)
     image.thumbnail((longest_side, longest_side), Image.Resampling.BICUBIC)
     return np.asarray(image)

@@ -17,9 +17,10 @@ from fedcore.data.readers.images import decoded, reading_file
 from fedcore.data.readers.volumes import is_volume, read_volume
 
 MAX_STRUCTURES = 200
-WHITE, COLOUR = 255, 2**24  # the second is added to the code of a colour that is no grey
+WHITE = 255
+COLOUR = 2**24  # added to the code of a colour, which keeps it apart from the greys
 MAX_SHADES = 8  # a picture with more, of which few are far from black and white, has blurred edges
-MISALIGNED = 0.5  # voxels
+MAX_MISALIGNMENT = 0.5  # in voxels, between the corners of a mask and of its volume
 
 
 class LabelMap(NamedTuple):
@@ -36,7 +37,7 @@ class LabelMap(NamedTuple):
         return list(map(_name_of, codes))
 
     def indices(self, names: Mapping[str, str], classes: Sequence[str]) -> np.ndarray:
-        """Each pixel's place in `classes`, from 1. A structure that `names` leads to none of them is background."""
+        """Each pixel's index in `classes`, from 1. A structure that `names` maps to none of them is background, 0."""
         places, found = {name: place for place, name in enumerate(classes, 1)}, np.zeros(self.codes.shape, np.uint8)
         for code in np.unique(self.codes[self.codes > 0]).tolist():
             found[self.codes == code] = places.get(names.get(_name_of(code), ""), 0)
@@ -51,7 +52,7 @@ class LabelMap(NamedTuple):
             )
         if self.affine is not None and upright.affine is not None:
             corners = np.array(np.meshgrid(*((0, side) for side in shape), 1)).reshape(4, -1)
-            if np.abs(np.linalg.solve(upright.affine, self.affine @ corners) - corners).max() > MISALIGNED:
+            if np.abs(np.linalg.solve(upright.affine, self.affine @ corners) - corners).max() > MAX_MISALIGNMENT:
                 raise UnreadableImageError("its header puts it elsewhere than its image; save it with the image's")
 
 
@@ -77,7 +78,7 @@ def label_map_of(digest: str, image: np.ndarray | DeepImage | Raster) -> LabelMa
 
 
 def _of_picture(pixels: np.ndarray) -> np.ndarray:
-    """A mask of one structure that was smoothed or saved as JPEG is cut at half its brightness."""
+    """The codes of an RGB mask. A binary mask that was smoothed or saved as JPEG is thresholded at mid-grey."""
     brightest = pixels.max(axis=2)
     between, lit = ((brightest >= 32) & (brightest < 224)).sum(), (brightest >= 224).sum()
     is_grey = np.ptp(pixels, axis=2) == 0

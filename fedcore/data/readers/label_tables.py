@@ -46,7 +46,7 @@ def list_tables(paths: list[Path], spec: DatasetSpec, has_labels: bool = True) -
     targets = TargetReader(tables, layouts, spec)
     found = Listing(paths, has_texts=True) if layouts[0].has_texts else Listing([root])
     found.task, found.classes = targets.task, targets.classes
-    found.answers = {value for layout in layouts for column in layout.labels for value in column.values}
+    found.label_cells = {value for layout in layouts for column in layout.labels for value in column.values}
     rows = [_Rows(table, layout, spec, targets, locator) for table, layout in zip(tables, layouts, strict=True)]
     entries = (own.entries(number if len(tables) > 1 else None) for number, own in enumerate(rows))
     found.entries = chain(chain.from_iterable(entries), () if found.has_texts else concept_entries(root))
@@ -87,7 +87,7 @@ class _Rows:
         self._splits = {class_key(class_name(value)): split for value, split in spec.splits.items()}
 
     def entries(self, number: int | None) -> Iterator[Entry]:
-        """`number` is the table's among several, each of which is named after its split."""
+        """The rows' entries. `number` is the table's index where each split has a table, and otherwise None."""
         table, layout = self._table, self._layout
         prefix, default = ("", "train") if number is None else (f"{table.path.name}, ", split_in(table.path.stem))
         for index, (line, cells) in enumerate(table.records()):

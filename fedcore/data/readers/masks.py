@@ -8,7 +8,8 @@ WORDS = re.compile(
     r"(?<![a-z])(masks?|seg|segs|segm|segmentations?|gt|ground[ _-]?truths?|labels?|annotations?|trimaps?)(?![a-z])",
     re.IGNORECASE,
 )
-MAX_SHADES, MIN_SHARE = 4, 0.9  # so many of 8 levels in each channel cover this share of a mask, even in a JPEG file
+# With each channel reduced to 8 levels, MAX_SHADES colours cover MIN_SHARE of a mask, even in a JPEG file.
+MAX_SHADES, MIN_SHARE = 4, 0.9
 IS_A_MASK = "it is a segmentation mask, by its name and its few colours"
 
 

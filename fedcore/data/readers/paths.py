@@ -33,7 +33,7 @@ MAX_MATCHES = 20
 
 
 class NotFoundError(LookupError):
-    """The message is a reason that reads well after a row's name."""
+    """A cell that names no file, or several. The message is a reason that reads well after a row's name."""
 
 
 class Locator:
@@ -75,7 +75,7 @@ class Locator:
             return bool(self._matches(cell[:1000].strip()))
 
     def _matches(self, written: str) -> list[str]:
-        """The files whose paths end as `written` does or, if its first folders are not here, are the rest of it."""
+        """The files whose paths end with `written`. If there are none, it tries again without its leading folders."""
         parts = [part for part in written.split("/") if part not in ("", ".")]
         key = _key(parts)
         if parts and (found := self._paths("key >= ? AND key < ?", key, key[:-1] + b"0")):  # "0" follows "/"

@@ -10,20 +10,22 @@ from fedcore.data.manifest import split_named
 from fedcore.data.readers.headers import names_an_image
 from fedcore.data.readers.masks import is_named_as_mask
 from fedcore.data.readers.tables import column_key
-from fedcore.data.targets import NO_VALUE, answer_in, are_scores
+from fedcore.data.targets import NO_VALUE, are_scores, yes_or_no_in
 
-MAX_VALUES, MAX_LENGTH = 2000, 300  # that are counted for a column, and of each
-MIN_SHARE_OF_ANSWERS = 0.9  # the rest may be a row of units or totals
+MAX_VALUES, MAX_LENGTH = 2000, 300  # the most distinct values counted in a column, and the characters kept of each
+MIN_SHARE_OF_YES_OR_NO = 0.9  # the rest may be a row of units or totals
 MAX_CLASSES = 100  # in a column that is offered as the label, though its name does not say so
 
 
 @dataclass
 class Profile:
-    at: int
+    """The counts of one column's values."""
+
+    at: int  # the column's index
     name: str
     values: Counter[str] = field(default_factory=Counter)  # the first distinct ones, without blanks
     blanks: int = 0
-    uncounted: int = 0
+    uncounted: int = 0  # cells with values beyond the first MAX_VALUES
 
     @property
     def key(self) -> str:
@@ -54,10 +56,10 @@ class Profile:
         return are_scores(self.values)
 
     @property
-    def holds_answers(self) -> bool:
+    def holds_yes_or_no(self) -> bool:
         """Whether it says yes or no, as the column of one label does. -1 is a common way to say "unsure"."""
-        answers = sum(count for value, count in self.values.items() if answer_in(value.lstrip("-")) is not None)
-        return answers > MIN_SHARE_OF_ANSWERS * self.values.total()
+        answers = sum(count for value, count in self.values.items() if yes_or_no_in(value.lstrip("-")) is not None)
+        return answers > MIN_SHARE_OF_YES_OR_NO * self.values.total()
 
     @property
     def holds_classes(self) -> bool:
@@ -65,6 +67,7 @@ class Profile:
         return is_few and not (self.holds_scores or self.holds_splits or self.holds_images)
 
     def mostly(self, holds: Callable[[str], object]) -> bool:
+        """Whether the test holds for over half of the counted cells."""
         return 2 * sum(count for value, count in self.values.items() if holds(value)) > self.values.total()
 
     def described(self) -> str:

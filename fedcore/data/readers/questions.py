@@ -10,7 +10,7 @@ from fedcore.spec.dataset import DatasetSpec
 
 
 class AmbiguousDataError(DataError):
-    """Data that needs a dataset file."""
+    """Data that can be read in more than one way. A dataset file must say which is meant."""
 
 
 def question(found: str, spec: DatasetSpec, path: Path | None = None, **answer: Any) -> AmbiguousDataError:

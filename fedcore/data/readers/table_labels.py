@@ -6,16 +6,16 @@ from fedcore.core.errors import DataError, listing
 from fedcore.data.class_names import class_key, class_name
 from fedcore.data.readers.columns import Layout, selected_rows
 from fedcore.data.readers.tables import Table
-from fedcore.data.targets import NO_VALUE, Labelling, answer_in, join_in, joined, number_in, parts_of
+from fedcore.data.targets import NO_VALUE, Labelling, joined, number_in, parts_of, separator_in, yes_or_no_in
 from fedcore.spec.dataset import DatasetSpec
 
 
 class UnusableRowError(ValueError):
-    """The message is a reason that reads well after a row's name."""
+    """A row that is skipped. The message is a reason that reads well after the row's name."""
 
 
 class TargetReader:
-    """Decides on the task from all of a dataset's tables, so that its splits agree."""
+    """Reads the rows' targets. It decides on the task from all of a dataset's tables, so that its splits agree."""
 
     def __init__(self, tables: list[Table], layouts: list[Layout], spec: DatasetSpec) -> None:
         self._renamed = {class_key(class_name(own)): shared for own, shared in spec.classes.items()}
@@ -23,8 +23,12 @@ class TargetReader:
             names = listing(table.path.name for table in tables)
             raise DataError(f"{names} give their labels in different ways. Give all of them the same columns.")
         cells = sum((layout.label.values for layout in layouts if layout.label), Counter[str]())
-        self._join = join_in({cell: count for cell, count in cells.items() if class_key(cell) not in self._renamed})
-        has_several = self._join or any(self._has_several(*pair, spec) for pair in zip(tables, layouts, strict=True))
+        self._separator = separator_in(
+            {cell: count for cell, count in cells.items() if class_key(cell) not in self._renamed}
+        )
+        has_several = self._separator or any(
+            self._has_several(*pair, spec) for pair in zip(tables, layouts, strict=True)
+        )
         self.task: Labelling = "regression" if layouts[0].value else "multilabel" if has_several else "multiclass"
         if layouts[0].has_only_masks:
             self.task = "segmentation"
@@ -47,8 +51,8 @@ class TargetReader:
         if layout.value:
             return f"a number to predict from {layout.value.name}"
         if layout.label:
-            several = f'any number of labels from {layout.label.name}, where "{self._join}" parts them'
-            return several if self._join else f"the class from {layout.label.name}"
+            several = f'any number of labels from {layout.label.name}, where "{self._separator}" parts them'
+            return several if self._separator else f"the class from {layout.label.name}"
         what = "any number of labels from the" if self.task == "multilabel" else "the class from the one-hot"
         return f"{what} columns {listing(one.name for one in layout.labels)}"
 
@@ -60,18 +64,18 @@ class TargetReader:
         if NO_VALUE.fullmatch(label):
             advice = 'if it is a class, list it under "classes" in a dataset file'
             raise UnusableRowError(f'its label, "{label}", stands for none; {advice}')
-        return joined(parts_of(label, self._join)) if self._join else label
+        return joined(parts_of(label, self._separator)) if self._separator else label
 
     def _marked(self, layout: Layout, cells: list[str]) -> list[str]:
         """The columns that say yes. A blank says no, unless the row is all blanks in a table that has zeros."""
         written = [class_name(cells[one.at]) for one in layout.labels]
         values = [self._renamed.get(class_key(value), "" if NO_VALUE.fullmatch(value) else value) for value in written]
-        if not any(values) and any(answer_in(value) is False for one in layout.labels for value in one.values):
+        if not any(values) and any(yes_or_no_in(value) is False for one in layout.labels for value in one.values):
             raise UnusableRowError('its labels are all empty; if that means none, write classes: {"": 0}')
-        if odd := [value for value in values if value and answer_in(value) is None]:
+        if odd := [value for value in values if value and yes_or_no_in(value) is None]:
             advice = f'say which it means, as in classes: {{"{odd[0][:20]}": 0}}'
             raise UnusableRowError(f'a label\'s column holds "{odd[0][:20]}", which is neither 1 nor 0; {advice}')
-        return [class_name(one.name) for one, value in zip(layout.labels, values, strict=True) if answer_in(value)]
+        return [class_name(one.name) for one, value in zip(layout.labels, values, strict=True) if yes_or_no_in(value)]
 
     def _has_several(self, table: Table, layout: Layout, spec: DatasetSpec) -> bool:
         """Whether a table with a column for each label has a row with several of them, or with none."""

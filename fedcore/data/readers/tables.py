@@ -100,6 +100,8 @@ class _Dialect(NamedTuple):
 
 
 class TextTable(Table):
+    """A CSV or TSV file."""
+
     def __init__(self, path: Path, encoding: str | None) -> None:
         super().__init__(path)
         self.encoding = encoding_of(path, path.read_bytes(), encoding, ', or name its "encoding" in a dataset file')
@@ -149,6 +151,8 @@ class TextTable(Table):
 
 
 class Workbook(Table):
+    """An .xlsx file, of which one sheet is the table."""
+
     def __init__(self, path: Path, sheet: str | None) -> None:
         super().__init__(path)
         sheets = workbooks.sheets_of(path)
@@ -192,7 +196,7 @@ def open_table(path: Path, encoding: str | None = None, sheet: str | None = None
 
 
 def rows_of(path: Path, *needed: str) -> Iterator[Row]:
-    """The rows of a table whose header has exactly these column names."""
+    """The rows of a table whose header names each of the `needed` columns once."""
     table = open_table(path)
     if not table.find_header(lambda cells: all(list(map(column_key, cells)).count(name) == 1 for name in needed)):
         wanted = " and ".join(f'one "{name}"' for name in needed)

@@ -77,7 +77,7 @@ def item_at(path: Path, row: int) -> Item:
 
 @lru_cache(maxsize=4)  # simulated sites share one
 def _dataset(path: Path) -> tuple[Any, str]:
-    """With the name of its file."""
+    """The user's Dataset, and the name of the file that defines it."""
     if (reference := own_code.reference_in(str(path))) and not Path(reference.file).is_file():
         raise DataError(f"{reference.file} does not exist.")
     found, file = own_code.find(str(reference or path.name), "dataset")
@@ -89,7 +89,10 @@ def _dataset(path: Path) -> tuple[Any, str]:
 
 
 def _image_of(image: Any) -> np.ndarray | Raster:
-    """A tensor has its channels first, as in torch. A numpy array of bytes has them last, as in Pillow."""
+    """An item's image as RGB bytes or a raster.
+
+    A tensor has its channels first, as in torch. A numpy array of bytes has them last, as in Pillow.
+    """
     values = np.asarray(image)
     if isinstance(image, np.ndarray) and values.dtype == np.uint8 and values.shape[2:] in ((), (1,), (3,), (4,)):
         return from_array(values)

@@ -22,7 +22,7 @@ from fedcore.data.readers.folders import visible
 NIFTI = (".nii", ".nii.gz")
 TOO_LARGE = f"it has over {MAX_VOXELS // 10**6} million voxels; crop it or scale it down"
 MILLIMETRES = {"meter": 1000, "micron": 0.001}
-UNEVEN = 0.05  # of the usual step between slices, by which another may differ
+STEP_TOLERANCE = 0.05  # the share by which a step between slices may differ from the usual one
 
 
 def is_volume(path: Path) -> bool:
@@ -104,16 +104,17 @@ def _stacked(slices: list[Raster]) -> Raster:
 
 
 def _check_steps(heights: np.ndarray) -> None:
+    """Raises unless the slices at these ascending positions are evenly spaced."""
     steps = np.diff(heights)
     if steps.min() < 1e-3:
         raise UnreadableImageError(f"several of its slices lie at {heights[steps.argmin()]:g} mm; keep one of each")
     usual = float(np.quantile(steps, 0.5, method="lower"))
-    if np.abs(steps / usual - 1).max() <= UNEVEN:
+    if np.abs(steps / usual - 1).max() <= STEP_TOLERANCE:
         return
     below, above = heights[(worst := np.abs(steps - usual).argmax()) :][:2]
     where = f"they are {usual:.4g} mm apart, but {steps[worst]:.4g} mm from {below:g} to {above:g} mm"
     multiples = (steps / usual).round()
-    if multiples.min() < 1 or np.abs(steps / usual - multiples).max() > UNEVEN:
+    if multiples.min() < 1 or np.abs(steps / usual - multiples).max() > STEP_TOLERANCE:
         raise UnreadableImageError(f"its slices are not evenly spaced: {where}; resample it, and save it as NIfTI")
     missing = int((multiples - 1).sum())
     raise UnreadableImageError(

@@ -311,10 +311,12 @@ spec:
                     description: Weigh each image by the inverse of its class's frequency at the site.
                     type: boolean
                   logitAdjustment:
-                    description: 'Each site trains with its own log class shares added to the logits, and counts by how mixed
-                      its classes are. By
+                    description: 'Each site trains with its own log class shares added to the logits, and its update is weighted
+                      by how mixed its
 
-                      default it is on [where the sites'' classes differ](../explanation/federated-training.md#non-iid-data).'
+                      classes are. By default it is on
+
+                      [where the sites'' classes differ](../explanation/federated-training.md#non-iid-data).'
                     type: boolean
                   labelSmoothing:
                     description: The share of the target that is spread over all classes.
@@ -439,7 +441,7 @@ spec:
                     type: object
                     properties:
                       rank:
-                        description: The rank of each adapter. What travels grows in proportion.
+                        description: The rank of each adapter. The size of an update grows in proportion.
                         type: integer
                         minimum: 1
                         maximum: 256
@@ -464,7 +466,7 @@ spec:
                     - float16
                     - int8
                   personalize:
-                    description: Each site goes on with its own `batchnorm` layers, or its own `head`.
+                    description: 'Personalised training: each site keeps its own `batchnorm` layers, or its own `head`.'
                     type: string
                     enum:
                     - none
@@ -509,7 +511,8 @@ spec:
                     maximum: 1
                     exclusiveMaximum: true
                   faultySites:
-                    description: 'For `median`, `trimmed-mean` and `krum`: how many sites'' updates may be wrong in any way.'
+                    description: 'For `median`, `trimmed-mean` and `krum`: how many sites may be Byzantine, and send any update
+                      at all.'
                     type: integer
                     minimum: 1
                     maximum: 1000000
@@ -529,7 +532,7 @@ spec:
                 type: object
                 properties:
                   heldOutSites:
-                    description: Sites that neither train nor validate. All their images test the model as an outsider's would.
+                    description: Sites that neither train nor validate. All their examples form an external test set.
                     type: array
                     items:
                       x-kubernetes-int-or-string: true
@@ -543,7 +546,7 @@ spec:
                       - centralised
                       - alone
                   positive:
-                    description: 'Of two classes, the one that sensitivity is of. By default it is
+                    description: 'Of two classes, the positive one, for which sensitivity is given. By default it is
 
                       [chosen by the names](../explanation/evaluation.md#two-classes), or else the second.'
                     type: string
@@ -604,15 +607,15 @@ spec:
                     maximum: 20
                   leaveOneSiteOut:
                     description: 'Also train without each site in turn, and test on all of that site''s examples. It also
-                      gives what each site
+                      measures how much each
 
-                      is worth.'
+                      site''s data adds.'
                     type: boolean
                   driftReference:
-                    description: 'Whether to sum up what the data looks like, by which `fedcore drift` and `predict` [know
-                      unfamiliar
+                    description: 'Whether to store reference statistics of the data, with which `fedcore drift` and `predict`
+                      [detect unfamiliar
 
-                      inputs](../explanation/drift.md). By default it is done, unless the run has noise.'
+                      inputs](../explanation/drift.md). By default they are stored, unless the run has differential privacy.'
                     type: boolean
                 x-kubernetes-preserve-unknown-fields: true
               monitor:
@@ -624,7 +627,7 @@ spec:
                     minimum: 1
                     maximum: 10000
                   deletionSteps:
-                    description: In how many steps an image is deleted. The monitor's time grows in proportion.
+                    description: The number of steps in the deletion test of faithfulness. The monitor's time grows in proportion.
                     type: integer
                     minimum: 2
                     maximum: 1024
@@ -668,7 +671,7 @@ spec:
                     minimum: 1
                     maximum: 100000
                   maxCandidates:
-                    description: How many looks are tested, and how many regions.
+                    description: 'The most candidate shortcuts that are tested of each kind: cameras'' looks, and regions.'
                     type: integer
                     minimum: 1
                     maximum: 1000
@@ -873,8 +876,10 @@ spec:
                 type: object
                 properties:
                   keepRounds:
-                    description: 'For `fedcore trace --round`: of how many last rounds the single updates are kept. Above
-                      0, so are the best''s.'
+                    description: 'For `fedcore trace --round`: how many of the last rounds keep each site''s own update. Above
+                      0, the best round
+
+                      does too.'
                     type: integer
                     minimum: 0
                     maximum: 1000000
@@ -910,12 +915,11 @@ spec:
                 type: object
                 properties:
                   every:
-                    description: How long after one [check for drift](../how-to/watch-for-drift.md#on-a-schedule) the next
-                      begins.
+                    description: The time from one [check for drift](../how-to/watch-for-drift.md#on-a-schedule) to the next.
                     type: string
                     pattern: ^(\d{1,9}(\.\d+)?[smhd])+$
                   checks:
-                    description: After how many the run ends. By default it goes on until it is cancelled.
+                    description: The number of checks after which the run ends. By default it goes on until it is cancelled.
                     type: integer
                     minimum: 1
                     maximum: 1000000
