@@ -178,6 +178,7 @@ class JournalledFederation(Federation):
         cap: int,
         keeps_replies: bool = False,
     ) -> Flushed[R]:
+        self._check_may_be_unmasked(task)
         buffer = Buffer(self._run, size, cap, keeps_replies)
         return await buffer.flush(self._prefix + key, task, self._shuffled(), pending, weigh)
 
@@ -204,13 +205,12 @@ class JournalledFederation(Federation):
         until: Callable[[State], bool],
         done: int = 0,
     ) -> State:
-        """Deletes the steps of earlier passes, as a replay jumps to the last one."""
         full_key, steps = self._prefix + key, self._steps
         last = await steps.journal.read(full_key)
         state = await steps.result(type(start), last) if last else start
         while True:
             passes = last.entry.passes if last else done
-            if last:
+            if last:  # a replay jumps to the last state, so the finished pass's steps and the state before it can go
                 await steps.kept.drop(f"{full_key}.{passes}.>")
                 await steps.kept.drop(f"{full_key}.after-{passes - 1}")
             if until(state):
@@ -237,17 +237,18 @@ class JournalledFederation(Federation):
             raise InputError(f"{task.task_name} needs each site's reply, which privacy.secureAggregation hides.")
 
     async def _with_noise(self, key: str, task: Task[R], total: R) -> R:
-        """Site-level differential privacy: Gaussian noise on the sum. It is a step, so a replay draws none again."""
+        """Site-level differential privacy: Gaussian noise on the sum. It is a step, so a replay draws no new noise."""
         if (noise := task.noise_asked()) is None or noise.level != "site":
             return total
         return await self.compute(f"{key}.noise", type(total), lambda: noised(total, noise.std))
 
     def _step(self, key: str) -> str:
+        """The full key of the step that records a round's sites. A secure sum may have used another than its own."""
         return self._run.secure_sum_steps.get(self._prefix + key, self._prefix + key)
 
     def _shuffled(self, preferences: Mapping[str, float] | None = None) -> list[str]:
         random = seeded(self._run.spec.seed, self._prefix)
-        if preferences:
+        if preferences:  # the Gumbel-max trick: each next site is drawn in proportion to exp(its preference)
             return sorted(self.sites, key=lambda site: -preferences.get(site, 0) - random.gumbel())
         return [self.sites[index] for index in random.permutation(len(self.sites))]
 

@@ -2,6 +2,7 @@ import math
 
 import pytest
 
+from fedcore.core.errors import InputError
 from fedcore.federation.presence import Presence
 from fedcore.protocol.federation import Pending
 from fedcore.site.worker import ComputeSlot
@@ -14,7 +15,7 @@ def by_staleness(reply, staleness):
 
 
 async def flush(bed, pending, size=1, cap=5, **task):
-    """With a new coordinator each time. Version v asks for (v + 1) times each site's own number."""
+    """Flushes once, with a new coordinator. Version v asks for (v + 1) times each site's own number."""
     fed = bed.coordinator().within(str(pending.version))
     flushed = await fed.flush("f", Scale(by=pending.version + 1, **task), pending, by_staleness, size, cap)
     return flushed.total.values[0], await fed.attendance("f"), flushed.pending
@@ -83,3 +84,12 @@ async def test_a_bad_reply_takes_no_place_in_the_buffer(nats_server, tmp_path):
             held_up.clear()
             assert (await flushing).total.values[0] == 10
         assert "NaN" in (await fed.attendance("f")).rejected["a"]
+
+
+@asynchronous
+async def test_a_flush_is_refused_where_secure_aggregation_hides_single_replies(nats_server, tmp_path):
+    async with federation(nats_server, tmp_path, ["a", "b"]) as bed:
+        fed = bed.coordinator(privacy={"secureAggregation": True})
+        with pytest.raises(InputError, match="needs each site's reply"):
+            await fed.flush("f", Scale(), Pending(), by_staleness, 1, 5, keeps_replies=True)
+        assert not computed
