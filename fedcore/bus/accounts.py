@@ -14,7 +14,7 @@ from fedcore.bus.ownership import Participants
 from fedcore.bus.register import Member
 
 HUB = "HUB"
-# Every site imports these whole, and its allow list narrows them. So a new run changes no import.
+# Every site imports these for all runs, and its allow list narrows them to its own. So a new run changes no import.
 RUN_READS = [subjects.direct_get(stream, ">") for stream in (subjects.BROADCAST, subjects.NOTICES)]
 
 

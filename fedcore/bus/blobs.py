@@ -27,8 +27,8 @@ class BlobRef(Value):
     """A small reference to a stored value."""
 
     scope: Scope  # the key of the step that owns the blobs
-    body: bytes | Digest
-    sizes: dict[Digest, Annotated[int, Field(ge=0)]]
+    body: bytes | Digest  # the body itself if it is small, and otherwise the digest of its blob
+    sizes: dict[Digest, Annotated[int, Field(ge=0)]]  # each blob's size in bytes
 
     @property
     def size(self) -> int:
@@ -56,6 +56,7 @@ class Blobs:
     """The blobs under one subject prefix of one stream."""
 
     def __init__(self, js: JetStream, stream: str, prefix: str, may_ask_leader: bool = True) -> None:
+        """With `may_ask_leader`, a chunk that a direct get misses is read from the stream's leader. Sites may not."""
         self._js, self._stream, self._prefix, self._may_ask_leader = js, stream, prefix, may_ask_leader
 
     async def put(self, scope: str, encoded: Encoded, inline: int = INLINE) -> BlobRef:

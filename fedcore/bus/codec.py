@@ -20,10 +20,10 @@ from fedcore.core.values import as_sent
 
 FORMAT = 1
 ARRAY = 1  # msgpack extension code
-LARGE = 256 * 1024
+LARGE = 256 * 1024  # bytes, from which an array stays out of the body
 LISTS, MAPS = {*range(0x90, 0xA0), 0xDC, 0xDD}, {*range(0x80, 0x90), 0xDE, 0xDF}  # their first bytes in msgpack
 MAX_AXES = 32
-MAX_FAULTS = 1000  # validation errors in one message, above which the first is not looked up
+MAX_FAULTS = 1000  # validation errors in one message. Listing more would cost too much, so they are only counted.
 DTYPES = frozenset({"|b1", "|i1", "|u1", *(f"<{kind}{size}" for kind in "iuf" for size in (2, 4, 8))})
 T = TypeVar("T")
 Buffer = bytes | bytearray | memoryview
@@ -39,6 +39,8 @@ class ProtocolError(MalformedError):
 
 @dataclass(frozen=True)
 class Encoded:
+    """A serialised value: its msgpack body, and the large arrays that the body refers to."""
+
     body: Buffer
     buffers: Mapping[str, Buffer] = field(default_factory=dict)  # by digest
 

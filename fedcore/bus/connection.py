@@ -31,7 +31,7 @@ from fedcore.core.errors import FedcoreError, InputError
 from fedcore.core.values import Value
 
 MIN_SERVER_VERSION = (2, 9)
-PAUSE = 0.25
+PAUSE = 0.25  # seconds between checks of the connection
 # Seconds between pings. A coordinator must fail over quickly. A site's or a user's ping may queue behind a chunk.
 LOCAL_PING, REMOTE_PING = 1.0, 8.0
 MISSED_PINGS, WEB_CONNECT_TIMEOUT = 3, 10
@@ -106,7 +106,10 @@ class BrokerClient(Client):
 
 
 class Connection:
+    """One login's connection to the broker. Its subscriptions outlast reconnections."""
+
     def __init__(self, login: Login, site: str | None, is_remote: bool) -> None:
+        """`site` names the inbox of a site's login. A connection that `is_remote` tolerates slower pings."""
         self._login, self._site, self._is_remote = login, site, is_remote
         self._listeners: dict[str, tuple[Listener, str]] = {}  # each with its queue group
         self._refusals: dict[asyncio.Future[None], str] = {}  # each pending request's subject, in lower case
@@ -165,6 +168,7 @@ class Connection:
         await asyncio.shield(self._lost)
 
     async def request(self, subject: str, content: bytes, headers: dict[str, str] | None, is_bulky: bool) -> Msg:
+        """Sends one request. Raises ConnectionError if it times out or the connection breaks, and does not retry."""
         limits, began = self.bulky if is_bulky else self.small, time.monotonic()
         timeout = limits.timeout
         self._refusals[refused := asyncio.Future[None]()] = subject.lower()  # as nats-py reports it

@@ -1,7 +1,7 @@
 """A run's events: typed records of what has happened, which consoles and the launcher follow.
 
-The coordinator publishes each one once, after the journal has committed what it tells of. No decision depends on an
-event. Those of a run stay until the run is deleted.
+The coordinator publishes each one once, after the journal has committed what it describes. No decision depends on an
+event. A run's events stay until the run is deleted.
 """
 
 from collections.abc import AsyncIterator
@@ -91,7 +91,7 @@ class Events:
         return bool(await self._js.put(subjects.event(self._run, key), pack(Published(event=event)), after=0))
 
     async def unread(self) -> AsyncIterator[Event]:
-        """Yields the events since the last call, oldest first. It skips any of a later version."""
+        """Yields the events since the last call, oldest first. It skips any that this version cannot read."""
         async for stored in self._js.each(subjects.EVENTS, subjects.event(self._run, ">"), self._read_through):
             self._read_through = stored.sequence
             with suppress(MalformedError):

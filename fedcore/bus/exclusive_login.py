@@ -28,14 +28,16 @@ log = structlog.get_logger()
 
 
 class Announcement(Value):
+    """A process's message to the other processes under its login."""
+
     process: str
     is_new: bool
     started: float  # seconds since the epoch
-    refuses: str | None = None  # another process
+    refuses: str | None = None  # the process that is to stop
 
     @property
     def rank(self) -> tuple[bool, float, str]:
-        """The sort key of processes. The lowest keeps the login."""
+        """The key by which processes are sorted. The lowest keeps the login."""
         return self.is_new, self.started, self.process
 
 

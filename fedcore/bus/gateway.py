@@ -50,6 +50,8 @@ class Read(ReadingCall):
 
 
 class ProbeStore(ReadingCall):
+    """Makes a test write, which shows whether the store is full."""
+
     call: Literal["probe"] = "probe"
 
 
@@ -62,12 +64,16 @@ class OpenDraft(SteeringCall):
 
 
 class PutChunk(SteeringCall):
+    """Stores one chunk of a draft's upload."""
+
     call: Literal["chunk"] = "chunk"
     subject: Subject
     content: bytes
 
 
 class Submit(SteeringCall):
+    """Turns a draft into a run."""
+
     call: Literal["submit"] = "submit"
     run: RunId
     name: RunName
@@ -85,6 +91,8 @@ class Steer(SteeringCall):
 
 
 class Share(SteeringCall):
+    """Sets another submitter's rights to a run."""
+
     call: Literal["share"] = "share"
     run: RunId
     submitter: Annotated[str, Field(min_length=1, max_length=200)]
@@ -123,7 +131,7 @@ class GatewayJetStream(JetStream):
                     message = await self.connection.request(subject, content, None, is_bulky or len(content) > BULKY)
                 except ForbiddenError:
                     raise InputError(READ_ONLY) from None
-                except ConnectionError as error:
+                except ConnectionError as error:  # its text goes into "The hub does not answer (...)"
                     raise ConnectionError(f"from its doorkeeper, which must be of this version: {error}") from None
         answer = unpack(Answer, message.data)
         if answer.error is not None:

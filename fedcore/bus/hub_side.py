@@ -62,7 +62,8 @@ class HubSide:
         """
         ref = await self.broadcast(run).put(step, task, CENSUS_INLINE if is_census else INLINE)
         taking_part = []
-        if ref.sizes:  # grant all counted sites at once, or a run that samples its sites would reload the broker often
+        if ref.sizes:  # the task is not all inline
+            # All sites of the census get access at once, or a run that samples its sites would often reload the broker.
             census = await self.journal(run).read("census")
             taking_part = [*sites, *(census.entry.attendance.counted if census and census.entry.attendance else ())]
         grants = Grants(self.js)
@@ -75,6 +76,7 @@ class HubSide:
         return Blobs(self.js, subjects.KEPT, subjects.kept(run))
 
     def uploads(self, site: str, run: str) -> Blobs:
+        """The blobs of one site's replies."""
         return Blobs(self.js, subjects.upload_stream(site), f"{subjects.uploads(site)}.{run}")
 
     async def assign(self, site: str, assignment: Assignment) -> None:

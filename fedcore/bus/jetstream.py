@@ -19,7 +19,7 @@ from fedcore.core.aio import alongside
 from fedcore.core.errors import FedcoreError
 from fedcore.core.values import Json
 
-BULKY = 64 * 1024
+BULKY = 64 * 1024  # bytes, above which a request uses the connection's timeout for large transfers
 COMMAND_TIMEOUT = 20.0  # seconds, for a command that a user is waiting on
 # JetStream's error codes
 WRONG_SEQUENCE, NO_MESSAGE, NO_STREAM, STREAM_EXISTS, STORE_FAILED = 10071, 10037, 10059, 10058, 10077

@@ -29,9 +29,11 @@ class Participation(Value):
 
 
 class Entry(Value):
+    """The outcome of one step."""
+
     format: Literal[1] = 1
     result: BlobRef
-    attendance: Participation | None = None
+    attendance: Participation | None = None  # if the step is a round
     passes: int = 0  # a loop's completed iterations
 
     @property

@@ -10,7 +10,7 @@ import time
 from fedcore.bus.messages import Holder, RunStatus
 from fedcore.bus.runs import Reported, Runs
 
-TERM = 5.0
+TERM = 5.0  # seconds for which a lease lasts without a renewal
 RENEW_EVERY = 1.0
 
 
@@ -24,13 +24,14 @@ class Lease:
         self._seen: Reported | None = None
         self._seen_since = self._renewed = -TERM
         self._renewal = asyncio.Event()  # set, and replaced, at each renewal
-        self._may_succeed_itself = True
+        self._may_succeed_itself = True  # whether a holder of the same name may be this replica before its restart
 
     @property
     def status(self) -> RunStatus:
         return self._seen.status if self._seen else RunStatus()
 
     async def look(self) -> RunStatus:
+        """Reads the status, and notes since when it has been unchanged."""
         latest = await self._runs.status(self._run)
         if self._seen is None or latest.sequence != self._seen.sequence:
             # If it changes under another token, a holder of the same name is alive, and not our dead predecessor.

@@ -19,7 +19,7 @@ from fedcore.spec.dataset import ProblemName
 PROTOCOL = 2
 VERSION_HEADER = "Fedcore-Version"
 GREETING = "hub"  # the notice that holds the hub's version, where a site can read it before it has any task
-ENDED = 2**62
+ENDED = 2**62  # a notice's `closed_through` once the run has ended, which closes every task
 MAX_ITEMS = 2**18  # in the lists and maps of one message from another party
 MAX_RELEASED = 100  # pictures in one message
 RETRY = re.compile(r"\.again-\d+(?=\.|$)")  # in the key of a secure sum or an assessment that was started afresh
@@ -28,7 +28,7 @@ Sentence = Annotated[str, Field(max_length=1000)]
 State = Literal["Pending", "Running", "Suspended", "Succeeded", "Failed", "Cancelled"]
 DesiredState = Literal["run", "suspend", "cancel"]
 Verdict = Literal["artefact", "real", "unsure"]  # a clinician's, on a cue that a model relies on
-Cause = Literal["away", "approval", "trouble", "working", "other run", "idle"]  # for which a site is awaited
+Cause = Literal["away", "approval", "trouble", "working", "other run", "idle"]  # why a round waits for a site
 
 
 @cache
@@ -55,22 +55,22 @@ class Pairing(Value):
 
     keys: dict[str, Annotated[bytes, Field(min_length=32, max_length=32)]]  # each site's public key for the run
     nonce: Annotated[bytes, Field(min_length=16, max_length=16)]
-    threshold: int  # any so many of the sites must add enough noise
+    threshold: int  # the fewest sites whose shares of site-level noise must add up to enough
 
 
 class Masking(Value):
     """The secure aggregation session for which a site must mask its reply."""
 
     session: str  # of the secure sum
-    peers: list[str]  # with which it masks, itself included
-    pairing: Annotated[Pairing | None, IfSet] = None  # or else they have shared secrets for this session
+    peers: list[str]  # the sites with which it masks, itself included
+    pairing: Annotated[Pairing | None, IfSet] = None  # None if the peers have shared secrets for this session
 
 
 class EarlierSplits(Value):
-    """The run whose splits an `undo` keeps."""
+    """The earlier run whose splits are kept by a run that starts from its model, such as an `undo`."""
 
     run: RunId | None  # None if its folder has lost its id. The same data is then split the same way again.
-    by_hash_alone: bool  # as fedcore 0.1.0 split, which recorded none
+    by_hash_alone: bool  # whether that run is from fedcore 0.1.0, which split by hash and recorded no splits
 
 
 class Fold(Value):
@@ -101,7 +101,7 @@ class Assignment(Value):
     earlier_splits: Annotated[EarlierSplits | None, IfSet] = None
     problem: Annotated[ProblemName | None, IfSet] = None  # the experiment's `task`, if it names one
     fold: Annotated[Fold | None, IfSet] = None
-    check: Annotated[int | None, IfSet] = Field(None, ge=1)  # for drift. Each reads the data afresh, without labels.
+    check: Annotated[int | None, IfSet] = Field(None, ge=1)  # a drift check's number. It reads the data afresh.
 
     @property
     def first_try(self) -> str:
@@ -143,11 +143,13 @@ class Released(Value):
 
 
 class Failure(Value):
+    """Why a task or a run has failed."""
+
     message: str
     bad_input: bool = False
     may_pass: bool = False  # whether the failure may be transient, and so worth a retry
     store_is_damaged: Annotated[bool, IfSet] = False  # of a run: the hub has lost something that it needs
-    code: Annotated[Sentence | None, IfSet] = None  # of the FedcoreError
+    code: Annotated[Sentence | None, IfSet] = None  # the `code` of the FedcoreError
 
 
 class Setbacks(Value):
@@ -158,6 +160,8 @@ class Setbacks(Value):
 
 
 class Reply(Value):
+    """A site's answer to an assignment: a reference to the task's result, or a failure."""
+
     outcome: BlobRef | Failure
     answers: Sentence | None = None  # the digest of its assignment
     setbacks: Setbacks | None = None
@@ -167,7 +171,7 @@ class Notice(Value):
     """Tells a run's sites which tasks are no longer wanted. A stale notice is incomplete, but never wrong."""
 
     closed_through: int = 0  # compared with `Assignment.order`
-    still_open: list[int] = Field(default_factory=list)
+    still_open: list[int] = Field(default_factory=list)  # the orders of asynchronous tasks that are still wanted
 
     def closes(self, assignment: Assignment) -> bool:
         return assignment.order <= self.closed_through and assignment.order not in self.still_open
@@ -220,6 +224,8 @@ class Holder(Value):
 
 
 class Plotted(Value):
+    """One round's metrics."""
+
     round: int
     scalars: dict[str, float]  # by their tags in TensorBoard
 
@@ -249,10 +255,10 @@ class RunStatus(Value):
     news: str | None = None  # the latest round's metrics, as a status line
     plotted: Plotted | None = None  # the same, as numbers
     sites: dict[str, str] = Field(default_factory=dict)  # each site's state, in words
-    versions: Annotated[dict[str, str] | None, IfSet] = None  # of those sites
-    troubles: list[str] = Field(default_factory=list)  # the worst of those, whether or not they hold the run up
+    versions: Annotated[dict[str, str] | None, IfSet] = None  # each site's version of fedcore
+    troubles: list[str] = Field(default_factory=list)  # the sites' troubles, whether or not they hold the run up
     awaited: Annotated[list[Awaited] | None, IfSet] = None  # those in trouble first
-    more_awaited: Annotated[int | None, IfSet] = None  # than a status holds
+    more_awaited: Annotated[int | None, IfSet] = None  # the number of sites that `awaited` has no room for
     checks_passed: bool = False  # until then, a failed run has cost nothing
-    failure: Failure | None = None  # with the state Suspended, the run needs another version of fedcore
+    failure: Failure | None = None  # if the state is Suspended, it says that the run needs another version of fedcore
     results: BlobRef | None = None

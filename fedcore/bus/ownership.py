@@ -29,6 +29,8 @@ IN_FORCE_WITHIN = 3.0  # seconds. After that the run goes on, and a site at a la
 
 
 class Person(Value):
+    """A submitter who owns a run, or with whom it is shared."""
+
     name: str
     key: Key
     is_read_only: bool = False
@@ -101,6 +103,8 @@ class Owners:
 
 
 class Participants(Value):
+    """The sites that may read a run's proposal and notice (`invited`), and its broadcast too (`taking_part`)."""
+
     format: Literal[1] = 1
     run: RunId
     invited: list[str] = Field(default_factory=list)

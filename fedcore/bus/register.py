@@ -22,6 +22,8 @@ SUBMITTER_FIELDS = {"role", "key", "is_read_only", "gigabytes"}
 
 
 class Member(Value):
+    """A site or a submitter."""
+
     format: Literal[1] = 1
     name: str
     password_hash: str | None  # bcrypt, or None once the member is revoked
@@ -50,7 +52,7 @@ class BrokerNode(Value):
     url: str  # by which sites reach the hub
     authority: str | None
     web: Endpoint | None = None  # over a WebSocket
-    own_sites: list[str] = []  # noqa: RUF012  (those of "fedcore hub run --site", which need no entry)
+    own_sites: list[str] = []  # noqa: RUF012  (the sites of "fedcore hub run --site", which need no entry)
     applied: int = 0  # the sequence of the last entry that is in force there
 
 

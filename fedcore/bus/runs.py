@@ -49,6 +49,7 @@ class Runs:
         return Reported(stored.sequence, unpack(RunStatus, stored.content)) if stored else Reported(0, RunStatus())
 
     async def report(self, run: str, status: RunStatus, after: int) -> int | None:
+        """Writes a status by compare-and-set. Returns its sequence, or None if the stored one is not `after`."""
         return await self._js.put(subjects.run_status(run), pack(status), after)
 
     async def forget(self, requested: Requested) -> None:
@@ -56,7 +57,7 @@ class Runs:
         await self._js.purge(subjects.STATUSES, subjects.run_status(requested.request.id))
 
     async def store_trouble(self) -> str | None:
-        """Says so if the store is full. A full store takes no status either, so only a test write can show it."""
+        """Returns a message if the store is full. No status can be stored then, so only a test write can show it."""
         try:
             await self._js.with_retry_forever(False).put(subjects.PROBE, bytes(subjects.PROBE_SIZE))
         except StoreFullError as error:

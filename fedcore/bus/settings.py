@@ -20,7 +20,7 @@ def _from_its_file(login: Any) -> Any:
         raise ValueError(f"the file that it names cannot be read ({getattr(error, 'strerror', 'no JSON')})") from None
 
 
-GivenLogin = Annotated[Login, BeforeValidator(_from_its_file)]
+GivenLogin = Annotated[Login, BeforeValidator(_from_its_file)]  # the login itself, or the path of its JSON file
 
 
 class Settings(Value):

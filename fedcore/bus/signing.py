@@ -23,6 +23,7 @@ class Signature(Value):
         return fingerprint_of(self.key)
 
     def holds_for(self, *parts: str | None) -> bool:
+        """Whether this is a valid signature of the parts."""
         from cryptography.exceptions import InvalidSignature
         from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
@@ -35,6 +36,8 @@ class Signature(Value):
 
 
 class Submitter(Value):
+    """A submitter's name and private key."""
+
     name: str
     secret: Key = Field(default_factory=lambda: secrets.token_hex(32), repr=False)
 

@@ -27,7 +27,9 @@ from fedcore.bus.messages import (
     own_version,
 )
 
-POLL, PAUSE, POSTPONED = 2.0, 0.2, 2.0
+POLL = 2.0  # seconds for which one request waits for a task
+PAUSE = 0.2  # seconds before a queue that is not there yet is asked again
+POSTPONED = 2.0  # seconds before a postponed task is redelivered
 
 log = structlog.get_logger()
 
@@ -46,9 +48,11 @@ class Delivery:
         await self._connection.send(self._receipt, b'-NAK {"delay":%d}' % (POSTPONED * 1e9))
 
     async def keep(self) -> None:
+        """Reports that the task is in progress."""
         await self._connection.send(self._receipt, b"+WPI")
 
     async def finish(self) -> None:
+        """Acknowledges the task, which removes it from the queue."""
         await self._connection.send(self._receipt, b"+ACK")
 
 
@@ -56,7 +60,7 @@ class SiteSide:
     def __init__(self, js: JetStream, site: str) -> None:
         self._js, self.site = js, site
         self.login = ExclusiveLogin(js.connection, site)
-        self._unreadable: str | None = None
+        self._unreadable: str | None = None  # why it cannot read its task or its run, for the heartbeat
 
     async def deliveries(self, slack: float = 1) -> AsyncIterator[Delivery]:
         """Yields the site's tasks by long polling. Once the queue responds, polls last `slack` times as long."""
@@ -127,11 +131,12 @@ class SiteSide:
         return await self._js.put(slot, pack(reply), after=0) is not None
 
     async def hub_version(self) -> str | None:
-        """Returns the hub's version, or None if no coordinator has started yet or they are too old to publish it."""
+        """Returns the hub's version, or None if no coordinator has started yet or the hub is too old to publish it."""
         content = await self._js.peek(subjects.NOTICES, subjects.notice(GREETING))
         return content.decode(errors="replace") if content else None
 
     async def announce(self, status: SiteStatus) -> None:
+        """Sends a heartbeat."""
         trouble = f"It cannot upload its reply. {self._js.trouble}" if self._js.trouble else self._unreadable
         own = {"trouble": trouble or status.trouble, "refused_another_at": self.login.refused_another_at}
         content, header = pack(status.model_copy(update=own)), {VERSION_HEADER: own_version()}

@@ -40,6 +40,7 @@ class Streams:
         self._js, self._storage = js, storage
 
     async def prepare(self) -> None:
+        """Creates the hub's streams, unless they exist."""
         special: dict[str, dict[str, Any]] = {
             subjects.TASKS: {"retention": "workqueue", "max_consumers": MAX_QUEUES},
             subjects.JOURNAL: {"deny_purge": True, "deny_delete": True},
@@ -51,7 +52,7 @@ class Streams:
         for name, subject in subjects.HUB_STREAMS.items():
             await self._add(self._js, name, subject, **special.get(name, {}))
         if (await self._info(self._js, subjects.TASKS))["config"]["max_consumers"] < 0:
-            with suppress(FedcoreError):  # by an old server, which has no limit of its own to lift
+            with suppress(FedcoreError):  # an old server refuses the update, but has no limit of its own to lift
                 await self._update(self._js, subjects.TASKS, max_consumers=MAX_QUEUES)
 
     async def admit(self, site: str) -> None:

@@ -43,6 +43,7 @@ def is_site_name(name: str) -> bool:
 
 
 def site_of(escaped: str) -> str:
+    """Reverses `token`."""
     plain = re.sub(rb"_([0-9a-f]{2})", lambda found: bytes([int(found[1], 16)]), escaped.encode())
     return plain.decode(errors="replace")
 

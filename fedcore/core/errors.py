@@ -49,7 +49,7 @@ class DamagedFileError(InputError):
 
 
 class OwnCodeError(FedcoreError):
-    """The user's own code has raised an error. That may quote the data, and the sentence `where` does not."""
+    """The user's own code has raised an error. Its text may quote the data, but the sentence `where` never does."""
 
     def __init__(self, where: str, raised: BaseException) -> None:
         super().__init__(f"{where} {type(raised).__name__}: {raised}")
@@ -83,6 +83,7 @@ def suggestion(given: str, valid: Iterable[str]) -> str:
 
 
 def listing(names: Iterable[str], at_most: int = 5) -> str:
+    """Joins the first few names with commas, and says how many more there are."""
     everything = list(names)
     rest = len(everything) - at_most
     return ", ".join(everything[:at_most]) + (f" and {rest} more" if rest > 0 else "")

@@ -1,7 +1,7 @@
 """The user's own code: in an installed package as plugin:NAME, or in a plain Python file as FILE.py:NAME@DIGEST.
 
-No code travels. A process runs such a file only if its owner has listed it, and only if it has that SHA-256. The list
-is an environment variable, so that the processes of a run inherit it.
+No code is ever sent between a hub and a site. A process runs such a file only if its owner has listed it, and only if
+it has that SHA-256. The list is an environment variable, so that the processes of a run inherit it.
 """
 
 import hashlib
@@ -57,9 +57,10 @@ def allow(files: Iterable[Path]) -> None:
 
 
 def pinned(text: str, folder: Path, allows: bool = True) -> str:
-    """The reference with the digest of its file, which lies below `folder`. If it `allows`, that file may then run.
+    """Adds its file's digest to a reference, whose path is relative to `folder`. With `allows`, the file may then run.
 
-    Once there is a digest, only the file's name counts. So a run folder from elsewhere cannot point to code inside it.
+    A reference that already has a digest is looked up by the file's name alone, directly in `folder`. So a run folder
+    from elsewhere cannot point to code inside itself.
     """
     if not (given := reference_in(text)):
         return text
@@ -76,7 +77,7 @@ def pinned(text: str, folder: Path, allows: bool = True) -> str:
 
 
 def listed_source(reference: Reference) -> tuple[Path, bytes]:
-    """The file and its content. It raises InputError unless the file is listed, and runs none of it."""
+    """Returns the file and its content without running it. Raises InputError unless the file is listed."""
     if found := _source(reference):
         return found
     which = f" with the SHA-256 {reference.digest}" if reference.digest else ""
@@ -103,7 +104,7 @@ def check_available(text: str, role: Role) -> None:
 
 
 def find(text: str, role: Role) -> tuple[Any, str]:
-    """What the text names, and the name of its file."""
+    """Loads the object that a reference or `plugin:NAME` names, and returns it with the name of its file."""
     if reference := reference_in(text):
         return load(reference), reference.file
     entry = entry_point(GROUPS[role], text.removeprefix("plugin:"))
@@ -112,7 +113,7 @@ def find(text: str, role: Role) -> tuple[Any, str]:
 
 
 def own_callable(text: str, role: Role) -> Callable[..., Any]:
-    """The function or object that the text names. A class is made without arguments."""
+    """Loads a callable, wrapped so that its errors name the user's file. A class is instantiated without arguments."""
     found, file = find(text, role)
     with in_own_code(file, role):
         found = found() if isinstance(found, type) else found
@@ -127,7 +128,7 @@ def own_callable(text: str, role: Role) -> Callable[..., Any]:
 
 @contextmanager
 def in_own_code(file: str, role: str = "code") -> Iterator[None]:
-    """Says where in the user's file an error came from."""
+    """Turns an error in the block into an OwnCodeError, which names the line of the user's file that it came from."""
     try:
         yield
     except FedcoreError:
@@ -143,7 +144,7 @@ def _listed() -> list[Path]:
 
 
 def _source(reference: Reference) -> tuple[Path, bytes] | None:
-    """A site's own dataset has no digest, and is known by its whole path."""
+    """Finds a listed file by its digest or, for a site's own dataset, which has none, by its whole path."""
     for file in filter(Path.is_file, _listed()):
         source = file.read_bytes()
         is_the_file = reference.digest is None and file == Path(reference.file)

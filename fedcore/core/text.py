@@ -11,8 +11,9 @@ from typing import NamedTuple
 from fedcore.core.errors import DataError
 
 WINDOWS = "cp1252"
-DOCUMENTED = ["utf_8", "utf_16", WINDOWS]  # in order of preference. Given more, the library misreads short tables.
-# By the place of the first NUL. UTF-16 without a mark is often valid UTF-8 too, and "café" is valid UTF-16.
+DOCUMENTED = ["utf_8", "utf_16", WINDOWS]  # by preference. With more, charset_normalizer misreads short tables.
+# UTF-16 without a byte-order mark is recognised by the index of its first NUL byte. Decoding it would prove nothing:
+# it is often valid UTF-8 too, and the bytes of "café" in Windows-1252 are valid UTF-16.
 UNMARKED = {0: ["utf_16_be"], 1: ["utf_16_le"]}
 MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
@@ -28,7 +29,11 @@ class Encoding(NamedTuple):
 
 
 def encoding_of(path: Path, content: bytes, stated: str | None = None, advice: str = "") -> Encoding:
-    """The `stated` encoding, unless the file has a byte-order mark. Otherwise UTF-8, UTF-16 or Windows-1252."""
+    """Chooses a file's encoding, and raises DataError if the content is not valid in it.
+
+    A byte-order mark comes first, then the `stated` encoding, and then the first of UTF-8, UTF-16 and Windows-1252
+    that fits.
+    """
     stated = None if content.startswith(MARKS) else stated
     name = stated or _detected(content)
     try:
@@ -50,7 +55,7 @@ def text_in(path: Path, content: bytes | None = None) -> str:
 
 
 def _detected(content: bytes) -> str:
-    """The first documented encoding that fits. With none, UTF-8, whose error names a line.
+    """Returns the first documented encoding that fits. If none does, it returns UTF-8, whose error names a line.
 
     The library's scores are not used: they refuse short valid tables, and take "niño 犬;€5" in UTF-8 for Windows-1252.
     """

@@ -16,7 +16,7 @@ log = structlog.get_logger()
 
 
 def checked_address(address: str) -> str:
-    """No message quotes it, as such an address often holds a secret."""
+    """Checks that a webhook's address is an HTTP URL. The error does not quote it, as it often holds a secret."""
     try:
         is_sound = (url := urlsplit(address)).scheme in ("http", "https") and url.hostname and url.port != 0
     except ValueError:
@@ -30,7 +30,7 @@ WebhookAddress = Annotated[str, AfterValidator(checked_address)]
 
 
 def from_environment() -> Any:
-    """The field of a settings file. On Kubernetes its default comes from a Secret."""
+    """Returns a settings field whose default is FEDCORE_WEBHOOK, which on Kubernetes comes from a Secret."""
     return Field(default_factory=lambda: os.environ.get("FEDCORE_WEBHOOK") or None, validate_default=True)
 
 
@@ -40,11 +40,14 @@ class Notification(Value):
     name: str  # the Experiment's
     run: str
     text: str
-    sites: list[str] = Field(default_factory=list)  # that it is about
+    sites: list[str] = Field(default_factory=list)  # the sites that it is about
 
 
 async def notify(address: str, notification: Notification) -> None:
-    """Tries a few times, and then only logs. Chat programs show `text` as markup, so that is escaped."""
+    """Posts a notification, with a few retries. A failure is only logged.
+
+    The text is escaped, as chat programs read it as markup.
+    """
     import aiohttp
 
     body = notification.model_dump() | {"text": html.escape(notification.text, quote=False)}

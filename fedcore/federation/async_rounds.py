@@ -21,6 +21,8 @@ log = structlog.get_logger()
 
 
 class Buffer:
+    """FedBuff's buffer. A flush takes `size` replies, and withdraws a task that would be over `cap` versions stale."""
+
     def __init__(self, run: Run, size: int, cap: int, keeps_replies: bool) -> None:
         self._run, self._steps, self._size, self._cap = run, StepStore(run), size, cap
         self._keeps_replies = keeps_replies
@@ -67,7 +69,7 @@ class Buffer:
         return flushed
 
     def _settle(self, closed: Participation, waves: list[Wave], version: int) -> tuple[Participation, Pending]:
-        """Who took part, and what is still pending. A busy site is missing only once its task would be too stale."""
+        """Returns who took part and what is still pending. A busy site is missing only once its task is too stale."""
         wave_of, answered = _by_site(waves), {*closed.counted, *closed.rejected}
         stale = [site for site, wave in wave_of.items() if version - wave.version >= self._cap and site not in answered]
         too_old = f"Its task was withdrawn, as its update would be more than {self._cap} versions stale."
@@ -84,6 +86,7 @@ class Buffer:
 
 
 async def close_waves(run: Run, waves: Iterable[Wave]) -> None:
+    """Journals the end of each wave, tells its sites, and deletes its tasks and its broadcast."""
     steps = StepStore(run)
     for wave in waves:
         step, order = wave.assignment.step, wave.assignment.order

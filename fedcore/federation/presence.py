@@ -56,6 +56,7 @@ class Presence:
 
     @property
     def has_heard_all(self) -> bool:
+        """Whether every site that is online has had time to be heard, and has been admitted or refused."""
         return time.monotonic() - self._began > ROLL_CALL and not self._seen.keys() - self._admitted - {*self._refused}
 
     def sites(self) -> list[str]:
@@ -82,6 +83,7 @@ class Presence:
         return (run, step) in seen.replied
 
     def holds(self, site: str, run: str) -> bool:
+        """Whether the run waits at the site for its owner's approval."""
         return site in self._seen and run in self._seen[site].status.holding
 
     def version(self, site: str) -> str:
@@ -101,6 +103,7 @@ class Presence:
         return dataset in self._seen[site].status.datasets
 
     def describe(self, site: str, run: str, verb: str = "is") -> str:
+        """A sentence that gives the site's trouble, or else says what it is doing."""
         if trouble := self.trouble(site, run):
             return trouble
         if site not in self._seen:

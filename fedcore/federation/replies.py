@@ -26,7 +26,7 @@ class Replies(Generic[R]):
         self.stored: dict[str, BlobRef] = {}
         self.rejected: dict[str, Failure] = {}  # a site that is asked again stays here until it sends a valid reply
         self.setbacks: dict[str, Setbacks] = {}
-        self._sequences: dict[str, int] = {}  # of each reply that is in its slot
+        self._sequences: dict[str, int] = {}  # by site: the stream's sequence of the reply that has been read
         self._rejected_at: dict[str, float] = {}
         self._asked_again = Counter[str]()
 
@@ -38,6 +38,7 @@ class Replies(Generic[R]):
         return [site for site in self._assignments if site not in self._sequences]
 
     def retryable(self) -> list[str]:
+        """The rejected sites that may yet send a valid reply."""
         cap = self._run.most_asks
         return [
             site
@@ -46,6 +47,8 @@ class Replies(Generic[R]):
         ]
 
     def due_again(self) -> list[str]:
+        """The rejected sites that it is time to ask again. The pause doubles with each try."""
+
         def is_due(site: str) -> bool:
             pause = min(2.0 ** min(self._asked_again[site] + 1, 16), MAX_PAUSE)
             return site in self._sequences and time.monotonic() - self._rejected_at[site] > pause
@@ -53,6 +56,7 @@ class Replies(Generic[R]):
         return list(filter(is_due, self.retryable()))
 
     async def poll(self, sites: Iterable[str]) -> None:
+        """Looks for the sites' replies, and sorts them into `stored` and `rejected` without fetching their blobs."""
         for site in sites:
             assignment = self._assignments[site]
             if (found := await self._run.hub.reply(site, assignment)) is None:
@@ -75,7 +79,7 @@ class Replies(Generic[R]):
                 self.rejected.pop(site, None)
 
     async def discard(self, site: str) -> None:
-        """Empties a rejected site's slot, so that it can answer again. A newer reply is never touched."""
+        """Deletes a site's rejected reply, so that it can answer again. A newer reply is never touched."""
         self._asked_again[site] += 1
         uploads = self._run.hub.uploads(site, self._run.id)
         await uploads.drop(self._assignments[site].step, through=self._sequences.pop(site))

@@ -21,21 +21,21 @@ from fedcore.protocol.tasks import R, Task
 
 T = TypeVar("T")
 TICK = 0.25
-SWEEP = 1.0  # seconds between polls of every reply slot, in case the heartbeat that announced a reply was lost
+SWEEP = 1.0  # seconds between polls of every awaited site, in case the heartbeat that announced a reply was lost
 PER_SITE = 0.0002  # seconds of rest after each poll, so that watching a thousand sites does not take a whole core
-GRACE = 30.0  # at most, for a round whose deadline passed while nobody was holding it
+GRACE = 30.0  # seconds by which a deadline is extended, at most, if it passed while no coordinator held the round
 
 
 class Terms(Value):
-    """Journalled before a round starts, so that a restart changes neither what is asked, of whom, nor by when."""
+    """What a round asks, of which sites and by when. They are journalled first, so that a restart changes none."""
 
     task: str  # its name and digest
     sites: list[str]
     enough: int  # replies with which it closes at once
     quorum: int
     deadline: float  # seconds since the epoch
-    excused: list[str]  # not waited for while they are away
-    masking: Annotated[Masking | None, IfSet] = None  # unless earlier steps of a secure sum settle it
+    excused: list[str]  # the sites that are not waited for while they are away
+    masking: Annotated[Masking | None, IfSet] = None  # None if the sum is plain, or if earlier steps settle its masks
 
 
 class Round(Generic[R]):
@@ -57,7 +57,7 @@ class Round(Generic[R]):
         self._asked_at: dict[str, float] = {}
 
     async def hold(self, combine: Combine[T]) -> tuple[T, Participation] | None:
-        """The combined replies and who took part, or None if another coordinator closed the round first."""
+        """Returns the combined replies and who took part, or None if another coordinator closed the round first."""
         replies, self._run.is_replaying = self._replies, False
         await replies.poll(self._assignments)
         for site in replies.silent():
@@ -67,6 +67,7 @@ class Round(Generic[R]):
         while await self._wait_until_closable():
             chosen = self._chosen()
             combined = await combine(replies.valid(chosen))
+            # Reading the replies may have rejected some. If others must take their place, all are combined again.
             if set(self._chosen()) <= set(chosen) and self._is_closable():
                 self._run.stage.waiting, self._run.awaited = None, []
                 missing = {site: self._run.presence.describe(site, self._run.id, "was") for site in replies.silent()}
@@ -89,6 +90,7 @@ class Round(Generic[R]):
         return time.time() >= self._deadline
 
     async def _wait_until_closable(self) -> bool:
+        """Returns True once the round can close, or False if another coordinator has closed it."""
         run, replies, swept = self._run, self._replies, time.monotonic()
         sweep = SWEEP * max(1, len(self._assignments) / 100)
         while True:
@@ -126,7 +128,7 @@ class Round(Generic[R]):
             await self._ask_again(site)
 
     async def _resend_lost_tasks(self) -> None:
-        """A queue redelivers a task after ACK_WAIT, so a site that stays idle for longer does not have it."""
+        """Asks idle sites again. A queue redelivers a task after ACK_WAIT, so a site idle for longer has none."""
         for site in self._replies.awaited():
             if min(self._run.presence.idle_for(site), time.monotonic() - self._asked_at[site]) > 1.5 * streams.ACK_WAIT:
                 await self._run.hub.withdraw(site, self._assignments[site])

@@ -26,9 +26,9 @@ class Stage:
 
     name: str = "Starting"
     done: int = 0
-    total: int = 1
+    total: int = 1  # parts, such as rounds
     title: str | None = None  # of the part under way, as in "Round 7"
-    current: float = 0  # through that part
+    current: float = 0  # the share of that part that is done
     waiting: str | None = None
 
     @property
@@ -38,11 +38,13 @@ class Stage:
 
 @dataclass
 class Run:
+    """A coordinator's state for one run, in memory."""
+
     id: str
     spec: Spec
     hub: HubSide
     presence: Presence
-    most_asks: int | None = None
+    most_asks: int | None = None  # the attempts allowed to a site whose failures may be transient
     name: str | None = None  # the Experiment's
     is_proposed: bool = False
     stage: Stage = field(default_factory=Stage)
@@ -51,19 +53,19 @@ class Run:
     checks_passed: bool = False
     is_replaying: bool = True  # until it comes to a round that is still open
     sites: set[str] = field(default_factory=set)
-    absent: set[str] = field(default_factory=set)  # missed the last round that waited for them
+    absent: set[str] = field(default_factory=set)  # the sites that missed the last round that waited for them
     still_open: list[int] = field(default_factory=list)  # the orders of tasks that outlive their round
     secure_sum_steps: dict[str, str] = field(default_factory=dict)  # by key: the step that records the sum's sites
     public_keys: dict[str, bytes] = field(default_factory=dict)  # by site, for pairwise masks
     faults: dict[str, tuple[str, str]] = field(default_factory=dict)  # a site's last rejection: the task, and why
     data_seals: dict[str, str] = field(default_factory=dict)  # of what each site had when it was counted
     earlier_splits: EarlierSplits | None = None
-    fold: Fold | None = None  # that is under way
-    check: int | None = None  # for drift, that is under way
-    is_resting: bool = False  # until its next check, which is no stall
-    on_event: Callable[[Event], None] = lambda event: None  # told of each one that this coordinator publishes
+    fold: Fold | None = None  # the fold of a cross-validation that is under way
+    check: int | None = None  # the number of the drift check that is under way
+    is_resting: bool = False  # whether it waits for its next drift check, which does not count as a stall
+    on_event: Callable[[Event], None] = lambda event: None  # called with each event that this coordinator publishes
     position: tuple[str, float] = ("", 0)  # the latest round's key, and how far its sites have come
-    awaited: list[str] = field(default_factory=list)  # in that round
+    awaited: list[str] = field(default_factory=list)  # the sites that this round waits for
 
     def candidates(self) -> list[str]:
         """The sites that are online, have the dataset and are not excluded."""
@@ -71,6 +73,7 @@ class Run:
         return [site for site in self.presence.offering(self.spec.dataset) if site not in excluded]
 
     def is_out_of_reach(self, site: str) -> bool:
+        """Whether the site is offline, or its owner has not approved the run yet."""
         return self.presence.is_away(site) or self.presence.holds(site, self.id)
 
     def awaited_sites(self) -> list[str]:
@@ -78,9 +81,12 @@ class Run:
         return by_reason({site: self.presence.describe(site, self.id) for site in self.awaited})
 
     def note(self, task: str, participation: Participation, excused: Collection[str] = ()) -> None:
-        """A site becomes absent only by missing a round that waited for it. It may just have been restarting."""
+        """Updates `absent` and `faults` from a round that has closed.
+
+        Only a round that waited for a site can make it absent. If the round did not, it may just have been restarting.
+        """
         missed = participation.missing.keys() - set(excused)
-        self.absent = self.absent - {*participation.counted, *participation.rejected} | missed
+        self.absent = (self.absent - {*participation.counted, *participation.rejected}) | missed
         self.faults |= {site: (task, why) for site, why in participation.rejected.items()}
         for site in participation.counted:
             if self.faults.get(site, (None,))[0] == task:
@@ -124,7 +130,7 @@ async def wait_for_sites(run: Run) -> list[str]:
     wanted = max(participation.sites, participation.quorum or 1)
     while True:
         changed, here, waited = presence.changed, run.candidates(), time.monotonic() - began
-        needed = participation.quorum or wanted if waited > participation.deadline_seconds else wanted
+        needed = (participation.quorum or wanted) if waited > participation.deadline_seconds else wanted
         if len(here) >= needed and presence.has_heard_all:
             return here
         run.stage = Stage("Waiting for the sites", min(len(here), wanted), wanted)

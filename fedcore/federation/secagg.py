@@ -32,7 +32,7 @@ from fedcore.privacy.secagg.tasks import (
 )
 from fedcore.protocol.tasks import MIN_SITES_FOR_SMALL_GROUPS, R, Task
 
-MAX_TRIES = 3
+MAX_RESTARTS = 3  # of one sum with new secrets, before the run fails
 UNMASKING_FAILED = "A secure sum did not come out: a site sent a wrong share or a wrong mask, and the masks hide which."
 
 
@@ -41,8 +41,8 @@ class SecureSum(Generic[R]):
         self._rounds, self._public_keys, self._task, self._zero = RoundRunner(run), run.public_keys, task, zero
         self._expected = AnyMasked(words=count_words(zero))
         self._threshold = run.spec.privacy.threshold_among(len(call.sites))
-        least = max(self._threshold, MIN_SITES_FOR_SMALL_GROUPS if task.reads_small_groups() else 0)
-        self._needed = len(call.sites) if needs_all else least  # replies, below which no mask is removed
+        minimum = max(self._threshold, MIN_SITES_FOR_SMALL_GROUPS if task.reads_small_groups() else 0)
+        self._needed = len(call.sites) if needs_all else minimum  # with fewer replies, no mask is removed
         caveat = f"A secure sum of fewer than {self._threshold} sites reveals nothing."
         self._call = replace(call, quorum=call.quorum and max(call.quorum, self._threshold), caveat=caveat)
 
@@ -52,7 +52,7 @@ class SecureSum(Generic[R]):
         It starts afresh with new secrets if a needed site has lost its own, or has used them in steps that the hub has
         lost.
         """
-        tries = count(1)
+        restarts = count(1)
         for attempt in count(1):
             attempt_key = key if attempt == 1 else f"{key}.again-{attempt}"
             if await self._rounds.is_given_up(attempt_key):
@@ -63,16 +63,17 @@ class SecureSum(Generic[R]):
                 return await self._of_survivors(attempt_key)
             except (SecureSumError, QuorumError) as error:
                 needs_new_secrets = isinstance(error, SecureSumError) or SecureSumError.code in error.codes
-                if not needs_new_secrets or next(tries) > MAX_TRIES:
+                if not needs_new_secrets or next(restarts) > MAX_RESTARTS:
                     raise
                 steps = [attempt_key + phase for phase in (".run-keys", ".keys", ".shares", "", ".unmask")]
                 await self._rounds.give_up(attempt_key, steps, self._call.sites)
         raise AssertionError
 
     async def _pairing(self, key: str, is_retry: bool) -> Masking | None:
-        """The masks of a sum that waits for every site, or None if it may lose some.
+        """Returns the masking for a sum that waits for every site, or None for a sum that may lose some.
 
-        Only a round that has not been opened asks for keys: a later step would tell the sites that it has closed.
+        It asks for the sites' keys only if the sum's round has not been opened yet. Otherwise that request would be a
+        later step, whose end would tell the sites that the sum has closed too.
         """
         sites, known = self._call.sites, self._public_keys
         if not self._needed <= len(sites) == self._call.quorum:
@@ -88,6 +89,8 @@ class SecureSum(Generic[R]):
         return Masking(session=key, peers=sorted(sites), pairing=pairing)
 
     async def _of_all(self, key: str, masking: Masking) -> R:
+        """Holds the one round of a sum that waits for every site."""
+
         async def add(replies: AsyncIterator[tuple[str, Masked]]) -> R:
             total, counted = await _added(self._expected, replies)
             is_whole = counted == len(masking.peers)  # if not, the round goes on, and adds them again
@@ -97,7 +100,7 @@ class SecureSum(Generic[R]):
         return (await self._rounds.ask(key, self._task, call, type(self._zero), add))[0]
 
     async def _of_survivors(self, key: str) -> tuple[R, str]:
-        """The four rounds. If the rounds close with fewer sites than are needed, the sum is zero."""
+        """Holds the four rounds of a sum that may lose sites. If fewer remain than are needed, the sum is zero."""
         rounds, call, threshold = self._rounds, self._call, self._threshold
         roster, participation = await self._collect(f"{key}.keys", AdvertiseKeys(session=key), call)
         if len(roster) < self._needed:
@@ -144,8 +147,8 @@ def _among_survivors(call: Call, participation: Participation) -> Call:
 
 async def _added(expected: AnyMasked, replies: AsyncIterator[tuple[str, Masked]]) -> tuple[Masked, int]:
     """The sum of the masked replies, and their number."""
-    total, count = expected.zero(), 0
+    total, counted = expected.zero(), 0
     async for _, reply in replies:
         total.words[:] += reply.words
-        count += 1
-    return total, count
+        counted += 1
+    return total, counted

@@ -23,9 +23,11 @@ log = structlog.get_logger()
 
 
 class Opened(NamedTuple):
+    """A round whose terms are in the journal."""
+
     terms: Terms
-    order: int
-    parameters: Encoded
+    order: int  # the journal's sequence of those terms
+    parameters: Encoded  # the task
 
 
 class StepStore:
@@ -77,6 +79,7 @@ class StepStore:
         return Opened(terms, committed.sequence, parameters)
 
     async def broadcast(self, key: str, task: Task[Any], opened: Opened) -> Assignment:
+        """Stores the task where the sites can read it, and returns the assignment that refers to it."""
         run, spec = self._run, self._run.spec
         parameters = await run.hub.send_out(run.id, key, opened.parameters, opened.terms.sites, task.work == "census")
         return Assignment(
@@ -108,8 +111,8 @@ class Call:
 
     sites: list[str]
     quorum: int
-    excused: Collection[str]  # not waited for while they are away
-    staged: Sequence[Mapping[str, str]] = ()
+    excused: Collection[str]  # the sites that are not waited for while they are away
+    staged: Sequence[Mapping[str, str]] = ()  # steps by site, whose staged state the sites are to recall or keep
     masking: Masking | None = None
     expected: Task[Any] | None = None  # declares the replies, if they differ from the task's own, as masked ones do
     earlier: Participation | None = None  # of an earlier round, whose missing sites count as missing here
@@ -121,6 +124,8 @@ class Call:
 
 
 class RoundRunner:
+    """Holds rounds as journalled steps."""
+
     def __init__(self, run: Run) -> None:
         self._run, self._steps = run, StepStore(run)
 
@@ -129,7 +134,8 @@ class RoundRunner:
     ) -> tuple[T, Participation]:
         """Holds a round, or replays it. Only the result of `combine` is journalled, and it may be called again."""
         run, steps, expected = self._run, self._steps, call.expected or task
-        undecided = call.masking if call.masking and call.masking.pairing else None  # each replica draws its own nonce
+        # Each replica draws its own nonce for a pairing, so the journalled terms decide which one is used.
+        undecided = call.masking if call.masking and call.masking.pairing else None
         opened = await steps.open(key, task, call.sites, len(call.sites), call.quorum, call.excused, undecided)
         masking, outcome = opened.terms.masking or call.masking, None
         if (committed := await steps.journal.read(key)) is None:
@@ -175,6 +181,7 @@ async def replies_by_site(replies: AsyncIterator[tuple[str, R]]) -> dict[str, R]
 
 
 def _after(earlier: Participation | None, now: Participation) -> Participation:
+    """Adds the sites that an earlier round of the same secure sum missed or rejected."""
     if earlier is None:
         return now
     absent = {"missing": earlier.missing | now.missing, "rejected": earlier.rejected | now.rejected}

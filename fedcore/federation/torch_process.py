@@ -26,14 +26,18 @@ T = TypeVar("T")
 
 class TorchProcess:
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1)  # across runs, as torch's random state is the whole process's
+        self._thread = ThreadPoolExecutor(1)  # one for all runs, as they share torch's random state
         self._child: subprocess.Popen[bytes] | None = None
 
     async def do(self, work: Callable[[], T]) -> T:
+        """Runs `work` on the thread."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
     async def do_apart(self, work: Callable[[], T]) -> T:
-        """`work` must be picklable. Its pickle only ever passes between this process and its own child."""
+        """Runs `work` in the child process, unless this process has loaded torch anyway.
+
+        `work` must be picklable. Its pickle only ever passes between this process and its own child.
+        """
         return await self.do(work if "torch" in sys.modules else lambda: self._run_in_child(work))
 
     def dismiss(self) -> None:
@@ -82,7 +86,7 @@ def _outcome(work: Callable[[], Any]) -> tuple[Any, Exception | None]:
         return work(), None
     except FedcoreError as error:
         return None, error
-    except Exception as error:  # its class may be torch's
+    except Exception as error:  # its class may be torch's, which the coordinator would import to unpickle it
         (plain := RuntimeError(repr(error))).add_note(traceback.format_exc())
         return None, plain
 

@@ -31,7 +31,8 @@ READ_WITHIN, READ_PER_ACCOUNT = 0.3, 0.002
 
 Accounts = dict[str, Any]
 Reconfigure = Callable[[Accounts], None]  # writes the accounts, and tells the node to reload them
-# Gives the logins of the hub's own sites. It is told whether the register names anyone else, before they are let in.
+# Returns the logins of the hub's own sites. Its argument says whether the register names anyone else. It is called
+# before such an outsider is let in, so that the sites can change to a stricter policy first.
 OwnSites = Callable[[bool], Mapping[str, Login]]
 
 log = structlog.get_logger()
@@ -47,7 +48,7 @@ class AccountSync:
         self.has_caught_up = asyncio.Event()
 
     async def serve(self, own_sites: OwnSites | None = None) -> NoReturn:
-        """Follows the register, from its start after each reconnection, as the broker may have an older store."""
+        """Follows the register. It reads all of it again after a reconnection, as the store may be an older one."""
         async with connect(self._login) as js:
             while True:
                 await js.connection.until_up()

@@ -38,11 +38,13 @@ class Ending(Value):
 
 
 async def end(bus: HubSide, run: str, results: BlobRef | None) -> Ending:
+    """Ends a run, as cancelled if it has no `results`. Returns the committed ending, which may be an earlier one."""
     entry = Entry(result=await bus.kept(run).put(END, encode(Ending(results=results))))
     return await _announced(bus, run, await bus.journal(run).commit(END, entry))
 
 
 async def ending_of(bus: HubSide, run: str) -> Ending | None:
+    """Returns the run's ending if it has one. It tells the sites again, as whoever ended it may have died first."""
     committed = await bus.journal(run).read(END)
     return await _announced(bus, run, committed) if committed else None
 
@@ -58,7 +60,8 @@ async def drop_blobs(bus: HubSide, run: str, but: tuple[str, ...] = ()) -> bool:
 async def lost_runs(hub: HubSide) -> AsyncIterator[tuple[Proposal, RunStatus]]:
     """Yields the runs whose requests a damaged store has dropped, unless their names have been taken again.
 
-    A cancelled run that has yielded its name, and a run that is being deleted, also have a status and no request.
+    Such a run has a status and no request. So do two kinds that are not lost: a cancelled run whose name has been
+    reused, and a run that is being deleted.
     """
     js, runs = hub.js, Runs(hub.js)
     reported = {subject.removeprefix(subjects.run_status("")) for subject in await js.subjects(subjects.STATUSES)}
@@ -83,6 +86,7 @@ async def keep_sweeping(bus: HubSide) -> None:
 
 
 async def sweep(bus: HubSide, only: str | None = None) -> None:
+    """Deletes the tasks and blobs that the journal shows to be unwanted, of every run or `only` of one."""
     async for step in stored_steps(bus.js):
         with suppress(MalformedError):  # a journal of another version, which its own coordinator will sweep
             if only in (None, step.run) and await _is_unwanted(bus.journal(step.run), step):
@@ -120,7 +124,7 @@ async def _is_unwanted(journal: Journal, step: StoredStep) -> bool:
 
 
 async def _is_superseded(journal: Journal, scope: str) -> bool:
-    """A loop's commit supersedes its earlier states, `KEY.after-N`, and the steps within its passes, `KEY.N.STEP`."""
+    """Whether the scope is a loop's earlier state, `KEY.after-N`, or a step of a finished pass, `KEY.N.STEP`."""
     parts = scope.split(".")
     for depth, part in enumerate(parts[1:], 1):
         number = part.removeprefix("after-")
@@ -132,7 +136,7 @@ async def _is_superseded(journal: Journal, scope: str) -> bool:
 
 
 async def _update_reservations(register: Register, streams: Streams) -> None:
-    """Revoked sites come first, as the others may need their room."""
+    """Frees or restores each site's share of the store. Revoked sites come first, as others may need their room."""
     sites = [entry.member async for entry in register.entries() if entry.member.role == "site"]
     for site in sorted(sites, key=lambda site: site.password_hash is not None):
         try:

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 TICK = 0.2
 UPLOAD = "upload"  # the scope of a run's uploaded files
-OVERDUE = 2 * RENEW_EVERY
+OVERDUE = 2 * RENEW_EVERY  # seconds, after which a running run's status looks stale
 UNATTENDED = "No coordinator is reporting on this run. It goes on when one is up."
 LOST = (
     "The hub's store is damaged, and has lost this run's request. Restore a backup of the hub, or remove what is "
@@ -52,7 +52,7 @@ class RunView(NamedTuple):
 
     @property
     def is_answered(self) -> bool:
-        """Whether the status answers this very request. A restored store may have lost a later one that it answers."""
+        """Whether the status answers this very request, and not an earlier one or a later one that the store lost."""
         return self.status.request == self.requested.sequence
 
     @property
@@ -105,7 +105,7 @@ class HubClient:
         return HubClient(self.hub.js.with_retry_forever(True))
 
     async def submit(self, experiment: "Experiment", upload: "Upload | None" = None) -> bool:
-        """Submits a run. Returns False if the hub already has this Experiment. Only a cancelled run yields its name."""
+        """Submits a run. Returns False if the hub already has this Experiment. A cancelled run's name is free."""
         name, (request, stored) = experiment.metadata.name, await self._submit(experiment, upload)
         if stored and stored.request.wish == "cancel":
             raise InputError(f'A run called "{name}" was to be cancelled. "fedcore status {name}" says how it stands.')
@@ -125,7 +125,7 @@ class HubClient:
         return request, stored
 
     async def enter(self, request: Request, holder: Requested | None) -> Requested | None:
-        """Stores a request unless `holder` has its name and is not cancelled. Returns the one that has it then."""
+        """Stores a request, unless the `holder` of its name is not cancelled. Returns the name's holder afterwards."""
         if holder and (await self.runs.status(holder.request.id)).status.state != "Cancelled":
             return holder
         return await self.runs.ask(request, after=holder)
@@ -216,7 +216,7 @@ class HubClient:
         """Sets the desired state by compare-and-set. It does nothing if the request has changed since it was read."""
         try:
             stored = await self.runs.ask(requested.request.model_copy(update={"wish": desired}), after=requested)
-        except StoreFullError:
+        except StoreFullError:  # a cancellation makes room for itself, and the caller then tries again
             if desired != "cancel" or not await drop_blobs(self.hub, requested.request.id, but=(END, RESULTS)):
                 raise
             return False
@@ -259,7 +259,7 @@ class HubClient:
 
 
 async def encoded_upload(upload: "Upload") -> Encoded:
-    """Encodes an upload. An absent dictionary is omitted, as in stored uploads, so that a repeat is recognised."""
+    """Encodes an upload. An absent dictionary is left out, so that a repeat has the digest of the stored upload."""
     parts = {name: part for name, part in as_sent(upload).items() if name != "dictionary" or part}
     return await asyncio.to_thread(encode, parts)
 
@@ -276,6 +276,8 @@ def failure_of(view: RunView) -> FedcoreError:
 
 
 class SubmitterClient(HubClient):
+    """The client for a submitter's login, which reaches only that submitter's runs, through the gateway."""
+
     def __init__(self, js: JetStream, submitter: Submitter | None, retry_forever: bool = False) -> None:
         self._js, self._submitter = GatewayJetStream(js.connection, retry_forever), submitter
         super().__init__(self._js)

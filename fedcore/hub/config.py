@@ -33,9 +33,9 @@ class CoordinatorSettings(ProgramSettings):
 class DoorkeeperSettings(ProgramSettings):
     login: GivenLogin  # the hub's own
     node: str  # the URL of the node beside it, and no other
-    url: str  # by which sites reach the hub
+    url: str  # the URL by which sites reach the hub
     web_url: str | None = None  # the same, over a WebSocket
-    web_authority: str | None = None  # PEM, if that has another certificate than the node's. Empty for the system's.
+    web_authority: str | None = None  # its CA in PEM, if not the node's. Empty means the system's CAs.
     accounts: Path  # the file that the node's configuration includes
     pid_file: Path  # of the node
     replicated_store: Path | None = None  # the "jetstream" folder in the node's store, if it is one of a cluster
@@ -49,6 +49,8 @@ class OperatorSettings(ProgramSettings):
 
 
 class Access(Settings):
+    """The credentials with which a user's command reaches a hub."""
+
     model_config = ConfigDict(extra="ignore")  # a coordinator's settings have more
     login: GivenLogin
     submitter: Submitter | None = None  # without one, it is the hub's own login

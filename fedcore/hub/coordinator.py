@@ -27,6 +27,8 @@ log = structlog.get_logger()
 
 @dataclass
 class Candidate:
+    """A request that this replica is carrying out, or may yet have to."""
+
     requested: Requested
     lease: Lease
     work: asyncio.Task[bool] | None = None
@@ -84,6 +86,7 @@ class Coordinator:
             self._candidates[run] = Candidate(requested, Lease(self._runs, run, self._holder))
 
     async def _consider(self, run: str) -> None:
+        """Starts work on a run whose lease is free, and forgets a run whose request has been answered."""
         candidate = self._candidates[run]
         if candidate.work and not candidate.work.done():
             return
@@ -103,7 +106,10 @@ class Coordinator:
 
 
 def _is_answered(status: RunStatus, requested: Requested) -> bool:
-    """Whether the request needs no more work. A run suspended for another version does: this may be that version."""
+    """Whether the request needs no more work.
+
+    A run that was suspended for want of another version still needs work, as this replica may have that version.
+    """
     if status.request != requested.sequence:  # even if it answers a later request: the store may have lost that one
         return False
     return status.state not in ("Pending", "Running") and not (status.state == "Suspended" and status.failure)

@@ -154,7 +154,7 @@ class Gateway:
                 f"A submitter's share of the hub is {MAX_RUNS} runs and {gigabytes:g} GiB. You have {len(sizes)} runs "
                 f"and {sum(sizes) / 2**30:.2g} GiB there, and this one does not fit. Pull and delete some of them."
             )
-        if not fit([*drafts, draft]):  # those of submissions that were interrupted
+        if not fit([*drafts, draft]):  # the older drafts are left from submissions that were interrupted
             for abandoned in drafts:
                 await self._discard(key, abandoned)
         await self._owners.add_draft(key, draft)

@@ -42,7 +42,8 @@ class Membership:
     async def credentials_for(self, name: str, by_websocket: bool = False) -> tuple[Login, Entry | None]:
         """Makes new credentials. They do not work until `admit` is called, so that they can be saved first."""
         (direct, web), earlier = await self.endpoints(), await self._register.entry(name, self._role)
-        if earlier.member.password_hash if earlier else name in await self._own():
+        has_credentials = earlier.member.password_hash if earlier else name in await self._own()
+        if has_credentials:
             raise InputError(
                 f'The hub already has a {self._role} "{name}". To give it new credentials, revoke it first.'
             )
@@ -65,6 +66,7 @@ class Membership:
         return earlier if earlier and not earlier.member.password_hash else await self._enter(name, None, earlier)
 
     async def cut_off(self, name: str) -> None:
+        """Revokes a member, and waits until every broker node refuses it."""
         await self.until_in_force(await self.revoke(name))
 
     async def until_in_force(self, entry: Entry) -> None:

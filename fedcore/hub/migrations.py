@@ -14,7 +14,8 @@ from fedcore.bus.runs import Runs
 async def assign_owners(js: JetStream) -> None:
     """Gives each run to whoever signed it, once for each store.
 
-    The proposal that a run's sites saw comes first: any submitter could then store a request with another run's id.
+    The proposal that a run's sites saw counts before any request, as fedcore 0.1 let a submitter store a request with
+    another run's id.
     """
     if await js.last(subjects.SITES, subjects.OWNERS_ASSIGNED):
         return

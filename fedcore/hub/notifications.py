@@ -20,11 +20,11 @@ class Notifier:
 
     def __init__(self, address: str | None, request: Request) -> None:
         self._address, self._request = address, request
-        self._undecided: set[str] = set()  # the sites whose approval it has told of
+        self._undecided: set[str] = set()  # the sites whose pending approval it has reported
         self._is_stalled = False
 
     def observe(self, status: RunStatus, is_stalled: bool) -> None:
-        """A wait for approval is told of once, and not again as a stall."""
+        """Reports a new wait for approval, or a new stall. A wait for approval alone does not count as a stall."""
         awaited = status.awaited or []
         undecided = {one.site for one in awaited if one.cause == "approval"}
         if new := sorted(undecided - self._undecided):

@@ -62,8 +62,8 @@ async def _read(hub: HubSide, request: Request) -> Results | None:
         census = census_of(await step("census", dict[str, Holdings]), steps["census"].rejected, spec)
     if tested := await step("tested", Results):
         return tested.model_copy(update={"steps": steps, "monitored": monitored})
-    # A strictly secure run journals sums in place of metrics, and a second validation may have chosen another round.
-    # The test figures also follow a fitted decision rule, which this model does not have yet.
+    # The test step's figures are left out where they would not describe this model: a strictly secure run journals
+    # sums in their place, a second validation may have chosen another round, and a fitted decision rule is not in it.
     has_metrics = not (
         spec.privacy.secure_aggregation or any(key.startswith("last.val") for key in steps) or spec.evaluation.fitted
     )

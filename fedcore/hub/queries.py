@@ -18,6 +18,7 @@ T = TypeVar("T")
 async def ask_the_sites(
     client: HubClient, about: Experiment, query: Query, say: Callable[[str], None] = lambda _: None
 ) -> Answers:
+    """Has the sites answer a provenance query about the finished run of the Experiment `about`."""
     name = f"{about.metadata.name[:48].rstrip('.-')}-trace-{uuid.uuid4().hex[:8]}"
     description = (
         f'Only a question about the finished run "{about.metadata.name}": '
@@ -31,6 +32,7 @@ async def ask_the_sites(
 async def answer_to(
     client: HubClient, question: Experiment, upload: Upload, kind: type[T], say: Callable[[str], None]
 ) -> T:
+    """Submits a question as a run and returns its results. `say` is called with each new reason for a wait."""
     await client.submit(question, upload)
     name, said = question.metadata.name, None
     async for view in client.retrying_forever().follow(name):

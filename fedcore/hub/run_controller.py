@@ -35,7 +35,7 @@ from fedcore.runs.events import found_so_far
 from fedcore.spec.experiment import Experiment
 
 TICK = 0.2
-REPLAYS = 5
+MAX_REPLAYS = 5
 STALLED_AFTER = 120.0  # seconds without progress, after which the status says so
 
 T = TypeVar("T")
@@ -93,9 +93,8 @@ class RunController:
     def _status(self) -> RunStatus:
         """Returns the status to publish. A run that makes no progress says so, even if the cause is unforeseen."""
         status, run = self._reported_status(), self._run
-        if (position := (status.stage, status.progress, run and run.position)) != self._position or (
-            run and run.is_resting
-        ):
+        position = (status.stage, status.progress, run and run.position)
+        if position != self._position or (run and run.is_resting):
             self._position, self._moved_at = position, time.monotonic()
         is_stalled = (still := time.monotonic() - self._moved_at) >= STALLED_AFTER
         if is_stalled and not status.waiting:
@@ -162,8 +161,17 @@ class RunController:
         except ValidationError as error:
             where = ".".join(map(str, error.errors()[0]["loc"]))
             raise OtherVersionError(f"it cannot read {where} in the Experiment") from None
-        self._run = Run(request.id, experiment.spec, self._bus, self._presence, request.most_asks, request.name, True)
-        self._run.on_event, fed = self._notifier.published, JournalledFederation(self._run)
+        self._run = Run(
+            request.id,
+            experiment.spec,
+            self._bus,
+            self._presence,
+            most_asks=request.most_asks,
+            name=request.name,
+            is_proposed=True,
+            on_event=self._notifier.published,
+        )
+        fed = JournalledFederation(self._run)
         await self._propose()
         try:
             upload = decode(Upload, await self._bus.kept(request.id).get(request.upload)) if request.upload else None
@@ -214,7 +222,7 @@ async def _publish_findings(fed: JournalledFederation, key: str, results: Result
 
 async def replaying(workflow: Callable[[], Awaitable[T]]) -> T:
     """Reruns the workflow if another replica's commit supersedes a result that it is reading. The replay skips it."""
-    for _ in range(REPLAYS - 1):
+    for _ in range(MAX_REPLAYS - 1):
         try:
             return await workflow()
         except BlobMissingError as error:

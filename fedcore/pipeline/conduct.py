@@ -58,8 +58,8 @@ from fedcore.spec.experiment import Experiment, Spec, check_can_pool
 
 WORKFLOW = 14  # raise it when the same journal would lead this code to other steps
 
-# The analyses are checked in this order, and work in it within each stage. One that observes the rounds must come
-# before training. The plug-ins follow.
+# The analyses are checked in this order, and run in this order within each stage. One that observes the rounds must
+# come before training. The plug-ins follow.
 BUILT_IN: list[type[Analysis]] = [
     UnlearningAnalysis,
     RepairAnalysis,
@@ -135,20 +135,20 @@ async def conduct(
 
 
 async def relay(fed: Federation, query: Query) -> Answers:
-    """A run that only puts a query to the sites about an earlier run's model."""
+    """Conducts a run that only puts a query to the sites about an earlier run's model."""
     fed.announce("Asking the sites")
     return await answers_to(fed, query)
 
 
 async def compare(fed: Federation, experiment: Experiment, upload: Upload) -> PairedFigures:
-    """A run that only has the sites compare the models of two earlier runs."""
+    """Conducts a run that only has the sites compare the models of two earlier runs."""
     await _begin(fed, experiment)
     assert upload.comparing
     return await compare_at_sites(fed, experiment.spec, upload.comparing, _uploaded_model(upload))
 
 
 async def watch_for_drift(fed: Federation, experiment: Experiment, upload: Upload | None) -> Schedule:
-    """A run that only has the sites test their new data against an earlier run's reference, on a schedule."""
+    """Conducts a run that only has the sites test their new data against an earlier run's reference, on a schedule."""
     await _begin(fed, experiment)
     if not (upload and upload.reference and experiment.spec.drift):
         raise InputError('The run has spec.drift, but came without its model\'s reference. Use "fedcore submit".')
@@ -234,6 +234,8 @@ async def version_that_began(hub: HubSide, run: str) -> str | None:
 
 
 async def _begin(fed: Federation, experiment: Experiment) -> None:
+    """Journals the version that begins the run, and raises if one with another workflow began it."""
+
     async def this() -> Beginning:
         return Beginning(workflow=WORKFLOW, version=this_version(), experiment=experiment.as_json())
 

@@ -12,7 +12,7 @@ from fedcore.protocol.federation import Federation
 from fedcore.spec.experiment import Spec
 from fedcore.spec.privacy import PrivacySpec, Spend, check_fit_for_a_secure_sum
 
-FORECAST_SIZES = 8  # the smallest sites spend most
+FORECAST_SIZES = 8  # the forecast looks at so many of the smallest sites' sizes, as small sites spend most
 NOISY_CLUSTERING = re.compile(r"(concepts\.noisy-kmeans\.\d+\.assign)(\.again-\d+)?")  # a step, and its later tries
 Spent = dict[str, list[Spend]]  # by site
 
@@ -37,14 +37,14 @@ async def forecast(fed: Federation, census: Census, spec: Spec) -> None:
     """Announces the ε that the run will spend, so that one that is too large is seen before it is spent."""
     if (privacy := spec.privacy).noise_multiplier:
         sizes = sorted({held.training_units for held in census.sites.values()} - {0})[:FORECAST_SIZES]
-        epsilon = await fed.compute_with_torch("epsilon", float, _largest_epsilon, spec, sizes)  # Opacus imports it
+        epsilon = await fed.compute_with_torch("epsilon", float, _largest_epsilon, spec, sizes)  # Opacus needs torch
         fed.tell(
             f"The run will spend about ε = {epsilon:,.2f} at δ = {privacy.delta:g}, for one {unit_of(census, privacy)}."
         )
 
 
 def unit_of(census: Census, privacy: PrivacySpec) -> str:
-    """What the noise hides. Where no patient has several training examples, a record is both."""
+    """The unit of privacy: "site", "patient", or "record" where no patient has several training examples."""
     has_patients = any(held.trained_patients for held in census.sites.values())
     return "patient" if privacy.level == "record" and has_patients else privacy.level
 

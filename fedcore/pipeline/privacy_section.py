@@ -14,6 +14,7 @@ LONE_PATIENT = "patient who has one example"
 
 
 def of_privacy(results: Results) -> Json:
+    """The `privacy` part of summary.json."""
     privacy = results.experiment.spec.privacy
     about = _of_masks(results) | {"epsilon": None, "delta": None}
     if not privacy.noise_multiplier:
@@ -41,13 +42,13 @@ def warnings(results: Results) -> Iterator[str]:
 
 
 def _unit(results: Results) -> str:
-    """Whom ε holds for. After an undo it must hold in the earlier run too."""
+    """The unit for which ε holds. After an undo it must hold in the earlier run too."""
     unit = unit_of(results.census, results.experiment.spec.privacy)
     return LONE_PATIENT if unit == "patient" and results.undone and results.undone.hid_single_examples else unit
 
 
 def _of_masks(results: Results) -> Json:
-    """`secureSums` names the kinds of work that were masked, in a run that also has figures by site."""
+    """Says what was masked. `secureSums` names the masked kinds of work, in a run that also has figures by site."""
     spec = results.experiment.spec
     protection = results.census.protection_of(spec)
     if results.census.protection is None and spec.privacy.secure_aggregation is None:  # a run that has only begun
@@ -104,7 +105,7 @@ def _outside_the_budget(results: Results) -> Iterator[tuple[str, str]]:
 
 
 def unit_in(privacy: Json) -> str:
-    """The noise of fedcore 0.1.0 hid single examples, and its summaries name no unit."""
+    """A summary's unit of privacy. The summaries of fedcore 0.1.0 name none, and its noise hid single examples."""
     return privacy.get("unit") or privacy["level"]
 
 

@@ -43,20 +43,23 @@ class Results(Value):
     resampling: Resampling = Resampling()
     monitored: MonitorResult | None
     search: Search | None = None  # for shortcuts
-    verdicts: dict[str, dict[str, Verdict]] = Field(default_factory=dict)  # that sites have released, by cue and site
+    verdicts: dict[str, dict[str, Verdict]] = Field(default_factory=dict)  # released by the sites, by cue and site
     repair: Repair | None = None
     label_errors: LabelErrors | None = None
     findings: Findings | None = None
     provenance: Provenance | None = None
     undone: UnlearningResult | None = None
     steps: dict[str, Participation]
-    spent: dict[str, list[Spend]] = Field(default_factory=dict)  # of each site's privacy
+    spent: dict[str, list[Spend]] = Field(default_factory=dict)  # the privacy that each site has spent
     analyses: dict[str, Table] = Field(default_factory=dict)  # the plug-ins' tables
     start: str | None = None  # the digest of the starting weights
     versions: dict[str, str] = Field(default_factory=dict)  # at the coordinator that finished it
 
     def without_resumable(self) -> "Results":
-        """Only a finished run can be gone on from, and that state can be as large as the model for each site."""
+        """Returns the results without the state from which a later run could continue the training.
+
+        Only a finished run can be continued, and that state can be as large as one model for each site.
+        """
         training = self.training and self.training.model_copy(update={"resumable": None})
         return self.model_copy(update={"training": training})
 

@@ -16,6 +16,7 @@ ORDERS = [1.02, 1.05, *(1 + tenths / 10 for tenths in range(1, 100)), *range(12,
 
 
 def merged(spends: Iterable[Spend]) -> list[Spend]:
+    """Adds up the steps of the spends that have the same noise multiplier and sample rate."""
     steps = Counter[tuple[float, float]]()
     for spend in spends:
         steps[spend.noise_multiplier, spend.sample_rate] += spend.steps
@@ -23,11 +24,12 @@ def merged(spends: Iterable[Spend]) -> list[Spend]:
 
 
 def epsilon_of(spends: Iterable[Spend], delta: float) -> float:
+    """Returns the ε of all the spends together, at this δ."""
     if not (distinct := merged(spends)):
         return 0.0
     divergences = sum(spend.steps * _rdp_of_one_step(spend.noise_multiplier, spend.sample_rate) for spend in distinct)
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that the best order is the first or the last: the bound still holds
+        warnings.simplefilter("ignore")  # Opacus warns if the best order is the first or the last. The bound holds.
         return max(0.0, float(_accountant().get_privacy_spent(orders=ORDERS, rdp=divergences, delta=delta)[0]))
 
 

@@ -13,7 +13,7 @@ V = TypeVar("V", bound=Value)
 
 
 def l2_norm(reply: Value) -> float:
-    """The norm of all that `clipped` scales: every array, one of no dimensions too, and no plain number."""
+    """The L2 norm of a reply's arrays together. An array of no dimensions counts, and a plain number does not."""
     squares = []
 
     def measure(_: str, leaf: Any) -> Any:
@@ -26,11 +26,13 @@ def l2_norm(reply: Value) -> float:
 
 
 def clipped(reply: V, clip_norm: float) -> V:
+    """Scales a reply's arrays down, so that their L2 norm is at most `clip_norm`."""
     factor = clip_norm / max(clip_norm, l2_norm(reply))
     return rebuilt(reply, lambda _, leaf: np.asarray(factor * leaf) if isinstance(leaf, np.ndarray) else leaf)
 
 
 def noised(reply: V, std: float) -> V:
+    """Adds Gaussian noise with this standard deviation to every element of a reply's arrays."""
     random = Keystream()
 
     def with_noise(_: str, leaf: Any) -> Any:

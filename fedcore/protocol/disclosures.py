@@ -23,7 +23,7 @@ class Disclosure(NamedTuple):
     in_approval: str = ""  # what would leave, as a site's owner reads it before approving a run
     in_report: str = ""  # what left without noise, as the report of a differentially private run lists it
     is_revealing: bool = False  # can a reply give away its examples? If so, it needs a mask or the owner's consent.
-    is_exempt: bool = False  # from the policy's `tasks` and `epsilon`, and from having to be in the proposal
+    is_exempt: bool = False  # is it exempt from the policy's `tasks` and `epsilon`, and from being in the proposal?
 
 
 DISCLOSURES: dict[str, Disclosure] = {

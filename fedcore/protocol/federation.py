@@ -23,7 +23,8 @@ from fedcore.spec.experiment import Spec
 T = TypeVar("T")
 V = TypeVar("V", bound=Value)
 Combine = Callable[[AsyncIterator[tuple[str, Any]]], Awaitable[T]]
-# Only the first needs any replies. The second waits for every site until the deadline, and the third not for one away.
+# When a round closes. "quorum" needs a quorum of replies, and the other two need none: "deadline" waits for every site
+# until the deadline, and "those present" does not wait for a site that is away.
 WaitFor = Literal["quorum", "deadline", "those present"]
 
 
@@ -37,7 +38,7 @@ class Protection(Value):
 
     @classmethod
     def asked_by(cls, spec: Spec) -> Self:
-        """What holds until the census has been taken."""
+        """The protection that the Experiment asks for. It holds until the census has been taken."""
         is_strict = bool(spec.privacy.secure_aggregation)
         return cls(masks_totals=is_strict, masks_updates=is_strict, is_strict=is_strict)
 
@@ -145,7 +146,7 @@ class Federation(Protocol):
     async def combine(
         self, key: str, task: Task[Any], kind: type[T], combine: Combine[T], wait_for: WaitFor = "quorum"
     ) -> T:
-        """A round of which only what `combine` makes of the replies is journalled. It may be called more than once."""
+        """Holds a round, and journals only what `combine` makes of the replies. That may be called more than once."""
 
     async def flush(
         self,
@@ -169,10 +170,10 @@ class Federation(Protocol):
         """Which sites counted in a round that has closed, and why the others did not."""
 
     async def participation_by_step(self) -> dict[str, Participation]:
-        """The same by key, for all of the run's rounds so far."""
+        """The participation in each of the run's rounds so far, by the step's key."""
 
     async def staged_in(self, key: str) -> dict[str, str]:
-        """The round's step, by each site whose reply counted in it. `recalling` takes this."""
+        """Maps each site whose reply counted in a round to that round's step, which is what `recalling` takes."""
 
     # Steps that ask no site
 
@@ -180,10 +181,10 @@ class Federation(Protocol):
         """Journals a decision of the coordinator's own, which a replay must not take again."""
 
     async def compute(self, key: str, kind: type[T], work: Callable[[], T]) -> T:
-        """`once`, for work that blocks."""
+        """Like `once`, for work that blocks. It runs on a thread."""
 
     async def compute_with_torch(self, key: str, kind: type[T], work: Callable[..., T], *arguments: object) -> T:
-        """`compute` in a child process, which ends once the run's checks have passed. `work` must be importable."""
+        """Like `compute`, but in a child process that ends with the run's checks. `work` must be importable."""
 
     async def loop(
         self,
@@ -199,7 +200,7 @@ class Federation(Protocol):
         """
 
     async def rest_until(self, when: float) -> None:
-        """Does nothing until so many seconds since the epoch."""
+        """Sleeps until the time `when`, in seconds since the epoch. The run does not count as stalled meanwhile."""
 
     async def gathered(self) -> "Federation":
         """Waits for participation.sites sites that have the dataset, and makes them the run's sites."""
@@ -225,7 +226,10 @@ class Federation(Protocol):
         """A view that masks what `protection` says."""
 
     def recalling(self, staged: Mapping[str, str], *kept: Mapping[str, str]) -> "Federation":
-        """A view whose tasks find what each site staged in the step that `staged` names. `kept` stays for later."""
+        """A view whose tasks recall what each site staged in the step that `staged` names for it.
+
+        The sites also keep what they staged in the steps of `kept`, for later tasks.
+        """
 
     def sampled(self, preferences: Mapping[str, float] | None = None) -> "Federation":
         """The share of sites that participation.fraction asks for, drawn from the seed and this place in the run.
@@ -234,14 +238,14 @@ class Federation(Protocol):
         """
 
     def panel(self) -> "Federation":
-        """At most participation.validators sites, and the same ones each time, so that their metrics compare."""
+        """At most participation.validators sites, and the same ones each time, so that their metrics are comparable."""
 
     @property
     def can_mask(self) -> bool:
         """Whether these sites are neither too few nor too many for a secure sum."""
 
     def masks(self, task: Task[Any]) -> bool:
-        """Whether `sum` would be a secure sum. What may leave by site is added in the open where none can be held."""
+        """Whether `sum` would be a secure sum. Replies that need no mask get none where `can_mask` is false."""
 
     def hold_to(self, data_seals: Mapping[str, str]) -> None:
         """From now on, each of these sites answers only while its data has that seal."""
@@ -258,7 +262,7 @@ class Federation(Protocol):
     # What people who watch the run see
 
     async def publish(self, key: str, event: Event) -> None:
-        """Publishes an event, unless the run has one with this key. It must tell of something that is committed."""
+        """Publishes an event, unless the run has one with this key. It must describe something that is committed."""
 
     def announce(self, stage: str, done: int = 0, total: int = 1, title: str | None = None) -> None:
         """Names the stage under way, and how many of its parts are done."""
@@ -267,7 +271,7 @@ class Federation(Protocol):
         """Sets the status line."""
 
     def plot(self, number: int, scalars: dict[str, float]) -> None:
-        """Gives a round's metrics, by their tags in TensorBoard."""
+        """Puts a round's metrics into the run's status, by their tags in TensorBoard."""
 
     def mark_checks_passed(self) -> None:
-        """From here on, the run holds work that is worth resuming."""
+        """Records that the run's first checks have passed. From here on, it holds work that is worth resuming."""

@@ -19,7 +19,7 @@ from fedcore.core.files import write_whole
 
 FORMAT = 1
 SILENT_FOR = 10.0  # seconds, after which a replica is taken for lost
-MAX_CLAIMS = 3  # of one shard, which may be what kills its replicas
+MAX_CLAIMS = 3  # of one shard. After that it is left to the worker, as it may be what kills the replicas.
 
 
 class Shard(NamedTuple):
@@ -33,6 +33,7 @@ class Shard(NamedTuple):
         return next((attempt for attempt in range(MAX_CLAIMS) if not self.claim(attempt).exists()), MAX_CLAIMS)
 
     def settle(self) -> None:
+        """Marks the shard as needing no replica any more."""
         with suppress(FileNotFoundError):  # the job was withdrawn
             (self.job / f"{self.number}.settled").touch()
 
@@ -56,7 +57,10 @@ class GpuQueue:
             _withdraw(job)
 
     def unsettled(self, job: Path) -> list[Shard]:
-        """The shards that are left. Markers are read first: if the job is open after that, none had been removed."""
+        """The shards that are left.
+
+        It lists the markers before it checks that the job is open, so a withdrawal cannot have removed any of them.
+        """
         try:
             settled, count = {path.stem for path in job.glob("*.settled")}, int((job / "shards").read_text())
         except (OSError, ValueError):  # not open yet, or withdrawn
@@ -64,6 +68,7 @@ class GpuQueue:
         return [Shard(job, number) for number in range(count) if str(number) not in settled]
 
     def claim(self, replica: str) -> Shard | None:
+        """Claims the first shard that no live replica has claimed, if there is one."""
         for shard in (shard for job in sorted(self._jobs.glob("*.*")) for shard in self.unsettled(job)):
             with suppress(FileExistsError, FileNotFoundError):  # another was quicker, or the job was withdrawn
                 if (attempt := shard.attempts()) and not self._is_lost(shard.claim(attempt - 1)):
@@ -83,7 +88,8 @@ class GpuQueue:
         (self._heartbeats / replica).unlink(missing_ok=True)
 
     def has_replicas(self) -> bool:
-        return sum(not self._is_gone(pulse.name) for pulse in self._heartbeats.glob("[!.]*")) > 0
+        # Not `any`: every file must be looked at, as that is what times a replica's silence.
+        return sum(not self._is_gone(heartbeat.name) for heartbeat in self._heartbeats.glob("[!.]*")) > 0
 
     def _is_lost(self, claim: Path) -> bool:
         return self._is_gone(replica) if (replica := claim.read_text()) else self._is_stale(claim)

@@ -54,12 +54,13 @@ class State:
     def __init__(self, folder: Path, step: str, counted: Sequence[str], history_bytes: int = 0) -> None:
         """Of the `counted` steps, the first is the one to recall, and the others are kept for later.
 
-        Each kind of value may keep `history_bytes` of other steps'.
+        For each kind of value, up to `history_bytes` of the values of other steps are kept too.
         """
         self._folder, self._step, self._counted, self._history_bytes = folder, step, counted, history_bytes
         self.lost: set[str] = set()  # the kinds that could not be recalled, which the reply reports
 
     def recall(self, kind: type[V]) -> V | None:
+        """Returns the value staged in the step that the hub names, or None if it names none or the value is lost."""
         if not self._counted:
             return None
         if (content := read_checked(self._path(kind, self._counted[0]))) is None:
@@ -69,6 +70,7 @@ class State:
         return unpack(kind, content)
 
     def stage(self, value: Value) -> None:
+        """Stores a value under this step's key, and deletes the oldest ones for which there is no room."""
         write_checked(path := self._path(type(value), self._step), pack(value))
         named = {path, *(self._path(type(value), step) for step in self._counted)}
         room = min(self._history_bytes, shutil.disk_usage(path).free // 10)
@@ -167,7 +169,7 @@ class Site:
         return patients.count_patients(examples) >= self.least_patients
 
     def sample(self, examples: Sequence[Example], size: int) -> list[Example]:
-        """About the first `size` examples, raised to enough patients. It is empty if there are too few."""
+        """About the first `size` examples, or as many as it takes to span enough patients. With too few, none."""
         return patients.sample(examples, size, self.least_patients)
 
     def is_enough(self, examples: np.ndarray) -> bool:

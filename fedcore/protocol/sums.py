@@ -87,7 +87,7 @@ class Sum(Generic[V]):
         }
 
     def add(self, reply: V, weight: float | None = None) -> None:
-        """Only a reply of floats can be weighted."""
+        """Adds a reply. It can have a `weight` only if all of its numbers are floats."""
         for path, leaf, _ in leaves(reply):
             self._totals[path] += leaf if weight is None else np.float64(weight) * leaf
 

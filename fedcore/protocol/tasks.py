@@ -101,7 +101,7 @@ class Task(Value, Generic[R]):
         return False
 
     def columns_read(self) -> list[str] | None:
-        """The columns of groups, such as sex or age, that the reply tells of. None means all that the site has."""
+        """The columns of groups, such as sex or age, that the reply describes. None means all that the site has."""
         return []
 
     def run_asked_about(self) -> str | None:

@@ -25,6 +25,8 @@ LOST = "It no longer has what it needs for this secure sum."
 
 
 class Secrets(Value):
+    """A site's private keys and seed for one sum, and what it has used them for."""
+
     format: Literal[1] = 1
     session: str
     sealing: bytes = Field(default_factory=lambda: secrets.token_bytes(KEY))
@@ -33,7 +35,7 @@ class Secrets(Value):
     roster: dict[str, PublicKeys] | None = None
     threshold: int = 0
     sealed: dict[str, bytes] = Field(default_factory=dict)  # by the site that may open them
-    peers: list[str] | None = None  # with which it has masked, itself included
+    peers: list[str] | None = None  # the sites with which it has masked, itself included
     reply: str | None = None  # the digest of what it has masked
     survivors: list[str] | None = None
 
@@ -122,6 +124,7 @@ class SecAggClient:
 
 
 def check_roster(keys: list[bytes], sites: int, threshold: int) -> None:
+    """Raises unless all keys differ, and the threshold is a majority of the sites and at least two."""
     _require(len(set(keys)) == len(keys), "two keys are the same")
     _require(max(1, sites / 2) < threshold <= sites, "the threshold is no majority of the sites")
 

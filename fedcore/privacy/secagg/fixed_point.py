@@ -12,9 +12,9 @@ from fedcore.protocol.sums import leaves, rebuilt
 
 V = TypeVar("V", bound=Value)
 
-UNIT = 2.0**24  # a float is rounded to a multiple of one over this; an integer stays as it is
-CHECK_WORDS = 2  # last words, which are 0 once every mask is off
-BLOCK = 2**13  # words that take all their masks while they are in the cache
+UNIT = 2.0**24  # a float is rounded to a multiple of 1 / UNIT; an integer stays as it is
+CHECK_WORDS = 2  # zeros at the end of each reply. Their sum is 0 again only if every mask has come off.
+BLOCK = 2**13  # words. A block takes all of its masks at once, while it is in the processor's cache.
 
 
 class Masked(Value):
@@ -35,14 +35,15 @@ def as_words(reply: Value, sites: int) -> np.ndarray:
     words, start = np.zeros(count_words(reply), np.int64), 0
     for path, leaf, _ in sorted(leaves(reply), key=lambda found: found[0]):
         unit = UNIT if leaf.dtype.kind == "f" else 1
-        if leaf.size and not float(np.abs(leaf).max()) < (most := 2.0**63 / unit / sites * (1 - 1e-6)):
-            raise FedcoreError(f"{path} holds a number beyond ±{most:.3g}, for which a secure sum has no room.")
+        if leaf.size and not float(np.abs(leaf).max()) < (limit := 2.0**63 / unit / sites * (1 - 1e-6)):
+            raise FedcoreError(f"{path} holds a number beyond ±{limit:.3g}, for which a secure sum has no room.")
         scaled = np.rint(leaf * np.promote_types(leaf.dtype, np.float32).type(unit)) if unit > 1 else leaf
         words[start : (start := start + leaf.size)] = scaled.ravel()
     return words
 
 
 def from_words(words: np.ndarray, zero: V) -> V:
+    """Decodes a sum of words into a reply with the shapes and types of `zero`."""
     starts, start = {}, 0
     for path, leaf, _ in sorted(leaves(zero), key=lambda found: found[0]):
         starts[path], start = start, start + leaf.size
@@ -57,6 +58,7 @@ def from_words(words: np.ndarray, zero: V) -> V:
 
 
 def apply(masks: Iterable[Mask], words: np.ndarray) -> None:
+    """Adds or subtracts each mask's keystream, in place."""
     streams = [(Keystream(mask.seed), np.add if mask.is_added else np.subtract) for mask in masks]
     for start in range(0, len(words), BLOCK):
         block = words[start : start + BLOCK]

@@ -33,6 +33,7 @@ def public(secret: bytes) -> bytes:
 
 
 def agreed(secret: bytes, peer: bytes, *purpose: str) -> bytes:
+    """Derives the key that two sites share for one purpose, from one's private key and the other's public key."""
     try:
         shared = X25519PrivateKey.from_private_bytes(secret).exchange(X25519PublicKey.from_public_bytes(peer))
     except ValueError:

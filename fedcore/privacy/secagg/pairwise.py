@@ -1,4 +1,4 @@
-"""A site's side of a secure sum that waits for every site. Pairwise masks alone then do, as they all cancel.
+"""A site's side of a secure sum that waits for every site. Pairwise masks are then enough, as they all cancel.
 
 Nothing is ever revealed about such masks, so one key serves a whole run, and each sum derives its own masks from it by
 a nonce. The site records on disk what it has masked under each nonce, and masks nothing else under it.
@@ -53,7 +53,7 @@ class PairwiseClient:
         return Masked(words=words)
 
     def _secret(self, masking: Masking) -> bytes:
-        """This site's key, if the sum is one that it can join."""
+        """Returns this site's private key, after checking that it can join the sum."""
         pairing = masking.pairing
         assert pairing
         if (secret := read_checked(self._key)) is None or pairing.keys.get(self._site) != public(secret):

@@ -24,6 +24,8 @@ Roster = Annotated[dict[str, PublicKeys], Field(max_length=MAX_SECAGG_SITES)]
 
 
 class Phase(Task[R]):
+    """The base of these tasks."""
+
     work: ClassVar[str] = "keys"
     allow_unmasked: ClassVar[bool] = True
     session: str
@@ -38,7 +40,7 @@ class RunKey(Value):
 
 @task("AdvertiseRunKey")
 class AdvertiseRunKey(Phase[RunKey]):
-    """The public key leaves with which the site masks in all of this run's sums that wait for every site."""
+    """One public key leaves. The site masks with it in all of this run's sums that wait for every site."""
 
     def run(self, site: Site) -> RunKey:
         return RunKey(key=PairwiseClient.at(site).public_key())
@@ -65,7 +67,7 @@ class SealedShares(Value):
 
 @task("ShareSecrets")
 class ShareSecrets(Phase[SealedShares]):
-    """For each site, a share of this site's seed and one of its key leave, sealed so that only it can read them."""
+    """Shares of this site's seed and key leave. Each pair is encrypted for the one site that is to hold it."""
 
     roster: Roster
     threshold: int
