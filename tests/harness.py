@@ -31,6 +31,7 @@ RUN = "abc123"
 
 
 def asynchronous(test=None, seconds=180):
+    """Runs an async test on an event loop of its own, with a time limit."""
     if test is None:
         return functools.partial(asynchronous, seconds=seconds)
 
@@ -46,6 +47,8 @@ def experiment_of(**spec):
 
 
 class Testbed:
+    """A running broker, with the hub's connection to it and the means to start and stop each site's worker."""
+
     __test__ = False
 
     def __init__(self, folder, data, deployment, processes, hub, stack, storage):
@@ -58,7 +61,7 @@ class Testbed:
         return await self._stack.enter_async_context(connect(self.deployment.logins.sites[site], site))
 
     async def hub_link(self):
-        """Another connection with the hub's login."""
+        """Opens another connection with the hub's login."""
         return await self._stack.enter_async_context(connect(self.deployment.logins.hub))
 
     async def start(self, site, thumbnails=True, slot=None, dataset="data", policy=None):
@@ -86,13 +89,14 @@ class Testbed:
         await stop(self.workers.pop(site))
 
     def coordinator(self, spec=None, privacy=None, **participation):
-        """A new one, which knows only what the broker holds."""
+        """Returns the `Federation` of a new coordinator, which knows only what the broker holds."""
         spec = spec or experiment_of(participation=participation, privacy=privacy or {}).spec
         self.run = Run(RUN, spec, self.hub, self.presence, name="test")
         return JournalledFederation(self.run, list(self.data))
 
     @asynccontextmanager
     async def meanwhile(self, work):
+        """Runs a coroutine in the background for as long as the block lasts."""
         task = asyncio.create_task(work)
         try:
             yield task
@@ -105,7 +109,11 @@ class Testbed:
 
 @asynccontextmanager
 async def federation(server, folder, sites, started=None, store=None, **storage):
-    """`sites` is names, or each name's data."""
+    """Yields a `Testbed`.
+
+    `sites` is a list of names, or a dict of each site's data. `started` names those whose workers start, by default
+    all. `store` limits the broker's store, in bytes.
+    """
     data = sites if isinstance(sites, dict) else dict.fromkeys(sites)
     deployment = Deployment(folder / "work", Logins.fresh(data))
     async with AsyncExitStack() as stack:

@@ -14,7 +14,7 @@ class Proxy:
         self.flowing = asyncio.Event()  # while it is clear, bytes are held and not lost, as TCP would hold them
         self.flowing.set()
         self.stall_at = None  # bytes on which to stop flowing
-        self.connections, self.carried = 0, 0  # and bytes, in both directions
+        self.connections, self.carried = 0, 0  # `carried` counts bytes, in both directions
         self.recorded = None  # if it is a list, each direction of each connection adds its bytes to it
         self._open = set()
 

@@ -63,7 +63,7 @@ class StandingHub:
         return [record for record in log_of(self.folder, program, event) if record.get("run") == run]
 
     def start(self, program, settings, prelude=""):
-        """A program of the test's own, with `prelude` run first."""
+        """Starts one of the hub's programs for the test itself, with the code in `prelude` run first."""
         code = f"{prelude}\nfrom fedcore_services.{program}.main import main\nmain()"
         with (self.folder / "logs" / f"{program}-own.log").open("ab") as log:
             self.own.append(psutil.Popen([sys.executable, "-c", code, self.folder / settings], stderr=log))

@@ -30,7 +30,7 @@ IN_A_NAMESPACE = "FEDCORE_CHAOS_NAMESPACE"
 
 
 async def trials_on_a_hub(part, server, folder, seeds, options):
-    """A run that does not end would disturb the next, so the rig is then set up anew."""
+    """Yields each seed's outcome. The rig is set up anew after a run that did not end, or that damaged the hub."""
     seeds, undisturbed = list(seeds), {}
     menu = [choice for choice in MENUS[part] if not options.only or choice[0].__name__ in options.only]
     while seeds:
@@ -43,9 +43,8 @@ async def trials_on_a_hub(part, server, folder, seeds, options):
                     undisturbed[scenario] = await trial(rig, scenario.replace(" ", "-"), scenario)
                     assert not undisturbed[scenario].complaints, undisturbed[scenario].complaints
                 faults = plan(seed, options.faults, undisturbed[scenario], menu)
-                if options.only == [
-                    stall_commit.__name__
-                ]:  # it does harm only if a rival takes the same step meanwhile
+                # A stalled commit does harm only if another coordinator takes the same step meanwhile.
+                if options.only == [stall_commit.__name__]:
                     faults = [(12, 0, [(stall_commit, COORDINATORS)], 0, 0)]
                 outcome = await trial(rig, f"seed-{seed}", scenario, faults, undisturbed[scenario])
                 yield seed, scenario, outcome

@@ -34,7 +34,7 @@ def nothing_twice(journal):
 
 
 def no_work_repeated(witness, excused=()):
-    """The `excused` sites have lost files."""
+    """Checks that no site computed a step twice, except the `excused` ones, which have lost files."""
     done = Counter((said["site"], said["step"]) for said in witness.said("computed") if said["site"] not in excused)
     yield from (f"repeated: {site} computed {step} {times} times" for (site, step), times in done.items() if times > 1)
 
@@ -46,14 +46,14 @@ def same_results(summary, undisturbed, but=()):
 
 
 def _comparable(part):
-    """Without the run's id, and without a round's word that a site lost something, which `losses_are_told` checks."""
+    """Removes the run's id from part of a summary, and the records of lost state, which `losses_are_told` checks."""
     if isinstance(part, dict):
         return {key: _comparable(value) for key, value in part.items() if key not in ("run", "lost")}
     return list(map(_comparable, part)) if isinstance(part, list) else part
 
 
 def reported_losses(summary):
-    """The kinds of state that sites have lost for good, each of which the report must own up to."""
+    """The kinds of state that sites have lost for good, each of which the report must mention."""
     return {kind for step in summary["steps"] for kinds in step.get("lost", {}).values() for kind in kinds} & {*SPOILS}
 
 

@@ -27,7 +27,7 @@ COORDINATORS = ["coordinator-1", "coordinator-2"]
 
 
 def reserved_port(stack):
-    """Bound but not listening: a node can take it, and no proxy is given it before then or while the node is down."""
+    """Reserves a port by binding it without listening. A node can take it, and no proxy gets it while that is down."""
     holder = stack.enter_context(socket.socket())
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind(("127.0.0.1", 0))

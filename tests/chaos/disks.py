@@ -17,7 +17,7 @@ class Disk:
         self.folder, self._image = folder, folder.with_suffix(".img")
 
     def cut_power(self, kill):
-        """Whatever writes to the disk must be frozen by now. `kill` ends it."""
+        """Discards what has not been synced. The disk's writers must be frozen by now, and `kill` ends them."""
         _run("cp", "--sparse=always", self._image, copy := self._image.with_suffix(".copy"))
         kill()
         self.unmount()
@@ -37,7 +37,7 @@ class Disk:
         _run("umount", "--lazy", self.folder)
 
     def sync(self):
-        """For what the suite itself has written, such as a restored backup."""
+        """Syncs what the suite itself has written, such as a restored backup."""
         _run("sync", "--file-system", self.folder)
 
     def discard(self):
@@ -56,7 +56,10 @@ def mounted_disk(folder):
 
 
 def damage_a_file(folder, draw):
-    """Gives the file, what it held and what was done to it, or None if there is none. Folders are drawn evenly."""
+    """Damages a random file, and returns its path, its old content and what was done, or None if there is no file.
+
+    Each folder is equally likely, however many files it has.
+    """
     by_folder = {}
     for path in sorted(folder.rglob("*")):
         if path.is_file() and path.stat().st_size:

@@ -51,7 +51,7 @@ async def delay(hub, victim, seconds):
 
 
 async def stall_commit(hub, victim, seconds):
-    """Its next write to the journal has left it, and arrives only after a rival has taken over."""
+    """Holds a coordinator's next write to the journal on the link, until another coordinator has taken over."""
     await _on_links(hub, victim, TERM + 3 + seconds / 2, lambda link: setattr(link, "stall_at", b"PUB fc.journal."))
 
 

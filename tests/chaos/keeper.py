@@ -14,12 +14,15 @@ from tests.chaos.standing_hub import LAST_BACKUP
 
 class Keeper:
     def __init__(self, rig, experiment, is_busy):
-        """`is_busy` says whether a fault has a party in its hands."""
+        """`is_busy` says whether a fault is under way at the hub or at a site."""
         self._rig, self._experiment, self._is_busy = rig, experiment, is_busy
-        self._name, self.runs, self.advice, self.standing = experiment.metadata.name, [], [], None
+        self._name, self.runs, self.advice, self.view = experiment.metadata.name, [], [], None
 
     async def results(self):
-        """Once the run has succeeded and no fault is left to undo that. None if it has stopped with no good advice."""
+        """Submits the run, and returns its results once it has succeeded and no fault is under way.
+
+        It returns None if the run stops with a message that gives no usable advice.
+        """
         control = self._rig.control
         await control.submit(self._experiment)
         while True:
@@ -27,14 +30,14 @@ class Keeper:
             self._approve()
             await self._renew_refused_logins()
             try:
-                self.standing = standing = await control.find(self._name)
-                if (run := standing.requested.request.id) not in self.runs:
+                self.view = view = await control.find(self._name)
+                if (run := view.requested.request.id) not in self.runs:
                     self.runs.append(run)
-                if standing.status.results:
+                if view.status.results:
                     self.put_the_data_back()
                     if not any(map(self._is_busy, [HUB, *WORKERS])):
-                        return await results_of(control, standing)
-                message, has_stopped = standing.message, standing.is_answered and standing.status.failure
+                        return await results_of(control, view)
+                message, has_stopped = view.message, view.is_answered and view.status.failure
             except FedcoreError as error:
                 message, has_stopped = str(error), True
             if message and not await self._follow(message) and has_stopped and not self._is_busy(HUB):
@@ -42,7 +45,7 @@ class Keeper:
                 return None
 
     def put_the_data_back(self):
-        """Whether any had changed."""
+        """Restores the images that faults have removed, and returns whether there were any."""
         images = [path for path in self._rig.set_aside if path.suffix == ".png"]
         for image in images:
             image.write_bytes(self._rig.set_aside.pop(image))
@@ -89,14 +92,14 @@ class Keeper:
         return False
 
     async def _resume_with_the_data(self):
-        """If no data has changed, it is the credentials that are new, and so a new run is the way."""
+        """Restores the data and resumes. If only a site's credentials have changed, it starts a new run instead."""
         if self.put_the_data_back() or "ask its administrator for new ones" not in self.advice:
             await self._resume()
-        elif self.standing.state == "Failed":
+        elif self.view.state == "Failed":
             await self._start_afresh()
 
     async def _restore_the_sites_file(self):
-        """Only one that the site's log names. It is synced, or a later power cut would bring the damage back."""
+        """Restores the files that a site's log names. They are synced, or a power cut would bring the damage back."""
         said = "".join((self._rig.folder / "logs" / f"{site}.log").read_text() for site in WORKERS)
         for path in [path for path in self._rig.set_aside if str(path) in said]:
             if path.parent.exists():
@@ -104,7 +107,7 @@ class Keeper:
         await self._resume()
 
     async def _resume(self):
-        if self.standing.state == "Failed":
+        if self.view.state == "Failed":
             await self._rig.control.set_desired_state(self._name, "run")
 
     async def _start_afresh(self):

@@ -76,7 +76,7 @@ class Launcher:
             return subprocess.Popen(self._command, stdout=log, stderr=log, env=environment)
 
     def wait_for(self, process, commits=None):
-        """Until it has ended, or has committed something new and come so far."""
+        """Waits until the process ends, or until it makes a new commit whose sequence is at least `commits`."""
         deadline, earlier = time.monotonic() + TIME_LIMIT, len(self._committed())
         while process.poll() is None and time.monotonic() < deadline:
             if (
@@ -107,7 +107,7 @@ class Launcher:
         return [(record["step"], 0) for record in self._committed()]
 
     def digests(self):
-        """Logs are no results, and are not synced."""
+        """Returns the digest of each file in the run folder but the logs, which are not synced."""
         files = (path for path in self.out.rglob("*") if path.is_file() and path.suffix != ".log")
         return {path.relative_to(self.out): file_digest(path) for path in files}
 

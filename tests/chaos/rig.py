@@ -47,7 +47,7 @@ class Rig:
         self.disks[victim].cut_power(lambda: self._end(victim, frozen))
 
     async def stop(self, victim):
-        """As its administrator would, with SIGTERM."""
+        """Stops the hub or a site as its administrator would, with SIGTERM."""
         running = [self.processes.running.pop(name) for name in self.programs_of(victim)]
         for process in running:
             process.terminate()
@@ -83,7 +83,7 @@ class Rig:
 
 
 def freeze_tree(pid):
-    """A process and all its descendants. Parents go first, so that none starts another child meanwhile."""
+    """Suspends a process and its descendants, and returns them. Parents go first, so that none starts a new child."""
     try:
         (process := psutil.Process(pid)).suspend()
         return [process, *(one for child in process.children() for one in freeze_tree(child.pid))]

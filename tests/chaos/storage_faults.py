@@ -1,6 +1,6 @@
 """Faults of what is stored: power cuts, old backups, wiped sites, changed data and damaged files.
 
-Each gives a few words on what it hit, for the record.
+A fault may return a few words on what it hit, for the record.
 """
 
 import asyncio

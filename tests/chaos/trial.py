@@ -44,8 +44,8 @@ class Outcome:
     summary: dict = None
     commits: list = field(default_factory=list)  # each one's step, and how long it was in coming
     faults: list = field(default_factory=list)
-    advice: list = field(default_factory=list)  # that was followed
-    losses: list = field(default_factory=list)  # that the report owns up to
+    advice: list = field(default_factory=list)  # the messages' advice that was followed
+    losses: list = field(default_factory=list)  # the kinds of lost state that the report mentions
     complaints: list = field(default_factory=list)
 
 
@@ -55,7 +55,7 @@ def experiment_of(name, scenario):
 
 
 def plan(seed, count, undisturbed, menu):
-    """For each fault: after how many commits and how much longer, what, to whom, and for how long."""
+    """Draws each fault: the commits and the delay before it, its kinds in order of preference, victim and length."""
     draw, by_phase = random.Random(seed), {}
     for index, (step, _) in enumerate(undisturbed.commits):
         by_phase.setdefault(phase_of(step), []).append(index)
@@ -89,7 +89,7 @@ async def trial(rig, name, scenario, faults=(), undisturbed=None):
         async with asyncio.timeout(TIME_LIMIT), alongside(listen(), _inject(rig, witness, faults, struck, outcome)):
             results = await keeper.results()
     except TimeoutError:
-        outcome.complaints.append(f"never ended: {keeper.standing.message}, {keeper.standing.status}")
+        outcome.complaints.append(f"never ended: {keeper.view.message}, {keeper.view.status}")
         return outcome
     finally:
         keeper.put_the_data_back()
@@ -112,17 +112,17 @@ async def trial(rig, name, scenario, faults=(), undisturbed=None):
 
 
 def _complaints(outcome, journal, witness, undisturbed):
-    """A hub that is taken back has lost steps, and a site that has lost files repeats work. No other fault may."""
+    """Yields the failed checks. Only a restored or damaged hub may lose steps, and only lost files repeat work."""
     went_back = any(one["victim"] == HUB and one["fault"] in TAKE_THE_HUB_BACK for one in outcome.faults)
-    bereft = {one["victim"] for one in outcome.faults if one["fault"] in TAKE_FILES} - {HUB}
+    lost_files = {one["victim"] for one in outcome.faults if one["fault"] in TAKE_FILES} - {HUB}
     yield from (*checks.nothing_twice(journal), *checks.losses_are_told(outcome.summary), *witness.tracebacks)
     if not went_back:
-        yield from (*checks.nothing_lost(journal, witness), *checks.no_work_repeated(witness, excused=bereft))
+        yield from (*checks.nothing_lost(journal, witness), *checks.no_work_repeated(witness, excused=lost_files))
     if not went_back and all(one["fault"] not in TAKE_FILES[1:] for one in outcome.faults):
         yield from (f"lost {kind}, though no file was wiped or damaged" for kind in outcome.losses)
     if undisturbed:
         spoilt = [key for kind in outcome.losses for key in checks.SPOILS[kind]]
-        repeated = ["steps"] if went_back or bereft else []  # which lists each try of a step
+        repeated = ["steps"] if went_back or lost_files else []  # which lists each try of a step
         yield from checks.same_results(outcome.summary, undisturbed.summary, but=[*spoilt, *repeated])
 
 
@@ -149,7 +149,7 @@ async def _strike(rig, fault, victim, seconds, record):
 
 
 def _choose(menu, which, witness, struck):
-    """The first on the menu that has a victim who is well."""
+    """Returns the first fault on the menu that may strike now, and a victim that no other fault affects."""
     ill = _ill(struck)
     for fault, group in menu:
         if (well := [victim for victim in group if victim not in ill]) and _may_strike(fault, group, witness, struck):
@@ -159,7 +159,7 @@ def _choose(menu, which, witness, struck):
 
 
 def _may_strike(fault, group, witness, struck):
-    """Two of three nodes are always well, or no store could be. Data changes only once it is surely counted."""
+    """Whether a fault may strike now. Two of the three nodes must stay up, and data changes only after the census."""
     ill = _ill(struck)
     if fault is wipe_and_change_data:
         return HUB not in ill and any(step.startswith("train") for step, _ in witness.commits.values())

@@ -76,17 +76,17 @@ class ToyHub:
         self.pause_after = after
         await eventually(lambda: after is None or self.passes == after)
 
-    async def standing(self):
-        """Once the run has ended or stopped."""
+    async def final_view(self):
+        """Lets the run go on, and returns its view once it has ended or failed."""
         self.pause_after = None
-        async for standing in self.control.follow("test"):
-            if standing.is_answered and (standing.has_ended or standing.status.failure):
-                return standing
+        async for view in self.control.follow("test"):
+            if view.is_answered and (view.has_ended or view.status.failure):
+                return view
 
     async def total(self):
-        standing = await self.standing()
-        assert standing.status.results, standing.message
-        stored = await self.bed.hub.kept(standing.requested.request.id).get(standing.status.results)
+        view = await self.final_view()
+        assert view.status.results, view.message
+        stored = await self.bed.hub.kept(view.requested.request.id).get(view.status.results)
         return decode(Progress, stored).values[0]
 
     async def setbacks(self):

@@ -80,10 +80,10 @@ async def test_a_truncated_file_of_the_store_is_recovered_from_or_has_advice_tha
             for block in blocks:
                 block.write_bytes(block.read_bytes()[: block.stat().st_size // 2])
         held_up.clear()
-        if failure := (await hub.standing()).status.failure:
+        if failure := (await hub.final_view()).status.failure:
             assert '"fedcore cancel test", then submit it again' in failure.message
             await hub.control.set_desired_state("test", "cancel")
-            await hub.standing()
+            await hub.final_view()
             await hub.submit()
         assert await hub.total() == TOTAL
 
@@ -120,10 +120,10 @@ async def test_a_run_that_makes_no_progress_says_so_and_for_whom(nats_server, tm
         await hub.submit(pause_after=1)
         held_up.add("b")
         hub.pause_after = None
-        async for standing in hub.control.follow("test"):
-            if "b: It is 50% through its task." in (standing.message or ""):
+        async for view in hub.control.follow("test"):
+            if "b: It is 50% through its task." in (view.message or ""):
                 break
-        assert standing.state == "Waiting"
-        assert standing.message.startswith("The run has made no progress for ")
+        assert view.state == "Waiting"
+        assert view.message.startswith("The run has made no progress for ")
         held_up.clear()
         assert await hub.total() == TOTAL

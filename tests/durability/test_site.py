@@ -34,7 +34,7 @@ SHARES = st.floats(0, 0.999)
 
 
 def damage(path, how, share):
-    """Whether that has changed it."""
+    """Damages a file at this share of its length, and returns whether that has changed it."""
     content = path.read_bytes()
     path.write_bytes(damaged := DAMAGE[how](content, int(share * len(content))))
     return damaged != content
@@ -68,9 +68,9 @@ async def test_a_wiped_site_stops_the_run_while_its_data_differs_and_tells_what_
         image = next(hub.bed.data["a"].glob("cat/*"))
         image.rename(relabelled := hub.bed.data["a"] / "dog/relabelled.png")
         await restart(hub.bed, "a", lambda: shutil.rmtree(tmp_path / "state/a"))
-        standing = await hub.standing()
-        assert standing.state == "Failed"
-        assert "a: Its data is not what it had when the run began" in standing.message
+        view = await hub.final_view()
+        assert view.state == "Failed"
+        assert "a: Its data is not what it had when the run began" in view.message
 
         relabelled.rename(image)
         await hub.control.set_desired_state("test", "run")

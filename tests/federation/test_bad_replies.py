@@ -23,10 +23,10 @@ async def upload(link, value=10.0, width=WIDE, scope="s"):
 
 
 async def truncated(link):
-    parcel = await upload(link)
-    (digest, size), *_ = parcel.sizes.items()
+    ref = await upload(link)
+    (digest, size), *_ = ref.sizes.items()
     await link.put(f"{subjects.uploads('b')}.{RUN}.{digest}.0.s", bytes(size // 2))
-    return pack(Reply(outcome=parcel))
+    return pack(Reply(outcome=ref))
 
 
 async def oversized(link):

@@ -1,4 +1,4 @@
-"""In programs of their own, as a process that has torch does the work itself."""
+"""The coordinator's child process. Each test is a program of its own, as a process with torch starts no child."""
 
 import subprocess
 import sys

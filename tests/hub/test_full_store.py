@@ -23,7 +23,7 @@ MIB = 2**20
 
 
 async def fill(link, subject, sizes=(MIB // 2, 2**12)):
-    """Until the broker refuses."""
+    """Writes to the subject until the store is full."""
     for size in sizes:
         with pytest.raises(StoreFullError):  # noqa: PT012
             while True:

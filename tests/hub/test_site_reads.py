@@ -40,7 +40,7 @@ class ToyCensus(Scale):
 
 
 async def publish(hub, run, sites):
-    """A run's proposal, notice and model, as the direct gets that would read them."""
+    """Stores a run's proposal, notice and model, and returns the direct gets that would read them."""
     await hub.propose(Proposal(run=run, name="secret", experiment="{}", upload=None))
     await hub.post(run, Notice(closed_through=1))
     (digest,) = (await hub.send_out(run, "train.1.fit", encode(MODEL), sites, is_census=False)).sizes

@@ -20,14 +20,14 @@ from fedcore.protocol.sums import check
 
 MEMORY, SECONDS = 256 * 2**20, 120  # beyond what the program has at its start; of processor time
 KEYS = PublicKeys(sealing=bytes(32), masking=bytes(32))
-PARCEL = BlobRef(scope="s", body=b"", sizes={"0" * 64: 5})
+REF = BlobRef(scope="s", body=b"", sizes={"0" * 64: 5})
 TASK = Assignment(
-    run="abc123", step="s", order=1, dataset="data", classes=None, seed=0, task="Scale", parameters=PARCEL, most_bytes=9
+    run="abc123", step="s", order=1, dataset="data", classes=None, seed=0, task="Scale", parameters=REF, most_bytes=9
 )
 SOUND = [
     TASK.model_copy(update={"masking": Masking(session="s", peers=["a"])}),
     Masking(session="s", peers=["a"], pairing=Pairing(keys={"a": bytes(32)}, nonce=bytes(16), threshold=2)),
-    Reply(outcome=PARCEL),
+    Reply(outcome=REF),
     Reply(outcome=Failure(message="no")),
     Notice(still_open=[1]),
     SiteStatus(site="a", datasets=["data"]),
@@ -52,7 +52,7 @@ ODD = [
 
 
 def damaged(content, chance):
-    """Its bytes changed, or one of its parts replaced."""
+    """Returns the message with some of its bytes changed, or with one of its parts replaced."""
 
     def replaced(node):
         if isinstance(node, dict | list) and node and chance.random() < 0.85:
@@ -69,7 +69,7 @@ def damaged(content, chance):
 
 
 def bombs(size):
-    """Of about so many bytes."""
+    """Yields messages of about `size` bytes that would take far more memory or time to parse."""
     yield b"\x91" * size
     yield b"\x92\x01\xdd\xff\xff\xff\xff"
     yield b"\x92\x01\xdd" + size.to_bytes(4) + b"\x90" * size

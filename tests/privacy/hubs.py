@@ -10,7 +10,7 @@ BOTH = ["updates", "gradients"]
 
 
 def deployed(*consent, **policy):
-    """The harness proposes no run, so there is none to approve."""
+    """A deployed site's policy, without approval: the harness proposes no run, so there is none to approve."""
     return Policy(**{"approval": False, "consent": list(consent)} | policy)
 
 
@@ -21,7 +21,7 @@ def on_a_hub(sites, participation=(), **spec):
 
 @asynccontextmanager
 async def hub_of(server, folder, sites, consents=(), started=None):
-    """`consents` has those of some sites, by name."""
+    """Yields a testbed whose sites have the deployed policy. `consents` says what each site consents to, by name."""
     async with federation(server, folder, sites, started=[]) as bed:
         for site in started or sites:
             await bed.start(site, policy=deployed(*dict(consents).get(site, ())))

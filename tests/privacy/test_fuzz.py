@@ -9,7 +9,7 @@ from fedcore.bus.codec import encode, pack
 from fedcore.bus.messages import VERSION_HEADER, Reply, SiteStatus, own_version
 from tests.harness import RUN, asynchronous, eventually, federation
 from tests.needs import REPOSITORY
-from tests.privacy.fuzz import PARCEL, TASK, bombs, damaged
+from tests.privacy.fuzz import REF, TASK, bombs, damaged
 from tests.privacy.hubs import BOTH, deployed
 from tests.toys import Scale
 
@@ -34,7 +34,7 @@ async def test_a_worker_outlives_whatever_is_in_its_queue(nats_server, tmp_path,
             update={"run": "f00", "parameters": await bed.hub.broadcast("f00").put("s", encode(Scale()))}
         )
         huge = sound.model_copy(
-            update={"step": "huge", "parameters": PARCEL.model_copy(update={"sizes": {"0" * 64: 2**60}})}
+            update={"step": "huge", "parameters": REF.model_copy(update={"sizes": {"0" * 64: 2**60}})}
         )
         queue = [pack(huge), *(bomb for bomb in bombs(MESSAGE // 2) if len(bomb) < MESSAGE)]
         for _ in range(100):
@@ -55,10 +55,8 @@ async def test_a_round_outlives_whatever_a_site_says(nats_server, tmp_path):
         reply = pack(Scale().zero().model_copy(update={"values": Scale().zero().values[:3]}))
         swollen = [bomb for bomb in bombs(MESSAGE // 2) if len(bomb) < MESSAGE]
         for number in range(60):
-            parcel = PARCEL.model_copy(
-                update={"scope": (step := f"s{number}"), "body": damaged(reply, chance), "sizes": {}}
-            )
-            said = [pack(Reply(outcome=parcel)), damaged(pack(Reply(outcome=parcel)), chance)][number % 2]
+            ref = REF.model_copy(update={"scope": (step := f"s{number}"), "body": damaged(reply, chance), "sizes": {}})
+            said = [pack(Reply(outcome=ref)), damaged(pack(Reply(outcome=ref)), chance)][number % 2]
             await link.put(subjects.reply("b", RUN, step), swollen[number] if number < len(swollen) else said)
             heartbeat = damaged(pack(SiteStatus(site="b")), chance)
             await link.connection.send(subjects.site_status("b"), heartbeat, headers={VERSION_HEADER: own_version()})

@@ -25,7 +25,7 @@ def photographs(random, count):
 
 
 def write_site(folder, random):
-    """Gives its validation photographs, by label."""
+    """Writes a site's photographs, and returns those for validation, by label."""
     written = {}
     for split, count in {"train": 12, "val": 6, "test": 3}.items():
         for name in CLASSES:
@@ -91,7 +91,7 @@ async def test_the_hub_picks_out_patients_only_if_their_sites_consent_to_gradien
     async with hub_of(nats_server, tmp_path, sites, dict.fromkeys(SITES, consent)) as bed:
         results = await run_at(bed, experiment)
 
-    # The candidates are photographs that the model gets wrong, so being a mistake tells the patients from nobody.
+    # The candidates are photographs that the model gets wrong, so being a mistake does not give a patient away.
     model, whole = results.model, results.provenance.whole_run
     network, line, gradients, is_patient = network_of(model), WeightPath(model, whole.weights, whole.layout), [], []
     for label, own in enumerate(patients):

@@ -160,7 +160,10 @@ async def test_the_budget_outlasts_a_restart_and_then_runs_out(nats_server, tmp_
 @pytest.mark.parametrize(("privacy", "deviation"), [({}, 0.02), ({"secureAggregation": True}, 0.02 * 1.5**0.5)])
 @asynchronous
 async def test_a_whole_site_is_clipped_and_the_sum_is_noised_once(nats_server, tmp_path, privacy, deviation):
-    """Each site's 40,000 equal numbers are clipped to a length of 2, and so to 0.01. In secret, any 2 of 3 suffice."""
+    """Each site's 40,000 equal numbers are clipped to a norm of 2, and so to 0.01 each.
+
+    In a secure sum any 2 of the 3 sites must add enough noise, so all three add 1.5 times the variance.
+    """
     noisy = Noisy(noise=Noise(level="site", multiplier=0.01, bound=2))
     async with federation(nats_server, tmp_path, list(SITES)) as bed:
         total, replayed = [await bed.coordinator(privacy=privacy).sum("s", noisy) for _ in range(2)]
