@@ -18,7 +18,7 @@ from scipy.optimize import linear_sum_assignment
 
 from benchmarks.data import real_data
 from benchmarks.stamps import Stamp
-from fedcore.analyses.concepts.clustering import cluster, grow, settle
+from fedcore.analyses.concepts.clustering import choose_clustering, cluster, grow
 from fedcore.analyses.concepts.kmeans import Centres
 from fedcore.analyses.concepts.recipe import Recipe
 from fedcore.analyses.concepts.segmentation.collection import Collection, collection_of
@@ -106,7 +106,9 @@ def _site(name: str, first: int) -> Site:
 
 async def _centres(sites: list[Site], recipe: Recipe, seed: int) -> Centres:
     fed = cast(Federation, InProcess(sites))
-    return (await settle(fed, recipe, await cluster(fed, recipe, await grow(fed, recipe, seed), seed), None)).centres
+    return (
+        await choose_clustering(fed, recipe, await cluster(fed, recipe, await grow(fed, recipe, seed), seed), None)
+    ).centres
 
 
 async def _cavs(sites: list[Site], recipe: Recipe, centres: Centres) -> np.ndarray:

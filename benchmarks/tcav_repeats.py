@@ -19,6 +19,7 @@ from fedcore.analyses.concepts.tcav.activations import Probe
 from fedcore.analyses.concepts.tcav.cav import fit_cav, unit
 from fedcore.analyses.concepts.tcav.uncertainty import Test
 from fedcore.analyses.patches import embedder
+from fedcore.data.preprocessing import ResizeCrop
 from fedcore.data.readers.images import read_image
 from fedcore.models.factory import starting_classifier
 from fedcore.models.foundation.slic import superpixels
@@ -68,8 +69,8 @@ def _row(name: str, ours: float, peer: float, unit: str) -> Row:
 
 def _significant(shuffled: Sequence[Test | None], directed: Sequence[Test | None]) -> np.ndarray:
     """The shares that are significant by both tests, and by the first alone."""
-    both = [one.q for one in uncertainty.by_both(list(shuffled), list(directed), len(shuffled))]
-    first = uncertainty.corrected([test[0] if test else None for test in shuffled])
+    both = [one.q for one in uncertainty.combine_tests(list(shuffled), list(directed), len(shuffled))]
+    first = uncertainty.benjamini_hochberg([test[0] if test else None for test in shuffled])
     return np.mean(np.array([both, first], float) <= uncertainty.FALSE_DISCOVERY_RATE, axis=1)
 
 
@@ -80,7 +81,7 @@ def _tests(
     gradient: np.ndarray,
     random: np.random.Generator,
 ) -> tuple[Test | None, Test | None]:
-    shuffled = uncertainty.tested(uncertainty.contrasts(activations @ gradient, is_concept, images, random))
+    shuffled = uncertainty.permutation_test(uncertainty.contrasts(activations @ gradient, is_concept, images, random))
     contrast = activations[is_concept].mean(axis=0) - activations[~is_concept].mean(axis=0)
     return shuffled, uncertainty.against_random_directions(contrast, gradient)
 
@@ -107,5 +108,5 @@ def _probed(
             members = np.flatnonzero(clusters.labels_ == number)
             concepts.append((label, first + members[np.argsort(distances[members])[:CURATED]]))
         gradients.append(probe.gradients(np.stack(photos[SEGMENTED:]), card.outputs[label]))
-    resize = type(card.framing)(size=SIZE)
+    resize = ResizeCrop(size=SIZE)
     return probe.activations(np.stack(list(map(resize, views)))), np.array(images), concepts, gradients

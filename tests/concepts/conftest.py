@@ -18,7 +18,7 @@ def _plugins(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(nats_server, tmp_path_factory, _plugins):
-    """Over a real bus, with the plugins for tiles. The sites that are `private` let no thumbnail leave."""
+    """Runs concept discovery over a real bus, with the tiles' plugins. `private` sites let no thumbnail leave."""
 
     def results(sites, concepts, upload=None, private=(), **spec):
         experiment = experiment_of(**spec, concepts=tiles.PLUGINS | concepts).for_sites(len(sites))

@@ -40,7 +40,7 @@ TOTAL = "all sites"
 
 
 class Segments(NamedTuple):
-    """Computed here from the files, with no help from the sites."""
+    """A site's segments, computed here from the files with no help from the site."""
 
     embeddings: np.ndarray
     activations: np.ndarray
@@ -67,7 +67,7 @@ def segments_of(table, split, probe):
 
 
 def observe(server, folder, count, policy):
-    """Only the last site has white, in its cats."""
+    """Records every reply of a run with `count` sites. Only the last site has white, in its cats."""
     palettes = [PALETTES] * (count - 1) + [PALETTES | {"cat": [*PALETTES["cat"], "white"]}]
     sites = {
         name: tiles.write_patients(folder / name, own, {"train": 6, "val": 3, "test": 3}, seed)

@@ -132,7 +132,7 @@ def test_completeness_gradients_do_not_tell_which_image_of_a_group_has_a_concept
     task, (red, _, blue) = DifferentiatePresence(recipe=recipe, centres=centres, weights=weights), centres.centroids[:3]
 
     def gradients(least, first_two):
-        def embedded(site, recipe, examples):
+        def embedded(site, recipe, examples, with_image_text=False):
             return [*first_two, *[centres.centroids[1:2]] * (len(examples) - 2)]
 
         monkeypatch.setattr("fedcore.analyses.concepts.completeness.embedded", embedded)

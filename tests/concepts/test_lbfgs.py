@@ -25,9 +25,9 @@ def problem(seed, scale):
 def test_fits_of_very_different_scales_each_equal_scikit_learns_though_a_site_misses_rounds(absent_in):
     problems = [problem(seed, scale) for seed, scale in enumerate([0.01, 1, 30])]
 
-    def losses_at(descent):
-        rows = slice(None, None, 2 if descent.passes in absent_in else 1)
-        for parts, cav in zip(problems, descent.trial, strict=True):
+    def losses_at(state):
+        rows = slice(None, None, 2 if state.passes in absent_in else 1)
+        for parts, cav in zip(problems, state.trial, strict=True):
             centred, signs, weights = (part[rows] for part in parts)
             [loss], [gradient] = logistic_losses(centred, signs, weights[None], cav[None])
             yield loss, gradient, len(signs)
@@ -38,15 +38,15 @@ def test_fits_of_very_different_scales_each_equal_scikit_learns_though_a_site_mi
 
 
 def test_a_model_with_no_examples_stays_at_zero():
-    assert not minimised(LbfgsState.from_zero(1, 3), 1, lambda descent: [(0.0, np.zeros(3), 0)]).any()
+    assert not minimised(LbfgsState.from_zero(1, 3), 1, lambda state: [(0.0, np.zeros(3), 0)]).any()
 
 
 def test_the_classifier_on_presence_equals_scikit_learns():
     random, labels = np.random.default_rng(0), np.repeat([0, 1, 2], [50, 30, 10])
     present = np.c_[random.random((90, 6)) < 0.2 + 0.5 * (np.arange(6) % 3 == labels[:, None]), np.ones(90)]
 
-    def losses_at(descent):
-        loss, gradient = softmax_loss(present, labels, descent.trial.reshape(7, 3))
+    def losses_at(state):
+        loss, gradient = softmax_loss(present, labels, state.trial.reshape(7, 3))
         return [(loss, gradient.ravel(), 90)]
 
     expected = LogisticRegression(tol=1e-10).fit(present[:, :-1], labels)

@@ -30,7 +30,7 @@ AUTO = {"perClass": "auto", "curated": 12}
 
 @pytest.fixture(scope="module")
 def sites(tmp_path_factory):
-    """Only b has white. It has few dogs."""
+    """Two sites, of which only b has white. That one has few dogs."""
     root = tmp_path_factory.mktemp("tiles")
     write_tiles(root / "a", {"cat": [colour for colour in CAT if colour != "white"], "dog": DOG}, 30, seed=1)
     write_tiles(root / "b", {"cat": CAT}, 30, seed=2)
@@ -168,9 +168,9 @@ def test_a_site_that_loses_its_activations_is_probed_again_and_nothing_changes(a
 def test_with_noise_no_training_image_is_read_for_a_sum_without_it(run, sites, monkeypatch):
     splits, doing = defaultdict(set), {}
 
-    def answer(gate, assignment, task, site, answer=Egress.answer):
+    def answer(egress, assignment, task, site, answer=Egress.answer):
         doing[id(site.data.manifest)] = task.work
-        return answer(gate, assignment, task, site)
+        return answer(egress, assignment, task, site)
 
     def image(data, example, image=Dataset.image):
         splits[doing.get(id(data.manifest))].add(example.split)

@@ -7,9 +7,9 @@ from fedcore.analyses.concepts.tcav.cav import fit_cav, unit
 from fedcore.analyses.concepts.tcav.uncertainty import (
     HALVES,
     against_random_directions,
-    by_both,
+    benjamini_hochberg,
+    combine_tests,
     contrasts,
-    corrected,
     mean_interval,
     score_interval,
 )
@@ -17,7 +17,7 @@ from fedcore.analyses.concepts.tcav.uncertainty import (
 
 def test_p_is_near_that_of_scipys_exact_permutation_test():
     values, is_concept = np.random.default_rng(3).normal(size=14) + np.repeat([1, 0], 7), np.arange(14) < 7
-    p, z = uncertainty.tested(contrasts(values, is_concept, np.arange(14), np.random.default_rng(0)))
+    p, z = uncertainty.permutation_test(contrasts(values, is_concept, np.arange(14), np.random.default_rng(0)))
     exact = stats.permutation_test((values[:7], values[7:]), lambda a, b: a.mean() - b.mean(), n_resamples=np.inf)
     assert p == pytest.approx(exact.pvalue, abs=3 * np.sqrt(exact.pvalue / 999))
     assert np.sign(z) == np.sign(exact.statistic)
@@ -30,18 +30,18 @@ def test_neither_alike_segments_of_one_image_nor_a_difference_between_sites_pass
             contrasts(random.normal(offset, size=12)[images], images < with_it, images, random)
             for offset, with_it in [(5, 10), (-5, 2)]
         ]
-        passed += uncertainty.tested(sum(by_site))[0] <= 0.05
+        passed += uncertainty.permutation_test(sum(by_site))[0] <= 0.05
     assert 0 < passed <= stats.binom.ppf(0.99, 200, 0.05)
 
 
 def test_a_concept_that_is_in_every_image_cannot_be_tested():
     is_concept, images = np.array([True, False, True, False]), np.array([0, 0, 1, 1])
-    assert uncertainty.tested(contrasts(np.arange(4.0), is_concept, images, np.random.default_rng(0))) is None
+    assert uncertainty.permutation_test(contrasts(np.arange(4.0), is_concept, images, np.random.default_rng(0))) is None
 
 
 def test_the_correction_counts_only_the_concepts_that_were_tested():
-    assert corrected([0.01, None, 0.04, 0.5]) == pytest.approx([0.01 * 3 / 1, None, 0.04 * 3 / 2, 0.5])
-    assert (corrected([None]), corrected([0.2])) == ([None], [0.2])
+    assert benjamini_hochberg([0.01, None, 0.04, 0.5]) == pytest.approx([0.01 * 3 / 1, None, 0.04 * 3 / 2, 0.5])
+    assert (benjamini_hochberg([None]), benjamini_hochberg([0.2])) == ([None], [0.2])
 
 
 def test_a_means_interval_from_sums_equals_scipys():
@@ -56,8 +56,8 @@ def test_a_distinct_cluster_is_significant_along_its_own_direction_and_not_along
     contrast = activations[:40].mean(axis=0) - activations[40:].mean(axis=0)
 
     def p_values(gradient):
-        shuffled = uncertainty.tested(contrasts(activations @ gradient, is_concept, np.arange(80), random))
-        return shuffled[0], by_both([shuffled], [against_random_directions(contrast, gradient)], 1)[0].p
+        shuffled = uncertainty.permutation_test(contrasts(activations @ gradient, is_concept, np.arange(80), random))
+        return shuffled[0], combine_tests([shuffled], [against_random_directions(contrast, gradient)], 1)[0].p
 
     by_shuffling, by_the_two = (np.array([p_values(random.normal(size=256)) for _ in range(200)]) <= 0.05).sum(axis=0)
     assert 0 < by_the_two <= stats.binom.ppf(0.99, 200, 0.05) < by_shuffling / 3
@@ -81,4 +81,4 @@ def test_a_scores_interval_covers_repeats_with_other_negatives_and_images():
 
 def test_only_the_discovered_concepts_second_test_is_corrected_and_tests_that_disagree_show_nothing():
     shuffled, directed = [(0.001, 3.0)] * 3 + [None], [(0.03, 2.2), (0.9, -0.1), (0.03, 2.2), (0.5, 1.0)]
-    assert by_both(shuffled, directed, 2) == [(0.03, 2.2, 0.06), (1, 0, 1), (0.03, 2.2, 0.03), (None, None, None)]
+    assert combine_tests(shuffled, directed, 2) == [(0.03, 2.2, 0.06), (1, 0, 1), (0.03, 2.2, 0.03), (None, None, None)]

@@ -29,10 +29,8 @@ def test_a_cav_points_along_the_planted_direction():
 
 
 def test_sites_cavs_are_averaged_by_size_and_renormalised():
-    assert CavSums(weighted=np.array([30 * np.eye(2)[0] + 40 * np.eye(2)[1], [0, 0]])).averaged().tolist() == [
-        [0.6, 0.8],
-        [0, 0],
-    ]
+    sums = CavSums(weighted=np.array([30 * np.eye(2)[0] + 40 * np.eye(2)[1], [0, 0]]))
+    assert sums.averaged().tolist() == [[0.6, 0.8], [0, 0]]
 
 
 def test_the_score_counts_gradients_on_the_cavs_side():
@@ -92,10 +90,8 @@ def test_curation_keeps_the_nearest_members_of_the_right_class():
     ("same_class", "other_class", "expected"), [(20, 20, (5, 5)), (2, 20, (2, 8)), (20, 0, (10, 0))]
 )
 def test_negatives_are_half_of_the_same_class_where_there_are_enough(same_class, other_class, expected):
-    assert rates_of(np.array([[10, same_class, other_class]]), min_negatives=4)[0] * [
-        same_class,
-        other_class,
-    ] == pytest.approx(expected)
+    [rates] = rates_of(np.array([[10, same_class, other_class]]), min_negatives=4)
+    assert rates * [same_class, other_class] == pytest.approx(expected)
 
 
 def test_the_floor_is_the_highest_bin_that_leaves_enough():

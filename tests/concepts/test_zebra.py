@@ -6,7 +6,7 @@ import torch
 from captum.concept import TCAV, Classifier, Concept
 from scipy.stats import binom
 
-from fedcore.analyses.concepts.tcav import uncertainty as significance
+from fedcore.analyses.concepts.tcav import uncertainty
 from fedcore.analyses.concepts.tcav.activations import Probe
 from fedcore.analyses.concepts.tcav.cav import unit
 from fedcore.data.readers.images import read_image
@@ -82,7 +82,7 @@ def test_of_200_random_concepts_no_more_pass_than_chance_allows(results, zebras,
     along, passed = probe.activations(np.stack(photos)) @ unit(probe.gradients(zebras, 340)).mean(axis=0), 0
     for _ in range(200):
         by_site = random.permutation(len(along))[:84].reshape(3, 28)
-        summed = sum(significance.contrasts(along[rows], np.arange(28) < 14, rows, random) for rows in by_site)
-        passed += significance.tested(summed)[0] <= 0.05
+        summed = sum(uncertainty.contrasts(along[rows], np.arange(28) < 14, rows, random) for rows in by_site)
+        passed += uncertainty.permutation_test(summed)[0] <= 0.05
     print(f"{passed} of 200 random concepts have p <= 0.05")
     assert 0 < passed <= binom.ppf(0.99, 200, 0.05)

@@ -41,7 +41,7 @@ def colour(views):
 
 
 def pixels(views):
-    """So many features that a site's segments are linearly independent, if they have some grain."""
+    """An embedder with so many features that a site's segments are linearly independent, if they have some grain."""
     return [np.asarray(Image.fromarray(view).resize((16, 16))).ravel() - 127.25 for view in views]
 
 
@@ -57,7 +57,7 @@ def install(folder):
 
 
 def write_tiles(folder, palettes, count, seed):
-    """`palettes` has each class's colours."""
+    """Writes `count` pictures for each class. `palettes` has the colours from which each class's tiles are drawn."""
     random = np.random.default_rng(seed)
     for name, palette in palettes.items():
         (folder / name).mkdir(parents=True, exist_ok=True)
@@ -95,6 +95,6 @@ def write_patients(folder, palettes, patients, seed):
 
 
 def colours_of(dictionary):
-    """By id."""
+    """The colour nearest to each concept's centroid, by the concept's id."""
     nearest = (dictionary.centres.centroids @ (np.array(list(COLOURS.values())) - 127.25).T).argmax(axis=1)
     return {concept: list(COLOURS)[index] for concept, index in zip(dictionary.ids, nearest, strict=True)}

@@ -21,8 +21,9 @@ class ConceptsAnalysis(Analysis):
         context.add(await prepare(fed.within("concepts"), context.model, context.spec.concepts, context.dictionary))
 
     async def run_in_context(self, fed: Federation, context: RunContext) -> Findings:
-        plan, kept = context.require(Plan), trained.kept if (trained := context.get(Trained)) else {}
+        plan, trained = context.require(Plan), context.get(Trained)
+        checkpoints = trained.kept if trained else {}
         findings, context.census = await discover(
-            fed.within("concepts"), context.census, context.model, plan, context.spec, kept
+            fed.within("concepts"), context.census, context.model, plan, context.spec, checkpoints
         )
         return findings

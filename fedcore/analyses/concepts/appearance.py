@@ -1,6 +1,7 @@
-"""What can be measured of a concept's typical segments: their size, place, colour and dark lines.
+"""A concept's appearance: the measured size, position, colour and dark lines of its typical segments.
 
-It checks a name, and describes a concept that has none. A place runs from -1 to 1 across the image.
+It is used to check a concept's name, and to describe a concept that has none. Coordinates run from -1 to 1 across the
+image.
 """
 
 import colorsys
@@ -17,11 +18,12 @@ from fedcore.protocol.site import Site
 from fedcore.protocol.sums import GROUPS
 from fedcore.protocol.tasks import Task, task
 
-MEASURED = 10  # of a concept's segments at each site, as many as a gallery has
-UNLIT = 0.08  # the lightness of the black around a retina or a chest
+MEASURED = 10  # segments of each concept at each site, which is as many as a gallery has
+UNLIT = 0.08  # pixels darker than this are background, such as the black around a retina or a chest
 STRAND_WIDTH, STRAND_DEPTH = 1 / 200, 0.015  # as a share of the image's side, and as a curvature of its lightness
-MAX_COLOUR_VARIANCE = 0.03  # between segments, for their mean colour to be that of most
-HUES = {20: "red", 45: "orange", 70: "yellow", 170: "green", 255: "blue", 320: "purple", 360: "red"}  # up to degrees
+MAX_COLOUR_VARIANCE = 0.03  # if the segments' colours vary more than this, their mean colour describes none of them
+# Each colour's name, by the largest hue in degrees that it covers.
+HUES = {20: "red", 45: "orange", 70: "yellow", 170: "green", 255: "blue", 320: "purple", 360: "red"}
 
 
 class Appearance(NamedTuple):
@@ -33,7 +35,7 @@ class Appearance(NamedTuple):
     spread: float  # its pixels' distance from their centre, over that of a disc of the same area
     lightness: float
     contrast: float  # its lightness less the median of the image's lit part
-    strands: float  # the share of it that lies on thin dark lines, such as hairs
+    strands: float  # the share of its pixels that lie on thin dark lines, such as hairs
     red: float
     green: float
     blue: float
@@ -51,7 +53,7 @@ class Appearance(NamedTuple):
         return cls(*map(float, (area, *place, *shading, *colour, np.square(colour).mean())))
 
     def in_words(self) -> str:
-        """Such as "a small brown area near the centre". What varies between the segments is left out."""
+        """A description, such as "a small brown area near the centre". What varies between segments is left out."""
         size = "tiny" if self.area < 0.02 else "small" if self.area < 0.1 else "large" if self.area > 0.3 else ""
         words = " ".join(filter(None, [size, self._colour(), "area", self._place()]))
         return f"{'an' if words[0] in 'aeiou' else 'a'} {words}"
@@ -80,7 +82,7 @@ class Appearance(NamedTuple):
 
 
 def _on_strands(grey: np.ndarray) -> np.ndarray:
-    """Where the lightness has a valley: one eigenvalue of its Hessian is high, and the other is near 0."""
+    """A mask of thin dark lines: where one eigenvalue of the Hessian is high, and the other is near 0."""
     from scipy.ndimage import gaussian_filter
 
     sigma = max(1, STRAND_WIDTH * max(grey.shape))
@@ -95,7 +97,7 @@ class AppearanceSums(Value):
 
 @task("MeasureAppearance")
 class MeasureAppearance(Task[AppearanceSums]):
-    """The summed Appearance of each concept's typical segments leaves the site, with their number."""
+    """Measures each concept's typical segments. Only their summed Appearance and their number leave the site."""
 
     work: ClassVar[str] = "concepts"
     recipe: Recipe
@@ -115,6 +117,7 @@ class MeasureAppearance(Task[AppearanceSums]):
 
 
 async def appearances(fed: Federation, recipe: Recipe, centres: Centres) -> list[Appearance | None]:
+    """Each concept's mean Appearance over all sites, or None if no site has a segment of it."""
     total = await fed.sum("appearance", MeasureAppearance(recipe=recipe, centres=centres))
     return [
         Appearance(*sums / count) if count else None for sums, count in zip(total.sums, total.segments, strict=True)

@@ -46,7 +46,7 @@ def move_candidates(search: Clusters, total: ClusterSums) -> Clusters:
 def new_centroids(search: Clusters, total: ClusterSums, min_segments: int) -> list[list[np.ndarray]]:
     """For each class, the centroids of its new concepts. Each has at least `min_segments` segments."""
     shifts = (total.sums - total.counts[..., None] * search.centroids)[:, :, :-1]
-    taken = shifts[:, :1] - shifts
+    taken = shifts[:, :1] - shifts  # the part of the old clusters' shifts that goes with each candidate's segments
     size = (taken**2).sum(axis=(2, 3))
     surplus = (shifts[:, :1] * taken).sum(axis=(2, 3)) / size.clip(min=1e-12)
     found: list[list[np.ndarray]] = [[] for _ in size]
@@ -67,6 +67,8 @@ def survivors(known: Clusters, total: ClusterSums) -> np.ndarray:
 
 
 class Change(Value):
+    """How one concept differs between two dictionaries."""
+
     status: Literal["same", "drifted", "new", "retired"]
     before: str | None = None  # the concept's id in the old dictionary
     after: str | None = None
@@ -111,6 +113,7 @@ def changes(old: Dictionary, new: Dictionary) -> list[Change]:
 
 
 def _matched(old: Dictionary, new: Dictionary, cosines: np.ndarray) -> dict[int, int]:
+    """Pairs the concepts of each class by the best assignment of centroids. It maps new rows to old rows."""
     from scipy.optimize import linear_sum_assignment
 
     matches = {}

@@ -17,6 +17,7 @@ SHADES = 12
 
 
 def concept_maps(classes: dict[str, Json], concepts: list[Json]) -> Iterator[Svg]:
+    """For each class, its concepts over the 2-D histogram of its segments. Labels that would overlap are left out."""
     names = {concept["id"]: concept["name"] for concept in concepts}
     for name, clustered in islice(classes.items(), MAX_PANELS):
         axes, counts = panel(name[:40], None, (3.5, 3.7)), np.array(clustered["map"]["counts"], float)
@@ -37,19 +38,19 @@ def concept_maps(classes: dict[str, Json], concepts: list[Json]) -> Iterator[Svg
 def clustering_curves(classes: dict[str, Json], concepts: list[Json]) -> Iterator[Svg]:
     """The k-means objective by round, and the silhouette by k. If only one k was tried, each concept's silhouette."""
     shown = list(islice(classes, len(COLOURS)))
-    falling = panel("Mean squared distance to the centroid", "round of k-means")
+    objective = panel("Mean squared distance to the centroid", "round of k-means")
     if has_choice := any(len(clustered["silhouettes"]) > 1 for clustered in classes.values()):
         silhouettes = panel("Mean silhouette (the ring marks the choice)", "concepts in the class")
     else:
         silhouettes = panel("Each concept's silhouette", "concepts, the most distinct first")
     by_size = {name: {row["concepts"]: row["mean"] for row in classes[name]["silhouettes"]} for name in shown}
     for series, name in enumerate(shown):
-        line(falling, enumerate(classes[name]["scatter"], 1), series)
+        line(objective, enumerate(classes[name]["scatter"], 1), series)
         each = [one["silhouette"] for one in concepts if one["class"] == name and one["silhouette"] is not None]
         line(silhouettes, by_size[name].items() if has_choice else enumerate(sorted(each, reverse=True), 1), series)
     for name, colour in zip(shown if has_choice else [], COLOURS, strict=False):
         silhouettes.plot(k := classes[name]["concepts"], by_size[name][k], "o", color=colour, ms=10, fillstyle="none")
-    for axes in [falling, silhouettes] if any(by_size.values()) else [falling]:
+    for axes in [objective, silhouettes] if any(by_size.values()) else [objective]:
         legend(axes, shown)
         yield as_svg(axes)
 

@@ -36,7 +36,7 @@ class AssignSegments(Task[ClusterSums]):
     recipe: Recipe
     centroids: Array  # (classes, restarts, K, features)
     live: Array
-    cap: int | None = None  # the most segments that one site may weigh in a cluster
+    cap: int | None = None  # the maximum weight of one site in a cluster, in segments
 
     def run(self, site: Site) -> ClusterSums:
         total = ClusterSums.of(*collection_of(site, self.recipe).by_group(), self.centroids, self.live)
@@ -84,10 +84,12 @@ class Curves(Value):
 
     scatter: list[float]  # a segment's mean squared distance to its centroid, after each step
     silhouettes: list[tuple[int, float]]  # by the number of clusters
-    chosen: int
+    chosen: int  # the number of clusters that was chosen
 
 
 class Clustering(Value):
+    """The chosen clustering: each concept's centroid, id and silhouette, and each class's curves."""
+
     centres: Centres
     ids: list[str]
     silhouettes: list[float | None]  # of each concept
@@ -138,19 +140,21 @@ async def warm_start(fed: Federation, recipe: Recipe, earlier: Dictionary, fresh
             break
     known = _padded(rows, recipe, fresh.live.shape[2])
     live = changes.survivors(known, await _sums(fed.within("retire"), recipe, known))
-    is_fresh, spare = ~live.any(axis=2), live.shape[2]
+    is_fresh, slots = ~live.any(axis=2), live.shape[2]
     if not (is_fresh & fresh.counts.any(axis=2)).any():
         return Clusters.at(known.centroids.repeat(recipe.spec.restarts, 1), live.repeat(recipe.spec.restarts, 1))
 
     def joined(carried: np.ndarray, grown: np.ndarray) -> np.ndarray:
-        both = np.zeros((*grown.shape[:2], spare, *grown.shape[3:]), grown.dtype)
+        both = np.zeros((*grown.shape[:2], slots, *grown.shape[3:]), grown.dtype)
         both[:, :, : grown.shape[2]] = grown
         return np.where(is_fresh.reshape(-1, *[1] * (both.ndim - 1)), both, carried)
 
     return Clusters.at(joined(known.centroids, fresh.centroids), joined(live, fresh.live), is_fresh * fresh.wanted)
 
 
-async def settle(fed: Federation, recipe: Recipe, clusters: Clusters, earlier: Dictionary | None) -> Clustering:
+async def choose_clustering(
+    fed: Federation, recipe: Recipe, clusters: Clusters, earlier: Dictionary | None
+) -> Clustering:
     """Chooses each class's clustering: the restart with the least inertia, and the K with the best silhouette."""
     fed.announce("Measuring silhouettes")
     best = clusters.best_restarts(recipe.spec.restarts).merge_duplicates()
@@ -162,6 +166,11 @@ async def settle(fed: Federation, recipe: Recipe, clusters: Clusters, earlier: D
 def clustering_of(
     recipe: Recipe, best: Clusters, measured: Silhouettes | None, earlier: Dictionary | None
 ) -> Clustering:
+    """Picks each class's K by its mean silhouette, and gives its clusters their ids.
+
+    A cluster that was carried over from the `earlier` dictionary keeps its id. Any other gets its class's next number.
+    `measured` is None under differential privacy, where only one K is tried.
+    """
     found = measured or Silhouettes(sums=np.zeros(best.live.shape), counts=best.counts)
     means, sizes = found.sums.sum(axis=2) / found.counts.sum(axis=2).clip(min=1), best.live.sum(axis=2)
     indices, ids, curves = [], list[str](), {}
@@ -184,6 +193,8 @@ def clustering_of(
 
 
 async def _search(fed: Federation, recipe: Recipe, known: Clusters) -> list[list[np.ndarray]]:
+    """Looks once for new concepts beside the `known` centroids. It returns each class's new centroids."""
+
     async def step(fed: Federation, search: Clusters) -> Clusters:
         return changes.move_candidates(search, await _sums(fed, recipe, search))
 
@@ -193,6 +204,7 @@ async def _search(fed: Federation, recipe: Recipe, known: Clusters) -> list[list
 
 
 def _padded(rows: Sequence[Sequence[np.ndarray]], recipe: Recipe, min_width: int = 1) -> Clusters:
+    """Clusters with one restart, from a list of centroids for each class. Shorter lists get unused slots."""
     live = np.arange(max(min_width, *map(len, rows))) < np.array([len(row) for row in rows])[:, None, None]
     centroids = np.zeros((*live.shape, recipe.features))
     centroids[live] = np.reshape([centroid for row in rows for centroid in row], (-1, recipe.features))

@@ -33,7 +33,10 @@ def _presence(site: Site, recipe: Recipe, centres: Centres, examples: list[Examp
 
 
 def _grouped_presence(site: Site, recipe: Recipe, centres: Centres) -> tuple[np.ndarray, np.ndarray]:
-    """The training features. Each image has its group's mean, or many rounds' gradients could reveal its concepts."""
+    """The training features and labels, with each image's features replaced by its group's mean.
+
+    Otherwise the gradients of many rounds could reveal which concepts one image has.
+    """
     batches = sampled_batches(site, recipe, recipe.splits[0])
     present, labels = _presence(site, recipe, centres, list(chain.from_iterable(batches)))
     return group_means(present, image_groups(site, batches)), labels
@@ -113,7 +116,7 @@ class Completeness(Value):
 
 
 async def completeness(fed: Federation, recipe: Recipe, centres: Centres, model: Classifier) -> Completeness | None:
-    """It compares accuracies, and so is only for examples of one class each."""
+    """Trains and tests the classifier on concept presence. It needs a task in which each example has one class."""
     if not (recipe.spec.tested_per_class and model.card.has_one_class):
         return None
     fed.announce("Classifying by concepts alone")

@@ -21,6 +21,8 @@ MAX_BYTES = 2**30
 
 
 class Dictionary(Value):
+    """A run's discovered concepts, with their centroids, CAVs, ids and names. Each concept is one row."""
+
     recipe: Recipe
     layer: str
     centres: Centres
@@ -53,9 +55,11 @@ class Dictionary(Value):
         return self.renamed.get(concept) or self.names.get(concept)
 
     def of_class(self, name: str) -> list[int]:
+        """The rows of a class's concepts."""
         return [row for row, label in enumerate(self.centres.classes) if self.recipe.classes[label] == name]
 
     def next_number(self, name: str) -> int:
+        """The number for a class's next new concept. Those of retired concepts are not used again."""
         parts = (concept.rpartition("/") for concept in (*self.ids, *self.retired))
         return 1 + max((int(number) for label, _, number in parts if label == name), default=0)
 
@@ -87,13 +91,13 @@ class Dictionary(Value):
                 spec=metadata.pop("settings"), classes=classes, features=features, digests=metadata.pop("digests")
             )
             found = cls(recipe=recipe, centres=centres, cavs=arrays["cavs"], own_cavs=arrays.get("ownCavs"), **metadata)
-            if found._is_sound():
+            if found._is_consistent():
                 return found
         except (SafetensorError, ValueError, LookupError, TypeError, AttributeError):
             pass
-        raise InputError(f"{name} is damaged, or no dictionary of concepts. Give a run's folder or its {FILE}.")
+        raise InputError(f"{name} is damaged, or is not a concept dictionary. Give a run's folder or its {FILE}.")
 
-    def _is_sound(self) -> bool:
+    def _is_consistent(self) -> bool:
         centres, numbers = self.centres, [concept.rpartition("/")[2] for concept in (*self.ids, *self.retired)]
         labels = [concept.rpartition("/")[0] for concept in self.ids]
         return bool(

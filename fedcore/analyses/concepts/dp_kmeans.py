@@ -51,9 +51,8 @@ class AssignWithNoise(Task[NoisySums]):
                 own = members @ np.column_stack([points, np.full(len(rows), COUNT_WEIGHT)])
                 by_class[label] = by_class.get(label, 0) + own
             contribution = np.stack(list(by_class.values()))
-            total.sums[list(by_class)] += contribution * (
-                clip_norm / max(clip_norm, float(np.linalg.norm(contribution)))
-            )
+            scale = clip_norm / max(clip_norm, float(np.linalg.norm(contribution)))
+            total.sums[list(by_class)] += contribution * scale
         return total
 
     def zero(self) -> NoisySums:
@@ -74,15 +73,17 @@ def image_clip_norm(segments: int) -> float:
 
 
 def spend_of(spec: ConceptSpec, privacy: PrivacySpec) -> Spend:
+    """The noise multiplier and the number of noisy steps, from which the privacy accountant computes ε."""
     steps = 2 + STEPS_BETWEEN_SPLITS * math.ceil(math.log2(int(spec.per_class)))
     return Spend(noise_multiplier=privacy.cluster_noise_multiplier or privacy.noise_multiplier, steps=steps)
 
 
 async def cluster_with_noise(fed: Federation, recipe: Recipe, privacy: PrivacySpec, seed: int) -> Clusters:
+    """Clusters with a fixed number of noisy Lloyd steps, splitting clusters as the usual initialisation does."""
     spend, per_image, classes = spend_of(recipe.spec, privacy), privacy.segments_per_image, len(recipe.classes)
     images = 1 if privacy.level == "record" else recipe.spec.images_per_class * math.sqrt(classes)
     noise = Noise(level=privacy.level, multiplier=spend.noise_multiplier, bound=images * image_clip_norm(per_image))
-    noise_shares: float = len(fed.sites)
+    noise_shares: float = len(fed.sites)  # the variance of the noise in the total, in units of `noise.std` squared
     if privacy.level == "site":
         noise_shares = noise_shares / privacy.threshold_among(len(fed.sites)) if fed.protection.masks_totals else 1
 

@@ -26,7 +26,9 @@ from fedcore.protocol.tasks import Task, task
 if TYPE_CHECKING:
     from fedcore.models.networks import Network
 
-MIN_RELATIVE_COSINE = 0.75  # times the mean cosine of a concept's own segments, which equals its centroid's norm
+# A new segment belongs to a concept if its cosine to the centroid is at least this share of the mean cosine of the
+# concept's own segments. That mean equals the centroid's norm.
+MIN_RELATIVE_COSINE = 0.75
 
 
 class Effects(Value):
@@ -34,7 +36,7 @@ class Effects(Value):
 
     images: Annotated[Array, GROUPS]
     fall: Array  # the drop in the margin, in logits
-    square: Annotated[Array, Bounds(low=0)]  # of that drop
+    square: Annotated[Array, Bounds(low=0)]  # the square of that drop
     area: Annotated[Array, Bounds(low=0)]  # as a share of the image
 
 
@@ -105,7 +107,10 @@ class Recogniser:
         self._dictionary, self._extractor, self._network = dictionary, Extractor(spec), network_of(model)
 
     def concepts_in(self, pixels: ArrayLike, label: str) -> list[Present]:
-        """The concepts in the image, largest effect first. Those of any class count, as a stamp may lie on anything."""
+        """The concepts in the image, with the largest effect on `label` first.
+
+        The concepts of every class are looked for, as a stamp may lie on an image of any class.
+        """
         dictionary, network, centroids = self._dictionary, self._network, self._dictionary.centres.centroids
         image, masks, embeddings = self._extractor.of_image(np.asarray(pixels))
         assignments = nearest(embeddings, centroids)

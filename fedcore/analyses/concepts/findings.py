@@ -17,10 +17,12 @@ from fedcore.core.values import Value
 from fedcore.spec.concepts import ConceptSpec
 
 Flag = Literal["one site", "few sites", "few images", "unstable", "whole image"]
-DISQUALIFYING: frozenset[Flag] = frozenset({"unstable", "whole image"})  # such a concept makes no finding
+DISQUALIFYING: frozenset[Flag] = frozenset({"unstable", "whole image"})  # concepts with these flags yield no finding
 
 
 class Concept(Value):
+    """All that was measured of one concept for one class."""
+
     id: str
     label: str
     source: Literal["found", "examples", "prompt"] = "found"
@@ -52,7 +54,7 @@ class Findings(Value):
     changes: list[Change] | None = None  # since the dictionary that the run started from
     completeness: Completeness | None = None
     curves: dict[str, Curves] = Field(default_factory=dict)
-    atlas: Projection | None = None
+    atlas: Projection | None = None  # the report's map of the segments
 
 
 def flags_of(support: dict[str, int], eligible_sites: Collection[str], spec: ConceptSpec) -> list[Flag]:

@@ -21,6 +21,8 @@ MIN_SCATTER = 1e-4  # below this, a cluster is one point, or copies of one
 
 
 class ClusterSums(Value):
+    """The sum and count of each cluster's segments, which can be added over sites."""
+
     sums: Array  # (classes, restarts, K, features)
     counts: Annotated[Array, GROUPS]
     spread: Array  # the scatter within groups of segments, which no split can reduce
@@ -42,7 +44,7 @@ class ClusterSums(Value):
     ) -> Self:
         """The sums of some groups of segments. Each group is assigned whole to the centroid nearest its mean.
 
-        `is_in` (groups, restarts) gives each restart a sample of its own.
+        `is_in` (groups, restarts) is a mask of the groups that each restart uses. By default each uses all of them.
         """
         total, spread = cls.zero(centroids), np.where(sizes > 1, 1 - (means**2).sum(axis=1), 0)
         for start, points, assignments in assigned(means, classes, centroids, live):
@@ -61,6 +63,8 @@ class ClusterSums(Value):
 
 
 class Clusters(Value):
+    """The state of k-means for all classes and restarts, which is journalled after each step."""
+
     centroids: Array  # (classes, restarts, K, features)
     live: Array  # a mask of the K centroids that are in use
     counts: Array
@@ -71,6 +75,7 @@ class Clusters(Value):
 
     @classmethod
     def at(cls, centroids: np.ndarray, live: np.ndarray, wanted: np.ndarray | int = 0) -> Self:
+        """A state with these centroids, before any step."""
         groups = live.shape[:2]
         counts, history = np.zeros(live.shape, np.int64), np.zeros((0, *groups))
         return cls(centroids=centroids, live=live, counts=counts, wanted=np.full(groups, wanted), history=history)
@@ -135,7 +140,10 @@ class Clusters(Value):
         )
 
     def merge_duplicates(self) -> "Clusters":
-        """Merges look-alikes, the nearest first. k-means cuts up a concept to reach K, into parts that are unstable."""
+        """Merges clusters that look alike, the nearest pair first.
+
+        To reach K clusters, k-means may cut one concept into parts, and those are unstable.
+        """
         centroids, counts = self.centroids.copy(), self.counts.copy()
         for group in zip(*np.nonzero(self.wanted), strict=True):
             own, sizes = centroids[group], counts[group]

@@ -20,6 +20,8 @@ ARMIJO, BACKTRACK = 1e-4, 0.3  # Armijo's constant, and the factor that shrinks 
 
 
 class Losses(Value):
+    """Each model's loss and gradient, summed over its examples, and the number of those."""
+
     losses: Annotated[Array, Bounds(low=0)]  # (models,)
     gradients: Array  # (models, weights)
     examples: Annotated[Array, GROUPS]
@@ -77,6 +79,8 @@ class LbfgsState(Value):
 async def minimise(
     fed: Federation, key: str, start: LbfgsState, intercepts: int, task_at: Callable[[np.ndarray], Task[Losses]]
 ) -> LbfgsState:
+    """Runs L-BFGS until every model has converged, or for MAX_PASSES. `task_at` makes the task for given weights."""
+
     async def step(fed: Federation, state: LbfgsState) -> LbfgsState:
         return state.after(await fed.sum("losses", task_at(state.trial)), intercepts)
 

@@ -3,7 +3,7 @@
 Each segment is embedded twice, as either view alone misleads. Cut out, a wheel is taken for a helmet. In its bounding
 box, a lawn is taken for the dog on it. So an everyday word must be near in both views.
 
-In medical images the model is often wrong in both. There a term must fit what is measured of the segments.
+In medical images the model is often wrong in both views, so there a term must fit the segments' measured appearance.
 """
 
 import math
@@ -23,10 +23,10 @@ from fedcore.protocol.site import Site
 from fedcore.protocol.sums import Bounds
 from fedcore.protocol.tasks import Task, task
 
-SHOWN = 4  # a name and its runners-up
-DISCOUNT = 0.5  # times a word's mean cosine is subtracted, as words such as "shadow" are near any cut-out
-WORDS_PER_RANK = 64  # in each view, a name must be among the nearest one in so many words
-RECOGNISED = 3  # images at each site, at least
+SHOWN = 4  # words that are kept for each concept: its name and the runners-up
+DISCOUNT = 0.5  # this share of a word's mean cosine is subtracted, as words such as "shadow" are near any cut-out
+WORDS_PER_RANK = 64  # in each view, a name must rank in the top 1 / WORDS_PER_RANK of the vocabulary
+RECOGNISED = 3  # the whole images at each site that tell the kind of images, rounded up to whole groups
 Kind = Literal["object", "context"]
 
 
@@ -44,12 +44,9 @@ class RecogniseImages(Task[ImageSimilarities]):
 
     def run(self, site: Site) -> ImageSimilarities:
         segments = collection_of(site, self.recipe)
-        vectors = segments.whole_image_vectors(RECOGNISED)
-        return (
-            ImageSimilarities(cosines=segments.text_vectors(self.words) @ np.sum(vectors, axis=0, dtype=float))
-            if vectors
-            else self.zero()
-        )
+        if not (vectors := segments.whole_image_vectors(RECOGNISED)):
+            return self.zero()
+        return ImageSimilarities(cosines=segments.text_vectors(self.words) @ np.sum(vectors, axis=0, dtype=float))
 
     def zero(self) -> ImageSimilarities:
         return ImageSimilarities(cosines=np.zeros(len(self.words)))
@@ -79,8 +76,8 @@ class CompareWithWords(Task[WordSimilarities]):
     recipe: Recipe
     centres: Centres
     words: list[str]
-    # Every part of a chest X-ray is near "lung". So a medical segment's cosines are given less its whole image's, and
-    # its second view is its own place in that image.
+    # Every part of a chest X-ray is near "lung". So for a medical segment the whole image's cosines are subtracted,
+    # and the second view is the segment's region within that image, not its bounding box.
     is_medical: bool
 
     def run(self, site: Site) -> WordSimilarities:
@@ -101,7 +98,7 @@ class CompareWithWords(Task[WordSimilarities]):
 
 class Naming(Value):
     words: list[tuple[str, float]]  # with their mean cosines, the best first. It is empty if no word passes the check.
-    kind: Kind | None  # in medical images, the model does not know the classes
+    kind: Kind | None  # None for medical images, whose classes the image-text model does not know
 
     @property
     def name(self) -> str | None:

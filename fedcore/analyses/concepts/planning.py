@@ -25,15 +25,19 @@ from fedcore.spec.model import architecture_of
 
 
 class Layer(Value):
+    """A layer at which CAVs are fitted."""
+
     name: str
     channels: int
     warnings: list[str]
 
 
 class Plan(NamedTuple):
+    """What the checks before training hand on to concept discovery."""
+
     recipe: Recipe
     layers: list[Layer]  # the main one first
-    earlier: Dictionary | None
+    earlier: Dictionary | None  # the dictionary that the run starts from
 
 
 class FoundationModels(Value):
@@ -43,7 +47,7 @@ class FoundationModels(Value):
 
 @task("NameModels")
 class NameModels(Task[FoundationModels]):
-    """Only the digests of the site's foundation models and the embedder's width leave the site."""
+    """Identifies the site's foundation models. Only their digests and the embedder's width leave the site."""
 
     work: ClassVar[str] = "concepts"
     allow_unmasked: ClassVar[bool] = True
@@ -105,7 +109,8 @@ def _earlier(recipe: Recipe, content: bytes | None) -> Dictionary | None:
 async def _check_own_concepts(fed: Federation, recipe: Recipe) -> None:
     for name in (name for own in recipe.spec.own or () for name in own.classes or ()):
         if name not in recipe.classes:
-            raise InputError(f'spec.concepts.own names "{name}", which is no class. {suggestion(name, recipe.classes)}')
+            hint = suggestion(name, recipe.classes)
+            raise InputError(f'spec.concepts.own names "{name}", which is not a class. {hint}')
     if folders := recipe.spec.folders:
         found = await fed.sum("examples", CountExamples(folders=folders))
         if empty := [f"{CONCEPTS}/{name}/" for name, count in zip(folders, found.counts, strict=True) if not count]:

@@ -15,8 +15,9 @@ class Recipe(Value):
     classes: list[str]
     features: int  # the embedder's width
     digests: dict[str, str]  # of the foundation models
-    spares_training_images: Annotated[bool, IfSet] = False  # DP protects them, and these sums have no noise
-    scale: Annotated[IntensityScale | None, IfSet] = None  # the model's, with which deep images are read
+    # Set under differential privacy for the steps without noise, which must not read the training images.
+    spares_training_images: Annotated[bool, IfSet] = False
+    scale: Annotated[IntensityScale | None, IfSet] = None  # the model's, for images of more than 8 bits
 
     @property
     def splits(self) -> tuple[Split, ...]:

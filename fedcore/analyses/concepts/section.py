@@ -15,8 +15,8 @@ from fedcore.report.section import GALLERIES, PRIVATE, Finding, PictureSource, R
 
 SHOWN = 3  # concepts that are put first, on the page and in the terminal
 MAX_COLUMNS = 12  # sites in a table of TCAV scores
-MIN_IMAGES = 3  # an effect measured on fewer is listed, but never put first
-SMALL, DECISIVE = 0.1, 1.0  # a share of the image, and logits
+MIN_IMAGES = 3  # an effect that was measured on fewer images is listed, but never put first
+SMALL, DECISIVE = 0.1, 1.0  # limits on a concept's area (as a share of the image) and on its effect (in logits)
 
 
 def picture_file(concept: int, rank: int) -> str:
@@ -25,7 +25,7 @@ def picture_file(concept: int, rank: int) -> str:
 
 
 def of_concepts(findings: Findings, taught: dict[str, Json]) -> list[Json]:
-    """`taught` has the fields that provenance adds to a concept, by the concept's id."""
+    """The `concepts` of summary.json. `taught` has the fields that provenance adds, by the concept's id."""
     return [
         _concept(number, concept, findings.dictionary.name_of(concept.id), taught.get(concept.id))
         for number, concept in enumerate(findings.concepts)
@@ -33,6 +33,7 @@ def of_concepts(findings: Findings, taught: dict[str, Json]) -> list[Json]:
 
 
 def of_dictionary(findings: Findings) -> Json:
+    """The `dictionary` of summary.json: its version and changes, its completeness, and each class's clustering."""
     dictionary, found, atlas = findings.dictionary, findings.completeness, findings.atlas
     classes = {}
     for name, curves in findings.curves.items():
@@ -153,11 +154,12 @@ def _well_measured(concepts: list[Json]) -> list[Json]:
 
 
 def _is_relied_on(concept: Json) -> bool:
+    """Whether the confidence interval of the concept's effect lies above 0."""
     return bool(concept["effectInterval"]) and concept["effectInterval"][0] > 0
 
 
 def described(concept: Json) -> str:
-    """A concept in a sentence. Unless a site has named it, its name is a model's guess, and is worded so."""
+    """A phrase for a concept. Unless a site has named it, its name is a model's guess, and the phrase says so."""
     for site, name in concept["namedAt"].items():
         return f"what {site} calls “{name}” ({concept['id']})"
     if concept["name"]:
@@ -174,21 +176,22 @@ def _anchors(run: Json) -> dict[str, str]:
 def _findings(run: Json) -> Iterator[Finding]:
     told, anchors = {shortcut["concept"] for shortcut in run["shortcuts"]}, _anchors(run)
     usable = _well_measured(run["concepts"])
-    are_tested = (run.get("shortcutSearch") or {}).get("regions")  # and so need no warning by their size alone
-    for concept in [one for one in small_but_decisive(run["concepts"]) if not (are_tested or one["id"] in told)][:1]:
+    # Concepts that the search for shortcuts has tested need no warning for their size alone.
+    are_tested = (run.get("shortcutSearch") or {}).get("regions")
+    small = [one for one in small_but_decisive(run["concepts"]) if one["id"] not in told]
+    if small and not are_tested:
+        concept = small[0]
         told.add(concept["id"])
         sentence = (
-            f"For {subject_of(run, concept['class'])}, the model leans on {described(concept)}, though that covers only"
+            f"For {subject_of(run, concept['class'])}, the model leans on {described(concept)}, though that covers "
+            f"only {concept['area']:.0%} of an image. Check that it belongs there."
         )
-        sentence += f" {concept['area']:.0%} of an image. Check that it belongs there."
         yield Finding(sentence, anchors[concept["id"]], True, concept["id"])
-    for concept in [
-        one for one in largest_effects(run["concepts"])[:1] if one["id"] not in told and _is_relied_on(one)
-    ]:
-        sentence = (
-            f"The concept with the largest effect is {described(concept)}, for {subject_of(run, concept['class'])}."
-        )
-        yield Finding(sentence, anchors[concept["id"]], gallery=concept["id"])
+    largest = next(iter(largest_effects(run["concepts"])), None)
+    if largest and largest["id"] not in told and _is_relied_on(largest):
+        subject = subject_of(run, largest["class"])
+        sentence = f"The concept with the largest effect is {described(largest)}, for {subject}."
+        yield Finding(sentence, anchors[largest["id"]], gallery=largest["id"])
     if (found := [one for one in run["concepts"] if one["source"] == "found"]) and not any(map(_is_relied_on, usable)):
         sentence = "No concept was shown to matter to the model. "
         if usable:

@@ -38,7 +38,7 @@ class AssignHalves(AssignSegments):
 
 @task("CountOverlaps")
 class CountOverlaps(Task[Counts]):
-    """Only how many of each concept's segments fall into each half's clusters leaves the site."""
+    """Counts each concept's segments in each half's clusters. Only those counts leave the site."""
 
     work: ClassVar[str] = "clusters"
     recipe: Recipe
@@ -58,6 +58,7 @@ class CountOverlaps(Task[Counts]):
 
 
 async def stabilities(fed: Federation, recipe: Recipe, centres: Centres, seed: int) -> list[float]:
+    """Each concept's stability, from 0 to 1. The halves take the place of the restarts of k-means."""
     sizes = np.bincount(centres.classes, minlength=len(recipe.classes))
     start = Clusters.one_each(len(sizes), [sizes.max()] * HALVES, recipe.features)
     start = start.model_copy(
@@ -78,7 +79,10 @@ async def stabilities(fed: Federation, recipe: Recipe, centres: Centres, seed: i
 
 
 def mean_jaccard(overlaps: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """`overlaps` is (concepts, halves, clusters of the concept's class)."""
+    """Each concept's Jaccard overlap with its most similar cluster, averaged over the halves.
+
+    `overlaps` counts shared segments, as (concepts, halves, clusters of the concept's class).
+    """
     cluster_sizes = np.einsum("ab,bhk->ahk", (classes[:, None] == classes).astype(int), overlaps)
     unions = overlaps.sum(axis=2, keepdims=True) + cluster_sizes - overlaps
     return (overlaps / unions.clip(min=1)).max(axis=2).mean(axis=1)

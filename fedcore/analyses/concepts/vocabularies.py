@@ -23,8 +23,10 @@ EVERYDAY_IMAGES = [
 
 
 class Term(Value):
+    """What a concept must look like to be given a medical term."""
+
     bounds: dict[str, tuple[float, float]]  # by the field of an Appearance
-    lead: float = -2  # the least by which its cosine exceeds the vocabulary's median. By default any will do.
+    lead: float = -2  # by how much its cosine must exceed the vocabulary's median. The default always passes.
 
     def fits(self, appearance: Appearance, lead: float) -> bool:
         return lead >= self.lead and all(

@@ -1,7 +1,7 @@
 # The names for each kind of medical image. An image-text model recognises the kind by its `images`.
 #
 # That model knows little anatomy, so a term is given only to a concept whose Appearance lies within the term's `bounds`.
-# Where no measurement tells a thing, its cosine must also exceed the vocabulary's median by `lead`.
+# Where no measurement can identify a term, its cosine must also exceed the vocabulary's median by `lead`.
 
 fundus:
   images: [retinal fundus]

@@ -8,7 +8,7 @@ import numpy as np
 from fedcore.analyses.census.workflow import Census, welcome
 from fedcore.analyses.concepts.appearance import appearances
 from fedcore.analyses.concepts.changes import changes
-from fedcore.analyses.concepts.clustering import Clustering, cluster, clustering_of, grow, settle, warm_start
+from fedcore.analyses.concepts.clustering import Clustering, choose_clustering, cluster, clustering_of, grow, warm_start
 from fedcore.analyses.concepts.completeness import completeness
 from fedcore.analyses.concepts.dictionary import Dictionary
 from fedcore.analyses.concepts.dp_kmeans import cluster_with_noise
@@ -49,7 +49,7 @@ async def discover(
         census = await welcome(fed, census)
         fed = fed.among(census.sites)
         start = await warm_start(fed, recipe, earlier, start) if earlier else start
-        found = await settle(fed, recipe, await cluster(fed, recipe, start, seed), earlier)
+        found = await choose_clustering(fed, recipe, await cluster(fed, recipe, start, seed), earlier)
     centres, (targets, identities) = found.centres, _targets(recipe, found)
     if not privacy.noise_multiplier:  # clustering again would spend the sites' privacy again
         for identity, stability in zip(identities, await stabilities(fed, recipe, centres, seed), strict=False):
@@ -91,7 +91,7 @@ async def discover(
     concepts = [
         Concept(
             **identities[n],
-            **_presence(*effects, concept, identities[n], census, recipe),
+            **_support_and_effect(*effects, concept, identities[n], census, recipe),
             gallery=pictures[concept],
             tcav=main.scores[n],
             by_layer={at: one.scores[n] for at, one in by_layer.items()},
@@ -127,6 +127,7 @@ def _targets(recipe: Recipe, found: Clustering) -> tuple[np.ndarray, list[dict[s
 
 
 def _inherited(earlier: Dictionary | None, ids: list[str]) -> dict[str, Any]:
+    """The fields that a dictionary takes over from its previous version."""
     if earlier is None:
         return {}
     return {
@@ -136,9 +137,10 @@ def _inherited(earlier: Dictionary | None, ids: list[str]) -> dict[str, Any]:
     }
 
 
-def _presence(
+def _support_and_effect(
     total: Effects, by_site: dict[str, Effects] | None, n: int, identity: dict[str, Any], census: Census, recipe: Recipe
 ) -> dict[str, Any]:
+    """The fields of a `Concept` that come from the ablation of concept `n`, and its flags."""
     images, is_found = int(total.images[n]), "source" not in identity
     support = {site: int(sums.images[n]) for site, sums in (by_site or {}).items()}
     holders = [

@@ -57,7 +57,10 @@ def fit_cav(concept: np.ndarray, negatives: np.ndarray) -> np.ndarray:
 def logistic_losses(
     centred: np.ndarray, signs: np.ndarray, weights: np.ndarray, cavs: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each CAV's logistic loss under its `weights` (fits, examples), and its gradient. A CAV ends in its intercept."""
+    """Each CAV's logistic loss and its gradient, with the examples weighted by `weights` (fits, examples).
+
+    The last element of each of the `cavs` is its intercept.
+    """
     padded = np.column_stack([centred, np.ones(len(centred))])
     margins = signs * (cavs @ padded.T)
     derivatives = -weights * signs * np.exp(-np.logaddexp(0, margins))

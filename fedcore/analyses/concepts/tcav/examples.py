@@ -1,5 +1,7 @@
 """Chooses the positive and negative examples on which each CAV is fitted.
 
+The positives are a concept's most typical segments. Typicality is the cosine to its centroid, or to its prompt.
+
 For exact CAVs the choice must not depend on how the data is split among sites. So one threshold on typicality, found
 from summed histograms, holds at every site, and negatives are drawn by their content's hash. For averaged CAVs, each
 site does the same with only its own numbers.
@@ -38,7 +40,7 @@ def examples_in(site: Site, folder: str) -> list[Example]:
 
 
 class Examples:
-    """All that a site can fit a CAV on: its segments, then its segmented images whole, then users' example images.
+    """All that a site can fit a CAV on, as rows: its segments, then its whole segmented images, then users' images.
 
     Every set of rows that it gives is made of whole `groups`, each of which is numbered by its first row.
     """
@@ -110,6 +112,7 @@ class Examples:
         return np.array([uniform(name, purpose) for name in names])[self.images]
 
     def _matching(self, prompt: str) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of the segments that match a prompt, the best first, and their cosines to it."""
         segments, vocabulary = self._segments, self._segments.text_vectors(everyday_words())
         if not len(segments.images):
             return segments.images, np.empty(0)
@@ -163,6 +166,7 @@ class Curation(Value):
         return pools
 
     def choices(self, examples: Examples) -> list[Choice]:
+        """Each concept's positives, and the negatives that are drawn for it."""
         pools = self.pools(examples)
         rates = rates_of(_sizes(pools, examples) if self.sizes is None else self.sizes, self.recipe.spec.curated)
 
@@ -192,7 +196,7 @@ def rates_of(sizes: np.ndarray, min_negatives: int) -> np.ndarray:
 
 @task("SpreadTypicality")
 class HistogramTypicality(Task[Counts]):
-    """Only a histogram of each concept's typicality leaves the site."""
+    """Bins the typicality of each concept's candidates. Only that histogram leaves the site."""
 
     work: ClassVar[str] = "concepts"
     curation: Curation
@@ -206,7 +210,7 @@ class HistogramTypicality(Task[Counts]):
 
 @task("CountPools")
 class CountPools(Task[Counts]):
-    """Only three counts per concept leave the site: its positives, and its two pools of negatives."""
+    """Counts each concept's positives and its two pools of negatives. Only those three counts leave the site."""
 
     work: ClassVar[str] = "concepts"
     curation: Curation
@@ -220,6 +224,7 @@ class CountPools(Task[Counts]):
 
 
 async def curate(fed: Federation, recipe: Recipe, centres: Centres) -> Curation:
+    """Finds the rule for choosing examples. Exact CAVs take two rounds for it, and averaged ones none."""
     curation = Curation(recipe=recipe, centres=centres)
     if recipe.spec.cav == "averaged":
         return curation

@@ -18,7 +18,7 @@ from fedcore.protocol.sums import Bounds
 from fedcore.protocol.tasks import Task, task
 
 BATCH_SIZE = 16
-FITS = 1 + HALVES  # of each CAV: on all of its examples, and on each half
+FITS = 1 + HALVES  # each CAV is fitted on all of its examples, and again on each half
 GroupSizes = Annotated[Array, Bounds(0, 10**7, are_groups=True)]
 
 
@@ -38,22 +38,22 @@ class Probed(Value):
             yield self.activations[roles > 0].astype(float), self.activations[roles < 0].astype(float)
 
     def members(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """For each concept, whether each fit has each of the `sides`' examples, as (FITS, examples)."""
+        """For each concept, masks (FITS, examples) of the positives and of the negatives that each fit uses."""
         is_in = np.vstack([np.ones(len(self.units), bool), self.halves])
         for roles in self.roles * (self.is_held_out == 0):
             yield is_in[:, roles > 0], is_in[:, roles < 0]
 
 
 def _recalled(site: Site, concepts: int, channels: int) -> Probed:
-    """The staged activations. A site that lost its disk has none, and the hub then repeats the assessment."""
+    """The staged activations, or empty ones if the site has lost its disk. The hub then repeats the assessment."""
     none = np.empty(0, np.int64)
-    arrays = {
-        "activations": np.empty((0, channels)),
-        "roles": np.empty((concepts, 0)),
-        "halves": np.empty((HALVES, 0), bool),
-    }
-    empty = Probed(**arrays, is_held_out=none, units=none)
-    return site.state.recall(Probed) or empty
+    return site.state.recall(Probed) or Probed(
+        activations=np.empty((0, channels)),
+        roles=np.empty((concepts, 0)),
+        is_held_out=none,
+        units=none,
+        halves=np.empty((HALVES, 0), bool),
+    )
 
 
 class Sides(Value):
@@ -156,13 +156,13 @@ class FitCavs(Task[CavSums]):
 
 
 class Scored(Value):
-    shared: Sensitivities  # for each target
+    shared: Sensitivities  # for each target, with the CAVs of all sites
     local: Sensitivities  # the same, with the site's own CAVs
-    halves: list[Sensitivities]  # and with each half's
+    halves: list[Sensitivities]  # the same, with the CAVs of each half
 
 
 class Gradients(Value):
-    sums: Array  # (classes, channels): of the validation and test images' unit gradients
+    sums: Array  # (classes, channels): the summed unit gradients of the validation and test images
 
 
 def _gradients(site: Site, model: Classifier, layer: str, labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
@@ -214,7 +214,10 @@ class ScoreCavs(Task[Scored]):
 
 @task("SumGradients")
 class SumGradients(Task[Gradients]):
-    """Only a summed gradient per class leaves the site. It is a separate task because only the total is needed."""
+    """Sums each class's unit gradients. Only that sum leaves the site.
+
+    It is apart from ScoreCavs, whose replies may be shown by site, because only the total of these is needed.
+    """
 
     work: ClassVar[str] = "concepts"
     model: Classifier

@@ -1,8 +1,8 @@
 """How far a TCAV score can be trusted: intervals over refitted CAVs, and two tests of significance.
 
-A CAV is fitted again on random halves of its examples and negatives. A half's estimate varies about the whole's as much
-as the whole's would between samples (the delete-half jackknife). The intervals add the choice of test images, and say
-where a repeat of the analysis would fall, so they count the images' variance for both.
+A CAV is fitted again on random halves of its examples and negatives. The halves' estimates vary about the full fit's
+as much as that would vary between samples (the delete-half jackknife). The choice of test images adds more variance.
+The intervals say where a repeat of the analysis would fall, so they count that twice: for this run and for the repeat.
 
 A concept is significant only if it passes both tests. The first shuffles its examples with its negatives along the
 class's mean gradient. But a cluster differs from its negatives along nearly any direction, so the second keeps the
@@ -27,22 +27,28 @@ class Significance(NamedTuple):
 
 
 def score_interval(positive: np.ndarray, images: int) -> Interval | None:
-    """`positive` counts the images on the side of the whole CAV, and then of each half's. It works on arcsines."""
+    """The interval of a TCAV score, computed on the arcsine scale, where a share's variance is nearly constant.
+
+    `positive` counts the images with a positive derivative along the full CAV, and then along each half's.
+    """
     if not images:
         return None
     angles = np.arcsin(np.sqrt(positive / images))
-    low, high = np.sin(np.clip(_for_a_repeat(angles, 1 / (4 * images)), 0, math.pi / 2)) ** 2
+    low, high = np.sin(np.clip(_prediction_interval(angles, 1 / (4 * images)), 0, math.pi / 2)) ** 2
     return low, high
 
 
 def sensitivity_interval(cosines: np.ndarray, square: float, images: int) -> Interval | None:
-    """`cosines` are the sums for the whole CAV and then for each half's, and `square` is the whole's sum of squares."""
+    """The interval of a sensitivity, which is the mean cosine between the gradients and the CAV.
+
+    `cosines` are the sums for the full CAV and then for each half's. `square` is the full CAV's sum of squares.
+    """
     if images < 2:
         return None
-    return _for_a_repeat(cosines / images, max(0, square - cosines[0] ** 2 / images) / (images - 1) / images)
+    return _prediction_interval(cosines / images, max(0, square - cosines[0] ** 2 / images) / (images - 1) / images)
 
 
-def _for_a_repeat(estimates: np.ndarray, variance_by_images: float) -> Interval:
+def _prediction_interval(estimates: np.ndarray, variance_by_images: float) -> Interval:
     from scipy.stats import t
 
     whole, *halves = estimates
@@ -52,7 +58,10 @@ def _for_a_repeat(estimates: np.ndarray, variance_by_images: float) -> Interval:
 
 
 def against_random_directions(contrast: np.ndarray, gradient: np.ndarray) -> Test | None:
-    """The two-sided p-value and the z-score of their dot product, among gradients whose channels have random signs."""
+    """The second test: the dot product of `contrast` and `gradient`, against gradients with random signs by channel.
+
+    `contrast` is the positives' mean activation less the negatives'. The p-value is two-sided.
+    """
     terms = contrast * gradient
     if not terms.any():
         return None
@@ -60,14 +69,16 @@ def against_random_directions(contrast: np.ndarray, gradient: np.ndarray) -> Tes
     return math.erfc(abs(z) / math.sqrt(2)), z
 
 
-def by_both(shuffled: list[Test | None], directed: list[Test | None], discovered: int) -> list[Significance]:
-    """Each concept's weaker result of the two tests. Tests that point different ways show nothing.
+def combine_tests(shuffled: list[Test | None], directed: list[Test | None], discovered: int) -> list[Significance]:
+    """Each concept's weaker result of the two tests. If their signs differ, the p-value is 1.
 
     The first `discovered` concepts were found, and the rest are the user's own. Those are few and were chosen in
     advance, so their second test, which has little power, is not corrected.
     """
     first_p, second_p = ([test[0] if test else None for test in tests] for tests in (shuffled, directed))
-    q_values = zip(corrected(first_p), corrected(second_p[:discovered]) + second_p[discovered:], strict=True)
+    q_values = zip(
+        benjamini_hochberg(first_p), benjamini_hochberg(second_p[:discovered]) + second_p[discovered:], strict=True
+    )
     found = []
     for first, second, both_q in zip(shuffled, directed, q_values, strict=True):
         if not (first and second):
@@ -96,14 +107,14 @@ def contrasts(
     return np.vstack([roles, random.permuted(np.tile(roles, (SHUFFLES, 1)), axis=1)]) @ (means - means.mean())
 
 
-def tested(summed: np.ndarray) -> Test | None:
-    """The two-sided p-value, and the z-score against the shuffles. None if no site could shuffle."""
+def permutation_test(summed: np.ndarray) -> Test | None:
+    """The first test, from the sites' summed `contrasts`. It is two-sided, and None if no site could shuffle."""
     if not (std := float(np.sqrt(np.mean(summed[1:] ** 2)))):
         return None
     return float(np.mean(np.abs(summed) >= abs(summed[0]) - 1e-9 * std)), float(summed[0] / std)
 
 
-def corrected(p_values: list[float | None]) -> list[float | None]:
+def benjamini_hochberg(p_values: list[float | None]) -> list[float | None]:
     """The q-values of Benjamini and Hochberg (1995), among the concepts that were tested."""
     from scipy.stats import false_discovery_control
 

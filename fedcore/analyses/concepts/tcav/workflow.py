@@ -13,10 +13,10 @@ from fedcore.analyses.concepts.tcav.examples import Curation
 from fedcore.analyses.concepts.tcav.uncertainty import (
     Interval,
     against_random_directions,
-    by_both,
+    combine_tests,
+    permutation_test,
     score_interval,
     sensitivity_interval,
-    tested,
 )
 from fedcore.core.errors import listing
 from fedcore.core.values import Value
@@ -53,14 +53,17 @@ class Assessment(NamedTuple):
 async def assess(
     fed: Federation, curation: Curation, targets: np.ndarray, model: Classifier, layer: Layer, where: str = ""
 ) -> Assessment:
-    """Fits, scores and tests CAVs for the (concept, class) `targets`. It repeats if a site loses its activations."""
+    """Fits, scores and tests CAVs for the (concept, class) `targets`. It repeats if a site loses its activations.
+
+    `where` is added to the stage's name and to warnings, as in " at layer2".
+    """
     for repeat in range(1 + MAX_REPEATS):
         attempt = fed.within(f"again-{repeat}") if repeat else fed
         found = await _assess_once(attempt, curation, targets, model, layer, where)
         setbacks = (await attempt.attendance("checks")).setbacks or {}
         if not (wiped := [site for site, own in setbacks.items() if staged_name(tasks.Probed) in own.lost]):
             return found
-    warning = f"The CAVs{where} lack the examples of {listing(wiped)}, whose state was lost again and again."
+    warning = f"The CAVs{where} lack the examples of {listing(wiped)}, whose state was lost in every attempt."
     return found._replace(warnings=[*found.warnings, warning])
 
 
@@ -87,7 +90,7 @@ async def _assess_once(
     checks = await fed.sum("checks", check)
     differences = sides.means[:, 0] - sides.means[:, 1]
     directed = [against_random_directions(differences[concept], gradients.sums[label]) for concept, label in targets]
-    tests = by_both(list(map(tested, checks.contrasts)), directed, len(curation.centres))
+    tests = combine_tests(list(map(permutation_test, checks.contrasts)), directed, len(curation.centres))
     scores = []
     for n, ((concept, _), (p, z, q)) in enumerate(zip(targets, tests, strict=True)):
         images, held_out = int(total.shared.images[n]), checks.held_out[concept]
@@ -109,7 +112,7 @@ async def _assess_once(
             )
         )
     warning = (
-        f"{unconverged} CAVs{where} had not settled after {MAX_PASSES} rounds, and may differ from the pooled fit."
+        f"{unconverged} CAVs{where} had not converged after {MAX_PASSES} rounds, and may differ from the pooled fit."
     )
     return Assessment(cavs, scores, [warning] if unconverged else [])
 
