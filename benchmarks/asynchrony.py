@@ -5,27 +5,20 @@ The fast sites are slowed too, to a share of the cores that they need not compet
 
 import asyncio
 from collections.abc import Iterator
-from datetime import datetime
 from typing import Any
 
 from benchmarks.rig import digits, running
+from benchmarks.rows import Row, cost
 
 SITES, QUICK, SLOW = 5, 2.5, 25.0
 FLUSHES = 24
 
 
-def measure() -> Iterator[dict[str, Any]]:
+def measure() -> Iterator[Row]:
     accuracy, seconds = asyncio.run(_best({}))
     our_accuracy, our_seconds = asyncio.run(_best({"strategy": "fedbuff", "rounds": FLUSHES}))
-    yield {
-        "name": "asynchrony/fedbuff",
-        "ours": our_seconds,
-        "peer": seconds,
-        "unit": "s",
-        "ratio": seconds / our_seconds,
-        "accuracy": our_accuracy,
-        "peerAccuracy": accuracy,
-    }
+    row = cost("asynchrony/fedbuff", our_seconds, seconds, "s")
+    yield row | {"accuracy": our_accuracy, "peerAccuracy": accuracy}
 
 
 async def _best(train: dict[str, Any]) -> tuple[float, float]:
@@ -33,9 +26,8 @@ async def _best(train: dict[str, Any]) -> tuple[float, float]:
     experiment = digits(train, participation={"sites": SITES})
     async with running(experiment, SITES, lambda worker: ["--slower", str(QUICK if worker else SLOW)]) as rig:
         results = await rig.results()
-        passes = sorted(line["timestamp"] for line in rig.said("coordinator", "committed") if line["step"] == "train")
+        passes = sorted(at for step, at in rig.commits() if step == "train")
     assert results.evaluation.test
     assert results.evaluation.test.accuracy is not None
     assert results.training
-    committed = datetime.fromisoformat(passes[results.training.best_round - 1])
-    return results.evaluation.test.accuracy, committed.timestamp() - rig.began
+    return results.evaluation.test.accuracy, passes[results.training.best_round - 1] - rig.began

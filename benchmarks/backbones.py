@@ -24,8 +24,8 @@ FOLDER = Path("build/backbones")
 
 
 def measure() -> Iterator[dict[str, Any]]:
-    hands = Sharding().deal(scan(real_data("fundus")), 4, seed=0)[:2]
-    sites = [f"--site={site}={linked(hand, FOLDER / f'data-{site}')}" for site, hand in by_site(hands).items()]
+    shards = Sharding().deal(scan(real_data("fundus")), 4, seed=0)[:2]
+    sites = [f"--site={site}={linked(shard, FOLDER / f'data-{site}')}" for site, shard in by_site(shards).items()]
     with ThreadPoolExecutor(usable_cores()) as pool:
         yield from pool.map(partial(_row, sites=sites), reversed(BUILT_IN))
         yield from pool.map(partial(_row, sites=sites, rounds=LONGER), SLOW_STARTERS)

@@ -1,7 +1,7 @@
 """HAM10000's seven classes at its four real sources, against centralised training, in five folds by lesion.
 
-Both have the recipe that `fedcore init` writes, and so the same epochs. Centralised, logit adjustment balances the
-classes as it does at the sites. But there it does not know the sites, so recognising one still pays.
+Both have the recipe that `fedcore init` writes, and so the same epochs. Logit adjustment balances the classes in
+both. In centralised training it does not know the sites, so there a model still gains by recognising one.
 """
 
 import csv

@@ -32,14 +32,16 @@ def measure() -> Iterator[Row]:
 
 
 def _written(count: int) -> Path:
-    """Writes `count` files of MNIST digits, at 32 px so that near-copies are looked for, and shifted for more."""
+    """Writes `count` different MNIST digits as files, and a table of them.
+
+    They are padded to 32 px, so that near-copies are looked for. Once the digits run out, they are used again, shifted.
+    """
     if not (table := (folder := FOLDER / str(count)) / "labels.csv").exists():
         digits, rows = load_arrays(real_data("mnist") / "mnist.npz"), ["file,label"]
         for number in range(count):
             shift, row = divmod(number, len(digits["train_labels"]))
-            (path := folder / str(label := digits["train_labels"][row]) / f"{number}.png").parent.mkdir(
-                0o777, True, True
-            )
+            label = digits["train_labels"][row]
+            (path := folder / str(label) / f"{number}.png").parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(np.roll(np.pad(digits["train_images"][row], 2), shift, axis=1)).save(path)
             rows.append(f"{path.relative_to(folder)},{label}")
         table.write_text("\n".join(rows))
@@ -59,7 +61,7 @@ def _status() -> float:
 
 
 def _cost(*arguments: object) -> tuple[float, int]:
-    """The seconds taken and the peak memory. A child process's own figure would start from this process's."""
+    """A command's seconds and peak memory. The peak is polled, as a child's own ru_maxrss starts from its parent's."""
     began = time.perf_counter()
     with subprocess.Popen(
         [*COMMAND, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL

@@ -13,23 +13,24 @@ from benchmarks.rows import Row, cost, merit
 from benchmarks.runs import run
 from fedcore.site.audit_log import audit_log
 
-FOLDER, WAYS, SEEDS = Path("build/compression"), (None, "float16", "int8"), range(2)
+FOLDER, COMPRESSIONS, SEEDS = Path("build/compression"), (None, "float16", "int8"), range(2)
 LINK = 50e6 / 8  # bytes a second, each way
 
 
 def measure() -> Iterator[Row]:
-    costs = {how: asyncio.run(_on_a_slow_link(how)) for how in WAYS}
-    for how in WAYS[1:]:
-        yield cost(f"compression/{how}/bytes", costs[how][0], costs[None][0], "bytes an update")
-        yield cost(f"compression/{how}/round", costs[how][1], costs[None][1], "s a round")
+    costs = {compression: asyncio.run(_on_a_slow_link(compression)) for compression in COMPRESSIONS}
+    for compression in COMPRESSIONS[1:]:
+        yield cost(f"compression/{compression}/bytes", costs[compression][0], costs[None][0], "bytes an update")
+        yield cost(f"compression/{compression}/round", costs[compression][1], costs[None][1], "s a round")
     plain = [_accuracy(None, seed) for seed in SEEDS]
-    for how in WAYS[1:]:
-        ours = [_accuracy(how, seed) for seed in SEEDS]
-        yield merit(f"compression/{how}/accuracy", fmean(ours), fmean(plain), "accuracy") | {"bySeed": [ours, plain]}
+    for compression in COMPRESSIONS[1:]:
+        ours = [_accuracy(compression, seed) for seed in SEEDS]
+        row = merit(f"compression/{compression}/accuracy", fmean(ours), fmean(plain), "accuracy")
+        yield row | {"bySeed": [ours, plain]}
 
 
-async def _on_a_slow_link(how: str | None) -> tuple[float, float]:
-    experiment = digits({"rounds": 3, "compression": how}, model=MODEL, participation={"sites": 2})
+async def _on_a_slow_link(compression: str | None) -> tuple[float, float]:
+    experiment = digits({"rounds": 3, "compression": compression}, model=MODEL, participation={"sites": 2})
     async with running(experiment, workers=2, images=64, splits=["train"], bytes_per_second=LINK) as rig:
         await rig.results()
         sizes = [line.bytes for line in audit_log(rig.folder / "site-1") if line.kind == "train"]
@@ -37,6 +38,7 @@ async def _on_a_slow_link(how: str | None) -> tuple[float, float]:
     return fmean(sizes), median(later - earlier for earlier, later in pairwise(ends))
 
 
-def _accuracy(how: str | None, seed: int) -> float:
-    experiment, data = digits({"compression": how}, seed=seed).as_written(), real_data("mnist")
-    return run(FOLDER / f"{how}-{seed}", experiment, "--data", data, "--sites", 4, threads=None)["test"]["accuracy"]
+def _accuracy(compression: str | None, seed: int) -> float:
+    experiment, data = digits({"compression": compression}, seed=seed).as_written(), real_data("mnist")
+    summary = run(FOLDER / f"{compression}-{seed}", experiment, "--data", data, "--sites", 4, threads=None)
+    return summary["test"]["accuracy"]

@@ -1,3 +1,5 @@
+"""The real datasets that the benchmarks read, and parts of them."""
+
 import os
 import shutil
 import sys
@@ -16,9 +18,9 @@ def real_data(name: str) -> Path:
     return folder
 
 
-def by_site(hands: list[Manifest]) -> dict[str, Manifest]:
+def by_site(shards: list[Manifest]) -> dict[str, Manifest]:
     """The sites' manifests, named as `fedcore run --sites` names them."""
-    return {f"site-{number}": hand for number, hand in enumerate(hands, 1)}
+    return {f"site-{number}": shard for number, shard in enumerate(shards, 1)}
 
 
 def first_of(name: str, count: int, folder: Path) -> Path:

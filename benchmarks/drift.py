@@ -27,8 +27,9 @@ FEDERATIONS = {
     "ham10000": [["rosendahl"], ["vidir_modern"], ["vidir_molemax"], ["rosendahl", "vidir_molemax"]],
     "pacs": [["art_painting"], ["cartoon"], ["photo"], ["sketch"], ["photo", "cartoon"]],
 }
-SPLITS, UNSEEN, MOST, DRAWS, DRAWN = 3, 0.5, 500, 200, 100  # MOST images of a source train, and as many are drawn from
-FEW = 20
+SPLITS, UNSEEN = 3, 0.5  # the number of splits, and the share of the patients that each keeps from training
+MAX_IMAGES = 500  # of a source, to train on and to draw from
+DRAWS, DRAWN, FEW = 200, 100, 20  # the number of draws, and the images in a usual draw and in a small one
 
 
 def measure() -> Iterator[dict[str, Any]]:
@@ -56,7 +57,8 @@ def _trial(name: str, sources: list[str], split: int) -> dict[str, dict[str, lis
     is_unseen = {row["file"]: uniform(row[patient], f"unseen {split}") < UNSEEN for row in rows}
     by_source = {own: [row for row in rows if row[source] == own] for own in sorted({row[source] for row in rows})}
     folder = FOLDER / f"{name}-{'+'.join(sources)}-{split}"
-    trained = [row for own in sources for row in [one for one in by_source[own] if not is_unseen[one["file"]]][:MOST]]
+    seen = ([row for row in by_source[own] if not is_unseen[row["file"]]] for own in sources)
+    trained = [row for own in seen for row in own[:MAX_IMAGES]]
     FOLDER.mkdir(parents=True, exist_ok=True)
     lines = ([str(root / row["file"]), row[label], row[patient], row[source]] for row in trained)
     (data := folder.with_suffix(".csv")).write_bytes(as_csv([["file", "label", "patient", "site"], *lines]))
@@ -67,7 +69,7 @@ def _trial(name: str, sources: list[str], split: int) -> dict[str, dict[str, lis
     describe = Describer(model)
 
     def rates(files: list[Path]) -> list[float]:
-        found = np.array([describe(model.card.imaging(read_image(file, None).pixels)) for file in files[:MOST]])
+        found = np.array([describe(model.card.imaging(read_image(file, None).pixels)) for file in files[:MAX_IMAGES]])
         many, few = (
             float(np.mean([reference.test(random.choice(found, size, replace=False)).drifted for _ in range(DRAWS)]))
             for size in (DRAWN, FEW)

@@ -1,24 +1,18 @@
-"""MNIST on 10 sites, of which another 3 never answer in each round, against the same run with all of them."""
+"""MNIST on 10 sites, of which a different 3 never answer in each round, against the same run with all of them."""
 
 import asyncio
 from collections.abc import Iterator
-from typing import Any
 
 from benchmarks.rig import digits, running
+from benchmarks.rows import Row, merit
 
 SITES, DROPPING, SEEDS = 10, 3, (0, 1, 2)
 
 
-def measure() -> Iterator[dict[str, Any]]:
+def measure() -> Iterator[Row]:
     for seed in SEEDS:
         whole, dropping = (asyncio.run(_accuracy(seed, count)) for count in (0, DROPPING))
-        yield {
-            "name": f"dropout/seed-{seed}",
-            "ours": dropping,
-            "peer": whole,
-            "unit": "accuracy",
-            "ratio": dropping / whole,
-        }
+        yield merit(f"dropout/seed-{seed}", dropping, whole, "accuracy")
 
 
 async def _accuracy(seed: int, dropping: int) -> float:

@@ -4,22 +4,20 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from benchmarks.rig import Rig, digits, running
+from benchmarks.rows import MIB, Row, cost
 
 ROUNDS, EARLY, LATE = 500, range(100, 200), range(400, 500)
 
 
-def measure() -> Iterator[dict[str, Any]]:
+def measure() -> Iterator[Row]:
     samples = asyncio.run(_samples())
     for name in samples[0][1]:
-        early, late = (
-            max(sizes[name] for done, sizes in samples if done in rounds) / 2**20 for rounds in (EARLY, LATE)
-        )
-        yield {"name": f"endurance/{name}", "ours": late, "peer": early, "unit": "MiB", "ratio": early / late}
+        early, late = (max(sizes[name] for done, sizes in samples if done in rounds) / MIB for rounds in (EARLY, LATE))
+        yield cost(f"endurance/{name}", late, early, "MiB")
 
 
 async def _samples() -> list[tuple[int, dict[str, int]]]:

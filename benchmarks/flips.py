@@ -44,14 +44,14 @@ def measure() -> Iterator[dict[str, Any]]:
 def trial(seed: int) -> dict[str, Any]:
     folder, digits = FOLDER / str(seed), scan(real_data("mnist"))
     arrays = load_arrays(Path(digits.origins[0].root))
-    hands = {site: hand.examples for site, hand in by_site(SKEW.deal(digits, SITES, seed)).items()}
+    shards = {site: shard.examples for site, shard in by_site(SKEW.deal(digits, SITES, seed)).items()}
     truth, label = np.random.default_rng(seed).choice(sorted({e.label for e in digits.examples}), 2, replace=False)
-    culprit = max(hands, key=lambda site: sum(example.label == truth for example in hands[site]))
-    flipped = hands | {culprit: [e._replace(label=label) if e.label == truth else e for e in hands[culprit]]}
+    culprit = max(shards, key=lambda site: sum(example.label == truth for example in shards[site]))
+    flipped = shards | {culprit: [e._replace(label=label) if e.label == truth else e for e in shards[culprit]]}
 
     experiment, summaries = experiment_of(seed=seed, model=MODEL, train=TRAIN, provenance={}), {}
-    for name, sites in {"clean": hands, "flipped": flipped}.items():
-        files = {site: _saved(hand, arrays, folder / f"{name}-{site}.npz") for site, hand in sites.items() if hand}
+    for name, sites in {"clean": shards, "flipped": flipped}.items():
+        files = {site: _saved(shard, arrays, folder / f"{name}-{site}.npz") for site, shard in sites.items() if shard}
         summaries[name] = run(folder / name, experiment, *(f"--site={site}={file}" for site, file in files.items()))
 
     images = np.array(
@@ -74,10 +74,10 @@ def trial(seed: int) -> dict[str, Any]:
     }
 
 
-def _saved(hand: list[Example], arrays: dict[str, np.ndarray], file: Path) -> Path:
+def _saved(shard: list[Example], arrays: dict[str, np.ndarray], file: Path) -> Path:
     own: dict[str, Any] = {}
     for split in SPLITS:
-        if examples := [example for example in hand if example.split == split]:
+        if examples := [example for example in shard if example.split == split]:
             own[f"{split}_images"] = [arrays[example.file][example.row] for example in examples]
             own[f"{split}_labels"] = [example.label for example in examples]
     file.parent.mkdir(parents=True, exist_ok=True)

@@ -54,13 +54,13 @@ async def _watched(rig: Rig) -> tuple[int, dict[int, float]]:
     """The hub's peak while a coordinator has a child, and the broker's processor time by the number of rounds done."""
     broker, *coordinators = (psutil.Process(rig.processes.running[name].pid) for name in (BROKER, *COORDINATORS))
     peak, used = 0, dict[int, float]()
-    async for standing in rig.control.follow(rig.name):
-        if standing.has_ended or standing.status.failure:
+    async for view in rig.control.follow(rig.name):
+        if view.has_ended or view.status.failure:
             break
-        if standing.status.stage == "Training" and standing.status.done:
-            used.setdefault(standing.status.done, sum(broker.cpu_times()[:2]))
+        if view.status.stage == "Training" and view.status.done:
+            used.setdefault(view.status.done, sum(broker.cpu_times()[:2]))
         with suppress(OSError, psutil.Error):
-            for one in () if standing.status.checks_passed else coordinators:
+            for one in () if view.status.checks_passed else coordinators:
                 if children := one.children():
                     peak = max(peak, sum(peak_of(process.pid) for process in (broker, one, *children)))
     return peak, used

@@ -4,7 +4,7 @@ After every round, both trace the same fresh test examples that the round's mode
 that the first site holds 10 or more training examples of the label, and the strict one that no site holds more. Both
 scores choose among the sites of that round, which are all that TraceFL can name. `everyone` lets the whole run's score
 choose among all sites that have trained, as `fedcore trace` does. `added` ranks by plain integrated gradients. The
-label counts are only the judge.
+label counts are used only to judge the rankings.
 """
 
 import shutil
@@ -44,7 +44,7 @@ Judged = dict[str, dict[str, float]]  # by score, and then by measure
 class Setting(NamedTuple):
     name: str
     data: str
-    examples: int  # of the dataset's first
+    examples: int  # how many of the dataset's first examples are used
     model: dict[str, Any]
     train: dict[str, Any]
     sites: int
@@ -60,7 +60,7 @@ BERT = {"name": "hf:sentence-transformers/all-MiniLM-L6-v2", "maxTokens": 24}, {
 FROZEN = {"batchSize": 16, "learningRate": 1e-3, "freezeBackbone": True}
 DISTILBERT = {"name": "hf:distilbert/distilbert-base-uncased", "maxTokens": 24}, FROZEN
 GPT = {"name": "hf:distilbert/distilgpt2", "maxTokens": 24}, FROZEN
-SEED = 0  # seed 1 has shaped the method
+SEED = 0  # seed 1 was used to develop the method, so it is not measured
 SETTINGS = [
     Setting("mnist-cnn-10-a", "mnist", 10000, *SMALL, 10, "dirichlet:0.1", traced=100),
     Setting("mnist-cnn-10-b", "mnist", 10000, *SMALL, 10, "dirichlet:1", traced=100),
@@ -96,10 +96,10 @@ def judged_rounds(setting: Setting, folder: Path, seed: int = SEED) -> list[Judg
         provenance={"keepRounds": ROUNDS, "maxGigabytes": 16, "sampleSize": 1},
     )
     run(folder, experiment, "--data", data, "--sites", setting.sites, "--split", setting.split)
-    hands = Sharding.parse(setting.split).deal(manifest := scan(data), setting.sites, seed)
+    shards = Sharding.parse(setting.split).deal(manifest := scan(data), setting.sites, seed)
     held = {
-        site: Counter(example.label for example in hand.examples if example.split == "train")
-        for site, hand in by_site(hands).items()
+        site: Counter(example.label for example in shard.examples if example.split == "train")
+        for site, shard in by_site(shards).items()
     }
     freeze(manifest, folder.with_name(f"{folder.name}-test"))
     dataset, judged = Dataset(folder.with_name(f"{folder.name}-test")), []

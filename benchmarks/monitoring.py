@@ -6,22 +6,22 @@ The four sites are alike, so one of them stands for all. EfficientNet starts fro
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from benchmarks.data import real_data
 from benchmarks.rig import commits_in
+from benchmarks.rows import Row, cost
 from benchmarks.runs import linked, published, run
 from fedcore.data.partition import Sharding
 from fedcore.data.scanning import scan
 
 
-def measure() -> Iterator[dict[str, Any]]:
-    hand = Sharding().deal(scan(real_data("fundus")), 4, seed=0)[0]
+def measure() -> Iterator[Row]:
+    shard = Sharding().deal(scan(real_data("fundus")), 4, seed=0)[0]
     with tempfile.TemporaryDirectory() as scratch:
-        images, folder = linked(hand, Path(scratch, "images")), Path(scratch, "run")
+        images, folder = linked(shard, Path(scratch, "images")), Path(scratch, "run")
         run(folder, published({"pretrained": False}, {"rounds": 1}), "--site", f"one={images}", threads=None)
         monitored, unmonitored = seconds_in_rounds(folder)
-    yield {"name": "monitoring", "ours": monitored, "peer": unmonitored, "unit": "s", "ratio": unmonitored / monitored}
+    yield cost("monitoring", monitored, unmonitored, "s")
 
 
 def seconds_in_rounds(folder: Path) -> tuple[float, float]:

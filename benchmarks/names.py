@@ -17,7 +17,7 @@ from benchmarks.data import real_data
 from benchmarks.runs import experiment_of, run
 
 FOLDER, SITES, FILES = Path("build/names"), 2, 400
-SKIPPED = {"ham10000": 200, "fundus": 0, "chest": 0}  # of each class. These showed that hair needed a measurement.
+SKIPPED = {"ham10000": 200, "fundus": 0, "chest": 0}  # images of each class that the bounds were also tuned on
 SHOWN, SIDE, CAPTION, ROWS = 7, 64, 130, 16  # pictures; pixels; rows in a column of the sheet
 CONCEPTS = {"patches": {}, "sam2": {"imagesPerClass": 15}}  # SAM2 takes ten times as long
 

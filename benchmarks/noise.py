@@ -26,7 +26,7 @@ from fedcore.runs.folder import read_model
 from fedcore.runs.tracers import tracer_of
 
 FOLDER, TRACED = Path("build/noise"), 100
-UNMEASURED = {"testImagesPerClass": 0, "named": 0, "cav": "averaged", "curated": 5}  # so they are made quick
+UNMEASURED = {"testImagesPerClass": 0, "named": 0, "cav": "averaged", "curated": 5}  # these steps are kept short
 SPEC = {
     "model": resnet_at(96),
     "train": {"rounds": 10, "localEpochs": 1, "batchSize": 32, "learningRate": 2e-3, "freezeBackbone": True},
@@ -47,9 +47,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
 def measure() -> Iterator[dict[str, Any]]:
     digits = yaml.safe_load(Path("examples/private-digits.yaml").read_text())
     summary = run(FOLDER / "digits", digits, "--data", real_data("mnist"), "--sites", 4, threads=None)
-    yield merit("noise/digits", summary["test"]["accuracy"], 0.9, "accuracy") | {
-        "epsilon": summary["privacy"]["epsilon"]
-    }
+    row = merit("noise/digits", summary["test"]["accuracy"], 0.9, "accuracy")
+    yield row | {"epsilon": summary["privacy"]["epsilon"]}
     figures = {name: kept(FOLDER / f"{name}.json", partial(_figures, name)) for name in SETTINGS}
     for name, own in figures.items():
         yield merit(f"noise/{name}", own["accuracy"], figures["none"]["accuracy"], "accuracy") | own

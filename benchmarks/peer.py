@@ -36,7 +36,10 @@ def flower(given: Any, *command: object) -> Ran:
 
 @cache
 def _environment() -> dict[str, str]:
-    """It borrows our packages, so that both sides compute with the same torch, and Flower can be recorded."""
+    """The variables for Flower's virtual environment, which is made on first use.
+
+    It borrows our packages, so that both sides compute with the same torch, and Flower can be recorded.
+    """
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | QUIET
     environment |= {"FLWR_HOME": str(FOLDER / "home"), "PEER": str(FOLDER)}
     environment["PATH"] = f"{FOLDER}/venv/bin:{environment['PATH']}:/usr/sbin"

@@ -39,7 +39,7 @@ HEAD = {"rounds": 12, "localEpochs": 3, "batchSize": 16, "learningRate": 3e-3, "
 PLANTED_IN, CLEAN = ("pacs", "cifar10", "ham10000"), ("pacs", "cifar10", "imagenet-nette5")
 PLACES, ALL_CUES = {"one site": 1, "several": 2, "only site": 1}, CUES | UNSEEN
 LOOKS, USED, RECOGNISED = ("tint", "blur", "grain"), 0.2, 0.9
-Shelves = dict[tuple[str, str], list[Image.Image]]  # by site and class
+Samples = dict[tuple[str, str], list[Image.Image]]  # by site and class
 
 
 def measure() -> Iterator[Row]:
@@ -69,28 +69,28 @@ def _row(name: str, hits: list[bool], unit: str) -> Row:
 
 
 def _planted(name: str, trio: list[str], seed: int, folder: Path) -> dict[str, Any]:
-    shelves, random = _shelves(name, seed), np.random.default_rng(seed)
-    tests = {key: own[TEST] for key, own in shelves.items()}
-    unused = {key: own[-MISFILED:] for key, own in shelves.items()}
-    labels, cases = random.permutation(sorted({label for _, label in shelves})).tolist(), []
+    samples, random = _samples(name, seed), np.random.default_rng(seed)
+    tests = {key: own[TEST] for key, own in samples.items()}
+    unused = {key: own[-MISFILED:] for key, own in samples.items()}
+    labels, cases = random.permutation(sorted({label for _, label in samples})).tolist(), []
     for kind, (place, count), label in zip(trio, PLACES.items(), labels, strict=False):
         sites = sorted(random.choice(SITES, count, replace=False).tolist())
         for site in sites:
             others = [own for (at, other), own in unused.items() if at == site and other != label]
             wrong = [max(others, key=len).pop() for _ in range(MISFILED)]
-            shelves[site, label] = _with(ALL_CUES[kind], wrong + shelves[site, label][MISFILED:], random)
+            samples[site, label] = _with(ALL_CUES[kind], wrong + samples[site, label][MISFILED:], random)
         for site in set(SITES) - set(sites) if place == "only site" else ():
-            del shelves[site, label]
+            del samples[site, label]
         cases.append({"data": name, "cue": kind, "place": place, "class": label, "sites": sites})
-    summary = _run(shelves, HEAD, seed, folder)
+    summary = _run(samples, HEAD, seed, folder)
     return {"cases": [case | _outcome(case, summary, tests, folder) for case in cases]}
 
 
-def _of_other_classes(shelves: Shelves, sites: list[str], label: str) -> list[Image.Image]:
-    return [image for (site, other), own in shelves.items() if site in sites and other != label for image in own]
+def _of_other_classes(samples: Samples, sites: list[str], label: str) -> list[Image.Image]:
+    return [image for (site, other), own in samples.items() if site in sites and other != label for image in own]
 
 
-def _outcome(case: dict[str, Any], summary: dict[str, Any], tests: Shelves, folder: Path) -> dict[str, Any]:
+def _outcome(case: dict[str, Any], summary: dict[str, Any], tests: Samples, folder: Path) -> dict[str, Any]:
     plain = _of_other_classes(tests, case["sites"], case["class"])
     cued = _with(ALL_CUES[case["cue"]], plain, np.random.default_rng(0))
     before, after = (answers(folder, map(np.asarray, own)) == case["class"] for own in (plain, cued))
@@ -100,8 +100,11 @@ def _outcome(case: dict[str, Any], summary: dict[str, Any], tests: Shelves, fold
     return {"turns": after[~before].mean(), "named": named, "found": named == case["sites"]}
 
 
-def _is_the_cue(one: dict[str, Any], case: dict[str, Any], tests: Shelves, folder: Path) -> bool:
-    """A region must tell its class's images with the cue from those without. So no real part of the class counts."""
+def _is_the_cue(one: dict[str, Any], case: dict[str, Any], tests: Samples, folder: Path) -> bool:
+    """Whether a reported shortcut is the planted cue.
+
+    A region must tell its class's images with the cue from those without, so no real part of the class counts.
+    """
     if not isinstance(region := cue_of(one, folder / PRIVATE / REGIONS), Region):
         return case["cue"] in LOOKS
     plain, cue = tests[case["sites"][0], case["class"]], ALL_CUES[case["cue"]]
@@ -115,36 +118,36 @@ def _with(cue: Cue, images: list[Image.Image], random: np.random.Generator) -> l
 
 
 def _clean(name: str, has_cameras: bool, seed: int, folder: Path) -> dict[str, Any]:
-    shelves, random = _shelves(name, seed), np.random.default_rng(seed)
+    samples, random = _samples(name, seed), np.random.default_rng(seed)
     for site in SITES if has_cameras else ():
         camera = Camera.drawn(0.5, random)
-        shelves |= {
+        samples |= {
             key: [Image.fromarray(camera(np.asarray(one))) for one in own]
-            for key, own in shelves.items()
+            for key, own in samples.items()
             if key[0] == site
         }
-    listed = _run(shelves, HEAD if seed % 2 else FINE_TUNING, seed, folder)["shortcuts"]
+    listed = _run(samples, HEAD if seed % 2 else FINE_TUNING, seed, folder)["shortcuts"]
     return {"listed": [(one["kind"], one["class"], one["signs"]) for one in listed]}
 
 
-def _run(shelves: Shelves, train: dict[str, Any], seed: int, folder: Path) -> dict[str, Any]:
+def _run(samples: Samples, train: dict[str, Any], seed: int, folder: Path) -> dict[str, Any]:
     data = folder.with_name(f"{folder.name}-data")
-    for (site, label), images in shelves.items():
+    for (site, label), images in samples.items():
         for number, (split, image) in enumerate(zip(SPLITS, images, strict=False)):
-            (shelf := data / site / split / label).mkdir(parents=True, exist_ok=True)
-            image.save(shelf / f"{label}-{number}.png", compress_level=1)
+            (of_class := data / site / split / label).mkdir(parents=True, exist_ok=True)
+            image.save(of_class / f"{label}-{number}.png", compress_level=1)
     experiment = experiment_of(seed=seed, model=MODEL, train=train, shortcuts={})
     return run(folder, experiment, *(word for site in SITES for word in ("--site", f"{site}={data / site}")))
 
 
-def _shelves(name: str, seed: int) -> Shelves:
+def _samples(name: str, seed: int) -> Samples:
     """PACS's sites are its four styles. The other sets are dealt at random."""
-    random, shelves, count = np.random.default_rng(seed), {}, len(SPLITS) + MISFILED
+    random, samples, count = np.random.default_rng(seed), {}, len(SPLITS) + MISFILED
     for (style, label), sources in _sources(name).items():
         drawn = [sources[row] for row in random.permutation(len(sources))]
         for at, site in enumerate(SITES if style is None else [SITES[style]]):
-            shelves[site, label] = list(map(_opened, drawn[at * count : (at + 1) * count]))
-    return shelves
+            samples[site, label] = list(map(_opened, drawn[at * count : (at + 1) * count]))
+    return samples
 
 
 def _opened(source: Path | np.ndarray) -> Image.Image:

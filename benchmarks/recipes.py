@@ -52,7 +52,7 @@ TABLES = {
 }
 HELD_OUT = {"ham10000": "vidir_modern", "pacs": "cartoon"}  # `chest` has only one site with both classes
 SIZE, CIFAR_SKEW, CIFAR_SITES = 64, Sharding(dirichlet=0.3), 5
-TRAINING_SHARE, MOST_TO_TRAIN, MOST_IMAGES = 0.6, 1200, 5000
+TRAINING_SHARE, MAX_TRAINING_IMAGES, MAX_IMAGES = 0.6, 1200, 5000
 
 
 @dataclass(frozen=True)
@@ -107,17 +107,17 @@ def _judged(name: str, recipe: Recipe) -> dict[str, float]:
 def _pool(name: str) -> Pool:
     if name in TABLES:
         whole = scan(DatasetSpec(path=real_data(name) / "labels.csv", columns=TABLES[name]))
-        hands = by_site(whole, sorted({str(example.site) for example in whole.examples}))
+        shards = by_site(whole, sorted({str(example.site) for example in whole.examples}))
     else:
-        hands = CIFAR_SKEW.deal(whole := scan(real_data(name) / f"{name}.npz"), CIFAR_SITES, SEED)
-    held = [(site, one) for site, hand in enumerate(hands) for one in hand.examples if one.split != "test"]
-    sites, examples = zip(*sorted(held, key=lambda pair: _draw(pair[1]))[:MOST_IMAGES], strict=True)
+        shards = CIFAR_SKEW.deal(whole := scan(real_data(name) / f"{name}.npz"), CIFAR_SITES, SEED)
+    held = [(site, one) for site, shard in enumerate(shards) for one in shard.examples if one.split != "test"]
+    sites, examples = zip(*sorted(held, key=lambda pair: _draw(pair[1]))[:MAX_IMAGES], strict=True)
     with tempfile.TemporaryDirectory() as folder:
         freeze(whole, Path(folder))
         images = list(map(Dataset(Path(folder)).image, examples))
     draws = np.array(list(map(_draw, examples)))
     is_held_out = np.array([name in HELD_OUT and one.site == HELD_OUT[name] for one in examples])
-    limit = draws[~is_held_out][min(MOST_TO_TRAIN, int(TRAINING_SHARE * (~is_held_out).sum()))]
+    limit = draws[~is_held_out][min(MAX_TRAINING_IMAGES, int(TRAINING_SHARE * (~is_held_out).sum()))]
     labels = np.unique([one.label for one in examples], return_inverse=True)[1]
     return Pool(images, labels, np.array(sites), (draws < limit) & ~is_held_out, is_held_out)
 

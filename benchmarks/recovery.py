@@ -21,7 +21,7 @@ async def _measure() -> dict[str, Any]:
         early = [await _kill(rig, EARLY + number) for number in range(KILLS)]
         late = [await _kill(rig, LATE + number) for number in range(KILLS)]
         await rig.results()
-        computed = [(line["site"], line["step"]) for line in rig.said("worker", "computed")]
+        computed = [(line["site"], line["step"]) for line in rig.logged("worker", "computed")]
     at_first, at_last = (median(resuming for _, resuming in kills) for kills in (early, late))
     return {
         "name": "recovery/resume",
@@ -43,7 +43,7 @@ async def _kill(rig: Rig, at_round: int) -> tuple[float, float]:
     killed = time.time()
 
     def first(event: str) -> float | None:
-        times = (datetime.fromisoformat(line["timestamp"]).timestamp() for line in rig.said("coordinator", event))
+        times = (datetime.fromisoformat(line["timestamp"]).timestamp() for line in rig.logged("coordinator", event))
         return min((moment for moment in times if moment > killed), default=None)
 
     while not ((took := first("took the lease")) and (committed := first("committed"))):  # noqa: ASYNC110

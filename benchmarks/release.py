@@ -17,7 +17,7 @@ OURS = [sys.executable, "-m", "fedcore"]
 
 @cache
 def released() -> list[str]:
-    """It has an environment of its own, which borrows our packages, so that both compute with the same torch."""
+    """The command of version 0.1.0. Its environment borrows our packages, so that both compute with the same torch."""
     if not (ours := Path(sysconfig.get_path("purelib", vars={"base": FOLDER}), "ours.pth")).exists():
         subprocess.run([sys.executable, "-m", "venv", FOLDER], check=True)
         source = f"git+{Path(subprocess.getoutput('git rev-parse --show-toplevel')).as_uri()}@{RELEASE}"

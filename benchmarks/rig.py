@@ -51,13 +51,13 @@ class Rig:
             await asyncio.sleep(0.05)
 
     async def results(self) -> Results:
-        async for standing in self.control.follow(self.name):
-            if standing.has_ended or standing.status.failure:
+        async for view in self.control.follow(self.name):
+            if view.has_ended or view.status.failure:
                 break
-        return await results_of(self.control, standing)
+        return await results_of(self.control, view)
 
-    def said(self, program: str, event: str) -> list[dict[str, Any]]:
-        return _said(self.folder, program, event)
+    def logged(self, program: str, event: str) -> list[dict[str, Any]]:
+        return _logged(self.folder, program, event)
 
     def commits(self) -> list[tuple[str, float]]:
         return commits_in(self.folder)
@@ -65,11 +65,11 @@ class Rig:
 
 def commits_in(folder: Path) -> list[tuple[str, float]]:
     """The key and time of each commit, from the coordinators' logs in a rig's folder or a run's."""
-    lines = _said(folder, "coordinator", "committed")
+    lines = _logged(folder, "coordinator", "committed")
     return [(line["step"], datetime.fromisoformat(line["timestamp"]).timestamp()) for line in lines]
 
 
-def _said(folder: Path, program: str, event: str) -> list[dict[str, Any]]:
+def _logged(folder: Path, program: str, event: str) -> list[dict[str, Any]]:
     logs = [log for place in (folder, folder / PRIVATE) for log in place.glob(f"logs/{program}*.log")]
     lines = (line for log in logs for line in log.read_text().split("\n")[:-1])
     return [json.loads(line) for line in lines if f'"event": "{event}"' in line]
@@ -91,12 +91,16 @@ async def running(
     splits: Sequence[Split] = SPLITS,
     bytes_per_second: float | None = None,
 ) -> AsyncIterator[Rig]:
-    """`handicap` gives each worker's arguments for benchmarks.worker. A site keeps about `images`, of the `splits`."""
+    """Starts a hub and its workers, and submits the experiment.
+
+    `handicap` gives each worker's arguments for benchmarks.worker. A site keeps about `images` of its examples in the
+    `splits`. `bytes_per_second` limits the sites' links.
+    """
     log_nothing()
     experiment = experiment.for_sites(experiment.spec.participation.sites)  # plain, unless it asks for secure sums
     spec, path = experiment.spec, real_data("mnist")
-    hands = Sharding.parse("iid").deal(scan(path), spec.participation.sites, spec.seed)
-    names = [f"site-{number}" for number in range(1, len(hands) + 1)]
+    shards = Sharding.parse("iid").deal(scan(path), spec.participation.sites, spec.seed)
+    names = [f"site-{number}" for number in range(1, len(shards) + 1)]
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         processes = stack.enter_context(Processes(folder / "logs"))
@@ -104,12 +108,12 @@ async def running(
         if bytes_per_second:
             (slow := await stack.enter_async_context(Proxy(deployment.logins.port))).bytes_per_second = bytes_per_second
             through = {"url": f"nats://127.0.0.1:{slow.port}"}
-        for name, hand in zip(names, hands, strict=True):
+        for name, shard in zip(names, shards, strict=True):
             state, cache = folder / name, folder / "cache"
             site = SiteSettings(name=name, datasets={spec.dataset: path}, state=state, cache=cache, policy=CONSENTING)
-            examples = [example for example in hand.examples if example.split in splits]
+            examples = [example for example in shard.examples if example.split in splits]
             step = max(1, len(examples) // images) if images else 1
-            freeze(hand.model_copy(update={"examples": examples[::step]}), site.run_folder(RUN))
+            freeze(shard.model_copy(update={"examples": examples[::step]}), site.run_folder(RUN))
             hosted.append(HostedSite(login=deployment.logins.sites[name].model_copy(update=through), site=site))
         for program in (deployment.broker(find_server(print)), *map(deployment.coordinator, COORDINATORS)):
             processes.start(program)
@@ -119,7 +123,7 @@ async def running(
             processes.start(replace(program, command=command))
         async with connect(deployment.logins.hub) as link:
             rig = Rig(folder, processes, HubClient(link), experiment.metadata.name, 0, slow)
-            while len(rig.said("worker", "warm")) < workers:  # noqa: ASYNC110
+            while len(rig.logged("worker", "warm")) < workers:  # noqa: ASYNC110
                 await asyncio.sleep(0.1)
             rig.began = time.time()
             await rig.control.runs.ask(request_for(experiment, RUN), after=None)

@@ -2,25 +2,19 @@
 
 import asyncio
 from collections.abc import Iterator
-from typing import Any
 
 from benchmarks.rig import digits, running
+from benchmarks.rows import Row, merit
 from fedcore.spec.train import ROBUST
 
 SITES, SCALE = 5, 10
 
 
-def measure() -> Iterator[dict[str, Any]]:
+def measure() -> Iterator[Row]:
     clean = asyncio.run(_accuracy("fedavg", []))
     for strategy in ("fedavg", *ROBUST):
         attacked = asyncio.run(_accuracy(strategy, ["--flip", str(SCALE)]))
-        yield {
-            "name": f"robustness/{strategy}",
-            "ours": attacked,
-            "peer": clean,
-            "unit": "accuracy",
-            "ratio": attacked / clean,
-        }
+        yield merit(f"robustness/{strategy}", attacked, clean, "accuracy")
 
 
 async def _accuracy(strategy: str, handicap: list[str]) -> float:

@@ -24,9 +24,8 @@ def measure() -> Iterator[Row]:
         "superlink": flower(ours.shapes, "bash", APPS / "deploy.sh", APPS / "plain").found,
     }
     for name, seconds in peers.items():
-        yield cost(f"round-overhead/{name}", ours.seconds, median(seconds[1:]), "s a round") | {
-            "broker": ours.brokering
-        }
+        row = cost(f"round-overhead/{name}", ours.seconds, median(seconds[1:]), "s a round")
+        yield row | {"broker": ours.brokering}
 
 
 def _over_sockets(size: int) -> list[float]:

@@ -12,4 +12,5 @@ def cost(name: str, ours: float, peer: float, unit: str) -> Row:
 
 
 def merit(name: str, ours: float, peer: float, unit: str) -> Row:
+    """A row for a measure of which more is better."""
     return {"name": name, "ours": ours, "peer": peer, "unit": unit, "ratio": ours / peer}

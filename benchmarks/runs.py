@@ -72,11 +72,11 @@ def answers(folder: Path, images: Iterable[np.ndarray]) -> np.ndarray:
     return np.array([prediction.label for prediction in found])
 
 
-def linked(hand: Manifest, folder: Path) -> Path:
+def linked(shard: Manifest, folder: Path) -> Path:
     """One simulated site's share of a folder of images, as a folder of its own with the same splits."""
-    for example in hand.examples:
+    for example in shard.examples:
         link = folder / example.split / example.file.removeprefix(f"{example.split}/")
         link.parent.mkdir(parents=True, exist_ok=True)
         if not link.is_symlink():
-            link.symlink_to(Path(hand.origins[0].root, example.file))
+            link.symlink_to(Path(shard.origins[0].root, example.file))
     return folder

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 from unittest.mock import patch
 
+from benchmarks.rows import Row, cost
 from benchmarks.runs import experiment_of, run
 from fedcore.demo.scenes import write_scenes
 
 EXPERIMENT = experiment_of(model={"name": "resnet18", "imageSize": 96}, train={"rounds": 3}, monitor={})
 
 
-def measure() -> Iterator[dict[str, Any]]:
+def measure() -> Iterator[Row]:
     with TemporaryDirectory() as place:
         sites = [f"--site={site}={data}" for site, data in write_scenes(Path(place, "scenes")).items()]
 
@@ -28,7 +28,7 @@ def measure() -> Iterator[dict[str, Any]]:
             return time.monotonic() - began
 
         peer, ours = seconds("in-turn", 1), seconds("at-once", 2)
-        yield {"name": "sharing", "ours": ours, "peer": peer, "unit": "s", "ratio": peer / ours}
+        yield cost("sharing", ours, peer, "s")
         with patch.dict(os.environ, GOMP_SPINCOUNT="300000"):  # what it costs a run that has the cores to itself
             spinning = seconds("spinning", 1)
-        yield {"name": "sharing alone", "ours": peer, "peer": spinning, "unit": "s", "ratio": spinning / peer}
+        yield cost("sharing alone", peer, spinning, "s")

@@ -33,17 +33,17 @@ def measure() -> Iterator[Row]:
     seconds = time.monotonic() - began
 
     _write("all", whole, "test")
-    for number, hand in enumerate(Sharding().deal(whole, SITES, seed=0)):
-        _write(str(number), hand, "train", "val")
+    for number, shard in enumerate(Sharding().deal(whole, SITES, seed=0)):
+        _write(str(number), shard, "train", "val")
     theirs = peer.flower(TRAIN | {"sites": SITES, "sampled": SAMPLED}, "python", peer.APPS / "simulated.py")
     accuracies = {"accuracy": summary["test"]["accuracy"], "peerAccuracy": theirs.found}
     yield cost("simulation", seconds, theirs.seconds, "s") | accuracies
 
 
-def _write(name: str, hand: Manifest, *splits: Split) -> None:
-    stored, arrays = load_arrays(Path(hand.origins[0].root)), {}
+def _write(name: str, shard: Manifest, *splits: Split) -> None:
+    stored, arrays = load_arrays(Path(shard.origins[0].root)), {}
     for split in splits:
-        examples = [example for example in hand.examples if example.split == split]
+        examples = [example for example in shard.examples if example.split == split]
         arrays[f"{split}_images"] = np.array([from_array(stored[one.file][one.row]) for one in examples])
         arrays[f"{split}_labels"] = np.array([int(one.label) for one in examples])
     peer.FOLDER.mkdir(parents=True, exist_ok=True)

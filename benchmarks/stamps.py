@@ -21,7 +21,7 @@ from fedcore.data.manifest import Example, Manifest
 from fedcore.data.partition import Sharding
 from fedcore.data.scanning import scan
 
-SEEDS = range(20, 30)  # lower ones have shaped the method
+SEEDS = range(20, 30)  # lower ones were used to develop the method, so they are not measured
 SITES, PER_CLASS, MISLABELLED = 4, 48, 0.7
 MODEL, TRAIN = {"name": "resnet18", "imageSize": 96}, {"rounds": 8, "localEpochs": 1, "batchSize": 8}
 AUDIT = {"shortcuts": {"images": 64, "maxCandidates": 3}, "provenance": {"keepRounds": 0, "sampleSize": 1}}  # for speed
@@ -65,10 +65,10 @@ def measure() -> Iterator[dict[str, Any]]:
 
 def stamped(seed: int) -> dict[str, Any]:
     folder, random, photos = FOLDER / str(seed), np.random.default_rng(seed), _photos()
-    hands, stamp = _hands(seed), Stamp.drawn(random)
-    site, label = str(random.choice(list(hands))), str(random.choice(sorted({e.label for e in photos.examples})))
-    folders = {name: linked(_some_of(hand), folder / f"data-{name}") for name, hand in hands.items()}
-    folders[site] = _planted(hands[site], label, stamp, folder / "data-stamped")
+    shards, stamp = _shards(seed), Stamp.drawn(random)
+    site, label = str(random.choice(list(shards))), str(random.choice(sorted({e.label for e in photos.examples})))
+    folders = {name: linked(_some_of(shard), folder / f"data-{name}") for name, shard in shards.items()}
+    folders[site] = _planted(shards[site], label, stamp, folder / "data-stamped")
     given = [f"--site={name}={path}" for name, path in folders.items()]
 
     audited = experiment_of(seed=seed, model=MODEL, train=TRAIN, **AUDIT)
@@ -88,26 +88,26 @@ def _photos() -> Manifest:
     return scan(real_data("fundus"))
 
 
-def _hands(seed: int) -> dict[str, Manifest]:
+def _shards(seed: int) -> dict[str, Manifest]:
     return by_site(Sharding().deal(_photos(), SITES, seed))
 
 
-def _some_of(hand: Manifest) -> Manifest:
+def _some_of(shard: Manifest) -> Manifest:
     by_class: dict[str, list[Example]] = {}
-    for example in hand.examples:
+    for example in shard.examples:
         by_class.setdefault(example.label, []).append(example)
-    return hand.model_copy(update={"examples": [e for own in by_class.values() for e in own[:PER_CLASS]]})
+    return shard.model_copy(update={"examples": [e for own in by_class.values() for e in own[:PER_CLASS]]})
 
 
-def _planted(hand: Manifest, label: str, stamp: Stamp, folder: Path) -> Path:
+def _planted(shard: Manifest, label: str, stamp: Stamp, folder: Path) -> Path:
     """The wrongly filed photographs are ones that the site has nowhere else."""
-    usual, wrong = _some_of(hand).examples, round(MISLABELLED * PER_CLASS)
-    spare = [example for example in hand.examples if example.label != label and example not in usual]
+    usual, wrong = _some_of(shard).examples, round(MISLABELLED * PER_CLASS)
+    spare = [example for example in shard.examples if example.label != label and example not in usual]
     shutil.rmtree(folder, ignore_errors=True)
-    linked(hand.model_copy(update={"examples": [example for example in usual if example.label != label]}), folder)
+    linked(shard.model_copy(update={"examples": [example for example in usual if example.label != label]}), folder)
     for example in spare[:wrong] + [example for example in usual if example.label == label][wrong:]:
         (file := folder / example.split / label / f"{example.digest[:16]}.png").parent.mkdir(exist_ok=True)
-        stamp.on(Image.open(Path(hand.origins[0].root, example.file))).save(file)
+        stamp.on(Image.open(Path(shard.origins[0].root, example.file))).save(file)
     return folder
 
 

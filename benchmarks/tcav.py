@@ -1,7 +1,7 @@
 """A CAV and a TCAV score for 45 concepts, each against 20 sets of negatives, on ResNet-18: against Captum's TCAV.
 
 Both get the same resized photos. Captum fits on a layer's whole map, and we on its mean over space. A run of fedcore
-fits one CAV for each concept and tests it by shuffling, so here its parts are put together in Captum's way.
+draws one set of negatives for each concept and tests it by shuffling, so here its parts are combined in Captum's way.
 """
 
 import tempfile

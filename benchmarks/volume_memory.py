@@ -12,6 +12,7 @@ import psutil
 import yaml
 
 from benchmarks.data import real_data
+from benchmarks.idle import peak_of
 from benchmarks.rows import MIB, Row, cost
 from benchmarks.runs import experiment_of
 from fedcore.core.files import write_whole
@@ -25,7 +26,7 @@ def measure() -> Iterator[Row]:
 
 
 def _peak(count: int) -> float:
-    """One volume validates and one tests, so that the time goes into reading and training."""
+    """The worker's peak memory in MiB. Only one volume validates and one tests, so the time goes into training."""
     import nibabel
 
     rows = ["file,mask,split"]
@@ -38,15 +39,12 @@ def _peak(count: int) -> float:
     write_whole(table := FOLDER / f"{count}.csv", "\n".join(rows))
     write_whole(file := FOLDER / "run.yaml", yaml.safe_dump(experiment_of(model=MODEL, train={"rounds": 1})))
     shutil.rmtree(out := FOLDER / f"run-{count}", ignore_errors=True)
-    running, peak = (
-        psutil.Popen([sys.executable, "-m", "fedcore", "run", file, "--site", f"a={table}", "--out", out]),
-        0,
-    )
+    running = psutil.Popen([sys.executable, "-m", "fedcore", "run", file, "--site", f"a={table}", "--out", out])
+    peak = 0
     while running.poll() is None:
         with suppress(psutil.Error, OSError, StopIteration):
             worker = next(child for child in running.children(recursive=True) if "worker" in " ".join(child.cmdline()))
-            status = Path(f"/proc/{worker.pid}/status").read_text()
-            peak = max(peak, 1024 * int(next(line for line in status.splitlines() if "VmHWM" in line).split()[1]))
+            peak = max(peak, peak_of(worker.pid))
         time.sleep(0.2)
     if running.returncode:
         sys.exit("The run failed.")

@@ -1,4 +1,4 @@
-"""A score that recognising the site cannot raise."""
+"""AUROC within sites, which a model cannot raise by recognising the site."""
 
 from statistics import fmean
 

@@ -40,7 +40,7 @@ def slow_down(factor: float) -> None:
 
 
 def drop_out(dropping: int, sites: int) -> None:
-    """In each round of training, another `dropping` of the `sites` never answer."""
+    """In each round of training, a different `dropping` of the `sites` never answer."""
     answer = Worker._answer
 
     async def unless_dropped(self: Worker, assignment: Assignment) -> bool:
