@@ -16,6 +16,7 @@ SMALL = {"model": {"name": "small_cnn"}, "train": {"rounds": 3, "localEpochs": 3
 
 
 def fedcore(*arguments, status=0, command=COMMAND, **options):
+    """Runs the command in a process of its own, and checks its exit status and that it printed no traceback."""
     done = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True, timeout=3000, **options)
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
@@ -53,7 +54,8 @@ def summary_of(run):
 
 
 def log_of(run, program, event):
-    logs = [path for place in (run, run / "private") for path in place.glob(f"logs/{program}*.log")]  # a hub's, a run's
+    """The records of one event in a program's JSON logs. `run` is a run's folder or a hub's."""
+    logs = [path for place in (run, run / "private") for path in place.glob(f"logs/{program}*.log")]
     lines = [line for path in logs for line in path.read_text().splitlines()]
     records = [json.loads(line) for line in lines if line.startswith("{") and line.endswith("}")]
     return [record for record in records if record["event"] == event]
@@ -62,5 +64,5 @@ def log_of(run, program, event):
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
-        assert time.monotonic() < deadline, "it never happened"
+        assert time.monotonic() < deadline, f"the condition did not hold within {seconds} s"
         time.sleep(0.01)

@@ -21,7 +21,7 @@ USERS_CACHE = os.environ.get("FEDCORE_CACHE", "")
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
-    """Segments that an earlier version cached must not let a test pass."""
+    """Gives the tests an empty cache, so that segments that an earlier version cached cannot let one pass."""
     os.environ["FEDCORE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
@@ -82,7 +82,7 @@ def browser(chromium):
 
 @pytest.fixture
 def smooth_networks(monkeypatch):
-    """For comparing two trainings in this process. At ReLU's kink, one rounding error changes a whole gradient."""
+    """Replaces ReLU by SiLU, to compare two trainings. At ReLU's kink, one rounding error changes a whole gradient."""
     import torch
 
     monkeypatch.setattr(torch.nn.ReLU, "forward", lambda _, inputs: torch.nn.functional.silu(inputs))

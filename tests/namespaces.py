@@ -1,4 +1,4 @@
-"""Machines of a test's own: network namespaces, joined by cables, with no route to anywhere else."""
+"""Simulated machines: network namespaces, joined by veth pairs, with no route to anywhere else."""
 
 import shutil
 import subprocess
@@ -8,6 +8,9 @@ from itertools import count
 import psutil
 
 from tests.needs import lacking
+
+PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+SYSTEM = "/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 class Machine:
@@ -34,27 +37,24 @@ class Machine:
             )
 
 
-PIPES, SYSTEM = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}, "/usr/sbin:/usr/bin:/sbin:/bin"
-
-
 class Network:
     def __init__(self):
-        self.processes, self._first, self._cables = [], None, count(1)
+        self.processes, self._first, self._links = [], None, count(1)
 
     def keep(self, process):
         self.processes.append(process)
         return process
 
     def machine(self):
-        """They share one user namespace, in which they may lay cables."""
+        """A new machine. All machines share one user namespace, in which they may create links."""
         owner = [*self._first.enter, "unshare"] if self._first else ["unshare", "--map-root-user"]
         machine = Machine(self, [*owner, "--net"])
         self._first = self._first or machine
         return machine
 
     def join(self, near, far, beyond=None):
-        """Gives the far one's address. The near one reaches that, and the far one's own address `beyond`."""
-        n = next(self._cables)
+        """Links two machines, and returns the far one's address. `beyond` is another of its addresses to route to."""
+        n = next(self._links)
         near.ip(f"link add near{n} type veth peer name far{n} netns {far.pid}")
         far.ip(f"addr add 10.77.{n}.1/24 dev far{n}", f"link set far{n} up")
         routes = [f"route add {beyond} via 10.77.{n}.1"] if beyond else []

@@ -7,5 +7,5 @@ REPOSITORY = Path(__file__).parent.parent
 
 
 def lacking(reason):
-    """Something that pip cannot install is absent. CI must have it."""
+    """Skips a test that needs something that pip cannot install. In CI, which must have it, the test fails."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)

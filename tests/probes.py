@@ -1,4 +1,4 @@
-"""A program's probes, as a kubelet asks them."""
+"""Requests to a program's health and metrics endpoints, as a kubelet makes them."""
 
 from http.client import HTTPConnection
 

@@ -17,13 +17,13 @@ from tests.pictures import write_classes
 
 
 def site_at(folder, random=None, progress=lambda done, total: None):
-    """`folder` holds its frozen manifest."""
+    """The site whose frozen manifest is in `folder`."""
     state = State(folder / "staged", "step", [])
     return Site("site", Dataset(folder), Cache(cache_folder()), random or np.random.default_rng(0), progress, {}, state)
 
 
 def write_splits(folder, seed=0, **splits):
-    """Exactly these images in each split."""
+    """Writes a folder for each split, with exactly the given number of images of each class."""
     for number, split in enumerate(("train", "val", "test")):
         (folder / split).mkdir(parents=True)
         write_classes(folder / split, splits.get(split, {}), seed=3 * seed + number)

@@ -7,13 +7,13 @@ import subprocess
 import sys
 from functools import cache
 from importlib import metadata
-from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-REPOSITORY = Path(__file__).parents[1]
+from tests.needs import REPOSITORY
+
 PAGE = REPOSITORY / "docs/explanation/what-leaves-a-site.md"
 SOURCES = {
     ".".join([package, *path.relative_to(REPOSITORY / folder).with_suffix("").parts]).removesuffix(".__init__"): path
@@ -89,7 +89,7 @@ def tree_of(module):
 
 
 def imports_of(module):
-    """Dotted names, those imported inside functions too."""
+    """The dotted names that a module imports, also inside its functions."""
     for node in ast.walk(tree_of(module)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)

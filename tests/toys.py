@@ -67,7 +67,7 @@ class Peek(Scale):
 
 
 async def double_until(fed, limit, before_pass=lambda state: None):
-    """Ends at (limit - 1) times the sites' sum."""
+    """A loop that adds the sites' sum 1, 2, 4, … times. It ends at (limit - 1) times that sum."""
 
     async def step(fed, state):
         before_pass(state)

@@ -39,7 +39,7 @@ def source_of(commit, folder):
 
 
 def run(name, packages, folder):
-    """A run that has finished is kept, and one that has not is resumed."""
+    """Runs a golden Experiment with these packages. A finished run is reused, and an unfinished one is resumed."""
     if not (folder / "done").exists():
         folder.mkdir(parents=True, exist_ok=True)
         environment = os.environ | {"PYTHONPATH": str(packages), "FEDCORE_CACHE": str(folder / "cache")}

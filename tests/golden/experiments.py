@@ -1,4 +1,4 @@
-"""The golden runs: small seeded Experiments that together pass through every analysis and every way of aggregating."""
+"""The golden runs: small seeded Experiments for training, the monitor, concepts, provenance and secure sums."""
 
 import pytest
 
