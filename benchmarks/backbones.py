@@ -24,7 +24,7 @@ FOLDER = Path("build/backbones")
 
 
 def measure() -> Iterator[dict[str, Any]]:
-    shards = Sharding().deal(scan(real_data("fundus")), 4, seed=0)[:2]
+    shards = Sharding().partition(scan(real_data("fundus")), 4, seed=0)[:2]
     sites = [f"--site={site}={linked(shard, FOLDER / f'data-{site}')}" for site, shard in by_site(shards).items()]
     with ThreadPoolExecutor(usable_cores()) as pool:
         yield from pool.map(partial(_row, sites=sites), reversed(BUILT_IN))

@@ -20,7 +20,7 @@ from playwright.sync_api import Page, sync_playwright
 from fedcore import api
 from fedcore.bus.events import Events, RoundClosed
 from fedcore.bus.jetstream import connect
-from fedcore.core.aio import to_the_end
+from fedcore.core.aio import run_sync
 from fedcore.hub.config import login_for
 from tests.commands import log_of
 from tests.console.served import console
@@ -55,13 +55,13 @@ def measure() -> Iterator[dict[str, Any]]:
             yield _delays("console live", dict(enumerate(closed, 1)), page)
 
             large = _submitted(hub.folder, "large", sites=SITES)
-            to_the_end(_publish(hub.folder, large, range(1, ROUNDS + 1)))
+            run_sync(_publish(hub.folder, large, range(1, ROUNDS + 1)))
             loads = {run: [_load(page, f"{served.origin}/runs/{run}") for _ in range(6)] for run in (small, large)}
             ours, peer = (statistics.median(loads[run][1:]) for run in (large, small))
             about = {"first": loads[large][0], "bytes": len(page.content())}
             yield {"name": "console large page", "ours": ours, "peer": peer, "unit": "s", "ratio": peer / ours, **about}
             page.evaluate(WATCH)
-            published = to_the_end(_publish(hub.folder, large, range(ROUNDS + 1, ROUNDS + 21), pause=1.3))
+            published = run_sync(_publish(hub.folder, large, range(ROUNDS + 1, ROUNDS + 21), pause=1.3))
             yield _delays("console large live", published, page)
 
 

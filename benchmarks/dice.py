@@ -11,7 +11,7 @@ from benchmarks.rows import Row, merit
 from benchmarks.runs import run
 from fedcore.cli.init import starter
 from fedcore.core.files import write_whole
-from fedcore.data.scanning import stock_of
+from fedcore.data.scanning import open_scan
 
 FOLDER = Path("build/dice")
 MASKS = {"file": "file", "mask": "mask"}
@@ -35,8 +35,8 @@ def lesions() -> Row:
 def _compared(name: str, data: str, columns: dict[str, str], train: dict[str, Any], *sites: object) -> Row:
     dataset = {"path": str(real_data(data) / "labels.csv"), "columns": columns}
     write_whole(file := FOLDER / f"{name}-data.yaml", yaml.safe_dump(dataset))
-    with stock_of(file) as stock:
-        experiment = yaml.safe_load(starter([file], [stock])[1])
+    with open_scan(file) as scanned:
+        experiment = yaml.safe_load(starter([file], [scanned])[1])
     experiment["spec"]["train"] |= train
     experiment["spec"]["evaluation"] = {"baselines": ["centralised"]}
     federated, centralised = run(FOLDER / name, experiment, "--data", file, *sites)["baselines"]

@@ -44,7 +44,7 @@ def measure() -> Iterator[dict[str, Any]]:
 def trial(seed: int) -> dict[str, Any]:
     folder, digits = FOLDER / str(seed), scan(real_data("mnist"))
     arrays = load_arrays(Path(digits.origins[0].root))
-    shards = {site: shard.examples for site, shard in by_site(SKEW.deal(digits, SITES, seed)).items()}
+    shards = {site: shard.examples for site, shard in by_site(SKEW.partition(digits, SITES, seed)).items()}
     truth, label = np.random.default_rng(seed).choice(sorted({e.label for e in digits.examples}), 2, replace=False)
     culprit = max(shards, key=lambda site: sum(example.label == truth for example in shards[site]))
     flipped = shards | {culprit: [e._replace(label=label) if e.label == truth else e for e in shards[culprit]]}

@@ -23,7 +23,7 @@ SITES, MODEL, FOLDER = 4, resnet_at(128), Path("build/fundus")
 
 def measure() -> Iterator[dict[str, Any]]:
     data = real_data("fundus")
-    shards = Sharding().deal(scan(data), SITES, seed=0)
+    shards = Sharding().partition(scan(data), SITES, seed=0)
     alone = {site: linked(shard, FOLDER / f"data-{site}") for site, shard in by_site(shards).items()}
     with ThreadPoolExecutor(usable_cores()) as pool:
         ours = pool.submit(run, FOLDER / "federated", published(MODEL), "--data", data, "--sites", SITES)

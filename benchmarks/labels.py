@@ -56,7 +56,7 @@ def _lists(column: str) -> Iterator[Row]:
     spec = {"model": {"name": "resnet18", "imageSize": 64}, "train": {"rounds": 5, "freezeBackbone": True}}
     first = run(folder := FOLDER / column, experiment_of(**spec, labelErrors={}), "--data", data, "--sites", SITES)
     doubts = [row for table in sorted(folder.glob("private/review/*.csv")) for row in _rows(table)]
-    listed, shares = {row["file"] for row in doubts}, Sharding().deal(scan(data), SITES, 0)
+    listed, shares = {row["file"] for row in doubts}, Sharding().partition(scan(data), SITES, 0)
     examples, sites = [one for share in shares for one in share.examples], list(map(_labelled, shares))
     is_noisy = np.array([one.file == "train_images" for one in examples])
 
@@ -164,7 +164,7 @@ def _at_its_sources(name: str, is_binary: bool, random: np.random.Generator) -> 
 @cache
 def _dealt(name: str, classes: tuple[str, ...] | None, sites: int, seed: int) -> Sites:
     sharding = Sharding(feature=1 if sites > 1 else None)
-    return list(map(_labelled, sharding.deal(scan(real_data(name), classes), sites, seed)))
+    return list(map(_labelled, sharding.partition(scan(real_data(name), classes), sites, seed)))
 
 
 @cache

@@ -96,7 +96,7 @@ def judged_rounds(setting: Setting, folder: Path, seed: int = SEED) -> list[Judg
         provenance={"keepRounds": ROUNDS, "maxGigabytes": 16, "sampleSize": 1},
     )
     run(folder, experiment, "--data", data, "--sites", setting.sites, "--split", setting.split)
-    shards = Sharding.parse(setting.split).deal(manifest := scan(data), setting.sites, seed)
+    shards = Sharding.parse(setting.split).partition(manifest := scan(data), setting.sites, seed)
     held = {
         site: Counter(example.label for example in shard.examples if example.split == "train")
         for site, shard in by_site(shards).items()

@@ -16,7 +16,7 @@ from fedcore.data.scanning import scan
 
 
 def measure() -> Iterator[Row]:
-    shard = Sharding().deal(scan(real_data("fundus")), 4, seed=0)[0]
+    shard = Sharding().partition(scan(real_data("fundus")), 4, seed=0)[0]
     with tempfile.TemporaryDirectory() as scratch:
         images, folder = linked(shard, Path(scratch, "images")), Path(scratch, "run")
         run(folder, published({"pretrained": False}, {"rounds": 1}), "--site", f"one={images}", threads=None)

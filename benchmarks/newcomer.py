@@ -19,7 +19,7 @@ ADDED, SITE, HOST = 10, "site-2", "church"
 def measure() -> Iterator[dict[str, Any]]:
     earlier = len(explained("iid-exact", cav="exact")["concepts"])
     for arm, label in {"golf-balls": "golf_ball", "more-churches": HOST, "unchanged": None}.items():
-        shards = by_site(Sharding().deal(scan(photos()), 3, 0))
+        shards = by_site(Sharding().partition(scan(photos()), 3, 0))
         folders = {site: linked(shard, FOLDER / f"{arm}-{site}") for site, shard in shards.items()}
         for file in _unused(label) if label else []:
             if not (link := folders[SITE] / "train" / HOST / file.name).is_symlink():

@@ -109,7 +109,7 @@ def _pool(name: str) -> Pool:
         whole = scan(DatasetSpec(path=real_data(name) / "labels.csv", columns=TABLES[name]))
         shards = by_site(whole, sorted({str(example.site) for example in whole.examples}))
     else:
-        shards = CIFAR_SKEW.deal(whole := scan(real_data(name) / f"{name}.npz"), CIFAR_SITES, SEED)
+        shards = CIFAR_SKEW.partition(whole := scan(real_data(name) / f"{name}.npz"), CIFAR_SITES, SEED)
     held = [(site, one) for site, shard in enumerate(shards) for one in shard.examples if one.split != "test"]
     sites, examples = zip(*sorted(held, key=lambda pair: _draw(pair[1]))[:MAX_IMAGES], strict=True)
     with tempfile.TemporaryDirectory() as folder:

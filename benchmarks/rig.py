@@ -99,7 +99,7 @@ async def running(
     log_nothing()
     experiment = experiment.for_sites(experiment.spec.participation.sites)  # plain, unless it asks for secure sums
     spec, path = experiment.spec, real_data("mnist")
-    shards = Sharding.parse("iid").deal(scan(path), spec.participation.sites, spec.seed)
+    shards = Sharding.parse("iid").partition(scan(path), spec.participation.sites, spec.seed)
     names = [f"site-{number}" for number in range(1, len(shards) + 1)]
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

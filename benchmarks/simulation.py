@@ -33,7 +33,7 @@ def measure() -> Iterator[Row]:
     seconds = time.monotonic() - began
 
     _write("all", whole, "test")
-    for number, shard in enumerate(Sharding().deal(whole, SITES, seed=0)):
+    for number, shard in enumerate(Sharding().partition(whole, SITES, seed=0)):
         _write(str(number), shard, "train", "val")
     theirs = peer.flower(TRAIN | {"sites": SITES, "sampled": SAMPLED}, "python", peer.APPS / "simulated.py")
     accuracies = {"accuracy": summary["test"]["accuracy"], "peerAccuracy": theirs.found}

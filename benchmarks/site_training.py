@@ -43,8 +43,10 @@ Loop = Callable[[Train, Manifest], float]
 
 
 def measure() -> Iterator[Row]:
-    hand = Sharding().deal(whole := scan(real_data("fundus")), SITES, seed=0)[0]
-    manifest = hand.model_copy(update={"examples": [example for example in hand.examples if example.split == "train"]})
+    shard = Sharding().partition(whole := scan(real_data("fundus")), SITES, seed=0)[0]
+    manifest = shard.model_copy(
+        update={"examples": [example for example in shard.examples if example.split == "train"]}
+    )
     for name in ("resnet18", "mobilenetv3_large"):  # untrained, which takes as long
         spec = Experiment.model_validate(published(resnet_at(SIZE) | {"name": name, "pretrained": False})).spec
         recipe = spec.train

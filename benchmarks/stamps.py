@@ -89,7 +89,7 @@ def _photos() -> Manifest:
 
 
 def _shards(seed: int) -> dict[str, Manifest]:
-    return by_site(Sharding().deal(_photos(), SITES, seed))
+    return by_site(Sharding().partition(_photos(), SITES, seed))
 
 
 def _some_of(shard: Manifest) -> Manifest:

@@ -17,7 +17,7 @@ from PIL import Image
 from fedcore.analyses.provenance.rankings import SiteScore, Trace
 from fedcore.bus.jetstream import connect
 from fedcore.core import own_code
-from fedcore.core.aio import to_the_end
+from fedcore.core.aio import run_sync
 from fedcore.core.errors import FedcoreError, InputError
 from fedcore.core.logs import log_nothing
 from fedcore.data.intensity import DeepImage
@@ -355,7 +355,7 @@ class Hub:
         Example:
             >>> {run["name"]: run["state"] for run in hub.runs()}
         """
-        return [view.as_written() for view in self._at(lambda client: client.everything())]
+        return [view.as_written() for view in self._at(lambda client: client.list_runs())]
 
     def status(self, name: str) -> dict[str, Any]:
         """The state and progress of one run.
@@ -450,7 +450,7 @@ class Hub:
                 return await act(client_for(js, self._access))
 
         _log_nothing_by_default()
-        return to_the_end(connected())
+        return run_sync(connected())
 
 
 def trace(

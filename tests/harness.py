@@ -21,7 +21,7 @@ from fedcore.local.processes import Processes
 from fedcore.site.audit_log import audit_log
 from fedcore.site.config import SiteSettings
 from fedcore.site.executor import HISTORY_BYTES, Executor
-from fedcore.site.policy import OWNERS
+from fedcore.site.policy import SIMULATION_POLICY
 from fedcore.site.preflight import check_run
 from fedcore.site.worker import ComputeSlot, Worker
 from fedcore.spec.experiment import Experiment
@@ -70,7 +70,7 @@ class Testbed:
             datasets={dataset: self.data[site] or write_classes(self.folder / "few", {"cat": 1}, size=8)},
             state=self.folder / "state" / token(site),
             cache=cache_folder(),
-            policy=policy or OWNERS.model_copy(update={"thumbnails": thumbnails}),
+            policy=policy or SIMULATION_POLICY.model_copy(update={"thumbnails": thumbnails}),
         )
         executor, connected = Executor(settings, check_run, history_bytes=HISTORY_BYTES), asyncio.Event()
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 from pydantic import Field
 
 from fedcore.analyses.attribution import section as attribution
@@ -48,7 +48,7 @@ from fedcore.spec.dataset import ProblemName
 from fedcore.spec.experiment import Experiment
 from fedcore.spec.loading import experiment_yaml
 
-RESULTS, HOME = "results.d", "home.json"  # the dot keeps it apart from the runs' folders, whose names have none
+RESULTS, SITE_COPY = "results.d", "home.json"  # the dot keeps it apart from the runs' folders, whose names have none
 HEATMAPS, SIDE = 12, 160
 
 
@@ -90,7 +90,7 @@ class OwnPicture(Value):
     dice: float | None = None  # of an overlay
 
 
-class Home(Value):
+class SiteCopy(Value):
     """The content of home.json: what a site keeps of a run, beside its model and its pictures."""
 
     format: Literal[1] = 1
@@ -157,14 +157,14 @@ class KeepResults(Task[Nothing]):
         for cue, content, probability in self.searched.pictures(site, self.model) if self.searched else ():
             keep(content, cue=cue, probability=probability)
         about = {"run": site.run, "name": experiment.metadata.name, "keepers": self.keepers}
-        files = (path for path in sorted(folder.rglob("[!.]*")) if path.is_file() and path.name != HOME)
+        files = (path for path in sorted(folder.rglob("[!.]*")) if path.is_file() and path.name != SITE_COPY)
         digests = {path.relative_to(folder).as_posix(): file_digest(path) for path in files}
         is_held_out = site.name in (experiment.spec.evaluation.held_out_sites or ())
         figures = {"scores": self.scores, "own": self._own_figures(site, is_held_out), "is_held_out": is_held_out}
         cues = self.searched.scores if self.searched else []
         of_run = {"groupings": self.groupings, "warnings": self.warnings, "cues": cues}
-        home = Home(**about, **figures, **of_run, pictures=pictures, images=images, digests=digests)
-        write_private(folder / HOME, json_with_digest(home.model_dump()))
+        home = SiteCopy(**about, **figures, **of_run, pictures=pictures, images=images, digests=digests)
+        write_private(folder / SITE_COPY, json_with_digest(home.model_dump()))
         return Nothing()
 
     def _own_figures(self, site: Site, is_held_out: bool) -> Json | None:
@@ -186,11 +186,11 @@ class KeepResults(Task[Nothing]):
         found = saliency_maps(network_of(self.model), images, monitor)
         for example, image, heat, label in zip(examples, images, found.maps, found.labels, strict=True):
             plane, heat = hottest_plane(image, heat)
-            shown = np.asarray(Image.fromarray(plane).resize((SIDE, SIDE)))
+            shown = np.asarray(ImageOps.contain(Image.fromarray(plane), (SIDE, SIDE)))
             yield example, Image.fromarray(np.hstack([shown, np.asarray(overlaid(shown, heat))])), card.classes[label]
 
 
-async def hand_back(fed: Federation, context: RunContext) -> None:
+async def send_results(fed: Federation, context: RunContext) -> None:
     """Sends the results to the sites whose policy keeps them. It does not wait for a site that is away."""
     if keeping := context.census.keeping_results:
         fed.announce("Handing the results to the sites")

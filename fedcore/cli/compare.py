@@ -19,7 +19,7 @@ from fedcore.cli.common import (
     start_computing,
     stoppable,
 )
-from fedcore.core.errors import InputError
+from fedcore.core.errors import InputError, listing
 from fedcore.core.values import Json
 from fedcore.report.figures import figure_in
 
@@ -109,6 +109,8 @@ def _comparison_in_words(found: Json, names: list[str], is_on_other_data: bool) 
         yield f"There is no paired test. {found['whyNotPaired']}"
         return
     which = "in the data" if is_on_other_data else "that both runs tested on"
+    if left_out := paired["sitesLeftOut"]:
+        which += f", without {listing(left_out)}, whose figures are withheld"
     yield f"Paired, on the {paired['patients']:,} patients {which}:"
     table, verdicts = [["", "First", "Second", "Difference (95% interval)", "Adjusted p"]], []
     for key, own in paired["figures"].items():

@@ -74,9 +74,9 @@ def score(
 ) -> None:
     """Score people's answers to the sheet."""
     from fedcore.runs.folder import read_summary
-    from fedcore.runs.human_study import marked
+    from fedcore.runs.human_study import score_forms
 
-    marks = marked(read_summary(folder), forms)
+    marks = score_forms(read_summary(folder), forms)
     if as_json:
         print_json(marks)
         return

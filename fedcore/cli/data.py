@@ -15,7 +15,7 @@ from fedcore.core.errors import InputError, listing
 from fedcore.core.files import write_whole
 
 if TYPE_CHECKING:
-    from fedcore.data.scanning import Stock
+    from fedcore.data.scanning import Scan
 
 GROUPS_SHOWN = 10
 STARTER = Path("experiment.yaml")
@@ -29,8 +29,8 @@ data_app = typer.Typer(no_args_is_help=True, help="Look at data as a site would.
 @data_app.command()
 def check(path: Data, as_json: AsJson = False, limit: Limit = None) -> None:
     """Show what a site would read and skip, and find copies across splits, conflicting labels and imbalance."""
-    with _stock(path, limit) as stock:
-        (_print_json if as_json else _print_words)(stock)
+    with _scanned(path, limit) as scanned:
+        (_print_json if as_json else _print_words)(scanned)
 
 
 @commands.command()
@@ -51,17 +51,17 @@ def init(
         raise InputError(f"{file} exists. Give another --out, or delete it.")
     paths = {"": path} if path else paths_by_site(site or [])
     with ExitStack() as stack:
-        stocks = {name: stack.enter_context(_stock(own, None)) for name, own in paths.items()}
-        name, text = starter(list(paths.values()), list(stocks.values()))
-        for site_name, stock in stocks.items():
+        scans = {name: stack.enter_context(_scanned(own, None)) for name, own in paths.items()}
+        name, text = starter(list(paths.values()), list(scans.values()))
+        for site_name, scanned in scans.items():
             at, about = (f" at {site_name}", f" about {site_name}") if site_name else ("", "")
-            for line in _how_it_was_read(stock):
+            for line in _how_it_was_read(scanned):
                 err(f"{site_name}: {line}" if site_name else line)
-            if skipped := stock.inventory.count("entries WHERE fault NOT NULL"):
+            if skipped := scanned.inventory.count("entries WHERE fault NOT NULL"):
                 err(f'{skipped:,} will be skipped{at}. "fedcore data check" lists them.')
-            for warning in stock.warnings:
+            for warning in scanned.warnings:
                 err(f"Warning{about}: {warning}")
-        data = ["--data", str(path), *["--sites", "3"] * (not stock.inventory.sites())] if path else []
+        data = ["--data", str(path), *["--sites", "3"] * (not scanned.inventory.sites())] if path else []
     write_whole(file, text)
     out(str(file))
     data += [word for pair in site or [] for word in ("--site", pair)]
@@ -70,30 +70,30 @@ def init(
 
 
 @contextmanager
-def _stock(path: Path, limit: int | None) -> Iterator["Stock"]:
-    from fedcore.data.scanning import spec_of, stock_of
+def _scanned(path: Path, limit: int | None) -> Iterator["Scan"]:
+    from fedcore.data.scanning import open_scan, spec_of
     from fedcore.local.progress import ProgressLine
 
     spec_of(path).allow_its_code()
     with stoppable("Stopped."), ExitStack() as stack:
         with ProgressLine() as line:
-            reading = stock_of(path, None, line.progress_of("Reading the data"), limit)
-            stock = stack.enter_context(reading)
-        yield stock
+            reading = open_scan(path, None, line.progress_of("Reading the data"), limit)
+            scanned = stack.enter_context(reading)
+        yield scanned
 
 
-def _by_split(stock: "Stock") -> dict[str, dict[str, int]]:
+def _by_split(scanned: "Scan") -> dict[str, dict[str, int]]:
     from fedcore.data.manifest import SPLITS
 
-    found = {name: dict.fromkeys(SPLITS, 0) for name in sorted([*stock.inventory.classes(), *stock.empty_classes])}
-    for name, split, count in stock.inventory.ask("SELECT class, split, count(*) FROM members GROUP BY class, split"):
+    found = {name: dict.fromkeys(SPLITS, 0) for name in sorted([*scanned.inventory.classes(), *scanned.empty_classes])}
+    for name, split, count in scanned.inventory.ask("SELECT class, split, count(*) FROM members GROUP BY class, split"):
         found[name][split] = count
     return found  # type: ignore[return-value]
 
 
-def _how_it_was_read(stock: "Stock") -> Iterator[str]:
-    yield from stock.notes
-    inventory = stock.inventory
+def _how_it_was_read(scanned: "Scan") -> Iterator[str]:
+    yield from scanned.notes
+    inventory = scanned.inventory
     if inventory.task == "regression":
         low, high, mean = next(inventory.ask("SELECT min(value), max(value), avg(value) FROM usable"))
         yield f"The values go from {low:,.6g} to {high:,.6g}, and their mean is {mean:,.4g}."
@@ -112,17 +112,17 @@ def _how_it_was_read(stock: "Stock") -> Iterator[str]:
         yield f"Examples with a mask: {masks:,}."
 
 
-def _print_words(stock: "Stock") -> None:
+def _print_words(scanned: "Scan") -> None:
     from fedcore.data import quality
     from fedcore.data.manifest import grouped
 
-    inventory, by_split = stock.inventory, _by_split(stock)
+    inventory, by_split = scanned.inventory, _by_split(scanned)
     out(f"{'All':>8}{'Train':>9}{'Val':>8}{'Test':>8}  Class")
     for name, counts in by_split.items():
         out(f"{sum(counts.values()):8,} {counts['train']:8,}{counts['val']:8,}{counts['test']:8,}  {name}")
     for name, count in inventory.concepts().items():
         out(f"{count:8,}{'':25}  {name} (examples of a concept)")
-    for line in _how_it_was_read(stock):
+    for line in _how_it_was_read(scanned):
         out(line)
     for line in grouped(inventory.skipped()):
         out(f"Skipped {line}")
@@ -134,23 +134,23 @@ def _print_words(stock: "Stock") -> None:
             out(f"{title}: {listing(f'{copy.file} ({getattr(copy, about)})' for copy in copies)}")
         if next(groups, None):
             out("There are more of those. --json lists them all.")
-    for warning in _warnings(stock):
+    for warning in _warnings(scanned):
         out(f"Warning: {warning}")
 
 
-def _print_json(stock: "Stock") -> None:
+def _print_json(scanned: "Scan") -> None:
     from fedcore.data import quality
 
-    inventory, by_split = stock.inventory, _by_split(stock)
+    inventory, by_split = scanned.inventory, _by_split(scanned)
     fields = {
         "classes": {name: sum(counts.values()) for name, counts in by_split.items()},
         "splits": by_split,
         "task": inventory.task,
         "patients": inventory.patients() or None,
         "sites": inventory.sites() or None,
-        "read": list(_how_it_was_read(stock)),
+        "read": list(_how_it_was_read(scanned)),
         "imbalance": quality.imbalance(inventory.classes()),
-        "warnings": _warnings(stock),
+        "warnings": _warnings(scanned),
         **({"concepts": concepts} if (concepts := inventory.concepts()) else {}),
     }
     print(json.dumps(fields, indent=1).removesuffix("\n}"), end="")
@@ -168,16 +168,16 @@ def _print_list(name: str, items: Iterable[Any]) -> None:
     print("]", end="")
 
 
-def _warnings(stock: "Stock") -> list[str]:
+def _warnings(scanned: "Scan") -> list[str]:
     lacks = (
         'No example has the label "{}".'
-        if stock.inventory.task in ("multilabel", "segmentation")
+        if scanned.inventory.task in ("multilabel", "segmentation")
         else 'The folder "{}" holds no usable images.'
     )
-    empty = [lacks.format(name) for name in stock.empty_classes]
+    empty = [lacks.format(name) for name in scanned.empty_classes]
     alone = ["There is only one class. Unless other sites have others, give the folder that holds the class folders."]
     return [
-        *stock.warnings,
+        *scanned.warnings,
         *empty,
-        *(alone if len(stock.inventory.classes()) == 1 and stock.inventory.task == "multiclass" else []),
+        *(alone if len(scanned.inventory.classes()) == 1 and scanned.inventory.task == "multiclass" else []),
     ]

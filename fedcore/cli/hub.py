@@ -88,7 +88,7 @@ def status(
     from fedcore.cli import status as printing
 
     async def look(client: "HubClient") -> list["RunView"]:
-        return await client.everything() if name is None else [await client.find(name)]
+        return await client.list_runs() if name is None else [await client.find(name)]
 
     found = at(hub, look)
     if as_json:

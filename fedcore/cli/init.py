@@ -14,8 +14,8 @@ from fedcore.analyses.census.classes import agree_on_task
 from fedcore.analyses.training.case_mix import are_skewed
 from fedcore.core.errors import InputError
 from fedcore.data.class_names import class_key
-from fedcore.data.quality import LOPSIDED, imbalance
-from fedcore.data.scanning import Stock
+from fedcore.data.quality import IMBALANCE_RATIO, imbalance
+from fedcore.data.scanning import Scan
 
 MAX_TINY_SIDE = 64  # pixels of an image's shorter side, up to which small_cnn is chosen
 MIN_SIDE_FOR_CONCEPTS = 96  # pixels of an image's shorter side, from which concepts are turned on
@@ -26,21 +26,21 @@ GENERIC_NAMES = {"data", "dataset", "labels", "metadata", "train"}
 FOR_TEXTS = "hf:distilbert/distilbert-base-uncased"
 
 
-def starter(paths: list[Path], stocks: list[Stock]) -> tuple[str, str]:
+def starter(paths: list[Path], scans: list[Scan]) -> tuple[str, str]:
     """Returns the name and the YAML of an Experiment for one dataset, or for each site's."""
-    counts, stock = _classes_of(stocks), stocks[0]
+    counts, scanned = _classes_of(scans), scans[0]
     name = _name_for(paths[0] if len(paths) == 1 else Path(commonpath(map(Path.resolve, paths))))
-    if len({own.has_texts for own in stocks}) > 1:
+    if len({own.has_texts for own in scans}) > 1:
         raise InputError("Some sites have texts, and others images. Give one kind.")
-    task = agree_on_task({str(path): own.inventory.task for path, own in zip(paths, stocks, strict=True)}, None)
+    task = agree_on_task({str(path): own.inventory.task for path, own in zip(paths, scans, strict=True)}, None)
     if len(counts) < 2 and task not in ("regression", "segmentation"):
         raise InputError(f"{paths[0]} has only one class. Give the folder that directly holds the class folders.")
-    total = sum(own.inventory.count("usable") for own in stocks)
-    side = median_low(own.inventory.usual_side() for own in stocks)
-    modality = stock.inventory.modality()
-    is_square = modality == "images" and task != "segmentation" and not stock.has_texts
-    is_skewed = task in ("multiclass", "ordinal") and _differ_in_classes(stocks)
-    if stock.has_texts:
+    total = sum(own.inventory.count("usable") for own in scans)
+    side = median_low(own.inventory.usual_side() for own in scans)
+    modality = scanned.inventory.modality()
+    is_square = modality == "images" and task != "segmentation" and not scanned.has_texts
+    is_skewed = task in ("multiclass", "ordinal") and _differ_in_classes(scans)
+    if scanned.has_texts:
         model = [
             f"name: {FOR_TEXTS}  # for English. Any BERT or GPT-2 model on the Hugging Face hub will do.",
             "maxTokens: 128",
@@ -69,10 +69,10 @@ def starter(paths: list[Path], stocks: list[Stock]) -> tuple[str, str]:
         train.append("logitAdjustment: true  # the sites' classes differ, and recognising a site must earn nothing")
     elif task == "segmentation":
         model[0] = f"{model[0].partition('  #')[0]}  # the encoder of a U-Net"
-    elif (ratio := imbalance(counts)) >= LOPSIDED:
+    elif (ratio := imbalance(counts)) >= IMBALANCE_RATIO:
         train.append(f"classWeights: true  # the largest class is {ratio:.0f} times the smallest")
     sections = (
-        [] if stock.has_texts or task == "segmentation" else ["monitor: {}  # where the model looks, round by round"]
+        [] if scanned.has_texts or task == "segmentation" else ["monitor: {}  # where the model looks, round by round"]
     )
     if is_square and task != "regression":
         sections.append("shortcuts: {}  # whether it takes a camera's look or a mark for a class")
@@ -103,7 +103,7 @@ def starter(paths: list[Path], stocks: list[Stock]) -> tuple[str, str]:
             "  operatingPoint: {sensitivity: 0.8}  # for each label. At a probability of 0.5, rare ones are missed.",
         ]
     lines = [
-        f"# For {total:,} {'texts' if stock.has_texts else modality} {targets}.",
+        f"# For {total:,} {'texts' if scanned.has_texts else modality} {targets}.",
         "apiVersion: fedcore.dev/v1alpha1",
         "kind: Experiment",
         "metadata:",
@@ -120,17 +120,17 @@ def starter(paths: list[Path], stocks: list[Stock]) -> tuple[str, str]:
     return name, "\n".join([*lines, ""])
 
 
-def _classes_of(stocks: list[Stock]) -> Counter[str]:
+def _classes_of(scans: list[Scan]) -> Counter[str]:
     """The sizes of the classes at all the sites together, however each site spells them."""
     counts = Counter[str]()
-    for stock in stocks:
-        counts.update({class_key(name): count for name, count in stock.inventory.classes().items()})
+    for scanned in scans:
+        counts.update({class_key(name): count for name, count in scanned.inventory.classes().items()})
     return counts
 
 
-def _differ_in_classes(stocks: list[Stock]) -> bool:
+def _differ_in_classes(scans: list[Scan]) -> bool:
     """Whether some site's class shares are far from those of all sites, and further than chance would put them."""
-    sites = [own for stock in stocks for own in stock.inventory.classes_by_site().values()]
+    sites = [own for scanned in scans for own in scanned.inventory.classes_by_site().values()]
     by_key = [{class_key(name): count for name, count in own.items()} for own in sites]
     keys = {key for own in by_key for key in own}
     counts = np.array([[own.get(key, 0) for key in keys] for own in by_key])

@@ -209,7 +209,7 @@ def release(
     yes: Yes = False,
 ) -> None:
     """Send the hub your names for concepts, your verdicts on shortcuts, and thumbnails from the site's report."""
-    from fedcore.core.aio import to_the_end
+    from fedcore.core.aio import run_sync
     from fedcore.site import results
 
     kept = results.results_of(site := load_site(file), name)
@@ -220,7 +220,7 @@ def release(
     _show(("Picture", f"{number}, a part of {files[number]}") for number in dict.fromkeys(pictures or []))
     with stoppable("Stopped."):
         _confirm("Send these? They cannot be called back.", yes)
-        to_the_end(results.release(site, kept, released))
+        run_sync(results.release(site, kept, released))
     out(f'Released. They are in the report once "fedcore pull {kept.home.name}" is given again.')
 
 

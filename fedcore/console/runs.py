@@ -112,7 +112,7 @@ class HubRuns:
 
     async def cards(self, visitor: Visitor) -> list[RunCard]:
         async with self._client() as client:
-            views = await client.everything()
+            views = await client.list_runs()
             self._names = {view.requested.request.id: view.requested.request.name for view in views}
             cards = await asyncio.gather(*(self._card(client, visitor, view) for view in views))
         return list(filter(None, cards))

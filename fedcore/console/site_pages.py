@@ -24,7 +24,7 @@ from fedcore.core.text import data_url
 from fedcore.data.corrections import LEAVE_OUT
 from fedcore.models.inputs import Input, read_inputs
 from fedcore.protocol.disclosures import CONSENTED_TO, DISCLOSURES
-from fedcore.runs.case_report import variables_of
+from fedcore.runs.case_report import template_variables
 from fedcore.runs.folder import read_experiment, read_model
 from fedcore.runs.inference import explanations
 from fedcore.site import results, review
@@ -115,11 +115,11 @@ class Pages:
         return page(request, "site_audit", **await asyncio.to_thread(read), **about)
 
     async def figures(self, request: web.Request) -> web.Response:
-        return page(request, "site_figures", **results.variables_of(self._site, self._results(request)))
+        return page(request, "site_figures", **results.template_variables(self._site, self._results(request)))
 
     async def pictures(self, request: web.Request) -> web.Response:
         kept = self._results(request)
-        shown = results.variables_of(self._site, kept) | {"sent": results.sent_so_far(kept)}
+        shown = results.template_variables(self._site, kept) | {"sent": results.sent_so_far(kept)}
         return page(request, f"site_{request.match_info['part']}", **shown, trouble=await self._trouble())
 
     async def release(self, request: web.Request) -> web.Response:
@@ -184,7 +184,7 @@ class Pages:
         if first is None:
             refuse("", "it holds nothing")
         (found,) = explanations(folder, model, [first], None, warnings.append, concepts="concepts" in form, sites=False)
-        return variables_of(folder, [(first, replace(found, input=upload.filename))]) | {"warnings": warnings}
+        return template_variables(folder, [(first, replace(found, input=upload.filename))]) | {"warnings": warnings}
 
     async def _trouble(self) -> str | None:
         try:

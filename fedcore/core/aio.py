@@ -51,7 +51,7 @@ async def first_of(*works: Work) -> Any:
         await stop(*tasks)
 
 
-def to_the_end(work: Work) -> Any:
+def run_sync(work: Work) -> Any:
     """Works like `asyncio.run`, but also inside a running loop, as in a notebook. An interrupt cancels the work."""
     try:
         asyncio.get_running_loop()

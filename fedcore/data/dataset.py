@@ -167,7 +167,7 @@ class Dataset:
 
     def _kept(self, example: Example, key: object, make: Callable[[], np.ndarray]) -> np.ndarray:
         """One example's array, made once for the run and stored in a file of its own."""
-        return np.array(self.stored([self.look_of(example), example.origin, key], 1, (make() for _ in range(1)))[0])
+        return np.array(self.stored([self.pixel_key(example), example.origin, key], 1, (make() for _ in range(1)))[0])
 
     def stored(self, key: object, count: int, rows: Iterable[np.ndarray]) -> np.ndarray:
         """`count` rows as one array. It is built once for the run and memory-mapped, so that any number fits."""
@@ -224,9 +224,9 @@ class Dataset:
             return DeepImage(image.without_padding()) if image.has_absolute_values else None
         return image if isinstance(image, DeepImage) else None
 
-    def look_of(self, example: Example) -> str:
+    def pixel_key(self, example: Example) -> str:
         """A cache key that is equal for two examples, in any two runs, only if `image` gives them the same pixels."""
-        look, frames = self.manifest.look_of(example), self.manifest.origins[example.origin].frames
+        look, frames = self.manifest.pixel_key(example), self.manifest.origins[example.origin].frames
         is_photo = example.row is not None or example.file.lower().endswith(PHOTOS)
         if is_photo and not (frames or self.scale or self.manifest.has_deep_images):
             return look

@@ -96,14 +96,14 @@ class Manifest(Value):
 
     def fingerprint(self) -> str:
         """A digest of the examples' contents, targets, groups and splits. Their files' names do not count."""
-        content = [(self.look_of(example), example.label, example.split) for example in self.examples]
-        content += [(self.look_of(example), f"/{example.label}", "train") for example in self.concept_examples]
+        content = [(self.pixel_key(example), example.label, example.split) for example in self.examples]
+        content += [(self.pixel_key(example), f"/{example.label}", "train") for example in self.concept_examples]
         details: list[object] = [(e.groups, e.value) for e in self.examples if e.groups or e.value is not None]
         details += [(one.mask_digest, self.origins[one.origin].structures) for one in self.examples if one.mask_digest]
         frames = [origin.frames for origin in self.origins if origin.frames == "middle"]
         return hashlib.sha256(repr([*content, *details, *frames]).encode()).hexdigest()
 
-    def look_of(self, example: Example) -> str:
+    def pixel_key(self, example: Example) -> str:
         """A key that is equal for two examples only if their pixels are."""
         camera = self.origins[example.origin].camera
         return example.digest + (camera.model_dump_json() if camera else "")

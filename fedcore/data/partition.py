@@ -46,7 +46,7 @@ class Sharding:
         skews = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
         return ",".join(f"{kind}:{getattr(self, kind)}" for kind in skews) or "iid"
 
-    def deal(self, manifest: Manifest, sites: int, seed: int) -> list[Manifest]:
+    def partition(self, manifest: Manifest, sites: int, seed: int) -> list[Manifest]:
         """Partitions the examples, and returns each site's manifest."""
         labels = {example.label for example in manifest.examples}
         edges = {label: self._shares(label, sites, seed).cumsum()[:-1] for label in labels}

@@ -8,7 +8,7 @@ from fedcore.core.errors import listing
 from fedcore.data.class_names import are_alike
 from fedcore.data.inventory import Inventory
 
-LOPSIDED = 5  # the ratio of the largest class to the smallest from which classes count as imbalanced
+IMBALANCE_RATIO = 5  # the ratio of the largest class to the smallest from which classes count as imbalanced
 MAX_COPIES = 100  # the most copies that are listed for one example
 MAX_PATIENT_SHARE = 0.25  # a patient with a larger share of all examples gets a warning
 
@@ -42,12 +42,14 @@ def warnings(inventory: Inventory) -> Iterator[str]:
         yield f"{_examples(conflicting)} filed under more than one class. Decide on one, and remove the other copies."
     by_size = sorted(counts, key=lambda name: (counts[name], name))
     for rare in by_size[:100]:
-        for common in (name for name in by_size if counts[name] >= LOPSIDED * counts[rare] and are_alike(name, rare)):
+        for common in (
+            name for name in by_size if counts[name] >= IMBALANCE_RATIO * counts[rare] and are_alike(name, rare)
+        ):
             yield (
                 f'Is "{rare}" ({counts[rare]:,}) a slip for "{common}" ({counts[common]:,})? '
                 f'If so, correct it, or write it under "classes" in a dataset file.'
             )
-    if inventory.task == "multiclass" and imbalance(counts) >= LOPSIDED:
+    if inventory.task == "multiclass" and imbalance(counts) >= IMBALANCE_RATIO:
         yield (
             f'The classes are uneven: "{by_size[-1]}" has {counts[by_size[-1]]:,} examples, and "{by_size[0]}" '
             f"{counts[by_size[0]]:,}. Accuracy flatters a model on such data, so read macro-F1."

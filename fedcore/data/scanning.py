@@ -28,7 +28,7 @@ DATASET_FILES = (".yaml", ".yml")
 MIN_SLICES = 3
 
 
-class Stock(NamedTuple):
+class Scan(NamedTuple):
     """The result of a scan, while its inventory is open."""
 
     inventory: Inventory
@@ -67,19 +67,19 @@ def scan(
     task: ProblemName | None = None,
 ) -> Manifest:
     """The manifest of a dataset that a run can use."""
-    with stock_of(source, classes, progress, limit, by_hash_alone, task) as stock:
+    with open_scan(source, classes, progress, limit, by_hash_alone, task) as stock:
         return stock.manifest()
 
 
 def scan_unlabelled(source: Path | DatasetSpec, progress: Progress = _quietly) -> Manifest:
     """The manifest of new data. It has one class, whatever labels the data has."""
     spec = spec_of(source).model_copy(update={"classes": {}, "corrections": ()})
-    with stock_of(spec, progress=progress, has_labels=False) as stock:
+    with open_scan(spec, progress=progress, has_labels=False) as stock:
         return stock.manifest()
 
 
 @contextmanager
-def stock_of(
+def open_scan(
     source: Path | DatasetSpec,
     classes: Collection[str] | None = None,
     progress: Progress = _quietly,
@@ -87,7 +87,7 @@ def stock_of(
     by_hash_alone: bool = False,
     task: ProblemName | None = None,
     has_labels: bool = True,
-) -> Iterator[Stock]:
+) -> Iterator[Scan]:
     """Scans a dataset into an inventory. Other classes, and files beyond a sample of `limit`, are left unread.
 
     `by_hash_alone` repeats the splits of a run of fedcore 0.1.0: it infers no patients, looks for no near-copies, does
@@ -136,7 +136,7 @@ def stock_of(
         origins = [Origin(str(root.absolute()), None, *reading) for root in found.roots]
         empty = [] if limit else sorted(wanted - inventory.classes().keys())
         warnings = [*found.warnings, *of_review, *quality.warnings(inventory)]
-        yield Stock(inventory, origins, found.has_texts, empty, warnings, found.notes, reviewed)
+        yield Scan(inventory, origins, found.has_texts, empty, warnings, found.notes, reviewed)
 
 
 def sites_in(source: Path | DatasetSpec) -> list[str]:

@@ -93,8 +93,8 @@ class JournalledFederation(Federation):
     def announce(self, stage: str, done: int = 0, total: int = 1, title: str | None = None) -> None:
         self._run.stage = Stage(stage, done, total, title)
 
-    def tell(self, news: str) -> None:
-        self._run.status_line = news
+    def set_status_line(self, line: str) -> None:
+        self._run.status_line = line
 
     def plot(self, number: int, scalars: dict[str, float]) -> None:
         self._run.plotted = Plotted(round=number, scalars=scalars)
@@ -139,7 +139,7 @@ class JournalledFederation(Federation):
 
     async def sum_of_all(self, key: str, task: Task[R]) -> R | None:
         total = await self._sum(key, task, "quorum", needs_all=True)
-        return total if (await self.attendance(key)).counted == self.sites else None
+        return total if (await self.participation(key)).counted == self.sites else None
 
     async def _sum(self, key: str, task: Task[R], wait_for: WaitFor, needs_all: bool) -> R:
         zero, privacy = _zero_of(task), self._run.spec.privacy
@@ -185,14 +185,14 @@ class JournalledFederation(Federation):
     async def withdraw(self, pending: Pending) -> None:
         await close_waves(self._run, pending.waves)
 
-    async def attendance(self, key: str) -> Participation:
+    async def participation(self, key: str) -> Participation:
         committed = await self._steps.journal.read(self._step(key))
         assert committed, f"{key} has not closed"
         assert committed.entry.attendance, f"{key} is not a round"
         return committed.entry.attendance
 
     async def staged_in(self, key: str) -> dict[str, str]:
-        return dict.fromkeys((await self.attendance(key)).counted, self._step(key))
+        return dict.fromkeys((await self.participation(key)).counted, self._step(key))
 
     async def participation_by_step(self) -> dict[str, Participation]:
         return {key: c.entry.attendance async for key, c in self._steps.journal.entries() if c.entry.attendance}

@@ -162,7 +162,7 @@ class HubClient:
         advice = suggestion(name, names) if names else "It has none: submit one."
         raise InputError(f'The hub has no run called "{name}". {advice}')
 
-    async def everything(self) -> list[RunView]:
+    async def list_runs(self) -> list[RunView]:
         found = await asyncio.gather(*[self._view(requested) async for requested in self.runs.requests()])
         return sorted([*found, *await self._lost()], key=lambda view: view.requested.request.name)
 

@@ -40,7 +40,7 @@ MAX_CALLS = 8  # of one submitter that are handled concurrently
 MAX_BACKLOG = 2**24  # bytes of one submitter's queued calls. Further calls are dropped, and their sender retries.
 MAX_RUNS = 200  # that one submitter has at the hub
 # The steps whose outcome "fedcore pull" needs. The others can hold single sites' replies, and stay at the hub.
-PULLED = r"(begin|census|model|monitor-layer|test|tested|train(\.after-\d+)?|results|end)"
+PULLED = r"(begin|census|spent-earlier|model|monitor-layer|test|tested|train(\.after-\d+)?|results|end)"
 
 _RUN = r"(?P<run>[0-9a-f]{1,64})"
 _JOURNAL = re.compile(rf"fc\.journal\.{_RUN}\.(>|[\w-]+(\.[\w-]+)*)", re.ASCII)

@@ -68,6 +68,7 @@ async def _read(hub: HubSide, request: Request) -> Results | None:
         spec.privacy.secure_aggregation or any(key.startswith("last.val") for key in steps) or spec.evaluation.fitted
     )
     test = await step("test", EvaluationResult | None) if has_metrics else None
+    spent_earlier = await step("spent-earlier", privacy_budget.Spent)
     return Results(
         experiment=experiment,
         census=census,
@@ -76,5 +77,5 @@ async def _read(hub: HubSide, request: Request) -> Results | None:
         evaluation=Evaluation(test=test, personalised=None, external=None),
         monitored=monitored,
         steps=steps,
-        spent=privacy_budget.spent(census, spec, training.history if training else None, None),
+        spent=privacy_budget.spent(census, spec, training.history if training else None, spent_earlier),
     )

@@ -13,6 +13,7 @@ from fedcore.protocol.disclosures import QUERY_ABOUT
 from fedcore.spec.experiment import Experiment, Metadata
 
 T = TypeVar("T")
+CANCEL_SECONDS = 10
 
 
 async def ask_the_sites(
@@ -41,10 +42,17 @@ async def answer_to(
         if view.has_ended or view.status.failure:
             break
     if view.status.failure:
-        await client.set_desired_state(name, "cancel")
+        await _withdraw(client, name)
         raise failure_of(view)
     if view.status.results is None:
         raise FedcoreError(f'The question "{name}" was cancelled at the hub. Give the command again.')
     answers = decode(kind, await client.hub.kept(view.requested.request.id).get(view.status.results))
     await client.remove(view.requested)
     return answers
+
+
+async def _withdraw(client: HubClient, name: str) -> None:
+    """Cancels and removes a question that has failed, which would otherwise count among its submitter's runs."""
+    await client.set_desired_state(name, "cancel")
+    if (view := await client.answer(name, within=CANCEL_SECONDS)).has_ended:
+        await client.remove(view.requested)

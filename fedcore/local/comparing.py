@@ -14,7 +14,7 @@ from fedcore.local.uploads import sources_of
 from fedcore.local.workspace import Workspace
 from fedcore.models.classifier import Classifier, Comparing, Upload
 from fedcore.protocol.disclosures import COMPARES
-from fedcore.runs.comparison import of_paired, side_by_side, why_not_comparable
+from fedcore.runs.comparison import of_paired, side_by_side, sites_withheld_in, why_not_comparable
 from fedcore.runs.evaluating import check_reads
 from fedcore.runs.folder import read_experiment, read_model, read_summary
 from fedcore.runs.layout import MODEL
@@ -22,6 +22,9 @@ from fedcore.spec.experiment import Experiment
 
 AskTheSites = Callable[[Experiment, Upload], PairedFigures]
 NOT_HERE = "The data of {} is not here. Name its sites' hub with --hub, or other labelled data with --data."
+WOULD_GIVE_AWAY = (
+    "With the runs' own figures, it would give away a class with few patients. Give other data with --data."
+)
 
 
 class NotPairedError(Exception):
@@ -37,12 +40,16 @@ def compare(
     examples that both runs tested on.
     """
     experiments, models = list(map(read_experiment, folders)), list(map(read_model, folders))
-    found = side_by_side(list(map(read_summary, folders)), [one.as_written()["spec"] for one in experiments])
+    summaries = list(map(read_summary, folders))
+    found = side_by_side(summaries, [one.as_written()["spec"] for one in experiments])
+    left_out = sites_withheld_in(summaries) if ask else []
     try:
         if why := why_not_comparable(models[0].card, models[1].card):
             raise NotPairedError(why)
         if ask:
-            paired = ask(*_comparison_run(folders, experiments[1], models))
+            if left_out and len(set(summaries[1]["sites"]) - set(left_out)) < 2:
+                raise NotPairedError(WOULD_GIVE_AWAY)
+            paired = ask(*_comparison_run(folders, experiments[1], models, left_out))
         elif data:
             spec_of(data).allow_its_code()
             paired = _paired_on(
@@ -56,7 +63,8 @@ def compare(
             )
     except NotPairedError as reason:
         return found | {"paired": None, "whyNotPaired": str(reason)}
-    return found | {"paired": of_paired(paired, models[0].card, is_by_site=bool(ask)), "whyNotPaired": None}
+    tests = of_paired(paired, models[0].card, is_by_site=bool(ask)) | {"sitesLeftOut": left_out}
+    return found | {"paired": tests, "whyNotPaired": None}
 
 
 def _paired_on(manifest: Manifest, models: list[Classifier], progress_of: Callable[[str], Progress]) -> PairedFigures:
@@ -90,7 +98,9 @@ def _shared_tests(
     return manifests[1].model_copy(update={"examples": [one for one in manifests[1].examples if one.digest in shared]})
 
 
-def _comparison_run(folders: list[Path], second: Experiment, models: list[Classifier]) -> tuple[Experiment, Upload]:
+def _comparison_run(
+    folders: list[Path], second: Experiment, models: list[Classifier], left_out: list[str]
+) -> tuple[Experiment, Upload]:
     """The run that has the sites compare the models. It asks them for nothing but "evaluate" work."""
     ours, theirs = (Workspace(folder).run_id for folder in folders)
     if not (ours and theirs):
@@ -109,6 +119,8 @@ def _comparison_run(folders: list[Path], second: Experiment, models: list[Classi
         "name": f"compare-{ours}-{theirs}",
         "annotations": {"description": description, COMPARES: f"{ours} {theirs}"},
     }
-    comparing = Comparing(card=models[0].card, weights=models[0].weights, runs=(ours, theirs))
+    comparing = Comparing(
+        card=models[0].card, weights=models[0].weights, runs=(ours, theirs), left_out=left_out or None
+    )
     upload = Upload(card=models[1].card, weights=models[1].weights, comparing=comparing)
     return Experiment.model_validate({"metadata": metadata, "spec": spec}), upload

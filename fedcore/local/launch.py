@@ -14,7 +14,7 @@ from fedcore.bus.connection import Login
 from fedcore.bus.events import RoundClosed
 from fedcore.bus.jetstream import connect
 from fedcore.bus.messages import Request
-from fedcore.core.aio import first_of, to_the_end
+from fedcore.core.aio import first_of, run_sync
 from fedcore.core.errors import DamagedFileError, FedcoreError, InputError
 from fedcore.core.files import held
 from fedcore.data.manifest import Manifest, Skipped, grouped, pooled
@@ -140,7 +140,7 @@ class _Federation:
             for program in (deployment.broker(self.server), deployment.coordinator(), *workers):
                 processes.start(program)
             following = self._follow(deployment.logins.hub, processes)
-            return to_the_end(first_of(following, supervise(processes, workspace.folder, self.line.say)))
+            return run_sync(first_of(following, supervise(processes, workspace.folder, self.line.say)))
 
     async def _follow(self, login: Login, processes: Processes) -> Results | RunView:
         """Submits the run, and shows and plots its progress. Returns its `RunView` if it cannot go on."""

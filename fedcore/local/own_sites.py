@@ -16,7 +16,7 @@ from fedcore.local.broker import LOGINS
 from fedcore.local.deployment import Deployment, Logins
 from fedcore.local.processes import Processes
 from fedcore.site.config import FORMAT, HostedSite, SiteFile, SiteSettings, WorkerSettings
-from fedcore.site.policy import OWNERS, Policy
+from fedcore.site.policy import SIMULATION_POLICY, Policy
 from fedcore.spec.dataset import DatasetSpec
 from fedcore.spec.privacy import Consent
 
@@ -77,7 +77,7 @@ class OwnSites:
             datasets={dataset: DatasetSpec(path=path) for dataset, path in self._datasets[name].items()},
             state=self._folder.absolute() / "work" / "sites" / token(name),
             cache=cache_folder() / "segments",
-            policy=OWNERS.model_copy(update={"consent": self._consent}),
+            policy=SIMULATION_POLICY.model_copy(update={"consent": self._consent}),
         )
 
     def _deployed(self, name: str) -> SiteSettings:

@@ -14,7 +14,7 @@ from fedcore.bus.codec import decode
 from fedcore.bus.events import DriftChecked
 from fedcore.bus.jetstream import connect
 from fedcore.bus.messages import Released, Verdict
-from fedcore.core.aio import to_the_end
+from fedcore.core.aio import run_sync
 from fedcore.core.errors import FedcoreError, InputError
 from fedcore.core.files import held, is_held, write_whole
 from fedcore.core.values import Json
@@ -84,7 +84,7 @@ def report_on(folder: Path) -> Path:
                 return rebuild_report(folder)
             raise InputError(f"The run in {folder} is stopped. Give the command that began it again to resume.")
         try:
-            view, results = to_the_end(_ask_its_hub(workspace, identity.experiment.metadata.name))
+            view, results = run_sync(_ask_its_hub(workspace, identity.experiment.metadata.name))
             write_report_so_far(results, _progress(view), folder, Sources.load(workspace.sources).described())
         except FedcoreError:
             if not workspace.is_finished:

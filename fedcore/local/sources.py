@@ -128,7 +128,7 @@ class Sources:
         places = {digest: place for own in self.earlier_splits.values() for digest, place in own.items()}
         whole = read(next(iter(self.paths.values())), "the data", places)
         names = list(self.offered)
-        shares = self.sharding.deal(whole, len(names), spec.seed) if self.sharding else by_site(whole, names)
+        shares = self.sharding.partition(whole, len(names), spec.seed) if self.sharding else by_site(whole, names)
         return {site: share for site, share in zip(names, shares, strict=True) if site in self.paths}
 
     def _check_known(self, sites: Iterable[str], where: str) -> None:

@@ -20,7 +20,7 @@ from fedcore.local.sources import Sources
 from fedcore.runs import layout, migrations
 from fedcore.runs.integrity import digests_of
 from fedcore.site.config import SiteSettings
-from fedcore.site.policy import OWNERS
+from fedcore.site.policy import SIMULATION_POLICY
 from fedcore.spec.dataset import DatasetSpec
 from fedcore.spec.experiment import Experiment
 
@@ -120,7 +120,7 @@ class Workspace:
             state=self.work.absolute() / "sites" / token(name),
             cache=_segment_cache(),
             records=layout.records_folder(self.private.absolute(), name),
-            policy=OWNERS,
+            policy=SIMULATION_POLICY,
             seal_secret="",  # as its login is new at each start
         )
 

@@ -44,9 +44,7 @@ class ModelConfig(Value):
 
     format: Literal[1] = 1
     architecture: str
-    head: Literal[
-        "dense", "decoder", "original"
-    ]  # ours for classes, ours for masks, or the one that the model came with
+    head: Literal["dense", "decoder", "original"]  # ours for classes, ours for masks, or the model's own
     own_head: OwnHead | None = None  # for an original one that is not its architecture's
     width: int  # how many outputs it has
     classes: list[str]
@@ -146,6 +144,8 @@ class ModelConfig(Value):
 
 
 class Undoing(Value):
+    """What `fedcore undo` takes over from the run from which it unlearns a site."""
+
     run: str  # the name of the run from which the site is unlearned
     site: str
     contributions: Contributions  # up to its best round
@@ -156,6 +156,8 @@ class Undoing(Value):
 
 
 class Repairing(Value):
+    """What `fedcore repair` takes over from the run whose shortcuts it removes."""
+
     run: str  # the name of the run whose model is repaired
     shortcuts: dict[str, Cue]  # by their ids in that run
     spent: dict[str, list[Spend]] | None
@@ -163,6 +165,8 @@ class Repairing(Value):
 
 
 class Continuing(Value):
+    """What a run with `--from` takes over from the run that it continues."""
+
     run: str  # the name of the run that this one goes on from
     spent: dict[str, list[Spend]] | None
     splits: EarlierSplits
@@ -175,6 +179,7 @@ class Comparing(Value):
     card: ModelConfig
     weights: Weights
     runs: tuple[RunId, RunId]  # that made them
+    left_out: Annotated[list[str] | None, IfSet] = None  # the sites whose own figures either run withheld
 
 
 class Upload(Value):

@@ -3,7 +3,6 @@
 Only JSON, tokenizer files and safetensors are fetched, one by one, so nothing that is downloaded can run as code.
 """
 
-import hashlib
 import json
 import logging
 import os
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from fedcore.core.errors import InputError
+from fedcore.core.files import file_digest as sha256_of
 
 CONFIG_AND_WEIGHTS = ("config.json", "model.safetensors")
 PROCESSOR = "preprocessor_config.json"
@@ -75,14 +75,14 @@ def json_in(path: Path) -> dict[str, Any]:
 
 
 def file_digest(path: Path) -> str:
+    """The SHA-256 of a model's file, which is read again only if it has changed."""
     about = path.stat()
     return _digest(path, about.st_size, about.st_ctime_ns)
 
 
 @cache
 def _digest(path: Path, _size: int, _changed: int) -> str:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
+    return sha256_of(path)
 
 
 def _download(model: str, name: str, revision: str | None, files: Sequence[str], or_else: str) -> Path:

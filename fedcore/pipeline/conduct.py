@@ -35,7 +35,7 @@ from fedcore.analyses.provenance.workflow import Provenance
 from fedcore.analyses.shortcuts.analysis import ErasureAnalysis, RepairAnalysis, ShortcutsAnalysis
 from fedcore.analyses.shortcuts.repair import Repair
 from fedcore.analyses.shortcuts.workflow import Search
-from fedcore.analyses.site_results import hand_back
+from fedcore.analyses.site_results import send_results
 from fedcore.analyses.training.analysis import TrainingAnalysis
 from fedcore.analyses.training.resampling import Resampling, ResamplingAnalysis
 from fedcore.analyses.training.strategies.base import check_installed
@@ -130,7 +130,7 @@ async def conduct(
         tested = _results(context, start, {})  # explanations may take hours, and the model is usable without them
         await fed.compute("tested", Results, tested.without_resumable)
     await run_stage("explanation")
-    await hand_back(fed, context)
+    await send_results(fed, context)
     return _results(context, start, await fed.participation_by_step())
 
 
@@ -179,8 +179,10 @@ async def _set_up(
     # The scale comes first, so that the journalled model has it. An earlier run's model keeps its own.
     scale, warning = Agreement() if upload and upload.card else await agree_on_scale(fed, census, spec)
     if warning:
-        fed.tell(f"Warning: {warning}")
+        fed.set_status_line(f"Warning: {warning}")
         census = census.model_copy(update={"intensity_warning": warning})
+    if spent := upload and upload.earlier and upload.earlier.spent:  # for a report so far, which cannot read the upload
+        await fed.compute("spent-earlier", privacy_budget.Spent, lambda: spent)
     fed.announce("Loading the model")
     model = await fed.compute_with_torch("model", Classifier, _starting_model, spec, census, upload, scale)
     check_kind(model.card, census, spec)

@@ -38,7 +38,7 @@ async def forecast(fed: Federation, census: Census, spec: Spec) -> None:
     if (privacy := spec.privacy).noise_multiplier:
         sizes = sorted({held.training_units for held in census.sites.values()} - {0})[:FORECAST_SIZES]
         epsilon = await fed.compute_with_torch("epsilon", float, _largest_epsilon, spec, sizes)  # Opacus needs torch
-        fed.tell(
+        fed.set_status_line(
             f"The run will spend about ε = {epsilon:,.2f} at δ = {privacy.delta:g}, for one {unit_of(census, privacy)}."
         )
 

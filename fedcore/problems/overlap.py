@@ -27,7 +27,7 @@ def overlap_of(
     record["confusion"], record["loss"] = confusion, loss
     if not spacing:
         return record
-    is_in_both = confusion.any(axis=0) & confusion.any(axis=1)
+    is_in_both = np.logical_and(confusion.any(axis=0), confusion.any(axis=1))
     for index in np.flatnonzero(is_in_both[1:]):
         there, back = _surface_distances(true == index + 1, predicted == index + 1, spacing)
         record["hd95"][0, index] = max(np.percentile(there, 95), np.percentile(back, 95))

@@ -166,7 +166,7 @@ class Federation(Protocol):
     async def withdraw(self, pending: Pending) -> None:
         """Ends the tasks that the last flush left at the sites."""
 
-    async def attendance(self, key: str) -> Participation:
+    async def participation(self, key: str) -> Participation:
         """Which sites counted in a round that has closed, and why the others did not."""
 
     async def participation_by_step(self) -> dict[str, Participation]:
@@ -267,7 +267,7 @@ class Federation(Protocol):
     def announce(self, stage: str, done: int = 0, total: int = 1, title: str | None = None) -> None:
         """Names the stage under way, and how many of its parts are done."""
 
-    def tell(self, news: str) -> None:
+    def set_status_line(self, line: str) -> None:
         """Sets the status line."""
 
     def plot(self, number: int, scalars: dict[str, float]) -> None:

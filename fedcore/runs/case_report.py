@@ -12,7 +12,7 @@ from fedcore.data.raster import Raster
 from fedcore.data.readers.images import jpeg, within
 from fedcore.models.inputs import Input
 from fedcore.report.page import templates
-from fedcore.runs.folder import checked_at_site, is_site_copy, read_experiment, read_home, read_summary
+from fedcore.runs.folder import checked_at_site, is_site_copy, read_experiment, read_site_copy, read_summary
 from fedcore.runs.inference import Explanation
 from fedcore.runs.recording import is_recording
 from fedcore.runs.report import Pictures
@@ -22,10 +22,10 @@ SIDE, EXAMPLES = 1024, 6
 
 def write_case(folder: Path, cases: Iterable[tuple[Input, Explanation]], page: Path) -> None:
     template, name = templates().get_template("case.html.jinja"), read_experiment(folder).metadata.name
-    write_private(page, template.render(name=name, **variables_of(folder, cases)))
+    write_private(page, template.render(name=name, **template_variables(folder, cases)))
 
 
-def variables_of(folder: Path, cases: Iterable[tuple[Input, Explanation]]) -> dict[str, object]:
+def template_variables(folder: Path, cases: Iterable[tuple[Input, Explanation]]) -> dict[str, object]:
     """The variables of the template cases.html.jinja."""
     return {"cases": [_case(given, found) for given, found in cases], "examples": _examples(folder)}
 
@@ -51,7 +51,7 @@ def _examples(folder: Path) -> dict[str, list[str]]:
         galleries = {one["id"]: pictures.with_urls(one["gallery"][:EXAMPLES]) for one in summary["concepts"]}
         return {concept: [one["url"] for one in gallery] for concept, gallery in galleries.items()}
     examples: dict[str, list[str]] = {}
-    for picture in (home := read_home(folder)).pictures:
+    for picture in (home := read_site_copy(folder)).pictures:
         if picture.concept and len(own := examples.setdefault(picture.concept, [])) < EXAMPLES:
             path = checked_at_site(folder, home, picture_path(folder, picture.number))
             own.append(data_url("image/jpeg", path.read_bytes()))

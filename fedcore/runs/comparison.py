@@ -49,6 +49,15 @@ def why_not_comparable(first: ModelConfig, second: ModelConfig) -> str | None:
     return None
 
 
+def sites_withheld_in(summaries: list[Json]) -> list[str]:
+    """The sites whose own test figures either run withheld, to hide a small class in its pooled ones.
+
+    A paired test lacks the small class. If it had these sites, the pooled figures less its own would give that away.
+    """
+    hiding = [one for one in summaries if "bySite" in (one["test"] or {}).get("whyNull", {})]
+    return sorted({site for one in hiding for site in one["sites"] if site not in (one["test"]["bySite"] or {})})
+
+
 def of_paired(found: PairedFigures, card: ModelConfig, is_by_site: bool = False) -> Json:
     """The paired tests, with p-values adjusted by Holm's method. Each difference is the second minus the first."""
     tests, unit = found.tests(), card.value_scale.spread if card.value_scale else 1

@@ -10,7 +10,7 @@ from fedcore.data.dataset import temporary_dataset
 from fedcore.data.manifest import Manifest, Progress
 from fedcore.models.inputs import Input
 from fedcore.runs.evaluating import check_reads
-from fedcore.runs.folder import checked_at_site, is_site_copy, read_home, read_model, read_summary
+from fedcore.runs.folder import checked_at_site, is_site_copy, read_model, read_site_copy, read_summary
 from fedcore.runs.integrity import Digests
 from fedcore.runs.recording import is_recording
 
@@ -21,7 +21,7 @@ def read_reference(folder: Path) -> Reference | None:
     if is_recording(folder):
         return None
     if is_site_copy(folder):
-        home = read_home(folder)
+        home = read_site_copy(folder)
         return Reference.load(checked_at_site(folder, home, folder / FILE)) if FILE in home.digests else None
     summary = read_summary(folder, so_far=True)
     return Reference.load(Digests(folder, summary).check(folder / FILE)) if FILE in summary.get("digests", ()) else None

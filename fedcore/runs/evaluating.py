@@ -16,14 +16,14 @@ from fedcore.data.dataset import temporary_dataset
 from fedcore.data.manifest import SPLITS, Example, Manifest, Progress
 from fedcore.data.targets import SEVERAL
 from fedcore.models.classifier import Classifier, ModelConfig
-from fedcore.runs.folder import is_site_copy, read_home, read_summary
+from fedcore.runs.folder import is_site_copy, read_site_copy, read_summary
 from fedcore.runs.recording import is_recording
 
 
 def groupings_of(folder: Path) -> list[Grouping]:
     """The groups of patients by which the run broke its figures down."""
     if is_site_copy(folder):
-        return read_home(folder).groupings
+        return read_site_copy(folder).groupings
     groups = {} if is_recording(folder) else read_summary(folder, so_far=True).get("groups") or {}
     return [Grouping(column=column, names=list(own["images"]), edges=own["edges"]) for column, own in groups.items()]
 

@@ -12,7 +12,7 @@ from fedcore.analyses.concepts.dictionary import Dictionary
 from fedcore.analyses.concepts.section import picture_file, with_names_from
 from fedcore.analyses.drift.reference import FILE as DRIFT_REFERENCE
 from fedcore.analyses.shortcuts.summary import picture_files, save_regions
-from fedcore.analyses.site_results import HOME, Home
+from fedcore.analyses.site_results import SITE_COPY, SiteCopy
 from fedcore.analyses.training.resumption import Stored
 from fedcore.bus.codec import pack
 from fedcore.bus.events import RoundClosed
@@ -104,19 +104,19 @@ def read_summary(folder: Path, so_far: bool = False) -> Json:
 
 def is_site_copy(folder: Path) -> bool:
     """Whether the folder is the copy of a run that a site keeps, which has home.json in place of a summary."""
-    return (folder / HOME).exists()
+    return (folder / SITE_COPY).exists()
 
 
-def read_home(folder: Path) -> Home:
+def read_site_copy(folder: Path) -> SiteCopy:
     """The home.json of a site's copy of a run."""
-    stored = read_checked_json(folder / HOME)
+    stored = read_checked_json(folder / SITE_COPY)
     try:
-        return Home.model_validate({key: value for key, value in stored.items() if key != DIGEST})
+        return SiteCopy.model_validate({key: value for key, value in stored.items() if key != DIGEST})
     except ValidationError:
-        raise InputError(f"{folder / HOME} is damaged, or from a newer fedcore. Upgrade fedcore.") from None
+        raise InputError(f"{folder / SITE_COPY} is damaged, or from a newer fedcore. Upgrade fedcore.") from None
 
 
-def checked_at_site(folder: Path, home: Home, path: Path) -> Path:
+def checked_at_site(folder: Path, home: SiteCopy, path: Path) -> Path:
     """Returns `path` if it is the file that the site received. A copy that fedcore 0.1.0 kept has no digests."""
     if not path.is_file():
         raise missing(folder, path)
@@ -129,7 +129,7 @@ def read_experiment(folder: Path) -> Experiment:
     if is_recording(folder):
         return load_experiment(recorded_file(folder, EXPERIMENT))
     if is_site_copy(folder):
-        return load_experiment(checked_at_site(folder, read_home(folder), folder / EXPERIMENT))
+        return load_experiment(checked_at_site(folder, read_site_copy(folder), folder / EXPERIMENT))
     return load_experiment(Digests(folder, read_summary(folder, so_far=True)).check(folder / EXPERIMENT))
 
 
@@ -140,7 +140,7 @@ def read_model(folder: Path, site: str | None = None) -> Classifier:
             raise InputError("A recording has only the shared model. Leave out --site.")
         return Classifier.load(recorded_file(folder, MODEL))
     if is_site_copy(folder):
-        model = Classifier.load(checked_at_site(folder, read_home(folder), folder / MODEL))
+        model = Classifier.load(checked_at_site(folder, read_site_copy(folder), folder / MODEL))
         if site is not None:
             raise InputError("A site's own copy of a run has only the shared model. Leave out --site.")
         return model
@@ -162,7 +162,7 @@ def read_dictionary(path: Path) -> Dictionary:
     found = Dictionary.load(file if (file := path / DICTIONARY).is_file() else path)
     folder = path.parent if path.name == DICTIONARY else path
     if is_site_copy(folder):
-        checked_at_site(folder, read_home(folder), folder / DICTIONARY)
+        checked_at_site(folder, read_site_copy(folder), folder / DICTIONARY)
     elif (folder / SUMMARY).exists():
         if layout.has_old_layout(summary := read_summary(folder)):
             migrations.check_dictionary(found, summary, folder / DICTIONARY)

@@ -67,7 +67,7 @@ def write_sheet(summary: Json, folder: Path, page: Path) -> Path:
     return form
 
 
-def marked(summary: Json, forms: list[Path]) -> Json:
+def score_forms(summary: Json, forms: list[Path]) -> Json:
     """Scores the filled-in forms. It treats answers as independent, though those to one question are correlated."""
     from scipy.stats import binomtest
 

@@ -50,7 +50,8 @@ def log_run(folder: Path, address: str) -> str:
             metrics = [Metric(_key(tag), value, run.start_time, step) for step, tag, value in scalars]
             settings = [Param(_key(path), str(value)[:MAX_VALUE]) for path, value in _leaves(written)]
             client.log_batch(run.run_id, metrics=metrics, params=settings)
-        for file in (SUMMARY, EXPERIMENT, *[REPORT] * (not has_old_layout(summary))):  # an old report holds pictures
+        # In the old layout, the report holds pictures and the summary the fingerprints of the sites' data.
+        for file in [EXPERIMENT] if has_old_layout(summary) else [SUMMARY, EXPERIMENT, REPORT]:
             client.log_artifact(run.run_id, str(folder / file))
         client.set_terminated(run.run_id)
     except (MlflowException, ImportError) as error:

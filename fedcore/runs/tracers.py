@@ -13,7 +13,7 @@ from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.models.contributions import Contributions, OwnContribution, Query
 from fedcore.models.inputs import Input
 from fedcore.runs import migrations
-from fedcore.runs.folder import checked_at_site, is_site_copy, read_experiment, read_home, read_model, read_summary
+from fedcore.runs.folder import checked_at_site, is_site_copy, read_experiment, read_model, read_site_copy, read_summary
 from fedcore.runs.integrity import Digests
 from fedcore.runs.layout import PRIVATE, SITES, contributions_file, has_old_layout, private_part, records_folder
 from fedcore.runs.recording import is_recording, recorded_contributions
@@ -63,7 +63,7 @@ def tracer_of(
     model = read_model(folder)
     chosen = model.card.chosen_class(label)
     if is_site_copy(folder):
-        if not (home := read_home(folder)).keepers or number is not None:
+        if not (home := read_site_copy(folder)).keepers or number is not None:
             raise InputError("The sites' updates are not at this site. Whoever pulled the run can trace an input.")
         path = checked_at_site(folder, home, folder / contributions_file(None))
         contributions = Contributions.load(path, model.weights)

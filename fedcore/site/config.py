@@ -19,7 +19,7 @@ from fedcore.protocol.site import PoolPrecision
 from fedcore.site.policy import Policy
 from fedcore.spec.dataset import DatasetSpec
 from fedcore.spec.loading import load_section
-from fedcore.spec.sections import Section, Shaped
+from fedcore.spec.sections import Matching, Section
 
 FORMAT, SUFFIXES = 1, (".yaml", ".yml")
 ADDRESS = r"(tls|wss|nats)://[^,@ ]+"
@@ -84,7 +84,7 @@ class SiteFile(Section):
     """The version of this file's format."""
     name: str
     """As the hub knows the site."""
-    hub: Annotated[str, Shaped(f"{ADDRESS}(,{ADDRESS})*", "Write tls://HOST:PORT or wss://HOST.")] | None = None
+    hub: Annotated[str, Matching(f"{ADDRESS}(,{ADDRESS})*", "Write tls://HOST:PORT or wss://HOST.")] | None = None
     """`tls://HOST:PORT`, or `wss://HOST` for port 443. By default, the address in the credentials."""
     credentials: Path = Path("login.json")
     """The file that the hub's administrator sent."""

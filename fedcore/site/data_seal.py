@@ -96,7 +96,7 @@ class RunData:
         if (key := read_checked(self._key_file)) is None:
             write_checked(self._key_file, key := hmac.digest(self._secret.encode(), b"fedcore data seal", "sha256"))
         patients = [example.patient for example in (*manifest.examples, *manifest.concept_examples)]
-        withheld = [(manifest.look_of(one), one.label, one.split, one.patient) for one in manifest.withheld]
+        withheld = [(manifest.pixel_key(one), one.label, one.split, one.patient) for one in manifest.withheld]
         groups = [(example.groups, example.value) for example in (*manifest.examples, *manifest.withheld)]
         return hmac.digest(
             key, repr([run, manifest.fingerprint(), patients, withheld, groups]).encode(), "sha256"

@@ -43,7 +43,7 @@ class Policy(Section):
     outside_budget: list[Work] = Field(default=["evaluate"])
     """With `epsilon`: the kinds that may leave without noise. Concepts need `concepts` here."""
     most_queries: int = Field(1000, ge=0)
-    """Where it keeps its own updates: how often it says what its part in an answer of one run's model is."""
+    """The most provenance queries that it answers about one run's model, where it keeps its own updates."""
     most_gigabytes: float = Field(4.0, gt=0)
     """The largest task that it fetches."""
 
@@ -74,7 +74,7 @@ class Policy(Section):
             )
 
 
-OWNERS = Policy(  # for simulations, in which one person owns all sites' data
+SIMULATION_POLICY = Policy(  # for simulations, in which one person owns all sites' data
     approval=False,
     consent=["updates", "gradients"],
     thumbnails=True,

@@ -20,7 +20,7 @@ from fedcore.bus.jetstream import connect
 from fedcore.bus.messages import incompatibility
 from fedcore.bus.site_side import SiteSide
 from fedcore.bus.websocket import proxy_for, without_password
-from fedcore.core.aio import to_the_end
+from fedcore.core.aio import run_sync
 from fedcore.core.errors import FedcoreError, InputError, suggestion
 from fedcore.core.own_code import check_available, listed_source, reference_in
 from fedcore.data.manifest import Manifest, Progress
@@ -219,7 +219,7 @@ def _check_connection(site: SiteFile) -> Iterator[Checked]:
     proxy = proxy_for(login.url, login.proxy) if login.url.startswith("wss://") else None
     reached = Checked("connection", True, login.url + (f", through {without_password(proxy)}" if proxy else ""))
     try:
-        version = to_the_end(hub_version())
+        version = run_sync(hub_version())
     except CredentialsError as error:
         yield from (reached, Checked("credentials", False, str(error)))
     except FedcoreError as error:

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
-from fedcore.analyses.site_results import HOME, RESULTS, Home, picture_path
+from fedcore.analyses.site_results import RESULTS, SITE_COPY, SiteCopy, picture_path
 from fedcore.bus.codec import digest_of, pack
 from fedcore.bus.jetstream import connect
 from fedcore.bus.messages import MAX_RELEASED, Released, Verdict
@@ -14,7 +14,7 @@ from fedcore.core.errors import InputError, suggestion
 from fedcore.core.files import write_private
 from fedcore.core.text import data_url
 from fedcore.core.values import Json
-from fedcore.runs.folder import checked_at_site, read_experiment, read_home
+from fedcore.runs.folder import checked_at_site, read_experiment, read_site_copy
 from fedcore.site.audit_log import AppendOnlyLog, Release, audit_log
 from fedcore.site.config import SiteFile
 from fedcore.spec.sections import Section
@@ -32,7 +32,7 @@ class Sent(Section):
 
 class SiteResults(NamedTuple):
     folder: Path
-    home: Home
+    home: SiteCopy
 
     def picture(self, number: int) -> bytes:
         return checked_at_site(self.folder, self.home, picture_path(self.folder, number)).read_bytes()
@@ -40,8 +40,8 @@ class SiteResults(NamedTuple):
 
 def all_results(site: SiteFile) -> list[SiteResults]:
     """The results of every run that has finished here, the oldest first."""
-    files = sorted((site.state / RESULTS).glob(f"*/{HOME}"), key=lambda path: path.stat().st_mtime)
-    return [SiteResults(file.parent, read_home(file.parent)) for file in files]
+    files = sorted((site.state / RESULTS).glob(f"*/{SITE_COPY}"), key=lambda path: path.stat().st_mtime)
+    return [SiteResults(file.parent, read_site_copy(file.parent)) for file in files]
 
 
 def results_of(site: SiteFile, name: str | None) -> SiteResults:
@@ -57,10 +57,10 @@ def results_of(site: SiteFile, name: str | None) -> SiteResults:
 def write_page(site: SiteFile, kept: SiteResults, page: Path) -> None:
     from fedcore.report.page import templates
 
-    write_private(page, templates().get_template("site.html.jinja").render(variables_of(site, kept)))
+    write_private(page, templates().get_template("site.html.jinja").render(template_variables(site, kept)))
 
 
-def variables_of(site: SiteFile, kept: SiteResults) -> Json:
+def template_variables(site: SiteFile, kept: SiteResults) -> Json:
     """What the templates of a site's own results show."""
     home = kept.home
     pictures = [

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
 
-from fedcore.spec.sections import ConflictError, Count, Section, Shaped
+from fedcore.spec.sections import ConflictError, Count, Matching, Section
 
 MAX_PER_CLASS = 256
 HUGGING_FACE_NAME, PLUGIN = r"\w[\w.-]*/\w[\w.-]*", r"plugin:\w[\w.-]*"
@@ -24,9 +24,9 @@ PerClass = Annotated[
     PlainValidator(_count_or_auto),
     WithJsonSchema({"x-kubernetes-int-or-string": True, "minimum": 1, "maximum": MAX_PER_CLASS, "pattern": "^auto$"}),
 ]
-HuggingFaceName = Annotated[str, Shaped(HUGGING_FACE_NAME, HOW_TO_NAME)]
-Folder = Annotated[str, Shaped(r"[^/\\]{1,100}", "Give a name of up to 100 characters, not a path.")]
-Words = Annotated[str, Shaped(r".{1,200}", "Give one line of up to 200 characters.")]
+HuggingFaceName = Annotated[str, Matching(HUGGING_FACE_NAME, HOW_TO_NAME)]
+Folder = Annotated[str, Matching(r"[^/\\]{1,100}", "Give a name of up to 100 characters, not a path.")]
+Words = Annotated[str, Matching(r".{1,200}", "Give one line of up to 200 characters.")]
 
 
 class ConceptModels(Section):
@@ -34,7 +34,7 @@ class ConceptModels(Section):
     """A SAM 2.1 model in transformers' format."""
     image_text: HuggingFaceName = "google/siglip-base-patch16-224"
     """For names, prompts and `filter: class`: SigLIP in transformers' format, or CLIP in open_clip's."""
-    embedder: Annotated[str, Shaped(f"({HUGGING_FACE_NAME}|{PLUGIN})", HOW_TO_NAME)] = "facebook/dinov2-small"
+    embedder: Annotated[str, Matching(f"({HUGGING_FACE_NAME}|{PLUGIN})", HOW_TO_NAME)] = "facebook/dinov2-small"
     """A DINOv2 model in transformers' format, or `plugin:NAME`."""
 
 
@@ -64,7 +64,9 @@ class ConceptSpec(Section):
     """How many concepts to look for in each class. `auto` takes the number with the best silhouette."""
     segmenter: Annotated[
         str,
-        Shaped(f"(sam2|sam2-meta|patches|slic|{PLUGIN})", "Choose from: sam2, sam2-meta, patches, slic, plugin:NAME."),
+        Matching(
+            f"(sam2|sam2-meta|patches|slic|{PLUGIN})", "Choose from: sam2, sam2-meta, patches, slic, plugin:NAME."
+        ),
     ] = "sam2"
     """`sam2`, our generator; `sam2-meta`, Meta's (slow; needs the `sam2` package); `patches`, the embedder's
     patches that look alike (quick, and suited to medical images); `slic`; or `plugin:NAME`."""
@@ -72,7 +74,7 @@ class ConceptSpec(Section):
     """For `sam2`: speed against recall. `exact` gives the masks of Meta's generator."""
     points_per_side: int | None = Field(None, ge=1, le=128)
     """For `sam2`: prompt on all of this grid, not at the quality's own points. A coarse one misses small things."""
-    filter: Annotated[str, Shaped(f"(none|class|{PLUGIN})", "Choose from: none, class, plugin:NAME.")] = "none"
+    filter: Annotated[str, Matching(f"(none|class|{PLUGIN})", "Choose from: none, class, plugin:NAME.")] = "none"
     """`class` keeps only segments that look like their class, and so drops stamps and backgrounds. Or `plugin:NAME`."""
     images_per_class: Count = 100
     """The maximum number of training images per class that a site segments."""

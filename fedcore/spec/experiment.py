@@ -17,7 +17,7 @@ from fedcore.spec.evaluation import EvaluationSpec
 from fedcore.spec.label_errors import LabelErrorSpec
 from fedcore.spec.model import ModelSpec, is_transformer
 from fedcore.spec.privacy import PrivacySpec
-from fedcore.spec.sections import ConflictError, Count, DatasetName, Duration, Name, Section, Shaped, seconds_in
+from fedcore.spec.sections import ConflictError, Count, DatasetName, Duration, Matching, Name, Section, seconds_in
 from fedcore.spec.shortcuts import ShortcutSpec
 from fedcore.spec.train import OWN_CODE, TrainSpec
 
@@ -76,7 +76,7 @@ class ProvenanceSpec(Section):
 
 
 class EarlierRun(Section):
-    run: Annotated[str, Shaped("[0-9a-f]{1,64}", "It is a run's id.")] | None = None
+    run: Annotated[str, Matching("[0-9a-f]{1,64}", "It is a run's id.")] | None = None
     """The id of the run that this one [goes on from](../how-to/extend-and-compare-runs.md). `--from` sets it."""
     trained: int = Field(0, ge=0, le=1_000_000)
     """How many of `train.rounds` that run has trained. `--from` sets it too."""

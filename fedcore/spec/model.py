@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from fedcore.core.errors import suggestion
 from fedcore.core.own_code import reference_in
 from fedcore.core.values import IfSet
-from fedcore.spec.sections import ConflictError, Section, Shaped
+from fedcore.spec.sections import ConflictError, Matching, Section
 
 HeadLayer = Literal["linear", "batchnorm", "dropout", "relu", "gelu", "silu", "hardswish", "tanh"]
 _ONE_OR_A_LIST = BeforeValidator(
@@ -19,7 +19,7 @@ _ONE_OR_A_LIST = BeforeValidator(
 LIBRARIES = ("timm", "torchvision", "plugin")
 USUAL_SIZE = 224
 Revision = Annotated[
-    str, Shaped(r"\w[\w.-]{0,99}", "Give a commit, a tag or a branch, or torchvision's name for the weights.")
+    str, Matching(r"\w[\w.-]{0,99}", "Give a commit, a tag or a branch, or torchvision's name for the weights.")
 ]
 # The families of timm and torchvision that are built on attention.
 VISION_TRANSFORMERS = re.compile(

@@ -20,7 +20,7 @@ class ConflictError(ValueError):
 
 
 @dataclass(frozen=True)
-class Shaped:
+class Matching:
     """Marks a text field that must match a pattern. `complaint` says how to write it."""
 
     pattern: str  # in the syntax that Python and Go share, as Kubernetes checks it too
@@ -40,17 +40,17 @@ class Shaped:
 
 Name = Annotated[
     str,
-    Shaped(
+    Matching(
         r"[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?",
         'Use up to 63 lower-case letters, digits, "-" and ".", with a letter or digit at each end.',
     ),
 ]
 DatasetName = Annotated[
-    str, Shaped(r"[^/\\]{1,200}", "Give a name, not a path: each site maps the name to its own files.")
+    str, Matching(r"[^/\\]{1,200}", "Give a name, not a path: each site maps the name to its own files.")
 ]
-Duration = Annotated[str, Shaped(r"(\d{1,9}(\.\d+)?[smhd])+", "Write a duration such as 90s, 30m or 1h30m.")]
+Duration = Annotated[str, Matching(r"(\d{1,9}(\.\d+)?[smhd])+", "Write a duration such as 90s, 30m or 1h30m.")]
 OwnCode = Annotated[
-    str, Shaped(f"({REFERENCE}|{PACKAGED})", "Write FILE.py:NAME, as in train.py:augment, or plugin:NAME.")
+    str, Matching(f"({REFERENCE}|{PACKAGED})", "Write FILE.py:NAME, as in train.py:augment, or plugin:NAME.")
 ]
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}

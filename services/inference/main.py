@@ -7,7 +7,7 @@ import uuid
 
 import structlog
 
-from fedcore.analyses.concepts.segmentation.extraction import TICK, work_on
+from fedcore.analyses.concepts.segmentation.jobs import TICK, work_on
 from fedcore.core import prometheus
 from fedcore.core.aio import alongside
 from fedcore.core.errors import FedcoreError, InputError

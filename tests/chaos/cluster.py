@@ -17,7 +17,7 @@ from fedcore.local.deployment import Logins, service
 from fedcore.local.nats_server import can_sync
 from fedcore.local.processes import Program
 from fedcore.site.config import HostedSite, SiteSettings, WorkerSettings
-from fedcore.site.policy import OWNERS
+from fedcore.site.policy import SIMULATION_POLICY
 from tests.chaos.rig import HUB, WORKERS, empty_rig
 from tests.links import Proxy
 from tests.needs import REPOSITORY
@@ -84,7 +84,7 @@ async def cluster(server, folder, break_cas=False):
                 datasets={"data": hub.datasets[name]},
                 state=hub.state_of(name),
                 cache=hub.state_of(name) / "cache.d",
-                policy=OWNERS,
+                policy=SIMULATION_POLICY,
             )
             hosted = HostedSite(login=await through_proxies(logins.sites[name], name), site=site)
             hub.processes.start(service(folder, name, WorkerSettings(sites=[hosted]), 1))

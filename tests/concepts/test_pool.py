@@ -10,7 +10,7 @@ import pytest
 
 from fedcore.analyses.concepts.planning import NameModels
 from fedcore.analyses.concepts.recipe import Recipe
-from fedcore.analyses.concepts.segmentation import extraction
+from fedcore.analyses.concepts.segmentation import jobs
 from fedcore.analyses.concepts.segmentation.collection import collection_of
 from fedcore.core.errors import DataError
 from fedcore.data.cache import Cache
@@ -30,7 +30,7 @@ SHARDS = 3
 @pytest.fixture(scope="module", autouse=True)
 def _small_shards():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(extraction, "SHARD_SIZE", 3)
+        patch.setattr(jobs, "SHARD_SIZE", 3)
         yield
 
 

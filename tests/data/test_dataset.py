@@ -14,7 +14,11 @@ from tests.pictures import write_classes
 
 
 def places(manifest, sharding):
-    return {e.digest: (site, e.split) for site, hand in enumerate(sharding.deal(manifest, 3, 0)) for e in hand.examples}
+    return {
+        e.digest: (site, e.split)
+        for site, shard in enumerate(sharding.partition(manifest, 3, 0))
+        for e in shard.examples
+    }
 
 
 def write_npz(path, count=2000, **arrays):
@@ -40,27 +44,29 @@ def test_splits_are_70_15_15_and_iid_sites_are_even(tmp_path):
 
 
 def test_a_small_dirichlet_concentration_gives_a_class_to_one_site(tmp_path):
-    hands = Sharding.parse("dirichlet:0.001").deal(scan(write_npz(tmp_path / "a.npz")), 4, 0)
-    assert max(sum(e.label == "0" for e in hand.examples) for hand in hands) > 990
+    shards = Sharding.parse("dirichlet:0.001").partition(scan(write_npz(tmp_path / "a.npz")), 4, 0)
+    assert max(sum(e.label == "0" for e in shard.examples) for shard in shards) > 990
 
 
 def test_quantity_skew_makes_sites_unequal_but_keeps_their_classes_even(tmp_path):
-    hands = Sharding.parse("quantity:1").deal(scan(write_npz(tmp_path / "a.npz", 6000)), 4, 0)
-    sizes = [len(hand.examples) for hand in hands]
+    shards = Sharding.parse("quantity:1").partition(scan(write_npz(tmp_path / "a.npz", 6000)), 4, 0)
+    sizes = [len(shard.examples) for shard in shards]
     assert (sum(sizes), max(sizes) > 2 * min(sizes)) == (6000, True)
-    for hand, size in zip(hands, sizes, strict=True):
-        assert sum(e.label == "0" for e in hand.examples) == pytest.approx(size / 2, abs=1.5 * size**0.5)
+    for shard, size in zip(shards, sizes, strict=True):
+        assert sum(e.label == "0" for e in shard.examples) == pytest.approx(size / 2, abs=1.5 * size**0.5)
 
 
 def test_feature_skew_gives_each_site_a_camera_which_its_images_keep_when_pooled(tmp_path):
     whole = scan(write_classes(tmp_path / "photos", {"cat": 30}))
-    hands = Sharding.parse("feature:0.8").deal(whole, 3, 0)
-    assert [hand.examples for hand in hands] == [hand.examples for hand in Sharding().deal(whole, 3, 0)]
+    shards = Sharding.parse("feature:0.8").partition(whole, 3, 0)
+    assert [shard.examples for shard in shards] == [shard.examples for shard in Sharding().partition(whole, 3, 0)]
     seen = []
-    for number, manifest in enumerate([*hands, whole, pooled(hands)]):
+    for number, manifest in enumerate([*shards, whole, pooled(shards)]):
         freeze(manifest, tmp_path / str(number))
         data = Dataset(tmp_path / str(number))
-        seen.append({data.manifest.look_of(e): tuple(data.image(e).mean(axis=(0, 1))) for e in data.manifest.examples})
+        seen.append(
+            {data.manifest.pixel_key(e): tuple(data.image(e).mean(axis=(0, 1))) for e in data.manifest.examples}
+        )
     colours = [np.mean(list(images.values()), axis=0) for images in seen[:4]]
     assert min(np.abs(one - other).max() for one, other in combinations(colours, 2)) > 10
     assert seen[4] == seen[0] | seen[1] | seen[2]

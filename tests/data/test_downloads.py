@@ -14,7 +14,7 @@ from PIL import Image
 from fedcore.core.errors import DataError
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.manifest import Skipped, grouped
-from fedcore.data.scanning import scan, stock_of
+from fedcore.data.scanning import open_scan, scan
 from fedcore.data.targets import joined, number_in, parts_of, separator_in
 from fedcore.local.sources import Sources
 from fedcore.spec.dataset import DatasetSpec
@@ -348,7 +348,7 @@ def test_a_patients_number_is_one_patient_however_a_spreadsheet_wrote_it(tmp_pat
 def test_the_advice_on_naming_0_and_1_can_be_followed(tmp_path):
     download(tmp_path, "file,covid", lambda n: f"{n}.png,{n % 2}")
     (file := tmp_path / "dataset.yaml").write_text(start := "path: .\ncolumns: {label: covid}\n")
-    with stock_of(file) as stock:
-        (advice,) = (note for note in stock.notes if note.startswith("The classes are 0 and 1"))
+    with open_scan(file) as scanned:
+        (advice,) = (note for note in scanned.notes if note.startswith("The classes are 0 and 1"))
     named = with_file(tmp_path, start + advice.partition("write ")[2].removesuffix("."))
     assert labels_of(named) == {n: ("no covid", "covid")[n % 2] for n in range(ROWS)}

@@ -13,7 +13,7 @@ from fedcore.analyses.census.workflow import census_of
 from fedcore.analyses.concepts.planning import NameModels
 from fedcore.analyses.concepts.recipe import Recipe
 from fedcore.analyses.concepts.segmentation.collection import embedded
-from fedcore.analyses.concepts.segmentation.extraction import fill_cache
+from fedcore.analyses.concepts.segmentation.jobs import fill_cache
 from fedcore.bus.codec import pack
 from fedcore.data.dataset import Dataset, freeze
 from fedcore.data.intensity import DeepImage, IntensityScale
@@ -131,7 +131,7 @@ def test_a_scale_that_is_no_range_is_refused(given):
 def test_ordinary_images_take_no_step_and_their_model_is_stored_and_sent_as_before(tmp_path):
     freeze(manifest := scan(write_classes(tmp_path / "photos", {"cat": 4, "dog": 4})), tmp_path)
     assert agreed({"a": site_at(tmp_path)}) == (None, None, [])
-    assert Dataset(tmp_path).look_of(example := manifest.examples[0]) == example.digest
+    assert Dataset(tmp_path).pixel_key(example := manifest.examples[0]) == example.digest
     assert ResizeCrop(size=8).model_dump() == {"size": 8, "resize": (), "interpolation": "bilinear", "is_grey": False}
     assert b"scale" not in pack(ResizeCrop(size=8))
 
@@ -139,7 +139,7 @@ def test_ordinary_images_take_no_step_and_their_model_is_stored_and_sent_as_befo
 def test_no_cache_serves_one_scales_pixels_for_another(tmp_path):
     data = site_with_ranges(tmp_path / "a", [(0, 100)] * 2).data
     scales = [None, IntensityScale(low=0, high=255), IntensityScale(low=0, high=510)]
-    assert len({data.scaled(scale).look_of(data.manifest.examples[0]) for scale in scales}) == 3
+    assert len({data.scaled(scale).pixel_key(data.manifest.examples[0]) for scale in scales}) == 3
     rows = [data.labelled("train", ["cat"], ResizeCrop(size=10, scale=scale))[0] for scale in scales[1:]]
     assert [one[0, -1, -2, 0] for one in rows] == [100, 50]
 

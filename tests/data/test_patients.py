@@ -30,8 +30,8 @@ def write_scans(folder, named=lambda patient: None):
 
 
 def homes(manifest, owners):
-    hands = Sharding.parse("dirichlet:0.5").deal(manifest, 3, seed=1)
-    return {(owners[e.file], site, e.split) for site, hand in enumerate(hands) for e in hand.examples}
+    shards = Sharding.parse("dirichlet:0.5").partition(manifest, 3, seed=1)
+    return {(owners[e.file], site, e.split) for site, shard in enumerate(shards) for e in shard.examples}
 
 
 @pytest.mark.parametrize("named_by", ["dicom", "pattern", "column"])

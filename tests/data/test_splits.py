@@ -22,7 +22,7 @@ from fedcore.data.scanning import scan
 from fedcore.local.sources import Sources
 from fedcore.site.config import SiteSettings
 from fedcore.site.data_seal import RunData
-from fedcore.site.policy import OWNERS
+from fedcore.site.policy import SIMULATION_POLICY
 from fedcore.spec.dataset import DatasetSpec
 from tests.harness import experiment_of
 from tests.pictures import write_noise
@@ -145,7 +145,9 @@ def test_a_copy_of_a_test_image_is_dropped_from_training_with_all_of_its_patient
 
 def test_an_undo_keeps_its_runs_splits_though_new_files_would_move_them(tmp_path):
     rows = [f"{n},{n % 8},{n // 2}" for n in range(200)]
-    settings = SiteSettings(name="a", datasets={"d": tmp_path / "a.csv"}, state=tmp_path, cache=tmp_path, policy=OWNERS)
+    settings = SiteSettings(
+        name="a", datasets={"d": tmp_path / "a.csv"}, state=tmp_path, cache=tmp_path, policy=SIMULATION_POLICY
+    )
 
     def places(run, count, **earlier):
         texts(tmp_path, "text,label,patient", rows[:count])

@@ -149,7 +149,7 @@ def test_a_table_that_cannot_be_read_says_why(tmp_path, content, message):
 def test_overlapping_shards_repeat_training_examples_alone(tmp_path):
     (path := tmp_path / "a.csv").write_text("text,label\n" + "".join(f"{n},{n % 2}\n" for n in range(400)))
     whole = scan(path)
-    plain, overlapping = (Sharding.parse(split).deal(whole, 200, seed=0) for split in ("iid", "overlap:5"))
+    plain, overlapping = (Sharding.parse(split).partition(whole, 200, seed=0) for split in ("iid", "overlap:5"))
     for fewer, more in zip(plain, overlapping, strict=True):
         assert set(fewer.examples) <= set(more.examples)
         assert len(set(more.examples)) == len(more.examples)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedcore.analyses.evaluation.errors import ErrorSummary
+from fedcore.analyses.evaluation.error_figures import ErrorSummary
 from fedcore.analyses.evaluation.metrics import ScoreSummary, are_correlated, metrics_of, metrics_of_errors
 from fedcore.problems.cases import ClassCases
 from fedcore.problems.design_effects import Influences

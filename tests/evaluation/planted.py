@@ -18,12 +18,16 @@ from fedcore.models.classifier import Classifier, ModelConfig
 from fedcore.pipeline.conduct import _results
 from fedcore.problems.value_scale import ValueScale
 from fedcore.runs.summary import summarise
-from fedcore.site.policy import OWNERS
+from fedcore.site.policy import SIMULATION_POLICY
 from tests.harness import experiment_of, federation
 from tests.privacy.hubs import deployed
 
 AGES = ValueScale(centre=50, spread=10)
-MODES = {"one owner": (OWNERS, False), "deployed": (deployed(), None), "secure aggregation": (deployed(), True)}
+MODES = {
+    "one owner": (SIMULATION_POLICY, False),
+    "deployed": (deployed(), None),
+    "secure aggregation": (deployed(), True),
+}
 
 
 class Planted:

@@ -26,7 +26,7 @@ from fedcore.models.tensor_files import weights_digest
 from fedcore.pipeline.conduct import conduct
 from fedcore.problems.decision import Decision
 from fedcore.problems.tallies import ConfusionStats, ValidationMetrics
-from fedcore.runs.folder import read_home, read_model, write_run_folder
+from fedcore.runs.folder import read_model, read_site_copy, write_run_folder
 from fedcore.site.results import SiteResults, write_page
 from fedcore.spec.train import TrainSpec
 from tests.harness import asynchronous, experiment_of, federation
@@ -95,7 +95,7 @@ def test_a_sites_own_report_has_its_own_figures_with_its_small_classes_and_the_w
     site = replace(site_at(tmp_path), records=tmp_path, run="r")
     asked = {"experiment": experiment_of().as_json(), "model": read_model(run.folder), "scores": Scores(concepts=[])}
     KeepResults(**asked, concepts=None, start=None, keepers=None, warnings=["No update from <b> counted."]).run(site)
-    home = read_home(folder := results_folder(tmp_path, "r"))
+    home = read_site_copy(folder := results_folder(tmp_path, "r"))
     right = sum(one.label == name for name in BOTH for one in run.predict(data / "test" / name))
     assert (home.own["images"], home.own["accuracy"]) == (7, right / 7)
     write_page(SimpleNamespace(name="oslo"), SiteResults(folder, home), page := tmp_path / "page.html")

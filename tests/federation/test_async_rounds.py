@@ -18,7 +18,7 @@ async def flush(bed, pending, size=1, cap=5, **task):
     """Flushes once, with a new coordinator. Version v asks for (v + 1) times each site's own number."""
     fed = bed.coordinator().within(str(pending.version))
     flushed = await fed.flush("f", Scale(by=pending.version + 1, **task), pending, by_staleness, size, cap)
-    return flushed.total.values[0], await fed.attendance("f"), flushed.pending
+    return flushed.total.values[0], await fed.participation("f"), flushed.pending
 
 
 def has_replied(presence: Presence, site, version):
@@ -83,7 +83,7 @@ async def test_a_bad_reply_takes_no_place_in_the_buffer(nats_server, tmp_path):
             await eventually(lambda: "a" in bed.run.faults)
             held_up.clear()
             assert (await flushing).total.values[0] == 10
-        assert "NaN" in (await fed.attendance("f")).rejected["a"]
+        assert "NaN" in (await fed.participation("f")).rejected["a"]
 
 
 @asynchronous

@@ -54,7 +54,7 @@ async def test_a_wrong_value_is_rejected_by_name_and_poisons_nothing(nats_server
     async with federation(nats_server, tmp_path, list(SITES)) as bed:
         fed = bed.coordinator(quorum=2)
         assert (await fed.sum("s", Scale(faults={"b": fault}))).values[0] == 101
-        attendance = await fed.attendance("s")
+        attendance = await fed.participation("s")
         assert attendance.counted == [THIRD, "a"]
         assert reason in attendance.rejected["b"]
 
@@ -75,7 +75,7 @@ async def test_a_wrong_message_is_rejected_by_name_and_poisons_nothing(nats_serv
         link, fed = await bed.link_of("b"), bed.coordinator(quorum=2)
         await link.put(SLOT, await forge(link))
         assert (await fed.sum("s", Scale())).values[0] == 101
-        assert reason in (await fed.attendance("s")).rejected["b"]
+        assert reason in (await fed.participation("s")).rejected["b"]
 
 
 @asynchronous

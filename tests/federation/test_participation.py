@@ -27,7 +27,7 @@ async def test_a_round_with_quorum_closes_on_its_deadline_and_the_dead_site_rejo
         fed, began = bed.coordinator(quorum=2, deadline="1.5s"), time.time()
         assert (await fed.sum("one", Scale())).values[0] == 11
         assert time.time() - began >= 1.5
-        assert (await fed.attendance("one")).missing == {THIRD: "It has not been seen."}
+        assert (await fed.participation("one")).missing == {THIRD: "It has not been seen."}
         await bed.start(THIRD)
         assert (await bed.coordinator().sum("two", Scale())).values[0] == 111
         assert computed[THIRD] == 1
@@ -54,7 +54,7 @@ async def test_a_site_that_missed_only_a_round_that_did_not_wait_is_waited_for(n
     async with federation(nats_server, tmp_path, list(SITES), started=["a", "b"]) as bed:
         fed = bed.coordinator(deadline="1d")
         await fed.sum("one", Scale(), "those present")
-        assert THIRD in (await fed.attendance("one")).missing
+        assert THIRD in (await fed.participation("one")).missing
         waiting = asyncio.create_task(fed.sum("two", Scale(), "deadline"))
         await asyncio.wait([waiting], timeout=2)
         await bed.start(THIRD)
@@ -81,7 +81,7 @@ async def test_a_straggler_drops_its_task_when_the_round_closes_and_counts_in_th
         held_up.add("b")
         fed = bed.coordinator(quorum=1, deadline="2s")
         assert (await fed.sum("one", Scale())).values[0] == 1
-        assert (await fed.attendance("one")).missing == {"b": "It was 50% through its task."}
+        assert (await fed.participation("one")).missing == {"b": "It was 50% through its task."}
         await eventually(lambda: bed.presence.idle_for("b") > 0)
         held_up.clear()
         assert (await bed.coordinator().sum("two", Scale())).values[0] == 11

@@ -91,4 +91,4 @@ async def test_no_pixel_or_file_name_leaves_a_site_that_forbids_thumbnails(nats_
         await bed.start("a", thumbnails=False)
         fed = bed.coordinator()
         assert await fed.collect("s", secret, wait_for="deadline") == {}
-        assert "patient" not in (await fed.attendance("s")).rejected["a"]
+        assert "patient" not in (await fed.participation("s")).rejected["a"]

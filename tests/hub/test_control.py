@@ -22,7 +22,7 @@ async def test_of_many_who_submit_the_same_experiment_one_starts_a_run(each_serv
     async with federation(each_server, tmp_path, []) as bed:
         control = HubClient(bed.hub.js)
         assert sum(await asyncio.gather(*(control.submit(experiment_of()) for _ in range(10)))) == 1
-        assert [view.state for view in await control.everything()] == ["Pending"]
+        assert [view.state for view in await control.list_runs()] == ["Pending"]
         await control.set_desired_state("test", "cancel")
         assert (await control.find("test")).state == "Cancelling"
         with pytest.raises(InputError, match="was to be cancelled"):
@@ -69,19 +69,19 @@ async def test_a_run_whose_request_is_lost_is_listed_with_advice_that_works(
             (messages,) = hub.store.glob("**/REQUESTS/msgs")
             shutil.rmtree(messages)
 
-        (view,) = await control.everything()
+        (view,) = await control.list_runs()
         assert (view.requested.request.id, view.state) == (run, "Failed")
         assert '"fedcore delete test" and submit it again' in view.message
         with pytest.raises(InputError, match="has lost this run's request"):
             await control.find("test")
         await control.delete("test")
-        assert (await control.everything(), await hub.bed.messages_in("KEPT")) == ([], 0)
+        assert (await control.list_runs(), await hub.bed.messages_in("KEPT")) == ([], 0)
 
         await hub.submit()
         assert await hub.total() == (1 + 2) * sum(SITES.values())
         await drop_blobs(control.hub, (await control.find("test")).requested.request.id)
         await control.hub.js.purge("REQUESTS", "fc.request.test")  # a deletion that is cut short is no loss
-        assert await control.everything() == []
+        assert await control.list_runs() == []
 
 
 @asynchronous

@@ -116,7 +116,7 @@ async def test_the_gateway_gives_a_run_to_its_owner_alone_and_single_replies_to_
         wild += [f"fc.kept.{run}.*.*.train.after-1", f"fc.up.*.released.{run}", subjects.EVERY_REQUEST]
         asked = [subject for _, subject in await everything_stored(bed.hub.js)] + wild
         assert [await reads(eve, subject, after) for subject in asked for after in (None, 0)] == [None] * 2 * len(asked)
-        assert await eve.everything() == []
+        assert await eve.list_runs() == []
 
         found = {one[1]: one[2] for subject in asked if (one := await reads(alice, subject))}
         kinds = ["journal"] * 2 + ["kept"] * 2 + ["request", "run", "sites", "up"]
@@ -199,7 +199,7 @@ async def test_sharing_gives_just_the_rights_named_and_follows_the_key_not_the_n
         await HubClient(bed.hub.js).share(run, "alice", "steer")
         assert (await pulled(namesake, "pets") == await pulled(reader, "pets")).all()
         await namesake.delete("pets")
-        assert await HubClient(bed.hub.js).everything() == []
+        assert await HubClient(bed.hub.js).list_runs() == []
 
 
 @asynchronous
@@ -248,6 +248,7 @@ async def test_the_sites_are_asked_only_about_a_run_that_the_asker_may_steer(nat
                     with pytest.raises(FedcoreError, match=words):
                         await ask_the_sites(control, named("pets"), query)
         assert asked == [run]
+        assert await alice.list_runs() == []  # a question that fails is removed too
 
 
 @asynchronous

@@ -11,7 +11,7 @@ from fedcore.core.own_code import allow, pinned
 from fedcore.local.code_files import with_code_pinned
 from fedcore.models.networks import network_of
 from fedcore.site.config import SiteSettings
-from fedcore.site.policy import OWNERS
+from fedcore.site.policy import SIMULATION_POLICY
 from fedcore.site.preflight import objections
 from tests.harness import experiment_of
 from tests.manual import blocks
@@ -127,7 +127,7 @@ def test_a_site_runs_no_file_that_its_owner_has_not_listed_with_that_content(tmp
 def test_checking_an_experiment_at_a_site_does_not_list_its_files(tmp_path):
     (file := tmp_path / "own.py").write_text(LOOP)
     spec = with_code_pinned(experiment_of(train={"trainer": "own.py:train"}), tmp_path, allows=False).spec
-    site = SiteSettings(name="a", datasets={"data": tmp_path}, state=tmp_path, cache=tmp_path, policy=OWNERS)
+    site = SiteSettings(name="a", datasets={"data": tmp_path}, state=tmp_path, cache=tmp_path, policy=SIMULATION_POLICY)
     ((work, error),) = objections(site, spec, loads_weights=False)
     assert (work, "List that very file" in str(error)) == ("train", True)
     allow([file])

@@ -8,7 +8,7 @@ import pytest
 from fedcore import api
 from fedcore.analyses.census.protection import protected
 from fedcore.analyses.census.tasks import Holdings
-from fedcore.analyses.census.workflow import Census, welcome
+from fedcore.analyses.census.workflow import Census, add_new_sites
 from fedcore.analyses.evaluation.workflow import evaluate_splits
 from fedcore.core.errors import FedcoreError, InputError
 from fedcore.federation.federation import JournalledFederation
@@ -222,7 +222,7 @@ async def test_a_late_site_joins_a_run_without_masks_only_with_consent(
     async with hub_of(nats_server, tmp_path, {site: small[site] for site in "ab"}, {"a": ["updates"]}) as bed:
         fed = bed.coordinator().under(Protection(needs_consent=needs_consent))
         await eventually(lambda: len(bed.run.candidates()) == 2)
-        census = await welcome(fed, Census(classes=list(FEW), sites={}))
+        census = await add_new_sites(fed, Census(classes=list(FEW), sites={}))
     assert (list(census.sites), len(census.refused)) == (joined, 2 - len(joined))
 
 

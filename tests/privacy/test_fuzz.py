@@ -61,6 +61,6 @@ async def test_a_round_outlives_whatever_a_site_says(nats_server, tmp_path):
             heartbeat = damaged(pack(SiteStatus(site="b")), chance)
             await link.connection.send(subjects.site_status("b"), heartbeat, headers={VERSION_HEADER: own_version()})
             assert (await fed.sum(step, Scale())).values[0] == 1
-            assert list((await fed.attendance(step)).rejected) == ["b"]
+            assert list((await fed.participation(step)).rejected) == ["b"]
         await eventually(lambda: "b" in bed.presence.sites())
         assert bed.run.status(0).sites["b"]

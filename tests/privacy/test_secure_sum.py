@@ -57,7 +57,7 @@ async def test_it_equals_the_plain_sum_with_dropouts_up_to_the_threshold_at_any_
             total = await fed.sum(f"s{number}", Scale(by=BY))
             counted = [site for site in sorted(FIVE) if faults.fails.get(site) in (None, "RevealShares")]
             check(total, counted)
-            heard = await fed.attendance(f"s{number}")
+            heard = await fed.participation(f"s{number}")
             assert (heard.counted, set(heard.rejected)) == (counted, FIVE.keys() - counted)
             assert faults.fired == faults.fails.keys()
         assert [await bed.messages_in(stream) for stream in ("TASKS", "BROADCAST", "UP_a")] == [0, 0, 0]
@@ -73,7 +73,7 @@ async def test_a_site_that_falls_silent_is_left_behind_at_the_deadline(nats_serv
         faults.hangs[silent] = phase
         fed = bed.coordinator(privacy=SECURE, quorum=2, deadline="1s")
         total = await fed.sum("s", Scale(by=BY))
-        counted = (await fed.attendance("s")).counted
+        counted = (await fed.participation("s")).counted
         check(total, counted)
         assert silent not in counted or phase == "RevealShares"
 
@@ -91,7 +91,7 @@ async def test_beyond_the_threshold_it_reveals_nothing_and_says_so(nats_server, 
 
         faults.fails.clear()
         fed = bed.coordinator(privacy=SECURE, quorum=1)
-        check(await fed.sum("s", Scale(by=BY)), (await fed.attendance("s")).counted)
+        check(await fed.sum("s", Scale(by=BY)), (await fed.participation("s")).counted)
 
 
 def among_two(bed, faults, quorum):
@@ -166,7 +166,7 @@ async def test_a_site_holds_back_what_the_hub_would_have_rejected(nats_server, t
     async with federation(nats_server, tmp_path, list(SITES)) as bed:
         fed = bed.coordinator(privacy=SECURE, quorum=2)
         check(await fed.sum("s", Scale(by=BY, faults={"a": fault})), SITES.keys() - {"a"})
-        assert words in (await fed.attendance("s")).rejected["a"]
+        assert words in (await fed.participation("s")).rejected["a"]
 
 
 @asynchronous

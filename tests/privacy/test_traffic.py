@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from fedcore.pipeline.conduct import conduct
-from fedcore.site.policy import OWNERS
+from fedcore.site.policy import SIMULATION_POLICY
 from tests.concepts.tiles import PLUGINS, write_tiles
 from tests.harness import asynchronous, experiment_of, federation
 from tests.links import Proxy
@@ -57,7 +57,7 @@ def leaks_in(traffic, folders):
 
 @pytest.mark.usefixtures("_plugins")
 @pytest.mark.parametrize(
-    ("policy", "leaks"), [(deployed(*BOTH), set()), (OWNERS, {"JPEG"})], ids=["default", "thumbnails"]
+    ("policy", "leaks"), [(deployed(*BOTH), set()), (SIMULATION_POLICY, {"JPEG"})], ids=["default", "thumbnails"]
 )
 @asynchronous
 async def test_no_pixel_and_no_file_name_is_in_a_whole_runs_traffic(nats_server, tmp_path, policy, leaks):

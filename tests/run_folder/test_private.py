@@ -17,7 +17,7 @@ from fedcore.core.errors import DataError
 from fedcore.core.files import cache_folder, file_digest
 from fedcore.data.scanning import scan
 from fedcore.site.egress import Egress
-from fedcore.site.policy import OWNERS
+from fedcore.site.policy import SIMULATION_POLICY
 from tests.commands import fedcore, summary_of
 from tests.run_folder.conftest import PATIENT
 
@@ -115,7 +115,7 @@ def test_the_fingerprints_are_kept_for_the_runs_owner(made):
 )
 def test_a_sites_error_is_passed_on_without_the_file_that_it_names(tmp_path, error):
     assignment = Assignment.model_construct(run="run", step="step", dataset="data", task="Train")
-    assert PATIENT in (reason := Egress(OWNERS, tmp_path).failure(assignment, error).message)
+    assert PATIENT in (reason := Egress(SIMULATION_POLICY, tmp_path).failure(assignment, error).message)
     assert PATIENT not in without_details(reason)
 
 

@@ -10,7 +10,7 @@ import pytest
 from fedcore.analyses.site_results import KeepResults, Scores, results_folder
 from fedcore.core.errors import DamagedFileError
 from fedcore.pipeline.conduct import conduct
-from fedcore.runs.folder import read_home, read_model, repair, write_run_folder
+from fedcore.runs.folder import read_model, read_site_copy, repair, write_run_folder
 from fedcore.site.results import SiteResults
 from tests.harness import experiment_of, federation
 from tests.sites import model_of, site_with, write_splits
@@ -67,7 +67,7 @@ def test_a_sites_own_copy_is_private_and_checked(tmp_path):
     experiment, model = experiment_of(**SPEC).as_json(), model_of()
     nothing = {"concepts": None, "start": None, "keepers": None}
     KeepResults(experiment=experiment, model=model, scores=Scores(concepts=[]), **nothing).run(site)
-    kept = SiteResults(folder := results_folder(site.records, "abc"), read_home(folder))
+    kept = SiteResults(folder := results_folder(site.records, "abc"), read_site_copy(folder))
     assert (read_model(folder).card, kept.picture(1)[:2]) == (model.card, b"\xff\xd8")
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
 
@@ -78,4 +78,4 @@ def test_a_sites_own_copy_is_private_and_checked(tmp_path):
             use()
     (folder / "home.json").write_text((folder / "home.json").read_text().replace('"cat"', '"dog"', 1))
     with pytest.raises(DamagedFileError, match=r"home\.json is damaged"):
-        read_home(folder)
+        read_site_copy(folder)

@@ -156,12 +156,12 @@ async def take_census(fed: Federation, spec: Spec) -> Census:
     """Counts the sites' examples, and checks before any other work that the run can go ahead with them."""
     fed.announce("Counting images")
     sites = await fed.collect("census", _counting(fed, None, spec.evaluation.groups))
-    census = census_of(sites, (await fed.attendance("census")).rejected, spec)
+    census = census_of(sites, (await fed.participation("census")).rejected, spec)
     fed.hold_to(census.data_seals)
     _check_quorums(census, spec)
     _check_groups(census, spec)
     for warning in census.near_miss_warnings()[:1]:
-        fed.tell(f"Warning: {warning}")
+        fed.set_status_line(f"Warning: {warning}")
     if not census.sites_with("train") and (spec.train or spec.concepts):
         raise InputError("No site has a training image. Add more images: about 70% of them are used for training.")
     return census
@@ -194,13 +194,13 @@ def _check_groups(census: Census, spec: Spec) -> None:
         )
 
 
-async def welcome(fed: Federation, census: Census, with_refused: bool = True) -> Census:
+async def add_new_sites(fed: Federation, census: Census, with_refused: bool = True) -> Census:
     """Adds the sites that have joined since the census. The classes stay as they were agreed."""
     newcomers = await fed.newcomers("newcomers", [*census.sites, *([] if with_refused else census.refused)])
     if not newcomers.sites:
         return census
     joined = await newcomers.collect("welcome", _counting(fed, census.classes, []), wait_for="those present")
-    refused = census.refused | (await fed.attendance("welcome")).rejected
+    refused = census.refused | (await fed.participation("welcome")).rejected
     if fed.protection.needs_consent:
         refused |= {site: NO_CONSENT for site, held in joined.items() if "updates" not in held.consents}
         joined = {site: held for site, held in joined.items() if "updates" in held.consents}

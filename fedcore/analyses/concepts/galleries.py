@@ -95,7 +95,7 @@ async def galleries(fed: Federation, curation: Curation, titles: list[str]) -> l
     """For each concept, pairs of a site and a JPEG, the most typical first."""
     fed.announce("Collecting galleries")
     shown = await fed.collect("galleries", ShowSegments(curation=curation), wait_for="deadline")
-    if private := (await fed.attendance("galleries")).rejected:
+    if private := (await fed.participation("galleries")).rejected:
         keep = KeepGalleries(curation=curation, titles=titles)
         await fed.among(private).collect("galleries-at-home", keep, wait_for="deadline")
     pictures = sorted(((site, p) for site in shown for p in shown[site].pictures), key=lambda item: -item[1].typicality)

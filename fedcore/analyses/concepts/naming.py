@@ -121,7 +121,7 @@ async def name_concepts(
     compare = CompareWithWords(recipe=recipe, centres=centres, words=compared, is_medical=bool(medical))
     total = await fed.sum("names", compare, wait_for="deadline")
     namings = medical_namings(total, appearances, medical) if medical else namings_of(total, centres.classes, words)
-    refused = by_reason((await fed.attendance("names")).rejected)
+    refused = by_reason((await fed.participation("names")).rejected)
     return namings, [f'Gave no names for concepts ("named: 0" asks for none): {line}' for line in refused]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedcore.analyses.census.workflow import Census, welcome
+from fedcore.analyses.census.workflow import Census, add_new_sites
 from fedcore.analyses.concepts.appearance import appearances
 from fedcore.analyses.concepts.changes import changes
 from fedcore.analyses.concepts.clustering import Clustering, choose_clustering, cluster, clustering_of, grow, warm_start
@@ -46,7 +46,7 @@ async def discover(
         recipe = recipe.model_copy(update={"spares_training_images": True})
     else:
         start = await grow(fed.among(census.sites), recipe, seed)
-        census = await welcome(fed, census)
+        census = await add_new_sites(fed, census)
         fed = fed.among(census.sites)
         start = await warm_start(fed, recipe, earlier, start) if earlier else start
         found = await choose_clustering(fed, recipe, await cluster(fed, recipe, start, seed), earlier)

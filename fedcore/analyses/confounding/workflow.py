@@ -20,7 +20,7 @@ async def check_confounding(fed: Federation, census: Census, model: Classifier, 
     fed.announce("Checking whether the site gives away the label")
     described: list[Split] = ["val", "test"] if spec.privacy.noise_multiplier else list(SPLITS)
     mix = await fed.sum("confounding.mix", DescribeCaseMix(card=model.card, described=described))
-    sites, test = (await fed.attendance("confounding.mix")).counted, Evaluate(model=model, splits=["test"])
+    sites, test = (await fed.participation("confounding.mix")).counted, Evaluate(model=model, splits=["test"])
     compare = CompareWithSites(
         card=model.card, described=described, test=test, shares=mix.classes.shares, means=mix.looks.means
     )

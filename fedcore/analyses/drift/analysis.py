@@ -50,7 +50,7 @@ class DriftReferenceAnalysis(Analysis):
         if moments.patients < MIN_PATIENTS:
             return NoReference(TOO_FEW)
         pooled = moments.gaussian(min(task.width, width_for(moments.patients)))
-        counted = fed.among((await fed.attendance("reference.moments")).counted)
+        counted = fed.among((await fed.participation("reference.moments")).counted)
         histogram = await counted.sum("reference.distances", CountDistances(**sample, pooled=pooled))
         return Reference.of(moments, pooled, histogram.counts)
 

@@ -21,7 +21,7 @@ async def check_on_schedule(fed: Federation, spec: DriftSpec, model: Classifier,
     task = CheckForDrift(model=model, reference=reference)
 
     async def announce(check: DriftChecked) -> None:
-        fed.tell(in_words(check))
+        fed.set_status_line(in_words(check))
         await fed.publish(f"check.{check.number}", check)
 
     async def check(step: Federation, state: Schedule) -> Schedule:
@@ -33,7 +33,7 @@ async def check_on_schedule(fed: Federation, spec: DriftSpec, model: Classifier,
         fed.announce("Checking for drift", number - 1, spec.checks or 1, f"Check {number}")
         asked = step.among([*state.sites, *(await step.newcomers("newcomers", state.sites)).sites])
         fed.read_afresh(number)
-        found, took_part = await asked.collect("drift", task, "deadline"), await asked.attendance("drift")
+        found, took_part = await asked.collect("drift", task, "deadline"), await asked.participation("drift")
         latest = DriftChecked(
             number=number,
             time=time.time(),

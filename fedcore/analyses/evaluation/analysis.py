@@ -4,7 +4,7 @@ import fedcore.analyses.evaluation.comparison
 import fedcore.analyses.evaluation.overlays
 import fedcore.analyses.evaluation.own_metrics  # noqa: F401  (they register their tasks)
 from fedcore.analyses.base import Analysis, RunContext
-from fedcore.analyses.census.workflow import welcome
+from fedcore.analyses.census.workflow import add_new_sites
 from fedcore.analyses.evaluation.fitting import fit_decision, positive_in
 from fedcore.analyses.evaluation.groups import count_groups
 from fedcore.analyses.evaluation.headlines import collapse
@@ -35,7 +35,7 @@ class EvaluationAnalysis(Analysis):
 
     async def run_in_context(self, fed: Federation, context: RunContext) -> Evaluation:
         spec, groupings = context.spec, context.census.groupings()
-        census = context.census = await welcome(fed, context.census)
+        census = context.census = await add_new_sites(fed, context.census)
         context.model, fitted = await fit_decision(fed, census, context.model, spec.evaluation)
         personal_at = context.get(PersonalLayers) or PersonalLayers()
         is_read_again = _is_test_read_again(spec, context.model.card)
@@ -65,4 +65,4 @@ def _warn_of_collapse(fed: Federation, evaluation: Evaluation, card: ModelConfig
     """Warns at once if the model predicts one class for everything, as the explanations that follow can take hours."""
     test, examples = of_pooled(evaluation.test, card.classes), "texts" if card.reads_texts else "images"
     if test and card.has_one_class and (sentence := collapse(test, card.classes, examples)):
-        fed.tell(f"Warning: {sentence}")
+        fed.set_status_line(f"Warning: {sentence}")

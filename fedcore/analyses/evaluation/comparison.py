@@ -43,7 +43,7 @@ class CompareRuns(Task[PairedFigures]):
 async def compare_at_sites(fed: Federation, spec: Spec, comparing: Comparing, second: Classifier) -> PairedFigures:
     """Runs `CompareRuns` at the sites, under the spec's protection, and gives the summed statistics."""
     census = await protected(fed, await take_census(await fed.gathered(), spec), spec, is_undo=False)
-    fed = fed.among(census.sites).under(census.protection_of(spec))
+    fed = fed.among(set(census.sites) - set(comparing.left_out or ())).under(census.protection_of(spec))
     fed.announce("Comparing the models")
     first = Classifier(card=comparing.card, weights=comparing.weights)
     return await fed.sum("compare", CompareRuns(first=first, second=second, runs=comparing.runs))

@@ -5,7 +5,7 @@ from typing import Annotated, Any, NamedTuple, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from fedcore.analyses.evaluation.errors import OF_GRADES, OF_VALUES, ErrorFigures, ErrorSummary
+from fedcore.analyses.evaluation.error_figures import OF_GRADES, OF_VALUES, ErrorFigures, ErrorSummary
 from fedcore.analyses.evaluation.intervals import (
     Estimate,
     auroc,

@@ -64,4 +64,4 @@ async def sum_with_small_classes(
             return total, masked, True
         key = f"{key}.rest"
     rest = await fed.sum(key, task, wait_for)
-    return rest, fed.among((await fed.attendance(key)).counted), False
+    return rest, fed.among((await fed.participation(key)).counted), False

@@ -99,7 +99,7 @@ async def include_small_classes(
         return none
     is_usual = fed.protection.masks_totals  # a run that masks no totals must not wait for a secure sum's quorum
     counts = await masked.sum(key, count := CountPatients(test=test), "quorum" if is_usual else "those present")
-    sites = (await masked.attendance(key)).counted
+    sites = (await masked.participation(key)).counted
     if not secure(fed.among(sites)) or not (is_usual or sites == fed.sites):
         return none.given_up()
     least, names = max(census.sites[site].least_group for site in withholding), np.array(count.strata)

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from fedcore.analyses.census.groups import Grouping
 from fedcore.analyses.census.workflow import Census
-from fedcore.analyses.evaluation.errors import ErrorSummary
+from fedcore.analyses.evaluation.error_figures import ErrorSummary
 from fedcore.analyses.evaluation.fitting import Fitted
 from fedcore.analyses.evaluation.groups import ByGroup, GroupCounts, evaluate_groups
 from fedcore.analyses.evaluation.metrics import (

@@ -27,6 +27,6 @@ def _of_batch(data: Dataset, batch: Sequence[Example], size: int, kept: Cache) -
         return dict(zip(batch, embedder(size)(list(map(data.image, batch))), strict=True))
 
     def of(example: Example) -> np.ndarray:
-        return kept.array("embedding", [PATCH_MODEL, size, data.look_of(example)], lambda: computed()[example])
+        return kept.array("embedding", [PATCH_MODEL, size, data.pixel_key(example)], lambda: computed()[example])
 
     return map(of, batch)

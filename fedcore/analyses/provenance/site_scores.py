@@ -30,12 +30,12 @@ MAX_ASKED = 32  # sites
 D = TypeVar("D", bound=Differentiate)
 
 
-class Weighed(Value):
+class ContributionScores(Value):
     scores: Array
 
 
 @task("WeighAccount")
-class WeighAccount(Task[Weighed]):
+class WeighAccount(Task[ContributionScores]):
     """Only each gradient's dot product with the site's summed updates leaves. Enough of them would reveal that sum."""
 
     work: ClassVar[str] = "provenance"
@@ -44,11 +44,13 @@ class WeighAccount(Task[Weighed]):
     gradients: Array  # (queries, layout.size)
     is_credited: bool
 
-    def run(self, site: Site) -> Weighed:
-        return Weighed(scores=OwnContribution.load(site.records, self.of_run).scores(self.gradients, self.is_credited))
+    def run(self, site: Site) -> ContributionScores:
+        return ContributionScores(
+            scores=OwnContribution.load(site.records, self.of_run).scores(self.gradients, self.is_credited)
+        )
 
-    def zero(self) -> Weighed:
-        return Weighed(scores=np.zeros(len(self.gradients)))
+    def zero(self) -> ContributionScores:
+        return ContributionScores(scores=np.zeros(len(self.gradients)))
 
     def run_asked_about(self) -> str:
         return self.of_run
@@ -62,7 +64,7 @@ async def query_sites(fed: Federation, key: str, query: Query, is_credited: bool
     """Asks the sites to score some gradients. One that is away, or out of queries, does not stop the others."""
     task = WeighAccount(of_run=query.run, gradients=query.gradients, is_credited=is_credited)
     asked = fed.among(query.sites)
-    replies, participation = await asked.collect(key, task, "those present"), await asked.attendance(key)
+    replies, participation = await asked.collect(key, task, "those present"), await asked.participation(key)
     return Answers(
         scores={site: own.scores for site, own in replies.items()},
         reasons=participation.missing | participation.rejected,

@@ -41,9 +41,14 @@ def trace_whole_run(
 
 
 def trace_at_sites(
-    model: Classifier, whole: Contributions, ask: Ask, keepers: int, inputs: Iterable[Input], chosen: int | None = None
+    model: Classifier,
+    whole: Contributions,
+    ask: Ask,
+    site_count: int,
+    inputs: Iterable[Input],
+    chosen: int | None = None,
 ) -> Iterator[Trace]:
-    """`trace_whole_run` under secure aggregation, where the `keepers` have the contributions and `whole` only weights.
+    """`trace_whole_run` under secure aggregation, where `site_count` sites keep contributions, and `whole` has none.
 
     A site answers a gradient with its residual and an even share of the total. That share is swapped for the change's.
     """
@@ -56,7 +61,7 @@ def trace_at_sites(
             [_stressed(path, one, whole.layout, own) for one, own in zip(targets, changes, strict=True)]
         )
         by_site = ask(gradients)
-        credits = np.transpose([*by_site.values()]) + (changes - gradients @ path.delta)[:, None] / keepers
+        credits = np.transpose([*by_site.values()]) + (changes - gradients @ path.delta)[:, None] / site_count
         for name, label, change, scores in zip(names, labels, changes, credits, strict=True):
             ranked = _ranked(list(by_site), scores, None, None)
             yield Trace(name, card.classes[label], *ranked, change, change - float(scores.sum()))

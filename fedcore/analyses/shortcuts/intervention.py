@@ -104,12 +104,12 @@ class Trial:
         if not (examples := site.sample([examples[row] for row in np.flatnonzero(~is_positive[:, label])], limit)):
             return None
         images = np.stack([site.data.prepared(one, card.framing) for one in examples])
-        is_called, probabilities = cls(network, label, examples, images, np.empty(0)).answers(images)
+        is_called, probabilities = cls(network, label, examples, images, np.empty(0)).predictions(images)
         if not site.has_enough_patients(right := [examples[row] for row in np.flatnonzero(~is_called)]):
             return None
         return cls(network, label, right, images[~is_called], probabilities[~is_called])
 
-    def answers(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def predictions(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For a version of each image: whether the model gives it the class, and with what probability."""
         card = self.network.card
         cases = problem_of(card).cases(self.network.logits(images)[:, card.outputs], self.examples, card.classes)
@@ -122,7 +122,7 @@ class Trial:
         return [np.stack(images) for images in zip(*by_image, strict=True)]
 
     def flips(self, editor: Editor) -> Flips:
-        edited, *shams = (self.answers(images)[0] for images in self.versions(editor))
+        edited, *shams = (self.predictions(images)[0] for images in self.versions(editor))
         return Flips.of(1 * edited, np.sum(shams, axis=0), np.array(patient_numbers(self.examples)))
 
 

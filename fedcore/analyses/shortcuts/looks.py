@@ -89,7 +89,7 @@ async def look_candidates(fed: Federation, card: ModelConfig, confounding: Confo
         gaps=gaps,
         cameras_may_differ=confounding.looks != "alike",
     )
-    replies = await fed.among((await fed.attendance("gaps")).counted).collect("looks", nominate)
+    replies = await fed.among((await fed.participation("gaps")).counted).collect("looks", nominate)
     nominated = [
         (site, one) for site in sorted(replies) for one in replies[site].found if one.label < len(card.classes)
     ]

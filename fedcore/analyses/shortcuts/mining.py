@@ -16,7 +16,7 @@ Group = tuple[np.ndarray, int]  # a unit vector, and the number of patients behi
 GROUPED_IMAGES, PATCHES_PER_IMAGE, GROUPS, LLOYD_STEPS = 300, 40, 128, 8
 MINED_IMAGES, EXEMPLARS, REFINEMENTS = 48, 768, 2
 MARKS_PER_CLASS, SAME_MARK = 2, 0.5  # the second is a cosine
-MIN_CONTRAST, MARK_CONTRAST = 0.3, 0.5  # In PACS a real part that other sites lack reaches 0.4, and a planted mark 0.6.
+MIN_CONTRAST, MARK_CONTRAST = 0.3, 0.5  # in PACS, a real part that other sites lack reaches 0.4, and a planted mark 0.6
 EXACT, FARTHER, LACKS = 0.9, 4, 0.2  # a presence, a ratio of two distances from a pattern, and a contrast
 MIN_IMAGES = 8  # of a class, and of the others, for a contrast
 

@@ -23,12 +23,12 @@ SHOWN_SIDE, SEARCHED = 160, 32  # a picture's pixels, and the images among which
 IN_A_STRIP, STRIP_SIDE, DIMMED = 3, 128, 0.55
 
 
-class Answered(Value):
+class ScoredPicture(Value):
     picture: Jpeg
     probability: float = Field(ge=0, le=1)  # of the cue's class
 
 
-Pair = tuple[Answered, Answered]  # before and after
+Pair = tuple[ScoredPicture, ScoredPicture]  # before and after
 
 
 class Pairs(Value):
@@ -51,11 +51,13 @@ class ShowFlips(Task[Pairs]):
 
 def _clearest(trial: Trial, editor: Editor) -> Pair | None:
     edited = np.stack(list(map(editor.with_cue, trial.images, trial.examples)))
-    is_called, probabilities = trial.answers(edited)
+    is_called, probabilities = trial.predictions(edited)
     if not is_called[row := int(np.where(is_called, probabilities - trial.probabilities, -1).argmax())]:
         return None
     before, after = (
-        Answered(picture=jpeg(Image.fromarray(images[row]).resize((SHOWN_SIDE, SHOWN_SIDE))), probability=scores[row])
+        ScoredPicture(
+            picture=jpeg(Image.fromarray(images[row]).resize((SHOWN_SIDE, SHOWN_SIDE))), probability=scores[row]
+        )
         for images, scores in ((trial.images, trial.probabilities), (edited, probabilities))
     )
     return before, after

@@ -117,7 +117,7 @@ def _file(name: str, place: int) -> str:
 
 
 def _of_candidate(name: str, one: Candidate, tested: int) -> Json:
-    shown = [(site, bool(at), answered) for site, pair in one.pictures.items() for at, answered in enumerate(pair)]
+    shown = [(site, bool(at), scored) for site, pair in one.pictures.items() for at, scored in enumerate(pair)]
     return {
         "id": name,
         "site": next(iter(one.sites), None),
@@ -132,8 +132,8 @@ def _of_candidate(name: str, one: Candidate, tested: int) -> Json:
         **of_flips(one.flips or Flips.none()),
         "gallery": [{"file": _file(name, place), "site": site} for place, site in enumerate(one.gallery)],
         "pictures": [
-            {"file": _file(name, place), "site": site, "edited": is_edited, "probability": answered.probability}
-            for place, (site, is_edited, answered) in enumerate(shown, len(one.gallery))
+            {"file": _file(name, place), "site": site, "edited": is_edited, "probability": scored.probability}
+            for place, (site, is_edited, scored) in enumerate(shown, len(one.gallery))
         ],
     }
 

@@ -51,7 +51,9 @@ class Checkpoint(Value, Generic[Seen]):
     kept: dict[str, BlobRef] = Field(default_factory=dict)  # some rounds' models, by round number
 
 
-class Books(Value):
+class ResumedContributions(Value):
+    """Where an earlier run's contributions are stored in this run: up to its last round, and up to its best."""
+
     latest: ContributionRefs
     best: ContributionRefs
 
@@ -93,13 +95,13 @@ class Handover:
                 f"Have the sites' consent to single updates {need} as it was then, or remove spec.provenance."
             )
 
-    async def take_up(self, earlier: Resumption, best_weights: Weights) -> tuple[Snapshot, Snapshot]:
+    async def resume(self, earlier: Resumption, best_weights: Weights) -> tuple[Snapshot, Snapshot]:
         """The latest and the best round of the earlier run."""
-        books = await self.fed.once("resume.books", Books, lambda: self._books(earlier))
-        latest = await self._restored("latest", earlier, earlier.final or best_weights, books.latest)
+        stored = await self.fed.once("resume.books", ResumedContributions, lambda: self._stored_contributions(earlier))
+        latest = await self._restored("latest", earlier, earlier.final or best_weights, stored.latest)
         if earlier.history.best_round == len(earlier.history.rounds):
             return latest, latest
-        return latest, await self._restored("best", earlier, best_weights, books.best)
+        return latest, await self._restored("best", earlier, best_weights, stored.best)
 
     async def _keep_at_sites(self, which: Which, snapshot: Snapshot) -> None:
         if staged := snapshot.staged_at:
@@ -117,9 +119,9 @@ class Handover:
         steps = {kind: dict.fromkeys(sorted(set(staged.sites) & set(self.fed.sites)), key) for kind in self.kinds}
         return Snapshot(weights=weights, books=books, divisors=staged.divisors).model_copy(update=steps)
 
-    async def _books(self, earlier: Resumption) -> Books:
+    async def _stored_contributions(self, earlier: Resumption) -> ResumedContributions:
         if not self.tracker or self.is_tracked_at_sites:
-            return Books(latest=ContributionRefs(), best=ContributionRefs())
+            return ResumedContributions(latest=ContributionRefs(), best=ContributionRefs())
         tracker, store, history = self.tracker, self.fed.artifacts, earlier.history
         kept = {number: await tracker.put_round(store, number, updates) for number, updates in earlier.rounds}
         last = [kept[number] for number in sorted(kept) if number > len(history.rounds) - tracker.keep_rounds]
@@ -128,7 +130,7 @@ class Handover:
             accounts=await tracker.put_totals(store, "latest", earlier.state.totals or of_best), rounds=last
         )
         if history.best_round == len(history.rounds):
-            return Books(latest=latest, best=latest)
+            return ResumedContributions(latest=latest, best=latest)
         own_round = [kept[history.best_round]] if history.best_round in kept else []
         best = ContributionRefs(accounts=await tracker.put_totals(store, "best", of_best), rounds=own_round)
-        return Books(latest=latest, best=best)
+        return ResumedContributions(latest=latest, best=best)

@@ -44,7 +44,7 @@ class Resumable(Value):
 
 
 class Stored(Value):
-    """The file in a run folder."""
+    """The training state that a run folder keeps, for a later run to go on from."""
 
     format: Literal[1] = 1
     history: History

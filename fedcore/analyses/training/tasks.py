@@ -65,10 +65,8 @@ class Train(Task[Update]):
         recalled = site.state.recall(SiteState) if has_state else None
         half = strategy.site_half(self, recalled.arrays if recalled else {})
         if noise and noise.level == "record":
-            loss, examples = (
-                0.0,
-                train_with_noise(network, site, self.spec, self.settings, self.parts, noise, half, self.cues),
-            )
+            examples = train_with_noise(network, site, self.spec, self.settings, self.parts, noise, half, self.cues)
+            loss = 0.0
         else:
             loss, examples = train_locally(network, site, self.spec, self.settings, self.parts, half, self.cues)
         after = network.weights()

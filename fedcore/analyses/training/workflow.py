@@ -11,7 +11,7 @@ from typing import Annotated, Any, Generic
 
 import numpy as np
 
-from fedcore.analyses.census.workflow import Census, welcome
+from fedcore.analyses.census.workflow import Census, add_new_sites
 from fedcore.analyses.edits import Cues
 from fedcore.analyses.evaluation.by_site import validation_by_site
 from fedcore.analyses.evaluation.small_classes import NO_SMALL_CLASSES, Inclusion
@@ -114,7 +114,7 @@ class Training(Generic[Seen]):
     async def _first(self, fed: Federation, census: Census, validators: Federation) -> Checkpoint[Seen]:
         kind: Any = Checkpoint[type(self.observer.start)]  # type: ignore[misc]
         if earlier := self.earlier:
-            latest, best = await self.handover(fed).take_up(earlier, self.start.weights)
+            latest, best = await self.handover(fed).resume(earlier, self.start.weights)
             history, memory, resumed = earlier.history, earlier.state.memory, self.observer.resumed
             seen = resumed(earlier.state.seen, len(history.rounds)) if resumed else self.observer.start
             for number, record in enumerate(history.rounds[:-1], 1):
@@ -185,7 +185,7 @@ class Training(Generic[Seen]):
         trainers = fed.among(state.census.sites_with("train")).recalling(state.latest.staged_at, state.best.staged_at)
         strategy, preferences = strategy_of(spec), observer.preferences(state.seen)
         step = await strategy.step(trainers, Round(task, state.memory, preferences, bool(self.tracker)))
-        attendance = await fed.attendance(FIT)
+        attendance = await fed.participation(FIT)
         latest = await self._snapshot(fed, state.latest, step, number)
 
         validators = fed.among(state.census.sites_with_any("val"))
@@ -212,7 +212,7 @@ class Training(Generic[Seen]):
         )
         history = state.history.model_copy(update={"rounds": [*earlier, record]})
         best = {number: latest, 0: Snapshot(weights=self.start.weights)}.get(history.best_round, state.best)
-        census = state.census if self.is_baseline else await welcome(fed, state.census, with_refused=False)
+        census = state.census if self.is_baseline else await add_new_sites(fed, state.census, with_refused=False)
         spent = sorted(state.latest.books.scopes_with(state.best.books) - latest.books.scopes_with(best.books))
         kept = state.kept
         if self.keep_every and number % self.keep_every == 0:
@@ -297,4 +297,4 @@ class Training(Generic[Seen]):
                 f"{one.name} {one.of(written)}" for one in validation_figures(written) or [FIGURES["loss"]]
             )
             metrics = f"Round {len(rounds)}: validation {figures}."
-            fed.tell(" ".join([metrics, *self.observer.status_line(state.seen)]))
+            fed.set_status_line(" ".join([metrics, *self.observer.status_line(state.seen)]))

@@ -29,14 +29,14 @@ class Quality:
     input_size: int
     points_per_side: int
     predicted_iou: float
-    approximate: bool  # lower precision, and no prompts inside small masks that are already found
+    approximate: bool  # lower precision, and only the prompts that pass a screening are decoded in full
     prompts: int | None = None  # how many of the grid's points are chosen for each image. By default, all.
 
 
 QUALITIES = {
     "exact": Quality(input_size=1024, points_per_side=32, predicted_iou=0.88, approximate=False),
-    "fine": Quality(input_size=1024, points_per_side=32, predicted_iou=0.86, approximate=True, prompts=208),
-    "fast": Quality(input_size=672, points_per_side=32, predicted_iou=0.83, approximate=True, prompts=128),
+    "fine": Quality(input_size=1024, points_per_side=32, predicted_iou=0.86, approximate=True),
+    "fast": Quality(input_size=672, points_per_side=32, predicted_iou=0.8, approximate=True, prompts=384),
 }
 
 

@@ -174,7 +174,7 @@ def embedded(
     site: Site, recipe: Recipe, examples: list[Example], with_image_text: bool = False
 ) -> Iterator[np.ndarray]:
     """Yields the embeddings of each image's segments, and reports progress."""
-    from fedcore.analyses.concepts.segmentation.extraction import fill_cache
+    from fedcore.analyses.concepts.segmentation.jobs import fill_cache
 
     recipe.check_models()
     site = _scaled(site, recipe)

@@ -1,99 +1,34 @@
-"""Segments and embeds images through the site's cache, in the worker or as shards on the site's GPU pool.
+"""Segments and embeds images through the site's cache.
 
 A model is loaded only when something is not cached. Each image goes through a model alone, or in a batch of a fixed
 size, so a result does not depend on which other images were cached.
 """
 
-import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple, replace
 from functools import cached_property, lru_cache, partial
 from itertools import chain
-from pathlib import Path
 
 import numpy as np
 
 from fedcore.analyses.concepts.recipe import Recipe
-from fedcore.analyses.concepts.segmentation.masks import boxed, isolated, of_usable_size
-from fedcore.core.files import write_whole
-from fedcore.core.values import Value
+from fedcore.analyses.concepts.segmentation.masks import boxed, isolated
+from fedcore.analyses.concepts.segmentation.segmenter import Segmenter
 from fedcore.data.cache import Cache
-from fedcore.data.dataset import Dataset, freeze
+from fedcore.data.dataset import Dataset
 from fedcore.data.manifest import Example
 from fedcore.data.readers.images import within
 from fedcore.models.devices import Precision, best_device, quickest_precision
-from fedcore.models.download import file_digest, model_folder
+from fedcore.models.download import file_digest
 from fedcore.models.foundation import catalogue, patch_segments, plugins
 from fedcore.models.foundation.clip import ImageText, load_image_text
 from fedcore.models.foundation.dinov2 import Embedder
-from fedcore.protocol.gpu_queue import Shard
-from fedcore.protocol.site import Pool, PoolPrecision, Site
 from fedcore.spec.concepts import ConceptSpec
 
 WORKING_SIZE = 384  # the longest side at which masks are kept
 PROMPT = "a photo of a {}"
-METHOD = 3  # part of the cache keys. Raise it when the same settings come to give other masks or vectors.
-SHARD_SIZE = 8  # images
-TICK = 0.2  # seconds between polls of the pool's queue
-JOB = "job.json"
+METHOD = 4  # part of the cache keys. Raise it when the same settings come to give other masks or vectors.
 KeyOf = Callable[[Example, Dataset], list[object]]
 Compute = Callable[[list[Example]], list[np.ndarray]]
-
-
-class Segmenter:
-    """Turns images into masks with SAM2, patch tokens, superpixels or a plug-in. Its model is loaded when needed."""
-
-    def __init__(self, spec: ConceptSpec, precision: Precision) -> None:
-        self._name, self._device = spec.segmenter, best_device()
-        self._model = spec.models.embedder if spec.uses_patches else spec.models.segmenter
-        self._quality = catalogue.QUALITIES[spec.quality]
-        if spec.points_per_side:
-            self._quality = replace(self._quality, points_per_side=spec.points_per_side, prompts=None)
-        self._precision: Precision = precision if self._quality.approximate else "float32"
-        self.at_once = catalogue.AT_ONCE[self._device.type]
-
-    def __call__(self, images: list[np.ndarray]) -> list[np.ndarray]:
-        """For each image, its masks (segments, height, width)."""
-        return list(map(of_usable_size, self._segment(images)))
-
-    def tokens(self, image: np.ndarray) -> np.ndarray:
-        """The patch tokens from which `segmenter: patches` makes its masks."""
-        return self._patch_model.patches([image])[0]
-
-    def settings(self, digests: dict[str, str]) -> list[object]:
-        """Everything that the masks depend on, for the cache keys."""
-        if self._name == "slic":
-            return ["slic"]
-        if plugins.is_plugin(self._name):
-            return [plugins.release_of("segmenter", self._name)]
-        tuning = [*(part for part in astuple(self._quality) if part is not None), self._precision]
-        return [self._name, digests[self._model], *(tuning if self._name == "sam2" else [])]
-
-    @cached_property
-    def _segment(self) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
-        if self._name != "sam2":
-            segment = self._of_one_image()
-            return lambda images: list(map(segment, images))
-        from fedcore.models.foundation.sam2.generator import Sam2Segmenter
-
-        return Sam2Segmenter(model_folder(self._model), self._quality, self._device, self._precision, self.at_once)
-
-    def _of_one_image(self) -> Callable[[np.ndarray], np.ndarray]:
-        if self._name == "slic":
-            from fedcore.models.foundation.slic import superpixels
-
-            return superpixels
-        if self._name == "patches":
-            return lambda image: patch_segments.segments_of(self.tokens(image), *image.shape[:2])
-        if plugins.is_plugin(self._name):
-            return partial(plugins.segmented, self._name)
-        from fedcore.models.foundation.sam2.meta import MetaSegmenter
-
-        return MetaSegmenter(model_folder(self._model), self._device)
-
-    @cached_property
-    def _patch_model(self) -> Embedder:
-        return Embedder(model_folder(self._model), patch_segments.SIDE, self._device, self._precision)
 
 
 class Extractor:
@@ -201,7 +136,7 @@ class Extractor:
         return self._embedder([isolated(image, mask, self._spec.isolate) for mask in masks])
 
     def _mask_key(self, example: Example, data: Dataset) -> list[object]:
-        return [data.look_of(example), self._mask_settings]
+        return [data.pixel_key(example), self._mask_settings]
 
     def _view_key(self, example: Example, data: Dataset, digest: str | None) -> list[object]:
         return [*self._mask_key(example, data), self._spec.isolate, digest, self._precision]
@@ -241,39 +176,3 @@ def extractor_for(spec: ConceptSpec, precision: Precision | None) -> Extractor:
 
 def working_image(example: Example, data: Dataset) -> np.ndarray:
     return within(data.image(example), WORKING_SIZE)
-
-
-class Job(Value):
-    recipe: Recipe
-    precision: PoolPrecision
-    images_in_a_shard: int
-
-
-def fill_cache(site: Site, pool: Pool, recipe: Recipe, examples: list[Example]) -> None:
-    """Has the site's pool segment and embed the `examples`. While it has no replica, the worker takes shards itself."""
-    job = Job(recipe=recipe, precision=pool.precision, images_in_a_shard=SHARD_SIZE)
-    manifest, shards = site.data.manifest.model_copy(update={"examples": examples}), -(-len(examples) // SHARD_SIZE)
-
-    def describe(folder: Path) -> None:
-        freeze(manifest, folder)
-        write_whole(folder / JOB, job.model_dump_json())
-
-    with pool.queue.posted(site.name, job.model_dump_json() + manifest.fingerprint(), shards, describe) as folder:
-        while left := pool.queue.unsettled(folder):
-            site.progress(done := shards - len(left), shards)
-            if pool.queue.has_replicas():
-                time.sleep(TICK)
-            else:
-                work_on(left[-1], site.cache, lambda: site.progress(done, shards))
-                left[-1].settle()
-
-
-def work_on(shard: Shard, cache: Cache, tick: Callable[[], None]) -> None:
-    job = Job.model_validate_json((shard.job / JOB).read_text())
-    data = Dataset(shard.job).scaled(job.recipe.scale)
-    job.recipe.check_models()
-    extractor = extractor_for(job.recipe.spec, job.precision)
-    examples = data.manifest.examples[shard.number * job.images_in_a_shard :][: job.images_in_a_shard]
-    for example in extractor.extracted(examples, data, cache, job.recipe.spec.reads_every_segment):
-        tick()
-        extractor.embeddings(example, data, cache)

@@ -60,7 +60,7 @@ async def assess(
     for repeat in range(1 + MAX_REPEATS):
         attempt = fed.within(f"again-{repeat}") if repeat else fed
         found = await _assess_once(attempt, curation, targets, model, layer, where)
-        setbacks = (await attempt.attendance("checks")).setbacks or {}
+        setbacks = (await attempt.participation("checks")).setbacks or {}
         if not (wiped := [site for site, own in setbacks.items() if staged_name(tasks.Probed) in own.lost]):
             return found
     warning = f"The CAVs{where} lack the examples of {listing(wiped)}, whose state was lost in every attempt."

@@ -19,7 +19,7 @@ class FedBuff(Strategy):
         flush = await fed.flush(
             FIT, round.task, round.state.pending, weight_of, size, spec.staleness_cap, round.tracks_contributions
         )
-        total, staleness = flush.total, (await fed.attendance(FIT)).staleness
+        total, staleness = flush.total, (await fed.participation(FIT)).staleness
         weights = flushed(before, total, len(staleness), rate)
         shares = {site: discount(versions) for site, versions in staleness.items()}
         contributions = in_proportion(before, flush.replies, shares, rate * fmean(shares.values()))

@@ -43,7 +43,7 @@ class Scaffold(FedAvg):
         task = round.task.model_copy(update={"broadcast": control | {RESETS: state[RESETS]}})
         step, total = await self.average(fed, replace(round, task=task))
 
-        setbacks = (await fed.attendance(FIT)).setbacks or {}
+        setbacks = (await fed.participation(FIT)).setbacks or {}
         if any(staged_name(SiteState) in own.lost for own in setbacks.values()):
             # A lost cᵢ cannot be taken out of the sum, where it would bias every later round. So all start from zero.
             return step._replace(state=StrategyState(arrays={RESETS: np.asarray(state[RESETS] + 1)}))

@@ -40,7 +40,7 @@ NEEDED = re.compile(r"image_encoder|no_mem_embed|sam_mask_decoder|sam_prompt_enc
 
 class MetaSegmenter:
     def __init__(
-        self, folder: Path, device: torch.device, quality: Quality = QUALITIES["exact"], points_per_batch: int = 64
+        self, folder: Path, device: torch.device, quality: Quality = QUALITIES["exact"]
     ) -> None:
         from sam2.automatic_mask_generator import SAM2AutomaticMaskGenerator
         from sam2.build_sam import build_sam2
@@ -54,7 +54,6 @@ class MetaSegmenter:
         self._generator = SAM2AutomaticMaskGenerator(
             model,
             points_per_side=quality.points_per_side,
-            points_per_batch=points_per_batch,
             pred_iou_thresh=quality.predicted_iou,
             stability_score_thresh=STABILITY,
             box_nms_thresh=BOX_OVERLAP,
