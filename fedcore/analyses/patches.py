@@ -100,22 +100,23 @@ class Patches:
 
     def cutouts(self, regions: Sequence[Region]) -> list[list[Cutout]]:
         """Each region in the images that have it most clearly. A site that lacks one has no cutout of it."""
-        if not regions:
-            return []
-        presence = self.presence(regions)
-        return [list(self._clearest(region, own)) for region, own in zip(regions, presence.T, strict=True)]
+        return [[self.cutout(region, row) for row in rows] for region, rows in self.clearest(regions)]
+
+    def clearest(self, regions: Sequence[Region]) -> Iterator[tuple[Region, np.ndarray]]:
+        """Yields each region with the rows of the few examples that have it most clearly."""
+        for region, presence in zip(regions, self.presence(regions).T if regions else (), strict=True):
+            if region.is_mark:
+                presence = presence * self.cases.against_rest()[0][:, self.card.classes.index(region.label)]
+            rows = np.argsort(-presence, kind="stable")[:MAX_CUTOUTS]
+            yield region, rows[presence[rows] >= (CLEAR_MARK if region.is_mark else PRESENT)]
+
+    def cutout(self, region: Region, row: int) -> Cutout:
+        cosines = centred(self.tokens[row], region.centre) @ region.vector
+        return Cutout(self.image(self.examples[row]), patches_in(cosines))
 
     def image(self, example: Example) -> np.ndarray:
         """As the model sees it."""
         return self.site.data.prepared(example, self.card.framing)
-
-    def _clearest(self, region: Region, presence: np.ndarray) -> Iterator[Cutout]:
-        if region.is_mark:
-            presence = presence * self.cases.against_rest()[0][:, self.card.classes.index(region.label)]
-        for row in np.argsort(-presence, kind="stable")[:MAX_CUTOUTS]:
-            if presence[row] >= (CLEAR_MARK if region.is_mark else PRESENT):
-                cosines = centred(self.tokens[row], region.centre) @ region.vector
-                yield Cutout(self.image(self.examples[row]), patches_in(cosines))
 
     def _embedded(self) -> Iterator[np.ndarray]:
         """The part of each image that the model sees is embedded, with as much detail as DINOv2 can take."""

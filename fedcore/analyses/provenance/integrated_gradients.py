@@ -163,11 +163,15 @@ class WeightPath:
         for points in GAUSS_POINTS:
             nodes, doubled = leggauss(points)
             positions, weights, change = (nodes + 1) / 2, doubled / 2, after - before
-            scores, gradients = zip(*(self._with_gradient(batches, at, tick) for at in positions), strict=True)
+            summed = list(map(torch.zeros_like, self._tensors.values()))
+            measured = (
+                self._at_point(batches, at, weight, summed, tick) for at, weight in zip(positions, weights, strict=True)
+            )
+            scores, slopes = zip(*measured, strict=True)
             curve = Polynomial.fit([0, *positions, 1], [before, *scores, after], points + 1)
-            errors = weights * ([own @ self.delta for own in gradients] - curve.deriv()(positions))
+            errors = weights * (slopes - curve.deriv()(positions))
             if tolerance.allows(max(abs(errors.sum()), np.abs(errors).sum() / SLOPE_SLACK), change):
-                return MeanGradient(weights.astype(np.float32) @ np.stack(gradients), change)
+                return MeanGradient(flattened(dict(zip(self._tensors, summed, strict=True)), self._layout), change)
         return self.mean_gradient(target, tolerance, tick)
 
     def last_gradient(self, target: AttributionTarget) -> np.ndarray:
@@ -183,14 +187,18 @@ class WeightPath:
         before, after = (sum(map(float, self._scores(self._batches(target), position))) for position in (0, 1))
         return after - before
 
-    def _with_gradient(self, batches: Batches, position: float, tick: Callable[[], None]) -> tuple[float, np.ndarray]:
-        """The score at one position and its gradient, in mixed precision."""
-        tensors, total, gradient = list(self._tensors.values()), 0.0, None
+    def _at_point(
+        self, batches: Batches, position: float, weight: float, summed: list[Tensor], tick: Callable[[], None]
+    ) -> tuple[float, float]:
+        """The score at one position and its slope, in mixed precision. `weight` times its gradient joins `summed`."""
+        tensors, total, slope = list(self._tensors.values()), 0.0, 0.0
         for score in self._scores(batches, position, is_mixed=True):
             tick()
             own = torch.autograd.grad(score, tensors, materialize_grads=True)
-            total, gradient = total + score.item(), torch._foreach_add(gradient, own) if gradient else own
-        return total, flattened(dict(zip(self._tensors, gradient or (), strict=True)), self._layout)
+            torch._foreach_add_(summed, own, alpha=weight)
+            products = [(part * self._deltas[id(tensor)]).sum() for part, tensor in zip(own, tensors, strict=True)]
+            total, slope = total + score.item(), slope + torch.stack(products).sum().item()
+        return total, slope
 
     def _batches(self, target: AttributionTarget) -> Batches:
         network = self._network

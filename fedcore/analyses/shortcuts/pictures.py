@@ -81,12 +81,13 @@ class ShowRegions(PatchTask[Strips]):
     regions: list[Region]
 
     def run(self, site: Site) -> Strips:
-        return Strips(found=[_strip(own) if own else None for own in self.patches(site).cutouts(self.regions)])
+        patches, found = self.patches(site), []
+        for region, rows in patches.clearest(self.regions):
+            shown = [_dimmed(patches.cutout(region, row)) for row in rows[:IN_A_STRIP]]
+            found.append(Strip(picture=jpeg(Image.fromarray(np.hstack(shown))), images=len(rows)) if shown else None)
+        return Strips(found=found)
 
 
-def _strip(cutouts: list[Cutout]) -> Strip:
-    def shown(cutout: Cutout) -> np.ndarray:
-        pixels = np.asarray(Image.fromarray(cutout.image).resize((STRIP_SIDE, STRIP_SIDE)))
-        return np.where(at_size(cutout.patches, STRIP_SIDE), pixels, DIMMED * pixels).astype(np.uint8)
-
-    return Strip(picture=jpeg(Image.fromarray(np.hstack(list(map(shown, cutouts[:IN_A_STRIP]))))), images=len(cutouts))
+def _dimmed(cutout: Cutout) -> np.ndarray:
+    pixels = np.asarray(Image.fromarray(cutout.image).resize((STRIP_SIDE, STRIP_SIDE)))
+    return np.where(at_size(cutout.patches, STRIP_SIDE), pixels, DIMMED * pixels).astype(np.uint8)

@@ -39,9 +39,7 @@ NEEDED = re.compile(r"image_encoder|no_mem_embed|sam_mask_decoder|sam_prompt_enc
 
 
 class MetaSegmenter:
-    def __init__(
-        self, folder: Path, device: torch.device, quality: Quality = QUALITIES["exact"]
-    ) -> None:
+    def __init__(self, folder: Path, device: torch.device, quality: Quality = QUALITIES["exact"]) -> None:
         from sam2.automatic_mask_generator import SAM2AutomaticMaskGenerator
         from sam2.build_sam import build_sam2
 
