@@ -12,6 +12,7 @@ SLOW = [
     "training/test_strategies.py",
     "concepts/test_groups.py",
     "hub/test_site_reads.py",
+    "hub/test_partial_results.py",
     "privacy/test_gradient_inference.py",
     "training/test_workflow.py",
     "evaluation/test_groups.py",

@@ -46,7 +46,6 @@ class Costs(NamedTuple):
 
     reading: float
     forward: float
-    alone: float  # a forward pass that is not in a batch
     gradient: float
 
 
@@ -96,7 +95,7 @@ def _seconds(
         seconds["Monitor"] = rounds * validating * sum(counts("val", monitor.probe_images)) * per_image
     seconds["Testing"] = (val + 2 * test) * costs.forward  # with the check for site confounding
     if spec.makes_drift_reference:
-        seconds["Drift reference"] = min(drift.PATIENTS, train + val + test) * (costs.reading + costs.alone)
+        seconds["Drift reference"] = min(drift.PATIENTS, train + val + test) * (costs.reading + costs.forward)
     if shortcuts := spec.shortcuts:
         tests = sum(min(shortcuts.test_images, sum(own)) for own in zip(counts("val"), counts("test"), strict=True))
         seconds["Shortcuts"] = (1 + 3 * shortcuts.max_candidates * (1 + shortcuts.regions)) * tests * costs.forward
@@ -125,7 +124,7 @@ def _seconds(
         is_quick = spec.model.pretrained and not model.card.reads_texts and min(model.card.imaging.shape) >= QUICK_FROM
         points = QUICK_POINTS if is_quick else PATH_POINTS
         tracing = traced * (costs.forward if spec.train.freeze_backbone else points * costs.gradient)
-        exchanges = 0 if spec.train.freeze_backbone else gradients + rounds * len(sites)  # and the hub's accounts
+        exchanges = 0 if spec.train.freeze_backbone else gradients + rounds * len(sites)  # and the hub's contributions
         seconds["Provenance"] = val * costs.forward + tracing + exchanges * exchange
     return {stage: time for stage, time in seconds.items() if time}
 
@@ -156,8 +155,7 @@ def _costs(model: Classifier, site: Site, threads: int) -> tuple[Costs, int]:
     reading, batch, few = time.perf_counter() - began, rows[: network.batch_size], rows[:8]
     forward = _timed(lambda: network.logits(batch))
     gradient = _timed(lambda: network(network.inputs(few)).sum().backward())
-    alone = _timed(lambda: network.logits(rows[:1]))
-    return Costs(reading / len(rows), forward / len(batch), alone, gradient / len(few)), rows[0].nbytes
+    return Costs(reading / len(rows), forward / len(batch), gradient / len(few)), rows[0].nbytes
 
 
 def _training(model: Classifier, site: Site, spec: Spec, recipe: TrainSpec) -> tuple[float, float]:

@@ -11,9 +11,11 @@ from benchmarks.masks import best_overlaps
 from fedcore.demo.scenes import STAMP_COLOUR, scene
 from fedcore.models.download import model_folder
 from fedcore.models.foundation.catalogue import QUALITIES
+from fedcore.models.foundation.sam2.decoder import ImageDecoder, Sample, grid
 from fedcore.models.foundation.sam2.encoder import ImageFeatures
-from fedcore.models.foundation.sam2.generator import Sam2Segmenter, farthest_first, most_unlike
+from fedcore.models.foundation.sam2.generator import Sam2Segmenter
 from fedcore.models.foundation.sam2.meta import MetaSegmenter
+from fedcore.models.foundation.sam2.prompts import WINDOW, farthest_first, most_unlike, sample_around
 
 CPU = torch.device("cpu")
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -49,6 +51,31 @@ def test_fast_finds_a_small_stamp_in_each_precision(folder, device, precision):
     image = np.asarray(scene("coffee", stamped=True, random=np.random.default_rng(0)))
     [masks] = Sam2Segmenter(folder, QUALITIES["fast"], torch.device(device), precision)([image])
     assert best_overlaps(binary_fill_holes((image == STAMP_COLOUR).all(axis=2))[None], masks).item() > 0.85
+
+
+@pytest.mark.parametrize("side", [42, 64])
+def test_a_sample_has_the_cell_of_its_point_and_stands_for_every_cell_once(side):
+    points = grid(32)
+    rows, weights = sample_around(points, side)
+    x, y = (points * side).long().T
+    assert (rows[:, : WINDOW**2] == (side * y + x)[:, None]).any(dim=1).all()
+    assert (weights.min(), weights.sum(dim=1).unique().tolist()) == (0, [side**2])
+
+
+@torch.inference_mode()
+def test_a_sample_whose_weights_add_up_to_each_cell_once_decodes_as_the_whole_image_does(folder):
+    segmenter = Sam2Segmenter(folder, dataclasses.replace(SPARSE, input_size=256), CPU, "float32")
+    decode, points, cells = ImageDecoder(segmenter._decoder, *segmenter._encoder([PHOTO])), grid(2), 16**2
+    rows = torch.cat([torch.arange(cells), torch.arange(100)]).expand(len(points), -1)
+    weights = torch.cat([torch.full([100], 0.25), torch.ones(cells - 100), torch.full([100], 0.75)]).expand_as(rows)
+    whole, sampled = decode(points, 0), decode(points, 0, Sample(rows, weights))
+    torch.testing.assert_close(sampled.iou, whole.iou, atol=1e-4, rtol=0)
+    torch.testing.assert_close(sampled.logits[:, :cells], whole.logits, atol=1e-2, rtol=0)
+
+
+def test_screening_keeps_most_of_the_stock_masks(folder, stock_masks):
+    [ours] = Sam2Segmenter(folder, dataclasses.replace(SPARSE, approximate=True), CPU, "float32")([PHOTO])
+    assert np.mean(best_overlaps(stock_masks, ours) > 0.7) >= 0.8
 
 
 def test_each_next_point_is_the_farthest_from_all_earlier_ones():
@@ -93,4 +120,4 @@ def test_a_gpu_is_not_waited_for_point_by_point(folder):
             segment([PHOTO] * 8)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert len(waits) / 8 < QUALITIES["fast"].prompts / 4
+    assert len(waits) / 8 < QUALITIES["fast"].prompts / 8
