@@ -126,12 +126,11 @@ def test_points_that_add_up_only_by_chance_are_not_accepted(monkeypatch):
     """The score's slope is 1 but for a term that is odd about the middle, which no symmetric rule can see."""
     monkeypatch.setattr("fedcore.analyses.provenance.integrated_gradients.MIN_AT_ONCE", 10**6)
     path, target, _ = path_and_target(0.01)
-    along = path.delta / (path.delta @ path.delta)
     monkeypatch.setattr(path, "_scores", lambda _, position, is_mixed: [position])
     monkeypatch.setattr(path, "mean_gradient", lambda *_: "the fine one")
-    monkeypatch.setattr(path, "_with_gradient", lambda _, at, tick: (at, along))
+    monkeypatch.setattr(path, "_at_point", lambda _, at, *rest: (at, 1))
     assert path.quick_mean_gradient(target, Tolerance(0.05, 0, 32)).change == 1
-    monkeypatch.setattr(path, "_with_gradient", lambda _, at, tick: (at, (1 + np.sign(at - 0.5)) * along))
+    monkeypatch.setattr(path, "_at_point", lambda _, at, *rest: (at, 1 + np.sign(at - 0.5)))
     assert path.quick_mean_gradient(target, Tolerance(0.05, 0, 32)) == "the fine one"
 
 
