@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter, defaultdict
+from itertools import islice
 
 from fedcore.bus.streams import stored_steps
 from fedcore.hub.cleanup import END, RESULTS, SWEEP_EVERY
@@ -41,8 +42,18 @@ def no_work_repeated(witness, excused=()):
 
 def same_results(summary, undisturbed, but=()):
     for key in (key for key in undisturbed if key not in ("name", *but)):
-        if (found := _comparable(summary[key])) != (expected := _comparable(undisturbed[key])):
-            yield f"differs: {key} is {found!s:.300}, not {expected!s:.300}"
+        yield from islice(_differences(_comparable(summary[key]), _comparable(undisturbed[key]), key), 1)
+
+
+def _differences(found, expected, path):
+    if isinstance(found, dict) and isinstance(expected, dict) and found.keys() == expected.keys():
+        for key in expected:
+            yield from _differences(found[key], expected[key], f"{path}.{key}")
+    elif isinstance(found, list) and isinstance(expected, list) and len(found) == len(expected):
+        for index, pair in enumerate(zip(found, expected, strict=True)):
+            yield from _differences(*pair, f"{path}.{index}")
+    elif found != expected:
+        yield f"differs: {path} is {found!s:.300}, not {expected!s:.300}"
 
 
 def _comparable(part):

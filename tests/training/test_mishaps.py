@@ -13,6 +13,7 @@ from fedcore.models.classifier import Classifier
 from fedcore.models.networks import Network
 from fedcore.models.tensor_files import weights_digest
 from fedcore.pipeline.conduct import conduct
+from fedcore.protocol.site import State
 from fedcore.runs.report import findings_of
 from fedcore.runs.summary import summarise
 from tests.harness import asynchronous, eventually, experiment_of, federation
@@ -128,3 +129,19 @@ async def test_a_hundred_monitored_rounds_end_with_an_unmonitored_runs_weights(n
     ]
     assert len(ends[1].monitored.readings) == 100
     assert weights_digest(ends[0].training.final) == weights_digest(ends[1].training.final)
+
+
+@asynchronous
+async def test_sites_that_lose_their_note_of_a_validation_still_have_their_curves(
+    nats_server, tmp_path, sites, monkeypatch
+):
+    noted, lost = State.noted, []
+
+    def lose_the_first_two(state, kind):
+        return noted(state, kind) if len(lost) == 2 else lost.append(kind)
+
+    monkeypatch.setattr(State, "noted", lose_the_first_two)
+    results = await run(nats_server, tmp_path, sites, small(1))
+    (record,) = results.training.history.rounds
+    assert len(results.steps["train.1.val-by-site-lost"].counted) == 2
+    assert sum(record.val_by_site[site]["loss"] for site in "abc") / 3 == pytest.approx(record.val.loss)

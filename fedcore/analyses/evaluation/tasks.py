@@ -76,9 +76,10 @@ class ModelTask(Task[R]):
             personalised(self.model, site), site, splits, small, self.has_fixed_features, is_exact or not card.segments
         )
         problem, own = problem_of(card), len(examples) - len(small)
-        if self.noted_round and site.has_enough_patients(examples[:own]):
-            validation = problem.metrics["validation"]
-            metrics = validation.result(validation.of(problem.cases(logits[:own], examples[:own], card.classes)))
+        if self.noted_round:
+            validation, metrics = problem.metrics["validation"], None
+            if own and site.has_enough_patients(examples[:own]):
+                metrics = validation.result(validation.of(problem.cases(logits[:own], examples[:own], card.classes)))
             site.state.note(OwnValidation(round=self.noted_round, metrics=metrics))
         return examples, problem.cases(logits, examples, card.classes)
 
