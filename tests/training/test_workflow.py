@@ -3,7 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
-from fedcore.analyses.evaluation.tasks import Personal, Validate
+from fedcore.analyses.evaluation.tasks import OwnValidation, Personal, Validate
 from fedcore.analyses.training.tasks import Train
 from fedcore.analyses.training.update import Update
 from fedcore.core.errors import InputError
@@ -31,6 +31,7 @@ def scripted(monkeypatch, rights):
 
     def validate(self, site) -> ConfusionStats:
         right = next(script)
+        site.state.note(OwnValidation(round=self.noted_round or 0))
         return ConfusionStats(confusion=np.array([[right, 10 - right], [0, 10]]), loss=10 - right)
 
     monkeypatch.setattr(Validate, "run", validate)
