@@ -197,10 +197,9 @@ class Training(Generic[Seen]):
         val, counted = await self._validate(validators, latest, wait_for, number if has_curves else None)
         shown = set(counted) - set(self.inclusion.hidden) if has_curves else set()
         model, by_site = self.start.with_weights(latest.weights), None
-        if shown:  # a curve is worth a wait until the deadline, but never stops a run
-            patience: WaitFor = "deadline" if wait_for == "quorum" else wait_for
+        if shown:
             own = fed.among(shown).recalling(latest.personal_at)
-            by_site = await validation_by_site(own, number, model, self.parts.has_fixed_features, patience)
+            by_site = await validation_by_site(own, number, model, self.parts.has_fixed_features, wait_for)
         observed = validators.among(set(validators.sites) & set(state.census.sites_with("val")))
         seen = await observer.observe(observed, model, state.seen, val.accuracy if val else None, wait_for)
 
