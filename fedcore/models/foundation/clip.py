@@ -14,7 +14,7 @@ from fedcore.core.errors import InputError
 from fedcore.data.preprocessing import ResizeCrop
 from fedcore.models.devices import Precision, activation_type
 from fedcore.models.foundation.catalogue import OPEN_CLIP_FILES
-from fedcore.models.foundation.loading import as_vision_tower, in_batches, load_transformer, normalised
+from fedcore.models.foundation.loading import as_vision_tower, load_transformer, normalised, rows_of
 
 BATCH = 16
 
@@ -31,7 +31,7 @@ class ImageText(ABC):
     @torch.inference_mode()
     def images(self, images: list[np.ndarray]) -> np.ndarray:
         """The L2-normalised embeddings of one image or more."""
-        vectors = in_batches(lambda some: self._see(self._inputs(some)), images, BATCH, self._device)
+        vectors = rows_of(lambda some: self._see(self._inputs(some)), images, BATCH, self._device)
         return normalize(vectors.float()).cpu().numpy()
 
     def in_place(self, image: np.ndarray, masks: np.ndarray) -> np.ndarray:

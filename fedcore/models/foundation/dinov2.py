@@ -9,9 +9,11 @@ import torch
 from fedcore.data.preprocessing import ResizeCrop
 from fedcore.models.devices import Precision, activation_type
 from fedcore.models.foundation.catalogue import EmbedderConfig
-from fedcore.models.foundation.loading import as_vision_tower, in_batches, load_transformer, normalised
+from fedcore.models.foundation.loading import as_vision_tower, load_transformer, normalised, rows_of
 
-BATCH = 32
+BATCH = 32  # images
+# On a CPU, a larger batch outgrows the memory that the allocator reuses, and takes half as long again in page faults.
+PATCHES_PER_BATCH = 4096
 
 
 class Embedder:
@@ -23,21 +25,22 @@ class Embedder:
         self._dtype = activation_type(precision)
         as_vision_tower(self._model, self._dtype)
         self.width: int = self._model.config.hidden_size
+        self._patches = (size // self._model.config.patch_size) ** 2
+        self._batch = BATCH if device.type == "cuda" else min(BATCH, max(1, PATCHES_PER_BATCH // self._patches))
 
     @torch.inference_mode()
     def __call__(self, images: list[np.ndarray]) -> np.ndarray:
         """The L2-normalised embeddings, of shape (images, width)."""
         if not images:
             return np.empty((0, self.width), np.float32)
-        vectors = in_batches(lambda some: self._outputs(some).pooler_output, images, BATCH, self._device)
+        vectors = rows_of(lambda some: self._outputs(some).pooler_output, images, self._batch, self._device)
         return torch.nn.functional.normalize(vectors.float()).cpu().numpy()
 
     @torch.inference_mode()
     def patches(self, images: list[np.ndarray]) -> np.ndarray:
         """The patch tokens in float16, of shape (images, patches, width), row by row."""
-        count = (self._framing.size // self._model.config.patch_size) ** 2
-        tokens = in_batches(lambda some: self._outputs(some).last_hidden_state, images, BATCH, self._device)
-        return tokens[:, -count:].half().contiguous().cpu().numpy()
+        tokens = rows_of(lambda some: self._outputs(some).last_hidden_state, images, self._batch, self._device)
+        return tokens[:, -self._patches :].half().contiguous().cpu().numpy()
 
     def _outputs(self, images: list[np.ndarray]) -> Any:
         resized = np.stack([self._framing(image) for image in images])

@@ -48,7 +48,7 @@ def normalised(pixels: np.ndarray, mean: Sequence[float], std: Sequence[float], 
     return ((copied_to(device, pixels).float() / 255 - shift) / scale).permute(0, 3, 1, 2)
 
 
-def in_batches(
+def rows_of(
     model: Callable[[list[np.ndarray]], torch.Tensor], images: list[np.ndarray], size: int, device: torch.device
 ) -> torch.Tensor:
     """The model's rows for one image or more. They stay on the device, which is not waited for between batches.

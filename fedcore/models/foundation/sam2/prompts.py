@@ -48,7 +48,7 @@ def screened(decode: ImageDecoder, points: Tensor, side: int, min_iou: float, at
     logits, iou, prompts = Decoded(*map(torch.cat, zip(*found, strict=True)))
     core, reach = (((logits > level).sum(dim=2) * whole.weights[prompts]).sum(dim=1) for level in (1, -1))
     logits, iou, prompts = (own[core / reach >= STABILITY] for own in (logits, iou, prompts))
-    return points[prompts[nms(_boxes(logits > 0, whole.rows[prompts], side), iou, BOX_OVERLAP)].unique()]
+    return points[prompts[nms(_boxes_on_sample(logits > 0, whole.rows[prompts], side), iou, BOX_OVERLAP)].unique()]
 
 
 def sample_around(points: Tensor, side: int) -> Sample:
@@ -63,7 +63,7 @@ def sample_around(points: Tensor, side: int) -> Sample:
     return Sample(torch.cat([window, lattice], dim=1), torch.cat([torch.ones_like(window), left], dim=1).float())
 
 
-def _boxes(is_inside: Tensor, rows: Tensor, side: int) -> Tensor:
+def _boxes_on_sample(is_inside: Tensor, rows: Tensor, side: int) -> Tensor:
     """(masks, 4) as left, top, right and bottom, of (masks, N, 16) pixels in the cells `rows`."""
     by_axis = is_inside.view(*rows.shape, 2, 2, 2, 2).view(torch.uint8)  # the quadrant's y and x, then the pixel's
     offsets, lows, highs = torch.arange(4, device=rows.device), [], []
