@@ -46,6 +46,7 @@ class Costs(NamedTuple):
 
     reading: float
     forward: float
+    rough: float  # a forward pass in mixed precision
     gradient: float
 
 
@@ -98,7 +99,8 @@ def _seconds(
         seconds["Drift reference"] = min(drift.PATIENTS, train + val + test) * (costs.reading + costs.forward)
     if shortcuts := spec.shortcuts:
         tests = sum(min(shortcuts.test_images, sum(own)) for own in zip(counts("val"), counts("test"), strict=True))
-        seconds["Shortcuts"] = (1 + 3 * shortcuts.max_candidates * (1 + shortcuts.regions)) * tests * costs.forward
+        candidates = shortcuts.max_candidates * (1 + shortcuts.regions)
+        seconds["Shortcuts"] = tests * (min(len(classes), candidates) * costs.forward + 3 * candidates * costs.rough)
         if shortcuts.regions:
             per_image = _per_image(embedder().patches, model, site)
             seconds["Shortcuts"] += sum(counts("train", shortcuts.images)) * (per_image + costs.forward)
@@ -145,6 +147,7 @@ def _costs(model: Classifier, site: Site, threads: int) -> tuple[Costs, int]:
     """Returns the costs of one example, and the bytes that a site stores for it."""
     import torch
 
+    from fedcore.models.devices import keep_depthwise_in_float32
     from fedcore.models.networks import network_of
 
     torch.set_num_threads(threads)
@@ -155,7 +158,9 @@ def _costs(model: Classifier, site: Site, threads: int) -> tuple[Costs, int]:
     reading, batch, few = time.perf_counter() - began, rows[: network.batch_size], rows[:8]
     forward = _timed(lambda: network.logits(batch))
     gradient = _timed(lambda: network(network.inputs(few)).sum().backward())
-    return Costs(reading / len(rows), forward / len(batch), gradient / len(few)), rows[0].nbytes
+    keep_depthwise_in_float32(network)
+    rough = _timed(lambda: network.rough_logits(batch))
+    return Costs(reading / len(rows), forward / len(batch), rough / len(batch), gradient / len(few)), rows[0].nbytes
 
 
 def _training(model: Classifier, site: Site, spec: Spec, recipe: TrainSpec) -> tuple[float, float]:

@@ -12,7 +12,7 @@ from fedcore.data.preprocessing import NO_TOKEN, Tokenize
 from fedcore.models import acs, blocks, lora, unet
 from fedcore.models.backbones import backbone_of, last_linear
 from fedcore.models.classifier import Classifier, ModelConfig, Weights
-from fedcore.models.devices import best_device, copied_to
+from fedcore.models.devices import best_device, copied_to, mixed_type
 from fedcore.spec.model import BUILT_IN, architecture_of
 
 PIXELS_PER_BATCH, TOKENS_PER_BATCH = 16 * 224**2, 2048
@@ -113,6 +113,19 @@ class Network(nn.Module):
         """Maps preprocessed inputs to logits of shape (inputs, outputs). A segmenter's have the inputs' axes too."""
         rows = [self(batch) for batch in self.batches(prepared)]
         return torch.cat(rows).cpu().double().numpy() if rows else np.empty((0, self.card.logits))
+
+    def rough_logits(self, prepared: np.ndarray) -> np.ndarray:
+        """`logits` in mixed precision, which takes about half the time where the device has it."""
+        with self.mixed_precision():
+            return self.logits(prepared)
+
+    def mixed_precision(self) -> torch.autocast:
+        """Only bfloat16, as float16 would need scaled gradients.
+
+        A plug-in may not be written for it, and on a CPU it gives small 3-D maps wrong gradients.
+        """
+        is_sound = mixed_type(self.device) == torch.bfloat16 and not (self.card.is_plugin or self.card.reads_volumes)
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=is_sound, cache_enabled=False)
 
     def weights(self) -> Weights:
         return {name: np.array(tensor.cpu().numpy(), order="C") for name, tensor in self.state_dict().items()}

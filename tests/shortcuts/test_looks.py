@@ -9,11 +9,13 @@ from scipy import ndimage
 from fedcore.analyses.confounding.statistics import ClassShares, Looks
 from fedcore.analyses.edits import LookEditor
 from fedcore.analyses.shortcuts.class_looks import GapSums, gaps_at_a_site, odd_looks
-from fedcore.analyses.shortcuts.intervention import Flips
+from fedcore.analyses.shortcuts.intervention import Flips, Trial
 from fedcore.analyses.shortcuts.looks import Nomination, enriched, look_of, merged
 from fedcore.data import appearance
 from fedcore.data.looks import Look, SiteLook
+from fedcore.data.manifest import Example
 from fedcore.protocol.sums import added
+from tests.sites import model_of
 
 PINK = Look(shift=(0.12, -0.04, 0.02), contrast=-0.3, detail=0)
 
@@ -150,3 +152,19 @@ def test_no_flip_clears_a_candidate_only_among_enough_patients(patients, verdict
 def test_a_model_that_any_edit_sways_is_not_cleared():
     every = np.ones(100, np.int64)
     assert Flips.of(every, 2 * every, np.arange(100)).verdict(candidates=1) == "untested"
+
+
+@pytest.mark.parametrize("error", [0, 0.05, 30])
+def test_flips_are_those_of_float32_however_mixed_precision_rounds(error):
+    """An image's logits are its pixels. Only the images that the error could turn are worked out again."""
+    random, recomputed = np.random.default_rng(0), []
+    images, card = random.normal(size=(500, 3)), model_of(classes="abc").card
+    network = SimpleNamespace(
+        card=card,
+        logits=lambda some: recomputed.append(len(some)) or some.copy(),
+        rough_logits=lambda some: some + random.uniform(-error, error, some.shape),
+    )
+    examples = [Example(f"{row}.png", None, "a", f"{row:x}", "val") for row in range(len(images))]
+    trial = Trial(network, 1, examples, images, np.empty(0))
+    assert (trial.is_called(images) == (images.argmax(axis=1) == 1)).all()
+    assert (recomputed[-1] < len(images) / 5) == (error < 1)

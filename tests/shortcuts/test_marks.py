@@ -47,9 +47,8 @@ def write_sites(folder, images):
     for (site, label), own in images.items():
         for number, image in enumerate(own[:60]):
             split = "train" if number < 30 else "val" if number < 45 else "test"
-            (path := folder / site / "pets" / split / label / f"{label}-{number}.png").parent.mkdir(
-                parents=True, exist_ok=True
-            )
+            path = folder / site / "pets" / split / label / f"{label}-{number}.png"
+            path.parent.mkdir(parents=True, exist_ok=True)
             image.save(path)
     return {site: folder / site / "pets" for site, _ in images}
 

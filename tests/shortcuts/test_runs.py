@@ -25,16 +25,13 @@ def write_clinics(folder, clinics, patients=200):
     for number, (site, (share, tint)) in enumerate(clinics.items()):
         random = np.random.default_rng(number)
         for patient in range(patients):
-            pixels, is_ill = (
-                random.normal(120, 20, (32, 32, 3)) + random.normal(0, 5, 3) + tint,
-                patient < share * patients,
-            )
+            pixels = random.normal(120, 20, (32, 32, 3)) + random.normal(0, 5, 3) + tint
+            is_ill = patient < share * patients
             if is_ill and random.random() < 0.5:
                 top, left = random.integers(24, size=2)
                 pixels[top : top + 8, left : left + 8] -= 60
-            (path := folder / site / ("ill" if is_ill else "well") / f"{patient}.png").parent.mkdir(
-                parents=True, exist_ok=True
-            )
+            path = folder / site / ("ill" if is_ill else "well") / f"{patient}.png"
+            path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path)
     return {site: folder / site for site in clinics}
 
@@ -45,9 +42,8 @@ def pooled(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pooled")
     for path in write_clinics(folder, CONFOUNDED).values():
         for file in list(path.glob("*/*.png")):
-            (new := folder / "all" / file.parent.name / f"{path.name}{file.name}").parent.mkdir(
-                parents=True, exist_ok=True
-            )
+            new = folder / "all" / file.parent.name / f"{path.name}{file.name}"
+            new.parent.mkdir(parents=True, exist_ok=True)
             file.rename(new)
     freeze(scan(folder / "all"), folder)
     model = model_of(classes=("ill", "well"))

@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_map_only
 from fedcore.analyses.provenance.rankings import AttributionTarget
 from fedcore.models.classifier import Classifier
 from fedcore.models.contributions import Layout
-from fedcore.models.devices import fit_for_vmap, keep_depthwise_in_float32, mixed_type
+from fedcore.models.devices import fit_for_vmap, keep_depthwise_in_float32
 from fedcore.models.networks import network_of
 
 _SAME_AT_EVERY_POSITION = {Tensor.dtype.__get__, Tensor.shape.__get__, Tensor.device.__get__}  # type: ignore[attr-defined]
@@ -232,14 +232,9 @@ class WeightPath:
             for tensor, last in zip(self._tensors.values(), self._last, strict=True):
                 torch.add(last, self._deltas[id(tensor)], alpha=position - 1, out=tensor)
         for batch in batches:
-            with DifferentiableBatchNorm(), self._mixed_precision() if is_mixed else nullcontext():
+            with DifferentiableBatchNorm(), self._network.mixed_precision() if is_mixed else nullcontext():
                 score = self._score(*batch)
             yield score
-
-    def _mixed_precision(self) -> torch.autocast:
-        """Only bfloat16, as float16 would need a scaled score. On a CPU it gives small 3-D maps wrong gradients."""
-        device, is_sound = self._network.device, not self._network.card.reads_volumes
-        return torch.autocast(device.type, torch.bfloat16, is_sound and mixed_type(device) == torch.bfloat16, False)
 
     def _vmapped_scores(self, batches: Batches, positions: np.ndarray) -> Tensor:
         """The scores at several positions, in one pass under `vmap`. The network must hold its last weights."""

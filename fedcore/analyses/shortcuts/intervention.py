@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 import numpy as np
@@ -29,6 +29,10 @@ ALPHA = 0.01  # over all of a run's candidates
 MIN_PATIENTS = 10
 SHAMS = 2
 MAX_TRIALS_KEPT = 8  # for the cues of one class to share
+ROUNDING_IMAGES, ROUNDING_MARGIN = (
+    8,
+    2,
+)  # on which mixed precision's error is measured; the multiple that is allowed for
 Verdict = Literal["found", "not found", "untested"]
 
 
@@ -111,10 +115,16 @@ class Trial:
 
     def predictions(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For a version of each image: whether the model gives it the class, and with what probability."""
-        card = self.network.card
-        cases = problem_of(card).cases(self.network.logits(images)[:, card.outputs], self.examples, card.classes)
-        assert isinstance(cases, ClassCases)
+        cases = self._cases(self.network.logits(images))
         return cases.is_called[:, self.label], cases.probabilities[:, self.label]
+
+    def is_called(self, images: np.ndarray) -> np.ndarray:
+        """The answers of `predictions`, from mixed precision. Those that rounding could turn are worked out again."""
+        logits, card = self.network.rough_logits(images), self.network.card
+        shift = self._rounding * (np.arange(logits.shape[1]) == card.outputs[self.label])
+        lower, higher = (self._cases(moved).is_called[:, self.label] for moved in (logits - shift, logits + shift))
+        logits[lower != higher] = self.network.logits(images[lower != higher])
+        return self._cases(logits).is_called[:, self.label]
 
     def versions(self, editor: Editor) -> list[np.ndarray]:
         """The images with the cue, and then with each sham."""
@@ -122,16 +132,30 @@ class Trial:
         return [np.stack(images) for images in zip(*by_image, strict=True)]
 
     def flips(self, editor: Editor) -> Flips:
-        edited, *shams = (self.predictions(images)[0] for images in self.versions(editor))
+        edited, *shams = map(self.is_called, self.versions(editor))
         return Flips.of(1 * edited, np.sum(shams, axis=0), np.array(patient_numbers(self.examples)))
+
+    @cached_property
+    def _rounding(self) -> float:
+        """How far mixed precision may move one logit against another."""
+        few = self.images[:ROUNDING_IMAGES]
+        return 2 * ROUNDING_MARGIN * float(np.abs(self.network.rough_logits(few) - self.network.logits(few)).max())
+
+    def _cases(self, logits: np.ndarray) -> ClassCases:
+        card = self.network.card
+        cases = problem_of(card).cases(logits[:, card.outputs], self.examples, card.classes)
+        assert isinstance(cases, ClassCases)
+        return cases
 
 
 def trials(site: Site, model: Classifier, cues: Cues, limit: int) -> Iterator[tuple[Trial | None, Editor]]:
     """For each cue, its trial on at most `limit` images, unless the site cannot test it."""
+    from fedcore.models.devices import keep_depthwise_in_float32
     from fedcore.models.networks import network_of
 
-    card, editors = model.card, cues.editors(site, model.card)
-    trial_for = lru_cache(MAX_TRIALS_KEPT)(partial(Trial.of, network_of(model), site, limit=limit))
+    card, editors, network = model.card, cues.editors(site, model.card), network_of(model)
+    keep_depthwise_in_float32(network)
+    trial_for = lru_cache(MAX_TRIALS_KEPT)(partial(Trial.of, network, site, limit=limit))
     for done, (cue, editor) in enumerate(zip(cues.each, editors, strict=True)):
         site.progress(done, len(editors))
         yield trial_for(card.classes.index(cue.label)) if editor.can_test else None, editor
