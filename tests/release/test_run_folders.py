@@ -64,6 +64,12 @@ def test_its_report_is_rebuilt_with_every_table_and_picture_and_nothing_else_cha
     assert_holds(api.Run(folder).summary, json.loads(before["summary.json"]))
 
 
+def test_mlflow_gets_neither_its_pictures_nor_the_fingerprints_in_its_summary(stored, tmp_path):
+    folder = shutil.copytree(stored / "runs/explained", tmp_path / "old")
+    fedcore("report", folder, "--mlflow", f"sqlite:///{tmp_path}/mlflow.db", cwd=tmp_path)
+    assert [file.name for file in (tmp_path / "mlruns").rglob("*") if file.is_file()] == ["experiment.yaml"]
+
+
 def test_a_sites_own_report_has_the_same_figures_and_pictures(stored):
     def shown(page):
         text = re.sub(r"(?s)<style.*?</style>", "", (stored / page).read_text())
