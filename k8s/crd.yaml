@@ -460,7 +460,10 @@ spec:
                       do volumes on a processor.'
                     type: boolean
                   compression:
-                    description: Send each update as `float16`, or as `int8` with error feedback. By default it is float32.
+                    description: 'Send each update as `float16`, or as `int8` with error feedback. With either, the hub sends
+                      each round''s model as
+
+                      `float16`. By default both are float32.'
                     type: string
                     enum:
                     - float16

@@ -1,7 +1,7 @@
 """`Value`, the base of everything that is sent or journalled, and `Array`, the type of its array fields."""
 
 from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -39,6 +39,10 @@ class Value(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True, defer_build=True)
 
+    def _for_sending(self) -> Self:
+        """What is sent in this value's place."""
+        return self
+
 
 class Nothing(Value):
     """An empty value, such as the reply to a task that returns no data."""
@@ -52,8 +56,8 @@ class IfSet:
 
 
 def as_sent(value: BaseModel) -> dict[str, Any]:
-    optional = _sent_only_if_set(type(value))
-    return {name: part for name, part in value if not (name in optional and (part is None or part is False))}
+    optional, sent = _sent_only_if_set(type(value)), value._for_sending() if isinstance(value, Value) else value
+    return {name: part for name, part in sent if not (name in optional and (part is None or part is False))}
 
 
 @cache

@@ -1,10 +1,11 @@
 """A classifier as plain data: its config, its weights and the sites' personalised layers. It imports no torch."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 import numpy as np
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, ValidationError, ValidationInfo, field_validator
 from safetensors import SafetensorError
 
 from fedcore.bus.messages import EarlierSplits, RunId
@@ -219,7 +220,22 @@ class Classifier(Value):
     """
 
     card: ModelConfig
+    halved: Annotated[list[str] | None, IfSet] = None  # the float32 tensors that travel in float16
     weights: Weights
+
+    @field_validator("weights")
+    @classmethod
+    def _widened(cls, weights: Weights, info: ValidationInfo) -> Weights:
+        return _cast(weights, info.data.get("halved") or [], np.float32)
+
+    def _for_sending(self) -> Self:
+        return self.model_copy(update={"weights": _cast(self.weights, self.halved or [], np.float16)})
+
+    def sent_in_float16(self, names: Iterable[str]) -> "Classifier":
+        """The same model, whose receiver gets those tensors rounded. One that float16 cannot hold is sent as it is."""
+        tensors, largest = {name: self.weights[name] for name in names}, np.finfo(np.float16).max
+        fit = [name for name, own in tensors.items() if own.dtype == np.float32 and (np.abs(own) <= largest).all()]
+        return Classifier(card=self.card, halved=fit, weights=self.weights)
 
     def with_weights(self, weights: Weights) -> "Classifier":
         return Classifier(card=self.card, weights=weights)
@@ -248,6 +264,10 @@ class Classifier(Value):
             raise newer_format_error(path, " or by another program") from None
         except (ValueError, TypeError):
             raise DamagedFileError(path, "its metadata or a tensor's type cannot be read") from None
+
+
+def _cast(weights: Weights, names: Iterable[str], dtype: type[np.floating]) -> Weights:
+    return weights | {name: weights[name].astype(dtype, copy=False) for name in weights.keys() & names}
 
 
 def save_personal(by_site: dict[str, Weights], path: Path) -> None:

@@ -56,7 +56,7 @@ from fedcore.protocol.federation import Federation
 from fedcore.spec.combinations import misfits
 from fedcore.spec.experiment import Experiment, Spec, check_can_pool
 
-WORKFLOW = 14  # raise it when the same journal would lead this code to other steps
+WORKFLOW = 15  # raise it when the same journal would lead this code to other steps
 
 # The analyses are checked in this order, and run in this order within each stage. One that observes the rounds must
 # come before training. The plug-ins follow.

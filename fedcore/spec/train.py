@@ -132,7 +132,8 @@ class TrainSpec(Section):
     """Train in 16 bits on CUDA, and on processors that have bfloat16. Weights and evaluation stay float32, and so
     do volumes on a processor."""
     compression: Annotated[Compression | None, IfSet] = None
-    """Send each update as `float16`, or as `int8` with error feedback. By default it is float32."""
+    """Send each update as `float16`, or as `int8` with error feedback. With either, the hub sends each round's model as
+    `float16`. By default both are float32."""
     personalize: Literal["none", "batchnorm", "head"] = "none"
     """Personalised training: each site keeps its own `batchnorm` layers, or its own `head`."""
     trainer: Annotated[str | None, IfSet] = None

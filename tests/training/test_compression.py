@@ -10,6 +10,7 @@ from fedcore.analyses.training.tasks import Train
 from fedcore.analyses.training.update import Update
 from fedcore.bus.codec import MalformedError, encode, pack, unpack
 from fedcore.bus.messages import Proposal
+from fedcore.models.classifier import Classifier
 from fedcore.pipeline.conduct import conduct
 from fedcore.site.egress import Egress
 from tests.harness import RUN, asynchronous, experiment_of, federation
@@ -41,6 +42,34 @@ def test_a_real_update_takes_half_and_a_quarter_of_the_bytes(tmp_path):
     site, model = site_with(tmp_path, train=BOTH), model_of("custom_cnn", imageSize=40)
     plain, half, quarter = (encode(train_task(model, compression=how).run(site)).size for how in (None, *HALF_A_STEP))
     assert (plain / half > 2, plain / quarter > 4) == (True, True)
+
+
+def test_a_model_in_float16_takes_half_the_bytes_and_arrives_as_rounded_float32():
+    weights = {"fine": np.float32([1 + 2**-12, -3] * 5000), "huge": np.float32([1e5 + 1]), "kept": np.float32([0.1])}
+    exact = model_of().with_weights(weights)
+    halved = exact.sent_in_float16(["fine", "huge"])
+    arrived = unpack(Classifier, pack(halved)).weights
+    np.testing.assert_equal(halved.weights, weights)
+    np.testing.assert_equal(arrived, weights | {"fine": np.float32([1, -3] * 5000)})
+    assert {array.dtype.name for array in arrived.values()} == {"float32"}
+    assert len(pack(exact)) - len(pack(halved)) == pytest.approx(2 * 10_000, abs=20)
+
+
+@asynchronous
+async def test_sites_get_a_rounded_model_and_the_hub_keeps_steps_too_small_for_it(nats_server, tmp_path, monkeypatch):
+    """The weight is 1, where float16's numbers lie 2⁻¹⁰ apart. Each round adds 2⁻¹³."""
+    name, given = "backbone.block1.1.weight", []
+
+    def run(self, site) -> Update:
+        given.append((before := self.model.weights)[name][0])
+        return Update.between(before, before | {name: before[name] + np.float32(2**-13)}, self.parts, 1, 0)
+
+    monkeypatch.setattr(Train, "run", run)
+    experiment = experiment_of(model={"name": "small_cnn"}, train={"rounds": 6, "compression": "float16"}).for_sites(1)
+    async with federation(nats_server, tmp_path, {"a": write_splits(tmp_path / "d", train=BOTH)}) as bed:
+        results = await conduct(bed.coordinator(experiment.spec), experiment)
+    assert given == [1] * 5 + [1 + 2**-10]
+    assert results.model.weights[name][0] == 1 + 6 * 2**-13
 
 
 @asynchronous

@@ -99,7 +99,8 @@ class Training(Generic[Seen]):
 
     async def run(self, fed: Federation, census: Census) -> Trained[Seen]:
         validators = fed.among(census.sites_with_any("val")).panel()
-        inclusion = await self._validation(self.start).inclusion(validators, census, "asynchrony" in self.spec.needs)
+        validation = self._validation(self.start.weights)
+        inclusion = await validation.inclusion(validators, census, "asynchrony" in self.spec.needs)
         return await replace(self, inclusion=inclusion)._train(fed, census, validators)
 
     def handover(self, fed: Federation) -> Handover:
@@ -171,10 +172,9 @@ class Training(Generic[Seen]):
         await self._report_progress(fed, state)
         await fed.artifacts.drop(state.spent)
         settings = next_settings(spec, [record.val.loss if record.val else None for record in earlier])
-        model = self.start.with_weights(state.latest.weights)
         divisors = state.latest.divisors if self._sites_track_contributions(fed) else None
         task = Train(
-            model=model,
+            model=self._for_sites(state.latest.weights),
             spec=spec,
             settings=settings,
             parts=self.parts,
@@ -196,7 +196,7 @@ class Training(Generic[Seen]):
         has_curves = len(validators.sites) > 1 and not (self.is_baseline or fed.protection.is_strict)
         val, counted = await self._validate(validators, latest, wait_for, number if has_curves else None)
         shown = set(counted) - set(self.inclusion.hidden) if has_curves else set()
-        model, by_site = self.start.with_weights(latest.weights), None
+        model, by_site = self._for_sites(latest.weights), None
         if shown:
             own = fed.among(shown).recalling(latest.personal_at)
             by_site = await validation_by_site(own, number, model, self.parts.has_fixed_features, wait_for)
@@ -218,7 +218,8 @@ class Training(Generic[Seen]):
         spent = sorted(state.latest.books.scopes_with(state.best.books) - latest.books.scopes_with(best.books))
         kept = state.kept
         if self.keep_every and number % self.keep_every == 0:
-            kept = kept | {str(number): await fed.artifacts.put(f"model-{number}", model)}
+            exact = self.start.with_weights(latest.weights)
+            kept = kept | {str(number): await fed.artifacts.put(f"model-{number}", exact)}
         return type(state)(
             census=census,
             history=history,
@@ -270,11 +271,17 @@ class Training(Generic[Seen]):
     async def _validate(
         self, fed: Federation, snapshot: Snapshot, wait_for: WaitFor = "quorum", noted_round: int | None = None
     ) -> tuple[ValidationMetrics | None, list[str]]:
-        validation = self._validation(self.start.with_weights(snapshot.weights))._replace(noted_round=noted_round)
+        validation = self._validation(snapshot.weights)._replace(noted_round=noted_round)
         return await validation.run(fed.recalling(snapshot.personal_at), self.inclusion, wait_for)
 
-    def _validation(self, model: Classifier) -> Validation:
+    def _validation(self, weights: Weights) -> Validation:
+        model = self._for_sites(weights)
         return Validation(model, self.parts.has_fixed_features, has_auroc=self.spec.select_by == "auroc")
+
+    def _for_sites(self, weights: Weights) -> Classifier:
+        """With compression the sites get rounded parameters, and the hub adds their updates to its exact ones."""
+        model = self.start.with_weights(weights)
+        return model.sent_in_float16(self.parts.parameters) if self.spec.compression else model
 
     async def _personal_layers(self, fed: Federation, snapshot: Snapshot) -> dict[str, Weights]:
         if not snapshot.personal_at:
