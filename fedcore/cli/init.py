@@ -11,6 +11,7 @@ from statistics import median_low
 import numpy as np
 
 from fedcore.analyses.census.classes import agree_on_task
+from fedcore.analyses.concepts.clustering import AUTO_SIZES
 from fedcore.analyses.training.case_mix import are_skewed
 from fedcore.core.errors import InputError
 from fedcore.data.class_names import class_key
@@ -20,6 +21,7 @@ from fedcore.data.scanning import Scan
 MAX_TINY_SIDE = 64  # pixels of an image's shorter side, up to which small_cnn is chosen
 MIN_SIDE_FOR_CONCEPTS = 96  # pixels of an image's shorter side, from which concepts are turned on
 MAX_SEGMENTED = 100  # the most images that a site segments, over all classes
+MIN_FOR_AUTO = 10  # images of a class. Fewer bear few concepts, and with many classes `auto` sends large sums.
 MAX_CHECKED = 10_000  # the most images for which labelErrors is turned on
 VOLUMES_A_ROUND = 400  # at all sites together. With fewer, a site's round is hardly longer than its warm-up.
 GENERIC_NAMES = {"data", "dataset", "labels", "metadata", "train"}
@@ -83,10 +85,11 @@ def starter(paths: list[Path], scans: list[Scan]) -> tuple[str, str]:
         )
     if is_square and side >= MIN_SIDE_FOR_CONCEPTS:
         images = max(3, min(30, MAX_SEGMENTED // len(counts), total // len(counts) // 4))
+        per_class = "auto" if images >= MIN_FOR_AUTO else min(AUTO_SIZES[0], images)
         sections += [
             "concepts:  # what it relies on",
             f"  imagesPerClass: {images}  # at each site. Each takes seconds on a CPU.",
-            f"  perClass: {min(10, images)}",
+            f"  perClass: {per_class}  # too many would cut one thing into parts that are not found again",
             "provenance:  # which site taught it that",
             "  leastEffect: 1  # trace only the concepts that matter",
         ]

@@ -31,7 +31,8 @@ def print_outcome(folder: Path) -> None:
         area, faithfulness = reading["deletionAuc"]["mean"], reading["faithfulness"]["mean"]
         method = summary["monitor"].get("method", "Grad-CAM")
         out(f"{method}'s deletion AUC {area:.3f}, faithfulness {faithfulness:+.3f}")
-    for title, choose in [("Small but decisive concepts", small_but_decisive), ("Largest effects", largest_effects)]:
+    lists = {"Small but decisive concepts": small_but_decisive, "Largest effects of stable concepts": largest_effects}
+    for title, choose in lists.items():
         if concepts := choose(summary["concepts"]):
             out(f"{title}:")
         for concept in concepts:
@@ -51,8 +52,8 @@ def print_outcome(folder: Path) -> None:
         spent = f"ε = {privacy['epsilon']:,.2f} at δ = {privacy['delta']:g}"
         out(f"Privacy: {spent}, for one {unit_in(privacy)}. Released outside it: {outside}.")
     out(f"Model:  {folder / MODEL}\nReport: {folder / REPORT}")
-    if (lists := folder / PRIVATE / REVIEW).exists():
-        out(f"Labels: {lists}")
+    if (review := folder / PRIVATE / REVIEW).exists():
+        out(f"Labels: {review}")
 
 
 def launch(experiment: "Experiment", sources: "Sources", folder: Path, upload: "Upload | None" = None) -> None:

@@ -32,6 +32,7 @@ SAMPLED, SEGMENTED = 48, 3  # examples that are timed
 START_UP = 15.0  # seconds, for the programs and the report
 PATH_POINTS = 20  # at which provenance takes a gradient: it needs 7 to 31
 QUICK_POINTS, QUICK_FROM = 3, 96  # the same for a pretrained model, and the image size from which it tries so few
+AUTO_CONCEPTS = 5  # of a class, as `perClass: auto` mostly chooses
 HUB = 600 * 2**20  # the memory of the coordinator, the broker and the command, before any model
 
 
@@ -113,7 +114,7 @@ def _seconds(
         images = [_capped(own, "train", concepts.images_per_class) for own in sites.values()]
         tested = sum(_capped(own, "test", concepts.tested_per_class) for own in sites.values())
         loading, per_image, segments, per_name = _segmenting(concepts, site)
-        found = len(classes) * (10 if concepts.per_class == "auto" else concepts.per_class)
+        found = len(classes) * (AUTO_CONCEPTS if concepts.per_class == "auto" else concepts.per_class)
         models = 1 + len(concepts.more_layers or ()) + rounds // (concepts.follow_every or rounds + 1)
         named = min(found * len(sites) * concepts.named, sum(images) * segments)
         probing = sum(images) * segments * (1 + models) * costs.forward + models * (val + test) * costs.gradient

@@ -79,7 +79,9 @@ def with_names_from(dictionary: Dictionary, summary: Json) -> Json:
 
 
 def largest_effects(concepts: list[Json]) -> list[Json]:
-    return by_effect(_well_measured(concepts))[:SHOWN]
+    """The well-measured concepts that come first. There are none unless the model was shown to rely on one."""
+    measured = _well_measured(concepts)
+    return by_effect(measured)[:SHOWN] if any(map(_is_relied_on, measured)) else []
 
 
 def small_but_decisive(concepts: list[Json]) -> list[Json]:
@@ -153,6 +155,13 @@ def _well_measured(concepts: list[Json]) -> list[Json]:
     return [one for one in measured if DISQUALIFYING.isdisjoint(one["flags"])]
 
 
+def _unstable_but_relied_on(concepts: list[Json]) -> list[Json]:
+    """Decisive concepts that only their stability keeps from making a finding, the largest effect first."""
+    unstable = (one for one in concepts if DISQUALIFYING.intersection(one["flags"]) == {"unstable"})
+    relied_on = (one for one in unstable if images_with(one) >= MIN_IMAGES and _is_relied_on(one))
+    return by_effect([one for one in relied_on if one["effect"] >= DECISIVE])
+
+
 def _is_relied_on(concept: Json) -> bool:
     """Whether the confidence interval of the concept's effect lies above 0."""
     return bool(concept["effectInterval"]) and concept["effectInterval"][0] > 0
@@ -175,7 +184,6 @@ def _anchors(run: Json) -> dict[str, str]:
 
 def _findings(run: Json) -> Iterator[Finding]:
     told, anchors = {shortcut["concept"] for shortcut in run["shortcuts"]}, _anchors(run)
-    usable = _well_measured(run["concepts"])
     # Concepts that the search for shortcuts has tested need no warning for their size alone.
     are_tested = (run.get("shortcutSearch") or {}).get("regions")
     small = [one for one in small_but_decisive(run["concepts"]) if one["id"] not in told]
@@ -190,16 +198,30 @@ def _findings(run: Json) -> Iterator[Finding]:
     largest = next(iter(largest_effects(run["concepts"])), None)
     if largest and largest["id"] not in told and _is_relied_on(largest):
         subject = subject_of(run, largest["class"])
-        sentence = f"The concept with the largest effect is {described(largest)}, for {subject}."
+        is_outdone = any(one["effect"] > largest["effect"] for one in _unstable_but_relied_on(run["concepts"]))
+        which = "stable concept" if is_outdone else "concept"
+        sentence = f"The {which} with the largest effect is {described(largest)}, for {subject}."
         yield Finding(sentence, anchors[largest["id"]], gallery=largest["id"])
-    if (found := [one for one in run["concepts"] if one["source"] == "found"]) and not any(map(_is_relied_on, usable)):
-        sentence = "No concept was shown to matter to the model. "
-        if usable:
-            most = max(one["effectInterval"][1] for one in usable)
-            sentence += f"Of {len(found)}, {len(usable)} could be tested, and each adds less than {most:.2f} logits."
-        else:
-            sentence += f"None of the {len(found)} could be tested, as each is unstable, rare or a whole image."
-        yield Finding(sentence, "concepts", kind="concepts-not-found" if usable else "concepts-untested")
+    if not largest and any(one["source"] == "found" for one in run["concepts"]):
+        yield _none_that_matters(run["concepts"])
+
+
+def _none_that_matters(concepts: list[Json]) -> Finding:
+    found, usable = sum(one["source"] == "found" for one in concepts), _well_measured(concepts)
+    if unstable := _unstable_but_relied_on(concepts):
+        sentence = (
+            f"The concepts cannot say what the model relies on. It does use {len(unstable)} of the {found}, by up to "
+            f"{unstable[0]['effect']:.2f} logits, but clustering half of the patients does not find those again. "
+            "Lower concepts.perClass, or raise imagesPerClass."
+        )
+        return Finding(sentence, "concepts", kind="concepts-untested")
+    sentence = "No concept was shown to matter to the model. "
+    if usable:
+        most = max(one["effectInterval"][1] for one in usable)
+        sentence += f"Of {found}, {len(usable)} could be tested, and each adds less than {most:.2f} logits."
+    else:
+        sentence += f"None of the {found} could be tested, as each is unstable, rare or a whole image."
+    return Finding(sentence, "concepts", kind="concepts-not-found" if usable else "concepts-untested")
 
 
 def _table(run: Json) -> Rows:
