@@ -23,7 +23,7 @@ from fedcore.bus.messages import (
     own_version,
 )
 from fedcore.bus.ownership import Grants
-from fedcore.core.errors import FedcoreError
+from fedcore.core.errors import FedcoreError, InputError
 
 CENSUS_INLINE = 2**19  # bytes: the names of some ten thousand classes
 
@@ -58,8 +58,13 @@ class HubSide:
         """Stores a step's task, and has the broker let the `sites` read what they need to answer it.
 
         The census goes to sites that may yet refuse the run. It is inlined in their own queues, so they get no access
-        to the broadcast.
+        to the broadcast. One that is too large for that is refused.
         """
+        if is_census and len(task.body) > CENSUS_INLINE:
+            raise InputError(
+                f"The names of the run's classes and groups take more than {CENSUS_INLINE // 1024} KiB. "
+                "Shorten them, or name fewer in spec.classes."
+            )
         ref = await self.broadcast(run).put(step, task, CENSUS_INLINE if is_census else INLINE)
         taking_part = []
         if ref.sizes:  # the task is not all inline

@@ -5,6 +5,7 @@ import shutil
 from typing import ClassVar
 
 import numpy as np
+import pytest
 
 from fedcore.bus import subjects
 from fedcore.bus.codec import encode
@@ -13,6 +14,7 @@ from fedcore.bus.messages import ENDED, Notice, Proposal
 from fedcore.bus.ownership import Grants
 from fedcore.bus.register import Register
 from fedcore.bus.site_side import SiteSide
+from fedcore.core.errors import InputError
 from fedcore.core.values import Array
 from fedcore.hub.cleanup import end
 from fedcore.hub.membership import Membership
@@ -116,6 +118,15 @@ async def test_a_site_that_refuses_gets_no_model_and_a_late_joiner_does(each_ser
         refused, late = await asyncio.gather(can_read(bed, "d", gets), can_read(bed, "e", gets))
         assert (refused, late) == ([True, True, False], [False] * 3)
         assert (await fed.among("abe").sum("third", ScaleWithModel(weights=MODEL + 2))).values[0] == 10.75
+
+
+@asynchronous
+async def test_a_census_too_large_for_the_sites_queues_opens_the_run_to_none(nats_server, tmp_path):
+    async with guarded_hub(nats_server, tmp_path, ["a", "d"], started=["a", "d"]) as bed:
+        census = ToyCensus(classes=[f"{number:060}" for number in range(10_000)])
+        with pytest.raises(InputError, match="take more than 512 KiB"):
+            await bed.coordinator(quorum=1).among("ad").collect("census", census)
+        assert await can_read(bed, "d", await publish(bed.hub, RUN, ["a"])) == [False] * 3
 
 
 @asynchronous
