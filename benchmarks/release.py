@@ -10,9 +10,17 @@ from functools import cache
 from pathlib import Path
 
 from fedcore.local.nats_server import find_server
+from fedcore.models.download import CONFIG_AND_WEIGHTS, model_folder
+from fedcore.models.foundation.catalogue import SIGLIP_FILES
 
 RELEASE, FOLDER = "41dac5c", Path("build/release").absolute()
 OURS = [sys.executable, "-m", "fedcore"]
+MODELS = {
+    "timm/resnet18.a1_in1k": CONFIG_AND_WEIGHTS,
+    "facebook/dinov2-small": CONFIG_AND_WEIGHTS,
+    "facebook/sam2.1-hiera-tiny": CONFIG_AND_WEIGHTS,
+    "google/siglip-base-patch16-224": SIGLIP_FILES,
+}
 
 
 @cache
@@ -27,7 +35,9 @@ def released() -> list[str]:
 
 
 def seconds_of(command: list[str], *arguments: object, folder: Path) -> float:
-    """Runs a command in a new `folder`, with the settings of a user who has set none. The models stay downloaded."""
+    """Runs a command in a new `folder`, with the settings of a user who has set none. Downloads are not timed."""
+    for model, files in MODELS.items():
+        model_folder(model, files)
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "GOMP_SPINCOUNT")}
