@@ -15,7 +15,7 @@ BENCHMARKS += ["compression", "scaling", "checking", "recovery", "endurance", "d
 BENCHMARKS += ["monitoring", "robustness", "backbones", "fundus", "odir", "localisation", "flips", "stamps", "names"]
 BENCHMARKS += ["pooled", "newcomer", "superpixels", "qualities", "secure", "noise", "groups", "coverage", "copies"]
 BENCHMARKS += ["shortcuts", "planted", "recipes", "case-mix", "labels", "tcav-repeats", "lora"]
-BENCHMARKS += ["dice", "volume-memory", "drift", "paired", "console", "sharing", "demo", "whole-run"]
+BENCHMARKS += ["dice", "volume-memory", "drift", "paired", "console", "sharing", "demo", "whole-run", "dry-run"]
 BENCHMARKS += ["concept-tracing", "trap"]  # trap comes last, as it stops until someone has picked its artefacts
 RESULTS = Path("build/bench.json")
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import yaml
 
 from benchmarks.data import real_data
+from benchmarks.dry_run import forecast_and_run
 from benchmarks.release import OURS, seconds_of
 from benchmarks.rig import commits_in
 from benchmarks.rows import Row, cost
@@ -29,7 +30,6 @@ STEPS = {
     "label errors": "labels",
     "training": r"train\.\d+\.fit",
 }
-UNITS = {"s": 1, "min": 60, "h": 3600}
 
 
 def measure() -> Iterator[Row]:
@@ -40,13 +40,10 @@ def measure() -> Iterator[Row]:
     assert spec.train
     assert (spec.model.name, spec.model.image_size, spec.train.local_epochs) == ("resnet18", 128, 1)
 
-    seconds_of(OURS, "run", experiment, "--data", data, "--dry-run", folder=FOLDER / "dry")
-    whole = seconds_of(OURS, "run", experiment, "--data", data, "--out", "run", folder=FOLDER / "real")
+    yield forecast_and_run("whole-run/dry-run", FOLDER, experiment, "--data", data)
     parts = seconds_by_part(FOLDER / "real/run", STEPS)
     training = parts.pop("training") / spec.train.rounds * EPOCHS
     yield cost("whole-run", sum(parts.values()), training, "s") | {"parts": parts}
-    [(number, unit)] = re.findall(r"^In all +([\d.]+) (\w+)$", (FOLDER / "dry/log").read_text(), re.MULTILINE)
-    yield {"name": "whole-run/dry-run", "forecast": float(number) * UNITS[unit], "taken": whole, "unit": "s"}
 
 
 def seconds_by_part(run: Path, steps: dict[str, str]) -> dict[str, float]:
