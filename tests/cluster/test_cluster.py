@@ -151,11 +151,12 @@ def test_the_pool_waits_for_a_gpu_node_and_then_does_the_workers_embedding(conso
 
 
 def test_a_revoked_site_is_out_and_nothing_restarts(consortium):
-    pods = consortium.kubectl("get pods --selector app.kubernetes.io/instance=hub -o jsonpath={..containerID}")
+    get_containers = "get pods --selector app.kubernetes.io/instance=hub -o jsonpath={..containerID}"
+    containers = set(consortium.kubectl(get_containers).split())  # kubectl gives them in no fixed order
     listed = json.loads(consortium.at_the_hub("fedcore site revoke tartu >&2; fedcore site list --json"))
     assert {row["name"]: row["state"] for row in listed} == {"oslo": "Connected", "tartu": "Revoked"}
     consortium.kubectl("wait pods -l app.kubernetes.io/instance=tartu --for=condition=Ready=false --timeout=30s")
-    assert consortium.kubectl("get pods --selector app.kubernetes.io/instance=hub -o jsonpath={..containerID}") == pods
+    assert set(consortium.kubectl(get_containers).split()) == containers
 
 
 def test_a_hub_of_three_nodes_rendered_without_a_cluster_admits_sites_and_outlasts_a_node(consortium, undisturbed):
