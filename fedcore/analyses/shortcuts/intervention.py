@@ -29,10 +29,8 @@ ALPHA = 0.01  # over all of a run's candidates
 MIN_PATIENTS = 10
 SHAMS = 2
 MAX_TRIALS_KEPT = 8  # for the cues of one class to share
-ROUNDING_IMAGES, ROUNDING_MARGIN = (
-    8,
-    2,
-)  # on which mixed precision's error is measured; the multiple that is allowed for
+ROUNDING_IMAGES = 8  # on which mixed precision's error is measured
+ROUNDING_MARGIN = 2  # the multiple of that error that is allowed for
 Verdict = Literal["found", "not found", "untested"]
 
 
